@@ -1,0 +1,229 @@
+//! An executor's end of one rank's mailbox. Nothing that the rank wrote is trusted.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{OwnedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use cmde_protocol::channel::Cut;
+use cmde_protocol::outbound::Outbound;
+use cmde_protocol::piece::Mark;
+use cmde_protocol::{Incarnation, Rank};
+
+use crate::commons::{Commons, Layout};
+use crate::mapping::Mapping;
+use crate::ring::{Corrupt, Reader, Writer};
+use crate::seat::{MAGIC, Phase, Seat};
+use crate::{COMMONS_FD, SEAT_FD, futex, outbox};
+
+pub struct Settings {
+    pub rank: Rank,
+    pub incarnation: Incarnation,
+    pub use_lanes: bool,
+    pub hard_clocks: bool,
+    pub unexpected_budget_bytes: u64,
+}
+
+pub struct Mailbox {
+    gate: Gate,
+    rank: Rank,
+    incarnation: Incarnation,
+    ranks: u32,
+    outbox: Reader,
+    inbox: Writer,
+}
+
+/// Holds a rank outside its shared memory. Whoever has the rank's process must keep this until the
+/// process is gone, for it also keeps the rank's lanes from being given to another.
+#[derive(Clone)]
+pub struct Gate {
+    seat: Seat,
+    commons: Layout,
+    place: Arc<u32>,
+}
+
+impl Gate {
+    pub fn close(&self) {
+        self.seat.by_executor().gate.store(1, SeqCst);
+        self.wake_rank();
+    }
+
+    pub fn open(&self) {
+        self.seat.by_executor().gate.store(0, SeqCst);
+        futex::wake(&self.seat.by_executor().gate);
+    }
+
+    /// Final only while the rank's threads are stopped.
+    pub fn rank_is_inside(&self) -> bool {
+        self.seat.by_rank().busy.load(SeqCst) != 0
+    }
+
+    fn wake_rank(&self) {
+        futex::ring(self.commons.bell(*self.place));
+    }
+}
+
+impl Mailbox {
+    /// Seats a rank as it was at `cut`, and returns the files that it must inherit. `None` if every
+    /// place is still held by a process that is dying.
+    #[allow(clippy::type_complexity)]
+    pub fn new(
+        commons: &Commons,
+        settings: &Settings,
+        cut: &Cut,
+    ) -> io::Result<Option<(Self, Vec<(RawFd, OwnedFd)>)>> {
+        let Some(place) = commons.take_place() else { return Ok(None) };
+        let (mapping, file): (Mapping, File) =
+            Mapping::create("cmde-seat", Seat::bytes(commons.ranks))?;
+        let files = vec![(SEAT_FD, file.into()), (COMMONS_FD, commons.file.try_clone()?.into())];
+        let seat = Seat(Arc::new(mapping));
+        let header = seat.header();
+        header.magic.store(MAGIC, Relaxed);
+        header.unexpected_budget_bytes.store(settings.unexpected_budget_bytes, Relaxed);
+        for (word, value) in [
+            (&header.rank, settings.rank.0),
+            (&header.ranks, commons.ranks),
+            (&header.incarnation, settings.incarnation.0),
+            (&header.executor_pid, std::process::id()),
+            (&header.place, *place),
+            (&header.use_lanes, settings.use_lanes.into()),
+            (&header.hard_clocks, settings.hard_clocks.into()),
+            (&seat.flags().executor_listens, 1),
+        ] {
+            word.store(value, Relaxed);
+        }
+        for (word, value) in carried(&seat).into_iter().zip(cut.carried) {
+            word.store(value, Relaxed);
+        }
+        for (peer, mark) in cut.consumed.iter().filter(|(peer, _)| peer.0 < commons.ranks) {
+            let [next, hash] = &seat.peer(*peer).consumed;
+            next.store(mark.next, Relaxed);
+            hash.store(mark.hash, Relaxed);
+        }
+        let mailbox = Self {
+            rank: settings.rank,
+            incarnation: settings.incarnation,
+            ranks: commons.ranks,
+            outbox: Reader::new(seat.outbox()),
+            inbox: Writer::new(seat.inbox()),
+            gate: Gate { seat, commons: commons.layout.clone(), place },
+        };
+        Ok(Some((mailbox, files)))
+    }
+
+    /// Lets peers use the rank's lanes. What they put there is never sent again to this incarnation,
+    /// so this must wait until the mailbox is sure to be the one that it keeps.
+    pub fn announce(&self) {
+        self.gate.commons.set(self.rank, Some((*self.gate.place, self.incarnation)));
+    }
+
+    pub fn gate(&self) -> Gate {
+        self.gate.clone()
+    }
+
+    fn seat(&self) -> &Seat {
+        &self.gate.seat
+    }
+
+    /// Lends out all that the rank has written, in order.
+    pub fn drain<T>(
+        &mut self,
+        consume: impl FnOnce(&mut dyn Iterator<Item = Outbound<'_>>) -> T,
+    ) -> Result<T, Corrupt> {
+        futex::raise_flag(&self.seat().flags().executor_listens);
+        let result = self.outbox.read(|batch| {
+            consume(&mut std::iter::from_fn(|| {
+                let outbound = outbox::parse(batch.next()?);
+                if outbound.is_none() {
+                    batch.reject();
+                }
+                outbound
+            }))
+        });
+        if futex::take_flag(&self.seat().flags().outbox_was_full) {
+            self.gate.wake_rank();
+        }
+        result
+    }
+
+    /// Offers encoded pieces until one does not fit, and returns how many bytes were taken. The
+    /// rank rings the doorbell when it has made room.
+    pub fn deliver<'a>(&mut self, pieces: impl Iterator<Item = &'a [u8]>) -> usize {
+        let mut taken = 0;
+        for piece in pieces {
+            if !self.inbox.push(0, 0, [piece, &[]]) {
+                futex::raise_flag(&self.gate.seat.flags().inbox_was_full);
+                if !self.inbox.push(0, 0, [piece, &[]]) {
+                    break;
+                }
+            }
+            taken += piece.len();
+        }
+        if taken > 0 {
+            self.gate.wake_rank();
+        }
+        taken
+    }
+
+    pub fn set_stable_observations(&self, count: u64) {
+        self.seat().by_executor().stable_observations.store(count, Release);
+    }
+
+    pub fn set_may_spin(&self, may_spin: bool) {
+        self.seat().by_executor().may_spin.store(may_spin.into(), Relaxed);
+    }
+
+    pub fn set_full(&self, peer: Rank, full: bool) {
+        if peer.0 < self.ranks
+            && self.seat().peer(peer).full.swap(full.into(), Relaxed) != 0
+            && !full
+        {
+            self.nudge();
+        }
+    }
+
+    /// Has the rank look again at its waiting sends, and repeat requests that may have been lost.
+    pub fn nudge(&self) {
+        self.seat().by_executor().nudges.fetch_add(1, Release);
+        self.gate.wake_rank();
+    }
+
+    pub fn polls(&self) -> u64 {
+        self.seat().by_rank().polls.load(Acquire)
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.seat().phase()
+    }
+
+    pub fn carried(&self) -> [u32; 3] {
+        carried(self.seat()).map(|word| word.load(Acquire))
+    }
+
+    /// What the rank has consumed from each peer that sent it anything. The hashes are to be
+    /// trusted only while the rank is stopped outside its shared memory, or has exited.
+    pub fn consumed(&self) -> Vec<(Rank, Mark)> {
+        let mark = |rank| {
+            let [next, hash] =
+                self.seat().peer(rank).consumed.each_ref().map(|word| word.load(Acquire));
+            (next > 0).then_some((rank, Mark { next, hash }))
+        };
+        (0..self.ranks).map(Rank).filter_map(mark).collect()
+    }
+}
+
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        let commons = &self.gate.commons;
+        if commons.find(self.rank).is_some_and(|(_, incarnation)| incarnation == self.incarnation) {
+            commons.set(self.rank, None);
+        }
+    }
+}
+
+fn carried(seat: &Seat) -> [&AtomicU32; 3] {
+    let by_rank = seat.by_rank();
+    [&by_rank.programs, &by_rank.phase, &by_rank.abort_code]
+}

@@ -1,0 +1,53 @@
+//! How each [`Outbound`] lies in a ring's record.
+
+use std::ops::Range;
+
+use cmde_protocol::outbound::Outbound;
+use cmde_protocol::{Incarnation, Rank};
+
+use crate::ring::{Record, Writer};
+
+pub const PIECE: u32 = 0;
+pub const DELIVERED: u32 = 1;
+const OBSERVATION: u32 = 2;
+const PARKED: u32 = 3;
+const UNPARKED: u32 = 4;
+const FETCH: u32 = 5;
+const DIVERGED: u32 = 6;
+const ATTACHED: u32 = 7;
+
+pub fn push(outbox: &mut Writer, outbound: &Outbound) -> bool {
+    let mut push_range = |kind, rank: &Rank, range: &Range<u64>| {
+        outbox.push(kind, rank.0.into(), [&range.start.to_ne_bytes(), &range.end.to_ne_bytes()])
+    };
+    match outbound {
+        Outbound::Parked(rank, range) => push_range(PARKED, rank, range),
+        Outbound::Unparked(rank, range) => push_range(UNPARKED, rank, range),
+        Outbound::Fetch(rank, range) => push_range(FETCH, rank, range),
+        Outbound::Piece { needs, bytes } => outbox.push(PIECE, *needs, [bytes, &[]]),
+        Outbound::Delivered { to, bytes } => outbox.push(DELIVERED, to.0.into(), [bytes, &[]]),
+        Outbound::Attached(program) => outbox.push(ATTACHED, (*program).into(), [&[], &[]]),
+        Outbound::Observation(bytes) => outbox.push(OBSERVATION, 0, [bytes, &[]]),
+        Outbound::Diverged(text) => outbox.push(DIVERGED, 0, [text, &[]]),
+    }
+}
+
+pub fn parse(Record { kind, word, bytes }: Record<'_>) -> Option<Outbound<'_>> {
+    let rank = Rank(word as u32);
+    let range = || {
+        let (start, end) = bytes.split_first_chunk()?;
+        let range = u64::from_ne_bytes(*start)..u64::from_ne_bytes(end.try_into().ok()?);
+        (!range.is_empty()).then_some(range)
+    };
+    Some(match kind {
+        PIECE => Outbound::Piece { needs: word, bytes },
+        DELIVERED => Outbound::Delivered { to: Incarnation(word as u32), bytes },
+        ATTACHED => Outbound::Attached(word as u32),
+        OBSERVATION => Outbound::Observation(bytes),
+        PARKED => Outbound::Parked(rank, range()?),
+        UNPARKED => Outbound::Unparked(rank, range()?),
+        FETCH => Outbound::Fetch(rank, range()?),
+        DIVERGED => Outbound::Diverged(bytes),
+        _ => return None,
+    })
+}

@@ -1,0 +1,378 @@
+//! A rank's end of its mailbox.
+//!
+//! An image is taken only while the rank is outside [`RankMailbox::enter`] and
+//! [`RankMailbox::leave`]. A restore puts a new seat at the old one's address, and the next `enter`
+//! notices it.
+
+use std::fs::File;
+use std::io;
+use std::mem::ManuallyDrop;
+use std::os::fd::FromRawFd;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::time::Duration;
+
+use cmde_protocol::outbound::Outbound;
+use cmde_protocol::piece::{self, Header, Mark, Piece};
+use cmde_protocol::{Incarnation, Rank};
+
+use crate::commons::Layout;
+use crate::mapping::Mapping;
+use crate::ring::{Corrupt, Reader, Writer};
+use crate::seat::{self, MAGIC, OUTBOX_BYTES, Phase, Seat};
+use crate::{COMMONS_FD, DOORBELL_FD, REPLAY_FD, SEAT_FD, futex, outbox};
+
+/// Far from where Linux puts programs, heaps and mappings, so that ours never shift the program's.
+const SEAT_ADDRESS: usize = 0x2000_0000_0000;
+const COMMONS_ADDRESS: usize = 0x2001_0000_0000;
+
+/// Longer than neighbours in a balanced loop are usually apart, and short beside a time slice.
+const SPIN_CYCLES: u64 = 1_000_000;
+/// No wake-up should be missed. This bounds the harm if a peer dies between writing and waking.
+const LONGEST_SLEEP: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    Same,
+    /// The rings are new: this is the first entry, or the first after a restore.
+    NewIncarnation,
+    /// A later program of this rank has claimed the seat. The caller is not inside.
+    Displaced,
+}
+
+pub struct RankMailbox {
+    seat: Seat,
+    program: u32,
+    rings: Option<Rings>,
+}
+
+struct Rings {
+    incarnation: Incarnation,
+    commons: Layout,
+    place: u32,
+    outbox: Writer,
+    inbox: Reader,
+    /// By the other rank's place. Empty if this rank has no lanes.
+    lanes_out: Vec<Writer>,
+    lanes_in: Vec<Reader>,
+    nudges: u32,
+    /// Whether the last piece came with no daemon on its path, in which case the next may too.
+    last_was_direct: bool,
+}
+
+impl RankMailbox {
+    /// Fails in a process that no executor started.
+    pub fn open() -> io::Result<Self> {
+        let seat = Seat(Arc::new(Mapping::inherit(SEAT_FD, SEAT_ADDRESS)?));
+        if seat.header().magic.load(Relaxed) != MAGIC {
+            return Err(io::Error::other("the executor is of another release"));
+        }
+        Ok(Self { seat, program: 0, rings: None })
+    }
+
+    /// Whether this is the process that the executor started, and not a child of it.
+    pub fn is_the_executors_child(&self) -> bool {
+        loop {
+            let executor = self.header().executor_pid.load(SeqCst);
+            let parent = std::os::unix::process::parent_id();
+            // A restore between the two readings changes both.
+            if self.header().executor_pid.load(SeqCst) == executor {
+                return parent == executor;
+            }
+        }
+    }
+
+    /// Takes the seat over from the program that ran or started this one.
+    pub fn claim(&mut self) {
+        self.program = self.seat.by_rank().programs.fetch_add(1, SeqCst) + 1;
+    }
+
+    /// Which of the rank's programs this is, from 1.
+    pub fn program(&self) -> u32 {
+        self.program
+    }
+
+    fn header(&self) -> &seat::Header {
+        self.seat.header()
+    }
+
+    pub fn rank(&self) -> Rank {
+        Rank(self.header().rank.load(Relaxed))
+    }
+
+    pub fn ranks(&self) -> u32 {
+        self.header().ranks.load(Relaxed)
+    }
+
+    pub fn hard_clocks(&self) -> bool {
+        self.header().hard_clocks.load(Relaxed) != 0
+    }
+
+    pub fn unexpected_budget_bytes(&self) -> u64 {
+        self.header().unexpected_budget_bytes.load(Relaxed)
+    }
+
+    /// Waits until the gate is open, and marks the rank as inside.
+    #[inline]
+    pub fn enter(&mut self) -> io::Result<Presence> {
+        loop {
+            let was_busy = self.seat.by_rank().busy.swap(1, SeqCst) != 0;
+            let displaced = self.seat.by_rank().programs.load(SeqCst) != self.program;
+            if was_busy && !displaced {
+                // The program that this one displaces is on its way out.
+                std::thread::yield_now();
+                continue;
+            }
+            if !displaced && !self.is_asked_to_pause() {
+                break;
+            }
+            if !was_busy {
+                self.leave();
+            }
+            if displaced {
+                return Ok(Presence::Displaced);
+            }
+            futex::wait(&self.seat.by_executor().gate, 1, LONGEST_SLEEP);
+        }
+        let incarnation = Incarnation(self.header().incarnation.load(Relaxed));
+        if self.rings.as_ref().is_some_and(|rings| rings.incarnation == incarnation) {
+            return Ok(Presence::Same);
+        }
+        self.attach(incarnation)?;
+        Ok(Presence::NewIncarnation)
+    }
+
+    #[inline]
+    pub fn leave(&self) {
+        self.seat.by_rank().busy.store(0, Release);
+    }
+
+    #[inline]
+    pub fn is_asked_to_pause(&self) -> bool {
+        self.seat.by_executor().gate.load(Acquire) != 0
+    }
+
+    #[cold]
+    fn attach(&mut self, incarnation: Incarnation) -> io::Result<()> {
+        let commons = Layout::of(Mapping::inherit(COMMONS_FD, COMMONS_ADDRESS)?);
+        let place = self.header().place.load(Relaxed);
+        let has_lanes =
+            self.header().use_lanes.load(Relaxed) != 0 && place < commons.places_with_lanes();
+        let others = 0..if has_lanes { commons.places_with_lanes() } else { 0 };
+        self.rings = Some(Rings {
+            incarnation,
+            place,
+            outbox: Writer::new(self.seat.outbox()),
+            inbox: Reader::new(self.seat.inbox()),
+            lanes_out: others
+                .clone()
+                .map(|other| Writer::new(commons.lane(place, other)))
+                .collect(),
+            lanes_in: others.map(|other| Reader::new(commons.lane(other, place))).collect(),
+            commons,
+            nudges: 0,
+            last_was_direct: false,
+        });
+        Ok(())
+    }
+
+    #[inline]
+    fn rings(&mut self) -> &mut Rings {
+        self.rings.as_mut().expect("the rank has entered")
+    }
+
+    /// The encoded observations that this incarnation has to repeat.
+    pub fn replay_log(&self) -> io::Result<Vec<u8>> {
+        // SAFETY: the executor gave this descriptor, and `ManuallyDrop` leaves it open.
+        let file = ManuallyDrop::new(unsafe { File::from_raw_fd(REPLAY_FD) });
+        let mut log = vec![0; file.metadata()?.len() as usize];
+        file.read_exact_at(&mut log, 0)?;
+        Ok(log)
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.seat.phase()
+    }
+
+    pub fn set_phase(&self, phase: Phase) {
+        self.seat.set_phase(phase);
+    }
+
+    #[inline]
+    pub fn set_consumed(&self, peer: Rank, mark: Mark) {
+        let [next, hash] = &self.seat.peer(peer).consumed;
+        hash.store(mark.hash, Relaxed);
+        next.store(mark.next, Release);
+    }
+
+    #[inline]
+    pub fn set_polls(&self, polls: u64) {
+        self.seat.by_rank().polls.store(polls, Release);
+    }
+
+    #[inline]
+    pub fn is_full(&self, peer: Rank) -> bool {
+        self.seat.peer(peer).full.load(Relaxed) != 0
+    }
+
+    /// Whether the executor has nudged since the last call.
+    #[inline]
+    pub fn take_nudge(&mut self) -> bool {
+        let nudges = self.seat.by_executor().nudges.load(Acquire);
+        std::mem::replace(&mut self.rings().nudges, nudges) != nudges
+    }
+
+    /// Hands over a piece that must wait for `needs` observations, straight to its receiver too if
+    /// it need not wait and can. False if the outbox has no room.
+    #[inline]
+    pub fn send(&mut self, header: &Header, payload: &[u8], needs: u64) -> bool {
+        let released = needs <= self.seat.by_executor().stable_observations.load(Acquire);
+        let rings = self.rings();
+        let parts = [header.as_bytes(), payload];
+        if !rings.outbox.has_room(piece::HEADER_BYTES + payload.len()) {
+            return false;
+        }
+        let seated = rings.commons.find(Rank(header.envelope.destination)).filter(|_| released);
+        let delivered = seated.filter(|&(place, to)| {
+            let lane = rings.lanes_out.get_mut(place as usize);
+            lane.is_some_and(|lane| lane.push(0, to.0.into(), parts))
+        });
+        let Some((place, to)) = delivered else {
+            rings.outbox.push(outbox::PIECE, needs, parts);
+            self.ring_doorbell();
+            return true;
+        };
+        futex::ring(rings.commons.bell(place));
+        if header.envelope.kind == piece::DATA {
+            rings.outbox.push(outbox::DELIVERED, to.0.into(), parts);
+            self.ring_if_filling();
+        }
+        true
+    }
+
+    /// Hands over anything else. False if the outbox has no room.
+    pub fn post(&mut self, outbound: &Outbound) -> bool {
+        let pushed = outbox::push(&mut self.rings().outbox, outbound);
+        match outbound {
+            Outbound::Fetch(..) | Outbound::Diverged(_) => self.ring_doorbell(),
+            _ => self.ring_if_filling(),
+        }
+        pushed
+    }
+
+    #[inline]
+    fn ring_if_filling(&mut self) {
+        if self.rings().outbox.holds_more_than(OUTBOX_BYTES / 4) {
+            self.ring_doorbell();
+        }
+    }
+
+    fn ring_doorbell(&self) {
+        if futex::take_flag(&self.seat.flags().executor_listens) {
+            // SAFETY: one readable byte. A full pipe has rung already, so the result is of no use.
+            unsafe { libc::write(DOORBELL_FD, [0u8].as_ptr().cast(), 1) };
+        }
+    }
+
+    /// Gives `accept` the pieces that have arrived, and returns whether there were any.
+    #[inline]
+    pub fn receive(&mut self, mut accept: impl FnMut(Piece<'_>)) -> Result<bool, Corrupt> {
+        let rank = self.rank().0;
+        let rings = self.rings();
+        let incarnation = u64::from(rings.incarnation.0);
+        let mut read = |ring: &mut Reader, addressed_to: u64| {
+            ring.read(|batch| {
+                while let Some(mut record) = batch.next() {
+                    match Piece::take(&mut record.bytes) {
+                        None => batch.reject(),
+                        Some(piece)
+                            if record.word == addressed_to
+                                && piece.header.envelope.destination == rank =>
+                        {
+                            accept(piece)
+                        }
+                        // Meant for whoever had this place before.
+                        Some(_) => {}
+                    }
+                }
+            })
+        };
+        let mut arrived = false;
+        for lane in rings.lanes_in.iter_mut().filter(|lane| !lane.is_empty()) {
+            read(lane, incarnation)?;
+            (arrived, rings.last_was_direct) = (true, true);
+        }
+        if !rings.inbox.is_empty() {
+            read(&mut rings.inbox, 0)?;
+            (arrived, rings.last_was_direct) = (true, false);
+            if futex::take_flag(&self.seat.flags().inbox_was_full) {
+                self.ring_doorbell();
+            }
+        }
+        Ok(arrived)
+    }
+
+    #[inline]
+    fn has_news(&self, rings: &Rings) -> bool {
+        rings.lanes_in.iter().any(|lane| !lane.is_empty())
+            || !rings.inbox.is_empty()
+            || self.is_asked_to_pause()
+            || self.seat.by_executor().nudges.load(Acquire) != rings.nudges
+    }
+
+    /// Waits until something has arrived, or the executor wants something.
+    pub fn wait_for_news(&mut self) {
+        let rings = self.rings.as_ref().expect("the rank has entered");
+        if self.may_spin() {
+            let began = cycles();
+            while cycles().wrapping_sub(began) < SPIN_CYCLES {
+                if self.has_news(rings) {
+                    return;
+                }
+                std::hint::spin_loop();
+            }
+        }
+        self.sleep_unless(|mailbox| {
+            mailbox.rings.as_ref().is_some_and(|rings| mailbox.has_news(rings))
+        });
+    }
+
+    /// Waits until the outbox has room for any record. Not a moment for an image, nor for reading:
+    /// the executor makes room whatever other ranks do.
+    pub fn wait_for_room(&mut self) {
+        futex::raise_flag(&self.seat.flags().outbox_was_full);
+        self.ring_doorbell();
+        self.sleep_unless(|mailbox| !mailbox.rings().outbox.holds_more_than(OUTBOX_BYTES / 2));
+    }
+
+    /// Whether this rank has a core to itself, and no daemon needs one to bring its next message.
+    fn may_spin(&self) -> bool {
+        self.seat.by_executor().may_spin.load(Relaxed) != 0
+            && self.rings.as_ref().is_some_and(|rings| rings.last_was_direct)
+    }
+
+    pub fn yield_unless_direct(&self) {
+        if !self.may_spin() {
+            std::thread::yield_now();
+        }
+    }
+
+    fn sleep_unless(&mut self, ready: impl FnOnce(&mut Self) -> bool) {
+        let rings = self.rings();
+        futex::raise_flag(rings.commons.bell(rings.place));
+        let ready = ready(self);
+        let rings = self.rings();
+        let bell = rings.commons.bell(rings.place);
+        if !ready {
+            futex::wait(bell, 1, LONGEST_SLEEP);
+        }
+        bell.store(0, Relaxed);
+    }
+}
+
+#[inline]
+fn cycles() -> u64 {
+    // SAFETY: every x86-64 processor has the instruction. libc's clocks would be logged.
+    unsafe { std::arch::x86_64::_rdtsc() }
+}

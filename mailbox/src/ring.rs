@@ -1,0 +1,255 @@
+//! A ring of records with one writer and one reader. Each side's whole state is one shared word,
+//! so a new process can take over from a dead one.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::mapping::{Line, Mapping};
+
+/// Length, kind and word. Records start at multiples of 64, so that small ones span few cache lines.
+const HEADER_BYTES: usize = 16;
+const ALIGNMENT: usize = 64;
+/// Fills the end of the ring when a record does not fit there.
+const PADDING: u32 = u32::MAX;
+
+/// The writer's and the reader's counts of bytes.
+pub type Cursors = [Line<AtomicU64>; 2];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the memory that the rank shares with its executor was overwritten")]
+pub struct Corrupt;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Record<'a> {
+    pub kind: u32,
+    pub word: u64,
+    pub bytes: &'a [u8],
+}
+
+pub struct Ring {
+    mapping: Arc<Mapping>,
+    cursors: usize,
+    data: usize,
+    capacity: usize,
+}
+
+impl Ring {
+    /// `cursors` and `data` are offsets. A record may be up to half of `capacity`.
+    pub fn new(mapping: Arc<Mapping>, cursors: usize, data: usize, capacity: usize) -> Self {
+        assert!(capacity.is_power_of_two());
+        Self { mapping, cursors, data, capacity }
+    }
+
+    #[inline]
+    fn written(&self) -> &AtomicU64 {
+        &self.mapping.view::<Cursors>(self.cursors)[0].0
+    }
+
+    #[inline]
+    fn read(&self) -> &AtomicU64 {
+        &self.mapping.view::<Cursors>(self.cursors)[1].0
+    }
+
+    #[inline]
+    fn offset(&self, position: u64) -> usize {
+        position as usize & (self.capacity - 1) & !(ALIGNMENT - 1)
+    }
+
+    #[inline]
+    fn at(&self, position: u64, len: usize) -> *mut u8 {
+        self.mapping.bytes(self.data + self.offset(position), len)
+    }
+}
+
+fn footprint(len: usize) -> usize {
+    (HEADER_BYTES + len).next_multiple_of(ALIGNMENT)
+}
+
+pub struct Writer {
+    ring: Ring,
+    written: u64,
+    /// Looked at again only when the ring seems full, since the reader owns that cache line.
+    read: u64,
+}
+
+impl Writer {
+    pub fn new(ring: Ring) -> Self {
+        let (written, read) =
+            (ring.written().load(Ordering::Acquire), ring.read().load(Ordering::Acquire));
+        Self { ring, written, read }
+    }
+
+    /// Whether more than `bytes` are waiting to be read.
+    #[inline]
+    pub fn holds_more_than(&mut self, bytes: usize) -> bool {
+        let over = |read: u64| self.written.wrapping_sub(read) > bytes as u64;
+        over(self.read) && {
+            self.read = self.ring.read().load(Ordering::Acquire);
+            over(self.read)
+        }
+    }
+
+    #[inline]
+    fn padding_before(&self, len: usize) -> usize {
+        let to_end = self.ring.capacity - self.ring.offset(self.written);
+        if footprint(len) > to_end { to_end } else { 0 }
+    }
+
+    #[inline]
+    pub fn has_room(&mut self, len: usize) -> bool {
+        assert!(footprint(len) <= self.ring.capacity / 2, "a record is too large for its ring");
+        !self.holds_more_than(self.ring.capacity - self.padding_before(len) - footprint(len))
+    }
+
+    /// Writes the two parts as one record, or nothing if there is no room.
+    #[inline]
+    pub fn push(&mut self, kind: u32, word: u64, parts: [&[u8]; 2]) -> bool {
+        let len = parts[0].len() + parts[1].len();
+        if !self.has_room(len) {
+            return false;
+        }
+        let padding = self.padding_before(len);
+        if padding > 0 {
+            self.put(PADDING, 0, padding - HEADER_BYTES, [&[], &[]]);
+        }
+        self.put(kind, word, len, parts);
+        self.ring.written().store(self.written, Ordering::Release);
+        true
+    }
+
+    #[inline]
+    fn put(&mut self, kind: u32, word: u64, len: usize, [first, second]: [&[u8]; 2]) {
+        let record = self.ring.at(self.written, footprint(len));
+        // SAFETY: `at` checked the bounds, and the reader is done with this space and not yet told of it.
+        unsafe {
+            record.cast::<[u64; 2]>().write([len as u64 | u64::from(kind) << 32, word]);
+            let bytes = record.add(HEADER_BYTES);
+            bytes.copy_from_nonoverlapping(first.as_ptr(), first.len());
+            bytes.add(first.len()).copy_from_nonoverlapping(second.as_ptr(), second.len());
+        }
+        self.written = self.written.wrapping_add(footprint(len) as u64);
+    }
+}
+
+pub struct Reader {
+    ring: Ring,
+    read: u64,
+}
+
+/// The records that were in a ring at one moment.
+pub struct Batch<'a> {
+    ring: &'a Ring,
+    position: u64,
+    end: u64,
+    corrupt: bool,
+}
+
+impl Reader {
+    pub fn new(ring: Ring) -> Self {
+        Self { read: ring.read().load(Ordering::Acquire), ring }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.ring.written().load(Ordering::Acquire) == self.read
+    }
+
+    /// Lends out what is there, and frees as much of it as `consume` took.
+    #[inline]
+    pub fn read<T>(&mut self, consume: impl FnOnce(&mut Batch<'_>) -> T) -> Result<T, Corrupt> {
+        let end = self.ring.written().load(Ordering::Acquire);
+        if end.wrapping_sub(self.read) > self.ring.capacity as u64 {
+            return Err(Corrupt);
+        }
+        let mut batch = Batch { ring: &self.ring, position: self.read, end, corrupt: false };
+        let result = consume(&mut batch);
+        self.read = batch.position;
+        self.ring.read().store(self.read, Ordering::Release);
+        if batch.corrupt { Err(Corrupt) } else { Ok(result) }
+    }
+}
+
+impl Batch<'_> {
+    pub fn reject(&mut self) {
+        self.corrupt = true;
+    }
+}
+
+impl<'a> Iterator for Batch<'a> {
+    type Item = Record<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Record<'a>> {
+        while self.position != self.end && !self.corrupt {
+            // SAFETY: `at` checked the bounds, records are aligned, and any bits are two integers.
+            let [first, word] = unsafe {
+                self.ring.at(self.position, HEADER_BYTES).cast::<[u64; 2]>().read_volatile()
+            };
+            let (len, kind) = (first as u32 as usize, (first >> 32) as u32);
+            let to_end = self.ring.capacity - self.ring.offset(self.position);
+            if footprint(len) > to_end.min(self.end.wrapping_sub(self.position) as usize) {
+                self.reject();
+                break;
+            }
+            let record = self.ring.at(self.position, footprint(len));
+            self.position = self.position.wrapping_add(footprint(len) as u64);
+            if kind != PADDING {
+                // SAFETY: in bounds, and the writer keeps off until `Reader::read` frees it.
+                let bytes = unsafe { std::slice::from_raw_parts(record.add(HEADER_BYTES), len) };
+                return Some(Record { kind, word, bytes });
+            }
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const DATA: usize = 4096;
+    const CAPACITY: usize = 1024;
+
+    fn memory() -> (Arc<Mapping>, impl Fn() -> Ring) {
+        let mapping = Arc::new(Mapping::create("test", DATA + CAPACITY).unwrap().0);
+        (mapping.clone(), move || Ring::new(mapping.clone(), 0, DATA, CAPACITY))
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn it_is_a_queue_even_if_each_step_is_a_new_process(steps in vec((vec(any::<u8>(), 0..490), 0..3usize), 0..99)) {
+            let (_, ring) = memory();
+            let mut model = VecDeque::new();
+            for (bytes, take) in steps {
+                let (first, second) = bytes.split_at(bytes.len() / 3);
+                if Writer::new(ring()).push(7, 9, [first, second]) {
+                    model.push_back(bytes);
+                } else {
+                    prop_assert!(!model.is_empty());
+                }
+                let taken: Vec<_> = Reader::new(ring())
+                    .read(|batch| batch.take(take).map(|record| record.bytes.to_vec()).collect())
+                    .unwrap();
+                prop_assert_eq!(taken, model.drain(..take.min(model.len())).collect::<Vec<_>>());
+            }
+        }
+    }
+
+    #[test]
+    fn a_forged_length_or_cursor_is_refused() {
+        for offset in [0, DATA] {
+            let (mapping, ring) = memory();
+            assert!(Writer::new(ring()).push(1, 2, [b"abc", b""]));
+            mapping.view::<AtomicU64>(offset).store(1 << 20, Ordering::Relaxed);
+            assert_eq!(Reader::new(ring()).read(|batch| batch.count()), Err(Corrupt));
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The layout of the memory that one incarnation shares with its executor.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use cmde_protocol::Rank;
+use cmde_protocol::limits::MIB;
+
+use crate::mapping::{Line, Mapping, Shared};
+use crate::ring::{Cursors, Ring};
+
+/// The last byte is the layout's version.
+pub const MAGIC: u64 = u64::from_le_bytes(*b"CMDEBOX\x01");
+
+/// Holds 10 ms of a stencil's halos, so that the executor seldom has to be woken early.
+pub const OUTBOX_BYTES: usize = 4 * MIB;
+const INBOX_BYTES: usize = MIB;
+
+const OUTBOX_CURSORS: usize = 2048;
+const INBOX_CURSORS: usize = OUTBOX_CURSORS + size_of::<Cursors>();
+const OUTBOX: usize = 4096;
+const INBOX: usize = OUTBOX + OUTBOX_BYTES;
+const PEERS: usize = INBOX + INBOX_BYTES;
+
+/// How far a rank has come, which decides what its exit means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Started,
+    Initialized,
+    Finalized,
+    Aborted(i32),
+}
+
+#[repr(C)]
+pub struct Header {
+    pub magic: AtomicU64,
+    pub rank: AtomicU32,
+    pub ranks: AtomicU32,
+    pub incarnation: AtomicU32,
+    pub executor_pid: AtomicU32,
+    /// The rank's place in the commons.
+    pub place: AtomicU32,
+    pub use_lanes: AtomicU32,
+    pub hard_clocks: AtomicU32,
+    pub unexpected_budget_bytes: AtomicU64,
+    pub by_executor: Line<ByExecutor>,
+    pub by_rank: Line<ByRank>,
+    pub flags: Line<Flags>,
+}
+
+#[repr(C)]
+pub struct ByExecutor {
+    /// Not zero while the rank should stay out of shared memory, so that its image can be taken.
+    pub gate: AtomicU32,
+    pub may_spin: AtomicU32,
+    /// Goes up when the rank should look again at what it waits for.
+    pub nudges: AtomicU32,
+    /// How many of this incarnation's observations are stable.
+    pub stable_observations: AtomicU64,
+}
+
+#[repr(C)]
+pub struct ByRank {
+    /// Not zero while the rank is touching shared memory.
+    pub busy: AtomicU32,
+    /// How many programs have claimed the seat. The last one holds it.
+    pub programs: AtomicU32,
+    pub phase: AtomicU32,
+    pub abort_code: AtomicU32,
+    /// How many polls have been made, so that the executor can close a run of failed ones.
+    pub polls: AtomicU64,
+}
+
+/// Raised by one side and taken by the other.
+#[repr(C)]
+pub struct Flags {
+    pub executor_listens: AtomicU32,
+    pub outbox_was_full: AtomicU32,
+    pub inbox_was_full: AtomicU32,
+}
+
+#[repr(C)]
+pub struct Peer {
+    /// The mark of what the rank has consumed from this peer.
+    pub consumed: [AtomicU64; 2],
+    /// Not zero while the peer's channel is over its quota.
+    pub full: AtomicU32,
+}
+
+// SAFETY: atomics alone, as are the fields' types.
+unsafe impl Shared for Header {}
+// SAFETY: atomics alone.
+unsafe impl Shared for Peer {}
+
+const _: () = assert!(size_of::<Header>() <= OUTBOX_CURSORS);
+
+#[derive(Clone)]
+pub struct Seat(pub Arc<Mapping>);
+
+impl Seat {
+    pub fn bytes(ranks: u32) -> usize {
+        PEERS + ranks as usize * size_of::<Peer>()
+    }
+
+    #[inline]
+    pub fn header(&self) -> &Header {
+        self.0.view(0)
+    }
+
+    #[inline]
+    pub fn by_rank(&self) -> &ByRank {
+        &self.header().by_rank.0
+    }
+
+    #[inline]
+    pub fn by_executor(&self) -> &ByExecutor {
+        &self.header().by_executor.0
+    }
+
+    #[inline]
+    pub fn flags(&self) -> &Flags {
+        &self.header().flags.0
+    }
+
+    #[inline]
+    pub fn peer(&self, rank: Rank) -> &Peer {
+        self.0.view(PEERS + rank.index() * size_of::<Peer>())
+    }
+
+    pub fn outbox(&self) -> Ring {
+        Ring::new(self.0.clone(), OUTBOX_CURSORS, OUTBOX, OUTBOX_BYTES)
+    }
+
+    pub fn inbox(&self) -> Ring {
+        Ring::new(self.0.clone(), INBOX_CURSORS, INBOX, INBOX_BYTES)
+    }
+
+    pub fn phase(&self) -> Phase {
+        use std::sync::atomic::Ordering::Acquire;
+        match self.by_rank().phase.load(Acquire) {
+            0 => Phase::Started,
+            1 => Phase::Initialized,
+            2 => Phase::Finalized,
+            _ => Phase::Aborted(self.by_rank().abort_code.load(Acquire) as i32),
+        }
+    }
+
+    pub fn set_phase(&self, phase: Phase) {
+        use std::sync::atomic::Ordering::Release;
+        let number = match phase {
+            Phase::Started => 0,
+            Phase::Initialized => 1,
+            Phase::Finalized => 2,
+            Phase::Aborted(code) => {
+                self.by_rank().abort_code.store(code as u32, Release);
+                3
+            }
+        };
+        self.by_rank().phase.store(number, Release);
+    }
+}

@@ -1,0 +1,150 @@
+//! Messages to and from channel memories.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::piece::Mark;
+use crate::store::ChunkHash;
+use crate::terminal::{InputPosition, Position};
+use crate::{ChannelId, ImageId, Incarnation, Rank};
+
+/// One numbered stream of a channel, by what writes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Source {
+    /// MPI messages.
+    Rank(Rank),
+    /// The observations of the channel's own rank.
+    Observations,
+    /// Standard input, from the dispatcher to rank 0.
+    Input,
+    /// Output and the exit status, to the terminal. Pipes are not read the same way twice, so each
+    /// incarnation numbers its own pieces.
+    Output(Rank, Incarnation),
+}
+
+/// Where each stream of a rank stood when its image was taken.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cut {
+    pub consumed: Vec<(Rank, Mark)>,
+    pub sent: Vec<(Rank, Mark)>,
+    /// Pieces before `consumed` whose payloads the rank left in the channel.
+    pub parked: Vec<(Rank, Range<u64>)>,
+    pub observations: u64,
+    pub input: InputPosition,
+    pub output: [Position; 2],
+    /// The words of the mailbox that outlive an incarnation.
+    pub carried: [u32; 3],
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ImageRecord {
+    pub id: ImageId,
+    /// The chunks that hold the image's description, in order.
+    pub manifest: Vec<ChunkHash>,
+    pub bytes: u64,
+    pub cut: Cut,
+}
+
+/// What changes a log. The primary applies each entry and has its mirror do the same.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Entry {
+    /// The payload is a run. `delivered` names a reader that was given it through shared memory.
+    Append {
+        source: Source,
+        delivered: Option<Incarnation>,
+    },
+    /// From here on, older incarnations are refused.
+    Fence,
+    Image(Box<ImageRecord>),
+    /// The image cannot be restored.
+    DropImage(ImageId),
+    /// The terminal's reader has stored everything before these numbers.
+    Trim(Vec<(Source, u64)>),
+    /// The rank has exited, so nobody may wait for its receives.
+    Finished,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub channel: ChannelId,
+    /// Of whoever makes the request.
+    pub incarnation: Incarnation,
+    pub body: RequestBody,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum RequestBody {
+    Log(Entry),
+    /// Send me every message from these numbers on, and from 0 for sources not named.
+    Subscribe(Vec<(Source, u64)>),
+    /// Send me these pieces, as soon as they are there.
+    Fetch(Source, Range<u64>),
+    /// I have room for this many more bytes.
+    Credit(u64),
+    /// The payload is unnumbered pieces for the channel's reader. They may be lost.
+    Notes,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reply {
+    pub channel: ChannelId,
+    /// Of whoever is answered.
+    pub incarnation: Incarnation,
+    pub body: ReplyBody,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ReplyBody {
+    /// Every copy has the pieces before `next`. A `full` channel is over its quota.
+    Stable {
+        source: Source,
+        next: u64,
+        full: bool,
+    },
+    /// An append left a gap: send again what is not yet stable.
+    Gap(Source),
+    /// A newer incarnation has taken over from the writer of this stream.
+    Refused(Source),
+    /// The fence, or the removal of an image, is stable.
+    Fenced(Box<Past>),
+    ImageCommitted(ImageId),
+    /// The number of logged messages that the reader has yet to consume.
+    Subscribed {
+        backlog: u64,
+    },
+    /// The payload is a run. It uses up the reader's credit, and says if it answers a fetch.
+    Deliver {
+        source: Source,
+        fetched: bool,
+    },
+    Notes,
+    /// The log is growing: take two images, so that it can be trimmed.
+    ImagesWanted,
+}
+
+/// What lies before a fence.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Past {
+    /// Oldest first.
+    pub images: Vec<ImageRecord>,
+    pub observations: Mark,
+    /// Whether the log no longer reaches back to the rank's start.
+    pub trimmed: bool,
+}
+
+/// Between a channel's primary and its mirror.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Mirror {
+    Copy {
+        channel: ChannelId,
+        index: u64,
+        incarnation: Incarnation,
+        entry: Entry,
+    },
+    /// The mirror holds the entries before `next`.
+    Copied {
+        channel: ChannelId,
+        next: u64,
+    },
+}

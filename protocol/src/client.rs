@@ -1,0 +1,59 @@
+//! Messages between the command line and the dispatcher.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::JobId;
+use crate::job::JobSpec;
+use crate::status::{Event, Status};
+use crate::terminal::Stream;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    Submit(Box<JobSpec>),
+    Status(Option<JobId>),
+    Cancel(JobId),
+    Follow(Follow),
+    /// The payload is a piece of standard input, or empty at its end. Not answered.
+    Input {
+        job: JobId,
+        piece: u64,
+    },
+}
+
+/// Asks for what is new about a job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Follow {
+    pub job: JobId,
+    /// The offset of the next byte of output, if output is wanted.
+    pub output: Option<u64>,
+    pub event: u64,
+    /// From the submitter of an attached job: the demand for input that it has heard of.
+    pub input_wanted: Option<u64>,
+    /// Hold the answer back until there is something new.
+    pub wait: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Reply {
+    Submitted(JobId),
+    Status(Status),
+    Cancelled,
+    Update(Update),
+    Refused(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Update {
+    pub output: Vec<(Stream, Bytes)>,
+    pub next_output: u64,
+    /// Whether output that was asked for is gone, because the job printed more than is kept.
+    pub output_dropped: bool,
+    pub events: Vec<Event>,
+    pub next_event: u64,
+    pub input_stored: u64,
+    /// Pieces of input before this one may be sent.
+    pub input_wanted: u64,
+    /// Set once the job has ended and all of its output has been sent.
+    pub exit_code: Option<i32>,
+}

@@ -1,0 +1,167 @@
+//! Typed names for ranks, jobs, components and channels.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! number {
+    ($(#[$doc:meta])* $name:ident($integer:ty)) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub struct $name(pub $integer);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(formatter)
+            }
+        }
+    };
+}
+
+number!(
+    /// A job in one dispatcher's queue.
+    JobId(u64)
+);
+number!(
+    /// One life of a job. Unique in the cluster, and handed out in increasing order.
+    AttemptId(u64)
+);
+number!(
+    /// A rank in `MPI_COMM_WORLD`.
+    Rank(u32)
+);
+number!(
+    /// One life of a rank, counted from 1.
+    Incarnation(u32)
+);
+number!(
+    /// A link, as one process numbers them.
+    LinkId(u64)
+);
+
+impl Rank {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// One incarnation of one rank of one attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Life {
+    pub attempt: AttemptId,
+    pub rank: Rank,
+    pub incarnation: Incarnation,
+}
+
+impl Life {
+    pub fn channel(self) -> ChannelId {
+        ChannelId { attempt: self.attempt, owner: Owner::Rank(self.rank) }
+    }
+}
+
+/// Who reads a channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Owner {
+    Rank(Rank),
+    /// The job's output, read by the dispatcher.
+    Terminal,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ChannelId {
+    pub attempt: AttemptId,
+    pub owner: Owner,
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Owner::Rank(rank) => write!(formatter, "rank {rank}"),
+            Owner::Terminal => formatter.write_str("the terminal"),
+        }
+    }
+}
+
+/// An image of one rank. Later images compare greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ImageId {
+    pub incarnation: Incarnation,
+    pub number: u32,
+}
+
+impl fmt::Display for ImageId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}.{}", self.incarnation, self.number)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    Dispatcher,
+    ChannelMemory,
+    CheckpointServer,
+    Executor,
+    Client,
+}
+
+impl Role {
+    pub const ALL: [Role; 5] = [
+        Role::Dispatcher,
+        Role::ChannelMemory,
+        Role::CheckpointServer,
+        Role::Executor,
+        Role::Client,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Role::Dispatcher => "dispatcher",
+            Role::ChannelMemory => "channel-memory",
+            Role::CheckpointServer => "checkpoint-server",
+            Role::Executor => "executor",
+            Role::Client => "client",
+        }
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+/// One process of the cluster. A restarted process is a new component.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ComponentId {
+    pub role: Role,
+    pub number: u32,
+}
+
+impl fmt::Display for ComponentId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let prefix = match self.role {
+            Role::Dispatcher => "dp",
+            Role::ChannelMemory => "cm",
+            Role::CheckpointServer => "cs",
+            Role::Executor => "ex",
+            Role::Client => "client",
+        };
+        write!(formatter, "{prefix}-{}", self.number)
+    }
+}
+
+/// Where a server listens. A caller tries the Unix socket first, which only its own host can reach.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Address {
+    /// A name in Linux's abstract socket namespace.
+    pub unix: Option<String>,
+    pub quic: Option<SocketAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Server {
+    pub id: ComponentId,
+    pub address: Address,
+}

@@ -1,0 +1,65 @@
+//! What cmde's components say to one another: typed ids, messages, their encoding and limits.
+//!
+//! Nothing here does I/O. `docs/protocol.md` tells how the messages fit together.
+
+pub mod channel;
+pub mod chaos;
+pub mod client;
+pub mod codec;
+pub mod control;
+mod ids;
+pub mod job;
+pub mod limits;
+pub mod observation;
+pub mod outbound;
+pub mod piece;
+pub mod pool;
+pub mod status;
+pub mod store;
+pub mod terminal;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+pub use ids::*;
+
+macro_rules! messages {
+    ($($variant:ident($body:ty),)*) => {
+        /// Anything that travels on a link.
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        pub enum Message {
+            $($variant($body),)*
+        }
+
+        $(impl From<$body> for Frame {
+            fn from(body: $body) -> Self {
+                Self { message: Message::$variant(body), payload: Bytes::new() }
+            }
+        })*
+    };
+}
+
+messages! {
+    Report(control::Report),
+    Order(control::Order),
+    ChannelRequest(channel::Request),
+    ChannelReply(channel::Reply),
+    Mirror(channel::Mirror),
+    StoreRequest(store::Request),
+    StoreReply(store::Reply),
+    ClientRequest(client::Request),
+    ClientReply(client::Reply),
+}
+
+/// A message, with bulk bytes beside it so that the codec never copies them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Frame {
+    pub message: Message,
+    pub payload: Bytes,
+}
+
+impl Frame {
+    pub fn carrying(message: impl Into<Frame>, payload: Bytes) -> Self {
+        Self { payload, ..message.into() }
+    }
+}

@@ -1,0 +1,33 @@
+//! The limits that components agree on. `docs/limits.md` lists them for users.
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+
+/// Messages are cut at multiples of this, so that a replay cuts them the same way.
+pub const PIECE_BYTES: usize = 64 * KIB;
+
+/// A run is closed at this size, so that the next hop can start on a large message.
+pub const RUN_BYTES: usize = 512 * KIB;
+
+/// The encoded part of a frame. Twice what Linux allows for a command line and environment.
+pub const BODY_BYTES: usize = 16 * MIB;
+
+/// The raw part of a frame: a run, or a chunk of an image.
+pub const PAYLOAD_BYTES: usize = 2 * MIB;
+
+/// What a channel may send to its reader before it is given credit.
+pub const WINDOW_BYTES: u64 = 4 * MIB as u64;
+
+pub const RANKS: u32 = 16_384;
+
+/// Jobs that wait or run at one time.
+pub const OPEN_JOBS: usize = 20_000;
+
+/// The size of a rank's log at which senders must wait for their receives.
+pub const DEFAULT_LOG_QUOTA_BYTES: u64 = 1 << 30;
+
+/// Below this, a few pieces in flight would keep a rank checkpointing without end.
+pub const MIN_LOG_QUOTA_BYTES: u64 = 4 * MIB as u64;
+
+/// Components report at this period.
+pub const HEARTBEAT_MS: u64 = 1_000;

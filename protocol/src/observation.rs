@@ -1,0 +1,55 @@
+//! Outcomes that a program and its messages do not fix, as a rank logs them.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Rank;
+
+/// A message, by its sender and the number of its first piece.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MessageId {
+    pub source: Rank,
+    pub seq: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Observation {
+    /// What follows was seen by the rank's nth program: `exec` starts another.
+    Program(u32),
+    /// How the rank's nth request turned out.
+    Request {
+        number: u64,
+        outcome: Outcome,
+    },
+    /// The rank's nth poll succeeded. Earlier polls with no entry of their own failed.
+    Poll {
+        number: u64,
+        answer: Answer,
+    },
+    /// Polls before this one with no entry of their own failed.
+    PollsUntil(u64),
+    Random(Vec<u8>),
+    Clock {
+        clock: u8,
+        nanoseconds: i64,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Outcome {
+    /// A receive from any source took this message.
+    Matched(MessageId),
+    Cancelled,
+    /// A receive had its message before it could be cancelled.
+    NotCancelled,
+    /// A synchronous send met its receive.
+    Acknowledged,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
+    /// A probe found this message.
+    Found(MessageId),
+    /// Of the requests asked about, those at these places were complete.
+    Complete(Vec<u32>),
+    AllComplete,
+}

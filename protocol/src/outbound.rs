@@ -1,0 +1,30 @@
+//! What a rank hands to its executor, in order.
+
+use std::ops::Range;
+
+use crate::{Incarnation, Rank};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outbound<'a> {
+    /// An encoded piece, to be released once this incarnation's first `needs` observations are stable.
+    Piece {
+        needs: u64,
+        bytes: &'a [u8],
+    },
+    /// An encoded piece that its receiver already has, through shared memory.
+    Delivered {
+        to: Incarnation,
+        bytes: &'a [u8],
+    },
+    /// The rank's nth program has taken its part of the observations to replay.
+    Attached(u32),
+    /// An encoded [`crate::observation::Observation`].
+    Observation(&'a [u8]),
+    /// The rank dropped these payloads, and the channel must keep them.
+    Parked(Rank, Range<u64>),
+    /// The rank has these payloads again.
+    Unparked(Rank, Range<u64>),
+    Fetch(Rank, Range<u64>),
+    /// The text says how the replay differs from the log.
+    Diverged(&'a [u8]),
+}

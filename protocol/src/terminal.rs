@@ -1,0 +1,75 @@
+//! What a rank writes to the job's terminal channel.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::Rank;
+use crate::piece::Mark;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout = 0,
+    Stderr = 1,
+}
+
+impl Stream {
+    pub const BOTH: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
+}
+
+/// A place in a rank's output. A replayed line may have another length, so lines are counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Position {
+    pub line: u64,
+    pub column: u64,
+}
+
+impl Position {
+    pub fn after(self, text: &[u8]) -> Self {
+        match text.iter().rposition(|&byte| byte == b'\n') {
+            None => Self { line: self.line, column: self.column + text.len() as u64 },
+            Some(last) => Self {
+                line: self.line + text.iter().filter(|&&byte| byte == b'\n').count() as u64,
+                column: (text.len() - last - 1) as u64,
+            },
+        }
+    }
+}
+
+/// How much of standard input a rank has read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InputPosition {
+    pub piece: u64,
+    pub offset: u32,
+}
+
+/// The payload of one piece of an output stream.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Record {
+    Text {
+        stream: Stream,
+        at: Position,
+        text: Bytes,
+    },
+    /// Part of what the rank sent and consumed in its whole life. Comes before `Exit`.
+    Tally {
+        sent: Vec<(Rank, Mark)>,
+        consumed: Vec<(Rank, Mark)>,
+    },
+    /// `finalized` says that the other ranks are past their last communication too.
+    Exit {
+        exit: Exit,
+        finalized: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Exit {
+    Code(i32),
+    Signal(i32),
+    /// `MPI_Abort`, or an MPI error under the default handler.
+    Aborted(i32),
+    /// Status 0, between `MPI_Init` and `MPI_Finalize`.
+    Unfinalized,
+    /// Ended on the dispatcher's order.
+    Stopped,
+}

@@ -1,0 +1,202 @@
+//! One stopped thread: its registers, its memory, and system calls made in its name.
+
+use std::io::{IoSlice, IoSliceMut};
+
+use bytemuck::Pod;
+use libc::{c_long, c_uint, user_regs_struct};
+use nix::errno::Errno;
+use nix::sys::ptrace;
+use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
+use nix::unistd::Pid;
+
+use crate::{Context, Error, Process};
+
+pub const SYSCALL_INSTRUCTION: [u8; 2] = [0x0f, 0x05];
+const NT_X86_XSTATE: usize = 0x202;
+/// More than any processor has, AMX included.
+const EXTENDED_STATE_BYTES: usize = 32 * 1024;
+
+pub const OPTIONS: ptrace::Options =
+    ptrace::Options::PTRACE_O_TRACESYSGOOD.union(ptrace::Options::PTRACE_O_EXITKILL);
+
+pub fn registers_to_words(registers: user_regs_struct) -> [u64; 27] {
+    // SAFETY: the struct is 27 integers of that size.
+    unsafe { std::mem::transmute(registers) }
+}
+
+pub fn registers_from_words(words: [u64; 27]) -> user_regs_struct {
+    // SAFETY: the struct is 27 integers of that size.
+    unsafe { std::mem::transmute(words) }
+}
+
+#[derive(Clone, Copy)]
+pub struct Tracee {
+    pub tid: Pid,
+    /// The address of a `syscall` instruction in its memory.
+    pub gadget: u64,
+}
+
+impl Tracee {
+    /// For the requests that nix lacks, all of which read or write `data` and nothing else of ours.
+    fn request<T>(self, request: c_uint, address: usize, data: &mut T) -> Result<(), Error> {
+        // SAFETY: each caller passes the type, or the size, that its request works on.
+        let result =
+            unsafe { libc::ptrace(request, self.tid.as_raw(), address, std::ptr::from_mut(data)) };
+        Errno::result(result).map(drop).doing("reaching a thread's state")
+    }
+
+    pub fn registers(self) -> Result<user_regs_struct, Error> {
+        ptrace::getregs(self.tid).doing("reading registers")
+    }
+
+    pub fn set_registers(self, registers: user_regs_struct) -> Result<(), Error> {
+        ptrace::setregs(self.tid, registers).doing("setting registers")
+    }
+
+    fn transfer_extended_state(self, request: c_uint, state: &mut Vec<u8>) -> Result<(), Error> {
+        let mut vector = libc::iovec { iov_base: state.as_mut_ptr().cast(), iov_len: state.len() };
+        self.request(request, NT_X86_XSTATE, &mut vector)?;
+        state.truncate(vector.iov_len);
+        Ok(())
+    }
+
+    pub fn extended_state(self) -> Result<Vec<u8>, Error> {
+        let mut state = vec![0; EXTENDED_STATE_BYTES];
+        self.transfer_extended_state(libc::PTRACE_GETREGSET, &mut state)?;
+        Ok(state)
+    }
+
+    pub fn set_extended_state(self, state: &[u8]) -> Result<(), Error> {
+        if state.len() != self.extended_state()?.len() {
+            return Err(Error::Unsupported(
+                "it was taken on a processor with other registers".into(),
+            ));
+        }
+        self.transfer_extended_state(libc::PTRACE_SETREGSET, &mut state.to_vec())
+    }
+
+    pub fn blocked_signals(self) -> Result<u64, Error> {
+        let mut mask = 0u64;
+        self.request(libc::PTRACE_GETSIGMASK, size_of::<u64>(), &mut mask)?;
+        Ok(mask)
+    }
+
+    pub fn set_blocked_signals(self, mut mask: u64) -> Result<(), Error> {
+        self.request(libc::PTRACE_SETSIGMASK, size_of::<u64>(), &mut mask)
+    }
+
+    /// Address, length and signature.
+    pub fn rseq(self) -> Result<[u64; 3], Error> {
+        let mut configuration = [0u64; 3];
+        self.request(
+            libc::PTRACE_GET_RSEQ_CONFIGURATION,
+            size_of_val(&configuration),
+            &mut configuration,
+        )?;
+        Ok([configuration[0], configuration[1] & u64::from(u32::MAX), configuration[1] >> 32])
+    }
+
+    pub fn robust_list(self) -> Result<[u64; 2], Error> {
+        let (mut head, mut length) = (0u64, 0u64);
+        // SAFETY: the call writes one word through each pointer.
+        let result = unsafe {
+            libc::syscall(libc::SYS_get_robust_list, self.tid.as_raw(), &mut head, &mut length)
+        };
+        Errno::result(result).doing("reading a thread's robust list")?;
+        Ok([head, length])
+    }
+
+    pub fn read_into(self, address: u64, bytes: &mut [u8]) -> Result<(), Error> {
+        let remote = [RemoteIoVec { base: address as usize, len: bytes.len() }];
+        let read = process_vm_readv(self.tid, &mut [IoSliceMut::new(bytes)], &remote);
+        read.and_then(|len| whole(len, remote[0].len)).doing("reading memory")
+    }
+
+    pub fn read<T: Pod>(self, address: u64) -> Result<T, Error> {
+        let mut value = T::zeroed();
+        self.read_into(address, bytemuck::bytes_of_mut(&mut value))?;
+        Ok(value)
+    }
+
+    pub fn write(self, address: u64, bytes: &[u8]) -> Result<(), Error> {
+        let remote = [RemoteIoVec { base: address as usize, len: bytes.len() }];
+        let written = process_vm_writev(self.tid, &[IoSlice::new(bytes)], &remote);
+        written.and_then(|len| whole(len, bytes.len())).doing("writing memory")
+    }
+
+    /// Makes a system call in the thread, and leaves its registers spoilt. It must have its
+    /// signals blocked.
+    pub fn call(
+        self,
+        process: &mut Process,
+        action: &str,
+        number: c_long,
+        arguments: &[u64],
+    ) -> Result<u64, Error> {
+        let mut registers = self.registers()?;
+        (registers.rip, registers.rax, registers.orig_rax) = (self.gadget, number as u64, u64::MAX);
+        let user_regs_struct { rdi, rsi, rdx, r10, r8, r9, .. } = &mut registers;
+        for (index, register) in [rdi, rsi, rdx, r10, r8, r9].into_iter().enumerate() {
+            *register = arguments.get(index).copied().unwrap_or(0);
+        }
+        self.set_registers(registers)?;
+        // One stop on the way in and one on the way out.
+        let (mut stops, mut signal) = (0, None);
+        while stops < 2 {
+            ptrace::syscall(self.tid, signal.take()).doing(action)?;
+            let status = process.next_stop(self.tid)?;
+            match libc::WSTOPSIG(status) {
+                stop if stop == libc::SIGTRAP | 0x80 => stops += 1,
+                _ if status >> 16 == libc::PTRACE_EVENT_STOP => {}
+                // It cannot be blocked. Passed on, it takes effect when the thread is let go.
+                libc::SIGSTOP => signal = Some(nix::sys::signal::SIGSTOP),
+                _ => return Err(Errno::EFAULT).doing(action),
+            }
+        }
+        match self.registers()?.rax as i64 {
+            error @ -4095..0 => Err(Error::System {
+                action: action.into(),
+                cause: Errno::from_raw(-error as i32).into(),
+            }),
+            result => Ok(result as u64),
+        }
+    }
+
+    /// Makes a call whose argument at `place` points to a `T` that it fills in. The top of the
+    /// thread's stack serves, and is put back.
+    pub fn ask<T: Pod>(
+        self,
+        process: &mut Process,
+        number: c_long,
+        arguments: &[u64],
+        place: usize,
+    ) -> Result<T, Error> {
+        let scratch = self.registers()?.rsp - 64;
+        let saved: T = self.read(scratch)?;
+        let mut arguments = arguments.to_vec();
+        arguments.insert(place, scratch);
+        let answer = self
+            .call(process, "asking for a thread's state", number, &arguments)
+            .and_then(|_| self.read(scratch));
+        self.write(scratch, bytemuck::bytes_of(&saved))?;
+        answer
+    }
+
+    /// Clones the thread. The new one is traced, and stopped before its first instruction.
+    pub fn clone_with(
+        self,
+        process: &mut Process,
+        action: &str,
+        flags: i32,
+    ) -> Result<Tracee, Error> {
+        let tid =
+            self.call(process, action, libc::SYS_clone, &[(flags | libc::CLONE_PTRACE) as u64])?;
+        let tid = Pid::from_raw(tid as i32);
+        process.next_stop(tid)?;
+        Ok(Tracee { tid, ..self })
+    }
+}
+
+fn whole(done: usize, wanted: usize) -> nix::Result<()> {
+    if done == wanted { Ok(()) } else { Err(Errno::EFAULT) }
+}

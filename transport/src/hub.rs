@@ -1,0 +1,249 @@
+//! Many links as one queue of events, which is what a state machine wants.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use cmde_protocol::limits::MIB;
+use cmde_protocol::{Address, Frame, LinkId, Role};
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
+
+use crate::{Error, Link, Listener, Network};
+
+/// Flow control keeps queues far below this. A peer that lets one reach it has stopped reading.
+const QUEUED_BYTES: usize = 2048 * MIB;
+/// Charged to each frame for its message.
+const FRAME_OVERHEAD_BYTES: usize = 256;
+const FIRST_REDIAL: Duration = Duration::from_millis(5);
+const SLOWEST_REDIAL: Duration = Duration::from_millis(250);
+
+#[derive(Debug)]
+pub enum Event {
+    /// With the role that the peer proved, if the link is not a Unix socket.
+    Up(LinkId, Option<Role>),
+    Frame(LinkId, Frame),
+    /// Frames sent on the link may have been lost.
+    Down(LinkId),
+}
+
+enum Signal {
+    Up(Option<Role>, Outlet),
+    Frame(Frame),
+    Down,
+}
+
+struct Outlet {
+    frames: mpsc::UnboundedSender<Frame>,
+    queued_bytes: Arc<AtomicUsize>,
+}
+
+struct Peer {
+    task: JoinHandle<()>,
+    /// Set only once `Up` has been handed out, so that nothing overtakes what the owner resends.
+    outlet: Option<Outlet>,
+    redials: bool,
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+type Signals = mpsc::Sender<(LinkId, Signal)>;
+
+pub struct Hub {
+    network: Network,
+    listener: Option<Listener>,
+    peers: HashMap<LinkId, Peer>,
+    next_id: u64,
+    signals: Signals,
+    inbox: mpsc::Receiver<(LinkId, Signal)>,
+    closed: Vec<LinkId>,
+}
+
+impl Hub {
+    pub fn new(network: Network, listener: Option<Listener>) -> Self {
+        let (signals, inbox) = mpsc::channel(64);
+        Self {
+            network,
+            listener,
+            peers: HashMap::new(),
+            next_id: 0,
+            signals,
+            inbox,
+            closed: Vec::new(),
+        }
+    }
+
+    fn add<F>(&mut self, redials: bool, task: impl FnOnce(LinkId, Signals) -> F) -> LinkId
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        self.next_id += 1;
+        let id = LinkId(self.next_id);
+        let task = tokio::spawn(task(id, self.signals.clone()));
+        self.peers.insert(id, Peer { task, outlet: None, redials });
+        id
+    }
+
+    /// A link that is made again, under the same id, each time it breaks.
+    pub fn dial(&mut self, address: Address, role: Role) -> LinkId {
+        self.keep_dialling(None, address, role)
+    }
+
+    /// Like [`Hub::dial`], but tells why if the first call fails.
+    pub async fn connect(&mut self, address: Address, role: Role) -> Result<LinkId, Error> {
+        let link = self.network.connect(&address, role).await?;
+        Ok(self.keep_dialling(Some(link), address, role))
+    }
+
+    fn keep_dialling(&mut self, mut first: Option<Link>, address: Address, role: Role) -> LinkId {
+        let network = self.network.clone();
+        self.add(true, |id, signals| async move {
+            let mut pause = FIRST_REDIAL;
+            loop {
+                let link = match first.take() {
+                    Some(link) => Ok(link),
+                    None => network.connect(&address, role).await,
+                };
+                match link {
+                    Ok(link) => {
+                        let began = tokio::time::Instant::now();
+                        carry(id, link, &signals).await;
+                        if began.elapsed() > SLOWEST_REDIAL {
+                            pause = FIRST_REDIAL;
+                        }
+                    }
+                    Err(error) if pause == FIRST_REDIAL => {
+                        tracing::info!("waiting for a {role}: {error}")
+                    }
+                    Err(_) => {}
+                }
+                tokio::time::sleep(pause).await;
+                pause = SLOWEST_REDIAL.min(pause * 2);
+            }
+        })
+    }
+
+    /// Queues a frame, or drops it if the link is down.
+    pub fn send(&mut self, id: LinkId, frame: impl Into<Frame>) {
+        let Some(outlet) = self.peers.get(&id).and_then(|peer| peer.outlet.as_ref()) else {
+            return;
+        };
+        let frame = frame.into();
+        if outlet.queued_bytes.fetch_add(weight(&frame), Ordering::Relaxed) > QUEUED_BYTES {
+            tracing::warn!("closing a link whose peer has stopped reading");
+            self.reset(id);
+        } else {
+            // If the link has just broken, `Down` is on its way.
+            let _ = outlet.frames.send(frame);
+        }
+    }
+
+    /// Breaks a link. `Down` follows, and a dialled link is made again.
+    pub fn reset(&mut self, id: LinkId) {
+        match self.peers.get_mut(&id) {
+            Some(peer) if peer.redials => peer.outlet = None,
+            Some(_) => {
+                self.forget(id);
+                self.closed.push(id);
+            }
+            None => {}
+        }
+    }
+
+    /// Ends a link for good, with no further event.
+    pub fn forget(&mut self, id: LinkId) {
+        self.peers.remove(&id);
+    }
+
+    /// An event that is already there.
+    pub fn try_next(&mut self) -> Option<Event> {
+        if let Some(id) = self.closed.pop() {
+            return Some(Event::Down(id));
+        }
+        loop {
+            let (id, signal) = self.inbox.try_recv().ok()?;
+            if let Some(event) = self.interpret(id, signal) {
+                return Some(event);
+            }
+        }
+    }
+
+    /// Cancel-safe.
+    pub async fn next(&mut self) -> Event {
+        loop {
+            if let Some(id) = self.closed.pop() {
+                return Event::Down(id);
+            }
+            tokio::select! {
+                Some((id, signal)) = self.inbox.recv() => {
+                    if let Some(event) = self.interpret(id, signal) {
+                        return event;
+                    }
+                }
+                Some(link) = async { Some(self.listener.as_mut()?.accept().await) } => {
+                    self.add(false, |id, signals| async move { carry(id, link, &signals).await });
+                }
+            }
+        }
+    }
+
+    fn interpret(&mut self, id: LinkId, signal: Signal) -> Option<Event> {
+        let peer = self.peers.get_mut(&id)?;
+        match signal {
+            Signal::Up(role, outlet) => {
+                peer.outlet = Some(outlet);
+                Some(Event::Up(id, role))
+            }
+            Signal::Frame(frame) => peer.outlet.is_some().then_some(Event::Frame(id, frame)),
+            Signal::Down => {
+                peer.outlet = None;
+                if !peer.redials {
+                    self.forget(id);
+                }
+                Some(Event::Down(id))
+            }
+        }
+    }
+}
+
+fn weight(frame: &Frame) -> usize {
+    FRAME_OVERHEAD_BYTES + frame.payload.len()
+}
+
+/// Moves frames both ways until the link breaks.
+async fn carry(id: LinkId, link: Link, signals: &Signals) {
+    let Link { mut reader, mut writer, role } = link;
+    let (frames, mut queue) = mpsc::unbounded_channel();
+    let queued_bytes = Arc::new(AtomicUsize::new(0));
+    let outlet = Outlet { frames, queued_bytes: queued_bytes.clone() };
+    let signal = async |signal| signals.send((id, signal)).await.map_err(|_| Error::Closed);
+    let read = async {
+        signal(Signal::Up(role, outlet)).await?;
+        loop {
+            signal(Signal::Frame(reader.receive().await?)).await?;
+        }
+    };
+    let write = async {
+        while let Some(frame) = queue.recv().await {
+            queued_bytes.fetch_sub(weight(&frame), Ordering::Relaxed);
+            writer.queue(frame).await?;
+            if queue.is_empty() {
+                writer.flush().await?;
+            }
+        }
+        Ok(())
+    };
+    let outcome: Result<(), Error> = tokio::select! {
+        outcome = read => outcome,
+        outcome = write => outcome,
+    };
+    if let Err(Error::Frame(error)) = outcome {
+        tracing::warn!("closing a link: {error}");
+    }
+    let _ = signal(Signal::Down).await;
+}

@@ -1,0 +1,38 @@
+//! Authenticated, framed links: Unix sockets on one host, QUIC between hosts.
+
+mod credentials;
+mod hub;
+mod link;
+mod member;
+mod network;
+mod quic;
+mod servers;
+mod unix;
+
+use std::io;
+use std::path::PathBuf;
+
+pub use credentials::{Credentials, Keys};
+pub use hub::{Event, Hub};
+pub use link::{Link, Reader, Writer};
+pub use member::{Member, MemberEvent};
+pub use network::{Listener, Network, random};
+pub use servers::Servers;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the link was closed")]
+    Closed,
+    #[error("no answer came in time")]
+    TimedOut,
+    #[error("the peer is not a member of this cluster")]
+    Stranger,
+    #[error("cannot use the credentials in {path}: {cause}")]
+    Credentials { path: PathBuf, cause: String },
+    #[error("QUIC: {0}")]
+    Quic(String),
+    #[error(transparent)]
+    Frame(#[from] cmde_protocol::codec::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}

@@ -1,0 +1,36 @@
+//! The links that a component keeps to channel memories, by their ids.
+
+use std::collections::BTreeMap;
+
+use cmde_protocol::{ComponentId, Frame, LinkId, Server};
+
+use crate::Hub;
+
+#[derive(Default)]
+pub struct Servers {
+    links: BTreeMap<ComponentId, LinkId>,
+}
+
+impl Servers {
+    /// Dials those of `wanted` that are new, and hangs up on all others.
+    pub fn keep<'a>(&mut self, hub: &mut Hub, wanted: impl IntoIterator<Item = &'a Server>) {
+        let mut old = std::mem::take(&mut self.links);
+        for Server { id, address } in wanted {
+            self.links.entry(*id).or_insert_with(|| {
+                old.remove(id).unwrap_or_else(|| hub.dial(address.clone(), id.role))
+            });
+        }
+        old.into_values().for_each(|link| hub.forget(link));
+    }
+
+    /// Dropped if the link is down: its owner sends what matters again when it comes up.
+    pub fn send(&self, hub: &mut Hub, server: ComponentId, frame: Frame) {
+        if let Some(&link) = self.links.get(&server) {
+            hub.send(link, frame);
+        }
+    }
+
+    pub fn behind(&self, link: LinkId) -> Option<ComponentId> {
+        self.links.iter().find(|(_, known)| **known == link).map(|(id, _)| *id)
+    }
+}
