@@ -1,0 +1,96 @@
+//! libmp's own heap. How much libmp allocates depends on timing, and if that moved the program's
+//! heap or mappings, a replay could see other addresses.
+
+use std::alloc::{GlobalAlloc, Layout};
+use std::cell::Cell;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use dlmalloc::Dlmalloc;
+
+/// Clear of the mailbox, and of where Linux puts anything by itself.
+const ADDRESS: usize = 0x2100_0000_0000;
+
+/// One stretch of memory that grows and shrinks at its end.
+struct Stretch {
+    end: Cell<usize>,
+}
+
+// SAFETY: `alloc` returns fresh zeroed memory of the size asked for, and `free_part` unmaps only
+// what dlmalloc has given up.
+unsafe impl dlmalloc::Allocator for Stretch {
+    fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
+        // SAFETY: `MAP_FIXED_NOREPLACE` never touches an existing mapping.
+        let base = unsafe {
+            libc::mmap(
+                self.end.get() as *mut _,
+                size,
+                libc::PROT_READ | libc::PROT_WRITE,
+                flags,
+                -1,
+                0,
+            )
+        };
+        if base == libc::MAP_FAILED {
+            return (std::ptr::null_mut(), 0, 0);
+        }
+        self.end.set(base as usize + size);
+        (base.cast(), size, 0)
+    }
+
+    fn remap(&self, _: *mut u8, _: usize, _: usize, _: bool) -> *mut u8 {
+        std::ptr::null_mut()
+    }
+
+    fn free_part(&self, base: *mut u8, old_size: usize, new_size: usize) -> bool {
+        let is_last = base as usize + old_size == self.end.get();
+        // SAFETY: the range is ours, and holds no allocation.
+        let freed =
+            is_last && unsafe { libc::munmap(base.add(new_size).cast(), old_size - new_size) } == 0;
+        if freed {
+            self.end.set(base as usize + new_size);
+        }
+        freed
+    }
+
+    fn free(&self, base: *mut u8, size: usize) -> bool {
+        self.free_part(base, size, 0)
+    }
+
+    fn can_release_part(&self, _: u32) -> bool {
+        true
+    }
+
+    fn allocates_zeros(&self) -> bool {
+        true
+    }
+
+    fn page_size(&self) -> usize {
+        4096
+    }
+}
+
+struct Arena(Mutex<Dlmalloc<Stretch>>);
+
+#[cfg_attr(cmde_exports, global_allocator)]
+static ARENA: Arena =
+    Arena(Mutex::new(Dlmalloc::new_with_allocator(Stretch { end: Cell::new(ADDRESS) })));
+
+impl Arena {
+    fn heap(&self) -> MutexGuard<'_, Dlmalloc<Stretch>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+// SAFETY: dlmalloc keeps the contract, and the lock keeps it to one thread at a time.
+unsafe impl GlobalAlloc for Arena {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's contract is dlmalloc's.
+        unsafe { self.heap().malloc(layout.size(), layout.align()) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's contract is dlmalloc's.
+        unsafe { self.heap().free(pointer, layout.size(), layout.align()) }
+    }
+}

@@ -1,0 +1,190 @@
+//! Pieces in, messages out: only the next number is taken, duplicates are dropped, gaps are fetched.
+
+use cmde_protocol::Rank;
+use cmde_protocol::limits::PIECE_BYTES;
+use cmde_protocol::piece::{self, Piece};
+
+use super::{ArrivalId, Completion, Effect, Engine, RequestId, Sink, Target};
+
+impl Engine {
+    /// Takes a piece from either route. `lent` is the sink of the blocking receive, if there is one.
+    #[inline]
+    pub fn accept(&mut self, piece: Piece<'_>, lent: &mut dyn Sink) {
+        let header = &piece.header;
+        let source = Rank(header.envelope.source);
+        let Some(peer) = self.peers.get(source.index()) else { return };
+        match header.envelope.kind {
+            piece::ASK => self.answer_ask(source, header.seq),
+            piece::GRANT => self.take_grant(source, header.seq),
+            _ if header.seq < peer.consumed.next => self.accept_again(source, piece, lent),
+            _ if header.seq > peer.consumed.next => self.keep_ahead(source, piece),
+            _ => {
+                self.accept_next(source, piece, lent);
+                self.catch_up(source, lent);
+            }
+        }
+    }
+
+    #[inline]
+    fn accept_next(
+        &mut self,
+        source: Rank,
+        Piece { header, payload }: Piece<'_>,
+        lent: &mut dyn Sink,
+    ) {
+        let peer = &mut self.peers[source.index()];
+        if header.previous_hash != peer.consumed.hash
+            || peer.arriving.is_some() != (header.index > 0)
+        {
+            return self.report_changed_piece(source, header.seq);
+        }
+        peer.consumed = header.end();
+        let id = peer.arriving.unwrap_or_else(|| self.begin_arrival(&header));
+        let arrival = &mut self.arrivals[id.0];
+        arrival.pieces_seen += 1;
+        self.peers[source.index()].arriving =
+            (arrival.pieces_seen < arrival.envelope.pieces()).then_some(id);
+        match &mut arrival.target {
+            Target::Buffered(bytes) => bytes.extend_from_slice(payload),
+            Target::Parked => arrival.missing.end += 1,
+            &mut Target::Request(request) => {
+                self.write(request, header.index as usize * PIECE_BYTES, payload, lent);
+                self.finish_if_whole(id, request);
+            }
+        }
+    }
+
+    #[inline]
+    fn catch_up(&mut self, source: Rank, lent: &mut dyn Sink) {
+        loop {
+            let peer = &mut self.peers[source.index()];
+            let next = peer.consumed.next;
+            let Some(entry) = peer.ahead.first_entry().filter(|entry| *entry.key() <= next) else {
+                break;
+            };
+            let (header, payload) = entry.remove();
+            self.ahead_bytes -= footprint(payload.len() as u64);
+            if header.seq == next {
+                self.accept_next(source, Piece { header, payload: &payload }, lent);
+            }
+        }
+        self.fetch_dropped(source);
+        if source != self.rank {
+            self.emit(Effect::Consumed(source, self.peers[source.index()].consumed));
+        }
+    }
+
+    /// A piece that was seen before: either wanted again for a parked message, or a duplicate.
+    fn accept_again(
+        &mut self,
+        source: Rank,
+        Piece { header, payload }: Piece<'_>,
+        lent: &mut dyn Sink,
+    ) {
+        let peer = &mut self.peers[source.index()];
+        if header.seq + 1 == peer.consumed.next && header.hash != peer.consumed.hash {
+            return self.report_changed_piece(source, header.seq);
+        }
+        let Some(id) = peer.refetching.remove(&header.seq) else { return };
+        let arrival = &mut self.arrivals[id.0];
+        arrival.missing.start += 1;
+        if !arrival.missing.is_empty() {
+            peer.refetching.insert(arrival.missing.start, id);
+        }
+        if let Target::Request(request) = arrival.target {
+            self.write(request, header.index as usize * PIECE_BYTES, payload, lent);
+            self.finish_if_whole(id, request);
+        }
+    }
+
+    fn keep_ahead(&mut self, source: Rank, Piece { header, payload }: Piece<'_>) {
+        let peer = &mut self.peers[source.index()];
+        let bytes = footprint(payload.len() as u64);
+        if peer.ahead.contains_key(&header.seq) {
+            return;
+        }
+        if self.ahead_bytes + bytes <= self.budget_bytes {
+            self.ahead_bytes += bytes;
+            peer.ahead.insert(header.seq, (header, payload.to_vec()));
+        } else {
+            peer.dropped_end = peer.dropped_end.max(header.seq + 1);
+            self.fetch_dropped(source);
+        }
+    }
+
+    /// The channel does not send by itself what a lane has carried. One fetch is out at a time, and
+    /// starts at the next number, so that its pieces are never ahead.
+    #[inline]
+    fn fetch_dropped(&mut self, source: Rank) {
+        let peer = &mut self.peers[source.index()];
+        let wanted = peer.consumed.next..peer.dropped_end;
+        if !wanted.is_empty() && peer.fetched_end <= wanted.start {
+            peer.fetched_end = wanted.end;
+            self.emit(Effect::Fetch(source, wanted));
+        }
+    }
+
+    /// The fetches of an earlier incarnation went with its rings.
+    pub(super) fn repeat_fetches(&mut self) {
+        for (source, peer) in (0..).map(Rank).zip(&mut self.peers) {
+            // The channel sends a new incarnation everything after what it had consumed.
+            (peer.dropped_end, peer.fetched_end) = (0, 0);
+            for id in peer.refetching.values() {
+                self.journal
+                    .effects
+                    .push_back(Effect::Fetch(source, self.arrivals[id.0].missing.clone()));
+            }
+        }
+    }
+
+    #[cold]
+    fn report_changed_piece(&mut self, source: Rank, seq: u64) {
+        self.journal.diverge(format!(
+            "what rank {source} sent it again, up to piece {seq}, is not what it had consumed"
+        ));
+    }
+
+    /// Writes what fits.
+    #[inline]
+    pub(super) fn write(
+        &mut self,
+        request: RequestId,
+        offset: usize,
+        bytes: &[u8],
+        lent: &mut dyn Sink,
+    ) {
+        let request = &mut self.requests[request.0];
+        let sink: &mut dyn Sink = match &mut request.sink {
+            Some(own) => &mut **own,
+            None => lent,
+        };
+        let fitting = bytes.len().min(sink.capacity().saturating_sub(offset));
+        if fitting > 0 {
+            sink.write(offset, &bytes[..fitting]);
+            request.bytes_written += fitting as u64;
+        }
+    }
+
+    #[inline]
+    pub(super) fn finish_if_whole(&mut self, id: ArrivalId, request: RequestId) {
+        let arrival = &self.arrivals[id.0];
+        if arrival.pieces_seen < arrival.envelope.pieces() || !arrival.missing.is_empty() {
+            return;
+        }
+        let arrival = self.arrivals.remove(id.0);
+        let envelope = arrival.envelope;
+        if arrival.was_parked {
+            self.emit(Effect::Unparked(
+                Rank(envelope.source),
+                arrival.seq..arrival.seq + envelope.pieces(),
+            ));
+        }
+        let bytes = self.requests[request.0].bytes_written;
+        self.complete(request, Completion::Received { envelope, bytes });
+    }
+}
+
+/// What keeping a payload costs, book-keeping included.
+pub(super) fn footprint(payload_bytes: u64) -> u64 {
+    payload_bytes + 192
+}

@@ -1,0 +1,192 @@
+//! Observations: logged the first time, and repeated in a replay.
+
+use std::collections::VecDeque;
+
+use cmde_protocol::observation::{Answer, MessageId, Observation, Outcome};
+use rustc_hash::FxHashMap;
+
+use super::Effect;
+
+/// Each clock is a stream of its own, so that a stray reading of one does not shift another.
+pub const CLOCKS: usize = 13;
+
+/// For this many sends after a race, clock readings count as hard. Such a rank waits for the
+/// channel anyway, and it is the kind that decides by the clock.
+const SENDS_WITH_HARD_CLOCKS: u32 = 256;
+
+/// What the log says of one request.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Fate {
+    pub matched: Option<MessageId>,
+    pub cancelled: Option<bool>,
+    pub acknowledged: bool,
+}
+
+pub(super) enum NextPoll<'a> {
+    Live,
+    Failed,
+    Answered(&'a Answer),
+}
+
+#[derive(Default)]
+pub struct Journal {
+    pub(super) effects: VecDeque<Effect>,
+    /// Observations of this incarnation, and how many of them a message must wait for.
+    made: u64,
+    required: u64,
+    polls_made: u64,
+    /// The log accounts for polls before this one.
+    polls_logged: u64,
+    hard_clocks: bool,
+    racing_sends: u32,
+    fates: FxHashMap<u64, Fate>,
+    answers: VecDeque<(u64, Answer)>,
+    random: VecDeque<Vec<u8>>,
+    clocks: [VecDeque<i64>; CLOCKS],
+}
+
+impl Journal {
+    pub(super) fn new(hard_clocks: bool) -> Self {
+        Self { hard_clocks, ..Self::default() }
+    }
+
+    /// An image taken during a replay has the rest of its log in it, and `log` continues that.
+    pub(super) fn load(&mut self, log: impl IntoIterator<Item = Observation>) {
+        // An image commits only when all that came before it is stable.
+        (self.made, self.required) = (0, 0);
+        for observation in log {
+            match observation {
+                Observation::Program(_) => {}
+                Observation::Request { number, outcome } => {
+                    let fate = self.fates.entry(number).or_default();
+                    match outcome {
+                        Outcome::Matched(message) => fate.matched = Some(message),
+                        Outcome::Cancelled => fate.cancelled = Some(true),
+                        Outcome::NotCancelled => fate.cancelled = Some(false),
+                        Outcome::Acknowledged => fate.acknowledged = true,
+                    }
+                }
+                Observation::Poll { number, answer } => {
+                    self.answers.push_back((number, answer));
+                    self.polls_logged = self.polls_logged.max(number + 1);
+                }
+                Observation::PollsUntil(number) => {
+                    self.polls_logged = self.polls_logged.max(number)
+                }
+                Observation::Random(bytes) => self.random.push_back(bytes),
+                Observation::Clock { clock, nanoseconds } => {
+                    if let Some(readings) = self.clocks.get_mut(usize::from(clock)) {
+                        readings.push_back(nanoseconds);
+                    }
+                }
+            }
+        }
+    }
+
+    fn observe(&mut self, observation: Observation, hard: bool) {
+        self.effects.push_back(Effect::Observe(observation));
+        self.made += 1;
+        if hard {
+            self.required = self.made;
+        }
+    }
+
+    /// What the program does next may depend on how often it has polled.
+    #[inline]
+    fn close_failed_polls(&mut self) {
+        if self.polls_made > self.polls_logged {
+            self.polls_logged = self.polls_made;
+            self.observe(Observation::PollsUntil(self.polls_made), true);
+        }
+    }
+
+    /// How many observations must be stable before what is sent now may be released.
+    #[inline]
+    pub(super) fn needed_by_send(&mut self) -> u64 {
+        self.close_failed_polls();
+        self.racing_sends = self.racing_sends.saturating_sub(1);
+        self.required
+    }
+
+    pub(super) fn note_race(&mut self) {
+        self.racing_sends = SENDS_WITH_HARD_CLOCKS;
+    }
+
+    pub(super) fn diverge(&mut self, how: String) {
+        self.effects.push_back(Effect::Diverged(how));
+    }
+
+    #[inline]
+    pub(super) fn fate(&self, request: u64) -> Fate {
+        if self.fates.is_empty() {
+            Fate::default()
+        } else {
+            self.fates.get(&request).copied().unwrap_or_default()
+        }
+    }
+
+    /// Frees the log's entry for a request that can be asked about no more.
+    #[inline]
+    pub(super) fn forget(&mut self, request: u64) {
+        if !self.fates.is_empty() {
+            self.fates.remove(&request);
+        }
+    }
+
+    pub(super) fn log_outcome(&mut self, number: u64, outcome: Outcome) {
+        self.close_failed_polls();
+        self.observe(Observation::Request { number, outcome }, true);
+    }
+
+    pub(super) fn next_poll(&self) -> NextPoll<'_> {
+        match self.answers.front() {
+            Some((number, answer)) if *number == self.polls_made => NextPoll::Answered(answer),
+            _ if self.polls_made < self.polls_logged => NextPoll::Failed,
+            _ => NextPoll::Live,
+        }
+    }
+
+    /// Counts a poll, and logs it unless it came from the log.
+    pub(super) fn finish_poll(&mut self, answer: Option<&Answer>) {
+        let number = self.polls_made;
+        self.polls_made += 1;
+        self.note_race();
+        if number < self.polls_logged {
+            if answer.is_some() {
+                self.answers.pop_front();
+            }
+        } else if let Some(answer) = answer {
+            self.polls_logged = self.polls_made;
+            self.observe(Observation::Poll { number, answer: answer.clone() }, true);
+        } else {
+            self.effects.push_back(Effect::Polls(self.polls_made));
+        }
+    }
+
+    /// The reading that the program gets, when the clock shows `live`.
+    pub fn read_clock(&mut self, clock: usize, live: i64) -> i64 {
+        self.clocks[clock].pop_front().unwrap_or_else(|| {
+            let hard = self.hard_clocks || self.racing_sends > 0;
+            self.observe(Observation::Clock { clock: clock as u8, nanoseconds: live }, hard);
+            live
+        })
+    }
+
+    /// Logs fresh random `bytes`, or replaces them with those from the log.
+    pub fn draw_random(&mut self, bytes: &mut [u8]) {
+        match self.random.pop_front() {
+            Some(logged) if logged.len() == bytes.len() => bytes.copy_from_slice(&logged),
+            Some(logged) => {
+                self.diverge(format!(
+                    "it asked for {} random bytes, where it had asked for {}",
+                    bytes.len(),
+                    logged.len()
+                ));
+            }
+            None => {
+                self.close_failed_polls();
+                self.observe(Observation::Random(bytes.to_vec()), true);
+            }
+        }
+    }
+}

@@ -1,0 +1,273 @@
+//! A rank's state machine: calls and pieces go in, and [`Effect`]s come out.
+//!
+//! A send is numbered here and handed over whole, so its buffer is free at once. `arrivals` puts
+//! pieces in order, `matching` pairs messages with receives, `sends` holds those that must wait,
+//! `polls` answers tests and probes, and `journal` logs or replays every outcome that could differ.
+
+mod arrivals;
+mod journal;
+mod matching;
+mod polls;
+mod sends;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
+
+use cmde_protocol::Rank;
+use cmde_protocol::observation::Observation;
+use cmde_protocol::piece::{Envelope, Header, Mark};
+use slab::Slab;
+
+pub use journal::{CLOCKS, Journal};
+pub use polls::{Polled, Question};
+
+/// What the engine needs done, in order, before anything else is sent.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    Observe(Observation),
+    /// This many polls have been made, the last ones in vain and not yet logged.
+    Polls(u64),
+    Consumed(Rank, Mark),
+    /// An unnumbered piece, to be released like a message.
+    Note {
+        header: Header,
+        needs: u64,
+    },
+    Parked(Rank, Range<u64>),
+    Unparked(Rank, Range<u64>),
+    Fetch(Rank, Range<u64>),
+    Diverged(String),
+}
+
+/// Where a receive puts its message.
+pub trait Sink {
+    fn capacity(&self) -> usize;
+    /// Never called for bytes past the capacity.
+    fn write(&mut self, offset: usize, bytes: &[u8]);
+}
+
+impl Sink for &mut [u8] {
+    fn capacity(&self) -> usize {
+        self.len()
+    }
+
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        self[offset..offset + bytes.len()].copy_from_slice(bytes);
+    }
+}
+
+/// Stands in for the caller's sink in calls that have none.
+pub struct NoSink;
+
+impl Sink for NoSink {
+    fn capacity(&self) -> usize {
+        0
+    }
+
+    fn write(&mut self, _: usize, _: &[u8]) {}
+}
+
+/// Which messages a receive or probe takes. `None` is a wildcard.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Pattern {
+    pub context: u64,
+    pub source: Option<Rank>,
+    pub tag: Option<i32>,
+}
+
+impl Pattern {
+    fn takes(&self, envelope: &Envelope) -> bool {
+        self.context == envelope.context
+            && self.source.is_none_or(|source| source.0 == envelope.source)
+            && self.tag.is_none_or(|tag| tag == envelope.tag)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RequestId(pub usize);
+
+/// A message that has begun to arrive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ArrivalId(usize);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Completion {
+    Sent,
+    /// `bytes` is less than the envelope's size if the message was cut short.
+    Received {
+        envelope: Envelope,
+        bytes: u64,
+    },
+    Cancelled,
+    /// A receive from `MPI_PROC_NULL`.
+    NoPeer,
+}
+
+struct Request {
+    /// Counts the program's requests, and so is the same in a replay.
+    number: u64,
+    state: State,
+    /// `None` for a blocking receive, whose caller lends its sink to each call.
+    sink: Option<Box<dyn Sink>>,
+    bytes_written: u64,
+    /// Nobody will ask for the completion.
+    abandoned: bool,
+}
+
+enum State {
+    Posted {
+        pattern: Pattern,
+        wildcard: bool,
+    },
+    /// Out of matching, because the log says that it will be cancelled.
+    Doomed,
+    Receiving,
+    Sending {
+        destination: Rank,
+        seq: u64,
+        synchronous: bool,
+    },
+    Done(Completion),
+}
+
+struct Arrival {
+    envelope: Envelope,
+    seq: u64,
+    /// Orders messages of different senders.
+    stamp: u64,
+    /// Pieces that have come in order, whether or not they were kept.
+    pieces_seen: u64,
+    /// Pieces that were dropped while it was parked, and have to come again.
+    missing: Range<u64>,
+    was_parked: bool,
+    /// Its sender waits to hear that it has met its receive.
+    asked: bool,
+    target: Target,
+}
+
+enum Target {
+    Buffered(Vec<u8>),
+    Parked,
+    Request(RequestId),
+}
+
+#[derive(Default)]
+struct Peer {
+    sent: Mark,
+    consumed: Mark,
+    /// The message whose pieces are coming in.
+    arriving: Option<ArrivalId>,
+    unexpected: VecDeque<ArrivalId>,
+    /// Taken by a matched probe, and not yet received.
+    probed: Vec<ArrivalId>,
+    /// Once-parked messages, by the piece that each needs next.
+    refetching: BTreeMap<u64, ArrivalId>,
+    /// Pieces that overtook an earlier one by taking the other route.
+    ahead: BTreeMap<u64, (Header, Vec<u8>)>,
+    /// Pieces before this were seen, and some dropped for lack of room.
+    dropped_end: u64,
+    fetched_end: u64,
+    /// Messages that were asked about before they came.
+    asked_early: BTreeSet<u64>,
+    /// Sends that wait for their receives, by their first piece.
+    waiting: BTreeMap<u64, RequestId>,
+}
+
+pub struct Engine {
+    rank: Rank,
+    peers: Vec<Peer>,
+    requests: Slab<Request>,
+    arrivals: Slab<Arrival>,
+    posted: VecDeque<RequestId>,
+    requests_made: u64,
+    arrivals_seen: u64,
+    waiting_sends: usize,
+    unexpected_bytes: u64,
+    ahead_bytes: u64,
+    /// Applies to each of the two counts above.
+    budget_bytes: u64,
+    pub journal: Journal,
+}
+
+impl Engine {
+    pub fn new(rank: Rank, ranks: u32, budget_bytes: u64, hard_clocks: bool) -> Self {
+        Self {
+            rank,
+            peers: (0..ranks).map(|_| Peer::default()).collect(),
+            requests: Slab::new(),
+            arrivals: Slab::new(),
+            posted: VecDeque::new(),
+            requests_made: 0,
+            arrivals_seen: 0,
+            waiting_sends: 0,
+            unexpected_bytes: 0,
+            ahead_bytes: 0,
+            budget_bytes,
+            journal: Journal::new(hard_clocks),
+        }
+    }
+
+    pub fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    /// Begins an incarnation, which must repeat `log`. Comes before any piece of the new rings.
+    pub fn reincarnate(&mut self, log: impl IntoIterator<Item = Observation>) {
+        self.journal.load(log);
+        self.apply_log_to_posted();
+        self.repeat_fetches();
+        self.review_waiting_sends(|_| false);
+    }
+
+    #[inline]
+    pub fn next_effect(&mut self) -> Option<Effect> {
+        self.journal.effects.pop_front()
+    }
+
+    fn emit(&mut self, effect: Effect) {
+        self.journal.effects.push_back(effect);
+    }
+
+    fn add_request(&mut self, state: State, sink: Option<Box<dyn Sink>>) -> RequestId {
+        self.requests_made += 1;
+        RequestId(self.requests.insert(Request {
+            number: self.requests_made,
+            state,
+            sink,
+            bytes_written: 0,
+            abandoned: false,
+        }))
+    }
+
+    /// A request that has nothing to wait for.
+    pub fn completed_request(&mut self, completion: Completion) -> RequestId {
+        self.add_request(State::Done(completion), None)
+    }
+
+    fn complete(&mut self, id: RequestId, completion: Completion) {
+        let request = &mut self.requests[id.0];
+        request.state = State::Done(completion);
+        if request.abandoned {
+            self.release(id);
+        }
+    }
+
+    #[inline]
+    pub fn completion(&self, id: RequestId) -> Option<Completion> {
+        match self.requests[id.0].state {
+            State::Done(completion) => Some(completion),
+            _ => None,
+        }
+    }
+
+    /// Gives up the id. A request that is not complete goes on by itself.
+    pub fn release(&mut self, id: RequestId) {
+        if self.completion(id).is_some() {
+            self.journal.forget(self.requests.remove(id.0).number);
+        } else {
+            self.requests[id.0].abandoned = true;
+        }
+    }
+}

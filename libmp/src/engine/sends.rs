@@ -1,0 +1,123 @@
+//! Numbering what is sent, and the sends that wait for their receives: synchronous ones, and any
+//! to a rank whose channel is over its quota.
+//!
+//! A waiting sender *asks*, and the receiver *grants*. Neither is numbered, so the moment at which
+//! a message arrives never changes a numbered stream. A lost one is asked again.
+
+use cmde_protocol::Rank;
+use cmde_protocol::observation::{MessageId, Outcome};
+use cmde_protocol::piece::{self, Envelope, Header};
+
+use super::{Completion, Effect, Engine, RequestId, State};
+
+impl Engine {
+    /// Numbers a message's next piece. Returns it with the observations that it must wait for,
+    /// which are among the effects.
+    #[inline]
+    pub fn number(&mut self, envelope: Envelope, index: u32, payload: &[u8]) -> (Header, u64) {
+        let header =
+            self.peers[envelope.destination as usize].sent.extend(envelope, index, payload);
+        // A message to itself does not leave the rank.
+        let leaves = envelope.destination != self.rank.0;
+        (header, if leaves { self.journal.needed_by_send() } else { 0 })
+    }
+
+    /// The request of a message whose pieces have all been handed over. `full` says whether the
+    /// destination's channel is over its quota.
+    #[inline]
+    pub fn sent(
+        &mut self,
+        destination: Rank,
+        seq: u64,
+        synchronous: bool,
+        full: bool,
+    ) -> RequestId {
+        if !synchronous && !full {
+            return self.completed_request(Completion::Sent);
+        }
+        let request = self.add_request(State::Sending { destination, seq, synchronous }, None);
+        self.peers[destination.index()].waiting.insert(seq, request);
+        self.waiting_sends += 1;
+        self.review(request, full);
+        request
+    }
+
+    /// Completes the sends that need wait no longer, and asks again for the others.
+    pub fn review_waiting_sends(&mut self, is_full: impl Fn(Rank) -> bool) {
+        if self.waiting_sends == 0 {
+            return;
+        }
+        for rank in (0..self.peers.len() as u32).map(Rank) {
+            for request in self.peers[rank.index()].waiting.values().copied().collect::<Vec<_>>() {
+                self.review(request, is_full(rank));
+            }
+        }
+    }
+
+    pub(super) fn review(&mut self, id: RequestId, full: bool) {
+        let request = &self.requests[id.0];
+        let State::Sending { destination, seq, synchronous } = request.state else { return };
+        let waits =
+            if synchronous { !self.journal.fate(request.number).acknowledged } else { full };
+        if waits {
+            self.send_note(piece::ASK, destination, seq);
+        } else {
+            self.stop_waiting(destination, seq);
+        }
+    }
+
+    fn stop_waiting(&mut self, destination: Rank, seq: u64) {
+        if let Some(request) = self.peers[destination.index()].waiting.remove(&seq) {
+            self.waiting_sends -= 1;
+            self.complete(request, Completion::Sent);
+        }
+    }
+
+    pub(super) fn take_grant(&mut self, destination: Rank, seq: u64) {
+        let Some(id) = self.peers[destination.index()].waiting.get(&seq) else { return };
+        let request = &self.requests[id.0];
+        // Logged, because the receiver may have exited by the time that a replay would ask.
+        if matches!(request.state, State::Sending { synchronous: true, .. }) {
+            self.journal.log_outcome(request.number, Outcome::Acknowledged);
+        }
+        self.stop_waiting(destination, seq);
+    }
+
+    pub(super) fn answer_ask(&mut self, source: Rank, seq: u64) {
+        let message = MessageId { source, seq };
+        let peer = &self.peers[source.index()];
+        let unmatched = self.unexpected_place(message).map(|place| peer.unexpected[place]);
+        match unmatched
+            .or_else(|| peer.probed.iter().copied().find(|id| self.arrivals[id.0].seq == seq))
+        {
+            Some(id) => self.arrivals[id.0].asked = true,
+            None if seq < peer.consumed.next => self.grant(message),
+            None => drop(self.peers[source.index()].asked_early.insert(seq)),
+        }
+    }
+
+    pub(super) fn grant(&mut self, message: MessageId) {
+        self.send_note(piece::GRANT, message.source, message.seq);
+    }
+
+    fn send_note(&mut self, kind: u32, destination: Rank, seq: u64) {
+        match kind {
+            piece::ASK if destination == self.rank => self.answer_ask(destination, seq),
+            _ if destination == self.rank => self.take_grant(destination, seq),
+            _ => {
+                let envelope = Envelope {
+                    source: self.rank.0,
+                    destination: destination.0,
+                    kind,
+                    ..Envelope::default()
+                };
+                // A grant tells of a match, so it must not leave before that is certain to be repeated.
+                let needs = self.journal.needed_by_send();
+                self.emit(Effect::Note {
+                    header: Header { envelope, seq, ..Header::default() },
+                    needs,
+                });
+            }
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! The engine joined to the mailbox: calls that block, and the safe points inside them.
+
+use cmde_mailbox::{Presence, RankMailbox};
+use cmde_protocol::limits::PIECE_BYTES;
+use cmde_protocol::observation::{Answer, Observation};
+use cmde_protocol::outbound::Outbound;
+use cmde_protocol::piece::{Envelope, Header, Piece};
+use cmde_protocol::{Rank, codec};
+
+use crate::engine::{
+    ArrivalId, Completion, Effect, Engine, NoSink, Pattern, Polled, Question, RequestId, Sink,
+};
+
+pub struct Session {
+    pub engine: Engine,
+    pub mailbox: RankMailbox,
+    has_attached: bool,
+    scratch: Vec<u8>,
+}
+
+/// A later program of the same rank has the mailbox now.
+pub struct Displaced;
+
+/// Where a message goes, and how its receiver will know it.
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub destination: Rank,
+    pub context: u64,
+    pub tag: i32,
+}
+
+impl Session {
+    pub fn new(mut mailbox: RankMailbox) -> Self {
+        mailbox.claim();
+        let engine = Engine::new(
+            mailbox.rank(),
+            mailbox.ranks(),
+            mailbox.unexpected_budget_bytes(),
+            mailbox.hard_clocks(),
+        );
+        Self { engine, mailbox, has_attached: false, scratch: Vec::new() }
+    }
+
+    /// Begins a stretch in which no image is taken.
+    #[inline]
+    pub fn enter(&mut self) -> Result<(), Displaced> {
+        match self.mailbox.enter().expect("the mailbox's descriptors stay open") {
+            Presence::Same => {}
+            Presence::NewIncarnation => self.reincarnate(),
+            Presence::Displaced => return Err(Displaced),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn leave(&mut self) {
+        self.flush();
+        self.mailbox.leave();
+    }
+
+    #[cold]
+    fn reincarnate(&mut self) {
+        let log = self.mailbox.replay_log().expect("the mailbox's descriptors stay open");
+        let program = self.mailbox.program();
+        // The log of a restored program begins in the middle of that program's own part.
+        let mut is_mine = std::mem::replace(&mut self.has_attached, true);
+        let mut rest = &log[..];
+        let observations = std::iter::from_fn(|| {
+            (!rest.is_empty())
+                .then(|| codec::decode_next(&mut rest).expect("the executor checked the log"))
+        });
+        self.engine.reincarnate(observations.filter(|observation| {
+            if let Observation::Program(number) = observation {
+                is_mine = *number == program;
+            }
+            is_mine
+        }));
+        post(&mut self.mailbox, &Outbound::Attached(program));
+        self.flush();
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        while let Some(effect) = self.engine.next_effect() {
+            let mailbox = &mut self.mailbox;
+            match effect {
+                Effect::Consumed(peer, mark) => mailbox.set_consumed(peer, mark),
+                Effect::Polls(polls) => mailbox.set_polls(polls),
+                Effect::Observe(observation) => {
+                    self.scratch.clear();
+                    codec::encode_into(&observation, &mut self.scratch);
+                    post(mailbox, &Outbound::Observation(&self.scratch));
+                }
+                Effect::Note { header, needs } => self.hand_over(&header, &[], needs),
+                Effect::Parked(peer, pieces) => post(mailbox, &Outbound::Parked(peer, pieces)),
+                Effect::Unparked(peer, pieces) => post(mailbox, &Outbound::Unparked(peer, pieces)),
+                Effect::Fetch(peer, pieces) => post(mailbox, &Outbound::Fetch(peer, pieces)),
+                Effect::Diverged(how) => {
+                    post(mailbox, &Outbound::Diverged(how.as_bytes()));
+                    // Nothing that the program would go on to do can be trusted. The executor ends it.
+                    loop {
+                        std::thread::park();
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn hand_over(&mut self, header: &Header, payload: &[u8], needs: u64) {
+        while !self.mailbox.send(header, payload, needs) {
+            self.mailbox.wait_for_room();
+        }
+    }
+
+    /// Takes in what has arrived, and returns whether there was anything.
+    #[inline]
+    pub fn progress(&mut self, lent: &mut dyn Sink) -> bool {
+        let Self { engine, mailbox, .. } = self;
+        let arrived = mailbox
+            .receive(|piece| engine.accept(piece, lent))
+            .expect("the program leaves the mailbox alone");
+        let nudged = mailbox.take_nudge();
+        if nudged {
+            engine.review_waiting_sends(|peer| mailbox.is_full(peer));
+        }
+        self.flush();
+        arrived || nudged
+    }
+
+    /// The place where an image may be taken inside a call.
+    #[inline]
+    fn safe_point(&mut self) {
+        if self.mailbox.is_asked_to_pause() {
+            self.leave();
+            assert!(self.enter().is_ok(), "no program claims the mailbox after MPI_Init");
+        }
+    }
+
+    #[inline]
+    fn block_until<T>(
+        &mut self,
+        lent: &mut dyn Sink,
+        mut ready: impl FnMut(&mut Engine) -> Option<T>,
+    ) -> T {
+        loop {
+            if let Some(result) = ready(&mut self.engine) {
+                return result;
+            }
+            if self.mailbox.is_asked_to_pause() {
+                self.safe_point();
+            } else if !self.progress(lent) {
+                self.mailbox.wait_for_news();
+            }
+        }
+    }
+
+    /// Hands the whole message over, so that `bytes` is free on return.
+    #[inline]
+    pub fn start_send(&mut self, route: Route, bytes: &[u8], synchronous: bool) -> RequestId {
+        let Route { destination, context, tag } = route;
+        let source = self.engine.rank();
+        let envelope = Envelope {
+            context,
+            tag,
+            message_bytes: bytes.len() as u64,
+            source: source.0,
+            destination: destination.0,
+            ..Envelope::default()
+        };
+        let mut first = 0;
+        for index in 0..envelope.pieces() as usize {
+            if index > 0 {
+                // Keeps the lanes clear for a peer that is sending at the same time.
+                self.progress(&mut NoSink);
+                self.safe_point();
+            }
+            let payload = &bytes[index * PIECE_BYTES..bytes.len().min((index + 1) * PIECE_BYTES)];
+            let (header, needs) = self.engine.number(envelope, index as u32, payload);
+            first = header.seq - index as u64;
+            self.flush();
+            if destination == source {
+                self.engine.accept(Piece { header, payload }, &mut NoSink);
+            } else {
+                self.hand_over(&header, payload, needs);
+            }
+        }
+        self.engine.sent(destination, first, synchronous, self.mailbox.is_full(destination))
+    }
+
+    #[inline]
+    pub fn receive(&mut self, pattern: Pattern, sink: &mut dyn Sink) -> Completion {
+        let request = self.engine.post(pattern, None, sink);
+        self.finish(request, sink)
+    }
+
+    /// Waits for a request and releases it.
+    #[inline]
+    pub fn wait(&mut self, request: RequestId) -> Completion {
+        self.finish(request, &mut NoSink)
+    }
+
+    #[inline]
+    fn finish(&mut self, request: RequestId, lent: &mut dyn Sink) -> Completion {
+        let completion = self.block_until(lent, |engine| engine.completion(request));
+        self.engine.release(request);
+        completion
+    }
+
+    /// `None` only if not `blocking`.
+    pub fn poll(&mut self, question: Question<'_>, blocking: bool) -> Option<Answer> {
+        self.progress(&mut NoSink);
+        let answer =
+            self.block_until(&mut NoSink, |engine| match engine.poll(question, blocking) {
+                Polled::Yes(answer) => Some(Some(answer)),
+                Polled::No => Some(None),
+                Polled::Wait => None,
+            });
+        if answer.is_none() {
+            // A polling loop must not keep the core from the daemon or rank that it waits for.
+            self.mailbox.yield_unless_direct();
+        }
+        answer
+    }
+
+    pub fn probe(&mut self, pattern: Pattern, blocking: bool) -> Option<ArrivalId> {
+        if blocking && pattern.source.is_some() {
+            return Some(self.block_until(&mut NoSink, |engine| engine.find(&pattern)));
+        }
+        let answer = self.poll(Question::Probe(pattern), blocking)?;
+        self.engine.found(&answer)
+    }
+}
+
+fn post(mailbox: &mut RankMailbox, outbound: &Outbound) {
+    while !mailbox.post(outbound) {
+        mailbox.wait_for_room();
+    }
+}

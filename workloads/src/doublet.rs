@@ -1,0 +1,117 @@
+//! The share of a 5 MeV electron beam that two thin quadrupoles get through a collimator.
+
+use std::fmt;
+
+use clap::Args;
+use cmde_mpi::{Communicator, Result};
+use rand::Rng;
+use rand_distr::StandardNormal;
+use serde::Serialize;
+
+use crate::monte_carlo::{Count, Sampling};
+
+const RIGIDITY_TESLA_M: f64 = 0.0183;
+const GRADIENT_TESLA_PER_M_A: f64 = 0.02;
+const LENS_LENGTH_M: f64 = 0.1;
+/// Before, between and after the lenses.
+const DRIFTS_M: [f64; 3] = [0.5, 0.3, 1.5];
+const APERTURE_M: f64 = 0.003;
+const EMITTANCE_M_RAD: f64 = 1e-6;
+const BETA_M: f64 = 2.0;
+const ALPHA: f64 = -1.0;
+const MOMENTUM_SPREAD: f64 = 0.02;
+
+/// The share in percent, within 0.05, with the first lens at 18 A and the second at 15 A to 23 A.
+const KNOWN_PERCENT: [f64; 9] = [73.59, 84.01, 91.74, 94.59, 94.73, 93.72, 89.71, 81.05, 70.19];
+
+#[derive(Args)]
+pub struct Options {
+    /// Amperes in the first lens, which focuses in x
+    #[arg(long, default_value_t = 18.0, value_parser = finite, allow_negative_numbers = true)]
+    focus: f64,
+    /// Amperes in the second lens, which focuses in y; several may be given, with commas
+    #[arg(long, default_value = "19", value_delimiter = ',', value_parser = finite, allow_negative_numbers = true)]
+    defocus: Vec<f64>,
+    #[command(flatten)]
+    sampling: Sampling,
+}
+
+fn finite(text: &str) -> std::result::Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|number: &f64| number.is_finite())
+        .ok_or("give a number of amperes, such as 18.5")
+}
+
+#[derive(Serialize)]
+pub struct Outcome {
+    focus_amperes: f64,
+    points: Vec<Point>,
+}
+
+#[derive(Serialize)]
+struct Point {
+    defocus_amperes: f64,
+    #[serde(flatten)]
+    count: Count,
+    passes_percent: f64,
+    standard_error_percent: f64,
+    known_percent: Option<f64>,
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "doublet: first lens at {} A", self.focus_amperes)?;
+        for Point {
+            defocus_amperes, passes_percent, standard_error_percent, known_percent, ..
+        } in &self.points
+        {
+            write!(
+                formatter,
+                "\nsecond at {defocus_amperes} A: {passes_percent:.2}% ± {standard_error_percent:.2} passes"
+            )?;
+            known_percent
+                .map_or(Ok(()), |known| write!(formatter, " (known: {known:.2}% ± 0.05)"))?;
+        }
+        Ok(())
+    }
+}
+
+/// Draws a particle in one plane, and returns where it meets the collimator. `powers` are the
+/// lenses' inverse focal lengths in that plane.
+fn track(random: &mut impl Rng, powers: [f64; 2]) -> f64 {
+    let (first, second): (f64, f64) =
+        (random.sample(StandardNormal), random.sample(StandardNormal));
+    let mut position = (EMITTANCE_M_RAD * BETA_M).sqrt() * first;
+    let mut slope = (EMITTANCE_M_RAD / BETA_M).sqrt() * (second - ALPHA * first);
+    for (drift, power) in DRIFTS_M.into_iter().zip(powers) {
+        position += drift * slope;
+        slope -= power * position;
+    }
+    position + DRIFTS_M[2] * slope
+}
+
+pub fn run(world: &Communicator, options: &Options) -> Result<Option<Outcome>> {
+    let mut points = Vec::new();
+    for &defocus in &options.defocus {
+        let count = options.sampling.count(world, |random| {
+            let momentum = 1.0 + MOMENTUM_SPREAD * random.sample::<f64, _>(StandardNormal);
+            let power_per_ampere =
+                GRADIENT_TESLA_PER_M_A * LENS_LENGTH_M / RIGIDITY_TESLA_M / momentum;
+            let (first, second) = (options.focus * power_per_ampere, defocus * power_per_ampere);
+            let (x, y) = (track(random, [first, -second]), track(random, [-first, second]));
+            x * x + y * y < APERTURE_M * APERTURE_M
+        })?;
+        let known = (15..)
+            .zip(KNOWN_PERCENT)
+            .find(|&(amperes, _)| (options.focus, defocus) == (18.0, f64::from(amperes)));
+        points.extend(count.map(|count| Point {
+            defocus_amperes: defocus,
+            count,
+            passes_percent: 100.0 * count.share(),
+            standard_error_percent: 100.0 * count.standard_error(count.share()),
+            known_percent: known.map(|(_, percent)| percent),
+        }));
+    }
+    Ok((world.rank() == 0).then_some(Outcome { focus_amperes: options.focus, points }))
+}
