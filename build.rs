@@ -1,0 +1,68 @@
+//! Builds `libmpi.so.12` for the binary to embed, because `cargo install` installs binaries alone.
+
+use std::env;
+use std::error::Error;
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let root = PathBuf::from(env::var("OUT_DIR")?).join("libmpi");
+    fs::create_dir_all(&root)?;
+    // In a packaged build the crates name one another by version, and the patches find them.
+    let mut paths = Vec::new();
+    for name in ["libmp", "mailbox", "protocol"] {
+        let source = env::var(format!("DEP_CMDE_{}_SOURCE", name.to_uppercase()))?;
+        println!("cargo::rerun-if-changed={source}/src");
+        println!("cargo::rerun-if-changed={source}/Cargo.toml");
+        paths.push(format!("cmde-{name} = {{ path = {source:?} }}"));
+    }
+    let manifest = format!(
+        r#"
+        [package]
+        name = "mpi"
+        edition = "2024"
+
+        [lib]
+        path = "lib.rs"
+        crate-type = ["cdylib"]
+
+        [dependencies]
+        {}
+
+        [patch.crates-io]
+        {}
+
+        [profile.release]
+        codegen-units = 1
+        lto = true
+        panic = "abort"
+        strip = "debuginfo"
+
+        [workspace]
+        "#,
+        paths[0],
+        paths[1..].join("\n"),
+    );
+    fs::write(root.join("Cargo.toml"), manifest)?;
+    fs::write(root.join("lib.rs"), "extern crate cmde_libmp;\n")?;
+    println!("cargo::rerun-if-changed=Cargo.lock");
+    fs::copy("Cargo.lock", root.join("Cargo.lock"))?;
+
+    let target = env::var("TARGET")?;
+    let built = Command::new(env::var("CARGO")?)
+        .args(["rustc", "--release", "--offline", "--target", &target, "--target-dir", "target"])
+        .args(["--", "-Clink-arg=-Wl,-soname,libmpi.so.12"])
+        .current_dir(&root)
+        // The user's flags are left out: an image must not need more of a processor than its program.
+        .env("CARGO_ENCODED_RUSTFLAGS", "--cfg=cmde_exports")
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .env_remove("CARGO_BUILD_BUILD_DIR")
+        .status()?;
+    if !built.success() {
+        return Err("libmpi.so.12 did not build".into());
+    }
+    let library = root.join("target").join(target).join("release/libmpi.so");
+    println!("cargo::rustc-env=CMDE_LIBRARY={}", library.display());
+    Ok(())
+}

@@ -1,0 +1,121 @@
+//! What a channel sends to its one reader, as far as the reader's credit allows.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::ops::Range;
+
+use cmde_protocol::channel::Source;
+use cmde_protocol::limits::WINDOW_BYTES;
+use cmde_protocol::piece::Run;
+use cmde_protocol::{Incarnation, LinkId};
+
+use crate::log::{Log, Stored};
+
+pub struct Reader {
+    pub link: LinkId,
+    pub incarnation: Incarnation,
+    /// May go below zero by one run.
+    pub credit_bytes: i64,
+    /// At most one for each receive that the rank has posted.
+    pub fetches: VecDeque<(Source, Range<u64>)>,
+    subscription: Option<Subscription>,
+}
+
+struct Subscription {
+    /// What the reader had when it subscribed.
+    consumed: BTreeMap<Source, u64>,
+    place: u64,
+}
+
+pub struct Delivery {
+    pub source: Source,
+    pub fetched: bool,
+    pub run: Run,
+}
+
+impl Subscription {
+    /// The part of a run that is news. Observations and input are sent only when fetched.
+    fn unread(&self, stored: &Stored) -> Option<Range<u64>> {
+        let unread = self.consumed.get(&stored.source).copied().unwrap_or(0)..stored.numbers.end;
+        (matches!(stored.source, Source::Rank(_) | Source::Output(..)) && !unread.is_empty())
+            .then_some(unread)
+    }
+}
+
+impl Reader {
+    pub fn new(link: LinkId, incarnation: Incarnation) -> Self {
+        Self {
+            link,
+            incarnation,
+            credit_bytes: WINDOW_BYTES as i64,
+            fetches: VecDeque::new(),
+            subscription: None,
+        }
+    }
+
+    /// Returns how many logged messages begin after `consumed`.
+    pub fn subscribe(&mut self, consumed: Vec<(Source, u64)>, log: &Log) -> io::Result<u64> {
+        let subscription = self
+            .subscription
+            .insert(Subscription { consumed: consumed.into_iter().collect(), place: 0 });
+        let mut backlog = 0;
+        for (_, stored) in log.runs_from(0) {
+            backlog += match subscription.unread(stored) {
+                None => 0,
+                Some(unread) if unread.start <= stored.numbers.start => stored.messages,
+                Some(unread) => stored.load()?.select(unread).map_or(0, |run| run.messages),
+            };
+        }
+        Ok(backlog)
+    }
+
+    /// The next run to send. Fetches go first, since a receive is waiting for each.
+    pub fn next(&mut self, log: &Log) -> io::Result<Option<Delivery>> {
+        if self.credit_bytes <= 0 {
+            return Ok(None);
+        }
+        let delivery = match self.next_fetched(log)? {
+            None => self.next_subscribed(log)?,
+            fetched => fetched,
+        };
+        self.credit_bytes -=
+            delivery.as_ref().map_or(0, |delivery| delivery.run.bytes.len() as i64);
+        Ok(delivery)
+    }
+
+    fn next_fetched(&mut self, log: &Log) -> io::Result<Option<Delivery>> {
+        while let Some(index) =
+            self.fetches.iter().position(|(source, wanted)| wanted.start < log.end(*source).next)
+        {
+            let (source, wanted) = self.fetches[index].clone();
+            // What is trimmed has been consumed, by another route than this fetch.
+            let stored = log.run_at(source, wanted.start);
+            let run =
+                stored.map(Stored::load).transpose()?.and_then(|run| run.select(wanted.clone()));
+            let reached = stored.map_or(log.end(source).next, |stored| stored.numbers.end);
+            if reached < wanted.end {
+                self.fetches[index].1.start = reached;
+            } else {
+                self.fetches.remove(index);
+            }
+            if let Some(run) = run {
+                return Ok(Some(Delivery { source, fetched: true, run }));
+            }
+        }
+        Ok(None)
+    }
+
+    fn next_subscribed(&mut self, log: &Log) -> io::Result<Option<Delivery>> {
+        let Some(subscription) = &mut self.subscription else { return Ok(None) };
+        for (place, stored) in log.runs_from(subscription.place) {
+            subscription.place = place + 1;
+            if stored.delivered != Some(self.incarnation)
+                && let Some(unread) = subscription.unread(stored)
+            {
+                let run = stored.load()?.select(unread);
+                return Ok(run.map(|run| Delivery { source: stored.source, fetched: false, run }));
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,8 @@
+//! A checkpoint server: it stores images as chunks named by their contents, and decides nothing.
+//! A chunk lives while an upload leases it or a live image lists it.
+
+mod catalogue;
+mod files;
+mod shell;
+
+pub use shell::serve;

@@ -1,0 +1,11 @@
+//! The dispatcher: membership, the queue, placement, recovery decisions and jobs' output.
+//!
+//! [`machine`] decides, with no I/O. `database` stores what it decides, and `shell` sends nothing
+//! before that is stored.
+
+mod database;
+pub mod machine;
+mod records;
+mod shell;
+
+pub use shell::{Config, serve};

@@ -1,0 +1,236 @@
+//! The dispatcher's side of a job's terminal: output and exits in, standard input out.
+
+use bytes::Bytes;
+use cmde_protocol::channel::{Entry, Reply, ReplyBody, Request, RequestBody, Source};
+use cmde_protocol::job::exit_status;
+use cmde_protocol::limits::{MIB, PIECE_BYTES, WINDOW_BYTES};
+use cmde_protocol::status::JobState;
+use cmde_protocol::terminal::{Position, Record};
+use cmde_protocol::{ChannelId, ComponentId, Incarnation, JobId, Life, Owner, Rank, codec, piece};
+
+use super::{Change, Dispatcher, Send};
+
+/// Of a job that prints more, the newest is kept.
+const OUTPUT_KEPT_BYTES: u64 = 1 << 30;
+/// An attached job's output waits in its channel when the submitter is this far behind.
+const OWNER_LAG_BYTES: u64 = 16 * MIB as u64;
+/// Input is kept until the job ends, for a new attempt.
+const INPUT_BYTES: u64 = 4 << 30;
+/// Pieces of input that are read before rank 0 asks for them.
+const INPUT_AHEAD: u64 = 8;
+
+/// What is forgotten with the dispatcher's process, and learnt again.
+#[derive(Default)]
+pub(super) struct Terminal {
+    credit_owed: u64,
+    /// Bytes that are stored, and can be trimmed from the channel.
+    untrimmed_bytes: u64,
+    pub input_wanted: u64,
+    input_sent: u64,
+    input_stable: u64,
+}
+
+impl Terminal {
+    pub fn want_input(&mut self, piece: u64) {
+        self.input_wanted = self.input_wanted.max(piece.saturating_add(INPUT_AHEAD));
+    }
+}
+
+/// The part of `text`, which begins `at`, that comes after what has been `printed`. A replayed
+/// line is known by its number, whatever it says.
+pub(super) fn unprinted(text: &[u8], mut at: Position, printed: Position) -> &[u8] {
+    let mut rest = text;
+    while at.line < printed.line {
+        let Some(end) = rest.iter().position(|&byte| byte == b'\n') else { return &[] };
+        (rest, at) = (&rest[end + 1..], Position { line: at.line + 1, column: 0 });
+    }
+    if at.line > printed.line {
+        return rest;
+    }
+    // A line that is shorter this time still has to be ended.
+    let line = rest.iter().position(|&byte| byte == b'\n').unwrap_or(rest.len());
+    &rest[line.min(printed.column.saturating_sub(at.column) as usize)..]
+}
+
+impl Dispatcher {
+    fn ask_terminal(&mut self, id: JobId, body: RequestBody) {
+        let Some(plan) = self.jobs[&id].plan() else { return };
+        let request = Request {
+            channel: ChannelId { attempt: plan.attempt, owner: Owner::Terminal },
+            incarnation: Incarnation(0),
+            body,
+        };
+        self.ready
+            .sends
+            .push(Send::ChannelMemory(plan.primary(Owner::Terminal).id, request.into()));
+    }
+
+    pub(super) fn subscribe_to_terminal(&mut self, id: JobId) {
+        if let Some(attempt) =
+            self.jobs[&id].record.current.as_ref().filter(|attempt| attempt.is_open)
+        {
+            self.ask_terminal(id, RequestBody::Subscribe(attempt.cursors.clone()));
+        }
+    }
+
+    /// The link to a channel memory is up, and whatever was sent on an earlier one may be lost.
+    pub fn handle_channel_memory_connected(&mut self, server: ComponentId) {
+        for id in self.running.values().copied().collect::<Vec<_>>() {
+            let job = self.job(id);
+            let is_there = |owner| job.plan().is_some_and(|plan| plan.primary(owner).id == server);
+            let (has_input, has_output) =
+                (is_there(Owner::Rank(Rank(0))), is_there(Owner::Terminal));
+            if has_input {
+                job.terminal.input_sent = job.terminal.input_stable;
+            }
+            if has_output {
+                job.terminal.credit_owed = 0;
+                self.subscribe_to_terminal(id);
+            }
+        }
+    }
+
+    pub fn handle_channel_reply(&mut self, reply: Reply, payload: Bytes) {
+        let attempt = reply.channel.attempt;
+        let Some(&id) = self.running.get(&attempt) else { return };
+        let terminal = &mut self.job(id).terminal;
+        match reply.body {
+            ReplyBody::Stable { source: Source::Input, next, .. } => {
+                (terminal.input_stable, terminal.input_sent) =
+                    (next, terminal.input_sent.max(next));
+            }
+            ReplyBody::Gap(Source::Input) => terminal.input_sent = terminal.input_stable,
+            ReplyBody::Deliver { source: source @ Source::Output(rank, incarnation), .. } => {
+                terminal.credit_owed += payload.len() as u64;
+                terminal.untrimmed_bytes += payload.len() as u64;
+                for piece in piece::pieces(&payload) {
+                    if self.running.contains_key(&attempt)
+                        && self.advance_cursor(id, source, piece.header.seq)
+                    {
+                        match codec::decode(piece.payload) {
+                            Ok(record) => {
+                                self.handle_record(id, Life { attempt, rank, incarnation }, record)
+                            }
+                            Err(error) => self.begin_again(
+                                attempt,
+                                &format!("the output of rank {rank} cannot be read: {error}"),
+                            ),
+                        }
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Moves past a piece, unless it has been read before.
+    fn advance_cursor(&mut self, id: JobId, source: Source, seq: u64) -> bool {
+        let Some(attempt) = &mut self.job(id).edit().current else { return false };
+        let place = attempt
+            .cursors
+            .binary_search_by_key(&source, |(source, _)| *source)
+            .unwrap_or_else(|place| {
+                attempt.cursors.insert(place, (source, 0));
+                place
+            });
+        let next = &mut attempt.cursors[place].1;
+        let is_next = *next == seq;
+        *next += u64::from(is_next);
+        is_next
+    }
+
+    fn handle_record(&mut self, id: JobId, life: Life, record: Record) {
+        let is_current = self.current(life).is_some();
+        let job = self.job(id).edit();
+        let Some(rank) = job.ranks.get_mut(life.rank.index()) else { return };
+        match record {
+            Record::Exit { exit, finalized } => self.handle_exit(life, exit, finalized),
+            Record::Tally { sent, consumed } if is_current => {
+                rank.sent.extend(sent);
+                rank.consumed.extend(consumed);
+            }
+            Record::Tally { .. } => {}
+            // From any incarnation: a later one may begin from an image that was taken after it.
+            Record::Text { stream, at, text } => {
+                let printed = &mut rank.printed[stream as usize];
+                let fresh = text.slice_ref(unprinted(&text, at, *printed));
+                if fresh.is_empty() {
+                    return;
+                }
+                *printed = at.after(&text);
+                rank.fruitless_deaths = 0;
+                let offset = job.output_end;
+                job.output_end += fresh.len() as u64;
+                let is_over = job.output_end - job.output_start > OUTPUT_KEPT_BYTES;
+                if is_over {
+                    job.output_start += OUTPUT_KEPT_BYTES / 16;
+                }
+                let drop_oldest =
+                    is_over.then_some(Change::DropOutput { job: id, before: job.output_start });
+                self.ready.changes.extend(drop_oldest.into_iter().chain([Change::Output {
+                    job: id,
+                    offset,
+                    stream,
+                    text: fresh,
+                }]));
+            }
+        }
+    }
+
+    pub(super) fn handle_input(&mut self, id: JobId, piece: u64, bytes: &[u8]) {
+        let job = self.job(id);
+        if piece != job.record.input_end.next || bytes.len() > PIECE_BYTES {
+            return;
+        }
+        let record = job.edit();
+        record.input_bytes += bytes.len() as u64;
+        if record.input_bytes > INPUT_BYTES {
+            let reason = format!(
+                "standard input is over its limit of {} GiB: have the program read a file",
+                INPUT_BYTES >> 30
+            );
+            return self.conclude(id, JobState::Failed, exit_status::GAVE_UP, reason, 0);
+        }
+        let run = record.input_end.extend_with_record(bytes).bytes;
+        self.ready.changes.push(Change::Input { job: id, piece, run });
+    }
+
+    /// Trims what is stored, gives credit for it, and passes input on.
+    pub(super) fn serve_terminal(&mut self, id: JobId) {
+        let job = self.job(id);
+        let Some(attempt) = job.record.current.as_ref().filter(|attempt| attempt.is_open) else {
+            return;
+        };
+        let terminal = &mut job.terminal;
+        let mut requests = Vec::new();
+        if terminal.untrimmed_bytes >= WINDOW_BYTES / 16 {
+            terminal.untrimmed_bytes = 0;
+            requests.push(RequestBody::Log(Entry::Trim(attempt.cursors.clone())));
+        }
+        let owner_lags = job.owner.is_some_and(|(_, taken)| {
+            job.record.output_end.saturating_sub(taken) > OWNER_LAG_BYTES
+        });
+        if terminal.credit_owed >= WINDOW_BYTES / 4 && !owner_lags {
+            requests.push(RequestBody::Credit(std::mem::take(&mut terminal.credit_owed)));
+        }
+        let pieces = terminal.input_sent
+            ..job
+                .record
+                .input_end
+                .next
+                .min(terminal.input_wanted)
+                .min(terminal.input_stable + INPUT_AHEAD);
+        if !pieces.is_empty() {
+            terminal.input_sent = pieces.end;
+            let (plan, owner) = (&attempt.plan, Owner::Rank(Rank(0)));
+            let send = Send::Input {
+                server: plan.primary(owner).id,
+                channel: ChannelId { attempt: plan.attempt, owner },
+                job: id,
+                pieces,
+            };
+            self.ready.sends.push(send);
+        }
+        requests.into_iter().for_each(|request| self.ask_terminal(id, request));
+    }
+}

@@ -1,0 +1,79 @@
+//! Fetching an image. Each chunk is checked against its name, and any server may supply it.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use cmde_protocol::store::{ChunkHash, Reply, Request};
+use cmde_protocol::{Server, codec};
+use cmde_transport::Network;
+use tokio::sync::mpsc::Sender;
+
+use super::{MANIFEST, Manifest, Store};
+use crate::supervisor::{Fetched, Notice};
+
+struct Sources {
+    /// The one that gave the last chunk is first.
+    stores: VecDeque<Store>,
+    /// Why a server that might have the image could not be asked.
+    out_of_reach: Option<String>,
+}
+
+impl Sources {
+    async fn connect(network: &Network, servers: &[Server]) -> Self {
+        let none = servers.is_empty().then(|| "no checkpoint server is up".into());
+        let mut sources = Self { stores: VecDeque::new(), out_of_reach: none };
+        for server in servers {
+            match Store::connect(network, server).await {
+                Ok(store) => sources.stores.push_back(store),
+                Err(cause) => sources.out_of_reach = Some(cause),
+            }
+        }
+        sources
+    }
+
+    async fn get(&mut self, hash: ChunkHash) -> Result<Bytes, Notice> {
+        for _ in 0..self.stores.len() {
+            let Some(mut store) = self.stores.pop_front() else { break };
+            match store.call(Request::Get(hash)).await {
+                Ok((Reply::Chunk, bytes)) if blake3::hash(&bytes) == hash => {
+                    self.stores.push_front(store);
+                    return Ok(bytes);
+                }
+                Ok(_) => self.stores.push_back(store),
+                Err(cause) => self.out_of_reach = Some(cause),
+            }
+        }
+        // An image is given up only when every server that is up has been asked.
+        Err(match self.out_of_reach.take() {
+            Some(cause) => Notice::ImageOutOfReach(cause),
+            None => Notice::UnusableImage(
+                "a chunk of it is missing or damaged on every checkpoint server".into(),
+            ),
+        })
+    }
+}
+
+pub async fn download(
+    network: Network,
+    servers: Vec<Server>,
+    manifest: Vec<ChunkHash>,
+    sink: Sender<Fetched>,
+) {
+    let mut sources = Sources::connect(&network, &servers).await;
+    let send = async |part| sink.send(part).await.map_err(|_| Notice::KilledAtLaunch);
+    let outcome = async {
+        let mut sealed = Vec::new();
+        for hash in manifest {
+            sealed.extend_from_slice(&sources.get(hash).await?);
+        }
+        let (Manifest { description, chunks }, _) = codec::unseal(MANIFEST, &sealed)
+            .map_err(|error| Notice::UnusableImage(error.to_string()))?;
+        send(Fetched::Description(description)).await?;
+        for (extent, hash) in chunks {
+            send(Fetched::Chunk(extent, sources.get(hash).await?)).await?;
+        }
+        Ok(Fetched::Done)
+    };
+    // If the thread has stopped listening, it has its own failure to tell.
+    let _ = send(outcome.await.unwrap_or_else(Fetched::Failed)).await;
+}

@@ -1,0 +1,24 @@
+//! An executor: it starts, watches, snapshots and restores ranks, and carries their traffic.
+//!
+//! [`rank`] is the state machine of one incarnation, and does no I/O. `hosted` joins it to a real
+//! process, whose own thread is in `supervisor`; `image` moves images; `shell` is the event loop.
+
+mod hosted;
+mod image;
+mod launch;
+mod pipes;
+pub mod rank;
+mod shell;
+mod supervisor;
+
+use std::path::PathBuf;
+
+pub use launch::BUILTIN_COMMAND;
+pub use shell::serve;
+
+pub struct Config {
+    /// How many ranks it may hold.
+    pub slots: u32,
+    /// Holds `libmpi.so.12` under each of its names.
+    pub library_directory: PathBuf,
+}

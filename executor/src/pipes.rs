@@ -1,0 +1,97 @@
+//! The executor's ends of a rank's pipes.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::task::{Context, Poll};
+
+use cmde_mailbox::DOORBELL_FD;
+use cmde_protocol::limits::KIB;
+use cmde_snapshot::Given;
+use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::pipe::{PipeFlags, pipe_with};
+use tokio::io::unix::AsyncFd;
+
+pub struct Pipes {
+    pub doorbell: Reading,
+    /// Standard output, then standard error.
+    pub output: [Reading; 2],
+    input: Option<AsyncFd<OwnedFd>>,
+    /// The rank's own end, which tells how much it has left unread.
+    input_far_end: OwnedFd,
+}
+
+/// `None` once every writer has gone.
+pub struct Reading(Option<AsyncFd<OwnedFd>>);
+
+fn watched(end: OwnedFd) -> io::Result<Option<AsyncFd<OwnedFd>>> {
+    fcntl_setfl(&end, OFlags::NONBLOCK)?;
+    watch(end).map(Some)
+}
+
+#[allow(deprecated, reason = "unsound only for a descriptor that it does not own")]
+pub fn watch(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    AsyncFd::new(descriptor)
+}
+
+impl Pipes {
+    /// Adds the rank's ends to `given`.
+    pub fn new(given: &mut Given) -> io::Result<Self> {
+        let mut from_rank = |number, flags| {
+            let (ours, theirs) = pipe_with(PipeFlags::CLOEXEC | flags)?;
+            given.push((number, theirs));
+            watched(ours).map(Reading)
+        };
+        let doorbell = from_rank(DOORBELL_FD, PipeFlags::NONBLOCK)?;
+        let output = [from_rank(1, PipeFlags::empty())?, from_rank(2, PipeFlags::empty())?];
+        let (input_far_end, input) = pipe_with(PipeFlags::CLOEXEC)?;
+        given.push((0, input_far_end.try_clone()?));
+        Ok(Self { doorbell, output, input: watched(input)?, input_far_end })
+    }
+
+    pub fn unread_input(&self) -> usize {
+        rustix::io::ioctl_fionread(&self.input_far_end).unwrap_or(0) as usize
+    }
+
+    pub fn close_input(&mut self) {
+        self.input = None;
+    }
+
+    /// Writes what fits, or has the task woken when something would.
+    pub fn poll_write_input(&self, context: &mut Context<'_>, bytes: &[u8]) -> Option<usize> {
+        loop {
+            let Poll::Ready(Ok(mut ready)) = self.input.as_ref()?.poll_write_ready(context) else {
+                return None;
+            };
+            if let Ok(written) = ready.try_io(|pipe| Ok(rustix::io::write(pipe, bytes)?)) {
+                return written.ok();
+            }
+        }
+    }
+}
+
+impl Reading {
+    /// Whether there may be something to read, in which case the caller must drain it. If not, the
+    /// task is woken when there is.
+    pub fn poll(&self, context: &mut Context<'_>) -> bool {
+        let Some(Poll::Ready(Ok(mut ready))) =
+            self.0.as_ref().map(|pipe| pipe.poll_read_ready(context))
+        else {
+            return false;
+        };
+        ready.clear_ready();
+        true
+    }
+
+    /// All that is in the pipe now. A writer that keeps up cannot make this go on for ever.
+    pub fn drain(&mut self) -> Vec<u8> {
+        let Some(pipe) = &self.0 else { return Vec::new() };
+        let waiting = rustix::io::ioctl_fionread(pipe.as_fd()).unwrap_or(0) as usize;
+        let mut bytes = vec![0; waiting.max(KIB)];
+        let read = rustix::io::read(pipe, &mut bytes);
+        if read == Ok(0) {
+            self.0 = None;
+        }
+        bytes.truncate(read.unwrap_or(0));
+        bytes
+    }
+}

@@ -1,0 +1,175 @@
+//! When a rank checkpoints, and the order in which an image commits: durable on its servers, all
+//! that came before it stable, and only then its record in the channel.
+
+use cmde_protocol::channel::{Cut, Entry, ImageRecord, RequestBody};
+use cmde_protocol::control::RankReport;
+use cmde_protocol::piece::Mark;
+use cmde_protocol::store::ChunkHash;
+use cmde_protocol::{ImageId, Rank};
+
+use super::outgoing::Frontier;
+use super::{RankMachine, Stage};
+
+/// Without `--checkpoint-every`: this often, or less if images would take over 1% of the time.
+const SHORTEST_DEFAULT_INTERVAL_MS: u64 = 10_000;
+const DEFAULT_INTERVAL_IN_IMAGES: u64 = 100;
+const FIRST_RETRY_MS: u64 = 10;
+const SLOWEST_RETRY_MS: u64 = 5_000;
+
+/// What only the stopped rank's mailbox and pipes can tell.
+pub struct Pause {
+    pub consumed: Vec<(Rank, Mark)>,
+    pub carried: [u32; 3],
+    pub unread_input: usize,
+}
+
+pub struct StoredImage {
+    pub manifest: Vec<ChunkHash>,
+    pub bytes: u64,
+}
+
+#[derive(Debug)]
+pub struct ImageFailure {
+    pub cause: String,
+    /// Whether it is likely to pass by itself.
+    pub passing: bool,
+}
+
+#[derive(Default)]
+enum Progress {
+    #[default]
+    Idle,
+    Pausing,
+    Uploading(Cut, Frontier),
+    Durable(ImageRecord, Frontier),
+    Recording(ImageRecord),
+}
+
+#[derive(Default)]
+pub struct Images {
+    every_ms: Option<u64>,
+    progress: Progress,
+    number: u32,
+    began_ms: u64,
+    due_ms: u64,
+    /// Images that the channel has asked for, beyond the schedule.
+    owed: u8,
+    /// Zero after a success.
+    retry_ms: u64,
+    has_warned: bool,
+}
+
+impl Images {
+    pub fn new(every_ms: Option<u64>) -> Self {
+        Self { every_ms, ..Self::default() }
+    }
+
+    /// Ranks' first images are spread over the second half of an interval.
+    pub fn begin(&mut self, now_ms: u64, rank: Rank, ranks: u32) {
+        let half = self.every_ms.unwrap_or(SHORTEST_DEFAULT_INTERVAL_MS) / 2;
+        self.due_ms = now_ms.saturating_add(half + half / u64::from(ranks) * u64::from(rank.0 + 1));
+    }
+
+    pub fn want_two(&mut self) {
+        // One that is under way may have been cut before the log grew, but the channel counts it.
+        self.owed = 2;
+    }
+
+    pub fn start_if_due(&mut self, now_ms: u64) -> Option<u32> {
+        let is_due = now_ms >= self.due_ms || (self.owed > 0 && self.retry_ms == 0);
+        if !is_due || !matches!(self.progress, Progress::Idle) {
+            return None;
+        }
+        (self.progress, self.began_ms) = (Progress::Pausing, now_ms);
+        self.number += 1;
+        Some(self.number)
+    }
+
+    pub fn handle_committed(&mut self, id: ImageId, now_ms: u64) {
+        if matches!(&self.progress, Progress::Recording(record) if record.id == id) {
+            let default = SHORTEST_DEFAULT_INTERVAL_MS
+                .max((now_ms - self.began_ms) * DEFAULT_INTERVAL_IN_IMAGES);
+            self.due_ms = now_ms.saturating_add(self.every_ms.unwrap_or(default));
+            (self.progress, self.owed, self.retry_ms) =
+                (Progress::Idle, self.owed.saturating_sub(1), 0);
+        }
+    }
+
+    pub fn uncommitted_record(&self) -> Option<RequestBody> {
+        let Progress::Recording(record) = &self.progress else { return None };
+        Some(RequestBody::Log(Entry::Image(Box::new(record.clone()))))
+    }
+}
+
+impl RankMachine {
+    /// The rank is stopped, and its outbox and pipes are drained. Says whether the moment will do.
+    pub fn handle_pause(&mut self, pause: Pause) -> bool {
+        let observations = self.observations.resume_point(self.origin.1.observations);
+        let (Stage::Running, Progress::Pausing, Some(observations)) =
+            (&self.stage, &self.images.progress, observations)
+        else {
+            return false;
+        };
+        self.flush_output(|_| true);
+        let cut = Cut {
+            consumed: pause.consumed,
+            sent: self.sent.iter().map(|(rank, mark)| (*rank, *mark)).collect(),
+            parked: self
+                .parked
+                .iter()
+                .flat_map(|(rank, set)| set.iter().map(|pieces| (*rank, pieces.clone())))
+                .collect(),
+            observations,
+            input: self
+                .input
+                .as_ref()
+                .map(|input| input.position(pause.unread_input))
+                .unwrap_or_default(),
+            output: self.output.positions,
+            carried: pause.carried,
+        };
+        self.images.progress = Progress::Uploading(cut, self.outgoing.frontier());
+        true
+    }
+
+    pub fn handle_image_stored(&mut self, outcome: Result<StoredImage, ImageFailure>, now_ms: u64) {
+        let id = ImageId { incarnation: self.life().incarnation, number: self.images.number };
+        match (std::mem::take(&mut self.images.progress), outcome) {
+            (Progress::Uploading(cut, frontier), Ok(StoredImage { manifest, bytes })) => {
+                self.images.progress =
+                    Progress::Durable(ImageRecord { id, manifest, bytes, cut }, frontier);
+                self.commit_image_if_stable();
+            }
+            (_, Err(failure)) if matches!(self.stage, Stage::Running) => {
+                self.retry_image(failure, now_ms)
+            }
+            _ => {}
+        }
+    }
+
+    fn retry_image(&mut self, ImageFailure { cause, passing }: ImageFailure, now_ms: u64) {
+        let images = &mut self.images;
+        images.retry_ms = (2 * images.retry_ms).clamp(FIRST_RETRY_MS, SLOWEST_RETRY_MS);
+        images.due_ms = now_ms + images.retry_ms;
+        // Even a child process is usually gone in a moment, so the first few failures go unsaid.
+        let patience_ms = if passing { SLOWEST_RETRY_MS } else { 64 * FIRST_RETRY_MS };
+        if images.retry_ms >= patience_ms && !std::mem::replace(&mut images.has_warned, true) {
+            let rank = self.life().rank;
+            self.tell(RankReport::Warning(format!(
+                "rank {rank} cannot be checkpointed: {cause}; if it dies, it replays from its last image or its start"
+            )));
+        }
+    }
+
+    pub(super) fn commit_image_if_stable(&mut self) {
+        if let (Stage::Running, Progress::Durable(record, frontier)) =
+            (&self.stage, &self.images.progress)
+            && self.outgoing.is_stable_to(frontier)
+        {
+            self.images.progress = Progress::Recording(record.clone());
+            if let Some(request) = self.images.uncommitted_record() {
+                self.request(request);
+            }
+        }
+    }
+}

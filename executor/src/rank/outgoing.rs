@@ -1,0 +1,169 @@
+//! What a rank has produced: held until its causes are stable, then kept until it is stable itself.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use bytes::Bytes;
+use cmde_protocol::channel::{Entry, Request, RequestBody, Source};
+use cmde_protocol::limits::MIB;
+use cmde_protocol::piece::Run;
+use cmde_protocol::{ChannelId, Incarnation, Life, Owner};
+
+use super::Action;
+
+/// Covers a gigabit link with a quarter-second round trip. Beyond it, the rank waits.
+const UNSTABLE_BYTES: usize = 32 * MIB;
+
+pub struct Queued {
+    pub run: Run,
+    pub delivered: Option<Incarnation>,
+    /// It is released when the rank's observations are stable up to this piece.
+    pub needs: u64,
+}
+
+#[derive(Default)]
+struct Stream {
+    released: VecDeque<Queued>,
+    held: VecDeque<Queued>,
+    produced: u64,
+    stable: u64,
+}
+
+/// The end of each stream at one moment.
+pub struct Frontier(Vec<(Owner, u64)>);
+
+/// A stream for each channel. The one to the rank's own channel carries its observations.
+pub struct Outgoing {
+    life: Life,
+    streams: BTreeMap<Owner, Stream>,
+    holding: BTreeSet<Owner>,
+    notes: VecDeque<(u64, Owner, Bytes)>,
+    bytes: usize,
+}
+
+fn request(life: Life, owner: Owner, body: RequestBody, payload: Bytes) -> Action {
+    Action::Channel(
+        Request {
+            channel: ChannelId { attempt: life.attempt, owner },
+            incarnation: life.incarnation,
+            body,
+        },
+        payload,
+    )
+}
+
+fn append(life: Life, owner: Owner, queued: &Queued) -> Action {
+    let source = match owner {
+        Owner::Terminal => Source::Output(life.rank, life.incarnation),
+        Owner::Rank(rank) if rank == life.rank => Source::Observations,
+        Owner::Rank(_) => Source::Rank(life.rank),
+    };
+    request(
+        life,
+        owner,
+        RequestBody::Log(Entry::Append { source, delivered: queued.delivered }),
+        queued.run.bytes.clone(),
+    )
+}
+
+impl Outgoing {
+    pub fn new(life: Life) -> Self {
+        Self {
+            life,
+            streams: BTreeMap::new(),
+            holding: BTreeSet::new(),
+            notes: VecDeque::new(),
+            bytes: 0,
+        }
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.bytes < UNSTABLE_BYTES
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.bytes == 0
+    }
+
+    pub fn stable(&self, owner: Owner) -> u64 {
+        self.streams.get(&owner).map_or(0, |stream| stream.stable)
+    }
+
+    pub fn push(&mut self, owner: Owner, queued: Queued, actions: &mut Vec<Action>) {
+        self.bytes += queued.run.bytes.len();
+        let stream = self.streams.entry(owner).or_default();
+        stream.produced = queued.run.end.next;
+        stream.held.push_back(queued);
+        self.release_to(owner, actions);
+    }
+
+    pub fn push_note(&mut self, owner: Owner, piece: Bytes, needs: u64, actions: &mut Vec<Action>) {
+        self.notes.push_back((needs, owner, piece));
+        self.release_notes(actions);
+    }
+
+    fn release_to(&mut self, owner: Owner, actions: &mut Vec<Action>) {
+        let stable_observations = self.stable(Owner::Rank(self.life.rank));
+        let stream = self.streams.entry(owner).or_default();
+        while stream.held.front().is_some_and(|queued| queued.needs <= stable_observations) {
+            let Some(queued) = stream.held.pop_front() else { break };
+            actions.push(append(self.life, owner, &queued));
+            stream.released.push_back(queued);
+        }
+        if !stream.held.is_empty() {
+            self.holding.insert(owner);
+        }
+    }
+
+    fn release_notes(&mut self, actions: &mut Vec<Action>) {
+        let stable_observations = self.stable(Owner::Rank(self.life.rank));
+        let ready =
+            self.notes.iter().take_while(|(needs, ..)| *needs <= stable_observations).count();
+        let life = self.life;
+        actions.extend(
+            self.notes
+                .drain(..ready)
+                .map(|(_, owner, piece)| request(life, owner, RequestBody::Notes, piece)),
+        );
+    }
+
+    pub fn handle_stable(&mut self, owner: Owner, next: u64, actions: &mut Vec<Action>) {
+        let stream = self.streams.entry(owner).or_default();
+        stream.stable = stream.stable.max(next);
+        let settled =
+            stream.released.iter().take_while(|queued| queued.run.end.next <= next).count();
+        self.bytes -=
+            stream.released.drain(..settled).map(|queued| queued.run.bytes.len()).sum::<usize>();
+        if owner == Owner::Rank(self.life.rank) {
+            for owner in std::mem::take(&mut self.holding) {
+                self.release_to(owner, actions);
+            }
+            self.release_notes(actions);
+        }
+    }
+
+    pub fn resend(&self, to: impl Fn(Owner) -> bool, actions: &mut Vec<Action>) {
+        for (&owner, stream) in self.streams.iter().filter(|(owner, _)| to(**owner)) {
+            actions.extend(stream.released.iter().map(|queued| append(self.life, owner, queued)));
+        }
+    }
+
+    pub fn discard(&mut self, to: impl Fn(Owner) -> bool) {
+        self.notes.clear();
+        for (_, stream) in self.streams.iter_mut().filter(|(owner, _)| to(**owner)) {
+            self.bytes -= stream
+                .released
+                .drain(..)
+                .chain(stream.held.drain(..))
+                .map(|queued| queued.run.bytes.len())
+                .sum::<usize>();
+        }
+    }
+
+    pub fn frontier(&self) -> Frontier {
+        Frontier(self.streams.iter().map(|(owner, stream)| (*owner, stream.produced)).collect())
+    }
+
+    pub fn is_stable_to(&self, frontier: &Frontier) -> bool {
+        frontier.0.iter().all(|&(owner, next)| self.stable(owner) >= next)
+    }
+}

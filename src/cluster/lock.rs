@@ -1,0 +1,47 @@
+//! The lock that keeps a state directory to one process, and tells which process that is.
+
+use std::fs::{DirBuilder, File, OpenOptions, TryLockError};
+use std::io::Write;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+
+/// State holds keys, jobs' environments and ranks' memory.
+pub fn create_private_directory(directory: &Path) -> Result<()> {
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(directory);
+    created.with_context(|| format!("cannot make the directory {}", directory.display()))
+}
+
+pub fn open(path: &Path) -> Result<File> {
+    let file = OpenOptions::new().create(true).truncate(false).read(true).write(true).open(path);
+    file.with_context(|| format!("cannot open {}", path.display()))
+}
+
+/// The directory is this process's until the result is dropped.
+pub fn acquire(directory: &Path) -> Result<File> {
+    create_private_directory(directory)?;
+    let mut file = open(&directory.join("lock"))?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => bail!(
+            "another process is using {}: stop it, or choose another --state",
+            directory.display()
+        ),
+        locked => locked?,
+    }
+    file.set_len(0)?;
+    file.write_all(format!("{}\n", std::process::id()).as_bytes())?;
+    Ok(file)
+}
+
+pub fn is_held(directory: &Path) -> bool {
+    File::open(directory.join("lock"))
+        .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
+/// The process that holds the lock. A number left by one that has died is never returned.
+pub fn holder(directory: &Path) -> Option<nix::unistd::Pid> {
+    let text =
+        is_held(directory).then(|| std::fs::read_to_string(directory.join("lock")).ok())??;
+    text.strip_suffix('\n')?.parse().ok().filter(|&pid| pid > 0).map(nix::unistd::Pid::from_raw)
+}

@@ -1,0 +1,146 @@
+//! Clusters on this machine: each component a process of this binary, in a directory of its own.
+
+pub mod lock;
+pub mod private;
+
+use std::fs::OpenOptions;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use clap::ValueEnum;
+use cmde_protocol::Role;
+use cmde_protocol::status::{ComponentState, ComponentStatus};
+use serde::{Deserialize, Serialize};
+use tokio::process::{Child, Command};
+use tokio::time::Instant;
+
+use crate::client::Client;
+
+const START_PATIENCE: Duration = Duration::from_secs(60);
+const START_POLL: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    Unix,
+    /// On loopback
+    Quic,
+}
+
+/// One process of a cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Part {
+    pub role: Role,
+    /// Names its directory, and outlives the ids that its processes are given.
+    pub number: u32,
+    /// For an executor.
+    pub slots: u32,
+}
+
+pub struct Cluster {
+    pub directory: PathBuf,
+    pub transport: Transport,
+    /// A private cluster ends with the process that started it, and stores nothing for good.
+    pub is_private: bool,
+}
+
+pub struct Started {
+    pub part: Part,
+    pub child: Child,
+}
+
+impl Cluster {
+    pub fn directory_of(&self, part: Part) -> PathBuf {
+        match part.role {
+            Role::Dispatcher => self.directory.clone(),
+            role => self.directory.join(format!("{role}-{}", part.number)),
+        }
+    }
+
+    fn log_of(&self, part: Part) -> PathBuf {
+        self.directory_of(part).join("log")
+    }
+
+    pub fn spawn(&self, part: Part) -> Result<Started> {
+        let state = self.directory_of(part);
+        lock::create_private_directory(&state)?;
+        let log = OpenOptions::new().create(true).append(true).open(self.log_of(part))?;
+        let mut command = Command::new(std::env::current_exe()?);
+        command.arg(part.role.name()).arg("--state").arg(&state);
+        match part.role {
+            Role::Dispatcher => command.arg("--allow-chaos"),
+            Role::Executor => command
+                .arg("--cluster")
+                .arg(&self.directory)
+                .args(["--slots", &part.slots.to_string()]),
+            _ => command.arg("--cluster").arg(&self.directory),
+        };
+        if (part.role, self.transport) == (Role::Dispatcher, Transport::Quic) {
+            command.args(["--listen", "127.0.0.1:0", "--no-unix"]);
+        }
+        if self.is_private {
+            // In a group of its own: Ctrl-C is for the command, which ends the cluster in good order.
+            command.arg("--private").arg(&self.directory).stdin(Stdio::piped()).process_group(0);
+        } else {
+            command.arg("--detach").stdin(Stdio::null());
+        }
+        let child = command.current_dir("/").stdout(Stdio::null()).stderr(log).spawn();
+        Ok(Started { part, child: child.with_context(|| format!("cannot start a {}", part.role))? })
+    }
+
+    /// Waits until all of `started` have joined, and returns what the dispatcher calls them.
+    pub async fn await_joined(
+        &self,
+        started: &mut [Started],
+    ) -> Result<(Client, Vec<ComponentStatus>)> {
+        let deadline = Instant::now() + START_PATIENCE;
+        let mut client = loop {
+            match Client::connect(&self.directory).await {
+                Ok(client) => break client,
+                Err(error) if Instant::now() > deadline => return Err(error),
+                Err(_) => self.pause_unless_failed(started).await?,
+            }
+        };
+        loop {
+            let mut joined = client.status(None).await?.components;
+            joined.retain(|component| {
+                component.state == ComponentState::Up
+                    && started.iter().any(|one| one.child.id() == Some(component.pid))
+            });
+            if joined.len() >= started.len() {
+                return Ok((client, joined));
+            }
+            if Instant::now() > deadline {
+                bail!(
+                    "not all components have joined: see the logs in {}",
+                    self.directory.display()
+                );
+            }
+            self.pause_unless_failed(started).await?;
+        }
+    }
+
+    async fn pause_unless_failed(&self, started: &mut [Started]) -> Result<()> {
+        for Started { part, child } in started {
+            if child.try_wait()?.is_some() {
+                return Err(self.failure_of(*part));
+            }
+        }
+        tokio::time::sleep(START_POLL).await;
+        Ok(())
+    }
+
+    fn failure_of(&self, part: Part) -> anyhow::Error {
+        anyhow::anyhow!("the {} has ended: {}", part.role, last_line(&self.log_of(part)))
+    }
+}
+
+fn last_line(log: &Path) -> String {
+    let text = std::fs::read_to_string(log).unwrap_or_default();
+    text.lines()
+        .last()
+        .map_or("it did not say why", |line| line.trim_start_matches("cmde: "))
+        .to_owned()
+}

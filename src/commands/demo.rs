@@ -1,0 +1,154 @@
+//! `cmde demo`
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use cmde_protocol::JobId;
+use cmde_protocol::client::{Follow, Reply, Request};
+use cmde_protocol::job::{JobSpec, Program};
+use cmde_protocol::status::{EventKind, JobStatus, RankStatus};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::client::{Client, Heard};
+use crate::cluster::private::PrivateCluster;
+use crate::outcome::{Outcome, print};
+use crate::signals;
+
+const RANKS: u32 = 4;
+/// Two executors hold the job, and the third stands by.
+const SLOTS: [u32; 3] = [2; 3];
+const SIZE: u32 = 301;
+const SWEEPS: u32 = 16_000;
+const CHECKPOINT_EVERY_MS: u64 = 300;
+/// Lets messages arrive after an image, so that there are some to replay.
+const KILL_DELAY: Duration = Duration::from_millis(100);
+const POLL: Duration = Duration::from_millis(10);
+
+pub async fn run() -> Outcome {
+    let interruption = signals::interruption()?;
+    let (cluster, mut client) = PrivateCluster::start(SLOTS).await?;
+    let outcome = tokio::select! {
+        told = tell(&mut client) => told.map(|()| 0),
+        status = interruption => Ok(status),
+    };
+    cluster.stop().await;
+    outcome
+}
+
+async fn tell(client: &mut Client) -> Result<()> {
+    print(
+        "Started a dispatcher, 2 channel memories, 2 checkpoint servers and 3 executors, each a process.",
+    )?;
+    let spec = JobSpec {
+        arguments: format!("--size {SIZE} --sweeps {SWEEPS} --json")
+            .split(' ')
+            .map(Into::into)
+            .collect(),
+        checkpoint_every_ms: Some(CHECKPOINT_EVERY_MS),
+        ..JobSpec::new("laplace".into(), Program::Builtin("laplace".into()), RANKS)
+    };
+    let calm = client.submit(spec.clone()).await?;
+    let expected = field(client, calm).await?;
+    print(format_args!(
+        "Laplace, {SIZE} x {SIZE} points on {RANKS} ranks, with no fault: {expected}"
+    ))?;
+
+    print("The same again, with faults:")?;
+    let mut story = Story { job: client.submit(spec).await?, client, events_told: 0 };
+    let before =
+        story.until(|job| job.ranks.get(1).is_some_and(|rank| rank.checkpoints > 0)).await?;
+    let pid = before.ranks[1].pid.context("rank 1 has no process")?;
+    strike(pid, "rank 1").await?;
+    let is_back = |rank: &RankStatus| rank.incarnation > 1 && rank.pid.is_some();
+    let between = story
+        .until(|job| is_back(&job.ranks[1]) && job.ranks.iter().all(|rank| rank.checkpoints > 1))
+        .await?;
+    let victim = between.ranks[3].executor.clone().context("rank 3 has no executor")?;
+    let components = story.client.status(None).await?.components;
+    let executor = components
+        .iter()
+        .find(|component| component.id == victim)
+        .context("the executor has gone")?;
+    strike(executor.pid, &format!("executor {victim}")).await?;
+    let after = story
+        .until(|job| is_back(&job.ranks[3]) && job.ranks.iter().all(|rank| rank.pid.is_some()))
+        .await?;
+    for (then, now) in
+        before.ranks.iter().zip(&after.ranks).filter(|(then, now)| then.pid == now.pid)
+    {
+        print(format_args!(
+            "  rank {} kept its process, {}, and redid nothing",
+            now.rank,
+            then.pid.unwrap_or(0)
+        ))?;
+    }
+
+    let found = field(story.client, story.job).await?;
+    ensure!(found == expected, "the field differs: {found}");
+    print(format_args!("With faults: {found}\nThe two fields are the same, bit for bit."))
+}
+
+async fn strike(pid: u32, victim: &str) -> Result<()> {
+    tokio::time::sleep(KILL_DELAY).await;
+    print(format_args!("  kill -9 {pid}, which is {victim}"))?;
+    kill(Pid::from_raw(pid as i32), Signal::SIGKILL).context("the process had ended already")
+}
+
+struct Story<'a> {
+    client: &'a mut Client,
+    job: JobId,
+    events_told: usize,
+}
+
+impl Story<'_> {
+    /// Tells of recoveries as they happen, until the job is as `is_ready` wants it.
+    async fn until(&mut self, is_ready: impl Fn(&JobStatus) -> bool) -> Result<JobStatus> {
+        loop {
+            let job = self.client.job(self.job).await?;
+            for event in
+                job.events.iter().skip(std::mem::replace(&mut self.events_told, job.events.len()))
+            {
+                ensure!(event.kind != EventKind::NewAttempt, "{}", event.message);
+                print(format_args!("  {}", event.message))?;
+            }
+            if job.exit_code.is_some() {
+                bail!("the job ended before all faults were injected");
+            }
+            if !job.ranks.is_empty() && is_ready(&job) {
+                return Ok(job);
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+}
+
+/// Waits for a job, and describes its field by the hash of every bit of it.
+async fn field(client: &mut Client, job: JobId) -> Result<String> {
+    let (mut output, mut event) = (Vec::new(), 0);
+    loop {
+        client.send(Request::Follow(Follow {
+            job,
+            output: Some(output.len() as u64),
+            event,
+            input_wanted: None,
+            wait: true,
+        }));
+        let Heard::Reply(Reply::Update(update)) = client.hear().await? else { continue };
+        output.extend(update.output.iter().flat_map(|(_, text)| text));
+        event = update.next_event;
+        match update.exit_code {
+            None => {}
+            Some(0) => break,
+            Some(_) => {
+                bail!("the job failed: {}", client.job(job).await?.reason.unwrap_or_default())
+            }
+        }
+    }
+    let result: serde_json::Value = serde_json::from_slice(&output)?;
+    let (volts, hash) = result["centre_volts"]
+        .as_f64()
+        .zip(result["field_hash"].as_str())
+        .context("the job printed no field")?;
+    Ok(format!("{volts:.10} V at the centre, field {hash}"))
+}

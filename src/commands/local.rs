@@ -1,0 +1,300 @@
+//! `cmde local start`, `add` and `stop`
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use clap::{Subcommand, ValueEnum, value_parser};
+use cmde_protocol::Role;
+use cmde_protocol::limits::RANKS;
+use cmde_protocol::status::ComponentState;
+use nix::sys::signal::{Signal, kill};
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use crate::client::Client;
+use crate::cluster::{Cluster, Part, Started, Transport, lock};
+use crate::outcome::{Outcome, print, say, usage};
+
+const VERSION: u32 = 1;
+const MOST_OF_A_ROLE: i64 = 256;
+/// For each of SIGTERM and SIGKILL, and for a running component to find a new dispatcher.
+const PATIENCE: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(5);
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Start a cluster, or whatever is missing from the one in DIR
+    Start {
+        #[arg(value_name = "DIR")]
+        directory: PathBuf,
+        /// [default: 4]
+        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=MOST_OF_A_ROLE))]
+        executors: Option<u32>,
+        /// Ranks that each executor may hold [default: 1]
+        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(RANKS)))]
+        slots: Option<u32>,
+        /// [default: 2]
+        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=MOST_OF_A_ROLE))]
+        channel_memories: Option<u32>,
+        /// [default: 2]
+        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=MOST_OF_A_ROLE))]
+        checkpoint_servers: Option<u32>,
+        /// [default: unix]
+        #[arg(long, value_enum)]
+        transport: Option<Transport>,
+    },
+    /// Add one component, and print its id
+    Add {
+        #[arg(value_name = "DIR")]
+        directory: PathBuf,
+        role: Addable,
+        /// For an executor [default: as at the cluster's start]
+        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(RANKS)))]
+        slots: Option<u32>,
+    },
+    /// End every process of the cluster, and keep its state
+    Stop {
+        #[arg(value_name = "DIR")]
+        directory: PathBuf,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Addable {
+    Executor,
+    ChannelMemory,
+    CheckpointServer,
+}
+
+/// `local.json`: what the cluster should consist of.
+#[derive(Serialize, Deserialize)]
+struct Roster {
+    version: u32,
+    transport: Transport,
+    slots: u32,
+    parts: Vec<Part>,
+}
+
+impl Roster {
+    fn load(directory: &Path) -> Result<Option<Self>> {
+        let path = directory.join("local.json");
+        let read = || -> Result<Self> {
+            let value: serde_json::Value = serde_json::from_slice(&std::fs::read(&path)?)?;
+            if value["version"] != VERSION {
+                bail!("it has version {}, and this cmde reads {VERSION}", value["version"]);
+            }
+            Ok(serde_json::from_value(value)?)
+        };
+        path.exists()
+            .then(read)
+            .transpose()
+            .with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    fn existing(directory: &Path) -> Result<Self> {
+        Self::load(directory)?.ok_or_else(|| {
+            usage(format!(
+                "there is no local cluster in {}: `cmde local start` makes one",
+                directory.display()
+            ))
+        })
+    }
+
+    fn store(&self, directory: &Path) -> Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(directory)?;
+        file.write_all(&serde_json::to_vec_pretty(self)?)?;
+        file.as_file().sync_all()?;
+        file.persist(directory.join("local.json"))?;
+        Ok(())
+    }
+
+    fn count(&self, role: Role) -> u32 {
+        self.parts.iter().filter(|part| part.role == role).count() as u32
+    }
+
+    fn add(&mut self, role: Role, slots: u32) -> Part {
+        let part = Part {
+            role,
+            number: self.count(role) + 1,
+            slots: if role == Role::Executor { slots } else { 0 },
+        };
+        self.parts.push(part);
+        part
+    }
+
+    fn cluster(&self, directory: &Path) -> Result<Cluster> {
+        Ok(Cluster {
+            directory: directory.canonicalize()?,
+            transport: self.transport,
+            is_private: false,
+        })
+    }
+}
+
+/// Has commands on one directory take turns.
+fn take_turn(directory: &Path) -> Result<std::fs::File> {
+    let turn = lock::open(&directory.join("local.lock"))?;
+    turn.lock()?;
+    Ok(turn)
+}
+
+pub async fn run(command: Command) -> Outcome {
+    match command {
+        Command::Start {
+            directory,
+            executors,
+            slots,
+            channel_memories,
+            checkpoint_servers,
+            transport,
+        } => {
+            let counts = [
+                (Role::ChannelMemory, channel_memories, 2),
+                (Role::CheckpointServer, checkpoint_servers, 2),
+                (Role::Executor, executors, 4),
+            ];
+            start(&directory, counts, slots, transport).await?;
+        }
+        Command::Add { directory, role, slots } => {
+            let role = match role {
+                Addable::Executor => Role::Executor,
+                Addable::ChannelMemory => Role::ChannelMemory,
+                Addable::CheckpointServer => Role::CheckpointServer,
+            };
+            add(&directory, role, slots).await?;
+        }
+        Command::Stop { directory } => {
+            let roster = Roster::existing(&directory)?;
+            let _turn = take_turn(&directory)?;
+            stop(&roster.cluster(&directory)?, &Roster::existing(&directory)?.parts).await?;
+        }
+    }
+    Ok(0)
+}
+
+/// `counts` has each role with the number asked for and its default.
+async fn start(
+    directory: &Path,
+    counts: [(Role, Option<u32>, u32); 3],
+    slots: Option<u32>,
+    transport: Option<Transport>,
+) -> Result<()> {
+    lock::create_private_directory(directory)?;
+    let _turn = take_turn(directory)?;
+    let known = Roster::load(directory)?;
+    let is_new = known.is_none();
+    let dispatcher = Part { role: Role::Dispatcher, number: 1, slots: 0 };
+    let mut roster = known.unwrap_or(Roster {
+        version: VERSION,
+        transport: transport.unwrap_or(Transport::Unix),
+        slots: 1,
+        parts: vec![dispatcher],
+    });
+    if transport.is_some_and(|transport| transport != roster.transport) {
+        return Err(usage(
+            "this cluster was made with another --transport: drop the option, or use another directory",
+        ));
+    }
+    roster.slots = slots.unwrap_or(roster.slots);
+    for (role, asked, default) in counts {
+        for _ in roster.count(role)..asked.unwrap_or(if is_new { default } else { 0 }) {
+            roster.add(role, roster.slots);
+        }
+    }
+    let cluster = roster.cluster(directory)?;
+    let is_missing = |part: &Part| !lock::is_held(&cluster.directory_of(*part));
+    for part in
+        roster.parts.iter_mut().filter(|part| part.role == Role::Executor && is_missing(part))
+    {
+        part.slots = slots.unwrap_or(part.slots);
+    }
+    roster.store(directory)?;
+    let missing: Vec<Part> = roster.parts.iter().copied().filter(is_missing).collect();
+    let (mut client, _) = launch(&cluster, &missing).await?;
+    // Those that ran on without a dispatcher have to find the new one.
+    let deadline = Instant::now() + PATIENCE;
+    let holders: Vec<_> =
+        roster.parts.iter().filter_map(|part| lock::holder(&cluster.directory_of(*part))).collect();
+    while Instant::now() < deadline {
+        let components = client.status(None).await?.components;
+        let is_up = |pid: &nix::unistd::Pid| {
+            components
+                .iter()
+                .any(|one| one.state == ComponentState::Up && one.pid as i32 == pid.as_raw())
+        };
+        if holders.iter().all(is_up) {
+            break;
+        }
+        tokio::time::sleep(POLL).await;
+    }
+    say(format_args!(
+        "the cluster is ready: use it with --cluster {0}, or export CMDE_CLUSTER={0}",
+        cluster.directory.display()
+    ));
+    Ok(())
+}
+
+/// Starts the parts, or none of them.
+async fn launch(cluster: &Cluster, parts: &[Part]) -> Result<(Client, Vec<String>)> {
+    let mut started: Vec<Started> = Vec::new();
+    let launched = async {
+        for &part in parts {
+            started.push(cluster.spawn(part)?);
+        }
+        cluster.await_joined(&mut started).await
+    };
+    match launched.await {
+        Ok((client, joined)) => {
+            Ok((client, joined.into_iter().map(|component| component.id).collect()))
+        }
+        Err(error) => {
+            for Started { child, .. } in &mut started {
+                let _ = child.kill().await;
+            }
+            Err(error)
+        }
+    }
+}
+
+async fn add(directory: &Path, role: Role, slots: Option<u32>) -> Result<()> {
+    Roster::existing(directory)?;
+    let _turn = take_turn(directory)?;
+    let mut roster = Roster::existing(directory)?;
+    if !lock::is_held(directory) {
+        return Err(usage(format!(
+            "the cluster's dispatcher is not running: use `cmde local start {}`",
+            directory.display()
+        )));
+    }
+    let part = roster.add(role, slots.unwrap_or(roster.slots));
+    roster.store(directory)?;
+    let (_, ids) = launch(&roster.cluster(directory)?, &[part]).await?;
+    print(ids.join(" "))
+}
+
+/// The dispatcher goes first, so that it does not take the others' ends for faults.
+async fn stop(cluster: &Cluster, parts: &[Part]) -> Result<()> {
+    let (dispatcher, others): (Vec<Part>, Vec<Part>) =
+        parts.iter().partition(|part| part.role == Role::Dispatcher);
+    for group in [dispatcher, others] {
+        let directories: Vec<PathBuf> =
+            group.into_iter().map(|part| cluster.directory_of(part)).collect();
+        let any_runs = || directories.iter().any(|directory| lock::is_held(directory));
+        for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+            for pid in directories.iter().filter_map(|directory| lock::holder(directory)) {
+                // It may have ended meanwhile. A stopped one has to run to end.
+                let _ = kill(pid, signal).and_then(|()| kill(pid, Signal::SIGCONT));
+            }
+            let deadline = Instant::now() + PATIENCE;
+            while any_runs() && Instant::now() < deadline {
+                tokio::time::sleep(POLL).await;
+            }
+        }
+        if any_runs() {
+            bail!("some components of {} will not end", cluster.directory.display());
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,12 @@
+//! One module for each command.
+
+pub mod cancel;
+pub mod cc;
+pub mod components;
+pub mod demo;
+pub mod local;
+pub mod logs;
+pub mod run;
+pub mod status;
+pub mod submit;
+pub mod wait;

@@ -1,0 +1,94 @@
+//! `cmde run`
+
+use std::fs::File;
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::Args;
+use cmde_protocol::job::{JobSpec, exit_status};
+
+use crate::client::{Client, ClusterOption};
+use crate::cluster::private::PrivateCluster;
+use crate::follow::Following;
+use crate::job_options::JobOptions;
+use crate::outcome::{Outcome, usage};
+use crate::signals;
+
+/// After this, the dispatcher is left to notice that the link has closed.
+const CANCEL_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    cluster: ClusterOption,
+    /// Spread the ranks of a private cluster over this many executors [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=256))]
+    executors: Option<u32>,
+    /// Write the job's record here, as JSON
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    #[command(flatten)]
+    job: JobOptions,
+}
+
+pub async fn run(Arguments { cluster, executors, report, job }: Arguments) -> Outcome {
+    let spec = JobSpec { attached: true, ..job.into_spec()? };
+    if cluster.path().is_some() && executors.is_some() {
+        return Err(usage(
+            "--executors is for a private cluster: drop it, or drop --cluster and CMDE_CLUSTER",
+        ));
+    }
+    // Made now, so that a bad path does not come to light after a day's work.
+    let create = |path: PathBuf| {
+        File::create(&path).map_err(|error| {
+            usage(format!("cannot write the report to {}: {error}", path.display()))
+        })
+    };
+    let report = report.map(create).transpose()?;
+    let interruption = signals::interruption()?;
+    if let Some(path) = cluster.path() {
+        return attend(&mut Client::connect(&path).await?, spec, report, interruption).await;
+    }
+    let (ranks, executors) = (spec.ranks, executors.unwrap_or(1).min(spec.ranks));
+    let slots =
+        (0..executors).map(|executor| ranks / executors + u32::from(executor < ranks % executors));
+    let (mut private, mut client) = PrivateCluster::start(slots).await?;
+    let outcome = tokio::select! {
+        outcome = attend(&mut client, spec, report, interruption) => outcome,
+        Err(error) = private.keep_whole() => Err(error),
+    };
+    private.stop().await;
+    outcome
+}
+
+async fn attend(
+    client: &mut Client,
+    spec: JobSpec,
+    report: Option<File>,
+    interruption: impl Future<Output = i32>,
+) -> Outcome {
+    let job = client.submit(spec).await?;
+    let following = Following {
+        job,
+        prints_output: true,
+        tells: |_| true,
+        feeds_input: true,
+        to_the_end: true,
+    };
+    let status = tokio::select! {
+        ended = following.run(client) => ended?.unwrap_or(exit_status::GAVE_UP),
+        status = interruption => {
+            if tokio::time::timeout(CANCEL_PATIENCE, client.cancel(job)).await.is_err() {
+                return Ok(status);
+            }
+            status
+        }
+    };
+    if let Some(mut report) = report {
+        let record = serde_json::to_string_pretty(&client.job(job).await?)?;
+        writeln!(report, "{record}").context("cannot write the report")?;
+    }
+    Ok(status)
+}

@@ -1,0 +1,130 @@
+//! `cmde status`
+
+use clap::Args;
+use cmde_protocol::JobId;
+use cmde_protocol::status::{JobStatus, Status};
+use serde::Serialize;
+
+use crate::client::{ClusterOption, job_id};
+use crate::outcome::{Outcome, print};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Show this job's ranks and events
+    #[arg(value_parser = job_id)]
+    id: Option<JobId>,
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    cluster: ClusterOption,
+}
+
+pub async fn run(Arguments { id, json, cluster }: Arguments) -> Outcome {
+    let status = cluster.connect().await?.status(id).await?;
+    let tables = match (id, status.jobs.first()) {
+        _ if json => vec![serde_json::to_string_pretty(&status)?],
+        (Some(_), Some(job)) => vec![jobs(&status), ranks(job), events(job)],
+        _ => vec![components(&status), jobs(&status)],
+    };
+    print(tables.join("\n\n"))?;
+    Ok(0)
+}
+
+/// A state as the JSON spells it.
+fn spelling(state: impl Serialize) -> String {
+    serde_json::json!(state).as_str().unwrap_or_default().to_owned()
+}
+
+fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+fn components(status: &Status) -> String {
+    let rows = status.components.iter().map(|one| {
+        [
+            one.id.clone(),
+            one.role.to_string(),
+            spelling(one.state),
+            one.host.clone(),
+            one.pid.to_string(),
+            or_dash(one.slots),
+        ]
+    });
+    table(["COMPONENT", "ROLE", "STATE", "HOST", "PID", "SLOTS"], rows)
+}
+
+fn jobs(status: &Status) -> String {
+    let rows = status.jobs.iter().map(|job| {
+        let stalled = job
+            .ranks
+            .iter()
+            .find(|rank| job.exit_code.is_none() && !rank.finished && rank.pid.is_none());
+        let reason = job.reason.clone().or(stalled
+            .map(|rank| format!("rank {} waits: {}", rank.rank, or_dash(rank.reason.as_ref()))));
+        [
+            job.id.clone(),
+            job.name.clone(),
+            spelling(job.state),
+            job.attempt.to_string(),
+            or_dash(job.exit_code),
+            reason.unwrap_or_default(),
+        ]
+    });
+    table(["JOB", "NAME", "STATE", "ATTEMPT", "EXIT", "REASON"], rows)
+}
+
+fn ranks(job: &JobStatus) -> String {
+    let rows = job.ranks.iter().map(|rank| {
+        let [number, incarnation, images] =
+            [rank.rank.into(), rank.incarnation.into(), rank.checkpoints]
+                .map(|count: u64| count.to_string());
+        [
+            number,
+            or_dash(rank.executor.as_ref()),
+            or_dash(rank.pid),
+            incarnation,
+            images,
+            rank.channel.join(","),
+            rank.reason.clone().unwrap_or_default(),
+        ]
+    });
+    table(["RANK", "EXECUTOR", "PID", "INCARNATION", "IMAGES", "CHANNEL", "REASON"], rows)
+}
+
+fn events(job: &JobStatus) -> String {
+    let seconds =
+        |at_ms: u64| format!("{:.1}s", at_ms.saturating_sub(job.submitted_ms) as f64 / 1000.0);
+    table(
+        ["TIME", "EVENT"],
+        job.events.iter().map(|event| [seconds(event.at_ms), event.message.clone()]),
+    )
+}
+
+/// Control characters in a user's text are shown, and not obeyed by the terminal.
+fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let printable = |cell: String| -> String {
+        cell.chars()
+            .map(|letter| {
+                if letter.is_control() {
+                    letter.escape_default().to_string()
+                } else {
+                    letter.to_string()
+                }
+            })
+            .collect()
+    };
+    let rows: Vec<[String; N]> =
+        [heading.map(String::from)].into_iter().chain(rows.map(|row| row.map(printable))).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
+    let line = |row: &[String; N]| {
+        row.iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}  "))
+            .collect::<String>()
+            .trim_end()
+            .to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}

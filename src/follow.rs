@@ -1,0 +1,139 @@
+//! Following a job: its output and events out, and standard input in.
+
+use std::collections::VecDeque;
+use std::io::{self, Read};
+
+use anyhow::Result;
+use bytes::Bytes;
+use cmde_protocol::client::{Follow, Reply, Request, Update};
+use cmde_protocol::limits::PIECE_BYTES;
+use cmde_protocol::status::{Event, EventKind};
+use cmde_protocol::terminal::Stream;
+use cmde_protocol::{Frame, JobId};
+use tokio::sync::mpsc;
+
+use crate::client::{Client, Heard};
+use crate::outcome::{say, write_out};
+
+pub struct Following {
+    pub job: JobId,
+    pub prints_output: bool,
+    /// Which of the job's events are told on standard error.
+    pub tells: fn(EventKind) -> bool,
+    pub feeds_input: bool,
+    /// Go on until the job ends, and not just to what there is now.
+    pub to_the_end: bool,
+}
+
+/// Standard input, read only as far as rank 0 is about to want it.
+#[derive(Default)]
+struct Input {
+    reader: Option<mpsc::Receiver<Bytes>>,
+    /// Sent, and kept until the dispatcher has stored them.
+    unstored: VecDeque<(u64, Bytes)>,
+    next: u64,
+    has_ended: bool,
+}
+
+impl Input {
+    /// Cancel-safe. An empty piece is the last.
+    async fn read(&mut self) -> (u64, Bytes) {
+        let bytes =
+            self.reader.get_or_insert_with(read_standard_input).recv().await.unwrap_or_default();
+        self.has_ended = bytes.is_empty();
+        self.unstored.push_back((self.next, bytes.clone()));
+        self.next += 1;
+        (self.next - 1, bytes)
+    }
+}
+
+fn read_standard_input() -> mpsc::Receiver<Bytes> {
+    let (pieces, reader) = mpsc::channel(1);
+    std::thread::spawn(move || {
+        let mut buffer = vec![0; PIECE_BYTES];
+        loop {
+            // Reading its terminal from the background would stop the whole command.
+            while nix::unistd::tcgetpgrp(io::stdin())
+                .is_ok_and(|group| group != nix::unistd::getpgrp())
+            {
+                std::thread::sleep(std::time::Duration::from_millis(250));
+            }
+            match io::stdin().read(&mut buffer) {
+                Ok(len @ 1..)
+                    if pieces.blocking_send(Bytes::copy_from_slice(&buffer[..len])).is_ok() => {}
+                Ok(_) => break,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    std::thread::sleep(std::time::Duration::from_millis(10))
+                }
+                Err(error) => {
+                    break say(format_args!(
+                        "cannot read standard input, so rank 0 finds its end: {error}"
+                    ));
+                }
+            }
+        }
+    });
+    reader
+}
+
+impl Following {
+    /// Returns the job's exit status, if it has ended.
+    pub async fn run(&self, client: &mut Client) -> Result<Option<i32>> {
+        let job = self.job;
+        let (output, input_wanted) =
+            (self.prints_output.then_some(0), self.feeds_input.then_some(0));
+        let mut follow = Follow { job, output, event: 0, input_wanted, wait: self.to_the_end };
+        let mut input = Input::default();
+        // Why the job failed is told last, after the output that led up to it.
+        let mut last_words = Vec::new();
+        let input_frame = |(piece, bytes)| Frame::carrying(Request::Input { job, piece }, bytes);
+        client.send(Request::Follow(follow.clone()));
+        loop {
+            let wants_input = !input.has_ended && Some(input.next) < follow.input_wanted;
+            let heard = tokio::select! {
+                heard = client.hear() => heard?,
+                piece = input.read(), if wants_input => {
+                    client.send(input_frame(piece));
+                    continue;
+                }
+            };
+            let Heard::Reply(Reply::Update(mut update)) = heard else {
+                client.send(Request::Follow(follow.clone()));
+                input.unstored.iter().for_each(|piece| client.send(input_frame(piece.clone())));
+                continue;
+            };
+            input.unstored.retain(|(piece, _)| *piece >= update.input_stored);
+            follow.output = follow.output.map(|_| update.next_output);
+            follow.input_wanted = follow.input_wanted.map(|known| known.max(update.input_wanted));
+            follow.event = update.next_event;
+            update.events.retain(|event| (self.tells)(event.kind));
+            last_words.extend(update.events.extract_if(.., |event| {
+                matches!(event.kind, EventKind::Failed | EventKind::Cancelled)
+            }));
+            let (exit_code, is_all) = (update.exit_code, update.output.is_empty());
+            if !is_all || !update.events.is_empty() {
+                tokio::task::spawn_blocking(move || show(update)).await??;
+            }
+            if exit_code.is_some() || (is_all && !self.to_the_end) {
+                last_words.iter().for_each(|Event { message, .. }| say(message));
+                return Ok(exit_code);
+            }
+            client.send(Request::Follow(follow.clone()));
+        }
+    }
+}
+
+fn show(update: Update) -> Result<()> {
+    update.events.iter().for_each(|event| say(&event.message));
+    if update.output_dropped {
+        say("the job has printed more than is kept, so its oldest output is gone");
+    }
+    for (stream, text) in update.output {
+        match stream {
+            Stream::Stdout => write_out(&mut io::stdout(), &text)?,
+            Stream::Stderr => write_out(&mut io::stderr(), &text)?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,145 @@
+//! The options that `run` and `submit` share, and the job that they describe.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use cmde_protocol::chaos::{self, Fault};
+use cmde_protocol::job::{JobSpec, Program, Route, exit_status};
+use cmde_workloads::Workload;
+use nix::unistd::{AccessFlags, access};
+
+use crate::outcome::{failure, usage};
+
+#[derive(Args)]
+pub struct JobOptions {
+    /// How many ranks to start (-np works too)
+    #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
+    ranks: u32,
+    /// How often each rank's image is taken [default: 10s, or less often if images are slow]
+    #[arg(long, value_name = "DURATION", value_parser = chaos::milliseconds)]
+    checkpoint_every: Option<u64>,
+    /// How messages reach ranks of the same executor
+    #[arg(long, value_enum, default_value_t = RouteOption::Auto)]
+    route: RouteOption,
+    /// The size of a rank's log at which sends to it wait for their receives
+    #[arg(long, value_name = "SIZE", value_parser = size, default_value = "1G")]
+    log_quota: u64,
+    /// Faults to inject, such as kill:rank=1@2s or kill:executor/every=3s; repeat it or use commas
+    #[arg(long, value_name = "SPEC", value_delimiter = ',')]
+    chaos: Vec<Fault>,
+    /// Decides the random choices of --chaos
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    chaos_seed: u64,
+    /// The job's name [default: the program's]
+    #[arg(long, value_name = "NAME")]
+    job_name: Option<String>,
+    /// A program, or builtin:laplace, builtin:pi, builtin:detector or builtin:doublet, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum RouteOption {
+    /// Through shared memory, while they are logged
+    Auto,
+    /// From their channel memory, like all others
+    Channel,
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    parse_size::Config::new()
+        .with_binary()
+        .parse_size(text)
+        .map_err(|_| format!("`{text}` is not a size such as 300M or 2G"))
+}
+
+impl JobOptions {
+    /// The job, to run in this directory with this environment.
+    pub fn into_spec(self) -> Result<JobSpec> {
+        let directory = std::env::current_dir()
+            .context("cannot tell the current directory: change to one that exists")?;
+        let (name, arguments) = self.command.split_first().expect("clap requires one");
+        let (default_name, program) =
+            match name.to_str().and_then(|name| name.strip_prefix("builtin:")) {
+                Some(workload) => (workload.to_owned(), builtin(workload, arguments)?),
+                None => {
+                    let short =
+                        Path::new(name).file_name().unwrap_or(name).to_string_lossy().into_owned();
+                    (
+                        short,
+                        Program::File {
+                            path: find_program(name, &directory)?.into(),
+                            name: name.clone(),
+                        },
+                    )
+                }
+            };
+        let spec = JobSpec {
+            arguments: arguments.to_vec(),
+            directory: directory.into(),
+            environment: std::env::vars_os().collect(),
+            route: match self.route {
+                RouteOption::Auto => Route::Auto,
+                RouteOption::Channel => Route::Channel,
+            },
+            checkpoint_every_ms: self.checkpoint_every,
+            log_quota_bytes: self.log_quota,
+            chaos: self.chaos,
+            chaos_seed: self.chaos_seed,
+            ..JobSpec::new(self.job_name.unwrap_or(default_name), program, self.ranks)
+        };
+        spec.check().map_err(usage)?;
+        Ok(spec)
+    }
+}
+
+/// Checks the options here, so that a mistake is told once and not by every rank.
+fn builtin(workload: &str, arguments: &[OsString]) -> Result<Program> {
+    if !Workload::NAMES.contains(&workload) {
+        return Err(failure(
+            exit_status::NO_PROGRAM,
+            format!("there is no builtin:{workload}: use one of {}", Workload::NAMES.join(", ")),
+        ));
+    }
+    if let Err(error) =
+        Workload::from_words([workload.into()].into_iter().chain(arguments.iter().cloned()))
+    {
+        error.exit();
+    }
+    Ok(Program::Builtin(workload.into()))
+}
+
+/// As a shell would, but a bare name may also be in the current directory, as under mpiexec.
+fn find_program(name: &OsStr, directory: &Path) -> Result<PathBuf> {
+    let is_bare = !name.as_encoded_bytes().contains(&b'/');
+    let search = std::env::var_os("PATH").filter(|_| is_bare);
+    let places = search.iter().flat_map(std::env::split_paths).chain([PathBuf::new()]);
+    let present: Vec<PathBuf> = places
+        .map(|place| directory.join(place).join(name))
+        .filter(|path| !name.is_empty() && path.exists())
+        .collect();
+    if let Some(path) =
+        present.iter().find(|path| path.is_file() && access(*path, AccessFlags::X_OK).is_ok())
+    {
+        return Ok(path.clone());
+    }
+    let name = name.display();
+    Err(match present.first() {
+        Some(path) if path.is_dir() => {
+            failure(exit_status::NOT_EXECUTABLE, format!("{name} is a directory: name a program"))
+        }
+        Some(_) => failure(
+            exit_status::NOT_EXECUTABLE,
+            format!("{name} is not executable: use `chmod +x`, or put its interpreter before it"),
+        ),
+        None if is_bare => failure(
+            exit_status::NO_PROGRAM,
+            format!("there is no program {name}, here or on the PATH"),
+        ),
+        None => {
+            failure(exit_status::NO_PROGRAM, format!("there is no program {name}: check the path"))
+        }
+    })
+}

@@ -1,0 +1,77 @@
+//! Unpacks the MPI library that this binary carries, into a directory named by its hash.
+
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::geteuid;
+
+const LIBRARY: &[u8] = include_bytes!(env!("CMDE_LIBRARY"));
+const NAME: &str = "libmpi.so.12";
+/// Debian's name for MPICH's library, and the one that linkers and mpi4py look for.
+const ALIASES: [&str; 2] = ["libmpich.so.12", "libmpi.so"];
+
+/// Returns the directory, which holds the library and `mpi.h`.
+pub fn unpack() -> Result<PathBuf> {
+    let variable =
+        |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let cache = variable("XDG_CACHE_HOME").or(variable("HOME").map(|home| home.join(".cache")));
+    let fallback = format!("cmde-{}", geteuid());
+    let roots = cache
+        .map(|cache| cache.join("cmde"))
+        .into_iter()
+        .chain([std::env::temp_dir().join(&fallback), Path::new("/tmp").join(&fallback)]);
+    let mut causes = Vec::new();
+    for root in roots {
+        match unpack_under(&root) {
+            Ok(directory) => return Ok(directory),
+            Err(error) => causes.push(format!("{}: {error}", root.display())),
+        }
+    }
+    Err(anyhow!(
+        "cannot unpack the MPI library ({}): set XDG_CACHE_HOME to a directory that will do",
+        causes.join("; ")
+    ))
+}
+
+fn unpack_under(root: &Path) -> io::Result<PathBuf> {
+    if root.as_os_str().as_encoded_bytes().iter().any(|byte| b" :;,$".contains(byte)) {
+        return Err(io::Error::other(
+            "the loader cannot take a path with a space, $ or punctuation in it",
+        ));
+    }
+    let create = |path: &Path| fs::DirBuilder::new().recursive(true).mode(0o755).create(path);
+    create(root)?;
+    // Whoever can write there can put code into every rank.
+    let metadata = fs::symlink_metadata(root)?;
+    if metadata.uid() != geteuid().as_raw() || (metadata.is_dir() && metadata.mode() & 0o022 != 0) {
+        return Err(io::Error::other("another user can write to it"));
+    }
+    if statvfs(root)?.flags().contains(FsFlags::ST_NOEXEC) {
+        return Err(io::Error::other("its file system does not allow programs"));
+    }
+    let header = cmde_libmp::header();
+    let hash = blake3::Hasher::new().update(LIBRARY).update(header.as_bytes()).finalize();
+    let directory = root.join(&hash.to_hex()[..16]);
+    create(&directory)?;
+    for (name, contents) in [(NAME, LIBRARY), ("mpi.h", header.as_bytes())] {
+        let path = directory.join(name);
+        if fs::read(&path).ok().as_deref() != Some(contents) {
+            let mut file = tempfile::Builder::new()
+                .permissions(fs::Permissions::from_mode(0o644))
+                .tempfile_in(&directory)?;
+            file.write_all(contents)?;
+            file.persist(path)?;
+        }
+    }
+    for alias in ALIASES {
+        match symlink(NAME, directory.join(alias)) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(directory)
+}

@@ -1,0 +1,52 @@
+//! How a command ends, and how it speaks.
+
+use std::fmt::{self, Display};
+use std::io::{self, Write};
+
+use cmde_protocol::job::exit_status;
+
+/// The exit status. An error gives 125, unless it is a [`Failure`].
+pub type Outcome = anyhow::Result<i32>;
+
+/// An error with an exit status of its own.
+#[derive(Debug)]
+pub struct Failure {
+    pub status: i32,
+    /// Empty if there is nothing to say.
+    pub message: String,
+}
+
+impl Display for Failure {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Failure {}
+
+pub fn failure(status: i32, message: impl Into<String>) -> anyhow::Error {
+    Failure { status, message: message.into() }.into()
+}
+
+pub fn usage(message: impl Into<String>) -> anyhow::Error {
+    failure(exit_status::USAGE, message)
+}
+
+/// cmde's own words go to standard error, a line in one write.
+pub fn say(words: impl Display) {
+    let _ = io::stderr().write_all(format!("cmde: {words}\n").as_bytes());
+}
+
+pub fn print(text: impl Display) -> anyhow::Result<()> {
+    write_out(&mut io::stdout(), format!("{text}\n").as_bytes())
+}
+
+/// A reader that has gone ends the command quietly, as SIGPIPE would.
+pub fn write_out(stream: &mut dyn Write, bytes: &[u8]) -> anyhow::Result<()> {
+    match stream.write_all(bytes).and_then(|()| stream.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+            Err(failure(exit_status::SIGNAL + 13, ""))
+        }
+        outcome => outcome.map_err(|error| anyhow::anyhow!("cannot write the output: {error}")),
+    }
+}
