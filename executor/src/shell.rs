@@ -78,6 +78,8 @@ pub async fn serve(credentials: Credentials, config: Config, stop: impl Future) 
             executor.handle(event);
         }
         executor.act();
+        // Busy ranks always have more, and the links' tasks must get to send what is queued.
+        tokio::task::yield_now().await;
     }
     // Each rank's thread holds a sender until it has reaped its process.
     drop(executor);

@@ -218,7 +218,7 @@ impl Session {
             });
         if answer.is_none() {
             // A polling loop must not keep the core from the daemon or rank that it waits for.
-            self.mailbox.yield_unless_direct();
+            std::thread::yield_now();
         }
         answer
     }

@@ -27,8 +27,12 @@ use crate::{COMMONS_FD, DOORBELL_FD, REPLAY_FD, SEAT_FD, futex, outbox};
 const SEAT_ADDRESS: usize = 0x2000_0000_0000;
 const COMMONS_ADDRESS: usize = 0x2001_0000_0000;
 
+/// A few round trips of a small message.
+const SPIN_CYCLES: u64 = 5_000;
 /// Longer than neighbours in a balanced loop are usually apart, and short beside a time slice.
-const SPIN_CYCLES: u64 = 1_000_000;
+const YIELD_CYCLES: u64 = 1_000_000;
+/// A rank that has a neighbour on another executor never sees this many in a row.
+const SPIN_AFTER_DIRECT: u32 = 4;
 /// No wake-up should be missed. This bounds the harm if a peer dies between writing and waking.
 const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
@@ -57,8 +61,8 @@ struct Rings {
     lanes_out: Vec<Writer>,
     lanes_in: Vec<Reader>,
     nudges: u32,
-    /// Whether the last piece came with no daemon on its path, in which case the next may too.
-    last_was_direct: bool,
+    /// How many arrivals in a row had no daemon on their path.
+    direct_streak: u32,
 }
 
 impl RankMailbox {
@@ -172,7 +176,7 @@ impl RankMailbox {
             lanes_in: others.map(|other| Reader::new(commons.lane(other, place))).collect(),
             commons,
             nudges: 0,
-            last_was_direct: false,
+            direct_streak: 0,
         });
         Ok(())
     }
@@ -301,11 +305,11 @@ impl RankMailbox {
         let mut arrived = false;
         for lane in rings.lanes_in.iter_mut().filter(|lane| !lane.is_empty()) {
             read(lane, incarnation)?;
-            (arrived, rings.last_was_direct) = (true, true);
+            (arrived, rings.direct_streak) = (true, rings.direct_streak.saturating_add(1));
         }
         if !rings.inbox.is_empty() {
             read(&mut rings.inbox, 0)?;
-            (arrived, rings.last_was_direct) = (true, false);
+            (arrived, rings.direct_streak) = (true, 0);
             if futex::take_flag(&self.seat.flags().inbox_was_full) {
                 self.ring_doorbell();
             }
@@ -326,11 +330,13 @@ impl RankMailbox {
         let rings = self.rings.as_ref().expect("the rank has entered");
         if self.may_spin() {
             let began = cycles();
-            while cycles().wrapping_sub(began) < SPIN_CYCLES {
-                if self.has_news(rings) {
-                    return;
+            loop {
+                match cycles().wrapping_sub(began) {
+                    _ if self.has_news(rings) => return,
+                    ..SPIN_CYCLES => std::hint::spin_loop(),
+                    SPIN_CYCLES..YIELD_CYCLES if !is_core_wanted() => {}
+                    _ => break,
                 }
-                std::hint::spin_loop();
             }
         }
         self.sleep_unless(|mailbox| {
@@ -349,14 +355,9 @@ impl RankMailbox {
     /// Whether this rank has a core to itself, and no daemon needs one to bring its next message.
     fn may_spin(&self) -> bool {
         self.seat.by_executor().may_spin.load(Relaxed) != 0
-            && self.rings.as_ref().is_some_and(|rings| rings.last_was_direct)
+            && self.rings.as_ref().is_some_and(|rings| rings.direct_streak >= SPIN_AFTER_DIRECT)
     }
 
-    pub fn yield_unless_direct(&self) {
-        if !self.may_spin() {
-            std::thread::yield_now();
-        }
-    }
 
     fn sleep_unless(&mut self, ready: impl FnOnce(&mut Self) -> bool) {
         let rings = self.rings();
@@ -375,4 +376,11 @@ impl RankMailbox {
 fn cycles() -> u64 {
     // SAFETY: every x86-64 processor has the instruction. libc's clocks would be logged.
     unsafe { std::arch::x86_64::_rdtsc() }
+}
+
+/// Offers the core, and says whether anyone took it. The executor cannot know who else is on the host.
+fn is_core_wanted() -> bool {
+    let before = cycles();
+    std::thread::yield_now();
+    cycles().wrapping_sub(before) > 2 * SPIN_CYCLES
 }

@@ -10,8 +10,8 @@ use cmde_protocol::{ChannelId, Incarnation, Life, Owner};
 
 use super::Action;
 
-/// Covers a gigabit link with a quarter-second round trip. Beyond it, the rank waits.
-const UNSTABLE_BYTES: usize = 32 * MIB;
+/// Covers a gigabit link with a round trip of 60 ms. Beyond it, the rank waits.
+const UNSTABLE_BYTES: usize = 8 * MIB;
 
 pub struct Queued {
     pub run: Run,
