@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use cmde_mailbox::{Commons, Mailbox};
+use cmde_mailbox::{Commons, Mailbox, Spin};
 use cmde_protocol::channel::{Entry, Request, RequestBody, Source};
 use cmde_protocol::control::{Order, Start};
 use cmde_protocol::job::{Route, exit_status};
@@ -21,7 +21,7 @@ use crate::rank::{self, Action, RankMachine};
 use crate::supervisor::{Notice, Notices};
 
 /// Messages that their receivers already have are logged in batches, this far apart.
-const BATCH_PERIOD: Duration = Duration::from_millis(10);
+const BATCH_PERIOD: Duration = Duration::from_millis(25);
 
 const REAPING_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -109,10 +109,18 @@ impl Executor {
     }
 
     fn tick(&mut self) {
-        let (now_ms, may_spin) = (self.now_ms(), self.ranks.len() <= self.cores);
-        for hosted in self.ranks.values_mut() {
+        let (now_ms, hosted_ranks) = (self.now_ms(), self.ranks.len());
+        let is_one_job = self.commons.len() == 1;
+        for (hosted, place) in self.ranks.values_mut().zip(0..) {
             hosted.handle_tick(now_ms, &self.around);
-            hosted.mailbox().inspect(|mailbox| mailbox.set_may_spin(may_spin));
+            let spin = match hosted_ranks {
+                ranks if ranks > self.cores => Spin::Never,
+                ranks if !is_one_job || ranks != hosted.machine.start.plan.ranks as usize => {
+                    Spin::Briefly
+                }
+                ranks => Spin::Long { home: (ranks == self.cores).then_some(place) },
+            };
+            hosted.mailbox().inspect(|mailbox| mailbox.set_spin(spin));
         }
     }
 

@@ -16,6 +16,7 @@ use crate::commons::{Commons, Layout};
 use crate::mapping::Mapping;
 use crate::ring::{Corrupt, Reader, Writer};
 use crate::seat::{MAGIC, Phase, Seat};
+use crate::spin::Spin;
 use crate::{COMMONS_FD, SEAT_FD, futex, outbox};
 
 pub struct Settings {
@@ -171,8 +172,8 @@ impl Mailbox {
         self.seat().by_executor().stable_observations.store(count, Release);
     }
 
-    pub fn set_may_spin(&self, may_spin: bool) {
-        self.seat().by_executor().may_spin.store(may_spin.into(), Relaxed);
+    pub fn set_spin(&self, spin: Spin) {
+        self.seat().by_executor().spin.store(spin.to_word(), Relaxed);
     }
 
     pub fn set_full(&self, peer: Rank, full: bool) {

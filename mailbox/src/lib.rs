@@ -14,6 +14,7 @@ mod outbox;
 mod rank_side;
 mod ring;
 mod seat;
+mod spin;
 
 use std::os::fd::RawFd;
 
@@ -22,6 +23,7 @@ pub use executor_side::{Gate, Mailbox, Settings};
 pub use rank_side::{Presence, RankMailbox};
 pub use ring::Corrupt;
 pub use seat::Phase;
+pub use spin::Spin;
 
 /// The descriptors that a rank inherits: high enough that programs leave them alone, and below the
 /// usual limit of 1024.

@@ -21,16 +21,13 @@ use crate::commons::Layout;
 use crate::mapping::Mapping;
 use crate::ring::{Corrupt, Reader, Writer};
 use crate::seat::{self, MAGIC, OUTBOX_BYTES, Phase, Seat};
+use crate::spin::Spin;
 use crate::{COMMONS_FD, DOORBELL_FD, REPLAY_FD, SEAT_FD, futex, outbox};
 
 /// Far from where Linux puts programs, heaps and mappings, so that ours never shift the program's.
 const SEAT_ADDRESS: usize = 0x2000_0000_0000;
 const COMMONS_ADDRESS: usize = 0x2001_0000_0000;
 
-/// A few round trips of a small message.
-const SPIN_CYCLES: u64 = 5_000;
-/// Longer than neighbours in a balanced loop are usually apart, and short beside a time slice.
-const YIELD_CYCLES: u64 = 1_000_000;
 /// A rank that has a neighbour on another executor never sees this many in a row.
 const SPIN_AFTER_DIRECT: u32 = 4;
 /// No wake-up should be missed. This bounds the harm if a peer dies between writing and waking.
@@ -328,20 +325,12 @@ impl RankMailbox {
     /// Waits until something has arrived, or the executor wants something.
     pub fn wait_for_news(&mut self) {
         let rings = self.rings.as_ref().expect("the rank has entered");
-        if self.may_spin() {
-            let began = cycles();
-            loop {
-                match cycles().wrapping_sub(began) {
-                    _ if self.has_news(rings) => return,
-                    ..SPIN_CYCLES => std::hint::spin_loop(),
-                    SPIN_CYCLES..YIELD_CYCLES if !is_core_wanted() => {}
-                    _ => break,
-                }
-            }
+        let spin = Spin::from_word(self.seat.by_executor().spin.load(Relaxed));
+        if rings.direct_streak < SPIN_AFTER_DIRECT || !spin.until(|| self.has_news(rings)) {
+            self.sleep_unless(|mailbox| {
+                mailbox.rings.as_ref().is_some_and(|rings| mailbox.has_news(rings))
+            });
         }
-        self.sleep_unless(|mailbox| {
-            mailbox.rings.as_ref().is_some_and(|rings| mailbox.has_news(rings))
-        });
     }
 
     /// Waits until the outbox has room for any record. Not a moment for an image, nor for reading:
@@ -351,13 +340,6 @@ impl RankMailbox {
         self.ring_doorbell();
         self.sleep_unless(|mailbox| !mailbox.rings().outbox.holds_more_than(OUTBOX_BYTES / 2));
     }
-
-    /// Whether this rank has a core to itself, and no daemon needs one to bring its next message.
-    fn may_spin(&self) -> bool {
-        self.seat.by_executor().may_spin.load(Relaxed) != 0
-            && self.rings.as_ref().is_some_and(|rings| rings.direct_streak >= SPIN_AFTER_DIRECT)
-    }
-
 
     fn sleep_unless(&mut self, ready: impl FnOnce(&mut Self) -> bool) {
         let rings = self.rings();
@@ -370,17 +352,4 @@ impl RankMailbox {
         }
         bell.store(0, Relaxed);
     }
-}
-
-#[inline]
-fn cycles() -> u64 {
-    // SAFETY: every x86-64 processor has the instruction. libc's clocks would be logged.
-    unsafe { std::arch::x86_64::_rdtsc() }
-}
-
-/// Offers the core, and says whether anyone took it. The executor cannot know who else is on the host.
-fn is_core_wanted() -> bool {
-    let before = cycles();
-    std::thread::yield_now();
-    cycles().wrapping_sub(before) > 2 * SPIN_CYCLES
 }

@@ -12,7 +12,7 @@ use crate::ring::{Cursors, Ring};
 /// The last byte is the layout's version.
 pub const MAGIC: u64 = u64::from_le_bytes(*b"CMDEBOX\x01");
 
-/// Holds 10 ms of a stencil's halos, so that the executor seldom has to be woken early.
+/// Holds a batch of a stencil's halos, so that the executor seldom has to be woken early.
 pub const OUTBOX_BYTES: usize = 4 * MIB;
 const INBOX_BYTES: usize = MIB;
 
@@ -52,7 +52,8 @@ pub struct Header {
 pub struct ByExecutor {
     /// Not zero while the rank should stay out of shared memory, so that its image can be taken.
     pub gate: AtomicU32,
-    pub may_spin: AtomicU32,
+    /// A [`crate::Spin`].
+    pub spin: AtomicU32,
     /// Goes up when the rank should look again at what it waits for.
     pub nudges: AtomicU32,
     /// How many of this incarnation's observations are stable.

@@ -18,11 +18,11 @@ use crate::signals;
 const RANKS: u32 = 4;
 /// Two executors hold the job, and the third stands by.
 const SLOTS: [u32; 3] = [2; 3];
-const SIZE: u32 = 301;
-const SWEEPS: u32 = 16_000;
-const CHECKPOINT_EVERY_MS: u64 = 300;
+const SIZE: u32 = 401;
+const SWEEPS: u32 = 6_000;
+const CHECKPOINT_EVERY_MS: u64 = 200;
 /// Lets messages arrive after an image, so that there are some to replay.
-const KILL_DELAY: Duration = Duration::from_millis(100);
+const KILL_DELAY: Duration = Duration::from_millis(60);
 const POLL: Duration = Duration::from_millis(10);
 
 pub async fn run() -> Outcome {
