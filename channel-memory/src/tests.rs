@@ -1,1 +1,290 @@
+//! Rank 0's channel on its primary and its mirror, with the link between them in the test's hands.
 
+use std::cell::Cell;
+use std::io;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use cmde_protocol::channel::{Cut, Entry, ImageRecord, ReplyBody, Request, RequestBody, Source};
+use cmde_protocol::control::{Order, Plan, Report};
+use cmde_protocol::limits::{PIECE_BYTES, WINDOW_BYTES};
+use cmde_protocol::piece::{Mark, Run};
+use cmde_protocol::*;
+
+use crate::{Action, ChannelMemory, Spill, Spilled};
+
+const CHANNEL: ChannelId = ChannelId { attempt: AttemptId(2), owner: Owner::Rank(Rank(0)) };
+const SENDER: Source = Source::Rank(Rank(1));
+const QUOTA_BYTES: u64 = 8 << 20;
+
+/// Counts the bytes that are spilled at the moment.
+#[derive(Clone, Default)]
+struct Shelf(Rc<Cell<usize>>);
+struct Shelved(Shelf, Bytes);
+
+impl Spill for Shelf {
+    fn store(&mut self, bytes: &[u8]) -> io::Result<Box<dyn Spilled>> {
+        self.0.set(self.0.get() + bytes.len());
+        Ok(Box::new(Shelved(self.clone(), Bytes::copy_from_slice(bytes))))
+    }
+}
+
+impl Spilled for Shelved {
+    fn load(&self) -> io::Result<Bytes> {
+        Ok(self.1.clone())
+    }
+}
+
+impl Drop for Shelved {
+    fn drop(&mut self) {
+        self.0.0.set(self.0.0.get() - self.1.len());
+    }
+}
+
+fn server(number: u32) -> ComponentId {
+    ComponentId { role: Role::ChannelMemory, number }
+}
+
+struct Ring {
+    primary: ChannelMemory,
+    mirror: ChannelMemory,
+    shelves: [Shelf; 2],
+    in_flight: Vec<Frame>,
+    reports: Vec<Report>,
+    delivered: Vec<u64>,
+}
+
+impl Ring {
+    fn new() -> Self {
+        let ring = [1, 2]
+            .map(|number| Server { id: server(number), address: Address::default() })
+            .to_vec();
+        let plan = Plan { attempt: CHANNEL.attempt, ranks: 2, ring, log_quota_bytes: QUOTA_BYTES };
+        let shelves: [Shelf; 2] = Default::default();
+        let [primary, mirror] = [1, 2].map(|number| {
+            let mut memory = ChannelMemory::new(Box::new(shelves[number as usize - 1].clone()));
+            memory.handle_order(Order::Welcome { id: server(number), attempts: Vec::new() });
+            memory.handle_order(Order::Open(plan.clone()));
+            memory.take_actions();
+            memory
+        });
+        Self {
+            primary,
+            mirror,
+            shelves,
+            in_flight: Vec::new(),
+            reports: Vec::new(),
+            delivered: Vec::new(),
+        }
+    }
+
+    /// The primary's replies, but for deliveries, whose piece numbers go to `delivered`.
+    fn replies(&mut self) -> Vec<ReplyBody> {
+        let mut replies = Vec::new();
+        for action in self.primary.take_actions() {
+            match action {
+                Action::Send(_, Frame { message: Message::ChannelReply(reply), payload }) => {
+                    match reply.body {
+                        ReplyBody::Deliver { .. } => {
+                            self.delivered.extend(Run::parse(payload).unwrap().numbers())
+                        }
+                        body => replies.push(body),
+                    }
+                }
+                Action::ToMirror(_, frame) => self.in_flight.push(frame),
+                Action::Report(report) => self.reports.push(report),
+                other => panic!("{other:?}"),
+            }
+        }
+        replies
+    }
+
+    fn ask(&mut self, incarnation: u32, body: RequestBody, payload: Bytes) -> Vec<ReplyBody> {
+        self.primary.handle_request(
+            LinkId(1),
+            Request { channel: CHANNEL, incarnation: Incarnation(incarnation), body },
+            payload,
+        );
+        self.replies()
+    }
+
+    fn log(&mut self, incarnation: u32, entry: Entry) -> Vec<ReplyBody> {
+        self.ask(incarnation, RequestBody::Log(entry), Bytes::new())
+    }
+
+    fn append(&mut self, incarnation: u32, source: Source, run: &Run) -> Vec<ReplyBody> {
+        self.ask(
+            incarnation,
+            RequestBody::Log(Entry::Append { source, delivered: None }),
+            run.bytes.clone(),
+        )
+    }
+
+    /// Lets the mirror take what was sent to it, and answer.
+    fn mirror(&mut self) -> Vec<ReplyBody> {
+        let pass = |to: &mut ChannelMemory, Frame { message, payload }| {
+            let Message::Mirror(message) = message else { panic!("{message:?}") };
+            to.handle_mirror(LinkId(2), message, payload);
+        };
+        self.in_flight.drain(..).for_each(|frame| pass(&mut self.mirror, frame));
+        for action in self.mirror.take_actions() {
+            let Action::Send(_, frame) = action else { panic!("{action:?}") };
+            pass(&mut self.primary, frame);
+        }
+        self.replies()
+    }
+
+    /// Fences and subscribes, and returns the backlog.
+    fn attach(&mut self, incarnation: u32, consumed: u64) -> u64 {
+        self.log(incarnation, Entry::Fence);
+        self.mirror();
+        self.delivered.clear();
+        match self.ask(incarnation, RequestBody::Subscribe(vec![(SENDER, consumed)]), Bytes::new())
+            [..]
+        {
+            [ReplyBody::Subscribed { backlog }, ..] => backlog,
+            ref other => panic!("{other:?}"),
+        }
+    }
+}
+
+fn runs(count: usize, payload: &[u8]) -> Vec<Run> {
+    let mut mark = Mark::default();
+    (0..count).map(|_| mark.extend_with_record(payload)).collect()
+}
+
+fn image(number: u32, consumed: u64, parked: Option<u64>) -> Entry {
+    let parked = parked.map(|seq| (Rank(1), seq..seq + 1)).into_iter().collect();
+    let cut = Cut {
+        consumed: vec![(Rank(1), Mark { next: consumed, hash: 0 })],
+        parked,
+        ..Cut::default()
+    };
+    Entry::Image(Box::new(ImageRecord {
+        id: ImageId { incarnation: Incarnation(1), number },
+        manifest: Vec::new(),
+        bytes: 0,
+        cut,
+    }))
+}
+
+fn stable(next: u64) -> ReplyBody {
+    ReplyBody::Stable { source: SENDER, next, full: false }
+}
+
+#[test]
+fn a_piece_is_forwarded_at_once_and_acknowledged_only_when_mirrored() {
+    let mut ring = Ring::new();
+    ring.attach(1, 0);
+    assert_eq!(ring.append(1, SENDER, &runs(1, b"a")[0]), []);
+    assert_eq!(ring.delivered, [0]);
+    assert_eq!(ring.mirror(), [stable(1)]);
+}
+
+#[test]
+fn what_a_broken_link_lost_goes_to_the_mirror_again() {
+    let mut ring = Ring::new();
+    runs(2, b"a").iter().for_each(|run| drop(ring.append(1, SENDER, run)));
+    ring.in_flight.remove(0);
+    assert_eq!(ring.mirror(), []);
+    ring.primary.handle_mirror_connected(server(2));
+    ring.replies();
+    assert_eq!(ring.mirror(), [stable(1), stable(2)]);
+}
+
+#[test]
+fn only_the_next_number_is_taken() {
+    let (mut ring, sent) = (Ring::new(), runs(3, b"a"));
+    ring.attach(1, 0);
+    ring.append(1, SENDER, &sent[0]);
+    assert_eq!(
+        ring.append(2, SENDER, &sent[0]),
+        [stable(0)],
+        "a duplicate is no more stable than the first"
+    );
+    assert_eq!(ring.append(2, SENDER, &sent[2]), [ReplyBody::Gap(SENDER)]);
+    assert_eq!(ring.append(1, SENDER, &sent[1]), [ReplyBody::Refused(SENDER)]);
+    assert_eq!(ring.delivered, [0]);
+}
+
+#[test]
+fn a_replay_that_sends_something_else_is_caught() {
+    for piece in [0, 1] {
+        let mut ring = Ring::new();
+        ring.append(1, SENDER, &runs(1, b"a")[0]);
+        ring.append(2, SENDER, &runs(2, b"b")[piece]);
+        assert!(
+            matches!(&ring.reports[..], [Report::Diverged(_, how)] if how.contains("rank 1 sent to rank 0"))
+        );
+    }
+}
+
+#[test]
+fn a_new_incarnation_reads_only_once_its_fence_is_stable_and_the_old_one_is_refused() {
+    let (mut ring, observed) = (Ring::new(), runs(2, b"o"));
+    ring.attach(1, 0);
+    ring.append(1, Source::Observations, &observed[0]);
+    assert_eq!(ring.log(2, Entry::Fence), []);
+    let refused = [ReplyBody::Refused(Source::Observations)];
+    assert_eq!(ring.append(1, Source::Observations, &observed[1]), refused);
+    assert_eq!(ring.log(1, image(1, 0, None)), refused);
+    assert!(
+        matches!(&ring.mirror()[..], [_, ReplyBody::Fenced(past)] if past.observations == observed[0].end && past.images.is_empty())
+    );
+}
+
+#[test]
+fn what_a_lane_carried_is_sent_only_to_a_later_incarnation() {
+    let mut ring = Ring::new();
+    ring.attach(1, 0);
+    ring.ask(
+        1,
+        RequestBody::Log(Entry::Append { source: SENDER, delivered: Some(Incarnation(1)) }),
+        runs(1, b"a")[0].bytes.clone(),
+    );
+    assert_eq!(ring.delivered, [0u64; 0]);
+    assert_eq!((ring.attach(2, 0), ring.delivered), (1, vec![0]));
+}
+
+#[test]
+fn the_log_is_trimmed_to_the_older_of_two_images_but_keeps_what_is_parked() {
+    let (mut ring, sent) = (Ring::new(), runs(7, b"a"));
+    sent[..6].iter().for_each(|run| drop(ring.append(1, SENDER, run)));
+    assert_eq!(ring.log(1, image(1, 3, Some(1))), [], "a record commits when it is stable");
+    ring.attach(1, 0);
+    assert_eq!(ring.delivered, [0, 1, 2, 3, 4, 5]);
+    ring.log(1, image(2, 5, None));
+    ring.attach(2, 0);
+    assert_eq!(ring.delivered, [1, 3, 4, 5]);
+    // Counts and hashes outlive trimming.
+    assert_eq!(ring.append(2, SENDER, &sent[0]), [stable(6)]);
+}
+
+#[test]
+fn a_growing_log_asks_for_two_images_then_spills_then_holds_its_senders() {
+    let mut ring = Ring::new();
+    ring.attach(1, 0);
+    let count = QUOTA_BYTES / PIECE_BYTES as u64 + 1;
+    let mut replies = Vec::new();
+    for run in runs(count as usize, &[1; PIECE_BYTES]) {
+        replies.extend(ring.append(1, SENDER, &run).into_iter().chain(ring.mirror()));
+    }
+    assert_eq!(replies.iter().filter(|reply| **reply == ReplyBody::ImagesWanted).count(), 1);
+    assert_eq!(
+        replies.last(),
+        Some(&ReplyBody::Stable { source: SENDER, next: count, full: true })
+    );
+    assert!(ring.shelves.iter().all(|shelf| shelf.0.get() as u64 >= QUOTA_BYTES / 8 * 7));
+
+    assert!(
+        ring.delivered.len() as u64 <= WINDOW_BYTES / PIECE_BYTES as u64,
+        "the reader gave no credit"
+    );
+    ring.ask(1, RequestBody::Credit(QUOTA_BYTES), Bytes::new());
+    assert_eq!(ring.delivered, Vec::from_iter(0..count));
+
+    ring.log(1, image(1, count, None));
+    assert_eq!(ring.log(1, image(2, count, None)), [stable(count)]);
+    ring.mirror();
+    assert!(ring.shelves.iter().all(|shelf| shelf.0.get() == 0));
+}

@@ -1,1 +1,263 @@
+//! A dispatcher whose members are played by the test. A member's link is its `instance`.
 
+use cmde_protocol::channel::{self, ReplyBody, Source};
+use cmde_protocol::client;
+use cmde_protocol::control::{Join, RankReport, Report};
+use cmde_protocol::job::Program;
+use cmde_protocol::piece::Mark;
+use cmde_protocol::status::JobState;
+use cmde_protocol::terminal::{Exit, Position, Record};
+use cmde_protocol::{Address, Incarnation, Message, Owner, Role, codec};
+
+use super::*;
+
+const MEMORY: LinkId = LinkId(1);
+const CLIENT: LinkId = LinkId(99);
+
+#[derive(Default)]
+struct Seen {
+    stored: Stored,
+    /// The link that each incarnation was sent to.
+    started: Vec<(Life, LinkId)>,
+    output: Vec<u8>,
+    marks: BTreeMap<Life, Mark>,
+}
+
+struct Bench {
+    dispatcher: Dispatcher,
+    seen: Seen,
+}
+
+fn joining(role: Role, link: LinkId, lives: Vec<Life>) -> Join {
+    Join {
+        role,
+        instance: link.0,
+        host: "host".into(),
+        pid: 1,
+        address: Address::default(),
+        slots: 2,
+        lives,
+    }
+}
+
+fn life(attempt: u64, rank: u32, incarnation: u32) -> Life {
+    Life { attempt: AttemptId(attempt), rank: Rank(rank), incarnation: Incarnation(incarnation) }
+}
+
+impl Bench {
+    fn over(stored: Stored) -> Self {
+        let dispatcher = Dispatcher::new(
+            stored.clone(),
+            joining(Role::Dispatcher, LinkId(stored.jobs.len() as u64), Vec::new()),
+            false,
+            0,
+        );
+        Self { dispatcher, seen: Seen { stored, ..Seen::default() } }
+    }
+
+    /// Job 1 has its two ranks on the executor at link 2.
+    fn running() -> Self {
+        let mut bench = Self::over(Stored::default());
+        bench.join(Role::ChannelMemory, MEMORY, Vec::new());
+        bench.join(Role::Executor, LinkId(2), Vec::new());
+        bench.submit(2);
+        assert_eq!(bench.started(), [(life(1, 0, 1), LinkId(2)), (life(1, 1, 1), LinkId(2))]);
+        bench
+    }
+
+    /// Stores, and then checks that no incarnation is used that is not stored.
+    fn settle(&mut self) {
+        let Ready { changes, sends } = self.dispatcher.ready();
+        let Seen { stored, started, output, .. } = &mut self.seen;
+        for change in changes {
+            match change {
+                Change::Cluster(cluster) => stored.cluster = cluster,
+                Change::Job(record) => {
+                    let spec = self.dispatcher.jobs.get(&record.id).map(|job| job.spec.clone());
+                    stored.jobs.retain(|(known, _)| known.id != record.id);
+                    stored.jobs.push((*record, spec));
+                }
+                Change::Output { text, .. } => output.extend(text),
+                Change::DropOutput { .. } => output.clear(),
+                _ => {}
+            }
+        }
+        let mut opened = None;
+        for send in sends {
+            match send {
+                Send::Link(_, Frame { message: Message::Order(Order::Open(plan)), .. }) => {
+                    opened = Some(plan.attempt)
+                }
+                Send::Link(link, Frame { message: Message::Order(Order::Start(start)), .. }) => {
+                    let (record, _) =
+                        stored.jobs.iter().find(|(record, _)| record.id == start.job).unwrap();
+                    assert_eq!(
+                        record.ranks[start.life.rank.index()].incarnation,
+                        start.life.incarnation
+                    );
+                    started.push((start.life, link));
+                }
+                _ => {}
+            }
+        }
+        opened.into_iter().for_each(|attempt| self.report(MEMORY, Report::Opened(attempt)));
+    }
+
+    fn report(&mut self, link: LinkId, report: Report) {
+        self.dispatcher.handle_report(link, report);
+        self.settle();
+    }
+
+    fn join(&mut self, role: Role, link: LinkId, lives: Vec<Life>) {
+        self.report(link, Report::Join(joining(role, link, lives)));
+    }
+
+    fn submit(&mut self, ranks: u32) {
+        let spec = JobSpec::new("test".into(), Program::Builtin("pi".into()), ranks);
+        self.dispatcher.handle_request(
+            CLIENT,
+            client::Request::Submit(Box::new(spec)),
+            Bytes::new(),
+        );
+        self.settle();
+    }
+
+    fn kill(&mut self, life: Life, progress: u64) {
+        self.report(LinkId(2), Report::Rank(life, RankReport::Killed { progress }));
+    }
+
+    fn write(&mut self, life: Life, record: &Record) {
+        let mut payload = Vec::new();
+        codec::encode_into(record, &mut payload);
+        let run = self.seen.marks.entry(life).or_default().extend_with_record(&payload);
+        let body = ReplyBody::Deliver {
+            source: Source::Output(life.rank, life.incarnation),
+            fetched: false,
+        };
+        let channel = ChannelId { attempt: life.attempt, owner: Owner::Terminal };
+        // Twice, as after a broken link.
+        for _ in 0..2 {
+            self.dispatcher.handle_channel_reply(
+                channel::Reply { channel, incarnation: Incarnation(0), body: body.clone() },
+                run.bytes.clone(),
+            );
+        }
+        self.settle();
+    }
+
+    fn print(&mut self, life: Life, line: u64, text: &'static str) {
+        self.write(
+            life,
+            &Record::Text {
+                stream: Stream::Stdout,
+                at: Position { line, column: 0 },
+                text: text.into(),
+            },
+        );
+    }
+
+    fn exit(&mut self, life: Life, code: i32) {
+        self.write(life, &Record::Exit { exit: Exit::Code(code), finalized: true });
+    }
+
+    fn started(&mut self) -> Vec<(Life, LinkId)> {
+        std::mem::take(&mut self.seen.started)
+    }
+
+    fn job(&self, id: u64) -> &JobRecord {
+        self.dispatcher.record(JobId(id)).unwrap()
+    }
+}
+
+#[test]
+fn a_lost_rank_waits_for_a_slot_and_goes_before_the_queue() {
+    let mut bench = Bench::running();
+    bench.submit(1);
+    bench.dispatcher.handle_link_down(LinkId(2));
+    bench.settle();
+    assert!(bench.job(1).ranks[0].reason.as_ref().unwrap().contains("free slot"));
+    bench.join(Role::Executor, LinkId(3), Vec::new());
+    assert_eq!(bench.started(), [(life(1, 0, 2), LinkId(3)), (life(1, 1, 2), LinkId(3))]);
+    assert_eq!(bench.job(2).state, JobState::Pending);
+}
+
+#[test]
+fn a_silent_executor_is_lost_unless_it_was_the_dispatcher_that_slept() {
+    for (step_ms, is_lost) in [(250, true), (6_000, false)] {
+        let mut bench = Bench::running();
+        for now_ms in (step_ms..=6_000).step_by(step_ms as usize) {
+            bench.dispatcher.handle_time(now_ms);
+            bench.report(MEMORY, Report::Heartbeat);
+        }
+        assert_eq!(bench.job(1).ranks[0].executor.is_none(), is_lost);
+    }
+}
+
+#[test]
+fn the_exit_of_a_replaced_incarnation_is_ignored() {
+    let mut bench = Bench::running();
+    bench.kill(life(1, 0, 1), 0);
+    bench.exit(life(1, 0, 1), 3);
+    bench.exit(life(1, 1, 1), 0);
+    assert_eq!(bench.job(1).state, JobState::Running);
+    bench.exit(life(1, 0, 2), 0);
+    assert_eq!(bench.job(1).exit_code, Some(0));
+}
+
+#[test]
+fn each_line_arrives_once_even_if_its_replay_differs() {
+    let mut bench = Bench::running();
+    bench.print(life(1, 0, 1), 0, "took 12 s\nhalf a li");
+    bench.kill(life(1, 0, 1), 0);
+    bench.print(life(1, 0, 2), 0, "took 9 s\nhalf a line\nlong prompt");
+    bench.kill(life(1, 0, 2), 0);
+    bench.print(life(1, 0, 3), 2, "short\nend\n");
+    assert_eq!(
+        String::from_utf8_lossy(&bench.seen.output),
+        "took 12 s\nhalf a line\nlong prompt\nend\n"
+    );
+}
+
+#[test]
+fn a_job_completes_only_if_what_was_consumed_agrees_with_what_was_sent() {
+    let sent = Mark { next: 2, hash: 5 };
+    for (consumed, agrees) in
+        [(sent, true), (Mark { hash: 6, ..sent }, false), (Mark { next: 3, ..sent }, false)]
+    {
+        let mut bench = Bench::running();
+        bench.print(life(1, 1, 1), 0, "result\n");
+        bench.write(
+            life(1, 0, 1),
+            &Record::Tally { sent: vec![(Rank(1), sent)], consumed: Vec::new() },
+        );
+        bench.write(
+            life(1, 1, 1),
+            &Record::Tally { sent: Vec::new(), consumed: vec![(Rank(0), consumed)] },
+        );
+        (0..2).for_each(|rank| bench.exit(life(1, rank, 1), 0));
+        let job = bench.job(1);
+        let expected =
+            if agrees { (JobState::Completed, 1, false) } else { (JobState::Running, 2, true) };
+        assert_eq!((job.state, job.attempt, job.hard_clocks), expected);
+        assert_eq!(bench.seen.output.is_empty(), !agrees);
+    }
+}
+
+#[test]
+fn dying_again_and_again_ends_a_job_only_without_progress() {
+    for makes_progress in [true, false] {
+        let mut bench = Bench::running();
+        for death in 1..=recovery::FRUITLESS_DEATHS {
+            bench.kill(life(1, 0, death), if makes_progress { death.into() } else { 1 });
+        }
+        assert_eq!(bench.dispatcher.jobs[&JobId(1)].is_ending(), !makes_progress);
+    }
+}
+
+#[test]
+fn a_new_dispatcher_keeps_the_ranks_that_still_run_and_replaces_the_others() {
+    let mut bench = Bench::over(Bench::running().seen.stored);
+    bench.join(Role::ChannelMemory, MEMORY, Vec::new());
+    bench.join(Role::Executor, LinkId(2), vec![life(1, 0, 1)]);
+    assert_eq!(bench.started(), [(life(1, 1, 2), LinkId(2))]);
+}

@@ -1,0 +1,154 @@
+/* Small scenes for the tests, chosen by the first argument. */
+#include <signal.h>
+#include <sys/random.h>
+#include <sys/socket.h>
+#include <time.h>
+
+#include "common.h"
+
+static const char *scene;
+
+static int is(const char *name)
+{
+    return strcmp(scene, name) == 0;
+}
+
+/* Rank 1 goes wrong, while rank 0 waits for it. */
+static void go_wrong(void)
+{
+    int values[2] = {0};
+    if (rank == 0)
+        MPI_Send(values, 2, MPI_INT, 1, 0, WORLD);
+    if (rank == 1) {
+        MPI_Probe(0, 0, WORLD, MPI_STATUS_IGNORE);
+        printf("last words");
+        fflush(stdout);
+        if (is("exit"))
+            exit(7);
+        if (is("unfinalized"))
+            exit(0);
+        if (is("abort"))
+            MPI_Abort(WORLD, 42);
+        if (is("segfault"))
+            *(volatile int *)NULL = 0;
+        if (is("suicide"))
+            raise(SIGKILL);
+        if (is("rank"))
+            MPI_Send(values, 1, MPI_INT, 5, 0, WORLD);
+        if (is("truncate"))
+            MPI_Recv(values, 1, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+    }
+    MPI_Barrier(WORLD);
+}
+
+/* Passes sums round a ring until "go", and appends a byte to a file of its own for each step that
+ * it really takes. */
+static void ring(void)
+{
+    char name[32];
+    snprintf(name, sizeof name, "steps-%d", rank);
+    long step = 0, total = 0, got;
+    do {
+        long sent = step * ranks + rank;
+        MPI_Sendrecv(&sent, 1, MPI_LONG, (rank + 1) % ranks, 0, &got, 1, MPI_LONG,
+                     (rank + ranks - 1) % ranks, 0, WORLD, MPI_STATUS_IGNORE);
+        total += got;
+        FILE *steps = fopen(name, "a");
+        fputc('x', steps);
+        fclose(steps);
+        if (rank == 0)
+            printf("step %ld\n", step);
+        step++;
+        usleep(2000);
+    } while (agree_to_go_on("go"));
+    MPI_Allreduce(MPI_IN_PLACE, &total, 1, MPI_LONG, MPI_SUM, WORLD);
+    CHECK(total == step * ranks * (step * ranks - 1) / 2);
+}
+
+/* Rank 0 tells rank 1 a value, and again after "go". They must agree, whatever rank 0 went through. */
+static void repeat(long value)
+{
+    long told[2] = {value, value};
+    MPI_Bcast(&told[0], 1, MPI_LONG, 0, WORLD);
+    if (rank == 1)
+        puts("told");
+    await("go");
+    MPI_Bcast(&told[1], 1, MPI_LONG, 0, WORLD);
+    CHECK(told[0] == told[1]);
+}
+
+static long from_clocks_and_chance(void)
+{
+    struct timespec now;
+    long random;
+    CHECK(getrandom(&random, sizeof random, 0) == sizeof random);
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return random ^ now.tv_nsec ^ clock() ^ (long)&now ^ (long)malloc(1 << 20);
+}
+
+/* Rank 0 sends far more than fits before rank 1 receives any. The last is received first. */
+static void flood(int messages, int blocking)
+{
+    enum { WORDS = 25000 };
+    int(*data)[WORDS] = calloc(blocking || rank ? 1 : messages, sizeof *data);
+    MPI_Request *requests = calloc(messages, sizeof *requests);
+    for (int i = 0; rank == 0 && i < messages; i++) {
+        int *message = data[blocking ? 0 : i];
+        message[0] = message[WORDS - 1] = i;
+        MPI_Isend(message, WORDS, MPI_INT, 1, i, WORLD, &requests[i]);
+        if (blocking) {
+            MPI_Wait(&requests[i], MPI_STATUS_IGNORE);
+            printf("sent %d\n", i);
+        }
+    }
+    if (rank == 0)
+        MPI_Waitall(messages, requests, MPI_STATUSES_IGNORE);
+    if (rank == 1 && !blocking) {
+        MPI_Probe(0, messages - 1, WORLD, MPI_STATUS_IGNORE);
+        puts("all are there");
+    }
+    await("go");
+    for (int n = 0; rank == 1 && n < messages; n++) {
+        int i = blocking ? n : messages - 1 - n;
+        MPI_Recv(data[0], WORDS, MPI_INT, 0, i, WORLD, MPI_STATUS_IGNORE);
+        CHECK(data[0][0] == i && data[0][WORDS - 1] == i);
+    }
+}
+
+/* Rank 0 copies its input to its output, and stops half-way until "go". */
+static void copy_input(long halt_at)
+{
+    int byte;
+    for (long count = 0; (byte = getchar()) != EOF; count++) {
+        if (count == halt_at) {
+            fclose(fopen("halted", "w"));
+            await("go");
+        }
+        putchar(byte);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    scene = argv[1];
+    long number = argc > 2 ? atol(argv[2]) : 0, early = from_clocks_and_chance();
+    begin();
+    if (is("socket"))
+        socket(AF_UNIX, SOCK_STREAM, 0);
+    if (is("ring") || is("socket"))
+        ring();
+    else if (is("logged"))
+        repeat(early);
+    else if (is("unlogged"))
+        repeat(getpid());
+    else if (is("flood") || is("blocking-flood"))
+        flood(number, is("blocking-flood"));
+    else if (is("copy"))
+        copy_input(number);
+    else if (!is("usage"))
+        go_wrong();
+    MPI_Finalize();
+    if (is("usage") && rank == 0)
+        fputs("usage: see the manual\n", stderr);
+    return is("usage") ? 64 : 0;
+}

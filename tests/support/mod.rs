@@ -1,0 +1,195 @@
+//! Runs the real binary in a directory of the test's own.
+
+// Each test program uses its own part of this.
+#![allow(dead_code)]
+
+mod cluster;
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+pub use cluster::{Cluster, Job};
+use nix::sys::signal::{self, Signal};
+use nix::unistd::Pid;
+use tempfile::TempDir;
+
+/// Far beyond what anything takes. It only turns a hang into a failure.
+const PATIENCE: Duration = Duration::from_secs(180);
+
+pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
+    wait_for(what, || is_so().then_some(()));
+}
+
+pub fn send_signal(pid: u32, signal: Signal) {
+    signal::kill(Pid::from_raw(pid as i32), signal).unwrap();
+}
+
+pub fn kill(pid: u32) {
+    send_signal(pid, Signal::SIGKILL);
+}
+
+/// A field of a process's `/proc` status, such as `VmHWM`, in bytes.
+pub fn memory(pid: u32, field: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+    1024 * line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()
+}
+
+pub fn source(path: &str) -> String {
+    format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
+}
+
+#[derive(Debug)]
+pub struct Ended {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ended {
+    /// The standard output of a command that must have succeeded.
+    #[track_caller]
+    pub fn output(self) -> String {
+        assert_eq!(self.status, Some(0), "{self:?}");
+        self.stdout
+    }
+
+    #[track_caller]
+    pub fn assert_failed(&self, status: i32, words: &str) {
+        assert!(
+            self.status == Some(status) && self.stderr.contains(words),
+            "wanted {status} and {words:?}: {self:?}"
+        );
+    }
+}
+
+/// A command whose output goes to files, so that it can be looked at meanwhile.
+pub struct Running {
+    pub child: Child,
+    outputs: [tempfile::NamedTempFile; 2],
+}
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        let outputs = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+        let child = command
+            .stdout(outputs[0].reopen().unwrap())
+            .stderr(outputs[1].reopen().unwrap())
+            .spawn();
+        Self {
+            child: child
+                .unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.get_program())),
+            outputs,
+        }
+    }
+
+    pub fn stdout(&self) -> String {
+        std::fs::read_to_string(&self.outputs[0]).unwrap()
+    }
+
+    pub fn stderr(&self) -> String {
+        std::fs::read_to_string(&self.outputs[1]).unwrap()
+    }
+
+    pub fn end(mut self) -> Ended {
+        let status = wait_for("a command to end", || self.child.try_wait().unwrap()).code();
+        Ended { status, stdout: self.stdout(), stderr: self.stderr() }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// The directory that commands run in. It is their `TMPDIR` too, which marks their processes.
+pub struct Scratch(TempDir);
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn command(&self, program: impl AsRef<OsStr>, arguments: &[&str]) -> Command {
+        let mut command = Command::new(program);
+        command.args(arguments).current_dir(self.0.path()).stdin(Stdio::null());
+        command
+            .env_remove("CMDE_CLUSTER")
+            .env("TMPDIR", self.0.path())
+            .env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));
+        command
+    }
+
+    /// `words` are split at spaces, and `more` are not.
+    pub fn cmde(&self, words: &str, more: &[&str]) -> Command {
+        self.command(
+            env!("CARGO_BIN_EXE_cmde"),
+            &[&words.split_whitespace().collect::<Vec<_>>(), more].concat(),
+        )
+    }
+
+    pub fn start(&self, words: &str) -> Running {
+        Running::start(&mut self.cmde(words, &[]))
+    }
+
+    pub fn run(&self, words: &str) -> Ended {
+        self.start(words).end()
+    }
+
+    /// Builds a C file of the repository with `cmde cc`, as a program named after it.
+    pub fn with_program(path: &str) -> Self {
+        let scratch = Self::new();
+        let name = Path::new(path).file_stem().unwrap().to_str().unwrap();
+        Running::start(
+            &mut scratch.cmde("cc -O2 -Wall -Wextra -Werror -o", &[name, &source(path)]),
+        )
+        .end()
+        .output();
+        scratch
+    }
+
+    /// Lets a program that waits for this go on.
+    pub fn go(&self) {
+        std::fs::write(self.path("go"), "").unwrap();
+    }
+
+    /// The directories of private clusters.
+    pub fn private_clusters(&self) -> Vec<PathBuf> {
+        let paths = std::fs::read_dir(self.0.path()).unwrap().map(|entry| entry.unwrap().path());
+        paths
+            .filter(|path| path.file_name().unwrap().to_string_lossy().starts_with("cmde-run-"))
+            .collect()
+    }
+
+    /// The living processes that were started from here, however indirectly.
+    pub fn processes(&self) -> Vec<u32> {
+        let mark = format!("TMPDIR={}\0", self.0.path().display());
+        let pids = std::fs::read_dir("/proc")
+            .unwrap()
+            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        pids.filter(|pid| {
+            std::fs::read(format!("/proc/{pid}/environ"))
+                .is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(&mark))
+        })
+        .collect()
+    }
+}

@@ -1,0 +1,65 @@
+//! Memory and disk stay bounded, and nothing deadlocks for it.
+
+use cmde_protocol::Role;
+
+use crate::support::{Cluster, Scratch, memory, wait_until};
+
+const MIB: u64 = 1 << 20;
+
+#[test]
+fn unmatched_payloads_stay_in_the_channel_through_trimming_and_a_restore() {
+    let scratch = Scratch::with_program("tests/programs/scenes.c");
+    let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
+    // 100 MB, to a rank that may keep 256 KiB of it.
+    let job =
+        cluster.submit("-n 2 --log-quota 4M --checkpoint-every 200ms ./scenes flood 1000", &[]);
+    job.await_output("all are there");
+    job.await_images(1, 3);
+    let servers =
+        cluster.up().into_iter().filter(|component| component.role == Role::ChannelMemory);
+    for pid in servers.map(|server| server.pid).chain(job.rank(1).pid) {
+        assert!(
+            memory(pid, "VmHWM") < 50 * MIB,
+            "process {pid} has held {} bytes",
+            memory(pid, "VmHWM")
+        );
+    }
+    assert!(job.kill_rank(1).image.is_some());
+    scratch.go();
+    job.output();
+}
+
+#[test]
+fn over_its_quota_a_channel_holds_the_sender_until_receives_are_posted() {
+    let scratch = Scratch::with_program("tests/programs/scenes.c");
+    let cluster = Cluster::start(&scratch, "--executors 2");
+    let job = cluster
+        .submit("-n 2 --log-quota 4M --checkpoint-every 100ms ./scenes blocking-flood 1000", &[]);
+    job.await_output("sent 40\n");
+    // Images go on being taken, so they measure the time in which it would have sent everything.
+    job.await_images(0, 10);
+    assert!(job.logs().stdout.lines().count() < 500);
+    job.kill_rank(0);
+    scratch.go();
+    assert_eq!(job.output().lines().count(), 1000);
+}
+
+#[test]
+fn heavy_traffic_brings_images_by_itself_and_ended_jobs_are_freed() {
+    let scratch = Scratch::with_program("benches/ping_pong.c");
+    let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
+    let job = cluster.submit("-n 2 --checkpoint-every 1h ./ping_pong 1048576 3600", &[]);
+    // Two images for each 32 MiB or more, in each direction.
+    job.await_images(0, 40);
+    for component in cluster.up() {
+        assert!(memory(component.pid, "VmHWM") < 600 * MIB, "{component:?}");
+    }
+    let stored = |kind: &str| {
+        std::fs::read_dir(scratch.path(&format!("cluster/checkpoint-server-1/{kind}")))
+            .unwrap()
+            .count()
+    };
+    wait_until("only the newest images are kept", || stored("images") <= 6);
+    cluster.run(&format!("cancel {}", job.id)).output();
+    wait_until("the images are freed", || stored("images") + stored("chunks") == 0);
+}

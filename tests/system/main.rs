@@ -1,0 +1,10 @@
+//! The whole system, with real processes and real kills. Needs only a C compiler.
+
+mod bad_input;
+mod bounds;
+mod commands;
+mod lifecycle;
+mod programs;
+mod recovery;
+#[path = "../support/mod.rs"]
+mod support;
