@@ -95,7 +95,11 @@ fn main() -> ExitCode {
 /// One thread is faster here than several, since each event takes less time than a hand-over.
 fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(command);
+    let outcome = runtime.block_on(async {
+        // If the caller left SIGCHLD ignored, children's exit statuses would be thrown away.
+        let _handled = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::child())?;
+        command.await
+    });
     // A write to a stalled terminal must not keep the process.
     runtime.shutdown_background();
     outcome

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use cmde_protocol::channel::{Cut, Entry, ImageRecord, Past, Source};
-use cmde_protocol::piece::{Mark, Run};
+use cmde_protocol::piece::{self, Mark, Run};
 use cmde_protocol::{ImageId, Incarnation};
 
 use crate::spill::{Spill, Spilled};
@@ -125,7 +125,12 @@ impl Log {
         if joint.next == stream.end.next && joint.hash != stream.end.hash {
             return Applied::Diverged(joint.next);
         }
-        let Some(run) = fresh else { return Applied::Duplicate };
+        let Some(run) = fresh else {
+            // A replay that has strayed may block before it gets to the end.
+            let is_other =
+                self.mark_in_memory(source, run.end.next).is_some_and(|mark| mark != run.end);
+            return if is_other { Applied::Diverged(run.end.next) } else { Applied::Duplicate };
+        };
         stream.end = run.end;
         stream.places.insert(run.end.next, self.next_place);
         let len = run.bytes.len() as u64 + RUN_OVERHEAD_BYTES;
@@ -142,6 +147,11 @@ impl Log {
         self.bytes += len;
         self.memory_bytes += len;
         Applied::Changed
+    }
+
+    fn mark_in_memory(&self, source: Source, next: u64) -> Option<Mark> {
+        let Contents::Memory(run) = &self.run_at(source, next - 1)?.contents else { return None };
+        piece::pieces(&run.bytes).map(|piece| piece.header.end()).find(|mark| mark.next == next)
     }
 
     /// Keeps the newest two, and of the log what the older of them needs.

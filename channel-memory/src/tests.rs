@@ -209,10 +209,10 @@ fn only_the_next_number_is_taken() {
 
 #[test]
 fn a_replay_that_sends_something_else_is_caught() {
-    for piece in [0, 1] {
+    for piece in 0..3 {
         let mut ring = Ring::new();
-        ring.append(1, SENDER, &runs(1, b"a")[0]);
-        ring.append(2, SENDER, &runs(2, b"b")[piece]);
+        runs(2, b"a").iter().for_each(|run| drop(ring.append(1, SENDER, run)));
+        ring.append(2, SENDER, &runs(3, b"b")[piece]);
         assert!(
             matches!(&ring.reports[..], [Report::Diverged(_, how)] if how.contains("rank 1 sent to rank 0"))
         );

@@ -1,6 +1,7 @@
 //! The dispatcher's state in SQLite. Records are JSON, so that a later release can migrate them.
 
 use std::ops::Range;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -33,6 +34,8 @@ pub struct Database(Connection);
 impl Database {
     /// Without `sync`, the state outlives this process but not a loss of power.
     pub fn open(path: &Path, sync: bool) -> Result<Self> {
+        // It holds jobs' environments. SQLite gives its other files the mode of this one.
+        std::fs::OpenOptions::new().create(true).append(true).mode(0o600).open(path)?;
         let mut connection = Connection::open(path)?;
         connection.pragma_update(None, "synchronous", if sync { "FULL" } else { "OFF" })?;
         let header = |name| connection.pragma_query_value(None, name, |row| row.get::<_, i32>(0));

@@ -91,6 +91,8 @@ pub struct RankRecord {
     /// The furthest that any incarnation got, and the deaths since that or an image last changed.
     pub progress: u64,
     pub fruitless_deaths: u32,
+    /// The most messages that any incarnation has had to replay since the last image.
+    pub longest_replay: u64,
     /// How much of its standard output and error is stored.
     pub printed: [Position; 2],
     pub sent: Vec<(Rank, Mark)>,

@@ -15,6 +15,7 @@ use cmde_protocol::terminal::Stream;
 use cmde_protocol::{ImageId, Life, Rank, Server};
 use cmde_snapshot::Exit;
 use cmde_transport::Network;
+use nix::errno::Errno;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Signal, pidfd_send_signal};
 use tokio::io::unix::AsyncFd;
@@ -218,6 +219,9 @@ impl Hosted {
                 exit_status::GAVE_UP,
                 format!("an executor cannot see the directory {}: share it", directory.display()),
             ),
+            _ if [Errno::EMFILE, Errno::EINVAL].iter().any(|&errno| error.raw_os_error() == Some(errno as i32)) => {
+                (exit_status::GAVE_UP, "an executor has too few descriptors: raise its `ulimit -n` to 1024, or 16 for each rank if that is more".into())
+            }
             io::ErrorKind::NotFound => (
                 exit_status::NO_PROGRAM,
                 format!("an executor cannot find {program}, or the interpreter that it names"),

@@ -4,7 +4,7 @@ use cmde_mailbox::{Presence, RankMailbox};
 use cmde_protocol::limits::PIECE_BYTES;
 use cmde_protocol::observation::{Answer, Observation};
 use cmde_protocol::outbound::Outbound;
-use cmde_protocol::piece::{Envelope, Header, Piece};
+use cmde_protocol::piece::{self, Envelope, Header, Piece};
 use cmde_protocol::{Rank, codec};
 
 use crate::engine::{
@@ -166,9 +166,10 @@ impl Session {
             message_bytes: bytes.len() as u64,
             source: source.0,
             destination: destination.0,
-            ..Envelope::default()
+            kind: if synchronous { piece::SYNCHRONOUS } else { piece::DATA },
         };
-        let mut first = 0;
+        let request =
+            self.engine.open_send(destination, synchronous, self.mailbox.is_full(destination));
         for index in 0..envelope.pieces() as usize {
             if index > 0 {
                 // Keeps the lanes clear for a peer that is sending at the same time.
@@ -177,7 +178,7 @@ impl Session {
             }
             let payload = &bytes[index * PIECE_BYTES..bytes.len().min((index + 1) * PIECE_BYTES)];
             let (header, needs) = self.engine.number(envelope, index as u32, payload);
-            first = header.seq - index as u64;
+
             self.flush();
             if destination == source {
                 self.engine.accept(Piece { header, payload }, &mut NoSink);
@@ -185,7 +186,7 @@ impl Session {
                 self.hand_over(&header, payload, needs);
             }
         }
-        self.engine.sent(destination, first, synchronous, self.mailbox.is_full(destination))
+        request
     }
 
     #[inline]

@@ -245,7 +245,7 @@ impl RankMailbox {
             return true;
         };
         futex::ring(rings.commons.bell(place));
-        if header.envelope.kind == piece::DATA {
+        if header.envelope.is_numbered() {
             rings.outbox.push(outbox::DELIVERED, to.0.into(), parts);
             self.ring_if_filling();
         }

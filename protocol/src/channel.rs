@@ -33,6 +33,8 @@ pub struct Cut {
     pub observations: u64,
     pub input: InputPosition,
     pub output: [Position; 2],
+    /// The beginnings of lines that follow `output`, and have not been sent.
+    pub unfinished_lines: [Vec<u8>; 2],
     /// The words of the mailbox that outlive an incarnation.
     pub carried: [u32; 3],
 }

@@ -28,7 +28,7 @@ pub struct Envelope {
     pub source: u32,
     pub destination: u32,
     pub tag: i32,
-    /// [`DATA`], [`ASK`] or [`GRANT`].
+    /// [`DATA`], [`SYNCHRONOUS`], [`ASK`] or [`GRANT`].
     pub kind: u32,
 }
 
@@ -37,8 +37,14 @@ pub const DATA: u32 = 0;
 pub const ASK: u32 = 1;
 /// Unnumbered: the answer to an [`ASK`].
 pub const GRANT: u32 = 2;
+/// Data that is its own [`ASK`].
+pub const SYNCHRONOUS: u32 = 3;
 
 impl Envelope {
+    pub fn is_numbered(&self) -> bool {
+        !matches!(self.kind, ASK | GRANT)
+    }
+
     /// An empty message still takes one piece.
     pub fn pieces(&self) -> u64 {
         self.message_bytes.div_ceil(PIECE_BYTES as u64).max(1)

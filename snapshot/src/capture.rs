@@ -48,7 +48,15 @@ impl Process {
         &mut self,
         at_pause: impl FnOnce() -> Result<T, Error>,
     ) -> Result<(Capture<'_>, T), Error> {
+        // A stop can cut short a call on a socket or the like, so such a process is never stopped.
+        // Other errors here come from its changing meanwhile.
+        if let Err(refusal @ Error::Unsupported(_)) =
+            refuse_what_cannot_be_saved(self).and_then(|()| files::describe(self))
+        {
+            return Err(refusal);
+        }
         let mut frozen = self.freeze()?;
+        frozen.finish_writes()?;
         let noted = at_pause()?;
         let Paused { mut description, early_chunks, sources, copy } = frozen.describe_and_fork()?;
         drop(frozen);
@@ -86,7 +94,7 @@ struct Paused {
 impl Frozen<'_> {
     fn describe_and_fork(&mut self) -> Result<Paused, Error> {
         let pid = self.process.pid;
-        self.refuse_what_cannot_be_saved()?;
+        refuse_what_cannot_be_saved(self.process)?;
         let files = files::describe(self.process)?;
         let areas = procfs::areas(pid, "smaps")?;
         let (vdso, gadget) = memory::vdso(pid, &areas)?;
@@ -133,25 +141,6 @@ impl Frozen<'_> {
         Ok(Paused { description, early_chunks, sources, copy })
     }
 
-    fn refuse_what_cannot_be_saved(&self) -> Result<(), Error> {
-        let pid = self.process.pid;
-        for thread in &self.threads {
-            let children = procfs::text(pid, &format!("task/{}/children", thread.tid))?;
-            if !children.trim().is_empty() {
-                return Err(Error::Unsupported("it has a child process".into()));
-            }
-        }
-        if !procfs::bytes(pid, "timers")?.is_empty() {
-            return Err(Error::Unsupported("it has a POSIX timer".into()));
-        }
-        let directory =
-            std::fs::metadata(format!("/proc/{pid}/cwd")).doing("examining its directory")?;
-        if std::os::unix::fs::MetadataExt::nlink(&directory) == 0 {
-            return Err(Error::Unsupported("its directory has been removed".into()));
-        }
-        Ok(())
-    }
-
     fn refuse_pending_signals(&self) -> Result<(), Error> {
         for thread in &self.threads {
             let status = procfs::text(self.process.pid, &format!("task/{}/status", thread.tid))?;
@@ -164,9 +153,7 @@ impl Frozen<'_> {
 
     fn describe_thread(&mut self, index: usize, gadget: u64) -> Result<Thread, Error> {
         let tracee = Tracee { tid: self.threads[index].tid, gadget };
-        let (registers, blocked_signals) = (tracee.registers()?, tracee.blocked_signals()?);
-        self.threads[index].saved = Some((registers, blocked_signals));
-        tracee.set_blocked_signals(u64::MAX)?;
+        let (registers, blocked_signals) = *self.threads[index].take_over()?;
         let process = &mut *self.process;
         Ok(Thread {
             name: procfs::thread_name(process.pid, tracee.tid)?,
@@ -184,6 +171,25 @@ impl Frozen<'_> {
             rseq: tracee.rseq()?,
         })
     }
+}
+
+fn refuse_what_cannot_be_saved(process: &Process) -> Result<(), Error> {
+    let pid = process.pid;
+    for tid in procfs::numbers(pid, "task")? {
+        let children = procfs::text(pid, &format!("task/{tid}/children"))?;
+        if !children.trim().is_empty() {
+            return Err(Error::Unsupported("it has a child process".into()));
+        }
+    }
+    if !procfs::bytes(pid, "timers")?.is_empty() {
+        return Err(Error::Unsupported("it has a POSIX timer".into()));
+    }
+    let directory =
+        std::fs::metadata(format!("/proc/{pid}/cwd")).doing("examining its directory")?;
+    if std::os::unix::fs::MetadataExt::nlink(&directory) == 0 {
+        return Err(Error::Unsupported("its directory has been removed".into()));
+    }
+    Ok(())
 }
 
 /// Registers with which a thread that was stopped in a system call makes that call again.

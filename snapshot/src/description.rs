@@ -73,6 +73,8 @@ pub(crate) enum Origin {
         path: OsString,
         flags: i32,
         offset: u64,
+        /// For a file that is being written, which another may have replaced by the time of a restore.
+        fingerprint: Option<u64>,
     },
 }
 

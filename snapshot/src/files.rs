@@ -1,9 +1,11 @@
 //! Which files a process has open, and whether they can be opened again.
 
+use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use nix::unistd::Pid;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::description::{OpenFile, Origin};
 use crate::{Context, Error, Process, procfs};
@@ -42,11 +44,30 @@ pub fn describe(process: &Process) -> Result<Vec<OpenFile>, Error> {
         } else if let Some(original) = original {
             Origin::DuplicateOf(original.number)
         } else {
-            Origin::Path { path, flags, offset: procfs::field(&info, "pos", 10)? }
+            let offset = procfs::field(&info, "pos", 10)?;
+            let is_written = kind.is_file() && flags & libc::O_ACCMODE != libc::O_RDONLY;
+            let fingerprint = is_written.then(|| fingerprint(pid, number, offset)).transpose()?;
+            Origin::Path { path, flags, offset, fingerprint }
         };
         files.push(OpenFile { number, close_on_exec: flags & libc::O_CLOEXEC != 0, origin });
     }
     Ok(files)
+}
+
+/// Tells a file from one that has since been given its name, or that has been written afresh: by
+/// its inode, and by what stands at its start and just before `offset`.
+pub fn fingerprint(pid: Pid, number: i32, offset: u64) -> Result<u64, Error> {
+    const SAMPLE_BYTES: u64 = 64 * 1024;
+    let sample = || -> std::io::Result<u64> {
+        let mut file = std::fs::File::open(format!("/proc/{pid}/fd/{number}"))?;
+        let (len, mut bytes) = (offset.min(SAMPLE_BYTES), Vec::new());
+        for start in [0, offset - len] {
+            file.seek(SeekFrom::Start(start))?;
+            (&file).take(len).read_to_end(&mut bytes)?;
+        }
+        Ok(xxh3_64_with_seed(&bytes, file.metadata()?.ino()))
+    };
+    sample().doing("reading a file that it writes")
 }
 
 fn share_an_offset(pid: Pid, first: i32, second: i32) -> bool {

@@ -93,6 +93,18 @@ fn await_trap(process: &mut Process, tid: Pid) -> Result<i32, Error> {
 }
 
 impl Stopped {
+    /// Readies the thread for injected calls, and returns the state that it will go on with.
+    pub fn take_over(&mut self) -> Result<&mut (user_regs_struct, u64), Error> {
+        let tracee = Tracee { tid: self.tid, gadget: 0 };
+        let state = match self.saved {
+            Some(state) => state,
+            None => (tracee.registers()?, tracee.blocked_signals()?),
+        };
+        let state = self.saved.insert(state);
+        tracee.set_blocked_signals(u64::MAX)?;
+        Ok(state)
+    }
+
     fn thaw(&self, process: &mut Process) -> Result<(), Error> {
         if let Some((registers, blocked_signals)) = self.saved {
             let tracee = Tracee { tid: self.tid, gadget: 0 };

@@ -17,6 +17,7 @@ mod memory;
 mod process;
 mod procfs;
 mod restore;
+mod short_writes;
 mod tracee;
 
 pub use capture::Capture;

@@ -7,12 +7,13 @@ use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 
 use nix::errno::Errno;
 use nix::sys::personality::{self, Persona};
 use nix::sys::signal::{self, SigSet, Signal};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpgid, getsid};
 
 use crate::{Context, Error};
 
@@ -57,6 +58,9 @@ impl Process {
     }
 
     pub(crate) fn start(launch: &Launch, given: &Given, traced: bool) -> io::Result<Self> {
+        // One at a time: under the usual limit there are few numbers above the wanted ones.
+        static STARTING: Mutex<()> = Mutex::new(());
+        let _turn = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
         // Moved above every wanted number first, so that placing one cannot overwrite another.
         let floor = given.iter().map(|(number, _)| number + 1).max().unwrap_or(0);
         let mut moved = Vec::new();
@@ -124,8 +128,8 @@ impl Process {
             (Pid::from_raw(info.si_pid()), info.si_code != libc::CLD_TRAPPED)
         };
         if who == self.pid && ended {
-            // Before the leader is reaped, while the group's id cannot be anyone else's.
-            let _ = signal::killpg(self.pid, Signal::SIGKILL);
+            // Before the leader is reaped, while the session's id cannot be anyone else's.
+            kill_session(self.pid);
         }
         let mut status = 0;
         // SAFETY: `status` is writable.
@@ -172,6 +176,19 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         self.end();
+    }
+}
+
+/// A wrapper such as `timeout` puts its child in another process group, but not in another session.
+fn kill_session(session: Pid) {
+    let _ = signal::killpg(session, Signal::SIGKILL);
+    let entries = std::fs::read_dir("/proc").into_iter().flatten();
+    let all = entries
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+        .map(Pid::from_raw);
+    for member in all.filter(|&pid| getsid(Some(pid)) == Ok(session)) {
+        // By group, which takes in a child that is being made at this moment.
+        let _ = getpgid(Some(member)).and_then(|group| signal::killpg(group, Signal::SIGKILL));
     }
 }
 

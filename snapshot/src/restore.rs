@@ -12,7 +12,7 @@ use rustix::process::{Resource, Rlimit};
 use crate::capture::LIMITS;
 use crate::description::{Backing, Description, Extent, Origin, PAGE_BYTES, Region, Thread};
 use crate::tracee::{self, SYSCALL_INSTRUCTION, Tracee};
-use crate::{Context, Error, Given, Launch, Process, memory, procfs};
+use crate::{Context, Error, Given, Launch, Process, files, memory, procfs};
 
 /// A page of code, pages for arguments, and room to set the vdso aside.
 const WORKSHOP_BYTES: u64 = 256 * PAGE_BYTES;
@@ -255,7 +255,18 @@ impl<'a> Restoring<'a> {
                     found.ok_or(Error::Unsupported(format!("descriptor {given} was not given")))?.1
                 }
                 Origin::DuplicateOf(original) => *original as u64,
-                Origin::Path { path, flags, offset } => self.reopen(path, *flags, *offset)?,
+                Origin::Path { path, flags, offset, fingerprint } => {
+                    let opened = self.reopen(path, *flags, *offset)?;
+                    if let Some(known) = *fingerprint
+                        && files::fingerprint(self.process.pid, opened as i32, *offset)? != known
+                    {
+                        return Err(Error::Unsupported(format!(
+                            "{} is no longer the file that it was writing",
+                            path.display()
+                        )));
+                    }
+                    opened
+                }
             };
             if from != number {
                 self.call("placing a file", libc::SYS_dup2, &[from, number])?;

@@ -110,3 +110,23 @@ fn a_kill_during_the_pause_ends_the_dump() {
     assert!(subject.process.capture(kill).is_err());
     assert_eq!(subject.process.end(), Exit::Signal(9));
 }
+
+#[test]
+fn a_file_that_was_replaced_or_written_afresh_is_not_taken_for_the_old_one() {
+    for is_renamed in [true, false] {
+        let (mut subject, directory) = Subject::start();
+        assert_eq!(subject.ask("next"), "1");
+        let (Image(description, chunks), log) =
+            (subject.image().unwrap(), directory.path().join("log"));
+        if is_renamed {
+            std::fs::rename(&log, directory.path().join("finished")).unwrap();
+        }
+        std::fs::write(&log, if is_renamed { "x" } else { "y" }).unwrap();
+        let pipe = |number| (number, std::io::pipe().unwrap().0.into());
+        let mut restoring = Restoring::begin(&description, &(0..3).map(pipe).collect()).unwrap();
+        chunks.iter().for_each(|(extent, bytes)| restoring.fill(extent, bytes).unwrap());
+        assert!(
+            matches!(restoring.finish(), Err(Error::Unsupported(cause)) if cause.contains("no longer the file"))
+        );
+    }
+}

@@ -7,6 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cmde_protocol::Role;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::waitpid;
+use nix::unistd::Pid;
 use tempfile::TempDir;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -18,12 +21,17 @@ const STOP_PATIENCE: Duration = Duration::from_secs(10);
 pub struct PrivateCluster {
     cluster: Cluster,
     started: Vec<Started>,
+    adopts_orphans: bool,
     _directory: TempDir,
 }
 
 impl PrivateCluster {
     /// Starts two of each server, and an executor for each entry of `slots`.
     pub async fn start(slots: impl IntoIterator<Item = u32>) -> Result<(Self, Client)> {
+        // A process that the shell left to this one at its `exec` is the user's. Its orphans could not
+        // be told from the ranks', so then none are adopted.
+        let adopts_orphans = children().is_empty();
+        nix::sys::prctl::set_child_subreaper(adopts_orphans)?;
         let directory = tempfile::Builder::new()
             .prefix("cmde-run-")
             .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
@@ -44,7 +52,7 @@ impl PrivateCluster {
         let started = parts
             .map(|(role, number, slots)| cluster.spawn(Part { role, number, slots }))
             .collect::<Result<_>>()?;
-        let mut private = Self { cluster, started, _directory: directory };
+        let mut private = Self { cluster, started, adopts_orphans, _directory: directory };
         let (client, _) = private.cluster.await_joined(&mut private.started).await?;
         Ok((private, client))
     }
@@ -64,7 +72,28 @@ impl PrivateCluster {
                     Some(_) => return Err(self.cluster.failure_of(started.part)),
                 }
             }
+            self.end_orphans();
             exits.recv().await;
+        }
+    }
+
+    /// Ends what a killed executor's ranks had started. As the subreaper, this process inherits it,
+    /// a generation at a time.
+    fn end_orphans(&self) {
+        loop {
+            let is_orphan = |pid: &u32| {
+                self.adopts_orphans
+                    && self.started.iter().all(|started| started.child.id() != Some(*pid))
+            };
+            let orphans: Vec<u32> = children().into_iter().filter(is_orphan).collect();
+            let mut has_reaped = false;
+            for orphan in orphans.into_iter().map(|pid| Pid::from_raw(pid as i32)) {
+                has_reaped |=
+                    kill(orphan, Signal::SIGKILL).and_then(|()| waitpid(orphan, None)).is_ok();
+            }
+            if !has_reaped {
+                return;
+            }
         }
     }
 
@@ -76,5 +105,11 @@ impl PrivateCluster {
                 let _ = child.kill().await;
             }
         }
+        self.end_orphans();
     }
+}
+
+fn children() -> Vec<u32> {
+    let list = std::fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
+    list.split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
 }

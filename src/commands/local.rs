@@ -213,7 +213,7 @@ async fn start(
     roster.store(directory)?;
     let missing: Vec<Part> = roster.parts.iter().copied().filter(is_missing).collect();
     let (mut client, _) = launch(&cluster, &missing).await?;
-    // Those that ran on without a dispatcher have to find the new one.
+    // A new dispatcher has to hear from those that ran on, and give up on those that did not.
     let deadline = Instant::now() + PATIENCE;
     let holders: Vec<_> =
         roster.parts.iter().filter_map(|part| lock::holder(&cluster.directory_of(*part))).collect();
@@ -224,7 +224,10 @@ async fn start(
                 .iter()
                 .any(|one| one.state == ComponentState::Up && one.pid as i32 == pid.as_raw())
         };
-        if holders.iter().all(is_up) {
+        let host = cmde_transport::Member::host_name();
+        let mut here =
+            components.iter().filter(|one| one.state == ComponentState::Up && one.host == host);
+        if holders.iter().all(is_up) && here.all(|one| is_alive(one.pid)) {
             break;
         }
         tokio::time::sleep(POLL).await;
@@ -234,6 +237,12 @@ async fn start(
         cluster.directory.display()
     ));
     Ok(())
+}
+
+/// A process that has ended but is not yet reaped has no executable.
+fn is_alive(pid: u32) -> bool {
+    !std::fs::read_link(format!("/proc/{pid}/exe"))
+        .is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
 }
 
 /// Starts the parts, or none of them.

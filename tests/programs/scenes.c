@@ -2,6 +2,7 @@
 #include <signal.h>
 #include <sys/random.h>
 #include <sys/socket.h>
+#include <sys/uio.h>
 #include <time.h>
 
 #include "common.h"
@@ -128,6 +129,16 @@ static void copy_input(long halt_at)
     }
 }
 
+/* Each call is far larger than the pipe, and trusts the kernel to take all of it. */
+static void write_blindly(int rounds)
+{
+    static char text[1000000];
+    struct iovec halves[] = {{text, sizeof text / 2}, {text, sizeof text / 2}};
+    memset(text, 'x', sizeof text);
+    for (int i = 0; i < rounds; i++)
+        CHECK(write(1, text, sizeof text) == sizeof text && writev(1, halves, 2) == sizeof text);
+}
+
 int main(int argc, char **argv)
 {
     scene = argv[1];
@@ -143,6 +154,8 @@ int main(int argc, char **argv)
         repeat(getpid());
     else if (is("flood") || is("blocking-flood"))
         flood(number, is("blocking-flood"));
+    else if (is("write"))
+        write_blindly(number);
     else if (is("copy"))
         copy_input(number);
     else if (!is("usage"))

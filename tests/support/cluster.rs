@@ -143,6 +143,7 @@ impl Job<'_> {
     /// Waits until the rank has a process again, and returns the event that tells of it.
     pub fn await_recovery(&self, before: &RankStatus) -> Event {
         let is_back = |job: &JobStatus| {
+            assert_eq!(job.attempt, 1, "{:#?}", job.events);
             let now = &job.ranks[before.rank as usize];
             now.incarnation > before.incarnation && now.pid.is_some()
         };

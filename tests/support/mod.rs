@@ -1,7 +1,7 @@
 //! Runs the real binary in a directory of the test's own.
 
 // Each test program uses its own part of this.
-#![allow(dead_code)]
+#![allow(dead_code, unused_imports)]
 
 mod cluster;
 

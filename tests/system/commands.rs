@@ -87,6 +87,9 @@ fn a_stopped_cluster_starts_again_with_its_jobs_and_output() {
     scratch.run("local stop cluster").output();
     cluster.run("status").assert_failed(125, "cannot reach the dispatcher");
     scratch.run("local start cluster --executors 2").output();
+    assert_eq!(cluster.up().len(), 7, "the old processes are no longer counted");
+    let state = std::fs::metadata(scratch.path("cluster/state.db")).unwrap();
+    assert_eq!(std::os::unix::fs::MetadataExt::mode(&state) & 0o077, 0, "it holds environments");
     assert_eq!((done.output(), queued.output()), ("kept\n".into(), "late\nlate\n".into()));
 }
 

@@ -29,10 +29,12 @@ fn an_interrupted_or_killed_run_leaves_no_process_and_no_file() {
     {
         let scratch = Scratch::new();
         let run = Running::start(
-            scratch.cmde("run -n 2 sh -c", &["sleep 1000 & echo ready; wait"]).process_group(0),
+            scratch
+                .cmde("run -n 2 sh -c", &["timeout 1000 sh -c 'echo ready; exec sleep 1000'; true"])
+                .process_group(0),
         );
         wait_until("both ranks have a child", || run.stdout() == "ready\nready\n");
-        assert_eq!(scratch.processes().len(), 1 + 6 + 4);
+        assert_eq!(scratch.processes().len(), 1 + 6 + 2 * 3);
         nix::sys::signal::killpg(nix::unistd::Pid::from_raw(run.child.id() as i32), signal)
             .unwrap();
         assert_eq!(run.end().status, status);
@@ -81,5 +83,30 @@ fn nothing_listens_beyond_loopback() {
                 "{component:?}: {rows:?}"
             );
         }
+    }
+}
+
+#[test]
+fn what_a_killed_executors_ranks_had_started_is_ended_too() {
+    let scratch = Scratch::new();
+    let script = "sleep 1000 & until [ -e go ]; do sleep 0.02; done";
+    let run =
+        Running::start(&mut scratch.cmde("run -n 1 --chaos kill:executor@200ms sh -c", &[script]));
+    wait_until("the rank is back", || run.stderr().contains("began again"));
+    scratch.go();
+    run.end().output();
+    wait_until("all has gone", || scratch.processes().is_empty());
+}
+
+#[test]
+fn a_run_copes_with_what_it_inherits() {
+    for setting in ["ulimit -n 1024", "trap '' CHLD", "exec 7</dev/null <&-"] {
+        let script = format!(r#"{setting}; exec "$0" run -n 6 builtin:laplace --sweeps 9"#);
+        let scratch = Scratch::new();
+        let ended = Running::start(
+            &mut scratch.command("bash", &["-c", &script, env!("CARGO_BIN_EXE_cmde")]),
+        )
+        .end();
+        assert_eq!((ended.status, &ended.stderr[..]), (Some(0), ""), "{setting}");
     }
 }

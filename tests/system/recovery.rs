@@ -130,7 +130,9 @@ fn a_racing_master_is_killed_and_still_agrees_with_its_workers() {
 #[test]
 fn every_kind_of_send_probe_and_test_survives_kills() {
     let scratch = Scratch::with_program("tests/programs/point_to_point.c");
-    let cluster = Cluster::start(&scratch, "--executors 2 --slots 2");
+    let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
+    // The last rank reads a file, which is not logged, so it gets an executor that is spared.
+    cluster.add("executor --slots 1");
     let job = cluster.submit("-n 3 --checkpoint-every 30ms ./point_to_point go", &[]);
     for round in 0..12 {
         job.await_images(round % 2, 1);
@@ -145,19 +147,33 @@ fn every_kind_of_send_probe_and_test_survives_kills() {
 }
 
 #[test]
-fn clocks_random_bytes_and_addresses_are_the_same_in_a_replay_also_behind_a_wrapper() {
-    for wrapper in ["exec ./scenes logged", "./scenes logged; echo after"] {
-        let scratch = Scratch::with_program(SCENES);
-        let cluster = Cluster::start(&scratch, "--executors 2");
-        let job = cluster.submit("-n 2 --checkpoint-every 1h sh -c", &[wrapper]);
-        job.await_output("told");
-        job.kill_executor_of(0);
-        scratch.go();
-        assert_eq!(
-            job.output(),
-            if wrapper.starts_with("exec") { "told\n" } else { "told\nafter\nafter\n" }
-        );
-    }
+fn clocks_random_bytes_and_addresses_are_the_same_in_a_replay_also_after_an_exec() {
+    let scratch = Scratch::with_program(SCENES);
+    let cluster = Cluster::start(&scratch, "--executors 2");
+    let job = cluster.submit("-n 2 --checkpoint-every 1h bash -c", &["exec ./scenes logged"]);
+    job.await_output("told");
+    job.kill_executor_of(0);
+    scratch.go();
+    assert_eq!(job.output(), "told\n");
+}
+
+#[test]
+fn the_child_of_a_wrapper_recovers_by_replay() {
+    let scratch = Scratch::with_program(SCENES);
+    let cluster = Cluster::start(&scratch, "--executors 2");
+    let job =
+        cluster.submit("-n 2 --checkpoint-every 1h sh -c", &["./scenes ring && echo after >&2"]);
+    job.await_output("step 10\n");
+    job.kill_rank(0);
+    end_ring(&job);
+    assert_eq!(job.logs().stderr, "after\nafter\n");
+}
+
+#[test]
+fn images_do_not_cut_a_blocked_write_short() {
+    let scratch = Scratch::with_program(SCENES);
+    let output = scratch.run("run -n 1 --checkpoint-every 1ms ./scenes write 30").output();
+    assert_eq!(output.len(), 30 * 2 * 1_000_000);
 }
 
 #[test]

@@ -36,6 +36,10 @@ impl Dispatcher {
             RankReport::Started { pid, image, replayed } => {
                 let record = &mut job.edit().ranks[rank.index()];
                 record.reason = None;
+                // A lost executor cannot tell how far its ranks had got, but their logs can.
+                if replayed > record.longest_replay {
+                    (record.longest_replay, record.fruitless_deaths) = (replayed, 0);
+                }
                 if record.pid.replace(pid) != Some(pid) && life.incarnation.0 > 1 {
                     let origin = image.map_or("began again".into(), |image| {
                         format!("was restored from image {image}")
@@ -150,7 +154,7 @@ impl Dispatcher {
         let Some(&id) = self.running.get(&attempt) else { return };
         if let Some(record) = self.job(id).edit().ranks.get_mut(rank.index()) {
             if committed > record.checkpoints {
-                record.fruitless_deaths = 0;
+                (record.longest_replay, record.fruitless_deaths) = (0, 0);
             }
             (record.images, record.checkpoints) = (kept, committed);
             self.live_images_changed = true;

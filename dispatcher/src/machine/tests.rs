@@ -261,3 +261,18 @@ fn a_new_dispatcher_keeps_the_ranks_that_still_run_and_replaces_the_others() {
     bench.join(Role::Executor, LinkId(2), vec![life(1, 0, 1)]);
     assert_eq!(bench.started(), [(life(1, 1, 2), LinkId(2))]);
 }
+
+#[test]
+fn a_growing_log_is_progress_when_it_is_executors_that_die() {
+    let mut bench = Bench::running();
+    for death in 1..=2 * recovery::FRUITLESS_DEATHS {
+        let link = LinkId(1 + u64::from(death));
+        for rank in 0..2 {
+            let started = RankReport::Started { pid: 1, image: None, replayed: death.into() };
+            bench.report(link, Report::Rank(life(1, rank, death), started));
+        }
+        bench.dispatcher.handle_link_down(link);
+        bench.join(Role::Executor, LinkId(link.0 + 1), Vec::new());
+    }
+    assert_eq!(bench.job(1).reason, None);
+}

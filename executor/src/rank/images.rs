@@ -110,7 +110,6 @@ impl RankMachine {
         else {
             return false;
         };
-        self.flush_output(|_| true);
         let cut = Cut {
             consumed: pause.consumed,
             sent: self.sent.iter().map(|(rank, mark)| (*rank, *mark)).collect(),
@@ -126,6 +125,7 @@ impl RankMachine {
                 .map(|input| input.position(pause.unread_input))
                 .unwrap_or_default(),
             output: self.output.positions,
+            unfinished_lines: self.output.unfinished_lines(),
             carried: pause.carried,
         };
         self.images.progress = Progress::Uploading(cut, self.outgoing.frontier());

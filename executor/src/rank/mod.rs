@@ -268,7 +268,7 @@ impl RankMachine {
         for (sender, pieces) in cut.parked.iter().filter(|(_, pieces)| !pieces.is_empty()) {
             self.parked.entry(*sender).or_default().insert(pieces.clone());
         }
-        self.output = output::Output::at(cut.output);
+        self.output = output::Output::at(&cut, now_ms);
         self.input = self.takes_input().then(|| input::Input::at(cut.input));
         self.images.begin(now_ms, self.life().rank, self.start.plan.ranks);
         self.subscribe(&cut.consumed);

@@ -9,7 +9,7 @@ use cmde_protocol::job::exit_status;
 use cmde_protocol::limits::{PIECE_BYTES, RUN_BYTES};
 use cmde_protocol::observation::Observation;
 use cmde_protocol::outbound::Outbound;
-use cmde_protocol::piece::{self, Header, Mark, Piece, Run};
+use cmde_protocol::piece::{Header, Mark, Piece, Run};
 use cmde_protocol::pool::Buffer;
 use cmde_protocol::{Incarnation, Owner, Rank, codec};
 
@@ -143,7 +143,7 @@ impl RankMachine {
     ) {
         let Some(header) = self.checked_header(bytes) else { return self.handle_corrupt_mailbox() };
         let destination = Rank(header.envelope.destination);
-        if header.envelope.kind != piece::DATA {
+        if !header.envelope.is_numbered() {
             return self.outgoing.push_note(
                 Owner::Rank(destination),
                 Bytes::copy_from_slice(bytes),

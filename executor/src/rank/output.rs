@@ -1,5 +1,6 @@
 //! A rank's standard output and error, as records for the terminal channel.
 
+use cmde_protocol::channel::Cut;
 use cmde_protocol::limits::PIECE_BYTES;
 use cmde_protocol::piece::Mark;
 use cmde_protocol::terminal::{Position, Record, Stream};
@@ -21,8 +22,13 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn at(positions: [Position; 2]) -> Self {
-        Self { positions, ..Self::default() }
+    pub fn at(cut: &Cut, now_ms: u64) -> Self {
+        let partial = cut.unfinished_lines.clone().map(|text| (text, now_ms));
+        Self { positions: cut.output, partial, end: Mark::default() }
+    }
+
+    pub fn unfinished_lines(&self) -> [Vec<u8>; 2] {
+        self.partial.clone().map(|(text, _)| text)
     }
 }
 

@@ -163,7 +163,7 @@ fn an_image_is_recorded_only_when_it_is_durable_and_all_before_it_is_stable() {
     // Whichever of the four comes last.
     for last in 0..4 {
         let mut bench = Bench::running();
-        bench.machine.handle_output(Stream::Stdout, b"half a li", 0);
+        bench.machine.handle_output(Stream::Stdout, b"a line\n", 0);
         bench.send(0);
         bench.observe();
         assert!(bench.pause(0));
@@ -285,4 +285,17 @@ fn a_scribbled_outbox_fails_the_rank() {
         bench.machine.standing,
         Some(Report::Rank(_, RankReport::Failed { status: 125, .. }))
     ));
+}
+
+#[test]
+fn an_image_carries_an_unfinished_line_and_does_not_cut_it() {
+    let mut bench = Bench::running();
+    bench.machine.handle_output(Stream::Stdout, b"half a li", 1_000);
+    assert!(bench.pause(0));
+    bench.store_image();
+    let Some(RequestBody::Log(Entry::Image(record))) = bench.machine.images.uncommitted_record()
+    else {
+        panic!("the record waits for output")
+    };
+    assert_eq!(output::Output::at(&record.cut, 0).unfinished_lines()[0], b"half a li");
 }

@@ -2,7 +2,7 @@
 
 use cmde_protocol::Rank;
 use cmde_protocol::observation::{MessageId, Outcome};
-use cmde_protocol::piece::{Envelope, Header};
+use cmde_protocol::piece::{self, Envelope, Header};
 
 use super::arrivals::footprint;
 use super::{
@@ -125,7 +125,8 @@ impl Engine {
             pieces_seen: 0,
             missing: seq..seq,
             was_parked: false,
-            asked: !asked_early.is_empty() && asked_early.remove(&seq),
+            asked: (!asked_early.is_empty() && asked_early.remove(&seq))
+                || envelope.kind == piece::SYNCHRONOUS,
             target: Target::Parked,
         }));
         let takes = |request: &RequestId| matches!(&self.requests[request.0].state, State::Posted { pattern, .. } if pattern.takes(&envelope));
@@ -173,7 +174,17 @@ impl Engine {
     /// Sends the rest of a message to `request`, and returns where it had been going.
     #[inline]
     fn assign(&mut self, request: RequestId, id: ArrivalId) -> Target {
-        self.requests[request.0].state = State::Receiving;
+        let receive = &mut self.requests[request.0];
+        let state = std::mem::replace(&mut receive.state, State::Receiving);
+        let could_be_cancelled =
+            receive.sink.is_some() && matches!(state, State::Posted { wildcard: false, .. });
+        // Its sender is about to learn of the match, so a replay must not cancel it first.
+        if could_be_cancelled
+            && self.arrivals[id.0].envelope.kind == piece::SYNCHRONOUS
+            && self.journal.fate(receive.number).cancelled.is_none()
+        {
+            self.journal.log_outcome(receive.number, Outcome::NotCancelled);
+        }
         if self.arrivals[id.0].asked {
             self.grant(self.message_id(id));
         }

@@ -22,23 +22,22 @@ impl Engine {
         (header, if leaves { self.journal.needed_by_send() } else { 0 })
     }
 
-    /// The request of a message whose pieces have all been handed over. `full` says whether the
-    /// destination's channel is over its quota.
+    /// The request of the next message to `destination`, whose channel may be `full`. It comes before
+    /// the pieces, so that the receiver can answer while it is still in its receive.
     #[inline]
-    pub fn sent(
-        &mut self,
-        destination: Rank,
-        seq: u64,
-        synchronous: bool,
-        full: bool,
-    ) -> RequestId {
-        if !synchronous && !full {
+    pub fn open_send(&mut self, destination: Rank, synchronous: bool, full: bool) -> RequestId {
+        // Its own number is the next.
+        let is_acknowledged = synchronous && self.journal.fate(self.requests_made + 1).acknowledged;
+        if is_acknowledged || !(synchronous || full) {
             return self.completed_request(Completion::Sent);
         }
+        let seq = self.peers[destination.index()].sent.next;
         let request = self.add_request(State::Sending { destination, seq, synchronous }, None);
         self.peers[destination.index()].waiting.insert(seq, request);
         self.waiting_sends += 1;
-        self.review(request, full);
+        if !synchronous {
+            self.send_note(piece::ASK, destination, seq);
+        }
         request
     }
 

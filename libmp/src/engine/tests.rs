@@ -241,7 +241,7 @@ fn a_grant_waits_for_the_match_that_it_tells_of() {
 #[test]
 fn a_replayed_synchronous_send_needs_no_receiver() {
     let mut first = engine(ROOMY);
-    let request = first.sent(Rank(1), 0, true, false);
+    let request = first.open_send(Rank(1), true, false);
     first.review_waiting_sends(|_| false);
     assert_eq!(first.completion(request), None);
     feed(&mut first, [&note(piece::GRANT)]);
@@ -249,14 +249,15 @@ fn a_replayed_synchronous_send_needs_no_receiver() {
     assert_eq!(logged, [Observation::Request { number: 1, outcome: Outcome::Acknowledged }]);
 
     let mut again = replaying(logged);
-    let request = again.sent(Rank(1), 0, true, false);
+    let request = again.open_send(Rank(1), true, false);
     assert_eq!(again.completion(request), Some(Completion::Sent));
 }
 
 #[test]
 fn a_send_to_a_full_channel_waits_for_its_receive_or_for_room() {
     let mut engine = engine(ROOMY);
-    let requests = [0, 1].map(|seq| engine.sent(Rank(1), seq, false, true));
+    let requests =
+        [(); 2].map(|()| (engine.open_send(Rank(1), false, true), needs_of_a_send(&mut engine)).0);
     let complete = |engine: &Engine| requests.map(|request| engine.completion(request).is_some());
     assert_eq!(complete(&engine), [false, false]);
     feed(&mut engine, [&note(piece::GRANT)]);
@@ -277,4 +278,22 @@ fn each_clock_replays_its_own_readings() {
     let mut random = [1];
     again.journal.draw_random(&mut random);
     assert_eq!(random, [7]);
+}
+
+#[test]
+fn a_synchronous_message_is_granted_at_its_match_which_no_replay_can_cancel() {
+    let envelope = Envelope { source: 1, kind: piece::SYNCHRONOUS, ..Envelope::default() };
+    let message = (Mark::default().extend(envelope, 0, b""), Vec::new());
+    let mut first = engine(ROOMY);
+    post(&mut first, Some(1));
+    feed(&mut first, [&message]);
+    let [Effect::Observe(logged), Effect::Note { needs: 1, .. }] = &effects(&mut first)[..] else {
+        panic!("the grant did not wait for an observation")
+    };
+
+    let mut again = replaying(vec![logged.clone()]);
+    let (request, _) = post(&mut again, Some(1));
+    again.cancel(request);
+    feed(&mut again, [&message]);
+    assert_eq!(again.completion(request), Some(Completion::Received { envelope, bytes: 0 }));
 }
