@@ -4,6 +4,7 @@ pub mod lock;
 pub mod private;
 
 use std::fs::OpenOptions;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -123,17 +124,25 @@ impl Cluster {
     }
 
     async fn pause_unless_failed(&self, started: &mut [Started]) -> Result<()> {
-        for Started { part, child } in started {
-            if child.try_wait()?.is_some() {
-                return Err(self.failure_of(*part));
-            }
-        }
+        self.replace_killed(started)?;
         tokio::time::sleep(START_POLL).await;
         Ok(())
     }
 
-    fn failure_of(&self, part: Part) -> anyhow::Error {
-        anyhow::anyhow!("the {} has ended: {}", part.role, last_line(&self.log_of(part)))
+    /// Starts again those that were ended from outside. One that failed would only fail again.
+    fn replace_killed(&self, started: &mut [Started]) -> Result<()> {
+        for one in started {
+            match one.child.try_wait()? {
+                None => {}
+                Some(status) if status.success() || status.signal() == Some(nix::libc::SIGKILL) => {
+                    *one = self.spawn(one.part)?
+                }
+                Some(_) => {
+                    bail!("the {} has ended: {}", one.part.role, last_line(&self.log_of(one.part)))
+                }
+            }
+        }
+        Ok(())
     }
 }
 

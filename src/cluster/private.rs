@@ -2,7 +2,6 @@
 //! closes, so even SIGKILL leaves nothing behind.
 
 use std::convert::Infallible;
-use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -26,8 +25,11 @@ pub struct PrivateCluster {
 }
 
 impl PrivateCluster {
-    /// Starts two of each server, and an executor for each entry of `slots`.
-    pub async fn start(slots: impl IntoIterator<Item = u32>) -> Result<(Self, Client)> {
+    /// Starts two channel memories, the checkpoint servers, and an executor for each of `slots`.
+    pub async fn start(
+        checkpoint_servers: u32,
+        slots: impl IntoIterator<Item = u32>,
+    ) -> Result<(Self, Client)> {
         // A process that the shell left to this one at its `exec` is the user's. Its orphans could not
         // be told from the ranks', so then none are adopted.
         let adopts_orphans = children().is_empty();
@@ -44,9 +46,9 @@ impl PrivateCluster {
             transport: Transport::Unix,
             is_private: true,
         };
-        let servers = [Role::ChannelMemory, Role::CheckpointServer]
+        let servers = [(Role::ChannelMemory, 2), (Role::CheckpointServer, checkpoint_servers)]
             .into_iter()
-            .flat_map(|role| [(role, 1, 0), (role, 2, 0)]);
+            .flat_map(|(role, count)| (1..=count).map(move |number| (role, number, 0)));
         let executors = (1..).zip(slots).map(|(number, slots)| (Role::Executor, number, slots));
         let parts = [(Role::Dispatcher, 1, 0)].into_iter().chain(servers).chain(executors);
         let started = parts
@@ -57,21 +59,11 @@ impl PrivateCluster {
         Ok((private, client))
     }
 
-    /// Replaces each component that is killed. One that fails by itself would only fail again.
+    /// Replaces each component that is killed.
     pub async fn keep_whole(&mut self) -> Result<Infallible> {
         let mut exits = signal(SignalKind::child())?;
         loop {
-            for started in &mut self.started {
-                match started.child.try_wait()? {
-                    None => {}
-                    Some(status)
-                        if status.success() || status.signal() == Some(nix::libc::SIGKILL) =>
-                    {
-                        *started = self.cluster.spawn(started.part)?
-                    }
-                    Some(_) => return Err(self.cluster.failure_of(started.part)),
-                }
-            }
+            self.cluster.replace_killed(&mut self.started)?;
             self.end_orphans();
             exits.recv().await;
         }

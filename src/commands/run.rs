@@ -54,7 +54,8 @@ pub async fn run(Arguments { cluster, executors, report, job }: Arguments) -> Ou
     let (ranks, executors) = (spec.ranks, executors.unwrap_or(1).min(spec.ranks));
     let slots =
         (0..executors).map(|executor| ranks / executors + u32::from(executor < ranks % executors));
-    let (mut private, mut client) = PrivateCluster::start(slots).await?;
+    // One checkpoint server: a second would share its disk, and one that is killed keeps its files.
+    let (mut private, mut client) = PrivateCluster::start(1, slots).await?;
     let outcome = tokio::select! {
         outcome = attend(&mut client, spec, report, interruption) => outcome,
         Err(error) = private.keep_whole() => Err(error),

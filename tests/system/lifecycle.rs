@@ -34,7 +34,7 @@ fn an_interrupted_or_killed_run_leaves_no_process_and_no_file() {
                 .process_group(0),
         );
         wait_until("both ranks have a child", || run.stdout() == "ready\nready\n");
-        assert_eq!(scratch.processes().len(), 1 + 6 + 2 * 3);
+        assert_eq!(scratch.processes().len(), 1 + 5 + 2 * 3);
         nix::sys::signal::killpg(nix::unistd::Pid::from_raw(run.child.id() as i32), signal)
             .unwrap();
         assert_eq!(run.end().status, status);

@@ -140,10 +140,8 @@ impl Dispatcher {
         match self.member_at(link) {
             Some(id) if id.role == Role::Executor => self.lose(id),
             Some(id) => {
-                drop(self.presence.insert(
-                    id,
-                    Presence { link: None, deadline_ms: self.now_ms + SERVER_REDIAL_MS },
-                ))
+                let deadline_ms = self.now_ms + SERVER_REDIAL_MS;
+                self.presence.insert(id, Presence { link: None, deadline_ms });
             }
             None => {}
         }
