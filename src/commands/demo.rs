@@ -1,6 +1,6 @@
 //! `cmde demo`
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use cmde_protocol::JobId;
@@ -19,7 +19,9 @@ const RANKS: u32 = 4;
 /// Two executors hold the job, and the third stands by.
 const SLOTS: [u32; 3] = [2; 3];
 const SIZE: u32 = 401;
-const SWEEPS: u32 = 6_000;
+/// The job has to outlast its faults on any machine, so a short trial sets its length.
+const TRIAL_SWEEPS: u32 = 500;
+const JOB_SECONDS: f64 = 3.0;
 const CHECKPOINT_EVERY_MS: u64 = 200;
 /// Lets messages arrive after an image, so that there are some to replay.
 const KILL_DELAY: Duration = Duration::from_millis(60);
@@ -40,18 +42,16 @@ async fn tell(client: &mut Client) -> Result<()> {
     print(
         "Started a dispatcher, 2 channel memories, 2 checkpoint servers and 3 executors, each a process.",
     )?;
-    let spec = JobSpec {
-        arguments: format!("--size {SIZE} --sweeps {SWEEPS} --json")
-            .split(' ')
-            .map(Into::into)
-            .collect(),
-        checkpoint_every_ms: Some(CHECKPOINT_EVERY_MS),
-        ..JobSpec::new("laplace".into(), Program::Builtin("laplace".into()), RANKS)
-    };
+    let began = Instant::now();
+    let trial = client.submit(laplace(TRIAL_SWEEPS)).await?;
+    field(client, trial).await?;
+    let sweeps =
+        TRIAL_SWEEPS * (JOB_SECONDS / began.elapsed().as_secs_f64()).ceil().max(4.0) as u32;
+    let spec = laplace(sweeps);
     let calm = client.submit(spec.clone()).await?;
     let expected = field(client, calm).await?;
     print(format_args!(
-        "Laplace, {SIZE} x {SIZE} points on {RANKS} ranks, with no fault: {expected}"
+        "Laplace, {SIZE} x {SIZE} points, {sweeps} sweeps on {RANKS} ranks.\nWith no fault: {expected}"
     ))?;
 
     print("The same again, with faults:")?;
@@ -87,6 +87,17 @@ async fn tell(client: &mut Client) -> Result<()> {
     let found = field(story.client, story.job).await?;
     ensure!(found == expected, "the field differs: {found}");
     print(format_args!("With faults: {found}\nThe two fields are the same, bit for bit."))
+}
+
+fn laplace(sweeps: u32) -> JobSpec {
+    JobSpec {
+        arguments: format!("--size {SIZE} --sweeps {sweeps} --json")
+            .split(' ')
+            .map(Into::into)
+            .collect(),
+        checkpoint_every_ms: Some(CHECKPOINT_EVERY_MS),
+        ..JobSpec::new("laplace".into(), Program::Builtin("laplace".into()), RANKS)
+    }
 }
 
 async fn strike(pid: u32, victim: &str) -> Result<()> {

@@ -97,12 +97,14 @@ fn a_racing_master_is_killed_and_still_agrees_with_its_workers() {
     let scratch = Scratch::with_program("tests/programs/master.c");
     // Apart and together, from images and from the start.
     for (layout, interval) in [
-        ("", "50ms"),
-        ("", "1h"),
-        ("--executors 2 --slots 3", "50ms"),
-        ("--executors 2 --slots 3", "1h"),
+        ("--executors 3", "50ms"),
+        ("--executors 3", "1h"),
+        ("--executors 1 --slots 3", "50ms"),
+        ("--executors 1 --slots 3", "1h"),
     ] {
         let cluster = Cluster::start(&scratch, layout);
+        // The last worker reads a file, which is not logged, so it gets an executor that is spared.
+        cluster.add("executor --slots 1");
         let job = cluster.submit(&format!("-n 4 --checkpoint-every {interval} ./master"), &[]);
         for round in 1..=4 {
             job.await_output(&format!("task {}\n", job.logs().stdout.lines().count() * 50));
