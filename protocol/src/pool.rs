@@ -10,7 +10,8 @@ use crate::limits::{KIB, MIB};
 
 /// The allocator recycles anything smaller well enough.
 const SMALLEST_BYTES: usize = 16 * KIB;
-const KEPT_BYTES: usize = 256 * MIB;
+/// What two logs free when they are trimmed together.
+const KEPT_BYTES: usize = 128 * MIB;
 
 struct Pool {
     by_size: BTreeMap<usize, Vec<Vec<u8>>>,
