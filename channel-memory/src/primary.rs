@@ -13,9 +13,9 @@ use crate::log::{Applied, Log};
 use crate::machine::Action;
 use crate::reader::{Delivery, Reader};
 
-/// A rank is asked for images each time that its log has grown by this part of its quota: half
+/// A rank is asked for images each time that its log has grown by this part of its quota: a quarter
 /// of what is held in memory, so that a rank that checkpoints promptly never spills.
-const IMAGES_AT_PART_OF_QUOTA: u64 = 16;
+const IMAGES_AT_PART_OF_QUOTA: u64 = 32;
 
 /// Whom to answer.
 #[derive(Clone, Copy, PartialEq)]

@@ -10,8 +10,8 @@ use crate::limits::{KIB, MIB};
 
 /// The allocator recycles anything smaller well enough.
 const SMALLEST_BYTES: usize = 16 * KIB;
-/// What two logs free when they are trimmed together.
-const KEPT_BYTES: usize = 128 * MIB;
+/// With less, trimmed logs go back to the allocator, whose heap then grows by fragments.
+const KEPT_BYTES: usize = 256 * MIB;
 
 struct Pool {
     by_size: BTreeMap<usize, Vec<Vec<u8>>>,
