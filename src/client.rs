@@ -12,10 +12,14 @@ use cmde_protocol::{Frame, JobId, LinkId, Message, Role};
 use cmde_transport::{Credentials, Event, Hub, Network};
 use tokio::time::Instant;
 
-use crate::outcome::usage;
+use crate::outcome::{say, usage};
 
-/// How long the dispatcher may be away, or take over an answer.
+/// How long the dispatcher may take over an answer that needs no waiting.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// How long it may be away. Ranks work on meanwhile, and an attached job would be lost with us.
+const ABSENCE: Duration = Duration::from_secs(24 * 3600);
+/// A shorter absence goes unsaid.
+const SHORT_ABSENCE: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
 pub struct ClusterOption {
@@ -39,6 +43,15 @@ impl ClusterOption {
     }
 }
 
+/// The arguments of a command that does one thing to one job.
+#[derive(Args)]
+pub struct OneJob {
+    #[arg(value_parser = job_id)]
+    pub id: JobId,
+    #[command(flatten)]
+    pub cluster: ClusterOption,
+}
+
 pub fn job_id(text: &str) -> Result<JobId, &'static str> {
     text.trim()
         .parse()
@@ -51,6 +64,8 @@ pub struct Client {
     link: LinkId,
     /// Since when the link has been down.
     down_since: Option<Instant>,
+    has_told_of_absence: bool,
+    last_notice: String,
 }
 
 pub enum Heard {
@@ -71,7 +86,13 @@ impl Client {
                 cluster.display()
             )
         })?;
-        let mut client = Self { hub, link, down_since: None };
+        let mut client = Self {
+            hub,
+            link,
+            down_since: None,
+            has_told_of_absence: false,
+            last_notice: String::new(),
+        };
         client.hear().await?;
         Ok(client)
     }
@@ -85,21 +106,46 @@ impl Client {
         loop {
             let event = match self.down_since {
                 None => self.hub.next().await,
-                Some(since) => tokio::time::timeout_at(since + PATIENCE, self.hub.next())
-                    .await
-                    .ok()
-                    .context("the dispatcher has gone: start it again")?,
+                Some(since) => {
+                    let patience = if self.has_told_of_absence { ABSENCE } else { SHORT_ABSENCE };
+                    match tokio::time::timeout_at(since + patience, self.hub.next()).await {
+                        Ok(event) => event,
+                        Err(_) if self.has_told_of_absence => {
+                            bail!("the dispatcher has gone: start it again")
+                        }
+                        Err(_) => {
+                            say(
+                                "the dispatcher is away; ranks run on, and this waits until it is started again",
+                            );
+                            self.has_told_of_absence = true;
+                            continue;
+                        }
+                    }
+                }
             };
             match event {
                 Event::Down(_) => self.down_since = self.down_since.or(Some(Instant::now())),
                 Event::Up(..) => {
-                    self.down_since = None;
+                    (self.down_since, self.has_told_of_absence) = (None, false);
                     return Ok(Heard::Reconnected);
                 }
                 Event::Frame(
                     _,
                     Frame { message: Message::ClientReply(Reply::Refused(reason)), .. },
                 ) => return Err(usage(reason)),
+                Event::Frame(
+                    _,
+                    Frame { message: Message::ClientReply(Reply::Failed(reason)), .. },
+                ) => bail!(reason),
+                Event::Frame(
+                    _,
+                    Frame { message: Message::ClientReply(Reply::Notice(notice)), .. },
+                ) => {
+                    if self.last_notice != notice {
+                        say(&notice);
+                        self.last_notice = notice;
+                    }
+                }
                 Event::Frame(_, Frame { message: Message::ClientReply(reply), .. }) => {
                     return Ok(Heard::Reply(reply));
                 }
@@ -108,34 +154,37 @@ impl Client {
         }
     }
 
-    /// Returns what `pick` makes of the first answer that it takes.
-    async fn call<T>(&mut self, request: Request, pick: impl Fn(Reply) -> Option<T>) -> Result<T> {
+    /// Returns what `pick` makes of the first answer that it takes. Every request may be repeated.
+    async fn call_patiently<T>(
+        &mut self,
+        request: Request,
+        pick: impl Fn(Reply) -> Option<T>,
+    ) -> Result<T> {
         self.send(request.clone());
         loop {
-            match tokio::time::timeout(PATIENCE, self.hear())
-                .await
-                .ok()
-                .context("the dispatcher does not answer")??
-            {
+            match self.hear().await? {
                 Heard::Reply(reply) => {
                     if let Some(answer) = pick(reply) {
                         return Ok(answer);
                     }
-                }
-                Heard::Reconnected if matches!(request, Request::Submit(_)) => {
-                    bail!(
-                        "the link to the dispatcher broke: see with `cmde status` whether it has the job"
-                    )
                 }
                 Heard::Reconnected => self.send(request.clone()),
             }
         }
     }
 
+    async fn call<T>(&mut self, request: Request, pick: impl Fn(Reply) -> Option<T>) -> Result<T> {
+        let answer = tokio::time::timeout(PATIENCE, self.call_patiently(request, pick)).await;
+        answer.ok().context("the dispatcher does not answer")?
+    }
+
+    /// It waits out a dispatcher that is away, since that may have stored the job.
     pub async fn submit(&mut self, spec: JobSpec) -> Result<JobId> {
-        self.call(Request::Submit(Box::new(spec)), |reply| {
-            if let Reply::Submitted(id) = reply { Some(id) } else { None }
-        })
+        let request = Request::Submit { spec: Box::new(spec), ticket: cmde_transport::random() };
+        self.call_patiently(
+            request,
+            |reply| if let Reply::Submitted(id) = reply { Some(id) } else { None },
+        )
         .await
     }
 
@@ -150,7 +199,8 @@ impl Client {
         self.status(Some(id)).await?.jobs.pop().context("the dispatcher gave a strange answer")
     }
 
-    pub async fn cancel(&mut self, id: JobId) -> Result<()> {
-        self.call(Request::Cancel(id), |reply| (reply == Reply::Cancelled).then_some(())).await
+    /// Returns when the dispatcher has done it.
+    pub async fn command(&mut self, request: Request) -> Result<()> {
+        self.call_patiently(request, |reply| (reply == Reply::Done).then_some(())).await
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use cmde_protocol::chaos::{self, Fault};
-use cmde_protocol::job::{JobSpec, Program, Route, exit_status};
+use cmde_protocol::job::{JobSpec, OnDivergence, Program, Route, exit_status};
 use cmde_workloads::Workload;
 use nix::unistd::{AccessFlags, access};
 
@@ -20,6 +20,15 @@ pub struct JobOptions {
     /// How often each rank's image is taken [default: 10s, or less often if images are slow]
     #[arg(long, value_name = "DURATION", value_parser = chaos::milliseconds)]
     checkpoint_every: Option<u64>,
+    /// How often all ranks are saved together [default: 30s, or less often if that would cost over 1%]
+    #[arg(long, value_name = "DURATION", value_parser = chaos::milliseconds)]
+    savepoint_every: Option<u64>,
+    /// How many channel memories hold each rank's log: 1, 2 or 3
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    channel_copies: u32,
+    /// What follows a replay that does not repeat what had been done
+    #[arg(long, value_enum, value_name = "WHAT", default_value_t = DivergenceOption::Restart)]
+    on_divergence: DivergenceOption,
     /// How messages reach ranks of the same executor
     #[arg(long, value_enum, default_value_t = RouteOption::Auto)]
     route: RouteOption,
@@ -46,6 +55,16 @@ enum RouteOption {
     Auto,
     /// From their channel memory, like all others
     Channel,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DivergenceOption {
+    /// All ranks go back to the newest savepoint, or the start
+    Restart,
+    /// The job fails, with status 125
+    Fail,
+    /// The job goes on with a warning, and its result may be wrong
+    Ignore,
 }
 
 fn size(text: &str) -> Result<u64, String> {
@@ -85,6 +104,13 @@ impl JobOptions {
                 RouteOption::Channel => Route::Channel,
             },
             checkpoint_every_ms: self.checkpoint_every,
+            savepoint_every_ms: self.savepoint_every,
+            channel_copies: self.channel_copies,
+            on_divergence: match self.on_divergence {
+                DivergenceOption::Restart => OnDivergence::Restart,
+                DivergenceOption::Fail => OnDivergence::Fail,
+                DivergenceOption::Ignore => OnDivergence::Ignore,
+            },
             log_quota_bytes: self.log_quota,
             chaos: self.chaos,
             chaos_seed: self.chaos_seed,

@@ -13,8 +13,11 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use client::OneJob;
 use cmde_protocol::job::exit_status;
-use commands::{cancel, cc, components, demo, local, logs, run, status, submit, wait};
+use commands::{
+    cancel, cc, components, demo, drain, local, logs, resume, run, status, submit, suspend, wait,
+};
 use outcome::{Failure, Outcome, say};
 
 /// Runs unmodified MPI programs on machines that may vanish
@@ -43,13 +46,19 @@ enum Command {
     /// Queue a job, and print its id
     Submit(submit::Arguments),
     /// Wait for a job, and exit as it did
-    Wait(wait::Arguments),
+    Wait(OneJob),
     /// Print a job's standard output and error
     Logs(logs::Arguments),
     /// Show the cluster and its jobs
     Status(status::Arguments),
     /// End a job
-    Cancel(cancel::Arguments),
+    Cancel(OneJob),
+    /// Save a job and free its slots
+    Suspend(OneJob),
+    /// Queue a suspended job, to go on from where it was
+    Resume(OneJob),
+    /// Have a component hand over its ranks, channels or images, and end
+    Drain(drain::Arguments),
     /// Run the component that queues jobs and decides on recovery
     Dispatcher(components::Dispatcher),
     /// Run a component that logs messages
@@ -76,6 +85,9 @@ fn main() -> ExitCode {
         Command::Logs(arguments) => block_on(logs::run(arguments)),
         Command::Status(arguments) => block_on(status::run(arguments)),
         Command::Cancel(arguments) => block_on(cancel::run(arguments)),
+        Command::Suspend(arguments) => block_on(suspend::run(arguments)),
+        Command::Resume(arguments) => block_on(resume::run(arguments)),
+        Command::Drain(arguments) => block_on(drain::run(arguments)),
         Command::Dispatcher(arguments) => block_on(components::dispatcher(arguments)),
         Command::ChannelMemory(arguments) => block_on(components::channel_memory(arguments)),
         Command::CheckpointServer(arguments) => block_on(components::checkpoint_server(arguments)),

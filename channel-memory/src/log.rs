@@ -1,13 +1,14 @@
 //! One copy of a channel. Copies that apply the same entries are the same.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::Range;
 
 use bytes::Bytes;
-use cmde_protocol::channel::{Cut, Entry, ImageRecord, Past, Source};
-use cmde_protocol::piece::{self, Mark, Run};
-use cmde_protocol::{ImageId, Incarnation};
+use cmde_protocol::channel::{Cut, Entry, ImageRecord, Outline, Past, Source};
+use cmde_protocol::limits::RUN_BYTES;
+use cmde_protocol::piece::{self, Header, Mark, Run};
+use cmde_protocol::{Incarnation, Rank};
 
 use crate::spill::{Spill, Spilled};
 
@@ -37,15 +38,6 @@ impl Stored {
     }
 }
 
-#[derive(Default)]
-struct Stream {
-    end: Mark,
-    /// The newest incarnation that has written to it.
-    writer: Incarnation,
-    /// Each run's place in the log, by the number after its last piece.
-    places: BTreeMap<u64, u64>,
-}
-
 #[derive(Debug, PartialEq)]
 pub enum Applied {
     Changed,
@@ -53,52 +45,61 @@ pub enum Applied {
     Gap,
     /// From an incarnation that has been replaced.
     Refused,
-    /// The stream's history is not the writer's, somewhere before this number.
-    Diverged(u64),
     Malformed,
 }
 
 #[derive(Default)]
 pub struct Log {
-    streams: BTreeMap<Source, Stream>,
+    pub outline: Outline,
     /// In order of arrival.
     runs: BTreeMap<u64, Stored>,
-    next_place: u64,
-    /// Runs before this place are on disk.
-    spilled_before: u64,
-    pub fence: Incarnation,
-    /// At most two, oldest first.
-    pub images: Vec<ImageRecord>,
-    pub images_committed: u64,
-    newest_image: Option<ImageId>,
-    trimmed: bool,
-    pub finished: bool,
+    /// Each run's place, by its stream and the number after its last piece.
+    places: BTreeMap<(Source, u64), u64>,
+    unspilled: BTreeSet<u64>,
     pub bytes: u64,
-    memory_bytes: u64,
+    pub memory_bytes: u64,
 }
 
 impl Log {
+    /// A copy whose runs are yet to be inserted.
+    pub fn outlined(outline: Outline) -> Self {
+        Self { outline, ..Self::default() }
+    }
+
+    /// What this does to the outline depends on the outline alone, so a copy that still lacks older
+    /// runs keeps in step.
     pub fn apply(&mut self, incarnation: Incarnation, entry: &Entry, payload: Bytes) -> Applied {
+        let outline = &mut self.outline;
         let is_from_owner =
             !matches!(entry, Entry::Append { source, .. } if *source != Source::Observations);
-        if is_from_owner && incarnation < self.fence {
+        if is_from_owner && incarnation < outline.fence {
             return Applied::Refused;
         }
         match entry {
             Entry::Append { source, delivered } => {
                 return self.append(*source, incarnation, *delivered, payload);
             }
-            Entry::Fence if incarnation > self.fence => {
-                (self.fence, self.finished) = (incarnation, false)
+            Entry::Fence if incarnation > outline.fence => {
+                (outline.fence, outline.finished) = (incarnation, false)
             }
-            Entry::Image(record) if Some(record.id) > self.newest_image => self.add_image(record),
-            Entry::DropImage(id) => self.images.retain(|image| image.id != *id),
+            Entry::Image(record) if Some(record.id) > outline.newest_image => {
+                self.add_image(record)
+            }
+            Entry::DropImage(id) => outline.images.retain(|image| image.id != *id),
             Entry::Trim(cursors) => {
                 cursors.iter().for_each(|&(source, next)| self.trim(source, next, &[]))
             }
-            Entry::Finished => self.finished = true,
+            Entry::Finished => outline.finished = true,
+            Entry::Saved if !outline.is_resumed => return self.add_saved(payload),
+            Entry::Resume { ends, image } if !outline.is_resumed => {
+                for &(sender, end) in ends {
+                    outline.streams.entry(Source::Rank(sender)).or_default().0 = end;
+                }
+                outline.images = vec![(**image).clone()];
+                (outline.is_resumed, outline.trimmed) = (true, true);
+            }
             // Sent again after a link broke. It is answered like the first, once that is stable.
-            Entry::Fence | Entry::Image(_) => {}
+            Entry::Fence | Entry::Image(_) | Entry::Saved | Entry::Resume { .. } => {}
         }
         Applied::Changed
     }
@@ -111,62 +112,97 @@ impl Log {
         payload: Bytes,
     ) -> Applied {
         let Ok(run) = Run::parse(payload) else { return Applied::Malformed };
-        let stream = self.streams.entry(source).or_default();
-        if writer < stream.writer {
+        let (end, newest_writer) = self.outline.streams.entry(source).or_default();
+        if writer < *newest_writer {
             return Applied::Refused;
         }
-        stream.writer = writer;
-        if run.start.next > stream.end.next {
+        *newest_writer = writer;
+        if run.start.next > end.next {
             return Applied::Gap;
         }
-        // Hashes are chained, so one comparison at the stream's end covers all that came before.
-        let fresh = run.select(stream.end.next..u64::MAX);
-        let joint = fresh.as_ref().map_or(run.end, |fresh| fresh.start);
-        if joint.next == stream.end.next && joint.hash != stream.end.hash {
-            return Applied::Diverged(joint.next);
-        }
-        let Some(run) = fresh else {
-            // A replay that has strayed may block before it gets to the end.
-            let is_other =
-                self.mark_in_memory(source, run.end.next).is_some_and(|mark| mark != run.end);
-            return if is_other { Applied::Diverged(run.end.next) } else { Applied::Duplicate };
-        };
-        stream.end = run.end;
-        stream.places.insert(run.end.next, self.next_place);
-        let len = run.bytes.len() as u64 + RUN_OVERHEAD_BYTES;
-        let stored = Stored {
-            source,
-            delivered,
-            numbers: run.numbers(),
-            messages: run.messages,
-            len,
-            contents: Contents::Memory(run),
-        };
-        self.runs.insert(self.next_place, stored);
-        self.next_place += 1;
-        self.bytes += len;
-        self.memory_bytes += len;
+        let Some(fresh) = run.select(end.next..u64::MAX) else { return Applied::Duplicate };
+        self.push(source, delivered, fresh);
         Applied::Changed
     }
 
-    fn mark_in_memory(&self, source: Source, next: u64) -> Option<Mark> {
-        let Contents::Memory(run) = &self.run_at(source, next - 1)?.contents else { return None };
-        piece::pieces(&run.bytes).map(|piece| piece.header.end()).find(|mark| mark.next == next)
+    /// They need not follow one another: what lies between was in the savepoint's image.
+    fn add_saved(&mut self, payload: Bytes) -> Applied {
+        let Ok(runs) = piece::runs(payload) else { return Applied::Malformed };
+        for run in runs {
+            let Some(first) = piece::pieces(&run.bytes).next() else { continue };
+            let source = Source::Rank(Rank(first.header.envelope.source));
+            if run.start.next >= self.end(source).next {
+                self.push(source, None, run);
+            }
+        }
+        Applied::Changed
+    }
+
+    fn push(&mut self, source: Source, delivered: Option<Incarnation>, run: Run) {
+        self.outline.streams.entry(source).or_default().0 = run.end;
+        self.insert(self.outline.next_place, source, delivered, run);
+        self.outline.next_place = self.outline.next_place.saturating_add(1);
+    }
+
+    pub fn insert(&mut self, place: u64, source: Source, delivered: Option<Incarnation>, run: Run) {
+        if self.runs.contains_key(&place) || self.places.contains_key(&(source, run.end.next)) {
+            return;
+        }
+        let len = run.bytes.len() as u64 + RUN_OVERHEAD_BYTES;
+        self.places.insert((source, run.end.next), place);
+        self.unspilled.insert(place);
+        let (numbers, messages) = (run.numbers(), run.messages);
+        let contents = Contents::Memory(run);
+        self.runs.insert(place, Stored { source, delivered, numbers, messages, len, contents });
+        self.bytes += len;
+        self.memory_bytes += len;
+    }
+
+    /// The first piece of a run that is seen not to agree with what its stream has. Hashes are
+    /// chained, so a comparison at the stream's end covers all that came before.
+    pub fn first_difference(
+        &self,
+        source: Source,
+        writer: Incarnation,
+        run: &[u8],
+    ) -> Option<Header> {
+        let (end, newest_writer) = *self.outline.streams.get(&source)?;
+        let is_fenced = source == Source::Observations && writer < self.outline.fence;
+        if writer < newest_writer || is_fenced {
+            return None;
+        }
+        let headers = || piece::pieces(run).map(|piece| piece.header);
+        let repeated = || headers().take_while(|header| header.seq < end.next);
+        let differs = |header: &Header| {
+            let known = Some(end).filter(|end| end.next == header.end().next);
+            let known = known.or_else(|| self.mark_in_memory(source, header.seq));
+            known.is_some_and(|known| known != header.end())
+        };
+        match repeated().last() {
+            // A replay that has strayed may block before it gets to the end.
+            Some(last) => differs(&last).then(|| repeated().find(differs))?,
+            None => headers().next().filter(|first| first.seq == end.next && first.start() != end),
+        }
+    }
+
+    fn mark_in_memory(&self, source: Source, seq: u64) -> Option<Mark> {
+        let Contents::Memory(run) = &self.run_at(source, seq)?.contents else { return None };
+        Some(piece::pieces(&run.bytes).find(|piece| piece.header.seq == seq)?.header.end())
     }
 
     /// Keeps the newest two, and of the log what the older of them needs.
     fn add_image(&mut self, record: &ImageRecord) {
-        self.newest_image = Some(record.id);
-        self.images_committed += 1;
-        let older = self.images.pop();
+        self.outline.newest_image = Some(record.id);
+        self.outline.images_committed = self.outline.images_committed.saturating_add(1);
+        let older = self.outline.images.pop();
         if let Some(older) = &older {
             self.trim_to(&older.cut);
         }
-        self.images = older.into_iter().chain([record.clone()]).collect();
+        self.outline.images = older.into_iter().chain([record.clone()]).collect();
     }
 
     fn trim_to(&mut self, cut: &Cut) {
-        self.trimmed = true;
+        self.outline.trimmed = true;
         self.trim(Source::Observations, cut.observations, &[]);
         self.trim(Source::Input, cut.input.piece, &[]);
         for &(sender, mark) in &cut.consumed {
@@ -178,46 +214,45 @@ impl Log {
 
     /// Drops the runs that end by `next`, but for those that touch `parked`, which is in order.
     fn trim(&mut self, source: Source, next: u64, parked: &[Range<u64>]) {
-        let Some(stream) = self.streams.get_mut(&source) else { return };
-        let old: Vec<u64> = stream.places.range(..=next).map(|(_, place)| *place).collect();
-        for place in old {
+        let old = self.places.range((source, 0)..=(source, next));
+        for place in old.map(|(_, place)| *place).collect::<Vec<_>>() {
             let numbers = &self.runs[&place].numbers;
             let nearest = parked.get(parked.partition_point(|pieces| pieces.end <= numbers.start));
             if nearest.is_some_and(|pieces| pieces.start < numbers.end) {
                 continue;
             }
-            stream.places.remove(&numbers.end);
+            self.places.remove(&(source, numbers.end));
             if let Some(stored) = self.runs.remove(&place) {
                 self.bytes -= stored.len;
-                self.memory_bytes -= if place < self.spilled_before { 0 } else { stored.len };
+                self.memory_bytes -= if self.unspilled.remove(&place) { stored.len } else { 0 };
             }
         }
     }
 
     /// Moves the oldest runs to disk until the rest fit in `limit_bytes`.
     pub fn spill(&mut self, limit_bytes: u64, spill: &mut dyn Spill) -> io::Result<()> {
-        while self.memory_bytes > limit_bytes {
-            let Some((place, stored)) = self.runs.range_mut(self.spilled_before..).next() else {
-                break;
-            };
+        while self.memory_bytes > limit_bytes
+            && let Some(stored) = self.unspilled.first().and_then(|place| self.runs.get_mut(place))
+        {
             if let Contents::Memory(run) = &stored.contents {
                 stored.contents = Contents::Disk(spill.store(&run.bytes)?);
             }
             self.memory_bytes -= stored.len;
-            self.spilled_before = place + 1;
+            self.unspilled.pop_first();
         }
         Ok(())
     }
 
     pub fn end(&self, source: Source) -> Mark {
-        self.streams.get(&source).map(|stream| stream.end).unwrap_or_default()
+        self.outline.streams.get(&source).map(|(end, _)| *end).unwrap_or_default()
     }
 
     pub fn past(&self) -> Past {
         Past {
-            images: self.images.clone(),
+            images: self.outline.images.clone(),
             observations: self.end(Source::Observations),
-            trimmed: self.trimmed,
+            trimmed: self.outline.trimmed,
+            is_resumed: self.outline.is_resumed,
         }
     }
 
@@ -228,7 +263,21 @@ impl Log {
 
     /// The run that holds piece `seq`, or else the next one that is kept.
     pub fn run_at(&self, source: Source, seq: u64) -> Option<&Stored> {
-        let (_, place) = self.streams.get(&source)?.places.range(seq.checked_add(1)?..).next()?;
-        self.runs.get(place)
+        let after = (source, seq.checked_add(1)?)..=(source, u64::MAX);
+        self.runs.get(self.places.range(after).next()?.1)
+    }
+
+    /// The first of the `wanted` pieces, end to end. Empty if they have been trimmed.
+    pub fn excerpt(&self, source: Source, mut wanted: Range<u64>) -> io::Result<Bytes> {
+        let mut bytes = Vec::new();
+        while bytes.len() < RUN_BYTES
+            && let Some(stored) = self.run_at(source, wanted.start)
+            && stored.numbers.contains(&wanted.start)
+            && let Some(run) = stored.load()?.select(wanted.clone())
+        {
+            bytes.extend_from_slice(&run.bytes);
+            wanted.start = run.end.next;
+        }
+        Ok(bytes.into())
     }
 }

@@ -1,13 +1,16 @@
-//! All the copies that one server holds.
+//! All the copies that one server holds, and their changes of role from epoch to epoch.
 
 use std::collections::BTreeMap;
+use std::io;
 
-use bytes::Bytes;
-use cmde_protocol::channel::{Mirror, Request};
-use cmde_protocol::control::{Order, Plan, Report};
-use cmde_protocol::{AttemptId, ChannelId, ComponentId, Frame, LinkId, Server};
+use cmde_protocol::channel::Mirror;
+use cmde_protocol::control::{Order, Report, Welcome};
+use cmde_protocol::limits::{MIB, WINDOW_BYTES};
+use cmde_protocol::ring::{Copies, Plan};
+use cmde_protocol::{AttemptId, ChannelId, ComponentId, Epoch, Frame, LinkId, Message, Server};
 
 use crate::log::Log;
+use crate::mirror::MirrorCopy;
 use crate::primary::Primary;
 use crate::spill::Spill;
 
@@ -15,6 +18,12 @@ use crate::spill::Spill;
 const MEMORY_PART_OF_QUOTA: u64 = 8;
 /// Shared out among all copies, when there are too many for each to have its part.
 const SERVER_MEMORY_BYTES: u64 = 2 << 30;
+/// Shared out likewise, for older runs on their way to mirrors.
+const FILL_WINDOW_BYTES: u64 = 256 * MIB as u64;
+/// What one link may send ahead of the epoch that it names. Beyond it the link is closed, and its
+/// owner sends everything again.
+const EARLY_BYTES: usize = 256 * MIB;
+const EARLY_FRAME_OVERHEAD_BYTES: usize = 1024;
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
@@ -24,24 +33,39 @@ pub enum Action {
     Close(LinkId),
 }
 
-#[derive(Default)]
-struct MirrorCopy {
-    log: Log,
-    next_index: u64,
+enum Role {
+    Primary(Box<Primary>),
+    Mirror(Box<MirrorCopy>),
+}
+
+struct Held {
+    since: Epoch,
+    role: Role,
 }
 
 struct Attempt {
     plan: Plan,
     /// Repeated to a dispatcher that has been away.
-    failure: Option<Report>,
+    alarms: Vec<Report>,
+}
+
+/// The size of one log.
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    pub bytes: u64,
+    pub memory_bytes: u64,
 }
 
 pub struct ChannelMemory {
     id: Option<ComponentId>,
     attempts: BTreeMap<AttemptId, Attempt>,
-    primaries: BTreeMap<ChannelId, Primary>,
-    mirrors: BTreeMap<ChannelId, MirrorCopy>,
+    /// Those up to it that are not in `attempts` have ended.
+    last_attempt: AttemptId,
+    copies: BTreeMap<ChannelId, Held>,
+    /// Frames from those who heard of an epoch before this server did, and their weight.
+    early: BTreeMap<LinkId, (Vec<Frame>, usize)>,
     spill: Box<dyn Spill>,
+    disk_trouble: Option<String>,
     actions: Vec<Action>,
 }
 
@@ -50,9 +74,11 @@ impl ChannelMemory {
         Self {
             id: None,
             attempts: BTreeMap::new(),
-            primaries: BTreeMap::new(),
-            mirrors: BTreeMap::new(),
+            last_attempt: AttemptId(0),
+            copies: BTreeMap::new(),
+            early: BTreeMap::new(),
             spill,
+            disk_trouble: None,
             actions: Vec::new(),
         }
     }
@@ -60,122 +86,235 @@ impl ChannelMemory {
     pub fn take_actions(&mut self) -> Vec<Action> {
         for action in &self.actions {
             if let Action::Report(
-                report @ (Report::Diverged(attempt, _) | Report::Unrecoverable(attempt, _)),
+                report @ (Report::Diverged(attempt, _)
+                | Report::Strayed(attempt, _)
+                | Report::Unrecoverable(attempt, _)),
             ) = action
-                && let Some(attempt) = self.attempts.get_mut(attempt)
+                && let Some(Attempt { alarms, .. }) = self.attempts.get_mut(attempt)
+                && alarms
+                    .iter()
+                    .all(|old| std::mem::discriminant(old) != std::mem::discriminant(report))
             {
-                attempt.failure = Some(report.clone());
+                alarms.push(report.clone());
             }
         }
         std::mem::take(&mut self.actions)
     }
 
-    /// The servers that hold mirrors of this one's channels.
-    pub fn mirror_servers(&self) -> impl Iterator<Item = &Server> {
-        self.primaries
-            .keys()
-            .filter_map(|channel| self.attempts[&channel.attempt].plan.mirror(channel.owner))
+    /// The servers that this one may have to send copies to.
+    pub fn peers(&self) -> impl Iterator<Item = &Server> {
+        let has_part = |plan: &&Plan| plan.servers.iter().any(|server| Some(server.id) == self.id);
+        let plans = self.attempts.values().map(|attempt| &attempt.plan).filter(has_part);
+        plans.flat_map(|plan| &plan.servers).filter(|server| Some(server.id) != self.id)
+    }
+
+    pub fn footprints(&self) -> impl Iterator<Item = Footprint> {
+        let logs = self.copies.values().flat_map(|held| match &held.role {
+            Role::Primary(primary) => vec![&primary.log],
+            Role::Mirror(mirror) => mirror.logs().collect(),
+        });
+        logs.map(|log| Footprint { bytes: log.bytes, memory_bytes: log.memory_bytes })
+    }
+
+    pub fn holds_nothing(&self) -> bool {
+        self.copies.is_empty() && self.early.is_empty()
     }
 
     pub fn handle_order(&mut self, order: Order) {
         match order {
-            Order::Welcome { id, attempts } => {
-                self.id = Some(id);
-                self.close_unless(|attempt| attempts.contains(&attempt));
-                let failures = self.attempts.values().map(|attempt| &attempt.failure);
-                let reports =
-                    failures.chain(self.primaries.values().map(|primary| &primary.images_report));
-                self.actions.extend(reports.flatten().cloned().map(Action::Report));
-            }
-            Order::Open(plan) => self.open(plan),
+            Order::Welcome(welcome) => self.handle_welcome(welcome),
+            Order::Plan(plan) => self.adopt(plan),
             Order::Close(closed) => self.close_unless(|attempt| attempt != closed),
-            _ => {}
+            _ => return,
+        }
+        for (link, (frames, _)) in std::mem::take(&mut self.early) {
+            frames.into_iter().for_each(|frame| self.handle_frame(link, frame));
         }
     }
 
-    fn open(&mut self, plan: Plan) {
-        self.actions.push(Action::Report(Report::Opened(plan.attempt)));
-        for owner in plan.owners() {
-            let channel = ChannelId { attempt: plan.attempt, owner };
-            let mirror = plan.mirror(owner).map(|server| server.id);
-            if Some(plan.primary(owner).id) == self.id {
-                self.primaries
-                    .entry(channel)
-                    .or_insert_with(|| Primary::new(channel, mirror, plan.log_quota_bytes));
-            } else if mirror == self.id {
-                self.mirrors.entry(channel).or_default();
+    fn handle_welcome(&mut self, Welcome { id, plans, last_attempt, .. }: Welcome) {
+        // A dispatcher that has forgotten this server's name has forgotten its copies too.
+        let is_known = self.id.replace(id) == Some(id);
+        self.close_unless(|attempt| is_known && plans.iter().any(|plan| plan.attempt == attempt));
+        self.last_attempt = last_attempt;
+        plans.into_iter().for_each(|plan| self.adopt(plan));
+        let mut reports = vec![Report::DiskTrouble(self.disk_trouble.clone())];
+        reports.extend(self.attempts.values().flat_map(|attempt| attempt.alarms.clone()));
+        for held in self.copies.values() {
+            if let Role::Primary(primary) = &held.role {
+                reports.extend(primary.standing_reports());
             }
         }
-        self.attempts.entry(plan.attempt).or_insert(Attempt { plan, failure: None });
+        self.actions.extend(reports.into_iter().map(Action::Report));
+    }
+
+    fn adopt(&mut self, plan: Plan) {
+        let known = self.attempts.get(&plan.attempt);
+        if known.is_some_and(|known| known.plan.epoch >= plan.epoch) {
+            return;
+        }
+        self.last_attempt = self.last_attempt.max(plan.attempt);
+        let channels: Vec<_> =
+            plan.owners().map(|owner| ChannelId { attempt: plan.attempt, owner }).collect();
+        for (channel, copies) in channels.iter().zip(&plan.channels) {
+            let held = self.copies.remove(channel);
+            let held = self.take_role(*channel, held, &plan, copies);
+            self.copies.extend(held.map(|held| (*channel, held)));
+        }
+        let alarms = self.attempts.remove(&plan.attempt).map(|old| old.alarms).unwrap_or_default();
+        self.attempts.insert(plan.attempt, Attempt { plan, alarms });
+        channels.into_iter().for_each(|channel| self.tend(channel, Ok(())));
+    }
+
+    fn take_role(
+        &mut self,
+        channel: ChannelId,
+        held: Option<Held>,
+        plan: &Plan,
+        copies: &Copies,
+    ) -> Option<Held> {
+        let holder = copies.holder(self.id?)?;
+        let since = holder.since;
+        // A copy from the attempt's start has all that is stable, since nothing is without it.
+        let role = held.filter(|held| held.since == since).map_or_else(
+            || {
+                Role::Mirror(Box::new(MirrorCopy::holding(
+                    (since == Epoch::FIRST).then(Log::default),
+                )))
+            },
+            |held| held.role,
+        );
+        let mut role = match (role, copies.holders[0].server == holder.server) {
+            (Role::Primary(primary), true) if primary.term == copies.term => Role::Primary(primary),
+            (Role::Primary(old), true) => {
+                Role::Primary(Box::new(Primary::new(channel, plan, copies, old.log)))
+            }
+            (Role::Primary(old), false) => {
+                Role::Mirror(Box::new(MirrorCopy::holding(Some(old.log))))
+            }
+            (Role::Mirror(mirror), false) => Role::Mirror(mirror),
+            (Role::Mirror(mirror), true) => {
+                let Some(log) = mirror.whole else {
+                    let cause = format!(
+                        "{} has no whole copy of the channel of {}",
+                        holder.server, channel.owner
+                    );
+                    self.actions.push(Action::Report(Report::Unrecoverable(plan.attempt, cause)));
+                    return None;
+                };
+                Role::Primary(Box::new(Primary::new(channel, plan, copies, log)))
+            }
+        };
+        if let Role::Primary(primary) = &mut role {
+            primary.set_mirrors(copies, &mut self.actions);
+        }
+        Some(Held { since, role })
     }
 
     fn close_unless(&mut self, keep: impl Fn(AttemptId) -> bool) {
         self.attempts.retain(|&attempt, _| keep(attempt));
-        self.primaries.retain(|channel, _| keep(channel.attempt));
-        self.mirrors.retain(|channel, _| keep(channel.attempt));
+        self.copies.retain(|channel, _| keep(channel.attempt));
     }
 
-    fn memory_limit(&self, attempt: AttemptId) -> Option<u64> {
-        let quota_bytes = self.attempts.get(&attempt)?.plan.log_quota_bytes;
-        let copies = (self.primaries.len() + self.mirrors.len()).max(1) as u64;
-        Some((quota_bytes / MEMORY_PART_OF_QUOTA).min(SERVER_MEMORY_BYTES / copies))
+    /// Takes a frame from a link that another component has dialled. One that names an older epoch,
+    /// or an attempt that has ended, is dropped: its sender will hear of the newer.
+    pub fn handle_frame(&mut self, link: LinkId, frame: Frame) {
+        let (channel, epoch) = match &frame.message {
+            Message::ChannelRequest(request) => (request.channel, request.term),
+            Message::Mirror(message) => (message.channel, message.pairing),
+            _ => return self.actions.push(Action::Close(link)),
+        };
+        let plan = self.attempts.get(&channel.attempt).map(|attempt| &attempt.plan);
+        if plan.map_or(channel.attempt > self.last_attempt, |plan| epoch > plan.epoch) {
+            return self.keep_early(link, frame);
+        }
+        let pairing = || {
+            let copies = plan?.copies(channel.owner)?;
+            Some(copies.pairing(copies.holder(self.id?)?))
+        };
+        let mut outcome = Ok(());
+        match (frame.message, self.copies.get_mut(&channel).map(|held| &mut held.role)) {
+            (Message::ChannelRequest(request), Some(Role::Primary(primary)))
+                if primary.term == epoch =>
+            {
+                outcome = primary.handle(link, request, frame.payload, &mut self.actions);
+            }
+            (Message::Mirror(message), Some(Role::Mirror(mirror))) if pairing() == Some(epoch) => {
+                let answer = mirror.handle(message, frame.payload);
+                self.actions.extend(answer.map(|answer| Action::Send(link, answer.into())));
+            }
+            _ => return,
+        }
+        self.tend(channel, outcome);
     }
 
-    /// A request for a channel that is not here comes from an attempt that has ended.
-    pub fn handle_request(&mut self, link: LinkId, request: Request, payload: Bytes) {
-        let channel = request.channel;
-        let (Some(limit), Some(primary)) =
-            (self.memory_limit(channel.attempt), self.primaries.get_mut(&channel))
+    fn keep_early(&mut self, link: LinkId, frame: Frame) {
+        let (frames, bytes) = self.early.entry(link).or_default();
+        *bytes += frame.payload.len() + EARLY_FRAME_OVERHEAD_BYTES;
+        frames.push(frame);
+        if *bytes > EARLY_BYTES {
+            self.handle_link_down(link);
+            self.actions.push(Action::Close(link));
+        }
+    }
+
+    pub fn handle_link_down(&mut self, link: LinkId) {
+        self.early.remove(&link);
+    }
+
+    /// Takes what a mirror's server says on the link that this one has dialled.
+    pub fn handle_answer(&mut self, from: ComponentId, answer: Mirror) {
+        let channel = answer.channel;
+        if let Some(Held { role: Role::Primary(primary), .. }) = self.copies.get_mut(&channel) {
+            primary.handle_answer(from, answer, &mut self.actions);
+            self.tend(channel, Ok(()));
+        }
+    }
+
+    /// The link to a peer is up, and what was sent before may have been lost.
+    pub fn handle_connected(&mut self, server: ComponentId) {
+        for channel in self.copies.keys().copied().collect::<Vec<_>>() {
+            if let Some(Held { role: Role::Primary(primary), .. }) = self.copies.get_mut(&channel) {
+                primary.handle_connected(server, &mut self.actions);
+                self.tend(channel, Ok(()));
+            }
+        }
+    }
+
+    /// After any change to a copy: sends what is due, and spills what does not fit.
+    fn tend(&mut self, channel: ChannelId, mut read: io::Result<()>) {
+        let count = self.copies.len() as u64;
+        let (Some(held), Some(attempt)) =
+            (self.copies.get_mut(&channel), self.attempts.get(&channel.attempt))
         else {
             return;
         };
-        if let Err(error) = primary.handle(link, request, payload, &mut self.actions) {
+        let limit =
+            (attempt.plan.log_quota_bytes / MEMORY_PART_OF_QUOTA).min(SERVER_MEMORY_BYTES / count);
+        let log = match &mut held.role {
+            Role::Primary(primary) => {
+                let window_bytes = (FILL_WINDOW_BYTES / count).clamp(1, WINDOW_BYTES);
+                read = read.and_then(|()| primary.serve(window_bytes, &mut self.actions));
+                Some(&mut primary.log)
+            }
+            Role::Mirror(mirror) => mirror.newest(),
+        };
+        // What cannot be spilled stays in memory, which the primary's quota bounds.
+        let overflowing = log.filter(|log| log.memory_bytes > limit);
+        let spilled = overflowing.map(|log| log.spill(limit, self.spill.as_mut()));
+        if let Role::Primary(primary) = &mut held.role {
+            primary.watch_size(matches!(spilled, Some(Err(_))), &mut self.actions);
+        }
+        if let Some(spilled) =
+            spilled.filter(|spilled| spilled.is_err() != self.disk_trouble.is_some())
+        {
+            self.disk_trouble = spilled.err().map(|error| error.to_string());
+            self.actions.push(Action::Report(Report::DiskTrouble(self.disk_trouble.clone())));
+        }
+        if let Err(error) = read {
             let cause =
                 format!("the log of {} cannot be read back from disk: {error}", channel.owner);
             self.actions.push(Action::Report(Report::Unrecoverable(channel.attempt, cause)));
-        }
-        let spilled = primary.log.spill(limit, self.spill.as_mut());
-        if let (Err(error), false) = (&spilled, primary.out_of_room) {
-            tracing::warn!(
-                "cannot spill the log of {}, so its senders must wait: {error}",
-                channel.owner
-            );
-        }
-        primary.out_of_room = spilled.is_err();
-        primary.watch_size(&mut self.actions);
-    }
-
-    pub fn handle_mirror(&mut self, link: LinkId, message: Mirror, payload: Bytes) {
-        match message {
-            Mirror::Copy { channel, index, incarnation, entry } => {
-                let (Some(limit), Some(copy)) =
-                    (self.memory_limit(channel.attempt), self.mirrors.get_mut(&channel))
-                else {
-                    return;
-                };
-                if index == copy.next_index {
-                    copy.log.apply(incarnation, &entry, payload);
-                    copy.next_index += 1;
-                    // What cannot be spilled stays in memory, which the primary's quota bounds.
-                    let _ = copy.log.spill(limit, self.spill.as_mut());
-                }
-                self.actions.push(Action::Send(
-                    link,
-                    Mirror::Copied { channel, next: copy.next_index }.into(),
-                ));
-            }
-            Mirror::Copied { channel, next } => {
-                if let Some(primary) = self.primaries.get_mut(&channel) {
-                    primary.confirm(next, &mut self.actions);
-                }
-            }
-        }
-    }
-
-    /// The link to a mirror's server is up, and what was sent before may have been lost.
-    pub fn handle_mirror_connected(&mut self, server: ComponentId) {
-        for primary in self.primaries.values().filter(|primary| primary.mirror == Some(server)) {
-            primary.resend_to_mirror(server, &mut self.actions);
         }
     }
 }

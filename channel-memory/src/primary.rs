@@ -1,14 +1,21 @@
 //! The copy of a channel that orders its entries. It forwards each piece at once, and acknowledges
-//! an entry only when the mirror has it too.
+//! an entry only when every mirror of its epoch has it too.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::ops::Range;
 
 use bytes::Bytes;
-use cmde_protocol::channel::{Entry, Mirror, Reply, ReplyBody, Request, RequestBody, Source};
+use cmde_protocol::channel::{
+    Entry, Mirror, MirrorBody, Reply, ReplyBody, Request, RequestBody, Source,
+};
+use cmde_protocol::clause::Clause;
 use cmde_protocol::control::Report;
-use cmde_protocol::{ChannelId, ComponentId, Frame, ImageId, Incarnation, LinkId, Owner};
+use cmde_protocol::piece::{self, Header, Run};
+use cmde_protocol::ring::{Copies, Opening, Plan};
+use cmde_protocol::{ChannelId, ComponentId, Epoch, Frame, Incarnation, LinkId, Owner, Rank};
 
+use crate::feed::Feed;
 use crate::log::{Applied, Log};
 use crate::machine::Action;
 use crate::reader::{Delivery, Reader};
@@ -17,72 +24,138 @@ use crate::reader::{Delivery, Reader};
 /// of what is held in memory, so that a rank that checkpoints promptly never spills.
 const IMAGES_AT_PART_OF_QUOTA: u64 = 32;
 
-/// Whom to answer.
-#[derive(Clone, Copy, PartialEq)]
+/// Whom to answer. Links are numbered as they come, so the later caller compares greater.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Caller {
-    link: LinkId,
     incarnation: Incarnation,
+    link: LinkId,
 }
 
-/// An entry that the mirror has not confirmed.
+/// A change that not every mirror has confirmed.
 struct Unstable {
     index: u64,
-    caller: Caller,
-    entry: Entry,
-    payload: Bytes,
-    then: Then,
-}
-
-/// What becomes true when an entry is stable.
-enum Then {
-    Pieces(Source, u64),
-    Images { kept: Vec<ImageId>, committed: u64 },
-    Nothing,
+    /// `None` for the log as this primary took it over.
+    entry: Option<(Incarnation, Entry, Bytes)>,
+    /// What becomes true when it is stable.
+    ends: Vec<(Source, u64)>,
+    images: Option<Report>,
+    answer: Option<(Caller, ReplyBody)>,
 }
 
 pub struct Primary {
     id: ChannelId,
+    pub term: Epoch,
     pub log: Log,
-    pub mirror: Option<ComponentId>,
+    opening: Opening,
     quota_bytes: u64,
+    ignores_divergence: bool,
+    has_strayed: bool,
+    feeds: Vec<Feed>,
     unstable: VecDeque<Unstable>,
     next_index: u64,
-    /// For each stream, its writer and the number before which it is stable.
-    writers: BTreeMap<Source, (Caller, u64)>,
+    /// For each stream, the number before which it is stable.
+    stable: BTreeMap<Source, u64>,
+    writers: BTreeMap<Source, Caller>,
     reader: Option<Reader>,
+    excerpt: Option<(Caller, Rank, Range<u64>)>,
     full: bool,
-    /// Set while the log cannot spill.
-    pub out_of_room: bool,
     /// The log's size after its last image.
     settled_bytes: u64,
     /// The count of images at which the rank will have done what it was last asked.
     images_awaited: u64,
-    /// Repeated to a dispatcher that has been away.
-    pub images_report: Option<Report>,
+    images_report: Option<Report>,
 }
 
 impl Primary {
-    pub fn new(id: ChannelId, mirror: Option<ComponentId>, quota_bytes: u64) -> Self {
-        Self {
+    /// Nothing in `log` counts as stable before the mirrors have it from this primary.
+    pub fn new(id: ChannelId, plan: &Plan, copies: &Copies, log: Log) -> Self {
+        let mut primary = Self {
             id,
-            log: Log::default(),
-            mirror,
-            quota_bytes,
+            term: copies.term,
+            opening: copies.opening,
+            quota_bytes: plan.log_quota_bytes,
+            ignores_divergence: plan.ignores_divergence,
+            has_strayed: false,
+            feeds: Vec::new(),
             unstable: VecDeque::new(),
-            next_index: 0,
+            next_index: 1,
+            stable: BTreeMap::new(),
             writers: BTreeMap::new(),
             reader: None,
+            excerpt: None,
             full: false,
-            out_of_room: false,
-            settled_bytes: 0,
+            settled_bytes: log.bytes,
             images_awaited: 0,
             images_report: None,
+            log,
+        };
+        let images = primary.log.outline.newest_image.and_then(|_| primary.images());
+        let ends = primary.ends();
+        primary.unstable.push_back(Unstable { index: 0, entry: None, ends, images, answer: None });
+        primary
+    }
+
+    fn ends(&self) -> Vec<(Source, u64)> {
+        self.log.outline.streams.iter().map(|(source, (end, _))| (*source, end.next)).collect()
+    }
+
+    fn images(&self) -> Option<Report> {
+        let (Owner::Rank(rank), outline) = (self.id.owner, &self.log.outline) else { return None };
+        Some(Report::Images {
+            attempt: self.id.attempt,
+            rank,
+            term: self.term,
+            kept: outline.images.iter().map(|image| image.id).collect(),
+            committed: outline.images_committed,
+        })
+    }
+
+    /// What a dispatcher that has been away may have missed.
+    pub fn standing_reports(&self) -> impl Iterator<Item = Report> {
+        self.feeds.iter().filter_map(Feed::filled).chain(self.images_report.clone())
+    }
+
+    /// Stops waiting for the mirrors that an epoch has dropped, and begins to fill the new ones.
+    pub fn set_mirrors(&mut self, copies: &Copies, actions: &mut Vec<Action>) {
+        let mut old = std::mem::take(&mut self.feeds);
+        for mirror in &copies.holders[1..] {
+            let pair = (mirror.server, copies.pairing(mirror));
+            let kept = old.extract_if(.., |feed| (feed.server, feed.pairing) == pair).next();
+            self.feeds.push(kept.unwrap_or_else(|| {
+                let mut feed = Feed::new(self.id, pair.0, pair.1);
+                actions.push(feed.begin(&self.log, self.next_index));
+                feed
+            }));
+        }
+        self.confirm(actions);
+    }
+
+    /// The link to a server is up, and what was sent on an earlier one may be lost.
+    pub fn handle_connected(&mut self, server: ComponentId, actions: &mut Vec<Action>) {
+        for feed in self.feeds.iter_mut().filter(|feed| feed.server == server) {
+            if feed.is_whole {
+                actions.extend(self.unstable.iter().filter_map(|unstable| unstable.copy(feed)));
+            } else {
+                actions.push(feed.begin(&self.log, self.next_index));
+            }
+        }
+    }
+
+    pub fn handle_answer(&mut self, from: ComponentId, answer: Mirror, actions: &mut Vec<Action>) {
+        if let Some(feed) = self.feeds.iter_mut().find(|feed| feed.server == from) {
+            feed.handle_answer(answer, actions);
+            self.confirm(actions);
         }
     }
 
     fn reply(&self, caller: Caller, body: ReplyBody, payload: Bytes) -> Action {
-        let reply = Reply { channel: self.id, incarnation: caller.incarnation, body };
+        let reply =
+            Reply { channel: self.id, term: self.term, incarnation: caller.incarnation, body };
         Action::Send(caller.link, Frame::carrying(reply, payload))
+    }
+
+    fn answer(&self, caller: Caller, body: ReplyBody) -> Action {
+        self.reply(caller, body, Bytes::new())
     }
 
     fn tell_reader(&self, body: ReplyBody, payload: Bytes) -> Option<Action> {
@@ -98,168 +171,207 @@ impl Primary {
         actions: &mut Vec<Action>,
     ) -> io::Result<()> {
         let caller = Caller { link, incarnation: request.incarnation };
+        let is_overtaken = self.reader.as_ref().is_some_and(|reader| reader.link > link);
         match request.body {
+            RequestBody::Log(Entry::Append { source, delivered }) => {
+                self.append(caller, source, delivered, payload, actions)
+            }
             RequestBody::Log(entry) => self.order(caller, entry, payload, actions),
             RequestBody::Notes => actions.extend(self.tell_reader(ReplyBody::Notes, payload)),
-            _ if caller.incarnation != self.log.fence => {}
+            _ if caller.incarnation != self.log.outline.fence || is_overtaken => {}
             RequestBody::Subscribe(consumed) => {
                 let backlog =
                     reader_for(&mut self.reader, caller).subscribe(consumed, &self.log)?;
-                actions.push(self.reply(caller, ReplyBody::Subscribed { backlog }, Bytes::new()));
+                actions.push(self.answer(caller, ReplyBody::Subscribed { backlog }));
                 self.images_awaited = 0;
             }
             RequestBody::Fetch(source, pieces) => {
                 reader_for(&mut self.reader, caller).fetches.push_back((source, pieces))
             }
+            RequestBody::Read(sender, pieces) => self.excerpt = Some((caller, sender, pieces)),
             RequestBody::Credit(bytes) => {
                 let credit = &mut reader_for(&mut self.reader, caller).credit_bytes;
                 *credit = credit.saturating_add_unsigned(bytes);
             }
         }
-        self.feed_reader(actions)
+        Ok(())
     }
 
-    fn order(&mut self, caller: Caller, entry: Entry, payload: Bytes, actions: &mut Vec<Action>) {
-        let applied = self.log.apply(caller.incarnation, &entry, payload.clone());
-        let then = match (&entry, applied) {
-            (&Entry::Append { source, .. }, applied) => {
-                if !self.settle_append(caller, source, applied, actions) {
-                    return;
-                }
-                Then::Pieces(source, self.log.end(source).next)
-            }
-            (_, Applied::Refused) => {
-                return actions.push(self.reply(
-                    caller,
-                    ReplyBody::Refused(Source::Observations),
-                    Bytes::new(),
-                ));
-            }
-            (Entry::Image(_) | Entry::DropImage(_), _) => {
-                self.settled_bytes = self.log.bytes;
-                Then::Images {
-                    kept: self.log.images.iter().map(|image| image.id).collect(),
-                    committed: self.log.images_committed,
-                }
-            }
-            _ => Then::Nothing,
-        };
-        self.reader.take_if(|reader| reader.incarnation < self.log.fence);
-        self.unstable.push_back(Unstable { index: self.next_index, caller, entry, payload, then });
-        self.next_index += 1;
-        match self.mirror {
-            Some(mirror) => {
-                actions.extend(self.unstable.back().map(|unstable| self.copy(mirror, unstable)))
-            }
-            None => self.confirm(self.next_index, actions),
-        }
-    }
-
-    /// Answers an append that adds nothing, and returns whether this one did.
-    fn settle_append(
+    fn append(
         &mut self,
         caller: Caller,
         source: Source,
-        applied: Applied,
+        delivered: Option<Incarnation>,
+        payload: Bytes,
         actions: &mut Vec<Action>,
-    ) -> bool {
-        if matches!(applied, Applied::Changed | Applied::Duplicate) {
-            self.writers.entry(source).or_insert((caller, 0)).0 = caller;
+    ) {
+        if self.opening == Opening::Finished {
+            let next = Run::parse(payload).map_or(0, |run| run.end.next);
+            return actions
+                .push(self.answer(caller, ReplyBody::Stable { source, next, full: false }));
         }
-        actions.push(match applied {
-            Applied::Changed => return true,
-            Applied::Duplicate => self.acknowledge(source),
-            Applied::Gap => self.reply(caller, ReplyBody::Gap(source), Bytes::new()),
-            Applied::Refused => self.reply(caller, ReplyBody::Refused(source), Bytes::new()),
+        let writer = self.writers.entry(source).or_insert(caller);
+        *writer = caller.max(*writer);
+        let awaits_savepoint = self.opening == Opening::Saved && !self.log.outline.is_resumed;
+        if awaits_savepoint && matches!(source, Source::Rank(_)) {
+            return;
+        }
+        if let Some(header) = self.log.first_difference(source, caller.incarnation, &payload) {
+            let how = self.describe_difference(source, &header);
+            if !self.ignores_divergence {
+                return actions.push(Action::Report(Report::Diverged(self.id.attempt, how)));
+            }
+            if !std::mem::replace(&mut self.has_strayed, true) {
+                actions.push(Action::Report(Report::Strayed(self.id.attempt, how)));
+            }
+        }
+        let entry = Entry::Append { source, delivered };
+        let action = match self.log.apply(caller.incarnation, &entry, payload.clone()) {
+            Applied::Changed => {
+                let ends = vec![(source, self.log.end(source).next)];
+                let entry = Some((caller.incarnation, entry, payload));
+                let index = self.next_index;
+                return self
+                    .spread(Unstable { index, entry, ends, images: None, answer: None }, actions);
+            }
+            Applied::Duplicate => return actions.extend(self.acknowledge(source)),
+            Applied::Gap => self.answer(caller, ReplyBody::Gap(source)),
+            Applied::Refused => self.answer(caller, ReplyBody::Refused(source)),
             Applied::Malformed => Action::Close(caller.link),
-            Applied::Diverged(next) => {
-                let sender = match source {
-                    Source::Rank(rank) | Source::Output(rank, _) => Owner::Rank(rank),
-                    Source::Observations => self.id.owner,
-                    Source::Input => Owner::Terminal,
-                };
-                let how = format!("the first {next} pieces that {sender} sent to {} are not those that it had sent", self.id.owner);
-                Action::Report(Report::Diverged(self.id.attempt, how))
-            }
-        });
-        false
-    }
-
-    fn copy(&self, mirror: ComponentId, unstable: &Unstable) -> Action {
-        let Unstable { index, caller, entry, payload, .. } = unstable;
-        let copy = Mirror::Copy {
-            channel: self.id,
-            index: *index,
-            incarnation: caller.incarnation,
-            entry: entry.clone(),
         };
-        Action::ToMirror(mirror, Frame::carrying(copy, payload.clone()))
+        actions.push(action);
     }
 
-    pub fn resend_to_mirror(&self, mirror: ComponentId, actions: &mut Vec<Action>) {
-        actions.extend(self.unstable.iter().map(|unstable| self.copy(mirror, unstable)));
-    }
-
-    fn acknowledge(&self, source: Source) -> Action {
-        let (writer, next) = self.writers[&source];
-        self.reply(writer, ReplyBody::Stable { source, next, full: self.full }, Bytes::new())
-    }
-
-    /// Entries before `next` are stable.
-    pub fn confirm(&mut self, next: u64, actions: &mut Vec<Action>) {
-        while self.unstable.front().is_some_and(|unstable| unstable.index < next) {
-            let Some(Unstable { caller, entry, then, .. }) = self.unstable.pop_front() else {
-                break;
-            };
-            match (then, self.id.owner) {
-                (Then::Pieces(source, next), _) => {
-                    self.writers.entry(source).and_modify(|(_, stable)| *stable = next);
-                    actions.push(self.acknowledge(source));
-                }
-                (Then::Images { kept, committed }, Owner::Rank(rank)) => {
-                    self.images_report =
-                        Some(Report::Images { attempt: self.id.attempt, rank, kept, committed });
-                    actions.extend(self.images_report.clone().map(Action::Report));
-                }
-                _ => {}
+    fn describe_difference(&self, source: Source, header: &Header) -> String {
+        let receiver = self.id.owner;
+        match source {
+            Source::Rank(sender) => format!(
+                "what rank {sender} sent to {receiver} is not what it had sent before, by {}",
+                header.describe()
+            ),
+            other => {
+                format!("the stream {other:?} of {receiver} has changed, by piece {}", header.seq)
             }
-            let body = match entry {
-                Entry::Fence | Entry::DropImage(_) => ReplyBody::Fenced(Box::new(self.log.past())),
-                Entry::Image(record) => ReplyBody::ImageCommitted(record.id),
-                _ => continue,
-            };
-            actions.push(self.reply(caller, body, Bytes::new()));
         }
     }
 
-    fn feed_reader(&mut self, actions: &mut Vec<Action>) -> io::Result<()> {
+    /// Logs an entry of the channel's own reader.
+    fn order(&mut self, caller: Caller, entry: Entry, payload: Bytes, actions: &mut Vec<Action>) {
+        let was_resumed = self.log.outline.is_resumed;
+        match self.log.apply(caller.incarnation, &entry, payload.clone()) {
+            Applied::Refused => {
+                return actions.push(self.answer(caller, ReplyBody::Refused(Source::Observations)));
+            }
+            Applied::Malformed => return actions.push(Action::Close(caller.link)),
+            _ => {}
+        }
+        self.reader.take_if(|reader| reader.incarnation < self.log.outline.fence);
+        let mut answer = match &entry {
+            Entry::Fence | Entry::DropImage(_) | Entry::Resume { .. } => {
+                Some(ReplyBody::Fenced(Box::new(self.log.past())))
+            }
+            Entry::Image(record) => Some(ReplyBody::ImageCommitted(record.id)),
+            Entry::Saved => {
+                piece::pieces(&payload).last().map(|last| ReplyBody::Saved(last.header.hash))
+            }
+            Entry::Finished => Some(ReplyBody::Finished),
+            Entry::Append { .. } | Entry::Trim(_) => None,
+        };
+        if entry == Entry::Fence && !Clause::ReadAfterStableFence.holds() {
+            actions.extend(answer.take().map(|body| self.answer(caller, body)));
+        }
+        let (mut ends, mut images) = (Vec::new(), None);
+        if matches!(entry, Entry::Image(_) | Entry::DropImage(_)) {
+            (self.settled_bytes, images) = (self.log.bytes, self.images());
+        }
+        if self.log.outline.is_resumed != was_resumed {
+            ends = self.ends();
+            // What the senders sent meanwhile was not taken.
+            let early = self.writers.iter();
+            actions.extend(
+                early.map(|(source, writer)| self.answer(*writer, ReplyBody::Gap(*source))),
+            );
+        }
+        let entry = Some((caller.incarnation, entry, payload));
+        let answer = answer.map(|body| (caller, body));
+        self.spread(Unstable { index: self.next_index, entry, ends, images, answer }, actions);
+    }
+
+    fn spread(&mut self, unstable: Unstable, actions: &mut Vec<Action>) {
+        actions.extend(self.feeds.iter().filter_map(|feed| unstable.copy(feed)));
+        self.unstable.push_back(unstable);
+        self.next_index += 1;
+        self.confirm(actions);
+    }
+
+    fn acknowledge(&self, source: Source) -> Option<Action> {
+        let next = self.stable.get(&source).copied().unwrap_or(0);
+        let body = ReplyBody::Stable { source, next, full: self.full };
+        Some(self.answer(*self.writers.get(&source)?, body))
+    }
+
+    /// Answers for the entries that every mirror has.
+    fn confirm(&mut self, actions: &mut Vec<Action>) {
+        let next = self.feeds.iter().map(|feed| feed.confirmed).min().unwrap_or(u64::MAX);
+        while self.unstable.front().is_some_and(|unstable| unstable.index < next)
+            && let Some(Unstable { ends, images, answer, .. }) = self.unstable.pop_front()
+        {
+            for (source, next) in ends {
+                self.stable.insert(source, next);
+                actions.extend(self.acknowledge(source));
+            }
+            if let Some(report) = images {
+                actions.push(Action::Report(self.images_report.insert(report).clone()));
+            }
+            actions.extend(answer.map(|(caller, body)| self.answer(caller, body)));
+        }
+    }
+
+    /// Sends the reader and the filling mirrors what they have room for.
+    pub fn serve(&mut self, fill_window_bytes: u64, actions: &mut Vec<Action>) -> io::Result<()> {
         while let Some(reader) = &mut self.reader
             && let Some(Delivery { source, fetched, run }) = reader.next(&self.log)?
         {
             actions.extend(self.tell_reader(ReplyBody::Deliver { source, fetched }, run.bytes));
         }
-        Ok(())
+        let has_come = |(_, sender, pieces): &mut (Caller, Rank, Range<u64>)| {
+            pieces.start < self.log.end(Source::Rank(*sender)).next
+        };
+        if let Some((caller, sender, pieces)) = self.excerpt.take_if(has_come) {
+            let bytes = self.log.excerpt(Source::Rank(sender), pieces)?;
+            actions.push(self.reply(caller, ReplyBody::Excerpt, bytes));
+        }
+        let mut feeds = self.feeds.iter_mut();
+        feeds.try_for_each(|feed| feed.send_older(&self.log, fill_window_bytes, actions))
     }
 
     /// Tells the rank when its log needs trimming, and its senders when they must wait.
-    pub fn watch_size(&mut self, actions: &mut Vec<Action>) {
+    pub fn watch_size(&mut self, is_out_of_room: bool, actions: &mut Vec<Action>) {
+        let outline = &self.log.outline;
         // A large rank may log in proportion, or it would do nothing but checkpoint.
-        let image_bytes = self.log.images.last().map_or(0, |image| image.bytes);
+        let image_bytes = outline.images.last().map_or(0, |image| image.bytes);
         let growth_allowed =
             (self.quota_bytes / IMAGES_AT_PART_OF_QUOTA).max(image_bytes.saturating_mul(2));
         let has_grown = self.log.bytes > self.settled_bytes.saturating_add(growth_allowed);
         if has_grown
             && self.id.owner != Owner::Terminal
-            && self.log.images_committed >= self.images_awaited
+            && outline.images_committed >= self.images_awaited
         {
-            self.images_awaited = self.log.images_committed + 2;
+            self.images_awaited = outline.images_committed.saturating_add(2);
             actions.extend(self.tell_reader(ReplyBody::ImagesWanted, Bytes::new()));
         }
         let over_quota = self.log.bytes > self.quota_bytes.max(image_bytes.saturating_mul(4));
-        let full = (over_quota || self.out_of_room) && !self.log.finished;
+        let full = (over_quota || is_out_of_room) && !outline.finished;
         if std::mem::replace(&mut self.full, full) != full {
-            actions.extend(self.writers.keys().map(|&source| self.acknowledge(source)));
+            actions.extend(self.writers.keys().filter_map(|&source| self.acknowledge(source)));
         }
+    }
+}
+
+impl Unstable {
+    fn copy(&self, feed: &Feed) -> Option<Action> {
+        let (incarnation, entry, payload) = self.entry.clone()?;
+        Some(feed.send(MirrorBody::Copy { index: self.index, incarnation, entry }, payload))
     }
 }
 

@@ -1,11 +1,10 @@
 //! Joins the state machine to the network.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::path::PathBuf;
 
 use cmde_protocol::{Frame, LinkId, Message, Role};
-use cmde_transport::{Credentials, Event, Listener, Member, MemberEvent, Servers};
+use cmde_transport::{Enrolment, Event, Listener, Member, MemberEvent, Servers};
 
 use crate::machine::{Action, ChannelMemory};
 use crate::spill::Disk;
@@ -13,19 +12,19 @@ use crate::spill::Disk;
 struct Shell {
     member: Member,
     machine: ChannelMemory,
-    mirrors: Servers,
+    peers: Servers,
     roles: HashMap<LinkId, Role>,
 }
 
-/// Runs a channel memory that spills to `directory`.
-pub async fn serve(credentials: Credentials, listener: Listener, directory: PathBuf) -> Infallible {
+/// Runs a channel memory that spills to `directory`, until it has been drained.
+pub async fn serve(enrolment: Enrolment, listener: Listener, directory: PathBuf) {
     let mut shell = Shell {
-        member: Member::new(credentials, listener.address.clone(), Some(listener), 0),
+        member: Member::new(enrolment, listener.address.clone(), Some(listener), 0),
         machine: ChannelMemory::new(Box::new(Disk::new(directory))),
-        mirrors: Servers::default(),
+        peers: Servers::default(),
         roles: HashMap::new(),
     };
-    loop {
+    while !shell.member.may_end(shell.machine.holds_nothing()) {
         let event = shell.member.next().await;
         shell.handle(event);
         shell.act();
@@ -38,27 +37,31 @@ impl Shell {
             MemberEvent::Connected => self.member.join(Vec::new()),
             MemberEvent::Order(order) => {
                 self.machine.handle_order(order);
-                self.mirrors.keep(&mut self.member.hub, self.machine.mirror_servers());
+                self.peers.keep(&mut self.member.hub, self.machine.peers());
             }
-            MemberEvent::Peer(Event::Up(link, role)) => match self.mirrors.behind(link) {
-                Some(server) => self.machine.handle_mirror_connected(server),
+            MemberEvent::Disconnected => {}
+            MemberEvent::Peer(Event::Up(link, role)) => match self.peers.behind(link) {
+                Some(server) => self.machine.handle_connected(server),
                 None => self.roles.extend(role.map(|role| (link, role))),
             },
-            MemberEvent::Peer(Event::Down(link)) => drop(self.roles.remove(&link)),
-            MemberEvent::Peer(Event::Frame(link, Frame { message, payload })) => {
-                match (message, self.roles.get(&link)) {
-                    (
-                        Message::ChannelRequest(request),
-                        None | Some(Role::Executor | Role::Dispatcher),
-                    ) => {
-                        self.machine.handle_request(link, request, payload);
-                    }
-                    (Message::Mirror(message), None | Some(Role::ChannelMemory)) => {
-                        self.machine.handle_mirror(link, message, payload)
-                    }
-                    _ => self.member.hub.reset(link),
-                }
+            MemberEvent::Peer(Event::Down(link)) => {
+                self.roles.remove(&link);
+                self.machine.handle_link_down(link);
             }
+            MemberEvent::Peer(Event::Frame(link, frame)) => self.handle_frame(link, frame),
+        }
+    }
+
+    fn handle_frame(&mut self, link: LinkId, frame: Frame) {
+        match (&frame.message, self.peers.behind(link), self.roles.get(&link)) {
+            (Message::Mirror(answer), Some(from), _) => {
+                self.machine.handle_answer(from, answer.clone())
+            }
+            (Message::ChannelRequest(_), None, None | Some(Role::Executor | Role::Dispatcher))
+            | (Message::Mirror(_), None, None | Some(Role::ChannelMemory)) => {
+                self.machine.handle_frame(link, frame)
+            }
+            _ => self.member.hub.reset(link),
         }
     }
 
@@ -67,7 +70,7 @@ impl Shell {
             match action {
                 Action::Send(link, frame) => self.member.hub.send(link, frame),
                 Action::ToMirror(server, frame) => {
-                    self.mirrors.send(&mut self.member.hub, server, frame)
+                    self.peers.send(&mut self.member.hub, server, frame)
                 }
                 Action::Report(report) => self.member.report(report),
                 Action::Close(link) => self.member.hub.reset(link),

@@ -6,9 +6,10 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use cmde_protocol::channel::{Cut, Entry, ImageRecord, ReplyBody, Request, RequestBody, Source};
-use cmde_protocol::control::{Order, Plan, Report};
+use cmde_protocol::control::{Order, Report, Welcome};
 use cmde_protocol::limits::{PIECE_BYTES, WINDOW_BYTES};
 use cmde_protocol::piece::{Mark, Run};
+use cmde_protocol::ring::{Copies, Holder, Opening, Plan};
 use cmde_protocol::*;
 
 use crate::{Action, ChannelMemory, Spill, Spilled};
@@ -45,7 +46,33 @@ fn server(number: u32) -> ComponentId {
     ComponentId { role: Role::ChannelMemory, number }
 }
 
+/// `holders` are servers' numbers, each with the epoch since which it has held the channel.
+fn plan(epoch: u64, term: u64, holders: &[(u32, u64)]) -> Plan {
+    let copies = |holders: &[(u32, u64)]| Copies {
+        term: Epoch(term),
+        holders: holders
+            .iter()
+            .map(|&(number, since)| Holder {
+                server: server(number),
+                since: Epoch(since),
+                is_filled: true,
+                is_leaving: false,
+            })
+            .collect(),
+        opening: Opening::Empty,
+    };
+    Plan {
+        attempt: CHANNEL.attempt,
+        epoch: Epoch(epoch),
+        log_quota_bytes: QUOTA_BYTES,
+        ignores_divergence: false,
+        servers: Vec::new(),
+        channels: vec![copies(holders), copies(&[(9, 1)])],
+    }
+}
+
 struct Ring {
+    term: Epoch,
     primary: ChannelMemory,
     mirror: ChannelMemory,
     shelves: [Shelf; 2],
@@ -56,26 +83,33 @@ struct Ring {
 
 impl Ring {
     fn new() -> Self {
-        let ring = [1, 2]
-            .map(|number| Server { id: server(number), address: Address::default() })
-            .to_vec();
-        let plan = Plan { attempt: CHANNEL.attempt, ranks: 2, ring, log_quota_bytes: QUOTA_BYTES };
         let shelves: [Shelf; 2] = Default::default();
         let [primary, mirror] = [1, 2].map(|number| {
             let mut memory = ChannelMemory::new(Box::new(shelves[number as usize - 1].clone()));
-            memory.handle_order(Order::Welcome { id: server(number), attempts: Vec::new() });
-            memory.handle_order(Order::Open(plan.clone()));
-            memory.take_actions();
+            let plans = vec![plan(1, 1, &[(1, 1), (2, 1)])];
+            let welcome = Welcome {
+                id: server(number),
+                heartbeat_ms: 1,
+                plans,
+                last_attempt: CHANNEL.attempt,
+            };
+            memory.handle_order(Order::Welcome(welcome));
             memory
         });
-        Self {
+        let mut ring = Self {
             primary,
             mirror,
             shelves,
+            term: Epoch::FIRST,
             in_flight: Vec::new(),
             reports: Vec::new(),
             delivered: Vec::new(),
-        }
+        };
+        ring.mirror.take_actions();
+        ring.replies();
+        ring.mirror();
+        ring.reports.clear();
+        ring
     }
 
     /// The primary's replies, but for deliveries, whose piece numbers go to `delivered`.
@@ -100,11 +134,13 @@ impl Ring {
     }
 
     fn ask(&mut self, incarnation: u32, body: RequestBody, payload: Bytes) -> Vec<ReplyBody> {
-        self.primary.handle_request(
-            LinkId(1),
-            Request { channel: CHANNEL, incarnation: Incarnation(incarnation), body },
-            payload,
-        );
+        let request = Request {
+            channel: CHANNEL,
+            term: self.term,
+            incarnation: Incarnation(incarnation),
+            body,
+        };
+        self.primary.handle_frame(LinkId(1), Frame::carrying(request, payload));
         self.replies()
     }
 
@@ -122,14 +158,12 @@ impl Ring {
 
     /// Lets the mirror take what was sent to it, and answer.
     fn mirror(&mut self) -> Vec<ReplyBody> {
-        let pass = |to: &mut ChannelMemory, Frame { message, payload }| {
-            let Message::Mirror(message) = message else { panic!("{message:?}") };
-            to.handle_mirror(LinkId(2), message, payload);
-        };
-        self.in_flight.drain(..).for_each(|frame| pass(&mut self.mirror, frame));
+        self.in_flight.drain(..).for_each(|frame| self.mirror.handle_frame(LinkId(2), frame));
         for action in self.mirror.take_actions() {
-            let Action::Send(_, frame) = action else { panic!("{action:?}") };
-            pass(&mut self.primary, frame);
+            let Action::Send(_, Frame { message: Message::Mirror(answer), .. }) = action else {
+                panic!("{action:?}")
+            };
+            self.primary.handle_answer(server(2), answer);
         }
         self.replies()
     }
@@ -187,7 +221,7 @@ fn what_a_broken_link_lost_goes_to_the_mirror_again() {
     runs(2, b"a").iter().for_each(|run| drop(ring.append(1, SENDER, run)));
     ring.in_flight.remove(0);
     assert_eq!(ring.mirror(), []);
-    ring.primary.handle_mirror_connected(server(2));
+    ring.primary.handle_connected(server(2));
     ring.replies();
     assert_eq!(ring.mirror(), [stable(1), stable(2)]);
 }
@@ -287,4 +321,51 @@ fn a_growing_log_asks_for_two_images_then_spills_then_holds_its_senders() {
     assert_eq!(ring.log(1, image(2, count, None)), [stable(count)]);
     ring.mirror();
     assert!(ring.shelves.iter().all(|shelf| shelf.0.get() == 0));
+}
+
+#[test]
+fn a_primary_acknowledges_alone_only_after_an_epoch_has_dropped_its_mirror() {
+    let mut ring = Ring::new();
+    assert_eq!(ring.append(1, SENDER, &runs(1, b"a")[0]), []);
+    ring.primary.handle_order(Order::Plan(plan(2, 1, &[(1, 1)])));
+    assert_eq!(ring.replies(), [stable(1)]);
+}
+
+#[test]
+fn a_promoted_mirror_refuses_the_old_primary_and_takes_what_came_ahead_of_its_epoch() {
+    let (mut ring, sent) = (Ring::new(), runs(2, b"a"));
+    ring.append(1, SENDER, &sent[0]);
+    ring.mirror();
+    ring.append(1, SENDER, &sent[1]);
+    let late_copy = ring.in_flight.remove(0);
+    std::mem::swap(&mut ring.primary, &mut ring.mirror);
+    ring.term = Epoch(2);
+    assert_eq!(ring.append(1, SENDER, &sent[0]), []);
+    ring.primary.handle_order(Order::Plan(plan(2, 2, &[(2, 1)])));
+    assert_eq!(ring.replies(), [stable(1)]);
+    ring.primary.handle_frame(LinkId(2), late_copy);
+    assert_eq!((ring.attach(1, 0), ring.delivered), (1, vec![0]));
+}
+
+#[test]
+fn a_new_mirror_is_waited_for_at_once_and_reported_filled_only_when_it_has_the_older_runs() {
+    let count = 2 * WINDOW_BYTES / PIECE_BYTES as u64;
+    let (mut ring, sent) = (Ring::new(), runs(count as usize, &[1; PIECE_BYTES - 1024]));
+    ring.primary.handle_order(Order::Plan(plan(2, 1, &[(1, 1)])));
+    sent[..sent.len() - 1].iter().for_each(|run| drop(ring.append(1, SENDER, run)));
+    for memory in [&mut ring.primary, &mut ring.mirror] {
+        memory.handle_order(Order::Plan(plan(3, 1, &[(1, 1), (2, 3)])));
+    }
+    assert_eq!(ring.append(1, SENDER, &sent[sent.len() - 1]), []);
+    assert_eq!((ring.mirror(), ring.reports.len()), (vec![stable(count)], 0));
+    ring.mirror();
+    assert_eq!(
+        ring.reports,
+        [Report::Filled { channel: CHANNEL, mirror: server(2), pairing: Epoch(3) }]
+    );
+
+    std::mem::swap(&mut ring.primary, &mut ring.mirror);
+    ring.primary.handle_order(Order::Plan(plan(4, 4, &[(2, 3)])));
+    ring.term = Epoch(4);
+    assert_eq!(ring.attach(1, 0), count);
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use cmde_protocol::control::Report;
 use cmde_protocol::store::{ChunkHash, ImageKey, LiveImages};
 
 pub type Chunks = BTreeSet<ChunkHash>;
@@ -11,6 +12,11 @@ pub struct Catalogue {
     /// How many uploads and images hold each chunk.
     holders: HashMap<ChunkHash, u32>,
     images: BTreeMap<ImageKey, Chunks>,
+    /// Held, but no longer on disk.
+    missing: Chunks,
+    /// The images that the dispatcher knows to be whole here.
+    told: BTreeSet<ImageKey>,
+    has_changed: bool,
 }
 
 impl Catalogue {
@@ -29,19 +35,60 @@ impl Catalogue {
             *holders -= 1;
             if *holders == 0 {
                 self.holders.remove(&hash);
+                self.missing.remove(&hash);
                 free.push(hash);
             }
         }
         free
     }
 
-    /// Turns a lease into an image's hold.
-    pub fn commit(&mut self, key: ImageKey, mut lease: Chunks) -> Vec<ChunkHash> {
-        match self.images.get_mut(&key) {
-            None => drop(self.images.insert(key, std::mem::take(&mut lease))),
-            Some(image) => lease.retain(|&hash| !image.insert(hash)),
+    /// Has an image hold the leased chunks, which are all stored.
+    pub fn commit(&mut self, key: ImageKey, lease: &Chunks) {
+        let mut image = self.images.remove(&key).unwrap_or_default();
+        lease.iter().for_each(|&hash| self.lease(&mut image, hash));
+        self.images.insert(key, image);
+        self.missing.retain(|hash| !lease.contains(hash));
+        self.has_changed = true;
+    }
+
+    /// A chunk has turned out to be damaged or gone.
+    pub fn lose(&mut self, hash: ChunkHash) {
+        self.has_changed |= self.is_held(&hash) && self.missing.insert(hash);
+    }
+
+    /// Notes the held chunks that are not stored.
+    pub fn check(&mut self, is_stored: impl Fn(&ChunkHash) -> bool) {
+        self.missing = self.holders.keys().filter(|hash| !is_stored(hash)).copied().collect();
+    }
+
+    pub fn listing(&self, key: ImageKey) -> Option<&Chunks> {
+        self.images.get(&key)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.holders.is_empty()
+    }
+
+    /// A dispatcher has come that has been told nothing.
+    pub fn tell_afresh(&mut self) {
+        (self.told, self.has_changed) = (BTreeSet::new(), true);
+    }
+
+    /// Which images have become whole since the last call, and which are whole no longer.
+    pub fn take_news(&mut self) -> Vec<Report> {
+        if !std::mem::take(&mut self.has_changed) {
+            return Vec::new();
         }
-        self.release(lease)
+        let whole = self.images.iter().filter(|(_, chunks)| chunks.is_disjoint(&self.missing));
+        let whole: BTreeSet<ImageKey> = whole.map(|(key, _)| *key).collect();
+        let news = [(&whole - &self.told, true), (&self.told - &whole, false)];
+        self.told = whole;
+        let news = news.into_iter().filter(|(images, _)| !images.is_empty());
+        news.map(|(images, are_whole)| Report::Holding {
+            images: Vec::from_iter(images),
+            are_whole,
+        })
+        .collect()
     }
 
     pub fn is_held(&self, hash: &ChunkHash) -> bool {
@@ -52,6 +99,7 @@ impl Catalogue {
     pub fn collect(&mut self, live: &LiveImages) -> (Vec<ImageKey>, Vec<ChunkHash>) {
         let dead: Vec<ImageKey> =
             self.images.keys().copied().filter(|&key| !live.contains(key)).collect();
+        self.has_changed |= !dead.is_empty();
         let leases: Vec<Chunks> = dead.iter().filter_map(|key| self.images.remove(key)).collect();
         (dead, leases.into_iter().flat_map(|lease| self.release(lease)).collect())
     }
@@ -64,7 +112,7 @@ mod tests {
     use super::*;
 
     fn key(attempt: u64, number: u32) -> ImageKey {
-        ImageKey {
+        ImageKey::Image {
             attempt: AttemptId(attempt),
             rank: Rank(0),
             id: ImageId { incarnation: Incarnation(1), number },
@@ -81,7 +129,8 @@ mod tests {
     fn an_upload_keeps_a_deduplicated_chunk_whose_image_dies() {
         let mut catalogue = Catalogue::default();
         let old = leased(&mut catalogue, &[1, 2]);
-        catalogue.commit(key(1, 1), old);
+        catalogue.commit(key(1, 1), &old);
+        catalogue.release(old);
         let upload = leased(&mut catalogue, &[2]);
         let nothing_live = LiveImages { next_attempt: AttemptId(2), ..LiveImages::default() };
         assert_eq!(catalogue.collect(&nothing_live), (vec![key(1, 1)], vec![[1; 32]]));
@@ -93,10 +142,15 @@ mod tests {
         let mut catalogue = Catalogue::default();
         for (chunk, key) in (0..).zip([key(1, 1), key(1, 2), key(1, 3), key(1, 4), key(2, 1)]) {
             let lease = leased(&mut catalogue, &[chunk]);
-            catalogue.commit(key, lease);
+            catalogue.commit(key, &lease);
+            catalogue.release(lease);
         }
-        let attempts = [(AttemptId(1), vec![vec![key(1, 2).id, key(1, 3).id]])].into();
-        let live = LiveImages { next_attempt: AttemptId(2), attempts };
+        let attempts = [(
+            AttemptId(1),
+            vec![[2, 3].map(|number| ImageId { incarnation: Incarnation(1), number }).to_vec()],
+        )]
+        .into();
+        let live = LiveImages { next_attempt: AttemptId(2), attempts, ..LiveImages::default() };
         assert_eq!(catalogue.collect(&live), (vec![key(1, 1)], vec![[0; 32]]));
     }
 }

@@ -35,7 +35,10 @@ impl Files {
     }
 
     fn listing_path(&self, key: ImageKey) -> PathBuf {
-        self.images.join(format!("{}-{}-{}", key.attempt, key.rank, key.id))
+        self.images.join(match key {
+            ImageKey::Image { attempt, rank, id } => format!("{attempt}-{rank}-{id}"),
+            ImageKey::Saved { savepoint, rank } => format!("savepoint-{savepoint}-{rank}"),
+        })
     }
 
     /// A file has its name only once it is whole, so a chunk that exists can be relied on.

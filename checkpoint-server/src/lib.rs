@@ -4,5 +4,7 @@
 mod catalogue;
 mod files;
 mod shell;
+mod store;
 
+pub use catalogue::{Catalogue, Chunks};
 pub use shell::serve;

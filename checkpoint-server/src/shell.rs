@@ -1,78 +1,89 @@
-//! Serves uploads and downloads, and frees what the dispatcher no longer lists.
+//! Serves uploads and downloads, copies images from other servers when told to, and frees what the
+//! dispatcher no longer lists.
 
-use std::convert::Infallible;
+use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use cmde_protocol::control::Order;
-use cmde_protocol::store::{Reply, Request};
-use cmde_protocol::{Frame, Message, Role};
-use cmde_transport::{Credentials, Link, Listener, Member, MemberEvent};
+use cmde_protocol::control::{Order, Report};
+use cmde_protocol::store::{ImageKey, Reply, Request};
+use cmde_protocol::{Frame, Message, Role, Server};
+use cmde_transport::{Enrolment, Link, Listener, Member, MemberEvent, Stores};
+use tokio::sync::{Semaphore, watch};
+use tokio::task::JoinHandle;
 
-use crate::catalogue::{Catalogue, Chunks};
-use crate::files::Files;
+use crate::store::{Lease, Store};
 
-/// Files are removed only under the catalogue's lock, so that a lease is never given on one that
-/// is about to go.
-#[derive(Clone)]
-struct Store {
-    files: Files,
-    catalogue: Arc<Mutex<Catalogue>>,
-}
+const COPIES_AT_ONCE: usize = 4;
 
-impl Store {
-    fn catalogue(&self) -> MutexGuard<'_, Catalogue> {
-        self.catalogue.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Keeps the wait for the disk away from the heartbeats.
-    async fn on_disk<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&Files) -> io::Result<T> + Send + 'static,
-    ) -> io::Result<T> {
-        let files = self.files.clone();
-        tokio::task::spawn_blocking(move || work(&files)).await?
-    }
-}
-
-/// Runs a checkpoint server on `directory`. Without `sync`, images do not outlive a loss of power.
+/// Runs a checkpoint server on `directory`, until it has been drained. Without `sync`, images do
+/// not outlive a loss of power.
 pub async fn serve(
-    credentials: Credentials,
+    enrolment: Enrolment,
     mut listener: Listener,
     directory: &Path,
     sync: bool,
-) -> io::Result<Infallible> {
-    let files = Files::open(directory, sync)?;
-    let mut catalogue = Catalogue::default();
-    for (key, chunks) in files.listings()? {
-        let mut lease = Chunks::new();
-        chunks.into_iter().for_each(|hash| catalogue.lease(&mut lease, hash));
-        catalogue.commit(key, lease);
-    }
-    files.sweep(|hash| catalogue.is_held(hash))?;
-    let store = Store { files, catalogue: Arc::new(Mutex::new(catalogue)) };
-    let mut member = Member::new(credentials, listener.address.clone(), None, 0);
-    loop {
+) -> io::Result<()> {
+    let store = Store::open(directory, sync)?;
+    let mut member = Member::new(enrolment, listener.address.clone(), None, 0);
+    let (list, listed) = watch::channel(Default::default());
+    let peers = Stores { network: member.network.clone(), listed };
+    let turns = Arc::new(Semaphore::new(COPIES_AT_ONCE));
+    let mut copies: BTreeMap<ImageKey, JoinHandle<()>> = BTreeMap::new();
+    let mut trouble = store.trouble.subscribe();
+    // Its images stay in its directory, so with no dispatcher there is nothing to wait for.
+    while !member.may_end(true) {
         tokio::select! {
             link = listener.accept() => drop(tokio::spawn(serve_link(store.clone(), link))),
+            () = store.changed.notified() => {}
+            _ = trouble.changed() => member.report(Report::DiskTrouble(trouble.borrow().clone())),
             event = member.next() => match event {
-                MemberEvent::Connected => member.join(Vec::new()),
-                MemberEvent::Order(Order::LiveImages(live)) => {
-                    let mut catalogue = store.catalogue();
-                    let (images, chunks) = catalogue.collect(&live);
-                    store.files.remove(&images, &chunks);
+                MemberEvent::Connected => {
+                    member.join(Vec::new());
+                    store.catalogue().tell_afresh();
+                    trouble.mark_changed();
                 }
-                MemberEvent::Order(_) | MemberEvent::Peer(_) => {}
+                MemberEvent::Order(Order::LiveImages(live)) => store.collect(&live),
+                MemberEvent::Order(Order::Stores(stores)) => drop(list.send(stores)),
+                MemberEvent::Order(Order::CopyImage { key, from }) => {
+                    copies.retain(|_, copy| !copy.is_finished());
+                    let (store, peers, turns) = (store.clone(), peers.clone(), turns.clone());
+                    copies.entry(key).or_insert_with(|| tokio::spawn(async move {
+                        let _turn = turns.acquire().await;
+                        // The dispatcher asks again for as long as the copy is needed.
+                        if let Err(cause) = copy(&store, &peers, key, &from).await {
+                            tracing::info!("cannot copy an image from {}: {cause}", from.id);
+                        }
+                    }));
+                }
+                _ => {}
             },
         }
+        store.catalogue().take_news().into_iter().for_each(|news| member.report(news));
     }
+    Ok(())
+}
+
+async fn copy(store: &Store, peers: &Stores, key: ImageKey, from: &Server) -> Result<(), String> {
+    let mut peer = peers.connect(from).await?;
+    let (Reply::Listing(chunks), _) = peer.call(Request::List(key)).await? else {
+        return Err("it has been freed there".into());
+    };
+    let mut lease = store.lease();
+    for hash in lease.extend(chunks) {
+        let (Reply::Chunk, chunk) = peer.call(Request::Get(hash)).await? else {
+            return Err("a chunk of it is missing or damaged there".into());
+        };
+        lease.put(hash, chunk).await.map_err(|error| error.to_string())?;
+    }
+    lease.commit(key).await.map_err(|error| error.to_string())
 }
 
 async fn serve_link(store: Store, mut link: Link) {
-    let mut lease = Chunks::new();
-    while link.role.is_none_or(|role| role == Role::Executor) {
+    let mut lease = store.lease();
+    while matches!(link.role, None | Some(Role::Executor | Role::CheckpointServer)) {
         let (request, payload) = match link.reader.receive().await {
             Ok(Frame { message: Message::StoreRequest(request), payload }) => (request, payload),
             Err(cmde_transport::Error::Frame(error)) => {
@@ -81,46 +92,32 @@ async fn serve_link(store: Store, mut link: Link) {
             }
             _ => break,
         };
-        let reply = answer(&store, &mut lease, request, payload).await.unwrap_or_else(|error| {
-            tracing::warn!("cannot store an image: {error}");
-            Some(Reply::Failed(error.to_string()).into())
-        });
-        if let Some(reply) = reply
+        let reply = answer(&store, &mut lease, request, payload).await;
+        if let Some(reply) =
+            reply.unwrap_or_else(|error| Some(Reply::Failed(error.to_string()).into()))
             && link.writer.send(reply).await.is_err()
         {
             break;
         }
     }
-    let mut catalogue = store.catalogue();
-    store.files.remove(&[], &catalogue.release(lease));
 }
 
 async fn answer(
     store: &Store,
-    lease: &mut Chunks,
+    lease: &mut Lease,
     request: Request,
     payload: Bytes,
 ) -> io::Result<Option<Frame>> {
     Ok(Some(match request {
-        Request::Lease(mut hashes) => {
-            let mut catalogue = store.catalogue();
-            hashes.iter().for_each(|&hash| catalogue.lease(lease, hash));
-            hashes.retain(|hash| !store.files.has_chunk(hash));
-            Reply::Missing(hashes).into()
+        Request::Lease(hashes) => Reply::Missing(lease.extend(hashes)).into(),
+        Request::Put(hash) => return lease.put(hash, payload).await.map(|()| None),
+        Request::Commit(key) => lease.commit(key).await.map(|()| Reply::Durable)?.into(),
+        Request::List(key) => {
+            let chunks =
+                store.catalogue().listing(key).map(|chunks| chunks.iter().copied().collect());
+            chunks.map_or(Reply::Absent, Reply::Listing).into()
         }
-        Request::Put(hash) if lease.contains(&hash) => {
-            store.on_disk(move |files| files.put_chunk(&hash, &payload)).await?;
-            return Ok(None);
-        }
-        Request::Put(_) => return Err(io::Error::other("a chunk came without a lease")),
-        Request::Commit(key) => {
-            let chunks = lease.clone();
-            store.on_disk(move |files| files.commit(key, &chunks)).await?;
-            let mut catalogue = store.catalogue();
-            store.files.remove(&[], &catalogue.commit(key, std::mem::take(lease)));
-            Reply::Durable.into()
-        }
-        Request::Get(hash) => match store.on_disk(move |files| files.chunk(&hash)).await {
+        Request::Get(hash) => match store.get(hash).await {
             Ok(chunk) => Frame::carrying(Reply::Chunk, chunk),
             Err(error) => {
                 tracing::info!("cannot give a chunk: {error}");

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use cmde_protocol::JobId;
 use cmde_protocol::limits::MIB;
 use cmde_protocol::terminal::Stream;
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 
 use crate::machine::{Change, Stored};
 use crate::records::JobRecord;
@@ -22,6 +22,7 @@ const SCHEMA: &str = "
     CREATE TABLE cluster (only INTEGER PRIMARY KEY CHECK (only = 1), record TEXT NOT NULL);
     CREATE TABLE specs (job INTEGER PRIMARY KEY, spec TEXT NOT NULL);
     CREATE TABLE jobs (job INTEGER PRIMARY KEY, record TEXT NOT NULL);
+    CREATE TABLE savepoints (savepoint INTEGER PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE output (job INTEGER, end INTEGER, stream INTEGER NOT NULL, text BLOB NOT NULL, PRIMARY KEY (job, end));
     CREATE TABLE input (job INTEGER, piece INTEGER, run BLOB NOT NULL, PRIMARY KEY (job, piece));
 ";
@@ -81,10 +82,14 @@ impl Database {
             });
             jobs.push((record.clone(), spec.transpose()?));
         }
-        Ok(Stored { cluster, jobs })
+        let mut statement = self.0.prepare("SELECT record FROM savepoints ORDER BY savepoint")?;
+        let texts = statement.query_map([], |row| row.get::<_, String>(0))?;
+        let savepoints =
+            texts.map(|text| Ok(serde_json::from_str(&text?)?)).collect::<Result<_>>()?;
+        Ok(Stored { cluster, jobs, savepoints })
     }
 
-    pub fn apply(&mut self, changes: Vec<Change>) -> Result<()> {
+    pub fn apply(&mut self, changes: &[Change]) -> Result<()> {
         if changes.is_empty() {
             return Ok(());
         }
@@ -107,10 +112,18 @@ impl Database {
                 ),
                 Change::Output { job, offset, stream, text } => run(
                     "INSERT INTO output VALUES (?, ?, ?, ?)",
-                    params![job.0, offset + text.len() as u64, stream as u8, &text[..]],
+                    params![job.0, offset + text.len() as u64, *stream as u8, &text[..]],
                 ),
-                Change::DropOutput { job, before } => {
-                    run("DELETE FROM output WHERE job = ? AND end <= ?", params![job.0, before])
+                Change::DropOutput { job, offsets } => run(
+                    "DELETE FROM output WHERE job = ? AND end > ? AND end <= ?",
+                    params![job.0, offsets.start, offsets.end],
+                ),
+                Change::Savepoint(savepoint) => run(
+                    "INSERT INTO savepoints VALUES (?, ?)",
+                    params![savepoint.id.0, serde_json::to_string(&savepoint)?],
+                ),
+                Change::DropSavepoint(id) => {
+                    run("DELETE FROM savepoints WHERE savepoint = ?", params![id.0])
                 }
                 Change::Input { job, piece, run: bytes } => {
                     run("INSERT INTO input VALUES (?, ?, ?)", params![job.0, piece, &bytes[..]])
@@ -154,6 +167,13 @@ impl Database {
             .optional()?
             .map(Bytes::from))
     }
+}
+
+/// Whether a write has failed for lack of room, and so may succeed later.
+pub fn is_out_of_room(error: &anyhow::Error) -> bool {
+    let code = error.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error_code);
+    // A quota, or the growth of the log's index, shows as a plain failure to write.
+    matches!(code, Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure))
 }
 
 #[cfg(test)]

@@ -5,7 +5,8 @@
 
 mod database;
 pub mod machine;
-mod records;
+pub mod records;
 mod shell;
 
+pub use machine::Settings;
 pub use shell::{Config, serve};

@@ -1,19 +1,24 @@
 //! What the dispatcher stores. A change to these types is a change of the state's format.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use cmde_protocol::channel::Source;
-use cmde_protocol::control::Plan;
 use cmde_protocol::piece::Mark;
+use cmde_protocol::ring::Plan;
+use cmde_protocol::savepoint::SavedRank;
 use cmde_protocol::status::{Event, JobState};
+use cmde_protocol::store::ImageKey;
 use cmde_protocol::terminal::Position;
-use cmde_protocol::{Address, AttemptId, ComponentId, ImageId, Incarnation, JobId, Rank};
+use cmde_protocol::{
+    Address, AttemptId, ComponentId, ImageId, Incarnation, JobId, Rank, SavepointId,
+};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cluster {
     pub last_job: JobId,
     pub last_attempt: AttemptId,
+    pub last_savepoint: SavepointId,
     pub members: Vec<MemberRecord>,
 }
 
@@ -21,16 +26,21 @@ pub struct Cluster {
 pub struct MemberRecord {
     pub id: ComponentId,
     pub instance: u64,
+    pub home: u64,
     pub host: String,
     pub pid: u32,
     pub address: Address,
     pub slots: u32,
     pub is_up: bool,
+    /// Set from when it is to leave.
+    pub drain_until_ms: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobRecord {
     pub id: JobId,
+    /// Drawn by the submitter.
+    pub ticket: u64,
     pub name: String,
     pub state: JobState,
     pub reason: Option<String>,
@@ -42,7 +52,12 @@ pub struct JobRecord {
     pub attempt: u32,
     /// `None` while the job waits to begin an attempt, and after its end.
     pub current: Option<Attempt>,
+    /// Attempts that have been lost since the last savepoint.
+    pub fruitless_attempts: u32,
+    pub savepoints: u32,
     pub hard_clocks: bool,
+    /// A divergence has been ignored.
+    pub has_strayed: bool,
     pub ranks: Vec<RankRecord>,
     /// The newest events, and how many came before them.
     pub events: VecDeque<Event>,
@@ -50,7 +65,7 @@ pub struct JobRecord {
     /// Offsets in all the output that the job has ever had. What is stored lies between them.
     pub output_start: u64,
     pub output_end: u64,
-    /// Where this attempt's output began.
+    /// Where the output began when the job last began from its start.
     pub attempt_output_start: u64,
     pub input_end: Mark,
     pub input_bytes: u64,
@@ -61,8 +76,8 @@ pub struct JobRecord {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attempt {
     pub plan: Plan,
-    /// Whether every channel memory has made its copies, so that ranks may start.
-    pub is_open: bool,
+    /// The savepoint that it began from.
+    pub origin: Option<SavepointId>,
     /// How far the terminal channel has been read.
     pub cursors: Vec<(Source, u64)>,
     pub ending: Option<Ending>,
@@ -97,4 +112,28 @@ pub struct RankRecord {
     pub printed: [Position; 2],
     pub sent: Vec<(Rank, Mark)>,
     pub consumed: Vec<(Rank, Mark)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Savepoint {
+    pub id: SavepointId,
+    pub job: JobId,
+    /// The job's output up to this offset is what each rank had `printed`.
+    pub output_end: u64,
+    pub printed: Vec<[Position; 2]>,
+    pub parts: BTreeMap<Rank, Part>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Part {
+    Running(Box<SavedRank>),
+    Finished { sent: Vec<(Rank, Mark)>, consumed: Vec<(Rank, Mark)> },
+}
+
+impl Savepoint {
+    /// What the checkpoint servers hold of it.
+    pub fn keys(&self) -> impl Iterator<Item = ImageKey> {
+        let running = self.parts.iter().filter(|(_, part)| matches!(part, Part::Running(_)));
+        running.map(|(&rank, _)| ImageKey::Saved { savepoint: self.id, rank })
+    }
 }

@@ -1,6 +1,6 @@
 //! Joins the state machine to the network, the clock and the database.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -13,11 +13,14 @@ use cmde_protocol::{Address, Frame, Incarnation, LinkId, Message, Role, client};
 use cmde_transport::{Credentials, Event, Hub, Keys, Listener, Member, Network, Servers};
 use tokio::time::Instant;
 
-use crate::database::Database;
-use crate::machine::{Dispatcher, Send};
+use crate::database::{Database, is_out_of_room};
+use crate::machine::{Change, Dispatcher, Send, Settings};
 
 /// Events that may share one transaction.
 const BATCH_EVENTS: usize = 256;
+const FULL_DISK_RETRY: Duration = Duration::from_millis(250);
+/// Events that are set aside while the disk is full. Beyond them, links are not read.
+const BACKLOG_EVENTS: usize = 10_000;
 
 pub struct Config {
     pub directory: PathBuf,
@@ -25,7 +28,7 @@ pub struct Config {
     pub quic: Option<SocketAddr>,
     /// Whether components on this host may use Unix sockets. Remembered from the first start.
     pub unix: bool,
-    pub allows_chaos: bool,
+    pub settings: Settings,
     pub sync: bool,
 }
 
@@ -35,6 +38,7 @@ struct Shell {
     database: Database,
     channel_memories: Servers,
     roles: HashMap<LinkId, Role>,
+    backlog: VecDeque<Event>,
 }
 
 pub async fn serve(config: Config) -> Result<Infallible> {
@@ -47,6 +51,7 @@ pub async fn serve(config: Config) -> Result<Infallible> {
     let own = Join {
         role: Role::Dispatcher,
         instance: cmde_transport::random(),
+        home: 0,
         host: Member::host_name(),
         pid: std::process::id(),
         address: listener.address.clone(),
@@ -55,23 +60,32 @@ pub async fn serve(config: Config) -> Result<Infallible> {
     };
     // The calendar at the start, and a steady clock from there.
     let (began, began_ms) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64);
-    let machine = Dispatcher::new(stored, own, config.allows_chaos, began_ms);
+    let machine = Dispatcher::new(stored, own, config.settings, began_ms);
     let mut shell = Shell {
         hub: Hub::new(network, Some(listener)),
         machine,
         database,
         channel_memories: Servers::default(),
         roles: HashMap::new(),
+        backlog: VecDeque::new(),
     };
     loop {
-        shell.act().with_context(|| format!("cannot write the state in {}", path.display()))?;
+        shell
+            .act()
+            .await
+            .with_context(|| format!("cannot write the state in {}", path.display()))?;
         let wake_at = began + Duration::from_millis(shell.machine.wake_at_ms() - began_ms);
-        let mut event = tokio::time::timeout_at(wake_at, shell.hub.next()).await.ok();
+        let mut event = match shell.backlog.pop_front() {
+            None => tokio::time::timeout_at(wake_at, shell.hub.next()).await.ok(),
+            set_aside => set_aside,
+        };
         shell.machine.handle_time(began_ms + began.elapsed().as_millis() as u64);
         for left in (0..BATCH_EVENTS).rev() {
             let Some(next) = event.take() else { break };
             shell.handle(next);
-            event = (left > 0).then(|| shell.hub.try_next()).flatten();
+            event = (left > 0)
+                .then(|| shell.backlog.pop_front().or_else(|| shell.hub.try_next()))
+                .flatten();
         }
     }
 }
@@ -124,8 +138,8 @@ impl Shell {
                 None => self.roles.extend(role.map(|role| (link, role))),
             },
             Event::Down(link) => {
-                self.roles.remove(&link);
-                self.machine.handle_link_down(link);
+                let is_local = self.roles.remove(&link).is_none();
+                self.machine.handle_link_down(link, is_local);
             }
             Event::Frame(link, Frame { message, payload }) => {
                 let may_be = |role| self.roles.get(&link).is_none_or(|proven| *proven == role);
@@ -148,9 +162,46 @@ impl Shell {
         }
     }
 
-    fn act(&mut self) -> Result<()> {
+    /// While the disk is full nothing is decided, as if this process were frozen. Ranks go on.
+    async fn store(&mut self, changes: &[Change], mut untold: Vec<LinkId>) -> Result<()> {
+        let mut has_warned = false;
+        loop {
+            let notice = match self.database.apply(changes) {
+                Err(error) if is_out_of_room(&error) => format!(
+                    "the dispatcher cannot write its state: {error}; ranks run on, and it goes on when there is room on its disk"
+                ),
+                outcome => return outcome,
+            };
+            if !std::mem::replace(&mut has_warned, true) {
+                tracing::warn!("{notice}");
+            }
+            let retry_at = Instant::now() + FULL_DISK_RETRY;
+            loop {
+                untold
+                    .drain(..)
+                    .for_each(|link| self.hub.send(link, client::Reply::Notice(notice.clone())));
+                let event = tokio::select! {
+                    () = tokio::time::sleep_until(retry_at) => break,
+                    event = self.hub.next(), if self.backlog.len() < BACKLOG_EVENTS => event,
+                };
+                match &event {
+                    Event::Frame(_, Frame { message: Message::Report(Report::Heartbeat), .. }) => {
+                        continue;
+                    }
+                    Event::Frame(link, Frame { message: Message::ClientRequest(_), .. }) => {
+                        untold.push(*link)
+                    }
+                    _ => {}
+                }
+                self.backlog.push_back(event);
+            }
+        }
+    }
+
+    async fn act(&mut self) -> Result<()> {
+        let followers = self.machine.followers().collect();
         let ready = self.machine.ready();
-        self.database.apply(ready.changes)?;
+        self.store(&ready.changes, followers).await?;
         self.channel_memories.keep(&mut self.hub, self.machine.rings());
         for send in ready.sends {
             match send {
@@ -166,7 +217,7 @@ impl Shell {
                         update.exit_code.filter(|_| update.next_output >= output.end);
                     self.hub.send(link, client::Reply::Update(update));
                 }
-                Send::Input { server, channel, job, pieces } => {
+                Send::Input { server, channel, term, job, pieces } => {
                     for piece in pieces {
                         // It is gone if the job has just ended.
                         let Some(run) = self.database.input(job, piece)? else { break };
@@ -175,7 +226,7 @@ impl Shell {
                             delivered: None,
                         });
                         let request =
-                            channel::Request { channel, incarnation: Incarnation(0), body };
+                            channel::Request { channel, term, incarnation: Incarnation(0), body };
                         self.channel_memories.send(
                             &mut self.hub,
                             server,

@@ -1,5 +1,7 @@
 //! One incarnation's state machine joined to its process, mailbox and pipes.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
@@ -9,20 +11,20 @@ use std::task::Context;
 use cmde_mailbox::{Commons, Mailbox, REPLAY_FD, Settings};
 use cmde_protocol::channel::{Cut, ImageRecord};
 use cmde_protocol::job::{Program, Route, exit_status};
-use cmde_protocol::piece::Mark;
-use cmde_protocol::store::ImageKey;
 use cmde_protocol::terminal::Stream;
-use cmde_protocol::{ImageId, Life, Rank, Server};
+use cmde_protocol::{AttemptId, ImageId, Life, SavepointId};
 use cmde_snapshot::Exit;
-use cmde_transport::Network;
+use cmde_transport::Stores;
 use nix::errno::Errno;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Signal, pidfd_send_signal};
 use tokio::io::unix::AsyncFd;
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use crate::brake::Brake;
 use crate::pipes::{self, Pipes};
-use crate::rank::{Death, Pause, RankMachine};
+use crate::rank::{Death, Deed, Pause, RankMachine};
 use crate::supervisor::{self, Command, Notice, Notices, Origin};
 use crate::{Config, image, launch};
 
@@ -32,14 +34,16 @@ const UNEXPECTED_PART_OF_QUOTA: u64 = 16;
 /// What all ranks of an executor share.
 pub struct Surroundings {
     pub config: Config,
-    pub network: Network,
-    pub checkpoint_servers: Vec<Server>,
+    pub stores: Stores,
+    pub commons: BTreeMap<AttemptId, Commons>,
 }
 
 pub struct Hosted {
-    pub machine: RankMachine,
     notices: Notices,
     process: Option<Attached>,
+    /// The download of a chunk of a savepoint's messages.
+    chunk: JoinSet<()>,
+    failed_uploads: usize,
     /// Set when the outbox should be read and there was no room for it.
     drain_is_due: bool,
 }
@@ -48,10 +52,12 @@ struct Attached {
     mailbox: Mailbox,
     pipes: Pipes,
     supervisor: Sender<Command>,
+    brake: Brake,
     /// From the launch until the process is seen to end.
     pidfd: Option<AsyncFd<OwnedFd>>,
     /// An image's upload or download, which ends with the process.
     transfer: JoinSet<()>,
+    in_flight: Option<mpsc::UnboundedSender<image::InFlight>>,
 }
 
 impl Attached {
@@ -72,39 +78,85 @@ impl Drop for Attached {
 }
 
 impl Hosted {
-    pub fn new(machine: RankMachine, notices: Notices) -> Self {
-        Self { machine, notices, process: None, drain_is_due: false }
+    pub fn new(notices: Notices) -> Self {
+        Self {
+            notices,
+            process: None,
+            chunk: JoinSet::new(),
+            failed_uploads: 0,
+            drain_is_due: false,
+        }
     }
 
     pub fn mailbox(&self) -> Option<&Mailbox> {
         self.process.as_ref().map(|process| &process.mailbox)
     }
 
-    pub fn consumed(&self) -> Vec<(Rank, Mark)> {
-        self.mailbox().map(Mailbox::consumed).unwrap_or_default()
-    }
-
-    pub fn kill(&mut self) {
-        if let Some(process) = &mut self.process {
-            process.kill();
+    pub fn perform(
+        &mut self,
+        machine: &mut RankMachine,
+        deed: Deed,
+        around: &mut Surroundings,
+        now_ms: u64,
+    ) {
+        match (deed, &mut self.process) {
+            (Deed::Launch { image, replay }, _) => {
+                self.launch(machine, image, &replay, around, now_ms)
+            }
+            (Deed::FetchChunk(hash), _) => {
+                let notices = self.notices.clone();
+                let download =
+                    image::download_chunk(around.stores.clone(), notices.life.rank, hash);
+                self.chunk = JoinSet::new();
+                self.chunk.spawn(async move { notices.send(download.await) });
+            }
+            (Deed::TakeImage { id, savepoint, then_stop }, Some(process)) => {
+                if then_stop {
+                    process.brake.set();
+                }
+                self.take_image(id, savepoint, around);
+            }
+            (
+                Deed::StoreInFlight { chunk, is_last },
+                Some(Attached { in_flight: Some(upload), .. }),
+            ) => {
+                // The upload ends early only with its process.
+                let _ = upload.send((chunk, is_last));
+            }
+            (Deed::EndSavepoint, Some(process)) => process.in_flight = None,
+            (Deed::Stop, Some(process)) => {
+                process.brake.set();
+                let _ = process.supervisor.send(Command::Stop);
+            }
+            (Deed::Continue, Some(Attached { brake, pidfd: Some(pidfd), .. })) => {
+                brake.release(pidfd.get_ref())
+            }
+            (Deed::Kill, Some(process)) => process.kill(),
+            (Deed::Subscribe, Some(process)) => machine.subscribe(&process.mailbox.consumed()),
+            (Deed::StableObservations(count), Some(process)) => {
+                process.mailbox.set_stable_observations(count)
+            }
+            (Deed::Full(peer, full), Some(process)) => process.mailbox.set_full(peer, full),
+            (Deed::Nudge, Some(process)) => process.mailbox.nudge(),
+            _ => {}
         }
     }
 
-    pub fn launch(
+    fn launch(
         &mut self,
+        machine: &mut RankMachine,
         image: Option<ImageRecord>,
         replay: &[u8],
-        commons: &Commons,
-        around: &Surroundings,
+        around: &mut Surroundings,
         now_ms: u64,
     ) {
-        match self.try_launch(image, replay, commons, around) {
-            Ok(None) => self.machine.handle_launch_delayed(
+        match self.try_launch(machine, image, replay, around) {
+            Ok(None) => machine.handle_launch_delayed(
                 "its forerunner on this executor is still ending".into(),
                 now_ms,
             ),
             Ok(process) => self.process = process,
-            Err(error) => self.machine.fail(
+            Err(error) => machine.fail(
                 exit_status::GAVE_UP,
                 format!(
                     "an executor cannot make room for rank {}: {error}",
@@ -116,19 +168,26 @@ impl Hosted {
 
     fn try_launch(
         &self,
+        machine: &RankMachine,
         image: Option<ImageRecord>,
         replay: &[u8],
-        commons: &Commons,
-        around: &Surroundings,
+        around: &mut Surroundings,
     ) -> io::Result<Option<Attached>> {
-        let start = &self.machine.start;
-        let Life { rank, incarnation, .. } = start.life;
+        let start = &machine.start;
+        let Life { attempt, rank, .. } = start.life;
+        let ranks = start.spec.ranks;
+        let commons = match around.commons.entry(attempt) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                place.insert(Commons::new(ranks, ranks.min(around.config.slots))?)
+            }
+        };
         let settings = Settings {
-            rank,
-            incarnation,
+            life: start.life,
             use_lanes: start.spec.route == Route::Auto,
             hard_clocks: start.hard_clocks,
-            unexpected_budget_bytes: start.plan.log_quota_bytes / UNEXPECTED_PART_OF_QUOTA,
+            ignores_divergence: machine.ignores_divergence(),
+            unexpected_budget_bytes: start.spec.log_quota_bytes / UNEXPECTED_PART_OF_QUOTA,
         };
         let beginning = Cut::default();
         let Some((mailbox, mut given)) = Mailbox::new(
@@ -148,67 +207,87 @@ impl Hosted {
             None => Origin::Program(launch::describe(start, &around.config.library_directory)),
             Some(image) => {
                 let (sink, fetched) = tokio::sync::mpsc::channel(image::CHUNKS_IN_FLIGHT);
-                let servers = image::in_order_for(&around.checkpoint_servers, rank);
-                transfer.spawn(image::download(
-                    around.network.clone(),
-                    servers,
-                    image.manifest,
-                    sink,
-                ));
+                transfer.spawn(image::download(around.stores.clone(), rank, image.manifest, sink));
                 Origin::Image(fetched)
             }
         };
-        let supervisor = supervisor::spawn(origin, given, mailbox.gate(), self.notices.clone())?;
-        Ok(Some(Attached { mailbox, pipes, supervisor, pidfd: None, transfer }))
+        let brake = Brake::default();
+        let supervisor =
+            supervisor::spawn(origin, given, mailbox.gate(), brake.clone(), self.notices.clone())?;
+        Ok(Some(Attached {
+            mailbox,
+            pipes,
+            supervisor,
+            brake,
+            pidfd: None,
+            transfer,
+            in_flight: None,
+        }))
     }
 
-    pub fn take_image(&mut self, id: ImageId, around: &Surroundings) {
+    fn take_image(&mut self, id: ImageId, savepoint: Option<SavepointId>, around: &Surroundings) {
         let Some(process) = &mut self.process else { return };
-        let (notices, Life { attempt, rank, .. }) = (self.notices.clone(), self.notices.life);
-        let servers = image::in_order_for(&around.checkpoint_servers, rank);
-        let upload = image::upload(
-            around.network.clone(),
-            servers,
-            ImageKey { attempt, rank, id },
-            process.supervisor.clone(),
-        );
+        // The machine sends one chunk, and waits.
+        let (sender, in_flight) = mpsc::unbounded_channel();
+        process.in_flight = Some(sender);
         process.transfer = JoinSet::new();
-        process.transfer.spawn(async move { notices.send(Notice::ImageStored(upload.await)) });
+        process.transfer.spawn(image::upload(
+            around.stores.clone(),
+            id,
+            self.failed_uploads,
+            process.supervisor.clone(),
+            savepoint.map(|savepoint| (savepoint, in_flight)),
+            self.notices.clone(),
+        ));
     }
 
-    pub fn handle_notice(&mut self, notice: Notice, now_ms: u64) {
+    pub fn handle_notice(&mut self, machine: &mut RankMachine, notice: Notice, now_ms: u64) {
         match notice {
-            Notice::Launched { pid, pidfd } => self.handle_launched(pid, pidfd, now_ms),
-            Notice::Paused(answer) => drop(answer.send(self.pause(now_ms))),
-            Notice::ImageStored(outcome) => self.machine.handle_image_stored(outcome, now_ms),
-            Notice::Ended(exit) => self.handle_ended(exit, now_ms),
+            Notice::Launched { pid, pidfd } => self.handle_launched(machine, pid, pidfd, now_ms),
+            Notice::Paused(answer) => drop(answer.send(self.pause(machine, now_ms))),
+            Notice::ImageStored(outcome) => {
+                self.failed_uploads +=
+                    usize::from(outcome.as_ref().is_err_and(|failure| !failure.passing));
+                machine.handle_image_stored(outcome, now_ms)
+            }
+            Notice::InFlightStored(savepoint, outcome) => {
+                machine.handle_in_flight_stored(savepoint, outcome)
+            }
+            Notice::Chunk(pieces) => machine.handle_chunk(pieces),
+            Notice::Ended(exit) => self.handle_ended(machine, exit, now_ms),
             failure => {
                 self.process = None;
                 match failure {
-                    Notice::NotStarted(error) => self.handle_not_started(&error),
-                    Notice::ImageOutOfReach(cause) => self.machine.handle_launch_delayed(
+                    Notice::NotStarted(error) => self.handle_not_started(machine, &error),
+                    Notice::ImageOutOfReach(cause) => machine.handle_launch_delayed(
                         format!("its image is out of reach: {cause}"),
                         now_ms,
                     ),
-                    Notice::UnusableImage(cause) => self.machine.handle_unusable_image(&cause),
-                    _ => self.machine.handle_killed_at_launch(),
+                    Notice::UnusableImage(cause) => machine.handle_unusable_image(&cause),
+                    _ => machine.handle_killed_at_launch(),
                 }
             }
         }
     }
 
-    fn handle_launched(&mut self, pid: u32, pidfd: OwnedFd, now_ms: u64) {
+    fn handle_launched(
+        &mut self,
+        machine: &mut RankMachine,
+        pid: u32,
+        pidfd: OwnedFd,
+        now_ms: u64,
+    ) {
         let Some(process) = &mut self.process else { return };
         process.mailbox.announce();
         process.pidfd = pipes::watch(pidfd).ok();
         if process.pidfd.is_none() {
             process.kill();
         }
-        self.machine.handle_launched(pid, now_ms);
+        machine.handle_launched(pid, now_ms);
     }
 
-    fn handle_not_started(&mut self, error: &io::Error) {
-        let spec = &self.machine.start.spec;
+    fn handle_not_started(&mut self, machine: &mut RankMachine, error: &io::Error) {
+        let spec = &machine.start.spec;
         let program = match &spec.program {
             Program::File { path, .. } => path.display().to_string(),
             Program::Builtin(name) => format!("builtin:{name}"),
@@ -228,62 +307,69 @@ impl Hosted {
             ),
             _ => (exit_status::NOT_EXECUTABLE, format!("cannot execute {program}: {error}")),
         };
-        self.machine.fail(status, reason);
+        machine.fail(status, reason);
     }
 
-    fn pause(&mut self, now_ms: u64) -> bool {
-        self.collect(true, now_ms);
+    fn pause(&mut self, machine: &mut RankMachine, now_ms: u64) -> bool {
+        self.collect(machine, true, now_ms);
         let Some(Attached { mailbox, pipes, .. }) = &self.process else { return false };
-        self.machine.close_polls(mailbox.polls());
-        self.machine.handle_pause(Pause {
-            consumed: mailbox.consumed(),
-            carried: mailbox.carried(),
-            unread_input: pipes.unread_input(),
-        })
+        machine.close_polls(mailbox.polls());
+        machine.handle_pause(
+            Pause {
+                consumed: mailbox.consumed(),
+                carried: mailbox.carried(),
+                unread_input: pipes.unread_input(),
+            },
+            now_ms,
+        )
     }
 
-    fn handle_ended(&mut self, exit: Exit, now_ms: u64) {
-        let is_fault = self.machine.is_fault(exit);
+    fn handle_ended(&mut self, machine: &mut RankMachine, exit: Exit, now_ms: u64) {
+        let is_fault = machine.is_fault(exit);
         if !is_fault {
-            self.collect(true, now_ms);
+            self.collect(machine, true, now_ms);
         }
         let Some(mut process) = self.process.take() else { return };
         if is_fault {
             // If it is corrupt, the replay will do without.
-            let _ = process.mailbox.drain(|records| self.machine.salvage_outbox(records));
+            let _ = process.mailbox.drain(|records| machine.salvage_outbox(records));
         }
         let death =
             Death { exit, phase: process.mailbox.phase(), consumed: process.mailbox.consumed() };
-        self.machine.handle_death(death, now_ms);
+        machine.handle_death(death, now_ms);
     }
 
     /// Reads the outbox, and the output pipes too if asked. The order matters: all that caused a
     /// line of output is in the outbox, or the count of polls, by the time that the line is read.
-    fn collect(&mut self, with_output: bool, now_ms: u64) {
+    fn collect(&mut self, machine: &mut RankMachine, with_output: bool, now_ms: u64) {
         let Some(Attached { mailbox, pipes, .. }) = &mut self.process else { return };
         let texts =
             pipes.output.each_mut().map(|pipe| if with_output { pipe.drain() } else { Vec::new() });
         let polls = mailbox.polls();
         self.drain_is_due = false;
-        if mailbox.drain(|records| self.machine.handle_outbox(records)).is_err() {
-            return self.machine.handle_corrupt_mailbox();
+        if mailbox.drain(|records| machine.handle_outbox(records)).is_err() {
+            return machine.handle_corrupt_mailbox();
         }
         if texts.iter().any(|text| !text.is_empty()) {
-            self.machine.close_polls(polls);
+            machine.close_polls(polls);
         }
         for (stream, text) in Stream::BOTH.into_iter().zip(texts) {
-            self.machine.handle_output(stream, &text, now_ms);
+            machine.handle_output(stream, &text, now_ms);
         }
     }
 
-    pub fn handle_tick(&mut self, now_ms: u64, around: &Surroundings) {
+    pub fn handle_tick(&mut self) {
         self.drain_is_due = true;
-        self.machine.handle_tick(now_ms, !around.checkpoint_servers.is_empty());
     }
 
     /// Does what the process is ready for, and returns whether there may be more. If not, the task
     /// is woken when there is.
-    pub fn poll(&mut self, context: &mut Context<'_>, now_ms: u64) -> bool {
+    pub fn poll(
+        &mut self,
+        machine: &mut RankMachine,
+        context: &mut Context<'_>,
+        now_ms: u64,
+    ) -> bool {
         let Some(process) = &mut self.process else { return false };
         let Some(pidfd) = &process.pidfd else { return false };
         if pidfd.poll_read_ready(context).is_ready() {
@@ -291,12 +377,12 @@ impl Hosted {
             return false;
         }
         let mut worked = false;
-        match self.machine.unwritten_input() {
+        match machine.unwritten_input() {
             None => process.pipes.close_input(),
             Some([]) => {}
             Some(bytes) => {
                 if let Some(written) = process.pipes.poll_write_input(context, bytes) {
-                    self.machine.handle_input_written(written);
+                    machine.handle_input_written(written);
                     worked = true;
                 }
             }
@@ -305,19 +391,19 @@ impl Hosted {
             process.pipes.doorbell.drain();
             (self.drain_is_due, worked) = (true, true);
         }
-        let has_output = self.machine.has_room_for_output()
+        let has_output = machine.has_room_for_output()
             && process.pipes.output.each_ref().map(|pipe| pipe.poll(context)).contains(&true);
-        if has_output || (self.drain_is_due && self.machine.has_room()) {
-            self.collect(has_output, now_ms);
+        if has_output || (self.drain_is_due && machine.has_room()) {
+            self.collect(machine, has_output, now_ms);
             worked = true;
         }
         worked
     }
 
     /// Moves what has come for the rank into its inbox.
-    pub fn deliver(&mut self) {
+    pub fn deliver(&mut self, machine: &mut RankMachine) {
         if let Some(process) = &mut self.process {
-            self.machine.deliver(|pieces| process.mailbox.deliver(pieces));
+            machine.deliver(|pieces| process.mailbox.deliver(pieces));
         }
     }
 }

@@ -1,8 +1,10 @@
 //! An executor: it starts, watches, snapshots and restores ranks, and carries their traffic.
 //!
-//! [`rank`] is the state machine of one incarnation, and does no I/O. `hosted` joins it to a real
-//! process, whose own thread is in `supervisor`; `image` moves images; `shell` is the event loop.
+//! [`rank`] is the state machine of one incarnation, and [`host`] of them all; neither does I/O.
+//! `hosted` joins one to a real process, whose own thread is in `supervisor`; `image` moves images; `shell` is the event loop.
 
+mod brake;
+pub mod host;
 mod hosted;
 mod image;
 mod launch;
@@ -13,6 +15,7 @@ mod supervisor;
 
 use std::path::PathBuf;
 
+pub use image::Manifest;
 pub use launch::BUILTIN_COMMAND;
 pub use shell::serve;
 

@@ -8,14 +8,15 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use cmde_mailbox::Gate;
-use cmde_protocol::Life;
 use cmde_protocol::pool::Buffer;
 use cmde_protocol::store::ChunkHash;
+use cmde_protocol::{Life, SavepointId};
 use cmde_snapshot::{
     CHUNK_BYTES, Description, Error, Exit, Extent, Given, Launch, Process, Restoring,
 };
 use tokio::sync::mpsc;
 
+use crate::brake::Brake;
 use crate::rank::{ImageFailure, StoredImage};
 
 /// A rank leaves libmp within microseconds, unless it has no core or waits for its channel.
@@ -36,6 +37,8 @@ pub enum Notice {
     /// Every thread is stopped, until the answer says whether to take the image.
     Paused(blocking::Sender<bool>),
     ImageStored(Result<StoredImage, ImageFailure>),
+    InFlightStored(SavepointId, Result<(), String>),
+    Chunk(Bytes),
     Ended(Exit),
 }
 
@@ -75,6 +78,8 @@ pub enum Origin {
 
 pub enum Command {
     Capture(mpsc::Sender<Captured>),
+    /// Stop the process, if the brake is still set. Between images, since a stop would spoil one.
+    Stop,
     /// Kill the process if it still runs, and tell how it ended.
     End,
 }
@@ -84,12 +89,13 @@ pub fn spawn(
     origin: Origin,
     given: Given,
     gate: Gate,
+    brake: Brake,
     notices: Notices,
 ) -> io::Result<blocking::Sender<Command>> {
     let (commands, queue) = blocking::channel();
     std::thread::Builder::new().name(format!("rank-{}", notices.life.rank)).spawn(move || {
-        let last =
-            supervise(origin, given, &gate, &queue, &notices).unwrap_or_else(|failure| failure);
+        let last = supervise(origin, given, &gate, &brake, &queue, &notices)
+            .unwrap_or_else(|failure| failure);
         // The rank's place must be free by the time that its successor is started.
         drop(gate);
         notices.send(last);
@@ -101,6 +107,7 @@ fn supervise(
     origin: Origin,
     given: Given,
     gate: &Gate,
+    brake: &Brake,
     commands: &blocking::Receiver<Command>,
     notices: &Notices,
 ) -> Result<Notice, Notice> {
@@ -111,8 +118,17 @@ fn supervise(
     drop(given);
     let Ok(pidfd) = process.pidfd() else { return Err(Notice::KilledAtLaunch) };
     notices.send(Notice::Launched { pid: process.id(), pidfd });
-    while let Ok(Command::Capture(sink)) = commands.recv() {
-        let last = capture(&mut process, gate, &sink, notices).unwrap_or_else(Captured::Failed);
+    loop {
+        let sink = match commands.recv() {
+            Ok(Command::Capture(sink)) => sink,
+            Ok(Command::Stop) => {
+                brake.apply(process.id());
+                continue;
+            }
+            Ok(Command::End) | Err(_) => break,
+        };
+        let last =
+            capture(&mut process, gate, brake, &sink, notices).unwrap_or_else(Captured::Failed);
         gate.open();
         // If the upload has been given up, so has the image.
         let _ = sink.blocking_send(last);
@@ -148,6 +164,7 @@ fn restore(mut fetched: mpsc::Receiver<Fetched>, given: &Given) -> Result<Proces
 fn capture(
     process: &mut Process,
     gate: &Gate,
+    brake: &Brake,
     sink: &mpsc::Sender<Captured>,
     notices: &Notices,
 ) -> Result<Captured, Error> {
@@ -160,7 +177,8 @@ fn capture(
         }
         std::thread::sleep(PAUSE_POLL);
     }
-    let (mut capture, ()) = process.capture(|| {
+    let pid = process.id();
+    let at_pause = || {
         // It may have been stopped just as it was finding the gate closed.
         if gate.rank_is_inside() {
             return Err(INSIDE);
@@ -170,7 +188,8 @@ fn capture(
         let is_wanted = answered.recv().unwrap_or(false);
         gate.open();
         if is_wanted { Ok(()) } else { Err(Error::NotNow("it has not yet taken up its replay")) }
-    })?;
+    };
+    let (mut capture, ()) = process.capture(at_pause, || brake.apply(pid))?;
     loop {
         let mut buffer = Buffer::new(CHUNK_BYTES);
         let chunk = buffer.as_mut().try_into().expect("the buffer has that size");

@@ -9,12 +9,15 @@ use cmde_protocol::{Rank, codec};
 
 use crate::engine::{
     ArrivalId, Completion, Effect, Engine, NoSink, Pattern, Polled, Question, RequestId, Sink,
+    Watch,
 };
 
 pub struct Session {
     pub engine: Engine,
     pub mailbox: RankMailbox,
     has_attached: bool,
+    watch: Watch,
+    was_nudged: bool,
     scratch: Vec<u8>,
 }
 
@@ -32,13 +35,16 @@ pub struct Route {
 impl Session {
     pub fn new(mut mailbox: RankMailbox) -> Self {
         mailbox.claim();
-        let engine = Engine::new(
-            mailbox.rank(),
-            mailbox.ranks(),
-            mailbox.unexpected_budget_bytes(),
-            mailbox.hard_clocks(),
-        );
-        Self { engine, mailbox, has_attached: false, scratch: Vec::new() }
+        let engine =
+            Engine::new(mailbox.rank(), mailbox.ranks(), mailbox.unexpected_budget_bytes());
+        Self {
+            engine,
+            mailbox,
+            has_attached: false,
+            watch: Watch::default(),
+            was_nudged: false,
+            scratch: Vec::new(),
+        }
     }
 
     /// Begins a stretch in which no image is taken.
@@ -69,6 +75,10 @@ impl Session {
             (!rest.is_empty())
                 .then(|| codec::decode_next(&mut rest).expect("the executor checked the log"))
         });
+        // A savepoint's image may be from an attempt with other settings.
+        self.engine.journal.hard_clocks = self.mailbox.hard_clocks();
+        self.engine.journal.ignores_divergence = self.mailbox.ignores_divergence();
+        self.watch = Watch::default();
         self.engine.reincarnate(observations.filter(|observation| {
             if let Observation::Program(number) = observation {
                 is_mine = *number == program;
@@ -95,6 +105,7 @@ impl Session {
                 Effect::Parked(peer, pieces) => post(mailbox, &Outbound::Parked(peer, pieces)),
                 Effect::Unparked(peer, pieces) => post(mailbox, &Outbound::Unparked(peer, pieces)),
                 Effect::Fetch(peer, pieces) => post(mailbox, &Outbound::Fetch(peer, pieces)),
+                Effect::Strayed(how) => post(mailbox, &Outbound::Strayed(how.as_bytes())),
                 Effect::Diverged(how) => {
                     post(mailbox, &Outbound::Diverged(how.as_bytes()));
                     // Nothing that the program would go on to do can be trusted. The executor ends it.
@@ -123,6 +134,7 @@ impl Session {
         let nudged = mailbox.take_nudge();
         if nudged {
             engine.review_waiting_sends(|peer| mailbox.is_full(peer));
+            self.was_nudged = true;
         }
         self.flush();
         arrived || nudged
@@ -141,6 +153,7 @@ impl Session {
     fn block_until<T>(
         &mut self,
         lent: &mut dyn Sink,
+        awaited: Question<'_>,
         mut ready: impl FnMut(&mut Engine) -> Option<T>,
     ) -> T {
         loop {
@@ -149,9 +162,21 @@ impl Session {
             }
             if self.mailbox.is_asked_to_pause() {
                 self.safe_point();
+            } else if self.was_nudged {
+                self.tell_of_stall(awaited);
             } else if !self.progress(lent) {
                 self.mailbox.wait_for_news();
             }
+        }
+    }
+
+    #[cold]
+    fn tell_of_stall(&mut self, awaited: Question<'_>) {
+        self.was_nudged = false;
+        if let Some(stall) = self.watch.look(&self.engine, awaited) {
+            self.scratch.clear();
+            codec::encode_into(&stall, &mut self.scratch);
+            post(&mut self.mailbox, &Outbound::Stalled(&self.scratch));
         }
     }
 
@@ -203,7 +228,9 @@ impl Session {
 
     #[inline]
     fn finish(&mut self, request: RequestId, lent: &mut dyn Sink) -> Completion {
-        let completion = self.block_until(lent, |engine| engine.completion(request));
+        let completion = self.block_until(lent, Question::All(&[Some(request)]), |engine| {
+            engine.completion(request)
+        });
         self.engine.release(request);
         completion
     }
@@ -211,12 +238,14 @@ impl Session {
     /// `None` only if not `blocking`.
     pub fn poll(&mut self, question: Question<'_>, blocking: bool) -> Option<Answer> {
         self.progress(&mut NoSink);
-        let answer =
-            self.block_until(&mut NoSink, |engine| match engine.poll(question, blocking) {
+        let answer = self.block_until(&mut NoSink, question, |engine| {
+            match engine.poll(question, blocking) {
                 Polled::Yes(answer) => Some(Some(answer)),
                 Polled::No => Some(None),
                 Polled::Wait => None,
-            });
+            }
+        });
+        self.flush();
         if answer.is_none() {
             // A polling loop must not keep the core from the daemon or rank that it waits for.
             std::thread::yield_now();
@@ -226,7 +255,9 @@ impl Session {
 
     pub fn probe(&mut self, pattern: Pattern, blocking: bool) -> Option<ArrivalId> {
         if blocking && pattern.source.is_some() {
-            return Some(self.block_until(&mut NoSink, |engine| engine.find(&pattern)));
+            return Some(self.block_until(&mut NoSink, Question::Probe(pattern), |engine| {
+                engine.find(&pattern)
+            }));
         }
         let answer = self.poll(Question::Probe(pattern), blocking)?;
         self.engine.found(&answer)

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use cmde_protocol::channel::Cut;
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::piece::Mark;
-use cmde_protocol::{Incarnation, Rank};
+use cmde_protocol::{Incarnation, Life, Rank};
 
 use crate::commons::{Commons, Layout};
 use crate::mapping::Mapping;
@@ -20,10 +20,10 @@ use crate::spin::Spin;
 use crate::{COMMONS_FD, SEAT_FD, futex, outbox};
 
 pub struct Settings {
-    pub rank: Rank,
-    pub incarnation: Incarnation,
+    pub life: Life,
     pub use_lanes: bool,
     pub hard_clocks: bool,
+    pub ignores_divergence: bool,
     pub unexpected_budget_bytes: u64,
 }
 
@@ -82,15 +82,17 @@ impl Mailbox {
         let seat = Seat(Arc::new(mapping));
         let header = seat.header();
         header.magic.store(MAGIC, Relaxed);
+        header.attempt.store(settings.life.attempt.0, Relaxed);
         header.unexpected_budget_bytes.store(settings.unexpected_budget_bytes, Relaxed);
         for (word, value) in [
-            (&header.rank, settings.rank.0),
+            (&header.rank, settings.life.rank.0),
             (&header.ranks, commons.ranks),
-            (&header.incarnation, settings.incarnation.0),
+            (&header.incarnation, settings.life.incarnation.0),
             (&header.executor_pid, std::process::id()),
             (&header.place, *place),
             (&header.use_lanes, settings.use_lanes.into()),
             (&header.hard_clocks, settings.hard_clocks.into()),
+            (&header.ignores_divergence, settings.ignores_divergence.into()),
             (&seat.flags().executor_listens, 1),
         ] {
             word.store(value, Relaxed);
@@ -104,8 +106,8 @@ impl Mailbox {
             hash.store(mark.hash, Relaxed);
         }
         let mailbox = Self {
-            rank: settings.rank,
-            incarnation: settings.incarnation,
+            rank: settings.life.rank,
+            incarnation: settings.life.incarnation,
             ranks: commons.ranks,
             outbox: Reader::new(seat.outbox()),
             inbox: Writer::new(seat.inbox()),

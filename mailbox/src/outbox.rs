@@ -15,6 +15,8 @@ const UNPARKED: u32 = 4;
 const FETCH: u32 = 5;
 const DIVERGED: u32 = 6;
 const ATTACHED: u32 = 7;
+const STRAYED: u32 = 8;
+const STALLED: u32 = 9;
 
 pub fn push(outbox: &mut Writer, outbound: &Outbound) -> bool {
     let mut push_range = |kind, rank: &Rank, range: &Range<u64>| {
@@ -29,6 +31,8 @@ pub fn push(outbox: &mut Writer, outbound: &Outbound) -> bool {
         Outbound::Attached(program) => outbox.push(ATTACHED, (*program).into(), [&[], &[]]),
         Outbound::Observation(bytes) => outbox.push(OBSERVATION, 0, [bytes, &[]]),
         Outbound::Diverged(text) => outbox.push(DIVERGED, 0, [text, &[]]),
+        Outbound::Strayed(text) => outbox.push(STRAYED, 0, [text, &[]]),
+        Outbound::Stalled(bytes) => outbox.push(STALLED, 0, [bytes, &[]]),
     }
 }
 
@@ -48,6 +52,8 @@ pub fn parse(Record { kind, word, bytes }: Record<'_>) -> Option<Outbound<'_>> {
         UNPARKED => Outbound::Unparked(rank, range()?),
         FETCH => Outbound::Fetch(rank, range()?),
         DIVERGED => Outbound::Diverged(bytes),
+        STRAYED => Outbound::Strayed(bytes),
+        STALLED => Outbound::Stalled(bytes),
         _ => return None,
     })
 }

@@ -49,6 +49,8 @@ pub struct RankMailbox {
 }
 
 struct Rings {
+    /// Incarnations are counted afresh in each attempt.
+    attempt: u64,
     incarnation: Incarnation,
     commons: Layout,
     place: u32,
@@ -110,6 +112,10 @@ impl RankMailbox {
         self.header().hard_clocks.load(Relaxed) != 0
     }
 
+    pub fn ignores_divergence(&self) -> bool {
+        self.header().ignores_divergence.load(Relaxed) != 0
+    }
+
     pub fn unexpected_budget_bytes(&self) -> u64 {
         self.header().unexpected_budget_bytes.load(Relaxed)
     }
@@ -137,7 +143,8 @@ impl RankMailbox {
             futex::wait(&self.seat.by_executor().gate, 1, LONGEST_SLEEP);
         }
         let incarnation = Incarnation(self.header().incarnation.load(Relaxed));
-        if self.rings.as_ref().is_some_and(|rings| rings.incarnation == incarnation) {
+        let life = (self.header().attempt.load(Relaxed), incarnation);
+        if self.rings.as_ref().is_some_and(|rings| (rings.attempt, rings.incarnation) == life) {
             return Ok(Presence::Same);
         }
         self.attach(incarnation)?;
@@ -162,6 +169,7 @@ impl RankMailbox {
             self.header().use_lanes.load(Relaxed) != 0 && place < commons.places_with_lanes();
         let others = 0..if has_lanes { commons.places_with_lanes() } else { 0 };
         self.rings = Some(Rings {
+            attempt: self.header().attempt.load(Relaxed),
             incarnation,
             place,
             outbox: Writer::new(self.seat.outbox()),

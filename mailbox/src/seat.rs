@@ -34,6 +34,7 @@ pub enum Phase {
 #[repr(C)]
 pub struct Header {
     pub magic: AtomicU64,
+    pub attempt: AtomicU64,
     pub rank: AtomicU32,
     pub ranks: AtomicU32,
     pub incarnation: AtomicU32,
@@ -42,6 +43,7 @@ pub struct Header {
     pub place: AtomicU32,
     pub use_lanes: AtomicU32,
     pub hard_clocks: AtomicU32,
+    pub ignores_divergence: AtomicU32,
     pub unexpected_budget_bytes: AtomicU64,
     pub by_executor: Line<ByExecutor>,
     pub by_rank: Line<ByRank>,

@@ -1,5 +1,6 @@
 //! Messages to and from channel memories.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -7,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::piece::Mark;
 use crate::store::ChunkHash;
 use crate::terminal::{InputPosition, Position};
-use crate::{ChannelId, ImageId, Incarnation, Rank};
+use crate::{ChannelId, Epoch, ImageId, Incarnation, Rank};
 
 /// One numbered stream of a channel, by what writes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -48,7 +49,7 @@ pub struct ImageRecord {
     pub cut: Cut,
 }
 
-/// What changes a log. The primary applies each entry and has its mirror do the same.
+/// What changes a log. The primary applies each entry and has its mirrors do the same.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Entry {
     /// The payload is a run. `delivered` names a reader that was given it through shared memory.
@@ -65,11 +66,20 @@ pub enum Entry {
     Trim(Vec<(Source, u64)>),
     /// The rank has exited, so nobody may wait for its receives.
     Finished,
+    /// The payload is pieces that a savepoint kept, of any senders.
+    Saved,
+    /// All of those are there. The streams go on from `ends`, and the rank from `image`.
+    Resume {
+        ends: Vec<(Rank, Mark)>,
+        image: Box<ImageRecord>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
     pub channel: ChannelId,
+    /// Of the primary that is meant.
+    pub term: Epoch,
     /// Of whoever makes the request.
     pub incarnation: Incarnation,
     pub body: RequestBody,
@@ -82,6 +92,8 @@ pub enum RequestBody {
     Subscribe(Vec<(Source, u64)>),
     /// Send me these pieces, as soon as they are there.
     Fetch(Source, Range<u64>),
+    /// Send me the first of these pieces when they are there, whatever my credit. For a savepoint.
+    Read(Rank, Range<u64>),
     /// I have room for this many more bytes.
     Credit(u64),
     /// The payload is unnumbered pieces for the channel's reader. They may be lost.
@@ -91,6 +103,7 @@ pub enum RequestBody {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reply {
     pub channel: ChannelId,
+    pub term: Epoch,
     /// Of whoever is answered.
     pub incarnation: Incarnation,
     pub body: ReplyBody,
@@ -108,9 +121,14 @@ pub enum ReplyBody {
     Gap(Source),
     /// A newer incarnation has taken over from the writer of this stream.
     Refused(Source),
-    /// The fence, or the removal of an image, is stable.
+    /// The fence, the removal of an image, or the resumption is stable.
     Fenced(Box<Past>),
     ImageCommitted(ImageId),
+    /// An [`Entry::Saved`] that ended with this hash is stable.
+    Saved(u64),
+    Finished,
+    /// The payload is the answer to a `Read`.
+    Excerpt,
     /// The number of logged messages that the reader has yet to consume.
     Subscribed {
         backlog: u64,
@@ -133,20 +151,61 @@ pub struct Past {
     pub observations: Mark,
     /// Whether the log no longer reaches back to the rank's start.
     pub trimmed: bool,
+    /// Whether the channel has been brought back from a savepoint.
+    pub is_resumed: bool,
 }
 
-/// Between a channel's primary and its mirror.
+/// Between a channel's primary and one of its mirrors.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Mirror {
+pub struct Mirror {
+    pub channel: ChannelId,
+    /// See [`crate::ring::Copies::pairing`].
+    pub pairing: Epoch,
+    /// Counts the times that this pair has begun to fill the mirror.
+    pub fill: u32,
+    pub body: MirrorBody,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum MirrorBody {
+    /// Begin a copy with no runs. Entries follow from `index` on, mixed with the older runs.
+    Begin {
+        outline: Box<Outline>,
+        index: u64,
+    },
+    /// The payload is a run from before `Begin`.
+    Older {
+        place: u64,
+        source: Source,
+        delivered: Option<Incarnation>,
+    },
+    /// There are no more older runs.
+    Whole,
     Copy {
-        channel: ChannelId,
         index: u64,
         incarnation: Incarnation,
         entry: Entry,
     },
-    /// The mirror holds the entries before `next`.
+    /// From the mirror: were it promoted, it would have the entries before `next`.
     Copied {
-        channel: ChannelId,
-        next: u64,
+        next: Option<u64>,
+        older_bytes: u64,
+        is_whole: bool,
     },
+}
+
+/// All of a log but its runs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Outline {
+    /// Each stream's end, and the newest incarnation that has written to it.
+    pub streams: BTreeMap<Source, (Mark, Incarnation)>,
+    pub next_place: u64,
+    pub fence: Incarnation,
+    /// At most two, oldest first.
+    pub images: Vec<ImageRecord>,
+    pub images_committed: u64,
+    pub newest_image: Option<ImageId>,
+    pub trimmed: bool,
+    pub is_resumed: bool,
+    pub finished: bool,
 }

@@ -3,16 +3,27 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::JobId;
 use crate::job::JobSpec;
 use crate::status::{Event, Status};
 use crate::terminal::Stream;
+use crate::{ComponentId, JobId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
-    Submit(Box<JobSpec>),
+    /// The same `ticket` again names the same job, so that a client can repeat it.
+    Submit {
+        spec: Box<JobSpec>,
+        ticket: u64,
+    },
     Status(Option<JobId>),
     Cancel(JobId),
+    /// Answered when the job is suspended, or will not be.
+    Suspend(JobId),
+    Resume(JobId),
+    Drain {
+        component: ComponentId,
+        within_ms: u64,
+    },
     Follow(Follow),
     /// The payload is a piece of standard input, or empty at its end. Not answered.
     Input {
@@ -38,9 +49,13 @@ pub struct Follow {
 pub enum Reply {
     Submitted(JobId),
     Status(Status),
-    Cancelled,
+    Done,
     Update(Update),
     Refused(String),
+    /// The request was sound, but could not be carried out.
+    Failed(String),
+    /// No answer, but something for the user to know meanwhile.
+    Notice(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,41 +3,14 @@
 use serde::{Deserialize, Serialize};
 
 use crate::job::JobSpec;
-use crate::store::LiveImages;
-use crate::{Address, AttemptId, ComponentId, ImageId, JobId, Life, Owner, Rank, Role, Server};
-
-/// Where the channels of an attempt live.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Plan {
-    pub attempt: AttemptId,
-    pub ranks: u32,
-    /// Never empty.
-    pub ring: Vec<Server>,
-    pub log_quota_bytes: u64,
-}
-
-impl Plan {
-    pub fn owners(&self) -> impl Iterator<Item = Owner> + use<> {
-        (0..self.ranks).map(|rank| Owner::Rank(Rank(rank))).chain([Owner::Terminal])
-    }
-
-    fn place(&self, owner: Owner) -> usize {
-        let slot = match owner {
-            Owner::Rank(rank) => rank.0,
-            Owner::Terminal => self.ranks,
-        };
-        // Each attempt starts one server further on, so that small jobs spread over the ring.
-        (self.attempt.0 as usize + slot as usize) % self.ring.len()
-    }
-
-    pub fn primary(&self, owner: Owner) -> &Server {
-        &self.ring[self.place(owner)]
-    }
-
-    pub fn mirror(&self, owner: Owner) -> Option<&Server> {
-        (self.ring.len() > 1).then(|| &self.ring[(self.place(owner) + 1) % self.ring.len()])
-    }
-}
+use crate::ring::Plan;
+use crate::savepoint::{self, SavedRank};
+use crate::stall::Stall;
+use crate::store::{ImageKey, LiveImages};
+use crate::{
+    Address, AttemptId, ChannelId, ComponentId, Epoch, ImageId, JobId, Life, Rank, Role,
+    SavepointId, Server,
+};
 
 /// The first message on every link to the dispatcher.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,6 +18,8 @@ pub struct Join {
     pub role: Role,
     /// Random, and the same on each link that one process makes.
     pub instance: u64,
+    /// Stands for the state directory, which only one process holds at a time.
+    pub home: u64,
     pub host: String,
     pub pid: u32,
     pub address: Address,
@@ -58,18 +33,39 @@ pub struct Join {
 pub enum Report {
     Join(Join),
     Heartbeat,
-    Opened(AttemptId),
+    /// The component has been told to end within this time.
+    Leaving {
+        within_ms: u64,
+    },
+    /// A server's disk takes no more, or (`None`) does again.
+    DiskTrouble(Option<String>),
+    /// The primary waits for this mirror, which has all that is stable.
+    Filled {
+        channel: ChannelId,
+        mirror: ComponentId,
+        pairing: Epoch,
+    },
     /// A rank's channel now holds these images, stably, and has taken `committed` in all.
     Images {
         attempt: AttemptId,
         rank: Rank,
+        term: Epoch,
         kept: Vec<ImageId>,
         committed: u64,
     },
-    /// A replay did not repeat what had been done.
+    /// A checkpoint server has these images whole, or has them whole no longer.
+    Holding {
+        images: Vec<ImageKey>,
+        are_whole: bool,
+    },
+    /// A replay did not repeat what had been done, and cannot go on.
     Diverged(AttemptId, String),
+    /// The same, in a job that ignores it and goes on.
+    Strayed(AttemptId, String),
     /// The attempt cannot go on, though a new one might.
     Unrecoverable(AttemptId, String),
+    /// The savepoint that the attempt began from cannot be restored.
+    UnusableSavepoint(AttemptId, String),
     Rank(Life, RankReport),
 }
 
@@ -89,11 +85,15 @@ pub enum RankReport {
     Killed {
         progress: u64,
     },
+    /// Ended by its executor, which is leaving.
+    HandedOver,
     /// Why the rank has no process yet.
     Waiting(String),
     Warning(String),
     /// Rank 0 is ready for this piece of standard input.
     InputWanted(u64),
+    Stalled(Box<Stall>),
+    Savepoint(SavepointId, savepoint::Progress),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -101,28 +101,55 @@ pub struct Start {
     pub life: Life,
     pub job: JobId,
     pub spec: JobSpec,
-    pub plan: Plan,
     /// Whether messages wait for clock readings to be stable.
     pub hard_clocks: bool,
+    /// The rank's part of the savepoint that the attempt began from.
+    pub saved: Option<SavedRank>,
+}
+
+/// The answer to [`Join`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Welcome {
+    pub id: ComponentId,
+    pub heartbeat_ms: u64,
+    /// Of the running attempts that concern the component.
+    pub plans: Vec<Plan>,
+    pub last_attempt: AttemptId,
+}
+
+/// The checkpoint servers that are up.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stores {
+    pub staying: Vec<Server>,
+    /// To be read from, and not written to.
+    pub leaving: Vec<Server>,
 }
 
 /// From the dispatcher.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Order {
-    /// The answer to `Join`, with the attempts that are running.
-    Welcome {
-        id: ComponentId,
-        attempts: Vec<AttemptId>,
-    },
-    Open(Plan),
+    Welcome(Welcome),
+    /// An attempt begins, or has a new epoch. It comes before any `Start` in it.
+    Plan(Plan),
     Close(AttemptId),
     Start(Box<Start>),
     /// End the process, but deliver what it has printed.
     Stop(Life),
     /// End the process and drop all that is held for it.
     Forget(Life),
-    CheckpointServers(Vec<Server>),
+    /// Take an image now, for the last one is lost.
+    Checkpoint(Life),
+    Savepoint(Life, SavepointId, savepoint::Step),
+    Stores(Stores),
     LiveImages(LiveImages),
+    CopyImage {
+        key: ImageKey,
+        from: Server,
+    },
+    /// Hand over what you hold.
+    Drain,
+    /// Nothing more is needed of you: end.
+    Leave,
     /// Injected fault: SIGKILL to a rank.
     KillRank(Life),
     /// Injected fault: SIGKILL to the executor itself.

@@ -36,6 +36,14 @@ number!(
     Incarnation(u32)
 );
 number!(
+    /// One arrangement of an attempt's channels, counted from 1.
+    Epoch(u64)
+);
+number!(
+    /// Unique in the cluster, and handed out in increasing order.
+    SavepointId(u64)
+);
+number!(
     /// A link, as one process numbers them.
     LinkId(u64)
 );
@@ -88,6 +96,11 @@ impl fmt::Display for Owner {
 pub struct ImageId {
     pub incarnation: Incarnation,
     pub number: u32,
+}
+
+impl ImageId {
+    /// What a savepoint's image is called in an attempt that begins from it.
+    pub const SAVED: ImageId = ImageId { incarnation: Incarnation(0), number: 0 };
 }
 
 impl fmt::Display for ImageId {
@@ -158,6 +171,17 @@ pub struct Address {
     /// A name in Linux's abstract socket namespace.
     pub unix: Option<String>,
     pub quic: Option<SocketAddr>,
+}
+
+impl std::str::FromStr for ComponentId {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let number = text.rsplit('-').next().and_then(|number| number.parse().ok());
+        let ids = Role::ALL.into_iter().filter_map(|role| Some(Self { role, number: number? }));
+        let mut named = ids.filter(|id| id.to_string() == text);
+        named.next().ok_or_else(|| "a component is named as in `cmde status`, like ex-2".into())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -37,6 +37,15 @@ pub enum Route {
     Channel,
 }
 
+/// What follows a replay that does not repeat what had been done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnDivergence {
+    Restart,
+    Fail,
+    Ignore,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobSpec {
     pub name: String,
@@ -47,6 +56,9 @@ pub struct JobSpec {
     pub ranks: u32,
     pub route: Route,
     pub checkpoint_every_ms: Option<u64>,
+    pub savepoint_every_ms: Option<u64>,
+    pub on_divergence: OnDivergence,
+    pub channel_copies: u32,
     pub log_quota_bytes: u64,
     pub chaos: Vec<Fault>,
     pub chaos_seed: u64,
@@ -66,6 +78,9 @@ impl JobSpec {
             ranks,
             route: Route::Auto,
             checkpoint_every_ms: None,
+            savepoint_every_ms: None,
+            on_divergence: OnDivergence::Restart,
+            channel_copies: 2,
             log_quota_bytes: limits::DEFAULT_LOG_QUOTA_BYTES,
             chaos: Vec::new(),
             chaos_seed: 0,
@@ -92,6 +107,12 @@ impl JobSpec {
         }
         if self.checkpoint_every_ms == Some(0) {
             return Err("--checkpoint-every must be at least 1ms".into());
+        }
+        if self.savepoint_every_ms == Some(0) {
+            return Err("--savepoint-every must be at least 1ms".into());
+        }
+        if !(1..=limits::CHANNEL_COPIES).contains(&self.channel_copies) {
+            return Err(format!("--channel-copies must be 1 to {}", limits::CHANNEL_COPIES));
         }
         for fault in &self.chaos {
             if let Target::Rank(Some(rank)) = fault.target

@@ -4,6 +4,7 @@
 
 pub mod channel;
 pub mod chaos;
+pub mod clause;
 pub mod client;
 pub mod codec;
 pub mod control;
@@ -14,6 +15,9 @@ pub mod observation;
 pub mod outbound;
 pub mod piece;
 pub mod pool;
+pub mod ring;
+pub mod savepoint;
+pub mod stall;
 pub mod status;
 pub mod store;
 pub mod terminal;

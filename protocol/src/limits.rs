@@ -29,5 +29,4 @@ pub const DEFAULT_LOG_QUOTA_BYTES: u64 = 1 << 30;
 /// Below this, a few pieces in flight would keep a rank checkpointing without end.
 pub const MIN_LOG_QUOTA_BYTES: u64 = 4 * MIB as u64;
 
-/// Components report at this period.
-pub const HEARTBEAT_MS: u64 = 1_000;
+pub const CHANNEL_COPIES: u32 = 3;

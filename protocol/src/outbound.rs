@@ -27,4 +27,8 @@ pub enum Outbound<'a> {
     Fetch(Rank, Range<u64>),
     /// The text says how the replay differs from the log.
     Diverged(&'a [u8]),
+    /// The same, from a rank that goes on.
+    Strayed(&'a [u8]),
+    /// An encoded [`crate::stall::Stall`].
+    Stalled(&'a [u8]),
 }

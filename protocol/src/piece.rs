@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::codec::Error;
-use crate::limits::PIECE_BYTES;
+use crate::limits::{PIECE_BYTES, RUN_BYTES};
 
 pub const HEADER_BYTES: usize = size_of::<Header>();
 
@@ -23,6 +23,7 @@ pub struct Mark {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Envelope {
+    /// Odd in a collective.
     pub context: u64,
     pub message_bytes: u64,
     pub source: u32,
@@ -67,6 +68,19 @@ pub struct Header {
 impl Header {
     pub fn as_bytes(&self) -> &[u8] {
         bytemuck::bytes_of(self)
+    }
+
+    /// Names the message for a user.
+    pub fn describe(&self) -> String {
+        let Envelope { message_bytes, tag, .. } = self.envelope;
+        let kind = match self.envelope.context % 2 {
+            0 => format!("tag {tag}"),
+            _ => "in a collective".into(),
+        };
+        format!(
+            "message {} ({kind}, {message_bytes} bytes)",
+            self.seq.wrapping_sub(self.index.into())
+        )
     }
 
     pub fn start(&self) -> Mark {
@@ -131,6 +145,26 @@ impl<'a> Piece<'a> {
 
 pub fn pieces(mut bytes: &[u8]) -> impl Iterator<Item = Piece<'_>> {
     std::iter::from_fn(move || Piece::take(&mut bytes))
+}
+
+/// Cuts pieces of any streams into runs.
+pub fn runs(mut bytes: Bytes) -> Result<Vec<Run>, Error> {
+    let mut runs = Vec::new();
+    while !bytes.is_empty() {
+        let (mut len, mut last) = (0, None::<Header>);
+        for piece in pieces(&bytes) {
+            let follows = |last: Header| {
+                (last.envelope.source, last.end())
+                    == (piece.header.envelope.source, piece.header.start())
+            };
+            if len >= RUN_BYTES || !last.replace(piece.header).is_none_or(follows) {
+                break;
+            }
+            len += piece.encoded_bytes();
+        }
+        runs.push(Run::parse(bytes.split_to(len))?);
+    }
+    Ok(runs)
 }
 
 /// One or more consecutive pieces of a stream, end to end. Logs keep and send these whole.

@@ -25,6 +25,7 @@ pub struct ComponentStatus {
 #[serde(rename_all = "lowercase")]
 pub enum ComponentState {
     Up,
+    Draining,
     Lost,
 }
 
@@ -33,6 +34,7 @@ pub enum ComponentState {
 pub enum JobState {
     Pending,
     Running,
+    Suspended,
     Completed,
     Failed,
     Cancelled,
@@ -46,7 +48,10 @@ pub struct JobStatus {
     /// Why the job waits, or why it did not complete.
     pub reason: Option<String>,
     pub attempt: u32,
+    /// How many have been committed.
     pub savepoints: u32,
+    /// What leaves the job less safe than it asked to be, for as long as that lasts.
+    pub warnings: Vec<String>,
     pub exit_code: Option<i32>,
     /// Like the two that follow, in milliseconds since 1970.
     pub submitted_ms: u64,
@@ -64,6 +69,7 @@ pub struct RankStatus {
     pub pid: Option<u32>,
     pub incarnation: u32,
     pub checkpoints: u64,
+    /// The filled copies, primary first.
     pub channel: Vec<String>,
     pub finished: bool,
     /// Why the rank has no process.
@@ -91,7 +97,11 @@ pub enum EventKind {
     FaultInjected,
     RankKilled,
     ExecutorLost,
+    ChannelMemoryLost,
+    RankHandedOver,
     RankRecovered,
+    Suspended,
+    Resumed,
     NewAttempt,
     Warning,
     Failed,

@@ -1,22 +1,32 @@
 //! Messages to and from checkpoint servers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{AttemptId, ImageId, Rank};
+use crate::{AttemptId, ImageId, Rank, SavepointId};
 
 /// The BLAKE3 hash of a chunk, which is its name.
 pub type ChunkHash = [u8; 32];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct ImageKey {
-    pub attempt: AttemptId,
-    pub rank: Rank,
-    pub id: ImageId,
+pub enum ImageKey {
+    Image {
+        attempt: AttemptId,
+        rank: Rank,
+        id: ImageId,
+    },
+    /// A rank's image in a savepoint, with the messages that were on their way to it.
+    Saved {
+        savepoint: SavepointId,
+        rank: Rank,
+    },
 }
 
-/// A link carries at most one upload, whose leases end with the link unless it was committed.
+/// How many servers hold each image, where there are so many.
+pub const IMAGE_COPIES: usize = 2;
+
+/// A link carries at most one upload, whose leases end with the link.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
     /// Keep these chunks for my upload, and answer with those that are `Missing`.
@@ -26,11 +36,14 @@ pub enum Request {
     /// Make the leased chunks `Durable`, as this image.
     Commit(ImageKey),
     Get(ChunkHash),
+    /// Answer with the image's chunks, as a `Listing`.
+    List(ImageKey),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reply {
     Missing(Vec<ChunkHash>),
+    Listing(Vec<ChunkHash>),
     Durable,
     /// The payload is the chunk.
     Chunk,
@@ -45,16 +58,25 @@ pub struct LiveImages {
     pub next_attempt: AttemptId,
     /// For each rank of each running attempt, the images in its channel, oldest first.
     pub attempts: BTreeMap<AttemptId, Vec<Vec<ImageId>>>,
+    /// Savepoints from this one on had not begun.
+    pub next_savepoint: SavepointId,
+    /// Those that are kept or under way.
+    pub savepoints: BTreeSet<SavepointId>,
 }
 
 impl LiveImages {
     pub fn contains(&self, key: ImageKey) -> bool {
-        let Some(ranks) = self.attempts.get(&key.attempt) else {
-            return key.attempt >= self.next_attempt;
-        };
-        // An image newer than all known ones may be on its way into the channel.
-        ranks
-            .get(key.rank.index())
-            .is_some_and(|kept| kept.contains(&key.id) || kept.last() < Some(&key.id))
+        match key {
+            ImageKey::Saved { savepoint, .. } => {
+                savepoint >= self.next_savepoint || self.savepoints.contains(&savepoint)
+            }
+            ImageKey::Image { attempt, rank, id } => match self.attempts.get(&attempt) {
+                None => attempt >= self.next_attempt,
+                // An image newer than all known ones may be on its way into the channel.
+                Some(ranks) => ranks
+                    .get(rank.index())
+                    .is_some_and(|kept| kept.contains(&id) || kept.last() < Some(&id)),
+            },
+        }
     }
 }

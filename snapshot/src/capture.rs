@@ -44,9 +44,12 @@ impl Drop for ForkedCopy<'_> {
 
 impl Process {
     /// Takes an image. `at_pause` is called while every thread is stopped, and may refuse the moment.
+    /// `at_thaw` is called just before they are let go: a SIGSTOP from there keeps the process as
+    /// the image has it.
     pub fn capture<T>(
         &mut self,
         at_pause: impl FnOnce() -> Result<T, Error>,
+        at_thaw: impl FnOnce(),
     ) -> Result<(Capture<'_>, T), Error> {
         // A stop can cut short a call on a socket or the like, so such a process is never stopped.
         // Other errors here come from its changing meanwhile.
@@ -59,6 +62,7 @@ impl Process {
         frozen.finish_writes()?;
         let noted = at_pause()?;
         let Paused { mut description, early_chunks, sources, copy } = frozen.describe_and_fork()?;
+        at_thaw();
         drop(frozen);
         let copy = ForkedCopy { process: self, tracee: copy };
         for signal in (1..=64).filter(|&signal| signal != libc::SIGKILL && signal != libc::SIGSTOP)

@@ -66,7 +66,7 @@ impl Subject {
     }
 
     fn image(&mut self) -> Result<Image, Error> {
-        let (mut capture, ()) = self.process.capture(|| Ok(()))?;
+        let (mut capture, ()) = self.process.capture(|| Ok(()), || ())?;
         let (mut chunks, mut chunk) = (Vec::new(), vec![0; CHUNK_BYTES]);
         while let Some(extent) = capture.next_chunk(chunk.as_mut_slice().try_into().unwrap())? {
             chunks.push((extent, chunk[..extent.bytes()].to_vec()));
@@ -107,7 +107,7 @@ fn a_kill_during_the_pause_ends_the_dump() {
     assert_eq!(subject.ask("next"), "1");
     let pid = nix::unistd::Pid::from_raw(subject.process.id() as i32);
     let kill = || nix::sys::signal::kill(pid, nix::sys::signal::SIGKILL).map_err(|_| Error::Ended);
-    assert!(subject.process.capture(kill).is_err());
+    assert!(subject.process.capture(kill, || ()).is_err());
     assert_eq!(subject.process.end(), Exit::Signal(9));
 }
 

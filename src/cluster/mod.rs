@@ -19,6 +19,8 @@ use tokio::time::Instant;
 
 use crate::client::Client;
 
+/// On one machine, only a frozen process is silent.
+pub const DEFAULT_TIMEOUT_MS: u64 = 5_000;
 const START_PATIENCE: Duration = Duration::from_secs(60);
 const START_POLL: Duration = Duration::from_millis(1);
 
@@ -43,6 +45,7 @@ pub struct Part {
 pub struct Cluster {
     pub directory: PathBuf,
     pub transport: Transport,
+    pub timeout_ms: u64,
     /// A private cluster ends with the process that started it, and stores nothing for good.
     pub is_private: bool,
 }
@@ -71,7 +74,9 @@ impl Cluster {
         let mut command = Command::new(std::env::current_exe()?);
         command.arg(part.role.name()).arg("--state").arg(&state);
         match part.role {
-            Role::Dispatcher => command.arg("--allow-chaos"),
+            Role::Dispatcher => {
+                command.arg("--allow-chaos").arg(format!("--timeout={}ms", self.timeout_ms))
+            }
             Role::Executor => command
                 .arg("--cluster")
                 .arg(&self.directory)
@@ -134,7 +139,13 @@ impl Cluster {
         for one in started {
             match one.child.try_wait()? {
                 None => {}
-                Some(status) if status.success() || status.signal() == Some(nix::libc::SIGKILL) => {
+                Some(status)
+                    if status.success()
+                        || matches!(
+                            status.signal(),
+                            Some(nix::libc::SIGKILL | nix::libc::SIGTERM)
+                        ) =>
+                {
                     *one = self.spawn(one.part)?
                 }
                 Some(_) => {

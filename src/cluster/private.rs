@@ -25,8 +25,9 @@ pub struct PrivateCluster {
 }
 
 impl PrivateCluster {
-    /// Starts two channel memories, the checkpoint servers, and an executor for each of `slots`.
+    /// Starts the servers, and an executor for each of `slots`.
     pub async fn start(
+        channel_memories: u32,
         checkpoint_servers: u32,
         slots: impl IntoIterator<Item = u32>,
     ) -> Result<(Self, Client)> {
@@ -44,11 +45,13 @@ impl PrivateCluster {
         let cluster = Cluster {
             directory: std::path::absolute(directory.path())?,
             transport: Transport::Unix,
+            timeout_ms: super::DEFAULT_TIMEOUT_MS,
             is_private: true,
         };
-        let servers = [(Role::ChannelMemory, 2), (Role::CheckpointServer, checkpoint_servers)]
-            .into_iter()
-            .flat_map(|(role, count)| (1..=count).map(move |number| (role, number, 0)));
+        let servers =
+            [(Role::ChannelMemory, channel_memories), (Role::CheckpointServer, checkpoint_servers)]
+                .into_iter()
+                .flat_map(|(role, count)| (1..=count).map(move |number| (role, number, 0)));
         let executors = (1..).zip(slots).map(|(number, slots)| (Role::Executor, number, slots));
         let parts = [(Role::Dispatcher, 1, 0)].into_iter().chain(servers).chain(executors);
         let started = parts

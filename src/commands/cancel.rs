@@ -1,24 +1,15 @@
 //! `cmde cancel`
 
-use clap::Args;
-use cmde_protocol::JobId;
+use cmde_protocol::client::Request;
 
-use crate::client::{ClusterOption, job_id};
+use crate::client::OneJob;
 use crate::follow::Following;
 use crate::outcome::Outcome;
 
-#[derive(Args)]
-pub struct Arguments {
-    #[arg(value_parser = job_id)]
-    id: JobId,
-    #[command(flatten)]
-    cluster: ClusterOption,
-}
-
 /// Returns when the job has ended, so that a script can rely on that.
-pub async fn run(Arguments { id, cluster }: Arguments) -> Outcome {
+pub async fn run(OneJob { id, cluster }: OneJob) -> Outcome {
     let mut client = cluster.connect().await?;
-    client.cancel(id).await?;
+    client.command(Request::Cancel(id)).await?;
     Following {
         job: id,
         prints_output: false,

@@ -2,19 +2,22 @@
 
 use std::fs::File;
 use std::net::SocketAddr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Args;
 use cmde_protocol::Role;
+use cmde_protocol::chaos::milliseconds;
 use cmde_protocol::limits::RANKS;
-use cmde_transport::{Credentials, Member};
+use cmde_transport::{Credentials, Enrolment, Listener, Member};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::client::ClusterOption;
 use crate::cluster::lock;
+use crate::library;
 use crate::outcome::{Outcome, usage};
-use crate::{library, signals};
 
 const SLOWEST_CREDENTIALS_POLL: Duration = Duration::from_millis(250);
 
@@ -41,8 +44,25 @@ pub struct Dispatcher {
     /// Let jobs kill ranks and executors with --chaos
     #[arg(long)]
     allow_chaos: bool,
+    /// A component that is silent for this long is replaced
+    #[arg(long, value_name = "DURATION", value_parser = timeout, default_value = "15s")]
+    timeout: u64,
     #[arg(long, hide = true, requires = "listen")]
     no_unix: bool,
+}
+
+pub fn timeout(text: &str) -> Result<u64, String> {
+    let is_sound = |ms: &u64| (1_000..=24 * 3_600_000).contains(ms);
+    Some(milliseconds(text)?).filter(is_sound).ok_or("choose between 1s and 24h".into())
+}
+
+#[derive(Args)]
+struct Joining {
+    #[command(flatten)]
+    cluster: ClusterOption,
+    /// After SIGTERM, the time that it has to hand over what it holds
+    #[arg(long, value_name = "DURATION", value_parser = milliseconds, default_value = super::drain::DEADLINE)]
+    drain_deadline: u64,
 }
 
 #[derive(Args)]
@@ -50,7 +70,7 @@ pub struct Server {
     #[command(flatten)]
     common: Common,
     #[command(flatten)]
-    cluster: ClusterOption,
+    joining: Joining,
     /// Listen for other hosts, with QUIC, at this IP address and port
     #[arg(long, value_name = "ADDR")]
     listen: Option<SocketAddr>,
@@ -61,7 +81,7 @@ pub struct Executor {
     #[command(flatten)]
     common: Common,
     #[command(flatten)]
-    cluster: ClusterOption,
+    joining: Joining,
     /// How many ranks it may hold [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(RANKS)))]
     slots: Option<u32>,
@@ -76,7 +96,11 @@ struct Tenure {
 
 impl Common {
     fn begin(&self) -> Result<Tenure> {
-        tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+        tracing_subscriber::fmt()
+            .with_writer(std::io::stderr)
+            .with_target(false)
+            .log_internal_errors(false)
+            .init();
         if self.detach {
             nix::unistd::setsid()?;
         }
@@ -92,21 +116,22 @@ impl Common {
 }
 
 impl Tenure {
-    /// Completes when the component should end.
+    /// Completes when the component should end at once.
     fn stop(&self) -> Result<impl Future<Output = ()> + use<>> {
-        let (interruption, mut orphaned) = (signals::interruption()?, self.orphaned.clone());
+        let (mut interrupt, mut orphaned) =
+            (signal(SignalKind::interrupt())?, self.orphaned.clone());
         Ok(async move {
             tokio::select! {
-                _ = interruption => {}
+                _ = interrupt.recv() => {}
                 Ok(_) = orphaned.wait_for(|orphaned| *orphaned) => {}
             }
         })
     }
 
-    async fn serve(&self, work: impl Future<Output = Result<std::convert::Infallible>>) -> Outcome {
+    async fn serve(&self, work: impl Future<Output = Result<()>>) -> Outcome {
         tokio::select! {
             () = self.stop()? => Ok(0),
-            Err(error) = work => Err(error),
+            outcome = work => outcome.map(|()| 0),
         }
     }
 }
@@ -137,12 +162,37 @@ async fn credentials(cluster: &ClusterOption, role: Role) -> Result<Credentials>
     Credentials::load(&cluster, role).map_err(|error| usage(error.to_string()))
 }
 
+impl Joining {
+    /// `None` if SIGTERM comes before there is a cluster to join.
+    async fn enrol(&self, common: &Common, role: Role) -> Result<Option<Enrolment>> {
+        let mut terminate = signal(SignalKind::terminate())?;
+        let credentials = tokio::select! {
+            credentials = credentials(&self.cluster, role) => credentials?,
+            _ = terminate.recv() => return Ok(None),
+        };
+        let (give_notice, notice) = tokio::sync::oneshot::channel();
+        let deadline = Duration::from_millis(self.drain_deadline);
+        tokio::spawn(async move { terminate.recv().await.map(|()| give_notice.send(deadline)) });
+        let place =
+            [Member::host_name().as_bytes(), common.state.canonicalize()?.as_os_str().as_bytes()]
+                .concat();
+        let home = blake3::hash(&place)
+            .as_bytes()
+            .first_chunk()
+            .map_or(0, |bytes| u64::from_le_bytes(*bytes));
+        Ok(Some(Enrolment { credentials, home, notice }))
+    }
+}
+
 impl Server {
-    async fn listen(&self, role: Role) -> Result<(Credentials, cmde_transport::Listener)> {
+    async fn listen(&self, role: Role) -> Result<Option<(Enrolment, Listener)>> {
         check_reachable(self.listen)?;
-        let credentials = credentials(&self.cluster, role).await?;
-        let listener = Member::listen(&credentials, self.listen).context("cannot listen")?;
-        Ok((credentials, listener))
+        let Some(enrolment) = self.joining.enrol(&self.common, role).await? else {
+            return Ok(None);
+        };
+        let listener =
+            Member::listen(&enrolment.credentials, self.listen).context("cannot listen")?;
+        Ok(Some((enrolment, listener)))
     }
 }
 
@@ -157,7 +207,7 @@ fn check_reachable(listen: Option<SocketAddr>) -> Result<()> {
 }
 
 pub async fn dispatcher(
-    Dispatcher { common, listen, allow_chaos, no_unix }: Dispatcher,
+    Dispatcher { common, listen, allow_chaos, timeout, no_unix }: Dispatcher,
 ) -> Outcome {
     check_reachable(listen)?;
     let tenure = common.begin()?;
@@ -165,16 +215,26 @@ pub async fn dispatcher(
         directory: common.state,
         quic: listen,
         unix: !no_unix,
-        allows_chaos: allow_chaos,
+        settings: cmde_dispatcher::Settings { allows_chaos: allow_chaos, timeout_ms: timeout },
         sync: common.private.is_none(),
     };
-    tenure.serve(cmde_dispatcher::serve(config)).await
+    // All that it has acknowledged is stored, so it has nothing to hand over.
+    let mut terminate = signal(SignalKind::terminate())?;
+    let work = async {
+        tokio::select! {
+            _ = terminate.recv() => Ok(()),
+            Err(error) = cmde_dispatcher::serve(config) => Err(error),
+        }
+    };
+    tenure.serve(work).await
 }
 
 pub async fn channel_memory(server: Server) -> Outcome {
     let work = async {
-        let (credentials, listener) = server.listen(Role::ChannelMemory).await?;
-        Ok(cmde_channel_memory::serve(credentials, listener, server.common.state.clone()).await)
+        if let Some((enrolment, listener)) = server.listen(Role::ChannelMemory).await? {
+            cmde_channel_memory::serve(enrolment, listener, server.common.state.clone()).await;
+        }
+        Ok(())
     };
     server.common.begin()?.serve(work).await
 }
@@ -182,15 +242,17 @@ pub async fn channel_memory(server: Server) -> Outcome {
 pub async fn checkpoint_server(server: Server) -> Outcome {
     let Common { state, private, .. } = &server.common;
     let work = async {
-        let (credentials, listener) = server.listen(Role::CheckpointServer).await?;
+        let Some((enrolment, listener)) = server.listen(Role::CheckpointServer).await? else {
+            return Ok(());
+        };
         let served =
-            cmde_checkpoint_server::serve(credentials, listener, state, private.is_none()).await;
+            cmde_checkpoint_server::serve(enrolment, listener, state, private.is_none()).await;
         served.with_context(|| format!("cannot use the store in {}", state.display()))
     };
     server.common.begin()?.serve(work).await
 }
 
-pub async fn executor(Executor { common, cluster, slots }: Executor) -> Outcome {
+pub async fn executor(Executor { common, joining, slots }: Executor) -> Outcome {
     let tenure = common.begin()?;
     let mut stop = std::pin::pin!(tenure.stop()?);
     let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
@@ -198,9 +260,12 @@ pub async fn executor(Executor { common, cluster, slots }: Executor) -> Outcome 
         slots: slots.unwrap_or(cores),
         library_directory: library::unpack()?,
     };
-    tokio::select! {
-        () = &mut stop => {}
-        credentials = credentials(&cluster, Role::Executor) => cmde_executor::serve(credentials?, config, stop).await,
+    let enrolment = tokio::select! {
+        () = &mut stop => None,
+        enrolment = joining.enrol(&common, Role::Executor) => enrolment?,
+    };
+    if let Some(enrolment) = enrolment {
+        cmde_executor::serve(enrolment, config, stop).await;
     }
     Ok(0)
 }

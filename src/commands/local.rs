@@ -14,12 +14,12 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::client::Client;
-use crate::cluster::{Cluster, Part, Started, Transport, lock};
+use crate::cluster::{Cluster, DEFAULT_TIMEOUT_MS, Part, Started, Transport, lock};
 use crate::outcome::{Outcome, print, say, usage};
 
 const VERSION: u32 = 1;
 const MOST_OF_A_ROLE: i64 = 256;
-/// For each of SIGTERM and SIGKILL, and for a running component to find a new dispatcher.
+/// For each of SIGINT and SIGKILL, and for a running component to find a new dispatcher.
 const PATIENCE: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(5);
 
@@ -44,6 +44,9 @@ pub enum Command {
         /// [default: unix]
         #[arg(long, value_enum)]
         transport: Option<Transport>,
+        /// A component that is silent for this long is replaced; read when the dispatcher starts [default: 5s]
+        #[arg(long, value_name = "DURATION", value_parser = super::components::timeout)]
+        timeout: Option<u64>,
     },
     /// Add one component, and print its id
     Add {
@@ -73,6 +76,7 @@ pub enum Addable {
 struct Roster {
     version: u32,
     transport: Transport,
+    timeout_ms: u64,
     slots: u32,
     parts: Vec<Part>,
 }
@@ -128,6 +132,7 @@ impl Roster {
         Ok(Cluster {
             directory: directory.canonicalize()?,
             transport: self.transport,
+            timeout_ms: self.timeout_ms,
             is_private: false,
         })
     }
@@ -149,13 +154,14 @@ pub async fn run(command: Command) -> Outcome {
             channel_memories,
             checkpoint_servers,
             transport,
+            timeout,
         } => {
             let counts = [
                 (Role::ChannelMemory, channel_memories, 2),
                 (Role::CheckpointServer, checkpoint_servers, 2),
                 (Role::Executor, executors, 4),
             ];
-            start(&directory, counts, slots, transport).await?;
+            start(&directory, counts, slots, transport, timeout).await?;
         }
         Command::Add { directory, role, slots } => {
             let role = match role {
@@ -180,6 +186,7 @@ async fn start(
     counts: [(Role, Option<u32>, u32); 3],
     slots: Option<u32>,
     transport: Option<Transport>,
+    timeout_ms: Option<u64>,
 ) -> Result<()> {
     lock::create_private_directory(directory)?;
     let _turn = take_turn(directory)?;
@@ -189,6 +196,7 @@ async fn start(
     let mut roster = known.unwrap_or(Roster {
         version: VERSION,
         transport: transport.unwrap_or(Transport::Unix),
+        timeout_ms: DEFAULT_TIMEOUT_MS,
         slots: 1,
         parts: vec![dispatcher],
     });
@@ -197,6 +205,7 @@ async fn start(
             "this cluster was made with another --transport: drop the option, or use another directory",
         ));
     }
+    roster.timeout_ms = timeout_ms.unwrap_or(roster.timeout_ms);
     roster.slots = slots.unwrap_or(roster.slots);
     for (role, asked, default) in counts {
         for _ in roster.count(role)..asked.unwrap_or(if is_new { default } else { 0 }) {
@@ -222,7 +231,7 @@ async fn start(
         let is_up = |pid: &nix::unistd::Pid| {
             components
                 .iter()
-                .any(|one| one.state == ComponentState::Up && one.pid as i32 == pid.as_raw())
+                .any(|one| one.state != ComponentState::Lost && one.pid as i32 == pid.as_raw())
         };
         let host = cmde_transport::Member::host_name();
         let mut here =
@@ -283,7 +292,8 @@ async fn add(directory: &Path, role: Role, slots: Option<u32>) -> Result<()> {
     print(ids.join(" "))
 }
 
-/// The dispatcher goes first, so that it does not take the others' ends for faults.
+/// The dispatcher goes first, so that it does not take the others' ends for faults. SIGINT ends a
+/// component at once, where SIGTERM would have it look for someone to hand over to.
 async fn stop(cluster: &Cluster, parts: &[Part]) -> Result<()> {
     let (dispatcher, others): (Vec<Part>, Vec<Part>) =
         parts.iter().partition(|part| part.role == Role::Dispatcher);
@@ -291,7 +301,7 @@ async fn stop(cluster: &Cluster, parts: &[Part]) -> Result<()> {
         let directories: Vec<PathBuf> =
             group.into_iter().map(|part| cluster.directory_of(part)).collect();
         let any_runs = || directories.iter().any(|directory| lock::is_held(directory));
-        for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+        for signal in [Signal::SIGINT, Signal::SIGKILL] {
             for pid in directories.iter().filter_map(|directory| lock::holder(directory)) {
                 // It may have ended meanwhile. A stopped one has to run to end.
                 let _ = kill(pid, signal).and_then(|()| kill(pid, Signal::SIGCONT));

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::Args;
+use cmde_protocol::client::Request;
 use cmde_protocol::job::{JobSpec, exit_status};
 
 use crate::client::{Client, ClusterOption};
@@ -55,7 +56,8 @@ pub async fn run(Arguments { cluster, executors, report, job }: Arguments) -> Ou
     let slots =
         (0..executors).map(|executor| ranks / executors + u32::from(executor < ranks % executors));
     // One checkpoint server: a second would share its disk, and one that is killed keeps its files.
-    let (mut private, mut client) = PrivateCluster::start(1, slots).await?;
+    let (mut private, mut client) =
+        PrivateCluster::start(spec.channel_copies.max(2), 1, slots).await?;
     let outcome = tokio::select! {
         outcome = attend(&mut client, spec, report, interruption) => outcome,
         Err(error) = private.keep_whole() => Err(error),
@@ -70,7 +72,11 @@ async fn attend(
     report: Option<File>,
     interruption: impl Future<Output = i32>,
 ) -> Outcome {
-    let job = client.submit(spec).await?;
+    let mut interruption = std::pin::pin!(interruption);
+    let job = tokio::select! {
+        job = client.submit(spec) => job?,
+        status = &mut interruption => return Ok(status),
+    };
     let following = Following {
         job,
         prints_output: true,
@@ -81,7 +87,7 @@ async fn attend(
     let status = tokio::select! {
         ended = following.run(client) => ended?.unwrap_or(exit_status::GAVE_UP),
         status = interruption => {
-            if tokio::time::timeout(CANCEL_PATIENCE, client.cancel(job)).await.is_err() {
+            if tokio::time::timeout(CANCEL_PATIENCE, client.command(Request::Cancel(job))).await.is_err() {
                 return Ok(status);
             }
             status

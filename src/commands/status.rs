@@ -59,18 +59,23 @@ fn jobs(status: &Status) -> String {
             .ranks
             .iter()
             .find(|rank| job.exit_code.is_none() && !rank.finished && rank.pid.is_none());
-        let reason = job.reason.clone().or(stalled
-            .map(|rank| format!("rank {} waits: {}", rank.rank, or_dash(rank.reason.as_ref()))));
+        let reason = job
+            .reason
+            .clone()
+            .or(stalled
+                .map(|rank| format!("rank {} waits: {}", rank.rank, or_dash(rank.reason.as_ref()))))
+            .or(job.warnings.first().cloned());
         [
             job.id.clone(),
             job.name.clone(),
             spelling(job.state),
             job.attempt.to_string(),
+            job.savepoints.to_string(),
             or_dash(job.exit_code),
             reason.unwrap_or_default(),
         ]
     });
-    table(["JOB", "NAME", "STATE", "ATTEMPT", "EXIT", "REASON"], rows)
+    table(["JOB", "NAME", "STATE", "ATTEMPT", "SAVEPOINTS", "EXIT", "REASON"], rows)
 }
 
 fn ranks(job: &JobStatus) -> String {

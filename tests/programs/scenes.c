@@ -42,21 +42,27 @@ static void go_wrong(void)
     MPI_Barrier(WORLD);
 }
 
+static void tally(const char *what)
+{
+    char name[32];
+    snprintf(name, sizeof name, "%s-%d", what, rank);
+    FILE *file = fopen(name, "a");
+    fputc('x', file);
+    fclose(file);
+}
+
 /* Passes sums round a ring until "go", and appends a byte to a file of its own for each step that
  * it really takes. */
 static void ring(void)
 {
-    char name[32];
-    snprintf(name, sizeof name, "steps-%d", rank);
+    tally("starts");
     long step = 0, total = 0, got;
     do {
         long sent = step * ranks + rank;
         MPI_Sendrecv(&sent, 1, MPI_LONG, (rank + 1) % ranks, 0, &got, 1, MPI_LONG,
                      (rank + ranks - 1) % ranks, 0, WORLD, MPI_STATUS_IGNORE);
         total += got;
-        FILE *steps = fopen(name, "a");
-        fputc('x', steps);
-        fclose(steps);
+        tally("steps");
         if (rank == 0)
             printf("step %ld\n", step);
         step++;
@@ -76,6 +82,31 @@ static void repeat(long value)
     await("go");
     MPI_Bcast(&told[1], 1, MPI_LONG, 0, WORLD);
     CHECK(told[0] == told[1]);
+}
+
+/* Once there is a file "forget", rank 0 leaves out a send. */
+static void forget(void)
+{
+    if (rank == 0 && !signalled("forget"))
+        MPI_Send(NULL, 0, MPI_BYTE, 1, 0, WORLD);
+    if (rank == 1) {
+        MPI_Recv(NULL, 0, MPI_BYTE, 0, 0, WORLD, MPI_STATUS_IGNORE);
+        puts("told");
+        await("go");
+    }
+    MPI_Recv(NULL, 0, MPI_BYTE, 1 - rank, 1, WORLD, MPI_STATUS_IGNORE);
+}
+
+/* Each of four ranks waits in another way. */
+static void deadlock(void)
+{
+    if (rank == 0)
+        MPI_Recv(NULL, 0, MPI_BYTE, 1, 7, WORLD, MPI_STATUS_IGNORE);
+    if (rank == 1)
+        MPI_Ssend(NULL, 0, MPI_BYTE, 0, 8, WORLD);
+    if (rank == 2)
+        MPI_Probe(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, MPI_STATUS_IGNORE);
+    MPI_Barrier(WORLD);
 }
 
 static long from_clocks_and_chance(void)
@@ -143,6 +174,11 @@ int main(int argc, char **argv)
 {
     scene = argv[1];
     long number = argc > 2 ? atol(argv[2]) : 0, early = from_clocks_and_chance();
+    if (is("idle")) {
+        dprintf(1, "idle\n");
+        await("go");
+        return 0;
+    }
     begin();
     if (is("socket"))
         socket(AF_UNIX, SOCK_STREAM, 0);
@@ -154,6 +190,10 @@ int main(int argc, char **argv)
         repeat(getpid());
     else if (is("flood") || is("blocking-flood"))
         flood(number, is("blocking-flood"));
+    else if (is("forgetful"))
+        forget();
+    else if (is("deadlock"))
+        deadlock();
     else if (is("write"))
         write_blindly(number);
     else if (is("copy"))

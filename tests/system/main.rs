@@ -6,5 +6,7 @@ mod commands;
 mod lifecycle;
 mod programs;
 mod recovery;
+mod savepoints;
+mod servers;
 #[path = "../support/mod.rs"]
 mod support;

@@ -1,35 +1,13 @@
-//! Ranks, executors and servers are killed, and the job prints what it would have printed.
+//! Ranks and executors are killed, and the job prints what it would have printed.
 
 use std::io::Write;
 use std::process::Stdio;
 
-use cmde_protocol::Role;
 use cmde_protocol::status::{EventKind, JobState, JobStatus};
 use nix::sys::signal::Signal;
 
+use crate::support::ring::{SCENES, await_more_steps, end_ring, is_ring_output, steps_taken};
 use crate::support::{Cluster, Job, Running, Scratch, kill, send_signal, wait_until};
-
-const SCENES: &str = "tests/programs/scenes.c";
-
-fn steps_taken(scratch: &Scratch, rank: usize) -> usize {
-    std::fs::read(scratch.path(&format!("steps-{rank}"))).map_or(0, |steps| steps.len())
-}
-
-/// Ends the ring, checks that each step was printed once and in order, and returns their number.
-fn end_ring(job: &Job) -> usize {
-    job.cluster.scratch.go();
-    let output = job.output();
-    assert!(
-        output.lines().enumerate().all(|(step, line)| line == format!("step {step}")),
-        "{output}"
-    );
-    output.lines().count()
-}
-
-fn await_more_steps(scratch: &Scratch, rank: usize) {
-    let before = steps_taken(scratch, rank);
-    wait_until("the ring goes on", || steps_taken(scratch, rank) > before + 20);
-}
 
 #[test]
 fn the_demo_tells_its_story_and_leaves_nothing() {
@@ -179,20 +157,6 @@ fn images_do_not_cut_a_blocked_write_short() {
 }
 
 #[test]
-fn a_replay_that_diverges_starts_the_job_over_once_and_then_fails_it() {
-    let scratch = Scratch::with_program(SCENES);
-    let cluster = Cluster::start(&scratch, "--executors 2");
-    let job = cluster.submit("-n 2 --checkpoint-every 1h ./scenes unlogged", &[]);
-    for attempt in 1..=2 {
-        job.until("the attempt has begun", |job| job.attempt == attempt);
-        job.await_output("told");
-        kill(job.await_running().ranks[0].pid.unwrap());
-    }
-    job.wait().assert_failed(125, "a replay diverged again");
-    assert_eq!(job.logs().stdout, "told\n");
-}
-
-#[test]
 fn a_rank_that_cannot_be_checkpointed_is_named_and_recovers_by_replay() {
     let scratch = Scratch::with_program(SCENES);
     let cluster = Cluster::start(&scratch, "--executors 2");
@@ -246,77 +210,20 @@ fn a_frozen_executor_is_replaced_and_its_ranks_end_when_it_wakes() {
 }
 
 #[test]
-fn a_dead_dispatcher_stops_no_rank() {
+fn a_rank_waits_for_a_checkpoint_server_that_has_its_image() {
     let scratch = Scratch::with_program(SCENES);
-    let cluster = Cluster::start(&scratch, "--executors 3");
-    let job = cluster.submit("-n 3 --checkpoint-every 100ms ./scenes ring", &[]);
-    job.await_output("step 10\n");
-    let before = job.await_running();
-    kill(cluster.pid_of("dp-1"));
-    await_more_steps(&scratch, 0);
-    kill(before.ranks[1].pid.unwrap());
-    scratch.run("local start cluster").output();
-    job.await_recovery(&before.ranks[1]);
-    assert_eq!(job.rank(0).pid, before.ranks[0].pid);
-    end_ring(&job);
-}
-
-#[test]
-fn an_image_outlives_one_checkpoint_server_and_damage_falls_back_to_the_start() {
-    let scratch = Scratch::with_program(SCENES);
-    let cluster = Cluster::start(&scratch, "--executors 2");
+    let cluster = Cluster::start(&scratch, "--executors 2 --checkpoint-servers 1");
     let job = cluster.submit("-n 2 --checkpoint-every 100ms ./scenes ring", &[]);
     job.await_images(0, 3);
-    let lock = |number| {
-        std::fs::read_to_string(scratch.path(&format!("cluster/checkpoint-server-{number}/lock")))
-            .unwrap()
-    };
-    kill(lock(1).trim().parse().unwrap());
-    assert!(job.kill_rank(0).image.is_some());
-
-    // With no server left, the rank waits for one. That comes back with every chunk damaged.
-    kill(lock(2).trim().parse().unwrap());
-    wait_until("both are lost", || {
-        cluster.up().iter().all(|component| component.role != Role::CheckpointServer)
-    });
-    kill(job.await_running().ranks[0].pid.unwrap());
+    kill(cluster.pid_of("cs-1"));
+    let before = job.await_running().ranks.remove(0);
+    kill(before.pid.unwrap());
     job.until("it waits", |job| {
         job.ranks[0].reason.as_ref().is_some_and(|reason| reason.contains("out of reach"))
     });
-    for number in [1, 2] {
-        for chunk in
-            std::fs::read_dir(scratch.path(&format!("cluster/checkpoint-server-{number}/chunks")))
-                .unwrap()
-        {
-            std::fs::write(chunk.unwrap().path(), "damaged").unwrap();
-        }
-    }
     scratch.run("local start cluster").output();
-    let events = job.until("it starts over", |job| job.attempt == 2).events;
-    assert_eq!(
-        events.iter().filter(|event| event.message.contains("cannot use its image")).count(),
-        2,
-        "{events:#?}"
-    );
-    scratch.go();
-    job.wait().output();
-}
-
-#[test]
-fn a_lost_channel_memory_starts_the_job_over_and_says_so() {
-    let scratch = Scratch::with_program(SCENES);
-    let cluster = Cluster::start(&scratch, "--executors 2");
-    let job = cluster.submit("-n 2 ./scenes ring", &[]);
-    job.await_output("step 10\n");
-    assert_eq!([0, 1].map(|rank| job.rank(rank).channel), [["cm-2", "cm-1"], ["cm-1", "cm-2"]]);
-    kill(cluster.pid_of("cm-1"));
-    let events = job.until("it starts over", |job| job.attempt == 2).events;
-    assert!(events.iter().any(
-        |event| event.kind == EventKind::NewAttempt && event.message.contains("cm-1 was lost")
-    ));
-    scratch.go();
-    job.wait().output();
-    assert_eq!(job.logs().stdout.matches("step 0\n").count(), 1);
+    assert!(job.await_recovery(&before).image.is_some());
+    end_ring(&job);
 }
 
 #[test]
@@ -332,10 +239,7 @@ fn chaos_kills_ranks_and_executors_of_a_private_cluster() {
     });
     scratch.go();
     let output = run.end().output();
-    assert!(
-        output.lines().enumerate().all(|(step, line)| line == format!("step {step}")),
-        "{output}"
-    );
+    assert!(is_ring_output(&output), "{output}");
     let report: JobStatus =
         serde_json::from_slice(&std::fs::read(scratch.path("report.json")).unwrap()).unwrap();
     assert_eq!((report.state, report.attempt), (JobState::Completed, 1));

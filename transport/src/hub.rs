@@ -128,6 +128,10 @@ impl Hub {
         })
     }
 
+    pub fn is_up(&self, id: LinkId) -> bool {
+        self.peers.get(&id).is_some_and(|peer| peer.outlet.is_some())
+    }
+
     /// Queues a frame, or drops it if the link is down.
     pub fn send(&mut self, id: LinkId, frame: impl Into<Frame>) {
         let Some(outlet) = self.peers.get(&id).and_then(|peer| peer.outlet.as_ref()) else {

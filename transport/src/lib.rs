@@ -7,6 +7,7 @@ mod member;
 mod network;
 mod quic;
 mod servers;
+mod store;
 mod unix;
 
 use std::io;
@@ -15,9 +16,10 @@ use std::path::PathBuf;
 pub use credentials::{Credentials, Keys};
 pub use hub::{Event, Hub};
 pub use link::{Link, Reader, Writer};
-pub use member::{Member, MemberEvent};
+pub use member::{Enrolment, Member, MemberEvent};
 pub use network::{Listener, Network, random};
 pub use servers::Servers;
+pub use store::{StoreLink, Stores};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

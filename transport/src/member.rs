@@ -1,14 +1,27 @@
-//! What every component does to stay in a cluster: call the dispatcher, join, and send heartbeats.
+//! What every component does to stay in a cluster: call the dispatcher, join, send heartbeats,
+//! and leave in good order.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use cmde_protocol::control::{Join, Order, Report};
-use cmde_protocol::limits::HEARTBEAT_MS;
 use cmde_protocol::{Address, Frame, Life, LinkId, Message, Role, pool};
-use tokio::time::{Interval, MissedTickBehavior};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 use crate::{Credentials, Error, Event, Hub, Listener, Network, random};
+
+/// Until the dispatcher has said how often it wants them.
+const FIRST_HEARTBEAT: Duration = Duration::from_secs(1);
+
+/// What a process brings to become a component.
+pub struct Enrolment {
+    pub credentials: Credentials,
+    /// See [`Join::home`].
+    pub home: u64,
+    /// Tells the component to hand over what it holds, and to end within so long.
+    pub notice: oneshot::Receiver<Duration>,
+}
 
 pub struct Member {
     pub hub: Hub,
@@ -16,11 +29,18 @@ pub struct Member {
     dispatcher: LinkId,
     join: Join,
     heartbeat: Interval,
+    is_linked: bool,
+    notice: Option<oneshot::Receiver<Duration>>,
+    /// Set once there has been notice.
+    end_by: Option<Instant>,
+    is_dismissed: bool,
 }
 
 pub enum MemberEvent {
     /// The dispatcher is there, for the first time or again: call [`Member::join`].
     Connected,
+    Disconnected,
+    /// Notice comes as `Drain`, and the end of its time as `Leave`.
     Order(Order),
     /// From any link but the dispatcher's.
     Peer(Event),
@@ -28,7 +48,7 @@ pub enum MemberEvent {
 
 impl Member {
     pub fn new(
-        credentials: Credentials,
+        Enrolment { credentials, home, notice }: Enrolment,
         address: Address,
         listener: Option<Listener>,
         slots: u32,
@@ -39,15 +59,33 @@ impl Member {
         let join = Join {
             role: credentials.role,
             instance: random(),
+            home,
             host: Self::host_name(),
             pid: std::process::id(),
             address,
             slots,
             lives: Vec::new(),
         };
-        let mut heartbeat = tokio::time::interval(Duration::from_millis(HEARTBEAT_MS));
-        heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Self { hub, network, dispatcher, join, heartbeat }
+        Self {
+            hub,
+            network,
+            dispatcher,
+            join,
+            heartbeat: every(FIRST_HEARTBEAT),
+            is_linked: false,
+            notice: Some(notice),
+            end_by: None,
+            is_dismissed: false,
+        }
+    }
+
+    pub fn is_linked(&self) -> bool {
+        self.is_linked
+    }
+
+    /// With no dispatcher to ask, a component under notice goes as soon as it `is_idle`.
+    pub fn may_end(&self, is_idle: bool) -> bool {
+        self.is_dismissed || (self.end_by.is_some() && is_idle && !self.is_linked)
     }
 
     pub fn host_name() -> String {
@@ -73,6 +111,14 @@ impl Member {
 
     pub fn join(&mut self, lives: Vec<Life>) {
         self.report(Report::Join(Join { lives, ..self.join.clone() }));
+        self.tell_of_notice();
+    }
+
+    fn tell_of_notice(&mut self) {
+        if let Some(end_by) = self.end_by {
+            let left = end_by.saturating_duration_since(Instant::now());
+            self.report(Report::Leaving { within_ms: left.as_millis() as u64 });
+        }
     }
 
     /// Dropped if the dispatcher is away.
@@ -93,7 +139,22 @@ impl Member {
     /// Cancel-safe.
     pub async fn next(&mut self) -> MemberEvent {
         loop {
+            let end_by = self.end_by;
             tokio::select! {
+                Some(notice) = async { Some(self.notice.as_mut()?.await) } => {
+                    self.notice = None;
+                    if let Ok(within) = notice {
+                        tracing::info!("handing over, to leave within {within:?}");
+                        self.end_by = Some(Instant::now() + within);
+                        self.tell_of_notice();
+                        return MemberEvent::Order(Order::Drain);
+                    }
+                }
+                Some(()) = async { tokio::time::sleep_until(end_by?).await; Some(()) } => {
+                    tracing::warn!("leaving, though not all has been handed over");
+                    self.is_dismissed = true;
+                    return MemberEvent::Order(Order::Leave);
+                }
                 event = self.hub.next() => {
                     if let Some(event) = self.interpret(event) {
                         return event;
@@ -107,18 +168,30 @@ impl Member {
         }
     }
 
-    fn interpret(&self, event: Event) -> Option<MemberEvent> {
+    fn interpret(&mut self, event: Event) -> Option<MemberEvent> {
         let (Event::Up(link, _) | Event::Frame(link, _) | Event::Down(link)) = event;
+        if link != self.dispatcher {
+            return Some(MemberEvent::Peer(event));
+        }
+        self.is_linked = !matches!(event, Event::Down(_));
         match event {
-            event if link != self.dispatcher => Some(MemberEvent::Peer(event)),
             Event::Up(..) => Some(MemberEvent::Connected),
+            Event::Down(_) => Some(MemberEvent::Disconnected),
             Event::Frame(_, Frame { message: Message::Order(order), .. }) => {
-                if let Order::Welcome { id, .. } = &order {
-                    tracing::info!("joined as {id}");
+                if let Order::Welcome(welcome) = &order {
+                    tracing::info!("joined as {}", welcome.id);
+                    self.heartbeat = every(Duration::from_millis(welcome.heartbeat_ms.max(1)));
                 }
+                self.is_dismissed |= order == Order::Leave;
                 Some(MemberEvent::Order(order))
             }
-            Event::Frame(..) | Event::Down(_) => None,
+            Event::Frame(..) => None,
         }
     }
+}
+
+fn every(period: Duration) -> Interval {
+    let mut interval = tokio::time::interval(period);
+    interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    interval
 }

@@ -30,6 +30,10 @@ impl Servers {
         }
     }
 
+    pub fn any_is_up(&self, hub: &Hub) -> bool {
+        self.links.values().any(|&link| hub.is_up(link))
+    }
+
     pub fn behind(&self, link: LinkId) -> Option<ComponentId> {
         self.links.iter().find(|(_, known)| **known == link).map(|(id, _)| *id)
     }

@@ -16,25 +16,29 @@ pub(super) fn no_such_job(id: JobId) -> String {
 impl Dispatcher {
     pub fn handle_request(&mut self, link: LinkId, request: Request, payload: Bytes) {
         let reply = match request {
-            Request::Submit(spec) => self.submit(*spec).map(|id| {
-                let job = self.job(id);
-                job.owner = job.spec.attached.then_some((link, 0));
+            Request::Submit { spec, ticket } => self.submit(*spec, ticket).map(|id| {
+                self.note_owner(id, link, 0);
                 Reply::Submitted(id)
             }),
-            Request::Status(job) => self.status(job).map(Reply::Status),
-            Request::Cancel(id) => {
-                self.cancel(id, "the job was cancelled").map(|()| Reply::Cancelled)
+            Request::Suspend(id) => match self.check_open(id) {
+                Ok(()) => return self.suspend(id, link),
+                Err(reason) => Err(reason),
+            },
+            Request::Resume(id) => self.check_open(id).map(|()| {
+                self.resume(id);
+                Reply::Done
+            }),
+            Request::Drain { component, within_ms } => {
+                self.drain(component, within_ms).map(|()| Reply::Done)
             }
+            Request::Status(job) => self.status(job).map(Reply::Status),
+            Request::Cancel(id) => self.cancel(id, "the job was cancelled").map(|()| Reply::Done),
             Request::Follow(follow) if self.record(follow.job).is_none() => {
                 Err(no_such_job(follow.job))
             }
             Request::Follow(follow) => {
-                if let Some(job) = self
-                    .jobs
-                    .get_mut(&follow.job)
-                    .filter(|job| job.spec.attached && follow.input_wanted.is_some())
-                {
-                    job.owner = Some((link, follow.output.unwrap_or(0)));
+                if follow.input_wanted.is_some() {
+                    self.note_owner(follow.job, link, follow.output.unwrap_or(0));
                 }
                 self.followers.insert(link, follow);
                 return;
@@ -53,6 +57,23 @@ impl Dispatcher {
         self.ready.sends.push(Send::Link(link, reply.unwrap_or_else(Reply::Refused).into()));
     }
 
+    fn note_owner(&mut self, id: JobId, link: LinkId, taken: u64) {
+        // What was sent on an earlier link may be read after what was sent on a later one.
+        let is_later = |job: &&mut super::Job| {
+            job.spec.attached && job.owner.is_none_or(|(known, _)| known <= link)
+        };
+        if let Some(job) = self.jobs.get_mut(&id).filter(is_later) {
+            (job.owner, job.owner_due_ms) = (Some((link, taken)), None);
+        }
+    }
+
+    fn check_open(&self, id: JobId) -> Result<(), String> {
+        match self.record(id).ok_or_else(|| no_such_job(id))?.exit_code {
+            None => Ok(()),
+            Some(_) => Err(format!("job {id} has ended: `cmde status {id}` tells how")),
+        }
+    }
+
     pub(super) fn record(&self, id: JobId) -> Option<&JobRecord> {
         self.jobs.get(&id).map(|job| &job.record).or_else(|| self.ended.get(&id))
     }
@@ -65,19 +86,25 @@ impl Dispatcher {
         Ok(())
     }
 
-    pub(super) fn client_left(&mut self, link: LinkId) {
+    pub(super) fn client_left(&mut self, link: LinkId, is_local: bool) {
         self.followers.remove(&link);
-        let owned = self.jobs.values_mut().filter_map(|job| {
-            job.owner.take_if(|(owner, _)| *owner == link).map(|_| job.record.id)
+        let due_ms = self.now_ms + if is_local { 0 } else { self.grace_ms() };
+        for job in self.jobs.values_mut() {
+            if job.owner.take_if(|(owner, _)| *owner == link).is_some() {
+                job.owner_due_ms = Some(due_ms);
+            }
+        }
+        self.cancel_orphans();
+    }
+
+    pub(super) fn cancel_orphans(&mut self) {
+        let now_ms = self.now_ms;
+        let orphans = self.jobs.values_mut().filter_map(|job| {
+            job.owner_due_ms.take_if(|due| *due <= now_ms).map(|_| job.record.id)
         });
-        for id in owned.collect::<Vec<_>>() {
-            self.conclude(
-                id,
-                JobState::Cancelled,
-                exit_status::CANCELLED,
-                "the job was cancelled, because its `cmde run` has gone".into(),
-                0,
-            );
+        for id in orphans.collect::<Vec<_>>() {
+            let reason = "the job was cancelled, because its `cmde run` has gone";
+            self.conclude(id, JobState::Cancelled, exit_status::CANCELLED, reason.into(), 0);
         }
     }
 

@@ -1,11 +1,13 @@
 //! A job's submission and its end.
 
+use cmde_protocol::clause::Clause;
 use cmde_protocol::control::Order;
-use cmde_protocol::job::{JobSpec, exit_status};
+use cmde_protocol::job::{JobSpec, OnDivergence, exit_status};
 use cmde_protocol::limits::OPEN_JOBS;
+use cmde_protocol::piece::Mark;
 use cmde_protocol::status::{EventKind, JobState};
 use cmde_protocol::terminal::Exit;
-use cmde_protocol::{JobId, Life, Rank, Role};
+use cmde_protocol::{JobId, Life, Rank};
 
 use super::{Change, Dispatcher, Job};
 use crate::records::{Ending, JobRecord};
@@ -16,7 +18,11 @@ const FINALIZED_GRACE_MS: u64 = 500;
 const STOP_MS: u64 = 2_000;
 
 impl Dispatcher {
-    pub(super) fn submit(&mut self, spec: JobSpec) -> Result<JobId, String> {
+    pub(super) fn submit(&mut self, spec: JobSpec, ticket: u64) -> Result<JobId, String> {
+        let mut known = self.jobs.values().map(|job| &job.record).chain(self.ended.values());
+        if let Some(record) = known.find(|record| record.ticket == ticket) {
+            return Ok(record.id);
+        }
         spec.check()?;
         self.check_targets(&spec)?;
         if self.jobs.len() >= OPEN_JOBS {
@@ -24,7 +30,7 @@ impl Dispatcher {
                 "the queue holds its limit of {OPEN_JOBS} jobs: wait for some to end"
             ));
         }
-        if !spec.chaos.is_empty() && !self.allows_chaos {
+        if !spec.chaos.is_empty() && !self.settings.allows_chaos {
             return Err(
                 "this cluster takes no injected faults: start its dispatcher with --allow-chaos"
                     .into(),
@@ -34,6 +40,7 @@ impl Dispatcher {
         let id = self.cluster.last_job;
         let record = JobRecord {
             id,
+            ticket,
             name: spec.name.clone(),
             state: JobState::Pending,
             reason: None,
@@ -43,7 +50,10 @@ impl Dispatcher {
             ended_ms: None,
             attempt: 1,
             current: None,
+            fruitless_attempts: 0,
+            savepoints: 0,
             hard_clocks: false,
+            has_strayed: false,
             ranks: Vec::new(),
             events: Default::default(),
             events_dropped: 0,
@@ -93,10 +103,16 @@ impl Dispatcher {
     fn complete_if_finished(&mut self, id: JobId, last: Life) {
         let job = &self.jobs[&id];
         if job.is_ending() || !job.record.ranks.iter().all(|rank| rank.finished) {
-            return;
+            return self.look_for_deadlock(id);
         }
-        match disagreement(&job.record) {
+        let tallies: Vec<Tally> =
+            job.record.ranks.iter().map(|rank| (&rank.sent[..], &rank.consumed[..])).collect();
+        match disagreement(&tallies, true).filter(|_| Clause::AgreeAtEnd.holds()) {
             None => self.finish(id, JobState::Completed, 0),
+            Some(how) if job.spec.on_divergence == OnDivergence::Ignore => {
+                self.handle_strayed(last.attempt, &how);
+                self.finish(id, JobState::Completed, 0)
+            }
             Some(how) => self.handle_divergence(last.attempt, &how),
         }
     }
@@ -142,7 +158,7 @@ impl Dispatcher {
         let placed = job.placed();
         let Some(attempt) = &mut job.record.current else { return };
         let Some(ending) = &mut attempt.ending else { return };
-        if placed.is_empty() || !attempt.is_open || ending.deadline_ms <= now_ms {
+        if placed.is_empty() || ending.deadline_ms <= now_ms {
             let (state, exit_code) = (ending.state, ending.exit_code);
             self.finish(id, state, exit_code);
         } else if ending.stop_at_ms.take_if(|at| *at <= now_ms).is_some() {
@@ -150,20 +166,12 @@ impl Dispatcher {
         }
     }
 
-    /// Frees the attempt's ranks, channels and images.
-    pub(super) fn close_attempt(&mut self, id: JobId) {
-        let Some(attempt) = self.job(id).edit().current.take() else { return };
-        self.running.remove(&attempt.plan.attempt);
-        for role in [Role::Executor, Role::ChannelMemory] {
-            self.broadcast(role, &Order::Close(attempt.plan.attempt));
-        }
-        self.live_images_changed = true;
-        self.should_place = true;
-    }
-
     fn finish(&mut self, id: JobId, state: JobState, exit_code: i32) {
         self.close_attempt(id);
-        let Some(Job { mut record, .. }) = self.jobs.remove(&id) else { return };
+        self.answer_suspenders(id, Err(format!("job {id} has ended before it could be suspended")));
+        let Some(Job { mut record, saves, .. }) = self.jobs.remove(&id) else { return };
+        self.ready.changes.extend(saves.ids().map(Change::DropSavepoint));
+        self.images.has_changed = true;
         (record.state, record.exit_code, record.ended_ms) =
             (state, Some(exit_code), Some(self.now_ms));
         for rank in &mut record.ranks {
@@ -178,22 +186,27 @@ impl Dispatcher {
     }
 }
 
-/// A job completes only if what each rank consumed is what was sent to it in the end. A rank may
-/// leave messages unreceived; their hashes were compared in its channel.
-fn disagreement(record: &JobRecord) -> Option<String> {
-    for (receiver, rank) in (0..).map(Rank).zip(&record.ranks) {
-        for (sender, consumed) in &rank.consumed {
-            let all_sent = record.ranks.get(sender.index()).map_or(&[][..], |sender| &sender.sent);
-            let sent = all_sent
-                .binary_search_by_key(&receiver, |(rank, _)| *rank)
-                .map(|place| all_sent[place].1)
-                .unwrap_or_default();
-            if consumed.next > sent.next
-                || (consumed.next == sent.next && consumed.hash != sent.hash)
-            {
+/// What one rank has sent and consumed, each in order of peer.
+pub(super) type Tally<'a> = (&'a [(Rank, Mark)], &'a [(Rank, Mark)]);
+
+/// How what a rank consumed differs from what was sent to it, if it does. A rank may leave messages
+/// unreceived; their hashes were compared in its channel.
+pub(super) fn disagreement(tallies: &[Tally], compares_hashes: bool) -> Option<String> {
+    for (receiver, (_, all_consumed)) in (0..).map(Rank).zip(tallies) {
+        for (sender, consumed) in *all_consumed {
+            let all_sent = tallies.get(sender.index()).map_or(&[][..], |(sent, _)| sent);
+            let place = all_sent.binary_search_by_key(&receiver, |(rank, _)| *rank);
+            let sent = place.map(|place| all_sent[place].1).unwrap_or_default();
+            if consumed.next > sent.next {
                 return Some(format!(
-                    "the {} pieces that rank {receiver} consumed from rank {sender} are not the {} that it sent",
-                    consumed.next, sent.next
+                    "rank {sender} ended without sending rank {receiver} message {}, which it had sent before",
+                    sent.next
+                ));
+            }
+            if compares_hashes && consumed.next == sent.next && consumed.hash != sent.hash {
+                return Some(format!(
+                    "what rank {sender} sent to rank {receiver} is not what it had sent before, by message {}",
+                    sent.next.saturating_sub(1)
                 ));
             }
         }

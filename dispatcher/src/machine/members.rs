@@ -1,37 +1,41 @@
 //! Who is in the cluster: joins, heartbeats and losses.
 
-use cmde_protocol::control::{Join, Order, Report};
-use cmde_protocol::limits::{HEARTBEAT_MS, RANKS};
-use cmde_protocol::store::LiveImages;
-use cmde_protocol::{AttemptId, ComponentId, LinkId, Role, Server};
+use cmde_protocol::control::{Join, Order, Report, Welcome};
+use cmde_protocol::limits::RANKS;
+use cmde_protocol::{ComponentId, LinkId, Role, Server};
 
 use super::{Dispatcher, Send};
 use crate::records::MemberRecord;
 
-const SILENCE_MS: u64 = 5 * HEARTBEAT_MS;
-/// A server whose link breaks has this long to call again, since losing it costs far more than
-/// losing an executor, whose ranks are simply fenced.
-const SERVER_REDIAL_MS: u64 = 1_000;
+const HEARTBEATS_IN_TIMEOUT: u64 = 5;
+/// A local link that closes has almost always lost its process. This allows for the exception.
+const LOCAL_GRACE_MS: u64 = 1_000;
 const LOST_MEMBERS_KEPT: usize = 1_000;
 const MEMBERS: usize = 20_000;
 
 /// Kept for each member that is up.
+#[derive(Default)]
 pub(super) struct Presence {
     pub link: Option<LinkId>,
     pub deadline_ms: u64,
+    /// A heartbeat has followed its join, so all that comes with a join is in.
+    pub has_settled: bool,
+    pub is_dismissed: bool,
+    pub disk_trouble: Option<String>,
 }
 
 impl Dispatcher {
-    /// Gives those that were up under the last dispatcher time to call this one.
+    /// Gives those that the last dispatcher counted on time to call this one.
     pub(super) fn take_office(&mut self, own: Join) {
+        for server in self.rings().map(|server| server.id).collect::<Vec<_>>() {
+            self.missed.insert(server, self.now_ms + self.grace_ms());
+        }
+        let deadline_ms = self.now_ms + self.settings.timeout_ms;
         for member in self.cluster.members.iter_mut().filter(|member| member.is_up) {
             if member.id.role == Role::Dispatcher {
                 member.is_up = false;
             } else {
-                self.presence.insert(
-                    member.id,
-                    Presence { link: None, deadline_ms: self.now_ms + SILENCE_MS },
-                );
+                self.presence.insert(member.id, Presence { deadline_ms, ..Presence::default() });
             }
         }
         self.enrol(&own);
@@ -53,21 +57,24 @@ impl Dispatcher {
             .map(|member| member.id.number)
             .max();
         let id = ComponentId { role: join.role, number: last.unwrap_or(0) + 1 };
-        let Join { instance, pid, .. } = *join;
+        let Join { instance, home, pid, .. } = *join;
         let host = join.host.chars().take(255).collect();
         members.push(MemberRecord {
             id,
             instance,
+            home,
             host,
             pid,
             address: join.address.clone(),
             slots: join.slots.min(RANKS),
             is_up: true,
+            drain_until_ms: None,
         });
         // Only one of this role goes, and the new one is above it, so that no number comes twice.
         if members.len() > self.presence.len() + LOST_MEMBERS_KEPT
-            && let Some(oldest) =
-                members.iter().position(|member| !member.is_up && member.id.role == id.role)
+            && let Some(oldest) = members.iter().position(|member| {
+                !member.is_up && member.id.role == id.role && !self.missed.contains_key(&member.id)
+            })
         {
             members.remove(oldest);
         }
@@ -91,16 +98,34 @@ impl Dispatcher {
             (None, Report::Heartbeat) => return,
             (None, _) => return self.ready.sends.push(Send::Close(link)),
         };
-        self.presence
-            .insert(from, Presence { link: Some(link), deadline_ms: self.now_ms + SILENCE_MS });
+        let Some(presence) = self.presence.get_mut(&from) else { return };
+        if !presence.is_dismissed {
+            presence.deadline_ms = self.now_ms + self.settings.timeout_ms;
+        }
         match (report, from.role) {
-            (Report::Heartbeat, _) => {}
-            (Report::Opened(attempt), Role::ChannelMemory) => self.handle_opened(from, attempt),
-            (Report::Images { attempt, rank, kept, committed }, Role::ChannelMemory) => {
-                self.handle_images(attempt, rank, kept, committed)
+            (Report::Heartbeat, _) => presence.has_settled = true,
+            (Report::Leaving { within_ms }, _) => drop(self.drain(from, within_ms)),
+            (Report::DiskTrouble(cause), Role::ChannelMemory | Role::CheckpointServer) => {
+                presence.disk_trouble = cause.map(|cause| cause.chars().take(255).collect());
+                self.arrange_soon();
+            }
+            (Report::Filled { channel, mirror, pairing }, Role::ChannelMemory) => {
+                self.handle_filled(from, channel, mirror, pairing)
+            }
+            (Report::Images { attempt, rank, term, kept, committed }, Role::ChannelMemory) => {
+                self.handle_images(attempt, rank, term, kept, committed)
+            }
+            (Report::Holding { images, are_whole }, Role::CheckpointServer) => {
+                self.images.note(from, images, are_whole);
+                self.should_place |=
+                    self.jobs.values().any(|job| job.awaits_savepoint_until_ms.is_some());
             }
             (Report::Diverged(attempt, how), _) => self.handle_divergence(attempt, &how),
+            (Report::Strayed(attempt, how), _) => self.handle_strayed(attempt, &how),
             (Report::Unrecoverable(attempt, cause), _) => self.begin_again(attempt, &cause),
+            (Report::UnusableSavepoint(attempt, cause), Role::Executor) => {
+                self.handle_unusable_savepoint(attempt, &cause)
+            }
             (Report::Rank(life, report), Role::Executor) => {
                 self.handle_rank_report(from, life, report)
             }
@@ -111,66 +136,100 @@ impl Dispatcher {
     fn admit(&mut self, link: LinkId, join: &Join) {
         let id = self.enrol(join);
         tracing::info!("{id} has joined, as process {} on {}", join.pid, join.host);
+        let deadline_ms = self.now_ms + self.settings.timeout_ms;
         let earlier = self
             .presence
-            .insert(id, Presence { link: Some(link), deadline_ms: self.now_ms + SILENCE_MS });
+            .insert(id, Presence { link: Some(link), deadline_ms, ..Presence::default() });
         self.ready.sends.extend(earlier.and_then(|presence| presence.link).map(Send::Close));
-        self.order(id, Order::Welcome { id, attempts: self.running.keys().copied().collect() });
+        let concerns = |attempt| {
+            id.role == Role::ChannelMemory || join.lives.iter().any(|life| life.attempt == attempt)
+        };
+        let plans = self.running.values().filter_map(|job| self.jobs[job].plan());
+        let welcome = Welcome {
+            id,
+            heartbeat_ms: self.settings.timeout_ms / HEARTBEATS_IN_TIMEOUT,
+            plans: plans.filter(|plan| concerns(plan.attempt)).cloned().collect(),
+            last_attempt: self.cluster.last_attempt,
+        };
+        self.order(id, Order::Welcome(welcome));
+        self.lose_forerunners(id, join.home);
         match id.role {
             Role::Executor => {
-                self.order(id, Order::CheckpointServers(self.servers(Role::CheckpointServer)));
+                self.order(id, Order::Stores(self.stores()));
                 self.reconcile(id, &join.lives);
             }
-            Role::ChannelMemory => {
-                let plans = self.running.values().filter_map(|job| self.jobs[job].plan());
-                for plan in plans
-                    .filter(|plan| plan.ring.iter().any(|server| server.id == id))
-                    .cloned()
-                    .collect::<Vec<_>>()
-                {
-                    self.order(id, Order::Open(plan));
-                }
+            Role::ChannelMemory => self.arrange_at_ms = self.now_ms,
+            _ => {
+                self.forget_holdings(id);
+                self.announce_stores();
             }
-            _ => self.announce_checkpoint_servers(),
+        }
+        if self.up(id.role).any(|member| member.id == id && member.drain_until_ms.is_some()) {
+            self.order(id, Order::Drain);
         }
         self.should_place = true;
     }
 
-    pub(super) fn member_left(&mut self, link: LinkId) {
-        match self.member_at(link) {
-            Some(id) if id.role == Role::Executor => self.lose(id),
-            Some(id) => {
-                let deadline_ms = self.now_ms + SERVER_REDIAL_MS;
-                self.presence.insert(id, Presence { link: None, deadline_ms });
+    /// Those that had the same directory before have ended, so there is no need to wait for them.
+    fn lose_forerunners(&mut self, id: ComponentId, home: u64) {
+        let has_link =
+            |member| self.presence.get(&member).is_some_and(|presence| presence.link.is_some());
+        let same = self
+            .cluster
+            .members
+            .iter()
+            .filter(|member| (member.id.role, member.home) == (id.role, home));
+        for old in same.map(|member| member.id).filter(|&old| !has_link(old)).collect::<Vec<_>>() {
+            if self.presence.contains_key(&old) {
+                self.lose(old, 0);
             }
+            self.missed.remove(&old);
+        }
+    }
+
+    pub(super) fn member_left(&mut self, link: LinkId, is_local: bool) {
+        match self.member_at(link) {
+            Some(id) if is_local => self.lose(id, LOCAL_GRACE_MS),
+            Some(id) => drop(
+                self.presence
+                    .entry(id)
+                    .and_modify(|presence| (presence.link, presence.has_settled) = (None, false)),
+            ),
             None => {}
         }
     }
 
     pub(super) fn expire_members(&mut self) {
-        let silent =
-            self.presence.iter().filter(|(_, presence)| presence.deadline_ms <= self.now_ms);
-        for id in silent.map(|(id, _)| *id).collect::<Vec<_>>() {
-            self.lose(id);
+        let now_ms = self.now_ms;
+        let silent = self.presence.iter().filter(|(_, presence)| presence.deadline_ms <= now_ms);
+        for (id, is_dismissed) in
+            silent.map(|(id, presence)| (*id, presence.is_dismissed)).collect::<Vec<_>>()
+        {
+            self.lose(id, if is_dismissed { 0 } else { self.grace_ms() });
+        }
+        let count = self.missed.len();
+        self.missed.retain(|_, until_ms| *until_ms > now_ms);
+        if self.missed.len() < count {
+            self.arrange_at_ms = now_ms;
         }
     }
 
-    fn lose(&mut self, id: ComponentId) {
+    /// `grace_ms` is how long a channel's last copy is waited for.
+    fn lose(&mut self, id: ComponentId, grace_ms: u64) {
         tracing::info!("{id} is lost");
         // If it is only frozen, it will find the link closed, and join again.
-        self.ready
-            .sends
-            .extend(self.presence.remove(&id).and_then(|presence| presence.link).map(Send::Close));
-        self.cluster
-            .members
-            .iter_mut()
-            .filter(|member| member.id == id)
-            .for_each(|member| member.is_up = false);
+        let link = self.presence.remove(&id).and_then(|presence| presence.link);
+        self.ready.sends.extend(link.map(Send::Close));
+        let members = self.cluster.members.iter_mut();
+        members.filter(|member| member.id == id).for_each(|member| member.is_up = false);
         (self.cluster_is_dirty, self.should_place) = (true, true);
         match id.role {
             Role::Executor => self.handle_executor_lost(id, &[]),
-            Role::ChannelMemory => self.handle_channel_memory_lost(id),
-            _ => self.announce_checkpoint_servers(),
+            Role::ChannelMemory => self.handle_channel_memory_lost(id, grace_ms),
+            _ => {
+                self.forget_holdings(id);
+                self.announce_stores();
+            }
         }
     }
 
@@ -181,37 +240,15 @@ impl Dispatcher {
     /// Those that can be given new work.
     pub(super) fn linked(&self, role: Role) -> impl Iterator<Item = &MemberRecord> {
         self.up(role).filter(|member| {
-            self.presence.get(&member.id).is_some_and(|presence| presence.link.is_some())
+            member.drain_until_ms.is_none()
+                && self.presence.get(&member.id).is_some_and(|presence| presence.link.is_some())
         })
-    }
-
-    fn servers(&self, role: Role) -> Vec<Server> {
-        self.up(role).map(MemberRecord::server).collect()
     }
 
     pub(super) fn broadcast(&mut self, role: Role, order: &Order) {
         for id in self.up(role).map(|member| member.id).collect::<Vec<_>>() {
             self.order(id, order.clone());
         }
-    }
-
-    fn announce_checkpoint_servers(&mut self) {
-        self.broadcast(
-            Role::Executor,
-            &Order::CheckpointServers(self.servers(Role::CheckpointServer)),
-        );
-        self.live_images_changed = true;
-    }
-
-    pub(super) fn publish_live_images(&mut self) {
-        let images =
-            |job| self.jobs[job].record.ranks.iter().map(|rank| rank.images.clone()).collect();
-        let attempts = self.running.iter().map(|(attempt, job)| (*attempt, images(job))).collect();
-        let next_attempt = AttemptId(self.cluster.last_attempt.0 + 1);
-        self.broadcast(
-            Role::CheckpointServer,
-            &Order::LiveImages(LiveImages { next_attempt, attempts }),
-        );
     }
 }
 

@@ -1,35 +1,58 @@
 //! The dispatcher's state machine. Events go in through `handle_*`, and [`Dispatcher::ready`] gives
 //! what must be stored together with what may be sent once it is.
 
+mod attempts;
 mod chaos;
 mod clients;
+mod deadlock;
+mod drain;
+mod images;
 mod jobs;
+mod layout;
 mod members;
 mod placement;
 mod recovery;
+mod ring;
+mod savepoints;
 mod status;
 mod terminal;
 #[cfg(test)]
 mod tests;
+mod warnings;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytes::Bytes;
 use cmde_protocol::client::{Follow, Update};
-use cmde_protocol::control::{Order, Plan};
+use cmde_protocol::control::{Join, Order};
 use cmde_protocol::job::JobSpec;
+use cmde_protocol::ring::Plan;
+use cmde_protocol::stall::Stall;
 use cmde_protocol::status::{Event, EventKind};
 use cmde_protocol::terminal::Stream;
-use cmde_protocol::{AttemptId, ChannelId, ComponentId, Frame, JobId, Life, LinkId, Rank, Server};
+use cmde_protocol::{
+    AttemptId, ChannelId, ComponentId, Epoch, Frame, JobId, Life, LinkId, Rank, SavepointId, Server,
+};
 use rand::SeedableRng;
 use rand_pcg::Pcg64;
 
-use crate::records::{Cluster, JobRecord};
+use crate::records::{Cluster, JobRecord, Savepoint};
 
 const EVENTS_KEPT: usize = 1_000;
 /// The longest that the machine goes without looking at its timeouts.
 const TICK_MS: u64 = 250;
+
+/// What cannot be replaced is waited for this many times as long as a silent component: a channel's
+/// last copy, a savepoint's servers, and an attached job's submitter.
+const GRACE_IN_TIMEOUTS: u64 = 12;
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub allows_chaos: bool,
+    /// A component that has been silent for this long is lost.
+    pub timeout_ms: u64,
+}
 
 /// What the database holds.
 #[derive(Clone, Default)]
@@ -37,6 +60,8 @@ pub struct Stored {
     pub cluster: Cluster,
     /// With the specification of each job that has not ended.
     pub jobs: Vec<(JobRecord, Option<JobSpec>)>,
+    /// Oldest first.
+    pub savepoints: Vec<Savepoint>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -52,8 +77,10 @@ pub enum Change {
     },
     DropOutput {
         job: JobId,
-        before: u64,
+        offsets: Range<u64>,
     },
+    Savepoint(Box<Savepoint>),
+    DropSavepoint(SavepointId),
     /// A piece of standard input, as a run.
     Input {
         job: JobId,
@@ -78,6 +105,7 @@ pub enum Send {
     Input {
         server: ComponentId,
         channel: ChannelId,
+        term: Epoch,
         job: JobId,
         pieces: Range<u64>,
     },
@@ -97,10 +125,19 @@ struct Job {
     record: JobRecord,
     spec: JobSpec,
     is_dirty: bool,
-    opened_by: BTreeSet<ComponentId>,
+    saves: savepoints::Saves,
+    /// Set while it waits for a server that has its savepoint.
+    awaits_savepoint_until_ms: Option<u64>,
+    /// The clients that wait for it to be suspended.
+    suspenders: Vec<LinkId>,
+    stalls: BTreeMap<Rank, Stall>,
+    was_throttled: bool,
+    warnings: Vec<String>,
     terminal: terminal::Terminal,
     /// The link of an attached job's submitter, and how much output it has taken.
     owner: Option<(LinkId, u64)>,
+    /// Set while the submitter is away.
+    owner_due_ms: Option<u64>,
     random: Pcg64,
 }
 
@@ -111,7 +148,13 @@ impl Job {
             record,
             spec,
             is_dirty: false,
-            opened_by: BTreeSet::new(),
+            saves: Default::default(),
+            awaits_savepoint_until_ms: None,
+            suspenders: Vec::new(),
+            stalls: BTreeMap::new(),
+            was_throttled: false,
+            warnings: Vec::new(),
+            owner_due_ms: None,
             terminal: Default::default(),
             owner: None,
             random,
@@ -166,96 +209,133 @@ impl Job {
 
 pub struct Dispatcher {
     now_ms: u64,
-    allows_chaos: bool,
+    settings: Settings,
     cluster: Cluster,
     cluster_is_dirty: bool,
     presence: BTreeMap<ComponentId, members::Presence>,
+    /// Lost channel memories, and until when their last copies are waited for.
+    missed: BTreeMap<ComponentId, u64>,
     /// In the order of the queue.
     jobs: BTreeMap<JobId, Job>,
     running: BTreeMap<AttemptId, JobId>,
     ended: BTreeMap<JobId, JobRecord>,
     followers: BTreeMap<LinkId, Follow>,
+    images: images::Images,
     should_place: bool,
-    live_images_changed: bool,
+    arrange_at_ms: u64,
+    tick_at_ms: u64,
     ready: Ready,
 }
 
 impl Dispatcher {
     /// `own` describes this process: its host, pid and address.
-    pub fn new(
-        stored: Stored,
-        own: cmde_protocol::control::Join,
-        allows_chaos: bool,
-        now_ms: u64,
-    ) -> Self {
+    pub fn new(stored: Stored, own: Join, settings: Settings, now_ms: u64) -> Self {
         let mut dispatcher = Self {
             now_ms,
-            allows_chaos,
+            settings,
             cluster: stored.cluster,
             cluster_is_dirty: true,
             presence: BTreeMap::new(),
+            missed: BTreeMap::new(),
             jobs: BTreeMap::new(),
             running: BTreeMap::new(),
             ended: BTreeMap::new(),
             followers: BTreeMap::new(),
+            images: Default::default(),
             should_place: true,
-            live_images_changed: false,
+            arrange_at_ms: u64::MAX,
+            tick_at_ms: now_ms,
             ready: Ready::default(),
         };
+        let mut savepoints: BTreeMap<JobId, Vec<Savepoint>> = BTreeMap::new();
+        for savepoint in stored.savepoints {
+            savepoints.entry(savepoint.job).or_default().push(savepoint);
+        }
         for (record, spec) in stored.jobs {
+            let id = record.id;
             dispatcher
                 .running
-                .extend(record.current.as_ref().map(|attempt| (attempt.plan.attempt, record.id)));
-            match spec {
-                Some(spec) => drop(dispatcher.jobs.insert(record.id, Job::new(record, spec))),
-                None => drop(dispatcher.ended.insert(record.id, record)),
-            }
+                .extend(record.current.as_ref().map(|attempt| (attempt.plan.attempt, id)));
+            let Some(spec) = spec else {
+                dispatcher.ended.insert(id, record);
+                continue;
+            };
+            let mut job = Job::new(record, spec);
+            job.saves = savepoints::Saves::new(savepoints.remove(&id).unwrap_or_default());
+            job.saves.restart(now_ms, job.spec.savepoint_every_ms);
+            job.owner_due_ms = job.spec.attached.then_some(now_ms + dispatcher.grace_ms());
+            dispatcher.jobs.insert(id, job);
         }
         dispatcher.take_office(own);
         dispatcher
+    }
+
+    fn grace_ms(&self) -> u64 {
+        self.settings.timeout_ms * GRACE_IN_TIMEOUTS
     }
 
     /// Sets the time for the events that follow.
     pub fn handle_time(&mut self, now_ms: u64) {
         let slept_ms = now_ms.saturating_sub(self.now_ms);
         self.now_ms = self.now_ms.max(now_ms);
-        if slept_ms > 4 * TICK_MS {
+        if slept_ms > 2 * TICK_MS {
             // It was this process that stood still, so the others' silence means nothing.
-            self.presence.values_mut().for_each(|presence| presence.deadline_ms += slept_ms);
+            let members = self.presence.values_mut().map(|presence| &mut presence.deadline_ms);
+            let jobs = self
+                .jobs
+                .values_mut()
+                .flat_map(|job| [&mut job.owner_due_ms, &mut job.awaits_savepoint_until_ms]);
+            members
+                .chain(self.missed.values_mut())
+                .chain(jobs.flatten())
+                .for_each(|deadline_ms| *deadline_ms += slept_ms);
         }
     }
 
     /// When [`Dispatcher::ready`] should next be called, if nothing happens before.
     pub fn wake_at_ms(&self) -> u64 {
-        let jobs = self.running.values().map(|id| &self.jobs[id].record);
-        let deadlines = jobs.flat_map(|record| {
-            let ending = record.current.as_ref().and_then(|attempt| attempt.ending.as_ref());
-            record
+        let deadlines = self.running.values().map(|id| &self.jobs[id]).flat_map(|job| {
+            let ending = job.record.current.as_ref().and_then(|attempt| attempt.ending.as_ref());
+            let ending = ending.map(|ending| ending.stop_at_ms.unwrap_or(ending.deadline_ms));
+            job.record
                 .faults_due_ms
                 .iter()
                 .flatten()
                 .copied()
-                .chain(ending.map(|ending| ending.stop_at_ms.unwrap_or(ending.deadline_ms)))
+                .chain(ending)
+                .chain([job.saves.due_ms()])
         });
-        deadlines.filter(|&at| at > self.now_ms).fold(self.now_ms + TICK_MS, u64::min)
+        let later = deadlines.filter(|&at| at > self.now_ms);
+        later.fold(self.tick_at_ms.min(self.arrange_at_ms), u64::min).max(self.now_ms)
     }
 
-    pub fn handle_link_down(&mut self, link: LinkId) {
-        self.member_left(link);
-        self.client_left(link);
+    /// A link `is_local` if it was a Unix socket, which closes only when a process ends.
+    pub fn handle_link_down(&mut self, link: LinkId, is_local: bool) {
+        self.member_left(link, is_local);
+        self.client_left(link, is_local);
     }
 
     pub fn ready(&mut self) -> Ready {
         self.expire_members();
-        for id in self.running.values().copied().collect::<Vec<_>>() {
+        if self.tick_at_ms <= self.now_ms {
+            self.tick_at_ms = self.now_ms + TICK_MS;
+            self.mend_copies();
+            self.dismiss_drained();
+            self.cancel_orphans();
+            self.should_place |=
+                self.jobs.values().any(|job| job.awaits_savepoint_until_ms.is_some());
+        }
+        self.arrange_if_due();
+        for id in self.running_jobs() {
             self.inject_faults(id);
-            self.serve_terminal(id);
+            self.advance_savepoint(id);
             self.advance_ending(id);
         }
         if std::mem::take(&mut self.should_place) {
             self.place();
         }
-        if std::mem::take(&mut self.live_images_changed) {
+        self.running_jobs().into_iter().for_each(|id| self.serve_terminal(id));
+        if std::mem::take(&mut self.images.has_changed) {
             self.publish_live_images();
         }
         self.answer_followers();
@@ -269,9 +349,18 @@ impl Dispatcher {
         std::mem::take(&mut self.ready)
     }
 
+    fn running_jobs(&self) -> Vec<JobId> {
+        self.running.values().copied().collect()
+    }
+
+    /// The links of the clients that wait for news of a job.
+    pub fn followers(&self) -> impl Iterator<Item = LinkId> {
+        self.followers.keys().copied()
+    }
+
     /// The channel memories that running jobs use.
     pub fn rings(&self) -> impl Iterator<Item = &Server> {
-        self.running.values().filter_map(|id| self.jobs[id].plan()).flat_map(|plan| &plan.ring)
+        self.running.values().filter_map(|id| self.jobs[id].plan()).flat_map(|plan| &plan.servers)
     }
 
     fn job(&mut self, id: JobId) -> &mut Job {

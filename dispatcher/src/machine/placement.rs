@@ -1,13 +1,13 @@
 //! Which rank goes where. Ranks that have lost their process come first, and then the queue in order.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use cmde_protocol::control::{Order, Plan, Start};
+use cmde_protocol::control::{Order, Start};
 use cmde_protocol::status::{EventKind, JobState};
-use cmde_protocol::{AttemptId, ComponentId, JobId, Life, Role};
+use cmde_protocol::{ComponentId, Epoch, JobId, Life, Role};
 
 use super::Dispatcher;
-use crate::records::{Attempt, MemberRecord, RankRecord};
+use crate::records::Part;
 
 const NO_SLOT: &str = "no executor has a free slot; it goes on when one joins";
 
@@ -27,27 +27,30 @@ impl Dispatcher {
             .filter(|member| member.slots > 0)
             .map(|member| (member.id, member.slots))
             .collect();
-        let running: Vec<JobId> = self.running.values().copied().collect();
+        let running: Vec<JobId> = self.running_jobs();
         for (_, executor) in running.iter().flat_map(|id| self.jobs[id].placed()) {
             take(&mut free, executor);
         }
         for id in running {
             self.place_ranks(id, &mut free);
         }
-        let waiting = self.jobs.values().filter(|job| job.record.current.is_none());
+        let waiting = self.jobs.values().filter(|job| job.record.state == JobState::Pending);
         let mut is_blocked = false;
         for id in waiting.map(|job| job.record.id).collect::<Vec<_>>() {
-            let obstacle = if is_blocked {
-                Some("an earlier job is waiting".into())
-            } else {
-                self.obstacle(id, &free)
-            };
+            let obstacle = self.missing_savepoint(id).or_else(|| {
+                let reason = if is_blocked {
+                    "an earlier job is waiting".into()
+                } else {
+                    self.obstacle(id, &free)?
+                };
+                is_blocked = true;
+                Some(reason)
+            });
             let Some(reason) = obstacle else {
                 self.begin_attempt(id);
                 self.place_ranks(id, &mut free);
                 continue;
             };
-            is_blocked = true;
             let now_ms = self.now_ms;
             let job = self.job(id);
             if job.record.reason.as_ref() != Some(&reason) {
@@ -57,8 +60,25 @@ impl Dispatcher {
         }
     }
 
+    /// Hosts come back one by one, and a savepoint that is tried too soon would be given up.
+    fn missing_savepoint(&mut self, id: JobId) -> Option<String> {
+        let savepoint = self.jobs[&id].saves.kept.last()?;
+        let is_there = savepoint.keys().all(|key| self.images.holders(key).next().is_some());
+        let has_store = self.up(Role::CheckpointServer).next().is_some();
+        let (now_ms, grace_ms) = (self.now_ms, self.grace_ms());
+        let until_ms = &mut self.job(id).awaits_savepoint_until_ms;
+        if is_there || !has_store {
+            *until_ms = None;
+        }
+        let waits =
+            !is_there && (!has_store || *until_ms.get_or_insert(now_ms + grace_ms) > now_ms);
+        waits.then(|| "no checkpoint server that is up has all of its savepoint".into())
+    }
+
     fn obstacle(&self, id: JobId, free: &FreeSlots) -> Option<String> {
-        let ranks = self.jobs[&id].spec.ranks;
+        let job = &self.jobs[&id];
+        let ranks =
+            job.spec.ranks - job.record.ranks.iter().filter(|rank| rank.finished).count() as u32;
         let slots: u32 = self.up(Role::Executor).map(|member| member.slots).sum();
         if self.linked(Role::ChannelMemory).next().is_none() {
             Some("no channel memory has joined".into())
@@ -68,54 +88,6 @@ impl Dispatcher {
             ))
         } else {
             (free.values().sum::<u32>() < ranks).then(|| format!("it needs {ranks} free slots"))
-        }
-    }
-
-    fn begin_attempt(&mut self, id: JobId) {
-        self.cluster.last_attempt.0 += 1;
-        self.cluster_is_dirty = true;
-        let (attempt, now_ms) = (self.cluster.last_attempt, self.now_ms);
-        let ring: Vec<_> = self.linked(Role::ChannelMemory).map(MemberRecord::server).collect();
-        let has_store = self.up(Role::CheckpointServer).next().is_some();
-        self.running.insert(attempt, id);
-        let job = self.job(id);
-        let plan = Plan {
-            attempt,
-            ranks: job.spec.ranks,
-            ring,
-            log_quota_bytes: job.spec.log_quota_bytes,
-        };
-        if job.record.started_ms.is_none() {
-            job.record.faults_due_ms = job
-                .spec
-                .chaos
-                .iter()
-                .map(|fault| Some(now_ms.saturating_add(fault.at_ms)))
-                .collect();
-        }
-        (job.opened_by, job.terminal) = Default::default();
-        let record = job.edit();
-        (record.state, record.reason) = (JobState::Running, None);
-        record.started_ms.get_or_insert(now_ms);
-        record.ranks = vec![RankRecord::default(); plan.ranks as usize];
-        record.current =
-            Some(Attempt { plan: plan.clone(), is_open: false, cursors: Vec::new(), ending: None });
-        if plan.ring.len() == 1 {
-            job.note(
-                now_ms,
-                EventKind::Warning,
-                "there is only one channel memory, so each channel has one copy".into(),
-            );
-        }
-        if !has_store {
-            job.note(
-                now_ms,
-                EventKind::Warning,
-                "there is no checkpoint server, so ranks take no images until one joins".into(),
-            );
-        }
-        for server in &plan.ring {
-            self.order(server.id, Order::Open(plan.clone()));
         }
     }
 
@@ -151,6 +123,7 @@ impl Dispatcher {
             *hosted.entry(executor).or_default() += 1;
             let record = &mut job.edit().ranks[rank.index()];
             record.incarnation.0 += 1;
+            (record.sent, record.consumed) = Default::default();
             (record.executor, record.reason) = (Some(executor), Some("it is starting".into()));
             started.push((Life { attempt, rank, incarnation: record.incarnation }, executor));
         }
@@ -158,39 +131,34 @@ impl Dispatcher {
     }
 
     fn start_ranks(&mut self, id: JobId, lives: Vec<(Life, ComponentId)>) {
-        let job = &self.jobs[&id];
-        let Some(Attempt { plan, is_open: true, .. }) = &job.record.current else { return };
-        let start = |life| Start {
-            life,
-            job: id,
-            spec: job.spec.clone(),
-            plan: plan.clone(),
-            hard_clocks: job.record.hard_clocks,
-        };
-        for (start, executor) in
-            lives.into_iter().map(|(life, executor)| (start(life), executor)).collect::<Vec<_>>()
-        {
-            self.order(executor, Order::Start(Box::new(start)));
-        }
-    }
-
-    pub(super) fn handle_opened(&mut self, server: ComponentId, attempt: AttemptId) {
-        let Some(&id) = self.running.get(&attempt) else { return };
-        let job = self.job(id);
-        job.opened_by.insert(server);
-        let Some(current) = job
-            .record
-            .current
-            .as_mut()
-            .filter(|current| !current.is_open && current.ending.is_none())
-        else {
+        if lives.is_empty() {
             return;
-        };
-        if current.plan.ring.iter().all(|server| job.opened_by.contains(&server.id)) {
-            (current.is_open, job.is_dirty) = (true, true);
-            let placed = job.placed();
-            self.subscribe_to_terminal(id);
-            self.start_ranks(id, placed);
+        }
+        // Channels are laid out when it is known where their ranks are.
+        if self.jobs[&id].plan().is_some_and(|plan| plan.epoch < Epoch::FIRST) {
+            self.arrange(id);
+        } else {
+            let executors: BTreeSet<_> = lives.iter().map(|(_, executor)| *executor).collect();
+            let Some(order) = self.jobs[&id].plan().cloned().map(Order::Plan) else { return };
+            executors.into_iter().for_each(|executor| self.order(executor, order.clone()));
+            self.arrange_soon();
+        }
+        for (life, executor) in lives {
+            let job = &self.jobs[&id];
+            let origin = job.record.current.as_ref().and_then(|attempt| attempt.origin);
+            let savepoint = job.saves.kept.iter().find(|savepoint| Some(savepoint.id) == origin);
+            let saved = match savepoint.and_then(|savepoint| savepoint.parts.get(&life.rank)) {
+                Some(Part::Running(saved)) => Some((**saved).clone()),
+                _ => None,
+            };
+            let start = Start {
+                life,
+                job: id,
+                spec: job.spec.clone(),
+                hard_clocks: job.record.hard_clocks,
+                saved,
+            };
+            self.order(executor, Order::Start(Box::new(start)));
         }
     }
 }

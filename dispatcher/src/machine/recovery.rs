@@ -1,15 +1,14 @@
-//! What happens when a rank, an executor or a whole attempt is lost.
+//! What happens when a rank or an executor is lost.
 
 use cmde_protocol::control::{Order, RankReport};
 use cmde_protocol::job::exit_status;
 use cmde_protocol::status::{EventKind, JobState};
-use cmde_protocol::{AttemptId, ComponentId, ImageId, JobId, Life, Rank};
+use cmde_protocol::{ComponentId, ImageId, JobId, Life};
 
-use super::{Change, Dispatcher};
+use super::Dispatcher;
 
 /// Deaths in a row with no new image, message or line of output, after which a job is given up.
 pub(super) const FRUITLESS_DEATHS: u32 = 10;
-const ATTEMPTS: u32 = 10;
 
 impl Dispatcher {
     /// The job that `life` is the current incarnation in, and the executor that has it.
@@ -41,9 +40,11 @@ impl Dispatcher {
                     (record.longest_replay, record.fruitless_deaths) = (replayed, 0);
                 }
                 if record.pid.replace(pid) != Some(pid) && life.incarnation.0 > 1 {
-                    let origin = image.map_or("began again".into(), |image| {
-                        format!("was restored from image {image}")
-                    });
+                    let origin = match image {
+                        None => "began again".into(),
+                        Some(ImageId::SAVED) => "was restored from the savepoint".into(),
+                        Some(image) => format!("was restored from image {image}"),
+                    };
                     let message = format!(
                         "rank {rank} {origin} on {executor}, and replays {replayed} messages"
                     );
@@ -62,6 +63,20 @@ impl Dispatcher {
                 job.note(now_ms, EventKind::Warning, message).rank = Some(rank.0)
             }
             RankReport::InputWanted(piece) => job.terminal.want_input(piece),
+            RankReport::Savepoint(savepoint, progress) => {
+                self.handle_savepoint_progress(id, rank, savepoint, progress)
+            }
+            RankReport::Stalled(stall) => {
+                job.stalls.insert(rank, *stall);
+                self.look_for_deadlock(id);
+            }
+            RankReport::HandedOver => {
+                let message =
+                    format!("rank {rank} was handed over by {executor}, which is leaving");
+                let event = job.note(now_ms, EventKind::RankHandedOver, message);
+                (event.rank, event.executor) = (Some(rank.0), Some(executor.to_string()));
+                self.vacate(life);
+            }
             RankReport::Failed { status, reason } => {
                 self.vacate(life);
                 self.conclude(id, JobState::Failed, status, reason, 0);
@@ -81,7 +96,9 @@ impl Dispatcher {
     /// Takes an incarnation off its executor, which frees the slot.
     pub(super) fn vacate(&mut self, life: Life) {
         let Some((id, executor)) = self.current(life) else { return };
+        self.fail_savepoint(id, &format!("rank {} has lost its process", life.rank));
         self.order(executor, Order::Forget(life));
+        self.job(id).stalls.remove(&life.rank);
         let record = &mut self.job(id).edit().ranks[life.rank.index()];
         (record.executor, record.pid) = (None, None);
         self.should_place = true;
@@ -90,7 +107,6 @@ impl Dispatcher {
     fn handle_death(&mut self, id: JobId, life: Life, progress: u64) {
         self.vacate(life);
         let record = &mut self.job(id).edit().ranks[life.rank.index()];
-        (record.sent, record.consumed) = Default::default();
         if progress > record.progress {
             (record.progress, record.fruitless_deaths) = (progress, 0);
         }
@@ -106,7 +122,7 @@ impl Dispatcher {
 
     /// The executor has lost all its ranks but those in `kept`.
     pub(super) fn handle_executor_lost(&mut self, executor: ComponentId, kept: &[Life]) {
-        for id in self.running.values().copied().collect::<Vec<_>>() {
+        for id in self.running_jobs() {
             let now_ms = self.now_ms;
             let job = self.job(id);
             let lost = job
@@ -135,79 +151,12 @@ impl Dispatcher {
                 _ => self.order(executor, Order::Forget(life)),
             }
         }
-        // Ranks of an attempt that is not open have yet to be sent.
-        let unopened = self
-            .jobs
-            .values()
-            .filter(|job| job.record.current.as_ref().is_some_and(|attempt| !attempt.is_open));
-        kept.extend(unopened.flat_map(|job| job.placed()).map(|(life, _)| life));
-        self.handle_executor_lost(executor, &kept);
-    }
-
-    pub(super) fn handle_images(
-        &mut self,
-        attempt: AttemptId,
-        rank: Rank,
-        kept: Vec<ImageId>,
-        committed: u64,
-    ) {
-        let Some(&id) = self.running.get(&attempt) else { return };
-        if let Some(record) = self.job(id).edit().ranks.get_mut(rank.index()) {
-            if committed > record.checkpoints {
-                (record.longest_replay, record.fruitless_deaths) = (0, 0);
+        // Its ranks have let go of any savepoint that they were in.
+        for id in self.running_jobs() {
+            if self.jobs[&id].record.ranks.iter().any(|rank| rank.executor == Some(executor)) {
+                self.fail_savepoint(id, &format!("the link to {executor} broke"));
             }
-            (record.images, record.checkpoints) = (kept, committed);
-            self.live_images_changed = true;
         }
-    }
-
-    pub(super) fn handle_channel_memory_lost(&mut self, server: ComponentId) {
-        let plans = self.running.values().filter_map(|id| self.jobs[id].plan());
-        let affected = plans.filter(|plan| plan.ring.iter().any(|member| member.id == server));
-        for attempt in affected.map(|plan| plan.attempt).collect::<Vec<_>>() {
-            self.begin_again(attempt, &format!("channel memory {server} was lost"));
-        }
-    }
-
-    /// A clock reading that was not yet stable is the one cause that cmde can take away.
-    pub(super) fn handle_divergence(&mut self, attempt: AttemptId, how: &str) {
-        let Some(&id) = self.running.get(&attempt) else { return };
-        if !std::mem::replace(&mut self.job(id).edit().hard_clocks, true) {
-            return self.begin_again(attempt, &format!("a replay diverged: {how}"));
-        }
-        let reason = format!(
-            "a replay diverged again: {how}; the program depends on something that is not logged, such as its process id or /dev/urandom"
-        );
-        self.conclude(id, JobState::Failed, exit_status::GAVE_UP, reason, 0);
-    }
-
-    /// Local recovery is impossible, so the job starts over and its output is made afresh.
-    pub(super) fn begin_again(&mut self, attempt: AttemptId, cause: &str) {
-        let Some(&id) = self.running.get(&attempt).filter(|id| !self.jobs[id].is_ending()) else {
-            return;
-        };
-        if self.jobs[&id].record.attempt >= ATTEMPTS {
-            return self.conclude(
-                id,
-                JobState::Failed,
-                exit_status::GAVE_UP,
-                format!("{cause}, in the last of {ATTEMPTS} attempts"),
-                0,
-            );
-        }
-        self.close_attempt(id);
-        let now_ms = self.now_ms;
-        let job = self.job(id);
-        job.note(
-            now_ms,
-            EventKind::NewAttempt,
-            format!("{cause}; the job begins again from its start, and so does its output"),
-        );
-        let record = job.edit();
-        record.attempt += 1;
-        record.ranks.clear();
-        (record.output_start, record.attempt_output_start) = (record.output_end, record.output_end);
-        let before = record.output_end;
-        self.ready.changes.push(Change::DropOutput { job: id, before });
+        self.handle_executor_lost(executor, &kept);
     }
 }

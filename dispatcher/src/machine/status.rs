@@ -20,7 +20,7 @@ impl Dispatcher {
                 components,
                 jobs: vec![JobStatus {
                     events: record.events.iter().cloned().collect(),
-                    ..job_status(record)
+                    ..self.job_status(record)
                 }],
             });
         }
@@ -32,7 +32,16 @@ impl Dispatcher {
         let mut records: Vec<&JobRecord> =
             ended.chain(self.jobs.values().map(|job| &job.record)).collect();
         records.sort_by_key(|record| record.id);
-        Ok(Status { components, jobs: records.into_iter().map(job_status).collect() })
+        Ok(Status {
+            components,
+            jobs: records.into_iter().map(|record| self.job_status(record)).collect(),
+        })
+    }
+
+    fn job_status(&self, record: &JobRecord) -> JobStatus {
+        let warnings =
+            self.jobs.get(&record.id).map(|job| job.warnings.clone()).unwrap_or_default();
+        job_status(record, warnings)
     }
 }
 
@@ -42,36 +51,44 @@ fn component(member: &MemberRecord) -> ComponentStatus {
         role: member.id.role,
         host: member.host.clone(),
         pid: member.pid,
-        state: if member.is_up { ComponentState::Up } else { ComponentState::Lost },
+        state: match member.drain_until_ms {
+            _ if !member.is_up => ComponentState::Lost,
+            Some(_) => ComponentState::Draining,
+            None => ComponentState::Up,
+        },
         slots: (member.id.role == Role::Executor).then_some(member.slots),
     }
 }
 
-fn job_status(record: &JobRecord) -> JobStatus {
+fn job_status(record: &JobRecord, mut warnings: Vec<String>) -> JobStatus {
     let rank_status = |(rank, own): (u32, &RankRecord)| {
         let owner = Owner::Rank(Rank(rank));
-        let copies = record
-            .current
-            .iter()
-            .flat_map(|attempt| [Some(attempt.plan.primary(owner)), attempt.plan.mirror(owner)]);
+        let copies = record.current.iter().filter_map(|attempt| attempt.plan.copies(owner));
         RankStatus {
             rank,
             executor: own.executor.map(|executor| executor.to_string()),
             pid: own.pid,
             incarnation: own.incarnation.0,
             checkpoints: own.checkpoints,
-            channel: copies.flatten().map(|server| server.id.to_string()).collect(),
+            channel: copies
+                .flat_map(|copies| copies.filled())
+                .map(|server| server.to_string())
+                .collect(),
             finished: own.finished,
             reason: own.reason.clone(),
         }
     };
+    if record.has_strayed {
+        warnings.push("a divergence was ignored, so the result may be wrong".into());
+    }
     JobStatus {
         id: record.id.to_string(),
         name: record.name.clone(),
         state: record.state,
         reason: record.reason.clone(),
         attempt: record.attempt,
-        savepoints: 0,
+        savepoints: record.savepoints,
+        warnings,
         exit_code: record.exit_code,
         submitted_ms: record.submitted_ms,
         started_ms: record.started_ms,

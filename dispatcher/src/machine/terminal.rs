@@ -6,7 +6,9 @@ use cmde_protocol::job::exit_status;
 use cmde_protocol::limits::{MIB, PIECE_BYTES, WINDOW_BYTES};
 use cmde_protocol::status::JobState;
 use cmde_protocol::terminal::{Position, Record};
-use cmde_protocol::{ChannelId, ComponentId, Incarnation, JobId, Life, Owner, Rank, codec, piece};
+use cmde_protocol::{
+    ChannelId, ComponentId, Epoch, Incarnation, JobId, Life, Owner, Rank, codec, piece,
+};
 
 use super::{Change, Dispatcher, Send};
 
@@ -22,6 +24,9 @@ const INPUT_AHEAD: u64 = 8;
 /// What is forgotten with the dispatcher's process, and learnt again.
 #[derive(Default)]
 pub(super) struct Terminal {
+    /// The terms of the primaries that output is read from, and input is sent to.
+    output_term: Option<Epoch>,
+    input_term: Option<Epoch>,
     credit_owed: u64,
     /// Bytes that are stored, and can be trimmed from the channel.
     untrimmed_bytes: u64,
@@ -53,40 +58,19 @@ pub(super) fn unprinted(text: &[u8], mut at: Position, printed: Position) -> &[u
 }
 
 impl Dispatcher {
-    fn ask_terminal(&mut self, id: JobId, body: RequestBody) {
-        let Some(plan) = self.jobs[&id].plan() else { return };
-        let request = Request {
-            channel: ChannelId { attempt: plan.attempt, owner: Owner::Terminal },
-            incarnation: Incarnation(0),
-            body,
-        };
-        self.ready
-            .sends
-            .push(Send::ChannelMemory(plan.primary(Owner::Terminal).id, request.into()));
-    }
-
-    pub(super) fn subscribe_to_terminal(&mut self, id: JobId) {
-        if let Some(attempt) =
-            self.jobs[&id].record.current.as_ref().filter(|attempt| attempt.is_open)
-        {
-            self.ask_terminal(id, RequestBody::Subscribe(attempt.cursors.clone()));
-        }
-    }
-
     /// The link to a channel memory is up, and whatever was sent on an earlier one may be lost.
     pub fn handle_channel_memory_connected(&mut self, server: ComponentId) {
-        for id in self.running.values().copied().collect::<Vec<_>>() {
+        for id in self.running_jobs() {
             let job = self.job(id);
-            let is_there = |owner| job.plan().is_some_and(|plan| plan.primary(owner).id == server);
+            let is_there = |owner| {
+                job.plan()
+                    .and_then(|plan| plan.route(owner))
+                    .is_some_and(|(primary, _)| primary == server)
+            };
             let (has_input, has_output) =
                 (is_there(Owner::Rank(Rank(0))), is_there(Owner::Terminal));
-            if has_input {
-                job.terminal.input_sent = job.terminal.input_stable;
-            }
-            if has_output {
-                job.terminal.credit_owed = 0;
-                self.subscribe_to_terminal(id);
-            }
+            job.terminal.input_term.take_if(|_| has_input);
+            job.terminal.output_term.take_if(|_| has_output);
         }
     }
 
@@ -94,6 +78,14 @@ impl Dispatcher {
         let attempt = reply.channel.attempt;
         let Some(&id) = self.running.get(&attempt) else { return };
         let terminal = &mut self.job(id).terminal;
+        let term = if reply.channel.owner == Owner::Terminal {
+            terminal.output_term
+        } else {
+            terminal.input_term
+        };
+        if term != Some(reply.term) {
+            return;
+        }
         match reply.body {
             ReplyBody::Stable { source: Source::Input, next, .. } => {
                 (terminal.input_stable, terminal.input_sent) =
@@ -166,7 +158,7 @@ impl Dispatcher {
                     job.output_start += OUTPUT_KEPT_BYTES / 16;
                 }
                 let drop_oldest =
-                    is_over.then_some(Change::DropOutput { job: id, before: job.output_start });
+                    is_over.then_some(Change::DropOutput { job: id, offsets: 0..job.output_start });
                 self.ready.changes.extend(drop_oldest.into_iter().chain([Change::Output {
                     job: id,
                     offset,
@@ -198,11 +190,22 @@ impl Dispatcher {
     /// Trims what is stored, gives credit for it, and passes input on.
     pub(super) fn serve_terminal(&mut self, id: JobId) {
         let job = self.job(id);
-        let Some(attempt) = job.record.current.as_ref().filter(|attempt| attempt.is_open) else {
+        let Some(attempt) = &job.record.current else { return };
+        let (terminal, reader) = (&mut job.terminal, Owner::Rank(Rank(0)));
+        let channel = |owner| ChannelId { attempt: attempt.plan.attempt, owner };
+        let (Some(output), Some(input)) =
+            (attempt.plan.route(Owner::Terminal), attempt.plan.route(reader))
+        else {
             return;
         };
-        let terminal = &mut job.terminal;
         let mut requests = Vec::new();
+        if terminal.output_term.replace(output.1) != Some(output.1) {
+            terminal.credit_owed = 0;
+            requests.push(RequestBody::Subscribe(attempt.cursors.clone()));
+        }
+        if terminal.input_term.replace(input.1) != Some(input.1) {
+            terminal.input_sent = terminal.input_stable;
+        }
         if terminal.untrimmed_bytes >= WINDOW_BYTES / 16 {
             terminal.untrimmed_bytes = 0;
             requests.push(RequestBody::Log(Entry::Trim(attempt.cursors.clone())));
@@ -220,17 +223,26 @@ impl Dispatcher {
                 .next
                 .min(terminal.input_wanted)
                 .min(terminal.input_stable + INPUT_AHEAD);
+        let request = |body| Request {
+            channel: channel(Owner::Terminal),
+            term: output.1,
+            incarnation: Incarnation(0),
+            body,
+        };
+        let mut sends: Vec<_> = requests
+            .into_iter()
+            .map(|body| Send::ChannelMemory(output.0, request(body).into()))
+            .collect();
         if !pieces.is_empty() {
             terminal.input_sent = pieces.end;
-            let (plan, owner) = (&attempt.plan, Owner::Rank(Rank(0)));
-            let send = Send::Input {
-                server: plan.primary(owner).id,
-                channel: ChannelId { attempt: plan.attempt, owner },
+            sends.push(Send::Input {
+                server: input.0,
+                channel: channel(reader),
+                term: input.1,
                 job: id,
                 pieces,
-            };
-            self.ready.sends.push(send);
+            });
         }
-        requests.into_iter().for_each(|request| self.ask_terminal(id, request));
+        self.ready.sends.extend(sends);
     }
 }

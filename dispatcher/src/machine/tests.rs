@@ -32,6 +32,7 @@ fn joining(role: Role, link: LinkId, lives: Vec<Life>) -> Join {
     Join {
         role,
         instance: link.0,
+        home: link.0,
         host: "host".into(),
         pid: 1,
         address: Address::default(),
@@ -49,7 +50,7 @@ impl Bench {
         let dispatcher = Dispatcher::new(
             stored.clone(),
             joining(Role::Dispatcher, LinkId(stored.jobs.len() as u64), Vec::new()),
-            false,
+            Settings { allows_chaos: false, timeout_ms: 5_000 },
             0,
         );
         Self { dispatcher, seen: Seen { stored, ..Seen::default() } }
@@ -82,25 +83,19 @@ impl Bench {
                 _ => {}
             }
         }
-        let mut opened = None;
         for send in sends {
-            match send {
-                Send::Link(_, Frame { message: Message::Order(Order::Open(plan)), .. }) => {
-                    opened = Some(plan.attempt)
-                }
-                Send::Link(link, Frame { message: Message::Order(Order::Start(start)), .. }) => {
-                    let (record, _) =
-                        stored.jobs.iter().find(|(record, _)| record.id == start.job).unwrap();
-                    assert_eq!(
-                        record.ranks[start.life.rank.index()].incarnation,
-                        start.life.incarnation
-                    );
-                    started.push((start.life, link));
-                }
-                _ => {}
+            if let Send::Link(link, Frame { message: Message::Order(Order::Start(start)), .. }) =
+                send
+            {
+                let (record, _) =
+                    stored.jobs.iter().find(|(record, _)| record.id == start.job).unwrap();
+                assert_eq!(
+                    record.ranks[start.life.rank.index()].incarnation,
+                    start.life.incarnation
+                );
+                started.push((start.life, link));
             }
         }
-        opened.into_iter().for_each(|attempt| self.report(MEMORY, Report::Opened(attempt)));
     }
 
     fn report(&mut self, link: LinkId, report: Report) {
@@ -116,7 +111,7 @@ impl Bench {
         let spec = JobSpec::new("test".into(), Program::Builtin("pi".into()), ranks);
         self.dispatcher.handle_request(
             CLIENT,
-            client::Request::Submit(Box::new(spec)),
+            client::Request::Submit { spec: Box::new(spec), ticket: ranks.into() },
             Bytes::new(),
         );
         self.settle();
@@ -138,7 +133,12 @@ impl Bench {
         // Twice, as after a broken link.
         for _ in 0..2 {
             self.dispatcher.handle_channel_reply(
-                channel::Reply { channel, incarnation: Incarnation(0), body: body.clone() },
+                channel::Reply {
+                    channel,
+                    term: Epoch::FIRST,
+                    incarnation: Incarnation(0),
+                    body: body.clone(),
+                },
                 run.bytes.clone(),
             );
         }
@@ -173,7 +173,7 @@ impl Bench {
 fn a_lost_rank_waits_for_a_slot_and_goes_before_the_queue() {
     let mut bench = Bench::running();
     bench.submit(1);
-    bench.dispatcher.handle_link_down(LinkId(2));
+    bench.dispatcher.handle_link_down(LinkId(2), true);
     bench.settle();
     assert!(bench.job(1).ranks[0].reason.as_ref().unwrap().contains("free slot"));
     bench.join(Role::Executor, LinkId(3), Vec::new());
@@ -271,7 +271,7 @@ fn a_growing_log_is_progress_when_it_is_executors_that_die() {
             let started = RankReport::Started { pid: 1, image: None, replayed: death.into() };
             bench.report(link, Report::Rank(life(1, rank, death), started));
         }
-        bench.dispatcher.handle_link_down(link);
+        bench.dispatcher.handle_link_down(link, true);
         bench.join(Role::Executor, LinkId(link.0 + 1), Vec::new());
     }
     assert_eq!(bench.job(1).reason, None);

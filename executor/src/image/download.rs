@@ -3,27 +3,28 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
+use cmde_protocol::Rank;
 use cmde_protocol::store::{ChunkHash, Reply, Request};
-use cmde_protocol::{Server, codec};
-use cmde_transport::Network;
+use cmde_transport::{StoreLink, Stores};
 use tokio::sync::mpsc::Sender;
 
-use super::{MANIFEST, Manifest, Store};
+use super::{Manifest, in_order_for};
 use crate::supervisor::{Fetched, Notice};
 
 struct Sources {
     /// The one that gave the last chunk is first.
-    stores: VecDeque<Store>,
+    stores: VecDeque<StoreLink>,
     /// Why a server that might have the image could not be asked.
     out_of_reach: Option<String>,
 }
 
 impl Sources {
-    async fn connect(network: &Network, servers: &[Server]) -> Self {
+    async fn connect(stores: &Stores, rank: Rank) -> Self {
+        let servers = in_order_for(stores, rank, 0).concat();
         let none = servers.is_empty().then(|| "no checkpoint server is up".into());
         let mut sources = Self { stores: VecDeque::new(), out_of_reach: none };
-        for server in servers {
-            match Store::connect(network, server).await {
+        for server in &servers {
+            match stores.connect(server).await {
                 Ok(store) => sources.stores.push_back(store),
                 Err(cause) => sources.out_of_reach = Some(cause),
             }
@@ -53,21 +54,24 @@ impl Sources {
     }
 }
 
-pub async fn download(
-    network: Network,
-    servers: Vec<Server>,
-    manifest: Vec<ChunkHash>,
-    sink: Sender<Fetched>,
-) {
-    let mut sources = Sources::connect(&network, &servers).await;
+pub async fn download_chunk(stores: Stores, rank: Rank, hash: ChunkHash) -> Notice {
+    Sources::connect(&stores, rank)
+        .await
+        .get(hash)
+        .await
+        .map_or_else(|failure| failure, Notice::Chunk)
+}
+
+pub async fn download(stores: Stores, rank: Rank, manifest: Vec<ChunkHash>, sink: Sender<Fetched>) {
+    let mut sources = Sources::connect(&stores, rank).await;
     let send = async |part| sink.send(part).await.map_err(|_| Notice::KilledAtLaunch);
     let outcome = async {
         let mut sealed = Vec::new();
         for hash in manifest {
             sealed.extend_from_slice(&sources.get(hash).await?);
         }
-        let (Manifest { description, chunks }, _) = codec::unseal(MANIFEST, &sealed)
-            .map_err(|error| Notice::UnusableImage(error.to_string()))?;
+        let Manifest { description, chunks } =
+            Manifest::open(&sealed).map_err(|error| Notice::UnusableImage(error.to_string()))?;
         send(Fetched::Description(description)).await?;
         for (extent, hash) in chunks {
             send(Fetched::Chunk(extent, sources.get(hash).await?)).await?;

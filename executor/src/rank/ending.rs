@@ -2,13 +2,14 @@
 
 use cmde_mailbox::Phase;
 use cmde_protocol::channel::{Entry, RequestBody};
+use cmde_protocol::clause::Clause;
 use cmde_protocol::control::{RankReport, Report};
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::piece::Mark;
 use cmde_protocol::terminal::{Exit, Record};
 use cmde_protocol::{Owner, Rank};
 
-use super::{Action, RankMachine, Stage};
+use super::{Deed, RankMachine, Stage};
 
 const SIGKILL: i32 = nix::sys::signal::SIGKILL as i32;
 /// How long a killed rank's last observations may take to become stable. They are not needed, but
@@ -30,6 +31,11 @@ pub(super) enum Ending {
     },
     /// A rank has finished only when all that it produced is stable.
     Settling {
+        consumed: Vec<(Rank, Mark)>,
+        finalized: bool,
+    },
+    /// Its channel has to know first, or a full one would hold its senders for ever.
+    Finishing {
         consumed: Vec<(Rank, Mark)>,
         finalized: bool,
     },
@@ -55,8 +61,10 @@ impl RankMachine {
     pub fn handle_stop(&mut self) {
         self.stop_ordered = true;
         match self.stage {
-            Stage::Running => self.actions.push(Action::Kill),
-            Stage::Ending(Ending::Settling { .. } | Ending::Reported) => {}
+            Stage::Running => self.ask(Deed::Kill),
+            Stage::Ending(
+                Ending::Settling { .. } | Ending::Finishing { .. } | Ending::Reported,
+            ) => {}
             _ => {
                 self.give_up(None);
                 self.report_exit(Exit::Stopped, false);
@@ -64,9 +72,30 @@ impl RankMachine {
         }
     }
 
+    /// The executor is leaving: take a last image, and end.
+    pub fn hand_over(&mut self) {
+        if std::mem::replace(&mut self.is_leaving, true) {
+            return;
+        }
+        match self.stage {
+            Stage::Launch(_) => {
+                self.give_up(Some(Report::Rank(self.life(), RankReport::HandedOver)))
+            }
+            _ => self.hurry_images(),
+        }
+    }
+
+    /// Whether nothing is left to do for it, but to tell the dispatcher.
+    pub fn is_over(&self) -> bool {
+        matches!(self.stage, Stage::Over | Stage::Ending(Ending::Reported))
+            && self.outgoing.is_empty()
+    }
+
     /// The process was killed before it ran.
     pub fn handle_killed_at_launch(&mut self) {
-        self.give_up(Some(Report::Rank(self.life(), RankReport::Killed { progress: 0 })));
+        if matches!(self.stage, Stage::Launch(_)) {
+            self.give_up(Some(Report::Rank(self.life(), RankReport::Killed { progress: 0 })));
+        }
     }
 
     /// The outbox and pipes have been drained, or salvaged.
@@ -77,6 +106,9 @@ impl RankMachine {
         }
         if self.is_fault(exit) {
             let own = Owner::Rank(self.life().rank);
+            if !Clause::DiscardOnDeath.holds() {
+                self.outgoing.release_all(&mut self.actions);
+            }
             self.outgoing.discard(|owner| owner != own);
             let pieces = self
                 .sent
@@ -101,31 +133,53 @@ impl RankMachine {
             }
             (Code(code), _) => Exit::Code(code),
         };
-        // An earlier incarnation got further without failing, so the failure is the replay's.
-        let behind = self
-            .sent
-            .iter()
-            .find(|(rank, mark)| self.outgoing.stable(Owner::Rank(**rank)) > mark.next);
-        if let (Some((peer, _)), false) = (behind, self.stop_ordered) {
-            let how = format!(
-                "rank {} ended before it had sent rank {peer} all that it had sent before",
-                self.life().rank
-            );
-            return self.give_up(Some(Report::Diverged(self.life().attempt, how)));
+        if self.stop_ordered || self.has_repeated_all() {
+            self.report_exit(failure, finalized);
         }
-        self.report_exit(failure, finalized);
+    }
+
+    /// If an earlier incarnation got further, this end is the replay's and not the program's.
+    fn has_repeated_all(&mut self) -> bool {
+        let is_short =
+            |(peer, sent): &(&Rank, &Mark)| self.outgoing.stable(Owner::Rank(**peer)) > sent.next;
+        let Some((peer, sent)) = self.sent.iter().find(is_short) else { return true };
+        let how = format!(
+            "rank {} ended without sending rank {peer} message {}, which it had sent before",
+            self.life().rank,
+            sent.next
+        );
+        if self.ignores_divergence() {
+            self.note_strayed(how);
+        } else {
+            self.give_up(Some(Report::Diverged(self.life().attempt, how)));
+        }
+        self.ignores_divergence()
     }
 
     fn report_exit(&mut self, exit: Exit, finalized: bool) {
         self.send_record(&Record::Exit { exit, finalized });
         self.stage = Stage::Ending(Ending::Reported);
-        self.repeat_finished();
     }
 
     pub(super) fn repeat_finished(&mut self) {
-        if matches!(self.stage, Stage::Ending(Ending::Reported)) {
+        if matches!(self.stage, Stage::Ending(Ending::Finishing { .. })) {
             self.request(RequestBody::Log(Entry::Finished));
         }
+    }
+
+    pub(super) fn handle_finished(&mut self) {
+        let Stage::Ending(Ending::Finishing { consumed, finalized }) = &mut self.stage else {
+            return;
+        };
+        let (consumed, finalized) = (std::mem::take(consumed), *finalized);
+        let sent: Vec<_> = self.sent.iter().map(|(rank, mark)| (*rank, *mark)).collect();
+        for sent in sent.chunks(PAIRS_PER_TALLY) {
+            self.send_record(&Record::Tally { sent: sent.to_vec(), consumed: Vec::new() });
+        }
+        for consumed in consumed.chunks(PAIRS_PER_TALLY) {
+            self.send_record(&Record::Tally { sent: Vec::new(), consumed: consumed.to_vec() });
+        }
+        self.report_exit(Exit::Code(0), finalized);
     }
 
     pub(super) fn advance_ending(&mut self, now_ms: u64) {
@@ -133,21 +187,20 @@ impl RankMachine {
             &mut Stage::Ending(Ending::Salvaging { until_ms, progress })
                 if self.outgoing.is_empty() || now_ms >= until_ms =>
             {
-                self.give_up(Some(Report::Rank(self.life(), RankReport::Killed { progress })));
+                let report = if self.is_leaving {
+                    RankReport::HandedOver
+                } else {
+                    RankReport::Killed { progress }
+                };
+                self.give_up(Some(Report::Rank(self.life(), report)));
             }
             Stage::Ending(Ending::Settling { consumed, finalized }) if self.outgoing.is_empty() => {
-                let (consumed, finalized) = (std::mem::take(consumed), *finalized);
-                let sent: Vec<_> = self.sent.iter().map(|(rank, mark)| (*rank, *mark)).collect();
-                for sent in sent.chunks(PAIRS_PER_TALLY) {
-                    self.send_record(&Record::Tally { sent: sent.to_vec(), consumed: Vec::new() });
+                let finishing =
+                    Ending::Finishing { consumed: std::mem::take(consumed), finalized: *finalized };
+                if self.has_repeated_all() {
+                    self.stage = Stage::Ending(finishing);
+                    self.repeat_finished();
                 }
-                for consumed in consumed.chunks(PAIRS_PER_TALLY) {
-                    self.send_record(&Record::Tally {
-                        sent: Vec::new(),
-                        consumed: consumed.to_vec(),
-                    });
-                }
-                self.report_exit(Exit::Code(0), finalized);
             }
             _ => {}
         }

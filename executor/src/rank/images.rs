@@ -2,19 +2,22 @@
 //! that came before it stable, and only then its record in the channel.
 
 use cmde_protocol::channel::{Cut, Entry, ImageRecord, RequestBody};
+use cmde_protocol::clause::Clause;
 use cmde_protocol::control::RankReport;
 use cmde_protocol::piece::Mark;
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{ImageId, Rank};
 
 use super::outgoing::Frontier;
-use super::{RankMachine, Stage};
+use super::{Deed, RankMachine, Stage};
 
 /// Without `--checkpoint-every`: this often, or less if images would take over 1% of the time.
 const SHORTEST_DEFAULT_INTERVAL_MS: u64 = 10_000;
 const DEFAULT_INTERVAL_IN_IMAGES: u64 = 100;
 const FIRST_RETRY_MS: u64 = 10;
 const SLOWEST_RETRY_MS: u64 = 5_000;
+/// A rank that is being handed over goes without an image after so many failures.
+const LAST_IMAGE_TRIES: u32 = 5;
 
 /// What only the stopped rank's mailbox and pipes can tell.
 pub struct Pause {
@@ -57,6 +60,9 @@ pub struct Images {
     /// Zero after a success.
     retry_ms: u64,
     has_warned: bool,
+    /// Whether the newest image was begun for a hand-over, and how many have been.
+    is_the_last: bool,
+    last_tries: u32,
 }
 
 impl Images {
@@ -70,29 +76,17 @@ impl Images {
         self.due_ms = now_ms.saturating_add(half + half / u64::from(ranks) * u64::from(rank.0 + 1));
     }
 
-    pub fn want_two(&mut self) {
-        // One that is under way may have been cut before the log grew, but the channel counts it.
-        self.owed = 2;
+    /// One that is under way may have been cut before the log grew, but the channel counts it.
+    pub fn want(&mut self, count: u8) {
+        self.owed = self.owed.max(count);
     }
 
-    pub fn start_if_due(&mut self, now_ms: u64) -> Option<u32> {
-        let is_due = now_ms >= self.due_ms || (self.owed > 0 && self.retry_ms == 0);
-        if !is_due || !matches!(self.progress, Progress::Idle) {
-            return None;
-        }
-        (self.progress, self.began_ms) = (Progress::Pausing, now_ms);
-        self.number += 1;
-        Some(self.number)
+    pub fn is_idle(&self) -> bool {
+        matches!(self.progress, Progress::Idle)
     }
 
-    pub fn handle_committed(&mut self, id: ImageId, now_ms: u64) {
-        if matches!(&self.progress, Progress::Recording(record) if record.id == id) {
-            let default = SHORTEST_DEFAULT_INTERVAL_MS
-                .max((now_ms - self.began_ms) * DEFAULT_INTERVAL_IN_IMAGES);
-            self.due_ms = now_ms.saturating_add(self.every_ms.unwrap_or(default));
-            (self.progress, self.owed, self.retry_ms) =
-                (Progress::Idle, self.owed.saturating_sub(1), 0);
-        }
+    pub fn is_the_last_under_way(&self) -> bool {
+        self.is_the_last && !self.is_idle()
     }
 
     pub fn uncommitted_record(&self) -> Option<RequestBody> {
@@ -102,14 +96,71 @@ impl Images {
 }
 
 impl RankMachine {
+    pub fn want_image(&mut self) {
+        self.images.want(1);
+    }
+
+    pub(super) fn take_image_if_due(&mut self, now_ms: u64, has_store: bool) {
+        let images = &self.images;
+        if !images.is_idle() || self.savepoint.is_some() || self.is_cut_off {
+            return;
+        }
+        let is_wanted = images.owed > 0 || self.is_leaving;
+        let is_due = now_ms >= images.due_ms || (is_wanted && images.retry_ms == 0);
+        if self.is_leaving && (!has_store || images.last_tries >= LAST_IMAGE_TRIES) {
+            self.ask(Deed::Kill);
+        } else if is_due && has_store && (!self.terminal_is_full || self.is_leaving) {
+            self.take_image(now_ms);
+        }
+    }
+
+    pub(super) fn hurry_images(&mut self) {
+        self.images.retry_ms = 0;
+    }
+
+    pub(super) fn take_image(&mut self, now_ms: u64) {
+        let images = &mut self.images;
+        (images.progress, images.began_ms) = (Progress::Pausing, now_ms);
+        images.number += 1;
+        images.is_the_last = self.is_leaving;
+        images.last_tries += u32::from(self.is_leaving);
+        let id = ImageId { incarnation: self.start.life.incarnation, number: images.number };
+        let savepoint = self.savepoint.as_ref().map(|savepoint| savepoint.id);
+        let then_stop = savepoint.is_some() || self.is_leaving;
+        self.is_held |= then_stop;
+        self.ask(Deed::TakeImage { id, savepoint, then_stop });
+    }
+
+    pub(super) fn handle_image_committed(&mut self, id: ImageId, now_ms: u64) {
+        let images = &mut self.images;
+        let record = match std::mem::take(&mut images.progress) {
+            Progress::Recording(record) if record.id == id => record,
+            other => return images.progress = other,
+        };
+        let default = SHORTEST_DEFAULT_INTERVAL_MS
+            .max((now_ms - images.began_ms) * DEFAULT_INTERVAL_IN_IMAGES);
+        images.due_ms = now_ms.saturating_add(images.every_ms.unwrap_or(default));
+        (images.owed, images.retry_ms) = (images.owed.saturating_sub(1), 0);
+        if images.is_the_last {
+            images.last_tries = LAST_IMAGE_TRIES;
+            self.ask(Deed::Kill);
+        }
+        self.note_image(Ok(record));
+    }
+
     /// The rank is stopped, and its outbox and pipes are drained. Says whether the moment will do.
-    pub fn handle_pause(&mut self, pause: Pause) -> bool {
+    pub fn handle_pause(&mut self, pause: Pause, now_ms: u64) -> bool {
         let observations = self.observations.resume_point(self.origin.1.observations);
         let (Stage::Running, Progress::Pausing, Some(observations)) =
             (&self.stage, &self.images.progress, observations)
         else {
             return false;
         };
+        // A savepoint keeps no observations, so the process must have taken in those that it repeats.
+        let is_cutting = self.savepoint.as_ref().is_some_and(|savepoint| savepoint.is_cutting());
+        if is_cutting && observations < self.observations.end.next {
+            return false;
+        }
         let cut = Cut {
             consumed: pause.consumed,
             sent: self.sent.iter().map(|(rank, mark)| (*rank, *mark)).collect(),
@@ -128,6 +179,7 @@ impl RankMachine {
             unfinished_lines: self.output.unfinished_lines(),
             carried: pause.carried,
         };
+        self.note_cut(&cut, now_ms);
         self.images.progress = Progress::Uploading(cut, self.outgoing.frontier());
         true
     }
@@ -141,6 +193,8 @@ impl RankMachine {
                 self.commit_image_if_stable();
             }
             (_, Err(failure)) if matches!(self.stage, Stage::Running) => {
+                self.note_image(Err(&failure.cause));
+                self.release_if_free();
                 self.retry_image(failure, now_ms)
             }
             _ => {}
@@ -164,7 +218,7 @@ impl RankMachine {
     pub(super) fn commit_image_if_stable(&mut self) {
         if let (Stage::Running, Progress::Durable(record, frontier)) =
             (&self.stage, &self.images.progress)
-            && self.outgoing.is_stable_to(frontier)
+            && (self.outgoing.is_stable_to(frontier) || !Clause::ImageAfterStable.holds())
         {
             self.images.progress = Progress::Recording(record.clone());
             if let Some(request) = self.images.uncommitted_record() {

@@ -14,7 +14,7 @@ use super::{RankMachine, Stage};
 pub struct Incoming {
     /// Runs, and whether each used up the channel's credit.
     queue: VecDeque<(Bytes, bool)>,
-    queued_bytes: usize,
+    pub queued_bytes: usize,
     credit_owed: u64,
     /// The end of each unanswered fetch, by the piece that it needs next.
     fetches: BTreeMap<(Source, u64), u64>,

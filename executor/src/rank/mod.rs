@@ -1,28 +1,30 @@
-//! One incarnation of a rank, as its executor sees it: fence, read the past, launch, run, end.
+//! One incarnation of a rank, as its executor sees it.
 //!
-//! `outgoing` holds what the rank has produced until it is released and stable, `incoming` what is
-//! on its way in, `output` and `input` its terminal, `images` its checkpoints, and `ending` its exit.
+//! `launch` brings it to life. `outgoing` holds what it has produced until that is released and
+//! stable, `incoming` what is on its way in, `output` and `input` its terminal, `images` and
+//! `savepoint` its checkpoints, and `ending` its exit.
 
 mod ending;
 mod images;
 mod incoming;
 mod input;
+mod launch;
 mod outbox;
 mod outgoing;
 mod output;
+mod savepoint;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use cmde_protocol::channel::{
-    Cut, Entry, ImageRecord, Past, Reply, ReplyBody, Request, RequestBody, Source,
-};
+use cmde_protocol::channel::{Cut, Entry, ImageRecord, ReplyBody, RequestBody, Source};
 use cmde_protocol::control::{RankReport, Report, Start};
-use cmde_protocol::observation::Observation;
-use cmde_protocol::piece::{self, Mark, Run};
-use cmde_protocol::{ChannelId, ComponentId, ImageId, Life, Owner, Rank, codec};
+use cmde_protocol::job::OnDivergence;
+use cmde_protocol::piece::Mark;
+use cmde_protocol::store::ChunkHash;
+use cmde_protocol::{ImageId, Life, Owner, Rank, SavepointId};
 use rangemap::RangeSet;
 
 pub use ending::Death;
@@ -33,15 +35,40 @@ const NUDGE_EVERY_MS: u64 = 250;
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
-    Channel(Request, Bytes),
+    Channel(Owner, RequestBody, Bytes),
     Report(Report),
+    Process(Deed),
+}
+
+/// What is to be done to the rank's process, its mailbox, or its images.
+#[derive(Debug, PartialEq)]
+pub enum Deed {
     /// Start the process, from an image or afresh, with these observations to repeat.
     Launch {
         image: Option<ImageRecord>,
         replay: Bytes,
     },
-    TakeImage(ImageId),
+    /// Answered by `handle_chunk`, or as a launch that fails.
+    FetchChunk(ChunkHash),
+    /// With `then_stop`, the process stays as the image has it, until `Continue`.
+    TakeImage {
+        id: ImageId,
+        savepoint: Option<SavepointId>,
+        then_stop: bool,
+    },
+    /// Add to the savepoint's image, and with the last, commit all of it under the savepoint's name.
+    StoreInFlight {
+        chunk: Option<(ChunkHash, Bytes)>,
+        is_last: bool,
+    },
+    EndSavepoint,
+    Stop,
+    Continue,
     Kill,
+    /// Call `subscribe`, with what the rank has consumed by now.
+    Subscribe,
+    /// Something has come for the inbox.
+    Deliver,
     /// The first so many observations of this incarnation are stable.
     StableObservations(u64),
     Full(Rank, bool),
@@ -49,19 +76,7 @@ pub enum Action {
 }
 
 enum Stage {
-    /// Waiting for this entry, a fence or the removal of an image, to be stable.
-    Fencing(Entry),
-    /// Fetching the observations that lie before the fence.
-    Reading {
-        image: Option<ImageRecord>,
-        next: u64,
-        replay: Vec<u8>,
-    },
-    Launching {
-        image: Option<ImageRecord>,
-        replay: Bytes,
-        retry_at_ms: Option<u64>,
-    },
+    Launch(launch::Launch),
     Running,
     Ending(ending::Ending),
     Over,
@@ -70,6 +85,7 @@ enum Stage {
 pub struct RankMachine {
     pub start: Start,
     stage: Stage,
+    beginning: launch::Beginning,
     /// The image that this incarnation began from, and where its streams stood in it.
     origin: (Option<ImageId>, Cut),
     outgoing: outgoing::Outgoing,
@@ -77,6 +93,7 @@ pub struct RankMachine {
     output: output::Output,
     input: Option<input::Input>,
     images: images::Images,
+    savepoint: Option<savepoint::Savepoint>,
     sent: BTreeMap<Rank, Mark>,
     parked: BTreeMap<Rank, RangeSet<u64>>,
     observations: outbox::Observations,
@@ -84,7 +101,14 @@ pub struct RankMachine {
     unreported_pid: Option<u32>,
     /// The latest report on the rank's state, repeated to a dispatcher that has been away.
     standing: Option<Report>,
+    /// Repeated likewise.
+    stalled: Option<Report>,
+    strayed: Option<Report>,
     stop_ordered: bool,
+    is_leaving: bool,
+    is_cut_off: bool,
+    /// The process is stopped, or will be at its image.
+    is_held: bool,
     terminal_is_full: bool,
     nudge_at_ms: u64,
     actions: Vec<Action>,
@@ -93,30 +117,46 @@ pub struct RankMachine {
 impl RankMachine {
     pub fn new(start: Start) -> Self {
         let mut machine = Self {
-            stage: Stage::Fencing(Entry::Fence),
+            stage: Stage::Over,
+            beginning: Default::default(),
             origin: Default::default(),
             outgoing: outgoing::Outgoing::new(start.life),
             incoming: Default::default(),
             output: Default::default(),
             input: None,
             images: images::Images::new(start.spec.checkpoint_every_ms),
+            savepoint: None,
             sent: BTreeMap::new(),
             parked: BTreeMap::new(),
             observations: Default::default(),
             unreported_pid: None,
             standing: None,
+            stalled: None,
+            strayed: None,
             stop_ordered: false,
+            is_leaving: false,
+            is_cut_off: false,
+            is_held: false,
             terminal_is_full: false,
             nudge_at_ms: 0,
             actions: Vec::new(),
             start,
         };
-        machine.request(RequestBody::Log(Entry::Fence));
+        machine.log_for_launch(Entry::Fence, Bytes::new());
         machine
     }
 
     pub fn life(&self) -> Life {
         self.start.life
+    }
+
+    pub fn ignores_divergence(&self) -> bool {
+        self.start.spec.on_divergence == OnDivergence::Ignore
+    }
+
+    /// What it holds of messages and output, on their way in or out.
+    pub fn buffered_bytes(&self) -> usize {
+        self.outgoing.bytes + self.incoming.queued_bytes
     }
 
     pub fn take_actions(&mut self) -> Vec<Action> {
@@ -125,11 +165,11 @@ impl RankMachine {
 
     /// Asks something of the rank's own channel.
     fn request(&mut self, body: RequestBody) {
-        let life = self.life();
-        self.actions.push(Action::Channel(
-            Request { channel: life.channel(), incarnation: life.incarnation, body },
-            Bytes::new(),
-        ));
+        self.actions.push(Action::Channel(Owner::Rank(self.life().rank), body, Bytes::new()));
+    }
+
+    fn ask(&mut self, deed: Deed) {
+        self.actions.push(Action::Process(deed));
     }
 
     fn tell(&mut self, report: RankReport) {
@@ -145,7 +185,7 @@ impl RankMachine {
     fn give_up(&mut self, report: Option<Report>) {
         self.stage = Stage::Over;
         self.outgoing.discard(|_| true);
-        self.actions.push(Action::Kill);
+        self.ask(Deed::Kill);
         if let Some(report) = report {
             self.stand_by(report);
         }
@@ -156,24 +196,28 @@ impl RankMachine {
         self.give_up(Some(Report::Rank(self.life(), RankReport::Failed { status, reason })));
     }
 
-    pub fn handle_reply(&mut self, reply: Reply, payload: Bytes, now_ms: u64) {
-        match reply.body {
-            ReplyBody::Stable { next, full, .. } => {
-                self.handle_stable(reply.channel.owner, next, full)
-            }
-            ReplyBody::Gap(_) => {
-                self.outgoing.resend(|owner| owner == reply.channel.owner, &mut self.actions)
-            }
+    fn note_strayed(&mut self, how: String) {
+        let report = self.strayed.insert(Report::Strayed(self.start.life.attempt, how));
+        self.actions.push(Action::Report(report.clone()));
+    }
+
+    /// Takes what the channel of `owner` says to this rank.
+    pub fn handle_reply(&mut self, owner: Owner, body: ReplyBody, payload: Bytes, now_ms: u64) {
+        match body {
+            ReplyBody::Stable { next, full, .. } => self.handle_stable(owner, next, full),
+            ReplyBody::Gap(_) => self.outgoing.resend(|to| to == owner, &mut self.actions),
             ReplyBody::Refused(_) => self.give_up(None),
             ReplyBody::Fenced(past) => self.handle_fenced(*past),
-            ReplyBody::ImageCommitted(id) => self.images.handle_committed(id, now_ms),
-            ReplyBody::ImagesWanted => self.images.want_two(),
+            ReplyBody::Saved(last_hash) => self.handle_saved(last_hash),
+            ReplyBody::ImageCommitted(id) => self.handle_image_committed(id, now_ms),
+            ReplyBody::ImagesWanted => self.images.want(2),
+            ReplyBody::Finished => self.handle_finished(),
+            ReplyBody::Excerpt => self.handle_excerpt(&payload),
             ReplyBody::Subscribed { backlog } => {
                 if let (Some(pid), Stage::Running) = (self.unreported_pid.take(), &self.stage) {
-                    self.stand_by(Report::Rank(
-                        self.life(),
-                        RankReport::Started { pid, image: self.origin.0, replayed: backlog },
-                    ));
+                    let started =
+                        RankReport::Started { pid, image: self.origin.0, replayed: backlog };
+                    self.stand_by(Report::Rank(self.life(), started));
                 }
             }
             ReplyBody::Deliver { source, fetched } => {
@@ -189,180 +233,85 @@ impl RankMachine {
         match owner {
             Owner::Terminal => self.terminal_is_full = full,
             Owner::Rank(rank) if rank == self.life().rank => {
-                self.actions
-                    .push(Action::StableObservations(self.observations.handle_stable(next)));
+                let count = self.observations.handle_stable(next);
+                self.ask(Deed::StableObservations(count));
             }
-            Owner::Rank(rank) => self.actions.push(Action::Full(rank, full)),
+            Owner::Rank(rank) => self.ask(Deed::Full(rank, full)),
         }
     }
 
-    fn handle_fenced(&mut self, mut past: Past) {
-        // The answer to an earlier request, sent twice, still lists the image that is being removed.
-        match &self.stage {
-            Stage::Fencing(Entry::DropImage(id))
-                if past.images.iter().any(|image| image.id == *id) =>
-            {
-                return;
-            }
-            Stage::Fencing(_) => {}
-            _ => return,
-        }
-        let image = past.images.pop();
-        if image.is_none() && past.trimmed {
-            let cause = format!(
-                "rank {} has no usable image, and its log no longer reaches back to its start",
-                self.life().rank
-            );
-            return self.give_up(Some(Report::Unrecoverable(self.life().attempt, cause)));
-        }
-        let from = image.as_ref().map_or(0, |image| image.cut.observations);
-        self.observations = outbox::Observations::after(past.observations);
-        self.outgoing.handle_stable(
-            Owner::Rank(self.life().rank),
-            past.observations.next,
-            &mut self.actions,
-        );
-        self.stage = Stage::Reading { image, next: from, replay: Vec::new() };
-        if from < past.observations.next {
-            self.fetch(Source::Observations, from..past.observations.next);
-        }
-        self.read_past(None);
-    }
-
-    /// Takes in logged observations, and launches once it has them all.
-    fn read_past(&mut self, run: Option<Run>) {
-        let Stage::Reading { image, next, replay } = &mut self.stage else { return };
-        if let Some(run) = run.filter(|run| run.start.next == *next) {
-            piece::pieces(&run.bytes).for_each(|piece| replay.extend_from_slice(piece.payload));
-            *next = run.end.next;
-        }
-        if *next < self.observations.end.next {
-            return;
-        }
-        let (image, replay) = (image.take(), Bytes::from(std::mem::take(replay)));
-        let mut rest = &replay[..];
-        while !rest.is_empty() {
-            match codec::decode_next(&mut rest) {
-                Ok(Observation::Program(program)) => self.observations.note_logged_program(program),
-                Ok(_) => {}
-                Err(error) => {
-                    let cause = format!(
-                        "the observations of rank {} cannot be read: {error}",
-                        self.life().rank
-                    );
-                    return self.give_up(Some(Report::Unrecoverable(self.life().attempt, cause)));
-                }
-            }
-        }
-        self.actions.push(Action::Launch { image: image.clone(), replay: replay.clone() });
-        self.stage = Stage::Launching { image, replay, retry_at_ms: None };
-    }
-
-    pub fn handle_launched(&mut self, pid: u32, now_ms: u64) {
-        let Stage::Launching { image, .. } = &mut self.stage else { return };
-        let (id, cut) =
-            image.take().map_or_else(Default::default, |image| (Some(image.id), image.cut));
-        self.stage = Stage::Running;
-        self.unreported_pid = Some(pid);
-        self.sent = cut.sent.iter().copied().collect();
-        for (sender, pieces) in cut.parked.iter().filter(|(_, pieces)| !pieces.is_empty()) {
-            self.parked.entry(*sender).or_default().insert(pieces.clone());
-        }
-        self.output = output::Output::at(&cut, now_ms);
-        self.input = self.takes_input().then(|| input::Input::at(cut.input));
-        self.images.begin(now_ms, self.life().rank, self.start.plan.ranks);
-        self.subscribe(&cut.consumed);
-        self.origin = (id, cut);
-        self.fetch_input();
-    }
-
-    /// The launch has to wait for something, and will be tried again.
-    pub fn handle_launch_delayed(&mut self, reason: String, now_ms: u64) {
-        let Stage::Launching { retry_at_ms, .. } = &mut self.stage else { return };
-        *retry_at_ms = Some(now_ms + 100);
-        let report = Report::Rank(self.life(), RankReport::Waiting(reason));
-        if self.standing.as_ref() != Some(&report) {
-            self.stand_by(report);
+    pub fn subscribe(&mut self, consumed: &[(Rank, Mark)]) {
+        if matches!(self.stage, Stage::Running) {
+            let consumed = consumed.iter().map(|(rank, mark)| (Source::Rank(*rank), mark.next));
+            self.request(RequestBody::Subscribe(consumed.collect()));
         }
     }
 
-    /// Falls back to the older image. The newer one's record goes first, and stably: if it stayed,
-    /// the next image would have the log trimmed past the only good one.
-    pub fn handle_unusable_image(&mut self, cause: &str) {
-        let Stage::Launching { image: Some(image), .. } = &self.stage else { return };
-        let id = image.id;
-        self.tell(RankReport::Warning(format!(
-            "rank {} cannot use its image {id}: {cause}",
-            self.life().rank
-        )));
-        self.stage = Stage::Fencing(Entry::DropImage(id));
-        self.request(RequestBody::Log(Entry::DropImage(id)));
-    }
-
-    fn subscribe(&mut self, consumed: &[(Rank, Mark)]) {
-        self.request(RequestBody::Subscribe(
-            consumed.iter().map(|(rank, mark)| (Source::Rank(*rank), mark.next)).collect(),
-        ));
-    }
-
-    /// The link to a channel memory is up, and whatever was sent on an earlier one may be lost.
-    pub fn handle_connected(&mut self, server: ComponentId, consumed: &[(Rank, Mark)]) {
-        let plan = self.start.plan.clone();
-        let is_there = |owner| plan.primary(owner).id == server;
-        self.outgoing.resend(is_there, &mut self.actions);
+    /// These channels have a new primary, or a new link to it. What they were sent may be lost.
+    pub fn handle_new_route(&mut self, is_new: impl Fn(Owner) -> bool) {
+        // Credit that has not gone out yet was for the old route.
+        self.actions.retain(|action| !matches!(action, Action::Channel(owner, RequestBody::Credit(_), _) if is_new(*owner)));
+        self.outgoing.resend(&is_new, &mut self.actions);
         // Word that a channel has room again may have been lost. The next append will tell.
-        for &rank in self.sent.keys().filter(|&&rank| is_there(Owner::Rank(rank))) {
-            self.actions.push(Action::Full(rank, false));
+        for &rank in self.sent.keys().filter(|&&rank| is_new(Owner::Rank(rank))) {
+            self.actions.push(Action::Process(Deed::Full(rank, false)));
         }
-        self.terminal_is_full &= !is_there(Owner::Terminal);
-        if !is_there(Owner::Rank(self.life().rank)) {
+        self.terminal_is_full &= !is_new(Owner::Terminal);
+        if !is_new(Owner::Rank(self.life().rank)) {
             return;
         }
-        match &self.stage {
-            Stage::Fencing(entry) => self.request(RequestBody::Log(entry.clone())),
-            Stage::Running => self.subscribe(consumed),
-            _ => {}
-        }
+        self.repeat_launch_entry();
+        self.ask(Deed::Subscribe);
         for body in self.incoming.restart().into_iter().chain(self.images.uncommitted_record()) {
             self.request(body);
         }
+        self.pack();
         self.repeat_finished();
     }
 
     /// The dispatcher is back, and may have missed what it was told.
     pub fn handle_welcome(&mut self) {
-        self.actions.extend(self.standing.clone().map(Action::Report));
+        self.abandon_savepoint();
+        let reports = [&self.strayed, &self.standing, &self.stalled];
+        self.actions.extend(reports.into_iter().flatten().cloned().map(Action::Report));
         if let Some(piece) = self.input.as_ref().and_then(input::Input::wanted) {
             self.tell(RankReport::InputWanted(piece));
         }
     }
 
-    /// `may_take_image` says whether there is a checkpoint server to hold one.
-    pub fn handle_tick(&mut self, now_ms: u64, may_take_image: bool) {
-        match &mut self.stage {
-            Stage::Launching { image, replay, retry_at_ms }
-                if retry_at_ms.is_some_and(|at| at <= now_ms) =>
-            {
-                *retry_at_ms = None;
-                self.actions.push(Action::Launch { image: image.clone(), replay: replay.clone() });
+    pub fn set_cut_off(&mut self, is_cut_off: bool) {
+        let is_cut_off = is_cut_off && matches!(self.stage, Stage::Running);
+        match (std::mem::replace(&mut self.is_cut_off, is_cut_off), is_cut_off) {
+            (false, true) => {
+                self.is_held = true;
+                self.ask(Deed::Stop);
             }
-            Stage::Running => {
-                if now_ms >= self.nudge_at_ms {
-                    self.nudge_at_ms = now_ms + NUDGE_EVERY_MS;
-                    self.actions.push(Action::Nudge);
-                }
-                self.flush_output(|since_ms| now_ms >= since_ms + output::PARTIAL_LINE_MS);
-                if may_take_image
-                    && !self.terminal_is_full
-                    && let Some(number) = self.images.start_if_due(now_ms)
-                {
-                    self.actions.push(Action::TakeImage(ImageId {
-                        incarnation: self.life().incarnation,
-                        number,
-                    }));
-                }
-            }
+            (true, false) => self.release_if_free(),
             _ => {}
+        }
+    }
+
+    /// Lets the process run on, if there is no reason left to hold it.
+    fn release_if_free(&mut self) {
+        let is_wanted = self.is_cut_off
+            || self.images.is_the_last_under_way()
+            || self.savepoint.as_ref().is_some_and(savepoint::Savepoint::holds_the_rank);
+        if !is_wanted && std::mem::take(&mut self.is_held) {
+            self.ask(Deed::Continue);
+        }
+    }
+
+    /// `has_store` says whether there is a checkpoint server to hold an image.
+    pub fn handle_tick(&mut self, now_ms: u64, has_store: bool) {
+        self.retry_launch_if_due(now_ms);
+        if matches!(self.stage, Stage::Running) {
+            if now_ms >= self.nudge_at_ms {
+                self.nudge_at_ms = now_ms + NUDGE_EVERY_MS;
+                self.ask(Deed::Nudge);
+            }
+            let is_held = self.is_held;
+            self.flush_output(|since_ms| !is_held && now_ms >= since_ms + output::PARTIAL_LINE_MS);
+            self.take_image_if_due(now_ms, has_store);
         }
         self.advance(now_ms);
     }
@@ -370,6 +319,7 @@ impl RankMachine {
     /// Takes the steps that were waiting for something to become stable.
     fn advance(&mut self, now_ms: u64) {
         self.commit_image_if_stable();
+        self.advance_savepoint(now_ms);
         self.advance_ending(now_ms);
     }
 
@@ -381,20 +331,4 @@ impl RankMachine {
     pub fn has_room_for_output(&self) -> bool {
         self.has_room() && !self.terminal_is_full
     }
-}
-
-/// The rank that a channel memory's reply is for.
-pub fn addressee(reply: &Reply) -> Option<Life> {
-    let ChannelId { attempt, owner } = reply.channel;
-    let written = match reply.body {
-        ReplyBody::Stable { source, .. } | ReplyBody::Gap(source) | ReplyBody::Refused(source) => {
-            Some(source)
-        }
-        _ => None,
-    };
-    let rank = match (written, owner) {
-        (Some(Source::Rank(rank) | Source::Output(rank, _)), _) | (_, Owner::Rank(rank)) => rank,
-        (_, Owner::Terminal) => return None,
-    };
-    Some(Life { attempt, rank, incarnation: reply.incarnation })
 }

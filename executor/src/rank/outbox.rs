@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use cmde_protocol::channel::Source;
-use cmde_protocol::control::Report;
+use cmde_protocol::control::{RankReport, Report};
 use cmde_protocol::job::exit_status;
 use cmde_protocol::limits::{PIECE_BYTES, RUN_BYTES};
 use cmde_protocol::observation::Observation;
@@ -14,7 +14,7 @@ use cmde_protocol::pool::Buffer;
 use cmde_protocol::{Incarnation, Owner, Rank, codec};
 
 use super::outgoing::Queued;
-use super::{RankMachine, Stage};
+use super::{Action, RankMachine, Stage};
 
 /// The stream of a rank's observations. The rank counts them one by one, and they travel in pieces.
 #[derive(Default)]
@@ -112,9 +112,10 @@ impl RankMachine {
                     self.parked.entry(sender).or_default().remove(pieces)
                 }
                 Outbound::Fetch(sender, pieces) => self.fetch(Source::Rank(sender), pieces),
+                Outbound::Stalled(bytes) => self.note_stall(bytes),
+                Outbound::Strayed(how) => self.note_strayed(self.in_own_name(how)),
                 Outbound::Diverged(how) => {
-                    let how =
-                        format!("rank {}: {}", self.life().rank, String::from_utf8_lossy(how));
+                    let how = self.in_own_name(how);
                     return self.give_up(Some(Report::Diverged(self.life().attempt, how)));
                 }
             }
@@ -124,6 +125,16 @@ impl RankMachine {
         for (destination, gathering) in gathered {
             self.queue_run(destination, gathering);
         }
+    }
+
+    fn in_own_name(&self, text: &[u8]) -> String {
+        format!("rank {}: {}", self.life().rank, String::from_utf8_lossy(text))
+    }
+
+    fn note_stall(&mut self, bytes: &[u8]) {
+        let Ok(stall) = codec::decode(bytes) else { return self.handle_corrupt_mailbox() };
+        let report = Report::Rank(self.life(), RankReport::Stalled(stall));
+        self.actions.push(Action::Report(self.stalled.insert(report).clone()));
     }
 
     pub fn handle_corrupt_mailbox(&mut self) {
@@ -187,7 +198,7 @@ impl RankMachine {
         let is_sound = bytes.is_empty()
             && envelope.source == own
             && envelope.destination != own
-            && envelope.destination < self.start.plan.ranks;
+            && envelope.destination < self.start.spec.ranks;
         is_sound.then_some(header)
     }
 

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
-use cmde_protocol::channel::{Entry, Request, RequestBody, Source};
+use cmde_protocol::channel::{Entry, RequestBody, Source};
+use cmde_protocol::clause::Clause;
 use cmde_protocol::limits::MIB;
 use cmde_protocol::piece::Run;
-use cmde_protocol::{ChannelId, Incarnation, Life, Owner};
+use cmde_protocol::{Incarnation, Life, Owner};
 
 use super::Action;
 
@@ -37,18 +38,7 @@ pub struct Outgoing {
     streams: BTreeMap<Owner, Stream>,
     holding: BTreeSet<Owner>,
     notes: VecDeque<(u64, Owner, Bytes)>,
-    bytes: usize,
-}
-
-fn request(life: Life, owner: Owner, body: RequestBody, payload: Bytes) -> Action {
-    Action::Channel(
-        Request {
-            channel: ChannelId { attempt: life.attempt, owner },
-            incarnation: life.incarnation,
-            body,
-        },
-        payload,
-    )
+    pub bytes: usize,
 }
 
 fn append(life: Life, owner: Owner, queued: &Queued) -> Action {
@@ -57,8 +47,7 @@ fn append(life: Life, owner: Owner, queued: &Queued) -> Action {
         Owner::Rank(rank) if rank == life.rank => Source::Observations,
         Owner::Rank(_) => Source::Rank(life.rank),
     };
-    request(
-        life,
+    Action::Channel(
         owner,
         RequestBody::Log(Entry::Append { source, delivered: queued.delivered }),
         queued.run.bytes.clone(),
@@ -104,7 +93,12 @@ impl Outgoing {
     fn release_to(&mut self, owner: Owner, actions: &mut Vec<Action>) {
         let stable_observations = self.stable(Owner::Rank(self.life.rank));
         let stream = self.streams.entry(owner).or_default();
-        while stream.held.front().is_some_and(|queued| queued.needs <= stable_observations) {
+        let is_free = owner != Owner::Terminal && !Clause::ReleaseAfterCauses.holds();
+        while stream
+            .held
+            .front()
+            .is_some_and(|queued| queued.needs <= stable_observations || is_free)
+        {
             let Some(queued) = stream.held.pop_front() else { break };
             actions.push(append(self.life, owner, &queued));
             stream.released.push_back(queued);
@@ -118,11 +112,10 @@ impl Outgoing {
         let stable_observations = self.stable(Owner::Rank(self.life.rank));
         let ready =
             self.notes.iter().take_while(|(needs, ..)| *needs <= stable_observations).count();
-        let life = self.life;
         actions.extend(
             self.notes
                 .drain(..ready)
-                .map(|(_, owner, piece)| request(life, owner, RequestBody::Notes, piece)),
+                .map(|(_, owner, piece)| Action::Channel(owner, RequestBody::Notes, piece)),
         );
     }
 
@@ -156,6 +149,13 @@ impl Outgoing {
                 .chain(stream.held.drain(..))
                 .map(|queued| queued.run.bytes.len())
                 .sum::<usize>();
+        }
+    }
+
+    /// Only to show that it does harm: lets go what a dead rank had not been allowed to send.
+    pub fn release_all(&mut self, actions: &mut Vec<Action>) {
+        for (&owner, stream) in &self.streams {
+            actions.extend(stream.held.iter().map(|queued| append(self.life, owner, queued)));
         }
     }
 

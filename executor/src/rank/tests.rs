@@ -1,18 +1,19 @@
 //! Rank 0's second incarnation, with its channel and process played by the test.
 
 use cmde_mailbox::Phase;
-use cmde_protocol::control::Plan;
+use cmde_protocol::channel::Past;
+use cmde_protocol::codec;
 use cmde_protocol::job::{JobSpec, Program};
+use cmde_protocol::observation::Observation;
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::piece::{Envelope, HEADER_BYTES};
 use cmde_protocol::terminal::{InputPosition, Stream};
-use cmde_protocol::{Address, AttemptId, Incarnation, JobId, Role, Server};
+use cmde_protocol::{AttemptId, Incarnation, JobId};
 use cmde_snapshot::Exit;
 
 use super::*;
 
 const LIFE: Life = Life { attempt: AttemptId(1), rank: Rank(0), incarnation: Incarnation(2) };
-const SERVER: ComponentId = ComponentId { role: Role::ChannelMemory, number: 1 };
 const OWN: Owner = Owner::Rank(Rank(0));
 const PEER: Owner = Owner::Rank(Rank(1));
 const NOTHING: [&str; 0] = [];
@@ -29,15 +30,12 @@ impl Bench {
             checkpoint_every_ms: Some(1),
             ..JobSpec::new("test".into(), Program::Builtin("pi".into()), 2)
         };
-        let ring = vec![Server { id: SERVER, address: Address::default() }];
-        let plan =
-            Plan { attempt: LIFE.attempt, ranks: 2, ring, log_quota_bytes: spec.log_quota_bytes };
         Self {
             machine: RankMachine::new(Start {
                 life: LIFE,
                 job: JobId(1),
                 spec,
-                plan,
+                saved: None,
                 hard_clocks: false,
             }),
             sent: Mark::default(),
@@ -53,12 +51,7 @@ impl Bench {
     }
 
     fn reply(&mut self, owner: Owner, body: ReplyBody, payload: Bytes) {
-        let reply = Reply {
-            channel: ChannelId { attempt: LIFE.attempt, owner },
-            incarnation: LIFE.incarnation,
-            body,
-        };
-        self.machine.handle_reply(reply, payload, 0);
+        self.machine.handle_reply(owner, body, payload, 0);
     }
 
     fn stable(&mut self, owner: Owner, next: u64) {
@@ -81,7 +74,8 @@ impl Bench {
 
     fn pause(&mut self, unread_input: usize) -> bool {
         self.machine.handle_tick(1_000, true);
-        self.machine.handle_pause(Pause { consumed: Vec::new(), carried: [0; 3], unread_input })
+        self.machine
+            .handle_pause(Pause { consumed: Vec::new(), carried: [0; 3], unread_input }, 1_000)
     }
 
     fn store_image(&mut self) {
@@ -95,20 +89,18 @@ impl Bench {
     /// What has been logged, launched and reported since the last call.
     fn done(&mut self) -> Vec<String> {
         let describe = |action| match action {
-            Action::Channel(Request { body: RequestBody::Log(entry), .. }, _) => {
-                Some(match entry {
-                    Entry::Append { source: Source::Rank(_), .. } => "message".into(),
-                    Entry::Append { source: Source::Observations, .. } => "observations".into(),
-                    Entry::Append { .. } => "terminal".into(),
-                    Entry::Image(record) => format!(
-                        "record at input {}+{}",
-                        record.cut.input.piece, record.cut.input.offset
-                    ),
-                    Entry::DropImage(id) => format!("drop {id}"),
-                    other => format!("{other:?}").to_lowercase(),
-                })
-            }
-            Action::Launch { image, .. } => Some(format!(
+            Action::Channel(_, RequestBody::Log(entry), _) => Some(match entry {
+                Entry::Append { source: Source::Rank(_), .. } => "message".into(),
+                Entry::Append { source: Source::Observations, .. } => "observations".into(),
+                Entry::Append { .. } => "terminal".into(),
+                Entry::Image(record) => format!(
+                    "record at input {}+{}",
+                    record.cut.input.piece, record.cut.input.offset
+                ),
+                Entry::DropImage(id) => format!("drop {id}"),
+                other => format!("{other:?}").to_lowercase(),
+            }),
+            Action::Process(Deed::Launch { image, .. }) => Some(format!(
                 "launch {}",
                 image.map_or("afresh".into(), |image| image.id.to_string())
             )),
@@ -132,6 +124,7 @@ fn fenced(numbers: &[u32], observations: Mark) -> ReplyBody {
         images: numbers.iter().map(record).collect(),
         observations,
         trimmed: true,
+        is_resumed: false,
     }))
 }
 
@@ -229,12 +222,14 @@ fn a_rank_has_finished_only_when_all_that_it_produced_is_stable() {
     bench.die(Exit::Code(0));
     assert_eq!(bench.done(), NOTHING);
     bench.stable(PEER, 1);
-    assert_eq!(bench.done(), ["terminal", "terminal", "finished"]);
+    assert_eq!(bench.done(), ["finished"]);
+    bench.reply(OWN, ReplyBody::Finished, Bytes::new());
+    assert_eq!(bench.done(), ["terminal", "terminal"]);
 }
 
 #[test]
 fn a_crash_is_the_programs_own_unless_an_earlier_life_got_further() {
-    for (logged, expected) in [(1, &["terminal", "finished"][..]), (2, &["diverged"])] {
+    for (logged, expected) in [(1, &["terminal"][..]), (2, &["diverged"])] {
         let mut bench = Bench::running();
         bench.send(0);
         bench.stable(PEER, logged);
@@ -250,7 +245,7 @@ fn what_is_not_stable_is_sent_again_on_a_new_link() {
     (0..3).for_each(|_| bench.send(0));
     bench.stable(PEER, 1);
     bench.done();
-    bench.machine.handle_connected(SERVER, &[]);
+    bench.machine.handle_new_route(|_| true);
     assert_eq!(bench.done(), ["message", "message"]);
 }
 

@@ -2,11 +2,11 @@
 
 use cmde_protocol::Rank;
 use cmde_protocol::limits::PIECE_BYTES;
-use cmde_protocol::piece::{self, Piece};
+use cmde_protocol::piece::{self, Header, Piece};
 
 use super::{ArrivalId, Completion, Effect, Engine, RequestId, Sink, Target};
 
-impl Engine {
+impl<S: Sink> Engine<S> {
     /// Takes a piece from either route. `lent` is the sink of the blocking receive, if there is one.
     #[inline]
     pub fn accept(&mut self, piece: Piece<'_>, lent: &mut dyn Sink) {
@@ -33,10 +33,15 @@ impl Engine {
         lent: &mut dyn Sink,
     ) {
         let peer = &mut self.peers[source.index()];
-        if header.previous_hash != peer.consumed.hash
-            || peer.arriving.is_some() != (header.index > 0)
-        {
-            return self.report_changed_piece(source, header.seq);
+        let fits = peer.arriving.map_or(header.index == 0, |id| {
+            let arrival = &self.arrivals[id.0];
+            (arrival.envelope, arrival.pieces_seen) == (header.envelope, header.index.into())
+        });
+        if !fits {
+            return self.journal.diverge_for_good(changed(&header));
+        }
+        if header.previous_hash != peer.consumed.hash && !self.journal.diverge(changed(&header)) {
+            return;
         }
         peer.consumed = header.end();
         let id = peer.arriving.unwrap_or_else(|| self.begin_arrival(&header));
@@ -82,8 +87,9 @@ impl Engine {
         lent: &mut dyn Sink,
     ) {
         let peer = &mut self.peers[source.index()];
-        if header.seq + 1 == peer.consumed.next && header.hash != peer.consumed.hash {
-            return self.report_changed_piece(source, header.seq);
+        let differs = header.seq + 1 == peer.consumed.next && header.hash != peer.consumed.hash;
+        if differs && !self.journal.diverge(changed(&header)) {
+            return;
         }
         let Some(id) = peer.refetching.remove(&header.seq) else { return };
         let arrival = &mut self.arrivals[id.0];
@@ -137,13 +143,6 @@ impl Engine {
         }
     }
 
-    #[cold]
-    fn report_changed_piece(&mut self, source: Rank, seq: u64) {
-        self.journal.diverge(format!(
-            "what rank {source} sent it again, up to piece {seq}, is not what it had consumed"
-        ));
-    }
-
     /// Writes what fits.
     #[inline]
     pub(super) fn write(
@@ -155,7 +154,7 @@ impl Engine {
     ) {
         let request = &mut self.requests[request.0];
         let sink: &mut dyn Sink = match &mut request.sink {
-            Some(own) => &mut **own,
+            Some(own) => own,
             None => lent,
         };
         let fitting = bytes.len().min(sink.capacity().saturating_sub(offset));
@@ -187,4 +186,13 @@ impl Engine {
 /// What keeping a payload costs, book-keeping included.
 pub(super) fn footprint(payload_bytes: u64) -> u64 {
     payload_bytes + 192
+}
+
+#[cold]
+fn changed(header: &Header) -> String {
+    let source = header.envelope.source;
+    format!(
+        "what rank {source} sent it again, up to {}, is not what it had consumed",
+        header.describe()
+    )
 }

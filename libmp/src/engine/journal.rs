@@ -28,7 +28,7 @@ pub(super) enum NextPoll<'a> {
     Answered(&'a Answer),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Journal {
     pub(super) effects: VecDeque<Effect>,
     /// Observations of this incarnation, and how many of them a message must wait for.
@@ -37,7 +37,9 @@ pub struct Journal {
     polls_made: u64,
     /// The log accounts for polls before this one.
     polls_logged: u64,
-    hard_clocks: bool,
+    pub hard_clocks: bool,
+    pub ignores_divergence: bool,
+    has_strayed: bool,
     racing_sends: u32,
     fates: FxHashMap<u64, Fate>,
     answers: VecDeque<(u64, Answer)>,
@@ -46,10 +48,6 @@ pub struct Journal {
 }
 
 impl Journal {
-    pub(super) fn new(hard_clocks: bool) -> Self {
-        Self { hard_clocks, ..Self::default() }
-    }
-
     /// An image taken during a replay has the rest of its log in it, and `log` continues that.
     pub(super) fn load(&mut self, log: impl IntoIterator<Item = Observation>) {
         // An image commits only when all that came before it is stable.
@@ -112,8 +110,28 @@ impl Journal {
         self.racing_sends = SENDS_WITH_HARD_CLOCKS;
     }
 
-    pub(super) fn diverge(&mut self, how: String) {
+    /// Returns whether the rank goes on all the same.
+    pub(super) fn diverge(&mut self, how: String) -> bool {
+        if !self.ignores_divergence {
+            self.diverge_for_good(how);
+        } else if !std::mem::replace(&mut self.has_strayed, true) {
+            self.effects.push_back(Effect::Strayed(how));
+        }
+        self.ignores_divergence
+    }
+
+    pub(super) fn diverge_for_good(&mut self, how: String) {
         self.effects.push_back(Effect::Diverged(how));
+    }
+
+    /// For a replay that has strayed: polls are live from here on.
+    pub(super) fn drop_logged_polls(&mut self) {
+        self.answers.clear();
+        self.polls_logged = self.polls_made;
+    }
+
+    pub(super) fn has_more_to_repeat(&self) -> bool {
+        !self.answers.is_empty() || !self.random.is_empty() || self.polls_made < self.polls_logged
     }
 
     #[inline]

@@ -9,15 +9,10 @@ use super::{
     Arrival, ArrivalId, Completion, Effect, Engine, Pattern, RequestId, Sink, State, Target,
 };
 
-impl Engine {
+impl<S: Sink> Engine<S> {
     /// Posts a receive. Without a `sink`, the caller lends one to each call until it is complete.
     #[inline]
-    pub fn post(
-        &mut self,
-        pattern: Pattern,
-        sink: Option<Box<dyn Sink>>,
-        lent: &mut dyn Sink,
-    ) -> RequestId {
+    pub fn post(&mut self, pattern: Pattern, sink: Option<S>, lent: &mut dyn Sink) -> RequestId {
         let wildcard = pattern.source.is_none();
         let request = self.add_request(State::Posted { pattern, wildcard }, sink);
         if wildcard {
@@ -47,9 +42,11 @@ impl Engine {
                 return None;
             }
             Some(message) if *wildcard => pattern.source = Some(message.source),
-            Some(_) => self
-                .journal
-                .diverge("it named the source of a receive that had been a wildcard".into()),
+            Some(MessageId { source, seq }) => {
+                self.journal.diverge(format!(
+                    "it named the source of a receive, where a wildcard had taken message {seq} from rank {source}"
+                ));
+            }
             None => {}
         }
         Some(*pattern)
@@ -102,7 +99,7 @@ impl Engine {
         self.peers[self.arrivals[id.0].envelope.source as usize].probed.push(id);
     }
 
-    pub fn post_probed(&mut self, id: ArrivalId, sink: Box<dyn Sink>) -> RequestId {
+    pub fn post_probed(&mut self, id: ArrivalId, sink: S) -> RequestId {
         self.peers[self.arrivals[id.0].envelope.source as usize]
             .probed
             .retain(|&other| other != id);
@@ -164,7 +161,7 @@ impl Engine {
             Some(logged) if logged == message => {}
             Some(MessageId { source, seq }) => {
                 self.journal.diverge(format!(
-                    "a receive took piece {} from rank {source}, where it had taken {seq}",
+                    "a receive took message {} from rank {source}, where it had taken {seq}",
                     message.seq
                 ));
             }
@@ -185,6 +182,9 @@ impl Engine {
         {
             self.journal.log_outcome(receive.number, Outcome::NotCancelled);
         }
+        let envelope = &self.arrivals[id.0].envelope;
+        self.peers[envelope.source as usize].granted +=
+            u64::from(envelope.kind == piece::SYNCHRONOUS);
         if self.arrivals[id.0].asked {
             self.grant(self.message_id(id));
         }

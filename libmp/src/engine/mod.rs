@@ -3,12 +3,14 @@
 //! A send is numbered here and handed over whole, so its buffer is free at once. `arrivals` puts
 //! pieces in order, `matching` pairs messages with receives, `sends` holds those that must wait,
 //! `polls` answers tests and probes, and `journal` logs or replays every outcome that could differ.
+//! `stalls` tells what a blocked rank waits for.
 
 mod arrivals;
 mod journal;
 mod matching;
 mod polls;
 mod sends;
+mod stalls;
 #[cfg(test)]
 mod tests;
 
@@ -22,6 +24,7 @@ use slab::Slab;
 
 pub use journal::{CLOCKS, Journal};
 pub use polls::{Polled, Question};
+pub use stalls::Watch;
 
 /// What the engine needs done, in order, before anything else is sent.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,7 +41,10 @@ pub enum Effect {
     Parked(Rank, Range<u64>),
     Unparked(Rank, Range<u64>),
     Fetch(Rank, Range<u64>),
+    /// The replay cannot go on.
     Diverged(String),
+    /// The replay differs, and goes on because the job ignores that.
+    Strayed(String),
 }
 
 /// Where a receive puts its message.
@@ -55,6 +61,16 @@ impl Sink for &mut [u8] {
 
     fn write(&mut self, offset: usize, bytes: &[u8]) {
         self[offset..offset + bytes.len()].copy_from_slice(bytes);
+    }
+}
+
+impl Sink for Box<dyn Sink> {
+    fn capacity(&self) -> usize {
+        (**self).capacity()
+    }
+
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        (**self).write(offset, bytes);
     }
 }
 
@@ -105,17 +121,19 @@ pub enum Completion {
     NoPeer,
 }
 
-struct Request {
+#[derive(Clone)]
+struct Request<S> {
     /// Counts the program's requests, and so is the same in a replay.
     number: u64,
     state: State,
     /// `None` for a blocking receive, whose caller lends its sink to each call.
-    sink: Option<Box<dyn Sink>>,
+    sink: Option<S>,
     bytes_written: u64,
     /// Nobody will ask for the completion.
     abandoned: bool,
 }
 
+#[derive(Clone)]
 enum State {
     Posted {
         pattern: Pattern,
@@ -132,6 +150,7 @@ enum State {
     Done(Completion),
 }
 
+#[derive(Clone)]
 struct Arrival {
     envelope: Envelope,
     seq: u64,
@@ -147,13 +166,14 @@ struct Arrival {
     target: Target,
 }
 
+#[derive(Clone)]
 enum Target {
     Buffered(Vec<u8>),
     Parked,
     Request(RequestId),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Peer {
     sent: Mark,
     consumed: Mark,
@@ -173,12 +193,17 @@ struct Peer {
     asked_early: BTreeSet<u64>,
     /// Sends that wait for their receives, by their first piece.
     waiting: BTreeMap<u64, RequestId>,
+    /// Synchronous sends: the peer's that have met their receives, and this rank's that are complete.
+    granted: u64,
+    acknowledged: u64,
 }
 
-pub struct Engine {
+/// `S` is what a nonblocking receive writes to.
+#[derive(Clone)]
+pub struct Engine<S = Box<dyn Sink>> {
     rank: Rank,
     peers: Vec<Peer>,
-    requests: Slab<Request>,
+    requests: Slab<Request<S>>,
     arrivals: Slab<Arrival>,
     posted: VecDeque<RequestId>,
     requests_made: u64,
@@ -191,8 +216,8 @@ pub struct Engine {
     pub journal: Journal,
 }
 
-impl Engine {
-    pub fn new(rank: Rank, ranks: u32, budget_bytes: u64, hard_clocks: bool) -> Self {
+impl<S: Sink> Engine<S> {
+    pub fn new(rank: Rank, ranks: u32, budget_bytes: u64) -> Self {
         Self {
             rank,
             peers: (0..ranks).map(|_| Peer::default()).collect(),
@@ -205,7 +230,7 @@ impl Engine {
             unexpected_bytes: 0,
             ahead_bytes: 0,
             budget_bytes,
-            journal: Journal::new(hard_clocks),
+            journal: Journal::default(),
         }
     }
 
@@ -230,7 +255,7 @@ impl Engine {
         self.journal.effects.push_back(effect);
     }
 
-    fn add_request(&mut self, state: State, sink: Option<Box<dyn Sink>>) -> RequestId {
+    fn add_request(&mut self, state: State, sink: Option<S>) -> RequestId {
         self.requests_made += 1;
         RequestId(self.requests.insert(Request {
             number: self.requests_made,
@@ -260,6 +285,10 @@ impl Engine {
             State::Done(completion) => Some(completion),
             _ => None,
         }
+    }
+
+    pub fn sink(&self, id: RequestId) -> Option<&S> {
+        self.requests[id.0].sink.as_ref()
     }
 
     /// Gives up the id. A request that is not complete goes on by itself.

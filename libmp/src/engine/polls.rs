@@ -3,7 +3,7 @@
 use cmde_protocol::observation::Answer;
 
 use super::journal::NextPoll;
-use super::{ArrivalId, Engine, Pattern, RequestId};
+use super::{ArrivalId, Engine, Pattern, RequestId, Sink};
 
 /// Lists of requests have a gap wherever the program passed a null one.
 #[derive(Clone, Copy)]
@@ -22,7 +22,7 @@ pub enum Polled {
     Wait,
 }
 
-impl Engine {
+impl<S: Sink> Engine<S> {
     pub fn poll(&mut self, question: Question<'_>, blocking: bool) -> Polled {
         let answer = match self.journal.next_poll() {
             NextPoll::Live => match self.look(question) {
@@ -30,13 +30,13 @@ impl Engine {
                 answer => answer,
             },
             NextPoll::Failed if !blocking => None,
-            NextPoll::Failed => return self.mismatch(),
+            NextPoll::Failed => return self.mismatch(question, blocking),
             NextPoll::Answered(answer) => {
                 let answer = answer.clone();
                 match self.holds_again(question, &answer) {
                     Some(true) => Some(answer),
                     Some(false) => return Polled::Wait,
-                    None => return self.mismatch(),
+                    None => return self.mismatch(question, blocking),
                 }
             }
         };
@@ -50,9 +50,16 @@ impl Engine {
         Some(self.peers[message.source.index()].unexpected[self.unexpected_place(*message)?])
     }
 
-    fn mismatch(&mut self) -> Polled {
-        self.journal.diverge("it made another test or probe than it had made before".into());
-        Polled::Wait
+    fn mismatch(&mut self, question: Question<'_>, blocking: bool) -> Polled {
+        let how = format!(
+            "it made another test or probe than it had made before, now for {}",
+            self.describe(question)
+        );
+        if !self.journal.diverge(how) {
+            return Polled::Wait;
+        }
+        self.journal.drop_logged_polls();
+        self.poll(question, blocking)
     }
 
     fn look(&self, question: Question<'_>) -> Option<Answer> {

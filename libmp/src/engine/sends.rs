@@ -8,9 +8,9 @@ use cmde_protocol::Rank;
 use cmde_protocol::observation::{MessageId, Outcome};
 use cmde_protocol::piece::{self, Envelope, Header};
 
-use super::{Completion, Effect, Engine, RequestId, State};
+use super::{Completion, Effect, Engine, RequestId, Sink, State};
 
-impl Engine {
+impl<S: Sink> Engine<S> {
     /// Numbers a message's next piece. Returns it with the observations that it must wait for,
     /// which are among the effects.
     #[inline]
@@ -28,6 +28,9 @@ impl Engine {
     pub fn open_send(&mut self, destination: Rank, synchronous: bool, full: bool) -> RequestId {
         // Its own number is the next.
         let is_acknowledged = synchronous && self.journal.fate(self.requests_made + 1).acknowledged;
+        if is_acknowledged {
+            self.peers[destination.index()].acknowledged += 1;
+        }
         if is_acknowledged || !(synchronous || full) {
             return self.completed_request(Completion::Sent);
         }
@@ -67,6 +70,9 @@ impl Engine {
 
     fn stop_waiting(&mut self, destination: Rank, seq: u64) {
         if let Some(request) = self.peers[destination.index()].waiting.remove(&seq) {
+            let state = &self.requests[request.0].state;
+            self.peers[destination.index()].acknowledged +=
+                u64::from(matches!(state, State::Sending { synchronous: true, .. }));
             self.waiting_sends -= 1;
             self.complete(request, Completion::Sent);
         }

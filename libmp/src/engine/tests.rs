@@ -33,7 +33,7 @@ impl Sink for Shared {
 }
 
 fn engine(budget_bytes: u64) -> Engine {
-    Engine::new(Rank(0), 3, budget_bytes, false)
+    Engine::new(Rank(0), 3, budget_bytes)
 }
 
 fn replaying(log: Vec<Observation>) -> Engine {

@@ -1,0 +1,120 @@
+//! The files and their catalogue together: what uploads, downloads and copies do to them.
+
+use std::io;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use bytes::Bytes;
+use cmde_protocol::store::{ChunkHash, ImageKey, LiveImages};
+use tokio::sync::{Notify, watch};
+
+use crate::catalogue::{Catalogue, Chunks};
+use crate::files::Files;
+
+/// Files are removed only under the catalogue's lock, so that a lease is never given on one that
+/// is about to go.
+#[derive(Clone)]
+pub struct Store {
+    files: Files,
+    catalogue: Arc<Mutex<Catalogue>>,
+    /// Rung when the catalogue may have news.
+    pub changed: Arc<Notify>,
+    /// Why the last write failed, until a whole image has been written again.
+    pub trouble: watch::Sender<Option<String>>,
+}
+
+/// The chunks that one upload or copy holds, until it is dropped.
+pub struct Lease {
+    store: Store,
+    chunks: Chunks,
+    has_written: bool,
+}
+
+impl Store {
+    pub fn open(directory: &Path, sync: bool) -> io::Result<Self> {
+        let files = Files::open(directory, sync)?;
+        let mut catalogue = Catalogue::default();
+        for (key, chunks) in files.listings()? {
+            catalogue.commit(key, &chunks);
+        }
+        catalogue.check(|hash| files.has_chunk(hash));
+        files.sweep(|hash| catalogue.is_held(hash))?;
+        let catalogue = Arc::new(Mutex::new(catalogue));
+        Ok(Self { files, catalogue, changed: Arc::default(), trouble: watch::Sender::new(None) })
+    }
+
+    pub fn catalogue(&self) -> MutexGuard<'_, Catalogue> {
+        self.catalogue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Keeps the wait for the disk away from the heartbeats.
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Files) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let files = self.files.clone();
+        tokio::task::spawn_blocking(move || work(&files)).await?
+    }
+
+    fn note_trouble(&self, error: &io::Error) {
+        if error.raw_os_error().is_some() && self.trouble.borrow().is_none() {
+            tracing::warn!("cannot write to the disk: {error}");
+            self.trouble.send_replace(Some(error.to_string()));
+        }
+    }
+
+    pub fn lease(&self) -> Lease {
+        Lease { store: self.clone(), chunks: Chunks::new(), has_written: false }
+    }
+
+    pub async fn get(&self, hash: ChunkHash) -> io::Result<Bytes> {
+        let chunk = self.on_disk(move |files| files.chunk(&hash)).await;
+        if chunk.is_err() && !self.files.has_chunk(&hash) {
+            self.catalogue().lose(hash);
+            self.changed.notify_one();
+        }
+        chunk
+    }
+
+    pub fn collect(&self, live: &LiveImages) {
+        let mut catalogue = self.catalogue();
+        let (images, chunks) = catalogue.collect(live);
+        self.files.remove(&images, &chunks);
+    }
+}
+
+impl Lease {
+    /// Returns those of the chunks that are not stored.
+    pub fn extend(&mut self, mut hashes: Vec<ChunkHash>) -> Vec<ChunkHash> {
+        let mut catalogue = self.store.catalogue();
+        hashes.iter().for_each(|&hash| catalogue.lease(&mut self.chunks, hash));
+        hashes.retain(|hash| !self.store.files.has_chunk(hash));
+        hashes
+    }
+
+    pub async fn put(&mut self, hash: ChunkHash, chunk: Bytes) -> io::Result<()> {
+        if !self.chunks.contains(&hash) {
+            return Err(io::Error::other("a chunk came without a lease"));
+        }
+        self.has_written = true;
+        let written = self.store.on_disk(move |files| files.put_chunk(&hash, &chunk)).await;
+        written.inspect_err(|error| self.store.note_trouble(error))
+    }
+
+    pub async fn commit(&self, key: ImageKey) -> io::Result<()> {
+        let (store, chunks) = (&self.store, self.chunks.clone());
+        let written = store.on_disk(move |files| files.commit(key, &chunks)).await;
+        written.inspect_err(|error| store.note_trouble(error))?;
+        store.catalogue().commit(key, &self.chunks);
+        store.changed.notify_one();
+        store.trouble.send_if_modified(|trouble| self.has_written && trouble.take().is_some());
+        Ok(())
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut catalogue = self.store.catalogue();
+        self.store.files.remove(&[], &catalogue.release(std::mem::take(&mut self.chunks)));
+    }
+}

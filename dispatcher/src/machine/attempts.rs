@@ -1,0 +1,229 @@
+//! A job's attempts. Each begins from the newest savepoint, or from the start.
+
+use cmde_protocol::client::Reply;
+use cmde_protocol::control::Order;
+use cmde_protocol::job::{OnDivergence, exit_status};
+use cmde_protocol::ring::{Copies, Opening, Plan};
+use cmde_protocol::status::{EventKind, JobState};
+use cmde_protocol::{AttemptId, Epoch, JobId, LinkId, Owner, Rank, Role};
+
+use super::{Change, Dispatcher, Send};
+use crate::records::{Attempt, Part, RankRecord, Savepoint};
+
+/// Attempts in a row that end with no new savepoint, after which a job is given up.
+pub(super) const FRUITLESS_ATTEMPTS: u32 = 10;
+
+impl Dispatcher {
+    /// Its channels have no holders until it is arranged.
+    pub(super) fn begin_attempt(&mut self, id: JobId) {
+        self.cluster.last_attempt.0 += 1;
+        self.cluster_is_dirty = true;
+        let (attempt, now_ms) = (self.cluster.last_attempt, self.now_ms);
+        self.running.insert(attempt, id);
+        let job = self.job(id);
+        let origin = job.saves.kept.last();
+        let owners =
+            (0..job.spec.ranks).map(|rank| Owner::Rank(Rank(rank))).chain([Owner::Terminal]);
+        let opening = |owner| match owner {
+            Owner::Rank(rank) => match origin.and_then(|savepoint| savepoint.parts.get(&rank)) {
+                Some(Part::Running(_)) => Opening::Saved,
+                Some(Part::Finished { .. }) => Opening::Finished,
+                None => Opening::Empty,
+            },
+            Owner::Terminal => Opening::Empty,
+        };
+        let plan = Plan {
+            attempt,
+            epoch: Epoch(0),
+            log_quota_bytes: job.spec.log_quota_bytes,
+            ignores_divergence: job.spec.on_divergence == OnDivergence::Ignore,
+            servers: Vec::new(),
+            channels: owners
+                .map(|owner| Copies {
+                    term: Epoch::FIRST,
+                    holders: Vec::new(),
+                    opening: opening(owner),
+                })
+                .collect(),
+        };
+        let ranks = ranks_at(origin, job.spec.ranks);
+        let origin = origin.map(|savepoint| savepoint.id);
+        if job.record.started_ms.is_none() {
+            let faults = job.spec.chaos.iter();
+            job.record.faults_due_ms =
+                faults.map(|fault| Some(now_ms.saturating_add(fault.at_ms))).collect();
+        }
+        (job.terminal, job.awaits_savepoint_until_ms) = Default::default();
+        job.saves.restart(now_ms, job.spec.savepoint_every_ms);
+        let record = job.edit();
+        record.attempt += u32::from(record.started_ms.is_some());
+        (record.state, record.reason, record.ranks) = (JobState::Running, None, ranks);
+        record.started_ms.get_or_insert(now_ms);
+        record.current = Some(Attempt { plan, origin, cursors: Vec::new(), ending: None });
+    }
+
+    /// Frees the attempt's ranks, channels and images.
+    pub(super) fn close_attempt(&mut self, id: JobId) {
+        let job = self.job(id);
+        let Some(attempt) = job.edit().current.take() else { return };
+        (job.stalls, job.warnings) = Default::default();
+        job.saves.restart(0, None);
+        self.running.remove(&attempt.plan.attempt);
+        for role in [Role::Executor, Role::ChannelMemory] {
+            self.broadcast(role, &Order::Close(attempt.plan.attempt));
+        }
+        (self.images.has_changed, self.should_place) = (true, true);
+    }
+
+    /// Ends the attempt, and takes the job and its stored output back to the newest savepoint.
+    pub(super) fn rewind(&mut self, id: JobId) {
+        self.close_attempt(id);
+        let job = self.job(id);
+        let savepoint = job.saves.kept.last();
+        let (kept_end, ranks) =
+            (savepoint.map(|savepoint| savepoint.output_end), ranks_at(savepoint, job.spec.ranks));
+        let record = job.edit();
+        (record.state, record.ranks) = (JobState::Pending, ranks);
+        if kept_end.is_none() {
+            (record.output_start, record.attempt_output_start) =
+                (record.output_end, record.output_end);
+        }
+        let offsets = kept_end.unwrap_or(0)..record.output_end;
+        self.ready.changes.push(Change::DropOutput { job: id, offsets });
+        if !self.jobs[&id].suspenders.is_empty() {
+            self.mark_suspended(id);
+        }
+    }
+
+    /// A clock reading that was not yet stable is the one cause that cmde can take away.
+    pub(super) fn handle_divergence(&mut self, attempt: AttemptId, how: &str) {
+        let Some(&id) = self.running.get(&attempt) else { return };
+        let job = self.job(id);
+        job.edit().hard_clocks = true;
+        let remedy = match job.spec.on_divergence {
+            OnDivergence::Restart => {
+                return self.begin_again(attempt, &format!("a replay diverged: {how}"));
+            }
+            OnDivergence::Fail => {
+                "the program depends on something that is not logged, such as its process id or /dev/urandom"
+            }
+            OnDivergence::Ignore => "it cannot go on from there, so try --on-divergence restart",
+        };
+        self.conclude(
+            id,
+            JobState::Failed,
+            exit_status::GAVE_UP,
+            format!("a replay diverged: {how}; {remedy}"),
+            0,
+        );
+    }
+
+    pub(super) fn handle_strayed(&mut self, attempt: AttemptId, how: &str) {
+        let (Some(&id), now_ms) = (self.running.get(&attempt), self.now_ms) else { return };
+        let job = self.job(id);
+        job.edit().hard_clocks = true;
+        if !std::mem::replace(&mut job.edit().has_strayed, true) {
+            let warning = format!(
+                "a replay diverged: {how}; as asked, the job goes on, and its result may be wrong"
+            );
+            job.note(now_ms, EventKind::Warning, warning);
+        }
+    }
+
+    pub(super) fn handle_unusable_savepoint(&mut self, attempt: AttemptId, cause: &str) {
+        let Some(&id) = self.running.get(&attempt) else { return };
+        let job = self.job(id);
+        if let Some(origin) = job.record.current.as_ref().and_then(|attempt| attempt.origin) {
+            job.saves.kept.retain(|savepoint| savepoint.id != origin);
+            self.ready.changes.push(Change::DropSavepoint(origin));
+        }
+        self.begin_again(attempt, cause);
+    }
+
+    /// Local recovery is impossible, so all ranks go back, and their output is made afresh.
+    pub(super) fn begin_again(&mut self, attempt: AttemptId, cause: &str) {
+        let Some(&id) = self.running.get(&attempt).filter(|id| !self.jobs[id].is_ending()) else {
+            return;
+        };
+        let now_ms = self.now_ms;
+        let job = self.job(id);
+        job.edit().fruitless_attempts += 1;
+        if job.record.fruitless_attempts >= FRUITLESS_ATTEMPTS {
+            let reason = format!(
+                "{cause}, in the last of {FRUITLESS_ATTEMPTS} attempts with no new savepoint: try a shorter --savepoint-every"
+            );
+            return self.conclude(id, JobState::Failed, exit_status::GAVE_UP, reason, 0);
+        }
+        let place = if job.saves.kept.is_empty() { "its start" } else { "its newest savepoint" };
+        job.note(
+            now_ms,
+            EventKind::NewAttempt,
+            format!("{cause}; the job begins again from {place}, and so does its output"),
+        );
+        self.rewind(id);
+    }
+
+    /// The client is answered when the job has been suspended, or cannot be.
+    pub(super) fn suspend(&mut self, id: JobId, client: LinkId) {
+        let job = self.job(id);
+        if job.suspenders.is_empty() {
+            job.saves.hurry();
+        }
+        job.suspenders.push(client);
+        if job.record.current.is_none() {
+            self.mark_suspended(id);
+        }
+    }
+
+    fn mark_suspended(&mut self, id: JobId) {
+        let now_ms = self.now_ms;
+        let job = self.job(id);
+        if std::mem::replace(&mut job.edit().state, JobState::Suspended) != JobState::Suspended {
+            job.edit().reason = Some(format!("`cmde resume {id}` lets it go on"));
+            job.note(now_ms, EventKind::Suspended, "the job was suspended".into());
+        }
+        self.should_place = true;
+        self.answer_suspenders(id, Ok(()));
+    }
+
+    pub(super) fn answer_suspenders(&mut self, id: JobId, outcome: Result<(), String>) {
+        let reply = outcome.map_or_else(Reply::Failed, |()| Reply::Done);
+        for link in std::mem::take(&mut self.job(id).suspenders) {
+            self.ready.sends.push(Send::Link(link, reply.clone().into()));
+        }
+    }
+
+    /// A job that is not suspended stays as it is.
+    pub(super) fn resume(&mut self, id: JobId) {
+        let now_ms = self.now_ms;
+        let job = self.job(id);
+        if job.record.state == JobState::Suspended {
+            (job.record.state, job.record.reason) = (JobState::Pending, None);
+            job.note(now_ms, EventKind::Resumed, "the job was resumed".into());
+            self.should_place = true;
+        }
+    }
+}
+
+fn ranks_at(savepoint: Option<&Savepoint>, ranks: u32) -> Vec<RankRecord> {
+    let record = |rank: Rank| {
+        let printed =
+            savepoint.map(|savepoint| savepoint.printed[rank.index()]).unwrap_or_default();
+        let waiting = RankRecord {
+            printed,
+            reason: Some("the job is not running".into()),
+            ..RankRecord::default()
+        };
+        match savepoint.and_then(|savepoint| savepoint.parts.get(&rank)) {
+            Some(Part::Finished { sent, consumed }) => RankRecord {
+                finished: true,
+                reason: Some("it had ended by the savepoint".into()),
+                sent: sent.clone(),
+                consumed: consumed.clone(),
+                ..waiting
+            },
+            _ => waiting,
+        }
+    };
+    (0..ranks).map(Rank).map(record).collect()
+}

@@ -1,0 +1,187 @@
+//! Which checkpoint server has which image: copies that are short are made again, and what no job
+//! needs is freed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use cmde_protocol::control::{Order, Stores};
+use cmde_protocol::store::{IMAGE_COPIES, ImageKey, LiveImages};
+use cmde_protocol::{AttemptId, ComponentId, Epoch, ImageId, Life, Owner, Rank, Role, SavepointId};
+
+use super::Dispatcher;
+use crate::records::MemberRecord;
+
+/// The servers' own word of a new image may come a little after the channel's.
+const FIRST_ASK_MS: u64 = 250;
+const ASK_AGAIN_MS: u64 = 2_000;
+
+#[derive(Default)]
+pub(super) struct Images {
+    holders: BTreeMap<ImageKey, BTreeSet<ComponentId>>,
+    /// For each image that is short of copies: when to ask for one, and how often that was done.
+    short: BTreeMap<ImageKey, (u64, usize)>,
+    pub has_changed: bool,
+}
+
+impl Images {
+    pub fn note(&mut self, server: ComponentId, keys: Vec<ImageKey>, are_whole: bool) {
+        for key in keys {
+            let holders = self.holders.entry(key).or_default();
+            if are_whole {
+                holders.insert(server)
+            } else {
+                holders.remove(&server)
+            };
+            if holders.is_empty() {
+                self.holders.remove(&key);
+            }
+        }
+    }
+
+    pub fn holders(&self, key: ImageKey) -> impl Iterator<Item = ComponentId> + Clone {
+        self.holders.get(&key).into_iter().flatten().copied()
+    }
+}
+
+impl Dispatcher {
+    /// It has gone, or will tell again what it has.
+    pub(super) fn forget_holdings(&mut self, server: ComponentId) {
+        let all = self.images.holders.keys().copied().collect();
+        self.images.note(server, all, false);
+    }
+
+    pub(super) fn stores(&self) -> Stores {
+        let servers = |is_leaving: bool| {
+            let up = self.up(Role::CheckpointServer);
+            up.filter(|member| member.drain_until_ms.is_some() == is_leaving)
+                .map(MemberRecord::server)
+                .collect()
+        };
+        Stores { staying: servers(false), leaving: servers(true) }
+    }
+
+    pub(super) fn announce_stores(&mut self) {
+        let order = Order::Stores(self.stores());
+        self.broadcast(Role::Executor, &order);
+        self.broadcast(Role::CheckpointServer, &order);
+        self.images.has_changed = true;
+        self.arrange_soon();
+    }
+
+    pub(super) fn handle_images(
+        &mut self,
+        attempt: AttemptId,
+        rank: Rank,
+        term: Epoch,
+        kept: Vec<ImageId>,
+        committed: u64,
+    ) {
+        let Some(&id) = self.running.get(&attempt) else { return };
+        let job = self.job(id);
+        // A former primary's word may come after its successor's.
+        let route = job.plan().and_then(|plan| plan.route(Owner::Rank(rank)));
+        if route.is_some_and(|(_, current)| current == term) {
+            let record = &mut job.edit().ranks[rank.index()];
+            if committed > record.checkpoints {
+                (record.longest_replay, record.fruitless_deaths) = (0, 0);
+            }
+            (record.images, record.checkpoints) = (kept, committed);
+            self.images.has_changed = true;
+        }
+    }
+
+    pub(super) fn publish_live_images(&mut self) {
+        let images =
+            |job| self.jobs[job].record.ranks.iter().map(|rank| rank.images.clone()).collect();
+        let live = LiveImages {
+            next_attempt: AttemptId(self.cluster.last_attempt.0 + 1),
+            attempts: self.running.iter().map(|(attempt, job)| (*attempt, images(job))).collect(),
+            next_savepoint: SavepointId(self.cluster.last_savepoint.0 + 1),
+            savepoints: self.jobs.values().flat_map(|job| job.saves.ids()).collect(),
+        };
+        self.broadcast(Role::CheckpointServer, &Order::LiveImages(live));
+    }
+
+    /// Each with the incarnation that could replace it, if it is a rank's newest.
+    fn needed_images(&self) -> Vec<(ImageKey, Option<Life>)> {
+        let mut needed = Vec::new();
+        for job in self.jobs.values() {
+            needed.extend(
+                job.saves.kept.iter().flat_map(|savepoint| savepoint.keys()).map(|key| (key, None)),
+            );
+            let Some(attempt) = job.plan().map(|plan| plan.attempt) else { continue };
+            for (rank, record) in
+                (0..).map(Rank).zip(&job.record.ranks).filter(|(_, record)| !record.finished)
+            {
+                let life = Life { attempt, rank, incarnation: record.incarnation };
+                for id in record.images.iter().filter(|id| **id != ImageId::SAVED) {
+                    let is_newest = record.images.last() == Some(id);
+                    needed.push((
+                        ImageKey::Image { attempt, rank, id: *id },
+                        is_newest.then_some(life),
+                    ));
+                }
+            }
+        }
+        needed
+    }
+
+    /// Whether every server that is up has told what it has.
+    pub(super) fn knows_all_holdings(&self) -> bool {
+        self.up(Role::CheckpointServer).all(|member| self.presence[&member.id].has_settled)
+    }
+
+    /// The staying servers that lack the image, if it is on too few of them.
+    fn lacking(&self, key: ImageKey, stores: &Stores) -> Option<Vec<ComponentId>> {
+        let staying = stores.staying.iter().map(|server| server.id);
+        let (having, lacking): (Vec<_>, Vec<_>) =
+            staying.partition(|&server| self.images.holders(key).any(|holder| holder == server));
+        (having.len() < IMAGE_COPIES && !lacking.is_empty()).then_some(lacking)
+    }
+
+    /// Whether a server has images that the others have yet to copy.
+    pub(super) fn has_images_to_hand_over(&self, server: ComponentId) -> bool {
+        let stores = self.stores();
+        let is_short = |key| {
+            self.images.holders(key).any(|holder| holder == server)
+                && self.lacking(key, &stores).is_some()
+        };
+        !self.knows_all_holdings() || self.needed_images().into_iter().any(|(key, _)| is_short(key))
+    }
+
+    pub(super) fn mend_copies(&mut self) {
+        if !self.knows_all_holdings() {
+            return;
+        }
+        let (stores, now_ms) = (self.stores(), self.now_ms);
+        let old = std::mem::take(&mut self.images.short);
+        for (key, life) in self.needed_images() {
+            let Some(lacking) = self.lacking(key, &stores) else { continue };
+            let (due_ms, asked) = old.get(&key).copied().unwrap_or((now_ms + FIRST_ASK_MS, 0));
+            let is_due = due_ms <= now_ms;
+            self.images.short.insert(
+                key,
+                if is_due { (now_ms + ASK_AGAIN_MS, asked + 1) } else { (due_ms, asked) },
+            );
+            if !is_due {
+                continue;
+            }
+            // Each time another, in case one has a full disk or a damaged copy.
+            let (ImageKey::Image { rank, .. } | ImageKey::Saved { rank, .. }) = key;
+            let turn = rank.index() + asked;
+            let source = self.images.holders(key).cycle().nth(asked / lacking.len());
+            let from = stores
+                .staying
+                .iter()
+                .chain(&stores.leaving)
+                .find(|server| Some(server.id) == source);
+            match (from, life.and_then(|life| Some((life, self.current(life)?.1)))) {
+                (Some(from), _) => self.order(
+                    lacking[turn % lacking.len()],
+                    Order::CopyImage { key, from: from.clone() },
+                ),
+                (None, Some((life, executor))) => self.order(executor, Order::Checkpoint(life)),
+                (None, None) => {}
+            }
+        }
+    }
+}

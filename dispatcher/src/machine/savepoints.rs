@@ -1,0 +1,303 @@
+//! Taking savepoints. Every rank stands still from its image until all have one, and the cut is then
+//! checked by its counts and hashes, so nothing rests on timing. Any fault meanwhile abandons it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use cmde_protocol::control::Order;
+use cmde_protocol::job::OnDivergence;
+use cmde_protocol::piece::Mark;
+use cmde_protocol::savepoint::{Progress, Step};
+use cmde_protocol::status::EventKind;
+use cmde_protocol::terminal::Position;
+use cmde_protocol::{JobId, Rank, Role, SavepointId};
+
+use super::jobs::{Tally, disagreement};
+use super::{Change, Dispatcher};
+use crate::records::{Part, Savepoint};
+
+/// Without `--savepoint-every`: this often, or less if savepoints would take over 1% of the time.
+const SHORTEST_DEFAULT_INTERVAL_MS: u64 = 30_000;
+const DEFAULT_INTERVAL_IN_SAVEPOINTS: u64 = 100;
+/// The second is for when the first turns out to be damaged.
+const KEPT: usize = 2;
+/// Ranks that are ready take no images while they wait for one that is still uploading.
+const PREPARE_MS: u64 = 120_000;
+const CUT_MS: u64 = 4_000;
+const FIRST_RETRY_MS: u64 = 50;
+/// After so many failures in a row, some 13 s apart in all, users are told.
+const TRIES: u32 = 8;
+
+#[derive(Default)]
+pub(super) struct Saves {
+    /// Oldest first.
+    pub kept: Vec<Savepoint>,
+    under_way: Option<Saving>,
+    due_ms: u64,
+    failures: u32,
+    has_warned: bool,
+    /// Its only channel memory is leaving.
+    is_stranded: bool,
+}
+
+struct Saving {
+    draft: Savepoint,
+    phase: Phase,
+    began_ms: u64,
+    deadline_ms: u64,
+    /// The ranks that have yet to answer in this phase.
+    awaited: BTreeSet<Rank>,
+    cuts: BTreeMap<Rank, RankCut>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Preparing,
+    Cutting,
+    /// With `stay`, the attempt ends at the savepoint.
+    Storing {
+        stay: bool,
+    },
+}
+
+struct RankCut {
+    sent: Vec<(Rank, Mark)>,
+    consumed: Vec<(Rank, Mark)>,
+    output: [Position; 2],
+}
+
+impl Saves {
+    pub fn new(kept: Vec<Savepoint>) -> Self {
+        Self { kept, ..Self::default() }
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = SavepointId> {
+        self.kept
+            .iter()
+            .chain(self.under_way.iter().map(|saving| &saving.draft))
+            .map(|savepoint| savepoint.id)
+    }
+
+    /// Forgets all but the savepoints, and schedules the next.
+    pub fn restart(&mut self, now_ms: u64, every_ms: Option<u64>) {
+        let due_ms = now_ms.saturating_add(every_ms.unwrap_or(SHORTEST_DEFAULT_INTERVAL_MS));
+        *self = Self { due_ms, ..Self::new(std::mem::take(&mut self.kept)) };
+    }
+
+    pub fn hurry(&mut self) {
+        (self.due_ms, self.failures) = (0, 0);
+    }
+
+    pub fn set_stranded(&mut self, is_stranded: bool) {
+        if !std::mem::replace(&mut self.is_stranded, is_stranded) && is_stranded {
+            self.hurry();
+        }
+    }
+
+    pub fn due_ms(&self) -> u64 {
+        self.under_way.as_ref().map_or(self.due_ms, |saving| saving.deadline_ms)
+    }
+}
+
+impl Dispatcher {
+    pub(super) fn advance_savepoint(&mut self, id: JobId) {
+        let (now_ms, job) = (self.now_ms, &self.jobs[&id]);
+        match &job.saves.under_way {
+            _ if job.is_ending() => self.fail_savepoint(id, "the job is ending"),
+            None if job.saves.due_ms <= now_ms => self.begin_savepoint(id),
+            Some(saving) if saving.deadline_ms <= now_ms => {
+                let late = saving
+                    .awaited
+                    .first()
+                    .map_or("the job's output".into(), |rank| format!("rank {rank}"));
+                self.fail_savepoint(id, &format!("{late} was not ready in time"))
+            }
+            Some(saving) if saving.awaited.is_empty() => match saving.phase {
+                Phase::Preparing => self.ask_all(id, Phase::Cutting, CUT_MS, |_| Step::Cut),
+                Phase::Cutting => self.check_cut(id),
+                Phase::Storing { stay } => self.commit_savepoint(id, stay),
+            },
+            _ => {}
+        }
+    }
+
+    fn begin_savepoint(&mut self, id: JobId) {
+        let job = &self.jobs[&id];
+        let is_linked =
+            |executor| self.presence.get(&executor).is_some_and(|presence| presence.link.is_some());
+        let absent = job.record.ranks.iter().position(|rank| {
+            !rank.finished && (rank.pid.is_none() || !rank.executor.is_some_and(is_linked))
+        });
+        if let Some(rank) = absent {
+            return self.note_savepoint_failure(id, &format!("rank {rank} has no process"), false);
+        }
+        if self.up(Role::CheckpointServer).next().is_none() {
+            return self.note_savepoint_failure(id, "there is no checkpoint server", false);
+        }
+        self.cluster.last_savepoint.0 += 1;
+        self.cluster_is_dirty = true;
+        let draft = Savepoint {
+            id: self.cluster.last_savepoint,
+            job: id,
+            output_end: 0,
+            printed: Vec::new(),
+            parts: BTreeMap::new(),
+        };
+        let began_ms = self.now_ms;
+        self.job(id).saves.under_way = Some(Saving {
+            draft,
+            phase: Phase::Preparing,
+            began_ms,
+            deadline_ms: 0,
+            awaited: BTreeSet::new(),
+            cuts: BTreeMap::new(),
+        });
+        self.ask_all(id, Phase::Preparing, PREPARE_MS, |_| Step::Prepare);
+    }
+
+    fn ask_all(
+        &mut self,
+        id: JobId,
+        phase: Phase,
+        within_ms: u64,
+        mut step: impl FnMut(Rank) -> Step,
+    ) {
+        let deadline_ms = self.now_ms.saturating_add(within_ms);
+        let job = self.job(id);
+        let placed = job.placed();
+        let Some(saving) = &mut job.saves.under_way else { return };
+        (saving.phase, saving.deadline_ms) = (phase, deadline_ms);
+        saving.awaited = placed.iter().map(|(life, _)| life.rank).collect();
+        let savepoint = saving.draft.id;
+        for (life, executor) in placed {
+            self.order(executor, Order::Savepoint(life, savepoint, step(life.rank)));
+        }
+    }
+
+    pub(super) fn handle_savepoint_progress(
+        &mut self,
+        id: JobId,
+        rank: Rank,
+        savepoint: SavepointId,
+        progress: Progress,
+    ) {
+        let under_way = self.job(id).saves.under_way.as_mut();
+        let Some(saving) = under_way.filter(|saving| saving.draft.id == savepoint) else { return };
+        match (progress, saving.phase) {
+            (Progress::Failed(cause), _) => return self.fail_savepoint(id, &cause),
+            (Progress::Prepared, Phase::Preparing) => {}
+            (Progress::Cut { sent, consumed, output }, Phase::Cutting) => {
+                saving.cuts.insert(rank, RankCut { sent, consumed, output });
+            }
+            (Progress::Stored(saved), Phase::Storing { .. }) => {
+                saving.draft.parts.insert(rank, Part::Running(saved));
+            }
+            _ => return,
+        }
+        saving.awaited.remove(&rank);
+    }
+
+    /// Lets the ranks go on, once the stored output is exactly what they had printed by the cut.
+    fn check_cut(&mut self, id: JobId) {
+        let job = self.job(id);
+        let Some(Saving { draft, cuts, .. }) = &mut job.saves.under_way else { return };
+        let ranks = &job.record.ranks;
+        let streams = || {
+            cuts.iter().flat_map(|(rank, cut)| ranks[rank.index()].printed.iter().zip(&cut.output))
+        };
+        let tallies: Vec<Tally> = (0..)
+            .map(Rank)
+            .zip(ranks)
+            .map(|(rank, record)| match cuts.get(&rank) {
+                Some(cut) => (&cut.sent[..], &cut.consumed[..]),
+                None => (&record.sent[..], &record.consumed[..]),
+            })
+            .collect();
+        let compares_hashes = job.spec.on_divergence != OnDivergence::Ignore;
+        if streams().any(|(printed, cut)| printed.line > cut.line)
+            || disagreement(&tallies, compares_hashes).is_some()
+        {
+            return self.fail_savepoint(id, "a rank is still replaying");
+        }
+        if streams().any(|(printed, cut)| printed < cut) {
+            return;
+        }
+        let mut arriving = vec![Vec::new(); ranks.len()];
+        for (sender, (sent, _)) in (0..).map(Rank).zip(tallies) {
+            for (receiver, mark) in sent {
+                arriving
+                    .get_mut(receiver.index())
+                    .into_iter()
+                    .for_each(|marks| marks.push((sender, *mark)));
+            }
+        }
+        draft.output_end = job.record.output_end;
+        draft.printed = ranks.iter().map(|rank| rank.printed).collect();
+        for (rank, record) in (0..).map(Rank).zip(ranks).filter(|(_, record)| record.finished) {
+            draft.parts.insert(
+                rank,
+                Part::Finished { sent: record.sent.clone(), consumed: record.consumed.clone() },
+            );
+        }
+        let stay = job.saves.is_stranded || !job.suspenders.is_empty();
+        let step = |rank: Rank| Step::Store {
+            arriving: std::mem::take(&mut arriving[rank.index()]),
+            stay,
+        };
+        self.ask_all(id, Phase::Storing { stay }, u64::MAX, step);
+    }
+
+    fn commit_savepoint(&mut self, id: JobId, stay: bool) {
+        let now_ms = self.now_ms;
+        let job = self.job(id);
+        let Some(Saving { draft, began_ms, .. }) = job.saves.under_way.take() else { return };
+        let default =
+            SHORTEST_DEFAULT_INTERVAL_MS.max((now_ms - began_ms) * DEFAULT_INTERVAL_IN_SAVEPOINTS);
+        let is_wanted_again = job.saves.is_stranded || !job.suspenders.is_empty();
+        let every_ms =
+            if is_wanted_again { 0 } else { job.spec.savepoint_every_ms.unwrap_or(default) };
+        (job.saves.due_ms, job.saves.failures) = (now_ms.saturating_add(every_ms), 0);
+        let record = job.edit();
+        (record.savepoints, record.fruitless_attempts) = (record.savepoints + 1, 0);
+        job.saves.kept.push(draft.clone());
+        let surplus = (job.saves.kept.len() > KEPT).then(|| job.saves.kept.remove(0).id);
+        self.ready.changes.push(Change::Savepoint(Box::new(draft)));
+        self.ready.changes.extend(surplus.map(Change::DropSavepoint));
+        self.images.has_changed = true;
+        if stay {
+            self.rewind(id);
+        }
+    }
+
+    /// Abandons the savepoint that is under way, if there is one.
+    pub(super) fn fail_savepoint(&mut self, id: JobId, cause: &str) {
+        if self.jobs[&id].saves.under_way.is_some() {
+            self.ask_all(id, Phase::Preparing, 0, |_| Step::Abandon);
+            self.job(id).saves.under_way = None;
+            self.images.has_changed = true;
+            self.note_savepoint_failure(id, cause, true);
+        }
+    }
+
+    /// What is not `worth_telling` shows in the job's status already.
+    fn note_savepoint_failure(&mut self, id: JobId, cause: &str, worth_telling: bool) {
+        let now_ms = self.now_ms;
+        let job = self.job(id);
+        let saves = &mut job.saves;
+        saves.due_ms = now_ms + (FIRST_RETRY_MS << saves.failures.min(TRIES + 2));
+        saves.failures += 1;
+        if saves.failures <= TRIES {
+            return;
+        }
+        if worth_telling && !std::mem::replace(&mut saves.has_warned, true) {
+            job.note(
+                now_ms,
+                EventKind::Warning,
+                format!("the job takes no savepoint for now, because {cause}"),
+            );
+        }
+        self.answer_suspenders(
+            id,
+            Err(format!("job {id} runs on: it cannot take a savepoint, because {cause}")),
+        );
+    }
+}

@@ -1,0 +1,221 @@
+//! The executor's state machine: its ranks, the way to their channels, and the dispatcher's orders.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use cmde_protocol::channel::{Entry, Reply, ReplyBody, Request, RequestBody, Source};
+use cmde_protocol::control::{Order, Report, Start, Stores};
+use cmde_protocol::job::Route;
+use cmde_protocol::ring::Plan;
+use cmde_protocol::{
+    AttemptId, ChannelId, ComponentId, Frame, Incarnation, Life, Owner, Rank, Server,
+};
+
+use crate::rank::{self, Deed, RankMachine};
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    /// Dropped if the link is down.
+    Channel(ComponentId, Frame),
+    Report(Report),
+    Process(Life, Deed),
+    /// End the process, and drop all that is held for it.
+    Forget(Life),
+}
+
+#[derive(Default)]
+pub struct Host {
+    pub ranks: BTreeMap<Life, RankMachine>,
+    pub stores: Stores,
+    plans: BTreeMap<AttemptId, Plan>,
+    is_leaving: bool,
+    is_cut_off: bool,
+    actions: Vec<Action>,
+}
+
+impl Host {
+    /// The channel memories that its ranks use.
+    pub fn servers(&self) -> impl Iterator<Item = &Server> {
+        let is_used = |plan: &&Plan| self.ranks.keys().any(|life| life.attempt == plan.attempt);
+        self.plans.values().filter(is_used).flat_map(|plan| &plan.servers)
+    }
+
+    /// Whether it could end now and lose no work.
+    pub fn is_idle(&self) -> bool {
+        self.ranks.values().all(RankMachine::is_over)
+    }
+
+    pub fn handle_order(&mut self, order: Order, now_ms: u64) {
+        let mut with_rank = |life, work: &mut dyn FnMut(&mut RankMachine)| {
+            self.ranks.get_mut(&life).into_iter().for_each(work)
+        };
+        match order {
+            Order::Stop(life) => with_rank(life, &mut RankMachine::handle_stop),
+            Order::Checkpoint(life) => with_rank(life, &mut RankMachine::want_image),
+            Order::Savepoint(life, id, step) => {
+                with_rank(life, &mut |rank| rank.handle_savepoint(id, step.clone(), now_ms))
+            }
+            Order::KillRank(life) => self.actions.push(Action::Process(life, Deed::Kill)),
+            Order::Welcome(welcome) => {
+                self.close_unless(|attempt| {
+                    welcome.plans.iter().any(|plan| plan.attempt == attempt)
+                });
+                welcome.plans.into_iter().for_each(|plan| self.adopt(plan));
+                self.ranks.values_mut().for_each(RankMachine::handle_welcome);
+            }
+            Order::Plan(plan) => self.adopt(plan),
+            Order::Start(start) => self.start(*start),
+            Order::Forget(forgotten) => self.keep(|life| life != forgotten),
+            Order::Close(closed) => self.close_unless(|attempt| attempt != closed),
+            Order::Stores(stores) => self.stores = stores,
+            Order::Drain => {
+                self.is_leaving = true;
+                self.ranks.values_mut().for_each(RankMachine::hand_over);
+            }
+            Order::Leave | Order::KillExecutor | Order::LiveImages(_) | Order::CopyImage { .. } => {
+            }
+        }
+    }
+
+    fn adopt(&mut self, plan: Plan) {
+        let attempt = plan.attempt;
+        let old = self.plans.insert(attempt, plan);
+        let (Some(old), plan) = (old, &self.plans[&attempt]) else { return };
+        for (_, rank) in self.ranks.iter_mut().filter(|(life, _)| life.attempt == attempt) {
+            rank.handle_new_route(|owner| plan.route(owner) != old.route(owner));
+        }
+    }
+
+    fn start(&mut self, start: Start) {
+        let life = start.life;
+        let rank = self.ranks.entry(life).or_insert_with(|| RankMachine::new(start));
+        if self.is_leaving {
+            rank.hand_over();
+        }
+        self.keep(|other| {
+            (other.attempt, other.rank) != (life.attempt, life.rank) || other >= life
+        });
+    }
+
+    fn close_unless(&mut self, keep: impl Fn(AttemptId) -> bool) {
+        self.plans.retain(|&attempt, _| keep(attempt));
+        self.keep(|life| keep(life.attempt));
+    }
+
+    fn keep(&mut self, is_kept: impl Fn(Life) -> bool) {
+        let gone = self.ranks.keys().copied().filter(|&life| !is_kept(life));
+        self.actions.extend(gone.map(Action::Forget));
+        self.ranks.retain(|&life, _| is_kept(life));
+    }
+
+    /// The link to a channel memory is up, and whatever was sent on an earlier one may be lost.
+    pub fn handle_connected(&mut self, server: ComponentId) {
+        for (life, rank) in &mut self.ranks {
+            let route = |owner| self.plans.get(&life.attempt)?.route(owner);
+            rank.handle_new_route(|owner| {
+                route(owner).is_some_and(|(primary, _)| primary == server)
+            });
+        }
+    }
+
+    /// The link to the dispatcher is down, and nobody will end a savepoint that is under way.
+    pub fn handle_disconnected(&mut self) {
+        self.ranks.values_mut().for_each(RankMachine::abandon_savepoint);
+    }
+
+    /// An executor that reaches nobody must take its ranks for replaced. They stand still, so that
+    /// they do not write the files of their successors.
+    pub fn set_cut_off(&mut self, is_cut_off: bool) {
+        if std::mem::replace(&mut self.is_cut_off, is_cut_off) != is_cut_off || is_cut_off {
+            self.ranks.values_mut().for_each(|rank| rank.set_cut_off(is_cut_off));
+        }
+    }
+
+    /// What a former primary says is dropped, since all that was asked of it has been asked again.
+    pub fn handle_reply(&mut self, reply: Reply, payload: Bytes, now_ms: u64) {
+        let ChannelId { attempt, owner } = reply.channel;
+        let route = self.plans.get(&attempt).and_then(|plan| plan.route(owner));
+        if route.is_some_and(|(_, term)| term == reply.term)
+            && let Some(rank) = addressee(&reply).and_then(|life| self.ranks.get_mut(&life))
+        {
+            rank.handle_reply(owner, reply.body, payload, now_ms);
+        }
+    }
+
+    pub fn handle_tick(&mut self, now_ms: u64) {
+        let has_store = !self.stores.staying.is_empty() || !self.stores.leaving.is_empty();
+        self.ranks.values_mut().for_each(|rank| rank.handle_tick(now_ms, has_store));
+    }
+
+    /// To be called until it gives none, with the ranks' inboxes filled in between: one rank's
+    /// action can lead to another's.
+    pub fn take_actions(&mut self) -> Vec<Action> {
+        let mut wanted = Vec::new();
+        for (&life, rank) in &mut self.ranks {
+            wanted.extend(rank.take_actions().into_iter().map(|action| (life, action)));
+        }
+        for (life, action) in wanted {
+            let action = match action {
+                rank::Action::Channel(owner, body, payload) => {
+                    self.route(life, owner, body, payload)
+                }
+                rank::Action::Report(report) => Some(Action::Report(report)),
+                rank::Action::Process(deed) => Some(Action::Process(life, deed)),
+            };
+            self.actions.extend(action);
+        }
+        std::mem::take(&mut self.actions)
+    }
+
+    fn route(
+        &mut self,
+        life: Life,
+        owner: Owner,
+        mut body: RequestBody,
+        payload: Bytes,
+    ) -> Option<Action> {
+        let Life { attempt, incarnation, .. } = life;
+        let (server, term) = self.plans.get(&attempt)?.route(owner)?;
+        // Released pieces go straight to a receiver on this executor.
+        if let (Owner::Rank(rank), Route::Auto) = (owner, self.ranks[&life].start.spec.route)
+            && let Some((receiver, machine)) = self.newest(attempt, rank)
+        {
+            match &mut body {
+                RequestBody::Notes if machine.offer(&payload) => {
+                    return Some(Action::Process(receiver, Deed::Deliver));
+                }
+                RequestBody::Log(Entry::Append {
+                    source: Source::Rank(_),
+                    delivered: delivered @ None,
+                }) if machine.offer(&payload) => {
+                    *delivered = Some(receiver.incarnation);
+                }
+                _ => {}
+            }
+        }
+        let request = Request { channel: ChannelId { attempt, owner }, term, incarnation, body };
+        Some(Action::Channel(server, Frame::carrying(request, payload)))
+    }
+
+    fn newest(&mut self, attempt: AttemptId, rank: Rank) -> Option<(Life, &mut RankMachine)> {
+        let life = |incarnation| Life { attempt, rank, incarnation: Incarnation(incarnation) };
+        let (life, machine) = self.ranks.range_mut(life(0)..=life(u32::MAX)).next_back()?;
+        Some((*life, machine))
+    }
+}
+
+/// The rank that a channel memory's reply is for.
+fn addressee(reply: &Reply) -> Option<Life> {
+    let ChannelId { attempt, owner } = reply.channel;
+    let written = match reply.body {
+        ReplyBody::Stable { source, .. } | ReplyBody::Gap(source) | ReplyBody::Refused(source) => {
+            Some(source)
+        }
+        _ => None,
+    };
+    let rank = match (written, owner) {
+        (Some(Source::Rank(rank) | Source::Output(rank, _)), _) | (_, Owner::Rank(rank)) => rank,
+        (_, Owner::Terminal) => return None,
+    };
+    Some(Life { attempt, rank, incarnation: reply.incarnation })
+}

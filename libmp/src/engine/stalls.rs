@@ -1,0 +1,94 @@
+//! What a rank that stays blocked tells of itself, so that the dispatcher can see a deadlock.
+
+use cmde_protocol::Rank;
+use cmde_protocol::stall::{Stall, Traffic};
+
+use super::{Engine, Pattern, Question, RequestId, Sink, State};
+
+/// A rank is stalled when it has been found at one place this many times in a row.
+const LOOKS: u32 = 4;
+const REQUESTS_NAMED: usize = 4;
+
+/// Notices that a blocked rank gets no further.
+#[derive(Clone, Default)]
+pub struct Watch {
+    last: Option<Stall>,
+    looks: u32,
+}
+
+impl Watch {
+    /// To be called now and then while the rank is blocked on `awaited`. Gives each stall once.
+    pub fn look<S: Sink>(&mut self, engine: &Engine<S>, awaited: Question<'_>) -> Option<Stall> {
+        let stall = engine.stall(awaited);
+        if stall != self.last {
+            *self = Self { last: stall, looks: 0 };
+        }
+        self.looks = self.looks.saturating_add(1);
+        (self.looks == LOOKS).then(|| self.last.clone())?
+    }
+}
+
+impl<S: Sink> Engine<S> {
+    /// `None` while a payload is on its way back from the channel.
+    fn stall(&self, awaited: Question<'_>) -> Option<Stall> {
+        if self.peers.iter().any(|peer| !peer.refetching.is_empty()) {
+            return None;
+        }
+        let traffic = self.peers.iter().map(|peer| Traffic {
+            sent: peer.sent.next,
+            consumed: peer.consumed.next,
+            granted: peer.granted,
+            acknowledged: peer.acknowledged,
+        });
+        let is_news = |(rank, traffic): &(Rank, Traffic)| {
+            *rank != self.rank && *traffic != Traffic::default()
+        };
+        let requests = || self.requests.iter().map(|(_, request)| request);
+        Some(Stall {
+            waits_for: self.describe(awaited),
+            is_throttled: requests()
+                .any(|request| matches!(request.state, State::Sending { synchronous: false, .. })),
+            is_short_of_log: self.journal.has_more_to_repeat()
+                || requests().any(|request| {
+                    matches!(request.state, State::Posted { .. })
+                        && self.journal.fate(request.number).matched.is_some()
+                }),
+            peers: (0..).map(Rank).zip(traffic).filter(is_news).collect(),
+        })
+    }
+
+    pub(super) fn describe(&self, question: Question<'_>) -> String {
+        let (requests, joint) = match question {
+            Question::Probe(pattern) => return describe_pattern(pattern),
+            Question::Any(requests) | Question::Some(requests) => (requests, " or "),
+            Question::All(requests) => (requests, " and "),
+        };
+        let open = requests.iter().flatten().filter_map(|&id| self.describe_request(id));
+        let mut named: Vec<String> = open.take(REQUESTS_NAMED + 1).collect();
+        if let Some(surplus) = named.get_mut(REQUESTS_NAMED) {
+            *surplus = "others".into();
+        }
+        if named.is_empty() { "requests that are complete".into() } else { named.join(joint) }
+    }
+
+    fn describe_request(&self, id: RequestId) -> Option<String> {
+        Some(match self.requests[id.0].state {
+            State::Posted { pattern, .. } => describe_pattern(pattern),
+            State::Doomed => "a receive that it had cancelled before".into(),
+            State::Receiving => "the rest of a message".into(),
+            State::Sending { destination, .. } => {
+                format!("rank {destination} to receive its message")
+            }
+            State::Done(_) => return None,
+        })
+    }
+}
+
+fn describe_pattern(Pattern { context, source, tag }: Pattern) -> String {
+    let source = source.map_or("any rank".into(), |source| format!("rank {source}"));
+    match tag {
+        _ if context % 2 == 1 => format!("{source}, in a collective or MPI_Finalize"),
+        Some(tag) => format!("a message from {source} with tag {tag}"),
+        None => format!("a message from {source}"),
+    }
+}

@@ -1,0 +1,34 @@
+//! The clauses that the protocol cannot do without. The simulator takes each away in turn, to show
+//! that its checkers notice. In any other build they always hold.
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Clause {
+    /// A message is released only when its sender's earlier hard observations are stable.
+    ReleaseAfterCauses,
+    /// An image is recorded only when all that the rank produced before it is stable.
+    ImageAfterStable,
+    /// Falling back to the older image first removes the newer record.
+    DropBeforeFallback,
+    /// A new incarnation reads only once its fence is stable.
+    ReadAfterStableFence,
+    /// A rank's death discards its unreleased messages.
+    DiscardOnDeath,
+    /// A job completes only if what was consumed agrees with what was sent.
+    AgreeAtEnd,
+}
+
+#[cfg(feature = "removable-clauses")]
+thread_local! {
+    pub static REMOVED: std::cell::Cell<Option<Clause>> = const { std::cell::Cell::new(None) };
+}
+
+impl Clause {
+    #[inline]
+    pub fn holds(self) -> bool {
+        #[cfg(feature = "removable-clauses")]
+        if REMOVED.get() == Some(self) {
+            return false;
+        }
+        true
+    }
+}

@@ -1,0 +1,42 @@
+//! Savepoints: the images of all ranks at one cut, with the messages in flight across it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Rank;
+use crate::channel::ImageRecord;
+use crate::piece::Mark;
+use crate::store::ChunkHash;
+use crate::terminal::Position;
+
+/// What the dispatcher asks of each rank, in this order.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Step {
+    /// End the image that is under way, and begin no other.
+    Prepare,
+    /// Take an image, and stay stopped.
+    Cut,
+    /// Every rank is cut. Run on, unless told to `stay`, and store what was on its way.
+    Store {
+        arriving: Vec<(Rank, Mark)>,
+        stay: bool,
+    },
+    Abandon,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Progress {
+    Prepared,
+    Cut { sent: Vec<(Rank, Mark)>, consumed: Vec<(Rank, Mark)>, output: [Position; 2] },
+    Stored(Box<SavedRank>),
+    Failed(String),
+}
+
+/// One rank's part of a savepoint.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SavedRank {
+    pub image: ImageRecord,
+    /// What each peer had sent it by the cut.
+    pub arriving: Vec<(Rank, Mark)>,
+    /// Chunks of the pieces among those that the image does not hold.
+    pub in_flight: Vec<ChunkHash>,
+}

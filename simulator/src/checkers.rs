@@ -1,0 +1,279 @@
+//! What must be true of every run. The checkers see only what the programs did, what the dispatcher
+//! stored, what the user was shown, and which faults were injected.
+
+use std::collections::BTreeMap;
+
+use cmde_channel_memory::ChannelMemory;
+use cmde_dispatcher::records::JobRecord;
+use cmde_executor::rank::RankMachine;
+use cmde_protocol::job::OnDivergence;
+use cmde_protocol::limits::MIB;
+use cmde_protocol::status::EventKind;
+use cmde_protocol::{Life, Rank};
+
+use crate::Marks;
+use crate::process::Transcript;
+use crate::program::{Kind, OPTIONAL_TAG};
+use crate::world::{Machine, NodeId, World};
+
+/// What is unstable, what is on its way in, and one outbox beyond each limit.
+const RANK_BUFFER_BYTES: usize = 22 * MIB;
+
+#[derive(Default)]
+pub struct Ledger {
+    pub violation: Option<String>,
+    /// Of each incarnation that reached its program's end.
+    pub transcripts: BTreeMap<Life, Transcript>,
+    /// What the user saw as it came, and the job's exit status.
+    pub shown: Vec<u8>,
+    pub exit_code: Option<i32>,
+    events_read: u64,
+    has_gone_back: bool,
+    /// The incarnation whose exit the dispatcher took for each rank's.
+    finishers: BTreeMap<Rank, Life>,
+}
+
+pub struct Outcome {
+    pub transcripts: Option<Vec<Transcript>>,
+    pub marks: Marks,
+}
+
+impl Ledger {
+    fn fail(&mut self, violation: String) {
+        self.violation.get_or_insert(violation);
+    }
+}
+
+/// All ranks go back only for a cause that the faults can account for.
+pub fn read_events(world: &mut World) {
+    let (Some(job), ledger) = (world.database.job(), &mut world.ledger) else { return };
+    let attempt = job
+        .current
+        .as_ref()
+        .map_or(world.database.stored.cluster.last_attempt, |attempt| attempt.plan.attempt);
+    for (rank, record) in (0..)
+        .map(Rank)
+        .zip(&job.ranks)
+        .filter(|(_, record)| record.finished && record.incarnation.0 > 0)
+    {
+        ledger.finishers.insert(rank, Life { attempt, rank, incarnation: record.incarnation });
+    }
+    let unread =
+        job.events.iter().skip(ledger.events_read.saturating_sub(job.events_dropped) as usize);
+    let unread: Vec<_> = unread.map(|event| (event.kind, event.message.clone())).collect();
+    ledger.events_read = job.events_dropped + job.events.len() as u64;
+    for (kind, message) in unread {
+        let scenario = &world.scenario;
+        let causes = [
+            ("every copy", scenario.may_lose_channels),
+            ("no usable image", scenario.may_lose_images),
+            ("its part of the savepoint", scenario.may_lose_images),
+            ("diverged", scenario.program.kind == Kind::Flaky),
+        ];
+        let cause = causes.into_iter().find(|(words, _)| message.contains(words));
+        match (kind, cause) {
+            (EventKind::NewAttempt, Some((words, true))) => {
+                world.ledger.has_gone_back = true;
+                let place =
+                    if message.contains("newest savepoint") { "a savepoint" } else { "the start" };
+                world.mark(&format!("a new attempt from {place}: {words}"));
+            }
+            (EventKind::NewAttempt, _) | (_, Some(("diverged", false))) => {
+                world.ledger.fail(format!("with no fault to excuse it, {message}"))
+            }
+            (EventKind::RankRecovered | EventKind::RankHandedOver | EventKind::Suspended, _) => {
+                world.mark(&format!("{kind:?}"))
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Called when a process that was alive is thrown away.
+pub fn only_lost_ranks_roll_back(world: &mut World, executor: NodeId, life: Life) {
+    let current = world.database.job().and_then(|job| job.current.as_ref());
+    let goes_on = current
+        .is_some_and(|attempt| attempt.plan.attempt == life.attempt && attempt.ending.is_none());
+    let node = &world.nodes[executor];
+    if goes_on && node.disturbed_until_ms == 0 && !node.is_draining {
+        world
+            .ledger
+            .fail(format!("rank {} was rolled back, though nothing had happened to it", life.rank));
+    }
+}
+
+pub fn logs_are_bounded(world: &mut World, node: NodeId, memory: &ChannelMemory) {
+    let limit_bytes = world.scenario.spec.log_quota_bytes / 8;
+    for log in memory.footprints() {
+        if log.memory_bytes > limit_bytes && world.nodes[node].disk_full_until_ms == 0 {
+            world.ledger.fail(format!("a log holds {} bytes in memory", log.memory_bytes));
+        }
+        if log.bytes > log.memory_bytes && !world.marks.contains_key("a log spilled") {
+            world.mark("a log spilled");
+        }
+    }
+}
+
+pub fn buffers_are_bounded(world: &mut World, rank: &RankMachine) {
+    if rank.buffered_bytes() > RANK_BUFFER_BYTES {
+        world
+            .ledger
+            .fail(format!("an executor holds {} bytes for one rank", rank.buffered_bytes()));
+    }
+}
+
+/// Nothing is left of a job that has ended.
+pub fn all_is_freed(world: &World) -> Result<(), String> {
+    let holds_something = |(_, node): &(usize, &crate::world::Node)| {
+        node.is_alive
+            && match &node.machine {
+                Machine::ChannelMemory(memory) => !memory.holds_nothing(),
+                Machine::Store(store) => !store.disk.is_empty() || !store.catalogue.is_empty(),
+                Machine::Executor(executor) => {
+                    !executor.host.ranks.is_empty() || !executor.processes.is_empty()
+                }
+                _ => false,
+            }
+    };
+    match world.nodes.iter().enumerate().find(holds_something) {
+        Some((node, _)) => {
+            Err(format!("{} still holds a part of the job that has ended", world.name(node)))
+        }
+        None if world.database.stored.savepoints.is_empty() => Ok(()),
+        None => Err("the dispatcher still holds a savepoint of the job that has ended".into()),
+    }
+}
+
+pub fn why_it_hangs(world: &World) -> String {
+    if let (Some(_), Err(leak)) = (world.ledger.exit_code, all_is_freed(world)) {
+        return leak;
+    }
+    let state = |job: &JobRecord| {
+        let last = job.events.back().map(|event| &event.message);
+        format!("{:?} in attempt {}, last event {last:?}", job.state, job.attempt)
+    };
+    format!("the job does not end once faults stop: {:?}", world.database.job().map(state))
+}
+
+/// Each message was consumed once and in order. Every rank follows its program by construction, so
+/// this also makes the run a legal one.
+fn messages_agree(transcripts: &[Transcript]) -> Result<(), String> {
+    let mut streams: BTreeMap<(Rank, Rank, i32), [Vec<u64>; 2]> = BTreeMap::new();
+    for (rank, transcript) in (0..).map(Rank).zip(transcripts) {
+        for &(receiver, tag, digest) in &transcript.sent {
+            streams.entry((rank, receiver, tag)).or_default()[0].push(digest);
+        }
+        for &(sender, tag, digest) in &transcript.received {
+            streams.entry((sender, rank, tag)).or_default()[1].push(digest);
+        }
+    }
+    let differs = |((.., tag), [sent, received]): &(&(Rank, Rank, i32), &[Vec<u64>; 2])| {
+        sent != received && !(*tag == OPTIONAL_TAG && received.is_empty())
+    };
+    streams.iter().find(differs).map_or(Ok(()), |((sender, receiver, tag), _)| {
+        Err(format!("with tag {tag}, rank {receiver} did not consume what rank {sender} sent"))
+    })
+}
+
+/// Each line is there once and in order. A replayed line of a flaky program may say something else.
+fn output_agrees(
+    output: &[u8],
+    transcripts: &[Transcript],
+    compares_text: bool,
+) -> Result<(), String> {
+    let mut lines = vec![Vec::new(); transcripts.len()];
+    let output = String::from_utf8_lossy(output);
+    let gist = |line: &str| {
+        line.split(' ').take(if compares_text { 4 } else { 2 }).collect::<Vec<_>>().join(" ")
+    };
+    for line in output.lines() {
+        let rank =
+            line.split(' ').next().and_then(|rank| lines.get_mut(rank.parse::<usize>().ok()?));
+        rank.ok_or_else(|| format!("the output has the strange line {line:?}"))?.push(gist(line));
+    }
+    let differs = |(lines, own): (&Vec<String>, &Transcript)| {
+        !own.lines.iter().map(|line| gist(line)).eq(lines.iter().cloned())
+    };
+    match lines.iter().zip(transcripts).position(differs) {
+        Some(rank) => Err(format!(
+            "the output of rank {rank} is {:?}, not {:?}",
+            lines[rank], transcripts[rank].lines
+        )),
+        None => Ok(()),
+    }
+}
+
+pub fn same_result(reference: &Outcome, outcome: &Outcome) -> Result<(), String> {
+    let differs = outcome.transcripts.is_some() && outcome.transcripts != reference.transcripts;
+    if differs { Err("the result is not that of a run with no fault".into()) } else { Ok(()) }
+}
+
+/// Judges a job that has ended.
+pub fn judge(mut world: World) -> Result<Outcome, String> {
+    let job = world.database.job().ok_or("the job is gone")?.clone();
+    let (program, policy) = (world.scenario.program.clone(), world.scenario.spec.on_divergence);
+    world.marks.insert("savepoints".into(), job.savepoints.into());
+    let reason = job.reason.as_deref().unwrap_or_default();
+    let excuse = match (world.ledger.exit_code, program.kind) {
+        (Some(0), Kind::Deadlocked) => return Err("a program in deadlock has completed".into()),
+        _ if job.has_strayed => Some("a divergence was ignored"),
+        (Some(0), _) => None,
+        (_, Kind::Deadlocked) if reason.contains("deadlock") => Some("a deadlock was reported"),
+        (_, Kind::Flaky) if reason.contains("diverged") && policy != OnDivergence::Restart => {
+            Some("a divergence failed the job")
+        }
+        _ => return Err(format!("the job failed: {reason}")),
+    };
+    if let Some(excuse) = excuse {
+        world.mark(excuse);
+        return Ok(Outcome { transcripts: None, marks: world.marks });
+    }
+    let ledger = &world.ledger;
+    let transcript = |rank| ledger.transcripts.get(ledger.finishers.get(&Rank(rank))?).cloned();
+    let transcripts: Option<Vec<Transcript>> =
+        (0..world.scenario.spec.ranks).map(transcript).collect();
+    let transcripts =
+        transcripts.ok_or("the job completed, though a rank never reached its end")?;
+    messages_agree(&transcripts)?;
+    let stored: Vec<u8> = world.database.output.values().flatten().copied().collect();
+    output_agrees(&stored, &transcripts, program.kind != Kind::Flaky)?;
+    if !ledger.has_gone_back && ledger.shown != stored {
+        return Err("the user was shown other output than is stored".into());
+    }
+    if transcripts[0].input != program.input {
+        return Err("rank 0 read other input than it was given".into());
+    }
+    Ok(Outcome { transcripts: Some(transcripts), marks: world.marks })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pair(sent: &[u64], received: &[u64]) -> [Transcript; 2] {
+        let with =
+            |peer, digests: &[u64]| digests.iter().map(|&digest| (Rank(peer), 0, digest)).collect();
+        [
+            Transcript { sent: with(1, sent), ..Transcript::default() },
+            Transcript { received: with(0, received), ..Transcript::default() },
+        ]
+    }
+
+    #[test]
+    fn a_message_that_is_lost_doubled_changed_or_overtaken_is_caught() {
+        assert_eq!(messages_agree(&pair(&[1, 2], &[1, 2])), Ok(()));
+        for received in [&[1][..], &[1, 2, 2], &[1, 3], &[2, 1]] {
+            assert!(messages_agree(&pair(&[1, 2], received)).is_err(), "{received:?}");
+        }
+    }
+
+    #[test]
+    fn a_line_that_is_lost_doubled_changed_or_overtaken_is_caught() {
+        let own =
+            [Transcript { lines: vec!["0 0 a".into(), "0 1 b".into()], ..Transcript::default() }];
+        assert_eq!(output_agrees(b"0 0 a\n0 1 b\n", &own, true), Ok(()));
+        for output in ["0 0 a\n", "0 0 a\n0 1 b\n0 1 b\n", "0 0 a\n0 1 c\n", "0 1 b\n0 0 a\n"] {
+            assert!(output_agrees(output.as_bytes(), &own, true).is_err(), "{output:?}");
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The user: submits the job, follows it, feeds its input, and now and then gives a command.
+
+use bytes::Bytes;
+use cmde_protocol::client::{Follow, Reply, Request, Update};
+use cmde_protocol::{Frame, JobId, Message};
+
+use crate::network::{Peer, Signal, Target};
+use crate::world::{Event, NodeId, World};
+
+pub const JOB: JobId = JobId(1);
+const DISPATCHER: Peer = Peer::Dialled(Target::Dispatcher);
+const INPUT_PIECE_BYTES: usize = 16;
+
+#[derive(Default)]
+pub struct Client {
+    follow: Option<Follow>,
+    /// Repeated on each new link, until it is answered.
+    pub command: Option<Request>,
+    owes_resume: bool,
+    input_stored: u64,
+    input_sent: u64,
+}
+
+impl Client {
+    pub fn is_free(&self) -> bool {
+        self.follow.is_some() && self.command.is_none() && !self.owes_resume
+    }
+}
+
+impl World {
+    pub fn give_command(&mut self, client: &mut Client, command: Request) {
+        self.send(self.client, DISPATCHER, client.command.insert(command).clone());
+    }
+
+    pub fn client_hears(&mut self, node: NodeId, client: &mut Client, signal: Signal) {
+        let reply = match signal {
+            Signal::Frame(Frame { message: Message::ClientReply(reply), .. }) => reply,
+            Signal::Up => return self.repeat_requests(node, client),
+            _ => return,
+        };
+        match reply {
+            Reply::Submitted(job) if client.follow.is_none() => {
+                let input_wanted = self.scenario.spec.attached.then_some(0);
+                client.follow =
+                    Some(Follow { job, output: Some(0), event: 0, input_wanted, wait: true });
+                self.repeat_requests(node, client);
+            }
+            Reply::Update(update) => self.take_update(node, client, update),
+            Reply::Done | Reply::Failed(_) | Reply::Refused(_) => {
+                if client.command.take() == Some(Request::Suspend(JOB)) {
+                    client.owes_resume = true;
+                    self.nodes[node].tick_at_ms = 0;
+                    self.soon(1_500, node, Event::Tick);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub fn tick_client(&mut self, _: NodeId, client: &mut Client) {
+        client.owes_resume = false;
+        self.give_command(client, Request::Resume(JOB));
+    }
+
+    fn repeat_requests(&mut self, node: NodeId, client: &mut Client) {
+        let submit = || Request::Submit { spec: Box::new(self.scenario.spec.clone()), ticket: 1 };
+        let first = client.follow.clone().map_or_else(submit, Request::Follow);
+        [first]
+            .into_iter()
+            .chain(client.command.clone())
+            .for_each(|request| self.send(node, DISPATCHER, request));
+        client.input_sent = client.input_stored;
+        self.feed_input(node, client);
+    }
+
+    fn take_update(&mut self, node: NodeId, client: &mut Client, update: Update) {
+        let Some(follow) = &mut client.follow else { return };
+        self.ledger.shown.extend(update.output.iter().flat_map(|(_, text)| text));
+        (follow.output, follow.event) = (Some(update.next_output), update.next_event);
+        follow.input_wanted = follow.input_wanted.map(|known| known.max(update.input_wanted));
+        (client.input_stored, self.ledger.exit_code) = (update.input_stored, update.exit_code);
+        if update.exit_code.is_none() {
+            self.send(node, DISPATCHER, Request::Follow(follow.clone()));
+            self.feed_input(node, client);
+        }
+    }
+
+    fn feed_input(&mut self, node: NodeId, client: &mut Client) {
+        let program = self.scenario.program.clone();
+        let wanted = client.follow.as_ref().and_then(|follow| follow.input_wanted).unwrap_or(0);
+        let pieces = program.input.chunks(INPUT_PIECE_BYTES).chain([&[][..]]);
+        for (piece, bytes) in (0..wanted).zip(pieces).skip(client.input_sent as usize) {
+            self.send(
+                node,
+                DISPATCHER,
+                Frame::carrying(Request::Input { job: JOB, piece }, Bytes::copy_from_slice(bytes)),
+            );
+            client.input_sent = piece + 1;
+        }
+    }
+}

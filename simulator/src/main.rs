@@ -1,0 +1,63 @@
+//! Runs seeds of the simulator, and prints those that fail.
+
+use std::process::ExitCode;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use clap::Parser;
+use cmde_simulator::{Marks, Options};
+
+/// Runs cmde's state machines under seeded faults, in virtual time
+#[derive(Parser)]
+struct Arguments {
+    /// The first seed
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// How many seeds to run
+    #[arg(long, default_value_t = 1)]
+    count: u64,
+    /// The job's ranks [default: 2 to 6, by the seed]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(2..=4096))]
+    ranks: Option<u32>,
+    /// [default: one for each core]
+    #[arg(long)]
+    threads: Option<std::num::NonZero<usize>>,
+    /// Print every frame and fault
+    #[arg(long)]
+    trace: bool,
+}
+
+fn main() -> ExitCode {
+    let Arguments { seed, count, ranks, threads, trace } = Arguments::parse();
+    let threads = threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
+    let (taken, failures, all_marks) =
+        (AtomicU64::new(0), AtomicU64::new(0), Mutex::new(Marks::new()));
+    let work = || {
+        while let Some(offset) = Some(taken.fetch_add(1, Relaxed)).filter(|offset| *offset < count)
+        {
+            match cmde_simulator::run(
+                seed.wrapping_add(offset),
+                Options { ranks, trace, without: None },
+            ) {
+                Ok(marks) => {
+                    let mut all = all_marks.lock().expect("no holder panics");
+                    marks
+                        .into_iter()
+                        .for_each(|(mark, times)| *all.entry(mark).or_default() += times);
+                }
+                Err(failure) => {
+                    failures.fetch_add(1, Relaxed);
+                    println!("{failure}");
+                }
+            }
+        }
+    };
+    std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+    for (mark, times) in all_marks.into_inner().expect("no holder panics") {
+        println!("{times:>10}  {mark}");
+    }
+    let failures = failures.into_inner();
+    println!("{failures} of {count} seeds failed");
+    if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

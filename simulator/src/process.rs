@@ -1,0 +1,404 @@
+//! A rank's process: libmp's real engine, a drawn program, and a model of the mailbox.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
+
+use cmde_libmp::engine::{
+    Completion, Effect, Engine, NoSink, Pattern, Polled, Question, RequestId, Sink, Watch,
+};
+use cmde_protocol::channel::Cut;
+use cmde_protocol::control::Start;
+use cmde_protocol::job::OnDivergence;
+use cmde_protocol::limits::{MIB, PIECE_BYTES};
+use cmde_protocol::observation::Answer;
+use cmde_protocol::outbound::Outbound;
+use cmde_protocol::piece::{self, Envelope, Header, Mark};
+use cmde_protocol::{Incarnation, Rank, codec};
+use rand::Rng;
+use rand_pcg::Pcg64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::program::Op;
+
+const OUTBOX_BYTES: usize = MIB;
+const POLL_TRIES: u64 = 6;
+
+/// What a rank has done, as its program saw it: peers, tags and digests, and lines.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Transcript {
+    pub sent: Vec<(Rank, i32, u64)>,
+    pub received: Vec<(Rank, i32, u64)>,
+    pub lines: Vec<String>,
+    pub input: Vec<u8>,
+}
+
+#[derive(Clone)]
+struct Buffer(Vec<u8>);
+
+impl Sink for Buffer {
+    fn capacity(&self) -> usize {
+        self.0.len()
+    }
+
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        self.0[offset..offset + bytes.len()].copy_from_slice(bytes);
+    }
+}
+
+/// All that an image holds.
+#[derive(Clone)]
+pub struct Memory {
+    engine: Engine<Buffer>,
+    next_op: usize,
+    /// How far the op has come: pieces sent, or tries made.
+    steps: u64,
+    request: Option<RequestId>,
+    posted: Vec<Option<RequestId>>,
+    digest: u64,
+    clock: i64,
+    last_source: Rank,
+    has_found: bool,
+    pub transcript: Transcript,
+}
+
+pub enum Record {
+    Piece { needs: u64, bytes: Vec<u8> },
+    Delivered { to: Incarnation, bytes: Vec<u8> },
+    Attached,
+    Observation(Vec<u8>),
+    Parked(Rank, Range<u64>),
+    Unparked(Rank, Range<u64>),
+    Fetch(Rank, Range<u64>),
+    Diverged(String),
+    Strayed(String),
+    Stalled(Vec<u8>),
+}
+
+impl Record {
+    pub fn outbound(&self) -> Outbound<'_> {
+        match self {
+            Record::Piece { needs, bytes } => Outbound::Piece { needs: *needs, bytes },
+            Record::Delivered { to, bytes } => Outbound::Delivered { to: *to, bytes },
+            Record::Attached => Outbound::Attached(1),
+            Record::Observation(bytes) => Outbound::Observation(bytes),
+            Record::Parked(rank, pieces) => Outbound::Parked(*rank, pieces.clone()),
+            Record::Unparked(rank, pieces) => Outbound::Unparked(*rank, pieces.clone()),
+            Record::Fetch(rank, pieces) => Outbound::Fetch(*rank, pieces.clone()),
+            Record::Diverged(how) => Outbound::Diverged(how.as_bytes()),
+            Record::Strayed(how) => Outbound::Strayed(how.as_bytes()),
+            Record::Stalled(bytes) => Outbound::Stalled(bytes),
+        }
+    }
+}
+
+/// The mailbox and the pipes, which are no part of an image.
+#[derive(Default)]
+pub struct Seat {
+    pub outbox: Vec<Record>,
+    pub outbox_bytes: usize,
+    pub inbox: VecDeque<Vec<u8>>,
+    pub lane: VecDeque<Vec<u8>>,
+    pub consumed: BTreeMap<Rank, Mark>,
+    pub polls: u64,
+    pub stable_observations: u64,
+    pub full: BTreeSet<Rank>,
+    pub is_nudged: bool,
+    pub has_rung: bool,
+    pub output: Vec<u8>,
+    pub input: VecDeque<u8>,
+}
+
+pub struct Process {
+    pub memory: Memory,
+    pub seat: Seat,
+    /// Until it first calls MPI.
+    replay: Option<Vec<u8>>,
+    watch: Watch,
+    has_diverged: bool,
+}
+
+/// Gives a released piece to its receiver if they share a lane, and says which incarnation that is.
+pub type Lanes<'a> = &'a mut dyn FnMut(Rank, &[u8]) -> Option<Incarnation>;
+
+#[derive(PartialEq)]
+pub enum Pace {
+    After(u64),
+    Blocked,
+    Exited,
+}
+
+impl Process {
+    pub fn new(
+        start: &Start,
+        image: Option<(Memory, &Cut)>,
+        replay: &[u8],
+        budget_bytes: u64,
+    ) -> Self {
+        let rank = start.life.rank;
+        let consumed = image.iter().flat_map(|(_, cut)| cut.consumed.iter().copied()).collect();
+        let mut memory = image.map(|(memory, _)| memory).unwrap_or_else(|| Memory {
+            engine: Engine::new(rank, start.spec.ranks, budget_bytes),
+            next_op: 0,
+            steps: 0,
+            request: None,
+            posted: Vec::new(),
+            digest: rank.0.into(),
+            clock: 0,
+            last_source: rank,
+            has_found: false,
+            transcript: Transcript::default(),
+        });
+        memory.engine.journal.hard_clocks = start.hard_clocks;
+        memory.engine.journal.ignores_divergence = start.spec.on_divergence == OnDivergence::Ignore;
+        let seat = Seat { consumed, ..Seat::default() };
+        Self {
+            memory,
+            seat,
+            replay: Some(replay.to_vec()),
+            watch: Watch::default(),
+            has_diverged: false,
+        }
+    }
+
+    /// Runs from one safe point to the next.
+    pub fn step(&mut self, ops: &[Op], lanes: Lanes<'_>, random: &mut Pcg64, now_ms: u64) -> Pace {
+        let Some(op) = ops.get(self.memory.next_op) else { return Pace::Exited };
+        if self.has_diverged || self.seat.outbox_bytes > OUTBOX_BYTES {
+            self.seat.has_rung = true;
+            return Pace::Blocked;
+        }
+        if let Some(replay) = self.replay.take() {
+            let mut rest = &replay[..];
+            self.memory
+                .engine
+                .reincarnate(std::iter::from_fn(|| codec::decode_next(&mut rest).ok()));
+            self.seat.outbox.push(Record::Attached);
+        }
+        let is_waiting = matches!(op, Op::Receive { .. } | Op::WaitAny | Op::Poll { .. })
+            || self.memory.request.is_some();
+        let was_nudged = is_waiting && self.take_in();
+        self.flush(lanes);
+        let pace = if self.has_diverged {
+            Some(Pace::Blocked)
+        } else {
+            self.perform(op, lanes, random, now_ms)
+        };
+        self.flush(lanes);
+        if was_nudged && pace == Some(Pace::Blocked) {
+            let Memory { engine, request, posted, .. } = &self.memory;
+            let request = [*request];
+            let awaited =
+                if request[0].is_some() { Question::All(&request) } else { Question::Any(posted) };
+            if let Some(stall) = self.watch.look(engine, awaited) {
+                self.seat.outbox.push(Record::Stalled(encoded(&stall)));
+            }
+        }
+        pace.unwrap_or_else(|| {
+            (self.memory.next_op, self.memory.steps) = (self.memory.next_op + 1, 0);
+            Pace::After(if let Op::Compute(ms) = op { *ms } else { 0 })
+        })
+    }
+
+    /// Returns whether the executor has nudged.
+    fn take_in(&mut self) -> bool {
+        let (engine, seat) = (&mut self.memory.engine, &mut self.seat);
+        for bytes in seat.lane.drain(..).chain(seat.inbox.drain(..)) {
+            piece::pieces(&bytes).for_each(|piece| engine.accept(piece, &mut NoSink));
+        }
+        if seat.is_nudged {
+            engine.review_waiting_sends(|peer| seat.full.contains(&peer));
+        }
+        std::mem::take(&mut seat.is_nudged)
+    }
+
+    /// `None` when the op is done.
+    fn perform(
+        &mut self,
+        op: &Op,
+        lanes: Lanes<'_>,
+        random: &mut Pcg64,
+        now_ms: u64,
+    ) -> Option<Pace> {
+        let memory = &mut self.memory;
+        let pattern = |source, tag| Pattern { context: 0, source, tag: Some(tag) };
+        match *op {
+            Op::Send { to, tag, bytes, synchronous } => {
+                return self.send(to, tag, bytes, synchronous, lanes);
+            }
+            Op::Receive { from, tag, bytes } => {
+                let engine = &mut memory.engine;
+                let post =
+                    || engine.post(pattern(from, tag), Some(Buffer(vec![0; bytes])), &mut NoSink);
+                memory.request.get_or_insert_with(post);
+                return memory.finish_request();
+            }
+            Op::Post { from, tag, bytes } => {
+                memory.posted.retain(Option::is_some);
+                let request = memory.engine.post(
+                    pattern(Some(from), tag),
+                    Some(Buffer(vec![0; bytes])),
+                    &mut NoSink,
+                );
+                memory.posted.push(Some(request));
+            }
+            // One request alone is waited for by name, which is no race.
+            Op::WaitAny if memory.request.is_some() || memory.posted.len() == 1 => {
+                memory.request = memory.request.or_else(|| memory.posted.pop()?);
+                return memory.finish_request();
+            }
+            Op::WaitAny => {
+                let Polled::Yes(Answer::Complete(places)) =
+                    memory.engine.poll(Question::Any(&memory.posted), true)
+                else {
+                    return Some(Pace::Blocked);
+                };
+                memory.request = memory.posted[places[0] as usize].take();
+                return memory.finish_request();
+            }
+            Op::Poll { from, tag } => {
+                memory.has_found =
+                    match memory.engine.poll(Question::Probe(pattern(from, tag)), false) {
+                        Polled::Wait => return Some(Pace::Blocked),
+                        polled => polled != Polled::No,
+                    };
+                memory.steps += 1;
+                if !memory.has_found && memory.steps < POLL_TRIES {
+                    return Some(Pace::After(random.random_range(0..4 * memory.steps)));
+                }
+                memory.mix(memory.steps);
+            }
+            Op::IfFound => memory.next_op += usize::from(!memory.has_found),
+            Op::IfLucky => memory.next_op += usize::from(random.random_bool(0.5)),
+            Op::Unlogged => memory.mix(random.random()),
+            Op::Random => {
+                let mut bytes: [u8; 8] = random.random();
+                memory.engine.journal.draw_random(&mut bytes);
+                memory.mix(u64::from_le_bytes(bytes));
+            }
+            Op::Clock => memory.clock = memory.engine.journal.read_clock(0, now_ms as i64),
+            Op::ReadInput(bytes) if self.seat.input.len() < bytes => return Some(Pace::Blocked),
+            Op::ReadInput(bytes) => {
+                memory.transcript.input.extend(self.seat.input.drain(..bytes));
+                memory.mix(xxh3_64(&memory.transcript.input));
+            }
+            Op::Print => {
+                let (rank, number) = (memory.engine.rank(), memory.transcript.lines.len());
+                let line = format!("{rank} {number} {:x} {}", memory.digest, memory.clock);
+                self.seat.output.extend(line.bytes().chain([b'\n']));
+                self.seat.has_rung = true;
+                memory.transcript.lines.push(line);
+            }
+            Op::Compute(_) => {}
+        }
+        None
+    }
+
+    /// A piece at a time, so that an image may fall inside a message.
+    fn send(
+        &mut self,
+        to: Option<Rank>,
+        tag: i32,
+        bytes: usize,
+        synchronous: bool,
+        lanes: Lanes<'_>,
+    ) -> Option<Pace> {
+        let memory = &mut self.memory;
+        let destination = to.unwrap_or(memory.last_source);
+        let kind = if synchronous { piece::SYNCHRONOUS } else { piece::DATA };
+        let source = memory.engine.rank().0;
+        let envelope = Envelope {
+            context: 0,
+            message_bytes: bytes as u64,
+            source,
+            destination: destination.0,
+            tag,
+            kind,
+        };
+        let (index, value) = (memory.steps, memory.digest.to_le_bytes());
+        if index == envelope.pieces() {
+            return memory.finish_request();
+        }
+        if index == 0 {
+            let is_full = self.seat.full.contains(&destination);
+            memory.request = Some(memory.engine.open_send(destination, synchronous, is_full));
+            memory.transcript.sent.push((destination, tag, xxh3_64(&value.repeat(bytes / 8))));
+        }
+        memory.steps += 1;
+        let payload = value.repeat((bytes - index as usize * PIECE_BYTES).min(PIECE_BYTES) / 8);
+        let (header, needs) = memory.engine.number(envelope, index as u32, &payload);
+        self.flush(lanes);
+        self.hand_over(&header, &payload, needs, lanes);
+        Some(Pace::After(0))
+    }
+
+    fn hand_over(&mut self, header: &Header, payload: &[u8], needs: u64, lanes: Lanes<'_>) {
+        let (seat, bytes) = (&mut self.seat, [header.as_bytes(), payload].concat());
+        seat.outbox_bytes += bytes.len();
+        let is_released = needs <= seat.stable_observations;
+        match is_released.then(|| lanes(Rank(header.envelope.destination), &bytes)).flatten() {
+            Some(to) if header.envelope.is_numbered() => {
+                seat.outbox.push(Record::Delivered { to, bytes })
+            }
+            Some(_) => {}
+            None => {
+                seat.outbox.push(Record::Piece { needs, bytes });
+                seat.has_rung = true;
+            }
+        }
+    }
+
+    fn flush(&mut self, lanes: Lanes<'_>) {
+        while !self.has_diverged
+            && let Some(effect) = self.memory.engine.next_effect()
+        {
+            let seat = &mut self.seat;
+            seat.has_rung |= matches!(effect, Effect::Fetch(..) | Effect::Diverged(_));
+            match effect {
+                Effect::Consumed(peer, mark) => drop(seat.consumed.insert(peer, mark)),
+                Effect::Polls(polls) => seat.polls = polls,
+                Effect::Observe(observation) => {
+                    let mut bytes = Vec::new();
+                    codec::encode_into(&observation, &mut bytes);
+                    seat.outbox.push(Record::Observation(bytes));
+                }
+                Effect::Note { header, needs } => self.hand_over(&header, &[], needs, lanes),
+                Effect::Parked(peer, pieces) => seat.outbox.push(Record::Parked(peer, pieces)),
+                Effect::Unparked(peer, pieces) => seat.outbox.push(Record::Unparked(peer, pieces)),
+                Effect::Fetch(peer, pieces) => seat.outbox.push(Record::Fetch(peer, pieces)),
+                Effect::Strayed(how) => seat.outbox.push(Record::Strayed(how)),
+                Effect::Diverged(how) => {
+                    seat.outbox.push(Record::Diverged(how));
+                    self.has_diverged = true;
+                }
+            }
+        }
+    }
+}
+
+fn encoded(stall: &cmde_protocol::stall::Stall) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    codec::encode_into(stall, &mut bytes);
+    bytes
+}
+
+impl Memory {
+    fn mix(&mut self, value: u64) {
+        self.digest = xxh3_64_with_seed(&value.to_le_bytes(), self.digest);
+    }
+
+    fn finish_request(&mut self) -> Option<Pace> {
+        let request = self.request?;
+        let Some(completion) = self.engine.completion(request) else { return Some(Pace::Blocked) };
+        if let (Completion::Received { envelope, .. }, Some(Buffer(bytes))) =
+            (completion, self.engine.sink(request))
+        {
+            let digest = xxh3_64(bytes);
+            self.last_source = Rank(envelope.source);
+            self.transcript.received.push((self.last_source, envelope.tag, digest));
+            self.mix(digest ^ u64::from(envelope.source));
+        }
+        self.engine.release(request);
+        self.request = None;
+        None
+    }
+}

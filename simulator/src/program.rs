@@ -1,0 +1,240 @@
+//! MPI programs drawn from a seed. Each value that a rank sends depends on all that it has seen.
+
+use cmde_protocol::Rank;
+use rand::Rng;
+use rand_pcg::Pcg64;
+
+/// Of the one message that need not be sent or received.
+pub const OPTIONAL_TAG: i32 = i32::MAX;
+
+#[derive(Clone, Debug)]
+pub enum Op {
+    /// With no destination, to the source of the last receive.
+    Send {
+        to: Option<Rank>,
+        tag: i32,
+        bytes: usize,
+        synchronous: bool,
+    },
+    Receive {
+        from: Option<Rank>,
+        tag: i32,
+        bytes: usize,
+    },
+    /// Posts a receive, for a later `WaitAny`.
+    Post {
+        from: Rank,
+        tag: i32,
+        bytes: usize,
+    },
+    WaitAny,
+    /// Probes until there is a message, a few times at most, and counts its tries.
+    Poll {
+        from: Option<Rank>,
+        tag: i32,
+    },
+    /// Passes over the next op if the last `Poll` found nothing.
+    IfFound,
+    /// Passes over the next op or not, by something that is not logged.
+    IfLucky,
+    /// Takes in something that is not logged.
+    Unlogged,
+    Random,
+    Clock,
+    ReadInput(usize),
+    Print,
+    Compute(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    /// Names every source, so it has one result.
+    Determinate,
+    Racing,
+    /// Depends on what is not logged.
+    Flaky,
+    Deadlocked,
+}
+
+pub struct Program {
+    pub kind: Kind,
+    pub is_determinate: bool,
+    pub ops: Vec<Vec<Op>>,
+    pub input: Vec<u8>,
+}
+
+struct Writer<'a> {
+    random: &'a mut Pcg64,
+    ops: Vec<Vec<Op>>,
+    tag: i32,
+}
+
+impl Program {
+    /// A `heavy` one sends more than its channels' quota.
+    pub fn draw(
+        random: &mut Pcg64,
+        kind: Kind,
+        ranks: u32,
+        rounds: u32,
+        heavy: bool,
+        reads_input: bool,
+    ) -> Self {
+        let mut writer = Writer { random, ops: vec![Vec::new(); ranks as usize], tag: 0 };
+        let mut input = Vec::new();
+        for round in 0..rounds {
+            writer.tag += 1;
+            let is_racing = kind != Kind::Determinate && writer.random.random_bool(0.6);
+            match (is_racing, writer.random.random_range(0..3)) {
+                _ if heavy && round % 8 == 2 => writer.flood(),
+                (true, 0) => writer.gather_any(),
+                (true, _) => writer.deal(),
+                (false, 0) => writer.synchronous_pair(),
+                (false, _) => writer.shift(),
+            }
+            if reads_input && writer.random.random_bool(0.4) {
+                let bytes = writer.random.random_range(1..40);
+                input.extend((0..bytes).map(|_| writer.random.random::<u8>()));
+                writer.ops[0].push(Op::ReadInput(bytes));
+            }
+            writer.interlude(kind);
+        }
+        writer.finale(kind);
+        Self { kind, is_determinate: kind == Kind::Determinate, ops: writer.ops, input }
+    }
+}
+
+impl Writer<'_> {
+    fn ranks(&self) -> usize {
+        self.ops.len()
+    }
+
+    fn pair(&mut self) -> (usize, usize) {
+        let ranks = self.ranks();
+        let first = self.random.random_range(0..ranks);
+        (first, (first + self.random.random_range(1..ranks)) % ranks)
+    }
+
+    fn transfer(&mut self, from: usize, to: usize, bytes: usize, synchronous: bool) {
+        let tag = self.tag;
+        self.ops[from].push(Op::Send { to: Some(Rank(to as u32)), tag, bytes, synchronous });
+        self.ops[to].push(Op::Receive { from: Some(Rank(from as u32)), tag, bytes });
+    }
+
+    fn size(&mut self) -> usize {
+        if self.random.random_bool(0.03) { 140_000 } else { self.random.random_range(0..4) * 8 }
+    }
+
+    /// Every rank sends to the one some way further on. Receives are posted first, so that it needs
+    /// no buffering.
+    fn shift(&mut self) {
+        let (ranks, tag) = (self.ranks(), self.tag);
+        let bytes = if ranks > 16 { 8 } else { self.size() };
+        let distance = self.random.random_range(1..ranks);
+        for (rank, ops) in self.ops.iter_mut().enumerate() {
+            let at = |offset: usize| Rank(((rank + offset) % ranks) as u32);
+            ops.push(Op::Post { from: at(ranks - distance), tag, bytes });
+            ops.extend([
+                Op::Send { to: Some(at(distance)), tag, bytes, synchronous: false },
+                Op::WaitAny,
+            ]);
+        }
+    }
+
+    fn synchronous_pair(&mut self) {
+        let ((from, to), bytes) = (self.pair(), self.size());
+        self.transfer(from, to, bytes, true);
+    }
+
+    /// The receiver is late, so payloads are parked, the log spills, and in the end sends wait.
+    fn flood(&mut self) {
+        let (from, to) = self.pair();
+        self.ops[to].push(Op::Compute(self.random.random_range(0..600)));
+        for _ in 0..self.random.random_range(4..24) {
+            self.transfer(from, to, 250_000, false);
+        }
+    }
+
+    fn master_and_workers(&mut self) -> (usize, Vec<usize>) {
+        let (ranks, master) = (self.ranks(), self.pair().0);
+        (master, (1..ranks.min(24)).map(|offset| (master + offset) % ranks).collect())
+    }
+
+    fn deal(&mut self) {
+        let ((master, workers), tag) = (self.master_and_workers(), self.tag);
+        let tasks = self.random.random_range(1..3);
+        for worker in workers.iter().flat_map(|worker| std::iter::repeat_n(*worker, tasks)) {
+            let (to, synchronous) = (Some(Rank(master as u32)), self.random.random_bool(0.1));
+            self.ops[worker].extend([
+                Op::Compute(self.random.random_range(0..12)),
+                Op::Send { to, tag, bytes: 8, synchronous },
+                Op::Receive { from: to, tag, bytes: 8 },
+            ]);
+            if self.random.random_bool(0.4) {
+                self.ops[master].push(Op::Poll { from: None, tag });
+            }
+            self.ops[master].push(Op::Receive { from: None, tag, bytes: 8 });
+            self.ops[master].push(Op::Send { to: None, tag, bytes: 8, synchronous: false });
+        }
+    }
+
+    fn gather_any(&mut self) {
+        let ((master, workers), tag) = (self.master_and_workers(), self.tag);
+        for &worker in &workers {
+            let send =
+                Op::Send { to: Some(Rank(master as u32)), tag, bytes: 8, synchronous: false };
+            self.ops[worker].extend([Op::Compute(self.random.random_range(0..12)), send]);
+            self.ops[master].push(Op::Post { from: Rank(worker as u32), tag, bytes: 8 });
+        }
+        self.ops[master].extend(workers.iter().map(|_| Op::WaitAny));
+    }
+
+    fn interlude(&mut self, kind: Kind) {
+        for ops in &mut self.ops {
+            ops.push(Op::Compute(self.random.random_range(0..120)));
+            ops.extend(match self.random.random_range(0..12) {
+                0 if kind != Kind::Determinate => vec![Op::Random],
+                1 if kind != Kind::Determinate => vec![Op::Clock, Op::Print],
+                2 if kind == Kind::Flaky => vec![Op::Unlogged],
+                3..6 => vec![Op::Print],
+                _ => Vec::new(),
+            });
+        }
+    }
+
+    /// `MPI_Finalize`, as a barrier on a tree, and then ranks end at very different times.
+    fn finale(&mut self, kind: Kind) {
+        let (from, to) = self.pair();
+        let (sender, receiver, tag) =
+            (Some(Rank(from as u32)), Some(Rank(to as u32)), OPTIONAL_TAG);
+        match kind {
+            Kind::Deadlocked if from % 2 == 0 => {
+                self.ops[to].push(Op::Receive { from: sender, tag, bytes: 0 })
+            }
+            Kind::Deadlocked => {
+                self.ops[from].push(Op::Send { to: receiver, tag, bytes: 0, synchronous: true })
+            }
+            _ => {}
+        }
+        self.tag += 1;
+        (1..self.ranks()).rev().for_each(|rank| self.transfer(rank, (rank - 1) / 2, 8, false));
+        (1..self.ranks()).for_each(|rank| self.transfer((rank - 1) / 2, rank, 8, false));
+        if kind == Kind::Flaky {
+            self.ops[from].extend([
+                Op::IfLucky,
+                Op::Send { to: receiver, tag, bytes: 8, synchronous: false },
+            ]);
+            self.ops[to].extend([
+                Op::Poll { from: sender, tag },
+                Op::IfFound,
+                Op::Receive { from: sender, tag, bytes: 8 },
+            ]);
+        }
+        for ops in &mut self.ops {
+            let lingers = self.random.random_bool(0.3);
+            ops.extend([
+                Op::Compute(if lingers { self.random.random_range(0..800) } else { 0 }),
+                Op::Print,
+            ]);
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! What a seed stands for: a cluster, a job, and how rough the faults may be.
+
+use std::rc::Rc;
+
+use cmde_protocol::job::{self, JobSpec, OnDivergence, Route};
+use cmde_protocol::limits::MIN_LOG_QUOTA_BYTES;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+use rand_pcg::Pcg64;
+
+use crate::program::{Kind, Program};
+
+pub const TIMEOUT_MS: u64 = 1_000;
+
+#[derive(Clone)]
+pub struct Scenario {
+    pub random: Pcg64,
+    pub program: Rc<Program>,
+    pub spec: JobSpec,
+    pub executors: u32,
+    pub slots: u32,
+    pub channel_memories: u32,
+    pub stores: u32,
+    /// Components are spread over so many hosts.
+    pub hosts: u32,
+    /// Whether links are Unix sockets, which tell of a death at once.
+    pub is_local: bool,
+    pub latency_ms: u64,
+    pub mirror_latency_ms: u64,
+    /// What a rank keeps of messages that no receive has asked for.
+    pub budget_bytes: u64,
+    pub faults: u32,
+    pub faults_until_ms: u64,
+    /// Without these two, nothing excuses a new attempt.
+    pub may_lose_channels: bool,
+    pub may_lose_images: bool,
+}
+
+fn one_of<T: Copy>(random: &mut Pcg64, choices: &[T]) -> T {
+    *choices.choose(random).expect("there are choices")
+}
+
+impl Scenario {
+    pub fn draw(seed: u64, many_ranks: Option<u32>) -> Self {
+        use Kind::{Deadlocked, Determinate, Flaky, Racing};
+        let random = &mut Pcg64::seed_from_u64(seed);
+        let ranks = many_ranks.unwrap_or(random.random_range(2..=6));
+        let kind = one_of(
+            random,
+            &[
+                Determinate,
+                Determinate,
+                Racing,
+                Racing,
+                Racing,
+                Racing,
+                Racing,
+                Flaky,
+                Flaky,
+                Deadlocked,
+            ],
+        );
+        let (rounds, heavy, attached) =
+            (random.random_range(3..20), random.random_bool(0.05), random.random_bool(0.3));
+        let program = Rc::new(Program::draw(random, kind, ranks, rounds, heavy, attached));
+        // An image holds a record of each peer, so large jobs take few.
+        let shortest_ms = if ranks > 16 { 700 } else { 0 };
+        let mut interval = |choices: &[u64]| Some(one_of(random, choices).max(shortest_ms));
+        let (checkpoint_every_ms, savepoint_every_ms) =
+            (interval(&[10, 60, 300, 1_000_000]), interval(&[100, 500, 1_000_000]));
+        let policies = [
+            OnDivergence::Restart,
+            OnDivergence::Restart,
+            OnDivergence::Fail,
+            OnDivergence::Ignore,
+        ];
+        let spec = JobSpec {
+            route: one_of(random, &[Route::Auto, Route::Auto, Route::Channel]),
+            checkpoint_every_ms,
+            savepoint_every_ms,
+            on_divergence: one_of(random, &policies),
+            channel_copies: one_of(random, &[1, 2, 2, 2, 3, 3]),
+            log_quota_bytes: MIN_LOG_QUOTA_BYTES,
+            attached,
+            ..JobSpec::new("simulated".into(), job::Program::Builtin("pi".into()), ranks)
+        };
+        let executors = if ranks > 16 { ranks / 16 } else { random.random_range(1..=ranks) };
+        Self {
+            program,
+            spec,
+            executors,
+            slots: ranks.div_ceil(executors) + random.random_range(0..2),
+            channel_memories: random.random_range(1..=4) + ranks / 200,
+            stores: random.random_range(1..=3),
+            hosts: random.random_range(1..=4),
+            is_local: random.random_bool(0.6),
+            latency_ms: one_of(random, &[0, 1, 3, 15]),
+            mirror_latency_ms: one_of(random, &[0, 2, 20, 120]),
+            budget_bytes: one_of(random, &[0, 600, MIN_LOG_QUOTA_BYTES / 16]),
+            faults: random.random_range(1..=9),
+            faults_until_ms: u64::from(rounds) * random.random_range(120..500) + 500,
+            may_lose_channels: random.random_bool(0.25),
+            may_lose_images: random.random_bool(0.35),
+            random: random.clone(),
+        }
+    }
+
+    pub fn without_faults(&self) -> Self {
+        let spec =
+            JobSpec { checkpoint_every_ms: None, savepoint_every_ms: None, ..self.spec.clone() };
+        Self { spec, faults: 0, mirror_latency_ms: 0, ..self.clone() }
+    }
+}

@@ -1,0 +1,359 @@
+//! The nodes, the queue of events, and what every member of a cluster does alike.
+
+use std::collections::BTreeMap;
+
+use cmde_channel_memory::ChannelMemory;
+use cmde_dispatcher::machine::Dispatcher;
+use cmde_protocol::control::{Join, Order, Report};
+use cmde_protocol::store::ImageKey;
+use cmde_protocol::{Address, ComponentId, Frame, Life, Message, Role};
+use rand::Rng;
+use rand_pcg::Pcg64;
+
+use crate::checkers::{self, Ledger, Outcome};
+use crate::client::Client;
+use crate::dispatcher::Database;
+use crate::executor::{Executor, Task};
+use crate::faults::Faults;
+use crate::network::{IDLE_MS, Network, Peer, Signal, Target};
+use crate::scenario::{Scenario, TIMEOUT_MS};
+use crate::store::Store;
+use crate::{Marks, channel_memory};
+
+/// After the last fault, the job has this long to end.
+const PATIENCE_MS: u64 = 150_000;
+const EVENTS_PER_RANK: u64 = 400_000;
+
+pub type NodeId = usize;
+
+#[derive(Debug)]
+pub enum Event {
+    Dial(Target, u64),
+    Arrive {
+        link: usize,
+        end: usize,
+        at_ms: u64,
+        signal: Signal,
+    },
+    Heartbeat,
+    /// A node's own timer.
+    Tick,
+    Rank(Life, Task),
+    CopyImage(ImageKey, NodeId),
+    /// The notice of a SIGTERM has run out.
+    Deadline,
+    // The rest happen to a node, whether or not it runs.
+    Thaw,
+    Fault,
+    Replace {
+        keeps_directory: bool,
+    },
+}
+
+pub enum Machine {
+    Dispatcher(Box<Dispatcher>),
+    ChannelMemory(Box<ChannelMemory>),
+    Store(Box<Store>),
+    Executor(Box<Executor>),
+    Client(Box<Client>),
+    /// While its event is handled.
+    Busy,
+}
+
+pub struct Node {
+    pub role: Role,
+    pub machine: Machine,
+    pub id: Option<ComponentId>,
+    pub home: u64,
+    pub is_alive: bool,
+    pub frozen_until_ms: u64,
+    backlog: Vec<Event>,
+    /// Set from a SIGTERM.
+    pub end_by_ms: Option<u64>,
+    pub is_draining: bool,
+    pub disk_full_until_ms: u64,
+    /// Until when the dispatcher has cause to doubt it.
+    pub disturbed_until_ms: u64,
+    pub tick_at_ms: u64,
+}
+
+pub struct World {
+    pub scenario: Scenario,
+    pub random: Pcg64,
+    pub now_ms: u64,
+    pub nodes: Vec<Node>,
+    pub dispatcher: NodeId,
+    pub client: NodeId,
+    pub network: Network,
+    pub database: Database,
+    pub faults: Faults,
+    pub ledger: Ledger,
+    pub marks: Marks,
+    pub disk: channel_memory::Disks,
+    queue: BTreeMap<(u64, u64), (NodeId, Event)>,
+    scheduled: u64,
+    pub traces: bool,
+}
+
+impl World {
+    pub fn new(scenario: Scenario, traces: bool) -> Self {
+        let counts = [
+            (Role::Dispatcher, 1),
+            (Role::ChannelMemory, scenario.channel_memories),
+            (Role::CheckpointServer, scenario.stores),
+            (Role::Executor, scenario.executors),
+            (Role::Client, 1),
+        ];
+        let mut world = Self {
+            random: scenario.random.clone(),
+            scenario,
+            now_ms: 0,
+            nodes: Vec::new(),
+            dispatcher: 0,
+            client: 0,
+            network: Network::default(),
+            database: Database::default(),
+            faults: Faults::default(),
+            ledger: Ledger::default(),
+            marks: Marks::new(),
+            disk: Default::default(),
+            queue: BTreeMap::new(),
+            scheduled: 0,
+            traces,
+        };
+        for (role, count) in counts {
+            (0..count).for_each(|_| world.start(role, None));
+        }
+        world.plan_faults();
+        world
+    }
+
+    pub fn run(mut self) -> Result<Outcome, String> {
+        let most_events = EVENTS_PER_RANK * u64::from(self.scenario.spec.ranks);
+        while let Some(((at_ms, _), (node, event))) = self.queue.pop_first() {
+            self.now_ms = at_ms;
+            self.handle(node, event);
+            if let Some(violation) = self.ledger.violation.take() {
+                return Err(format!("at {at_ms} ms, {violation}"));
+            }
+            if self.ledger.exit_code.is_some() && checkers::all_is_freed(&self).is_ok() {
+                return checkers::judge(self);
+            }
+            if at_ms > self.scenario.faults_until_ms + PATIENCE_MS || self.scheduled > most_events {
+                break;
+            }
+        }
+        Err(checkers::why_it_hangs(&self))
+    }
+
+    pub fn schedule(&mut self, after_ms: u64, node: NodeId, event: Event) {
+        self.scheduled += 1;
+        self.queue.insert((self.now_ms + after_ms, self.scheduled), (node, event));
+    }
+
+    /// Somewhere from now to `most_ms` from now.
+    pub fn soon(&mut self, most_ms: u64, node: NodeId, event: Event) {
+        let after_ms = self.random.random_range(0..=most_ms);
+        self.schedule(after_ms, node, event);
+    }
+
+    /// Has the node's timer go off by then.
+    pub fn tick_by(&mut self, node: NodeId, at_ms: u64) {
+        let known_ms = &mut self.nodes[node].tick_at_ms;
+        if at_ms < *known_ms {
+            *known_ms = at_ms;
+            self.schedule(at_ms.saturating_sub(self.now_ms), node, Event::Tick);
+        }
+    }
+
+    pub fn mark(&mut self, mark: &str) {
+        if self.traces {
+            println!("{:>7} {mark}", self.now_ms);
+        }
+        *self.marks.entry(mark.into()).or_default() += 1;
+    }
+
+    /// `forerunner` is the node whose directory it takes.
+    pub fn start(&mut self, role: Role, forerunner: Option<NodeId>) {
+        let node = self.nodes.len();
+        self.nodes.push(Node {
+            role,
+            machine: Machine::Busy,
+            id: None,
+            home: forerunner.map_or(node as u64, |old| self.nodes[old].home),
+            is_alive: true,
+            frozen_until_ms: 0,
+            backlog: Vec::new(),
+            end_by_ms: None,
+            is_draining: false,
+            disk_full_until_ms: 0,
+            disturbed_until_ms: 0,
+            tick_at_ms: u64::MAX,
+        });
+        self.nodes[node].machine = match role {
+            Role::Dispatcher => return self.start_dispatcher(node),
+            Role::ChannelMemory => Machine::ChannelMemory(Box::new(self.new_channel_memory(node))),
+            Role::Executor => Machine::Executor(Box::default()),
+            Role::CheckpointServer => match forerunner
+                .map(|old| std::mem::replace(&mut self.nodes[old].machine, Machine::Busy))
+            {
+                Some(store @ Machine::Store(_)) => store,
+                _ => Machine::Store(Box::default()),
+            },
+            Role::Client => {
+                self.client = node;
+                Machine::Client(Box::default())
+            }
+        };
+        self.dial(node, Target::Dispatcher);
+        if role != Role::Client {
+            self.soon(TIMEOUT_MS / 5, node, Event::Heartbeat);
+        }
+    }
+
+    /// Ends a node. Another takes its place in a while.
+    pub fn end(&mut self, node: NodeId) {
+        if !std::mem::replace(&mut self.nodes[node].is_alive, false) {
+            return;
+        }
+        let is_local = self.scenario.is_local;
+        for (link, _) in self.links().filter(|(_, ends)| ends.contains(&node)).collect::<Vec<_>>() {
+            self.break_link(link, if is_local { 0 } else { IDLE_MS }, is_local);
+        }
+        // Where images must not be lost, a store comes back with its disk.
+        let must_keep =
+            self.nodes[node].role == Role::CheckpointServer && !self.scenario.may_lose_images;
+        let (keeps_directory, is_quick) =
+            (must_keep || self.random.random_bool(0.6), self.random.random_bool(0.6));
+        self.soon(if is_quick { 30 } else { 2_500 }, node, Event::Replace { keeps_directory });
+    }
+
+    pub fn join(&self, node: NodeId, lives: Vec<Life>) -> Join {
+        let Node { role, home, .. } = self.nodes[node];
+        Join {
+            role,
+            instance: node as u64,
+            home,
+            host: format!("host-{}", home % u64::from(self.scenario.hosts)),
+            pid: node as u32,
+            address: Address { unix: Some(node.to_string()), quic: None },
+            slots: if role == Role::Executor { self.scenario.slots } else { 0 },
+            lives,
+        }
+    }
+
+    pub fn report(&mut self, node: NodeId, report: Report) {
+        self.send(node, Peer::Dialled(Target::Dispatcher), report);
+    }
+
+    pub fn report_join(&mut self, node: NodeId, lives: Vec<Life>) {
+        self.report(node, Report::Join(self.join(node, lives)));
+        self.report_notice(node);
+    }
+
+    pub fn report_notice(&mut self, node: NodeId) {
+        if let Some(end_by_ms) = self.nodes[node].end_by_ms {
+            self.report(node, Report::Leaving { within_ms: end_by_ms.saturating_sub(self.now_ms) });
+        }
+    }
+
+    fn handle(&mut self, node: NodeId, event: Event) {
+        let state = &mut self.nodes[node];
+        match event {
+            Event::Fault => self.inject_fault(),
+            Event::Replace { keeps_directory } => {
+                self.start(self.nodes[node].role, keeps_directory.then_some(node))
+            }
+            _ if !state.is_alive => {}
+            Event::Thaw if state.frozen_until_ms > self.now_ms => {}
+            Event::Thaw => std::mem::take(&mut state.backlog)
+                .into_iter()
+                .for_each(|event| self.handle(node, event)),
+            // A rank is a process of its own, and runs while its executor is frozen.
+            Event::Rank(_, Task::Step) => self.run_machine(node, event),
+            _ if state.frozen_until_ms > self.now_ms || !state.backlog.is_empty() => {
+                state.backlog.push(event)
+            }
+            Event::Dial(target, pause_ms) => self.try_dial(node, target, pause_ms),
+            Event::Heartbeat => {
+                self.report(node, Report::Heartbeat);
+                self.schedule(TIMEOUT_MS / 5, node, Event::Heartbeat);
+            }
+            Event::Deadline => self.end(node),
+            Event::Tick if state.tick_at_ms > self.now_ms => {}
+            Event::Tick => {
+                state.tick_at_ms = u64::MAX;
+                self.run_machine(node, event)
+            }
+            Event::Arrive { link, end, at_ms, signal } => {
+                if let Some((peer, sender)) = self.arrive(link, end, at_ms, &signal) {
+                    self.hear(node, sender, peer, signal);
+                }
+            }
+            Event::Rank(..) | Event::CopyImage(..) => self.run_machine(node, event),
+        }
+    }
+
+    fn hear(&mut self, node: NodeId, sender: NodeId, peer: Peer, signal: Signal) {
+        let message = match &signal {
+            Signal::Frame(Frame { message, .. }) => Some(message),
+            _ => None,
+        };
+        if self.traces && message != Some(&Message::Report(Report::Heartbeat)) {
+            let what = message.map_or(format!("{signal:?}"), |message| format!("{message:?}"));
+            println!(
+                "{:>7} {} -> {}: {what:.600}",
+                self.now_ms,
+                self.name(sender),
+                self.name(node)
+            );
+        }
+        let ambush = message.and_then(|message| self.ambush(message));
+        match message {
+            Some(Message::Order(Order::Welcome(welcome))) => self.nodes[node].id = Some(welcome.id),
+            Some(Message::Order(Order::Leave)) => return self.end(node),
+            _ => {}
+        }
+        self.with_machine(node, |world, machine| match machine {
+            Machine::Dispatcher(dispatcher) => {
+                world.dispatcher_hears(node, dispatcher, Some((peer, signal)))
+            }
+            Machine::ChannelMemory(memory) => {
+                world.channel_memory_hears(node, memory, peer, signal)
+            }
+            Machine::Store(store) => world.store_hears(node, store, signal),
+            Machine::Executor(executor) => world.executor_hears(node, executor, peer, signal),
+            Machine::Client(client) => world.client_hears(node, client, signal),
+            Machine::Busy => unreachable!("events are handled one at a time"),
+        });
+        if let Some(ambush) = ambush {
+            self.spring(ambush, [sender, node]);
+        }
+    }
+
+    fn run_machine(&mut self, node: NodeId, event: Event) {
+        self.with_machine(node, |world, machine| match (machine, event) {
+            (Machine::Dispatcher(dispatcher), _) => world.dispatcher_hears(node, dispatcher, None),
+            (Machine::Executor(executor), Event::Rank(life, task)) => {
+                world.run_task(node, executor, life, task)
+            }
+            (Machine::Executor(executor), _) => world.tick_executor(node, executor),
+            (Machine::Store(store), Event::CopyImage(key, from)) => {
+                world.copy_image(node, store, key, from)
+            }
+            (Machine::Client(client), _) => world.tick_client(node, client),
+            (_, event) => unreachable!("{event:?} is for another kind of node"),
+        });
+    }
+
+    pub fn with_machine(&mut self, node: NodeId, work: impl FnOnce(&mut World, &mut Machine)) {
+        let mut machine = std::mem::replace(&mut self.nodes[node].machine, Machine::Busy);
+        work(self, &mut machine);
+        self.nodes[node].machine = machine;
+    }
+
+    pub fn name(&self, node: NodeId) -> String {
+        let Node { id, role, .. } = &self.nodes[node];
+        id.map_or(format!("{role}#{node}"), |id| id.to_string())
+    }
+}

@@ -1,0 +1,66 @@
+//! The quick, fixed set of seeds. `cmde-simulator --seed N --trace` replays one.
+
+use cmde_simulator::{Clause, Marks, Options, run};
+
+const SEEDS: u64 = 2_000;
+
+#[test]
+fn every_seed_passes_and_together_they_reach_the_rare_branches() {
+    let mut marks = Marks::new();
+    for seed in 0..SEEDS {
+        marks.extend(run(seed, Options::default()).unwrap_or_else(|failure| panic!("{failure}")));
+    }
+    for mark in [
+        "a new attempt from a savepoint: every copy",
+        "a new attempt from a savepoint: diverged",
+        "a new attempt from the start: no usable image",
+        "messages in flight came back from a savepoint",
+        "an image was copied again",
+        "a rank was paused on an executor that reached nobody",
+        "a log spilled",
+        "a channel was over its quota",
+        "a deadlock was reported",
+        "a divergence was ignored",
+        "a divergence failed the job",
+        "fault: a crash at the moment Filling",
+        "fault: a crash at the moment Finishing",
+        "fault: the whole cluster is lost",
+        "RankHandedOver",
+        "Suspended",
+    ] {
+        assert!(marks.contains_key(mark), "no seed has reached: {mark}");
+    }
+}
+
+#[test]
+fn a_seed_replays_itself() {
+    for seed in 0..20 {
+        assert_eq!(run(seed, Options::default()), run(seed, Options::default()));
+    }
+}
+
+#[test]
+fn a_job_of_many_ranks_passes() {
+    run(2, Options { ranks: Some(100), ..Options::default() }).unwrap();
+}
+
+macro_rules! needed {
+    ($($test:ident: $clause:ident,)*) => {$(
+        #[test]
+        fn $test() {
+            let without = Options { without: Some(Clause::$clause), ..Options::default() };
+            let failure = (0..10 * SEEDS).find_map(|seed| run(seed, without).err()).expect("no checker has noticed");
+            println!("{failure}");
+            run(failure.seed, Options::default()).expect("with the clause, that seed passes");
+        }
+    )*};
+}
+
+needed! {
+    releasing_a_message_ahead_of_its_causes_is_caught: ReleaseAfterCauses,
+    recording_an_image_ahead_of_what_came_before_is_caught: ImageAfterStable,
+    falling_back_without_removing_the_newer_image_is_caught: DropBeforeFallback,
+    reading_before_the_fence_is_stable_is_caught: ReadAfterStableFence,
+    sending_a_dead_ranks_unreleased_messages_is_caught: DiscardOnDeath,
+    completing_without_comparing_the_ends_is_caught: AgreeAtEnd,
+}

@@ -1,0 +1,41 @@
+//! `cmde drain`
+
+use std::time::Duration;
+
+use clap::Args;
+use cmde_protocol::ComponentId;
+use cmde_protocol::chaos::milliseconds;
+use cmde_protocol::client::Request;
+use cmde_protocol::status::ComponentState;
+
+use crate::client::ClusterOption;
+use crate::outcome::Outcome;
+
+/// Within the 30 s that the shortest notices of spot instances and schedulers give.
+pub const DEADLINE: &str = "25s";
+const POLL: Duration = Duration::from_millis(50);
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Its id in `cmde status`, such as ex-2
+    component: ComponentId,
+    /// After this it ends, and what it still holds is recovered as after a fault
+    #[arg(long, value_name = "DURATION", value_parser = milliseconds, default_value = DEADLINE)]
+    deadline: u64,
+    #[command(flatten)]
+    cluster: ClusterOption,
+}
+
+/// Returns when the component has left, so that a script may then turn its host off.
+pub async fn run(Arguments { component, deadline, cluster }: Arguments) -> Outcome {
+    let mut client = cluster.connect().await?;
+    client.command(Request::Drain { component, within_ms: deadline }).await?;
+    let id = component.to_string();
+    loop {
+        let components = client.status(None).await?.components;
+        if components.iter().all(|one| one.id != id || one.state == ComponentState::Lost) {
+            return Ok(0);
+        }
+        tokio::time::sleep(POLL).await;
+    }
+}

@@ -1,0 +1,11 @@
+//! `cmde resume`
+
+use cmde_protocol::client::Request;
+
+use crate::client::OneJob;
+use crate::outcome::Outcome;
+
+pub async fn run(OneJob { id, cluster }: OneJob) -> Outcome {
+    cluster.connect().await?.command(Request::Resume(id)).await?;
+    Ok(0)
+}

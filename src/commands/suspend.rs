@@ -1,0 +1,12 @@
+//! `cmde suspend`
+
+use cmde_protocol::client::Request;
+
+use crate::client::OneJob;
+use crate::outcome::Outcome;
+
+/// Returns when the job is saved, so that a script may then stop the cluster.
+pub async fn run(OneJob { id, cluster }: OneJob) -> Outcome {
+    cluster.connect().await?.command(Request::Suspend(id)).await?;
+    Ok(0)
+}

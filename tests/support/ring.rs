@@ -1,0 +1,29 @@
+//! The `ring` scene, which prints its steps and counts those that it really takes.
+
+use super::{Job, Scratch, wait_until};
+
+pub const SCENES: &str = "tests/programs/scenes.c";
+
+pub fn steps_taken(scratch: &Scratch, rank: usize) -> usize {
+    std::fs::read(scratch.path(&format!("steps-{rank}"))).map_or(0, |steps| steps.len())
+}
+
+/// Whether each step was printed once and in order.
+pub fn is_ring_output(output: &str) -> bool {
+    !output.is_empty()
+        && output.lines().enumerate().all(|(step, line)| line == format!("step {step}"))
+}
+
+/// Ends a ring that must never have started over, and returns its number of steps.
+#[track_caller]
+pub fn end_ring(job: &Job) -> usize {
+    job.cluster.scratch.go();
+    let output = job.output();
+    assert!(is_ring_output(&output), "{output}");
+    output.lines().count()
+}
+
+pub fn await_more_steps(scratch: &Scratch, rank: usize) {
+    let before = steps_taken(scratch, rank);
+    wait_until("the ring goes on", || steps_taken(scratch, rank) > before + 20);
+}

@@ -1,0 +1,288 @@
+//! Channel memories, checkpoint servers and the dispatcher die, freeze, join and leave, and no rank
+//! loses its work.
+
+use std::path::PathBuf;
+
+use cmde_protocol::Role;
+use cmde_protocol::status::{EventKind, JobStatus};
+use nix::sys::signal::Signal;
+
+use crate::support::ring::{SCENES, await_more_steps, end_ring, is_ring_output, steps_taken};
+use crate::support::{Cluster, Job, Running, Scratch, kill, send_signal, wait_until};
+
+fn processes(job: &JobStatus) -> Vec<(Option<u32>, u32)> {
+    job.ranks.iter().map(|rank| (rank.pid, rank.incarnation)).collect()
+}
+
+fn await_copies(job: &Job, copies: usize, without: &str) -> JobStatus {
+    job.until("every channel has its copies", |job| {
+        let mut channels = job.ranks.iter().map(|rank| &rank.channel);
+        channels.all(|servers| {
+            servers.len() == copies && servers.iter().all(|server| server != without)
+        })
+    })
+}
+
+fn files(scratch: &Scratch, server: u32, kind: &str) -> Vec<PathBuf> {
+    let directory = scratch.path(&format!("cluster/checkpoint-server-{server}/{kind}"));
+    std::fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+fn store_pid(scratch: &Scratch, server: u32) -> u32 {
+    let lock = scratch.path(&format!("cluster/checkpoint-server-{server}/lock"));
+    std::fs::read_to_string(lock).unwrap().trim().parse().unwrap()
+}
+
+#[test]
+fn channel_memories_die_until_one_is_left_and_no_rank_restarts() {
+    for copies in [2, 3] {
+        let scratch = Scratch::with_program(SCENES);
+        let cluster = Cluster::start(&scratch, "--executors 3 --channel-memories 4");
+        let job = cluster.submit(
+            &format!("-n 3 --channel-copies {copies} --checkpoint-every 1h ./scenes ring"),
+            &[],
+        );
+        job.await_output("step 10\n");
+        let before = job.await_running();
+        assert_eq!((before.ranks[0].channel.len(), before.warnings.len()), (copies, 0));
+        for left in [3, 2, 1] {
+            let victim = job.rank(0).channel.remove(0);
+            kill(cluster.pid_of(&victim));
+            await_copies(&job, copies.min(left), &victim);
+            job.until("only the last copy is warned of", |job| {
+                job.warnings.len() == usize::from(left == 1)
+            });
+            await_more_steps(&scratch, 0);
+        }
+        let after = job.status();
+        assert!(after.warnings[0].contains("one copy"), "{after:#?}");
+        assert_eq!(processes(&after), processes(&before));
+        // The whole log has come through three hand-overs.
+        assert!(job.kill_rank(0).image.is_none());
+        end_ring(&job);
+    }
+}
+
+#[test]
+fn a_channel_memory_that_joins_takes_its_share() {
+    for (copies, servers, shares) in [(2, 2, 2..=4), (1, 1, 2..=3)] {
+        let scratch = Scratch::with_program(SCENES);
+        let cluster = Cluster::start(
+            &scratch,
+            &format!("--executors 2 --slots 3 --channel-memories {servers}"),
+        );
+        let job = cluster.submit(
+            &format!("-n 5 --channel-copies {copies} --checkpoint-every 1h ./scenes ring"),
+            &[],
+        );
+        job.await_output("step 10\n");
+        let before = job.await_running();
+        let joined = cluster.add("channel-memory");
+        let after = job.until("it holds and leads its share", |job| {
+            let held = job.ranks.iter().filter(|rank| rank.channel.contains(&joined)).count();
+            shares.contains(&held)
+                && job.ranks.iter().all(|rank| rank.channel.len() == copies)
+                && job.ranks.iter().any(|rank| rank.channel[0] == joined)
+        });
+        assert_eq!(processes(&after), processes(&before));
+        job.kill_rank(
+            after.ranks[..4].iter().position(|rank| rank.channel.contains(&joined)).unwrap(),
+        );
+        end_ring(&job);
+    }
+}
+
+#[test]
+fn a_frozen_channel_memory_is_passed_over_and_the_last_copy_is_waited_for() {
+    let scratch = Scratch::with_program(SCENES);
+    let cluster = Cluster::start(&scratch, "--executors 2 --timeout 3s");
+    let job = cluster.submit("-n 2 ./scenes ring", &[]);
+    job.await_output("step 10\n");
+    let [first, second] = ["cm-1", "cm-2"].map(|id| cluster.pid_of(id));
+    send_signal(first, Signal::SIGSTOP);
+    await_copies(&job, 1, "cm-1");
+    await_more_steps(&scratch, 0);
+    send_signal(second, Signal::SIGSTOP);
+    job.until("it waits", |job| job.warnings.iter().any(|warning| warning.contains("last copy")));
+    send_signal(first, Signal::SIGCONT);
+    send_signal(second, Signal::SIGCONT);
+    await_copies(&job, 2, "");
+    end_ring(&job);
+}
+
+#[test]
+fn images_are_copied_again_when_a_checkpoint_server_dies_and_freed_at_the_end() {
+    let scratch = Scratch::with_program(SCENES);
+    let cluster = Cluster::start(&scratch, "--executors 2");
+    let job = cluster.submit("-n 2 --savepoint-every 1h --checkpoint-every 1h ./scenes ring", &[]);
+    // A drain leaves one image of each rank, and no more will be taken.
+    for rank in 0..2 {
+        let before = job.await_running().ranks.remove(rank);
+        cluster.add("executor");
+        cluster.run(&format!("drain {}", before.executor.as_ref().unwrap())).output();
+        job.await_recovery(&before);
+    }
+    assert_eq!([1, 2].map(|server| files(&scratch, server, "images").len()), [2, 2]);
+    for (victim, newcomer) in [(1, 3), (2, 4)] {
+        kill(store_pid(&scratch, victim));
+        cluster.add("checkpoint-server");
+        wait_until("both images are copied", || files(&scratch, newcomer, "images").len() == 2);
+    }
+    assert_eq!(job.kill_rank(0).image.unwrap(), "1.1");
+
+    // With none left, ranks run on. What was lost is taken again when one joins.
+    [3, 4].into_iter().for_each(|server| kill(store_pid(&scratch, server)));
+    job.until("it is warned of", |job| {
+        job.warnings.iter().any(|warning| warning.contains("no checkpoint server"))
+    });
+    await_more_steps(&scratch, 0);
+    cluster.add("checkpoint-server");
+    job.until("there is a new image", |job| job.ranks[0].checkpoints > 1);
+    assert!(job.kill_rank(0).image.is_some());
+    end_ring(&job);
+    wait_until("all is freed", || {
+        ["images", "chunks"].iter().all(|kind| files(&scratch, 5, kind).is_empty())
+    });
+}
+
+#[test]
+fn a_damaged_image_comes_from_its_other_copy_then_the_older_image_then_the_start() {
+    let scratch = Scratch::with_program(SCENES);
+    let cluster = Cluster::start(&scratch, "--executors 2");
+    let job = cluster.submit("-n 2 --savepoint-every 1h --checkpoint-every 1h ./scenes ring", &[]);
+    let take_image = || {
+        let (before, known) = (job.await_running().ranks.remove(0), files(&scratch, 1, "chunks"));
+        cluster.add("executor");
+        cluster.run(&format!("drain {}", before.executor.as_ref().unwrap())).output();
+        job.await_recovery(&before);
+        await_more_steps(&scratch, 0);
+        files(&scratch, 1, "chunks")
+            .into_iter()
+            .filter(|chunk| !known.contains(chunk))
+            .collect::<Vec<_>>()
+    };
+    let damage = |chunks: &[PathBuf], server: u32| {
+        for name in chunks.iter().map(|chunk| chunk.file_name().unwrap()) {
+            let path =
+                scratch.path(&format!("cluster/checkpoint-server-{server}/chunks")).join(name);
+            let Ok(mut bytes) = std::fs::read(&path) else { continue };
+            *bytes.last_mut().unwrap() ^= 1;
+            std::fs::write(path, bytes).unwrap();
+        }
+    };
+    job.await_output("step 10\n");
+    let (older, newer) = (take_image(), take_image());
+    // Each server lacks a half, so whichever is asked first, the other is needed.
+    let halves = older.split_at(older.len() / 2);
+    [1, 2].into_iter().for_each(|server| damage(&newer, server));
+    damage(halves.0, 1);
+    damage(halves.1, 2);
+    assert_eq!(job.kill_rank(0).image.unwrap(), "1.1");
+    assert!(
+        job.status().events.iter().any(|event| event.message.contains("cannot use its image 2.1"))
+    );
+
+    // Asking again for an image that no server has whole would put a good one in its place.
+    let rank = job.await_running().ranks[0].pid.unwrap();
+    send_signal(rank, Signal::SIGSTOP);
+    [1, 2].into_iter().for_each(|server| damage(&files(&scratch, server, "chunks"), server));
+    kill(rank);
+    let events = job.until("it starts over", |job| job.attempt == 2).events;
+    assert!(
+        events.iter().any(|event| event.kind == EventKind::NewAttempt
+            && event.message.contains("no usable image"))
+    );
+    scratch.go();
+    job.wait().output();
+    assert!(is_ring_output(&job.logs().stdout));
+}
+
+#[test]
+fn a_dead_dispatcher_stops_no_rank_and_its_clients_find_the_next() {
+    let scratch = Scratch::with_program(SCENES);
+    let cluster = Cluster::start(&scratch, "--executors 3 --channel-memories 3");
+    let run = Running::start(
+        &mut cluster.command("run -n 3 --checkpoint-every 100ms ./scenes ring", &[]),
+    );
+    wait_until("it runs", || run.stdout().contains("step 10\n"));
+    let job = Job { cluster: &cluster, id: "1".into() };
+    let queued = cluster.submit("-n 1 echo queued", &[]);
+    let [wait, logs] =
+        ["wait 1", "logs -f 1"].map(|words| Running::start(&mut cluster.command(words, &[])));
+    let is_linked =
+        |client: &Running| !crate::lifecycle::sockets(client.child.id(), "unix").is_empty();
+    wait_until("both follow", || is_linked(&wait) && logs.stdout().contains("step 10\n"));
+    let (before, channel_memory) = (job.await_running(), cluster.pid_of("cm-1"));
+    kill(cluster.pid_of("dp-1"));
+
+    let stored = || (1..=2).flat_map(|server| files(&scratch, server, "images")).count();
+    let images = stored();
+    wait_until("ranks take images", || stored() > images + 12);
+    await_more_steps(&scratch, 0);
+    wait_until("clients say why they wait", || wait.stderr().contains("the dispatcher is away"));
+    kill(before.ranks[1].pid.unwrap());
+    kill(channel_memory);
+    scratch.run("local start cluster").output();
+    job.await_recovery(&before.ranks[1]);
+    assert_eq!(job.rank(0).pid, before.ranks[0].pid);
+    let steps = end_ring(&job);
+    let output = run.end().output();
+    assert!(is_ring_output(&output) && output.lines().count() == steps);
+    assert_eq!((logs.end().output(), wait.end().status), (output, Some(0)));
+    assert_eq!(queued.output(), "queued\n");
+}
+
+#[test]
+fn each_kind_of_component_is_drained_or_told_to_end_and_no_step_is_done_twice() {
+    let scratch = Scratch::with_program(SCENES);
+    let cluster =
+        Cluster::start(&scratch, "--executors 4 --channel-memories 3 --checkpoint-servers 3");
+    let job = cluster.submit("-n 3 --channel-copies 1 --checkpoint-every 1h ./scenes ring", &[]);
+    job.await_output("step 10\n");
+    let leave = |id: &str, by_signal: bool| {
+        let pid = cluster.pid_of(id);
+        if by_signal {
+            send_signal(pid, Signal::SIGTERM);
+        } else {
+            cluster.run(&format!("drain {id}")).output();
+        }
+        wait_until("it has ended", || !scratch.processes().contains(&pid));
+        await_more_steps(&scratch, 0);
+    };
+    for (number, by_signal) in [(1, true), (2, false)] {
+        let before = job.await_running().ranks.remove(number - 1);
+        leave(before.executor.as_ref().unwrap(), by_signal);
+        assert!(job.await_recovery(&before).image.is_some());
+        cluster.add("executor");
+        leave(&format!("cm-{number}"), by_signal);
+        leave(&format!("cs-{number}"), by_signal);
+    }
+    let last_store =
+        cluster.up().into_iter().find(|one| one.role == Role::CheckpointServer).unwrap();
+    let number = (1..=3).find(|&number| store_pid(&scratch, number) == last_store.pid).unwrap();
+    assert_eq!(files(&scratch, number, "images").len(), 2);
+    let steps = end_ring(&job);
+    assert_eq!([0, 1, 2].map(|rank| steps_taken(&scratch, rank)), [steps; 3]);
+}
+
+#[test]
+fn a_drain_ends_at_its_deadline_and_bad_ones_are_refused() {
+    let scratch = Scratch::with_program(SCENES);
+    let cluster = Cluster::start(&scratch, "--executors 3 --timeout 1h");
+    let job = cluster.submit("-n 2 --checkpoint-every 1h ./scenes ring", &[]);
+    job.await_output("step 10\n");
+    let before = job.await_running().ranks.remove(0);
+    let executor = before.executor.as_ref().unwrap();
+    send_signal(cluster.pid_of(executor), Signal::SIGSTOP);
+    let drain =
+        Running::start(&mut cluster.command(&format!("drain {executor} --deadline 2s"), &[]));
+    wait_until("it shows", || cluster.run("status").output().contains("draining"));
+    drain.end().output();
+    job.await_recovery(&before);
+    end_ring(&job);
+    for (words, cause) in
+        [("ex-9", "there is no ex-9"), ("dp-1", "nothing to hand over"), ("ex", "like ex-2")]
+    {
+        cluster.run(&format!("drain {words}")).assert_failed(2, cause);
+    }
+}
