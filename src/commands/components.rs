@@ -101,6 +101,8 @@ impl Common {
             .with_target(false)
             .log_internal_errors(false)
             .init();
+        // Handled, so that a limit on file sizes is an error like a full disk, and no death.
+        drop(signal(SignalKind::from_raw(nix::libc::SIGXFSZ))?);
         if self.detach {
             nix::unistd::setsid()?;
         }

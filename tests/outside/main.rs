@@ -1,6 +1,7 @@
 //! Programs built for the real MPICH, and Python on the wheels of mpi4py and NumPy.
 //! `tests/outside/run` installs what these need. If anything is missing, they fail.
 
+mod hosts;
 #[path = "../support/mod.rs"]
 mod support;
 

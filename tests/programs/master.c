@@ -1,6 +1,8 @@
 /* Rank 0 deals out tasks that depend on every race that it sees: which worker a wildcard takes,
  * how often a probe fails, which request completes, and the clock. Master and workers each keep
- * a hash of the tasks, and compare them at the end. It runs until the last worker finds "go". */
+ * a hash of the tasks, and compare them at the end. It deals as many tasks as its first argument
+ * says, or runs until the last worker finds "go". With a second argument, the tasks also depend on
+ * the master's process id, which is not logged. */
 #include <stdint.h>
 
 #include "common.h"
@@ -13,7 +15,7 @@ static uint64_t mix(uint64_t hash, uint64_t value)
     return (hash ^ value) * 0x100000001b3 + 1;
 }
 
-static uint64_t master(uint64_t *dealt)
+static uint64_t master(uint64_t *dealt, uint64_t most, int is_flaky)
 {
     MPI_Request ticks[MOST];
     uint64_t seen = 0, result, tasks = 0;
@@ -32,7 +34,8 @@ static uint64_t master(uint64_t *dealt)
         MPI_Irecv(NULL, 0, MPI_BYTE, ticked + 1, TICK, WORLD, &ticks[ticked]);
         seen = mix(mix(mix(seen, status.MPI_SOURCE), ticked), MPI_Wtime() * 1e9);
 
-        is_last_round |= result == STOP;
+        seen = mix(seen, is_flaky ? getpid() : 0);
+        is_last_round |= result == STOP || tasks == most;
         uint64_t task = is_last_round ? STOP : seen >> 1;
         working -= is_last_round;
         dealt[status.MPI_SOURCE] = mix(dealt[status.MPI_SOURCE], task);
@@ -60,11 +63,12 @@ static uint64_t worker(void)
     return taken;
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
     uint64_t dealt[MOST] = {0}, taken[MOST];
     begin();
-    uint64_t own = rank == 0 ? master(dealt) : worker();
+    uint64_t own = rank == 0 ? master(dealt, argc > 1 ? (uint64_t)atol(argv[1]) : STOP, argc > 2)
+                             : worker();
     MPI_Gather(&own, 1, MPI_UINT64_T, taken, 1, MPI_UINT64_T, 0, WORLD);
     for (int w = 1; rank == 0 && w < ranks; w++)
         CHECK(dealt[w] == taken[w]);

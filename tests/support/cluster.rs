@@ -8,6 +8,9 @@ use super::{Ended, Running, Scratch, kill, wait_for};
 
 pub struct Cluster<'a> {
     pub scratch: &'a Scratch,
+    /// For a cluster that the test has put together itself: the words that run a client where it
+    /// can reach the dispatcher.
+    entry: Vec<String>,
 }
 
 pub struct Job<'a> {
@@ -17,13 +20,21 @@ pub struct Job<'a> {
 
 impl<'a> Cluster<'a> {
     pub fn start(scratch: &'a Scratch, options: &str) -> Self {
-        let cluster = Self { scratch };
+        let cluster = Self { scratch, entry: Vec::new() };
         scratch.run(&format!("local start cluster {options}")).output();
         cluster
     }
 
+    pub fn reached_through(scratch: &'a Scratch, entry: Vec<String>) -> Self {
+        Self { scratch, entry }
+    }
+
     pub fn command(&self, words: &str, more: &[&str]) -> std::process::Command {
         let mut command = self.scratch.cmde(words, more);
+        if let Some((program, words)) = self.entry.split_first() {
+            let inner = std::mem::replace(&mut command, self.scratch.command(program, &[]));
+            command.args(words).arg(inner.get_program()).args(inner.get_args());
+        }
         command.env("CMDE_CLUSTER", "cluster");
         command
     }
@@ -98,6 +109,9 @@ impl<'a> Cluster<'a> {
 
 impl Drop for Cluster<'_> {
     fn drop(&mut self) {
+        if !self.entry.is_empty() {
+            return;
+        }
         let stopped = self.scratch.run("local stop cluster");
         assert!(std::thread::panicking() || stopped.status == Some(0), "{stopped:?}");
     }

@@ -4,6 +4,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod cluster;
+pub mod faults;
 pub mod ring;
 
 use std::ffi::OsStr;

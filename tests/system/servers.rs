@@ -7,6 +7,7 @@ use cmde_protocol::Role;
 use cmde_protocol::status::{EventKind, JobStatus};
 use nix::sys::signal::Signal;
 
+use crate::support::faults::limit_files;
 use crate::support::ring::{SCENES, await_more_steps, end_ring, is_ring_output, steps_taken};
 use crate::support::{Cluster, Job, Running, Scratch, kill, send_signal, wait_until};
 
@@ -285,4 +286,28 @@ fn a_drain_ends_at_its_deadline_and_bad_ones_are_refused() {
     {
         cluster.run(&format!("drain {words}")).assert_failed(2, cause);
     }
+}
+
+#[test]
+fn a_full_disk_at_the_dispatcher_or_a_channel_memory_is_told_and_waited_out() {
+    let scratch = Scratch::with_program(SCENES);
+    let cluster = Cluster::start(&scratch, "--executors 2 --channel-memories 1");
+    let run = Running::start(&mut cluster.command("run -n 2 ./scenes ring", &[]));
+    wait_until("it runs", || run.stdout().contains("step 10\n"));
+    let dispatcher = cluster.pid_of("dp-1");
+    limit_files(dispatcher, Some(0));
+    wait_until("it says so", || run.stderr().contains("the dispatcher cannot write its state"));
+    await_more_steps(&scratch, 0);
+    limit_files(dispatcher, None);
+    end_ring(&Job { cluster: &cluster, id: "1".into() });
+    assert!(is_ring_output(&run.end().output()));
+
+    std::fs::remove_file(scratch.path("go")).unwrap();
+    limit_files(cluster.pid_of("cm-1"), Some(0));
+    let job = cluster.submit("-n 2 --log-quota 16M ./scenes blocking-flood 200", &[]);
+    job.until("it says so", |job| {
+        job.warnings.iter().any(|warning| warning.contains("cm-1 cannot write to its disk"))
+    });
+    scratch.go();
+    assert_eq!(job.output().lines().count(), 200);
 }

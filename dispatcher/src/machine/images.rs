@@ -43,6 +43,24 @@ impl Images {
 }
 
 impl Dispatcher {
+    pub(super) fn handle_holding(
+        &mut self,
+        server: ComponentId,
+        keys: Vec<ImageKey>,
+        are_whole: bool,
+    ) {
+        // An upload or a copy may end after its job has, and after the last list that said so.
+        let is_dead = |key: &ImageKey| match key {
+            ImageKey::Image { attempt, .. } => !self.running.contains_key(attempt),
+            ImageKey::Saved { savepoint, .. } => {
+                self.jobs.values().all(|job| job.saves.ids().all(|id| id != *savepoint))
+            }
+        };
+        self.images.has_changed |= are_whole && keys.iter().any(is_dead);
+        self.images.note(server, keys, are_whole);
+        self.should_place |= self.jobs.values().any(|job| job.awaits_savepoint_until_ms.is_some());
+    }
+
     /// It has gone, or will tell again what it has.
     pub(super) fn forget_holdings(&mut self, server: ComponentId) {
         let all = self.images.holders.keys().copied().collect();

@@ -116,9 +116,7 @@ impl Dispatcher {
                 self.handle_images(attempt, rank, term, kept, committed)
             }
             (Report::Holding { images, are_whole }, Role::CheckpointServer) => {
-                self.images.note(from, images, are_whole);
-                self.should_place |=
-                    self.jobs.values().any(|job| job.awaits_savepoint_until_ms.is_some());
+                self.handle_holding(from, images, are_whole)
             }
             (Report::Diverged(attempt, how), _) => self.handle_divergence(attempt, &how),
             (Report::Strayed(attempt, how), _) => self.handle_strayed(attempt, &how),

@@ -1,0 +1,164 @@
+//! Several hosts and small disks, in namespaces that these tests make. They need no root, only
+//! user namespaces, `ip` and `nft`.
+
+use cmde_protocol::Role;
+
+use crate::support::ring::{SCENES, await_more_steps, end_ring};
+use crate::support::{Cluster, Running, Scratch, wait_until};
+
+const CMDE: &str = env!("CARGO_BIN_EXE_cmde");
+
+/// A namespace, for as long as the process that holds it lives.
+struct Namespace<'a> {
+    scratch: &'a Scratch,
+    holder: Running,
+    /// The words that run a program inside.
+    entry: Vec<String>,
+}
+
+impl<'a> Namespace<'a> {
+    /// `kind` is `--net` or `--mount`. Within `parent`, it shares that one's user namespace.
+    fn new(scratch: &'a Scratch, kind: &str, parent: Option<&Namespace>) -> Self {
+        let mut words = parent.map_or(Vec::new(), |parent| parent.entry.clone());
+        words.extend(["unshare".into(), kind.into()]);
+        words.extend(parent.is_none().then(|| "--map-root-user".into()));
+        words.extend(["sh", "-c", "echo made; exec sleep 3600"].map(String::from));
+        let mut holder = Running::start(scratch.command(&words[0], &[]).args(&words[1..]));
+        wait_until("there is a namespace", || {
+            assert!(holder.child.try_wait().unwrap().is_none(), "{}", holder.stderr());
+            holder.stdout() == "made\n"
+        });
+        let entry = format!(
+            "nsenter --target {} --user {kind} --preserve-credentials --wd",
+            holder.child.id()
+        );
+        Self { scratch, holder, entry: entry.split(' ').map(String::from).collect() }
+    }
+
+    fn start(&self, script: &str) -> Running {
+        let path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap());
+        let mut command = self.scratch.command(&self.entry[0], &[]);
+        Running::start(
+            command.args(&self.entry[1..]).args(["sh", "-ec", script, CMDE]).env("PATH", path),
+        )
+    }
+
+    fn run(&self, script: &str) {
+        self.start(script).end().output();
+    }
+}
+
+fn is_stopped(pid: u32) -> bool {
+    std::fs::read_to_string(format!("/proc/{pid}/stat"))
+        .unwrap()
+        .rsplit(") ")
+        .next()
+        .unwrap()
+        .starts_with('T')
+}
+
+#[test]
+fn hosts_that_are_cut_off_are_replaced_pause_their_ranks_and_come_back() {
+    let scratch = Scratch::with_program(SCENES);
+    let router = Namespace::new(&scratch, "--net", None);
+    router.run("ip link set lo up; ip address add 10.0.0.1/32 dev lo; echo 1 > /proc/sys/net/ipv4/ip_forward");
+    let mut parts = vec![
+        router.start(r#"exec "$0" dispatcher --state cluster --listen 10.0.0.1:7000 --timeout 5s"#),
+    ];
+    let roles = [
+        "executor",
+        "executor",
+        "executor",
+        "channel-memory",
+        "channel-memory",
+        "checkpoint-server",
+    ];
+    let mut hosts = Vec::new();
+    for (number, role) in (1..).zip(roles) {
+        let host = Namespace::new(&scratch, "--net", Some(&router));
+        router.run(&format!(
+            "ip link add name to{number} type veth peer name wire netns {}; ip address add 10.0.{number}.1/24 dev to{number}; ip link set to{number} up",
+            host.holder.child.id()
+        ));
+        host.run(&format!(
+            "ip link set lo up; ip address add 10.0.{number}.2/24 dev wire; ip link set wire up; ip route add default via 10.0.{number}.1"
+        ));
+        let option = if role == "executor" {
+            "--slots 1".into()
+        } else {
+            format!("--listen 10.0.{number}.2:7000")
+        };
+        parts.push(host.start(&format!(
+            r#"exec "$0" {role} --state host-{number} --cluster cluster {option}"#
+        )));
+        hosts.push(host);
+    }
+    let cluster = Cluster::reached_through(&scratch, router.entry.clone());
+    wait_until("all have joined", || {
+        cluster.run("status").status == Some(0) && cluster.up().len() == parts.len()
+    });
+    let host_of = |id: &str| {
+        &hosts[parts.iter().position(|part| part.child.id() == cluster.pid_of(id)).unwrap() - 1]
+    };
+    let cut = |host: &Namespace| {
+        host.run("nft add table inet cut; for way in input output; do nft add chain inet cut $way \"{ type filter hook $way priority 0; policy drop; }\"; done")
+    };
+    let heal = |host: &Namespace| host.run("nft delete table inet cut");
+
+    let job = cluster.submit("-n 2 --checkpoint-every 200ms ./scenes ring", &[]);
+    job.await_images(0, 2);
+    let before = job.await_running();
+    let (executor, old_pid) =
+        (host_of(before.ranks[0].executor.as_ref().unwrap()), before.ranks[0].pid.unwrap());
+    cut(executor);
+    wait_until("the rank that reaches nobody is paused", || is_stopped(old_pid));
+    assert!(job.await_recovery(&before.ranks[0]).image.is_some());
+    await_more_steps(&scratch, 1);
+    heal(executor);
+    wait_until("the old incarnation has gone", || !scratch.processes().contains(&old_pid));
+
+    let primary = job.rank(0).channel.remove(0);
+    let channel_memory = host_of(&primary);
+    cut(channel_memory);
+    job.until("its mirror takes over", |job| !job.ranks[0].channel.contains(&primary));
+    await_more_steps(&scratch, 1);
+    heal(channel_memory);
+    job.until("it is filled again", |job| {
+        job.warnings.is_empty() && job.ranks[0].channel.len() == 2
+    });
+    assert_eq!((job.rank(0).incarnation, job.rank(1).pid), (2, before.ranks[1].pid));
+    end_ring(&job);
+}
+
+#[test]
+fn a_checkpoint_server_with_a_full_disk_says_so_and_keeps_its_images() {
+    let scratch = Scratch::with_program(SCENES);
+    let cluster = Cluster::start(&scratch, "--executors 2 --checkpoint-servers 0");
+    let host = Namespace::new(&scratch, "--mount", None);
+    host.run("mkdir disk; mount -t tmpfs -o size=64m none disk");
+    let _server = host.start(r#"exec "$0" checkpoint-server --state disk/state --cluster cluster"#);
+    wait_until("it has joined", || {
+        cluster.up().iter().any(|one| one.role == Role::CheckpointServer)
+    });
+    let job = cluster.submit("-n 2 --checkpoint-every 100ms ./scenes ring", &[]);
+    job.await_images(0, 3);
+    // Room that an old image frees is taken again.
+    let filler =
+        host.start("while :; do cat /dev/zero >> disk/filler 2>/dev/null || sleep 0.01; done");
+    job.until("it says so", |job| {
+        job.warnings
+            .iter()
+            .any(|warning| warning.contains("cs-1 cannot write to its disk: No space left"))
+            && job
+                .events
+                .iter()
+                .any(|event| event.message.contains("rank 0 cannot be checkpointed"))
+    });
+    await_more_steps(&scratch, 0);
+    assert!(job.kill_rank(0).image.is_some());
+    drop(filler);
+    host.run("truncate -s 0 disk/filler");
+    job.await_images(0, 2);
+    job.until("the warning has gone", |job| job.warnings.is_empty());
+    end_ring(&job);
+}
