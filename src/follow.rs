@@ -112,14 +112,32 @@ impl Following {
                 matches!(event.kind, EventKind::Failed | EventKind::Cancelled)
             }));
             let (exit_code, is_all) = (update.exit_code, update.output.is_empty());
-            if !is_all || !update.events.is_empty() {
-                tokio::task::spawn_blocking(move || show(update)).await??;
+            if (!is_all || !update.events.is_empty()) && self.show(update, client).await? {
+                input.unstored.iter().for_each(|piece| client.send(input_frame(piece.clone())));
             }
             if exit_code.is_some() || (is_all && !self.to_the_end) {
                 last_words.iter().for_each(|Event { message, .. }| say(message));
                 return Ok(exit_code);
             }
             client.send(Request::Follow(follow.clone()));
+        }
+    }
+
+    /// A pager may take its time, and meanwhile a new dispatcher must hear that the job's submitter
+    /// is still there. Returns whether the link was made again.
+    async fn show(&self, update: Update, client: &mut Client) -> Result<bool> {
+        let (taken, mut has_reconnected) = (update.next_output, false);
+        let has_ended = update.exit_code.is_some();
+        let mut showing = tokio::task::spawn_blocking(move || show(update));
+        loop {
+            tokio::select! {
+                shown = &mut showing => return shown?.map(|()| has_reconnected),
+                heard = client.hear(), if self.feeds_input && !has_ended => {
+                    heard?;
+                    client.send(Request::Attend { job: self.job, taken });
+                    has_reconnected = true;
+                }
+            }
         }
     }
 }

@@ -66,6 +66,7 @@ pub struct ChannelMemory {
     early: BTreeMap<LinkId, (Vec<Frame>, usize)>,
     spill: Box<dyn Spill>,
     disk_trouble: Option<String>,
+    has_bad_disk: bool,
     actions: Vec<Action>,
 }
 
@@ -79,6 +80,7 @@ impl ChannelMemory {
             early: BTreeMap::new(),
             spill,
             disk_trouble: None,
+            has_bad_disk: false,
             actions: Vec::new(),
         }
     }
@@ -139,6 +141,7 @@ impl ChannelMemory {
         self.last_attempt = last_attempt;
         plans.into_iter().for_each(|plan| self.adopt(plan));
         let mut reports = vec![Report::DiskTrouble(self.disk_trouble.clone())];
+        reports.extend(self.has_bad_disk.then_some(Report::Leaving { within_ms: 0 }));
         reports.extend(self.attempts.values().flat_map(|attempt| attempt.alarms.clone()));
         for held in self.copies.values() {
             if let Role::Primary(primary) = &held.role {
@@ -311,10 +314,15 @@ impl ChannelMemory {
             self.disk_trouble = spilled.err().map(|error| error.to_string());
             self.actions.push(Action::Report(Report::DiskTrouble(self.disk_trouble.clone())));
         }
-        if let Err(error) = read {
-            let cause =
-                format!("the log of {} cannot be read back from disk: {error}", channel.owner);
-            self.actions.push(Action::Report(Report::Unrecoverable(channel.attempt, cause)));
+        // A disk that gives bad data is not to be trusted with any log. The mirrors take over.
+        if let Err(error) = read
+            && !std::mem::replace(&mut self.has_bad_disk, true)
+        {
+            tracing::warn!(
+                "leaving, since the log of {} cannot be read back: {error}",
+                channel.owner
+            );
+            self.actions.push(Action::Report(Report::Leaving { within_ms: 0 }));
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use cmde_protocol::{Frame, LinkId, Message, Role};
-use cmde_transport::{Enrolment, Event, Listener, Member, MemberEvent, Servers};
+use cmde_transport::{Enrolment, Event, Listener, Member, MemberEvent};
 
 use crate::machine::{Action, ChannelMemory};
 use crate::spill::Disk;
@@ -12,7 +12,6 @@ use crate::spill::Disk;
 struct Shell {
     member: Member,
     machine: ChannelMemory,
-    peers: Servers,
     roles: HashMap<LinkId, Role>,
 }
 
@@ -21,7 +20,6 @@ pub async fn serve(enrolment: Enrolment, listener: Listener, directory: PathBuf)
     let mut shell = Shell {
         member: Member::new(enrolment, listener.address.clone(), Some(listener), 0),
         machine: ChannelMemory::new(Box::new(Disk::new(directory))),
-        peers: Servers::default(),
         roles: HashMap::new(),
     };
     while !shell.member.may_end(shell.machine.holds_nothing()) {
@@ -37,13 +35,15 @@ impl Shell {
             MemberEvent::Connected => self.member.join(Vec::new()),
             MemberEvent::Order(order) => {
                 self.machine.handle_order(order);
-                self.peers.keep(&mut self.member.hub, self.machine.peers());
+                self.member.channel_memories.keep(&mut self.member.hub, self.machine.peers());
             }
             MemberEvent::Disconnected => {}
-            MemberEvent::Peer(Event::Up(link, role)) => match self.peers.behind(link) {
-                Some(server) => self.machine.handle_connected(server),
-                None => self.roles.extend(role.map(|role| (link, role))),
-            },
+            MemberEvent::Peer(Event::Up(link, role)) => {
+                match self.member.channel_memories.behind(link) {
+                    Some(server) => self.machine.handle_connected(server),
+                    None => self.roles.extend(role.map(|role| (link, role))),
+                }
+            }
             MemberEvent::Peer(Event::Down(link)) => {
                 self.roles.remove(&link);
                 self.machine.handle_link_down(link);
@@ -53,7 +53,7 @@ impl Shell {
     }
 
     fn handle_frame(&mut self, link: LinkId, frame: Frame) {
-        match (&frame.message, self.peers.behind(link), self.roles.get(&link)) {
+        match (&frame.message, self.member.channel_memories.behind(link), self.roles.get(&link)) {
             (Message::Mirror(answer), Some(from), _) => {
                 self.machine.handle_answer(from, answer.clone())
             }
@@ -70,7 +70,7 @@ impl Shell {
             match action {
                 Action::Send(link, frame) => self.member.hub.send(link, frame),
                 Action::ToMirror(server, frame) => {
-                    self.peers.send(&mut self.member.hub, server, frame)
+                    self.member.channel_memories.send(&mut self.member.hub, server, frame)
                 }
                 Action::Report(report) => self.member.report(report),
                 Action::Close(link) => self.member.hub.reset(link),

@@ -10,6 +10,8 @@ use cmde_protocol::store::{ChunkHash, ImageKey};
 
 use crate::catalogue::Chunks;
 
+/// `EIO`.
+const BAD_BLOCK: i32 = 5;
 const CHUNK: Format = Format { name: "chunk", magic: *b"CMDC", version: 1 };
 const LISTING: Format = Format { name: "image listing", magic: *b"CMDL", version: 1 };
 
@@ -44,7 +46,7 @@ impl Files {
     /// A file has its name only once it is whole, so a chunk that exists can be relied on.
     fn write(&self, path: &Path, parts: [&[u8]; 2]) -> io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(&self.chunks)?;
-        parts.iter().try_for_each(|part| file.write_all(part))?;
+        parts.iter().try_for_each(|part| file.as_file_mut().write_all(part))?;
         if self.sync {
             file.as_file().sync_data()?;
         }
@@ -59,6 +61,11 @@ impl Files {
         self.chunk_path(hash).exists()
     }
 
+    /// Unlike `!has_chunk`, it is false when the disk will not tell.
+    pub fn lacks_chunk(&self, hash: &ChunkHash) -> bool {
+        matches!(self.chunk_path(hash).try_exists(), Ok(false))
+    }
+
     pub fn put_chunk(&self, hash: &ChunkHash, chunk: &[u8]) -> io::Result<()> {
         if blake3::hash(chunk) != *hash {
             return Err(io::Error::other("a chunk does not match its name"));
@@ -68,7 +75,11 @@ impl Files {
 
     /// A damaged chunk is removed, so that the next upload stores it afresh.
     pub fn chunk(&self, hash: &ChunkHash) -> io::Result<Bytes> {
-        let bytes = Bytes::from(fs::read(self.chunk_path(hash))?);
+        let bytes = Bytes::from(fs::read(self.chunk_path(hash)).inspect_err(|error| {
+            if error.raw_os_error() == Some(BAD_BLOCK) {
+                self.remove(&[], &[*hash]);
+            }
+        })?);
         match codec::unseal::<()>(CHUNK, &bytes) {
             Ok(((), chunk)) => Ok(bytes.slice_ref(chunk)),
             Err(error) => {

@@ -33,8 +33,7 @@ pub async fn serve(
     let turns = Arc::new(Semaphore::new(COPIES_AT_ONCE));
     let mut copies: BTreeMap<ImageKey, JoinHandle<()>> = BTreeMap::new();
     let mut trouble = store.trouble.subscribe();
-    // Its images stay in its directory, so with no dispatcher there is nothing to wait for.
-    while !member.may_end(true) {
+    while !member.may_end(store.catalogue().is_empty()) {
         tokio::select! {
             link = listener.accept() => drop(tokio::spawn(serve_link(store.clone(), link))),
             () = store.changed.notified() => {}
@@ -117,12 +116,9 @@ async fn answer(
                 store.catalogue().listing(key).map(|chunks| chunks.iter().copied().collect());
             chunks.map_or(Reply::Absent, Reply::Listing).into()
         }
-        Request::Get(hash) => match store.get(hash).await {
-            Ok(chunk) => Frame::carrying(Reply::Chunk, chunk),
-            Err(error) => {
-                tracing::info!("cannot give a chunk: {error}");
-                Reply::Absent.into()
-            }
-        },
+        Request::Get(hash) => store
+            .get(hash)
+            .await?
+            .map_or(Reply::Absent.into(), |chunk| Frame::carrying(Reply::Chunk, chunk)),
     }))
 }

@@ -11,6 +11,8 @@ use tokio::sync::{Notify, watch};
 use crate::catalogue::{Catalogue, Chunks};
 use crate::files::Files;
 
+const FREED_AT_ONCE: usize = 32;
+
 /// Files are removed only under the catalogue's lock, so that a lease is never given on one that
 /// is about to go.
 #[derive(Clone)]
@@ -57,7 +59,7 @@ impl Store {
     }
 
     fn note_trouble(&self, error: &io::Error) {
-        if error.raw_os_error().is_some() && self.trouble.borrow().is_none() {
+        if error.kind() != io::ErrorKind::Other && self.trouble.borrow().is_none() {
             tracing::warn!("cannot write to the disk: {error}");
             self.trouble.send_replace(Some(error.to_string()));
         }
@@ -67,19 +69,42 @@ impl Store {
         Lease { store: self.clone(), chunks: Chunks::new(), has_written: false }
     }
 
-    pub async fn get(&self, hash: ChunkHash) -> io::Result<Bytes> {
-        let chunk = self.on_disk(move |files| files.chunk(&hash)).await;
-        if chunk.is_err() && !self.files.has_chunk(&hash) {
-            self.catalogue().lose(hash);
-            self.changed.notify_one();
+    /// `None` if it is missing or damaged. Any other failure may pass.
+    pub async fn get(&self, hash: ChunkHash) -> io::Result<Option<Bytes>> {
+        match self.on_disk(move |files| files.chunk(&hash)).await {
+            Err(error) if self.files.lacks_chunk(&hash) => {
+                tracing::info!("cannot give a chunk: {error}");
+                self.catalogue().lose(hash);
+                self.changed.notify_one();
+                Ok(None)
+            }
+            chunk => chunk.map(Some),
         }
-        chunk
     }
 
     pub fn collect(&self, live: &LiveImages) {
-        let mut catalogue = self.catalogue();
-        let (images, chunks) = catalogue.collect(live);
-        self.files.remove(&images, &chunks);
+        let (images, chunks) = self.catalogue().collect(live);
+        self.files.remove(&images, &[]);
+        self.free(chunks);
+    }
+
+    /// A few at a time, so that a large job's end does not silence the heartbeats.
+    fn free(&self, chunks: Vec<ChunkHash>) {
+        let store = self.clone();
+        tokio::spawn(async move {
+            for batch in chunks.chunks(FREED_AT_ONCE) {
+                store.remove_unless_held(batch);
+                tokio::task::yield_now().await;
+            }
+        });
+    }
+
+    fn remove_unless_held(&self, chunks: &[ChunkHash]) {
+        let catalogue = self.catalogue();
+        self.files.remove(
+            &[],
+            &chunks.iter().copied().filter(|hash| !catalogue.is_held(hash)).collect::<Vec<_>>(),
+        );
     }
 }
 
@@ -114,7 +139,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut catalogue = self.store.catalogue();
-        self.store.files.remove(&[], &catalogue.release(std::mem::take(&mut self.chunks)));
+        let chunks = self.store.catalogue().release(std::mem::take(&mut self.chunks));
+        self.store.free(chunks);
     }
 }

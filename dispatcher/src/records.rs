@@ -120,6 +120,8 @@ pub struct Savepoint {
     pub job: JobId,
     /// The job's output up to this offset is what each rank had `printed`.
     pub output_end: u64,
+    /// The job was suspended at it.
+    pub is_a_halt: bool,
     pub printed: Vec<[Position; 2]>,
     pub parts: BTreeMap<Rank, Part>,
 }

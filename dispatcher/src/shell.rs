@@ -185,7 +185,10 @@ impl Shell {
                     event = self.hub.next(), if self.backlog.len() < BACKLOG_EVENTS => event,
                 };
                 match &event {
-                    Event::Frame(_, Frame { message: Message::Report(Report::Heartbeat), .. }) => {
+                    Event::Frame(
+                        _,
+                        Frame { message: Message::Report(Report::Heartbeat(_)), .. },
+                    ) => {
                         continue;
                     }
                     Event::Frame(link, Frame { message: Message::ClientRequest(_), .. }) => {

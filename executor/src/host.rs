@@ -28,7 +28,8 @@ pub struct Host {
     pub ranks: BTreeMap<Life, RankMachine>,
     pub stores: Stores,
     plans: BTreeMap<AttemptId, Plan>,
-    is_leaving: bool,
+    /// Set when it is to leave: the time at which ranks go without a last image.
+    leave_at_ms: Option<u64>,
     is_cut_off: bool,
     actions: Vec<Action>,
 }
@@ -68,9 +69,11 @@ impl Host {
             Order::Forget(forgotten) => self.keep(|life| life != forgotten),
             Order::Close(closed) => self.close_unless(|attempt| attempt != closed),
             Order::Stores(stores) => self.stores = stores,
-            Order::Drain => {
-                self.is_leaving = true;
-                self.ranks.values_mut().for_each(RankMachine::hand_over);
+            Order::Drain { within_ms } => {
+                let at_ms =
+                    now_ms.saturating_add(within_ms / 2).min(self.leave_at_ms.unwrap_or(u64::MAX));
+                self.leave_at_ms = Some(at_ms);
+                self.ranks.values_mut().for_each(|rank| rank.hand_over(at_ms));
             }
             Order::Leave | Order::KillExecutor | Order::LiveImages(_) | Order::CopyImage { .. } => {
             }
@@ -89,8 +92,8 @@ impl Host {
     fn start(&mut self, start: Start) {
         let life = start.life;
         let rank = self.ranks.entry(life).or_insert_with(|| RankMachine::new(start));
-        if self.is_leaving {
-            rank.hand_over();
+        if let Some(at_ms) = self.leave_at_ms {
+            rank.hand_over(at_ms);
         }
         self.keep(|other| {
             (other.attempt, other.rank) != (life.attempt, life.rank) || other >= life

@@ -263,7 +263,8 @@ impl Hosted {
                         format!("its image is out of reach: {cause}"),
                         now_ms,
                     ),
-                    Notice::UnusableImage(cause) => machine.handle_unusable_image(&cause),
+                    Notice::DamagedImage(cause) => machine.handle_unusable_image(&cause, true),
+                    Notice::UnusableImage(cause) => machine.handle_unusable_image(&cause, false),
                     _ => machine.handle_killed_at_launch(),
                 }
             }

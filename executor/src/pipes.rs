@@ -1,14 +1,15 @@
 //! The executor's ends of a rank's pipes.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::task::{Context, Poll};
 
 use cmde_mailbox::DOORBELL_FD;
-use cmde_protocol::limits::KIB;
+use cmde_protocol::limits::MIB;
 use cmde_snapshot::Given;
+use rustix::buffer::spare_capacity;
 use rustix::fs::{OFlags, fcntl_setfl};
-use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::pipe::{PipeFlags, fcntl_getpipe_size, pipe_with};
 use tokio::io::unix::AsyncFd;
 
 pub struct Pipes {
@@ -82,16 +83,14 @@ impl Reading {
         true
     }
 
-    /// All that is in the pipe now. A writer that keeps up cannot make this go on for ever.
+    /// Empties the pipe, in one read of its whole capacity. A writer that is blocked in a long write
+    /// tells of more only if it finds the pipe empty, so a read of less could leave both waiting.
     pub fn drain(&mut self) -> Vec<u8> {
         let Some(pipe) = &self.0 else { return Vec::new() };
-        let waiting = rustix::io::ioctl_fionread(pipe.as_fd()).unwrap_or(0) as usize;
-        let mut bytes = vec![0; waiting.max(KIB)];
-        let read = rustix::io::read(pipe, &mut bytes);
-        if read == Ok(0) {
+        let mut bytes = Vec::with_capacity(fcntl_getpipe_size(pipe).unwrap_or(MIB));
+        if rustix::io::read(pipe, spare_capacity(&mut bytes)) == Ok(0) {
             self.0 = None;
         }
-        bytes.truncate(read.unwrap_or(0));
         bytes
     }
 }

@@ -7,8 +7,7 @@ use std::time::Duration;
 use cmde_mailbox::Spin;
 use cmde_protocol::control::{self, Order};
 use cmde_protocol::{Address, Frame, Life, Message};
-use cmde_transport::{Enrolment, Event, Member, MemberEvent, Servers, Stores};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use cmde_transport::{Enrolment, Event, Member, MemberEvent, Stores};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior};
 
@@ -27,7 +26,6 @@ struct Executor {
     host: Host,
     around: Surroundings,
     listed_stores: watch::Sender<control::Stores>,
-    channel_memories: Servers,
     processes: BTreeMap<Life, Hosted>,
     notices: mpsc::UnboundedSender<(Life, Notice)>,
     began: Instant,
@@ -38,10 +36,6 @@ struct Executor {
 /// they have started.
 pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
     let mut stop = std::pin::pin!(stop);
-    // Each rank takes a handful of descriptors, and is given some with high numbers.
-    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard.min(1 << 16), hard);
-    }
     let member = Member::new(enrolment, Address::default(), None, config.slots);
     let (notices, mut inbox) = mpsc::unbounded_channel();
     let (listed_stores, listed) = watch::channel(Default::default());
@@ -51,7 +45,6 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
         host: Host::default(),
         around: Surroundings { config, stores, commons: BTreeMap::new() },
         listed_stores,
-        channel_memories: Servers::default(),
         processes: BTreeMap::new(),
         notices,
         began: Instant::now(),
@@ -112,7 +105,7 @@ impl Executor {
 
     fn tick(&mut self) {
         let reaches_anyone =
-            self.member.is_linked() || self.channel_memories.any_is_up(&self.member.hub);
+            self.member.is_linked() || self.member.channel_memories.any_is_up(&self.member.hub);
         self.host.set_cut_off(!reaches_anyone);
         self.host.handle_tick(self.now_ms());
         let is_one_job = self.around.commons.len() == 1;
@@ -139,14 +132,14 @@ impl Executor {
             MemberEvent::Order(order) => {
                 self.host.handle_order(order, self.now_ms());
                 self.listed_stores.send_replace(self.host.stores.clone());
-                self.channel_memories.keep(&mut self.member.hub, self.host.servers());
+                self.member.channel_memories.keep(&mut self.member.hub, self.host.servers());
                 let ranks = &self.host.ranks;
                 self.around
                     .commons
                     .retain(|attempt, _| ranks.keys().any(|life| life.attempt == *attempt));
             }
             MemberEvent::Peer(Event::Up(link, _)) => {
-                if let Some(server) = self.channel_memories.behind(link) {
+                if let Some(server) = self.member.channel_memories.behind(link) {
                     self.host.handle_connected(server);
                 }
             }
@@ -175,7 +168,7 @@ impl Executor {
     fn perform(&mut self, action: Action) {
         match action {
             Action::Channel(server, frame) => {
-                self.channel_memories.send(&mut self.member.hub, server, frame)
+                self.member.channel_memories.send(&mut self.member.hub, server, frame)
             }
             Action::Report(report) => self.member.report(report),
             Action::Forget(life) => drop(self.processes.remove(&life)),

@@ -32,6 +32,8 @@ pub enum Notice {
     NotStarted(io::Error),
     /// No checkpoint server that may have the image answers.
     ImageOutOfReach(String),
+    DamagedImage(String),
+    /// The image is whole, but does not fit what is on this host now.
     UnusableImage(String),
     KilledAtLaunch,
     /// Every thread is stopped, until the answer says whether to take the image.
@@ -122,7 +124,13 @@ fn supervise(
         let sink = match commands.recv() {
             Ok(Command::Capture(sink)) => sink,
             Ok(Command::Stop) => {
-                brake.apply(process.id());
+                let pid = process.id();
+                if process
+                    .at_rest(|| brake.apply(pid))
+                    .is_err_and(|error| !matches!(error, Error::Ended))
+                {
+                    brake.apply(pid);
+                }
                 continue;
             }
             Ok(Command::End) | Err(_) => break,
@@ -139,6 +147,7 @@ fn supervise(
 fn restore(mut fetched: mpsc::Receiver<Fetched>, given: &Given) -> Result<Process, Notice> {
     let failed = |error| match error {
         Error::Ended => Notice::KilledAtLaunch,
+        error if error.is_shortage() => Notice::ImageOutOfReach(error.to_string()),
         error => Notice::UnusableImage(error.to_string()),
     };
     let interrupted = |part| match part {

@@ -25,6 +25,11 @@ pub enum Request {
         within_ms: u64,
     },
     Follow(Follow),
+    /// The submitter is still there, with the output up to `taken`. Not answered.
+    Attend {
+        job: JobId,
+        taken: u64,
+    },
     /// The payload is a piece of standard input, or empty at its end. Not answered.
     Input {
         job: JobId,

@@ -32,7 +32,8 @@ pub struct Join {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Report {
     Join(Join),
-    Heartbeat,
+    /// With the channel memories that the component dials in vain.
+    Heartbeat(Vec<ComponentId>),
     /// The component has been told to end within this time.
     Leaving {
         within_ms: u64,
@@ -65,7 +66,11 @@ pub enum Report {
     /// The attempt cannot go on, though a new one might.
     Unrecoverable(AttemptId, String),
     /// The savepoint that the attempt began from cannot be restored.
-    UnusableSavepoint(AttemptId, String),
+    UnusableSavepoint {
+        life: Life,
+        cause: String,
+        is_damaged: bool,
+    },
     Rank(Life, RankReport),
 }
 
@@ -123,6 +128,8 @@ pub struct Stores {
     pub staying: Vec<Server>,
     /// To be read from, and not written to.
     pub leaving: Vec<Server>,
+    /// One that has been lost may yet come back, so an image that the others lack is not given up.
+    pub awaits_return: bool,
 }
 
 /// From the dispatcher.
@@ -147,7 +154,9 @@ pub enum Order {
         from: Server,
     },
     /// Hand over what you hold.
-    Drain,
+    Drain {
+        within_ms: u64,
+    },
     /// Nothing more is needed of you: end.
     Leave,
     /// Injected fault: SIGKILL to a rank.

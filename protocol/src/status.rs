@@ -104,6 +104,8 @@ pub enum EventKind {
     Resumed,
     NewAttempt,
     Warning,
+    /// A replay printed other lines than those that are stored in their place.
+    OutputDiffers,
     Failed,
     Cancelled,
 }

@@ -81,6 +81,12 @@ pub fn read_events(world: &mut World) {
             (EventKind::NewAttempt, _) | (_, Some(("diverged", false))) => {
                 world.ledger.fail(format!("with no fault to excuse it, {message}"))
             }
+            (EventKind::OutputDiffers, _) if scenario.program.kind != Kind::Flaky => {
+                world.ledger.fail(message)
+            }
+            (EventKind::Warning, _) if message.contains("cannot reach") => {
+                world.mark("a channel memory was avoided")
+            }
             (EventKind::RankRecovered | EventKind::RankHandedOver | EventKind::Suspended, _) => {
                 world.mark(&format!("{kind:?}"))
             }

@@ -338,7 +338,7 @@ impl World {
                 rank.handle_launch_delayed("its image is out of reach".into(), self.now_ms)
             }
             Err(Missing::Everywhere) => {
-                rank.handle_unusable_image("it is missing or damaged");
+                rank.handle_unusable_image("it is missing or damaged", true);
                 self.mark("an image was unusable");
             }
         }

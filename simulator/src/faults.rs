@@ -1,6 +1,6 @@
 //! The harm that is done: at random times, and in ambush at the protocols' weak moments.
 
-use cmde_protocol::channel::{Entry, MirrorBody, ReplyBody, RequestBody};
+use cmde_protocol::channel::{Entry, MirrorBody, ReplyBody, RequestBody, Source};
 use cmde_protocol::client::Request;
 use cmde_protocol::control::{Order, RankReport, Report};
 use cmde_protocol::{ComponentId, Message, Role};
@@ -19,6 +19,7 @@ const DRAIN_MS: u64 = 60 * TIMEOUT_MS;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Moment {
+    Observing,
     Fenced,
     Replaying,
     ImageRecorded,
@@ -30,9 +31,22 @@ pub enum Moment {
     Finishing,
 }
 
-const MOMENTS: [Moment; 9] = {
+const MOMENTS: [Moment; 12] = {
     use Moment::*;
-    [Fenced, Replaying, ImageRecorded, Filling, Filled, NewEpoch, Savepoint, Resuming, Finishing]
+    [
+        Observing,
+        Observing,
+        Observing,
+        Fenced,
+        Replaying,
+        ImageRecorded,
+        Filling,
+        Filled,
+        NewEpoch,
+        Savepoint,
+        Resuming,
+        Finishing,
+    ]
 };
 
 #[derive(Default)]
@@ -50,6 +64,9 @@ fn moment_of(message: &Message) -> Option<Moment> {
             Moment::Fenced
         }
         Message::ChannelRequest(request) => match request.body {
+            RequestBody::Log(Entry::Append { source: Source::Observations, .. }) => {
+                Moment::Observing
+            }
             RequestBody::Log(Entry::Image(_)) => Moment::ImageRecorded,
             RequestBody::Log(Entry::Saved | Entry::Resume { .. }) => Moment::Resuming,
             RequestBody::Log(Entry::Finished) => Moment::Finishing,
@@ -80,7 +97,10 @@ impl World {
             match self.random.random_range(0..10) {
                 0..3 => {
                     let moment = MOMENTS[self.random.random_range(0..MOMENTS.len())];
-                    let most = if matches!(moment, Moment::ImageRecorded | Moment::Savepoint) {
+                    let most = if matches!(
+                        moment,
+                        Moment::Observing | Moment::ImageRecorded | Moment::Savepoint
+                    ) {
                         30
                     } else {
                         3
@@ -108,9 +128,14 @@ impl World {
     }
 
     pub fn spring(&mut self, moment: Moment, ends: [NodeId; 2]) {
-        let victim = ends[self.random.random_range(0..2)];
-        if self.now_ms < self.scenario.faults_until_ms + 10_000 && self.crash(victim) {
-            self.note_fault(&format!("fault: a crash at the moment {moment:?}"));
+        if self.now_ms > self.scenario.faults_until_ms + 10_000 {
+            return;
+        }
+        // One end, the other, or both.
+        for &victim in [&ends[..1], &ends[1..], &ends[..]][self.random.random_range(0..3)] {
+            if self.crash(victim) {
+                self.note_fault(&format!("fault: a crash at the moment {moment:?}"));
+            }
         }
     }
 
@@ -278,7 +303,11 @@ impl World {
             None => vec![node],
             Some(other) if node == self.dispatcher => vec![other],
             Some(other) if other == self.dispatcher => vec![node],
-            Some(_) => Vec::new(),
+            // A channel memory that another cannot reach is avoided.
+            Some(other) => [node, other]
+                .into_iter()
+                .filter(|&end| self.nodes[end].role == Role::ChannelMemory)
+                .collect(),
         };
         silenced.into_iter().all(|node| self.disturb(node, for_ms))
             && (self.cut_off(node, other, for_ms), true).1
@@ -346,7 +375,7 @@ impl World {
         self.schedule(within_ms, node, Event::Deadline);
         self.with_machine(node, |world, machine| {
             if let Machine::Executor(executor) = machine {
-                executor.host.handle_order(Order::Drain, world.now_ms);
+                executor.host.handle_order(Order::Drain { within_ms }, world.now_ms);
             }
         });
         true

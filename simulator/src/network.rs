@@ -178,6 +178,14 @@ impl World {
         own.any(|(&(_, target), _)| self.is_up(node, target))
     }
 
+    pub fn unreached(&self, node: NodeId) -> Vec<ComponentId> {
+        let own =
+            self.network.dials.range((node, Target::Dispatcher)..(node + 1, Target::Dispatcher));
+        let down = own.map(|((_, target), _)| *target).filter(|&target| !self.is_up(node, target));
+        down.filter_map(|target| if let Target::Server(id, _) = target { Some(id) } else { None })
+            .collect()
+    }
+
     pub fn close(&mut self, node: NodeId, link: LinkId) {
         if let Some((link, _)) = self.link_of(node, Peer::Accepted(link)) {
             self.break_link(link, 0, self.scenario.is_local);

@@ -143,8 +143,11 @@ impl World {
     ) -> Result<Chunk, Missing> {
         let servers: Vec<NodeId> =
             stores.staying.iter().chain(&stores.leaving).map(node_of).collect();
-        let mut missing =
-            if servers.is_empty() { Missing::OutOfReach } else { Missing::Everywhere };
+        let mut missing = if servers.is_empty() || stores.awaits_return {
+            Missing::OutOfReach
+        } else {
+            Missing::Everywhere
+        };
         for server in servers {
             match self.call(node, server, |store| store.get(hash)) {
                 Some(Some(chunk)) => return Ok(chunk),

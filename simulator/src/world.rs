@@ -276,7 +276,7 @@ impl World {
             }
             Event::Dial(target, pause_ms) => self.try_dial(node, target, pause_ms),
             Event::Heartbeat => {
-                self.report(node, Report::Heartbeat);
+                self.report(node, Report::Heartbeat(self.unreached(node)));
                 self.schedule(TIMEOUT_MS / 5, node, Event::Heartbeat);
             }
             Event::Deadline => self.end(node),
@@ -299,7 +299,7 @@ impl World {
             Signal::Frame(Frame { message, .. }) => Some(message),
             _ => None,
         };
-        if self.traces && message != Some(&Message::Report(Report::Heartbeat)) {
+        if self.traces && !matches!(message, Some(Message::Report(Report::Heartbeat(_)))) {
             let what = message.map_or(format!("{signal:?}"), |message| format!("{message:?}"));
             println!(
                 "{:>7} {} -> {}: {what:.600}",

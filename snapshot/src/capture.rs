@@ -6,6 +6,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rustix::process::Resource;
 
+use crate::deadlines::Deadline;
 use crate::description::{CHUNK_BYTES, Description, Extent, Thread};
 use crate::freeze::Frozen;
 use crate::memory::{self, Reader, Source};
@@ -157,11 +158,14 @@ impl Frozen<'_> {
 
     fn describe_thread(&mut self, index: usize, gadget: u64) -> Result<Thread, Error> {
         let tracee = Tracee { tid: self.threads[index].tid, gadget };
-        let (registers, blocked_signals) = *self.threads[index].take_over()?;
+        let (stopped, blocked_signals) = *self.threads[index].take_over()?;
         let process = &mut *self.process;
+        let registers = wind_back(process, tracee.tid, stopped);
+        let is_in_a_call = registers.rip != stopped.rip;
         Ok(Thread {
+            deadline: if is_in_a_call { Deadline::of(tracee, &registers)? } else { None },
             name: procfs::thread_name(process.pid, tracee.tid)?,
-            registers: tracee::registers_to_words(wind_back(process, tracee.tid, registers)),
+            registers: tracee::registers_to_words(registers),
             extended_state: tracee.extended_state()?,
             blocked_signals,
             signal_stack: tracee.ask(process, libc::SYS_sigaltstack, &[0], 1)?,

@@ -93,6 +93,7 @@ pub(crate) struct Thread {
     pub robust_list: [u64; 2],
     /// Address, length and signature.
     pub rseq: [u64; 3],
+    pub deadline: Option<crate::deadlines::Deadline>,
 }
 
 /// Where a chunk belongs: which pages of one window it holds, end to end. Zero pages are left out.

@@ -22,6 +22,13 @@ pub(crate) struct Stopped {
 }
 
 impl Process {
+    /// Calls `work` while every thread is stopped and no write to a given pipe is half done. A
+    /// SIGSTOP from there cuts none short.
+    pub fn at_rest(&mut self, work: impl FnOnce()) -> Result<(), Error> {
+        let mut frozen = self.freeze()?;
+        frozen.finish_writes().map(|()| work())
+    }
+
     pub(crate) fn freeze(&mut self) -> Result<Frozen<'_>, Error> {
         if self.has_ended() {
             return Err(Error::Ended);

@@ -10,6 +10,7 @@
 compile_error!("cmde runs on Linux x86-64 only");
 
 mod capture;
+mod deadlines;
 mod description;
 mod files;
 mod freeze;
@@ -37,6 +38,14 @@ pub enum Error {
     NotNow(&'static str),
     #[error("{action}: {cause}")]
     System { action: String, cause: std::io::Error },
+}
+
+impl Error {
+    /// Whether the host is short of something that may come free.
+    pub fn is_shortage(&self) -> bool {
+        let code = if let Error::System { cause, .. } = self { cause.raw_os_error() } else { None };
+        matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN))
+    }
 }
 
 trait Context<T> {

@@ -94,6 +94,7 @@ impl<'a> Restoring<'a> {
         }
         for (&tracee, thread) in tracees.iter().zip(&description.threads) {
             self.register_thread(tracee, thread)?;
+            thread.deadline.iter().try_for_each(|deadline| deadline.renew(tracee))?;
         }
         // The thread stops on its way out of the call, and so never returns to the missing page.
         self.call("removing the workshop", libc::SYS_munmap, &[self.workshop, WORKSHOP_BYTES])?;

@@ -12,6 +12,7 @@ use cmde_protocol::Role;
 use cmde_protocol::chaos::milliseconds;
 use cmde_protocol::limits::RANKS;
 use cmde_transport::{Credentials, Enrolment, Listener, Member};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::client::ClusterOption;
@@ -103,6 +104,10 @@ impl Common {
             .init();
         // Handled, so that a limit on file sizes is an error like a full disk, and no death.
         drop(signal(SignalKind::from_raw(nix::libc::SIGXFSZ))?);
+        // Each rank takes a handful of descriptors on its executor, and one on each server.
+        if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+            let _ = setrlimit(Resource::RLIMIT_NOFILE, hard.min(1 << 16), hard);
+        }
         if self.detach {
             nix::unistd::setsid()?;
         }

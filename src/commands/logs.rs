@@ -21,8 +21,10 @@ pub struct Arguments {
 
 pub async fn run(Arguments { id, follow, cluster }: Arguments) -> Outcome {
     // Stored output is cut back for a new attempt. What is on a terminal already cannot be.
-    let tells: fn(EventKind) -> bool =
-        if follow { |kind| kind == EventKind::NewAttempt } else { |_| false };
+    let tells: fn(EventKind) -> bool = match follow {
+        true => |kind| matches!(kind, EventKind::NewAttempt | EventKind::OutputDiffers),
+        false => |kind| kind == EventKind::OutputDiffers,
+    };
     Following { job: id, prints_output: true, tells, feeds_input: false, to_the_end: follow }
         .run(&mut cluster.connect().await?)
         .await?;

@@ -3,7 +3,7 @@
 
 use cmde_protocol::Role;
 
-use crate::support::ring::{SCENES, await_more_steps, end_ring};
+use crate::support::ring::{SCENES, await_more_steps, end_ring, steps_taken};
 use crate::support::{Cluster, Running, Scratch, wait_until};
 
 const CMDE: &str = env!("CARGO_BIN_EXE_cmde");
@@ -126,6 +126,14 @@ fn hosts_that_are_cut_off_are_replaced_pause_their_ranks_and_come_back() {
     job.until("it is filled again", |job| {
         job.warnings.is_empty() && job.ranks[0].channel.len() == 2
     });
+
+    // It reaches the dispatcher, but nobody can call it.
+    channel_memory.run("nft add table inet cut; nft add chain inet cut input '{ type filter hook input priority 0; }'; nft add rule inet cut input udp dport 7000 drop");
+    job.until("it is avoided", |job| {
+        job.warnings.iter().any(|warning| warning.contains(&format!("cannot reach {primary}")))
+            && !job.ranks[0].channel.contains(&primary)
+    });
+    await_more_steps(&scratch, 1);
     assert_eq!((job.rank(0).incarnation, job.rank(1).pid), (2, before.ranks[1].pid));
     end_ring(&job);
 }
@@ -161,4 +169,23 @@ fn a_checkpoint_server_with_a_full_disk_says_so_and_keeps_its_images() {
     job.await_images(0, 2);
     job.until("the warning has gone", |job| job.warnings.is_empty());
     end_ring(&job);
+}
+
+#[test]
+fn a_sleeping_rank_wakes_on_a_host_that_has_been_up_for_less_time() {
+    let scratch = Scratch::with_program(SCENES);
+    let cluster = Cluster::start(&scratch, "--executors 0");
+    let older = "--map-root-user --time --monotonic 1000000 --kill-child".split(' ');
+    let words: Vec<_> =
+        older.chain([CMDE]).chain("executor --state older --cluster cluster".split(' ')).collect();
+    let _executor = Running::start(&mut scratch.command("unshare", &words));
+    std::fs::write(scratch.path("held"), "").unwrap();
+    let job = cluster.submit("-n 1 ./scenes doze", &[]);
+    wait_until("it runs", || steps_taken(&scratch, 0) > 0);
+    let before = job.await_running().ranks.remove(0);
+    cluster.add("executor");
+    cluster.run("drain ex-1").output();
+    assert!(job.await_recovery(&before).image.is_some());
+    let steps = steps_taken(&scratch, 0);
+    wait_until("it wakes, and sleeps and wakes again", || steps_taken(&scratch, 0) >= steps + 2);
 }

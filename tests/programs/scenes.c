@@ -97,6 +97,27 @@ static void forget(void)
     MPI_Recv(NULL, 0, MPI_BYTE, 1 - rank, 1, WORLD, MPI_STATUS_IGNORE);
 }
 
+/* Once there is a file "forget", it draws other random bytes, but only after the file "draw". */
+static void draw_late(void)
+{
+    long bytes;
+    await("draw");
+    CHECK(getrandom(&bytes, signalled("forget") ? 4 : 8, 0) > 0);
+    tally("drawn");
+    await("go");
+}
+
+/* Sleeps until times on the monotonic clock, as Python does, with a file open. */
+static void doze(void)
+{
+    CHECK(fopen("held", "r"));
+    for (struct timespec until; !signalled("go"); tally("steps")) {
+        clock_gettime(CLOCK_MONOTONIC, &until);
+        until.tv_sec++;
+        clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
+    }
+}
+
 /* Each of four ranks waits in another way. */
 static void deadlock(void)
 {
@@ -182,7 +203,9 @@ int main(int argc, char **argv)
     begin();
     if (is("socket"))
         socket(AF_UNIX, SOCK_STREAM, 0);
-    if (is("ring") || is("socket"))
+    if (is("child"))
+        CHECK(system("touch forked-$CMDE_RANK; until [ -e done ]; do sleep 0.02; done") == 0);
+    if (is("ring") || is("socket") || is("child"))
         ring();
     else if (is("logged"))
         repeat(early);
@@ -192,6 +215,10 @@ int main(int argc, char **argv)
         flood(number, is("blocking-flood"));
     else if (is("forgetful"))
         forget();
+    else if (is("draw"))
+        draw_late();
+    else if (is("doze"))
+        doze();
     else if (is("deadlock"))
         deadlock();
     else if (is("write"))

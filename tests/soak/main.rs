@@ -18,8 +18,8 @@ use support::{Cluster, Job, Running, Scratch, memory, source, wait_until};
 
 /// Then the job is left to finish, so that each ends in a bounded time.
 const FAULTS_PER_JOB: usize = 14;
-/// Four times what an idle component starts with.
-const IDLE_BYTES: u64 = 48 << 20;
+/// Allows for what the allocator keeps.
+const IDLE_BYTES: u64 = 64 << 20;
 
 #[derive(Parser)]
 struct Arguments {

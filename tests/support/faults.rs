@@ -11,7 +11,7 @@ use rand::Rng;
 use rand::seq::IteratorRandom;
 use rustix::process::{Resource, Rlimit, prlimit};
 
-use super::{Cluster, Job, wait_until};
+use super::{Cluster, Job, Scratch, wait_until};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -42,6 +42,17 @@ pub fn limit_files(pid: u32, bytes: Option<u64>) {
     prlimit(pid, Resource::Fsize, Rlimit { current: bytes, maximum: None }).unwrap();
 }
 
+/// The `chunks` or the `images` in one checkpoint server's directory.
+pub fn files(scratch: &Scratch, server: u32, kind: &str) -> Vec<PathBuf> {
+    let directory = scratch.path(&format!("cluster/checkpoint-server-{server}/{kind}"));
+    std::fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+pub fn store_pid(scratch: &Scratch, server: u32) -> u32 {
+    let lock = scratch.path(&format!("cluster/checkpoint-server-{server}/lock"));
+    std::fs::read_to_string(lock).unwrap().trim().parse().unwrap()
+}
+
 impl Cluster<'_> {
     /// The chunks or the images of every checkpoint server.
     pub fn stored(&self, kind: &str) -> Vec<PathBuf> {
@@ -51,7 +62,8 @@ impl Cluster<'_> {
         directories.flatten().map(|entry| entry.unwrap().path()).collect()
     }
 
-    fn replace(&self, pids: &[u32]) {
+    /// Waits until these components have ended, and starts others in their places.
+    pub fn replace(&self, pids: &[u32]) {
         wait_until("they have ended", || {
             self.scratch.processes().iter().all(|pid| !pids.contains(pid))
         });

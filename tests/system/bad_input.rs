@@ -96,7 +96,7 @@ fn a_garbled_or_oversized_frame_closes_that_link_and_nothing_else() {
     let job = cluster.submit("-n 2 --checkpoint-every 50ms ./scenes ring", &[]);
     let (before, components) = (job.await_running(), cluster.up());
 
-    let sound = codec::seal_frame(&Frame::from(Report::Heartbeat)).unwrap();
+    let sound = codec::seal_frame(&Frame::from(Report::Heartbeat(Vec::new()))).unwrap();
     let altered = |at: usize, byte: u8| [&sound[..at], &[byte], &sound[at + 1..]].concat();
     let (version, body_size, payload_size, checksum) = (4, 11, 15, 16);
     let frames = [

@@ -3,6 +3,7 @@
 mod bad_input;
 mod bounds;
 mod commands;
+mod drains;
 mod lifecycle;
 mod programs;
 mod recovery;

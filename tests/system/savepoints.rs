@@ -188,3 +188,40 @@ fn a_deadlock_is_reported_with_who_waits_for_whom() {
         }
     }
 }
+
+#[test]
+fn a_savepoint_from_the_middle_of_a_replay_that_strays_is_given_up() {
+    let scratch = Scratch::with_program(SCENES);
+    let cluster = Cluster::start(&scratch, "--executors 1 --checkpoint-servers 0");
+    let job = cluster.submit("-n 1 --savepoint-every 100ms ./scenes draw", &[]);
+    std::fs::write(scratch.path("draw"), "").unwrap();
+    wait_until("it has drawn", || scratch.path("drawn-0").exists());
+    std::fs::rename(scratch.path("draw"), scratch.path("forget")).unwrap();
+    job.kill_rank(0);
+    cluster.add("checkpoint-server");
+    await_savepoints(&job, 3);
+    std::fs::write(scratch.path("draw"), "").unwrap();
+    scratch.go();
+    job.wait().output();
+    assert!(has_told(&job.status(), EventKind::NewAttempt, "random bytes"));
+}
+
+#[test]
+fn a_resume_that_misses_a_file_keeps_the_savepoint() {
+    let scratch = Scratch::with_program(SCENES);
+    let cluster = Cluster::start(&scratch, "--executors 1");
+    std::fs::write(scratch.path("held"), "").unwrap();
+    let job = cluster.submit("-n 1 ./scenes doze", &[]);
+    wait_until("it runs", || steps_taken(&scratch, 0) > 0);
+    cluster.run("suspend 1").output();
+    std::fs::rename(scratch.path("held"), scratch.path("away")).unwrap();
+    cluster.run("resume 1").output();
+    job.until("it says why", |job| {
+        has_told(job, EventKind::Suspended, "held") && job.state == JobState::Suspended
+    });
+    std::fs::rename(scratch.path("away"), scratch.path("held")).unwrap();
+    cluster.run("resume 1").output();
+    scratch.go();
+    job.wait().output();
+    assert!(!has_told(&job.status(), EventKind::NewAttempt, ""));
+}

@@ -1,14 +1,14 @@
-//! Channel memories, checkpoint servers and the dispatcher die, freeze, join and leave, and no rank
+//! Channel memories, checkpoint servers and the dispatcher die, freeze and join, and no rank
 //! loses its work.
 
 use std::path::PathBuf;
+use std::process::Stdio;
 
-use cmde_protocol::Role;
 use cmde_protocol::status::{EventKind, JobStatus};
 use nix::sys::signal::Signal;
 
-use crate::support::faults::limit_files;
-use crate::support::ring::{SCENES, await_more_steps, end_ring, is_ring_output, steps_taken};
+use crate::support::faults::{files, limit_files, store_pid};
+use crate::support::ring::{SCENES, await_more_steps, end_ring, is_ring_output};
 use crate::support::{Cluster, Job, Running, Scratch, kill, send_signal, wait_until};
 
 fn processes(job: &JobStatus) -> Vec<(Option<u32>, u32)> {
@@ -22,16 +22,6 @@ fn await_copies(job: &Job, copies: usize, without: &str) -> JobStatus {
             servers.len() == copies && servers.iter().all(|server| server != without)
         })
     })
-}
-
-fn files(scratch: &Scratch, server: u32, kind: &str) -> Vec<PathBuf> {
-    let directory = scratch.path(&format!("cluster/checkpoint-server-{server}/{kind}"));
-    std::fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()).collect()
-}
-
-fn store_pid(scratch: &Scratch, server: u32) -> u32 {
-    let lock = scratch.path(&format!("cluster/checkpoint-server-{server}/lock"));
-    std::fs::read_to_string(lock).unwrap().trim().parse().unwrap()
 }
 
 #[test]
@@ -234,61 +224,6 @@ fn a_dead_dispatcher_stops_no_rank_and_its_clients_find_the_next() {
 }
 
 #[test]
-fn each_kind_of_component_is_drained_or_told_to_end_and_no_step_is_done_twice() {
-    let scratch = Scratch::with_program(SCENES);
-    let cluster =
-        Cluster::start(&scratch, "--executors 4 --channel-memories 3 --checkpoint-servers 3");
-    let job = cluster.submit("-n 3 --channel-copies 1 --checkpoint-every 1h ./scenes ring", &[]);
-    job.await_output("step 10\n");
-    let leave = |id: &str, by_signal: bool| {
-        let pid = cluster.pid_of(id);
-        if by_signal {
-            send_signal(pid, Signal::SIGTERM);
-        } else {
-            cluster.run(&format!("drain {id}")).output();
-        }
-        wait_until("it has ended", || !scratch.processes().contains(&pid));
-        await_more_steps(&scratch, 0);
-    };
-    for (number, by_signal) in [(1, true), (2, false)] {
-        let before = job.await_running().ranks.remove(number - 1);
-        leave(before.executor.as_ref().unwrap(), by_signal);
-        assert!(job.await_recovery(&before).image.is_some());
-        cluster.add("executor");
-        leave(&format!("cm-{number}"), by_signal);
-        leave(&format!("cs-{number}"), by_signal);
-    }
-    let last_store =
-        cluster.up().into_iter().find(|one| one.role == Role::CheckpointServer).unwrap();
-    let number = (1..=3).find(|&number| store_pid(&scratch, number) == last_store.pid).unwrap();
-    assert_eq!(files(&scratch, number, "images").len(), 2);
-    let steps = end_ring(&job);
-    assert_eq!([0, 1, 2].map(|rank| steps_taken(&scratch, rank)), [steps; 3]);
-}
-
-#[test]
-fn a_drain_ends_at_its_deadline_and_bad_ones_are_refused() {
-    let scratch = Scratch::with_program(SCENES);
-    let cluster = Cluster::start(&scratch, "--executors 3 --timeout 1h");
-    let job = cluster.submit("-n 2 --checkpoint-every 1h ./scenes ring", &[]);
-    job.await_output("step 10\n");
-    let before = job.await_running().ranks.remove(0);
-    let executor = before.executor.as_ref().unwrap();
-    send_signal(cluster.pid_of(executor), Signal::SIGSTOP);
-    let drain =
-        Running::start(&mut cluster.command(&format!("drain {executor} --deadline 2s"), &[]));
-    wait_until("it shows", || cluster.run("status").output().contains("draining"));
-    drain.end().output();
-    job.await_recovery(&before);
-    end_ring(&job);
-    for (words, cause) in
-        [("ex-9", "there is no ex-9"), ("dp-1", "nothing to hand over"), ("ex", "like ex-2")]
-    {
-        cluster.run(&format!("drain {words}")).assert_failed(2, cause);
-    }
-}
-
-#[test]
 fn a_full_disk_at_the_dispatcher_or_a_channel_memory_is_told_and_waited_out() {
     let scratch = Scratch::with_program(SCENES);
     let cluster = Cluster::start(&scratch, "--executors 2 --channel-memories 1");
@@ -310,4 +245,56 @@ fn a_full_disk_at_the_dispatcher_or_a_channel_memory_is_told_and_waited_out() {
     });
     scratch.go();
     assert_eq!(job.output().lines().count(), 200);
+}
+
+#[test]
+fn an_image_is_waited_for_while_the_servers_that_have_it_restart() {
+    let scratch = Scratch::with_program(SCENES);
+    let cluster = Cluster::start(&scratch, "--executors 2 --timeout 1m");
+    let job = cluster.submit("-n 2 --checkpoint-every 100ms ./scenes ring", &[]);
+    job.await_images(0, 3);
+    let before = job.await_running().ranks.remove(0);
+    [1, 2].into_iter().for_each(|server| kill(store_pid(&scratch, server)));
+    kill(before.pid.unwrap());
+    cluster.add("checkpoint-server");
+    job.until("it waits", |job| {
+        job.ranks[0].reason.as_ref().is_some_and(|reason| reason.contains("may have it"))
+    });
+    scratch.run("local start cluster").output();
+    assert!(job.await_recovery(&before).image.is_some());
+    end_ring(&job);
+}
+
+#[test]
+fn a_run_whose_output_is_not_being_read_outlives_the_dispatcher() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "--executors 1 --timeout 1s");
+    let script = "head -c 1000000 /dev/zero; until [ -e go ]; do sleep 0.02; done";
+    let mut run = cluster.command("run -n 1 sh -c", &[script]);
+    let run = run.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    wait_until("its pipe is full", || {
+        rustix::io::ioctl_fionread(run.stdout.as_ref().unwrap()).unwrap() > 0
+    });
+    // Another submitter really goes, which shows when the time for both has run out.
+    let gone = Running::start(&mut cluster.command("run -n 1 true", &[]));
+    wait_until("it is queued", || cluster.status("").jobs.len() == 2);
+    let dispatcher = cluster.pid_of("dp-1");
+    kill(dispatcher);
+    drop(gone);
+    cluster.replace(&[dispatcher]);
+    cluster.run("wait 2").assert_failed(143, "has gone");
+    scratch.go();
+    let ended = run.wait_with_output().unwrap();
+    assert_eq!((ended.status.code(), ended.stdout.len()), (Some(0), 1_000_000));
+}
+
+#[test]
+fn short_lines_flow_through_a_channel_memory_that_cannot_spill() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "--executors 1 --channel-memories 1");
+    limit_files(cluster.pid_of("cm-1"), Some(0));
+    let script = "for line in $(seq 3000); do /bin/echo; done";
+    let job = cluster
+        .submit("-n 1 --log-quota 4M --savepoint-every 1h --checkpoint-every 1h sh -c", &[script]);
+    assert_eq!(job.output().len(), 3000);
 }

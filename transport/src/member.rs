@@ -9,7 +9,7 @@ use cmde_protocol::{Address, Frame, Life, LinkId, Message, Role, pool};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
-use crate::{Credentials, Error, Event, Hub, Listener, Network, random};
+use crate::{Credentials, Error, Event, Hub, Listener, Network, Servers, random};
 
 /// Until the dispatcher has said how often it wants them.
 const FIRST_HEARTBEAT: Duration = Duration::from_secs(1);
@@ -26,6 +26,7 @@ pub struct Enrolment {
 pub struct Member {
     pub hub: Hub,
     pub network: Network,
+    pub channel_memories: Servers,
     dispatcher: LinkId,
     join: Join,
     heartbeat: Interval,
@@ -69,6 +70,7 @@ impl Member {
         Self {
             hub,
             network,
+            channel_memories: Servers::default(),
             dispatcher,
             join,
             heartbeat: every(FIRST_HEARTBEAT),
@@ -147,7 +149,7 @@ impl Member {
                         tracing::info!("handing over, to leave within {within:?}");
                         self.end_by = Some(Instant::now() + within);
                         self.tell_of_notice();
-                        return MemberEvent::Order(Order::Drain);
+                        return MemberEvent::Order(Order::Drain { within_ms: within.as_millis() as u64 });
                     }
                 }
                 Some(()) = async { tokio::time::sleep_until(end_by?).await; Some(()) } => {
@@ -161,7 +163,7 @@ impl Member {
                     }
                 }
                 _ = self.heartbeat.tick() => {
-                    self.report(Report::Heartbeat);
+                    self.report(Report::Heartbeat(self.channel_memories.unreached(&self.hub)));
                     pool::sweep();
                 }
             }

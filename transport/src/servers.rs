@@ -34,6 +34,10 @@ impl Servers {
         self.links.values().any(|&link| hub.is_up(link))
     }
 
+    pub fn unreached(&self, hub: &Hub) -> Vec<ComponentId> {
+        self.links.iter().filter(|(_, link)| !hub.is_up(**link)).map(|(id, _)| *id).collect()
+    }
+
     pub fn behind(&self, link: LinkId) -> Option<ComponentId> {
         self.links.iter().find(|(_, known)| **known == link).map(|(id, _)| *id)
     }

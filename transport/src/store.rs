@@ -54,7 +54,7 @@ impl StoreLink {
     pub async fn call(&mut self, request: Request) -> Result<(Reply, Bytes), String> {
         match self.stores.in_time(self.server, self.link.call(request)).await? {
             Frame { message: Message::StoreReply(Reply::Failed(cause)), .. } => {
-                Err(format!("checkpoint server {} cannot store it: {cause}", self.server))
+                Err(format!("checkpoint server {} has failed: {cause}", self.server))
             }
             Frame { message: Message::StoreReply(reply), payload } => Ok((reply, payload)),
             _ => Err(self.strange()),

@@ -5,7 +5,7 @@ use cmde_protocol::control::Order;
 use cmde_protocol::job::{OnDivergence, exit_status};
 use cmde_protocol::ring::{Copies, Opening, Plan};
 use cmde_protocol::status::{EventKind, JobState};
-use cmde_protocol::{AttemptId, Epoch, JobId, LinkId, Owner, Rank, Role};
+use cmde_protocol::{AttemptId, Epoch, JobId, Life, LinkId, Owner, Rank, Role};
 
 use super::{Change, Dispatcher, Send};
 use crate::records::{Attempt, Part, RankRecord, Savepoint};
@@ -100,7 +100,11 @@ impl Dispatcher {
         let Some(&id) = self.running.get(&attempt) else { return };
         let job = self.job(id);
         job.edit().hard_clocks = true;
-        let remedy = match job.spec.on_divergence {
+        // With no rank restarted, the replay is one that was under way at the savepoint.
+        if job.record.ranks.iter().all(|rank| rank.incarnation.0 <= 1) {
+            self.drop_origin(id);
+        }
+        let remedy = match self.jobs[&id].spec.on_divergence {
             OnDivergence::Restart => {
                 return self.begin_again(attempt, &format!("a replay diverged: {how}"));
             }
@@ -130,14 +134,38 @@ impl Dispatcher {
         }
     }
 
-    pub(super) fn handle_unusable_savepoint(&mut self, attempt: AttemptId, cause: &str) {
-        let Some(&id) = self.running.get(&attempt) else { return };
+    pub(super) fn handle_unusable_savepoint(&mut self, life: Life, cause: &str, is_damaged: bool) {
+        let Some(&id) = self.running.get(&life.attempt).filter(|id| !self.jobs[id].is_ending())
+        else {
+            return;
+        };
+        let (now_ms, job) = (self.now_ms, self.job(id));
+        let origin = job.record.current.as_ref().and_then(|attempt| attempt.origin);
+        let is_a_resume = job.record.fruitless_attempts == 0
+            && job
+                .saves
+                .kept
+                .last()
+                .is_some_and(|newest| newest.is_a_halt && Some(newest.id) == origin);
+        // The job has not run since, so what is amiss is something that its user can put right.
+        if is_a_resume && !is_damaged && life.incarnation.0 == 1 {
+            let reason = format!("{cause}; mend that and `cmde resume {id}`, or cancel the job");
+            job.note(now_ms, EventKind::Suspended, format!("the job stays suspended: {reason}"));
+            self.rewind(id);
+            let record = self.job(id).edit();
+            (record.state, record.reason) = (JobState::Suspended, Some(reason));
+        } else {
+            self.drop_origin(id);
+            self.begin_again(life.attempt, cause);
+        }
+    }
+
+    fn drop_origin(&mut self, id: JobId) {
         let job = self.job(id);
         if let Some(origin) = job.record.current.as_ref().and_then(|attempt| attempt.origin) {
             job.saves.kept.retain(|savepoint| savepoint.id != origin);
             self.ready.changes.push(Change::DropSavepoint(origin));
         }
-        self.begin_again(attempt, cause);
     }
 
     /// Local recovery is impossible, so all ranks go back, and their output is made afresh.

@@ -43,6 +43,7 @@ impl Dispatcher {
                 self.followers.insert(link, follow);
                 return;
             }
+            Request::Attend { job, taken } => return self.note_owner(job, link, taken),
             Request::Input { job, piece } => {
                 if self
                     .jobs

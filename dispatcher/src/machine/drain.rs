@@ -23,10 +23,12 @@ impl Dispatcher {
         if member.is_up {
             member.drain_until_ms =
                 Some(member.drain_until_ms.map_or(until_ms, |known| known.min(until_ms)));
-            (self.cluster_is_dirty, self.arrange_at_ms) = (true, self.now_ms);
-            self.order(id, Order::Drain);
-            if id.role == Role::CheckpointServer {
-                self.announce_stores();
+            self.cluster_is_dirty = true;
+            self.order(id, Order::Drain { within_ms });
+            match id.role {
+                Role::CheckpointServer => self.announce_stores(),
+                Role::ChannelMemory => self.doubt_channel_memories(),
+                _ => {}
             }
         }
         Ok(())

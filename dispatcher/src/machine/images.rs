@@ -13,6 +13,8 @@ use crate::records::MemberRecord;
 /// The servers' own word of a new image may come a little after the channel's.
 const FIRST_ASK_MS: u64 = 250;
 const ASK_AGAIN_MS: u64 = 2_000;
+/// A large copy takes its time, so one server is asked this often before the next is.
+const ASKS_OF_ONE: usize = 150;
 
 #[derive(Default)]
 pub(super) struct Images {
@@ -68,13 +70,22 @@ impl Dispatcher {
     }
 
     pub(super) fn stores(&self) -> Stores {
-        let servers = |is_leaving: bool| {
-            let up = self.up(Role::CheckpointServer);
-            up.filter(|member| member.drain_until_ms.is_some() == is_leaving)
-                .map(MemberRecord::server)
-                .collect()
-        };
-        Stores { staying: servers(false), leaving: servers(true) }
+        let up = self.up(Role::CheckpointServer);
+        let (leaving, staying): (Vec<_>, Vec<_>) =
+            up.partition(|member| member.drain_until_ms.is_some());
+        // An image goes to neighbours in the list, so hosts take turns in it.
+        let mut seen: BTreeMap<&str, usize> = BTreeMap::new();
+        let mut turns = Vec::new();
+        for member in staying {
+            let turn = seen.entry(&member.host).or_default();
+            turns.push((std::mem::replace(turn, *turn + 1), member));
+        }
+        turns.sort_by_key(|(turn, member)| (*turn, &member.host));
+        Stores {
+            staying: turns.into_iter().map(|(_, member)| member.server()).collect(),
+            leaving: leaving.into_iter().map(MemberRecord::server).collect(),
+            awaits_return: self.missed.keys().any(|server| server.role == Role::CheckpointServer),
+        }
     }
 
     pub(super) fn announce_stores(&mut self) {
@@ -183,20 +194,27 @@ impl Dispatcher {
             if !is_due {
                 continue;
             }
-            // Each time another, in case one has a full disk or a damaged copy.
             let (ImageKey::Image { rank, .. } | ImageKey::Saved { rank, .. }) = key;
-            let turn = rank.index() + asked;
-            let source = self.images.holders(key).cycle().nth(asked / lacking.len());
+            let turn = rank.index() + asked / ASKS_OF_ONE;
+            let source = self.images.holders(key).cycle().nth(asked);
+            let host = |id| {
+                self.up(Role::CheckpointServer)
+                    .find(|member| member.id == id)
+                    .map(|member| &member.host)
+            };
+            let drawback = |id: &ComponentId| {
+                (self.presence[id].disk_trouble.is_some(), host(*id) == source.and_then(host))
+            };
+            let target =
+                lacking.iter().copied().cycle().skip(turn).take(lacking.len()).min_by_key(drawback);
+            let Some(target) = target else { continue };
             let from = stores
                 .staying
                 .iter()
                 .chain(&stores.leaving)
                 .find(|server| Some(server.id) == source);
             match (from, life.and_then(|life| Some((life, self.current(life)?.1)))) {
-                (Some(from), _) => self.order(
-                    lacking[turn % lacking.len()],
-                    Order::CopyImage { key, from: from.clone() },
-                ),
+                (Some(from), _) => self.order(target, Order::CopyImage { key, from: from.clone() }),
                 (None, Some((life, executor))) => self.order(executor, Order::Checkpoint(life)),
                 (None, None) => {}
             }

@@ -10,8 +10,9 @@ use cmde_protocol::{ComponentId, Epoch};
 pub enum Health {
     /// It can be given copies.
     Linked,
-    /// It may call again at any moment.
+    /// Not lost yet, but not heard from of late either.
     Silent,
+    /// Its copies are to go elsewhere.
     Draining,
     /// Lost, but waited for if it has the last copy.
     Missed,
@@ -70,9 +71,9 @@ impl<'a> Layout<'a> {
         self.count(copies, -1);
         let is_present =
             |holder: &Holder| !matches!(self.health(holder.server), None | Some(Health::Missed));
-        if primary.is_none()
-            || copies.holders.iter().any(|holder| holder.is_filled && is_present(holder))
-        {
+        let is_heard =
+            |server| matches!(self.health(server), Some(Health::Linked | Health::Draining));
+        if primary.is_none() || copies.filled().any(is_heard) {
             copies.holders.retain(is_present);
             self.replenish(copies, turn, home);
             self.choose_primary(copies, primary);
@@ -142,9 +143,11 @@ impl<'a> Layout<'a> {
         {
             self.add(copies, server);
         }
-        if staying(copies) == 0
-            || copies.holders.iter().any(|holder| !holder.is_leaving && !holder.is_filled)
-        {
+        let is_ready = |holder: &Holder| {
+            holder.is_leaving
+                || (holder.is_filled && self.health(holder.server) == Some(Health::Linked))
+        };
+        if staying(copies) == 0 || !copies.holders.iter().all(is_ready) {
             return;
         }
         if staying(copies) < copies.holders.len() {

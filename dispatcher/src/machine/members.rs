@@ -1,5 +1,7 @@
 //! Who is in the cluster: joins, heartbeats and losses.
 
+use std::collections::BTreeMap;
+
 use cmde_protocol::control::{Join, Order, Report, Welcome};
 use cmde_protocol::limits::RANKS;
 use cmde_protocol::{ComponentId, LinkId, Role, Server};
@@ -22,6 +24,11 @@ pub(super) struct Presence {
     pub has_settled: bool,
     pub is_dismissed: bool,
     pub disk_trouble: Option<String>,
+    /// The channel memories that it cannot reach, and since when.
+    pub unreached: BTreeMap<ComponentId, u64>,
+    /// Who cannot reach it, and until when it is avoided.
+    pub avoided: Option<(ComponentId, u64)>,
+    pub heard_ms: u64,
 }
 
 impl Dispatcher {
@@ -95,15 +102,24 @@ impl Dispatcher {
                 return self.admit(link, join);
             }
             // Sent as the link came up, ahead of the join. What matters is repeated after it.
-            (None, Report::Heartbeat) => return,
+            (None, Report::Heartbeat(_)) => return,
             (None, _) => return self.ready.sends.push(Send::Close(link)),
         };
+        let was_silent =
+            self.presence.get(&from).is_some_and(|presence| !self.is_vouched_for(presence));
+        if was_silent && from.role == Role::ChannelMemory {
+            (self.arrange_at_ms, self.should_place) = (self.now_ms, true);
+        }
         let Some(presence) = self.presence.get_mut(&from) else { return };
+        presence.heard_ms = self.now_ms;
         if !presence.is_dismissed {
             presence.deadline_ms = self.now_ms + self.settings.timeout_ms;
         }
         match (report, from.role) {
-            (Report::Heartbeat, _) => presence.has_settled = true,
+            (Report::Heartbeat(unreached), _) => {
+                presence.has_settled = true;
+                self.handle_reach(from, unreached);
+            }
             (Report::Leaving { within_ms }, _) => drop(self.drain(from, within_ms)),
             (Report::DiskTrouble(cause), Role::ChannelMemory | Role::CheckpointServer) => {
                 presence.disk_trouble = cause.map(|cause| cause.chars().take(255).collect());
@@ -121,8 +137,8 @@ impl Dispatcher {
             (Report::Diverged(attempt, how), _) => self.handle_divergence(attempt, &how),
             (Report::Strayed(attempt, how), _) => self.handle_strayed(attempt, &how),
             (Report::Unrecoverable(attempt, cause), _) => self.begin_again(attempt, &cause),
-            (Report::UnusableSavepoint(attempt, cause), Role::Executor) => {
-                self.handle_unusable_savepoint(attempt, &cause)
+            (Report::UnusableSavepoint { life, cause, is_damaged }, Role::Executor) => {
+                self.handle_unusable_savepoint(life, &cause, is_damaged)
             }
             (Report::Rank(life, report), Role::Executor) => {
                 self.handle_rank_report(from, life, report)
@@ -135,9 +151,15 @@ impl Dispatcher {
         let id = self.enrol(join);
         tracing::info!("{id} has joined, as process {} on {}", join.pid, join.host);
         let deadline_ms = self.now_ms + self.settings.timeout_ms;
-        let earlier = self
-            .presence
-            .insert(id, Presence { link: Some(link), deadline_ms, ..Presence::default() });
+        let earlier = self.presence.insert(
+            id,
+            Presence {
+                link: Some(link),
+                deadline_ms,
+                heard_ms: self.now_ms,
+                ..Presence::default()
+            },
+        );
         self.ready.sends.extend(earlier.and_then(|presence| presence.link).map(Send::Close));
         let concerns = |attempt| {
             id.role == Role::ChannelMemory || join.lives.iter().any(|life| life.attempt == attempt)
@@ -150,6 +172,7 @@ impl Dispatcher {
             last_attempt: self.cluster.last_attempt,
         };
         self.order(id, Order::Welcome(welcome));
+        self.missed.remove(&id);
         self.lose_forerunners(id, join.home);
         match id.role {
             Role::Executor => {
@@ -162,8 +185,12 @@ impl Dispatcher {
                 self.announce_stores();
             }
         }
-        if self.up(id.role).any(|member| member.id == id && member.drain_until_ms.is_some()) {
-            self.order(id, Order::Drain);
+        let draining = self
+            .up(id.role)
+            .find(|member| member.id == id)
+            .and_then(|member| member.drain_until_ms);
+        if let Some(until_ms) = draining {
+            self.order(id, Order::Drain { within_ms: until_ms.saturating_sub(self.now_ms) });
         }
         self.should_place = true;
     }
@@ -187,6 +214,7 @@ impl Dispatcher {
 
     pub(super) fn member_left(&mut self, link: LinkId, is_local: bool) {
         match self.member_at(link) {
+            Some(id) if self.presence[&id].is_dismissed => self.lose(id, 0),
             Some(id) if is_local => self.lose(id, LOCAL_GRACE_MS),
             Some(id) => drop(
                 self.presence
@@ -208,6 +236,7 @@ impl Dispatcher {
         let count = self.missed.len();
         self.missed.retain(|_, until_ms| *until_ms > now_ms);
         if self.missed.len() < count {
+            self.announce_stores();
             self.arrange_at_ms = now_ms;
         }
     }
@@ -225,10 +254,27 @@ impl Dispatcher {
             Role::Executor => self.handle_executor_lost(id, &[]),
             Role::ChannelMemory => self.handle_channel_memory_lost(id, grace_ms),
             _ => {
+                // Its disk outlives its process, so it is worth waiting for a restart.
+                let restart_ms = if grace_ms == 0 { 0 } else { 2 * self.settings.timeout_ms };
+                self.missed.insert(id, self.now_ms + grace_ms.max(restart_ms));
                 self.forget_holdings(id);
                 self.announce_stores();
             }
         }
+    }
+
+    /// Whether it has spoken within half of the timeout.
+    pub(super) fn is_heard(&self, presence: &Presence) -> bool {
+        presence.link.is_some() && self.now_ms - presence.heard_ms <= self.settings.timeout_ms / 2
+    }
+
+    /// Whether another copy may be dropped on the strength of this one's.
+    pub(super) fn is_vouched_for(&self, presence: &Presence) -> bool {
+        self.is_heard(presence) && presence.heard_ms >= self.doubted_at_ms
+    }
+
+    pub(super) fn doubt_channel_memories(&mut self) {
+        (self.doubted_at_ms, self.arrange_at_ms) = (self.now_ms, self.now_ms);
     }
 
     pub(super) fn up(&self, role: Role) -> impl Iterator<Item = &MemberRecord> {

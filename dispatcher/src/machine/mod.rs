@@ -6,11 +6,13 @@ mod chaos;
 mod clients;
 mod deadlock;
 mod drain;
+mod echo;
 mod images;
 mod jobs;
 mod layout;
 mod members;
 mod placement;
+mod reach;
 mod recovery;
 mod ring;
 mod savepoints;
@@ -213,7 +215,7 @@ pub struct Dispatcher {
     cluster: Cluster,
     cluster_is_dirty: bool,
     presence: BTreeMap<ComponentId, members::Presence>,
-    /// Lost channel memories, and until when their last copies are waited for.
+    /// Lost servers, and until when what they alone have is waited for.
     missed: BTreeMap<ComponentId, u64>,
     /// In the order of the queue.
     jobs: BTreeMap<JobId, Job>,
@@ -223,6 +225,8 @@ pub struct Dispatcher {
     images: images::Images,
     should_place: bool,
     arrange_at_ms: u64,
+    /// When a channel memory was last marked to go. The others must show that they are still there.
+    doubted_at_ms: u64,
     tick_at_ms: u64,
     ready: Ready,
 }
@@ -244,6 +248,7 @@ impl Dispatcher {
             images: Default::default(),
             should_place: true,
             arrange_at_ms: u64::MAX,
+            doubted_at_ms: 0,
             tick_at_ms: now_ms,
             ready: Ready::default(),
         };
@@ -319,6 +324,8 @@ impl Dispatcher {
         self.expire_members();
         if self.tick_at_ms <= self.now_ms {
             self.tick_at_ms = self.now_ms + TICK_MS;
+            self.forgive();
+            self.jobs.values_mut().for_each(|job| job.terminal.trim_is_due = true);
             self.mend_copies();
             self.dismiss_drained();
             self.cancel_orphans();

@@ -80,7 +80,9 @@ impl Dispatcher {
         let ranks =
             job.spec.ranks - job.record.ranks.iter().filter(|rank| rank.finished).count() as u32;
         let slots: u32 = self.up(Role::Executor).map(|member| member.slots).sum();
-        if self.linked(Role::ChannelMemory).next().is_none() {
+        if !self.linked(Role::ChannelMemory).any(|member| {
+            !self.is_avoided(member.id) && self.is_vouched_for(&self.presence[&member.id])
+        }) {
             Some("no channel memory has joined".into())
         } else if slots < ranks {
             Some(format!(

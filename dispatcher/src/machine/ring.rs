@@ -32,9 +32,11 @@ impl Dispatcher {
     fn health(&self, member: &MemberRecord) -> Option<Health> {
         Some(match self.presence.get(&member.id) {
             None => self.missed.get(&member.id).map(|_| Health::Missed)?,
-            Some(_) if member.drain_until_ms.is_some() => Health::Draining,
-            Some(presence) if presence.link.is_some() => Health::Linked,
-            Some(_) => Health::Silent,
+            Some(presence) if !self.is_vouched_for(presence) => Health::Silent,
+            Some(_) if member.drain_until_ms.is_some() || self.is_avoided(member.id) => {
+                Health::Draining
+            }
+            Some(_) => Health::Linked,
         })
     }
 
@@ -66,10 +68,10 @@ impl Dispatcher {
                 );
             }
         }
-        let is_stranded = plan
-            .channels
-            .iter()
-            .any(|copies| copies.holders.iter().all(|holder| holder.is_leaving));
+        let is_stranded = plan.channels.iter().any(|copies| {
+            copies.holders.iter().all(|holder| holder.is_leaving)
+                && self.linked(Role::ChannelMemory).next().is_none()
+        });
         let has_changed = plan.channels != old.channels;
         let used: BTreeSet<_> = plan
             .channels

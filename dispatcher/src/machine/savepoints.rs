@@ -139,6 +139,7 @@ impl Dispatcher {
             id: self.cluster.last_savepoint,
             job: id,
             output_end: 0,
+            is_a_halt: false,
             printed: Vec::new(),
             parts: BTreeMap::new(),
         };
@@ -239,6 +240,7 @@ impl Dispatcher {
             );
         }
         let stay = job.saves.is_stranded || !job.suspenders.is_empty();
+        draft.is_a_halt = !job.suspenders.is_empty();
         let step = |rank: Rank| Step::Store {
             arriving: std::mem::take(&mut arriving[rank.index()]),
             stay,

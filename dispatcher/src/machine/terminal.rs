@@ -1,15 +1,18 @@
 //! The dispatcher's side of a job's terminal: output and exits in, standard input out.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 use cmde_protocol::channel::{Entry, Reply, ReplyBody, Request, RequestBody, Source};
 use cmde_protocol::job::exit_status;
 use cmde_protocol::limits::{MIB, PIECE_BYTES, WINDOW_BYTES};
-use cmde_protocol::status::JobState;
-use cmde_protocol::terminal::{Position, Record};
+use cmde_protocol::status::{EventKind, JobState};
+use cmde_protocol::terminal::{Position, Record, Stream};
 use cmde_protocol::{
     ChannelId, ComponentId, Epoch, Incarnation, JobId, Life, Owner, Rank, codec, piece,
 };
 
+use super::echo::Echo;
 use super::{Change, Dispatcher, Send};
 
 /// Of a job that prints more, the newest is kept.
@@ -30,6 +33,9 @@ pub(super) struct Terminal {
     credit_owed: u64,
     /// Bytes that are stored, and can be trimmed from the channel.
     untrimmed_bytes: u64,
+    /// Set now and then, so that a channel that is full is never left with what has been read.
+    pub trim_is_due: bool,
+    echoes: BTreeMap<Rank, [Echo; 2]>,
     pub input_wanted: u64,
     input_sent: u64,
     input_stable: u64,
@@ -133,6 +139,9 @@ impl Dispatcher {
 
     fn handle_record(&mut self, id: JobId, life: Life, record: Record) {
         let is_current = self.current(life).is_some();
+        if let Record::Text { stream, at, text } = &record {
+            self.compare_with_printed(id, life.rank, *stream, *at, text);
+        }
         let job = self.job(id).edit();
         let Some(rank) = job.ranks.get_mut(life.rank.index()) else { return };
         match record {
@@ -169,6 +178,27 @@ impl Dispatcher {
         }
     }
 
+    fn compare_with_printed(
+        &mut self,
+        id: JobId,
+        rank: Rank,
+        stream: Stream,
+        at: Position,
+        text: &[u8],
+    ) {
+        let (now_ms, job) = (self.now_ms, self.job(id));
+        let Some(record) = job.record.ranks.get(rank.index()) else { return };
+        let echo = &mut job.terminal.echoes.entry(rank).or_default()[stream as usize];
+        let changed = echo.hear(text, at, record.printed[stream as usize]);
+        if !changed.is_empty() {
+            let message = format!(
+                "in a replay, rank {rank} printed other lines than before; its output lacks {}",
+                changed.join(", ")
+            );
+            job.note(now_ms, EventKind::OutputDiffers, message).rank = Some(rank.0);
+        }
+    }
+
     pub(super) fn handle_input(&mut self, id: JobId, piece: u64, bytes: &[u8]) {
         let job = self.job(id);
         if piece != job.record.input_end.next || bytes.len() > PIECE_BYTES {
@@ -200,13 +230,16 @@ impl Dispatcher {
         };
         let mut requests = Vec::new();
         if terminal.output_term.replace(output.1) != Some(output.1) {
-            terminal.credit_owed = 0;
+            // The last trimming may have been lost too.
+            (terminal.credit_owed, terminal.untrimmed_bytes) = (0, attempt.cursors.len() as u64);
             requests.push(RequestBody::Subscribe(attempt.cursors.clone()));
         }
         if terminal.input_term.replace(input.1) != Some(input.1) {
             terminal.input_sent = terminal.input_stable;
         }
-        if terminal.untrimmed_bytes >= WINDOW_BYTES / 16 {
+        let least_bytes =
+            if std::mem::take(&mut terminal.trim_is_due) { 1 } else { WINDOW_BYTES / 16 };
+        if terminal.untrimmed_bytes >= least_bytes {
             terminal.untrimmed_bytes = 0;
             requests.push(RequestBody::Log(Entry::Trim(attempt.cursors.clone())));
         }

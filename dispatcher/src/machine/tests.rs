@@ -187,7 +187,7 @@ fn a_silent_executor_is_lost_unless_it_was_the_dispatcher_that_slept() {
         let mut bench = Bench::running();
         for now_ms in (step_ms..=6_000).step_by(step_ms as usize) {
             bench.dispatcher.handle_time(now_ms);
-            bench.report(MEMORY, Report::Heartbeat);
+            bench.report(MEMORY, Report::Heartbeat(Vec::new()));
         }
         assert_eq!(bench.job(1).ranks[0].executor.is_none(), is_lost);
     }

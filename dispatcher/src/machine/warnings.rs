@@ -38,6 +38,9 @@ impl Dispatcher {
             );
         }
         for (server, presence) in &self.presence {
+            if let Some((other, _)) = presence.avoided {
+                warnings.push(format!("{other} cannot reach {server}, so that is avoided where there is another: check its --listen, and firewalls"));
+            }
             let Some(cause) = &presence.disk_trouble else { continue };
             let effect = match server.role {
                 Role::CheckpointServer => "it keeps the images that it has, but takes no new ones",

@@ -21,7 +21,16 @@ struct Sources {
 impl Sources {
     async fn connect(stores: &Stores, rank: Rank) -> Self {
         let servers = in_order_for(stores, rank, 0).concat();
-        let none = servers.is_empty().then(|| "no checkpoint server is up".into());
+        let awaited = stores
+            .listed
+            .borrow()
+            .awaits_return
+            .then_some("a checkpoint server that may have it is lost");
+        let none = servers
+            .is_empty()
+            .then_some("no checkpoint server is up")
+            .or(awaited)
+            .map(String::from);
         let mut sources = Self { stores: VecDeque::new(), out_of_reach: none };
         for server in &servers {
             match stores.connect(server).await {
@@ -47,7 +56,7 @@ impl Sources {
         // An image is given up only when every server that is up has been asked.
         Err(match self.out_of_reach.take() {
             Some(cause) => Notice::ImageOutOfReach(cause),
-            None => Notice::UnusableImage(
+            None => Notice::DamagedImage(
                 "a chunk of it is missing or damaged on every checkpoint server".into(),
             ),
         })
@@ -71,7 +80,7 @@ pub async fn download(stores: Stores, rank: Rank, manifest: Vec<ChunkHash>, sink
             sealed.extend_from_slice(&sources.get(hash).await?);
         }
         let Manifest { description, chunks } =
-            Manifest::open(&sealed).map_err(|error| Notice::UnusableImage(error.to_string()))?;
+            Manifest::open(&sealed).map_err(|error| Notice::DamagedImage(error.to_string()))?;
         send(Fetched::Description(description)).await?;
         for (extent, hash) in chunks {
             send(Fetched::Chunk(extent, sources.get(hash).await?)).await?;

@@ -11,10 +11,13 @@ use cmde_protocol::{Owner, Rank};
 
 use super::{Deed, RankMachine, Stage};
 
+const SIGTERM: i32 = nix::sys::signal::SIGTERM as i32;
 const SIGKILL: i32 = nix::sys::signal::SIGKILL as i32;
 /// How long a killed rank's last observations may take to become stable. They are not needed, but
 /// without its last clock readings a replay could diverge.
 const SALVAGE_MS: u64 = 1_000;
+/// A machine that shuts down signals all its processes, in any order.
+const SHUTDOWN_MS: u64 = 500;
 /// So many pairs fit in a piece with room to spare.
 const PAIRS_PER_TALLY: usize = 2_000;
 
@@ -28,6 +31,13 @@ pub(super) enum Ending {
     Salvaging {
         until_ms: u64,
         progress: u64,
+    },
+    /// It has failed, perhaps only because its machine is shutting down. If the failure is its own,
+    /// it will come again in the replay.
+    Failing {
+        until_ms: u64,
+        exit: Exit,
+        finalized: bool,
     },
     /// A rank has finished only when all that it produced is stable.
     Settling {
@@ -63,7 +73,10 @@ impl RankMachine {
         match self.stage {
             Stage::Running => self.ask(Deed::Kill),
             Stage::Ending(
-                Ending::Settling { .. } | Ending::Finishing { .. } | Ending::Reported,
+                Ending::Failing { .. }
+                | Ending::Settling { .. }
+                | Ending::Finishing { .. }
+                | Ending::Reported,
             ) => {}
             _ => {
                 self.give_up(None);
@@ -72,8 +85,8 @@ impl RankMachine {
         }
     }
 
-    /// The executor is leaving: take a last image, and end.
-    pub fn hand_over(&mut self) {
+    /// The executor is leaving: take a last image, if that can be done `by_ms`, and end.
+    pub fn hand_over(&mut self, by_ms: u64) {
         if std::mem::replace(&mut self.is_leaving, true) {
             return;
         }
@@ -81,7 +94,7 @@ impl RankMachine {
             Stage::Launch(_) => {
                 self.give_up(Some(Report::Rank(self.life(), RankReport::HandedOver)))
             }
-            _ => self.hurry_images(),
+            _ => self.hurry_images(by_ms),
         }
     }
 
@@ -133,9 +146,9 @@ impl RankMachine {
             }
             (Code(code), _) => Exit::Code(code),
         };
-        if self.stop_ordered || self.has_repeated_all() {
-            self.report_exit(failure, finalized);
-        }
+        let until_ms = now_ms + if failure == Exit::Signal(SIGTERM) { SHUTDOWN_MS } else { 0 };
+        self.stage = Stage::Ending(Ending::Failing { until_ms, exit: failure, finalized });
+        self.advance_ending(now_ms);
     }
 
     /// If an earlier incarnation got further, this end is the replay's and not the program's.
@@ -193,6 +206,16 @@ impl RankMachine {
                     RankReport::Killed { progress }
                 };
                 self.give_up(Some(Report::Rank(self.life(), report)));
+            }
+            Stage::Ending(Ending::Failing { .. }) if self.is_leaving && !self.stop_ordered => {
+                self.stage =
+                    Stage::Ending(Ending::Salvaging { until_ms: now_ms + SALVAGE_MS, progress: 0 });
+            }
+            Stage::Ending(Ending::Failing { until_ms, exit, finalized }) if *until_ms <= now_ms => {
+                let (exit, finalized) = (exit.clone(), *finalized);
+                if self.stop_ordered || self.has_repeated_all() {
+                    self.report_exit(exit, finalized);
+                }
             }
             Stage::Ending(Ending::Settling { consumed, finalized }) if self.outgoing.is_empty() => {
                 let finishing =

@@ -16,8 +16,7 @@ const SHORTEST_DEFAULT_INTERVAL_MS: u64 = 10_000;
 const DEFAULT_INTERVAL_IN_IMAGES: u64 = 100;
 const FIRST_RETRY_MS: u64 = 10;
 const SLOWEST_RETRY_MS: u64 = 5_000;
-/// A rank that is being handed over goes without an image after so many failures.
-const LAST_IMAGE_TRIES: u32 = 5;
+const SLOWEST_LAST_RETRY_MS: u64 = 250;
 
 /// What only the stopped rank's mailbox and pipes can tell.
 pub struct Pause {
@@ -60,9 +59,9 @@ pub struct Images {
     /// Zero after a success.
     retry_ms: u64,
     has_warned: bool,
-    /// Whether the newest image was begun for a hand-over, and how many have been.
+    /// Whether the newest image was begun for a hand-over, and until when one is tried for.
     is_the_last: bool,
-    last_tries: u32,
+    last_until_ms: u64,
 }
 
 impl Images {
@@ -107,15 +106,19 @@ impl RankMachine {
         }
         let is_wanted = images.owed > 0 || self.is_leaving;
         let is_due = now_ms >= images.due_ms || (is_wanted && images.retry_ms == 0);
-        if self.is_leaving && (!has_store || images.last_tries >= LAST_IMAGE_TRIES) {
+        if self.is_leaving && (!has_store || (images.is_the_last && now_ms >= images.last_until_ms))
+        {
             self.ask(Deed::Kill);
         } else if is_due && has_store && (!self.terminal_is_full || self.is_leaving) {
             self.take_image(now_ms);
         }
     }
 
-    pub(super) fn hurry_images(&mut self) {
-        self.images.retry_ms = 0;
+    pub(super) fn hurry_images(&mut self, until_ms: u64) {
+        // One try is enough for a rank that is known to fail.
+        let is_hopeless = self.images.has_warned && self.images.retry_ms > 0;
+        (self.images.retry_ms, self.images.last_until_ms) =
+            (0, if is_hopeless { 0 } else { until_ms });
     }
 
     pub(super) fn take_image(&mut self, now_ms: u64) {
@@ -123,7 +126,6 @@ impl RankMachine {
         (images.progress, images.began_ms) = (Progress::Pausing, now_ms);
         images.number += 1;
         images.is_the_last = self.is_leaving;
-        images.last_tries += u32::from(self.is_leaving);
         let id = ImageId { incarnation: self.start.life.incarnation, number: images.number };
         let savepoint = self.savepoint.as_ref().map(|savepoint| savepoint.id);
         let then_stop = savepoint.is_some() || self.is_leaving;
@@ -142,7 +144,7 @@ impl RankMachine {
         images.due_ms = now_ms.saturating_add(images.every_ms.unwrap_or(default));
         (images.owed, images.retry_ms) = (images.owed.saturating_sub(1), 0);
         if images.is_the_last {
-            images.last_tries = LAST_IMAGE_TRIES;
+            images.last_until_ms = 0;
             self.ask(Deed::Kill);
         }
         self.note_image(Ok(record));
@@ -204,7 +206,8 @@ impl RankMachine {
     fn retry_image(&mut self, ImageFailure { cause, passing }: ImageFailure, now_ms: u64) {
         let images = &mut self.images;
         images.retry_ms = (2 * images.retry_ms).clamp(FIRST_RETRY_MS, SLOWEST_RETRY_MS);
-        images.due_ms = now_ms + images.retry_ms;
+        images.due_ms = now_ms
+            + images.retry_ms.min(if self.is_leaving { SLOWEST_LAST_RETRY_MS } else { u64::MAX });
         // Even a child process is usually gone in a moment, so the first few failures go unsaid.
         let patience_ms = if passing { SLOWEST_RETRY_MS } else { 64 * FIRST_RETRY_MS };
         if images.retry_ms >= patience_ms && !std::mem::replace(&mut images.has_warned, true) {

@@ -190,7 +190,7 @@ impl RankMachine {
 
     /// Falls back to the older image. The newer one's record goes first, and stably: if it stayed,
     /// the next image would have the log trimmed past the only good one.
-    pub fn handle_unusable_image(&mut self, cause: &str) {
+    pub fn handle_unusable_image(&mut self, cause: &str, is_damaged: bool) {
         let id = match &self.stage {
             Stage::Launch(Launch::Starting { image: Some(image), .. }) => image.id,
             Stage::Launch(Launch::Downloading) => ImageId::SAVED,
@@ -199,7 +199,11 @@ impl RankMachine {
         let rank = self.life().rank;
         if id == ImageId::SAVED {
             let cause = format!("rank {rank} cannot use its part of the savepoint: {cause}");
-            return self.give_up(Some(Report::UnusableSavepoint(self.life().attempt, cause)));
+            return self.give_up(Some(Report::UnusableSavepoint {
+                life: self.life(),
+                cause,
+                is_damaged,
+            }));
         }
         self.tell(RankReport::Warning(format!("rank {rank} cannot use its image {id}: {cause}")));
         if !Clause::DropBeforeFallback.holds() {

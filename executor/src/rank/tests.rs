@@ -177,11 +177,11 @@ fn falling_back_first_removes_the_newer_record_stably() {
     let mut bench = Bench::new();
     bench.reply(OWN, fenced(&[1, 2], Mark::default()), Bytes::new());
     assert_eq!(bench.done(), ["fence", "launch 1.2"]);
-    bench.machine.handle_unusable_image("damaged");
+    bench.machine.handle_unusable_image("damaged", true);
     bench.reply(OWN, fenced(&[1, 2], Mark::default()), Bytes::new());
     assert_eq!(bench.done(), ["drop 1.2"]);
     bench.reply(OWN, fenced(&[1], Mark::default()), Bytes::new());
-    bench.machine.handle_unusable_image("damaged");
+    bench.machine.handle_unusable_image("damaged", true);
     bench.reply(OWN, fenced(&[], Mark::default()), Bytes::new());
     assert_eq!(bench.done(), ["launch 1.1", "drop 1.1", "unrecoverable"]);
 }
