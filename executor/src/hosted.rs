@@ -145,7 +145,7 @@ impl Hosted {
     fn launch(
         &mut self,
         machine: &mut RankMachine,
-        image: Option<ImageRecord>,
+        image: Option<Box<ImageRecord>>,
         replay: &[u8],
         around: &mut Surroundings,
         now_ms: u64,
@@ -169,7 +169,7 @@ impl Hosted {
     fn try_launch(
         &self,
         machine: &RankMachine,
-        image: Option<ImageRecord>,
+        image: Option<Box<ImageRecord>>,
         replay: &[u8],
         around: &mut Surroundings,
     ) -> io::Result<Option<Attached>> {

@@ -148,6 +148,12 @@ pub fn encode_into(value: &impl Serialize, bytes: &mut Vec<u8>) {
     try_encode_into(value, bytes).expect("cmde's types encode into memory");
 }
 
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    encode_into(value, &mut bytes);
+    bytes
+}
+
 /// Decodes one value from the front of `bytes`, and moves past it.
 pub fn decode_next<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T, Error> {
     let config = bincode::config::standard().with_limit::<DECODED_BYTES>();

@@ -47,8 +47,8 @@ impl World {
             }
             Reply::Update(update) => self.take_update(node, client, update),
             Reply::Done | Reply::Failed(_) | Reply::Refused(_) => {
-                if client.command.take() == Some(Request::Suspend(JOB)) {
-                    client.owes_resume = true;
+                client.owes_resume |= client.command == Some(Request::Suspend(JOB));
+                if client.command.take().is_some() && client.owes_resume {
                     self.nodes[node].tick_at_ms = 0;
                     self.soon(1_500, node, Event::Tick);
                 }

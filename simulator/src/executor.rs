@@ -1,15 +1,14 @@
-//! An executor's shell: the real [`Host`], joined to modelled processes and transfers.
+//! An executor's shell: the real [`Host`], joined to modelled processes.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
 
 use bytes::Bytes;
 use cmde_executor::host::{Action, Host};
-use cmde_executor::rank::{Death, Deed, ImageFailure, Pause, RankMachine, StoredImage};
+use cmde_executor::rank::{Death, Deed, RankMachine};
 use cmde_mailbox::Phase;
 use cmde_protocol::channel::ImageRecord;
 use cmde_protocol::job::Route;
-use cmde_protocol::store::{ChunkHash, ImageKey};
+use cmde_protocol::store::ChunkHash;
 use cmde_protocol::terminal::Stream;
 use cmde_protocol::{Frame, ImageId, Incarnation, Life, Message, Rank, SavepointId};
 use cmde_snapshot::Exit;
@@ -18,7 +17,7 @@ use rand::Rng;
 use crate::checkers;
 use crate::network::{Peer, Signal, Target, targets};
 use crate::process::{Pace, Process, Record};
-use crate::store::{Chunk, Missing};
+use crate::store::Chunk;
 use crate::world::{Event, NodeId, World};
 
 const BATCH_MS: u64 = 25;
@@ -41,14 +40,14 @@ pub enum Task {
 pub struct Hosted {
     pub process: Process,
     /// A `Step` is on its way, or is owed to it when it runs again.
-    is_due: bool,
-    is_braked: bool,
-    is_stopped: bool,
-    is_rung: bool,
+    pub is_due: bool,
+    pub is_braked: bool,
+    pub is_stopped: bool,
+    pub is_rung: bool,
     pub exit: Option<Exit>,
-    savepoint: Option<SavepointId>,
+    pub savepoint: Option<SavepointId>,
     /// Of the newest image, and of a savepoint's messages.
-    chunks: Vec<(ChunkHash, Chunk)>,
+    pub chunks: Vec<(ChunkHash, Chunk)>,
 }
 
 #[derive(Default)]
@@ -59,7 +58,7 @@ pub struct Executor {
 
 impl Hosted {
     /// Reads the outbox, and the output too if asked, in the order that the real shell does.
-    fn collect(&mut self, rank: &mut RankMachine, with_output: bool, now_ms: u64) {
+    pub fn collect(&mut self, rank: &mut RankMachine, with_output: bool, now_ms: u64) {
         let seat = &mut self.process.seat;
         (seat.outbox_bytes, seat.has_rung) = (0, false);
         rank.handle_outbox(&mut std::mem::take(&mut seat.outbox).iter().map(Record::outbound));
@@ -69,7 +68,7 @@ impl Hosted {
         }
     }
 
-    fn consumed(&self) -> Vec<(Rank, cmde_protocol::piece::Mark)> {
+    pub fn consumed(&self) -> Vec<(Rank, cmde_protocol::piece::Mark)> {
         self.process.seat.consumed.iter().map(|(rank, mark)| (*rank, *mark)).collect()
     }
 }
@@ -110,7 +109,7 @@ impl World {
         self.act(node, executor);
     }
 
-    fn wake(&mut self, node: NodeId, life: Life, hosted: &mut Hosted) {
+    pub fn wake(&mut self, node: NodeId, life: Life, hosted: &mut Hosted) {
         if !std::mem::replace(&mut hosted.is_due, true) && !hosted.is_stopped {
             self.soon(1, node, Event::Rank(life, Task::Step));
         }
@@ -130,11 +129,14 @@ impl World {
                 let seat = &mut hosted.process.seat;
                 let before = (seat.inbox.len(), seat.input.len());
                 rank.deliver(|pieces| {
-                    let taken: Vec<Vec<u8>> =
-                        pieces.take(INBOX_PIECES + 1).map(<[u8]>::to_vec).collect();
-                    let taken =
-                        taken.into_iter().take(INBOX_PIECES.saturating_sub(seat.inbox.len()));
-                    taken.map(|piece| (piece.len(), seat.inbox.push_back(piece)).0).sum()
+                    let mut taken = 0;
+                    while let Some(piece) = pieces.next()
+                        && seat.inbox.len() < INBOX_PIECES
+                    {
+                        seat.inbox.push_back(piece.to_vec());
+                        taken += piece.len();
+                    }
+                    taken
                 });
                 while let Some(bytes) = rank.unwritten_input().filter(|bytes| !bytes.is_empty()) {
                     seat.input.extend(bytes);
@@ -176,7 +178,7 @@ impl World {
         let task = |task| Event::Rank(life, task);
         match (deed, executor.processes.get_mut(&life)) {
             (Deed::Launch { image, replay }, _) => {
-                self.soon(20, node, task(Task::Launch { image: image.map(Box::new), replay }))
+                self.soon(20, node, task(Task::Launch { image, replay }))
             }
             (Deed::FetchChunk(hash), _) => self.soon(10, node, task(Task::FetchChunk(hash))),
             (_, None) | (Deed::Deliver, _) => {}
@@ -324,61 +326,6 @@ impl World {
         }
     }
 
-    fn fetch(
-        &mut self,
-        node: NodeId,
-        host: &mut Host,
-        life: Life,
-        hash: ChunkHash,
-    ) -> Option<Chunk> {
-        let rank = host.ranks.get_mut(&life)?;
-        match self.download(node, &host.stores, hash) {
-            Ok(chunk) => return Some(chunk),
-            Err(Missing::OutOfReach) => {
-                rank.handle_launch_delayed("its image is out of reach".into(), self.now_ms)
-            }
-            Err(Missing::Everywhere) => {
-                rank.handle_unusable_image("it is missing or damaged", true);
-                self.mark("an image was unusable");
-            }
-        }
-        None
-    }
-
-    fn launch(
-        &mut self,
-        node: NodeId,
-        executor: &mut Executor,
-        life: Life,
-        image: Option<&ImageRecord>,
-        replay: &[u8],
-    ) {
-        let image = match image
-            .map(|record| (self.fetch(node, &mut executor.host, life, record.manifest[0]), record))
-        {
-            Some((Some(Chunk::Image(memory)), record)) => Some(((*memory).clone(), &record.cut)),
-            Some(_) => return,
-            None => None,
-        };
-        let Some(rank) = executor.host.ranks.get_mut(&life).filter(|rank| !rank.is_over()) else {
-            return;
-        };
-        let process = Process::new(&rank.start, image, replay, self.scenario.budget_bytes);
-        rank.handle_launched(life.incarnation.0, self.now_ms);
-        let hosted = Hosted {
-            process,
-            is_due: true,
-            is_braked: false,
-            is_stopped: false,
-            is_rung: false,
-            exit: None,
-            savepoint: None,
-            chunks: Vec::new(),
-        };
-        executor.processes.insert(life, hosted);
-        self.soon(30, node, Event::Rank(life, Task::Step));
-    }
-
     fn reap(&mut self, executor: &mut Executor, life: Life) {
         let (Some(rank), Some(mut hosted)) =
             (executor.host.ranks.get_mut(&life), executor.processes.remove(&life))
@@ -393,63 +340,5 @@ impl World {
         }
         let phase = if exit == Exit::Code(0) { Phase::Finalized } else { Phase::Initialized };
         rank.handle_death(Death { exit, phase, consumed: hosted.consumed() }, self.now_ms);
-    }
-
-    fn save(&mut self, node: NodeId, executor: &mut Executor, life: Life, task: Task) {
-        let Host { ranks, stores, .. } = &mut executor.host;
-        let hosted = executor.processes.get_mut(&life).filter(|hosted| hosted.exit.is_none());
-        let (Some(rank), Some(hosted), now_ms) = (ranks.get_mut(&life), hosted, self.now_ms) else {
-            return;
-        };
-        let failure = |cause: &str, passing| Err(ImageFailure { cause: cause.into(), passing });
-        match task {
-            Task::Capture(_) if hosted.is_stopped => {
-                rank.handle_image_stored(failure("it is stopped", true), now_ms)
-            }
-            Task::Capture(id) => {
-                hosted.collect(rank, true, now_ms);
-                self.wake(node, life, hosted);
-                let seat = &hosted.process.seat;
-                rank.close_polls(seat.polls);
-                if !rank.handle_pause(
-                    Pause {
-                        consumed: hosted.consumed(),
-                        carried: [0; 3],
-                        unread_input: seat.input.len(),
-                    },
-                    now_ms,
-                ) {
-                    return rank.handle_image_stored(
-                        failure("it has not taken up its replay", true),
-                        now_ms,
-                    );
-                }
-                hosted.is_stopped = hosted.is_braked;
-                hosted.chunks = vec![(
-                    self.random.random(),
-                    Chunk::Image(Rc::new(hosted.process.memory.clone())),
-                )];
-                self.soon(40, node, Event::Rank(life, Task::Upload(id)));
-            }
-            Task::Upload(id) => {
-                let key = ImageKey::Image { attempt: life.attempt, rank: life.rank, id };
-                let stored = StoredImage { manifest: vec![hosted.chunks[0].0], bytes: 0 };
-                let is_stored = self.upload(node, stores, life.rank, key, &hosted.chunks);
-                rank.handle_image_stored(
-                    if is_stored { Ok(stored) } else { failure("no server took it", false) },
-                    now_ms,
-                );
-            }
-            Task::StoreInFlight(savepoint, is_last) if hosted.savepoint == Some(savepoint) => {
-                let key = ImageKey::Saved { savepoint, rank: life.rank };
-                let is_stored =
-                    !is_last || self.upload(node, stores, life.rank, key, &hosted.chunks);
-                rank.handle_in_flight_stored(
-                    savepoint,
-                    is_stored.then_some(()).ok_or("no server took them".into()),
-                );
-            }
-            _ => {}
-        }
     }
 }

@@ -169,18 +169,18 @@ impl World {
                 "a rank is killed, and its newest image is damaged".into(),
                 self.scenario.may_lose_images && self.kill_any_rank(true),
             ),
-            6..11 => (format!("a crash of a {role}"), self.crash(node)),
-            11..13 => (format!("a freeze of a {role}"), self.freeze(node, for_ms)),
+            6..11 => (format!("{role} crash"), self.crash(node)),
+            11..13 => (format!("{role} freeze"), self.freeze(node, for_ms)),
             13..15 => ("a partition".into(), self.partition(node, for_ms)),
             15..17 => ("a link breaks or stalls".into(), self.harm_link(for_ms)),
-            17..19 => (format!("a drain of a {role}"), self.drain(node)),
+            17..19 => (format!("{role} drain"), self.drain(node)),
             19 => ("a disk is full or damaged".into(), self.harm_disk(node, for_ms)),
             20 if role == Role::Dispatcher => {
                 ("the whole cluster is lost".into(), self.black_out())
             }
             20 => {
                 self.start(role, None);
-                (format!("a {role} joins"), true)
+                (format!("{role} join"), true)
             }
             _ => ("a suspension".into(), self.command(Request::Suspend(JOB))),
         };
@@ -243,7 +243,11 @@ impl World {
         if is_allowed && self.traces {
             println!("{:>7} {} crashes", self.now_ms, self.name(node));
         }
-        is_allowed && self.nodes[node].is_alive && (self.end(node), true).1
+        let dies = is_allowed && self.nodes[node].is_alive;
+        if dies {
+            self.end(node);
+        }
+        dies
     }
 
     fn black_out(&mut self) -> bool {
@@ -309,8 +313,11 @@ impl World {
                 .filter(|&end| self.nodes[end].role == Role::ChannelMemory)
                 .collect(),
         };
-        silenced.into_iter().all(|node| self.disturb(node, for_ms))
-            && (self.cut_off(node, other, for_ms), true).1
+        let is_allowed = silenced.into_iter().all(|node| self.disturb(node, for_ms));
+        if is_allowed {
+            self.cut_off(node, other, for_ms);
+        }
+        is_allowed
     }
 
     fn harm_link(&mut self, for_ms: u64) -> bool {
@@ -330,11 +337,13 @@ impl World {
     fn harm_disk(&mut self, node: NodeId, for_ms: u64) -> bool {
         let state = &mut self.nodes[node];
         match &mut state.machine {
-            Machine::Store(store) if self.scenario.may_lose_images && for_ms % 2 == 0 => store
-                .disk
-                .values_mut()
-                .filter(|_| self.random.random_bool(0.6))
-                .for_each(|chunk| *chunk = Chunk::Damaged),
+            Machine::Store(store) if self.scenario.may_lose_images && for_ms.is_multiple_of(2) => {
+                store
+                    .disk
+                    .values_mut()
+                    .filter(|_| self.random.random_bool(0.6))
+                    .for_each(|chunk| *chunk = Chunk::Damaged)
+            }
             Machine::Store(_) | Machine::ChannelMemory(_) => {
                 state.disk_full_until_ms = self.now_ms + for_ms
             }

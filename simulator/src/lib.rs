@@ -1,9 +1,9 @@
 //! The real state machines of the dispatcher, the channel memories, the executors and libmp, in one
 //! thread and in virtual time. A seed fixes the cluster, the program, every delay and every fault.
 //!
-//! `scenario` and `program` draw what is run, and `world` runs it. `network`, `process` and `store`
-//! stand in for links, a rank's process and a disk; `dispatcher`, `channel_memory`, `executor` and
-//! `client` for the shells. `faults` does the harm, and `checkers` judge from outside.
+//! `scenario` and `program` draw what is run, and `world` runs it. `network`, `process`, `images`
+//! and `store` stand in for links, a rank's process and a disk; `dispatcher`, `channel_memory`,
+//! `executor` and `client` for the shells. `faults` does the harm, and `checkers` judge from outside.
 
 mod channel_memory;
 mod checkers;
@@ -11,6 +11,7 @@ mod client;
 mod dispatcher;
 mod executor;
 mod faults;
+mod images;
 mod network;
 mod process;
 mod program;

@@ -190,7 +190,7 @@ impl Process {
             let awaited =
                 if request[0].is_some() { Question::All(&request) } else { Question::Any(posted) };
             if let Some(stall) = self.watch.look(engine, awaited) {
-                self.seat.outbox.push(Record::Stalled(encoded(&stall)));
+                self.seat.outbox.push(Record::Stalled(codec::encode(&stall)));
             }
         }
         pace.unwrap_or_else(|| {
@@ -357,9 +357,7 @@ impl Process {
                 Effect::Consumed(peer, mark) => drop(seat.consumed.insert(peer, mark)),
                 Effect::Polls(polls) => seat.polls = polls,
                 Effect::Observe(observation) => {
-                    let mut bytes = Vec::new();
-                    codec::encode_into(&observation, &mut bytes);
-                    seat.outbox.push(Record::Observation(bytes));
+                    seat.outbox.push(Record::Observation(codec::encode(&observation)))
                 }
                 Effect::Note { header, needs } => self.hand_over(&header, &[], needs, lanes),
                 Effect::Parked(peer, pieces) => seat.outbox.push(Record::Parked(peer, pieces)),
@@ -373,12 +371,6 @@ impl Process {
             }
         }
     }
-}
-
-fn encoded(stall: &cmde_protocol::stall::Stall) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    codec::encode_into(stall, &mut bytes);
-    bytes
 }
 
 impl Memory {

@@ -14,7 +14,10 @@ fn loopback() -> Address {
 }
 
 fn large_frame() -> Frame {
-    Frame::carrying(Report::Heartbeat, Bytes::from_iter((0..1 << 20).map(|at| (at % 251) as u8)))
+    Frame::carrying(
+        Report::Heartbeat(Vec::new()),
+        Bytes::from_iter((0..1 << 20).map(|at| (at % 251) as u8)),
+    )
 }
 
 #[tokio::test]
@@ -52,7 +55,11 @@ async fn quic_refuses_a_caller_of_another_cluster() {
     stranger["authority"] = serde_json::to_value(&keys[0]).unwrap()["authority"].take();
     let stranger = Network::new(Some(serde_json::from_value(stranger).unwrap()));
     let call = async {
-        stranger.connect(&listener.address, Role::Dispatcher).await?.call(Report::Heartbeat).await
+        stranger
+            .connect(&listener.address, Role::Dispatcher)
+            .await?
+            .call(Report::Heartbeat(Vec::new()))
+            .await
     };
     let error = format!("{:?}", call.await.unwrap_err());
     assert!(error.contains("certificate"), "{error}");

@@ -19,7 +19,12 @@ const STOP_MS: u64 = 2_000;
 
 impl Dispatcher {
     pub(super) fn submit(&mut self, spec: JobSpec, ticket: u64) -> Result<JobId, String> {
-        let mut known = self.jobs.values().map(|job| &job.record).chain(self.ended.values());
+        // A submitter that has had no answer asks again.
+        let mut known = self
+            .jobs
+            .values()
+            .map(|job| &job.record)
+            .chain(self.ended.values().rev().take(OPEN_JOBS));
         if let Some(record) = known.find(|record| record.ticket == ticket) {
             return Ok(record.id);
         }

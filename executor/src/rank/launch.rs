@@ -19,12 +19,12 @@ pub(super) enum Launch {
     Downloading,
     /// Fetching the observations that lie before the fence.
     Reading {
-        image: Option<ImageRecord>,
+        image: Option<Box<ImageRecord>>,
         next: u64,
         replay: Vec<u8>,
     },
     Starting {
-        image: Option<ImageRecord>,
+        image: Option<Box<ImageRecord>>,
         replay: Bytes,
     },
 }
@@ -96,7 +96,7 @@ impl RankMachine {
     }
 
     fn read_from_newest_image(&mut self, mut past: Past) {
-        let (image, observations) = (past.images.pop(), past.observations);
+        let (image, observations) = (past.images.pop().map(Box::new), past.observations);
         if image.is_none() && past.trimmed {
             let cause = format!(
                 "rank {} has no usable image, and its log no longer reaches back to its start",

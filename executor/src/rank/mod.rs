@@ -45,7 +45,7 @@ pub enum Action {
 pub enum Deed {
     /// Start the process, from an image or afresh, with these observations to repeat.
     Launch {
-        image: Option<ImageRecord>,
+        image: Option<Box<ImageRecord>>,
         replay: Bytes,
     },
     /// Answered by `handle_chunk`, or as a launch that fails.

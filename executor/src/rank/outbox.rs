@@ -229,9 +229,7 @@ impl RankMachine {
     }
 
     fn add_own_observation(&mut self, observation: &Observation) {
-        let mut bytes = Vec::new();
-        codec::encode_into(observation, &mut bytes);
-        self.add_observation(&bytes);
+        self.add_observation(&codec::encode(observation));
     }
 
     fn flush_observations(&mut self) {

@@ -81,9 +81,7 @@ impl RankMachine {
 
     /// What a user has seen cannot be taken back, so it waits for every observation, soft ones too.
     pub(super) fn send_record(&mut self, record: &Record) {
-        let mut payload = Vec::new();
-        codec::encode_into(record, &mut payload);
-        let run = self.output.end.extend_with_record(&payload);
+        let run = self.output.end.extend_with_record(&codec::encode(record));
         self.outgoing.push(
             Owner::Terminal,
             Queued { run, delivered: None, needs: self.observations.end.next },
