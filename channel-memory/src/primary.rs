@@ -63,6 +63,8 @@ pub struct Primary {
     settled_bytes: u64,
     /// The count of images at which the rank will have done what it was last asked.
     images_awaited: u64,
+    /// Notes since the log last grew. Senders that wait repeat theirs a few times a second.
+    idle_notes: u64,
     images_report: Option<Report>,
 }
 
@@ -86,6 +88,7 @@ impl Primary {
             full: false,
             settled_bytes: log.bytes,
             images_awaited: 0,
+            idle_notes: 0,
             images_report: None,
             log,
         };
@@ -177,7 +180,7 @@ impl Primary {
                 self.append(caller, source, delivered, payload, actions)
             }
             RequestBody::Log(entry) => self.order(caller, entry, payload, actions),
-            RequestBody::Notes => actions.extend(self.tell_reader(ReplyBody::Notes, payload)),
+            RequestBody::Notes => self.pass_notes(payload, actions),
             _ if caller.incarnation != self.log.outline.fence || is_overtaken => {}
             RequestBody::Subscribe(consumed) => {
                 let backlog =
@@ -195,6 +198,16 @@ impl Primary {
             }
         }
         Ok(())
+    }
+
+    /// A full log may have been consumed since its last images, with no growth to bring on more. So
+    /// while senders wait, they are asked for again, ever more seldom.
+    fn pass_notes(&mut self, notes: Bytes, actions: &mut Vec<Action>) {
+        actions.extend(self.tell_reader(ReplyBody::Notes, notes));
+        self.idle_notes += 1;
+        if self.full && self.idle_notes >= 4 && self.idle_notes.is_power_of_two() {
+            actions.extend(self.tell_reader(ReplyBody::ImagesWanted, Bytes::new()));
+        }
     }
 
     fn append(
@@ -228,6 +241,7 @@ impl Primary {
         let entry = Entry::Append { source, delivered };
         let action = match self.log.apply(caller.incarnation, &entry, payload.clone()) {
             Applied::Changed => {
+                self.idle_notes = 0;
                 let ends = vec![(source, self.log.end(source).next)];
                 let entry = Some((caller.incarnation, entry, payload));
                 let index = self.next_index;

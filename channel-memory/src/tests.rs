@@ -317,6 +317,9 @@ fn a_growing_log_asks_for_two_images_then_spills_then_holds_its_senders() {
     ring.ask(1, RequestBody::Credit(QUOTA_BYTES), Bytes::new());
     assert_eq!(ring.delivered, Vec::from_iter(0..count));
 
+    let asked = (0..8).flat_map(|_| ring.ask(1, RequestBody::Notes, Bytes::new()));
+    assert_eq!(asked.filter(|reply| *reply == ReplyBody::ImagesWanted).count(), 2);
+
     ring.log(1, image(1, count, None));
     assert_eq!(ring.log(1, image(2, count, None)), [stable(count)]);
     ring.mirror();

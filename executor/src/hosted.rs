@@ -319,6 +319,7 @@ impl Hosted {
             Pause {
                 consumed: mailbox.consumed(),
                 carried: mailbox.carried(),
+                is_replaying: mailbox.is_replaying(),
                 unread_input: pipes.unread_input(),
             },
             now_ms,

@@ -196,7 +196,7 @@ fn capture(
         notices.send(Notice::Paused(answer));
         let is_wanted = answered.recv().unwrap_or(false);
         gate.open();
-        if is_wanted { Ok(()) } else { Err(Error::NotNow("it has not yet taken up its replay")) }
+        if is_wanted { Ok(()) } else { Err(Error::NotNow("it is still replaying")) }
     };
     let (mut capture, ()) = process.capture(at_pause, || brake.apply(pid))?;
     loop {

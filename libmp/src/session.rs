@@ -18,6 +18,7 @@ pub struct Session {
     has_attached: bool,
     watch: Watch,
     was_nudged: bool,
+    is_replaying: bool,
     scratch: Vec<u8>,
 }
 
@@ -43,6 +44,7 @@ impl Session {
             has_attached: false,
             watch: Watch::default(),
             was_nudged: false,
+            is_replaying: false,
             scratch: Vec::new(),
         }
     }
@@ -61,6 +63,10 @@ impl Session {
     #[inline]
     pub fn leave(&mut self) {
         self.flush();
+        if self.is_replaying {
+            self.is_replaying = self.engine.is_replaying();
+            self.mailbox.set_replaying(self.is_replaying);
+        }
         self.mailbox.leave();
     }
 
@@ -78,7 +84,7 @@ impl Session {
         // A savepoint's image may be from an attempt with other settings.
         self.engine.journal.hard_clocks = self.mailbox.hard_clocks();
         self.engine.journal.ignores_divergence = self.mailbox.ignores_divergence();
-        self.watch = Watch::default();
+        (self.watch, self.is_replaying) = (Watch::default(), true);
         self.engine.reincarnate(observations.filter(|observation| {
             if let Observation::Program(number) = observation {
                 is_mine = *number == program;

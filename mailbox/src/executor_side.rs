@@ -197,11 +197,15 @@ impl Mailbox {
         self.seat().by_rank().polls.load(Acquire)
     }
 
+    pub fn is_replaying(&self) -> bool {
+        self.seat().by_rank().replaying.load(Acquire) != 0
+    }
+
     pub fn phase(&self) -> Phase {
         self.seat().phase()
     }
 
-    pub fn carried(&self) -> [u32; 3] {
+    pub fn carried(&self) -> [u32; 4] {
         carried(self.seat()).map(|word| word.load(Acquire))
     }
 
@@ -226,7 +230,7 @@ impl Drop for Mailbox {
     }
 }
 
-fn carried(seat: &Seat) -> [&AtomicU32; 3] {
+fn carried(seat: &Seat) -> [&AtomicU32; 4] {
     let by_rank = seat.by_rank();
-    [&by_rank.programs, &by_rank.phase, &by_rank.abort_code]
+    [&by_rank.programs, &by_rank.phase, &by_rank.abort_code, &by_rank.replaying]
 }

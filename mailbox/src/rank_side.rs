@@ -204,6 +204,10 @@ impl RankMailbox {
         self.seat.phase()
     }
 
+    pub fn set_replaying(&self, is_replaying: bool) {
+        self.seat.by_rank().replaying.store(is_replaying.into(), Release);
+    }
+
     pub fn set_phase(&self, phase: Phase) {
         self.seat.set_phase(phase);
     }

@@ -70,6 +70,8 @@ pub struct ByRank {
     pub programs: AtomicU32,
     pub phase: AtomicU32,
     pub abort_code: AtomicU32,
+    /// Not zero while the rank has logged outcomes to repeat.
+    pub replaying: AtomicU32,
     /// How many polls have been made, so that the executor can close a run of failed ones.
     pub polls: AtomicU64,
 }

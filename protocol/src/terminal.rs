@@ -50,6 +50,9 @@ pub enum Record {
         at: Position,
         text: Bytes,
     },
+    /// The replay has diverged, in a job that ignores that. It goes this way so that the job cannot
+    /// complete before it is known.
+    Strayed(String),
     /// Part of what the rank sent and consumed in its whole life. Comes before `Exit`.
     Tally {
         sent: Vec<(Rank, Mark)>,

@@ -89,7 +89,8 @@ impl World {
                 if !rank.handle_pause(
                     Pause {
                         consumed: hosted.consumed(),
-                        carried: [0; 3],
+                        carried: [0; 4],
+                        is_replaying: hosted.process.memory.engine.is_replaying(),
                         unread_input: seat.input.len(),
                     },
                     now_ms,

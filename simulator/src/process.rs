@@ -33,7 +33,7 @@ pub struct Transcript {
 }
 
 #[derive(Clone)]
-struct Buffer(Vec<u8>);
+pub struct Buffer(Vec<u8>);
 
 impl Sink for Buffer {
     fn capacity(&self) -> usize {
@@ -48,7 +48,7 @@ impl Sink for Buffer {
 /// All that an image holds.
 #[derive(Clone)]
 pub struct Memory {
-    engine: Engine<Buffer>,
+    pub engine: Engine<Buffer>,
     next_op: usize,
     /// How far the op has come: pieces sent, or tries made.
     steps: u64,

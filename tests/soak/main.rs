@@ -1,4 +1,4 @@
-//! `cargo test --release --test soak -- --faults 500`: real jobs on a real cluster, under faults of
+//! `cargo test --test soak -- --faults 500`: real jobs on a real cluster, under faults of
 //! every kind. It ends with a panic at a wrong result, a hang or a leak.
 
 #[path = "../support/mod.rs"]
@@ -59,7 +59,6 @@ struct Soak<'a> {
     injected: BTreeMap<Fault, usize>,
     events: BTreeMap<String, usize>,
     idle_descriptors: BTreeMap<Role, usize>,
-    most_idle_bytes: u64,
 }
 
 fn descriptors(pid: u32) -> usize {
@@ -81,7 +80,6 @@ fn main() {
         injected: BTreeMap::new(),
         events: BTreeMap::new(),
         idle_descriptors: cluster.up().iter().map(|one| (one.role, descriptors(one.pid))).collect(),
-        most_idle_bytes: 0,
     };
     let (began, mut references, mut jobs) = (Instant::now(), BTreeMap::new(), 0);
     for (words, expect) in JOBS.into_iter().cycle() {
@@ -121,11 +119,8 @@ fn main() {
             status.attempt
         );
     }
-    println!("faults: {:#?}\nevents: {:#?}", soak.injected, soak.events);
-    println!(
-        "{faults} faults in {jobs} jobs: no wrong result, hang or leak. The largest idle component had {} MiB.",
-        soak.most_idle_bytes >> 20
-    );
+    println!("faults: {:?}\nevents: {:?}", soak.injected, soak.events);
+    println!("{faults} faults in {jobs} jobs: no wrong result, hang or leak");
 }
 
 impl Soak<'_> {
@@ -169,7 +164,7 @@ impl Soak<'_> {
         dealt
     }
 
-    fn await_all_freed(&mut self) {
+    fn await_all_freed(&self) {
         let cluster = self.cluster;
         for kind in ["images", "chunks"] {
             wait_until(&format!("the job's {kind} are freed"), || cluster.stored(kind).is_empty());
@@ -188,7 +183,6 @@ impl Soak<'_> {
             wait_until(&format!("{} gives its memory back", one.id), || {
                 memory(one.pid, "RssAnon") < IDLE_BYTES
             });
-            self.most_idle_bytes = self.most_idle_bytes.max(memory(one.pid, "RssAnon"));
         }
     }
 }

@@ -5,7 +5,7 @@ use cmde_protocol::control::Order;
 use cmde_protocol::job::{OnDivergence, exit_status};
 use cmde_protocol::ring::{Copies, Opening, Plan};
 use cmde_protocol::status::{EventKind, JobState};
-use cmde_protocol::{AttemptId, Epoch, JobId, Life, LinkId, Owner, Rank, Role};
+use cmde_protocol::{AttemptId, Epoch, JobId, Life, LinkId, Owner, Rank, Role, SavepointId};
 
 use super::{Change, Dispatcher, Send};
 use crate::records::{Attempt, Part, RankRecord, Savepoint};
@@ -100,9 +100,10 @@ impl Dispatcher {
         let Some(&id) = self.running.get(&attempt) else { return };
         let job = self.job(id);
         job.edit().hard_clocks = true;
-        // With no rank restarted, the replay is one that was under way at the savepoint.
+        // With no rank restarted, the replay is one that was under way at the savepoint, and so at
+        // any that has been taken since.
         if job.record.ranks.iter().all(|rank| rank.incarnation.0 <= 1) {
-            self.drop_origin(id);
+            self.drop_savepoints(id, |savepoint, origin| savepoint >= origin);
         }
         let remedy = match self.jobs[&id].spec.on_divergence {
             OnDivergence::Restart => {
@@ -155,17 +156,20 @@ impl Dispatcher {
             let record = self.job(id).edit();
             (record.state, record.reason) = (JobState::Suspended, Some(reason));
         } else {
-            self.drop_origin(id);
+            self.drop_savepoints(id, |savepoint, origin| savepoint == origin);
             self.begin_again(life.attempt, cause);
         }
     }
 
-    fn drop_origin(&mut self, id: JobId) {
+    /// `is_bad` is given each savepoint, and the one that the attempt began from.
+    fn drop_savepoints(&mut self, id: JobId, is_bad: impl Fn(SavepointId, SavepointId) -> bool) {
         let job = self.job(id);
-        if let Some(origin) = job.record.current.as_ref().and_then(|attempt| attempt.origin) {
-            job.saves.kept.retain(|savepoint| savepoint.id != origin);
-            self.ready.changes.push(Change::DropSavepoint(origin));
-        }
+        let Some(origin) = job.record.current.as_ref().and_then(|attempt| attempt.origin) else {
+            return;
+        };
+        let bad = job.saves.kept.extract_if(.., |savepoint| is_bad(savepoint.id, origin));
+        let changes: Vec<_> = bad.map(|savepoint| Change::DropSavepoint(savepoint.id)).collect();
+        self.ready.changes.extend(changes);
     }
 
     /// Local recovery is impossible, so all ranks go back, and their output is made afresh.

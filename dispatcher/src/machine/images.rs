@@ -21,6 +21,8 @@ pub(super) struct Images {
     holders: BTreeMap<ImageKey, BTreeSet<ComponentId>>,
     /// For each image that is short of copies: when to ask for one, and how often that was done.
     short: BTreeMap<ImageKey, (u64, usize)>,
+    /// Parts of savepoints that a server has found damaged.
+    pub damaged: BTreeSet<ImageKey>,
     pub has_changed: bool,
 }
 
@@ -59,6 +61,10 @@ impl Dispatcher {
             }
         };
         self.images.has_changed |= are_whole && keys.iter().any(is_dead);
+        let is_saved = |key: &&ImageKey| matches!(key, ImageKey::Saved { .. }) && !is_dead(key);
+        let damaged: Vec<_> =
+            keys.iter().filter(is_saved).filter(|_| !are_whole).copied().collect();
+        self.images.damaged.extend(damaged);
         self.images.note(server, keys, are_whole);
         self.should_place |= self.jobs.values().any(|job| job.awaits_savepoint_until_ms.is_some());
     }
@@ -127,6 +133,7 @@ impl Dispatcher {
             next_savepoint: SavepointId(self.cluster.last_savepoint.0 + 1),
             savepoints: self.jobs.values().flat_map(|job| job.saves.ids()).collect(),
         };
+        self.images.damaged.retain(|&key| live.contains(key));
         self.broadcast(Role::CheckpointServer, &Order::LiveImages(live));
     }
 

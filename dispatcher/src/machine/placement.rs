@@ -63,10 +63,13 @@ impl Dispatcher {
     /// Hosts come back one by one, and a savepoint that is tried too soon would be given up.
     fn missing_savepoint(&mut self, id: JobId) -> Option<String> {
         let savepoint = self.jobs[&id].saves.kept.last()?;
-        let is_there = savepoint.keys().all(|key| self.images.holders(key).next().is_some());
+        let is_there = savepoint.keys().all(|key| {
+            self.images.holders(key).next().is_some() || self.images.damaged.contains(&key)
+        });
         let has_store = self.up(Role::CheckpointServer).next().is_some();
         let (now_ms, grace_ms) = (self.now_ms, self.grace_ms());
         let until_ms = &mut self.job(id).awaits_savepoint_until_ms;
+        let is_there = is_there && has_store;
         if is_there || !has_store {
             *until_ms = None;
         }

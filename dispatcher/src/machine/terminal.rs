@@ -151,6 +151,7 @@ impl Dispatcher {
                 rank.consumed.extend(consumed);
             }
             Record::Tally { .. } => {}
+            Record::Strayed(how) => self.handle_strayed(life.attempt, &how),
             // From any incarnation: a later one may begin from an image that was taken after it.
             Record::Text { stream, at, text } => {
                 let printed = &mut rank.printed[stream as usize];

@@ -6,8 +6,9 @@ use cmde_protocol::control::{Join, RankReport, Report};
 use cmde_protocol::job::Program;
 use cmde_protocol::piece::Mark;
 use cmde_protocol::status::JobState;
+use cmde_protocol::store::ImageKey;
 use cmde_protocol::terminal::{Exit, Position, Record};
-use cmde_protocol::{Address, Incarnation, Message, Owner, Role, codec};
+use cmde_protocol::{Address, ImageId, Incarnation, Message, Owner, Role, codec};
 
 use super::*;
 
@@ -275,4 +276,18 @@ fn a_growing_log_is_progress_when_it_is_executors_that_die() {
         bench.join(Role::Executor, LinkId(link.0 + 1), Vec::new());
     }
     assert_eq!(bench.job(1).reason, None);
+}
+
+#[test]
+fn a_store_is_told_again_what_is_live_when_it_gets_an_image_of_a_job_that_has_ended() {
+    let mut bench = Bench::running();
+    bench.join(Role::CheckpointServer, LinkId(3), Vec::new());
+    (0..2).for_each(|rank| bench.exit(life(1, rank, 1), 0));
+    let images = vec![ImageKey::Image { attempt: AttemptId(1), rank: Rank(0), id: ImageId::SAVED }];
+    bench.dispatcher.handle_report(LinkId(3), Report::Holding { images, are_whole: true });
+    let sends = bench.dispatcher.ready().sends;
+    assert!(matches!(
+        sends[..],
+        [Send::Link(LinkId(3), Frame { message: Message::Order(Order::LiveImages(_)), .. })]
+    ));
 }

@@ -162,7 +162,7 @@ impl RankMachine {
             sent.next
         );
         if self.ignores_divergence() {
-            self.note_strayed(how);
+            self.send_record(&Record::Strayed(how));
         } else {
             self.give_up(Some(Report::Diverged(self.life().attempt, how)));
         }

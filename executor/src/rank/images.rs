@@ -21,7 +21,9 @@ const SLOWEST_LAST_RETRY_MS: u64 = 250;
 /// What only the stopped rank's mailbox and pipes can tell.
 pub struct Pause {
     pub consumed: Vec<(Rank, Mark)>,
-    pub carried: [u32; 3],
+    pub carried: [u32; 4],
+    /// The process has taken in outcomes that it has yet to repeat.
+    pub is_replaying: bool,
     pub unread_input: usize,
 }
 
@@ -158,9 +160,10 @@ impl RankMachine {
         else {
             return false;
         };
-        // A savepoint keeps no observations, so the process must have taken in those that it repeats.
+        // A savepoint keeps no observations, and one in an image could hold every later attempt to a
+        // past that the rank has strayed from.
         let is_cutting = self.savepoint.as_ref().is_some_and(|savepoint| savepoint.is_cutting());
-        if is_cutting && observations < self.observations.end.next {
+        if is_cutting && (pause.is_replaying || observations < self.observations.end.next) {
             return false;
         }
         let cut = Cut {

@@ -103,7 +103,6 @@ pub struct RankMachine {
     standing: Option<Report>,
     /// Repeated likewise.
     stalled: Option<Report>,
-    strayed: Option<Report>,
     stop_ordered: bool,
     is_leaving: bool,
     is_cut_off: bool,
@@ -132,7 +131,6 @@ impl RankMachine {
             unreported_pid: None,
             standing: None,
             stalled: None,
-            strayed: None,
             stop_ordered: false,
             is_leaving: false,
             is_cut_off: false,
@@ -194,11 +192,6 @@ impl RankMachine {
     /// The rank cannot run, and a new incarnation would do no better.
     pub fn fail(&mut self, status: i32, reason: String) {
         self.give_up(Some(Report::Rank(self.life(), RankReport::Failed { status, reason })));
-    }
-
-    fn note_strayed(&mut self, how: String) {
-        let report = self.strayed.insert(Report::Strayed(self.start.life.attempt, how));
-        self.actions.push(Action::Report(report.clone()));
     }
 
     /// Takes what the channel of `owner` says to this rank.
@@ -272,7 +265,7 @@ impl RankMachine {
     /// The dispatcher is back, and may have missed what it was told.
     pub fn handle_welcome(&mut self) {
         self.abandon_savepoint();
-        let reports = [&self.strayed, &self.standing, &self.stalled];
+        let reports = [&self.standing, &self.stalled];
         self.actions.extend(reports.into_iter().flatten().cloned().map(Action::Report));
         if let Some(piece) = self.input.as_ref().and_then(input::Input::wanted) {
             self.tell(RankReport::InputWanted(piece));

@@ -11,6 +11,7 @@ use cmde_protocol::observation::Observation;
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::piece::{Header, Mark, Piece, Run};
 use cmde_protocol::pool::Buffer;
+use cmde_protocol::terminal::Record;
 use cmde_protocol::{Incarnation, Owner, Rank, codec};
 
 use super::outgoing::Queued;
@@ -113,7 +114,7 @@ impl RankMachine {
                 }
                 Outbound::Fetch(sender, pieces) => self.fetch(Source::Rank(sender), pieces),
                 Outbound::Stalled(bytes) => self.note_stall(bytes),
-                Outbound::Strayed(how) => self.note_strayed(self.in_own_name(how)),
+                Outbound::Strayed(how) => self.send_record(&Record::Strayed(self.in_own_name(how))),
                 Outbound::Diverged(how) => {
                     let how = self.in_own_name(how);
                     return self.give_up(Some(Report::Diverged(self.life().attempt, how)));
@@ -128,6 +129,7 @@ impl RankMachine {
     }
 
     fn in_own_name(&self, text: &[u8]) -> String {
+        let text = &text[..text.len().min(PIECE_BYTES / 4)];
         format!("rank {}: {}", self.life().rank, String::from_utf8_lossy(text))
     }
 

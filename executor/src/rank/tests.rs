@@ -7,6 +7,7 @@ use cmde_protocol::job::{JobSpec, Program};
 use cmde_protocol::observation::Observation;
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::piece::{Envelope, HEADER_BYTES};
+use cmde_protocol::savepoint::Step;
 use cmde_protocol::terminal::{InputPosition, Stream};
 use cmde_protocol::{AttemptId, Incarnation, JobId};
 use cmde_snapshot::Exit;
@@ -74,8 +75,10 @@ impl Bench {
 
     fn pause(&mut self, unread_input: usize) -> bool {
         self.machine.handle_tick(1_000, true);
-        self.machine
-            .handle_pause(Pause { consumed: Vec::new(), carried: [0; 3], unread_input }, 1_000)
+        self.machine.handle_pause(
+            Pause { consumed: Vec::new(), carried: [0; 4], is_replaying: false, unread_input },
+            1_000,
+        )
     }
 
     fn store_image(&mut self) {
@@ -293,4 +296,16 @@ fn an_image_carries_an_unfinished_line_and_does_not_cut_it() {
         panic!("the record waits for output")
     };
     assert_eq!(output::Output::at(&record.cut, 0).unfinished_lines()[0], b"half a li");
+}
+
+#[test]
+fn a_rank_with_outcomes_to_repeat_is_not_cut_for_a_savepoint() {
+    for is_replaying in [true, false] {
+        let mut bench = Bench::running();
+        for step in [Step::Prepare, Step::Cut] {
+            bench.machine.handle_savepoint(SavepointId(1), step, 0);
+        }
+        let pause = Pause { consumed: Vec::new(), carried: [0; 4], is_replaying, unread_input: 0 };
+        assert_eq!(bench.machine.handle_pause(pause, 0), !is_replaying);
+    }
 }

@@ -42,6 +42,7 @@ pub struct Journal {
     has_strayed: bool,
     racing_sends: u32,
     fates: FxHashMap<u64, Fate>,
+    last_request_logged: u64,
     answers: VecDeque<(u64, Answer)>,
     random: VecDeque<Vec<u8>>,
     clocks: [VecDeque<i64>; CLOCKS],
@@ -56,6 +57,7 @@ impl Journal {
             match observation {
                 Observation::Program(_) => {}
                 Observation::Request { number, outcome } => {
+                    self.last_request_logged = self.last_request_logged.max(number);
                     let fate = self.fates.entry(number).or_default();
                     match outcome {
                         Outcome::Matched(message) => fate.matched = Some(message),
@@ -130,8 +132,9 @@ impl Journal {
         self.polls_logged = self.polls_made;
     }
 
-    pub(super) fn has_more_to_repeat(&self) -> bool {
-        !self.answers.is_empty() || !self.random.is_empty() || self.polls_made < self.polls_logged
+    /// Random bytes do not count: a program may draw fewer when it finds its caches made.
+    pub(super) fn has_more_to_repeat(&self, requests_made: u64) -> bool {
+        self.polls_made < self.polls_logged || requests_made < self.last_request_logged
     }
 
     #[inline]

@@ -246,6 +246,13 @@ impl<S: Sink> Engine<S> {
         self.review_waiting_sends(|_| false);
     }
 
+    /// Whether the log has matches or polls that have yet to come again.
+    pub fn is_replaying(&self) -> bool {
+        let is_bound =
+            |id: &RequestId| self.journal.fate(self.requests[id.0].number).matched.is_some();
+        self.journal.has_more_to_repeat(self.requests_made) || self.posted.iter().any(is_bound)
+    }
+
     #[inline]
     pub fn next_effect(&mut self) -> Option<Effect> {
         self.journal.effects.pop_front()

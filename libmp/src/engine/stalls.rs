@@ -43,16 +43,12 @@ impl<S: Sink> Engine<S> {
         let is_news = |(rank, traffic): &(Rank, Traffic)| {
             *rank != self.rank && *traffic != Traffic::default()
         };
-        let requests = || self.requests.iter().map(|(_, request)| request);
+        let mut requests = self.requests.iter().map(|(_, request)| request);
         Some(Stall {
             waits_for: self.describe(awaited),
-            is_throttled: requests()
+            is_throttled: requests
                 .any(|request| matches!(request.state, State::Sending { synchronous: false, .. })),
-            is_short_of_log: self.journal.has_more_to_repeat()
-                || requests().any(|request| {
-                    matches!(request.state, State::Posted { .. })
-                        && self.journal.fate(request.number).matched.is_some()
-                }),
+            is_short_of_log: self.is_replaying(),
             peers: (0..).map(Rank).zip(traffic).filter(is_news).collect(),
         })
     }
