@@ -74,6 +74,7 @@ fn main() {
             values.sort();
             format!("{} ({} to {})", values[values.len() / 2], values[0], values[values.len() - 1])
         };
-        println!("| {fault:?} | {} | {} |", spread(&mut standstills), spread(&mut redone));
+        let name = fault.map_or("None".into(), |fault| format!("{fault:?}"));
+        println!("| {name} | {} | {} |", spread(&mut standstills), spread(&mut redone));
     }
 }

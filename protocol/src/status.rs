@@ -104,8 +104,8 @@ pub enum EventKind {
     Resumed,
     NewAttempt,
     Warning,
-    /// A replay printed other lines than those that are stored in their place.
-    OutputDiffers,
+    /// A replay printed other lines than are stored in their place, or diverged and was let through.
+    ReplayDiffers,
     Failed,
     Cancelled,
 }

@@ -81,7 +81,7 @@ pub fn read_events(world: &mut World) {
             (EventKind::NewAttempt, _) | (_, Some(("diverged", false))) => {
                 world.ledger.fail(format!("with no fault to excuse it, {message}"))
             }
-            (EventKind::OutputDiffers, _) if scenario.program.kind != Kind::Flaky => {
+            (EventKind::ReplayDiffers, _) if scenario.program.kind != Kind::Flaky => {
                 world.ledger.fail(message)
             }
             (EventKind::Warning, _) if message.contains("cannot reach") => {

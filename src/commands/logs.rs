@@ -22,8 +22,8 @@ pub struct Arguments {
 pub async fn run(Arguments { id, follow, cluster }: Arguments) -> Outcome {
     // Stored output is cut back for a new attempt. What is on a terminal already cannot be.
     let tells: fn(EventKind) -> bool = match follow {
-        true => |kind| matches!(kind, EventKind::NewAttempt | EventKind::OutputDiffers),
-        false => |kind| kind == EventKind::OutputDiffers,
+        true => |kind| matches!(kind, EventKind::NewAttempt | EventKind::ReplayDiffers),
+        false => |kind| kind == EventKind::ReplayDiffers,
     };
     Following { job: id, prints_output: true, tells, feeds_input: false, to_the_end: follow }
         .run(&mut cluster.connect().await?)

@@ -142,7 +142,7 @@ fn a_divergence_is_named_and_then_restarts_fails_or_is_ignored() {
         ("restart", 0, 2, EventKind::NewAttempt),
         ("fail", 125, 1, EventKind::Failed),
         // The program's own check finds the harm.
-        ("ignore", 99, 1, EventKind::Warning),
+        ("ignore", 99, 1, EventKind::ReplayDiffers),
     ] {
         let scratch = Scratch::with_program(SCENES);
         let cluster = Cluster::start(&scratch, "--executors 2");

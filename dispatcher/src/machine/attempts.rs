@@ -131,7 +131,7 @@ impl Dispatcher {
             let warning = format!(
                 "a replay diverged: {how}; as asked, the job goes on, and its result may be wrong"
             );
-            job.note(now_ms, EventKind::Warning, warning);
+            job.note(now_ms, EventKind::ReplayDiffers, warning);
         }
     }
 

@@ -196,7 +196,7 @@ impl Dispatcher {
                 "in a replay, rank {rank} printed other lines than before; its output lacks {}",
                 changed.join(", ")
             );
-            job.note(now_ms, EventKind::OutputDiffers, message).rank = Some(rank.0);
+            job.note(now_ms, EventKind::ReplayDiffers, message).rank = Some(rank.0);
         }
     }
 
