@@ -13,10 +13,11 @@ fn every_seed_passes_and_together_they_reach_the_rare_branches() {
     for mark in [
         "a new attempt from a savepoint: every copy",
         "a new attempt from a savepoint: diverged",
-        "a new attempt from the start: no usable image",
+        "an image was unusable",
         "messages in flight came back from a savepoint",
         "an image was copied again",
         "a rank was paused on an executor that reached nobody",
+        "a channel memory was avoided",
         "a log spilled",
         "a channel was over its quota",
         "a deadlock was reported",
