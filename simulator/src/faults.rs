@@ -131,12 +131,35 @@ impl World {
         if self.now_ms > self.scenario.faults_until_ms + 10_000 {
             return;
         }
+        if moment == Moment::Observing && self.random.random_bool(0.6) {
+            return self.begin_decline(ends);
+        }
         // One end, the other, or both.
         for &victim in [&ends[..1], &ends[1..], &ends[..]][self.random.random_range(0..3)] {
             if self.crash(victim) {
                 self.note_fault(&format!("fault: a crash at the moment {moment:?}"));
             }
         }
+    }
+
+    /// A machine that fails by degrees: first its link to one server, then its ranks, then all of it.
+    fn begin_decline(&mut self, ends @ [executor, _]: [NodeId; 2]) {
+        let Some((link, _)) = self.links().find(|(_, known)| *known == ends) else { return };
+        self.stall_link(link, 1, LONGEST_OUTAGE_MS);
+        let after_ms = self.random.random_range(5..200);
+        self.schedule(after_ms, executor, Event::KillRanks);
+        self.schedule(after_ms + 30, executor, Event::Crash);
+        self.note_fault("fault: a machine fails by degrees");
+    }
+
+    pub fn kill_ranks(&mut self, node: NodeId) {
+        self.with_machine(node, |world, machine| {
+            let Machine::Executor(executor) = machine else { return };
+            executor
+                .processes
+                .iter_mut()
+                .for_each(|(&life, hosted)| world.kill_rank(node, life, hosted));
+        });
     }
 
     fn note_fault(&mut self, mark: &str) {
@@ -327,7 +350,8 @@ impl World {
             return false;
         }
         if self.random.random_bool(0.5) {
-            self.stall_link(link, for_ms);
+            let end = self.random.random_range(0..2);
+            self.stall_link(link, end, for_ms);
         } else {
             self.break_link(link, for_ms.min(100), false);
         }

@@ -219,8 +219,8 @@ impl World {
         whole.map(|(index, link)| (index, link.ends))
     }
 
-    pub fn stall_link(&mut self, link: usize, for_ms: u64) {
-        let end = self.random.random_range(0..2);
+    /// Holds up what goes to one end: 0 is the caller.
+    pub fn stall_link(&mut self, link: usize, end: usize, for_ms: u64) {
         let busy_until_ms = &mut self.network.links[link].busy_until_ms[end];
         *busy_until_ms = (self.now_ms + for_ms).max(*busy_until_ms);
     }

@@ -45,6 +45,8 @@ pub enum Event {
     // The rest happen to a node, whether or not it runs.
     Thaw,
     Fault,
+    KillRanks,
+    Crash,
     Replace {
         keeps_directory: bool,
     },
@@ -265,6 +267,8 @@ impl World {
                 self.start(self.nodes[node].role, keeps_directory.then_some(node))
             }
             _ if !state.is_alive => {}
+            Event::KillRanks => self.kill_ranks(node),
+            Event::Crash => self.end(node),
             Event::Thaw if state.frozen_until_ms > self.now_ms => {}
             Event::Thaw => std::mem::take(&mut state.backlog)
                 .into_iter()

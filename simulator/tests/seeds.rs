@@ -33,15 +33,6 @@ fn every_seed_passes_and_together_they_reach_the_rare_branches() {
     }
 }
 
-/// An ignored divergence that the dispatcher heard of too late, a savepoint from the middle of a
-/// replay, and a full log that was never trimmed. A change to the simulator gives seeds new meanings.
-#[test]
-fn seeds_that_have_found_bugs_pass() {
-    for seed in [32_567, 42_580, 80_613] {
-        run(seed, Options::default()).unwrap();
-    }
-}
-
 #[test]
 fn a_seed_replays_itself() {
     for seed in 0..20 {

@@ -309,3 +309,10 @@ fn a_rank_with_outcomes_to_repeat_is_not_cut_for_a_savepoint() {
         assert_eq!(bench.machine.handle_pause(pause, 0), !is_replaying);
     }
 }
+
+#[test]
+fn an_ignored_divergence_goes_the_way_of_the_exit_and_so_comes_before_it() {
+    let mut bench = Bench::running();
+    bench.machine.handle_outbox(&mut [Outbound::Strayed(b"how")].into_iter());
+    assert_eq!(bench.done(), ["terminal"]);
+}
