@@ -232,6 +232,7 @@ impl Primary {
         if let Some(header) = self.log.first_difference(source, caller.incarnation, &payload) {
             let how = self.describe_difference(source, &header);
             if !self.ignores_divergence {
+                self.has_strayed = true;
                 return actions.push(Action::Report(Report::Diverged(self.id.attempt, how)));
             }
             if !std::mem::replace(&mut self.has_strayed, true) {
@@ -249,6 +250,8 @@ impl Primary {
                     .spread(Unstable { index, entry, ends, images: None, answer: None }, actions);
             }
             Applied::Duplicate => return actions.extend(self.acknowledge(source)),
+            // What follows a refused run can never fit, and an answer would only bring it again.
+            Applied::Gap if self.has_strayed && !self.ignores_divergence => return,
             Applied::Gap => self.answer(caller, ReplyBody::Gap(source)),
             Applied::Refused => self.answer(caller, ReplyBody::Refused(source)),
             Applied::Malformed => Action::Close(caller.link),

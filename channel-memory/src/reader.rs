@@ -71,11 +71,8 @@ impl Reader {
 
     /// The next run to send. Fetches go first, since a receive is waiting for each.
     pub fn next(&mut self, log: &Log) -> io::Result<Option<Delivery>> {
-        if self.credit_bytes <= 0 {
-            return Ok(None);
-        }
         let delivery = match self.next_fetched(log)? {
-            None => self.next_subscribed(log)?,
+            None if self.credit_bytes > 0 => self.next_subscribed(log)?,
             fetched => fetched,
         };
         self.credit_bytes -=
@@ -84,9 +81,13 @@ impl Reader {
     }
 
     fn next_fetched(&mut self, log: &Log) -> io::Result<Option<Delivery>> {
-        while let Some(index) =
-            self.fetches.iter().position(|(source, wanted)| wanted.start < log.end(*source).next)
-        {
+        // A rank that waits for its input takes no messages, and so frees no credit. Input is
+        // fetched a piece at a time.
+        let has_credit = self.credit_bytes > 0;
+        let is_due = |(source, wanted): &(Source, Range<u64>)| {
+            (has_credit || *source == Source::Input) && wanted.start < log.end(*source).next
+        };
+        while let Some(index) = self.fetches.iter().position(is_due) {
             let (source, wanted) = self.fetches[index].clone();
             // What is trimmed has been consumed, by another route than this fetch.
             let stored = log.run_at(source, wanted.start);

@@ -250,6 +250,7 @@ fn a_replay_that_sends_something_else_is_caught() {
         assert!(
             matches!(&ring.reports[..], [Report::Diverged(_, how)] if how.contains("rank 1 sent to rank 0"))
         );
+        assert_eq!(ring.append(2, SENDER, &runs(5, b"b")[4]), [], "nothing is asked for again");
     }
 }
 
@@ -314,6 +315,11 @@ fn a_growing_log_asks_for_two_images_then_spills_then_holds_its_senders() {
         ring.delivered.len() as u64 <= WINDOW_BYTES / PIECE_BYTES as u64,
         "the reader gave no credit"
     );
+    let delivered = ring.delivered.len();
+    ring.append(0, Source::Input, &runs(1, b"input")[0]);
+    ring.mirror();
+    ring.ask(1, RequestBody::Fetch(Source::Input, 0..1), Bytes::new());
+    assert_eq!(ring.delivered.split_off(delivered), [0], "input needs no credit");
     ring.ask(1, RequestBody::Credit(QUOTA_BYTES), Bytes::new());
     assert_eq!(ring.delivered, Vec::from_iter(0..count));
 
@@ -321,7 +327,7 @@ fn a_growing_log_asks_for_two_images_then_spills_then_holds_its_senders() {
     assert_eq!(asked.filter(|reply| *reply == ReplyBody::ImagesWanted).count(), 2);
 
     ring.log(1, image(1, count, None));
-    assert_eq!(ring.log(1, image(2, count, None)), [stable(count)]);
+    assert_eq!(ring.log(1, image(2, count, None))[0], stable(count));
     ring.mirror();
     assert!(ring.shelves.iter().all(|shelf| shelf.0.get() == 0));
 }
