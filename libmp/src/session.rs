@@ -1,5 +1,7 @@
 //! The engine joined to the mailbox: calls that block, and the safe points inside them.
 
+use std::ops::Range;
+
 use cmde_mailbox::{Presence, RankMailbox};
 use cmde_protocol::limits::PIECE_BYTES;
 use cmde_protocol::observation::{Answer, Observation};
@@ -7,10 +9,53 @@ use cmde_protocol::outbound::Outbound;
 use cmde_protocol::piece::{self, Envelope, Header, Piece};
 use cmde_protocol::{Rank, codec};
 
+use crate::datatype::buffer::Buffer;
 use crate::engine::{
-    ArrivalId, Completion, Effect, Engine, NoSink, Pattern, Polled, Question, RequestId, Sink,
-    Watch,
+    self, ArrivalId, Completion, Effect, Pattern, Polled, Question, RequestId, Sink, Turn, Watch,
 };
+
+type Engine = engine::Engine<Destination>;
+
+/// Where a receive puts its message.
+pub enum Destination {
+    Program(Buffer),
+    Own(Vec<u8>),
+}
+
+impl Sink for Destination {
+    #[inline]
+    fn capacity(&self) -> usize {
+        match self {
+            Self::Program(buffer) => buffer.bytes(),
+            Self::Own(bytes) => bytes.len(),
+        }
+    }
+
+    #[inline]
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        match self {
+            Self::Program(buffer) => buffer.unpack(offset, bytes),
+            Self::Own(own) => Sink::write(own, offset, bytes),
+        }
+    }
+}
+
+/// What a send takes its message from.
+pub trait Payload {
+    fn bytes(&self) -> usize;
+    /// These bytes of the message: where they lie, or else put together in `scratch`.
+    fn part<'a>(&'a self, range: Range<usize>, scratch: &'a mut Vec<u8>) -> &'a [u8];
+}
+
+impl Payload for [u8] {
+    fn bytes(&self) -> usize {
+        self.len()
+    }
+
+    fn part<'a>(&'a self, range: Range<usize>, _: &'a mut Vec<u8>) -> &'a [u8] {
+        &self[range]
+    }
+}
 
 pub struct Session {
     pub engine: Engine,
@@ -19,6 +64,8 @@ pub struct Session {
     watch: Watch,
     was_nudged: bool,
     is_replaying: bool,
+    /// How many incarnations this process's memory has been through.
+    pub lives: u64,
     scratch: Vec<u8>,
 }
 
@@ -45,6 +92,7 @@ impl Session {
             watch: Watch::default(),
             was_nudged: false,
             is_replaying: false,
+            lives: 0,
             scratch: Vec::new(),
         }
     }
@@ -74,6 +122,7 @@ impl Session {
     fn reincarnate(&mut self) {
         let log = self.mailbox.replay_log().expect("the mailbox's descriptors stay open");
         let program = self.mailbox.program();
+        self.lives += 1;
         // The log of a restored program begins in the middle of that program's own part.
         let mut is_mine = std::mem::replace(&mut self.has_attached, true);
         let mut rest = &log[..];
@@ -96,7 +145,7 @@ impl Session {
     }
 
     #[inline]
-    fn flush(&mut self) {
+    pub fn flush(&mut self) {
         while let Some(effect) = self.engine.next_effect() {
             let mailbox = &mut self.mailbox;
             match effect {
@@ -132,10 +181,10 @@ impl Session {
 
     /// Takes in what has arrived, and returns whether there was anything.
     #[inline]
-    pub fn progress(&mut self, lent: &mut dyn Sink) -> bool {
+    pub fn take_in(&mut self) -> bool {
         let Self { engine, mailbox, .. } = self;
         let arrived = mailbox
-            .receive(|piece| engine.accept(piece, lent))
+            .receive(|piece| engine.accept(piece))
             .expect("the program leaves the mailbox alone");
         let nudged = mailbox.take_nudge();
         if nudged {
@@ -148,7 +197,7 @@ impl Session {
 
     /// The place where an image may be taken inside a call.
     #[inline]
-    fn safe_point(&mut self) {
+    pub fn safe_point(&mut self) {
         if self.mailbox.is_asked_to_pause() {
             self.leave();
             assert!(self.enter().is_ok(), "no program claims the mailbox after MPI_Init");
@@ -158,7 +207,6 @@ impl Session {
     #[inline]
     fn block_until<T>(
         &mut self,
-        lent: &mut dyn Sink,
         awaited: Question<'_>,
         mut ready: impl FnMut(&mut Engine) -> Option<T>,
     ) -> T {
@@ -166,11 +214,13 @@ impl Session {
             if let Some(result) = ready(&mut self.engine) {
                 return result;
             }
+            // A replay that has diverged says so before it waits.
+            self.flush();
             if self.mailbox.is_asked_to_pause() {
                 self.safe_point();
             } else if self.was_nudged {
                 self.tell_of_stall(awaited);
-            } else if !self.progress(lent) {
+            } else if !self.take_in() {
                 self.mailbox.wait_for_news();
             }
         }
@@ -186,15 +236,20 @@ impl Session {
         }
     }
 
-    /// Hands the whole message over, so that `bytes` is free on return.
+    /// Hands the whole message over, so that `message` is free on return.
     #[inline]
-    pub fn start_send(&mut self, route: Route, bytes: &[u8], synchronous: bool) -> RequestId {
+    pub fn start_send(
+        &mut self,
+        route: Route,
+        message: &(impl Payload + ?Sized),
+        synchronous: bool,
+    ) -> RequestId {
         let Route { destination, context, tag } = route;
-        let source = self.engine.rank();
+        let (source, bytes, mut scratch) = (self.engine.rank(), message.bytes(), Vec::new());
         let envelope = Envelope {
             context,
             tag,
-            message_bytes: bytes.len() as u64,
+            message_bytes: bytes as u64,
             source: source.0,
             destination: destination.0,
             kind: if synchronous { piece::SYNCHRONOUS } else { piece::DATA },
@@ -204,15 +259,15 @@ impl Session {
         for index in 0..envelope.pieces() as usize {
             if index > 0 {
                 // Keeps the lanes clear for a peer that is sending at the same time.
-                self.progress(&mut NoSink);
+                self.take_in();
                 self.safe_point();
             }
-            let payload = &bytes[index * PIECE_BYTES..bytes.len().min((index + 1) * PIECE_BYTES)];
+            let payload = message
+                .part(index * PIECE_BYTES..bytes.min((index + 1) * PIECE_BYTES), &mut scratch);
             let (header, needs) = self.engine.number(envelope, index as u32, payload);
-
             self.flush();
             if destination == source {
-                self.engine.accept(Piece { header, payload }, &mut NoSink);
+                self.engine.accept(Piece { header, payload });
             } else {
                 self.hand_over(&header, payload, needs);
             }
@@ -220,36 +275,53 @@ impl Session {
         request
     }
 
+    /// For what is awaited by no one, or has its receive posted already.
+    pub fn send_and_forget(&mut self, route: Route, message: &(impl Payload + ?Sized)) {
+        let request = self.start_send(route, message, false);
+        self.engine.release(request);
+    }
+
+    /// Takes no background step, and nor does anything else here.
     #[inline]
-    pub fn receive(&mut self, pattern: Pattern, sink: &mut dyn Sink) -> Completion {
-        let request = self.engine.post(pattern, None, sink);
-        self.finish(request, sink)
+    pub fn wait(&mut self, request: RequestId) -> Completion {
+        self.block_until(Question::All(&[Some(request)]), |engine| engine.completion(request))
     }
 
     /// Waits for a request and releases it.
     #[inline]
-    pub fn wait(&mut self, request: RequestId) -> Completion {
-        self.finish(request, &mut NoSink)
+    pub fn finish(&mut self, request: RequestId) -> (Completion, Option<Destination>) {
+        (self.wait(request), self.engine.release(request))
     }
 
-    #[inline]
-    fn finish(&mut self, request: RequestId, lent: &mut dyn Sink) -> Completion {
-        let completion = self.block_until(lent, Question::All(&[Some(request)]), |engine| {
-            engine.completion(request)
+    /// Never [`Turn::Wait`].
+    pub fn next_turn(&mut self, awaited: Option<Question<'_>>) -> Turn {
+        let turn = self.block_until(awaited.unwrap_or(Question::All(&[])), |engine| {
+            Some(engine.take_turn(awaited)).filter(|turn| *turn != Turn::Wait)
         });
-        self.engine.release(request);
-        completion
+        self.flush();
+        turn
+    }
+
+    /// Waits until what has led this rank to change a file is certain to be repeated in a replay.
+    pub fn await_causes(&mut self) {
+        loop {
+            let needed = self.engine.journal.needed_by_write();
+            self.flush();
+            if self.mailbox.stable_observations() >= needed {
+                return;
+            }
+            self.mailbox.wait_for_stability(needed);
+            self.safe_point();
+        }
     }
 
     /// `None` only if not `blocking`.
     pub fn poll(&mut self, question: Question<'_>, blocking: bool) -> Option<Answer> {
-        self.progress(&mut NoSink);
-        let answer = self.block_until(&mut NoSink, question, |engine| {
-            match engine.poll(question, blocking) {
-                Polled::Yes(answer) => Some(Some(answer)),
-                Polled::No => Some(None),
-                Polled::Wait => None,
-            }
+        self.take_in();
+        let answer = self.block_until(question, |engine| match engine.poll(question, blocking) {
+            Polled::Yes(answer) => Some(Some(answer)),
+            Polled::No => Some(None),
+            Polled::Wait => None,
         });
         self.flush();
         if answer.is_none() {
@@ -261,9 +333,9 @@ impl Session {
 
     pub fn probe(&mut self, pattern: Pattern, blocking: bool) -> Option<ArrivalId> {
         if blocking && pattern.source.is_some() {
-            return Some(self.block_until(&mut NoSink, Question::Probe(pattern), |engine| {
-                engine.find(&pattern)
-            }));
+            return Some(
+                self.block_until(Question::Probe(pattern), |engine| engine.find(&pattern)),
+            );
         }
         let answer = self.poll(Question::Probe(pattern), blocking)?;
         self.engine.found(&answer)

@@ -172,6 +172,9 @@ impl Mailbox {
 
     pub fn set_stable_observations(&self, count: u64) {
         self.seat().by_executor().stable_observations.store(count, Release);
+        if futex::take_flag(&self.seat().flags().awaits_stability) {
+            self.gate.wake_rank();
+        }
     }
 
     pub fn set_spin(&self, spin: Spin) {

@@ -353,6 +353,19 @@ impl RankMailbox {
         self.sleep_unless(|mailbox| !mailbox.rings().outbox.holds_more_than(OUTBOX_BYTES / 2));
     }
 
+    pub fn stable_observations(&self) -> u64 {
+        self.seat.by_executor().stable_observations.load(Acquire)
+    }
+
+    /// Waits until `count` observations may be stable, or the executor wants a pause.
+    pub fn wait_for_stability(&mut self, count: u64) {
+        self.ring_doorbell();
+        futex::raise_flag(&self.seat.flags().awaits_stability);
+        self.sleep_unless(|mailbox| {
+            mailbox.stable_observations() >= count || mailbox.is_asked_to_pause()
+        });
+    }
+
     fn sleep_unless(&mut self, ready: impl FnOnce(&mut Self) -> bool) {
         let rings = self.rings();
         futex::raise_flag(rings.commons.bell(rings.place));

@@ -82,6 +82,7 @@ pub struct Flags {
     pub executor_listens: AtomicU32,
     pub outbox_was_full: AtomicU32,
     pub inbox_was_full: AtomicU32,
+    pub awaits_stability: AtomicU32,
 }
 
 #[repr(C)]

@@ -1,11 +1,12 @@
 //! Outcomes that a program and its messages do not fix, as a rank logs them.
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::Rank;
 
 /// A message, by its sender and the number of its first piece.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct MessageId {
     pub source: Rank,
     pub seq: u64,
@@ -32,6 +33,12 @@ pub enum Observation {
         clock: u8,
         nanoseconds: i64,
     },
+    /// A part of what an MPI-IO call found. One that starts at 0 replaces any that was left unfinished.
+    File {
+        start: u64,
+        total: u64,
+        bytes: Bytes,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,4 +59,8 @@ pub enum Answer {
     /// Of the requests asked about, those at these places were complete.
     Complete(Vec<u32>),
     AllComplete,
+    /// This message, a one-sided operation, was served.
+    Served(MessageId),
+    /// The work behind the rank's nth request took a step.
+    Resumed(u64),
 }

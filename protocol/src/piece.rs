@@ -23,7 +23,7 @@ pub struct Mark {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Envelope {
-    /// Odd in a collective.
+    /// A communicator's number and a [`Purpose`].
     pub context: u64,
     pub message_bytes: u64,
     pub source: u32,
@@ -31,6 +31,26 @@ pub struct Envelope {
     pub tag: i32,
     /// [`DATA`], [`SYNCHRONOUS`], [`ASK`] or [`GRANT`].
     pub kind: u32,
+}
+
+/// What a message is for, within its communicator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Program,
+    Collective,
+    OneSided,
+    /// Making a communicator, among ranks that are only a part of this one.
+    Founding,
+}
+
+impl Purpose {
+    pub const fn context(self, communicator: u64) -> u64 {
+        communicator << 2 | self as u64
+    }
+
+    pub fn of(context: u64) -> Self {
+        [Self::Program, Self::Collective, Self::OneSided, Self::Founding][context as usize & 3]
+    }
 }
 
 pub const DATA: u32 = 0;
@@ -73,8 +93,9 @@ impl Header {
     /// Names the message for a user.
     pub fn describe(&self) -> String {
         let Envelope { message_bytes, tag, .. } = self.envelope;
-        let kind = match self.envelope.context % 2 {
-            0 => format!("tag {tag}"),
+        let kind = match Purpose::of(self.envelope.context) {
+            Purpose::OneSided => "one-sided".into(),
+            Purpose::Program => format!("tag {tag}"),
             _ => "in a collective".into(),
         };
         format!(

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
 use cmde_libmp::engine::{
-    Completion, Effect, Engine, NoSink, Pattern, Polled, Question, RequestId, Sink, Watch,
+    Completion, Effect, Engine, Pattern, Polled, Question, RequestId, Turn, Watch,
 };
 use cmde_protocol::channel::Cut;
 use cmde_protocol::control::Start;
@@ -32,23 +32,10 @@ pub struct Transcript {
     pub input: Vec<u8>,
 }
 
-#[derive(Clone)]
-pub struct Buffer(Vec<u8>);
-
-impl Sink for Buffer {
-    fn capacity(&self) -> usize {
-        self.0.len()
-    }
-
-    fn write(&mut self, offset: usize, bytes: &[u8]) {
-        self.0[offset..offset + bytes.len()].copy_from_slice(bytes);
-    }
-}
-
 /// All that an image holds.
 #[derive(Clone)]
 pub struct Memory {
-    pub engine: Engine<Buffer>,
+    pub engine: Engine<Vec<u8>>,
     next_op: usize,
     /// How far the op has come: pieces sent, or tries made.
     steps: u64,
@@ -58,6 +45,8 @@ pub struct Memory {
     clock: i64,
     last_source: Rank,
     has_found: bool,
+    served: u64,
+    owes_answer: bool,
     pub transcript: Transcript,
 }
 
@@ -146,6 +135,8 @@ impl Process {
             clock: 0,
             last_source: rank,
             has_found: false,
+            served: 0,
+            owes_answer: false,
             transcript: Transcript::default(),
         });
         memory.engine.journal.hard_clocks = start.hard_clocks;
@@ -174,8 +165,9 @@ impl Process {
                 .reincarnate(std::iter::from_fn(|| codec::decode_next(&mut rest).ok()));
             self.seat.outbox.push(Record::Attached);
         }
-        let is_waiting = matches!(op, Op::Receive { .. } | Op::WaitAny | Op::Poll { .. })
-            || self.memory.request.is_some();
+        let is_waiting =
+            matches!(op, Op::Receive { .. } | Op::WaitAny | Op::Poll { .. } | Op::Serve { .. })
+                || self.memory.request.is_some();
         let was_nudged = is_waiting && self.take_in();
         self.flush(lanes);
         let pace = if self.has_diverged {
@@ -203,7 +195,7 @@ impl Process {
     fn take_in(&mut self) -> bool {
         let (engine, seat) = (&mut self.memory.engine, &mut self.seat);
         for bytes in seat.lane.drain(..).chain(seat.inbox.drain(..)) {
-            piece::pieces(&bytes).for_each(|piece| engine.accept(piece, &mut NoSink));
+            piece::pieces(&bytes).for_each(|piece| engine.accept(piece));
         }
         if seat.is_nudged {
             engine.review_waiting_sends(|peer| seat.full.contains(&peer));
@@ -227,18 +219,13 @@ impl Process {
             }
             Op::Receive { from, tag, bytes } => {
                 let engine = &mut memory.engine;
-                let post =
-                    || engine.post(pattern(from, tag), Some(Buffer(vec![0; bytes])), &mut NoSink);
+                let post = || engine.post(pattern(from, tag), vec![0; bytes], true);
                 memory.request.get_or_insert_with(post);
                 return memory.finish_request();
             }
             Op::Post { from, tag, bytes } => {
                 memory.posted.retain(Option::is_some);
-                let request = memory.engine.post(
-                    pattern(Some(from), tag),
-                    Some(Buffer(vec![0; bytes])),
-                    &mut NoSink,
-                );
+                let request = memory.engine.post(pattern(Some(from), tag), vec![0; bytes], true);
                 memory.posted.push(Some(request));
             }
             // One request alone is waited for by name, which is no race.
@@ -267,6 +254,7 @@ impl Process {
                 }
                 memory.mix(memory.steps);
             }
+            Op::Serve { tag, at_least } => return self.serve(tag, at_least, lanes),
             Op::IfFound => memory.next_op += usize::from(!memory.has_found),
             Op::IfLucky => memory.next_op += usize::from(random.random_bool(0.5)),
             Op::Unlogged => memory.mix(random.random()),
@@ -291,6 +279,30 @@ impl Process {
             Op::Compute(_) => {}
         }
         None
+    }
+
+    fn serve(&mut self, tag: i32, at_least: u64, lanes: Lanes<'_>) -> Option<Pace> {
+        if self.memory.owes_answer {
+            let receiving =
+                (self.memory.steps == 0).then(|| self.memory.finish_request()).flatten();
+            if let Some(pace) = receiving.or_else(|| self.send(None, tag, 8, false, lanes)) {
+                return Some(pace);
+            }
+            (self.memory.owes_answer, self.memory.steps) = (false, 0);
+            self.memory.served += 1;
+        }
+        let Memory { engine, request, owes_answer, served, .. } = &mut self.memory;
+        engine.serve(Some(Pattern { context: 0, source: None, tag: Some(tag) }));
+        let never = Question::Any(&[]);
+        match engine.take_turn((*served < at_least).then_some(never)) {
+            Turn::Serve(message) => {
+                engine.set_aside(message);
+                (*request, *owes_answer) = (Some(engine.post_probed(message, vec![0; 8])), true);
+                Some(Pace::After(0))
+            }
+            Turn::Wait => Some(Pace::Blocked),
+            Turn::Over | Turn::Resume(_) => None,
+        }
     }
 
     /// A piece at a time, so that an image may fall inside a message.
@@ -381,15 +393,14 @@ impl Memory {
     fn finish_request(&mut self) -> Option<Pace> {
         let request = self.request?;
         let Some(completion) = self.engine.completion(request) else { return Some(Pace::Blocked) };
-        if let (Completion::Received { envelope, .. }, Some(Buffer(bytes))) =
-            (completion, self.engine.sink(request))
+        if let (Completion::Received { envelope, .. }, Some(bytes)) =
+            (completion, self.engine.release(request))
         {
-            let digest = xxh3_64(bytes);
+            let digest = xxh3_64(&bytes);
             self.last_source = Rank(envelope.source);
             self.transcript.received.push((self.last_source, envelope.tag, digest));
             self.mix(digest ^ u64::from(envelope.source));
         }
-        self.engine.release(request);
         self.request = None;
         None
     }

@@ -33,6 +33,12 @@ pub enum Op {
         from: Option<Rank>,
         tag: i32,
     },
+    /// Answers the messages with this tag that have come, as a window's owner does, and waits for
+    /// more until it has answered `at_least` in all.
+    Serve {
+        tag: i32,
+        at_least: u64,
+    },
     /// Passes over the next op if the last `Poll` found nothing.
     IfFound,
     /// Passes over the next op or not, by something that is not logged.
@@ -67,6 +73,7 @@ struct Writer<'a> {
     random: &'a mut Pcg64,
     ops: Vec<Vec<Op>>,
     tag: i32,
+    served: Vec<u64>,
 }
 
 impl Program {
@@ -79,7 +86,12 @@ impl Program {
         heavy: bool,
         reads_input: bool,
     ) -> Self {
-        let mut writer = Writer { random, ops: vec![Vec::new(); ranks as usize], tag: 0 };
+        let mut writer = Writer {
+            random,
+            ops: vec![Vec::new(); ranks as usize],
+            tag: 0,
+            served: vec![0; ranks as usize],
+        };
         let mut input = Vec::new();
         for round in 0..rounds {
             writer.tag += 1;
@@ -87,6 +99,7 @@ impl Program {
             match (is_racing, writer.random.random_range(0..3)) {
                 _ if heavy && round % 8 == 2 => writer.flood(),
                 (true, 0) => writer.gather_any(),
+                (true, 1) if round % 2 == 1 => writer.one_sided(),
                 (true, _) => writer.deal(),
                 (false, 0) => writer.synchronous_pair(),
                 (false, _) => writer.shift(),
@@ -175,6 +188,33 @@ impl Writer<'_> {
             self.ops[master].push(Op::Receive { from: None, tag, bytes: 8 });
             self.ops[master].push(Op::Send { to: None, tag, bytes: 8, synchronous: false });
         }
+    }
+
+    /// The master's answers fall among its own messages, and change what those say.
+    fn one_sided(&mut self) {
+        let ((master, workers), tag) = (self.master_and_workers(), self.tag);
+        let to = Some(Rank(master as u32));
+        self.tag += 1;
+        for &worker in &workers {
+            self.ops[worker].extend([
+                Op::Receive { from: to, tag: self.tag, bytes: 8 },
+                Op::Compute(self.random.random_range(0..40)),
+                Op::Send { to, tag, bytes: 8, synchronous: false },
+                Op::Receive { from: to, tag, bytes: 8 },
+            ]);
+            self.ops[master].extend([
+                Op::Compute(self.random.random_range(0..20)),
+                Op::Serve { tag, at_least: 0 },
+                Op::Send {
+                    to: Some(Rank(worker as u32)),
+                    tag: self.tag,
+                    bytes: 8,
+                    synchronous: false,
+                },
+            ]);
+        }
+        self.served[master] += workers.len() as u64;
+        self.ops[master].push(Op::Serve { tag, at_least: self.served[master] });
     }
 
     fn gather_any(&mut self) {

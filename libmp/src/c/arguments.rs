@@ -1,320 +1,449 @@
-//! The types of C arguments. Pointers are wrapped in types that only a C caller can make, whose
-//! promise under the MPI standard is what makes their methods safe.
+//! The types of C arguments: how `mpi.h` spells each, and what the chapters get for it. Pointers are
+//! wrapped in types that only a C caller can make, whose promise under the standard makes them safe.
 
-use std::borrow::Cow;
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_char};
 
-use crate::abi::{MPI_ERR_ARG, MPI_ERR_BUFFER, MPI_ERR_COUNT, Status};
-use crate::datatype::{self, Element};
-use crate::engine::Sink;
-use crate::error::{Error, Result};
+use super::memory::Address;
+use crate::abi::{MPI_ERR_ARG, Status};
+use crate::environment::errhandler::Blame;
+use crate::error::{Error, Result, with_room};
+use crate::file::{self, File};
+use crate::handle::{Handle, Kind, Object, Shared};
+use crate::state::Mpi;
 
-/// How `mpi.h` spells a type.
-pub trait CType {
+pub trait Spelled {
+    /// With `@` where the name goes, unless that is at the end.
     fn spelling() -> String;
 }
 
-macro_rules! spellings {
-    ($($rust:ty = $c:literal,)*) => {$(
-        impl CType for $rust {
+pub trait Argument: Spelled + Copy {
+    type Taken;
+
+    fn take(self, mpi: Mpi) -> Result<Self::Taken>;
+
+    /// An error is raised on the first argument that has a handler.
+    fn blame(self, _: Mpi) -> Option<Blame> {
+        None
+    }
+}
+
+/// Declares a type that is taken by `$take`, with no way to fail.
+macro_rules! plain {
+    ($($name:ident($inner:ty) = $c:literal, |$value:ident| -> $taken:ty $take:block)*) => {$(
+        #[derive(Clone, Copy)]
+        #[repr(transparent)]
+        pub struct $name(pub $inner);
+        plain!(@as $name = $c, |$value| -> $taken $take);
+    )*};
+    (@as $name:ty = $c:literal, |$value:ident| -> $taken:ty $take:block) => {
+        impl Spelled for $name {
             fn spelling() -> String {
                 $c.into()
             }
         }
-    )*};
-}
 
-macro_rules! numbers {
-    ($($name:ident($integer:ty) = $c:literal,)*) => {
-        $(
-            #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-            #[repr(transparent)]
-            pub struct $name(pub $integer);
-        )*
-        spellings! { $($name = $c,)* }
+        impl Argument for $name {
+            type Taken = $taken;
+
+            #[inline]
+            fn take(self, _: Mpi) -> Result<$taken> {
+                let $value = self;
+                Ok($take)
+            }
+        }
     };
 }
+pub(super) use plain;
 
-numbers! {
-    Comm(i32) = "MPI_Comm",
-    Datatype(i32) = "MPI_Datatype",
-    Errhandler(i32) = "MPI_Errhandler",
-    Info(i32) = "MPI_Info",
-    Message(i32) = "MPI_Message",
-    Op(i32) = "MPI_Op",
-    Request(i32) = "MPI_Request",
-    Aint(i64) = "MPI_Aint",
-    Count(i64) = "MPI_Count",
-    Opaque(usize) = "void *",
-    Argv(usize) = "char ***",
+plain! {
+    Int(i32) = "int", |number| -> i64 { number.0.into() }
+    Aint(i64) = "MPI_Aint", |number| -> i64 { number.0 }
+    Count(i64) = "MPI_Count", |number| -> i64 { number.0 }
+    Offset(i64) = "MPI_Offset", |number| -> i64 { number.0 }
+    Fint(i32) = "MPI_Fint", |number| -> i32 { number.0 }
+    Opaque(i64) = "void *", |pointer| -> i64 { pointer.0 }
+    Input(Address) = "const void *", |buffer| -> Address { buffer.0 }
+    Output(Address) = "void *", |buffer| -> Address { buffer.0 }
+    Ranges(Address) = "int @[][3]", |triples| -> Numbers { Numbers { base: triples.0, is_wide: false } }
+    Status08(Status) = "MPI_F08_status", |status| -> Status { status.0 }
+    Variadic(i32) = "const int @, ...", |_first| -> () {}
+    Unread(usize) = "const char *", |_string| -> () {}
+    Words(usize) = "char **", |_words| -> () {}
+    WordLists(usize) = "char ***", |_lists| -> () {}
+}
+plain!(@as i32 = "int", |number| -> i32 { number });
+plain!(@as Statuses = "MPI_Status *", |statuses| -> Statuses { statuses });
+plain!(@as Text = "char *", |text| -> Text { text });
+
+impl Spelled for Status {
+    fn spelling() -> String {
+        "MPI_Status".into()
+    }
 }
 
-pub type CopyCallback =
-    Option<extern "C" fn(Comm, i32, Opaque, Opaque, &mut Opaque, &mut i32) -> i32>;
-pub type DeleteCallback = Option<extern "C" fn(Comm, i32, Opaque, Opaque) -> i32>;
-
-spellings! {
-    i32 = "int",
-    Status = "MPI_Status",
-    Input = "const void *",
-    Output = "void *",
-    PointerOut = "void *",
-    Statuses = "MPI_Status *",
-    Text = "char *",
-    CopyCallback = "MPI_Comm_copy_attr_function *",
-    DeleteCallback = "MPI_Comm_delete_attr_function *",
-}
-
+#[cold]
 fn null_pointer() -> Error {
     Error::new(MPI_ERR_ARG, "a pointer that must be valid is null")
 }
 
-pub fn count(count: i32) -> Result<usize> {
-    usize::try_from(count).map_err(|_| {
-        Error::new(MPI_ERR_COUNT, format!("the count is {count}, and must not be negative"))
-    })
+/// Null and the sentinels for an ignored status are all near zero.
+#[inline]
+fn valid<T>(pointer: *mut T) -> Result<*mut T> {
+    if pointer.addr() < 4096 { Err(null_pointer()) } else { Ok(pointer) }
 }
 
-/// One value or an array that the call reads.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct In<T>(*const T);
-
-/// One value or an array that the call writes, and may read first.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Out<T>(*mut T);
-
-impl<T: CType> CType for In<T> {
+impl<T: Kind> Spelled for Handle<T> {
     fn spelling() -> String {
-        format!("const {} *", T::spelling())
+        T::C_TYPE.into()
     }
 }
 
-impl<T: CType> CType for Out<T> {
-    fn spelling() -> String {
-        format!("{} *", T::spelling())
-    }
-}
+/// A handle that the call looks up itself, since it may be null or may not count.
+impl<T: Kind> Argument for Handle<T> {
+    type Taken = Self;
 
-impl<T: Copy> In<T> {
     #[inline]
-    pub fn at(self, index: usize) -> Result<T> {
-        // The status sentinels are 1, and no more valid than null.
-        if self.0.addr() <= 1 {
-            return Err(null_pointer());
-        }
-        // SAFETY: the standard says how long the caller's array is, and our callers keep to that.
-        Ok(unsafe { self.0.add(index).read_unaligned() })
+    fn take(self, _: Mpi) -> Result<Self> {
+        Ok(self)
+    }
+}
+
+/// A handle that must name an object.
+#[repr(transparent)]
+pub struct Valid<T: Kind>(Handle<T>);
+
+impl<T: Kind> Clone for Valid<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T: Kind> Copy for Valid<T> {}
+
+impl<T: Kind> Spelled for Valid<T> {
+    fn spelling() -> String {
+        T::C_TYPE.into()
+    }
+}
+
+impl<T: Object> Argument for Valid<T> {
+    type Taken = Shared<T>;
+
+    #[inline]
+    fn take(self, mpi: Mpi) -> Result<Shared<T>> {
+        mpi.get(self.0)
     }
 
-    pub fn get(self) -> Result<T> {
-        self.at(0)
+    fn blame(self, mpi: Mpi) -> Option<Blame> {
+        let own = mpi.get(self.0).ok().and_then(|entry| Blame::of(&entry));
+        match T::C_TYPE {
+            "MPI_Comm" | "MPI_Win" | "MPI_Session" => own,
+            File::C_TYPE => own.or_else(|| file::blame_null(mpi)),
+            _ => None,
+        }
+    }
+}
+
+/// A pointer to one value. It is checked before the call does anything.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Pointer<T, const IS_CONST: bool>(*mut T);
+
+pub type InOut<T> = Pointer<T, false>;
+pub type Out<T> = Pointer<T, false>;
+pub type In<T> = Pointer<T, true>;
+
+fn pointer_to<T: Spelled>(is_const: bool) -> String {
+    format!("{}{} *", if is_const { "const " } else { "" }, T::spelling())
+}
+
+impl<T: Spelled, const IS_CONST: bool> Spelled for Pointer<T, IS_CONST> {
+    fn spelling() -> String {
+        pointer_to::<T>(IS_CONST)
+    }
+}
+
+impl<T: Spelled + Copy, const IS_CONST: bool> Argument for Pointer<T, IS_CONST> {
+    type Taken = Self;
+
+    #[inline]
+    fn take(self, _: Mpi) -> Result<Self> {
+        valid(self.0).map(Self)
+    }
+}
+
+impl<T: Copy, const IS_CONST: bool> Pointer<T, IS_CONST> {
+    #[inline]
+    pub fn get(self) -> T {
+        // SAFETY: the caller gave it for one value, and `take` has seen that it is not null.
+        unsafe { self.0.read_unaligned() }
+    }
+
+    /// As an array of one.
+    #[inline]
+    pub fn list(self) -> List<T> {
+        List(self.0)
+    }
+
+    /// For the arrays of five integers that are Fortran's statuses.
+    pub fn as_status(self) -> Pointer<Status, IS_CONST> {
+        Pointer(self.0.cast())
     }
 }
 
 impl<T: Copy> Out<T> {
     #[inline]
-    pub fn get(self) -> Result<T> {
-        In(self.0).get()
-    }
-
-    /// The array's element at `index`.
-    #[inline]
-    pub fn at(self, index: usize) -> Self {
-        if self.0.is_null() { self } else { Self(self.0.wrapping_add(index)) }
-    }
-
-    #[inline]
-    pub fn set(self, value: T) -> Result {
-        if self.0.is_null() {
-            return Err(null_pointer());
-        }
-        // SAFETY: the caller gave it for this result.
+    pub fn set(self, value: T) {
+        // SAFETY: as for `get`.
         unsafe { self.0.write_unaligned(value) };
-        Ok(())
+    }
+
+    /// For the few calls that take no lock, and so do not go through `take`.
+    pub fn set_if_valid(self, value: T) -> Result {
+        valid(self.0).map(|_| self.set(value))
+    }
+}
+
+/// A pointer to a handle that the call frees, and on which its errors are raised.
+#[repr(transparent)]
+pub struct Freed<T: Kind>(InOut<Handle<T>>);
+
+impl<T: Kind> Clone for Freed<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T: Kind> Copy for Freed<T> {}
+
+impl<T: Kind> Spelled for Freed<T> {
+    fn spelling() -> String {
+        pointer_to::<Handle<T>>(false)
+    }
+}
+
+impl<T: Object> Argument for Freed<T> {
+    type Taken = InOut<Handle<T>>;
+
+    fn take(self, mpi: Mpi) -> Result<Self::Taken> {
+        self.0.take(mpi)
+    }
+
+    fn blame(self, mpi: Mpi) -> Option<Blame> {
+        Valid(self.take(mpi).ok()?.get()).blame(mpi)
     }
 }
 
 /// A `void *` that in truth points to a pointer.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct PointerOut(pub Out<Opaque>);
+pub struct PointerOut(Out<Opaque>);
+
+impl Spelled for PointerOut {
+    fn spelling() -> String {
+        "void *".into()
+    }
+}
+
+impl Argument for PointerOut {
+    type Taken = Out<Opaque>;
+
+    fn take(self, mpi: Mpi) -> Result<Out<Opaque>> {
+        self.0.take(mpi)
+    }
+}
+
+/// An array. It is checked when it is used, since an empty one may be null.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct List<T, const IS_CONST: bool = false>(*mut T);
+
+impl<T: Spelled, const IS_CONST: bool> Spelled for List<T, IS_CONST> {
+    fn spelling() -> String {
+        pointer_to::<T>(IS_CONST)
+    }
+}
+
+impl<T: Kind, const IS_CONST: bool> Argument for List<Handle<T>, IS_CONST> {
+    type Taken = List<Handle<T>>;
+
+    #[inline]
+    fn take(self, _: Mpi) -> Result<Self::Taken> {
+        Ok(List(self.0))
+    }
+}
+
+impl<T: Copy> List<T> {
+    /// The standard says how long the caller's array is, and the chapters keep to that.
+    #[inline]
+    fn at(self, index: usize) -> Result<Out<T>> {
+        Ok(Pointer(valid(self.0)?.wrapping_add(index)))
+    }
+
+    #[inline]
+    pub fn get(self, index: usize) -> Result<T> {
+        Ok(self.at(index)?.get())
+    }
+
+    #[inline]
+    pub fn set(self, index: usize, value: T) -> Result {
+        self.at(index).map(|place| place.set(value))
+    }
+
+    pub fn with_one<U>(mut value: T, work: impl FnOnce(Self) -> U) -> U {
+        work(Self(&raw mut value))
+    }
+
+    pub fn read(self, len: usize) -> Result<Vec<T>> {
+        (0..len).map(|index| self.get(index)).collect()
+    }
+}
+
+/// An array of numbers, of whichever width this form of the call has.
+#[derive(Clone, Copy)]
+pub struct Numbers {
+    base: Address,
+    is_wide: bool,
+}
+
+macro_rules! number_lists {
+    ($($number:ty)*) => {$(
+        impl<const IS_CONST: bool> Argument for List<$number, IS_CONST> {
+            type Taken = Numbers;
+
+            fn take(self, _: Mpi) -> Result<Numbers> {
+                Ok(Numbers { base: Address::NULL.offset(self.0 as i64), is_wide: size_of::<$number>() == 8 })
+            }
+        }
+    )*};
+}
+
+number_lists!(Int Aint Count);
+
+/// Programs compare with these, and never look at what they point to.
+#[cfg_attr(cmde_exports, unsafe(no_mangle))]
+static MPI_UNWEIGHTED: &i32 = &UNWEIGHTED;
+static UNWEIGHTED: i32 = 1;
+#[cfg_attr(cmde_exports, unsafe(no_mangle))]
+static MPI_WEIGHTS_EMPTY: &i32 = &2;
+
+impl Numbers {
+    fn list<T>(self) -> List<T> {
+        List(self.base.value() as *mut T)
+    }
+
+    pub fn is_unweighted(self) -> bool {
+        self.base.value() == &raw const UNWEIGHTED as i64
+    }
+
+    pub fn get(self, index: usize) -> Result<i64> {
+        if self.is_wide {
+            self.list().get(index)
+        } else {
+            self.list::<i32>().get(index).map(i64::from)
+        }
+    }
+
+    pub fn read(self, len: usize) -> Result<Vec<i64>> {
+        let mut numbers = with_room(len)?;
+        (0..len).try_for_each(|index| self.get(index).map(|number| numbers.push(number)))?;
+        Ok(numbers)
+    }
+
+    pub fn write(self, numbers: impl IntoIterator<Item = i64>) -> Result {
+        numbers.into_iter().enumerate().try_for_each(|(index, number)| match self.is_wide {
+            true => self.list().set(index, number),
+            false => self.list().set(index, number as i32),
+        })
+    }
+}
 
 /// A status, an array of them, or `MPI_STATUS_IGNORE`.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Statuses(Out<Status>);
+pub struct Statuses(List<Status>);
 
 impl Statuses {
-    fn is_ignored(self) -> bool {
-        self.0.0.addr() == 1
+    #[inline]
+    fn change(self, index: usize, change: impl FnOnce(Status) -> Status) -> Result {
+        if self.0.0.addr() == 1 { Ok(()) } else { self.0.set(index, change(self.0.get(index)?)) }
+    }
+
+    /// So that a message is not taken by a call that cannot tell of it.
+    #[inline]
+    pub fn check(self) -> Result {
+        if self.0.0.is_null() { Err(null_pointer()) } else { Ok(()) }
     }
 
     /// Leaves the error field alone, as the standard asks of calls that succeed.
     #[inline]
     pub fn set(self, index: usize, status: Status) -> Result {
-        if self.is_ignored() {
-            return Ok(());
-        }
-        let place = self.0.at(index);
-        place.set(Status { error: place.get()?.error, ..status })
+        self.change(index, |old| Status { error: old.error, ..status })
     }
 
     pub fn set_error(self, index: usize, error: i32) -> Result {
-        if self.is_ignored() {
-            return Ok(());
-        }
-        let place = self.0.at(index);
-        place.set(Status { error, ..place.get()? })
+        self.change(index, |old| Status { error, ..old })
+    }
+
+    #[inline]
+    pub fn report(self, (status, result): (Status, Result)) -> Result {
+        self.set(0, status).and(result)
+    }
+
+    /// MPICH's MPI-IO takes null for `MPI_STATUS_IGNORE`, and programs have come to rely on it.
+    pub fn set_unless_null(self, status: Status) -> Result {
+        if self.0.0.is_null() { Ok(()) } else { self.set(0, status) }
     }
 }
 
 /// Room for a string.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Text(Out<c_char>);
+pub struct Text(List<u8>);
 
 impl Text {
-    /// Writes what fits in `capacity` bytes, the final zero included, and its length.
-    pub fn set(self, text: &[u8], capacity: i32, length: Out<i32>) -> Result {
-        let text = &text[..text.len().min(capacity as usize - 1)];
-        for (index, &byte) in text.iter().chain(&[0]).enumerate() {
-            self.0.at(index).set(byte as c_char)?;
+    /// Writes what fits in `capacity` bytes, the final zero included, and returns its length.
+    pub fn set(self, text: &[u8], capacity: usize) -> Result<usize> {
+        let text = &text[..text.len().min(capacity - 1)];
+        text.iter()
+            .chain(&[0])
+            .enumerate()
+            .try_for_each(|(index, &byte)| self.0.set(index, byte))?;
+        Ok(text.len())
+    }
+
+    /// `length` gives the capacity, and is told how much the whole string needs.
+    pub fn set_with_length(self, text: &[u8], length: InOut<i32>) -> Result {
+        ensure!(
+            length.get() >= 0,
+            MPI_ERR_ARG,
+            "the length is {}, and must not be negative",
+            length.get()
+        );
+        if length.get() > 0 {
+            self.set(text, length.get() as usize)?;
         }
-        length.set(text.len() as i32)
-    }
-}
-
-/// A buffer that the call reads.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Input(*const c_void);
-
-/// A buffer that the call writes, and may read first.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Output(*mut c_void);
-
-/// `MPI_IN_PLACE`.
-const IN_PLACE: usize = usize::MAX;
-
-impl Input {
-    pub fn is_in_place(self) -> bool {
-        self.0.addr() == IN_PLACE
-    }
-
-    #[inline]
-    pub fn array(self, count: usize, datatype: Datatype) -> Result<Array> {
-        Output(self.0.cast_mut()).array(count, datatype)
-    }
-}
-
-impl Output {
-    pub fn is_in_place(self) -> bool {
-        self.0.addr() == IN_PLACE
-    }
-
-    #[inline]
-    pub fn array(self, count: usize, datatype: Datatype) -> Result<Array> {
-        let (_, element) = datatype::look_up(datatype.0)?;
-        if count > 0 && (self.0.is_null() || self.is_in_place()) {
-            return Err(Error::new(
-                MPI_ERR_BUFFER,
-                "the buffer is null, or MPI_IN_PLACE where that is not allowed",
-            ));
-        }
-        Ok(Array { base: self.0.cast(), count, element })
-    }
-}
-
-/// Elements in the program's memory, which stay valid until the operation on them is complete.
-#[derive(Clone, Copy)]
-pub struct Array {
-    base: *mut u8,
-    count: usize,
-    pub element: Element,
-}
-
-impl Array {
-    /// The array that starts this many bytes further on.
-    pub fn displaced(self, bytes: isize) -> Self {
-        Self { base: self.base.wrapping_offset(bytes), ..self }
-    }
-
-    /// Its size in a message.
-    #[inline]
-    pub fn bytes(&self) -> usize {
-        self.count * self.element.size()
-    }
-
-    #[inline]
-    fn memory(&self) -> &[u8] {
-        match self.element.span(self.count) {
-            0 => &[],
-            // SAFETY: the program gave this many elements, and leaves them alone meanwhile.
-            len => unsafe { std::slice::from_raw_parts(self.base, len) },
-        }
-    }
-
-    #[inline]
-    fn memory_mut(&mut self) -> &mut [u8] {
-        match self.element.span(self.count) {
-            0 => &mut [],
-            // SAFETY: as above, and only arrays made from an `Output` are ever written.
-            len => unsafe { std::slice::from_raw_parts_mut(self.base, len) },
-        }
-    }
-
-    #[inline]
-    pub fn packed(&self) -> Cow<'_, [u8]> {
-        match self.element.is_plain() {
-            true => Cow::Borrowed(self.memory()),
-            false => Cow::Owned(self.element.pack(self.memory(), self.count)),
-        }
-    }
-
-    /// Lets `change` work on the packed bytes: in place, if the elements allow it.
-    #[inline]
-    pub fn update<T>(&mut self, change: impl FnOnce(&mut [u8]) -> Result<T>) -> Result<T> {
-        if self.element.is_plain() {
-            return change(self.memory_mut());
-        }
-        let mut packed = self.packed().into_owned();
-        let result = change(&mut packed)?;
-        self.write(0, &packed);
-        Ok(result)
-    }
-
-    /// Refuses two arrays that share memory, which the standard forbids and Rust cannot borrow.
-    pub fn check_apart(&self, other: &Array) -> Result {
-        let (ours, theirs) = (self.memory().as_ptr_range(), other.memory().as_ptr_range());
-        if !ours.is_empty()
-            && !theirs.is_empty()
-            && ours.start < theirs.end
-            && theirs.start < ours.end
-        {
-            return Err(Error::new(
-                MPI_ERR_BUFFER,
-                "the send and receive buffers overlap: use MPI_IN_PLACE",
-            ));
-        }
+        length.set(text.len() as i32 + 1);
         Ok(())
     }
 }
 
-impl Sink for Array {
-    #[inline]
-    fn capacity(&self) -> usize {
-        self.bytes()
-    }
+/// A string that the call reads.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Str(*mut c_char);
 
-    #[inline]
-    fn write(&mut self, offset: usize, bytes: &[u8]) {
-        let element = self.element;
-        match element.is_plain() {
-            true => self.memory_mut()[offset..offset + bytes.len()].copy_from_slice(bytes),
-            false => element.unpack(self.memory_mut(), offset, bytes),
-        }
+impl Spelled for Str {
+    fn spelling() -> String {
+        "const char *".into()
+    }
+}
+
+impl Argument for Str {
+    type Taken = Vec<u8>;
+
+    fn take(self, _: Mpi) -> Result<Vec<u8>> {
+        // SAFETY: the caller gave a string that ends in zero.
+        Ok(unsafe { CStr::from_ptr(valid(self.0)?) }.to_bytes().to_vec())
     }
 }

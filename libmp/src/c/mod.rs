@@ -1,19 +1,15 @@
-//! The C face. `table` lists every function; the modules named after the standard's chapters check
-//! arguments and call the session. Raw pointers are touched only in `arguments` and `interpose`.
+//! The C face. `table` lists every function, and says in a line what it comes to. Its `arguments`
+//! are checked and turned into safe values, and its `results` stored, by their types.
 
 mod arena;
-mod arguments;
-mod attributes;
+pub mod arguments;
+pub mod callbacks;
 mod clocks;
-mod collectives;
-mod communicators;
-mod datatypes;
-mod environment;
+pub mod floats;
 pub mod header;
 mod interpose;
-pub mod long_double;
-mod point_to_point;
-mod requests;
-mod runtime;
+pub mod memory;
+mod results;
+pub mod runtime;
+pub mod system;
 mod table;
-mod unsupported;

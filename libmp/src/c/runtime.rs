@@ -1,125 +1,32 @@
-//! The one session of this process, its lock, and the objects that C handles name.
+//! The one state of this process, its lock, and the way into and out of every call.
 
-use std::cell::{Cell, RefCell, UnsafeCell};
 use std::io::Write;
-use std::rc::Rc;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use cmde_mailbox::{Phase, RankMailbox};
-use slab::Slab;
 
-use super::arguments::{Comm, Opaque};
-use super::attributes::Key;
+use super::system;
 use crate::abi::*;
-use crate::communicator::{Communicator, FreeContext};
-use crate::engine::{ArrivalId, Journal};
+use crate::engine::Journal;
+use crate::environment::errhandler::{self, Blame};
 use crate::error::{Error, Result};
 use crate::session::Session;
+use crate::state::{Mpi, State};
 
-/// The low bits of a handle that is not predefined are a place in its table.
-const PLACE_BITS: u32 = 26;
-const COMM_KIND: i32 = 0x8400_0000_u32.cast_signed();
-/// Shared by requests and messages.
-pub const REQUEST_KIND: i32 = 0xac00_0000_u32.cast_signed();
+struct Locked(Mpi);
 
-pub fn handle(kind: i32, place: usize) -> i32 {
-    assert!(
-        place >> PLACE_BITS == 0,
-        "a rank may hold 2^{PLACE_BITS} objects of one kind: free some"
-    );
-    kind | place as i32
-}
-
-pub fn place(kind: i32, handle: i32) -> Option<usize> {
-    (handle >> PLACE_BITS == kind >> PLACE_BITS).then_some((handle ^ kind) as usize)
-}
-
-pub struct CommObject {
-    pub communicator: Communicator,
-    pub errhandler: Cell<i32>,
-    /// By key, in the order that they were set.
-    pub attributes: RefCell<Vec<(i32, Opaque)>>,
-}
-
-/// What exists between `MPI_Init` and `MPI_Finalize`.
-pub struct Objects {
-    /// The first two are `MPI_COMM_WORLD` and `MPI_COMM_SELF`.
-    comms: Slab<Rc<CommObject>>,
-    pub free_context: FreeContext,
-    /// The communicator of each request that the program holds, by the engine's id.
-    pub requests: Vec<Option<Rc<CommObject>>>,
-    pub messages: Slab<(ArrivalId, Rc<CommObject>)>,
-    pub keys: Vec<Key>,
-}
-
-impl Objects {
-    fn new(mailbox: &RankMailbox) -> Self {
-        let (predefined, free_context) = Communicator::predefined(mailbox.rank(), mailbox.ranks());
-        let mut objects = Self {
-            comms: Slab::new(),
-            free_context,
-            requests: Vec::new(),
-            messages: Slab::new(),
-            keys: Vec::new(),
-        };
-        for communicator in predefined {
-            objects.add_comm(communicator, MPI_ERRORS_ARE_FATAL);
-        }
-        objects
-    }
-
-    pub fn add_comm(&mut self, communicator: Communicator, errhandler: i32) -> Comm {
-        let object = CommObject {
-            communicator,
-            errhandler: Cell::new(errhandler),
-            attributes: RefCell::default(),
-        };
-        Comm(handle(COMM_KIND, self.comms.insert(Rc::new(object))))
-    }
-
-    #[inline]
-    pub fn comm(&self, comm: Comm) -> Result<Rc<CommObject>> {
-        let place = match comm.0 {
-            MPI_COMM_WORLD => Some(0),
-            MPI_COMM_SELF => Some(1),
-            other => place(COMM_KIND, other).filter(|&place| place > 1),
-        };
-        let object = place.and_then(|place| self.comms.get(place)).cloned();
-        object.ok_or_else(|| {
-            Error::new(
-                MPI_ERR_COMM,
-                format!("{:#x} is not a communicator, or has been freed", comm.0),
-            )
-        })
-    }
-
-    pub fn remove_comm(&mut self, comm: Comm) {
-        if let Some(place) = place(COMM_KIND, comm.0) {
-            self.comms.try_remove(place);
-        }
-    }
-}
-
-#[derive(Default)]
-struct State {
-    session: Option<Session>,
-    objects: Option<Objects>,
-}
-
-struct Locked {
-    /// The thread inside, or zero.
-    holder: AtomicU64,
-    state: UnsafeCell<State>,
-}
-
-// SAFETY: the state is reached only under the lock, and no `Rc` in it outlives a holder's turn.
+// SAFETY: the state is reached only under the lock.
 unsafe impl Sync for Locked {}
+// SAFETY: as above.
+unsafe impl Send for Locked {}
 
-static STATE: Locked = Locked {
-    holder: AtomicU64::new(0),
-    state: UnsafeCell::new(State { session: None, objects: None }),
-};
+static STATE: OnceLock<Locked> = OnceLock::new();
+/// The thread inside, or zero.
+static HOLDER: AtomicU64 = AtomicU64::new(0);
+/// Whether the holder has entered the mailbox too.
+static HAS_ENTERED: AtomicBool = AtomicBool::new(false);
 
 /// The thread whose readings of libc's clocks and random bytes are logged, or zero.
 static LOGGED_THREAD: AtomicU64 = AtomicU64::new(0);
@@ -139,29 +46,86 @@ pub fn is_logged_thread() -> bool {
 
 /// `None` if a call is already under way.
 #[inline]
-fn try_locked<T>(work: &mut Option<impl FnOnce(&mut State) -> T>) -> Option<T> {
-    STATE.holder.compare_exchange(0, this_thread(), Acquire, Relaxed).ok()?;
-    // SAFETY: this thread holds the lock.
-    let result = work.take().map(|work| work(unsafe { &mut *STATE.state.get() }));
-    STATE.holder.store(0, Release);
-    result
+fn try_lock() -> Option<Mpi> {
+    HOLDER.compare_exchange(0, this_thread(), Acquire, Relaxed).ok()?;
+    Some(STATE.get_or_init(|| Locked(State::new())).0)
 }
 
 #[inline]
-fn locked<T>(work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
-    let mut work = Some(work);
+fn lock(function: &str) -> Mpi {
     loop {
-        if let Some(result) = try_locked(&mut work) {
-            return result;
+        if let Some(mpi) = try_lock() {
+            return mpi;
         }
-        if STATE.holder.load(Relaxed) == this_thread() {
-            return Err(Error::new(
-                MPI_ERR_OTHER,
-                "MPI was called from a signal handler during another call",
-            ));
+        if HOLDER.load(Relaxed) == this_thread() {
+            die(
+                function,
+                &Error::new(
+                    MPI_ERR_OTHER,
+                    "it was called from a signal handler during another call",
+                ),
+            );
         }
         std::thread::yield_now();
     }
+}
+
+/// Returns whether this process is the rank.
+#[inline]
+fn enter(mpi: Mpi) -> bool {
+    let has_entered =
+        mpi.session.borrow_mut().as_mut().is_some_and(|session| session.enter().is_ok());
+    HAS_ENTERED.store(has_entered, Relaxed);
+    has_entered
+}
+
+#[inline]
+fn unlock(mpi: Mpi) {
+    if HAS_ENTERED.load(Relaxed) {
+        HAS_ENTERED.store(false, Relaxed);
+        mpi.session().leave();
+    }
+    HOLDER.store(0, Release);
+}
+
+/// Runs code of the program's, as though the call that is under way had returned.
+pub fn outside<T>(mpi: Mpi, work: impl FnOnce() -> T) -> T {
+    let had_entered = HAS_ENTERED.load(Relaxed);
+    unlock(mpi);
+    let result = work();
+    lock("a callback");
+    assert!(!had_entered || enter(mpi), "no program claims the mailbox after MPI_Init");
+    result
+}
+
+/// When a function may be called.
+#[derive(Clone, Copy, PartialEq)]
+pub enum When {
+    Initialized,
+    Always,
+}
+
+/// Runs an MPI call, and returns its code. Not generic, since there are a thousand callers.
+#[inline(never)]
+pub fn call(
+    function: &str,
+    when: When,
+    body: &dyn Fn(Mpi) -> Result,
+    blame: &dyn Fn(Mpi) -> Option<Blame>,
+) -> i32 {
+    let mpi = lock(function);
+    let refuse = |when| Err(Error::new(MPI_ERR_OTHER, format!("it was called {when}")));
+    let result = match when {
+        When::Always => body(mpi),
+        _ if !INITIALIZED.load(Relaxed) => refuse("before MPI_Init"),
+        _ if FINALIZED.load(Relaxed) => refuse("after MPI_Finalize"),
+        _ if LOGGED_THREAD.load(Relaxed) == 0 || !enter(mpi) => refuse("in a child of the rank"),
+        _ => body(mpi),
+    };
+    let code = result
+        .map_or_else(|error| errhandler::raise(mpi, function, blame(mpi), error), |()| MPI_SUCCESS);
+    unlock(mpi);
+    code
 }
 
 /// Begins logging at load, in the process that the executor started.
@@ -175,63 +139,50 @@ pub fn load() {
         && mailbox.is_the_executors_child()
         && mailbox.phase() == Phase::Started
     {
-        try_locked(&mut Some(|state: &mut State| state.session = Some(Session::new(mailbox))));
+        let mpi = lock("the loader");
+        mpi.session.replace(Some(Session::new(mailbox)));
         LOGGED_THREAD.store(this_thread(), Relaxed);
-        with_journal(|_| ());
+        enter(mpi);
+        unlock(mpi);
     }
 }
 
-pub fn initialize() -> Result {
-    locked(|state| {
-        let other = |cause| Error::new(MPI_ERR_OTHER, cause);
-        if INITIALIZED.load(Relaxed) {
-            return Err(other("MPI has been initialized before"));
-        }
-        let session = match &mut state.session {
-            Some(session) if LOGGED_THREAD.load(Relaxed) != 0 => session,
-            // This is the child of a wrapper.
-            slot => {
-                let mailbox = RankMailbox::open().map_err(|_| {
-                    other("this program needs cmde: start it with `cmde run -n N PROGRAM`")
-                })?;
-                if mailbox.phase() != Phase::Started {
-                    return Err(other(
-                        "this rank has already run an MPI program: start each with its own `cmde run`",
-                    ));
-                }
-                // SAFETY: the call takes no pointers. The wrapper dies with the executor, and this with it.
-                unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
-                slot.insert(Session::new(mailbox))
-            }
+pub fn initialize(mpi: Mpi) -> Result {
+    ensure!(!INITIALIZED.load(Relaxed), MPI_ERR_OTHER, "MPI has been initialized before");
+    // A panic cannot unwind into C, and the state that it leaves cannot be trusted.
+    std::panic::set_hook(Box::new(|panic| {
+        die("libmpi", &Error::new(MPI_ERR_INTERN, format!("this is a bug in cmde: {panic}")))
+    }));
+    if let Some(other) = system::foreign_library() {
+        fail!(
+            MPI_ERR_OTHER,
+            "this program is built for {other}, which cmde cannot stand in for: rebuild it with `cmde cc`, or install its build for MPICH"
+        );
+    }
+    // Otherwise this is the child of a wrapper.
+    if mpi.session.borrow().is_none() || LOGGED_THREAD.load(Relaxed) == 0 {
+        let Ok(mailbox) = RankMailbox::open() else {
+            fail!(MPI_ERR_OTHER, "this program needs cmde: start it with `cmde run -n N PROGRAM`")
         };
-        session.enter().map_err(|_| other("a child of this rank has already run MPI"))?;
-        session.mailbox.set_phase(Phase::Initialized);
-        state.objects = Some(Objects::new(&session.mailbox));
-        session.leave();
-        LOGGED_THREAD.store(this_thread(), Relaxed);
-        INITIALIZED.store(true, Release);
-        Ok(())
-    })
+        ensure!(
+            mailbox.phase() == Phase::Started,
+            MPI_ERR_OTHER,
+            "this rank has already run an MPI program: start each with its own `cmde run`"
+        );
+        // SAFETY: the call takes no pointers. The wrapper dies with the executor, and this with it.
+        unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
+        mpi.session.replace(Some(Session::new(mailbox)));
+    }
+    ensure!(enter(mpi), MPI_ERR_OTHER, "a child of this rank has already run MPI");
+    mpi.session().mailbox.set_phase(Phase::Initialized);
+    LOGGED_THREAD.store(this_thread(), Relaxed);
+    INITIALIZED.store(true, Release);
+    Ok(())
 }
 
-/// Runs an MPI call.
-#[inline]
-pub fn with<T>(call: impl FnOnce(&mut Session, &mut Objects) -> Result<T>) -> Result<T> {
-    locked(|state| {
-        let refuse = |when| Err(Error::new(MPI_ERR_OTHER, format!("it was called {when}")));
-        let (Some(session), Some(objects)) = (&mut state.session, &mut state.objects) else {
-            return refuse("before MPI_Init");
-        };
-        if FINALIZED.load(Relaxed) {
-            return refuse("after MPI_Finalize");
-        }
-        if LOGGED_THREAD.load(Relaxed) == 0 || session.enter().is_err() {
-            return refuse("in a child of the rank");
-        }
-        let result = call(session, objects);
-        session.leave();
-        result
-    })
+pub fn finalize(mpi: Mpi) {
+    mpi.session().mailbox.set_phase(Phase::Finalized);
+    FINALIZED.store(true, Release);
 }
 
 /// Logs or replays an observation. `None` if this process is no rank, or is inside MPI already.
@@ -240,16 +191,13 @@ pub fn with_journal<T>(observe: impl FnOnce(&mut Journal) -> T) -> Option<T> {
     if LOGGED_THREAD.load(Relaxed) == 0 {
         return None;
     }
-    try_locked(&mut Some(|state: &mut State| {
-        let session = state.session.as_mut()?;
-        if session.enter().is_err() {
-            LOGGED_THREAD.store(0, Relaxed);
-            return None;
-        }
-        let result = observe(&mut session.engine.journal);
-        session.leave();
-        Some(result)
-    }))?
+    let mpi = try_lock()?;
+    let result = enter(mpi).then(|| observe(&mut mpi.session().engine.journal));
+    if result.is_none() {
+        LOGGED_THREAD.store(0, Relaxed);
+    }
+    unlock(mpi);
+    result
 }
 
 /// Ends the job. Takes no lock, since another thread may be blocked in a call.
@@ -263,22 +211,15 @@ pub fn abort(code: i32) -> ! {
     unsafe { libc::_exit(code) }
 }
 
-/// Raises an error on its communicator's handler, and returns the code for the caller.
+/// What `MPI_ERRORS_ARE_FATAL` does.
 #[cold]
-pub fn raise(function: &str, comm: Option<Comm>, error: &Error) -> i32 {
-    let of_comm = |_: &mut Session, objects: &mut Objects| {
-        let world = Comm(MPI_COMM_WORLD);
-        Ok(objects.comm(comm.unwrap_or(world)).or_else(|_| objects.comm(world))?.errhandler.get())
-    };
-    if error.handler.or_else(|| with(of_comm).ok()) == Some(MPI_ERRORS_RETURN) {
-        super::environment::remember(function, error);
-        return error.class;
-    }
+pub fn die(function: &str, error: &Error) -> ! {
     let rank =
         RankMailbox::open().map(|mailbox| format!("rank {}: ", mailbox.rank())).unwrap_or_default();
-    let class =
-        ERROR_CLASSES.iter().find(|class| class.1 == error.class).map_or("", |class| class.0);
+    let class = ERROR_CLASSES.iter().find(|class| class.1 == error.code && class.1 != MPI_SUCCESS);
+    let (name, status) =
+        class.map_or(("a code of the program's", MPI_ERR_OTHER), |class| (class.0, class.1));
     let _ = std::io::stderr()
-        .write_all(format!("cmde: {rank}{function}: {error} ({class})\n").as_bytes());
-    abort(error.class)
+        .write_all(format!("cmde: {rank}{function}: {error} ({name})\n").as_bytes());
+    abort(status)
 }

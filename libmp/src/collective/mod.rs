@@ -1,92 +1,83 @@
-//! The blocking collectives, on packed bytes. Every receive names its source and every algorithm
-//! depends on sizes alone, so a collective makes no observation and always combines in one order.
+//! The collectives. Every receive names its source and every algorithm depends on sizes alone, so
+//! a blocking one makes no observation, and a reduction always combines in one order.
 //!
-//! `bounds` has one more entry than there are ranks: rank r's block is `bounds[r]..bounds[r + 1]`.
+//! `moving`, `reducing` and `neighbours` check a call's arguments and give a [`Plan`], which serves
+//! its blocking, nonblocking and persistent forms alike. `movement` and `reduction` have the algorithms.
 
-mod movement;
+pub mod blocks;
+pub mod movement;
+pub mod moving;
+pub mod neighbours;
+pub mod reducing;
 mod reduction;
+pub mod team;
 
-use crate::abi::MPI_ERR_COUNT;
+use std::rc::Rc;
+
+use cmde_protocol::Rank;
+
+use crate::abi::*;
 use crate::communicator::Communicator;
-use crate::engine::{Completion, Pattern, RequestId};
+use crate::environment::errhandler::Blame;
 use crate::error::{Error, Result};
-use crate::session::{Route, Session};
+use crate::handle::Shared;
+use crate::progress::{self, Work};
+use crate::request::{Active, Request};
+use crate::state::Mpi;
 
-pub struct Collective<'a> {
-    session: &'a mut Session,
-    communicator: &'a Communicator,
-    pub rank: usize,
-    pub size: usize,
-}
+/// A collective that can be carried out any number of times.
+pub struct Plan(Box<dyn Fn() -> Work<Status>>);
 
-/// The bounds of blocks of these sizes, end to end.
-pub fn bounds(sizes: impl IntoIterator<Item = usize>) -> Vec<usize> {
-    let ends = sizes.into_iter().scan(0, |end, size| {
-        *end += size;
-        Some(*end)
-    });
-    std::iter::once(0).chain(ends).collect()
-}
-
-/// 1, 2, 4 and so on, below `limit`.
-fn doublings(limit: usize) -> impl DoubleEndedIterator<Item = usize> {
-    (0..limit.next_power_of_two().trailing_zeros()).map(|power| 1 << power)
-}
-
-impl<'a> Collective<'a> {
-    pub fn new(session: &'a mut Session, communicator: &'a Communicator) -> Self {
-        Self { session, rank: communicator.rank, size: communicator.size(), communicator }
+impl Plan {
+    fn new(carry_out: impl AsyncFn() -> Result + 'static) -> Self {
+        let carry_out = Rc::new(carry_out);
+        Self(Box::new(move || {
+            let carry_out = carry_out.clone();
+            Box::pin(async move { carry_out().await.map(|()| Status::empty()) })
+        }))
     }
 
-    fn after(&self, distance: usize) -> usize {
-        (self.rank + distance) % self.size
+    fn idle() -> Self {
+        Self::new(async || Ok(()))
     }
 
-    fn before(&self, distance: usize) -> usize {
-        (self.rank + self.size - distance) % self.size
+    pub fn run(self, mpi: Mpi) -> Result {
+        // A rank that has no one to wait for serves all the same.
+        progress::serve(mpi, None);
+        progress::run(mpi, self.0()).map(drop)
     }
 
-    fn start_send(&mut self, to: usize, bytes: &[u8]) -> RequestId {
-        let route = Route {
-            destination: self.communicator.members()[to],
-            context: self.communicator.context + 1,
-            tag: 0,
-        };
-        self.session.start_send(route, bytes, false)
+    pub fn start(&self, mpi: Mpi, communicator: &Shared<Communicator>) -> Active {
+        Active::spawn(mpi, Blame::of(communicator), self.0())
     }
 
-    pub fn send(&mut self, to: usize, bytes: &[u8]) {
-        let request = self.start_send(to, bytes);
-        self.session.wait(request);
-    }
-
-    pub fn receive(&mut self, from: usize, mut buffer: &mut [u8]) -> Result {
-        let source = Some(self.communicator.members()[from]);
-        let pattern = Pattern { context: self.communicator.context + 1, source, tag: None };
-        match self.session.receive(pattern, &mut buffer) {
-            Completion::Received { envelope, .. } => {
-                check_size(envelope.message_bytes as usize, buffer.len())
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn exchange(&mut self, to: usize, bytes: &[u8], from: usize, buffer: &mut [u8]) -> Result {
-        let request = self.start_send(to, bytes);
-        let received = self.receive(from, buffer);
-        self.session.wait(request);
-        received
+    pub fn persistent(self, mpi: Mpi, communicator: Shared<Communicator>) -> Request {
+        Request::persistent(move || Ok(self.start(mpi, &communicator)))
     }
 }
 
-/// The two sides of a collective must agree exactly on how much passes between them.
-pub fn check_size(sent: usize, expected: usize) -> Result {
-    match sent.cmp(&expected) {
-        std::cmp::Ordering::Equal => Ok(()),
-        std::cmp::Ordering::Greater => Err(Error::truncated(sent as u64, expected as u64)),
-        std::cmp::Ordering::Less => Err(Error::new(
-            MPI_ERR_COUNT,
-            format!("{sent} bytes were sent where {expected} are expected: make the counts agree"),
-        )),
+/// What the `root` argument makes of this rank.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    /// On an intracommunicator, with the root's rank.
+    Within(usize),
+    // The rest are on an intercommunicator.
+    Root,
+    Bystander,
+    Facing(Rank),
+}
+
+impl Role {
+    fn of(communicator: &Communicator, root: i32) -> Result<Self> {
+        let place = communicator
+            .peers()
+            .place(root.into())
+            .map_err(|error| Error { code: MPI_ERR_ROOT, ..error });
+        Ok(match (&communicator.remote, root) {
+            (None, _) => Self::Within(place?),
+            (Some(_), MPI_ROOT) => Self::Root,
+            (Some(_), MPI_PROC_NULL) => Self::Bystander,
+            (Some(remote), _) => Self::Facing(remote.members[place?]),
+        })
     }
 }

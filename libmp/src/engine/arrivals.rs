@@ -7,31 +7,26 @@ use cmde_protocol::piece::{self, Header, Piece};
 use super::{ArrivalId, Completion, Effect, Engine, RequestId, Sink, Target};
 
 impl<S: Sink> Engine<S> {
-    /// Takes a piece from either route. `lent` is the sink of the blocking receive, if there is one.
+    /// Takes a piece from either route.
     #[inline]
-    pub fn accept(&mut self, piece: Piece<'_>, lent: &mut dyn Sink) {
+    pub fn accept(&mut self, piece: Piece<'_>) {
         let header = &piece.header;
         let source = Rank(header.envelope.source);
         let Some(peer) = self.peers.get(source.index()) else { return };
         match header.envelope.kind {
             piece::ASK => self.answer_ask(source, header.seq),
             piece::GRANT => self.take_grant(source, header.seq),
-            _ if header.seq < peer.consumed.next => self.accept_again(source, piece, lent),
+            _ if header.seq < peer.consumed.next => self.accept_again(source, piece),
             _ if header.seq > peer.consumed.next => self.keep_ahead(source, piece),
             _ => {
-                self.accept_next(source, piece, lent);
-                self.catch_up(source, lent);
+                self.accept_next(source, piece);
+                self.catch_up(source);
             }
         }
     }
 
     #[inline]
-    fn accept_next(
-        &mut self,
-        source: Rank,
-        Piece { header, payload }: Piece<'_>,
-        lent: &mut dyn Sink,
-    ) {
+    fn accept_next(&mut self, source: Rank, Piece { header, payload }: Piece<'_>) {
         let peer = &mut self.peers[source.index()];
         let fits = peer.arriving.map_or(header.index == 0, |id| {
             let arrival = &self.arrivals[id.0];
@@ -53,14 +48,14 @@ impl<S: Sink> Engine<S> {
             Target::Buffered(bytes) => bytes.extend_from_slice(payload),
             Target::Parked => arrival.missing.end += 1,
             &mut Target::Request(request) => {
-                self.write(request, header.index as usize * PIECE_BYTES, payload, lent);
+                self.write(request, header.index as usize * PIECE_BYTES, payload);
                 self.finish_if_whole(id, request);
             }
         }
     }
 
     #[inline]
-    fn catch_up(&mut self, source: Rank, lent: &mut dyn Sink) {
+    fn catch_up(&mut self, source: Rank) {
         loop {
             let peer = &mut self.peers[source.index()];
             let next = peer.consumed.next;
@@ -70,7 +65,7 @@ impl<S: Sink> Engine<S> {
             let (header, payload) = entry.remove();
             self.ahead_bytes -= footprint(payload.len() as u64);
             if header.seq == next {
-                self.accept_next(source, Piece { header, payload: &payload }, lent);
+                self.accept_next(source, Piece { header, payload: &payload });
             }
         }
         self.fetch_dropped(source);
@@ -80,12 +75,7 @@ impl<S: Sink> Engine<S> {
     }
 
     /// A piece that was seen before: either wanted again for a parked message, or a duplicate.
-    fn accept_again(
-        &mut self,
-        source: Rank,
-        Piece { header, payload }: Piece<'_>,
-        lent: &mut dyn Sink,
-    ) {
+    fn accept_again(&mut self, source: Rank, Piece { header, payload }: Piece<'_>) {
         let peer = &mut self.peers[source.index()];
         let differs = header.seq + 1 == peer.consumed.next && header.hash != peer.consumed.hash;
         if differs && !self.journal.diverge(changed(&header)) {
@@ -98,7 +88,7 @@ impl<S: Sink> Engine<S> {
             peer.refetching.insert(arrival.missing.start, id);
         }
         if let Target::Request(request) = arrival.target {
-            self.write(request, header.index as usize * PIECE_BYTES, payload, lent);
+            self.write(request, header.index as usize * PIECE_BYTES, payload);
             self.finish_if_whole(id, request);
         }
     }
@@ -145,18 +135,9 @@ impl<S: Sink> Engine<S> {
 
     /// Writes what fits.
     #[inline]
-    pub(super) fn write(
-        &mut self,
-        request: RequestId,
-        offset: usize,
-        bytes: &[u8],
-        lent: &mut dyn Sink,
-    ) {
+    pub(super) fn write(&mut self, request: RequestId, offset: usize, bytes: &[u8]) {
         let request = &mut self.requests[request.0];
-        let sink: &mut dyn Sink = match &mut request.sink {
-            Some(own) => own,
-            None => lent,
-        };
+        let Some(sink) = &mut request.sink else { return };
         let fitting = bytes.len().min(sink.capacity().saturating_sub(offset));
         if fitting > 0 {
             sink.write(offset, &bytes[..fitting]);

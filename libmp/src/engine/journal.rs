@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use bytes::Bytes;
 use cmde_protocol::observation::{Answer, MessageId, Observation, Outcome};
 use rustc_hash::FxHashMap;
 
@@ -13,6 +14,9 @@ pub const CLOCKS: usize = 13;
 /// For this many sends after a race, clock readings count as hard. Such a rank waits for the
 /// channel anyway, and it is the kind that decides by the clock.
 const SENDS_WITH_HARD_CLOCKS: u32 = 256;
+
+/// Well within what one observation may hold.
+const FILE_PART_BYTES: usize = 60_000;
 
 /// What the log says of one request.
 #[derive(Clone, Copy, Default)]
@@ -45,6 +49,9 @@ pub struct Journal {
     last_request_logged: u64,
     answers: VecDeque<(u64, Answer)>,
     random: VecDeque<Vec<u8>>,
+    file_outcomes: VecDeque<Vec<u8>>,
+    /// How many observations must be stable before a file is changed.
+    causes: u64,
     clocks: [VecDeque<i64>; CLOCKS],
 }
 
@@ -52,7 +59,8 @@ impl Journal {
     /// An image taken during a replay has the rest of its log in it, and `log` continues that.
     pub(super) fn load(&mut self, log: impl IntoIterator<Item = Observation>) {
         // An image commits only when all that came before it is stable.
-        (self.made, self.required) = (0, 0);
+        (self.made, self.required, self.causes) = (0, 0, 0);
+        let mut file_outcome = Vec::new();
         for observation in log {
             match observation {
                 Observation::Program(_) => {}
@@ -73,6 +81,13 @@ impl Journal {
                 Observation::PollsUntil(number) => {
                     self.polls_logged = self.polls_logged.max(number)
                 }
+                Observation::File { start, total, bytes } => {
+                    file_outcome.truncate(start as usize);
+                    file_outcome.extend_from_slice(&bytes);
+                    if file_outcome.len() as u64 == total {
+                        self.file_outcomes.push_back(std::mem::take(&mut file_outcome));
+                    }
+                }
                 Observation::Random(bytes) => self.random.push_back(bytes),
                 Observation::Clock { clock, nanoseconds } => {
                     if let Some(readings) = self.clocks.get_mut(usize::from(clock)) {
@@ -86,6 +101,7 @@ impl Journal {
     fn observe(&mut self, observation: Observation, hard: bool) {
         self.effects.push_back(Effect::Observe(observation));
         self.made += 1;
+        self.causes = self.made;
         if hard {
             self.required = self.made;
         }
@@ -113,7 +129,7 @@ impl Journal {
     }
 
     /// Returns whether the rank goes on all the same.
-    pub(super) fn diverge(&mut self, how: String) -> bool {
+    pub fn diverge(&mut self, how: String) -> bool {
         if !self.ignores_divergence {
             self.diverge_for_good(how);
         } else if !std::mem::replace(&mut self.has_strayed, true) {
@@ -134,7 +150,9 @@ impl Journal {
 
     /// Random bytes do not count: a program may draw fewer when it finds its caches made.
     pub(super) fn has_more_to_repeat(&self, requests_made: u64) -> bool {
-        self.polls_made < self.polls_logged || requests_made < self.last_request_logged
+        self.polls_made < self.polls_logged
+            || requests_made < self.last_request_logged
+            || !self.file_outcomes.is_empty()
     }
 
     #[inline]
@@ -191,6 +209,42 @@ impl Journal {
             self.observe(Observation::Clock { clock: clock as u8, nanoseconds: live }, hard);
             live
         })
+    }
+
+    /// What the file operation that `call` stands for found, if it has been done before.
+    pub fn recall_file(&mut self, call: u64) -> Option<Vec<u8>> {
+        let mut outcome = self.file_outcomes.pop_front()?;
+        if outcome.ends_with(&call.to_le_bytes()) {
+            outcome.truncate(outcome.len() - size_of_val(&call));
+            return Some(outcome);
+        }
+        self.file_outcomes.clear();
+        self.diverge("it made another MPI-IO call than it had made before".into());
+        None
+    }
+
+    /// An outcome that `is_news` may decide what is written next. That a write succeeded is none:
+    /// a replay that lacks it writes the same again.
+    pub fn log_file(&mut self, call: u64, outcome: &[u8], is_news: bool) {
+        self.close_failed_polls();
+        let causes = self.causes;
+        let whole = Bytes::from([outcome, &call.to_le_bytes()].concat());
+        for start in (0..whole.len()).step_by(FILE_PART_BYTES) {
+            let bytes = whole.slice(start..whole.len().min(start + FILE_PART_BYTES));
+            self.observe(
+                Observation::File { start: start as u64, total: whole.len() as u64, bytes },
+                true,
+            );
+        }
+        if !is_news {
+            self.causes = causes;
+        }
+    }
+
+    /// How many observations must be stable before a file is changed. As with output, soft ones count.
+    pub fn needed_by_write(&mut self) -> u64 {
+        self.close_failed_polls();
+        self.causes
     }
 
     /// Logs fresh random `bytes`, or replaces them with those from the log.

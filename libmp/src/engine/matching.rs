@@ -5,29 +5,39 @@ use cmde_protocol::observation::{MessageId, Outcome};
 use cmde_protocol::piece::{self, Envelope, Header};
 
 use super::arrivals::footprint;
+use super::queue::Queue;
 use super::{
     Arrival, ArrivalId, Completion, Effect, Engine, Pattern, RequestId, Sink, State, Target,
 };
 
 impl<S: Sink> Engine<S> {
-    /// Posts a receive. Without a `sink`, the caller lends one to each call until it is complete.
+    /// Posts a receive, of which the caller says whether it might be cancelled.
     #[inline]
-    pub fn post(&mut self, pattern: Pattern, sink: Option<S>, lent: &mut dyn Sink) -> RequestId {
+    pub fn post(&mut self, pattern: Pattern, sink: S, is_cancellable: bool) -> RequestId {
         let wildcard = pattern.source.is_none();
-        let request = self.add_request(State::Posted { pattern, wildcard }, sink);
+        let request =
+            self.add_request(State::Posted { pattern, wildcard, is_cancellable }, Some(sink));
         if wildcard {
             self.journal.note_race();
         }
         let Some(pattern) = self.apply_log(request) else { return request };
         match self.find(&pattern) {
             Some(id) => {
-                self.remove_unexpected(id);
+                self.set_aside(id);
                 self.note_match(request, id);
-                self.receive_into(request, id, lent);
+                self.receive_into(request, id);
             }
-            None => self.posted.push_back(request),
+            None => self.posted.push(pattern, self.requests_made, request),
         }
         request
+    }
+
+    #[inline]
+    fn remove_posted(&mut self, id: RequestId) {
+        let request = &self.requests[id.0];
+        if let State::Posted { pattern, .. } = request.state {
+            self.posted.remove(pattern, request.number);
+        }
     }
 
     /// Narrows a posted receive to what the log says that it took, and returns what it may match.
@@ -35,7 +45,7 @@ impl<S: Sink> Engine<S> {
     fn apply_log(&mut self, id: RequestId) -> Option<Pattern> {
         let request = &mut self.requests[id.0];
         let fate = self.journal.fate(request.number);
-        let State::Posted { pattern, wildcard } = &mut request.state else { return None };
+        let State::Posted { pattern, wildcard, .. } = &mut request.state else { return None };
         match fate.matched {
             _ if fate.cancelled == Some(true) => {
                 request.state = State::Doomed;
@@ -53,22 +63,20 @@ impl<S: Sink> Engine<S> {
     }
 
     pub(super) fn apply_log_to_posted(&mut self) {
-        let mut posted = std::mem::take(&mut self.posted);
-        posted.retain(|&request| self.apply_log(request).is_some());
-        self.posted = posted;
+        let mut posted: Vec<_> =
+            std::mem::replace(&mut self.posted, Queue::new()).items().collect();
+        posted.sort_by_key(|id| self.requests[id.0].number);
+        for request in posted {
+            if let Some(pattern) = self.apply_log(request) {
+                self.posted.push(pattern, self.requests[request.0].number, request);
+            }
+        }
     }
 
     /// The earliest unexpected message that `pattern` takes.
     #[inline]
     pub fn find(&self, pattern: &Pattern) -> Option<ArrivalId> {
-        let peers = match pattern.source {
-            Some(source) => self.peers.get(source.index()..=source.index())?,
-            None => &self.peers[..],
-        };
-        let firsts = peers.iter().filter_map(|peer| {
-            peer.unexpected.iter().find(|id| pattern.takes(&self.arrivals[id.0].envelope))
-        });
-        firsts.min_by_key(|id| self.arrivals[id.0].stamp).copied()
+        self.unexpected.first(*pattern)
     }
 
     pub fn envelope(&self, id: ArrivalId) -> Envelope {
@@ -80,31 +88,16 @@ impl<S: Sink> Engine<S> {
         MessageId { source: Rank(arrival.envelope.source), seq: arrival.seq }
     }
 
-    /// Where a message lies among its sender's unexpected ones.
-    pub(super) fn unexpected_place(&self, message: MessageId) -> Option<usize> {
-        let unexpected = &self.peers[message.source.index()].unexpected;
-        unexpected.binary_search_by_key(&message.seq, |id| self.arrivals[id.0].seq).ok()
-    }
-
-    fn remove_unexpected(&mut self, id: ArrivalId) {
-        let message = self.message_id(id);
-        if let Some(place) = self.unexpected_place(message) {
-            self.peers[message.source.index()].unexpected.remove(place);
-        }
-    }
-
     /// Takes a probed message out of matching, for [`Engine::post_probed`].
+    #[inline]
     pub fn set_aside(&mut self, id: ArrivalId) {
-        self.remove_unexpected(id);
-        self.peers[self.arrivals[id.0].envelope.source as usize].probed.push(id);
+        let arrival = &self.arrivals[id.0];
+        self.unexpected.remove(Pattern::of(&arrival.envelope), arrival.stamp);
     }
 
     pub fn post_probed(&mut self, id: ArrivalId, sink: S) -> RequestId {
-        self.peers[self.arrivals[id.0].envelope.source as usize]
-            .probed
-            .retain(|&other| other != id);
         let request = self.add_request(State::Receiving, Some(sink));
-        self.receive_into(request, id, &mut super::NoSink);
+        self.receive_into(request, id);
         request
     }
 
@@ -126,15 +119,14 @@ impl<S: Sink> Engine<S> {
                 || envelope.kind == piece::SYNCHRONOUS,
             target: Target::Parked,
         }));
-        let takes = |request: &RequestId| matches!(&self.requests[request.0].state, State::Posted { pattern, .. } if pattern.takes(&envelope));
-        if let Some(request) =
-            self.posted.iter().position(takes).and_then(|place| self.posted.remove(place))
-        {
+        if let Some(request) = self.posted.first(Pattern::of(&envelope)) {
+            self.remove_posted(request);
             self.note_match(request, id);
             self.assign(request, id);
             return id;
         }
-        self.peers[source.index()].unexpected.push_back(id);
+        self.unexpected.push(Pattern::of(&envelope), self.arrivals_seen, id);
+        self.unmatched.insert(MessageId { source, seq }, id);
         let bytes = footprint(envelope.message_bytes);
         // What a rank sends itself is not logged, so it cannot be left in the channel.
         if self.unexpected_bytes + bytes <= self.budget_bytes || source == self.rank {
@@ -174,7 +166,7 @@ impl<S: Sink> Engine<S> {
         let receive = &mut self.requests[request.0];
         let state = std::mem::replace(&mut receive.state, State::Receiving);
         let could_be_cancelled =
-            receive.sink.is_some() && matches!(state, State::Posted { wildcard: false, .. });
+            matches!(state, State::Posted { wildcard: false, is_cancellable: true, .. });
         // Its sender is about to learn of the match, so a replay must not cancel it first.
         if could_be_cancelled
             && self.arrivals[id.0].envelope.kind == piece::SYNCHRONOUS
@@ -191,11 +183,13 @@ impl<S: Sink> Engine<S> {
         std::mem::replace(&mut self.arrivals[id.0].target, Target::Request(request))
     }
 
-    fn receive_into(&mut self, request: RequestId, id: ArrivalId, lent: &mut dyn Sink) {
-        let source = self.message_id(id).source;
+    fn receive_into(&mut self, request: RequestId, id: ArrivalId) {
+        let message = self.message_id(id);
+        let source = message.source;
+        self.unmatched.remove(&message);
         if let Target::Buffered(bytes) = self.assign(request, id) {
             self.unexpected_bytes -= footprint(self.arrivals[id.0].envelope.message_bytes);
-            self.write(request, 0, &bytes, lent);
+            self.write(request, 0, &bytes);
         } else {
             let missing = self.arrivals[id.0].missing.clone();
             self.peers[source.index()].refetching.insert(missing.start, id);
@@ -211,6 +205,7 @@ impl<S: Sink> Engine<S> {
         let fate = self.journal.fate(number);
         let cancelled = match request.state {
             State::Sending { .. }
+            | State::Own
             | State::Done(Completion::Sent | Completion::NoPeer | Completion::Cancelled) => return,
             State::Doomed => true,
             _ if fate.cancelled.is_some() => false,
@@ -225,7 +220,7 @@ impl<S: Sink> Engine<S> {
             }
         };
         if cancelled {
-            self.posted.retain(|&other| other != id);
+            self.remove_posted(id);
             self.complete(id, Completion::Cancelled);
         }
     }

@@ -3,28 +3,33 @@
 //! A send is numbered here and handed over whole, so its buffer is free at once. `arrivals` puts
 //! pieces in order, `matching` pairs messages with receives, `sends` holds those that must wait,
 //! `polls` answers tests and probes, and `journal` logs or replays every outcome that could differ.
-//! `stalls` tells what a blocked rank waits for.
+//! `steps` gives background work its place, and `stalls` tells what a blocked rank waits for.
 
 mod arrivals;
 mod journal;
 mod matching;
 mod polls;
+mod queue;
 mod sends;
 mod stalls;
+mod steps;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use cmde_protocol::Rank;
-use cmde_protocol::observation::Observation;
+use cmde_protocol::observation::{MessageId, Observation};
 use cmde_protocol::piece::{Envelope, Header, Mark};
+use rustc_hash::FxHashMap;
 use slab::Slab;
 
 pub use journal::{CLOCKS, Journal};
 pub use polls::{Polled, Question};
+use queue::Queue;
 pub use stalls::Watch;
+pub use steps::{TaskId, Turn};
 
 /// What the engine needs done, in order, before anything else is sent.
 #[derive(Clone, Debug, PartialEq)]
@@ -54,7 +59,7 @@ pub trait Sink {
     fn write(&mut self, offset: usize, bytes: &[u8]);
 }
 
-impl Sink for &mut [u8] {
+impl Sink for Vec<u8> {
     fn capacity(&self) -> usize {
         self.len()
     }
@@ -64,29 +69,8 @@ impl Sink for &mut [u8] {
     }
 }
 
-impl Sink for Box<dyn Sink> {
-    fn capacity(&self) -> usize {
-        (**self).capacity()
-    }
-
-    fn write(&mut self, offset: usize, bytes: &[u8]) {
-        (**self).write(offset, bytes);
-    }
-}
-
-/// Stands in for the caller's sink in calls that have none.
-pub struct NoSink;
-
-impl Sink for NoSink {
-    fn capacity(&self) -> usize {
-        0
-    }
-
-    fn write(&mut self, _: usize, _: &[u8]) {}
-}
-
 /// Which messages a receive or probe takes. `None` is a wildcard.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Pattern {
     pub context: u64,
     pub source: Option<Rank>,
@@ -94,10 +78,19 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    fn takes(&self, envelope: &Envelope) -> bool {
-        self.context == envelope.context
-            && self.source.is_none_or(|source| source.0 == envelope.source)
-            && self.tag.is_none_or(|tag| tag == envelope.tag)
+    /// The narrowest that takes this message.
+    fn of(envelope: &Envelope) -> Self {
+        Self {
+            context: envelope.context,
+            source: Some(Rank(envelope.source)),
+            tag: Some(envelope.tag),
+        }
+    }
+
+    fn takes(&self, message: &Pattern) -> bool {
+        self.context == message.context
+            && (self.source.is_none() || self.source == message.source)
+            && (self.tag.is_none() || self.tag == message.tag)
     }
 }
 
@@ -110,6 +103,7 @@ pub struct ArrivalId(usize);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Completion {
+    /// A send, or work of this rank's own.
     Sent,
     /// `bytes` is less than the envelope's size if the message was cut short.
     Received {
@@ -126,11 +120,11 @@ struct Request<S> {
     /// Counts the program's requests, and so is the same in a replay.
     number: u64,
     state: State,
-    /// `None` for a blocking receive, whose caller lends its sink to each call.
     sink: Option<S>,
     bytes_written: u64,
     /// Nobody will ask for the completion.
     abandoned: bool,
+    wakes: Option<TaskId>,
 }
 
 #[derive(Clone)]
@@ -138,6 +132,7 @@ enum State {
     Posted {
         pattern: Pattern,
         wildcard: bool,
+        is_cancellable: bool,
     },
     /// Out of matching, because the log says that it will be cancelled.
     Doomed,
@@ -147,6 +142,8 @@ enum State {
         seq: u64,
         synchronous: bool,
     },
+    /// Completed by [`Engine::complete_own`].
+    Own,
     Done(Completion),
 }
 
@@ -179,9 +176,6 @@ struct Peer {
     consumed: Mark,
     /// The message whose pieces are coming in.
     arriving: Option<ArrivalId>,
-    unexpected: VecDeque<ArrivalId>,
-    /// Taken by a matched probe, and not yet received.
-    probed: Vec<ArrivalId>,
     /// Once-parked messages, by the piece that each needs next.
     refetching: BTreeMap<u64, ArrivalId>,
     /// Pieces that overtook an earlier one by taking the other route.
@@ -198,14 +192,18 @@ struct Peer {
     acknowledged: u64,
 }
 
-/// `S` is what a nonblocking receive writes to.
+/// `S` is what a receive writes to.
 #[derive(Clone)]
-pub struct Engine<S = Box<dyn Sink>> {
+pub struct Engine<S> {
     rank: Rank,
     peers: Vec<Peer>,
     requests: Slab<Request<S>>,
     arrivals: Slab<Arrival>,
-    posted: VecDeque<RequestId>,
+    posted: Queue<RequestId, false>,
+    unexpected: Queue<ArrivalId, true>,
+    /// The unexpected messages, and those that a matched probe has set aside.
+    unmatched: FxHashMap<MessageId, ArrivalId>,
+    background: steps::Background,
     requests_made: u64,
     arrivals_seen: u64,
     waiting_sends: usize,
@@ -223,7 +221,10 @@ impl<S: Sink> Engine<S> {
             peers: (0..ranks).map(|_| Peer::default()).collect(),
             requests: Slab::new(),
             arrivals: Slab::new(),
-            posted: VecDeque::new(),
+            posted: Queue::new(),
+            unexpected: Queue::new(),
+            unmatched: FxHashMap::default(),
+            background: steps::Background::default(),
             requests_made: 0,
             arrivals_seen: 0,
             waiting_sends: 0,
@@ -249,8 +250,8 @@ impl<S: Sink> Engine<S> {
     /// Whether the log has matches or polls that have yet to come again.
     pub fn is_replaying(&self) -> bool {
         let is_bound =
-            |id: &RequestId| self.journal.fate(self.requests[id.0].number).matched.is_some();
-        self.journal.has_more_to_repeat(self.requests_made) || self.posted.iter().any(is_bound)
+            |id: RequestId| self.journal.fate(self.requests[id.0].number).matched.is_some();
+        self.journal.has_more_to_repeat(self.requests_made) || self.posted.items().any(is_bound)
     }
 
     #[inline]
@@ -270,6 +271,7 @@ impl<S: Sink> Engine<S> {
             sink,
             bytes_written: 0,
             abandoned: false,
+            wakes: None,
         }))
     }
 
@@ -278,9 +280,21 @@ impl<S: Sink> Engine<S> {
         self.add_request(State::Done(completion), None)
     }
 
+    /// A request for work that the engine knows nothing of.
+    pub fn own_request(&mut self) -> RequestId {
+        self.add_request(State::Own, None)
+    }
+
+    pub fn complete_own(&mut self, id: RequestId) {
+        self.complete(id, Completion::Sent);
+    }
+
     fn complete(&mut self, id: RequestId, completion: Completion) {
         let request = &mut self.requests[id.0];
         request.state = State::Done(completion);
+        if let Some(task) = request.wakes.take() {
+            self.background.note_completion(task);
+        }
         if request.abandoned {
             self.release(id);
         }
@@ -294,16 +308,15 @@ impl<S: Sink> Engine<S> {
         }
     }
 
-    pub fn sink(&self, id: RequestId) -> Option<&S> {
-        self.requests[id.0].sink.as_ref()
-    }
-
-    /// Gives up the id. A request that is not complete goes on by itself.
-    pub fn release(&mut self, id: RequestId) {
-        if self.completion(id).is_some() {
-            self.journal.forget(self.requests.remove(id.0).number);
-        } else {
+    /// Gives up the id. A complete request returns its sink, and any other goes on by itself.
+    #[inline]
+    pub fn release(&mut self, id: RequestId) -> Option<S> {
+        if self.completion(id).is_none() {
             self.requests[id.0].abandoned = true;
+            return None;
         }
+        let request = self.requests.remove(id.0);
+        self.journal.forget(request.number);
+        request.sink
     }
 }

@@ -1,6 +1,6 @@
 //! Calls whose answer depends on what has arrived: tests, probes, and waits for any or some.
 
-use cmde_protocol::observation::Answer;
+use cmde_protocol::observation::{Answer, MessageId};
 
 use super::journal::NextPoll;
 use super::{ArrivalId, Engine, Pattern, RequestId, Sink};
@@ -12,6 +12,16 @@ pub enum Question<'a> {
     Any(&'a [Option<RequestId>]),
     Some(&'a [Option<RequestId>]),
     All(&'a [Option<RequestId>]),
+}
+
+impl<'a> Question<'a> {
+    pub(super) fn requests(&self) -> impl Iterator<Item = RequestId> + use<'a> {
+        let requests = match *self {
+            Self::Probe(_) => &[],
+            Self::Any(requests) | Self::Some(requests) | Self::All(requests) => requests,
+        };
+        requests.iter().flatten().copied()
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -47,22 +57,40 @@ impl<S: Sink> Engine<S> {
     /// The message that a probe has just been told of.
     pub fn found(&self, answer: &Answer) -> Option<ArrivalId> {
         let Answer::Found(message) = answer else { return None };
-        Some(self.peers[message.source.index()].unexpected[self.unexpected_place(*message)?])
+        self.unmatched.get(message).copied()
     }
 
     fn mismatch(&mut self, question: Question<'_>, blocking: bool) -> Polled {
-        let how = format!(
-            "it made another test or probe than it had made before, now for {}",
-            self.describe(question)
-        );
-        if !self.journal.diverge(how) {
-            return Polled::Wait;
+        match self.stray_from_polls(&self.describe(question)) {
+            true => self.poll(question, blocking),
+            false => Polled::Wait,
         }
-        self.journal.drop_logged_polls();
-        self.poll(question, blocking)
     }
 
-    fn look(&self, question: Question<'_>) -> Option<Answer> {
+    /// Returns whether the rank goes on, with its polls live.
+    pub(super) fn stray_from_polls(&mut self, now_for: &str) -> bool {
+        let how =
+            format!("it made another test or probe than it had made before, now for {now_for}");
+        let goes_on = self.journal.diverge(how);
+        if goes_on {
+            self.journal.drop_logged_polls();
+        }
+        goes_on
+    }
+
+    /// Whether `message` is yet the first from its source that `pattern` takes. `None` if it cannot be.
+    pub(super) fn is_found_again(&self, pattern: Pattern, message: MessageId) -> Option<bool> {
+        if pattern.source.is_some_and(|source| source != message.source) {
+            return None;
+        }
+        match self.find(&Pattern { source: Some(message.source), ..pattern }) {
+            Some(id) => (self.message_id(id) == message).then_some(true),
+            None => (self.peers.get(message.source.index())?.consumed.next <= message.seq)
+                .then_some(false),
+        }
+    }
+
+    pub(super) fn look(&self, question: Question<'_>) -> Option<Answer> {
         let is_complete = |request: &RequestId| self.completion(*request).is_some();
         let complete = |requests: &[Option<RequestId>], most| {
             let places = (0..)
@@ -87,14 +115,7 @@ impl<S: Sink> Engine<S> {
     fn holds_again(&mut self, question: Question<'_>, answer: &Answer) -> Option<bool> {
         let requests: Vec<RequestId> = match (question, answer) {
             (Question::Probe(pattern), Answer::Found(message)) => {
-                if pattern.source.is_some_and(|source| source != message.source) {
-                    return None;
-                }
-                return match self.find(&Pattern { source: Some(message.source), ..pattern }) {
-                    Some(id) => (self.message_id(id) == *message).then_some(true),
-                    None => (self.peers.get(message.source.index())?.consumed.next <= message.seq)
-                        .then_some(false),
-                };
+                return self.is_found_again(pattern, *message);
             }
             (Question::Any(_), Answer::Complete(places)) if places.len() != 1 => return None,
             (Question::Any(requests) | Question::Some(requests), Answer::Complete(places)) => {
@@ -105,10 +126,7 @@ impl<S: Sink> Engine<S> {
             }
             _ => return None,
         };
-        // A send that was complete before must not wait now for a channel that has since filled.
-        for &request in &requests {
-            self.review(request, false);
-        }
+        self.spare_waiting(requests.iter().copied());
         Some(requests.iter().all(|&request| self.completion(request).is_some()))
     }
 }

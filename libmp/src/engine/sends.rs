@@ -56,7 +56,13 @@ impl<S: Sink> Engine<S> {
         }
     }
 
-    pub(super) fn review(&mut self, id: RequestId, full: bool) {
+    /// For a replay: a send that was complete before must not wait now for a channel that has since
+    /// filled.
+    pub(super) fn spare_waiting(&mut self, requests: impl IntoIterator<Item = RequestId>) {
+        requests.into_iter().for_each(|request| self.review(request, false));
+    }
+
+    fn review(&mut self, id: RequestId, full: bool) {
         let request = &self.requests[id.0];
         let State::Sending { destination, seq, synchronous } = request.state else { return };
         let waits =
@@ -91,10 +97,7 @@ impl<S: Sink> Engine<S> {
     pub(super) fn answer_ask(&mut self, source: Rank, seq: u64) {
         let message = MessageId { source, seq };
         let peer = &self.peers[source.index()];
-        let unmatched = self.unexpected_place(message).map(|place| peer.unexpected[place]);
-        match unmatched
-            .or_else(|| peer.probed.iter().copied().find(|id| self.arrivals[id.0].seq == seq))
-        {
+        match self.unmatched.get(&message) {
             Some(id) => self.arrivals[id.0].asked = true,
             None if seq < peer.consumed.next => self.grant(message),
             None => drop(self.peers[source.index()].asked_early.insert(seq)),

@@ -1,6 +1,7 @@
 //! What a rank that stays blocked tells of itself, so that the dispatcher can see a deadlock.
 
 use cmde_protocol::Rank;
+use cmde_protocol::piece::Purpose;
 use cmde_protocol::stall::{Stall, Traffic};
 
 use super::{Engine, Pattern, Question, RequestId, Sink, State};
@@ -75,6 +76,11 @@ impl<S: Sink> Engine<S> {
             State::Sending { destination, .. } => {
                 format!("rank {destination} to receive its message")
             }
+            State::Own => {
+                let awaited = self.background.awaited_by(self.task_of(id)).iter();
+                let first = awaited.filter_map(|&id| self.describe_request(id)).next();
+                first.unwrap_or("a one-sided epoch to end".into())
+            }
             State::Done(_) => return None,
         })
     }
@@ -83,7 +89,12 @@ impl<S: Sink> Engine<S> {
 fn describe_pattern(Pattern { context, source, tag }: Pattern) -> String {
     let source = source.map_or("any rank".into(), |source| format!("rank {source}"));
     match tag {
-        _ if context % 2 == 1 => format!("{source}, in a collective or MPI_Finalize"),
+        _ if Purpose::of(context) == Purpose::OneSided => {
+            format!("{source}, to answer a one-sided call")
+        }
+        _ if Purpose::of(context) != Purpose::Program => {
+            format!("{source}, in a collective or MPI_Finalize")
+        }
         Some(tag) => format!("a message from {source} with tag {tag}"),
         None => format!("a message from {source}"),
     }

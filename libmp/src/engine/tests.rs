@@ -12,6 +12,8 @@ use proptest::test_runner::RngSeed;
 use super::*;
 
 const ANY: Pattern = Pattern { context: 0, source: None, tag: None };
+type Engine = super::Engine<Shared>;
+
 const ROOMY: u64 = 1 << 30;
 
 type Sent = (Header, Vec<u8>);
@@ -56,21 +58,14 @@ fn stream(source: u32, messages: &[&[u8]]) -> Vec<Sent> {
 }
 
 fn feed<'a>(engine: &mut Engine, pieces: impl IntoIterator<Item = &'a Sent>) {
-    pieces.into_iter().for_each(|(header, payload)| {
-        engine.accept(Piece { header: *header, payload }, &mut NoSink)
-    });
+    pieces
+        .into_iter()
+        .for_each(|(header, payload)| engine.accept(Piece { header: *header, payload }));
 }
 
 fn post(engine: &mut Engine, source: Option<u32>) -> (RequestId, Shared) {
     let sink = Shared::default();
-    (
-        engine.post(
-            Pattern { source: source.map(Rank), ..ANY },
-            Some(Box::new(sink.clone())),
-            &mut NoSink,
-        ),
-        sink,
-    )
+    (engine.post(Pattern { source: source.map(Rank), ..ANY }, sink.clone(), true), sink)
 }
 
 fn effects(engine: &mut Engine) -> Vec<Effect> {
@@ -296,4 +291,66 @@ fn a_synchronous_message_is_granted_at_its_match_which_no_replay_can_cancel() {
     again.cancel(request);
     feed(&mut again, [&message]);
     assert_eq!(again.completion(request), Some(Completion::Received { envelope, bytes: 0 }));
+}
+
+#[test]
+fn a_replay_serves_in_the_same_call_and_order_and_in_no_other() {
+    let (one, two) = (stream(1, &[b"one"]), stream(2, &[b"two"]));
+    let call = |engine: &mut Engine| -> Vec<u32> {
+        engine.serve(Some(ANY));
+        let served = std::iter::from_fn(|| {
+            let Turn::Serve(message) = engine.take_turn(None) else { return None };
+            engine.set_aside(message);
+            Some(engine.envelope(message).source)
+        });
+        served.collect()
+    };
+    let mut first = engine(ROOMY);
+    assert_eq!(call(&mut first), []);
+    assert_eq!(needs_of_a_send(&mut first), 1, "that nothing was served must be stable too");
+    feed(&mut first, two.iter().chain(&one));
+    assert_eq!(call(&mut first), [2, 1]);
+
+    let mut again = replaying(log(&mut first));
+    feed(&mut again, one.iter().chain(&two));
+    assert_eq!([call(&mut again), call(&mut again)], [vec![], vec![2, 1]]);
+}
+
+#[test]
+fn a_replayed_task_resumes_in_its_turn_though_another_is_ready_sooner() {
+    let start = |engine: &mut Engine| {
+        [1, 2].map(|source| {
+            let own = engine.own_request();
+            let (task, (receive, _)) = (engine.task_of(own), post(engine, Some(source)));
+            engine.suspend(task, vec![receive]);
+            task
+        })
+    };
+    let mut first = engine(ROOMY);
+    let tasks = start(&mut first);
+    feed(&mut first, &stream(2, &[b"b"]));
+    assert_eq!(first.take_turn(None), Turn::Resume(tasks[1]));
+
+    let mut again = replaying(log(&mut first));
+    start(&mut again);
+    feed(&mut again, &stream(1, &[b"a"]));
+    assert_eq!(again.take_turn(None), Turn::Wait);
+    feed(&mut again, &stream(2, &[b"b"]));
+    let turns = [(); 3].map(|()| again.take_turn(None));
+    assert_eq!(turns, [Turn::Resume(tasks[1]), Turn::Resume(tasks[0]), Turn::Over]);
+}
+
+#[test]
+fn a_file_outcome_is_replayed_whole_or_not_at_all_and_a_write_waits_for_reads_alone() {
+    let mut first = engine(ROOMY);
+    first.journal.log_file(1, &[7; 100_000], true);
+    first.journal.log_file(2, &[], false);
+    assert_eq!((first.journal.needed_by_write(), needs_of_a_send(&mut first)), (2, 3));
+    let logged = log(&mut first);
+
+    assert_eq!(replaying(logged[..1].to_vec()).journal.recall_file(1), None);
+    let mut again = replaying([&logged[..1], &logged[..]].concat());
+    assert_eq!(again.journal.recall_file(1), Some(vec![7; 100_000]));
+    assert_eq!(again.journal.recall_file(3), None);
+    assert!(matches!(effects(&mut again)[..], [Effect::Diverged(_)]));
 }

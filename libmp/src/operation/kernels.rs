@@ -4,17 +4,17 @@ use std::cmp::Ordering;
 use std::ops::{Add, Mul, Sub};
 
 use bytemuck::Pod;
+use half::{bf16, f16};
 
 use crate::abi::*;
-use crate::c::long_double::LongDouble;
-use crate::datatype::Element;
-use crate::error::{Error, Result};
+use crate::c::floats::{LongDouble, Quadruple};
+use crate::datatype::element::{Element, Precision};
 
 type Kernel = fn(&[u8], &mut [u8]);
 
-/// An operation that has been found to apply to an element.
+/// A predefined operation that has been found to apply to an element.
 #[derive(Clone, Copy)]
-pub enum Reduction {
+pub enum Predefined {
     Elementwise(Kernel),
     /// Keeps the pair whose value compares as `wanted`, and of equal ones the lower index.
     Location {
@@ -24,9 +24,9 @@ pub enum Reduction {
     },
 }
 
-impl Reduction {
-    pub fn new(operation: i32, element: Element) -> Result<Self> {
-        let reduction = match (element, operation) {
+impl Predefined {
+    pub fn new(operation: i32, element: Element) -> Option<Self> {
+        match (element, operation) {
             (Element::Pair(&value, &index), MPI_MINLOC) => {
                 Some(Self::Location { value, index, wanted: Ordering::Less })
             }
@@ -34,13 +34,7 @@ impl Reduction {
                 Some(Self::Location { value, index, wanted: Ordering::Greater })
             }
             _ => kernel(operation, element).map(Self::Elementwise),
-        };
-        reduction.ok_or_else(|| {
-            Error::new(
-                MPI_ERR_OP,
-                format!("the operation {operation:#x} is not defined for this datatype"),
-            )
-        })
+        }
     }
 
     /// Sets `higher` to `lower` combined with it. The names are those of the ranks they came from.
@@ -75,9 +69,9 @@ fn compare(element: Element, first: &[u8], second: &[u8]) -> Option<Ordering> {
     match element {
         Element::Signed(2) => as_type::<i16>(first, second),
         Element::Signed(4) => as_type::<i32>(first, second),
-        Element::Signed(_) => as_type::<i64>(first, second),
-        Element::Real(4) => as_type::<f32>(first, second),
-        Element::Real(8) => as_type::<f64>(first, second),
+        Element::Long => as_type::<i64>(first, second),
+        Element::Real(Precision::Single) => as_type::<f32>(first, second),
+        Element::Real(Precision::Double) => as_type::<f64>(first, second),
         _ => as_type::<LongDouble>(first, second),
     }
 }
@@ -118,24 +112,20 @@ macro_rules! integer_kernel {
 }
 
 trait Real: Pod + PartialOrd + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> {}
+impl Real for f16 {}
+impl Real for bf16 {}
+impl Real for Quadruple {}
 impl Real for f32 {}
 impl Real for f64 {}
 impl Real for LongDouble {}
 
-fn real_kernel<T: Real>(operation: i32) -> Option<Kernel> {
-    match operation {
-        MPI_MAX => kernel!(T, |a, b| if a > b { a } else { b }),
-        MPI_MIN => kernel!(T, |a, b| if a < b { a } else { b }),
-        MPI_SUM => kernel!(T, |a, b| a + b),
-        MPI_PROD => kernel!(T, |a, b| a * b),
-        _ => None,
-    }
-}
-
-fn complex_kernel<T: Real>(operation: i32) -> Option<Kernel> {
-    match operation {
-        MPI_SUM => real_kernel::<T>(MPI_SUM),
-        MPI_PROD => kernel!([T; 2], |[a, b], [c, d]| [a * c - b * d, a * d + b * c]),
+fn floating_kernel<T: Real>(operation: i32, is_complex: bool) -> Option<Kernel> {
+    match (operation, is_complex) {
+        (MPI_MAX, false) => kernel!(T, |a, b| if a > b { a } else { b }),
+        (MPI_MIN, false) => kernel!(T, |a, b| if a < b { a } else { b }),
+        (MPI_SUM, _) => kernel!(T, |a, b| a + b),
+        (MPI_PROD, false) => kernel!(T, |a, b| a * b),
+        (MPI_PROD, true) => kernel!([T; 2], |[a, b], [c, d]| [a * c - b * d, a * d + b * c]),
         _ => None,
     }
 }
@@ -146,23 +136,29 @@ fn kernel(operation: i32, element: Element) -> Option<Kernel> {
         Signed(1) => integer_kernel!(i8, operation),
         Signed(2) => integer_kernel!(i16, operation),
         Signed(4) => integer_kernel!(i32, operation),
-        Signed(_) => integer_kernel!(i64, operation),
+        Signed(8) | Long => integer_kernel!(i64, operation),
+        Signed(_) => integer_kernel!(i128, operation),
         Unsigned(1) => integer_kernel!(u8, operation),
         Unsigned(2) => integer_kernel!(u16, operation),
         Unsigned(4) => integer_kernel!(u32, operation),
-        Unsigned(_) => integer_kernel!(u64, operation),
-        Real(4) => real_kernel::<f32>(operation),
-        Real(8) => real_kernel::<f64>(operation),
-        Real(_) => real_kernel::<LongDouble>(operation),
-        Complex(4) => complex_kernel::<f32>(operation),
-        Complex(8) => complex_kernel::<f64>(operation),
-        Complex(_) => complex_kernel::<LongDouble>(operation),
+        Unsigned(_) | UnsignedLong => integer_kernel!(u64, operation),
+        Real(precision) | Complex(precision) => {
+            let choose = match precision {
+                Precision::Half => floating_kernel::<f16>,
+                Precision::Brain => floating_kernel::<bf16>,
+                Precision::Single => floating_kernel::<f32>,
+                Precision::Double => floating_kernel::<f64>,
+                Precision::Extended => floating_kernel::<LongDouble>,
+                Precision::Quadruple => floating_kernel::<Quadruple>,
+            };
+            choose(operation, matches!(element, Complex(_)))
+        }
         Logical(size) if matches!(operation, MPI_LAND | MPI_LOR | MPI_LXOR) => {
-            kernel(operation, Unsigned(size))
+            kernel(operation, Signed(size))
         }
         Byte if matches!(operation, MPI_BAND | MPI_BOR | MPI_BXOR) => {
             kernel(operation, Unsigned(1))
         }
-        Logical(_) | Byte | Opaque(_) | Pair(..) => None,
+        Logical(_) | Byte | Packed | WideCharacter | Pair(..) => None,
     }
 }

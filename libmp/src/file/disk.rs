@@ -1,0 +1,280 @@
+//! What MPI-IO does to the file system. Other ranks go on while one replays, so to read again would
+//! find their later writes, and to write again would undo them. So each operation is an observation,
+//! which a replay recalls and does not repeat; and one that changes a file first waits until its
+//! causes are stable.
+//!
+//! No descriptor stays open between operations, so an image does not depend on the file.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::abi::*;
+use crate::c::system;
+use crate::error::{Error, Result};
+use crate::state::Mpi;
+
+/// ROMIO takes these before a name, to choose its driver.
+const DRIVERS: [&str; 6] = ["ufs:", "nfs:", "lustre:", "gpfs:", "xfs:", "panfs:"];
+
+/// A place in the file, and a length.
+pub type Run = (u64, usize);
+
+pub struct Disk {
+    mpi: Mpi,
+    path: PathBuf,
+    /// It is deleted when it is closed, so a replay may well find it gone.
+    is_scratch: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Deed {
+    Exists,
+    Create,
+    Open,
+    Size,
+    Read,
+    Write,
+    Resize,
+    Sync,
+    Delete,
+}
+
+/// Tells the file from a later one of its name, and says how long it is.
+fn witness(file: &fs::Metadata) -> Vec<u8> {
+    let born = file.created().ok().and_then(|born| born.duration_since(std::time::UNIX_EPOCH).ok());
+    bytemuck::bytes_of(&[file.ino(), born.map_or(0, |born| born.as_nanos() as u64), file.len()])
+        .to_vec()
+}
+
+impl Disk {
+    pub fn new(mpi: Mpi, name: &[u8], is_scratch: bool) -> Result<Self> {
+        let name =
+            DRIVERS.iter().find_map(|driver| name.strip_prefix(driver.as_bytes())).unwrap_or(name);
+        match std::path::absolute(Path::new(std::ffi::OsStr::from_bytes(name))) {
+            Ok(path) => Ok(Self { mpi, path, is_scratch }),
+            Err(error) => {
+                fail!(MPI_ERR_BAD_FILE, "\"{}\" names no file: {error}", name.escape_ascii())
+            }
+        }
+    }
+
+    pub fn error(&self, number: i32) -> Error {
+        let error = io::Error::from_raw_os_error(number);
+        let class = match error.kind() {
+            ErrorKind::NotFound => MPI_ERR_NO_SUCH_FILE,
+            ErrorKind::AlreadyExists => MPI_ERR_FILE_EXISTS,
+            ErrorKind::PermissionDenied => MPI_ERR_ACCESS,
+            ErrorKind::ReadOnlyFilesystem => MPI_ERR_READ_ONLY,
+            ErrorKind::StorageFull => MPI_ERR_NO_SPACE,
+            ErrorKind::QuotaExceeded => MPI_ERR_QUOTA,
+            ErrorKind::ResourceBusy | ErrorKind::ExecutableFileBusy => MPI_ERR_FILE_IN_USE,
+            ErrorKind::InvalidFilename | ErrorKind::IsADirectory | ErrorKind::NotADirectory => {
+                MPI_ERR_BAD_FILE
+            }
+            _ => MPI_ERR_IO,
+        };
+        Error::new(class, format!("{}: {error}", self.path.display()))
+    }
+
+    /// Returns what `act` did, now or in an earlier life, and whether it was now.
+    fn observe(
+        &self,
+        deed: Deed,
+        runs: &[Run],
+        act: impl FnOnce() -> io::Result<Vec<u8>>,
+    ) -> Result<(Vec<u8>, bool)> {
+        let places: Vec<[u64; 2]> = runs.iter().map(|&(start, len)| [start, len as u64]).collect();
+        let call = xxh3_64_with_seed(
+            bytemuck::cast_slice(&places),
+            xxh3_64(self.path.as_os_str().as_bytes()) ^ deed as u64,
+        );
+        let changes = matches!(deed, Deed::Create | Deed::Write | Deed::Resize | Deed::Delete);
+        let mut session = self.mpi.session();
+        let recalled = loop {
+            let (recalled, life) = (session.engine.journal.recall_file(call), session.lives);
+            session.flush();
+            if recalled.is_none() && changes {
+                session.await_causes();
+            }
+            // One that was restored while it waited has a longer log now.
+            if session.lives == life {
+                break recalled;
+            }
+        };
+        let is_live = recalled.is_none();
+        let mut outcome = recalled.unwrap_or_else(|| {
+            let (mut outcome, number) = match act() {
+                Ok(outcome) => (outcome, 0),
+                Err(error) => (Vec::new(), error.raw_os_error().unwrap_or(libc::EIO)),
+            };
+            outcome.push(number as u8);
+            session.engine.journal.log_file(call, &outcome, deed != Deed::Write || number != 0);
+            outcome
+        });
+        session.flush();
+        session.safe_point();
+        match outcome.pop() {
+            Some(number @ 1..) => Err(self.error(number.into())),
+            _ => Ok((outcome, is_live)),
+        }
+    }
+
+    /// For an `act` that returns the open file. A replay repeats what the program does without MPI,
+    /// and if that has removed or emptied the file, what was written to it is lost.
+    fn observe_with_witness(
+        &self,
+        deed: Deed,
+        runs: &[Run],
+        act: impl FnOnce() -> io::Result<File>,
+    ) -> Result<u64> {
+        let (then, is_live) = self.observe(deed, runs, || Ok(witness(&act()?.metadata()?)))?;
+        let [inode, born, size] = bytemuck::pod_read_unaligned::<[u64; 3]>(&then);
+        let is_intact = || {
+            let now = fs::metadata(&self.path)
+                .map(|now| bytemuck::pod_read_unaligned::<[u64; 3]>(&witness(&now)));
+            now.is_ok_and(|now| now[..2] == [inode, born] && now[2] >= size)
+        };
+        if !is_live && !self.is_scratch && !is_intact() {
+            let mut session = self.mpi.session();
+            let how =
+                format!("{} has been removed or cut short since it used it", self.path.display());
+            session.engine.journal.diverge(how);
+            session.flush();
+        }
+        Ok(size)
+    }
+
+    /// Returns whether no earlier life can have acted on the answer.
+    fn check_exists(&self, wanted: bool) -> Result<impl Fn() -> bool> {
+        let life = self.mpi.session().lives;
+        let (exists, is_live) = self.observe(Deed::Exists, &[], || {
+            Ok(vec![fs::symlink_metadata(&self.path).is_ok().into()])
+        })?;
+        if exists != [u8::from(wanted)] {
+            return Err(self.error(if wanted { libc::ENOENT } else { libc::EEXIST }));
+        }
+        Ok(move || is_live && self.mpi.session().lives == life)
+    }
+
+    /// Looks first, and logs that, so that a life which follows one that died just after creating
+    /// the file does not take it for another's.
+    pub fn create(&self, is_exclusive: bool) -> Result {
+        let is_first_try = is_exclusive.then(|| self.check_exists(false)).transpose()?;
+        if is_exclusive {
+            self.mpi.session().await_causes();
+        }
+        let must_be_new = is_first_try.is_some_and(|is_first_try| is_first_try());
+        let create = || {
+            OpenOptions::new()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .create_new(must_be_new)
+                .open(&self.path)
+        };
+        self.observe(Deed::Create, &[], || create().map(|_| Vec::new())).map(drop)
+    }
+
+    /// Looks first, for the same reason.
+    pub fn delete(&self) -> Result {
+        self.check_exists(true).map(drop)?;
+        let delete = || match fs::remove_file(&self.path) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+            _ => Ok(Vec::new()),
+        };
+        self.observe(Deed::Delete, &[], delete).map(drop)
+    }
+
+    fn open(&self, reads: bool, writes: bool) -> io::Result<File> {
+        let file = OpenOptions::new().read(reads).write(writes).open(&self.path)?;
+        if !writes && file.metadata()?.is_dir() {
+            Err(io::Error::from_raw_os_error(libc::EISDIR))
+        } else {
+            Ok(file)
+        }
+    }
+
+    /// Sees that it can be used in this way, and returns its size.
+    pub fn check_access(&self, reads: bool, writes: bool) -> Result<u64> {
+        match writes {
+            true => self.observe_with_witness(Deed::Open, &[], || self.open(reads, true)),
+            false => self
+                .observe(Deed::Open, &[], || self.open(true, false).map(|_| Vec::new()))
+                .and_then(|_| self.size()),
+        }
+    }
+
+    pub fn size(&self) -> Result<u64> {
+        let (size, _) = self.observe(Deed::Size, &[], || {
+            Ok(fs::metadata(&self.path)?.len().to_ne_bytes().into())
+        })?;
+        Ok(bytemuck::pod_read_unaligned(&size))
+    }
+
+    pub fn resize(&self, size: u64, may_shrink: bool) -> Result {
+        let resize = || {
+            let file = self.open(false, true)?;
+            if may_shrink || file.metadata()?.len() < size {
+                file.set_len(size)?;
+            }
+            if !may_shrink {
+                system::reserve(&file, size)?;
+            }
+            Ok(Vec::new())
+        };
+        self.observe(Deed::Resize, &[(size, 0)], resize).map(drop)
+    }
+
+    /// Stops short at the end of the file.
+    pub fn read(&self, runs: &[Run], is_atomic: bool) -> Result<Vec<u8>> {
+        let read = || {
+            let (file, mut done) = (self.open(true, false)?, 0);
+            if is_atomic {
+                file.lock_shared()?;
+            }
+            let mut bytes = vec![0; runs.iter().map(|run| run.1).sum()];
+            'runs: for &(start, len) in runs {
+                let (first, end) = (done, done + len);
+                while done < end {
+                    match file.read_at(&mut bytes[done..end], start + (done - first) as u64) {
+                        Ok(0) => break 'runs,
+                        Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                        more => done += more?,
+                    }
+                }
+            }
+            bytes.truncate(done);
+            Ok(bytes)
+        };
+        Ok(self.observe(Deed::Read, runs, read)?.0)
+    }
+
+    pub fn write(&self, runs: &[Run], mut bytes: &[u8], is_atomic: bool) -> Result {
+        let write = || {
+            let file = self.open(false, true)?;
+            if is_atomic {
+                file.lock()?;
+            }
+            for &(start, len) in runs {
+                file.write_all_at(&bytes[..len], start)?;
+                bytes = &bytes[len..];
+            }
+            // It is never written again, so it must not vanish with this machine's cache.
+            if !system::is_on_this_machine(&file) {
+                file.sync_data()?;
+            }
+            Ok(file)
+        };
+        self.observe_with_witness(Deed::Write, runs, write).map(drop)
+    }
+
+    pub fn sync(&self) -> Result {
+        self.observe(Deed::Sync, &[], || self.open(false, true)?.sync_all().map(|()| Vec::new()))
+            .map(drop)
+    }
+}

@@ -1,0 +1,197 @@
+//! Sends and receives, in every mode and form.
+
+pub mod buffered;
+pub mod probes;
+
+use cmde_protocol::piece::Purpose;
+
+use crate::abi::*;
+use crate::c::arguments::Statuses;
+use crate::communicator::Communicator;
+use crate::datatype::buffer::{Buffer, Given};
+use crate::engine::{Completion, Pattern, RequestId};
+use crate::environment::errhandler::Blame;
+use crate::error::Result;
+use crate::handle::Shared;
+use crate::progress;
+use crate::request::{Active, Ending, Request, status};
+use crate::session::{Destination, Route};
+use crate::state::Mpi;
+
+/// A ready send is a standard one here.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Standard,
+    Synchronous,
+    Buffered,
+}
+
+#[inline]
+pub fn valid_tag(tag: i32) -> Result<i32> {
+    ensure!(tag >= 0, MPI_ERR_TAG, "the tag is {tag}, and must not be negative");
+    Ok(tag)
+}
+
+/// `None` for `MPI_PROC_NULL`.
+#[inline]
+fn pattern(communicator: &Communicator, source: i32, tag: i32) -> Result<Option<Pattern>> {
+    let tag = if tag == MPI_ANY_TAG { None } else { Some(valid_tag(tag)?) };
+    let source = match source {
+        MPI_PROC_NULL => return Ok(None),
+        MPI_ANY_SOURCE => None,
+        rank => Some(communicator.peers().member(rank)?),
+    };
+    Ok(Some(Pattern { context: communicator.context(Purpose::Program), source, tag }))
+}
+
+/// A send whose arguments have been checked.
+pub struct Send {
+    mpi: Mpi,
+    mode: Mode,
+    buffer: Buffer,
+    /// `None` for `MPI_PROC_NULL`.
+    route: Option<Route>,
+    communicator: Shared<Communicator>,
+}
+
+impl Send {
+    #[inline]
+    pub fn new(
+        mpi: Mpi,
+        mode: Mode,
+        given: Given,
+        dest: i32,
+        tag: i32,
+        communicator: Shared<Communicator>,
+    ) -> Result<Self> {
+        let (buffer, tag) = (given.check(mpi)?, valid_tag(tag)?);
+        let destination =
+            (dest != MPI_PROC_NULL).then(|| communicator.peers().member(dest)).transpose()?;
+        let context = communicator.context(Purpose::Program);
+        let route = destination.map(|destination| Route { destination, context, tag });
+        Ok(Self { mpi, mode, buffer, route, communicator })
+    }
+
+    #[inline]
+    fn hand_over(&self) -> Result<RequestId> {
+        let mut session = self.mpi.session();
+        let Some(route) = self.route else {
+            return Ok(session.engine.completed_request(Completion::Sent));
+        };
+        if self.mode != Mode::Buffered {
+            return Ok(session.start_send(route, &self.buffer, self.mode == Mode::Synchronous));
+        }
+        buffered::check_room(self.mpi, &self.communicator, self.buffer.bytes())?;
+        session.send_and_forget(route, &self.buffer);
+        Ok(session.engine.completed_request(Completion::Sent))
+    }
+
+    #[inline]
+    pub fn run(self) -> Result {
+        progress::finish(self.mpi, self.hand_over()?);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn start(&self) -> Result<Active> {
+        Ok(Active { id: self.hand_over()?, ending: Ending::Message(self.communicator.clone()) })
+    }
+
+    pub fn persistent(self) -> Request {
+        Request::persistent(move || self.start())
+    }
+}
+
+/// A receive whose arguments have been checked.
+#[derive(Clone)]
+pub struct Receive {
+    mpi: Mpi,
+    buffer: Buffer,
+    pattern: Option<Pattern>,
+    communicator: Shared<Communicator>,
+}
+
+impl Receive {
+    #[inline]
+    pub fn new(
+        mpi: Mpi,
+        given: Given,
+        source: i32,
+        tag: i32,
+        communicator: Shared<Communicator>,
+    ) -> Result<Self> {
+        Ok(Self {
+            mpi,
+            buffer: given.check(mpi)?,
+            pattern: pattern(&communicator, source, tag)?,
+            communicator,
+        })
+    }
+
+    #[inline]
+    fn post(self, is_cancellable: bool) -> Active {
+        let engine = &mut self.mpi.session().engine;
+        let id = match self.pattern {
+            Some(pattern) => {
+                engine.post(pattern, Destination::Program(self.buffer), is_cancellable)
+            }
+            None => engine.completed_request(Completion::NoPeer),
+        };
+        Active { id, ending: Ending::Message(self.communicator) }
+    }
+
+    #[inline]
+    pub fn run(self, status: Statuses) -> Result {
+        status.check()?;
+        let mpi = self.mpi;
+        status.report(self.post(false).finish(mpi))
+    }
+
+    #[inline]
+    pub fn start(self) -> Active {
+        self.post(true)
+    }
+
+    pub fn persistent(self) -> Request {
+        Request::persistent(move || Ok(self.clone().start()))
+    }
+}
+
+/// A send and a receive at once. With `replaces`, they have one buffer.
+pub struct Exchange {
+    pub send: Send,
+    pub receive: Receive,
+    pub replaces: bool,
+}
+
+impl Exchange {
+    /// The receive is posted first if it can be, so that its message goes straight to its place.
+    fn begin(self) -> Result<(RequestId, Active)> {
+        if self.replaces {
+            return Ok((self.send.hand_over()?, self.receive.post(false)));
+        }
+        let receiving = self.receive.post(false);
+        Ok((self.send.hand_over()?, receiving))
+    }
+
+    pub fn run(self, status: Statuses) -> Result {
+        status.check()?;
+        let mpi = self.send.mpi;
+        let (sending, receiving) = self.begin()?;
+        progress::finish(mpi, sending);
+        status.report(receiving.finish(mpi))
+    }
+
+    pub fn start(self) -> Result<Active> {
+        let (mpi, communicator) = (self.send.mpi, self.send.communicator.clone());
+        let (sending, Active { id: receiving, .. }) = self.begin()?;
+        let blame = Blame::of(&communicator);
+        let work = async move {
+            progress::settle(mpi, vec![sending, receiving]).await;
+            mpi.session().finish(sending);
+            let (status, result) = status::of(mpi.session().finish(receiving).0, &communicator);
+            result.map(|()| status)
+        };
+        Ok(Active::spawn(mpi, blame, Box::pin(work)))
+    }
+}
