@@ -10,6 +10,7 @@ use cmde_protocol::job::{JobSpec, OnDivergence, Program, Route, exit_status};
 use cmde_workloads::Workload;
 use nix::unistd::{AccessFlags, access};
 
+use crate::foreign;
 use crate::outcome::{failure, usage};
 
 #[derive(Args)]
@@ -149,7 +150,16 @@ fn find_program(name: &OsStr, directory: &Path) -> Result<PathBuf> {
     if let Some(path) =
         present.iter().find(|path| path.is_file() && access(*path, AccessFlags::X_OK).is_ok())
     {
-        return Ok(path.clone());
+        return match foreign::static_mpi(path) {
+            None => Ok(path.clone()),
+            Some(library) => Err(failure(
+                exit_status::NOT_EXECUTABLE,
+                format!(
+                    "{} has {library} linked into it statically, so cmde cannot stand in for it: link it again with `cmde cc`, or dynamically against MPICH",
+                    name.display()
+                ),
+            )),
+        };
     }
     let name = name.display();
     Err(match present.first() {

@@ -14,7 +14,15 @@ const NAME: &str = "libmpi.so.12";
 /// Debian's name for MPICH's library, and the one that linkers and mpi4py look for.
 const ALIASES: [&str; 2] = ["libmpich.so.12", "libmpi.so"];
 
-/// Returns the directory, which holds the library and `mpi.h`.
+/// The names under which build systems ask pkg-config for MPI.
+const PACKAGES: [&str; 5] = ["cmde.pc", "mpi.pc", "mpi-c.pc", "mpi-cxx.pc", "mpich.pc"];
+const PACKAGE: &str = concat!(
+    "Name: cmde\nDescription: A fault-tolerant MPI, with the binary interface of MPICH\nVersion: ",
+    env!("CARGO_PKG_VERSION"),
+    "\nCflags: -I${pcfiledir}\nLibs: -L${pcfiledir} -Wl,-rpath,${pcfiledir} -lmpi\n",
+);
+
+/// Returns the directory, which holds the library, `mpi.h` and the files for pkg-config.
 pub fn unpack() -> Result<PathBuf> {
     let variable =
         |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
@@ -57,7 +65,10 @@ fn unpack_under(root: &Path) -> io::Result<PathBuf> {
     let hash = blake3::Hasher::new().update(LIBRARY).update(header.as_bytes()).finalize();
     let directory = root.join(&hash.to_hex()[..16]);
     create(&directory)?;
-    for (name, contents) in [(NAME, LIBRARY), ("mpi.h", header.as_bytes())] {
+    let packages = PACKAGES.map(|name| (name, PACKAGE.as_bytes()));
+    for (name, contents) in
+        [(NAME, LIBRARY), ("mpi.h", header.as_bytes())].into_iter().chain(packages)
+    {
         let path = directory.join(name);
         if fs::read(&path).ok().as_deref() != Some(contents) {
             let mut file = tempfile::Builder::new()

@@ -4,6 +4,7 @@ mod client;
 mod cluster;
 mod commands;
 mod follow;
+mod foreign;
 mod job_options;
 mod library;
 mod outcome;
@@ -12,11 +13,12 @@ mod signals;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use client::OneJob;
 use cmde_protocol::job::exit_status;
 use commands::{
-    cancel, cc, components, demo, drain, local, logs, resume, run, status, submit, suspend, wait,
+    cancel, cc, components, demo, drain, local, logs, mpiexec, resume, run, status, submit,
+    suspend, wait,
 };
 use outcome::{Failure, Outcome, say};
 
@@ -72,9 +74,21 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Cli::parse_from(with_short_ranks_flag(std::env::args_os().collect()))
-        .command
-    {
+    let status = carry_out().unwrap_or_else(|error| {
+        let failure = error.downcast_ref::<Failure>();
+        if failure.is_none_or(|failure| !failure.message.is_empty()) {
+            say(format_args!("{error:#}"));
+        }
+        failure.map_or(exit_status::GAVE_UP, |failure| failure.status)
+    });
+    ExitCode::from(status as u8)
+}
+
+fn carry_out() -> Outcome {
+    let cli = Cli::command();
+    let run = cli.find_subcommand("run").expect("it is among the commands");
+    let words = mpiexec::in_own_words(std::env::args_os().collect(), run)?;
+    match Cli::parse_from(with_short_ranks_flag(words)).command {
         Command::Demo => block_on(demo::run()),
         Command::Run(arguments) => block_on(run::run(arguments)),
         Command::Cc(arguments) => cc::run(cc::C, arguments),
@@ -93,15 +107,7 @@ fn main() -> ExitCode {
         Command::CheckpointServer(arguments) => block_on(components::checkpoint_server(arguments)),
         Command::Executor(arguments) => block_on(components::executor(arguments)),
         Command::Builtin(workload) => workload.run().map(|()| 0).map_err(Into::into),
-    };
-    let status = outcome.unwrap_or_else(|error| {
-        let failure = error.downcast_ref::<Failure>();
-        if failure.is_none_or(|failure| !failure.message.is_empty()) {
-            say(format_args!("{error:#}"));
-        }
-        failure.map_or(exit_status::GAVE_UP, |failure| failure.status)
-    });
-    ExitCode::from(status as u8)
+    }
 }
 
 /// One thread is faster here than several, since each event takes less time than a hand-over.

@@ -8,7 +8,7 @@ use clap::Args;
 use cmde_protocol::job::exit_status;
 
 use crate::library;
-use crate::outcome::{Outcome, failure, print};
+use crate::outcome::{Outcome, failure, print, usage};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -23,11 +23,21 @@ pub struct Language {
     variable: &'static str,
 }
 
+const SHOWS: [&str; 5] = ["-show", "-compile-info", "-compile_info", "-link-info", "-link_info"];
+
 pub const C: Language = Language { compiler: "cc", variable: "CMDE_CC" };
 pub const CXX: Language = Language { compiler: "c++", variable: "CMDE_CXX" };
 
 pub fn run(language: Language, Arguments { mut arguments }: Arguments) -> Outcome {
-    let shows = arguments.extract_if(.., |argument| argument == "-show").count() > 0;
+    let shows =
+        arguments.extract_if(.., |argument| SHOWS.iter().any(|flag| argument == flag)).count() > 0;
+    // CMake asks as though this were Open MPI's wrapper first, and must hear no.
+    if arguments
+        .iter()
+        .any(|argument| argument.to_string_lossy().trim_start_matches('-').starts_with("showme"))
+    {
+        return Err(usage("-showme is Open MPI's: use -show"));
+    }
     let stops_early = arguments.iter().any(|argument| {
         ["-c", "-E", "-S", "-M", "-MM", "-fsyntax-only"].iter().any(|flag| argument == flag)
     });

@@ -7,6 +7,7 @@ pub mod demo;
 pub mod drain;
 pub mod local;
 pub mod logs;
+pub mod mpiexec;
 pub mod resume;
 pub mod run;
 pub mod status;

@@ -1,0 +1,40 @@
+//! Tells a program that has another MPI linked into it. Each rank of one would be a job by itself.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+/// Names that those libraries keep for their error messages, and so outlast `strip`. The end of each
+/// is backwards, so that this binary does not have them.
+const MARKS: [(&str, [&str; 2]); 3] = [
+    ("MPICH", ["daerht_tinI", "MPII_"]),
+    ("MPICH", ["daerht_tinI", "MPIR_"]),
+    ("Open MPI", ["tini_ipm", "ompi_"]),
+];
+const READ_BYTES: u64 = 1 << 20;
+
+/// `None` too for a file that cannot be read, since it may still be run.
+pub fn static_mpi(program: &Path) -> Option<&'static str> {
+    search(program).ok()?
+}
+
+fn search(program: &Path) -> io::Result<Option<&'static str>> {
+    let marks = MARKS.map(|(library, [end, start])| {
+        (library, start.bytes().chain(end.bytes().rev()).collect::<Vec<_>>())
+    });
+    let (mut file, mut window) = (File::open(program)?, vec![0; 4]);
+    file.read_exact(&mut window)?;
+    if window != b"\x7fELF" {
+        return Ok(None);
+    }
+    while file.by_ref().take(READ_BYTES).read_to_end(&mut window)? > 0 {
+        if let Some((library, _)) =
+            marks.iter().find(|(_, mark)| memchr::memmem::find(&window, mark).is_some())
+        {
+            return Ok(Some(library));
+        }
+        // A mark may lie across two reads.
+        window.drain(..window.len().saturating_sub(32));
+    }
+    Ok(None)
+}
