@@ -1,5 +1,5 @@
 //! `cargo bench`: the same binaries under cmde and under MPICH, in turn. Words after `--` choose
-//! among `laplace`, `latency` and `memory`. `tests/outside/install` installs MPICH.
+//! among `laplace`, `latency`, `scale` and `memory`. `tests/outside/install` installs MPICH.
 
 #[path = "../tests/support/mod.rs"]
 mod support;
@@ -17,8 +17,12 @@ fn main() {
         std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let is_chosen = |name: &str| chosen.is_empty() || chosen.iter().any(|word| word == name);
     let scratch = Scratch::new();
-    for (name, path) in [("laplace", "examples/laplace.c"), ("ping_pong", "benches/ping_pong.c")] {
-        output(scratch.command("mpicc.mpich", &["-O3", "-o", name, &source(path)]));
+    for (name, path) in [
+        ("laplace", "examples/laplace.c"),
+        ("ping_pong", "benches/ping_pong.c"),
+        ("scale", "tests/programs/scale.c"),
+    ] {
+        output(scratch.command("mpicc.mpich", &["-O3", "-w", "-o", name, &source(path)]));
     }
     if is_chosen("laplace") {
         compare(
@@ -34,6 +38,19 @@ fn main() {
                 printed.trim().parse().unwrap()
             });
         }
+    }
+    if is_chosen("scale") {
+        for (title, case, amount) in [
+            ("100,000 posted receives (ms)", "posted", "100000"),
+            ("100,000 unexpected messages (ms)", "unexpected", "100000"),
+            ("1,000 one-sided additions, each flushed (ms)", "counter", "1000"),
+        ] {
+            compare(&scratch, title, &["./scale", case, amount], |_, printed| {
+                1e3 * printed.trim().parse::<f64>().unwrap()
+            });
+        }
+        let seconds = output(scratch.cmde("run -n 64 ./scale crowd 200", &[]));
+        println!("200 rounds on 64 ranks (s): {}", seconds.trim());
     }
     if is_chosen("memory") {
         watch_memory(&scratch);

@@ -1,5 +1,6 @@
 //! The options that `run` and `submit` share, and the job that they describe.
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
@@ -45,6 +46,9 @@ pub struct JobOptions {
     /// The job's name [default: the program's]
     #[arg(long, value_name = "NAME")]
     job_name: Option<String>,
+    /// For mpiexec's -env
+    #[arg(long, hide = true, value_parser = setting)]
+    set_env: Vec<(OsString, OsString)>,
     /// A program, or builtin:laplace, builtin:pi, builtin:detector or builtin:doublet, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -75,6 +79,10 @@ fn size(text: &str) -> Result<u64, String> {
         .map_err(|_| format!("`{text}` is not a size such as 300M or 2G"))
 }
 
+fn setting(text: &str) -> Result<(OsString, OsString), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write NAME=VALUE")
+}
+
 impl JobOptions {
     /// The job, to run in this directory with this environment.
     pub fn into_spec(self) -> Result<JobSpec> {
@@ -99,7 +107,11 @@ impl JobOptions {
         let spec = JobSpec {
             arguments: arguments.to_vec(),
             directory: directory.into(),
-            environment: std::env::vars_os().collect(),
+            environment: std::env::vars_os()
+                .chain(self.set_env)
+                .collect::<BTreeMap<_, _>>()
+                .into_iter()
+                .collect(),
             route: match self.route {
                 RouteOption::Auto => Route::Auto,
                 RouteOption::Channel => Route::Channel,

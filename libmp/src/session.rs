@@ -97,6 +97,11 @@ impl Session {
         }
     }
 
+    /// Whether another program has run in this rank before this one.
+    pub fn is_wrapped(&self) -> bool {
+        self.mailbox.program() > 1
+    }
+
     /// Begins a stretch in which no image is taken.
     #[inline]
     pub fn enter(&mut self) -> Result<(), Displaced> {

@@ -1,22 +1,22 @@
 //! The binary under the names that scripts and build systems know: `mpiexec`, `mpicc` and their like.
 
 use std::ffi::OsString;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
 
 use anyhow::Result;
 
 use crate::outcome::usage;
 
 /// They say where ranks go or how they are reached, which cmde decides. With how many values each has.
-const IGNORED: [(&str, usize); 26] = [
+const IGNORED: [(&str, usize); 24] = [
     ("allow-run-as-root", 0),
     ("bind-to", 1),
     ("bootstrap", 1),
     ("envall", 0),
+    ("envlist", 1),
     ("f", 1),
     ("genvall", 0),
+    ("genvlist", 1),
     ("gmca", 2),
     ("H", 1),
     ("host", 1),
@@ -27,11 +27,7 @@ const IGNORED: [(&str, usize); 26] = [
     ("machinefile", 1),
     ("map-by", 1),
     ("mca", 2),
-    ("N", 1),
-    ("npernode", 1),
     ("oversubscribe", 0),
-    ("perhost", 1),
-    ("ppn", 1),
     ("q", 0),
     ("quiet", 0),
     ("rank-by", 1),
@@ -56,7 +52,7 @@ pub fn in_own_words(mut words: Vec<OsString>, run: &clap::Command) -> Result<Vec
 struct Launch {
     ranks: Option<OsString>,
     directory: Option<OsString>,
-    environment: Vec<(OsString, OsString)>,
+    is_per_host: bool,
     /// cmde's own options, and then the program with its arguments.
     rest: Vec<OsString>,
 }
@@ -78,15 +74,20 @@ impl Launch {
             match name.trim_start_matches('-') {
                 "" => break,
                 "n" | "np" | "c" | "ranks" => launch.ranks = Some(value()?),
+                "N" | "npernode" | "perhost" | "ppn" => {
+                    launch.is_per_host = value().map(|_| true)?
+                }
                 "wdir" | "wd" => launch.directory = Some(value()?),
                 "env" | "genv" | "x" => {
-                    let first = value()?;
-                    match first.to_str().and_then(|text| text.split_once('=')) {
-                        Some((name, value)) => launch.environment.push((name.into(), value.into())),
+                    let mut setting = value()?;
+                    if !setting.as_encoded_bytes().contains(&b'=') {
                         // Ranks get the whole environment anyway.
-                        None if name == "-x" => {}
-                        None => launch.environment.push((first, value()?)),
+                        if name == "-x" {
+                            continue;
+                        }
+                        setting.extend(["=".as_ref(), value()?.as_os_str()]);
                     }
+                    launch.rest.extend(["--set-env".into(), setting]);
                 }
                 "h" | "help" => launch.rest.push("--help".into()),
                 "V" | "version" => {
@@ -114,24 +115,20 @@ impl Launch {
         Ok(launch)
     }
 
-    /// A directory or variables are set by running afresh, since a job takes them from this process.
     fn into_words(self) -> Result<Vec<OsString>> {
+        if self.is_per_host && self.ranks.is_none() {
+            return Err(usage("cmde chooses the hosts itself: give the number of ranks with -n"));
+        }
+        if let Some(directory) = self.directory {
+            std::env::set_current_dir(&directory).map_err(|error| {
+                usage(format!("cannot run in {}: {error}", directory.display()))
+            })?;
+        }
         let mut words: Vec<OsString> = vec!["cmde".into()];
         if self.rest != ["--version"] {
             words.extend(["run".into(), "-n".into(), self.ranks.unwrap_or("1".into())]);
         }
         words.extend(self.rest);
-        if self.directory.is_none() && self.environment.is_empty() {
-            return Ok(words);
-        }
-        let directory = self.directory.unwrap_or(".".into());
-        let mut afresh = Command::new(std::env::current_exe()?);
-        let error = afresh
-            .arg0("cmde")
-            .args(&words[1..])
-            .envs(self.environment)
-            .current_dir(&directory)
-            .exec();
-        Err(usage(format!("cannot run in {}: {error}", directory.display())))
+        Ok(words)
     }
 }

@@ -20,13 +20,17 @@ use tempfile::TempDir;
 /// Far beyond what anything takes. It only turns a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(180);
 
-pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
+    wait_at_most(PATIENCE, what, look)
+}
+
+fn wait_at_most<T>(patience: Duration, what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let began = Instant::now();
     loop {
         if let Some(found) = look() {
             return found;
         }
-        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(began.elapsed() < patience, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
 }
@@ -106,8 +110,18 @@ impl Running {
         std::fs::read_to_string(&self.outputs[1]).unwrap()
     }
 
-    pub fn end(mut self) -> Ended {
-        let status = wait_for("a command to end", || self.child.try_wait().unwrap()).code();
+    pub fn end(self) -> Ended {
+        self.end_within(PATIENCE)
+    }
+
+    /// For what takes minutes.
+    pub fn end_slowly(self) -> Ended {
+        self.end_within(5 * PATIENCE)
+    }
+
+    fn end_within(mut self, patience: Duration) -> Ended {
+        let status =
+            wait_at_most(patience, "a command to end", || self.child.try_wait().unwrap()).code();
         Ended { status, stdout: self.stdout(), stderr: self.stderr() }
     }
 }

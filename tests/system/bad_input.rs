@@ -71,12 +71,12 @@ fn a_rank_that_fails_ends_the_job_with_its_status_and_is_not_replayed() {
 #[test]
 fn a_function_that_is_missing_says_so_by_name() {
     let scratch = Scratch::new();
-    let program = "#include <mpi.h>\nint MPI_Win_fence(int, int);\nint main(void) { MPI_Init(0, 0); return MPI_Win_fence(0, 0); }";
-    std::fs::write(scratch.path("fence.c"), program).unwrap();
-    scratch.run("cc fence.c").output();
+    let program = "#include <mpi.h>\nint main(void) { MPI_Init(0, 0); return MPI_Close_port(0); }";
+    std::fs::write(scratch.path("port.c"), program).unwrap();
+    scratch.run("cc port.c").output();
     scratch
         .run("run -n 1 ./a.out")
-        .assert_failed(44, "MPI_Win_fence: cmde does not have this function");
+        .assert_failed(44, "MPI_Close_port: cmde does not have this function");
 }
 
 /// The names of the Unix sockets that a process listens on.

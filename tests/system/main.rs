@@ -11,3 +11,4 @@ mod savepoints;
 mod servers;
 #[path = "../support/mod.rs"]
 mod support;
+mod surface;

@@ -190,7 +190,7 @@ impl Dispatcher {
         job.note(
             now_ms,
             EventKind::NewAttempt,
-            format!("{cause}; the job begins again from {place}, and so does its output"),
+            format!("{cause}; the job begins again from {place}, and so does its output, but its files stay as they are"),
         );
         self.rewind(id);
     }

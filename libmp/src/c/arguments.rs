@@ -327,6 +327,19 @@ static UNWEIGHTED: i32 = 1;
 #[cfg_attr(cmde_exports, unsafe(no_mangle))]
 static MPI_WEIGHTS_EMPTY: &i32 = &2;
 
+/// `mpi_f08` passes copies of the two, which the C library must fill in.
+pub fn tell_fortran_of_weights() {
+    for (copy, value) in [
+        (c"MPIR_C_MPI_UNWEIGHTED", MPI_UNWEIGHTED),
+        (c"MPIR_C_MPI_WEIGHTS_EMPTY", MPI_WEIGHTS_EMPTY),
+    ] {
+        // SAFETY: the name ends in zero, and a variable of that name is a pointer.
+        let copy =
+            unsafe { libc::dlsym(libc::RTLD_DEFAULT, copy.as_ptr()).cast::<*const i32>().as_mut() };
+        copy.into_iter().for_each(|copy| *copy = value);
+    }
+}
+
 impl Numbers {
     fn list<T>(self) -> List<T> {
         List(self.base.value() as *mut T)

@@ -22,14 +22,18 @@ static LOAD: extern "C" fn() = {
 
 /// Calls libc's own function of this name.
 macro_rules! next {
-    ($name:ident($($argument:expr),*): fn($($type:ty),*)) => {{
-        static FOUND: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
-        let address = find(&FOUND, concat!(stringify!($name), "\0"));
-        std::mem::transmute::<*mut c_void, unsafe extern "C" fn($($type),*) -> c_int>(address)($($argument),*)
+    ($name:ident($($argument:expr),*): fn($($type:ty),*)) => {
+        next!($name($($argument),*): fn($($type),*) -> c_int)
+    };
+    ($name:ident($($argument:expr),*): fn($($type:ty),*) -> $result:ty) => {{
+        static FOUND: std::sync::atomic::AtomicPtr<c_void> = std::sync::atomic::AtomicPtr::new(std::ptr::null_mut());
+        let address = $crate::c::interpose::find(&FOUND, concat!(stringify!($name), "\0"));
+        std::mem::transmute::<*mut c_void, unsafe extern "C" fn($($type),*) -> $result>(address)($($argument),*)
     }};
 }
+pub(super) use next;
 
-fn find(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
+pub(super) fn find(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
     if found.load(Relaxed).is_null() {
         let name = CStr::from_bytes_with_nul(name.as_bytes()).expect("`next!` adds the zero");
         // SAFETY: the strings end in zero.

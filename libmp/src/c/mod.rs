@@ -5,6 +5,7 @@ mod arena;
 pub mod arguments;
 pub mod callbacks;
 mod clocks;
+mod destruction;
 pub mod floats;
 pub mod header;
 mod interpose;

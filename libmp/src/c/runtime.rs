@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use cmde_mailbox::{Phase, RankMailbox};
 
-use super::system;
+use super::{arguments, system};
 use crate::abi::*;
 use crate::engine::Journal;
 use crate::environment::errhandler::{self, Blame};
@@ -174,6 +174,7 @@ pub fn initialize(mpi: Mpi) -> Result {
         mpi.session.replace(Some(Session::new(mailbox)));
     }
     ensure!(enter(mpi), MPI_ERR_OTHER, "a child of this rank has already run MPI");
+    arguments::tell_fortran_of_weights();
     mpi.session().mailbox.set_phase(Phase::Initialized);
     LOGGED_THREAD.store(this_thread(), Relaxed);
     INITIALIZED.store(true, Release);
@@ -185,19 +186,25 @@ pub fn finalize(mpi: Mpi) {
     FINALIZED.store(true, Release);
 }
 
-/// Logs or replays an observation. `None` if this process is no rank, or is inside MPI already.
+/// For what libc is asked. `None` if this process is no rank, or is inside MPI already.
 #[inline]
-pub fn with_journal<T>(observe: impl FnOnce(&mut Journal) -> T) -> Option<T> {
+pub fn as_rank<T>(work: impl FnOnce(Mpi) -> T) -> Option<T> {
     if LOGGED_THREAD.load(Relaxed) == 0 {
         return None;
     }
     let mpi = try_lock()?;
-    let result = enter(mpi).then(|| observe(&mut mpi.session().engine.journal));
+    let result = enter(mpi).then(|| work(mpi));
     if result.is_none() {
         LOGGED_THREAD.store(0, Relaxed);
     }
     unlock(mpi);
     result
+}
+
+/// Logs or replays an observation.
+#[inline]
+pub fn with_journal<T>(observe: impl FnOnce(&mut Journal) -> T) -> Option<T> {
+    as_rank(|mpi| observe(&mut mpi.session().engine.journal))
 }
 
 /// Ends the job. Takes no lock, since another thread may be blocked in a call.

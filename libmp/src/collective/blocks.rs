@@ -1,5 +1,6 @@
 //! A buffer that has a block for each of several ranks.
 
+use crate::abi::MPI_BYTE;
 use crate::c::arguments::{List, Numbers};
 use crate::c::memory::Address;
 use crate::datatype::Datatype;
@@ -44,7 +45,9 @@ impl Blocks {
             };
             // Programs leave the datatype of an empty block unset.
             let datatype = match distance {
-                Err(_) if length == 0 => mpi.datatypes.predefined(crate::abi::MPI_BYTE),
+                _ if length == 0 && (distance.is_err() || datatype.is_null()) => {
+                    mpi.datatypes.predefined(MPI_BYTE)
+                }
                 _ => mpi.get(datatype)?,
             };
             let bytes = match distance {

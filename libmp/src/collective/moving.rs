@@ -101,8 +101,9 @@ pub fn rooted(
         Role::Facing(root) => vec![(root, own.check(mpi)?)],
         Role::Within(root) => {
             let own = own_block(mpi, own, &blocks, root)?;
-            if is_forwarded(all, &own, &team) {
-                return Ok(on_a_tree(team, scatters, root, own, blocks));
+            // Only a scatter's root knows the size of the blocks, since receivers may have room to spare.
+            if !scatters && is_forwarded(all, &own, &team) {
+                return Ok(gather_on_a_tree(team, root, own, blocks));
             }
             vec![(team.member(root), own)]
         }
@@ -119,19 +120,14 @@ pub fn rooted(
     })
 }
 
-fn on_a_tree(team: Team, scatters: bool, root: usize, own: Buffer, blocks: Vec<Buffer>) -> Plan {
+fn gather_on_a_tree(team: Team, root: usize, own: Buffer, blocks: Vec<Buffer>) -> Plan {
     Plan::new(async move || {
-        blocks.first().map_or(Ok(()), |block| check_size(own.bytes(), block.bytes()))?;
-        if scatters {
-            let all = bounds(std::iter::repeat_n(own.bytes(), team.size()));
-            let block = team.scatter(root, pack_all(&blocks)?, &all).await?;
-            // The root's own may be in place, in memory that is only to be read.
-            if !blocks.get(root).is_some_and(|block| block.is_same_as(&own)) {
-                own.unpack(0, &block);
-            }
-        } else if let Some(packed) = team.gather(root, own.packed()?).await? {
-            unpack_all(&blocks, &packed);
-        }
+        let Some(packed) = team.gather(root, own.packed()?).await? else { return Ok(()) };
+        check_size(own.bytes(), blocks[0].bytes().min(own.bytes()))?;
+        blocks
+            .iter()
+            .zip(packed.chunks(own.bytes()))
+            .for_each(|(block, bytes)| block.unpack(0, bytes));
         Ok(())
     })
 }

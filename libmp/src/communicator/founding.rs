@@ -113,12 +113,14 @@ pub fn split_by_colour(
     colour: i32,
     key: i32,
 ) -> Result<Made> {
-    ensure!(
-        colour >= 0 || colour == MPI_UNDEFINED,
-        MPI_ERR_ARG,
-        "the colour is {colour}, and must not be negative"
-    );
-    split(mpi, old, (colour >= 0).then_some(colour.into()), key.into(), None)
+    // MPICH takes any other number, and programs give it hashes.
+    split(
+        mpi,
+        old,
+        (colour != MPI_UNDEFINED).then_some(colour.cast_unsigned().into()),
+        key.into(),
+        None,
+    )
 }
 
 /// No two ranks share memory, since either may move to another machine.

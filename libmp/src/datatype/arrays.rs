@@ -50,11 +50,11 @@ pub fn subarray(
 ) -> Result<Layout> {
     let shares = sizes.iter().zip(subsizes).zip(starts).map(|((&size, &length), &first)| {
         ensure!(
-            size > 0 && (0..=size).contains(&length) && (0..=size - length).contains(&first),
+            (0..=size).contains(&length) && (0..=size - length).contains(&first),
             MPI_ERR_ARG,
             "{length} elements from {first} do not lie within a dimension of {size}"
         );
-        Ok(Share { size, first, length, period: size })
+        Ok(Share { size, first, length, period: size.max(1) })
     });
     nest(shares.collect::<Result<_>>()?, order, old)
 }
@@ -86,11 +86,11 @@ pub fn distributed(
             _ => 0,
         };
         ensure!(
-            size > 0 && length > 0,
+            size >= 0 && (length > 0 || size == 0),
             MPI_ERR_ARG,
             "dimension {axis} cannot be distributed in that way"
         );
-        let period = within_reach(i128::from(length) * i128::from(side))?;
+        let period = within_reach(i128::from(length.max(1)) * i128::from(side))?;
         Ok(Share { size, first: rank / remaining % side * length, length, period })
     });
     nest(shares.collect::<Result<_>>()?, order, old)

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::Datatype;
 use super::layout::{Layout, within_reach};
+use crate::abi::MPI_BYTE;
 use crate::c::memory::Address;
 use crate::error::{Result, count, with_room};
 use crate::handle::{Handle, Shared};
@@ -17,7 +18,9 @@ pub struct Given(pub Address, pub i64, pub Handle<Datatype>);
 impl Given {
     #[inline]
     pub fn check(self, mpi: Mpi) -> Result<Buffer> {
-        Buffer::new(self.0, count(self.1)?, mpi.get(self.2)?)
+        // MPICH asks no datatype of an empty buffer.
+        let datatype = if self.1 == 0 && self.2.is_null() { Handle::new(MPI_BYTE) } else { self.2 };
+        Buffer::new(self.0, count(self.1)?, mpi.get(datatype)?)
     }
 }
 
@@ -87,10 +90,6 @@ impl Buffer {
             self.base.offset(at).write(&bytes[..len]);
             bytes = &bytes[len..];
         });
-    }
-
-    pub fn is_same_as(&self, other: &Self) -> bool {
-        self.base == other.base && std::rc::Rc::ptr_eq(&self.datatype, &other.datatype)
     }
 
     /// Refuses the commonest case of what the standard forbids: one array both sent and received.

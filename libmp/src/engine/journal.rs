@@ -18,6 +18,16 @@ const SENDS_WITH_HARD_CLOCKS: u32 = 256;
 /// Well within what one observation may hold.
 const FILE_PART_BYTES: usize = 60_000;
 
+/// Names a file, and what was done to it.
+pub type FileCall = [u64; 2];
+/// In place of the file, marks that one was removed, renamed or emptied through libc. A replay need
+/// not make the same call, since programs first look whether the file is there.
+const DESTRUCTION: u64 = 0;
+
+fn call_of(outcome: &[u8]) -> FileCall {
+    bytemuck::pod_read_unaligned(&outcome[outcome.len() - size_of::<FileCall>()..])
+}
+
 /// What the log says of one request.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Fate {
@@ -49,6 +59,7 @@ pub struct Journal {
     last_request_logged: u64,
     answers: VecDeque<(u64, Answer)>,
     random: VecDeque<Vec<u8>>,
+    /// Each ends in its [`FileCall`].
     file_outcomes: VecDeque<Vec<u8>>,
     /// How many observations must be stable before a file is changed.
     causes: u64,
@@ -152,7 +163,7 @@ impl Journal {
     pub(super) fn has_more_to_repeat(&self, requests_made: u64) -> bool {
         self.polls_made < self.polls_logged
             || requests_made < self.last_request_logged
-            || !self.file_outcomes.is_empty()
+            || self.file_outcomes.iter().any(|outcome| call_of(outcome)[0] != DESTRUCTION)
     }
 
     #[inline]
@@ -212,9 +223,10 @@ impl Journal {
     }
 
     /// What the file operation that `call` stands for found, if it has been done before.
-    pub fn recall_file(&mut self, call: u64) -> Option<Vec<u8>> {
-        let mut outcome = self.file_outcomes.pop_front()?;
-        if outcome.ends_with(&call.to_le_bytes()) {
+    pub fn recall_file(&mut self, call: FileCall) -> Option<Vec<u8>> {
+        let mut outcome = std::iter::from_fn(|| self.file_outcomes.pop_front())
+            .find(|outcome| call_of(outcome)[0] != DESTRUCTION)?;
+        if call_of(&outcome) == call {
             outcome.truncate(outcome.len() - size_of_val(&call));
             return Some(outcome);
         }
@@ -225,10 +237,10 @@ impl Journal {
 
     /// An outcome that `is_news` may decide what is written next. That a write succeeded is none:
     /// a replay that lacks it writes the same again.
-    pub fn log_file(&mut self, call: u64, outcome: &[u8], is_news: bool) {
+    pub fn log_file(&mut self, call: FileCall, outcome: &[u8], is_news: bool) {
         self.close_failed_polls();
         let causes = self.causes;
-        let whole = Bytes::from([outcome, &call.to_le_bytes()].concat());
+        let whole = Bytes::from([outcome, bytemuck::bytes_of(&call)].concat());
         for start in (0..whole.len()).step_by(FILE_PART_BYTES) {
             let bytes = whole.slice(start..whole.len().min(start + FILE_PART_BYTES));
             self.observe(
@@ -239,6 +251,22 @@ impl Journal {
         if !is_news {
             self.causes = causes;
         }
+    }
+
+    /// Whether an earlier life has made this `call` of libc's, and MPI-IO has used one of its `files`:
+    /// already, or later in the log.
+    pub fn recall_destruction(&mut self, call: u64, files: &[u64], is_used: bool) -> bool {
+        let calls = self.file_outcomes.iter().map(|outcome| call_of(outcome));
+        let mut marks = calls.clone().take_while(|[file, _]| *file == DESTRUCTION);
+        if let Some(place) = marks.position(|[_, marked]| marked == call) {
+            self.file_outcomes.drain(..=place);
+            return true;
+        }
+        calls.into_iter().any(|[file, _]| file != DESTRUCTION && (is_used || files.contains(&file)))
+    }
+
+    pub fn log_destruction(&mut self, call: u64) {
+        self.log_file([DESTRUCTION, call], &[], true);
     }
 
     /// How many observations must be stable before a file is changed. As with output, soft ones count.

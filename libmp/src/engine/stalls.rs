@@ -79,7 +79,7 @@ impl<S: Sink> Engine<S> {
             State::Own => {
                 let awaited = self.background.awaited_by(self.task_of(id)).iter();
                 let first = awaited.filter_map(|&id| self.describe_request(id)).next();
-                first.unwrap_or("a one-sided epoch to end".into())
+                first.unwrap_or("a one-sided epoch or a generalized request to end".into())
             }
             State::Done(_) => return None,
         })

@@ -81,6 +81,7 @@ impl File {
     }
 
     pub fn access(&self, mpi: Mpi, direction: Direction, at: At, given: Given) -> Result<Status> {
+        progress::serve(mpi, None);
         let view = self.view();
         let checked = self.check(mpi, direction, given, &view);
         let amount = checked
@@ -123,6 +124,24 @@ impl File {
         Ok(Status::empty().with_count(done as u64, false))
     }
 
+    /// The standard does not have a collective access wait for other ranks. MPICH's does, and programs
+    /// count on it to read what others have written.
+    pub fn access_together(
+        &self,
+        mpi: Mpi,
+        direction: Direction,
+        at: At,
+        given: Given,
+    ) -> Result<Status> {
+        let barrier = || progress::run(mpi, self.communicator.team(mpi).barrier());
+        barrier()?;
+        let status = self.access(mpi, direction, at, given);
+        if direction == Direction::Write {
+            barrier()?;
+        }
+        status
+    }
+
     /// An atomic access is one part, since its lock lasts no longer.
     fn parts(&self, bytes: usize) -> impl Iterator<Item = std::ops::Range<usize>> + use<> {
         let most = if self.is_atomic.get() { bytes.max(1) } else { PART_BYTES };
@@ -161,7 +180,7 @@ impl File {
             MPI_ERR_IO,
             "a split collective is under way on this file: end it first"
         );
-        self.split_status.set(Some(self.access(mpi, direction, at, given)?));
+        self.split_status.set(Some(self.access_together(mpi, direction, at, given)?));
         Ok(())
     }
 

@@ -5,21 +5,29 @@
 //!
 //! No descriptor stays open between operations, so an image does not depend on the file.
 
+use std::cell::Cell;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::guard;
 use crate::abi::*;
 use crate::c::system;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, zeroed};
 use crate::state::Mpi;
 
 /// ROMIO takes these before a name, to choose its driver.
 const DRIVERS: [&str; 6] = ["ufs:", "nfs:", "lustre:", "gpfs:", "xfs:", "panfs:"];
+
+/// Among the numbers of errors: the name no longer leads to the file that was opened.
+const REPLACED: u8 = u8::MAX;
+
+/// In place of a file's name in the log, for one that is only read.
+const UNGUARDED: u64 = 1;
 
 /// A place in the file, and a length.
 pub type Run = (u64, usize);
@@ -27,8 +35,11 @@ pub type Run = (u64, usize);
 pub struct Disk {
     mpi: Mpi,
     path: PathBuf,
-    /// It is deleted when it is closed, so a replay may well find it gone.
-    is_scratch: bool,
+    may_change: bool,
+    /// Known once it is open.
+    identity: Cell<Option<Identity>>,
+    /// The rank's life in which it was opened.
+    life: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,19 +55,22 @@ enum Deed {
     Delete,
 }
 
-/// Tells the file from a later one of its name, and says how long it is.
-fn witness(file: &fs::Metadata) -> Vec<u8> {
+/// Tells a file from a later one of its name: its inode, and when it was made.
+type Identity = [u64; 2];
+
+fn identity(file: &fs::Metadata) -> Identity {
     let born = file.created().ok().and_then(|born| born.duration_since(std::time::UNIX_EPOCH).ok());
-    bytemuck::bytes_of(&[file.ino(), born.map_or(0, |born| born.as_nanos() as u64), file.len()])
-        .to_vec()
+    [file.ino(), born.map_or(0, |born| born.as_nanos() as u64)]
 }
 
 impl Disk {
-    pub fn new(mpi: Mpi, name: &[u8], is_scratch: bool) -> Result<Self> {
+    pub fn new(mpi: Mpi, name: &[u8], may_change: bool) -> Result<Self> {
         let name =
             DRIVERS.iter().find_map(|driver| name.strip_prefix(driver.as_bytes())).unwrap_or(name);
         match std::path::absolute(Path::new(std::ffi::OsStr::from_bytes(name))) {
-            Ok(path) => Ok(Self { mpi, path, is_scratch }),
+            Ok(path) => {
+                Ok(Self { mpi, path, may_change, identity: None.into(), life: mpi.session().lives })
+            }
             Err(error) => {
                 fail!(MPI_ERR_BAD_FILE, "\"{}\" names no file: {error}", name.escape_ascii())
             }
@@ -76,6 +90,7 @@ impl Disk {
             ErrorKind::InvalidFilename | ErrorKind::IsADirectory | ErrorKind::NotADirectory => {
                 MPI_ERR_BAD_FILE
             }
+            ErrorKind::OutOfMemory => MPI_ERR_NO_MEM,
             _ => MPI_ERR_IO,
         };
         Error::new(class, format!("{}: {error}", self.path.display()))
@@ -89,10 +104,10 @@ impl Disk {
         act: impl FnOnce() -> io::Result<Vec<u8>>,
     ) -> Result<(Vec<u8>, bool)> {
         let places: Vec<[u64; 2]> = runs.iter().map(|&(start, len)| [start, len as u64]).collect();
-        let call = xxh3_64_with_seed(
-            bytemuck::cast_slice(&places),
-            xxh3_64(self.path.as_os_str().as_bytes()) ^ deed as u64,
-        );
+        let file = guard::name_in_log(&self.path);
+        let digest = xxh3_64_with_seed(bytemuck::cast_slice(&places), file ^ deed as u64);
+        let call =
+            [if self.may_change { guard::note_use(self.mpi, file) } else { UNGUARDED }, digest];
         let changes = matches!(deed, Deed::Create | Deed::Write | Deed::Resize | Deed::Delete);
         let mut session = self.mpi.session();
         let recalled = loop {
@@ -118,35 +133,33 @@ impl Disk {
         });
         session.flush();
         session.safe_point();
+        let is_later_life = session.lives != self.life;
+        drop(session);
         match outcome.pop() {
+            Some(REPLACED) => {
+                if is_live && is_later_life {
+                    self.give_up();
+                }
+                fail!(
+                    MPI_ERR_IO,
+                    "{} has been removed or renamed while it is open: close it first",
+                    self.path.display()
+                )
+            }
             Some(number @ 1..) => Err(self.error(number.into())),
             _ => Ok((outcome, is_live)),
         }
     }
 
-    /// For an `act` that returns the open file. A replay repeats what the program does without MPI,
-    /// and if that has removed or emptied the file, what was written to it is lost.
-    fn observe_with_witness(
-        &self,
-        deed: Deed,
-        runs: &[Run],
-        act: impl FnOnce() -> io::Result<File>,
-    ) -> Result<u64> {
-        let (then, is_live) = self.observe(deed, runs, || Ok(witness(&act()?.metadata()?)))?;
-        let [inode, born, size] = bytemuck::pod_read_unaligned::<[u64; 3]>(&then);
-        let is_intact = || {
-            let now = fs::metadata(&self.path)
-                .map(|now| bytemuck::pod_read_unaligned::<[u64; 3]>(&witness(&now)));
-            now.is_ok_and(|now| now[..2] == [inode, born] && now[2] >= size)
-        };
-        if !is_live && !self.is_scratch && !is_intact() {
-            let mut session = self.mpi.session();
-            let how =
-                format!("{} has been removed or cut short since it used it", self.path.display());
-            session.engine.journal.diverge(how);
-            session.flush();
-        }
-        Ok(size)
+    /// Ends a replay or a later attempt that finds its file gone. What it would write is not all
+    /// that the file needs.
+    fn give_up(&self) {
+        let mut session = self.mpi.session();
+        session.engine.journal.diverge(format!(
+            "{} has been removed or replaced since it opened it",
+            self.path.display()
+        ));
+        session.flush();
     }
 
     /// Returns whether no earlier life can have acted on the answer.
@@ -191,29 +204,55 @@ impl Disk {
     }
 
     fn open(&self, reads: bool, writes: bool) -> io::Result<File> {
-        let file = OpenOptions::new().read(reads).write(writes).open(&self.path)?;
-        if !writes && file.metadata()?.is_dir() {
-            Err(io::Error::from_raw_os_error(libc::EISDIR))
-        } else {
-            Ok(file)
-        }
+        let opened = OpenOptions::new().read(reads).write(writes).open(&self.path);
+        let found = opened.and_then(|file| Ok((file.metadata()?, file)));
+        let number = match (found, self.identity.get()) {
+            (Ok((facts, _)), _) if facts.is_dir() => libc::EISDIR,
+            (Ok((facts, file)), known) if known.is_none_or(|known| known == identity(&facts)) => {
+                return Ok(file);
+            }
+            (Err(error), known) if known.is_none() || error.kind() != ErrorKind::NotFound => {
+                return Err(error);
+            }
+            _ => REPLACED.into(),
+        };
+        Err(io::Error::from_raw_os_error(number))
     }
 
-    /// Sees that it can be used in this way, and returns its size.
-    pub fn check_access(&self, reads: bool, writes: bool) -> Result<u64> {
-        match writes {
-            true => self.observe_with_witness(Deed::Open, &[], || self.open(reads, true)),
-            false => self
-                .observe(Deed::Open, &[], || self.open(true, false).map(|_| Vec::new()))
-                .and_then(|_| self.size()),
+    /// Sees that it can be used in this way, and returns its size. Each host has its own idea of
+    /// when a remote file was made, so only a local one is known by its identity.
+    pub fn begin(&self, reads: bool, writes: bool) -> Result<u64> {
+        let look = || {
+            let file = self.open(reads, writes)?;
+            let (facts, is_local) = (file.metadata()?, system::is_on_this_machine(&file));
+            let [inode, born] = identity(&facts);
+            Ok(bytemuck::bytes_of(&[inode, born, facts.len(), is_local.into()]).to_vec())
+        };
+        let (found, is_live) = self.observe(Deed::Open, &[], look)?;
+        let [inode, born, size, is_local] = bytemuck::pod_read_unaligned::<[u64; 4]>(&found);
+        self.identity.set((is_local != 0).then_some([inode, born]));
+        // A wrapper runs again when a rank starts over, and what its children remove is not guarded.
+        let has_wrapper = {
+            let session = self.mpi.session();
+            session.lives == 1 && session.is_wrapped()
+        };
+        if !is_live && writes && has_wrapper && self.open(reads, writes).is_err() {
+            self.give_up();
         }
+        Ok(size)
     }
 
     pub fn size(&self) -> Result<u64> {
-        let (size, _) = self.observe(Deed::Size, &[], || {
-            Ok(fs::metadata(&self.path)?.len().to_ne_bytes().into())
-        })?;
-        Ok(bytemuck::pod_read_unaligned(&size))
+        let size = || {
+            Ok(self
+                .open(true, false)
+                .or_else(|_| self.open(false, true))?
+                .metadata()?
+                .len()
+                .to_ne_bytes()
+                .into())
+        };
+        Ok(bytemuck::pod_read_unaligned(&self.observe(Deed::Size, &[], size)?.0))
     }
 
     pub fn resize(&self, size: u64, may_shrink: bool) -> Result {
@@ -237,7 +276,8 @@ impl Disk {
             if is_atomic {
                 file.lock_shared()?;
             }
-            let mut bytes = vec![0; runs.iter().map(|run| run.1).sum()];
+            let mut bytes = zeroed(runs.iter().map(|run| run.1).sum())
+                .map_err(|_| io::Error::from_raw_os_error(libc::ENOMEM))?;
             'runs: for &(start, len) in runs {
                 let (first, end) = (done, done + len);
                 while done < end {
@@ -268,9 +308,9 @@ impl Disk {
             if !system::is_on_this_machine(&file) {
                 file.sync_data()?;
             }
-            Ok(file)
+            Ok(Vec::new())
         };
-        self.observe_with_witness(Deed::Write, runs, write).map(drop)
+        self.observe(Deed::Write, runs, write).map(drop)
     }
 
     pub fn sync(&self) -> Result {

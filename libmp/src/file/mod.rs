@@ -3,6 +3,7 @@
 
 pub mod access;
 mod disk;
+pub mod guard;
 pub mod representation;
 mod view;
 
@@ -20,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::handle::{Entry, Handle, Shared, kind};
 use crate::info::Info;
 use crate::one_sided::target::{self, Exposure};
-use crate::progress::run;
+use crate::progress::{self, run};
 use crate::state::Mpi;
 
 pub struct File {
@@ -121,7 +122,7 @@ pub fn open(
 ) -> Result<Shared<File>> {
     parent.check_intra()?;
     let (communicator, has) = (founding::private_copy(mpi, parent)?, |flags| mode & flags != 0);
-    let disk = check_mode(mode).and_then(|()| Disk::new(mpi, name, has(MPI_MODE_DELETE_ON_CLOSE)));
+    let disk = check_mode(mode).and_then(|()| Disk::new(mpi, name, !has(MPI_MODE_RDONLY)));
     agree_on_same(
         mpi,
         &communicator,
@@ -132,7 +133,7 @@ pub fn open(
     if has(MPI_MODE_CREATE) {
         by_first(mpi, &communicator, || disk.create(has(MPI_MODE_EXCL)).map(|()| 0))?;
     }
-    let size = disk.check_access(!has(MPI_MODE_WRONLY), !has(MPI_MODE_RDONLY));
+    let size = disk.begin(!has(MPI_MODE_WRONLY), !has(MPI_MODE_RDONLY));
     let size = agree(mpi, &communicator, size.map(|size| size as i64))?[0];
     let (start, shared) =
         (if has(MPI_MODE_APPEND) { size } else { 0 }, Rc::new(Exposure::default()));
@@ -162,15 +163,12 @@ pub fn close(mpi: Mpi, handle: Handle<File>) -> Result<Handle<File>> {
     target::expose(mpi, file.communicator.number.get(), None);
     if file.mode & MPI_MODE_DELETE_ON_CLOSE != 0 {
         by_first(mpi, &file.communicator, || file.disk.delete().map(|()| 0))?;
-    } else if file.mode & MPI_MODE_RDONLY == 0 {
-        // For the witness that it logs. The program may have renamed the file, and that is no error.
-        file.disk.check_access(false, true).ok();
     }
     mpi.files.free(handle)
 }
 
 pub fn delete(mpi: Mpi, name: &[u8]) -> Result {
-    Disk::new(mpi, name, false)?.delete()
+    Disk::new(mpi, name, true)?.delete()
 }
 
 impl File {
@@ -196,7 +194,8 @@ impl File {
         Ok(())
     }
 
-    pub fn size(&self) -> Result<i64> {
+    pub fn size(&self, mpi: Mpi) -> Result<i64> {
+        progress::serve(mpi, None);
         Ok(self.disk.size()? as i64)
     }
 

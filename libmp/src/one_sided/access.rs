@@ -11,6 +11,7 @@ use crate::abi::*;
 use crate::collective::team::check_size;
 use crate::datatype::Datatype;
 use crate::datatype::buffer::{Buffer, Given};
+use crate::datatype::element::Element;
 use crate::datatype::layout::within_reach;
 use crate::engine::{Completion, Pattern, RequestId, Sink};
 use crate::environment::errhandler::Blame;
@@ -145,9 +146,12 @@ pub fn access(
     if bytes == 0 {
         return Ok(None);
     }
+    // MPICH lets bytes be added here, though not in a reduction.
+    let element =
+        layout.unit.map(|unit| if unit == Element::Byte { Element::Unsigned(1) } else { unit });
     ensure!(
         matches!(operation, MPI_REPLACE | MPI_NO_OP)
-            || layout.unit.is_some_and(|unit| Predefined::new(operation, unit).is_some()
+            || element.is_some_and(|unit| Predefined::new(operation, unit).is_some()
                 && bytes.is_multiple_of(unit.size())),
         MPI_ERR_OP,
         "the operation {operation:#x} is not defined for this datatype"
@@ -173,7 +177,7 @@ pub fn access(
         Some([start, length]) if *start + *length == offset + at => *length += len as i64,
         _ => runs.push([offset + at, len as i64]),
     });
-    let element = DATATYPES.iter().position(|known| Some(known.2) == layout.unit);
+    let element = DATATYPES.iter().position(|known| Some(known.2) == element);
     let command = Command {
         window: communicator.number.get(),
         verb,

@@ -238,8 +238,11 @@ impl Window {
         epochs.locks.extend(ranks.clone().map(|rank| (rank, is_asked)));
         (epochs.has_locked_all, epochs.is_fenced) = (verb == LOCK_WITH_ALL, false);
         drop(epochs);
-        ranks.clone().filter(|_| is_asked).for_each(|rank| self.command(mpi, rank, verb, true));
-        self.await_answers(mpi, (verb != LOCK_WITH_ALL).then_some(ranks.start))
+        // One by one, so as not to deadlock with a rank that takes several in their order.
+        ranks.filter(|_| is_asked).try_for_each(|rank| {
+            self.command(mpi, rank, verb, true);
+            self.await_answers(mpi, Some(rank))
+        })
     }
 
     /// `None` for `MPI_PROC_NULL`.

@@ -119,7 +119,7 @@ impl Window {
             MPI_ERR_RMA_ATTACH,
             "the memory is null, or overlaps some that is attached"
         );
-        regions.entry(base.value()).or_insert((base, bytes));
+        regions.entry(base.value()).or_insert((base, 0)).1 += bytes;
         Ok(())
     }
 

@@ -45,7 +45,7 @@ pub const SWAP_IF_EQUAL: u16 = 1;
 pub const CONFIRM: u16 = 2;
 pub const LOCK_EXCLUSIVE: u16 = 3;
 pub const LOCK_SHARED: u16 = 4;
-/// Passes those who wait, or two ranks that each lock all could wait for one another.
+/// Passes those who wait: it is often held for a whole run, and they could keep the rest out.
 pub const LOCK_WITH_ALL: u16 = 5;
 pub const UNLOCK: u16 = 6;
 pub const COMPLETE: u16 = 7;
@@ -154,10 +154,17 @@ impl Command {
 }
 
 impl Exposure {
-    fn locate(&self, offset: i64, len: usize) -> Option<Address> {
-        let regions = self.regions.borrow();
-        let (start, (base, size)) = regions.range(..=offset).next_back()?;
-        ((offset - start) as usize + len <= *size).then(|| base.offset(offset - start))
+    /// Adds the memory of a run, which may go on from one region into the next.
+    fn locate(&self, [mut offset, len]: [i64; 2], found: &mut Vec<(Address, usize)>) -> Option<()> {
+        let (regions, end) = (self.regions.borrow(), offset + len);
+        while offset < end {
+            let (start, (base, size)) =
+                regions.range(..=offset).rfind(|(_, (_, size))| *size > 0)?;
+            let part = Some(end.min(start + *size as i64) - offset).filter(|&part| part > 0)?;
+            found.push((base.offset(offset - start), part as usize));
+            offset += part;
+        }
+        Some(())
     }
 
     /// Returns the answer.
@@ -183,10 +190,8 @@ impl Exposure {
     /// `None`, with nothing done, if it reaches outside the regions.
     fn access(&self, command: &Command, rest: &[u8]) -> Option<Vec<u8>> {
         let (runs, data) = rest.split_at(command.runs as usize * size_of::<[i64; 2]>());
-        let runs = bytemuck::pod_collect_to_vec::<u8, [i64; 2]>(runs).into_iter();
-        let runs =
-            runs.map(|[offset, len]| Some((self.locate(offset, len as usize)?, len as usize)));
-        let runs: Vec<(Address, usize)> = runs.collect::<Option<_>>()?;
+        let (wanted, mut runs) = (bytemuck::pod_collect_to_vec(runs), Vec::new());
+        wanted.into_iter().try_for_each(|run| self.locate(run, &mut runs))?;
         let element = command.element.checked_sub(1).map(|place| DATATYPES[place as usize].2);
         let mut before = Vec::new();
         if command.wants_answer != 0 || command.operation != MPI_REPLACE {

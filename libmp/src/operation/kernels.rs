@@ -111,18 +111,45 @@ macro_rules! integer_kernel {
     };
 }
 
-trait Real: Pod + PartialOrd + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> {}
-impl Real for f16 {}
-impl Real for bf16 {}
-impl Real for Quadruple {}
-impl Real for f32 {}
-impl Real for f64 {}
-impl Real for LongDouble {}
+trait Real: Pod + PartialOrd + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> {
+    const BITS_OF_ONE: u128;
+
+    fn is_true(self) -> bool {
+        self != Self::zeroed()
+    }
+
+    fn of_truth(truth: bool) -> Self {
+        bytemuck::pod_read_unaligned(
+            &(Self::BITS_OF_ONE * u128::from(truth)).to_le_bytes()[..size_of::<Self>()],
+        )
+    }
+}
+
+macro_rules! reals {
+    ($($real:ty = $one:expr;)*) => {$(
+        impl Real for $real {
+            const BITS_OF_ONE: u128 = $one;
+        }
+    )*};
+}
+
+reals! {
+    f16 = 0x3c00;
+    bf16 = 0x3f80;
+    f32 = 0x3f80 << 16;
+    f64 = 0x3ff0 << 48;
+    LongDouble = 0x3fff_8000 << 48;
+    Quadruple = 0x3fff << 112;
+}
 
 fn floating_kernel<T: Real>(operation: i32, is_complex: bool) -> Option<Kernel> {
     match (operation, is_complex) {
         (MPI_MAX, false) => kernel!(T, |a, b| if a > b { a } else { b }),
         (MPI_MIN, false) => kernel!(T, |a, b| if a < b { a } else { b }),
+        // The standard has these for integers alone, and MPICH for reals too.
+        (MPI_LAND, false) => kernel!(T, |a, b| T::of_truth(a.is_true() && b.is_true())),
+        (MPI_LOR, false) => kernel!(T, |a, b| T::of_truth(a.is_true() || b.is_true())),
+        (MPI_LXOR, false) => kernel!(T, |a, b| T::of_truth(a.is_true() != b.is_true())),
         (MPI_SUM, _) => kernel!(T, |a, b| a + b),
         (MPI_PROD, false) => kernel!(T, |a, b| a * b),
         (MPI_PROD, true) => kernel!([T; 2], |[a, b], [c, d]| [a * c - b * d, a * d + b * c]),

@@ -98,7 +98,9 @@ impl Send {
     }
 
     pub fn persistent(self) -> Request {
-        Request::persistent(move || self.start())
+        Request::persistent(move || {
+            self.start().map_err(|error| error.blaming(Blame::of(&self.communicator)))
+        })
     }
 }
 

@@ -158,10 +158,8 @@ pub fn cancel(mpi: Mpi, handle: Handle<Request>) -> Result {
     match with(mpi, handle, |request| request.active.clone())? {
         Some(Active { id, ending: Ending::Message(_) }) => mpi.session().engine.cancel(id),
         Some(Active { ending: Ending::Generalized(generalized), .. }) => generalized.cancel(mpi)?,
-        Some(_) => fail!(
-            MPI_ERR_REQUEST,
-            "only a send, a receive or a generalized request can be cancelled"
-        ),
+        // It completes all the same, as a send does.
+        Some(_) => {}
         None => fail!(MPI_ERR_REQUEST, "the request is not active"),
     }
     Ok(())

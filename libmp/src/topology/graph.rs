@@ -3,6 +3,7 @@
 use bytemuck::{cast_slice, pod_collect_to_vec};
 
 use super::Topology;
+use crate::abi::MPI_PROC_NULL;
 use crate::c::arguments::Numbers;
 use crate::collective::team::Team;
 use crate::communicator::Communicator;
@@ -90,7 +91,10 @@ impl Edges {
         weights: Numbers,
     ) -> Result<Self> {
         let ranks = ranks.read(amount(degree)?)?;
-        ranks.iter().try_for_each(|&rank| communicator.local.place(rank).map(drop))?;
+        ranks
+            .iter()
+            .filter(|&&rank| rank != MPI_PROC_NULL.into())
+            .try_for_each(|&rank| communicator.local.place(rank).map(drop))?;
         let weights = (!weights.is_unweighted()).then(|| weights.read(ranks.len())).transpose()?;
         ensure!(
             weights.iter().flatten().all(|&weight| weight >= 0),
@@ -132,7 +136,7 @@ pub fn create_distributed(
         let (destination, weight) =
             (named.ranks[edge], named.weights.as_ref().map_or(0, |weights| weights[edge]));
         letters[old.local.place(source)?].push([1, destination, weight]);
-        letters[destination as usize].push([0, source, weight]);
+        letters[old.local.place(destination)?].push([0, source, weight]);
     }
     let mut own = [(); 2]
         .map(|()| Edges { ranks: Vec::new(), weights: named.weights.as_ref().map(|_| Vec::new()) });

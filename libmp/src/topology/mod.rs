@@ -55,7 +55,7 @@ fn attach(mpi: Mpi, old: &Shared<Communicator>, nodes: usize, topology: Topology
 impl Topology {
     /// The sources and the destinations of a neighbourhood collective. `None` is beyond an edge.
     pub fn neighbours(&self, rank: usize) -> [Vec<Option<usize>>; 2] {
-        let listed = |ranks: &[i64]| ranks.iter().map(|&rank| Some(rank as usize)).collect();
+        let listed = |ranks: &[i64]| ranks.iter().map(|&rank| usize::try_from(rank).ok()).collect();
         match self {
             Self::Cartesian(grid) => [(); 2].map(|()| grid.neighbours(rank)),
             Self::Graph(graph) => [(); 2].map(|()| listed(graph.neighbours(rank))),

@@ -13,7 +13,7 @@ fn register(mpi: Mpi, name: Vec<u8>, conversions: Result<Conversions>) -> Result
     registered.map_err(|error| error.blaming(file::blame_null(mpi)))
 }
 
-/// A line gives a direction and a place, and the names of its blocking, nonblocking and split forms.
+/// A line gives a direction and a place, and the names of its forms.
 macro_rules! accesses {
     ($all:ident: $($direction:ident, $buffer:ty, $offset:tt $at:expr => $forms:tt;)*) => {$(
         accesses!(@forms $all $direction, $buffer, $offset $at, $forms);
@@ -21,10 +21,12 @@ macro_rules! accesses {
     (@forms $all:ident $direction:ident, $buffer:ty, $offset:tt $at:expr, [$($form:ident $name:ident $($end:ident)?),*]) => {$(
         accesses!(@$form $all $direction, $buffer, $offset $at, $name $($end)?);
     )*};
-    (@blocking $all:ident $direction:ident, $buffer:ty, ($($offset:ident)?) $at:expr, $name:ident) => {
+    (@blocking $($rest:tt)*) => { accesses!(@by access $($rest)*) };
+    (@collective $($rest:tt)*) => { accesses!(@by access_together $($rest)*) };
+    (@by $access:ident $all:ident $direction:ident, $buffer:ty, ($($offset:ident)?) $at:expr, $name:ident) => {
         functions! { $all, mpi, Initialized:
             $name[both](fh: Fh, $($offset: Offset,)? buf: $buffer, count: N, datatype: Type, status: Statuses)
-                = fh.access(mpi, Direction::$direction, $at, Given(buf, count, datatype))? => status;
+                = fh.$access(mpi, Direction::$direction, $at, Given(buf, count, datatype))? => status;
         }
     };
     (@nonblocking $all:ident $direction:ident, $buffer:ty, ($($offset:ident)?) $at:expr, $name:ident) => {
@@ -45,32 +47,32 @@ macro_rules! accesses {
 pub fn list(all: &mut Vec<Prototype>) {
     accesses! { all:
         Read, Output, (offset) At::Offset(offset) => [
-            blocking MPI_File_read_at, blocking MPI_File_read_at_all,
+            blocking MPI_File_read_at, collective MPI_File_read_at_all,
             nonblocking MPI_File_iread_at, nonblocking MPI_File_iread_at_all,
             split MPI_File_read_at_all_begin MPI_File_read_at_all_end
         ];
         Write, Input, (offset) At::Offset(offset) => [
-            blocking MPI_File_write_at, blocking MPI_File_write_at_all,
+            blocking MPI_File_write_at, collective MPI_File_write_at_all,
             nonblocking MPI_File_iwrite_at, nonblocking MPI_File_iwrite_at_all,
             split MPI_File_write_at_all_begin MPI_File_write_at_all_end
         ];
         Read, Output, () At::Own => [
-            blocking MPI_File_read, blocking MPI_File_read_all,
+            blocking MPI_File_read, collective MPI_File_read_all,
             nonblocking MPI_File_iread, nonblocking MPI_File_iread_all,
             split MPI_File_read_all_begin MPI_File_read_all_end
         ];
         Write, Input, () At::Own => [
-            blocking MPI_File_write, blocking MPI_File_write_all,
+            blocking MPI_File_write, collective MPI_File_write_all,
             nonblocking MPI_File_iwrite, nonblocking MPI_File_iwrite_all,
             split MPI_File_write_all_begin MPI_File_write_all_end
         ];
         Read, Output, () At::Shared => [blocking MPI_File_read_shared, nonblocking MPI_File_iread_shared];
         Write, Input, () At::Shared => [blocking MPI_File_write_shared, nonblocking MPI_File_iwrite_shared];
         Read, Output, () At::Ordered => [
-            blocking MPI_File_read_ordered, split MPI_File_read_ordered_begin MPI_File_read_ordered_end
+            collective MPI_File_read_ordered, split MPI_File_read_ordered_begin MPI_File_read_ordered_end
         ];
         Write, Input, () At::Ordered => [
-            blocking MPI_File_write_ordered, split MPI_File_write_ordered_begin MPI_File_write_ordered_end
+            collective MPI_File_write_ordered, split MPI_File_write_ordered_begin MPI_File_write_ordered_end
         ];
     }
     functions! { all, mpi, Initialized:
@@ -82,7 +84,7 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_File_delete(name: Str, info: Hints) = file::delete(mpi, &name).map_err(|error| error.blaming(file::blame_null(mpi)))?;
         MPI_File_set_size(fh: Fh, size: Offset) = fh.resize(mpi, size, true)?;
         MPI_File_preallocate(fh: Fh, size: Offset) = fh.resize(mpi, size, false)?;
-        MPI_File_get_size(fh: Fh, size: Out<Offset>) = fh.size()? => size;
+        MPI_File_get_size(fh: Fh, size: Out<Offset>) = fh.size(mpi)? => size;
         MPI_File_get_group(fh: Fh, group: New<group::Group>) = fh.communicator.local.clone() => group;
         MPI_File_get_amode(fh: Fh, amode: Out<i32>) = fh.mode => amode;
         MPI_File_set_info(fh: Fh, info: Hints) = fh.hints.add_all(hints(mpi, info)?)?;

@@ -1,0 +1,88 @@
+//! mpi4py's own tests, as they come.
+
+use std::collections::BTreeSet;
+
+use cmde_protocol::status::{EventKind, JobStatus};
+
+use crate::support::{Running, Scratch};
+use crate::{installed, python};
+
+const POINT_TO_POINT: &str = "p2p_buf p2p_obj p2p_buf_matched p2p_obj_matched";
+const COLLECTIVES: &str =
+    "cco_buf cco_vec cco_obj cco_nb_buf cco_nb_vec cco_buf_inter cco_obj_inter cco_ngh_buf";
+const OBJECTS: &str = "request status comm comm_inter comm_topo group attributes datatype pack op errhandler \
+    errorcode exceptions info environ msgspec msgzero threads grequest util_pkl5 win file";
+
+/// MPICH skips these too.
+const COMMON_SKIPS: [&str; 3] = ["comm.size==1", "cupy", "numba"];
+/// These need MPI 4, and cmde reports 3.1. `docs/mpi.md` lists them.
+const OWN_SKIPS: [&str; 3] = [
+    "mpi-comm-split_type-hw_guided",
+    "mpi-comm-split_type-hw_unguided",
+    "mpi-comm-split_type-resource_guided",
+];
+
+/// Returns how often a rank was recovered.
+fn passes(ranks: usize, options: &str, modules: &str) -> usize {
+    let (scratch, main) = (Scratch::new(), installed("mpi4py-4.1.2/test/main.py"));
+    let modules: Vec<String> =
+        modules.split_whitespace().map(|module| format!("test_{module}")).collect();
+    let words = format!("run -n {ranks} --report report --on-divergence fail {options}");
+    let mut command = scratch.cmde(&words, &[&python(), "-B", &main, "--verbose"]);
+    let ended = Running::start(command.args(modules)).end_slowly();
+    let verdicts = ended.stderr.lines().filter(|line| line.starts_with("OK")).count();
+    let troubles: Vec<&str> = ended.stderr.lines().filter(|line| !line.ends_with("ok")).collect();
+    assert_eq!((ended.status, verdicts), (Some(0), ranks), "{}", troubles.join("\n"));
+    let skips: BTreeSet<&str> = ended
+        .stderr
+        .split("skipped '")
+        .skip(1)
+        .filter_map(|rest| rest.split('\'').next())
+        .collect();
+    assert!(
+        skips.iter().all(|reason| COMMON_SKIPS.contains(reason) || OWN_SKIPS.contains(reason)),
+        "{skips:?}"
+    );
+    let job: JobStatus =
+        serde_json::from_slice(&std::fs::read(scratch.path("report")).unwrap()).unwrap();
+    assert_eq!(job.attempt, 1, "{:#?}", job.events);
+    job.events.iter().filter(|event| event.kind == EventKind::RankRecovered).count()
+}
+
+fn passes_on_two_and_three_ranks(modules: &str) {
+    passes(2, "", modules);
+    passes(3, "", modules);
+}
+
+fn passes_with_kills(modules: &str) {
+    let options = "--executors 2 --checkpoint-every 300ms --chaos kill:rank@1s/every=1500ms";
+    assert!(passes(2, options, modules) >= 2, "it ended before two kills");
+}
+
+#[test]
+fn point_to_point() {
+    passes_on_two_and_three_ranks(POINT_TO_POINT);
+    passes_with_kills(POINT_TO_POINT);
+}
+
+#[test]
+fn collectives() {
+    passes_on_two_and_three_ranks(COLLECTIVES);
+    passes_with_kills(COLLECTIVES);
+}
+
+#[test]
+fn one_sided() {
+    passes_on_two_and_three_ranks("rma");
+    passes_with_kills("rma");
+}
+
+#[test]
+fn input_and_output() {
+    passes_on_two_and_three_ranks("io");
+}
+
+#[test]
+fn objects_and_errors() {
+    passes_on_two_and_three_ranks(OBJECTS);
+}

@@ -1,0 +1,137 @@
+//! The wider MPI: derived types, background work, windows and files, and the other names of the binary.
+
+use std::os::unix::fs::symlink;
+
+use cmde_protocol::status::EventKind;
+use nix::sys::signal::Signal;
+
+use crate::support::{Cluster, Running, Scratch, kill, send_signal};
+
+const PASSED: &str = "all checks passed\n";
+const BACKGROUND: &str = "tests/programs/background.c";
+
+#[test]
+fn derived_datatypes_move_the_right_bytes() {
+    let scratch = Scratch::with_program("tests/programs/derived.c");
+    for words in ["run -n 3 ./derived", "run -n 6 --executors 2 ./derived"] {
+        assert_eq!(scratch.run(words).output(), PASSED);
+    }
+}
+
+#[test]
+fn bad_arguments_give_their_classes_through_the_right_handler() {
+    assert_eq!(
+        Scratch::with_program("tests/programs/misuse.c").run("run -n 2 ./misuse").output(),
+        PASSED
+    );
+}
+
+#[test]
+fn what_mpich_lets_programs_do_works() {
+    assert_eq!(
+        Scratch::with_program("tests/programs/liberties.c").run("run -n 5 ./liberties").output(),
+        PASSED
+    );
+}
+
+#[test]
+fn nonblocking_collectives_windows_and_files_take_effect_once_through_kills() {
+    let scratch = Scratch::with_program(BACKGROUND);
+    let cluster = Cluster::start(&scratch, "");
+    let job = cluster.submit("-n 4 --checkpoint-every 150ms ./background", &[]);
+    job.await_output("under way\n");
+    for victim in [0, 1, 2, 0, 2, 1] {
+        job.await_images(victim, 1);
+        job.kill_rank(victim);
+        // Once more while it replays.
+        job.kill_rank(victim);
+    }
+    scratch.go();
+    assert_eq!(job.output(), format!("under way\n{PASSED}"));
+}
+
+#[test]
+fn a_replay_from_the_start_neither_creates_nor_writes_a_file_again() {
+    let scratch = Scratch::with_program(BACKGROUND);
+    let cluster = Cluster::start(&scratch, "");
+    let job = cluster.submit("-n 3 --checkpoint-every 1h ./background", &[]);
+    job.await_output("under way\n");
+    assert_eq!(job.kill_rank(0).image, None);
+    scratch.go();
+    assert_eq!(job.output(), format!("under way\n{PASSED}"));
+}
+
+#[test]
+fn a_replay_does_not_remove_empty_or_rename_again_what_mpi_io_has_written() {
+    let scratch = Scratch::with_program("tests/programs/snapshots.c");
+    let cluster = Cluster::start(&scratch, "");
+    let job = cluster.submit("-n 3 --checkpoint-every 1h ./snapshots", &[]);
+    job.await_output("written\n");
+    assert_eq!([job.kill_rank(0).image, job.kill_rank(1).image], [None, None]);
+    scratch.go();
+    assert_eq!(job.output(), format!("written\n{PASSED}"));
+}
+
+#[test]
+fn a_replay_whose_wrapper_removes_a_file_has_diverged() {
+    let scratch = Scratch::with_program(BACKGROUND);
+    let cluster = Cluster::start(&scratch, "");
+    let script = r#"[ "$CMDE_RANK" != 0 ] || rm -f ledger journal; exec ./background"#;
+    let job = cluster.submit("-n 3 --checkpoint-every 1h --savepoint-every 1h sh -c", &[script]);
+    job.await_output("under way\n");
+    // The others would fail on the missing file, in a race with the news of the divergence.
+    let ranks = job.await_running().ranks;
+    ranks[1..].iter().for_each(|rank| send_signal(rank.pid.unwrap(), Signal::SIGSTOP));
+    kill(ranks[0].pid.unwrap());
+    let events = job.until("it starts afresh", |job| job.attempt == 2).events;
+    let why = events.iter().find(|event| event.kind == EventKind::NewAttempt).unwrap();
+    assert!(why.message.contains("ledger has been removed or replaced"), "{events:#?}");
+    scratch.go();
+    assert_eq!((job.wait().status, job.logs().stdout), (Some(0), format!("under way\n{PASSED}")));
+}
+
+#[test]
+fn long_queues_match_rightly_and_a_crowd_gets_through() {
+    let scratch = Scratch::with_program("tests/programs/scale.c");
+    for words in
+        ["-n 2 ./scale posted 100000", "-n 2 ./scale unexpected 100000", "-n 64 ./scale crowd 20"]
+    {
+        scratch.run(&format!("run {words}")).output();
+    }
+}
+
+#[test]
+#[ignore = "it needs 7 GiB of memory and 7 GiB of disk; docs/testing.md has the command"]
+fn a_message_of_3_gib_arrives_whole() {
+    let scratch = Scratch::with_program("tests/programs/scale.c");
+    scratch.start(&format!("run -n 2 ./scale huge {}", 3u64 << 30)).end_slowly().output();
+}
+
+#[test]
+fn under_other_names_it_takes_their_flags() {
+    let scratch = Scratch::new();
+    for name in ["mpiexec", "mpirun", "mpicc"] {
+        symlink(env!("CARGO_BIN_EXE_cmde"), scratch.path(name)).unwrap();
+    }
+    let run = |name: &str, words: &str, more: &[&str]| {
+        let words: Vec<&str> = words.split_whitespace().chain(more.iter().copied()).collect();
+        Running::start(&mut scratch.command(scratch.path(name), &words)).end()
+    };
+    let script = ["sh", "-c", r#"[ "$CMDE_RANK" = 1 ] && echo "$A $B $PWD $0"; true"#, "-n"];
+    let hydra = run("mpiexec", "-ppn 1 -np 2 -genv A a=1 -env B=b -wdir / -bind-to core", &script);
+    assert_eq!(hydra.output(), "a=1 b / -n\n");
+    let open = run(
+        "mpirun",
+        "--mca btl self --oversubscribe -x A=2 -x HOME --checkpoint-every=1s -n 2 --wdir /",
+        &script,
+    );
+    assert_eq!(open.output(), "2  / -n\n");
+    assert_eq!(run("mpiexec", "echo alone", &[]).output(), "alone\n");
+    assert!(run("mpirun", "--version", &[]).output().starts_with("cmde "));
+    assert_eq!(run("mpicc", "-show", &[]).output(), scratch.run("cc -show").output());
+    run("mpiexec", "-ppn 2 true", &[]).assert_failed(2, "give the number of ranks");
+    run("mpiexec", "-n", &[]).assert_failed(2, "-n needs a value");
+    run("mpiexec", "-n 2 -frob true", &[]).assert_failed(2, "-frob is no option");
+    run("mpiexec", "-n 1 true : -n 1 true", &[]).assert_failed(2, "one program");
+    run("mpiexec", "-wdir missing true", &[]).assert_failed(2, "cannot run in missing");
+}
