@@ -41,16 +41,25 @@ fn main() {
     }
     if is_chosen("scale") {
         for (title, case, amount) in [
-            ("100,000 posted receives (ms)", "posted", "100000"),
-            ("100,000 unexpected messages (ms)", "unexpected", "100000"),
+            ("20,000 posted receives (ms)", "posted", "20000"),
+            ("20,000 unexpected messages (ms)", "unexpected", "20000"),
             ("1,000 one-sided additions, each flushed (ms)", "counter", "1000"),
         ] {
             compare(&scratch, title, &["./scale", case, amount], |_, printed| {
                 1e3 * printed.trim().parse::<f64>().unwrap()
             });
         }
-        let seconds = output(scratch.cmde("run -n 64 ./scale crowd 200", &[]));
-        println!("200 rounds on 64 ranks (s): {}", seconds.trim());
+        // MPICH is too slow at these to be run seven times.
+        for words in [
+            "-n 2 ./scale posted 100000",
+            "-n 2 ./scale unexpected 100000",
+            "-n 64 ./scale crowd 200",
+        ] {
+            let seconds = (0..ROUNDS).map(|_| {
+                output(scratch.cmde(&format!("run {words}"), &[])).trim().parse().unwrap()
+            });
+            println!("{words} (s): cmde {:.2}", median(seconds.collect()));
+        }
     }
     if is_chosen("memory") {
         watch_memory(&scratch);
