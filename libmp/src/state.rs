@@ -48,7 +48,7 @@ pub struct State {
     pub files: Table<File>,
     /// That of `MPI_FILE_NULL`.
     pub file_errhandler: RefCell<Option<Shared<Errhandler>>>,
-    pub used_files: guard::Used,
+    pub guard: guard::Guard,
     pub representations: representation::Registry,
     pub mpi_sessions: Table<MpiSession>,
     pub keys: attribute::Keys,

@@ -10,8 +10,8 @@ use crate::{installed, python};
 const POINT_TO_POINT: &str = "p2p_buf p2p_obj p2p_buf_matched p2p_obj_matched";
 const COLLECTIVES: &str =
     "cco_buf cco_vec cco_obj cco_nb_buf cco_nb_vec cco_buf_inter cco_obj_inter cco_ngh_buf";
-const OBJECTS: &str = "request status comm comm_inter comm_topo group attributes datatype pack op errhandler \
-    errorcode exceptions info environ msgspec msgzero threads grequest util_pkl5 win file";
+const REST: &str = "request status comm comm_inter comm_topo group attributes datatype pack op errhandler \
+    errorcode exceptions info environ msgspec msgzero threads grequest util_pkl5 win file io";
 
 /// MPICH skips these too.
 const COMMON_SKIPS: [&str; 3] = ["comm.size==1", "cupy", "numba"];
@@ -49,40 +49,35 @@ fn passes(ranks: usize, options: &str, modules: &str) -> usize {
     job.events.iter().filter(|event| event.kind == EventKind::RankRecovered).count()
 }
 
-fn passes_on_two_and_three_ranks(modules: &str) {
-    passes(2, "", modules);
-    passes(3, "", modules);
-}
-
 fn passes_with_kills(modules: &str) {
     let options = "--executors 2 --checkpoint-every 300ms --chaos kill:rank@1s/every=1500ms";
     assert!(passes(2, options, modules) >= 2, "it ended before two kills");
 }
 
 #[test]
-fn point_to_point() {
-    passes_on_two_and_three_ranks(POINT_TO_POINT);
-    passes_with_kills(POINT_TO_POINT);
+fn communication_on_two_ranks() {
+    passes(2, "", &[POINT_TO_POINT, COLLECTIVES, "rma"].join(" "));
 }
 
 #[test]
-fn collectives() {
-    passes_on_two_and_three_ranks(COLLECTIVES);
+fn the_rest_on_two_ranks() {
+    passes(2, "", REST);
+}
+
+#[test]
+#[ignore = "tests/outside/run --all runs it"]
+fn all_on_three_ranks() {
+    passes(3, "", &[POINT_TO_POINT, COLLECTIVES, "rma", REST].join(" "));
+}
+
+#[test]
+fn messages_and_collectives_with_kills() {
+    passes_with_kills(POINT_TO_POINT);
     passes_with_kills(COLLECTIVES);
 }
 
 #[test]
-fn one_sided() {
-    passes_on_two_and_three_ranks("rma");
+#[ignore = "tests/outside/run --all runs it"]
+fn one_sided_with_kills() {
     passes_with_kills("rma");
-}
-
-#[test]
-fn input_and_output() {
-    passes_on_two_and_three_ranks("io");
-}
-
-#[test]
-fn objects_and_errors() {
-    passes_on_two_and_three_ranks(OBJECTS);
 }

@@ -1,5 +1,7 @@
 /* Writes files through MPI-IO, and removes, empties and renames them through libc, as programs that
  * save snapshots do. Then it waits for the file "go", and checks them all. */
+#include <fcntl.h>
+
 #include "common.h"
 
 enum { ROUNDS = 3 };
@@ -36,7 +38,12 @@ int main(void)
         int value = round * ranks + rank;
         if (rank == 0) {
             FILE *headed = fopen("headed", "w");
-            CHECK(headed && fputs("head", headed) >= 0 && fclose(headed) == 0);
+            CHECK(headed && fputs("head????", headed) >= 0 && fclose(headed) == 0);
+            int emptied = open("emptied", O_WRONLY | O_CREAT, 0644);
+            CHECK(ftruncate(emptied, 0) == 0 && close(emptied) == 0);
+            CHECK(round == 0 || open("appended", O_WRONLY | O_CREAT | O_EXCL, 0644) < 0);
+            FILE *draft = fopen("draft", "w");
+            CHECK(draft && fputs("head", draft) >= 0 && fclose(draft) == 0);
             remove("removed");
             CHECK(round == 0 || MPI_File_delete("deleted", MPI_INFO_NULL) == MPI_SUCCESS);
         }
@@ -46,14 +53,30 @@ int main(void)
         write_part("appended", MPI_MODE_APPEND, 0, value);
         write_part("unfinished", 0, 0, value);
         CHECK(rank != 0 || rename("unfinished", name) == 0);
+        write_part("emptied", 0, 0, value);
+        write_part("draft", 0, 4, value);
+        if (rank == 0) {
+            rename("newest", "older");
+            CHECK(rename("draft", "newest") == 0);
+        }
     }
+    /* This one is emptied early, and written to its end only after the replay. */
+    FILE *late = rank == 0 ? fopen("late", "w") : NULL;
+    CHECK(!late || (fputs("he", late) >= 0 && fflush(late) == 0));
+    write_part("late", 0, 4, rank);
     MPI_Barrier(WORLD);
     if (rank == 0)
         printf("written\n");
     while (agree_to_go_on("go"))
         usleep(2000);
+    CHECK(!late || (fputs("ad", late) >= 0 && fclose(late) == 0));
     MPI_Barrier(WORLD);
 
+    CHECK(access("draft", F_OK) != 0);
+    check("late", "head", 0, 1);
+    check("newest", "head", ROUNDS - 1, 1);
+    check("older", "head", ROUNDS - 2, 1);
+    check("emptied", "", ROUNDS - 1, 1);
     check("headed", "head", ROUNDS - 1, 1);
     check("removed", "", ROUNDS - 1, 1);
     check("deleted", "", ROUNDS - 1, 1);

@@ -1,51 +1,116 @@
 //! The libc functions that remove, rename or empty a file, which libmp stands in for so that
 //! [`crate::file::guard`] can spare those that MPI-IO has written.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_uint, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
-use libc::{AT_FDCWD, FILE, O_CREAT, O_EXCL, O_TRUNC, mode_t};
+use libc::{AT_FDCWD, FILE, O_CREAT, O_EXCL, O_NOFOLLOW, O_TRUNC, O_WRONLY, mode_t};
 
 use super::interpose::next;
 use super::runtime;
+use super::system::Decoy;
 use crate::file::guard::{self, Guarded};
 
-/// A name, and the directory that it is in.
-type Place = (c_int, *const c_char);
+type Name = *const c_char;
+/// A directory and a name in it, or an open file and null.
+type Place = (c_int, Name);
 
-/// `None` if the call must be left out.
-///
 /// # Safety
-/// Each name is null or ends in zero.
-unsafe fn guarded<T>(function: &str, places: &[Place], call: impl Fn() -> T) -> Option<T> {
-    // The caller reads it after a failure, and what follows the call may change it.
-    let with_errno = || (call(), std::io::Error::last_os_error().raw_os_error().unwrap_or(0));
+/// The name is null or ends in zero, as it is wherever this module says `Name`.
+unsafe fn path_of((descriptor, name): Place) -> Option<PathBuf> {
+    let opened = || std::fs::read_link(format!("/proc/self/fd/{descriptor}")).ok();
+    // SAFETY: the caller vouches for it.
+    match (!name.is_null()).then(|| OsStr::from_bytes(unsafe { CStr::from_ptr(name) }.to_bytes())) {
+        None => opened(),
+        Some(name) if descriptor == AT_FDCWD => std::path::absolute(name).ok(),
+        Some(name) => std::path::absolute(opened()?.join(name)).ok(),
+    }
+}
+
+/// Makes `call`, which returns `failure` if it fails. `None` if it has succeeded in an earlier life.
+unsafe fn guarded<T: PartialEq + Copy>(
+    function: &str,
+    places: &[Place],
+    failure: T,
+    call: impl Fn() -> T,
+) -> Option<T> {
+    let with_errno = || match call() {
+        result if result == failure => {
+            (result, std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO))
+        }
+        result => (result, 0),
+    };
     let guard = |mpi| {
-        let named = places.iter().filter(|(_, name)| !name.is_null());
-        // SAFETY: the caller vouches for it.
-        let named =
-            named.map(|&(directory, name)| (directory, unsafe { CStr::from_ptr(name) }.to_bytes()));
-        let paths =
-            named.filter(|(directory, name)| *directory == AT_FDCWD || name.starts_with(b"/"));
-        guard::destroy_once(
-            mpi,
-            function,
-            &paths.map(|(_, name)| name).collect::<Vec<_>>(),
-            with_errno,
-        )
+        // SAFETY: the names are the caller's.
+        let paths: Vec<PathBuf> =
+            places.iter().filter_map(|&place| unsafe { path_of(place) }).collect();
+        guard::destroy_once(mpi, function, &paths, with_errno)
     };
     let (result, errno) =
         match runtime::is_logged_thread().then(|| runtime::as_rank(guard)).flatten() {
             None | Some(Guarded::No) => return Some(call()),
-            Some(Guarded::DoneBefore) => return None,
-            Some(Guarded::Done(outcome)) => outcome,
+            Some(Guarded::DoneBefore(0)) => return None,
+            Some(Guarded::DoneBefore(errno)) => (failure, errno),
+            Some(Guarded::Done(result, errno)) => (result, errno),
         };
     // SAFETY: it is this thread's own.
     unsafe { *libc::__errno_location() = errno };
     Some(result)
 }
 
+/// Opens a [`Decoy`] for the file at `place`. `open` takes its name, and gives a descriptor too.
+unsafe fn open_decoy<T>(place: Place, open: impl FnOnce(Name) -> (T, c_int)) -> T {
+    // SAFETY: the name ends in zero. If this fails, so does opening what it names.
+    let scratch = unsafe { libc::memfd_create(c"replayed".as_ptr(), libc::MFD_CLOEXEC) };
+    let name = CString::new(format!("/proc/self/fd/{scratch}")).expect("it has no zero");
+    let (opened, descriptor) = open(name.as_ptr());
+    // SAFETY: the descriptor is ours, and the name is the caller's.
+    let path = unsafe {
+        libc::close(scratch);
+        path_of(place)
+    };
+    if let Some(decoy) = path.and_then(|path| Decoy::new(descriptor, path)) {
+        runtime::as_rank(|mpi| mpi.guard.hold(decoy, &mpi.session().engine.journal));
+    }
+    opened
+}
+
+unsafe fn open_file(place: Place, flags: c_int, open: impl Fn(Name, c_int) -> c_int) -> c_int {
+    if flags & (O_TRUNC | O_EXCL) == 0 {
+        return open(place.1, flags);
+    }
+    let decoy = |name| [open(name, flags & !(O_EXCL | O_NOFOLLOW)); 2].into();
+    // SAFETY: the name is the caller's.
+    unsafe {
+        guarded("open", &[place], -1, || open(place.1, flags))
+            .unwrap_or_else(|| open_decoy(place, decoy))
+    }
+}
+
+unsafe fn open_stream(name: Name, mode: Name, open: impl Fn(Name, Name) -> *mut FILE) -> *mut FILE {
+    // SAFETY: the strings are the caller's, and `fileno` is given only a stream that is open.
+    unsafe {
+        let letters = CStr::from_ptr(mode).to_bytes();
+        if !letters.starts_with(b"w") {
+            return open(name, mode);
+        }
+        let decoy = |name| {
+            let stream = open(name, if letters.contains(&b'+') { c"w+" } else { c"w" }.as_ptr());
+            (stream, if stream.is_null() { -1 } else { libc::fileno(stream) })
+        };
+        let place = (AT_FDCWD, name);
+        guarded("open", &[place], std::ptr::null_mut(), || open(name, mode))
+            .unwrap_or_else(|| open_decoy(place, decoy))
+    }
+}
+
+/// Each line has the names of one function, and what is done in its place, given the real one.
 macro_rules! stand_ins {
-    ($($name:ident($($parameter:ident: $type:ty),*) -> $result:ty, |$real:ident| $body:expr;)*) => {$(
+    ($([$($name:ident)+] $parameters:tt -> $result:ty, |$real:ident| $body:expr;)*) => {
+        $($(stand_ins!(@one $name $parameters -> $result, |$real| $body);)+)*
+    };
+    (@one $name:ident($($parameter:ident: $type:ty),*) -> $result:ty, |$real:ident| $body:expr) => {
         #[cfg_attr(cmde_exports, unsafe(no_mangle))]
         unsafe extern "C" fn $name($($parameter: $type),*) -> $result {
             // SAFETY: that is its type, and the arguments are the caller's.
@@ -54,64 +119,33 @@ macro_rules! stand_ins {
                 $body
             }
         }
-    )*};
+    };
 }
-
-/// One that is left out opens the file as it is, and the replay writes the same into it again.
-unsafe fn open_with(place: Place, flags: c_int, open: impl Fn(c_int) -> c_int) -> c_int {
-    if flags & (O_TRUNC | O_EXCL) == 0 {
-        return open(flags);
-    }
-    // SAFETY: the name is the caller's.
-    unsafe { guarded("open", &[place], || open(flags)) }
-        .unwrap_or_else(|| open(flags & !(O_TRUNC | O_EXCL)))
-}
-
-unsafe fn open_stream(
-    name: *const c_char,
-    mode: *const c_char,
-    open: impl Fn() -> *mut FILE,
-) -> *mut FILE {
-    // SAFETY: the strings are the caller's.
-    unsafe {
-        let letters = CStr::from_ptr(mode).to_bytes();
-        if !letters.starts_with(b"w") {
-            return open();
-        }
-        guarded("open", &[(AT_FDCWD, name)], open).unwrap_or_else(|| {
-            let access = if letters.contains(&b'+') { libc::O_RDWR } else { libc::O_WRONLY };
-            let descriptor = libc::open(name, access | O_CREAT, 0o666);
-            if descriptor < 0 { std::ptr::null_mut() } else { libc::fdopen(descriptor, mode) }
-        })
-    }
-}
-
-type Name = *const c_char;
 
 stand_ins! {
-    unlink(name: Name) -> c_int, |real| guarded("unlink", &[(AT_FDCWD, name)], || real(name)).unwrap_or(0);
-    remove(name: Name) -> c_int, |real| guarded("remove", &[(AT_FDCWD, name)], || real(name)).unwrap_or(0);
-    unlinkat(at: c_int, name: Name, flags: c_int) -> c_int, |real| guarded("unlink", &[(at, name)], || real(at, name, flags)).unwrap_or(0);
-    truncate(name: Name, size: i64) -> c_int, |real| guarded("truncate", &[(AT_FDCWD, name)], || real(name, size)).unwrap_or(0);
-    truncate64(name: Name, size: i64) -> c_int, |real| guarded("truncate", &[(AT_FDCWD, name)], || real(name, size)).unwrap_or(0);
-    rename(old: Name, new: Name) -> c_int,
-        |real| guarded("rename", &[(AT_FDCWD, old), (AT_FDCWD, new)], || real(old, new)).unwrap_or(0);
-    renameat(from: c_int, old: Name, to: c_int, new: Name) -> c_int,
-        |real| guarded("rename", &[(from, old), (to, new)], || real(from, old, to, new)).unwrap_or(0);
-    open(name: Name, flags: c_int, mode: mode_t) -> c_int,
-        |real| open_with((AT_FDCWD, name), flags, |flags| real(name, flags, mode));
-    open64(name: Name, flags: c_int, mode: mode_t) -> c_int,
-        |real| open_with((AT_FDCWD, name), flags, |flags| real(name, flags, mode));
-    openat(at: c_int, name: Name, flags: c_int, mode: mode_t) -> c_int,
-        |real| open_with((at, name), flags, |flags| real(at, name, flags, mode));
-    openat64(at: c_int, name: Name, flags: c_int, mode: mode_t) -> c_int,
-        |real| open_with((at, name), flags, |flags| real(at, name, flags, mode));
-    fopen(name: Name, mode: Name) -> *mut FILE, |real| open_stream(name, mode, || real(name, mode));
-    fopen64(name: Name, mode: Name) -> *mut FILE, |real| open_stream(name, mode, || real(name, mode));
-}
-
-#[cfg_attr(cmde_exports, unsafe(no_mangle))]
-unsafe extern "C" fn creat(name: Name, mode: mode_t) -> c_int {
-    // SAFETY: the arguments are the caller's, and this is what `creat` means.
-    unsafe { open(name, libc::O_WRONLY | O_CREAT | O_TRUNC, mode) }
+    [unlink remove](name: Name) -> c_int, |real| guarded("remove", &[(AT_FDCWD, name)], -1, || real(name)).unwrap_or(0);
+    [unlinkat](at: c_int, name: Name, flags: c_int) -> c_int,
+        |real| guarded("remove", &[(at, name)], -1, || real(at, name, flags)).unwrap_or(0);
+    [truncate truncate64](name: Name, size: i64) -> c_int,
+        |real| guarded("truncate", &[(AT_FDCWD, name)], -1, || real(name, size)).unwrap_or(0);
+    [ftruncate ftruncate64](file: c_int, size: i64) -> c_int,
+        |real| guarded("truncate", &[(file, std::ptr::null())], -1, || real(file, size)).unwrap_or(0);
+    [rename](old: Name, new: Name) -> c_int,
+        |real| guarded("rename", &[(AT_FDCWD, old), (AT_FDCWD, new)], -1, || real(old, new)).unwrap_or(0);
+    [renameat](from: c_int, old: Name, to: c_int, new: Name) -> c_int,
+        |real| guarded("rename", &[(from, old), (to, new)], -1, || real(from, old, to, new)).unwrap_or(0);
+    [renameat2](from: c_int, old: Name, to: c_int, new: Name, flags: c_uint) -> c_int,
+        |real| guarded("rename", &[(from, old), (to, new)], -1, || real(from, old, to, new, flags)).unwrap_or(0);
+    [open open64](name: Name, flags: c_int, mode: mode_t) -> c_int,
+        |real| open_file((AT_FDCWD, name), flags, |name, flags| real(name, flags, mode));
+    [openat openat64](at: c_int, name: Name, flags: c_int, mode: mode_t) -> c_int,
+        |real| open_file((at, name), flags, |name, flags| real(at, name, flags, mode));
+    [__open_2 __open64_2](name: Name, flags: c_int) -> c_int, |real| open_file((AT_FDCWD, name), flags, real);
+    [__openat_2 __openat64_2](at: c_int, name: Name, flags: c_int) -> c_int,
+        |real| open_file((at, name), flags, |name, flags| real(at, name, flags));
+    [creat creat64](name: Name, mode: mode_t) -> c_int,
+        |real| open_file((AT_FDCWD, name), O_WRONLY | O_CREAT | O_TRUNC, |name, _| real(name, mode));
+    [fopen fopen64](name: Name, mode: Name) -> *mut FILE, |real| open_stream(name, mode, real);
+    [freopen freopen64](name: Name, mode: Name, stream: *mut FILE) -> *mut FILE,
+        |real| open_stream(name, mode, |name, mode| real(name, mode, stream));
 }

@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use crate::abi::MPI_MAX_PROCESSOR_NAME;
 
@@ -52,4 +54,49 @@ pub fn foreign_library() -> Option<&'static str> {
         ("/libmpi_abi.so", "the MPI 5 standard ABI"),
     ];
     marks.into_iter().find(|(file, _)| maps.contains(file)).map(|(_, name)| name)
+}
+
+/// A descriptor of the program's that leads to a scratch file. A replay is given one in place of a
+/// file that it would empty, so that what it writes again covers nothing that came later.
+pub struct Decoy {
+    descriptor: i32,
+    inode: [u64; 2],
+    path: PathBuf,
+}
+
+fn inode_of(descriptor: i32) -> Option<[u64; 2]> {
+    std::fs::metadata(format!("/proc/self/fd/{descriptor}"))
+        .ok()
+        .map(|file| [file.dev(), file.ino()])
+}
+
+impl Decoy {
+    pub fn new(descriptor: i32, path: PathBuf) -> Option<Self> {
+        Some(Self { descriptor, inode: inode_of(descriptor)?, path })
+    }
+
+    pub fn is_open(&self) -> bool {
+        inode_of(self.descriptor) == Some(self.inode)
+    }
+
+    /// Has the descriptor lead to the real file, at the same offset. If that cannot be opened, it
+    /// has been removed or renamed since, and nothing more is written to this name.
+    pub fn retire(self) {
+        let Ok(real) = File::options().read(true).write(true).open(&self.path) else { return };
+        // SAFETY: the calls take no pointers, and the descriptor stays the program's.
+        unsafe {
+            let (status, flags) = (
+                libc::fcntl(self.descriptor, libc::F_GETFL),
+                libc::fcntl(self.descriptor, libc::F_GETFD),
+            );
+            libc::lseek(
+                real.as_raw_fd(),
+                libc::lseek(self.descriptor, 0, libc::SEEK_CUR),
+                libc::SEEK_SET,
+            );
+            libc::dup2(real.as_raw_fd(), self.descriptor);
+            libc::fcntl(self.descriptor, libc::F_SETFL, status);
+            libc::fcntl(self.descriptor, libc::F_SETFD, flags);
+        }
+    }
 }

@@ -20,9 +20,8 @@ const FILE_PART_BYTES: usize = 60_000;
 
 /// Names a file, and what was done to it.
 pub type FileCall = [u64; 2];
-/// In place of the file, marks that one was removed, renamed or emptied through libc. A replay need
-/// not make the same call, since programs first look whether the file is there.
-const DESTRUCTION: u64 = 0;
+/// In place of the file, for an entry that a replay may pass over.
+pub const FILE_MARK: u64 = 0;
 
 fn call_of(outcome: &[u8]) -> FileCall {
     bytemuck::pod_read_unaligned(&outcome[outcome.len() - size_of::<FileCall>()..])
@@ -163,7 +162,7 @@ impl Journal {
     pub(super) fn has_more_to_repeat(&self, requests_made: u64) -> bool {
         self.polls_made < self.polls_logged
             || requests_made < self.last_request_logged
-            || self.file_outcomes.iter().any(|outcome| call_of(outcome)[0] != DESTRUCTION)
+            || self.file_outcomes.iter().any(|outcome| call_of(outcome)[0] != FILE_MARK)
     }
 
     #[inline]
@@ -225,7 +224,7 @@ impl Journal {
     /// What the file operation that `call` stands for found, if it has been done before.
     pub fn recall_file(&mut self, call: FileCall) -> Option<Vec<u8>> {
         let mut outcome = std::iter::from_fn(|| self.file_outcomes.pop_front())
-            .find(|outcome| call_of(outcome)[0] != DESTRUCTION)?;
+            .find(|outcome| call_of(outcome)[0] != FILE_MARK)?;
         if call_of(&outcome) == call {
             outcome.truncate(outcome.len() - size_of_val(&call));
             return Some(outcome);
@@ -253,20 +252,15 @@ impl Journal {
         }
     }
 
-    /// Whether an earlier life has made this `call` of libc's, and MPI-IO has used one of its `files`:
-    /// already, or later in the log.
-    pub fn recall_destruction(&mut self, call: u64, files: &[u64], is_used: bool) -> bool {
-        let calls = self.file_outcomes.iter().map(|outcome| call_of(outcome));
-        let mut marks = calls.clone().take_while(|[file, _]| *file == DESTRUCTION);
-        if let Some(place) = marks.position(|[_, marked]| marked == call) {
-            self.file_outcomes.drain(..=place);
-            return true;
-        }
-        calls.into_iter().any(|[file, _]| file != DESTRUCTION && (is_used || files.contains(&file)))
+    /// Those that are still to be recalled, each after its file.
+    pub fn file_outcomes(&self) -> impl Iterator<Item = (u64, &[u8])> {
+        self.file_outcomes
+            .iter()
+            .map(|outcome| (call_of(outcome)[0], &outcome[..outcome.len() - size_of::<FileCall>()]))
     }
 
-    pub fn log_destruction(&mut self, call: u64) {
-        self.log_file([DESTRUCTION, call], &[], true);
+    pub fn skip_file_outcomes(&mut self, count: usize) {
+        self.file_outcomes.drain(..count);
     }
 
     /// How many observations must be stable before a file is changed. As with output, soft ones count.

@@ -25,7 +25,7 @@ use cmde_protocol::piece::{Envelope, Header, Mark};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-pub use journal::{CLOCKS, Journal};
+pub use journal::{CLOCKS, FILE_MARK, Journal};
 pub use polls::{Polled, Question};
 use queue::Queue;
 pub use stalls::Watch;
@@ -237,6 +237,10 @@ impl<S: Sink> Engine<S> {
 
     pub fn rank(&self) -> Rank {
         self.rank
+    }
+
+    pub fn requests_made(&self) -> u64 {
+        self.requests_made
     }
 
     /// Begins an incarnation, which must repeat `log`. Comes before any piece of the new rings.

@@ -44,6 +44,7 @@ pub struct Disk {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Deed {
+    Announce,
     Exists,
     Create,
     Open,
@@ -106,8 +107,7 @@ impl Disk {
         let places: Vec<[u64; 2]> = runs.iter().map(|&(start, len)| [start, len as u64]).collect();
         let file = guard::name_in_log(&self.path);
         let digest = xxh3_64_with_seed(bytemuck::cast_slice(&places), file ^ deed as u64);
-        let call =
-            [if self.may_change { guard::note_use(self.mpi, file) } else { UNGUARDED }, digest];
+        let call = [if self.may_change { self.mpi.guard.add(file) } else { UNGUARDED }, digest];
         let changes = matches!(deed, Deed::Create | Deed::Write | Deed::Resize | Deed::Delete);
         let mut session = self.mpi.session();
         let recalled = loop {
@@ -121,6 +121,7 @@ impl Disk {
                 break recalled;
             }
         };
+        self.mpi.guard.retire_decoys(&session.engine.journal);
         let is_live = recalled.is_none();
         let mut outcome = recalled.unwrap_or_else(|| {
             let (mut outcome, number) = match act() {
@@ -160,6 +161,12 @@ impl Disk {
             self.path.display()
         ));
         session.flush();
+    }
+
+    /// Logs that this rank is about to use the file, before any other rank can make it. A replay then
+    /// knows not to remove it.
+    pub fn announce(self) -> Result<Self> {
+        self.observe(Deed::Announce, &[], || Ok(Vec::new())).map(|_| self)
     }
 
     /// Returns whether no earlier life can have acted on the answer.

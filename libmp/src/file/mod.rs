@@ -122,7 +122,8 @@ pub fn open(
 ) -> Result<Shared<File>> {
     parent.check_intra()?;
     let (communicator, has) = (founding::private_copy(mpi, parent)?, |flags| mode & flags != 0);
-    let disk = check_mode(mode).and_then(|()| Disk::new(mpi, name, !has(MPI_MODE_RDONLY)));
+    let disk =
+        check_mode(mode).and_then(|()| Disk::new(mpi, name, !has(MPI_MODE_RDONLY))?.announce());
     agree_on_same(
         mpi,
         &communicator,
