@@ -13,7 +13,7 @@ mod signals;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 use client::OneJob;
 use cmde_protocol::job::exit_status;
 use commands::{
@@ -85,9 +85,7 @@ fn main() -> ExitCode {
 }
 
 fn carry_out() -> Outcome {
-    let cli = Cli::command();
-    let run = cli.find_subcommand("run").expect("it is among the commands");
-    let words = mpiexec::in_own_words(std::env::args_os().collect(), run)?;
+    let words = mpiexec::in_own_words(std::env::args_os().collect())?;
     match Cli::parse_from(with_short_ranks_flag(words)).command {
         Command::Demo => block_on(demo::run()),
         Command::Run(arguments) => block_on(run::run(arguments)),

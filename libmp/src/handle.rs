@@ -214,8 +214,16 @@ impl<T: Object> Table<T> {
         }
     }
 
+    /// Gives a function of the program's a handle for one call, since it may have freed its own.
+    pub fn lend<U>(&self, entry: &Shared<T>, call: impl FnOnce(Handle<T>) -> U) -> Result<U> {
+        let handle = self.share(entry)?;
+        let result = call(handle);
+        self.release(handle);
+        Ok(result)
+    }
+
     /// Undoes one [`Table::share`].
-    pub fn release(&self, handle: Handle<T>) {
+    fn release(&self, handle: Handle<T>) {
         let mut made = self.made.borrow_mut();
         let Some((_, count)) = made.get_mut(handle.place()) else { return };
         *count -= 1;

@@ -4,7 +4,9 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::Result;
+use clap::Args;
 
+use super::run;
 use crate::outcome::usage;
 
 /// They say where ranks go or how they are reached, which cmde decides. With how many values each has.
@@ -36,12 +38,12 @@ const IGNORED: [(&str, usize); 24] = [
 ];
 
 /// Returns the words as `cmde` takes them, whatever name it was run by.
-pub fn in_own_words(mut words: Vec<OsString>, run: &clap::Command) -> Result<Vec<OsString>> {
+pub fn in_own_words(mut words: Vec<OsString>) -> Result<Vec<OsString>> {
     let name = words.first().and_then(|path| Path::new(path).file_stem()?.to_str());
     let command = match name {
         Some("mpicc") => "cc",
         Some("mpicxx" | "mpic++" | "mpiCC") => "c++",
-        Some("mpiexec" | "mpirun") => return Launch::of(words.split_off(1), run)?.into_words(),
+        Some("mpiexec" | "mpirun") => return Launch::of(words.split_off(1))?.into_words(),
         _ => return Ok(words),
     };
     words.splice(..1, ["cmde".into(), command.into()]);
@@ -58,7 +60,8 @@ struct Launch {
 }
 
 impl Launch {
-    fn of(words: Vec<OsString>, run: &clap::Command) -> Result<Self> {
+    fn of(words: Vec<OsString>) -> Result<Self> {
+        let run = run::Arguments::augment_args(clap::Command::new("run"));
         let (mut launch, mut words) = (Self::default(), words.into_iter().peekable());
         while let Some(word) = words.next_if(|word| word.as_encoded_bytes().starts_with(b"-")) {
             let flag = word.to_string_lossy().into_owned();

@@ -4,7 +4,7 @@ use cmde_protocol::Rank;
 
 use super::blocks::{Blocks, pack_all, unpack_all};
 use super::movement::bounds;
-use super::team::{Team, check_size};
+use super::team::{Team, check_fits, check_size};
 use super::{Plan, Role};
 use crate::communicator::Communicator;
 use crate::communicator::group::Group;
@@ -123,7 +123,7 @@ pub fn rooted(
 fn gather_on_a_tree(team: Team, root: usize, own: Buffer, blocks: Vec<Buffer>) -> Plan {
     Plan::new(async move || {
         let Some(packed) = team.gather(root, own.packed()?).await? else { return Ok(()) };
-        check_size(own.bytes(), blocks[0].bytes().min(own.bytes()))?;
+        check_fits(own.bytes(), blocks[0].bytes())?;
         blocks
             .iter()
             .zip(packed.chunks(own.bytes()))

@@ -42,6 +42,11 @@ pub fn check_size(sent: usize, expected: usize) -> Result {
     }
 }
 
+/// For a receiver that may have room to spare.
+pub fn check_fits(sent: usize, room: usize) -> Result {
+    check_size(sent, room.min(sent))
+}
+
 impl Round<'_> {
     #[inline]
     pub fn send(&mut self, to: Rank, message: &(impl Payload + ?Sized)) {

@@ -238,6 +238,16 @@ impl Layout {
         self.walk::<false>(0, range, &mut |at, len, _| visit(at, len));
     }
 
+    /// The start and length of each run from `base`, with those that touch made one.
+    pub fn joined_runs(&self, base: i64, range: Range<usize>) -> Vec<[i64; 2]> {
+        let mut runs: Vec<[i64; 2]> = Vec::new();
+        self.runs(range, |at, len| match runs.last_mut() {
+            Some([start, length]) if *start + *length == base + at => *length += len as i64,
+            _ => runs.push([base + at, len as i64]),
+        });
+        runs
+    }
+
     /// Gives the element of each run, its length, and how far into an element it begins.
     pub fn typed_runs(&self, range: Range<usize>, mut visit: impl FnMut(Element, usize, usize)) {
         self.walk::<true>(0, range, &mut |_, len, (layout, skipped)| {

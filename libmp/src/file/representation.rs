@@ -53,15 +53,13 @@ pub fn register(mpi: Mpi, name: Vec<u8>, conversions: Conversions) -> Result {
     Ok(())
 }
 
-/// Gives one of the program's functions a handle, since it may have freed its own.
+/// Calls one of the representation's functions, and checks what it returns.
 fn lend(
     mpi: Mpi,
     datatype: &Shared<Datatype>,
     call: impl FnOnce(Handle<Datatype>) -> i32,
 ) -> Result {
-    let handle = mpi.datatypes.share(datatype)?;
-    let code = call(handle);
-    mpi.datatypes.release(handle);
+    let code = mpi.datatypes.lend(datatype, call)?;
     ensure!(
         code == MPI_SUCCESS,
         MPI_ERR_CONVERSION,

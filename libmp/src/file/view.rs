@@ -74,14 +74,8 @@ impl View {
     }
 
     pub fn runs(&self, stretch: Range<usize>) -> Vec<Run> {
-        let mut runs: Vec<Run> = Vec::new();
-        self.tile.runs(stretch, |at, len| {
-            match (runs.last_mut(), (self.displacement + at) as u64) {
-                (Some((start, length)), at) if *start + *length as u64 == at => *length += len,
-                (_, at) => runs.push((at, len)),
-            }
-        });
-        runs
+        let runs = self.tile.joined_runs(self.displacement, stretch).into_iter();
+        runs.map(|[start, len]| (start as u64, len as usize)).collect()
     }
 
     pub fn byte_offset(&self, offset: i64) -> Result<i64> {

@@ -8,7 +8,7 @@ use cmde_protocol::piece::Purpose;
 use super::Window;
 use super::target::{self, ACCESS, ANSWER, Command, SWAP_IF_EQUAL};
 use crate::abi::*;
-use crate::collective::team::check_size;
+use crate::collective::team::check_fits;
 use crate::datatype::Datatype;
 use crate::datatype::buffer::{Buffer, Given};
 use crate::datatype::element::Element;
@@ -141,8 +141,8 @@ pub fn access(
     // As in a send and a receive, what is written to may have room to spare.
     let (span, room) = (layout.span(length)?, length * layout.size);
     let bytes = data.first().map_or(room, Buffer::bytes);
-    check_size(bytes, room.min(bytes))?;
-    result.iter().try_for_each(|result| check_size(bytes, result.bytes().min(bytes)))?;
+    check_fits(bytes, room)?;
+    result.iter().try_for_each(|result| check_fits(bytes, result.bytes()))?;
     if bytes == 0 {
         return Ok(None);
     }
@@ -172,11 +172,7 @@ pub fn access(
         );
     }
 
-    let mut runs: Vec<[i64; 2]> = Vec::new();
-    layout.runs(0..bytes, |at, len| match runs.last_mut() {
-        Some([start, length]) if *start + *length == offset + at => *length += len as i64,
-        _ => runs.push([offset + at, len as i64]),
-    });
+    let runs = layout.joined_runs(offset, 0..bytes);
     let element = DATATYPES.iter().position(|known| Some(known.2) == element);
     let command = Command {
         window: communicator.number.get(),

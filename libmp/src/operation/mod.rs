@@ -96,12 +96,9 @@ fn combine_by_program(
     let batch_bytes = layout.size.saturating_mul(i32::MAX as usize);
     for (lower, higher) in lower.chunks_mut(batch_bytes).zip(higher.chunks_mut(batch_bytes)) {
         let count = lower.len() / layout.size;
-        // The program may have freed its own handle since the operation began.
-        let call = |lower: &mut [u8], higher: &mut [u8], origin: i64| -> Result {
-            let handle = mpi.datatypes.share(datatype)?;
-            function.call(mpi, [lower, higher], origin, count, handle);
-            mpi.datatypes.release(handle);
-            Ok(())
+        let call = |lower: &mut [u8], higher: &mut [u8], origin: i64| {
+            mpi.datatypes
+                .lend(datatype, |handle| function.call(mpi, [lower, higher], origin, count, handle))
         };
         if layout.is_contiguous(2) && layout.true_bounds.start == 0 {
             call(lower, higher, 0)?;

@@ -19,7 +19,6 @@ pub struct Graph {
     pub edges: Vec<i64>,
 }
 
-#[derive(Default)]
 pub struct Edges {
     pub ranks: Vec<i64>,
     pub weights: Option<Vec<i64>>,
