@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
-use cmde_protocol::client::{Reply, Request};
+use cmde_protocol::client::{ListedImage, Reply, Request};
+use cmde_protocol::control::Stores;
 use cmde_protocol::job::JobSpec;
 use cmde_protocol::status::{JobStatus, Status};
 use cmde_protocol::{Frame, JobId, LinkId, Message, Role};
@@ -61,6 +62,9 @@ pub fn job_id(text: &str) -> Result<JobId, &'static str> {
 
 pub struct Client {
     hub: Hub,
+    pub network: Network,
+    /// The cluster's directory, if all of the cluster is on this host.
+    local_directory: Option<PathBuf>,
     link: LinkId,
     /// Since when the link has been down.
     down_since: Option<Instant>,
@@ -78,7 +82,10 @@ impl Client {
     pub async fn connect(cluster: &Path) -> Result<Self> {
         let credentials = Credentials::load(cluster, Role::Client)
             .map_err(|error| usage(format!("{} is not a cluster: {error}", cluster.display())))?;
-        let mut hub = Hub::new(Network::new(credentials.keys), None);
+        let is_local = cluster.is_dir()
+            && credentials.dispatcher.quic.is_none_or(|address| address.ip().is_loopback());
+        let network = Network::new(credentials.keys);
+        let mut hub = Hub::new(network.clone(), None);
         let link = hub.connect(credentials.dispatcher, Role::Dispatcher).await;
         let link = link.with_context(|| {
             format!(
@@ -88,6 +95,8 @@ impl Client {
         })?;
         let mut client = Self {
             hub,
+            network,
+            local_directory: is_local.then(|| cluster.canonicalize()).transpose()?,
             link,
             down_since: None,
             has_told_of_absence: false,
@@ -179,7 +188,12 @@ impl Client {
     }
 
     /// It waits out a dispatcher that is away, since that may have stored the job.
-    pub async fn submit(&mut self, spec: JobSpec) -> Result<JobId> {
+    pub async fn submit(&mut self, mut spec: JobSpec) -> Result<JobId> {
+        let base = match &self.local_directory {
+            Some(directory) => directory.join("journal"),
+            None => Path::new(&spec.directory).join(".cmde-journal"),
+        };
+        spec.journal = spec.journal.map(|journal| base.join(journal).into());
         let request = Request::Submit { spec: Box::new(spec), ticket: cmde_transport::random() };
         self.call_patiently(
             request,
@@ -191,6 +205,13 @@ impl Client {
     pub async fn status(&mut self, job: Option<JobId>) -> Result<Status> {
         self.call(Request::Status(job), |reply| {
             if let Reply::Status(status) = reply { Some(status) } else { None }
+        })
+        .await
+    }
+
+    pub async fn images(&mut self, job: Option<JobId>) -> Result<(Vec<ListedImage>, Stores)> {
+        self.call(Request::Images(job), |reply| {
+            if let Reply::Images(images, stores) = reply { Some((images, stores)) } else { None }
         })
         .await
     }

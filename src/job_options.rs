@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use cmde_protocol::chaos::{self, Fault};
+use cmde_protocol::cpu::{Features, Level};
 use cmde_protocol::job::{JobSpec, OnDivergence, Program, Route, exit_status};
 use cmde_workloads::Workload;
 use nix::unistd::{AccessFlags, access};
@@ -19,7 +20,7 @@ pub struct JobOptions {
     /// How many ranks to start (-np works too)
     #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
     ranks: u32,
-    /// How often each rank's image is taken [default: 10s, or less often if images are slow]
+    /// How often each rank's image is taken [default: by what images cost and how often faults come]
     #[arg(long, value_name = "DURATION", value_parser = chaos::milliseconds)]
     checkpoint_every: Option<u64>,
     /// How often all ranks are saved together [default: 30s, or less often if that would cost over 1%]
@@ -37,6 +38,15 @@ pub struct JobOptions {
     /// The size of a rank's log at which sends to it wait for their receives
     #[arg(long, value_name = "SIZE", value_parser = size, default_value = "1G")]
     log_quota: u64,
+    /// How much of its processor a rank uses: common (to all executors), host, or a level such as x86-64-v3
+    #[arg(long, value_name = "LEVEL", value_parser = cpu_level, default_value = "common")]
+    cpu_level: Level,
+    /// Where what is needed to take files back is kept, which all executors must share [default: in a local cluster's directory, or else .cmde-journal]
+    #[arg(long, value_name = "DIR")]
+    journal: Option<PathBuf>,
+    /// Leave files as they are at a restore
+    #[arg(long, conflicts_with = "journal")]
+    no_journal: bool,
     /// Faults to inject, such as kill:rank=1@2s or kill:executor/every=3s; repeat it or use commas
     #[arg(long, value_name = "SPEC", value_delimiter = ',')]
     chaos: Vec<Fault>,
@@ -79,6 +89,17 @@ fn size(text: &str) -> Result<u64, String> {
         .map_err(|_| format!("`{text}` is not a size such as 300M or 2G"))
 }
 
+fn cpu_level(text: &str) -> Result<Level, String> {
+    match text {
+        "common" => Ok(Level::Common),
+        "host" => Ok(Level::AtMost(Features::ALL)),
+        level => level
+            .parse()
+            .map(Level::AtMost)
+            .map_err(|levels| format!("use common, host or a level; {levels}")),
+    }
+}
+
 fn setting(text: &str) -> Result<(OsString, OsString), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write NAME=VALUE")
 }
@@ -104,7 +125,15 @@ impl JobOptions {
                     )
                 }
             };
+        // One that is only a name is given its place when the cluster is known.
+        let journal = self
+            .journal
+            .map(|base| directory.join(base))
+            .unwrap_or_default()
+            .join(cmde_transport::random().to_string());
         let spec = JobSpec {
+            cpu_level: self.cpu_level,
+            journal: (!self.no_journal).then(|| journal.into()),
             arguments: arguments.to_vec(),
             directory: directory.into(),
             environment: std::env::vars_os()

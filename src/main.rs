@@ -9,6 +9,7 @@ mod job_options;
 mod library;
 mod outcome;
 mod signals;
+mod table;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -17,8 +18,8 @@ use clap::{Parser, Subcommand};
 use client::OneJob;
 use cmde_protocol::job::exit_status;
 use commands::{
-    cancel, cc, components, demo, drain, local, logs, mpiexec, resume, run, status, submit,
-    suspend, wait,
+    cancel, cc, components, demo, doctor, drain, image, local, logs, mpiexec, resume, run, status,
+    submit, suspend, wait,
 };
 use outcome::{Failure, Outcome, say};
 
@@ -34,6 +35,8 @@ struct Cli {
 enum Command {
     /// Run Laplace on four ranks, kill parts of it, and check the result
     Demo,
+    /// Try what this machine can do, with a real dump and restore
+    Doctor(doctor::Arguments),
     /// Run an MPI program, like mpiexec
     Run(run::Arguments),
     /// Compile and link C, like mpicc
@@ -59,6 +62,9 @@ enum Command {
     Suspend(OneJob),
     /// Queue a suspended job, to go on from where it was
     Resume(OneJob),
+    /// List, inspect and export process images
+    #[command(subcommand)]
+    Image(image::Command),
     /// Have a component hand over its ranks, channels or images, and end
     Drain(drain::Arguments),
     /// Run the component that queues jobs and decides on recovery
@@ -88,6 +94,8 @@ fn carry_out() -> Outcome {
     let words = mpiexec::in_own_words(std::env::args_os().collect())?;
     match Cli::parse_from(with_short_ranks_flag(words)).command {
         Command::Demo => block_on(demo::run()),
+        Command::Doctor(arguments) => doctor::run(arguments),
+        Command::Image(command) => block_on(image::run(command)),
         Command::Run(arguments) => block_on(run::run(arguments)),
         Command::Cc(arguments) => cc::run(cc::C, arguments),
         Command::Cxx(arguments) => cc::run(cc::CXX, arguments),

@@ -108,7 +108,7 @@ impl Primary {
             attempt: self.id.attempt,
             rank,
             term: self.term,
-            kept: outline.images.iter().map(|image| image.id).collect(),
+            kept: outline.images.iter().map(Into::into).collect(),
             committed: outline.images_committed,
         })
     }

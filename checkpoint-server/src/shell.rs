@@ -82,7 +82,7 @@ async fn copy(store: &Store, peers: &Stores, key: ImageKey, from: &Server) -> Re
 
 async fn serve_link(store: Store, mut link: Link) {
     let mut lease = store.lease();
-    while matches!(link.role, None | Some(Role::Executor | Role::CheckpointServer)) {
+    while matches!(link.role, None | Some(Role::Executor | Role::CheckpointServer | Role::Client)) {
         let (request, payload) = match link.reader.receive().await {
             Ok(Frame { message: Message::StoreRequest(request), payload }) => (request, payload),
             Err(cmde_transport::Error::Frame(error)) => {
@@ -91,6 +91,12 @@ async fn serve_link(store: Store, mut link: Link) {
             }
             _ => break,
         };
+        // A user may read images, and not make them.
+        if link.role == Some(Role::Client)
+            && matches!(request, Request::Put(_) | Request::Commit(_))
+        {
+            break;
+        }
         let reply = answer(&store, &mut lease, request, payload).await;
         if let Some(reply) =
             reply.unwrap_or_else(|error| Some(Reply::Failed(error.to_string()).into()))

@@ -3,15 +3,14 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use cmde_protocol::channel::Source;
+use cmde_protocol::cpu::Features;
 use cmde_protocol::piece::Mark;
 use cmde_protocol::ring::Plan;
 use cmde_protocol::savepoint::SavedRank;
 use cmde_protocol::status::{Event, JobState};
-use cmde_protocol::store::ImageKey;
+use cmde_protocol::store::{ImageKey, KeptImage};
 use cmde_protocol::terminal::Position;
-use cmde_protocol::{
-    Address, AttemptId, ComponentId, ImageId, Incarnation, JobId, Rank, SavepointId,
-};
+use cmde_protocol::{Address, AttemptId, ComponentId, Incarnation, JobId, Rank, SavepointId};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,6 +30,7 @@ pub struct MemberRecord {
     pub pid: u32,
     pub address: Address,
     pub slots: u32,
+    pub cpu: Features,
     pub is_up: bool,
     /// Set from when it is to leave.
     pub drain_until_ms: Option<u64>,
@@ -56,6 +56,8 @@ pub struct JobRecord {
     pub fruitless_attempts: u32,
     pub savepoints: u32,
     pub hard_clocks: bool,
+    /// The most that its ranks use of their processors. Settled when it starts.
+    pub cpu: Features,
     /// A divergence has been ignored.
     pub has_strayed: bool,
     pub ranks: Vec<RankRecord>,
@@ -102,7 +104,9 @@ pub struct RankRecord {
     pub reason: Option<String>,
     pub finished: bool,
     pub checkpoints: u64,
-    pub images: Vec<ImageId>,
+    pub images: Vec<KeptImage>,
+    /// What its images need of a processor.
+    pub needs: Features,
     /// The furthest that any incarnation got, and the deaths since that or an image last changed.
     pub progress: u64,
     pub fruitless_deaths: u32,
@@ -123,6 +127,8 @@ pub struct Savepoint {
     /// The job was suspended at it.
     pub is_a_halt: bool,
     pub printed: Vec<[Position; 2]>,
+    /// What each rank's image needs of a processor.
+    pub needs: Vec<Features>,
     pub parts: BTreeMap<Rank, Part>,
 }
 

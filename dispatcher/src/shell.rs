@@ -49,6 +49,7 @@ pub async fn serve(config: Config) -> Result<Infallible> {
         opened.with_context(|| format!("cannot use the state in {}", path.display()))?;
     let (network, listener) = listen(&config)?;
     let own = Join {
+        cpu: Default::default(),
         role: Role::Dispatcher,
         instance: cmde_transport::random(),
         home: 0,

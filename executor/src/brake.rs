@@ -1,9 +1,9 @@
-//! Holding a rank's process still. Its own thread stops it, and the event loop lets it go.
+//! Holding a rank's processes still. Their own thread stops them, and the event loop lets them go.
 
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rustix::process::{Pid, Signal, kill_process_group, pidfd_send_signal};
+use rustix::process::{Signal, pidfd_send_signal};
 
 /// Signals are sent under its lock, so that a stop never comes after the release.
 #[derive(Clone, Default)]
@@ -12,8 +12,8 @@ pub struct Brake(Arc<Mutex<State>>);
 #[derive(Default)]
 struct State {
     is_set: bool,
-    /// The process group that has been stopped.
-    stopped: Option<Pid>,
+    stopped: Vec<OwnedFd>,
+    before_release: Vec<Box<dyn FnOnce() + Send>>,
 }
 
 impl Brake {
@@ -25,22 +25,24 @@ impl Brake {
         self.state().is_set = true;
     }
 
-    /// Stops the process and its children, if the brake is set. The caller has not reaped it.
-    pub fn apply(&self, pid: u32) {
+    /// Stops the processes with these pidfds, if the brake is set. `before_they_run` is done just
+    /// before they next do.
+    pub fn apply(&self, pidfds: Vec<OwnedFd>, before_they_run: impl FnOnce() + Send + 'static) {
         let mut state = self.state();
-        if let Some(group) = Pid::from_raw(pid as i32).filter(|_| state.is_set) {
-            state.stopped = kill_process_group(group, Signal::STOP).ok().map(|()| group);
+        if !state.is_set {
+            return before_they_run();
         }
+        state.stopped.extend(
+            pidfds.into_iter().filter(|pidfd| pidfd_send_signal(pidfd, Signal::STOP).is_ok()),
+        );
+        state.before_release.push(Box::new(before_they_run));
     }
 
-    pub fn release(&self, pidfd: &OwnedFd) {
+    pub fn release(&self) {
         let mut state = self.state();
         state.is_set = false;
-        // The group's number is the process's for as long as that can be signalled.
-        if let Some(group) = state.stopped.take()
-            && pidfd_send_signal(pidfd, Signal::CONT).is_ok()
-        {
-            let _ = kill_process_group(group, Signal::CONT);
-        }
+        state.before_release.drain(..).for_each(|work| work());
+        // Children first, so that a parent seldom finds one stopped.
+        state.stopped.drain(..).rev().for_each(|pidfd| _ = pidfd_send_signal(pidfd, Signal::CONT));
     }
 }

@@ -31,6 +31,7 @@ pub struct Host {
     /// Set when it is to leave: the time at which ranks go without a last image.
     leave_at_ms: Option<u64>,
     is_cut_off: bool,
+    mean_life_ms: Option<u64>,
     actions: Vec<Action>,
 }
 
@@ -69,14 +70,18 @@ impl Host {
             Order::Forget(forgotten) => self.keep(|life| life != forgotten),
             Order::Close(closed) => self.close_unless(|attempt| attempt != closed),
             Order::Stores(stores) => self.stores = stores,
+            Order::MeanLife { ms } => self.mean_life_ms = Some(ms),
             Order::Drain { within_ms } => {
                 let at_ms =
                     now_ms.saturating_add(within_ms / 2).min(self.leave_at_ms.unwrap_or(u64::MAX));
                 self.leave_at_ms = Some(at_ms);
                 self.ranks.values_mut().for_each(|rank| rank.hand_over(at_ms));
             }
-            Order::Leave | Order::KillExecutor | Order::LiveImages(_) | Order::CopyImage { .. } => {
-            }
+            Order::Leave
+            | Order::KillExecutor
+            | Order::DiscardJournal(_)
+            | Order::LiveImages(_)
+            | Order::CopyImage { .. } => {}
         }
     }
 
@@ -147,7 +152,10 @@ impl Host {
 
     pub fn handle_tick(&mut self, now_ms: u64) {
         let has_store = !self.stores.staying.is_empty() || !self.stores.leaving.is_empty();
-        self.ranks.values_mut().for_each(|rank| rank.handle_tick(now_ms, has_store));
+        for rank in self.ranks.values_mut() {
+            self.mean_life_ms.inspect(|&ms| rank.set_mean_life(ms));
+            rank.handle_tick(now_ms, has_store);
+        }
     }
 
     /// To be called until it gives none, with the ranks' inboxes filled in between: one rank's

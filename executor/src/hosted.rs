@@ -12,7 +12,7 @@ use cmde_mailbox::{Commons, Mailbox, REPLAY_FD, Settings};
 use cmde_protocol::channel::{Cut, ImageRecord};
 use cmde_protocol::job::{Program, Route, exit_status};
 use cmde_protocol::terminal::Stream;
-use cmde_protocol::{AttemptId, ImageId, Life, SavepointId};
+use cmde_protocol::{AttemptId, ImageId, Life};
 use cmde_snapshot::Exit;
 use cmde_transport::Stores;
 use nix::errno::Errno;
@@ -23,10 +23,11 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::brake::Brake;
+use crate::capture::Occasion;
 use crate::pipes::{self, Pipes};
 use crate::rank::{Death, Deed, Pause, RankMachine};
-use crate::supervisor::{self, Command, Notice, Notices, Origin};
-use crate::{Config, image, launch};
+use crate::supervisor::{Command, Notice, Notices, Supervisor};
+use crate::{Config, files, image};
 
 /// A rank keeps this part of its log's quota in messages that no receive has asked for yet.
 const UNEXPECTED_PART_OF_QUOTA: u64 = 16;
@@ -44,6 +45,9 @@ pub struct Hosted {
     /// The download of a chunk of a savepoint's messages.
     chunk: JoinSet<()>,
     failed_uploads: usize,
+    /// Whether the last try has ended in an image.
+    has_image: bool,
+    has_caught_up: bool,
     /// Set when the outbox should be read and there was no room for it.
     drain_is_due: bool,
 }
@@ -84,6 +88,8 @@ impl Hosted {
             process: None,
             chunk: JoinSet::new(),
             failed_uploads: 0,
+            has_image: false,
+            has_caught_up: false,
             drain_is_due: false,
         }
     }
@@ -114,7 +120,12 @@ impl Hosted {
                 if then_stop {
                     process.brake.set();
                 }
-                self.take_image(id, savepoint, around);
+                let kept_savepoints = machine.kept_savepoints.clone();
+                self.take_image(
+                    id,
+                    Occasion { savepoint, kept_savepoints, follows_an_image: self.has_image },
+                    around,
+                );
             }
             (
                 Deed::StoreInFlight { chunk, is_last },
@@ -128,9 +139,7 @@ impl Hosted {
                 process.brake.set();
                 let _ = process.supervisor.send(Command::Stop);
             }
-            (Deed::Continue, Some(Attached { brake, pidfd: Some(pidfd), .. })) => {
-                brake.release(pidfd.get_ref())
-            }
+            (Deed::Continue, Some(process)) => process.brake.release(),
             (Deed::Kill, Some(process)) => process.kill(),
             (Deed::Subscribe, Some(process)) => machine.subscribe(&process.mailbox.consumed()),
             (Deed::StableObservations(count), Some(process)) => {
@@ -203,17 +212,21 @@ impl Hosted {
         log.write_all(replay)?;
         given.push((REPLAY_FD, log.into()));
         let mut transfer = JoinSet::new();
-        let origin = match image {
-            None => Origin::Program(launch::describe(start, &around.config.library_directory)),
-            Some(image) => {
-                let (sink, fetched) = tokio::sync::mpsc::channel(image::CHUNKS_IN_FLIGHT);
-                transfer.spawn(image::download(around.stores.clone(), rank, image.manifest, sink));
-                Origin::Image(fetched)
-            }
-        };
+        let fetched = image.map(|image| {
+            let (sink, fetched) = mpsc::channel(image::CHUNKS_IN_FLIGHT);
+            transfer.spawn(image::download(around.stores.clone(), rank, image.manifest, sink));
+            fetched
+        });
         let brake = Brake::default();
-        let supervisor =
-            supervisor::spawn(origin, given, mailbox.gate(), brake.clone(), self.notices.clone())?;
+        let supervisor = Supervisor {
+            start: start.clone(),
+            config: around.config.clone(),
+            gate: mailbox.gate(),
+            brake: brake.clone(),
+            notices: self.notices.clone(),
+            custodian: None,
+        };
+        let supervisor = supervisor.spawn(fetched, given)?;
         Ok(Some(Attached {
             mailbox,
             pipes,
@@ -225,7 +238,7 @@ impl Hosted {
         }))
     }
 
-    fn take_image(&mut self, id: ImageId, savepoint: Option<SavepointId>, around: &Surroundings) {
+    fn take_image(&mut self, id: ImageId, occasion: Occasion, around: &Surroundings) {
         let Some(process) = &mut self.process else { return };
         // The machine sends one chunk, and waits.
         let (sender, in_flight) = mpsc::unbounded_channel();
@@ -236,7 +249,8 @@ impl Hosted {
             id,
             self.failed_uploads,
             process.supervisor.clone(),
-            savepoint.map(|savepoint| (savepoint, in_flight)),
+            occasion,
+            in_flight,
             self.notices.clone(),
         ));
     }
@@ -246,6 +260,7 @@ impl Hosted {
             Notice::Launched { pid, pidfd } => self.handle_launched(machine, pid, pidfd, now_ms),
             Notice::Paused(answer) => drop(answer.send(self.pause(machine, now_ms))),
             Notice::ImageStored(outcome) => {
+                self.has_image = outcome.is_ok();
                 self.failed_uploads +=
                     usize::from(outcome.as_ref().is_err_and(|failure| !failure.passing));
                 machine.handle_image_stored(outcome, now_ms)
@@ -253,16 +268,15 @@ impl Hosted {
             Notice::InFlightStored(savepoint, outcome) => {
                 machine.handle_in_flight_stored(savepoint, outcome)
             }
+            Notice::Warning(warning) => machine.warn(warning),
             Notice::Chunk(pieces) => machine.handle_chunk(pieces),
             Notice::Ended(exit) => self.handle_ended(machine, exit, now_ms),
             failure => {
                 self.process = None;
                 match failure {
                     Notice::NotStarted(error) => self.handle_not_started(machine, &error),
-                    Notice::ImageOutOfReach(cause) => machine.handle_launch_delayed(
-                        format!("its image is out of reach: {cause}"),
-                        now_ms,
-                    ),
+                    Notice::Delayed(reason) => machine.handle_launch_delayed(reason, now_ms),
+                    Notice::FileConflict(cause) => machine.handle_file_conflict(cause),
                     Notice::DamagedImage(cause) => machine.handle_unusable_image(&cause, true),
                     Notice::UnusableImage(cause) => machine.handle_unusable_image(&cause, false),
                     _ => machine.handle_killed_at_launch(),
@@ -360,7 +374,11 @@ impl Hosted {
         }
     }
 
-    pub fn handle_tick(&mut self) {
+    pub fn handle_tick(&mut self, machine: &RankMachine) {
+        if machine.has_caught_up() && !std::mem::replace(&mut self.has_caught_up, true) {
+            let place = files::place(&machine.start);
+            tokio::task::spawn_blocking(move || place.map(|place| place.note_caught_up()));
+        }
         self.drain_is_due = true;
     }
 

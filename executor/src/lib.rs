@@ -4,24 +4,32 @@
 //! `hosted` joins one to a real process, whose own thread is in `supervisor`; `image` moves images; `shell` is the event loop.
 
 mod brake;
+mod capture;
+mod files;
 pub mod host;
 mod hosted;
 mod image;
 mod launch;
 mod pipes;
+mod processor;
 pub mod rank;
 mod shell;
 mod supervisor;
 
 use std::path::PathBuf;
 
-pub use image::Manifest;
+use cmde_protocol::cpu::Features;
+pub use image::{Manifest, Missing, Sources};
 pub use launch::BUILTIN_COMMAND;
 pub use shell::serve;
 
+#[derive(Clone)]
 pub struct Config {
     /// How many ranks it may hold.
     pub slots: u32,
     /// Holds `libmpi.so.12` under each of its names.
     pub library_directory: PathBuf,
+    pub has_namespaces: bool,
+    /// What it offers ranks of its processor.
+    pub cpu: Features,
 }

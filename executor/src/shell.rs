@@ -36,7 +36,8 @@ struct Executor {
 /// they have started.
 pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
     let mut stop = std::pin::pin!(stop);
-    let member = Member::new(enrolment, Address::default(), None, config.slots);
+    let member =
+        Member::new(enrolment, Address::default(), None, config.slots).offering(config.cpu);
     let (notices, mut inbox) = mpsc::unbounded_channel();
     let (listed_stores, listed) = watch::channel(Default::default());
     let stores = Stores { network: member.network.clone(), listed };
@@ -116,7 +117,7 @@ impl Executor {
                 ranks => Spin::Long { home: (ranks == self.cores).then_some(place) },
             };
             if let Some(hosted) = self.processes.get_mut(life) {
-                hosted.handle_tick();
+                hosted.handle_tick(rank);
                 hosted.mailbox().inspect(|mailbox| mailbox.set_spin(spin));
             }
         }
@@ -128,6 +129,9 @@ impl Executor {
             MemberEvent::Disconnected => self.host.handle_disconnected(),
             MemberEvent::Order(Order::KillExecutor) => {
                 _ = nix::sys::signal::raise(nix::sys::signal::SIGKILL)
+            }
+            MemberEvent::Order(Order::DiscardJournal(journal)) => {
+                drop(tokio::task::spawn_blocking(move || cmde_rollback::discard(journal.as_ref())))
             }
             MemberEvent::Order(order) => {
                 self.host.handle_order(order, self.now_ms());

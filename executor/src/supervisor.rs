@@ -1,27 +1,22 @@
-//! The thread that owns one rank's process. ptrace and the parent-death signal both belong to a
-//! thread, so this one starts the process, takes its images and reaps it.
+//! The thread that owns one rank's processes. ptrace and the parent-death signal both belong to a
+//! thread, so this one starts them, takes their images and reaps them.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::mpsc as blocking;
-use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use cmde_mailbox::Gate;
-use cmde_protocol::pool::Buffer;
-use cmde_protocol::store::ChunkHash;
+use cmde_protocol::control::Start;
 use cmde_protocol::{Life, SavepointId};
-use cmde_snapshot::{
-    CHUNK_BYTES, Description, Error, Exit, Extent, Given, Launch, Process, Restoring,
-};
+use cmde_rollback::{Custodian, Origin};
+use cmde_snapshot::{Error, Exit, Family, Given, History, Restoring, Setting};
 use tokio::sync::mpsc;
 
 use crate::brake::Brake;
+use crate::capture::{Captured, Occasion};
 use crate::rank::{ImageFailure, StoredImage};
-
-/// A rank leaves libmp within microseconds, unless it has no core or waits for its channel.
-const PAUSE_PATIENCE: Duration = Duration::from_secs(2);
-const PAUSE_POLL: Duration = Duration::from_micros(100);
+use crate::{Config, Manifest, files, launch};
 
 /// What the event loop hears from a rank's thread and tasks.
 pub enum Notice {
@@ -30,8 +25,11 @@ pub enum Notice {
         pidfd: OwnedFd,
     },
     NotStarted(io::Error),
-    /// No checkpoint server that may have the image answers.
-    ImageOutOfReach(String),
+    /// Why it cannot start yet.
+    Delayed(String),
+    /// Its files cannot go back unless all ranks do.
+    FileConflict(String),
+    Warning(String),
     DamagedImage(String),
     /// The image is whole, but does not fit what is on this host now.
     UnusableImage(String),
@@ -58,156 +56,138 @@ impl Notices {
     }
 }
 
-/// An image on its way out of the process.
-pub enum Captured {
-    Chunk(Extent, ChunkHash, Bytes),
-    Done(Box<Description>),
-    Failed(Error),
-}
-
-/// An image on its way in: its description, then its chunks, then `Done`.
+/// An image on its way in: its manifest, and then the chunk of each layer.
 pub enum Fetched {
-    Description(Box<Description>),
-    Chunk(Extent, Bytes),
-    Done,
+    Manifest(Box<Manifest>),
+    Chunk(Bytes),
     Failed(Notice),
 }
 
-pub enum Origin {
-    Program(Launch),
-    Image(mpsc::Receiver<Fetched>),
-}
-
 pub enum Command {
-    Capture(mpsc::Sender<Captured>),
+    Capture(Occasion, mpsc::Sender<Captured>),
     /// Stop the process, if the brake is still set. Between images, since a stop would spoil one.
     Stop,
     /// Kill the process if it still runs, and tell how it ended.
     End,
 }
 
-/// The process is ended when the last sender is dropped.
-pub fn spawn(
-    origin: Origin,
-    given: Given,
-    gate: Gate,
-    brake: Brake,
-    notices: Notices,
-) -> io::Result<blocking::Sender<Command>> {
-    let (commands, queue) = blocking::channel();
-    std::thread::Builder::new().name(format!("rank-{}", notices.life.rank)).spawn(move || {
-        let last = supervise(origin, given, &gate, &brake, &queue, &notices)
-            .unwrap_or_else(|failure| failure);
-        // The rank's place must be free by the time that its successor is started.
-        drop(gate);
-        notices.send(last);
-    })?;
-    Ok(commands)
+pub struct Supervisor {
+    pub start: Start,
+    pub config: Config,
+    pub gate: Gate,
+    pub brake: Brake,
+    pub notices: Notices,
+    pub custodian: Option<Custodian>,
 }
 
-fn supervise(
-    origin: Origin,
-    given: Given,
-    gate: &Gate,
-    brake: &Brake,
-    commands: &blocking::Receiver<Command>,
-    notices: &Notices,
-) -> Result<Notice, Notice> {
-    let mut process = match origin {
-        Origin::Program(launch) => Process::spawn(&launch, &given).map_err(Notice::NotStarted)?,
-        Origin::Image(fetched) => restore(fetched, &given)?,
-    };
-    drop(given);
-    let Ok(pidfd) = process.pidfd() else { return Err(Notice::KilledAtLaunch) };
-    notices.send(Notice::Launched { pid: process.id(), pidfd });
-    loop {
-        let sink = match commands.recv() {
-            Ok(Command::Capture(sink)) => sink,
-            Ok(Command::Stop) => {
-                let pid = process.id();
-                if process
-                    .at_rest(|| brake.apply(pid))
-                    .is_err_and(|error| !matches!(error, Error::Ended))
-                {
-                    brake.apply(pid);
-                }
-                continue;
-            }
-            Ok(Command::End) | Err(_) => break,
+impl Supervisor {
+    /// The processes are ended when the last sender is dropped.
+    pub fn spawn(
+        mut self,
+        image: Option<mpsc::Receiver<Fetched>>,
+        given: Given,
+    ) -> io::Result<blocking::Sender<Command>> {
+        let (commands, queue) = blocking::channel();
+        std::thread::Builder::new().name(format!("rank-{}", self.start.life.rank)).spawn(
+            move || {
+                let last = self.supervise(image, given, &queue).unwrap_or_else(|failure| failure);
+                // The rank's place must be free by the time that its successor is started.
+                drop(self.gate);
+                self.notices.send(last);
+            },
+        )?;
+        Ok(commands)
+    }
+
+    fn supervise(
+        &mut self,
+        image: Option<mpsc::Receiver<Fetched>>,
+        given: Given,
+        commands: &blocking::Receiver<Command>,
+    ) -> Result<Notice, Notice> {
+        let mut family = match image {
+            None => self.start_program(given)?,
+            Some(fetched) => self.restore(fetched, given)?,
         };
-        let last =
-            capture(&mut process, gate, brake, &sink, notices).unwrap_or_else(Captured::Failed);
-        gate.open();
-        // If the upload has been given up, so has the image.
-        let _ = sink.blocking_send(last);
-    }
-    Ok(Notice::Ended(process.end()))
-}
-
-fn restore(mut fetched: mpsc::Receiver<Fetched>, given: &Given) -> Result<Process, Notice> {
-    let failed = |error| match error {
-        Error::Ended => Notice::KilledAtLaunch,
-        error if error.is_shortage() => Notice::ImageOutOfReach(error.to_string()),
-        error => Notice::UnusableImage(error.to_string()),
-    };
-    let interrupted = |part| match part {
-        Some(Fetched::Failed(notice)) => notice,
-        _ => Notice::KilledAtLaunch,
-    };
-    let description = match fetched.blocking_recv() {
-        Some(Fetched::Description(description)) => description,
-        other => return Err(interrupted(other)),
-    };
-    let mut restoring = Restoring::begin(&description, given).map_err(failed)?;
-    loop {
-        match fetched.blocking_recv() {
-            Some(Fetched::Chunk(extent, bytes)) => {
-                restoring.fill(&extent, &bytes).map_err(failed)?
+        let Ok(pidfd) = family.pidfd() else { return Err(Notice::KilledAtLaunch) };
+        self.notices.send(Notice::Launched { pid: family.id(), pidfd });
+        let mut history = History::default();
+        loop {
+            match commands.recv() {
+                Ok(Command::Capture(occasion, sink)) => {
+                    let last = self
+                        .capture(&mut family, &mut history, occasion, &sink)
+                        .unwrap_or_else(Captured::Failed);
+                    self.gate.open();
+                    // If the upload has been given up, so has the image.
+                    let _ = sink.blocking_send(last);
+                }
+                Ok(Command::Stop) => {
+                    if family.at_rest(|pidfds| self.brake.apply(pidfds, || ())).is_err() {
+                        self.brake.apply(family.pidfds(), || ());
+                    }
+                }
+                Ok(Command::End) | Err(_) => break,
             }
-            Some(Fetched::Done) => return restoring.finish().map_err(failed),
-            other => return Err(interrupted(other)),
         }
+        let exit = family.end();
+        if let (Exit::Code(_), Some(place)) = (exit, files::place(&self.start)) {
+            place.note_caught_up();
+        }
+        Ok(Notice::Ended(exit))
     }
-}
 
-fn capture(
-    process: &mut Process,
-    gate: &Gate,
-    brake: &Brake,
-    sink: &mpsc::Sender<Captured>,
-    notices: &Notices,
-) -> Result<Captured, Error> {
-    const INSIDE: Error = Error::NotNow("it did not reach a safe point in MPI");
-    gate.close();
-    let began = Instant::now();
-    while gate.rank_is_inside() {
-        if began.elapsed() > PAUSE_PATIENCE || sink.is_closed() {
-            return Err(INSIDE);
-        }
-        std::thread::sleep(PAUSE_POLL);
+    fn take_files_back(&mut self, origin: Origin, given: &mut Given) -> Result<Setting, Notice> {
+        self.custodian = files::take_back(&self.start, origin, given, &self.notices)?;
+        let stamp = self.custodian.as_ref().map(|_| cmde_rollback::stamp(self.start.life));
+        Ok(Setting { has_namespaces: self.config.has_namespaces, stamp })
     }
-    let pid = process.id();
-    let at_pause = || {
-        // It may have been stopped just as it was finding the gate closed.
-        if gate.rank_is_inside() {
-            return Err(INSIDE);
-        }
-        let (answer, answered) = blocking::channel();
-        notices.send(Notice::Paused(answer));
-        let is_wanted = answered.recv().unwrap_or(false);
-        gate.open();
-        if is_wanted { Ok(()) } else { Err(Error::NotNow("it is still replaying")) }
-    };
-    let (mut capture, ()) = process.capture(at_pause, || brake.apply(pid))?;
-    loop {
-        let mut buffer = Buffer::new(CHUNK_BYTES);
-        let chunk = buffer.as_mut().try_into().expect("the buffer has that size");
-        let Some(extent) = capture.next_chunk(chunk)? else { break };
-        let bytes = buffer.freeze().slice(..extent.bytes());
-        if sink.blocking_send(Captured::Chunk(extent, blake3::hash(&bytes).into(), bytes)).is_err()
-        {
-            return Err(Error::NotNow("the upload was given up"));
-        }
+
+    fn start_program(&mut self, mut given: Given) -> Result<Family, Notice> {
+        let setting = self.take_files_back(Origin::Start, &mut given)?;
+        let launch = launch::describe(&self.start, &self.config.library_directory);
+        Family::spawn(launch, &given, setting, launch::process_id(&self.start)).map_err(|error| {
+            match error.raw_os_error() {
+                Some(nix::libc::ESRCH) => Notice::KilledAtLaunch,
+                _ => Notice::NotStarted(error),
+            }
+        })
     }
-    Ok(Captured::Done(Box::new(capture.description.clone())))
+
+    fn restore(
+        &mut self,
+        mut fetched: mpsc::Receiver<Fetched>,
+        mut given: Given,
+    ) -> Result<Family, Notice> {
+        let failed = |error| match error {
+            Error::Ended => Notice::KilledAtLaunch,
+            error if error.is_shortage() => {
+                Notice::Delayed(format!("its image cannot be restored yet: {error}"))
+            }
+            error => Notice::UnusableImage(error.to_string()),
+        };
+        let interrupted = |part| match part {
+            Some(Fetched::Failed(notice)) => notice,
+            _ => Notice::KilledAtLaunch,
+        };
+        let manifest = match fetched.blocking_recv() {
+            Some(Fetched::Manifest(manifest)) => manifest,
+            other => return Err(interrupted(other)),
+        };
+        if !self.config.cpu.covers(manifest.cpu) {
+            let lacked = manifest.cpu.without(self.config.cpu).names().join(", ");
+            return Err(Notice::UnusableImage(format!("it needs a processor with {lacked}")));
+        }
+        self.start.cpu = self.start.cpu | manifest.cpu;
+        let setting = self.take_files_back(Origin::Image(manifest.files), &mut given)?;
+        let mut restoring =
+            Restoring::begin(&manifest.description, &given, setting).map_err(failed)?;
+        for layer in &manifest.layers {
+            match fetched.blocking_recv() {
+                Some(Fetched::Chunk(bytes)) => restoring.fill(layer, &bytes).map_err(failed)?,
+                other => return Err(interrupted(other)),
+            }
+        }
+        restoring.finish().map_err(failed)
+    }
 }

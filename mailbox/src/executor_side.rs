@@ -88,7 +88,6 @@ impl Mailbox {
             (&header.rank, settings.life.rank.0),
             (&header.ranks, commons.ranks),
             (&header.incarnation, settings.life.incarnation.0),
-            (&header.executor_pid, std::process::id()),
             (&header.place, *place),
             (&header.use_lanes, settings.use_lanes.into()),
             (&header.hard_clocks, settings.hard_clocks.into()),
@@ -208,7 +207,7 @@ impl Mailbox {
         self.seat().phase()
     }
 
-    pub fn carried(&self) -> [u32; 4] {
+    pub fn carried(&self) -> [u32; 5] {
         carried(self.seat()).map(|word| word.load(Acquire))
     }
 
@@ -233,7 +232,13 @@ impl Drop for Mailbox {
     }
 }
 
-fn carried(seat: &Seat) -> [&AtomicU32; 4] {
+fn carried(seat: &Seat) -> [&AtomicU32; 5] {
     let by_rank = seat.by_rank();
-    [&by_rank.programs, &by_rank.phase, &by_rank.abort_code, &by_rank.replaying]
+    [
+        &by_rank.programs,
+        &by_rank.phase,
+        &by_rank.abort_code,
+        &by_rank.replaying,
+        &by_rank.has_killed,
+    ]
 }

@@ -74,16 +74,13 @@ impl RankMailbox {
         Ok(Self { seat, program: 0, rings: None })
     }
 
-    /// Whether this is the process that the executor started, and not a child of it.
-    pub fn is_the_executors_child(&self) -> bool {
-        loop {
-            let executor = self.header().executor_pid.load(SeqCst);
-            let parent = std::os::unix::process::parent_id();
-            // A restore between the two readings changes both.
-            if self.header().executor_pid.load(SeqCst) == executor {
-                return parent == executor;
-            }
-        }
+    pub fn note_kill(&self) {
+        self.seat.by_rank().has_killed.store(1, SeqCst);
+    }
+
+    /// Whether a process of the rank has sent SIGKILL to any.
+    pub fn has_killed(&self) -> bool {
+        self.seat.by_rank().has_killed.load(SeqCst) != 0
     }
 
     /// Takes the seat over from the program that ran or started this one.

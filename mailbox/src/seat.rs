@@ -38,7 +38,6 @@ pub struct Header {
     pub rank: AtomicU32,
     pub ranks: AtomicU32,
     pub incarnation: AtomicU32,
-    pub executor_pid: AtomicU32,
     /// The rank's place in the commons.
     pub place: AtomicU32,
     pub use_lanes: AtomicU32,
@@ -72,6 +71,8 @@ pub struct ByRank {
     pub abort_code: AtomicU32,
     /// Not zero while the rank has logged outcomes to repeat.
     pub replaying: AtomicU32,
+    /// Not zero once a process of the rank has sent SIGKILL, which is then no fault.
+    pub has_killed: AtomicU32,
     /// How many polls have been made, so that the executor can close a run of failed ones.
     pub polls: AtomicU64,
 }

@@ -37,7 +37,7 @@ pub struct Cut {
     /// The beginnings of lines that follow `output`, and have not been sent.
     pub unfinished_lines: [Vec<u8>; 2],
     /// The words of the mailbox that outlive an incarnation.
-    pub carried: [u32; 4],
+    pub carried: [u32; 5],
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

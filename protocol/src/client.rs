@@ -3,10 +3,12 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::control::Stores;
 use crate::job::JobSpec;
 use crate::status::{Event, Status};
+use crate::store::KeptImage;
 use crate::terminal::Stream;
-use crate::{ComponentId, JobId};
+use crate::{ComponentId, JobId, Rank, SavepointId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
@@ -16,6 +18,7 @@ pub enum Request {
         ticket: u64,
     },
     Status(Option<JobId>),
+    Images(Option<JobId>),
     Cancel(JobId),
     /// Answered when the job is suspended, or will not be.
     Suspend(JobId),
@@ -54,6 +57,7 @@ pub struct Follow {
 pub enum Reply {
     Submitted(JobId),
     Status(Status),
+    Images(Vec<ListedImage>, Stores),
     Done,
     Update(Update),
     Refused(String),
@@ -76,4 +80,14 @@ pub struct Update {
     pub input_wanted: u64,
     /// Set once the job has ended and all of its output has been sent.
     pub exit_code: Option<i32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ListedImage {
+    pub job: JobId,
+    pub rank: Rank,
+    pub image: KeptImage,
+    pub savepoint: Option<SavepointId>,
+    /// The checkpoint servers that have it whole.
+    pub holders: Vec<ComponentId>,
 }

@@ -1,12 +1,15 @@
 //! Messages between the dispatcher and the other components.
 
+use std::ffi::OsString;
+
 use serde::{Deserialize, Serialize};
 
+use crate::cpu::Features;
 use crate::job::JobSpec;
 use crate::ring::Plan;
 use crate::savepoint::{self, SavedRank};
 use crate::stall::Stall;
-use crate::store::{ImageKey, LiveImages};
+use crate::store::{ImageKey, KeptImage, LiveImages};
 use crate::{
     Address, AttemptId, ChannelId, ComponentId, Epoch, ImageId, JobId, Life, Rank, Role,
     SavepointId, Server,
@@ -24,6 +27,8 @@ pub struct Join {
     pub pid: u32,
     pub address: Address,
     pub slots: u32,
+    /// What an executor offers its ranks.
+    pub cpu: Features,
     /// The incarnations that an executor holds.
     pub lives: Vec<Life>,
 }
@@ -51,7 +56,7 @@ pub enum Report {
         attempt: AttemptId,
         rank: Rank,
         term: Epoch,
-        kept: Vec<ImageId>,
+        kept: Vec<KeptImage>,
         committed: u64,
     },
     /// A checkpoint server has these images whole, or has them whole no longer.
@@ -110,6 +115,8 @@ pub struct Start {
     pub hard_clocks: bool,
     /// The rank's part of the savepoint that the attempt began from.
     pub saved: Option<SavedRank>,
+    /// What the rank may use of its processor, and so what its images need.
+    pub cpu: Features,
 }
 
 /// The answer to [`Join`].
@@ -147,6 +154,12 @@ pub enum Order {
     /// Take an image now, for the last one is lost.
     Checkpoint(Life),
     Savepoint(Life, SavepointId, savepoint::Step),
+    /// How long a rank runs between faults, as far as is known.
+    MeanLife {
+        ms: u64,
+    },
+    /// Its job has ended.
+    DiscardJournal(OsString),
     Stores(Stores),
     LiveImages(LiveImages),
     CopyImage {

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use serde::{Deserialize, Serialize};
 
 use crate::chaos::{Fault, Target};
+use crate::cpu::Level;
 use crate::limits;
 
 /// Exit statuses that cmde itself gives.
@@ -26,6 +27,17 @@ pub enum Program {
     File { path: OsString, name: OsString },
     /// A workload inside the executor's own binary.
     Builtin(String),
+}
+
+/// How a process is started.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub program: OsString,
+    /// `argv[0]`.
+    pub name: OsString,
+    pub arguments: Vec<OsString>,
+    pub environment: Vec<(OsString, OsString)>,
+    pub directory: OsString,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,6 +72,9 @@ pub struct JobSpec {
     pub on_divergence: OnDivergence,
     pub channel_copies: u32,
     pub log_quota_bytes: u64,
+    pub cpu_level: Level,
+    /// Where what its ranks do to files is kept for an undo. `None` if files stay as they are.
+    pub journal: Option<OsString>,
     pub chaos: Vec<Fault>,
     pub chaos_seed: u64,
     /// The submitter stays: it feeds standard input, and the job is cancelled if it goes.
@@ -82,6 +97,8 @@ impl JobSpec {
             on_divergence: OnDivergence::Restart,
             channel_copies: 2,
             log_quota_bytes: limits::DEFAULT_LOG_QUOTA_BYTES,
+            cpu_level: Level::Common,
+            journal: None,
             chaos: Vec::new(),
             chaos_seed: 0,
             attached: false,

@@ -2,12 +2,14 @@
 //!
 //! Nothing here does I/O. `docs/protocol.md` tells how the messages fit together.
 
+pub mod board;
 pub mod channel;
 pub mod chaos;
 pub mod clause;
 pub mod client;
 pub mod codec;
 pub mod control;
+pub mod cpu;
 mod ids;
 pub mod job;
 pub mod limits;

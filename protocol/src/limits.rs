@@ -29,4 +29,7 @@ pub const DEFAULT_LOG_QUOTA_BYTES: u64 = 1 << 30;
 /// Below this, a few pieces in flight would keep a rank checkpointing without end.
 pub const MIN_LOG_QUOTA_BYTES: u64 = 4 * MIB as u64;
 
+/// How long a rank is taken to run between faults, until the cluster has seen for itself.
+pub const PRESUMED_LIFE_MS: u64 = 3_600_000;
+
 pub const CHANNEL_COPIES: u32 = 3;

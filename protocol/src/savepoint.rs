@@ -2,17 +2,19 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Rank;
 use crate::channel::ImageRecord;
 use crate::piece::Mark;
 use crate::store::ChunkHash;
 use crate::terminal::Position;
+use crate::{Rank, SavepointId};
 
 /// What the dispatcher asks of each rank, in this order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Step {
-    /// End the image that is under way, and begin no other.
-    Prepare,
+    /// End the image that is under way, and begin no other. Of earlier savepoints, these are `kept`.
+    Prepare {
+        kept: Vec<SavepointId>,
+    },
     /// Take an image, and stay stopped.
     Cut,
     /// Every rank is cut. Run on, unless told to `stay`, and store what was on its way.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::channel::ImageRecord;
 use crate::{AttemptId, ImageId, Rank, SavepointId};
 
 /// The BLAKE3 hash of a chunk, which is its name.
@@ -21,6 +22,20 @@ pub enum ImageKey {
         savepoint: SavepointId,
         rank: Rank,
     },
+}
+
+/// An image that a rank could be restored from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KeptImage {
+    pub id: ImageId,
+    pub manifest: Vec<ChunkHash>,
+    pub bytes: u64,
+}
+
+impl From<&ImageRecord> for KeptImage {
+    fn from(record: &ImageRecord) -> Self {
+        Self { id: record.id, manifest: record.manifest.clone(), bytes: record.bytes }
+    }
 }
 
 /// How many servers hold each image, where there are so many.

@@ -290,7 +290,7 @@ impl World {
             }
         });
         let newest = victim.filter(|_| damages_image).and_then(|life| {
-            let id = *self.database.job()?.ranks.get(life.rank.index())?.images.last()?;
+            let id = self.database.job()?.ranks.get(life.rank.index())?.images.last()?.id;
             Some(cmde_protocol::store::ImageKey::Image {
                 attempt: life.attempt,
                 rank: life.rank,

@@ -89,7 +89,7 @@ impl World {
                 if !rank.handle_pause(
                     Pause {
                         consumed: hosted.consumed(),
-                        carried: [0; 4],
+                        carried: [0; 5],
                         is_replaying: hosted.process.memory.engine.is_replaying(),
                         unread_input: seat.input.len(),
                     },

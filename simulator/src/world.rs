@@ -233,6 +233,7 @@ impl World {
     pub fn join(&self, node: NodeId, lives: Vec<Life>) -> Join {
         let Node { role, home, .. } = self.nodes[node];
         Join {
+            cpu: Default::default(),
             role,
             instance: node as u64,
             home,

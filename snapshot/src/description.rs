@@ -1,36 +1,101 @@
-//! Everything about a process but the contents of its memory.
+//! Everything about a family of processes but the contents of its memory. Ids are those that the
+//! processes themselves see.
 
 use std::ffi::OsString;
 use std::ops::Range;
 
+use cmde_protocol::job::Launch;
 use serde::{Deserialize, Serialize};
 
-pub const PAGE_BYTES: u64 = 4096;
+use crate::deadlines::{Clocks, Deadline};
+use crate::extended_state::ExtendedState;
 
-/// Memory is stored in aligned windows of this size, so that equal libraries give equal chunks.
-pub const CHUNK_BYTES: usize = 1 << 20;
-pub const PAGES_PER_CHUNK: usize = CHUNK_BYTES / PAGE_BYTES as usize;
+pub const PAGE_BYTES: u64 = 4096;
+/// How many kinds of resource limit Linux has.
+pub const LIMITS: u32 = 16;
+/// A timer gets its id back by making and deleting all before it.
+pub const TIMER_IDS: i32 = 65_536;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Description {
-    pub(crate) executable: OsString,
-    pub(crate) directory: OsString,
-    pub(crate) umask: u32,
-    /// The soft limit of each resource, by its number.
-    pub(crate) limits: Vec<u64>,
-    /// The first eleven fields of the kernel's `prctl_mm_map`: code, data, heap, stack, arguments.
-    pub(crate) bounds: [u64; 11],
-    pub(crate) auxv: Vec<u8>,
-    /// The kernel's `sigaction` for each signal that has one.
-    pub(crate) signal_actions: Vec<(i32, [u64; 4])>,
-    /// `itimerval` of the three interval timers.
-    pub(crate) timers: [[u64; 4]; 3],
-    pub(crate) regions: Vec<Region>,
-    /// libc keeps pointers into the vdso, so only a kernel with the same one will do.
-    pub(crate) vdso: Vec<u8>,
+    pub(crate) kernel: String,
+    pub(crate) clocks: Clocks,
+    /// Whether a parent waits for its child by an id that cannot be translated.
+    pub(crate) needs_its_ids: bool,
+    /// The one that was started is first, and a parent comes before its children.
+    pub(crate) processes: Vec<Process>,
+    /// Each is one opening, which several descriptors may share.
     pub(crate) files: Vec<OpenFile>,
+    pub(crate) pipes: Vec<Pipe>,
+    pub(crate) blobs: Vec<Blob>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Process {
+    pub id: i32,
+    pub group: i32,
+    pub session: i32,
+    /// `None` for the first, and for orphans.
+    pub parent: Option<usize>,
+    pub descriptors: Vec<Descriptor>,
+    pub state: State,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum State {
+    Running(Box<Program>),
+    /// With this code, which its parent has yet to ask for.
+    Exited(i32),
+    /// A container's runtime, which is started afresh. Its one child is what runs inside.
+    Container(Box<Launch>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Program {
+    pub executable: OsString,
+    pub directory: OsString,
+    pub umask: u32,
+    pub personality: u32,
+    pub parent_death_signal: i32,
+    pub adopts_orphans: bool,
+    pub gains_no_privileges: bool,
+    /// The soft limit of each resource, by its number.
+    pub limits: Vec<u64>,
+    /// The first eleven fields of the kernel's `prctl_mm_map`: code, data, heap, stack, arguments.
+    pub bounds: [u64; 11],
+    pub auxv: Vec<u8>,
+    /// The kernel's `sigaction` for each signal that has one.
+    pub signal_actions: Vec<(i32, [u64; 4])>,
+    pub pending_signals: Vec<SignalInfo>,
+    /// `itimerval` of the three interval timers.
+    pub interval_timers: [[u64; 4]; 3],
+    /// In the order of their ids.
+    pub timers: Vec<Timer>,
+    pub regions: Vec<Region>,
+    /// libc keeps pointers into it.
+    pub vdso: Vec<u8>,
     /// The leader first.
-    pub(crate) threads: Vec<Thread>,
+    pub threads: Vec<Thread>,
+}
+
+/// `siginfo_t`.
+pub(crate) type SignalInfo = [u64; 16];
+
+pub(crate) fn signal_number(info: &SignalInfo) -> i32 {
+    info[0] as i32
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Timer {
+    pub id: i32,
+    pub clock: i32,
+    pub signal: i32,
+    pub value: u64,
+    /// `sigev_notify`, and the thread that it names or else the leader.
+    pub notify: i32,
+    pub thread: usize,
+    /// `itimerspec`.
+    pub times: [u64; 4],
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,44 +112,100 @@ pub(crate) enum Backing {
     /// Anonymous memory or a file's pages: the image holds the contents of both.
     Private,
     Stack,
-    SharedAnonymous,
-    /// A file that the parent gave, and gives anew at a restore.
-    Given {
-        number: i32,
+    Shared {
+        object: Object,
         offset: u64,
     },
     /// `[vdso]` or one of its data pages.
     Kernel(String),
 }
 
+/// What a descriptor or a shared mapping leads to.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct OpenFile {
-    pub number: i32,
-    pub close_on_exec: bool,
-    pub origin: Origin,
+pub(crate) enum Object {
+    /// What the starter gave under this number, and gives anew at a restore.
+    Given(i32),
+    Path(OsString),
+    Blob(usize),
+    Pipe(usize),
+    Counter {
+        count: u64,
+        is_semaphore: bool,
+    },
+    Timer {
+        clock: i32,
+        expirations: u64,
+        times: [u64; 4],
+    },
+    Signals {
+        mask: u64,
+    },
+    Poll(Vec<Watch>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Origin {
-    Given(i32),
-    /// Shares its offset with a lower descriptor.
-    DuplicateOf(i32),
-    Path {
-        path: OsString,
-        flags: i32,
-        offset: u64,
-        /// For a file that is being written, which another may have replaced by the time of a restore.
-        fingerprint: Option<u64>,
-    },
+pub(crate) struct Watch {
+    pub descriptor: i32,
+    pub events: u32,
+    pub data: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Descriptor {
+    pub number: i32,
+    pub close_on_exec: bool,
+    pub file: usize,
+    pub locks: Vec<Lock>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Lock {
+    /// The command of `fcntl` that takes it, or `None` for `flock`.
+    pub command: Option<i32>,
+    pub is_exclusive: bool,
+    pub start: u64,
+    /// Zero reaches to the end.
+    pub len: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct OpenFile {
+    pub object: Object,
+    pub flags: i32,
+    pub offset: u64,
+    /// For a file that is being written, which another may have replaced by the time of a restore.
+    pub fingerprint: Option<Fingerprint>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    pub inode: u64,
+    pub sample: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Pipe {
+    pub capacity: u64,
+    pub unread: Vec<u8>,
+}
+
+/// A file with no name, or shared memory. The image holds its contents.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Blob {
+    pub bytes: u64,
+    /// Where it takes its room, if that is on a disk.
+    pub directory: Option<OsString>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Thread {
+    pub id: i32,
     pub name: Vec<u8>,
-    /// `user_regs_struct`, wound back if a system call has to be made again.
+    /// `user_regs_struct`. An interrupted system call shows as it does to the kernel's signal code.
     pub registers: [u64; 27],
-    pub extended_state: Vec<u8>,
+    pub extended_state: ExtendedState,
     pub blocked_signals: u64,
+    pub pending_signals: Vec<SignalInfo>,
     /// `stack_t`.
     pub signal_stack: [u64; 3],
     /// What the kernel clears when the thread exits. `pthread_join` waits on it.
@@ -93,43 +214,23 @@ pub(crate) struct Thread {
     pub robust_list: [u64; 2],
     /// Address, length and signature.
     pub rseq: [u64; 3],
-    pub deadline: Option<crate::deadlines::Deadline>,
+    pub deadline: Option<Deadline>,
 }
 
-/// Where a chunk belongs: which pages of one window it holds, end to end. Zero pages are left out.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Extent {
-    pub(crate) window: u64,
-    pages: [u64; PAGES_PER_CHUNK / 64],
+impl Process {
+    pub fn program(&self) -> Option<&Program> {
+        if let State::Running(program) = &self.state { Some(program) } else { None }
+    }
 }
 
-impl Extent {
-    pub(crate) fn empty(window: u64) -> Self {
-        Self { window, ..Self::default() }
+impl Description {
+    /// The processes that run, each with its place.
+    pub(crate) fn programs(&self) -> impl Iterator<Item = (usize, &Program)> {
+        let processes = self.processes.iter().enumerate();
+        processes.filter_map(|(index, process)| Some((index, process.program()?)))
     }
+}
 
-    pub(crate) fn add(&mut self, address: u64) {
-        let page = ((address - self.window) / PAGE_BYTES) as usize;
-        self.pages[page / 64] |= 1 << (page % 64);
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.pages.iter().map(|word| word.count_ones() as usize).sum::<usize>()
-            * PAGE_BYTES as usize
-    }
-
-    /// The stretches of adjacent pages, in order.
-    pub(crate) fn stretches(&self) -> Vec<Range<u64>> {
-        let mut stretches: Vec<Range<u64>> = Vec::new();
-        for page in
-            (0..PAGES_PER_CHUNK).filter(|page| self.pages[page / 64] >> (page % 64) & 1 == 1)
-        {
-            let address = self.window + page as u64 * PAGE_BYTES;
-            match stretches.last_mut() {
-                Some(last) if last.end == address => last.end += PAGE_BYTES,
-                _ => stretches.push(address..address + PAGE_BYTES),
-            }
-        }
-        stretches
-    }
+pub(crate) fn length(range: &Range<u64>) -> u64 {
+    range.end.saturating_sub(range.start)
 }

@@ -1,144 +1,174 @@
-//! Stopping every thread of a process, and letting them go as if nothing had happened.
+//! Stopping every thread of a family, and letting them go as if nothing had happened.
+
+use std::os::fd::OwnedFd;
 
 use libc::user_regs_struct;
 use nix::errno::Errno;
 use nix::sys::ptrace;
 use nix::unistd::Pid;
 
+use crate::family::pidfd_of;
+use crate::members::{Member, Role};
 use crate::tracee::{self, Tracee};
-use crate::{Context, Error, Process, procfs};
+use crate::{Context, Error, Family, procfs};
 
-/// A process whose threads are all stopped, until this is dropped.
+/// A family whose threads are all stopped, until this is dropped.
 pub struct Frozen<'a> {
-    pub(crate) process: &'a mut Process,
-    /// The leader first.
-    pub(crate) threads: Vec<Stopped>,
+    pub family: &'a mut Family,
+    pub members: Vec<Member>,
+    /// Each process's threads together, its leader first.
+    pub threads: Vec<Stopped>,
 }
 
-pub(crate) struct Stopped {
+pub struct Stopped {
+    pub process: Pid,
     pub tid: Pid,
     /// Registers and signal mask, once they have been changed for injected calls.
     pub saved: Option<(user_regs_struct, u64)>,
 }
 
-impl Process {
-    /// Calls `work` while every thread is stopped and no write to a given pipe is half done. A
-    /// SIGSTOP from there cuts none short.
-    pub fn at_rest(&mut self, work: impl FnOnce()) -> Result<(), Error> {
-        let mut frozen = self.freeze()?;
-        frozen.finish_writes().map(|()| work())
+impl Family {
+    /// Calls `work` with the processes' pidfds, while every thread is stopped and no write to a pipe
+    /// is left half done. A SIGSTOP from there cuts none short.
+    pub fn at_rest(&mut self, work: impl FnOnce(Vec<OwnedFd>)) -> Result<(), Error> {
+        self.freeze().map(|frozen| work(frozen.pidfds()))
+    }
+
+    /// Of the processes that run now, as far as they can be found without stopping them.
+    pub fn pidfds(&mut self) -> Vec<OwnedFd> {
+        let mut pidfds = Vec::from_iter(self.pidfd());
+        let _ = self.walk(|_, pid| {
+            pidfds.extend(pidfd_of(pid));
+            Ok(())
+        });
+        pidfds
     }
 
     pub(crate) fn freeze(&mut self) -> Result<Frozen<'_>, Error> {
-        if self.has_ended() {
-            return Err(Error::Ended);
-        }
-        let pid = self.pid;
-        let mut frozen = Frozen { process: self, threads: Vec::new() };
-        frozen.seize(pid)?;
+        let mut threads = Vec::new();
+        let members = self.walk(|family, pid| family.seize_process(pid, &mut threads));
+        let mut frozen = Frozen { family: self, members: Vec::new(), threads };
+        // Also if some could not be stopped: those that were must not notice.
+        let mended = frozen.finish_writes().and(frozen.mend_interrupted_calls());
+        frozen.members = members?;
+        mended.map(|()| frozen)
+    }
+
+    pub(crate) fn seize_process(
+        &mut self,
+        pid: Pid,
+        threads: &mut Vec<Stopped>,
+    ) -> Result<(), Error> {
+        let first = threads.len();
+        self.seize(pid, pid, threads)?;
         // A thread that is not yet stopped can start another.
-        let mut seen = vec![pid.as_raw()];
         loop {
             let mut fresh = procfs::numbers(pid, "task")?;
-            fresh.retain(|tid| !seen.contains(tid));
+            fresh.retain(|&tid| threads[first..].iter().all(|known| known.tid.as_raw() != tid));
             if fresh.is_empty() {
-                return Ok(frozen);
+                return Ok(());
             }
-            for &tid in &fresh {
-                match frozen.seize(Pid::from_raw(tid)) {
+            for tid in fresh {
+                match self.seize(pid, Pid::from_raw(tid), threads) {
                     // An exiting thread may still be about to wake the one that joins it.
                     Err(Error::Ended) => return Err(Error::NotNow("one of its threads is ending")),
                     outcome => outcome?,
                 }
             }
-            seen.extend(fresh);
         }
     }
-}
 
-impl Frozen<'_> {
-    fn seize(&mut self, tid: Pid) -> Result<(), Error> {
-        match ptrace::seize(tid, tracee::OPTIONS) {
-            Err(Errno::EPERM) if is_ending(tid) => return Err(Error::Ended),
+    pub(crate) fn seize(
+        &mut self,
+        process: Pid,
+        tid: Pid,
+        threads: &mut Vec<Stopped>,
+    ) -> Result<(), Error> {
+        match ptrace::seize(tid, ptrace::Options::PTRACE_O_EXITKILL) {
+            Err(Errno::EPERM) if procfs::is_ending(tid) => return Err(Error::Ended),
             outcome => {
                 outcome.doing("tracing it (is a debugger attached, or ptrace forbidden?)")?
             }
         }
-        self.threads.push(Stopped { tid, saved: None });
+        self.statuses.remove(&tid);
         let _ = ptrace::interrupt(tid);
-        let stop = await_trap(self.process, tid);
-        if stop.is_err() {
-            self.threads.pop();
+        let stop = self.await_trap(tid)?;
+        threads.push(Stopped { process, tid, saved: None });
+        if stop != libc::SIGTRAP {
+            return Err(Error::NotNow("it has been stopped by a signal"));
         }
-        match stop? {
-            libc::SIGTRAP => Ok(()),
-            _ => Err(Error::NotNow("it has been stopped by a signal")),
-        }
+        // Only now, so that a child which it was just making is not traced.
+        ptrace::setoptions(tid, tracee::OPTIONS).doing("tracing it")
     }
-}
 
-fn is_ending(tid: Pid) -> bool {
-    let state =
-        |stat: String| stat.rsplit(") ").next().is_some_and(|rest| rest.starts_with(['Z', 'X']));
-    procfs::text(tid, "stat").map_or(true, state)
-}
-
-/// Waits for the stop that `ptrace::interrupt` asked for, passing on signals that come first.
-fn await_trap(process: &mut Process, tid: Pid) -> Result<i32, Error> {
-    loop {
-        let status = process.next_stop(tid)?;
-        if status >> 16 == libc::PTRACE_EVENT_STOP {
-            return Ok(libc::WSTOPSIG(status));
+    /// Waits for the stop that `ptrace::interrupt` asked for, passing on signals that come first.
+    pub(crate) fn await_trap(&mut self, tid: Pid) -> Result<i32, Error> {
+        loop {
+            let status = self.next_stop(tid)?;
+            if status >> 16 == libc::PTRACE_EVENT_STOP {
+                return Ok(libc::WSTOPSIG(status));
+            }
+            // Any stop uses up the request. If these fail the thread is dying, which the wait will tell.
+            let _ = ptrace::interrupt(tid);
+            tracee::resume(tid, status);
         }
-        // Any stop uses up the request. If these fail the thread is dying, which the wait will tell.
-        let _ = ptrace::interrupt(tid);
-        // SAFETY: the request takes no pointers. nix cannot name real-time signals.
-        unsafe {
-            libc::ptrace(libc::PTRACE_CONT, tid.as_raw(), 0, libc::WSTOPSIG(status) as libc::c_long)
-        };
     }
 }
 
 impl Stopped {
     /// Readies the thread for injected calls, and returns the state that it will go on with.
     pub fn take_over(&mut self) -> Result<&mut (user_regs_struct, u64), Error> {
-        let tracee = Tracee { tid: self.tid, gadget: 0 };
+        let tracee = Tracee::bare(self.tid);
         let state = match self.saved {
             Some(state) => state,
-            None => (tracee.registers()?, tracee.blocked_signals()?),
+            None => (tracee.abort_rseq(tracee.registers()?)?, tracee.blocked_signals()?),
         };
         let state = self.saved.insert(state);
         tracee.set_blocked_signals(u64::MAX)?;
         Ok(state)
     }
 
-    fn thaw(&self, process: &mut Process) -> Result<(), Error> {
+    /// Puts back what injected calls have changed, and leaves it stopped.
+    fn hand_back(&self, family: &mut Family) -> Result<(), Error> {
         if let Some((registers, blocked_signals)) = self.saved {
-            let tracee = Tracee { tid: self.tid, gadget: 0 };
+            let tracee = Tracee::bare(self.tid);
             tracee.set_registers(registers)?;
             // Back to the kind of stop that it was in, from which the kernel restarts an
             // interrupted system call.
             ptrace::interrupt(self.tid)
                 .and_then(|()| ptrace::cont(self.tid, None))
                 .doing("resuming")?;
-            if await_trap(process, self.tid).is_err() {
-                return Ok(());
-            }
+            family.await_trap(self.tid)?;
             tracee.set_blocked_signals(blocked_signals)?;
         }
-        ptrace::detach(self.tid, None).doing("letting a thread go")
+        family.note_thaw(self.tid);
+        Ok(())
+    }
+}
+
+impl Frozen<'_> {
+    pub fn running(&self) -> impl Iterator<Item = Pid> + use<> {
+        let running = self.members.iter().filter(|member| member.role == Role::Running);
+        running.map(|member| member.pid).collect::<Vec<_>>().into_iter()
+    }
+
+    pub fn pidfds(&self) -> Vec<OwnedFd> {
+        self.running().filter_map(|pid| pidfd_of(pid).ok()).collect()
     }
 }
 
 impl Drop for Frozen<'_> {
     fn drop(&mut self) {
-        let mut all_thawed = true;
-        for thread in &self.threads {
-            all_thawed &= thread.thaw(self.process).is_ok();
-        }
-        // It is dying, or cannot go on. Its traced threads must be reaped before its end can show.
-        if !all_thawed {
-            self.process.end();
-        }
+        let (ready, mut broken): (Vec<_>, Vec<_>) =
+            self.threads.iter().partition(|thread| thread.hand_back(self.family).is_ok());
+        // One that cannot go on takes its process with it, before any other thread of that runs.
+        broken.iter().for_each(|thread| self.family.kill_tracee(thread.tid));
+        // A thread that is let go may end its whole process at once.
+        broken = ready
+            .into_iter()
+            .rev()
+            .filter(|thread| ptrace::detach(thread.tid, None).is_err())
+            .collect();
+        broken.iter().for_each(|thread| self.family.kill_tracee(thread.tid));
     }
 }

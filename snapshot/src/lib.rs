@@ -1,7 +1,7 @@
-//! Starts a Linux x86-64 process, takes its image, and brings it back, all without privilege and
-//! without the process's help. Knows nothing of MPI.
+//! Starts a Linux x86-64 program, takes the image of it and all its descendants, and brings that
+//! back, without privilege and without their help. Knows nothing of MPI.
 //!
-//! ptrace ties a tracee to one thread, so a [`Process`] stays on the thread that made it, and that
+//! ptrace ties a tracee to one thread, so a [`Family`] stays on the thread that made it, and that
 //! thread must have no other children.
 
 #![allow(unsafe_code)]
@@ -9,28 +9,42 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("cmde runs on Linux x86-64 only");
 
+mod board;
 mod capture;
+pub mod criu;
 mod deadlines;
 mod description;
-mod files;
+mod extended_state;
+mod family;
 mod freeze;
-mod memory;
-mod process;
+mod interrupted;
+mod keeper;
+mod limits;
+mod members;
+mod pages;
 mod procfs;
 mod restore;
 mod short_writes;
+mod spawn;
+mod summary;
 mod tracee;
+mod vdso;
+mod whole;
 
-pub use capture::Capture;
-pub use description::{CHUNK_BYTES, Description, Extent};
-pub use process::{Exit, Given, Launch, Process};
+pub use capture::{Witness, WrittenFile};
+pub use description::Description;
+pub use family::{Exit, Family};
+pub use pages::{CHUNK_BYTES, History, Layer};
 pub use restore::Restoring;
+pub use spawn::{Given, Setting};
+pub use summary::Summary;
+pub use whole::Whole;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the process has ended")]
     Ended,
-    /// The process holds something that an image cannot.
+    /// The process holds something that an image cannot, or the image something that this host lacks.
     #[error("{0}")]
     Unsupported(String),
     /// A later try may well succeed.
@@ -46,6 +60,10 @@ impl Error {
         let code = if let Error::System { cause, .. } = self { cause.raw_os_error() } else { None };
         matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN))
     }
+}
+
+fn unsupported<T>(cause: impl Into<String>) -> Result<T, Error> {
+    Err(Error::Unsupported(cause.into()))
 }
 
 trait Context<T> {

@@ -2,11 +2,12 @@
 
 use std::ffi::OsString;
 use std::ops::Range;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use nix::errno::Errno;
 use nix::unistd::Pid;
 
-use crate::process::FileId;
+use crate::family::FileId;
 use crate::{Context, Error};
 
 /// One entry of `smaps`.
@@ -17,7 +18,7 @@ pub struct Area {
     pub shared: bool,
     pub offset: u64,
     pub file: FileId,
-    pub name: String,
+    pub name: OsString,
     /// Whether any page is the process's own, and not just a file's.
     pub has_own_pages: bool,
     flags: String,
@@ -29,10 +30,12 @@ impl Area {
     }
 
     pub fn is_kernels(&self) -> bool {
-        self.name == "[vdso]" || self.name.starts_with("[vvar")
+        self.name == "[vdso]" || self.name.as_bytes().starts_with(b"[vvar")
     }
 
-    fn parse(line: &str) -> Option<Self> {
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let name = bytes.splitn(6, |&byte| byte == b' ').nth(5).unwrap_or(&[]).trim_ascii_start();
+        let line = String::from_utf8_lossy(bytes);
         let hex = |text| u64::from_str_radix(text, 16).ok();
         let mut fields = line.splitn(6, ' ');
         let (start, end) = fields.next()?.split_once('-')?;
@@ -53,7 +56,7 @@ impl Area {
                 libc::makedev(hex(major)? as u32, hex(minor)? as u32),
                 fields.next()?.parse().ok()?,
             ),
-            name: fields.next().unwrap_or("").trim_start().into(),
+            name: OsString::from_vec(name.into()),
             ..Self::default()
         })
     }
@@ -85,11 +88,18 @@ pub fn numbers(pid: Pid, directory: &str) -> Result<Vec<i32>, Error> {
     Ok(numbers)
 }
 
-/// The number after `key` in a file of `key: value` lines.
+/// What follows each `key` in a file of `key: value` lines.
+pub fn values<'a>(text: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
+    text.lines().filter_map(move |line| Some(line.strip_prefix(key)?.strip_prefix(':')?.trim()))
+}
+
+pub fn value<'a>(text: &'a str, key: &'a str) -> Option<&'a str> {
+    values(text, key).next()
+}
+
 pub fn field(text: &str, key: &str, radix: u32) -> Result<u64, Error> {
-    let value = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
-    value
-        .and_then(|value| u64::from_str_radix(value.trim(), radix).ok())
+    value(text, key)
+        .and_then(|value| u64::from_str_radix(value, radix).ok())
         .ok_or(Errno::EINVAL)
         .doing(&format!("finding {key} in /proc"))
 }
@@ -97,12 +107,12 @@ pub fn field(text: &str, key: &str, radix: u32) -> Result<u64, Error> {
 /// `file` is `maps`, or the slower `smaps` if flags and page counts are wanted.
 pub fn areas(pid: Pid, file: &str) -> Result<Vec<Area>, Error> {
     let mut areas: Vec<Area> = Vec::new();
-    for line in text(pid, file)?.lines() {
-        if !line.starts_with(|first: char| first.is_ascii_uppercase()) {
+    for line in bytes(pid, file)?.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
+        if !line[0].is_ascii_uppercase() {
             areas.push(Area::parse(line).ok_or(Errno::EINVAL).doing("parsing the memory map")?);
             continue;
         }
-        match (line.split_once(':'), areas.last_mut()) {
+        match (String::from_utf8_lossy(line).split_once(':'), areas.last_mut()) {
             (Some(("Anonymous" | "Swap", size)), Some(area)) => {
                 area.has_own_pages |= size.trim() != "0 kB"
             }
@@ -114,17 +124,54 @@ pub fn areas(pid: Pid, file: &str) -> Result<Vec<Area>, Error> {
     Ok(areas)
 }
 
-/// The bounds of [`crate::Description`], but for the end of the heap, which `stat` lacks.
-pub fn bounds(pid: Pid, heap_end: u64) -> Result<[u64; 11], Error> {
+/// The fields of `stat`, each at the number that the kernel's manual gives it.
+fn stat(pid: Pid) -> Result<Vec<String>, Error> {
     let stat = text(pid, "stat")?;
     // The name may hold anything, so fields are counted from its end. The next one is the third.
-    let fields: Vec<&str> = stat.rsplit(')').next().unwrap_or("").split_whitespace().collect();
-    let mut bounds = [heap_end; 11];
+    let fields = stat.rsplit(')').next().unwrap_or("").split_whitespace();
+    Ok([""; 3].into_iter().chain(fields).map(String::from).collect())
+}
+
+fn stat_number(stat: &[String], number: usize) -> Result<u64, Error> {
+    let field = stat.get(number).and_then(|field| field.parse().ok());
+    field.ok_or(Errno::EINVAL).doing("parsing the process's stat")
+}
+
+/// The bounds of a [`crate::description::Program`], but for the end of the heap, which `stat` lacks.
+pub fn bounds(pid: Pid, heap_end: u64) -> Result<[u64; 11], Error> {
+    let (stat, mut bounds) = (stat(pid)?, [heap_end; 11]);
     for (bound, number) in bounds.iter_mut().zip([26, 27, 45, 46, 47, 0, 28, 48, 49, 50, 51]) {
         if number != 0 {
-            let field = fields.get(number - 3).and_then(|field| field.parse().ok());
-            *bound = field.ok_or(Errno::EINVAL).doing("parsing the process's stat")?;
+            *bound = stat_number(&stat, number)?;
         }
     }
     Ok(bounds)
+}
+
+pub fn is_ending(tid: Pid) -> bool {
+    stat(tid).map_or(true, |stat| stat.get(3).is_none_or(|state| state == "Z" || state == "X"))
+}
+
+/// Of a zombie, as `waitpid` would give it. `None` while any of its threads is left.
+pub fn exit_status(pid: Pid) -> Result<Option<i32>, Error> {
+    let Ok(stat) = stat(pid) else { return Ok(None) };
+    Ok((stat_number(&stat, 20)? == 1).then_some(stat_number(&stat, 52)? as i32))
+}
+
+/// Of all of a process's threads.
+pub fn children(pid: Pid) -> Result<Vec<Pid>, Error> {
+    let mut children = Vec::new();
+    for tid in numbers(pid, "task")? {
+        // A thread that has just ended has given its children to another.
+        let list = text(pid, &format!("task/{tid}/children")).unwrap_or_default();
+        children
+            .extend(list.split_whitespace().filter_map(|id| id.parse().ok()).map(Pid::from_raw));
+    }
+    Ok(children)
+}
+
+/// An id in a `status`, such as `NSpid`, as the process itself sees it.
+pub fn inner_id(status: &str, key: &str) -> Result<i32, Error> {
+    let id = value(status, key).and_then(|ids| ids.split_whitespace().next_back()?.parse().ok());
+    id.ok_or(Errno::EINVAL).doing(&format!("finding {key} in /proc"))
 }

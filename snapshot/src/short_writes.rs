@@ -3,53 +3,122 @@
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
+use crate::description::PAGE_BYTES;
 use crate::freeze::Frozen;
 use crate::tracee::{SYSCALL_INSTRUCTION, Tracee};
 use crate::{Error, procfs};
 
+/// Where a process gets [`SEQUEL`], clear of the board.
+const SEQUEL_ADDRESS: u64 = 0x2002_8000_0000;
+/// Makes a call, adds what had been done to its result, and returns as the first call would have.
+#[rustfmt::skip]
+const SEQUEL: [u8; 19] = [
+    0x0f, 0x05,             // syscall
+    0x48, 0x85, 0xc0,       // test rax, rax
+    0x79, 0x02, 0x31, 0xc0, // jns 1f; xor eax, eax
+    0x59, 0x48, 0x01, 0xc8, // 1: pop rcx; add rax, rcx
+    0x5e, 0x5a, 0x59, 0x5c, // pop rsi; pop rdx; pop rcx; pop rsp
+    0xff, 0xe1,             // jmp rcx
+];
+const RED_ZONE_BYTES: u64 = 128;
+
 impl Frozen<'_> {
-    /// Has each such thread write the rest. The pipe's reader must go on reading meanwhile.
-    pub(crate) fn finish_writes(&mut self) -> Result<(), Error> {
+    pub fn finish_writes(&mut self) -> Result<(), Error> {
         for index in 0..self.threads.len() {
             let tid = self.threads[index].tid;
-            let registers = Tracee { tid, gadget: 0 }.registers()?;
-            let (call, file, mut done) = (registers.orig_rax as i64, registers.rdi, registers.rax);
-            if !matches!(call, libc::SYS_write | libc::SYS_writev)
-                || done as i64 <= 0
-                || !self.is_blocking_pipe(file)?
-            {
+            let registers = Tracee::bare(tid).registers()?;
+            let (call, file, done) = (registers.orig_rax as i64, registers.rdi, registers.rax);
+            if !matches!(call, libc::SYS_write | libc::SYS_writev) || done as i64 <= 0 {
+                continue;
+            }
+            let Ok(metadata) = std::fs::metadata(format!("/proc/{tid}/fd/{file}")) else {
+                continue;
+            };
+            let flags = procfs::field(&procfs::text(tid, &format!("fdinfo/{file}"))?, "flags", 8)?;
+            if !metadata.file_type().is_fifo() || flags as i32 & libc::O_NONBLOCK != 0 {
                 continue;
             }
             // It has just come through a `syscall` instruction.
             let tracee = Tracee { tid, gadget: registers.rip - SYSCALL_INSTRUCTION.len() as u64 };
-            let parts: Vec<[u64; 2]> = match call {
+            let mut rest: Vec<[u64; 2]> = match call {
                 libc::SYS_write => vec![[registers.rsi, registers.rdx]],
                 _ => (0..registers.rdx)
                     .map(|part| tracee.read(registers.rsi + 16 * part))
                     .collect::<Result<_, _>>()?,
             };
-            let (saved, _) = self.threads[index].take_over()?;
-            let mut start = 0;
-            for [address, len] in parts {
-                while done < start + len {
-                    let rest = [file, address + (done - start), start + len - done];
-                    done +=
-                        tracee.call(self.process, "finishing a write", libc::SYS_write, &rest)?;
-                    saved.rax = done;
-                }
-                start += len;
+            let mut skipped = done;
+            rest.retain_mut(|[address, len]| {
+                let written = skipped.min(*len);
+                (*address, *len, skipped) = (*address + written, *len - written, skipped - written);
+                *len > 0
+            });
+            match self.family.given.contains_key(&(metadata.dev(), metadata.ino())) {
+                _ if rest.is_empty() => {}
+                true => self.write_now(index, tracee, file, rest)?,
+                false => self.write_later(index, tracee, &rest)?,
             }
         }
         Ok(())
     }
 
-    fn is_blocking_pipe(&self, file: u64) -> Result<bool, Error> {
-        let pid = self.process.pid;
-        let Ok(metadata) = std::fs::metadata(format!("/proc/{pid}/fd/{file}")) else {
-            return Ok(false);
-        };
-        let flags = procfs::field(&procfs::text(pid, &format!("fdinfo/{file}"))?, "flags", 8)?;
-        let is_given = self.process.given.contains_key(&(metadata.dev(), metadata.ino()));
-        Ok(is_given && metadata.file_type().is_fifo() && flags as i32 & libc::O_NONBLOCK == 0)
+    /// The starter goes on reading its pipes meanwhile.
+    fn write_now(
+        &mut self,
+        index: usize,
+        tracee: Tracee,
+        file: u64,
+        rest: Vec<[u64; 2]>,
+    ) -> Result<(), Error> {
+        let (saved, _) = self.threads[index].take_over()?;
+        for [mut address, mut len] in rest {
+            while len > 0 {
+                let done = tracee.call(
+                    self.family,
+                    "finishing a write",
+                    libc::SYS_write,
+                    &[file, address, len],
+                )?;
+                (address, len, saved.rax) = (address + done, len - done, saved.rax + done);
+            }
+        }
+        Ok(())
+    }
+
+    /// The reader is stopped too, so the thread is sent to write the rest when it runs again.
+    fn write_later(
+        &mut self,
+        index: usize,
+        tracee: Tracee,
+        rest: &[[u64; 2]],
+    ) -> Result<(), Error> {
+        const ACTION: &str = "finishing a write";
+        let (saved, _) = self.threads[index].take_over()?;
+        if tracee.read::<[u8; SEQUEL.len()]>(SEQUEL_ADDRESS).ok() != Some(SEQUEL) {
+            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
+            let page =
+                [SEQUEL_ADDRESS, PAGE_BYTES, libc::PROT_WRITE as u64, flags as u64, u64::MAX];
+            tracee.call(self.family, ACTION, libc::SYS_mmap, &page)?;
+            tracee.write(SEQUEL_ADDRESS, &SEQUEL)?;
+            let executable = (libc::PROT_READ | libc::PROT_EXEC) as u64;
+            tracee.call(
+                self.family,
+                ACTION,
+                libc::SYS_mprotect,
+                &[SEQUEL_ADDRESS, PAGE_BYTES, executable],
+            )?;
+        }
+        // What the sequel pops. One that is cut short in its turn keeps its way back.
+        let mut frame = [0, saved.rsi, saved.rdx, saved.rip, saved.rsp];
+        if tracee.gadget == SEQUEL_ADDRESS {
+            frame = tracee.read(saved.rsp)?;
+        }
+        frame[0] += saved.rax;
+        let words = [&frame[..], rest.as_flattened()].concat();
+        let top = frame[4] - RED_ZONE_BYTES - size_of_val(&words[..]) as u64;
+        tracee.write(top, bytemuck::cast_slice(&words))?;
+        (saved.rip, saved.rsp, saved.rax, saved.orig_rax) =
+            (SEQUEL_ADDRESS, top, libc::SYS_writev as u64, u64::MAX);
+        (saved.rsi, saved.rdx) = (top + size_of_val(&frame) as u64, rest.len() as u64);
+        Ok(())
     }
 }

@@ -9,15 +9,36 @@ use nix::sys::ptrace;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 
-use crate::{Context, Error, Process};
+use crate::description::SignalInfo;
+use crate::{Context, Error, Family};
 
 pub const SYSCALL_INSTRUCTION: [u8; 2] = [0x0f, 0x05];
 const NT_X86_XSTATE: usize = 0x202;
 /// More than any processor has, AMX included.
 const EXTENDED_STATE_BYTES: usize = 32 * 1024;
 
-pub const OPTIONS: ptrace::Options =
-    ptrace::Options::PTRACE_O_TRACESYSGOOD.union(ptrace::Options::PTRACE_O_EXITKILL);
+pub const OPTIONS: ptrace::Options = ptrace::Options::PTRACE_O_TRACESYSGOOD
+    .union(ptrace::Options::PTRACE_O_EXITKILL)
+    .union(ptrace::Options::PTRACE_O_TRACECLONE)
+    .union(ptrace::Options::PTRACE_O_TRACEFORK)
+    .union(ptrace::Options::PTRACE_O_TRACEVFORK)
+    .union(ptrace::Options::PTRACE_O_TRACEEXEC);
+
+/// Lets a tracee go on from the stop with this status, and passes on the signal that stopped it.
+pub fn resume(tid: Pid, status: i32) {
+    leave_stop(libc::PTRACE_CONT, tid, status);
+}
+
+/// Likewise, and for good. It fails if the tracee is being killed.
+pub fn detach(tid: Pid, status: i32) -> bool {
+    leave_stop(libc::PTRACE_DETACH, tid, status)
+}
+
+fn leave_stop(request: c_uint, tid: Pid, status: i32) -> bool {
+    let signal = if status >> 16 == 0 { libc::WSTOPSIG(status) } else { 0 };
+    // SAFETY: the request takes no pointers. nix cannot name real-time signals.
+    unsafe { libc::ptrace(request, tid.as_raw(), 0, c_long::from(signal)) == 0 }
+}
 
 pub fn registers_to_words(registers: user_regs_struct) -> [u64; 27] {
     // SAFETY: the struct is 27 integers of that size.
@@ -37,6 +58,11 @@ pub struct Tracee {
 }
 
 impl Tracee {
+    /// For all but system calls.
+    pub fn bare(tid: Pid) -> Self {
+        Self { tid, gadget: 0 }
+    }
+
     /// For the requests that nix lacks, all of which read or write `data` and nothing else of ours.
     fn request<T>(self, request: c_uint, address: usize, data: &mut T) -> Result<(), Error> {
         // SAFETY: each caller passes the type, or the size, that its request works on.
@@ -66,13 +92,37 @@ impl Tracee {
         Ok(state)
     }
 
-    pub fn set_extended_state(self, state: &[u8]) -> Result<(), Error> {
-        if state.len() != self.extended_state()?.len() {
-            return Err(Error::Unsupported(
-                "it was taken on a processor with other registers".into(),
-            ));
+    pub fn set_extended_state(self, mut state: Vec<u8>) -> Result<(), Error> {
+        self.transfer_extended_state(libc::PTRACE_SETREGSET, &mut state)
+    }
+
+    /// The thread's own, or those that wait for any thread of its process.
+    pub fn pending_signals(self, are_shared: bool) -> Result<Vec<SignalInfo>, Error> {
+        let mut pending = Vec::new();
+        loop {
+            let flags = if are_shared { libc::PTRACE_PEEKSIGINFO_SHARED } else { 0 };
+            let which = libc::ptrace_peeksiginfo_args { off: pending.len() as u64, flags, nr: 1 };
+            let mut info: SignalInfo = [0; _];
+            self.request(libc::PTRACE_PEEKSIGINFO, &raw const which as usize, &mut info)?;
+            if info[0] == 0 {
+                return Ok(pending);
+            }
+            pending.push(info);
         }
-        self.transfer_extended_state(libc::PTRACE_SETREGSET, &mut state.to_vec())
+    }
+
+    /// Does what the kernel would do to a thread that was stopped in a restartable sequence. After an
+    /// injected call, the kernel can no longer tell that it was.
+    pub fn abort_rseq(self, mut registers: user_regs_struct) -> Result<user_regs_struct, Error> {
+        let [area, ..] = self.rseq()?;
+        if area != 0
+            && let Ok([_, start, len, abort]) =
+                self.read(area + 8).and_then(|at| self.read::<[u64; 4]>(at))
+            && registers.rip.wrapping_sub(start) < len
+        {
+            registers.rip = abort;
+        }
+        Ok(registers)
     }
 
     pub fn blocked_signals(self) -> Result<u64, Error> {
@@ -128,11 +178,22 @@ impl Tracee {
     /// signals blocked.
     pub fn call(
         self,
-        process: &mut Process,
+        family: &mut Family,
         action: &str,
         number: c_long,
         arguments: &[u64],
     ) -> Result<u64, Error> {
+        self.inject(family, action, number, arguments).map(|(result, _)| result)
+    }
+
+    /// Returns the call's result, and the process or thread that it made.
+    fn inject(
+        self,
+        family: &mut Family,
+        action: &str,
+        number: c_long,
+        arguments: &[u64],
+    ) -> Result<(u64, Option<Pid>), Error> {
         let mut registers = self.registers()?;
         (registers.rip, registers.rax, registers.orig_rax) = (self.gadget, number as u64, u64::MAX);
         let user_regs_struct { rdi, rsi, rdx, r10, r8, r9, .. } = &mut registers;
@@ -141,13 +202,16 @@ impl Tracee {
         }
         self.set_registers(registers)?;
         // One stop on the way in and one on the way out.
-        let (mut stops, mut signal) = (0, None);
+        let (mut stops, mut signal, mut made) = (0, None, None);
         while stops < 2 {
             ptrace::syscall(self.tid, signal.take()).doing(action)?;
-            let status = process.next_stop(self.tid)?;
+            let status = family.next_stop(self.tid)?;
             match libc::WSTOPSIG(status) {
                 stop if stop == libc::SIGTRAP | 0x80 => stops += 1,
-                _ if status >> 16 == libc::PTRACE_EVENT_STOP => {}
+                _ if matches!(status >> 16, libc::PTRACE_EVENT_STOP | libc::PTRACE_EVENT_EXEC) => {}
+                _ if status >> 16 != 0 => {
+                    made = Some(Pid::from_raw(ptrace::getevent(self.tid).doing(action)? as i32))
+                }
                 // It cannot be blocked. Passed on, it takes effect when the thread is let go.
                 libc::SIGSTOP => signal = Some(nix::sys::signal::SIGSTOP),
                 _ => return Err(Errno::EFAULT).doing(action),
@@ -158,7 +222,7 @@ impl Tracee {
                 action: action.into(),
                 cause: Errno::from_raw(-error as i32).into(),
             }),
-            result => Ok(result as u64),
+            result => Ok((result as u64, made)),
         }
     }
 
@@ -166,7 +230,7 @@ impl Tracee {
     /// thread's stack serves, and is put back.
     pub fn ask<T: Pod>(
         self,
-        process: &mut Process,
+        family: &mut Family,
         number: c_long,
         arguments: &[u64],
         place: usize,
@@ -176,24 +240,24 @@ impl Tracee {
         let mut arguments = arguments.to_vec();
         arguments.insert(place, scratch);
         let answer = self
-            .call(process, "asking for a thread's state", number, &arguments)
+            .call(family, "asking for a thread's state", number, &arguments)
             .and_then(|_| self.read(scratch));
         self.write(scratch, bytemuck::bytes_of(&saved))?;
         answer
     }
 
-    /// Clones the thread. The new one is traced, and stopped before its first instruction.
+    /// Clones the thread. The new one is traced, and stopped before its first instruction. Returns
+    /// it, and its id as the thread sees it.
     pub fn clone_with(
         self,
-        process: &mut Process,
+        family: &mut Family,
         action: &str,
         flags: i32,
-    ) -> Result<Tracee, Error> {
-        let tid =
-            self.call(process, action, libc::SYS_clone, &[(flags | libc::CLONE_PTRACE) as u64])?;
-        let tid = Pid::from_raw(tid as i32);
-        process.next_stop(tid)?;
-        Ok(Tracee { tid, ..self })
+    ) -> Result<(Tracee, i32), Error> {
+        let (id, made) = self.inject(family, action, libc::SYS_clone, &[flags as u64])?;
+        let tid = made.ok_or(Error::Ended)?;
+        family.next_stop(tid)?;
+        Ok((Tracee { tid, ..self }, id as i32))
     }
 }
 

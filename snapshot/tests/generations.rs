@@ -3,21 +3,21 @@
 use std::io::{BufRead, BufReader, PipeReader, PipeWriter, Read, Write};
 use std::process::Command;
 
+use cmde_protocol::codec;
+use cmde_protocol::job::Launch;
 use cmde_snapshot::{
-    CHUNK_BYTES, Description, Error, Exit, Extent, Given, Launch, Process, Restoring,
+    Error, Exit, Family, Given, History, Layer, Setting, Whole, Witness, WrittenFile,
 };
 use tempfile::TempDir;
 
 struct Subject {
-    process: Process,
+    process: Family,
     input: PipeWriter,
     output: BufReader<PipeReader>,
 }
 
-struct Image(Description, Vec<(Extent, Vec<u8>)>);
-
 impl Subject {
-    fn with(start: impl FnOnce(&Given) -> Process) -> Self {
+    fn with(start: impl FnOnce(&Given) -> Family) -> Self {
         let ((their_input, input), (output, their_output)) =
             (std::io::pipe().unwrap(), std::io::pipe().unwrap());
         let given = vec![
@@ -47,15 +47,14 @@ impl Subject {
             environment: Vec::new(),
             directory: directory.path().into(),
         };
-        (Self::with(|given| Process::spawn(&launch, given).unwrap()), directory)
+        (
+            Self::with(|given| Family::spawn(launch, given, Setting::default(), 0).unwrap()),
+            directory,
+        )
     }
 
-    fn restore(Image(description, chunks): &Image) -> Self {
-        Self::with(|given| {
-            let mut restoring = Restoring::begin(description, given).unwrap();
-            chunks.iter().for_each(|(extent, bytes)| restoring.fill(extent, bytes).unwrap());
-            restoring.finish().unwrap()
-        })
+    fn restore(image: &Whole) -> Self {
+        Self::with(|given| image.restore(given, Setting::default()).unwrap())
     }
 
     fn ask(&mut self, line: &str) -> String {
@@ -65,14 +64,41 @@ impl Subject {
         answer.trim().into()
     }
 
-    fn image(&mut self) -> Result<Image, Error> {
-        let (mut capture, ()) = self.process.capture(|| Ok(()), || ())?;
-        let (mut chunks, mut chunk) = (Vec::new(), vec![0; CHUNK_BYTES]);
-        while let Some(extent) = capture.next_chunk(chunk.as_mut_slice().try_into().unwrap())? {
-            chunks.push((extent, chunk[..extent.bytes()].to_vec()));
-        }
-        Ok(Image(capture.description.clone(), chunks))
+    fn image(&mut self) -> Result<Whole, Error> {
+        Whole::of(&mut self.process)
     }
+}
+
+/// The kernel is told by its vdso, so an image with another one is another kernel's.
+#[test]
+fn an_image_of_another_kernel_is_led_on_to_this_one_or_refused() {
+    let with_vdso_changed = |mut image: Whole, place: usize| {
+        let mut bytes = codec::encode(&image.description);
+        let vdso = bytes.windows(4).position(|start| start == b"\x7fELF").unwrap();
+        bytes[vdso + place] ^= 1;
+        image.description = codec::decode(&bytes).unwrap();
+        image
+    };
+    let (mut subject, _directory) = Subject::start();
+    for count in 1..4 {
+        assert_eq!(subject.ask("next"), count.to_string());
+        // A byte of padding.
+        let image = with_vdso_changed(subject.image().unwrap(), 15);
+        drop(subject);
+        subject = Subject::restore(&image);
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", subject.process.id())).unwrap();
+        assert!(
+            maps.lines().any(|line| line.starts_with("1000") && line.ends_with("[vdso]")),
+            "{maps}"
+        );
+    }
+    assert_eq!(subject.ask("next"), "4");
+    let unreadable = with_vdso_changed(subject.image().unwrap(), 0);
+    let refusal = unreadable.restore(&Given::new(), Setting::default()).err();
+    assert!(
+        matches!(&refusal, Some(Error::Unsupported(cause)) if cause.contains("another kernel")),
+        "{refusal:?}"
+    );
 }
 
 #[test]
@@ -105,9 +131,18 @@ fn what_cannot_be_saved_is_named_and_the_process_goes_on() {
 fn a_kill_during_the_pause_ends_the_dump() {
     let (mut subject, _directory) = Subject::start();
     assert_eq!(subject.ask("next"), "1");
-    let pid = nix::unistd::Pid::from_raw(subject.process.id() as i32);
-    let kill = || nix::sys::signal::kill(pid, nix::sys::signal::SIGKILL).map_err(|_| Error::Ended);
-    assert!(subject.process.capture(kill, || ()).is_err());
+    struct Killer(nix::unistd::Pid);
+    impl Witness for Killer {
+        fn at_pause(&mut self, _: Vec<WrittenFile>) -> Result<(), Error> {
+            nix::sys::signal::kill(self.0, nix::sys::signal::SIGKILL).map_err(|_| Error::Ended)
+        }
+        fn at_thaw(&mut self, _: Vec<std::os::fd::OwnedFd>) {}
+        fn take(&mut self, _: Layer, _: Option<bytes::Bytes>) -> Result<(), Error> {
+            Ok(())
+        }
+    }
+    let mut killer = Killer(nix::unistd::Pid::from_raw(subject.process.id() as i32));
+    assert!(subject.process.capture(&mut History::default(), &mut killer).is_err());
     assert_eq!(subject.process.end(), Exit::Signal(9));
 }
 
@@ -116,17 +151,13 @@ fn a_file_that_was_replaced_or_written_afresh_is_not_taken_for_the_old_one() {
     for is_renamed in [true, false] {
         let (mut subject, directory) = Subject::start();
         assert_eq!(subject.ask("next"), "1");
-        let (Image(description, chunks), log) =
-            (subject.image().unwrap(), directory.path().join("log"));
+        let (image, log) = (subject.image().unwrap(), directory.path().join("log"));
         if is_renamed {
             std::fs::rename(&log, directory.path().join("finished")).unwrap();
         }
         std::fs::write(&log, if is_renamed { "x" } else { "y" }).unwrap();
-        let pipe = |number| (number, std::io::pipe().unwrap().0.into());
-        let mut restoring = Restoring::begin(&description, &(0..3).map(pipe).collect()).unwrap();
-        chunks.iter().for_each(|(extent, bytes)| restoring.fill(extent, bytes).unwrap());
         assert!(
-            matches!(restoring.finish(), Err(Error::Unsupported(cause)) if cause.contains("no longer the file"))
+            matches!(image.restore(&Given::new(), Setting::default()), Err(Error::Unsupported(cause)) if cause.contains("no longer the file"))
         );
     }
 }

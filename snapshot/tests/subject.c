@@ -41,6 +41,14 @@ static void *spinner(void *unused)
     return unused;
 }
 
+/* It is in the vdso most of the time. */
+static void *clock_watcher(void *unused)
+{
+    for (struct timespec now; !stop;)
+        assert(clock_gettime(CLOCK_MONOTONIC, &now) == 0 && now.tv_sec > 0);
+    return unused;
+}
+
 static void *sleeper(void *unused)
 {
     nanosleep(&(struct timespec){.tv_sec = 1000}, NULL);
@@ -63,11 +71,11 @@ static int *mapped(int flags, int advice)
 
 int main(void)
 {
-    pthread_t threads[3];
-    void *(*bodies[])(void *) = {waiter, spinner, sleeper};
+    pthread_t threads[4];
+    void *(*bodies[])(void *) = {waiter, spinner, sleeper, clock_watcher};
     sem_init(&asked, 0, 0);
     sem_init(&answered, 0, 0);
-    for (int i = 0; i < 3; i++)
+    for (int i = 0; i < 4; i++)
         pthread_create(&threads[i], NULL, bodies[i], NULL);
     signal(SIGUSR1, on_signal);
     int *counters[] = {mapped(MAP_SHARED, MADV_NORMAL), mapped(MAP_PRIVATE, MADV_DONTFORK),

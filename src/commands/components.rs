@@ -7,9 +7,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use clap::Args;
+use clap::{Args, ValueEnum};
 use cmde_protocol::Role;
 use cmde_protocol::chaos::milliseconds;
+use cmde_protocol::cpu::Features;
 use cmde_protocol::limits::RANKS;
 use cmde_transport::{Credentials, Enrolment, Listener, Member};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -86,6 +87,19 @@ pub struct Executor {
     /// How many ranks it may hold [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(RANKS)))]
     slots: Option<u32>,
+    /// Whether ranks get namespaces of their own, in which their ids and clocks carry over a restore
+    #[arg(long, value_enum, env = "CMDE_NAMESPACES", default_value_t = Namespaces::Auto)]
+    namespaces: Namespaces,
+    /// Offer ranks no more of the processor than this, such as x86-64-v3
+    #[arg(long, value_name = "LEVEL")]
+    cpu_level: Option<Features>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Namespaces {
+    /// If this host allows it
+    Auto,
+    Off,
 }
 
 /// Holds the state directory, and removes a private cluster's when that has ended.
@@ -259,13 +273,18 @@ pub async fn checkpoint_server(server: Server) -> Outcome {
     server.common.begin()?.serve(work).await
 }
 
-pub async fn executor(Executor { common, joining, slots }: Executor) -> Outcome {
+pub async fn executor(
+    Executor { common, joining, slots, namespaces, cpu_level }: Executor,
+) -> Outcome {
     let tenure = common.begin()?;
     let mut stop = std::pin::pin!(tenure.stop()?);
     let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
     let config = cmde_executor::Config {
         slots: slots.unwrap_or(cores),
         library_directory: library::unpack()?,
+        has_namespaces: namespaces == Namespaces::Auto
+            && cmde_snapshot::Setting::try_namespaces().is_ok(),
+        cpu: Features::of_this_host() & cpu_level.unwrap_or(Features::ALL),
     };
     let enrolment = tokio::select! {
         () = &mut stop => None,

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use crate::client::{ClusterOption, job_id};
 use crate::outcome::{Outcome, print};
+use crate::table::table;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -103,33 +104,4 @@ fn events(job: &JobStatus) -> String {
         ["TIME", "EVENT"],
         job.events.iter().map(|event| [seconds(event.at_ms), event.message.clone()]),
     )
-}
-
-/// Control characters in a user's text are shown, and not obeyed by the terminal.
-fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let printable = |cell: String| -> String {
-        cell.chars()
-            .map(|letter| {
-                if letter.is_control() {
-                    letter.escape_default().to_string()
-                } else {
-                    letter.to_string()
-                }
-            })
-            .collect()
-    };
-    let rows: Vec<[String; N]> =
-        [heading.map(String::from)].into_iter().chain(rows.map(|row| row.map(printable))).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
-    });
-    let line = |row: &[String; N]| {
-        row.iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}  "))
-            .collect::<String>()
-            .trim_end()
-            .to_owned()
-    };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }

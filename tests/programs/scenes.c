@@ -1,7 +1,9 @@
 /* Small scenes for the tests, chosen by the first argument. */
+#include <fcntl.h>
 #include <signal.h>
 #include <sys/random.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <time.h>
 
@@ -42,13 +44,20 @@ static void go_wrong(void)
     MPI_Barrier(WORLD);
 }
 
+/* It goes past libc, so that a restore does not take it back. */
 static void tally(const char *what)
 {
     char name[32];
     snprintf(name, sizeof name, "%s-%d", what, rank);
-    FILE *file = fopen(name, "a");
-    fputc('x', file);
-    fclose(file);
+    long file = syscall(SYS_open, name, O_RDONLY | O_CREAT, 0644);
+    CHECK(syscall(SYS_truncate, name, lseek(file, 0, SEEK_END) + 1) == 0 && close(file) == 0);
+}
+
+static long from_a_device(void)
+{
+    long random;
+    CHECK(read(open("/dev/urandom", O_RDONLY), &random, sizeof random) == sizeof random);
+    return random;
 }
 
 /* Passes sums round a ring until "go", and appends a byte to a file of its own for each step that
@@ -168,6 +177,52 @@ static void flood(int messages, int blocking)
     }
 }
 
+/* Two ranks trade megabytes as fast as they can, until "go". */
+static void torrent(void)
+{
+    enum { WORDS = 1 << 17 };
+    static long words[WORDS];
+    long round = 0;
+    do {
+        for (long i = 0; i < WORDS; i++)
+            words[i] += i + rank;
+        MPI_Sendrecv_replace(words, WORDS, MPI_LONG, 1 - rank, 0, 1 - rank, 0, WORLD, MPI_STATUS_IGNORE);
+        round++;
+        for (long i = 0; i < WORDS; i++)
+            CHECK(words[i] == round * i + (round + 1 - rank) / 2);
+    } while (agree_to_go_on("go"));
+}
+
+/* Rank 0 begins a file, and then all ranks add to it in turn. */
+static void share_file(const char *first_mode)
+{
+    for (int turn = 0; turn < ranks; turn++, MPI_Barrier(WORLD)) {
+        FILE *file = turn == rank ? fopen("shared", rank ? "a" : first_mode) : NULL;
+        CHECK(!file || (fprintf(file, "%d\n", rank) > 0 && fclose(file) == 0));
+    }
+    if (rank == 0)
+        puts("written");
+    await("go");
+}
+
+/* Rank 0 writes a file, which rank 1 reads after "go". It is slow to do so again, until "again". */
+static void hand_file_over(void)
+{
+    char word[8] = "";
+    if (rank == 0 && signalled("slow"))
+        await("again");
+    FILE *file = rank == 0 ? fopen("handed", "w") : NULL;
+    CHECK(!file || (fputs("whole", file) >= 0 && fclose(file) == 0));
+    MPI_Barrier(WORLD);
+    if (rank == 1) {
+        puts("written");
+        await("go");
+        tally("reads");
+        CHECK((file = fopen("handed", "r")) && fgets(word, sizeof word, file) && !strcmp(word, "whole"));
+    }
+    MPI_Barrier(WORLD);
+}
+
 /* Rank 0 copies its input to its output, and stops half-way until "go". */
 static void copy_input(long halt_at)
 {
@@ -203,14 +258,16 @@ int main(int argc, char **argv)
     begin();
     if (is("socket"))
         socket(AF_UNIX, SOCK_STREAM, 0);
-    if (is("child"))
-        CHECK(system("touch forked-$CMDE_RANK; until [ -e done ]; do sleep 0.02; done") == 0);
-    if (is("ring") || is("socket") || is("child"))
+    if (is("call")) {
+        int line = socket(AF_UNIX, SOCK_STREAM, 0);
+        tally("calls"), await("done"), close(line);
+    }
+    if (is("ring") || is("socket") || is("call"))
         ring();
     else if (is("logged"))
         repeat(early);
     else if (is("unlogged"))
-        repeat(getpid());
+        repeat(from_a_device());
     else if (is("flood") || is("blocking-flood"))
         flood(number, is("blocking-flood"));
     else if (is("forgetful"))
@@ -223,6 +280,12 @@ int main(int argc, char **argv)
         deadlock();
     else if (is("write"))
         write_blindly(number);
+    else if (is("torrent"))
+        torrent();
+    else if (is("share"))
+        share_file(argv[2]);
+    else if (is("hand"))
+        hand_file_over();
     else if (is("copy"))
         copy_input(number);
     else if (!is("usage"))

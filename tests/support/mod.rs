@@ -7,7 +7,10 @@ mod cluster;
 pub mod faults;
 pub mod ring;
 
-use std::ffi::OsStr;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::io::Write;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -134,33 +137,79 @@ impl Drop for Running {
 }
 
 /// The directory that commands run in. It is their `TMPDIR` too, which marks their processes.
-pub struct Scratch(TempDir);
+pub struct Scratch {
+    directory: TempDir,
+    binary: PathBuf,
+    /// Whom its commands run as, if not the tests' own user.
+    user: Option<u32>,
+    pub variables: Vec<(&'static str, OsString)>,
+}
 
 impl Scratch {
     pub fn new() -> Self {
-        Self(TempDir::new().unwrap())
+        let variables = vec![("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR").into())];
+        Self {
+            directory: TempDir::new().unwrap(),
+            binary: env!("CARGO_BIN_EXE_cmde").into(),
+            user: None,
+            variables,
+        }
+    }
+
+    /// If the tests run as root, its commands from now on do not.
+    pub fn for_ordinary_user(mut self) -> Self {
+        const NOBODY: u32 = 65534;
+        if nix::unistd::geteuid().is_root() {
+            // The build may be where only root can go.
+            let binary = self.path("cmde");
+            std::fs::hard_link(&self.binary, &binary)
+                .or_else(|_| std::fs::copy(&self.binary, &binary).map(drop))
+                .unwrap();
+            std::os::unix::fs::chown(&self.directory, Some(NOBODY), Some(NOBODY)).unwrap();
+            self.variables =
+                vec![("XDG_CACHE_HOME", self.path("cache").into()), ("HOME", self.path("").into())];
+            (self.binary, self.user) = (binary, Some(NOBODY));
+        }
+        self
+    }
+
+    /// Whether ranks get namespaces here. Where they do not, the tests of both ways test one.
+    pub fn has_namespaces(&self) -> bool {
+        let report: serde_json::Value =
+            serde_json::from_str(&self.run("doctor --json").output()).unwrap();
+        let check = report["checks"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|check| check["name"] == "namespaces")
+            .unwrap();
+        if check["works"] == false {
+            // Past the capture of a test's output.
+            let _ = writeln!(std::io::stderr(), "NOT TESTED with namespaces: {}", check["detail"]);
+        }
+        check["works"] == true
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.directory.path().join(name)
     }
 
     pub fn command(&self, program: impl AsRef<OsStr>, arguments: &[&str]) -> Command {
         let mut command = Command::new(program);
-        command.args(arguments).current_dir(self.0.path()).stdin(Stdio::null());
+        command.args(arguments).current_dir(self.directory.path()).stdin(Stdio::null());
         command
             .env_remove("CMDE_CLUSTER")
-            .env("TMPDIR", self.0.path())
-            .env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));
+            .env("TMPDIR", self.directory.path())
+            .envs(self.variables.iter().cloned());
+        if let Some(user) = self.user {
+            command.uid(user).gid(user);
+        }
         command
     }
 
     /// `words` are split at spaces, and `more` are not.
     pub fn cmde(&self, words: &str, more: &[&str]) -> Command {
-        self.command(
-            env!("CARGO_BIN_EXE_cmde"),
-            &[&words.split_whitespace().collect::<Vec<_>>(), more].concat(),
-        )
+        self.command(&self.binary, &[&words.split_whitespace().collect::<Vec<_>>(), more].concat())
     }
 
     pub fn start(&self, words: &str) -> Running {
@@ -188,9 +237,28 @@ impl Scratch {
         std::fs::write(self.path("go"), "").unwrap();
     }
 
+    /// All that is under a directory: each file's bytes, and each link's target.
+    pub fn contents(&self, name: &str) -> BTreeMap<PathBuf, Vec<u8>> {
+        let (mut contents, mut unread) = (BTreeMap::new(), vec![self.path(name)]);
+        while let Some(path) = unread.pop() {
+            let bytes = std::fs::read_link(&path)
+                .map(|target| target.into_os_string().into_encoded_bytes())
+                .or_else(|_| std::fs::read(&path));
+            if bytes.is_err() {
+                unread.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+            }
+            contents.insert(
+                path.strip_prefix(self.path(name)).unwrap().into(),
+                bytes.unwrap_or_default(),
+            );
+        }
+        contents
+    }
+
     /// The directories of private clusters.
     pub fn private_clusters(&self) -> Vec<PathBuf> {
-        let paths = std::fs::read_dir(self.0.path()).unwrap().map(|entry| entry.unwrap().path());
+        let paths =
+            std::fs::read_dir(self.directory.path()).unwrap().map(|entry| entry.unwrap().path());
         paths
             .filter(|path| path.file_name().unwrap().to_string_lossy().starts_with("cmde-run-"))
             .collect()
@@ -198,7 +266,7 @@ impl Scratch {
 
     /// The living processes that were started from here, however indirectly.
     pub fn processes(&self) -> Vec<u32> {
-        let mark = format!("TMPDIR={}\0", self.0.path().display());
+        let mark = format!("TMPDIR={}\0", self.directory.path().display());
         let pids = std::fs::read_dir("/proc")
             .unwrap()
             .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());

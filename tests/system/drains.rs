@@ -80,9 +80,9 @@ fn a_machine_that_shuts_down_may_signal_its_ranks_too() {
 fn a_hand_over_waits_for_a_moment_at_which_the_rank_can_be_saved() {
     let scratch = Scratch::with_program(SCENES);
     let cluster = Cluster::start(&scratch, "--executors 3");
-    let job = cluster.submit("-n 2 --checkpoint-every 1h ./scenes child", &[]);
+    let job = cluster.submit("-n 2 --checkpoint-every 1h ./scenes call", &[]);
     let before = job.await_running().ranks.remove(0);
-    wait_until("it has a child", || scratch.path("forked-0").exists());
+    wait_until("it has a socket", || scratch.path("calls-0").exists());
     let drain = format!("drain {} --deadline 5m", before.executor.as_ref().unwrap());
     let drain = Running::start(&mut cluster.command(&drain, &[]));
     job.until("it says why it waits", |job| {

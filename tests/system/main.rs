@@ -4,9 +4,12 @@ mod bad_input;
 mod bounds;
 mod commands;
 mod drains;
+mod files;
+mod images;
 mod lifecycle;
 mod programs;
 mod recovery;
+mod restores;
 mod savepoints;
 mod servers;
 #[path = "../support/mod.rs"]

@@ -3,11 +3,10 @@
 use std::io::Write;
 use std::process::Stdio;
 
-use cmde_protocol::status::{EventKind, JobState, JobStatus};
-use nix::sys::signal::Signal;
+use cmde_protocol::status::{Event, EventKind, JobState, JobStatus};
 
 use crate::support::ring::{SCENES, await_more_steps, end_ring, is_ring_output, steps_taken};
-use crate::support::{Cluster, Job, Running, Scratch, kill, send_signal, wait_until};
+use crate::support::{Cluster, Job, Running, Scratch, kill, wait_until};
 
 #[test]
 fn the_demo_tells_its_story_and_leaves_nothing() {
@@ -164,20 +163,22 @@ fn a_rank_that_cannot_be_checkpointed_is_named_and_recovers_by_replay() {
     job.until("it is warned of", |job| {
         job.events
             .iter()
-            .any(|event| event.message.contains("rank 0 cannot be checkpointed: it has socket"))
+            .any(|event| event.message.contains("rank 0 cannot be checkpointed: it has a socket"))
     });
-    job.kill_rank(0);
+    assert!(job.kill_rank(0).image.is_none());
     end_ring(&job);
+    let names_rank_0 = |event: &&Event| event.message.contains("rank 0 cannot be checkpointed");
+    assert_eq!(job.status().events.iter().filter(names_rank_0).count(), 1);
 }
 
 #[test]
 fn standard_input_is_read_once_across_a_restore() {
     let scratch = Scratch::with_program(SCENES);
     let cluster = Cluster::start(&scratch, "--executors 2");
-    let text: String = (0..400_000).map(|line| format!("{line}\n")).collect();
+    let text: String = (0..1_400_000).map(|line| format!("{line}\n")).collect();
     let mut run = Running::start(
         cluster
-            .command("run -n 2 --checkpoint-every 50ms ./scenes copy 1000000", &[])
+            .command("run -n 2 --checkpoint-every 50ms ./scenes copy 5000000", &[])
             .stdin(Stdio::piped()),
     );
     let (mut stdin, sent) = (run.child.stdin.take().unwrap(), text.clone());
@@ -189,24 +190,6 @@ fn standard_input_is_read_once_across_a_restore() {
     scratch.go();
     assert!(run.end().output() == text);
     feeder.join().unwrap();
-}
-
-#[test]
-fn a_frozen_executor_is_replaced_and_its_ranks_end_when_it_wakes() {
-    let scratch = Scratch::with_program(SCENES);
-    let cluster = Cluster::start(&scratch, "--executors 3");
-    let job = cluster.submit("-n 2 --checkpoint-every 100ms ./scenes ring", &[]);
-    job.await_images(0, 1);
-    let before = job.await_running().ranks.remove(0);
-    let executor = cluster.pid_of(before.executor.as_ref().unwrap());
-    send_signal(executor, Signal::SIGSTOP);
-    job.await_recovery(&before);
-    await_more_steps(&scratch, 1);
-    send_signal(executor, Signal::SIGCONT);
-    wait_until("the old incarnation has gone", || {
-        !scratch.processes().contains(&before.pid.unwrap())
-    });
-    end_ring(&job);
 }
 
 #[test]

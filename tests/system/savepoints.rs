@@ -118,7 +118,7 @@ fn a_job_that_cannot_be_saved_is_not_suspended_and_runs_on() {
     let cluster = Cluster::start(&scratch, "--executors 2");
     let job = cluster.submit("-n 2 ./scenes socket", &[]);
     job.await_output("step 10\n");
-    cluster.run("suspend 1").assert_failed(125, "cannot be checkpointed: it has socket");
+    cluster.run("suspend 1").assert_failed(125, "cannot be checkpointed: it has a socket");
     end_ring_in(&job, 1);
 }
 

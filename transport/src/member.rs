@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use cmde_protocol::control::{Join, Order, Report};
+use cmde_protocol::cpu::Features;
 use cmde_protocol::{Address, Frame, Life, LinkId, Message, Role, pool};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
@@ -65,6 +66,7 @@ impl Member {
             pid: std::process::id(),
             address,
             slots,
+            cpu: Features::default(),
             lives: Vec::new(),
         };
         Self {
@@ -79,6 +81,11 @@ impl Member {
             end_by: None,
             is_dismissed: false,
         }
+    }
+
+    pub fn offering(mut self, cpu: Features) -> Self {
+        self.join.cpu = cpu;
+        self
     }
 
     pub fn is_linked(&self) -> bool {

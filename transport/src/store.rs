@@ -52,7 +52,13 @@ impl Stores {
 
 impl StoreLink {
     pub async fn call(&mut self, request: Request) -> Result<(Reply, Bytes), String> {
-        match self.stores.in_time(self.server, self.link.call(request)).await? {
+        self.send(request, Bytes::new()).await?;
+        self.receive().await
+    }
+
+    /// The answer to the oldest request that has had none.
+    pub async fn receive(&mut self) -> Result<(Reply, Bytes), String> {
+        match self.stores.in_time(self.server, self.link.reader.receive()).await? {
             Frame { message: Message::StoreReply(Reply::Failed(cause)), .. } => {
                 Err(format!("checkpoint server {} has failed: {cause}", self.server))
             }
@@ -61,7 +67,6 @@ impl StoreLink {
         }
     }
 
-    /// For a request that is not answered.
     pub async fn send(&mut self, request: Request, payload: Bytes) -> Result<(), String> {
         let sending = self.link.writer.send(Frame::carrying(request, payload));
         self.stores.in_time(self.server, sending).await

@@ -2,6 +2,7 @@
 
 use cmde_protocol::client::Reply;
 use cmde_protocol::control::Order;
+use cmde_protocol::cpu::{Features, Level};
 use cmde_protocol::job::{OnDivergence, exit_status};
 use cmde_protocol::ring::{Copies, Opening, Plan};
 use cmde_protocol::status::{EventKind, JobState};
@@ -20,6 +21,8 @@ impl Dispatcher {
         self.cluster_is_dirty = true;
         let (attempt, now_ms) = (self.cluster.last_attempt, self.now_ms);
         self.running.insert(attempt, id);
+        let common =
+            self.up(Role::Executor).fold(Features::ALL, |common, member| common & member.cpu);
         let job = self.job(id);
         let origin = job.saves.kept.last();
         let owners =
@@ -49,6 +52,8 @@ impl Dispatcher {
         let ranks = ranks_at(origin, job.spec.ranks);
         let origin = origin.map(|savepoint| savepoint.id);
         if job.record.started_ms.is_none() {
+            job.record.cpu =
+                if let Level::AtMost(level) = job.spec.cpu_level { level } else { common };
             let faults = job.spec.chaos.iter();
             job.record.faults_due_ms =
                 faults.map(|fault| Some(now_ms.saturating_add(fault.at_ms))).collect();
@@ -187,10 +192,15 @@ impl Dispatcher {
             return self.conclude(id, JobState::Failed, exit_status::GAVE_UP, reason, 0);
         }
         let place = if job.saves.kept.is_empty() { "its start" } else { "its newest savepoint" };
+        let files = if job.spec.journal.is_some() {
+            "and so do its output and its files"
+        } else {
+            "and so does its output, but its files stay as they are"
+        };
         job.note(
             now_ms,
             EventKind::NewAttempt,
-            format!("{cause}; the job begins again from {place}, and so does its output, but its files stay as they are"),
+            format!("{cause}; the job begins again from {place}, {files}"),
         );
         self.rewind(id);
     }
@@ -243,6 +253,7 @@ fn ranks_at(savepoint: Option<&Savepoint>, ranks: u32) -> Vec<RankRecord> {
             savepoint.map(|savepoint| savepoint.printed[rank.index()]).unwrap_or_default();
         let waiting = RankRecord {
             printed,
+            needs: savepoint.map(|savepoint| savepoint.needs[rank.index()]).unwrap_or_default(),
             reason: Some("the job is not running".into()),
             ..RankRecord::default()
         };

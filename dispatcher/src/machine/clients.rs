@@ -32,6 +32,9 @@ impl Dispatcher {
                 self.drain(component, within_ms).map(|()| Reply::Done)
             }
             Request::Status(job) => self.status(job).map(Reply::Status),
+            Request::Images(job) => {
+                self.list_images(job).map(|images| Reply::Images(images, self.stores()))
+            }
             Request::Cancel(id) => self.cancel(id, "the job was cancelled").map(|()| Reply::Done),
             Request::Follow(follow) if self.record(follow.job).is_none() => {
                 Err(no_such_job(follow.job))

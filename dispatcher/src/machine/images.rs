@@ -3,18 +3,25 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use cmde_protocol::client::ListedImage;
 use cmde_protocol::control::{Order, Stores};
-use cmde_protocol::store::{IMAGE_COPIES, ImageKey, LiveImages};
-use cmde_protocol::{AttemptId, ComponentId, Epoch, ImageId, Life, Owner, Rank, Role, SavepointId};
+use cmde_protocol::store::{IMAGE_COPIES, ImageKey, KeptImage, LiveImages};
+use cmde_protocol::{
+    AttemptId, ComponentId, Epoch, ImageId, JobId, Life, Owner, Rank, Role, SavepointId,
+};
 
 use super::Dispatcher;
-use crate::records::MemberRecord;
+use super::clients::no_such_job;
+use crate::records::{MemberRecord, Part, RankRecord};
 
 /// The servers' own word of a new image may come a little after the channel's.
 const FIRST_ASK_MS: u64 = 250;
 const ASK_AGAIN_MS: u64 = 2_000;
 /// A large copy takes its time, so one server is asked this often before the next is.
 const ASKS_OF_ONE: usize = 150;
+
+/// So many fit in a frame, and one job has no more.
+const LISTED_IMAGES: usize = 4 * cmde_protocol::limits::RANKS as usize;
 
 #[derive(Default)]
 pub(super) struct Images {
@@ -107,7 +114,7 @@ impl Dispatcher {
         attempt: AttemptId,
         rank: Rank,
         term: Epoch,
-        kept: Vec<ImageId>,
+        kept: Vec<KeptImage>,
         committed: u64,
     ) {
         let Some(&id) = self.running.get(&attempt) else { return };
@@ -125,8 +132,8 @@ impl Dispatcher {
     }
 
     pub(super) fn publish_live_images(&mut self) {
-        let images =
-            |job| self.jobs[job].record.ranks.iter().map(|rank| rank.images.clone()).collect();
+        let ids = |rank: &RankRecord| rank.images.iter().map(|image| image.id).collect();
+        let images = |job| self.jobs[job].record.ranks.iter().map(ids).collect();
         let live = LiveImages {
             next_attempt: AttemptId(self.cluster.last_attempt.0 + 1),
             attempts: self.running.iter().map(|(attempt, job)| (*attempt, images(job))).collect(),
@@ -149,8 +156,10 @@ impl Dispatcher {
                 (0..).map(Rank).zip(&job.record.ranks).filter(|(_, record)| !record.finished)
             {
                 let life = Life { attempt, rank, incarnation: record.incarnation };
-                for id in record.images.iter().filter(|id| **id != ImageId::SAVED) {
-                    let is_newest = record.images.last() == Some(id);
+                for KeptImage { id, .. } in
+                    record.images.iter().filter(|image| image.id != ImageId::SAVED)
+                {
+                    let is_newest = record.images.last().is_some_and(|newest| newest.id == *id);
                     needed.push((
                         ImageKey::Image { attempt, rank, id: *id },
                         is_newest.then_some(life),
@@ -159,6 +168,51 @@ impl Dispatcher {
             }
         }
         needed
+    }
+
+    /// For each job, its savepoints' and then its ranks' own, oldest first.
+    pub(super) fn list_images(&self, only: Option<JobId>) -> Result<Vec<ListedImage>, String> {
+        if let Some(id) = only.filter(|&id| self.record(id).is_none()) {
+            return Err(no_such_job(id));
+        }
+        let mut listed = Vec::new();
+        for job in self.jobs.values().filter(|job| only.is_none_or(|id| id == job.record.id)) {
+            let mut list = |rank, image, savepoint, key| {
+                listed.push(ListedImage {
+                    job: job.record.id,
+                    rank,
+                    image,
+                    savepoint,
+                    holders: self.images.holders(key).collect(),
+                })
+            };
+            for savepoint in &job.saves.kept {
+                for (&rank, part) in &savepoint.parts {
+                    let Part::Running(saved) = part else { continue };
+                    list(
+                        rank,
+                        (&saved.image).into(),
+                        Some(savepoint.id),
+                        ImageKey::Saved { savepoint: savepoint.id, rank },
+                    );
+                }
+            }
+            let Some(attempt) = job.plan().map(|plan| plan.attempt) else { continue };
+            for (rank, record) in (0..).map(Rank).zip(&job.record.ranks) {
+                for image in record.images.iter().filter(|image| image.id != ImageId::SAVED) {
+                    list(
+                        rank,
+                        image.clone(),
+                        None,
+                        ImageKey::Image { attempt, rank, id: image.id },
+                    );
+                }
+            }
+        }
+        if listed.len() > LISTED_IMAGES {
+            return Err(format!("there are over {LISTED_IMAGES} images: name a job"));
+        }
+        Ok(listed)
     }
 
     /// Whether every server that is up has told what it has.

@@ -7,7 +7,7 @@ use cmde_protocol::limits::OPEN_JOBS;
 use cmde_protocol::piece::Mark;
 use cmde_protocol::status::{EventKind, JobState};
 use cmde_protocol::terminal::Exit;
-use cmde_protocol::{JobId, Life, Rank};
+use cmde_protocol::{JobId, Life, Rank, Role};
 
 use super::{Change, Dispatcher, Job};
 use crate::records::{Ending, JobRecord};
@@ -58,6 +58,7 @@ impl Dispatcher {
             fruitless_attempts: 0,
             savepoints: 0,
             hard_clocks: false,
+            cpu: Default::default(),
             has_strayed: false,
             ranks: Vec::new(),
             events: Default::default(),
@@ -174,7 +175,10 @@ impl Dispatcher {
     fn finish(&mut self, id: JobId, state: JobState, exit_code: i32) {
         self.close_attempt(id);
         self.answer_suspenders(id, Err(format!("job {id} has ended before it could be suspended")));
-        let Some(Job { mut record, saves, .. }) = self.jobs.remove(&id) else { return };
+        let Some(Job { mut record, saves, spec, .. }) = self.jobs.remove(&id) else { return };
+        if let Some(journal) = spec.journal.filter(|_| record.started_ms.is_some()) {
+            self.broadcast(Role::Executor, &Order::DiscardJournal(journal));
+        }
         self.ready.changes.extend(saves.ids().map(Change::DropSavepoint));
         self.images.has_changed = true;
         (record.state, record.exit_code, record.ended_ms) =

@@ -74,6 +74,7 @@ impl Dispatcher {
             pid,
             address: join.address.clone(),
             slots: join.slots.min(RANKS),
+            cpu: join.cpu,
             is_up: true,
             drain_until_ms: None,
         });
@@ -177,6 +178,7 @@ impl Dispatcher {
         match id.role {
             Role::Executor => {
                 self.order(id, Order::Stores(self.stores()));
+                self.order(id, self.fault_rate.order());
                 self.reconcile(id, &join.lives);
             }
             Role::ChannelMemory => self.arrange_at_ms = self.now_ms,

@@ -7,6 +7,7 @@ mod clients;
 mod deadlock;
 mod drain;
 mod echo;
+mod fault_rate;
 mod images;
 mod jobs;
 mod layout;
@@ -223,6 +224,7 @@ pub struct Dispatcher {
     ended: BTreeMap<JobId, JobRecord>,
     followers: BTreeMap<LinkId, Follow>,
     images: images::Images,
+    fault_rate: fault_rate::FaultRate,
     should_place: bool,
     arrange_at_ms: u64,
     /// When a channel memory was last marked to go. The others must show that they are still there.
@@ -246,6 +248,7 @@ impl Dispatcher {
             ended: BTreeMap::new(),
             followers: BTreeMap::new(),
             images: Default::default(),
+            fault_rate: Default::default(),
             should_place: true,
             arrange_at_ms: u64::MAX,
             doubted_at_ms: 0,
@@ -327,6 +330,7 @@ impl Dispatcher {
             self.forgive();
             self.jobs.values_mut().for_each(|job| job.terminal.trim_is_due = true);
             self.mend_copies();
+            self.review_fault_rate();
             self.dismiss_drained();
             self.cancel_orphans();
             self.should_place |=

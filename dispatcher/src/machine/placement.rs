@@ -1,13 +1,15 @@
 //! Which rank goes where. Ranks that have lost their process come first, and then the queue in order.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use cmde_protocol::control::{Order, Start};
+use cmde_protocol::cpu::Features;
 use cmde_protocol::status::{EventKind, JobState};
-use cmde_protocol::{ComponentId, Epoch, JobId, Life, Role};
+use cmde_protocol::{ComponentId, Epoch, JobId, Life, Rank, Role};
 
 use super::Dispatcher;
-use crate::records::Part;
+use crate::records::{Part, RankRecord};
 
 const NO_SLOT: &str = "no executor has a free slot; it goes on when one joins";
 
@@ -100,6 +102,8 @@ impl Dispatcher {
     /// memory, so they go where most of the job already is, and else where most of it would fit.
     fn place_ranks(&mut self, id: JobId, free: &mut FreeSlots) {
         let now_ms = self.now_ms;
+        let offers: BTreeMap<_, _> =
+            self.linked(Role::Executor).map(|member| (member.id, member.cpu)).collect();
         let job = self.job(id);
         let Some(attempt) = job.plan().map(|plan| plan.attempt).filter(|_| !job.is_ending()) else {
             return;
@@ -109,25 +113,47 @@ impl Dispatcher {
             .into_iter()
             .for_each(|(_, executor)| *hosted.entry(executor).or_default() += 1);
         let mut started = Vec::new();
-        for rank in (0..job.spec.ranks).map(cmde_protocol::Rank) {
-            let record = &job.record.ranks[rank.index()];
-            if record.finished || record.executor.is_some() {
-                continue;
+        let is_from_savepoint =
+            job.record.current.as_ref().is_some_and(|attempt| attempt.origin.is_some());
+        let needs = |record: &RankRecord| {
+            if is_from_savepoint || !record.images.is_empty() {
+                record.needs
+            } else {
+                Features::default()
             }
-            let best =
-                free.iter().rev().max_by_key(|(executor, slots)| (hosted.get(executor), **slots));
-            let Some((&executor, _)) = best else {
-                if record.reason.as_deref() != Some(NO_SLOT) {
-                    job.edit().ranks[rank.index()].reason = Some(NO_SLOT.into());
-                    job.note(now_ms, EventKind::Waiting, format!("rank {rank} waits: {NO_SLOT}"))
+        };
+        let unplaced = (0..)
+            .map(Rank)
+            .zip(&job.record.ranks)
+            .filter(|(_, record)| !record.finished && record.executor.is_none());
+        let mut unplaced: Vec<_> = unplaced.map(|(rank, record)| (rank, needs(record))).collect();
+        // Those with the least choice choose first.
+        unplaced.sort_by_key(|(_, needs)| Reverse(needs.count()));
+        for (rank, needs) in unplaced {
+            let able = free.iter().rev().filter(|(executor, _)| offers[executor].covers(needs));
+            let Some((&executor, _)) =
+                able.max_by_key(|(executor, slots)| (hosted.get(executor), **slots))
+            else {
+                let lacked = free
+                    .keys()
+                    .map(|executor| needs.without(offers[executor]))
+                    .min_by_key(|lacked| lacked.count());
+                let reason = lacked.map_or(NO_SLOT.into(), |lacked| {
+                    format!("its image needs a processor with {}, which no executor with a free slot has; it goes on when one joins", lacked.names().join(", "))
+                });
+                if job.record.ranks[rank.index()].reason.as_ref() != Some(&reason) {
+                    job.note(now_ms, EventKind::Waiting, format!("rank {rank} waits: {reason}"))
                         .rank = Some(rank.0);
+                    job.edit().ranks[rank.index()].reason = Some(reason);
                 }
                 continue;
             };
+            // A library that is loaded after a restore looks at the new processor.
+            let needs = needs | (offers[&executor] & job.record.cpu);
             take(free, executor);
             *hosted.entry(executor).or_default() += 1;
             let record = &mut job.edit().ranks[rank.index()];
-            record.incarnation.0 += 1;
+            (record.incarnation.0, record.needs) = (record.incarnation.0 + 1, needs);
             (record.sent, record.consumed) = Default::default();
             (record.executor, record.reason) = (Some(executor), Some("it is starting".into()));
             started.push((Life { attempt, rank, incarnation: record.incarnation }, executor));
@@ -162,6 +188,7 @@ impl Dispatcher {
                 spec: job.spec.clone(),
                 hard_clocks: job.record.hard_clocks,
                 saved,
+                cpu: job.record.ranks[life.rank.index()].needs,
             };
             self.order(executor, Order::Start(Box::new(start)));
         }

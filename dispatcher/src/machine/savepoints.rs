@@ -141,9 +141,10 @@ impl Dispatcher {
             output_end: 0,
             is_a_halt: false,
             printed: Vec::new(),
+            needs: job.record.ranks.iter().map(|rank| rank.needs).collect(),
             parts: BTreeMap::new(),
         };
-        let began_ms = self.now_ms;
+        let (began_ms, kept) = (self.now_ms, Vec::from_iter(job.saves.ids()));
         self.job(id).saves.under_way = Some(Saving {
             draft,
             phase: Phase::Preparing,
@@ -152,7 +153,7 @@ impl Dispatcher {
             awaited: BTreeSet::new(),
             cuts: BTreeMap::new(),
         });
-        self.ask_all(id, Phase::Preparing, PREPARE_MS, |_| Step::Prepare);
+        self.ask_all(id, Phase::Preparing, PREPARE_MS, |_| Step::Prepare { kept: kept.clone() });
     }
 
     fn ask_all(

@@ -31,6 +31,7 @@ struct Bench {
 
 fn joining(role: Role, link: LinkId, lives: Vec<Life>) -> Join {
     Join {
+        cpu: Default::default(),
         role,
         instance: link.0,
         home: link.0,

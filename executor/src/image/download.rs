@@ -8,10 +8,28 @@ use cmde_protocol::store::{ChunkHash, Reply, Request};
 use cmde_transport::{StoreLink, Stores};
 use tokio::sync::mpsc::Sender;
 
-use super::{Manifest, in_order_for};
+use super::{CHUNKS_IN_FLIGHT, Manifest, in_order_for};
 use crate::supervisor::{Fetched, Notice};
 
-struct Sources {
+#[derive(Debug)]
+pub enum Missing {
+    /// A checkpoint server that may have it does not answer.
+    OutOfReach(String),
+    Damaged(String),
+}
+
+impl From<Missing> for Notice {
+    fn from(missing: Missing) -> Self {
+        match missing {
+            Missing::OutOfReach(cause) => {
+                Self::Delayed(format!("its image is out of reach: {cause}"))
+            }
+            Missing::Damaged(cause) => Self::DamagedImage(cause),
+        }
+    }
+}
+
+pub struct Sources {
     /// The one that gave the last chunk is first.
     stores: VecDeque<StoreLink>,
     /// Why a server that might have the image could not be asked.
@@ -19,7 +37,7 @@ struct Sources {
 }
 
 impl Sources {
-    async fn connect(stores: &Stores, rank: Rank) -> Self {
+    pub async fn connect(stores: &Stores, rank: Rank) -> Self {
         let servers = in_order_for(stores, rank, 0).concat();
         let awaited = stores
             .listed
@@ -41,7 +59,7 @@ impl Sources {
         sources
     }
 
-    async fn get(&mut self, hash: ChunkHash) -> Result<Bytes, Notice> {
+    async fn get(&mut self, hash: ChunkHash) -> Result<Bytes, Missing> {
         for _ in 0..self.stores.len() {
             let Some(mut store) = self.stores.pop_front() else { break };
             match store.call(Request::Get(hash)).await {
@@ -55,38 +73,86 @@ impl Sources {
         }
         // An image is given up only when every server that is up has been asked.
         Err(match self.out_of_reach.take() {
-            Some(cause) => Notice::ImageOutOfReach(cause),
-            None => Notice::DamagedImage(
+            Some(cause) => Missing::OutOfReach(cause),
+            None => Missing::Damaged(
                 "a chunk of it is missing or damaged on every checkpoint server".into(),
             ),
         })
     }
+
+    /// Keeps these from being freed, for as long as this lives.
+    pub async fn lease(&mut self, chunks: Vec<ChunkHash>) {
+        for store in &mut self.stores {
+            // A failure shows when the chunks are asked for.
+            let _ = store.call(Request::Lease(chunks.clone())).await;
+        }
+    }
+
+    pub async fn manifest(&mut self, chunks: &[ChunkHash]) -> Result<Manifest, Missing> {
+        let mut sealed = Vec::new();
+        for hash in chunks {
+            sealed.extend_from_slice(&self.get(*hash).await?);
+        }
+        Manifest::open(&sealed).map_err(|error| Missing::Damaged(error.to_string()))
+    }
+
+    /// Gives `take` each chunk in turn, until it returns false. One server is asked for several
+    /// ahead, for as long as it has them.
+    pub async fn each(
+        &mut self,
+        mut chunks: &[ChunkHash],
+        mut take: impl AsyncFnMut(Bytes) -> bool,
+    ) -> Result<(), Missing> {
+        while !chunks.is_empty() {
+            if let Some(mut store) = self.stores.pop_front() {
+                let (mut asked, mut is_sound) = (0, true);
+                let outcome: Result<bool, String> = async {
+                    loop {
+                        while is_sound && asked < chunks.len().min(CHUNKS_IN_FLIGHT) {
+                            store.send(Request::Get(chunks[asked]), Bytes::new()).await?;
+                            asked += 1;
+                        }
+                        let Some(left) = asked.checked_sub(1) else { return Ok(true) };
+                        let (reply, bytes) = store.receive().await?;
+                        is_sound =
+                            is_sound && reply == Reply::Chunk && blake3::hash(&bytes) == chunks[0];
+                        (asked, chunks) = (left, &chunks[usize::from(is_sound)..]);
+                        if is_sound && !take(bytes).await {
+                            return Ok(false);
+                        }
+                    }
+                }
+                .await;
+                match outcome {
+                    Ok(true) => self.stores.push_front(store),
+                    Ok(false) => break,
+                    Err(cause) => self.out_of_reach = Some(cause),
+                }
+            }
+            let Some((hash, rest)) = chunks.split_first() else { break };
+            chunks = if take(self.get(*hash).await?).await { rest } else { &[] };
+        }
+        Ok(())
+    }
 }
 
 pub async fn download_chunk(stores: Stores, rank: Rank, hash: ChunkHash) -> Notice {
-    Sources::connect(&stores, rank)
-        .await
-        .get(hash)
-        .await
-        .map_or_else(|failure| failure, Notice::Chunk)
+    Sources::connect(&stores, rank).await.get(hash).await.map_or_else(Notice::from, Notice::Chunk)
 }
 
 pub async fn download(stores: Stores, rank: Rank, manifest: Vec<ChunkHash>, sink: Sender<Fetched>) {
     let mut sources = Sources::connect(&stores, rank).await;
-    let send = async |part| sink.send(part).await.map_err(|_| Notice::KilledAtLaunch);
     let outcome = async {
-        let mut sealed = Vec::new();
-        for hash in manifest {
-            sealed.extend_from_slice(&sources.get(hash).await?);
-        }
-        let Manifest { description, chunks } =
-            Manifest::open(&sealed).map_err(|error| Notice::DamagedImage(error.to_string()))?;
-        send(Fetched::Description(description)).await?;
-        for (extent, hash) in chunks {
-            send(Fetched::Chunk(extent, sources.get(hash).await?)).await?;
-        }
-        Ok(Fetched::Done)
+        let manifest = sources.manifest(&manifest).await?;
+        let chunks = manifest.chunks();
+        // If the thread has stopped listening, it has its own failure to tell.
+        let _ = sink.send(Fetched::Manifest(Box::new(manifest))).await;
+        let sink = sink.clone();
+        sources
+            .each(&chunks, async move |chunk| sink.send(Fetched::Chunk(chunk)).await.is_ok())
+            .await
     };
-    // If the thread has stopped listening, it has its own failure to tell.
-    let _ = send(outcome.await.unwrap_or_else(Fetched::Failed)).await;
+    if let Err(missing) = outcome.await {
+        let _ = sink.send(Fetched::Failed(missing.into())).await;
+    }
 }

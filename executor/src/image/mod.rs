@@ -4,13 +4,15 @@ mod download;
 mod upload;
 
 use cmde_protocol::codec::{self, Format};
+use cmde_protocol::cpu::Features;
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{Rank, Server};
-use cmde_snapshot::{Description, Extent};
+use cmde_rollback::Point;
+use cmde_snapshot::{Description, Layer};
 use cmde_transport::Stores;
 use serde::{Deserialize, Serialize};
 
-pub use download::{download, download_chunk};
+pub use download::{Missing, Sources, download, download_chunk};
 pub use upload::{InFlight, upload};
 
 /// Chunks between the thread and the network. It bounds what an image takes of the executor's memory.
@@ -19,12 +21,21 @@ pub const CHUNKS_IN_FLIGHT: usize = 8;
 /// What an image is made of. It is stored in chunks too, which the image's record names.
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
-    description: Box<Description>,
-    chunks: Vec<(Extent, ChunkHash)>,
+    pub description: Description,
+    pub layers: Vec<Layer>,
+    /// What it needs of a processor.
+    pub cpu: Features,
+    /// Its place in the journal of the rank's files.
+    pub(crate) files: Option<Point>,
 }
 
 impl Manifest {
     pub const FORMAT: Format = Format { name: "image", magic: *b"CMDI", version: 1 };
+
+    /// Of its layers, in their order.
+    pub fn chunks(&self) -> Vec<ChunkHash> {
+        self.layers.iter().map(|layer| layer.chunk).collect()
+    }
 
     pub fn open(sealed: &[u8]) -> Result<Self, codec::Error> {
         codec::unseal(Self::FORMAT, sealed).map(|(manifest, _)| manifest)

@@ -1,20 +1,28 @@
 //! Storing an image, and for a savepoint the messages that were on their way to its rank.
 
+use std::collections::BTreeSet;
 use std::sync::mpsc::Sender;
 
 use bytes::Bytes;
 use cmde_protocol::store::{ChunkHash, IMAGE_COPIES, ImageKey, Reply, Request};
-use cmde_protocol::{ImageId, Life, Rank, SavepointId, codec};
-use cmde_snapshot::{CHUNK_BYTES, Error};
+use cmde_protocol::{ImageId, Life, Rank, codec};
+use cmde_snapshot::{CHUNK_BYTES, Error, Layer};
 use cmde_transport::{StoreLink, Stores};
 use tokio::sync::mpsc;
 
 use super::{CHUNKS_IN_FLIGHT, Manifest, in_order_for};
+use crate::capture::{Captured, Occasion};
 use crate::rank::{ImageFailure, StoredImage};
-use crate::supervisor::{Captured, Command, Notice, Notices};
+use crate::supervisor::{Command, Notice, Notices};
 
 /// A chunk of messages, and whether it is the last.
 pub type InFlight = (Option<(ChunkHash, Bytes)>, bool);
+
+/// Without its bytes if the servers should have it from the last image.
+type Chunk = (ChunkHash, Option<Bytes>);
+
+/// Leases are asked for in batches of this many, or of [`CHUNKS_IN_FLIGHT`] that have their bytes.
+const LEASED_AT_ONCE: usize = 4096;
 
 /// The servers that have taken all of the image so far. One is enough.
 struct Copies(Vec<StoreLink>);
@@ -39,15 +47,17 @@ impl Copies {
     }
 
     /// Leases `chunks` and sends those that are missing, and then commits if there is a `key`.
-    async fn store(
-        &mut self,
-        chunks: &[(ChunkHash, Bytes)],
-        key: Option<ImageKey>,
-    ) -> Result<(), ImageFailure> {
+    async fn store(&mut self, chunks: &[Chunk], key: Option<ImageKey>) -> Result<(), ImageFailure> {
         let mut cause = String::new();
         for mut store in std::mem::take(&mut self.0) {
             match store_on(&mut store, chunks, key).await {
-                Ok(()) => self.0.push(store),
+                Ok(true) => self.0.push(store),
+                Ok(false) => {
+                    return Err(ImageFailure {
+                        cause: "a checkpoint server lacks its last image".into(),
+                        passing: true,
+                    });
+                }
                 Err(error) => cause = error,
             }
         }
@@ -55,23 +65,29 @@ impl Copies {
     }
 }
 
+/// False if the server lacks a chunk whose bytes are not at hand.
 async fn store_on(
     store: &mut StoreLink,
-    chunks: &[(ChunkHash, Bytes)],
+    chunks: &[Chunk],
     key: Option<ImageKey>,
-) -> Result<(), String> {
+) -> Result<bool, String> {
     let lease = Request::Lease(chunks.iter().map(|(hash, _)| *hash).collect());
     let (Reply::Missing(missing), _) = store.call(lease).await? else {
         return Err(store.strange());
     };
-    for (hash, bytes) in chunks.iter().filter(|(hash, _)| missing.contains(hash)) {
-        store.send(Request::Put(*hash), bytes.clone()).await?;
+    for hash in BTreeSet::from_iter(missing) {
+        let Some(bytes) =
+            chunks.iter().find_map(|(name, bytes)| bytes.clone().filter(|_| *name == hash))
+        else {
+            return Ok(false);
+        };
+        store.send(Request::Put(hash), bytes).await?;
     }
     match key {
         Some(key) if store.call(Request::Commit(key)).await?.0 != Reply::Durable => {
             Err(store.strange())
         }
-        _ => Ok(()),
+        _ => Ok(true),
     }
 }
 
@@ -82,20 +98,23 @@ pub async fn upload(
     id: ImageId,
     failures: usize,
     supervisor: Sender<Command>,
-    savepoint: Option<(SavepointId, mpsc::UnboundedReceiver<InFlight>)>,
+    occasion: Occasion,
+    mut in_flight: mpsc::UnboundedReceiver<InFlight>,
     notices: Notices,
 ) {
+    let savepoint = occasion.savepoint;
     let (image, mut copies) =
-        match store_image(&stores, notices.life, id, failures, supervisor).await {
+        match store_image(&stores, notices.life, id, failures, supervisor, occasion).await {
             Ok(stored) => stored,
             Err(failure) => return notices.send(Notice::ImageStored(Err(failure))),
         };
     notices.send(Notice::ImageStored(Ok(image)));
-    let Some((savepoint, mut in_flight)) = savepoint else { return };
+    let Some(savepoint) = savepoint else { return };
     // The links still lease the image's chunks, so the second name covers those too.
     while let Some((chunk, is_last)) = in_flight.recv().await {
         let key = is_last.then_some(ImageKey::Saved { savepoint, rank: notices.life.rank });
-        let outcome = copies.store(chunk.as_slice(), key).await;
+        let outcome =
+            copies.store(chunk.map(|(hash, bytes)| (hash, Some(bytes))).as_slice(), key).await;
         notices.send(Notice::InFlightStored(savepoint, outcome.map_err(|failure| failure.cause)));
     }
 }
@@ -106,6 +125,7 @@ async fn store_image(
     id: ImageId,
     failures: usize,
     supervisor: Sender<Command>,
+    occasion: Occasion,
 ) -> Result<(StoredImage, Copies), ImageFailure> {
     let failed = |error: Error| ImageFailure {
         passing: matches!(error, Error::NotNow(_) | Error::Ended),
@@ -113,29 +133,31 @@ async fn store_image(
     };
     let mut copies = Copies::connect(stores, rank, failures).await?;
     let (sink, mut captured) = mpsc::channel(CHUNKS_IN_FLIGHT);
-    supervisor.send(Command::Capture(sink)).map_err(|_| failed(Error::Ended))?;
-    let (mut chunks, mut batch, mut total_bytes) = (Vec::new(), Vec::new(), 0);
-    let description = loop {
+    supervisor.send(Command::Capture(occasion, sink)).map_err(|_| failed(Error::Ended))?;
+    let (mut layers, mut batch, mut fresh) = (Vec::new(), Vec::new(), 0);
+    let manifest = loop {
         match captured.recv().await.unwrap_or(Captured::Failed(Error::Ended)) {
             Captured::Failed(error) => return Err(failed(error)),
-            Captured::Done(description) => break description,
-            Captured::Chunk(extent, hash, bytes) => {
-                total_bytes += bytes.len() as u64;
-                chunks.push((extent, hash));
-                batch.push((hash, bytes));
+            Captured::Done(manifest) => break Manifest { layers, ..*manifest },
+            Captured::Layer(layer, bytes) => {
+                fresh += usize::from(bytes.is_some());
+                batch.push((layer.chunk, bytes));
+                layers.push(layer);
             }
         }
-        if batch.len() == CHUNKS_IN_FLIGHT {
+        if fresh == CHUNKS_IN_FLIGHT || batch.len() == LEASED_AT_ONCE {
             copies.store(&std::mem::take(&mut batch), None).await?;
+            fresh = 0;
         }
     };
-    let sealed = Bytes::from(codec::seal(Manifest::FORMAT, &Manifest { description, chunks }, &[]));
-    let parts: Vec<(ChunkHash, Bytes)> = sealed
+    let bytes = manifest.layers.iter().map(Layer::bytes).sum();
+    let sealed = Bytes::from(codec::seal(Manifest::FORMAT, &manifest, &[]));
+    let parts: Vec<Chunk> = sealed
         .chunks(CHUNK_BYTES)
-        .map(|part| (blake3::hash(part).into(), sealed.slice_ref(part)))
+        .map(|part| (blake3::hash(part).into(), Some(sealed.slice_ref(part))))
         .collect();
     let manifest = parts.iter().map(|(hash, _)| *hash).collect();
     batch.extend(parts);
     copies.store(&batch, Some(ImageKey::Image { attempt, rank, id })).await?;
-    Ok((StoredImage { manifest, bytes: total_bytes }, copies))
+    Ok((StoredImage { manifest, bytes }, copies))
 }

@@ -9,11 +9,9 @@ use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{ImageId, Rank};
 
 use super::outgoing::Frontier;
+use super::schedule::Schedule;
 use super::{Deed, RankMachine, Stage};
 
-/// Without `--checkpoint-every`: this often, or less if images would take over 1% of the time.
-const SHORTEST_DEFAULT_INTERVAL_MS: u64 = 10_000;
-const DEFAULT_INTERVAL_IN_IMAGES: u64 = 100;
 const FIRST_RETRY_MS: u64 = 10;
 const SLOWEST_RETRY_MS: u64 = 5_000;
 const SLOWEST_LAST_RETRY_MS: u64 = 250;
@@ -21,7 +19,7 @@ const SLOWEST_LAST_RETRY_MS: u64 = 250;
 /// What only the stopped rank's mailbox and pipes can tell.
 pub struct Pause {
     pub consumed: Vec<(Rank, Mark)>,
-    pub carried: [u32; 4],
+    pub carried: [u32; 5],
     /// The process has taken in outcomes that it has yet to repeat.
     pub is_replaying: bool,
     pub unread_input: usize,
@@ -49,13 +47,12 @@ enum Progress {
     Recording(ImageRecord),
 }
 
-#[derive(Default)]
 pub struct Images {
-    every_ms: Option<u64>,
+    pub schedule: Schedule,
     progress: Progress,
     number: u32,
     began_ms: u64,
-    due_ms: u64,
+    retry_at_ms: u64,
     /// Images that the channel has asked for, beyond the schedule.
     owed: u8,
     /// Zero after a success.
@@ -67,14 +64,19 @@ pub struct Images {
 }
 
 impl Images {
-    pub fn new(every_ms: Option<u64>) -> Self {
-        Self { every_ms, ..Self::default() }
-    }
-
-    /// Ranks' first images are spread over the second half of an interval.
-    pub fn begin(&mut self, now_ms: u64, rank: Rank, ranks: u32) {
-        let half = self.every_ms.unwrap_or(SHORTEST_DEFAULT_INTERVAL_MS) / 2;
-        self.due_ms = now_ms.saturating_add(half + half / u64::from(ranks) * u64::from(rank.0 + 1));
+    pub fn new(schedule: Schedule) -> Self {
+        Self {
+            schedule,
+            progress: Progress::Idle,
+            number: 0,
+            began_ms: 0,
+            retry_at_ms: 0,
+            owed: 0,
+            retry_ms: 0,
+            has_warned: false,
+            is_the_last: false,
+            last_until_ms: 0,
+        }
     }
 
     /// One that is under way may have been cut before the log grew, but the channel counts it.
@@ -101,13 +103,20 @@ impl RankMachine {
         self.images.want(1);
     }
 
+    pub fn set_mean_life(&mut self, ms: u64) {
+        self.images.schedule.mean_life_ms = ms;
+    }
+
     pub(super) fn take_image_if_due(&mut self, now_ms: u64, has_store: bool) {
         let images = &self.images;
         if !images.is_idle() || self.savepoint.is_some() || self.is_cut_off {
             return;
         }
         let is_wanted = images.owed > 0 || self.is_leaving;
-        let is_due = now_ms >= images.due_ms || (is_wanted && images.retry_ms == 0);
+        let is_due = match images.retry_ms {
+            0 => is_wanted || now_ms >= images.schedule.due_ms(),
+            _ => now_ms >= images.retry_at_ms,
+        };
         if self.is_leaving && (!has_store || (images.is_the_last && now_ms >= images.last_until_ms))
         {
             self.ask(Deed::Kill);
@@ -141,9 +150,7 @@ impl RankMachine {
             Progress::Recording(record) if record.id == id => record,
             other => return images.progress = other,
         };
-        let default = SHORTEST_DEFAULT_INTERVAL_MS
-            .max((now_ms - images.began_ms) * DEFAULT_INTERVAL_IN_IMAGES);
-        images.due_ms = now_ms.saturating_add(images.every_ms.unwrap_or(default));
+        images.schedule.note_image(images.began_ms, now_ms, self.savepoint.is_some());
         (images.owed, images.retry_ms) = (images.owed.saturating_sub(1), 0);
         if images.is_the_last {
             images.last_until_ms = 0;
@@ -209,9 +216,9 @@ impl RankMachine {
     fn retry_image(&mut self, ImageFailure { cause, passing }: ImageFailure, now_ms: u64) {
         let images = &mut self.images;
         images.retry_ms = (2 * images.retry_ms).clamp(FIRST_RETRY_MS, SLOWEST_RETRY_MS);
-        images.due_ms = now_ms
+        images.retry_at_ms = now_ms
             + images.retry_ms.min(if self.is_leaving { SLOWEST_LAST_RETRY_MS } else { u64::MAX });
-        // Even a child process is usually gone in a moment, so the first few failures go unsaid.
+        // Even a socket is often gone in a moment, so the first few failures go unsaid.
         let patience_ms = if passing { SLOWEST_RETRY_MS } else { 64 * FIRST_RETRY_MS };
         if images.retry_ms >= patience_ms && !std::mem::replace(&mut images.has_warned, true) {
             let rank = self.life().rank;

@@ -157,10 +157,17 @@ impl RankMachine {
         }
         self.output = output::Output::at(&cut, now_ms);
         self.input = self.takes_input().then(|| input::Input::at(cut.input));
-        self.images.begin(now_ms, self.life().rank, self.start.spec.ranks);
+        self.images.schedule.begin(now_ms);
         self.subscribe(&cut.consumed);
         self.origin = (id, cut);
         self.fetch_input();
+    }
+
+    /// The rank's files can go back only together with those of all others.
+    pub fn handle_file_conflict(&mut self, cause: String) {
+        if matches!(self.stage, Stage::Launch(_)) {
+            self.give_up(Some(Report::Unrecoverable(self.life().attempt, cause)));
+        }
     }
 
     /// The launch has to wait for something, and will be tried again.

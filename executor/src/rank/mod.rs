@@ -13,6 +13,7 @@ mod outbox;
 mod outgoing;
 mod output;
 mod savepoint;
+mod schedule;
 #[cfg(test)]
 mod tests;
 
@@ -94,6 +95,8 @@ pub struct RankMachine {
     input: Option<input::Input>,
     images: images::Images,
     savepoint: Option<savepoint::Savepoint>,
+    /// Those that the job may yet go back to, once that is known.
+    pub kept_savepoints: Option<Vec<SavepointId>>,
     sent: BTreeMap<Rank, Mark>,
     parked: BTreeMap<Rank, RangeSet<u64>>,
     observations: outbox::Observations,
@@ -123,8 +126,13 @@ impl RankMachine {
             incoming: Default::default(),
             output: Default::default(),
             input: None,
-            images: images::Images::new(start.spec.checkpoint_every_ms),
+            images: images::Images::new(schedule::Schedule::new(
+                start.spec.checkpoint_every_ms,
+                start.life.rank,
+                start.spec.ranks,
+            )),
             savepoint: None,
+            kept_savepoints: None,
             sent: BTreeMap::new(),
             parked: BTreeMap::new(),
             observations: Default::default(),
@@ -155,6 +163,15 @@ impl RankMachine {
     /// What it holds of messages and output, on their way in or out.
     pub fn buffered_bytes(&self) -> usize {
         self.outgoing.bytes + self.incoming.queued_bytes
+    }
+
+    /// Whether it has done again all that other ranks can have heard of from its earlier lives.
+    pub fn has_caught_up(&self) -> bool {
+        self.outgoing.has_sent_news || self.stalled.is_some()
+    }
+
+    pub fn warn(&mut self, warning: String) {
+        self.tell(RankReport::Warning(warning));
     }
 
     pub fn take_actions(&mut self) -> Vec<Action> {

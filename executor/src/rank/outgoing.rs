@@ -39,6 +39,8 @@ pub struct Outgoing {
     holding: BTreeSet<Owner>,
     notes: VecDeque<(u64, Owner, Bytes)>,
     pub bytes: usize,
+    /// A peer's channel has taken a message that it did not have.
+    pub has_sent_news: bool,
 }
 
 fn append(life: Life, owner: Owner, queued: &Queued) -> Action {
@@ -62,6 +64,7 @@ impl Outgoing {
             holding: BTreeSet::new(),
             notes: VecDeque::new(),
             bytes: 0,
+            has_sent_news: false,
         }
     }
 
@@ -121,6 +124,8 @@ impl Outgoing {
 
     pub fn handle_stable(&mut self, owner: Owner, next: u64, actions: &mut Vec<Action>) {
         let stream = self.streams.entry(owner).or_default();
+        let is_a_peer = matches!(owner, Owner::Rank(rank) if rank != self.life.rank);
+        self.has_sent_news |= is_a_peer && (1..next).contains(&stream.stable);
         stream.stable = stream.stable.max(next);
         let settled =
             stream.released.iter().take_while(|queued| queued.run.end.next <= next).count();

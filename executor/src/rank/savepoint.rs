@@ -118,7 +118,8 @@ impl Packing {
 
 impl RankMachine {
     pub fn handle_savepoint(&mut self, id: SavepointId, step: Step, now_ms: u64) {
-        if step == Step::Prepare {
+        if let Step::Prepare { kept } = &step {
+            self.kept_savepoints = Some([&kept[..], &[id]].concat());
             self.abandon_savepoint();
             self.savepoint = Some(Savepoint { id, phase: Phase::Preparing, image: None });
         }

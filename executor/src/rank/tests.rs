@@ -33,6 +33,7 @@ impl Bench {
         };
         Self {
             machine: RankMachine::new(Start {
+                cpu: Default::default(),
                 life: LIFE,
                 job: JobId(1),
                 spec,
@@ -76,7 +77,7 @@ impl Bench {
     fn pause(&mut self, unread_input: usize) -> bool {
         self.machine.handle_tick(1_000, true);
         self.machine.handle_pause(
-            Pause { consumed: Vec::new(), carried: [0; 4], is_replaying: false, unread_input },
+            Pause { consumed: Vec::new(), carried: [0; 5], is_replaying: false, unread_input },
             1_000,
         )
     }
@@ -302,10 +303,10 @@ fn an_image_carries_an_unfinished_line_and_does_not_cut_it() {
 fn a_rank_with_outcomes_to_repeat_is_not_cut_for_a_savepoint() {
     for is_replaying in [true, false] {
         let mut bench = Bench::running();
-        for step in [Step::Prepare, Step::Cut] {
+        for step in [Step::Prepare { kept: Vec::new() }, Step::Cut] {
             bench.machine.handle_savepoint(SavepointId(1), step, 0);
         }
-        let pause = Pause { consumed: Vec::new(), carried: [0; 4], is_replaying, unread_input: 0 };
+        let pause = Pause { consumed: Vec::new(), carried: [0; 5], is_replaying, unread_input: 0 };
         assert_eq!(bench.machine.handle_pause(pause, 0), !is_replaying);
     }
 }

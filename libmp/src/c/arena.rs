@@ -11,7 +11,7 @@ use dlmalloc::Dlmalloc;
 const ADDRESS: usize = 0x2100_0000_0000;
 
 /// One stretch of memory that grows and shrinks at its end.
-struct Stretch {
+pub struct Stretch {
     end: Cell<usize>,
 }
 
@@ -80,6 +80,12 @@ impl Arena {
     fn heap(&self) -> MutexGuard<'_, Dlmalloc<Stretch>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+pub type Locked = MutexGuard<'static, Dlmalloc<Stretch>>;
+
+pub fn lock() -> Locked {
+    ARENA.heap()
 }
 
 // SAFETY: dlmalloc keeps the contract, and the lock keeps it to one thread at a time.

@@ -1,4 +1,4 @@
-//! The libc functions that libmp stands in for: clocks, waits with a deadline, and random bytes.
+//! How libmp stands in for libc functions, and those of clocks, deadlines and random bytes.
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::sync::atomic::AtomicPtr;
@@ -33,6 +33,36 @@ macro_rules! next {
 }
 pub(super) use next;
 
+/// Each line has the names of one function, and what is done in its place, given the real one.
+macro_rules! stand_ins {
+    ($([$($name:ident)+] $parameters:tt -> $result:ty, |$real:ident| $body:expr;)*) => {
+        $($(stand_ins!(@one $name $parameters -> $result, |$real| $body);)+)*
+    };
+    (@one $name:ident($($parameter:ident: $type:ty),*) -> $result:ty, |$real:ident| $body:expr) => {
+        #[cfg_attr(cmde_exports, unsafe(no_mangle))]
+        unsafe extern "C" fn $name($($parameter: $type),*) -> $result {
+            // SAFETY: that is its type, and the arguments are the caller's.
+            unsafe {
+                let $real = |$($parameter),*| next!($name($($parameter),*): fn($($type),*) -> $result);
+                $body
+            }
+        }
+    };
+}
+pub(super) use stand_ins;
+
+pub mod errno {
+    pub fn get() -> i32 {
+        // SAFETY: it is this thread's own.
+        unsafe { *libc::__errno_location() }
+    }
+
+    pub fn set(number: i32) {
+        // SAFETY: it is this thread's own.
+        unsafe { *libc::__errno_location() = number };
+    }
+}
+
 pub(super) fn find(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
     if found.load(Relaxed).is_null() {
         let name = CStr::from_bytes_with_nul(name.as_bytes()).expect("`next!` adds the zero");
@@ -42,6 +72,9 @@ pub(super) fn find(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
                 // Without a version, older loaders give one from before 2003.
                 b"pthread_cond_timedwait" => {
                     libc::dlvsym(libc::RTLD_NEXT, name.as_ptr(), c"GLIBC_2.3.2".as_ptr())
+                }
+                b"pthread_setaffinity_np" | b"pthread_getaffinity_np" => {
+                    libc::dlvsym(libc::RTLD_NEXT, name.as_ptr(), c"GLIBC_2.3.4".as_ptr())
                 }
                 _ => libc::dlsym(libc::RTLD_NEXT, name.as_ptr()),
             }

@@ -3,14 +3,20 @@
 
 mod arena;
 pub mod arguments;
+mod board;
 pub mod callbacks;
 mod clocks;
+mod container;
 mod destruction;
 pub mod floats;
 pub mod header;
+mod ids;
 mod interpose;
 pub mod memory;
+mod names;
 mod results;
 pub mod runtime;
 pub mod system;
 mod table;
+pub mod undo;
+mod writes;

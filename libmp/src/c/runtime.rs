@@ -1,13 +1,15 @@
 //! The one state of this process, its lock, and the way into and out of every call.
 
+use std::cell::Cell;
 use std::io::Write;
-use std::sync::OnceLock;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{MutexGuard, OnceLock};
 
 use cmde_mailbox::{Phase, RankMailbox};
 
-use super::{arguments, system};
+use super::{arena, arguments, board, container, system, undo};
 use crate::abi::*;
 use crate::engine::Journal;
 use crate::environment::errhandler::{self, Blame};
@@ -34,7 +36,7 @@ pub static INITIALIZED: AtomicBool = AtomicBool::new(false);
 pub static FINALIZED: AtomicBool = AtomicBool::new(false);
 
 #[inline]
-fn this_thread() -> u64 {
+pub fn this_thread() -> u64 {
     // SAFETY: it only reads the thread pointer. Unlike a thread id, that survives a restore.
     unsafe { libc::pthread_self() }
 }
@@ -42,6 +44,12 @@ fn this_thread() -> u64 {
 #[inline]
 pub fn is_logged_thread() -> bool {
     LOGGED_THREAD.load(Relaxed) == this_thread()
+}
+
+/// Whether this thread is in libmp's own code.
+#[inline]
+pub fn is_inside() -> bool {
+    HOLDER.load(Relaxed) == this_thread()
 }
 
 /// `None` if a call is already under way.
@@ -128,15 +136,36 @@ pub fn call(
     code
 }
 
+thread_local! {
+    /// The locks that a child of `fork` may need, and so no other thread may hold at that moment.
+    static FORKING: Cell<Option<ManuallyDrop<ForkLocks>>> = const { Cell::new(None) };
+}
+
+type ForkLocks = (MutexGuard<'static, Option<undo::Interval>>, arena::Locked);
+
+extern "C" fn before_fork() {
+    FORKING.set(Some(ManuallyDrop::new((undo::lock(), arena::lock()))));
+}
+
+extern "C" fn after_fork() {
+    drop(FORKING.take().map(ManuallyDrop::into_inner));
+}
+
+extern "C" fn in_child() {
+    after_fork();
+    board::start_afresh();
+    LOGGED_THREAD.store(0, Relaxed);
+}
+
 /// Begins logging at load, in the process that the executor started.
 pub fn load() {
-    extern "C" fn forget_in_child() {
-        LOGGED_THREAD.store(0, Relaxed);
-    }
-    // SAFETY: the handler only stores a word.
-    unsafe { libc::pthread_atfork(None, None, Some(forget_in_child)) };
-    if let Ok(mailbox) = RankMailbox::open()
-        && mailbox.is_the_executors_child()
+    board::board();
+    undo::journal();
+    let _ = container::note_launch();
+    // SAFETY: the handlers are functions of this library, which stays loaded.
+    unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(in_child)) };
+    if system::is_first_of_its_family()
+        && let Ok(mailbox) = RankMailbox::open()
         && mailbox.phase() == Phase::Started
     {
         let mpi = lock("the loader");
@@ -169,8 +198,6 @@ pub fn initialize(mpi: Mpi) -> Result {
             MPI_ERR_OTHER,
             "this rank has already run an MPI program: start each with its own `cmde run`"
         );
-        // SAFETY: the call takes no pointers. The wrapper dies with the executor, and this with it.
-        unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
         mpi.session.replace(Some(Session::new(mailbox)));
     }
     ensure!(enter(mpi), MPI_ERR_OTHER, "a child of this rank has already run MPI");

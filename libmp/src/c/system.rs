@@ -15,6 +15,33 @@ pub fn host_name() -> [u8; MPI_MAX_PROCESSOR_NAME as usize] {
     host
 }
 
+/// Whether this is the process that the executor started. A child inherits neither of these marks.
+pub fn is_first_of_its_family() -> bool {
+    let mut signal = 0;
+    // SAFETY: the first call writes one integer, and the others take no pointers.
+    unsafe {
+        libc::prctl(libc::PR_GET_PDEATHSIG, &mut signal);
+        // A restore between the readings changes both ids.
+        signal == libc::SIGKILL && (0..2).any(|_| libc::getsid(0) == libc::getpid())
+    }
+}
+
+/// Which life of its rank this process belongs to, if its files are followed.
+pub fn stamp() -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: `limit` is writable.
+    unsafe { libc::getrlimit(libc::RLIMIT_LOCKS, &mut limit) };
+    Some(limit.rlim_cur).filter(|&stamp| stamp != libc::RLIM_INFINITY)
+}
+
+/// As if from outside.
+pub fn kill_this_process() -> ! {
+    loop {
+        // SAFETY: the calls take no pointers.
+        unsafe { libc::syscall(libc::SYS_kill, libc::getpid(), libc::SIGKILL) };
+    }
+}
+
 /// Sets space aside for the first `size` bytes, where the file system can.
 pub fn reserve(file: &File, size: u64) -> io::Result<()> {
     // SAFETY: the call takes no pointers.

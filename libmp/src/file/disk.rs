@@ -70,6 +70,9 @@ impl Disk {
             DRIVERS.iter().find_map(|driver| name.strip_prefix(driver.as_bytes())).unwrap_or(name);
         match std::path::absolute(Path::new(std::ffi::OsStr::from_bytes(name))) {
             Ok(path) => {
+                if may_change {
+                    crate::c::undo::exempt(&path);
+                }
                 Ok(Self { mpi, path, may_change, identity: None.into(), life: mpi.session().lives })
             }
             Err(error) => {

@@ -1,0 +1,109 @@
+//! Taking a rank's image, on its own thread.
+
+use std::os::fd::OwnedFd;
+use std::sync::mpsc as blocking;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use cmde_protocol::SavepointId;
+use cmde_snapshot::{Error, Family, History, Layer, Witness, WrittenFile};
+use tokio::sync::mpsc;
+
+use crate::Manifest;
+use crate::files::Cut;
+use crate::supervisor::{Notice, Supervisor};
+
+/// A rank leaves libmp within microseconds, unless it has no core or waits for its channel.
+const PAUSE_PATIENCE: Duration = Duration::from_secs(2);
+const PAUSE_POLL: Duration = Duration::from_micros(100);
+const INSIDE: Error = Error::NotNow("it did not reach a safe point in MPI");
+
+/// An image on its way out of the process.
+pub enum Captured {
+    /// Without its chunk if the last image had that.
+    Layer(Layer, Option<Bytes>),
+    /// It has no layers yet.
+    Done(Box<Manifest>),
+    Failed(Error),
+}
+
+pub struct Occasion {
+    pub savepoint: Option<SavepointId>,
+    pub kept_savepoints: Option<Vec<SavepointId>>,
+    /// Whether the last try has ended in an image, which this one can build on.
+    pub follows_an_image: bool,
+}
+
+struct Taking<'a> {
+    supervisor: &'a mut Supervisor,
+    savepoint: Option<SavepointId>,
+    sink: &'a mpsc::Sender<Captured>,
+    cut: Cut,
+}
+
+impl Supervisor {
+    pub fn capture(
+        &mut self,
+        family: &mut Family,
+        history: &mut History,
+        occasion: Occasion,
+        sink: &mpsc::Sender<Captured>,
+    ) -> Result<Captured, Error> {
+        if !occasion.follows_an_image {
+            *history = History::default();
+        } else if let Some(custodian) = &mut self.custodian {
+            // A journal that is not trimmed is only larger.
+            let _ = custodian.trim(occasion.kept_savepoints.as_deref());
+        }
+        self.gate.close();
+        let began = Instant::now();
+        while self.gate.rank_is_inside() {
+            if began.elapsed() > PAUSE_PATIENCE || sink.is_closed() {
+                return Err(INSIDE);
+            }
+            std::thread::sleep(PAUSE_POLL);
+        }
+        let mut taking =
+            Taking { supervisor: self, savepoint: occasion.savepoint, sink, cut: Cut::default() };
+        let description = family.capture(history, &mut taking);
+        // Left undone if it failed between the pause and the thaw.
+        taking.cut.before_it_runs.take().into_iter().for_each(|work| work());
+        taking.cut.sync()?;
+        let (cpu, files) = (taking.supervisor.start.cpu, taking.cut.point);
+        Ok(Captured::Done(Box::new(Manifest {
+            description: description?,
+            layers: Vec::new(),
+            cpu,
+            files,
+        })))
+    }
+}
+
+impl Witness for Taking<'_> {
+    fn at_pause(&mut self, written: Vec<WrittenFile>) -> Result<(), Error> {
+        let Supervisor { gate, notices, custodian, .. } = self.supervisor;
+        // It may have been stopped just as it was finding the gate closed.
+        if gate.rank_is_inside() {
+            return Err(INSIDE);
+        }
+        let (answer, answered) = blocking::channel();
+        notices.send(Notice::Paused(answer));
+        let is_wanted = answered.recv().unwrap_or(false);
+        gate.open();
+        if !is_wanted {
+            return Err(Error::NotNow("it is still replaying"));
+        }
+        Cut::new(custodian.as_mut(), self.savepoint, written).map(|cut| self.cut = cut)
+    }
+
+    fn at_thaw(&mut self, pidfds: Vec<OwnedFd>) {
+        let work = self.cut.before_it_runs.take();
+        self.supervisor.brake.apply(pidfds, || work.into_iter().for_each(|work| work()));
+    }
+
+    fn take(&mut self, layer: Layer, chunk: Option<Bytes>) -> Result<(), Error> {
+        self.sink
+            .blocking_send(Captured::Layer(layer, chunk))
+            .map_err(|_| Error::NotNow("the upload was given up"))
+    }
+}

@@ -1,0 +1,84 @@
+//! When a rank's next image is due.
+
+use cmde_protocol::Rank;
+use cmde_protocol::limits::PRESUMED_LIFE_MS;
+
+/// Until an image has shown what one costs.
+const FIRST_INTERVAL_MS: u64 = 10_000;
+const SHORTEST_INTERVAL_MS: u64 = 1_000;
+
+pub struct Schedule {
+    every_ms: Option<u64>,
+    /// Between 0 and 1, and another for each rank.
+    turn: f64,
+    pub mean_life_ms: u64,
+    since_ms: u64,
+    cost_ms: Option<u64>,
+    /// Whether the other ranks began their intervals at the same time.
+    is_in_step: bool,
+}
+
+impl Schedule {
+    pub fn new(every_ms: Option<u64>, rank: Rank, ranks: u32) -> Self {
+        let turn = f64::from(rank.0 + 1) / f64::from(ranks);
+        Self {
+            every_ms,
+            turn,
+            mean_life_ms: PRESUMED_LIFE_MS,
+            since_ms: 0,
+            cost_ms: None,
+            is_in_step: true,
+        }
+    }
+
+    pub fn begin(&mut self, now_ms: u64) {
+        self.since_ms = now_ms;
+    }
+
+    pub fn note_image(&mut self, began_ms: u64, now_ms: u64, is_of_all_ranks: bool) {
+        let is_first = self.cost_ms.replace(now_ms - began_ms).is_none();
+        (self.since_ms, self.is_in_step) =
+            (now_ms, is_of_all_ranks || (is_first && self.every_ms.is_none()));
+    }
+
+    /// Ranks that are in step spread over the second half of the interval.
+    pub fn due_ms(&self) -> u64 {
+        let share = if self.is_in_step { (1.0 + self.turn) / 2.0 } else { 1.0 };
+        self.since_ms.saturating_add((self.interval_ms() as f64 * share) as u64)
+    }
+
+    /// Young's interval with Daly's correction, which loses the least time to images and faults together.
+    fn interval_ms(&self) -> u64 {
+        let best = |cost_ms: u64| {
+            let young = (2 * cost_ms.max(1)).saturating_mul(self.mean_life_ms).isqrt();
+            young.saturating_sub(cost_ms).max(cost_ms).max(SHORTEST_INTERVAL_MS)
+        };
+        self.every_ms.unwrap_or(self.cost_ms.map_or(FIRST_INTERVAL_MS, best))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_interval_follows_the_cost_and_the_fault_rate() {
+        let mut schedule = Schedule::new(None, Rank(0), 1);
+        schedule.note_image(0, 500, false);
+        assert_eq!(schedule.due_ms(), 500 + 60_000 - 500);
+        schedule.mean_life_ms /= 100;
+        assert_eq!(schedule.due_ms(), 500 + 6_000 - 500);
+        schedule.note_image(0, 2_000, false);
+        assert_eq!(schedule.due_ms(), 2_000 + 12_000 - 2_000);
+    }
+
+    #[test]
+    fn ranks_take_turns_at_first_and_again_after_a_savepoint() {
+        let mut ranks = [0, 1, 2, 3].map(|rank| Schedule::new(Some(800), Rank(rank), 4));
+        assert_eq!(ranks.each_ref().map(Schedule::due_ms), [500, 600, 700, 800]);
+        ranks.iter_mut().for_each(|rank| rank.note_image(rank.due_ms(), rank.due_ms(), false));
+        assert_eq!(ranks.each_ref().map(Schedule::due_ms), [1300, 1400, 1500, 1600]);
+        ranks.iter_mut().for_each(|rank| rank.note_image(1000, 1000, true));
+        assert_eq!(ranks.each_ref().map(Schedule::due_ms), [1500, 1600, 1700, 1800]);
+    }
+}

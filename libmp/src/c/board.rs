@@ -1,0 +1,95 @@
+//! This process's board, on which the executor learns when no image may be taken and tells of ids
+//! that a restore has changed.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::time::Duration;
+
+use cmde_protocol::board::{ADDRESS, Alias, Board, MAGIC};
+
+/// If the executor does not come back for its image, the gate opens by itself.
+const GATE_POLLS: u32 = 500;
+const GATE_POLL: Duration = Duration::from_micros(100);
+
+static IS_MAPPED: AtomicBool = AtomicBool::new(false);
+
+/// Another library's constructor may need it before ours has run.
+pub fn board() -> &'static Board {
+    // SAFETY: the call never touches an existing mapping, and zeros are a valid board.
+    unsafe {
+        let board = ADDRESS as *const Board;
+        if !IS_MAPPED.load(Acquire) {
+            let (access, flags) = (
+                libc::PROT_READ | libc::PROT_WRITE,
+                libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE,
+            );
+            let mapped =
+                libc::mmap(board.cast_mut().cast(), size_of::<Board>(), access, flags, -1, 0);
+            assert!(
+                mapped != libc::MAP_FAILED || *libc::__errno_location() == libc::EEXIST,
+                "there is no room for the board"
+            );
+            (*board).magic.store(MAGIC, SeqCst);
+            IS_MAPPED.store(true, Release);
+        }
+        &*board
+    }
+}
+
+/// In a child of `fork`, whose other threads and children stayed behind.
+pub fn start_afresh() {
+    for word in [&board().busy, &board().gate, &board().hidden_children] {
+        word.store(0, SeqCst);
+    }
+}
+
+/// While this lives, no image is taken, and so no id changes. No signal handler runs either, which
+/// might never return.
+pub struct Busy(libc::sigset_t);
+
+impl Busy {
+    pub fn begin() -> Self {
+        let board = board();
+        if (0..GATE_POLLS).all(|_| {
+            (board.gate.load(SeqCst) != 0).then(|| std::thread::sleep(GATE_POLL)).is_some()
+        }) {
+            board.gate.store(0, SeqCst);
+        }
+        // SAFETY: zeros are a valid set, and both are ours.
+        let unblocked = unsafe {
+            let (mut all, mut unblocked) = (std::mem::zeroed(), std::mem::zeroed());
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut unblocked);
+            unblocked
+        };
+        board.busy.fetch_add(1, SeqCst);
+        Self(unblocked)
+    }
+
+    pub fn aliases(&self) -> impl Iterator<Item = (usize, Alias)> {
+        let count = board().alias_count.load(SeqCst) as usize;
+        // SAFETY: they are within the board, and change only by `forget` and while nobody is busy.
+        (0..count).map(|index| (index, unsafe { Self::alias(index).read_volatile() }))
+    }
+
+    /// The process has been reaped, so its ids may be given to others.
+    pub fn forget(&self, real: i32) {
+        for (index, _) in self.aliases().filter(|(_, alias)| alias.real == real) {
+            // SAFETY: it is within the board.
+            unsafe { Self::alias(index).write_volatile(bytemuck::Zeroable::zeroed()) };
+        }
+    }
+
+    fn alias(index: usize) -> *mut Alias {
+        (ADDRESS as usize + std::mem::offset_of!(Board, aliases) + index * size_of::<Alias>())
+            as *mut Alias
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        board().busy.fetch_sub(1, SeqCst);
+        // SAFETY: the set is ours. The call leaves `errno` alone.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, std::ptr::null_mut()) };
+    }
+}

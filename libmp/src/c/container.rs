@@ -1,0 +1,45 @@
+//! A container's runtime is no part of an image. A restore starts it again as it was started first,
+//! so its launcher leaves a note of that.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::ffi::OsStringExt;
+
+use cmde_protocol::board::CONTAINER_FD;
+use cmde_protocol::codec;
+use cmde_protocol::job::Launch;
+
+const LAUNCHERS: [&str; 2] = ["apptainer", "singularity"];
+
+/// If it fails, the rank is named as one that cannot be checkpointed.
+pub fn note_launch() -> io::Result<()> {
+    let program = std::fs::read_link("/proc/self/exe")?;
+    if !LAUNCHERS.iter().any(|name| program.ends_with(name)) {
+        return Ok(());
+    }
+    let line = std::fs::read("/proc/self/cmdline")?;
+    let mut words = line
+        .strip_suffix(&[0])
+        .unwrap_or(&line)
+        .split(|&byte| byte == 0)
+        .map(|word| OsString::from_vec(word.into()));
+    let launch = Launch {
+        program: program.into(),
+        name: words.next().unwrap_or_default(),
+        arguments: words.collect(),
+        environment: std::env::vars_os().collect(),
+        directory: std::env::current_dir()?.into(),
+    };
+    // SAFETY: the name ends in zero, and the descriptor is ours.
+    unsafe {
+        let mut note = match libc::memfd_create(c"cmde-container".as_ptr(), libc::MFD_CLOEXEC) {
+            ..0 => return Err(io::Error::last_os_error()),
+            number => File::from_raw_fd(number),
+        };
+        note.write_all(&codec::encode(&launch))?;
+        libc::dup2(note.as_raw_fd(), CONTAINER_FD);
+    }
+    Ok(())
+}

@@ -1,0 +1,149 @@
+//! Any history of changes, images and restores gives back the files of the image.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use cmde_rollback::{Custodian, Origin, Place, Recorder, Refusal};
+use proptest::prelude::*;
+use tempfile::TempDir;
+
+const NAMES: [&str; 4] = ["a", "b", "d/a", "e/a"];
+/// Some offsets fall in the second block of those that are kept.
+const STRIDE: u64 = 100_000;
+const FIRST_STAMP: u64 = 1 << 24 | 1;
+
+#[derive(Clone, Debug)]
+enum Step {
+    Write(usize, u64, u8),
+    Truncate(usize, u64),
+    Remove(usize),
+    Rename(usize, usize),
+    RenameDirectory(bool),
+    Image,
+    /// To the newest image, the one before, or the start.
+    Restore(usize),
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let name = || 0..NAMES.len();
+    prop_oneof![
+        4 => (name(), 0..4u64, 1..255u8).prop_map(|(name, place, byte)| Step::Write(name, place, byte)),
+        1 => (name(), 0..4u64).prop_map(|(name, place)| Step::Truncate(name, place)),
+        1 => name().prop_map(Step::Remove),
+        1 => (name(), name()).prop_map(|(old, new)| Step::Rename(old, new)),
+        1 => any::<bool>().prop_map(Step::RenameDirectory),
+        5 => Just(Step::Image),
+        1 => (0..3usize).prop_map(Step::Restore),
+    ]
+}
+
+fn contents(work: &Path) -> BTreeMap<&'static str, (bool, Option<Vec<u8>>)> {
+    NAMES
+        .into_iter()
+        .chain(["d", "e"])
+        .map(|name| (name, (work.join(name).exists(), fs::read(work.join(name)).ok())))
+        .collect()
+}
+
+fn change(step: &Step, work: &Path, recorder: &mut Recorder) {
+    let path = |name: usize| work.join(NAMES[name]);
+    let open = |name| File::options().write(true).create(true).truncate(false).open(path(name));
+    let mut rename = |old: PathBuf, new: PathBuf| {
+        recorder.before_rename(&old, &new).map(|()| fs::rename(old, new))
+    };
+    // Many of them fail, as a program's may.
+    let _ = match *step {
+        Step::Rename(old, new) => rename(path(old), path(new)),
+        Step::RenameDirectory(true) => rename(work.join("d"), work.join("e")),
+        Step::RenameDirectory(false) => rename(work.join("e"), work.join("d")),
+        Step::Write(name, place, byte) => {
+            let noted = recorder.before_write(&path(name), place * STRIDE..place * STRIDE + 10);
+            noted.map(|()| open(name)?.write_all_at(&[byte; 10], place * STRIDE))
+        }
+        Step::Truncate(name, place) => recorder
+            .before_destroy(&path(name), place * STRIDE)
+            .map(|()| open(name)?.set_len(place * STRIDE)),
+        Step::Remove(name) => {
+            recorder.before_destroy(&path(name), 0).map(|()| fs::remove_file(path(name)))
+        }
+        Step::Image | Step::Restore(_) => unreachable!(),
+    }
+    .unwrap();
+}
+
+fn prepared() -> (TempDir, PathBuf, Place) {
+    let directory = TempDir::new().unwrap();
+    let (work, place) =
+        (directory.path().join("work"), Place::new(&directory.path().join("journal/7"), 0));
+    fs::create_dir_all(work.join("d")).unwrap();
+    fs::write(work.join("a"), vec![7; 3 * STRIDE as usize])
+        .and(fs::write(work.join("d/a"), "input"))
+        .unwrap();
+    (directory, work, place)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 48, rng_seed: proptest::test_runner::RngSeed::Fixed(12), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_restore_gives_back_the_files_of_its_image(steps in prop::collection::vec(step(), 1..90)) {
+        let (_directory, work, place) = prepared();
+        let (mut stamp, mut images) = (FIRST_STAMP, vec![(Origin::Start, contents(&work))]);
+        let (mut custodian, _) = Custodian::take_over(place.clone(), stamp, Origin::Start).unwrap();
+        let mut recorder = custodian.recorder();
+        for step in steps.iter().chain(&[Step::Restore(0), Step::Restore(2)]) {
+            match *step {
+                Step::Image => {
+                    images.drain(1..images.len().saturating_sub(1).max(1));
+                    images.push((Origin::Image(Some(custodian.cut(None).unwrap())), contents(&work)));
+                    custodian.trim(Some(&[])).unwrap();
+                    recorder = custodian.recorder();
+                }
+                Step::Restore(back) => {
+                    images.truncate(images.len().saturating_sub(back).max(1));
+                    let (origin, expected) = images.last().unwrap();
+                    stamp += 1;
+                    custodian = Custodian::take_over(place.clone(), stamp, *origin).unwrap().0;
+                    prop_assert!(contents(&work) == *expected && custodian.warnings.is_empty());
+                    prop_assert!(recorder.before_write(&work.join("late"), 0..0).is_err(), "the earlier life goes on");
+                    recorder = custodian.recorder();
+                }
+                _ => change(step, &work, &mut recorder),
+            }
+        }
+    }
+}
+
+#[test]
+fn a_file_that_something_else_has_changed_is_not_cut() {
+    let (_directory, work, place) = prepared();
+    let (mut custodian, _) =
+        Custodian::take_over(place.clone(), FIRST_STAMP, Origin::Start).unwrap();
+    let image = Origin::Image(Some(custodian.cut(None).unwrap()));
+    custodian.recorder().before_write(&work.join("d/a"), 0..0).unwrap();
+    fs::write(work.join("d/a"), "the user's own").unwrap();
+    let refusal = Custodian::take_over(place.clone(), FIRST_STAMP + 1, image).err();
+    assert!(
+        matches!(&refusal, Some(Refusal::Unusable(cause)) if cause.contains("d/a is no longer")),
+        "{refusal:?}"
+    );
+    assert_eq!(
+        Custodian::take_over(place, FIRST_STAMP + 1, Origin::Start).unwrap().0.warnings.len(),
+        1
+    );
+    assert_eq!(fs::read(work.join("d/a")).unwrap(), b"the user's own");
+}
+
+#[test]
+fn an_earlier_life_that_still_runs_writes_to_a_copy() {
+    let (_directory, work, place) = prepared();
+    let (custodian, _alive) =
+        Custodian::take_over(place.clone(), FIRST_STAMP, Origin::Start).unwrap();
+    custodian.recorder().before_write(&work.join("d/a"), 0..0).unwrap();
+    let held = File::options().append(true).open(work.join("d/a")).unwrap();
+    Custodian::take_over(place, FIRST_STAMP + 1, Origin::Start).unwrap();
+    held.write_all_at(b" too late", 5).unwrap();
+    assert_eq!(fs::read(work.join("d/a")).unwrap(), b"input");
+}

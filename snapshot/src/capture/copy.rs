@@ -1,0 +1,49 @@
+//! Forking a stopped process so that neither it nor its parent hears of that.
+
+use super::Unread;
+use crate::tracee::Tracee;
+use crate::{Error, Family};
+
+const ACTION: &str = "forking a copy";
+
+impl Family {
+    /// Adds the copy to `copies`, also if something fails after it was made.
+    pub(super) fn fork_copy(
+        &mut self,
+        original: Unread,
+        copies: &mut Vec<Unread>,
+    ) -> Result<(), Error> {
+        let leader = original.tracee;
+        let hindrances: Vec<_> =
+            original.sources.iter().flat_map(|source| source.hindrances()).collect();
+        let advise = |family: &mut Self, side: usize| {
+            hindrances.iter().try_for_each(|(range, advice)| {
+                let arguments = [range.start, range.end - range.start, advice[side] as u64];
+                leader.call(family, ACTION, libc::SYS_madvise, &arguments).map(drop)
+            })
+        };
+        let forked = advise(self, 0).and_then(|()| {
+            // A raw clone runs none of libc's fork handlers, which would stop a BLAS's threads. The
+            // go-between ends without a signal, and leaves the copy to the keeper.
+            let (between, id) =
+                leader.clone_with(self, ACTION, libc::CLONE_VM | libc::CLONE_FILES)?;
+            let copy = between.clone_with(self, ACTION, libc::CLONE_FILES | libc::SIGCHLD);
+            let copy = copy.map(|(tracee, _)| copies.push(Unread { tracee, ..original }));
+            self.kill_tracee(between.tid);
+            leader.call(
+                self,
+                ACTION,
+                libc::SYS_wait4,
+                &[id as u64, 0, libc::__WCLONE as u32 as u64],
+            )?;
+            copy
+        });
+        advise(self, 1).and(forked)
+    }
+
+    /// A pipe that the process leaves open when it ends must not stay open through its copy.
+    pub(super) fn let_go_of_files(&mut self, copy: Tracee) -> Result<(), Error> {
+        let arguments = [0, u32::MAX.into(), libc::CLOSE_RANGE_UNSHARE.into()];
+        copy.call(self, ACTION, libc::SYS_close_range, &arguments).map(drop)
+    }
+}

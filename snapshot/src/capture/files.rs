@@ -1,0 +1,247 @@
+//! What a family has open, and whether that can be made again.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fs::{File, Metadata};
+use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use nix::unistd::Pid;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::memory::BlobSource;
+use super::objects;
+use crate::description::{Blob, Descriptor, Fingerprint, Object, OpenFile, Pipe};
+use crate::family::FileId;
+use crate::{Context, Error, Family, procfs, unsupported};
+
+/// Devices with no state to lose.
+const PLAIN_DEVICES: [&str; 5] =
+    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
+
+/// A file that the family has open or mapped for writing.
+pub struct WrittenFile {
+    pub path: PathBuf,
+    /// Its device and inode, since a container's path may lead elsewhere outside.
+    pub id: (u64, u64),
+    /// The bytes that may be overwritten unseen. `None` if libmp sees every write.
+    pub at_risk: Option<Range<u64>>,
+    pub is_mapped: bool,
+}
+
+enum Kind {
+    Given(i32),
+    Named,
+    Unlinked,
+    Pipe,
+    /// An eventfd or the like.
+    Kernel,
+}
+
+struct Opening {
+    pid: Pid,
+    number: i32,
+    file: usize,
+}
+
+#[derive(Default)]
+pub struct Inventory {
+    /// Whether the files that the family changes are taken back at a restore.
+    pub follows_files: bool,
+    pub files: Vec<OpenFile>,
+    pub pipes: Vec<Pipe>,
+    pub blobs: Vec<BlobSource>,
+    pub written: Vec<WrittenFile>,
+    openings: HashMap<FileId, Vec<Opening>>,
+    /// Pipes, blobs and written files.
+    pub objects: HashMap<FileId, Object>,
+}
+
+/// Refuses a process with something open that no image can hold.
+pub fn vet(family: &Family, pid: Pid) -> Result<(), Error> {
+    procfs::numbers(pid, "fd")?.into_iter().try_for_each(|number| {
+        match examine(family, pid, number) {
+            Err(refusal @ Error::Unsupported(_)) => Err(refusal),
+            _ => Ok(()),
+        }
+    })
+}
+
+fn examine(family: &Family, pid: Pid, number: i32) -> Result<(Kind, OsString, Metadata), Error> {
+    let metadata =
+        std::fs::metadata(format!("/proc/{pid}/fd/{number}")).doing("examining an open file")?;
+    let path = procfs::link(pid, &format!("fd/{number}"))?;
+    let (kind, name) = (metadata.file_type(), path.as_bytes());
+    let refuse = |what| unsupported(format!("it has {what} open as descriptor {number}"));
+    let kind = match family.given.get(&(metadata.dev(), metadata.ino())) {
+        Some(&given) => Kind::Given(given),
+        None if kind.is_socket() => return refuse("a socket".into()),
+        None if name.starts_with(b"pipe:") => Kind::Pipe,
+        None if objects::is_known(name) => Kind::Kernel,
+        None if name.strip_prefix(b"/proc/").is_some_and(|rest| rest[0].is_ascii_digit()) => {
+            return Err(Error::NotNow("it is reading about a process in /proc"));
+        }
+        None if kind.is_char_device() && PLAIN_DEVICES.iter().any(|device| path == *device) => {
+            Kind::Named
+        }
+        None if kind.is_char_device() || kind.is_block_device() => {
+            return refuse(format!("the device {}", path.display()));
+        }
+        None if !name.starts_with(b"/") => return refuse(path.display().to_string()),
+        None if kind.is_file() && metadata.nlink() == 0 => Kind::Unlinked,
+        // It has lost the name that it was opened by, and has another.
+        None if name.ends_with(b" (deleted)") => return refuse(path.display().to_string()),
+        None if kind.is_file() || kind.is_dir() => Kind::Named,
+        None => return refuse(path.display().to_string()),
+    };
+    Ok((kind, path, metadata))
+}
+
+impl Inventory {
+    pub fn new(follows_files: bool) -> Self {
+        Self { follows_files, ..Self::default() }
+    }
+
+    pub fn descriptors(&mut self, family: &Family, pid: Pid) -> Result<Vec<Descriptor>, Error> {
+        let mut descriptors = Vec::new();
+        for number in procfs::numbers(pid, "fd")? {
+            let (kind, path, metadata) = examine(family, pid, number)?;
+            let info = procfs::text(pid, &format!("fdinfo/{number}"))?;
+            let flags = procfs::field(&info, "flags", 8)? as i32;
+            let id = (metadata.dev(), metadata.ino());
+            let locks =
+                if matches!(kind, Kind::Given(_)) { Vec::new() } else { objects::locks(&info)? };
+            let mut earlier = self.openings.get(&id).into_iter().flatten();
+            let file = match earlier
+                .find(|other| are_one_opening((other.pid, other.number), (pid, number)))
+            {
+                Some(other) => other.file,
+                None => {
+                    let (flags, offset) =
+                        (flags & !libc::O_CLOEXEC, procfs::field(&info, "pos", 10)?);
+                    let place = PathBuf::from(format!("/proc/{pid}/fd/{number}"));
+                    let mut file = OpenFile {
+                        object: Object::Path(path.clone()),
+                        flags,
+                        offset,
+                        fingerprint: None,
+                    };
+                    match kind {
+                        Kind::Given(given) => file.object = Object::Given(given),
+                        Kind::Kernel => {
+                            file.object = objects::describe(pid, path.as_bytes(), &info)?
+                        }
+                        Kind::Pipe => file.object = self.pipe(id, &place)?,
+                        Kind::Unlinked => {
+                            file.object = self.unlinked(id, &place, path.as_ref(), &metadata)?
+                        }
+                        Kind::Named
+                            if metadata.is_file() && flags & libc::O_ACCMODE != libc::O_RDONLY =>
+                        {
+                            file.fingerprint = Some(fingerprint(&place, offset)?);
+                            self.note_written(path.into(), &file, &metadata);
+                        }
+                        Kind::Named => {}
+                    }
+                    self.files.push(file);
+                    let file = self.files.len() - 1;
+                    self.openings.entry(id).or_default().push(Opening { pid, number, file });
+                    file
+                }
+            };
+            descriptors.push(Descriptor {
+                number,
+                close_on_exec: flags & libc::O_CLOEXEC != 0,
+                file,
+                locks,
+            });
+        }
+        Ok(descriptors)
+    }
+
+    fn note_written(&mut self, path: PathBuf, file: &OpenFile, metadata: &Metadata) {
+        let start = match file.flags {
+            flags if flags & libc::O_APPEND != 0 => Some(u64::MAX),
+            flags if flags & libc::O_RDWR == 0 => Some(file.offset),
+            // libmp's mark for one that it watches.
+            flags if flags & libc::O_NONBLOCK != 0 => None,
+            // A stream that has read ahead steps back by itself to write.
+            _ => Some(file.offset.saturating_sub(metadata.blksize())),
+        };
+        let id = (metadata.dev(), metadata.ino());
+        self.objects.insert(id, file.object.clone());
+        self.written.push(WrittenFile {
+            path,
+            id,
+            at_risk: start.map(|start| start..u64::MAX),
+            is_mapped: false,
+        });
+    }
+
+    fn pipe(&mut self, id: FileId, place: &Path) -> Result<Object, Error> {
+        if !self.objects.contains_key(&id) {
+            self.objects.insert(id, Object::Pipe(self.pipes.len()));
+            self.pipes.push(objects::pipe(place).doing("looking into a pipe")?);
+        }
+        Ok(self.objects[&id].clone())
+    }
+
+    fn unlinked(
+        &mut self,
+        id: FileId,
+        place: &Path,
+        path: &Path,
+        metadata: &Metadata,
+    ) -> Result<Object, Error> {
+        if !self.objects.contains_key(&id) {
+            let is_on_disk = !path.as_os_str().as_bytes().starts_with(b"/memfd:");
+            let directory = path.parent().filter(|_| is_on_disk).map(OsString::from);
+            let file = File::open(place).doing("reading a scratch file")?;
+            self.add_blob(id, Blob { bytes: metadata.len(), directory }, Some(file));
+        }
+        Ok(self.objects[&id].clone())
+    }
+
+    pub fn add_blob(&mut self, id: FileId, blob: Blob, file: Option<File>) {
+        self.objects.insert(id, Object::Blob(self.blobs.len()));
+        self.blobs.push(BlobSource { blob, file, mappings: Vec::new() });
+    }
+}
+
+/// Tells a file from one that has since been given its name, or that has been written afresh: by
+/// its inode, and by what stands at its start and just before `offset`.
+pub fn fingerprint(place: &Path, offset: u64) -> Result<Fingerprint, Error> {
+    const SAMPLE_BYTES: u64 = 64 * 1024;
+    let sample = || -> std::io::Result<Fingerprint> {
+        let mut file = File::open(place)?;
+        let (len, mut bytes) = (offset.min(SAMPLE_BYTES), Vec::new());
+        for start in [0, offset - len] {
+            file.seek(SeekFrom::Start(start))?;
+            (&file).take(len).read_to_end(&mut bytes)?;
+        }
+        Ok(Fingerprint { inode: file.metadata()?.ino(), sample: xxh3_64(&bytes) })
+    };
+    sample().doing("reading a file that it writes")
+}
+
+fn are_one_opening(first: (Pid, i32), second: (Pid, i32)) -> bool {
+    const KCMP_FILE: i64 = 0;
+    let [a, b, c, d] = [first.0.as_raw(), second.0.as_raw(), first.1, second.1].map(i64::from);
+    // SAFETY: the call takes no pointers.
+    match unsafe { libc::syscall(libc::SYS_kcmp, a, b, KCMP_FILE, c, d) } {
+        // Where the call is forbidden, the same offset, flags and contents are the best sign there is.
+        -1 => {
+            let signs = |(pid, number)| {
+                let info = procfs::text(pid, &format!("fdinfo/{number}")).unwrap_or_default();
+                let flags = procfs::field(&info, "flags", 8).unwrap_or(0) & !libc::O_CLOEXEC as u64;
+                let rest: String = info.lines().filter(|line| !line.starts_with("flags")).collect();
+                (flags, rest, procfs::link(pid, &format!("fd/{number}")).ok())
+            };
+            signs(first) == signs(second)
+        }
+        order => order == 0,
+    }
+}

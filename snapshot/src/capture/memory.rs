@@ -1,0 +1,258 @@
+//! Which of a process's memory goes into an image, and reading it.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use cmde_protocol::pool::Buffer;
+use nix::unistd::Pid;
+use rustix::fs::SeekFrom;
+
+use super::files::Inventory;
+use super::{Witness, WrittenFile};
+use crate::description::{Backing, Blob, Object, PAGE_BYTES, Region, length};
+use crate::pages::{PAGE, Pages, Space, Window};
+use crate::procfs::Area;
+use crate::tracee::Tracee;
+use crate::{CHUNK_BYTES, Context, Error, Family, History, unsupported};
+
+const WINDOW_BYTES: u64 = CHUNK_BYTES as u64;
+/// In `pagemap`: in memory, or in swap.
+const PRESENT: u64 = 0b11 << 62;
+/// The flags in `smaps` that keep memory from a child, with the advice that lifts and sets each.
+const HINDRANCES: [(&str, [i32; 2]); 2] = [
+    ("dc", [libc::MADV_DOFORK, libc::MADV_DONTFORK]),
+    ("wf", [libc::MADV_KEEPONFORK, libc::MADV_WIPEONFORK]),
+];
+
+/// Private memory whose contents are saved.
+pub struct Source(Area);
+
+pub struct BlobSource {
+    pub blob: Blob,
+    pub file: Option<File>,
+    /// Without a descriptor, it is reached through these.
+    pub mappings: Vec<(Pid, Area)>,
+}
+
+fn shows_a_file(area: &Area) -> bool {
+    area.file.1 != 0 && (area.protection != 0 || area.shared)
+}
+
+impl Source {
+    pub fn hindrances(&self) -> Vec<(Range<u64>, [i32; 2])> {
+        let set = HINDRANCES.iter().filter(|(flag, _)| self.0.has_flag(flag));
+        set.map(|(_, advice)| (self.0.range.clone(), *advice)).collect()
+    }
+
+    /// What is only read is cut from its own start, so that a library gives the same chunks wherever
+    /// it is. The rest is cut by address, so that its windows stay while it grows.
+    fn windows(&self) -> impl Iterator<Item = Range<u64>> {
+        let Range { start, end } = self.0.range;
+        let is_fixed = shows_a_file(&self.0) && self.0.protection & libc::PROT_WRITE == 0;
+        let origin = if is_fixed { start } else { start - start % WINDOW_BYTES };
+        (origin..end)
+            .step_by(CHUNK_BYTES)
+            .map(move |from| from.max(start)..end.min(from + WINDOW_BYTES))
+    }
+}
+
+impl Inventory {
+    pub fn region(
+        &mut self,
+        family: &Family,
+        pid: Pid,
+        area: Area,
+    ) -> Result<(Region, Option<Source>), Error> {
+        let backing = if area.is_kernels() {
+            Backing::Kernel(area.name.to_string_lossy().into())
+        } else if area.has_flag("io") || area.has_flag("pf") {
+            return unsupported(format!("it has mapped the device {}", area.name.display()));
+        } else if area.shared
+            && let Some(object) = self.shared_object(family, pid, &area)?
+        {
+            Backing::Shared { object, offset: area.offset }
+        } else if area.has_flag("gd") {
+            Backing::Stack
+        } else {
+            Backing::Private
+        };
+        let advice = HINDRANCES.map(|(flag, advice)| (flag, advice[1])).into_iter();
+        let advice = advice.chain([("hg", libc::MADV_HUGEPAGE), ("nh", libc::MADV_NOHUGEPAGE)]);
+        // The kernel may drop a "dp" page at any time, so its user is ready for that.
+        let has_contents = matches!(backing, Backing::Private | Backing::Stack)
+            && (area.has_own_pages || shows_a_file(&area))
+            && !area.has_flag("dp");
+        let region = Region {
+            range: area.range.clone(),
+            protection: area.protection,
+            advice: advice
+                .filter(|(flag, _)| area.has_flag(flag))
+                .map(|(_, advice)| advice)
+                .collect(),
+            backing,
+        };
+        Ok((region, has_contents.then_some(Source(area))))
+    }
+
+    /// `None` for a file that the family only reads, of which the image keeps a copy.
+    fn shared_object(
+        &mut self,
+        family: &Family,
+        pid: Pid,
+        area: &Area,
+    ) -> Result<Option<Object>, Error> {
+        let (name, may_write) = (area.name.as_bytes(), area.has_flag("mw"));
+        let refusal = || unsupported(format!("it shares memory with {}", area.name.display()));
+        if let Some(&number) = family.given.get(&area.file) {
+            return Ok(Some(Object::Given(number)));
+        } else if name.starts_with(b"/SYSV") {
+            return refusal();
+        } else if name.ends_with(b" (deleted)") || name.starts_with(b"[anon_shmem") {
+            if !self.objects.contains_key(&area.file) && may_write {
+                self.add_blob(area.file, Blob { bytes: 0, directory: None }, None);
+            }
+            let Some(&Object::Blob(index)) = self.objects.get(&area.file) else { return Ok(None) };
+            let source = &mut self.blobs[index];
+            if source.file.is_none() {
+                source.blob.bytes = source.blob.bytes.max(area.offset + length(&area.range));
+                source.mappings.push((pid, area.clone()));
+            }
+            return Ok(Some(Object::Blob(index)));
+        }
+        // Some file systems show another device in the memory map.
+        let file = std::fs::metadata(format!("/proc/{pid}/root/{}", area.name.display())).ok();
+        let id = file
+            .filter(|file| file.is_file() && file.ino() == area.file.1)
+            .map(|file| (file.dev(), file.ino()));
+        match id {
+            Some(id) if self.follows_files && (may_write || self.objects.contains_key(&id)) => {
+                let at_risk = may_write.then(|| area.offset..area.offset + length(&area.range));
+                self.written.push(WrittenFile {
+                    path: area.name.clone().into(),
+                    id,
+                    at_risk,
+                    is_mapped: true,
+                });
+                Ok(Some(Object::Path(area.name.clone())))
+            }
+            _ if may_write || id.is_some_and(|id| self.objects.contains_key(&id)) => refusal(),
+            _ => Ok(None),
+        }
+    }
+}
+
+fn open(pid: Pid, name: &str) -> Result<File, Error> {
+    File::open(format!("/proc/{pid}/{name}")).doing("opening the process's memory")
+}
+
+/// Reads a stopped process, a window at a time.
+pub fn read(
+    tracee: Tracee,
+    space: Space,
+    sources: &[Source],
+    history: &mut History,
+    witness: &mut impl Witness,
+) -> Result<(), Error> {
+    let pagemap = open(tracee.tid, "pagemap")?;
+    for source @ Source(area) in sources {
+        for range in source.windows() {
+            let window = Window { space, start: range.start };
+            let is_code =
+                shows_a_file(area) && area.protection & libc::PROT_EXEC != 0 && !area.has_own_pages;
+            let code = is_code.then(|| {
+                (area.file, area.offset + (range.start - area.range.start), length(&range))
+            });
+            if let Some(layers) = code.and_then(|code| history.recall(window, code)) {
+                layers.into_iter().try_for_each(|layer| witness.take(layer, None))?;
+                continue;
+            }
+            let mut entries = vec![PRESENT; length(&range) as usize / PAGE];
+            // Untouched pages are zero in anonymous memory, and out of reach where nothing may be read.
+            if !shows_a_file(area) {
+                let offset = range.start / PAGE_BYTES * size_of::<u64>() as u64;
+                pagemap
+                    .read_exact_at(bytemuck::cast_slice_mut(&mut entries), offset)
+                    .map_err(|_| Error::Ended)?;
+            }
+            let pages: Pages =
+                (0..entries.len()).filter(|&page| entries[page] & PRESENT != 0).collect();
+            if pages == Pages::default() {
+                continue;
+            }
+            let mut buffer = Buffer::new(length(&range) as usize);
+            for stretch in pages.stretches() {
+                read_pages(
+                    tracee,
+                    range.start + stretch.start as u64,
+                    &mut buffer.as_mut()[stretch],
+                )?;
+            }
+            history
+                .store(window, code, pages, buffer)
+                .into_iter()
+                .try_for_each(|(layer, chunk)| witness.take(layer, chunk))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn read_blob(
+    space: Space,
+    source: &BlobSource,
+    history: &mut History,
+    witness: &mut impl Witness,
+) -> Result<(), Error> {
+    let (mut start, bytes) = (0, source.blob.bytes);
+    while start < bytes {
+        if let Some(file) = &source.file {
+            match rustix::fs::seek(file, SeekFrom::Data(start)) {
+                Err(rustix::io::Errno::NXIO) => break,
+                found => start = found.map_or(start, |data| data - data % WINDOW_BYTES),
+            }
+        }
+        let len = WINDOW_BYTES.min(bytes - start);
+        let mut buffer = Buffer::new(len.next_multiple_of(PAGE_BYTES) as usize);
+        buffer.as_mut().fill(0);
+        if let Some(file) = &source.file {
+            file.read_exact_at(&mut buffer.as_mut()[..len as usize], start)
+                .doing("reading a scratch file")?;
+        }
+        for (pid, area) in &source.mappings {
+            let part = area.offset.max(start)..(area.offset + length(&area.range)).min(start + len);
+            if !part.is_empty() {
+                let into = &mut buffer.as_mut()
+                    [(part.start - start) as usize..(part.end - start) as usize];
+                read_pages(
+                    Tracee::bare(*pid),
+                    area.range.start + (part.start - area.offset),
+                    into,
+                )?;
+            }
+        }
+        let pages = (0..buffer.as_ref().len() / PAGE).collect();
+        let layers = history.store(Window { space, start }, None, pages, buffer);
+        layers.into_iter().try_for_each(|(layer, chunk)| witness.take(layer, chunk))?;
+        start += WINDOW_BYTES;
+    }
+    Ok(())
+}
+
+/// Also those that the process itself may not read.
+fn read_pages(tracee: Tracee, address: u64, bytes: &mut [u8]) -> Result<(), Error> {
+    if tracee.read_into(address, bytes).is_ok() {
+        return Ok(());
+    }
+    let memory = open(tracee.tid, "mem")?;
+    for (page, address) in bytes.chunks_mut(PAGE).zip((address..).step_by(PAGE)) {
+        match memory.read_at(page, address) {
+            Ok(PAGE) => {}
+            Ok(_) => return Err(Error::Ended),
+            // Mapped past the end of its file.
+            Err(error) if error.raw_os_error() == Some(libc::EIO) => page.fill(0),
+            Err(error) => return Err(error).doing("reading memory"),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,193 @@
+//! Taking an image. The family is stopped only while it is described and forked; its private memory
+//! is read from the copies, which never run.
+
+mod copy;
+mod files;
+mod memory;
+mod objects;
+mod program;
+
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use cmde_protocol::board::CONTAINER_FD;
+use cmde_protocol::codec;
+use nix::unistd::Pid;
+
+pub use files::{WrittenFile, fingerprint};
+
+use crate::board::RemoteBoard;
+use crate::deadlines::Clocks;
+use crate::description::{Description, Process, State};
+use crate::freeze::Frozen;
+use crate::members::{Member, Role};
+use crate::pages::Space;
+use crate::tracee::Tracee;
+use crate::{Error, Family, History, Layer, procfs};
+use files::Inventory;
+use memory::Source;
+
+/// A call that no image may cut takes microseconds, unless it is keeping a copy of a large file.
+const BUSY_PATIENCE: Duration = Duration::from_secs(2);
+const BUSY_POLL: Duration = Duration::from_micros(300);
+
+/// The one for whom an image is taken.
+pub trait Witness {
+    /// Every thread is stopped. It may refuse the moment.
+    fn at_pause(&mut self, written: Vec<WrittenFile>) -> Result<(), Error>;
+    /// They are about to be let go. A SIGSTOP from here keeps the processes as the image has them.
+    fn at_thaw(&mut self, pidfds: Vec<OwnedFd>);
+    /// Takes a layer, with its chunk unless the last image had that. Until the last is taken, each
+    /// page that the family writes has to be copied, so it should be quick.
+    fn take(&mut self, layer: Layer, chunk: Option<Bytes>) -> Result<(), Error>;
+}
+
+/// A running process, and what is left to read of it.
+struct Unread {
+    process: usize,
+    tracee: Tracee,
+    sources: Vec<Source>,
+}
+
+impl Family {
+    pub fn capture(
+        &mut self,
+        history: &mut History,
+        witness: &mut impl Witness,
+    ) -> Result<Description, Error> {
+        // A stop can cut short a call on a socket or the like, so such a process is never stopped.
+        // Other errors here come from its changing meanwhile.
+        if let Err(refusal @ Error::Unsupported(_)) =
+            self.walk(|family, pid| files::vet(family, pid))
+        {
+            return Err(refusal);
+        }
+        history.begin_image();
+        let mut copies = Vec::new();
+        let outcome = self.pause(history, witness, &mut copies).and_then(|mut description| {
+            copies.iter().try_for_each(|copy| self.let_go_of_files(copy.tracee))?;
+            for Unread { process, tracee, sources } in &copies {
+                if let State::Running(program) = &mut description.processes[*process].state {
+                    program.signal_actions = program::signal_actions(self, *tracee)?;
+                }
+                memory::read(*tracee, Space::Process(*process), sources, history, witness)?;
+                self.kill_tracee(tracee.tid);
+            }
+            Ok(description)
+        });
+        copies.iter().for_each(|copy| self.kill_tracee(copy.tracee.tid));
+        match outcome {
+            Err(_) if procfs::is_ending(self.first) => Err(Error::Ended),
+            Err(Error::Ended) => Err(Error::NotNow("one of its processes was killed")),
+            outcome => outcome,
+        }
+    }
+
+    fn pause(
+        &mut self,
+        history: &mut History,
+        witness: &mut impl Witness,
+        copies: &mut Vec<Unread>,
+    ) -> Result<Description, Error> {
+        let began = Instant::now();
+        loop {
+            let mut frozen = self.freeze()?;
+            let boards: Vec<_> = frozen.running().filter_map(RemoteBoard::of).collect();
+            let is_busy = boards.iter().any(|board| board.is_busy().unwrap_or(true));
+            let tries_again = is_busy && began.elapsed() < BUSY_PATIENCE;
+            boards.iter().try_for_each(|board| board.set_gate(tries_again))?;
+            if tries_again {
+                drop(frozen);
+                std::thread::sleep(BUSY_POLL);
+                continue;
+            } else if is_busy {
+                return Err(Error::NotNow("it is changing a file"));
+            }
+            let (description, mut inventory, unread) = frozen.describe()?;
+            boards.iter().try_for_each(|board| board.count_pause())?;
+            witness.at_pause(std::mem::take(&mut inventory.written))?;
+            // A copy would share these with the process.
+            for (index, blob) in inventory.blobs.iter().enumerate() {
+                memory::read_blob(Space::Blob(index), blob, history, witness)?;
+            }
+            for original in unread {
+                frozen.family.fork_copy(original, copies)?;
+            }
+            witness.at_thaw(frozen.pidfds());
+            return Ok(description);
+        }
+    }
+}
+
+impl Frozen<'_> {
+    fn describe(&mut self) -> Result<(Description, Inventory, Vec<Unread>), Error> {
+        let members = self.members.clone();
+        let mut inventory = Inventory::new(self.family.setting.stamp.is_some());
+        // Descriptors first: they tell what the mappings are of.
+        let mut tables = Vec::new();
+        for member in &members {
+            let is_running = member.role == Role::Running;
+            tables.push(if is_running {
+                inventory.descriptors(self.family, member.pid)?
+            } else {
+                Vec::new()
+            });
+        }
+        let (mut processes, mut unread, mut clocks) = (Vec::new(), Vec::new(), None);
+        for (index, (member, descriptors)) in members.iter().zip(tables).enumerate() {
+            let status = procfs::text(member.pid, "status")?;
+            let state = match member.role {
+                Role::Exited(code) => State::Exited(code),
+                Role::Container => State::Container(launch_of(member.pid)?),
+                Role::Running => {
+                    let (program, tracee, sources) =
+                        self.describe_program(member.pid, &status, &mut inventory, &mut clocks)?;
+                    unread.push(Unread { process: index, tracee, sources });
+                    State::Running(Box::new(program))
+                }
+            };
+            let id = |key| procfs::inner_id(&status, key);
+            let (id, group, session) = (id("NSpid")?, id("NSpgid")?, id("NSsid")?);
+            processes.push(Process {
+                id,
+                group,
+                session,
+                parent: member.parent,
+                descriptors,
+                state,
+            });
+        }
+        let parents = members.iter().filter_map(|member| Some(members[member.parent?]));
+        let needs_its_ids = parents.into_iter().any(waits_by_real_ids);
+        if needs_its_ids && !self.family.setting.has_namespaces {
+            return Err(Error::NotNow(
+                "it waits for a child through system, popen or a static program, which needs namespaces",
+            ));
+        }
+        let description = Description {
+            kernel: std::fs::read_to_string("/proc/sys/kernel/osrelease")
+                .unwrap_or_default()
+                .trim()
+                .into(),
+            clocks: clocks.unwrap_or_else(Clocks::now),
+            needs_its_ids,
+            processes,
+            files: std::mem::take(&mut inventory.files),
+            pipes: std::mem::take(&mut inventory.pipes),
+            blobs: inventory.blobs.iter().map(|source| source.blob.clone()).collect(),
+        };
+        Ok((description, inventory, unread))
+    }
+}
+
+fn waits_by_real_ids(parent: Member) -> bool {
+    parent.role == Role::Running
+        && RemoteBoard::of(parent.pid)
+            .is_none_or(|board| board.has_hidden_children().unwrap_or(true))
+}
+
+fn launch_of(runtime: Pid) -> Result<Box<cmde_protocol::job::Launch>, Error> {
+    codec::decode(&procfs::bytes(runtime, &format!("fd/{CONTAINER_FD}"))?)
+        .map_err(|_| Error::Unsupported("it is not known how its container was started".into()))
+}

@@ -1,0 +1,211 @@
+//! A process and its descendants, under a keeper: learning of their stops and their end.
+
+use std::collections::HashMap;
+use std::io;
+use std::marker::PhantomData;
+use std::net::Shutdown;
+use std::os::fd::{OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+
+use nix::errno::Errno;
+use nix::sys::signal::{self, Signal};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::unistd::{Pid, getpgid, getsid};
+use rustix::process::{PidfdFlags, pidfd_open, pidfd_send_signal};
+
+use crate::interrupted::Interrupted;
+use crate::keeper::{self, Request};
+use crate::{Context, Error, Setting, procfs};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Code(i32),
+    Signal(i32),
+}
+
+/// A file's device and inode.
+pub(crate) type FileId = (u64, u64);
+
+/// All of it is killed when its first process ends, when this is dropped, or when its owner dies.
+/// Ids are those that the owner sees.
+pub struct Family {
+    pub(crate) keeper: Pid,
+    pub(crate) first: Pid,
+    first_pidfd: Option<OwnedFd>,
+    control: UnixStream,
+    is_kept: bool,
+    pub(crate) setting: Setting,
+    pub(crate) given: HashMap<FileId, RawFd>,
+    /// By thread, the system call that it was last seen to be in.
+    pub(crate) interrupted: HashMap<Pid, Interrupted>,
+    /// What `waitpid` has told that was not asked for yet.
+    pub(crate) statuses: HashMap<Pid, i32>,
+    exit: Option<Exit>,
+    _one_thread: PhantomData<*const ()>,
+}
+
+pub(crate) fn pidfd_of(pid: Pid) -> io::Result<OwnedFd> {
+    let pid = rustix::process::Pid::from_raw(pid.as_raw()).ok_or(Errno::ESRCH)?;
+    Ok(pidfd_open(pid, PidfdFlags::empty())?)
+}
+
+impl Family {
+    pub(crate) fn new(
+        keeper: Pid,
+        control: UnixStream,
+        given: HashMap<FileId, RawFd>,
+        setting: Setting,
+    ) -> Self {
+        Self {
+            keeper,
+            first: keeper,
+            first_pidfd: None,
+            control,
+            is_kept: false,
+            setting,
+            given,
+            interrupted: HashMap::new(),
+            statuses: HashMap::new(),
+            exit: None,
+            _one_thread: PhantomData,
+        }
+    }
+
+    pub(crate) fn ask(&mut self, request: &Request) -> io::Result<()> {
+        match keeper::send(&self.control, request).and_then(|()| keeper::receive(&self.control)) {
+            Ok(0) => Ok(()),
+            Ok(number) => Err(io::Error::from_raw_os_error(number)),
+            Err(_) => Err(Errno::ESRCH.into()),
+        }
+    }
+
+    /// Where ids can be chosen, has the next process or thread get this one.
+    pub(crate) fn wish_for_id(&mut self, id: i32) -> io::Result<()> {
+        if !self.setting.has_namespaces {
+            return Ok(());
+        }
+        match self.ask(&Request::NextId(id)) {
+            // It is above this host's `pid_max`, and will be translated.
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    pub(crate) fn start_first(&mut self, wanted_id: i32, request: &Request) -> io::Result<()> {
+        self.wish_for_id(wanted_id)?;
+        self.ask(request)?;
+        // The keeper reaps nothing yet, and orphans come later in the list.
+        let children = procfs::children(self.keeper).map_err(io::Error::other)?;
+        self.first = *children.first().ok_or(Errno::ESRCH)?;
+        self.first_pidfd = Some(pidfd_of(self.first)?);
+        Ok(())
+    }
+
+    pub(crate) fn keep(&mut self) -> io::Result<()> {
+        self.ask(&Request::Keep).map(|()| self.is_kept = true)
+    }
+
+    /// Of the first process.
+    pub fn id(&self) -> u32 {
+        self.first.as_raw() as u32
+    }
+
+    /// A descriptor that becomes readable when the first process has ended.
+    pub fn pidfd(&self) -> io::Result<OwnedFd> {
+        self.first_pidfd.as_ref().ok_or(Errno::ESRCH)?.try_clone()
+    }
+
+    /// Kills whatever still runs, and returns how the first process ended.
+    pub fn end(&mut self) -> Exit {
+        if let Some(pidfd) = &self.first_pidfd {
+            let _ = pidfd_send_signal(pidfd, rustix::process::Signal::KILL);
+        }
+        let _ = self.control.shutdown(Shutdown::Write);
+        if self.exit.is_none() {
+            // Somebody may have stopped it.
+            let _ = signal::kill(self.keeper, Signal::SIGCONT);
+        }
+        while self.exit.is_none() && self.collect().is_ok() {}
+        *self.exit.get_or_insert(Exit::Signal(libc::SIGKILL))
+    }
+
+    /// Waits for the keeper or any tracee. A leader's end is not told before its traced threads are
+    /// reaped, so waiting for one alone could last for ever.
+    pub(crate) fn collect(&mut self) -> Result<(), Error> {
+        let mut status = 0;
+        // SAFETY: `status` is writable.
+        let who = match Errno::result(unsafe {
+            libc::waitpid(-1, &mut status, libc::__WALL | libc::__WNOTHREAD)
+        }) {
+            Err(Errno::EINTR) => return Ok(()),
+            who => Pid::from_raw(who.doing("waiting for the process")?),
+        };
+        if who != self.keeper {
+            self.statuses.insert(who, status);
+            return Ok(());
+        }
+        if libc::WIFSIGNALED(status) && !self.setting.has_namespaces {
+            kill_session(self.first);
+        }
+        // A blank process may hold the keeper's end open.
+        let _ = self.control.set_nonblocking(true);
+        self.exit = Some(match keeper::receive(&self.control).ok().filter(|_| self.is_kept) {
+            Some(status) if libc::WIFEXITED(status) => Exit::Code(libc::WEXITSTATUS(status)),
+            Some(status) => Exit::Signal(libc::WTERMSIG(status)),
+            None => Exit::Signal(libc::SIGKILL),
+        });
+        Ok(())
+    }
+
+    /// The status of a tracee's next stop.
+    pub(crate) fn next_stop(&mut self, tid: Pid) -> Result<i32, Error> {
+        loop {
+            match self.statuses.remove(&tid) {
+                Some(status) if libc::WIFSTOPPED(status) => return Ok(status),
+                None if self.is_traced(tid) => self.collect()?,
+                _ => return Err(Error::Ended),
+            }
+        }
+    }
+
+    /// Whether it is a tracee, and so its id is still its own.
+    fn is_traced(&self, tid: Pid) -> bool {
+        let flags = WaitPidFlag::WEXITED
+            | WaitPidFlag::WNOHANG
+            | WaitPidFlag::WNOWAIT
+            | WaitPidFlag::__WALL
+            | WaitPidFlag::__WNOTHREAD;
+        waitid(Id::Pid(tid), flags) != Err(Errno::ECHILD)
+    }
+
+    /// Kills a tracee's process, and waits until its own parent can see that.
+    pub(crate) fn kill_tracee(&mut self, tid: Pid) {
+        if self.is_traced(tid) && signal::kill(tid, Signal::SIGKILL).is_ok() {
+            while self.next_stop(tid).is_ok() {}
+        }
+        self.statuses.remove(&tid);
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.exit.is_some()
+    }
+}
+
+impl Drop for Family {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+/// Does the work of a keeper that has been killed. A wrapper such as `timeout` puts its child in
+/// another process group, but not in another session.
+fn kill_session(session: Pid) {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten();
+    let all = entries
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+        .map(Pid::from_raw);
+    for member in all.filter(|&pid| getsid(Some(pid)) == Ok(session)) {
+        // By group, which takes in a child that is being made at this moment.
+        let _ = getpgid(Some(member)).and_then(|group| signal::killpg(group, Signal::SIGKILL));
+    }
+}

@@ -1,0 +1,208 @@
+//! The *keeper*: a small process at the root of each family. It adopts orphans, so that all of the
+//! family is found below it, and it ends them all when the first process or the starter has gone.
+//! With namespaces it is their init.
+//!
+//! It is the starter's own binary under another name, and takes over before that one's `main`.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, FromRawFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use cmde_protocol::codec;
+use cmde_protocol::job::Launch;
+use nix::errno::Errno;
+use nix::mount::{MsFlags, mount};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::personality::{self, Persona};
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{ForkResult, Pid, fork};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::deadlines::Clocks;
+
+pub const NAME: &CStr = c"cmde-keeper";
+
+/// Each is answered with the number of an error, or zero. The last answer is the first process's
+/// status, as `waitpid` gives it.
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Make the new namespaces usable. With a user namespace, these are the user and the group.
+    Furnish(Option<[u32; 2]>),
+    /// Have the clocks of the processes to come go on from here.
+    SetClocks(Clocks),
+    /// The next process or thread is to have this id.
+    NextId(i32),
+    Start(Launch),
+    /// Start a first process that does nothing, for an image to be restored into.
+    StartBlank,
+    /// There are no more requests.
+    Keep,
+}
+
+pub fn send(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    let bytes = codec::encode(message);
+    socket.write_all(&[&bytes.len().to_ne_bytes()[..], &bytes].concat())
+}
+
+pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<T> {
+    let mut len = [0; size_of::<usize>()];
+    socket.read_exact(&mut len)?;
+    let mut bytes = vec![0; usize::from_ne_bytes(len)];
+    socket.read_exact(&mut bytes)?;
+    codec::decode(&bytes).map_err(io::Error::other)
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static TAKE_OVER: unsafe extern "C" fn(c_int, *const *const c_char) = {
+    unsafe extern "C" fn take_over(count: c_int, words: *const *const c_char) {
+        // SAFETY: glibc passes `main`'s arguments, and the second is a socket that the starter gave.
+        unsafe {
+            if count == 2
+                && CStr::from_ptr(*words) == NAME
+                && let Ok(number) = CStr::from_ptr(*words.add(1)).to_string_lossy().parse()
+            {
+                libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC);
+                let socket = UnixStream::from_raw_fd(number);
+                let status = serve(&socket);
+                end_descendants();
+                libc::_exit(status.and_then(|status| send(&socket, &status)).is_err().into());
+            }
+        }
+    }
+    take_over
+};
+
+fn serve(socket: &UnixStream) -> io::Result<i32> {
+    prctl::set_name(NAME)?;
+    prctl::set_child_subreaper(true)?;
+    // SAFETY: it takes no pointers. The keeper's own capabilities stay, and are not passed on.
+    unsafe { libc::prctl(libc::PR_CAP_AMBIENT, libc::PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0) };
+    // Some containers forbid it. Images do not need it, and a replay that it spoils is caught.
+    let _ = personality::set(Persona::ADDR_NO_RANDOMIZE);
+    let mut first = 0;
+    loop {
+        let outcome = match receive(socket)? {
+            Request::Furnish(owner) => furnish(owner),
+            Request::SetClocks(clocks) => set_clocks(clocks),
+            Request::NextId(id) => {
+                std::fs::write("/proc/sys/kernel/ns_last_pid", (id - 1).to_string())
+            }
+            Request::Start(launch) => start(&launch).map(|id| first = id),
+            Request::StartBlank => start_blank().map(|id| first = id),
+            Request::Keep => break,
+        };
+        send(
+            socket,
+            &outcome.map_or_else(|error| error.raw_os_error().unwrap_or(libc::EIO), |()| 0),
+        )?;
+    }
+    let ends = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), SfdFlags::SFD_NONBLOCK)?;
+    send(socket, &0)?;
+    loop {
+        let mut status = 0;
+        // SAFETY: `status` is writable.
+        match unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::__WALL) } {
+            id if id == first => return Ok(status),
+            1.. => continue,
+            _ => {}
+        }
+        let mut watched =
+            [socket.as_fd(), ends.as_fd()].map(|file| PollFd::new(file, PollFlags::POLLIN));
+        if poll(&mut watched, PollTimeout::NONE).is_ok() && watched[0].any() == Some(true) {
+            kill(Pid::from_raw(first), Signal::SIGKILL)?;
+            // SAFETY: `status` is writable.
+            unsafe { libc::waitpid(first, &mut status, 0) };
+            return Ok(status);
+        }
+        let _ = ends.read_signal();
+    }
+}
+
+fn furnish(owner: Option<[u32; 2]>) -> io::Result<()> {
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    if let Some([user, group]) = owner {
+        std::fs::write("/proc/self/setgroups", "deny")?;
+        std::fs::write("/proc/self/uid_map", format!("{user} {user} 1"))?;
+        std::fs::write("/proc/self/gid_map", format!("{group} {group} 1"))?;
+    }
+    // The host's later mounts still come in, as an automounter needs.
+    mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_SLAVE, None::<&str>)?;
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+    Ok(mount(Some("proc"), "/proc", Some("proc"), flags, None::<&str>)?)
+}
+
+fn set_clocks(wanted: Clocks) -> io::Result<()> {
+    const BILLION: i64 = 1_000_000_000;
+    const OFFSETS: &str = "/proc/self/timens_offsets";
+    unshare(CloneFlags::from_bits_retain(libc::CLONE_NEWTIME))?;
+    let (now, mut lines) = (Clocks::now(), String::new());
+    // The time since the image has passed for the processes too.
+    let away_ns = (now.calendar_ns - wanted.calendar_ns).max(0);
+    // Offsets count from the host's own clocks, which this process may not be seeing.
+    for (clock, line) in std::fs::read_to_string(OFFSETS)?.lines().enumerate().take(2) {
+        let words: Vec<&str> = line.split_whitespace().collect();
+        let number =
+            |place: usize| words.get(place).and_then(|word| word.parse().ok()).unwrap_or(0i64);
+        let own_ns = number(1) * BILLION + number(2);
+        let offset_ns = own_ns + wanted.uptimes_ns[clock] + away_ns - now.uptimes_ns[clock];
+        lines += &format!(
+            "{} {} {}\n",
+            words[0],
+            offset_ns.div_euclid(BILLION),
+            offset_ns.rem_euclid(BILLION)
+        );
+    }
+    std::fs::write(OFFSETS, lines)
+}
+
+fn command(launch: &Launch) -> Command {
+    let mut command = Command::new(&launch.program);
+    command.arg0(&launch.name).args(&launch.arguments).current_dir(&launch.directory);
+    command.env_clear().envs(launch.environment.iter().cloned());
+    command
+}
+
+fn start(launch: &Launch) -> io::Result<i32> {
+    let prepare = || {
+        // By these two, libmp knows the first process from its descendants.
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        nix::unistd::setsid()?;
+        Ok(SigSet::empty().thread_set_mask()?)
+    };
+    // SAFETY: the keeper has one thread.
+    Ok(unsafe { command(launch).pre_exec(prepare).spawn() }?.id() as i32)
+}
+
+fn start_blank() -> io::Result<i32> {
+    // SAFETY: the keeper has one thread.
+    match unsafe { fork() }? {
+        ForkResult::Parent { child } => Ok(child.as_raw()),
+        ForkResult::Child => loop {
+            nix::unistd::pause();
+        },
+    }
+}
+
+/// A generation at a time, since each one's children are adopted when it has ended.
+fn end_descendants() {
+    loop {
+        let children = std::fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
+        for child in children.split_whitespace().filter_map(|id| id.parse().ok()) {
+            let _ = kill(Pid::from_raw(child), Signal::SIGKILL);
+        }
+        // SAFETY: the status may be null.
+        if Errno::result(unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::__WALL) })
+            == Err(Errno::ECHILD)
+        {
+            return;
+        }
+    }
+}

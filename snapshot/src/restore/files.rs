@@ -1,0 +1,327 @@
+//! Making again what a family had open. That is done here, and each is sent in through a socket.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, IoSlice, Write};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use nix::errno::Errno;
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use nix::unistd::Pid;
+use rustix::fs::{MemfdFlags, Mode, OFlags, SeekFrom, memfd_create};
+
+use super::puppet::Puppet;
+use crate::capture::fingerprint;
+use crate::description::{Description, Lock, Object, OpenFile};
+use crate::{Context, Error, Family, Given, Setting, unsupported};
+
+const TFD_IOC_SET_TICKS: libc::Ioctl = 0x4008_5400;
+
+pub struct Supplies<'a> {
+    description: &'a Description,
+    given: HashMap<RawFd, OwnedFd>,
+    follows_files: bool,
+    courier: UnixStream,
+    /// The number by which the processes know its other end, which none of the image's has.
+    courier_number: u64,
+    blobs: Vec<File>,
+    /// The reading end of each.
+    pipes: HashMap<usize, OwnedFd>,
+    /// Openings that more descriptors are yet to share, and for each opening how many.
+    opened: HashMap<usize, OwnedFd>,
+    uses_left: Vec<usize>,
+}
+
+fn place_of(file: &impl AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// Where a path leads for a process, which may be in a container.
+fn inside(pid: Pid, path: &OsStr) -> PathBuf {
+    [OsString::from(format!("/proc/{pid}/root")), path.into()]
+        .into_iter()
+        .collect::<OsString>()
+        .into()
+}
+
+fn open(path: PathBuf, flags: i32) -> io::Result<OwnedFd> {
+    const CREATION: i32 =
+        libc::O_CREAT | libc::O_EXCL | libc::O_TRUNC | libc::O_TMPFILE | libc::O_NOFOLLOW;
+    let flags = OFlags::from_bits_retain((flags & !CREATION) as u32) | OFlags::CLOEXEC;
+    Ok(rustix::fs::open(path, flags, Mode::empty())?)
+}
+
+impl<'a> Supplies<'a> {
+    /// With what the first process is to start with.
+    pub fn new(
+        description: &'a Description,
+        given: &Given,
+        setting: Setting,
+    ) -> io::Result<(Self, Given)> {
+        let copies = || {
+            given
+                .iter()
+                .map(|(number, file)| Ok((*number, file.try_clone()?)))
+                .collect::<io::Result<Given>>()
+        };
+        let descriptors = || description.processes.iter().flat_map(|process| &process.descriptors);
+        let taken: HashSet<RawFd> = descriptors()
+            .map(|known| known.number)
+            .chain(given.iter().map(|(number, _)| *number))
+            .collect();
+        let number = (100..).find(|number| !taken.contains(number)).ok_or(Errno::EMFILE)?;
+        let mut uses_left = vec![0; description.files.len()];
+        for descriptor in descriptors() {
+            *uses_left.get_mut(descriptor.file).ok_or(Errno::EINVAL)? += 1;
+        }
+        let (courier, theirs) = UnixStream::pair()?;
+        let supplies = Self {
+            description,
+            given: copies()?.into_iter().collect(),
+            follows_files: setting.stamp.is_some(),
+            courier,
+            courier_number: number as u64,
+            blobs: Vec::new(),
+            pipes: HashMap::new(),
+            opened: HashMap::new(),
+            uses_left,
+        };
+        Ok((supplies, copies()?.into_iter().chain([(number, theirs.into())]).collect()))
+    }
+
+    pub fn make_blobs(&mut self, pid: Pid) -> Result<(), Error> {
+        for blob in &self.description.blobs {
+            let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+            let on_disk = blob.directory.as_ref().and_then(|path| {
+                rustix::fs::open(inside(pid, path), flags, Mode::RUSR | Mode::WUSR).ok()
+            });
+            let file = on_disk.map_or_else(|| memfd_create("restored", MemfdFlags::CLOEXEC), Ok);
+            let file = File::from(file.doing("making a scratch file")?);
+            file.set_len(blob.bytes).doing("making a scratch file")?;
+            self.blobs.push(file);
+        }
+        Ok(())
+    }
+
+    pub fn fill_blob(&self, blob: usize, offset: u64, bytes: &[u8]) -> Result<(), Error> {
+        let Some(file) = self.blobs.get(blob) else {
+            return unsupported("a chunk belongs to no file");
+        };
+        let len =
+            bytes.len().min(self.description.blobs[blob].bytes.saturating_sub(offset) as usize);
+        file.write_all_at(&bytes[..len], offset).doing("filling a scratch file")
+    }
+
+    /// Gives a process a descriptor to map an object by.
+    pub fn lend(
+        &mut self,
+        family: &mut Family,
+        puppet: &Puppet,
+        object: &Object,
+    ) -> Result<u64, Error> {
+        let file =
+            OpenFile { object: object.clone(), flags: libc::O_RDWR, offset: 0, fingerprint: None };
+        let file = self.make(puppet.tracee.tid, &file)?;
+        self.send(family, puppet, &file)
+    }
+
+    /// Gives a process its descriptors, and takes all others from it.
+    pub fn furnish(
+        &mut self,
+        family: &mut Family,
+        puppet: &Puppet,
+        process: usize,
+    ) -> Result<(), Error> {
+        const ACTION: &str = "placing a file";
+        let description = self.description;
+        let descriptors = &description.processes[process].descriptors;
+        for others in [[0, self.courier_number - 1], [self.courier_number + 1, u32::MAX.into()]] {
+            puppet.call(family, ACTION, libc::SYS_close_range, &others)?;
+        }
+        let mut fresh = HashSet::new();
+        for descriptor in descriptors {
+            let file = match self.opened.remove(&descriptor.file) {
+                Some(file) => file,
+                None => {
+                    fresh.insert(descriptor.number);
+                    self.make(puppet.tracee.tid, &description.files[descriptor.file])?
+                }
+            };
+            let (from, number) = (self.send(family, puppet, &file)?, descriptor.number as u64);
+            if from != number {
+                puppet.call(family, ACTION, libc::SYS_dup2, &[from, number])?;
+                puppet.call(family, ACTION, libc::SYS_close, &[from])?;
+            }
+            if descriptor.close_on_exec {
+                puppet.call(family, ACTION, libc::SYS_fcntl, &[number, libc::F_SETFD as u64, 1])?;
+            }
+            self.uses_left[descriptor.file] -= 1;
+            if self.uses_left[descriptor.file] > 0 {
+                self.opened.insert(descriptor.file, file);
+            }
+        }
+        puppet.call(family, ACTION, libc::SYS_close, &[self.courier_number])?;
+        // Only now, since any close of a file drops the process's locks on it.
+        for descriptor in descriptors {
+            let number = descriptor.number as u64;
+            descriptor.locks.iter().try_for_each(|held| lock(family, puppet, number, held))?;
+            let Object::Poll(watches) = &description.files[descriptor.file].object else {
+                continue;
+            };
+            for watch in watches.iter().filter(|_| fresh.contains(&descriptor.number)) {
+                let event = puppet.stage(
+                    &[&watch.events.to_ne_bytes()[..], &watch.data.to_ne_bytes()].concat(),
+                )?;
+                let arguments =
+                    [number, libc::EPOLL_CTL_ADD as u64, watch.descriptor as u64, event];
+                puppet.call(family, "watching a file", libc::SYS_epoll_ctl, &arguments)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the number that the process has got it under.
+    fn send(&self, family: &mut Family, puppet: &Puppet, file: &OwnedFd) -> Result<u64, Error> {
+        const ACTION: &str = "passing a file";
+        let rights = [ControlMessage::ScmRights(&[file.as_raw_fd()])];
+        sendmsg::<()>(
+            self.courier.as_raw_fd(),
+            &[IoSlice::new(&[0])],
+            &rights,
+            MsgFlags::MSG_NOSIGNAL,
+            None,
+        )
+        .doing(ACTION)?;
+        // A `msghdr`, its `iovec`, room for the byte, and room for a `cmsghdr` with one number.
+        let word = |place: u64| puppet.stage + 8 * place;
+        let header = puppet.stage_words(&[
+            0,
+            0,
+            word(7),
+            1,
+            word(10),
+            24,
+            0,
+            word(9),
+            1,
+            0,
+            0,
+            0,
+            u64::MAX,
+        ])?;
+        puppet.call(family, ACTION, libc::SYS_recvmsg, &[self.courier_number, header])?;
+        u64::try_from(puppet.tracee.read::<i32>(word(12))?).map_err(|_| Errno::EMFILE).doing(ACTION)
+    }
+
+    fn make(&mut self, pid: Pid, file: &OpenFile) -> Result<OwnedFd, Error> {
+        const ACTION: &str = "opening a file again";
+        let made = match &file.object {
+            Object::Given(number) => match self.given.get(number) {
+                Some(given) => {
+                    // A program may have asked for its own input or output not to block.
+                    if file.flags & libc::O_NONBLOCK != 0 {
+                        rustix::io::ioctl_fionbio(given, true).doing(ACTION)?;
+                    }
+                    return given.try_clone().doing(ACTION);
+                }
+                None => open("/dev/null".into(), libc::O_RDWR).doing(ACTION)?,
+            },
+            Object::Path(path) => {
+                let made = open(inside(pid, path), file.flags)
+                    .doing(&format!("opening {} again", path.display()))?;
+                if let Some(known) = file.fingerprint {
+                    let found = fingerprint(&place_of(&made), file.offset)?;
+                    // A file that has been taken back may be a copy.
+                    if found.sample != known.sample
+                        || (found.inode != known.inode && !self.follows_files)
+                    {
+                        return unsupported(format!(
+                            "{} is no longer the file that it was writing",
+                            path.display()
+                        ));
+                    }
+                }
+                made
+            }
+            Object::Blob(blob) => self
+                .blobs
+                .get(*blob)
+                .ok_or(Errno::EINVAL.into())
+                .and_then(|blob| open(place_of(blob), file.flags))
+                .doing(ACTION)?,
+            Object::Pipe(pipe) => self.pipe_end(*pipe, file.flags).doing("making a pipe")?,
+            object => kernel_object(object, file.flags)
+                .doing("making an eventfd, timerfd, signalfd or epoll")?,
+        };
+        if file.offset != 0 && matches!(file.object, Object::Path(_) | Object::Blob(_)) {
+            rustix::fs::seek(&made, SeekFrom::Start(file.offset)).doing(ACTION)?;
+        }
+        Ok(made)
+    }
+
+    fn pipe_end(&mut self, index: usize, flags: i32) -> io::Result<OwnedFd> {
+        if !self.pipes.contains_key(&index) {
+            let pipe = self.description.pipes.get(index).ok_or(Errno::EINVAL)?;
+            let (reader, mut writer) = io::pipe()?;
+            rustix::pipe::fcntl_setpipe_size(&writer, pipe.capacity as usize)?;
+            rustix::io::ioctl_fionbio(&writer, true)?;
+            writer.write_all(&pipe.unread)?;
+            self.pipes.insert(index, reader.into());
+        }
+        let end = open(place_of(&self.pipes[&index]), flags & libc::O_ACCMODE | libc::O_NONBLOCK)?;
+        rustix::fs::fcntl_setfl(&end, OFlags::from_bits_retain(flags as u32))?;
+        Ok(end)
+    }
+}
+
+fn kernel_object(object: &Object, flags: i32) -> io::Result<OwnedFd> {
+    // SAFETY: each call makes a descriptor of our own, and each pointer is to what its call reads.
+    let made = unsafe {
+        let own =
+            |number: i64| Errno::result(number).map(|number| File::from_raw_fd(number as RawFd));
+        match object {
+            &Object::Counter { count, is_semaphore } => {
+                let flags = libc::EFD_CLOEXEC | if is_semaphore { libc::EFD_SEMAPHORE } else { 0 };
+                let mut counter = own(libc::eventfd(0, flags).into())?;
+                counter.write_all(&count.to_ne_bytes())?;
+                counter
+            }
+            Object::Timer { clock, expirations, times } => {
+                let timer = own(libc::timerfd_create(*clock, libc::TFD_CLOEXEC).into())?;
+                let times = if *expirations > 0 { super::program::rearmed(*times) } else { *times };
+                Errno::result(libc::syscall(
+                    libc::SYS_timerfd_settime,
+                    timer.as_raw_fd(),
+                    0,
+                    &times,
+                    0,
+                ))?;
+                if *expirations > 0 {
+                    Errno::result(libc::ioctl(timer.as_raw_fd(), TFD_IOC_SET_TICKS, expirations))?;
+                }
+                timer
+            }
+            Object::Signals { mask } => {
+                own(libc::syscall(libc::SYS_signalfd4, -1, mask, 8, libc::SFD_CLOEXEC))?
+            }
+            _ => own(libc::epoll_create1(libc::EPOLL_CLOEXEC).into())?,
+        }
+    };
+    rustix::io::ioctl_fionbio(&made, flags & libc::O_NONBLOCK != 0)?;
+    Ok(made.into())
+}
+
+fn lock(family: &mut Family, puppet: &Puppet, number: u64, lock: &Lock) -> Result<(), Error> {
+    const ACTION: &str = "locking a file again";
+    let Some(command) = lock.command else {
+        let kind = if lock.is_exclusive { libc::LOCK_EX } else { libc::LOCK_SH } | libc::LOCK_NB;
+        return puppet.call(family, ACTION, libc::SYS_flock, &[number, kind as u64]).map(drop);
+    };
+    let kind = if lock.is_exclusive { libc::F_WRLCK } else { libc::F_RDLCK };
+    let range = puppet.stage_words(&[kind as u64, lock.start, lock.len, 0])?;
+    puppet.call(family, ACTION, libc::SYS_fcntl, &[number, command as u64, range]).map(drop)
+}

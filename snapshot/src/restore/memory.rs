@@ -1,0 +1,232 @@
+//! Giving a process the memory map of its image.
+
+use std::ops::Range;
+
+use super::files::Supplies;
+use super::puppet::{ANONYMOUS, Puppet, READ_WRITE, STAGE_BYTES};
+use crate::description::{Backing, PAGE_BYTES, Program, Region, length};
+use crate::procfs::{self, Area};
+use crate::tracee::{SYSCALL_INSTRUCTION, registers_from_words};
+use crate::vdso::{self, Vdso};
+use crate::{Error, Family, unsupported};
+
+/// A page of code, and the stage.
+const WORKSHOP_BYTES: u64 = PAGE_BYTES + STAGE_BYTES;
+/// After the workshop, to set the kernel's own areas aside. Under another kernel they stay there.
+const ASIDE_BYTES: u64 = 256 * PAGE_BYTES;
+const USER_SPACE_END: u64 = 0x7fff_ffff_f000;
+
+impl Puppet {
+    pub fn lay_out_memory(&mut self, family: &mut Family, program: &Program) -> Result<(), Error> {
+        let areas = procfs::areas(self.tracee.tid, "maps")?;
+        let vdso = Vdso::of(self.tracee.tid, &areas)?;
+        let workshop = free_address(program);
+        self.map(family, &(workshop..workshop + WORKSHOP_BYTES), READ_WRITE, ANONYMOUS, None)?;
+        self.tracee.write(workshop, &SYSCALL_INSTRUCTION)?;
+        self.protect(
+            family,
+            &(workshop..workshop + PAGE_BYTES),
+            libc::PROT_READ | libc::PROT_EXEC,
+        )?;
+        (self.tracee.gadget, self.stage) = (workshop, workshop + PAGE_BYTES);
+
+        let own: Vec<Area> = areas.into_iter().filter(Area::is_kernels).collect();
+        let aside = |address: u64| workshop + WORKSHOP_BYTES + (address - own[0].range.start);
+        own.iter().try_for_each(|area| {
+            self.move_area(family, &area.range, area.range.start, aside(area.range.start))
+        })?;
+        for range in [0..workshop, workshop + WORKSHOP_BYTES + ASIDE_BYTES..USER_SPACE_END] {
+            self.call(
+                family,
+                "emptying the new process",
+                libc::SYS_munmap,
+                &[range.start, length(&range)],
+            )?;
+        }
+        let old_place = |area: &Area| {
+            let is_it = |region: &&Region| {
+                matches!(&region.backing, Backing::Kernel(name) if area.name == **name)
+                    && length(&region.range) == length(&area.range)
+            };
+            Some(program.regions.iter().find(is_it)?.range.start)
+        };
+        match own
+            .iter()
+            .map(old_place)
+            .collect::<Option<Vec<_>>>()
+            .filter(|_| vdso.text == program.vdso)
+        {
+            Some(places) => own.iter().zip(places).try_for_each(|(area, to)| {
+                self.move_area(family, &area.range, aside(area.range.start), to)
+            })?,
+            None => self.redirect_vdso(family, program, &vdso.text, aside(vdso.range.start))?,
+        }
+        for region in &program.regions {
+            match region.backing {
+                Backing::Private => self.map(family, &region.range, READ_WRITE, ANONYMOUS, None)?,
+                Backing::Stack => self.map(
+                    family,
+                    &region.range,
+                    READ_WRITE,
+                    ANONYMOUS | libc::MAP_GROWSDOWN,
+                    None,
+                )?,
+                _ => continue,
+            }
+            self.advise(family, region)?;
+        }
+        Ok(())
+    }
+
+    fn redirect_vdso(
+        &self,
+        family: &mut Family,
+        program: &Program,
+        new: &[u8],
+        address: u64,
+    ) -> Result<(), Error> {
+        let old = program
+            .regions
+            .iter()
+            .find(|region| region.backing == Backing::Kernel("[vdso]".into()));
+        let Some(Region { range, protection, .. }) = old else { return Ok(()) };
+        if program
+            .threads
+            .iter()
+            .any(|thread| range.contains(&registers_from_words(thread.registers).rip))
+        {
+            return unsupported(
+                "it was taken under another kernel, with a thread inside that one's vdso",
+            );
+        }
+        self.map(family, range, READ_WRITE, ANONYMOUS, None)?;
+        self.tracee.write(range.start, &vdso::redirected(&program.vdso, new, address)?)?;
+        self.protect(family, range, *protection)
+    }
+
+    /// The contents are in place.
+    pub fn finish_memory(
+        &self,
+        family: &mut Family,
+        program: &Program,
+        supplies: &mut Supplies,
+    ) -> Result<(), Error> {
+        for region in &program.regions {
+            match &region.backing {
+                Backing::Shared { object, offset } => {
+                    let file = supplies.lend(family, self, object)?;
+                    self.map(
+                        family,
+                        &region.range,
+                        region.protection,
+                        libc::MAP_SHARED,
+                        Some((file, *offset)),
+                    )?;
+                    self.call(family, "closing a file", libc::SYS_close, &[file])?;
+                    self.advise(family, region)?;
+                }
+                Backing::Private | Backing::Stack if region.protection != READ_WRITE => {
+                    self.protect(family, &region.range, region.protection)?
+                }
+                _ => {}
+            }
+        }
+        const MAP_BYTES: u64 = 13 * 8;
+        // An `exe_fd` of -1 leaves the executable alone, and so needs no privilege.
+        let tail = [self.stage + MAP_BYTES, program.auxv.len() as u64 | u64::from(u32::MAX) << 32];
+        let map = self.stage(
+            &[
+                bytemuck::cast_slice(&program.bounds),
+                bytemuck::cast_slice(&tail),
+                &program.auxv[..],
+            ]
+            .concat(),
+        )?;
+        let arguments = [libc::PR_SET_MM as u64, libc::PR_SET_MM_MAP as u64, map, MAP_BYTES];
+        self.call(family, "setting the heap's bounds", libc::SYS_prctl, &arguments).map(drop)
+    }
+
+    /// The thread stops on its way out of the call, and so never returns to the missing page.
+    pub fn remove_workshop(&self, family: &mut Family) -> Result<(), Error> {
+        self.call(
+            family,
+            "removing the workshop",
+            libc::SYS_munmap,
+            &[self.tracee.gadget, WORKSHOP_BYTES],
+        )
+        .map(drop)
+    }
+
+    fn map(
+        &self,
+        family: &mut Family,
+        range: &Range<u64>,
+        protection: i32,
+        flags: i32,
+        file: Option<(u64, u64)>,
+    ) -> Result<(), Error> {
+        let ((file, offset), flags) =
+            (file.unwrap_or((u64::MAX, 0)), flags | libc::MAP_FIXED_NOREPLACE);
+        let arguments = [range.start, length(range), protection as u64, flags as u64, file, offset];
+        self.call(family, "mapping memory", libc::SYS_mmap, &arguments).map(drop)
+    }
+
+    fn protect(
+        &self,
+        family: &mut Family,
+        range: &Range<u64>,
+        protection: i32,
+    ) -> Result<(), Error> {
+        self.call(
+            family,
+            "protecting memory",
+            libc::SYS_mprotect,
+            &[range.start, length(range), protection as u64],
+        )
+        .map(drop)
+    }
+
+    fn advise(
+        &self,
+        family: &mut Family,
+        Region { range, advice, .. }: &Region,
+    ) -> Result<(), Error> {
+        for &advice in advice {
+            let outcome = self.call(
+                family,
+                "advising on memory",
+                libc::SYS_madvise,
+                &[range.start, length(range), advice as u64],
+            );
+            // Not every kernel has huge pages.
+            if ![libc::MADV_HUGEPAGE, libc::MADV_NOHUGEPAGE].contains(&advice) {
+                outcome?;
+            }
+        }
+        Ok(())
+    }
+
+    fn move_area(
+        &self,
+        family: &mut Family,
+        size_of: &Range<u64>,
+        from: u64,
+        to: u64,
+    ) -> Result<(), Error> {
+        let (len, flags) = (length(size_of), (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as u64);
+        self.call(family, "moving the vdso", libc::SYS_mremap, &[from, len, len, flags, to])
+            .map(drop)
+    }
+}
+
+/// A place for the workshop that neither the image nor a fresh process uses.
+fn free_address(program: &Program) -> u64 {
+    let mut address = 0x1000_0000_0000;
+    for region in &program.regions {
+        if region.range.start < address + WORKSHOP_BYTES + ASIDE_BYTES && address < region.range.end
+        {
+            address = region.range.end;
+        }
+    }
+    address
+}

@@ -1,0 +1,119 @@
+//! Making a process for each in the image, with its parent, session, group and, if possible, its id.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use super::Restoring;
+use super::puppet::Puppet;
+use crate::description::{Program, State};
+use crate::keeper::Request;
+use crate::{Context, Error, limits, unsupported};
+
+const ACTION: &str = "starting a process to restore into";
+
+impl Restoring<'_> {
+    pub(super) fn grow_tree(&mut self) -> Result<(), Error> {
+        let processes = &self.description.processes;
+        let Some(first) = processes.first() else { return unsupported("it holds no process") };
+        self.family.start_first(first.id, &Request::StartBlank).doing(ACTION)?;
+        let pid = self.family.first;
+        self.family.seize_process(pid, &mut Vec::new())?;
+        let blank = Puppet::new(&mut self.family, pid)?;
+        let mut containers = Vec::new();
+        self.grow(0, blank, &mut containers)?;
+        // Last, since a runtime's own threads take whichever ids come next.
+        while let Some((index, blank)) = containers.pop() {
+            self.restart_container(index, blank)?;
+        }
+        let has_moved = |(index, id): (&usize, &i32)| {
+            let process = &processes[*index];
+            process.id != *id
+                && process.parent.is_some_and(|parent| processes[parent].program().is_some())
+        };
+        if self.description.needs_its_ids && self.ids.iter().any(has_moved) {
+            return unsupported(
+                "it waits for a child by its process id, which needs namespaces that this executor lacks",
+            );
+        }
+        self.join_groups()
+    }
+
+    /// Makes `blank` into the process at `index`, and its descendants from it.
+    pub(super) fn grow(
+        &mut self,
+        index: usize,
+        blank: Puppet,
+        containers: &mut Vec<(usize, Puppet)>,
+    ) -> Result<(), Error> {
+        let processes = &self.description.processes;
+        let process = &processes[index];
+        self.ids.insert(index, blank.id);
+        if process.session == process.id {
+            blank.call(&mut self.family, "starting a session", libc::SYS_setsid, &[])?;
+        } else if process.group == process.id {
+            blank.call(&mut self.family, "starting a process group", libc::SYS_setpgid, &[])?;
+        }
+        for (child, other) in processes.iter().enumerate().skip(index + 1) {
+            let flags = match other.parent {
+                Some(parent) if parent == index && process.program().is_some() => libc::SIGCHLD,
+                None if index == 0 => libc::SIGCHLD | libc::CLONE_PARENT,
+                _ => continue,
+            };
+            self.family.wish_for_id(other.id).doing(ACTION)?;
+            let (tracee, id) = blank.tracee.clone_with(&mut self.family, ACTION, flags)?;
+            self.grow(child, Puppet { tracee, id, ..blank }, containers)?;
+        }
+        match &process.state {
+            State::Running(program) => {
+                let puppet = self.start_afresh(blank, program)?;
+                self.puppets.insert(index, puppet);
+            }
+            State::Container(_) => containers.push((index, blank)),
+            State::Exited(code) => {
+                match blank.call(&mut self.family, ACTION, libc::SYS_exit_group, &[*code as u64]) {
+                    Ok(_) | Err(Error::Ended) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Any program will do, as none of it runs. The image's own keeps `/proc/self/exe` true.
+    fn start_afresh(&mut self, blank: Puppet, program: &Program) -> Result<Puppet, Error> {
+        let (family, pid) = (&mut self.family, blank.tracee.tid);
+        // These decide where later mappings go. Some containers forbid the first.
+        let _ = blank.call(family, ACTION, libc::SYS_personality, &[program.personality.into()]);
+        let stack = program.limits.get(libc::RLIMIT_STACK as usize);
+        stack
+            .map_or(Ok(()), |&bytes| limits::set_soft(pid, libc::RLIMIT_STACK, bytes))
+            .doing(ACTION)?;
+        limits::set_soft(pid, libc::RLIMIT_NOFILE, u64::MAX).doing(ACTION)?;
+        let mut exec =
+            |path: &OsStr| blank.exec(family, path, &[program.executable.as_bytes()], &[]);
+        exec(&program.executable).or_else(|_| exec("/proc/self/exe".as_ref()))?;
+        Puppet::new(family, pid)
+    }
+
+    /// A process whose group has lost its leader stays in its parent's.
+    fn join_groups(&mut self) -> Result<(), Error> {
+        let processes = &self.description.processes;
+        for (&index, puppet) in &self.puppets {
+            let process = &processes[index];
+            let leads = |other: &crate::description::Process| {
+                other.id == process.group && other.group == process.group
+            };
+            if let Some(leader) = processes.iter().position(leads).filter(|&leader| leader != index)
+            {
+                let group = self.ids[&leader] as u64;
+                puppet.call(
+                    &mut self.family,
+                    "joining a process group",
+                    libc::SYS_setpgid,
+                    &[0, group],
+                )?;
+            }
+        }
+        Ok(())
+    }
+}

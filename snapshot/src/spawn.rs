@@ -1,0 +1,129 @@
+//! Starting a keeper, in namespaces of its own if that is asked for.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, CString, c_char};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Mutex, PoisonError};
+
+use cmde_protocol::job::Launch;
+use nix::errno::Errno;
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::unistd::{Pid, getegid, geteuid};
+use rustix::thread::CapabilitySet;
+
+use crate::Family;
+use crate::deadlines::Clocks;
+use crate::keeper::{self, Request};
+
+/// The descriptors that a family starts with, by the numbers that it knows them by. Each must be a
+/// file of its own. They are no part of an image: a restore is given new ones.
+pub type Given = Vec<(RawFd, OwnedFd)>;
+
+/// What a family lives in.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Setting {
+    /// With these, process ids, thread ids and the monotonic clocks carry over a restore.
+    pub has_namespaces: bool,
+    /// The soft `RLIMIT_LOCKS`. Linux ignores that limit and passes it on through `fork` and `exec`,
+    /// so it tells all descendants which life they belong to.
+    pub stamp: Option<u64>,
+}
+
+impl Setting {
+    /// Tries the whole set-up, since some systems let a namespace be made and then deny its use.
+    pub fn try_namespaces() -> io::Result<()> {
+        let setting = Self { has_namespaces: true, stamp: None };
+        let mut family = Family::found(&Given::new(), setting)?;
+        family.ask(&Request::SetClocks(Clocks::now()))?;
+        family.ask(&Request::NextId(2))
+    }
+}
+
+impl Family {
+    /// Starts a program with address randomisation off, so that a second start is like the first.
+    /// With namespaces, its process has the id `wanted_id`.
+    pub fn spawn(
+        launch: Launch,
+        given: &Given,
+        setting: Setting,
+        wanted_id: i32,
+    ) -> io::Result<Self> {
+        let mut family = Self::found(given, setting)?;
+        family.start_first(wanted_id, &Request::Start(launch))?;
+        family.keep()?;
+        Ok(family)
+    }
+
+    /// A family that is only a keeper so far.
+    pub(crate) fn found(given: &Given, setting: Setting) -> io::Result<Self> {
+        let (control, theirs) = UnixStream::pair()?;
+        let mut identities = HashMap::new();
+        for (number, file) in given {
+            let stat = nix::sys::stat::fstat(file)?;
+            identities.insert((stat.st_dev, stat.st_ino), *number);
+        }
+        // Root would lose its reach over other users' files in a user namespace, and needs none.
+        let owner = (!geteuid().is_root()).then(|| [geteuid().as_raw(), getegid().as_raw()]);
+        let namespaces = match setting.has_namespaces {
+            true => {
+                libc::CLONE_NEWPID | libc::CLONE_NEWNS | owner.map_or(0, |_| libc::CLONE_NEWUSER)
+            }
+            false => 0,
+        };
+        let keeper = start_keeper(given, theirs.into(), namespaces)?;
+        let mut family = Self::new(keeper, control, identities, setting);
+        if setting.has_namespaces {
+            family.ask(&Request::Furnish(owner))?;
+        }
+        crate::limits::set_soft(keeper, libc::RLIMIT_LOCKS, setting.stamp.unwrap_or(u64::MAX))?;
+        Ok(family)
+    }
+}
+
+fn start_keeper(given: &Given, control: OwnedFd, namespaces: i32) -> io::Result<Pid> {
+    // One at a time: under the usual limit there are few numbers above the wanted ones.
+    static STARTING: Mutex<()> = Mutex::new(());
+    let _turn = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
+    let control_number = given.iter().map(|(number, _)| number + 1).fold(3, i32::max);
+    // Moved above every wanted number first, so that placing one cannot overwrite another.
+    let mut moved = Vec::new();
+    for (number, file) in
+        given.iter().map(|(number, file)| (*number, file)).chain([(control_number, &control)])
+    {
+        moved.push((number, rustix::io::fcntl_dupfd_cloexec(file, control_number + 1)?));
+    }
+    let argument = CString::new(control_number.to_string())?;
+    // The keeper begins with every signal blocked, and no handler of ours runs in the copy.
+    let unblocked = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    // SAFETY: this is `fork`, and the copy makes system calls only.
+    let outcome = Errno::result(unsafe {
+        libc::syscall(libc::SYS_clone, namespaces | libc::SIGCHLD, 0, 0, 0, 0)
+    });
+    if outcome == Ok(0) {
+        become_keeper(&moved, &argument, namespaces & libc::CLONE_NEWUSER != 0);
+    }
+    unblocked.thread_set_mask()?;
+    Ok(Pid::from_raw(outcome? as i32))
+}
+
+fn become_keeper(placements: &[(RawFd, OwnedFd)], argument: &CStr, keeps_capability: bool) -> ! {
+    if keeps_capability && let Ok(mut sets) = rustix::thread::capabilities(None) {
+        sets.inheritable = CapabilitySet::SYS_ADMIN;
+        // If these fail, so does the first request.
+        let _ = rustix::thread::set_capabilities(None, sets);
+        let _ = rustix::thread::configure_capability_in_ambient_set(CapabilitySet::SYS_ADMIN, true);
+    }
+    let words: [*const c_char; 3] = [keeper::NAME.as_ptr(), argument.as_ptr(), std::ptr::null()];
+    // SAFETY: system calls on descriptor numbers, and lists that end in null.
+    unsafe {
+        libc::setsid();
+        // What this process itself inherited would be in the way of every image.
+        libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+        if placements.iter().all(|(to, from)| libc::dup2(from.as_raw_fd(), *to) >= 0) {
+            libc::execve(c"/proc/self/exe".as_ptr(), words.as_ptr(), words[2..].as_ptr());
+        }
+        libc::_exit(1)
+    }
+}

@@ -1,0 +1,40 @@
+//! An image that is held in memory, for trying out what a host can do.
+
+use std::os::fd::OwnedFd;
+
+use bytes::Bytes;
+
+use crate::{
+    Description, Error, Family, Given, History, Layer, Restoring, Setting, Witness, WrittenFile,
+};
+
+pub struct Whole {
+    pub description: Description,
+    pub layers: Vec<(Layer, Bytes)>,
+}
+
+impl Witness for Vec<(Layer, Bytes)> {
+    fn at_pause(&mut self, _: Vec<WrittenFile>) -> Result<(), Error> {
+        Ok(())
+    }
+
+    fn at_thaw(&mut self, _: Vec<OwnedFd>) {}
+
+    fn take(&mut self, layer: Layer, chunk: Option<Bytes>) -> Result<(), Error> {
+        self.push((layer, chunk.expect("there is no earlier image")));
+        Ok(())
+    }
+}
+
+impl Whole {
+    pub fn of(family: &mut Family) -> Result<Self, Error> {
+        let mut layers = Vec::new();
+        Ok(Self { description: family.capture(&mut History::default(), &mut layers)?, layers })
+    }
+
+    pub fn restore(&self, given: &Given, setting: Setting) -> Result<Family, Error> {
+        let mut restoring = Restoring::begin(&self.description, given, setting)?;
+        self.layers.iter().try_for_each(|(layer, chunk)| restoring.fill(layer, chunk))?;
+        restoring.finish()
+    }
+}
