@@ -1,6 +1,6 @@
 /* Holds so many MiB of random bytes, and up to 16 of zeros. It reads orders from the link "order", and
- * answers each with a line: "change" alters one page in twenty, "watch" reports the longest time that it
- * was stopped until the next order, "check" adds all up, and "end" ends it. */
+ * repeats each when it is done: "ping" removes the link, "change" alters one page in twenty, and "watch" reports, at the next
+ * order, the longest time that it was stopped. When there is a file "go", it adds all up and ends. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -38,27 +38,25 @@ int main(int argc, char **argv)
     setvbuf(stdout, NULL, _IOLBF, 0);
     puts("ready");
     double longest = 0, last = now_ms();
-    for (char done[32] = "", order[32] = ""; strcmp(order, "end"); strcpy(done, order)) {
+    for (char done[32] = "", order[32] = ""; access("go", F_OK); strcpy(done, order)) {
         ssize_t len = readlink("order", order, sizeof order - 1);
         order[len < 0 ? 0 : len] = 0;
         double gap = now_ms() - last;
         last += gap, longest = gap > longest ? gap : longest;
         if (!strcmp(order, done)) {
-            if (strcmp(order, "watch"))
-                usleep(1000);
+            usleep(200);
             continue;
         }
+        if (!strcmp(order, "ping"))
+            syscall(SYS_unlink, "order");
         if (!strcmp(done, "watch"))
             printf("stopped %f\n", longest);
         for (size_t i = 0; !strcmp(order, "change") && i < pages / 20; i++)
             data[(20 * i + draw() % 20) * 512]++, sum++;
-        uint64_t found = 0;
-        for (size_t i = 0; !strcmp(order, "check") && i < words; i++)
-            found += data[i];
-        if (!strcmp(order, "check") && found != sum)
-            return 1;
         printf("%s\n", order);
         longest = 0, last = now_ms();
     }
-    return 0;
+    for (size_t i = 0; i < words; i++)
+        sum -= data[i];
+    return puts(sum ? "the sum is wrong" : "the sum is right") < 0 || sum;
 }

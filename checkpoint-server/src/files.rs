@@ -1,11 +1,13 @@
 //! The store on disk: a file for each chunk, and one for each image that lists its chunks.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use cmde_protocol::codec::{self, Format};
+use cmde_protocol::limits::PAYLOAD_BYTES;
+use cmde_protocol::pool::Buffer;
 use cmde_protocol::store::{ChunkHash, ImageKey};
 
 use crate::catalogue::Chunks;
@@ -75,11 +77,18 @@ impl Files {
 
     /// A damaged chunk is removed, so that the next upload stores it afresh.
     pub fn chunk(&self, hash: &ChunkHash) -> io::Result<Bytes> {
-        let bytes = Bytes::from(fs::read(self.chunk_path(hash)).inspect_err(|error| {
+        let read = || {
+            let mut file = File::open(self.chunk_path(hash))?;
+            // One that is longer than any chunk is found damaged.
+            let mut buffer =
+                Buffer::new(file.metadata()?.len().min(2 * PAYLOAD_BYTES as u64) as usize);
+            file.read_exact(buffer.as_mut()).map(|()| buffer.freeze())
+        };
+        let bytes = read().inspect_err(|error| {
             if error.raw_os_error() == Some(BAD_BLOCK) {
                 self.remove(&[], &[*hash]);
             }
-        })?);
+        })?;
         match codec::unseal::<()>(CHUNK, &bytes) {
             Ok(((), chunk)) => Ok(bytes.slice_ref(chunk)),
             Err(error) => {

@@ -7,11 +7,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use bytes::Bytes;
 use cmde_protocol::store::{ChunkHash, ImageKey, LiveImages};
 use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
 
 use crate::catalogue::{Catalogue, Chunks};
 use crate::files::Files;
 
 const FREED_AT_ONCE: usize = 32;
+/// For each upload. A disk takes several flushes in little more than the time of one.
+const WRITTEN_AT_ONCE: usize = 8;
 
 /// Files are removed only under the catalogue's lock, so that a lease is never given on one that
 /// is about to go.
@@ -30,6 +33,7 @@ pub struct Lease {
     store: Store,
     chunks: Chunks,
     has_written: bool,
+    writes: JoinSet<io::Result<()>>,
 }
 
 impl Store {
@@ -66,7 +70,12 @@ impl Store {
     }
 
     pub fn lease(&self) -> Lease {
-        Lease { store: self.clone(), chunks: Chunks::new(), has_written: false }
+        Lease {
+            store: self.clone(),
+            chunks: Chunks::new(),
+            has_written: false,
+            writes: JoinSet::new(),
+        }
     }
 
     /// `None` if it is missing or damaged. Any other failure may pass.
@@ -117,16 +126,28 @@ impl Lease {
         hashes
     }
 
+    /// A failure may show only at a later call.
     pub async fn put(&mut self, hash: ChunkHash, chunk: Bytes) -> io::Result<()> {
         if !self.chunks.contains(&hash) {
             return Err(io::Error::other("a chunk came without a lease"));
         }
         self.has_written = true;
-        let written = self.store.on_disk(move |files| files.put_chunk(&hash, &chunk)).await;
-        written.inspect_err(|error| self.store.note_trouble(error))
+        let files = self.store.files.clone();
+        self.writes.spawn_blocking(move || files.put_chunk(&hash, &chunk));
+        self.await_writes(WRITTEN_AT_ONCE - 1).await
     }
 
-    pub async fn commit(&self, key: ImageKey) -> io::Result<()> {
+    async fn await_writes(&mut self, left: usize) -> io::Result<()> {
+        while self.writes.len() > left
+            && let Some(written) = self.writes.join_next().await
+        {
+            written?.inspect_err(|error| self.store.note_trouble(error))?;
+        }
+        Ok(())
+    }
+
+    pub async fn commit(&mut self, key: ImageKey) -> io::Result<()> {
+        self.await_writes(0).await?;
         let (store, chunks) = (&self.store, self.chunks.clone());
         let written = store.on_disk(move |files| files.commit(key, &chunks)).await;
         written.inspect_err(|error| store.note_trouble(error))?;
@@ -139,7 +160,17 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let chunks = self.store.catalogue().release(std::mem::take(&mut self.chunks));
-        self.store.free(chunks);
+        let (store, chunks, mut writes) = (
+            self.store.clone(),
+            std::mem::take(&mut self.chunks),
+            std::mem::take(&mut self.writes),
+        );
+        // A chunk that was freed before it was written would stay for ever.
+        tokio::spawn(async move {
+            while writes.join_next().await.is_some() {}
+            let chunks = store.catalogue().release(chunks);
+            store.free(chunks);
+            store.changed.notify_one();
+        });
     }
 }

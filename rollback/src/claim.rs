@@ -53,6 +53,11 @@ pub fn directory(job: &Path) -> PathBuf {
     job.with_file_name("claims")
 }
 
+/// What stands for the names in a directory.
+pub fn listing(directory: &Path) -> PathBuf {
+    directory.join("*")
+}
+
 fn token(job: &Path) -> u64 {
     job.file_name().and_then(|name| name.to_str()?.parse().ok()).unwrap_or(0)
 }

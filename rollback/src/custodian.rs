@@ -14,7 +14,7 @@ use crate::claim;
 use crate::log::{Entry, Fact, Log};
 use crate::place::{PATIENCE, Place, Point, attempt_of, lock_within, open_or_create};
 use crate::plan::{Plan, Undo};
-use crate::state::State;
+use crate::state::{Glance, State};
 
 /// How many polls the killed processes of an earlier life are given to go.
 const DYING_POLLS: u32 = 500;
@@ -242,14 +242,21 @@ impl Custodian {
         is_of_all: bool,
     ) -> Result<bool, Refusal> {
         let (rank, name) = (self.place.rank, path.display());
+        if undo.was.is_none() && self.place.peek(path).is_none() {
+            return Ok(false);
+        }
         let mut held = self.place.hold(path)?;
-        let (claim, now) = (held.claim, State::of(path)?);
+        let (claim, now) = (held.claim, State::in_place(path)?);
+        let is_anothers = claim.writer != rank || claim.has(claim::SHARED);
         if claim.has(claim::EXEMPT) {
             return Ok(false);
         } else if !undo.is_in_sight(path) {
             self.warnings.extend(undo.was.as_ref().map(|_| format!("{name} in rank {rank}'s container stays as it is, since it has another name outside")));
             return Ok(false);
-        } else if !is_of_all && undo.seen.iter().any(|seen| !seen.looks_like(&now)) {
+        } else if !is_of_all
+            && is_anothers
+            && undo.seen.iter().any(|seen| *seen != Glance::at(path))
+        {
             return Err(Refusal::Conflict(format!(
                 "rank {rank} would read {name} again, which another rank has changed since"
             )));
@@ -282,6 +289,11 @@ impl Custodian {
         }
         held.claim.flags |= if is_of_all { 0 } else { claim::UNDONE };
         held.save()?;
+        if let Some(directory) = path.parent().filter(|_| !is_of_all) {
+            let mut listing = self.place.hold(&claim::listing(directory))?;
+            (listing.claim.writer, listing.claim.flags) = (rank, claim::UNDONE);
+            listing.save()?;
+        }
         Ok(true)
     }
 
@@ -305,13 +317,14 @@ impl Custodian {
     fn lead_to(&self, point: Point) -> io::Result<()> {
         let draft = self.place.stamped("draft", self.stamp);
         let _ = fs::remove_file(&draft);
+        let _ = fs::remove_file(self.place.stamped("fenced", self.stamp));
         symlink(point.name(), &draft)?;
         fs::rename(draft, self.place.stamped("now", self.stamp))
     }
 
     /// For the files that the rank has open, in the current interval.
     pub fn recorder(&self) -> Recorder {
-        Recorder::new(self.place.clone(), self.stamp, false)
+        Recorder::new(self.place.clone(), self.stamp, false, |work| work())
     }
 
     /// Begins a new interval, while no process of the rank runs.
@@ -356,7 +369,7 @@ impl Custodian {
 /// Stops the rank's earlier lives at their next change. Returns whether a process of theirs is left.
 fn fence(rank: &Place) -> io::Result<bool> {
     for stamp in rank.stamps("now")? {
-        let _ = fs::remove_file(rank.stamped("now", stamp));
+        let _ = fs::rename(rank.stamped("now", stamp), rank.stamped("fenced", stamp));
     }
     let mut is_any_left = false;
     for path in rank.stamps("alive")?.into_iter().map(|stamp| rank.stamped("alive", stamp)) {

@@ -10,6 +10,7 @@
 //! BASE/JOB/conflict-ATTEMPT      why that attempt cannot go on
 //! BASE/JOB/RANK/POINT            the log of the interval that begins at a point
 //! BASE/JOB/RANK/now-STAMP        leads to the current log, while that life is the rank's
+//! BASE/JOB/RANK/fenced-STAMP     what that becomes afterwards
 //! BASE/JOB/RANK/began-STAMP      that life has used this journal
 //! BASE/JOB/RANK/alive-STAMP      locked while a process of that life is left
 //! BASE/JOB/RANK/behind           there until a replay has made again what was undone

@@ -12,7 +12,7 @@ use cmde_protocol::codec;
 use serde::{Deserialize, Serialize};
 
 use crate::place::lock_within;
-use crate::state::{self, State};
+use crate::state::{self, Glance, State};
 
 /// The last byte is the format's version.
 const MAGIC: [u8; 8] = *b"CMDEUND\x01";
@@ -39,8 +39,8 @@ pub enum Fact {
     Held(Range<u64>),
     /// It has been emptied, cut, removed or replaced, and a replay would do that again.
     Destroyed,
-    /// Another rank's file, when this one read it.
-    Seen(State),
+    /// The file, when this rank read it or found it missing.
+    Seen(Glance),
 }
 
 pub struct Log {

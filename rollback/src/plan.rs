@@ -11,7 +11,7 @@ use std::rc::Rc;
 use rangemap::RangeSet;
 
 use crate::log::{Entry, Fact, Log};
-use crate::state::{self, State};
+use crate::state::{self, Glance, State};
 
 /// Bytes of a file, and where a log has them.
 struct Piece {
@@ -28,7 +28,7 @@ pub struct Undo {
     pieces: Vec<Piece>,
     covered: RangeSet<u64>,
     pub is_destroyed: bool,
-    pub seen: Vec<State>,
+    pub seen: Vec<Glance>,
 }
 
 #[derive(Default)]
@@ -105,7 +105,7 @@ impl Undo {
     /// Whether the undo would give the file that was there. If not, something else has changed it.
     pub fn fits(&self, path: &Path, checks_contents: bool) -> io::Result<bool> {
         let Some(State::File { len, sample, .. }) = self.was else { return Ok(true) };
-        let file = match State::of(path)? {
+        let file = match State::in_place(path)? {
             _ if self.has_all_from(0, len) => return Ok(true),
             State::File { len: now, .. } if self.has_all_from(now, len) => File::open(path)?,
             _ => return Ok(false),
@@ -128,7 +128,7 @@ impl Undo {
 
     /// Removes what is in the way. Returns false for a directory with others' files in it.
     pub fn clear(&self, path: &Path) -> io::Result<bool> {
-        match (&self.was, State::of(path)?) {
+        match (&self.was, State::in_place(path)?) {
             (None | Some(State::Other), _) | (_, State::Absent) => {}
             (Some(State::Directory { .. }), State::Directory { .. }) => {}
             (_, State::Directory { .. }) => return Ok(fs::remove_dir(path).is_ok()),
@@ -146,6 +146,10 @@ impl Undo {
     pub fn make(&self, path: &Path, is_in_use: bool) -> io::Result<()> {
         let is_absent = fs::symlink_metadata(path).is_err();
         match self.was {
+            None | Some(State::Absent | State::Other) => Ok(()),
+            _ if state::is_diverted(path) => {
+                Err(io::Error::other("one of its directories is a link now"))
+            }
             Some(State::Directory { mode }) if is_absent => {
                 fs::create_dir_all(path)?;
                 fs::set_permissions(path, Permissions::from_mode(mode))

@@ -10,10 +10,10 @@ use std::path::{Path, PathBuf};
 
 use rangemap::RangeSet;
 
-use crate::claim::{self, Held};
+use crate::claim;
 use crate::log::{Entry, Fact, Log};
 use crate::place::{PATIENCE, POLL, Place};
-use crate::state::State;
+use crate::state::{Glance, State};
 
 /// Bytes are kept in blocks, so that small writes make few entries.
 const BLOCK_BYTES: u64 = 256 * 1024;
@@ -35,14 +35,16 @@ pub struct Recorder {
     pub(crate) place: Place,
     pub(crate) stamp: u64,
     is_contained: bool,
+    /// Runs the work that opens and closes the user's files.
+    run: fn(&mut dyn FnMut()),
     noted: BTreeMap<PathBuf, Noted>,
     seen: BTreeSet<PathBuf>,
 }
 
 impl Recorder {
     /// For the current interval of the life with this stamp.
-    pub fn new(place: Place, stamp: u64, is_contained: bool) -> Self {
-        Self { place, stamp, is_contained, noted: BTreeMap::new(), seen: BTreeSet::new() }
+    pub fn new(place: Place, stamp: u64, is_contained: bool, run: fn(&mut dyn FnMut())) -> Self {
+        Self { place, stamp, is_contained, run, noted: BTreeMap::new(), seen: BTreeSet::new() }
     }
 
     /// Whether another rank or job writes the file.
@@ -57,19 +59,31 @@ impl Recorder {
         self.note(path, bytes, false, None)
     }
 
-    /// The file, link or empty directory will be removed, or the file cut to `len`.
+    /// A file, a link or an empty directory.
+    pub fn before_remove(&mut self, path: &Path) -> Result<(), Stop> {
+        if self.await_writer(path).map(|_| path.symlink_metadata().is_ok())? {
+            return self.before_destroy(path, 0);
+        }
+        // What turns up there is not this rank's, and a replay must not remove it if it is another's.
+        self.note_seen(path)
+    }
+
+    /// The file will be cut to `len`, replaced or made.
     pub fn before_destroy(&mut self, path: &Path, len: u64) -> Result<(), Stop> {
         self.note(path, len..u64::MAX, true, None)
     }
 
     pub fn before_rename(&mut self, old: &Path, new: &Path) -> Result<(), Stop> {
+        self.before_remove(old)?;
+        if old.symlink_metadata().is_err() {
+            return Ok(());
+        }
         if [old, new]
             .iter()
             .any(|path| self.place.peek(path).is_some_and(|claim| claim.has(claim::EXEMPT)))
         {
             [old, new].iter().for_each(|path| self.exempt(path));
         }
-        self.before_destroy(old, 0)?;
         self.before_destroy(new, 0)?;
         if fs::symlink_metadata(old).is_ok_and(|metadata| metadata.is_dir()) {
             for entry in fs::read_dir(old).into_iter().flatten().flatten() {
@@ -106,16 +120,34 @@ impl Recorder {
     }
 
     pub fn before_read(&mut self, path: &Path) -> Result<(), Stop> {
-        if self.seen.contains(path) || self.noted.contains_key(path) || !self.await_writer(path)? {
+        if self.seen.contains(path) || self.noted.contains_key(path) {
             return Ok(());
         }
-        self.seen.insert(path.into());
-        self.with_log(path, |_, held, log| {
+        if self.await_writer(path)?
+            && let Ok(mut held) = self.place.hold(path)
+        {
             held.claim.flags |= claim::READ;
-            held.save()?;
-            let fact = Fact::Seen(State::of(path)?);
-            log.add(&Entry { path: path.into(), sequence: held.claim.sequence, fact }, None)
+            let _ = held.save();
+        }
+        self.note_seen(path)
+    }
+
+    /// Also if nobody writes it yet.
+    fn note_seen(&mut self, path: &Path) -> Result<(), Stop> {
+        if !self.seen.insert(path.into()) {
+            return Ok(());
+        }
+        self.with_log(|_, log| {
+            log.add(
+                &Entry { path: path.into(), sequence: 0, fact: Fact::Seen(Glance::at(path)) },
+                None,
+            )
         })
+    }
+
+    /// As [`Self::await_writer`], for all that is in a directory.
+    pub fn await_listing(&self, directory: &Path) -> Result<bool, Stop> {
+        self.await_writer(&claim::listing(directory))
     }
 
     /// If another rank has claimed the path, waits until that one's replay has made it again, and
@@ -149,6 +181,10 @@ impl Recorder {
         destroys: bool,
         was: Option<State>,
     ) -> Result<(), Stop> {
+        if path.starts_with(&self.place.job) || path.starts_with(claim::directory(&self.place.job))
+        {
+            return Ok(());
+        }
         let bytes = match bytes.is_empty() {
             true => NOTHING,
             false => {
@@ -163,7 +199,8 @@ impl Recorder {
             Some(_) => {}
             None => drop(self.await_writer(path)?),
         }
-        self.with_log(path, |recorder, held, log| {
+        self.with_log(|recorder, log| {
+            let mut held = recorder.place.hold(path)?;
             let claim = &mut held.claim;
             claim.sequence += 1;
             claim.flags &= !claim::LEFT;
@@ -196,7 +233,11 @@ impl Recorder {
             {
                 for range in noted.unkept.overlapping(&bytes) {
                     let range = range.start.max(bytes.start)..range.end.min(bytes.end);
-                    add(Fact::Held(range.clone()), Some((&File::open(path)?, range.start)))?;
+                    match File::open(path) {
+                        // Another process of the rank has removed it, and kept its bytes first.
+                        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                        file => add(Fact::Held(range.clone()), Some((&file?, range.start)))?,
+                    }
                 }
             }
             if !bytes.is_empty() {
@@ -212,26 +253,19 @@ impl Recorder {
     /// The program goes on if the log cannot be written, and the log can then not be undone.
     fn with_log(
         &mut self,
-        path: &Path,
-        work: impl FnOnce(&mut Self, &mut Held, &mut Log) -> io::Result<()>,
+        work: impl FnOnce(&mut Self, &mut Log) -> io::Result<()>,
     ) -> Result<(), Stop> {
-        let now = self.place.stamped("now", self.stamp);
-        match Log::open_to_add(&now) {
-            // Without its directory, the journal is out of this process's sight.
-            Err(error)
-                if error.kind() == io::ErrorKind::NotFound && self.place.directory().exists() =>
-            {
-                return Err(Stop);
-            }
-            log => {
-                if log
-                    .and_then(|log| Ok((self.place.hold(path)?, log)))
-                    .and_then(|(mut held, mut log)| work(self, &mut held, &mut log))
-                    .is_err()
-                {
-                    let _ = Log::mark_incomplete(&now);
-                }
-            }
+        let (now, mut work, mut is_done) =
+            (self.place.stamped("now", self.stamp), Some(work), false);
+        (self.run)(&mut || {
+            is_done = work.take().is_some_and(|work| {
+                Log::open_to_add(&now).and_then(|mut log| work(self, &mut log)).is_ok()
+            });
+        });
+        if !is_done && self.place.stamped("fenced", self.stamp).is_symlink() {
+            return Err(Stop);
+        } else if !is_done {
+            let _ = Log::mark_incomplete(&now);
         }
         Ok(())
     }

@@ -29,7 +29,27 @@ pub enum State {
     Other,
 }
 
+/// Enough to tell whether a file has been written since: its length and the time of that.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Glance(Option<(u64, i64, i64)>);
+
+impl Glance {
+    pub fn at(path: &Path) -> Self {
+        Self(fs::metadata(path).ok().map(|file| (file.len(), file.mtime(), file.mtime_nsec())))
+    }
+}
+
+/// Whether a link has taken the place of one of its directories.
+pub fn is_diverted(path: &Path) -> bool {
+    path.ancestors().skip(1).any(Path::is_symlink)
+}
+
 impl State {
+    /// Never what a link among its directories leads to.
+    pub fn in_place(path: &Path) -> io::Result<Self> {
+        if is_diverted(path) { Ok(Self::Absent) } else { Self::of(path) }
+    }
+
     pub fn of(path: &Path) -> io::Result<Self> {
         let metadata = match fs::symlink_metadata(path) {
             Err(error)
@@ -39,6 +59,14 @@ impl State {
                 ) =>
             {
                 return Ok(Self::Absent);
+            }
+            Err(error)
+                if matches!(
+                    error.raw_os_error(),
+                    Some(libc::EACCES | libc::ENAMETOOLONG | libc::ELOOP)
+                ) =>
+            {
+                return Ok(Self::Other);
             }
             metadata => metadata?,
         };

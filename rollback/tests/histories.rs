@@ -66,7 +66,7 @@ fn change(step: &Step, work: &Path, recorder: &mut Recorder) {
             .before_destroy(&path(name), place * STRIDE)
             .map(|()| open(name)?.set_len(place * STRIDE)),
         Step::Remove(name) => {
-            recorder.before_destroy(&path(name), 0).map(|()| fs::remove_file(path(name)))
+            recorder.before_remove(&path(name)).map(|()| fs::remove_file(path(name)))
         }
         Step::Image | Step::Restore(_) => unreachable!(),
     }
@@ -146,4 +146,36 @@ fn an_earlier_life_that_still_runs_writes_to_a_copy() {
     Custodian::take_over(place, FIRST_STAMP + 1, Origin::Start).unwrap();
     held.write_all_at(b" too late", 5).unwrap();
     assert_eq!(fs::read(work.join("d/a")).unwrap(), b"input");
+}
+
+#[test]
+fn an_undo_does_not_go_through_a_link_or_remove_what_the_rank_did_not_make() {
+    let (_directory, work, place) = prepared();
+    fs::create_dir(work.join("e")).and(fs::write(work.join("e/a"), "untouched")).unwrap();
+    let (before, path) = (contents(&work), |name: &str| work.join(name));
+    let mut recorder =
+        Custodian::take_over(place.clone(), FIRST_STAMP, Origin::Start).unwrap().0.recorder();
+    ["d/a", "d", "stop"].iter().for_each(|name| recorder.before_remove(&path(name)).unwrap());
+    fs::remove_dir_all(path("d"))
+        .and(std::os::unix::fs::symlink("e", path("d")))
+        .and(fs::write(path("stop"), ""))
+        .unwrap();
+    Custodian::take_over(place, FIRST_STAMP + 1, Origin::Start).unwrap();
+    assert!(contents(&work) == before && path("stop").exists() && !path("d").is_symlink());
+}
+
+#[test]
+fn a_rank_does_not_replay_alone_what_it_read_before_another_wrote_there() {
+    let (directory, work, place) = prepared();
+    let other = Place::new(&directory.path().join("journal/7"), 1);
+    let recorder = |place: &Place| {
+        Custodian::take_over(place.clone(), FIRST_STAMP, Origin::Start).unwrap().0.recorder()
+    };
+    recorder(&place).before_read(&work.join("a")).unwrap();
+    change(&Step::Truncate(0, 1), &work, &mut recorder(&other));
+    let refusal = Custodian::take_over(place, FIRST_STAMP + 1, Origin::Start).err();
+    assert!(
+        matches!(&refusal, Some(Refusal::Conflict(cause)) if cause.contains("would read")),
+        "{refusal:?}"
+    );
 }

@@ -22,6 +22,8 @@ pub struct Description {
     pub(crate) clocks: Clocks,
     /// Whether a parent waits for its child by an id that cannot be translated.
     pub(crate) needs_its_ids: bool,
+    /// Goes on from here, so that no id is given twice.
+    pub(crate) next_id: i32,
     /// The one that was started is first, and a parent comes before its children.
     pub(crate) processes: Vec<Process>,
     /// Each is one opening, which several descriptors may share.
@@ -44,7 +46,7 @@ pub(crate) struct Process {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum State {
     Running(Box<Program>),
-    /// With this code, which its parent has yet to ask for.
+    /// With this status, which its parent has yet to ask for.
     Exited(i32),
     /// A container's runtime, which is started afresh. Its one child is what runs inside.
     Container(Box<Launch>),
@@ -115,6 +117,8 @@ pub(crate) enum Backing {
     Shared {
         object: Object,
         offset: u64,
+        /// What the object is opened for.
+        access: i32,
     },
     /// `[vdso]` or one of its data pages.
     Kernel(String),

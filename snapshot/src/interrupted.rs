@@ -115,6 +115,12 @@ impl Family {
         if is_to_be_made_again(&registers) && registers.rax as i64 == RESUME {
             registers.rax = AGAIN_UNLESS_HANDLED as u64;
             registers.orig_rax = interrupted.map_or(registers.orig_rax, |known| known.call);
+            // The kernel has told a sleep that asked for it how much is left.
+            match registers.orig_rax as i64 {
+                libc::SYS_nanosleep if registers.rsi != 0 => registers.rdi = registers.rsi,
+                libc::SYS_clock_nanosleep if registers.r10 != 0 => registers.rdx = registers.r10,
+                _ => {}
+            }
         } else if let Some(known) = interrupted
             && (registers.rax, registers.rip + 2) == (libc::SYS_restart_syscall as u64, known.place)
         {

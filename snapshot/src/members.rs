@@ -84,10 +84,15 @@ impl Family {
         let index = Some(members.len());
         if procfs::is_ending(pid) {
             let role = match procfs::exit_status(pid)? {
-                _ if pid == self.first => return Err(Error::Ended),
-                Some(status) if libc::WIFEXITED(status) && parent.is_some() => {
-                    Role::Exited(libc::WEXITSTATUS(status))
+                _ if !procfs::has_ended(pid) => {
+                    return Err(Error::NotNow("a main thread has ended before the others"));
                 }
+                _ if pid == self.first => return Err(Error::Ended),
+                // That may be a fault, which the image would have again.
+                Some(libc::SIGKILL) => {
+                    return Err(Error::NotNow("it has not waited for a child that was killed"));
+                }
+                Some(status) if parent.is_some() => Role::Exited(status),
                 _ => return Err(CHANGING),
             };
             members.push(Member { pid, parent, role });

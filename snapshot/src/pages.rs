@@ -117,8 +117,10 @@ impl Layer {
     }
 }
 
-/// A part of a file that is mapped as code, which cannot change while it is.
-pub(crate) type Code = (crate::family::FileId, u64, u64);
+/// A file, and when it last changed.
+pub(crate) type Version = (crate::family::FileId, [i64; 2]);
+/// A part of a file that is mapped as code: its offset and length.
+pub(crate) type Code = (Version, u64, u64);
 
 struct Stored {
     /// Of each page. Zero stands for a page of zeros.

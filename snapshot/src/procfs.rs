@@ -1,8 +1,9 @@
 //! Reading `/proc`.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::ops::Range;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
 
 use nix::errno::Errno;
 use nix::unistd::Pid;
@@ -73,6 +74,11 @@ pub fn text(pid: Pid, file: &str) -> Result<String, Error> {
 pub fn link(pid: Pid, file: &str) -> Result<OsString, Error> {
     let target = std::fs::read_link(format!("/proc/{pid}/{file}"));
     Ok(target.doing(&format!("reading /proc/{pid}/{file}"))?.into())
+}
+
+/// Where a path leads for a process, which may be in a container.
+pub fn inside(pid: Pid, path: &OsStr) -> PathBuf {
+    OsString::from_iter([format!("/proc/{pid}/root").as_ref(), path]).into()
 }
 
 pub fn thread_name(pid: Pid, tid: Pid) -> Result<Vec<u8>, Error> {
@@ -150,6 +156,11 @@ pub fn bounds(pid: Pid, heap_end: u64) -> Result<[u64; 11], Error> {
 
 pub fn is_ending(tid: Pid) -> bool {
     stat(tid).map_or(true, |stat| stat.get(3).is_none_or(|state| state == "Z" || state == "X"))
+}
+
+/// A leader may end before its threads.
+pub fn has_ended(pid: Pid) -> bool {
+    is_ending(pid) && numbers(pid, "task").map_or(true, |threads| threads.len() <= 1)
 }
 
 /// Of a zombie, as `waitpid` would give it. `None` while any of its threads is left.

@@ -1,7 +1,9 @@
-//! A stop ends a blocked write to a pipe with whatever has been written so far. A program with no
-//! signal handlers has no reason to expect that, and would lose the rest.
+//! A stop ends a blocked write to a pipe, or a long read of zeros or random bytes, with what has been
+//! done so far. A program with no signal handlers has no reason to expect that, and would lose the rest.
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
+
+use libc::user_regs_struct;
 
 use crate::description::PAGE_BYTES;
 use crate::freeze::Frozen;
@@ -28,7 +30,12 @@ impl Frozen<'_> {
             let tid = self.threads[index].tid;
             let registers = Tracee::bare(tid).registers()?;
             let (call, file, done) = (registers.orig_rax as i64, registers.rdi, registers.rax);
-            if !matches!(call, libc::SYS_write | libc::SYS_writev) || done as i64 <= 0 {
+            if done as i64 <= 0 {
+                continue;
+            } else if matches!(call, libc::SYS_read | libc::SYS_getrandom) {
+                self.finish_read(index, registers)?;
+            }
+            if !matches!(call, libc::SYS_write | libc::SYS_writev) {
                 continue;
             }
             let Ok(metadata) = std::fs::metadata(format!("/proc/{tid}/fd/{file}")) else {
@@ -57,6 +64,39 @@ impl Frozen<'_> {
                 true => self.write_now(index, tracee, file, rest)?,
                 false => self.write_later(index, tracee, &rest)?,
             }
+        }
+        Ok(())
+    }
+
+    fn finish_read(&mut self, index: usize, registers: user_regs_struct) -> Result<(), Error> {
+        /// `/dev/zero`, `/dev/urandom` and their like have this major number.
+        const MEMORY_DEVICES: u32 = 1;
+        /// Linux does no more in one call.
+        const MOST_BYTES: u64 = 0x7fff_f000;
+        let user_regs_struct { orig_rax: call, rdi, rsi, rdx, rip, rax: done, .. } = registers;
+        let tracee =
+            Tracee { tid: self.threads[index].tid, gadget: rip - SYSCALL_INSTRUCTION.len() as u64 };
+        let is_read = call == libc::SYS_read as u64;
+        let len = MOST_BYTES.min(if is_read { rdx } else { rsi });
+        let is_endless = || {
+            let file = std::fs::metadata(format!("/proc/{}/fd/{rdi}", tracee.tid));
+            file.is_ok_and(|file| {
+                file.file_type().is_char_device() && libc::major(file.rdev()) == MEMORY_DEVICES
+            })
+        };
+        if done >= len || (is_read && !is_endless()) {
+            return Ok(());
+        }
+        let (saved, _) = self.threads[index].take_over()?;
+        while saved.rax < len {
+            let (done, left) = (saved.rax, len - saved.rax);
+            let arguments = if is_read { [rdi, rsi + done, left] } else { [rdi + done, left, rdx] };
+            let Ok(more @ 1..) =
+                tracee.call(self.family, "finishing a read", call as i64, &arguments)
+            else {
+                break;
+            };
+            saved.rax += more;
         }
         Ok(())
     }

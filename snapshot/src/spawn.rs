@@ -110,10 +110,11 @@ fn start_keeper(given: &Given, control: OwnedFd, namespaces: i32) -> io::Result<
 
 fn become_keeper(placements: &[(RawFd, OwnedFd)], argument: &CStr, keeps_capability: bool) -> ! {
     if keeps_capability && let Ok(mut sets) = rustix::thread::capabilities(None) {
-        sets.inheritable = CapabilitySet::SYS_ADMIN;
+        let needed = [CapabilitySet::SYS_ADMIN, CapabilitySet::SYS_TIME];
+        sets.inheritable = CapabilitySet::from_iter(needed);
         // If these fail, so does the first request.
         let _ = rustix::thread::set_capabilities(None, sets);
-        let _ = rustix::thread::configure_capability_in_ambient_set(CapabilitySet::SYS_ADMIN, true);
+        let _ = needed.map(|one| rustix::thread::configure_capability_in_ambient_set(one, true));
     }
     let words: [*const c_char; 3] = [keeper::NAME.as_ptr(), argument.as_ptr(), std::ptr::null()];
     // SAFETY: system calls on descriptor numbers, and lists that end in null.

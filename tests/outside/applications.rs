@@ -52,9 +52,9 @@ impl Application<'_> {
             let cluster = Cluster::start(scratch, "");
             let job = cluster.submit("-n 2 --checkpoint-every 100ms", self.command);
             job.await_images(1, self.images);
-            job.kill_rank(1);
+            let from_an_image = job.kill_rank(1).image.is_some();
             job.await_images(0, self.images);
-            job.kill_executor_of(0);
+            assert!(job.kill_executor_of(0).image.is_some() && from_an_image);
             job.output()
         });
         assert!(agree(&killed, &calm), "{killed}\nwhere no fault gives\n{calm}");
@@ -88,11 +88,10 @@ fn intels_benchmarks_run_through() {
 
 #[test]
 fn lammps() {
-    let libraries =
-        std::fs::read_dir(installed("venv/lib")).unwrap().next().unwrap().unwrap().path();
-    let (program, script) = (libraries.join("site-packages/lammps/lmp"), input("melt.lammps"));
+    // The command that the wheel installs is a Python script, which runs LAMMPS as its child.
+    let (launcher, script) = (installed("venv/bin/lmp"), input("melt.lammps"));
     let application = Application {
-        command: &[program.to_str().unwrap(), "-log", "none", "-in", &script],
+        command: &[&launcher, "-log", "none", "-in", &script],
         prepare: |_| {},
         result: |line| {
             let words: Vec<&str> = line.split_whitespace().collect();
@@ -101,14 +100,7 @@ fn lammps() {
         },
         images: 4,
     };
-    let expected = application.gives_mpichs_results("mpiexec.mpich");
-
-    // The command that the wheel installs is a Python script, which runs that as its child.
-    let launcher = installed("venv/bin/lmp");
-    let command = [&launcher, "-log", "none", "-in", &script];
-    let launched = application
-        .results(|scratch| Running::start(&mut scratch.cmde("run -n 2", &command)).end().output());
-    assert!(agree(&launched, &expected), "{launched}");
+    application.gives_mpichs_results("mpiexec.mpich");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 
 mod applications;
 mod hosts;
+mod images;
 mod mpi4py_suite;
 #[path = "../support/mod.rs"]
 mod support;

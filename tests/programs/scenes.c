@@ -218,7 +218,7 @@ static void hand_file_over(void)
         puts("written");
         await("go");
         tally("reads");
-        CHECK((file = fopen("handed", "r")) && fgets(word, sizeof word, file) && !strcmp(word, "whole"));
+        CHECK(access("handed", F_OK) == 0 && (file = fopen("handed", "r")) && fgets(word, sizeof word, file) && !strcmp(word, "whole"));
     }
     MPI_Barrier(WORLD);
 }

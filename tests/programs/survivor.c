@@ -1,5 +1,5 @@
 /* A task with no MPI that holds one of everything that an image must carry. Each step checks what the
- * step before has left, until there is a file "go". It prints whether its process id has changed. */
+ * step before has left, until there is a file "go". It prints whether its real process id has changed. */
 #define _GNU_SOURCE
 #include <assert.h>
 #include <dlfcn.h>
@@ -15,7 +15,9 @@
 #include <sys/eventfd.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/signalfd.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/timerfd.h>
 #include <sys/wait.h>
@@ -127,7 +129,8 @@ static int exit_code_of(pid_t child)
 
 static void live(void)
 {
-    pid_t first_id = getpid();
+    pid_t first_id = getpid(), last_child = 0;
+    assert(!prctl(PR_SET_CHILD_SUBREAPER, 1));
     int queue[2], orders[2], replies[2], counter = eventfd(0, 0), events = epoll_create1(0);
     int scratch = fileno(tmpfile()), memory = memfd_create("memory", 0), lock = open("lock", O_RDWR | O_CREAT, 0600);
     assert(!pipe(queue) && !pipe(orders) && !pipe(replies) && !pipe(asleep) && !pipe(bulk) && !ftruncate(memory, 4096));
@@ -138,6 +141,25 @@ static void live(void)
     pid_t zombie = fork();
     if (!zombie)
         _exit(5);
+    pid_t terminated = fork();
+    if (!terminated)
+        raise(SIGTERM);
+    /* A group that outlives its leader. */
+    pid_t group = fork();
+    if (!group) {
+        if (!setpgid(0, 0) && !fork())
+            pause();
+        _exit(0);
+    }
+    assert(exit_code_of(group) == 0);
+    char semaphore_name[32];
+    snprintf(semaphore_name, sizeof semaphore_name, "/cmde-survivor-%d", first_id);
+    sem_t *named = sem_open(semaphore_name, O_CREAT | O_EXCL, 0600, 0);
+    int note = open("note", O_WRONLY | O_CREAT, 0600), reading = open("note", O_RDONLY);
+    assert(named != SEM_FAILED && write(note, "old", 3) == 3);
+    char *view = mmap(NULL, 3, PROT_READ, MAP_SHARED, reading, 0), *hidden = mmap(NULL, 3, PROT_NONE, MAP_PRIVATE, reading, 0);
+    unsigned char *sparse = mmap(NULL, 1 << 22, PROT_READ, MAP_SHARED | MAP_ANONYMOUS, -1, 0), is_there;
+    assert(!close(note) && !close(reading) && !lockf(lock, F_LOCK, 0));
     pid_t helper = fork();
     while (!helper)
         put_word(replies[1], *shared += word_of(orders[0]));
@@ -184,6 +206,12 @@ static void live(void)
         assert(word_of(replies[0]) == step + 1 && *shared == step + 1);
         assert(!pthread_kill(threads[0], SIGUSR1) && !sem_wait(&signalled));
         check_bulk(step);
+        assert(getpid() == first_id && pwrite(lock, "x", 1, 0) == 1);
+        pid_t child = fork();
+        if (!child)
+            _exit(lockf(lock, F_TEST, 0) < 0 && getppid() == first_id ? 6 : 7);
+        assert(exit_code_of(child) == 6 && (child > last_child || child < last_child - 1000 || syscall(SYS_getpid) != first_id));
+        last_child = child;
     }
 
     char name[16];
@@ -197,11 +225,18 @@ static void live(void)
     if (!child)
         _exit(*wiped == 0 && msync(unforked, 4096, MS_ASYNC) < 0 ? 3 : 4);
     assert(exit_code_of(child) == 3 && exit_code_of(zombie) == 5);
+    int status;
+    assert(exit_code_of(terminated) == -SIGTERM && !killpg(group, SIGHUP) && wait(&status) > 0 && status == SIGHUP);
+    assert(!mprotect(hidden, 3, PROT_READ) && *hidden == 'o' && write(open("note", O_WRONLY), "new", 3) == 3 && *view == 'n');
+    assert(!mincore(sparse + 4096, 1, &is_there) && (!is_there || system("grep -q / /proc/swaps") == 0));
+    char semaphore_path[48];
+    snprintf(semaphore_path, sizeof semaphore_path, "/dev/shm/sem.%s", semaphore_name + 1);
+    assert(!sem_post((sem_t *)mapped(MAP_SHARED, open(semaphore_path, O_RDWR), MADV_NORMAL)) && !sem_trywait(named) && !sem_unlink(semaphore_name));
     assert(!kill(helper, SIGKILL) && exit_code_of(helper) == -SIGKILL && wait(NULL) < 0);
     void *result;
     assert(!pthread_cancel(threads[2]) && !pthread_join(threads[2], &result) && result == PTHREAD_CANCELED);
     assert(!sem_post(&may_unlock) && !pthread_join(threads[0], NULL) && !pthread_join(threads[1], NULL));
-    puts(getpid() == first_id ? "the same id" : "another id");
+    puts(syscall(SYS_getpid) == first_id ? "the same id" : "another id");
 }
 
 /* All of the above happens 5 MB down the stack, which grows on at the end. */

@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 
 use crate::support::ring::{SCENES, await_more_steps, end_ring, steps_taken};
-use crate::support::{Cluster, Scratch, kill, send_signal, wait_for, wait_until};
+use crate::support::{Cluster, Running, Scratch, kill, send_signal, wait_for, wait_until};
 
 fn for_ordinary_user(program: &str, namespaces: &str) -> Scratch {
     let mut scratch = Scratch::with_program(program).for_ordinary_user();
@@ -100,4 +100,34 @@ fn an_image_every_100_ms_under_heavy_traffic_loses_nothing() {
     }
     scratch.go();
     assert_eq!(job.output(), "");
+}
+
+#[test]
+fn images_cut_no_long_read_short_and_hold_no_code_of_an_earlier_program() {
+    let scratch = Scratch::new();
+    let script = "dd if=/dev/zero bs=32M count=10 status=none | wc -c";
+    let ended =
+        Running::start(&mut scratch.cmde("run -n 1 --checkpoint-every 1ms sh -c", &[script])).end();
+    assert_eq!(ended.output(), format!("{}\n", 320 << 20));
+
+    // Two programs, one after the other, in the same file and at the same addresses.
+    for number in 1..=2 {
+        let text = format!(
+            "#include <unistd.h>\nint main() {{ write(1, \"runs {number}\\n\", 7); while (access(\"go{number}\", 0)) usleep(1000); return {number}; }}"
+        );
+        std::fs::write(scratch.path("p.c"), text).unwrap();
+        scratch.run(&format!("cc -w p.c -o p{number}")).output();
+    }
+    let cluster = Cluster::start(&scratch, "--executors 1");
+    let job = cluster.submit(
+        "-n 1 --checkpoint-every 300ms sh -c",
+        &["for n in 1 2; do cp p$n p; ./p; echo $?; done"],
+    );
+    for number in 1..=2 {
+        job.await_output(&format!("runs {number}"));
+        job.await_images(0, number);
+        (number == 2).then(|| job.kill_rank(0));
+        std::fs::write(scratch.path(&format!("go{number}")), "").unwrap();
+    }
+    assert_eq!(job.output(), "runs 1\n1\nruns 2\n2\n");
 }

@@ -193,7 +193,7 @@ impl Dispatcher {
         }
         let place = if job.saves.kept.is_empty() { "its start" } else { "its newest savepoint" };
         let files = if job.spec.journal.is_some() {
-            "and so do its output and its files"
+            "and so do its output and its files, but for MPI-IO's"
         } else {
             "and so does its output, but its files stay as they are"
         };

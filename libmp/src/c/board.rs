@@ -1,6 +1,7 @@
 //! This process's board, on which the executor learns when no image may be taken and tells of ids
 //! that a restore has changed.
 
+use std::ffi::c_int;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::time::Duration;
@@ -44,12 +45,24 @@ pub fn start_afresh() {
 }
 
 /// While this lives, no image is taken, and so no id changes. No signal handler runs either, which
-/// might never return.
-pub struct Busy(libc::sigset_t);
+/// might never return, and the thread is not cancelled.
+pub struct Busy {
+    unblocked: libc::sigset_t,
+    cancellation: c_int,
+}
+
+const PTHREAD_CANCEL_DISABLE: c_int = 1;
+
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
+    pub safe fn pthread_testcancel();
+}
 
 impl Busy {
     pub fn begin() -> Self {
-        let board = board();
+        let (board, mut cancellation) = (board(), 0);
+        // SAFETY: the pointer is writable.
+        unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut cancellation) };
         if (0..GATE_POLLS).all(|_| {
             (board.gate.load(SeqCst) != 0).then(|| std::thread::sleep(GATE_POLL)).is_some()
         }) {
@@ -63,7 +76,7 @@ impl Busy {
             unblocked
         };
         board.busy.fetch_add(1, SeqCst);
-        Self(unblocked)
+        Self { unblocked, cancellation }
     }
 
     pub fn aliases(&self) -> impl Iterator<Item = (usize, Alias)> {
@@ -89,7 +102,10 @@ impl Busy {
 impl Drop for Busy {
     fn drop(&mut self) {
         board().busy.fetch_sub(1, SeqCst);
-        // SAFETY: the set is ours. The call leaves `errno` alone.
-        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, std::ptr::null_mut()) };
+        // SAFETY: the set is ours. The calls leave `errno` alone.
+        unsafe {
+            libc::pthread_sigmask(libc::SIG_SETMASK, &self.unblocked, std::ptr::null_mut());
+            pthread_setcancelstate(self.cancellation, &mut self.cancellation);
+        }
     }
 }

@@ -41,7 +41,11 @@ pub unsafe fn guarded<T: PartialEq + Copy>(
         // SAFETY: the names are the caller's.
         let paths: Vec<PathBuf> =
             places.iter().filter_map(|&place| unsafe { path_of(place) }).collect();
-        guard::destroy_once(mpi, function, &paths, with_errno)
+        let outcome = guard::destroy_once(mpi, function, &paths, with_errno);
+        if !matches!(outcome, Guarded::No) {
+            paths.iter().for_each(|path| undo::exempt(path));
+        }
+        outcome
     };
     let (result, errno) = match (runtime::is_logged_thread() && !undo::is_recording())
         .then(|| runtime::as_rank(guard))

@@ -128,8 +128,22 @@ fn signal_process(id: pid_t, number: c_int, signal: impl FnOnce(pid_t) -> c_int)
         HAS_KILLED.store(true, SeqCst);
         RankMailbox::open().inspect(RankMailbox::note_kill).ok();
     }
-    let is_this = id == std::process::id() as pid_t;
-    signal(if is_this { id } else { id.signum() * real_id(&busy, id.saturating_abs(), |_| true) })
+    signal(id.signum() * real_id(&busy, id.saturating_abs(), |_| true))
+}
+
+/// Programs tell by their id whether they have been forked, so it must stay the same.
+fn known_id(ask: impl Fn() -> pid_t) -> pid_t {
+    let real = ask();
+    if board().alias_count.load(SeqCst) == 0 {
+        return real;
+    }
+    let busy = Busy::begin();
+    first_id(&busy, ask())
+}
+
+fn with_real_ids<T, const N: usize>(ids: [pid_t; N], call: impl FnOnce([pid_t; N]) -> T) -> T {
+    let busy = Busy::begin();
+    call(ids.map(|id| real_id(&busy, id, |_| true)))
 }
 
 /// Where libc keeps a thread's id, and the real one, if that is another.
@@ -162,7 +176,7 @@ unsafe fn with_real_thread(thread: pthread_t, call: impl FnOnce(pthread_t) -> c_
 fn signal_stale_thread(busy: &Busy, thread: pthread_t, signal: c_int) -> Option<c_int> {
     let (_, real) = stale_id(busy, thread)?;
     // SAFETY: the call takes no pointers.
-    let outcome = unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), real, signal) };
+    let outcome = unsafe { libc::syscall(libc::SYS_tgkill, system::real_pid(), real, signal) };
     Some(if outcome == 0 || errno::get() == libc::ESRCH { 0 } else { errno::get() })
 }
 
@@ -181,6 +195,12 @@ stand_ins! {
     [wait3](status: *mut c_int, options: c_int, usage: *mut rusage) -> pid_t, |_real| wait_for(-1, status, options, usage);
     [wait4](id: pid_t, status: *mut c_int, options: c_int, usage: *mut rusage) -> pid_t, |_real| wait_for(id, status, options, usage);
     [waitid](kind: idtype_t, id: id_t, info: *mut siginfo_t, options: c_int) -> c_int, |_real| wait_with_info(kind, id, info, options);
+    // Allocators ask for it while `dlsym` allocates.
+    [getpid]() -> pid_t, |_real| known_id(system::real_pid);
+    [getppid getpgrp]() -> pid_t, |real| known_id(real);
+    [getpgid getsid](id: pid_t) -> pid_t, |real| known_id(|| with_real_ids([id], |[id]| real(id)));
+    [setpgid](id: pid_t, group: pid_t) -> c_int, |real| with_real_ids([id, group], |[id, group]| real(id, group));
+    [sched_getaffinity sched_setaffinity](id: pid_t, size: usize, set: Any) -> c_int, |real| with_real_ids([id], |[id]| real(id, size, set));
     [kill](id: pid_t, signal: c_int) -> c_int, |real| signal_process(id, signal, |id| real(id, signal));
     [killpg](id: pid_t, signal: c_int) -> c_int, |real| signal_process(id, signal, |id| real(id, signal));
     [sigqueue](id: pid_t, signal: c_int, value: Any) -> c_int, |real| signal_process(id, signal, |id| real(id, signal, value));

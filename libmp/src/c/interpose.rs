@@ -73,7 +73,10 @@ pub(super) fn find(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
                 b"pthread_cond_timedwait" => {
                     libc::dlvsym(libc::RTLD_NEXT, name.as_ptr(), c"GLIBC_2.3.2".as_ptr())
                 }
-                b"pthread_setaffinity_np" | b"pthread_getaffinity_np" => {
+                b"pthread_setaffinity_np"
+                | b"pthread_getaffinity_np"
+                | b"sched_setaffinity"
+                | b"sched_getaffinity" => {
                     libc::dlvsym(libc::RTLD_NEXT, name.as_ptr(), c"GLIBC_2.3.4".as_ptr())
                 }
                 _ => libc::dlsym(libc::RTLD_NEXT, name.as_ptr()),

@@ -10,9 +10,9 @@ use libc::{
     mode_t,
 };
 
-use super::board::Busy;
+use super::board::{Busy, pthread_testcancel};
 use super::destruction::{guarded, open_file, open_stream};
-use super::interpose::{next, stand_ins};
+use super::interpose::{errno, next, stand_ins};
 use super::undo::{self, Name, Place};
 use super::writes;
 
@@ -43,6 +43,7 @@ unsafe fn opening<T>(place: Place, flags: c_int, is_watched: bool, call: impl Fn
     if !is_work || !undo::is_followed() || flags & (libc::O_DIRECTORY | libc::O_PATH) != 0 {
         return call();
     }
+    pthread_testcancel();
     let busy = Busy::begin();
     let is_noted = undo::record(&busy, |interval| {
         // SAFETY: as above.
@@ -116,10 +117,11 @@ fn exists(path: &Path) -> bool {
 }
 
 unsafe fn removing(place: Place, call: impl Fn() -> c_int) -> c_int {
-    // If it is not there yet, a replay must not remove what another rank makes later.
-    let note = |recorder: &mut Recorder, path: &Path| recorder.before_destroy(path, 0);
     // SAFETY: the name is the caller's.
-    unsafe { guarded("remove", &[place], -1, || noted(place, false, note, &call)).unwrap_or(0) }
+    unsafe {
+        guarded("remove", &[place], -1, || noted(place, false, Recorder::before_remove, &call))
+            .unwrap_or(0)
+    }
 }
 
 unsafe fn renaming(places: [Place; 2], flags: c_uint, call: impl Fn() -> c_int) -> c_int {
@@ -157,6 +159,54 @@ unsafe fn making(place: Place, call: impl FnOnce() -> c_int) -> c_int {
     unsafe { noted(place, false, note, || if is_adopted.get() { 0 } else { call() }) }
 }
 
+/// A change under the new name would change the file under the old one.
+unsafe fn linking(old: Place, new: Place, call: impl FnOnce() -> c_int) -> c_int {
+    // SAFETY: the names are the caller's.
+    unsafe {
+        noted(
+            old,
+            false,
+            |recorder, path| recorder.before_write(path, 0..u64::MAX),
+            || making(new, call),
+        )
+    }
+}
+
+/// For the calls that keep shared memory and semaphores as files, whose names begin with `prefix`.
+unsafe fn in_shared_memory<T>(prefix: &str, name: Name, work: impl FnOnce(Place) -> T) -> T {
+    let mut path = [0u8; 300];
+    // SAFETY: the name is the caller's.
+    let name = unsafe { CStr::from_ptr(name) }.to_bytes();
+    let bytes = b"/dev/shm/"
+        .iter()
+        .chain(prefix.as_bytes())
+        .chain(name.iter().skip_while(|&&byte| byte == b'/'));
+    path[..299].iter_mut().zip(bytes).for_each(|(place, byte)| *place = *byte);
+    work((AT_FDCWD, path.as_ptr().cast()))
+}
+
+/// For a call that finds no file, or lists a directory: another rank's replay may be about to make
+/// again what is missing.
+unsafe fn await_others(place: Place, is_a_listing: bool) -> bool {
+    // SAFETY: the name is the caller's.
+    let is_work = unsafe { undo::name_of(place.1) }.is_some_and(undo::may_be_ranks_work);
+    let wait = |interval: &mut undo::Interval| {
+        // SAFETY: as above.
+        let Some(path) = unsafe { interval.path(place, true) }? else { return Ok(false) };
+        let is_claimed = interval.recorder.await_writer(&path)?;
+        if is_a_listing { interval.recorder.await_listing(&path) } else { Ok(is_claimed) }
+    };
+    is_work && undo::is_followed() && undo::record(&Busy::begin(), wait) == Some(true)
+}
+
+unsafe fn looking_up(place: Place, call: impl Fn() -> c_int) -> c_int {
+    match call() {
+        // SAFETY: the name is the caller's.
+        ..0 if errno::get() == libc::ENOENT && unsafe { await_others(place, false) } => call(),
+        outcome => outcome,
+    }
+}
+
 /// For a call that fills in the name that it makes, and returns `failure` if it makes none.
 unsafe fn making_temporary<T: PartialEq>(pattern: Name, failure: T, call: impl FnOnce() -> T) -> T {
     let _busy = Busy::begin();
@@ -167,6 +217,8 @@ unsafe fn making_temporary<T: PartialEq>(pattern: Name, failure: T, call: impl F
     }
     made
 }
+
+type Any = *mut c_void;
 
 stand_ins! {
     [unlink remove rmdir](name: Name) -> c_int, |real| removing((AT_FDCWD, name), || real(name));
@@ -201,12 +253,31 @@ stand_ins! {
         |real| open_with_mode(name, mode, |name, mode| real(name, mode, stream));
     [mkdir](name: Name, mode: mode_t) -> c_int, |real| making((AT_FDCWD, name), || real(name, mode));
     [mkdirat](at: c_int, name: Name, mode: mode_t) -> c_int, |real| making((at, name), || real(at, name, mode));
-    [link symlink](old: Name, new: Name) -> c_int, |real| making((AT_FDCWD, new), || real(old, new));
+    [mkfifo](name: Name, mode: mode_t) -> c_int, |real| making((AT_FDCWD, name), || real(name, mode));
+    [link](old: Name, new: Name) -> c_int, |real| linking((AT_FDCWD, old), (AT_FDCWD, new), || real(old, new));
+    [symlink](old: Name, new: Name) -> c_int, |real| making((AT_FDCWD, new), || real(old, new));
     [symlinkat](old: Name, at: c_int, new: Name) -> c_int, |real| making((at, new), || real(old, at, new));
     [linkat](from: c_int, old: Name, to: c_int, new: Name, flags: c_int) -> c_int,
-        |real| making((to, new), || real(from, old, to, new, flags));
+        |real| linking((from, old), (to, new), || real(from, old, to, new, flags));
     [mkstemp mkstemp64](pattern: *mut c_char) -> c_int, |real| making_temporary(pattern, -1, || real(pattern));
     [mkostemp mkostemp64 mkstemps mkstemps64](pattern: *mut c_char, option: c_int) -> c_int,
         |real| making_temporary(pattern, -1, || real(pattern, option));
+    [mkostemps mkostemps64](pattern: *mut c_char, suffix: c_int, flags: c_int) -> c_int,
+        |real| making_temporary(pattern, -1, || real(pattern, suffix, flags));
+    [shm_open](name: Name, flags: c_int, mode: mode_t) -> c_int,
+        |real| in_shared_memory("", name, |place| opening(place, flags, true, || real(name, flags, mode)));
+    [sem_open](name: Name, flags: c_int, mode: mode_t, value: c_uint) -> Any,
+        |real| in_shared_memory("sem.", name, |place| opening(place, flags | O_RDWR, false, || real(name, flags, mode, value)));
+    [shm_unlink](name: Name) -> c_int, |real| in_shared_memory("", name, |place| removing(place, || real(name)));
+    [sem_unlink](name: Name) -> c_int, |real| in_shared_memory("sem.", name, |place| removing(place, || real(name)));
+    // The child opens it by itself, in a moment.
+    [posix_spawn_file_actions_addopen](actions: Any, file: c_int, name: Name, flags: c_int, mode: mode_t) -> c_int,
+        |real| opening((AT_FDCWD, name), flags, false, || real(actions, file, name, flags, mode));
+    [access](name: Name, mode: c_int) -> c_int, |real| looking_up((AT_FDCWD, name), || real(name, mode));
+    [stat stat64 lstat lstat64](name: Name, status: Any) -> c_int, |real| looking_up((AT_FDCWD, name), || real(name, status));
+    [opendir](name: Name) -> Any, |real| {
+        await_others((AT_FDCWD, name), true);
+        real(name)
+    };
     [mkdtemp](pattern: *mut c_char) -> *mut c_char, |real| making_temporary(pattern, std::ptr::null_mut(), || real(pattern));
 }

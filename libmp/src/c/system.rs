@@ -22,7 +22,8 @@ pub fn is_first_of_its_family() -> bool {
     unsafe {
         libc::prctl(libc::PR_GET_PDEATHSIG, &mut signal);
         // A restore between the readings changes both ids.
-        signal == libc::SIGKILL && (0..2).any(|_| libc::getsid(0) == libc::getpid())
+        signal == libc::SIGKILL
+            && (0..2).any(|_| libc::syscall(libc::SYS_getsid, 0) == real_pid().into())
     }
 }
 
@@ -34,11 +35,41 @@ pub fn stamp() -> Option<u64> {
     Some(limit.rlim_cur).filter(|&stamp| stamp != libc::RLIM_INFINITY)
 }
 
+/// `getpid` gives the one that the process began with.
+pub fn real_pid() -> i32 {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::syscall(libc::SYS_getpid) as i32 }
+}
+
+/// Does `work` with a copy of the table of descriptors, so that closing a file drops none of this
+/// process's locks on it. This thread stands still meanwhile, and must have its signals blocked.
+pub fn with_own_descriptors(mut work: &mut dyn FnMut()) {
+    const STACK_BYTES: usize = 256 * 1024;
+    extern "C" fn begin(work: *mut libc::c_void) -> i32 {
+        // SAFETY: it is the closure below, whose thread is waiting.
+        unsafe { (*work.cast::<&mut dyn FnMut()>())() };
+        0
+    }
+    let mut stack = Vec::<u128>::with_capacity(STACK_BYTES / size_of::<u128>());
+    // SAFETY: the child has a stack of its own, and has ended when `clone` returns. With no exit signal,
+    // the program never hears of it.
+    unsafe {
+        let (top, flags) = (
+            stack.as_mut_ptr().byte_add(STACK_BYTES),
+            libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FS,
+        );
+        match libc::clone(begin, top.cast(), flags, (&raw mut work).cast()) {
+            ..0 => work(),
+            child => _ = libc::syscall(libc::SYS_wait4, child, 0, libc::__WCLONE, 0),
+        }
+    }
+}
+
 /// As if from outside.
 pub fn kill_this_process() -> ! {
     loop {
         // SAFETY: the calls take no pointers.
-        unsafe { libc::syscall(libc::SYS_kill, libc::getpid(), libc::SIGKILL) };
+        unsafe { libc::syscall(libc::SYS_kill, real_pid(), libc::SIGKILL) };
     }
 }
 

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -38,6 +39,8 @@ pub struct Interval {
 
 static INTERVAL: Mutex<Option<Interval>> = Mutex::new(None);
 
+static HAS_LOCKED: AtomicBool = AtomicBool::new(false);
+
 thread_local! {
     static IS_RECORDING: Cell<bool> = const { Cell::new(false) };
 }
@@ -59,6 +62,18 @@ pub fn journal() -> Option<&'static (Journal, bool)> {
     JOURNAL.get_or_init(find).as_ref()
 }
 
+/// The process is about to take a POSIX lock, which any close of that file would drop.
+pub fn note_lock() {
+    if !HAS_LOCKED.load(SeqCst) && is_followed() {
+        let (_busy, _none_is_recording) = (Busy::begin(), lock());
+        HAS_LOCKED.store(true, SeqCst);
+    }
+}
+
+fn sparing_locks(work: &mut dyn FnMut()) {
+    if HAS_LOCKED.load(SeqCst) { system::with_own_descriptors(work) } else { work() }
+}
+
 pub fn is_recording() -> bool {
     IS_RECORDING.get()
 }
@@ -76,8 +91,8 @@ pub fn record<T>(_busy: &Busy, work: impl FnOnce(&mut Interval) -> Result<T, Sto
     IS_RECORDING.set(true);
     let mut interval = lock();
     if interval.as_ref().is_none_or(|interval| interval.pauses != pauses) {
-        let recorder =
-            system::stamp().map(|stamp| Recorder::new(place.clone(), stamp, *is_contained));
+        let recorder = system::stamp()
+            .map(|stamp| Recorder::new(place.clone(), stamp, *is_contained, sparing_locks));
         *interval = recorder.map(|recorder| Interval { pauses, recorder, paths: BTreeMap::new() });
     }
     let result = interval
@@ -148,7 +163,11 @@ pub unsafe fn name_of<'a>(name: Name) -> Option<&'a Path> {
 /// Whether a file that is only read may be one that another rank has written.
 pub fn may_be_ranks_work(name: &Path) -> bool {
     let bytes = name.as_os_str().as_bytes();
-    is_work(name) && !INSTALLED.iter().any(|prefix| bytes.starts_with(prefix.as_bytes()))
+    let is_code = name.extension().is_some_and(|kind| kind == "py" || kind == "so")
+        || name.components().any(|part| part.as_os_str() == "site-packages");
+    is_work(name)
+        && !is_code
+        && !INSTALLED.iter().any(|prefix| bytes.starts_with(prefix.as_bytes()))
 }
 
 /// As the journal names it. Unlike `realpath`, this leaves the program's heap alone.
@@ -163,13 +182,16 @@ fn real_path(directory: c_int, name: &Path, follows_link: bool) -> Option<PathBu
         opened(file.as_raw_fd())
     };
     let mut path = Path::new(".").join(name);
+    if path.file_name().is_none() {
+        return resolved(&path).filter(|whole| is_work(whole));
+    }
     for _ in 0..LINKS {
         let (there, found) =
             path.ancestors().skip(1).find_map(|there| Some((there, resolved(there)?)))?;
         let whole = found.join(path.strip_prefix(there).ok()?);
         match follows_link.then(|| std::fs::read_link(&whole).ok()).flatten() {
             Some(target) => path = whole.with_file_name(target),
-            None => return path.file_name().map(|_| whole).filter(|whole| is_work(whole)),
+            None => return Some(whole).filter(|whole| is_work(whole)),
         }
     }
     None

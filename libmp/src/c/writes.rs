@@ -9,6 +9,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use libc::{FILE, O_ACCMODE, O_APPEND, O_NONBLOCK, O_RDONLY, O_RDWR, iovec, off_t};
 
+use super::board::pthread_testcancel;
 use super::interpose::{errno, next, stand_ins};
 use super::undo::{self, before_change};
 
@@ -59,6 +60,7 @@ fn writing<T>(
     let is_unforeseen =
         flags_of(descriptor).is_some_and(|flags| offset.is_some() || is_to_be_watched(flags));
     let _busy = (is_unforeseen && undo::status(descriptor).is_some()).then(|| {
+        pthread_testcancel();
         let start = offset
             .filter(|&offset| offset >= 0)
             .map_or_else(|| position(descriptor), |offset| offset as u64);
@@ -144,6 +146,18 @@ stand_ins! {
     [dup2](file: c_int, to: c_int) -> c_int, |real| {
         (to <= libc::STDERR_FILENO).then(|| stop_watching(file));
         real(file, to)
+    };
+    [dup3](file: c_int, to: c_int, flags: c_int) -> c_int, |real| {
+        (to <= libc::STDERR_FILENO).then(|| stop_watching(file));
+        real(file, to, flags)
+    };
+    [fcntl fcntl64](file: c_int, command: c_int, data: Data) -> c_int, |real| {
+        matches!(command, libc::F_SETLK | libc::F_SETLKW).then(undo::note_lock);
+        real(file, command, data)
+    };
+    [lockf lockf64](file: c_int, command: c_int, len: off_t) -> c_int, |real| {
+        undo::note_lock();
+        real(file, command, len)
     };
     // An allocator may call it while `dlsym` allocates, so it asks the kernel itself.
     [mmap mmap64](address: Data, len: usize, access: c_int, flags: c_int, file: c_int, at: off_t) -> Data, |_real| {

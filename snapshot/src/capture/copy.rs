@@ -2,17 +2,41 @@
 
 use super::Unread;
 use crate::tracee::Tracee;
-use crate::{Error, Family};
+use crate::{Description, Error, Family};
 
 const ACTION: &str = "forking a copy";
 
 impl Family {
-    /// Adds the copy to `copies`, also if something fails after it was made.
-    pub(super) fn fork_copy(
+    /// Adds each copy to `copies`, also if something fails after it was made.
+    pub(super) fn fork_copies(
         &mut self,
-        original: Unread,
+        description: &mut Description,
+        originals: Vec<Unread>,
         copies: &mut Vec<Unread>,
     ) -> Result<(), Error> {
+        let adopts = |original: &&Unread| {
+            description.processes[original.process]
+                .program()
+                .is_some_and(|program| program.adopts_orphans)
+        };
+        let reapers: Vec<Tracee> =
+            originals.iter().filter(adopts).map(|original| original.tracee).collect();
+        let let_adopt = |family: &mut Self, may: bool| {
+            let arguments = [libc::PR_SET_CHILD_SUBREAPER as u64, may.into()];
+            reapers.iter().try_for_each(|reaper| {
+                reaper.call(family, ACTION, libc::SYS_prctl, &arguments).map(drop)
+            })
+        };
+        let forked = let_adopt(self, false).and_then(|()| {
+            originals.into_iter().try_for_each(|original| {
+                self.fork_copy(original, copies).map(|id| description.next_id = id + 1)
+            })
+        });
+        let_adopt(self, true).and(forked)
+    }
+
+    /// Returns the copy's id.
+    fn fork_copy(&mut self, original: Unread, copies: &mut Vec<Unread>) -> Result<i32, Error> {
         let leader = original.tracee;
         let hindrances: Vec<_> =
             original.sources.iter().flat_map(|source| source.hindrances()).collect();
@@ -28,7 +52,10 @@ impl Family {
             let (between, id) =
                 leader.clone_with(self, ACTION, libc::CLONE_VM | libc::CLONE_FILES)?;
             let copy = between.clone_with(self, ACTION, libc::CLONE_FILES | libc::SIGCHLD);
-            let copy = copy.map(|(tracee, _)| copies.push(Unread { tracee, ..original }));
+            let copy = copy.map(|(tracee, id)| {
+                copies.push(Unread { tracee, ..original });
+                id
+            });
             self.kill_tracee(between.tid);
             leader.call(
                 self,

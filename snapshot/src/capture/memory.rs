@@ -1,9 +1,11 @@
 //! Which of a process's memory goes into an image, and reading it.
 
-use std::fs::File;
+use std::ffi::{OsStr, OsString};
+use std::fs::{File, Metadata};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{DirEntryExt, FileExt, MetadataExt};
+use std::path::Path;
 
 use cmde_protocol::pool::Buffer;
 use nix::unistd::Pid;
@@ -12,8 +14,8 @@ use rustix::fs::SeekFrom;
 use super::files::Inventory;
 use super::{Witness, WrittenFile};
 use crate::description::{Backing, Blob, Object, PAGE_BYTES, Region, length};
-use crate::pages::{PAGE, Pages, Space, Window};
-use crate::procfs::Area;
+use crate::pages::{PAGE, Pages, Space, Version, Window};
+use crate::procfs::{self, Area};
 use crate::tracee::Tracee;
 use crate::{CHUNK_BYTES, Context, Error, Family, History, unsupported};
 
@@ -27,17 +29,36 @@ const HINDRANCES: [(&str, [i32; 2]); 2] = [
 ];
 
 /// Private memory whose contents are saved.
-pub struct Source(Area);
+pub struct Source(Area, Option<Version>);
 
 pub struct BlobSource {
     pub blob: Blob,
     pub file: Option<File>,
     /// Without a descriptor, it is reached through these.
-    pub mappings: Vec<(Pid, Area)>,
+    pub mappings: Vec<(Tracee, Area)>,
 }
 
 fn shows_a_file(area: &Area) -> bool {
-    area.file.1 != 0 && (area.protection != 0 || area.shared)
+    area.file.1 != 0
+}
+
+/// If the area's name still leads to its file. Some file systems show another device in the map.
+fn named_file(pid: Pid, name: &OsStr, area: &Area) -> Option<Metadata> {
+    let file = std::fs::metadata(procfs::inside(pid, name)).ok();
+    file.filter(|file| file.is_file() && file.ino() == area.file.1)
+}
+
+/// A named semaphore is mapped under a name that it has lost since.
+fn semaphore_name(pid: Pid, area: &Area) -> Option<OsString> {
+    const DIRECTORY: &str = "/dev/shm";
+    let entries = Path::new(&area.name)
+        .starts_with(DIRECTORY)
+        .then(|| procfs::inside(pid, DIRECTORY.as_ref()).read_dir().ok())??;
+    Some(
+        Path::new(DIRECTORY)
+            .join(entries.flatten().find(|entry| entry.ino() == area.file.1)?.file_name())
+            .into(),
+    )
 }
 
 impl Source {
@@ -62,7 +83,7 @@ impl Inventory {
     pub fn region(
         &mut self,
         family: &Family,
-        pid: Pid,
+        tracee: Tracee,
         area: Area,
     ) -> Result<(Region, Option<Source>), Error> {
         let backing = if area.is_kernels() {
@@ -70,9 +91,13 @@ impl Inventory {
         } else if area.has_flag("io") || area.has_flag("pf") {
             return unsupported(format!("it has mapped the device {}", area.name.display()));
         } else if area.shared
-            && let Some(object) = self.shared_object(family, pid, &area)?
+            && let Some(object) = self.shared_object(family, tracee, &area)?
         {
-            Backing::Shared { object, offset: area.offset }
+            Backing::Shared {
+                object,
+                offset: area.offset,
+                access: if area.has_flag("mw") { libc::O_RDWR } else { libc::O_RDONLY },
+            }
         } else if area.has_flag("gd") {
             Backing::Stack
         } else {
@@ -93,17 +118,26 @@ impl Inventory {
                 .collect(),
             backing,
         };
-        Ok((region, has_contents.then_some(Source(area))))
+        let is_code = area.protection & libc::PROT_EXEC != 0 && !area.has_own_pages;
+        let file = is_code.then(|| named_file(tracee.tid, &area.name, &area)).flatten();
+        let version = file.map(|file| (area.file, [file.ctime(), file.ctime_nsec()]));
+        Ok((region, has_contents.then_some(Source(area, version))))
     }
 
-    /// `None` for a file that the family only reads, of which the image keeps a copy.
+    /// `None` for a file that nobody writes, of which the image keeps a copy.
     fn shared_object(
         &mut self,
         family: &Family,
-        pid: Pid,
+        tracee: Tracee,
         area: &Area,
     ) -> Result<Option<Object>, Error> {
-        let (name, may_write) = (area.name.as_bytes(), area.has_flag("mw"));
+        const INSTALLED: [&str; 4] = ["/usr/", "/lib", "/etc/", "/opt/"];
+        let is_deleted = area.name.as_bytes().ends_with(b" (deleted)");
+        let path = is_deleted
+            .then(|| semaphore_name(tracee.tid, area))
+            .flatten()
+            .unwrap_or(area.name.clone());
+        let (name, may_write) = (path.as_bytes(), area.has_flag("mw"));
         let refusal = || unsupported(format!("it shares memory with {}", area.name.display()));
         if let Some(&number) = family.given.get(&area.file) {
             return Ok(Some(Object::Given(number)));
@@ -117,25 +151,22 @@ impl Inventory {
             let source = &mut self.blobs[index];
             if source.file.is_none() {
                 source.blob.bytes = source.blob.bytes.max(area.offset + length(&area.range));
-                source.mappings.push((pid, area.clone()));
+                source.mappings.push((tracee, area.clone()));
             }
             return Ok(Some(Object::Blob(index)));
         }
-        // Some file systems show another device in the memory map.
-        let file = std::fs::metadata(format!("/proc/{pid}/root/{}", area.name.display())).ok();
-        let id = file
-            .filter(|file| file.is_file() && file.ino() == area.file.1)
-            .map(|file| (file.dev(), file.ino()));
+        let id = named_file(tracee.tid, &path, area).map(|file| (file.dev(), file.ino()));
+        let is_installed = INSTALLED.iter().any(|prefix| name.starts_with(prefix.as_bytes()));
         match id {
-            Some(id) if self.follows_files && (may_write || self.objects.contains_key(&id)) => {
-                let at_risk = may_write.then(|| area.offset..area.offset + length(&area.range));
-                self.written.push(WrittenFile {
-                    path: area.name.clone().into(),
+            Some(id) if self.follows_files && (may_write || !is_installed) => {
+                let at_risk = Some(area.offset..area.offset + length(&area.range));
+                self.written.extend(may_write.then(|| WrittenFile {
+                    path: path.clone().into(),
                     id,
                     at_risk,
                     is_mapped: true,
-                });
-                Ok(Some(Object::Path(area.name.clone())))
+                }));
+                Ok(Some(Object::Path(path)))
             }
             _ if may_write || id.is_some_and(|id| self.objects.contains_key(&id)) => refusal(),
             _ => Ok(None),
@@ -155,14 +186,12 @@ pub fn read(
     history: &mut History,
     witness: &mut impl Witness,
 ) -> Result<(), Error> {
-    let pagemap = open(tracee.tid, "pagemap")?;
-    for source @ Source(area) in sources {
+    let (pagemap, memory) = (open(tracee.tid, "pagemap")?, open(tracee.tid, "mem")?);
+    for source @ Source(area, version) in sources {
         for range in source.windows() {
             let window = Window { space, start: range.start };
-            let is_code =
-                shows_a_file(area) && area.protection & libc::PROT_EXEC != 0 && !area.has_own_pages;
-            let code = is_code.then(|| {
-                (area.file, area.offset + (range.start - area.range.start), length(&range))
+            let code = version.map(|version| {
+                (version, area.offset + (range.start - area.range.start), length(&range))
             });
             if let Some(layers) = code.and_then(|code| history.recall(window, code)) {
                 layers.into_iter().try_for_each(|layer| witness.take(layer, None))?;
@@ -184,7 +213,7 @@ pub fn read(
             let mut buffer = Buffer::new(length(&range) as usize);
             for stretch in pages.stretches() {
                 read_pages(
-                    tracee,
+                    &memory,
                     range.start + stretch.start as u64,
                     &mut buffer.as_mut()[stretch],
                 )?;
@@ -199,12 +228,20 @@ pub fn read(
 }
 
 pub fn read_blob(
+    family: &mut Family,
     space: Space,
     source: &BlobSource,
     history: &mut History,
     witness: &mut impl Witness,
 ) -> Result<(), Error> {
     let (mut start, bytes) = (0, source.blob.bytes);
+    let is_all_in_memory =
+        std::fs::read_to_string("/proc/swaps").is_ok_and(|swaps| swaps.lines().count() <= 1);
+    let shows_a_disk = |area: &Area| {
+        !["/dev/zero ", "/memfd:", "[anon"]
+            .iter()
+            .any(|name| area.name.as_bytes().starts_with(name.as_bytes()))
+    };
     while start < bytes {
         if let Some(file) = &source.file {
             match rustix::fs::seek(file, SeekFrom::Data(start)) {
@@ -219,15 +256,26 @@ pub fn read_blob(
             file.read_exact_at(&mut buffer.as_mut()[..len as usize], start)
                 .doing("reading a scratch file")?;
         }
-        for (pid, area) in &source.mappings {
+        for (tracee, area) in &source.mappings {
             let part = area.offset.max(start)..(area.offset + length(&area.range)).min(start + len);
-            if !part.is_empty() {
-                let into = &mut buffer.as_mut()
-                    [(part.start - start) as usize..(part.end - start) as usize];
+            if part.is_empty() {
+                continue;
+            }
+            let address = area.range.start + (part.start - area.offset);
+            let mut is_there = [1u8; CHUNK_BYTES / PAGE];
+            // Reading a page that was never touched would make it take room.
+            if is_all_in_memory && !shows_a_disk(area) {
+                is_there = tracee.ask(family, libc::SYS_mincore, &[address, length(&part)], 2)?;
+            }
+            let pages: Pages = (0..length(&part) as usize / PAGE)
+                .filter(|&page| is_there[page] & 1 == 1)
+                .collect();
+            let into = &mut buffer.as_mut()[(part.start - start) as usize..];
+            for stretch in pages.stretches() {
                 read_pages(
-                    Tracee::bare(*pid),
-                    area.range.start + (part.start - area.offset),
-                    into,
+                    &open(tracee.tid, "mem")?,
+                    address + stretch.start as u64,
+                    &mut into[stretch],
                 )?;
             }
         }
@@ -239,20 +287,20 @@ pub fn read_blob(
     Ok(())
 }
 
-/// Also those that the process itself may not read.
-fn read_pages(tracee: Tracee, address: u64, bytes: &mut [u8]) -> Result<(), Error> {
-    if tracee.read_into(address, bytes).is_ok() {
-        return Ok(());
-    }
-    let memory = open(tracee.tid, "mem")?;
-    for (page, address) in bytes.chunks_mut(PAGE).zip((address..).step_by(PAGE)) {
-        match memory.read_at(page, address) {
-            Ok(PAGE) => {}
-            Ok(_) => return Err(Error::Ended),
+/// From a process's `mem`, which also reaches pages that it may not read itself. `process_vm_readv`
+/// would pin each page, and so have a copy made of one that the process and its copy still share.
+fn read_pages(memory: &File, mut address: u64, mut bytes: &mut [u8]) -> Result<(), Error> {
+    while !bytes.is_empty() {
+        let len = match memory.read_at(bytes, address) {
+            Ok(0) => return Err(Error::Ended),
             // Mapped past the end of its file.
-            Err(error) if error.raw_os_error() == Some(libc::EIO) => page.fill(0),
-            Err(error) => return Err(error).doing("reading memory"),
-        }
+            Err(error) if error.raw_os_error() == Some(libc::EIO) => {
+                bytes[..PAGE].fill(0);
+                PAGE
+            }
+            len => len.doing("reading memory")?,
+        };
+        (address, bytes) = (address + len as u64, &mut bytes[len..]);
     }
     Ok(())
 }

@@ -30,6 +30,8 @@ use memory::Source;
 
 /// A call that no image may cut takes microseconds, unless it is keeping a copy of a large file.
 const BUSY_PATIENCE: Duration = Duration::from_secs(2);
+/// A script's short commands start and end all the time.
+const CHANGE_PATIENCE: Duration = Duration::from_millis(50);
 const BUSY_POLL: Duration = Duration::from_micros(300);
 
 /// The one for whom an image is taken.
@@ -78,7 +80,7 @@ impl Family {
         });
         copies.iter().for_each(|copy| self.kill_tracee(copy.tracee.tid));
         match outcome {
-            Err(_) if procfs::is_ending(self.first) => Err(Error::Ended),
+            Err(_) if procfs::has_ended(self.first) => Err(Error::Ended),
             Err(Error::Ended) => Err(Error::NotNow("one of its processes was killed")),
             outcome => outcome,
         }
@@ -92,7 +94,13 @@ impl Family {
     ) -> Result<Description, Error> {
         let began = Instant::now();
         loop {
-            let mut frozen = self.freeze()?;
+            let mut frozen = match self.freeze() {
+                Err(Error::NotNow(_)) if began.elapsed() < CHANGE_PATIENCE => {
+                    std::thread::sleep(BUSY_POLL);
+                    continue;
+                }
+                frozen => frozen?,
+            };
             let boards: Vec<_> = frozen.running().filter_map(RemoteBoard::of).collect();
             let is_busy = boards.iter().any(|board| board.is_busy().unwrap_or(true));
             let tries_again = is_busy && began.elapsed() < BUSY_PATIENCE;
@@ -104,16 +112,14 @@ impl Family {
             } else if is_busy {
                 return Err(Error::NotNow("it is changing a file"));
             }
-            let (description, mut inventory, unread) = frozen.describe()?;
+            let (mut description, mut inventory, unread) = frozen.describe()?;
             boards.iter().try_for_each(|board| board.count_pause())?;
             witness.at_pause(std::mem::take(&mut inventory.written))?;
             // A copy would share these with the process.
             for (index, blob) in inventory.blobs.iter().enumerate() {
-                memory::read_blob(Space::Blob(index), blob, history, witness)?;
+                memory::read_blob(frozen.family, Space::Blob(index), blob, history, witness)?;
             }
-            for original in unread {
-                frozen.family.fork_copy(original, copies)?;
-            }
+            frozen.family.fork_copies(&mut description, unread, copies)?;
             witness.at_thaw(frozen.pidfds());
             return Ok(description);
         }
@@ -172,6 +178,7 @@ impl Frozen<'_> {
                 .into(),
             clocks: clocks.unwrap_or_else(Clocks::now),
             needs_its_ids,
+            next_id: 0,
             processes,
             files: std::mem::take(&mut inventory.files),
             pipes: std::mem::take(&mut inventory.pipes),

@@ -1,5 +1,6 @@
 //! What the kernel knows of a stopped process and its threads.
 
+use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 
 use nix::errno::Errno;
@@ -41,12 +42,22 @@ impl Frozen<'_> {
         {
             return unsupported("its directory has been removed");
         }
-        let areas = procfs::areas(pid, "smaps")?;
+        let mut areas = procfs::areas(pid, "smaps")?;
+        // The gaps between a library's parts are never read.
+        let libraries: HashSet<_> = areas
+            .iter()
+            .filter(|area| area.protection & libc::PROT_EXEC != 0)
+            .map(|area| area.file)
+            .collect();
+        areas
+            .iter_mut()
+            .filter(|area| area.protection == 0 && !area.shared && libraries.contains(&area.file))
+            .for_each(|gap| gap.file = (0, 0));
         let vdso = Vdso::of(pid, &areas)?;
-        let classified = areas.into_iter().map(|area| inventory.region(self.family, pid, area));
+        let leader = Tracee { tid: pid, gadget: vdso.gadget };
+        let classified = areas.into_iter().map(|area| inventory.region(self.family, leader, area));
         let (regions, sources): (Vec<_>, Vec<_>) = classified.collect::<Result<_, _>>()?;
 
-        let leader = Tracee { tid: pid, gadget: vdso.gadget };
         let own: Vec<usize> =
             (0..self.threads.len()).filter(|&index| self.threads[index].process == pid).collect();
         own.iter().try_for_each(|&index| self.leave_vdso(index, &vdso))?;

@@ -167,6 +167,7 @@ fn memory_map(program: &Program, table: &mut Table) -> Result<Message, Error> {
     let mut areas = Vec::new();
     for Region { range, protection, backing, .. } in regions {
         const PRIVATE: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        let access = if let Backing::Shared { access, .. } = backing { access } else { 0 };
         let (offset, file, flags, kind) = match backing {
             Backing::Kernel(name) => {
                 (0, 0, PRIVATE, ANONYMOUS | if name == "[vdso]" { VDSO } else { VVAR })
@@ -176,10 +177,10 @@ fn memory_map(program: &Program, table: &mut Table) -> Result<Message, Error> {
             Backing::Private | Backing::Shared { object: Object::Given(_), .. } => {
                 (0, 0, PRIVATE | libc::MAP_NORESERVE, ANONYMOUS)
             }
-            Backing::Shared { object, offset } => {
+            Backing::Shared { object, offset, .. } => {
                 let added = table.add_file(&OpenFile {
                     object,
-                    flags: libc::O_RDWR,
+                    flags: access,
                     offset: 0,
                     fingerprint: None,
                 })?;
@@ -195,7 +196,7 @@ fn memory_map(program: &Program, table: &mut Table) -> Result<Message, Error> {
             flags as u64,
             REGULAR | kind,
         ]);
-        areas.push(area.signed(8, -1).list(10, (file != 0).then_some(libc::O_RDWR as u64)));
+        areas.push(area.signed(8, -1).list(10, (file != 0).then_some(access as u64)));
     }
     let [
         code,

@@ -1,7 +1,6 @@
 //! Making again what a family had open. That is done here, and each is sent in through a socket.
 
 use std::collections::{HashMap, HashSet};
-use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, IoSlice, Write};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
@@ -17,6 +16,7 @@ use rustix::fs::{MemfdFlags, Mode, OFlags, SeekFrom, memfd_create};
 use super::puppet::Puppet;
 use crate::capture::fingerprint;
 use crate::description::{Description, Lock, Object, OpenFile};
+use crate::procfs::inside;
 use crate::{Context, Error, Family, Given, Setting, unsupported};
 
 const TFD_IOC_SET_TICKS: libc::Ioctl = 0x4008_5400;
@@ -38,14 +38,6 @@ pub struct Supplies<'a> {
 
 fn place_of(file: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
-}
-
-/// Where a path leads for a process, which may be in a container.
-fn inside(pid: Pid, path: &OsStr) -> PathBuf {
-    [OsString::from(format!("/proc/{pid}/root")), path.into()]
-        .into_iter()
-        .collect::<OsString>()
-        .into()
 }
 
 fn open(path: PathBuf, flags: i32) -> io::Result<OwnedFd> {
@@ -122,9 +114,9 @@ impl<'a> Supplies<'a> {
         family: &mut Family,
         puppet: &Puppet,
         object: &Object,
+        flags: i32,
     ) -> Result<u64, Error> {
-        let file =
-            OpenFile { object: object.clone(), flags: libc::O_RDWR, offset: 0, fingerprint: None };
+        let file = OpenFile { object: object.clone(), flags, offset: 0, fingerprint: None };
         let file = self.make(puppet.tracee.tid, &file)?;
         self.send(family, puppet, &file)
     }

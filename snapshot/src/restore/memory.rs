@@ -113,8 +113,8 @@ impl Puppet {
     ) -> Result<(), Error> {
         for region in &program.regions {
             match &region.backing {
-                Backing::Shared { object, offset } => {
-                    let file = supplies.lend(family, self, object)?;
+                Backing::Shared { object, offset, access } => {
+                    let file = supplies.lend(family, self, object, *access)?;
                     self.map(
                         family,
                         &region.range,

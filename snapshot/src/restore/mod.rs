@@ -30,8 +30,8 @@ pub struct Restoring<'a> {
     supplies: Supplies<'a>,
     /// The processes that run, by their places in the description.
     puppets: BTreeMap<usize, Puppet>,
-    /// The id that each process has now.
-    ids: BTreeMap<usize, i32>,
+    /// For the id of each process and group in the image, the one that it has now.
+    ids: BTreeMap<i32, i32>,
 }
 
 impl<'a> Restoring<'a> {
@@ -74,11 +74,7 @@ impl<'a> Restoring<'a> {
     /// Lets the family run.
     pub fn finish(self) -> Result<Family, Error> {
         let Self { description, mut family, mut supplies, puppets, ids } = self;
-        let alias = |(&index, &real): (&usize, &i32)| Alias {
-            known: description.processes[index].id,
-            real,
-            tid_address: 0,
-        };
+        let alias = |(&known, &real)| Alias { known, real, tid_address: 0 };
         let process_aliases: Vec<Alias> = ids.iter().map(alias).collect();
         let mut stopped = Vec::new();
         for (index, program) in description.programs() {
@@ -113,6 +109,7 @@ impl<'a> Restoring<'a> {
             }
         }
         drop(supplies);
+        family.wish_for_id(description.next_id).doing("letting it run")?;
         family.keep().doing("letting it run")?;
         drop(Frozen { family: &mut family, members: Vec::new(), threads: stopped });
         Ok(family)

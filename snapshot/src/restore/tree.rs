@@ -1,13 +1,16 @@
 //! Making a process for each in the image, with its parent, session, group and, if possible, its id.
 
+use std::collections::btree_map::Entry;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
+use nix::sys::ptrace;
+
 use super::Restoring;
 use super::puppet::Puppet;
-use crate::description::{Program, State};
+use crate::description::{Process, Program, State};
 use crate::keeper::Request;
-use crate::{Context, Error, limits, unsupported};
+use crate::{Context, Error, limits, tracee, unsupported};
 
 const ACTION: &str = "starting a process to restore into";
 
@@ -25,12 +28,11 @@ impl Restoring<'_> {
         while let Some((index, blank)) = containers.pop() {
             self.restart_container(index, blank)?;
         }
-        let has_moved = |(index, id): (&usize, &i32)| {
-            let process = &processes[*index];
-            process.id != *id
+        let has_moved = |process: &Process| {
+            self.ids.get(&process.id) != Some(&process.id)
                 && process.parent.is_some_and(|parent| processes[parent].program().is_some())
         };
-        if self.description.needs_its_ids && self.ids.iter().any(has_moved) {
+        if self.description.needs_its_ids && processes.iter().any(has_moved) {
             return unsupported(
                 "it waits for a child by its process id, which needs namespaces that this executor lacks",
             );
@@ -47,7 +49,7 @@ impl Restoring<'_> {
     ) -> Result<(), Error> {
         let processes = &self.description.processes;
         let process = &processes[index];
-        self.ids.insert(index, blank.id);
+        self.ids.insert(process.id, blank.id);
         if process.session == process.id {
             blank.call(&mut self.family, "starting a session", libc::SYS_setsid, &[])?;
         } else if process.group == process.id {
@@ -69,14 +71,35 @@ impl Restoring<'_> {
                 self.puppets.insert(index, puppet);
             }
             State::Container(_) => containers.push((index, blank)),
-            State::Exited(code) => {
-                match blank.call(&mut self.family, ACTION, libc::SYS_exit_group, &[*code as u64]) {
-                    Ok(_) | Err(Error::Ended) => {}
-                    Err(error) => return Err(error),
-                }
-            }
+            State::Exited(status) => match self.end_with(blank, *status) {
+                Ok(()) | Err(Error::Ended) => {}
+                Err(error) => return Err(error),
+            },
         }
         Ok(())
+    }
+
+    fn end_with(&mut self, blank: Puppet, status: i32) -> Result<(), Error> {
+        let (family, pid) = (&mut self.family, blank.tracee.tid);
+        if libc::WIFEXITED(status) {
+            return blank
+                .call(family, ACTION, libc::SYS_exit_group, &[libc::WEXITSTATUS(status) as u64])
+                .map(drop);
+        }
+        let signal = libc::WTERMSIG(status) as u64;
+        limits::set_soft(pid, libc::RLIMIT_CORE, 0).doing(ACTION)?;
+        blank.call(
+            family,
+            ACTION,
+            libc::SYS_rt_sigaction,
+            &[signal, blank.stage_words(&[0; 4])?, 0, 8],
+        )?;
+        blank.call(family, ACTION, libc::SYS_kill, &[blank.id as u64, signal])?;
+        blank.tracee.set_blocked_signals(0)?;
+        ptrace::cont(pid, None).doing(ACTION)?;
+        loop {
+            tracee::resume(pid, family.next_stop(pid)?);
+        }
     }
 
     /// Any program will do, as none of it runs. The image's own keeps `/proc/self/exe` true.
@@ -95,22 +118,32 @@ impl Restoring<'_> {
         Puppet::new(family, pid)
     }
 
-    /// A process whose group has lost its leader stays in its parent's.
+    /// A group that has lost its leader gets one for a moment.
     fn join_groups(&mut self) -> Result<(), Error> {
-        let processes = &self.description.processes;
+        const ACTION: &str = "joining a process group";
+        let (processes, family) = (&self.description.processes, &mut self.family);
         for (&index, puppet) in &self.puppets {
-            let process = &processes[index];
-            let leads = |other: &crate::description::Process| {
-                other.id == process.group && other.group == process.group
-            };
-            if let Some(leader) = processes.iter().position(leads).filter(|&leader| leader != index)
-            {
-                let group = self.ids[&leader] as u64;
+            let group = processes[index].group;
+            let mut stand_in = None;
+            if let Entry::Vacant(place) = self.ids.entry(group) {
+                family.wish_for_id(group).doing(ACTION)?;
+                let (leader, id) = puppet.tracee.clone_with(family, ACTION, libc::CLONE_VM)?;
+                leader.call(family, ACTION, libc::SYS_setpgid, &[])?;
+                place.insert(id);
+                stand_in = Some((leader, id));
+            }
+            if group != processes[index].id {
+                // It fails if the group's session has lost its leader too, and the process is in another now.
+                let _ =
+                    puppet.call(family, ACTION, libc::SYS_setpgid, &[0, self.ids[&group] as u64]);
+            }
+            if let Some((leader, id)) = stand_in {
+                family.kill_tracee(leader.tid);
                 puppet.call(
-                    &mut self.family,
-                    "joining a process group",
-                    libc::SYS_setpgid,
-                    &[0, group],
+                    family,
+                    ACTION,
+                    libc::SYS_wait4,
+                    &[id as u64, 0, libc::__WCLONE as u32 as u64],
                 )?;
             }
         }
