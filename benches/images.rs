@@ -5,6 +5,7 @@
 mod support;
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
@@ -61,6 +62,14 @@ fn criu_restore_ms(scratch: &Scratch) -> f64 {
     time_to_run(scratch, || restored = Some(alone(&[&criu, "restore", "-D", "dump"])))
 }
 
+/// In MB/s.
+fn plain_write_rate(scratch: &Scratch) -> f64 {
+    let (bytes, began) = (vec![1; 1 << 20], Instant::now());
+    let mut file = std::fs::File::create(scratch.path("plain")).unwrap();
+    (0..MIB).try_for_each(|_| file.write_all(&bytes)).and_then(|()| file.sync_data()).unwrap();
+    (MIB << 20) as f64 / 1e6 / began.elapsed().as_secs_f64()
+}
+
 fn round(mib: u64) -> [f64; 5] {
     let scratch = Scratch::with_program(RESIDENT);
     let cluster = Cluster::start(&scratch, "--executors 1 --checkpoint-servers 1");
@@ -109,7 +118,7 @@ fn main() {
     let rounds: Vec<Vec<f64>> = (0..ROUNDS)
         .map(|_| {
             let (ours, theirs) = (round(MIB), criu_restore_ms(&Scratch::with_program(RESIDENT)));
-            [&ours[..], &[theirs, ours[4] / theirs]].concat()
+            [&ours[..], &[theirs, ours[4] / theirs, plain_write_rate(&Scratch::new())]].concat()
         })
         .collect();
     let large = round(4096);
@@ -122,6 +131,7 @@ fn main() {
         "From a kill until it runs again (ms)",
         "`criu restore`, until it runs (ms)",
         "Ours over CRIU's",
+        "One file written and flushed, on the same disk (MB/s)",
     ];
     for (place, name) in names.into_iter().enumerate() {
         let mut values: Vec<f64> = rounds.iter().map(|round| round[place]).collect();

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use cmde_protocol::codec::{self, Format};
 use cmde_protocol::limits::PAYLOAD_BYTES;
 use cmde_protocol::pool::Buffer;
-use cmde_protocol::store::{ChunkHash, ImageKey};
+use cmde_protocol::store::{ChunkHash, ImageKey, Shelf};
 
 use crate::catalogue::Chunks;
 
@@ -36,6 +36,13 @@ impl Files {
 
     fn chunk_path(&self, hash: &ChunkHash) -> PathBuf {
         self.chunks.join(blake3::Hash::from_bytes(*hash).to_hex().as_str())
+    }
+
+    pub fn shelf(&self) -> io::Result<Shelf> {
+        Ok(Shelf {
+            directory: std::path::absolute(&self.chunks)?.into(),
+            offset: codec::seal(CHUNK, &(), &[]).len() as u64,
+        })
     }
 
     fn listing_path(&self, key: ImageKey) -> PathBuf {

@@ -97,7 +97,7 @@ async fn serve_link(store: Store, mut link: Link) {
         {
             break;
         }
-        let reply = answer(&store, &mut lease, request, payload).await;
+        let reply = answer(&store, &mut lease, request, payload, link.role.is_none()).await;
         if let Some(reply) =
             reply.unwrap_or_else(|error| Some(Reply::Failed(error.to_string()).into()))
             && link.writer.send(reply).await.is_err()
@@ -112,11 +112,14 @@ async fn answer(
     lease: &mut Lease,
     request: Request,
     payload: Bytes,
+    is_local: bool,
 ) -> io::Result<Option<Frame>> {
     Ok(Some(match request {
         Request::Lease(hashes) => Reply::Missing(lease.extend(hashes)).into(),
         Request::Put(hash) => return lease.put(hash, payload).await.map(|()| None),
         Request::Commit(key) => lease.commit(key).await.map(|()| Reply::Durable)?.into(),
+        Request::Locate if is_local => Reply::Shelf(store.shelf()?).into(),
+        Request::Locate => Reply::Absent.into(),
         Request::List(key) => {
             let chunks =
                 store.catalogue().listing(key).map(|chunks| chunks.iter().copied().collect());

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
-use cmde_protocol::store::{ChunkHash, ImageKey, LiveImages};
+use cmde_protocol::store::{ChunkHash, ImageKey, LiveImages, Shelf};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
@@ -67,6 +67,10 @@ impl Store {
             tracing::warn!("cannot write to the disk: {error}");
             self.trouble.send_replace(Some(error.to_string()));
         }
+    }
+
+    pub fn shelf(&self) -> io::Result<Shelf> {
+        self.files.shelf()
     }
 
     pub fn lease(&self) -> Lease {

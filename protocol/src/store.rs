@@ -51,6 +51,8 @@ pub enum Request {
     /// Make the leased chunks `Durable`, as this image.
     Commit(ImageKey),
     Get(ChunkHash),
+    /// Answer with the `Shelf`, if we are on one host.
+    Locate,
     /// Answer with the image's chunks, as a `Listing`.
     List(ImageKey),
 }
@@ -62,8 +64,18 @@ pub enum Reply {
     Durable,
     /// The payload is the chunk.
     Chunk,
+    Shelf(Shelf),
     Absent,
     Failed(String),
+}
+
+/// Where a server keeps its chunks, for a reader that can spare it the work.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shelf {
+    /// Each file is named by its hash in hexadecimal.
+    pub directory: std::ffi::OsString,
+    /// Where in its file a chunk begins.
+    pub offset: u64,
 }
 
 /// The images that must be kept, as the dispatcher last knew them.

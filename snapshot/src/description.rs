@@ -111,8 +111,10 @@ pub(crate) struct Region {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Backing {
-    /// Anonymous memory or a file's pages: the image holds the contents of both.
+    /// Anonymous memory or a library's pages. The image holds the contents of this and the next two.
     Private,
+    /// Another file's pages, which `MADV_DONTNEED` must not turn into zeros.
+    Copy,
     Stack,
     Shared {
         object: Object,

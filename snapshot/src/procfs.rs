@@ -34,6 +34,13 @@ impl Area {
         self.name == "[vdso]" || self.name.as_bytes().starts_with(b"[vvar")
     }
 
+    /// Whether the two say the same in `maps`.
+    pub fn is_like(&self, other: &Self) -> bool {
+        (&self.range, self.protection, self.shared, self.file)
+            == (&other.range, other.protection, other.shared, other.file)
+            && (self.offset, &self.name) == (other.offset, &other.name)
+    }
+
     fn parse(bytes: &[u8]) -> Option<Self> {
         let name = bytes.splitn(6, |&byte| byte == b' ').nth(5).unwrap_or(&[]).trim_ascii_start();
         let line = String::from_utf8_lossy(bytes);

@@ -227,7 +227,7 @@ static void live(void)
     assert(exit_code_of(child) == 3 && exit_code_of(zombie) == 5);
     int status;
     assert(exit_code_of(terminated) == -SIGTERM && !killpg(group, SIGHUP) && wait(&status) > 0 && status == SIGHUP);
-    assert(!mprotect(hidden, 3, PROT_READ) && *hidden == 'o' && write(open("note", O_WRONLY), "new", 3) == 3 && *view == 'n');
+    assert(!mprotect(hidden, 3, PROT_READ) && !madvise(hidden, 3, MADV_DONTNEED) && *hidden == 'o' && write(open("note", O_WRONLY), "new", 3) == 3 && *view == 'n');
     assert(!mincore(sparse + 4096, 1, &is_there) && (!is_there || system("grep -q / /proc/swaps") == 0));
     char semaphore_path[48];
     snprintf(semaphore_path, sizeof semaphore_path, "/dev/shm/sem.%s", semaphore_name + 1);

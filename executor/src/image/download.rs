@@ -1,15 +1,23 @@
 //! Fetching an image. Each chunk is checked against its name, and any server may supply it.
 
 use std::collections::VecDeque;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use bytes::Bytes;
 use cmde_protocol::Rank;
-use cmde_protocol::store::{ChunkHash, Reply, Request};
+use cmde_protocol::limits::PAYLOAD_BYTES;
+use cmde_protocol::pool::Buffer;
+use cmde_protocol::store::{ChunkHash, Reply, Request, Shelf};
 use cmde_transport::{StoreLink, Stores};
 use tokio::sync::mpsc::Sender;
 
 use super::{CHUNKS_IN_FLIGHT, Manifest, in_order_for};
 use crate::supervisor::{Fetched, Notice};
+
+/// From the disk of a server on this host.
+const READS_AT_ONCE: usize = 3;
 
 #[derive(Debug)]
 pub enum Missing {
@@ -103,6 +111,24 @@ impl Sources {
         mut chunks: &[ChunkHash],
         mut take: impl AsyncFnMut(Bytes) -> bool,
     ) -> Result<(), Missing> {
+        if let Some(store) = self.stores.front_mut()
+            && let Ok((Reply::Shelf(shelf), _)) = store.call(Request::Locate).await
+        {
+            let (mut unread, mut reads) = (chunks.iter(), VecDeque::new());
+            loop {
+                let read = |&hash| {
+                    tokio::task::spawn_blocking({
+                        let shelf = shelf.clone();
+                        move || from_shelf(&shelf, hash)
+                    })
+                };
+                reads.extend(unread.by_ref().take(READS_AT_ONCE - reads.len()).map(read));
+                // The server is asked for the rest, and so learns of the damage.
+                let Some(read) = reads.pop_front() else { break };
+                let Ok(Some(bytes)) = read.await else { break };
+                chunks = if take(bytes).await { &chunks[1..] } else { return Ok(()) };
+            }
+        }
         while !chunks.is_empty() {
             if let Some(mut store) = self.stores.pop_front() {
                 let (mut asked, mut is_sound) = (0, true);
@@ -134,6 +160,22 @@ impl Sources {
         }
         Ok(())
     }
+}
+
+fn from_shelf(shelf: &Shelf, hash: ChunkHash) -> Option<Bytes> {
+    let file = File::open(
+        Path::new(&shelf.directory).join(blake3::Hash::from_bytes(hash).to_hex().as_str()),
+    )
+    .ok()?;
+    let len = file
+        .metadata()
+        .ok()?
+        .len()
+        .checked_sub(shelf.offset)
+        .filter(|&len| len <= PAYLOAD_BYTES as u64)?;
+    let mut buffer = Buffer::new(len as usize);
+    file.read_exact_at(buffer.as_mut(), shelf.offset).ok()?;
+    Some(buffer.freeze()).filter(|bytes| blake3::hash(bytes) == hash)
 }
 
 pub async fn download_chunk(stores: Stores, rank: Rank, hash: ChunkHash) -> Notice {

@@ -51,6 +51,8 @@ struct Opening {
 pub struct Inventory {
     /// Whether the files that the family changes are taken back at a restore.
     pub follows_files: bool,
+    /// Each process's memory map, from just before the pause.
+    pub foreseen: HashMap<Pid, Vec<procfs::Area>>,
     pub files: Vec<OpenFile>,
     pub pipes: Vec<Pipe>,
     pub blobs: Vec<BlobSource>,
@@ -101,8 +103,8 @@ fn examine(family: &Family, pid: Pid, number: i32) -> Result<(Kind, OsString, Me
 }
 
 impl Inventory {
-    pub fn new(follows_files: bool) -> Self {
-        Self { follows_files, ..Self::default() }
+    pub fn new(follows_files: bool, foreseen: HashMap<Pid, Vec<procfs::Area>>) -> Self {
+        Self { follows_files, foreseen, ..Self::default() }
     }
 
     pub fn descriptors(&mut self, family: &Family, pid: Pid) -> Result<Vec<Descriptor>, Error> {

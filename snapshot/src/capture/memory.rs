@@ -79,13 +79,34 @@ impl Source {
     }
 }
 
+/// Reading `smaps` takes as long as a fork, so that is done before the pause. [`read`] finds out if a
+/// flag has been set since.
+pub fn areas(pid: Pid, foreseen: Option<Vec<Area>>) -> Result<Vec<Area>, Error> {
+    let now = procfs::areas(pid, "maps")?;
+    let is_plain = |area: &Area| {
+        area.shared
+            || area.has_flag("dp")
+            || HINDRANCES.iter().all(|(flag, _)| !area.has_flag(flag))
+    };
+    let holds = |areas: &Vec<Area>| {
+        areas.len() == now.len()
+            && areas.iter().zip(&now).all(|(then, now)| then.is_like(now) && is_plain(then))
+    };
+    foreseen.filter(holds).map_or_else(|| procfs::areas(pid, "smaps"), Ok)
+}
+
 impl Inventory {
     pub fn region(
         &mut self,
         family: &Family,
         tracee: Tracee,
-        area: Area,
+        mut area: Area,
+        is_of_a_library: bool,
     ) -> Result<(Region, Option<Source>), Error> {
+        // The gaps between a library's parts are never read.
+        if is_of_a_library && area.protection == 0 && !area.shared {
+            area.file = (0, 0);
+        }
         let backing = if area.is_kernels() {
             Backing::Kernel(area.name.to_string_lossy().into())
         } else if area.has_flag("io") || area.has_flag("pf") {
@@ -100,14 +121,15 @@ impl Inventory {
             }
         } else if area.has_flag("gd") {
             Backing::Stack
+        } else if shows_a_file(&area) && !is_of_a_library {
+            Backing::Copy
         } else {
             Backing::Private
         };
         let advice = HINDRANCES.map(|(flag, advice)| (flag, advice[1])).into_iter();
         let advice = advice.chain([("hg", libc::MADV_HUGEPAGE), ("nh", libc::MADV_NOHUGEPAGE)]);
         // The kernel may drop a "dp" page at any time, so its user is ready for that.
-        let has_contents = matches!(backing, Backing::Private | Backing::Stack)
-            && (area.has_own_pages || shows_a_file(&area))
+        let has_contents = matches!(backing, Backing::Private | Backing::Copy | Backing::Stack)
             && !area.has_flag("dp");
         let region = Region {
             range: area.range.clone(),
@@ -118,7 +140,7 @@ impl Inventory {
                 .collect(),
             backing,
         };
-        let is_code = area.protection & libc::PROT_EXEC != 0 && !area.has_own_pages;
+        let is_code = area.protection & libc::PROT_EXEC != 0;
         let file = is_code.then(|| named_file(tracee.tid, &area.name, &area)).flatten();
         let version = file.map(|file| (area.file, [file.ctime(), file.ctime_nsec()]));
         Ok((region, has_contents.then_some(Source(area, version))))
@@ -187,7 +209,21 @@ pub fn read(
     witness: &mut impl Witness,
 ) -> Result<(), Error> {
     let (pagemap, memory) = (open(tracee.tid, "pagemap")?, open(tracee.tid, "mem")?);
+    let copied = procfs::areas(tracee.tid, "smaps")?;
     for source @ Source(area, version) in sources {
+        let copy = copied.get(copied.partition_point(|copy| copy.range.end <= area.range.start));
+        let is_whole = |copy: &&Area| {
+            copy.range.start <= area.range.start
+                && area.range.end <= copy.range.end
+                && !copy.has_flag("wf")
+        };
+        let Some(copy) = copy.filter(is_whole) else {
+            return Err(Error::NotNow("its memory map is changing"));
+        };
+        if !copy.has_own_pages && !shows_a_file(area) {
+            continue;
+        }
+        let version = version.filter(|_| !copy.has_own_pages);
         for range in source.windows() {
             let window = Window { space, start: range.start };
             let code = version.map(|version| {

@@ -7,6 +7,7 @@ mod memory;
 mod objects;
 mod program;
 
+use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
@@ -60,24 +61,34 @@ impl Family {
     ) -> Result<Description, Error> {
         // A stop can cut short a call on a socket or the like, so such a process is never stopped.
         // Other errors here come from its changing meanwhile.
-        if let Err(refusal @ Error::Unsupported(_)) =
-            self.walk(|family, pid| files::vet(family, pid))
-        {
+        let mut foreseen = HashMap::new();
+        let look_ahead = |family: &mut Self, pid| {
+            foreseen.extend(procfs::areas(pid, "smaps").ok().map(|areas| (pid, areas)));
+            files::vet(family, pid)
+        };
+        if let Err(refusal @ Error::Unsupported(_)) = self.walk(look_ahead) {
             return Err(refusal);
         }
         history.begin_image();
         let mut copies = Vec::new();
-        let outcome = self.pause(history, witness, &mut copies).and_then(|mut description| {
-            copies.iter().try_for_each(|copy| self.let_go_of_files(copy.tracee))?;
-            for Unread { process, tracee, sources } in &copies {
-                if let State::Running(program) = &mut description.processes[*process].state {
-                    program.signal_actions = program::signal_actions(self, *tracee)?;
+        let outcome = self
+            .pause(
+                Inventory::new(self.setting.stamp.is_some(), foreseen),
+                history,
+                witness,
+                &mut copies,
+            )
+            .and_then(|mut description| {
+                copies.iter().try_for_each(|copy| self.let_go_of_files(copy.tracee))?;
+                for Unread { process, tracee, sources } in &copies {
+                    if let State::Running(program) = &mut description.processes[*process].state {
+                        program.signal_actions = program::signal_actions(self, *tracee)?;
+                    }
+                    memory::read(*tracee, Space::Process(*process), sources, history, witness)?;
+                    self.kill_tracee(tracee.tid);
                 }
-                memory::read(*tracee, Space::Process(*process), sources, history, witness)?;
-                self.kill_tracee(tracee.tid);
-            }
-            Ok(description)
-        });
+                Ok(description)
+            });
         copies.iter().for_each(|copy| self.kill_tracee(copy.tracee.tid));
         match outcome {
             Err(_) if procfs::has_ended(self.first) => Err(Error::Ended),
@@ -88,6 +99,7 @@ impl Family {
 
     fn pause(
         &mut self,
+        mut inventory: Inventory,
         history: &mut History,
         witness: &mut impl Witness,
         copies: &mut Vec<Unread>,
@@ -112,7 +124,7 @@ impl Family {
             } else if is_busy {
                 return Err(Error::NotNow("it is changing a file"));
             }
-            let (mut description, mut inventory, unread) = frozen.describe()?;
+            let (mut description, unread) = frozen.describe(&mut inventory)?;
             boards.iter().try_for_each(|board| board.count_pause())?;
             witness.at_pause(std::mem::take(&mut inventory.written))?;
             // A copy would share these with the process.
@@ -127,9 +139,8 @@ impl Family {
 }
 
 impl Frozen<'_> {
-    fn describe(&mut self) -> Result<(Description, Inventory, Vec<Unread>), Error> {
+    fn describe(&mut self, inventory: &mut Inventory) -> Result<(Description, Vec<Unread>), Error> {
         let members = self.members.clone();
-        let mut inventory = Inventory::new(self.family.setting.stamp.is_some());
         // Descriptors first: they tell what the mappings are of.
         let mut tables = Vec::new();
         for member in &members {
@@ -148,7 +159,7 @@ impl Frozen<'_> {
                 Role::Container => State::Container(launch_of(member.pid)?),
                 Role::Running => {
                     let (program, tracee, sources) =
-                        self.describe_program(member.pid, &status, &mut inventory, &mut clocks)?;
+                        self.describe_program(member.pid, &status, inventory, &mut clocks)?;
                     unread.push(Unread { process: index, tracee, sources });
                     State::Running(Box::new(program))
                 }
@@ -184,7 +195,7 @@ impl Frozen<'_> {
             pipes: std::mem::take(&mut inventory.pipes),
             blobs: inventory.blobs.iter().map(|source| source.blob.clone()).collect(),
         };
-        Ok((description, inventory, unread))
+        Ok((description, unread))
     }
 }
 

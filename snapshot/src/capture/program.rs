@@ -8,7 +8,7 @@ use nix::sys::ptrace;
 use nix::unistd::Pid;
 
 use super::files::Inventory;
-use super::memory::Source;
+use super::memory::{self, Source};
 use crate::deadlines::{Clocks, Deadline};
 use crate::description::{LIMITS, Program, SignalInfo, TIMER_IDS, Thread, Timer, signal_number};
 use crate::extended_state::ExtendedState;
@@ -42,20 +42,18 @@ impl Frozen<'_> {
         {
             return unsupported("its directory has been removed");
         }
-        let mut areas = procfs::areas(pid, "smaps")?;
-        // The gaps between a library's parts are never read.
+        let areas = memory::areas(pid, inventory.foreseen.remove(&pid))?;
         let libraries: HashSet<_> = areas
             .iter()
             .filter(|area| area.protection & libc::PROT_EXEC != 0)
             .map(|area| area.file)
             .collect();
-        areas
-            .iter_mut()
-            .filter(|area| area.protection == 0 && !area.shared && libraries.contains(&area.file))
-            .for_each(|gap| gap.file = (0, 0));
         let vdso = Vdso::of(pid, &areas)?;
         let leader = Tracee { tid: pid, gadget: vdso.gadget };
-        let classified = areas.into_iter().map(|area| inventory.region(self.family, leader, area));
+        let classified = areas.into_iter().map(|area| {
+            let is_of_a_library = libraries.contains(&area.file);
+            inventory.region(self.family, leader, area, is_of_a_library)
+        });
         let (regions, sources): (Vec<_>, Vec<_>) = classified.collect::<Result<_, _>>()?;
 
         let own: Vec<usize> =

@@ -174,7 +174,7 @@ fn memory_map(program: &Program, table: &mut Table) -> Result<Message, Error> {
             }
             Backing::Stack => (0, 0, PRIVATE | libc::MAP_GROWSDOWN, ANONYMOUS),
             // With a blank mailbox, libmp leaves the program to itself.
-            Backing::Private | Backing::Shared { object: Object::Given(_), .. } => {
+            Backing::Private | Backing::Copy | Backing::Shared { object: Object::Given(_), .. } => {
                 (0, 0, PRIVATE | libc::MAP_NORESERVE, ANONYMOUS)
             }
             Backing::Shared { object, offset, .. } => {

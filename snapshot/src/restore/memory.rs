@@ -61,8 +61,27 @@ impl Puppet {
             })?,
             None => self.redirect_vdso(family, program, &vdso.text, aside(vdso.range.start))?,
         }
+        self.copies = self.call(
+            family,
+            "mapping memory",
+            libc::SYS_memfd_create,
+            &[self.stage_text(b"restored")?],
+        )?;
+        let mut copied = 0;
         for region in &program.regions {
             match region.backing {
+                Backing::Copy => {
+                    let file = Some((self.copies, copied));
+                    copied += length(&region.range);
+                    self.call(
+                        family,
+                        "mapping memory",
+                        libc::SYS_ftruncate,
+                        &[self.copies, copied],
+                    )?;
+                    self.map(family, &region.range, READ_WRITE, libc::MAP_SHARED, file)?;
+                    continue;
+                }
                 Backing::Private => self.map(family, &region.range, READ_WRITE, ANONYMOUS, None)?,
                 Backing::Stack => self.map(
                     family,
@@ -111,6 +130,7 @@ impl Puppet {
         program: &Program,
         supplies: &mut Supplies,
     ) -> Result<(), Error> {
+        let mut copied = 0;
         for region in &program.regions {
             match &region.backing {
                 Backing::Shared { object, offset, access } => {
@@ -123,6 +143,24 @@ impl Puppet {
                         Some((file, *offset)),
                     )?;
                     self.call(family, "closing a file", libc::SYS_close, &[file])?;
+                    self.advise(family, region)?;
+                }
+                Backing::Copy => {
+                    let Region { range, protection, .. } = region;
+                    self.call(
+                        family,
+                        "mapping memory",
+                        libc::SYS_munmap,
+                        &[range.start, length(range)],
+                    )?;
+                    self.map(
+                        family,
+                        range,
+                        *protection,
+                        libc::MAP_PRIVATE,
+                        Some((self.copies, copied)),
+                    )?;
+                    copied += length(range);
                     self.advise(family, region)?;
                 }
                 Backing::Private | Backing::Stack if region.protection != READ_WRITE => {

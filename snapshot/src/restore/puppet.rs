@@ -23,6 +23,8 @@ pub struct Puppet {
     pub id: i32,
     /// Where the arguments of its calls are put.
     pub stage: u64,
+    /// Its descriptor of a file with the pages of its copied files, end to end.
+    pub copies: u64,
 }
 
 impl Puppet {
@@ -33,7 +35,12 @@ impl Puppet {
         tracee.set_blocked_signals(u64::MAX)?;
         let arguments = [0, STAGE_BYTES, READ_WRITE as u64, ANONYMOUS as u64, u64::MAX];
         let stage = tracee.call(family, "mapping memory", libc::SYS_mmap, &arguments)?;
-        Ok(Self { tracee, id: procfs::inner_id(&procfs::text(pid, "status")?, "NSpid")?, stage })
+        Ok(Self {
+            tracee,
+            id: procfs::inner_id(&procfs::text(pid, "status")?, "NSpid")?,
+            stage,
+            copies: 0,
+        })
     }
 
     pub fn call(
