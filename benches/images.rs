@@ -7,7 +7,7 @@ mod support;
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use support::faults::files;
@@ -70,8 +70,16 @@ fn plain_write_rate(scratch: &Scratch) -> f64 {
     (MIB << 20) as f64 / 1e6 / began.elapsed().as_secs_f64()
 }
 
-fn round(mib: u64) -> [f64; 5] {
+/// The checkpoint server keeps its files in `store`, or else beside the others'.
+fn round(mib: u64, store: Option<&Path>) -> [f64; 5] {
     let scratch = Scratch::with_program(RESIDENT);
+    if let Some(store) = store {
+        drop(Cluster::start(&scratch, "--executors 1 --checkpoint-servers 1"));
+        let chunks = scratch.path("cluster/checkpoint-server-1");
+        std::fs::remove_dir_all(&chunks)
+            .and_then(|()| std::os::unix::fs::symlink(store, &chunks))
+            .unwrap();
+    }
     let cluster = Cluster::start(&scratch, "--executors 1 --checkpoint-servers 1");
     let every_s = 3 + mib / 100;
     let job = cluster.submit(
@@ -110,18 +118,24 @@ fn round(mib: u64) -> [f64; 5] {
     assert!(job.await_recovery(&before).image.is_some());
     scratch.go();
     assert!(job.output().ends_with("the sum is right\n"));
-    let executor_mib = support::memory(cluster.pid_of("ex-1"), "VmHWM") >> 20;
+    let executor_mib = support::memory(cluster.pid_of(&before.executor.unwrap()), "VmHWM") >> 20;
     [pause_ms, rate, 100.0 * added as f64 / bytes, executor_mib as f64, restore_ms]
 }
 
 fn main() {
     let rounds: Vec<Vec<f64>> = (0..ROUNDS)
         .map(|_| {
-            let (ours, theirs) = (round(MIB), criu_restore_ms(&Scratch::with_program(RESIDENT)));
-            [&ours[..], &[theirs, ours[4] / theirs, plain_write_rate(&Scratch::new())]].concat()
+            let (ours, theirs) =
+                (round(MIB, None), criu_restore_ms(&Scratch::with_program(RESIDENT)));
+            let in_memory = round(MIB, Some(tempfile::tempdir_in("/dev/shm").unwrap().path()));
+            [
+                &ours[..],
+                &[theirs, ours[4] / theirs, plain_write_rate(&Scratch::new()), in_memory[1]],
+            ]
+            .concat()
         })
         .collect();
-    let large = round(4096);
+    let large = round(4096, None);
     println!("| | {MIB} MiB: median (range) of {ROUNDS} | 4 GiB, once |\n|---|---|---|");
     let names = [
         "Pause (ms)",
@@ -132,6 +146,7 @@ fn main() {
         "`criu restore`, until it runs (ms)",
         "Ours over CRIU's",
         "One file written and flushed, on the same disk (MB/s)",
+        "A full image stored, with the store in memory (MB/s)",
     ];
     for (place, name) in names.into_iter().enumerate() {
         let mut values: Vec<f64> = rounds.iter().map(|round| round[place]).collect();
