@@ -13,6 +13,7 @@ use cmde_protocol::{Frame, JobId, LinkId, Message, Role};
 use cmde_transport::{Credentials, Event, Hub, Network};
 use tokio::time::Instant;
 
+use crate::job_options::JOURNALS;
 use crate::outcome::{say, usage};
 
 /// How long the dispatcher may take over an answer that needs no waiting.
@@ -189,10 +190,8 @@ impl Client {
 
     /// It waits out a dispatcher that is away, since that may have stored the job.
     pub async fn submit(&mut self, mut spec: JobSpec) -> Result<JobId> {
-        let base = match &self.local_directory {
-            Some(directory) => directory.join("journal"),
-            None => Path::new(&spec.directory).join(".cmde-journal"),
-        };
+        let base =
+            self.local_directory.as_deref().unwrap_or(spec.directory.as_ref()).join(JOURNALS);
         spec.journal = spec.journal.map(|journal| base.join(journal).into());
         let request = Request::Submit { spec: Box::new(spec), ticket: cmde_transport::random() };
         self.call_patiently(

@@ -15,6 +15,9 @@ use nix::unistd::{AccessFlags, access};
 use crate::foreign;
 use crate::outcome::{failure, usage};
 
+/// The directory of jobs' journals, which goes with the last of them.
+pub const JOURNALS: &str = ".cmde-journal";
+
 #[derive(Args)]
 pub struct JobOptions {
     /// How many ranks to start (-np works too)
@@ -41,7 +44,7 @@ pub struct JobOptions {
     /// How much of its processor a rank uses: common (to all executors), host, or a level such as x86-64-v3
     #[arg(long, value_name = "LEVEL", value_parser = cpu_level, default_value = "common")]
     cpu_level: Level,
-    /// Where what is needed to take files back is kept, which all executors must share [default: in a local cluster's directory, or else .cmde-journal]
+    /// Where what is needed to take files back is kept, which all executors must share [default: a local cluster's directory, or else this one]
     #[arg(long, value_name = "DIR")]
     journal: Option<PathBuf>,
     /// Leave files as they are at a restore
@@ -128,7 +131,7 @@ impl JobOptions {
         // One that is only a name is given its place when the cluster is known.
         let journal = self
             .journal
-            .map(|base| directory.join(base))
+            .map(|base| directory.join(base).join(JOURNALS))
             .unwrap_or_default()
             .join(cmde_transport::random().to_string());
         let spec = JobSpec {

@@ -2,13 +2,13 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use bytemuck::{Pod, Zeroable};
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::place::{PATIENCE, Place, lock_within, open_or_create};
+use crate::place::{PATIENCE, Place, lock_within, marker_of, open_or_create};
 
 /// The last byte is the layout's version.
 const MAGIC: [u8; 8] = *b"CMDECLM\x01";
@@ -69,7 +69,7 @@ fn read(file: &File) -> Option<Claim> {
 }
 
 fn is_of_a_live_job(claim: &Claim, any_job: &Path) -> bool {
-    any_job.with_file_name(claim.job.to_string()).exists()
+    marker_of(&any_job.with_file_name(claim.job.to_string())).exists()
 }
 
 impl Place {
@@ -89,6 +89,9 @@ impl Place {
             open_or_create(&self.claim_path(path))
         })?;
         lock_within(&file, PATIENCE);
+        if file.metadata()?.nlink() == 0 {
+            return self.hold(path);
+        }
         let job = token(&self.job);
         let claim = match read(&file) {
             Some(claim) if claim.job == job => claim,
@@ -110,15 +113,18 @@ impl Held {
 }
 
 /// Removes those of jobs that have ended. One that two jobs have had stays while any job does.
-pub fn sweep(any_job: &Path, is_the_last: bool) -> io::Result<()> {
+pub fn sweep(any_job: &Path) -> io::Result<()> {
+    let is_the_last = fs::read_dir(any_job.with_file_name(""))?.count() <= 1;
     for entry in fs::read_dir(directory(any_job))? {
         let path = entry?.path();
-        let claim = File::open(&path).ok().and_then(|file| read(&file));
-        if claim.is_some_and(|claim| {
+        // The next job may be taking it over.
+        let Ok(file) = File::options().read(true).write(true).open(&path) else { continue };
+        let is_stale = |claim: Claim| {
             !is_of_a_live_job(&claim, any_job) && (is_the_last || !claim.has(FOREIGN))
-        }) {
+        };
+        if lock_within(&file, 1) && read(&file).map_or(is_the_last, is_stale) {
             let _ = fs::remove_file(path);
         }
     }
-    fs::remove_dir(directory(any_job))
+    if is_the_last { fs::remove_dir(directory(any_job)) } else { Ok(()) }
 }

@@ -1,23 +1,19 @@
-//! The executor's side: undoing before a life begins, a new interval at each image, and keeping the
+//! The executor's side: taking a rank's journal over, a new interval at each image, and keeping the
 //! journal small.
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
 
 use cmde_protocol::SavepointId;
 
 use crate::Recorder;
 use crate::claim;
-use crate::log::{Entry, Fact, Log};
-use crate::place::{PATIENCE, Place, Point, attempt_of, lock_within, open_or_create};
-use crate::plan::{Plan, Undo};
-use crate::state::{Glance, State};
+use crate::log::Log;
+use crate::place::{PATIENCE, Place, Point, attempt_of, lock_within, marker_of, open_or_create};
+use crate::plan::join;
 
-/// How many polls the killed processes of an earlier life are given to go.
-const DYING_POLLS: u32 = 500;
 /// Logs that are no longer needed apart are joined when there are so many, or they are so large.
 const SPARE_LOGS: usize = 8;
 const SPARE_BYTES: u64 = 16 << 20;
@@ -43,8 +39,8 @@ pub enum Refusal {
 }
 
 pub struct Custodian {
-    place: Place,
-    stamp: u64,
+    pub(crate) place: Place,
+    pub(crate) stamp: u64,
     current: Point,
     /// The points of the last two images that were stored.
     stored: [Option<Point>; 2],
@@ -58,7 +54,7 @@ impl From<io::Error> for Refusal {
     }
 }
 
-fn locked(path: PathBuf) -> Result<File, Refusal> {
+pub(crate) fn locked(path: PathBuf) -> Result<File, Refusal> {
     let file = open_or_create(&path).map_err(Refusal::NoJournal)?;
     if lock_within(&file, PATIENCE) { Ok(file) } else { Err(Refusal::Busy) }
 }
@@ -68,11 +64,9 @@ impl Custodian {
     /// processes must keep the file that it returns open.
     pub fn take_over(place: Place, stamp: u64, origin: Origin) -> Result<(Self, File), Refusal> {
         // What it keeps of the user's files is for the user alone.
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(place.directory())
-            .map_err(Refusal::NoJournal)?;
+        let create = || DirBuilder::new().recursive(true).mode(0o700).create(place.directory());
+        // Another job's end may take the directory around it away meanwhile.
+        create().or_else(|_| create()).map_err(Refusal::NoJournal)?;
         let mut custodian = Self {
             place,
             stamp,
@@ -117,196 +111,6 @@ impl Custodian {
         let alive = locked(place.stamped("alive", stamp))?;
         custodian.lead_to(custodian.current)?;
         Ok((custodian, alive))
-    }
-
-    fn begin_attempt(&mut self, origin: Origin) -> Result<(), Refusal> {
-        let (marker, attempt) = (self.place.job.join("attempt"), attempt_of(self.stamp));
-        let known = || fs::read_to_string(&marker).ok().and_then(|text| text.parse::<u64>().ok());
-        if known() == Some(attempt) {
-            return Ok(());
-        }
-        let _turn = locked(self.place.job.join("lock"))?;
-        match known() {
-            Some(newest) if newest > attempt => return Err(Refusal::Busy),
-            Some(newest) if newest == attempt => return Ok(()),
-            _ => {}
-        }
-        let mut targets = Vec::new();
-        for rank in self.place.all_ranks()? {
-            let is_the_origin = |point: &Point| match origin {
-                Origin::Start => *point == Point::default(),
-                Origin::Image(own) => {
-                    point.savepoint.is_some()
-                        && own.is_some_and(|own| own.savepoint == point.savepoint)
-                }
-            };
-            // One that has none had ended by the savepoint, or will refuse it by itself.
-            targets
-                .extend(rank.points()?.into_iter().find(is_the_origin).map(|point| (rank, point)));
-        }
-        self.undo(&targets, origin, true)?;
-        Ok(fs::write(marker, attempt.to_string())?)
-    }
-
-    /// Takes each of these ranks back to its point.
-    fn undo(
-        &mut self,
-        targets: &[(Place, Point)],
-        origin: Origin,
-        is_of_all: bool,
-    ) -> Result<(), Refusal> {
-        let (mut logs, mut is_in_use) = (Vec::new(), false);
-        for (rank, point) in targets {
-            is_in_use |= fence(rank)?;
-            logs.extend(
-                rank.points()?
-                    .into_iter()
-                    .filter(|later| later >= point)
-                    .map(|later| rank.log(later)),
-            );
-        }
-        let mut plan = Plan::of(&logs, is_of_all).or_else(|error| {
-            self.fall_short(
-                origin,
-                format!("the journal in {} cannot be read: {error}", self.place.job.display()),
-            )?;
-            Ok::<_, Refusal>(Plan::default())
-        })?;
-        if plan.is_incomplete {
-            self.fall_short(
-                origin,
-                format!(
-                    "the journal in {} lacks some changes: is its disk full?",
-                    self.place.job.display()
-                ),
-            )?;
-        }
-        if !is_of_all && !plan.paths.is_empty() {
-            File::create(self.place.behind())?;
-        }
-        for (path, undo) in std::mem::take(&mut plan.paths) {
-            if self.may_undo(&path, &undo, origin, is_of_all)? {
-                plan.paths.insert(path, undo);
-            }
-        }
-        for (path, undo) in plan.paths.iter().rev() {
-            match undo.clear(path) {
-                Ok(true) => {}
-                Ok(false) => {
-                    let mut held = self.place.hold(path)?;
-                    held.claim.flags = held.claim.flags & !claim::UNDONE | claim::LEFT;
-                    held.save()?;
-                }
-                Err(error) => self
-                    .fall_short(origin, format!("{} cannot be removed: {error}", path.display()))?,
-            }
-        }
-        for (path, undo) in &plan.paths {
-            if let Err(error) = undo.make(path, is_in_use) {
-                self.fall_short(
-                    origin,
-                    format!("{} cannot be taken back: {error}", path.display()),
-                )?;
-            }
-        }
-        for (rank, point) in targets {
-            // What they say of the files at the point is still so. A restored process goes on writing
-            // to those that it has open, and those that were left are yet to go back with all ranks.
-            let logs: Vec<PathBuf> = rank
-                .points()?
-                .into_iter()
-                .filter(|later| later >= point)
-                .map(|later| rank.log(later))
-                .collect();
-            let is_kept =
-                |fact: &Fact| !is_of_all || matches!(fact, Fact::Was { .. } | Fact::Held(_));
-            let draft = rank.stamped("joined", self.stamp);
-            Log::create(&draft)?;
-            if join(&draft, &logs, is_kept).is_err() {
-                Log::mark_incomplete(&draft)?;
-            }
-            fs::rename(draft, rank.log(*point))?;
-            logs.iter().skip(1).try_for_each(fs::remove_file)?;
-            if is_of_all {
-                rank.note_caught_up();
-            }
-        }
-        Ok(())
-    }
-
-    fn may_undo(
-        &mut self,
-        path: &Path,
-        undo: &Undo,
-        origin: Origin,
-        is_of_all: bool,
-    ) -> Result<bool, Refusal> {
-        let (rank, name) = (self.place.rank, path.display());
-        if undo.was.is_none() && self.place.peek(path).is_none() {
-            return Ok(false);
-        }
-        let mut held = self.place.hold(path)?;
-        let (claim, now) = (held.claim, State::in_place(path)?);
-        let is_anothers = claim.writer != rank || claim.has(claim::SHARED);
-        if claim.has(claim::EXEMPT) {
-            return Ok(false);
-        } else if !undo.is_in_sight(path) {
-            self.warnings.extend(undo.was.as_ref().map(|_| format!("{name} in rank {rank}'s container stays as it is, since it has another name outside")));
-            return Ok(false);
-        } else if !is_of_all
-            && is_anothers
-            && undo.seen.iter().any(|seen| *seen != Glance::at(path))
-        {
-            return Err(Refusal::Conflict(format!(
-                "rank {rank} would read {name} again, which another rank has changed since"
-            )));
-        }
-        if undo.was.is_none() {
-            return Ok(false);
-        }
-        let is_a_directory = matches!(now, State::Directory { .. });
-        if claim.has(claim::FOREIGN) || (!is_of_all && claim.has(claim::SHARED | claim::READ)) {
-            let is_missed =
-                !claim.has(claim::SHARED) && !is_a_directory && undo.may_have_changed(&now);
-            if !claim.has(claim::FOREIGN) && (undo.is_destroyed || is_missed) {
-                return Err(Refusal::Conflict(format!(
-                    "rank {rank} would write {name} again, which other ranks use"
-                )));
-            } else if !is_a_directory {
-                let warning = format!(
-                    "{name} has other writers, so it stays as it is: rank {rank} may write to it twice"
-                );
-                self.warnings.extend(undo.may_have_changed(&now).then_some(warning));
-                return Ok(false);
-            } else if claim.has(claim::SHARED | claim::FOREIGN) {
-                return Ok(false);
-            }
-        }
-        if !undo.fits(path, !claim.has(claim::SHARED))? {
-            return self
-                .fall_short(origin, format!("{name} is no longer the file that it was writing"))
-                .map(|()| false);
-        }
-        held.claim.flags |= if is_of_all { 0 } else { claim::UNDONE };
-        held.save()?;
-        if let Some(directory) = path.parent().filter(|_| !is_of_all) {
-            let mut listing = self.place.hold(&claim::listing(directory))?;
-            (listing.claim.writer, listing.claim.flags) = (rank, claim::UNDONE);
-            listing.save()?;
-        }
-        Ok(true)
-    }
-
-    /// Nothing lies before the start, so from there the job goes on with a warning.
-    fn fall_short(&mut self, origin: Origin, cause: String) -> Result<(), Refusal> {
-        if origin != Origin::Start {
-            return Err(Refusal::Unusable(cause));
-        }
-        self.warnings.push(format!(
-            "rank {} begins again with files that are not as they were: {cause}",
-            self.place.rank
-        ));
-        Ok(())
     }
 
     fn next_point(&self, savepoint: Option<SavepointId>) -> io::Result<Point> {
@@ -366,43 +170,11 @@ impl Custodian {
     }
 }
 
-/// Stops the rank's earlier lives at their next change. Returns whether a process of theirs is left.
-fn fence(rank: &Place) -> io::Result<bool> {
-    for stamp in rank.stamps("now")? {
-        let _ = fs::rename(rank.stamped("now", stamp), rank.stamped("fenced", stamp));
-    }
-    let mut is_any_left = false;
-    for path in rank.stamps("alive")?.into_iter().map(|stamp| rank.stamped("alive", stamp)) {
-        is_any_left |= !lock_within(&open_or_create(&path)?, DYING_POLLS);
-        let _ = fs::remove_file(path);
-    }
-    Ok(is_any_left)
-}
-
-/// Adds to a log what later ones say that is news.
-fn join(kept: &Path, later: &[PathBuf], is_kept: impl Fn(&Fact) -> bool) -> io::Result<()> {
-    let (mut plan, mut log) = (Plan::of(&[kept.into()], false)?, Log::open_to_add(kept)?);
-    for path in later {
-        let (source, name) = (Log::open(path)?, Rc::new(path.clone()));
-        if source.is_incomplete()? {
-            Log::mark_incomplete(kept)?;
-        }
-        for (entry, offset) in
-            source.entries()?.into_iter().filter(|(entry, _)| is_kept(&entry.fact))
-        {
-            for (fact, offset) in plan.add(&entry, &name, offset) {
-                log.add(&Entry { fact, ..entry.clone() }, Some((&source.file, offset)))?;
-            }
-        }
-    }
-    Ok(())
-}
-
 /// Removes the journal of a job that has ended, and the directory around it if that was the last.
 pub fn discard(job: &Path) {
-    let (Some(base), true) = (job.parent(), job.join("attempt").exists()) else { return };
+    // Of all the executors that are told, one succeeds.
+    let (Some(base), Ok(())) = (job.parent(), fs::remove_file(marker_of(job))) else { return };
     let _ = fs::remove_dir_all(job);
-    let is_the_last = fs::read_dir(base).is_ok_and(|entries| entries.count() <= 1);
-    let _ = claim::sweep(job, is_the_last);
+    let _ = claim::sweep(job);
     let _ = fs::remove_dir(base);
 }

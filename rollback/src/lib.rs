@@ -23,6 +23,7 @@ mod place;
 mod plan;
 mod recorder;
 mod state;
+mod undo;
 
 pub use custodian::{Custodian, Origin, Refusal, discard};
 pub use place::{Place, Point, stamp};

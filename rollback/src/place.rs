@@ -22,6 +22,11 @@ pub(crate) fn attempt_of(stamp: u64) -> u64 {
     stamp >> INCARNATION_BITS
 }
 
+/// The file that names a job's newest attempt, from its start until its end.
+pub(crate) fn marker_of(job: &Path) -> PathBuf {
+    job.join("attempt")
+}
+
 /// The moment of an image. The default is the job's start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Point {

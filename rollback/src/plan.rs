@@ -190,3 +190,22 @@ impl Undo {
         }
     }
 }
+
+/// Adds to a log what later ones say that is news.
+pub fn join(kept: &Path, later: &[PathBuf], is_kept: impl Fn(&Fact) -> bool) -> io::Result<()> {
+    let (mut plan, mut log) = (Plan::of(&[kept.into()], false)?, Log::open_to_add(kept)?);
+    for path in later {
+        let (source, name) = (Log::open(path)?, Rc::new(path.clone()));
+        if source.is_incomplete()? {
+            Log::mark_incomplete(kept)?;
+        }
+        for (entry, offset) in
+            source.entries()?.into_iter().filter(|(entry, _)| is_kept(&entry.fact))
+        {
+            for (fact, offset) in plan.add(&entry, &name, offset) {
+                log.add(&Entry { fact, ..entry.clone() }, Some((&source.file, offset)))?;
+            }
+        }
+    }
+    Ok(())
+}

@@ -179,3 +179,23 @@ fn a_rank_does_not_replay_alone_what_it_read_before_another_wrote_there() {
         "{refusal:?}"
     );
 }
+
+#[test]
+fn a_file_that_another_job_writes_is_left_while_that_one_lives() {
+    let (directory, work, place) = prepared();
+    let (path, other) = (work.join("d/a"), directory.path().join("journal/8"));
+    let append = |place: &Place, stamp| {
+        let (custodian, _) = Custodian::take_over(place.clone(), stamp, Origin::Start).unwrap();
+        custodian.recorder().before_write(&path, 0..0).unwrap();
+        File::options().append(true).open(&path).unwrap().write_all_at(b"+", 0).unwrap();
+        (fs::read_to_string(&path).unwrap(), custodian.warnings.len())
+    };
+    append(&Place::new(&other, 0), FIRST_STAMP);
+    cmde_rollback::discard(&other);
+    assert_eq!(
+        [0, 1].map(|life| append(&place, FIRST_STAMP + life)),
+        [("input++".into(), 0), ("input++".into(), 0)]
+    );
+    append(&Place::new(&other, 0), FIRST_STAMP);
+    assert_eq!(append(&place, FIRST_STAMP + 2), ("input++++".into(), 1));
+}

@@ -11,6 +11,7 @@ const FILES: &str = "tests/programs/files.c";
 
 fn assert_as_with_no_fault(job: &Job) {
     let scratch = job.cluster.scratch;
+    assert!(scratch.path("cluster/.cmde-journal").exists());
     scratch.go();
     job.wait().output();
     let calm = Scratch::new();
@@ -25,7 +26,7 @@ fn assert_as_with_no_fault(job: &Job) {
             None
         );
     }
-    wait_until("the journal has gone", || !scratch.path("cluster/journal").exists());
+    wait_until("the journal has gone", || !scratch.path("cluster/.cmde-journal").exists());
 }
 
 fn await_steps(scratch: &Scratch) {

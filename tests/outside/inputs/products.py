@@ -12,6 +12,6 @@ while not os.path.exists("go"):
     assert (left.astype(float) @ left.T.astype(float) == expected).all()
 
 # These load libraries that no image has seen.
-import decimal  # noqa: E402
+import decimal
 
 print(decimal.Decimal(int(np.fft.fft(expected[0])[0].real.round())), len(os.listdir("/proc/self/task")))
