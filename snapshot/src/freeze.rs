@@ -60,37 +60,42 @@ impl Family {
         threads: &mut Vec<Stopped>,
     ) -> Result<(), Error> {
         let first = threads.len();
-        self.seize(pid, pid, threads)?;
         // A thread that is not yet stopped can start another.
         loop {
-            let mut fresh = procfs::numbers(pid, "task")?;
-            fresh.retain(|&tid| threads[first..].iter().all(|known| known.tid.as_raw() != tid));
+            let tids = procfs::numbers(pid, "task").map_err(|_| Error::Ended)?;
+            let mut fresh: Vec<Pid> = tids.into_iter().map(Pid::from_raw).collect();
+            fresh.retain(|&tid| threads[first..].iter().all(|known| known.tid != tid));
+            fresh.sort_by_key(|&tid| tid != pid);
             if fresh.is_empty() {
-                return Ok(());
+                return if threads.len() > first { Ok(()) } else { Err(Error::Ended) };
             }
-            for tid in fresh {
-                match self.seize(pid, Pid::from_raw(tid), threads) {
+            // All are traced before any stops. A signal that would be ignored is kept for a traced
+            // thread, and if that is stopped, it cuts short the call of another.
+            let traced: Vec<_> = fresh.iter().map(|&tid| self.trace(tid)).collect();
+            let outcomes: Vec<_> = fresh
+                .iter()
+                .zip(traced)
+                .map(|(&tid, traced)| match traced.and_then(|()| self.stop(pid, tid, threads)) {
                     // An exiting thread may still be about to wake the one that joins it.
-                    Err(Error::Ended) => return Err(Error::NotNow("one of its threads is ending")),
-                    outcome => outcome?,
-                }
-            }
+                    Err(Error::Ended) if tid != pid => {
+                        Err(Error::NotNow("one of its threads is ending"))
+                    }
+                    outcome => outcome,
+                })
+                .collect();
+            outcomes.into_iter().collect::<Result<(), _>>()?;
         }
     }
 
-    pub(crate) fn seize(
-        &mut self,
-        process: Pid,
-        tid: Pid,
-        threads: &mut Vec<Stopped>,
-    ) -> Result<(), Error> {
-        match ptrace::seize(tid, ptrace::Options::PTRACE_O_EXITKILL) {
-            Err(Errno::EPERM) if procfs::is_ending(tid) => return Err(Error::Ended),
-            outcome => {
-                outcome.doing("tracing it (is a debugger attached, or ptrace forbidden?)")?
-            }
-        }
+    fn trace(&mut self, tid: Pid) -> Result<(), Error> {
         self.statuses.remove(&tid);
+        match ptrace::seize(tid, ptrace::Options::PTRACE_O_EXITKILL) {
+            Err(Errno::EPERM) if procfs::is_ending(tid) => Err(Error::Ended),
+            outcome => outcome.doing("tracing it (is a debugger attached, or ptrace forbidden?)"),
+        }
+    }
+
+    fn stop(&mut self, process: Pid, tid: Pid, threads: &mut Vec<Stopped>) -> Result<(), Error> {
         let _ = ptrace::interrupt(tid);
         let stop = self.await_trap(tid)?;
         threads.push(Stopped { process, tid, saved: None });
@@ -163,12 +168,10 @@ impl Drop for Frozen<'_> {
             self.threads.iter().partition(|thread| thread.hand_back(self.family).is_ok());
         // One that cannot go on takes its process with it, before any other thread of that runs.
         broken.iter().for_each(|thread| self.family.kill_tracee(thread.tid));
-        // A thread that is let go may end its whole process at once.
-        broken = ready
-            .into_iter()
-            .rev()
-            .filter(|thread| ptrace::detach(thread.tid, None).is_err())
-            .collect();
+        // Leaders and parents first, so that no child's end finds them traced. A thread that is let go
+        // may end its whole process at once.
+        broken =
+            ready.into_iter().filter(|thread| ptrace::detach(thread.tid, None).is_err()).collect();
         broken.iter().for_each(|thread| self.family.kill_tracee(thread.tid));
     }
 }

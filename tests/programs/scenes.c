@@ -1,10 +1,13 @@
 /* Small scenes for the tests, chosen by the first argument. */
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
+#include <sys/epoll.h>
 #include <sys/random.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/wait.h>
 #include <time.h>
 
 #include "common.h"
@@ -193,6 +196,25 @@ static void torrent(void)
     } while (agree_to_go_on("go"));
 }
 
+static void *wait_for_nothing(void *unused)
+{
+    CHECK(epoll_wait(epoll_create1(0), &(struct epoll_event){0}, 1, -1) > 0);
+    return unused;
+}
+
+/* The ends of children are ignored, and so must not wake a thread. */
+static void breed(int children)
+{
+    CHECK(pthread_create(&(pthread_t){0}, NULL, wait_for_nothing, NULL) == 0);
+    while (children--) {
+        pid_t child = fork();
+        if (!child)
+            _exit(0);
+        while (waitpid(child, NULL, WNOHANG) == 0)
+            continue;
+    }
+}
+
 /* Rank 0 begins a file, and then all ranks add to it in turn. */
 static void share_file(const char *first_mode)
 {
@@ -282,6 +304,8 @@ int main(int argc, char **argv)
         write_blindly(number);
     else if (is("torrent"))
         torrent();
+    else if (is("breed"))
+        breed(number);
     else if (is("share"))
         share_file(argv[2]);
     else if (is("hand"))

@@ -131,3 +131,9 @@ fn images_cut_no_long_read_short_and_hold_no_code_of_an_earlier_program() {
     }
     assert_eq!(job.output(), "runs 1\n1\nruns 2\n2\n");
 }
+
+#[test]
+fn the_ends_of_children_wake_no_thread() {
+    let scratch = Scratch::with_program(SCENES);
+    assert_eq!(scratch.run("run -n 1 --checkpoint-every 1ms ./scenes breed 3000").output(), "");
+}

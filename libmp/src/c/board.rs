@@ -72,6 +72,13 @@ impl Busy {
         let unblocked = unsafe {
             let (mut all, mut unblocked) = (std::mem::zeroed(), std::mem::zeroed());
             libc::sigfillset(&mut all);
+            // One that is blocked is not ignored, and would cut short a call of another thread.
+            let mut on_child: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(libc::SIGCHLD, std::ptr::null(), &mut on_child);
+            let child = (on_child.sa_sigaction <= libc::SIG_IGN).then_some(libc::SIGCHLD);
+            for signal in [libc::SIGCONT, libc::SIGURG, libc::SIGWINCH].into_iter().chain(child) {
+                libc::sigdelset(&mut all, signal);
+            }
             libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut unblocked);
             unblocked
         };
