@@ -9,6 +9,12 @@ use std::process::Command;
 fn main() -> Result<(), Box<dyn Error>> {
     let root = PathBuf::from(env::var("OUT_DIR")?).join("libmpi");
     fs::create_dir_all(&root)?;
+    // Clippy makes no binary, so any file will do.
+    println!("cargo::rerun-if-env-changed=CLIPPY_ARGS");
+    if env::var_os("CLIPPY_ARGS").is_some() {
+        println!("cargo::rustc-env=CMDE_LIBRARY={}", env::current_exe()?.display());
+        return Ok(());
+    }
     // In a packaged build the crates name one another by version, and the patches find them.
     let mut paths = Vec::new();
     for name in ["libmp", "mailbox", "protocol", "rollback"] {
