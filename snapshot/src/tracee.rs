@@ -246,6 +246,19 @@ impl Tracee {
         answer
     }
 
+    /// Kills and reaps a clone of this thread's that has no exit signal, and so leaves no trace.
+    pub fn end_clone(
+        self,
+        family: &mut Family,
+        action: &str,
+        clone: Tracee,
+        id: i32,
+    ) -> Result<(), Error> {
+        family.kill_tracee(clone.tid);
+        self.call(family, action, libc::SYS_wait4, &[id as u64, 0, libc::__WCLONE as u32 as u64])
+            .map(drop)
+    }
+
     /// Clones the thread. The new one is traced, and stopped before its first instruction. Returns
     /// it, and its id as the thread sees it.
     pub fn clone_with(

@@ -56,13 +56,7 @@ impl Family {
                 copies.push(Unread { tracee, ..original });
                 id
             });
-            self.kill_tracee(between.tid);
-            leader.call(
-                self,
-                ACTION,
-                libc::SYS_wait4,
-                &[id as u64, 0, libc::__WCLONE as u32 as u64],
-            )?;
+            leader.end_clone(self, ACTION, between, id)?;
             copy
         });
         advise(self, 1).and(forked)

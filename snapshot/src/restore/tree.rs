@@ -138,13 +138,7 @@ impl Restoring<'_> {
                     puppet.call(family, ACTION, libc::SYS_setpgid, &[0, self.ids[&group] as u64]);
             }
             if let Some((leader, id)) = stand_in {
-                family.kill_tracee(leader.tid);
-                puppet.call(
-                    family,
-                    ACTION,
-                    libc::SYS_wait4,
-                    &[id as u64, 0, libc::__WCLONE as u32 as u64],
-                )?;
+                puppet.tracee.end_clone(family, ACTION, leader, id)?;
             }
         }
         Ok(())
