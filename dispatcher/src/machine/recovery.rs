@@ -59,6 +59,9 @@ impl Dispatcher {
                     Some(rank.0);
                 job.edit().ranks[rank.index()].reason = Some(reason);
             }
+            // Each life of a rank finds the same things amiss.
+            RankReport::Warning(message)
+                if job.record.events.iter().any(|event| event.message == message) => {}
             RankReport::Warning(message) => {
                 job.note(now_ms, EventKind::Warning, message).rank = Some(rank.0)
             }
