@@ -84,7 +84,7 @@ impl Client {
         let credentials = Credentials::load(cluster, Role::Client)
             .map_err(|error| usage(format!("{} is not a cluster: {error}", cluster.display())))?;
         let is_local = cluster.is_dir()
-            && credentials.dispatcher.quic.is_none_or(|address| address.ip().is_loopback());
+            && credentials.dispatcher.ip.is_none_or(|address| address.ip().is_loopback());
         let network = Network::new(credentials.keys);
         let mut hub = Hub::new(network.clone(), None);
         let link = hub.connect(credentials.dispatcher, Role::Dispatcher).await;

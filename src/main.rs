@@ -117,13 +117,18 @@ fn carry_out() -> Outcome {
 }
 
 /// One thread is faster here than several, since each event takes less time than a hand-over.
-fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(async {
+fn block_on(command: impl Future<Output = Outcome> + 'static) -> Outcome {
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    let runtime = builder.enable_all().build_local(Default::default())?;
+    // As a task, for each waking of the outermost future costs a system call.
+    let task = runtime.spawn_local(async {
         // If the caller left SIGCHLD ignored, children's exit statuses would be thrown away.
         let _handled = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::child())?;
         command.await
     });
+    let outcome = runtime
+        .block_on(task)
+        .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
     // A write to a stalled terminal must not keep the process.
     runtime.shutdown_background();
     outcome

@@ -187,7 +187,8 @@ impl Log {
 
     fn mark_in_memory(&self, source: Source, seq: u64) -> Option<Mark> {
         let Contents::Memory(run) = &self.run_at(source, seq)?.contents else { return None };
-        Some(piece::pieces(&run.bytes).find(|piece| piece.header.seq == seq)?.header.end())
+        let header = piece::pieces_from(&run.bytes, seq).next()?.header;
+        (header.seq == seq).then(|| header.end())
     }
 
     /// Keeps the newest two, and of the log what the older of them needs.

@@ -15,7 +15,7 @@ use crate::primary::Primary;
 use crate::spill::Spill;
 
 /// A copy keeps this part of its quota in memory, and the rest on disk.
-const MEMORY_PART_OF_QUOTA: u64 = 8;
+pub(crate) const MEMORY_PART_OF_QUOTA: u64 = 8;
 /// Shared out among all copies, when there are too many for each to have its part.
 const SERVER_MEMORY_BYTES: u64 = 2 << 30;
 /// Shared out likewise, for older runs on their way to mirrors.

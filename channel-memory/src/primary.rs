@@ -17,10 +17,10 @@ use cmde_protocol::{ChannelId, ComponentId, Epoch, Frame, Incarnation, LinkId, O
 
 use crate::feed::Feed;
 use crate::log::{Applied, Log};
-use crate::machine::Action;
+use crate::machine::{Action, MEMORY_PART_OF_QUOTA};
 use crate::reader::{Delivery, Reader};
 
-/// A rank is asked for images each time that its log has grown by this part of its quota: a quarter
+/// A rank is asked for an image each time that its log has grown by this part of its quota: a quarter
 /// of what is held in memory, so that a rank that checkpoints promptly never spills.
 const IMAGES_AT_PART_OF_QUOTA: u64 = 32;
 
@@ -206,7 +206,7 @@ impl Primary {
         actions.extend(self.tell_reader(ReplyBody::Notes, notes));
         self.idle_notes += 1;
         if self.full && self.idle_notes >= 4 && self.idle_notes.is_power_of_two() {
-            actions.extend(self.tell_reader(ReplyBody::ImagesWanted, Bytes::new()));
+            actions.extend(self.tell_reader(ReplyBody::ImagesWanted(2), Bytes::new()));
         }
     }
 
@@ -374,8 +374,12 @@ impl Primary {
             && self.id.owner != Owner::Terminal
             && outline.images_committed >= self.images_awaited
         {
-            self.images_awaited = outline.images_committed.saturating_add(2);
-            actions.extend(self.tell_reader(ReplyBody::ImagesWanted, Bytes::new()));
+            // After one, the log would still be there to grow by as much again.
+            let would_spill = self.log.bytes.saturating_add(growth_allowed)
+                > self.quota_bytes / MEMORY_PART_OF_QUOTA;
+            let count = 1 + u8::from(would_spill);
+            self.images_awaited = outline.images_committed.saturating_add(count.into());
+            actions.extend(self.tell_reader(ReplyBody::ImagesWanted(count), Bytes::new()));
         }
         let over_quota = self.log.bytes > self.quota_bytes.max(image_bytes.saturating_mul(4));
         let full = (over_quota || is_out_of_room) && !outline.finished;

@@ -296,7 +296,24 @@ fn the_log_is_trimmed_to_the_older_of_two_images_but_keeps_what_is_parked() {
 }
 
 #[test]
-fn a_growing_log_asks_for_two_images_then_spills_then_holds_its_senders() {
+fn a_log_that_would_spill_after_one_more_image_asks_for_two() {
+    let mut ring = Ring::new();
+    ring.attach(1, 0);
+    let (mut asked, in_memory) = (Vec::new(), QUOTA_BYTES / 8 / PIECE_BYTES as u64);
+    for run in runs(in_memory as usize, &[1; PIECE_BYTES]) {
+        for reply in ring.append(1, SENDER, &run).into_iter().chain(ring.mirror()) {
+            if let ReplyBody::ImagesWanted(count) = reply {
+                asked.push(count);
+                // The rank has consumed nothing, so its images trim nothing.
+                ring.log(1, image(asked.len() as u32, 0, None));
+            }
+        }
+    }
+    assert_eq!(asked, [1, 1, 2]);
+}
+
+#[test]
+fn a_growing_log_asks_for_an_image_then_spills_then_holds_its_senders() {
     let mut ring = Ring::new();
     ring.attach(1, 0);
     let count = QUOTA_BYTES / PIECE_BYTES as u64 + 1;
@@ -304,7 +321,7 @@ fn a_growing_log_asks_for_two_images_then_spills_then_holds_its_senders() {
     for run in runs(count as usize, &[1; PIECE_BYTES]) {
         replies.extend(ring.append(1, SENDER, &run).into_iter().chain(ring.mirror()));
     }
-    assert_eq!(replies.iter().filter(|reply| **reply == ReplyBody::ImagesWanted).count(), 1);
+    assert_eq!(replies.iter().filter(|reply| **reply == ReplyBody::ImagesWanted(1)).count(), 1);
     assert_eq!(
         replies.last(),
         Some(&ReplyBody::Stable { source: SENDER, next: count, full: true })
@@ -324,7 +341,7 @@ fn a_growing_log_asks_for_two_images_then_spills_then_holds_its_senders() {
     assert_eq!(ring.delivered, Vec::from_iter(0..count));
 
     let asked = (0..8).flat_map(|_| ring.ask(1, RequestBody::Notes, Bytes::new()));
-    assert_eq!(asked.filter(|reply| *reply == ReplyBody::ImagesWanted).count(), 2);
+    assert_eq!(asked.filter(|reply| *reply == ReplyBody::ImagesWanted(2)).count(), 2);
 
     ring.log(1, image(1, count, None));
     assert_eq!(ring.log(1, image(2, count, None))[0], stable(count));

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use cmde_protocol::channel::{self, Entry, RequestBody, Source};
 use cmde_protocol::control::{Join, Report};
-use cmde_protocol::{Address, Frame, Incarnation, LinkId, Message, Role, client};
+use cmde_protocol::{Address, Frame, Incarnation, LinkId, Message, Role, Transport, client, pool};
 use cmde_transport::{Credentials, Event, Hub, Keys, Listener, Member, Network, Servers};
 use tokio::time::Instant;
 
@@ -18,14 +18,16 @@ use crate::machine::{Change, Dispatcher, Send, Settings};
 
 /// Events that may share one transaction.
 const BATCH_EVENTS: usize = 256;
+const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 const FULL_DISK_RETRY: Duration = Duration::from_millis(250);
 /// Events that are set aside while the disk is full. Beyond them, links are not read.
 const BACKLOG_EVENTS: usize = 10_000;
 
 pub struct Config {
     pub directory: PathBuf,
-    /// Where to listen for QUIC. Once given, it is remembered.
-    pub quic: Option<SocketAddr>,
+    /// Where and how to listen for other hosts. Once given, each is remembered.
+    pub ip: Option<SocketAddr>,
+    pub transport: Option<Transport>,
     /// Whether components on this host may use Unix sockets. Remembered from the first start.
     pub unix: bool,
     pub settings: Settings,
@@ -70,7 +72,12 @@ pub async fn serve(config: Config) -> Result<Infallible> {
         roles: HashMap::new(),
         backlog: VecDeque::new(),
     };
+    let mut swept_at = began;
     loop {
+        if swept_at.elapsed() > SWEEP_PERIOD {
+            swept_at = Instant::now();
+            pool::sweep();
+        }
         shell
             .act()
             .await
@@ -100,7 +107,7 @@ fn listen(config: &Config) -> Result<(Network, Listener)> {
     for role in Role::ALL {
         let fresh = Address {
             unix: config.unix.then(|| Listener::fresh_name(Role::Dispatcher)),
-            quic: None,
+            ..Address::default()
         };
         all.push(if has_run {
             Credentials::load(directory, role)?
@@ -109,13 +116,14 @@ fn listen(config: &Config) -> Result<(Network, Listener)> {
         });
     }
     let mut address = all[0].dispatcher.clone();
-    if let Some(wanted) = config.quic {
-        address.quic = address
-            .quic
+    address.transport = config.transport.unwrap_or(address.transport);
+    if let Some(wanted) = config.ip {
+        address.ip = address
+            .ip
             .filter(|known| wanted.port() == 0 && known.ip() == wanted.ip())
             .or(Some(wanted));
     }
-    if address.quic.is_some() && all[0].keys.is_none() {
+    if address.ip.is_some() && all[0].keys.is_none() {
         all.iter_mut()
             .zip(Keys::generate()?)
             .for_each(|(credentials, keys)| credentials.keys = Some(keys));

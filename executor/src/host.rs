@@ -27,6 +27,7 @@ pub enum Action {
 pub struct Host {
     pub ranks: BTreeMap<Life, RankMachine>,
     pub stores: Stores,
+    pub ranks_to_a_core: u64,
     plans: BTreeMap<AttemptId, Plan>,
     /// Set when it is to leave: the time at which ranks go without a last image.
     leave_at_ms: Option<u64>,
@@ -154,6 +155,7 @@ impl Host {
         let has_store = !self.stores.staying.is_empty() || !self.stores.leaving.is_empty();
         for rank in self.ranks.values_mut() {
             self.mean_life_ms.inspect(|&ms| rank.set_mean_life(ms));
+            rank.set_ranks_to_a_core(self.ranks_to_a_core);
             rank.handle_tick(now_ms, has_store);
         }
     }

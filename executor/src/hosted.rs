@@ -408,7 +408,7 @@ impl Hosted {
             }
         }
         if process.pipes.doorbell.poll(context) {
-            process.pipes.doorbell.drain();
+            process.pipes.doorbell.discard();
             (self.drain_is_due, worked) = (true, true);
         }
         let has_output = machine.has_room_for_output()

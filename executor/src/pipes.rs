@@ -83,6 +83,11 @@ impl Reading {
         true
     }
 
+    /// For a pipe that never holds more than a few bytes, which say nothing.
+    pub fn discard(&mut self) {
+        self.0.take_if(|pipe| rustix::io::read(pipe, &mut [0; 256]) == Ok(0));
+    }
+
     /// Empties the pipe, in one read of its whole capacity. A writer that is blocked in a long write
     /// tells of more only if it finds the pipe empty, so a read of less could leave both waiting.
     pub fn drain(&mut self) -> Vec<u8> {

@@ -66,9 +66,12 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
         while let Some(event) = executor.member.try_next() {
             executor.handle(event);
         }
+        while let Ok((life, notice)) = inbox.try_recv() {
+            executor.handle_notice(life, notice);
+        }
         executor.act();
-        // Busy ranks always have more, and the links' tasks must get to send what is queued.
-        tokio::task::yield_now().await;
+        // The links' tasks must get to send what is queued, even if there is always more to do.
+        tokio::task::coop::consume_budget().await;
     }
     // Each rank's thread holds a sender until it has reaped its process.
     drop(executor);
@@ -108,6 +111,7 @@ impl Executor {
         let reaches_anyone =
             self.member.is_linked() || self.member.channel_memories.any_is_up(&self.member.hub);
         self.host.set_cut_off(!reaches_anyone);
+        self.host.ranks_to_a_core = self.host.ranks.len().div_ceil(self.cores) as u64;
         self.host.handle_tick(self.now_ms());
         let is_one_job = self.around.commons.len() == 1;
         for ((life, rank), place) in self.host.ranks.iter().zip(0..) {

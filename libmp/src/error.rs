@@ -71,7 +71,11 @@ pub fn count(count: i64) -> Result<usize> {
 }
 
 /// For a size that the program has chosen, and that may be beyond all reason.
+#[inline]
 pub fn with_room<T>(len: usize) -> Result<Vec<T>> {
+    if len <= 256 {
+        return Ok(Vec::with_capacity(len));
+    }
     let mut room = Vec::new();
     room.try_reserve_exact(len).map_err(|_| {
         let bytes = len.saturating_mul(size_of::<T>());
@@ -80,6 +84,7 @@ pub fn with_room<T>(len: usize) -> Result<Vec<T>> {
     Ok(room)
 }
 
+#[inline]
 pub fn zeroed(len: usize) -> Result<Vec<u8>> {
     let mut bytes = with_room(len)?;
     bytes.resize(len, 0);

@@ -181,7 +181,7 @@ impl<T: Object> Table<T> {
         self.predefined.borrow().contains_key(&handle.value())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, handle: Handle<T>) -> Result<Shared<T>> {
         if let Some((entry, _)) = self.made.borrow().get(handle.place()) {
             return Ok(entry.clone());

@@ -36,11 +36,17 @@ pub struct Tasks {
     suspended: RefCell<FxHashMap<TaskId, Task>>,
     /// What the future that has just yielded waits for.
     yielded: Cell<Vec<RequestId>>,
+    /// Of the future that is being polled.
+    is_in_background: Cell<bool>,
 }
 
-/// Yields even if all are complete, since whether they are depends on timing.
-pub async fn settle(mpi: Mpi, requests: Vec<RequestId>) {
-    mpi.tasks.yielded.set(requests);
+/// In the background it yields even if all are complete, since whether they are depends on timing.
+#[inline]
+pub async fn settle(mpi: Mpi, requests: &[RequestId]) {
+    if !mpi.tasks.is_in_background.get() {
+        return requests.iter().for_each(|&id| wait(mpi, id));
+    }
+    mpi.tasks.yielded.set(requests.to_vec());
     let mut has_yielded = false;
     std::future::poll_fn(|_| match std::mem::replace(&mut has_yielded, true) {
         true => Poll::Ready(()),
@@ -49,13 +55,23 @@ pub async fn settle(mpi: Mpi, requests: Vec<RequestId>) {
     .await;
 }
 
+#[inline]
+fn advance<T>(
+    mpi: Mpi,
+    work: Pin<&mut (impl Future<Output = T> + ?Sized)>,
+    is_in_background: bool,
+) -> Poll<T> {
+    let outer = mpi.tasks.is_in_background.replace(is_in_background);
+    let outcome = work.poll(&mut Context::from_waker(Waker::noop()));
+    mpi.tasks.is_in_background.set(outer);
+    outcome
+}
+
+#[inline]
 pub fn run<T>(mpi: Mpi, work: impl Future<Output = T>) -> T {
-    let mut work = pin!(work);
-    loop {
-        match work.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(result) => return result,
-            Poll::Pending => mpi.tasks.yielded.take().into_iter().for_each(|id| wait(mpi, id)),
-        }
+    match advance(mpi, pin!(work), false) {
+        Poll::Ready(result) => result,
+        Poll::Pending => unreachable!("only `settle` yields, and only in the background"),
     }
 }
 
@@ -67,7 +83,7 @@ pub fn spawn(mpi: Mpi, work: Work<Status>) -> (RequestId, Outcome) {
 }
 
 fn step(mpi: Mpi, mut task: Task) {
-    match task.work.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+    match advance(mpi, task.work.as_mut(), true) {
         Poll::Ready(result) => end(mpi, &task, result),
         Poll::Pending => {
             task.awaited = mpi.tasks.yielded.take();
@@ -124,7 +140,7 @@ pub fn wait(mpi: Mpi, request: RequestId) {
 }
 
 /// Waits for a request, and releases it.
-#[inline]
+#[inline(always)]
 pub fn finish(mpi: Mpi, request: RequestId) -> (Completion, Option<Destination>) {
     serve(mpi, Some(Question::All(&[Some(request)])));
     mpi.session().finish(request)

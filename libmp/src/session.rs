@@ -103,7 +103,7 @@ impl Session {
     }
 
     /// Begins a stretch in which no image is taken.
-    #[inline]
+    #[inline(always)]
     pub fn enter(&mut self) -> Result<(), Displaced> {
         match self.mailbox.enter().expect("the mailbox's descriptors stay open") {
             Presence::Same => {}
@@ -151,10 +151,16 @@ impl Session {
 
     #[inline]
     pub fn flush(&mut self) {
+        if self.engine.has_effects() {
+            self.carry_out_effects();
+        }
+    }
+
+    #[inline(never)]
+    fn carry_out_effects(&mut self) {
         while let Some(effect) = self.engine.next_effect() {
             let mailbox = &mut self.mailbox;
             match effect {
-                Effect::Consumed(peer, mark) => mailbox.set_consumed(peer, mark),
                 Effect::Polls(polls) => mailbox.set_polls(polls),
                 Effect::Observe(observation) => {
                     self.scratch.clear();
@@ -191,6 +197,7 @@ impl Session {
         let arrived = mailbox
             .receive(|piece| engine.accept(piece))
             .expect("the program leaves the mailbox alone");
+        engine.take_consumed(|peer, mark| mailbox.set_consumed(peer, mark));
         let nudged = mailbox.take_nudge();
         if nudged {
             engine.review_waiting_sends(|peer| mailbox.is_full(peer));
@@ -209,7 +216,7 @@ impl Session {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn block_until<T>(
         &mut self,
         awaited: Question<'_>,
@@ -227,6 +234,7 @@ impl Session {
                 self.tell_of_stall(awaited);
             } else if !self.take_in() {
                 self.mailbox.wait_for_news();
+                self.take_in();
             }
         }
     }
@@ -249,6 +257,29 @@ impl Session {
         message: &(impl Payload + ?Sized),
         synchronous: bool,
     ) -> RequestId {
+        let full = self.mailbox.is_full(route.destination);
+        let request = self.engine.open_send(route.destination, synchronous, full);
+        self.send_pieces(
+            route,
+            message,
+            if synchronous { piece::SYNCHRONOUS } else { piece::DATA },
+        );
+        request
+    }
+
+    /// As [`Self::start_send`], for a caller that would only wait. `None` if it need not.
+    #[inline]
+    pub fn send(&mut self, route: Route, message: &(impl Payload + ?Sized)) -> Option<RequestId> {
+        if self.mailbox.is_full(route.destination) || self.engine.has_background() {
+            return Some(self.start_send(route, message, false));
+        }
+        self.engine.count_request();
+        self.send_pieces(route, message, piece::DATA);
+        None
+    }
+
+    #[inline]
+    fn send_pieces(&mut self, route: Route, message: &(impl Payload + ?Sized), kind: u32) {
         let Route { destination, context, tag } = route;
         let (source, bytes, mut scratch) = (self.engine.rank(), message.bytes(), Vec::new());
         let envelope = Envelope {
@@ -257,10 +288,8 @@ impl Session {
             message_bytes: bytes as u64,
             source: source.0,
             destination: destination.0,
-            kind: if synchronous { piece::SYNCHRONOUS } else { piece::DATA },
+            kind,
         };
-        let request =
-            self.engine.open_send(destination, synchronous, self.mailbox.is_full(destination));
         for index in 0..envelope.pieces() as usize {
             if index > 0 {
                 // Keeps the lanes clear for a peer that is sending at the same time.
@@ -277,7 +306,6 @@ impl Session {
                 self.hand_over(&header, payload, needs);
             }
         }
-        request
     }
 
     /// For what is awaited by no one, or has its receive posted already.
@@ -287,13 +315,13 @@ impl Session {
     }
 
     /// Takes no background step, and nor does anything else here.
-    #[inline]
+    #[inline(always)]
     pub fn wait(&mut self, request: RequestId) -> Completion {
         self.block_until(Question::All(&[Some(request)]), |engine| engine.completion(request))
     }
 
     /// Waits for a request and releases it.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&mut self, request: RequestId) -> (Completion, Option<Destination>) {
         (self.wait(request), self.engine.release(request))
     }

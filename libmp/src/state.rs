@@ -79,7 +79,7 @@ impl State {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get<T: Object>(&'static self, handle: Handle<T>) -> error::Result<Shared<T>> {
         T::table(self).get(handle)
     }

@@ -88,6 +88,7 @@ impl Layout {
             lanes + index * lane_bytes,
             lane_bytes,
         )
+        .spaced()
     }
 }
 

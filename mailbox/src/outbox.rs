@@ -36,6 +36,7 @@ pub fn push(outbox: &mut Writer, outbound: &Outbound) -> bool {
     }
 }
 
+#[inline]
 pub fn parse(Record { kind, word, bytes }: Record<'_>) -> Option<Outbound<'_>> {
     let rank = Rank(word as u32);
     let range = || {

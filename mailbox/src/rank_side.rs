@@ -21,7 +21,7 @@ use crate::commons::Layout;
 use crate::mapping::Mapping;
 use crate::ring::{Corrupt, Reader, Writer};
 use crate::seat::{self, MAGIC, OUTBOX_BYTES, Phase, Seat};
-use crate::spin::Spin;
+use crate::spin::{self, Binding, Spin};
 use crate::{COMMONS_FD, DOORBELL_FD, REPLAY_FD, SEAT_FD, futex, outbox};
 
 /// Far from where Linux puts programs, heaps and mappings, so that ours never shift the program's.
@@ -30,6 +30,10 @@ const COMMONS_ADDRESS: usize = 0x2001_0000_0000;
 
 /// A rank that has a neighbour on another executor never sees this many in a row.
 const SPIN_AFTER_DIRECT: u32 = 4;
+/// A rank that does less between sleeps leaves its core to the daemons that carry its messages.
+const WORK_CYCLES: u64 = 200_000;
+/// An inbox can hold more small messages than a rank keeps unmatched, so a replay takes them in turns.
+const INBOX_PIECES_AT_ONCE: usize = 1024;
 /// No wake-up should be missed. This bounds the harm if a peer dies between writing and waking.
 const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
@@ -62,6 +66,9 @@ struct Rings {
     nudges: u32,
     /// How many arrivals in a row had no daemon on their path.
     direct_streak: u32,
+    /// When it last woke, in cycles, and whether it had been awake for long the time before.
+    woke_at: u64,
+    had_worked: bool,
 }
 
 impl RankMailbox {
@@ -179,6 +186,8 @@ impl RankMailbox {
             commons,
             nudges: 0,
             direct_streak: 0,
+            woke_at: 0,
+            had_worked: false,
         });
         Ok(())
     }
@@ -254,8 +263,10 @@ impl RankMailbox {
             return true;
         };
         futex::ring(rings.commons.bell(place));
+        rings.lanes_out[place as usize].warm();
         if header.envelope.is_numbered() {
             rings.outbox.push(outbox::DELIVERED, to.0.into(), parts);
+            rings.outbox.warm();
             self.ring_if_filling();
         }
         true
@@ -291,13 +302,14 @@ impl RankMailbox {
         let rank = self.rank().0;
         let rings = self.rings();
         let incarnation = u64::from(rings.incarnation.0);
-        let mut read = |ring: &mut Reader, addressed_to: u64| {
-            ring.read(|batch| {
+        let mut arrived = false;
+        for lane in rings.lanes_in.iter_mut().filter(|lane| !lane.is_empty()) {
+            lane.read(|batch| {
                 while let Some(mut record) = batch.next() {
                     match Piece::take(&mut record.bytes) {
                         None => batch.reject(),
                         Some(piece)
-                            if record.word == addressed_to
+                            if record.word == incarnation
                                 && piece.header.envelope.destination == rank =>
                         {
                             accept(piece)
@@ -306,24 +318,41 @@ impl RankMailbox {
                         Some(_) => {}
                     }
                 }
-            })
-        };
-        let mut arrived = false;
-        for lane in rings.lanes_in.iter_mut().filter(|lane| !lane.is_empty()) {
-            read(lane, incarnation)?;
+            })?;
             (arrived, rings.direct_streak) = (true, rings.direct_streak.saturating_add(1));
         }
         if !rings.inbox.is_empty() {
-            read(&mut rings.inbox, 0)?;
-            (arrived, rings.direct_streak) = (true, 0);
-            if futex::take_flag(&self.seat.flags().inbox_was_full) {
-                self.ring_doorbell();
-            }
+            self.read_inbox(&mut accept)?;
+            arrived = true;
         }
         Ok(arrived)
     }
 
-    #[inline]
+    #[inline(never)]
+    fn read_inbox(&mut self, accept: &mut dyn FnMut(Piece<'_>)) -> Result<(), Corrupt> {
+        let (rank, rings, mut count) = (self.rank().0, self.rings(), 0);
+        rings.direct_streak = 0;
+        rings.inbox.read(|batch| {
+            while count < INBOX_PIECES_AT_ONCE
+                && let Some(record) = batch.next()
+            {
+                let before = count;
+                let pieces = piece::pieces(record.bytes).inspect(|_| count += 1);
+                pieces
+                    .filter(|piece| piece.header.envelope.destination == rank)
+                    .for_each(&mut *accept);
+                if count == before {
+                    batch.reject();
+                }
+            }
+        })?;
+        if futex::take_flag(&self.seat.flags().inbox_was_full) {
+            self.ring_doorbell();
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
     fn has_news(&self, rings: &Rings) -> bool {
         rings.lanes_in.iter().any(|lane| !lane.is_empty())
             || !rings.inbox.is_empty()
@@ -335,11 +364,21 @@ impl RankMailbox {
     pub fn wait_for_news(&mut self) {
         let rings = self.rings.as_ref().expect("the rank has entered");
         let spin = Spin::from_word(self.seat.by_executor().spin.load(Relaxed));
-        if rings.direct_streak < SPIN_AFTER_DIRECT || !spin.until(|| self.has_news(rings)) {
-            self.sleep_unless(|mailbox| {
-                mailbox.rings.as_ref().is_some_and(|rings| mailbox.has_news(rings))
-            });
+        let has_worked = || spin::cycles().wrapping_sub(rings.woke_at) > WORK_CYCLES;
+        let needs_its_core =
+            rings.direct_streak >= SPIN_AFTER_DIRECT || rings.had_worked || has_worked();
+        if needs_its_core && spin.until(|| self.has_news(rings)) {
+            return;
         }
+        let has_worked = has_worked();
+        // Linux would often wake it on the core of a neighbour that has as much to do.
+        let binding = spin.home().filter(|_| needs_its_core).and_then(Binding::to);
+        self.sleep_unless(|mailbox| {
+            mailbox.rings.as_ref().is_some_and(|rings| mailbox.has_news(rings))
+        });
+        drop(binding);
+        let rings = self.rings();
+        (rings.woke_at, rings.had_worked) = (spin::cycles(), has_worked);
     }
 
     /// Waits until the outbox has room for any record. Not a moment for an image, nor for reading:

@@ -1,14 +1,18 @@
 //! A ring of records with one writer and one reader. Each side's whole state is one shared word,
 //! so a new process can take over from a dead one.
 
+use std::arch::asm;
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::mapping::{Line, Mapping};
 
-/// Length, kind and word. Records start at multiples of 64, so that small ones span few cache lines.
+/// Length, kind and word. Records start at multiples of this, or of more.
 const HEADER_BYTES: usize = 16;
-const ALIGNMENT: usize = 64;
+const CACHE_LINE_BYTES: usize = 64;
+/// Each header tells where the next is, so without this they would come from memory one by one.
+const READ_AHEAD_BYTES: u64 = 1024;
 /// Fills the end of the ring when a record does not fit there.
 const PADDING: u32 = u32::MAX;
 
@@ -27,42 +31,67 @@ pub struct Record<'a> {
 }
 
 pub struct Ring {
-    mapping: Arc<Mapping>,
-    cursors: usize,
-    data: usize,
+    _mapping: Arc<Mapping>,
+    cursors: *const Cursors,
+    data: *mut u8,
     capacity: usize,
+    alignment: usize,
 }
+
+// SAFETY: the pointers are into the mapping, which may be sent.
+unsafe impl Send for Ring {}
 
 impl Ring {
     /// `cursors` and `data` are offsets. A record may be up to half of `capacity`.
     pub fn new(mapping: Arc<Mapping>, cursors: usize, data: usize, capacity: usize) -> Self {
-        assert!(capacity.is_power_of_two());
-        Self { mapping, cursors, data, capacity }
+        assert!(capacity.is_power_of_two() && data.is_multiple_of(CACHE_LINE_BYTES));
+        let (cursors, data) =
+            (std::ptr::from_ref(mapping.view(cursors)), mapping.bytes(data, capacity));
+        Self { _mapping: mapping, cursors, data, capacity, alignment: HEADER_BYTES }
+    }
+
+    /// For a ring that is read as it is written: no two records share a cache line.
+    pub fn spaced(self) -> Self {
+        Self { alignment: CACHE_LINE_BYTES, ..self }
+    }
+
+    #[inline]
+    fn cursors(&self) -> &Cursors {
+        // SAFETY: it was a view of the mapping, which this ring keeps.
+        unsafe { &*self.cursors }
     }
 
     #[inline]
     fn written(&self) -> &AtomicU64 {
-        &self.mapping.view::<Cursors>(self.cursors)[0].0
+        &self.cursors()[0].0
     }
 
     #[inline]
     fn read(&self) -> &AtomicU64 {
-        &self.mapping.view::<Cursors>(self.cursors)[1].0
+        &self.cursors()[1].0
     }
 
     #[inline]
     fn offset(&self, position: u64) -> usize {
-        position as usize & (self.capacity - 1) & !(ALIGNMENT - 1)
+        position as usize & (self.capacity - self.alignment)
     }
 
     #[inline]
     fn at(&self, position: u64, len: usize) -> *mut u8 {
-        self.mapping.bytes(self.data + self.offset(position), len)
+        assert!(len <= self.capacity - self.offset(position), "outside the ring");
+        self.data.wrapping_add(self.offset(position))
     }
-}
 
-fn footprint(len: usize) -> usize {
-    (HEADER_BYTES + len).next_multiple_of(ALIGNMENT)
+    #[inline]
+    fn footprint(&self, len: usize) -> usize {
+        (HEADER_BYTES + len + self.alignment - 1) & !(self.alignment - 1)
+    }
+
+    #[inline]
+    fn prefetch(&self, position: u64) {
+        // SAFETY: a prefetch changes nothing and never faults.
+        unsafe { _mm_prefetch(self.at(position, 0).cast(), _MM_HINT_T0) };
+    }
 }
 
 pub struct Writer {
@@ -92,17 +121,22 @@ impl Writer {
     #[inline]
     fn padding_before(&self, len: usize) -> usize {
         let to_end = self.ring.capacity - self.ring.offset(self.written);
-        if footprint(len) > to_end { to_end } else { 0 }
+        if self.ring.footprint(len) > to_end { to_end } else { 0 }
     }
 
     #[inline]
     pub fn has_room(&mut self, len: usize) -> bool {
-        assert!(footprint(len) <= self.ring.capacity / 2, "a record is too large for its ring");
-        !self.holds_more_than(self.ring.capacity - self.padding_before(len) - footprint(len))
+        assert!(
+            self.ring.footprint(len) <= self.ring.capacity / 2,
+            "a record is too large for its ring"
+        );
+        !self.holds_more_than(
+            self.ring.capacity - self.padding_before(len) - self.ring.footprint(len),
+        )
     }
 
     /// Writes the two parts as one record, or nothing if there is no room.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, kind: u32, word: u64, parts: [&[u8]; 2]) -> bool {
         let len = parts[0].len() + parts[1].len();
         if !self.has_room(len) {
@@ -117,9 +151,19 @@ impl Writer {
         true
     }
 
+    /// Takes the cache lines of the next small record from the reader, before they are needed.
     #[inline]
+    pub fn warm(&self) {
+        let next = self.ring.at(self.written, 0);
+        // SAFETY: as in `Ring::prefetch`.
+        unsafe {
+            asm!("prefetchw [{0}]", "prefetchw [{0} + 64]", in(reg) next, options(nostack, readonly, preserves_flags));
+        }
+    }
+
+    #[inline(always)]
     fn put(&mut self, kind: u32, word: u64, len: usize, [first, second]: [&[u8]; 2]) {
-        let record = self.ring.at(self.written, footprint(len));
+        let record = self.ring.at(self.written, self.ring.footprint(len));
         // SAFETY: `at` checked the bounds, and the reader is done with this space and not yet told of it.
         unsafe {
             record.cast::<[u64; 2]>().write([len as u64 | u64::from(kind) << 32, word]);
@@ -127,7 +171,7 @@ impl Writer {
             bytes.copy_from_nonoverlapping(first.as_ptr(), first.len());
             bytes.add(first.len()).copy_from_nonoverlapping(second.as_ptr(), second.len());
         }
-        self.written = self.written.wrapping_add(footprint(len) as u64);
+        self.written = self.written.wrapping_add(self.ring.footprint(len) as u64);
     }
 }
 
@@ -161,6 +205,8 @@ impl Reader {
         if end.wrapping_sub(self.read) > self.ring.capacity as u64 {
             return Err(Corrupt);
         }
+        // A small record's second line then comes with its first.
+        self.ring.prefetch(self.read.wrapping_add(CACHE_LINE_BYTES as u64));
         let mut batch = Batch { ring: &self.ring, position: self.read, end, corrupt: false };
         let result = consume(&mut batch);
         self.read = batch.position;
@@ -187,12 +233,16 @@ impl<'a> Iterator for Batch<'a> {
             };
             let (len, kind) = (first as u32 as usize, (first >> 32) as u32);
             let to_end = self.ring.capacity - self.ring.offset(self.position);
-            if footprint(len) > to_end.min(self.end.wrapping_sub(self.position) as usize) {
+            if self.ring.footprint(len) > to_end.min(self.end.wrapping_sub(self.position) as usize)
+            {
                 self.reject();
                 break;
             }
-            let record = self.ring.at(self.position, footprint(len));
-            self.position = self.position.wrapping_add(footprint(len) as u64);
+            let record = self.ring.at(self.position, self.ring.footprint(len));
+            self.position = self.position.wrapping_add(self.ring.footprint(len) as u64);
+            if self.end.wrapping_sub(self.position) > READ_AHEAD_BYTES {
+                self.ring.prefetch(self.position.wrapping_add(READ_AHEAD_BYTES));
+            }
             if kind != PADDING {
                 // SAFETY: in bounds, and the writer keeps off until `Reader::read` frees it.
                 let bytes = unsafe { std::slice::from_raw_parts(record.add(HEADER_BYTES), len) };

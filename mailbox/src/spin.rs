@@ -1,10 +1,14 @@
-//! How a rank waits for a neighbour on its own executor before it sleeps.
+//! How a rank waits for a neighbour on its own executor before it sleeps, and where it wakes.
 
-use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
 /// A few round trips of a small message. After it, the core is offered to others at each look.
-const BUSY_CYCLES: u64 = 5_000;
+const BUSY_LOOKS: u32 = 100;
+/// An offer that takes longer was taken.
+const TAKEN_CYCLES: u64 = 10_000;
+/// The rank that is waited for is often next in line for this core, and then needs to wake no one.
+const TURNS_GIVEN: u32 = 3;
 /// Longer than neighbours in a balanced loop are usually apart.
 const BRIEF_CYCLES: u64 = 1_000_000;
 /// Outlasts a batch of logging on the neighbour's core. A core that went idle would draw the
@@ -15,7 +19,7 @@ const LONG_CYCLES: u64 = 20_000_000;
 pub enum Spin {
     /// There are more ranks than cores.
     Never,
-    /// Until someone else wants the core: the executor cannot know who else is on the host.
+    /// The executor cannot know who else is on the host.
     Briefly,
     /// The whole job is here. If it takes every core, each rank has a `home`: the nth that it may use.
     Long { home: Option<u32> },
@@ -41,26 +45,35 @@ impl Spin {
     /// Returns whether `is_ready` came true.
     #[inline]
     pub(crate) fn until(self, is_ready: impl Fn() -> bool) -> bool {
-        let (limit, mut home) = match self {
-            Spin::Never => return false,
-            Spin::Briefly => (BRIEF_CYCLES, None),
-            Spin::Long { home } => (LONG_CYCLES, home),
+        let limit = match self {
+            Spin::Never => {
+                return (0..TURNS_GIVEN).any(|_| {
+                    std::thread::yield_now();
+                    is_ready()
+                });
+            }
+            Spin::Briefly => BRIEF_CYCLES,
+            Spin::Long { .. } => LONG_CYCLES,
         };
+        let is_ready_soon = |_| {
+            std::hint::spin_loop();
+            is_ready()
+        };
+        if (0..BUSY_LOOKS).any(is_ready_soon) {
+            return true;
+        }
         let began = cycles();
         while !is_ready() {
-            let waited = cycles().wrapping_sub(began);
-            if waited < BUSY_CYCLES {
-                std::hint::spin_loop();
-            } else if waited > limit {
+            // To go on offering would not do: Linux gives a thread that yields its fair share.
+            if cycles().wrapping_sub(began) > limit || is_core_wanted() {
                 return false;
-            } else if is_core_wanted() {
-                if self == Spin::Briefly {
-                    return false;
-                }
-                home.take().and_then(go_home);
             }
         }
         true
+    }
+
+    pub(crate) fn home(self) -> Option<u32> {
+        if let Spin::Long { home } = self { home } else { None }
     }
 }
 
@@ -68,26 +81,33 @@ impl Spin {
 fn is_core_wanted() -> bool {
     let before = cycles();
     std::thread::yield_now();
-    cycles().wrapping_sub(before) > 2 * BUSY_CYCLES
+    cycles().wrapping_sub(before) > TAKEN_CYCLES
 }
 
-/// Moves this thread without binding it. A binding would show: libraries size their thread pools
-/// by it, and could do so differently in a replay.
-fn go_home(home: u32) -> Option<()> {
-    let this_thread = Pid::from_raw(0);
-    let allowed = sched_getaffinity(this_thread).ok()?;
-    let core =
-        (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).nth(home as usize)?;
-    if sched_getcpu().ok()? != core {
-        let mut only = CpuSet::new();
-        only.set(core).and_then(|()| sched_setaffinity(this_thread, &only)).ok()?;
-        sched_setaffinity(this_thread, &allowed).ok()?;
+/// Keeps this thread on its home core. It must end before the program runs again: libraries size
+/// their thread pools by a binding, and could do so differently in a replay.
+pub(crate) struct Binding(CpuSet);
+
+const THIS_THREAD: Pid = Pid::from_raw(0);
+
+impl Binding {
+    pub fn to(home: u32) -> Option<Self> {
+        let (allowed, mut only) = (sched_getaffinity(THIS_THREAD).ok()?, CpuSet::new());
+        let mut cores = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true));
+        only.set(cores.nth(home as usize)?).ok()?;
+        sched_setaffinity(THIS_THREAD, &only).ok().map(|()| Self(allowed))
     }
-    Some(())
+}
+
+impl Drop for Binding {
+    fn drop(&mut self) {
+        // It fails only if all those cores have been taken away meanwhile.
+        let _ = sched_setaffinity(THIS_THREAD, &self.0);
+    }
 }
 
 #[inline]
-fn cycles() -> u64 {
+pub(crate) fn cycles() -> u64 {
     // SAFETY: every x86-64 processor has the instruction. libc's clocks would be logged.
     unsafe { std::arch::x86_64::_rdtsc() }
 }

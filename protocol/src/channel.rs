@@ -139,8 +139,8 @@ pub enum ReplyBody {
         fetched: bool,
     },
     Notes,
-    /// The log is growing: take two images, so that it can be trimmed.
-    ImagesWanted,
+    /// The log is growing: take so many images. One trims it to the last, and two to the present.
+    ImagesWanted(u8),
 }
 
 /// What lies before a fence.

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 use crate::{Frame, limits};
 
@@ -100,8 +100,10 @@ fn check_frame_size(body_bytes: usize, payload_bytes: usize) -> Result<(), Error
     Ok(())
 }
 
+/// This XXH3 uses the widest vectors that the processor has. Ranks keep to the one that does not,
+/// since their images move between processors.
 fn checksum(body: &[u8], payload: &[u8]) -> u64 {
-    xxh3_64_with_seed(payload, xxh3_64(body))
+    XxHash3_64::oneshot_with_seed(XxHash3_64::oneshot(body), payload)
 }
 
 /// The header and encoded `value`. `payload` is covered by the checksum and must follow them.

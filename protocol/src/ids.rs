@@ -170,7 +170,36 @@ impl fmt::Display for ComponentId {
 pub struct Address {
     /// A name in Linux's abstract socket namespace.
     pub unix: Option<String>,
-    pub quic: Option<SocketAddr>,
+    /// The port is the same for UDP and TCP.
+    pub ip: Option<SocketAddr>,
+    pub transport: Transport,
+}
+
+/// The kind of link between hosts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    /// TLS for data nearby, QUIC for all else, and either where the other is blocked.
+    #[default]
+    Auto,
+    Quic,
+    Tls,
+    /// Neither encrypted nor signed, after a handshake that proves who both ends are.
+    Tcp,
+}
+
+impl std::str::FromStr for Transport {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "quic" => Ok(Self::Quic),
+            "tls" => Ok(Self::Tls),
+            "tcp" => Ok(Self::Tcp),
+            _ => Err("choose auto, quic, tls or tcp"),
+        }
+    }
 }
 
 impl std::str::FromStr for ComponentId {

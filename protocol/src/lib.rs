@@ -3,6 +3,7 @@
 //! Nothing here does I/O. `docs/protocol.md` tells how the messages fit together.
 
 pub mod board;
+mod bundle;
 pub mod channel;
 pub mod chaos;
 pub mod clause;
@@ -18,6 +19,7 @@ pub mod outbound;
 pub mod piece;
 pub mod pool;
 pub mod ring;
+mod run;
 pub mod savepoint;
 pub mod stall;
 pub mod status;
@@ -67,5 +69,18 @@ pub struct Frame {
 impl Frame {
     pub fn carrying(message: impl Into<Frame>, payload: Bytes) -> Self {
         Self { payload, ..message.into() }
+    }
+}
+
+impl Message {
+    /// Whether no rank stands still until it has arrived. A message between ranks is used before
+    /// the mirrors have it.
+    pub fn can_wait(&self) -> bool {
+        use channel::{Entry, MirrorBody, Source};
+        let Self::Mirror(channel::Mirror { body: MirrorBody::Copy { entry, .. }, .. }) = self
+        else {
+            return false;
+        };
+        matches!(entry, Entry::Append { source: Source::Rank(_), .. })
     }
 }

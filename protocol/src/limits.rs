@@ -7,7 +7,7 @@ pub const MIB: usize = 1 << 20;
 pub const PIECE_BYTES: usize = 64 * KIB;
 
 /// A run is closed at this size, so that the next hop can start on a large message.
-pub const RUN_BYTES: usize = 512 * KIB;
+pub const RUN_BYTES: usize = 256 * KIB;
 
 /// The encoded part of a frame. Twice what Linux allows for a command line and environment.
 pub const BODY_BYTES: usize = 16 * MIB;

@@ -1,14 +1,11 @@
-//! Pieces, the numbered and hash-chained units of every stream, and runs of them.
-
-use std::ops::Range;
+//! Pieces, the numbered and hash-chained units of every stream.
 
 use bytemuck::{Pod, Zeroable};
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::codec::Error;
-use crate::limits::{PIECE_BYTES, RUN_BYTES};
+use crate::limits::PIECE_BYTES;
+pub use crate::run::{Gathering, Run, blocks, pieces, pieces_from, runs};
 
 pub const HEADER_BYTES: usize = size_of::<Header>();
 
@@ -115,7 +112,7 @@ impl Header {
 
 impl Mark {
     /// Numbers and hashes the stream's next piece, and moves past it.
-    #[inline]
+    #[inline(always)]
     pub fn extend(&mut self, envelope: Envelope, index: u32, payload: &[u8]) -> Header {
         let seed = xxh3_64_with_seed(bytemuck::bytes_of(&envelope), self.hash);
         let header = Header {
@@ -158,90 +155,11 @@ impl<'a> Piece<'a> {
         *bytes = rest;
         Some(Self { header, payload })
     }
-
-    pub fn encoded_bytes(&self) -> usize {
-        HEADER_BYTES + self.payload.len()
-    }
-}
-
-pub fn pieces(mut bytes: &[u8]) -> impl Iterator<Item = Piece<'_>> {
-    std::iter::from_fn(move || Piece::take(&mut bytes))
-}
-
-/// Cuts pieces of any streams into runs.
-pub fn runs(mut bytes: Bytes) -> Result<Vec<Run>, Error> {
-    let mut runs = Vec::new();
-    while !bytes.is_empty() {
-        let (mut len, mut last) = (0, None::<Header>);
-        for piece in pieces(&bytes) {
-            let follows = |last: Header| {
-                (last.envelope.source, last.end())
-                    == (piece.header.envelope.source, piece.header.start())
-            };
-            if len >= RUN_BYTES || !last.replace(piece.header).is_none_or(follows) {
-                break;
-            }
-            len += piece.encoded_bytes();
-        }
-        runs.push(Run::parse(bytes.split_to(len))?);
-    }
-    Ok(runs)
-}
-
-/// One or more consecutive pieces of a stream, end to end. Logs keep and send these whole.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Run {
-    pub start: Mark,
-    pub end: Mark,
-    /// How many messages begin in it.
-    pub messages: u64,
-    pub bytes: Bytes,
-}
-
-impl Run {
-    pub fn parse(bytes: Bytes) -> Result<Self, Error> {
-        let malformed = || Error::Malformed("a run's pieces do not follow one another".into());
-        let mut rest = &bytes[..];
-        let start = pieces(rest).next().ok_or_else(malformed)?.header.start();
-        let (mut end, mut messages) = (start, 0);
-        while !rest.is_empty() {
-            let header = Piece::take(&mut rest).ok_or_else(malformed)?.header;
-            if header.start() != end || header.seq == u64::MAX {
-                return Err(malformed());
-            }
-            end = header.end();
-            messages += u64::from(header.index == 0);
-        }
-        Ok(Self { start, end, messages, bytes })
-    }
-
-    pub fn numbers(&self) -> Range<u64> {
-        self.start.next..self.end.next
-    }
-
-    /// The pieces whose numbers are `wanted`, if there are any.
-    pub fn select(&self, wanted: Range<u64>) -> Option<Run> {
-        if wanted.start <= self.start.next && self.end.next <= wanted.end {
-            return Some(self.clone());
-        }
-        let (mut from, mut to) = (0, 0);
-        for piece in pieces(&self.bytes).take_while(|piece| piece.header.seq < wanted.end) {
-            to += piece.encoded_bytes();
-            if piece.header.seq < wanted.start {
-                from = to;
-            }
-        }
-        Run::parse(self.bytes.slice(from..to)).ok()
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn joined(runs: &[&Run]) -> Bytes {
-        runs.iter().flat_map(|run| run.bytes.to_vec()).collect()
-    }
 
     #[test]
     fn the_hash_covers_envelope_payload_and_history() {
@@ -252,17 +170,5 @@ mod tests {
         assert_ne!(plain, hash(Mark::default(), 1, b"a"));
         assert_ne!(plain, hash(Mark::default(), 0, b"b"));
         assert_ne!(plain, hash(Mark { next: 0, hash: 1 }, 0, b"a"));
-    }
-
-    #[test]
-    fn a_run_is_consecutive_and_can_be_cut() {
-        let mut mark = Mark::default();
-        let [a, b, c] = [&b"a"[..], b"", b"ccc"].map(|payload| mark.extend_with_record(payload));
-        let run = Run::parse(joined(&[&a, &b, &c])).unwrap();
-        assert_eq!((run.numbers(), run.messages, run.end), (0..3, 3, mark));
-        assert_eq!(run.select(1..2), Some(b));
-        assert_eq!(run.select(3..9), None);
-        assert!(Run::parse(joined(&[&a, &c])).is_err());
-        assert!(Run::parse(run.bytes.slice(..run.bytes.len() - 1)).is_err());
     }
 }

@@ -2,88 +2,120 @@
 //! pages cost more than the copy into them.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
+use memmap2::{MmapMut, MmapOptions};
 
 use crate::limits::{KIB, MIB};
 
 /// The allocator recycles anything smaller well enough.
-const SMALLEST_BYTES: usize = 16 * KIB;
-/// With less, trimmed logs go back to the allocator, whose heap then grows by fragments.
+const SMALLEST_BYTES: usize = 64 * KIB;
+/// Enough for what several logs free when they are trimmed at once.
 const KEPT_BYTES: usize = 256 * MIB;
 
 struct Pool {
-    by_size: BTreeMap<usize, Vec<Vec<u8>>>,
+    by_size: BTreeMap<usize, Vec<MmapMut>>,
     bytes: usize,
     used_since_sweep: bool,
+    was_busy: bool,
 }
 
+/// Whether any buffer, however small, has been made since the last sweep.
+static IS_BUSY: AtomicBool = AtomicBool::new(false);
+
 fn pool() -> MutexGuard<'static, Pool> {
-    static POOL: Mutex<Pool> =
-        Mutex::new(Pool { by_size: BTreeMap::new(), bytes: 0, used_since_sweep: false });
+    static POOL: Mutex<Pool> = Mutex::new(Pool {
+        by_size: BTreeMap::new(),
+        bytes: 0,
+        used_since_sweep: false,
+        was_busy: false,
+    });
     POOL.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Pool {
+    /// One that is at most half as large again.
+    fn take(&mut self, size: usize) -> Option<MmapMut> {
+        self.used_since_sweep = true;
+        let pages =
+            self.by_size.range_mut(size..=size + size / 2).find_map(|(_, free)| free.pop())?;
+        self.bytes -= pages.len();
+        Some(pages)
+    }
 }
 
 /// Bytes to be overwritten, which go back to the pool when their last user drops them.
 pub struct Buffer {
-    storage: Vec<u8>,
+    /// If there are none, `heap` has the bytes.
+    pages: Option<MmapMut>,
+    heap: Vec<u8>,
     len: usize,
 }
 
 impl Buffer {
     pub fn new(len: usize) -> Self {
-        if len < SMALLEST_BYTES {
-            return Self { storage: vec![0; len], len };
+        if len > 0 {
+            IS_BUSY.store(true, Relaxed);
         }
-        // Two sizes to each doubling: few enough to be reused, and at most a third wasted.
-        let size = len.next_multiple_of(len.next_power_of_two() / 4);
-        let mut pool = pool();
-        pool.used_since_sweep = true;
-        let recycled = pool.by_size.get_mut(&size).and_then(Vec::pop);
-        pool.bytes -= recycled.as_ref().map_or(0, Vec::len);
-        Self { storage: recycled.unwrap_or_else(|| vec![0; size]), len }
+        // Populating costs half as much as a fault for each page.
+        let fresh = |size| MmapOptions::new().len(size).populate().map_anon().ok();
+        let pages = (len >= SMALLEST_BYTES).then(|| {
+            // Four sizes to each doubling: few enough to be reused.
+            let size = len.next_multiple_of(len.next_power_of_two() / 8);
+            let recycled = pool().take(size);
+            recycled.or_else(|| fresh(size))
+        });
+        let pages = pages.flatten();
+        Self { heap: vec![0; if pages.is_some() { 0 } else { len }], pages, len }
     }
 
     pub fn freeze(mut self) -> Bytes {
-        if self.len < SMALLEST_BYTES {
-            return std::mem::take(&mut self.storage).into();
+        match self.pages {
+            None => std::mem::take(&mut self.heap).into(),
+            Some(_) => Bytes::from_owner(self),
         }
-        Bytes::from_owner(self)
     }
 }
 
 impl AsRef<[u8]> for Buffer {
     fn as_ref(&self) -> &[u8] {
-        &self.storage[..self.len]
+        &self.pages.as_deref().unwrap_or(&self.heap)[..self.len]
     }
 }
 
 impl AsMut<[u8]> for Buffer {
     fn as_mut(&mut self) -> &mut [u8] {
-        &mut self.storage[..self.len]
+        &mut self.pages.as_deref_mut().unwrap_or(&mut self.heap)[..self.len]
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let size = self.storage.len();
-        if size < SMALLEST_BYTES {
-            return;
-        }
+        let Some(pages) = self.pages.take() else { return };
         let mut pool = pool();
-        if pool.bytes + size <= KEPT_BYTES {
-            pool.bytes += size;
-            pool.by_size.entry(size).or_default().push(std::mem::take(&mut self.storage));
+        if pool.bytes + pages.len() <= KEPT_BYTES {
+            pool.bytes += pages.len();
+            pool.by_size.entry(pages.len()).or_default().push(pages);
         }
     }
 }
 
-/// Gives the pool's memory back if nothing was taken from it since the previous sweep.
+/// Gives memory back to the system if it has not been wanted since the previous sweep.
 pub fn sweep() {
     let mut pool = pool();
     if !std::mem::take(&mut pool.used_since_sweep) {
         pool.by_size.clear();
         pool.bytes = 0;
+    }
+    let is_busy = IS_BUSY.swap(false, Relaxed);
+    if std::mem::replace(&mut pool.was_busy, is_busy) && !is_busy {
+        // SAFETY: it has no conditions. By itself, glibc frees only what lies above all live blocks.
+        #[allow(unsafe_code)]
+        unsafe {
+            libc::malloc_trim(0)
+        };
     }
 }

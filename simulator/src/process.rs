@@ -360,13 +360,13 @@ impl Process {
     }
 
     fn flush(&mut self, lanes: Lanes<'_>) {
+        self.memory.engine.take_consumed(|peer, mark| _ = self.seat.consumed.insert(peer, mark));
         while !self.has_diverged
             && let Some(effect) = self.memory.engine.next_effect()
         {
             let seat = &mut self.seat;
             seat.has_rung |= matches!(effect, Effect::Fetch(..) | Effect::Diverged(_));
             match effect {
-                Effect::Consumed(peer, mark) => drop(seat.consumed.insert(peer, mark)),
                 Effect::Polls(polls) => seat.polls = polls,
                 Effect::Observe(observation) => {
                     seat.outbox.push(Record::Observation(codec::encode(&observation)))

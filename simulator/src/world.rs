@@ -239,7 +239,7 @@ impl World {
             home,
             host: format!("host-{}", home % u64::from(self.scenario.hosts)),
             pid: node as u32,
-            address: Address { unix: Some(node.to_string()), quic: None },
+            address: Address { unix: Some(node.to_string()), ..Address::default() },
             slots: if role == Role::Executor { self.scenario.slots } else { 0 },
             lives,
         }

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Mutex, PoisonError};
 
 use cmde_protocol::job::Launch;
-use nix::errno::Errno;
+use nix::sched::CloneFlags;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::{Pid, getegid, geteuid};
 use rustix::thread::CapabilitySet;
@@ -16,6 +16,9 @@ use rustix::thread::CapabilitySet;
 use crate::Family;
 use crate::deadlines::Clocks;
 use crate::keeper::{self, Request};
+
+/// Of a keeper, until its `exec`.
+const STACK_BYTES: usize = 64 << 10;
 
 /// The descriptors that a family starts with, by the numbers that it knows them by. Each must be a
 /// file of its own. They are no part of an image: a restore is given new ones.
@@ -95,17 +98,18 @@ fn start_keeper(given: &Given, control: OwnedFd, namespaces: i32) -> io::Result<
         moved.push((number, rustix::io::fcntl_dupfd_cloexec(file, control_number + 1)?));
     }
     let argument = CString::new(control_number.to_string())?;
-    // The keeper begins with every signal blocked, and no handler of ours runs in the copy.
+    let flags =
+        CloneFlags::from_bits_retain(namespaces) | CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
+    let begin =
+        Box::new(|| become_keeper(&moved, &argument, namespaces & libc::CLONE_NEWUSER != 0));
+    let mut stack = vec![0; STACK_BYTES];
+    // The keeper begins with every signal blocked, and no handler of ours runs in the child.
     let unblocked = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    // SAFETY: this is `fork`, and the copy makes system calls only.
-    let outcome = Errno::result(unsafe {
-        libc::syscall(libc::SYS_clone, namespaces | libc::SIGCHLD, 0, 0, 0, 0)
-    });
-    if outcome == Ok(0) {
-        become_keeper(&moved, &argument, namespaces & libc::CLONE_NEWUSER != 0);
-    }
+    // SAFETY: this is `vfork`: the child makes system calls only, and this thread waits for its
+    // `exec`. A `fork` would take time in proportion to the ranks that are already here.
+    let outcome = unsafe { nix::sched::clone(begin, &mut stack, flags, Some(libc::SIGCHLD)) };
     unblocked.thread_set_mask()?;
-    Ok(Pid::from_raw(outcome? as i32))
+    Ok(outcome?)
 }
 
 fn become_keeper(placements: &[(RawFd, OwnedFd)], argument: &CStr, keeps_capability: bool) -> ! {

@@ -28,8 +28,13 @@ const START_POLL: Duration = Duration::from_millis(1);
 #[serde(rename_all = "lowercase")]
 pub enum Transport {
     Unix,
-    /// On loopback
+    /// On loopback, as are the rest
     Quic,
+    Tls,
+    /// Not encrypted
+    Tcp,
+    /// As between hosts: TLS for data, and QUIC to the dispatcher
+    Auto,
 }
 
 /// One process of a cluster.
@@ -83,15 +88,26 @@ impl Cluster {
                 .args(["--slots", &part.slots.to_string()]),
             _ => command.arg("--cluster").arg(&self.directory),
         };
-        if (part.role, self.transport) == (Role::Dispatcher, Transport::Quic) {
-            command.args(["--listen", "127.0.0.1:0", "--no-unix"]);
+        if let Some(transport) = self.transport.to_possible_value()
+            && part.role == Role::Dispatcher
+            && self.transport != Transport::Unix
+        {
+            command.args([
+                "--listen",
+                "127.0.0.1:0",
+                "--no-unix",
+                "--transport",
+                transport.get_name(),
+            ]);
         }
         if self.is_private {
-            // In a group of its own: Ctrl-C is for the command, which ends the cluster in good order.
-            command.arg("--private").arg(&self.directory).stdin(Stdio::piped()).process_group(0);
+            command.arg("--private").arg(&self.directory).stdin(Stdio::piped());
         } else {
-            command.arg("--detach").stdin(Stdio::null());
+            command.stdin(Stdio::null());
         }
+        // Ctrl-C is for the command, which ends the cluster in good order. And where Linux shares
+        // the cores by session, the components must not have one share among them.
+        command.arg("--detach");
         let child = command.current_dir("/").stdout(Stdio::null()).stderr(log).spawn();
         Ok(Started { part, child: child.with_context(|| format!("cannot start a {}", part.role))? })
     }

@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
-use cmde_protocol::Role;
 use cmde_protocol::chaos::milliseconds;
 use cmde_protocol::cpu::Features;
 use cmde_protocol::limits::RANKS;
+use cmde_protocol::{Role, Transport};
 use cmde_transport::{Credentials, Enrolment, Listener, Member};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::client::ClusterOption;
@@ -40,9 +41,12 @@ struct Common {
 pub struct Dispatcher {
     #[command(flatten)]
     common: Common,
-    /// Also listen for other hosts, with QUIC, at this IP address and port
+    /// Also listen for other hosts at this IP address and port
     #[arg(long, value_name = "ADDR")]
     listen: Option<SocketAddr>,
+    /// The links between hosts: auto, quic, tls, or tcp, which is not encrypted [default: auto]
+    #[arg(long, value_name = "KIND", requires = "listen")]
+    transport: Option<Transport>,
     /// Let jobs kill ranks and executors with --chaos
     #[arg(long)]
     allow_chaos: bool,
@@ -73,7 +77,7 @@ pub struct Server {
     common: Common,
     #[command(flatten)]
     joining: Joining,
-    /// Listen for other hosts, with QUIC, at this IP address and port
+    /// Listen for other hosts at this IP address and port
     #[arg(long, value_name = "ADDR")]
     listen: Option<SocketAddr>,
 }
@@ -228,13 +232,14 @@ fn check_reachable(listen: Option<SocketAddr>) -> Result<()> {
 }
 
 pub async fn dispatcher(
-    Dispatcher { common, listen, allow_chaos, timeout, no_unix }: Dispatcher,
+    Dispatcher { common, listen, transport, allow_chaos, timeout, no_unix }: Dispatcher,
 ) -> Outcome {
     check_reachable(listen)?;
     let tenure = common.begin()?;
     let config = cmde_dispatcher::Config {
         directory: common.state,
-        quic: listen,
+        ip: listen,
+        transport,
         unix: !no_unix,
         settings: cmde_dispatcher::Settings { allows_chaos: allow_chaos, timeout_ms: timeout },
         sync: common.private.is_none(),
@@ -276,6 +281,8 @@ pub async fn checkpoint_server(server: Server) -> Outcome {
 pub async fn executor(
     Executor { common, joining, slots, namespaces, cpu_level }: Executor,
 ) -> Outcome {
+    // It comes at each stop of a traced rank, and would wake the event loop for nothing.
+    SigSet::from(Signal::SIGCHLD).thread_block()?;
     let tenure = common.begin()?;
     let mut stop = std::pin::pin!(tenure.stop()?);
     let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);

@@ -3,50 +3,9 @@
 
 use cmde_protocol::Role;
 
+use crate::support::namespace::{CMDE, Namespace, Network};
 use crate::support::ring::{SCENES, await_more_steps, end_ring, steps_taken};
 use crate::support::{Cluster, Running, Scratch, wait_until};
-
-const CMDE: &str = env!("CARGO_BIN_EXE_cmde");
-
-/// A namespace, for as long as the process that holds it lives.
-struct Namespace<'a> {
-    scratch: &'a Scratch,
-    holder: Running,
-    /// The words that run a program inside.
-    entry: Vec<String>,
-}
-
-impl<'a> Namespace<'a> {
-    /// `kind` is `--net` or `--mount`. Within `parent`, it shares that one's user namespace.
-    fn new(scratch: &'a Scratch, kind: &str, parent: Option<&Namespace>) -> Self {
-        let mut words = parent.map_or(Vec::new(), |parent| parent.entry.clone());
-        words.extend(["unshare".into(), kind.into()]);
-        words.extend(parent.is_none().then(|| "--map-root-user".into()));
-        words.extend(["sh", "-c", "echo made; exec sleep 3600"].map(String::from));
-        let mut holder = Running::start(scratch.command(&words[0], &[]).args(&words[1..]));
-        wait_until("there is a namespace", || {
-            assert!(holder.child.try_wait().unwrap().is_none(), "{}", holder.stderr());
-            holder.stdout() == "made\n"
-        });
-        let entry = format!(
-            "nsenter --target {} --user {kind} --preserve-credentials --wd",
-            holder.child.id()
-        );
-        Self { scratch, holder, entry: entry.split(' ').map(String::from).collect() }
-    }
-
-    fn start(&self, script: &str) -> Running {
-        let path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap());
-        let mut command = self.scratch.command(&self.entry[0], &[]);
-        Running::start(
-            command.args(&self.entry[1..]).args(["sh", "-ec", script, CMDE]).env("PATH", path),
-        )
-    }
-
-    fn run(&self, script: &str) {
-        self.start(script).end().output();
-    }
-}
 
 fn is_stopped(pid: u32) -> bool {
     std::fs::read_to_string(format!("/proc/{pid}/stat"))
@@ -60,11 +19,6 @@ fn is_stopped(pid: u32) -> bool {
 #[test]
 fn hosts_that_are_cut_off_are_replaced_pause_their_ranks_and_come_back() {
     let scratch = Scratch::with_program(SCENES);
-    let router = Namespace::new(&scratch, "--net", None);
-    router.run("ip link set lo up; ip address add 10.0.0.1/32 dev lo; echo 1 > /proc/sys/net/ipv4/ip_forward");
-    let mut parts = vec![
-        router.start(r#"exec "$0" dispatcher --state cluster --listen 10.0.0.1:7000 --timeout 5s"#),
-    ];
     let roles = [
         "executor",
         "executor",
@@ -73,30 +27,8 @@ fn hosts_that_are_cut_off_are_replaced_pause_their_ranks_and_come_back() {
         "channel-memory",
         "checkpoint-server",
     ];
-    let mut hosts = Vec::new();
-    for (number, role) in (1..).zip(roles) {
-        let host = Namespace::new(&scratch, "--net", Some(&router));
-        router.run(&format!(
-            "ip link add name to{number} type veth peer name wire netns {}; ip address add 10.0.{number}.1/24 dev to{number}; ip link set to{number} up",
-            host.holder.child.id()
-        ));
-        host.run(&format!(
-            "ip link set lo up; ip address add 10.0.{number}.2/24 dev wire; ip link set wire up; ip route add default via 10.0.{number}.1"
-        ));
-        let option = if role == "executor" {
-            "--slots 1".into()
-        } else {
-            format!("--listen 10.0.{number}.2:7000")
-        };
-        parts.push(host.start(&format!(
-            r#"exec "$0" {role} --state host-{number} --cluster cluster {option}"#
-        )));
-        hosts.push(host);
-    }
-    let cluster = Cluster::reached_through(&scratch, router.entry.clone());
-    wait_until("all have joined", || {
-        cluster.run("status").status == Some(0) && cluster.up().len() == parts.len()
-    });
+    let Network { parts, hosts, cluster, .. } =
+        &Network::start(&scratch, "--timeout 5s", &roles, "");
     let host_of = |id: &str| {
         &hosts[parts.iter().position(|part| part.child.id() == cluster.pid_of(id)).unwrap() - 1]
     };
@@ -128,7 +60,7 @@ fn hosts_that_are_cut_off_are_replaced_pause_their_ranks_and_come_back() {
     });
 
     // It reaches the dispatcher, but nobody can call it.
-    channel_memory.run("nft add table inet cut; nft add chain inet cut input '{ type filter hook input priority 0; }'; nft add rule inet cut input udp dport 7000 drop");
+    channel_memory.run("nft add table inet cut; nft add chain inet cut input '{ type filter hook input priority 0; }'; nft add rule inet cut input meta l4proto '{ tcp, udp }' th dport 7000 drop");
     job.until("it is avoided", |job| {
         job.warnings.iter().any(|warning| warning.contains(&format!("cannot reach {primary}")))
             && !job.ranks[0].channel.contains(&primary)
@@ -136,6 +68,24 @@ fn hosts_that_are_cut_off_are_replaced_pause_their_ranks_and_come_back() {
     await_more_steps(&scratch, 1);
     assert_eq!((job.rank(0).incarnation, job.rank(1).pid), (2, before.ranks[1].pid));
     end_ring(&job);
+}
+
+#[test]
+fn a_job_recovers_where_either_udp_or_tcp_is_blocked() {
+    for blocked in ["udp", "tcp"] {
+        let scratch = Scratch::with_program(SCENES);
+        let roles =
+            ["executor", "executor", "channel-memory", "channel-memory", "checkpoint-server"];
+        let block = format!(
+            "nft add table inet wall; nft add chain inet wall input '{{ type filter hook input priority 0; }}'; nft add rule inet wall input iifname $link meta l4proto {blocked} drop"
+        );
+        let network = Network::start(&scratch, "", &roles, &block);
+        let job = network.cluster.submit("-n 2 --checkpoint-every 200ms ./scenes ring", &[]);
+        job.await_images(0, 1);
+        assert!(job.kill_rank(0).image.is_some());
+        await_more_steps(&scratch, 1);
+        end_ring(&job);
+    }
 }
 
 #[test]

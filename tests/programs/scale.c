@@ -2,6 +2,13 @@
  * prints how many seconds it took. */
 #include "common.h"
 
+/* The benchmark also builds this with Open MPI 4, which has no large counts. */
+#ifdef OPEN_MPI
+#define MPI_Send_c MPI_Send
+#define MPI_Recv_c MPI_Recv
+#define MPI_Get_count_c MPI_Get_elements_x
+#endif
+
 /* Each is matched in the order that is worst for a plain search. */
 static void queues(int count, int posts_first)
 {

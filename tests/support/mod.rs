@@ -5,6 +5,7 @@
 
 mod cluster;
 pub mod faults;
+pub mod namespace;
 pub mod ring;
 
 use std::collections::BTreeMap;

@@ -46,10 +46,10 @@ fn over_its_quota_a_channel_holds_the_sender_until_receives_are_posted() {
 
 #[test]
 fn heavy_traffic_brings_images_by_itself_and_ended_jobs_are_freed() {
-    let scratch = Scratch::with_program("benches/ping_pong.c");
+    let scratch = Scratch::with_program("benches/peers/patterns.c");
     let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
-    let job = cluster.submit("-n 2 --checkpoint-every 1h ./ping_pong 1048576 3600", &[]);
-    // Two images for each 32 MiB or more in each direction: over 1 GiB through each server.
+    let job = cluster.submit("-n 2 --checkpoint-every 1h ./patterns ping-pong 1048576 3600", &[]);
+    // At most two images for each 32 MiB in each direction: over 1 GiB through each server.
     job.await_images(0, 34);
     for component in cluster.up() {
         assert!(memory(component.pid, "VmHWM") < 600 * MIB, "{component:?}");
@@ -62,4 +62,41 @@ fn heavy_traffic_brings_images_by_itself_and_ended_jobs_are_freed() {
     wait_until("only the newest images are kept", || stored("images") <= 6);
     cluster.run(&format!("cancel {}", job.id)).output();
     wait_until("the images are freed", || stored("images") + stored("chunks") == 0);
+    assert_all_shrink(&cluster);
+}
+
+#[track_caller]
+fn assert_all_shrink(cluster: &Cluster) {
+    for component in cluster.up() {
+        let what = format!("{} has given its memory back", component.id);
+        wait_until(&what, || memory(component.pid, "RssAnon") < 12 * MIB);
+    }
+}
+
+#[test]
+fn a_channel_memory_gives_back_what_small_messages_took() {
+    let scratch = Scratch::with_program("benches/peers/patterns.c");
+    let cluster = Cluster::start(&scratch, "--executors 2 --checkpoint-servers 0");
+    let job = cluster.submit("-n 2 ./patterns ping-pong 16384 3600", &[]);
+    let server = cluster.pid_of("cm-1");
+    wait_until("its logs have grown", || memory(server, "RssAnon") > 50 * MIB);
+    cluster.run(&format!("cancel {}", job.id)).output();
+    assert_all_shrink(&cluster);
+}
+
+/// An inbox of such messages is far more than this quota lets a rank keep unmatched.
+#[test]
+fn a_long_replay_of_bundled_messages_ends_as_it_would_have() {
+    let scratch = Scratch::with_program("examples/laplace.c");
+    let calm = scratch.run("run -n 1 ./laplace 2 400000").output();
+    let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
+    let hold = r#""$@" && until [ -e go ]; do sleep 0.02; done"#;
+    let words = [hold, "hold", "./laplace", "2", "400000"];
+    let job = cluster.submit("-n 2 --log-quota 8M --checkpoint-every 1h sh -c", &words);
+    job.await_output("sweep 40000:");
+    job.kill_rank(1);
+    job.await_output("sweep 200000:");
+    job.kill_rank(0);
+    scratch.go();
+    assert_eq!(job.output(), calm);
 }

@@ -68,7 +68,7 @@ fn two_runs_at_once_do_not_collide() {
 
 #[test]
 fn nothing_listens_beyond_loopback() {
-    for (transport, uses_udp) in [("unix", false), ("quic", true)] {
+    for transport in ["unix", "quic", "tls", "tcp", "auto"] {
         let scratch = Scratch::new();
         let cluster = Cluster::start(&scratch, &format!("--executors 1 --transport {transport}"));
         cluster.submit("-n 1 sleep 1000", &[]).await_running();
@@ -77,7 +77,7 @@ fn nothing_listens_beyond_loopback() {
                 .iter()
                 .flat_map(|table| sockets(component.pid, table))
                 .collect();
-            assert_eq!(!rows.is_empty(), uses_udp, "{component:?}");
+            assert_eq!(rows.is_empty(), transport == "unix", "{component:?}");
             assert!(
                 rows.iter().all(|row| row[1].starts_with("0100007F:")),
                 "{component:?}: {rows:?}"

@@ -39,10 +39,13 @@ fn the_c_laplace_survives_kills() {
 }
 
 #[test]
-fn the_c_pi_survives_kills_over_quic() {
-    let scratch = Scratch::with_program("examples/pi.c");
-    let output = Cluster::start(&scratch, "--transport quic").run_with_kills(&["./pi"]);
-    assert_eq!(output, "6283553 hits of 8000000: pi is about 3.141777\n");
+fn the_c_pi_survives_kills_over_each_transport() {
+    for transport in ["quic", "tls", "tcp"] {
+        let scratch = Scratch::with_program("examples/pi.c");
+        let output =
+            Cluster::start(&scratch, &format!("--transport {transport}")).run_with_kills(&["./pi"]);
+        assert_eq!(output, "6283553 hits of 8000000: pi is about 3.141777\n");
+    }
 }
 
 #[test]

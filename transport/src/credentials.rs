@@ -58,7 +58,7 @@ impl Keys {
             };
             Role::ALL.into_iter().map(issue).collect()
         };
-        generate().map_err(|error| Error::Quic(error.to_string()))
+        generate().map_err(|error| Error::Secure(error.to_string()))
     }
 }
 

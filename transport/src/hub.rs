@@ -16,6 +16,8 @@ use crate::{Error, Link, Listener, Network};
 const QUEUED_BYTES: usize = 2048 * MIB;
 /// Charged to each frame for its message.
 const FRAME_OVERHEAD_BYTES: usize = 256;
+/// Of a frame that can wait for others to share its system call, and its wake-up of the peer.
+const LONGEST_WAIT: Duration = Duration::from_millis(10);
 const FIRST_REDIAL: Duration = Duration::from_millis(5);
 const SLOWEST_REDIAL: Duration = Duration::from_millis(250);
 
@@ -233,14 +235,28 @@ async fn carry(id: LinkId, link: Link, signals: &Signals) {
         }
     };
     let write = async {
-        while let Some(frame) = queue.recv().await {
-            queued_bytes.fetch_sub(weight(&frame), Ordering::Relaxed);
-            writer.queue(frame).await?;
-            if queue.is_empty() {
+        writer.lends = true;
+        let (mut flush_at, mut is_urgent) = (None, false);
+        loop {
+            let next = match flush_at {
+                Some(at) => tokio::time::timeout_at(at, queue.recv()).await.ok(),
+                None => Some(queue.recv().await),
+            };
+            match next {
+                Some(Some(frame)) => {
+                    queued_bytes.fetch_sub(weight(&frame), Ordering::Relaxed);
+                    is_urgent |= !frame.message.can_wait();
+                    flush_at.get_or_insert_with(|| tokio::time::Instant::now() + LONGEST_WAIT);
+                    writer.queue(frame).await?;
+                }
+                Some(None) => return writer.flush().await,
+                None => is_urgent = true,
+            }
+            if is_urgent && queue.is_empty() {
                 writer.flush().await?;
+                (flush_at, is_urgent) = (None, false);
             }
         }
-        Ok(())
     };
     let outcome: Result<(), Error> = tokio::select! {
         outcome = read => outcome,

@@ -1,13 +1,16 @@
-//! Authenticated, framed links: Unix sockets on one host, QUIC between hosts.
+//! Authenticated, framed links: Unix sockets on one host, and QUIC, TLS or plain TCP between hosts.
 
 mod credentials;
 mod hub;
+mod lender;
 mod link;
 mod member;
 mod network;
 mod quic;
 mod servers;
 mod store;
+mod tcp;
+mod tls;
 mod unix;
 
 use std::io;
@@ -21,6 +24,9 @@ pub use network::{Listener, Network, random};
 pub use servers::Servers;
 pub use store::{StoreLink, Stores};
 
+/// A host that has gone sends no goodbye, so this much silence ends a link.
+const SILENCE_MS: u32 = 4_000;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the link was closed")]
@@ -31,8 +37,8 @@ pub enum Error {
     Stranger,
     #[error("cannot use the credentials in {path}: {cause}")]
     Credentials { path: PathBuf, cause: String },
-    #[error("QUIC: {0}")]
-    Quic(String),
+    #[error("{0}")]
+    Secure(String),
     #[error(transparent)]
     Frame(#[from] cmde_protocol::codec::Error),
     #[error(transparent)]

@@ -1,17 +1,22 @@
 //! Frames on a byte stream.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 
+use bytes::Bytes;
 use cmde_protocol::codec::{self, Header};
 use cmde_protocol::limits::KIB;
 use cmde_protocol::pool::Buffer;
 use cmde_protocol::{Frame, Role};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
 use crate::Error;
+use crate::lender::Lender;
+use crate::unix::Socket;
 
-/// Gathers small frames into one system call. Large payloads go around it.
-const BUFFER_BYTES: usize = 16 * KIB;
+/// Small frames are read in one system call. Large payloads go around the buffer.
+const READ_BYTES: usize = 16 * KIB;
+/// Frames are gathered up to this size, and a payload as large is written from where it lies.
+const GATHERED_BYTES: usize = 64 * KIB;
 
 pub struct Link {
     pub reader: Reader,
@@ -22,7 +27,30 @@ pub struct Link {
 
 pub struct Reader(BufReader<Box<dyn AsyncRead + Send + Unpin>>);
 
-pub struct Writer(BufWriter<Box<dyn AsyncWrite + Send + Unpin>>);
+pub struct Writer {
+    sink: Sink,
+    gathered: Vec<u8>,
+    /// Whether large payloads may be [lent](Lender). Only a link that is not closed in the ordinary
+    /// course, with frames still unread, may do that.
+    pub(crate) lends: bool,
+}
+
+enum Sink {
+    Unix(Socket, Option<Lender>),
+    Other(Box<dyn AsyncWrite + Send + Unpin>),
+}
+
+impl Sink {
+    async fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        match self {
+            Self::Unix(socket, _) => socket.write_all(bytes).await,
+            Self::Other(stream) => {
+                stream.write_all(bytes).await?;
+                stream.flush().await
+            }
+        }
+    }
+}
 
 impl Link {
     pub(crate) fn new(
@@ -30,9 +58,17 @@ impl Link {
         writer: impl AsyncWrite + Send + Unpin + 'static,
         role: Option<Role>,
     ) -> Self {
+        Self::of(Box::new(reader), Sink::Other(Box::new(writer)), role)
+    }
+
+    pub(crate) fn on_unix(socket: Socket) -> Self {
+        Self::of(Box::new(socket.clone()), Sink::Unix(socket, None), None)
+    }
+
+    fn of(reader: Box<dyn AsyncRead + Send + Unpin>, sink: Sink, role: Option<Role>) -> Self {
         Self {
-            reader: Reader(BufReader::with_capacity(BUFFER_BYTES, Box::new(reader))),
-            writer: Writer(BufWriter::with_capacity(BUFFER_BYTES, Box::new(writer))),
+            reader: Reader(BufReader::with_capacity(READ_BYTES, reader)),
+            writer: Writer { sink, gathered: Vec::new(), lends: false },
             role,
         }
     }
@@ -70,12 +106,32 @@ impl Writer {
     /// Writes a frame, which may stay in the buffer until the next flush.
     pub async fn queue(&mut self, frame: impl Into<Frame>) -> Result<(), Error> {
         let frame = frame.into();
-        self.0.write_all(&codec::seal_frame(&frame)?).await?;
-        Ok(self.0.write_all(&frame.payload).await?)
+        self.gathered.extend_from_slice(&codec::seal_frame(&frame)?);
+        if frame.payload.len() >= GATHERED_BYTES {
+            return self.write_large(frame.payload).await;
+        }
+        self.gathered.extend_from_slice(&frame.payload);
+        if self.gathered.len() >= GATHERED_BYTES { self.flush().await } else { Ok(()) }
+    }
+
+    async fn write_large(&mut self, payload: Bytes) -> Result<(), Error> {
+        if let (Sink::Unix(socket, lender), true) = (&mut self.sink, self.lends) {
+            *lender = lender.take().or_else(|| Lender::new(socket).ok());
+            if let Some(lender) = lender {
+                let head = std::mem::take(&mut self.gathered).into();
+                return Ok(lender.write(socket, head, payload).await?);
+            }
+            self.lends = false;
+        }
+        self.flush().await?;
+        Ok(self.sink.write(&payload).await?)
     }
 
     pub async fn flush(&mut self) -> Result<(), Error> {
-        Ok(self.0.flush().await?)
+        self.sink.write(&self.gathered).await?;
+        self.gathered.clear();
+        self.gathered.shrink_to(2 * GATHERED_BYTES);
+        Ok(())
     }
 
     pub async fn send(&mut self, frame: impl Into<Frame>) -> Result<(), Error> {

@@ -101,19 +101,20 @@ impl Member {
         nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    /// Listens for a server: at `quic` if given, and otherwise in the ways that the dispatcher
+    /// Listens for a server: at `ip` if given, and otherwise in the ways that the dispatcher
     /// does, but never beyond this host.
-    pub fn listen(credentials: &Credentials, quic: Option<SocketAddr>) -> Result<Listener, Error> {
+    pub fn listen(credentials: &Credentials, ip: Option<SocketAddr>) -> Result<Listener, Error> {
         let dispatcher = &credentials.dispatcher;
-        let loopback = dispatcher.quic.filter(|address| address.ip().is_loopback());
+        let loopback = dispatcher.ip.filter(|address| address.ip().is_loopback());
         let address = Address {
             unix: dispatcher.unix.as_ref().map(|_| Listener::fresh_name(credentials.role)),
-            quic: quic.or(loopback.map(|address| (address.ip(), 0).into())),
+            ip: ip.or(loopback.map(|address| (address.ip(), 0).into())),
+            transport: dispatcher.transport,
         };
-        if address.quic.is_none() && dispatcher.quic.is_some() {
+        if address.ip.is_none() && dispatcher.ip.is_some() {
             let cause =
                 "this cluster spans hosts: give --listen an address that executors can reach";
-            return Err(Error::Quic(cause.into()));
+            return Err(Error::Secure(cause.into()));
         }
         Network::new(credentials.keys.clone()).listen(address)
     }

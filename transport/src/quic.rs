@@ -1,6 +1,5 @@
-//! Links between hosts: one QUIC stream, both ends certified by the cluster's authority.
+//! Links that are one QUIC stream.
 
-use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,58 +9,33 @@ use cmde_protocol::limits::MIB;
 use nix::sys::socket::{setsockopt, sockopt};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{Endpoint, EndpointConfig, Incoming, TransportConfig};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use rustls::pki_types::CertificateDer;
 
 use crate::credentials::{Keys, certified_name};
-use crate::{Error, Link};
+use crate::tls::{Identity, failed, role_in};
+use crate::{Error, Link, SILENCE_MS};
 
-/// A dead peer sends no goodbye over UDP, so silence has to end the link.
-const IDLE_TIMEOUT_MS: u32 = 4_000;
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
-/// Jumbo frames, where the path has them.
-const LARGEST_DATAGRAM_BYTES: u16 = 8_952;
+/// Where the path has jumbo frames. quinn hands the kernel ten at once, which must fit in 64 KiB.
+const LARGEST_DATAGRAM_BYTES: u16 = 6_500;
 const SOCKET_BUFFER_BYTES: usize = 4 * MIB;
-
-fn failed(error: impl Display) -> Error {
-    Error::Quic(error.to_string())
-}
-
-struct Identity {
-    provider: Arc<rustls::crypto::CryptoProvider>,
-    roots: Arc<rustls::RootCertStore>,
-    chain: Vec<CertificateDer<'static>>,
-    key: PrivateKeyDer<'static>,
-}
-
-impl Identity {
-    fn new(keys: &Keys) -> Result<Self, Error> {
-        let certificate =
-            |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes()).map_err(failed);
-        let mut roots = rustls::RootCertStore::empty();
-        roots.add(certificate(&keys.authority)?).map_err(failed)?;
-        // Named, because rustls panics if a build has two and none is chosen.
-        #[allow(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, but builds with a C compiler alone"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        Ok(Self {
-            provider,
-            roots: Arc::new(roots),
-            chain: vec![certificate(&keys.certificate)?],
-            key: PrivateKeyDer::from_pem_slice(keys.key.as_bytes()).map_err(failed)?,
-        })
-    }
-}
+/// Covers a gigabit link with a round trip of 60 ms.
+const WINDOW_BYTES: u32 = 8 * MIB as u32;
+/// Each acknowledgement wakes both ends.
+const PACKETS_PER_ACKNOWLEDGEMENT: u32 = 16;
 
 fn transport() -> Arc<TransportConfig> {
     let mut discovery = quinn::MtuDiscoveryConfig::default();
     discovery.upper_bound(LARGEST_DATAGRAM_BYTES);
+    let mut acknowledgements = quinn::AckFrequencyConfig::default();
+    acknowledgements
+        .ack_eliciting_threshold(PACKETS_PER_ACKNOWLEDGEMENT.into())
+        .max_ack_delay(Some(Duration::from_millis(2)));
     let mut config = TransportConfig::default();
     config
-        .max_idle_timeout(Some(quinn::VarInt::from_u32(IDLE_TIMEOUT_MS).into()))
+        .ack_frequency_config(Some(acknowledgements))
+        .stream_receive_window(WINDOW_BYTES.into())
+        .max_idle_timeout(Some(quinn::VarInt::from_u32(SILENCE_MS).into()))
         .keep_alive_interval(Some(KEEP_ALIVE))
         .max_concurrent_bidi_streams(1u8.into())
         .max_concurrent_uni_streams(0u8.into())
@@ -79,14 +53,7 @@ fn endpoint(address: SocketAddr, server: Option<quinn::ServerConfig>) -> Result<
 }
 
 pub fn bind(keys: &Keys, address: SocketAddr) -> Result<Endpoint, Error> {
-    let Identity { provider, roots, chain, key } = Identity::new(keys)?;
-    let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider.clone()).build();
-    let tls = rustls::ServerConfig::builder_with_provider(provider)
-        .with_protocol_versions(&[&rustls::version::TLS13])
-        .map_err(failed)?
-        .with_client_cert_verifier(verifier.map_err(failed)?)
-        .with_single_cert(chain, key)
-        .map_err(failed)?;
+    let tls = Identity::new(keys)?.into_server()?;
     let crypto = QuicServerConfig::try_from(tls).map_err(failed)?;
     let mut config = quinn::ServerConfig::with_crypto(Arc::new(crypto));
     config.transport_config(transport());
@@ -97,25 +64,13 @@ pub async fn accept(incoming: Incoming) -> Result<Link, Error> {
     let connection = incoming.await.map_err(failed)?;
     let identity = connection.peer_identity().ok_or(Error::Stranger)?;
     let chain = identity.downcast::<Vec<CertificateDer>>().map_err(|_| Error::Stranger)?;
-    let certificate =
-        ParsedCertificate::try_from(chain.first().ok_or(Error::Stranger)?).map_err(failed)?;
-    let role = Role::ALL.into_iter().find(|&role| {
-        ServerName::try_from(certified_name(role))
-            .is_ok_and(|name| rustls::client::verify_server_name(&certificate, &name).is_ok())
-    });
-    let role = role.ok_or(Error::Stranger)?;
+    let role = role_in(&chain)?;
     let (writer, reader) = connection.accept_bi().await.map_err(failed)?;
     Ok(Link::new(reader, writer, Some(role)))
 }
 
 pub async fn connect(keys: &Keys, address: SocketAddr, role: Role) -> Result<Link, Error> {
-    let Identity { provider, roots, chain, key } = Identity::new(keys)?;
-    let tls = rustls::ClientConfig::builder_with_provider(provider)
-        .with_protocol_versions(&[&rustls::version::TLS13])
-        .map_err(failed)?
-        .with_root_certificates(roots)
-        .with_client_auth_cert(chain, key)
-        .map_err(failed)?;
+    let tls = Identity::new(keys)?.into_caller()?;
     let mut config =
         quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).map_err(failed)?));
     config.transport_config(transport());

@@ -4,8 +4,8 @@ use std::fmt;
 
 use clap::Args;
 use cmde_mpi::{Communicator, Result};
-use rand::Rng;
 use serde::Serialize;
+use wide::f64x4;
 
 use crate::monte_carlo::{Count, Sampling};
 
@@ -51,7 +51,7 @@ fn rim_cosine() -> f64 {
 }
 
 /// The chance that a photon which enters the face at this angle to the axis is counted.
-fn absorption(cosine: f64) -> f64 {
+fn absorption(cosine: f64x4) -> f64x4 {
     let to_back = LENGTH_CM / cosine;
     let to_side = RADIUS_CM / (1.0 - cosine * cosine).sqrt() - DISTANCE_CM / cosine;
     1.0 - (-ATTENUATION_PER_CM * to_back.min(to_side)).exp()
@@ -61,16 +61,16 @@ fn absorption(cosine: f64) -> f64 {
 fn quadrature() -> f64 {
     const STEPS: u32 = 100_000;
     let step = (1.0 - rim_cosine()) / f64::from(STEPS);
-    (0..STEPS).map(|index| absorption(rim_cosine() + (f64::from(index) + 0.5) * step)).sum::<f64>()
-        * step
-        / 2.0
+    let cosine = |index| f64x4::splat(rim_cosine() + (f64::from(index) + 0.5) * step);
+    (0..STEPS).map(|index| absorption(cosine(index)).to_array()[0]).sum::<f64>() * step / 2.0
 }
 
 pub fn run(world: &Communicator, options: &Options) -> Result<Option<Outcome>> {
     let rim = rim_cosine();
     let count = options.sampling.count(world, |random| {
-        let cosine = 2.0 * random.random::<f64>() - 1.0;
-        cosine > rim && random.random::<f64>() < absorption(cosine)
+        let cosine = 2.0 * random.uniform() - 1.0;
+        let enters = cosine.simd_gt(rim);
+        if enters.any() { enters & random.uniform().simd_lt(absorption(cosine)) } else { enters }
     })?;
     Ok(count.map(|count| {
         let known = quadrature();

@@ -4,11 +4,11 @@ use std::fmt;
 
 use clap::Args;
 use cmde_mpi::{Communicator, Result};
-use rand::Rng;
-use rand_distr::StandardNormal;
 use serde::Serialize;
+use wide::f64x4;
 
 use crate::monte_carlo::{Count, Sampling};
+use crate::random::Random;
 
 const RIGIDITY_TESLA_M: f64 = 0.0183;
 const GRADIENT_TESLA_PER_M_A: f64 = 0.02;
@@ -77,11 +77,10 @@ impl fmt::Display for Outcome {
     }
 }
 
-/// Draws a particle in one plane, and returns where it meets the collimator. `powers` are the
+/// Draws particles in one plane, and returns where they meet the collimator. `powers` are the
 /// lenses' inverse focal lengths in that plane.
-fn track(random: &mut impl Rng, powers: [f64; 2]) -> f64 {
-    let (first, second): (f64, f64) =
-        (random.sample(StandardNormal), random.sample(StandardNormal));
+fn track(random: &mut Random, powers: [f64x4; 2]) -> f64x4 {
+    let [first, second] = random.normal();
     let mut position = (EMITTANCE_M_RAD * BETA_M).sqrt() * first;
     let mut slope = (EMITTANCE_M_RAD / BETA_M).sqrt() * (second - ALPHA * first);
     for (drift, power) in DRIFTS_M.into_iter().zip(powers) {
@@ -95,12 +94,12 @@ pub fn run(world: &Communicator, options: &Options) -> Result<Option<Outcome>> {
     let mut points = Vec::new();
     for &defocus in &options.defocus {
         let count = options.sampling.count(world, |random| {
-            let momentum = 1.0 + MOMENTUM_SPREAD * random.sample::<f64, _>(StandardNormal);
+            let momentum = 1.0 + MOMENTUM_SPREAD * random.normal()[0];
             let power_per_ampere =
                 GRADIENT_TESLA_PER_M_A * LENS_LENGTH_M / RIGIDITY_TESLA_M / momentum;
             let (first, second) = (options.focus * power_per_ampere, defocus * power_per_ampere);
             let (x, y) = (track(random, [first, -second]), track(random, [-first, second]));
-            x * x + y * y < APERTURE_M * APERTURE_M
+            (x * x + y * y).simd_lt(APERTURE_M * APERTURE_M)
         })?;
         let known = (15..)
             .zip(KNOWN_PERCENT)

@@ -5,6 +5,7 @@ mod doublet;
 mod laplace;
 mod monte_carlo;
 mod pi;
+mod random;
 
 use std::ffi::OsString;
 use std::fmt::Display;

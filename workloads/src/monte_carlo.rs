@@ -3,9 +3,10 @@
 
 use clap::{Args, value_parser};
 use cmde_mpi::{Communicator, Operation, Result};
-use rand::SeedableRng;
-use rand_pcg::Pcg64Mcg;
 use serde::Serialize;
+use wide::f64x4;
+
+use crate::random::{LANES, Random};
 
 #[derive(Args)]
 pub struct Sampling {
@@ -42,18 +43,21 @@ impl Count {
 }
 
 impl Sampling {
-    /// Returns the count at rank 0.
+    /// Returns the count at rank 0. `hits_among` makes a trial in each lane, and gives a mask.
     pub fn count(
         &self,
         world: &Communicator,
-        is_hit: impl Fn(&mut Pcg64Mcg) -> bool,
+        hits_among: impl Fn(&mut Random) -> f64x4,
     ) -> Result<Option<Count>> {
         let mut hits = 0;
         for chunk in (0..u64::from(self.chunks)).skip(world.rank()).step_by(world.size()) {
-            let key = blake3::hash(bytemuck::cast_slice(&[self.seed, chunk]));
-            let mut random =
-                Pcg64Mcg::from_seed(std::array::from_fn(|index| key.as_bytes()[index]));
-            hits += (0..self.chunk_size).filter(|_| is_hit(&mut random)).count() as u64;
+            let (mut random, mut counts) = (Random::new(self.seed, chunk), f64x4::ZERO);
+            let mut left = f64::from(self.chunk_size) - f64x4::new([0.0, 1.0, 2.0, 3.0]);
+            for _ in 0..self.chunk_size.div_ceil(LANES as u32) {
+                counts += hits_among(&mut random) & left.simd_gt(0.0) & f64x4::ONE;
+                left -= f64x4::splat(LANES as f64);
+            }
+            hits += counts.reduce_add() as u64;
         }
         let trials = u64::from(self.chunks) * u64::from(self.chunk_size);
         Ok(world.reduce(0, &[hits], Operation::Sum)?.map(|total| Count { hits: total[0], trials }))

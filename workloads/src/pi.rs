@@ -5,7 +5,6 @@ use std::fmt;
 
 use clap::Args;
 use cmde_mpi::{Communicator, Result};
-use rand::Rng;
 use serde::Serialize;
 
 use crate::monte_carlo::{Count, Sampling};
@@ -38,8 +37,8 @@ impl fmt::Display for Outcome {
 
 pub fn run(world: &Communicator, options: &Options) -> Result<Option<Outcome>> {
     let count = options.sampling.count(world, |random| {
-        let (x, y): (f64, f64) = random.random();
-        x * x + y * y < 1.0
+        let (x, y) = (random.uniform(), random.uniform());
+        (x * x + y * y).simd_lt(1.0)
     })?;
     Ok(count.map(|count| Outcome {
         count,

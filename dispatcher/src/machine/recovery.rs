@@ -109,7 +109,7 @@ impl Dispatcher {
 
     fn handle_death(&mut self, id: JobId, life: Life, progress: u64) {
         self.vacate(life);
-        self.fault_rate.faults += 1;
+        self.fault_rate.note_death(self.now_ms);
         let record = &mut self.job(id).edit().ranks[life.rank.index()];
         if progress > record.progress {
             (record.progress, record.fruitless_deaths) = (progress, 0);

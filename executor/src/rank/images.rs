@@ -49,6 +49,8 @@ enum Progress {
 
 pub struct Images {
     pub schedule: Schedule,
+    /// As of the last tick.
+    pub has_store: bool,
     progress: Progress,
     number: u32,
     began_ms: u64,
@@ -67,6 +69,7 @@ impl Images {
     pub fn new(schedule: Schedule) -> Self {
         Self {
             schedule,
+            has_store: false,
             progress: Progress::Idle,
             number: 0,
             began_ms: 0,
@@ -107,8 +110,20 @@ impl RankMachine {
         self.images.schedule.mean_life_ms = ms;
     }
 
-    pub(super) fn take_image_if_due(&mut self, now_ms: u64, has_store: bool) {
-        let images = &self.images;
+    pub fn set_ranks_to_a_core(&mut self, ranks: u64) {
+        self.images.schedule.ranks_to_a_core = ranks.max(1);
+    }
+
+    /// By the next tick, a stream of large messages could have made the log spill.
+    pub(super) fn hurry_to_trim(&mut self, images: u8, now_ms: u64) {
+        self.images.want(images);
+        if matches!(self.stage, Stage::Running) && self.images.has_store && !self.is_leaving {
+            self.take_image_if_due(now_ms);
+        }
+    }
+
+    pub(super) fn take_image_if_due(&mut self, now_ms: u64) {
+        let (images, has_store) = (&self.images, self.images.has_store);
         if !images.is_idle() || self.savepoint.is_some() || self.is_cut_off {
             return;
         }

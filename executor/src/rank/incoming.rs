@@ -76,13 +76,13 @@ impl RankMachine {
         fits
     }
 
-    /// Passes encoded pieces to `deliver`, which returns how many bytes of them it took.
+    /// Passes blocks of pieces to `deliver`, which returns how many bytes of them it took.
     pub fn deliver(&mut self, mut deliver: impl FnMut(&mut dyn Iterator<Item = &[u8]>) -> usize) {
         while let Some((run, charged)) = self.incoming.queue.front_mut() {
             let mut offset = 0;
-            let taken = deliver(&mut piece::pieces(run).map(|piece| {
-                offset += piece.encoded_bytes();
-                &run[offset - piece.encoded_bytes()..offset]
+            let taken = deliver(&mut piece::blocks(run).map(|(_, block)| {
+                offset += block.len();
+                block
             }));
             // Bytes that are no piece would block the queue for ever.
             let taken = if offset == 0 { run.len() } else { taken };

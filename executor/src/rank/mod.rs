@@ -220,7 +220,7 @@ impl RankMachine {
             ReplyBody::Fenced(past) => self.handle_fenced(*past),
             ReplyBody::Saved(last_hash) => self.handle_saved(last_hash),
             ReplyBody::ImageCommitted(id) => self.handle_image_committed(id, now_ms),
-            ReplyBody::ImagesWanted => self.images.want(2),
+            ReplyBody::ImagesWanted(count) => self.hurry_to_trim(count, now_ms),
             ReplyBody::Finished => self.handle_finished(),
             ReplyBody::Excerpt => self.handle_excerpt(&payload),
             ReplyBody::Subscribed { backlog } => {
@@ -321,7 +321,8 @@ impl RankMachine {
             }
             let is_held = self.is_held;
             self.flush_output(|since_ms| !is_held && now_ms >= since_ms + output::PARTIAL_LINE_MS);
-            self.take_image_if_due(now_ms, has_store);
+            self.images.has_store = has_store;
+            self.take_image_if_due(now_ms);
         }
         self.advance(now_ms);
     }

@@ -9,8 +9,7 @@ use cmde_protocol::job::exit_status;
 use cmde_protocol::limits::{PIECE_BYTES, RUN_BYTES};
 use cmde_protocol::observation::Observation;
 use cmde_protocol::outbound::Outbound;
-use cmde_protocol::piece::{Header, Mark, Piece, Run};
-use cmde_protocol::pool::Buffer;
+use cmde_protocol::piece::{Gathering, Mark, Piece};
 use cmde_protocol::terminal::Record;
 use cmde_protocol::{Incarnation, Owner, Rank, codec};
 
@@ -74,17 +73,13 @@ impl Observations {
 }
 
 /// A run whose pieces are still in the outbox.
-struct Gathering<'a> {
-    parts: Vec<&'a [u8]>,
-    bytes: usize,
-    start: Mark,
-    end: Mark,
-    messages: u64,
+struct Open<'a> {
+    pieces: Gathering<'a>,
     delivered: Option<Incarnation>,
     needs: u64,
 }
 
-type Gathered<'a> = BTreeMap<Rank, Gathering<'a>>;
+type Gathered<'a> = BTreeMap<Rank, Open<'a>>;
 
 impl RankMachine {
     pub fn handle_outbox(&mut self, records: &mut dyn Iterator<Item = Outbound<'_>>) {
@@ -121,10 +116,13 @@ impl RankMachine {
                 }
             }
         }
+        if !matches!(self.stage, Stage::Running) {
+            return;
+        }
         // First, so that they are on their way before anything that follows from them.
         self.flush_observations();
-        for (destination, gathering) in gathered {
-            self.queue_run(destination, gathering);
+        for (destination, open) in gathered {
+            self.queue_run(destination, open);
         }
     }
 
@@ -147,6 +145,7 @@ impl RankMachine {
         self.fail(exit_status::GAVE_UP, reason);
     }
 
+    #[inline(always)]
     fn gather<'a>(
         &mut self,
         gathered: &mut Gathered<'a>,
@@ -154,8 +153,8 @@ impl RankMachine {
         delivered: Option<Incarnation>,
         needs: u64,
     ) {
-        let Some(header) = self.checked_header(bytes) else { return self.handle_corrupt_mailbox() };
-        let destination = Rank(header.envelope.destination);
+        let Some(piece) = self.checked_piece(bytes) else { return self.handle_corrupt_mailbox() };
+        let (header, destination) = (&piece.header, Rank(piece.header.envelope.destination));
         if !header.envelope.is_numbered() {
             return self.outgoing.push_note(
                 Owner::Rank(destination),
@@ -164,58 +163,53 @@ impl RankMachine {
                 &mut self.actions,
             );
         }
-        if std::mem::replace(self.sent.entry(destination).or_default(), header.end())
-            != header.start()
-        {
-            return self.handle_corrupt_mailbox();
+        match gathered.get_mut(&destination) {
+            Some(open)
+                if open.pieces.end() == header.start()
+                    && open.pieces.bytes() < RUN_BYTES
+                    && (open.delivered, open.needs) == (delivered, needs) =>
+            {
+                open.pieces.push(piece)
+            }
+            _ => self.begin_run(gathered, piece, delivered, needs),
         }
-        let is_closed = |open: &Gathering| {
-            open.bytes >= RUN_BYTES || (open.delivered, open.needs) != (delivered, needs)
-        };
-        if gathered.get(&destination).is_some_and(is_closed)
-            && let Some(closed) = gathered.remove(&destination)
-        {
+    }
+
+    #[inline(never)]
+    fn begin_run<'a>(
+        &mut self,
+        gathered: &mut Gathered<'a>,
+        first: Piece<'a>,
+        delivered: Option<Incarnation>,
+        needs: u64,
+    ) {
+        let destination = Rank(first.header.envelope.destination);
+        if let Some(closed) = gathered.remove(&destination) {
             self.flush_observations();
             self.queue_run(destination, closed);
         }
-        let start = header.start();
-        let open = gathered.entry(destination).or_insert(Gathering {
-            parts: Vec::new(),
-            bytes: 0,
-            start,
-            end: start,
-            messages: 0,
-            delivered,
-            needs,
-        });
-        open.parts.push(bytes);
-        open.bytes += bytes.len();
-        open.end = header.end();
-        open.messages += u64::from(header.index == 0);
+        if self.sent.get(&destination).copied().unwrap_or_default() != first.header.start() {
+            return self.handle_corrupt_mailbox();
+        }
+        gathered.insert(destination, Open { pieces: Gathering::new(first), delivered, needs });
     }
 
-    fn checked_header(&self, mut bytes: &[u8]) -> Option<Header> {
-        let header = Piece::take(&mut bytes)?.header;
-        let (own, envelope) = (self.life().rank.0, header.envelope);
+    #[inline(always)]
+    fn checked_piece<'a>(&self, mut bytes: &'a [u8]) -> Option<Piece<'a>> {
+        let piece = Piece::take(&mut bytes)?;
+        let (own, envelope) = (self.life().rank.0, piece.header.envelope);
         let is_sound = bytes.is_empty()
             && envelope.source == own
             && envelope.destination != own
             && envelope.destination < self.start.spec.ranks;
-        is_sound.then_some(header)
+        is_sound.then_some(piece)
     }
 
-    fn queue_run(&mut self, destination: Rank, gathering: Gathering<'_>) {
-        let Gathering { parts, bytes, start, end, messages, delivered, needs } = gathering;
-        let mut buffer = Buffer::new(bytes);
-        let mut filled = 0;
-        for part in parts {
-            buffer.as_mut()[filled..filled + part.len()].copy_from_slice(part);
-            filled += part.len();
-        }
-        let run = Run { start, end, messages, bytes: buffer.freeze() };
+    fn queue_run(&mut self, destination: Rank, Open { pieces, delivered, needs }: Open<'_>) {
+        self.sent.insert(destination, pieces.end());
         self.outgoing.push(
             Owner::Rank(destination),
-            Queued { run, delivered, needs },
+            Queued { run: pieces.finish(), delivered, needs },
             &mut self.actions,
         );
     }

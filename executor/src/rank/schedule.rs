@@ -5,13 +5,16 @@ use cmde_protocol::limits::PRESUMED_LIFE_MS;
 
 /// Until an image has shown what one costs.
 const FIRST_INTERVAL_MS: u64 = 10_000;
-const SHORTEST_INTERVAL_MS: u64 = 1_000;
+const PRESUMED_COST_MS: u64 = 50;
+const FIRST_INTERVAL_IN_COSTS: u64 = 20;
+const SHORTEST_INTERVAL_MS: u64 = 250;
 
 pub struct Schedule {
     every_ms: Option<u64>,
     /// Between 0 and 1, and another for each rank.
     turn: f64,
     pub mean_life_ms: u64,
+    pub ranks_to_a_core: u64,
     since_ms: u64,
     cost_ms: Option<u64>,
     /// Whether the other ranks began their intervals at the same time.
@@ -25,6 +28,7 @@ impl Schedule {
             every_ms,
             turn,
             mean_life_ms: PRESUMED_LIFE_MS,
+            ranks_to_a_core: 1,
             since_ms: 0,
             cost_ms: None,
             is_in_step: true,
@@ -53,7 +57,10 @@ impl Schedule {
             let young = (2 * cost_ms.max(1)).saturating_mul(self.mean_life_ms).isqrt();
             young.saturating_sub(cost_ms).max(cost_ms).max(SHORTEST_INTERVAL_MS)
         };
-        self.every_ms.unwrap_or(self.cost_ms.map_or(FIRST_INTERVAL_MS, best))
+        // Ranks that share a core each wait for the images of all the others.
+        let cost_ms = PRESUMED_COST_MS * self.ranks_to_a_core;
+        let first = best(cost_ms).min(FIRST_INTERVAL_MS.max(cost_ms * FIRST_INTERVAL_IN_COSTS));
+        self.every_ms.unwrap_or(self.cost_ms.map_or(first, best))
     }
 }
 
@@ -64,6 +71,11 @@ mod tests {
     #[test]
     fn the_interval_follows_the_cost_and_the_fault_rate() {
         let mut schedule = Schedule::new(None, Rank(0), 1);
+        assert_eq!(schedule.due_ms(), FIRST_INTERVAL_MS);
+        let in_a_storm = Schedule { mean_life_ms: 10_000, ..Schedule::new(None, Rank(0), 1) };
+        let crowded = Schedule { ranks_to_a_core: 100, ..Schedule::new(None, Rank(0), 1) };
+        assert_eq!(crowded.due_ms(), 100_000);
+        assert_eq!(in_a_storm.due_ms(), 1_000 - PRESUMED_COST_MS);
         schedule.note_image(0, 500, false);
         assert_eq!(schedule.due_ms(), 500 + 60_000 - 500);
         schedule.mean_life_ms /= 100;

@@ -70,33 +70,66 @@ unsafe impl dlmalloc::Allocator for Stretch {
     }
 }
 
-struct Arena(Mutex<Dlmalloc<Stretch>>);
+/// Small blocks come in multiples of this, up to so many.
+const STEP_BYTES: usize = 16;
+const SIZES: usize = 16;
+const SPARES_OF_A_SIZE: usize = 4;
+
+pub struct Heap {
+    blocks: Dlmalloc<Stretch>,
+    /// Each call takes and frees a few small blocks. For each size: how many are kept, and where.
+    spares: [(usize, [usize; SPARES_OF_A_SIZE]); SIZES],
+}
+
+struct Arena(Mutex<Heap>);
 
 #[cfg_attr(cmde_exports, global_allocator)]
-static ARENA: Arena =
-    Arena(Mutex::new(Dlmalloc::new_with_allocator(Stretch { end: Cell::new(ADDRESS) })));
+static ARENA: Arena = Arena(Mutex::new(Heap {
+    blocks: Dlmalloc::new_with_allocator(Stretch { end: Cell::new(ADDRESS) }),
+    spares: [(0, [0; SPARES_OF_A_SIZE]); SIZES],
+}));
 
-impl Arena {
-    fn heap(&self) -> MutexGuard<'_, Dlmalloc<Stretch>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
+pub type Locked = MutexGuard<'static, Heap>;
 
-pub type Locked = MutexGuard<'static, Dlmalloc<Stretch>>;
-
+#[inline]
 pub fn lock() -> Locked {
-    ARENA.heap()
+    ARENA.0.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-// SAFETY: dlmalloc keeps the contract, and the lock keeps it to one thread at a time.
+/// The place of its size among the spares, if it has one, and the block that stands for it.
+#[inline]
+fn classify(layout: Layout) -> (usize, usize, usize) {
+    let (size, alignment) =
+        (layout.size().next_multiple_of(STEP_BYTES), layout.align().max(STEP_BYTES));
+    (if alignment == STEP_BYTES { size / STEP_BYTES } else { SIZES }, size, alignment)
+}
+
+// SAFETY: dlmalloc keeps the contract, the lock keeps it to one thread at a time, and a spare is
+// given out only for the very block that it was made as.
 unsafe impl GlobalAlloc for Arena {
+    #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's contract is dlmalloc's.
-        unsafe { self.heap().malloc(layout.size(), layout.align()) }
+        let (mut heap, (place, size, alignment)) = (lock(), classify(layout));
+        match heap.spares.get_mut(place) {
+            Some((count @ 1.., spares)) => {
+                *count -= 1;
+                spares[*count] as *mut u8
+            }
+            // SAFETY: the caller's contract is dlmalloc's.
+            _ => unsafe { heap.blocks.malloc(size, alignment) },
+        }
     }
 
+    #[inline]
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's contract is dlmalloc's.
-        unsafe { self.heap().free(pointer, layout.size(), layout.align()) }
+        let (mut heap, (place, size, alignment)) = (lock(), classify(layout));
+        match heap.spares.get_mut(place) {
+            Some((count @ ..SPARES_OF_A_SIZE, spares)) => {
+                spares[*count] = pointer as usize;
+                *count += 1;
+            }
+            // SAFETY: the caller's contract is dlmalloc's.
+            _ => unsafe { heap.blocks.free(pointer, size, alignment) },
+        }
     }
 }

@@ -79,7 +79,7 @@ fn lock(function: &str) -> Mpi {
 }
 
 /// Returns whether this process is the rank.
-#[inline]
+#[inline(always)]
 fn enter(mpi: Mpi) -> bool {
     let has_entered =
         mpi.session.borrow_mut().as_mut().is_some_and(|session| session.enter().is_ok());
@@ -87,7 +87,7 @@ fn enter(mpi: Mpi) -> bool {
     has_entered
 }
 
-#[inline]
+#[inline(always)]
 fn unlock(mpi: Mpi) {
     if HAS_ENTERED.load(Relaxed) {
         HAS_ENTERED.store(false, Relaxed);

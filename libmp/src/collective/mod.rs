@@ -26,29 +26,43 @@ use crate::request::{Active, Request};
 use crate::state::Mpi;
 
 /// A collective that can be carried out any number of times.
-pub struct Plan(Box<dyn Fn() -> Work<Status>>);
+pub struct Plan(Rc<dyn Rounds>);
+
+trait Rounds {
+    /// On the stack, which saves a blocking call an allocation.
+    fn run(&self, mpi: Mpi) -> Result;
+    fn work(self: Rc<Self>) -> Work<Status>;
+}
+
+impl<F: AsyncFn() -> Result + 'static> Rounds for F {
+    fn run(&self, mpi: Mpi) -> Result {
+        progress::run(mpi, self())
+    }
+
+    fn work(self: Rc<Self>) -> Work<Status> {
+        Box::pin(async move { self().await.map(|()| Status::empty()) })
+    }
+}
 
 impl Plan {
+    #[inline]
     fn new(carry_out: impl AsyncFn() -> Result + 'static) -> Self {
-        let carry_out = Rc::new(carry_out);
-        Self(Box::new(move || {
-            let carry_out = carry_out.clone();
-            Box::pin(async move { carry_out().await.map(|()| Status::empty()) })
-        }))
+        Self(Rc::new(carry_out))
     }
 
     fn idle() -> Self {
         Self::new(async || Ok(()))
     }
 
+    #[inline]
     pub fn run(self, mpi: Mpi) -> Result {
         // A rank that has no one to wait for serves all the same.
         progress::serve(mpi, None);
-        progress::run(mpi, self.0()).map(drop)
+        self.0.run(mpi)
     }
 
     pub fn start(&self, mpi: Mpi, communicator: &Shared<Communicator>) -> Active {
-        Active::spawn(mpi, Blame::of(communicator), self.0())
+        Active::spawn(mpi, Blame::of(communicator), self.0.clone().work())
     }
 
     pub fn persistent(self, mpi: Mpi, communicator: Shared<Communicator>) -> Request {

@@ -24,12 +24,14 @@ pub struct Operands {
 }
 
 impl Operands {
+    #[inline(always)]
     fn reduction(&self, mpi: Mpi) -> Result<(Reduction, Shared<Datatype>)> {
         let datatype = mpi.get(self.datatype)?;
         Ok((Reduction::new(mpi, mpi.get(self.operation)?, &datatype)?, datatype))
     }
 
     /// The reduction, its input and its output, for a rank that has both.
+    #[inline(always)]
     fn check(
         &self,
         mpi: Mpi,

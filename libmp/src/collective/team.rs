@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use cmde_protocol::Rank;
+use smallvec::SmallVec;
 
 use crate::communicator::group::Group;
 use crate::datatype::buffer::Buffer;
@@ -25,12 +26,14 @@ pub struct Team {
 /// Sends and receives that are under way together.
 pub struct Round<'a> {
     team: &'a Team,
-    requests: Vec<RequestId>,
+    /// Most rounds are a send and a receive.
+    requests: SmallVec<[RequestId; 2]>,
     /// Whether a message may be shorter than the program's buffer. It may not if it is passed on.
     pub is_lenient: bool,
 }
 
 /// The two sides of a collective must agree on how much passes between them.
+#[inline]
 pub fn check_size(sent: usize, expected: usize) -> Result {
     match sent.cmp(&expected) {
         Ordering::Equal => Ok(()),
@@ -65,10 +68,10 @@ impl Round<'_> {
     pub async fn finish(self) -> Result<Vec<u8>> {
         let mpi = self.team.mpi;
         if !self.requests.is_empty() {
-            progress::settle(mpi, self.requests.clone()).await;
+            progress::settle(mpi, &self.requests).await;
         }
         let (mut own, mut result) = (Vec::new(), Ok(()));
-        for request in self.requests {
+        for &request in &self.requests {
             let (Completion::Received { envelope, .. }, Some(destination)) =
                 mpi.session().finish(request)
             else {
@@ -110,7 +113,7 @@ impl Team {
 
     #[inline]
     pub fn round(&self) -> Round<'_> {
-        Round { team: self, requests: Vec::new(), is_lenient: false }
+        Round { team: self, requests: SmallVec::new(), is_lenient: false }
     }
 
     pub async fn send(&self, to: Rank, message: &(impl Payload + ?Sized)) -> Result {

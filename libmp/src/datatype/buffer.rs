@@ -16,7 +16,7 @@ use crate::state::Mpi;
 pub struct Given(pub Address, pub i64, pub Handle<Datatype>);
 
 impl Given {
-    #[inline]
+    #[inline(always)]
     pub fn check(self, mpi: Mpi) -> Result<Buffer> {
         // MPICH asks no datatype of an empty buffer.
         let datatype = if self.1 == 0 && self.2.is_null() { Handle::new(MPI_BYTE) } else { self.2 };
@@ -33,7 +33,7 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    #[inline]
+    #[inline(always)]
     pub fn new(base: Address, count: usize, datatype: Shared<Datatype>) -> Result<Self> {
         let layout = datatype.committed()?;
         within_reach(count as i128 * i128::from(layout.extent().abs().max(layout.size as i64)))?;
@@ -73,9 +73,13 @@ impl Buffer {
         self.layout().clear_padding(range.start, &mut packed[start..]);
     }
 
+    #[inline]
     pub fn packed(&self) -> Result<Vec<u8>> {
         let mut packed = with_room(self.bytes())?;
-        self.pack_onto(0..self.bytes(), &mut packed);
+        match self.plain_start().filter(|_| !self.layout().has_padding) {
+            Some(start) => packed.extend_from_slice(start.bytes(self.bytes())),
+            None => self.pack_onto(0..self.bytes(), &mut packed),
+        }
         Ok(packed)
     }
 

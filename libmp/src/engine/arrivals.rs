@@ -19,27 +19,33 @@ impl<S: Sink> Engine<S> {
             _ if header.seq < peer.consumed.next => self.accept_again(source, piece),
             _ if header.seq > peer.consumed.next => self.keep_ahead(source, piece),
             _ => {
-                self.accept_next(source, piece);
+                self.accept_next(source, header, piece.payload);
                 self.catch_up(source);
             }
         }
     }
 
     #[inline]
-    fn accept_next(&mut self, source: Rank, Piece { header, payload }: Piece<'_>) {
+    fn accept_next(&mut self, source: Rank, header: &Header, payload: &[u8]) {
         let peer = &mut self.peers[source.index()];
         let fits = peer.arriving.map_or(header.index == 0, |id| {
             let arrival = &self.arrivals[id.0];
             (arrival.envelope, arrival.pieces_seen) == (header.envelope, header.index.into())
         });
         if !fits {
-            return self.journal.diverge_for_good(changed(&header));
+            return self.journal.diverge_for_good(changed(header));
         }
-        if header.previous_hash != peer.consumed.hash && !self.journal.diverge(changed(&header)) {
+        if header.previous_hash != peer.consumed.hash && !self.journal.diverge(changed(header)) {
             return;
         }
         peer.consumed = header.end();
-        let id = peer.arriving.unwrap_or_else(|| self.begin_arrival(&header));
+        let id = match peer.arriving {
+            Some(id) => id,
+            None => match self.begin_arrival(header, payload) {
+                Some(id) => id,
+                None => return,
+            },
+        };
         let arrival = &mut self.arrivals[id.0];
         arrival.pieces_seen += 1;
         self.peers[source.index()].arriving =
@@ -65,16 +71,17 @@ impl<S: Sink> Engine<S> {
             let (header, payload) = entry.remove();
             self.ahead_bytes -= footprint(payload.len() as u64);
             if header.seq == next {
-                self.accept_next(source, Piece { header, payload: &payload });
+                self.accept_next(source, &header, &payload);
             }
         }
         self.fetch_dropped(source);
-        if source != self.rank {
-            self.emit(Effect::Consumed(source, self.peers[source.index()].consumed));
+        if source != self.rank && self.consumed_from.last() != Some(&source) {
+            self.consumed_from.push(source);
         }
     }
 
     /// A piece that was seen before: either wanted again for a parked message, or a duplicate.
+    #[inline(never)]
     fn accept_again(&mut self, source: Rank, Piece { header, payload }: Piece<'_>) {
         let peer = &mut self.peers[source.index()];
         let differs = header.seq + 1 == peer.consumed.next && header.hash != peer.consumed.hash;
@@ -93,6 +100,7 @@ impl<S: Sink> Engine<S> {
         }
     }
 
+    #[inline(never)]
     fn keep_ahead(&mut self, source: Rank, Piece { header, payload }: Piece<'_>) {
         let peer = &mut self.peers[source.index()];
         let bytes = footprint(payload.len() as u64);

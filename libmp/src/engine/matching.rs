@@ -24,7 +24,7 @@ impl<S: Sink> Engine<S> {
         match self.find(&pattern) {
             Some(id) => {
                 self.set_aside(id);
-                self.note_match(request, id);
+                self.note_match(request, self.message_id(id));
                 self.receive_into(request, id);
             }
             None => self.posted.push(pattern, self.requests_made, request),
@@ -63,8 +63,7 @@ impl<S: Sink> Engine<S> {
     }
 
     pub(super) fn apply_log_to_posted(&mut self) {
-        let mut posted: Vec<_> =
-            std::mem::replace(&mut self.posted, Queue::new()).items().collect();
+        let mut posted = std::mem::replace(&mut self.posted, Queue::new()).items();
         posted.sort_by_key(|id| self.requests[id.0].number);
         for request in posted {
             if let Some(pattern) = self.apply_log(request) {
@@ -101,9 +100,29 @@ impl<S: Sink> Engine<S> {
         request
     }
 
-    /// Finds a place for a message whose first piece is about to be taken.
+    /// Finds a place for a message whose first piece is being taken. `None` if that was all of it,
+    /// and has completed a receive.
     #[inline]
-    pub(super) fn begin_arrival(&mut self, header: &Header) -> ArrivalId {
+    pub(super) fn begin_arrival(&mut self, header: &Header, payload: &[u8]) -> Option<ArrivalId> {
+        let (envelope, source) = (header.envelope, Rank(header.envelope.source));
+        let posted = self.posted.first(Pattern::of(&envelope));
+        let needs_no_answer =
+            envelope.kind == piece::DATA && self.peers[source.index()].asked_early.is_empty();
+        if let Some(request) = posted {
+            self.remove_posted(request);
+            self.note_match(request, MessageId { source, seq: header.seq });
+            if needs_no_answer && envelope.message_bytes == payload.len() as u64 {
+                self.write(request, 0, payload);
+                let bytes = self.requests[request.0].bytes_written;
+                self.complete(request, Completion::Received { envelope, bytes });
+                return None;
+            }
+        }
+        Some(self.keep_arrival(header, posted))
+    }
+
+    #[inline(never)]
+    fn keep_arrival(&mut self, header: &Header, posted: Option<RequestId>) -> ArrivalId {
         let (envelope, seq) = (header.envelope, header.seq);
         let source = Rank(envelope.source);
         let asked_early = &mut self.peers[source.index()].asked_early;
@@ -119,9 +138,7 @@ impl<S: Sink> Engine<S> {
                 || envelope.kind == piece::SYNCHRONOUS,
             target: Target::Parked,
         }));
-        if let Some(request) = self.posted.first(Pattern::of(&envelope)) {
-            self.remove_posted(request);
-            self.note_match(request, id);
+        if let Some(request) = posted {
             self.assign(request, id);
             return id;
         }
@@ -142,12 +159,11 @@ impl<S: Sink> Engine<S> {
 
     /// Logs a wildcard's match when it happens, or checks it against the log.
     #[inline]
-    fn note_match(&mut self, request: RequestId, id: ArrivalId) {
+    fn note_match(&mut self, request: RequestId, message: MessageId) {
         let request = &self.requests[request.0];
         if !matches!(request.state, State::Posted { wildcard: true, .. }) {
             return;
         }
-        let message = self.message_id(id);
         match self.journal.fate(request.number).matched {
             None => self.journal.log_outcome(request.number, Outcome::Matched(message)),
             Some(logged) if logged == message => {}

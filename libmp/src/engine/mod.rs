@@ -37,7 +37,6 @@ pub enum Effect {
     Observe(Observation),
     /// This many polls have been made, the last ones in vain and not yet logged.
     Polls(u64),
-    Consumed(Rank, Mark),
     /// An unnumbered piece, to be released like a message.
     Note {
         header: Header,
@@ -197,6 +196,7 @@ struct Peer {
 pub struct Engine<S> {
     rank: Rank,
     peers: Vec<Peer>,
+    consumed_from: Vec<Rank>,
     requests: Slab<Request<S>>,
     arrivals: Slab<Arrival>,
     posted: Queue<RequestId, false>,
@@ -219,6 +219,7 @@ impl<S: Sink> Engine<S> {
         Self {
             rank,
             peers: (0..ranks).map(|_| Peer::default()).collect(),
+            consumed_from: Vec::new(),
             requests: Slab::new(),
             arrivals: Slab::new(),
             posted: Queue::new(),
@@ -255,7 +256,8 @@ impl<S: Sink> Engine<S> {
     pub fn is_replaying(&self) -> bool {
         let is_bound =
             |id: RequestId| self.journal.fate(self.requests[id.0].number).matched.is_some();
-        self.journal.has_more_to_repeat(self.requests_made) || self.posted.items().any(is_bound)
+        self.journal.has_more_to_repeat(self.requests_made)
+            || self.posted.items().into_iter().any(is_bound)
     }
 
     #[inline]
@@ -263,10 +265,25 @@ impl<S: Sink> Engine<S> {
         self.journal.effects.pop_front()
     }
 
+    #[inline]
+    pub fn has_effects(&self) -> bool {
+        !self.journal.effects.is_empty()
+    }
+
+    /// The peers from which more has been consumed since the last call, and how much in all.
+    #[inline]
+    pub fn take_consumed(&mut self, mut publish: impl FnMut(Rank, Mark)) {
+        self.consumed_from
+            .drain(..)
+            .for_each(|peer| publish(peer, self.peers[peer.index()].consumed));
+    }
+
+    #[inline]
     fn emit(&mut self, effect: Effect) {
         self.journal.effects.push_back(effect);
     }
 
+    #[inline]
     fn add_request(&mut self, state: State, sink: Option<S>) -> RequestId {
         self.requests_made += 1;
         RequestId(self.requests.insert(Request {
@@ -284,6 +301,13 @@ impl<S: Sink> Engine<S> {
         self.add_request(State::Done(completion), None)
     }
 
+    /// Counts a request that is complete at once, and that nobody will ask about.
+    #[inline]
+    pub fn count_request(&mut self) {
+        self.requests_made += 1;
+        self.journal.forget(self.requests_made);
+    }
+
     /// A request for work that the engine knows nothing of.
     pub fn own_request(&mut self) -> RequestId {
         self.add_request(State::Own, None)
@@ -293,6 +317,7 @@ impl<S: Sink> Engine<S> {
         self.complete(id, Completion::Sent);
     }
 
+    #[inline]
     fn complete(&mut self, id: RequestId, completion: Completion) {
         let request = &mut self.requests[id.0];
         request.state = State::Done(completion);
@@ -300,8 +325,13 @@ impl<S: Sink> Engine<S> {
             self.background.note_completion(task);
         }
         if request.abandoned {
-            self.release(id);
+            self.release_abandoned(id);
         }
+    }
+
+    #[inline(never)]
+    fn release_abandoned(&mut self, id: RequestId) {
+        self.release(id);
     }
 
     #[inline]
@@ -313,7 +343,7 @@ impl<S: Sink> Engine<S> {
     }
 
     /// Gives up the id. A complete request returns its sink, and any other goes on by itself.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, id: RequestId) -> Option<S> {
         if self.completion(id).is_none() {
             self.requests[id.0].abandoned = true;

@@ -1,18 +1,20 @@
 //! A queue of receives or of messages, in which the earliest that fits is found quickly.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 
 use super::Pattern;
 
-/// Up to this many are searched one by one, which is quicker than keeping an index.
+/// Up to this many are searched one by one. Only a search that goes further makes an index, so
+/// what is taken in order needs none.
 const SEARCHED: usize = 16;
 
 /// With `MESSAGES`, entries have no wildcards and searches may. Without, it is the other way round.
 /// Each entry has an *order*, which no other has, and which grows from one to the next.
 #[derive(Clone)]
 pub(super) struct Queue<T, const MESSAGES: bool> {
-    older: BTreeMap<(Pattern, u64), T>,
-    newer: VecDeque<(Pattern, u64, T)>,
+    older: RefCell<BTreeMap<(Pattern, u64), T>>,
+    newer: RefCell<VecDeque<(Pattern, u64, T)>>,
 }
 
 /// The patterns that take a message, if `WANTED`, or else the one given.
@@ -25,47 +27,68 @@ fn widened<const WANTED: bool>(exact: Pattern) -> impl Iterator<Item = Pattern> 
 
 impl<T: Copy, const MESSAGES: bool> Queue<T, MESSAGES> {
     pub fn new() -> Self {
-        Self { older: BTreeMap::new(), newer: VecDeque::new() }
+        Self { older: RefCell::default(), newer: RefCell::default() }
     }
 
     #[inline]
     pub fn push(&mut self, pattern: Pattern, order: u64, item: T) {
-        self.newer.push_back((pattern, order, item));
-        if self.newer.len() > SEARCHED
-            && let Some((pattern, order, item)) = self.newer.pop_front()
-        {
-            self.older.extend(widened::<MESSAGES>(pattern).map(|key| ((key, order), item)));
-        }
+        self.newer.get_mut().push_back((pattern, order, item));
     }
 
     #[inline]
     pub fn remove(&mut self, pattern: Pattern, order: u64) {
-        match self.newer.iter().position(|entry| entry.1 == order) {
-            Some(place) => drop(self.newer.remove(place)),
-            None => {
-                widened::<MESSAGES>(pattern).for_each(|key| _ = self.older.remove(&(key, order)))
-            }
+        let newer = self.newer.get_mut();
+        if newer.front().is_some_and(|entry| entry.1 == order) {
+            newer.pop_front();
+            return;
+        }
+        match newer.binary_search_by_key(&order, |entry| entry.1) {
+            Ok(place) => drop(newer.remove(place)),
+            Err(_) => widened::<MESSAGES>(pattern)
+                .for_each(|key| _ = self.older.get_mut().remove(&(key, order))),
         }
     }
 
     #[inline]
     pub fn first(&self, sought: Pattern) -> Option<T> {
+        if !self.older.borrow().is_empty()
+            && let Some(item) = self.first_of_older(sought)
+        {
+            return Some(item);
+        }
         let fits =
             |entry: &Pattern| if MESSAGES { sought.takes(entry) } else { entry.takes(&sought) };
-        let among_newer = || self.newer.iter().find(|entry| fits(&entry.0)).map(|entry| entry.2);
-        if self.older.is_empty() {
-            return among_newer();
+        let mut newer = self.newer.borrow_mut();
+        let found = newer.iter().take(SEARCHED).find(|entry| fits(&entry.0)).map(|entry| entry.2);
+        if found.is_some() || newer.len() <= SEARCHED {
+            return found;
         }
+        self.index(&mut newer);
+        self.first_of_older(sought)
+    }
+
+    #[cold]
+    fn index(&self, newer: &mut VecDeque<(Pattern, u64, T)>) {
+        let mut older = self.older.borrow_mut();
+        for (pattern, order, item) in newer.drain(..) {
+            older.extend(widened::<MESSAGES>(pattern).map(|key| ((key, order), item)));
+        }
+    }
+
+    #[inline(never)]
+    fn first_of_older(&self, sought: Pattern) -> Option<T> {
+        let older = self.older.borrow();
         let keys = widened::<true>(sought).take(if MESSAGES { 1 } else { 4 });
-        let firsts = keys.filter_map(|key| self.older.range((key, 0)..=(key, u64::MAX)).next());
-        firsts.min_by_key(|((_, order), _)| order).map(|(_, item)| *item).or_else(among_newer)
+        let firsts = keys.filter_map(|key| older.range((key, 0)..=(key, u64::MAX)).next());
+        firsts.min_by_key(|((_, order), _)| order).map(|(_, item)| *item)
     }
 }
 
 impl<T: Copy> Queue<T, false> {
     /// In no particular order.
-    pub fn items(&self) -> impl Iterator<Item = T> {
-        self.newer.iter().map(|entry| entry.2).chain(self.older.values().copied())
+    pub fn items(&self) -> Vec<T> {
+        let (newer, older) = (self.newer.borrow(), self.older.borrow());
+        newer.iter().map(|entry| entry.2).chain(older.values().copied()).collect()
     }
 }
 

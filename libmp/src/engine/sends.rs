@@ -13,7 +13,7 @@ use super::{Completion, Effect, Engine, RequestId, Sink, State};
 impl<S: Sink> Engine<S> {
     /// Numbers a message's next piece. Returns it with the observations that it must wait for,
     /// which are among the effects.
-    #[inline]
+    #[inline(always)]
     pub fn number(&mut self, envelope: Envelope, index: u32, payload: &[u8]) -> (Header, u64) {
         let header =
             self.peers[envelope.destination as usize].sent.extend(envelope, index, payload);

@@ -6,8 +6,8 @@ use cmde_protocol::stall::{Stall, Traffic};
 
 use super::{Engine, Pattern, Question, RequestId, Sink, State};
 
-/// A rank is stalled when it has been found at one place this many times in a row.
-const LOOKS: u32 = 4;
+/// A rank is stalled when it has been found at one place this many more times in a row.
+const LOOKS: u32 = 3;
 const REQUESTS_NAMED: usize = 4;
 
 /// Notices that a blocked rank gets no further.
@@ -15,14 +15,17 @@ const REQUESTS_NAMED: usize = 4;
 pub struct Watch {
     last: Option<Stall>,
     looks: u32,
+    requests_made: u64,
 }
 
 impl Watch {
     /// To be called now and then while the rank is blocked on `awaited`. Gives each stall once.
     pub fn look<S: Sink>(&mut self, engine: &Engine<S>, awaited: Question<'_>) -> Option<Stall> {
-        let stall = engine.stall(awaited);
-        if stall != self.last {
-            *self = Self { last: stall, looks: 0 };
+        // Describing a stall takes time for each peer, so a rank that has got on is spared it.
+        let requests_made = engine.requests_made();
+        let stall = (requests_made == self.requests_made).then(|| engine.stall(awaited)).flatten();
+        if stall != self.last || requests_made != self.requests_made {
+            *self = Self { last: stall, looks: 0, requests_made };
         }
         self.looks = self.looks.saturating_add(1);
         (self.looks == LOOKS).then(|| self.last.clone())?

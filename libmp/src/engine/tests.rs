@@ -69,9 +69,7 @@ fn post(engine: &mut Engine, source: Option<u32>) -> (RequestId, Shared) {
 }
 
 fn effects(engine: &mut Engine) -> Vec<Effect> {
-    std::iter::from_fn(|| engine.next_effect())
-        .filter(|effect| !matches!(effect, Effect::Consumed(..)))
-        .collect()
+    std::iter::from_fn(|| engine.next_effect()).collect()
 }
 
 fn log(engine: &mut Engine) -> Vec<Observation> {

@@ -47,6 +47,7 @@ pub enum Reduction {
 }
 
 impl Reduction {
+    #[inline(always)]
     pub fn new(
         mpi: Mpi,
         operation: Shared<Operation>,

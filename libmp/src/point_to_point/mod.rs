@@ -55,7 +55,7 @@ pub struct Send {
 }
 
 impl Send {
-    #[inline]
+    #[inline(always)]
     pub fn new(
         mpi: Mpi,
         mode: Mode,
@@ -86,9 +86,15 @@ impl Send {
         Ok(session.engine.completed_request(Completion::Sent))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn run(self) -> Result {
-        progress::finish(self.mpi, self.hand_over()?);
+        let sending = match (self.mode, self.route) {
+            (Mode::Standard, Some(route)) => self.mpi.session().send(route, &self.buffer),
+            _ => Some(self.hand_over()?),
+        };
+        if let Some(sending) = sending {
+            progress::finish(self.mpi, sending);
+        }
         Ok(())
     }
 
@@ -104,6 +110,15 @@ impl Send {
     }
 }
 
+#[inline]
+fn post(mpi: Mpi, buffer: Buffer, pattern: Option<Pattern>, is_cancellable: bool) -> RequestId {
+    let engine = &mut mpi.session().engine;
+    match pattern {
+        Some(pattern) => engine.post(pattern, Destination::Program(buffer), is_cancellable),
+        None => engine.completed_request(Completion::NoPeer),
+    }
+}
+
 /// A receive whose arguments have been checked.
 #[derive(Clone)]
 pub struct Receive {
@@ -114,7 +129,7 @@ pub struct Receive {
 }
 
 impl Receive {
-    #[inline]
+    #[inline(always)]
     pub fn new(
         mpi: Mpi,
         given: Given,
@@ -132,21 +147,18 @@ impl Receive {
 
     #[inline]
     fn post(self, is_cancellable: bool) -> Active {
-        let engine = &mut self.mpi.session().engine;
-        let id = match self.pattern {
-            Some(pattern) => {
-                engine.post(pattern, Destination::Program(self.buffer), is_cancellable)
-            }
-            None => engine.completed_request(Completion::NoPeer),
-        };
+        let id = post(self.mpi, self.buffer, self.pattern, is_cancellable);
         Active { id, ending: Ending::Message(self.communicator) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn run(self, status: Statuses) -> Result {
         status.check()?;
-        let mpi = self.mpi;
-        status.report(self.post(false).finish(mpi))
+        let Self { mpi, buffer, pattern, communicator } = self;
+        let (completion, _) = progress::finish(mpi, post(mpi, buffer, pattern, false));
+        let (found, result) = status::of(completion, &communicator);
+        status.set(0, found)?;
+        result.map_err(|error| error.blaming(Blame::of(&communicator)))
     }
 
     #[inline]
@@ -189,7 +201,7 @@ impl Exchange {
         let (sending, Active { id: receiving, .. }) = self.begin()?;
         let blame = Blame::of(&communicator);
         let work = async move {
-            progress::settle(mpi, vec![sending, receiving]).await;
+            progress::settle(mpi, &[sending, receiving]).await;
             mpi.session().finish(sending);
             let (status, result) = status::of(mpi.session().finish(receiving).0, &communicator);
             result.map(|()| status)

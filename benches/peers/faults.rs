@@ -1,0 +1,101 @@
+//! The time that Laplace takes to finish while its ranks are killed.
+
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+
+use crate::contest::{Short, alternate, heading};
+use crate::launch::{Bench, CMDE, Mpi, Timer, finish};
+use crate::plot::Plot;
+
+/// A run that has not finished by then is given up.
+const PATIENCE: Duration = Duration::from_secs(40);
+const POLL: Duration = Duration::from_millis(5);
+
+/// A command that takes about so long under MPICH on this machine.
+fn laplace_for(bench: &Bench, seconds: f64) -> String {
+    const TRIAL: f64 = 10_000.0;
+    let [trial] = alternate(3, [()], |()| {
+        finish(bench.command(Mpi::Mpich, 2, &format!("./laplace 801 {TRIAL}"))).1
+    });
+    format!("./laplace 801 {:.0}", TRIAL * seconds / trial.median())
+}
+
+pub fn steady_kills(bench: &Bench) {
+    let (words, mut timer) = (laplace_for(bench, 28.0), Timer::default());
+    let entrants = [Mpi::Cmde("--chaos kill:rank/every=3s"), CMDE];
+    let [killed, calm] = alternate(3, entrants, |&mpi| timer.time(bench.command(mpi, 2, &words)));
+    heading("Work | With kills | With none | Ratio");
+    println!(
+        "| Laplace, a rank killed every 3 s (s) | {killed} | {calm} | {} |",
+        killed.over(&calm)
+    );
+}
+
+/// Kills a rank at random times, and starts the job again whenever it fails. A kill that finds no
+/// rank running is lost. Returns `None` after [`PATIENCE`].
+fn survive(
+    bench: &Bench,
+    mpi: Mpi,
+    words: &str,
+    mean_gap: f64,
+    seed: u64,
+) -> Option<(String, f64)> {
+    let (mut random, mut victims) =
+        (rand_pcg::Pcg64::seed_from_u64(seed), rand_pcg::Pcg64::seed_from_u64(!seed));
+    let mut gap = || -mean_gap * (1.0 - random.random::<f64>()).ln();
+    let (began, mut due) = (Instant::now(), gap());
+    while began.elapsed() < PATIENCE {
+        let mut command = bench.command(mpi, 2, words);
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        while child.try_wait().unwrap().is_none() {
+            std::thread::sleep(POLL);
+            if began.elapsed().as_secs_f64() >= due {
+                due += gap();
+                let is_a_rank = |pid: &u32| {
+                    std::fs::read_to_string(format!("/proc/{pid}/comm"))
+                        .is_ok_and(|name| name == "laplace\n")
+                };
+                let ranks: Vec<u32> =
+                    bench.scratch.processes().into_iter().filter(is_a_rank).collect();
+                // It may have ended by now.
+                ranks
+                    .choose(&mut victims)
+                    .inspect(|&&pid| _ = kill(Pid::from_raw(pid as i32), Signal::SIGKILL));
+            }
+        }
+        let ended = child.wait_with_output().unwrap();
+        if ended.status.success() {
+            return Some((String::from_utf8(ended.stdout).unwrap(), began.elapsed().as_secs_f64()));
+        }
+        assert!(matches!(mpi, Mpi::Mpich), "cmde has failed: {ended:?}");
+    }
+    None
+}
+
+pub fn rates(bench: &Bench) {
+    const SEEDS: u64 = 5;
+    let (words, mut timer) = (laplace_for(bench, 4.0), Timer::default());
+    let axes = ["Faults a minute", "Time to finish (s)"];
+    let mut plot = Plot::new("faults", axes, &["cmde", "MPICH, started again from the top"]);
+    heading("Faults a minute | cmde (s) | MPICH, started again (s)");
+    for rate in [1.0, 10.0, 20.0, 40.0, 120.0] {
+        let mut runs = (0..2 * SEEDS).map(|run| run / 2);
+        let seconds = alternate(SEEDS as usize, [CMDE, Mpi::Mpich], |&mpi| {
+            let ended = survive(bench, mpi, &words, 60.0 / rate, runs.next().unwrap());
+            ended.map_or(f64::INFINITY, |ended| timer.check(ended))
+        });
+        let medians =
+            seconds.map(|seconds| Some(seconds.median()).filter(|median| median.is_finite()));
+        let over = format!("over {}", PATIENCE.as_secs());
+        let [cmde, mpich] =
+            medians.map(|median| median.map_or(over.clone(), |median| Short(median).to_string()));
+        println!("| {rate} | {cmde} | {mpich} |");
+        plot.add(rate, medians);
+    }
+    plot.draw();
+}

@@ -1,0 +1,120 @@
+//! The programs, and the ways to run them.
+
+use std::process::Command;
+use std::time::Instant;
+
+use crate::support::{Scratch, source};
+
+#[derive(Clone, Copy)]
+pub enum Mpi {
+    /// With these options.
+    Cmde(&'static str),
+    Mpich,
+    MpichOnTcp,
+    Open,
+}
+
+pub const CMDE: Mpi = Mpi::Cmde("");
+pub const BY_CHANNEL: Mpi = Mpi::Cmde("--route channel");
+pub const ALL: [Mpi; 3] = [CMDE, Mpi::Mpich, Mpi::Open];
+
+/// What keeps MPICH off shared memory.
+pub const MPICH_ON_TCP: [(&str, &str); 2] = [("UCX_TLS", "tcp,self"), ("MPIR_CVAR_NOLOCAL", "1")];
+
+pub struct Bench {
+    pub scratch: Scratch,
+}
+
+pub fn installed(path: &str) -> String {
+    source(&format!("target/outside/{path}"))
+}
+
+/// The standard output, and the seconds from start to end.
+pub fn finish(mut command: Command) -> (String, f64) {
+    let began = Instant::now();
+    let ended = command.output();
+    let seconds = began.elapsed().as_secs_f64();
+    let ended = ended.unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    assert!(ended.status.success(), "{command:?}: {ended:?}");
+    (String::from_utf8(ended.stdout).unwrap(), seconds)
+}
+
+/// The number that a program prints last.
+pub fn printed(command: Command) -> f64 {
+    let (output, _) = finish(command);
+    output.lines().last().and_then(|line| line.parse().ok()).unwrap_or_else(|| panic!("{output}"))
+}
+
+impl Bench {
+    /// cmde and MPICH get the same binaries.
+    pub fn new() -> Self {
+        finish(Command::new(source("tests/outside/install")));
+        let scratch = Scratch::new();
+        for path in
+            ["examples/laplace", "examples/pi", "benches/peers/patterns", "tests/programs/scale"]
+        {
+            let (name, path) = (path.rsplit('/').next().unwrap(), source(&format!("{path}.c")));
+            for (compiler, suffix) in [("mpicc.mpich", ""), ("mpicc.openmpi", ".open")] {
+                finish(
+                    scratch
+                        .command(compiler, &["-O3", "-w", "-o", &format!("{name}{suffix}"), &path]),
+                );
+            }
+        }
+        Self { scratch }
+    }
+
+    /// `words` are split at spaces.
+    pub fn command(&self, mpi: Mpi, ranks: u32, words: &str) -> Command {
+        let (ranks, mut words) = (ranks.to_string(), words.split(' '));
+        let program = words.next().unwrap();
+        let mut command = match mpi {
+            Mpi::Cmde(options) => {
+                self.scratch.cmde(&format!("run {options} -n"), &[&ranks, program])
+            }
+            Mpi::Mpich | Mpi::MpichOnTcp => {
+                self.scratch.command("mpiexec.mpich", &["-n", &ranks, program])
+            }
+            Mpi::Open => self.scratch.command(
+                "mpiexec.openmpi",
+                &[
+                    "--allow-run-as-root",
+                    "--oversubscribe",
+                    "-n",
+                    &ranks,
+                    &format!("{program}.open"),
+                ],
+            ),
+        };
+        match mpi {
+            Mpi::Mpich => command.env("LD_LIBRARY_PATH", installed("mpich")),
+            Mpi::MpichOnTcp => command.envs(MPICH_ON_TCP).env("UCX_NET_DEVICES", "lo"),
+            Mpi::Open => {
+                command.env("OMPI_MCA_btl", "self,vader").env("OMPI_MCA_oob_tcp_if_include", "lo")
+            }
+            Mpi::Cmde(_) => &mut command,
+        };
+        command.args(words).env("OMP_NUM_THREADS", "1");
+        command
+    }
+
+    /// For `./patterns`: the microseconds that each repeat takes.
+    pub fn pattern(&self, mpi: Mpi, ranks: u32, words: &str) -> f64 {
+        printed(self.command(mpi, ranks, &format!("./patterns {words}")))
+    }
+}
+
+/// Takes the seconds of runs that must all print the same.
+#[derive(Default)]
+pub struct Timer(Option<String>);
+
+impl Timer {
+    pub fn check(&mut self, (output, seconds): (String, f64)) -> f64 {
+        assert_eq!(self.0.get_or_insert_with(|| output.clone()), &output);
+        seconds
+    }
+
+    pub fn time(&mut self, command: Command) -> f64 {
+        self.check(finish(command))
+    }
+}

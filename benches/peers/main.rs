@@ -1,0 +1,50 @@
+//! `cargo bench --bench peers [-- PART…]`: the same programs under cmde, MPICH and Open MPI, in turn.
+//! It prints the tables of `docs/performance.md`, and says where it has drawn the plots.
+
+mod contest;
+mod faults;
+mod footprint;
+mod launch;
+mod links;
+mod patterns;
+mod plot;
+mod programs;
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
+use launch::Bench;
+
+type Part = (&'static str, fn(&Bench));
+
+const PARTS: [Part; 14] = [
+    ("programs", programs::whole_programs),
+    ("messages", patterns::messages),
+    ("gigabit", links::gigabit),
+    ("kills", faults::steady_kills),
+    ("patterns", patterns::races_and_clocks),
+    ("queues", patterns::queues),
+    ("sizes", patterns::sizes),
+    ("transports", links::transports),
+    ("collectives", patterns::collectives),
+    ("scaling", programs::scaling),
+    ("kernels", programs::kernels),
+    ("rates", faults::rates),
+    ("idle", footprint::idle),
+    ("growth", footprint::growth),
+];
+
+fn main() {
+    let (names, chosen) = (PARTS.map(|(name, _)| name), std::env::args().skip(1));
+    let chosen: Vec<String> = chosen.filter(|word| !word.starts_with('-')).collect();
+    if let Some(unknown) = chosen.iter().find(|word| !names.contains(&word.as_str())) {
+        eprintln!("there is no part {unknown}: choose among {}", names.join(", "));
+        std::process::exit(2);
+    }
+    let bench = Bench::new();
+    for (name, measure) in PARTS {
+        if chosen.is_empty() || chosen.iter().any(|word| word == name) {
+            println!("\n## {name}\n");
+            measure(&bench);
+        }
+    }
+}

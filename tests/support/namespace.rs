@@ -1,0 +1,91 @@
+//! Hosts and small disks, in namespaces of the test's own. They need no root, only user namespaces.
+
+use super::{Cluster, Running, Scratch, wait_until};
+
+pub const CMDE: &str = env!("CARGO_BIN_EXE_cmde");
+
+/// A namespace, for as long as the process that holds it lives.
+pub struct Namespace<'a> {
+    scratch: &'a Scratch,
+    pub holder: Running,
+    /// The words that run a program inside.
+    pub entry: Vec<String>,
+}
+
+impl<'a> Namespace<'a> {
+    /// `kind` is `--net` or `--mount`. Within `parent`, it shares that one's user namespace.
+    pub fn new(scratch: &'a Scratch, kind: &str, parent: Option<&Namespace>) -> Self {
+        let mut words = parent.map_or(Vec::new(), |parent| parent.entry.clone());
+        words.extend(["unshare".into(), kind.into()]);
+        words.extend(parent.is_none().then(|| "--map-root-user".into()));
+        words.extend(["sh", "-c", "echo made; exec sleep 3600"].map(String::from));
+        let mut holder = Running::start(scratch.command(&words[0], &[]).args(&words[1..]));
+        wait_until("there is a namespace", || {
+            assert!(holder.child.try_wait().unwrap().is_none(), "{}", holder.stderr());
+            holder.stdout() == "made\n"
+        });
+        let entry = format!(
+            "nsenter --target {} --user {kind} --preserve-credentials --wd",
+            holder.child.id()
+        );
+        Self { scratch, holder, entry: entry.split(' ').map(String::from).collect() }
+    }
+
+    pub fn start(&self, script: &str) -> Running {
+        let path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap());
+        let mut command = self.scratch.command(&self.entry[0], &[]);
+        Running::start(
+            command.args(&self.entry[1..]).args(["sh", "-ec", script, CMDE]).env("PATH", path),
+        )
+    }
+
+    pub fn run(&self, script: &str) {
+        self.start(script).end().output();
+    }
+}
+
+/// A cluster with a host for each component, and the dispatcher on the router between them.
+pub struct Network<'a> {
+    /// The dispatcher's comes first, so each other is one place after its host.
+    pub parts: Vec<Running>,
+    /// Each has one interface, called `wire`.
+    pub hosts: Vec<Namespace<'a>>,
+    pub router: Namespace<'a>,
+    pub cluster: Cluster<'a>,
+}
+
+impl<'a> Network<'a> {
+    /// `options` are the dispatcher's. The script `prepare` runs at both ends of each host's link,
+    /// with the interface in `$link`, before anything joins.
+    pub fn start(scratch: &'a Scratch, options: &str, roles: &[&str], prepare: &str) -> Self {
+        let router = Namespace::new(scratch, "--net", None);
+        router.run("ip link set lo up; ip address add 10.0.0.1/32 dev lo; echo 1 > /proc/sys/net/ipv4/ip_forward");
+        let dispatcher =
+            format!(r#"exec "$0" dispatcher --state cluster --listen 10.0.0.1:7000 {options}"#);
+        let (mut parts, mut hosts) = (vec![router.start(&dispatcher)], Vec::new());
+        for (number, &role) in (1..).zip(roles) {
+            let host = Namespace::new(scratch, "--net", Some(&router));
+            router.run(&format!(
+                "link=to{number}; ip link add name $link type veth peer name wire netns {}; ip address add 10.0.{number}.1/24 dev $link; ip link set $link up; {prepare}",
+                host.holder.child.id()
+            ));
+            host.run(&format!(
+                "link=wire; ip link set lo up; ip address add 10.0.{number}.2/24 dev wire; ip link set wire up; ip route add default via 10.0.{number}.1; {prepare}"
+            ));
+            let option = if role == "executor" {
+                "--slots 1".into()
+            } else {
+                format!("--listen 10.0.{number}.2:7000")
+            };
+            parts.push(host.start(&format!(
+                r#"exec "$0" {role} --state host-{number} --cluster cluster {option}"#
+            )));
+            hosts.push(host);
+        }
+        let cluster = Cluster::reached_through(scratch, router.entry.clone());
+        wait_until("all have joined", || {
+            cluster.run("status").status == Some(0) && cluster.up().len() == parts.len()
+        });
+        Self { parts, hosts, router, cluster }
+    }
+}

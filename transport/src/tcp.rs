@@ -1,0 +1,121 @@
+//! Links over TCP. Each begins with a TLS handshake, and a plain one leaves TLS after that.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use cmde_protocol::Role;
+use cmde_protocol::limits::KIB;
+use nix::sys::socket::{setsockopt, sockopt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+
+use crate::tls::{Identity, failed, name_of, role_in};
+use crate::{Error, Keys, Link, SILENCE_MS};
+
+/// rustls asks for 4 KiB at a time, and writes 64 KiB.
+const BUFFER_BYTES: usize = 256 * KIB;
+/// The last word of a handshake.
+const READY: u8 = 1;
+
+/// Named in the handshake, so that ends which disagree about encryption refuse each other.
+fn protocols(is_plain: bool) -> Vec<Vec<u8>> {
+    vec![if is_plain { b"cmde-plain".into() } else { b"cmde".into() }]
+}
+
+pub fn bind(address: SocketAddr) -> Result<TcpListener, Error> {
+    let socket = match address {
+        SocketAddr::V4(_) => tokio::net::TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => tokio::net::TcpSocket::new_v6()?,
+    };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    Ok(socket.listen(nix::libc::SOMAXCONN as u32)?)
+}
+
+#[derive(Clone)]
+pub struct Acceptor {
+    tls: TlsAcceptor,
+    role: Role,
+    is_plain: bool,
+}
+
+impl Acceptor {
+    pub fn new(keys: &Keys, is_plain: bool) -> Result<Self, Error> {
+        let identity = Identity::new(keys)?;
+        let (role, mut config) = (identity.role()?, identity.into_server()?);
+        (config.alpn_protocols, config.send_tls13_tickets) = (protocols(is_plain), 0);
+        Ok(Self { tls: Arc::new(config).into(), role, is_plain })
+    }
+
+    pub async fn accept(self, stream: TcpStream) -> Result<Link, Error> {
+        let mut secure = self.tls.accept(prepared(stream)?).await.map_err(failed)?;
+        let role = role_in(secure.get_ref().1.peer_certificates().unwrap_or_default())?;
+        secure.write_u8(READY).await?;
+        secure.flush().await?;
+        // Silent until the caller has left TLS, which would take a frame for a broken record.
+        if self.is_plain && secure.get_mut().0.read_u8().await? != READY {
+            return Err(Error::Stranger);
+        }
+        link(secure.into(), self.is_plain, self.role, role)
+    }
+}
+
+pub async fn secure(
+    stream: TcpStream,
+    keys: &Keys,
+    role: Role,
+    is_plain: bool,
+) -> Result<Link, Error> {
+    let identity = Identity::new(keys)?;
+    let (own, mut config) = (identity.role()?, identity.into_caller()?);
+    config.alpn_protocols = protocols(is_plain);
+    let connecting = TlsConnector::from(Arc::new(config)).connect(name_of(role), prepared(stream)?);
+    let mut secure = connecting.await.map_err(failed)?;
+    // Only this shows that the server has taken the caller's certificate.
+    secure.read_u8().await.map_err(failed)?;
+    if is_plain {
+        secure.get_mut().0.write_u8(READY).await?;
+    }
+    link(secure.into(), is_plain, own, role)
+}
+
+fn prepared(stream: TcpStream) -> Result<BufReader<TcpStream>, Error> {
+    stream.set_nodelay(true)?;
+    Ok(BufReader::with_capacity(BUFFER_BYTES, stream))
+}
+
+fn link(
+    mut secure: TlsStream<BufReader<TcpStream>>,
+    is_plain: bool,
+    own: Role,
+    peer: Role,
+) -> Result<Link, Error> {
+    watch_for_silence(secure.get_ref().0.get_ref(), [own, peer]).map_err(std::io::Error::from)?;
+    if !is_plain {
+        match &mut secure {
+            TlsStream::Client(stream) => stream.get_mut().1.set_buffer_limit(Some(BUFFER_BYTES)),
+            TlsStream::Server(stream) => stream.get_mut().1.set_buffer_limit(Some(BUFFER_BYTES)),
+        }
+        let (reader, writer) = tokio::io::split(secure);
+        return Ok(Link::new(reader, writer, Some(peer)));
+    }
+    let buffered = match secure {
+        TlsStream::Client(stream) => stream.into_inner().0,
+        TlsStream::Server(stream) => stream.into_inner().0,
+    };
+    let early = std::io::Cursor::new(buffered.buffer().to_vec());
+    let (reader, writer) = buffered.into_inner().into_split();
+    Ok(Link::new(early.chain(reader), writer, Some(peer)))
+}
+
+/// Linux counts a peer that leaves its window shut as silent. Images wait on disks, so their links
+/// are left to their own timeouts while they have something to send.
+fn watch_for_silence(stream: &TcpStream, ends: [Role; 2]) -> nix::Result<()> {
+    setsockopt(stream, sockopt::KeepAlive, &true)?;
+    setsockopt(stream, sockopt::TcpKeepIdle, &1)?;
+    setsockopt(stream, sockopt::TcpKeepInterval, &1)?;
+    let carries_images =
+        ends.contains(&Role::CheckpointServer) && !ends.contains(&Role::Dispatcher);
+    setsockopt(stream, sockopt::TcpUserTimeout, &if carries_images { 0 } else { SILENCE_MS })
+}
