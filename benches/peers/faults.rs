@@ -13,7 +13,7 @@ use crate::launch::{Bench, CMDE, Mpi, Timer, finish};
 use crate::plot::Plot;
 
 /// A run that has not finished by then is given up.
-const PATIENCE: Duration = Duration::from_secs(40);
+const PATIENCE: Duration = Duration::from_secs(25);
 const POLL: Duration = Duration::from_millis(5);
 
 /// A command that takes about so long under MPICH on this machine.

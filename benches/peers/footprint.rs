@@ -66,7 +66,7 @@ pub fn growth(bench: &Bench) {
     heading("Ten times the | From | Seconds | Peak MiB, all processes");
     for (grown, from, runs) in [
         ("ranks", "10, Laplace", [(10, "./laplace 1001 2000"), (100, "./laplace 1001 2000")]),
-        ("ranks", "100, Laplace", [(100, "./laplace 1001 200"), (1000, "./laplace 1001 200")]),
+        ("ranks", "100, Laplace", [(100, "./laplace 1001 50"), (1000, "./laplace 1001 50")]),
         ("messages", "10⁶ of 80 B", [(2, "./laplace 8 500000"), (2, "./laplace 8 5000000")]),
         (
             "unexpected messages",

@@ -15,14 +15,14 @@ pub fn messages(bench: &Bench) {
     for (work, words) in
         [("8 B ping-pong (µs)", "ping-pong 8 1"), ("8 B allreduce (µs)", "allreduce 8 1")]
     {
-        let [cmde, mpich, open] = alternate(15, ALL, |&mpi| bench.pattern(mpi, 2, words));
+        let [cmde, mpich, open] = alternate(11, ALL, |&mpi| bench.pattern(mpi, 2, words));
         peers_row(work, &cmde, &mpich, Some(&open));
     }
     let [cmde, mpich] =
-        alternate(7, [CMDE, Mpi::MpichOnTcp], |&mpi| megabytes_a_second(bench, mpi, MIB, 6.0));
+        alternate(5, [CMDE, Mpi::MpichOnTcp], |&mpi| megabytes_a_second(bench, mpi, MIB, 6.0));
     peers_row("1 MiB ping-pong for 6 s; MPICH on TCP (MB/s)", &cmde, &mpich, None);
     let [cmde, mpich] =
-        alternate(15, [BY_CHANNEL, Mpi::MpichOnTcp], |&mpi| bench.pattern(mpi, 2, "ping-pong 8 1"));
+        alternate(11, [BY_CHANNEL, Mpi::MpichOnTcp], |&mpi| bench.pattern(mpi, 2, "ping-pong 8 1"));
     peers_row("8 B ping-pong, `--route channel`; MPICH on TCP (µs)", &cmde, &mpich, None);
 }
 

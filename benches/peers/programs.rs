@@ -4,21 +4,21 @@ use crate::contest::{Short, alternate, heading, peers_heading, peers_row};
 use crate::launch::{ALL, BY_CHANNEL, Bench, CMDE, Mpi, Timer, finish, installed};
 use crate::support::source;
 
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 7;
 
 pub fn whole_programs(bench: &Bench) {
     peers_heading();
     let mut timer = Timer::default();
     let [cmde, mpich, open] =
-        alternate(ROUNDS, ALL, |&mpi| timer.time(bench.command(mpi, 2, "./pi 6000")));
-    peers_row("π, 3·10⁹ points (s)", &cmde, &mpich, Some(&open));
+        alternate(ROUNDS, ALL, |&mpi| timer.time(bench.command(mpi, 2, "./pi 5000")));
+    peers_row("π, 2.5·10⁹ points (s)", &cmde, &mpich, Some(&open));
 
     // The wheel is built for MPICH alone.
     std::fs::copy(source("benches/peers/crystal.lammps"), bench.scratch.path("crystal")).unwrap();
     std::os::unix::fs::symlink(installed("venv/bin/lmp"), bench.scratch.path("lmp")).unwrap();
     let lammps = |&mpi: &Mpi| finish(bench.command(mpi, 2, "./lmp -log none -in crystal")).1;
     let [cmde, mpich] = alternate(ROUNDS, [CMDE, Mpi::Mpich], lammps);
-    peers_row("LAMMPS, 32,000 atoms, 1,000 steps (s)", &cmde, &mpich, None);
+    peers_row("LAMMPS, 32,000 atoms, 750 steps (s)", &cmde, &mpich, None);
 
     let mut timer = Timer::default();
     let [cmde, mpich, open, by_channel] =
@@ -39,7 +39,7 @@ pub fn scaling(bench: &Bench) {
     heading("N | cmde: S | S/p | Karp–Flatt | MPICH: S | Open MPI: S");
     for size in [101, 201, 401, 801, 1601] {
         let entrants = [0, 1, 2, 3, 4, 5].map(|place| (ALL[place / 2], 1 + place as u32 % 2));
-        let seconds = alternate(7, entrants, |&(mpi, ranks)| {
+        let seconds = alternate(5, entrants, |&(mpi, ranks)| {
             let time =
                 |sweeps| finish(bench.command(mpi, ranks, &format!("./laplace {size} {sweeps}"))).1;
             time(1 + UPDATES / size / size) - time(1)

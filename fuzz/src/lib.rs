@@ -10,7 +10,7 @@ use cmde_protocol::channel::{Request, RequestBody};
 use cmde_protocol::codec::{self, HEADER_BYTES, Header};
 use cmde_protocol::control::{Order, Welcome};
 use cmde_protocol::observation::Observation;
-use cmde_protocol::piece::{self, Envelope, Mark, Run};
+use cmde_protocol::piece::{self, Envelope, Gathering, Mark, Piece, Run};
 use cmde_protocol::ring::{Copies, Holder, Opening, Plan};
 use cmde_protocol::*;
 
@@ -71,18 +71,15 @@ impl Spill for NoDisk {
 }
 
 fn pieces((stream, first, count): (u8, u8, u8)) -> Bytes {
-    let (mut mark, mut bytes) = (Mark::default(), Vec::new());
-    for seq in 0..u32::from(first % 32 + count % 8) {
-        let header = mark.extend(
-            Envelope { source: (stream % 4).into(), ..Envelope::default() },
-            0,
-            &[stream],
-        );
-        if seq >= u32::from(first % 32) {
-            bytes.extend([header.as_bytes(), &[stream]].concat());
-        }
-    }
-    bytes.into()
+    let (mut mark, payload) = (Mark::default(), &[stream]);
+    let envelope =
+        Envelope { source: (stream % 4).into(), message_bytes: 1, ..Envelope::default() };
+    let all =
+        std::iter::repeat_with(|| Piece { header: mark.extend(envelope, 0, payload), payload });
+    let mut chosen = all.skip((first % 32).into()).take((count % 8).into());
+    let Some(mut gathering) = chosen.next().map(Gathering::new) else { return Bytes::new() };
+    chosen.for_each(|piece| gathering.push(piece));
+    gathering.finish().bytes
 }
 
 /// Gives the steps to a primary, which gets a second mirror half-way. All copies must end alike.

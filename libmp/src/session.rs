@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use cmde_mailbox::{Presence, RankMailbox};
-use cmde_protocol::limits::PIECE_BYTES;
+use cmde_protocol::limits::{BUNDLED_BYTES, PIECE_BYTES};
 use cmde_protocol::observation::{Answer, Observation};
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::piece::{self, Envelope, Header, Piece};
@@ -298,6 +298,12 @@ impl Session {
             }
             let payload = message
                 .part(index * PIECE_BYTES..bytes.min((index + 1) * PIECE_BYTES), &mut scratch);
+            // Programs do send a flag that a signal handler sets, and the hash must be of what is logged.
+            let mut steady = [0; BUNDLED_BYTES];
+            let payload = steady.get_mut(..payload.len()).map_or(payload, |steady| {
+                steady.copy_from_slice(payload);
+                std::hint::black_box(steady)
+            });
             let (header, needs) = self.engine.number(envelope, index as u32, payload);
             self.flush();
             if destination == source {

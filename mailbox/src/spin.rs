@@ -86,7 +86,10 @@ fn is_core_wanted() -> bool {
 
 /// Keeps this thread on its home core. It must end before the program runs again: libraries size
 /// their thread pools by a binding, and could do so differently in a replay.
-pub(crate) struct Binding(CpuSet);
+pub(crate) struct Binding {
+    allowed: CpuSet,
+    only: CpuSet,
+}
 
 const THIS_THREAD: Pid = Pid::from_raw(0);
 
@@ -95,14 +98,16 @@ impl Binding {
         let (allowed, mut only) = (sched_getaffinity(THIS_THREAD).ok()?, CpuSet::new());
         let mut cores = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true));
         only.set(cores.nth(home as usize)?).ok()?;
-        sched_setaffinity(THIS_THREAD, &only).ok().map(|()| Self(allowed))
+        sched_setaffinity(THIS_THREAD, &only).ok().map(|()| Self { allowed, only })
     }
 }
 
 impl Drop for Binding {
     fn drop(&mut self) {
-        // It fails only if all those cores have been taken away meanwhile.
-        let _ = sched_setaffinity(THIS_THREAD, &self.0);
+        // What someone else has set meanwhile stands.
+        if sched_getaffinity(THIS_THREAD) == Ok(self.only) {
+            let _ = sched_setaffinity(THIS_THREAD, &self.allowed);
+        }
     }
 }
 

@@ -4,11 +4,11 @@
 //! the count in place of an index. Each entry is a byte of flags, the fields of the envelope that
 //! differ from the entry before, and the payload. Numbers and hashes follow from these.
 
+use crate::limits::BUNDLED_BYTES;
 use crate::piece::{DATA, Envelope, Header, Mark, Piece};
 
 /// Set in a bundle's `index`.
 const MARKER: u32 = 1 << 31;
-const LARGEST_PAYLOAD_BYTES: usize = u8::MAX as usize;
 /// With the largest entries, a bundle is still no larger than a piece.
 const MOST_ENTRIES: u32 = 240;
 
@@ -24,7 +24,7 @@ pub fn count(header: &Header) -> Option<u32> {
 
 #[inline]
 pub fn suits(Piece { header, payload }: &Piece<'_>) -> bool {
-    payload.len() <= LARGEST_PAYLOAD_BYTES
+    payload.len() <= BUNDLED_BYTES
         && (header.index, header.envelope.kind) == (0, DATA)
         && header.envelope.message_bytes == payload.len() as u64
 }

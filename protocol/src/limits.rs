@@ -6,6 +6,9 @@ pub const MIB: usize = 1 << 20;
 /// Messages are cut at multiples of this, so that a replay cuts them the same way.
 pub const PIECE_BYTES: usize = 64 * KIB;
 
+/// Messages up to this size share a header in a run, and their hashes are worked out again from it.
+pub const BUNDLED_BYTES: usize = u8::MAX as usize;
+
 /// A run is closed at this size, so that the next hop can start on a large message.
 pub const RUN_BYTES: usize = 256 * KIB;
 

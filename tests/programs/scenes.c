@@ -268,6 +268,28 @@ static void write_blindly(int rounds)
         CHECK(write(1, text, sizeof text) == sizeof text && writev(1, halves, 2) == sizeof text);
 }
 
+static volatile long counted;
+
+static void *count_for_ever(void *unused)
+{
+    for (;;)
+        counted++;
+    return unused;
+}
+
+/* MPI forbids a buffer to change while it is sent, but programs do it with counters and flags. */
+static void restless(void)
+{
+    pthread_t counter;
+    if (rank == 0)
+        CHECK(pthread_create(&counter, NULL, count_for_ever, NULL) == 0);
+    for (int done = 0; done < 200000; done++)
+        if (rank == 0)
+            MPI_Send((void *)&counted, 1, MPI_LONG, 1, 0, WORLD);
+        else
+            MPI_Recv((void *)&counted, 1, MPI_LONG, 0, 0, WORLD, MPI_STATUS_IGNORE);
+}
+
 int main(int argc, char **argv)
 {
     scene = argv[1];
@@ -296,6 +318,8 @@ int main(int argc, char **argv)
         forget();
     else if (is("draw"))
         draw_late();
+    else if (is("restless"))
+        restless();
     else if (is("doze"))
         doze();
     else if (is("deadlock"))

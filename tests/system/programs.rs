@@ -134,3 +134,9 @@ fn rust_api_as_a_rank() -> cmde_mpi::Result {
     println!("the Rust API works");
     Ok(())
 }
+
+#[test]
+fn a_small_buffer_that_changes_as_it_is_sent_is_no_divergence() {
+    let scratch = Scratch::with_program("tests/programs/scenes.c");
+    scratch.run("run -n 2 --route channel --on-divergence fail ./scenes restless").output();
+}

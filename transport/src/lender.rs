@@ -14,8 +14,8 @@ use crate::unix::Socket;
 /// Pipes count against a quota of the user's, of 64 MiB unless it has been changed.
 const PIPE_BYTES: usize = 128 * KIB;
 
-/// If it is dropped before the peer has read all, the last frames may change. Their checksums then
-/// end a link that had ended anyway.
+/// If it is dropped before the peer has read all, the last payloads may change. Their checksums, which
+/// are never lent, then end a link that had ended anyway.
 pub struct Lender {
     pipe: (OwnedFd, OwnedFd),
     /// Kept unchanged while the socket may still hold them.
@@ -36,20 +36,19 @@ impl Lender {
         Ok(Self { pipe, lent: VecDeque::new(), lent_bytes: 0, unread_bytes })
     }
 
-    pub async fn write(&mut self, socket: &Socket, head: Bytes, payload: Bytes) -> io::Result<()> {
+    pub async fn write(&mut self, socket: &Socket, payload: Bytes) -> io::Result<()> {
         const FLAGS: SpliceFFlags = SpliceFFlags::SPLICE_F_NONBLOCK;
-        let mut rest = (&head[..]).chain(&payload[..]);
-        while rest.has_remaining() {
-            let parts = [*rest.first_ref(), *rest.last_ref()].map(IoSlice::new);
-            let mut piped = vmsplice(&self.pipe.1, &parts, FLAGS)?;
+        let mut rest = &payload[..];
+        while !rest.is_empty() {
+            let mut piped = vmsplice(&self.pipe.1, &[IoSlice::new(rest)], FLAGS)?;
             rest.advance(piped);
             while piped > 0 {
                 let pass_on = || Ok(splice(&self.pipe.0, None, socket, None, piped, FLAGS)?);
                 piped -= socket.when_there_is_room(pass_on).await?;
             }
         }
-        self.lent_bytes += head.len() + payload.len();
-        self.lent.extend([head, payload]);
+        self.lent_bytes += payload.len();
+        self.lent.push_back(payload);
         while let Some(oldest) = self.lent.front()
             && self.lent_bytes - oldest.len() >= self.unread_bytes
         {

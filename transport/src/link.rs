@@ -115,15 +115,14 @@ impl Writer {
     }
 
     async fn write_large(&mut self, payload: Bytes) -> Result<(), Error> {
+        self.flush().await?;
         if let (Sink::Unix(socket, lender), true) = (&mut self.sink, self.lends) {
             *lender = lender.take().or_else(|| Lender::new(socket).ok());
-            if let Some(lender) = lender {
-                let head = std::mem::take(&mut self.gathered).into();
-                return Ok(lender.write(socket, head, payload).await?);
+            match lender {
+                Some(lender) => return Ok(lender.write(socket, payload).await?),
+                None => self.lends = false,
             }
-            self.lends = false;
         }
-        self.flush().await?;
         Ok(self.sink.write(&payload).await?)
     }
 

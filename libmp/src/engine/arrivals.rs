@@ -94,9 +94,13 @@ impl<S: Sink> Engine<S> {
         if !arrival.missing.is_empty() {
             peer.refetching.insert(arrival.missing.start, id);
         }
-        if let Target::Request(request) = arrival.target {
-            self.write(request, header.index as usize * PIECE_BYTES, payload);
-            self.finish_if_whole(id, request);
+        match &mut arrival.target {
+            &mut Target::Request(request) => {
+                self.write(request, header.index as usize * PIECE_BYTES, payload);
+                self.finish_if_whole(id, request);
+            }
+            Target::Buffered(bytes) => bytes.extend_from_slice(payload),
+            Target::Parked => {}
         }
     }
 

@@ -10,6 +10,8 @@ use super::{
     Arrival, ArrivalId, Completion, Effect, Engine, Pattern, RequestId, Sink, State, Target,
 };
 
+const FETCHED_AHEAD_BYTES: u64 = 1 << 20;
+
 impl<S: Sink> Engine<S> {
     /// Posts a receive, of which the caller says whether it might be cancelled.
     #[inline]
@@ -209,9 +211,30 @@ impl<S: Sink> Engine<S> {
         } else {
             let missing = self.arrivals[id.0].missing.clone();
             self.peers[source.index()].refetching.insert(missing.start, id);
-            self.emit(Effect::Fetch(source, missing));
+            let end = self.make_room_for_next(source, missing.end);
+            self.emit(Effect::Fetch(source, missing.start..end));
         }
         self.finish_if_whole(id, request);
+    }
+
+    /// Small parked messages from `start` on come back with the one before them, if they fit the
+    /// budget by now. Each would otherwise cost a round trip. Returns the number after the last.
+    fn make_room_for_next(&mut self, source: Rank, start: u64) -> u64 {
+        let (mut seq, limit) =
+            (start, self.budget_bytes.min(self.unexpected_bytes + FETCHED_AHEAD_BYTES));
+        while let Some(&id) = self.unmatched.get(&MessageId { source, seq }) {
+            let arrival = &mut self.arrivals[id.0];
+            let bytes = footprint(arrival.envelope.message_bytes);
+            let is_small = arrival.envelope.pieces() == 1 && self.unexpected_bytes + bytes <= limit;
+            if !is_small || !matches!(arrival.target, Target::Parked) {
+                break;
+            }
+            arrival.target = Target::Buffered(Vec::new());
+            self.unexpected_bytes += bytes;
+            self.peers[source.index()].refetching.insert(seq, id);
+            seq += 1;
+        }
+        seq
     }
 
     /// Cancels a receive that has no message yet. A send has left already, and is never cancelled.

@@ -352,3 +352,19 @@ fn a_file_outcome_is_replayed_whole_or_not_at_all_and_a_write_waits_for_reads_al
     assert_eq!(again.journal.recall_file([9, 3]), None);
     assert!(matches!(effects(&mut again)[..], [Effect::Diverged(_)]));
 }
+
+#[test]
+fn small_parked_messages_come_back_together_as_far_as_the_budget_allows() {
+    let (mut engine, sent) = (engine(2 * 193), stream(1, &[b"a", b"b", b"c", b"d", b"e", b"f"]));
+    feed(&mut engine, &sent);
+    effects(&mut engine);
+    let sinks = [(); 4].map(|()| post(&mut engine, Some(1)).1);
+    assert_eq!(effects(&mut engine), [Effect::Fetch(Rank(1), 2..5)]);
+    feed(&mut engine, &sent[2..5]);
+    let fifth = post(&mut engine, Some(1)).1;
+    assert_eq!(
+        Vec::from_iter(sinks.iter().chain([&fifth]).flat_map(|sink| sink.0.take())),
+        b"abcde"
+    );
+    assert_eq!(effects(&mut engine), [2, 3, 4].map(|seq| Effect::Unparked(Rank(1), seq..seq + 1)));
+}
