@@ -13,7 +13,7 @@ use crate::launch::{Bench, CMDE, Mpi, Timer, finish};
 use crate::plot::Plot;
 
 /// A run that has not finished by then is given up.
-const PATIENCE: Duration = Duration::from_secs(25);
+const PATIENCE: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(5);
 
 /// A command that takes about so long under MPICH on this machine.
@@ -26,7 +26,7 @@ fn laplace_for(bench: &Bench, seconds: f64) -> String {
 }
 
 pub fn steady_kills(bench: &Bench) {
-    let (words, mut timer) = (laplace_for(bench, 28.0), Timer::default());
+    let (words, mut timer) = (laplace_for(bench, 26.0), Timer::default());
     let entrants = [Mpi::Cmde("--chaos kill:rank/every=3s"), CMDE];
     let [killed, calm] = alternate(3, entrants, |&mpi| timer.time(bench.command(mpi, 2, &words)));
     heading("Work | With kills | With none | Ratio");
@@ -79,7 +79,7 @@ fn survive(
 
 pub fn rates(bench: &Bench) {
     const SEEDS: u64 = 5;
-    let (words, mut timer) = (laplace_for(bench, 4.0), Timer::default());
+    let (words, mut timer) = (laplace_for(bench, 3.0), Timer::default());
     let axes = ["Faults a minute", "Time to finish (s)"];
     let mut plot = Plot::new("faults", axes, &["cmde", "MPICH, started again from the top"]);
     heading("Faults a minute | cmde (s) | MPICH, started again (s)");

@@ -16,8 +16,9 @@ use launch::Bench;
 
 type Part = (&'static str, fn(&Bench));
 
-const PARTS: [Part; 14] = [
+const PARTS: [Part; 15] = [
     ("programs", programs::whole_programs),
+    ("laplace", programs::laplace_and_start),
     ("messages", patterns::messages),
     ("gigabit", links::gigabit),
     ("kills", faults::steady_kills),

@@ -61,7 +61,7 @@ pub fn sizes(bench: &Bench) {
     for bytes in [3, 6, 9, 12, 14, 16, 18, 20, 23].map(|power| 1u32 << power) {
         let entrants = [CMDE, Mpi::Mpich, Mpi::Open, BY_CHANNEL, Mpi::MpichOnTcp];
         // cmde's logs take a moment to reach their size.
-        let seconds = |mpi| if matches!(mpi, Mpi::Cmde(_)) { 1.5 } else { 0.3 };
+        let seconds = |mpi| if matches!(mpi, Mpi::Cmde(_)) { 1.2 } else { 0.2 };
         let figures =
             alternate(3, entrants, |&mpi| megabytes_a_second(bench, mpi, bytes, seconds(mpi)));
         println!("| {bytes} | {} |", figures.each_ref().map(Figures::to_string).join(" | "));
@@ -78,7 +78,7 @@ pub fn collectives(bench: &Bench) {
         ["barrier 0", "allreduce 8", "allreduce 65536", "bcast 1024", "allgather 64", "alltoall 64"]
     {
         let cells = RANKS.map(|ranks| {
-            let measure = |&mpi: &Mpi| bench.pattern(mpi, ranks, &format!("{words} 0.5"));
+            let measure = |&mpi: &Mpi| bench.pattern(mpi, ranks, &format!("{words} 0.3"));
             let figures = alternate(if ranks > 16 { 1 } else { 3 }, ALL, measure);
             figures.map(|figures| figures.to_string()).join(" / ")
         });

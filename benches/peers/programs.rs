@@ -19,13 +19,16 @@ pub fn whole_programs(bench: &Bench) {
     let lammps = |&mpi: &Mpi| finish(bench.command(mpi, 2, "./lmp -log none -in crystal")).1;
     let [cmde, mpich] = alternate(ROUNDS, [CMDE, Mpi::Mpich], lammps);
     peers_row("LAMMPS, 32,000 atoms, 750 steps (s)", &cmde, &mpich, None);
+}
 
+pub fn laplace_and_start(bench: &Bench) {
+    peers_heading();
     let mut timer = Timer::default();
     let [cmde, mpich, open, by_channel] =
-        alternate(ROUNDS, [CMDE, Mpi::Mpich, Mpi::Open, BY_CHANNEL], |&mpi| {
-            timer.time(bench.command(mpi, 2, "./laplace 801 40000"))
+        alternate(5, [CMDE, Mpi::Mpich, Mpi::Open, BY_CHANNEL], |&mpi| {
+            timer.time(bench.command(mpi, 2, "./laplace 801 30000"))
         });
-    peers_row("Laplace, N = 801, 40,000 sweeps (s)", &cmde, &mpich, Some(&open));
+    peers_row("Laplace, N = 801, 30,000 sweeps (s)", &cmde, &mpich, Some(&open));
     peers_row("The same, `--route channel` (s)", &by_channel, &mpich, Some(&open));
 
     let [cmde, mpich, open] =

@@ -189,7 +189,7 @@ impl Primary {
                 self.images_awaited = 0;
             }
             RequestBody::Fetch(source, pieces) => {
-                reader_for(&mut self.reader, caller).fetches.push_back((source, pieces))
+                reader_for(&mut self.reader, caller).fetch(source, pieces)
             }
             RequestBody::Read(sender, pieces) => self.excerpt = Some((caller, sender, pieces)),
             RequestBody::Credit(bytes) => {

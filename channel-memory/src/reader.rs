@@ -16,8 +16,8 @@ pub struct Reader {
     pub incarnation: Incarnation,
     /// May go below zero by one run.
     pub credit_bytes: i64,
-    /// At most one for each receive that the rank has posted.
-    pub fetches: VecDeque<(Source, Range<u64>)>,
+    /// At most one for each receive that the rank has posted. Those of input come first.
+    fetches: VecDeque<(Source, Range<u64>)>,
     subscription: Option<Subscription>,
 }
 
@@ -53,6 +53,16 @@ impl Reader {
         }
     }
 
+    pub fn fetch(&mut self, source: Source, pieces: Range<u64>) {
+        match source {
+            Source::Input => {
+                let place = self.fetches.partition_point(|(source, _)| *source == Source::Input);
+                self.fetches.insert(place, (source, pieces))
+            }
+            _ => self.fetches.push_back((source, pieces)),
+        }
+    }
+
     /// Returns how many logged messages begin after `consumed`.
     pub fn subscribe(&mut self, consumed: Vec<(Source, u64)>, log: &Log) -> io::Result<u64> {
         let subscription = self
@@ -84,10 +94,10 @@ impl Reader {
         // A rank that waits for its input takes no messages, and so frees no credit. Input is
         // fetched a piece at a time.
         let has_credit = self.credit_bytes > 0;
-        let is_due = |(source, wanted): &(Source, Range<u64>)| {
-            (has_credit || *source == Source::Input) && wanted.start < log.end(*source).next
-        };
-        while let Some(index) = self.fetches.iter().position(is_due) {
+        let is_allowed = |(source, _): &&(Source, _)| has_credit || *source == Source::Input;
+        let has_come =
+            |(source, wanted): &(Source, Range<u64>)| wanted.start < log.end(*source).next;
+        while let Some(index) = self.fetches.iter().take_while(is_allowed).position(has_come) {
             let (source, wanted) = self.fetches[index].clone();
             // What is trimmed has been consumed, by another route than this fetch.
             let stored = log.run_at(source, wanted.start);

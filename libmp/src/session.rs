@@ -67,6 +67,8 @@ pub struct Session {
     /// How many incarnations this process's memory has been through.
     pub lives: u64,
     scratch: Vec<u8>,
+    /// The small message that is being sent.
+    steady: [u8; BUNDLED_BYTES],
 }
 
 /// A later program of the same rank has the mailbox now.
@@ -94,6 +96,7 @@ impl Session {
             is_replaying: false,
             lives: 0,
             scratch: Vec::new(),
+            steady: [0; BUNDLED_BYTES],
         }
     }
 
@@ -151,43 +154,7 @@ impl Session {
 
     #[inline]
     pub fn flush(&mut self) {
-        if self.engine.has_effects() {
-            self.carry_out_effects();
-        }
-    }
-
-    #[inline(never)]
-    fn carry_out_effects(&mut self) {
-        while let Some(effect) = self.engine.next_effect() {
-            let mailbox = &mut self.mailbox;
-            match effect {
-                Effect::Polls(polls) => mailbox.set_polls(polls),
-                Effect::Observe(observation) => {
-                    self.scratch.clear();
-                    codec::encode_into(&observation, &mut self.scratch);
-                    post(mailbox, &Outbound::Observation(&self.scratch));
-                }
-                Effect::Note { header, needs } => self.hand_over(&header, &[], needs),
-                Effect::Parked(peer, pieces) => post(mailbox, &Outbound::Parked(peer, pieces)),
-                Effect::Unparked(peer, pieces) => post(mailbox, &Outbound::Unparked(peer, pieces)),
-                Effect::Fetch(peer, pieces) => post(mailbox, &Outbound::Fetch(peer, pieces)),
-                Effect::Strayed(how) => post(mailbox, &Outbound::Strayed(how.as_bytes())),
-                Effect::Diverged(how) => {
-                    post(mailbox, &Outbound::Diverged(how.as_bytes()));
-                    // Nothing that the program would go on to do can be trusted. The executor ends it.
-                    loop {
-                        std::thread::park();
-                    }
-                }
-            }
-        }
-    }
-
-    #[inline]
-    fn hand_over(&mut self, header: &Header, payload: &[u8], needs: u64) {
-        while !self.mailbox.send(header, payload, needs) {
-            self.mailbox.wait_for_room();
-        }
+        flush(&mut self.engine, &mut self.mailbox, &mut self.scratch);
     }
 
     /// Takes in what has arrived, and returns whether there was anything.
@@ -299,17 +266,18 @@ impl Session {
             let payload = message
                 .part(index * PIECE_BYTES..bytes.min((index + 1) * PIECE_BYTES), &mut scratch);
             // Programs do send a flag that a signal handler sets, and the hash must be of what is logged.
-            let mut steady = [0; BUNDLED_BYTES];
-            let payload = steady.get_mut(..payload.len()).map_or(payload, |steady| {
-                steady.copy_from_slice(payload);
-                std::hint::black_box(steady)
-            });
+            let payload = if payload.len() <= BUNDLED_BYTES {
+                self.steady[..payload.len()].copy_from_slice(payload);
+                &self.steady[..payload.len()]
+            } else {
+                payload
+            };
             let (header, needs) = self.engine.number(envelope, index as u32, payload);
-            self.flush();
+            flush(&mut self.engine, &mut self.mailbox, &mut self.scratch);
             if destination == source {
                 self.engine.accept(Piece { header, payload });
             } else {
-                self.hand_over(&header, payload, needs);
+                hand_over(&mut self.mailbox, &header, payload, needs);
             }
         }
     }
@@ -378,6 +346,46 @@ impl Session {
         }
         let answer = self.poll(Question::Probe(pattern), blocking)?;
         self.engine.found(&answer)
+    }
+}
+
+#[inline]
+fn flush(engine: &mut Engine, mailbox: &mut RankMailbox, scratch: &mut Vec<u8>) {
+    if engine.has_effects() {
+        carry_out_effects(engine, mailbox, scratch);
+    }
+}
+
+#[inline(never)]
+fn carry_out_effects(engine: &mut Engine, mailbox: &mut RankMailbox, scratch: &mut Vec<u8>) {
+    while let Some(effect) = engine.next_effect() {
+        match effect {
+            Effect::Polls(polls) => mailbox.set_polls(polls),
+            Effect::Observe(observation) => {
+                scratch.clear();
+                codec::encode_into(&observation, scratch);
+                post(mailbox, &Outbound::Observation(scratch));
+            }
+            Effect::Note { header, needs } => hand_over(mailbox, &header, &[], needs),
+            Effect::Parked(peer, pieces) => post(mailbox, &Outbound::Parked(peer, pieces)),
+            Effect::Unparked(peer, pieces) => post(mailbox, &Outbound::Unparked(peer, pieces)),
+            Effect::Fetch(peer, pieces) => post(mailbox, &Outbound::Fetch(peer, pieces)),
+            Effect::Strayed(how) => post(mailbox, &Outbound::Strayed(how.as_bytes())),
+            Effect::Diverged(how) => {
+                post(mailbox, &Outbound::Diverged(how.as_bytes()));
+                // Nothing that the program would go on to do can be trusted. The executor ends it.
+                loop {
+                    std::thread::park();
+                }
+            }
+        }
+    }
+}
+
+#[inline]
+fn hand_over(mailbox: &mut RankMailbox, header: &Header, payload: &[u8], needs: u64) {
+    while !mailbox.send(header, payload, needs) {
+        mailbox.wait_for_room();
     }
 }
 
