@@ -46,21 +46,27 @@ pub fn run(world: &Communicator, &Options { size, sweeps }: &Options) -> Result<
     let rows = if rank < busy { n / busy + usize::from(rank < n % busy) } else { 0 };
     let (above, below) = (rank.checked_sub(1), Some(rank + 1).filter(|&next| next < busy));
     let width = n + 2;
-    let mut field = vec![0.0; (rows + 2) * width];
-    if rank == 0 {
-        field[..width].fill(TOP_VOLTS);
-    }
-    let mut next = field.clone();
-    for _ in 0..if rows > 0 { sweeps } else { 0 } {
-        let (top_halo, rest) = field.split_at_mut(width);
+    let mut field = vec![0.0; (rows + 3) * width];
+    let sweeps_made = if rows > 0 { sweeps } else { 0 };
+    for done in 0..sweeps_made {
+        let strip = strip_after(done, &mut field, width);
+        let (top_halo, rest) = strip.split_at_mut(width);
         let (own, bottom_halo) = rest.split_at_mut(rows * width);
+        if above.is_none() {
+            top_halo[1..=n].fill(TOP_VOLTS);
+        }
+        if below.is_none() {
+            bottom_halo.fill(0.0);
+        }
         world.shift(0, above, &own[..width], below, bottom_halo)?;
         world.shift(1, below, &own[(rows - 1) * width..], above, top_halo)?;
-        sweep(&field, &mut next, width);
-        std::mem::swap(&mut field, &mut next);
+        match done % 2 {
+            0 => sweep(strip.chunks_exact_mut(width)),
+            _ => sweep(strip.chunks_exact_mut(width).rev()),
+        }
     }
-    let inner: Vec<f64> =
-        field.chunks(width).skip(1).take(rows).flat_map(|row| &row[1..=n]).copied().collect();
+    let own = strip_after(sweeps_made, &mut field, width).chunks(width).skip(1).take(rows);
+    let inner = own.map(|row| &row[1..=n]).collect::<Vec<_>>().concat();
     Ok(world.gather(0, &inner)?.map(|all| Outcome {
         size,
         sweeps,
@@ -70,15 +76,26 @@ pub fn run(world: &Communicator, &Options { size, sweeps }: &Options) -> Result<
     }))
 }
 
-fn sweep(field: &[f64], next: &mut [f64], width: usize) {
-    for (rows, out) in
-        field.windows(3 * width).step_by(width).zip(next[width..].chunks_exact_mut(width))
-    {
-        let (up, row, down) = (&rows[1..width], &rows[width..2 * width], &rows[2 * width + 1..]);
-        for ((((out, up), down), left), right) in
-            out[1..].iter_mut().zip(up).zip(down).zip(row).zip(&row[2..])
-        {
-            *out = 0.25 * (up + down + left + right);
-        }
+/// The rank's rows with their halos. Each sweep moves them by a row, up and down in turn.
+fn strip_after(sweeps: u64, field: &mut [f64], width: usize) -> &mut [f64] {
+    let (start, len) = (if sweeps.is_multiple_of(2) { width } else { 0 }, field.len() - width);
+    &mut field[start..start + len]
+}
+
+/// Writes each new row over the old row before it, which nothing else needs by then. So the field
+/// takes half the cache that two would. Addition commutes, so either direction gives the same bits.
+fn sweep<'a>(mut rows: impl Iterator<Item = &'a mut [f64]>) {
+    let (Some(mut before), Some(mut row)) = (rows.next(), rows.next()) else { return };
+    for after in rows {
+        relax(&mut before[1..], row, &after[1..]);
+        (before, row) = (row, after);
+    }
+}
+
+/// Not inlined, since only parameters tell the compiler that the rows do not overlap.
+#[inline(never)]
+fn relax(before: &mut [f64], row: &[f64], after: &[f64]) {
+    for (((point, after), left), right) in before.iter_mut().zip(after).zip(row).zip(&row[2..]) {
+        *point = 0.25 * (*point + after + left + right);
     }
 }
