@@ -33,6 +33,17 @@ pub enum Action {
     Close(LinkId),
 }
 
+impl Action {
+    /// A mirror's answer says all that its earlier ones of the same fill did.
+    fn is_outdated_by(&self, link: LinkId, answer: &Mirror) -> bool {
+        let Self::Send(to, Frame { message: Message::Mirror(earlier), .. }) = self else {
+            return false;
+        };
+        (*to, earlier.channel, earlier.pairing, earlier.fill)
+            == (link, answer.channel, answer.pairing, answer.fill)
+    }
+}
+
 enum Role {
     Primary(Box<Primary>),
     Mirror(Box<MirrorCopy>),
@@ -243,8 +254,10 @@ impl ChannelMemory {
                 outcome = primary.handle(link, request, frame.payload, &mut self.actions);
             }
             (Message::Mirror(message), Some(Role::Mirror(mirror))) if pairing() == Some(epoch) => {
-                let answer = mirror.handle(message, frame.payload);
-                self.actions.extend(answer.map(|answer| Action::Send(link, answer.into())));
+                if let Some(answer) = mirror.handle(message, frame.payload) {
+                    self.actions.pop_if(|last| last.is_outdated_by(link, &answer));
+                    self.actions.push(Action::Send(link, answer.into()));
+                }
             }
             _ => return,
         }

@@ -333,9 +333,14 @@ impl Primary {
         while self.unstable.front().is_some_and(|unstable| unstable.index < next)
             && let Some(Unstable { ends, images, answer, .. }) = self.unstable.pop_front()
         {
-            for (source, next) in ends {
-                self.stable.insert(source, next);
-                actions.extend(self.acknowledge(source));
+            for (source, end) in ends {
+                self.stable.insert(source, end);
+                let goes_further = |later: &Unstable| {
+                    later.index < next && later.ends.iter().any(|(other, _)| *other == source)
+                };
+                if answer.is_some() || !self.unstable.front().is_some_and(goes_further) {
+                    actions.extend(self.acknowledge(source));
+                }
             }
             if let Some(report) = images {
                 actions.push(Action::Report(self.images_report.insert(report).clone()));

@@ -25,6 +25,13 @@ pub async fn serve(enrolment: Enrolment, listener: Listener, directory: PathBuf)
     while !shell.member.may_end(shell.machine.holds_nothing()) {
         let event = shell.member.next().await;
         shell.handle(event);
+        while let Some(event) = shell.member.try_next() {
+            // What was meant for a link that has broken must not go out on the next.
+            if !matches!(event, MemberEvent::Peer(Event::Frame(..))) {
+                shell.act();
+            }
+            shell.handle(event);
+        }
         shell.act();
     }
 }

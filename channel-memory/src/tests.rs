@@ -223,7 +223,21 @@ fn what_a_broken_link_lost_goes_to_the_mirror_again() {
     assert_eq!(ring.mirror(), []);
     ring.primary.handle_connected(server(2));
     ring.replies();
-    assert_eq!(ring.mirror(), [stable(1), stable(2)]);
+    assert_eq!(ring.mirror(), [stable(2)]);
+}
+
+#[test]
+fn what_is_mirrored_together_is_acknowledged_once_for_each_source_and_no_further() {
+    let (mut ring, runs) = (Ring::new(), runs(3, b"a"));
+    let other = Source::Rank(Rank(0));
+    for (source, run) in [(SENDER, 0), (SENDER, 1), (other, 0), (SENDER, 2)] {
+        ring.append(1, source, &runs[run]);
+    }
+    let last = ring.in_flight.pop().unwrap();
+    let of_other = ReplyBody::Stable { source: other, next: 1, full: false };
+    assert_eq!(ring.mirror(), [stable(2), of_other]);
+    ring.in_flight.push(last);
+    assert_eq!(ring.mirror(), [stable(3)]);
 }
 
 #[test]
