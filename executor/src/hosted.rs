@@ -14,7 +14,7 @@ use cmde_protocol::job::{Program, Route, exit_status};
 use cmde_protocol::terminal::Stream;
 use cmde_protocol::{AttemptId, ImageId, Life};
 use cmde_snapshot::Exit;
-use cmde_transport::Stores;
+use cmde_transport::{Alarm, Stores};
 use nix::errno::Errno;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Signal, pidfd_send_signal};
@@ -59,6 +59,7 @@ struct Attached {
     brake: Brake,
     /// From the launch until the process is seen to end.
     pidfd: Option<AsyncFd<OwnedFd>>,
+    ended: Alarm,
     /// An image's upload or download, which ends with the process.
     transfer: JoinSet<()>,
     in_flight: Option<mpsc::UnboundedSender<image::InFlight>>,
@@ -233,6 +234,7 @@ impl Hosted {
             supervisor,
             brake,
             pidfd: None,
+            ended: Alarm::default(),
             transfer,
             in_flight: None,
         }))
@@ -392,7 +394,7 @@ impl Hosted {
     ) -> bool {
         let Some(process) = &mut self.process else { return false };
         let Some(pidfd) = &process.pidfd else { return false };
-        if pidfd.poll_read_ready(context).is_ready() {
+        if process.ended.poll(context, |context| pidfd.poll_read_ready(context)).is_ready() {
             process.kill();
             return false;
         }
@@ -412,7 +414,7 @@ impl Hosted {
             (self.drain_is_due, worked) = (true, true);
         }
         let has_output = machine.has_room_for_output()
-            && process.pipes.output.each_ref().map(|pipe| pipe.poll(context)).contains(&true);
+            && process.pipes.output.each_mut().map(|pipe| pipe.poll(context)).contains(&true);
         if has_output || (self.drain_is_due && machine.has_room()) {
             self.collect(machine, has_output, now_ms);
             worked = true;

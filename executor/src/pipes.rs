@@ -7,6 +7,7 @@ use std::task::{Context, Poll};
 use cmde_mailbox::DOORBELL_FD;
 use cmde_protocol::limits::MIB;
 use cmde_snapshot::Given;
+use cmde_transport::Alarm;
 use rustix::buffer::spare_capacity;
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::pipe::{PipeFlags, fcntl_getpipe_size, pipe_with};
@@ -22,7 +23,7 @@ pub struct Pipes {
 }
 
 /// `None` once every writer has gone.
-pub struct Reading(Option<AsyncFd<OwnedFd>>);
+pub struct Reading(Option<AsyncFd<OwnedFd>>, Alarm);
 
 fn watched(end: OwnedFd) -> io::Result<Option<AsyncFd<OwnedFd>>> {
     fcntl_setfl(&end, OFlags::NONBLOCK)?;
@@ -40,7 +41,7 @@ impl Pipes {
         let mut from_rank = |number, flags| {
             let (ours, theirs) = pipe_with(PipeFlags::CLOEXEC | flags)?;
             given.push((number, theirs));
-            watched(ours).map(Reading)
+            watched(ours).map(|pipe| Reading(pipe, Alarm::default()))
         };
         let doorbell = from_rank(DOORBELL_FD, PipeFlags::NONBLOCK)?;
         let output = [from_rank(1, PipeFlags::empty())?, from_rank(2, PipeFlags::empty())?];
@@ -73,9 +74,10 @@ impl Pipes {
 impl Reading {
     /// Whether there may be something to read, in which case the caller must drain it. If not, the
     /// task is woken when there is.
-    pub fn poll(&self, context: &mut Context<'_>) -> bool {
-        let Some(Poll::Ready(Ok(mut ready))) =
-            self.0.as_ref().map(|pipe| pipe.poll_read_ready(context))
+    pub fn poll(&mut self, context: &mut Context<'_>) -> bool {
+        let Self(Some(pipe), alarm) = self else { return false };
+        let Poll::Ready(Ok(mut ready)) =
+            alarm.poll(context, |context| pipe.poll_read_ready(context))
         else {
             return false;
         };

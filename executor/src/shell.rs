@@ -7,7 +7,7 @@ use std::time::Duration;
 use cmde_mailbox::Spin;
 use cmde_protocol::control::{self, Order};
 use cmde_protocol::{Address, Frame, Life, Message};
-use cmde_transport::{Enrolment, Event, Member, MemberEvent, Stores};
+use cmde_transport::{Enrolment, Event, Member, MemberEvent, Stores, seldom};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior};
 
@@ -35,7 +35,7 @@ struct Executor {
 /// Runs an executor until `stop` or until it has been drained, and then ends its ranks and what
 /// they have started.
 pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
-    let mut stop = std::pin::pin!(stop);
+    let mut stop = std::pin::pin!(seldom(stop));
     let member =
         Member::new(enrolment, Address::default(), None, config.slots).offering(config.cpu);
     let (notices, mut inbox) = mpsc::unbounded_channel();

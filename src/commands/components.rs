@@ -155,7 +155,7 @@ impl Tenure {
 
     async fn serve(&self, work: impl Future<Output = Result<()>>) -> Outcome {
         tokio::select! {
-            () = self.stop()? => Ok(0),
+            () = cmde_transport::seldom(self.stop()?) => Ok(0),
             outcome = work => outcome.map(|()| 0),
         }
     }

@@ -1,8 +1,10 @@
 //! Many links as one queue of events, which is what a state machine wants.
 
 use std::collections::HashMap;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use cmde_protocol::limits::MIB;
@@ -10,7 +12,7 @@ use cmde_protocol::{Address, Frame, LinkId, Role};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
-use crate::{Error, Link, Listener, Network};
+use crate::{Error, Link, Listener, Network, seldom};
 
 /// Flow control keeps queues far below this. A peer that lets one reach it has stopped reading.
 const QUEUED_BYTES: usize = 2048 * MIB;
@@ -181,21 +183,24 @@ impl Hub {
 
     /// Cancel-safe.
     pub async fn next(&mut self) -> Event {
-        loop {
-            if let Some(id) = self.closed.pop() {
-                return Event::Down(id);
-            }
-            tokio::select! {
-                Some((id, signal)) = self.inbox.recv() => {
-                    if let Some(event) = self.interpret(id, signal) {
-                        return event;
-                    }
-                }
-                Some(link) = async { Some(self.listener.as_mut()?.accept().await) } => {
-                    self.add(false, |id, signals| async move { carry(id, link, &signals).await });
-                }
+        std::future::poll_fn(|context| self.poll_next(context)).await
+    }
+
+    pub(crate) fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Event> {
+        if let Some(id) = self.closed.pop() {
+            return Poll::Ready(Event::Down(id));
+        }
+        while let Some(Poll::Ready(link)) =
+            self.listener.as_mut().map(|listener| listener.poll_accept(context))
+        {
+            self.add(false, |id, signals| async move { carry(id, link, &signals).await });
+        }
+        while let Some((id, signal)) = ready!(self.inbox.poll_recv(context)) {
+            if let Some(event) = self.interpret(id, signal) {
+                return Poll::Ready(event);
             }
         }
+        unreachable!("the hub itself has a sender")
     }
 
     fn interpret(&mut self, id: LinkId, signal: Signal) -> Option<Event> {
@@ -236,31 +241,31 @@ async fn carry(id: LinkId, link: Link, signals: &Signals) {
     };
     let write = async {
         writer.lends = true;
-        let (mut flush_at, mut is_urgent) = (None, false);
+        let mut flush_time = pin!(tokio::time::sleep(LONGEST_WAIT));
+        let (mut is_waiting, mut is_urgent) = (false, false);
         loop {
-            let next = match flush_at {
-                Some(at) => tokio::time::timeout_at(at, queue.recv()).await.ok(),
-                None => Some(queue.recv().await),
-            };
-            match next {
-                Some(Some(frame)) => {
+            tokio::select! {
+                biased;
+                () = &mut flush_time, if is_waiting && !is_urgent => is_urgent = true,
+                next = queue.recv() => {
+                    let Some(frame) = next else { return writer.flush().await };
                     queued_bytes.fetch_sub(weight(&frame), Ordering::Relaxed);
                     is_urgent |= !frame.message.can_wait();
-                    flush_at.get_or_insert_with(|| tokio::time::Instant::now() + LONGEST_WAIT);
+                    if !is_urgent && !std::mem::replace(&mut is_waiting, true) {
+                        flush_time.as_mut().reset(tokio::time::Instant::now() + LONGEST_WAIT);
+                    }
                     writer.queue(frame).await?;
                 }
-                Some(None) => return writer.flush().await,
-                None => is_urgent = true,
             }
             if is_urgent && queue.is_empty() {
                 writer.flush().await?;
-                (flush_at, is_urgent) = (None, false);
+                (is_waiting, is_urgent) = (false, false);
             }
         }
     };
     let outcome: Result<(), Error> = tokio::select! {
-        outcome = read => outcome,
-        outcome = write => outcome,
+        outcome = seldom(read) => outcome,
+        outcome = seldom(write) => outcome,
     };
     if let Err(Error::Frame(error)) = outcome {
         tracing::warn!("closing a link: {error}");

@@ -1,5 +1,6 @@
 //! Authenticated, framed links: Unix sockets on one host, and QUIC, TLS or plain TCP between hosts.
 
+mod alarm;
 mod credentials;
 mod hub;
 mod lender;
@@ -16,6 +17,7 @@ mod unix;
 use std::io;
 use std::path::PathBuf;
 
+pub use alarm::{Alarm, seldom};
 pub use credentials::{Credentials, Keys};
 pub use hub::{Event, Hub};
 pub use link::{Link, Reader, Writer};

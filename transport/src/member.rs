@@ -2,13 +2,15 @@
 //! and leave in good order.
 
 use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use cmde_protocol::control::{Join, Order, Report};
 use cmde_protocol::cpu::Features;
 use cmde_protocol::{Address, Frame, Life, LinkId, Message, Role, pool};
 use tokio::sync::oneshot;
-use tokio::time::{Instant, Interval, MissedTickBehavior};
+use tokio::time::{Instant, Interval, MissedTickBehavior, Sleep};
 
 use crate::{Credentials, Error, Event, Hub, Listener, Network, Servers, random};
 
@@ -34,7 +36,7 @@ pub struct Member {
     is_linked: bool,
     notice: Option<oneshot::Receiver<Duration>>,
     /// Set once there has been notice.
-    end_by: Option<Instant>,
+    end_by: Option<Pin<Box<Sleep>>>,
     is_dismissed: bool,
 }
 
@@ -125,8 +127,8 @@ impl Member {
     }
 
     fn tell_of_notice(&mut self) {
-        if let Some(end_by) = self.end_by {
-            let left = end_by.saturating_duration_since(Instant::now());
+        if let Some(end_by) = &self.end_by {
+            let left = end_by.deadline().saturating_duration_since(Instant::now());
             self.report(Report::Leaving { within_ms: left.as_millis() as u64 });
         }
     }
@@ -148,34 +150,41 @@ impl Member {
 
     /// Cancel-safe.
     pub async fn next(&mut self) -> MemberEvent {
+        std::future::poll_fn(|context| self.poll_next(context)).await
+    }
+
+    fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<MemberEvent> {
+        while self.heartbeat.poll_tick(context).is_ready() {
+            self.report(Report::Heartbeat(self.channel_memories.unreached(&self.hub)));
+            pool::sweep();
+        }
+        if let Some(order) = self.poll_leaving(context) {
+            return Poll::Ready(MemberEvent::Order(order));
+        }
         loop {
-            let end_by = self.end_by;
-            tokio::select! {
-                Some(notice) = async { Some(self.notice.as_mut()?.await) } => {
-                    self.notice = None;
-                    if let Ok(within) = notice {
-                        tracing::info!("handing over, to leave within {within:?}");
-                        self.end_by = Some(Instant::now() + within);
-                        self.tell_of_notice();
-                        return MemberEvent::Order(Order::Drain { within_ms: within.as_millis() as u64 });
-                    }
-                }
-                Some(()) = async { tokio::time::sleep_until(end_by?).await; Some(()) } => {
-                    tracing::warn!("leaving, though not all has been handed over");
-                    self.is_dismissed = true;
-                    return MemberEvent::Order(Order::Leave);
-                }
-                event = self.hub.next() => {
-                    if let Some(event) = self.interpret(event) {
-                        return event;
-                    }
-                }
-                _ = self.heartbeat.tick() => {
-                    self.report(Report::Heartbeat(self.channel_memories.unreached(&self.hub)));
-                    pool::sweep();
-                }
+            let event = ready!(self.hub.poll_next(context));
+            if let Some(event) = self.interpret(event) {
+                return Poll::Ready(event);
             }
         }
+    }
+
+    fn poll_leaving(&mut self, context: &mut Context<'_>) -> Option<Order> {
+        if let Some(Poll::Ready(notice)) =
+            self.notice.as_mut().map(|notice| Pin::new(notice).poll(context))
+        {
+            self.notice = None;
+            let within = notice.ok()?;
+            tracing::info!("handing over, to leave within {within:?}");
+            self.end_by = Some(Box::pin(tokio::time::sleep(within)));
+            self.tell_of_notice();
+            return Some(Order::Drain { within_ms: within.as_millis() as u64 });
+        }
+        self.end_by.as_mut()?.as_mut().poll(context).is_ready().then(|| {
+            tracing::warn!("leaving, though not all has been handed over");
+            self.is_dismissed = true;
+            Order::Leave
+        })
     }
 
     fn interpret(&mut self, event: Event) -> Option<MemberEvent> {

@@ -5,6 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use cmde_protocol::{Address, Role, Transport};
@@ -149,10 +150,11 @@ impl Listener {
 
     /// The next authenticated link. Cancel-safe.
     pub async fn accept(&mut self) -> Link {
-        match self.links.recv().await {
-            Some(link) => link,
-            None => std::future::pending().await,
-        }
+        std::future::poll_fn(|context| self.poll_accept(context)).await
+    }
+
+    pub(crate) fn poll_accept(&mut self, context: &mut Context<'_>) -> Poll<Link> {
+        ready!(self.links.poll_recv(context)).map_or(Poll::Pending, Poll::Ready)
     }
 }
 
