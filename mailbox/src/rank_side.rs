@@ -32,6 +32,8 @@ const COMMONS_ADDRESS: usize = 0x2001_0000_0000;
 const SPIN_AFTER_DIRECT: u32 = 4;
 /// A rank that does less between sleeps leaves its core to the daemons that carry its messages.
 const WORK_CYCLES: u64 = 200_000;
+/// When all of a job is here and has no lanes, whoever takes the core is carrying the awaited message.
+const TURNS_OF_A_RELAY: u32 = 8;
 /// An inbox can hold more small messages than a rank keeps unmatched, so a replay takes them in turns.
 const INBOX_PIECES_AT_ONCE: usize = 1024;
 /// No wake-up should be missed. This bounds the harm if a peer dies between writing and waking.
@@ -364,13 +366,14 @@ impl RankMailbox {
     pub fn wait_for_news(&mut self) {
         let rings = self.rings.as_ref().expect("the rank has entered");
         let spin = Spin::from_word(self.seat.by_executor().spin.load(Relaxed));
-        let has_worked = || spin::cycles().wrapping_sub(rings.woke_at) > WORK_CYCLES;
-        let needs_its_core =
-            rings.direct_streak >= SPIN_AFTER_DIRECT || rings.had_worked || has_worked();
-        if needs_its_core && spin.until(|| self.has_news(rings)) {
+        let is_direct = rings.direct_streak >= SPIN_AFTER_DIRECT;
+        let has_worked = is_direct || spin::cycles().wrapping_sub(rings.woke_at) > WORK_CYCLES;
+        let needs_its_core = has_worked || rings.had_worked;
+        let is_relayed = rings.lanes_in.is_empty() && matches!(spin, Spin::Long { .. });
+        let turns = if is_relayed { TURNS_OF_A_RELAY } else { 0 };
+        if (needs_its_core || is_relayed) && spin.until(turns, || self.has_news(rings)) {
             return;
         }
-        let has_worked = has_worked();
         // Linux would often wake it on the core of a neighbour that has as much to do.
         let binding = spin.home().filter(|_| needs_its_core).and_then(Binding::to);
         self.sleep_unless(|mailbox| {

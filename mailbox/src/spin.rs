@@ -1,7 +1,7 @@
 //! How a rank waits for a neighbour on its own executor before it sleeps, and where it wakes.
 
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
+// Not libc's, which libmp interposes at three system calls each.
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 /// A few round trips of a small message. After it, the core is offered to others at each look.
 const BUSY_LOOKS: u32 = 100;
@@ -42,9 +42,9 @@ impl Spin {
         }
     }
 
-    /// Returns whether `is_ready` came true.
+    /// Returns whether `is_ready` came true before others had taken the core more than `turns` times.
     #[inline]
-    pub(crate) fn until(self, is_ready: impl Fn() -> bool) -> bool {
+    pub(crate) fn until(self, turns: u32, is_ready: impl Fn() -> bool) -> bool {
         let limit = match self {
             Spin::Never => {
                 return (0..TURNS_GIVEN).any(|_| {
@@ -62,10 +62,11 @@ impl Spin {
         if (0..BUSY_LOOKS).any(is_ready_soon) {
             return true;
         }
-        let began = cycles();
+        let (began, mut taken) = (cycles(), 0);
         while !is_ready() {
             // To go on offering would not do: Linux gives a thread that yields its fair share.
-            if cycles().wrapping_sub(began) > limit || is_core_wanted() {
+            taken += u32::from(is_core_wanted());
+            if cycles().wrapping_sub(began) > limit || taken > turns {
                 return false;
             }
         }
@@ -91,22 +92,20 @@ pub(crate) struct Binding {
     only: CpuSet,
 }
 
-const THIS_THREAD: Pid = Pid::from_raw(0);
-
 impl Binding {
     pub fn to(home: u32) -> Option<Self> {
-        let (allowed, mut only) = (sched_getaffinity(THIS_THREAD).ok()?, CpuSet::new());
-        let mut cores = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true));
-        only.set(cores.nth(home as usize)?).ok()?;
-        sched_setaffinity(THIS_THREAD, &only).ok().map(|()| Self { allowed, only })
+        let (allowed, mut only) = (sched_getaffinity(None).ok()?, CpuSet::new());
+        let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
+        only.set(cores.nth(home as usize)?);
+        sched_setaffinity(None, &only).ok().map(|()| Self { allowed, only })
     }
 }
 
 impl Drop for Binding {
     fn drop(&mut self) {
         // What someone else has set meanwhile stands.
-        if sched_getaffinity(THIS_THREAD) == Ok(self.only) {
-            let _ = sched_setaffinity(THIS_THREAD, &self.allowed);
+        if sched_getaffinity(None) == Ok(self.only) {
+            let _ = sched_setaffinity(None, &self.allowed);
         }
     }
 }
