@@ -16,17 +16,16 @@ use crate::plot::Plot;
 const PATIENCE: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(5);
 
-/// A command that takes about so long under MPICH on this machine.
-fn laplace_for(bench: &Bench, seconds: f64) -> String {
+/// A command that takes about so long on this machine, with no fault.
+fn laplace_for(bench: &Bench, mpi: Mpi, seconds: f64) -> String {
     const TRIAL: f64 = 10_000.0;
-    let [trial] = alternate(3, [()], |()| {
-        finish(bench.command(Mpi::Mpich, 2, &format!("./laplace 801 {TRIAL}"))).1
-    });
+    let [trial] =
+        alternate(3, [()], |()| finish(bench.command(mpi, 2, &format!("./laplace 801 {TRIAL}"))).1);
     format!("./laplace 801 {:.0}", TRIAL * seconds / trial.median())
 }
 
 pub fn steady_kills(bench: &Bench) {
-    let (words, mut timer) = (laplace_for(bench, 26.0), Timer::default());
+    let (words, mut timer) = (laplace_for(bench, CMDE, 30.0), Timer::default());
     let entrants = [Mpi::Cmde("--chaos kill:rank/every=3s"), CMDE];
     let [killed, calm] = alternate(3, entrants, |&mpi| timer.time(bench.command(mpi, 2, &words)));
     heading("Work | With kills | With none | Ratio");
@@ -79,7 +78,7 @@ fn survive(
 
 pub fn rates(bench: &Bench) {
     const SEEDS: u64 = 5;
-    let (words, mut timer) = (laplace_for(bench, 3.0), Timer::default());
+    let (words, mut timer) = (laplace_for(bench, Mpi::Mpich, 3.0), Timer::default());
     let axes = ["Faults a minute", "Time to finish (s)"];
     let mut plot = Plot::new("faults", axes, &["cmde", "MPICH, started again from the top"]);
     heading("Faults a minute | cmde (s) | MPICH, started again (s)");

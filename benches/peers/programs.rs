@@ -16,9 +16,19 @@ pub fn whole_programs(bench: &Bench) {
     // The wheel is built for MPICH alone.
     std::fs::copy(source("benches/peers/crystal.lammps"), bench.scratch.path("crystal")).unwrap();
     std::os::unix::fs::symlink(installed("venv/bin/lmp"), bench.scratch.path("lmp")).unwrap();
-    let lammps = |&mpi: &Mpi| finish(bench.command(mpi, 2, "./lmp -log none -in crystal")).1;
+    let mut timer = Timer::default();
+    let lammps = |&mpi: &Mpi| {
+        let (output, seconds) = finish(bench.command(mpi, 2, "./lmp -log none -in crystal"));
+        timer.check((thermodynamics(&output).to_owned(), seconds))
+    };
     let [cmde, mpich] = alternate(ROUNDS, [CMDE, Mpi::Mpich], lammps);
     peers_row("LAMMPS, 32,000 atoms, 750 steps (s)", &cmde, &mpich, None);
+}
+
+/// The table in LAMMPS's output. The rest has timings in it.
+fn thermodynamics(output: &str) -> &str {
+    let table = output.split_once("Step").and_then(|(_, rest)| rest.split_once("Loop time"));
+    table.unwrap_or_else(|| panic!("{output}")).0
 }
 
 pub fn laplace_and_start(bench: &Bench) {

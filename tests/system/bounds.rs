@@ -49,7 +49,7 @@ fn heavy_traffic_brings_images_by_itself_and_ended_jobs_are_freed() {
     let scratch = Scratch::with_program("benches/peers/patterns.c");
     let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
     let job = cluster.submit("-n 2 --checkpoint-every 1h ./patterns ping-pong 1048576 3600", &[]);
-    // At most two images for each 32 MiB in each direction: over 1 GiB through each server.
+    // At most two images for each 32 MiB that a rank gets, and each server has both ranks' logs.
     job.await_images(0, 34);
     for component in cluster.up() {
         assert!(memory(component.pid, "VmHWM") < 600 * MIB, "{component:?}");
