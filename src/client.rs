@@ -1,19 +1,21 @@
 //! A link to the dispatcher, for the commands that ask things of it.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
-use cmde_protocol::client::{ListedImage, Reply, Request};
+use cmde_parcel::Depot;
+use cmde_protocol::client::{Follow, ListedImage, Reply, Request, Update};
 use cmde_protocol::control::Stores;
 use cmde_protocol::job::JobSpec;
-use cmde_protocol::status::{JobStatus, Status};
-use cmde_protocol::{Frame, JobId, LinkId, Message, Role};
+use cmde_protocol::status::{ComponentStatus, HistoryEntry, JobState, JobStatus, Status};
+use cmde_protocol::{Address, Frame, JobId, LinkId, Message, Role};
 use cmde_transport::{Credentials, Event, Hub, Network};
 use tokio::time::Instant;
 
-use crate::job_options::JOURNALS;
+use crate::job::JOURNALS;
 use crate::outcome::{say, usage};
 
 /// How long the dispatcher may take over an answer that needs no waiting.
@@ -36,6 +38,11 @@ impl ClusterOption {
         self.cluster.as_ref().filter(|path| !path.is_empty()).map(PathBuf::from)
     }
 
+    /// Makes a relative path one from `directory`, which is about to be left.
+    pub fn pin_to(&mut self, directory: &Path) {
+        self.cluster = self.path().map(|path| directory.join(path).into());
+    }
+
     pub fn required_path(&self) -> Result<PathBuf> {
         self.path().ok_or_else(|| usage("no cluster is named: give --cluster or set CMDE_CLUSTER, after `cmde local start DIR`"))
     }
@@ -48,22 +55,15 @@ impl ClusterOption {
 /// The arguments of a command that does one thing to one job.
 #[derive(Args)]
 pub struct OneJob {
-    #[arg(value_parser = job_id)]
     pub id: JobId,
     #[command(flatten)]
     pub cluster: ClusterOption,
 }
 
-pub fn job_id(text: &str) -> Result<JobId, &'static str> {
-    text.trim()
-        .parse()
-        .map(JobId)
-        .map_err(|_| "a job's id is the number that `cmde submit` printed")
-}
-
 pub struct Client {
     hub: Hub,
     pub network: Network,
+    dispatcher: Address,
     /// The cluster's directory, if all of the cluster is on this host.
     local_directory: Option<PathBuf>,
     link: LinkId,
@@ -87,7 +87,7 @@ impl Client {
             && credentials.dispatcher.ip.is_none_or(|address| address.ip().is_loopback());
         let network = Network::new(credentials.keys);
         let mut hub = Hub::new(network.clone(), None);
-        let link = hub.connect(credentials.dispatcher, Role::Dispatcher).await;
+        let link = hub.connect(credentials.dispatcher.clone(), Role::Dispatcher).await;
         let link = link.with_context(|| {
             format!(
                 "cannot reach the dispatcher of {} (`cmde local start` starts a local one again)",
@@ -97,6 +97,7 @@ impl Client {
         let mut client = Self {
             hub,
             network,
+            dispatcher: credentials.dispatcher,
             local_directory: is_local.then(|| cluster.canonicalize()).transpose()?,
             link,
             down_since: None,
@@ -216,7 +217,63 @@ impl Client {
     }
 
     pub async fn job(&mut self, id: JobId) -> Result<JobStatus> {
-        self.status(Some(id)).await?.jobs.pop().context("the dispatcher gave a strange answer")
+        let jobs = self.status(Some(id)).await?.jobs;
+        jobs.into_iter().next().context("the dispatcher gave a strange answer")
+    }
+
+    pub async fn components(&mut self) -> Result<Vec<ComponentStatus>> {
+        self.call(Request::Components, |reply| {
+            if let Reply::Status(status) = reply { Some(status.components) } else { None }
+        })
+        .await
+    }
+
+    /// For a task, its array's.
+    pub async fn spec(&mut self, id: JobId) -> Result<JobSpec> {
+        self.call(
+            Request::Spec(id),
+            |reply| if let Reply::Spec(spec) = reply { Some(*spec) } else { None },
+        )
+        .await
+    }
+
+    /// Of all jobs, or of one and its tasks.
+    pub async fn history(&mut self, of: Option<JobId>) -> Result<Vec<HistoryEntry>> {
+        let (mut entries, mut after) = (Vec::new(), None);
+        loop {
+            let pick = |reply| if let Reply::History(page) = reply { Some(page) } else { None };
+            let page = self.call(Request::History { of, after }, pick).await?;
+            let Some((last, _)) = page.last() else { return Ok(entries) };
+            after = Some(*last);
+            entries.extend(page.into_iter().map(|(_, entry)| entry));
+        }
+    }
+
+    /// Those of an array's tasks that have begun or been cancelled.
+    pub async fn tasks(&mut self, array: JobId) -> Result<BTreeMap<u32, JobState>> {
+        let mut tasks = BTreeMap::new();
+        loop {
+            let from = tasks.last_key_value().map_or(0, |(last, _)| last + 1);
+            let pick = |reply| if let Reply::Tasks(page) = reply { Some(page) } else { None };
+            match self.call(Request::Tasks { array, from }, pick).await? {
+                page if page.is_empty() => return Ok(tasks),
+                page => tasks.extend(page),
+            }
+        }
+    }
+
+    pub async fn depot(&self) -> Result<Depot> {
+        Ok(Depot::connect(&self.network, &self.dispatcher).await?)
+    }
+
+    /// What is stored of a job's output from this offset on, or the start of that.
+    pub async fn output(&mut self, job: JobId, from: u64) -> Result<Update> {
+        let follow =
+            Follow { job, output: Some(from), event: u64::MAX, input_wanted: None, wait: false };
+        self.call(Request::Follow(follow), |reply| {
+            if let Reply::Update(update) = reply { Some(update) } else { None }
+        })
+        .await
     }
 
     /// Returns when the dispatcher has done it.

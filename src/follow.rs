@@ -142,7 +142,7 @@ impl Following {
     }
 }
 
-fn show(update: Update) -> Result<()> {
+pub fn show(update: Update) -> Result<()> {
     update.events.iter().for_each(|event| say(&event.message));
     if update.output_dropped {
         say("the job has printed more than is kept, so its oldest output is gone");

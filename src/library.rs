@@ -10,6 +10,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::geteuid;
 
 const LIBRARY: &[u8] = include_bytes!(env!("CMDE_LIBRARY"));
+const TASKS_HEADER: &[u8] = include_bytes!("cmde.h");
 const NAME: &str = "libmpi.so.12";
 /// Debian's name for MPICH's library, and the one that linkers and mpi4py look for.
 const ALIASES: [&str; 2] = ["libmpich.so.12", "libmpi.so"];
@@ -22,7 +23,7 @@ const PACKAGE: &str = concat!(
     "\nCflags: -I${pcfiledir}\nLibs: -L${pcfiledir} -Wl,-rpath,${pcfiledir} -lmpi\n",
 );
 
-/// Returns the directory, which holds the library, `mpi.h` and the files for pkg-config.
+/// Returns the directory, which holds the library, `mpi.h`, `cmde.h` and the files for pkg-config.
 pub fn unpack() -> Result<PathBuf> {
     let variable =
         |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
@@ -62,12 +63,18 @@ fn unpack_under(root: &Path) -> io::Result<PathBuf> {
         return Err(io::Error::other("its file system does not allow programs"));
     }
     let header = cmde_libmp::header();
-    let hash = blake3::Hasher::new().update(LIBRARY).update(header.as_bytes()).finalize();
+    let hash = blake3::Hasher::new()
+        .update(LIBRARY)
+        .update(header.as_bytes())
+        .update(TASKS_HEADER)
+        .finalize();
     let directory = root.join(&hash.to_hex()[..16]);
     create(&directory)?;
     let packages = PACKAGES.map(|name| (name, PACKAGE.as_bytes()));
     for (name, contents) in
-        [(NAME, LIBRARY), ("mpi.h", header.as_bytes())].into_iter().chain(packages)
+        [(NAME, LIBRARY), ("mpi.h", header.as_bytes()), ("cmde.h", TASKS_HEADER)]
+            .into_iter()
+            .chain(packages)
     {
         let path = directory.join(name);
         if fs::read(&path).ok().as_deref() != Some(contents) {

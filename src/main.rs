@@ -1,11 +1,12 @@
 //! The `cmde` command.
 
+mod batch;
 mod client;
 mod cluster;
 mod commands;
 mod follow;
 mod foreign;
-mod job_options;
+mod job;
 mod library;
 mod outcome;
 mod signals;
@@ -18,8 +19,8 @@ use clap::{Parser, Subcommand};
 use client::OneJob;
 use cmde_protocol::job::exit_status;
 use commands::{
-    cancel, cc, components, demo, doctor, drain, image, local, logs, mpiexec, resume, run, status,
-    submit, suspend, wait,
+    cancel, cc, components, demo, doctor, drain, fetch, history, image, local, logs, mpiexec,
+    purge, rerun, resume, run, status, step, submit, suspend, tasks, wait,
 };
 use outcome::{Failure, Outcome, say};
 
@@ -48,14 +49,24 @@ enum Command {
     /// Keep a cluster on this machine
     #[command(subcommand)]
     Local(local::Command),
-    /// Queue a job, and print its id
-    Submit(submit::Arguments),
+    /// Queue a job file, a batch script or a program, and print the job's id
+    Submit(Box<batch::Arguments>),
     /// Wait for a job, and exit as it did
     Wait(OneJob),
     /// Print a job's standard output and error
     Logs(logs::Arguments),
     /// Show the cluster and its jobs
     Status(status::Arguments),
+    /// Show what jobs have used, and what is needed to repeat them
+    History(history::Arguments),
+    /// List an array's tasks by their state
+    Tasks(tasks::Arguments),
+    /// Queue again a job or those of its tasks that have not completed, and print the new id
+    Rerun(rerun::Arguments),
+    /// Bring a job's outputs here, as they are now
+    Fetch(fetch::Arguments),
+    /// Drop the output and files that the cluster keeps of a job that has ended
+    Purge(OneJob),
     /// End a job
     Cancel(OneJob),
     /// Save a job and free its slots
@@ -91,19 +102,25 @@ fn main() -> ExitCode {
 }
 
 fn carry_out() -> Outcome {
-    let words = mpiexec::in_own_words(std::env::args_os().collect())?;
-    match Cli::parse_from(with_short_ranks_flag(words)).command {
+    let mut words = mpiexec::in_own_words(std::env::args_os().collect())?;
+    match parse(&mut words).command {
         Command::Demo => block_on(demo::run()),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Image(command) => block_on(image::run(command)),
+        Command::Run(arguments) if step::is_in_a_script() => step::run(&arguments.job),
         Command::Run(arguments) => block_on(run::run(arguments)),
         Command::Cc(arguments) => cc::run(cc::C, arguments),
         Command::Cxx(arguments) => cc::run(cc::CXX, arguments),
         Command::Local(command) => block_on(local::run(command)),
-        Command::Submit(arguments) => block_on(submit::run(arguments)),
+        Command::Submit(arguments) => block_on(submit::run(*arguments, words.split_off(2))),
         Command::Wait(arguments) => block_on(wait::run(arguments)),
         Command::Logs(arguments) => block_on(logs::run(arguments)),
         Command::Status(arguments) => block_on(status::run(arguments)),
+        Command::History(arguments) => block_on(history::run(arguments)),
+        Command::Tasks(arguments) => block_on(tasks::run(arguments)),
+        Command::Rerun(arguments) => block_on(rerun::run(arguments)),
+        Command::Fetch(arguments) => block_on(fetch::run(arguments)),
+        Command::Purge(arguments) => block_on(purge::run(arguments)),
         Command::Cancel(arguments) => block_on(cancel::run(arguments)),
         Command::Suspend(arguments) => block_on(suspend::run(arguments)),
         Command::Resume(arguments) => block_on(resume::run(arguments)),
@@ -134,18 +151,12 @@ fn block_on(command: impl Future<Output = Outcome> + 'static) -> Outcome {
     outcome
 }
 
-/// Turns mpiexec's `-np` into `-n`. The count is required, so the first such flag is ours and not
-/// the program's.
-fn with_short_ranks_flag(mut words: Vec<OsString>) -> Vec<OsString> {
-    if words.get(1).is_some_and(|command| command == "run" || command == "submit") {
-        let names_ranks = |word: &&mut OsString| {
-            ["-n", "--ranks"]
-                .iter()
-                .any(|flag| word.as_encoded_bytes().starts_with(flag.as_bytes()))
-        };
-        if let Some(flag) = words.iter_mut().find(names_ranks).filter(|flag| *flag == "-np") {
+/// Takes mpiexec's `-np` for `-n`. If it is ours and not the program's, it fails as `-n p` first.
+fn parse(words: &mut [OsString]) -> Cli {
+    Cli::try_parse_from(&*words).unwrap_or_else(|_| {
+        if let Some(flag) = words.iter_mut().find(|word| *word == "-np") {
             *flag = "-n".into();
         }
-    }
-    words
+        Cli::parse_from(&*words)
+    })
 }

@@ -31,3 +31,14 @@ pub fn table<const N: usize>(
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
+
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+pub fn duration(ms: u64) -> String {
+    match ms / 1_000 {
+        ..60 => format!("{:.1}s", ms as f64 / 1e3),
+        seconds => format!("{}:{:02}:{:02}", seconds / 3_600, seconds / 60 % 60, seconds % 60),
+    }
+}

@@ -11,12 +11,13 @@ mod plot;
 mod programs;
 #[path = "../../tests/support/mod.rs"]
 mod support;
+mod tasks;
 
 use launch::Bench;
 
 type Part = (&'static str, fn(&Bench));
 
-const PARTS: [Part; 15] = [
+const PARTS: [Part; 16] = [
     ("programs", programs::whole_programs),
     ("laplace", programs::laplace_and_start),
     ("messages", patterns::messages),
@@ -30,6 +31,7 @@ const PARTS: [Part; 15] = [
     ("scaling", programs::scaling),
     ("kernels", programs::kernels),
     ("rates", faults::rates),
+    ("tasks", tasks::throughput),
     ("idle", footprint::idle),
     ("growth", footprint::growth),
 ];

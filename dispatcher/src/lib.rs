@@ -6,6 +6,7 @@
 mod database;
 pub mod machine;
 pub mod records;
+mod requests;
 mod shell;
 
 pub use machine::Settings;

@@ -1,24 +1,30 @@
 //! What the dispatcher stores. A change to these types is a change of the state's format.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use cmde_protocol::channel::Source;
 use cmde_protocol::cpu::Features;
+use cmde_protocol::job::{Dependency, Usage};
 use cmde_protocol::piece::Mark;
 use cmde_protocol::ring::Plan;
 use cmde_protocol::savepoint::SavedRank;
 use cmde_protocol::status::{Event, JobState};
+use cmde_protocol::step::Ticket;
 use cmde_protocol::store::{ImageKey, KeptImage};
-use cmde_protocol::terminal::Position;
-use cmde_protocol::{Address, AttemptId, ComponentId, Incarnation, JobId, Rank, SavepointId};
+use cmde_protocol::terminal::{Bookmark, Position};
+use cmde_protocol::{
+    Address, AttemptId, ComponentId, ImageId, Incarnation, JobId, Rank, SavepointId,
+};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cluster {
-    pub last_job: JobId,
+    pub last_job: u64,
     pub last_attempt: AttemptId,
     pub last_savepoint: SavepointId,
     pub members: Vec<MemberRecord>,
+    /// The time that each account has had of a core, fading with age.
+    pub shares_ms: BTreeMap<String, f64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,17 +37,20 @@ pub struct MemberRecord {
     pub address: Address,
     pub slots: u32,
     pub cpu: Features,
+    pub memory_bytes: u64,
+    pub labels: Vec<String>,
     pub is_up: bool,
     /// Set from when it is to leave.
     pub drain_until_ms: Option<u64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobRecord {
     pub id: JobId,
     /// Drawn by the submitter.
     pub ticket: u64,
     pub name: String,
+    pub account: String,
     pub state: JobState,
     pub reason: Option<String>,
     pub exit_code: Option<i32>,
@@ -73,6 +82,59 @@ pub struct JobRecord {
     pub input_bytes: u64,
     /// For each fault of the job, when it is next due.
     pub faults_due_ms: Vec<Option<u64>>,
+    /// Those that are not yet met.
+    pub dependencies: Vec<Dependency>,
+    pub spent: Spent,
+    pub tasks: Option<Tasks>,
+    pub step: Option<Step>,
+    /// For a script, the executor of each rank that it holds room for.
+    pub seats: Vec<ComponentId>,
+    pub transcribed: Bookmark,
+    /// Its result, while the last of its output is written to its files.
+    pub closing: Option<(JobState, i32)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Spent {
+    /// In attempts that are over, and since when the present one has run.
+    pub run_ms: u64,
+    pub running_since_ms: Option<u64>,
+    /// Run time that faults took, and that does not count against its limit.
+    pub excused_ms: u64,
+    pub excused_until_ms: u64,
+    /// From when the work would be lost if all ranks went back.
+    pub saved_ms: u64,
+    pub lost_work_ms: u64,
+    pub restarts: u32,
+    pub cpu_ms: u64,
+    pub peak_bytes: u64,
+}
+
+/// How far an array has got. Its tasks have records of their own from when they begin.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tasks {
+    pub total: u32,
+    /// None with this number or a higher has begun.
+    pub next: u32,
+    /// Those of them that were cancelled.
+    pub withdrawn: BTreeSet<u32>,
+    pub completed: u32,
+    pub failed: u32,
+    /// The failed one with the lowest number, which gives the array its result.
+    pub first_failure: Option<(u32, JobState, i32, String)>,
+    /// Set once no more are to begin.
+    pub halt: Option<(JobState, i32)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub script: JobId,
+    pub ticket: Ticket,
+    /// The script's images from this one on know of the step, and so do its savepoints from this.
+    pub anchor: (AttemptId, ImageId),
+    pub anchor_savepoint: SavepointId,
+    /// The script has gone back to before it.
+    pub is_forgotten: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -116,6 +178,10 @@ pub struct RankRecord {
     pub printed: [Position; 2],
     pub sent: Vec<(Rank, Mark)>,
     pub consumed: Vec<(Rank, Mark)>,
+    /// Of its present incarnation, but for the peak.
+    pub usage: Usage,
+    /// From when its work would be lost if it died.
+    pub saved_ms: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! Joins the state machine to the network, the clock and the database.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -8,13 +8,17 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use cmde_protocol::channel::{self, Entry, RequestBody, Source};
-use cmde_protocol::control::{Join, Report};
-use cmde_protocol::{Address, Frame, Incarnation, LinkId, Message, Role, Transport, client, pool};
+use cmde_protocol::control::{Join, Order, Report};
+use cmde_protocol::step::Answer;
+use cmde_protocol::{
+    Address, Frame, Incarnation, LinkId, Message, Role, Transport, client, depot, pool,
+};
 use cmde_transport::{Credentials, Event, Hub, Keys, Listener, Member, Network, Servers};
 use tokio::time::Instant;
 
-use crate::database::{Database, is_out_of_room};
+use crate::database::{Database, Leases, is_out_of_room};
 use crate::machine::{Change, Dispatcher, Send, Settings};
+use crate::requests;
 
 /// Events that may share one transaction.
 const BATCH_EVENTS: usize = 256;
@@ -41,6 +45,9 @@ struct Shell {
     channel_memories: Servers,
     roles: HashMap<LinkId, Role>,
     backlog: VecDeque<Event>,
+    leases: Leases,
+    /// Of links that have gone. They are given up only when what came on those has been stored.
+    lapsed_leases: Vec<LinkId>,
 }
 
 pub async fn serve(config: Config) -> Result<Infallible> {
@@ -59,6 +66,8 @@ pub async fn serve(config: Config) -> Result<Infallible> {
         pid: std::process::id(),
         address: listener.address.clone(),
         slots: 0,
+        memory_bytes: 0,
+        labels: Vec::new(),
         lives: Vec::new(),
     };
     // The calendar at the start, and a steady clock from there.
@@ -71,7 +80,10 @@ pub async fn serve(config: Config) -> Result<Infallible> {
         channel_memories: Servers::default(),
         roles: HashMap::new(),
         backlog: VecDeque::new(),
+        leases: Leases::new(),
+        lapsed_leases: Vec::new(),
     };
+    shell.sweep(true);
     let mut swept_at = began;
     loop {
         if swept_at.elapsed() > SWEEP_PERIOD {
@@ -148,6 +160,7 @@ impl Shell {
             },
             Event::Down(link) => {
                 let is_local = self.roles.remove(&link).is_none();
+                self.lapsed_leases.push(link);
                 self.machine.handle_link_down(link, is_local);
             }
             Event::Frame(link, Frame { message, payload }) => {
@@ -158,7 +171,22 @@ impl Shell {
                     }
                     Message::Report(report) => self.machine.handle_report(link, report),
                     Message::ClientRequest(request) if may_be(Role::Client) => {
-                        self.machine.handle_request(link, request, payload)
+                        match requests::prepare(&self.database, &mut self.machine, &request) {
+                            Some(reply) => self.hub.send(link, reply),
+                            None => self.machine.handle_request(link, request, payload),
+                        }
+                    }
+                    Message::DepotRequest(request)
+                        if may_be(Role::Executor)
+                            || (may_be(Role::Client)
+                                && !matches!(request, depot::Request::Deliver(..))) =>
+                    {
+                        let asked = (link, request, payload);
+                        let reply =
+                            self.database.answer_depot(asked, &mut self.leases, &self.machine);
+                        let failed =
+                            |error: anyhow::Error| depot::Reply::Failed(error.to_string()).into();
+                        self.hub.send(link, reply.unwrap_or_else(failed));
                     }
                     Message::ChannelReply(reply)
                         if self.channel_memories.behind(link).is_some() =>
@@ -210,10 +238,22 @@ impl Shell {
         }
     }
 
+    /// What cannot be freed now only takes room, until the next full sweep.
+    fn sweep(&mut self, is_full: bool) {
+        let lapsed = self.lapsed_leases.drain(..).filter_map(|link| self.leases.remove(&link));
+        let lapsed = HashSet::from_iter(lapsed.flatten());
+        if (is_full || !lapsed.is_empty())
+            && let Err(error) = self.database.sweep((!is_full).then_some(lapsed), &self.leases)
+        {
+            tracing::warn!("cannot free files in the depot: {error}");
+        }
+    }
+
     async fn act(&mut self) -> Result<()> {
         let followers = self.machine.followers().collect();
         let ready = self.machine.ready();
         self.store(&ready.changes, followers).await?;
+        self.sweep(ready.changes.iter().any(|change| matches!(change, Change::Purge(_))));
         self.channel_memories.keep(&mut self.hub, self.machine.rings());
         for send in ready.sends {
             match send {
@@ -222,12 +262,24 @@ impl Shell {
                     self.channel_memories.send(&mut self.hub, server, frame)
                 }
                 Send::Close(link) => self.hub.reset(link),
-                Send::Update { link, job, output, mut update } => {
+                Send::Update { link, job, output, mut update, step } => {
                     (update.output, update.next_output) =
                         self.database.output(job, output.clone())?;
                     update.exit_code =
                         update.exit_code.filter(|_| update.next_output >= output.end);
-                    self.hub.send(link, client::Reply::Update(update));
+                    match step {
+                        None => self.hub.send(link, client::Reply::Update(update)),
+                        Some((life, ticket, serial)) => {
+                            let answer = Answer { ticket, serial, outcome: Ok(update) };
+                            self.hub.send(link, Order::Step(life, Box::new(answer)))
+                        }
+                    }
+                }
+                Send::Page { link, output, mut page } => {
+                    (page.output, page.next_offset) =
+                        self.database.output(page.job, output.clone())?;
+                    page.is_last &= page.next_offset >= output.end;
+                    self.hub.send(link, Order::Transcribe(page));
                 }
                 Send::Input { server, channel, term, job, pieces } => {
                     for piece in pieces {

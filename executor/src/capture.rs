@@ -6,12 +6,14 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use cmde_protocol::SavepointId;
+use cmde_protocol::store::ChunkHash;
 use cmde_snapshot::{Error, Family, History, Layer, Witness, WrittenFile};
 use tokio::sync::mpsc;
 
 use crate::Manifest;
 use crate::files::Cut;
 use crate::supervisor::{Notice, Supervisor};
+use crate::workspace::{self, Tree};
 
 /// A rank leaves libmp within microseconds, unless it has no core or waits for its channel.
 const PAUSE_PATIENCE: Duration = Duration::from_secs(2);
@@ -22,6 +24,8 @@ const INSIDE: Error = Error::NotNow("it did not reach a safe point in MPI");
 pub enum Captured {
     /// Without its chunk if the last image had that.
     Layer(Layer, Option<Bytes>),
+    /// Likewise, from its private directory.
+    OfAFile(ChunkHash, Option<Bytes>),
     /// It has no layers yet.
     Done(Box<Manifest>),
     Failed(Error),
@@ -39,6 +43,7 @@ struct Taking<'a> {
     savepoint: Option<SavepointId>,
     sink: &'a mpsc::Sender<Captured>,
     cut: Cut,
+    tree: Option<Tree>,
 }
 
 impl Supervisor {
@@ -50,7 +55,7 @@ impl Supervisor {
         sink: &mpsc::Sender<Captured>,
     ) -> Result<Captured, Error> {
         if !occasion.follows_an_image {
-            *history = History::default();
+            (*history, self.known_files) = Default::default();
         } else if let Some(custodian) = &mut self.custodian {
             // A journal that is not trimmed is only larger.
             let _ = custodian.trim(occasion.kept_savepoints.as_deref());
@@ -63,8 +68,13 @@ impl Supervisor {
             }
             std::thread::sleep(PAUSE_POLL);
         }
-        let mut taking =
-            Taking { supervisor: self, savepoint: occasion.savepoint, sink, cut: Cut::default() };
+        let mut taking = Taking {
+            supervisor: self,
+            savepoint: occasion.savepoint,
+            sink,
+            cut: Cut::default(),
+            tree: None,
+        };
         let description = family.capture(history, &mut taking);
         // Left undone if it failed between the pause and the thaw.
         taking.cut.before_it_runs.take().into_iter().for_each(|work| work());
@@ -75,6 +85,7 @@ impl Supervisor {
             layers: Vec::new(),
             cpu,
             files,
+            tree: taking.tree,
         })))
     }
 }
@@ -93,7 +104,22 @@ impl Witness for Taking<'_> {
         if !is_wanted {
             return Err(Error::NotNow("it is still replaying"));
         }
-        Cut::new(custodian.as_mut(), self.savepoint, written).map(|cut| self.cut = cut)
+        let open = Vec::from_iter(written.iter().map(|file| file.id.1));
+        self.cut = Cut::new(custodian.as_mut(), self.savepoint, written)?;
+        let Supervisor { start, known_files, workspace, .. } = self.supervisor;
+        let Some(directory) = workspace::private_directory(start) else { return Ok(()) };
+        let take = |hash, bytes| {
+            let sent = self.sink.blocking_send(Captured::OfAFile(hash, bytes));
+            sent.map_err(|_| std::io::Error::other("the upload was given up"))
+        };
+        let tree = Tree::read(&directory, known_files, &open, take).map_err(|cause| {
+            Error::System { action: "reading its private directory".into(), cause }
+        })?;
+        if !workspace.as_ref().is_some_and(|workspace| workspace.is_current()) {
+            return Err(Error::NotNow("a later life has its directory"));
+        }
+        self.tree = Some(tree);
+        Ok(())
     }
 
     fn at_thaw(&mut self, pidfds: Vec<OwnedFd>) {

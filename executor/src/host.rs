@@ -59,6 +59,10 @@ impl Host {
                 with_rank(life, &mut |rank| rank.handle_savepoint(id, step.clone(), now_ms))
             }
             Order::KillRank(life) => self.actions.push(Action::Process(life, Deed::Kill)),
+            Order::Harvest(life) => self.actions.push(Action::Process(life, Deed::Harvest)),
+            Order::Step(life, answer) => {
+                self.actions.push(Action::Process(life, Deed::Answer(answer)))
+            }
             Order::Welcome(welcome) => {
                 self.close_unless(|attempt| {
                     welcome.plans.iter().any(|plan| plan.attempt == attempt)
@@ -81,6 +85,7 @@ impl Host {
             Order::Leave
             | Order::KillExecutor
             | Order::DiscardJournal(_)
+            | Order::Transcribe(_)
             | Order::LiveImages(_)
             | Order::CopyImage { .. } => {}
         }

@@ -10,6 +10,7 @@ use std::task::Context;
 
 use cmde_mailbox::{Commons, Mailbox, REPLAY_FD, Settings};
 use cmde_protocol::channel::{Cut, ImageRecord};
+use cmde_protocol::control::RankReport;
 use cmde_protocol::job::{Program, Route, exit_status};
 use cmde_protocol::terminal::Stream;
 use cmde_protocol::{AttemptId, ImageId, Life};
@@ -24,9 +25,11 @@ use tokio::task::JoinSet;
 
 use crate::brake::Brake;
 use crate::capture::Occasion;
+use crate::desk::Desk;
 use crate::pipes::{self, Pipes};
 use crate::rank::{Death, Deed, Pause, RankMachine};
 use crate::supervisor::{Command, Notice, Notices, Supervisor};
+use crate::workspace::Courier;
 use crate::{Config, files, image};
 
 /// A rank keeps this part of its log's quota in messages that no receive has asked for yet.
@@ -36,6 +39,7 @@ const UNEXPECTED_PART_OF_QUOTA: u64 = 16;
 pub struct Surroundings {
     pub config: Config,
     pub stores: Stores,
+    pub courier: Courier,
     pub commons: BTreeMap<AttemptId, Commons>,
 }
 
@@ -55,6 +59,7 @@ pub struct Hosted {
 struct Attached {
     mailbox: Mailbox,
     pipes: Pipes,
+    desk: Option<Desk>,
     supervisor: Sender<Command>,
     brake: Brake,
     /// From the launch until the process is seen to end.
@@ -66,19 +71,20 @@ struct Attached {
 }
 
 impl Attached {
-    fn kill(&mut self) {
+    /// If it `is_final`, the job is ending, and what the rank has made so far is delivered.
+    fn kill(&mut self, is_final: bool) {
         if let Some(pidfd) = self.pidfd.take() {
             // The thread may be busy with an image. This fails only if the process has gone.
             let _ = pidfd_send_signal(pidfd.get_ref(), Signal::KILL);
         }
         self.transfer.abort_all();
-        let _ = self.supervisor.send(Command::End);
+        let _ = self.supervisor.send(Command::End { is_final });
     }
 }
 
 impl Drop for Attached {
     fn drop(&mut self) {
-        self.kill();
+        self.kill(false);
     }
 }
 
@@ -141,7 +147,9 @@ impl Hosted {
                 let _ = process.supervisor.send(Command::Stop);
             }
             (Deed::Continue, Some(process)) => process.brake.release(),
-            (Deed::Kill, Some(process)) => process.kill(),
+            (Deed::Kill, Some(process)) => process.kill(machine.is_stopped()),
+            (Deed::Harvest, Some(process)) => _ = process.supervisor.send(Command::Harvest),
+            (Deed::Answer(answer), Some(Attached { desk: Some(desk), .. })) => desk.answer(&answer),
             (Deed::Subscribe, Some(process)) => machine.subscribe(&process.mailbox.consumed()),
             (Deed::StableObservations(count), Some(process)) => {
                 process.mailbox.set_stable_observations(count)
@@ -209,6 +217,7 @@ impl Hosted {
             return Ok(None);
         };
         let pipes = Pipes::new(&mut given)?;
+        let desk = start.spec.script().map(|_| Desk::new(&mut given)).transpose()?;
         let mut log = File::from(memfd_create("cmde-replay", MemfdFlags::CLOEXEC)?);
         log.write_all(replay)?;
         given.push((REPLAY_FD, log.into()));
@@ -225,12 +234,16 @@ impl Hosted {
             gate: mailbox.gate(),
             brake: brake.clone(),
             notices: self.notices.clone(),
+            courier: around.courier.clone(),
             custodian: None,
+            workspace: None,
+            known_files: Default::default(),
         };
         let supervisor = supervisor.spawn(fetched, given)?;
         Ok(Some(Attached {
             mailbox,
             pipes,
+            desk,
             supervisor,
             brake,
             pidfd: None,
@@ -272,11 +285,22 @@ impl Hosted {
             }
             Notice::Warning(warning) => machine.warn(warning),
             Notice::Chunk(pieces) => machine.handle_chunk(pieces),
-            Notice::Ended(exit) => self.handle_ended(machine, exit, now_ms),
+            Notice::Usage(usage) => machine.tell(RankReport::Usage(usage)),
+            Notice::Harvested(outcome) => machine.tell(RankReport::Harvested(outcome)),
+            Notice::Ended(exit, usage) => {
+                machine.usage = usage;
+                self.handle_ended(machine, exit, now_ms)
+            }
+            Notice::Failed(reason) if self.process.is_some() && machine.is_running() => {
+                self.collect(machine, true, now_ms);
+                self.process = None;
+                machine.handle_undelivered(reason, now_ms);
+            }
             failure => {
                 self.process = None;
                 match failure {
                     Notice::NotStarted(error) => self.handle_not_started(machine, &error),
+                    Notice::Failed(reason) => machine.fail(exit_status::GAVE_UP, reason),
                     Notice::Delayed(reason) => machine.handle_launch_delayed(reason, now_ms),
                     Notice::FileConflict(cause) => machine.handle_file_conflict(cause),
                     Notice::DamagedImage(cause) => machine.handle_unusable_image(&cause, true),
@@ -298,7 +322,7 @@ impl Hosted {
         process.mailbox.announce();
         process.pidfd = pipes::watch(pidfd).ok();
         if process.pidfd.is_none() {
-            process.kill();
+            process.kill(false);
         }
         machine.handle_launched(pid, now_ms);
     }
@@ -308,12 +332,13 @@ impl Hosted {
         let program = match &spec.program {
             Program::File { path, .. } => path.display().to_string(),
             Program::Builtin(name) => format!("builtin:{name}"),
+            Program::Script(script) => script.interpreter.display().to_string(),
         };
         let directory = std::path::Path::new(&spec.directory);
         let (status, reason) = match error.kind() {
-            _ if !directory.is_dir() => (
+            _ if spec.inputs.is_none() && !directory.is_dir() => (
                 exit_status::GAVE_UP,
-                format!("an executor cannot see the directory {}: share it", directory.display()),
+                format!("an executor cannot see the directory {}: share it, or submit the job with `--files private`", directory.display()),
             ),
             _ if [Errno::EMFILE, Errno::EINVAL].iter().any(|&errno| error.raw_os_error() == Some(errno as i32)) => {
                 (exit_status::GAVE_UP, "an executor has too few descriptors: raise its `ulimit -n` to 1024, or 16 for each rank if that is more".into())
@@ -395,7 +420,7 @@ impl Hosted {
         let Some(process) = &mut self.process else { return false };
         let Some(pidfd) = &process.pidfd else { return false };
         if process.ended.poll(context, |context| pidfd.poll_read_ready(context)).is_ready() {
-            process.kill();
+            process.kill(false);
             return false;
         }
         let mut worked = false;
@@ -412,6 +437,10 @@ impl Hosted {
         if process.pipes.doorbell.poll(context) {
             process.pipes.doorbell.discard();
             (self.drain_is_due, worked) = (true, true);
+        }
+        if let Some(questions) = process.desk.as_mut().and_then(|desk| desk.poll(context)) {
+            questions.into_iter().for_each(|question| machine.handle_question(question));
+            worked = true;
         }
         let has_output = machine.has_room_for_output()
             && process.pipes.output.each_mut().map(|pipe| pipe.poll(context)).contains(&true);

@@ -3,20 +3,30 @@
 use std::ffi::OsString;
 use std::path::Path;
 
+use cmde_protocol::array::task_seed;
 use cmde_protocol::control::Start;
 use cmde_protocol::cpu::Features;
-use cmde_protocol::job::{Launch, Program};
+use cmde_protocol::job::{Launch, PRIVATE_DIRECTORY_VARIABLE, Program};
+use cmde_protocol::step;
 use cmde_rollback::Place;
 
-use crate::processor;
+use crate::{processor, workspace};
 
 /// The hidden command of the `cmde` binary that runs a built-in workload.
 pub const BUILTIN_COMMAND: &str = "builtin";
+const PLAIN_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 pub fn describe(start: &Start, library_directory: &Path) -> Launch {
     let spec = &start.spec;
+    let (root, private) = (workspace::root(start), workspace::private_directory(start));
+    let directory = private.clone().unwrap_or(spec.directory.clone().into());
     let (program, name, mut arguments) = match &spec.program {
-        Program::File { path, name } => (path.clone(), name.clone(), Vec::new()),
+        // One that was sent with the job has a relative path.
+        Program::File { path, name } => (directory.join(path).into(), name.clone(), Vec::new()),
+        Program::Script(script) => {
+            let arguments = script.option.iter().cloned().chain([root.join("script").into()]);
+            (script.interpreter.clone(), script.interpreter.clone(), arguments.collect())
+        }
         // Still this binary if its file has been replaced.
         Program::Builtin(workload) => {
             ("/proc/self/exe".into(), "cmde".into(), vec![BUILTIN_COMMAND.into(), workload.into()])
@@ -41,9 +51,20 @@ pub fn describe(start: &Start, library_directory: &Path) -> Launch {
             "LD_PRELOAD",
             joined([take("LD_PRELOAD"), Some(library_directory.join("libmpi.so.12").into())]),
         ),
-        ("CMDE_JOB_ID", start.job.to_string().into()),
-        ("CMDE_RANK", start.life.rank.to_string().into()),
     ];
+    ours.extend(identity(start).into_iter().map(|(name, value)| (name, value.into())));
+    if spec.script().is_some() {
+        ours.push((
+            "PATH",
+            joined([Some(root.join("bin").into()), take("PATH").or(Some(PLAIN_PATH.into()))]),
+        ));
+        ours.extend([("PBS_NODEFILE", root.join("nodes").into()), (step::VARIABLE, "1".into())]);
+    }
+    for name in [PRIVATE_DIRECTORY_VARIABLE, "PWD", "SLURM_SUBMIT_DIR", "PBS_O_WORKDIR"] {
+        let is_wanted =
+            name == PRIVATE_DIRECTORY_VARIABLE || name == "PWD" || spec.script().is_some();
+        ours.extend(private.clone().filter(|_| is_wanted).map(|path| (name, path.into())));
+    }
     let journal = spec.journal.as_deref().map(Path::new);
     ours.extend(journal.map(|journal| {
         (cmde_rollback::VARIABLE, Place::new(journal, start.life.rank.0).directory().into())
@@ -68,10 +89,38 @@ pub fn describe(start: &Start, library_directory: &Path) -> Launch {
         ));
     }
     environment.retain(|(name, _)| {
-        name != cmde_rollback::VARIABLE && ours.iter().all(|(our_name, _)| name != our_name)
+        let inherited = [cmde_rollback::VARIABLE, PRIVATE_DIRECTORY_VARIABLE, step::VARIABLE];
+        inherited.iter().all(|other| name != other)
+            && ours.iter().all(|(our_name, _)| name != our_name)
     });
     environment.extend(ours.into_iter().map(|(name, value)| (name.into(), value)));
-    Launch { program, name, arguments, environment, directory: spec.directory.clone() }
+    Launch { program, name, arguments, environment, directory: directory.into() }
+}
+
+/// Who the rank is. A step is part of its script's job.
+fn identity(Start { job, spec, life, .. }: &Start) -> Vec<(&'static str, String)> {
+    let job = spec.step_of.unwrap_or(*job);
+    let (task, rank) = (job.task.unwrap_or(0), life.rank.to_string());
+    let mut variables = vec![
+        ("CMDE_JOB_ID", job.number.to_string()),
+        ("CMDE_JOB_SEED", spec.seed.to_string()),
+        ("CMDE_TASK_ID", task.to_string()),
+        ("CMDE_TASK_SEED", task_seed(spec.seed, task).to_string()),
+        ("CMDE_RANK", rank.clone()),
+    ];
+    let mut add = |names: &[&'static str], value: String| {
+        variables.extend(names.iter().map(|&name| (name, value.clone())))
+    };
+    if spec.script().is_some() || spec.step_of.is_some() {
+        add(&["SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID"], job.as_number().to_string());
+        add(&["SLURM_PROCID", "SLURM_LOCALID"], rank);
+        add(&["SLURM_NTASKS", "SLURM_NPROCS"], spec.seats().to_string());
+    }
+    if job.task.is_some() {
+        add(&["SLURM_ARRAY_JOB_ID"], job.number.to_string());
+        add(&["SLURM_ARRAY_TASK_ID", "PBS_ARRAYID", "PBS_ARRAY_INDEX"], task.to_string());
+    }
+    variables
 }
 
 /// The rank's process id in its namespace. Programs name files and seed generators by it, so it is

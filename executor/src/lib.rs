@@ -5,6 +5,8 @@
 
 mod brake;
 mod capture;
+mod cores;
+mod desk;
 mod files;
 pub mod host;
 mod hosted;
@@ -15,6 +17,8 @@ mod processor;
 pub mod rank;
 mod shell;
 mod supervisor;
+mod transcript;
+mod workspace;
 
 use std::path::PathBuf;
 
@@ -25,8 +29,12 @@ pub use shell::serve;
 
 #[derive(Clone)]
 pub struct Config {
-    /// How many ranks it may hold.
+    /// How many cores it gives to ranks.
     pub slots: u32,
+    pub memory_bytes: u64,
+    pub labels: Vec<String>,
+    /// Its own, for what outlives it.
+    pub state_directory: PathBuf,
     /// Holds `libmpi.so.12` under each of its names.
     pub library_directory: PathBuf,
     pub has_namespaces: bool,

@@ -38,11 +38,7 @@ pub fn watch(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
 impl Pipes {
     /// Adds the rank's ends to `given`.
     pub fn new(given: &mut Given) -> io::Result<Self> {
-        let mut from_rank = |number, flags| {
-            let (ours, theirs) = pipe_with(PipeFlags::CLOEXEC | flags)?;
-            given.push((number, theirs));
-            watched(ours).map(|pipe| Reading(pipe, Alarm::default()))
-        };
+        let mut from_rank = |number, flags| Reading::new(given, number, flags);
         let doorbell = from_rank(DOORBELL_FD, PipeFlags::NONBLOCK)?;
         let output = [from_rank(1, PipeFlags::empty())?, from_rank(2, PipeFlags::empty())?];
         let (input_far_end, input) = pipe_with(PipeFlags::CLOEXEC)?;
@@ -72,6 +68,13 @@ impl Pipes {
 }
 
 impl Reading {
+    /// Adds the writing end to `given`.
+    pub fn new(given: &mut Given, number: i32, flags: PipeFlags) -> io::Result<Self> {
+        let (ours, theirs) = pipe_with(PipeFlags::CLOEXEC | flags)?;
+        given.push((number, theirs));
+        Ok(Self(watched(ours)?, Alarm::default()))
+    }
+
     /// Whether there may be something to read, in which case the caller must drain it. If not, the
     /// task is woken when there is.
     pub fn poll(&mut self, context: &mut Context<'_>) -> bool {

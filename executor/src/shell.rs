@@ -5,16 +5,18 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use cmde_mailbox::Spin;
-use cmde_protocol::control::{self, Order};
+use cmde_protocol::control::{self, Order, Report};
 use cmde_protocol::{Address, Frame, Life, Message};
 use cmde_transport::{Enrolment, Event, Member, MemberEvent, Stores, seldom};
 use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior};
 
-use crate::Config;
 use crate::host::{Action, Host};
 use crate::hosted::{Hosted, Surroundings};
 use crate::supervisor::{Notice, Notices};
+use crate::workspace::{self, Courier};
+use crate::{Config, transcript};
 
 /// Messages that their receivers already have are logged in batches, this far apart.
 const BATCH_PERIOD: Duration = Duration::from_millis(25);
@@ -28,6 +30,8 @@ struct Executor {
     listed_stores: watch::Sender<control::Stores>,
     processes: BTreeMap<Life, Hosted>,
     notices: mpsc::UnboundedSender<(Life, Notice)>,
+    /// Pages of output that are being written.
+    pages: JoinSet<Report>,
     began: Instant,
     cores: usize,
 }
@@ -36,30 +40,38 @@ struct Executor {
 /// they have started.
 pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
     let mut stop = std::pin::pin!(seldom(stop));
-    let member =
-        Member::new(enrolment, Address::default(), None, config.slots).offering(config.cpu);
+    workspace::sweep(&config.state_directory);
+    let dispatcher = enrolment.credentials.dispatcher.clone();
+    let member = Member::new(enrolment, Address::default(), None, config.slots).offering(
+        config.cpu,
+        config.memory_bytes,
+        config.labels.clone(),
+    );
+    let courier = Courier::new(member.network.clone(), dispatcher, &config.state_directory);
     let (notices, mut inbox) = mpsc::unbounded_channel();
     let (listed_stores, listed) = watch::channel(Default::default());
     let stores = Stores { network: member.network.clone(), listed };
     let mut executor = Executor {
         member,
         host: Host::default(),
-        around: Surroundings { config, stores, commons: BTreeMap::new() },
+        around: Surroundings { config, stores, courier, commons: BTreeMap::new() },
         listed_stores,
         processes: BTreeMap::new(),
         notices,
+        pages: JoinSet::new(),
         began: Instant::now(),
         cores: std::thread::available_parallelism().map_or(1, usize::from),
     };
     let mut ticks = tokio::time::interval(BATCH_PERIOD);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     while !executor.member.may_end(executor.host.is_idle()) {
-        let Executor { member, host, processes, began, .. } = &mut executor;
+        let Executor { member, host, processes, pages, began, .. } = &mut executor;
         let has_ranks = !host.ranks.is_empty();
         tokio::select! {
             _ = &mut stop => break,
             event = member.next() => executor.handle(event),
             Some((life, notice)) = inbox.recv() => executor.handle_notice(life, notice),
+            Some(Ok(report)) = pages.join_next() => executor.member.report(report),
             _ = ticks.tick(), if has_ranks => executor.tick(),
             () = std::future::poll_fn(|context| poll_ranks(host, processes, context, *began)) => {}
         }
@@ -136,6 +148,14 @@ impl Executor {
             }
             MemberEvent::Order(Order::DiscardJournal(journal)) => {
                 drop(tokio::task::spawn_blocking(move || cmde_rollback::discard(journal.as_ref())))
+            }
+            MemberEvent::Order(Order::Transcribe(page)) => {
+                let (job, serial) = (page.job, page.serial);
+                self.pages.spawn_blocking(move || Report::Transcribed {
+                    job,
+                    serial,
+                    outcome: transcript::write(&page),
+                });
             }
             MemberEvent::Order(order) => {
                 self.host.handle_order(order, self.now_ms());

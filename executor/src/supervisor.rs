@@ -3,11 +3,13 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::mpsc as blocking;
+use std::sync::mpsc::{self as blocking, RecvTimeoutError, TryRecvError};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use cmde_mailbox::Gate;
 use cmde_protocol::control::Start;
+use cmde_protocol::job::Usage;
 use cmde_protocol::{Life, SavepointId};
 use cmde_rollback::{Custodian, Origin};
 use cmde_snapshot::{Error, Exit, Family, Given, History, Restoring, Setting};
@@ -15,8 +17,17 @@ use tokio::sync::mpsc;
 
 use crate::brake::Brake;
 use crate::capture::{Captured, Occasion};
+use crate::cores::Cores;
 use crate::rank::{ImageFailure, StoredImage};
+use crate::workspace::{self, Courier, Known, Workspace};
 use crate::{Config, Manifest, files, launch};
+
+/// How often a rank's use is measured, with a limit on its memory and without.
+const LIMITED_METER_PERIOD: Duration = Duration::from_millis(100);
+const METER_PERIOD: Duration = Duration::from_secs(1);
+/// It is told when it has moved by this part of the limit, and otherwise after this time.
+const NOTABLE_PART_OF_LIMIT: u64 = 64;
+const REPORT_PERIOD: Duration = Duration::from_secs(5);
 
 /// What the event loop hears from a rank's thread and tasks.
 pub enum Notice {
@@ -39,7 +50,11 @@ pub enum Notice {
     ImageStored(Result<StoredImage, ImageFailure>),
     InFlightStored(SavepointId, Result<(), String>),
     Chunk(Bytes),
-    Ended(Exit),
+    Usage(Usage),
+    Harvested(Result<(), String>),
+    /// Its files cannot be brought or delivered.
+    Failed(String),
+    Ended(Exit, Usage),
 }
 
 #[derive(Clone)]
@@ -67,8 +82,12 @@ pub enum Command {
     Capture(Occasion, mpsc::Sender<Captured>),
     /// Stop the process, if the brake is still set. Between images, since a stop would spoil one.
     Stop,
-    /// Kill the process if it still runs, and tell how it ended.
-    End,
+    /// Deliver the outputs as they are now.
+    Harvest,
+    /// Kill the process if it still runs, and tell how it ended. If `is_final`, no life follows.
+    End {
+        is_final: bool,
+    },
 }
 
 pub struct Supervisor {
@@ -77,7 +96,16 @@ pub struct Supervisor {
     pub gate: Gate,
     pub brake: Brake,
     pub notices: Notices,
+    pub courier: Courier,
     pub custodian: Option<Custodian>,
+    pub workspace: Option<Workspace>,
+    pub known_files: Known,
+}
+
+/// For when there is no process, and so no command means anything.
+fn is_given_up(commands: &blocking::Receiver<Command>) -> bool {
+    commands.try_iter().for_each(drop);
+    matches!(commands.try_recv(), Err(TryRecvError::Disconnected))
 }
 
 impl Supervisor {
@@ -92,7 +120,7 @@ impl Supervisor {
             move || {
                 let last = self.supervise(image, given, &queue).unwrap_or_else(|failure| failure);
                 // The rank's place must be free by the time that its successor is started.
-                drop(self.gate);
+                drop((self.gate, self.workspace));
                 self.notices.send(last);
             },
         )?;
@@ -102,18 +130,46 @@ impl Supervisor {
     fn supervise(
         &mut self,
         image: Option<mpsc::Receiver<Fetched>>,
-        given: Given,
+        mut given: Given,
         commands: &blocking::Receiver<Command>,
     ) -> Result<Notice, Notice> {
+        let made = Workspace::make(&self.start, &self.config.state_directory, &mut given);
+        self.workspace = made.map_err(|error| {
+            let root = workspace::root(&self.start);
+            Notice::Failed(format!(
+                "an executor cannot make {}: {error}; choose another place with --scratch",
+                root.display()
+            ))
+        })?;
+        let (spec, resources) = (&self.start.spec, &self.start.spec.resources);
+        let limit_bytes = resources.memory_bytes;
+        // A script for several ranks leaves their cores to them.
+        let is_pinned = resources.is_pinned && spec.seats() == spec.ranks;
+        let cores = is_pinned.then(|| Cores::claim(resources.cores_per_rank)).flatten();
         let mut family = match image {
-            None => self.start_program(given)?,
-            Some(fetched) => self.restore(fetched, given)?,
+            None => self.start_program(given, cores.as_ref(), commands)?,
+            Some(fetched) => self.restore(fetched, given, cores.as_ref())?,
         };
         let Ok(pidfd) = family.pidfd() else { return Err(Notice::KilledAtLaunch) };
         self.notices.send(Notice::Launched { pid: family.id(), pidfd });
-        let mut history = History::default();
-        loop {
-            match commands.recv() {
+        let (mut history, mut told) = (History::default(), (Instant::now(), Usage::default()));
+        let period = if limit_bytes.is_some() { LIMITED_METER_PERIOD } else { METER_PERIOD };
+        let (mut measure_at, mut peak_bytes) = (Instant::now() + period, 0);
+        let is_final = loop {
+            if measure_at <= Instant::now() {
+                let usage = family.usage();
+                (measure_at, peak_bytes) =
+                    (Instant::now() + period, peak_bytes.max(usage.peak_bytes));
+                let moved_bytes = usage.memory_bytes.abs_diff(told.1.memory_bytes);
+                let is_notable = |limit| {
+                    moved_bytes > limit / NOTABLE_PART_OF_LIMIT || usage.memory_bytes > limit
+                };
+                if limit_bytes.is_some_and(is_notable) || told.0.elapsed() >= REPORT_PERIOD {
+                    told = (Instant::now(), Usage { peak_bytes, ..usage });
+                    self.notices.send(Notice::Usage(told.1));
+                }
+            }
+            match commands.recv_timeout(measure_at.saturating_duration_since(Instant::now())) {
                 Ok(Command::Capture(occasion, sink)) => {
                     let last = self
                         .capture(&mut family, &mut history, occasion, &sink)
@@ -127,30 +183,92 @@ impl Supervisor {
                         self.brake.apply(family.pidfds(), || ());
                     }
                 }
-                Ok(Command::End) | Err(_) => break,
+                Ok(Command::Harvest) => {
+                    let outcome = self.deliver_outputs(|_| false);
+                    self.notices
+                        .send(Notice::Harvested(outcome.map_err(|error| error.to_string())));
+                }
+                Ok(Command::End { is_final }) => break is_final,
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => break false,
             }
-        }
+        };
         let exit = family.end();
         if let (Exit::Code(_), Some(place)) = (exit, files::place(&self.start)) {
             place.note_caught_up();
         }
-        Ok(Notice::Ended(exit))
+        if is_final || exit != Exit::Signal(nix::libc::SIGKILL) {
+            self.deliver_last_outputs(commands)?;
+        }
+        let usage = family.usage();
+        Ok(Notice::Ended(exit, Usage { peak_bytes: peak_bytes.max(usage.peak_bytes), ..usage }))
+    }
+
+    fn deliver_outputs(
+        &self,
+        is_wanted: impl FnMut(&cmde_parcel::Error) -> bool,
+    ) -> Result<(), cmde_parcel::Error> {
+        let directory = workspace::private_directory(&self.start);
+        directory.map_or(Ok(()), |path| self.courier.deliver_outputs(&self.start, &path, is_wanted))
+    }
+
+    fn deliver_last_outputs(
+        &mut self,
+        commands: &blocking::Receiver<Command>,
+    ) -> Result<(), Notice> {
+        let (rank, mut has_warned) = (self.start.life.rank, false);
+        let outcome = self.deliver_outputs(|error| {
+            if !std::mem::replace(&mut has_warned, true) {
+                self.notices.send(Notice::Warning(format!(
+                    "rank {rank} waits to deliver its outputs: {error}"
+                )));
+            }
+            !is_given_up(commands)
+        });
+        match (outcome, &mut self.workspace) {
+            (Err(error), Some(workspace)) => {
+                // The depot fails for good only when the rank has been replaced.
+                workspace.is_kept = !matches!(error, cmde_parcel::Error::Depot(_));
+                Err(Notice::Failed(format!(
+                    "rank {rank} cannot deliver its outputs: {error}; they are left in {} on {}",
+                    workspace::root(&self.start).display(),
+                    cmde_transport::Member::host_name()
+                )))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn take_files_back(&mut self, origin: Origin, given: &mut Given) -> Result<Setting, Notice> {
         self.custodian = files::take_back(&self.start, origin, given, &self.notices)?;
         let stamp = self.custodian.as_ref().map(|_| cmde_rollback::stamp(self.start.life));
-        Ok(Setting { has_namespaces: self.config.has_namespaces, stamp })
+        Ok(Setting {
+            has_namespaces: self.config.has_namespaces,
+            stamp,
+            has_copied_files: self.start.spec.inputs.is_some(),
+        })
     }
 
-    fn start_program(&mut self, mut given: Given) -> Result<Family, Notice> {
+    fn start_program(
+        &mut self,
+        mut given: Given,
+        cores: Option<&Cores>,
+        commands: &blocking::Receiver<Command>,
+    ) -> Result<Family, Notice> {
+        if let Some(directory) = workspace::private_directory(&self.start) {
+            let brought =
+                self.courier.bring_inputs(&self.start, &directory, |_| !is_given_up(commands));
+            let rank = self.start.life.rank;
+            brought.map_err(|error| {
+                Notice::Failed(format!("rank {rank} cannot get its inputs: {error}"))
+            })?;
+        }
         let setting = self.take_files_back(Origin::Start, &mut given)?;
         let launch = launch::describe(&self.start, &self.config.library_directory);
-        Family::spawn(launch, &given, setting, launch::process_id(&self.start)).map_err(|error| {
-            match error.raw_os_error() {
-                Some(nix::libc::ESRCH) => Notice::KilledAtLaunch,
-                _ => Notice::NotStarted(error),
-            }
+        let spawn = || Family::spawn(launch, &given, setting, launch::process_id(&self.start));
+        Cores::pass_on(cores, spawn).map_err(|error| match error.raw_os_error() {
+            Some(nix::libc::ESRCH) => Notice::KilledAtLaunch,
+            _ => Notice::NotStarted(error),
         })
     }
 
@@ -158,6 +276,7 @@ impl Supervisor {
         &mut self,
         mut fetched: mpsc::Receiver<Fetched>,
         mut given: Given,
+        cores: Option<&Cores>,
     ) -> Result<Family, Notice> {
         let failed = |error| match error {
             Error::Ended => Notice::KilledAtLaunch,
@@ -180,8 +299,29 @@ impl Supervisor {
         }
         self.start.cpu = self.start.cpu | manifest.cpu;
         let setting = self.take_files_back(Origin::Image(manifest.files), &mut given)?;
-        let mut restoring =
-            Restoring::begin(&manifest.description, &given, setting).map_err(failed)?;
+        if let (Some(tree), Some(directory)) =
+            (&manifest.tree, workspace::private_directory(&self.start))
+        {
+            let mut interruption = None;
+            let written = tree.write(&directory, || match fetched.blocking_recv() {
+                Some(Fetched::Chunk(bytes)) => Ok(bytes),
+                other => {
+                    interruption = Some(interrupted(other));
+                    Err(io::ErrorKind::UnexpectedEof.into())
+                }
+            });
+            written.map_err(|error| {
+                let cause = format!("its private directory cannot be made again: {error}");
+                interruption.unwrap_or(match error.kind() {
+                    io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                        Notice::Delayed(cause)
+                    }
+                    _ => Notice::UnusableImage(cause),
+                })
+            })?;
+        }
+        let begin = || Restoring::begin(&manifest.description, &given, setting);
+        let mut restoring = Cores::pass_on(cores, begin).map_err(failed)?;
         for layer in &manifest.layers {
             match fetched.blocking_recv() {
                 Some(Fetched::Chunk(bytes)) => restoring.fill(layer, &bytes).map_err(failed)?,

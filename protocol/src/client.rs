@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::control::Stores;
 use crate::job::JobSpec;
-use crate::status::{Event, Status};
+use crate::status::{Event, HistoryEntry, JobState, Status};
 use crate::store::KeptImage;
 use crate::terminal::Stream;
 use crate::{ComponentId, JobId, Rank, SavepointId};
@@ -18,6 +18,24 @@ pub enum Request {
         ticket: u64,
     },
     Status(Option<JobId>),
+    /// Answered with a status that has no jobs.
+    Components,
+    /// The next of all jobs, or of one and its tasks. None, at their end.
+    History {
+        of: Option<JobId>,
+        after: Option<JobId>,
+    },
+    /// The next of an array's tasks that have begun or been cancelled. None, at their end.
+    Tasks {
+        array: JobId,
+        from: u32,
+    },
+    /// For a task, answered with its array's.
+    Spec(JobId),
+    /// Answered when the job's running ranks have delivered their outputs as they are now.
+    Harvest(JobId),
+    /// Drops the output and the files of a job that has ended.
+    Purge(JobId),
     Images(Option<JobId>),
     Cancel(JobId),
     /// Answered when the job is suspended, or will not be.
@@ -57,6 +75,9 @@ pub struct Follow {
 pub enum Reply {
     Submitted(JobId),
     Status(Status),
+    History(Vec<(JobId, HistoryEntry)>),
+    Tasks(Vec<(u32, JobState)>),
+    Spec(Box<JobSpec>),
     Images(Vec<ListedImage>, Stores),
     Done,
     Update(Update),

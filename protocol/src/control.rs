@@ -5,11 +5,13 @@ use std::ffi::OsString;
 use serde::{Deserialize, Serialize};
 
 use crate::cpu::Features;
-use crate::job::JobSpec;
+use crate::job::{JobSpec, Usage};
 use crate::ring::Plan;
 use crate::savepoint::{self, SavedRank};
 use crate::stall::Stall;
+use crate::step::{Answer, Question};
 use crate::store::{ImageKey, KeptImage, LiveImages};
+use crate::terminal::{Bookmark, Page};
 use crate::{
     Address, AttemptId, ChannelId, ComponentId, Epoch, ImageId, JobId, Life, Rank, Role,
     SavepointId, Server,
@@ -29,6 +31,8 @@ pub struct Join {
     pub slots: u32,
     /// What an executor offers its ranks.
     pub cpu: Features,
+    pub memory_bytes: u64,
+    pub labels: Vec<String>,
     /// The incarnations that an executor holds.
     pub lives: Vec<Life>,
 }
@@ -77,6 +81,12 @@ pub enum Report {
         is_damaged: bool,
     },
     Rank(Life, RankReport),
+    /// A page has been written. The bookmark is at the start if the files lack the pages before it.
+    Transcribed {
+        job: JobId,
+        serial: u64,
+        outcome: Result<Bookmark, String>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -104,6 +114,14 @@ pub enum RankReport {
     InputWanted(u64),
     Stalled(Box<Stall>),
     Savepoint(SavepointId, savepoint::Progress),
+    Usage(Usage),
+    /// From a script. Its images from `anchor` on have the `srun` that asks.
+    Step {
+        question: Question,
+        anchor: ImageId,
+    },
+    /// Its outputs are in the depot as they are now, or cannot be.
+    Harvested(Result<(), String>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -158,6 +176,10 @@ pub enum Order {
     MeanLife {
         ms: u64,
     },
+    /// Deliver the outputs in its private directory, as they are now.
+    Harvest(Life),
+    Step(Life, Box<Answer>),
+    Transcribe(Box<Page>),
     /// Its job has ended.
     DiscardJournal(OsString),
     Stores(Stores),

@@ -2,8 +2,11 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
+
+use crate::limits::LAST_TASK;
 
 macro_rules! number {
     ($(#[$doc:meta])* $name:ident($integer:ty)) => {
@@ -19,10 +22,60 @@ macro_rules! number {
     };
 }
 
-number!(
-    /// A job in one dispatcher's queue.
-    JobId(u64)
-);
+/// A job in one dispatcher's queue, written `7`, or a task of one that is an array, written `7_3`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct JobId {
+    pub number: u64,
+    pub task: Option<u32>,
+}
+
+impl JobId {
+    pub const fn new(number: u64) -> Self {
+        Self { number, task: None }
+    }
+
+    pub fn with_task(self, task: u32) -> Self {
+        Self { task: Some(task), ..self }
+    }
+
+    /// The array that it is a task of.
+    pub fn array(self) -> Option<Self> {
+        self.task.map(|_| Self::new(self.number))
+    }
+
+    /// Itself, and its tasks if it can have any.
+    pub fn family(self) -> RangeInclusive<Self> {
+        self..=self.with_task(self.task.unwrap_or(LAST_TASK))
+    }
+
+    /// For scripts, which count on a plain number that no other task has.
+    pub fn as_number(self) -> u64 {
+        self.task.map_or(self.number, |task| self.number * 10_000_000 + u64::from(task))
+    }
+}
+
+impl fmt::Display for JobId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}", self.number)?;
+        self.task.map_or(Ok(()), |task| write!(formatter, "_{task}"))
+    }
+}
+
+impl std::str::FromStr for JobId {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parse = |text: &str| match text.split_once('_') {
+            None => text.parse().ok().map(Self::new),
+            Some((number, task)) => Some(task.parse().ok()?)
+                .filter(|&task| task <= LAST_TASK)
+                .and_then(|task| Some(Self::new(number.parse().ok()?).with_task(task))),
+        };
+        parse(text.trim())
+            .ok_or("a job's id is the number that `cmde submit` printed, and a task's is like 7_3")
+    }
+}
+
 number!(
     /// One life of a job. Unique in the cluster, and handed out in increasing order.
     AttemptId(u64)

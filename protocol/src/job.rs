@@ -1,16 +1,24 @@
 //! What a user asks to have run.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::array::Array;
 use crate::chaos::{Fault, Target};
 use crate::cpu::Level;
-use crate::limits;
+use crate::status::JobState;
+use crate::{JobId, Rank, depot, limits, template};
+
+/// Names a rank's private directory to its processes.
+pub const PRIVATE_DIRECTORY_VARIABLE: &str = "CMDE_PRIVATE_DIRECTORY";
 
 /// Exit statuses that cmde itself gives.
 pub mod exit_status {
     pub const USAGE: i32 = 2;
+    /// As `timeout` gives.
+    pub const TIMEOUT: i32 = 124;
     pub const GAVE_UP: i32 = 125;
     pub const NOT_EXECUTABLE: i32 = 126;
     pub const NO_PROGRAM: i32 = 127;
@@ -18,15 +26,79 @@ pub mod exit_status {
     pub const SIGNAL: i32 = 128;
     /// As for a program that was ended by SIGTERM.
     pub const CANCELLED: i32 = SIGNAL + 15;
+    /// As for one that was ended by SIGKILL.
+    pub const OUT_OF_MEMORY: i32 = SIGNAL + 9;
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Program {
     /// A file, and the name that the user called it by.
-    File { path: OsString, name: OsString },
+    File {
+        path: OsString,
+        name: OsString,
+    },
     /// A workload inside the executor's own binary.
     Builtin(String),
+    Script(Box<Script>),
+}
+
+/// A batch script, as it was at submission. It runs as one rank, and holds slots for its steps.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Script {
+    pub name: OsString,
+    pub interpreter: OsString,
+    /// The rest of its `#!` line.
+    pub option: Option<OsString>,
+    pub text: Vec<u8>,
+    /// How many ranks its steps may have at one time.
+    pub ranks: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Resources {
+    pub cores_per_rank: u32,
+    pub is_pinned: bool,
+    /// Of all its ranks together.
+    pub memory_bytes: Option<u64>,
+    pub time_ms: Option<u64>,
+    /// An executor must have one label of each list.
+    pub labels: Vec<Vec<String>>,
+}
+
+impl Default for Resources {
+    fn default() -> Self {
+        let labels = Vec::new();
+        Self { cores_per_rank: 1, is_pinned: false, memory_bytes: None, time_ms: None, labels }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum After {
+    Ok,
+    NotOk,
+    Any,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dependency {
+    pub after: After,
+    pub job: JobId,
+}
+
+impl Dependency {
+    pub fn is_met_by(self, end: JobState) -> bool {
+        self.after == After::Any || (self.after == After::Ok) == (end == JobState::Completed)
+    }
+}
+
+/// What one incarnation has used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub cpu_ms: u64,
+    pub memory_bytes: u64,
+    pub peak_bytes: u64,
 }
 
 /// How a process is started.
@@ -79,6 +151,26 @@ pub struct JobSpec {
     pub chaos_seed: u64,
     /// The submitter stays: it feeds standard input, and the job is cancelled if it goes.
     pub attached: bool,
+    /// Whose share of the cluster it uses.
+    pub account: String,
+    /// Among that account's jobs, the highest goes first.
+    pub priority: i32,
+    pub seed: u64,
+    /// BLAKE3 of the program's file at submission, in hexadecimal.
+    pub program_hash: Option<String>,
+    pub resources: Resources,
+    pub dependencies: Vec<Dependency>,
+    pub array: Option<Array>,
+    /// For a step, the script's job.
+    pub step_of: Option<JobId>,
+    /// The files that standard output and error are copied to, as patterns from `directory`.
+    pub transcript: Option<[OsString; 2]>,
+    /// If set, each rank runs in a private directory that begins with these files.
+    pub inputs: Option<Vec<depot::File>>,
+    /// Patterns of the files that it makes. With none, all come back from a private directory.
+    pub outputs: Vec<String>,
+    /// The start of a path that is this job's alone, and the same on every executor.
+    pub scratch: OsString,
 }
 
 impl JobSpec {
@@ -102,20 +194,88 @@ impl JobSpec {
             chaos: Vec::new(),
             chaos_seed: 0,
             attached: false,
+            account: String::new(),
+            priority: 0,
+            seed: 0,
+            program_hash: None,
+            resources: Resources::default(),
+            dependencies: Vec::new(),
+            array: None,
+            step_of: None,
+            transcript: None,
+            inputs: None,
+            outputs: Vec::new(),
+            scratch: OsString::new(),
         }
     }
 
+    pub fn script(&self) -> Option<&Script> {
+        if let Program::Script(script) = &self.program { Some(script) } else { None }
+    }
+
+    /// The ranks that it needs room for: its own, or those of a script's steps.
+    pub fn seats(&self) -> u32 {
+        self.script().map_or(self.ranks, |script| script.ranks)
+    }
+
+    /// The directory that an executor makes for a rank's script and private files.
+    pub fn workspace(&self, id: JobId, rank: Rank) -> PathBuf {
+        let mut path = self.scratch.clone();
+        path.push(format!("-{id}-{rank}"));
+        path.into()
+    }
+
+    /// The names in `transcript`, for this job or task.
+    pub fn transcript_names(&self, id: JobId) -> Option<[OsString; 2]> {
+        let name = |pattern: &OsString| {
+            template::output_name(pattern, id, self).unwrap_or_else(|_| pattern.clone())
+        };
+        self.transcript.as_ref().map(|patterns| patterns.each_ref().map(name))
+    }
+
+    /// The program and its arguments, as the user gave them.
+    pub fn command(&self) -> Vec<String> {
+        let program = match &self.program {
+            Program::File { name, .. } => name.clone(),
+            Program::Builtin(name) => format!("builtin:{name}").into(),
+            Program::Script(script) => script.name.clone(),
+        };
+        let words = [&program].into_iter().chain(&self.arguments);
+        words.map(|word| word.to_string_lossy().into_owned()).collect()
+    }
+
+    fn check_queueing(&self) -> Result<(), String> {
+        self.array.iter().try_for_each(Array::check)?;
+        let inputs = self.inputs.as_deref().unwrap_or_default();
+        depot::check(inputs).map_err(|cause| format!("the inputs cannot be sent: {cause}"))?;
+        for pattern in self.transcript.iter().flatten() {
+            template::output_name(pattern, JobId::default(), self).map_err(|letter| {
+                format!("%{letter} in {} stands for nothing: use %j, %A, %a, %x or %u, or %% for a percent sign", pattern.display())
+            })?;
+        }
+        if !(1..=limits::RANKS).contains(&self.resources.cores_per_rank) {
+            return Err(format!("--cpus-per-task must be 1 to {}", limits::RANKS));
+        }
+        if self.dependencies.len() > limits::DEPENDENCIES {
+            let most = limits::DEPENDENCIES;
+            return Err(format!("a job may depend on {most} others: make those an array"));
+        }
+        Ok(())
+    }
+
     pub fn check(&self) -> Result<(), String> {
-        if !(1..=limits::RANKS).contains(&self.ranks) {
+        let ranks = self.seats();
+        if !(1..=limits::RANKS).contains(&ranks) || !(1..=ranks).contains(&self.ranks) {
+            return Err(format!("a job needs 1 to {} ranks: change -n {ranks}", limits::RANKS));
+        }
+        let mut names = self.resources.labels.iter().flatten().chain([&self.name, &self.account]);
+        if names.any(|name| name.len() > limits::NAME_BYTES) {
             return Err(format!(
-                "a job needs 1 to {} ranks: change -n {}",
-                limits::RANKS,
-                self.ranks
+                "a job's name may have {} bytes, and so may its account and partition: choose a shorter one",
+                limits::NAME_BYTES
             ));
         }
-        if self.name.len() > 1024 {
-            return Err("a job's name may have 1024 bytes: choose a shorter one".into());
-        }
+        self.check_queueing()?;
         if self.log_quota_bytes < limits::MIN_LOG_QUOTA_BYTES {
             return Err(format!(
                 "--log-quota must be at least {}M",
@@ -133,9 +293,9 @@ impl JobSpec {
         }
         for fault in &self.chaos {
             if let Target::Rank(Some(rank)) = fault.target
-                && rank.0 >= self.ranks
+                && rank.0 >= ranks
             {
-                let last = self.ranks - 1;
+                let last = ranks - 1;
                 return Err(format!("--chaos names rank {rank}, but the ranks are 0 to {last}"));
             }
         }

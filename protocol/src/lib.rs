@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O. `docs/protocol.md` tells how the messages fit together.
 
+pub mod array;
 pub mod board;
 mod bundle;
 pub mod channel;
@@ -11,6 +12,7 @@ pub mod client;
 pub mod codec;
 pub mod control;
 pub mod cpu;
+pub mod depot;
 mod ids;
 pub mod job;
 pub mod limits;
@@ -23,7 +25,9 @@ mod run;
 pub mod savepoint;
 pub mod stall;
 pub mod status;
+pub mod step;
 pub mod store;
+pub mod template;
 pub mod terminal;
 
 use bytes::Bytes;
@@ -57,6 +61,8 @@ messages! {
     StoreReply(store::Reply),
     ClientRequest(client::Request),
     ClientReply(client::Reply),
+    DepotRequest(depot::Request),
+    DepotReply(depot::Reply),
 }
 
 /// A message, with bulk bytes beside it so that the codec never copies them.

@@ -36,3 +36,23 @@ pub const MIN_LOG_QUOTA_BYTES: u64 = 4 * MIB as u64;
 pub const PRESUMED_LIFE_MS: u64 = 3_600_000;
 
 pub const CHANNEL_COPIES: u32 = 3;
+
+/// The highest number of a task in an array.
+pub const LAST_TASK: u32 = 4_000_000;
+
+/// The values of a sweep, all together.
+pub const SWEEP_BYTES: usize = 8 * MIB;
+
+pub const DEPENDENCIES: usize = 10_000;
+
+pub const SCRIPT_BYTES: usize = 4 * MIB;
+
+/// Standard input of a run inside a script.
+pub const STEP_INPUT_BYTES: usize = 8 * MIB;
+
+/// What is sent with a job, or comes back from one rank. Its list has to fit in a frame.
+pub const PARCEL_FILES: usize = 20_000;
+pub const PARCEL_BYTES: u64 = 16 << 30;
+
+/// Of a name, an account or a label.
+pub const NAME_BYTES: usize = 1024;

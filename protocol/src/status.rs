@@ -1,4 +1,4 @@
-//! What `cmde status --json` and `--report` print. Scripts depend on these field names.
+//! What `cmde status --json`, `cmde history --json` and `--report` print. Scripts depend on these field names.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,8 +17,10 @@ pub struct ComponentStatus {
     pub host: String,
     pub pid: u32,
     pub state: ComponentState,
-    /// For an executor, how many ranks it can hold.
+    /// For an executor, like the two that follow: how many cores it gives to ranks.
     pub slots: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    pub labels: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,15 +31,37 @@ pub enum ComponentState {
     Lost,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub enum JobState {
+    #[default]
     Pending,
     Running,
     Suspended,
     Completed,
     Failed,
     Cancelled,
+    Timeout,
+    OutOfMemory,
+}
+
+impl JobState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pending => "PENDING",
+            Self::Running => "RUNNING",
+            Self::Suspended => "SUSPENDED",
+            Self::Completed => "COMPLETED",
+            Self::Failed => "FAILED",
+            Self::Cancelled => "CANCELLED",
+            Self::Timeout => "TIMEOUT",
+            Self::OutOfMemory => "OUT_OF_MEMORY",
+        }
+    }
+
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Pending | Self::Running | Self::Suspended)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,9 +81,54 @@ pub struct JobStatus {
     pub submitted_ms: u64,
     pub started_ms: Option<u64>,
     pub ended_ms: Option<u64>,
+    /// For a job that waits: when it starts if all jobs run to their time limits, if that is known.
+    pub expected_start_ms: Option<u64>,
+    pub account: String,
+    /// For an array, which has no ranks of its own.
+    pub tasks: Option<TaskCounts>,
+    /// For a run inside a script, the script's job.
+    pub step_of: Option<String>,
     pub ranks: Vec<RankStatus>,
     /// Filled only when one job is asked for.
     pub events: Vec<Event>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TaskCounts {
+    pub total: u32,
+    pub not_started: u32,
+    pub running: u32,
+    pub completed: u32,
+    /// All that have ended in another way.
+    pub failed: u32,
+}
+
+/// An array's figures are those of all its ended tasks together, and of the largest for memory.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HistoryEntry {
+    pub id: String,
+    pub name: String,
+    pub account: String,
+    pub state: JobState,
+    pub exit_code: Option<i32>,
+    pub submitted_ms: u64,
+    pub wait_ms: u64,
+    pub run_ms: u64,
+    pub cpu_ms: u64,
+    /// The sum of its ranks' peaks.
+    pub peak_memory_bytes: u64,
+    /// Deaths of ranks, and returns of all to a savepoint or the start.
+    pub restarts: u32,
+    /// The time that its ranks had run since the images that they went back to.
+    pub lost_work_ms: u64,
+    pub ranks: u32,
+    pub cpus_per_task: u32,
+    pub directory: String,
+    pub command: Vec<String>,
+    pub seed: u64,
+    pub task_seed: Option<u32>,
+    /// BLAKE3 of the program's file, or of the script.
+    pub program_hash: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,10 +1,13 @@
-//! What a rank writes to the job's terminal channel.
+//! What a rank writes to the job's terminal channel, and how that reaches a file.
+
+use std::ffi::OsString;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::Rank;
+use crate::job::Usage;
 use crate::piece::Mark;
+use crate::{JobId, Rank};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stream {
@@ -62,6 +65,7 @@ pub enum Record {
     Exit {
         exit: Exit,
         finalized: bool,
+        usage: Usage,
     },
 }
 
@@ -75,4 +79,24 @@ pub enum Exit {
     Unfinalized,
     /// Ended on the dispatcher's order.
     Stopped,
+}
+
+/// How much of a job's stored output is in its files, and how long that has made each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Bookmark {
+    pub offset: u64,
+    pub lengths: [u64; 2],
+}
+
+/// Output for an executor to write to the job's files. To write it twice does no harm.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Page {
+    pub job: JobId,
+    pub serial: u64,
+    pub paths: [OsString; 2],
+    pub lengths: [u64; 2],
+    pub output: Vec<(Stream, Bytes)>,
+    pub next_offset: u64,
+    /// The files end with it.
+    pub is_last: bool,
 }

@@ -7,7 +7,7 @@ use cmde_protocol::{Frame, JobId, Message};
 use crate::network::{Peer, Signal, Target};
 use crate::world::{Event, NodeId, World};
 
-pub const JOB: JobId = JobId(1);
+pub const JOB: JobId = JobId::new(1);
 const DISPATCHER: Peer = Peer::Dialled(Target::Dispatcher);
 const INPUT_PIECE_BYTES: usize = 16;
 

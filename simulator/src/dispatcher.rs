@@ -50,6 +50,7 @@ impl Database {
             }
             Change::Input { piece, run, .. } => drop(self.input.insert(piece, run)),
             Change::DropInput(_) => self.input.clear(),
+            Change::Purge(_) => unreachable!("the client never asks for that"),
         }
     }
 }
@@ -119,6 +120,7 @@ impl World {
                     update.output = rows.map(|(_, text)| (Stream::Stdout, text.clone())).collect();
                     self.send(node, Peer::Accepted(link), client::Reply::Update(update));
                 }
+                Send::Page { .. } => unreachable!("the job names no file"),
                 Send::Input { server, channel, term, pieces, .. } => {
                     for run in self
                         .database

@@ -182,6 +182,9 @@ impl World {
             }
             (Deed::FetchChunk(hash), _) => self.soon(10, node, task(Task::FetchChunk(hash))),
             (_, None) | (Deed::Deliver, _) => {}
+            (Deed::Harvest | Deed::Answer(_), _) => {
+                unreachable!("simulated jobs have no files or steps")
+            }
             (Deed::TakeImage { id, savepoint, then_stop }, Some(hosted)) => {
                 (hosted.savepoint, hosted.is_braked) = (savepoint, hosted.is_braked || then_stop);
                 self.soon(8, node, task(Task::Capture(id)));

@@ -234,6 +234,8 @@ impl World {
         let Node { role, home, .. } = self.nodes[node];
         Join {
             cpu: Default::default(),
+            memory_bytes: 0,
+            labels: Vec::new(),
             role,
             instance: node as u64,
             home,

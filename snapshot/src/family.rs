@@ -7,6 +7,7 @@ use std::net::Shutdown;
 use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 
+use cmde_protocol::job::Usage;
 use nix::errno::Errno;
 use nix::sys::signal::{self, Signal};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
@@ -41,6 +42,7 @@ pub struct Family {
     /// What `waitpid` has told that was not asked for yet.
     pub(crate) statuses: HashMap<Pid, i32>,
     exit: Option<Exit>,
+    pub(crate) last_usage: Usage,
     _one_thread: PhantomData<*const ()>,
 }
 
@@ -67,6 +69,7 @@ impl Family {
             interrupted: HashMap::new(),
             statuses: HashMap::new(),
             exit: None,
+            last_usage: Usage::default(),
             _one_thread: PhantomData,
         }
     }
@@ -149,7 +152,9 @@ impl Family {
         }
         // A blank process may hold the keeper's end open.
         let _ = self.control.set_nonblocking(true);
-        self.exit = Some(match keeper::receive(&self.control).ok().filter(|_| self.is_kept) {
+        let (status, usage) = keeper::receive(&self.control).ok().filter(|_| self.is_kept).unzip();
+        self.last_usage = usage.unwrap_or_default();
+        self.exit = Some(match status {
             Some(status) if libc::WIFEXITED(status) => Exit::Code(libc::WEXITSTATUS(status)),
             Some(status) => Exit::Signal(libc::WTERMSIG(status)),
             None => Exit::Signal(libc::SIGKILL),

@@ -12,15 +12,17 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use cmde_protocol::codec;
-use cmde_protocol::job::Launch;
+use cmde_protocol::job::{Launch, Usage};
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::personality::{self, Persona};
 use nix::sys::prctl;
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::time::TimeValLike;
 use nix::unistd::{ForkResult, Pid, fork};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -30,7 +32,7 @@ use crate::deadlines::Clocks;
 pub const NAME: &CStr = c"cmde-keeper";
 
 /// Each is answered with the number of an error, or zero. The last answer is the first process's
-/// status, as `waitpid` gives it.
+/// status, as `waitpid` gives it, and the family's [`Usage`].
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     /// Make the new namespaces usable. With a user namespace, these are the user and the group.
@@ -73,7 +75,9 @@ static TAKE_OVER: unsafe extern "C" fn(c_int, *const *const c_char) = {
                 let socket = UnixStream::from_raw_fd(number);
                 let status = serve(&socket);
                 end_descendants();
-                libc::_exit(status.and_then(|status| send(&socket, &status)).is_err().into());
+                let told =
+                    status.and_then(|status| send(&socket, &(status, usage_of_the_reaped())));
+                libc::_exit(told.is_err().into());
             }
         }
     }
@@ -124,6 +128,14 @@ fn serve(socket: &UnixStream) -> io::Result<i32> {
         }
         let _ = ends.read_signal();
     }
+}
+
+fn usage_of_the_reaped() -> Usage {
+    getrusage(UsageWho::RUSAGE_CHILDREN).map_or(Usage::default(), |usage| Usage {
+        cpu_ms: (usage.user_time() + usage.system_time()).num_milliseconds() as u64,
+        memory_bytes: 0,
+        peak_bytes: usage.max_rss() as u64 * 1024,
+    })
 }
 
 fn furnish(owner: Option<[u32; 2]>) -> io::Result<()> {

@@ -21,6 +21,7 @@ mod interrupted;
 mod keeper;
 mod limits;
 mod members;
+mod meter;
 mod pages;
 mod procfs;
 mod restore;

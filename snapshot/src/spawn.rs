@@ -32,12 +32,14 @@ pub struct Setting {
     /// The soft `RLIMIT_LOCKS`. Linux ignores that limit and passes it on through `fork` and `exec`,
     /// so it tells all descendants which life they belong to.
     pub stamp: Option<u64>,
+    /// Whether its files are made anew for a restore, and so are not known by their inodes.
+    pub has_copied_files: bool,
 }
 
 impl Setting {
     /// Tries the whole set-up, since some systems let a namespace be made and then deny its use.
     pub fn try_namespaces() -> io::Result<()> {
-        let setting = Self { has_namespaces: true, stamp: None };
+        let setting = Self { has_namespaces: true, ..Self::default() };
         let mut family = Family::found(&Given::new(), setting)?;
         family.ask(&Request::SetClocks(Clocks::now()))?;
         family.ask(&Request::NextId(2))

@@ -18,6 +18,7 @@ use tokio::process::{Child, Command};
 use tokio::time::Instant;
 
 use crate::client::Client;
+use crate::commands::components::Offer;
 
 /// On one machine, only a frozen process is silent.
 pub const DEFAULT_TIMEOUT_MS: u64 = 5_000;
@@ -38,13 +39,21 @@ pub enum Transport {
 }
 
 /// One process of a cluster.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Part {
     pub role: Role,
     /// Names its directory, and outlives the ids that its processes are given.
     pub number: u32,
-    /// For an executor.
+    /// For an executor, like what follows.
     pub slots: u32,
+    #[serde(default)]
+    pub offer: Offer,
+}
+
+impl Part {
+    pub fn new(role: Role, number: u32, slots: u32) -> Self {
+        Self { role, number, slots, offer: Offer::default() }
+    }
 }
 
 pub struct Cluster {
@@ -61,18 +70,18 @@ pub struct Started {
 }
 
 impl Cluster {
-    pub fn directory_of(&self, part: Part) -> PathBuf {
+    pub fn directory_of(&self, part: &Part) -> PathBuf {
         match part.role {
             Role::Dispatcher => self.directory.clone(),
             role => self.directory.join(format!("{role}-{}", part.number)),
         }
     }
 
-    fn log_of(&self, part: Part) -> PathBuf {
+    fn log_of(&self, part: &Part) -> PathBuf {
         self.directory_of(part).join("log")
     }
 
-    pub fn spawn(&self, part: Part) -> Result<Started> {
+    pub fn spawn(&self, part: &Part) -> Result<Started> {
         let state = self.directory_of(part);
         lock::create_private_directory(&state)?;
         let log = OpenOptions::new().create(true).append(true).open(self.log_of(part))?;
@@ -85,7 +94,9 @@ impl Cluster {
             Role::Executor => command
                 .arg("--cluster")
                 .arg(&self.directory)
-                .args(["--slots", &part.slots.to_string()]),
+                .args(["--slots", &part.slots.to_string()])
+                .args(part.offer.memory.map(|bytes| format!("--memory={bytes}B")))
+                .args(part.offer.labels.iter().map(|label| format!("--label={label}"))),
             _ => command.arg("--cluster").arg(&self.directory),
         };
         if let Some(transport) = self.transport.to_possible_value()
@@ -109,7 +120,10 @@ impl Cluster {
         // the cores by session, the components must not have one share among them.
         command.arg("--detach");
         let child = command.current_dir("/").stdout(Stdio::null()).stderr(log).spawn();
-        Ok(Started { part, child: child.with_context(|| format!("cannot start a {}", part.role))? })
+        Ok(Started {
+            part: part.clone(),
+            child: child.with_context(|| format!("cannot start a {}", part.role))?,
+        })
     }
 
     /// Waits until all of `started` have joined, and returns what the dispatcher calls them.
@@ -126,7 +140,7 @@ impl Cluster {
             }
         };
         loop {
-            let mut joined = client.status(None).await?.components;
+            let mut joined = client.components().await?;
             joined.retain(|component| {
                 component.state == ComponentState::Up
                     && started.iter().any(|one| one.child.id() == Some(component.pid))
@@ -162,10 +176,10 @@ impl Cluster {
                             Some(nix::libc::SIGKILL | nix::libc::SIGTERM)
                         ) =>
                 {
-                    *one = self.spawn(one.part)?
+                    *one = self.spawn(&one.part)?
                 }
                 Some(_) => {
-                    bail!("the {} has ended: {}", one.part.role, last_line(&self.log_of(one.part)))
+                    bail!("the {} has ended: {}", one.part.role, last_line(&self.log_of(&one.part)))
                 }
             }
         }

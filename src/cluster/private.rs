@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cmde_protocol::Role;
+use cmde_protocol::job::JobSpec;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
@@ -14,6 +15,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Cluster, Part, Started, Transport};
 use crate::client::Client;
+use crate::commands::components::host_memory_bytes;
+use crate::outcome::{Outcome, say, usage};
 
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -55,11 +58,36 @@ impl PrivateCluster {
         let executors = (1..).zip(slots).map(|(number, slots)| (Role::Executor, number, slots));
         let parts = [(Role::Dispatcher, 1, 0)].into_iter().chain(servers).chain(executors);
         let started = parts
-            .map(|(role, number, slots)| cluster.spawn(Part { role, number, slots }))
+            .map(|(role, number, slots)| cluster.spawn(&Part::new(role, number, slots)))
             .collect::<Result<_>>()?;
         let mut private = Self { cluster, started, adopts_orphans, _directory: directory };
         let (client, _) = private.cluster.await_joined(&mut private.started).await?;
         Ok((private, client))
+    }
+
+    /// Does `work` on a cluster for this job, which has no partitions, and ends that.
+    pub async fn serve(
+        mut spec: JobSpec,
+        slots: impl IntoIterator<Item = u32>,
+        work: impl AsyncFnOnce(&mut Client, JobSpec) -> Outcome,
+    ) -> Outcome {
+        if !std::mem::take(&mut spec.resources.labels).is_empty() {
+            say("no cluster is named, so the job runs here whatever its partition");
+        }
+        if spec.resources.memory_bytes > Some(host_memory_bytes()) {
+            return Err(usage(format!(
+                "this machine has {} MiB of memory: lower --mem, or name a cluster",
+                host_memory_bytes() >> 20
+            )));
+        }
+        // One checkpoint server: a second would share its disk, and one that is killed keeps its files.
+        let (mut private, mut client) = Self::start(spec.channel_copies.max(2), 1, slots).await?;
+        let outcome = tokio::select! {
+            outcome = work(&mut client, spec) => outcome,
+            Err(error) = private.keep_whole() => Err(error),
+        };
+        private.stop().await;
+        outcome
     }
 
     /// Replaces each component that is killed.

@@ -10,15 +10,17 @@ use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use cmde_protocol::chaos::milliseconds;
 use cmde_protocol::cpu::Features;
-use cmde_protocol::limits::RANKS;
+use cmde_protocol::limits::{NAME_BYTES, RANKS};
 use cmde_protocol::{Role, Transport};
 use cmde_transport::{Credentials, Enrolment, Listener, Member};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
+use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::client::ClusterOption;
 use crate::cluster::lock;
+use crate::job::spellings;
 use crate::library;
 use crate::outcome::{Outcome, usage};
 
@@ -88,15 +90,43 @@ pub struct Executor {
     common: Common,
     #[command(flatten)]
     joining: Joining,
-    /// How many ranks it may hold [default: one for each core]
+    /// How many cores it gives to ranks [default: all]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(RANKS)))]
     slots: Option<u32>,
+    #[command(flatten)]
+    offer: Offer,
     /// Whether ranks get namespaces of their own, in which their ids and clocks carry over a restore
     #[arg(long, value_enum, env = "CMDE_NAMESPACES", default_value_t = Namespaces::Auto)]
     namespaces: Namespaces,
     /// Offer ranks no more of the processor than this, such as x86-64-v3
     #[arg(long, value_name = "LEVEL")]
     cpu_level: Option<Features>,
+}
+
+/// What an executor has beside its slots.
+#[derive(Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    /// The memory that an executor's jobs may ask for, all together [default: the host's]
+    #[arg(long, value_name = "SIZE", value_parser = spellings::memory)]
+    pub memory: Option<u64>,
+    /// A partition that an executor is in; repeat it or use commas
+    #[arg(long = "label", value_name = "NAME", value_delimiter = ',', value_parser = label)]
+    pub labels: Vec<String>,
+}
+
+fn label(text: &str) -> Result<String, String> {
+    let is_sound = (1..=NAME_BYTES).contains(&text.len()) && !text.contains(['&', '|', ' ']);
+    is_sound
+        .then(|| text.into())
+        .ok_or(format!("give it 1 to {NAME_BYTES} bytes, with no space, & or |"))
+}
+
+pub fn host_memory_bytes() -> u64 {
+    nix::sys::sysinfo::sysinfo().map_or(u64::MAX, |host| host.ram_total())
+}
+
+pub fn host_cores() -> u32 {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32)
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -279,15 +309,17 @@ pub async fn checkpoint_server(server: Server) -> Outcome {
 }
 
 pub async fn executor(
-    Executor { common, joining, slots, namespaces, cpu_level }: Executor,
+    Executor { common, joining, slots, offer, namespaces, cpu_level }: Executor,
 ) -> Outcome {
     // It comes at each stop of a traced rank, and would wake the event loop for nothing.
     SigSet::from(Signal::SIGCHLD).thread_block()?;
     let tenure = common.begin()?;
     let mut stop = std::pin::pin!(tenure.stop()?);
-    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
     let config = cmde_executor::Config {
-        slots: slots.unwrap_or(cores),
+        slots: slots.unwrap_or_else(host_cores),
+        memory_bytes: offer.memory.unwrap_or_else(host_memory_bytes),
+        labels: offer.labels,
+        state_directory: std::path::absolute(&common.state)?,
         library_directory: library::unpack()?,
         has_namespaces: namespaces == Namespaces::Auto
             && cmde_snapshot::Setting::try_namespaces().is_ok(),

@@ -167,7 +167,7 @@ fn dump_and_restore(has_namespaces: bool) -> Result<String> {
     if has_namespaces {
         Setting::try_namespaces().context("they cannot be set up")?;
     }
-    let setting = Setting { has_namespaces, stamp: None };
+    let setting = Setting { has_namespaces, ..Setting::default() };
     let arguments = vec!["doctor".into(), "--subject".into()];
     let launch = Launch {
         program: "/proc/self/exe".into(),

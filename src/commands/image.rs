@@ -15,7 +15,7 @@ use cmde_snapshot::criu::Export;
 use cmde_transport::Stores;
 use serde::Serialize;
 
-use crate::client::{ClusterOption, job_id};
+use crate::client::ClusterOption;
 use crate::outcome::{Outcome, print, usage};
 use crate::table::table;
 
@@ -26,7 +26,6 @@ const TRIES: u32 = 5;
 pub enum Command {
     /// List the images of a job, or of all
     List {
-        #[arg(value_parser = job_id)]
         id: Option<JobId>,
         #[arg(long)]
         json: bool,
@@ -55,7 +54,6 @@ pub enum Command {
 #[derive(Args)]
 pub struct Choice {
     /// The job
-    #[arg(value_parser = job_id)]
     id: JobId,
     #[arg(long, value_name = "R", default_value_t = 0)]
     rank: u32,
@@ -258,6 +256,11 @@ async fn export(
     Opened { row, manifest, mut sources, _listed }: Opened,
     directory: &Path,
 ) -> Result<()> {
+    if manifest.has_private_directory() {
+        return Err(usage(
+            "the image has a private directory, which CRIU's format cannot hold: run the job with `--files shared`",
+        ));
+    }
     let name = directory.display();
     // It holds all that the program had in memory.
     DirBuilder::new()

@@ -13,6 +13,7 @@ use nix::sys::signal::{Signal, kill};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
+use super::components::Offer;
 use crate::client::Client;
 use crate::cluster::{Cluster, DEFAULT_TIMEOUT_MS, Part, Started, Transport, lock};
 use crate::outcome::{Outcome, print, say, usage};
@@ -32,9 +33,11 @@ pub enum Command {
         /// [default: 4]
         #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=MOST_OF_A_ROLE))]
         executors: Option<u32>,
-        /// Ranks that each executor may hold [default: 1]
+        /// Cores that each executor gives to ranks [default: 1]
         #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(RANKS)))]
         slots: Option<u32>,
+        #[command(flatten)]
+        offer: Offer,
         /// [default: 2]
         #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=MOST_OF_A_ROLE))]
         channel_memories: Option<u32>,
@@ -56,6 +59,8 @@ pub enum Command {
         /// For an executor [default: as at the cluster's start]
         #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(RANKS)))]
         slots: Option<u32>,
+        #[command(flatten)]
+        offer: Offer,
     },
     /// End every process of the cluster, and keep its state
     Stop {
@@ -118,13 +123,13 @@ impl Roster {
         self.parts.iter().filter(|part| part.role == role).count() as u32
     }
 
-    fn add(&mut self, role: Role, slots: u32) -> Part {
-        let part = Part {
-            role,
-            number: self.count(role) + 1,
-            slots: if role == Role::Executor { slots } else { 0 },
+    fn add(&mut self, role: Role, slots: u32, offer: Offer) -> Part {
+        let number = self.count(role) + 1;
+        let part = match role {
+            Role::Executor => Part { role, number, slots, offer },
+            _ => Part::new(role, number, 0),
         };
-        self.parts.push(part);
+        self.parts.push(part.clone());
         part
     }
 
@@ -151,6 +156,7 @@ pub async fn run(command: Command) -> Outcome {
             directory,
             executors,
             slots,
+            offer,
             channel_memories,
             checkpoint_servers,
             transport,
@@ -161,15 +167,15 @@ pub async fn run(command: Command) -> Outcome {
                 (Role::CheckpointServer, checkpoint_servers, 2),
                 (Role::Executor, executors, 4),
             ];
-            start(&directory, counts, slots, transport, timeout).await?;
+            start(&directory, counts, slots, offer, transport, timeout).await?;
         }
-        Command::Add { directory, role, slots } => {
+        Command::Add { directory, role, slots, offer } => {
             let role = match role {
                 Addable::Executor => Role::Executor,
                 Addable::ChannelMemory => Role::ChannelMemory,
                 Addable::CheckpointServer => Role::CheckpointServer,
             };
-            add(&directory, role, slots).await?;
+            add(&directory, role, slots, offer).await?;
         }
         Command::Stop { directory } => {
             let roster = Roster::existing(&directory)?;
@@ -185,6 +191,7 @@ async fn start(
     directory: &Path,
     counts: [(Role, Option<u32>, u32); 3],
     slots: Option<u32>,
+    offer: Offer,
     transport: Option<Transport>,
     timeout_ms: Option<u64>,
 ) -> Result<()> {
@@ -192,7 +199,7 @@ async fn start(
     let _turn = take_turn(directory)?;
     let known = Roster::load(directory)?;
     let is_new = known.is_none();
-    let dispatcher = Part { role: Role::Dispatcher, number: 1, slots: 0 };
+    let dispatcher = Part::new(Role::Dispatcher, 1, 0);
     let mut roster = known.unwrap_or(Roster {
         version: VERSION,
         transport: transport.unwrap_or(Transport::Unix),
@@ -209,25 +216,28 @@ async fn start(
     roster.slots = slots.unwrap_or(roster.slots);
     for (role, asked, default) in counts {
         for _ in roster.count(role)..asked.unwrap_or(if is_new { default } else { 0 }) {
-            roster.add(role, roster.slots);
+            roster.add(role, roster.slots, offer.clone());
         }
     }
     let cluster = roster.cluster(directory)?;
-    let is_missing = |part: &Part| !lock::is_held(&cluster.directory_of(*part));
+    let is_missing = |part: &Part| !lock::is_held(&cluster.directory_of(part));
     for part in
         roster.parts.iter_mut().filter(|part| part.role == Role::Executor && is_missing(part))
     {
         part.slots = slots.unwrap_or(part.slots);
+        if offer != Offer::default() {
+            part.offer = offer.clone();
+        }
     }
     roster.store(directory)?;
-    let missing: Vec<Part> = roster.parts.iter().copied().filter(is_missing).collect();
+    let missing: Vec<Part> = roster.parts.iter().filter(|part| is_missing(part)).cloned().collect();
     let (mut client, _) = launch(&cluster, &missing).await?;
     // A new dispatcher has to hear from those that ran on, and give up on those that did not.
     let deadline = Instant::now() + PATIENCE;
     let holders: Vec<_> =
-        roster.parts.iter().filter_map(|part| lock::holder(&cluster.directory_of(*part))).collect();
+        roster.parts.iter().filter_map(|part| lock::holder(&cluster.directory_of(part))).collect();
     while Instant::now() < deadline {
-        let components = client.status(None).await?.components;
+        let components = client.components().await?;
         let is_up = |pid: &nix::unistd::Pid| {
             components
                 .iter()
@@ -258,7 +268,7 @@ fn is_alive(pid: u32) -> bool {
 async fn launch(cluster: &Cluster, parts: &[Part]) -> Result<(Client, Vec<String>)> {
     let mut started: Vec<Started> = Vec::new();
     let launched = async {
-        for &part in parts {
+        for part in parts {
             started.push(cluster.spawn(part)?);
         }
         cluster.await_joined(&mut started).await
@@ -276,7 +286,7 @@ async fn launch(cluster: &Cluster, parts: &[Part]) -> Result<(Client, Vec<String
     }
 }
 
-async fn add(directory: &Path, role: Role, slots: Option<u32>) -> Result<()> {
+async fn add(directory: &Path, role: Role, slots: Option<u32>, offer: Offer) -> Result<()> {
     Roster::existing(directory)?;
     let _turn = take_turn(directory)?;
     let mut roster = Roster::existing(directory)?;
@@ -286,7 +296,7 @@ async fn add(directory: &Path, role: Role, slots: Option<u32>) -> Result<()> {
             directory.display()
         )));
     }
-    let part = roster.add(role, slots.unwrap_or(roster.slots));
+    let part = roster.add(role, slots.unwrap_or(roster.slots), offer);
     roster.store(directory)?;
     let (_, ids) = launch(&roster.cluster(directory)?, &[part]).await?;
     print(ids.join(" "))
@@ -295,7 +305,7 @@ async fn add(directory: &Path, role: Role, slots: Option<u32>) -> Result<()> {
 /// The dispatcher goes first, so that it does not take the others' ends for faults. SIGINT ends a
 /// component at once, where SIGTERM would have it look for someone to hand over to.
 async fn stop(cluster: &Cluster, parts: &[Part]) -> Result<()> {
-    let (dispatcher, others): (Vec<Part>, Vec<Part>) =
+    let (dispatcher, others): (Vec<&Part>, Vec<&Part>) =
         parts.iter().partition(|part| part.role == Role::Dispatcher);
     for group in [dispatcher, others] {
         let directories: Vec<PathBuf> =

@@ -6,8 +6,9 @@ use std::path::Path;
 use anyhow::Result;
 use clap::Args;
 
-use super::run;
-use crate::outcome::usage;
+use super::{run, step};
+use crate::batch::slurm::Given;
+use crate::outcome::{say, usage};
 
 /// They say where ranks go or how they are reached, which cmde decides. With how many values each has.
 const IGNORED: [(&str, usize); 24] = [
@@ -44,17 +45,32 @@ pub fn in_own_words(mut words: Vec<OsString>) -> Result<Vec<OsString>> {
         Some("mpicc") => "cc",
         Some("mpicxx" | "mpic++" | "mpiCC") => "c++",
         Some("mpiexec" | "mpirun") => return Launch::of(words.split_off(1))?.into_words(),
+        Some("srun") => return Launch::of_srun(words.split_off(1))?.into_words(),
         _ => return Ok(words),
     };
     words.splice(..1, ["cmde".into(), command.into()]);
     Ok(words)
 }
 
+/// What is not given is as the script has it.
+fn ranks_on(nodes: Option<u32>, per_node: Option<u32>) -> Option<OsString> {
+    let held = |name| std::env::var(name).ok()?.parse::<u32>().ok();
+    nodes.or(per_node)?;
+    let ranks =
+        nodes.or(held("SLURM_NNODES"))?.checked_mul(per_node.or(held("SLURM_NTASKS_PER_NODE"))?)?;
+    Some(
+        ranks
+            .min(if per_node.is_none() { held("SLURM_NTASKS")? } else { ranks })
+            .to_string()
+            .into(),
+    )
+}
+
 #[derive(Default)]
 struct Launch {
     ranks: Option<OsString>,
     directory: Option<OsString>,
-    is_per_host: bool,
+    per_host: Option<OsString>,
     /// cmde's own options, and then the program with its arguments.
     rest: Vec<OsString>,
 }
@@ -77,9 +93,7 @@ impl Launch {
             match name.trim_start_matches('-') {
                 "" => break,
                 "n" | "np" | "c" | "ranks" => launch.ranks = Some(value()?),
-                "N" | "npernode" | "perhost" | "ppn" => {
-                    launch.is_per_host = value().map(|_| true)?
-                }
+                "N" | "npernode" | "perhost" | "ppn" => launch.per_host = Some(value()?),
                 "wdir" | "wd" => launch.directory = Some(value()?),
                 "env" | "genv" | "x" => {
                     let mut setting = value()?;
@@ -98,6 +112,7 @@ impl Launch {
                 }
                 bare => match IGNORED.iter().find(|(known, _)| *known == bare) {
                     Some(&(_, values)) => (0..values).try_for_each(|_| value().map(drop))?,
+                    None if bare == "no-journal" => launch.rest.push("--no-journal".into()),
                     None if run.get_arguments().any(|option| option.get_long() == Some(bare)) => {
                         launch.rest.extend([format!("--{bare}").into(), value()?]);
                     }
@@ -118,8 +133,52 @@ impl Launch {
         Ok(launch)
     }
 
+    fn of_srun(words: Vec<OsString>) -> Result<Self> {
+        let (mut launch, mut words) = (Self::default(), words.into_iter().peekable());
+        let (mut nodes, mut per_node) = (None, None);
+        let is_option = |word: &OsString| word.as_encoded_bytes().starts_with(b"-");
+        while let Some(word) = words.next_if(is_option).filter(|word| word != "--") {
+            let given = Given::of(&word.to_string_lossy(), || words.next()?.into_string().ok())
+                .map_err(usage)?;
+            match (given.name, given.value.as_deref().unwrap_or_default()) {
+                ("ntasks", ranks) => launch.ranks = Some(ranks.into()),
+                ("nodes", count) => nodes = count.parse::<u32>().ok(),
+                ("ntasks-per-node", count) => per_node = count.parse::<u32>().ok(),
+                ("chdir", directory) => launch.directory = Some(directory.into()),
+                (name @ ("cpus-per-task" | "job-name"), value) => {
+                    launch.rest.push(format!("--{name}={value}").into())
+                }
+                ("export", list) if list.starts_with("ALL") => {
+                    let settings = list.split(',').filter(|word| word.contains('='));
+                    launch
+                        .rest
+                        .extend(settings.map(|setting| format!("--set-env={setting}").into()));
+                }
+                (name @ ("output" | "error"), _) => {
+                    return Err(usage(format!(
+                        "cmde cannot honour srun's --{name}: redirect it with > or 2>"
+                    )));
+                }
+                ("exact" | "exclusive" | "mpi" | "cpu-bind", _) => {}
+                _ if given.is_met() => {}
+                (name, _) => {
+                    say(format_args!("cmde cannot honour srun's --{name}, and goes on without it"))
+                }
+            }
+        }
+        launch.ranks = launch.ranks.or(ranks_on(nodes, per_node));
+        launch.rest.push("--".into());
+        launch.rest.extend(words);
+        Ok(launch)
+    }
+
     fn into_words(self) -> Result<Vec<OsString>> {
-        if self.is_per_host && self.ranks.is_none() {
+        let per_host = self.per_host.as_ref().and_then(|count| count.to_str()?.parse().ok());
+        let ranks = match step::is_in_a_script() {
+            true => self.ranks.or(ranks_on(None, per_host)),
+            false => self.ranks.or(self.per_host.is_none().then(|| "1".into())),
+        };
+        if self.per_host.is_some() && ranks.is_none() {
             return Err(usage("cmde chooses the hosts itself: give the number of ranks with -n"));
         }
         if let Some(directory) = self.directory {
@@ -129,7 +188,8 @@ impl Launch {
         }
         let mut words: Vec<OsString> = vec!["cmde".into()];
         if self.rest != ["--version"] {
-            words.extend(["run".into(), "-n".into(), self.ranks.unwrap_or("1".into())]);
+            words.push("run".into());
+            words.extend(ranks.into_iter().flat_map(|ranks| ["-n".into(), ranks]));
         }
         words.extend(self.rest);
         Ok(words)

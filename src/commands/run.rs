@@ -7,13 +7,15 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::Args;
+use cmde_protocol::JobId;
 use cmde_protocol::client::Request;
 use cmde_protocol::job::{JobSpec, exit_status};
 
+use super::fetch;
 use crate::client::{Client, ClusterOption};
 use crate::cluster::private::PrivateCluster;
 use crate::follow::Following;
-use crate::job_options::JobOptions;
+use crate::job::{self, JobOptions};
 use crate::outcome::{Outcome, usage};
 use crate::signals;
 
@@ -31,11 +33,16 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     #[command(flatten)]
-    job: JobOptions,
+    pub job: JobOptions,
 }
 
 pub async fn run(Arguments { cluster, executors, report, job }: Arguments) -> Outcome {
-    let spec = JobSpec { attached: true, ..job.into_spec()? };
+    if job.ranks.is_none() {
+        return Err(usage("the number of ranks is required: give it with -n or --ranks"));
+    }
+    let spec = JobSpec { attached: true, ..job.spec(None)? };
+    job::check(&spec)?;
+    let inputs = job.files.find_inputs(&spec)?;
     if cluster.path().is_some() && executors.is_some() {
         return Err(usage(
             "--executors is for a private cluster: drop it, or drop --cluster and CMDE_CLUSTER",
@@ -49,21 +56,22 @@ pub async fn run(Arguments { cluster, executors, report, job }: Arguments) -> Ou
     };
     let report = report.map(create).transpose()?;
     let interruption = signals::interruption()?;
-    if let Some(path) = cluster.path() {
-        return attend(&mut Client::connect(&path).await?, spec, report, interruption).await;
-    }
-    let (ranks, executors) = (spec.ranks, executors.unwrap_or(1).min(spec.ranks));
-    let slots =
-        (0..executors).map(|executor| ranks / executors + u32::from(executor < ranks % executors));
-    // One checkpoint server: a second would share its disk, and one that is killed keeps its files.
-    let (mut private, mut client) =
-        PrivateCluster::start(spec.channel_copies.max(2), 1, slots).await?;
-    let outcome = tokio::select! {
-        outcome = attend(&mut client, spec, report, interruption) => outcome,
-        Err(error) = private.keep_whole() => Err(error),
+    let (ranks, cores) = (spec.ranks, spec.resources.cores_per_rank);
+    let work = async |client: &mut Client, mut spec: JobSpec| {
+        let _depot = job.files.settle(&mut spec, inputs, client).await?;
+        attend(client, spec, report, interruption).await
     };
-    private.stop().await;
-    outcome
+    if let Some(path) = cluster.path() {
+        return work(&mut Client::connect(&path).await?, spec).await;
+    }
+    let executors = executors.unwrap_or(1).min(ranks);
+    let share = |executor| ranks / executors + u32::from(executor < ranks % executors);
+    PrivateCluster::serve(spec, (0..executors).map(|executor| share(executor) * cores), work).await
+}
+
+/// Returns whether the dispatcher has heard.
+pub async fn cancel(client: &mut Client, job: JobId) -> bool {
+    tokio::time::timeout(CANCEL_PATIENCE, client.command(Request::Cancel(job))).await.is_ok()
 }
 
 async fn attend(
@@ -74,7 +82,7 @@ async fn attend(
 ) -> Outcome {
     let mut interruption = std::pin::pin!(interruption);
     let job = tokio::select! {
-        job = client.submit(spec) => job?,
+        job = client.submit(spec.clone()) => job?,
         status = &mut interruption => return Ok(status),
     };
     let following = Following {
@@ -87,12 +95,13 @@ async fn attend(
     let status = tokio::select! {
         ended = following.run(client) => ended?.unwrap_or(exit_status::GAVE_UP),
         status = interruption => {
-            if tokio::time::timeout(CANCEL_PATIENCE, client.command(Request::Cancel(job))).await.is_err() {
+            if !cancel(client, job).await {
                 return Ok(status);
             }
             status
         }
     };
+    fetch::at_the_end(client, job, &spec).await?;
     if let Some(mut report) = report {
         let record = serde_json::to_string_pretty(&client.job(job).await?)?;
         writeln!(report, "{record}").context("cannot write the report")?;

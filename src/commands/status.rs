@@ -5,14 +5,13 @@ use cmde_protocol::JobId;
 use cmde_protocol::status::{JobStatus, Status};
 use serde::Serialize;
 
-use crate::client::{ClusterOption, job_id};
+use crate::client::ClusterOption;
 use crate::outcome::{Outcome, print};
-use crate::table::table;
+use crate::table::{duration, or_dash, table};
 
 #[derive(Args)]
 pub struct Arguments {
     /// Show this job's ranks and events
-    #[arg(value_parser = job_id)]
     id: Option<JobId>,
     #[arg(long)]
     json: bool,
@@ -24,6 +23,7 @@ pub async fn run(Arguments { id, json, cluster }: Arguments) -> Outcome {
     let status = cluster.connect().await?.status(id).await?;
     let tables = match (id, status.jobs.first()) {
         _ if json => vec![serde_json::to_string_pretty(&status)?],
+        (Some(_), Some(job)) if job.tasks.is_some() => vec![jobs(&status), events(job)],
         (Some(_), Some(job)) => vec![jobs(&status), ranks(job), events(job)],
         _ => vec![components(&status), jobs(&status)],
     };
@@ -36,10 +36,6 @@ fn spelling(state: impl Serialize) -> String {
     serde_json::json!(state).as_str().unwrap_or_default().to_owned()
 }
 
-fn or_dash(value: Option<impl ToString>) -> String {
-    value.map_or("-".into(), |value| value.to_string())
-}
-
 fn components(status: &Status) -> String {
     let rows = status.components.iter().map(|one| {
         [
@@ -49,12 +45,15 @@ fn components(status: &Status) -> String {
             one.host.clone(),
             one.pid.to_string(),
             or_dash(one.slots),
+            or_dash(one.memory_bytes.map(|bytes| format!("{}M", bytes >> 20))),
+            one.labels.join(","),
         ]
     });
-    table(["COMPONENT", "ROLE", "STATE", "HOST", "PID", "SLOTS"], rows)
+    table(["COMPONENT", "ROLE", "STATE", "HOST", "PID", "SLOTS", "MEMORY", "LABELS"], rows)
 }
 
 fn jobs(status: &Status) -> String {
+    let now_ms = std::time::UNIX_EPOCH.elapsed().map_or(0, |now| now.as_millis() as u64);
     let rows = status.jobs.iter().map(|job| {
         let stalled = job
             .ranks
@@ -65,18 +64,43 @@ fn jobs(status: &Status) -> String {
             .clone()
             .or(stalled
                 .map(|rank| format!("rank {} waits: {}", rank.rank, or_dash(rank.reason.as_ref()))))
-            .or(job.warnings.first().cloned());
+            .or(job.warnings.first().cloned())
+            .or(job.step_of.as_ref().map(|script| format!("a run inside job {script}")));
+        let tasks = job.tasks.map(|tasks| match tasks.failed {
+            0 => format!("{}/{}", tasks.completed, tasks.total),
+            failed => format!("{}/{}, {failed} failed", tasks.completed, tasks.total),
+        });
         [
             job.id.clone(),
             job.name.clone(),
+            job.account.clone(),
             spelling(job.state),
+            or_dash(tasks),
+            or_dash(
+                job.expected_start_ms
+                    .map(|at_ms| format!("in {}", duration(at_ms.saturating_sub(now_ms)))),
+            ),
             job.attempt.to_string(),
             job.savepoints.to_string(),
             or_dash(job.exit_code),
             reason.unwrap_or_default(),
         ]
     });
-    table(["JOB", "NAME", "STATE", "ATTEMPT", "SAVEPOINTS", "EXIT", "REASON"], rows)
+    table(
+        [
+            "JOB",
+            "NAME",
+            "ACCOUNT",
+            "STATE",
+            "TASKS",
+            "STARTS",
+            "ATTEMPT",
+            "SAVEPOINTS",
+            "EXIT",
+            "REASON",
+        ],
+        rows,
+    )
 }
 
 fn ranks(job: &JobStatus) -> String {

@@ -1,34 +1,56 @@
 //! `cmde submit`
 
-use clap::Args;
+use std::ffi::OsString;
 
-use crate::client::ClusterOption;
-use crate::job_options::JobOptions;
-use crate::outcome::{Outcome, print, say};
+use cmde_protocol::job::JobSpec;
 
-#[derive(Args)]
-pub struct Arguments {
-    #[command(flatten)]
-    cluster: ClusterOption,
-    #[command(flatten)]
-    job: JobOptions,
-}
+use super::components::host_cores;
+use super::{logs, run, wait};
+use crate::batch::{self, Arguments};
+use crate::client::Client;
+use crate::cluster::private::PrivateCluster;
+use crate::outcome::{Outcome, print, usage};
+use crate::signals;
 
-pub async fn run(Arguments { cluster, job }: Arguments) -> Outcome {
-    let spec = job.into_spec()?;
-    let ranks = spec.ranks;
-    let mut client = cluster.connect().await?;
-    let id = client.submit(spec).await?;
-    print(id)?;
-    let components = client.status(Some(id)).await?.components;
-    let up = components
-        .iter()
-        .filter(|component| component.state == cmde_protocol::status::ComponentState::Up);
-    let slots: u32 = up.filter_map(|component| component.slots).sum();
-    if slots < ranks {
-        say(format_args!(
-            "job {id} needs {ranks} slots and the cluster has {slots}, so it waits for more executors"
+pub async fn run(arguments: Arguments, words: Vec<OsString>) -> Outcome {
+    let (Arguments { cluster, batch, job }, spec) = batch::describe(arguments, &words)?;
+    let inputs = job.files.find_inputs(&spec)?;
+    let is_private = cluster.path().is_none();
+    if is_private && !(batch.wait || batch.follow) {
+        return Err(usage(
+            "no cluster is named: give --cluster or set CMDE_CLUSTER, after `cmde local start DIR`; or add --wait to run the job here and now",
         ));
     }
-    Ok(0)
+    // What a private cluster has stored goes with it.
+    let prints_output = batch.follow || (is_private && spec.transcript.is_none());
+    let interruption = (batch.follow || is_private).then(signals::interruption).transpose()?;
+    let slots = host_cores().max(spec.seats() * spec.resources.cores_per_rank);
+    let work = async |client: &mut Client, mut spec: JobSpec| {
+        let depot = job.files.settle(&mut spec, inputs, client).await?;
+        let id = client.submit(spec).await?;
+        drop(depot);
+        if !prints_output {
+            print(id)?;
+        }
+        let to_the_end = async {
+            if prints_output {
+                logs::show(client, id, true).await?;
+            }
+            wait::until_ended(client, id).await
+        };
+        let status = match interruption {
+            None if batch.wait => return to_the_end.await,
+            None => return Ok(0),
+            Some(interruption) => tokio::select! {
+                outcome = to_the_end => return outcome,
+                status = interruption => status,
+            },
+        };
+        run::cancel(client, id).await;
+        Ok(status)
+    };
+    match is_private {
+        true => PrivateCluster::serve(spec, [slots], work).await,
+        false => work(&mut cluster.connect().await?, spec).await,
+    }
 }

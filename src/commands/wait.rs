@@ -1,16 +1,25 @@
 //! `cmde wait`
 
+use cmde_protocol::JobId;
 use cmde_protocol::job::exit_status;
 use cmde_protocol::status::EventKind;
 
-use crate::client::OneJob;
+use super::fetch;
+use crate::client::{Client, OneJob};
 use crate::follow::Following;
 use crate::outcome::Outcome;
 
 pub async fn run(OneJob { id, cluster }: OneJob) -> Outcome {
+    until_ended(&mut cluster.connect().await?, id).await
+}
+
+pub async fn until_ended(client: &mut Client, id: JobId) -> Outcome {
     let tells =
         |kind| matches!(kind, EventKind::Failed | EventKind::Cancelled | EventKind::ReplayDiffers);
     let following =
         Following { job: id, prints_output: false, tells, feeds_input: false, to_the_end: true };
-    Ok(following.run(&mut cluster.connect().await?).await?.unwrap_or(exit_status::GAVE_UP))
+    let status = following.run(client).await?.unwrap_or(exit_status::GAVE_UP);
+    let spec = client.spec(id).await?;
+    fetch::at_the_end(client, id, &spec).await?;
+    Ok(status)
 }

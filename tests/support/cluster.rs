@@ -1,7 +1,7 @@
 //! A local cluster and its jobs, seen only through the command line.
 
 use cmde_protocol::status::{
-    ComponentState, ComponentStatus, Event, EventKind, JobStatus, RankStatus, Status,
+    ComponentState, ComponentStatus, Event, EventKind, HistoryEntry, JobStatus, RankStatus, Status,
 };
 
 use super::{Ended, Running, Scratch, kill, wait_for};
@@ -66,6 +66,10 @@ impl<'a> Cluster<'a> {
     pub fn submit(&'a self, words: &str, more: &[&str]) -> Job<'a> {
         let id = Running::start(&mut self.command(&format!("submit {words}"), more)).end().output();
         Job { cluster: self, id: id.trim().into() }
+    }
+
+    pub fn job(&'a self, id: impl ToString) -> Job<'a> {
+        Job { cluster: self, id: id.to_string().trim().into() }
     }
 
     /// Runs four ranks, and kills a rank and an executor while they are certain to be alive: the
@@ -182,6 +186,14 @@ impl Job<'_> {
         kill(self.cluster.pid_of(before.executor.as_ref().unwrap()));
         self.cluster.add("executor");
         self.await_recovery(&before)
+    }
+
+    pub fn history(&self) -> Vec<HistoryEntry> {
+        let text = self.cluster.run(&format!("history --json {}", self.id)).output();
+        serde_json::from_value(
+            serde_json::from_str::<serde_json::Value>(&text).unwrap()["jobs"].take(),
+        )
+        .unwrap()
     }
 
     pub fn logs(&self) -> Ended {

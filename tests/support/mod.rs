@@ -201,6 +201,7 @@ impl Scratch {
         command
             .env_remove("CMDE_CLUSTER")
             .env("TMPDIR", self.directory.path())
+            .env("CMDE_SCRATCH", self.directory.path())
             .envs(self.variables.iter().cloned());
         if let Some(user) = self.user {
             command.uid(user).gid(user);
@@ -231,6 +232,16 @@ impl Scratch {
         .end()
         .output();
         scratch
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        std::fs::write(self.path(name), contents).unwrap();
+    }
+
+    #[track_caller]
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
     }
 
     /// Lets a program that waits for this go on.

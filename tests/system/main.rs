@@ -1,17 +1,23 @@
 //! The whole system, with real processes and real kills. Needs only a C compiler.
 
+mod arrays;
 mod bad_input;
 mod bounds;
 mod commands;
 mod drains;
 mod files;
 mod images;
+mod job_files;
 mod lifecycle;
+mod parcels;
 mod programs;
+mod queue;
 mod recovery;
 mod restores;
 mod savepoints;
+mod scripts;
 mod servers;
 #[path = "../support/mod.rs"]
 mod support;
 mod surface;
+mod tasks;

@@ -69,6 +69,8 @@ impl Member {
             address,
             slots,
             cpu: Features::default(),
+            memory_bytes: 0,
+            labels: Vec::new(),
             lives: Vec::new(),
         };
         Self {
@@ -85,8 +87,8 @@ impl Member {
         }
     }
 
-    pub fn offering(mut self, cpu: Features) -> Self {
-        self.join.cpu = cpu;
+    pub fn offering(mut self, cpu: Features, memory_bytes: u64, labels: Vec<String>) -> Self {
+        (self.join.cpu, self.join.memory_bytes, self.join.labels) = (cpu, memory_bytes, labels);
         self
     }
 

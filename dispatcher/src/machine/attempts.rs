@@ -54,7 +54,8 @@ impl Dispatcher {
         if job.record.started_ms.is_none() {
             job.record.cpu =
                 if let Level::AtMost(level) = job.spec.cpu_level { level } else { common };
-            let faults = job.spec.chaos.iter();
+            // A script for several ranks passes them on to its steps.
+            let faults = job.spec.chaos.iter().filter(|_| job.spec.seats() == job.spec.ranks);
             job.record.faults_due_ms =
                 faults.map(|fault| Some(now_ms.saturating_add(fault.at_ms))).collect();
         }
@@ -65,19 +66,26 @@ impl Dispatcher {
         (record.state, record.reason, record.ranks) = (JobState::Running, None, ranks);
         record.started_ms.get_or_insert(now_ms);
         record.current = Some(Attempt { plan, origin, cursors: Vec::new(), ending: None });
+        (record.spent.running_since_ms, record.spent.saved_ms) = (Some(now_ms), now_ms);
+        let transcript = job.transcript();
+        self.transcripts.extend(transcript);
+        self.carry_steps_over(id, origin);
     }
 
     /// Frees the attempt's ranks, channels and images.
     pub(super) fn close_attempt(&mut self, id: JobId) {
-        let job = self.job(id);
+        let (now_ms, job) = (self.now_ms, self.job(id));
         let Some(attempt) = job.edit().current.take() else { return };
+        let spent = &mut job.record.spent;
+        (spent.run_ms, spent.running_since_ms) = (spent.run_ms_by(now_ms), None);
         (job.stalls, job.warnings) = Default::default();
         job.saves.restart(0, None);
         self.running.remove(&attempt.plan.attempt);
         for role in [Role::Executor, Role::ChannelMemory] {
             self.broadcast(role, &Order::Close(attempt.plan.attempt));
         }
-        (self.images.has_changed, self.should_place) = (true, true);
+        self.images.note_freed();
+        self.should_place = true;
     }
 
     /// Ends the attempt, and takes the job and its stored output back to the newest savepoint.
@@ -95,6 +103,11 @@ impl Dispatcher {
         }
         let offsets = kept_end.unwrap_or(0)..record.output_end;
         self.ready.changes.push(Change::DropOutput { job: id, offsets });
+        self.restart_transcript(id);
+        // A script keeps its seats only for the sake of steps that run on them.
+        if self.open_steps(id).is_empty() {
+            self.job(id).edit().seats.clear();
+        }
         if !self.jobs[&id].suspenders.is_empty() {
             self.mark_suspended(id);
         }
@@ -202,10 +215,12 @@ impl Dispatcher {
             EventKind::NewAttempt,
             format!("{cause}; the job begins again from {place}, {files}"),
         );
+        self.account_for_return(id);
         self.rewind(id);
     }
 
-    /// The client is answered when the job has been suspended, or cannot be.
+    /// The client is answered when the job has been suspended, or cannot be. An array begins no
+    /// more tasks. A script's steps are suspended by themselves, if at all.
     pub(super) fn suspend(&mut self, id: JobId, client: LinkId) {
         let job = self.job(id);
         if job.suspenders.is_empty() {
@@ -241,6 +256,9 @@ impl Dispatcher {
         let job = self.job(id);
         if job.record.state == JobState::Suspended {
             (job.record.state, job.record.reason) = (JobState::Pending, None);
+            if job.array.is_some() && job.record.started_ms.is_some() {
+                job.record.state = JobState::Running;
+            }
             job.note(now_ms, EventKind::Resumed, "the job was resumed".into());
             self.should_place = true;
         }

@@ -1,26 +1,38 @@
 //! Answering the command line.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 use cmde_protocol::client::{Follow, Reply, Request, Update};
 use cmde_protocol::job::exit_status;
 use cmde_protocol::status::JobState;
-use cmde_protocol::{JobId, LinkId};
+use cmde_protocol::step::Ticket;
+use cmde_protocol::{JobId, Life, LinkId};
 
-use super::{Dispatcher, Send};
+use super::{Change, Dispatcher, Send};
 use crate::records::JobRecord;
 
-pub(super) fn no_such_job(id: JobId) -> String {
+pub fn no_such_job(id: JobId) -> String {
     format!("there is no job {id}: `cmde status` lists the jobs")
 }
 
 impl Dispatcher {
     pub fn handle_request(&mut self, link: LinkId, request: Request, payload: Bytes) {
         let reply = match request {
-            Request::Submit { spec, ticket } => self.submit(*spec, ticket).map(|id| {
+            Request::Submit { spec, ticket } => self.submit(*spec, ticket, link).map(|id| {
                 self.note_owner(id, link, 0);
                 Reply::Submitted(id)
             }),
+            Request::Suspend(id)
+                if self.jobs.get(&id).is_some_and(|job| job.record.closing.is_some()) =>
+            {
+                Err(format!("job {id} is ending"))
+            }
             Request::Suspend(id) => match self.check_open(id) {
+                Ok(()) if !self.open_steps(id).is_empty() => Err(format!(
+                    "job {id} is a script whose run is under way: suspend that, which is job {}",
+                    self.open_steps(id)[0]
+                )),
                 Ok(()) => return self.suspend(id, link),
                 Err(reason) => Err(reason),
             },
@@ -32,6 +44,12 @@ impl Dispatcher {
                 self.drain(component, within_ms).map(|()| Reply::Done)
             }
             Request::Status(job) => self.status(job).map(Reply::Status),
+            Request::Components => Ok(Reply::Status(self.components())),
+            Request::Harvest(id) => return self.harvest(id, link),
+            Request::Purge(id) => self.purge(id).map(|()| Reply::Done),
+            Request::History { .. } | Request::Tasks { .. } | Request::Spec(_) => {
+                Err("that is answered from the database".into())
+            }
             Request::Images(job) => {
                 self.list_images(job).map(|images| Reply::Images(images, self.stores()))
             }
@@ -73,25 +91,68 @@ impl Dispatcher {
 
     fn check_open(&self, id: JobId) -> Result<(), String> {
         match self.record(id).ok_or_else(|| no_such_job(id))?.exit_code {
-            None => Ok(()),
+            None if self.jobs.contains_key(&id) => Ok(()),
+            None => Err(format!("task {id} has not begun: name its array, {}", id.number)),
             Some(_) => Err(format!("job {id} has ended: `cmde status {id}` tells how")),
         }
     }
 
-    pub(super) fn record(&self, id: JobId) -> Option<&JobRecord> {
-        self.jobs.get(&id).map(|job| &job.record).or_else(|| self.ended.get(&id))
+    /// A task that has ended is known only if it has been [recalled](Self::recall).
+    pub fn kept_record(&self, id: JobId) -> Option<&JobRecord> {
+        let open = self.jobs.get(&id).map(|job| &job.record);
+        open.or_else(|| self.ended.get(&id)).or_else(|| self.ended_tasks.get(&id))
+    }
+
+    /// Before each request, it must be given the stored record of any task that the request names
+    /// and that it has not kept.
+    pub fn recall(&mut self, task: JobRecord) {
+        self.ended_tasks.insert(task.id, task);
+    }
+
+    pub(super) fn record(&self, id: JobId) -> Option<Cow<'_, JobRecord>> {
+        self.kept_record(id).map(Cow::Borrowed).or_else(|| self.unbegun_task(id).map(Cow::Owned))
     }
 
     /// A job that has ended already stays as it is.
     fn cancel(&mut self, id: JobId, reason: &str) -> Result<(), String> {
-        if self.record(id).ok_or_else(|| no_such_job(id))?.exit_code.is_none() {
-            self.conclude(id, JobState::Cancelled, exit_status::CANCELLED, reason.into(), 0);
+        let record = self.record(id).ok_or_else(|| no_such_job(id))?;
+        if record.exit_code.is_some() {
+            return Ok(());
         }
+        if !self.jobs.contains_key(&id) {
+            self.withdraw_task(id)?;
+        }
+        self.conclude(id, JobState::Cancelled, exit_status::CANCELLED, reason.into(), 0);
+        // With no executor, these would wait for ever for their output to be written.
+        if self.up(cmde_protocol::Role::Executor).next().is_none() {
+            let closing = self
+                .jobs
+                .range(id.family())
+                .filter_map(|(id, job)| Some((*id, job.record.closing?)));
+            for (id, (state, exit_code)) in Vec::from_iter(closing) {
+                self.retire(id, state, exit_code);
+            }
+        }
+        Ok(())
+    }
+
+    fn purge(&mut self, id: JobId) -> Result<(), String> {
+        let whole = id.array().unwrap_or(id);
+        if self.record(whole).ok_or_else(|| no_such_job(id))?.exit_code.is_none() {
+            return Err(format!("job {whole} has not ended: wait for it, or cancel it"));
+        }
+        let needs_it =
+            |job: &&super::Job| job.spec.dependencies.iter().any(|on| on.job.number == id.number);
+        if let Some(job) = self.jobs.values().find(needs_it) {
+            return Err(format!("job {} depends on it: wait for that to end", job.record.id));
+        }
+        self.ready.changes.push(Change::Purge(id));
         Ok(())
     }
 
     pub(super) fn client_left(&mut self, link: LinkId, is_local: bool) {
         self.followers.remove(&link);
+        self.harvests.remove(&link);
         let due_ms = self.now_ms + if is_local { 0 } else { self.grace_ms() };
         for job in self.jobs.values_mut() {
             if job.owner.take_if(|(owner, _)| *owner == link).is_some() {
@@ -114,7 +175,7 @@ impl Dispatcher {
 
     pub(super) fn answer_followers(&mut self) {
         for (link, follow) in std::mem::take(&mut self.followers) {
-            match self.update(link, &follow) {
+            match self.update(link, &follow, None) {
                 Some(update) => self.ready.sends.push(update),
                 None => drop(self.followers.insert(link, follow)),
             }
@@ -122,7 +183,12 @@ impl Dispatcher {
     }
 
     /// `None` if the follower would rather wait.
-    fn update(&self, link: LinkId, follow: &Follow) -> Option<Send> {
+    pub(super) fn update(
+        &self,
+        link: LinkId,
+        follow: &Follow,
+        step: Option<(Life, Ticket, u64)>,
+    ) -> Option<Send> {
         let record = self.record(follow.job)?;
         let from = follow.output.unwrap_or(record.output_end);
         let output = from.max(record.output_start)..record.output_end;
@@ -149,6 +215,6 @@ impl Dispatcher {
             input_wanted,
             exit_code: record.exit_code,
         };
-        Some(Send::Update { link, job: follow.job, output, update })
+        Some(Send::Update { link, job: follow.job, output, update, step })
     }
 }

@@ -48,6 +48,11 @@ impl Images {
         }
     }
 
+    /// A server that holds nothing need not hear of it: what it tells of later is checked then.
+    pub fn note_freed(&mut self) {
+        self.has_changed |= !self.holders.is_empty() || !self.damaged.is_empty();
+    }
+
     pub fn holders(&self, key: ImageKey) -> impl Iterator<Item = ComponentId> + Clone {
         self.holders.get(&key).into_iter().flatten().copied()
     }
@@ -118,13 +123,13 @@ impl Dispatcher {
         committed: u64,
     ) {
         let Some(&id) = self.running.get(&attempt) else { return };
-        let job = self.job(id);
+        let (now_ms, job) = (self.now_ms, self.job(id));
         // A former primary's word may come after its successor's.
         let route = job.plan().and_then(|plan| plan.route(Owner::Rank(rank)));
         if route.is_some_and(|(_, current)| current == term) {
             let record = &mut job.edit().ranks[rank.index()];
             if committed > record.checkpoints {
-                (record.longest_replay, record.fruitless_deaths) = (0, 0);
+                (record.longest_replay, record.fruitless_deaths, record.saved_ms) = (0, 0, now_ms);
             }
             (record.images, record.checkpoints) = (kept, committed);
             self.images.has_changed = true;

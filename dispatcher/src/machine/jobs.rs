@@ -1,84 +1,29 @@
-//! A job's submission and its end.
+//! A job's end.
 
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::Order;
-use cmde_protocol::job::{JobSpec, OnDivergence, exit_status};
-use cmde_protocol::limits::OPEN_JOBS;
+use cmde_protocol::job::{OnDivergence, Usage, exit_status};
 use cmde_protocol::piece::Mark;
 use cmde_protocol::status::{EventKind, JobState};
 use cmde_protocol::terminal::Exit;
 use cmde_protocol::{JobId, Life, Rank, Role};
 
 use super::{Change, Dispatcher, Job};
-use crate::records::{Ending, JobRecord};
+use crate::records::Ending;
 
 /// When one rank fails after `MPI_Finalize`, the others have this long to print and exit.
 const FINALIZED_GRACE_MS: u64 = 500;
 /// Stopped ranks have this long to deliver their last output.
 const STOP_MS: u64 = 2_000;
+/// Or this long, with the files of a private directory.
+const STOP_WITH_FILES_MS: u64 = 60_000;
 
 impl Dispatcher {
-    pub(super) fn submit(&mut self, spec: JobSpec, ticket: u64) -> Result<JobId, String> {
-        // A submitter that has had no answer asks again.
-        let mut known = self
-            .jobs
-            .values()
-            .map(|job| &job.record)
-            .chain(self.ended.values().rev().take(OPEN_JOBS));
-        if let Some(record) = known.find(|record| record.ticket == ticket) {
-            return Ok(record.id);
-        }
-        spec.check()?;
-        self.check_targets(&spec)?;
-        if self.jobs.len() >= OPEN_JOBS {
-            return Err(format!(
-                "the queue holds its limit of {OPEN_JOBS} jobs: wait for some to end"
-            ));
-        }
-        if !spec.chaos.is_empty() && !self.settings.allows_chaos {
-            return Err(
-                "this cluster takes no injected faults: start its dispatcher with --allow-chaos"
-                    .into(),
-            );
-        }
-        self.cluster.last_job.0 += 1;
-        let id = self.cluster.last_job;
-        let record = JobRecord {
-            id,
-            ticket,
-            name: spec.name.clone(),
-            state: JobState::Pending,
-            reason: None,
-            exit_code: None,
-            submitted_ms: self.now_ms,
-            started_ms: None,
-            ended_ms: None,
-            attempt: 1,
-            current: None,
-            fruitless_attempts: 0,
-            savepoints: 0,
-            hard_clocks: false,
-            cpu: Default::default(),
-            has_strayed: false,
-            ranks: Vec::new(),
-            events: Default::default(),
-            events_dropped: 0,
-            output_start: 0,
-            output_end: 0,
-            attempt_output_start: 0,
-            input_end: Default::default(),
-            input_bytes: 0,
-            faults_due_ms: Vec::new(),
-        };
-        self.ready.changes.push(Change::Submit(id, Box::new(spec.clone())));
-        self.jobs.insert(id, Job { is_dirty: true, ..Job::new(record, spec) });
-        (self.cluster_is_dirty, self.should_place) = (true, true);
-        Ok(id)
-    }
-
     /// The exit of an incarnation that has been replaced counts for nothing.
-    pub(super) fn handle_exit(&mut self, life: Life, exit: Exit, finalized: bool) {
+    pub(super) fn handle_exit(&mut self, life: Life, exit: Exit, finalized: bool, usage: Usage) {
         let Some((id, executor)) = self.current(life) else { return };
+        self.note_usage(id, life, Usage { memory_bytes: 0, ..usage });
+        self.note_scribe(id, executor);
         self.vacate(life);
         let rank = life.rank;
         let record = &mut self.job(id).edit().ranks[rank.index()];
@@ -134,21 +79,26 @@ impl Dispatcher {
     ) {
         let now_ms = self.now_ms;
         let job = self.job(id);
-        if job.is_ending() {
+        let is_halted = job.record.tasks.as_ref().is_some_and(|tasks| tasks.halt.is_some());
+        if job.is_ending() || is_halted || job.record.closing.is_some() {
             return;
         }
         let kind =
             if state == JobState::Cancelled { EventKind::Cancelled } else { EventKind::Failed };
         job.note(now_ms, kind, reason.clone());
         job.edit().reason = Some(reason);
+        if job.array.is_some() {
+            return self.halt_array(id, state, exit_code);
+        }
         let stop_at_ms = now_ms + grace_ms;
+        let stop_ms = if job.spec.inputs.is_some() { STOP_WITH_FILES_MS } else { STOP_MS };
         match &mut job.edit().current {
             Some(attempt) => {
                 attempt.ending = Some(Ending {
                     state,
                     exit_code,
                     stop_at_ms: Some(stop_at_ms),
-                    deadline_ms: stop_at_ms + STOP_MS,
+                    deadline_ms: stop_at_ms + stop_ms,
                 })
             }
             None => self.finish(id, state, exit_code),
@@ -175,12 +125,31 @@ impl Dispatcher {
     fn finish(&mut self, id: JobId, state: JobState, exit_code: i32) {
         self.close_attempt(id);
         self.answer_suspenders(id, Err(format!("job {id} has ended before it could be suspended")));
-        let Some(Job { mut record, saves, spec, .. }) = self.jobs.remove(&id) else { return };
-        if let Some(journal) = spec.journal.filter(|_| record.started_ms.is_some()) {
+        self.end_steps(id);
+        if !self.transcripts.contains_key(&id) {
+            return self.retire(id, state, exit_code);
+        }
+        let record = self.job(id).edit();
+        (record.state, record.closing) = (JobState::Running, Some((state, exit_code)));
+        record.seats.clear();
+        self.should_place = true;
+    }
+
+    /// The job has no attempt, and nothing more is to be done for it.
+    pub(super) fn retire(&mut self, id: JobId, state: JobState, exit_code: i32) {
+        let Some(Job { mut record, saves, spec, array, .. }) = self.jobs.remove(&id) else {
+            return;
+        };
+        self.transcripts.remove(&id);
+        if let Some(journal) =
+            spec.journal.filter(|_| record.started_ms.is_some() && array.is_none())
+        {
             self.broadcast(Role::Executor, &Order::DiscardJournal(journal));
         }
         self.ready.changes.extend(saves.ids().map(Change::DropSavepoint));
-        self.images.has_changed = true;
+        self.images.note_freed();
+        (record.seats, record.closing, record.dependencies) = Default::default();
+        record.reason.take_if(|_| state == JobState::Completed);
         (record.state, record.exit_code, record.ended_ms) =
             (state, Some(exit_code), Some(self.now_ms));
         for rank in &mut record.ranks {
@@ -190,7 +159,13 @@ impl Dispatcher {
             }
         }
         self.ready.changes.extend([Change::Job(Box::new(record.clone())), Change::DropInput(id)]);
-        self.ended.insert(id, record);
+        self.steps.note(&record);
+        self.just_ended.push((id, state));
+        self.count_ended_task(&record);
+        match id.task {
+            Some(_) => self.ended_tasks.insert(id, record),
+            None => self.ended.insert(id, record),
+        };
         self.should_place = true;
     }
 }

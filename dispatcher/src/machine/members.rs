@@ -75,6 +75,8 @@ impl Dispatcher {
             address: join.address.clone(),
             slots: join.slots.min(RANKS),
             cpu: join.cpu,
+            memory_bytes: join.memory_bytes,
+            labels: join.labels.clone(),
             is_up: true,
             drain_until_ms: None,
         });
@@ -140,6 +142,9 @@ impl Dispatcher {
             (Report::Unrecoverable(attempt, cause), _) => self.begin_again(attempt, &cause),
             (Report::UnusableSavepoint { life, cause, is_damaged }, Role::Executor) => {
                 self.handle_unusable_savepoint(life, &cause, is_damaged)
+            }
+            (Report::Transcribed { job, serial, outcome }, Role::Executor) => {
+                self.handle_transcribed(job, serial, outcome)
             }
             (Report::Rank(life, report), Role::Executor) => {
                 self.handle_rank_report(from, life, report)

@@ -1,45 +1,58 @@
 //! The dispatcher's state machine. Events go in through `handle_*`, and [`Dispatcher::ready`] gives
 //! what must be stored together with what may be sent once it is.
 
+mod accounting;
+mod arrays;
 mod attempts;
+mod backfill;
 mod chaos;
 mod clients;
 mod deadlock;
+mod dependencies;
 mod drain;
 mod echo;
 mod fault_rate;
+mod harvest;
 mod images;
 mod jobs;
 mod layout;
 mod members;
 mod placement;
+mod queue;
 mod reach;
 mod recovery;
 mod ring;
+mod rooms;
 mod savepoints;
 mod status;
+mod steps;
+mod submission;
 mod terminal;
 #[cfg(test)]
 mod tests;
+mod transcript;
 mod warnings;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use bytes::Bytes;
+use cmde_protocol::array::Array;
 use cmde_protocol::client::{Follow, Update};
 use cmde_protocol::control::{Join, Order};
 use cmde_protocol::job::JobSpec;
 use cmde_protocol::ring::Plan;
 use cmde_protocol::stall::Stall;
-use cmde_protocol::status::{Event, EventKind};
-use cmde_protocol::terminal::Stream;
+use cmde_protocol::status::{Event, EventKind, JobState};
+use cmde_protocol::step::Ticket;
+use cmde_protocol::terminal::{Page, Stream};
 use cmde_protocol::{
     AttemptId, ChannelId, ComponentId, Epoch, Frame, JobId, Life, LinkId, Rank, SavepointId, Server,
 };
 use rand::SeedableRng;
 use rand_pcg::Pcg64;
 
+pub(crate) use self::clients::no_such_job;
 use crate::records::{Cluster, JobRecord, Savepoint};
 
 const EVENTS_KEPT: usize = 1_000;
@@ -61,7 +74,8 @@ pub struct Settings {
 #[derive(Clone, Default)]
 pub struct Stored {
     pub cluster: Cluster,
-    /// With the specification of each job that has not ended.
+    /// In order, with the specification of each that has not ended. A task's follows from its
+    /// array's, and one that has ended is left out.
     pub jobs: Vec<(JobRecord, Option<JobSpec>)>,
     /// Oldest first.
     pub savepoints: Vec<Savepoint>,
@@ -91,6 +105,8 @@ pub enum Change {
         run: Bytes,
     },
     DropInput(JobId),
+    /// The output and the files of a job and its tasks.
+    Purge(JobId),
 }
 
 #[derive(Debug, PartialEq)]
@@ -103,6 +119,14 @@ pub enum Send {
         job: JobId,
         output: Range<u64>,
         update: Update,
+        /// For an `srun`, whose executor has the link: its script, and its question's serial.
+        step: Option<(Life, Ticket, u64)>,
+    },
+    /// Likewise, to the page.
+    Page {
+        link: LinkId,
+        output: Range<u64>,
+        page: Box<Page>,
     },
     /// These stored pieces of input are to be appended to the channel.
     Input {
@@ -127,6 +151,8 @@ pub struct Ready {
 struct Job {
     record: JobRecord,
     spec: JobSpec,
+    /// Taken out of `spec`, which is then what its tasks have in common.
+    array: Option<Array>,
     is_dirty: bool,
     saves: savepoints::Saves,
     /// Set while it waits for a server that has its savepoint.
@@ -141,15 +167,19 @@ struct Job {
     owner: Option<(LinkId, u64)>,
     /// Set while the submitter is away.
     owner_due_ms: Option<u64>,
+    /// For a step, when its `srun` was last heard.
+    asked_ms: Option<u64>,
     random: Pcg64,
 }
 
 impl Job {
-    fn new(record: JobRecord, spec: JobSpec) -> Self {
+    fn new(record: JobRecord, mut spec: JobSpec) -> Self {
         let random = Pcg64::seed_from_u64(spec.chaos_seed);
         Self {
             record,
+            array: spec.array.take(),
             spec,
+            asked_ms: None,
             is_dirty: false,
             saves: Default::default(),
             awaits_savepoint_until_ms: None,
@@ -218,10 +248,20 @@ pub struct Dispatcher {
     presence: BTreeMap<ComponentId, members::Presence>,
     /// Lost servers, and until when what they alone have is waited for.
     missed: BTreeMap<ComponentId, u64>,
-    /// In the order of the queue.
     jobs: BTreeMap<JobId, Job>,
     running: BTreeMap<AttemptId, JobId>,
     ended: BTreeMap<JobId, JobRecord>,
+    /// There may be millions, so each is here only until the next [`Dispatcher::ready`].
+    ended_tasks: BTreeMap<JobId, JobRecord>,
+    /// Those whose dependents have yet to hear of it.
+    just_ended: Vec<(JobId, JobState)>,
+    tickets: BTreeMap<u64, JobId>,
+    steps: steps::Steps,
+    transcripts: BTreeMap<JobId, transcript::Transcript>,
+    last_page: u64,
+    /// The clients that wait for these ranks to deliver their outputs.
+    harvests: BTreeMap<LinkId, BTreeSet<Life>>,
+    shares_at_ms: u64,
     followers: BTreeMap<LinkId, Follow>,
     images: images::Images,
     fault_rate: fault_rate::FaultRate,
@@ -246,6 +286,15 @@ impl Dispatcher {
             jobs: BTreeMap::new(),
             running: BTreeMap::new(),
             ended: BTreeMap::new(),
+            ended_tasks: BTreeMap::new(),
+            just_ended: Vec::new(),
+            tickets: BTreeMap::new(),
+            steps: Default::default(),
+            transcripts: BTreeMap::new(),
+            // Above all that an earlier dispatcher has sent.
+            last_page: now_ms << 16,
+            harvests: BTreeMap::new(),
+            shares_at_ms: now_ms,
             followers: BTreeMap::new(),
             images: Default::default(),
             fault_rate: Default::default(),
@@ -264,7 +313,11 @@ impl Dispatcher {
             dispatcher
                 .running
                 .extend(record.current.as_ref().map(|attempt| (attempt.plan.attempt, id)));
-            let Some(spec) = spec else {
+            dispatcher.steps.note(&record);
+            if id.task.is_none() && record.step.is_none() {
+                dispatcher.tickets.insert(record.ticket, id);
+            }
+            let Some(spec) = spec.or_else(|| dispatcher.spec_of_task(id)) else {
                 dispatcher.ended.insert(id, record);
                 continue;
             };
@@ -272,10 +325,17 @@ impl Dispatcher {
             job.saves = savepoints::Saves::new(savepoints.remove(&id).unwrap_or_default());
             job.saves.restart(now_ms, job.spec.savepoint_every_ms);
             job.owner_due_ms = job.spec.attached.then_some(now_ms + dispatcher.grace_ms());
+            if job.record.started_ms.is_some() {
+                dispatcher.transcripts.extend(job.transcript());
+            }
             dispatcher.jobs.insert(id, job);
         }
         dispatcher.take_office(own);
         dispatcher
+    }
+
+    pub fn now_ms(&self) -> u64 {
+        self.now_ms
     }
 
     fn grace_ms(&self) -> u64 {
@@ -302,6 +362,9 @@ impl Dispatcher {
 
     /// When [`Dispatcher::ready`] should next be called, if nothing happens before.
     pub fn wake_at_ms(&self) -> u64 {
+        if self.should_place {
+            return self.now_ms;
+        }
         let deadlines = self.running.values().map(|id| &self.jobs[id]).flat_map(|job| {
             let ending = job.record.current.as_ref().and_then(|attempt| attempt.ending.as_ref());
             let ending = ending.map(|ending| ending.stop_at_ms.unwrap_or(ending.deadline_ms));
@@ -325,7 +388,8 @@ impl Dispatcher {
 
     pub fn ready(&mut self) -> Ready {
         self.expire_members();
-        if self.tick_at_ms <= self.now_ms {
+        let is_tick = self.tick_at_ms <= self.now_ms;
+        if is_tick {
             self.tick_at_ms = self.now_ms + TICK_MS;
             self.forgive();
             self.jobs.values_mut().for_each(|job| job.terminal.trim_is_due = true);
@@ -333,6 +397,9 @@ impl Dispatcher {
             self.review_fault_rate();
             self.dismiss_drained();
             self.cancel_orphans();
+            self.cancel_unattended_steps();
+            self.update_shares();
+            self.running_jobs().into_iter().for_each(|id| self.enforce_time_limit(id));
             self.should_place |=
                 self.jobs.values().any(|job| job.awaits_savepoint_until_ms.is_some());
         }
@@ -342,14 +409,20 @@ impl Dispatcher {
             self.advance_savepoint(id);
             self.advance_ending(id);
         }
+        self.tell_dependents();
         if std::mem::take(&mut self.should_place) {
             self.place();
+            self.tell_dependents();
         }
+        self.serve_transcripts(is_tick);
         self.running_jobs().into_iter().for_each(|id| self.serve_terminal(id));
         if std::mem::take(&mut self.images.has_changed) {
             self.publish_live_images();
         }
         self.answer_followers();
+        self.answer_steps();
+        self.answer_harvests();
+        self.ended_tasks.clear();
         if std::mem::take(&mut self.cluster_is_dirty) {
             self.ready.changes.push(Change::Cluster(self.cluster.clone()));
         }

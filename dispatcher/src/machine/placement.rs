@@ -5,65 +5,136 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cmde_protocol::control::{Order, Start};
 use cmde_protocol::cpu::Features;
-use cmde_protocol::status::{EventKind, JobState};
+use cmde_protocol::status::EventKind;
 use cmde_protocol::{ComponentId, Epoch, JobId, Life, Rank, Role};
 
-use super::Dispatcher;
-use crate::records::{Part, RankRecord};
+use super::backfill::{Backfill, Lease};
+use super::rooms::{Demand, Room, Rooms};
+use super::{Dispatcher, Job};
+use crate::records::{MemberRecord, Part, RankRecord};
+
+/// The seats that were taken, and what those that are still lacking need of a processor.
+type Placed = (Vec<ComponentId>, Vec<Features>);
 
 const NO_SLOT: &str = "no executor has a free slot; it goes on when one joins";
 
-/// Never holds a zero.
-type FreeSlots = BTreeMap<ComponentId, u32>;
+fn rooms_of<'a>(executors: impl Iterator<Item = &'a MemberRecord>) -> Rooms {
+    Rooms(executors.map(|one| (one.id, Room::new(one.slots, one.memory_bytes))).collect())
+}
 
-fn take(free: &mut FreeSlots, executor: ComponentId) {
-    if let Some(left) = free.remove(&executor).filter(|&slots| slots > 1) {
-        free.insert(executor, left - 1);
+impl Job {
+    pub(super) fn seats(&self) -> Vec<ComponentId> {
+        match self.spec.script() {
+            Some(_) => self.record.seats.clone(),
+            None => self.record.ranks.iter().filter_map(|rank| rank.executor).collect(),
+        }
     }
 }
 
 impl Dispatcher {
-    pub(super) fn place(&mut self) {
-        let mut free: FreeSlots = self
-            .linked(Role::Executor)
-            .filter(|member| member.slots > 0)
-            .map(|member| (member.id, member.slots))
-            .collect();
-        let running: Vec<JobId> = self.running_jobs();
-        for (_, executor) in running.iter().flat_map(|id| self.jobs[id].placed()) {
-            take(&mut free, executor);
-        }
-        for id in running {
-            self.place_ranks(id, &mut free);
-        }
-        let waiting = self.jobs.values().filter(|job| job.record.state == JobState::Pending);
-        let mut is_blocked = false;
-        for id in waiting.map(|job| job.record.id).collect::<Vec<_>>() {
-            let obstacle = self.missing_savepoint(id).or_else(|| {
-                let reason = if is_blocked {
-                    "an earlier job is waiting".into()
-                } else {
-                    self.obstacle(id, &free)?
-                };
-                is_blocked = true;
-                Some(reason)
-            });
-            let Some(reason) = obstacle else {
-                self.begin_attempt(id);
-                self.place_ranks(id, &mut free);
-                continue;
-            };
-            let now_ms = self.now_ms;
-            let job = self.job(id);
-            if job.record.reason.as_ref() != Some(&reason) {
-                job.note(now_ms, EventKind::Waiting, format!("the job waits: {reason}"));
-                job.edit().reason = Some(reason);
-            }
+    pub(super) fn present_rooms(&self) -> Rooms {
+        rooms_of(self.up(Role::Executor))
+    }
+
+    /// Of the executors that can be given new work.
+    pub(super) fn open_rooms(&self) -> Rooms {
+        rooms_of(self.linked(Role::Executor))
+    }
+
+    pub(super) fn demand(&self, id: JobId) -> Demand {
+        let Job { spec, record, .. } = &self.jobs[&id];
+        let is_labelled = |member: &&MemberRecord| {
+            let has_one = |any: &Vec<String>| any.iter().any(|label| member.labels.contains(label));
+            spec.resources.labels.iter().all(has_one)
+        };
+        Demand {
+            ranks: spec.seats() - record.ranks.iter().filter(|rank| rank.finished).count() as u32,
+            each: Room::seat(spec),
+            executors: self.up(Role::Executor).filter(is_labelled).map(|one| one.id).collect(),
+            time_ms: self.time_left_ms(id),
         }
     }
 
+    fn lease(&self, id: JobId) -> Lease {
+        let job = &self.jobs[&id];
+        let until_ms = self.time_left_ms(id).map(|ms| self.now_ms + ms);
+        Lease { seats: job.seats(), each: Room::seat(&job.spec), until_ms }
+    }
+
+    /// A step takes no room but its script's, for as long as that holds it.
+    pub(super) fn leases(&self) -> Vec<Lease> {
+        let holds_room = |job: &&Job| match job.record.step {
+            Some(step) => {
+                self.jobs.get(&step.script).is_none_or(|script| script.record.seats.is_empty())
+            }
+            None => job.record.current.is_some() || !job.record.seats.is_empty(),
+        };
+        self.jobs.values().filter(holds_room).map(|job| self.lease(job.record.id)).collect()
+    }
+
+    pub(super) fn place(&mut self) {
+        let mut backfill = Backfill::new(self.now_ms, self.open_rooms(), self.leases());
+        for id in self.running_jobs() {
+            if self.jobs.get(&id).is_some_and(|job| job.record.step.is_none() && !job.is_ending()) {
+                let rooms = backfill.free().clone();
+                self.seat(id, rooms, &mut backfill);
+            }
+        }
+        self.start_queued(backfill);
+    }
+
+    /// `lease` is `None` for a script that has kept its seats.
+    pub(super) fn start(&mut self, id: JobId, lease: Option<Lease>, backfill: &mut Backfill) {
+        // The images of one that has run may need other processors than the lease has.
+        let lease = lease.filter(|_| self.jobs[&id].record.started_ms.is_none());
+        let rooms =
+            lease.map_or(backfill.free().clone(), |lease| Rooms::of(&lease.seats, lease.each));
+        self.begin_attempt(id);
+        self.seat(id, rooms, backfill);
+    }
+
+    /// Gives a running job what it lacks, from `rooms`. Where that is not enough, no new job gets any.
+    fn seat(&mut self, id: JobId, mut rooms: Rooms, backfill: &mut Backfill) {
+        let job = &self.jobs[&id];
+        let is_whole = job.record.ranks.iter().all(|rank| rank.finished || rank.executor.is_some());
+        if is_whole && job.spec.script().is_none() {
+            return;
+        }
+        let (demand, until_ms) = (self.demand(id), self.lease(id).until_ms);
+        let (seats, lacking) = match job.spec.script() {
+            None => self.place_ranks(id, &demand, &mut rooms),
+            Some(_) => self.seat_script(id, &demand, &rooms),
+        };
+        backfill.occupy(Lease { seats, each: demand.each, until_ms });
+        for needs in lacking {
+            let all = rooms_of(self.linked(Role::Executor).filter(|one| one.cpu.covers(needs)));
+            backfill.withheld.extend(all.vacancies(&demand).map(|(executor, _)| executor));
+        }
+    }
+
+    /// Replaces the seats that a script has lost, and places it and its steps on them.
+    fn seat_script(&mut self, id: JobId, demand: &Demand, rooms: &Rooms) -> Placed {
+        let staying = self.up(Role::Executor).filter(|member| member.drain_until_ms.is_none());
+        let staying = BTreeSet::from_iter(staying.map(|member| member.id));
+        let mut seats = self.jobs[&id].record.seats.clone();
+        seats.retain(|executor| staying.contains(executor));
+        let ranks = demand.ranks.saturating_sub(seats.len() as u32);
+        let fresh = rooms.choose(&Demand { ranks, ..demand.clone() });
+        seats.extend(&fresh);
+        if seats != self.jobs[&id].record.seats {
+            self.job(id).edit().seats = seats.clone();
+        }
+        let (mut own, open) = (Rooms::of(&seats, demand.each), self.open_rooms());
+        own.0.retain(|executor, _| open.0.contains_key(executor));
+        // The script itself mostly waits, so it leaves all of the room to its steps.
+        self.place_ranks(id, demand, &mut own.clone());
+        self.place_steps(id, own);
+        let is_short = fresh.len() < ranks as usize;
+        (fresh, is_short.then(Features::default).into_iter().collect())
+    }
+
     /// Hosts come back one by one, and a savepoint that is tried too soon would be given up.
-    fn missing_savepoint(&mut self, id: JobId) -> Option<String> {
+    pub(super) fn missing_savepoint(&mut self, id: JobId) -> Option<String> {
         let savepoint = self.jobs[&id].saves.kept.last()?;
         let is_there = savepoint.keys().all(|key| {
             self.images.holders(key).next().is_some() || self.images.damaged.contains(&key)
@@ -80,33 +151,15 @@ impl Dispatcher {
         waits.then(|| "no checkpoint server that is up has all of its savepoint".into())
     }
 
-    fn obstacle(&self, id: JobId, free: &FreeSlots) -> Option<String> {
-        let job = &self.jobs[&id];
-        let ranks =
-            job.spec.ranks - job.record.ranks.iter().filter(|rank| rank.finished).count() as u32;
-        let slots: u32 = self.up(Role::Executor).map(|member| member.slots).sum();
-        if !self.linked(Role::ChannelMemory).any(|member| {
-            !self.is_avoided(member.id) && self.is_vouched_for(&self.presence[&member.id])
-        }) {
-            Some("no channel memory has joined".into())
-        } else if slots < ranks {
-            Some(format!(
-                "it needs {ranks} slots, and the cluster has {slots}; it starts when more executors join"
-            ))
-        } else {
-            (free.values().sum::<u32>() < ranks).then(|| format!("it needs {ranks} free slots"))
-        }
-    }
-
     /// Gives a new incarnation to each rank that needs one. Ranks that share an executor share
     /// memory, so they go where most of the job already is, and else where most of it would fit.
-    fn place_ranks(&mut self, id: JobId, free: &mut FreeSlots) {
-        let now_ms = self.now_ms;
+    pub(super) fn place_ranks(&mut self, id: JobId, demand: &Demand, free: &mut Rooms) -> Placed {
+        let (now_ms, mut lacking) = (self.now_ms, Vec::new());
         let offers: BTreeMap<_, _> =
             self.linked(Role::Executor).map(|member| (member.id, member.cpu)).collect();
         let job = self.job(id);
         let Some(attempt) = job.plan().map(|plan| plan.attempt).filter(|_| !job.is_ending()) else {
-            return;
+            return Placed::default();
         };
         let mut hosted: BTreeMap<ComponentId, u32> = BTreeMap::new();
         job.placed()
@@ -130,13 +183,15 @@ impl Dispatcher {
         // Those with the least choice choose first.
         unplaced.sort_by_key(|(_, needs)| Reverse(needs.count()));
         for (rank, needs) in unplaced {
-            let able = free.iter().rev().filter(|(executor, _)| offers[executor].covers(needs));
-            let Some((&executor, _)) =
-                able.max_by_key(|(executor, slots)| (hosted.get(executor), **slots))
+            let able =
+                free.vacancies(demand).filter(|(executor, _)| offers[executor].covers(needs));
+            let Some((executor, _)) = able
+                .max_by_key(|&(executor, seats)| (hosted.get(&executor), seats, Reverse(executor)))
             else {
+                lacking.push(needs);
                 let lacked = free
-                    .keys()
-                    .map(|executor| needs.without(offers[executor]))
+                    .vacancies(demand)
+                    .map(|(executor, _)| needs.without(offers[&executor]))
                     .min_by_key(|lacked| lacked.count());
                 let reason = lacked.map_or(NO_SLOT.into(), |lacked| {
                     format!("its image needs a processor with {}, which no executor with a free slot has; it goes on when one joins", lacked.names().join(", "))
@@ -150,7 +205,7 @@ impl Dispatcher {
             };
             // A library that is loaded after a restore looks at the new processor.
             let needs = needs | (offers[&executor] & job.record.cpu);
-            take(free, executor);
+            free.take(&[executor], demand.each);
             *hosted.entry(executor).or_default() += 1;
             let record = &mut job.edit().ranks[rank.index()];
             (record.incarnation.0, record.needs) = (record.incarnation.0 + 1, needs);
@@ -158,7 +213,10 @@ impl Dispatcher {
             (record.executor, record.reason) = (Some(executor), Some("it is starting".into()));
             started.push((Life { attempt, rank, incarnation: record.incarnation }, executor));
         }
+        let seats = started.iter().map(|(_, executor)| *executor).collect();
         self.start_ranks(id, started);
+        lacking.dedup();
+        (seats, lacking)
     }
 
     fn start_ranks(&mut self, id: JobId, lives: Vec<(Life, ComponentId)>) {

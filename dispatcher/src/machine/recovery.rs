@@ -12,7 +12,7 @@ pub(super) const FRUITLESS_DEATHS: u32 = 10;
 
 impl Dispatcher {
     /// The job that `life` is the current incarnation in, and the executor that has it.
-    pub(super) fn current(&self, life: Life) -> Option<(JobId, ComponentId)> {
+    pub fn current(&self, life: Life) -> Option<(JobId, ComponentId)> {
         let id = *self.running.get(&life.attempt)?;
         let rank = self.jobs[&id].record.ranks.get(life.rank.index())?;
         rank.executor
@@ -39,7 +39,8 @@ impl Dispatcher {
                 if replayed > record.longest_replay {
                     (record.longest_replay, record.fruitless_deaths) = (replayed, 0);
                 }
-                if record.pid.replace(pid) != Some(pid) && life.incarnation.0 > 1 {
+                let is_news = record.pid.replace(pid) != Some(pid);
+                if is_news && life.incarnation.0 > 1 {
                     let origin = match image {
                         None => "began again".into(),
                         Some(ImageId::SAVED) => "was restored from the savepoint".into(),
@@ -53,7 +54,16 @@ impl Dispatcher {
                     (event.image, event.replayed) =
                         (image.map(|image| image.to_string()), Some(replayed));
                 }
+                if is_news {
+                    self.account_for_start(id, life);
+                    self.forget_steps_after(id, life, image);
+                }
             }
+            RankReport::Usage(usage) => self.note_usage(id, life, usage),
+            RankReport::Step { question, anchor } => {
+                self.handle_question(id, life, question, anchor)
+            }
+            RankReport::Harvested(outcome) => self.handle_harvested(life, outcome),
             RankReport::Waiting(reason) => {
                 job.note(now_ms, EventKind::Waiting, format!("rank {rank} waits: {reason}")).rank =
                     Some(rank.0);
@@ -104,10 +114,12 @@ impl Dispatcher {
         self.job(id).stalls.remove(&life.rank);
         let record = &mut self.job(id).edit().ranks[life.rank.index()];
         (record.executor, record.pid) = (None, None);
+        (record.usage.cpu_ms, record.usage.memory_bytes) = (0, 0);
         self.should_place = true;
     }
 
     fn handle_death(&mut self, id: JobId, life: Life, progress: u64) {
+        self.account_for_death(id, life);
         self.vacate(life);
         self.fault_rate.note_death(self.now_ms);
         let record = &mut self.job(id).edit().ranks[life.rank.index()];

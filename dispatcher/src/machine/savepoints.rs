@@ -83,6 +83,12 @@ impl Saves {
         *self = Self { due_ms, ..Self::new(std::mem::take(&mut self.kept)) };
     }
 
+    /// The one that is under way, if no rank has been told to take its image for it yet.
+    pub fn uncut(&self) -> Option<SavepointId> {
+        let preparing = self.under_way.as_ref().filter(|saving| saving.phase == Phase::Preparing);
+        preparing.map(|saving| saving.draft.id)
+    }
+
     pub fn hurry(&mut self) {
         (self.due_ms, self.failures) = (0, 0);
     }
@@ -261,6 +267,7 @@ impl Dispatcher {
         (job.saves.due_ms, job.saves.failures) = (now_ms.saturating_add(every_ms), 0);
         let record = job.edit();
         (record.savepoints, record.fruitless_attempts) = (record.savepoints + 1, 0);
+        record.spent.saved_ms = began_ms;
         job.saves.kept.push(draft.clone());
         let surplus = (job.saves.kept.len() > KEPT).then(|| job.saves.kept.remove(0).id);
         self.ready.changes.push(Change::Savepoint(Box::new(draft)));

@@ -1,10 +1,12 @@
 //! The cluster and its jobs, as users see them.
 
-use cmde_protocol::status::{ComponentState, ComponentStatus, JobStatus, RankStatus, Status};
+use cmde_protocol::status::{
+    ComponentState, ComponentStatus, JobState, JobStatus, RankStatus, Status,
+};
 use cmde_protocol::{JobId, Owner, Rank, Role};
 
-use super::Dispatcher;
 use super::clients::no_such_job;
+use super::{Dispatcher, dependencies, queue};
 use crate::records::{JobRecord, MemberRecord, RankRecord};
 
 /// A listing has every open job, and the newest ended ones up to this many jobs and ranks together.
@@ -12,37 +14,49 @@ use crate::records::{JobRecord, MemberRecord, RankRecord};
 const ENDED_ROWS_LISTED: usize = 20_000;
 
 impl Dispatcher {
-    pub(super) fn status(&self, job: Option<JobId>) -> Result<Status, String> {
-        let components = self.cluster.members.iter().map(component).collect();
-        if let Some(id) = job {
-            let record = self.record(id).ok_or_else(|| no_such_job(id))?;
-            return Ok(Status {
-                components,
-                jobs: vec![JobStatus {
-                    events: record.events.iter().cloned().collect(),
-                    ..self.job_status(record)
-                }],
-            });
+    pub(super) fn components(&self) -> Status {
+        Status {
+            components: self.cluster.members.iter().map(component).collect(),
+            jobs: Vec::new(),
         }
+    }
+
+    /// One job comes with its events, and if it is an array, before its tasks that run.
+    pub(super) fn status(&self, job: Option<JobId>) -> Result<Status, String> {
+        let one = job.map(|id| self.record(id).ok_or_else(|| no_such_job(id))).transpose()?;
         let mut rows = 0;
         let ended = self.ended.values().rev().take_while(|record| {
             rows += 1 + record.ranks.len();
             rows <= ENDED_ROWS_LISTED
         });
-        let mut records: Vec<&JobRecord> =
-            ended.chain(self.jobs.values().map(|job| &job.record)).collect();
+        let mut records: Vec<&JobRecord> = match &one {
+            Some(one) => {
+                self.open_tasks(one.id).map(|id| &self.jobs[&id].record).chain([&**one]).collect()
+            }
+            None => ended.chain(self.jobs.values().map(|job| &job.record)).collect(),
+        };
         records.sort_by_key(|record| record.id);
-        Ok(Status {
-            components,
-            jobs: records.into_iter().map(|record| self.job_status(record)).collect(),
-        })
+        let waits = records.iter().any(|record| record.state == JobState::Pending);
+        let starts = if waits { self.expected_starts() } else { Default::default() };
+        let jobs = records.into_iter().map(|record| {
+            let warnings = self.jobs.get(&record.id).map(|job| job.warnings.clone());
+            let is_pending = record.state == JobState::Pending;
+            JobStatus {
+                expected_start_ms: starts.get(&record.id).copied().filter(|_| is_pending),
+                tasks: self.task_counts(record),
+                events: record.events.iter().filter(|_| job == Some(record.id)).cloned().collect(),
+                ..job_status(record, warnings.unwrap_or_default())
+            }
+        });
+        Ok(Status { jobs: jobs.collect(), ..self.components() })
     }
+}
 
-    fn job_status(&self, record: &JobRecord) -> JobStatus {
-        let warnings =
-            self.jobs.get(&record.id).map(|job| job.warnings.clone()).unwrap_or_default();
-        job_status(record, warnings)
-    }
+fn reason(record: &JobRecord) -> Option<String> {
+    record.reason.clone().or_else(|| match record.state {
+        JobState::Pending => dependencies::awaited(record).or(Some(queue::BEHIND.into())),
+        _ => record.closing.map(|_| "an executor has yet to write the last of its output".into()),
+    })
 }
 
 fn component(member: &MemberRecord) -> ComponentStatus {
@@ -57,6 +71,8 @@ fn component(member: &MemberRecord) -> ComponentStatus {
             None => ComponentState::Up,
         },
         slots: (member.id.role == Role::Executor).then_some(member.slots),
+        memory_bytes: (member.id.role == Role::Executor).then_some(member.memory_bytes),
+        labels: member.labels.clone(),
     }
 }
 
@@ -85,7 +101,7 @@ fn job_status(record: &JobRecord, mut warnings: Vec<String>) -> JobStatus {
         id: record.id.to_string(),
         name: record.name.clone(),
         state: record.state,
-        reason: record.reason.clone(),
+        reason: reason(record),
         attempt: record.attempt,
         savepoints: record.savepoints,
         warnings,
@@ -93,6 +109,10 @@ fn job_status(record: &JobRecord, mut warnings: Vec<String>) -> JobStatus {
         submitted_ms: record.submitted_ms,
         started_ms: record.started_ms,
         ended_ms: record.ended_ms,
+        expected_start_ms: None,
+        account: record.account.clone(),
+        tasks: None,
+        step_of: record.step.map(|step| step.script.to_string()),
         ranks: (0..).zip(&record.ranks).map(rank_status).collect(),
         events: Vec::new(),
     }

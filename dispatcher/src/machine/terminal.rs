@@ -145,7 +145,9 @@ impl Dispatcher {
         let job = self.job(id).edit();
         let Some(rank) = job.ranks.get_mut(life.rank.index()) else { return };
         match record {
-            Record::Exit { exit, finalized } => self.handle_exit(life, exit, finalized),
+            Record::Exit { exit, finalized, usage } => {
+                self.handle_exit(life, exit, finalized, usage)
+            }
             Record::Tally { sent, consumed } if is_current => {
                 rank.sent.extend(sent);
                 rank.consumed.extend(consumed);

@@ -12,6 +12,8 @@ use cmde_snapshot::{Description, Layer};
 use cmde_transport::Stores;
 use serde::{Deserialize, Serialize};
 
+use crate::workspace::Tree;
+
 pub use download::{Missing, Sources, download, download_chunk};
 pub use upload::{InFlight, upload};
 
@@ -27,14 +29,21 @@ pub struct Manifest {
     pub cpu: Features,
     /// Its place in the journal of the rank's files.
     pub(crate) files: Option<Point>,
+    /// The rank's private directory.
+    pub(crate) tree: Option<Tree>,
 }
 
 impl Manifest {
     pub const FORMAT: Format = Format { name: "image", magic: *b"CMDI", version: 1 };
 
-    /// Of its layers, in their order.
+    /// In the order that a restore needs them: its private files, and then its layers.
     pub fn chunks(&self) -> Vec<ChunkHash> {
-        self.layers.iter().map(|layer| layer.chunk).collect()
+        let files = self.tree.iter().flat_map(Tree::chunks);
+        files.chain(self.layers.iter().map(|layer| layer.chunk)).collect()
+    }
+
+    pub fn has_private_directory(&self) -> bool {
+        self.tree.is_some()
     }
 
     pub fn open(sealed: &[u8]) -> Result<Self, codec::Error> {

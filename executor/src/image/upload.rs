@@ -144,6 +144,10 @@ async fn store_image(
                 batch.push((layer.chunk, bytes));
                 layers.push(layer);
             }
+            Captured::OfAFile(hash, bytes) => {
+                fresh += usize::from(bytes.is_some());
+                batch.push((hash, bytes));
+            }
         }
         if fresh == CHUNKS_IN_FLIGHT || batch.len() == LEASED_AT_ONCE {
             copies.store(&std::mem::take(&mut batch), None).await?;

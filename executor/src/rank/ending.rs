@@ -4,9 +4,10 @@ use cmde_mailbox::Phase;
 use cmde_protocol::channel::{Entry, RequestBody};
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::{RankReport, Report};
+use cmde_protocol::job::exit_status;
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::piece::Mark;
-use cmde_protocol::terminal::{Exit, Record};
+use cmde_protocol::terminal::{Exit, Record, Stream};
 use cmde_protocol::{Owner, Rank};
 
 use super::{Deed, RankMachine, Stage};
@@ -111,6 +112,15 @@ impl RankMachine {
         }
     }
 
+    /// It has ended and its pipes are drained, but its files cannot be delivered. What it has
+    /// printed still can.
+    pub fn handle_undelivered(&mut self, reason: String, now_ms: u64) {
+        self.warn(reason.clone());
+        self.handle_output(Stream::Stderr, format!("cmde: {reason}\n").as_bytes(), now_ms);
+        let exit = cmde_snapshot::Exit::Code(exit_status::GAVE_UP);
+        self.handle_death(Death { exit, phase: Phase::Finalized, consumed: Vec::new() }, now_ms);
+    }
+
     /// The outbox and pipes have been drained, or salvaged.
     pub fn handle_death(&mut self, Death { exit, phase, consumed }: Death, now_ms: u64) {
         use cmde_snapshot::Exit::{Code, Signal};
@@ -119,6 +129,7 @@ impl RankMachine {
         }
         if self.is_fault(exit) {
             let own = Owner::Rank(self.life().rank);
+            self.tell(RankReport::Usage(self.usage));
             if !Clause::DiscardOnDeath.holds() {
                 self.outgoing.release_all(&mut self.actions);
             }
@@ -170,7 +181,7 @@ impl RankMachine {
     }
 
     fn report_exit(&mut self, exit: Exit, finalized: bool) {
-        self.send_record(&Record::Exit { exit, finalized });
+        self.send_record(&Record::Exit { exit, finalized, usage: self.usage });
         self.stage = Stage::Ending(Ending::Reported);
     }
 

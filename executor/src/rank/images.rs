@@ -14,6 +14,8 @@ use super::{Deed, RankMachine, Stage};
 
 const FIRST_RETRY_MS: u64 = 10;
 const SLOWEST_RETRY_MS: u64 = 5_000;
+/// Even a socket is often gone in a moment, so failures count once tries are this far apart.
+const PATIENCE_MS: u64 = 64 * FIRST_RETRY_MS;
 const SLOWEST_LAST_RETRY_MS: u64 = 250;
 
 /// What only the stopped rank's mailbox and pipes can tell.
@@ -53,6 +55,7 @@ pub struct Images {
     pub has_store: bool,
     progress: Progress,
     number: u32,
+    committed_number: u32,
     began_ms: u64,
     retry_at_ms: u64,
     /// Images that the channel has asked for, beyond the schedule.
@@ -72,6 +75,7 @@ impl Images {
             has_store: false,
             progress: Progress::Idle,
             number: 0,
+            committed_number: 0,
             began_ms: 0,
             retry_at_ms: 0,
             owed: 0,
@@ -85,6 +89,19 @@ impl Images {
     /// One that is under way may have been cut before the log grew, but the channel counts it.
     pub fn want(&mut self, count: u8) {
         self.owed = self.owed.max(count);
+    }
+
+    /// Asks for an image that begins after now, and returns the lowest number that it can have.
+    pub fn want_a_fresh_one(&mut self) -> u32 {
+        self.want(if self.is_idle() { 1 } else { 2 });
+        self.retry_at_ms = 0;
+        self.number + 1
+    }
+
+    /// Whether that image or a later one is committed, or none is to be had.
+    pub fn is_past_waiting_for(&self, number: u32) -> bool {
+        let keeps_failing = self.number >= number && self.is_idle() && self.retry_ms >= PATIENCE_MS;
+        self.committed_number >= number || !self.has_store || keeps_failing
     }
 
     pub fn is_idle(&self) -> bool {
@@ -167,6 +184,7 @@ impl RankMachine {
         };
         images.schedule.note_image(images.began_ms, now_ms, self.savepoint.is_some());
         (images.owed, images.retry_ms) = (images.owed.saturating_sub(1), 0);
+        images.committed_number = id.number;
         if images.is_the_last {
             images.last_until_ms = 0;
             self.ask(Deed::Kill);
@@ -233,8 +251,7 @@ impl RankMachine {
         images.retry_ms = (2 * images.retry_ms).clamp(FIRST_RETRY_MS, SLOWEST_RETRY_MS);
         images.retry_at_ms = now_ms
             + images.retry_ms.min(if self.is_leaving { SLOWEST_LAST_RETRY_MS } else { u64::MAX });
-        // Even a socket is often gone in a moment, so the first few failures go unsaid.
-        let patience_ms = if passing { SLOWEST_RETRY_MS } else { 64 * FIRST_RETRY_MS };
+        let patience_ms = if passing { SLOWEST_RETRY_MS } else { PATIENCE_MS };
         if images.retry_ms >= patience_ms && !std::mem::replace(&mut images.has_warned, true) {
             let rank = self.life().rank;
             self.tell(RankReport::Warning(format!(

@@ -65,7 +65,7 @@ impl Input {
 
 impl RankMachine {
     pub(super) fn takes_input(&self) -> bool {
-        self.life().rank.0 == 0 && self.start.spec.attached
+        self.life().rank.0 == 0 && (self.start.spec.attached || self.start.spec.step_of.is_some())
     }
 
     pub(super) fn fetch_input(&mut self) {

@@ -14,6 +14,7 @@ mod outgoing;
 mod output;
 mod savepoint;
 mod schedule;
+mod steps;
 #[cfg(test)]
 mod tests;
 
@@ -22,8 +23,9 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use cmde_protocol::channel::{Cut, Entry, ImageRecord, ReplyBody, RequestBody, Source};
 use cmde_protocol::control::{RankReport, Report, Start};
-use cmde_protocol::job::OnDivergence;
+use cmde_protocol::job::{OnDivergence, Usage};
 use cmde_protocol::piece::Mark;
+use cmde_protocol::step::{Answer, Question, Ticket};
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{ImageId, Life, Owner, Rank, SavepointId};
 use rangemap::RangeSet;
@@ -74,6 +76,8 @@ pub enum Deed {
     StableObservations(u64),
     Full(Rank, bool),
     Nudge,
+    Harvest,
+    Answer(Box<Answer>),
 }
 
 enum Stage {
@@ -106,6 +110,10 @@ pub struct RankMachine {
     standing: Option<Report>,
     /// Repeated likewise.
     stalled: Option<Report>,
+    /// The first questions of steps, each waiting for the image with this number.
+    questions: BTreeMap<Ticket, (u32, Question)>,
+    /// What the process had used by its end.
+    pub usage: Usage,
     stop_ordered: bool,
     is_leaving: bool,
     is_cut_off: bool,
@@ -139,6 +147,8 @@ impl RankMachine {
             unreported_pid: None,
             standing: None,
             stalled: None,
+            questions: BTreeMap::new(),
+            usage: Usage::default(),
             stop_ordered: false,
             is_leaving: false,
             is_cut_off: false,
@@ -154,6 +164,14 @@ impl RankMachine {
 
     pub fn life(&self) -> Life {
         self.start.life
+    }
+
+    pub fn is_running(&self) -> bool {
+        matches!(self.stage, Stage::Running)
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stop_ordered
     }
 
     pub fn ignores_divergence(&self) -> bool {
@@ -187,7 +205,7 @@ impl RankMachine {
         self.actions.push(Action::Process(deed));
     }
 
-    fn tell(&mut self, report: RankReport) {
+    pub fn tell(&mut self, report: RankReport) {
         self.actions.push(Action::Report(Report::Rank(self.life(), report)));
     }
 
@@ -323,6 +341,7 @@ impl RankMachine {
             self.flush_output(|since_ms| !is_held && now_ms >= since_ms + output::PARTIAL_LINE_MS);
             self.images.has_store = has_store;
             self.take_image_if_due(now_ms);
+            self.pass_questions_on();
         }
         self.advance(now_ms);
     }

@@ -35,7 +35,7 @@ impl Bench {
             machine: RankMachine::new(Start {
                 cpu: Default::default(),
                 life: LIFE,
-                job: JobId(1),
+                job: JobId::new(1),
                 spec,
                 saved: None,
                 hard_clocks: false,

@@ -18,5 +18,6 @@ mod results;
 pub mod runtime;
 pub mod system;
 mod table;
+mod tasks;
 pub mod undo;
 mod writes;

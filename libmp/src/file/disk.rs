@@ -12,6 +12,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use cmde_protocol::job::PRIVATE_DIRECTORY_VARIABLE;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::guard;
@@ -71,6 +72,17 @@ impl Disk {
         match std::path::absolute(Path::new(std::ffi::OsStr::from_bytes(name))) {
             Ok(path) => {
                 if may_change {
+                    // A replay leaves writes out, and a restore takes such a directory back.
+                    let private = std::env::var_os(PRIVATE_DIRECTORY_VARIABLE).map(PathBuf::from);
+                    let is_in = |private: PathBuf| {
+                        path.starts_with(&private)
+                            || private.canonicalize().is_ok_and(|real| path.starts_with(real))
+                    };
+                    ensure!(
+                        !private.is_some_and(is_in),
+                        MPI_ERR_UNSUPPORTED_OPERATION,
+                        "MPI-IO cannot write in a rank's private directory: submit the job with `--files shared`"
+                    );
                     crate::c::undo::exempt(&path);
                 }
                 Ok(Self { mpi, path, may_change, identity: None.into(), life: mpi.session().lives })

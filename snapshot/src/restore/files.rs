@@ -74,7 +74,7 @@ impl<'a> Supplies<'a> {
         let supplies = Self {
             description,
             given: copies()?.into_iter().collect(),
-            follows_files: setting.stamp.is_some(),
+            follows_files: setting.stamp.is_some() || setting.has_copied_files,
             courier,
             courier_number: number as u64,
             blobs: Vec::new(),

@@ -1,5 +1,8 @@
 //! The dispatcher's state in SQLite. Records are JSON, so that a later release can migrate them.
 
+mod depot;
+mod history;
+
 use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -7,10 +10,12 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use cmde_protocol::JobId;
+use cmde_protocol::job::JobSpec;
 use cmde_protocol::limits::MIB;
 use cmde_protocol::terminal::Stream;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 
+pub use self::depot::Leases;
 use crate::machine::{Change, Stored};
 use crate::records::JobRecord;
 
@@ -21,7 +26,12 @@ const VERSION: i32 = 1;
 const SCHEMA: &str = "
     CREATE TABLE cluster (only INTEGER PRIMARY KEY CHECK (only = 1), record TEXT NOT NULL);
     CREATE TABLE specs (job INTEGER PRIMARY KEY, spec TEXT NOT NULL);
-    CREATE TABLE jobs (job INTEGER PRIMARY KEY, record TEXT NOT NULL);
+    CREATE TABLE jobs (job INTEGER PRIMARY KEY, state TEXT NOT NULL, is_loaded INTEGER NOT NULL, record TEXT NOT NULL);
+    CREATE INDEX loaded_jobs ON jobs (job) WHERE is_loaded;
+    CREATE TABLE chunks (hash BLOB PRIMARY KEY, bytes BLOB NOT NULL);
+    CREATE TABLE uses (job INTEGER, rank INTEGER, hash BLOB, PRIMARY KEY (job, rank, hash)) WITHOUT ROWID;
+    CREATE INDEX uses_of_chunks ON uses (hash);
+    CREATE TABLE deliveries (job INTEGER, rank INTEGER, files TEXT NOT NULL, PRIMARY KEY (job, rank));
     CREATE TABLE savepoints (savepoint INTEGER PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE output (job INTEGER, end INTEGER, stream INTEGER NOT NULL, text BLOB NOT NULL, PRIMARY KEY (job, end));
     CREATE TABLE input (job INTEGER, piece INTEGER, run BLOB NOT NULL, PRIMARY KEY (job, piece));
@@ -30,7 +40,27 @@ const SCHEMA: &str = "
 /// The most output in one answer to a client.
 const UPDATE_BYTES: u64 = MIB as u64;
 
-pub struct Database(Connection);
+const TASK_BITS: u32 = 23;
+
+/// The column `job`. An array's tasks follow it in order.
+fn key(id: JobId) -> i64 {
+    // No job has so high a number, but a client may ask for one.
+    let number = id.number.min(i64::MAX as u64 >> TASK_BITS);
+    (number << TASK_BITS | id.task.map_or(0, |task| u64::from(task) + 1) % (1 << TASK_BITS)) as i64
+}
+
+fn id_of(key: i64) -> JobId {
+    JobId { number: key as u64 >> TASK_BITS, task: (key as u32 % (1 << TASK_BITS)).checked_sub(1) }
+}
+
+fn family_keys(id: JobId) -> [i64; 2] {
+    [key(id), key(*id.family().end())]
+}
+
+pub struct Database {
+    connection: Connection,
+    sync: bool,
+}
 
 impl Database {
     /// Without `sync`, the state outlives this process but not a loss of power.
@@ -60,40 +90,59 @@ impl Database {
                 );
             }
         }
-        Ok(Self(connection))
+        Ok(Self { connection, sync })
     }
 
     pub fn load(&self) -> Result<Stored> {
-        let cluster: Option<String> =
-            self.0.query_row("SELECT record FROM cluster", [], |row| row.get(0)).optional()?;
+        let cluster: Option<String> = self
+            .connection
+            .query_row("SELECT record FROM cluster", [], |row| row.get(0))
+            .optional()?;
         let cluster =
             cluster.map(|text| serde_json::from_str(&text)).transpose()?.unwrap_or_default();
         let mut jobs = Vec::new();
-        let mut statement = self.0.prepare("SELECT record FROM jobs ORDER BY job")?;
+        let mut statement =
+            self.connection.prepare("SELECT record FROM jobs WHERE is_loaded ORDER BY job")?;
         for text in statement.query_map([], |row| row.get::<_, String>(0))? {
             let record: JobRecord = serde_json::from_str(&text?)?;
-            let spec = record.exit_code.is_none().then(|| {
-                let text: String = self.0.query_row(
-                    "SELECT spec FROM specs WHERE job = ?",
-                    [record.id.0],
-                    |row| row.get(0),
-                )?;
-                serde_json::from_str(&text).with_context(|| format!("reading job {}", record.id))
-            });
-            jobs.push((record.clone(), spec.transpose()?));
+            let is_wanted = record.exit_code.is_none() && record.id.task.is_none();
+            let spec = if is_wanted { self.spec(record.id)?.map(|(spec, _)| spec) } else { None };
+            ensure!(spec.is_some() == is_wanted, "job {} has no specification", record.id);
+            jobs.push((record, spec));
         }
-        let mut statement = self.0.prepare("SELECT record FROM savepoints ORDER BY savepoint")?;
+        let mut statement =
+            self.connection.prepare("SELECT record FROM savepoints ORDER BY savepoint")?;
         let texts = statement.query_map([], |row| row.get::<_, String>(0))?;
         let savepoints =
             texts.map(|text| Ok(serde_json::from_str(&text?)?)).collect::<Result<_>>()?;
         Ok(Stored { cluster, jobs, savepoints })
     }
 
+    /// For a task, its array's. With the size of its text.
+    pub fn spec(&self, id: JobId) -> Result<Option<(JobSpec, usize)>> {
+        let text = self.text("SELECT spec FROM specs WHERE job = ?", id.array().unwrap_or(id))?;
+        let read = text.map(|text| serde_json::from_str(&text).map(|spec| (spec, text.len())));
+        read.transpose().with_context(|| format!("reading job {id}"))
+    }
+
+    pub fn record(&self, id: JobId) -> Result<Option<JobRecord>> {
+        let text = self.text("SELECT record FROM jobs WHERE job = ?", id)?;
+        Ok(text.map(|text| serde_json::from_str(&text)).transpose()?)
+    }
+
+    fn text(&self, query: &str, id: JobId) -> Result<Option<String>> {
+        Ok(self
+            .connection
+            .prepare_cached(query)?
+            .query_row([key(id)], |row| row.get(0))
+            .optional()?)
+    }
+
     pub fn apply(&mut self, changes: &[Change]) -> Result<()> {
         if changes.is_empty() {
             return Ok(());
         }
-        let transaction = self.0.transaction()?;
+        let transaction = self.connection.transaction()?;
         let run =
             |sql, values: &[&dyn rusqlite::ToSql]| transaction.prepare_cached(sql)?.execute(values);
         for change in changes {
@@ -102,21 +151,40 @@ impl Database {
                     "REPLACE INTO cluster VALUES (1, ?)",
                     params![serde_json::to_string(&cluster)?],
                 ),
-                Change::Submit(job, spec) => run(
-                    "INSERT INTO specs VALUES (?, ?)",
-                    params![job.0, serde_json::to_string(&spec)?],
-                ),
+                Change::Submit(job, spec) => {
+                    depot::note_uses(
+                        &transaction,
+                        *job,
+                        None,
+                        spec.inputs.as_deref().unwrap_or_default(),
+                    )?;
+                    run(
+                        "INSERT INTO specs VALUES (?, ?)",
+                        params![key(*job), serde_json::to_string(&spec)?],
+                    )
+                }
+                Change::Purge(job) => {
+                    ["output", "deliveries", "uses"].iter().try_fold(0, |_, table| {
+                        let sql = format!("DELETE FROM {table} WHERE job BETWEEN ? AND ?");
+                        transaction.execute(&sql, family_keys(*job))
+                    })
+                }
                 Change::Job(record) => run(
-                    "REPLACE INTO jobs VALUES (?, ?)",
-                    params![record.id.0, serde_json::to_string(&record)?],
+                    "REPLACE INTO jobs VALUES (?, ?, ?, ?)",
+                    params![
+                        key(record.id),
+                        record.state.name(),
+                        record.id.task.is_none() || record.exit_code.is_none(),
+                        serde_json::to_string(&record)?
+                    ],
                 ),
                 Change::Output { job, offset, stream, text } => run(
                     "INSERT INTO output VALUES (?, ?, ?, ?)",
-                    params![job.0, offset + text.len() as u64, *stream as u8, &text[..]],
+                    params![key(*job), offset + text.len() as u64, *stream as u8, &text[..]],
                 ),
                 Change::DropOutput { job, offsets } => run(
                     "DELETE FROM output WHERE job = ? AND end > ? AND end <= ?",
-                    params![job.0, offsets.start, offsets.end],
+                    params![key(*job), offsets.start, offsets.end],
                 ),
                 Change::Savepoint(savepoint) => run(
                     "INSERT INTO savepoints VALUES (?, ?)",
@@ -126,9 +194,11 @@ impl Database {
                     run("DELETE FROM savepoints WHERE savepoint = ?", params![id.0])
                 }
                 Change::Input { job, piece, run: bytes } => {
-                    run("INSERT INTO input VALUES (?, ?, ?)", params![job.0, piece, &bytes[..]])
+                    run("INSERT INTO input VALUES (?, ?, ?)", params![key(*job), piece, &bytes[..]])
                 }
-                Change::DropInput(job) => run("DELETE FROM input WHERE job = ?", params![job.0]),
+                Change::DropInput(job) => {
+                    run("DELETE FROM input WHERE job = ?", params![key(*job)])
+                }
             }?;
         }
         Ok(transaction.commit()?)
@@ -140,10 +210,10 @@ impl Database {
         if offsets.is_empty() {
             return Ok((output, next));
         }
-        let mut statement = self.0.prepare_cached(
+        let mut statement = self.connection.prepare_cached(
             "SELECT end, stream, text FROM output WHERE job = ? AND end > ? ORDER BY end",
         )?;
-        let mut rows = statement.query(params![job.0, offsets.start])?;
+        let mut rows = statement.query(params![key(job), offsets.start])?;
         while let Some(row) = rows.next()? {
             let stream = if row.get::<_, u8>(1)? == Stream::Stdout as u8 {
                 Stream::Stdout
@@ -161,9 +231,9 @@ impl Database {
 
     pub fn input(&self, job: JobId, piece: u64) -> Result<Option<Bytes>> {
         let mut statement =
-            self.0.prepare_cached("SELECT run FROM input WHERE job = ? AND piece = ?")?;
+            self.connection.prepare_cached("SELECT run FROM input WHERE job = ? AND piece = ?")?;
         Ok(statement
-            .query_row(params![job.0, piece], |row| row.get::<_, Vec<u8>>(0))
+            .query_row(params![key(job), piece], |row| row.get::<_, Vec<u8>>(0))
             .optional()?
             .map(Bytes::from))
     }
@@ -186,7 +256,7 @@ mod tests {
         let path = directory.path().join("state.db");
         Database::open(&path, false)
             .unwrap()
-            .0
+            .connection
             .pragma_update(None, "user_version", VERSION + 1)
             .unwrap();
         let before = std::fs::read(&path).unwrap();

@@ -1,5 +1,7 @@
 //! A dispatcher whose members are played by the test. A member's link is its `instance`.
 
+mod queue;
+
 use cmde_protocol::channel::{self, ReplyBody, Source};
 use cmde_protocol::client;
 use cmde_protocol::control::{Join, RankReport, Report};
@@ -39,6 +41,8 @@ fn joining(role: Role, link: LinkId, lives: Vec<Life>) -> Join {
         pid: 1,
         address: Address::default(),
         slots: 2,
+        memory_bytes: 1 << 30,
+        labels: Vec::new(),
         lives,
     }
 }
@@ -159,7 +163,10 @@ impl Bench {
     }
 
     fn exit(&mut self, life: Life, code: i32) {
-        self.write(life, &Record::Exit { exit: Exit::Code(code), finalized: true });
+        self.write(
+            life,
+            &Record::Exit { exit: Exit::Code(code), finalized: true, usage: Default::default() },
+        );
     }
 
     fn started(&mut self) -> Vec<(Life, LinkId)> {
@@ -167,7 +174,7 @@ impl Bench {
     }
 
     fn job(&self, id: u64) -> &JobRecord {
-        self.dispatcher.record(JobId(id)).unwrap()
+        self.dispatcher.kept_record(JobId::new(id)).unwrap()
     }
 }
 
@@ -252,7 +259,7 @@ fn dying_again_and_again_ends_a_job_only_without_progress() {
         for death in 1..=recovery::FRUITLESS_DEATHS {
             bench.kill(life(1, 0, death), if makes_progress { death.into() } else { 1 });
         }
-        assert_eq!(bench.dispatcher.jobs[&JobId(1)].is_ending(), !makes_progress);
+        assert_eq!(bench.dispatcher.jobs[&JobId::new(1)].is_ending(), !makes_progress);
     }
 }
 

@@ -1,0 +1,61 @@
+//! The queue, beside a shell's way of doing the same.
+
+use crate::contest::{Figures, alternate, heading};
+use crate::launch::{Bench, finish};
+use crate::support::{Cluster, Scratch};
+
+const ROUNDS: usize = 5;
+const TASKS: u32 = 3_000;
+const SUBMISSIONS: u32 = 2_000;
+
+/// The seconds that `command` takes, run `count` times and two at once.
+fn in_pairs(scratch: &Scratch, count: u32, command: &[&str]) -> f64 {
+    let script = format!(r#"seq {count} | xargs -P2 -I@ "$@""#);
+    let mut shell = scratch.command("sh", &[&["-c", &script, "sh"], command].concat());
+    shell.env("CMDE_CLUSTER", "cluster");
+    finish(shell).1
+}
+
+fn row(work: &str, own: &Figures, peer: &str, theirs: &Figures) {
+    println!("| {work} | {own} | {peer} | {theirs} | {} |", own.over(theirs));
+}
+
+pub fn throughput(_: &Bench) {
+    heading("Work | cmde | Peer | Its figure | Ratio");
+    let [own, theirs] = alternate(ROUNDS, [true, false], |&is_own| {
+        let scratch = Scratch::new();
+        if !is_own {
+            return in_pairs(&scratch, TASKS, &["/bin/true"]);
+        }
+        let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
+        finish(cluster.command(&format!("submit --wait --array 1-{TASKS} /bin/true"), &[])).1
+    });
+    row(&format!("{TASKS} empty tasks on two slots, s"), &own, "`xargs -P2`", &theirs);
+
+    let [own, theirs] = alternate(ROUNDS, [true, false], |&is_own| {
+        let scratch = Scratch::new();
+        let cluster = Cluster::start(&scratch, "--executors 0");
+        let command: &[&str] = match is_own {
+            true => &[env!("CARGO_BIN_EXE_cmde"), "submit", "/bin/true"],
+            false => &["dd", "if=/dev/zero", "of=@", "bs=4k", "count=1", "conv=fsync"],
+        };
+        let seconds = in_pairs(&scratch, SUBMISSIONS, command);
+        assert_eq!(cluster.status("").jobs.len(), if is_own { SUBMISSIONS as usize } else { 0 });
+        f64::from(SUBMISSIONS) / seconds
+    });
+    row("Durable submissions a second, two at once", &own, "`dd conv=fsync`", &theirs);
+
+    for (work, is_status) in
+        [("A million tasks are accepted", false), ("`status` as they run", true)]
+    {
+        let [own, theirs] = alternate(ROUNDS, [1_000_000, 10], |tasks| {
+            let scratch = Scratch::new();
+            let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
+            let (_, seconds) =
+                finish(cluster.command(&format!("submit --array 1-{tasks} sleep 60"), &[]));
+            cluster.job("1_1").await_running();
+            1e3 * if is_status { finish(cluster.command("status", &[])).1 } else { seconds }
+        });
+        row(&format!("{work}, ms"), &own, "Ten tasks", &theirs);
+    }
+}

@@ -1,0 +1,161 @@
+//! The files that travel with jobs. A chunk is kept while a job uses it, or a link has it on lease.
+
+use std::collections::{HashMap, HashSet};
+
+use anyhow::{Result, ensure};
+use bytes::Bytes;
+use cmde_protocol::depot::{self, CHUNK_BYTES, Delivery, File, Reply, Request};
+use cmde_protocol::limits::MIB;
+use cmde_protocol::status::JobState;
+use cmde_protocol::store::ChunkHash;
+use cmde_protocol::{Frame, JobId, LinkId, Rank};
+use rusqlite::{Connection, OptionalExtension, params};
+
+use super::{Database, family_keys, id_of, key};
+use crate::machine::Dispatcher;
+
+const PAGE_BYTES: usize = 2 * MIB;
+/// Several times what the largest parcel has.
+const LEASED_CHUNKS: usize = 200_000;
+
+pub type Leases = HashMap<LinkId, HashSet<ChunkHash>>;
+
+/// A job's inputs belong to no rank.
+pub(super) fn note_uses(
+    connection: &Connection,
+    job: JobId,
+    rank: Option<Rank>,
+    files: &[File],
+) -> rusqlite::Result<()> {
+    let mut statement = connection.prepare_cached("INSERT OR IGNORE INTO uses VALUES (?, ?, ?)")?;
+    let rank = rank.map_or(-1, |rank| i64::from(rank.0));
+    let mut chunks = files.iter().flat_map(|file| &file.chunks);
+    chunks.try_for_each(|hash| statement.execute(params![key(job), rank, hash]).map(drop))
+}
+
+impl Database {
+    fn has_chunk(&self, hash: &ChunkHash) -> Result<bool> {
+        Ok(self.connection.prepare_cached("SELECT 1 FROM chunks WHERE hash = ?")?.exists([hash])?)
+    }
+
+    pub fn has_all_of(&self, files: &[File]) -> Result<bool> {
+        let mut chunks = files.iter().flat_map(|file| &file.chunks);
+        chunks.try_fold(true, |has_all, hash| Ok(has_all && self.has_chunk(hash)?))
+    }
+
+    pub fn answer_depot(
+        &mut self,
+        (link, request, payload): (LinkId, Request, Bytes),
+        leases: &mut Leases,
+        machine: &Dispatcher,
+    ) -> Result<Frame> {
+        Ok(match request {
+            Request::Lease(mut chunks) => {
+                let lease = leases.entry(link).or_default();
+                ensure!(lease.len() + chunks.len() <= LEASED_CHUNKS, "too much is sent at once");
+                lease.extend(&chunks);
+                chunks.retain(|hash| !self.has_chunk(hash).unwrap_or(false));
+                Reply::Missing(chunks).into()
+            }
+            Request::Put(hash) => {
+                let is_leased = leases.get(&link).is_some_and(|lease| lease.contains(&hash));
+                ensure!(is_leased && payload.len() <= CHUNK_BYTES, "a chunk was not asked for");
+                ensure!(blake3::hash(&payload) == hash, "a chunk does not match its name");
+                let put = "INSERT OR IGNORE INTO chunks VALUES (?, ?)";
+                self.unhurried(|connection| connection.execute(put, params![hash, &payload[..]]))?;
+                Reply::Done.into()
+            }
+            Request::Get(hash) => {
+                let mut statement =
+                    self.connection.prepare_cached("SELECT bytes FROM chunks WHERE hash = ?")?;
+                let chunk: Option<Vec<u8>> =
+                    statement.query_row([hash], |row| row.get(0)).optional()?;
+                chunk.map_or(Reply::Absent.into(), |chunk| {
+                    Frame::carrying(Reply::Chunk, chunk.into())
+                })
+            }
+            Request::Deliver(life, files) => {
+                let Some((job, _)) = machine.current(life) else {
+                    anyhow::bail!("the rank has been replaced")
+                };
+                depot::check(&files).map_err(anyhow::Error::msg)?;
+                ensure!(self.has_all_of(&files)?, "a chunk was never sent");
+                leases.entry(link).or_default().extend(self.deliver(job, life.rank, &files)?);
+                Reply::Done.into()
+            }
+            Request::Deliveries { of, after } => {
+                Reply::Deliveries(self.deliveries(of, after)?).into()
+            }
+        })
+    }
+
+    /// For what need not be on the disk until the job that it is for is. The log is one file, so
+    /// the next flush takes it along.
+    fn unhurried<T>(&self, work: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
+        let set = |level| match self.sync {
+            true => self.connection.pragma_update(None, "synchronous", level),
+            false => Ok(()),
+        };
+        let outcome = set("NORMAL").and_then(|()| work(&self.connection));
+        Ok(set("FULL").and(outcome)?)
+    }
+
+    /// Returns the chunks of what it replaces.
+    fn deliver(&self, job: JobId, rank: Rank, files: &[File]) -> Result<Vec<ChunkHash>> {
+        let text = serde_json::to_string(files)?;
+        self.unhurried(|connection| {
+            let transaction = connection.unchecked_transaction()?;
+            let replaced = transaction
+                .prepare_cached("DELETE FROM uses WHERE job = ? AND rank = ? RETURNING hash")?
+                .query_map(params![key(job), rank.0], |row| row.get(0))?
+                .collect::<Result<_, _>>()?;
+            note_uses(&transaction, job, Some(rank), files)?;
+            transaction.execute(
+                "REPLACE INTO deliveries VALUES (?, ?, ?)",
+                params![key(job), rank.0, text],
+            )?;
+            transaction.commit().map(|()| replaced)
+        })
+    }
+
+    fn deliveries(&self, of: JobId, after: Option<(JobId, Rank)>) -> Result<Vec<Delivery>> {
+        let mut statement = self.connection.prepare_cached(
+            "SELECT job, rank, files, state FROM deliveries JOIN jobs USING (job)
+             WHERE (job, rank) > (?, ?) AND job <= ? ORDER BY job, rank",
+        )?;
+        let [first, last] = family_keys(of);
+        let (job, rank) = after.map_or((first, -1), |(job, rank)| (key(job), i64::from(rank.0)));
+        let (mut rows, mut page, mut bytes) = (statement.query([job, rank, last])?, Vec::new(), 0);
+        while bytes < PAGE_BYTES
+            && let Some(row) = rows.next()?
+        {
+            let (files, state): (String, String) = (row.get(2)?, row.get(3)?);
+            bytes += files.len() + size_of::<Delivery>();
+            page.push(Delivery {
+                job: id_of(row.get(0)?),
+                rank: Rank(row.get(1)?),
+                is_whole: state == JobState::Completed.name(),
+                files: serde_json::from_str(&files)?,
+            });
+        }
+        Ok(page)
+    }
+
+    /// Frees those of `candidates`, or of all chunks, that nothing needs.
+    pub fn sweep(&self, candidates: Option<HashSet<ChunkHash>>, leases: &Leases) -> Result<()> {
+        let all = || {
+            let unused = "SELECT hash FROM chunks WHERE hash NOT IN (SELECT hash FROM uses)";
+            self.connection.prepare(unused)?.query_map([], |row| row.get(0))?.collect()
+        };
+        let mut candidates = candidates.map_or_else(all, Ok::<_, rusqlite::Error>)?;
+        candidates.retain(|hash| leases.values().all(|lease| !lease.contains(hash)));
+        self.unhurried(|connection| {
+            let transaction = connection.unchecked_transaction()?;
+            let free = "DELETE FROM chunks WHERE hash = ?1 AND NOT EXISTS (SELECT 1 FROM uses WHERE hash = ?1)";
+            for hash in candidates {
+                transaction.prepare_cached(free)?.execute([hash])?;
+            }
+            transaction.commit()
+        })
+    }
+}

@@ -1,0 +1,70 @@
+//! Jobs that wait for the end of others. One whose condition can no longer be met is cancelled.
+
+use cmde_protocol::JobId;
+use cmde_protocol::job::{After, Dependency, exit_status};
+use cmde_protocol::status::JobState;
+
+use super::Dispatcher;
+use crate::records::JobRecord;
+
+pub(super) fn awaited(record: &JobRecord) -> Option<String> {
+    let first = record.dependencies.first()?.job;
+    Some(match record.dependencies.len() - 1 {
+        0 => format!("it depends on job {first}"),
+        others => format!("it depends on job {first} and {others} more"),
+    })
+}
+
+impl Dispatcher {
+    /// Takes note of those that had ended before the job was submitted.
+    pub(super) fn look_back(&mut self, id: JobId) {
+        let end = |dependency: &Dependency| {
+            let state = self.record(dependency.job)?.state;
+            state.has_ended().then_some((dependency.job, state))
+        };
+        for (ended, state) in
+            Vec::from_iter(self.jobs[&id].record.dependencies.iter().filter_map(end))
+        {
+            self.tell_dependent(id, state, |job| job == ended);
+        }
+    }
+
+    /// From a list, since a chain of cancellations may be as long as the queue.
+    pub(super) fn tell_dependents(&mut self) {
+        if self.just_ended.is_empty() {
+            return;
+        }
+        let waiting = self.jobs.values().filter(|job| !job.record.dependencies.is_empty());
+        let mut edges: Vec<(JobId, JobId)> = waiting
+            .flat_map(|job| job.record.dependencies.iter().map(|on| (on.job, job.record.id)))
+            .collect();
+        edges.sort_unstable();
+        let mut told = 0;
+        while let Some(&(ended, state)) = self.just_ended.get(told) {
+            told += 1;
+            let from = edges.partition_point(|(on, _)| *on < ended);
+            for &(on, id) in edges[from..].iter().take_while(|(on, _)| ended.family().contains(on))
+            {
+                // An array's tasks have ended before it, so any that is still awaited never began.
+                let state = if on == ended { state } else { JobState::Cancelled };
+                self.tell_dependent(id, state, |job| job == on);
+            }
+        }
+        self.just_ended.clear();
+    }
+
+    fn tell_dependent(&mut self, id: JobId, end: JobState, has_ended: impl Fn(JobId) -> bool) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let settled =
+            Vec::from_iter(job.edit().dependencies.extract_if(.., |on| has_ended(on.job)));
+        self.should_place = true;
+        if let Some(Dependency { after, job }) = settled.into_iter().find(|on| !on.is_met_by(end)) {
+            let wanted = if after == After::Ok { "completed" } else { "failed" };
+            let reason = format!(
+                "the job was cancelled: it was to run if job {job} {wanted}, and that ended as {}",
+                end.name()
+            );
+            self.conclude(id, JobState::Cancelled, exit_status::CANCELLED, reason, 0);
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! The executor's side of the desk on which a script's `srun` asks about its step.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::task::Context;
+
+use cmde_protocol::codec;
+use cmde_protocol::limits::BODY_BYTES;
+use cmde_protocol::step::{Answer, BELL_FD, DESK_FD, FORMAT, Question, Ticket};
+use cmde_snapshot::Given;
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::pipe::PipeFlags;
+
+use crate::pipes::Reading;
+
+pub struct Desk {
+    bell: Reading,
+    file: File,
+}
+
+impl Desk {
+    pub fn new(given: &mut Given) -> io::Result<Self> {
+        let file = File::from(memfd_create("cmde-desk", MemfdFlags::CLOEXEC)?);
+        given.push((DESK_FD, file.try_clone()?.into()));
+        Ok(Self { bell: Reading::new(given, BELL_FD, PipeFlags::NONBLOCK)?, file })
+    }
+
+    /// If there are none, the task is woken when there may be.
+    pub fn poll(&mut self, context: &mut Context<'_>) -> Option<Vec<Question>> {
+        let rung = self.bell.poll(context).then(|| self.bell.drain())?;
+        let tickets = rung.as_chunks().0.iter().map(|bytes| Ticket(u64::from_le_bytes(*bytes)));
+        Some(tickets.filter_map(|ticket| self.question(ticket)).collect())
+    }
+
+    /// One that is being written is rung for again.
+    fn question(&self, ticket: Ticket) -> Option<Question> {
+        let ([place, _], mut len) = (ticket.places(), [0; 4]);
+        self.file.read_exact_at(&mut len, place).ok()?;
+        let mut sealed = vec![0; (u32::from_le_bytes(len) as usize).min(BODY_BYTES - 1024)];
+        self.file.read_exact_at(&mut sealed, place + 4).ok()?;
+        codec::unseal(FORMAT, &sealed).ok().map(|(question, _)| question)
+    }
+
+    /// One that is lost is asked for again.
+    pub fn answer(&self, answer: &Answer) {
+        let ([_, place], sealed) = (answer.ticket.places(), codec::seal(FORMAT, answer, &[]));
+        let _ = self
+            .file
+            .write_all_at(&[&(sealed.len() as u32).to_le_bytes(), &sealed[..]].concat(), place);
+    }
+}

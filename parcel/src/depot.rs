@@ -1,0 +1,146 @@
+//! A link to the depot. Its methods read and write files on the caller's thread.
+
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bytes::Bytes;
+use cmde_protocol::depot::{self, CHUNK_BYTES, Delivery, File, Reply, Request};
+use cmde_protocol::store::ChunkHash;
+use cmde_protocol::{Address, Frame, JobId, Life, Message, Role};
+use cmde_transport::{Link, Network};
+
+use crate::{Cache, Error, at, chunks_of};
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
+/// So many chunks, or so many bytes of them, are offered at once.
+const BATCH_CHUNKS: usize = 1024;
+const BATCH_BYTES: usize = 8 * CHUNK_BYTES;
+
+/// What it has sent is kept for as long as it lives, and then only if a job has taken it up.
+pub struct Depot {
+    link: Link,
+    pub cache: Option<Cache>,
+}
+
+async fn in_time<T>(
+    work: impl Future<Output = Result<T, cmde_transport::Error>>,
+) -> Result<T, Error> {
+    let outcome = tokio::time::timeout(ANSWER_TIMEOUT, work).await;
+    let outcome = outcome.unwrap_or(Err(cmde_transport::Error::TimedOut));
+    outcome.map_err(|error| Error::Depot(error.to_string()))
+}
+
+fn strange() -> Error {
+    Error::Depot("it gave a strange answer".into())
+}
+
+impl Depot {
+    pub async fn connect(network: &Network, dispatcher: &Address) -> Result<Self, Error> {
+        Ok(Self {
+            link: in_time(network.connect(dispatcher, Role::Dispatcher)).await?,
+            cache: None,
+        })
+    }
+
+    async fn call(&mut self, request: Request, payload: Bytes) -> Result<(Reply, Bytes), Error> {
+        let Frame { message, payload } =
+            in_time(self.link.call(Frame::carrying(request, payload))).await?;
+        match message {
+            Message::DepotReply(Reply::Failed(cause)) => Err(Error::Depot(cause)),
+            Message::DepotReply(reply) => Ok((reply, payload)),
+            _ => Err(strange()),
+        }
+    }
+
+    async fn offer(&mut self, mut batch: BTreeMap<ChunkHash, Bytes>) -> Result<(), Error> {
+        let lease = Request::Lease(batch.keys().copied().collect());
+        let (Reply::Missing(missing), _) = self.call(lease, Bytes::new()).await? else {
+            return Err(strange());
+        };
+        for hash in missing {
+            self.call(Request::Put(hash), batch.remove(&hash).ok_or_else(strange)?).await?;
+        }
+        Ok(())
+    }
+
+    /// Takes each file's name, with the path that it is read from.
+    pub async fn send(&mut self, named: Vec<(PathBuf, PathBuf)>) -> Result<Vec<File>, Error> {
+        let sizes = named.iter().filter_map(|(_, path)| Some(path.metadata().ok()?.len()));
+        depot::check_size(named.len(), sizes.fold(0, u64::saturating_add))
+            .map_err(Error::Refused)?;
+        let (mut files, mut batch, mut batch_bytes) = (Vec::new(), BTreeMap::new(), 0);
+        for (name, path) in named {
+            let opened = fs::File::open(&path).map_err(at(&path))?;
+            let is_executable =
+                opened.metadata().map_err(at(&path))?.permissions().mode() & 0o100 != 0;
+            let mut file = File { path: name.into(), is_executable, bytes: 0, chunks: Vec::new() };
+            for chunk in chunks_of(opened) {
+                let (hash, chunk) = chunk.map_err(at(&path))?;
+                file.chunks.push(hash);
+                file.bytes += chunk.len() as u64;
+                batch_bytes += chunk.len();
+                batch.insert(hash, chunk);
+                if batch.len() == BATCH_CHUNKS || batch_bytes >= BATCH_BYTES {
+                    self.offer(std::mem::take(&mut batch)).await?;
+                    batch_bytes = 0;
+                }
+            }
+            files.push(file);
+        }
+        self.offer(batch).await.map(|()| files)
+    }
+
+    pub async fn deliver(&mut self, life: Life, files: Vec<File>) -> Result<(), Error> {
+        self.call(Request::Deliver(life, files), Bytes::new()).await.map(drop)
+    }
+
+    /// The next outputs of a job or its tasks. None, at their end.
+    pub async fn deliveries(
+        &mut self,
+        of: JobId,
+        after: Option<&Delivery>,
+    ) -> Result<Vec<Delivery>, Error> {
+        let after = after.map(|last| (last.job, last.rank));
+        let request = Request::Deliveries { of, after };
+        let (Reply::Deliveries(deliveries), _) = self.call(request, Bytes::new()).await? else {
+            return Err(strange());
+        };
+        let sound = deliveries.iter().try_for_each(|delivery| depot::check(&delivery.files));
+        sound.map(|()| deliveries).map_err(Error::Refused)
+    }
+
+    async fn chunk(&mut self, hash: ChunkHash, of: &File) -> Result<Bytes, Error> {
+        if let Some(chunk) = self.cache.as_ref().and_then(|cache| cache.get(hash)) {
+            return Ok(chunk);
+        }
+        match self.call(Request::Get(hash), Bytes::new()).await? {
+            (Reply::Chunk, chunk) if blake3::hash(&chunk) == hash => {
+                // Without it, the next task only takes longer.
+                let _ = self.cache.as_ref().map(|cache| cache.put(hash, &chunk));
+                Ok(chunk)
+            }
+            _ => Err(Error::Refused(format!(
+                "the dispatcher's copy of {} is damaged or gone: submit its job again",
+                of.path.display()
+            ))),
+        }
+    }
+
+    /// The file gets its name only when it is whole.
+    pub async fn fetch(&mut self, file: &File, path: &Path) -> Result<(), Error> {
+        let directory = path.parent().unwrap_or(path);
+        fs::create_dir_all(directory).map_err(at(directory))?;
+        let mode = Permissions::from_mode(if file.is_executable { 0o777 } else { 0o666 });
+        let draft =
+            tempfile::Builder::new().prefix(".cmde-").permissions(mode).tempfile_in(directory);
+        let mut draft = draft.map_err(at(path))?;
+        for &hash in &file.chunks {
+            draft.write_all(&self.chunk(hash, file).await?).map_err(at(path))?;
+        }
+        draft.persist(path).map(drop).map_err(|failure| at(path)(failure.error))
+    }
+}

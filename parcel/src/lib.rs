@@ -1,0 +1,43 @@
+//! The files that travel with a job: choosing them, sending them to the depot, and bringing them back.
+
+mod cache;
+mod depot;
+mod names;
+mod selection;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+pub use cache::Cache;
+use cmde_protocol::depot::CHUNK_BYTES;
+use cmde_protocol::store::ChunkHash;
+pub use depot::Depot;
+pub use names::Names;
+pub use selection::{Patterns, inputs};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A later try may succeed.
+    #[error("the dispatcher's depot fails: {0}")]
+    Depot(String),
+    #[error("{}: {cause}", path.display())]
+    File { path: PathBuf, cause: io::Error },
+    #[error("{0}")]
+    Refused(String),
+}
+
+pub fn at(path: &Path) -> impl Fn(io::Error) -> Error {
+    |cause| Error::File { path: path.into(), cause }
+}
+
+pub fn chunks_of(file: File) -> impl Iterator<Item = io::Result<(ChunkHash, Bytes)>> {
+    std::iter::from_fn(move || {
+        let mut chunk = Vec::new();
+        match (&file).take(CHUNK_BYTES as u64).read_to_end(&mut chunk) {
+            Ok(0) => None,
+            read => Some(read.map(|_| (blake3::hash(&chunk).into(), chunk.into()))),
+        }
+    })
+}

@@ -1,0 +1,66 @@
+//! A *step* is a run that a batch script starts with `srun`. It is a job of its own, on the slots
+//! that the script holds.
+//!
+//! `srun` has no socket, so that the script can be checkpointed while it waits. It writes a
+//! [`Question`] at its own place on the *desk*, a sparse file in memory, and its ticket to the *bell*.
+//! The executor passes it to the dispatcher, and writes the [`Answer`] beside it.
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+use crate::client::Update;
+use crate::codec::Format;
+use crate::job::Program;
+use crate::limits::BODY_BYTES;
+
+pub const BELL_FD: i32 = 1006;
+pub const DESK_FD: i32 = 1007;
+/// Set in a batch script, and not in its steps.
+pub const VARIABLE: &str = "CMDE_SCRIPT";
+
+pub const FORMAT: Format = Format { name: "step's note", magic: *b"CMDD", version: 1 };
+
+/// Drawn by `srun`, and so the same after its restore.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Ticket(pub u64);
+
+impl Ticket {
+    /// The offsets on the desk of its question and its answer. Each is a length, then a sealed note.
+    pub fn places(self) -> [u64; 2] {
+        let room = BODY_BYTES as u64;
+        let first = self.0 % ((1 << 61) / room) * 2 * room;
+        [first, first + room]
+    }
+}
+
+/// What is not here is as the script's job has it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Command {
+    pub name: String,
+    pub program: Program,
+    pub arguments: Vec<OsString>,
+    pub directory: OsString,
+    pub environment: Vec<(OsString, OsString)>,
+    pub ranks: Option<u32>,
+    pub cores: Option<u32>,
+    pub input: Vec<u8>,
+}
+
+/// Asks for what is new about a step. It may be repeated.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Question {
+    pub ticket: Ticket,
+    pub serial: u64,
+    /// Given in the first question on each desk. It starts the step, unless that has been done.
+    pub command: Option<Box<Command>>,
+    pub output: u64,
+    pub event: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Answer {
+    pub ticket: Ticket,
+    pub serial: u64,
+    pub outcome: Result<Update, String>,
+}

@@ -1,0 +1,64 @@
+//! Reading a file that a person has saved.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::Result;
+use cmde_protocol::limits::MIB;
+
+use crate::outcome::usage;
+
+/// The first `limit` bytes and one more, so that a file which is too long can be told.
+pub fn head(path: &Path, limit: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read =
+        File::open(path).and_then(|file| file.take(limit as u64 + 1).read_to_end(&mut bytes));
+    read.map_err(|error| usage(format!("cannot read {}: {error}", path.display())))?;
+    Ok(bytes)
+}
+
+pub fn check_size(path: &Path, bytes: &[u8], limit: usize) -> Result<()> {
+    match bytes.len() > limit {
+        true => Err(usage(format!(
+            "{} is over the limit of {} MiB: split it",
+            path.display(),
+            limit / MIB
+        ))),
+        false => Ok(()),
+    }
+}
+
+pub fn with_plain_line_ends(text: &str) -> String {
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// UTF-8, or what a byte-order mark says.
+pub fn read(path: &Path, limit: usize) -> Result<String> {
+    let bytes = head(path, limit)?;
+    check_size(path, &bytes, limit)?;
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    let text = with_plain_line_ends(&text);
+    match text
+        .find(|letter| letter == '\0' || (is_malformed && letter == char::REPLACEMENT_CHARACTER))
+    {
+        Some(offset) => Err(mistake(
+            path,
+            line_at(&text, offset),
+            "this is not UTF-8 text: save the file as that",
+        )),
+        None => Ok(text),
+    }
+}
+
+pub fn line_at(text: &str, offset: usize) -> usize {
+    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+}
+
+pub fn remark(path: &Path, line: usize, words: impl std::fmt::Display) -> String {
+    format!("{}, line {line}: {words}", path.display())
+}
+
+pub fn mistake(path: &Path, line: usize, cause: impl std::fmt::Display) -> anyhow::Error {
+    usage(remark(path, line, cause))
+}

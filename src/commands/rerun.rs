@@ -1,0 +1,96 @@
+//! `cmde rerun`
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use clap::Args;
+use cmde_protocol::job::{JobSpec, Program};
+use cmde_protocol::status::JobState;
+
+use super::tasks;
+use crate::client::OneJob;
+use crate::job::program;
+use crate::job::spellings::{self, Dependencies};
+use crate::outcome::{Outcome, print, say, usage};
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    job: OneJob,
+    /// Also what has completed
+    #[arg(long)]
+    all: bool,
+    /// Another time limit
+    #[arg(short = 't', long, value_name = "TIME", value_parser = spellings::time_limit)]
+    time: Option<u64>,
+    /// Another memory limit
+    #[arg(long, value_name = "SIZE", value_parser = spellings::memory)]
+    mem: Option<u64>,
+    /// Other dependencies
+    #[arg(short = 'd', long, value_name = "JOBS", value_parser = spellings::dependencies)]
+    dependency: Option<Dependencies>,
+}
+
+pub async fn run(
+    Arguments { job: OneJob { id, cluster }, all, time, mem, dependency }: Arguments,
+) -> Outcome {
+    let mut client = cluster.connect().await?;
+    let (job, mut spec) = (client.job(id).await?, client.spec(id).await?);
+    if let Some(script) = job.step_of {
+        return Err(usage(format!(
+            "job {id} is a run inside a script: rerun that, which is job {script}"
+        )));
+    } else if !job.state.has_ended() {
+        return Err(usage(format!("job {id} has not ended: wait for it, or cancel it")));
+    } else if spec.attached {
+        say("the job had standard input from `cmde run`, and has none now");
+    }
+    let numbers = match (&spec.array, id.task) {
+        (Some(array), None) if all => array.numbers.clone(),
+        (Some(array), None) => {
+            tasks::incomplete(&tasks::states(&mut client, id, &spec, array).await?)
+        }
+        (Some(array), Some(task)) if !array.numbers.contains(task) => {
+            return Err(usage(format!(
+                "job {} has no task {task}: `cmde tasks` lists them",
+                id.number
+            )));
+        }
+        (_, task) => (all || job.state != JobState::Completed)
+            .then_some(task.unwrap_or(0))
+            .into_iter()
+            .collect(),
+    };
+    if numbers.count() == 0 {
+        say(format_args!(
+            "job {id} has completed, so there is nothing to run again: --all repeats it"
+        ));
+        return Ok(0);
+    }
+    spec.array.iter_mut().for_each(|array| array.numbers = numbers.clone());
+    if let Program::File { path, .. } = &spec.program
+        && spec.inputs.is_none()
+        && let Some(hash) =
+            program::hash(&spec.program).filter(|hash| Some(hash) != spec.program_hash.as_ref())
+    {
+        say(format_args!(
+            "{} has changed since job {id} was submitted, and runs as it is now",
+            path.display()
+        ));
+        spec.program_hash = Some(hash);
+    }
+    let resources = &mut spec.resources;
+    resources.time_ms = time.or(resources.time_ms).filter(|&ms| ms > 0);
+    resources.memory_bytes = mem.or(resources.memory_bytes).filter(|&bytes| bytes > 0);
+    let token = cmde_transport::random();
+    let renamed =
+        |path: &OsString, name: String| OsString::from(Path::new(path).with_file_name(name));
+    let spec = JobSpec {
+        attached: false,
+        dependencies: dependency.map_or(spec.dependencies, |Dependencies(others)| others),
+        journal: spec.journal.map(|journal| renamed(&journal, token.to_string())),
+        scratch: renamed(&spec.scratch, format!("cmde-{token}")),
+        ..spec
+    };
+    print(client.submit(spec).await?).map(|()| 0)
+}

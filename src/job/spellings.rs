@@ -1,0 +1,196 @@
+//! Times, sizes, arrays and dependencies, as people and Slurm write them.
+
+use std::collections::BTreeSet;
+
+use cmde_protocol::array::Numbers;
+use cmde_protocol::chaos::milliseconds;
+use cmde_protocol::job::{After, Dependency};
+use cmde_protocol::limits::LAST_TASK;
+
+fn is_whole_number(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+fn without_comma(text: &str) -> Result<&str, String> {
+    match text.contains(',') {
+        true => Err(format!(
+            "the comma in `{text}` may mean decimals or thousands: use a point, or leave it out"
+        )),
+        false => Ok(text.trim()),
+    }
+}
+
+/// In milliseconds, and zero for none.
+pub fn time_limit(text: &str) -> Result<u64, String> {
+    // A capital M would be months.
+    let text = without_comma(text)?.to_lowercase();
+    if ["unlimited", "infinite", "-1"].contains(&&text[..]) {
+        return Ok(0);
+    }
+    let (days, clock) =
+        text.split_once('-').map_or((None, &text[..]), |(days, clock)| (Some(days), clock));
+    let parts = Vec::from_iter(days.into_iter().chain(clock.split(':')));
+    let units_s: &[u64] = match (days, parts.len()) {
+        (None, 1 | 2) => &[60, 1],
+        (None, 3) => &[3_600, 60, 1],
+        (Some(_), 2..=4) => &[86_400, 3_600, 60, 1],
+        _ => &[],
+    };
+    let part_ms =
+        |(part, unit_s): (&&str, &u64)| Some(u64::from(part.parse::<u32>().ok()?) * unit_s * 1_000);
+    let as_slurm =
+        parts.iter().zip(units_s).map(part_ms).sum::<Option<u64>>().filter(|_| !units_s.is_empty());
+    as_slurm.or_else(|| milliseconds(&text).ok()).ok_or_else(|| {
+        format!("`{text}` is not a time such as 90s, 5m or 2h, or Slurm's MINUTES, MM:SS, HH:MM:SS or D-HH:MM:SS")
+    })
+}
+
+pub fn size(text: &str) -> Result<u64, String> {
+    let parsed = parse_size::Config::new().with_binary().parse_size(without_comma(text)?);
+    parsed.map_err(|_| format!("`{text}` is not a size such as 300M or 2G"))
+}
+
+/// A bare number is in MiB, as for Slurm.
+pub fn memory(text: &str) -> Result<u64, String> {
+    match text.trim() {
+        bare if is_whole_number(bare) => size(&format!("{bare}M")),
+        bare if bare.parse::<f64>().is_ok() => Err(format!("`{bare}` needs a unit, as in {bare}G")),
+        _ => size(text),
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ArrayOption {
+    /// `None` for all of a sweep's.
+    pub numbers: Option<Numbers>,
+    pub at_once: Option<u32>,
+}
+
+pub fn array(text: &str) -> Result<ArrayOption, String> {
+    let malformed = || format!("`{text}` is not an array such as 0-99, 1,3,7 or 0-99:2%4");
+    let number = |digits: &str| match digits.trim().parse() {
+        Ok(number @ ..=LAST_TASK) => Ok(number),
+        _ if is_whole_number(digits.trim()) => {
+            Err(format!("{digits} is over an array's limit of {LAST_TASK}: split it"))
+        }
+        _ => Err(malformed()),
+    };
+    let bare = text.trim().trim_start_matches('[').trim_end_matches(']');
+    let (list, at_once) = match bare.split_once('%') {
+        Some((list, most)) => (list, Some(number(most)?)),
+        None => (bare, None),
+    };
+    if list.is_empty() && at_once.is_some() {
+        return Ok(ArrayOption { numbers: None, at_once });
+    }
+    let mut tasks = Vec::new();
+    for part in list.split(',') {
+        let (range, step) = part.split_once(':').unwrap_or((part, "1"));
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let (first, last, step) = (number(first)?, number(last)?, number(step)?);
+        if first > last || step == 0 {
+            return Err(format!(
+                "`{part}` has no tasks: put the lower number first, and make the step at least 1"
+            ));
+        }
+        tasks.extend((first..=last).step_by(step as usize));
+        if tasks.len() > LAST_TASK as usize + 1 {
+            return Err(format!(
+                "`{part}` takes the array past its limit of {LAST_TASK}: name each task once"
+            ));
+        }
+    }
+    tasks.sort_unstable();
+    tasks.dedup();
+    Ok(ArrayOption { numbers: Some(tasks.into_iter().collect()), at_once })
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Dependencies(pub Vec<Dependency>);
+
+pub fn dependencies(text: &str) -> Result<Dependencies, String> {
+    if text.contains('?') {
+        return Err("`?` is not understood: a job waits for all of its dependencies, so join them with commas".into());
+    }
+    let (mut all, mut after) = (Vec::new(), After::Any);
+    for clause in text.split(',').filter(|_| !text.is_empty()) {
+        let mut words = clause.split(':').map(str::trim).peekable();
+        if let Some(kind) = words.next_if(|word| word.starts_with(char::is_alphabetic)) {
+            after = match kind {
+                "afterok" => After::Ok,
+                "afternotok" => After::NotOk,
+                "afterany" => After::Any,
+                _ => {
+                    return Err(format!(
+                        "cmde cannot honour `{kind}`: use afterok, afterany or afternotok"
+                    ));
+                }
+            };
+        }
+        words.peek().ok_or(format!("`{clause}` names no job: write it as in afterok:7"))?;
+        for id in words {
+            all.push(Dependency {
+                after,
+                job: id.parse().map_err(|cause| format!("`{id}`: {cause}"))?,
+            });
+        }
+    }
+    Ok(Dependencies(all))
+}
+
+/// The end of a message about a word that is not known.
+pub fn suggestion<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let word: String = word.to_lowercase().chars().take(100).collect();
+    let likeness = |known: &str| (1e6 * strsim::jaro_winkler(&word, &known.to_lowercase())) as u32;
+    let nearest = BTreeSet::from_iter(known).into_iter().max_by_key(|known| likeness(known));
+    nearest.map_or("remove it".into(), |nearest| format!("the nearest known is `{nearest}`"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_spelling_of_a_time_or_size_gives_the_same() {
+        for text in [
+            "1560",
+            "1560:00",
+            "26:00:00",
+            "1-2",
+            "1-02:00",
+            "1-02:00:00",
+            "26h",
+            "1560M",
+            " 1d 2h ",
+        ] {
+            assert_eq!(time_limit(text), Ok(26 * 3_600_000), "{text}");
+        }
+        assert_eq!((time_limit("1:30"), time_limit("UNLIMITED")), (Ok(90_000), Ok(0)));
+        for text in ["300", "300m", "300M", "300MB", "300 mb", "300MiB", "307200K"] {
+            assert_eq!(memory(text), Ok(300 << 20), "{text}");
+        }
+        for text in ["", "1,5h", "1:2:3:4", "1-", "-5", "1.5", "soon", "99999999999999999999"] {
+            assert!(time_limit(text).is_err(), "{text}");
+        }
+        assert!(
+            ["", "1,5G", "1.5", "-1G", "9999999999999999G"]
+                .iter()
+                .all(|text| memory(text).is_err())
+        );
+    }
+
+    #[test]
+    fn arrays_and_dependencies_are_slurms() {
+        let ArrayOption { numbers, at_once } = array("20,0-9:2,4%3").unwrap();
+        assert_eq!((numbers.unwrap().to_string(), at_once), ("0-8:2,20".into(), Some(3)));
+        for text in ["", "5-1", "0-9:0", "1,,2", "0-4000001", "0-4000000,0-4000000", "a", "1%"] {
+            assert!(array(text).is_err(), "{text}");
+        }
+        let Dependencies(all) = dependencies("5,afterok:1:2_3,4").unwrap();
+        let all = Vec::from_iter(all.iter().map(|on| format!("{:?} {}", on.after, on.job)));
+        assert_eq!(all, ["Any 5", "Ok 1", "Ok 2_3", "Ok 4"]);
+        for text in ["afterok", "afterok:", "afterok:1?afterok:2", "singleton", "aftercorr:1"] {
+            assert!(dependencies(text).is_err(), "{text}");
+        }
+    }
+}
