@@ -77,12 +77,17 @@ impl fmt::Display for Outcome {
     }
 }
 
-/// Draws particles in one plane, and returns where they meet the collimator. `powers` are the
-/// lenses' inverse focal lengths in that plane.
-fn track(random: &mut Random, powers: [f64x4; 2]) -> f64x4 {
+/// Positions and slopes in one plane.
+fn draw(random: &mut Random) -> [f64x4; 2] {
     let [first, second] = random.normal();
-    let mut position = (EMITTANCE_M_RAD * BETA_M).sqrt() * first;
-    let mut slope = (EMITTANCE_M_RAD / BETA_M).sqrt() * (second - ALPHA * first);
+    [
+        (EMITTANCE_M_RAD * BETA_M).sqrt() * first,
+        (EMITTANCE_M_RAD / BETA_M).sqrt() * (second - ALPHA * first),
+    ]
+}
+
+/// Where particles meet the collimator. `powers` are the lenses' inverse focal lengths in their plane.
+fn track([mut position, mut slope]: [f64x4; 2], powers: [f64x4; 2]) -> f64x4 {
     for (drift, power) in DRIFTS_M.into_iter().zip(powers) {
         position += drift * slope;
         slope -= power * position;
@@ -91,26 +96,29 @@ fn track(random: &mut Random, powers: [f64x4; 2]) -> f64x4 {
 }
 
 pub fn run(world: &Communicator, options: &Options) -> Result<Option<Outcome>> {
-    let mut points = Vec::new();
-    for &defocus in &options.defocus {
-        let count = options.sampling.count(world, |random| {
-            let momentum = 1.0 + MOMENTUM_SPREAD * random.normal()[0];
-            let power_per_ampere =
-                GRADIENT_TESLA_PER_M_A * LENS_LENGTH_M / RIGIDITY_TESLA_M / momentum;
-            let (first, second) = (options.focus * power_per_ampere, defocus * power_per_ampere);
-            let (x, y) = (track(random, [first, -second]), track(random, [-first, second]));
-            (x * x + y * y).simd_lt(APERTURE_M * APERTURE_M)
-        })?;
+    let Options { focus, defocus: currents, sampling } = options;
+    // To draw a particle costs far more than to track it, so each goes through every setting.
+    let counts = sampling.count_cases(world, currents.len(), |random, is_wanted, hits| {
+        let momentum = 1.0 + MOMENTUM_SPREAD * random.normal()[0];
+        let power_per_ampere = GRADIENT_TESLA_PER_M_A * LENS_LENGTH_M / RIGIDITY_TESLA_M / momentum;
+        let (in_x, in_y, first) = (draw(random), draw(random), *focus * power_per_ampere);
+        for (hits, &defocus) in hits.iter_mut().zip(currents) {
+            let second = defocus * power_per_ampere;
+            let (x, y) = (track(in_x, [first, -second]), track(in_y, [-first, second]));
+            *hits += (x * x + y * y).simd_lt(APERTURE_M * APERTURE_M) & is_wanted;
+        }
+    })?;
+    let points = counts.into_iter().zip(currents).map(|(count, &defocus)| {
         let known = (15..)
             .zip(KNOWN_PERCENT)
-            .find(|&(amperes, _)| (options.focus, defocus) == (18.0, f64::from(amperes)));
-        points.extend(count.map(|count| Point {
+            .find(|&(amperes, _)| (*focus, defocus) == (18.0, f64::from(amperes)));
+        Point {
             defocus_amperes: defocus,
             count,
             passes_percent: 100.0 * count.share(),
             standard_error_percent: 100.0 * count.standard_error(count.share()),
             known_percent: known.map(|(_, percent)| percent),
-        }));
-    }
-    Ok((world.rank() == 0).then_some(Outcome { focus_amperes: options.focus, points }))
+        }
+    });
+    Ok((world.rank() == 0).then(|| Outcome { focus_amperes: *focus, points: points.collect() }))
 }

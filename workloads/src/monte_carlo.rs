@@ -49,17 +49,34 @@ impl Sampling {
         world: &Communicator,
         hits_among: impl Fn(&mut Random) -> f64x4,
     ) -> Result<Option<Count>> {
-        let mut hits = 0;
+        let counts = self.count_cases(world, 1, |random, is_wanted, hits| {
+            hits[0] += hits_among(random) & is_wanted
+        })?;
+        Ok(counts.first().copied())
+    }
+
+    /// Counts for several cases that share their random numbers. `add_hits` is given 1 in each lane
+    /// that is a trial, and adds that to the cases that hit. Other ranks than 0 get no counts.
+    #[inline]
+    pub fn count_cases(
+        &self,
+        world: &Communicator,
+        cases: usize,
+        add_hits: impl Fn(&mut Random, f64x4, &mut [f64x4]),
+    ) -> Result<Vec<Count>> {
+        let mut hits = vec![0; cases];
         for chunk in (0..u64::from(self.chunks)).skip(world.rank()).step_by(world.size()) {
-            let (mut random, mut counts) = (Random::new(self.seed, chunk), f64x4::ZERO);
+            let (mut random, mut counts) =
+                (Random::new(self.seed, chunk), vec![f64x4::ZERO; cases]);
             let mut left = f64::from(self.chunk_size) - f64x4::new([0.0, 1.0, 2.0, 3.0]);
             for _ in 0..self.chunk_size.div_ceil(LANES as u32) {
-                counts += hits_among(&mut random) & left.simd_gt(0.0) & f64x4::ONE;
+                add_hits(&mut random, left.simd_gt(0.0) & f64x4::ONE, &mut counts);
                 left -= f64x4::splat(LANES as f64);
             }
-            hits += counts.reduce_add() as u64;
+            hits.iter_mut().zip(counts).for_each(|(sum, count)| *sum += count.reduce_add() as u64);
         }
         let trials = u64::from(self.chunks) * u64::from(self.chunk_size);
-        Ok(world.reduce(0, &[hits], Operation::Sum)?.map(|total| Count { hits: total[0], trials }))
+        let totals = world.reduce(0, &hits, Operation::Sum)?.unwrap_or_default();
+        Ok(totals.into_iter().map(|hits| Count { hits, trials }).collect())
     }
 }
