@@ -20,7 +20,7 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::personality::{self, Persona};
 use nix::sys::prctl;
 use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::time::TimeValLike;
 use nix::unistd::{ForkResult, Pid, fork};
@@ -187,6 +187,18 @@ fn start(launch: &Launch) -> io::Result<i32> {
         // By these two, libmp knows the first process from its descendants.
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         nix::unistd::setsid()?;
+        // What the starter was told to ignore, as by `nohup`, is no concern of the program's.
+        for ignorable in [
+            Signal::SIGHUP,
+            Signal::SIGINT,
+            Signal::SIGQUIT,
+            Signal::SIGTSTP,
+            Signal::SIGTTIN,
+            Signal::SIGTTOU,
+        ] {
+            // SAFETY: no handler is set.
+            unsafe { signal(ignorable, SigHandler::SigDfl) }?;
+        }
         Ok(SigSet::empty().thread_set_mask()?)
     };
     // SAFETY: the keeper has one thread.

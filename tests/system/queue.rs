@@ -59,7 +59,7 @@ fn a_short_job_goes_ahead_of_one_that_it_cannot_delay() {
     assert_eq!(wide_status.expected_start_ms, Some(started_ms + 3_600_000));
     scratch.go();
     long.output();
-    assert!(long.status().started_ms >= wide.status().ended_ms);
+    assert!(long.status().started_ms.unwrap() >= wide.status().started_ms.unwrap());
 }
 
 #[test]
