@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use clap::Args;
 use cmde_parcel::Depot;
+use cmde_protocol::access::{Admission, Invitation};
 use cmde_protocol::client::{Follow, ListedImage, Reply, Request, Update};
 use cmde_protocol::control::Stores;
 use cmde_protocol::job::JobSpec;
@@ -15,6 +16,7 @@ use cmde_protocol::{Address, Frame, JobId, LinkId, Message, Role};
 use cmde_transport::{Credentials, Event, Hub, Network};
 use tokio::time::Instant;
 
+use crate::home;
 use crate::job::JOURNALS;
 use crate::outcome::{say, usage};
 
@@ -27,7 +29,7 @@ const SHORT_ABSENCE: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
 pub struct ClusterOption {
-    /// A local cluster's directory, or a credentials file
+    /// A local cluster's directory, or a credentials file [default, but for `run`: that of `cmde login`]
     #[arg(long, env = "CMDE_CLUSTER", value_name = "PATH")]
     cluster: Option<std::ffi::OsString>,
 }
@@ -43,12 +45,16 @@ impl ClusterOption {
         self.cluster = self.path().map(|path| directory.join(path).into());
     }
 
-    pub fn required_path(&self) -> Result<PathBuf> {
-        self.path().ok_or_else(|| usage("no cluster is named: give --cluster or set CMDE_CLUSTER, after `cmde local start DIR`"))
+    pub fn path_or_login(&self) -> Option<PathBuf> {
+        let login = || {
+            Some(Credentials::path_in(&home::login()?, Role::Client)).filter(|path| path.exists())
+        };
+        self.path().or_else(login)
     }
 
     pub async fn connect(&self) -> Result<Client> {
-        Client::connect(&self.required_path()?).await
+        let cause = "no cluster is named: give --cluster or set CMDE_CLUSTER, after `cmde local start DIR`; or use `cmde login TOKEN`";
+        Client::connect(&self.path_or_login().ok_or_else(|| usage(cause))?).await
     }
 }
 
@@ -142,7 +148,12 @@ impl Client {
                 }
                 Event::Frame(
                     _,
-                    Frame { message: Message::ClientReply(Reply::Refused(reason)), .. },
+                    Frame {
+                        message:
+                            Message::ClientReply(Reply::Refused(reason))
+                            | Message::Admission(Admission::Refused(reason)),
+                        ..
+                    },
                 ) => return Err(usage(reason)),
                 Event::Frame(
                     _,
@@ -184,7 +195,11 @@ impl Client {
         }
     }
 
-    async fn call<T>(&mut self, request: Request, pick: impl Fn(Reply) -> Option<T>) -> Result<T> {
+    pub async fn call<T>(
+        &mut self,
+        request: Request,
+        pick: impl Fn(Reply) -> Option<T>,
+    ) -> Result<T> {
         let answer = tokio::time::timeout(PATIENCE, self.call_patiently(request, pick)).await;
         answer.ok().context("the dispatcher does not answer")?
     }
@@ -260,6 +275,13 @@ impl Client {
                 page => tasks.extend(page),
             }
         }
+    }
+
+    /// Returns the token's id, and its text.
+    pub async fn invite(&mut self, invitation: Invitation) -> Result<(String, String)> {
+        let pick =
+            |reply| if let Reply::Token { id, text } = reply { Some((id, text)) } else { None };
+        self.call(Request::Invite(invitation), pick).await
     }
 
     pub async fn depot(&self) -> Result<Depot> {

@@ -25,12 +25,8 @@ const PACKAGE: &str = concat!(
 
 /// Returns the directory, which holds the library, `mpi.h`, `cmde.h` and the files for pkg-config.
 pub fn unpack() -> Result<PathBuf> {
-    let variable =
-        |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let cache = variable("XDG_CACHE_HOME").or(variable("HOME").map(|home| home.join(".cache")));
     let fallback = format!("cmde-{}", geteuid());
-    let roots = cache
-        .map(|cache| cache.join("cmde"))
+    let roots = crate::home::directory("XDG_CACHE_HOME", ".cache")
         .into_iter()
         .chain([std::env::temp_dir().join(&fallback), Path::new("/tmp").join(&fallback)]);
     let mut causes = Vec::new();

@@ -6,21 +6,26 @@ mod cluster;
 mod commands;
 mod follow;
 mod foreign;
+mod home;
 mod job;
 mod library;
 mod outcome;
+mod owner;
+mod scheduler;
 mod signals;
 mod table;
+mod token;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use client::OneJob;
 use cmde_protocol::job::exit_status;
 use commands::{
-    cancel, cc, components, demo, doctor, drain, fetch, history, image, local, logs, mpiexec,
-    purge, rerun, resume, run, status, step, submit, suspend, tasks, wait,
+    allocate, backup, cancel, cc, components, demo, doctor, drain, fetch, history, image, local,
+    logs, manual, members, mpiexec, purge, rerun, resume, run, status, step, submit, suspend,
+    tasks, wait,
 };
 use outcome::{Failure, Outcome, say};
 
@@ -78,12 +83,30 @@ enum Command {
     Image(image::Command),
     /// Have a component hand over its ranks, channels or images, and end
     Drain(drain::Arguments),
+    /// Print a token with which another machine or a user can join
+    Invite(members::Invite),
+    /// Join a cluster as a user, and use it from now on
+    Login(members::Login),
+    /// List the cluster's tokens, and the keys that have joined with them
+    Members(members::Members),
+    /// Withdraw a token, or shut a member out
+    Revoke(members::Revoke),
+    /// Run executors as batch jobs of Slurm or PBS, for as long as work waits
+    Allocate(allocate::Arguments),
+    /// Copy a dispatcher's state to a file, while it runs
+    Backup(backup::Arguments),
+    /// Make a dispatcher's state from such a file
+    Restore(backup::Arguments),
+    /// Print the script that completes cmde's commands in a shell
+    Completions(manual::Completions),
+    /// Print the man page, or write one for each command
+    Man(manual::Man),
     /// Run the component that queues jobs and decides on recovery
     Dispatcher(components::Dispatcher),
     /// Run a component that logs messages
     ChannelMemory(components::Server),
     /// Run a component that stores process images
-    CheckpointServer(components::Server),
+    CheckpointServer(components::CheckpointServer),
     /// Run a component that hosts ranks
     Executor(components::Executor),
     #[command(name = cmde_executor::BUILTIN_COMMAND, hide = true)]
@@ -125,6 +148,15 @@ fn carry_out() -> Outcome {
         Command::Suspend(arguments) => block_on(suspend::run(arguments)),
         Command::Resume(arguments) => block_on(resume::run(arguments)),
         Command::Drain(arguments) => block_on(drain::run(arguments)),
+        Command::Invite(arguments) => block_on(members::invite(arguments)),
+        Command::Login(arguments) => block_on(members::login(arguments)),
+        Command::Members(arguments) => block_on(members::list(arguments)),
+        Command::Revoke(arguments) => block_on(members::revoke(arguments)),
+        Command::Allocate(arguments) => block_on(allocate::run(arguments)),
+        Command::Backup(arguments) => backup::back_up(arguments),
+        Command::Restore(arguments) => backup::restore(arguments),
+        Command::Completions(arguments) => manual::completions(arguments, Cli::command()),
+        Command::Man(arguments) => manual::man(arguments, Cli::command()),
         Command::Dispatcher(arguments) => block_on(components::dispatcher(arguments)),
         Command::ChannelMemory(arguments) => block_on(components::channel_memory(arguments)),
         Command::CheckpointServer(arguments) => block_on(components::checkpoint_server(arguments)),
@@ -157,6 +189,20 @@ fn parse(words: &mut [OsString]) -> Cli {
         if let Some(flag) = words.iter_mut().find(|word| *word == "-np") {
             *flag = "-n".into();
         }
-        Cli::parse_from(&*words)
+        Cli::try_parse_from(&*words).unwrap_or_else(|error| {
+            // One that is in the wrong place must not get into a log.
+            let text = error.to_string();
+            match words
+                .iter()
+                .filter_map(|word| word.to_str())
+                .find(|word| token::is_like_one(word) && text.contains(word))
+            {
+                Some(word) => {
+                    eprint!("{}", text.replace(word, "TOKEN"));
+                    std::process::exit(exit_status::USAGE)
+                }
+                None => error.exit(),
+            }
+        })
     })
 }

@@ -42,3 +42,8 @@ pub fn duration(ms: u64) -> String {
         seconds => format!("{}:{:02}:{:02}", seconds / 3_600, seconds / 60 % 60, seconds % 60),
     }
 }
+
+/// A state as the JSON spells it.
+pub fn spelling(state: impl serde::Serialize) -> String {
+    serde_json::json!(state).as_str().unwrap_or_default().to_owned()
+}

@@ -129,6 +129,10 @@ impl ChannelMemory {
         logs.map(|log| Footprint { bytes: log.bytes, memory_bytes: log.memory_bytes })
     }
 
+    pub fn has_ended(&self, attempt: AttemptId) -> bool {
+        attempt <= self.last_attempt && !self.attempts.contains_key(&attempt)
+    }
+
     pub fn holds_nothing(&self) -> bool {
         self.copies.is_empty() && self.early.is_empty()
     }

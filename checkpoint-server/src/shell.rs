@@ -3,39 +3,35 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use cmde_protocol::access::{Pass, Peer};
 use cmde_protocol::control::{Order, Report};
 use cmde_protocol::store::{ImageKey, Reply, Request};
 use cmde_protocol::{Frame, Message, Role, Server};
-use cmde_transport::{Enrolment, Link, Listener, Member, MemberEvent, Stores};
+use cmde_transport::{Enrolment, Link, Listener, Member, MemberEvent, Network, Stores};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinHandle;
 
+use crate::medium::Place;
 use crate::store::{Lease, Store};
 
 const COPIES_AT_ONCE: usize = 4;
 
-/// Runs a checkpoint server on `directory`, until it has been drained. Without `sync`, images do
-/// not outlive a loss of power.
-pub async fn serve(
-    enrolment: Enrolment,
-    mut listener: Listener,
-    directory: &Path,
-    sync: bool,
-) -> io::Result<()> {
-    let store = Store::open(directory, sync)?;
-    let mut member = Member::new(enrolment, listener.address.clone(), None, 0);
+/// Runs a checkpoint server until it has been drained.
+pub async fn serve(enrolment: Enrolment, mut listener: Listener, place: Place) -> io::Result<()> {
+    let cluster_name = enrolment.credentials.cluster_name();
+    let store = tokio::task::spawn_blocking(move || Store::open(place, &cluster_name)).await??;
+    let mut member = Member::new(enrolment, listener.address.clone(), None);
     let (list, listed) = watch::channel(Default::default());
-    let peers = Stores { network: member.network.clone(), listed };
+    let peers = Stores { network: member.network.clone(), passes: Default::default(), listed };
     let turns = Arc::new(Semaphore::new(COPIES_AT_ONCE));
     let mut copies: BTreeMap<ImageKey, JoinHandle<()>> = BTreeMap::new();
     let mut trouble = store.trouble.subscribe();
     while !member.may_end(store.catalogue().is_empty()) {
         tokio::select! {
-            link = listener.accept() => drop(tokio::spawn(serve_link(store.clone(), link))),
+            link = listener.accept() => drop(tokio::spawn(serve_link(store.clone(), peers.network.clone(), link))),
             () = store.changed.notified() => {}
             _ = trouble.changed() => member.report(Report::DiskTrouble(trouble.borrow().clone())),
             event = member.next() => match event {
@@ -80,24 +76,40 @@ async fn copy(store: &Store, peers: &Stores, key: ImageKey, from: &Server) -> Re
     lease.commit(key).await.map_err(|error| error.to_string())
 }
 
-async fn serve_link(store: Store, mut link: Link) {
-    let mut lease = store.lease();
-    while matches!(link.role, None | Some(Role::Executor | Role::CheckpointServer | Role::Client)) {
+/// A chunk's name is its hash, so only one who has been told that can ask for it.
+fn is_allowed(peer: Peer, pass: Option<Pass>, request: &Request) -> bool {
+    match (peer, request) {
+        (Peer::Member(Role::Executor, _), &Request::Commit(key)) => {
+            pass.is_some_and(|pass| pass.covers(key))
+        }
+        (Peer::Member(Role::Executor, _), Request::Put(_)) => true,
+        (
+            Peer::Member(Role::Executor | Role::Client, _),
+            Request::Lease(_) | Request::Get(_) | Request::Locate,
+        ) => true,
+        _ => peer.may_be(Role::CheckpointServer),
+    }
+}
+
+async fn serve_link(store: Store, network: Network, mut link: Link) {
+    let (mut lease, mut pass) = (store.lease(), None);
+    loop {
         let (request, payload) = match link.reader.receive().await {
             Ok(Frame { message: Message::StoreRequest(request), payload }) => (request, payload),
+            Ok(Frame { message: Message::Pass(shown), .. }) => {
+                pass = Some(shown).filter(|shown| network.honours(link.peer, shown));
+                continue;
+            }
             Err(cmde_transport::Error::Frame(error)) => {
                 tracing::warn!("closing a link: {error}");
                 break;
             }
             _ => break,
         };
-        // A user may read images, and not make them.
-        if link.role == Some(Role::Client)
-            && matches!(request, Request::Put(_) | Request::Commit(_))
-        {
-            break;
-        }
-        let reply = answer(&store, &mut lease, request, payload, link.role.is_none()).await;
+        let reply = match is_allowed(link.peer, pass, &request) {
+            true => answer(&store, &mut lease, request, payload, link.peer == Peer::Local).await,
+            false => Err(io::Error::other("that image is not this caller's, or no longer is")),
+        };
         if let Some(reply) =
             reply.unwrap_or_else(|error| Some(Reply::Failed(error.to_string()).into()))
             && link.writer.send(reply).await.is_err()
@@ -118,8 +130,9 @@ async fn answer(
         Request::Lease(hashes) => Reply::Missing(lease.extend(hashes)).into(),
         Request::Put(hash) => return lease.put(hash, payload).await.map(|()| None),
         Request::Commit(key) => lease.commit(key).await.map(|()| Reply::Durable)?.into(),
-        Request::Locate if is_local => Reply::Shelf(store.shelf()?).into(),
-        Request::Locate => Reply::Absent.into(),
+        Request::Locate => {
+            store.shelf().filter(|_| is_local).map_or(Reply::Absent, Reply::Shelf).into()
+        }
         Request::List(key) => {
             let chunks =
                 store.catalogue().listing(key).map(|chunks| chunks.iter().copied().collect());

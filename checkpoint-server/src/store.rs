@@ -1,7 +1,6 @@
-//! The files and their catalogue together: what uploads, downloads and copies do to them.
+//! The medium and its catalogue together: what uploads, downloads and copies do to them.
 
 use std::io;
-use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
@@ -10,17 +9,17 @@ use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
 use crate::catalogue::{Catalogue, Chunks};
-use crate::files::Files;
+use crate::medium::{Medium, Place};
 
 const FREED_AT_ONCE: usize = 32;
 /// For each upload. A disk takes several flushes in little more than the time of one.
 const WRITTEN_AT_ONCE: usize = 8;
 
-/// Files are removed only under the catalogue's lock, so that a lease is never given on one that
+/// Chunks are removed only under the catalogue's lock, so that a lease is never given on one that
 /// is about to go.
 #[derive(Clone)]
 pub struct Store {
-    files: Files,
+    medium: Arc<dyn Medium>,
     catalogue: Arc<Mutex<Catalogue>>,
     /// Rung when the catalogue may have news.
     pub changed: Arc<Notify>,
@@ -37,16 +36,17 @@ pub struct Lease {
 }
 
 impl Store {
-    pub fn open(directory: &Path, sync: bool) -> io::Result<Self> {
-        let files = Files::open(directory, sync)?;
+    /// It blocks.
+    pub fn open(place: Place, cluster_name: &str) -> io::Result<Self> {
+        let medium = place.open(cluster_name)?;
         let mut catalogue = Catalogue::default();
-        for (key, chunks) in files.listings()? {
+        for (key, chunks) in medium.listings()? {
             catalogue.commit(key, &chunks);
         }
-        catalogue.check(|hash| files.has_chunk(hash));
-        files.sweep(|hash| catalogue.is_held(hash))?;
+        catalogue.check(|hash| medium.has_chunk(hash));
+        medium.sweep(&|hash| catalogue.is_held(hash))?;
         let catalogue = Arc::new(Mutex::new(catalogue));
-        Ok(Self { files, catalogue, changed: Arc::default(), trouble: watch::Sender::new(None) })
+        Ok(Self { medium, catalogue, changed: Arc::default(), trouble: watch::Sender::new(None) })
     }
 
     pub fn catalogue(&self) -> MutexGuard<'_, Catalogue> {
@@ -56,10 +56,10 @@ impl Store {
     /// Keeps the wait for the disk away from the heartbeats.
     async fn on_disk<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Files) -> io::Result<T> + Send + 'static,
+        work: impl FnOnce(&(dyn Medium + 'static)) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        let files = self.files.clone();
-        tokio::task::spawn_blocking(move || work(&files)).await?
+        let medium = self.medium.clone();
+        tokio::task::spawn_blocking(move || work(&*medium)).await?
     }
 
     fn note_trouble(&self, error: &io::Error) {
@@ -69,8 +69,8 @@ impl Store {
         }
     }
 
-    pub fn shelf(&self) -> io::Result<Shelf> {
-        self.files.shelf()
+    pub fn shelf(&self) -> Option<Shelf> {
+        self.medium.shelf()
     }
 
     pub fn lease(&self) -> Lease {
@@ -84,8 +84,8 @@ impl Store {
 
     /// `None` if it is missing or damaged. Any other failure may pass.
     pub async fn get(&self, hash: ChunkHash) -> io::Result<Option<Bytes>> {
-        match self.on_disk(move |files| files.chunk(&hash)).await {
-            Err(error) if self.files.lacks_chunk(&hash) => {
+        match self.on_disk(move |medium| medium.chunk(&hash)).await {
+            Err(error) if self.medium.lacks_chunk(&hash) => {
                 tracing::info!("cannot give a chunk: {error}");
                 self.catalogue().lose(hash);
                 self.changed.notify_one();
@@ -97,7 +97,7 @@ impl Store {
 
     pub fn collect(&self, live: &LiveImages) {
         let (images, chunks) = self.catalogue().collect(live);
-        self.files.remove(&images, &[]);
+        self.medium.remove(&images, &[]);
         self.free(chunks);
     }
 
@@ -114,7 +114,7 @@ impl Store {
 
     fn remove_unless_held(&self, chunks: &[ChunkHash]) {
         let catalogue = self.catalogue();
-        self.files.remove(
+        self.medium.remove(
             &[],
             &chunks.iter().copied().filter(|hash| !catalogue.is_held(hash)).collect::<Vec<_>>(),
         );
@@ -126,7 +126,7 @@ impl Lease {
     pub fn extend(&mut self, mut hashes: Vec<ChunkHash>) -> Vec<ChunkHash> {
         let mut catalogue = self.store.catalogue();
         hashes.iter().for_each(|&hash| catalogue.lease(&mut self.chunks, hash));
-        hashes.retain(|hash| !self.store.files.has_chunk(hash));
+        hashes.retain(|hash| !self.store.medium.has_chunk(hash));
         hashes
     }
 
@@ -136,8 +136,11 @@ impl Lease {
             return Err(io::Error::other("a chunk came without a lease"));
         }
         self.has_written = true;
-        let files = self.store.files.clone();
-        self.writes.spawn_blocking(move || files.put_chunk(&hash, &chunk));
+        let medium = self.store.medium.clone();
+        self.writes.spawn_blocking(move || match blake3::hash(&chunk) == hash {
+            true => medium.put_chunk(&hash, chunk),
+            false => Err(io::Error::other("a chunk does not match its name")),
+        });
         self.await_writes(WRITTEN_AT_ONCE - 1).await
     }
 
@@ -153,7 +156,7 @@ impl Lease {
     pub async fn commit(&mut self, key: ImageKey) -> io::Result<()> {
         self.await_writes(0).await?;
         let (store, chunks) = (&self.store, self.chunks.clone());
-        let written = store.on_disk(move |files| files.commit(key, &chunks)).await;
+        let written = store.on_disk(move |medium| medium.commit(key, &chunks)).await;
         written.inspect_err(|error| store.note_trouble(error))?;
         store.catalogue().commit(key, &self.chunks);
         store.changed.notify_one();

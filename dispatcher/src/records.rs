@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use cmde_protocol::access::{Abilities, KeyId, Listed};
 use cmde_protocol::channel::Source;
 use cmde_protocol::cpu::Features;
 use cmde_protocol::job::{Dependency, Usage};
@@ -25,6 +26,17 @@ pub struct Cluster {
     pub members: Vec<MemberRecord>,
     /// The time that each account has had of a core, fading with age.
     pub shares_ms: BTreeMap<String, f64>,
+    /// Set in a state that has just been restored: when its backup was made.
+    pub backed_up_ms: Option<u64>,
+}
+
+/// A token or a key.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Enrolled {
+    pub listed: Listed,
+    /// The hash of a token's secret, or a member's public key.
+    pub mark: [u8; 32],
+    pub revoked_ms: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,6 +51,8 @@ pub struct MemberRecord {
     pub cpu: Features,
     pub memory_bytes: u64,
     pub labels: Vec<String>,
+    pub abilities: Abilities,
+    pub key: Option<KeyId>,
     pub is_up: bool,
     /// Set from when it is to leave.
     pub drain_until_ms: Option<u64>,
@@ -92,6 +106,16 @@ pub struct JobRecord {
     pub transcribed: Bookmark,
     /// Its result, while the last of its output is written to its files.
     pub closing: Option<(JobState, i32)>,
+    pub hold: Option<Hold>,
+    /// Its files, or some of its tasks', have been dropped.
+    pub is_purged: bool,
+}
+
+/// The job is from a backup, and may have ended since that was made.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hold {
+    /// The one that ran then.
+    pub attempt: Option<AttemptId>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -102,6 +126,8 @@ pub struct Spent {
     /// Run time that faults took, and that does not count against its limit.
     pub excused_ms: u64,
     pub excused_until_ms: u64,
+    /// When this was last stored. A dispatcher has been away from some time after that.
+    pub stored_ms: u64,
     /// From when the work would be lost if all ranks went back.
     pub saved_ms: u64,
     pub lost_work_ms: u64,
@@ -140,6 +166,8 @@ pub struct Step {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attempt {
     pub plan: Plan,
+    /// All that have been given a rank of it.
+    pub executors: BTreeSet<ComponentId>,
     /// The savepoint that it began from.
     pub origin: Option<SavepointId>,
     /// How far the terminal channel has been read.

@@ -1,4 +1,5 @@
-//! What a client's request needs of the database, before the state machine hears of it.
+//! What a client's request needs before the state machine hears of it: the right to make it, and
+//! perhaps the database.
 
 use anyhow::Result;
 use cmde_protocol::JobId;
@@ -7,24 +8,68 @@ use cmde_protocol::client::{Reply, Request};
 use crate::database::Database;
 use crate::machine::{Dispatcher, no_such_job};
 
+/// A user with an `account` has that one's jobs alone, and is told of others as of jobs that are
+/// not there.
+pub fn authorise(
+    machine: &Dispatcher,
+    request: &mut Request,
+    account: Option<&str>,
+) -> Result<(), String> {
+    let Some(account) = account else { return Ok(()) };
+    let Some(named) = jobs_named(request) else {
+        return Err("only the cluster's administrator may do that, with the dispatcher's directory or a token that was made with --admin".into());
+    };
+    if let Request::Submit { spec, .. } = request {
+        spec.account = account.into();
+    }
+    named
+        .into_iter()
+        .find(|&id| !machine.is_owned_by(id, account))
+        .map_or(Ok(()), |id| Err(no_such_job(id)))
+}
+
+/// `None` for a request about the cluster itself.
+fn jobs_named(request: &Request) -> Option<Vec<JobId>> {
+    Some(match *request {
+        Request::Submit { ref spec, .. } => spec.dependencies.iter().map(|on| on.job).collect(),
+        Request::Status(id) | Request::Images(id) | Request::History { of: id, .. } => {
+            Vec::from_iter(id)
+        }
+        Request::Cancel(id)
+        | Request::Suspend(id)
+        | Request::Resume(id)
+        | Request::Spec(id)
+        | Request::Harvest(id)
+        | Request::Purge(id)
+        | Request::Tasks { array: id, .. }
+        | Request::Attend { job: id, .. }
+        | Request::Input { job: id, .. } => vec![id],
+        Request::Follow(ref follow) => vec![follow.job],
+        Request::Components => Vec::new(),
+        Request::Drain { .. }
+        | Request::Invite(_)
+        | Request::Members
+        | Request::Revoke { .. }
+        | Request::Shortfall(_) => return None,
+    })
+}
+
 /// Returns the reply, unless that is the machine's to give.
-pub fn prepare(database: &Database, machine: &mut Dispatcher, request: &Request) -> Option<Reply> {
+pub fn prepare(
+    database: &Database,
+    machine: &mut Dispatcher,
+    request: &Request,
+    account: Option<&str>,
+) -> Option<Reply> {
     let outcome = recall_tasks(database, machine, request);
-    let outcome = outcome.and_then(|()| answer(database, machine, request));
+    let outcome = outcome.and_then(|()| answer(database, machine, request, account));
     outcome.unwrap_or_else(|error| {
         Some(Reply::Failed(format!("the dispatcher cannot read its state: {error:#}")))
     })
 }
 
 fn recall_tasks(database: &Database, machine: &mut Dispatcher, request: &Request) -> Result<()> {
-    let named: Vec<JobId> = match request {
-        Request::Submit { spec, .. } => spec.dependencies.iter().map(|on| on.job).collect(),
-        Request::Status(id) | Request::Images(id) => id.iter().copied().collect(),
-        Request::Cancel(id) | Request::Suspend(id) | Request::Resume(id) => vec![*id],
-        Request::Follow(follow) => vec![follow.job],
-        _ => Vec::new(),
-    };
-    for id in named {
+    for id in jobs_named(request).unwrap_or_default() {
         if id.task.is_some() && machine.kept_record(id).is_none() {
             database.record(id)?.into_iter().for_each(|record| machine.recall(record));
         }
@@ -32,10 +77,21 @@ fn recall_tasks(database: &Database, machine: &mut Dispatcher, request: &Request
     Ok(())
 }
 
-fn answer(database: &Database, machine: &Dispatcher, request: &Request) -> Result<Option<Reply>> {
+fn answer(
+    database: &Database,
+    machine: &Dispatcher,
+    request: &Request,
+    account: Option<&str>,
+) -> Result<Option<Reply>> {
     Ok(Some(match *request {
+        Request::Status(None) if account.is_some() => {
+            machine.status(None, account).map_or_else(Reply::Refused, Reply::Status)
+        }
+        Request::Images(None) if account.is_some() => {
+            machine.images_reply(None, account).unwrap_or_else(Reply::Refused)
+        }
         Request::History { of, after } => {
-            match (database.history(of, after, machine)?, of, after) {
+            match (database.history(of, after, account, machine)?, of, after) {
                 (page, Some(id), None) if page.is_empty() => Reply::Refused(no_such_job(id)),
                 (page, ..) => Reply::History(page),
             }

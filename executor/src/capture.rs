@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use cmde_protocol::SavepointId;
 use cmde_protocol::store::ChunkHash;
-use cmde_snapshot::{Error, Family, History, Layer, Witness, WrittenFile};
+use cmde_snapshot::{Confinement, Error, Family, History, Layer, Witness, WrittenFile};
 use tokio::sync::mpsc;
 
 use crate::Manifest;
@@ -58,7 +58,8 @@ impl Supervisor {
             (*history, self.known_files) = Default::default();
         } else if let Some(custodian) = &mut self.custodian {
             // A journal that is not trimmed is only larger.
-            let _ = custodian.trim(occasion.kept_savepoints.as_deref());
+            let trim = || custodian.trim(occasion.kept_savepoints.as_deref());
+            let _ = Confinement::enclose(self.confinement.as_ref(), trim);
         }
         self.gate.close();
         let began = Instant::now();
@@ -92,7 +93,7 @@ impl Supervisor {
 
 impl Witness for Taking<'_> {
     fn at_pause(&mut self, written: Vec<WrittenFile>) -> Result<(), Error> {
-        let Supervisor { gate, notices, custodian, .. } = self.supervisor;
+        let Supervisor { gate, notices, custodian, confinement, .. } = self.supervisor;
         // It may have been stopped just as it was finding the gate closed.
         if gate.rank_is_inside() {
             return Err(INSIDE);
@@ -105,14 +106,16 @@ impl Witness for Taking<'_> {
             return Err(Error::NotNow("it is still replaying"));
         }
         let open = Vec::from_iter(written.iter().map(|file| file.id.1));
-        self.cut = Cut::new(custodian.as_mut(), self.savepoint, written)?;
-        let Supervisor { start, known_files, workspace, .. } = self.supervisor;
+        self.cut = Cut::new(custodian.as_mut(), self.savepoint, written, confinement.clone())?;
+        let Supervisor { start, known_files, workspace, confinement, .. } = self.supervisor;
         let Some(directory) = workspace::private_directory(start) else { return Ok(()) };
+        let sink = self.sink;
         let take = |hash, bytes| {
-            let sent = self.sink.blocking_send(Captured::OfAFile(hash, bytes));
+            let sent = sink.blocking_send(Captured::OfAFile(hash, bytes));
             sent.map_err(|_| std::io::Error::other("the upload was given up"))
         };
-        let tree = Tree::read(&directory, known_files, &open, take).map_err(|cause| {
+        let read = || Tree::read(&directory, known_files, &open, take);
+        let tree = Confinement::enclose(confinement.as_ref(), read).flatten().map_err(|cause| {
             Error::System { action: "reading its private directory".into(), cause }
         })?;
         if !workspace.as_ref().is_some_and(|workspace| workspace.is_current()) {

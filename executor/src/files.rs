@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use cmde_protocol::SavepointId;
 use cmde_protocol::control::Start;
 use cmde_rollback::{Custodian, Origin, Place, Point, Refusal};
-use cmde_snapshot::{Error, Given, WrittenFile};
+use cmde_snapshot::{Confinement, Error, Given, WrittenFile};
 use rustix::process::{Resource, getrlimit};
 
 use crate::supervisor::{Notice, Notices};
@@ -90,9 +90,23 @@ impl Cut {
         custodian: Option<&mut Custodian>,
         savepoint: Option<SavepointId>,
         files: Vec<WrittenFile>,
+        reach: Option<Confinement>,
     ) -> Result<Self, Error> {
         let written = files.iter().map(|file| file.path.clone()).collect();
         let Some(custodian) = custodian else { return Ok(Self { written, ..Self::default() }) };
+        let noted =
+            Confinement::enclose(reach.as_ref(), || Self::note(custodian, savepoint, files));
+        let (point, last) = noted
+            .map_err(|cause| Error::System { action: "confining a thread".into(), cause })??;
+        let before_it_runs = move || _ = Confinement::enclose(reach.as_ref(), last);
+        Ok(Self { point: Some(point), before_it_runs: Some(Box::new(before_it_runs)), written })
+    }
+
+    fn note(
+        custodian: &mut Custodian,
+        savepoint: Option<SavepointId>,
+        files: Vec<WrittenFile>,
+    ) -> Result<(Point, impl FnOnce() + Send + use<>), Error> {
         let recorder = custodian.recorder();
         for WrittenFile { path, id, is_mapped, .. } in &files {
             if !std::fs::metadata(path).is_ok_and(|outside| (outside.dev(), outside.ino()) == *id) {
@@ -116,10 +130,12 @@ impl Cut {
         let (shared, own): (Vec<_>, Vec<_>) =
             at_risk.partition(|(path, _)| recorder.is_shared(path));
         // It is refused only if a later life has begun, and this one's images no longer count.
-        own.into_iter().for_each(|(path, bytes)| _ = recorder.before_write(&path, bytes));
-        let before_it_runs =
-            move || shared.into_iter().for_each(|(path, _)| _ = recorder.before_write(&path, 0..0));
-        Ok(Self { point: Some(point), before_it_runs: Some(Box::new(before_it_runs)), written })
+        for (path, bytes) in own {
+            let _ = recorder.before_write(&path, bytes).map(|()| recorder.note_left_open(&path));
+        }
+        Ok((point, move || {
+            shared.into_iter().for_each(|(path, _)| _ = recorder.before_write(&path, 0..0))
+        }))
     }
 
     /// The image counts on what has been written, which must not be lost with this host's cache.

@@ -86,6 +86,7 @@ impl Host {
             | Order::KillExecutor
             | Order::DiscardJournal(_)
             | Order::Transcribe(_)
+            | Order::Keys(_)
             | Order::LiveImages(_)
             | Order::CopyImage { .. } => {}
         }

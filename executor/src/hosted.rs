@@ -24,6 +24,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::brake::Brake;
+use crate::budget::Budget;
 use crate::capture::Occasion;
 use crate::desk::Desk;
 use crate::pipes::{self, Pipes};
@@ -40,6 +41,8 @@ pub struct Surroundings {
     pub config: Config,
     pub stores: Stores,
     pub courier: Courier,
+    /// Of memory, and of the disk.
+    pub budgets: [Budget; 2],
     pub commons: BTreeMap<AttemptId, Commons>,
 }
 
@@ -235,6 +238,8 @@ impl Hosted {
             brake: brake.clone(),
             notices: self.notices.clone(),
             courier: around.courier.clone(),
+            confinement: around.config.confinement_of(start),
+            budgets: around.budgets.clone(),
             custodian: None,
             workspace: None,
             known_files: Default::default(),

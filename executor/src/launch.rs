@@ -10,15 +10,33 @@ use cmde_protocol::job::{Launch, PRIVATE_DIRECTORY_VARIABLE, Program};
 use cmde_protocol::step;
 use cmde_rollback::Place;
 
-use crate::{processor, workspace};
+use crate::{Config, container, processor, workspace};
 
 /// The hidden command of the `cmde` binary that runs a built-in workload.
 pub const BUILTIN_COMMAND: &str = "builtin";
 const PLAIN_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
-pub fn describe(start: &Start, library_directory: &Path) -> Launch {
+pub fn describe(start: &Start, config: &Config) -> Launch {
+    let Some((image, apptainer)) = start.spec.container.as_ref().zip(config.apptainer.as_ref())
+    else {
+        return on_the_host(start, config);
+    };
+    let journals = start.spec.journal.as_ref().and_then(|journal| Path::new(journal).parent());
+    let bound = Vec::from_iter([&*config.library_directory].into_iter().chain(journals));
+    container::enter(on_the_host(start, config), apptainer, image, &bound)
+}
+
+fn on_the_host(start: &Start, config: &Config) -> Launch {
     let spec = &start.spec;
     let (root, private) = (workspace::root(start), workspace::private_directory(start));
+    // What a restored rank starts must find the library on the next host too.
+    let is_loadable =
+        !root.as_os_str().as_encoded_bytes().iter().any(|byte| b" :;$".contains(byte));
+    let library_directory: &Path =
+        &match workspace::is_needed(start) && is_loadable && spec.container.is_none() {
+            true => root.join(workspace::LIBRARY),
+            false => config.library_directory.clone(),
+        };
     let directory = private.clone().unwrap_or(spec.directory.clone().into());
     let (program, name, mut arguments) = match &spec.program {
         // One that was sent with the job has a relative path.
@@ -64,6 +82,9 @@ pub fn describe(start: &Start, library_directory: &Path) -> Launch {
         let is_wanted =
             name == PRIVATE_DIRECTORY_VARIABLE || name == "PWD" || spec.script().is_some();
         ours.extend(private.clone().filter(|_| is_wanted).map(|path| (name, path.into())));
+    }
+    if config.loan.is_some() {
+        ours.extend(["HOME", "TMPDIR"].map(|name| (name, directory.clone().into())));
     }
     let journal = spec.journal.as_deref().map(Path::new);
     ours.extend(journal.map(|journal| {

@@ -4,7 +4,9 @@
 //! `hosted` joins one to a real process, whose own thread is in `supervisor`; `image` moves images; `shell` is the event loop.
 
 mod brake;
+mod budget;
 mod capture;
+mod container;
 mod cores;
 mod desk;
 mod files;
@@ -12,6 +14,7 @@ pub mod host;
 mod hosted;
 mod image;
 mod launch;
+mod loan;
 mod pipes;
 mod processor;
 pub mod rank;
@@ -21,10 +24,12 @@ mod transcript;
 mod workspace;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use cmde_protocol::cpu::Features;
 pub use image::{Manifest, Missing, Sources};
 pub use launch::BUILTIN_COMMAND;
+pub use loan::Loan;
 pub use shell::serve;
 
 #[derive(Clone)]
@@ -40,4 +45,11 @@ pub struct Config {
     pub has_namespaces: bool,
     /// What it offers ranks of its processor.
     pub cpu: Features,
+    /// Set if it confines its jobs.
+    pub loan: Option<Loan>,
+    /// What all ranks together may take of memory, and of the disk in their private directories.
+    pub most_bytes: [Option<u64>; 2],
+    pub apptainer: Option<PathBuf>,
+    /// It leaves when it has had no rank, or has reached nobody, for so long.
+    pub patience: Option<Duration>,
 }

@@ -5,8 +5,10 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use cmde_mailbox::Spin;
-use cmde_protocol::control::{self, Order, Report};
+use cmde_protocol::access::Abilities;
+use cmde_protocol::control::{self, Join, Order, Report};
 use cmde_protocol::{Address, Frame, Life, Message};
+use cmde_snapshot::Confinement;
 use cmde_transport::{Enrolment, Event, Member, MemberEvent, Stores, seldom};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -16,7 +18,7 @@ use crate::host::{Action, Host};
 use crate::hosted::{Hosted, Surroundings};
 use crate::supervisor::{Notice, Notices};
 use crate::workspace::{self, Courier};
-use crate::{Config, transcript};
+use crate::{Config, Loan, transcript};
 
 /// Messages that their receivers already have are logged in batches, this far apart.
 const BATCH_PERIOD: Duration = Duration::from_millis(25);
@@ -33,6 +35,8 @@ struct Executor {
     /// Pages of output that are being written.
     pages: JoinSet<Report>,
     began: Instant,
+    /// When it last had a rank that reached anyone.
+    of_use_at: Instant,
     cores: usize,
 }
 
@@ -42,33 +46,50 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
     let mut stop = std::pin::pin!(seldom(stop));
     workspace::sweep(&config.state_directory);
     let dispatcher = enrolment.credentials.dispatcher.clone();
-    let member = Member::new(enrolment, Address::default(), None, config.slots).offering(
-        config.cpu,
-        config.memory_bytes,
-        config.labels.clone(),
-    );
-    let courier = Courier::new(member.network.clone(), dispatcher, &config.state_directory);
+    let mut member = Member::new(enrolment, Address::default(), None);
+    let shared = config.loan.as_ref().map(|loan| loan.shared.iter().map(Into::into).collect());
+    member.join = Join {
+        slots: config.slots,
+        cpu: config.cpu,
+        memory_bytes: config.memory_bytes,
+        labels: config.labels.clone(),
+        abilities: Abilities { shared, has_apptainer: config.apptainer.is_some() },
+        ..member.join.clone()
+    };
+    let (courier, patience) =
+        (Courier::new(member.network.clone(), dispatcher, &config), config.patience);
     let (notices, mut inbox) = mpsc::unbounded_channel();
     let (listed_stores, listed) = watch::channel(Default::default());
-    let stores = Stores { network: member.network.clone(), listed };
+    let stores = Stores { network: member.network.clone(), passes: member.passes.clone(), listed };
     let mut executor = Executor {
         member,
         host: Host::default(),
-        around: Surroundings { config, stores, courier, commons: BTreeMap::new() },
+        around: Surroundings {
+            config,
+            stores,
+            courier,
+            budgets: Default::default(),
+            commons: BTreeMap::new(),
+        },
         listed_stores,
         processes: BTreeMap::new(),
         notices,
         pages: JoinSet::new(),
         began: Instant::now(),
+        of_use_at: Instant::now(),
         cores: std::thread::available_parallelism().map_or(1, usize::from),
     };
     let mut ticks = tokio::time::interval(BATCH_PERIOD);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     while !executor.member.may_end(executor.host.is_idle()) {
-        let Executor { member, host, processes, pages, began, .. } = &mut executor;
+        let Executor { member, host, processes, pages, began, of_use_at, .. } = &mut executor;
         let has_ranks = !host.ranks.is_empty();
         tokio::select! {
             _ = &mut stop => break,
+            () = until(patience.map(|patience| *of_use_at + patience)) => {
+                tracing::info!("leaving, since it has had no work");
+                break;
+            }
             event = member.next() => executor.handle(event),
             Some((life, notice)) = inbox.recv() => executor.handle_notice(life, notice),
             Some(Ok(report)) = pages.join_next() => executor.member.report(report),
@@ -89,6 +110,13 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
     drop(executor);
     let reaped = async { while inbox.recv().await.is_some() {} };
     let _ = tokio::time::timeout(REAPING_PATIENCE, reaped).await;
+}
+
+async fn until(time: Option<Instant>) {
+    match time {
+        Some(time) => tokio::time::sleep_until(time).await,
+        None => std::future::pending().await,
+    }
 }
 
 fn poll_ranks(
@@ -123,6 +151,9 @@ impl Executor {
         let reaches_anyone =
             self.member.is_linked() || self.member.channel_memories.any_is_up(&self.member.hub);
         self.host.set_cut_off(!reaches_anyone);
+        if reaches_anyone {
+            self.of_use_at = Instant::now();
+        }
         self.host.ranks_to_a_core = self.host.ranks.len().div_ceil(self.cores) as u64;
         self.host.handle_tick(self.now_ms());
         let is_one_job = self.around.commons.len() == 1;
@@ -139,6 +170,10 @@ impl Executor {
         }
     }
 
+    fn shared_paths(&self) -> Option<Confinement> {
+        self.around.config.loan.as_ref().map(Loan::shared_paths)
+    }
+
     fn handle(&mut self, event: MemberEvent) {
         match event {
             MemberEvent::Connected => self.member.join(self.host.ranks.keys().copied().collect()),
@@ -147,14 +182,18 @@ impl Executor {
                 _ = nix::sys::signal::raise(nix::sys::signal::SIGKILL)
             }
             MemberEvent::Order(Order::DiscardJournal(journal)) => {
-                drop(tokio::task::spawn_blocking(move || cmde_rollback::discard(journal.as_ref())))
+                let (reach, discard) =
+                    (self.shared_paths(), move || cmde_rollback::discard(journal.as_ref()));
+                drop(tokio::task::spawn_blocking(move || {
+                    Confinement::enclose(reach.as_ref(), discard)
+                }))
             }
             MemberEvent::Order(Order::Transcribe(page)) => {
-                let (job, serial) = (page.job, page.serial);
-                self.pages.spawn_blocking(move || Report::Transcribed {
-                    job,
-                    serial,
-                    outcome: transcript::write(&page),
+                let reach = self.shared_paths();
+                self.pages.spawn_blocking(move || {
+                    let written = Confinement::enclose(reach.as_ref(), || transcript::write(&page));
+                    let outcome = written.unwrap_or_else(|error| Err(error.to_string()));
+                    Report::Transcribed { job: page.job, serial: page.serial, outcome }
                 });
             }
             MemberEvent::Order(order) => {
@@ -162,9 +201,9 @@ impl Executor {
                 self.listed_stores.send_replace(self.host.stores.clone());
                 self.member.channel_memories.keep(&mut self.member.hub, self.host.servers());
                 let ranks = &self.host.ranks;
-                self.around
-                    .commons
-                    .retain(|attempt, _| ranks.keys().any(|life| life.attempt == *attempt));
+                let is_here = |attempt| ranks.keys().any(|life| life.attempt == attempt);
+                self.around.commons.retain(|attempt, _| is_here(*attempt));
+                self.member.passes.keep(is_here);
             }
             MemberEvent::Peer(Event::Up(link, _)) => {
                 if let Some(server) = self.member.channel_memories.behind(link) {

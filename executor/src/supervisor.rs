@@ -12,10 +12,11 @@ use cmde_protocol::control::Start;
 use cmde_protocol::job::Usage;
 use cmde_protocol::{Life, SavepointId};
 use cmde_rollback::{Custodian, Origin};
-use cmde_snapshot::{Error, Exit, Family, Given, History, Restoring, Setting};
+use cmde_snapshot::{Confinement, Error, Exit, Family, Given, History, Restoring, Setting};
 use tokio::sync::mpsc;
 
 use crate::brake::Brake;
+use crate::budget::Budget;
 use crate::capture::{Captured, Occasion};
 use crate::cores::Cores;
 use crate::rank::{ImageFailure, StoredImage};
@@ -97,6 +98,9 @@ pub struct Supervisor {
     pub brake: Brake,
     pub notices: Notices,
     pub courier: Courier,
+    /// The rank chooses or controls its paths, so whatever is done with them is enclosed in this too.
+    pub confinement: Option<Confinement>,
+    pub budgets: [Budget; 2],
     pub custodian: Option<Custodian>,
     pub workspace: Option<Workspace>,
     pub known_files: Known,
@@ -121,6 +125,7 @@ impl Supervisor {
                 let last = self.supervise(image, given, &queue).unwrap_or_else(|failure| failure);
                 // The rank's place must be free by the time that its successor is started.
                 drop((self.gate, self.workspace));
+                self.budgets.iter().for_each(|budget| budget.forget(self.start.life));
                 self.notices.send(last);
             },
         )?;
@@ -133,7 +138,7 @@ impl Supervisor {
         mut given: Given,
         commands: &blocking::Receiver<Command>,
     ) -> Result<Notice, Notice> {
-        let made = Workspace::make(&self.start, &self.config.state_directory, &mut given);
+        let made = Workspace::make(&self.start, &self.config, &mut given);
         self.workspace = made.map_err(|error| {
             let root = workspace::root(&self.start);
             Notice::Failed(format!(
@@ -153,13 +158,19 @@ impl Supervisor {
         let Ok(pidfd) = family.pidfd() else { return Err(Notice::KilledAtLaunch) };
         self.notices.send(Notice::Launched { pid: family.id(), pidfd });
         let (mut history, mut told) = (History::default(), (Instant::now(), Usage::default()));
-        let period = if limit_bytes.is_some() { LIMITED_METER_PERIOD } else { METER_PERIOD };
+        let period = if limit_bytes.or(self.config.most_bytes[0]).is_some() {
+            LIMITED_METER_PERIOD
+        } else {
+            METER_PERIOD
+        };
         let (mut measure_at, mut peak_bytes) = (Instant::now() + period, 0);
+        let mut disk_at = Instant::now();
         let is_final = loop {
             if measure_at <= Instant::now() {
                 let usage = family.usage();
                 (measure_at, peak_bytes) =
                     (Instant::now() + period, peak_bytes.max(usage.peak_bytes));
+                self.check_budgets(usage.memory_bytes, &mut disk_at)?;
                 let moved_bytes = usage.memory_bytes.abs_diff(told.1.memory_bytes);
                 let is_notable = |limit| {
                     moved_bytes > limit / NOTABLE_PART_OF_LIMIT || usage.memory_bytes > limit
@@ -195,7 +206,7 @@ impl Supervisor {
         };
         let exit = family.end();
         if let (Exit::Code(_), Some(place)) = (exit, files::place(&self.start)) {
-            place.note_caught_up();
+            let _ = Confinement::enclose(self.confinement.as_ref(), || place.note_caught_up());
         }
         if is_final || exit != Exit::Signal(nix::libc::SIGKILL) {
             self.deliver_last_outputs(commands)?;
@@ -204,12 +215,50 @@ impl Supervisor {
         Ok(Notice::Ended(exit, Usage { peak_bytes: peak_bytes.max(usage.peak_bytes), ..usage }))
     }
 
+    /// The disk is measured only at `disk_at`, since that walks the rank's directory.
+    fn check_budgets(&self, memory_bytes: u64, disk_at: &mut Instant) -> Result<(), Notice> {
+        let (Start { life, spec, .. }, [most_memory, most_disk]) =
+            (&self.start, self.config.most_bytes);
+        let overdrawn = |most: u64, what| {
+            let (rank, most) = (life.rank, most >> 20);
+            Err(Notice::Failed(format!(
+                "rank {rank} has taken its executor over the {most} MiB {what}"
+            )))
+        };
+        let reserved_bytes = spec.resources.memory_bytes.unwrap_or(0) / u64::from(spec.seats());
+        if let Some(most) = most_memory
+            && self.budgets[0].is_overdrawn_by(*life, [memory_bytes, reserved_bytes], most)
+            // A job that has a limit is ended by that.
+            && spec.resources.memory_bytes.is_none()
+        {
+            return overdrawn(
+                most,
+                "of memory that its owner allows: give --mem, so that it is placed where it fits",
+            );
+        }
+        if let Some(most) = most_disk.map(|disk| disk - disk / workspace::CACHE_PART_OF_DISK)
+            && self.workspace.is_some()
+            && *disk_at <= Instant::now()
+        {
+            *disk_at = Instant::now() + METER_PERIOD;
+            let bytes = workspace::bytes_used(&workspace::root(&self.start));
+            if self.budgets[1].is_overdrawn_by(*life, [bytes, 0], most) {
+                return overdrawn(
+                    most,
+                    "of disk that its owner allows: write less, or choose other executors with --partition",
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Tries again while the depot fails, for as long as `is_wanted`.
     fn deliver_outputs(
         &self,
         is_wanted: impl FnMut(&cmde_parcel::Error) -> bool,
     ) -> Result<(), cmde_parcel::Error> {
-        let directory = workspace::private_directory(&self.start);
-        directory.map_or(Ok(()), |path| self.courier.deliver_outputs(&self.start, &path, is_wanted))
+        let Some(path) = workspace::private_directory(&self.start) else { return Ok(()) };
+        self.courier.deliver_outputs(&self.start, &path, self.confinement.as_ref(), is_wanted)
     }
 
     fn deliver_last_outputs(
@@ -240,12 +289,17 @@ impl Supervisor {
     }
 
     fn take_files_back(&mut self, origin: Origin, given: &mut Given) -> Result<Setting, Notice> {
-        self.custodian = files::take_back(&self.start, origin, given, &self.notices)?;
+        let Self { start, notices, confinement, .. } = self;
+        let taken = Confinement::enclose(confinement.as_ref(), || {
+            files::take_back(start, origin, given, notices)
+        });
+        self.custodian = taken.map_err(Notice::NotStarted)??;
         let stamp = self.custodian.as_ref().map(|_| cmde_rollback::stamp(self.start.life));
         Ok(Setting {
             has_namespaces: self.config.has_namespaces,
             stamp,
             has_copied_files: self.start.spec.inputs.is_some(),
+            confinement: self.confinement.clone(),
         })
     }
 
@@ -264,7 +318,7 @@ impl Supervisor {
             })?;
         }
         let setting = self.take_files_back(Origin::Start, &mut given)?;
-        let launch = launch::describe(&self.start, &self.config.library_directory);
+        let launch = launch::describe(&self.start, &self.config);
         let spawn = || Family::spawn(launch, &given, setting, launch::process_id(&self.start));
         Cores::pass_on(cores, spawn).map_err(|error| match error.raw_os_error() {
             Some(nix::libc::ESRCH) => Notice::KilledAtLaunch,
@@ -303,14 +357,16 @@ impl Supervisor {
             (&manifest.tree, workspace::private_directory(&self.start))
         {
             let mut interruption = None;
-            let written = tree.write(&directory, || match fetched.blocking_recv() {
-                Some(Fetched::Chunk(bytes)) => Ok(bytes),
-                other => {
-                    interruption = Some(interrupted(other));
-                    Err(io::ErrorKind::UnexpectedEof.into())
-                }
-            });
-            written.map_err(|error| {
+            let write = || {
+                tree.write(&directory, || match fetched.blocking_recv() {
+                    Some(Fetched::Chunk(bytes)) => Ok(bytes),
+                    other => {
+                        interruption = Some(interrupted(other));
+                        Err(io::ErrorKind::UnexpectedEof.into())
+                    }
+                })
+            };
+            Confinement::enclose(self.confinement.as_ref(), write).flatten().map_err(|error| {
                 let cause = format!("its private directory cannot be made again: {error}");
                 interruption.unwrap_or(match error.kind() {
                     io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::job::JobSpec;
 use crate::limits::{LAST_TASK, MIB, SWEEP_BYTES};
-use crate::{JobId, template};
+use crate::{JobId, journal, template};
 
 /// Task numbers in increasing order. It is written as `--array` takes it: `0-8:2,11`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -191,7 +191,7 @@ impl Array {
             *path = template::fill(path, |key| Some(template::file_name(&lookup(key)?)));
         }
         spec.outputs = self.outputs(common, id);
-        spec.journal.iter_mut().for_each(|journal| journal.push(format!("-{id}")));
+        spec.journal = spec.journal.map(|own| journal::of_task(&own, id.task.unwrap_or(0)));
         for (key, value) in self.values(id.task.unwrap_or(0)) {
             let name = OsString::from(sweep_variable(key));
             spec.environment.retain(|(known, _)| *known != name);

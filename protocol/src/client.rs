@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::access::{Invitation, Listed};
 use crate::control::Stores;
 use crate::job::JobSpec;
 use crate::status::{Event, HistoryEntry, JobState, Status};
@@ -45,6 +46,14 @@ pub enum Request {
         component: ComponentId,
         within_ms: u64,
     },
+    Invite(Invitation),
+    Members,
+    /// A token, a key, or a component's key. A token may take along the keys that joined with it.
+    Revoke {
+        id: String,
+        with_members: bool,
+    },
+    Shortfall(Shape),
     Follow(Follow),
     /// The submitter is still there, with the output up to `taken`. Not answered.
     Attend {
@@ -56,6 +65,24 @@ pub enum Request {
         job: JobId,
         piece: u64,
     },
+}
+
+/// The executors that could be had from another scheduler.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shape {
+    pub slots: u32,
+    pub memory_bytes: Option<u64>,
+    pub labels: Vec<String>,
+    /// How many more there can be.
+    pub most: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shortfall {
+    /// So many more would let all that waits begin, as far as there can be so many.
+    pub executors: u32,
+    /// Those that hold nothing, and that nothing waits for.
+    pub idle: Vec<ComponentId>,
 }
 
 /// Asks for what is new about a job.
@@ -79,6 +106,12 @@ pub enum Reply {
     Tasks(Vec<(u32, JobState)>),
     Spec(Box<JobSpec>),
     Images(Vec<ListedImage>, Stores),
+    Token {
+        id: String,
+        text: String,
+    },
+    Members(Vec<Listed>),
+    Shortfall(Shortfall),
     Done,
     Update(Update),
     Refused(String),

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
+use crate::access::{Abilities, KeyId};
 use crate::cpu::Features;
 use crate::job::{JobSpec, Usage};
 use crate::ring::Plan;
@@ -33,8 +34,40 @@ pub struct Join {
     pub cpu: Features,
     pub memory_bytes: u64,
     pub labels: Vec<String>,
+    pub abilities: Abilities,
+    /// Filled in by the dispatcher, from the link.
+    pub key: Option<KeyId>,
     /// The incarnations that an executor holds.
     pub lives: Vec<Life>,
+}
+
+impl Join {
+    /// With nothing to offer, and nothing held.
+    pub fn new(
+        role: Role,
+        instance: u64,
+        home: u64,
+        host: String,
+        pid: u32,
+        address: Address,
+    ) -> Self {
+        let (slots, cpu, memory_bytes, labels, abilities, key, lives) = Default::default();
+        Self {
+            role,
+            instance,
+            home,
+            host,
+            pid,
+            address,
+            slots,
+            cpu,
+            memory_bytes,
+            labels,
+            abilities,
+            key,
+            lives,
+        }
+    }
 }
 
 /// To the dispatcher.
@@ -183,6 +216,8 @@ pub enum Order {
     /// Its job has ended.
     DiscardJournal(OsString),
     Stores(Stores),
+    /// To a server: the keys that may call it, beside the founder's.
+    Keys(Vec<KeyId>),
     LiveImages(LiveImages),
     CopyImage {
         key: ImageKey,

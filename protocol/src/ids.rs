@@ -226,6 +226,8 @@ pub struct Address {
     /// The port is the same for UDP and TCP.
     pub ip: Option<SocketAddr>,
     pub transport: Transport,
+    /// `HOST:PORT` for callers to look up, in place of `ip`.
+    pub name: Option<String>,
 }
 
 /// The kind of link between hosts.

@@ -66,6 +66,12 @@ pub struct Resources {
     pub labels: Vec<Vec<String>>,
 }
 
+impl Resources {
+    pub fn is_content_with(&self, labels: &[String]) -> bool {
+        self.labels.iter().all(|any| any.iter().any(|label| labels.contains(label)))
+    }
+}
+
 impl Default for Resources {
     fn default() -> Self {
         let labels = Vec::new();
@@ -171,6 +177,8 @@ pub struct JobSpec {
     pub outputs: Vec<String>,
     /// The start of a path that is this job's alone, and the same on every executor.
     pub scratch: OsString,
+    /// The Apptainer image that its ranks run in, from their directory.
+    pub container: Option<OsString>,
 }
 
 impl JobSpec {
@@ -206,6 +214,7 @@ impl JobSpec {
             inputs: None,
             outputs: Vec::new(),
             scratch: OsString::new(),
+            container: None,
         }
     }
 

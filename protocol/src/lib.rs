@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O. `docs/protocol.md` tells how the messages fit together.
 
+pub mod access;
 pub mod array;
 pub mod board;
 mod bundle;
@@ -15,6 +16,7 @@ pub mod cpu;
 pub mod depot;
 mod ids;
 pub mod job;
+pub mod journal;
 pub mod limits;
 pub mod observation;
 pub mod outbound;
@@ -63,6 +65,8 @@ messages! {
     ClientReply(client::Reply),
     DepotRequest(depot::Request),
     DepotReply(depot::Reply),
+    Admission(access::Admission),
+    Pass(access::Pass),
 }
 
 /// A message, with bulk bytes beside it so that the codec never copies them.

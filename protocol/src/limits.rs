@@ -56,3 +56,7 @@ pub const PARCEL_BYTES: u64 = 16 << 30;
 
 /// Of a name, an account or a label.
 pub const NAME_BYTES: usize = 1024;
+
+/// Tokens and keys together. Their list has to fit in a frame.
+pub const TOKENS_AND_KEYS: usize = 50_000;
+pub const USER_NAME_BYTES: usize = 64;

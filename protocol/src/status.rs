@@ -21,6 +21,10 @@ pub struct ComponentStatus {
     pub slots: Option<u32>,
     pub memory_bytes: Option<u64>,
     pub labels: Vec<String>,
+    /// For an executor that confines its jobs, the directories in which they may work.
+    pub shared: Option<Vec<String>>,
+    /// For a member that joined with a token.
+    pub key: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -44,6 +44,7 @@ pub struct Command {
     pub environment: Vec<(OsString, OsString)>,
     pub ranks: Option<u32>,
     pub cores: Option<u32>,
+    pub container: Option<OsString>,
     pub input: Vec<u8>,
 }
 
@@ -56,6 +57,8 @@ pub struct Question {
     pub command: Option<Box<Command>>,
     pub output: u64,
     pub event: u64,
+    /// The step is to be cancelled.
+    pub gives_up: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

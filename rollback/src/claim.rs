@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use bytemuck::{Pod, Zeroable};
+use cmde_protocol::journal;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::place::{PATIENCE, Place, lock_within, marker_of, open_or_create};
@@ -25,6 +26,8 @@ pub const EXEMPT: u32 = 8;
 pub const UNDONE: u32 = 16;
 /// A directory that was to go, and has others' files in it.
 pub const LEFT: u32 = 32;
+/// Its writer had it open at an image, and may be writing it unseen.
+pub const OPEN: u32 = 64;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -58,10 +61,6 @@ pub fn listing(directory: &Path) -> PathBuf {
     directory.join("*")
 }
 
-fn token(job: &Path) -> u64 {
-    job.file_name().and_then(|name| name.to_str()?.parse().ok()).unwrap_or(0)
-}
-
 fn read(file: &File) -> Option<Claim> {
     let mut claim = Claim::zeroed();
     file.read_exact_at(bytemuck::bytes_of_mut(&mut claim), 0).ok()?;
@@ -79,7 +78,8 @@ impl Place {
 
     /// If a rank of this job has claimed it.
     pub(crate) fn peek(&self, path: &Path) -> Option<Claim> {
-        read(&File::open(self.claim_path(path)).ok()?).filter(|claim| claim.job == token(&self.job))
+        read(&File::open(self.claim_path(path)).ok()?)
+            .filter(|claim| claim.job == journal::number(&self.job))
     }
 
     /// Makes one for this rank if there is none.
@@ -92,8 +92,11 @@ impl Place {
         if file.metadata()?.nlink() == 0 {
             return self.hold(path);
         }
-        let job = token(&self.job);
-        let claim = match read(&file) {
+        let job = journal::number(&self.job);
+        // What a script has made before a step, that step may take back to how it found it.
+        let is_handed_on =
+            |claim: &Claim| journal::is_script_of(claim.job, job) && !claim.has(OPEN | FOREIGN);
+        let claim = match read(&file).filter(|claim| !is_handed_on(claim)) {
             Some(claim) if claim.job == job => claim,
             Some(claim) if is_of_a_live_job(&claim, &self.job) => {
                 Claim { flags: claim.flags | FOREIGN, job, ..claim }

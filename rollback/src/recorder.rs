@@ -113,8 +113,17 @@ impl Recorder {
 
     /// From now on, the file is never taken back.
     pub fn exempt(&self, path: &Path) {
+        self.flag(path, claim::EXEMPT)
+    }
+
+    /// Until the rank next opens it.
+    pub fn note_left_open(&self, path: &Path) {
+        self.flag(path, claim::OPEN)
+    }
+
+    fn flag(&self, path: &Path, flag: u32) {
         if let Ok(mut held) = self.place.hold(path) {
-            held.claim.flags |= claim::EXEMPT;
+            held.claim.flags |= flag;
             let _ = held.save();
         }
     }
@@ -123,11 +132,8 @@ impl Recorder {
         if self.seen.contains(path) || self.noted.contains_key(path) {
             return Ok(());
         }
-        if self.await_writer(path)?
-            && let Ok(mut held) = self.place.hold(path)
-        {
-            held.claim.flags |= claim::READ;
-            let _ = held.save();
+        if self.await_writer(path)? {
+            self.flag(path, claim::READ);
         }
         self.note_seen(path)
     }
@@ -194,7 +200,7 @@ impl Recorder {
         };
         match self.noted.get(path) {
             Some(noted) if (noted.is_destroyed || !destroys) && !noted.unkept.overlaps(&bytes) => {
-                return Ok(());
+                return self.check_fence();
             }
             Some(_) => {}
             None => drop(self.await_writer(path)?),
@@ -203,7 +209,7 @@ impl Recorder {
             let mut held = recorder.place.hold(path)?;
             let claim = &mut held.claim;
             claim.sequence += 1;
-            claim.flags &= !claim::LEFT;
+            claim.flags &= !(claim::LEFT | claim::OPEN);
             claim.flags |= if claim.writer == recorder.place.rank { 0 } else { claim::SHARED };
             held.save()?;
             let claim = held.claim;
@@ -262,11 +268,15 @@ impl Recorder {
                 Log::open_to_add(&now).and_then(|mut log| work(self, &mut log)).is_ok()
             });
         });
-        if !is_done && self.place.stamped("fenced", self.stamp).is_symlink() {
-            return Err(Stop);
-        } else if !is_done {
+        if !is_done {
+            self.check_fence()?;
             let _ = Log::mark_incomplete(&now);
         }
         Ok(())
+    }
+
+    /// A process outlives its life while its executor is frozen, and its files are then another's.
+    fn check_fence(&self) -> Result<(), Stop> {
+        if self.place.stamped("fenced", self.stamp).is_symlink() { Err(Stop) } else { Ok(()) }
     }
 }

@@ -232,19 +232,10 @@ impl World {
 
     pub fn join(&self, node: NodeId, lives: Vec<Life>) -> Join {
         let Node { role, home, .. } = self.nodes[node];
-        Join {
-            cpu: Default::default(),
-            memory_bytes: 0,
-            labels: Vec::new(),
-            role,
-            instance: node as u64,
-            home,
-            host: format!("host-{}", home % u64::from(self.scenario.hosts)),
-            pid: node as u32,
-            address: Address { unix: Some(node.to_string()), ..Address::default() },
-            slots: if role == Role::Executor { self.scenario.slots } else { 0 },
-            lives,
-        }
+        let host = format!("host-{}", home % u64::from(self.scenario.hosts));
+        let address = Address { unix: Some(node.to_string()), ..Address::default() };
+        let slots = if role == Role::Executor { self.scenario.slots } else { 0 };
+        Join { slots, lives, ..Join::new(role, node as u64, home, host, node as u32, address) }
     }
 
     pub fn report(&mut self, node: NodeId, report: Report) {

@@ -15,6 +15,9 @@ pub const PAGE_BYTES: u64 = 4096;
 pub const LIMITS: u32 = 16;
 /// A timer gets its id back by making and deleting all before it.
 pub const TIMER_IDS: i32 = 65_536;
+/// Of processes below one another. A restore goes down them on one stack.
+const GENERATIONS: usize = 512;
+const ADDRESS_END: u64 = 1 << 57;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Description {
@@ -230,6 +233,50 @@ impl Process {
 }
 
 impl Description {
+    /// An image may come from a host that is not trusted, so what a restore counts on is checked first.
+    pub(crate) fn check(&self) -> Result<(), crate::Error> {
+        let has_object = |object: &Object| match *object {
+            Object::Blob(blob) => blob < self.blobs.len(),
+            Object::Pipe(pipe) => pipe < self.pipes.len(),
+            _ => true,
+        };
+        let is_sound_region = |Region { range, backing, .. }: &Region| {
+            let has_backing = if let Backing::Shared { object, .. } = backing {
+                has_object(object)
+            } else {
+                true
+            };
+            range.start < range.end && range.end <= ADDRESS_END && has_backing
+        };
+        let is_sound_program = |program: &Program| {
+            let is_sound_timer = |timer: &Timer| {
+                (0..TIMER_IDS).contains(&timer.id) && timer.thread < program.threads.len()
+            };
+            !program.threads.is_empty()
+                && program.timers.iter().all(is_sound_timer)
+                && program.regions.iter().all(is_sound_region)
+                && program.regions.is_sorted_by(|one, next| one.range.end <= next.range.start)
+        };
+        let mut depths = Vec::new();
+        let is_sound_process = |process: &Process| {
+            let depth =
+                process.parent.map_or(Some(0), |parent| depths.get(parent).map(|depth| depth + 1));
+            depths.extend(depth);
+            let has_a_dead_parent = process
+                .parent
+                .and_then(|parent| self.processes.get(parent))
+                .is_some_and(|parent| matches!(parent.state, State::Exited(_)));
+            depth.is_some_and(|depth| depth < GENERATIONS)
+                && !has_a_dead_parent
+                && process.descriptors.iter().all(|descriptor| descriptor.file < self.files.len())
+                && process.program().is_none_or(is_sound_program)
+        };
+        let is_sound = self.processes.len() <= crate::members::PROCESSES
+            && self.processes.iter().all(is_sound_process)
+            && self.files.iter().all(|file| has_object(&file.object));
+        if is_sound { Ok(()) } else { crate::unsupported("its description contradicts itself") }
+    }
+
     /// The processes that run, each with its place.
     pub(crate) fn programs(&self) -> impl Iterator<Item = (usize, &Program)> {
         let processes = self.processes.iter().enumerate();

@@ -27,6 +27,7 @@ use nix::unistd::{ForkResult, Pid, fork};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::Confinement;
 use crate::deadlines::Clocks;
 
 pub const NAME: &CStr = c"cmde-keeper";
@@ -37,6 +38,10 @@ pub const NAME: &CStr = c"cmde-keeper";
 pub enum Request {
     /// Make the new namespaces usable. With a user namespace, these are the user and the group.
     Furnish(Option<[u32; 2]>),
+    Confine {
+        confinement: Confinement,
+        has_namespaces: bool,
+    },
     /// Have the clocks of the processes to come go on from here.
     SetClocks(Clocks),
     /// The next process or thread is to have this id.
@@ -91,16 +96,19 @@ fn serve(socket: &UnixStream) -> io::Result<i32> {
     unsafe { libc::prctl(libc::PR_CAP_AMBIENT, libc::PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0) };
     // Some containers forbid it. Images do not need it, and a replay that it spoils is caught.
     let _ = personality::set(Persona::ADDR_NO_RANDOMIZE);
-    let mut first = 0;
+    let (mut first, mut confined) = (0, None);
     loop {
         let outcome = match receive(socket)? {
             Request::Furnish(owner) => furnish(owner),
+            Request::Confine { confinement, has_namespaces } => {
+                confined.insert(confinement).prepare(has_namespaces)
+            }
             Request::SetClocks(clocks) => set_clocks(clocks),
             Request::NextId(id) => {
                 std::fs::write("/proc/sys/kernel/ns_last_pid", (id - 1).to_string())
             }
-            Request::Start(launch) => start(&launch).map(|id| first = id),
-            Request::StartBlank => start_blank().map(|id| first = id),
+            Request::Start(launch) => start(&launch, confined.clone()).map(|id| first = id),
+            Request::StartBlank => start_blank(confined.as_ref()).map(|id| first = id),
             Request::Keep => break,
         };
         send(
@@ -182,8 +190,9 @@ fn command(launch: &Launch) -> Command {
     command
 }
 
-fn start(launch: &Launch) -> io::Result<i32> {
-    let prepare = || {
+fn start(launch: &Launch, confinement: Option<Confinement>) -> io::Result<i32> {
+    let prepare = move || {
+        confinement.iter().try_for_each(Confinement::enter)?;
         // By these two, libmp knows the first process from its descendants.
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         nix::unistd::setsid()?;
@@ -205,13 +214,25 @@ fn start(launch: &Launch) -> io::Result<i32> {
     Ok(unsafe { command(launch).pre_exec(prepare).spawn() }?.id() as i32)
 }
 
-fn start_blank() -> io::Result<i32> {
+/// Returns once it is confined.
+fn start_blank(confinement: Option<&Confinement>) -> io::Result<i32> {
+    let (mut heard, mut told) = io::pipe()?;
     // SAFETY: the keeper has one thread.
     match unsafe { fork() }? {
-        ForkResult::Parent { child } => Ok(child.as_raw()),
-        ForkResult::Child => loop {
-            nix::unistd::pause();
-        },
+        ForkResult::Parent { child } => {
+            drop(told);
+            let mut word = Vec::new();
+            heard.read_to_end(&mut word)?;
+            if word.is_empty() { Err(Errno::ESRCH.into()) } else { Ok(child.as_raw()) }
+        }
+        ForkResult::Child => {
+            let _ =
+                confinement.map_or(Ok(()), Confinement::enter).and_then(|()| told.write_all(&[1]));
+            drop((heard, told));
+            loop {
+                nix::unistd::pause();
+            }
+        }
     }
 }
 

@@ -11,6 +11,7 @@ compile_error!("cmde runs on Linux x86-64 only");
 
 mod board;
 mod capture;
+mod confinement;
 pub mod criu;
 mod deadlines;
 mod description;
@@ -33,6 +34,7 @@ mod vdso;
 mod whole;
 
 pub use capture::{Witness, WrittenFile};
+pub use confinement::Confinement;
 pub use description::Description;
 pub use family::{Exit, Family};
 pub use pages::{CHUNK_BYTES, History, Layer};

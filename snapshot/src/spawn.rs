@@ -13,9 +13,9 @@ use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::{Pid, getegid, geteuid};
 use rustix::thread::CapabilitySet;
 
-use crate::Family;
 use crate::deadlines::Clocks;
 use crate::keeper::{self, Request};
+use crate::{Confinement, Family};
 
 /// Of a keeper, until its `exec`.
 const STACK_BYTES: usize = 64 << 10;
@@ -25,7 +25,7 @@ const STACK_BYTES: usize = 64 << 10;
 pub type Given = Vec<(RawFd, OwnedFd)>;
 
 /// What a family lives in.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Setting {
     /// With these, process ids, thread ids and the monotonic clocks carry over a restore.
     pub has_namespaces: bool,
@@ -34,6 +34,7 @@ pub struct Setting {
     pub stamp: Option<u64>,
     /// Whether its files are made anew for a restore, and so are not known by their inodes.
     pub has_copied_files: bool,
+    pub confinement: Option<Confinement>,
 }
 
 impl Setting {
@@ -78,9 +79,13 @@ impl Family {
             false => 0,
         };
         let keeper = start_keeper(given, theirs.into(), namespaces)?;
-        let mut family = Self::new(keeper, control, identities, setting);
+        let mut family = Self::new(keeper, control, identities, setting.clone());
         if setting.has_namespaces {
             family.ask(&Request::Furnish(owner))?;
+        }
+        if let Some(confinement) = setting.confinement {
+            family
+                .ask(&Request::Confine { confinement, has_namespaces: setting.has_namespaces })?;
         }
         crate::limits::set_soft(keeper, libc::RLIMIT_LOCKS, setting.stamp.unwrap_or(u64::MAX))?;
         Ok(family)

@@ -21,7 +21,7 @@ const RENAMED: [(&str, &str); 4] = [
     ("memory_per_cpu", "mem-per-cpu"),
     ("directory", "chdir"),
 ];
-const OPTIONS: [&str; 27] = [
+const OPTIONS: [&str; 28] = [
     "account",
     "array",
     "channel_copies",
@@ -29,6 +29,7 @@ const OPTIONS: [&str; 27] = [
     "chaos_seed",
     "checkpoint_every",
     "constraint",
+    "container",
     "cpu_level",
     "cpus_per_task",
     "decimal",

@@ -2,7 +2,7 @@
 
 use std::fs::{DirBuilder, File, OpenOptions, TryLockError};
 use std::io::Write;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -11,6 +11,14 @@ use anyhow::{Context, Result, bail};
 pub fn create_private_directory(directory: &Path) -> Result<()> {
     let created = DirBuilder::new().recursive(true).mode(0o700).create(directory);
     created.with_context(|| format!("cannot make the directory {}", directory.display()))
+}
+
+pub fn temporary_directory(prefix: &str) -> Result<tempfile::TempDir> {
+    let made = tempfile::Builder::new()
+        .prefix(prefix)
+        .permissions(PermissionsExt::from_mode(0o700))
+        .tempdir();
+    made.context("cannot make a directory for the cluster: set TMPDIR to one that is writable")
 }
 
 pub fn open(path: &Path) -> Result<File> {

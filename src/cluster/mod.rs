@@ -4,6 +4,7 @@ pub mod lock;
 pub mod private;
 
 use std::fs::OpenOptions;
+use std::net::SocketAddr;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -22,6 +23,7 @@ use crate::commands::components::Offer;
 
 /// On one machine, only a frozen process is silent.
 pub const DEFAULT_TIMEOUT_MS: u64 = 5_000;
+pub const TIMEOUT_BETWEEN_HOSTS_MS: u64 = 15_000;
 const START_PATIENCE: Duration = Duration::from_secs(60);
 const START_POLL: Duration = Duration::from_millis(1);
 
@@ -60,6 +62,8 @@ pub struct Cluster {
     pub directory: PathBuf,
     pub transport: Transport,
     pub timeout_ms: u64,
+    /// Where the dispatcher listens for other hosts.
+    pub listen: Option<SocketAddr>,
     /// A private cluster ends with the process that started it, and stores nothing for good.
     pub is_private: bool,
 }
@@ -88,29 +92,26 @@ impl Cluster {
         let mut command = Command::new(std::env::current_exe()?);
         command.arg(part.role.name()).arg("--state").arg(&state);
         match part.role {
-            Role::Dispatcher => {
-                command.arg("--allow-chaos").arg(format!("--timeout={}ms", self.timeout_ms))
-            }
+            Role::Dispatcher => command
+                .args((self.listen.is_none() || self.is_private).then_some("--allow-chaos"))
+                .arg(format!("--timeout={}ms", self.timeout_ms)),
             Role::Executor => command
                 .arg("--cluster")
                 .arg(&self.directory)
                 .args(["--slots", &part.slots.to_string()])
-                .args(part.offer.memory.map(|bytes| format!("--memory={bytes}B")))
-                .args(part.offer.labels.iter().map(|label| format!("--label={label}"))),
+                .args(part.offer.words()),
             _ => command.arg("--cluster").arg(&self.directory),
         };
-        if let Some(transport) = self.transport.to_possible_value()
-            && part.role == Role::Dispatcher
-            && self.transport != Transport::Unix
-        {
-            command.args([
-                "--listen",
-                "127.0.0.1:0",
-                "--no-unix",
-                "--transport",
-                transport.get_name(),
-            ]);
+        if part.role == Role::Dispatcher {
+            let transport =
+                self.transport.to_possible_value().filter(|_| self.transport != Transport::Unix);
+            let listen = self.listen.or(transport.as_ref().map(|_| ([127, 0, 0, 1], 0).into()));
+            command.args(listen.map(|address| format!("--listen={address}")));
+            if let Some(transport) = transport {
+                command.args(["--no-unix", "--transport", transport.get_name()]);
+            }
         }
+        command.env_remove(crate::token::VARIABLE);
         if self.is_private {
             command.arg("--private").arg(&self.directory).stdin(Stdio::piped());
         } else {
@@ -187,7 +188,7 @@ impl Cluster {
     }
 }
 
-fn last_line(log: &Path) -> String {
+pub fn last_line(log: &Path) -> String {
     let text = std::fs::read_to_string(log).unwrap_or_default();
     text.lines()
         .last()

@@ -2,9 +2,10 @@
 //! closes, so even SIGKILL leaves nothing behind.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use cmde_protocol::Role;
 use cmde_protocol::job::JobSpec;
 use nix::sys::signal::{Signal, kill};
@@ -28,27 +29,23 @@ pub struct PrivateCluster {
 }
 
 impl PrivateCluster {
-    /// Starts the servers, and an executor for each of `slots`.
+    /// Starts the servers, and an executor for each of `slots`. Others may join at `ip`.
     pub async fn start(
         channel_memories: u32,
         checkpoint_servers: u32,
         slots: impl IntoIterator<Item = u32>,
+        ip: Option<IpAddr>,
     ) -> Result<(Self, Client)> {
         // A process that the shell left to this one at its `exec` is the user's. Its orphans could not
         // be told from the ranks', so then none are adopted.
-        let adopts_orphans = children().is_empty();
+        let adopts_orphans = children().is_empty() && ip.is_none();
         nix::sys::prctl::set_child_subreaper(adopts_orphans)?;
-        let directory = tempfile::Builder::new()
-            .prefix("cmde-run-")
-            .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
-            .tempdir();
-        let directory = directory.context(
-            "cannot make a directory for the cluster: set TMPDIR to one that is writable",
-        )?;
+        let directory = super::lock::temporary_directory("cmde-run-")?;
         let cluster = Cluster {
             directory: std::path::absolute(directory.path())?,
             transport: Transport::Unix,
-            timeout_ms: super::DEFAULT_TIMEOUT_MS,
+            timeout_ms: ip.map_or(super::DEFAULT_TIMEOUT_MS, |_| super::TIMEOUT_BETWEEN_HOSTS_MS),
+            listen: ip.map(|ip| (ip, 0).into()),
             is_private: true,
         };
         let servers =
@@ -69,19 +66,21 @@ impl PrivateCluster {
     pub async fn serve(
         mut spec: JobSpec,
         slots: impl IntoIterator<Item = u32>,
+        ip: Option<IpAddr>,
         work: impl AsyncFnOnce(&mut Client, JobSpec) -> Outcome,
     ) -> Outcome {
         if !std::mem::take(&mut spec.resources.labels).is_empty() {
             say("no cluster is named, so the job runs here whatever its partition");
         }
-        if spec.resources.memory_bytes > Some(host_memory_bytes()) {
+        if ip.is_none() && spec.resources.memory_bytes > Some(host_memory_bytes()) {
             return Err(usage(format!(
                 "this machine has {} MiB of memory: lower --mem, or name a cluster",
                 host_memory_bytes() >> 20
             )));
         }
         // One checkpoint server: a second would share its disk, and one that is killed keeps its files.
-        let (mut private, mut client) = Self::start(spec.channel_copies.max(2), 1, slots).await?;
+        let (mut private, mut client) =
+            Self::start(spec.channel_copies.max(2), 1, slots, ip).await?;
         let outcome = tokio::select! {
             outcome = work(&mut client, spec) => outcome,
             Err(error) = private.keep_whole() => Err(error),

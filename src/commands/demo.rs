@@ -29,7 +29,7 @@ const POLL: Duration = Duration::from_millis(10);
 
 pub async fn run() -> Outcome {
     let interruption = signals::interruption()?;
-    let (cluster, mut client) = PrivateCluster::start(2, 2, SLOTS).await?;
+    let (cluster, mut client) = PrivateCluster::start(2, 2, SLOTS, None).await?;
     let outcome = tokio::select! {
         told = tell(&mut client) => told.map(|()| 0),
         status = interruption => Ok(status),

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use cmde_protocol::cpu::Features;
 use cmde_protocol::job::Launch;
-use cmde_snapshot::{Family, Given, Setting, Whole};
+use cmde_snapshot::{Confinement, Family, Given, Setting, Whole};
 use nix::sys::personality::{self, Persona};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use serde::Serialize;
@@ -53,7 +53,7 @@ struct Check {
 /// Its name, whether ranks need it to be recovered from images, the trial, and the remedy.
 type Trial = (&'static str, bool, fn() -> Result<String>, &'static str);
 
-const TRIALS: [Trial; 7] = [
+const TRIALS: [Trial; 8] = [
     (
         "library",
         true,
@@ -84,6 +84,17 @@ const TRIALS: [Trial; 7] = [
         false,
         journal,
         "files would stay as they are at a restore; make `ulimit -Hx` unlimited",
+    ),
+    (
+        "confinement",
+        false,
+        || {
+            let checked = Confinement::check_host(Setting::try_namespaces().is_ok());
+            checked
+                .map(|()| "Landlock can keep jobs from the owner's files".into())
+                .map_err(anyhow::Error::msg)
+        },
+        "an executor that joins here needs --unconfined",
     ),
     ("compiler", false, compiler, "`cmde cc` needs one: install it, or set CMDE_CC"),
 ];
@@ -177,7 +188,7 @@ fn dump_and_restore(has_namespaces: bool) -> Result<String> {
         directory: "/".into(),
     };
     let mut first = Subject::new(|given| {
-        Family::spawn(launch, given, setting, SUBJECT_ID).context("cannot start a process")
+        Family::spawn(launch, given, setting.clone(), SUBJECT_ID).context("cannot start a process")
     })?;
     first.ask()?;
     let image = Whole::of(&mut first.family).context("the dump failed")?;

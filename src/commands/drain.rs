@@ -13,6 +13,7 @@ use crate::outcome::Outcome;
 
 /// Within the 30 s that the shortest notices of spot instances and schedulers give.
 pub const DEADLINE: &str = "25s";
+pub const DEADLINE_MS: u64 = 25_000;
 const POLL: Duration = Duration::from_millis(50);
 
 #[derive(Args)]

@@ -184,7 +184,11 @@ impl Choice {
             let (row, (sender, listed_stores)) =
                 (Row::from(listed), tokio::sync::watch::channel(stores));
             let mut sources = Sources::connect(
-                &Stores { network: client.network.clone(), listed: listed_stores },
+                &Stores {
+                    network: client.network.clone(),
+                    passes: Default::default(),
+                    listed: listed_stores,
+                },
                 Rank(*rank),
             )
             .await;

@@ -1,6 +1,7 @@
 //! `cmde local start`, `add` and `stop`
 
 use std::io::Write;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -15,7 +16,9 @@ use tokio::time::Instant;
 
 use super::components::Offer;
 use crate::client::Client;
-use crate::cluster::{Cluster, DEFAULT_TIMEOUT_MS, Part, Started, Transport, lock};
+use crate::cluster::{
+    Cluster, DEFAULT_TIMEOUT_MS, Part, Started, TIMEOUT_BETWEEN_HOSTS_MS, Transport, lock,
+};
 use crate::outcome::{Outcome, print, say, usage};
 
 const VERSION: u32 = 1;
@@ -30,7 +33,7 @@ pub enum Command {
     Start {
         #[arg(value_name = "DIR")]
         directory: PathBuf,
-        /// [default: 4]
+        /// [default: 4, or with --listen 0]
         #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=MOST_OF_A_ROLE))]
         executors: Option<u32>,
         /// Cores that each executor gives to ranks [default: 1]
@@ -47,9 +50,12 @@ pub enum Command {
         /// [default: unix]
         #[arg(long, value_enum)]
         transport: Option<Transport>,
-        /// A component that is silent for this long is replaced; read when the dispatcher starts [default: 5s]
+        /// A component that is silent for this long is replaced; read when the dispatcher starts [default: 5s, or with --listen 15s]
         #[arg(long, value_name = "DURATION", value_parser = super::components::timeout)]
         timeout: Option<u64>,
+        /// Let other machines join, at this IP address and port
+        #[arg(long, value_name = "ADDR")]
+        listen: Option<SocketAddr>,
     },
     /// Add one component, and print its id
     Add {
@@ -82,6 +88,7 @@ struct Roster {
     version: u32,
     transport: Transport,
     timeout_ms: u64,
+    listen: Option<SocketAddr>,
     slots: u32,
     parts: Vec<Part>,
 }
@@ -138,6 +145,7 @@ impl Roster {
             directory: directory.canonicalize()?,
             transport: self.transport,
             timeout_ms: self.timeout_ms,
+            listen: self.listen,
             is_private: false,
         })
     }
@@ -161,13 +169,16 @@ pub async fn run(command: Command) -> Outcome {
             checkpoint_servers,
             transport,
             timeout,
+            listen,
         } => {
+            super::components::check_reachable(listen)?;
             let counts = [
                 (Role::ChannelMemory, channel_memories, 2),
                 (Role::CheckpointServer, checkpoint_servers, 2),
-                (Role::Executor, executors, 4),
+                // They would run others' jobs unconfined.
+                (Role::Executor, executors, if listen.is_some() { 0 } else { 4 }),
             ];
-            start(&directory, counts, slots, offer, transport, timeout).await?;
+            start(&directory, counts, slots, offer, transport, timeout, listen).await?;
         }
         Command::Add { directory, role, slots, offer } => {
             let role = match role {
@@ -194,6 +205,7 @@ async fn start(
     offer: Offer,
     transport: Option<Transport>,
     timeout_ms: Option<u64>,
+    listen: Option<SocketAddr>,
 ) -> Result<()> {
     lock::create_private_directory(directory)?;
     let _turn = take_turn(directory)?;
@@ -203,7 +215,8 @@ async fn start(
     let mut roster = known.unwrap_or(Roster {
         version: VERSION,
         transport: transport.unwrap_or(Transport::Unix),
-        timeout_ms: DEFAULT_TIMEOUT_MS,
+        timeout_ms: listen.map_or(DEFAULT_TIMEOUT_MS, |_| TIMEOUT_BETWEEN_HOSTS_MS),
+        listen,
         slots: 1,
         parts: vec![dispatcher],
     });
@@ -212,6 +225,10 @@ async fn start(
             "this cluster was made with another --transport: drop the option, or use another directory",
         ));
     }
+    if listen.is_some() && listen != roster.listen && lock::is_held(directory) {
+        return Err(usage("the cluster listens elsewhere: `cmde local stop` it first"));
+    }
+    roster.listen = listen.or(roster.listen);
     roster.timeout_ms = timeout_ms.unwrap_or(roster.timeout_ms);
     roster.slots = slots.unwrap_or(roster.slots);
     for (role, asked, default) in counts {

@@ -1,5 +1,7 @@
 //! One module for each command.
 
+pub mod allocate;
+pub mod backup;
 pub mod cancel;
 pub mod cc;
 pub mod components;
@@ -11,6 +13,8 @@ pub mod history;
 pub mod image;
 pub mod local;
 pub mod logs;
+pub mod manual;
+pub mod members;
 pub mod mpiexec;
 pub mod purge;
 pub mod rerun;

@@ -1,6 +1,5 @@
 //! `cmde rerun`
 
-use std::ffi::OsString;
 use std::path::Path;
 
 use clap::Args;
@@ -70,6 +69,7 @@ pub async fn run(
     spec.array.iter_mut().for_each(|array| array.numbers = numbers.clone());
     if let Program::File { path, .. } = &spec.program
         && spec.inputs.is_none()
+        && spec.container.is_none()
         && let Some(hash) =
             program::hash(&spec.program).filter(|hash| Some(hash) != spec.program_hash.as_ref())
     {
@@ -83,13 +83,11 @@ pub async fn run(
     resources.time_ms = time.or(resources.time_ms).filter(|&ms| ms > 0);
     resources.memory_bytes = mem.or(resources.memory_bytes).filter(|&bytes| bytes > 0);
     let token = cmde_transport::random();
-    let renamed =
-        |path: &OsString, name: String| OsString::from(Path::new(path).with_file_name(name));
     let spec = JobSpec {
         attached: false,
         dependencies: dependency.map_or(spec.dependencies, |Dependencies(others)| others),
-        journal: spec.journal.map(|journal| renamed(&journal, token.to_string())),
-        scratch: renamed(&spec.scratch, format!("cmde-{token}")),
+        journal: spec.journal.map(|journal| cmde_protocol::journal::fresh(&journal, token)),
+        scratch: Path::new(&spec.scratch).with_file_name(format!("cmde-{token}")).into(),
         ..spec
     };
     print(client.submit(spec).await?).map(|()| 0)

@@ -17,6 +17,8 @@ use crate::cluster::private::PrivateCluster;
 use crate::follow::Following;
 use crate::job::{self, JobOptions};
 use crate::outcome::{Outcome, usage};
+use crate::scheduler::nodes::Allocation;
+use crate::scheduler::spread::Spread;
 use crate::signals;
 
 /// After this, the dispatcher is left to notice that the link has closed.
@@ -26,7 +28,7 @@ const CANCEL_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Arguments {
     #[command(flatten)]
     cluster: ClusterOption,
-    /// Spread the ranks of a private cluster over this many executors [default: 1]
+    /// Spread the ranks of a private cluster over this many executors on this machine [default: 1, or one on each node of a Slurm or PBS allocation]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=256))]
     executors: Option<u32>,
     /// Write the job's record here, as JSON
@@ -64,9 +66,25 @@ pub async fn run(Arguments { cluster, executors, report, job }: Arguments) -> Ou
     if let Some(path) = cluster.path() {
         return work(&mut Client::connect(&path).await?, spec).await;
     }
+    if executors.is_none()
+        && let Some(allocation) = Allocation::around().await?
+    {
+        let ip = allocation.own_ip()?;
+        let on_the_nodes = async |client: &mut Client, spec| {
+            let mut spread = Spread::start(allocation, ranks, cores, client).await?;
+            let outcome = tokio::select! {
+                outcome = work(client, spec) => outcome,
+                Err(error) = spread.keep_whole() => Err(error),
+            };
+            spread.stop(client).await;
+            outcome
+        };
+        return PrivateCluster::serve(spec, [], Some(ip), on_the_nodes).await;
+    }
     let executors = executors.unwrap_or(1).min(ranks);
     let share = |executor| ranks / executors + u32::from(executor < ranks % executors);
-    PrivateCluster::serve(spec, (0..executors).map(|executor| share(executor) * cores), work).await
+    PrivateCluster::serve(spec, (0..executors).map(|executor| share(executor) * cores), None, work)
+        .await
 }
 
 /// Returns whether the dispatcher has heard.

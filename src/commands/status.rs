@@ -3,11 +3,10 @@
 use clap::Args;
 use cmde_protocol::JobId;
 use cmde_protocol::status::{JobStatus, Status};
-use serde::Serialize;
 
 use crate::client::ClusterOption;
 use crate::outcome::{Outcome, print};
-use crate::table::{duration, or_dash, table};
+use crate::table::{duration, or_dash, spelling, table};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -29,11 +28,6 @@ pub async fn run(Arguments { id, json, cluster }: Arguments) -> Outcome {
     };
     print(tables.join("\n\n"))?;
     Ok(0)
-}
-
-/// A state as the JSON spells it.
-fn spelling(state: impl Serialize) -> String {
-    serde_json::json!(state).as_str().unwrap_or_default().to_owned()
 }
 
 fn components(status: &Status) -> String {

@@ -4,22 +4,30 @@
 //! directly, past libmp's journal and its log of clocks.
 
 use std::io::Read;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, bail};
+use cmde_protocol::client::Update;
 use cmde_protocol::codec;
 use cmde_protocol::job::{JobSpec, exit_status};
 use cmde_protocol::limits::{BODY_BYTES, MIB, STEP_INPUT_BYTES};
 use cmde_protocol::status::EventKind;
 use cmde_protocol::step::{Answer, BELL_FD, Command, DESK_FD, FORMAT, Question, Ticket, VARIABLE};
+use cmde_protocol::terminal::Stream;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 use rustix::thread::Timespec;
 
 use crate::job::{self, JobOptions};
-use crate::outcome::{Outcome, say, usage};
+use crate::outcome::{Outcome, failure, say, usage};
 
 const LONGEST_PAUSE_MS: i64 = 50;
 const RING_EVERY_MS: i64 = 500;
+/// In this time, an executor whose machine is signalling all its processes has heard too.
+const SHUTDOWN: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000_000 };
 
 pub fn is_in_a_script() -> bool {
     std::env::var_os(VARIABLE).is_some()
@@ -50,42 +58,107 @@ fn read_note<T: serde::de::DeserializeOwned>(desk: &OwnedFd, place: u64) -> Opti
     codec::unseal(FORMAT, &sealed).ok().map(|(note, _)| note)
 }
 
-/// A restore brings a blank desk and perhaps another executor, so the question is put there afresh.
-fn ask(question: &Question, command: &Command) -> Result<Answer> {
-    let ([question_place, answer_place], mut pause_ms) = (question.ticket.places(), 0);
-    let (mut is_new, mut unrung_ms) = (true, 0);
-    loop {
-        let desk = open(DESK_FD)?;
-        let is_ours =
-            |answer: &Answer| (answer.ticket, answer.serial) == (question.ticket, question.serial);
-        if let Some(answer) = read_note(&desk, answer_place).filter(is_ours) {
-            return Ok(answer);
-        }
-        let [is_unasked, is_unanswered] = [question_place, answer_place].map(|place| {
+struct Asker {
+    command: Command,
+    question: Question,
+    is_on_the_desk: bool,
+    unrung_ms: i64,
+    /// They are blocked, and so wait to be seen.
+    endings: SigSet,
+    ended_by: Option<Signal>,
+}
+
+impl Asker {
+    fn pose(&mut self, question: Question) {
+        (self.question, self.is_on_the_desk) = (question, false);
+    }
+
+    /// A restore brings a blank desk and perhaps another executor, so the question is put there afresh.
+    fn remind(&mut self, waited_ms: i64) -> Result<()> {
+        let (desk, places) = (open(DESK_FD)?, self.question.ticket.places());
+        let [is_unasked, is_unanswered] = places.map(|place| {
             let mut len = [0; 4];
             rustix::io::pread(&desk, &mut len, place).is_err() || len == [0; 4]
         });
-        if is_new || is_unasked {
-            let command = is_unanswered.then(|| Box::new(command.clone()));
-            let sealed = codec::seal(FORMAT, &Question { command, ..question.clone() }, &[]);
+        self.unrung_ms += waited_ms;
+        if !std::mem::replace(&mut self.is_on_the_desk, true) || is_unasked {
+            let command = is_unanswered.then(|| Box::new(self.command.clone()));
+            let sealed = codec::seal(FORMAT, &Question { command, ..self.question.clone() }, &[]);
             let note = [&(sealed.len() as u32).to_le_bytes(), &sealed[..]].concat();
             if note.len() > BODY_BYTES - MIB
-                || rustix::io::pwrite(&desk, &note, question_place)? < note.len()
+                || rustix::io::pwrite(&desk, &note, places[0])? < note.len()
             {
                 bail!(
                     "the run's arguments, environment and input are too large together: pass some in a file"
                 );
             }
-            (is_new, unrung_ms) = (false, RING_EVERY_MS);
+            self.unrung_ms = RING_EVERY_MS;
         }
         drop(desk);
-        if unrung_ms >= RING_EVERY_MS {
-            let _ = rustix::io::write(open(BELL_FD)?, &question.ticket.0.to_le_bytes());
-            unrung_ms = 0;
+        if self.unrung_ms >= RING_EVERY_MS {
+            let _ = rustix::io::write(open(BELL_FD)?, &self.question.ticket.0.to_le_bytes());
+            self.unrung_ms = 0;
         }
-        pause_ms = LONGEST_PAUSE_MS.min(pause_ms + 1);
-        unrung_ms += pause_ms;
-        let _ = rustix::thread::nanosleep(&Timespec { tv_sec: 0, tv_nsec: pause_ms * 1_000_000 });
+        Ok(())
+    }
+
+    fn give_up(&mut self, signal: Signal) {
+        self.ended_by.get_or_insert(signal);
+        self.pose(Question {
+            gives_up: true,
+            serial: self.question.serial + 1,
+            ..self.question.clone()
+        });
+    }
+
+    /// Waits for so long, or until there is room in `stream`, and returns whether there is.
+    fn pause(&mut self, ms: i64, stream: Option<BorrowedFd>) -> Result<bool> {
+        self.remind(ms)?;
+        let mut watched =
+            Vec::from_iter(stream.iter().map(|stream| PollFd::new(stream, PollFlags::OUT)));
+        let has_room =
+            poll(&mut watched, Some(&Timespec { tv_sec: 0, tv_nsec: ms * 1_000_000 })) == Ok(1);
+        let signals =
+            SignalFd::with_flags(&self.endings, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        if let Some(signal) = signals.read_signal()? {
+            let _ = rustix::thread::nanosleep(&SHUTDOWN);
+            self.give_up(Signal::try_from(signal.ssi_signo as i32)?);
+        }
+        Ok(has_room)
+    }
+
+    fn answer(&mut self) -> Result<Answer> {
+        let mut pause_ms = 0;
+        loop {
+            let Question { ticket, serial, .. } = self.question;
+            let answer = read_note::<Answer>(&open(DESK_FD)?, ticket.places()[1]);
+            if let Some(answer) =
+                answer.filter(|answer| (answer.ticket, answer.serial) == (ticket, serial))
+            {
+                return Ok(answer);
+            }
+            pause_ms = LONGEST_PAUSE_MS.min(pause_ms + 1);
+            self.pause(pause_ms, None)?;
+        }
+    }
+
+    /// In pieces that never block, so that a slow reader does not make it seem gone.
+    fn print(&mut self, stream: BorrowedFd, mut text: &[u8]) -> Result<()> {
+        while !text.is_empty() && self.ended_by.is_none() {
+            let mut watched = [PollFd::new(&stream, PollFlags::OUT)];
+            if poll(&mut watched, Some(&Timespec::default())) != Ok(1)
+                && !self.pause(LONGEST_PAUSE_MS, Some(stream))?
+            {
+                continue;
+            }
+            match rustix::io::write(stream, &text[..text.len().min(nix::libc::PIPE_BUF)]) {
+                Ok(written) => text = &text[written..],
+                Err(Errno::INTR | Errno::AGAIN) => {}
+                Err(Errno::PIPE) => self.give_up(Signal::SIGPIPE),
+                Err(error) => bail!("cannot write the output: {error}"),
+            }
+        }
+        Ok(())
     }
 }
 
@@ -123,33 +196,53 @@ fn describe(options: &JobOptions) -> Result<Command> {
             "a run inside a script takes {most} MiB of standard input: have the program open the file"
         )));
     }
-    let JobSpec { name, program, arguments, directory, environment, .. } = spec;
+    let JobSpec { name, program, arguments, directory, environment, container, .. } = spec;
     let (ranks, cores) = (options.ranks, options.resources.cpus_per_task);
-    Ok(Command { name, program, arguments, directory, environment, ranks, cores, input })
+    Ok(Command { name, program, arguments, directory, environment, ranks, cores, container, input })
 }
 
 pub fn run(options: &JobOptions) -> Outcome {
-    let command = describe(options)?;
-    let ticket = Ticket(cmde_transport::random());
-    let mut question = Question { ticket, serial: 1, command: None, output: 0, event: 0 };
+    let (command, ticket) = (describe(options)?, Ticket(cmde_transport::random()));
+    let question =
+        Question { ticket, serial: 1, command: None, output: 0, event: 0, gives_up: false };
+    let endings = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
+    endings.thread_block()?;
+    let mut asker =
+        Asker { command, question, is_on_the_desk: false, unrung_ms: 0, endings, ended_by: None };
     let mut last_words = Vec::new();
     loop {
-        let outcome = ask(&question, &command)?.outcome;
         let mut update =
-            outcome.map_err(|cause| crate::outcome::failure(exit_status::GAVE_UP, cause))?;
-        (question.serial, question.output, question.event) =
-            (question.serial + 1, update.next_output, update.next_event);
+            asker.answer()?.outcome.map_err(|cause| failure(exit_status::GAVE_UP, cause))?;
         last_words.extend(update.events.extract_if(.., |event| {
             matches!(event.kind, EventKind::Failed | EventKind::Cancelled)
         }));
-        update
-            .events
-            .retain(|event| matches!(event.kind, EventKind::NewAttempt | EventKind::ReplayDiffers));
-        let exit_code = update.exit_code;
+        update.events.retain(|event| {
+            matches!(
+                event.kind,
+                EventKind::NewAttempt | EventKind::ReplayDiffers | EventKind::Warning
+            )
+        });
+        let Update { exit_code, next_output: output, next_event: event, .. } = update;
+        let texts = std::mem::take(&mut update.output);
         crate::follow::show(update)?;
-        if let Some(status) = exit_code {
-            last_words.iter().for_each(|event| say(&event.message));
-            return Ok(status);
+        for (stream, text) in texts {
+            match stream {
+                Stream::Stdout => asker.print(std::io::stdout().as_fd(), &text)?,
+                Stream::Stderr => asker.print(std::io::stderr().as_fd(), &text)?,
+            }
+        }
+        match (exit_code, asker.ended_by) {
+            (Some(_), Some(signal)) => return Ok(exit_status::SIGNAL + signal as i32),
+            (Some(status), None) => {
+                last_words.iter().for_each(|event| say(&event.message));
+                return Ok(status);
+            }
+            (None, _) => asker.pose(Question {
+                serial: asker.question.serial + 1,
+                output,
+                event,
+                ..asker.question.clone()
+            }),
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::signals;
 pub async fn run(arguments: Arguments, words: Vec<OsString>) -> Outcome {
     let (Arguments { cluster, batch, job }, spec) = batch::describe(arguments, &words)?;
     let inputs = job.files.find_inputs(&spec)?;
-    let is_private = cluster.path().is_none();
+    let is_private = cluster.path_or_login().is_none();
     if is_private && !(batch.wait || batch.follow) {
         return Err(usage(
             "no cluster is named: give --cluster or set CMDE_CLUSTER, after `cmde local start DIR`; or add --wait to run the job here and now",
@@ -50,7 +50,7 @@ pub async fn run(arguments: Arguments, words: Vec<OsString>) -> Outcome {
         Ok(status)
     };
     match is_private {
-        true => PrivateCluster::serve(spec, [slots], work).await,
+        true => PrivateCluster::serve(spec, [slots], None, work).await,
         false => work(&mut cluster.connect().await?, spec).await,
     }
 }

@@ -57,6 +57,9 @@ pub fn refusal(error: cmde_parcel::Error) -> anyhow::Error {
 
 /// `None` if that cannot be told from here.
 fn can_see(executor: &ComponentStatus, directory: &Path) -> Option<bool> {
+    if let Some(shared) = &executor.shared {
+        return Some(shared.iter().any(|top| directory.starts_with(top)));
+    }
     let process = PathBuf::from(format!("/proc/{}", executor.pid));
     // In another namespace, its id may be another process's here.
     let words = fs::read(process.join("cmdline")).ok()?;
@@ -144,7 +147,23 @@ impl FileOptions {
         let mut named = BTreeMap::from_iter(
             inputs.into_iter().map(|name| (name.clone(), directory.join(name))),
         );
-        if let Program::File { path, name } = &mut spec.program {
+        if let Some(image) = &mut spec.container {
+            // An image elsewhere, or one that is a directory, must be on every executor.
+            let program = if let Program::File { name, .. } = &spec.program {
+                Some(directory.join(name))
+            } else {
+                None
+            };
+            for path in
+                program.into_iter().chain([PathBuf::from(&image)]).filter(|path| path.is_file())
+            {
+                let Ok(inside) = path.strip_prefix(&directory) else { continue };
+                if path == *image {
+                    *image = inside.into();
+                }
+                named.insert(inside.components().collect(), path.clone());
+            }
+        } else if let Program::File { path, name } = &mut spec.program {
             let real = Path::new(path).canonicalize()?;
             let is_by_path = name.as_encoded_bytes().contains(&b'/');
             let sent = match real.strip_prefix(&directory) {

@@ -14,6 +14,7 @@ use clap::{Args, ValueEnum};
 use cmde_protocol::chaos::{self, Fault};
 use cmde_protocol::cpu::{Features, Level};
 use cmde_protocol::job::{JobSpec, OnDivergence, Program, Route, Script};
+use cmde_protocol::journal;
 use files::FileOptions;
 use resources::ResourceOptions;
 
@@ -67,6 +68,9 @@ pub struct JobOptions {
     /// Decides the random choices of --chaos
     #[arg(long, value_name = "N", default_value_t = 0)]
     chaos_seed: u64,
+    /// Run each rank inside this Apptainer image, a file or a directory
+    #[arg(long, value_name = "IMAGE")]
+    container: Option<PathBuf>,
     /// The job's name [default: the program's]
     #[arg(short = 'J', long, value_name = "NAME")]
     job_name: Option<String>,
@@ -124,20 +128,29 @@ impl JobOptions {
         };
         let (program, own_ranks) = match script {
             Some(script) => (Program::Script(Box::new(Script { ranks, ..script })), 1),
+            None if self.container.is_some() => {
+                (Program::File { path: name.clone(), name: name.clone() }, ranks)
+            }
             None => (program::named(name, &directory)?, ranks),
         };
+        let container =
+            self.container.as_deref().map(|image| program::image(image, &program)).transpose()?;
         // One that is only a name is given its place when the cluster is known.
-        let token = cmde_transport::random().to_string();
+        let token = cmde_transport::random();
         let journals = self.journal.as_ref().map(|base| directory.join(base).join(JOURNALS));
         let threads = self
             .resources
             .cpus_per_task
             .map(|cores| ("OMP_NUM_THREADS".into(), cores.to_string().into()));
-        let environment = std::env::vars_os().chain(threads).chain(self.set_env.iter().cloned());
+        let environment = std::env::vars_os()
+            .filter(|(name, _)| name != crate::token::VARIABLE)
+            .chain(threads)
+            .chain(self.set_env.iter().cloned());
         let name = self.job_name.clone().unwrap_or_else(|| program::short_name(&program));
         Ok(JobSpec {
             cpu_level: self.cpu_level,
-            journal: (!self.no_journal).then(|| journals.unwrap_or_default().join(&token).into()),
+            journal: (!self.no_journal)
+                .then(|| journal::fresh(journals.unwrap_or_default().join("0").as_ref(), token)),
             arguments: arguments.to_vec(),
             environment: BTreeMap::from_iter(environment).into_iter().collect(),
             route: match self.route {
@@ -159,7 +172,8 @@ impl JobOptions {
             priority: self.resources.priority(),
             // Short enough to type, and for any reader of JSON.
             seed: self.seed.unwrap_or_else(|| cmde_transport::random() >> 32),
-            program_hash: program::hash(&program),
+            program_hash: container.is_none().then(|| program::hash(&program)).flatten(),
+            container,
             resources: self.resources.for_ranks(ranks),
             outputs: self.files.outputs.clone(),
             scratch: directory.join(&self.files.scratch).join(format!("cmde-{token}")).into(),

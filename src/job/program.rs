@@ -10,7 +10,7 @@ use cmde_workloads::Workload;
 use nix::unistd::{AccessFlags, access};
 
 use crate::foreign;
-use crate::outcome::failure;
+use crate::outcome::{failure, usage};
 
 pub fn named(name: &OsStr, directory: &Path) -> Result<Program> {
     match name.to_str().and_then(|name| name.strip_prefix("builtin:")) {
@@ -23,6 +23,29 @@ pub fn named(name: &OsStr, directory: &Path) -> Result<Program> {
             format!("there is no builtin:{workload}: use one of {}", Workload::NAMES.join(", ")),
         )),
     }
+}
+
+/// The path of the image that `program` is to run in.
+pub fn image(path: &Path, program: &Program) -> Result<OsString> {
+    match program {
+        Program::File { name, .. } if !name.as_encoded_bytes().starts_with(b"builtin:") => {}
+        _ => {
+            return Err(usage(
+                "--container is for a program of the image's: in a script, give it to `cmde run`",
+            ));
+        }
+    }
+    let real = path.canonicalize().map_err(|error| {
+        usage(format!("cannot use the image {}: {error}; name a file or a directory, as from `apptainer pull`", path.display()))
+    });
+    real.map(Into::into)
+}
+
+pub fn on_path(name: &OsStr) -> Option<PathBuf> {
+    let search = std::env::var_os("PATH")?;
+    std::env::split_paths(&search)
+        .map(|place| place.join(name))
+        .find(|path| path.is_absolute() && is_executable(path))
 }
 
 pub fn short_name(program: &Program) -> String {

@@ -200,6 +200,11 @@ impl Scratch {
         command.args(arguments).current_dir(self.directory.path()).stdin(Stdio::null());
         command
             .env_remove("CMDE_CLUSTER")
+            .env_remove("CMDE_TOKEN")
+            .env_remove("SLURM_JOB_NODELIST")
+            .env_remove("PBS_NODEFILE")
+            .env("XDG_CONFIG_HOME", self.path("config"))
+            .env("XDG_STATE_HOME", self.path("state"))
             .env("TMPDIR", self.directory.path())
             .env("CMDE_SCRATCH", self.directory.path())
             .envs(self.variables.iter().cloned());

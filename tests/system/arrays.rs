@@ -118,3 +118,26 @@ fn a_million_tasks_are_one_job_that_can_be_cancelled_in_part_or_whole() {
     );
     assert!(cluster.run("tasks 1").output().contains("MISSING    999996  5-1000000"));
 }
+
+#[test]
+fn one_tasks_death_does_not_cut_what_another_has_added_to_a_file() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "--executors 2");
+    let code = "[ {task} = 0 ] || until [ -e turn ]; do sleep 0.02; done; echo {task} >> all; echo written; until [ -e go ]; do sleep 0.02; done";
+    let array = cluster.submit("--array 0-1 --checkpoint-every 1h sh -c", &[code]);
+    cluster.job("1_0").await_output("written");
+    scratch.write("turn", "");
+    cluster.job("1_1").await_output("written");
+    cluster.job("1_0").kill_rank(0);
+    scratch.go();
+    array.output();
+    assert_eq!(scratch.read("all"), "0\n1\n0\n");
+    assert!(
+        cluster
+            .job("1_0")
+            .status()
+            .events
+            .iter()
+            .any(|event| event.message.contains("other writers"))
+    );
+}

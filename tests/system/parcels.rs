@@ -1,7 +1,9 @@
 //! Executors that cannot see the submitter's directory.
 
+use nix::sys::signal::Signal;
+
 use crate::support::namespace::Namespace;
-use crate::support::{Cluster, Ended, Running, Scratch, kill, wait_until};
+use crate::support::{Cluster, Ended, Running, Scratch, kill, send_signal, wait_until};
 
 /// Each executor has an empty disk in place of `job`, and a disk of its own for private directories.
 struct Apart<'a> {
@@ -100,4 +102,50 @@ fn inputs_go_out_once_and_outputs_reach_dependents_and_come_back() {
     assert_eq!(apart.run("run -n 1 cat data/a.txt").output(), "first\n");
     apart.run("purge 1").output();
     apart.run("fetch 1 --to gone").assert_failed(0, ": 0");
+}
+
+#[test]
+fn the_ranks_of_a_frozen_executor_write_no_more_to_their_successors_files() {
+    for files in ["shared", "private"] {
+        let scratch = Scratch::new();
+        let cluster = Cluster::start(&scratch, "--executors 2 --timeout 2s");
+        let code = format!(
+            "i=0; until [ -e {} ]; do i=$((i + 1)); echo $i >> $PWD/list; sleep 0.02; done",
+            scratch.path("go").display()
+        );
+        let job =
+            cluster.submit(&format!("--files {files} --checkpoint-every 200ms sh -c"), &[&code]);
+        job.await_images(0, 1);
+        let before = job.await_running().ranks.remove(0);
+        let executor = cluster.pid_of(before.executor.as_ref().unwrap());
+        send_signal(executor, Signal::SIGSTOP);
+        job.await_recovery(&before);
+        job.await_images(0, 2);
+        scratch.go();
+        job.output();
+        let list = scratch.read("list");
+        assert!(
+            list.lines().zip(1..).all(|(line, number)| line == number.to_string()),
+            "{files}: {list}"
+        );
+        send_signal(executor, Signal::SIGCONT);
+    }
+}
+
+#[test]
+fn a_dependent_passes_on_only_what_it_has_changed() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "--executors 2");
+    let submit =
+        |options: &str, code| cluster.submit(&format!("--files private {options} sh -c"), &[code]);
+    submit("", "echo old > x");
+    submit("-d afterok:1", "cat x");
+    submit("-d afterok:1", "echo new > x");
+    assert_eq!(submit("-d afterok:2:3", "cat x*").output(), "new\n");
+    cluster.run("purge 3").output();
+    cluster.run("submit --files private -d afterok:3 true").assert_failed(2, "have been purged");
+    let held = submit("", "echo kept > y; echo written; sleep 600");
+    held.await_output("written");
+    ["suspend 5", "fetch 5"].into_iter().for_each(|words| drop(cluster.run(words).output()));
+    assert_eq!(scratch.read("y"), "kept\n");
 }

@@ -1,6 +1,8 @@
 //! Scripts that were written for Slurm and PBS.
 
-use crate::support::{Cluster, Scratch, kill, wait_for};
+use cmde_protocol::status::JobStatus;
+
+use crate::support::{Cluster, Job, Scratch, kill, wait_for};
 
 #[test]
 fn a_slurm_script_runs_as_it_is() {
@@ -52,12 +54,7 @@ fn a_run_outlives_its_ranks_its_script_and_their_executors() {
     let code =
         "echo before; rm -rf results; mkdir results; srun ./tally go > log; echo after $?; cat log";
     let script = cluster.submit("-n 2 --checkpoint-every 100ms --wrap", &[code]);
-    let step = cluster.job(
-        wait_for("the run begins", || {
-            cluster.status("").jobs.into_iter().find(|job| job.step_of.is_some())
-        })
-        .id,
-    );
+    let step = step_of(&cluster, "tally");
     step.await_output("halfway");
     step.await_images(1, 2);
     assert!(step.kill_rank(1).image.is_some());
@@ -90,15 +87,62 @@ fn runs_share_the_scripts_slots_and_end_with_it() {
     let script = cluster.submit("-n 2 --wrap", &[code]);
     let later = cluster.submit("true", &[]);
     script.await_output("1\n2\n3\n");
-    let last = cluster.job(
-        wait_for("the last run", || {
-            cluster.status("").jobs.into_iter().find(|job| job.name == "sleep")
-        })
-        .id,
-    );
+    let last = step_of(&cluster, "sleep");
     last.await_running();
     assert_eq!(later.status().started_ms, None);
     cluster.run("cancel 1").output();
     last.wait().assert_failed(143, "its script has ended");
     later.output();
+}
+
+fn step_of<'a>(cluster: &'a Cluster, name: &str) -> Job<'a> {
+    let is_it = |job: &JobStatus| job.step_of.is_some() && job.name == name;
+    cluster.job(wait_for("the run begins", || cluster.status("").jobs.into_iter().find(is_it)).id)
+}
+
+#[test]
+fn a_stop_of_the_whole_cluster_repeats_no_step_and_no_line() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "--executors 2");
+    let code = "for k in 1 2; do srun -n1 sh -c \"echo $k >> all\"; done
+        (until [ -e seen ]; do sleep 0.02; done; srun -n1 true) &
+        srun -n1 bash -c 'echo a; until [ -e go ]; do sleep 0.02; done; echo b'; wait";
+    let script = cluster.submit("-n 2 --wrap", &[code]);
+    script.await_output("a\n");
+    // Another step has the script saved with the line, and the run goes back to before it.
+    let saved = script.status().savepoints;
+    scratch.write("seen", "");
+    script.until("it is saved", |job| job.savepoints > saved);
+    cluster.run("local stop cluster").output();
+    cluster.run("local start cluster").output();
+    scratch.go();
+    assert_eq!(
+        (script.wait().status, script.logs().stdout, scratch.read("all")),
+        (Some(0), "a\nb\n".into(), "1\n2\n".into())
+    );
+}
+
+#[test]
+fn a_file_that_a_script_has_begun_follows_the_step_that_goes_on_with_it() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "--executors 1");
+    let code = "echo 0 >> log; srun bash -c 'echo 1 >> log; echo written; until [ -e go ]; do sleep 0.02; done'";
+    let script = cluster.submit("--checkpoint-every 1h --wrap", &[code]);
+    script.await_output("written");
+    step_of(&cluster, "bash").kill_rank(0);
+    scratch.go();
+    script.output();
+    assert_eq!(scratch.read("log"), "0\n1\n");
+}
+
+#[test]
+fn a_step_ends_with_its_srun_and_outlasts_a_slow_reader() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "--executors 1 --timeout 1s");
+    // An srun is taken for gone after twelve timeouts.
+    let code = "timeout 1 srun sleep 600; srun yes | head -1; srun sh -c 'seq 200000; sleep 14; echo end' | (sleep 14; tail -1)";
+    let script = cluster.submit("--wrap", &[code]);
+    step_of(&cluster, "sleep").wait().assert_failed(143, "its srun was told to end");
+    cluster.run("purge 2").assert_failed(2, "may need its output again");
+    assert_eq!((script.wait().status, script.logs().stdout), (Some(0), "y\nend\n".into()));
 }

@@ -1,24 +1,15 @@
-//! The certificates of a cluster, and the file that gives one role its share of them.
+//! The file that gives a process its place in a cluster.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use cmde_protocol::{Address, Role};
-use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::{Error, Keys};
 
 const FORMAT: &str = "cmde-credentials";
 const VERSION: u32 = 1;
-
-/// PEM texts.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Keys {
-    pub(crate) authority: String,
-    pub(crate) certificate: String,
-    pub(crate) key: String,
-}
 
 /// What a process needs to find a cluster and act in it in one role.
 #[derive(Clone, Serialize, Deserialize)]
@@ -31,43 +22,19 @@ pub struct Credentials {
     pub keys: Option<Keys>,
 }
 
-/// The name that a role's certificate is made out to.
-pub(crate) fn certified_name(role: Role) -> String {
-    format!("{role}.cmde.invalid")
-}
-
-impl Keys {
-    /// Makes a new authority and, from it, keys for each of [`Role::ALL`].
-    pub fn generate() -> Result<Vec<Keys>, Error> {
-        let generate = || -> Result<Vec<Keys>, rcgen::Error> {
-            let authority_key = KeyPair::generate()?;
-            let mut parameters = CertificateParams::default();
-            parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-            parameters.distinguished_name.push(DnType::CommonName, "cmde cluster");
-            let authority = parameters.self_signed(&authority_key)?.pem();
-            let issuer = Issuer::new(parameters, authority_key);
-            let issue = |role| {
-                let key = KeyPair::generate()?;
-                let certificate =
-                    CertificateParams::new([certified_name(role)])?.signed_by(&key, &issuer)?;
-                Ok(Keys {
-                    authority: authority.clone(),
-                    certificate: certificate.pem(),
-                    key: key.serialize_pem(),
-                })
-            };
-            Role::ALL.into_iter().map(issue).collect()
-        };
-        generate().map_err(|error| Error::Secure(error.to_string()))
-    }
-}
-
 impl Credentials {
     pub fn new(role: Role, dispatcher: Address, keys: Option<Keys>) -> Self {
         Self { format: FORMAT.into(), version: VERSION, role, dispatcher, keys }
     }
 
-    /// Where a dispatcher with this state directory puts a role's credentials.
+    /// The same in all credentials of one cluster, and no secret.
+    pub fn cluster_name(&self) -> String {
+        let known =
+            self.keys.as_ref().map(|keys| &keys.authority).or(self.dispatcher.unix.as_ref());
+        blake3::hash(known.map_or(&[], String::as_bytes)).to_hex()[..16].into()
+    }
+
+    /// Where a dispatcher or a member with this state directory keeps a role's credentials.
     pub fn path_in(state: &Path, role: Role) -> PathBuf {
         state.join("credentials").join(format!("{role}.json"))
     }

@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use cmde_protocol::access::{self, Admission};
 use cmde_protocol::limits::MIB;
-use cmde_protocol::{Address, Frame, LinkId, Role};
+use cmde_protocol::{Address, Frame, LinkId, Role, codec};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
@@ -20,20 +21,22 @@ const QUEUED_BYTES: usize = 2048 * MIB;
 const FRAME_OVERHEAD_BYTES: usize = 256;
 /// Of a frame that can wait for others to share its system call, and its wake-up of the peer.
 const LONGEST_WAIT: Duration = Duration::from_millis(10);
+/// With so many answers unread, a user's further requests wait.
+const UNREAD_ANSWERS: usize = 64;
+const GUEST_STAY: Duration = Duration::from_secs(5);
 const FIRST_REDIAL: Duration = Duration::from_millis(5);
 const SLOWEST_REDIAL: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub enum Event {
-    /// With the role that the peer proved, if the link is not a Unix socket.
-    Up(LinkId, Option<Role>),
+    Up(LinkId, access::Peer),
     Frame(LinkId, Frame),
     /// Frames sent on the link may have been lost.
     Down(LinkId),
 }
 
 enum Signal {
-    Up(Option<Role>, Outlet),
+    Up(access::Peer, Outlet),
     Frame(Frame),
     Down,
 }
@@ -206,9 +209,9 @@ impl Hub {
     fn interpret(&mut self, id: LinkId, signal: Signal) -> Option<Event> {
         let peer = self.peers.get_mut(&id)?;
         match signal {
-            Signal::Up(role, outlet) => {
+            Signal::Up(who, outlet) => {
                 peer.outlet = Some(outlet);
-                Some(Event::Up(id, role))
+                Some(Event::Up(id, who))
             }
             Signal::Frame(frame) => peer.outlet.is_some().then_some(Event::Frame(id, frame)),
             Signal::Down => {
@@ -228,14 +231,20 @@ fn weight(frame: &Frame) -> usize {
 
 /// Moves frames both ways until the link breaks.
 async fn carry(id: LinkId, link: Link, signals: &Signals) {
-    let Link { mut reader, mut writer, role } = link;
+    let Link { mut reader, mut writer, peer } = link;
+    let is_a_user = matches!(peer, access::Peer::Guest | access::Peer::Member(Role::Client, _));
     let (frames, mut queue) = mpsc::unbounded_channel();
     let queued_bytes = Arc::new(AtomicUsize::new(0));
     let outlet = Outlet { frames, queued_bytes: queued_bytes.clone() };
     let signal = async |signal| signals.send((id, signal)).await.map_err(|_| Error::Closed);
     let read = async {
-        signal(Signal::Up(role, outlet)).await?;
+        signal(Signal::Up(peer, outlet)).await?;
         loop {
+            while is_a_user
+                && queued_bytes.load(Ordering::Relaxed) > UNREAD_ANSWERS * FRAME_OVERHEAD_BYTES
+            {
+                tokio::time::sleep(LONGEST_WAIT).await;
+            }
             signal(Signal::Frame(reader.receive().await?)).await?;
         }
     };
@@ -266,7 +275,13 @@ async fn carry(id: LinkId, link: Link, signals: &Signals) {
     let outcome: Result<(), Error> = tokio::select! {
         outcome = seldom(read) => outcome,
         outcome = seldom(write) => outcome,
+        () = tokio::time::sleep(GUEST_STAY), if peer == access::Peer::Guest => Ok(()),
     };
+    // The peer cannot read this frame either, and so learns the same from its header.
+    if let Err(Error::Frame(error @ codec::Error::Version { .. })) = &outcome {
+        writer.refuse(error.to_string()).await;
+        let _ = signal(Signal::Frame(Admission::Refused(error.to_string()).into())).await;
+    }
     if let Err(Error::Frame(error)) = outcome {
         tracing::warn!("closing a link: {error}");
     }

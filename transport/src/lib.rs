@@ -2,29 +2,38 @@
 
 mod alarm;
 mod credentials;
+mod door;
+mod gate;
 mod hub;
+mod keys;
 mod lender;
 mod link;
 mod member;
 mod network;
+mod passes;
 mod quic;
 mod servers;
 mod store;
 mod tcp;
+mod throttle;
 mod tls;
+mod token;
 mod unix;
 
 use std::io;
 use std::path::PathBuf;
 
 pub use alarm::{Alarm, seldom};
-pub use credentials::{Credentials, Keys};
+pub use credentials::Credentials;
 pub use hub::{Event, Hub};
+pub use keys::Keys;
 pub use link::{Link, Reader, Writer};
 pub use member::{Enrolment, Member, MemberEvent};
-pub use network::{Listener, Network, random};
+pub use network::{Listener, Network, own_ip_towards, random};
+pub use passes::Passes;
 pub use servers::Servers;
 pub use store::{StoreLink, Stores};
+pub use token::Token;
 
 /// A host that has gone sends no goodbye, so this much silence ends a link.
 const SILENCE_MS: u32 = 4_000;
@@ -41,6 +50,9 @@ pub enum Error {
     Credentials { path: PathBuf, cause: String },
     #[error("{0}")]
     Secure(String),
+    /// To try again is of no use.
+    #[error("{0}")]
+    Refused(String),
     #[error(transparent)]
     Frame(#[from] cmde_protocol::codec::Error),
     #[error(transparent)]

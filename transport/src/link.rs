@@ -1,31 +1,42 @@
 //! Frames on a byte stream.
 
 use std::io::{self, ErrorKind};
+use std::time::Duration;
 
 use bytes::Bytes;
+use cmde_protocol::Frame;
+use cmde_protocol::access::{Admission, Peer};
 use cmde_protocol::codec::{self, Header};
 use cmde_protocol::limits::KIB;
 use cmde_protocol::pool::Buffer;
-use cmde_protocol::{Frame, Role};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
 use crate::Error;
+use crate::gate::Seat;
 use crate::lender::Lender;
+use crate::throttle::Throttle;
 use crate::unix::Socket;
 
 /// Small frames are read in one system call. Large payloads go around the buffer.
 const READ_BYTES: usize = 16 * KIB;
 /// Frames are gathered up to this size, and a payload as large is written from where it lies.
 const GATHERED_BYTES: usize = 64 * KIB;
+const GUEST_FRAME_BYTES: usize = 4 * KIB;
+/// Lets a last frame arrive, which the link's end would overtake.
+const LINGER: Duration = Duration::from_millis(250);
 
 pub struct Link {
     pub reader: Reader,
     pub writer: Writer,
-    /// The role in the peer's certificate. A peer on a Unix socket is this user, and has any role.
-    pub role: Option<Role>,
+    pub peer: Peer,
 }
 
-pub struct Reader(BufReader<Box<dyn AsyncRead + Send + Unpin>>);
+pub struct Reader {
+    stream: BufReader<Box<dyn AsyncRead + Send + Unpin>>,
+    is_from_guest: bool,
+    pub(crate) seats: Vec<Seat>,
+    pub(crate) throttle: Option<Throttle>,
+}
 
 pub struct Writer {
     sink: Sink,
@@ -33,6 +44,7 @@ pub struct Writer {
     /// Whether large payloads may be [lent](Lender). Only a link that is not closed in the ordinary
     /// course, with frames still unread, may do that.
     pub(crate) lends: bool,
+    pub(crate) throttle: Option<Throttle>,
 }
 
 enum Sink {
@@ -56,20 +68,22 @@ impl Link {
     pub(crate) fn new(
         reader: impl AsyncRead + Send + Unpin + 'static,
         writer: impl AsyncWrite + Send + Unpin + 'static,
-        role: Option<Role>,
+        peer: Peer,
     ) -> Self {
-        Self::of(Box::new(reader), Sink::Other(Box::new(writer)), role)
+        Self::of(Box::new(reader), Sink::Other(Box::new(writer)), peer)
     }
 
     pub(crate) fn on_unix(socket: Socket) -> Self {
-        Self::of(Box::new(socket.clone()), Sink::Unix(socket, None), None)
+        Self::of(Box::new(socket.clone()), Sink::Unix(socket, None), Peer::Local)
     }
 
-    fn of(reader: Box<dyn AsyncRead + Send + Unpin>, sink: Sink, role: Option<Role>) -> Self {
+    fn of(reader: Box<dyn AsyncRead + Send + Unpin>, sink: Sink, peer: Peer) -> Self {
+        let (stream, is_from_guest) =
+            (BufReader::with_capacity(READ_BYTES, reader), peer == Peer::Guest);
         Self {
-            reader: Reader(BufReader::with_capacity(READ_BYTES, reader)),
-            writer: Writer { sink, gathered: Vec::new(), lends: false },
-            role,
+            reader: Reader { stream, is_from_guest, seats: Vec::new(), throttle: None },
+            writer: Writer { sink, gathered: Vec::new(), lends: false, throttle: None },
+            peer,
         }
     }
 
@@ -86,15 +100,30 @@ impl Reader {
         let mut header = [0; codec::HEADER_BYTES];
         self.fill(&mut header).await?;
         let header = Header::of_frame(&header)?;
+        let bytes = header.body_bytes() + header.payload_bytes();
+        if self.is_from_guest && bytes > GUEST_FRAME_BYTES {
+            return Err(codec::Error::Oversized(bytes, GUEST_FRAME_BYTES).into());
+        } else if !self.seats.iter().all(Seat::is_valid) {
+            return Err(Error::Stranger);
+        }
         let mut body = vec![0; header.body_bytes()];
         self.fill(&mut body).await?;
         let mut payload = Buffer::new(header.payload_bytes());
-        self.fill(payload.as_mut()).await?;
+        match self.throttle.clone() {
+            None => self.fill(payload.as_mut()).await?,
+            // In parts, since a link that stands still for long is taken for dead.
+            Some(throttle) => {
+                for part in payload.as_mut().chunks_mut(GATHERED_BYTES) {
+                    throttle.pass(part.len()).await;
+                    self.fill(part).await?;
+                }
+            }
+        }
         Ok(header.open_frame(&body, payload.freeze())?)
     }
 
     async fn fill(&mut self, buffer: &mut [u8]) -> Result<(), Error> {
-        match self.0.read_exact(buffer).await {
+        match self.stream.read_exact(buffer).await {
             Ok(_) => Ok(()),
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => Err(Error::Closed),
             Err(error) => Err(error.into()),
@@ -106,6 +135,9 @@ impl Writer {
     /// Writes a frame, which may stay in the buffer until the next flush.
     pub async fn queue(&mut self, frame: impl Into<Frame>) -> Result<(), Error> {
         let frame = frame.into();
+        if let Some(throttle) = &self.throttle {
+            throttle.pass(frame.payload.len()).await;
+        }
         self.gathered.extend_from_slice(&codec::seal_frame(&frame)?);
         if frame.payload.len() >= GATHERED_BYTES {
             return self.write_large(frame.payload).await;
@@ -131,6 +163,12 @@ impl Writer {
         self.gathered.clear();
         self.gathered.shrink_to(2 * GATHERED_BYTES);
         Ok(())
+    }
+
+    /// Tells the peer why the link is about to end.
+    pub(crate) async fn refuse(&mut self, cause: String) {
+        let _ = tokio::time::timeout(LINGER, self.send(Admission::Refused(cause))).await;
+        tokio::time::sleep(LINGER).await;
     }
 
     pub async fn send(&mut self, frame: impl Into<Frame>) -> Result<(), Error> {

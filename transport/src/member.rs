@@ -3,16 +3,20 @@
 
 use std::net::SocketAddr;
 use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use cmde_protocol::access::Admission;
 use cmde_protocol::control::{Join, Order, Report};
-use cmde_protocol::cpu::Features;
 use cmde_protocol::{Address, Frame, Life, LinkId, Message, Role, pool};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, Interval, MissedTickBehavior, Sleep};
 
-use crate::{Credentials, Error, Event, Hub, Listener, Network, Servers, random};
+use crate::network::look_up;
+use crate::{
+    Credentials, Error, Event, Hub, Listener, Network, Passes, Servers, own_ip_towards, random,
+};
 
 /// Until the dispatcher has said how often it wants them.
 const FIRST_HEARTBEAT: Duration = Duration::from_secs(1);
@@ -20,18 +24,25 @@ const FIRST_HEARTBEAT: Duration = Duration::from_secs(1);
 /// What a process brings to become a component.
 pub struct Enrolment {
     pub credentials: Credentials,
+    /// Made from those.
+    pub network: Network,
     /// See [`Join::home`].
     pub home: u64,
     /// Tells the component to hand over what it holds, and to end within so long.
     pub notice: oneshot::Receiver<Duration>,
+    /// Gets the cause, if the component ends because the dispatcher will not have it.
+    pub refusal: Arc<OnceLock<String>>,
 }
 
 pub struct Member {
     pub hub: Hub,
     pub network: Network,
     pub channel_memories: Servers,
+    pub passes: Passes,
+    /// What it says of itself when it joins.
+    pub join: Join,
     dispatcher: LinkId,
-    join: Join,
+    refusal: Arc<OnceLock<String>>,
     heartbeat: Interval,
     is_linked: bool,
     notice: Option<oneshot::Receiver<Duration>>,
@@ -52,32 +63,27 @@ pub enum MemberEvent {
 
 impl Member {
     pub fn new(
-        Enrolment { credentials, home, notice }: Enrolment,
+        Enrolment { credentials, network, home, notice, refusal }: Enrolment,
         address: Address,
         listener: Option<Listener>,
-        slots: u32,
     ) -> Self {
-        let network = Network::new(credentials.keys);
         let mut hub = Hub::new(network.clone(), listener);
         let dispatcher = hub.dial(credentials.dispatcher, Role::Dispatcher);
-        let join = Join {
-            role: credentials.role,
-            instance: random(),
+        let join = Join::new(
+            credentials.role,
+            random(),
             home,
-            host: Self::host_name(),
-            pid: std::process::id(),
+            Self::host_name(),
+            std::process::id(),
             address,
-            slots,
-            cpu: Features::default(),
-            memory_bytes: 0,
-            labels: Vec::new(),
-            lives: Vec::new(),
-        };
+        );
         Self {
             hub,
             network,
             channel_memories: Servers::default(),
+            passes: Passes::default(),
             dispatcher,
+            refusal,
             join,
             heartbeat: every(FIRST_HEARTBEAT),
             is_linked: false,
@@ -85,11 +91,6 @@ impl Member {
             end_by: None,
             is_dismissed: false,
         }
-    }
-
-    pub fn offering(mut self, cpu: Features, memory_bytes: u64, labels: Vec<String>) -> Self {
-        (self.join.cpu, self.join.memory_bytes, self.join.labels) = (cpu, memory_bytes, labels);
-        self
     }
 
     pub fn is_linked(&self) -> bool {
@@ -105,22 +106,21 @@ impl Member {
         nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    /// Listens for a server: at `ip` if given, and otherwise in the ways that the dispatcher
-    /// does, but never beyond this host.
-    pub fn listen(credentials: &Credentials, ip: Option<SocketAddr>) -> Result<Listener, Error> {
-        let dispatcher = &credentials.dispatcher;
-        let loopback = dispatcher.ip.filter(|address| address.ip().is_loopback());
-        let address = Address {
-            unix: dispatcher.unix.as_ref().map(|_| Listener::fresh_name(credentials.role)),
-            ip: ip.or(loopback.map(|address| (address.ip(), 0).into())),
-            transport: dispatcher.transport,
-        };
-        if address.ip.is_none() && dispatcher.ip.is_some() {
-            let cause =
-                "this cluster spans hosts: give --listen an address that executors can reach";
-            return Err(Error::Secure(cause.into()));
+    /// Listens for a server, in the ways that the dispatcher does: at `ip`, or else at the address
+    /// by which this host reaches the dispatcher.
+    pub async fn listen(
+        enrolment: &Enrolment,
+        mut ip: Option<SocketAddr>,
+        name: Option<String>,
+    ) -> Result<Listener, Error> {
+        let Credentials { dispatcher, role, .. } = &enrolment.credentials;
+        if ip.is_none()
+            && let Some(&theirs) = look_up(dispatcher).await?.first()
+        {
+            ip = Some((own_ip_towards(theirs)?, 0).into());
         }
-        Network::new(credentials.keys.clone()).listen(address)
+        let unix = dispatcher.unix.as_ref().map(|_| Listener::fresh_name(*role));
+        enrolment.network.listen(Address { unix, ip, transport: dispatcher.transport, name })
     }
 
     pub fn join(&mut self, lives: Vec<Life>) {
@@ -192,12 +192,33 @@ impl Member {
     fn interpret(&mut self, event: Event) -> Option<MemberEvent> {
         let (Event::Up(link, _) | Event::Frame(link, _) | Event::Down(link)) = event;
         if link != self.dispatcher {
+            if matches!(event, Event::Up(..)) && self.channel_memories.behind(link).is_some() {
+                self.passes.held().values().for_each(|pass| self.hub.send(link, *pass));
+            }
             return Some(MemberEvent::Peer(event));
         }
         self.is_linked = !matches!(event, Event::Down(_));
         match event {
             Event::Up(..) => Some(MemberEvent::Connected),
             Event::Down(_) => Some(MemberEvent::Disconnected),
+            Event::Frame(
+                _,
+                Frame { message: Message::Admission(Admission::Refused(cause)), .. },
+            ) => {
+                self.refusal.get_or_init(|| cause);
+                self.is_dismissed = true;
+                Some(MemberEvent::Order(Order::Leave))
+            }
+            Event::Frame(_, Frame { message: Message::Pass(pass), .. }) => {
+                if self.passes.take(pass) {
+                    self.channel_memories.send_to_all(&mut self.hub, &pass.into());
+                }
+                None
+            }
+            Event::Frame(_, Frame { message: Message::Order(Order::Keys(keys)), .. }) => {
+                self.network.admit_only(keys);
+                None
+            }
             Event::Frame(_, Frame { message: Message::Order(order), .. }) => {
                 if let Order::Welcome(welcome) = &order {
                     tracing::info!("joined as {}", welcome.id);

@@ -2,18 +2,23 @@
 
 use std::hash::BuildHasher;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use cmde_protocol::access::{KeyId, Pass, Peer};
 use cmde_protocol::{Address, Role, Transport};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use crate::door::Door;
+use crate::gate::Gate;
+use crate::throttle::Throttle;
+use crate::tls::{Anchor, Identity};
 use crate::{Error, Keys, Link, quic, tcp, unix};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -23,8 +28,23 @@ const NEARBY: Duration = Duration::from_millis(10);
 const HEAD_START: Duration = Duration::from_millis(500);
 /// Ports that are tried, to find one that is free for both TCP and UDP.
 const PORT_TRIES: usize = 16;
-/// Lets descriptors come free when `accept` has run out of them.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// Of those that a name leads to.
+const ADDRESSES_TRIED: usize = 4;
+
+/// The address that this host's packets to `other` come from. Nothing is sent.
+pub fn own_ip_towards(other: SocketAddr) -> io::Result<IpAddr> {
+    let any: IpAddr =
+        if other.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0))?;
+    socket.connect(other).and_then(|()| socket.local_addr()).map(|address| address.ip())
+}
+
+pub(crate) async fn look_up(address: &Address) -> io::Result<Vec<SocketAddr>> {
+    match &address.name {
+        Some(name) => Ok(tokio::net::lookup_host(name).await?.take(ADDRESSES_TRIED).collect()),
+        None => Ok(Vec::from_iter(address.ip)),
+    }
+}
 
 /// A number that no other process will draw. Not a secret.
 pub fn random() -> u64 {
@@ -32,9 +52,14 @@ pub fn random() -> u64 {
 }
 
 /// One process's means to make and take links.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Network {
     keys: Option<Arc<Keys>>,
+    /// For one that has no keys yet.
+    authority: Option<Anchor>,
+    gate: Gate,
+    /// For what comes in and what goes out, on the links that it makes.
+    throttles: Option<[Throttle; 2]>,
 }
 
 pub struct Listener {
@@ -45,12 +70,32 @@ pub struct Listener {
 
 impl Network {
     pub fn new(keys: Option<Keys>) -> Self {
-        Self { keys: keys.map(Arc::new) }
+        Self { keys: keys.map(Arc::new), ..Self::default() }
     }
 
-    fn keys(&self) -> Result<&Keys, Error> {
+    pub(crate) fn as_guest(authority: Anchor) -> Self {
+        Self { authority: Some(authority), ..Self::default() }
+    }
+
+    pub fn limited_to(self, bytes_per_second: Option<u64>) -> Self {
+        Self { throttles: bytes_per_second.map(|rate| [rate; 2].map(Throttle::new)), ..self }
+    }
+
+    /// From now on only these may call, beside the founder. The others' links end at their next frame.
+    pub fn admit_only(&self, keys: impl IntoIterator<Item = KeyId>) {
+        self.gate.set_keys(keys.into_iter().collect());
+    }
+
+    pub fn honours(&self, peer: Peer, pass: &Pass) -> bool {
+        peer.key().zip(self.keys.as_ref()).is_some_and(|(holder, keys)| keys.honours(holder, pass))
+    }
+
+    fn identity(&self) -> Result<Identity, Error> {
         let cause = "the credentials have no keys: start the dispatcher with --listen";
-        self.keys.as_deref().ok_or(Error::Secure(cause.into()))
+        match &self.keys {
+            Some(keys) => Identity::new(keys),
+            None => self.authority.clone().map(Identity::guest).ok_or(Error::Secure(cause.into())),
+        }
     }
 
     /// Calls a server, which must prove that it has `role`.
@@ -59,87 +104,94 @@ impl Network {
         if let Some(name) = &address.unix {
             outcome = unix::connect(name).await;
         }
-        let Some(ip) = address.ip.filter(|_| outcome.is_err()) else { return outcome };
-        let keys = self.keys()?;
-        match address.transport {
-            Transport::Auto => connect_either(keys, ip, role).await,
-            Transport::Quic => in_time(quic::connect(keys, ip, role)).await,
-            other => in_time(connect_tcp(keys, ip, role, other == Transport::Tcp)).await,
+        if outcome.is_ok() {
+            return outcome;
+        }
+        for ip in look_up(address).await? {
+            outcome = match address.transport {
+                Transport::Auto => self.connect_either(ip, role).await,
+                Transport::Quic => in_time(quic::connect(self.identity()?, ip, role)).await,
+                other => in_time(self.connect_tcp(ip, role, other == Transport::Tcp)).await,
+            };
+            if let Ok(link) = &mut outcome {
+                [link.reader.throttle, link.writer.throttle] =
+                    self.throttles.clone().map_or([None, None], |both| both.map(Some));
+                break;
+            }
+        }
+        outcome
+    }
+
+    async fn connect_tcp(&self, ip: SocketAddr, role: Role, is_plain: bool) -> Result<Link, Error> {
+        tcp::secure(TcpStream::connect(ip).await?, self.identity()?, role, is_plain).await
+    }
+
+    /// QUIC comes first for the dispatcher and for what is far away: it outlives a change of address.
+    async fn connect_either(&self, ip: SocketAddr, role: Role) -> Result<Link, Error> {
+        if role != Role::Dispatcher
+            && let Ok(Ok(stream)) = timeout(NEARBY, TcpStream::connect(ip)).await
+            && let Ok(link) = in_time(tcp::secure(stream, self.identity()?, role, false)).await
+        {
+            return Ok(link);
+        }
+        let tls = async {
+            sleep(HEAD_START).await;
+            in_time(self.connect_tcp(ip, role, false)).await
+        };
+        let (mut quic, mut tls) =
+            (pin!(in_time(quic::connect(self.identity()?, ip, role))), pin!(tls));
+        let (first, other): (_, Pin<&mut (dyn Future<Output = _> + Send)>) = tokio::select! {
+            outcome = &mut quic => (outcome, tls),
+            outcome = &mut tls => (outcome, quic),
+        };
+        // The first failure says more than the other's timeout.
+        match first {
+            Err(error) => other.await.map_err(|_| error),
+            link => link,
         }
     }
 
     /// Listens at `address`. The listener's own address has the port, if 0 was asked for.
     pub fn listen(&self, mut address: Address) -> Result<Listener, Error> {
         let (accepted, links) = mpsc::channel(64);
-        let mut acceptors = JoinSet::new();
+        let (mut acceptors, door) = (JoinSet::new(), Door { gate: self.gate.clone(), accepted });
         if let Some(name) = &address.unix {
-            acceptors.spawn(accept_unix(unix::bind(name)?, accepted.clone()));
+            acceptors.spawn(door.clone().accept_unix(unix::bind(name)?));
         }
         if let Some(wanted) = address.ip {
-            let (keys, transport) = (self.keys()?, address.transport);
+            let transport = address.transport;
             let tries = if wanted.port() == 0 { PORT_TRIES } else { 1 };
-            let retry = |bound: Result<_, _>, _| bound.or_else(|_| bind(keys, wanted, transport));
-            let (ip, listener, endpoint) = (1..tries).fold(bind(keys, wanted, transport), retry)?;
+            let retry = |bound: Result<_, _>, _| bound.or_else(|_| self.bind(wanted, transport));
+            let (ip, listener, endpoint) = (1..tries).fold(self.bind(wanted, transport), retry)?;
             address.ip = Some(ip);
             if let Some(listener) = listener {
-                let acceptor = tcp::Acceptor::new(keys, transport == Transport::Tcp)?;
-                acceptors.spawn(accept_tcp(listener, acceptor, accepted.clone()));
+                let acceptor = tcp::Acceptor::new(self.identity()?, transport == Transport::Tcp)?;
+                acceptors.spawn(door.clone().accept_tcp(listener, acceptor));
             }
             if let Some(endpoint) = endpoint {
-                acceptors.spawn(accept_quic(endpoint, accepted));
+                acceptors.spawn(door.accept_quic(endpoint));
             }
         }
         Ok(Listener { address, links, _acceptors: acceptors })
     }
+
+    fn bind(
+        &self,
+        mut ip: SocketAddr,
+        transport: Transport,
+    ) -> Result<(SocketAddr, Option<TcpListener>, Option<quinn::Endpoint>), Error> {
+        let listener = (transport != Transport::Quic).then(|| tcp::bind(ip)).transpose()?;
+        ip = listener.as_ref().map_or(Ok(ip), TcpListener::local_addr)?;
+        let has_quic = matches!(transport, Transport::Auto | Transport::Quic);
+        let endpoint = has_quic.then(|| quic::bind(self.identity()?, ip)).transpose()?;
+        Ok((endpoint.as_ref().map_or(Ok(ip), quinn::Endpoint::local_addr)?, listener, endpoint))
+    }
 }
 
-async fn in_time(handshake: impl Future<Output = Result<Link, Error>>) -> Result<Link, Error> {
-    timeout(HANDSHAKE_TIMEOUT, handshake).await.unwrap_or(Err(Error::TimedOut))
-}
-
-async fn connect_tcp(
-    keys: &Keys,
-    ip: SocketAddr,
-    role: Role,
-    is_plain: bool,
+pub(crate) async fn in_time(
+    handshake: impl Future<Output = Result<Link, Error>>,
 ) -> Result<Link, Error> {
-    tcp::secure(TcpStream::connect(ip).await?, keys, role, is_plain).await
-}
-
-/// QUIC comes first for the dispatcher and for what is far away: it outlives a change of address.
-async fn connect_either(keys: &Keys, ip: SocketAddr, role: Role) -> Result<Link, Error> {
-    if role != Role::Dispatcher
-        && let Ok(Ok(stream)) = timeout(NEARBY, TcpStream::connect(ip)).await
-        && let Ok(link) = in_time(tcp::secure(stream, keys, role, false)).await
-    {
-        return Ok(link);
-    }
-    let tls = async {
-        sleep(HEAD_START).await;
-        in_time(connect_tcp(keys, ip, role, false)).await
-    };
-    let (mut quic, mut tls) = (pin!(in_time(quic::connect(keys, ip, role))), pin!(tls));
-    let (first, other): (_, Pin<&mut (dyn Future<Output = _> + Send)>) = tokio::select! {
-        outcome = &mut quic => (outcome, tls),
-        outcome = &mut tls => (outcome, quic),
-    };
-    // The first failure says more than the other's timeout.
-    match first {
-        Err(error) => other.await.map_err(|_| error),
-        link => link,
-    }
-}
-
-fn bind(
-    keys: &Keys,
-    mut ip: SocketAddr,
-    transport: Transport,
-) -> Result<(SocketAddr, Option<TcpListener>, Option<quinn::Endpoint>), Error> {
-    let listener = (transport != Transport::Quic).then(|| tcp::bind(ip)).transpose()?;
-    ip = listener.as_ref().map_or(Ok(ip), TcpListener::local_addr)?;
-    let has_quic = matches!(transport, Transport::Auto | Transport::Quic);
-    let endpoint = has_quic.then(|| quic::bind(keys, ip)).transpose()?;
-    Ok((endpoint.as_ref().map_or(Ok(ip), quinn::Endpoint::local_addr)?, listener, endpoint))
+    timeout(HANDSHAKE_TIMEOUT, handshake).await.unwrap_or(Err(Error::TimedOut))
 }
 
 impl Listener {
@@ -155,45 +207,5 @@ impl Listener {
 
     pub(crate) fn poll_accept(&mut self, context: &mut Context<'_>) -> Poll<Link> {
         ready!(self.links.poll_recv(context)).map_or(Poll::Pending, Poll::Ready)
-    }
-}
-
-async fn hand_over(link: Result<Link, Error>, accepted: &mpsc::Sender<Link>) {
-    match link {
-        Ok(link) => drop(accepted.send(link).await),
-        Err(error) => tracing::info!("refused a link: {error}"),
-    }
-}
-
-async fn accept_unix(listener: tokio::net::UnixListener, accepted: mpsc::Sender<Link>) {
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => hand_over(unix::authenticate(stream), &accepted).await,
-            Err(error) => pause_after(error).await,
-        }
-    }
-}
-
-async fn accept_tcp(listener: TcpListener, acceptor: tcp::Acceptor, accepted: mpsc::Sender<Link>) {
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => {
-                let (link, accepted) = (in_time(acceptor.clone().accept(stream)), accepted.clone());
-                tokio::spawn(async move { hand_over(link.await, &accepted).await });
-            }
-            Err(error) => pause_after(error).await,
-        }
-    }
-}
-
-async fn pause_after(error: io::Error) {
-    tracing::warn!("cannot accept a link: {error}");
-    sleep(ACCEPT_PAUSE).await;
-}
-
-async fn accept_quic(endpoint: quinn::Endpoint, accepted: mpsc::Sender<Link>) {
-    while let Some(incoming) = endpoint.accept().await {
-        let accepted = accepted.clone();
-        tokio::spawn(async move { hand_over(quic::accept(incoming).await, &accepted).await });
     }
 }

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cmde_protocol::Role;
+use cmde_protocol::access::Peer;
 use cmde_protocol::limits::MIB;
 use nix::sys::socket::{setsockopt, sockopt};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{Endpoint, EndpointConfig, Incoming, TransportConfig};
 use rustls::pki_types::CertificateDer;
 
-use crate::credentials::{Keys, certified_name};
-use crate::tls::{Identity, failed, role_in};
+use crate::keys::certified_name;
+use crate::tls::{Identity, failed, peer_in};
 use crate::{Error, Link, SILENCE_MS};
 
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
@@ -52,8 +53,8 @@ fn endpoint(address: SocketAddr, server: Option<quinn::ServerConfig>) -> Result<
     Ok(Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime))?)
 }
 
-pub fn bind(keys: &Keys, address: SocketAddr) -> Result<Endpoint, Error> {
-    let tls = Identity::new(keys)?.into_server()?;
+pub fn bind(identity: Identity, address: SocketAddr) -> Result<Endpoint, Error> {
+    let tls = identity.into_server()?;
     let crypto = QuicServerConfig::try_from(tls).map_err(failed)?;
     let mut config = quinn::ServerConfig::with_crypto(Arc::new(crypto));
     config.transport_config(transport());
@@ -62,15 +63,20 @@ pub fn bind(keys: &Keys, address: SocketAddr) -> Result<Endpoint, Error> {
 
 pub async fn accept(incoming: Incoming) -> Result<Link, Error> {
     let connection = incoming.await.map_err(failed)?;
-    let identity = connection.peer_identity().ok_or(Error::Stranger)?;
-    let chain = identity.downcast::<Vec<CertificateDer>>().map_err(|_| Error::Stranger)?;
-    let role = role_in(&chain)?;
+    let peer = peer_of(&connection)?;
     let (writer, reader) = connection.accept_bi().await.map_err(failed)?;
-    Ok(Link::new(reader, writer, Some(role)))
+    Ok(Link::new(reader, writer, peer))
 }
 
-pub async fn connect(keys: &Keys, address: SocketAddr, role: Role) -> Result<Link, Error> {
-    let tls = Identity::new(keys)?.into_caller()?;
+fn peer_of(connection: &quinn::Connection) -> Result<Peer, Error> {
+    let identity = connection.peer_identity();
+    let chain =
+        identity.as_ref().and_then(|identity| identity.downcast_ref::<Vec<CertificateDer>>());
+    peer_in(chain.map(Vec::as_slice))
+}
+
+pub async fn connect(identity: Identity, address: SocketAddr, role: Role) -> Result<Link, Error> {
+    let tls = identity.into_caller()?;
     let mut config =
         quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).map_err(failed)?));
     config.transport_config(transport());
@@ -84,5 +90,5 @@ pub async fn connect(keys: &Keys, address: SocketAddr, role: Role) -> Result<Lin
         endpoint((local, 0).into(), None)?.connect_with(config, address, &certified_name(role));
     let connection = connecting.map_err(failed)?.await.map_err(failed)?;
     let (writer, reader) = connection.open_bi().await.map_err(failed)?;
-    Ok(Link::new(reader, writer, Some(role)))
+    Ok(Link::new(reader, writer, peer_of(&connection)?))
 }

@@ -30,6 +30,10 @@ impl Servers {
         }
     }
 
+    pub fn send_to_all(&self, hub: &mut Hub, frame: &Frame) {
+        self.links.values().for_each(|&link| hub.send(link, frame.clone()));
+    }
+
     pub fn any_is_up(&self, hub: &Hub) -> bool {
         self.links.values().any(|&link| hub.is_up(link))
     }

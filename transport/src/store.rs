@@ -7,7 +7,7 @@ use cmde_protocol::store::{Reply, Request};
 use cmde_protocol::{ComponentId, Frame, Message, Role, Server, control};
 use tokio::sync::watch;
 
-use crate::{Error, Link, Network};
+use crate::{Error, Link, Network, Passes};
 
 /// Enough for a batch of chunks at a megabit a second.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(90);
@@ -16,6 +16,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(90);
 #[derive(Clone)]
 pub struct Stores {
     pub network: Network,
+    pub passes: Passes,
     pub listed: watch::Receiver<control::Stores>,
 }
 
@@ -68,7 +69,18 @@ impl StoreLink {
     }
 
     pub async fn send(&mut self, request: Request, payload: Bytes) -> Result<(), String> {
-        let sending = self.link.writer.send(Frame::carrying(request, payload));
+        let pass = match request {
+            Request::Commit(key) => {
+                self.stores.passes.held().values().copied().find(|pass| pass.covers(key))
+            }
+            _ => None,
+        };
+        let sending = async {
+            if let Some(pass) = pass {
+                self.link.writer.queue(pass).await?;
+            }
+            self.link.writer.send(Frame::carrying(request, payload)).await
+        };
         self.stores.in_time(self.server, sending).await
     }
 

@@ -4,14 +4,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use cmde_protocol::Role;
+use cmde_protocol::access::Peer;
 use cmde_protocol::limits::KIB;
 use nix::sys::socket::{setsockopt, sockopt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
-use crate::tls::{Identity, failed, name_of, role_in};
-use crate::{Error, Keys, Link, SILENCE_MS};
+use crate::tls::{Identity, failed, name_of, peer_in};
+use crate::{Error, Link, SILENCE_MS};
 
 /// rustls asks for 4 KiB at a time, and writes 64 KiB.
 const BUFFER_BYTES: usize = 256 * KIB;
@@ -36,48 +37,50 @@ pub fn bind(address: SocketAddr) -> Result<TcpListener, Error> {
 #[derive(Clone)]
 pub struct Acceptor {
     tls: TlsAcceptor,
-    role: Role,
+    own: Peer,
     is_plain: bool,
 }
 
 impl Acceptor {
-    pub fn new(keys: &Keys, is_plain: bool) -> Result<Self, Error> {
-        let identity = Identity::new(keys)?;
-        let (role, mut config) = (identity.role()?, identity.into_server()?);
+    pub fn new(identity: Identity, is_plain: bool) -> Result<Self, Error> {
+        let (own, mut config) = (identity.peer()?, identity.into_server()?);
         (config.alpn_protocols, config.send_tls13_tickets) = (protocols(is_plain), 0);
-        Ok(Self { tls: Arc::new(config).into(), role, is_plain })
+        Ok(Self { tls: Arc::new(config).into(), own, is_plain })
     }
 
     pub async fn accept(self, stream: TcpStream) -> Result<Link, Error> {
         let mut secure = self.tls.accept(prepared(stream)?).await.map_err(failed)?;
-        let role = role_in(secure.get_ref().1.peer_certificates().unwrap_or_default())?;
+        let peer = peer_in(secure.get_ref().1.peer_certificates())?;
+        // What a guest sends is a secret, whatever the cluster's transport.
+        let is_plain = self.is_plain && peer != Peer::Guest;
         secure.write_u8(READY).await?;
         secure.flush().await?;
         // Silent until the caller has left TLS, which would take a frame for a broken record.
-        if self.is_plain && secure.get_mut().0.read_u8().await? != READY {
+        if is_plain && secure.get_mut().0.read_u8().await? != READY {
             return Err(Error::Stranger);
         }
-        link(secure.into(), self.is_plain, self.role, role)
+        link(secure.into(), is_plain, self.own, peer)
     }
 }
 
 pub async fn secure(
     stream: TcpStream,
-    keys: &Keys,
+    identity: Identity,
     role: Role,
     is_plain: bool,
 ) -> Result<Link, Error> {
-    let identity = Identity::new(keys)?;
-    let (own, mut config) = (identity.role()?, identity.into_caller()?);
+    let (own, mut config) = (identity.peer()?, identity.into_caller()?);
     config.alpn_protocols = protocols(is_plain);
     let connecting = TlsConnector::from(Arc::new(config)).connect(name_of(role), prepared(stream)?);
     let mut secure = connecting.await.map_err(failed)?;
     // Only this shows that the server has taken the caller's certificate.
     secure.read_u8().await.map_err(failed)?;
+    let is_plain = is_plain && own != Peer::Guest;
     if is_plain {
         secure.get_mut().0.write_u8(READY).await?;
     }
-    link(secure.into(), is_plain, own, role)
+    let peer = peer_in(secure.get_ref().1.peer_certificates())?;
+    link(secure.into(), is_plain, own, peer)
 }
 
 fn prepared(stream: TcpStream) -> Result<BufReader<TcpStream>, Error> {
@@ -88,8 +91,8 @@ fn prepared(stream: TcpStream) -> Result<BufReader<TcpStream>, Error> {
 fn link(
     mut secure: TlsStream<BufReader<TcpStream>>,
     is_plain: bool,
-    own: Role,
-    peer: Role,
+    own: Peer,
+    peer: Peer,
 ) -> Result<Link, Error> {
     watch_for_silence(secure.get_ref().0.get_ref(), [own, peer]).map_err(std::io::Error::from)?;
     if !is_plain {
@@ -98,7 +101,7 @@ fn link(
             TlsStream::Server(stream) => stream.get_mut().1.set_buffer_limit(Some(BUFFER_BYTES)),
         }
         let (reader, writer) = tokio::io::split(secure);
-        return Ok(Link::new(reader, writer, Some(peer)));
+        return Ok(Link::new(reader, writer, peer));
     }
     let buffered = match secure {
         TlsStream::Client(stream) => stream.into_inner().0,
@@ -106,16 +109,16 @@ fn link(
     };
     let early = std::io::Cursor::new(buffered.buffer().to_vec());
     let (reader, writer) = buffered.into_inner().into_split();
-    Ok(Link::new(early.chain(reader), writer, Some(peer)))
+    Ok(Link::new(early.chain(reader), writer, peer))
 }
 
 /// Linux counts a peer that leaves its window shut as silent. Images wait on disks, so their links
 /// are left to their own timeouts while they have something to send.
-fn watch_for_silence(stream: &TcpStream, ends: [Role; 2]) -> nix::Result<()> {
+fn watch_for_silence(stream: &TcpStream, ends: [Peer; 2]) -> nix::Result<()> {
     setsockopt(stream, sockopt::KeepAlive, &true)?;
     setsockopt(stream, sockopt::TcpKeepIdle, &1)?;
     setsockopt(stream, sockopt::TcpKeepInterval, &1)?;
-    let carries_images =
-        ends.contains(&Role::CheckpointServer) && !ends.contains(&Role::Dispatcher);
+    let has = |role| ends.iter().any(|end| end.may_be(role));
+    let carries_images = has(Role::CheckpointServer) && !has(Role::Dispatcher);
     setsockopt(stream, sockopt::TcpUserTimeout, &if carries_images { 0 } else { SILENCE_MS })
 }

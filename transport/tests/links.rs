@@ -1,6 +1,7 @@
 //! Links over real sockets on loopback.
 
 use bytes::Bytes;
+use cmde_protocol::access::{KeyId, Peer};
 use cmde_protocol::control::Report;
 use cmde_protocol::pool::Buffer;
 use cmde_protocol::{Address, Frame, Role, Transport};
@@ -16,7 +17,7 @@ const TRANSPORTS: [Transport; 4] =
     [Transport::Auto, Transport::Quic, Transport::Tls, Transport::Tcp];
 
 fn loopback(transport: Transport) -> Address {
-    Address { unix: None, ip: Some(([127, 0, 0, 1], 0).into()), transport }
+    Address { unix: None, ip: Some(([127, 0, 0, 1], 0).into()), transport, name: None }
 }
 
 fn large_frame() -> Frame {
@@ -41,7 +42,10 @@ async fn each_transport_carries_frames_both_ways_and_proves_the_callers_role() {
             link
         };
         let (answer, link) = tokio::join!(call, echo);
-        assert_eq!((answer.unwrap(), link.role), (large_frame(), Some(Role::Executor)));
+        assert_eq!(
+            (answer.unwrap(), link.peer),
+            (large_frame(), Peer::Member(Role::Executor, KeyId::FOUNDER))
+        );
     }
 }
 

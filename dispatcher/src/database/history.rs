@@ -23,6 +23,7 @@ impl Database {
         &self,
         of: Option<JobId>,
         after: Option<JobId>,
+        account: Option<&str>,
         machine: &Dispatcher,
     ) -> Result<Vec<(JobId, HistoryEntry)>> {
         let [first, last] = of.map_or([0, i64::MAX], family_keys);
@@ -32,8 +33,11 @@ impl Database {
         let keys = [first.max(after.map_or(0, key).saturating_add(1)), last];
         let (mut page, mut bytes) = (Vec::new(), 0);
         let mut known: Option<(u64, Option<cmde_protocol::array::Array>, JobSpec)> = None;
-        for id in statement.query_map(keys, |row| row.get(0).map(id_of))?.take(HISTORY_ROWS) {
+        for id in statement.query_map(keys, |row| row.get(0).map(id_of))? {
             let id = id?;
+            if account.is_some_and(|account| !machine.is_owned_by(id, account)) {
+                continue;
+            }
             known.take_if(|(number, ..)| *number != id.number);
             let (_, array, common) = match &known {
                 Some(known) => known,
@@ -49,7 +53,7 @@ impl Database {
             let entry = entry(record, task.as_ref().unwrap_or(common), machine.now_ms());
             bytes += entry.command.iter().chain([&entry.directory]).map(String::len).sum::<usize>();
             page.push((id, entry));
-            if bytes >= HISTORY_BYTES {
+            if bytes >= HISTORY_BYTES || page.len() == HISTORY_ROWS {
                 break;
             }
         }

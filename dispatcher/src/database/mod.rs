@@ -17,7 +17,9 @@ use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 
 pub use self::depot::Leases;
 use crate::machine::{Change, Stored};
-use crate::records::JobRecord;
+use crate::records::{Enrolled, JobRecord};
+
+pub const FILE_NAME: &str = "state.db";
 
 /// `CMDS`, in the file's header.
 const APPLICATION_ID: i32 = 0x434d_4453;
@@ -32,6 +34,7 @@ const SCHEMA: &str = "
     CREATE TABLE uses (job INTEGER, rank INTEGER, hash BLOB, PRIMARY KEY (job, rank, hash)) WITHOUT ROWID;
     CREATE INDEX uses_of_chunks ON uses (hash);
     CREATE TABLE deliveries (job INTEGER, rank INTEGER, files TEXT NOT NULL, PRIMARY KEY (job, rank));
+    CREATE TABLE roll (id TEXT PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE savepoints (savepoint INTEGER PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE output (job INTEGER, end INTEGER, stream INTEGER NOT NULL, text BLOB NOT NULL, PRIMARY KEY (job, end));
     CREATE TABLE input (job INTEGER, piece INTEGER, run BLOB NOT NULL, PRIMARY KEY (job, piece));
@@ -116,6 +119,24 @@ impl Database {
         let savepoints =
             texts.map(|text| Ok(serde_json::from_str(&text?)?)).collect::<Result<_>>()?;
         Ok(Stored { cluster, jobs, savepoints })
+    }
+
+    pub fn roll(&self) -> Result<Vec<Enrolled>> {
+        let mut statement = self.connection.prepare("SELECT record FROM roll")?;
+        let texts = statement.query_map([], |row| row.get::<_, String>(0))?;
+        texts.map(|text| Ok(serde_json::from_str(&text?)?)).collect()
+    }
+
+    pub fn change_roll(&mut self, dropped: &[String], changed: &[Enrolled]) -> Result<()> {
+        let transaction = self.connection.transaction()?;
+        for id in dropped {
+            transaction.execute("DELETE FROM roll WHERE id = ?", [id])?;
+        }
+        for entry in changed {
+            let values = [&entry.listed.id, &serde_json::to_string(entry)?];
+            transaction.execute("REPLACE INTO roll VALUES (?, ?)", values)?;
+        }
+        Ok(transaction.commit()?)
     }
 
     /// For a task, its array's. With the size of its text.
@@ -240,6 +261,12 @@ impl Database {
 }
 
 /// Whether a write has failed for lack of room, and so may succeed later.
+pub fn is_damage(error: &anyhow::Error) -> bool {
+    let code = error.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error_code);
+    matches!(code, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
+        || error.is::<serde_json::Error>()
+}
+
 pub fn is_out_of_room(error: &anyhow::Error) -> bool {
     let code = error.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error_code);
     // A quota, or the growth of the log's index, shows as a plain failure to write.

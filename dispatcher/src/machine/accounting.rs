@@ -13,7 +13,7 @@ impl Spent {
     }
 
     /// Faults that overlap are excused once.
-    fn excuse(&mut self, from_ms: u64, now_ms: u64) {
+    pub(super) fn excuse(&mut self, from_ms: u64, now_ms: u64) {
         let Some(since_ms) = self.running_since_ms else { return };
         self.excused_ms += now_ms.saturating_sub(from_ms.max(since_ms).max(self.excused_until_ms));
         self.excused_until_ms = now_ms;

@@ -8,7 +8,7 @@ use cmde_protocol::ring::{Copies, Opening, Plan};
 use cmde_protocol::status::{EventKind, JobState};
 use cmde_protocol::{AttemptId, Epoch, JobId, Life, LinkId, Owner, Rank, Role, SavepointId};
 
-use super::{Change, Dispatcher, Send};
+use super::{Change, Dispatcher, Job, Send};
 use crate::records::{Attempt, Part, RankRecord, Savepoint};
 
 /// Attempts in a row that end with no new savepoint, after which a job is given up.
@@ -49,7 +49,7 @@ impl Dispatcher {
                 })
                 .collect(),
         };
-        let ranks = ranks_at(origin, job.spec.ranks);
+        let ranks = job.ranks_anew();
         let origin = origin.map(|savepoint| savepoint.id);
         if job.record.started_ms.is_none() {
             job.record.cpu =
@@ -65,7 +65,13 @@ impl Dispatcher {
         record.attempt += u32::from(record.started_ms.is_some());
         (record.state, record.reason, record.ranks) = (JobState::Running, None, ranks);
         record.started_ms.get_or_insert(now_ms);
-        record.current = Some(Attempt { plan, origin, cursors: Vec::new(), ending: None });
+        record.current = Some(Attempt {
+            plan,
+            executors: Default::default(),
+            origin,
+            cursors: Vec::new(),
+            ending: None,
+        });
         (record.spent.running_since_ms, record.spent.saved_ms) = (Some(now_ms), now_ms);
         let transcript = job.transcript();
         self.transcripts.extend(transcript);
@@ -92,9 +98,9 @@ impl Dispatcher {
     pub(super) fn rewind(&mut self, id: JobId) {
         self.close_attempt(id);
         let job = self.job(id);
-        let savepoint = job.saves.kept.last();
+        let kept_end = job.saves.kept.last().map(|savepoint| savepoint.output_end);
         let (kept_end, ranks) =
-            (savepoint.map(|savepoint| savepoint.output_end), ranks_at(savepoint, job.spec.ranks));
+            (job.record.step.map(|_| job.record.output_end).or(kept_end), job.ranks_anew());
         let record = job.edit();
         (record.state, record.ranks) = (JobState::Pending, ranks);
         if kept_end.is_none() {
@@ -205,10 +211,13 @@ impl Dispatcher {
             return self.conclude(id, JobState::Failed, exit_status::GAVE_UP, reason, 0);
         }
         let place = if job.saves.kept.is_empty() { "its start" } else { "its newest savepoint" };
-        let files = if job.spec.journal.is_some() {
-            "and so do its output and its files, but for MPI-IO's"
-        } else {
-            "and so does its output, but its files stay as they are"
+        let files = match (job.record.step, &job.spec.journal) {
+            (None, Some(_)) => "and so do its output and its files, but for MPI-IO's",
+            (None, None) => "and so does its output, but its files stay as they are",
+            (Some(_), Some(_)) => {
+                "and so do its files, but for MPI-IO's; the lines that it has printed stand"
+            }
+            (Some(_), None) => "but its files, and the lines that it has printed, stand",
         };
         job.note(
             now_ms,
@@ -227,12 +236,19 @@ impl Dispatcher {
             job.saves.hurry();
         }
         job.suspenders.push(client);
+        // It could not be fetched from afterwards.
+        for (life, executor) in
+            job.placed().into_iter().filter(|_| job.spec.inputs.is_some()).collect::<Vec<_>>()
+        {
+            self.order(executor, Order::Harvest(life));
+        }
+        let job = self.job(id);
         if job.record.current.is_none() {
             self.mark_suspended(id);
         }
     }
 
-    fn mark_suspended(&mut self, id: JobId) {
+    pub(super) fn mark_suspended(&mut self, id: JobId) {
         let now_ms = self.now_ms;
         let job = self.job(id);
         if std::mem::replace(&mut job.edit().state, JobState::Suspended) != JobState::Suspended {
@@ -255,13 +271,27 @@ impl Dispatcher {
         let now_ms = self.now_ms;
         let job = self.job(id);
         if job.record.state == JobState::Suspended {
-            (job.record.state, job.record.reason) = (JobState::Pending, None);
+            (job.record.state, job.record.reason, job.record.hold) =
+                (JobState::Pending, None, None);
             if job.array.is_some() && job.record.started_ms.is_some() {
                 job.record.state = JobState::Running;
             }
             job.note(now_ms, EventKind::Resumed, "the job was resumed".into());
             self.should_place = true;
         }
+    }
+}
+
+impl Job {
+    /// As at its newest savepoint. A step's script has taken its output, so that never goes back.
+    fn ranks_anew(&self) -> Vec<RankRecord> {
+        let mut ranks = ranks_at(self.saves.kept.last(), self.spec.ranks);
+        for (rank, before) in
+            ranks.iter_mut().zip(&self.record.ranks).filter(|_| self.record.step.is_some())
+        {
+            rank.printed = before.printed;
+        }
+        ranks
     }
 }
 

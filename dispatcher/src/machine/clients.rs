@@ -38,21 +38,24 @@ impl Dispatcher {
             },
             Request::Resume(id) => self.check_open(id).map(|()| {
                 self.resume(id);
+                self.release_parts_of(id);
                 Reply::Done
             }),
             Request::Drain { component, within_ms } => {
                 self.drain(component, within_ms).map(|()| Reply::Done)
             }
-            Request::Status(job) => self.status(job).map(Reply::Status),
+            Request::Status(job) => self.status(job, None).map(Reply::Status),
             Request::Components => Ok(Reply::Status(self.components())),
             Request::Harvest(id) => return self.harvest(id, link),
             Request::Purge(id) => self.purge(id).map(|()| Reply::Done),
-            Request::History { .. } | Request::Tasks { .. } | Request::Spec(_) => {
-                Err("that is answered from the database".into())
-            }
-            Request::Images(job) => {
-                self.list_images(job).map(|images| Reply::Images(images, self.stores()))
-            }
+            Request::Shortfall(shape) => Ok(Reply::Shortfall(self.shortfall(&shape))),
+            Request::History { .. }
+            | Request::Tasks { .. }
+            | Request::Spec(_)
+            | Request::Invite(_)
+            | Request::Members
+            | Request::Revoke { .. } => Err("that is answered from the database".into()),
+            Request::Images(job) => self.images_reply(job, None),
             Request::Cancel(id) => self.cancel(id, "the job was cancelled").map(|()| Reply::Done),
             Request::Follow(follow) if self.record(follow.job).is_none() => {
                 Err(no_such_job(follow.job))
@@ -77,6 +80,13 @@ impl Dispatcher {
             }
         };
         self.ready.sends.push(Send::Link(link, reply.unwrap_or_else(Reply::Refused).into()));
+    }
+
+    /// Of one job, or of all that `account` has.
+    pub fn images_reply(&self, job: Option<JobId>, account: Option<&str>) -> Result<Reply, String> {
+        let mut images = self.list_images(job)?;
+        images.retain(|image| account.is_none_or(|account| self.is_owned_by(image.job, account)));
+        Ok(Reply::Images(images, self.stores()))
     }
 
     fn note_owner(&mut self, id: JobId, link: LinkId, taken: u64) {
@@ -146,7 +156,15 @@ impl Dispatcher {
         if let Some(job) = self.jobs.values().find(needs_it) {
             return Err(format!("job {} depends on it: wait for that to end", job.record.id));
         }
-        self.ready.changes.push(Change::Purge(id));
+        let Some(record) = self.ended.get_mut(&whole) else { return Err(no_such_job(id)) };
+        if let Some(step) = record.step.filter(|step| self.jobs.contains_key(&step.script)) {
+            return Err(format!(
+                "job {} may need its output again: wait for that to end",
+                step.script
+            ));
+        }
+        record.is_purged = true;
+        self.ready.changes.extend([Change::Job(Box::new(record.clone())), Change::Purge(id)]);
         Ok(())
     }
 

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use cmde_protocol::access::KeyId;
 use cmde_protocol::control::{Join, Order, Report, Welcome};
 use cmde_protocol::limits::RANKS;
-use cmde_protocol::{ComponentId, LinkId, Role, Server};
+use cmde_protocol::{ComponentId, Life, LinkId, Role, Server};
 
 use super::{Dispatcher, Send};
 use crate::records::MemberRecord;
@@ -51,10 +52,10 @@ impl Dispatcher {
     fn enrol(&mut self, join: &Join) -> ComponentId {
         self.cluster_is_dirty = true;
         let members = &mut self.cluster.members;
-        if let Some(member) = members
-            .iter_mut()
-            .find(|member| (member.id.role, member.instance) == (join.role, join.instance))
-        {
+        if let Some(member) = members.iter_mut().find(|member| {
+            (member.id.role, member.instance) == (join.role, join.instance)
+                && member.key == join.key
+        }) {
             member.is_up = true;
             return member.id;
         }
@@ -77,6 +78,8 @@ impl Dispatcher {
             cpu: join.cpu,
             memory_bytes: join.memory_bytes,
             labels: join.labels.clone(),
+            abilities: join.abilities.clone(),
+            key: join.key,
             is_up: true,
             drain_until_ms: None,
         });
@@ -137,6 +140,13 @@ impl Dispatcher {
             (Report::Holding { images, are_whole }, Role::CheckpointServer) => {
                 self.handle_holding(from, images, are_whole)
             }
+            (
+                Report::Diverged(attempt, _)
+                | Report::Strayed(attempt, _)
+                | Report::Unrecoverable(attempt, _)
+                | Report::UnusableSavepoint { life: Life { attempt, .. }, .. },
+                _,
+            ) if !self.may_speak_of(from, attempt) => {}
             (Report::Diverged(attempt, how), _) => self.handle_divergence(attempt, &how),
             (Report::Strayed(attempt, how), _) => self.handle_strayed(attempt, &how),
             (Report::Unrecoverable(attempt, cause), _) => self.begin_again(attempt, &cause),
@@ -144,7 +154,7 @@ impl Dispatcher {
                 self.handle_unusable_savepoint(life, &cause, is_damaged)
             }
             (Report::Transcribed { job, serial, outcome }, Role::Executor) => {
-                self.handle_transcribed(job, serial, outcome)
+                self.handle_transcribed(link, job, serial, outcome)
             }
             (Report::Rank(life, report), Role::Executor) => {
                 self.handle_rank_report(from, life, report)
@@ -185,6 +195,7 @@ impl Dispatcher {
                 self.order(id, Order::Stores(self.stores()));
                 self.order(id, self.fault_rate.order());
                 self.reconcile(id, &join.lives);
+                self.release_the_living(&join.lives);
             }
             Role::ChannelMemory => self.arrange_at_ms = self.now_ms,
             _ => {
@@ -206,11 +217,9 @@ impl Dispatcher {
     fn lose_forerunners(&mut self, id: ComponentId, home: u64) {
         let has_link =
             |member| self.presence.get(&member).is_some_and(|presence| presence.link.is_some());
-        let same = self
-            .cluster
-            .members
-            .iter()
-            .filter(|member| (member.id.role, member.home) == (id.role, home));
+        let same = self.cluster.members.iter().filter(|member| {
+            (member.id.role, member.home, member.key) == (id.role, home, self.key_of(id))
+        });
         for old in same.map(|member| member.id).filter(|&old| !has_link(old)).collect::<Vec<_>>() {
             if self.presence.contains_key(&old) {
                 self.lose(old, 0);
@@ -230,6 +239,15 @@ impl Dispatcher {
             ),
             None => {}
         }
+    }
+
+    pub fn handle_revoked(&mut self, key: KeyId) {
+        let members = self.cluster.members.iter().filter(|member| member.key == Some(key));
+        for id in Vec::from_iter(members.filter(|member| member.is_up).map(|member| member.id)) {
+            self.lose(id, 0);
+            self.missed.remove(&id);
+        }
+        self.announce_stores();
     }
 
     pub(super) fn expire_members(&mut self) {

@@ -21,9 +21,12 @@ mod placement;
 mod queue;
 mod reach;
 mod recovery;
+mod restoration;
+mod rights;
 mod ring;
 mod rooms;
 mod savepoints;
+mod shortfall;
 mod status;
 mod steps;
 mod submission;
@@ -324,6 +327,7 @@ impl Dispatcher {
             let mut job = Job::new(record, spec);
             job.saves = savepoints::Saves::new(savepoints.remove(&id).unwrap_or_default());
             job.saves.restart(now_ms, job.spec.savepoint_every_ms);
+            job.record.spent.excuse(job.record.spent.stored_ms, now_ms);
             job.owner_due_ms = job.spec.attached.then_some(now_ms + dispatcher.grace_ms());
             if job.record.started_ms.is_some() {
                 dispatcher.transcripts.extend(job.transcript());
@@ -331,6 +335,7 @@ impl Dispatcher {
             dispatcher.jobs.insert(id, job);
         }
         dispatcher.take_office(own);
+        dispatcher.go_on_from_backup();
         dispatcher
     }
 
@@ -427,7 +432,7 @@ impl Dispatcher {
             self.ready.changes.push(Change::Cluster(self.cluster.clone()));
         }
         for job in self.jobs.values_mut().filter(|job| job.is_dirty) {
-            job.is_dirty = false;
+            (job.is_dirty, job.record.spent.stored_ms) = (false, self.now_ms);
             self.ready.changes.push(Change::Job(Box::new(job.record.clone())));
         }
         std::mem::take(&mut self.ready)

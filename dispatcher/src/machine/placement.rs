@@ -43,14 +43,13 @@ impl Dispatcher {
 
     pub(super) fn demand(&self, id: JobId) -> Demand {
         let Job { spec, record, .. } = &self.jobs[&id];
-        let is_labelled = |member: &&MemberRecord| {
-            let has_one = |any: &Vec<String>| any.iter().any(|label| member.labels.contains(label));
-            spec.resources.labels.iter().all(has_one)
+        let is_fit = |member: &&MemberRecord| {
+            spec.resources.is_content_with(&member.labels) && member.abilities.lack(spec).is_none()
         };
         Demand {
             ranks: spec.seats() - record.ranks.iter().filter(|rank| rank.finished).count() as u32,
             each: Room::seat(spec),
-            executors: self.up(Role::Executor).filter(is_labelled).map(|one| one.id).collect(),
+            executors: self.up(Role::Executor).filter(is_fit).map(|one| one.id).collect(),
             time_ms: self.time_left_ms(id),
         }
     }
@@ -222,6 +221,9 @@ impl Dispatcher {
     fn start_ranks(&mut self, id: JobId, lives: Vec<(Life, ComponentId)>) {
         if lives.is_empty() {
             return;
+        }
+        if let Some(attempt) = &mut self.job(id).edit().current {
+            attempt.executors.extend(lives.iter().map(|(_, executor)| executor));
         }
         // Channels are laid out when it is known where their ranks are.
         if self.jobs[&id].plan().is_some_and(|plan| plan.epoch < Epoch::FIRST) {

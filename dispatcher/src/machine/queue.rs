@@ -45,7 +45,7 @@ impl Job {
         f64::from(self.spec.seats()) * f64::from(self.spec.resources.cores_per_rank)
     }
 
-    fn is_queued(&self) -> bool {
+    pub(super) fn is_queued(&self) -> bool {
         let is_waiting = match self.array {
             Some(_) => self.next_task().is_some(),
             None => self.record.state == JobState::Pending,
@@ -170,7 +170,16 @@ impl Dispatcher {
             true => "the cluster".into(),
             false => format!("the partition {}", labels.join(" and ")),
         };
+        let mut labelled =
+            self.up(Role::Executor).filter(|one| resources.is_content_with(&one.labels));
+        let unable = labelled.find_map(|one| one.abilities.lack(&self.jobs[&id].spec));
         let lack = match resources.memory_bytes {
+            _ if unable.is_some() => {
+                format!(
+                    "{place} has room for {seats} of its {ranks} ranks on an executor that {}",
+                    unable?
+                )
+            }
             _ if !labels.is_empty() && demand.executors.is_empty() => {
                 format!("no executor is labelled {}", labels.join(" and "))
             }
@@ -186,6 +195,16 @@ impl Dispatcher {
         Some(format!("{lack}; it starts when more executors join"))
     }
 
+    /// How many of a queued array's tasks could begin at once. One, for any other job.
+    pub(super) fn startable(&self, id: JobId) -> usize {
+        let job = &self.jobs[&id];
+        let at_once = job.array.as_ref().and_then(|array| array.at_once).unwrap_or(u32::MAX);
+        let counts = self.task_counts(&job.record);
+        counts.map_or(1, |counts| {
+            counts.not_started.min(at_once.saturating_sub(counts.running)) as usize
+        })
+    }
+
     /// For the first jobs of the queue, and the next task of each array among them.
     pub(super) fn expected_starts(&self) -> BTreeMap<JobId, u64> {
         let (mut lines, present) = (self.lines(), self.present_rooms());
@@ -194,12 +213,8 @@ impl Dispatcher {
             && let Some((line, id)) = lines.front()
         {
             let (job, demand) = (&self.jobs[&id], self.demand(id));
-            let at_once = job.array.as_ref().and_then(|array| array.at_once).unwrap_or(u32::MAX);
-            let count = self
-                .task_counts(&job.record)
-                .map_or(1, |counts| counts.not_started.min(at_once.saturating_sub(counts.running)));
             let count =
-                if present.fits(&demand) { (count as usize).min(DEPTH - ids.len()) } else { 0 };
+                if present.fits(&demand) { self.startable(id).min(DEPTH - ids.len()) } else { 0 };
             ids.extend(std::iter::repeat_n(id, count));
             demands.extend(std::iter::repeat_n(demand, count));
             line.share_ms += job.cores() * HELD_CORE_MS;

@@ -26,6 +26,7 @@ const CUT_MS: u64 = 4_000;
 const FIRST_RETRY_MS: u64 = 50;
 /// After so many failures in a row, some 13 s apart in all, users are told.
 const TRIES: u32 = 8;
+const TRIES_BEFORE_A_STEP: u32 = 5;
 
 #[derive(Default)]
 pub(super) struct Saves {
@@ -91,6 +92,17 @@ impl Saves {
 
     pub fn hurry(&mut self) {
         (self.due_ms, self.failures) = (0, 0);
+    }
+
+    /// Whether it has this savepoint or a later one, or is past waiting for that.
+    pub fn is_past_waiting_for(&self, id: SavepointId) -> bool {
+        self.kept.last().is_some_and(|last| last.id >= id) || self.failures > TRIES_BEFORE_A_STEP
+    }
+
+    pub fn hurry_unless_failing(&mut self) {
+        if self.failures == 0 {
+            self.hurry();
+        }
     }
 
     pub fn set_stranded(&mut self, is_stranded: bool) {
@@ -273,6 +285,7 @@ impl Dispatcher {
         self.ready.changes.push(Change::Savepoint(Box::new(draft)));
         self.ready.changes.extend(surplus.map(Change::DropSavepoint));
         self.images.has_changed = true;
+        self.should_place |= self.jobs[&id].spec.script().is_some();
         if stay {
             self.rewind(id);
         }
@@ -291,6 +304,8 @@ impl Dispatcher {
     /// What is not `worth_telling` shows in the job's status already.
     fn note_savepoint_failure(&mut self, id: JobId, cause: &str, worth_telling: bool) {
         let now_ms = self.now_ms;
+        // A step may be waiting for it.
+        self.should_place |= self.jobs[&id].spec.script().is_some();
         let job = self.job(id);
         let saves = &mut job.saves;
         saves.due_ms = now_ms + (FIRST_RETRY_MS << saves.failures.min(TRIES + 2));

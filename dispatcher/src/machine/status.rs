@@ -1,5 +1,6 @@
 //! The cluster and its jobs, as users see them.
 
+use cmde_protocol::access::KeyId;
 use cmde_protocol::status::{
     ComponentState, ComponentStatus, JobState, JobStatus, RankStatus, Status,
 };
@@ -22,10 +23,12 @@ impl Dispatcher {
     }
 
     /// One job comes with its events, and if it is an array, before its tasks that run.
-    pub(super) fn status(&self, job: Option<JobId>) -> Result<Status, String> {
+    pub fn status(&self, job: Option<JobId>, account: Option<&str>) -> Result<Status, String> {
         let one = job.map(|id| self.record(id).ok_or_else(|| no_such_job(id))).transpose()?;
         let mut rows = 0;
-        let ended = self.ended.values().rev().take_while(|record| {
+        let is_shown =
+            |record: &&JobRecord| account.is_none_or(|account| record.account == account);
+        let ended = self.ended.values().rev().filter(is_shown).take_while(|record| {
             rows += 1 + record.ranks.len();
             rows <= ENDED_ROWS_LISTED
         });
@@ -33,7 +36,9 @@ impl Dispatcher {
             Some(one) => {
                 self.open_tasks(one.id).map(|id| &self.jobs[&id].record).chain([&**one]).collect()
             }
-            None => ended.chain(self.jobs.values().map(|job| &job.record)).collect(),
+            None => {
+                ended.chain(self.jobs.values().map(|job| &job.record).filter(is_shown)).collect()
+            }
         };
         records.sort_by_key(|record| record.id);
         let waits = records.iter().any(|record| record.state == JobState::Pending);
@@ -73,6 +78,12 @@ fn component(member: &MemberRecord) -> ComponentStatus {
         slots: (member.id.role == Role::Executor).then_some(member.slots),
         memory_bytes: (member.id.role == Role::Executor).then_some(member.memory_bytes),
         labels: member.labels.clone(),
+        shared: member
+            .abilities
+            .shared
+            .as_ref()
+            .map(|paths| paths.iter().map(|path| path.to_string_lossy().into()).collect()),
+        key: member.key.filter(|&key| key != KeyId::FOUNDER).map(|key| key.to_string()),
     }
 }
 

@@ -10,7 +10,7 @@ use cmde_protocol::job::{JobSpec, Resources, exit_status};
 use cmde_protocol::limits::PIECE_BYTES;
 use cmde_protocol::status::{EventKind, JobState};
 use cmde_protocol::step::{Answer, Command, Question, Ticket};
-use cmde_protocol::{ImageId, JobId, Life, SavepointId};
+use cmde_protocol::{ImageId, JobId, Life, Role, SavepointId, journal};
 
 use super::rooms::{Demand, Room, Rooms};
 use super::{Change, Dispatcher};
@@ -21,8 +21,9 @@ pub(super) struct Steps {
     /// By script. They are kept until that ends.
     known: BTreeMap<JobId, BTreeMap<Ticket, JobId>>,
     open: BTreeMap<JobId, BTreeSet<JobId>>,
-    /// By step, those that wait for news.
-    questions: BTreeMap<JobId, (Life, Question)>,
+    /// By step, those that wait for news. The first on a desk is answered at once, since each
+    /// repetition of that costs an image.
+    questions: BTreeMap<JobId, (Life, Question, bool)>,
 }
 
 impl Steps {
@@ -51,7 +52,8 @@ impl Dispatcher {
         mut question: Question,
         anchor: ImageId,
     ) {
-        let Question { ticket, serial, .. } = question;
+        let (Question { ticket, serial, .. }, is_first) = (&question, question.command.is_some());
+        let (ticket, serial) = (*ticket, *serial);
         let known = self.steps.known.get(&script).and_then(|known| known.get(&ticket));
         let step = match (known, question.command.take()) {
             (Some(&id), _) => Ok(id),
@@ -65,7 +67,10 @@ impl Dispatcher {
         match (step, self.current(life)) {
             (Ok(id), _) => {
                 self.jobs.entry(id).and_modify(|job| job.asked_ms = Some(self.now_ms));
-                self.steps.questions.insert(id, (life, question));
+                if question.gives_up {
+                    self.cancel_step(id, "its srun was told to end");
+                }
+                self.steps.questions.insert(id, (life, question, is_first));
             }
             (Err(cause), Some((_, executor))) => {
                 let answer = Answer { ticket, serial, outcome: Err(cause) };
@@ -110,6 +115,7 @@ impl Dispatcher {
             arguments: command.arguments,
             directory: command.directory,
             environment: command.environment,
+            container: command.container,
             ranks,
             resources: Resources { cores_per_rank: cores, is_pinned, ..Resources::default() },
             step_of: Some(script),
@@ -125,8 +131,11 @@ impl Dispatcher {
             Target::Executor(Some(named)) => demand.executors.contains(&named),
             _ => true,
         });
-        let next = self.cluster.last_job + 1;
-        spec.journal.iter_mut().for_each(|journal| journal.push(format!("-{next}")));
+        let open = self.open_steps(script);
+        let is_taken =
+            |name: &_| open.iter().any(|step| self.jobs[step].spec.journal.as_ref() == Some(name));
+        spec.journal =
+            spec.journal.map(|own| journal::of_step(&own, is_taken, self.cluster.last_job));
         let uncut = job.saves.uncut().unwrap_or(SavepointId(self.cluster.last_savepoint.0 + 1));
         let id = self.enqueue(spec)?;
         let anchor = (life.attempt, anchor);
@@ -153,6 +162,7 @@ impl Dispatcher {
                 is_blocked |= !rooms.fits(&demand);
                 let busy = is_blocked.then(|| format!("the slots of job {script} are in use"));
                 match self.obstacle(id).or(busy) {
+                    None if self.awaits_its_anchor(id, script) => is_blocked = true,
                     Some(reason) => self.keep_waiting(id, reason),
                     None => self.begin_attempt(id),
                 }
@@ -161,16 +171,35 @@ impl Dispatcher {
         }
     }
 
+    /// Without a savepoint that has its `srun`, a stop of the whole cluster would run it again.
+    fn awaits_its_anchor(&mut self, id: JobId, script: JobId) -> bool {
+        let JobRecord { step, started_ms, .. } = self.jobs[&id].record;
+        let has_store = self.up(Role::CheckpointServer).next().is_some();
+        let saves = &mut self.job(script).saves;
+        let waits = has_store
+            && started_ms.is_none()
+            && step.is_some_and(|step| !saves.is_past_waiting_for(step.anchor_savepoint));
+        if waits {
+            saves.hurry_unless_failing();
+        }
+        waits
+    }
+
     pub(super) fn answer_steps(&mut self) {
-        for (id, (life, question)) in std::mem::take(&mut self.steps.questions) {
+        for (id, (life, question, is_first)) in std::mem::take(&mut self.steps.questions) {
             let link = self.current(life).and_then(|(_, host)| self.presence.get(&host)?.link);
             let Some(link) = link else { continue };
             let Question { ticket, serial, output, event, .. } = question;
-            let follow =
-                Follow { job: id, output: Some(output), event, input_wanted: None, wait: true };
+            let follow = Follow {
+                job: id,
+                output: Some(output),
+                event,
+                input_wanted: None,
+                wait: !is_first,
+            };
             match self.update(link, &follow, Some((life, ticket, serial))) {
                 Some(update) => self.ready.sends.push(update),
-                None => drop(self.steps.questions.insert(id, (life, question))),
+                None => drop(self.steps.questions.insert(id, (life, question, is_first))),
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Taking a job in: whole, or not at all.
 
 use cmde_protocol::client::Reply;
-use cmde_protocol::job::JobSpec;
+use cmde_protocol::job::{Dependency, JobSpec};
 use cmde_protocol::limits::OPEN_JOBS;
 use cmde_protocol::{JobId, LinkId};
 
@@ -22,6 +22,16 @@ impl Dispatcher {
         }
         if let Some(unknown) = spec.dependencies.iter().find(|on| self.record(on.job).is_none()) {
             return Err(format!("the dependency cannot be met: {}", no_such_job(unknown.job)));
+        }
+        let is_purged = |on: &&Dependency| {
+            self.kept_record(JobId::new(on.job.number)).is_some_and(|record| record.is_purged)
+        };
+        if let Some(on) = spec.dependencies.iter().find(is_purged).filter(|_| spec.inputs.is_some())
+        {
+            return Err(format!(
+                "the outputs of job {} have been purged: drop the dependency, and name them as --inputs",
+                on.job
+            ));
         }
         // One that stays hears of it with the job's other events.
         let is_told_later = spec.attached;

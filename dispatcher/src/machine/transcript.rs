@@ -6,7 +6,7 @@ use std::path::Path;
 use cmde_protocol::job::exit_status;
 use cmde_protocol::status::{EventKind, JobState};
 use cmde_protocol::terminal::{Bookmark, Page};
-use cmde_protocol::{ComponentId, JobId, LinkId, Role};
+use cmde_protocol::{ComponentId, JobId, LinkId};
 
 use super::{Dispatcher, Job, Send};
 
@@ -46,7 +46,7 @@ impl Dispatcher {
                 continue;
             }
             let own = record.ranks.first().and_then(|rank| rank.executor);
-            let any = self.linked(Role::Executor).map(|member| member.id);
+            let any = self.demand(id).executors;
             let able = own.into_iter().chain(transcript.scribe).chain(any);
             let scribe =
                 able.filter_map(|executor| Some((executor, self.link_of(executor)?))).next();
@@ -83,12 +83,15 @@ impl Dispatcher {
 
     pub(super) fn handle_transcribed(
         &mut self,
+        link: LinkId,
         id: JobId,
         serial: u64,
         outcome: Result<Bookmark, String>,
     ) {
         let Some(transcript) = self.transcripts.get_mut(&id) else { return };
-        let Some((.., end)) = transcript.under_way.take_if(|(sent, ..)| *sent == serial) else {
+        let Some((.., end)) =
+            transcript.under_way.take_if(|&mut (sent, on, _)| (sent, on) == (serial, link))
+        else {
             return;
         };
         transcript.has_files = outcome.is_ok();

@@ -9,6 +9,10 @@ use super::RankMachine;
 
 impl RankMachine {
     pub fn handle_question(&mut self, question: Question) {
+        // A machine that shuts down signals `srun` too, which is then restored elsewhere.
+        if question.gives_up && self.is_leaving {
+            return;
+        }
         if question.command.is_none() {
             self.tell(RankReport::Step { question, anchor: ImageId::SAVED });
         } else if !self.questions.contains_key(&question.ticket) {

@@ -4,6 +4,7 @@
 //! ```text
 //! work/      the private directory, which is part of the rank's images
 //! script     a batch script, with `nodes` for PBS and `bin/srun` and its like
+//! lib        a link to this executor's libmp
 //! lock       held while the executor or a process of this life is left
 //! ```
 
@@ -19,9 +20,13 @@ use std::time::{Duration, Instant};
 use cmde_protocol::control::Start;
 use cmde_protocol::job::Script;
 use cmde_snapshot::Given;
-pub use parcels::Courier;
+pub use parcels::{CACHE_PART_OF_DISK, Courier};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 pub use tree::{Known, Tree};
 
+use crate::Config;
+
+pub const LIBRARY: &str = "lib";
 const LOCK_FD: i32 = 1008;
 /// An earlier life on this host is about to end, unless its executor is frozen.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -41,12 +46,41 @@ pub fn root(start: &Start) -> PathBuf {
     start.spec.workspace(start.job, start.life.rank)
 }
 
+pub fn is_needed(start: &Start) -> bool {
+    start.spec.inputs.is_some() || start.spec.script().is_some()
+}
+
+/// What it takes of the disk, without what has no name.
+pub fn bytes_used(root: &Path) -> u64 {
+    let entries = walkdir::WalkDir::new(root).into_iter().flatten();
+    entries.filter_map(|entry| entry.metadata().ok()).map(|metadata| 512 * metadata.blocks()).sum()
+}
+
 pub fn private_directory(start: &Start) -> Option<PathBuf> {
     start.spec.inputs.as_ref().map(|_| root(start).join("work"))
 }
 
 fn is_in_use(root: &Path) -> bool {
     File::open(root.join("lock")).is_ok_and(|lock| lock.try_lock().is_err())
+}
+
+/// Kills the processes of a life whose executor is frozen, since the path is about to be another's.
+fn end_occupants(root: &Path) {
+    let identity = |path: PathBuf| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    let Some(lock) = identity(root.join("lock")) else { return };
+    for process in fs::read_dir("/proc").into_iter().flatten().flatten() {
+        let id = process.file_name().to_str().and_then(|name| Pid::from_raw(name.parse().ok()?));
+        // Opened first, so that the id cannot pass to another process meanwhile.
+        let Some(pidfd) = id.and_then(|id| pidfd_open(id, PidfdFlags::empty()).ok()) else {
+            continue;
+        };
+        // An executor has the lock under any number, and may have this one by chance.
+        let is_an_executor = fs::read(process.path().join("cmdline"))
+            .is_ok_and(|words| words.split(|&byte| byte == 0).nth(1) == Some(b"executor"));
+        if identity(process.path().join(format!("fd/{LOCK_FD}"))) == Some(lock) && !is_an_executor {
+            let _ = pidfd_send_signal(pidfd, Signal::KILL);
+        }
+    }
 }
 
 /// It loses its name first, so that a process which is still inside goes with it.
@@ -74,17 +108,21 @@ pub fn sweep(state_directory: &Path) {
 
 impl Workspace {
     /// `None` for a rank that needs none.
-    pub fn make(
-        start: &Start,
-        state_directory: &Path,
-        given: &mut Given,
-    ) -> io::Result<Option<Self>> {
+    pub fn make(start: &Start, config: &Config, given: &mut Given) -> io::Result<Option<Self>> {
         let (root, began) = (root(start), Instant::now());
-        if start.spec.inputs.is_none() && start.spec.script().is_none() {
+        let state_directory = &config.state_directory;
+        if !is_needed(start) {
             return Ok(None);
+        } else if config.loan.as_ref().is_some_and(|loan| !loan.allows_workspace(&root)) {
+            return Err(io::Error::other(
+                "its owner allows only /tmp, /var/tmp and its own --scratch",
+            ));
         }
         while is_in_use(&root) && began.elapsed() < PATIENCE {
             std::thread::sleep(POLL);
+        }
+        if is_in_use(&root) {
+            end_occupants(&root);
         }
         if fs::symlink_metadata(&root).is_ok() {
             remove(&root)?;
@@ -98,6 +136,7 @@ impl Workspace {
         // A full disk there only leaves this one behind after a kill.
         let _ = fs::create_dir_all(state_directory.join(LINKS))
             .and_then(|()| symlink(&workspace.root, &workspace.link));
+        symlink(&config.library_directory, workspace.root.join(LIBRARY))?;
         private_directory(start).map_or(Ok(()), fs::create_dir)?;
         start.spec.script().map_or(Ok(()), |script| workspace.furnish(script))?;
         Ok(Some(workspace))

@@ -1,17 +1,21 @@
 //! Bringing a rank's inputs from the depot, and taking its outputs there. It blocks the rank's thread.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::path::Path;
 use std::time::Duration;
 
 use cmde_parcel::{Cache, Depot, Error, Names, Patterns, at};
 use cmde_protocol::Address;
 use cmde_protocol::control::Start;
-use cmde_protocol::depot::Delivery;
+use cmde_protocol::depot::{Delivery, File};
+use cmde_snapshot::Confinement;
 use cmde_transport::Network;
 use tokio::runtime::Handle;
 
+use crate::Config;
+
 const CACHE_BYTES: u64 = 8 << 30;
+pub const CACHE_PART_OF_DISK: u64 = 4;
 const RETRY: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
@@ -22,32 +26,57 @@ pub struct Courier {
     runtime: Handle,
 }
 
+/// The job's own inputs, and then the outputs of the jobs that it depended on, which are newer.
+async fn given_files(start: &Start, depot: &mut Depot) -> Result<Vec<File>, Error> {
+    let (mut files, mut names) = (start.spec.inputs.clone().unwrap_or_default(), Names::default());
+    for dependency in &start.spec.dependencies {
+        let mut last: Option<Delivery> = None;
+        while let page @ [_, ..] = &depot.deliveries(dependency.job, last.as_ref()).await?[..] {
+            for delivery in page.iter().filter(|delivery| delivery.is_whole) {
+                let named = |file: &File| {
+                    Some(File { path: names.choose(delivery, file)?.into(), ..file.clone() })
+                };
+                files.extend(delivery.files.iter().filter_map(named));
+            }
+            last = page.last().cloned();
+        }
+    }
+    Ok(files)
+}
+
 impl Courier {
-    pub fn new(network: Network, dispatcher: Address, state_directory: &Path) -> Self {
-        let cache = Cache::new(state_directory.join("cache"), CACHE_BYTES);
+    pub fn new(network: Network, dispatcher: Address, config: &Config) -> Self {
+        let bytes = config.most_bytes[1]
+            .map_or(CACHE_BYTES, |disk| CACHE_BYTES.min(disk / CACHE_PART_OF_DISK));
+        let cache = Cache::new(config.state_directory.join("cache"), bytes);
         Self { network, dispatcher, cache, runtime: Handle::current() }
     }
 
-    /// Tries again while the depot fails, for as long as `is_wanted`.
+    /// Tries again while the depot fails, for as long as `is_wanted`. The link is made first, since a
+    /// thread within `reach` could make none to this host.
     fn persist(
         &self,
+        reach: Option<&Confinement>,
         mut is_wanted: impl FnMut(&Error) -> bool,
-        work: impl AsyncFn(&mut Depot) -> Result<(), Error>,
+        work: impl AsyncFn(&mut Depot) -> Result<(), Error> + Sync,
     ) -> Result<(), Error> {
         loop {
-            let once = async {
-                let mut depot = Depot::connect(&self.network, &self.dispatcher).await?;
-                depot.cache = Some(self.cache.clone());
-                work(&mut depot).await
-            };
-            match self.runtime.block_on(once) {
+            let once = self
+                .runtime
+                .block_on(Depot::connect(&self.network, &self.dispatcher))
+                .and_then(|mut depot| {
+                    depot.cache = Some(self.cache.clone());
+                    let done =
+                        Confinement::enclose(reach, || self.runtime.block_on(work(&mut depot)));
+                    done.map_err(|error| Error::Refused(error.to_string()))?
+                });
+            match once {
                 Err(error @ Error::Depot(_)) if is_wanted(&error) => std::thread::sleep(RETRY),
                 outcome => return outcome,
             }
         }
     }
 
-    /// The job's own inputs, and the outputs of the jobs that it depended on, which are newer.
     pub fn bring_inputs(
         &self,
         start: &Start,
@@ -59,25 +88,10 @@ impl Courier {
         {
             std::fs::create_dir_all(&path).map_err(at(&path))?;
         }
-        self.persist(is_wanted, async |depot| {
-            for file in start.spec.inputs.iter().flatten() {
-                depot.fetch(file, &directory.join(&file.path)).await?;
-            }
-            let mut names = Names::default();
-            for dependency in &start.spec.dependencies {
-                let mut last: Option<Delivery> = None;
-                while let page @ [_, ..] =
-                    &depot.deliveries(dependency.job, last.as_ref()).await?[..]
-                {
-                    for delivery in page.iter().filter(|delivery| delivery.is_whole) {
-                        for file in &delivery.files {
-                            if let Some(name) = names.choose(delivery, file) {
-                                depot.fetch(file, &directory.join(name)).await?;
-                            }
-                        }
-                    }
-                    last = page.last().cloned();
-                }
+        // No process is there yet to lay a link in the way.
+        self.persist(None, is_wanted, async |depot| {
+            for file in given_files(start, depot).await? {
+                depot.fetch(&file, &directory.join(&file.path)).await?;
             }
             Ok(())
         })
@@ -88,15 +102,16 @@ impl Courier {
         &self,
         start: &Start,
         directory: &Path,
+        reach: Option<&Confinement>,
         is_wanted: impl FnMut(&Error) -> bool,
     ) -> Result<(), Error> {
-        let names = Patterns::new(&start.spec.outputs)?.find(directory)?;
-        let inputs = start.spec.inputs.iter().flatten().map(|file| (&file.path, &file.chunks));
-        let inputs = HashSet::<_>::from_iter(inputs);
-        self.persist(is_wanted, async |depot| {
+        self.persist(reach, is_wanted, async |depot| {
+            let names = Patterns::new(&start.spec.outputs)?.find(directory)?;
             let named = names.iter().map(|name| (name.clone(), directory.join(name)));
             let mut files = depot.send(named.collect()).await?;
-            files.retain(|file| !inputs.contains(&(&file.path, &file.chunks)));
+            let given = given_files(start, depot).await?.into_iter();
+            let given = HashMap::<_, _>::from_iter(given.map(|file| (file.path, file.chunks)));
+            files.retain(|file| given.get(&file.path) != Some(&file.chunks));
             depot.deliver(start.life, files).await
         })
     }

@@ -19,7 +19,7 @@ use crate::family::FileId;
 use crate::{Context, Error, Family, procfs, unsupported};
 
 /// Devices with no state to lose.
-const PLAIN_DEVICES: [&str; 5] =
+pub const PLAIN_DEVICES: [&str; 5] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
 
 /// A file that the family has open or mapped for writing.
@@ -133,6 +133,13 @@ impl Inventory {
                     };
                     match kind {
                         Kind::Given(given) => file.object = Object::Given(given),
+                        // That takes no right to the contents, which would go into the image.
+                        Kind::Unlinked if flags & libc::O_PATH != 0 => {
+                            return unsupported(format!(
+                                "it holds {} by its path alone",
+                                path.display()
+                            ));
+                        }
                         Kind::Kernel => {
                             file.object = objects::describe(pid, path.as_bytes(), &info)?
                         }

@@ -16,6 +16,7 @@ use cmde_protocol::board::CONTAINER_FD;
 use cmde_protocol::codec;
 use nix::unistd::Pid;
 
+pub(crate) use files::PLAIN_DEVICES;
 pub use files::{WrittenFile, fingerprint};
 
 use crate::board::RemoteBoard;

@@ -1,6 +1,7 @@
 //! Making again what a family had open. That is done here, and each is sent in through a socket.
 
 use std::collections::{HashMap, HashSet};
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, IoSlice, Write};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
@@ -17,7 +18,7 @@ use super::puppet::Puppet;
 use crate::capture::fingerprint;
 use crate::description::{Description, Lock, Object, OpenFile};
 use crate::procfs::inside;
-use crate::{Context, Error, Family, Given, Setting, unsupported};
+use crate::{Confinement, Context, Error, Family, Given, Setting, unsupported};
 
 const TFD_IOC_SET_TICKS: libc::Ioctl = 0x4008_5400;
 
@@ -25,6 +26,7 @@ pub struct Supplies<'a> {
     description: &'a Description,
     given: HashMap<RawFd, OwnedFd>,
     follows_files: bool,
+    confinement: Option<Confinement>,
     courier: UnixStream,
     /// The number by which the processes know its other end, which none of the image's has.
     courier_number: u64,
@@ -52,7 +54,7 @@ impl<'a> Supplies<'a> {
     pub fn new(
         description: &'a Description,
         given: &Given,
-        setting: Setting,
+        setting: &Setting,
     ) -> io::Result<(Self, Given)> {
         let copies = || {
             given
@@ -75,6 +77,7 @@ impl<'a> Supplies<'a> {
             description,
             given: copies()?.into_iter().collect(),
             follows_files: setting.stamp.is_some() || setting.has_copied_files,
+            confinement: setting.confinement.clone(),
             courier,
             courier_number: number as u64,
             blobs: Vec::new(),
@@ -85,12 +88,30 @@ impl<'a> Supplies<'a> {
         Ok((supplies, copies()?.into_iter().chain([(number, theirs.into())]).collect()))
     }
 
+    /// The path is the image's, which may have come from anyone.
+    fn open_as_it_could(
+        &self,
+        pid: Pid,
+        path: &OsStr,
+        work: impl FnOnce(PathBuf) -> io::Result<OwnedFd> + Send,
+    ) -> io::Result<OwnedFd> {
+        let found = open(inside(pid, path), libc::O_PATH)?;
+        // An image has each path with no link in it. One in `/proc` could lead to a pipe, which
+        // Landlock does not see.
+        if self.confinement.is_some() && std::fs::read_link(place_of(&found))? != path {
+            return Err(Errno::EACCES.into());
+        }
+        Confinement::enclose(self.confinement.as_ref(), || work(place_of(&found)))?
+    }
+
     pub fn make_blobs(&mut self, pid: Pid) -> Result<(), Error> {
         for blob in &self.description.blobs {
             let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-            let on_disk = blob.directory.as_ref().and_then(|path| {
-                rustix::fs::open(inside(pid, path), flags, Mode::RUSR | Mode::WUSR).ok()
-            });
+            let make = |place| Ok(rustix::fs::open(place, flags, Mode::RUSR | Mode::WUSR)?);
+            let on_disk = blob
+                .directory
+                .as_ref()
+                .and_then(|path| self.open_as_it_could(pid, path, make).ok());
             let file = on_disk.map_or_else(|| memfd_create("restored", MemfdFlags::CLOEXEC), Ok);
             let file = File::from(file.doing("making a scratch file")?);
             file.set_len(blob.bytes).doing("making a scratch file")?;
@@ -223,7 +244,8 @@ impl<'a> Supplies<'a> {
                 None => open("/dev/null".into(), libc::O_RDWR).doing(ACTION)?,
             },
             Object::Path(path) => {
-                let made = open(inside(pid, path), file.flags)
+                let made = self
+                    .open_as_it_could(pid, path, |place| open(place, file.flags))
                     .doing(&format!("opening {} again", path.display()))?;
                 if let Some(known) = file.fingerprint {
                     let found = fingerprint(&place_of(&made), file.offset)?;

@@ -41,9 +41,10 @@ impl<'a> Restoring<'a> {
         setting: Setting,
     ) -> Result<Self, Error> {
         const ACTION: &str = "starting a process to restore into";
-        let (supplies, given) = Supplies::new(description, given, setting).doing(ACTION)?;
+        description.check()?;
+        let (supplies, given) = Supplies::new(description, given, &setting).doing(ACTION)?;
         let mut family = Family::found(&given, setting).doing(ACTION)?;
-        if setting.has_namespaces {
+        if family.setting.has_namespaces {
             family.ask(&Request::SetClocks(description.clocks)).doing("setting its clocks")?;
         }
         let mut restoring =

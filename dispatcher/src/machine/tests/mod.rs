@@ -32,19 +32,8 @@ struct Bench {
 }
 
 fn joining(role: Role, link: LinkId, lives: Vec<Life>) -> Join {
-    Join {
-        cpu: Default::default(),
-        role,
-        instance: link.0,
-        home: link.0,
-        host: "host".into(),
-        pid: 1,
-        address: Address::default(),
-        slots: 2,
-        memory_bytes: 1 << 30,
-        labels: Vec::new(),
-        lives,
-    }
+    let plain = Join::new(role, link.0, link.0, "host".into(), 1, Address::default());
+    Join { slots: 2, memory_bytes: 1 << 30, lives, ..plain }
 }
 
 fn life(attempt: u64, rank: u32, incarnation: u32) -> Life {

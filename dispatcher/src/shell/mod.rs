@@ -1,24 +1,26 @@
 //! Joins the state machine to the network, the clock and the database.
 
+mod access;
+mod listening;
+
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use cmde_protocol::access::Peer;
 use cmde_protocol::channel::{self, Entry, RequestBody, Source};
 use cmde_protocol::control::{Join, Order, Report};
 use cmde_protocol::step::Answer;
-use cmde_protocol::{
-    Address, Frame, Incarnation, LinkId, Message, Role, Transport, client, depot, pool,
-};
-use cmde_transport::{Credentials, Event, Hub, Keys, Listener, Member, Network, Servers};
+use cmde_protocol::{Frame, Incarnation, LinkId, Message, Role, Transport, client, pool};
+use cmde_transport::{Event, Hub, Member, Network, Servers};
 use tokio::time::Instant;
 
-use crate::database::{Database, Leases, is_out_of_room};
+use crate::database::{Database, FILE_NAME, Leases, is_damage, is_out_of_room};
 use crate::machine::{Change, Dispatcher, Send, Settings};
-use crate::requests;
+use crate::roll::Roll;
 
 /// Events that may share one transaction.
 const BATCH_EVENTS: usize = 256;
@@ -32,6 +34,8 @@ pub struct Config {
     /// Where and how to listen for other hosts. Once given, each is remembered.
     pub ip: Option<SocketAddr>,
     pub transport: Option<Transport>,
+    /// The `HOST:PORT` that they call, if that is not `ip`.
+    pub name: Option<String>,
     /// Whether components on this host may use Unix sockets. Remembered from the first start.
     pub unix: bool,
     pub settings: Settings,
@@ -43,7 +47,11 @@ struct Shell {
     machine: Dispatcher,
     database: Database,
     channel_memories: Servers,
-    roles: HashMap<LinkId, Role>,
+    network: Network,
+    roll: Roll,
+    callers: HashMap<LinkId, Peer>,
+    /// The links of servers, which are told whose keys are valid.
+    servers: HashSet<LinkId>,
     backlog: VecDeque<Event>,
     leases: Leases,
     /// Of links that have gone. They are given up only when what came on those has been stored.
@@ -51,34 +59,37 @@ struct Shell {
 }
 
 pub async fn serve(config: Config) -> Result<Infallible> {
-    let path = config.directory.join("state.db");
-    let opened =
-        Database::open(&path, config.sync).and_then(|database| Ok((database.load()?, database)));
-    let (stored, database) =
-        opened.with_context(|| format!("cannot use the state in {}", path.display()))?;
-    let (network, listener) = listen(&config)?;
-    let own = Join {
-        cpu: Default::default(),
-        role: Role::Dispatcher,
-        instance: cmde_transport::random(),
-        home: 0,
-        host: Member::host_name(),
-        pid: std::process::id(),
-        address: listener.address.clone(),
-        slots: 0,
-        memory_bytes: 0,
-        labels: Vec::new(),
-        lives: Vec::new(),
+    let path = config.directory.join(FILE_NAME);
+    let explain = |error: anyhow::Error| {
+        match is_damage(&error) {
+        false => error.context(format!("cannot use the state in {}", path.display())),
+        true => error.context(format!(
+            "the state in {} is damaged; ranks run on meanwhile. `cmde restore BACKUP --state {}` brings a backup back; with none, move that file away to begin again with no jobs and no joined members",
+            path.display(),
+            config.directory.display()
+        )),
+    }
     };
+    let database = Database::open(&path, config.sync).map_err(explain)?;
+    let stored = database.load().map_err(explain)?;
+    let (keys, network, listener) = listening::listen(&config)?;
+    let roll = Roll::load(&database, keys, listener.address.clone()).map_err(explain)?;
+    network.admit_only(roll.valid_keys());
+    let (instance, address) = (cmde_transport::random(), listener.address.clone());
+    let own =
+        Join::new(Role::Dispatcher, instance, 0, Member::host_name(), std::process::id(), address);
     // The calendar at the start, and a steady clock from there.
     let (began, began_ms) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64);
     let machine = Dispatcher::new(stored, own, config.settings, began_ms);
     let mut shell = Shell {
-        hub: Hub::new(network, Some(listener)),
+        hub: Hub::new(network.clone(), Some(listener)),
         machine,
         database,
         channel_memories: Servers::default(),
-        roles: HashMap::new(),
+        network,
+        roll,
+        callers: HashMap::new(),
+        servers: HashSet::new(),
         backlog: VecDeque::new(),
         leases: Leases::new(),
         lapsed_leases: Vec::new(),
@@ -90,10 +101,7 @@ pub async fn serve(config: Config) -> Result<Infallible> {
             swept_at = Instant::now();
             pool::sweep();
         }
-        shell
-            .act()
-            .await
-            .with_context(|| format!("cannot write the state in {}", path.display()))?;
+        shell.act().await.map_err(explain)?;
         let wake_at = began + Duration::from_millis(shell.machine.wake_at_ms() - began_ms);
         let mut event = match shell.backlog.pop_front() {
             None => tokio::time::timeout_at(wake_at, shell.hub.next()).await.ok(),
@@ -110,92 +118,26 @@ pub async fn serve(config: Config) -> Result<Infallible> {
     }
 }
 
-/// Listens where the last dispatcher did, so that its members find this one, and writes each
-/// role's credentials.
-fn listen(config: &Config) -> Result<(Network, Listener)> {
-    let directory = &config.directory;
-    let has_run = Credentials::path_in(directory, Role::Dispatcher).exists();
-    let mut all = Vec::new();
-    for role in Role::ALL {
-        let fresh = Address {
-            unix: config.unix.then(|| Listener::fresh_name(Role::Dispatcher)),
-            ..Address::default()
-        };
-        all.push(if has_run {
-            Credentials::load(directory, role)?
-        } else {
-            Credentials::new(role, fresh, None)
-        });
-    }
-    let mut address = all[0].dispatcher.clone();
-    address.transport = config.transport.unwrap_or(address.transport);
-    if let Some(wanted) = config.ip {
-        address.ip = address
-            .ip
-            .filter(|known| wanted.port() == 0 && known.ip() == wanted.ip())
-            .or(Some(wanted));
-    }
-    if address.ip.is_some() && all[0].keys.is_none() {
-        all.iter_mut()
-            .zip(Keys::generate()?)
-            .for_each(|(credentials, keys)| credentials.keys = Some(keys));
-    }
-    let network = Network::new(all[0].keys.clone());
-    let listener =
-        network.listen(address).context("cannot listen: is another program using the address?")?;
-    // The dispatcher's own goes last, since it stands for all of them.
-    for mut credentials in all.into_iter().rev() {
-        credentials.dispatcher = listener.address.clone();
-        credentials.store(directory)?;
-    }
-    Ok((network, listener))
-}
-
 impl Shell {
     fn handle(&mut self, event: Event) {
         match event {
-            Event::Up(link, role) => match self.channel_memories.behind(link) {
+            Event::Up(link, peer) => match self.channel_memories.behind(link) {
                 Some(server) => self.machine.handle_channel_memory_connected(server),
-                None => self.roles.extend(role.map(|role| (link, role))),
+                None => drop(self.callers.insert(link, peer)),
             },
             Event::Down(link) => {
-                let is_local = self.roles.remove(&link).is_none();
+                let is_local = self.callers.remove(&link).is_none_or(|peer| peer == Peer::Local);
+                self.servers.remove(&link);
                 self.lapsed_leases.push(link);
                 self.machine.handle_link_down(link, is_local);
             }
-            Event::Frame(link, Frame { message, payload }) => {
-                let may_be = |role| self.roles.get(&link).is_none_or(|proven| *proven == role);
-                match message {
-                    Message::Report(Report::Join(join)) if !may_be(join.role) => {
-                        self.hub.reset(link)
-                    }
-                    Message::Report(report) => self.machine.handle_report(link, report),
-                    Message::ClientRequest(request) if may_be(Role::Client) => {
-                        match requests::prepare(&self.database, &mut self.machine, &request) {
-                            Some(reply) => self.hub.send(link, reply),
-                            None => self.machine.handle_request(link, request, payload),
-                        }
-                    }
-                    Message::DepotRequest(request)
-                        if may_be(Role::Executor)
-                            || (may_be(Role::Client)
-                                && !matches!(request, depot::Request::Deliver(..))) =>
-                    {
-                        let asked = (link, request, payload);
-                        let reply =
-                            self.database.answer_depot(asked, &mut self.leases, &self.machine);
-                        let failed =
-                            |error: anyhow::Error| depot::Reply::Failed(error.to_string()).into();
-                        self.hub.send(link, reply.unwrap_or_else(failed));
-                    }
-                    Message::ChannelReply(reply)
-                        if self.channel_memories.behind(link).is_some() =>
-                    {
-                        self.machine.handle_channel_reply(reply, payload);
-                    }
-                    _ => self.hub.reset(link),
+            Event::Frame(link, frame) => match (self.callers.get(&link), frame.message) {
+                (Some(&peer), message) => self.handle_call(link, peer, message, frame.payload),
+                (None, Message::ChannelReply(reply)) => {
+                    self.machine.handle_channel_reply(reply, frame.payload)
                 }
-            }
+                (None, _) => self.hub.reset(link),
+            },
         }
     }
 
@@ -257,7 +199,10 @@ impl Shell {
         self.channel_memories.keep(&mut self.hub, self.machine.rings());
         for send in ready.sends {
             match send {
-                Send::Link(link, frame) => self.hub.send(link, frame),
+                Send::Link(link, frame) => {
+                    self.send_pass_for(link, &frame.message);
+                    self.hub.send(link, frame)
+                }
                 Send::ChannelMemory(server, frame) => {
                     self.channel_memories.send(&mut self.hub, server, frame)
                 }

@@ -1,0 +1,59 @@
+//! Going on from a backup. The cluster has moved on since, so no number of that time may be given
+//! again, and a job that may have ended must not write its files a second time unasked.
+
+use cmde_protocol::status::JobState;
+use cmde_protocol::{JobId, Life};
+
+use super::Dispatcher;
+use crate::records::Hold;
+
+/// More attempts and savepoints than a dispatcher can begin in that time, even by a clock that is
+/// an hour out.
+const NUMBERS_PER_MS: u64 = 4;
+const CLOCK_ERROR_MS: u64 = 3_600_000;
+/// Users type these, and a second job of one number only confuses.
+const JOBS_SKIPPED: u64 = 10_000;
+
+impl Dispatcher {
+    pub(super) fn go_on_from_backup(&mut self) {
+        let Some(backed_up_ms) = self.cluster.backed_up_ms.take() else { return };
+        let gap = NUMBERS_PER_MS * (self.now_ms.saturating_sub(backed_up_ms) + CLOCK_ERROR_MS);
+        self.cluster.last_attempt.0 += gap;
+        self.cluster.last_savepoint.0 += gap;
+        self.cluster.last_job += JOBS_SKIPPED;
+        let open = self.jobs.values().filter(|job| {
+            job.record.state != JobState::Suspended
+                && !job.is_ending()
+                && job.record.closing.is_none()
+        });
+        for id in Vec::from_iter(open.map(|job| job.record.id)) {
+            let attempt = self.jobs[&id].plan().map(|plan| plan.attempt);
+            if attempt.is_some() {
+                self.account_for_return(id);
+                self.rewind(id);
+            }
+            // Its files may hold more by now than the backup knows of.
+            self.transcripts.remove(&id);
+            self.mark_suspended(id);
+            let record = self.job(id).edit();
+            record.hold = Some(Hold { attempt });
+            record.reason = Some(format!(
+                "it is from a backup, and may have run since: `cmde resume {id}` lets it go on, and `cmde cancel {id}` drops it"
+            ));
+        }
+    }
+
+    /// A job of which an executor still has a rank cannot have ended.
+    pub(super) fn release_the_living(&mut self, lives: &[Life]) {
+        let is_alive = |hold: Hold| lives.iter().any(|life| Some(life.attempt) == hold.attempt);
+        let living = self.jobs.values().filter(|job| job.record.hold.is_some_and(is_alive));
+        Vec::from_iter(living.map(|job| job.record.id)).into_iter().for_each(|id| self.resume(id));
+    }
+
+    /// Those of its tasks and steps that were held with it.
+    pub(super) fn release_parts_of(&mut self, id: JobId) {
+        let parts = self.open_tasks(id).chain(self.open_steps(id));
+        let held = Vec::from_iter(parts.filter(|part| self.jobs[part].record.hold.is_some()));
+        held.into_iter().for_each(|part| self.resume(part));
+    }
+}

@@ -1,0 +1,214 @@
+//! Keeping a family from the rest of its host. Landlock limits what it opens, seccomp takes away what
+//! Landlock does not see, and with namespaces all else is mounted read-only, which also guards modes
+//! and times.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use landlock::{
+    ABI, Access, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreatedAttr,
+    RulesetError, RulesetStatus, Scope, path_beneath_rules,
+};
+use nix::errno::Errno;
+use nix::mount::{MsFlags, mount};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::{AccessFlags, access};
+use rustix::thread::{CapabilitySet, CapabilitySets};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule, TargetArch,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::capture::PLAIN_DEVICES;
+
+/// The first that limits `truncate`.
+const LEAST: ABI = ABI::V3;
+/// The first that limits signals.
+const SCOPED: ABI = ABI::V6;
+/// Linux counts a user's threads, and without a user namespace the owner's among them.
+const THREADS: u64 = 16_384;
+const LOWEST_PRIORITY: i32 = 19;
+const X32_CALL: i64 = 0x4000_0000;
+/// Ways to the network, to the owner's other programs and keyrings, and deep into the kernel.
+const REFUSED_CALLS: [i64; 23] = [
+    libc::SYS_socket,
+    libc::SYS_io_uring_setup,
+    libc::SYS_add_key,
+    libc::SYS_keyctl,
+    libc::SYS_request_key,
+    libc::SYS_shmget,
+    libc::SYS_shmat,
+    libc::SYS_shmctl,
+    libc::SYS_msgget,
+    libc::SYS_msgsnd,
+    libc::SYS_msgrcv,
+    libc::SYS_msgctl,
+    libc::SYS_semget,
+    libc::SYS_semop,
+    libc::SYS_semtimedop,
+    libc::SYS_semctl,
+    libc::SYS_mq_open,
+    libc::SYS_mq_unlink,
+    libc::SYS_bpf,
+    libc::SYS_perf_event_open,
+    libc::SYS_userfaultfd,
+    libc::SYS_mount_setattr,
+    libc::SYS_open_tree,
+];
+
+/// Paths that are not there are passed over.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Confinement {
+    pub readable: Vec<PathBuf>,
+    pub writable: Vec<PathBuf>,
+    pub file_bytes: Option<u64>,
+}
+
+impl Confinement {
+    /// Says what this host lacks for it.
+    pub fn check_host(has_namespaces: bool) -> Result<(), &'static str> {
+        let strict = || Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+        if strict().handle_access(AccessFs::from_all(LEAST)).and_then(Ruleset::create).is_err() {
+            Err("it needs Landlock as of Linux 6.2, turned on in the kernel's lsm= list")
+        } else if !has_namespaces && strict().scope(Scope::from_all(SCOPED)).is_err() {
+            Err("it needs user namespaces, or Landlock as of Linux 6.12")
+        } else {
+            Ok(())
+        }
+    }
+
+    /// For good, and for the calling thread and what it starts.
+    fn restrict_thread(&self) -> io::Result<()> {
+        let restrict = || -> Result<_, RulesetError> {
+            let all = AccessFs::from_all(SCOPED);
+            Ruleset::default()
+                .handle_access(all)?
+                .scope(Scope::from_all(SCOPED))?
+                .create()?
+                .add_rules(path_beneath_rules(&self.readable, AccessFs::from_read(SCOPED)))?
+                .add_rules(path_beneath_rules(
+                    &self.writable,
+                    all & !(AccessFs::MakeBlock | AccessFs::MakeChar),
+                ))?
+                .add_rules(path_beneath_rules(PLAIN_DEVICES, all))?
+                .restrict_self()
+        };
+        match restrict().map_err(io::Error::other)?.ruleset {
+            RulesetStatus::NotEnforced => Err(Errno::ENOSYS.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Does `work` with no more reach than the family has. It is for paths that the family chose, or
+    /// could have turned into links.
+    pub fn enclose<T: Send>(this: Option<&Self>, work: impl FnOnce() -> T + Send) -> io::Result<T> {
+        let Some(this) = this else { return Ok(work()) };
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new()
+                .spawn_scoped(scope, || this.restrict_thread().map(|()| work()))?;
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    /// In the keeper, whose children inherit all this.
+    pub(crate) fn prepare(&self, has_namespaces: bool) -> io::Result<()> {
+        if has_namespaces {
+            self.mount_read_only()?;
+        }
+        let limits = [
+            (Resource::RLIMIT_CORE, Some(0)),
+            (Resource::RLIMIT_NPROC, Some(THREADS)),
+            (Resource::RLIMIT_FSIZE, self.file_bytes),
+        ];
+        for (resource, most) in limits {
+            let (soft, hard) = getrlimit(resource)?;
+            most.map_or(Ok(()), |most| setrlimit(resource, soft.min(most), hard.min(most)))?;
+        }
+        rustix::process::setpriority_process(None, LOWEST_PRIORITY)?;
+        // When memory runs out, the owner's programs stay.
+        std::fs::write("/proc/self/oom_score_adj", "1000")?;
+        refuse_calls().map_err(io::Error::other)
+    }
+
+    /// In the first process, before anything of the job is in it.
+    pub(crate) fn enter(&self) -> io::Result<()> {
+        self.restrict_thread()?;
+        let none = CapabilitySet::empty();
+        Ok(rustix::thread::set_capabilities(
+            None,
+            CapabilitySets { effective: none, permitted: none, inheritable: none },
+        )?)
+    }
+
+    fn mount_read_only(&self) -> io::Result<()> {
+        let writable = Vec::from_iter(
+            self.writable.iter().filter(|path| access(*path, AccessFlags::W_OK).is_ok()),
+        );
+        for path in &writable {
+            mount(
+                Some(*path),
+                *path,
+                None::<&str>,
+                MsFlags::MS_BIND | MsFlags::MS_REC,
+                None::<&str>,
+            )?;
+        }
+        set_mount("/".as_ref(), libc::AT_RECURSIVE, [libc::MOUNT_ATTR_RDONLY, 0])?;
+        let mut spared = writable.into_iter().map(PathBuf::as_path).chain([Path::new("/proc")]);
+        spared.try_for_each(|path| set_mount(path, 0, [0, libc::MOUNT_ATTR_RDONLY]))
+    }
+}
+
+fn set_mount(path: &Path, flags: i32, [attr_set, attr_clr]: [u64; 2]) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let change = libc::mount_attr { attr_set, attr_clr, propagation: 0, userns_fd: 0 };
+    // SAFETY: the path ends in a zero, and the structure is as long as is said.
+    let outcome = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            libc::AT_FDCWD,
+            path.as_ptr(),
+            flags,
+            &change,
+            size_of_val(&change),
+        )
+    };
+    Ok(Errno::result(outcome).map(drop)?)
+}
+
+fn refuse_calls() -> Result<(), seccompiler::Error> {
+    const SOCKET_KIND: u64 = 0xf;
+    let is_of_kind = |kind: i32| {
+        SeccompRule::new(vec![SeccompCondition::new(
+            1,
+            SeccompCmpArgLen::Dword,
+            SeccompCmpOp::MaskedEq(SOCKET_KIND),
+            kind as u64,
+        )?])
+    };
+    // Such a pair can still send to any name.
+    let datagrams =
+        (libc::SYS_socketpair, vec![is_of_kind(libc::SOCK_DGRAM)?, is_of_kind(libc::SOCK_RAW)?]);
+    let refused =
+        Vec::from_iter(REFUSED_CALLS.map(|call| (call, Vec::new())).into_iter().chain([datagrams]));
+    // The owner chooses the cores. Runtimes that bind their threads must not take that for an error.
+    for (calls, errno) in
+        [(refused, libc::EPERM), (vec![(libc::SYS_sched_setaffinity, Vec::new())], 0)]
+    {
+        let both = calls
+            .into_iter()
+            .flat_map(|(call, rules)| [(call | X32_CALL, rules.clone()), (call, rules)]);
+        let filter = SeccompFilter::new(
+            BTreeMap::from_iter(both),
+            SeccompAction::Allow,
+            SeccompAction::Errno(errno as u32),
+            TargetArch::x86_64,
+        )?;
+        seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,58 @@
+//! `cmde backup` and `cmde restore`
+
+use std::path::PathBuf;
+
+use clap::Args;
+use cmde_protocol::Role;
+use cmde_transport::Credentials;
+
+use crate::cluster::lock;
+use crate::outcome::{Outcome, say, usage};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The backup, which has the cluster's keys in it
+    file: PathBuf,
+    /// The dispatcher's directory
+    #[arg(long, value_name = "DIR")]
+    state: PathBuf,
+}
+
+pub fn back_up(Arguments { file, state }: Arguments) -> Outcome {
+    if !Credentials::path_in(&state, Role::Dispatcher).exists() {
+        return Err(usage(format!(
+            "{} is no dispatcher's directory: check --state",
+            state.display()
+        )));
+    }
+    let file = std::path::absolute(file)?;
+    let is_the_state =
+        |parent: PathBuf| state.canonicalize().is_ok_and(|state| parent.starts_with(state));
+    if file.parent().and_then(|parent| parent.canonicalize().ok()).is_some_and(is_the_state) {
+        return Err(usage(
+            "a backup inside the state would be lost with it: name a file elsewhere",
+        ));
+    }
+    let made = cmde_dispatcher::back_up(&state, &file);
+    made.map(|()| 0).map_err(|error| {
+        error.context(format!(
+            "cannot back up {}, and {} is as it was",
+            state.display(),
+            file.display()
+        ))
+    })
+}
+
+pub fn restore(Arguments { file, state }: Arguments) -> Outcome {
+    let _lock = lock::acquire(&state)?;
+    let restored = cmde_dispatcher::restore(&file, &state);
+    if let Some(name) =
+        restored.map_err(|error| usage(format!("cannot restore {}: {error:#}", file.display())))?
+    {
+        say(format_args!("the state that was there is kept as {name}"));
+    }
+    say(
+        "restored: start a dispatcher on it. Repeat any `cmde revoke` since the backup, and see `cmde status` for jobs that wait to be resumed",
+    );
+    Ok(0)
+}

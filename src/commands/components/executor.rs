@@ -1,0 +1,181 @@
+//! `cmde executor`. It is a member of the cluster while its machine's owner allows, and comes back
+//! as a new one each time.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+use cmde_protocol::Role;
+use cmde_protocol::chaos::milliseconds;
+use cmde_protocol::cpu::Features;
+use cmde_protocol::limits::{NAME_BYTES, RANKS};
+use nix::sys::signal::{SigSet, Signal};
+use serde::{Deserialize, Serialize};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::joining::{Joining, Way};
+use super::tenure::Common;
+use crate::job::{program, spellings};
+use crate::library;
+use crate::outcome::Outcome;
+use crate::owner::{Lending, Times};
+
+#[derive(Args)]
+pub struct Executor {
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    joining: Joining,
+    /// How many cores it gives to ranks [default: all]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(RANKS)))]
+    slots: Option<u32>,
+    #[command(flatten)]
+    offer: Offer,
+    /// Whether ranks get namespaces of their own, in which their ids and clocks carry over a restore
+    #[arg(long, value_enum, env = "CMDE_NAMESPACES", default_value_t = Namespaces::Auto)]
+    namespaces: Namespaces,
+    /// Offer ranks no more of the processor than this, such as x86-64-v3
+    #[arg(long, value_name = "LEVEL")]
+    cpu_level: Option<Features>,
+    /// Hand over and end after this long, as before the end of an allocation
+    #[arg(long, value_name = "DURATION", value_parser = milliseconds)]
+    leave_after: Option<u64>,
+    /// End when it has had no work for this long
+    #[arg(long, value_name = "DURATION", value_parser = milliseconds)]
+    leave_when_idle: Option<u64>,
+    #[command(flatten, next_help_heading = "For the machine's owner")]
+    lending: Lending,
+    #[command(flatten, next_help_heading = "For the machine's owner")]
+    times: Times,
+}
+
+/// What an executor has beside its slots.
+#[derive(Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    /// The memory that an executor's jobs may ask for, all together [default: the host's]
+    #[arg(long, value_name = "SIZE", value_parser = spellings::memory)]
+    pub memory: Option<u64>,
+    /// A partition that an executor is in; repeat it or use commas
+    #[arg(long = "label", value_name = "NAME", value_delimiter = ',', value_parser = label)]
+    pub labels: Vec<String>,
+}
+
+fn label(text: &str) -> Result<String, String> {
+    let is_sound = (1..=NAME_BYTES).contains(&text.len()) && !text.contains(['&', '|', ' ']);
+    is_sound
+        .then(|| text.into())
+        .ok_or(format!("give it 1 to {NAME_BYTES} bytes, with no space, & or |"))
+}
+
+impl Offer {
+    /// As an executor's options.
+    pub fn words(&self) -> impl Iterator<Item = String> {
+        let labels = self.labels.iter().map(|label| format!("--label={label}"));
+        self.memory.map(|bytes| format!("--memory={bytes}B")).into_iter().chain(labels)
+    }
+}
+
+pub fn host_memory_bytes() -> u64 {
+    nix::sys::sysinfo::sysinfo().map_or(u64::MAX, |host| host.ram_total())
+}
+
+pub fn host_cores() -> u32 {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32)
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Namespaces {
+    /// If this host allows it
+    Auto,
+    Off,
+}
+
+pub async fn executor(arguments: Executor) -> Outcome {
+    let Executor {
+        common,
+        joining,
+        slots,
+        offer,
+        namespaces,
+        cpu_level,
+        leave_after,
+        leave_when_idle,
+        lending,
+        times,
+    } = arguments;
+    // It comes at each stop of a traced rank, and would wake the event loop for nothing.
+    SigSet::from(Signal::SIGCHLD).thread_block()?;
+    let tenure = common.begin(Role::Executor)?;
+    let (mut stop, mut terminate) =
+        (std::pin::pin!(tenure.stop()?), signal(SignalKind::terminate())?);
+    let mut ending = std::pin::pin!(async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            () = tokio::time::sleep(leave_after.map_or(Duration::MAX, Duration::from_millis)) => {}
+        }
+    });
+    let way = joining.way(&tenure.state, Role::Executor)?;
+    let has_namespaces =
+        namespaces == Namespaces::Auto && cmde_snapshot::Setting::try_namespaces().is_ok();
+    let secrets =
+        Vec::from_iter([tenure.state.clone()].into_iter().chain(joining.join_file.clone()));
+    let loan = lending.loan(!matches!(way, Way::Founder(_)), has_namespaces, &secrets)?;
+    let slots = slots.unwrap_or_else(host_cores);
+    if loan.is_some() {
+        crate::owner::keep_to_cores(slots)?;
+    }
+    let config = cmde_executor::Config {
+        slots,
+        memory_bytes: offer.memory.unwrap_or_else(host_memory_bytes),
+        labels: offer.labels,
+        state_directory: tenure.state.clone(),
+        library_directory: library::unpack()?,
+        has_namespaces,
+        cpu: Features::of_this_host() & cpu_level.unwrap_or(Features::ALL),
+        most_bytes: [offer.memory.filter(|_| loan.is_some()), lending.disk],
+        // Landlock lets nothing be mounted.
+        apptainer: program::on_path("apptainer".as_ref()).filter(|_| loan.is_none()),
+        loan,
+        patience: leave_when_idle.map(Duration::from_millis),
+    };
+    let mut watch = times.watch()?;
+    let membership = tokio::select! {
+        () = &mut stop => return Ok(0),
+        () = &mut ending => return Ok(0),
+        membership = joining.enter(way, &tenure.state, Role::Executor) => membership?,
+    };
+    loop {
+        tokio::select! {
+            () = &mut stop => return Ok(0),
+            () = &mut ending => return Ok(0),
+            () = watch.until_free() => {}
+        }
+        let ((enrolment, give_notice), comes_back) =
+            (membership.enrolment(lending.bandwidth), Cell::new(false));
+        let notice = async {
+            comes_back.set(tokio::select! {
+                () = &mut ending => false,
+                () = watch.until_wanted() => true,
+            });
+            let _ = give_notice.send(membership.drain_deadline);
+            if comes_back.get() {
+                (&mut ending).await;
+                comes_back.set(false);
+            }
+            std::future::pending().await
+        };
+        let has_stopped = Cell::new(false);
+        let stopping = async {
+            (&mut stop).await;
+            has_stopped.set(true)
+        };
+        tokio::select! {
+            () = cmde_executor::serve(enrolment, config.clone(), stopping) => {}
+            () = cmde_transport::seldom(notice) => {}
+        }
+        membership.outcome()?;
+        if has_stopped.get() || !comes_back.get() {
+            return Ok(0);
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! How a component finds its cluster: with a token, with the key that one gave it, or with the
+//! founder's credentials.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use cmde_protocol::Role;
+use cmde_protocol::chaos::milliseconds;
+use cmde_transport::{Credentials, Enrolment, Member, Network, Token};
+use tokio::sync::oneshot;
+
+use crate::client::ClusterOption;
+use crate::commands::drain;
+use crate::outcome::usage;
+use crate::token;
+
+const SLOWEST_CREDENTIALS_POLL: Duration = Duration::from_millis(250);
+
+#[derive(Args)]
+pub struct Joining {
+    /// From `cmde invite`; needed only the first time. Other users can see it here, and not in the variable
+    #[arg(long, value_name = "TOKEN", env = token::VARIABLE, hide_env_values = true)]
+    join: Option<String>,
+    /// The same, from a file
+    #[arg(long, value_name = "FILE")]
+    pub join_file: Option<PathBuf>,
+    #[command(flatten)]
+    cluster: ClusterOption,
+    /// After SIGTERM, the time that it has to hand over what it holds
+    #[arg(long, value_name = "DURATION", value_parser = milliseconds, default_value = drain::DEADLINE)]
+    drain_deadline: u64,
+}
+
+pub enum Way {
+    Token(Token),
+    /// It has joined before.
+    Key,
+    Founder(PathBuf),
+}
+
+pub struct Membership {
+    credentials: Credentials,
+    home: u64,
+    refusal: Arc<OnceLock<String>>,
+    pub drain_deadline: Duration,
+}
+
+/// Components start in any order, so this waits for a dispatcher to write them.
+async fn await_credentials(cluster: &Path, role: Role) -> Result<Credentials> {
+    let mut pause = Duration::from_millis(1);
+    while !cluster.is_file() && !Credentials::path_in(cluster, role).exists() {
+        tokio::time::sleep(pause).await;
+        let longer = SLOWEST_CREDENTIALS_POLL.min(pause + pause / 4);
+        if std::mem::replace(&mut pause, longer) < longer && longer == SLOWEST_CREDENTIALS_POLL {
+            tracing::info!(
+                "waiting for a dispatcher to write its credentials in {}",
+                cluster.display()
+            );
+        }
+    }
+    Credentials::load(cluster, role).map_err(|error| usage(error.to_string()))
+}
+
+impl Joining {
+    pub fn way(&self, state: &Path, role: Role) -> Result<Way> {
+        match (
+            token::given(self.join.as_deref(), self.join_file.as_deref(), role)?,
+            self.cluster.path(),
+        ) {
+            (Some(token), _) => Ok(Way::Token(token)),
+            (None, Some(cluster)) => Ok(Way::Founder(cluster)),
+            _ if Credentials::path_in(state, role).exists() => Ok(Way::Key),
+            _ => Err(usage(format!(
+                "no cluster is named: give --join a token from `cmde invite {role}`, or --cluster a dispatcher's directory"
+            ))),
+        }
+    }
+
+    pub async fn enter(&self, way: Way, state: &Path, role: Role) -> Result<Membership> {
+        let credentials = match way {
+            Way::Token(token) => token::join(&token, state, &Member::host_name(), true).await?,
+            Way::Key => await_credentials(state, role).await?,
+            Way::Founder(cluster) => await_credentials(&cluster, role).await?,
+        };
+        let place =
+            [Member::host_name().as_bytes(), state.canonicalize()?.as_os_str().as_bytes()].concat();
+        let home = blake3::hash(&place)
+            .as_bytes()
+            .first_chunk()
+            .map_or(0, |bytes| u64::from_le_bytes(*bytes));
+        let drain_deadline = Duration::from_millis(self.drain_deadline);
+        Ok(Membership { credentials, home, refusal: Arc::default(), drain_deadline })
+    }
+}
+
+impl Membership {
+    /// With the means to give the component notice.
+    pub fn enrolment(
+        &self,
+        bytes_per_second: Option<u64>,
+    ) -> (Enrolment, oneshot::Sender<Duration>) {
+        let (credentials, (give_notice, notice)) = (self.credentials.clone(), oneshot::channel());
+        let network = Network::new(credentials.keys.clone()).limited_to(bytes_per_second);
+        (
+            Enrolment {
+                credentials,
+                network,
+                home: self.home,
+                notice,
+                refusal: self.refusal.clone(),
+            },
+            give_notice,
+        )
+    }
+
+    /// To be called when the component has ended.
+    pub fn outcome(&self) -> Result<()> {
+        self.refusal
+            .get()
+            .map_or(Ok(()), |cause| Err(usage(format!("the dispatcher refuses it: {cause}"))))
+    }
+}

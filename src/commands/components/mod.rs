@@ -1,0 +1,190 @@
+//! `cmde dispatcher`, `cmde channel-memory`, `cmde checkpoint-server` and `cmde executor`
+
+mod executor;
+mod joining;
+mod tenure;
+
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use cmde_checkpoint_server::{BucketAddress, Place};
+use cmde_protocol::chaos::milliseconds;
+use cmde_protocol::{Role, Transport};
+use cmde_transport::{Enrolment, Listener, Member};
+pub use executor::{Executor, Offer, executor, host_cores, host_memory_bytes};
+use joining::Joining;
+use tenure::{Common, Tenure};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::outcome::{Outcome, usage};
+
+#[derive(Args)]
+struct Listening {
+    /// Listen for other hosts at this IP address and port [default for a server: the address by which it reaches the dispatcher]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<SocketAddr>,
+    /// What other hosts call, if that is not the same
+    #[arg(long, value_name = "HOST:PORT", requires = "listen", value_parser = host_and_port)]
+    advertise: Option<String>,
+}
+
+fn host_and_port(text: &str) -> Result<String, &'static str> {
+    let is_sound =
+        |(host, port): (&str, &str)| (1..=255).contains(&host.len()) && port.parse::<u16>().is_ok();
+    text.rsplit_once(':')
+        .is_some_and(is_sound)
+        .then(|| text.into())
+        .ok_or("write it as in grid.example.org:7000")
+}
+
+/// The address is handed to other components as it is.
+pub fn check_reachable(listen: Option<SocketAddr>) -> Result<()> {
+    match listen.map(|address| address.ip()) {
+        Some(ip) if ip.is_unspecified() => {
+            Err(usage(format!("--listen needs an address that other hosts can call, not {ip}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Listening {
+    fn check(&self) -> Result<()> {
+        check_reachable(self.listen.filter(|_| self.advertise.is_none()))
+    }
+}
+
+#[derive(Args)]
+pub struct Dispatcher {
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    listening: Listening,
+    /// The links between hosts: auto, quic, tls, or tcp, which is not encrypted [default: auto]
+    #[arg(long, value_name = "KIND", requires = "listen")]
+    transport: Option<Transport>,
+    /// Let jobs kill ranks and executors with --chaos
+    #[arg(long)]
+    allow_chaos: bool,
+    /// A component that is silent for this long is replaced
+    #[arg(long, value_name = "DURATION", value_parser = timeout, default_value = "15s")]
+    timeout: u64,
+    #[arg(long, hide = true, requires = "listen")]
+    no_unix: bool,
+}
+
+pub fn timeout(text: &str) -> Result<u64, String> {
+    let is_sound = |ms: &u64| (1_000..=24 * 3_600_000).contains(ms);
+    Some(milliseconds(text)?).filter(is_sound).ok_or("choose between 1s and 24h".into())
+}
+
+#[derive(Args)]
+pub struct Server {
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    joining: Joining,
+    #[command(flatten)]
+    listening: Listening,
+}
+
+#[derive(Args)]
+pub struct CheckpointServer {
+    #[command(flatten)]
+    server: Server,
+    /// Keep images in S3, with the endpoint and the keys in the usual AWS_ variables [default: in its state]
+    #[arg(long, value_name = "s3://BUCKET/PREFIX")]
+    store: Option<BucketAddress>,
+    /// With no keys in those, ask the cloud for this machine's own
+    #[arg(long, requires = "store")]
+    instance_credentials: bool,
+}
+
+impl Server {
+    async fn serve(
+        &self,
+        role: Role,
+        work: impl AsyncFnOnce(Enrolment, Listener, &Tenure) -> Result<()>,
+    ) -> Outcome {
+        self.listening.check()?;
+        let (tenure, mut terminate) = (self.common.begin(role)?, signal(SignalKind::terminate())?);
+        let way = self.joining.way(&tenure.state, role)?;
+        let work = async {
+            let membership = tokio::select! {
+                membership = self.joining.enter(way, &tenure.state, role) => membership?,
+                _ = terminate.recv() => return Ok(()),
+            };
+            let ((enrolment, give_notice), deadline) =
+                (membership.enrolment(None), membership.drain_deadline);
+            tokio::spawn(
+                async move { terminate.recv().await.map(|()| give_notice.send(deadline)) },
+            );
+            let Listening { listen, advertise } = &self.listening;
+            let listener = Member::listen(&enrolment, *listen, advertise.clone())
+                .await
+                .context("cannot listen")?;
+            work(enrolment, listener, &tenure).await?;
+            membership.outcome()
+        };
+        tenure.serve(work).await
+    }
+}
+
+pub async fn dispatcher(
+    Dispatcher { common, listening, transport, allow_chaos, timeout, no_unix }: Dispatcher,
+) -> Outcome {
+    listening.check()?;
+    let tenure = common.begin(Role::Dispatcher)?;
+    let config = cmde_dispatcher::Config {
+        directory: tenure.state.clone(),
+        ip: listening.listen,
+        name: listening.advertise,
+        transport,
+        unix: !no_unix,
+        settings: cmde_dispatcher::Settings { allows_chaos: allow_chaos, timeout_ms: timeout },
+        sync: tenure.private.is_none(),
+    };
+    // All that it has acknowledged is stored, so it has nothing to hand over.
+    let mut terminate = signal(SignalKind::terminate())?;
+    let work = async {
+        tokio::select! {
+            _ = terminate.recv() => Ok(()),
+            Err(error) = cmde_dispatcher::serve(config) => Err(error),
+        }
+    };
+    tenure.serve(work).await
+}
+
+pub async fn channel_memory(server: Server) -> Outcome {
+    let work = async |enrolment, listener, tenure: &Tenure| {
+        cmde_channel_memory::serve(enrolment, listener, tenure.state.clone()).await;
+        Ok(())
+    };
+    server.serve(Role::ChannelMemory, work).await
+}
+
+pub async fn checkpoint_server(
+    CheckpointServer { server, store, instance_credentials }: CheckpointServer,
+) -> Outcome {
+    let has_keys = ["AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE"]
+        .iter()
+        .any(|name| std::env::var_os(name).is_some());
+    if store.is_some() && !has_keys && !instance_credentials {
+        return Err(usage(
+            "--store needs keys: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or give --instance-credentials",
+        ));
+    }
+    let work = async |enrolment, listener, tenure: &Tenure| {
+        let (place, name) = match store {
+            Some(address) => (Place::Bucket(address), "S3".into()),
+            None => (
+                Place::Directory { path: tenure.state.clone(), sync: tenure.private.is_none() },
+                tenure.state.display().to_string(),
+            ),
+        };
+        cmde_checkpoint_server::serve(enrolment, listener, place)
+            .await
+            .with_context(|| format!("cannot use the store in {name}"))
+    };
+    server.serve(Role::CheckpointServer, work).await
+}

@@ -1,0 +1,106 @@
+//! What every component has: a directory of its own, a log, and a way to end.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use cmde_protocol::Role;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tempfile::TempDir;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::cluster::lock;
+use crate::home;
+use crate::outcome::{Outcome, usage};
+
+#[derive(Args)]
+pub struct Common {
+    /// A directory of its own, made if it is missing [default: ~/.local/state/cmde/ROLE]
+    #[arg(long, value_name = "DIR")]
+    state: Option<PathBuf>,
+    /// Keep its state in a directory that goes when it ends
+    #[arg(long, conflicts_with = "state")]
+    temporary: bool,
+    /// Belong to the private cluster in this directory: end with standard input, and remove it
+    #[arg(long, hide = true)]
+    private: Option<PathBuf>,
+    /// Leave the terminal's session
+    #[arg(long, hide = true)]
+    detach: bool,
+}
+
+/// Holds the state directory, and removes a private cluster's when that has ended.
+pub struct Tenure {
+    pub state: PathBuf,
+    orphaned: tokio::sync::watch::Receiver<bool>,
+    pub private: Option<PathBuf>,
+    _temporary: Option<TempDir>,
+}
+
+impl Common {
+    pub fn begin(&self, role: Role) -> Result<Tenure> {
+        tracing_subscriber::fmt()
+            .with_writer(std::io::stderr)
+            .with_target(false)
+            .log_internal_errors(false)
+            .init();
+        // Handled, so that a limit on file sizes is an error like a full disk, and no death.
+        drop(signal(SignalKind::from_raw(nix::libc::SIGXFSZ))?);
+        // Each rank takes a handful of descriptors on its executor, and one on each server.
+        if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+            let _ = setrlimit(Resource::RLIMIT_NOFILE, hard.min(1 << 16), hard);
+        }
+        if self.detach {
+            nix::unistd::setsid()?;
+        }
+        let (orphan, orphaned) = tokio::sync::watch::channel(false);
+        if self.private.is_some() {
+            std::thread::spawn(move || {
+                let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+                orphan.send_replace(true);
+            });
+        }
+        let temporary =
+            self.temporary.then(|| lock::temporary_directory("cmde-state-")).transpose()?;
+        let state = match (&self.state, &temporary) {
+            (Some(given), _) => std::path::absolute(given)?,
+            (None, Some(temporary)) => std::path::absolute(temporary)?,
+            (None, None) => home::directory("XDG_STATE_HOME", ".local/state")
+                .ok_or_else(|| usage("there is no HOME to keep its state in: give --state"))?
+                .join(role.name()),
+        };
+        // Held until the process has gone, since its threads may write to the last.
+        std::mem::forget(lock::acquire(&state)?);
+        Ok(Tenure { state, orphaned, private: self.private.clone(), _temporary: temporary })
+    }
+}
+
+impl Tenure {
+    /// Completes when the component should end at once.
+    pub fn stop(&self) -> Result<impl Future<Output = ()> + use<>> {
+        let (mut interrupt, mut orphaned) =
+            (signal(SignalKind::interrupt())?, self.orphaned.clone());
+        Ok(async move {
+            tokio::select! {
+                _ = interrupt.recv() => {}
+                Ok(_) = orphaned.wait_for(|orphaned| *orphaned) => {}
+            }
+        })
+    }
+
+    pub async fn serve(&self, work: impl Future<Output = Result<()>>) -> Outcome {
+        tokio::select! {
+            () = cmde_transport::seldom(self.stop()?) => Ok(0),
+            outcome = work => outcome.map(|()| 0),
+        }
+    }
+}
+
+impl Drop for Tenure {
+    fn drop(&mut self) {
+        // Every component tries, so that the last to stop writing succeeds.
+        if let Some(directory) = self.private.as_ref().filter(|_| *self.orphaned.borrow()) {
+            let _ = std::fs::remove_dir_all(directory);
+        }
+    }
+}

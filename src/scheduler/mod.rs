@@ -1,0 +1,142 @@
+//! Working inside Slurm or PBS, through their own commands.
+
+pub mod nodes;
+pub mod spread;
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+
+const COMMAND_PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Scheduler {
+    Slurm,
+    /// PBS Pro or OpenPBS
+    Pbs,
+    Torque,
+}
+
+/// One node for a time.
+pub struct Wish<'a> {
+    pub name: &'a str,
+    pub cores: u32,
+    pub memory_bytes: Option<u64>,
+    pub seconds: u64,
+    /// The user's own options. They come last, and so win.
+    pub options: &'a [String],
+}
+
+/// Returns what it prints.
+async fn ask(
+    program: &str,
+    arguments: &[impl AsRef<std::ffi::OsStr>],
+    input: &str,
+) -> Result<String> {
+    let mut command = Command::new(program);
+    command
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .kill_on_drop(true);
+    let mut child =
+        command.spawn().with_context(|| format!("cannot run {program}: is it on the PATH?"))?;
+    if let Some(mut stdin) = child.stdin.take() {
+        // One that has refused its options has not read it.
+        let _ = stdin.write_all(input.as_bytes()).await;
+    }
+    let output = tokio::time::timeout(COMMAND_PATIENCE, child.wait_with_output()).await;
+    let output = output.ok().with_context(|| format!("{program} does not answer"))??;
+    ensure!(
+        output.status.success(),
+        "{program} says: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
+impl Scheduler {
+    /// Returns the batch job's id.
+    pub async fn submit(
+        self,
+        Wish { name, cores, memory_bytes, seconds, options }: Wish<'_>,
+        script: &str,
+    ) -> Result<String> {
+        let time = format!("{:02}:{:02}:{:02}", seconds / 3_600, seconds / 60 % 60, seconds % 60);
+        let memory = |before: &str, unit: &str| {
+            memory_bytes
+                .map_or(String::new(), |bytes| format!("{before}{}{unit}", bytes.div_ceil(1 << 20)))
+        };
+        // It is not to be run a second time, since its token is good for one.
+        let (program, own) = match self {
+            Self::Slurm => (
+                "sbatch",
+                format!(
+                    "--parsable --no-requeue --job-name={name} --output={name}-%j.log --nodes=1 --ntasks=1 --cpus-per-task={cores} --time={time} {}",
+                    memory("--mem=", "M")
+                ),
+            ),
+            Self::Pbs => (
+                "qsub",
+                format!(
+                    "-r n -j oe -N {name} -l select=1:ncpus={cores}{} -l walltime={time}",
+                    memory(":mem=", "mb")
+                ),
+            ),
+            Self::Torque => (
+                "qsub",
+                format!(
+                    "-r n -j oe -N {name} -l nodes=1:ppn={cores}{} -l walltime={time}",
+                    memory(",mem=", "mb")
+                ),
+            ),
+        };
+        let words =
+            Vec::from_iter(own.split_whitespace().chain(options.iter().map(String::as_str)));
+        let printed = ask(program, &words, script).await?;
+        match printed.lines().last().and_then(|line| line.trim().split(';').next()) {
+            Some(id) if id.starts_with(|letter: char| letter.is_ascii_digit()) => Ok(id.into()),
+            _ => bail!("{program} has printed no job's id: {printed}"),
+        }
+    }
+
+    /// Those of `ids` that wait or run.
+    pub async fn open(self, ids: &[&str]) -> Result<Vec<String>> {
+        if self == Self::Slurm {
+            let user = format!("--user={}", nix::unistd::getuid());
+            let printed = ask("squeue", &["--noheader", "--all", "--format=%i", &user], "").await?;
+            return Ok(printed
+                .split_whitespace()
+                .filter(|id| ids.contains(id))
+                .map(String::from)
+                .collect());
+        }
+        let mut open = Vec::new();
+        for &id in ids {
+            let is_over = match ask("qstat", &["-f", id], "").await {
+                Ok(facts) => ["C", "F", "X"]
+                    .iter()
+                    .any(|state| facts.contains(&format!("job_state = {state}"))),
+                Err(error)
+                    if ["Unknown Job", "has finished"]
+                        .iter()
+                        .any(|words| error.to_string().contains(words)) =>
+                {
+                    true
+                }
+                Err(error) => return Err(error),
+            };
+            open.extend((!is_over).then(|| id.into()));
+        }
+        Ok(open)
+    }
+
+    pub async fn cancel(self, id: &str) -> Result<()> {
+        ask(if self == Self::Slurm { "scancel" } else { "qdel" }, &[id], "").await.map(drop)
+    }
+}
