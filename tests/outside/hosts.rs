@@ -2,6 +2,7 @@
 //! user namespaces, `ip` and `nft`.
 
 use cmde_protocol::Role;
+use cmde_protocol::status::RankStatus;
 
 use crate::support::namespace::{CMDE, Namespace, Network};
 use crate::support::ring::{SCENES, await_more_steps, end_ring, steps_taken};
@@ -138,4 +139,61 @@ fn a_sleeping_rank_wakes_on_a_host_that_has_been_up_for_less_time() {
     assert!(job.await_recovery(&before).image.is_some());
     let steps = steps_taken(&scratch, 0);
     wait_until("it wakes, and sleeps and wakes again", || steps_taken(&scratch, 0) >= steps + 2);
+}
+
+#[test]
+fn executors_behind_nat_share_an_address_change_it_and_lose_udp() {
+    let scratch = Scratch::with_program(SCENES);
+    let centre = Namespace::new(&scratch, "--net", None);
+    centre.run(r#"ip link set lo up; ip address add 10.0.0.1/32 dev lo; "$0" local start cluster --listen 10.0.0.1:7000"#);
+    let (cluster, _stopper) = (
+        Cluster::reached_through(&scratch, centre.entry.clone()),
+        Cluster::stopped_at_the_end(&scratch),
+    );
+    let token = cluster.invite("executor --reusable").text;
+    let homes = [1, 2].map(|number| {
+        let [router, desktop] = [(); 2].map(|()| Namespace::new(&scratch, "--net", Some(&centre)));
+        centre.run(&format!(
+            "ip link add to{number} type veth peer name out netns {}; ip address add 10.0.{number}.1/24 dev to{number}; ip link set to{number} up",
+            router.holder.child.id()
+        ));
+        router.run(&format!(
+            "ip address add 10.0.{number}.2/24 dev out; ip link set out up; ip route add default via 10.0.{number}.1
+             ip link add home type veth peer name wire netns {}; ip address add 192.168.1.1/24 dev home; ip link set home up
+             echo 1 > /proc/sys/net/ipv4/ip_forward; nft add table ip nat
+             nft add chain ip nat leaving '{{ type nat hook postrouting priority 100; }}'; nft add rule ip nat leaving oifname out masquerade",
+            desktop.holder.child.id()
+        ));
+        let move_to = |desktop: &Namespace, address: &str| {
+            desktop.run(&format!("ip address flush dev wire; ip address add {address}/24 dev wire; ip link set wire up; ip route add default via 192.168.1.1"))
+        };
+        move_to(&desktop, "192.168.1.2");
+        let home = tempfile::TempDir::new().unwrap();
+        let mut executor = desktop.start(&format!(
+            r#"exec "$0" executor --state {} --slots 1 --share . --join {token}"#,
+            home.path().display()
+        ));
+        cluster.await_member(&mut executor);
+        (executor, router, desktop, move_to, home)
+    });
+    let job = cluster.submit("-n 2 --checkpoint-every 200ms ./scenes ring", &[]);
+    job.await_images(0, 1);
+    let before = job.await_running().ranks;
+    let goes_on = || {
+        await_more_steps(&scratch, 0);
+        job.await_images(0, 2);
+        job.await_images(1, 2);
+    };
+    let [(_, router, ..), (_, _, desktop, move_to, _)] = &homes;
+    router.run("ip address flush dev out; ip address add 10.0.1.9/24 dev out; ip route add default via 10.0.1.1");
+    move_to(desktop, "192.168.1.7");
+    goes_on();
+    centre.run("nft add table inet wall; nft add chain inet wall input '{ type filter hook input priority 0; }'; nft add rule inet wall input meta l4proto udp drop");
+    wait_until("each has a link to the dispatcher over TCP", || {
+        centre.run("ss -Htn state established sport 7000 not dst 10.0.0.1").lines().count() == 2
+    });
+    goes_on();
+    let pids = |ranks: &[RankStatus]| Vec::from_iter(ranks.iter().map(|rank| rank.pid));
+    assert_eq!(pids(&job.status().ranks), pids(&before), "{:#?}", job.status().events);
+    end_ring(&job);
 }

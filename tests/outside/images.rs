@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use crate::support::namespace::CMDE;
 use crate::support::ring::{SCENES, end_ring};
 use crate::support::{Cluster, Job, Running, Scratch, source};
 use crate::{installed, python};
@@ -98,6 +99,35 @@ fn a_program_in_apptainer_is_restored_in_a_new_container() {
         assert_eq!(std::fs::read_to_string(scratch.path("log-0")).unwrap(), "in\nafter\n");
         assert_eq!(scratch.path("starts-0").metadata().unwrap().len(), 1);
     }
+}
+
+#[test]
+fn a_job_that_names_an_image_runs_and_is_restored_inside_it() {
+    let mut scratch = Scratch::with_program(SCENES);
+    let path = format!("{}:{}", installed("apptainer/bin"), std::env::var("PATH").unwrap());
+    scratch.variables.push(("PATH", path.into()));
+    let build = r#"
+        mkdir -p box/etc box/tmp box/proc box/dev box/sys
+        cp -L --parents /bin/sh $(ldd "$0" /bin/sh | grep -o '/lib[^ ]*') box
+        echo inside > box/marker
+        apptainer --silent build --mksquashfs-args -noD --build-arg bootstrap=localimage --build-arg base=box --build-arg binary="$0" box.sif "$1"
+        apptainer --silent run --userns --unsquash box.sif --version"#;
+    let words = ["-ec", build, CMDE, &source("deploy/apptainer/cmde.def")];
+    assert_eq!(run(&scratch, "sh", &words), scratch.run("--version").output());
+    let cluster = Cluster::start(&scratch, "--executors 2");
+    for image in ["box", "box.sif"] {
+        let script =
+            "./scenes ring && read word < /marker && [ ! -e /usr/bin/env ] && echo $word >&2";
+        let job = cluster
+            .submit(&format!("-n 2 --checkpoint-every 100ms --container {image} sh -c"), &[script]);
+        job.await_output("step 10\n");
+        restore_thrice(&job);
+        end_ring(&job);
+        assert_eq!(job.logs().stderr, "inside\ninside\n");
+        std::fs::remove_file(scratch.path("go")).unwrap();
+    }
+    assert_eq!(scratch.path("starts-0").metadata().unwrap().len(), 2);
+    cluster.run("submit --container missing.sif true").assert_failed(2, "missing.sif");
 }
 
 /// Returns what the job prints after its image, when CRIU runs it.

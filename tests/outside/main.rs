@@ -2,9 +2,13 @@
 //! `tests/outside/run` installs what these need. If anything is missing, they fail.
 
 mod applications;
+mod buckets;
+mod deployment;
 mod hosts;
 mod images;
+mod installation;
 mod mpi4py_suite;
+mod slurm;
 #[path = "../support/mod.rs"]
 mod support;
 mod toolchains;

@@ -20,9 +20,13 @@ pub struct Job<'a> {
 
 impl<'a> Cluster<'a> {
     pub fn start(scratch: &'a Scratch, options: &str) -> Self {
-        let cluster = Self { scratch, entry: Vec::new() };
+        let cluster = Self::stopped_at_the_end(scratch);
         scratch.run(&format!("local start cluster {options}")).output();
         cluster
+    }
+
+    pub fn stopped_at_the_end(scratch: &'a Scratch) -> Self {
+        Self { scratch, entry: Vec::new() }
     }
 
     pub fn reached_through(scratch: &'a Scratch, entry: Vec<String>) -> Self {

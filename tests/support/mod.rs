@@ -5,6 +5,7 @@
 
 mod cluster;
 pub mod faults;
+pub mod grid;
 pub mod namespace;
 pub mod ring;
 
@@ -172,6 +173,11 @@ impl Scratch {
             (self.binary, self.user) = (binary, Some(NOBODY));
         }
         self
+    }
+
+    /// Gives a file to the user whom its commands run as.
+    pub fn hand_over(&self, name: &str) {
+        std::os::unix::fs::chown(self.path(name), self.user, self.user).unwrap();
     }
 
     /// Whether ranks get namespaces here. Where they do not, the tests of both ways test one.

@@ -18,16 +18,34 @@ impl<'a> Namespace<'a> {
         let mut words = parent.map_or(Vec::new(), |parent| parent.entry.clone());
         words.extend(["unshare".into(), kind.into()]);
         words.extend(parent.is_none().then(|| "--map-root-user".into()));
-        words.extend(["sh", "-c", "echo made; exec sleep 3600"].map(String::from));
+        Self::held_by(scratch, words, &format!("--user {kind} --preserve-credentials"))
+    }
+
+    /// For daemons that need real root. They have loopback alone, and all end with it.
+    pub fn for_daemons(scratch: &'a Scratch) -> Self {
+        let words = "unshare --net --pid --mount-proc --kill-child".split(' ');
+        let this = Self::held_by(
+            scratch,
+            words.map(String::from).collect(),
+            "--net --mount --pid=/proc/@/ns/pid_for_children",
+        );
+        // Names are looked up only where there is a second address.
+        this.run("ip link set lo up; ip address add 127.0.0.2/8 dev lo");
+        this
+    }
+
+    /// `kinds` are options of `nsenter`, with @ for the holder's id.
+    fn held_by(scratch: &'a Scratch, mut words: Vec<String>, kinds: &str) -> Self {
+        // As a first process it must reap orphans, and otherwise leave no child behind.
+        let script = "echo made; [ $$ = 1 ] && sleep 3600 || exec sleep 3600";
+        words.extend(["sh", "-c", script].map(String::from));
         let mut holder = Running::start(scratch.command(&words[0], &[]).args(&words[1..]));
         wait_until("there is a namespace", || {
             assert!(holder.child.try_wait().unwrap().is_none(), "{}", holder.stderr());
             holder.stdout() == "made\n"
         });
-        let entry = format!(
-            "nsenter --target {} --user {kind} --preserve-credentials --wd",
-            holder.child.id()
-        );
+        let entry =
+            format!("nsenter --target @ {kinds} --wd").replace('@', &holder.child.id().to_string());
         Self { scratch, holder, entry: entry.split(' ').map(String::from).collect() }
     }
 
@@ -39,8 +57,13 @@ impl<'a> Namespace<'a> {
         )
     }
 
-    pub fn run(&self, script: &str) {
-        self.start(script).end().output();
+    #[track_caller]
+    pub fn run(&self, script: &str) -> String {
+        self.start(script).end().output()
+    }
+
+    pub fn succeeds(&self, script: &str) -> bool {
+        self.start(script).end().status == Some(0)
     }
 }
 

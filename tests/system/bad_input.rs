@@ -115,7 +115,11 @@ fn a_garbled_or_oversized_frame_closes_that_link_and_nothing_else() {
             .unwrap();
             link.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
             link.write_all(frame).unwrap();
-            assert_eq!(link.read(&mut [0]).unwrap(), 0, "{server:?} kept the link");
+            let mut answer = Vec::new();
+            assert!(link.read_to_end(&mut answer).is_ok(), "{server:?} kept the link");
+            if server.role == Role::Dispatcher && frame == &frames[1] {
+                assert!(String::from_utf8_lossy(&answer).contains("has version 9"), "{answer:?}");
+            }
         }
     }
     job.await_images(0, 2);

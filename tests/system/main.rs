@@ -1,6 +1,8 @@
 //! The whole system, with real processes and real kills. Needs only a C compiler.
 
+mod allocations;
 mod arrays;
+mod backups;
 mod bad_input;
 mod bounds;
 mod commands;
@@ -8,12 +10,15 @@ mod drains;
 mod files;
 mod images;
 mod job_files;
+mod joining;
+mod lending;
 mod lifecycle;
 mod parcels;
 mod programs;
 mod queue;
 mod recovery;
 mod restores;
+mod rights;
 mod savepoints;
 mod scripts;
 mod servers;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::keys::fresh_key;
 use crate::tls::{Anchor, secret};
-use crate::{Credentials, Error, Keys, Network};
+use crate::{Credentials, Error, Keys, Link, Network};
 
 /// The version follows it, and then a dash.
 const PREFIX: &str = "cmde";
@@ -63,6 +63,11 @@ impl Token {
         )
     }
 
+    /// A link on which only the dispatcher has shown who it is.
+    pub async fn connect_as_guest(&self) -> Result<Link, Error> {
+        Network::as_guest(self.authority.clone()).connect(&self.dispatcher, Role::Dispatcher).await
+    }
+
     /// Makes a key, which never leaves this host, and has the dispatcher certify it. While that
     /// cannot be reached, `persists` is told why, and decides whether to try again.
     pub async fn redeem(
@@ -70,12 +75,11 @@ impl Token {
         name: &str,
         mut persists: impl AsyncFnMut(&Error) -> bool,
     ) -> Result<Credentials, Error> {
-        let ((key, public_key), network) =
-            (fresh_key()?, Network::as_guest(self.authority.clone()));
+        let (key, public_key) = fresh_key()?;
         let application = Admission::Apply { token: self.secret, public_key, name: name.into() };
         loop {
             let call = async {
-                let mut link = network.connect(&self.dispatcher, Role::Dispatcher).await?;
+                let mut link = self.connect_as_guest().await?;
                 let answer =
                     tokio::time::timeout(ANSWER_TIMEOUT, link.call(application.clone())).await;
                 answer.unwrap_or(Err(Error::TimedOut))

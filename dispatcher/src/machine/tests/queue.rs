@@ -115,7 +115,7 @@ fn a_waiting_job_has_a_reason_and_an_expected_start() {
     for (cores, limit) in [(4, 60), (9, 5), (3, 30), (2, 10)] {
         bench.queue(spec(cores, Some(limit)));
     }
-    let jobs = bench.dispatcher.status(None).unwrap().jobs;
+    let jobs = bench.dispatcher.status(None, None).unwrap().jobs;
     let starts = Vec::from_iter(jobs.iter().map(|job| job.expected_start_ms));
     assert_eq!(starts, [None, None, Some(60 * TICK_MS), Some(90 * TICK_MS)]);
     for (job, words) in
