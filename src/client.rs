@@ -70,7 +70,7 @@ pub struct Client {
     hub: Hub,
     pub network: Network,
     dispatcher: Address,
-    /// The cluster's directory, if all of the cluster is on this host.
+    /// The cluster's directory, if no executor can join that would not see it.
     local_directory: Option<PathBuf>,
     link: LinkId,
     /// Since when the link has been down.
@@ -89,8 +89,7 @@ impl Client {
     pub async fn connect(cluster: &Path) -> Result<Self> {
         let credentials = Credentials::load(cluster, Role::Client)
             .map_err(|error| usage(format!("{} is not a cluster: {error}", cluster.display())))?;
-        let is_local = cluster.is_dir()
-            && credentials.dispatcher.ip.is_none_or(|address| address.ip().is_loopback());
+        let is_local = cluster.is_dir() && credentials.dispatcher.ip.is_none();
         let network = Network::new(credentials.keys);
         let mut hub = Hub::new(network.clone(), None);
         let link = hub.connect(credentials.dispatcher.clone(), Role::Dispatcher).await;

@@ -16,7 +16,7 @@ use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{AccessFlags, access};
-use rustix::thread::{CapabilitySet, CapabilitySets};
+use rustix::thread::{CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule, TargetArch,
@@ -137,6 +137,9 @@ impl Confinement {
     /// In the first process, before anything of the job is in it.
     pub(crate) fn enter(&self) -> io::Result<()> {
         self.restrict_thread()?;
+        // Root's `exec` would count as a gain of privileges, and turn address randomisation on again.
+        // Other users may not set this, and have no need to.
+        let _ = rustix::thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_ROOT);
         let none = CapabilitySet::empty();
         Ok(rustix::thread::set_capabilities(
             None,

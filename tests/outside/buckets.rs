@@ -33,9 +33,7 @@ fn images_outlive_their_server_and_an_s3_that_is_killed_in_an_upload() {
     host.run("ip link set lo up");
     let s3 = start_s3(&host);
     wait_until("there is a bucket", || host.succeeds(&format!("{CURL} -X PUT {BUCKET}")));
-    host.run(r#""$0" local start cluster --executors 2 --checkpoint-servers 0"#);
-    let cluster = Cluster::reached_through(&scratch, host.entry.clone());
-    let _stopper = Cluster::stopped_at_the_end(&scratch);
+    let cluster = Cluster::within(&host, "--executors 2 --checkpoint-servers 0");
     start_server(&host, "wrong", "first").end().assert_failed(125, "cannot use the store");
     let server = start_server(&host, "test", "first");
     let job = cluster.submit("-n 2 --checkpoint-every 300ms ./scenes ring", &[]);

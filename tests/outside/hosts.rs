@@ -145,11 +145,8 @@ fn a_sleeping_rank_wakes_on_a_host_that_has_been_up_for_less_time() {
 fn executors_behind_nat_share_an_address_change_it_and_lose_udp() {
     let scratch = Scratch::with_program(SCENES);
     let centre = Namespace::new(&scratch, "--net", None);
-    centre.run(r#"ip link set lo up; ip address add 10.0.0.1/32 dev lo; "$0" local start cluster --listen 10.0.0.1:7000"#);
-    let (cluster, _stopper) = (
-        Cluster::reached_through(&scratch, centre.entry.clone()),
-        Cluster::stopped_at_the_end(&scratch),
-    );
+    centre.run("ip link set lo up; ip address add 10.0.0.1/32 dev lo");
+    let cluster = Cluster::within(&centre, "--listen 10.0.0.1:7000");
     let token = cluster.invite("executor --reusable").text;
     let homes = [1, 2].map(|number| {
         let [router, desktop] = [(); 2].map(|()| Namespace::new(&scratch, "--net", Some(&centre)));

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::namespace::CMDE;
+use crate::support::namespace::Namespace;
 use crate::support::ring::{SCENES, end_ring};
 use crate::support::{Cluster, Job, Running, Scratch, source};
 use crate::{installed, python};
@@ -110,11 +110,13 @@ fn a_job_that_names_an_image_runs_and_is_restored_inside_it() {
         mkdir -p box/etc box/tmp box/proc box/dev box/sys
         cp -L --parents /bin/sh $(ldd "$0" /bin/sh | grep -o '/lib[^ ]*') box
         echo inside > box/marker
-        apptainer --silent build --mksquashfs-args -noD --build-arg bootstrap=localimage --build-arg base=box --build-arg binary="$0" box.sif "$1"
+        apptainer --silent build --mksquashfs-args -noD --build-arg bootstrap=localimage --build-arg base=box --build-arg binary="$0" box.sif cmde.def
         apptainer --silent run --userns --unsquash box.sif --version"#;
-    let words = ["-ec", build, CMDE, &source("deploy/apptainer/cmde.def")];
-    assert_eq!(run(&scratch, "sh", &words), scratch.run("--version").output());
-    let cluster = Cluster::start(&scratch, "--executors 2");
+    // Where root lacks a capability, Apptainer unpacks a file only in a user namespace.
+    let host = Namespace::new(&scratch, "--mount", None);
+    scratch.write("cmde.def", std::fs::read(source("deploy/apptainer/cmde.def")).unwrap());
+    assert_eq!(host.run(build), scratch.run("--version").output());
+    let cluster = Cluster::within(&host, "--executors 2");
     for image in ["box", "box.sif"] {
         let script =
             "./scenes ring && read word < /marker && [ ! -e /usr/bin/env ] && echo $word >&2";

@@ -23,8 +23,7 @@ fn start_slurm(scratch: &Scratch) -> Namespace<'_> {
 fn a_job_outlives_three_cancelled_allocations() {
     let scratch = scratch();
     let host = start_slurm(&scratch);
-    host.run(r#""$0" local start cluster --listen 127.0.0.1:7000 --transport auto"#);
-    let cluster = Cluster::reached_through(&scratch, host.entry.clone());
+    let cluster = Cluster::within(&host, "--listen 127.0.0.1:7000 --transport auto");
     let job = cluster.submit("-n 3 --checkpoint-every 1s ./scenes ring", &[]);
     let allocator =
         host.start(r#"exec "$0" allocate slurm --cluster cluster --max 3 --idle 2s --poll 300ms"#);

@@ -4,6 +4,7 @@ use cmde_protocol::status::{
     ComponentState, ComponentStatus, Event, EventKind, HistoryEntry, JobStatus, RankStatus, Status,
 };
 
+use super::namespace::Namespace;
 use super::{Ended, Running, Scratch, kill, wait_for};
 
 pub struct Cluster<'a> {
@@ -11,6 +12,8 @@ pub struct Cluster<'a> {
     /// For a cluster that the test has put together itself: the words that run a client where it
     /// can reach the dispatcher.
     entry: Vec<String>,
+    /// Whether `local stop` ends it.
+    is_local: bool,
 }
 
 pub struct Job<'a> {
@@ -26,11 +29,17 @@ impl<'a> Cluster<'a> {
     }
 
     pub fn stopped_at_the_end(scratch: &'a Scratch) -> Self {
-        Self { scratch, entry: Vec::new() }
+        Self { scratch, entry: Vec::new(), is_local: true }
+    }
+
+    pub fn within(host: &Namespace<'a>, options: &str) -> Self {
+        let cluster = Self { scratch: host.scratch, entry: host.entry.clone(), is_local: true };
+        cluster.run(&format!("local start cluster {options}")).output();
+        cluster
     }
 
     pub fn reached_through(scratch: &'a Scratch, entry: Vec<String>) -> Self {
-        Self { scratch, entry }
+        Self { scratch, entry, is_local: false }
     }
 
     pub fn command(&self, words: &str, more: &[&str]) -> std::process::Command {
@@ -117,10 +126,10 @@ impl<'a> Cluster<'a> {
 
 impl Drop for Cluster<'_> {
     fn drop(&mut self) {
-        if !self.entry.is_empty() {
+        if !self.is_local {
             return;
         }
-        let stopped = self.scratch.run("local stop cluster");
+        let stopped = self.run("local stop cluster");
         assert!(std::thread::panicking() || stopped.status == Some(0), "{stopped:?}");
     }
 }

@@ -6,7 +6,7 @@ pub const CMDE: &str = env!("CARGO_BIN_EXE_cmde");
 
 /// A namespace, for as long as the process that holds it lives.
 pub struct Namespace<'a> {
-    scratch: &'a Scratch,
+    pub scratch: &'a Scratch,
     pub holder: Running,
     /// The words that run a program inside.
     pub entry: Vec<String>,
@@ -50,11 +50,9 @@ impl<'a> Namespace<'a> {
     }
 
     pub fn start(&self, script: &str) -> Running {
-        let path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap());
+        let script = format!("PATH=$PATH:/usr/sbin:/sbin; {script}");
         let mut command = self.scratch.command(&self.entry[0], &[]);
-        Running::start(
-            command.args(&self.entry[1..]).args(["sh", "-ec", script, CMDE]).env("PATH", path),
-        )
+        Running::start(command.args(&self.entry[1..]).args(["sh", "-ec", &script, CMDE]))
     }
 
     #[track_caller]

@@ -13,7 +13,7 @@ fn kill_dispatcher(cluster: &Cluster) {
 }
 
 fn start_dispatcher(cluster: &Cluster, state: &str) -> Running {
-    let mut dispatcher = cluster.scratch.start(&format!("dispatcher --state {state} --timeout 5s"));
+    let mut dispatcher = cluster.scratch.start(&format!("dispatcher --state {state} --timeout 3s"));
     wait_until("it answers", || {
         assert!(dispatcher.child.try_wait().unwrap().is_none(), "{}", dispatcher.stderr());
         cluster.run("status").status == Some(0)

@@ -92,12 +92,12 @@ fn a_job_cannot_have_the_executor_read_or_write_for_it() {
 
 #[test]
 fn without_landlock_an_executor_needs_a_flag() {
-    let scratch = Scratch::with_program("tests/programs/old_kernel.c");
+    let scratch = Scratch::with_program("tests/programs/without.c");
     let cluster = Cluster::open(&scratch, "");
     let token = cluster.invite("executor").text;
     let start = |more: &[&str]| {
-        let words = [env!("CARGO_BIN_EXE_cmde"), "executor", "--join", &token];
-        Running::start(scratch.command("./old_kernel", &words).args(more))
+        let words = ["landlock", env!("CARGO_BIN_EXE_cmde"), "executor", "--join", &token];
+        Running::start(scratch.command("./without", &words).args(more))
     };
     start(&[]).end().assert_failed(2, "--unconfined goes on without");
     assert_eq!(cluster.await_member(&mut start(&["--unconfined"])).shared, None);
@@ -142,13 +142,18 @@ fn jobs_keep_to_the_cores_memory_disk_and_bandwidth_that_are_lent() {
         cluster.submit(&format!("--scratch /tmp {options} sh -c"), &[script])
     };
     assert_eq!(submit("", "taskset -c 0-1023 env -u OMP_NUM_THREADS nproc").output(), "1\n");
+    assert_eq!(
+        submit("", "cat /proc/self/personality").output(),
+        "00040000\n",
+        "no address randomisation"
+    );
     for (script, cause) in [
         ("{ head -c 200M /dev/zero; sleep 600; } | tail -c 200M", "64 MiB of memory"),
         ("for name in a b c; do head -c 12M /dev/zero > $name; done; sleep 600", "of disk"),
     ] {
         let job = submit("--checkpoint-every 1h", script);
-        job.wait().assert_failed(125, cause);
-        assert_eq!(job.status().state, JobState::Failed);
+        assert_eq!((job.wait().status, job.status().state), (Some(125), JobState::Failed));
+        assert!(job.logs().stderr.contains(cause), "{:?}", job.logs());
     }
     let began = Instant::now();
     submit("", "head -c 12M /dev/urandom > large").output();

@@ -137,3 +137,17 @@ fn the_ends_of_children_wake_no_thread() {
     let scratch = Scratch::with_program(SCENES);
     assert_eq!(scratch.run("run -n 1 --checkpoint-every 1ms ./scenes breed 3000").output(), "");
 }
+
+#[test]
+fn images_are_restored_where_address_randomisation_cannot_be_turned_off() {
+    let scratch = Scratch::with_program("tests/programs/without.c");
+    let words = ["personality", env!("CARGO_BIN_EXE_cmde"), "local", "start", "cluster"];
+    let cluster = Cluster::stopped_at_the_end(&scratch);
+    Running::start(&mut scratch.command("./without", &words)).end().output();
+    let script = "cat /proc/self/personality; until [ -e go ]; do sleep 0.02; done";
+    let job = cluster.submit("--checkpoint-every 100ms sh -c", &[script]);
+    job.await_images(0, 2);
+    assert!(job.kill_rank(0).image.is_some());
+    scratch.go();
+    assert_eq!(job.output(), "00000000\n");
+}

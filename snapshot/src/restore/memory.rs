@@ -29,6 +29,9 @@ impl Puppet {
             libc::PROT_READ | libc::PROT_EXEC,
         )?;
         (self.tracee.gadget, self.stage) = (workshop, workshop + PAGE_BYTES);
+        // Its own stack is about to go, and the image's may be elsewhere.
+        let rsp = workshop + WORKSHOP_BYTES;
+        self.tracee.set_registers(libc::user_regs_struct { rsp, ..self.tracee.registers()? })?;
 
         let own: Vec<Area> = areas.into_iter().filter(Area::is_kernels).collect();
         let aside = |address: u64| workshop + WORKSHOP_BYTES + (address - own[0].range.start);
