@@ -23,7 +23,11 @@ pub fn describe(start: &Start, config: &Config) -> Launch {
     };
     let journals = start.spec.journal.as_ref().and_then(|journal| Path::new(journal).parent());
     let bound = Vec::from_iter([&*config.library_directory].into_iter().chain(journals));
-    container::enter(on_the_host(start, config), apptainer, image, &bound)
+    let mut launch = container::enter(on_the_host(start, config), apptainer, image, &bound);
+    // Elsewhere, each life that is killed would leave a copy of the image behind.
+    launch.environment.retain(|(name, _)| name != "APPTAINER_TMPDIR");
+    launch.environment.push(("APPTAINER_TMPDIR".into(), workspace::root(start).into()));
+    launch
 }
 
 fn on_the_host(start: &Start, config: &Config) -> Launch {

@@ -2,13 +2,14 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use cmde_protocol::board::CONTAINER_FD;
+use cmde_protocol::board::{CONTAINER_FD, is_container_launcher};
 use nix::unistd::Pid;
 
 use crate::family::FileId;
 use crate::{Context, Error, Family, procfs, unsupported};
 
 pub const PROCESSES: usize = 4096;
+const UNREADY: Error = Error::NotNow("its container is starting or ending");
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
@@ -103,6 +104,9 @@ impl Family {
             members.push(Member { pid, parent, role: Role::Container });
             return self.visit(inside, index, &view, members, hold);
         }
+        if procfs::link(pid, "exe").is_ok_and(|program| is_container_launcher(program.as_ref())) {
+            return Err(UNREADY);
+        }
         match hold(self, pid) {
             Err(Error::Ended) if pid != self.first => return Err(CHANGING),
             outcome => outcome?,
@@ -118,7 +122,6 @@ impl Family {
 
 /// The process that a container's runtime has started inside.
 fn payload_of(runtime: Pid, outside: &View) -> Result<(Pid, View), Error> {
-    const UNREADY: Error = Error::NotNow("its container is starting or ending");
     if file_id(runtime, &format!("fd/{CONTAINER_FD}")).is_err() {
         return unsupported(
             "it has entered a namespace or a root directory that cmde cannot make again",

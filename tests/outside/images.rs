@@ -129,6 +129,8 @@ fn a_job_that_names_an_image_runs_and_is_restored_inside_it() {
         std::fs::remove_file(scratch.path("go")).unwrap();
     }
     assert_eq!(scratch.path("starts-0").metadata().unwrap().len(), 2);
+    let names = scratch.path("").read_dir().unwrap().map(|entry| entry.unwrap().file_name());
+    assert_eq!(names.filter(|name| name.to_string_lossy().starts_with("rootfs")).count(), 0);
     cluster.run("submit --container missing.sif true").assert_failed(2, "missing.sif");
 }
 

@@ -5,6 +5,7 @@
 //! work/      the private directory, which is part of the rank's images
 //! script     a batch script, with `nodes` for PBS and `bin/srun` and its like
 //! lib        a link to this executor's libmp
+//! rootfs-*   what Apptainer has unpacked
 //! lock       held while the executor or a process of this life is left
 //! ```
 
@@ -47,7 +48,7 @@ pub fn root(start: &Start) -> PathBuf {
 }
 
 pub fn is_needed(start: &Start) -> bool {
-    start.spec.inputs.is_some() || start.spec.script().is_some()
+    start.spec.inputs.is_some() || start.spec.script().is_some() || start.spec.container.is_some()
 }
 
 /// What it takes of the disk, without what has no name.

@@ -7,16 +7,14 @@ use std::io::{self, Write};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::OsStringExt;
 
-use cmde_protocol::board::CONTAINER_FD;
+use cmde_protocol::board::{CONTAINER_FD, is_container_launcher};
 use cmde_protocol::codec;
 use cmde_protocol::job::Launch;
-
-const LAUNCHERS: [&str; 2] = ["apptainer", "singularity"];
 
 /// If it fails, the rank is named as one that cannot be checkpointed.
 pub fn note_launch() -> io::Result<()> {
     let program = std::fs::read_link("/proc/self/exe")?;
-    if !LAUNCHERS.iter().any(|name| program.ends_with(name)) {
+    if !is_container_launcher(&program) {
         return Ok(());
     }
     let line = std::fs::read("/proc/self/cmdline")?;

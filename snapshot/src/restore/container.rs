@@ -11,7 +11,7 @@ use super::Restoring;
 use super::puppet::Puppet;
 use crate::description::State;
 use crate::members::file_id;
-use crate::{Context, Error, Family, tracee, unsupported};
+use crate::{Context, Error, Family, procfs, tracee, unsupported};
 
 const ACTION: &str = "starting its container";
 
@@ -55,6 +55,8 @@ impl Family {
                 return unsupported("its container does not start here");
             } else if status >> 16 == libc::PTRACE_EVENT_EXEC
                 && file_id(tid, "root").is_ok_and(|root| root != outside)
+                // An image that is a file is first unpacked, in a container of the runtime's child.
+                && procfs::children(runtime).is_ok_and(|children| children.contains(&tid))
             {
                 break tid;
             } else if libc::WIFSTOPPED(status) {
