@@ -10,8 +10,9 @@ use cmde_parcel::Depot;
 use cmde_protocol::access::{Admission, Invitation};
 use cmde_protocol::client::{Follow, ListedImage, Reply, Request, Update};
 use cmde_protocol::control::Stores;
-use cmde_protocol::job::JobSpec;
+use cmde_protocol::job::{JobSpec, USUAL_SCRATCH};
 use cmde_protocol::status::{ComponentStatus, HistoryEntry, JobState, JobStatus, Status};
+use cmde_protocol::timeline::Moment;
 use cmde_protocol::{Address, Frame, JobId, LinkId, Message, Role};
 use cmde_transport::{Credentials, Event, Hub, Network};
 use tokio::time::Instant;
@@ -72,11 +73,14 @@ pub struct Client {
     dispatcher: Address,
     /// The cluster's directory, if no executor can join that would not see it.
     local_directory: Option<PathBuf>,
+    /// Its user has come by `cmde login`, and so most likely from another machine.
+    pub has_logged_in: bool,
     link: LinkId,
     /// Since when the link has been down.
     down_since: Option<Instant>,
     has_told_of_absence: bool,
     last_notice: String,
+    is_quiet: bool,
 }
 
 pub enum Heard {
@@ -90,27 +94,49 @@ impl Client {
         let credentials = Credentials::load(cluster, Role::Client)
             .map_err(|error| usage(format!("{} is not a cluster: {error}", cluster.display())))?;
         let is_local = cluster.is_dir() && credentials.dispatcher.ip.is_none();
-        let network = Network::new(credentials.keys);
-        let mut hub = Hub::new(network.clone(), None);
-        let link = hub.connect(credentials.dispatcher.clone(), Role::Dispatcher).await;
-        let link = link.with_context(|| {
+        let linked = Self::link_to(Network::new(credentials.keys), credentials.dispatcher).await;
+        let client = linked.with_context(|| {
             format!(
                 "cannot reach the dispatcher of {} (`cmde local start` starts a local one again)",
                 cluster.display()
             )
         })?;
+        Ok(Self {
+            local_directory: is_local.then(|| cluster.canonicalize()).transpose()?,
+            has_logged_in: home::login().is_some_and(|login| cluster == Credentials::path_in(&login, Role::Client)),
+            is_quiet: false,
+            ..client
+        })
+    }
+
+    async fn link_to(network: Network, dispatcher: Address) -> Result<Self> {
+        let mut hub = Hub::new(network.clone(), None);
+        let link = hub.connect(dispatcher.clone(), Role::Dispatcher).await?;
         let mut client = Self {
             hub,
             network,
-            dispatcher: credentials.dispatcher,
-            local_directory: is_local.then(|| cluster.canonicalize()).transpose()?,
+            dispatcher,
+            local_directory: None,
+            has_logged_in: false,
             link,
             down_since: None,
             has_told_of_absence: false,
             last_notice: String::new(),
+            is_quiet: true,
         };
         client.hear().await?;
         Ok(client)
+    }
+
+    /// For questions beside one that waits.
+    pub fn another(&self) -> impl Future<Output = Result<Self>> + use<> {
+        Self::link_to(self.network.clone(), self.dispatcher.clone())
+    }
+
+    fn tell(&self, words: &str) {
+        if !self.is_quiet {
+            say(words);
+        }
     }
 
     pub fn send(&mut self, frame: impl Into<Frame>) {
@@ -130,7 +156,7 @@ impl Client {
                             bail!("the dispatcher has gone: start it again")
                         }
                         Err(_) => {
-                            say(
+                            self.tell(
                                 "the dispatcher is away; ranks run on, and this waits until it is started again",
                             );
                             self.has_told_of_absence = true;
@@ -163,7 +189,7 @@ impl Client {
                     Frame { message: Message::ClientReply(Reply::Notice(notice)), .. },
                 ) => {
                     if self.last_notice != notice {
-                        say(&notice);
+                        self.tell(&notice);
                         self.last_notice = notice;
                     }
                 }
@@ -208,6 +234,8 @@ impl Client {
         let base =
             self.local_directory.as_deref().unwrap_or(spec.directory.as_ref()).join(JOURNALS);
         spec.journal = spec.journal.map(|journal| base.join(journal).into());
+        let scratch = Path::new(&spec.scratch).parent();
+        spec.roams = self.local_directory.is_none() && USUAL_SCRATCH.iter().any(|usual| scratch == Some(usual.as_ref()));
         let request = Request::Submit { spec: Box::new(spec), ticket: cmde_transport::random() };
         self.call_patiently(
             request,
@@ -276,6 +304,18 @@ impl Client {
         }
     }
 
+    /// Adds the job's moments that come after those which are `known`.
+    pub async fn extend_timeline(&mut self, job: JobId, known: &mut Vec<(u64, Moment)>) -> Result<()> {
+        loop {
+            let from = known.last().map_or(0, |(last, _)| last + 1);
+            let pick = |reply| if let Reply::Timeline(page) = reply { Some(page) } else { None };
+            match self.call(Request::Timeline { job, from }, pick).await? {
+                page if page.is_empty() => return Ok(()),
+                page => known.extend(page),
+            }
+        }
+    }
+
     /// Returns the token's id, and its text.
     pub async fn invite(&mut self, invitation: Invitation) -> Result<(String, String)> {
         let pick =
@@ -284,7 +324,9 @@ impl Client {
     }
 
     pub async fn depot(&self) -> Result<Depot> {
-        Ok(Depot::connect(&self.network, &self.dispatcher).await?)
+        let mut depot = Depot::connect(&self.network, &self.dispatcher).await?;
+        depot.watcher = crate::progress::show_transfer;
+        Ok(depot)
     }
 
     /// What is stored of a job's output from this offset on, or the start of that.

@@ -14,6 +14,7 @@ use tokio::sync::mpsc;
 
 use crate::client::{Client, Heard};
 use crate::outcome::{say, write_out};
+use crate::progress::{self, JobProgress};
 
 pub struct Following {
     pub job: JobId,
@@ -49,6 +50,7 @@ impl Input {
 
 fn read_standard_input() -> mpsc::Receiver<Bytes> {
     let (pieces, reader) = mpsc::channel(1);
+    progress::wipe().leave_to_input();
     std::thread::spawn(move || {
         let mut buffer = vec![0; PIECE_BYTES];
         loop {
@@ -85,6 +87,7 @@ impl Following {
             (self.prints_output.then_some(0), self.feeds_input.then_some(0));
         let mut follow = Follow { job, output, event: 0, input_wanted, wait: self.to_the_end };
         let mut input = Input::default();
+        let _progress = self.to_the_end.then(|| JobProgress::begin(client, job));
         // Why the job failed is told last, after the output that led up to it.
         let mut last_words = Vec::new();
         let input_frame = |(piece, bytes)| Frame::carrying(Request::Input { job, piece }, bytes);

@@ -11,10 +11,13 @@ mod job;
 mod library;
 mod outcome;
 mod owner;
+mod page;
+mod progress;
 mod scheduler;
 mod signals;
 mod table;
 mod token;
+mod view;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -23,7 +26,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use client::OneJob;
 use cmde_protocol::job::exit_status;
 use commands::{
-    allocate, backup, cancel, cc, components, demo, doctor, drain, fetch, history, image, local,
+    allocate, backup, cancel, cc, chaos, report, trial, components, demo, doctor, drain, fetch, history, image, local,
     logs, manual, members, mpiexec, purge, rerun, resume, run, status, step, submit, suspend,
     tasks, wait,
 };
@@ -45,6 +48,8 @@ enum Command {
     Doctor(doctor::Arguments),
     /// Run an MPI program, like mpiexec
     Run(run::Arguments),
+    /// Run a program with no fault and then with faults, and compare the results
+    Trial(trial::Arguments),
     /// Compile and link C, like mpicc
     #[command(disable_help_flag = true)]
     Cc(cc::Arguments),
@@ -62,6 +67,12 @@ enum Command {
     Logs(logs::Arguments),
     /// Show the cluster and its jobs
     Status(status::Arguments),
+    /// Print the address of the dispatcher's live page
+    Page(commands::page::Arguments),
+    /// Write a job's timeline as HTML or SVG, or its faults as a scenario
+    Report(report::Arguments),
+    /// Inject faults into a running job or cluster
+    Chaos(chaos::Arguments),
     /// Show what jobs have used, and what is needed to repeat them
     History(history::Arguments),
     /// List an array's tasks by their state
@@ -132,6 +143,7 @@ fn carry_out() -> Outcome {
         Command::Image(command) => block_on(image::run(command)),
         Command::Run(arguments) if step::is_in_a_script() => step::run(&arguments.job),
         Command::Run(arguments) => block_on(run::run(arguments)),
+        Command::Trial(arguments) => block_on(trial::run(arguments)),
         Command::Cc(arguments) => cc::run(cc::C, arguments),
         Command::Cxx(arguments) => cc::run(cc::CXX, arguments),
         Command::Local(command) => block_on(local::run(command)),
@@ -139,6 +151,9 @@ fn carry_out() -> Outcome {
         Command::Wait(arguments) => block_on(wait::run(arguments)),
         Command::Logs(arguments) => block_on(logs::run(arguments)),
         Command::Status(arguments) => block_on(status::run(arguments)),
+        Command::Page(arguments) => commands::page::run(arguments),
+        Command::Report(arguments) => block_on(report::run(arguments)),
+        Command::Chaos(arguments) => block_on(chaos::run(arguments)),
         Command::History(arguments) => block_on(history::run(arguments)),
         Command::Tasks(arguments) => block_on(tasks::run(arguments)),
         Command::Rerun(arguments) => block_on(rerun::run(arguments)),
@@ -161,7 +176,7 @@ fn carry_out() -> Outcome {
         Command::ChannelMemory(arguments) => block_on(components::channel_memory(arguments)),
         Command::CheckpointServer(arguments) => block_on(components::checkpoint_server(arguments)),
         Command::Executor(arguments) => block_on(components::executor(arguments)),
-        Command::Builtin(workload) => workload.run().map(|()| 0).map_err(Into::into),
+        Command::Builtin(workload) => workload.run().map(|()| 0),
     }
 }
 

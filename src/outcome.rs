@@ -1,7 +1,7 @@
 //! How a command ends, and how it speaks.
 
 use std::fmt::{self, Display};
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use cmde_protocol::job::exit_status;
 
@@ -34,7 +34,7 @@ pub fn usage(message: impl Into<String>) -> anyhow::Error {
 
 /// cmde's own words go to standard error, a line in one write.
 pub fn say(words: impl Display) {
-    let _ = io::stderr().write_all(format!("cmde: {words}\n").as_bytes());
+    let _ = write_out(&mut io::stderr(), format!("cmde: {words}\n").as_bytes());
 }
 
 pub fn print(text: impl Display) -> anyhow::Result<()> {
@@ -42,7 +42,9 @@ pub fn print(text: impl Display) -> anyhow::Result<()> {
 }
 
 /// A reader that has gone ends the command quietly, as SIGPIPE would.
-pub fn write_out(stream: &mut dyn Write, bytes: &[u8]) -> anyhow::Result<()> {
+pub fn write_out(stream: &mut (impl Write + IsTerminal), bytes: &[u8]) -> anyhow::Result<()> {
+    let mut screen = stream.is_terminal().then(crate::progress::wipe);
+    screen.iter_mut().for_each(|screen| screen.note_printed(bytes));
     match stream.write_all(bytes).and_then(|()| stream.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
             Err(failure(exit_status::SIGNAL + 13, ""))

@@ -30,6 +30,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 const DELETED_AT_ONCE: usize = 1_000;
 const REQUESTS_AT_ONCE: usize = 8;
 const OWNER: &str = "owner";
+pub const TAKEN_OVER: &str = "another checkpoint server has taken its --store over: give each a prefix of its own";
 
 #[derive(Clone)]
 pub struct BucketAddress {
@@ -73,7 +74,10 @@ fn trouble(error: object_store::Error) -> io::Error {
         object_store::Error::NotFound { .. } => ErrorKind::NotFound,
         _ => ErrorKind::NotConnected,
     };
-    io::Error::new(kind, error)
+    // Each of its causes would repeat S3's whole answer.
+    let text = error.to_string();
+    let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split('<').next());
+    io::Error::new(kind, [text.split('<').next(), code].into_iter().flatten().collect::<String>())
 }
 
 fn listing_path(key: ImageKey) -> Path {
@@ -99,11 +103,9 @@ impl Objects {
     }
 
     async fn check_claim(&self) -> io::Result<()> {
-        let cause =
-            "another checkpoint server has taken its --store over: give each a prefix of its own";
         match self.get(&OWNER.into()).await? == self.claim {
             true => Ok(()),
-            false => Err(io::Error::new(ErrorKind::ResourceBusy, cause)),
+            false => Err(io::Error::new(ErrorKind::ResourceBusy, TAKEN_OVER)),
         }
     }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use cmde_protocol::access::{Pass, Peer};
+use cmde_protocol::chaos::Way;
 use cmde_protocol::control::{Order, Report};
 use cmde_protocol::store::{ImageKey, Reply, Request};
 use cmde_protocol::{Frame, Message, Role, Server};
@@ -14,6 +15,7 @@ use cmde_transport::{Enrolment, Link, Listener, Member, MemberEvent, Network, St
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinHandle;
 
+use crate::bucket::TAKEN_OVER;
 use crate::medium::Place;
 use crate::store::{Lease, Store};
 
@@ -33,7 +35,10 @@ pub async fn serve(enrolment: Enrolment, mut listener: Listener, place: Place) -
         tokio::select! {
             link = listener.accept() => drop(tokio::spawn(serve_link(store.clone(), peers.network.clone(), link))),
             () = store.changed.notified() => {}
-            _ = trouble.changed() => member.report(Report::DiskTrouble(trouble.borrow().clone())),
+            _ = trouble.changed() => match trouble.borrow().clone() {
+                Some(cause) if cause == TAKEN_OVER => return Err(io::Error::new(io::ErrorKind::ResourceBusy, cause)),
+                cause => member.report(Report::DiskTrouble(cause)),
+            },
             event = member.next() => match event {
                 MemberEvent::Connected => {
                     member.join(Vec::new());
@@ -41,6 +46,7 @@ pub async fn serve(enrolment: Enrolment, mut listener: Listener, place: Place) -
                     trouble.mark_changed();
                 }
                 MemberEvent::Order(Order::LiveImages(live)) => store.collect(&live),
+                MemberEvent::Order(Order::DamageChunk(hash)) => store.damage(hash).await,
                 MemberEvent::Order(Order::Stores(stores)) => drop(list.send(stores)),
                 MemberEvent::Order(Order::CopyImage { key, from }) => {
                     copies.retain(|_, copy| !copy.is_finished());
@@ -106,15 +112,18 @@ async fn serve_link(store: Store, network: Network, mut link: Link) {
             }
             _ => break,
         };
+        network.weather.pass(Way::In).await;
         let reply = match is_allowed(link.peer, pass, &request) {
             true => answer(&store, &mut lease, request, payload, link.peer == Peer::Local).await,
             false => Err(io::Error::other("that image is not this caller's, or no longer is")),
         };
         if let Some(reply) =
             reply.unwrap_or_else(|error| Some(Reply::Failed(error.to_string()).into()))
-            && link.writer.send(reply).await.is_err()
         {
-            break;
+            network.weather.pass(Way::Out).await;
+            if link.writer.send(reply).await.is_err() {
+                break;
+            }
         }
     }
 }

@@ -63,7 +63,8 @@ impl Store {
     }
 
     fn note_trouble(&self, error: &io::Error) {
-        if error.kind() != io::ErrorKind::Other && self.trouble.borrow().is_none() {
+        let is_news = self.trouble.borrow().is_none() || error.kind() == io::ErrorKind::ResourceBusy;
+        if error.kind() != io::ErrorKind::Other && is_news {
             tracing::warn!("cannot write to the disk: {error}");
             self.trouble.send_replace(Some(error.to_string()));
         }
@@ -92,6 +93,20 @@ impl Store {
                 Ok(None)
             }
             chunk => chunk.map(Some),
+        }
+    }
+
+    /// An injected fault: one bit is flipped, under a checksum that agrees.
+    pub async fn damage(&self, hash: ChunkHash) {
+        let flip = move |medium: &(dyn Medium + 'static)| {
+            let mut chunk = medium.chunk(&hash)?.to_vec();
+            chunk.iter_mut().take(1).for_each(|byte| *byte ^= 1);
+            medium.remove(&[], &[hash]);
+            medium.put_chunk(&hash, chunk.into())
+        };
+        match self.on_disk(flip).await {
+            Ok(()) => tracing::info!("injected fault: a chunk has been damaged"),
+            Err(error) => tracing::info!("there is no chunk to damage: {error}"),
         }
     }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use cmde_protocol::access::{Abilities, KeyId, Listed};
 use cmde_protocol::channel::Source;
+use cmde_protocol::chaos::Fault;
 use cmde_protocol::cpu::Features;
 use cmde_protocol::job::{Dependency, Usage};
 use cmde_protocol::piece::Mark;
@@ -28,6 +29,10 @@ pub struct Cluster {
     pub shares_ms: BTreeMap<String, f64>,
     /// Set in a state that has just been restored: when its backup was made.
     pub backed_up_ms: Option<u64>,
+    /// The numbers that may have been given after the last backup that was restored.
+    pub forgotten_jobs: std::ops::Range<u64>,
+    /// Of the last `cmde chaos`, which asks again if it has killed the dispatcher.
+    pub chaos_ticket: Option<u64>,
 }
 
 /// A token or a key.
@@ -94,8 +99,11 @@ pub struct JobRecord {
     pub attempt_output_start: u64,
     pub input_end: Mark,
     pub input_bytes: u64,
-    /// For each fault of the job, when it is next due.
-    pub faults_due_ms: Vec<Option<u64>>,
+    /// Those that are yet to strike.
+    pub faults: Vec<Planned>,
+    pub faults_injected: usize,
+    /// How many its timeline has had.
+    pub moments: u64,
     /// Those that are not yet met.
     pub dependencies: Vec<Dependency>,
     pub spent: Spent,
@@ -109,6 +117,12 @@ pub struct JobRecord {
     pub hold: Option<Hold>,
     /// Its files, or some of its tasks', have been dropped.
     pub is_purged: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Planned {
+    pub fault: Fault,
+    pub due_ms: u64,
 }
 
 /// The job is from a backup, and may have ended since that was made.
@@ -193,7 +207,10 @@ pub struct RankRecord {
     pub pid: Option<u32>,
     pub reason: Option<String>,
     pub finished: bool,
+    pub is_replaying: bool,
     pub checkpoints: u64,
+    /// When the last of those was committed.
+    pub image_ms: Option<u64>,
     pub images: Vec<KeptImage>,
     /// What its images need of a processor.
     pub needs: Features,

@@ -42,11 +42,14 @@ fn jobs_named(request: &Request) -> Option<Vec<JobId>> {
         | Request::Harvest(id)
         | Request::Purge(id)
         | Request::Tasks { array: id, .. }
+        | Request::Timeline { job: id, .. }
+        | Request::Chaos { job: Some(id), .. }
         | Request::Attend { job: id, .. }
         | Request::Input { job: id, .. } => vec![id],
         Request::Follow(ref follow) => vec![follow.job],
-        Request::Components => Vec::new(),
+        Request::Components | Request::CheckFaults(_) => Vec::new(),
         Request::Drain { .. }
+        | Request::Chaos { job: None, .. }
         | Request::Invite(_)
         | Request::Members
         | Request::Revoke { .. }
@@ -97,6 +100,7 @@ fn answer(
             }
         }
         Request::Tasks { array, from } => Reply::Tasks(database.tasks(array, from)?),
+        Request::Timeline { job, from } => Reply::Timeline(database.timeline(job, from)?),
         Request::Spec(id) => match database.spec(id)? {
             Some((spec, _)) => Reply::Spec(Box::new(spec)),
             None => Reply::Refused(no_such_job(id)),

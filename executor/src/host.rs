@@ -58,7 +58,8 @@ impl Host {
             Order::Savepoint(life, id, step) => {
                 with_rank(life, &mut |rank| rank.handle_savepoint(id, step.clone(), now_ms))
             }
-            Order::KillRank(life) => self.actions.push(Action::Process(life, Deed::Kill)),
+            Order::HarmRank(life, harm) => with_rank(life, &mut |rank| rank.suffer(harm, now_ms)),
+            Order::Watch(life, watch) => with_rank(life, &mut |rank| rank.handle_watch(watch)),
             Order::Harvest(life) => self.actions.push(Action::Process(life, Deed::Harvest)),
             Order::Step(life, answer) => {
                 self.actions.push(Action::Process(life, Deed::Answer(answer)))
@@ -83,7 +84,9 @@ impl Host {
                 self.ranks.values_mut().for_each(|rank| rank.hand_over(at_ms));
             }
             Order::Leave
-            | Order::KillExecutor
+            | Order::Suffer(_)
+            | Order::LoseTouch(_)
+            | Order::DamageChunk(_)
             | Order::DiscardJournal(_)
             | Order::Transcribe(_)
             | Order::Keys(_)

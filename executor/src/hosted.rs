@@ -158,6 +158,7 @@ impl Hosted {
                 process.mailbox.set_stable_observations(count)
             }
             (Deed::Full(peer, full), Some(process)) => process.mailbox.set_full(peer, full),
+            (Deed::HaltAfter(messages), Some(process)) => process.mailbox.halt_after(messages),
             (Deed::Nudge, Some(process)) => process.mailbox.nudge(),
             _ => {}
         }
@@ -219,6 +220,7 @@ impl Hosted {
         else {
             return Ok(None);
         };
+        mailbox.halt_after(machine.chaos.watch.message);
         let pipes = Pipes::new(&mut given)?;
         let desk = start.spec.script().map(|_| Desk::new(&mut given)).transpose()?;
         let mut log = File::from(memfd_create("cmde-replay", MemfdFlags::CLOEXEC)?);
@@ -406,7 +408,8 @@ impl Hosted {
         }
     }
 
-    pub fn handle_tick(&mut self, machine: &RankMachine) {
+    pub fn handle_tick(&mut self, machine: &mut RankMachine) {
+        self.mailbox().inspect(|mailbox| machine.handle_halt(mailbox.halted_after()));
         if machine.has_caught_up() && !std::mem::replace(&mut self.has_caught_up, true) {
             let place = files::place(&machine.start);
             tokio::task::spawn_blocking(move || place.map(|place| place.note_caught_up()));

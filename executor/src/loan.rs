@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use cmde_protocol::control::Start;
+use cmde_protocol::job::USUAL_SCRATCH;
 use cmde_snapshot::Confinement;
 
 use crate::{Config, workspace};
@@ -11,8 +12,6 @@ const SYSTEM: [&str; 14] = [
     "/bin", "/sbin", "/usr", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/opt", "/nix",
     "/snap", "/cvmfs", "/proc", "/sys",
 ];
-/// Workspaces may be made in these, though no job sees the rest of them.
-const SCRATCH: [&str; 2] = ["/tmp", "/var/tmp"];
 
 /// The paths are canonical.
 #[derive(Clone, Default)]
@@ -40,7 +39,7 @@ impl Loan {
 
     /// The job has chosen the path, and whatever is there will be removed.
     pub(crate) fn allows_workspace(&self, root: &Path) -> bool {
-        let mut places = SCRATCH.into_iter().map(Path::new).chain(self.scratch.as_deref());
+        let mut places = USUAL_SCRATCH.into_iter().map(Path::new).chain(self.scratch.as_deref());
         root.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"cmde-"))
             && places.any(|place| root.parent() == Some(place))
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use cmde_mailbox::Spin;
 use cmde_protocol::access::Abilities;
-use cmde_protocol::control::{self, Join, Order, Report};
+use cmde_protocol::control::{self, Join, Order, Report, Start};
 use cmde_protocol::{Address, Frame, Life, Message};
 use cmde_snapshot::Confinement;
 use cmde_transport::{Enrolment, Event, Member, MemberEvent, Stores, seldom};
@@ -16,6 +16,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 
 use crate::host::{Action, Host};
 use crate::hosted::{Hosted, Surroundings};
+use crate::rank::Deed;
 use crate::supervisor::{Notice, Notices};
 use crate::workspace::{self, Courier};
 use crate::{Config, Loan, transcript};
@@ -112,6 +113,16 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
     let _ = tokio::time::timeout(REAPING_PATIENCE, reaped).await;
 }
 
+fn log(Start { job, life, .. }: &Start, deed: &Deed) {
+    let (rank, incarnation) = (life.rank.0, life.incarnation.0);
+    match deed {
+        Deed::Launch { image: Some(image), .. } => tracing::info!(%job, rank, incarnation, "restoring image {}", image.id),
+        Deed::Launch { .. } => tracing::debug!(%job, rank, incarnation, "starting"),
+        Deed::TakeImage { id, .. } => tracing::debug!(%job, rank, incarnation, "taking image {id}"),
+        _ => {}
+    }
+}
+
 async fn until(time: Option<Instant>) {
     match time {
         Some(time) => tokio::time::sleep_until(time).await,
@@ -156,9 +167,9 @@ impl Executor {
         }
         self.host.ranks_to_a_core = self.host.ranks.len().div_ceil(self.cores) as u64;
         self.host.handle_tick(self.now_ms());
-        let is_one_job = self.around.commons.len() == 1;
-        for ((life, rank), place) in self.host.ranks.iter().zip(0..) {
-            let spin = match self.host.ranks.len() {
+        let (is_one_job, hosted_ranks) = (self.around.commons.len() == 1, self.host.ranks.len());
+        for ((life, rank), place) in self.host.ranks.iter_mut().zip(0..) {
+            let spin = match hosted_ranks {
                 ranks if ranks > self.cores => Spin::Never,
                 ranks if !is_one_job || ranks != rank.start.spec.ranks as usize => Spin::Briefly,
                 ranks => Spin::Long { home: (ranks == self.cores).then_some(place) },
@@ -174,20 +185,16 @@ impl Executor {
         self.around.config.loan.as_ref().map(Loan::shared_paths)
     }
 
+    fn discard(&self, journal: std::ffi::OsString) {
+        let (reach, discard) = (self.shared_paths(), move || cmde_rollback::discard(journal.as_ref()));
+        tokio::task::spawn_blocking(move || Confinement::enclose(reach.as_ref(), discard));
+    }
+
     fn handle(&mut self, event: MemberEvent) {
         match event {
             MemberEvent::Connected => self.member.join(self.host.ranks.keys().copied().collect()),
             MemberEvent::Disconnected => self.host.handle_disconnected(),
-            MemberEvent::Order(Order::KillExecutor) => {
-                _ = nix::sys::signal::raise(nix::sys::signal::SIGKILL)
-            }
-            MemberEvent::Order(Order::DiscardJournal(journal)) => {
-                let (reach, discard) =
-                    (self.shared_paths(), move || cmde_rollback::discard(journal.as_ref()));
-                drop(tokio::task::spawn_blocking(move || {
-                    Confinement::enclose(reach.as_ref(), discard)
-                }))
-            }
+            MemberEvent::Order(Order::DiscardJournal(journal)) => self.discard(journal),
             MemberEvent::Order(Order::Transcribe(page)) => {
                 let reach = self.shared_paths();
                 self.pages.spawn_blocking(move || {
@@ -197,6 +204,11 @@ impl Executor {
                 });
             }
             MemberEvent::Order(order) => {
+                if let Order::Welcome(welcome) = &order {
+                    let starts = self.host.ranks.values().map(|rank| &rank.start);
+                    let forgotten = starts.filter(|start| welcome.forgotten_jobs.contains(&start.job.number));
+                    forgotten.filter_map(|start| start.spec.journal.clone()).for_each(|journal| self.discard(journal));
+                }
                 self.host.handle_order(order, self.now_ms());
                 self.listed_stores.send_replace(self.host.stores.clone());
                 self.member.channel_memories.keep(&mut self.member.hub, self.host.servers());
@@ -242,6 +254,7 @@ impl Executor {
             Action::Process(life, deed) => {
                 let now_ms = self.now_ms();
                 let Some(rank) = self.host.ranks.get_mut(&life) else { return };
+                log(&rank.start, &deed);
                 let fresh = || Hosted::new(Notices { life, sender: self.notices.clone() });
                 self.processes.entry(life).or_insert_with(fresh).perform(
                     rank,

@@ -66,6 +66,7 @@ pub struct Session {
     is_replaying: bool,
     /// How many incarnations this process's memory has been through.
     pub lives: u64,
+    messages_sent: u64,
     scratch: Vec<u8>,
     /// The small message that is being sent.
     steady: [u8; BUNDLED_BYTES],
@@ -95,6 +96,7 @@ impl Session {
             was_nudged: false,
             is_replaying: false,
             lives: 0,
+            messages_sent: 0,
             scratch: Vec::new(),
             steady: [0; BUNDLED_BYTES],
         }
@@ -279,6 +281,18 @@ impl Session {
             } else {
                 hand_over(&mut self.mailbox, &header, payload, needs);
             }
+        }
+        self.messages_sent += 1;
+        if self.mailbox.is_to_halt_after(self.messages_sent) {
+            self.await_fault();
+        }
+    }
+
+    #[cold]
+    fn await_fault(&mut self) {
+        while self.mailbox.is_to_halt_after(self.messages_sent) {
+            self.mailbox.halt_after(self.messages_sent);
+            self.safe_point();
         }
     }
 

@@ -176,6 +176,14 @@ impl Mailbox {
         }
     }
 
+    pub fn halt_after(&self, messages: Option<u64>) {
+        self.seat().by_executor().last_message.store(messages.unwrap_or(0), Release);
+    }
+
+    pub fn halted_after(&self) -> u64 {
+        self.seat().by_rank().halted_after.load(Acquire)
+    }
+
     pub fn set_spin(&self, spin: Spin) {
         self.seat().by_executor().spin.store(spin.to_word(), Relaxed);
     }

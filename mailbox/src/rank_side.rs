@@ -237,6 +237,18 @@ impl RankMailbox {
         self.seat.peer(peer).full.load(Relaxed) != 0
     }
 
+    /// Whether an injected fault waits for a rank that has sent so many messages.
+    #[inline]
+    pub fn is_to_halt_after(&self, messages: u64) -> bool {
+        self.seat.by_executor().last_message.load(Relaxed).wrapping_sub(1) < messages
+    }
+
+    /// For a moment.
+    pub fn halt_after(&self, messages: u64) {
+        self.seat.by_rank().halted_after.store(messages, Release);
+        futex::wait(&self.seat.by_executor().gate, 0, Duration::from_millis(1));
+    }
+
     /// Whether the executor has nudged since the last call.
     #[inline]
     pub fn take_nudge(&mut self) -> bool {

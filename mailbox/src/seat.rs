@@ -59,6 +59,8 @@ pub struct ByExecutor {
     pub nudges: AtomicU32,
     /// How many of this incarnation's observations are stable.
     pub stable_observations: AtomicU64,
+    /// Unless it is zero, the rank stands still when it has sent so many messages.
+    pub last_message: AtomicU64,
 }
 
 #[repr(C)]
@@ -75,6 +77,8 @@ pub struct ByRank {
     pub has_killed: AtomicU32,
     /// How many polls have been made, so that the executor can close a run of failed ones.
     pub polls: AtomicU64,
+    /// How many messages it had sent when it last stood still for that.
+    pub halted_after: AtomicU64,
 }
 
 /// Raised by one side and taken by the other.

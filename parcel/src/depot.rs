@@ -24,6 +24,8 @@ const BATCH_BYTES: usize = 8 * CHUNK_BYTES;
 pub struct Depot {
     link: Link,
     pub cache: Option<Cache>,
+    /// Told of each chunk: its file, the bytes that are done, and all that there are to do.
+    pub watcher: fn(&Path, u64, u64),
 }
 
 async fn in_time<T>(
@@ -43,6 +45,7 @@ impl Depot {
         Ok(Self {
             link: in_time(network.connect(dispatcher, Role::Dispatcher)).await?,
             cache: None,
+            watcher: |_, _, _| {},
         })
     }
 
@@ -70,8 +73,8 @@ impl Depot {
     /// Takes each file's name, with the path that it is read from.
     pub async fn send(&mut self, named: Vec<(PathBuf, PathBuf)>) -> Result<Vec<File>, Error> {
         let sizes = named.iter().filter_map(|(_, path)| Some(path.metadata().ok()?.len()));
-        depot::check_size(named.len(), sizes.fold(0, u64::saturating_add))
-            .map_err(Error::Refused)?;
+        let (mut done, total) = (0, sizes.fold(0, u64::saturating_add));
+        depot::check_size(named.len(), total).map_err(Error::Refused)?;
         let (mut files, mut batch, mut batch_bytes) = (Vec::new(), BTreeMap::new(), 0);
         for (name, path) in named {
             let opened = fs::File::open(&path).map_err(at(&path))?;
@@ -83,6 +86,8 @@ impl Depot {
                 file.chunks.push(hash);
                 file.bytes += chunk.len() as u64;
                 batch_bytes += chunk.len();
+                done += chunk.len() as u64;
+                (self.watcher)(file.path.as_ref(), done, total);
                 batch.insert(hash, chunk);
                 if batch.len() == BATCH_CHUNKS || batch_bytes >= BATCH_BYTES {
                     self.offer(std::mem::take(&mut batch)).await?;
@@ -138,8 +143,12 @@ impl Depot {
         let draft =
             tempfile::Builder::new().prefix(".cmde-").permissions(mode).tempfile_in(directory);
         let mut draft = draft.map_err(at(path))?;
+        let mut done = 0;
         for &hash in &file.chunks {
-            draft.write_all(&self.chunk(hash, file).await?).map_err(at(path))?;
+            let chunk = self.chunk(hash, file).await?;
+            draft.write_all(&chunk).map_err(at(path))?;
+            done += chunk.len() as u64;
+            (self.watcher)(file.path.as_ref(), done, file.bytes);
         }
         draft.persist(path).map(drop).map_err(|failure| at(path)(failure.error))
     }

@@ -4,11 +4,13 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::access::{Invitation, Listed};
+use crate::chaos::Fault;
 use crate::control::Stores;
 use crate::job::JobSpec;
 use crate::status::{Event, HistoryEntry, JobState, Status};
 use crate::store::KeptImage;
 use crate::terminal::Stream;
+use crate::timeline::Moment;
 use crate::{ComponentId, JobId, Rank, SavepointId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,6 +47,19 @@ pub enum Request {
     Drain {
         component: ComponentId,
         within_ms: u64,
+    },
+    /// Their times count from now. The same `ticket` again injects nothing.
+    Chaos {
+        job: Option<JobId>,
+        faults: Vec<Fault>,
+        ticket: u64,
+    },
+    /// Refused if a job with these would be.
+    CheckFaults(Vec<Fault>),
+    /// The next of a job's moments, with their numbers. None, at their end.
+    Timeline {
+        job: JobId,
+        from: u64,
     },
     Invite(Invitation),
     Members,
@@ -83,6 +98,8 @@ pub struct Shortfall {
     pub executors: u32,
     /// Those that hold nothing, and that nothing waits for.
     pub idle: Vec<ComponentId>,
+    /// The first job that could use such executors, but not fit on all of them.
+    pub too_large: Option<JobId>,
 }
 
 /// Asks for what is new about a job.
@@ -104,6 +121,7 @@ pub enum Reply {
     Status(Status),
     History(Vec<(JobId, HistoryEntry)>),
     Tasks(Vec<(u32, JobState)>),
+    Timeline(Vec<(u64, Moment)>),
     Spec(Box<JobSpec>),
     Images(Vec<ListedImage>, Stores),
     Token {

@@ -5,13 +5,14 @@ use std::ffi::OsString;
 use serde::{Deserialize, Serialize};
 
 use crate::access::{Abilities, KeyId};
+use crate::chaos::{Cue, Harm, Spell, Watch};
 use crate::cpu::Features;
 use crate::job::{JobSpec, Usage};
 use crate::ring::Plan;
 use crate::savepoint::{self, SavedRank};
 use crate::stall::Stall;
 use crate::step::{Answer, Question};
-use crate::store::{ImageKey, KeptImage, LiveImages};
+use crate::store::{ChunkHash, ImageKey, KeptImage, LiveImages};
 use crate::terminal::{Bookmark, Page};
 use crate::{
     Address, AttemptId, ChannelId, ComponentId, Epoch, ImageId, JobId, Life, Rank, Role,
@@ -73,7 +74,7 @@ impl Join {
 /// To the dispatcher.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Report {
-    Join(Join),
+    Join(Box<Join>),
     /// With the channel memories that the component dials in vain.
     Heartbeat(Vec<ComponentId>),
     /// The component has been told to end within this time.
@@ -138,6 +139,10 @@ pub enum RankReport {
     Killed {
         progress: u64,
     },
+    /// It has done again all that its peers had heard of.
+    CaughtUp,
+    /// It is held back there until the next [`Order::Watch`].
+    Reached(Cue),
     /// Ended by its executor, which is leaving.
     HandedOver,
     /// Why the rank has no process yet.
@@ -178,6 +183,8 @@ pub struct Welcome {
     /// Of the running attempts that concern the component.
     pub plans: Vec<Plan>,
     pub last_attempt: AttemptId,
+    /// Lost with the return to a backup, so that nobody will order their journals discarded.
+    pub forgotten_jobs: std::ops::Range<u64>,
 }
 
 /// The checkpoint servers that are up.
@@ -229,8 +236,11 @@ pub enum Order {
     },
     /// Nothing more is needed of you: end.
     Leave,
-    /// Injected fault: SIGKILL to a rank.
-    KillRank(Life),
-    /// Injected fault: SIGKILL to the executor itself.
-    KillExecutor,
+    Watch(Life, Watch),
+    /// An injected fault, like those that follow.
+    Suffer(Harm),
+    /// On the link to the dispatcher alone.
+    LoseTouch(Spell),
+    HarmRank(Life, Harm),
+    DamageChunk(ChunkHash),
 }

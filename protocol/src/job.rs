@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::array::Array;
-use crate::chaos::{Fault, Target};
+use crate::chaos::Fault;
 use crate::cpu::Level;
 use crate::status::JobState;
 use crate::{JobId, Rank, depot, limits, template};
@@ -177,9 +177,14 @@ pub struct JobSpec {
     pub outputs: Vec<String>,
     /// The start of a path that is this job's alone, and the same on every executor.
     pub scratch: OsString,
+    /// Its executors may keep libmp in different places, so it is reached by way of `scratch`.
+    pub roams: bool,
     /// The Apptainer image that its ranks run in, from their directory.
     pub container: Option<OsString>,
 }
+
+/// Every executor lets a job make its workspaces in these.
+pub const USUAL_SCRATCH: [&str; 2] = ["/tmp", "/var/tmp"];
 
 impl JobSpec {
     /// A job with every option at its default.
@@ -214,6 +219,7 @@ impl JobSpec {
             inputs: None,
             outputs: Vec::new(),
             scratch: OsString::new(),
+            roams: false,
             container: None,
         }
     }
@@ -300,14 +306,9 @@ impl JobSpec {
         if !(1..=limits::CHANNEL_COPIES).contains(&self.channel_copies) {
             return Err(format!("--channel-copies must be 1 to {}", limits::CHANNEL_COPIES));
         }
-        for fault in &self.chaos {
-            if let Target::Rank(Some(rank)) = fault.target
-                && rank.0 >= ranks
-            {
-                let last = ranks - 1;
-                return Err(format!("--chaos names rank {rank}, but the ranks are 0 to {last}"));
-            }
+        if self.chaos.len() > limits::FAULTS {
+            return Err(format!("a job takes at most {} faults: use /every for many", limits::FAULTS));
         }
-        Ok(())
+        self.chaos.iter().try_for_each(|fault| fault.check_ranks(ranks))
     }
 }

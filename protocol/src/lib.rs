@@ -14,6 +14,7 @@ pub mod codec;
 pub mod control;
 pub mod cpu;
 pub mod depot;
+pub mod duration;
 mod ids;
 pub mod job;
 pub mod journal;
@@ -31,6 +32,7 @@ pub mod step;
 pub mod store;
 pub mod template;
 pub mod terminal;
+pub mod timeline;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};

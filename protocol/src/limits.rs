@@ -60,3 +60,9 @@ pub const NAME_BYTES: usize = 1024;
 /// Tokens and keys together. Their list has to fit in a frame.
 pub const TOKENS_AND_KEYS: usize = 50_000;
 pub const USER_NAME_BYTES: usize = 64;
+
+/// That one job may plan, and may have injected.
+pub const FAULTS: usize = 10_000;
+
+/// Within the 30 s that the shortest notices of spot instances and schedulers give.
+pub const DRAIN_MS: u64 = 25_000;

@@ -78,6 +78,9 @@ pub struct JobStatus {
     pub attempt: u32,
     /// How many have been committed.
     pub savepoints: u32,
+    /// As in its history, like the next.
+    pub restarts: u32,
+    pub lost_work_ms: u64,
     /// What leaves the job less safe than it asked to be, for as long as that lasts.
     pub warnings: Vec<String>,
     pub exit_code: Option<i32>,
@@ -142,6 +145,10 @@ pub struct RankStatus {
     pub pid: Option<u32>,
     pub incarnation: u32,
     pub checkpoints: u64,
+    /// When the newest was committed, in milliseconds since 1970.
+    pub image_ms: Option<u64>,
+    /// It has a process, which is doing again what its peers have heard of.
+    pub replaying: bool,
     /// The filled copies, primary first.
     pub channel: Vec<String>,
     pub finished: bool,

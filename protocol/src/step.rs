@@ -19,6 +19,7 @@ pub const DESK_FD: i32 = 1007;
 /// Set in a batch script, and not in its steps.
 pub const VARIABLE: &str = "CMDE_SCRIPT";
 
+pub const NOT_IN_PRIVATE: &str = "a script in a private directory cannot share it with the ranks of a run: submit it with `--files shared`, or submit the program itself with -n";
 pub const FORMAT: Format = Format { name: "step's note", magic: *b"CMDD", version: 1 };
 
 /// Drawn by `srun`, and so the same after its restore.

@@ -50,6 +50,7 @@ impl Database {
             }
             Change::Input { piece, run, .. } => drop(self.input.insert(piece, run)),
             Change::DropInput(_) => self.input.clear(),
+            Change::Moments { .. } => {}
             Change::Purge(_) => unreachable!("the client never asks for that"),
         }
     }
@@ -115,6 +116,7 @@ impl World {
                 Send::Link(link, frame) => self.send(node, Peer::Accepted(link), frame),
                 Send::ChannelMemory(server, frame) => self.send_to_server(node, server, frame),
                 Send::Close(link) => self.close(node, link),
+                Send::Suffer(_) => unreachable!("the simulator injects its own faults"),
                 Send::Update { link, output, mut update, .. } => {
                     let rows = self.database.output.range(output.start + 1..);
                     update.output = rows.map(|(_, text)| (Stream::Stdout, text.clone())).collect();

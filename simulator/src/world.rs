@@ -243,7 +243,7 @@ impl World {
     }
 
     pub fn report_join(&mut self, node: NodeId, lives: Vec<Life>) {
-        self.report(node, Report::Join(self.join(node, lives)));
+        self.report(node, Report::Join(Box::new(self.join(node, lives))));
         self.report_notice(node);
     }
 

@@ -21,7 +21,7 @@ const RENAMED: [(&str, &str); 4] = [
     ("memory_per_cpu", "mem-per-cpu"),
     ("directory", "chdir"),
 ];
-const OPTIONS: [&str; 28] = [
+const OPTIONS: [&str; 29] = [
     "account",
     "array",
     "channel_copies",
@@ -48,6 +48,7 @@ const OPTIONS: [&str; 28] = [
     "route",
     "rows",
     "savepoint_every",
+    "scenario",
     "scratch",
     "seed",
 ];

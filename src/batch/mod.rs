@@ -8,7 +8,7 @@ mod rows;
 mod script;
 pub mod slurm;
 mod sweep;
-mod text;
+pub mod text;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -176,7 +176,7 @@ fn specify(
     spec.dependencies = batch.dependency.clone().unwrap_or_default().0;
     spec.transcript = batch.transcript(&spec, source.is_for_pbs)?;
     batch.export(&mut spec.environment, &job.set_env);
-    job::check(&spec)?;
+    job.check(&spec)?;
     if spec.script().is_some() {
         // Those of a job that submits this one would be taken for its own.
         let is_a_schedulers = |name: &OsString| {

@@ -22,8 +22,8 @@ use crate::client::Client;
 use crate::commands::components::Offer;
 
 /// On one machine, only a frozen process is silent.
-pub const DEFAULT_TIMEOUT_MS: u64 = 5_000;
-pub const TIMEOUT_BETWEEN_HOSTS_MS: u64 = 15_000;
+const DEFAULT_TIMEOUT_MS: u64 = 5_000;
+const TIMEOUT_BETWEEN_HOSTS_MS: u64 = 15_000;
 const START_PATIENCE: Duration = Duration::from_secs(60);
 const START_POLL: Duration = Duration::from_millis(1);
 
@@ -58,12 +58,44 @@ impl Part {
     }
 }
 
-pub struct Cluster {
-    pub directory: PathBuf,
+/// How a cluster's dispatcher is started.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
     pub transport: Transport,
     pub timeout_ms: u64,
-    /// Where the dispatcher listens for other hosts.
+    /// Where it listens for other hosts, and what those call.
     pub listen: Option<SocketAddr>,
+    pub advertise: Option<String>,
+    /// Even if it listens.
+    pub allows_chaos: bool,
+    pub page: crate::page::Place,
+}
+
+impl Settings {
+    pub fn new(listen: Option<SocketAddr>) -> Self {
+        let timeout_ms = listen.map_or(DEFAULT_TIMEOUT_MS, |_| TIMEOUT_BETWEEN_HOSTS_MS);
+        Self { transport: Transport::Unix, timeout_ms, listen, advertise: None, allows_chaos: false, page: Default::default() }
+    }
+
+    fn words(&self) -> Vec<String> {
+        let transport = self.transport.to_possible_value().filter(|_| self.transport != Transport::Unix);
+        let listen = self.listen.or(transport.as_ref().map(|_| ([127, 0, 0, 1], 0).into()));
+        let words = [
+            Some(format!("--timeout={}ms", self.timeout_ms)),
+            (self.allows_chaos || self.listen.is_none()).then(|| "--allow-chaos".into()),
+            listen.map(|address| format!("--listen={address}")),
+            self.advertise.as_ref().map(|name| format!("--advertise={name}")),
+            transport.as_ref().map(|_| "--no-unix".into()),
+            transport.map(|transport| format!("--transport={}", transport.get_name())),
+            self.page.word(),
+        ];
+        words.into_iter().flatten().collect()
+    }
+}
+
+pub struct Cluster {
+    pub directory: PathBuf,
+    pub settings: Settings,
     /// A private cluster ends with the process that started it, and stores nothing for good.
     pub is_private: bool,
 }
@@ -92,9 +124,7 @@ impl Cluster {
         let mut command = Command::new(std::env::current_exe()?);
         command.arg(part.role.name()).arg("--state").arg(&state);
         match part.role {
-            Role::Dispatcher => command
-                .args((self.listen.is_none() || self.is_private).then_some("--allow-chaos"))
-                .arg(format!("--timeout={}ms", self.timeout_ms)),
+            Role::Dispatcher => command.args(self.settings.words()),
             Role::Executor => command
                 .arg("--cluster")
                 .arg(&self.directory)
@@ -102,15 +132,6 @@ impl Cluster {
                 .args(part.offer.words()),
             _ => command.arg("--cluster").arg(&self.directory),
         };
-        if part.role == Role::Dispatcher {
-            let transport =
-                self.transport.to_possible_value().filter(|_| self.transport != Transport::Unix);
-            let listen = self.listen.or(transport.as_ref().map(|_| ([127, 0, 0, 1], 0).into()));
-            command.args(listen.map(|address| format!("--listen={address}")));
-            if let Some(transport) = transport {
-                command.args(["--no-unix", "--transport", transport.get_name()]);
-            }
-        }
         command.env_remove(crate::token::VARIABLE);
         if self.is_private {
             command.arg("--private").arg(&self.directory).stdin(Stdio::piped());

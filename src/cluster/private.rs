@@ -14,7 +14,7 @@ use nix::unistd::Pid;
 use tempfile::TempDir;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Cluster, Part, Started, Transport};
+use super::{Cluster, Part, Settings, Started};
 use crate::client::Client;
 use crate::commands::components::host_memory_bytes;
 use crate::outcome::{Outcome, say, usage};
@@ -43,9 +43,7 @@ impl PrivateCluster {
         let directory = super::lock::temporary_directory("cmde-run-")?;
         let cluster = Cluster {
             directory: std::path::absolute(directory.path())?,
-            transport: Transport::Unix,
-            timeout_ms: ip.map_or(super::DEFAULT_TIMEOUT_MS, |_| super::TIMEOUT_BETWEEN_HOSTS_MS),
-            listen: ip.map(|ip| (ip, 0).into()),
+            settings: Settings { allows_chaos: true, page: crate::page::Place::Off, ..Settings::new(ip.map(|ip| (ip, 0).into())) },
             is_private: true,
         };
         let servers =
@@ -129,6 +127,12 @@ impl PrivateCluster {
         }
         self.end_orphans();
     }
+}
+
+/// The slots of so many executors, or fewer, over which these ranks are spread evenly.
+pub fn shares(ranks: u32, cores: u32, executors: u32) -> impl Iterator<Item = u32> {
+    let executors = executors.min(ranks);
+    (0..executors).map(move |executor| cores * (ranks / executors + u32::from(executor < ranks % executors)))
 }
 
 fn children() -> Vec<u32> {

@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, value_parser};
 use cmde_protocol::access::Invitation;
-use cmde_protocol::chaos::milliseconds;
+use cmde_protocol::duration::milliseconds;
 use cmde_protocol::client::{Reply, Request, Shape, Shortfall};
-use cmde_protocol::limits::RANKS;
+use cmde_protocol::limits::{DRAIN_MS, RANKS};
 use cmde_protocol::status::ComponentState;
-use cmde_protocol::{ComponentId, Role};
+use cmde_protocol::{ComponentId, JobId, Role};
 use tokio::time::Instant;
 
 use super::components::Offer;
@@ -77,6 +77,8 @@ struct Allocator {
     allocations: Vec<Allocation>,
     asked_at: Instant,
     has_submitted: bool,
+    /// The last job that has been said to be so.
+    too_large: Option<JobId>,
     /// Failures in a row, and when the next try is due.
     failures: u32,
     retry_at: Instant,
@@ -91,6 +93,7 @@ pub async fn run(arguments: Arguments) -> Outcome {
         allocations: Vec::new(),
         asked_at: now,
         has_submitted: false,
+        too_large: None,
         failures: 0,
         retry_at: now,
     };
@@ -124,7 +127,7 @@ impl Allocator {
             && !self.allocations.is_empty()
         {
             self.asked_at = Instant::now();
-            self.forget_ended().await?;
+            self.forget_ended().await;
         }
         let Ok(components) = self.client.components().await else { return Ok(()) };
         let mut executors: Vec<Option<ComponentId>> = Vec::new();
@@ -145,12 +148,15 @@ impl Allocator {
             Shape { slots: *slots, memory_bytes: offer.memory, labels: offer.labels.clone(), most };
         let pick =
             |reply| if let Reply::Shortfall(shortfall) = reply { Some(shortfall) } else { None };
-        let Shortfall { executors: mut wanted, idle: unused } =
+        let Shortfall { executors: mut wanted, idle: unused, too_large } =
             match self.client.call(Request::Shortfall(shape), pick).await {
                 Err(error) if error.is::<crate::outcome::Failure>() => return Err(error),
                 Err(_) => return Ok(()),
                 Ok(shortfall) => shortfall,
             };
+        if let Some(job) = too_large.filter(|&job| self.too_large.replace(job) != Some(job)) {
+            say(format_args!("job {job} would not fit on all allocations together: raise --max, --slots or --memory"));
+        }
         let (idle, room) = (Duration::from_millis(*idle), *max as usize - self.allocations.len());
         for (allocation, executor) in
             self.allocations.iter_mut().zip(executors).filter(|(one, _)| !one.is_let_go)
@@ -180,14 +186,11 @@ impl Allocator {
         Ok(())
     }
 
-    async fn forget_ended(&mut self) -> Result<()> {
+    async fn forget_ended(&mut self) {
         let ids = Vec::from_iter(self.allocations.iter().map(|allocation| allocation.id.as_str()));
         let open = match self.arguments.scheduler.open(&ids).await {
             Ok(open) => open,
-            Err(error) => {
-                say(format_args!("{error:#}"));
-                return Ok(());
-            }
+            Err(error) => return say(format_args!("{error:#}")),
         };
         for ended in Vec::from_iter(
             self.allocations.extract_if(.., |allocation| !open.contains(&allocation.id)),
@@ -199,13 +202,15 @@ impl Allocator {
                     ended.id
                 )),
             }
-            self.revoke(ended.token).await?;
+            self.revoke(ended.token).await;
         }
-        Ok(())
     }
 
-    async fn revoke(&mut self, token: String) -> Result<()> {
-        self.client.command(Request::Revoke { id: token, with_members: true }).await
+    /// A dispatcher that has gone back to a backup may not know it.
+    async fn revoke(&mut self, token: String) {
+        if let Err(error) = self.client.command(Request::Revoke { id: token.clone(), with_members: true }).await {
+            say(format_args!("{token} is not revoked: {error:#}"));
+        }
     }
 
     async fn submit(&mut self) -> Result<()> {
@@ -216,13 +221,16 @@ impl Allocator {
             user: None,
             is_admin: false,
         };
-        let (token, text) = self.client.invite(invitation).await?;
+        let (token, text) = match self.client.invite(invitation).await {
+            Err(error) if !error.is::<crate::outcome::Failure>() => return Ok(()),
+            outcome => outcome?,
+        };
         let Arguments { scheduler, slots, offer, time, idle, options, .. } = &self.arguments;
         let margin_ms = MARGIN_MS.min(time / 4);
         let own = format!(
             "executor --temporary --unconfined --slots={slots} --label={token} --leave-after={}ms --drain-deadline={}ms --leave-when-idle={}ms",
             time - margin_ms,
-            margin_ms.min(super::drain::DEADLINE_MS),
+            margin_ms.min(DRAIN_MS),
             idle.saturating_add(ORPHAN_MS)
         );
         let cmde = std::env::current_exe()?.to_string_lossy().into_owned();
@@ -254,7 +262,7 @@ impl Allocator {
                 });
             }
             Err(error) => {
-                self.revoke(token).await?;
+                self.revoke(token).await;
                 if !self.has_submitted {
                     return Err(usage(format!("{error:#}; mend that, or the options after --")));
                 }
@@ -281,7 +289,7 @@ impl Allocator {
                 }
                 for component in own.iter().filter_map(|one| one.id.parse().ok()) {
                     self.client
-                        .command(Request::Drain { component, within_ms: super::drain::DEADLINE_MS })
+                        .command(Request::Drain { component, within_ms: DRAIN_MS })
                         .await?;
                 }
                 tokio::time::sleep(ROUND).await;
@@ -289,12 +297,12 @@ impl Allocator {
             for token in
                 Vec::from_iter(self.allocations.iter().map(|allocation| allocation.token.clone()))
             {
-                self.revoke(token).await?;
+                self.revoke(token).await;
             }
             anyhow::Ok(())
         };
         let _ =
-            tokio::time::timeout(2 * Duration::from_millis(super::drain::DEADLINE_MS), hand_over)
+            tokio::time::timeout(2 * Duration::from_millis(DRAIN_MS), hand_over)
                 .await;
         for allocation in &self.allocations {
             // Most have ended with their executors.

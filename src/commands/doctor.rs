@@ -15,7 +15,7 @@ use serde::Serialize;
 
 use crate::library;
 use crate::outcome::{Outcome, print};
-use crate::table::table;
+use crate::table::Table;
 
 const SUBJECT_ID: i32 = 300;
 /// A rank's own are numbered from 1000.
@@ -132,7 +132,7 @@ pub fn run(Arguments { json, subject }: Arguments) -> Outcome {
             "Linux {} on {}\n\n{}",
             report.kernel,
             report.cpu_level,
-            table(["CHECK", "WORKS", "DETAIL"], report.checks.iter().map(row))
+            Table::new(["CHECK", "WORKS", "DETAIL"], report.checks.iter().map(row))
         ),
     })?;
     Ok(i32::from(!report.works))

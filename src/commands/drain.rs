@@ -4,16 +4,15 @@ use std::time::Duration;
 
 use clap::Args;
 use cmde_protocol::ComponentId;
-use cmde_protocol::chaos::milliseconds;
+use cmde_protocol::duration::milliseconds;
 use cmde_protocol::client::Request;
 use cmde_protocol::status::ComponentState;
 
 use crate::client::ClusterOption;
 use crate::outcome::Outcome;
 
-/// Within the 30 s that the shortest notices of spot instances and schedulers give.
+/// As [`cmde_protocol::limits::DRAIN_MS`].
 pub const DEADLINE: &str = "25s";
-pub const DEADLINE_MS: u64 = 25_000;
 const POLL: Duration = Duration::from_millis(50);
 
 #[derive(Args)]

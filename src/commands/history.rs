@@ -6,7 +6,7 @@ use cmde_protocol::status::HistoryEntry;
 
 use crate::client::ClusterOption;
 use crate::outcome::{Outcome, print};
-use crate::table::{duration, or_dash, table};
+use crate::table::{Table, duration, or_dash};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -28,7 +28,7 @@ pub async fn run(Arguments { id, json, cluster }: Arguments) -> Outcome {
         true => print(serde_json::to_string_pretty(&std::collections::BTreeMap::from([(
             "jobs", entries,
         )]))?)?,
-        false => print(table(heading, entries.into_iter().map(row)))?,
+        false => print(Table::new(heading, entries.into_iter().map(row)))?,
     }
     Ok(0)
 }

@@ -17,7 +17,7 @@ use serde::Serialize;
 
 use crate::client::ClusterOption;
 use crate::outcome::{Outcome, print, usage};
-use crate::table::table;
+use crate::table::Table;
 
 /// A running rank's image may be replaced between the listing and the lease.
 const TRIES: u32 = 5;
@@ -115,7 +115,7 @@ fn rows<'a>(rows: impl IntoIterator<Item = &'a Row>) -> String {
             row.servers.join(","),
         ]
     };
-    table(["JOB", "RANK", "IMAGE", "BYTES", "SERVERS"], rows.into_iter().map(cells))
+    Table::new(["JOB", "RANK", "IMAGE", "BYTES", "SERVERS"], rows.into_iter().map(cells))
 }
 
 pub async fn run(command: Command) -> Outcome {
@@ -249,8 +249,8 @@ impl Inspection {
         });
         let tables = [
             rows([&self.row]),
-            table(["STORED", "KERNEL", "LEVEL", "NEEDS"], [facts].into_iter()),
-            table(["PID", "PARENT", "THREADS", "PROGRAM", "FILES"], processes),
+            Table::new(["STORED", "KERNEL", "LEVEL", "NEEDS"], [facts].into_iter()),
+            Table::new(["PID", "PARENT", "THREADS", "PROGRAM", "FILES"], processes),
         ];
         tables.join("\n\n")
     }

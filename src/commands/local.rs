@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use clap::{Subcommand, ValueEnum, value_parser};
+use clap::{Args, Subcommand, ValueEnum, value_parser};
 use cmde_protocol::Role;
 use cmde_protocol::limits::RANKS;
 use cmde_protocol::status::ComponentState;
@@ -17,9 +17,10 @@ use tokio::time::Instant;
 use super::components::Offer;
 use crate::client::Client;
 use crate::cluster::{
-    Cluster, DEFAULT_TIMEOUT_MS, Part, Started, TIMEOUT_BETWEEN_HOSTS_MS, Transport, lock,
+    Cluster, Part, Settings, Started, Transport, lock,
 };
 use crate::outcome::{Outcome, print, say, usage};
+use crate::page::{Door, Place};
 
 const VERSION: u32 = 1;
 const MOST_OF_A_ROLE: i64 = 256;
@@ -30,7 +31,27 @@ const POLL: Duration = Duration::from_millis(5);
 #[derive(Subcommand)]
 pub enum Command {
     /// Start a cluster, or whatever is missing from the one in DIR
-    Start {
+    Start(Start),
+    /// Add one component, and print its id
+    Add {
+        #[arg(value_name = "DIR")]
+        directory: PathBuf,
+        role: Addable,
+        /// For an executor [default: as at the cluster's start]
+        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(RANKS)))]
+        slots: Option<u32>,
+        #[command(flatten)]
+        offer: Offer,
+    },
+    /// End every process of the cluster, and keep its state
+    Stop {
+        #[arg(value_name = "DIR")]
+        directory: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub struct Start {
         #[arg(value_name = "DIR")]
         directory: PathBuf,
         /// [default: 4, or with --listen 0]
@@ -56,23 +77,15 @@ pub enum Command {
         /// Let other machines join, at this IP address and port
         #[arg(long, value_name = "ADDR")]
         listen: Option<SocketAddr>,
-    },
-    /// Add one component, and print its id
-    Add {
-        #[arg(value_name = "DIR")]
-        directory: PathBuf,
-        role: Addable,
-        /// For an executor [default: as at the cluster's start]
-        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(RANKS)))]
-        slots: Option<u32>,
-        #[command(flatten)]
-        offer: Offer,
-    },
-    /// End every process of the cluster, and keep its state
-    Stop {
-        #[arg(value_name = "DIR")]
-        directory: PathBuf,
-    },
+/// What they call, if that is a name or a forwarded port
+#[arg(long, value_name = "HOST:PORT", requires = "listen", value_parser = super::components::host_and_port)]
+advertise: Option<String>,
+/// With --listen, take injected faults all the same
+#[arg(long, requires = "listen")]
+allow_chaos: bool,
+/// Where the live page and the metrics are served, or off [default: a port of 127.0.0.1]
+#[arg(long, value_name = "ADDR")]
+page: Option<Place>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -86,9 +99,8 @@ pub enum Addable {
 #[derive(Serialize, Deserialize)]
 struct Roster {
     version: u32,
-    transport: Transport,
-    timeout_ms: u64,
-    listen: Option<SocketAddr>,
+    #[serde(flatten)]
+    settings: Settings,
     slots: u32,
     parts: Vec<Part>,
 }
@@ -143,9 +155,7 @@ impl Roster {
     fn cluster(&self, directory: &Path) -> Result<Cluster> {
         Ok(Cluster {
             directory: directory.canonicalize()?,
-            transport: self.transport,
-            timeout_ms: self.timeout_ms,
-            listen: self.listen,
+            settings: self.settings.clone(),
             is_private: false,
         })
     }
@@ -160,26 +170,7 @@ fn take_turn(directory: &Path) -> Result<std::fs::File> {
 
 pub async fn run(command: Command) -> Outcome {
     match command {
-        Command::Start {
-            directory,
-            executors,
-            slots,
-            offer,
-            channel_memories,
-            checkpoint_servers,
-            transport,
-            timeout,
-            listen,
-        } => {
-            super::components::check_reachable(listen)?;
-            let counts = [
-                (Role::ChannelMemory, channel_memories, 2),
-                (Role::CheckpointServer, checkpoint_servers, 2),
-                // They would run others' jobs unconfined.
-                (Role::Executor, executors, if listen.is_some() { 0 } else { 4 }),
-            ];
-            start(&directory, counts, slots, offer, transport, timeout, listen).await?;
-        }
+        Command::Start(arguments) => start(arguments).await?,
         Command::Add { directory, role, slots, offer } => {
             let role = match role {
                 Addable::Executor => Role::Executor,
@@ -197,39 +188,47 @@ pub async fn run(command: Command) -> Outcome {
     Ok(0)
 }
 
-/// `counts` has each role with the number asked for and its default.
-async fn start(
-    directory: &Path,
-    counts: [(Role, Option<u32>, u32); 3],
-    slots: Option<u32>,
-    offer: Offer,
-    transport: Option<Transport>,
-    timeout_ms: Option<u64>,
-    listen: Option<SocketAddr>,
-) -> Result<()> {
+impl Start {
+    /// Returns whether they change what a dispatcher has been started with.
+    fn amend(&self, settings: &mut Settings) -> Result<bool> {
+        if self.transport.is_some_and(|transport| transport != settings.transport) {
+            return Err(usage(
+                "this cluster was made with another --transport: drop the option, or use another directory",
+            ));
+        }
+        let before = settings.clone();
+        if self.listen.is_some() {
+            (settings.listen, settings.advertise, settings.allows_chaos) = (self.listen, self.advertise.clone(), self.allow_chaos);
+        }
+        settings.page = self.page.unwrap_or(settings.page);
+        let has_changed = *settings != before;
+        settings.timeout_ms = self.timeout.unwrap_or(settings.timeout_ms);
+        Ok(has_changed)
+    }
+}
+
+async fn start(arguments: Start) -> Result<()> {
+    let Start { ref directory, slots, ref offer, transport, listen, .. } = arguments;
+    super::components::check_reachable(listen)?;
     lock::create_private_directory(directory)?;
     let _turn = take_turn(directory)?;
     let known = Roster::load(directory)?;
     let is_new = known.is_none();
-    let dispatcher = Part::new(Role::Dispatcher, 1, 0);
     let mut roster = known.unwrap_or(Roster {
         version: VERSION,
-        transport: transport.unwrap_or(Transport::Unix),
-        timeout_ms: listen.map_or(DEFAULT_TIMEOUT_MS, |_| TIMEOUT_BETWEEN_HOSTS_MS),
-        listen,
+        settings: Settings { transport: transport.unwrap_or(Transport::Unix), ..Settings::new(listen) },
         slots: 1,
-        parts: vec![dispatcher],
+        parts: vec![Part::new(Role::Dispatcher, 1, 0)],
     });
-    if transport.is_some_and(|transport| transport != roster.transport) {
-        return Err(usage(
-            "this cluster was made with another --transport: drop the option, or use another directory",
-        ));
+    if arguments.amend(&mut roster.settings)? && lock::is_held(directory) {
+        return Err(usage("the cluster runs with another --listen, --advertise, --allow-chaos or --page: `cmde local stop` it first"));
     }
-    if listen.is_some() && listen != roster.listen && lock::is_held(directory) {
-        return Err(usage("the cluster listens elsewhere: `cmde local stop` it first"));
-    }
-    roster.listen = listen.or(roster.listen);
-    roster.timeout_ms = timeout_ms.unwrap_or(roster.timeout_ms);
+    let counts = [
+        (Role::ChannelMemory, arguments.channel_memories, 2),
+        (Role::CheckpointServer, arguments.checkpoint_servers, 2),
+        // They would run others' jobs unconfined.
+        (Role::Executor, arguments.executors, if listen.is_some() { 0 } else { 4 }),
+    ];
     roster.slots = slots.unwrap_or(roster.slots);
     for (role, asked, default) in counts {
         for _ in roster.count(role)..asked.unwrap_or(if is_new { default } else { 0 }) {
@@ -242,7 +241,7 @@ async fn start(
         roster.parts.iter_mut().filter(|part| part.role == Role::Executor && is_missing(part))
     {
         part.slots = slots.unwrap_or(part.slots);
-        if offer != Offer::default() {
+        if *offer != Offer::default() {
             part.offer = offer.clone();
         }
     }
@@ -272,6 +271,9 @@ async fn start(
         "the cluster is ready: use it with --cluster {0}, or export CMDE_CLUSTER={0}",
         cluster.directory.display()
     ));
+    if let Some(address) = Door::load(directory).ok().and_then(|door| door.address) {
+        say(format_args!("its page is at http://{address}/, and `cmde page` adds the token"));
+    }
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 use cmde_protocol::Role;
 use cmde_protocol::access::Invitation;
-use cmde_protocol::chaos::milliseconds;
+use cmde_protocol::duration::milliseconds;
 use cmde_protocol::client::{Reply, Request};
 use cmde_transport::Credentials;
 
@@ -13,7 +13,7 @@ use crate::client::{Client, ClusterOption};
 use crate::cluster::lock;
 use crate::job::resources::user_name;
 use crate::outcome::{Outcome, print, say, usage};
-use crate::table::{duration, or_dash, spelling, table};
+use crate::table::{Table, duration, or_dash, spelling};
 use crate::{home, token};
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -134,7 +134,7 @@ pub async fn list(Members { json, cluster }: Members) -> Outcome {
             Vec::from_iter(notes.into_iter().flatten()).join(", "),
         ]
     });
-    print(table(["ID", "ROLE", "NAME", "STATE", "EXPIRES", "NOTES"], rows)).map(|()| 0)
+    print(Table::new(["ID", "ROLE", "NAME", "STATE", "EXPIRES", "NOTES"], rows)).map(|()| 0)
 }
 
 #[derive(Args)]

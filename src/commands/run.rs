@@ -1,21 +1,19 @@
 //! `cmde run`
 
-use std::fs::File;
-use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Context;
 use clap::Args;
 use cmde_protocol::JobId;
 use cmde_protocol::client::Request;
 use cmde_protocol::job::{JobSpec, exit_status};
 
 use super::fetch;
+use super::report::Report;
 use crate::client::{Client, ClusterOption};
-use crate::cluster::private::PrivateCluster;
+use crate::cluster::private::{PrivateCluster, shares};
 use crate::follow::Following;
-use crate::job::{self, JobOptions};
+use crate::job::JobOptions;
 use crate::outcome::{Outcome, usage};
 use crate::scheduler::nodes::Allocation;
 use crate::scheduler::spread::Spread;
@@ -31,19 +29,15 @@ pub struct Arguments {
     /// Spread the ranks of a private cluster over this many executors on this machine [default: 1, or one on each node of a Slurm or PBS allocation]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=256))]
     executors: Option<u32>,
-    /// Write the job's record here, as JSON
+    /// Write the job's timeline (*.html, *.svg), its faults (*.scenario), or else its record as JSON; may be repeated
     #[arg(long, value_name = "FILE")]
-    report: Option<PathBuf>,
+    report: Vec<PathBuf>,
     #[command(flatten)]
     pub job: JobOptions,
 }
 
 pub async fn run(Arguments { cluster, executors, report, job }: Arguments) -> Outcome {
-    if job.ranks.is_none() {
-        return Err(usage("the number of ranks is required: give it with -n or --ranks"));
-    }
-    let spec = JobSpec { attached: true, ..job.spec(None)? };
-    job::check(&spec)?;
+    let spec = JobSpec { attached: true, ..job.for_a_run()? };
     let inputs = job.files.find_inputs(&spec)?;
     if cluster.path().is_some() && executors.is_some() {
         return Err(usage(
@@ -51,17 +45,12 @@ pub async fn run(Arguments { cluster, executors, report, job }: Arguments) -> Ou
         ));
     }
     // Made now, so that a bad path does not come to light after a day's work.
-    let create = |path: PathBuf| {
-        File::create(&path).map_err(|error| {
-            usage(format!("cannot write the report to {}: {error}", path.display()))
-        })
-    };
-    let report = report.map(create).transpose()?;
+    let reports = report.into_iter().map(Report::create).collect::<anyhow::Result<_>>()?;
     let interruption = signals::interruption()?;
     let (ranks, cores) = (spec.ranks, spec.resources.cores_per_rank);
     let work = async |client: &mut Client, mut spec: JobSpec| {
         let _depot = job.files.settle(&mut spec, inputs, client).await?;
-        attend(client, spec, report, interruption).await
+        attend(client, spec, reports, interruption).await.map_err(|error| job.scenario.locate(error))
     };
     if let Some(path) = cluster.path() {
         return work(&mut Client::connect(&path).await?, spec).await;
@@ -81,10 +70,7 @@ pub async fn run(Arguments { cluster, executors, report, job }: Arguments) -> Ou
         };
         return PrivateCluster::serve(spec, [], Some(ip), on_the_nodes).await;
     }
-    let executors = executors.unwrap_or(1).min(ranks);
-    let share = |executor| ranks / executors + u32::from(executor < ranks % executors);
-    PrivateCluster::serve(spec, (0..executors).map(|executor| share(executor) * cores), None, work)
-        .await
+    PrivateCluster::serve(spec, shares(ranks, cores, executors.unwrap_or(1)), None, work).await
 }
 
 /// Returns whether the dispatcher has heard.
@@ -95,7 +81,7 @@ pub async fn cancel(client: &mut Client, job: JobId) -> bool {
 async fn attend(
     client: &mut Client,
     spec: JobSpec,
-    report: Option<File>,
+    reports: Vec<Report>,
     interruption: impl Future<Output = i32>,
 ) -> Outcome {
     let mut interruption = std::pin::pin!(interruption);
@@ -120,9 +106,6 @@ async fn attend(
         }
     };
     fetch::at_the_end(client, job, &spec).await?;
-    if let Some(mut report) = report {
-        let record = serde_json::to_string_pretty(&client.job(job).await?)?;
-        writeln!(report, "{record}").context("cannot write the report")?;
-    }
+    Report::write_all(reports, client, job).await?;
     Ok(status)
 }

@@ -1,12 +1,21 @@
 //! `cmde status`
 
+use std::collections::BTreeMap;
+use std::io::{self, IsTerminal};
+
+use anyhow::Result;
 use clap::Args;
 use cmde_protocol::JobId;
-use cmde_protocol::status::{JobStatus, Status};
+use cmde_protocol::status::{ComponentState, Status};
 
-use crate::client::ClusterOption;
+use crate::client::{Client, ClusterOption};
 use crate::outcome::{Outcome, print};
-use crate::table::{duration, or_dash, spelling, table};
+use crate::table::{printable, spelling};
+use crate::view::{summary, tables};
+use crate::{progress, signals};
+
+/// Of ended jobs, and of a job's ranks and events, while they are redrawn.
+const ROWS_WATCHED: usize = 8;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -14,112 +23,90 @@ pub struct Arguments {
     id: Option<JobId>,
     #[arg(long)]
     json: bool,
+    /// Keep showing it, until the job ends; if piped, print a line for each change
+    #[arg(short, long)]
+    watch: bool,
     #[command(flatten)]
     cluster: ClusterOption,
 }
 
-pub async fn run(Arguments { id, json, cluster }: Arguments) -> Outcome {
-    let status = cluster.connect().await?.status(id).await?;
-    let tables = match (id, status.jobs.first()) {
-        _ if json => vec![serde_json::to_string_pretty(&status)?],
-        (Some(_), Some(job)) if job.tasks.is_some() => vec![jobs(&status), events(job)],
-        (Some(_), Some(job)) => vec![jobs(&status), ranks(job), events(job)],
-        _ => vec![components(&status), jobs(&status)],
-    };
-    print(tables.join("\n\n"))?;
+pub async fn run(Arguments { id, json, watch, cluster }: Arguments) -> Outcome {
+    let mut client = cluster.connect().await?;
+    if watch {
+        return tokio::select! {
+            outcome = keep_showing(&mut client, id, json) => outcome.map(|()| 0),
+            status = signals::interruption()? => {
+                drop(progress::wipe());
+                Ok(status)
+            }
+        };
+    }
+    let status = client.status(id).await?;
+    print(if json { serde_json::to_string_pretty(&status)? } else { in_tables(&status, id) })?;
     Ok(0)
 }
 
-fn components(status: &Status) -> String {
-    let rows = status.components.iter().map(|one| {
-        [
-            one.id.clone(),
-            one.role.to_string(),
-            spelling(one.state),
-            one.host.clone(),
-            one.pid.to_string(),
-            or_dash(one.slots),
-            or_dash(one.memory_bytes.map(|bytes| format!("{}M", bytes >> 20))),
-            one.labels.join(","),
-        ]
-    });
-    table(["COMPONENT", "ROLE", "STATE", "HOST", "PID", "SLOTS", "MEMORY", "LABELS"], rows)
+fn in_tables(Status { components, jobs }: &Status, id: Option<JobId>) -> String {
+    let all = match id.and(jobs.first()) {
+        Some(job) if job.tasks.is_some() => vec![tables::jobs(jobs), tables::events(job)],
+        Some(job) => vec![tables::jobs(jobs), tables::ranks(&job.ranks), tables::events(job)],
+        None => vec![tables::components(components), tables::jobs(jobs)],
+    };
+    Vec::from_iter(all.iter().map(ToString::to_string)).join("\n\n")
 }
 
-fn jobs(status: &Status) -> String {
-    let now_ms = std::time::UNIX_EPOCH.elapsed().map_or(0, |now| now.as_millis() as u64);
-    let rows = status.jobs.iter().map(|job| {
-        let stalled = job
-            .ranks
-            .iter()
-            .find(|rank| job.exit_code.is_none() && !rank.finished && rank.pid.is_none());
-        let reason = job
-            .reason
-            .clone()
-            .or(stalled
-                .map(|rank| format!("rank {} waits: {}", rank.rank, or_dash(rank.reason.as_ref()))))
-            .or(job.warnings.first().cloned())
-            .or(job.step_of.as_ref().map(|script| format!("a run inside job {script}")));
-        let tasks = job.tasks.map(|tasks| match tasks.failed {
-            0 => format!("{}/{}", tasks.completed, tasks.total),
-            failed => format!("{}/{}, {failed} failed", tasks.completed, tasks.total),
-        });
-        [
-            job.id.clone(),
-            job.name.clone(),
-            job.account.clone(),
-            spelling(job.state),
-            or_dash(tasks),
-            or_dash(
-                job.expected_start_ms
-                    .map(|at_ms| format!("in {}", duration(at_ms.saturating_sub(now_ms)))),
-            ),
-            job.attempt.to_string(),
-            job.savepoints.to_string(),
-            or_dash(job.exit_code),
-            reason.unwrap_or_default(),
-        ]
+/// What is of most interest, for a screen.
+fn at_a_glance(mut status: Status, id: Option<JobId>) -> String {
+    status.components.retain(|one| one.state != ComponentState::Lost);
+    let open = status.jobs.iter().filter(|job| !job.state.has_ended());
+    let lines = open.take(id.map_or(ROWS_WATCHED, |_| 1)).map(|job| summary::live(job) + "\n");
+    let lines = String::from_iter(lines);
+    let mut surplus = status.jobs.iter().filter(|job| job.state.has_ended()).count().saturating_sub(ROWS_WATCHED);
+    status.jobs.retain(|job| {
+        let is_dropped = surplus > 0 && job.state.has_ended();
+        surplus -= usize::from(is_dropped);
+        !is_dropped
     });
-    table(
-        [
-            "JOB",
-            "NAME",
-            "ACCOUNT",
-            "STATE",
-            "TASKS",
-            "STARTS",
-            "ATTEMPT",
-            "SAVEPOINTS",
-            "EXIT",
-            "REASON",
-        ],
-        rows,
-    )
+    for job in &mut status.jobs {
+        job.ranks.sort_by_key(|rank| matches!(summary::activity(rank), "computing" | "finished"));
+        job.ranks.truncate(ROWS_WATCHED);
+        job.events.drain(..job.events.len().saturating_sub(ROWS_WATCHED));
+    }
+    lines + "\n" + &in_tables(&status, id)
 }
 
-fn ranks(job: &JobStatus) -> String {
-    let rows = job.ranks.iter().map(|rank| {
-        let [number, incarnation, images] =
-            [rank.rank.into(), rank.incarnation.into(), rank.checkpoints]
-                .map(|count: u64| count.to_string());
-        [
-            number,
-            or_dash(rank.executor.as_ref()),
-            or_dash(rank.pid),
-            incarnation,
-            images,
-            rank.channel.join(","),
-            rank.reason.clone().unwrap_or_default(),
-        ]
-    });
-    table(["RANK", "EXECUTOR", "PID", "INCARNATION", "IMAGES", "CHANNEL", "REASON"], rows)
+/// Each with the id of what it is about.
+fn plain_lines(status: &Status, id: Option<JobId>, told: &BTreeMap<String, String>) -> Vec<(String, String)> {
+    let components = status.components.iter().filter(|one| id.is_none() && (one.state != ComponentState::Lost || told.contains_key(&one.id)));
+    let components = components.map(|one| (one.id.clone(), printable(&format!("{} on {} is {}", one.id, one.host, spelling(one.state)))));
+    let jobs = status.jobs.iter().take(id.map_or(usize::MAX, |_| 1));
+    components.chain(jobs.map(|job| (job.id.clone(), summary::plain(job)))).collect()
 }
 
-fn events(job: &JobStatus) -> String {
-    let seconds =
-        |at_ms: u64| format!("{:.1}s", at_ms.saturating_sub(job.submitted_ms) as f64 / 1000.0);
-    table(
-        ["TIME", "EVENT"],
-        job.events.iter().map(|event| [seconds(event.at_ms), event.message.clone()]),
-    )
+async fn keep_showing(client: &mut Client, id: Option<JobId>, json: bool) -> Result<()> {
+    let redraws = !json && io::stdout().is_terminal() && progress::is_possible();
+    let mut told = BTreeMap::new();
+    loop {
+        let status = client.status(id).await?;
+        let has_ended = id.and(status.jobs.first()).is_some_and(|job| job.state.has_ended());
+        let lines = match (json, redraws) {
+            (true, _) => vec![(String::new(), serde_json::to_string(&status)?)],
+            (_, false) => plain_lines(&status, id, &told),
+            _ if has_ended => return print(in_tables(&status, id)),
+            _ => {
+                progress::show(&at_a_glance(status, id));
+                Vec::new()
+            }
+        };
+        for (subject, line) in lines {
+            if told.get(&subject) != Some(&line) {
+                print(&line)?;
+                told.insert(subject, line);
+            }
+        }
+        if has_ended {
+            return Ok(());
+        }
+        tokio::time::sleep(progress::PERIOD).await;
+    }
 }

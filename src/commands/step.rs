@@ -21,7 +21,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::thread::Timespec;
 
-use crate::job::{self, JobOptions};
+use crate::job::JobOptions;
 use crate::outcome::{Outcome, failure, say, usage};
 
 const LONGEST_PAUSE_MS: i64 = 50;
@@ -164,7 +164,7 @@ impl Asker {
 
 fn describe(options: &JobOptions) -> Result<Command> {
     let spec = options.spec(None)?;
-    job::check(&spec)?;
+    options.check(&spec)?;
     let plain = JobSpec::new(String::new(), spec.program.clone(), 1);
     let own = |spec: &JobSpec| {
         let JobSpec {
@@ -202,6 +202,10 @@ fn describe(options: &JobOptions) -> Result<Command> {
 }
 
 pub fn run(options: &JobOptions) -> Outcome {
+    // Before the program is looked for, which has not been sent there.
+    if std::env::var_os(cmde_protocol::job::PRIVATE_DIRECTORY_VARIABLE).is_some() {
+        return Err(failure(exit_status::GAVE_UP, cmde_protocol::step::NOT_IN_PRIVATE));
+    }
     let (command, ticket) = (describe(options)?, Ticket(cmde_transport::random()));
     let question =
         Question { ticket, serial: 1, command: None, output: 0, event: 0, gives_up: false };

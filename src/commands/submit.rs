@@ -27,7 +27,7 @@ pub async fn run(arguments: Arguments, words: Vec<OsString>) -> Outcome {
     let slots = host_cores().max(spec.seats() * spec.resources.cores_per_rank);
     let work = async |client: &mut Client, mut spec: JobSpec| {
         let depot = job.files.settle(&mut spec, inputs, client).await?;
-        let id = client.submit(spec).await?;
+        let id = client.submit(spec).await.map_err(|error| job.scenario.locate(error))?;
         drop(depot);
         if !prints_output {
             print(id)?;
@@ -36,7 +36,7 @@ pub async fn run(arguments: Arguments, words: Vec<OsString>) -> Outcome {
             if prints_output {
                 logs::show(client, id, true).await?;
             }
-            wait::until_ended(client, id).await
+            wait::until_ended(client, id, false).await
         };
         let status = match interruption {
             None if batch.wait => return to_the_end.await,

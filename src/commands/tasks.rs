@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::client::{Client, OneJob};
 use crate::outcome::{Outcome, print, usage};
-use crate::table::table;
+use crate::table::Table;
 
 /// A task that never began, or that completed without an output that its job names.
 const MISSING: &str = "MISSING";
@@ -51,7 +51,7 @@ pub async fn run(
         let rows = groups.iter().map(|(state, tasks)| {
             [state.to_string(), tasks.count().to_string(), tasks.to_string()]
         });
-        print(table(["STATE", "COUNT", "TASKS"], rows))?;
+        print(Table::new(["STATE", "COUNT", "TASKS"], rows))?;
     }
     Ok(0)
 }

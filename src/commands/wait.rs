@@ -10,12 +10,14 @@ use crate::follow::Following;
 use crate::outcome::Outcome;
 
 pub async fn run(OneJob { id, cluster }: OneJob) -> Outcome {
-    until_ended(&mut cluster.connect().await?, id).await
+    until_ended(&mut cluster.connect().await?, id, true).await
 }
 
-pub async fn until_ended(client: &mut Client, id: JobId) -> Outcome {
-    let tells =
-        |kind| matches!(kind, EventKind::Failed | EventKind::Cancelled | EventKind::ReplayDiffers);
+pub async fn until_ended(client: &mut Client, id: JobId, tells_all: bool) -> Outcome {
+    let tells: fn(EventKind) -> bool = match tells_all {
+        true => |_| true,
+        false => |kind| matches!(kind, EventKind::Failed | EventKind::Cancelled | EventKind::ReplayDiffers),
+    };
     let following =
         Following { job: id, prints_output: false, tells, feeds_input: false, to_the_end: true };
     let status = following.run(client).await?.unwrap_or(exit_status::GAVE_UP);

@@ -55,6 +55,13 @@ pub fn refusal(error: cmde_parcel::Error) -> anyhow::Error {
     }
 }
 
+/// The files under the job's directory that are among its arguments.
+pub fn named_by_arguments(spec: &JobSpec) -> BTreeSet<PathBuf> {
+    let directory = Path::new(&spec.directory);
+    let words = spec.arguments.iter().filter_map(|word| word.to_str()).filter(|word| directory.join(word).is_file());
+    words.flat_map(|word| cmde_parcel::inputs(directory, &[word.into()]).unwrap_or_default()).collect()
+}
+
 /// `None` if that cannot be told from here.
 fn can_see(executor: &ComponentStatus, directory: &Path) -> Option<bool> {
     if let Some(shared) = &executor.shared {
@@ -107,13 +114,13 @@ impl FileOptions {
         if self.files != Place::Auto {
             return Ok(self.files == Place::Private);
         }
-        let components = client.components().await?;
-        let executors = components
-            .iter()
-            .filter(|one| one.role == Role::Executor && one.state == ComponentState::Up);
-        let mut sights =
-            Vec::from_iter(executors.map(|executor| can_see(executor, spec.directory.as_ref())));
-        sights.extend(sights.is_empty().then_some(None));
+        let mut executors = client.components().await?;
+        executors.retain(|one| one.role == Role::Executor);
+        // Volunteers come and go, so with none there, those that have been are the best guide.
+        let is_any_up = executors.iter().any(|one| one.state == ComponentState::Up);
+        executors.retain(|one| if is_any_up { one.state == ComponentState::Up } else { one.shared.is_some() });
+        let mut sights = Vec::from_iter(executors.iter().map(|executor| can_see(executor, spec.directory.as_ref())));
+        sights.extend(sights.is_empty().then_some(client.has_logged_in.then_some(false)));
         let names_files = !(self.inputs.is_empty() && self.outputs.is_empty());
         Ok(sights.into_iter().any(|sees| sees.map_or(names_files, |sees| !sees)))
     }
@@ -136,14 +143,7 @@ impl FileOptions {
             }
             return Ok(None);
         }
-        let words = spec
-            .arguments
-            .iter()
-            .filter_map(|word| word.to_str())
-            .filter(|_| self.inputs.is_empty());
-        for word in words.filter(|word| directory.join(word).is_file()) {
-            inputs.extend(cmde_parcel::inputs(&directory, &[word.into()]).unwrap_or_default());
-        }
+        inputs.extend(self.inputs.is_empty().then(|| named_by_arguments(spec)).unwrap_or_default());
         let mut named = BTreeMap::from_iter(
             inputs.into_iter().map(|name| (name.clone(), directory.join(name))),
         );

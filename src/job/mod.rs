@@ -1,5 +1,6 @@
 //! The options that `run` and `submit` share, and the job that they describe.
 
+pub mod faults;
 pub mod files;
 pub mod program;
 pub mod resources;
@@ -11,10 +12,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
-use cmde_protocol::chaos::{self, Fault};
+use cmde_protocol::chaos::Fault;
+use cmde_protocol::duration::milliseconds;
 use cmde_protocol::cpu::{Features, Level};
 use cmde_protocol::job::{JobSpec, OnDivergence, Program, Route, Script};
 use cmde_protocol::journal;
+use faults::ScenarioOption;
 use files::FileOptions;
 use resources::ResourceOptions;
 
@@ -36,10 +39,10 @@ pub struct JobOptions {
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     /// How often each rank's image is taken [default: by what images cost and how often faults come]
-    #[arg(long, value_name = "DURATION", value_parser = chaos::milliseconds)]
+    #[arg(long, value_name = "DURATION", value_parser = milliseconds)]
     checkpoint_every: Option<u64>,
     /// How often all ranks are saved together [default: 30s, or less often if that would cost over 1%]
-    #[arg(long, value_name = "DURATION", value_parser = chaos::milliseconds)]
+    #[arg(long, value_name = "DURATION", value_parser = milliseconds)]
     savepoint_every: Option<u64>,
     /// How many channel memories hold each rank's log: 1, 2 or 3
     #[arg(long, value_name = "N", default_value_t = 2)]
@@ -65,7 +68,9 @@ pub struct JobOptions {
     /// Faults to inject, such as kill:rank=1@2s or kill:executor/every=3s; repeat it or use commas
     #[arg(long, value_name = "SPEC", value_delimiter = ',')]
     chaos: Vec<Fault>,
-    /// Decides the random choices of --chaos
+    #[command(flatten)]
+    pub scenario: ScenarioOption,
+    /// Decides the faults' random choices
     #[arg(long, value_name = "N", default_value_t = 0)]
     chaos_seed: u64,
     /// Run each rank inside this Apptainer image, a file or a directory
@@ -166,7 +171,7 @@ impl JobOptions {
                 DivergenceOption::Ignore => OnDivergence::Ignore,
             },
             log_quota_bytes: self.log_quota,
-            chaos: self.chaos.clone(),
+            chaos: self.scenario.with(&self.chaos)?,
             chaos_seed: self.chaos_seed,
             account: self.resources.account(),
             priority: self.resources.priority(),
@@ -181,18 +186,26 @@ impl JobOptions {
             ..JobSpec::new(name, program, own_ranks)
         })
     }
-}
 
-/// Refuses here what the dispatcher or every rank would.
-pub fn check(spec: &JobSpec) -> Result<()> {
-    spec.check().map_err(usage)?;
-    match &spec.array {
-        None => program::check_arguments(&spec.program, &spec.arguments),
-        Some(array) => {
-            let first =
-                cmde_protocol::JobId::default().with_task(array.numbers.first_from(0).unwrap_or(0));
-            program::check_arguments(&spec.program, &array.task(spec, first).arguments)
+    /// Refuses here what the dispatcher or every rank would.
+    pub fn check(&self, spec: &JobSpec) -> Result<()> {
+        spec.check().map_err(|cause| self.scenario.locate(usage(cause)))?;
+        match &spec.array {
+            None => program::check_arguments(&spec.program, &spec.arguments),
+            Some(array) => {
+                let first = cmde_protocol::JobId::default().with_task(array.numbers.first_from(0).unwrap_or(0));
+                program::check_arguments(&spec.program, &array.task(spec, first).arguments)
+            }
         }
+        Ok(())
     }
-    Ok(())
+
+    /// As `run` and `trial` take it.
+    pub fn for_a_run(&self) -> Result<JobSpec> {
+        if self.ranks.is_none() {
+            return Err(usage("the number of ranks is required: give it with -n or --ranks"));
+        }
+        let spec = self.spec(None)?;
+        self.check(&spec).map(|()| spec)
+    }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use cmde_protocol::array::Numbers;
-use cmde_protocol::chaos::milliseconds;
+use cmde_protocol::duration::milliseconds;
 use cmde_protocol::job::{After, Dependency};
 use cmde_protocol::limits::LAST_TASK;
 

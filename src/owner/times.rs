@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use clap::Args;
-use cmde_protocol::chaos::milliseconds;
+use cmde_protocol::duration::milliseconds;
 use jiff::tz::TimeZone;
 
 use super::hours::Hours;

@@ -108,7 +108,7 @@ async fn an_executor_cannot_submit_or_touch_a_job_that_it_was_not_given() {
         assert!(matches!(reply, Some(Message::DepotReply(depot::Reply::Failed(_)))), "{reply:?}");
     }
     let as_a_server = Join::new(Role::ChannelMemory, 1, 1, "stray".into(), 1, Address::default());
-    assert_eq!(ask_dispatcher(Report::Join(as_a_server).into()).await, None);
+    assert_eq!(ask_dispatcher(Report::Join(Box::new(as_a_server)).into()).await, None);
 
     let forged = || Frame::from(Pass { attempt, savepoint: None, seal: [0; 32] });
     let fence = Frame::from(channel::Request {

@@ -4,15 +4,17 @@ use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use cmde_protocol::access::{self, Admission};
+use cmde_protocol::chaos::Way;
 use cmde_protocol::limits::MIB;
 use cmde_protocol::{Address, Frame, LinkId, Role, codec};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
+use crate::weather::Detour;
 use crate::{Error, Link, Listener, Network, seldom};
 
 /// Flow control keeps queues far below this. A peer that lets one reach it has stopped reading.
@@ -50,7 +52,8 @@ struct Peer {
     task: JoinHandle<()>,
     /// Set only once `Up` has been handed out, so that nothing overtakes what the owner resends.
     outlet: Option<Outlet>,
-    redials: bool,
+    /// The role that was dialled. Such a link is made again.
+    dialled: Option<Role>,
 }
 
 impl Drop for Peer {
@@ -69,6 +72,9 @@ pub struct Hub {
     signals: Signals,
     inbox: mpsc::Receiver<(LinkId, Signal)>,
     closed: Vec<LinkId>,
+    late_in: Detour<Signal>,
+    /// Each with its own link's queue, so that it cannot go out on the next.
+    late_out: Detour<(mpsc::UnboundedSender<Frame>, Frame)>,
 }
 
 impl Hub {
@@ -82,17 +88,19 @@ impl Hub {
             signals,
             inbox,
             closed: Vec::new(),
+            late_in: Detour::new(),
+            late_out: Detour::new(),
         }
     }
 
-    fn add<F>(&mut self, redials: bool, task: impl FnOnce(LinkId, Signals) -> F) -> LinkId
+    fn add<F>(&mut self, dialled: Option<Role>, task: impl FnOnce(LinkId, Signals) -> F) -> LinkId
     where
         F: Future<Output = ()> + Send + 'static,
     {
         self.next_id += 1;
         let id = LinkId(self.next_id);
         let task = tokio::spawn(task(id, self.signals.clone()));
-        self.peers.insert(id, Peer { task, outlet: None, redials });
+        self.peers.insert(id, Peer { task, outlet: None, dialled });
         id
     }
 
@@ -109,7 +117,7 @@ impl Hub {
 
     fn keep_dialling(&mut self, mut first: Option<Link>, address: Address, role: Role) -> LinkId {
         let network = self.network.clone();
-        self.add(true, |id, signals| async move {
+        self.add(Some(role), |id, signals| async move {
             let mut pause = FIRST_REDIAL;
             loop {
                 let link = match first.take() {
@@ -148,16 +156,23 @@ impl Hub {
         if outlet.queued_bytes.fetch_add(weight(&frame), Ordering::Relaxed) > QUEUED_BYTES {
             tracing::warn!("closing a link whose peer has stopped reading");
             self.reset(id);
+        } else if let Some(turn) = self.late_out.turn(id, self.due(id, Way::Out)) {
+            self.late_out.hold(id, (outlet.frames.clone(), frame), turn);
         } else {
             // If the link has just broken, `Down` is on its way.
             let _ = outlet.frames.send(frame);
         }
     }
 
+    fn due(&self, id: LinkId, way: Way) -> Option<tokio::time::Instant> {
+        let is_with_dispatcher = || self.peers.get(&id).is_some_and(|peer| peer.dialled == Some(Role::Dispatcher));
+        self.network.weather.due(way, is_with_dispatcher)
+    }
+
     /// Breaks a link. `Down` follows, and a dialled link is made again.
     pub fn reset(&mut self, id: LinkId) {
         match self.peers.get_mut(&id) {
-            Some(peer) if peer.redials => peer.outlet = None,
+            Some(peer) if peer.dialled.is_some() => peer.outlet = None,
             Some(_) => {
                 self.forget(id);
                 self.closed.push(id);
@@ -178,7 +193,7 @@ impl Hub {
         }
         loop {
             let (id, signal) = self.inbox.try_recv().ok()?;
-            if let Some(event) = self.interpret(id, signal) {
+            if let Some(event) = self.admit(id, signal) {
                 return Some(event);
             }
         }
@@ -196,14 +211,29 @@ impl Hub {
         while let Some(Poll::Ready(link)) =
             self.listener.as_mut().map(|listener| listener.poll_accept(context))
         {
-            self.add(false, |id, signals| async move { carry(id, link, &signals).await });
+            self.add(None, |id, signals| async move { carry(id, link, &signals).await });
         }
-        while let Some((id, signal)) = ready!(self.inbox.poll_recv(context)) {
-            if let Some(event) = self.interpret(id, signal) {
+        while let Poll::Ready((_, (queue, frame))) = self.late_out.poll_next(context) {
+            let _ = queue.send(frame);
+        }
+        loop {
+            let event = if let Poll::Ready((id, signal)) = self.late_in.poll_next(context) {
+                self.interpret(id, signal)
+            } else if let Poll::Ready(Some((id, signal))) = self.inbox.poll_recv(context) {
+                self.admit(id, signal)
+            } else {
+                return Poll::Pending;
+            };
+            if let Some(event) = event {
                 return Poll::Ready(event);
             }
         }
-        unreachable!("the hub itself has a sender")
+    }
+
+    fn admit(&mut self, id: LinkId, signal: Signal) -> Option<Event> {
+        let Some(turn) = self.late_in.turn(id, self.due(id, Way::In)) else { return self.interpret(id, signal) };
+        self.late_in.hold(id, signal, turn);
+        None
     }
 
     fn interpret(&mut self, id: LinkId, signal: Signal) -> Option<Event> {
@@ -216,7 +246,7 @@ impl Hub {
             Signal::Frame(frame) => peer.outlet.is_some().then_some(Event::Frame(id, frame)),
             Signal::Down => {
                 peer.outlet = None;
-                if !peer.redials {
+                if peer.dialled.is_none() {
                     self.forget(id);
                 }
                 Some(Event::Down(id))

@@ -1,5 +1,6 @@
 //! Authenticated, framed links: Unix sockets on one host, and QUIC, TLS or plain TCP between hosts.
 
+mod affliction;
 mod alarm;
 mod credentials;
 mod door;
@@ -19,6 +20,7 @@ mod throttle;
 mod tls;
 mod token;
 mod unix;
+mod weather;
 
 use std::io;
 use std::path::PathBuf;
@@ -34,6 +36,7 @@ pub use passes::Passes;
 pub use servers::Servers;
 pub use store::{StoreLink, Stores};
 pub use token::Token;
+pub use weather::Weather;
 
 /// A host that has gone sends no goodbye, so this much silence ends a link.
 const SILENCE_MS: u32 = 4_000;

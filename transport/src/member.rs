@@ -124,7 +124,7 @@ impl Member {
     }
 
     pub fn join(&mut self, lives: Vec<Life>) {
-        self.report(Report::Join(Join { lives, ..self.join.clone() }));
+        self.report(Report::Join(Box::new(Join { lives, ..self.join.clone() })));
         self.tell_of_notice();
     }
 
@@ -217,6 +217,14 @@ impl Member {
             }
             Event::Frame(_, Frame { message: Message::Order(Order::Keys(keys)), .. }) => {
                 self.network.admit_only(keys);
+                None
+            }
+            Event::Frame(_, Frame { message: Message::Order(Order::Suffer(harm)), .. }) => {
+                self.network.suffer(harm);
+                None
+            }
+            Event::Frame(_, Frame { message: Message::Order(Order::LoseTouch(spell)), .. }) => {
+                self.network.weather.add(spell, true);
                 None
             }
             Event::Frame(_, Frame { message: Message::Order(order), .. }) => {

@@ -60,6 +60,7 @@ pub struct Network {
     gate: Gate,
     /// For what comes in and what goes out, on the links that it makes.
     throttles: Option<[Throttle; 2]>,
+    pub weather: crate::Weather,
 }
 
 pub struct Listener {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use cmde_protocol::chaos::Way;
 use cmde_protocol::store::{Reply, Request};
 use cmde_protocol::{ComponentId, Frame, Message, Role, Server, control};
 use tokio::sync::watch;
@@ -59,7 +60,12 @@ impl StoreLink {
 
     /// The answer to the oldest request that has had none.
     pub async fn receive(&mut self) -> Result<(Reply, Bytes), String> {
-        match self.stores.in_time(self.server, self.link.reader.receive()).await? {
+        let receiving = async {
+            let frame = self.link.reader.receive().await;
+            self.stores.network.weather.pass(Way::In).await;
+            frame
+        };
+        match self.stores.in_time(self.server, receiving).await? {
             Frame { message: Message::StoreReply(Reply::Failed(cause)), .. } => {
                 Err(format!("checkpoint server {} has failed: {cause}", self.server))
             }
@@ -76,6 +82,7 @@ impl StoreLink {
             _ => None,
         };
         let sending = async {
+            self.stores.network.weather.pass(Way::Out).await;
             if let Some(pass) = pass {
                 self.link.writer.queue(pass).await?;
             }

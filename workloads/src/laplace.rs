@@ -2,10 +2,14 @@
 //! every point is computed by the same expression, so the field is the same for any number of ranks.
 
 use std::fmt;
+use std::path::PathBuf;
 
+use anyhow::Result;
 use clap::{Args, value_parser};
-use cmde_mpi::{Communicator, Result};
+use cmde_mpi::Communicator;
 use serde::Serialize;
+
+use crate::picture::Picture;
 
 const TOP_VOLTS: f64 = 1000.0;
 /// By symmetry: four such chambers, one turned to each wall, add up to 1000 V everywhere.
@@ -18,6 +22,9 @@ pub struct Options {
     size: u32,
     #[arg(long, default_value_t = 6000)]
     sweeps: u64,
+    /// Draw the potential in this PNG file
+    #[arg(long, value_name = "FILE")]
+    picture: Option<PathBuf>,
 }
 
 #[derive(Serialize)]
@@ -39,8 +46,9 @@ impl fmt::Display for Outcome {
     }
 }
 
-pub fn run(world: &Communicator, &Options { size, sweeps }: &Options) -> Result<Option<Outcome>> {
+pub fn run(world: &Communicator, &Options { size, sweeps, ref picture }: &Options) -> Result<Option<Outcome>> {
     let (n, rank) = (size as usize, world.rank());
+    let picture = Picture::create(picture.as_deref(), rank)?;
     // Ranks beyond the number of rows have none, and take no part until the end.
     let busy = world.size().min(n);
     let rows = if rank < busy { n / busy + usize::from(rank < n % busy) } else { 0 };
@@ -67,7 +75,9 @@ pub fn run(world: &Communicator, &Options { size, sweeps }: &Options) -> Result<
     }
     let own = strip_after(sweeps_made, &mut field, width).chunks(width).skip(1).take(rows);
     let inner = own.map(|row| &row[1..=n]).collect::<Vec<_>>().concat();
-    Ok(world.gather(0, &inner)?.map(|all| Outcome {
+    let Some(all) = world.gather(0, &inner)? else { return Ok(None) };
+    picture.map_or(Ok(()), |picture| picture.write(&all, n, TOP_VOLTS))?;
+    Ok(Some(Outcome {
         size,
         sweeps,
         centre_volts: all[n / 2 * n + n / 2],

@@ -5,6 +5,7 @@ mod doublet;
 mod laplace;
 mod monte_carlo;
 mod pi;
+mod picture;
 mod random;
 
 use std::ffi::OsString;
@@ -45,7 +46,7 @@ impl Workload {
     }
 
     /// Runs as one rank. Rank 0 prints the result.
-    pub fn run(&self) -> cmde_mpi::Result {
+    pub fn run(&self) -> anyhow::Result<()> {
         let world = World::init()?;
         match &self.kind {
             Kind::Laplace(options) => self.print(laplace::run(&world, options)?),
@@ -53,7 +54,7 @@ impl Workload {
             Kind::Detector(options) => self.print(detector::run(&world, options)?),
             Kind::Doublet(options) => self.print(doublet::run(&world, options)?),
         }
-        world.finalize()
+        Ok(world.finalize()?)
     }
 
     fn print(&self, outcome: Option<impl Serialize + Display>) {

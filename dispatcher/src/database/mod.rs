@@ -2,6 +2,7 @@
 
 mod depot;
 mod history;
+mod timeline;
 
 use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
@@ -37,6 +38,7 @@ const SCHEMA: &str = "
     CREATE TABLE roll (id TEXT PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE savepoints (savepoint INTEGER PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE output (job INTEGER, end INTEGER, stream INTEGER NOT NULL, text BLOB NOT NULL, PRIMARY KEY (job, end));
+    CREATE TABLE moments (job INTEGER, number INTEGER, is_fault INTEGER NOT NULL, record TEXT NOT NULL, PRIMARY KEY (job, number)) WITHOUT ROWID;
     CREATE TABLE input (job INTEGER, piece INTEGER, run BLOB NOT NULL, PRIMARY KEY (job, piece));
 ";
 
@@ -185,7 +187,7 @@ impl Database {
                     )
                 }
                 Change::Purge(job) => {
-                    ["output", "deliveries", "uses"].iter().try_fold(0, |_, table| {
+                    ["output", "deliveries", "uses", "moments"].iter().try_fold(0, |_, table| {
                         let sql = format!("DELETE FROM {table} WHERE job BETWEEN ? AND ?");
                         transaction.execute(&sql, family_keys(*job))
                     })
@@ -211,6 +213,7 @@ impl Database {
                     "INSERT INTO savepoints VALUES (?, ?)",
                     params![savepoint.id.0, serde_json::to_string(&savepoint)?],
                 ),
+                Change::Moments { job, first, moments } => Ok(timeline::add(&transaction, *job, *first, moments)?),
                 Change::DropSavepoint(id) => {
                     run("DELETE FROM savepoints WHERE savepoint = ?", params![id.0])
                 }
@@ -260,13 +263,13 @@ impl Database {
     }
 }
 
-/// Whether a write has failed for lack of room, and so may succeed later.
 pub fn is_damage(error: &anyhow::Error) -> bool {
     let code = error.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error_code);
     matches!(code, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
         || error.is::<serde_json::Error>()
 }
 
+/// Whether a write has failed for lack of room, and so may succeed later.
 pub fn is_out_of_room(error: &anyhow::Error) -> bool {
     let code = error.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error_code);
     // A quota, or the growth of the log's index, shows as a plain failure to write.

@@ -2,6 +2,7 @@
 
 use cmde_protocol::job::{Usage, exit_status};
 use cmde_protocol::status::JobState;
+use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{JobId, Life};
 
 use super::Dispatcher;
@@ -96,8 +97,9 @@ impl Dispatcher {
 
     /// To be called while the rank still has its process.
     pub(super) fn account_for_death(&mut self, id: JobId, life: Life) {
-        let rank = &self.jobs[&id].record.ranks[life.rank.index()];
-        let lost_ms = rank.pid.map_or(0, |_| self.now_ms.saturating_sub(rank.saved_ms));
+        let (rank, now_ms) = (&self.jobs[&id].record.ranks[life.rank.index()], self.now_ms);
+        let lost_ms = rank.pid.map_or(0, |_| now_ms.saturating_sub(rank.saved_ms));
+        self.job(id).mark(now_ms, What::Rank(life.rank, Turn::Died { lost_ms }));
         self.charge(id, |spent| {
             spent.restarts += 1;
             spent.lost_work_ms += lost_ms;
@@ -118,6 +120,7 @@ impl Dispatcher {
         let (now_ms, job) = (self.now_ms, &self.jobs[&id]);
         let from_ms = job.record.spent.saved_ms;
         let lost_ms = now_ms.saturating_sub(from_ms) * u64::from(job.spec.ranks);
+        self.job(id).mark(now_ms, What::WentBack { lost_ms });
         self.charge(id, |spent| {
             spent.excuse(from_ms, now_ms);
             spent.restarts += 1;

@@ -6,6 +6,7 @@ use cmde_protocol::cpu::{Features, Level};
 use cmde_protocol::job::{OnDivergence, exit_status};
 use cmde_protocol::ring::{Copies, Opening, Plan};
 use cmde_protocol::status::{EventKind, JobState};
+use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{AttemptId, Epoch, JobId, Life, LinkId, Owner, Rank, Role, SavepointId};
 
 use super::{Change, Dispatcher, Job, Send};
@@ -56,8 +57,11 @@ impl Dispatcher {
                 if let Level::AtMost(level) = job.spec.cpu_level { level } else { common };
             // A script for several ranks passes them on to its steps.
             let faults = job.spec.chaos.iter().filter(|_| job.spec.seats() == job.spec.ranks);
-            job.record.faults_due_ms =
-                faults.map(|fault| Some(now_ms.saturating_add(fault.at_ms))).collect();
+            job.plan_faults(faults.cloned().collect(), now_ms);
+        }
+        job.mark(now_ms, What::AllWait);
+        for (rank, _) in (0..).map(Rank).zip(&ranks).filter(|(_, record)| record.finished) {
+            job.mark(now_ms, What::Rank(rank, Turn::Finished));
         }
         (job.terminal, job.awaits_savepoint_until_ms) = Default::default();
         job.saves.restart(now_ms, job.spec.savepoint_every_ms);
@@ -97,7 +101,8 @@ impl Dispatcher {
     /// Ends the attempt, and takes the job and its stored output back to the newest savepoint.
     pub(super) fn rewind(&mut self, id: JobId) {
         self.close_attempt(id);
-        let job = self.job(id);
+        let (now_ms, job) = (self.now_ms, self.job(id));
+        job.mark(now_ms, What::AllWait);
         let kept_end = job.saves.kept.last().map(|savepoint| savepoint.output_end);
         let (kept_end, ranks) =
             (job.record.step.map(|_| job.record.output_end).or(kept_end), job.ranks_anew());

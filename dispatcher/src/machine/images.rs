@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use cmde_protocol::client::ListedImage;
 use cmde_protocol::control::{Order, Stores};
 use cmde_protocol::store::{IMAGE_COPIES, ImageKey, KeptImage, LiveImages};
+use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{
     AttemptId, ComponentId, Epoch, ImageId, JobId, Life, Owner, Rank, Role, SavepointId,
 };
@@ -128,10 +129,15 @@ impl Dispatcher {
         let route = job.plan().and_then(|plan| plan.route(Owner::Rank(rank)));
         if route.is_some_and(|(_, current)| current == term) {
             let record = &mut job.edit().ranks[rank.index()];
-            if committed > record.checkpoints {
+            let is_new = committed > record.checkpoints;
+            if is_new {
+                record.image_ms = Some(now_ms);
                 (record.longest_replay, record.fruitless_deaths, record.saved_ms) = (0, 0, now_ms);
             }
             (record.images, record.checkpoints) = (kept, committed);
+            if is_new {
+                job.mark(now_ms, What::Rank(rank, Turn::Image));
+            }
             self.images.has_changed = true;
         }
     }

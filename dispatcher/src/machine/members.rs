@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use cmde_protocol::access::KeyId;
 use cmde_protocol::control::{Join, Order, Report, Welcome};
 use cmde_protocol::limits::RANKS;
+use cmde_protocol::timeline::What;
 use cmde_protocol::{ComponentId, Life, LinkId, Role, Server};
 
 use super::{Dispatcher, Send};
@@ -47,6 +48,12 @@ impl Dispatcher {
             }
         }
         self.enrol(&own);
+        self.mark_running_jobs(What::NewDispatcher);
+    }
+
+    fn mark_running_jobs(&mut self, what: What) {
+        let now_ms = self.now_ms;
+        self.running_jobs().into_iter().for_each(|id| self.job(id).mark(now_ms, what.clone()));
     }
 
     fn enrol(&mut self, join: &Join) -> ComponentId {
@@ -123,6 +130,7 @@ impl Dispatcher {
         }
         match (report, from.role) {
             (Report::Heartbeat(unreached), _) => {
+                self.should_place |= !presence.has_settled && from.role == Role::CheckpointServer;
                 presence.has_settled = true;
                 self.handle_reach(from, unreached);
             }
@@ -186,6 +194,7 @@ impl Dispatcher {
             heartbeat_ms: self.settings.timeout_ms / HEARTBEATS_IN_TIMEOUT,
             plans: plans.filter(|plan| concerns(plan.attempt)).cloned().collect(),
             last_attempt: self.cluster.last_attempt,
+            forgotten_jobs: self.cluster.forgotten_jobs.clone(),
         };
         self.order(id, Order::Welcome(welcome));
         self.missed.remove(&id);
@@ -275,6 +284,9 @@ impl Dispatcher {
         let members = self.cluster.members.iter_mut();
         members.filter(|member| member.id == id).for_each(|member| member.is_up = false);
         (self.cluster_is_dirty, self.should_place) = (true, true);
+        if id.role != Role::Executor {
+            self.mark_running_jobs(What::ServerLost(id));
+        }
         match id.role {
             Role::Executor => self.handle_executor_lost(id, &[]),
             Role::ChannelMemory => self.handle_channel_memory_lost(id, grace_ms),

@@ -11,10 +11,11 @@ mod deadlock;
 mod dependencies;
 mod drain;
 mod echo;
+mod ending;
 mod fault_rate;
 mod harvest;
 mod images;
-mod jobs;
+mod job;
 mod layout;
 mod members;
 mod placement;
@@ -40,25 +41,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use bytes::Bytes;
-use cmde_protocol::array::Array;
+use cmde_protocol::chaos::Harm;
+use cmde_protocol::timeline::Moment;
 use cmde_protocol::client::{Follow, Update};
 use cmde_protocol::control::{Join, Order};
 use cmde_protocol::job::JobSpec;
-use cmde_protocol::ring::Plan;
-use cmde_protocol::stall::Stall;
-use cmde_protocol::status::{Event, EventKind, JobState};
+use cmde_protocol::status::JobState;
 use cmde_protocol::step::Ticket;
 use cmde_protocol::terminal::{Page, Stream};
 use cmde_protocol::{
-    AttemptId, ChannelId, ComponentId, Epoch, Frame, JobId, Life, LinkId, Rank, SavepointId, Server,
+    AttemptId, ChannelId, ComponentId, Epoch, Frame, JobId, Life, LinkId, SavepointId, Server,
 };
-use rand::SeedableRng;
-use rand_pcg::Pcg64;
 
 pub(crate) use self::clients::no_such_job;
+use self::job::Job;
 use crate::records::{Cluster, JobRecord, Savepoint};
 
-const EVENTS_KEPT: usize = 1_000;
 /// The longest that the machine goes without looking at its timeouts.
 const TICK_MS: u64 = 250;
 
@@ -101,6 +99,11 @@ pub enum Change {
     },
     Savepoint(Box<Savepoint>),
     DropSavepoint(SavepointId),
+    Moments {
+        job: JobId,
+        first: u64,
+        moments: Vec<Moment>,
+    },
     /// A piece of standard input, as a run.
     Input {
         job: JobId,
@@ -140,6 +143,8 @@ pub enum Send {
         pieces: Range<u64>,
     },
     Close(LinkId),
+    /// An injected fault, to this process.
+    Suffer(Harm),
 }
 
 #[derive(Debug, Default)]
@@ -148,99 +153,6 @@ pub struct Ready {
     /// Made durable first, all or none.
     pub changes: Vec<Change>,
     pub sends: Vec<Send>,
-}
-
-/// A job that has not ended.
-struct Job {
-    record: JobRecord,
-    spec: JobSpec,
-    /// Taken out of `spec`, which is then what its tasks have in common.
-    array: Option<Array>,
-    is_dirty: bool,
-    saves: savepoints::Saves,
-    /// Set while it waits for a server that has its savepoint.
-    awaits_savepoint_until_ms: Option<u64>,
-    /// The clients that wait for it to be suspended.
-    suspenders: Vec<LinkId>,
-    stalls: BTreeMap<Rank, Stall>,
-    was_throttled: bool,
-    warnings: Vec<String>,
-    terminal: terminal::Terminal,
-    /// The link of an attached job's submitter, and how much output it has taken.
-    owner: Option<(LinkId, u64)>,
-    /// Set while the submitter is away.
-    owner_due_ms: Option<u64>,
-    /// For a step, when its `srun` was last heard.
-    asked_ms: Option<u64>,
-    random: Pcg64,
-}
-
-impl Job {
-    fn new(record: JobRecord, mut spec: JobSpec) -> Self {
-        let random = Pcg64::seed_from_u64(spec.chaos_seed);
-        Self {
-            record,
-            array: spec.array.take(),
-            spec,
-            asked_ms: None,
-            is_dirty: false,
-            saves: Default::default(),
-            awaits_savepoint_until_ms: None,
-            suspenders: Vec::new(),
-            stalls: BTreeMap::new(),
-            was_throttled: false,
-            warnings: Vec::new(),
-            owner_due_ms: None,
-            terminal: Default::default(),
-            owner: None,
-            random,
-        }
-    }
-
-    /// The record, to be changed and then stored.
-    fn edit(&mut self) -> &mut JobRecord {
-        self.is_dirty = true;
-        &mut self.record
-    }
-
-    fn plan(&self) -> Option<&Plan> {
-        self.record.current.as_ref().map(|attempt| &attempt.plan)
-    }
-
-    fn is_ending(&self) -> bool {
-        self.record.current.as_ref().is_some_and(|attempt| attempt.ending.is_some())
-    }
-
-    /// The current incarnation of each rank that has an executor.
-    fn placed(&self) -> Vec<(Life, ComponentId)> {
-        let life = |(rank, record): (Rank, &crate::records::RankRecord)| {
-            Some((
-                Life { attempt: self.plan()?.attempt, rank, incarnation: record.incarnation },
-                record.executor?,
-            ))
-        };
-        (0..).map(Rank).zip(&self.record.ranks).filter_map(life).collect()
-    }
-
-    /// Returns the event, for the caller to fill in its details.
-    fn note(&mut self, at_ms: u64, kind: EventKind, message: String) -> &mut Event {
-        tracing::info!("job {}: {message}", self.record.id);
-        let record = self.edit();
-        if record.events.len() == EVENTS_KEPT {
-            record.events.pop_front();
-            record.events_dropped += 1;
-        }
-        record.events.push_back(Event {
-            at_ms,
-            kind,
-            rank: None,
-            executor: None,
-            image: None,
-            replayed: None,
-            message,
-        });
-        record.events.back_mut().expect("it was just added")
-    }
 }
 
 pub struct Dispatcher {
@@ -373,11 +285,7 @@ impl Dispatcher {
         let deadlines = self.running.values().map(|id| &self.jobs[id]).flat_map(|job| {
             let ending = job.record.current.as_ref().and_then(|attempt| attempt.ending.as_ref());
             let ending = ending.map(|ending| ending.stop_at_ms.unwrap_or(ending.deadline_ms));
-            job.record
-                .faults_due_ms
-                .iter()
-                .flatten()
-                .copied()
+            job.record.faults.iter().map(|planned| planned.due_ms)
                 .chain(ending)
                 .chain([job.saves.due_ms()])
         });
@@ -434,6 +342,7 @@ impl Dispatcher {
         for job in self.jobs.values_mut().filter(|job| job.is_dirty) {
             (job.is_dirty, job.record.spent.stored_ms) = (false, self.now_ms);
             self.ready.changes.push(Change::Job(Box::new(job.record.clone())));
+            self.ready.changes.extend(job.take_moments());
         }
         std::mem::take(&mut self.ready)
     }

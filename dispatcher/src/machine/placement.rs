@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use cmde_protocol::control::{Order, Start};
 use cmde_protocol::cpu::Features;
 use cmde_protocol::status::EventKind;
+use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{ComponentId, Epoch, JobId, Life, Rank, Role};
 
 use super::backfill::{Backfill, Lease};
@@ -15,8 +16,6 @@ use crate::records::{MemberRecord, Part, RankRecord};
 
 /// The seats that were taken, and what those that are still lacking need of a processor.
 type Placed = (Vec<ComponentId>, Vec<Features>);
-
-const NO_SLOT: &str = "no executor has a free slot; it goes on when one joins";
 
 fn rooms_of<'a>(executors: impl Iterator<Item = &'a MemberRecord>) -> Rooms {
     Rooms(executors.map(|one| (one.id, Room::new(one.slots, one.memory_bytes))).collect())
@@ -139,6 +138,9 @@ impl Dispatcher {
             self.images.holders(key).next().is_some() || self.images.damaged.contains(&key)
         });
         let has_store = self.up(Role::CheckpointServer).next().is_some();
+        let have_all_spoken = self.missed.keys().all(|id| id.role != Role::CheckpointServer)
+            && self.up(Role::CheckpointServer).all(|one| self.presence.get(&one.id).is_some_and(|its| its.has_settled));
+        let is_there = is_there || (self.jobs[&id].is_from_backup && have_all_spoken);
         let (now_ms, grace_ms) = (self.now_ms, self.grace_ms());
         let until_ms = &mut self.job(id).awaits_savepoint_until_ms;
         let is_there = is_there && has_store;
@@ -156,6 +158,11 @@ impl Dispatcher {
         let (now_ms, mut lacking) = (self.now_ms, Vec::new());
         let offers: BTreeMap<_, _> =
             self.linked(Role::Executor).map(|member| (member.id, member.cpu)).collect();
+        let ability = self.up(Role::Executor).find_map(|one| one.abilities.lack(&self.jobs[&id].spec));
+        let no_slot = || match ability {
+            None => "no executor has a free slot; it goes on when one joins".into(),
+            Some(ability) => format!("no executor with a free slot {ability}; it goes on when one joins"),
+        };
         let job = self.job(id);
         let Some(attempt) = job.plan().map(|plan| plan.attempt).filter(|_| !job.is_ending()) else {
             return Placed::default();
@@ -192,12 +199,11 @@ impl Dispatcher {
                     .vacancies(demand)
                     .map(|(executor, _)| needs.without(offers[&executor]))
                     .min_by_key(|lacked| lacked.count());
-                let reason = lacked.map_or(NO_SLOT.into(), |lacked| {
+                let reason = lacked.map_or_else(no_slot, |lacked| {
                     format!("its image needs a processor with {}, which no executor with a free slot has; it goes on when one joins", lacked.names().join(", "))
                 });
                 if job.record.ranks[rank.index()].reason.as_ref() != Some(&reason) {
-                    job.note(now_ms, EventKind::Waiting, format!("rank {rank} waits: {reason}"))
-                        .rank = Some(rank.0);
+                    job.note_of_rank(now_ms, rank, EventKind::Waiting, format!("rank {rank} waits: {reason}"));
                     job.edit().ranks[rank.index()].reason = Some(reason);
                 }
                 continue;
@@ -211,6 +217,9 @@ impl Dispatcher {
             (record.sent, record.consumed) = Default::default();
             (record.executor, record.reason) = (Some(executor), Some("it is starting".into()));
             started.push((Life { attempt, rank, incarnation: record.incarnation }, executor));
+            if record.incarnation.0 > 1 || is_from_savepoint {
+                job.mark(now_ms, What::Rank(rank, Turn::Placed));
+            }
         }
         let seats = started.iter().map(|(_, executor)| *executor).collect();
         self.start_ranks(id, started);
@@ -252,5 +261,6 @@ impl Dispatcher {
             };
             self.order(executor, Order::Start(Box::new(start)));
         }
+        self.arm(id);
     }
 }

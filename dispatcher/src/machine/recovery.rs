@@ -3,6 +3,7 @@
 use cmde_protocol::control::{Order, RankReport};
 use cmde_protocol::job::exit_status;
 use cmde_protocol::status::{EventKind, JobState};
+use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{ComponentId, ImageId, JobId, Life};
 
 use super::Dispatcher;
@@ -40,6 +41,11 @@ impl Dispatcher {
                     (record.longest_replay, record.fruitless_deaths) = (replayed, 0);
                 }
                 let is_news = record.pid.replace(pid) != Some(pid);
+                if is_news {
+                    let replays = replayed > 0 && life.incarnation.0 > 1;
+                    record.is_replaying = replays;
+                    job.mark(now_ms, What::Rank(rank, Turn::Started { replays }));
+                }
                 if is_news && life.incarnation.0 > 1 {
                     let origin = match image {
                         None => "began again".into(),
@@ -49,8 +55,7 @@ impl Dispatcher {
                     let message = format!(
                         "rank {rank} {origin} on {executor}, and replays {replayed} messages"
                     );
-                    let event = job.note(now_ms, EventKind::RankRecovered, message);
-                    (event.rank, event.executor) = (Some(rank.0), Some(executor.to_string()));
+                    let event = job.note_of_rank(now_ms, rank, EventKind::RankRecovered, message);
                     (event.image, event.replayed) =
                         (image.map(|image| image.to_string()), Some(replayed));
                 }
@@ -59,21 +64,26 @@ impl Dispatcher {
                     self.forget_steps_after(id, life, image);
                 }
             }
+            RankReport::CaughtUp => {
+                if std::mem::take(&mut job.record.ranks[rank.index()].is_replaying) {
+                    job.mark(now_ms, What::Rank(rank, Turn::CaughtUp));
+                }
+            }
+            RankReport::Reached(cue) => self.handle_reached(id, life, cue),
             RankReport::Usage(usage) => self.note_usage(id, life, usage),
             RankReport::Step { question, anchor } => {
                 self.handle_question(id, life, question, anchor)
             }
             RankReport::Harvested(outcome) => self.handle_harvested(life, outcome),
             RankReport::Waiting(reason) => {
-                job.note(now_ms, EventKind::Waiting, format!("rank {rank} waits: {reason}")).rank =
-                    Some(rank.0);
+                job.note_of_rank(now_ms, rank, EventKind::Waiting, format!("rank {rank} waits: {reason}"));
                 job.edit().ranks[rank.index()].reason = Some(reason);
             }
             // Each life of a rank finds the same things amiss.
             RankReport::Warning(message)
                 if job.record.events.iter().any(|event| event.message == message) => {}
             RankReport::Warning(message) => {
-                job.note(now_ms, EventKind::Warning, message).rank = Some(rank.0)
+                job.note_of_rank(now_ms, rank, EventKind::Warning, message);
             }
             RankReport::InputWanted(piece) => job.terminal.want_input(piece),
             RankReport::Savepoint(savepoint, progress) => {
@@ -86,8 +96,8 @@ impl Dispatcher {
             RankReport::HandedOver => {
                 let message =
                     format!("rank {rank} was handed over by {executor}, which is leaving");
-                let event = job.note(now_ms, EventKind::RankHandedOver, message);
-                (event.rank, event.executor) = (Some(rank.0), Some(executor.to_string()));
+                job.note_of_rank(now_ms, rank, EventKind::RankHandedOver, message);
+                job.mark(now_ms, What::Rank(rank, Turn::HandedOver));
                 self.vacate(life);
             }
             RankReport::Failed { status, reason } => {
@@ -95,12 +105,7 @@ impl Dispatcher {
                 self.conclude(id, JobState::Failed, status, reason, 0);
             }
             RankReport::Killed { progress } => {
-                let event = job.note(
-                    now_ms,
-                    EventKind::RankKilled,
-                    format!("rank {rank} was killed on {executor}"),
-                );
-                (event.rank, event.executor) = (Some(rank.0), Some(executor.to_string()));
+                job.note_of_rank(now_ms, rank, EventKind::RankKilled, format!("rank {rank} was killed on {executor}"));
                 self.handle_death(id, life, progress);
             }
         }
@@ -113,7 +118,7 @@ impl Dispatcher {
         self.order(executor, Order::Forget(life));
         self.job(id).stalls.remove(&life.rank);
         let record = &mut self.job(id).edit().ranks[life.rank.index()];
-        (record.executor, record.pid) = (None, None);
+        (record.executor, record.pid, record.is_replaying) = (None, None, false);
         (record.usage.cpu_ms, record.usage.memory_bytes) = (0, 0);
         self.should_place = true;
     }
@@ -171,6 +176,7 @@ impl Dispatcher {
         for id in self.running_jobs() {
             if self.jobs[&id].record.ranks.iter().any(|rank| rank.executor == Some(executor)) {
                 self.fail_savepoint(id, &format!("the link to {executor} broke"));
+                self.job(id).watches.clear();
             }
         }
         self.handle_executor_lost(executor, &kept);

@@ -20,6 +20,7 @@ impl Dispatcher {
         let gap = NUMBERS_PER_MS * (self.now_ms.saturating_sub(backed_up_ms) + CLOCK_ERROR_MS);
         self.cluster.last_attempt.0 += gap;
         self.cluster.last_savepoint.0 += gap;
+        self.cluster.forgotten_jobs = self.cluster.last_job + 1..self.cluster.last_job + JOBS_SKIPPED;
         self.cluster.last_job += JOBS_SKIPPED;
         let open = self.jobs.values().filter(|job| {
             job.record.state != JobState::Suspended
@@ -35,10 +36,16 @@ impl Dispatcher {
             // Its files may hold more by now than the backup knows of.
             self.transcripts.remove(&id);
             self.mark_suspended(id);
-            let record = self.job(id).edit();
-            record.hold = Some(Hold { attempt });
+            let job = self.job(id);
+            job.is_from_backup = true;
+            // A script that lives may have finished steps since, and a step is of no use without it.
+            let has_steps = job.spec.script().is_some() || job.record.step.is_some();
+            let again = if has_steps { ", and does again what it has done since" } else { "" };
+            let record = job.edit();
+            record.hold = Some(Hold { attempt: attempt.filter(|_| !has_steps) });
+            let own = record.step.map_or(id, |step| step.script);
             record.reason = Some(format!(
-                "it is from a backup, and may have run since: `cmde resume {id}` lets it go on, and `cmde cancel {id}` drops it"
+                "it is from a backup, and may have run since: `cmde resume {own}` lets it go on{again}, and `cmde cancel {own}` drops it"
             ));
         }
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use cmde_protocol::control::Order;
 use cmde_protocol::status::EventKind;
+use cmde_protocol::timeline::What;
 use cmde_protocol::{ChannelId, ComponentId, Epoch, JobId, Role};
 
 use super::Dispatcher;
@@ -105,7 +106,7 @@ impl Dispatcher {
         pairing: Epoch,
     ) {
         let Some(&id) = self.running.get(&channel.attempt) else { return };
-        let job = self.job(id);
+        let (now_ms, job) = (self.now_ms, self.job(id));
         let Some(plan) = job.record.current.as_mut().map(|attempt| &mut attempt.plan) else {
             return;
         };
@@ -117,6 +118,10 @@ impl Dispatcher {
         });
         if let Some(place) = place.filter(|_| copies.holders[0].server == primary) {
             (copies.holders[place].is_filled, job.is_dirty) = (true, true);
+            let mut holders = plan.channels.iter().flat_map(|copies| &copies.holders);
+            if plan.epoch > Epoch::FIRST && holders.all(|holder| holder.is_filled) {
+                job.mark(now_ms, What::Copied);
+            }
             self.arrange_soon();
         }
     }

@@ -9,9 +9,10 @@ use cmde_protocol::piece::Mark;
 use cmde_protocol::savepoint::{Progress, Step};
 use cmde_protocol::status::EventKind;
 use cmde_protocol::terminal::Position;
+use cmde_protocol::timeline::What;
 use cmde_protocol::{JobId, Rank, Role, SavepointId};
 
-use super::jobs::{Tally, disagreement};
+use super::ending::{Tally, disagreement};
 use super::{Change, Dispatcher};
 use crate::records::{Part, Savepoint};
 
@@ -280,6 +281,8 @@ impl Dispatcher {
         let record = job.edit();
         (record.savepoints, record.fruitless_attempts) = (record.savepoints + 1, 0);
         record.spent.saved_ms = began_ms;
+        job.mark(now_ms, What::Savepoint);
+        job.is_from_backup = false;
         job.saves.kept.push(draft.clone());
         let surplus = (job.saves.kept.len() > KEPT).then(|| job.saves.kept.remove(0).id);
         self.ready.changes.push(Change::Savepoint(Box::new(draft)));

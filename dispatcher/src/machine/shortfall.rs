@@ -38,10 +38,14 @@ impl Dispatcher {
             used.extend(lease.seats);
         }
         let room = Room::new(shape.slots, shape.memory_bytes.unwrap_or(u64::MAX));
-        rooms.0.extend(unborn.iter().map(|&executor| (executor, room)));
+        let (mut empty, mut too_large) = (self.present_rooms(), None);
+        for rooms in [&mut rooms, &mut empty] {
+            rooms.0.extend(unborn.iter().map(|&executor| (executor, room)));
+        }
         for (id, mut demand) in self.waiting() {
             if self.jobs[&id].spec.resources.is_content_with(&shape.labels) {
                 demand.executors.extend(&unborn);
+                too_large = too_large.or((!empty.fits(&demand)).then_some(id));
             }
             // In this order, so that each new one is filled before the next.
             let seats = rooms
@@ -55,6 +59,7 @@ impl Dispatcher {
         }
         let present = self.linked(Role::Executor).map(|member| member.id);
         Shortfall {
+            too_large,
             executors: unborn.iter().filter(|executor| used.contains(executor)).count() as u32,
             idle: present.filter(|executor| !used.contains(executor)).collect(),
         }

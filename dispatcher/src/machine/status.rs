@@ -97,6 +97,8 @@ fn job_status(record: &JobRecord, mut warnings: Vec<String>) -> JobStatus {
             pid: own.pid,
             incarnation: own.incarnation.0,
             checkpoints: own.checkpoints,
+            image_ms: own.image_ms,
+            replaying: own.is_replaying,
             channel: copies
                 .flat_map(|copies| copies.filled())
                 .map(|server| server.to_string())
@@ -115,6 +117,8 @@ fn job_status(record: &JobRecord, mut warnings: Vec<String>) -> JobStatus {
         reason: reason(record),
         attempt: record.attempt,
         savepoints: record.savepoints,
+        restarts: record.spent.restarts,
+        lost_work_ms: record.spent.lost_work_ms,
         warnings,
         exit_code: record.exit_code,
         submitted_ms: record.submitted_ms,

@@ -3,13 +3,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cmde_protocol::chaos::Target;
 use cmde_protocol::client::Follow;
 use cmde_protocol::control::Order;
 use cmde_protocol::job::{JobSpec, Resources, exit_status};
 use cmde_protocol::limits::PIECE_BYTES;
 use cmde_protocol::status::{EventKind, JobState};
-use cmde_protocol::step::{Answer, Command, Question, Ticket};
+use cmde_protocol::step::{Answer, Command, NOT_IN_PRIVATE, Question, Ticket};
 use cmde_protocol::{ImageId, JobId, Life, Role, SavepointId, journal};
 
 use super::rooms::{Demand, Room, Rooms};
@@ -92,7 +91,7 @@ impl Dispatcher {
         if job.spec.script().is_none() || job.is_ending() {
             return Err(format!("job {script} is ending, or is no script"));
         } else if job.spec.inputs.is_some() {
-            return Err("a script in a private directory cannot share it with the ranks of a run: submit it with `--files shared`, or submit the program itself with -n".into());
+            return Err(NOT_IN_PRIVATE.into());
         }
         let (held_ranks, held_cores) = (job.spec.seats(), job.spec.resources.cores_per_rank);
         let cores = command.cores.unwrap_or(held_cores).max(1);
@@ -125,12 +124,7 @@ impl Dispatcher {
             program_hash: None,
             ..job.spec.clone()
         };
-        spec.chaos.retain(|fault| match fault.target {
-            _ if held_ranks == 1 => false,
-            Target::Rank(Some(rank)) => rank.0 < ranks,
-            Target::Executor(Some(named)) => demand.executors.contains(&named),
-            _ => true,
-        });
+        spec.chaos.retain(|fault| held_ranks > 1 && fault.check_ranks(ranks).is_ok());
         let open = self.open_steps(script);
         let is_taken =
             |name: &_| open.iter().any(|step| self.jobs[step].spec.journal.as_ref() == Some(name));

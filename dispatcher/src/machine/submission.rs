@@ -51,17 +51,13 @@ impl Dispatcher {
 
     pub(super) fn enqueue(&mut self, spec: JobSpec) -> Result<JobId, String> {
         spec.check()?;
-        self.check_targets(&spec)?;
+        if spec.step_of.is_none() {
+            self.check_faults(&spec.chaos)?;
+        }
         if self.jobs.len() >= OPEN_JOBS {
             return Err(format!(
                 "the queue holds its limit of {OPEN_JOBS} jobs: wait for some to end, or submit many as one array"
             ));
-        }
-        if !spec.chaos.is_empty() && !self.settings.allows_chaos {
-            return Err(
-                "this cluster takes no injected faults: start its dispatcher with --allow-chaos"
-                    .into(),
-            );
         }
         self.cluster.last_job += 1;
         let id = JobId::new(self.cluster.last_job);

@@ -47,7 +47,7 @@ impl Shell {
                     self.hub.send(link, Order::Keys(self.roll.valid_keys()));
                 }
                 let key = peer.key().or(Some(KeyId::FOUNDER));
-                self.machine.handle_report(link, Report::Join(Join { key, ..join }))
+                self.machine.handle_report(link, Report::Join(Box::new(Join { key, ..*join })))
             }
             Message::Report(report) if !matches!(report, Report::Join(_)) => {
                 self.machine.handle_report(link, report)

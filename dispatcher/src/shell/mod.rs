@@ -24,6 +24,8 @@ use crate::roll::Roll;
 
 /// Events that may share one transaction.
 const BATCH_EVENTS: usize = 256;
+/// Before an injected fault, for what has been sent with it to leave.
+const LAST_WORDS: Duration = Duration::from_millis(5);
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 const FULL_DISK_RETRY: Duration = Duration::from_millis(250);
 /// Events that are set aside while the disk is full. Beyond them, links are not read.
@@ -207,6 +209,13 @@ impl Shell {
                     self.channel_memories.send(&mut self.hub, server, frame)
                 }
                 Send::Close(link) => self.hub.reset(link),
+                Send::Suffer(harm) => {
+                    let network = self.network.clone();
+                    tokio::spawn(async move {
+                        tokio::time::sleep(LAST_WORDS).await;
+                        network.suffer(harm)
+                    });
+                }
                 Send::Update { link, job, output, mut update, step } => {
                     (update.output, update.next_output) =
                         self.database.output(job, output.clone())?;

@@ -2,6 +2,7 @@
 //! that came before it stable, and only then its record in the channel.
 
 use cmde_protocol::channel::{Cut, Entry, ImageRecord, RequestBody};
+use cmde_protocol::chaos::Cue;
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::RankReport;
 use cmde_protocol::piece::Mark;
@@ -141,7 +142,8 @@ impl RankMachine {
 
     pub(super) fn take_image_if_due(&mut self, now_ms: u64) {
         let (images, has_store) = (&self.images, self.images.has_store);
-        if !images.is_idle() || self.savepoint.is_some() || self.is_cut_off {
+        let is_paused = self.is_cut_off || self.chaos.paused_until_ms.is_some();
+        if !images.is_idle() || self.savepoint.is_some() || is_paused {
             return;
         }
         let is_wanted = images.owed > 0 || self.is_leaving;
@@ -226,6 +228,9 @@ impl RankMachine {
         };
         self.note_cut(&cut, now_ms);
         self.images.progress = Progress::Uploading(cut, self.outgoing.frontier());
+        if self.chaos.watch.upload {
+            self.reach(Cue::Upload);
+        }
         true
     }
 
@@ -264,6 +269,7 @@ impl RankMachine {
         if let (Stage::Running, Progress::Durable(record, frontier)) =
             (&self.stage, &self.images.progress)
             && (self.outgoing.is_stable_to(frontier) || !Clause::ImageAfterStable.holds())
+            && !self.chaos.reached.contains(&Cue::Upload)
         {
             self.images.progress = Progress::Recording(record.clone());
             if let Some(request) = self.images.uncommitted_record() {

@@ -4,6 +4,7 @@
 //! stable, `incoming` what is on its way in, `output` and `input` its terminal, `images` and
 //! `savepoint` its checkpoints, and `ending` its exit.
 
+mod chaos;
 mod ending;
 mod images;
 mod incoming;
@@ -76,6 +77,8 @@ pub enum Deed {
     StableObservations(u64),
     Full(Rank, bool),
     Nudge,
+    /// Have the rank stand still when it has sent so many messages.
+    HaltAfter(Option<u64>),
     Harvest,
     Answer(Box<Answer>),
 }
@@ -114,6 +117,9 @@ pub struct RankMachine {
     questions: BTreeMap<Ticket, (u32, Question)>,
     /// What the process had used by its end.
     pub usage: Usage,
+    pub chaos: chaos::Chaos,
+    /// Set if it began with messages to replay: whether it has told of their end.
+    has_replayed: Option<bool>,
     stop_ordered: bool,
     is_leaving: bool,
     is_cut_off: bool,
@@ -149,6 +155,8 @@ impl RankMachine {
             stalled: None,
             questions: BTreeMap::new(),
             usage: Usage::default(),
+            chaos: Default::default(),
+            has_replayed: None,
             stop_ordered: false,
             is_leaving: false,
             is_cut_off: false,
@@ -246,6 +254,7 @@ impl RankMachine {
                     let started =
                         RankReport::Started { pid, image: self.origin.0, replayed: backlog };
                     self.stand_by(Report::Rank(self.life(), started));
+                    self.has_replayed = (backlog > 0).then_some(false);
                 }
             }
             ReplyBody::Deliver { source, fetched } => {
@@ -302,6 +311,8 @@ impl RankMachine {
         self.abandon_savepoint();
         let reports = [&self.standing, &self.stalled];
         self.actions.extend(reports.into_iter().flatten().cloned().map(Action::Report));
+        self.has_replayed = self.has_replayed.map(|_| false);
+        std::mem::take(&mut self.chaos.reached).into_iter().for_each(|cue| self.reach(cue));
         if let Some(piece) = self.input.as_ref().and_then(input::Input::wanted) {
             self.tell(RankReport::InputWanted(piece));
         }
@@ -322,6 +333,7 @@ impl RankMachine {
     /// Lets the process run on, if there is no reason left to hold it.
     fn release_if_free(&mut self) {
         let is_wanted = self.is_cut_off
+            || self.chaos.paused_until_ms.is_some()
             || self.images.is_the_last_under_way()
             || self.savepoint.as_ref().is_some_and(savepoint::Savepoint::holds_the_rank);
         if !is_wanted && std::mem::take(&mut self.is_held) {
@@ -332,6 +344,7 @@ impl RankMachine {
     /// `has_store` says whether there is a checkpoint server to hold an image.
     pub fn handle_tick(&mut self, now_ms: u64, has_store: bool) {
         self.retry_launch_if_due(now_ms);
+        self.end_pause_if_due(now_ms);
         if matches!(self.stage, Stage::Running) {
             if now_ms >= self.nudge_at_ms {
                 self.nudge_at_ms = now_ms + NUDGE_EVERY_MS;
@@ -348,6 +361,10 @@ impl RankMachine {
 
     /// Takes the steps that were waiting for something to become stable.
     fn advance(&mut self, now_ms: u64) {
+        if self.has_replayed == Some(false) && self.has_caught_up() {
+            self.has_replayed = Some(true);
+            self.tell(RankReport::CaughtUp);
+        }
         self.commit_image_if_stable();
         self.advance_savepoint(now_ms);
         self.advance_ending(now_ms);

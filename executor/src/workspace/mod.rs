@@ -48,7 +48,8 @@ pub fn root(start: &Start) -> PathBuf {
 }
 
 pub fn is_needed(start: &Start) -> bool {
-    start.spec.inputs.is_some() || start.spec.script().is_some() || start.spec.container.is_some()
+    let spec = &start.spec;
+    spec.roams || spec.inputs.is_some() || spec.script().is_some() || spec.container.is_some()
 }
 
 /// What it takes of the disk, without what has no name.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Args;
 use cmde_protocol::Role;
-use cmde_protocol::chaos::milliseconds;
+use cmde_protocol::duration::milliseconds;
 use cmde_transport::{Credentials, Enrolment, Member, Network, Token};
 use tokio::sync::oneshot;
 
@@ -72,8 +72,9 @@ impl Joining {
             self.cluster.path(),
         ) {
             (Some(token), _) => Ok(Way::Token(token)),
-            (None, Some(cluster)) => Ok(Way::Founder(cluster)),
+            // Before the founder's, or a variable that is meant for other commands would end its confinement.
             _ if Credentials::path_in(state, role).exists() => Ok(Way::Key),
+            (None, Some(cluster)) => Ok(Way::Founder(cluster)),
             _ => Err(usage(format!(
                 "no cluster is named: give --join a token from `cmde invite {role}`, or --cluster a dispatcher's directory"
             ))),

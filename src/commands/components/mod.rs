@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result};
 use clap::Args;
 use cmde_checkpoint_server::{BucketAddress, Place};
-use cmde_protocol::chaos::milliseconds;
+use cmde_protocol::duration::milliseconds;
 use cmde_protocol::{Role, Transport};
 use cmde_transport::{Enrolment, Listener, Member};
 pub use executor::{Executor, Offer, executor, host_cores, host_memory_bytes};
@@ -29,7 +29,7 @@ struct Listening {
     advertise: Option<String>,
 }
 
-fn host_and_port(text: &str) -> Result<String, &'static str> {
+pub fn host_and_port(text: &str) -> Result<String, &'static str> {
     let is_sound =
         |(host, port): (&str, &str)| (1..=255).contains(&host.len()) && port.parse::<u16>().is_ok();
     text.rsplit_once(':')
@@ -63,7 +63,10 @@ pub struct Dispatcher {
     /// The links between hosts: auto, quic, tls, or tcp, which is not encrypted [default: auto]
     #[arg(long, value_name = "KIND", requires = "listen")]
     transport: Option<Transport>,
-    /// Let jobs kill ranks and executors with --chaos
+    /// Where the live page and the metrics are served, or off; beyond loopback they need the token of `cmde page` [default: a port of 127.0.0.1]
+    #[arg(long, value_name = "ADDR")]
+    page: Option<crate::page::Place>,
+    /// Take injected faults, by which any user can end any component
     #[arg(long)]
     allow_chaos: bool,
     /// A component that is silent for this long is replaced
@@ -131,10 +134,11 @@ impl Server {
 }
 
 pub async fn dispatcher(
-    Dispatcher { common, listening, transport, allow_chaos, timeout, no_unix }: Dispatcher,
+    Dispatcher { common, listening, transport, page, allow_chaos, timeout, no_unix }: Dispatcher,
 ) -> Outcome {
     listening.check()?;
     let tenure = common.begin(Role::Dispatcher)?;
+    crate::page::open(page.unwrap_or_default(), &tenure.state)?;
     let config = cmde_dispatcher::Config {
         directory: tenure.state.clone(),
         ip: listening.listen,
@@ -174,6 +178,10 @@ pub async fn checkpoint_server(
             "--store needs keys: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or give --instance-credentials",
         ));
     }
+    let is_plain = |name| std::env::var(name).is_ok_and(|url| url.starts_with("http:"));
+    if store.is_some() && ["AWS_ENDPOINT", "AWS_ENDPOINT_URL"].into_iter().any(is_plain) && std::env::var_os("AWS_ALLOW_HTTP").is_none() {
+        return Err(usage("the endpoint of --store is not encrypted: use https, or set AWS_ALLOW_HTTP=true"));
+    }
     let work = async |enrolment, listener, tenure: &Tenure| {
         let (place, name) = match store {
             Some(address) => (Place::Bucket(address), "S3".into()),
@@ -182,9 +190,11 @@ pub async fn checkpoint_server(
                 tenure.state.display().to_string(),
             ),
         };
-        cmde_checkpoint_server::serve(enrolment, listener, place)
-            .await
-            .with_context(|| format!("cannot use the store in {name}"))
+        match cmde_checkpoint_server::serve(enrolment, listener, place).await {
+            // With this status it is not started again, to take the store back.
+            Err(error) if error.kind() == std::io::ErrorKind::ResourceBusy => Err(usage(error.to_string())),
+            outcome => outcome.with_context(|| format!("cannot use the store in {name}")),
+        }
     };
     server.serve(Role::CheckpointServer, work).await
 }

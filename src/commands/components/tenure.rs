@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::Args;
+use clap::{Args, ValueEnum};
 use cmde_protocol::Role;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tempfile::TempDir;
@@ -21,12 +21,25 @@ pub struct Common {
     /// Keep its state in a directory that goes when it ends
     #[arg(long, conflicts_with = "state")]
     temporary: bool,
+    /// How its log is written to standard error
+    #[arg(long, value_enum, env = "CMDE_LOG_FORMAT", default_value_t = LogFormat::Text)]
+    log_format: LogFormat,
+    /// The least that is logged: error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", env = "CMDE_LOG_LEVEL", default_value = "info")]
+    log_level: tracing::Level,
     /// Belong to the private cluster in this directory: end with standard input, and remove it
     #[arg(long, hide = true)]
     private: Option<PathBuf>,
     /// Leave the terminal's session
     #[arg(long, hide = true)]
     detach: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    /// An object on each line
+    Json,
 }
 
 /// Holds the state directory, and removes a private cluster's when that has ended.
@@ -39,11 +52,12 @@ pub struct Tenure {
 
 impl Common {
     pub fn begin(&self, role: Role) -> Result<Tenure> {
-        tracing_subscriber::fmt()
-            .with_writer(std::io::stderr)
-            .with_target(false)
-            .log_internal_errors(false)
-            .init();
+        let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
+        let log = log.with_max_level(self.log_level).log_internal_errors(false);
+        match self.log_format {
+            LogFormat::Text => log.init(),
+            LogFormat::Json => log.json().flatten_event(true).init(),
+        }
         // Handled, so that a limit on file sizes is an error like a full disk, and no death.
         drop(signal(SignalKind::from_raw(nix::libc::SIGXFSZ))?);
         // Each rank takes a handful of descriptors on its executor, and one on each server.

@@ -99,7 +99,7 @@ impl Bench {
     }
 
     fn join(&mut self, role: Role, link: LinkId, lives: Vec<Life>) {
-        self.report(link, Report::Join(joining(role, link, lives)));
+        self.report(link, Report::Join(Box::new(joining(role, link, lives))));
     }
 
     fn submit(&mut self, ranks: u32) {

@@ -29,7 +29,7 @@ impl Bench {
         bench.join(Role::ChannelMemory, MEMORY, Vec::new());
         bench.report(
             EXECUTOR,
-            Report::Join(Join { slots, ..joining(Role::Executor, EXECUTOR, Vec::new()) }),
+            Report::Join(Box::new(Join { slots, ..joining(Role::Executor, EXECUTOR, Vec::new()) })),
         );
         bench
     }
@@ -156,7 +156,7 @@ fn memory_and_labels_decide_where_a_job_fits() {
         ..joining(Role::Executor, LinkId(3), Vec::new())
     };
     bench.started();
-    bench.report(LinkId(3), Report::Join(join));
+    bench.report(LinkId(3), Report::Join(Box::new(join)));
     assert_eq!(bench.started(), [(bench.life_of(JobId::new(2)), LinkId(3))]);
     bench.finish("1", 0);
     assert_eq!(bench.running_names(), ["2", "3"]);

@@ -6,6 +6,7 @@ use cmde_protocol::job::{OnDivergence, Usage, exit_status};
 use cmde_protocol::piece::Mark;
 use cmde_protocol::status::{EventKind, JobState};
 use cmde_protocol::terminal::Exit;
+use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{JobId, Life, Rank, Role};
 
 use super::{Change, Dispatcher, Job};
@@ -25,7 +26,8 @@ impl Dispatcher {
         self.note_usage(id, life, Usage { memory_bytes: 0, ..usage });
         self.note_scribe(id, executor);
         self.vacate(life);
-        let rank = life.rank;
+        let (rank, now_ms) = (life.rank, self.now_ms);
+        self.job(id).mark(now_ms, What::Rank(rank, Turn::Finished));
         let record = &mut self.job(id).edit().ranks[rank.index()];
         (record.finished, record.reason) = (true, Some(format!("it has ended, on {executor}")));
         let (status, reason) = match exit {
@@ -137,9 +139,9 @@ impl Dispatcher {
 
     /// The job has no attempt, and nothing more is to be done for it.
     pub(super) fn retire(&mut self, id: JobId, state: JobState, exit_code: i32) {
-        let Some(Job { mut record, saves, spec, array, .. }) = self.jobs.remove(&id) else {
-            return;
-        };
+        let Some(mut job) = self.jobs.remove(&id) else { return };
+        self.ready.changes.extend(job.take_moments());
+        let Job { mut record, saves, spec, array, .. } = job;
         self.transcripts.remove(&id);
         if let Some(journal) =
             spec.journal.filter(|_| record.started_ms.is_some() && array.is_none())
@@ -148,12 +150,13 @@ impl Dispatcher {
         }
         self.ready.changes.extend(saves.ids().map(Change::DropSavepoint));
         self.images.note_freed();
-        (record.seats, record.closing, record.dependencies) = Default::default();
+        (record.seats, record.closing, record.dependencies, record.faults) = Default::default();
         record.reason.take_if(|_| state == JobState::Completed);
         (record.state, record.exit_code, record.ended_ms) =
             (state, Some(exit_code), Some(self.now_ms));
         for rank in &mut record.ranks {
             (rank.executor, rank.pid, rank.images, rank.sent, rank.consumed) = Default::default();
+            rank.is_replaying = false;
             if !rank.finished {
                 rank.reason = Some("the job has ended".into());
             }

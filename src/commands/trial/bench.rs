@@ -1,0 +1,155 @@
+//! Where a trial's runs take place. Each has a cluster of its own and a fresh copy of the inputs,
+//! always at one path, since programs print theirs.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::pin::Pin;
+
+use anyhow::{Context, Result, bail};
+use cmde_parcel::Patterns;
+use cmde_protocol::chaos::Fault;
+use cmde_protocol::client::Request;
+use cmde_protocol::job::{JobSpec, exit_status};
+use cmde_protocol::terminal::Stream;
+use tempfile::TempDir;
+use walkdir::WalkDir;
+
+use crate::client::Client;
+use crate::cluster::lock;
+use crate::cluster::private::{PrivateCluster, shares};
+use crate::follow::Following;
+use crate::job::JobOptions;
+use crate::job::files::named_by_arguments;
+use crate::outcome::{failure, say};
+use crate::table::printable;
+use crate::view::summary;
+use crate::view::timeline::{Cost, Timeline};
+
+/// A directory up to this size is copied whole, so that a program finds what it opens by habit.
+const WHOLE_ENTRIES: usize = 2_000;
+const WHOLE_BYTES: u64 = 256 << 20;
+const PREFIX: &str = "cmde-trial-";
+const LAST_WORDS_BYTES: u64 = 500;
+/// In a run's directory.
+pub const FILES: &str = "files";
+pub const STREAMS: [&str; 2] = ["stdout", "stderr"];
+
+pub struct Bench {
+    top: TempDir,
+    /// Files and directories, from the caller's.
+    inputs: BTreeSet<PathBuf>,
+    executors: u32,
+    interruption: Pin<Box<dyn Future<Output = i32>>>,
+}
+
+pub struct Run {
+    pub directory: PathBuf,
+    status: i32,
+    reason: Option<String>,
+    pub run_ms: u64,
+    pub faults: Vec<Cost>,
+}
+
+impl Run {
+    pub fn failure(&self) -> Option<String> {
+        let said = (self.status != 0).then(|| fs::read(self.directory.join(STREAMS[1])).unwrap_or_default())?;
+        let said = String::from_utf8_lossy(&said[said.len().saturating_sub(LAST_WORDS_BYTES as usize)..]);
+        let causes = self.reason.as_deref().into_iter().chain(said.lines().next_back());
+        Some(causes.fold(format!("the job ended with status {}", self.status), |text, cause| format!("{text}: {}", printable(cause))))
+    }
+}
+
+/// `None` if it is too large.
+fn all_in(directory: &Path) -> Option<BTreeSet<PathBuf>> {
+    let (mut all, mut bytes) = (BTreeSet::new(), 0);
+    let is_wanted = |name: &[u8]| name != b".git" && !name.starts_with(PREFIX.as_bytes());
+    let entries = WalkDir::new(directory).min_depth(1).follow_links(true).into_iter();
+    for entry in entries.filter_entry(|entry| is_wanted(entry.file_name().as_encoded_bytes())).flatten() {
+        bytes += entry.metadata().map_or(0, |metadata| metadata.len());
+        if all.len() == WHOLE_ENTRIES || bytes > WHOLE_BYTES {
+            return None;
+        } else if entry.file_type().is_file() || entry.file_type().is_dir() {
+            all.insert(entry.path().strip_prefix(directory).ok()?.into());
+        }
+    }
+    Some(all)
+}
+
+impl Bench {
+    pub fn new(options: &JobOptions, spec: &JobSpec, executors: u32, interruption: impl Future<Output = i32> + 'static) -> Result<Self> {
+        let inputs = match options.files.inputs.is_empty() {
+            false => options.files.find_inputs(spec)?,
+            true => all_in(spec.directory.as_ref()).unwrap_or_else(|| {
+                say("this directory is too large to copy for each run, so only the files among the arguments are: --inputs names others");
+                named_by_arguments(spec)
+            }),
+        };
+        Ok(Self { top: lock::temporary_directory(PREFIX)?, inputs, executors, interruption: Box::pin(interruption) })
+    }
+
+    pub fn keep(self) -> PathBuf {
+        self.top.keep()
+    }
+
+    fn furnish(&self, spec: &JobSpec, work: &Path) -> Result<()> {
+        fs::create_dir(work)?;
+        Patterns::new(&spec.outputs)?.directories().try_for_each(|path| fs::create_dir_all(work.join(path)))?;
+        for name in &self.inputs {
+            let (from, to) = (Path::new(&spec.directory).join(name), work.join(name));
+            let copied = match from.is_dir() {
+                true => fs::create_dir_all(&to),
+                false => fs::create_dir_all(to.parent().unwrap_or(work)).and_then(|()| fs::copy(&from, &to).map(drop)),
+            };
+            copied.with_context(|| format!("cannot copy {}; --inputs names what is needed", name.display()))?;
+        }
+        Ok(())
+    }
+
+    /// The faults that are `to_come` in later runs are only checked.
+    pub async fn run(&mut self, mut spec: JobSpec, to_come: &[Fault], name: String) -> Result<Run> {
+        let top = self.top.path().canonicalize()?;
+        let (work, directory) = (top.join("work"), top.join(name));
+        self.furnish(&spec, &work)?;
+        fs::create_dir(&directory)?;
+        spec.directory = work.clone().into();
+        spec.environment.retain(|(name, _)| name != "PWD");
+        spec.environment.push(("PWD".into(), spec.directory.clone()));
+        let (slots, mut run) = (shares(spec.ranks, spec.resources.cores_per_rank, self.executors), None);
+        let attend = async |client: &mut Client, spec| {
+            tokio::select! {
+                ended = attend(client, spec, to_come, directory.clone()) => run = Some(ended?),
+                status = &mut self.interruption => return Err(failure(status, "")),
+            }
+            Ok(0)
+        };
+        PrivateCluster::serve(spec, slots, None, attend).await?;
+        fs::rename(work, directory.join(FILES))?;
+        run.context("the run has left no result")
+    }
+}
+
+async fn attend(client: &mut Client, spec: JobSpec, to_come: &[Fault], directory: PathBuf) -> Result<Run> {
+    client.command(Request::CheckFaults(to_come.into())).await?;
+    let job = client.submit(spec).await?;
+    let following = Following { job, prints_output: false, tells: |_| false, feeds_input: false, to_the_end: true };
+    let status = following.run(client).await?.unwrap_or(exit_status::GAVE_UP);
+    let [stdout, stderr] = STREAMS.map(|name| File::create(directory.join(name)));
+    let (mut stdout, mut stderr, mut offset) = (stdout?, stderr?, 0);
+    while let update = client.output(job, offset).await?
+        && !update.output.is_empty()
+    {
+        if update.output_dropped {
+            bail!("the job prints more than is kept, so it cannot be compared: have it write a file");
+        }
+        for (stream, text) in update.output {
+            (if stream == Stream::Stdout { &mut stdout } else { &mut stderr }).write_all(&text)?;
+        }
+        offset = update.next_output;
+    }
+    let (record, mut moments) = (client.job(job).await?, Vec::new());
+    client.extend_timeline(job, &mut moments).await?;
+    let (run_ms, faults) = (summary::run_ms(&record).unwrap_or(0), Timeline::new(&record, &moments).faults);
+    Ok(Run { directory, status, reason: record.reason, run_ms, faults })
+}

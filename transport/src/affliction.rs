@@ -1,0 +1,45 @@
+//! Injected faults that a process does to itself.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use cmde_protocol::chaos::Harm;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SIGKILL, raise};
+
+use crate::Network;
+
+/// How many faults keep the disk full, and the limit on files' sizes before the first.
+static FULL_DISK: Mutex<(usize, u64)> = Mutex::new((0, 0));
+
+/// With a limit of nothing, every write to a file fails, and no other process is harmed.
+fn fill_disk(is_beginning: bool) {
+    let (count, before) = &mut *FULL_DISK.lock().unwrap_or_else(PoisonError::into_inner);
+    let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_FSIZE) else { return };
+    if *count == 0 {
+        *before = soft;
+    }
+    *count = if is_beginning { *count + 1 } else { *count - 1 };
+    let _ = setrlimit(Resource::RLIMIT_FSIZE, if *count > 0 { 0 } else { *before }, hard);
+}
+
+impl Network {
+    /// To be called on the component's one thread.
+    pub fn suffer(&self, harm: Harm) {
+        tracing::info!("injected fault: {harm:?}");
+        match harm {
+            Harm::Kill => _ = raise(SIGKILL),
+            // In a task, so that the orders which came with it are carried out first.
+            Harm::Pause { ms } => drop(tokio::spawn(async move { std::thread::sleep(Duration::from_millis(ms)) })),
+            Harm::FullDisk { ms } => {
+                fill_disk(true);
+                tokio::spawn(async move {
+                    tokio::time::sleep(Duration::from_millis(ms)).await;
+                    fill_disk(false)
+                });
+            }
+            Harm::Links(spell) => self.weather.add(spell, false),
+            Harm::Drain | Harm::Damage => {}
+        }
+    }
+}
