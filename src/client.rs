@@ -103,7 +103,8 @@ impl Client {
         })?;
         Ok(Self {
             local_directory: is_local.then(|| cluster.canonicalize()).transpose()?,
-            has_logged_in: home::login().is_some_and(|login| cluster == Credentials::path_in(&login, Role::Client)),
+            has_logged_in: home::login()
+                .is_some_and(|login| cluster == Credentials::path_in(&login, Role::Client)),
             is_quiet: false,
             ..client
         })
@@ -235,7 +236,8 @@ impl Client {
             self.local_directory.as_deref().unwrap_or(spec.directory.as_ref()).join(JOURNALS);
         spec.journal = spec.journal.map(|journal| base.join(journal).into());
         let scratch = Path::new(&spec.scratch).parent();
-        spec.roams = self.local_directory.is_none() && USUAL_SCRATCH.iter().any(|usual| scratch == Some(usual.as_ref()));
+        spec.roams = self.local_directory.is_none()
+            && USUAL_SCRATCH.iter().any(|usual| scratch == Some(usual.as_ref()));
         let request = Request::Submit { spec: Box::new(spec), ticket: cmde_transport::random() };
         self.call_patiently(
             request,
@@ -305,7 +307,11 @@ impl Client {
     }
 
     /// Adds the job's moments that come after those which are `known`.
-    pub async fn extend_timeline(&mut self, job: JobId, known: &mut Vec<(u64, Moment)>) -> Result<()> {
+    pub async fn extend_timeline(
+        &mut self,
+        job: JobId,
+        known: &mut Vec<(u64, Moment)>,
+    ) -> Result<()> {
         loop {
             let from = known.last().map_or(0, |(last, _)| last + 1);
             let pick = |reply| if let Reply::Timeline(page) = reply { Some(page) } else { None };

@@ -26,9 +26,9 @@ use clap::{CommandFactory, Parser, Subcommand};
 use client::OneJob;
 use cmde_protocol::job::exit_status;
 use commands::{
-    allocate, backup, cancel, cc, chaos, report, trial, components, demo, doctor, drain, fetch, history, image, local,
-    logs, manual, members, mpiexec, purge, rerun, resume, run, status, step, submit, suspend,
-    tasks, wait,
+    allocate, backup, cancel, cc, chaos, components, demo, doctor, drain, fetch, history, image,
+    local, logs, manual, members, mpiexec, purge, report, rerun, resume, run, status, step, submit,
+    suspend, tasks, trial, wait,
 };
 use outcome::{Failure, Outcome, say};
 

@@ -24,7 +24,8 @@ pub struct Screen {
     shown_at: Option<Instant>,
 }
 
-static SCREEN: Mutex<Screen> = Mutex::new(Screen { lines_shown: 0, is_mid_line: false, is_for_input: false, shown_at: None });
+static SCREEN: Mutex<Screen> =
+    Mutex::new(Screen { lines_shown: 0, is_mid_line: false, is_for_input: false, shown_at: None });
 
 /// Whoever prints holds this meanwhile.
 pub fn wipe() -> MutexGuard<'static, Screen> {
@@ -61,7 +62,8 @@ pub fn is_possible() -> bool {
 
 /// Puts this in the place of what was shown, cut to the terminal's size.
 pub fn show(text: &str) {
-    let is_in_front = nix::unistd::tcgetpgrp(io::stderr()).is_ok_and(|group| group == nix::unistd::getpgrp());
+    let is_in_front =
+        nix::unistd::tcgetpgrp(io::stderr()).is_ok_and(|group| group == nix::unistd::getpgrp());
     // Whoever has it may be waiting for a slow reader.
     let Ok(mut screen) = SCREEN.try_lock() else { return };
     if !is_possible() || !is_in_front || screen.is_mid_line || screen.is_for_input {
@@ -76,12 +78,19 @@ pub fn show(text: &str) {
 }
 
 pub fn show_transfer(name: &Path, done: u64, total: u64) {
-    let is_due = SCREEN.try_lock().is_ok_and(|screen| screen.shown_at.is_none_or(|at| at.elapsed() > TRANSFER_PERIOD));
+    let is_due = SCREEN
+        .try_lock()
+        .is_ok_and(|screen| screen.shown_at.is_none_or(|at| at.elapsed() > TRANSFER_PERIOD));
     if done >= total {
         drop(wipe());
     } else if is_due {
         let name = printable(&name.to_string_lossy());
-        show(&format!("{} {} of {} MiB: {name}", summary::bar(done, total), done >> 20, total >> 20));
+        show(&format!(
+            "{} {} of {} MiB: {name}",
+            summary::bar(done, total),
+            done >> 20,
+            total >> 20
+        ));
     }
 }
 

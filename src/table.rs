@@ -4,7 +4,9 @@ use std::fmt;
 
 /// Control characters in a user's text are shown, and not obeyed by the terminal.
 pub fn printable(text: &str) -> String {
-    let spell = |letter: char| if letter.is_control() { letter.escape_default().to_string() } else { letter.to_string() };
+    let spell = |letter: char| {
+        if letter.is_control() { letter.escape_default().to_string() } else { letter.to_string() }
+    };
     text.chars().map(spell).collect()
 }
 
@@ -14,7 +16,10 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new<const N: usize>(heading: [&'static str; N], rows: impl Iterator<Item = [String; N]>) -> Self {
+    pub fn new<const N: usize>(
+        heading: [&'static str; N],
+        rows: impl Iterator<Item = [String; N]>,
+    ) -> Self {
         Self { heading: heading.into(), rows: rows.map(Vec::from).collect() }
     }
 }
@@ -24,7 +29,8 @@ impl fmt::Display for Table {
         let heading = Vec::from_iter(self.heading.iter().map(|cell| cell.to_string()));
         let rows = self.rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect());
         let rows = Vec::from_iter([heading].into_iter().chain(rows));
-        let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+        let width =
+            |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
         let widths = Vec::from_iter((0..self.heading.len()).map(width));
         let line = |row: &Vec<String>| {
             let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));

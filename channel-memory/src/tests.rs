@@ -88,7 +88,7 @@ impl Ring {
             let mut memory = ChannelMemory::new(Box::new(shelves[number as usize - 1].clone()));
             let plans = vec![plan(1, 1, &[(1, 1), (2, 1)])];
             let welcome = Welcome {
-forgotten_jobs: 0..0,
+                forgotten_jobs: 0..0,
                 id: server(number),
                 heartbeat_ms: 1,
                 plans,

@@ -30,7 +30,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 const DELETED_AT_ONCE: usize = 1_000;
 const REQUESTS_AT_ONCE: usize = 8;
 const OWNER: &str = "owner";
-pub const TAKEN_OVER: &str = "another checkpoint server has taken its --store over: give each a prefix of its own";
+pub const TAKEN_OVER: &str =
+    "another checkpoint server has taken its --store over: give each a prefix of its own";
 
 #[derive(Clone)]
 pub struct BucketAddress {

@@ -63,7 +63,8 @@ impl Store {
     }
 
     fn note_trouble(&self, error: &io::Error) {
-        let is_news = self.trouble.borrow().is_none() || error.kind() == io::ErrorKind::ResourceBusy;
+        let is_news =
+            self.trouble.borrow().is_none() || error.kind() == io::ErrorKind::ResourceBusy;
         if error.kind() != io::ErrorKind::Other && is_news {
             tracing::warn!("cannot write to the disk: {error}");
             self.trouble.send_replace(Some(error.to_string()));

@@ -116,7 +116,9 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
 fn log(Start { job, life, .. }: &Start, deed: &Deed) {
     let (rank, incarnation) = (life.rank.0, life.incarnation.0);
     match deed {
-        Deed::Launch { image: Some(image), .. } => tracing::info!(%job, rank, incarnation, "restoring image {}", image.id),
+        Deed::Launch { image: Some(image), .. } => {
+            tracing::info!(%job, rank, incarnation, "restoring image {}", image.id)
+        }
         Deed::Launch { .. } => tracing::debug!(%job, rank, incarnation, "starting"),
         Deed::TakeImage { id, .. } => tracing::debug!(%job, rank, incarnation, "taking image {id}"),
         _ => {}
@@ -186,7 +188,8 @@ impl Executor {
     }
 
     fn discard(&self, journal: std::ffi::OsString) {
-        let (reach, discard) = (self.shared_paths(), move || cmde_rollback::discard(journal.as_ref()));
+        let (reach, discard) =
+            (self.shared_paths(), move || cmde_rollback::discard(journal.as_ref()));
         tokio::task::spawn_blocking(move || Confinement::enclose(reach.as_ref(), discard));
     }
 
@@ -206,8 +209,11 @@ impl Executor {
             MemberEvent::Order(order) => {
                 if let Order::Welcome(welcome) = &order {
                     let starts = self.host.ranks.values().map(|rank| &rank.start);
-                    let forgotten = starts.filter(|start| welcome.forgotten_jobs.contains(&start.job.number));
-                    forgotten.filter_map(|start| start.spec.journal.clone()).for_each(|journal| self.discard(journal));
+                    let forgotten =
+                        starts.filter(|start| welcome.forgotten_jobs.contains(&start.job.number));
+                    forgotten
+                        .filter_map(|start| start.spec.journal.clone())
+                        .for_each(|journal| self.discard(journal));
                 }
                 self.host.handle_order(order, self.now_ms());
                 self.listed_stores.send_replace(self.host.stores.clone());

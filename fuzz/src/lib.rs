@@ -109,7 +109,7 @@ pub fn apply(steps: Vec<Step>) -> u64 {
     let mut servers = [0, 1, 2].map(|number| {
         let mut server = ChannelMemory::new(Box::new(NoDisk));
         server.handle_order(Order::Welcome(Welcome {
-forgotten_jobs: 0..0,
+            forgotten_jobs: 0..0,
             id: id(number),
             heartbeat_ms: 1,
             plans: vec![plan(1)],

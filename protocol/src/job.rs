@@ -307,7 +307,10 @@ impl JobSpec {
             return Err(format!("--channel-copies must be 1 to {}", limits::CHANNEL_COPIES));
         }
         if self.chaos.len() > limits::FAULTS {
-            return Err(format!("a job takes at most {} faults: use /every for many", limits::FAULTS));
+            return Err(format!(
+                "a job takes at most {} faults: use /every for many",
+                limits::FAULTS
+            ));
         }
         self.chaos.iter().try_for_each(|fault| fault.check_ranks(ranks))
     }

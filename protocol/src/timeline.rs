@@ -18,10 +18,16 @@ pub enum What {
     /// An attempt begins, or is over without a result.
     AllWait,
     /// A fault has taken all ranks back.
-    WentBack { lost_ms: u64 },
+    WentBack {
+        lost_ms: u64,
+    },
     Savepoint,
     /// As a scenario would have it, and with all that it has hit.
-    Fault { fault: Fault, ranks: Vec<Rank>, components: Vec<ComponentId> },
+    Fault {
+        fault: Fault,
+        ranks: Vec<Rank>,
+        components: Vec<ComponentId>,
+    },
     ServerLost(ComponentId),
     /// Every new mirror has been filled.
     Copied,
@@ -32,10 +38,14 @@ pub enum What {
 pub enum Turn {
     /// A later incarnation has been given an executor.
     Placed,
-    Started { replays: bool },
+    Started {
+        replays: bool,
+    },
     CaughtUp,
     Image,
-    Died { lost_ms: u64 },
+    Died {
+        lost_ms: u64,
+    },
     HandedOver,
     Finished,
 }

@@ -182,8 +182,8 @@ impl World {
             }
             (Deed::FetchChunk(hash), _) => self.soon(10, node, task(Task::FetchChunk(hash))),
             (_, None) | (Deed::Deliver, _) => {}
-            (Deed::Harvest | Deed::Answer(_), _) => {
-                unreachable!("simulated jobs have no files or steps")
+            (Deed::Harvest | Deed::Answer(_) | Deed::HaltAfter(_), _) => {
+                unreachable!("simulated jobs have no files, steps or faults of their own")
             }
             (Deed::TakeImage { id, savepoint, then_stop }, Some(hosted)) => {
                 (hosted.savepoint, hosted.is_braked) = (savepoint, hosted.is_braked || then_stop);

@@ -74,11 +74,19 @@ pub struct Settings {
 impl Settings {
     pub fn new(listen: Option<SocketAddr>) -> Self {
         let timeout_ms = listen.map_or(DEFAULT_TIMEOUT_MS, |_| TIMEOUT_BETWEEN_HOSTS_MS);
-        Self { transport: Transport::Unix, timeout_ms, listen, advertise: None, allows_chaos: false, page: Default::default() }
+        Self {
+            transport: Transport::Unix,
+            timeout_ms,
+            listen,
+            advertise: None,
+            allows_chaos: false,
+            page: Default::default(),
+        }
     }
 
     fn words(&self) -> Vec<String> {
-        let transport = self.transport.to_possible_value().filter(|_| self.transport != Transport::Unix);
+        let transport =
+            self.transport.to_possible_value().filter(|_| self.transport != Transport::Unix);
         let listen = self.listen.or(transport.as_ref().map(|_| ([127, 0, 0, 1], 0).into()));
         let words = [
             Some(format!("--timeout={}ms", self.timeout_ms)),

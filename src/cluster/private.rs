@@ -43,7 +43,11 @@ impl PrivateCluster {
         let directory = super::lock::temporary_directory("cmde-run-")?;
         let cluster = Cluster {
             directory: std::path::absolute(directory.path())?,
-            settings: Settings { allows_chaos: true, page: crate::page::Place::Off, ..Settings::new(ip.map(|ip| (ip, 0).into())) },
+            settings: Settings {
+                allows_chaos: true,
+                page: crate::page::Place::Off,
+                ..Settings::new(ip.map(|ip| (ip, 0).into()))
+            },
             is_private: true,
         };
         let servers =
@@ -132,7 +136,8 @@ impl PrivateCluster {
 /// The slots of so many executors, or fewer, over which these ranks are spread evenly.
 pub fn shares(ranks: u32, cores: u32, executors: u32) -> impl Iterator<Item = u32> {
     let executors = executors.min(ranks);
-    (0..executors).map(move |executor| cores * (ranks / executors + u32::from(executor < ranks % executors)))
+    (0..executors)
+        .map(move |executor| cores * (ranks / executors + u32::from(executor < ranks % executors)))
 }
 
 fn children() -> Vec<u32> {

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, value_parser};
 use cmde_protocol::access::Invitation;
-use cmde_protocol::duration::milliseconds;
 use cmde_protocol::client::{Reply, Request, Shape, Shortfall};
+use cmde_protocol::duration::milliseconds;
 use cmde_protocol::limits::{DRAIN_MS, RANKS};
 use cmde_protocol::status::ComponentState;
 use cmde_protocol::{ComponentId, JobId, Role};
@@ -155,7 +155,9 @@ impl Allocator {
                 Ok(shortfall) => shortfall,
             };
         if let Some(job) = too_large.filter(|&job| self.too_large.replace(job) != Some(job)) {
-            say(format_args!("job {job} would not fit on all allocations together: raise --max, --slots or --memory"));
+            say(format_args!(
+                "job {job} would not fit on all allocations together: raise --max, --slots or --memory"
+            ));
         }
         let (idle, room) = (Duration::from_millis(*idle), *max as usize - self.allocations.len());
         for (allocation, executor) in
@@ -208,7 +210,9 @@ impl Allocator {
 
     /// A dispatcher that has gone back to a backup may not know it.
     async fn revoke(&mut self, token: String) {
-        if let Err(error) = self.client.command(Request::Revoke { id: token.clone(), with_members: true }).await {
+        if let Err(error) =
+            self.client.command(Request::Revoke { id: token.clone(), with_members: true }).await
+        {
             say(format_args!("{token} is not revoked: {error:#}"));
         }
     }
@@ -288,9 +292,7 @@ impl Allocator {
                     break;
                 }
                 for component in own.iter().filter_map(|one| one.id.parse().ok()) {
-                    self.client
-                        .command(Request::Drain { component, within_ms: DRAIN_MS })
-                        .await?;
+                    self.client.command(Request::Drain { component, within_ms: DRAIN_MS }).await?;
                 }
                 tokio::time::sleep(ROUND).await;
             }
@@ -301,9 +303,7 @@ impl Allocator {
             }
             anyhow::Ok(())
         };
-        let _ =
-            tokio::time::timeout(2 * Duration::from_millis(DRAIN_MS), hand_over)
-                .await;
+        let _ = tokio::time::timeout(2 * Duration::from_millis(DRAIN_MS), hand_over).await;
         for allocation in &self.allocations {
             // Most have ended with their executors.
             let _ = self.arguments.scheduler.cancel(&allocation.id).await;

@@ -24,7 +24,8 @@ pub struct Arguments {
 }
 
 pub async fn run(Arguments { faults, scenario, job, cluster }: Arguments) -> Outcome {
-    let request = Request::Chaos { job, faults: scenario.with(&faults)?, ticket: cmde_transport::random() };
+    let request =
+        Request::Chaos { job, faults: scenario.with(&faults)?, ticket: cmde_transport::random() };
     cluster.connect().await?.command(request).await.map_err(|error| scenario.locate(error))?;
     Ok(0)
 }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use clap::Args;
 use cmde_protocol::ComponentId;
-use cmde_protocol::duration::milliseconds;
 use cmde_protocol::client::Request;
+use cmde_protocol::duration::milliseconds;
 use cmde_protocol::status::ComponentState;
 
 use crate::client::ClusterOption;

@@ -105,7 +105,7 @@ impl From<&ListedImage> for Row {
     }
 }
 
-fn rows<'a>(rows: impl IntoIterator<Item = &'a Row>) -> String {
+fn rows<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Table {
     let cells = |row: &Row| {
         [
             row.job.clone(),
@@ -126,7 +126,7 @@ pub async fn run(command: Command) -> Outcome {
             print(if json {
                 serde_json::to_string_pretty(&BTreeMap::from([("images", images)]))?
             } else {
-                rows(&images)
+                rows(&images).to_string()
             })?
         }
         Command::Inspect { choice, json } => {
@@ -252,7 +252,7 @@ impl Inspection {
             Table::new(["STORED", "KERNEL", "LEVEL", "NEEDS"], [facts].into_iter()),
             Table::new(["PID", "PARENT", "THREADS", "PROGRAM", "FILES"], processes),
         ];
-        tables.join("\n\n")
+        tables.map(|table| table.to_string()).join("\n\n")
     }
 }
 

@@ -16,9 +16,7 @@ use tokio::time::Instant;
 
 use super::components::Offer;
 use crate::client::Client;
-use crate::cluster::{
-    Cluster, Part, Settings, Started, Transport, lock,
-};
+use crate::cluster::{Cluster, Part, Settings, Started, Transport, lock};
 use crate::outcome::{Outcome, print, say, usage};
 use crate::page::{Door, Place};
 
@@ -52,40 +50,40 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Start {
-        #[arg(value_name = "DIR")]
-        directory: PathBuf,
-        /// [default: 4, or with --listen 0]
-        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=MOST_OF_A_ROLE))]
-        executors: Option<u32>,
-        /// Cores that each executor gives to ranks [default: 1]
-        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(RANKS)))]
-        slots: Option<u32>,
-        #[command(flatten)]
-        offer: Offer,
-        /// [default: 2]
-        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=MOST_OF_A_ROLE))]
-        channel_memories: Option<u32>,
-        /// [default: 2]
-        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=MOST_OF_A_ROLE))]
-        checkpoint_servers: Option<u32>,
-        /// [default: unix]
-        #[arg(long, value_enum)]
-        transport: Option<Transport>,
-        /// A component that is silent for this long is replaced; read when the dispatcher starts [default: 5s, or with --listen 15s]
-        #[arg(long, value_name = "DURATION", value_parser = super::components::timeout)]
-        timeout: Option<u64>,
-        /// Let other machines join, at this IP address and port
-        #[arg(long, value_name = "ADDR")]
-        listen: Option<SocketAddr>,
-/// What they call, if that is a name or a forwarded port
-#[arg(long, value_name = "HOST:PORT", requires = "listen", value_parser = super::components::host_and_port)]
-advertise: Option<String>,
-/// With --listen, take injected faults all the same
-#[arg(long, requires = "listen")]
-allow_chaos: bool,
-/// Where the live page and the metrics are served, or off [default: a port of 127.0.0.1]
-#[arg(long, value_name = "ADDR")]
-page: Option<Place>,
+    #[arg(value_name = "DIR")]
+    directory: PathBuf,
+    /// [default: 4, or with --listen 0]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=MOST_OF_A_ROLE))]
+    executors: Option<u32>,
+    /// Cores that each executor gives to ranks [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(RANKS)))]
+    slots: Option<u32>,
+    #[command(flatten)]
+    offer: Offer,
+    /// [default: 2]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=MOST_OF_A_ROLE))]
+    channel_memories: Option<u32>,
+    /// [default: 2]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=MOST_OF_A_ROLE))]
+    checkpoint_servers: Option<u32>,
+    /// [default: unix]
+    #[arg(long, value_enum)]
+    transport: Option<Transport>,
+    /// A component that is silent for this long is replaced; read when the dispatcher starts [default: 5s, or with --listen 15s]
+    #[arg(long, value_name = "DURATION", value_parser = super::components::timeout)]
+    timeout: Option<u64>,
+    /// Let other machines join, at this IP address and port
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<SocketAddr>,
+    /// What they call, if that is a name or a forwarded port
+    #[arg(long, value_name = "HOST:PORT", requires = "listen", value_parser = super::components::host_and_port)]
+    advertise: Option<String>,
+    /// With --listen, take injected faults all the same
+    #[arg(long, requires = "listen")]
+    allow_chaos: bool,
+    /// Where the live page and the metrics are served, or off [default: a port of 127.0.0.1]
+    #[arg(long, value_name = "ADDR")]
+    page: Option<Place>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -198,7 +196,8 @@ impl Start {
         }
         let before = settings.clone();
         if self.listen.is_some() {
-            (settings.listen, settings.advertise, settings.allows_chaos) = (self.listen, self.advertise.clone(), self.allow_chaos);
+            (settings.listen, settings.advertise, settings.allows_chaos) =
+                (self.listen, self.advertise.clone(), self.allow_chaos);
         }
         settings.page = self.page.unwrap_or(settings.page);
         let has_changed = *settings != before;
@@ -216,12 +215,17 @@ async fn start(arguments: Start) -> Result<()> {
     let is_new = known.is_none();
     let mut roster = known.unwrap_or(Roster {
         version: VERSION,
-        settings: Settings { transport: transport.unwrap_or(Transport::Unix), ..Settings::new(listen) },
+        settings: Settings {
+            transport: transport.unwrap_or(Transport::Unix),
+            ..Settings::new(listen)
+        },
         slots: 1,
         parts: vec![Part::new(Role::Dispatcher, 1, 0)],
     });
     if arguments.amend(&mut roster.settings)? && lock::is_held(directory) {
-        return Err(usage("the cluster runs with another --listen, --advertise, --allow-chaos or --page: `cmde local stop` it first"));
+        return Err(usage(
+            "the cluster runs with another --listen, --advertise, --allow-chaos or --page: `cmde local stop` it first",
+        ));
     }
     let counts = [
         (Role::ChannelMemory, arguments.channel_memories, 2),

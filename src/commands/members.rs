@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 use cmde_protocol::Role;
 use cmde_protocol::access::Invitation;
-use cmde_protocol::duration::milliseconds;
 use cmde_protocol::client::{Reply, Request};
+use cmde_protocol::duration::milliseconds;
 use cmde_transport::Credentials;
 
 use crate::client::{Client, ClusterOption};

@@ -18,7 +18,9 @@ pub struct Arguments {
 
 pub fn run(Arguments { token, cluster }: Arguments) -> Outcome {
     let Some(state) = cluster.path().filter(|state| lock::is_held(state)) else {
-        return Err(usage("give --cluster the directory of a dispatcher that runs: only its administrator may see the page"));
+        return Err(usage(
+            "give --cluster the directory of a dispatcher that runs: only its administrator may see the page",
+        ));
     };
     let Ok(Door { address: Some(address), token: secret, .. }) = Door::load(&state) else {
         return Err(usage("this dispatcher serves no page: start it with --page 127.0.0.1:7080"));

@@ -57,10 +57,13 @@ fn format_of(path: &std::path::Path) -> Option<Format> {
 
 pub async fn run(Arguments { job: OneJob { id, cluster }, output }: Arguments) -> Outcome {
     let path = output.clone().unwrap_or(format!("job-{id}.html").into());
-    let format = format_of(&path).ok_or_else(|| usage("end the name of --output with .html, .svg, .scenario or .json"))?;
+    let format = format_of(&path)
+        .ok_or_else(|| usage("end the name of --output with .html, .svg, .scenario or .json"))?;
     let mut client = cluster.connect().await?;
     if client.job(id).await?.tasks.is_some() && !matches!(format, Format::Json) {
-        return Err(usage(format!("job {id} is an array, which has no ranks: name a task, as in {id}_0")));
+        return Err(usage(format!(
+            "job {id} is an array, which has no ranks: name a task, as in {id}_0"
+        )));
     }
     Report::write_all(vec![Report::create(path.clone())?], &mut client, id).await?;
     output.is_none().then(|| crate::outcome::print(path.display())).transpose()?;
@@ -72,7 +75,9 @@ impl Report {
     pub fn create(path: PathBuf) -> Result<Self> {
         match File::options().write(true).create(true).truncate(false).open(&path) {
             Ok(file) => Ok(Self { path, file }),
-            Err(error) => Err(usage(format!("cannot write the report to {}: {error}", path.display()))),
+            Err(error) => {
+                Err(usage(format!("cannot write the report to {}: {error}", path.display())))
+            }
         }
     }
 
@@ -88,11 +93,17 @@ impl Report {
                 Format::Html => job::report(&status, &timeline).into_string(),
                 Format::Svg => lanes::draw_all(&status, &timeline).into_string(),
                 Format::Scenario => scenario(timeline.faults.iter().map(|cost| &cost.fault)),
-                Format::Json => serde_json::to_string_pretty(&Record { job: &status, faults: &timeline.faults })? + "\n",
+                Format::Json => {
+                    serde_json::to_string_pretty(&Record {
+                        job: &status,
+                        faults: &timeline.faults,
+                    })? + "\n"
+                }
             };
             // A pipe or a terminal cannot be cut.
             let _ = file.set_len(0);
-            file.write_all(text.as_bytes()).with_context(|| format!("cannot write the report to {}", path.display()))?;
+            file.write_all(text.as_bytes())
+                .with_context(|| format!("cannot write the report to {}", path.display()))?;
         }
         Ok(())
     }

@@ -50,7 +50,9 @@ pub async fn run(Arguments { cluster, executors, report, job }: Arguments) -> Ou
     let (ranks, cores) = (spec.ranks, spec.resources.cores_per_rank);
     let work = async |client: &mut Client, mut spec: JobSpec| {
         let _depot = job.files.settle(&mut spec, inputs, client).await?;
-        attend(client, spec, reports, interruption).await.map_err(|error| job.scenario.locate(error))
+        attend(client, spec, reports, interruption)
+            .await
+            .map_err(|error| job.scenario.locate(error))
     };
     if let Some(path) = cluster.path() {
         return work(&mut Client::connect(&path).await?, spec).await;

@@ -61,7 +61,8 @@ fn at_a_glance(mut status: Status, id: Option<JobId>) -> String {
     let open = status.jobs.iter().filter(|job| !job.state.has_ended());
     let lines = open.take(id.map_or(ROWS_WATCHED, |_| 1)).map(|job| summary::live(job) + "\n");
     let lines = String::from_iter(lines);
-    let mut surplus = status.jobs.iter().filter(|job| job.state.has_ended()).count().saturating_sub(ROWS_WATCHED);
+    let mut surplus =
+        status.jobs.iter().filter(|job| job.state.has_ended()).count().saturating_sub(ROWS_WATCHED);
     status.jobs.retain(|job| {
         let is_dropped = surplus > 0 && job.state.has_ended();
         surplus -= usize::from(is_dropped);
@@ -76,9 +77,20 @@ fn at_a_glance(mut status: Status, id: Option<JobId>) -> String {
 }
 
 /// Each with the id of what it is about.
-fn plain_lines(status: &Status, id: Option<JobId>, told: &BTreeMap<String, String>) -> Vec<(String, String)> {
-    let components = status.components.iter().filter(|one| id.is_none() && (one.state != ComponentState::Lost || told.contains_key(&one.id)));
-    let components = components.map(|one| (one.id.clone(), printable(&format!("{} on {} is {}", one.id, one.host, spelling(one.state)))));
+fn plain_lines(
+    status: &Status,
+    id: Option<JobId>,
+    told: &BTreeMap<String, String>,
+) -> Vec<(String, String)> {
+    let components = status.components.iter().filter(|one| {
+        id.is_none() && (one.state != ComponentState::Lost || told.contains_key(&one.id))
+    });
+    let components = components.map(|one| {
+        (
+            one.id.clone(),
+            printable(&format!("{} on {} is {}", one.id, one.host, spelling(one.state))),
+        )
+    });
     let jobs = status.jobs.iter().take(id.map_or(usize::MAX, |_| 1));
     components.chain(jobs.map(|job| (job.id.clone(), summary::plain(job)))).collect()
 }

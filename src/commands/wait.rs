@@ -16,7 +16,9 @@ pub async fn run(OneJob { id, cluster }: OneJob) -> Outcome {
 pub async fn until_ended(client: &mut Client, id: JobId, tells_all: bool) -> Outcome {
     let tells: fn(EventKind) -> bool = match tells_all {
         true => |_| true,
-        false => |kind| matches!(kind, EventKind::Failed | EventKind::Cancelled | EventKind::ReplayDiffers),
+        false => |kind| {
+            matches!(kind, EventKind::Failed | EventKind::Cancelled | EventKind::ReplayDiffers)
+        },
     };
     let following =
         Following { job: id, prints_output: false, tells, feeds_input: false, to_the_end: true };

@@ -46,16 +46,24 @@ fn read(path: &Path) -> Result<Vec<(usize, Fault)>> {
         match words.split_once('=').map(|(key, value)| (key.trim(), value.trim())) {
             Some(("version", VERSION)) => continue,
             Some(("version", other)) => {
-                return Err(text::mistake(path, line, format!("this cmde reads version {VERSION}, not {other}: upgrade it")));
+                return Err(text::mistake(
+                    path,
+                    line,
+                    format!("this cmde reads version {VERSION}, not {other}: upgrade it"),
+                ));
             }
             _ => {}
         }
         for spec in words.split(',').map(str::trim).filter(|spec| !spec.is_empty()) {
-            let mistake = |cause| text::mistake(path, line, format!("`{spec:.80}` is not a fault: {cause}"));
+            let mistake =
+                |cause| text::mistake(path, line, format!("`{spec:.80}` is not a fault: {cause}"));
             faults.push((line, spec.parse().map_err(mistake)?));
         }
         if faults.len() > FAULTS {
-            return Err(usage(format!("{} has over the limit of {FAULTS} faults: use /every or /mtbf", path.display())));
+            return Err(usage(format!(
+                "{} has over the limit of {FAULTS} faults: use /every or /mtbf",
+                path.display()
+            )));
         }
     }
     Ok(faults)

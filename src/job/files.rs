@@ -58,8 +58,14 @@ pub fn refusal(error: cmde_parcel::Error) -> anyhow::Error {
 /// The files under the job's directory that are among its arguments.
 pub fn named_by_arguments(spec: &JobSpec) -> BTreeSet<PathBuf> {
     let directory = Path::new(&spec.directory);
-    let words = spec.arguments.iter().filter_map(|word| word.to_str()).filter(|word| directory.join(word).is_file());
-    words.flat_map(|word| cmde_parcel::inputs(directory, &[word.into()]).unwrap_or_default()).collect()
+    let words = spec
+        .arguments
+        .iter()
+        .filter_map(|word| word.to_str())
+        .filter(|word| directory.join(word).is_file());
+    words
+        .flat_map(|word| cmde_parcel::inputs(directory, &[word.into()]).unwrap_or_default())
+        .collect()
 }
 
 /// `None` if that cannot be told from here.
@@ -118,8 +124,12 @@ impl FileOptions {
         executors.retain(|one| one.role == Role::Executor);
         // Volunteers come and go, so with none there, those that have been are the best guide.
         let is_any_up = executors.iter().any(|one| one.state == ComponentState::Up);
-        executors.retain(|one| if is_any_up { one.state == ComponentState::Up } else { one.shared.is_some() });
-        let mut sights = Vec::from_iter(executors.iter().map(|executor| can_see(executor, spec.directory.as_ref())));
+        executors.retain(|one| {
+            if is_any_up { one.state == ComponentState::Up } else { one.shared.is_some() }
+        });
+        let mut sights = Vec::from_iter(
+            executors.iter().map(|executor| can_see(executor, spec.directory.as_ref())),
+        );
         sights.extend(sights.is_empty().then_some(client.has_logged_in.then_some(false)));
         let names_files = !(self.inputs.is_empty() && self.outputs.is_empty());
         Ok(sights.into_iter().any(|sees| sees.map_or(names_files, |sees| !sees)))

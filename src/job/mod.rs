@@ -13,8 +13,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use cmde_protocol::chaos::Fault;
-use cmde_protocol::duration::milliseconds;
 use cmde_protocol::cpu::{Features, Level};
+use cmde_protocol::duration::milliseconds;
 use cmde_protocol::job::{JobSpec, OnDivergence, Program, Route, Script};
 use cmde_protocol::journal;
 use faults::ScenarioOption;
@@ -193,7 +193,8 @@ impl JobOptions {
         match &spec.array {
             None => program::check_arguments(&spec.program, &spec.arguments),
             Some(array) => {
-                let first = cmde_protocol::JobId::default().with_task(array.numbers.first_from(0).unwrap_or(0));
+                let first = cmde_protocol::JobId::default()
+                    .with_task(array.numbers.first_from(0).unwrap_or(0));
                 program::check_arguments(&spec.program, &array.task(spec, first).arguments)
             }
         }

@@ -29,9 +29,9 @@ pub enum Verdict {
 }
 
 impl Door {
-    pub(super) fn new() -> Self {
-        let token = format!("{:016x}{:016x}", cmde_transport::random(), cmde_transport::random());
-        Self { version: VERSION, address: None, token }
+    pub(super) fn new() -> anyhow::Result<Self> {
+        let token = format!("{:032x}", u128::from_le_bytes(cmde_transport::secret()?));
+        Ok(Self { version: VERSION, address: None, token })
     }
 
     pub fn load(state: &Path) -> io::Result<Self> {
@@ -58,10 +58,20 @@ impl Door {
     }
 
     pub(super) fn judge<B>(&self, request: &Request<B>, caller: SocketAddr) -> Verdict {
-        let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let header = |name| {
+            request.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+        };
         // Hashes are compared in constant time.
-        let is_token = |shown: Option<&str>| shown.is_some_and(|shown| blake3::hash(shown.as_bytes()) == blake3::hash(self.token.as_bytes()));
-        let is_own_user = |own: SocketAddr| own.ip().is_loopback() && names_loopback(header(HOST)) && user_of(caller, own) == Some(nix::unistd::geteuid().as_raw());
+        let is_token = |shown: Option<&str>| {
+            shown.is_some_and(|shown| {
+                blake3::hash(shown.as_bytes()) == blake3::hash(self.token.as_bytes())
+            })
+        };
+        let is_own_user = |own: SocketAddr| {
+            own.ip().is_loopback()
+                && names_loopback(header(HOST))
+                && user_of(caller, own) == Some(nix::unistd::geteuid().as_raw())
+        };
         if is_token(value_of(request.uri().query().unwrap_or_default(), '&', "token")) {
             Verdict::ByQuery
         } else if is_token(header(AUTHORIZATION).strip_prefix("Bearer "))
@@ -90,11 +100,14 @@ fn user_of(caller: SocketAddr, own: SocketAddr) -> Option<u32> {
             IpAddr::V4(ip) => ip.octets().to_vec(),
             IpAddr::V6(ip) => ip.octets().to_vec(),
         };
-        let words = octets.as_chunks().0.iter().map(|word| format!("{:08X}", u32::from_ne_bytes(*word)));
+        let words =
+            octets.as_chunks().0.iter().map(|word| format!("{:08X}", u32::from_ne_bytes(*word)));
         format!("{}:{:04X}", String::from_iter(words), address.port())
     };
     // One that is no longer established is listed as root's.
     let wanted = format!(" {} {} 01 ", spell(caller), spell(own));
-    let table = std::fs::read_to_string(if own.is_ipv4() { "/proc/net/tcp" } else { "/proc/net/tcp6" }).ok()?;
+    let table =
+        std::fs::read_to_string(if own.is_ipv4() { "/proc/net/tcp" } else { "/proc/net/tcp6" })
+            .ok()?;
     table.lines().find(|line| line.contains(&wanted))?.split_whitespace().nth(7)?.parse().ok()
 }

@@ -55,9 +55,11 @@ impl Source {
         tokio::task::spawn_local(async move {
             let mut asker = Asker { state, client: None, timelines: VecDeque::new() };
             while let Some((uri, reply)) = questions.recv().await {
-                let _ = reply.send(asker.answer(&uri).await.unwrap_or_else(|error| match error.is::<Failure>() {
-                    true => Answer::refusal(StatusCode::NOT_FOUND, error),
-                    false => Answer::refusal(StatusCode::SERVICE_UNAVAILABLE, error),
+                let _ = reply.send(asker.answer(&uri).await.unwrap_or_else(|error| {
+                    match error.is::<Failure>() {
+                        true => Answer::refusal(StatusCode::NOT_FOUND, error),
+                        false => Answer::refusal(StatusCode::SERVICE_UNAVAILABLE, error),
+                    }
                 }));
             }
         });
@@ -71,7 +73,9 @@ impl Source {
             _ => {
                 let (reply, answer) = oneshot::channel();
                 let _ = self.0.send((uri, reply)).await;
-                answer.await.unwrap_or_else(|error| Answer::refusal(StatusCode::INTERNAL_SERVER_ERROR, error))
+                answer.await.unwrap_or_else(|error| {
+                    Answer::refusal(StatusCode::INTERNAL_SERVER_ERROR, error)
+                })
             }
         }
     }
@@ -82,15 +86,27 @@ impl Asker {
     async fn answer(&mut self, uri: &Uri) -> Result<Answer> {
         let mut client = match self.client.take() {
             Some(client) => client,
-            None => Client::connect(&self.state).await.ok().context("the dispatcher does not answer yet")?,
+            None => Client::connect(&self.state)
+                .await
+                .ok()
+                .context("the dispatcher does not answer yet")?,
         };
-        let number = |key: &str| value_of(uri.query().unwrap_or_default(), '&', key).and_then(|text| text.parse().ok()).unwrap_or(0);
-        let answer = match (uri.path(), uri.path().strip_prefix("/jobs/").and_then(|id| id.parse().ok())) {
-            ("/", _) => Answer::new(HTML, cluster::page(client.status(None).await?, number)),
-            ("/metrics", _) => Answer::new(metrics::CONTENT_TYPE, metrics::text(&client.status(None).await?)?),
-            (_, Some(id)) => self.job(&mut client, id, number("from")).await?,
-            _ => Answer::refusal(StatusCode::NOT_FOUND, "the pages are /, /jobs/ID and /metrics"),
+        let number = |key: &str| {
+            value_of(uri.query().unwrap_or_default(), '&', key)
+                .and_then(|text| text.parse().ok())
+                .unwrap_or(0)
         };
+        let answer =
+            match (uri.path(), uri.path().strip_prefix("/jobs/").and_then(|id| id.parse().ok())) {
+                ("/", _) => Answer::new(HTML, cluster::page(client.status(None).await?, number)),
+                ("/metrics", _) => {
+                    Answer::new(metrics::CONTENT_TYPE, metrics::text(&client.status(None).await?)?)
+                }
+                (_, Some(id)) => self.job(&mut client, id, number("from")).await?,
+                _ => {
+                    Answer::refusal(StatusCode::NOT_FOUND, "the pages are /, /jobs/ID and /metrics")
+                }
+            };
         self.client = Some(client);
         Ok(answer)
     }
@@ -98,10 +114,20 @@ impl Asker {
     async fn job(&mut self, client: &mut Client, id: JobId, first: usize) -> Result<Answer> {
         let jobs = client.status(Some(id)).await?.jobs;
         let (status, tasks) = jobs.split_first().context("the dispatcher gave a strange answer")?;
-        let known = self.timelines.iter().position(|(job, moments)| *job == id && moments.len() < MOMENTS_KEPT);
-        let (_, mut moments) = known.and_then(|place| self.timelines.remove(place)).unwrap_or_default();
+        let known = self
+            .timelines
+            .iter()
+            .position(|(job, moments)| *job == id && moments.len() < MOMENTS_KEPT);
+        let (_, mut moments) =
+            known.and_then(|place| self.timelines.remove(place)).unwrap_or_default();
         client.extend_timeline(id, &mut moments).await?;
-        let page = job::page(status, tasks, &Timeline::new(status, &moments), &end_of_output(client, id).await?, first);
+        let page = job::page(
+            status,
+            tasks,
+            &Timeline::new(status, &moments),
+            &end_of_output(client, id).await?,
+            first,
+        );
         self.timelines.push_back((id, moments));
         self.timelines.drain(..self.timelines.len().saturating_sub(TIMELINES_KEPT));
         Ok(Answer::new(HTML, page))

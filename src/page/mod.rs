@@ -45,7 +45,10 @@ impl std::str::FromStr for Place {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text {
             "off" => Ok(Self::Off),
-            _ => text.parse().map(Self::At).map_err(|_| "write an IP address and a port, as in 127.0.0.1:7080, or off"),
+            _ => text
+                .parse()
+                .map(Self::At)
+                .map_err(|_| "write an IP address and a port, as in 127.0.0.1:7080, or off"),
         }
     }
 }
@@ -65,11 +68,20 @@ impl Place {
 pub fn open(place: Place, state: &Path) -> Result<()> {
     let last = Door::load(state).ok();
     let listener = match place {
-        Place::Off => return Ok(last.map_or(Ok(()), |door| Door { address: None, ..door }.store(state))?),
-        Place::At(address) => TcpListener::bind(address).with_context(|| format!("cannot serve the page at {address}: give --page another address, or off"))?,
+        Place::Off => {
+            return Ok(last.map_or(Ok(()), |door| Door { address: None, ..door }.store(state))?);
+        }
+        Place::At(address) => TcpListener::bind(address).with_context(|| {
+            format!("cannot serve the page at {address}: give --page another address, or off")
+        })?,
         Place::Loopback => {
-            let ports = [last.as_ref().and_then(|door| door.address).map_or(0, |address| address.port()), 0];
-            match TcpListener::bind(&ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))[..]) {
+            let ports = [
+                last.as_ref().and_then(|door| door.address).map_or(0, |address| address.port()),
+                0,
+            ];
+            match TcpListener::bind(
+                &ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))[..],
+            ) {
                 Ok(listener) => listener,
                 // Nobody has asked for it, and jobs do not need it.
                 Err(error) => {
@@ -80,13 +92,16 @@ pub fn open(place: Place, state: &Path) -> Result<()> {
         }
     };
     let (address, state) = (listener.local_addr()?, state.to_owned());
-    let door = Door { address: Some(address), ..last.unwrap_or_else(Door::new) };
+    let door = Door { address: Some(address), ..last.map_or_else(Door::new, Ok)? };
     // With a full disk the dispatcher must still start.
-    door.store(&state).unwrap_or_else(|error| tracing::warn!("`cmde page` will not find the page: {error}"));
+    door.store(&state)
+        .unwrap_or_else(|error| tracing::warn!("`cmde page` will not find the page: {error}"));
     tracing::info!("the page is at http://{address}/");
     listener.set_nonblocking(true)?;
     std::thread::Builder::new().name("page".into()).spawn(move || {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default());
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build_local(Default::default());
         let Err(error) = runtime.and_then(|runtime| runtime.block_on(serve(listener, door, state)));
         tracing::warn!("the page has stopped: {error}");
     })?;
@@ -94,7 +109,8 @@ pub fn open(place: Place, state: &Path) -> Result<()> {
 }
 
 async fn serve(listener: TcpListener, door: Door, state: PathBuf) -> std::io::Result<Infallible> {
-    let (listener, turns) = (tokio::net::TcpListener::from_std(listener)?, Arc::new(Semaphore::new(CONNECTIONS)));
+    let (listener, turns) =
+        (tokio::net::TcpListener::from_std(listener)?, Arc::new(Semaphore::new(CONNECTIONS)));
     let (door, source) = (Rc::new(door), Source::start(state));
     loop {
         let turn = turns.clone().acquire_owned().await;
@@ -105,10 +121,19 @@ async fn serve(listener: TcpListener, door: Door, state: PathBuf) -> std::io::Re
         };
         let (door, source) = (door.clone(), source.clone());
         tokio::task::spawn_local(async move {
-            let service = hyper::service::service_fn(|request| respond(request, caller, &door, &source));
+            let service =
+                hyper::service::service_fn(|request| respond(request, caller, &door, &source));
             let mut builder = hyper::server::conn::http1::Builder::new();
-            builder.keep_alive(false).max_buf_size(HEAD_BYTES).timer(TokioTimer::new()).header_read_timeout(HEAD_PATIENCE);
-            let _ = tokio::time::timeout(CONNECTION_PATIENCE, builder.serve_connection(TokioIo::new(stream), service)).await;
+            builder
+                .keep_alive(false)
+                .max_buf_size(HEAD_BYTES)
+                .timer(TokioTimer::new())
+                .header_read_timeout(HEAD_PATIENCE);
+            let _ = tokio::time::timeout(
+                CONNECTION_PATIENCE,
+                builder.serve_connection(TokioIo::new(stream), service),
+            )
+            .await;
             drop(turn);
         });
     }
@@ -119,11 +144,21 @@ fn value_of<'a>(pairs: &'a str, separator: char, key: &str) -> Option<&'a str> {
     pairs.split(separator).find_map(|pair| pair.trim().strip_prefix(key)?.strip_prefix('='))
 }
 
-async fn respond<B>(request: Request<B>, caller: SocketAddr, door: &Door, source: &Source) -> Result<Response<Full<Bytes>>, Infallible> {
+async fn respond<B>(
+    request: Request<B>,
+    caller: SocketAddr,
+    door: &Door,
+    source: &Source,
+) -> Result<Response<Full<Bytes>>, Infallible> {
     let verdict = door.judge(&request, caller);
     let Answer { status, content_type, body } = match verdict {
-        Verdict::Refused => Answer::refusal(StatusCode::UNAUTHORIZED, "this needs the token: open the address that `cmde page` prints"),
-        _ if ![Method::GET, Method::HEAD].contains(request.method()) => Answer::refusal(StatusCode::METHOD_NOT_ALLOWED, "this page is read-only"),
+        Verdict::Refused => Answer::refusal(
+            StatusCode::UNAUTHORIZED,
+            "this needs the token: open the address that `cmde page` prints",
+        ),
+        _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
+            Answer::refusal(StatusCode::METHOD_NOT_ALLOWED, "this page is read-only")
+        }
         _ => source.answer(request.uri().clone()).await,
     };
     let mut response = Response::new(Full::from(body));
@@ -136,7 +171,9 @@ async fn respond<B>(request: Request<B>, caller: SocketAddr, door: &Door, source
         (header::CACHE_CONTROL, "no-store"),
         (header::ALLOW, "GET, HEAD"),
     ];
-    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+        .headers_mut()
+        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response.headers_mut().extend(match verdict {
         Verdict::Refused => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
         Verdict::ByQuery => door.cookie().parse().ok().map(|cookie| (header::SET_COOKIE, cookie)),

@@ -52,31 +52,43 @@ fn faults_and_events(job: &JobStatus, timeline: &Timeline, most: usize) -> Marku
 }
 
 pub fn report(job: &JobStatus, timeline: &Timeline) -> Markup {
-    html::standalone(&title(job), html! {
-        (heading(job))
-        section #timeline { (lanes::draw_all(job, timeline)) }
-        (faults_and_events(job, timeline, usize::MAX))
-    })
+    html::standalone(
+        &title(job),
+        html! {
+            (heading(job))
+            section #timeline { (lanes::draw_all(job, timeline)) }
+            (faults_and_events(job, timeline, usize::MAX))
+        },
+    )
 }
 
 /// `tasks` are those of an array that run, and `first` is the first of them or of the ranks to show.
-pub fn page(job: &JobStatus, tasks: &[JobStatus], timeline: &Timeline, output: &str, first: usize) -> Markup {
+pub fn page(
+    job: &JobStatus,
+    tasks: &[JobStatus],
+    timeline: &Timeline,
+    output: &str,
+    first: usize,
+) -> Markup {
     let ranks = Window::new(first, RANKS_SHOWN, job.ranks.len());
-    html::live(&title(job), html! {
-        (heading(job))
-        @if job.tasks.is_some() {
-            @let window = Window::new(first, ROWS_SHOWN, tasks.len());
-            section #array { (table(&tables::jobs(std::slice::from_ref(job)), false)) }
-            section #tasks { h2 { "Tasks that run" } (window.pager("from")) (table(&tables::jobs(&tasks[window.rows]), true)) }
-        } @else {
-            @if job.ranks.len() > RANKS_SHOWN {
-                section #overview { (lanes::draw(job, timeline, 0..job.ranks.len(), (OVERVIEW_HEIGHT / job.ranks.len() as f64).min(6.0))) }
-                section #pager { h2 { "Ranks" } (ranks.pager("from")) }
+    html::live(
+        &title(job),
+        html! {
+            (heading(job))
+            @if job.tasks.is_some() {
+                @let window = Window::new(first, ROWS_SHOWN, tasks.len());
+                section #array { (table(&tables::jobs(std::slice::from_ref(job)), false)) }
+                section #tasks { h2 { "Tasks that run" } (window.pager("from")) (table(&tables::jobs(&tasks[window.rows]), true)) }
+            } @else {
+                @if job.ranks.len() > RANKS_SHOWN {
+                    section #overview { (lanes::draw(job, timeline, 0..job.ranks.len(), (OVERVIEW_HEIGHT / job.ranks.len() as f64).min(6.0))) }
+                    section #pager { h2 { "Ranks" } (ranks.pager("from")) }
+                }
+                section #timeline { (lanes::draw(job, timeline, ranks.rows.clone(), if ranks.rows.len() > 16 { 14.0 } else { 24.0 })) }
+                section #ranks { (table(&tables::ranks(&job.ranks[ranks.rows]), false)) }
+                section #output { h2 { "End of the output" } @if output.is_empty() { p.note { "None." } } @else { pre { (output) } } }
             }
-            section #timeline { (lanes::draw(job, timeline, ranks.rows.clone(), if ranks.rows.len() > 16 { 14.0 } else { 24.0 })) }
-            section #ranks { (table(&tables::ranks(&job.ranks[ranks.rows]), false)) }
-            section #output { h2 { "End of the output" } @if output.is_empty() { p.note { "None." } } @else { pre { (output) } } }
-        }
-        (faults_and_events(job, timeline, ROWS_SHOWN))
-    })
+            (faults_and_events(job, timeline, ROWS_SHOWN))
+        },
+    )
 }

@@ -43,7 +43,10 @@ pub fn draw_all(job: &JobStatus, timeline: &Timeline) -> Markup {
 /// `pitch` is the height of a lane.
 pub fn draw(job: &JobStatus, timeline: &Timeline, ranks: Range<usize>, pitch: f64) -> Markup {
     let drawing = Drawing { timeline, ranks, pitch };
-    let (bottom, title) = (drawing.top_of(drawing.ranks.end), printable(&format!("job {}: {:.100}", job.id, job.name)));
+    let (bottom, title) = (
+        drawing.top_of(drawing.ranks.end),
+        printable(&format!("job {}: {:.100}", job.id, job.name)),
+    );
     let height = (bottom + AXIS).ceil();
     html! {
         svg.timeline xmlns="http://www.w3.org/2000/svg" viewBox={"0 0 " (WIDTH) " " (height)} width=(WIDTH) height=(height)
@@ -109,12 +112,22 @@ impl Drawing<'_> {
     }
 
     fn spans(&self, wanted: Phase) -> String {
-        let (mut path, height) = (String::new(), self.thickness().max(if wanted == Phase::Computing { 0.0 } else { 1.0 }));
+        let (mut path, height) = (
+            String::new(),
+            self.thickness().max(if wanted == Phase::Computing { 0.0 } else { 1.0 }),
+        );
         for (_, y, lane) in self.lanes() {
-            let ends = lane.phases.iter().skip(1).map(|(ms, _)| *ms).chain([self.timeline.length_ms]);
-            for (&(from, _), to) in lane.phases.iter().zip(ends).filter(|&(&(from, phase), to)| phase == Some(wanted) && to > from) {
+            let ends =
+                lane.phases.iter().skip(1).map(|(ms, _)| *ms).chain([self.timeline.length_ms]);
+            for (&(from, _), to) in lane
+                .phases
+                .iter()
+                .zip(ends)
+                .filter(|&(&(from, phase), to)| phase == Some(wanted) && to > from)
+            {
                 let width = (self.x(to) - self.x(from)).max(NARROWEST);
-                let _ = write!(path, "M{} {y:.2}h{width:.1}v{height:.2}h-{width:.1}z", self.x(from));
+                let _ =
+                    write!(path, "M{} {y:.2}h{width:.1}v{height:.2}h-{width:.1}z", self.x(from));
             }
         }
         path
@@ -129,7 +142,11 @@ impl Drawing<'_> {
 
     fn images(&self) -> String {
         let lanes = self.lanes().filter(|_| self.pitch >= LABEL_HEIGHT);
-        lanes.map(|(_, y, lane)| self.ticks(&lane.images, y + self.thickness() / 2.0, self.thickness() / 2.0)).collect()
+        lanes
+            .map(|(_, y, lane)| {
+                self.ticks(&lane.images, y + self.thickness() / 2.0, self.thickness() / 2.0)
+            })
+            .collect()
     }
 
     fn savepoints(&self, bottom: f64) -> String {
@@ -138,8 +155,15 @@ impl Drawing<'_> {
 
     fn axis(&self, bottom: f64) -> Markup {
         let length_ms = self.timeline.length_ms;
-        let units = [(1, &[1, 2, 5, 10, 20, 50, 100, 200, 500][..]), (1_000, &[1, 2, 5, 10, 15, 30]), (60_000, &[1, 2, 5, 10, 15, 30]), (3_600_000, &[1, 2, 6, 12, 24, 48, 168])];
-        let mut steps = units.into_iter().flat_map(|(unit, counts)| counts.iter().map(move |count| unit * count));
+        let units = [
+            (1, &[1, 2, 5, 10, 20, 50, 100, 200, 500][..]),
+            (1_000, &[1, 2, 5, 10, 15, 30]),
+            (60_000, &[1, 2, 5, 10, 15, 30]),
+            (3_600_000, &[1, 2, 6, 12, 24, 48, 168]),
+        ];
+        let mut steps = units
+            .into_iter()
+            .flat_map(|(unit, counts)| counts.iter().map(move |count| unit * count));
         let step_ms = steps.find(|step| length_ms / step <= 10).unwrap_or(length_ms / 8);
         html! {
             @for ms in (0..=length_ms / step_ms).map(|count| count * step_ms) {
@@ -162,9 +186,20 @@ impl Drawing<'_> {
     /// The first of each kind tell of themselves when they are pointed at.
     fn marks(&self) -> Markup {
         let middle = self.thickness() / 2.0;
-        let deaths = || self.lanes().flat_map(|(rank, y, lane)| lane.deaths.iter().map(move |&(ms, lost_ms)| (rank, y + middle, ms, lost_ms)));
-        let handovers = self.lanes().flat_map(|(_, y, lane)| lane.handovers.iter().map(move |&ms| arrow(self.x(ms), y + middle)));
-        let faults = || self.timeline.faults.iter().map(|cost| (wedge(self.x(cost.at_ms), TOP - 9.0), &cost.fault));
+        let deaths = || {
+            self.lanes().flat_map(|(rank, y, lane)| {
+                lane.deaths.iter().map(move |&(ms, lost_ms)| (rank, y + middle, ms, lost_ms))
+            })
+        };
+        let handovers = self.lanes().flat_map(|(_, y, lane)| {
+            lane.handovers.iter().map(move |&ms| arrow(self.x(ms), y + middle))
+        });
+        let faults = || {
+            self.timeline
+                .faults
+                .iter()
+                .map(|cost| (wedge(self.x(cost.at_ms), TOP - 9.0), &cost.fault))
+        };
         html! {
             path.handovers stroke=(INK) stroke-width="2" fill="none" d=(String::from_iter(handovers)) {}
             g stroke=(ALARM) stroke-width="2" {

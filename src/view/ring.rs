@@ -10,14 +10,18 @@ use maud::{Markup, html};
 const NODE: f64 = 40.0;
 
 pub fn draw(status: &Status) -> Markup {
-    let members = status.components.iter().filter(|one| one.role == Role::ChannelMemory && one.state != ComponentState::Lost);
+    let members = status
+        .components
+        .iter()
+        .filter(|one| one.role == Role::ChannelMemory && one.state != ComponentState::Lost);
     let members = Vec::from_iter(members);
     let radius = (members.len() as f64 * 2.6 * NODE / TAU).max(2.0 * NODE);
     let place = |index: usize| {
         let angle = TAU * index as f64 / members.len() as f64;
         ((-radius * angle.cos()).round(), (-radius * angle.sin()).round())
     };
-    let places = BTreeMap::from_iter(members.iter().enumerate().map(|(index, one)| (&one.id, place(index))));
+    let places =
+        BTreeMap::from_iter(members.iter().enumerate().map(|(index, one)| (&one.id, place(index))));
     let (mut held, mut arrows) = (BTreeMap::<_, [u32; 2]>::new(), BTreeSet::new());
     for copies in status.jobs.iter().flat_map(|job| &job.ranks).map(|rank| &rank.channel) {
         for (index, holder) in copies.iter().enumerate() {
@@ -30,9 +34,18 @@ pub fn draw(status: &Status) -> Markup {
         // It ends at the node's edge, and keeps to its right of the one that comes back.
         let length = (x1 - x0).hypot(y1 - y0);
         let (dx, dy) = ((x1 - x0) / length, (y1 - y0) / length);
-        Some(format!("M{:.0} {:.0}l{:.0} {:.0}", x0 + NODE * dx - 7.0 * dy, y0 + NODE * dy + 7.0 * dx, (length - 2.0 * NODE) * dx, (length - 2.0 * NODE) * dy))
+        Some(format!(
+            "M{:.0} {:.0}l{:.0} {:.0}",
+            x0 + NODE * dx - 7.0 * dy,
+            y0 + NODE * dy + 7.0 * dx,
+            (length - 2.0 * NODE) * dx,
+            (length - 2.0 * NODE) * dy
+        ))
     };
-    let (reach, height) = ((radius + NODE + 4.0).ceil(), places.values().map(|(_, y)| y.abs()).fold(0.0, f64::max) + NODE + 4.0);
+    let (reach, height) = (
+        (radius + NODE + 4.0).ceil(),
+        places.values().map(|(_, y)| y.abs()).fold(0.0, f64::max) + NODE + 4.0,
+    );
     html! {
         svg.ring viewBox={(-reach) " " (-height) " " (2.0 * reach) " " (2.0 * height)} width=(2.0 * reach) text-anchor="middle" {
             marker #tip viewBox="0 0 8 8" refX="8" refY="4" markerWidth="6" markerHeight="6" orient="auto" { path d="M0 0l8 4l-8 4z" {} }

@@ -41,11 +41,16 @@ pub fn plain(job: &JobStatus) -> String {
     let mut parts = Vec::new();
     if let Some(tasks) = job.tasks {
         let bar = bar((tasks.completed + tasks.failed).into(), tasks.total.into());
-        parts.push(format!("{bar} {}/{} tasks, {} running", tasks.completed, tasks.total, tasks.running));
+        parts.push(format!(
+            "{bar} {}/{} tasks, {} running",
+            tasks.completed, tasks.total, tasks.running
+        ));
         parts.extend((tasks.failed > 0).then(|| format!("{} failed", tasks.failed)));
     } else if job.state == JobState::Running {
         let counts = ACTIVITIES.into_iter().map(|activity| (count_ranks(job, activity), activity));
-        let counts = counts.filter(|(count, _)| *count > 0).map(|(count, activity)| format!("{count} {activity}"));
+        let counts = counts
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, activity)| format!("{count} {activity}"));
         parts.push(format!("ranks: {}", Vec::from_iter(counts).join(", ")));
     }
     parts.extend(match job.restarts {

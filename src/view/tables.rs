@@ -83,17 +83,28 @@ pub fn ranks(ranks: &[RankStatus]) -> Table {
             or_dash(rank.pid),
             incarnation,
             images,
-            or_dash(rank.image_ms.filter(|_| rank.pid.is_some()).map(|at_ms| duration(now_ms().saturating_sub(at_ms)))),
+            or_dash(
+                rank.image_ms
+                    .filter(|_| rank.pid.is_some())
+                    .map(|at_ms| duration(now_ms().saturating_sub(at_ms))),
+            ),
             rank.channel.join(","),
             rank.reason.clone().or(rank.replaying.then(|| "it replays".into())).unwrap_or_default(),
         ]
     });
-    Table::new(["RANK", "EXECUTOR", "PID", "INCARNATION", "IMAGES", "AGE", "CHANNEL", "REASON"], rows)
+    Table::new(
+        ["RANK", "EXECUTOR", "PID", "INCARNATION", "IMAGES", "AGE", "CHANNEL", "REASON"],
+        rows,
+    )
 }
 
 pub fn events(job: &JobStatus) -> Table {
-    let seconds =
-        |at_ms: u64| format!("{:.1}s", at_ms.saturating_sub(job.started_ms.unwrap_or(job.submitted_ms)) as f64 / 1000.0);
+    let seconds = |at_ms: u64| {
+        format!(
+            "{:.1}s",
+            at_ms.saturating_sub(job.started_ms.unwrap_or(job.submitted_ms)) as f64 / 1000.0
+        )
+    };
     Table::new(
         ["TIME", "EVENT"],
         job.events.iter().map(|event| [seconds(event.at_ms), event.message.clone()]),
@@ -103,6 +114,7 @@ pub fn events(job: &JobStatus) -> Table {
 pub const COSTS: [&str; 5] = ["FAULT", "DETECT", "RESTORE", "REPLAY", "LOST WORK"];
 
 pub fn cost(cost: &Cost) -> [String; 5] {
-    let [detect, restore, replay] = [cost.detect_ms, cost.restore_ms, cost.replay_ms].map(|ms| or_dash(ms.map(duration)));
+    let [detect, restore, replay] =
+        [cost.detect_ms, cost.restore_ms, cost.replay_ms].map(|ms| or_dash(ms.map(duration)));
     [cost.fault.to_string(), detect, restore, replay, duration(cost.lost_work_ms)]
 }

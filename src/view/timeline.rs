@@ -84,7 +84,8 @@ impl Timeline {
 
     fn read(ranks: usize, start_ms: u64, moments: &[(u64, Moment)]) -> Self {
         let mut reader = Reader::default();
-        reader.timeline.is_cut = moments.last().is_some_and(|(last, _)| *last >= moments.len() as u64);
+        reader.timeline.is_cut =
+            moments.last().is_some_and(|(last, _)| *last >= moments.len() as u64);
         // Its start has gone with the oldest moments, and nearly all of any rank's time is computing.
         let phases = Vec::from_iter(reader.timeline.is_cut.then_some((0, Some(Phase::Computing))));
         reader.timeline.lanes = vec![Lane { phases, ..Lane::default() }; ranks];
@@ -102,7 +103,9 @@ impl Cost {
         match self.fault.harm {
             Harm::Kill | Harm::Drain => true,
             Harm::Damage | Harm::FullDisk { .. } => false,
-            Harm::Pause { ms } | Harm::Links(Spell { ms, .. }) => now_ms <= self.at_ms + ms + AFTERMATH_MS,
+            Harm::Pause { ms } | Harm::Links(Spell { ms, .. }) => {
+                now_ms <= self.at_ms + ms + AFTERMATH_MS
+            }
         }
     }
 
@@ -120,23 +123,33 @@ impl Reader {
     }
 
     fn culprit(&mut self, victim: Victim) -> Option<usize> {
-        self.suspects.remove(&victim).filter(|&fault| self.timeline.faults[fault].may_be_felt_at(self.now_ms))
+        self.suspects
+            .remove(&victim)
+            .filter(|&fault| self.timeline.faults[fault].may_be_felt_at(self.now_ms))
     }
 
     fn read(&mut self, what: &What) {
         let now_ms = self.now_ms;
         match *what {
-            What::Rank(rank, turn) if rank.index() < self.timeline.lanes.len() => self.read_turn(rank, turn),
+            What::Rank(rank, turn) if rank.index() < self.timeline.lanes.len() => {
+                self.read_turn(rank, turn)
+            }
             What::Rank(..) => {}
-            What::AllWait => self.timeline.lanes.iter_mut().for_each(|lane| lane.phases.push((now_ms, Some(Phase::Waiting)))),
+            What::AllWait => self
+                .timeline
+                .lanes
+                .iter_mut()
+                .for_each(|lane| lane.phases.push((now_ms, Some(Phase::Waiting)))),
             What::WentBack { lost_ms } => {
                 let Some(last) = self.timeline.faults.len().checked_sub(1) else { return };
                 let fault = self.detect(last, lost_ms);
-                self.recoveries = (0..self.timeline.lanes.len() as u32).map(|rank| (Rank(rank), fault)).collect();
+                self.recoveries =
+                    (0..self.timeline.lanes.len() as u32).map(|rank| (Rank(rank), fault)).collect();
             }
             What::Savepoint => self.timeline.savepoints.push(now_ms),
             What::Fault { ref fault, ref ranks, ref components } => {
-                let ranks = ranks.iter().copied().map(Victim::Rank).filter(|_| fault.harm != Harm::Damage);
+                let ranks =
+                    ranks.iter().copied().map(Victim::Rank).filter(|_| fault.harm != Harm::Damage);
                 let victims = ranks.chain(components.iter().copied().map(Victim::Component));
                 self.suspects.extend(victims.map(|victim| (victim, self.timeline.faults.len())));
                 self.timeline.faults.push(Cost {
@@ -152,7 +165,10 @@ impl Reader {
                 let fault = self.culprit(Victim::Component(id)).map(|fault| self.detect(fault, 0));
                 self.refills.extend(fault.filter(|_| id.role == Role::ChannelMemory));
             }
-            What::Copied => self.refills.drain(..).for_each(|fault| self.timeline.faults[fault].note_restored(now_ms)),
+            What::Copied => self
+                .refills
+                .drain(..)
+                .for_each(|fault| self.timeline.faults[fault].note_restored(now_ms)),
             What::NewDispatcher => {
                 let is_one = |victim: &&Victim| matches!(victim, Victim::Component(id) if id.role == Role::Dispatcher);
                 let last = self.suspects.keys().rfind(is_one).copied();
@@ -173,7 +189,8 @@ impl Reader {
             };
         }
         let Timeline { lanes, faults, .. } = &mut self.timeline;
-        let (lane, cost) = (&mut lanes[rank.index()], self.recoveries.get(&rank).map(|&fault| &mut faults[fault]));
+        let (lane, cost) =
+            (&mut lanes[rank.index()], self.recoveries.get(&rank).map(|&fault| &mut faults[fault]));
         let phase = match turn {
             Turn::Image => return lane.images.push(now_ms),
             Turn::Placed => Some(Phase::Restoring),
@@ -194,8 +211,10 @@ impl Reader {
                 cost.note_restored(now_ms);
             }
             if matches!(phase, Some(Phase::Computing) | None) {
-                let replay = lane.phases.last().filter(|(_, before)| *before == Some(Phase::Replaying));
-                cost.replay_ms = cost.replay_ms.max(Some(replay.map_or(0, |(from_ms, _)| now_ms - from_ms)));
+                let replay =
+                    lane.phases.last().filter(|(_, before)| *before == Some(Phase::Replaying));
+                cost.replay_ms =
+                    cost.replay_ms.max(Some(replay.map_or(0, |(from_ms, _)| now_ms - from_ms)));
                 self.recoveries.remove(&rank);
             }
         }
@@ -209,7 +228,11 @@ mod tests {
 
     fn fault(text: &str, ranks: &[u32], component: Option<&str>) -> What {
         let components = component.iter().map(|id| id.parse().unwrap()).collect();
-        What::Fault { fault: text.parse().unwrap(), ranks: ranks.iter().copied().map(Rank).collect(), components }
+        What::Fault {
+            fault: text.parse().unwrap(),
+            ranks: ranks.iter().copied().map(Rank).collect(),
+            components,
+        }
     }
 
     #[test]
@@ -229,8 +252,17 @@ mod tests {
         ];
         let moments = Vec::from_iter((0..).zip(story.map(|(at_ms, what)| Moment { at_ms, what })));
         let Timeline { faults, lanes, .. } = Timeline::read(2, 0, &moments);
-        let costs = faults.iter().map(|cost| (cost.detect_ms, cost.restore_ms, cost.replay_ms, cost.lost_work_ms));
-        assert_eq!(Vec::from_iter(costs), [(None, None, None, 0), (Some(3), Some(20), Some(60), 70), (Some(4), Some(40), None, 0)]);
+        let costs = faults
+            .iter()
+            .map(|cost| (cost.detect_ms, cost.restore_ms, cost.replay_ms, cost.lost_work_ms));
+        assert_eq!(
+            Vec::from_iter(costs),
+            [
+                (None, None, None, 0),
+                (Some(3), Some(20), Some(60), 70),
+                (Some(4), Some(40), None, 0)
+            ]
+        );
         let phases = Vec::from_iter(lanes[0].phases.iter().filter_map(|(_, phase)| *phase));
         assert_eq!(phases, [Phase::Waiting, Phase::Restoring, Phase::Replaying, Phase::Computing]);
     }

@@ -2,6 +2,7 @@
 //! `tests/outside/run` installs what these need. If anything is missing, they fail.
 
 mod applications;
+mod browser;
 mod buckets;
 mod deployment;
 mod hosts;

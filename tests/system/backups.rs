@@ -92,3 +92,30 @@ fn a_damaged_state_is_refused_and_kept_while_ranks_run_on_and_a_backup_mends_it(
     assert_eq!(job.wait().status, Some(0));
     assert!(is_ring_output(&job.logs().stdout));
 }
+
+#[test]
+fn after_a_restore_a_script_waits_for_its_user_and_a_forgotten_job_leaves_no_journal() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::open(&scratch, "--executors 1 --slots 4");
+    let wait = |name| format!("until [ -e {name} ]; do sleep 0.02; done");
+    let script = cluster.submit(
+        "--wrap",
+        &[&format!("{}; srun sh -c 'echo once >> ledger'; {}", wait("now"), wait("go"))],
+    );
+    script.await_running();
+    scratch.run("backup backup --state cluster").output();
+    scratch.write("now", "");
+    cluster.submit("--journal later sh -c", &[&format!("echo line >> notes; {}", wait("go"))]);
+    wait_until("both have written", || {
+        ["ledger", "notes"].iter().all(|name| scratch.path(name).exists())
+    });
+    assert!(scratch.path("later/.cmde-journal").exists());
+    kill_dispatcher(&cluster);
+    scratch.run("restore backup --state cluster").output();
+    let _dispatcher = start_dispatcher(&cluster, "cluster");
+    wait_until("the journal has gone", || !scratch.path("later/.cmde-journal").exists());
+    cluster.submit("true", &[]).output();
+    let held = script.status();
+    assert!(held.state == JobState::Suspended && held.reason.unwrap().contains("does again"));
+    assert_eq!(scratch.read("ledger"), "once\n");
+}

@@ -44,7 +44,8 @@ fn a_token_is_all_that_each_role_needs_and_no_log_or_state_has_it() {
 
     let [first, ..] = joined;
     drop(first.process);
-    assert_eq!(first.machine.start("executor").status.key, first.status.key);
+    let again = first.machine.start("executor --cluster cluster").status;
+    assert!(again.key == first.status.key && again.shared.is_some(), "{again:?}");
 }
 
 #[test]

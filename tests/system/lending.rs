@@ -160,3 +160,37 @@ fn jobs_keep_to_the_cores_memory_disk_and_bandwidth_that_are_lent() {
     // A lower bound, which no slow machine can miss.
     assert!(began.elapsed().as_secs_f64() > 2.0);
 }
+
+#[test]
+fn a_job_that_comes_before_any_volunteer_runs_on_the_first() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::open(&scratch, "");
+    let job = cluster.job(cluster.user("").run("submit --scratch /tmp echo done").output());
+    let _executor = cluster.join("executor");
+    assert_eq!(job.output(), "done\n");
+}
+
+#[test]
+fn a_wrapper_that_has_moved_finds_the_library_of_its_new_host() {
+    let scratch = Scratch::with_program("examples/pi.c");
+    let cluster = Cluster::open(&scratch, "");
+    let join = || {
+        let machine = cluster.machine();
+        let mut command = machine
+            .command(&format!("executor --share . --join {}", cluster.invite("executor").text));
+        command.env_remove("XDG_CACHE_HOME");
+        machine.start_with(command)
+    };
+    let first = join();
+    let job = cluster.submit(
+        "--scratch /tmp --checkpoint-every 100ms sh -c",
+        &["until [ -e go ]; do sleep 0.02; done; ./pi"],
+    );
+    job.await_images(0, 1);
+    let (before, _second) = (job.await_running().ranks.remove(0), join());
+    cluster.run(&format!("drain {}", first.status.id)).output();
+    assert!(job.await_recovery(&before).image.is_some());
+    scratch.go();
+    assert!(job.output().contains("pi is about"));
+    assert_eq!(job.logs().stderr, "");
+}

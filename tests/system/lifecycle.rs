@@ -77,7 +77,11 @@ fn nothing_listens_beyond_loopback() {
                 .iter()
                 .flat_map(|table| sockets(component.pid, table))
                 .collect();
-            assert_eq!(rows.is_empty(), transport == "unix" && component.id != "dp-1", "{component:?}");
+            assert_eq!(
+                rows.is_empty(),
+                transport == "unix" && component.id != "dp-1",
+                "{component:?}"
+            );
             assert!(
                 rows.iter().all(|row| row[1].starts_with("0100007F:")),
                 "{component:?}: {rows:?}"

@@ -30,7 +30,9 @@ impl Network {
         match harm {
             Harm::Kill => _ = raise(SIGKILL),
             // In a task, so that the orders which came with it are carried out first.
-            Harm::Pause { ms } => drop(tokio::spawn(async move { std::thread::sleep(Duration::from_millis(ms)) })),
+            Harm::Pause { ms } => {
+                drop(tokio::spawn(async move { std::thread::sleep(Duration::from_millis(ms)) }))
+            }
             Harm::FullDisk { ms } => {
                 fill_disk(true);
                 tokio::spawn(async move {

@@ -165,7 +165,8 @@ impl Hub {
     }
 
     fn due(&self, id: LinkId, way: Way) -> Option<tokio::time::Instant> {
-        let is_with_dispatcher = || self.peers.get(&id).is_some_and(|peer| peer.dialled == Some(Role::Dispatcher));
+        let is_with_dispatcher =
+            || self.peers.get(&id).is_some_and(|peer| peer.dialled == Some(Role::Dispatcher));
         self.network.weather.due(way, is_with_dispatcher)
     }
 
@@ -231,7 +232,9 @@ impl Hub {
     }
 
     fn admit(&mut self, id: LinkId, signal: Signal) -> Option<Event> {
-        let Some(turn) = self.late_in.turn(id, self.due(id, Way::In)) else { return self.interpret(id, signal) };
+        let Some(turn) = self.late_in.turn(id, self.due(id, Way::In)) else {
+            return self.interpret(id, signal);
+        };
         self.late_in.hold(id, signal, turn);
         None
     }

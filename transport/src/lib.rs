@@ -35,6 +35,7 @@ pub use network::{Listener, Network, own_ip_towards, random};
 pub use passes::Passes;
 pub use servers::Servers;
 pub use store::{StoreLink, Stores};
+pub use tls::secret;
 pub use token::Token;
 pub use weather::Weather;
 

@@ -44,15 +44,20 @@ impl Weather {
         if !self.0.are_any.load(Ordering::Relaxed) {
             return None;
         }
-        let (mut current, now) = (self.0.current.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        let (mut current, now) =
+            (self.0.current.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
         current.retain(|one| one.until > now);
         self.0.are_any.store(!current.is_empty(), Ordering::Relaxed);
-        let applies = |one: &&Current| one.spell.way.is_none_or(|own| own == way) && (!one.spares_servers || is_with_dispatcher());
+        let applies = |one: &&Current| {
+            one.spell.way.is_none_or(|own| own == way)
+                && (!one.spares_servers || is_with_dispatcher())
+        };
         let due = current.iter().filter(applies).fold(now, |due, one| match one.spell.trouble {
             Trouble::Partition => due.max(one.until),
             Trouble::Delay { ms } => due + Duration::from_millis(ms),
             Trouble::Loss { percent } => {
-                let is_lost = |_: &u32| (crate::random() as f64) < percent / 100.0 * u64::MAX as f64;
+                let is_lost =
+                    |_: &u32| (crate::random() as f64) < percent / 100.0 * u64::MAX as f64;
                 let losses = (0..).take_while(is_lost).count() as u32;
                 due.max(one.until.min(due + losses * RETRANSMISSION))
             }
@@ -114,7 +119,10 @@ mod tests {
     #[tokio::test]
     async fn a_frame_waits_behind_one_of_its_own_link_alone() {
         let (weather, mut detour) = (Weather::default(), Detour::new());
-        weather.add(Spell { trouble: Trouble::Delay { ms: 20 }, way: Some(Way::Out), ms: 600_000 }, true);
+        weather.add(
+            Spell { trouble: Trouble::Delay { ms: 20 }, way: Some(Way::Out), ms: 600_000 },
+            true,
+        );
         assert_eq!([weather.due(Way::In, || true), weather.due(Way::Out, || false)], [None, None]);
         let due = weather.due(Way::Out, || true);
         detour.hold(LinkId(1), "first", due.unwrap());
@@ -129,7 +137,8 @@ mod tests {
     #[tokio::test]
     async fn a_share_of_frames_is_lost() {
         let weather = Weather::default();
-        weather.add(Spell { trouble: Trouble::Loss { percent: 30.0 }, way: None, ms: 600_000 }, false);
+        weather
+            .add(Spell { trouble: Trouble::Loss { percent: 30.0 }, way: None, ms: 600_000 }, false);
         let lost = (0..10_000).filter_map(|_| weather.due(Way::In, || false)).count();
         // Ten standard deviations.
         assert!((2_540..3_460).contains(&lost), "{lost}");

@@ -105,7 +105,11 @@ fn track([mut position, mut slope]: [f64x4; 2], powers: [f64x4; 2]) -> f64x4 {
 }
 
 /// Each setting has the current of each lens.
-fn count_passes(world: &Communicator, sampling: &Sampling, settings: &[[f64; 2]]) -> Result<Vec<Count>> {
+fn count_passes(
+    world: &Communicator,
+    sampling: &Sampling,
+    settings: &[[f64; 2]],
+) -> Result<Vec<Count>> {
     // To draw a particle costs far more than to track it, so each goes through every setting.
     Ok(sampling.count_cases(world, settings.len(), |random, is_wanted, hits| {
         let momentum = 1.0 + MOMENTUM_SPREAD * random.normal()[0];
@@ -123,7 +127,9 @@ pub fn run(world: &Communicator, options: &Options) -> Result<Option<Outcome>> {
     let Options { focus, defocus: currents, sampling, picture: path } = options;
     let picture = Picture::create(path.as_deref(), world.rank())?;
     let mut settings = Vec::from_iter(currents.iter().map(|&defocus| [*focus, defocus]));
-    let map = (0..=MAP_AMPERES[1]).rev().flat_map(|second| (0..=MAP_AMPERES[0]).map(move |first| [first, second].map(f64::from)));
+    let map = (0..=MAP_AMPERES[1])
+        .rev()
+        .flat_map(|second| (0..=MAP_AMPERES[0]).map(move |first| [first, second].map(f64::from)));
     settings.extend(map.filter(|_| path.is_some()));
     let counts = count_passes(world, sampling, &settings)?;
     if let Some(picture) = picture {

@@ -46,7 +46,10 @@ impl fmt::Display for Outcome {
     }
 }
 
-pub fn run(world: &Communicator, &Options { size, sweeps, ref picture }: &Options) -> Result<Option<Outcome>> {
+pub fn run(
+    world: &Communicator,
+    &Options { size, sweeps, ref picture }: &Options,
+) -> Result<Option<Outcome>> {
     let (n, rank) = (size as usize, world.rank());
     let picture = Picture::create(picture.as_deref(), rank)?;
     // Ranks beyond the number of rows have none, and take no part until the end.

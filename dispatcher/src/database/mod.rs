@@ -213,7 +213,9 @@ impl Database {
                     "INSERT INTO savepoints VALUES (?, ?)",
                     params![savepoint.id.0, serde_json::to_string(&savepoint)?],
                 ),
-                Change::Moments { job, first, moments } => Ok(timeline::add(&transaction, *job, *first, moments)?),
+                Change::Moments { job, first, moments } => {
+                    Ok(timeline::add(&transaction, *job, *first, moments)?)
+                }
                 Change::DropSavepoint(id) => {
                     run("DELETE FROM savepoints WHERE savepoint = ?", params![id.0])
                 }

@@ -27,9 +27,11 @@ pub fn add(connection: &Connection, job: JobId, first: u64, moments: &[Moment]) 
 
 impl Database {
     pub fn timeline(&self, job: JobId, from: u64) -> Result<Vec<(u64, Moment)>> {
-        let query = "SELECT number, record FROM moments WHERE job = ? AND number >= ? ORDER BY number";
+        let query =
+            "SELECT number, record FROM moments WHERE job = ? AND number >= ? ORDER BY number";
         let mut statement = self.connection.prepare_cached(query)?;
-        let (mut rows, mut page, mut bytes) = (statement.query(params![key(job), from])?, Vec::new(), 0);
+        let (mut rows, mut page, mut bytes) =
+            (statement.query(params![key(job), from])?, Vec::new(), 0);
         while let Some(row) = rows.next()?.filter(|_| bytes < PAGE_BYTES) {
             let text: String = row.get(1)?;
             bytes += text.len();
@@ -46,13 +48,20 @@ mod tests {
     #[test]
     fn the_oldest_moments_go_but_for_faults() {
         let directory = tempfile::tempdir().unwrap();
-        let (database, job) = (Database::open(&directory.path().join("state"), false).unwrap(), JobId::new(1));
-        let fault = What::Fault { fault: "kill:rank=0@1s".parse().unwrap(), ranks: Vec::new(), components: Vec::new() };
+        let (database, job) =
+            (Database::open(&directory.path().join("state"), false).unwrap(), JobId::new(1));
+        let fault = What::Fault {
+            fault: "kill:rank=0@1s".parse().unwrap(),
+            ranks: Vec::new(),
+            components: Vec::new(),
+        };
         let moments = [What::AllWait, fault, What::Savepoint].map(|what| Moment { at_ms: 0, what });
         for first in [0, KEPT] {
             add(&database.connection, job, first, &moments[..3 - usize::from(first > 0)]).unwrap();
         }
-        let numbers = Vec::from_iter(database.timeline(job, 0).unwrap().into_iter().map(|(number, _)| number));
+        let numbers = Vec::from_iter(
+            database.timeline(job, 0).unwrap().into_iter().map(|(number, _)| number),
+        );
         assert_eq!(numbers, [1, 2, KEPT, KEPT + 1]);
     }
 }

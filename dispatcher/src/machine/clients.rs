@@ -44,7 +44,9 @@ impl Dispatcher {
             Request::Drain { component, within_ms } => {
                 self.drain(component, within_ms).map(|()| Reply::Done)
             }
-            Request::Chaos { job, faults, ticket } => self.add_faults(job, faults, ticket).map(|()| Reply::Done),
+            Request::Chaos { job, faults, ticket } => {
+                self.add_faults(job, faults, ticket).map(|()| Reply::Done)
+            }
             Request::CheckFaults(faults) => self.check_faults(&faults).map(|()| Reply::Done),
             Request::Status(job) => self.status(job, None).map(Reply::Status),
             Request::Components => Ok(Reply::Status(self.components())),

@@ -113,11 +113,18 @@ impl Job {
         self.add_event(at_ms, kind, message)
     }
 
-    pub fn note_of_rank(&mut self, at_ms: u64, rank: Rank, kind: EventKind, message: String) -> &mut Event {
+    pub fn note_of_rank(
+        &mut self,
+        at_ms: u64,
+        rank: Rank,
+        kind: EventKind,
+        message: String,
+    ) -> &mut Event {
         let RankRecord { incarnation, executor, .. } = self.record.ranks[rank.index()];
         tracing::info!(job = %self.record.id, rank = rank.0, incarnation = incarnation.0, "{message}");
         let event = self.add_event(at_ms, kind, message);
-        (event.rank, event.executor) = (Some(rank.0), executor.map(|executor| executor.to_string()));
+        (event.rank, event.executor) =
+            (Some(rank.0), executor.map(|executor| executor.to_string()));
         event
     }
 
@@ -140,4 +147,3 @@ impl Job {
         record.events.back_mut().expect("it was just added")
     }
 }
-

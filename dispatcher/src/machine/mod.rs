@@ -42,13 +42,13 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use cmde_protocol::chaos::Harm;
-use cmde_protocol::timeline::Moment;
 use cmde_protocol::client::{Follow, Update};
 use cmde_protocol::control::{Join, Order};
 use cmde_protocol::job::JobSpec;
 use cmde_protocol::status::JobState;
 use cmde_protocol::step::Ticket;
 use cmde_protocol::terminal::{Page, Stream};
+use cmde_protocol::timeline::Moment;
 use cmde_protocol::{
     AttemptId, ChannelId, ComponentId, Epoch, Frame, JobId, Life, LinkId, SavepointId, Server,
 };
@@ -285,7 +285,10 @@ impl Dispatcher {
         let deadlines = self.running.values().map(|id| &self.jobs[id]).flat_map(|job| {
             let ending = job.record.current.as_ref().and_then(|attempt| attempt.ending.as_ref());
             let ending = ending.map(|ending| ending.stop_at_ms.unwrap_or(ending.deadline_ms));
-            job.record.faults.iter().map(|planned| planned.due_ms)
+            job.record
+                .faults
+                .iter()
+                .map(|planned| planned.due_ms)
                 .chain(ending)
                 .chain([job.saves.due_ms()])
         });

@@ -139,7 +139,9 @@ impl Dispatcher {
         });
         let has_store = self.up(Role::CheckpointServer).next().is_some();
         let have_all_spoken = self.missed.keys().all(|id| id.role != Role::CheckpointServer)
-            && self.up(Role::CheckpointServer).all(|one| self.presence.get(&one.id).is_some_and(|its| its.has_settled));
+            && self
+                .up(Role::CheckpointServer)
+                .all(|one| self.presence.get(&one.id).is_some_and(|its| its.has_settled));
         let is_there = is_there || (self.jobs[&id].is_from_backup && have_all_spoken);
         let (now_ms, grace_ms) = (self.now_ms, self.grace_ms());
         let until_ms = &mut self.job(id).awaits_savepoint_until_ms;
@@ -158,10 +160,13 @@ impl Dispatcher {
         let (now_ms, mut lacking) = (self.now_ms, Vec::new());
         let offers: BTreeMap<_, _> =
             self.linked(Role::Executor).map(|member| (member.id, member.cpu)).collect();
-        let ability = self.up(Role::Executor).find_map(|one| one.abilities.lack(&self.jobs[&id].spec));
+        let ability =
+            self.up(Role::Executor).find_map(|one| one.abilities.lack(&self.jobs[&id].spec));
         let no_slot = || match ability {
             None => "no executor has a free slot; it goes on when one joins".into(),
-            Some(ability) => format!("no executor with a free slot {ability}; it goes on when one joins"),
+            Some(ability) => {
+                format!("no executor with a free slot {ability}; it goes on when one joins")
+            }
         };
         let job = self.job(id);
         let Some(attempt) = job.plan().map(|plan| plan.attempt).filter(|_| !job.is_ending()) else {
@@ -203,7 +208,12 @@ impl Dispatcher {
                     format!("its image needs a processor with {}, which no executor with a free slot has; it goes on when one joins", lacked.names().join(", "))
                 });
                 if job.record.ranks[rank.index()].reason.as_ref() != Some(&reason) {
-                    job.note_of_rank(now_ms, rank, EventKind::Waiting, format!("rank {rank} waits: {reason}"));
+                    job.note_of_rank(
+                        now_ms,
+                        rank,
+                        EventKind::Waiting,
+                        format!("rank {rank} waits: {reason}"),
+                    );
                     job.edit().ranks[rank.index()].reason = Some(reason);
                 }
                 continue;

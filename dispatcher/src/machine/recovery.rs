@@ -76,7 +76,12 @@ impl Dispatcher {
             }
             RankReport::Harvested(outcome) => self.handle_harvested(life, outcome),
             RankReport::Waiting(reason) => {
-                job.note_of_rank(now_ms, rank, EventKind::Waiting, format!("rank {rank} waits: {reason}"));
+                job.note_of_rank(
+                    now_ms,
+                    rank,
+                    EventKind::Waiting,
+                    format!("rank {rank} waits: {reason}"),
+                );
                 job.edit().ranks[rank.index()].reason = Some(reason);
             }
             // Each life of a rank finds the same things amiss.
@@ -105,7 +110,12 @@ impl Dispatcher {
                 self.conclude(id, JobState::Failed, status, reason, 0);
             }
             RankReport::Killed { progress } => {
-                job.note_of_rank(now_ms, rank, EventKind::RankKilled, format!("rank {rank} was killed on {executor}"));
+                job.note_of_rank(
+                    now_ms,
+                    rank,
+                    EventKind::RankKilled,
+                    format!("rank {rank} was killed on {executor}"),
+                );
                 self.handle_death(id, life, progress);
             }
         }

@@ -20,7 +20,8 @@ impl Dispatcher {
         let gap = NUMBERS_PER_MS * (self.now_ms.saturating_sub(backed_up_ms) + CLOCK_ERROR_MS);
         self.cluster.last_attempt.0 += gap;
         self.cluster.last_savepoint.0 += gap;
-        self.cluster.forgotten_jobs = self.cluster.last_job + 1..self.cluster.last_job + JOBS_SKIPPED;
+        self.cluster.forgotten_jobs =
+            self.cluster.last_job + 1..self.cluster.last_job + JOBS_SKIPPED;
         self.cluster.last_job += JOBS_SKIPPED;
         let open = self.jobs.values().filter(|job| {
             job.record.state != JobState::Suspended

@@ -12,8 +12,12 @@ pub enum Harm {
     Drain,
     /// To a rank's newest image.
     Damage,
-    Pause { ms: u64 },
-    FullDisk { ms: u64 },
+    Pause {
+        ms: u64,
+    },
+    FullDisk {
+        ms: u64,
+    },
     Links(Spell),
 }
 
@@ -63,9 +67,13 @@ pub enum Cue {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rhythm {
     Once,
-    Every { ms: u64 },
+    Every {
+        ms: u64,
+    },
     /// A Poisson process.
-    Random { mean_ms: u64 },
+    Random {
+        mean_ms: u64,
+    },
 }
 
 /// It is stored and sent as it is spelt.
@@ -92,7 +100,15 @@ pub struct Watch {
 
 impl Fault {
     pub fn at(at_ms: u64, harm: Harm, targets: Vec<Target>) -> Self {
-        Self { harm, targets, at_ms: Some(at_ms), cue: None, rhythm: Rhythm::Once, times: None, of: None }
+        Self {
+            harm,
+            targets,
+            at_ms: Some(at_ms),
+            cue: None,
+            rhythm: Rhythm::Once,
+            times: None,
+            of: None,
+        }
     }
 
     pub fn named_ranks(&self) -> impl Iterator<Item = Rank> {
@@ -111,7 +127,9 @@ impl Fault {
     pub fn check_ranks(&self, ranks: u32) -> Result<(), String> {
         self.named_ranks().find(|rank| rank.0 >= ranks).map_or(Ok(()), |rank| {
             let last = ranks - 1;
-            Err(format!("{self} names rank {rank}, but the ranks are 0 to {last}, as in kill:rank={last}@2s"))
+            Err(format!(
+                "{self} names rank {rank}, but the ranks are 0 to {last}, as in kill:rank={last}@2s"
+            ))
         })
     }
 }

@@ -23,13 +23,18 @@ const EXAMPLES: [(&str, &str); 8] = [
     ("damage", "damage:rank=1@2s"),
     ("full-disk", "full-disk:checkpoint-server@2s/for=5s"),
 ];
-const PHASES: [(&str, Cue); 3] = [("upload", Cue::Upload), ("replay", Cue::Replay), ("filling", Cue::Filling)];
+const PHASES: [(&str, Cue); 3] =
+    [("upload", Cue::Upload), ("replay", Cue::Replay), ("filling", Cue::Filling)];
 
 /// Each is taken out as it is read, so that one which has no use is left over.
 struct Options<'a>(BTreeMap<&'a str, &'a str>);
 
 impl Options<'_> {
-    fn take<T>(&mut self, name: &str, read: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
+    fn take<T>(
+        &mut self,
+        name: &str,
+        read: impl Fn(&str) -> Result<T, String>,
+    ) -> Result<Option<T>, String> {
         self.0.remove(name).map(read).transpose().map_err(|cause| format!("in /{name}, {cause}"))
     }
 
@@ -38,7 +43,9 @@ impl Options<'_> {
     }
 
     fn links(&mut self, trouble: Trouble) -> Result<Harm, String> {
-        let way = self.take("way", |text| one_of(text, &[("in", Some(Way::In)), ("out", Some(Way::Out)), ("both", None)]))?;
+        let way = self.take("way", |text| {
+            one_of(text, &[("in", Some(Way::In)), ("out", Some(Way::Out)), ("both", None)])
+        })?;
         Ok(Harm::Links(Spell { trouble, way: way.flatten(), ms: self.lasts_ms()? }))
     }
 
@@ -70,16 +77,23 @@ fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
 }
 
 fn span(text: &str) -> Result<u64, String> {
-    Some(milliseconds(text)?).filter(|ms| (1..=LONGEST_MS).contains(ms)).ok_or(format!("`{text}` is not between 1ms and 24h"))
+    Some(milliseconds(text)?)
+        .filter(|ms| (1..=LONGEST_MS).contains(ms))
+        .ok_or(format!("`{text}` is not between 1ms and 24h"))
 }
 
 fn percent(text: &str) -> Result<f64, String> {
     let number = text.strip_suffix('%').and_then(|number| number.trim().parse().ok());
-    number.filter(|&percent| percent > 0.0 && percent < 100.0).ok_or(format!("`{text}` is not above 0% and below 100%"))
+    number
+        .filter(|&percent| percent > 0.0 && percent < 100.0)
+        .ok_or(format!("`{text}` is not above 0% and below 100%"))
 }
 
 fn count<T: FromStr + Default + PartialEq>(text: &str) -> Result<T, String> {
-    text.parse().ok().filter(|count| *count != T::default()).ok_or(format!("`{text}` is not a number from 1"))
+    text.parse()
+        .ok()
+        .filter(|count| *count != T::default())
+        .ok_or(format!("`{text}` is not a number from 1"))
 }
 
 fn rank(text: &str) -> Result<Rank, String> {
@@ -87,29 +101,37 @@ fn rank(text: &str) -> Result<Rank, String> {
 }
 
 fn target(text: &str) -> Result<Target, String> {
-    let (word, name) = text.split_once('=').map_or((text, None), |(word, name)| (word.trim(), Some(name.trim())));
+    let (word, name) =
+        text.split_once('=').map_or((text, None), |(word, name)| (word.trim(), Some(name.trim())));
     let role = Role::ALL.into_iter().find(|role| role.name() == word);
     let target = match (word, role, name) {
         ("rank", _, name) => Some(Target::Rank(name.map(rank).transpose()?)),
         ("host", _, name) => Some(Target::Host(name.map(String::from))),
         (_, Some(role), None) => Some(Target::Any(role)),
         (_, Some(role), Some(name)) => {
-            let id = name.parse().map(|number| ComponentId { role, number }).ok().or(name.parse().ok());
+            let id =
+                name.parse().map(|number| ComponentId { role, number }).ok().or(name.parse().ok());
             id.filter(|id| id.role == role).map(Target::Named)
         }
         _ => text.parse().ok().map(Target::Named),
     };
     match target {
-        None | Some(Target::Any(Role::Client) | Target::Named(ComponentId { role: Role::Client, .. })) => Err(format!(
-            "`{text}` names no target: those are rank, rank=N, executor, channel-memory, checkpoint-server, dispatcher, an id such as ex-2, host and host=NAME"
-        )),
+        None
+        | Some(Target::Any(Role::Client) | Target::Named(ComponentId { role: Role::Client, .. })) => {
+            Err(format!(
+                "`{text}` names no target: those are rank, rank=N, executor, channel-memory, checkpoint-server, dispatcher, an id such as ex-2, host and host=NAME"
+            ))
+        }
         Some(target) => Ok(target),
     }
 }
 
 fn parse(text: &str) -> Result<Fault, String> {
     let mut parts = text.split('/').map(str::trim);
-    let (kind, rest) = parts.next().and_then(|head| head.split_once(':')).ok_or("it has no colon after its kind")?;
+    let (kind, rest) = parts
+        .next()
+        .and_then(|head| head.split_once(':'))
+        .ok_or("it has no colon after its kind")?;
     let mut options = Options(BTreeMap::new());
     for part in parts {
         let (name, value) = part.split_once('=').ok_or(format!("`/{part}` has no =VALUE"))?;
@@ -117,9 +139,13 @@ fn parse(text: &str) -> Result<Fault, String> {
             return Err(format!("/{name} is given twice"));
         }
     }
-    let (kind, (targets, when)) = (kind.trim(), rest.split_once('@').map_or((rest, None), |(targets, when)| (targets, Some(when.trim()))));
+    let (kind, (targets, when)) = (
+        kind.trim(),
+        rest.split_once('@').map_or((rest, None), |(targets, when)| (targets, Some(when.trim()))),
+    );
     let harm = options.harm(kind)?;
-    let targets = targets.split('+').map(|text| target(text.trim())).collect::<Result<Vec<_>, _>>()?;
+    let targets =
+        targets.split('+').map(|text| target(text.trim())).collect::<Result<Vec<_>, _>>()?;
     let is_spared = |target: &&Target| match **target {
         Target::Rank(_) => !harm.befalls(None),
         Target::Any(role) | Target::Named(ComponentId { role, .. }) => !harm.befalls(Some(role)),
@@ -153,7 +179,9 @@ impl FromStr for Fault {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_alike = |(kind, _): &&(&str, &str)| text.split_once(':').is_some_and(|(own, _)| own.trim() == *kind);
+        let is_alike = |(kind, _): &&(&str, &str)| {
+            text.split_once(':').is_some_and(|(own, _)| own.trim() == *kind)
+        };
         let (_, example) = EXAMPLES.iter().find(is_alike).unwrap_or(&EXAMPLES[0]);
         parse(text).map_err(|cause| format!("{cause}; write it like {example}"))
     }
@@ -209,7 +237,9 @@ impl fmt::Display for Fault {
                     Trouble::Loss { percent } => ("loss", Some(("share", format!("{percent}%")))),
                 };
                 options.extend(measure);
-                options.extend(way.map(|way| ("way", if way == Way::In { "in" } else { "out" }.into())));
+                options.extend(
+                    way.map(|way| ("way", if way == Way::In { "in" } else { "out" }.into())),
+                );
                 (kind, Some(ms))
             }
         };
@@ -245,7 +275,10 @@ mod tests {
             ("kill:executor=2/every=3s/times=4", "kill:ex-2/every=3s/times=4"),
             ("drain:host=a.example/mtbf=1m", "drain:host=a.example/mtbf=60s"),
             ("pause:dispatcher@message=7/of=2", "pause:dispatcher@message=7/for=10s/of=2"),
-            ("loss:cm-1/share=0.5 %/way=in/during=filling", "loss:cm-1/share=0.5%/way=in/for=10s/during=filling"),
+            (
+                "loss:cm-1/share=0.5 %/way=in/during=filling",
+                "loss:cm-1/share=0.5%/way=in/for=10s/during=filling",
+            ),
             ("delay:host/way=both", "delay:host/by=50ms/for=10s"),
         ] {
             let fault: Fault = text.parse().unwrap();

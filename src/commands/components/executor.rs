@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use cmde_protocol::Role;
-use cmde_protocol::duration::milliseconds;
 use cmde_protocol::cpu::Features;
+use cmde_protocol::duration::milliseconds;
 use cmde_protocol::limits::{NAME_BYTES, RANKS};
 use nix::sys::signal::{SigSet, Signal};
 use serde::{Deserialize, Serialize};

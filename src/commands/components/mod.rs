@@ -179,8 +179,13 @@ pub async fn checkpoint_server(
         ));
     }
     let is_plain = |name| std::env::var(name).is_ok_and(|url| url.starts_with("http:"));
-    if store.is_some() && ["AWS_ENDPOINT", "AWS_ENDPOINT_URL"].into_iter().any(is_plain) && std::env::var_os("AWS_ALLOW_HTTP").is_none() {
-        return Err(usage("the endpoint of --store is not encrypted: use https, or set AWS_ALLOW_HTTP=true"));
+    if store.is_some()
+        && ["AWS_ENDPOINT", "AWS_ENDPOINT_URL"].into_iter().any(is_plain)
+        && std::env::var_os("AWS_ALLOW_HTTP").is_none()
+    {
+        return Err(usage(
+            "the endpoint of --store is not encrypted: use https, or set AWS_ALLOW_HTTP=true",
+        ));
     }
     let work = async |enrolment, listener, tenure: &Tenure| {
         let (place, name) = match store {
@@ -192,7 +197,9 @@ pub async fn checkpoint_server(
         };
         match cmde_checkpoint_server::serve(enrolment, listener, place).await {
             // With this status it is not started again, to take the store back.
-            Err(error) if error.kind() == std::io::ErrorKind::ResourceBusy => Err(usage(error.to_string())),
+            Err(error) if error.kind() == std::io::ErrorKind::ResourceBusy => {
+                Err(usage(error.to_string()))
+            }
             outcome => outcome.with_context(|| format!("cannot use the store in {name}")),
         }
     };

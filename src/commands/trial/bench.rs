@@ -54,10 +54,14 @@ pub struct Run {
 
 impl Run {
     pub fn failure(&self) -> Option<String> {
-        let said = (self.status != 0).then(|| fs::read(self.directory.join(STREAMS[1])).unwrap_or_default())?;
-        let said = String::from_utf8_lossy(&said[said.len().saturating_sub(LAST_WORDS_BYTES as usize)..]);
+        let said = (self.status != 0)
+            .then(|| fs::read(self.directory.join(STREAMS[1])).unwrap_or_default())?;
+        let said =
+            String::from_utf8_lossy(&said[said.len().saturating_sub(LAST_WORDS_BYTES as usize)..]);
         let causes = self.reason.as_deref().into_iter().chain(said.lines().next_back());
-        Some(causes.fold(format!("the job ended with status {}", self.status), |text, cause| format!("{text}: {}", printable(cause))))
+        Some(causes.fold(format!("the job ended with status {}", self.status), |text, cause| {
+            format!("{text}: {}", printable(cause))
+        }))
     }
 }
 
@@ -66,7 +70,9 @@ fn all_in(directory: &Path) -> Option<BTreeSet<PathBuf>> {
     let (mut all, mut bytes) = (BTreeSet::new(), 0);
     let is_wanted = |name: &[u8]| name != b".git" && !name.starts_with(PREFIX.as_bytes());
     let entries = WalkDir::new(directory).min_depth(1).follow_links(true).into_iter();
-    for entry in entries.filter_entry(|entry| is_wanted(entry.file_name().as_encoded_bytes())).flatten() {
+    for entry in
+        entries.filter_entry(|entry| is_wanted(entry.file_name().as_encoded_bytes())).flatten()
+    {
         bytes += entry.metadata().map_or(0, |metadata| metadata.len());
         if all.len() == WHOLE_ENTRIES || bytes > WHOLE_BYTES {
             return None;
@@ -78,7 +84,12 @@ fn all_in(directory: &Path) -> Option<BTreeSet<PathBuf>> {
 }
 
 impl Bench {
-    pub fn new(options: &JobOptions, spec: &JobSpec, executors: u32, interruption: impl Future<Output = i32> + 'static) -> Result<Self> {
+    pub fn new(
+        options: &JobOptions,
+        spec: &JobSpec,
+        executors: u32,
+        interruption: impl Future<Output = i32> + 'static,
+    ) -> Result<Self> {
         let inputs = match options.files.inputs.is_empty() {
             false => options.files.find_inputs(spec)?,
             true => all_in(spec.directory.as_ref()).unwrap_or_else(|| {
@@ -86,7 +97,12 @@ impl Bench {
                 named_by_arguments(spec)
             }),
         };
-        Ok(Self { top: lock::temporary_directory(PREFIX)?, inputs, executors, interruption: Box::pin(interruption) })
+        Ok(Self {
+            top: lock::temporary_directory(PREFIX)?,
+            inputs,
+            executors,
+            interruption: Box::pin(interruption),
+        })
     }
 
     pub fn keep(self) -> PathBuf {
@@ -95,14 +111,19 @@ impl Bench {
 
     fn furnish(&self, spec: &JobSpec, work: &Path) -> Result<()> {
         fs::create_dir(work)?;
-        Patterns::new(&spec.outputs)?.directories().try_for_each(|path| fs::create_dir_all(work.join(path)))?;
+        Patterns::new(&spec.outputs)?
+            .directories()
+            .try_for_each(|path| fs::create_dir_all(work.join(path)))?;
         for name in &self.inputs {
             let (from, to) = (Path::new(&spec.directory).join(name), work.join(name));
             let copied = match from.is_dir() {
                 true => fs::create_dir_all(&to),
-                false => fs::create_dir_all(to.parent().unwrap_or(work)).and_then(|()| fs::copy(&from, &to).map(drop)),
+                false => fs::create_dir_all(to.parent().unwrap_or(work))
+                    .and_then(|()| fs::copy(&from, &to).map(drop)),
             };
-            copied.with_context(|| format!("cannot copy {}; --inputs names what is needed", name.display()))?;
+            copied.with_context(|| {
+                format!("cannot copy {}; --inputs names what is needed", name.display())
+            })?;
         }
         Ok(())
     }
@@ -116,7 +137,8 @@ impl Bench {
         spec.directory = work.clone().into();
         spec.environment.retain(|(name, _)| name != "PWD");
         spec.environment.push(("PWD".into(), spec.directory.clone()));
-        let (slots, mut run) = (shares(spec.ranks, spec.resources.cores_per_rank, self.executors), None);
+        let (slots, mut run) =
+            (shares(spec.ranks, spec.resources.cores_per_rank, self.executors), None);
         let attend = async |client: &mut Client, spec| {
             tokio::select! {
                 ended = attend(client, spec, to_come, directory.clone()) => run = Some(ended?),
@@ -130,10 +152,21 @@ impl Bench {
     }
 }
 
-async fn attend(client: &mut Client, spec: JobSpec, to_come: &[Fault], directory: PathBuf) -> Result<Run> {
+async fn attend(
+    client: &mut Client,
+    spec: JobSpec,
+    to_come: &[Fault],
+    directory: PathBuf,
+) -> Result<Run> {
     client.command(Request::CheckFaults(to_come.into())).await?;
     let job = client.submit(spec).await?;
-    let following = Following { job, prints_output: false, tells: |_| false, feeds_input: false, to_the_end: true };
+    let following = Following {
+        job,
+        prints_output: false,
+        tells: |_| false,
+        feeds_input: false,
+        to_the_end: true,
+    };
     let status = following.run(client).await?.unwrap_or(exit_status::GAVE_UP);
     let [stdout, stderr] = STREAMS.map(|name| File::create(directory.join(name)));
     let (mut stdout, mut stderr, mut offset) = (stdout?, stderr?, 0);
@@ -141,7 +174,9 @@ async fn attend(client: &mut Client, spec: JobSpec, to_come: &[Fault], directory
         && !update.output.is_empty()
     {
         if update.output_dropped {
-            bail!("the job prints more than is kept, so it cannot be compared: have it write a file");
+            bail!(
+                "the job prints more than is kept, so it cannot be compared: have it write a file"
+            );
         }
         for (stream, text) in update.output {
             (if stream == Stream::Stdout { &mut stdout } else { &mut stderr }).write_all(&text)?;
@@ -150,6 +185,7 @@ async fn attend(client: &mut Client, spec: JobSpec, to_come: &[Fault], directory
     }
     let (record, mut moments) = (client.job(job).await?, Vec::new());
     client.extend_timeline(job, &mut moments).await?;
-    let (run_ms, faults) = (summary::run_ms(&record).unwrap_or(0), Timeline::new(&record, &moments).faults);
+    let (run_ms, faults) =
+        (summary::run_ms(&record).unwrap_or(0), Timeline::new(&record, &moments).faults);
     Ok(Run { directory, status, reason: record.reason, run_ms, faults })
 }

@@ -25,13 +25,20 @@ pub struct Comparison {
 }
 
 fn quote(line: Option<&[u8]>) -> String {
-    let shown = |line: &[u8]| printable(&String::from_utf8_lossy(&line[..line.len().min(QUOTED_BYTES)]));
-    line.map_or("nothing".into(), |line| format!("`{}`", shown(line.strip_suffix(b"\n").unwrap_or(line))))
+    let shown =
+        |line: &[u8]| printable(&String::from_utf8_lossy(&line[..line.len().min(QUOTED_BYTES)]));
+    line.map_or("nothing".into(), |line| {
+        format!("`{}`", shown(line.strip_suffix(b"\n").unwrap_or(line)))
+    })
 }
 
 impl Comparison {
     pub fn new(spec: &JobSpec, ignored: Vec<String>) -> Result<Self> {
-        Ok(Self { outputs: Patterns::new(&spec.outputs).map_err(refusal)?, ignored, is_order_free: spec.ranks > 1 })
+        Ok(Self {
+            outputs: Patterns::new(&spec.outputs).map_err(refusal)?,
+            ignored,
+            is_order_free: spec.ranks > 1,
+        })
     }
 
     fn lines(&self, path: &Path) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>>> {
@@ -41,7 +48,9 @@ impl Comparison {
             let read = reader.by_ref().take(LINE_BYTES).read_until(b'\n', &mut line);
             read.map(|len| (len > 0).then_some(line)).transpose()
         });
-        let is_ignored = |line: &Vec<u8>| self.ignored.iter().any(|text| memchr::memmem::find(line, text.as_bytes()).is_some());
+        let is_ignored = |line: &Vec<u8>| {
+            self.ignored.iter().any(|text| memchr::memmem::find(line, text.as_bytes()).is_some())
+        };
         Ok(lines.filter(move |line| !line.as_ref().is_ok_and(is_ignored)))
     }
 
@@ -51,7 +60,13 @@ impl Comparison {
             match (wanted.next().transpose()?, found.next().transpose()?) {
                 (None, None) => return Ok(None),
                 (wanted, found) if wanted == found => {}
-                (wanted, found) => return Ok(Some(format!("{} in place of {}", quote(found.as_deref()), quote(wanted.as_deref())))),
+                (wanted, found) => {
+                    return Ok(Some(format!(
+                        "{} in place of {}",
+                        quote(found.as_deref()),
+                        quote(wanted.as_deref())
+                    )));
+                }
             }
         }
     }
@@ -65,25 +80,36 @@ impl Comparison {
         }
         let first = |path, sign| {
             let mut lines = self.lines(path)?;
-            lines.find(|line| line.as_ref().is_ok_and(|line| surplus[&blake3::hash(line)].signum() == sign)).transpose()
+            lines
+                .find(|line| {
+                    line.as_ref().is_ok_and(|line| surplus[&blake3::hash(line)].signum() == sign)
+                })
+                .transpose()
         };
         let (found, wanted) = (first(faulty, 1)?, first(calm, -1)?);
-        Ok((found != wanted).then(|| format!("{} in place of {}", quote(found.as_deref()), quote(wanted.as_deref()))))
+        Ok((found != wanted).then(|| {
+            format!("{} in place of {}", quote(found.as_deref()), quote(wanted.as_deref()))
+        }))
     }
 
     /// The first that is found.
     pub fn difference(&self, calm: &Run, faulty: &Run) -> Result<Option<String>> {
         for stream in STREAMS {
             let compare = if self.is_order_free { Self::in_any_order } else { Self::in_order };
-            if let Some(how) = compare(self, &calm.directory.join(stream), &faulty.directory.join(stream))? {
+            if let Some(how) =
+                compare(self, &calm.directory.join(stream), &faulty.directory.join(stream))?
+            {
                 return Ok(Some(format!("{stream} has {how}")));
             }
         }
         let [calm, faulty] = [calm, faulty].map(|run| run.directory.join(FILES));
-        let [wanted, found] = [self.outputs.find(&calm)?, self.outputs.find(&faulty)?].map(BTreeSet::from_iter);
+        let [wanted, found] =
+            [self.outputs.find(&calm)?, self.outputs.find(&faulty)?].map(BTreeSet::from_iter);
         for path in wanted.union(&found) {
             let how = match (wanted.contains(path), found.contains(path)) {
-                (true, true) => self.in_order(&calm.join(path), &faulty.join(path))?.map(|how| format!("has {how}")),
+                (true, true) => self
+                    .in_order(&calm.join(path), &faulty.join(path))?
+                    .map(|how| format!("has {how}")),
                 (true, false) => Some("is missing".into()),
                 (false, _) => Some("is new".into()),
             };

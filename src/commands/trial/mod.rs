@@ -68,8 +68,14 @@ pub async fn run(arguments: Arguments) -> Outcome {
     let findings = investigate(&arguments, &spec, &comparison, &mut bench).await;
     drop(progress::wipe());
     let findings = findings.map_err(|error| arguments.job.scenario.locate(error))?;
-    print(if arguments.json { serde_json::to_string_pretty(&findings)? } else { findings.table() })?;
-    if let Some(Finding { seed, difference: Some(difference), .. }) = findings.runs.iter().find(|run| !run.same) {
+    print(if arguments.json {
+        serde_json::to_string_pretty(&findings)?
+    } else {
+        findings.table()
+    })?;
+    if let Some(Finding { seed, difference: Some(difference), .. }) =
+        findings.runs.iter().find(|run| !run.same)
+    {
         let kept = bench.keep();
         say(format_args!("with seed {seed}, {difference}"));
         say(format_args!(
@@ -81,38 +87,65 @@ pub async fn run(arguments: Arguments) -> Outcome {
     match findings.runs.iter().filter(|run| run.faults.is_empty()).count() {
         0 => {}
         all if all == findings.runs.len() => {
-            bail!("each run ended before its first fault, so nothing is shown: make it longer, or the faults earlier")
+            bail!(
+                "each run ended before its first fault, so nothing is shown: make it longer, or the faults earlier"
+            )
         }
         some => say(format_args!("{some} of the runs ended before their first faults")),
     }
     Ok(0)
 }
 
-async fn investigate(arguments: &Arguments, spec: &JobSpec, comparison: &Comparison, bench: &mut Bench) -> Result<Findings> {
+async fn investigate(
+    arguments: &Arguments,
+    spec: &JobSpec,
+    comparison: &Comparison,
+    bench: &mut Bench,
+) -> Result<Findings> {
     progress::show("the run with no fault");
-    let calm = bench.run(JobSpec { chaos: Vec::new(), ..spec.clone() }, &spec.chaos, "fault-free".into()).await?;
+    let calm = bench
+        .run(JobSpec { chaos: Vec::new(), ..spec.clone() }, &spec.chaos, "fault-free".into())
+        .await?;
     if let Some(cause) = calm.failure() {
         return Err(failure(exit_status::GAVE_UP, format!("with no fault, {cause}")));
     }
     let mut findings = Findings { same: true, fault_free_ms: calm.run_ms, runs: Vec::new() };
     for number in 0..arguments.runs {
-        progress::show(&format!("{} run {} of {}", crate::view::summary::bar(number.into(), arguments.runs.into()), number + 1, arguments.runs));
+        progress::show(&format!(
+            "{} run {} of {}",
+            crate::view::summary::bar(number.into(), arguments.runs.into()),
+            number + 1,
+            arguments.runs
+        ));
         let seed = spec.chaos_seed.wrapping_add(number.into());
         let mut spec = JobSpec { chaos_seed: seed, ..spec.clone() };
         if spec.chaos.is_empty() && !arguments.job.scenario.is_given() {
             spec.chaos = usual_faults(seed, calm.run_ms, spec.channel_copies);
-            spec.checkpoint_every_ms.get_or_insert((calm.run_ms / IMAGES).max(SHORTEST_INTERVAL_MS));
+            spec.checkpoint_every_ms
+                .get_or_insert((calm.run_ms / IMAGES).max(SHORTEST_INTERVAL_MS));
         }
         let run = bench.run(spec, &[], format!("seed-{seed}")).await?;
-        let difference = run.failure().map_or_else(|| comparison.difference(&calm, &run), |cause| Ok(Some(cause)))?;
+        let difference = run
+            .failure()
+            .map_or_else(|| comparison.difference(&calm, &run), |cause| Ok(Some(cause)))?;
         let Run { run_ms, faults, directory, .. } = run;
         // The first that differs is enough to look at.
         match difference.is_some() && std::mem::take(&mut findings.same) {
-            true => std::fs::write(directory.join("faults.scenario"), scenario(faults.iter().map(|cost| &cost.fault)))?,
+            true => std::fs::write(
+                directory.join("faults.scenario"),
+                scenario(faults.iter().map(|cost| &cost.fault)),
+            )?,
             false => drop(std::fs::remove_dir_all(directory)),
         }
         let slowdown = run_ms as f64 / calm.run_ms.max(1) as f64;
-        findings.runs.push(Finding { seed, same: difference.is_none(), difference, run_ms, slowdown, faults });
+        findings.runs.push(Finding {
+            seed,
+            same: difference.is_none(),
+            difference,
+            run_ms,
+            slowdown,
+            faults,
+        });
     }
     Ok(findings)
 }
@@ -122,22 +155,36 @@ fn usual_faults(seed: u64, run_ms: u64, channel_copies: u32) -> Vec<Fault> {
     let servers = (channel_copies > 1).then_some(Target::Any(Role::ChannelMemory));
     let targets = [Target::Rank(None), Target::Any(Role::Executor)].into_iter().chain(servers);
     let at_ms = |number| run_ms * (100 + u64::from(task_seed(seed, number)) % 650) / 1_000;
-    (0..).zip(targets).map(|(number, target)| Fault::at(at_ms(number), Harm::Kill, vec![target])).collect()
+    (0..)
+        .zip(targets)
+        .map(|(number, target)| Fault::at(at_ms(number), Harm::Kill, vec![target]))
+        .collect()
 }
 
 impl Findings {
     fn table(&self) -> String {
-        let heading = ["SEED", "RESULT", "TIME", "SLOWDOWN"].into_iter().chain(tables::COSTS).collect();
+        let heading =
+            ["SEED", "RESULT", "TIME", "SLOWDOWN"].into_iter().chain(tables::COSTS).collect();
         let mut rows = Vec::new();
         for run in &self.runs {
             let result = if run.same { "same" } else { "DIFFERS" };
-            let mut own = [run.seed.to_string(), result.into(), duration(run.run_ms), format!("{:.2}", run.slowdown)];
+            let mut own = [
+                run.seed.to_string(),
+                result.into(),
+                duration(run.run_ms),
+                format!("{:.2}", run.slowdown),
+            ];
             let none = run.faults.is_empty().then(|| ["none", "", "", "", ""].map(String::from));
             for cost in run.faults.iter().map(tables::cost).chain(none) {
                 rows.push([&std::mem::take(&mut own)[..], &cost].concat());
             }
         }
         let same = self.runs.iter().filter(|run| run.same).count();
-        format!("{}\n\n{same} of {} runs gave the result of the one with no fault, which took {}.", Table { heading, rows }, self.runs.len(), duration(self.fault_free_ms))
+        format!(
+            "{}\n\n{same} of {} runs gave the result of the one with no fault, which took {}.",
+            Table { heading, rows },
+            self.runs.len(),
+            duration(self.fault_free_ms)
+        )
     }
 }

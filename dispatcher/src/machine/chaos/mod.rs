@@ -24,7 +24,9 @@ impl Job {
         match rhythm {
             Rhythm::Once => 0,
             Rhythm::Every { ms } => ms,
-            Rhythm::Random { mean_ms } => (-(mean_ms as f64) * (1.0 - self.random.random::<f64>()).ln()) as u64,
+            Rhythm::Random { mean_ms } => {
+                (-(mean_ms as f64) * (1.0 - self.random.random::<f64>()).ln()) as u64
+            }
         }
     }
 
@@ -54,7 +56,9 @@ impl Job {
         let due = self.record.faults.iter().filter(|planned| planned.awaits(rank, now_ms));
         due.fold(Watch::default(), |watch, planned| match planned.fault.cue {
             Some(Cue::Upload) => Watch { upload: true, ..watch },
-            Some(Cue::Message(count)) => Watch { message: Some(count.min(watch.message.unwrap_or(count))), ..watch },
+            Some(Cue::Message(count)) => {
+                Watch { message: Some(count.min(watch.message.unwrap_or(count))), ..watch }
+            }
             _ => watch,
         })
     }
@@ -79,7 +83,8 @@ impl Dispatcher {
             let known = self.cluster.members.iter().filter(|member| member.id.role == id.role);
             let last = known.map(|member| member.id.number).max().unwrap_or(0);
             let is_earlier = |target: &&&Target| matches!(target, Target::Named(other) if other.role == id.role && *other < id);
-            id.number > last && (id.number - last) as usize <= ended.iter().filter(is_earlier).count()
+            id.number > last
+                && (id.number - last) as usize <= ended.iter().filter(is_earlier).count()
         };
         let is_there = |target: &&Target| match target {
             Target::Named(id) => up().any(|member| member.id == *id) || may_come(*id),
@@ -95,7 +100,12 @@ impl Dispatcher {
     }
 
     /// With no job named, they are for the one that runs, or else for the cluster at once.
-    pub(super) fn add_faults(&mut self, job: Option<JobId>, faults: Vec<Fault>, ticket: u64) -> Result<(), String> {
+    pub(super) fn add_faults(
+        &mut self,
+        job: Option<JobId>,
+        faults: Vec<Fault>,
+        ticket: u64,
+    ) -> Result<(), String> {
         if self.cluster.chaos_ticket == Some(ticket) {
             return Ok(());
         }
@@ -111,7 +121,11 @@ impl Dispatcher {
                 job.plan_faults(faults, now_ms);
             }
             Some(id) if self.record(id).is_none() => return Err(no_such_job(id)),
-            Some(id) => return Err(format!("job {id} has no ranks that run: name one that has, or submit it with --chaos")),
+            Some(id) => {
+                return Err(format!(
+                    "job {id} has no ranks that run: name one that has, or submit it with --chaos"
+                ));
+            }
             None => self.strike_the_cluster(&faults, ticket)?,
         }
         (self.cluster.chaos_ticket, self.cluster_is_dirty) = (Some(ticket), true);
@@ -121,14 +135,17 @@ impl Dispatcher {
     fn strike_the_cluster(&mut self, faults: &[Fault], seed: u64) -> Result<(), String> {
         let (mut random, count) = (Pcg64::seed_from_u64(seed), self.running.len());
         let aim = |fault: &Fault| {
-            let is_now = fault.at_ms.is_none() && fault.cue.is_none() && fault.rhythm == Rhythm::Once;
+            let is_now =
+                fault.at_ms.is_none() && fault.cue.is_none() && fault.rhythm == Rhythm::Once;
             self.aim(None, fault, None, &mut random).filter(|_| is_now && fault.of.is_none()).ok_or(format!(
                 "{fault} needs a job or a victim, and {count} jobs run: name one with --job, or name a component and no time, as in kill:ex-1"
             ))
         };
         let aimed = faults.iter().map(aim).collect::<Result<Vec<_>, _>>()?;
         for (fault, victims) in faults.iter().zip(aimed) {
-            self.running_jobs().into_iter().for_each(|id| self.record_fault(id, fault, self.now_ms, None, &victims));
+            self.running_jobs()
+                .into_iter()
+                .for_each(|id| self.record_fault(id, fault, self.now_ms, None, &victims));
             self.strike(fault.harm, &victims);
         }
         Ok(())
@@ -161,7 +178,10 @@ impl Dispatcher {
             }
             let (job, fault) = (self.job(id), &mut planned.fault);
             fault.times = fault.times.map(|times| times - 1);
-            if fault.rhythm != Rhythm::Once && fault.times != Some(0) && job.record.faults_injected < FAULTS {
+            if fault.rhythm != Rhythm::Once
+                && fault.times != Some(0)
+                && job.record.faults_injected < FAULTS
+            {
                 planned.due_ms = now_ms + job.pause_ms(fault.rhythm).max(1);
                 job.record.faults.push(planned);
             }
@@ -169,14 +189,25 @@ impl Dispatcher {
     }
 
     /// Returns whether it has struck.
-    fn try_fault(&mut self, id: JobId, planned: &mut Planned, reached: Option<(Rank, Cue)>) -> bool {
+    fn try_fault(
+        &mut self,
+        id: JobId,
+        planned: &mut Planned,
+        reached: Option<(Rank, Cue)>,
+    ) -> bool {
         let (job, now_ms) = (&self.jobs[&id], self.now_ms);
         let mut random = job.random.clone();
         let focus = match planned.fault.cue {
             None => planned.fault.of,
             Some(cue) => {
-                let is_there = |&rank: &Rank| planned.awaits(rank, now_ms) && (reached == Some((rank, cue)) || job.is_at(cue, rank));
-                let Some(rank) = (0..job.spec.ranks).map(Rank).filter(is_there).choose(&mut random) else { return false };
+                let is_there = |&rank: &Rank| {
+                    planned.awaits(rank, now_ms)
+                        && (reached == Some((rank, cue)) || job.is_at(cue, rank))
+                };
+                let Some(rank) = (0..job.spec.ranks).map(Rank).filter(is_there).choose(&mut random)
+                else {
+                    return false;
+                };
                 Some(rank)
             }
         };
@@ -195,7 +226,14 @@ impl Dispatcher {
         true
     }
 
-    fn record_fault(&mut self, id: JobId, fault: &Fault, at_ms: u64, focus: Option<Rank>, victims: &[Victim]) {
+    fn record_fault(
+        &mut self,
+        id: JobId,
+        fault: &Fault,
+        at_ms: u64,
+        focus: Option<Rank>,
+        victims: &[Victim],
+    ) {
         let (now_ms, job) = (self.now_ms, self.job(id));
         let (mut targets, mut ranks, mut components) = (Vec::new(), Vec::new(), Vec::new());
         for victim in victims {
@@ -205,9 +243,18 @@ impl Dispatcher {
                     ranks.push(life.rank);
                 }
                 Victim::Component(own) => {
-                    targets.push(if own.role == Role::Dispatcher { Target::Any(own.role) } else { Target::Named(own) });
+                    targets.push(if own.role == Role::Dispatcher {
+                        Target::Any(own.role)
+                    } else {
+                        Target::Named(own)
+                    });
                     components.push(own);
-                    ranks.extend(job.placed().into_iter().filter(|(_, holder)| *holder == own).map(|(life, _)| life.rank));
+                    ranks.extend(
+                        job.placed()
+                            .into_iter()
+                            .filter(|(_, holder)| *holder == own)
+                            .map(|(life, _)| life.rank),
+                    );
                 }
             }
         }
@@ -222,7 +269,8 @@ impl Dispatcher {
     /// Tells executors of the cues that have come due.
     pub(super) fn arm(&mut self, id: JobId) {
         let (now_ms, job) = (self.now_ms, self.job(id));
-        let is_cued = |planned: &Planned| matches!(planned.fault.cue, Some(Cue::Upload | Cue::Message(_)));
+        let is_cued =
+            |planned: &Planned| matches!(planned.fault.cue, Some(Cue::Upload | Cue::Message(_)));
         if !job.record.faults.iter().any(is_cued) {
             return;
         }

@@ -10,7 +10,7 @@ use cmde_protocol::piece::Mark;
 use cmde_protocol::status::JobState;
 use cmde_protocol::store::ImageKey;
 use cmde_protocol::terminal::{Exit, Position, Record};
-use cmde_protocol::{Address, ImageId, Incarnation, Message, Owner, Role, codec};
+use cmde_protocol::{Address, ImageId, Incarnation, Message, Owner, Rank, Role, codec};
 
 use super::*;
 
