@@ -50,7 +50,6 @@ impl Input {
 
 fn read_standard_input() -> mpsc::Receiver<Bytes> {
     let (pieces, reader) = mpsc::channel(1);
-    progress::wipe().leave_to_input();
     std::thread::spawn(move || {
         let mut buffer = vec![0; PIECE_BYTES];
         loop {
@@ -62,7 +61,10 @@ fn read_standard_input() -> mpsc::Receiver<Bytes> {
             }
             match io::stdin().read(&mut buffer) {
                 Ok(len @ 1..)
-                    if pieces.blocking_send(Bytes::copy_from_slice(&buffer[..len])).is_ok() => {}
+                    if pieces.blocking_send(Bytes::copy_from_slice(&buffer[..len])).is_ok() =>
+                {
+                    progress::note_input()
+                }
                 Ok(_) => break,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
@@ -87,7 +89,7 @@ impl Following {
             (self.prints_output.then_some(0), self.feeds_input.then_some(0));
         let mut follow = Follow { job, output, event: 0, input_wanted, wait: self.to_the_end };
         let mut input = Input::default();
-        let _progress = self.to_the_end.then(|| JobProgress::begin(client, job));
+        let shown = self.to_the_end.then(|| JobProgress::begin(client, job));
         // Why the job failed is told last, after the output that led up to it.
         let mut last_words = Vec::new();
         let input_frame = |(piece, bytes)| Frame::carrying(Request::Input { job, piece }, bytes);
@@ -119,6 +121,8 @@ impl Following {
                 input.unstored.iter().for_each(|piece| client.send(input_frame(piece.clone())));
             }
             if exit_code.is_some() || (is_all && !self.to_the_end) {
+                drop(shown);
+                progress::clear();
                 last_words.iter().for_each(|Event { message, .. }| say(message));
                 return Ok(exit_code);
             }

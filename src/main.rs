@@ -126,6 +126,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let status = carry_out().unwrap_or_else(|error| {
+        progress::show("");
         let failure = error.downcast_ref::<Failure>();
         if failure.is_none_or(|failure| !failure.message.is_empty()) {
             say(format_args!("{error:#}"));

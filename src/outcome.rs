@@ -43,9 +43,9 @@ pub fn print(text: impl Display) -> anyhow::Result<()> {
 
 /// A reader that has gone ends the command quietly, as SIGPIPE would.
 pub fn write_out(stream: &mut (impl Write + IsTerminal), bytes: &[u8]) -> anyhow::Result<()> {
-    let mut screen = stream.is_terminal().then(crate::progress::wipe);
-    screen.iter_mut().for_each(|screen| screen.note_printed(bytes));
-    match stream.write_all(bytes).and_then(|()| stream.flush()) {
+    let is_terminal = stream.is_terminal();
+    let mut print = || stream.write_all(bytes).and_then(|()| stream.flush());
+    match if is_terminal { crate::progress::make_way(bytes, print) } else { print() } {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
             Err(failure(exit_status::SIGNAL + 13, ""))
         }

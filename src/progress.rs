@@ -1,4 +1,4 @@
-//! What a terminal shows below the output while a command works, and wipes before more is printed.
+//! What a terminal shows below the output while a command works.
 
 use std::io::{self, IsTerminal, Write};
 use std::path::Path;
@@ -15,23 +15,26 @@ use crate::view::summary;
 pub const PERIOD: Duration = Duration::from_millis(500);
 const TRANSFER_PERIOD: Duration = Duration::from_millis(100);
 
-pub struct Screen {
+struct Screen {
+    text: String,
     lines_shown: usize,
     /// The program has printed a prompt, or half a line.
     is_mid_line: bool,
     /// The user types for the program.
     is_for_input: bool,
-    shown_at: Option<Instant>,
+    changed_at: Option<Instant>,
 }
 
-static SCREEN: Mutex<Screen> =
-    Mutex::new(Screen { lines_shown: 0, is_mid_line: false, is_for_input: false, shown_at: None });
+static SCREEN: Mutex<Screen> = Mutex::new(Screen {
+    text: String::new(),
+    lines_shown: 0,
+    is_mid_line: false,
+    is_for_input: false,
+    changed_at: None,
+});
 
-/// Whoever prints holds this meanwhile.
-pub fn wipe() -> MutexGuard<'static, Screen> {
-    let mut screen = SCREEN.lock().unwrap_or_else(PoisonError::into_inner);
-    let _ = io::stderr().write_all(screen.wiper().as_bytes());
-    screen
+fn screen() -> MutexGuard<'static, Screen> {
+    SCREEN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Screen {
@@ -43,13 +46,34 @@ impl Screen {
         }
     }
 
-    pub fn note_printed(&mut self, bytes: &[u8]) {
-        self.is_mid_line = bytes.last().map_or(self.is_mid_line, |&last| last != b'\n');
+    fn draw(&mut self) {
+        let mut drawing = self.wiper();
+        let is_in_front = || nix::unistd::tcgetpgrp(io::stderr()) == Ok(nix::unistd::getpgrp());
+        if !(self.text.is_empty() || self.is_mid_line || self.is_for_input) && is_in_front() {
+            let size =
+                rustix::termios::tcgetwinsize(io::stderr()).ok().filter(|size| size.ws_row > 0);
+            let lines =
+                Vec::from_iter(self.text.lines().take(size.map_or(24, |size| size.ws_row).into()));
+            // With wrapping off, each line takes one row however wide its letters are.
+            drawing += &format!("\x1b[?7l{}\x1b[?7h", lines.join("\n"));
+            self.lines_shown = lines.len();
+        }
+        let _ = io::stderr().write_all(drawing.as_bytes());
     }
+}
 
-    pub fn leave_to_input(&mut self) {
-        self.is_for_input = io::stdin().is_terminal();
-    }
+/// Has `print` put `bytes` on the terminal, above what is shown.
+pub fn make_way<T>(bytes: &[u8], print: impl FnOnce() -> T) -> T {
+    let mut screen = screen();
+    let _ = io::stderr().write_all(screen.wiper().as_bytes());
+    let outcome = print();
+    screen.is_mid_line = bytes.last().map_or(screen.is_mid_line, |&last| last != b'\n');
+    screen.draw();
+    outcome
+}
+
+pub fn note_input() {
+    screen().is_for_input = io::stdin().is_terminal();
 }
 
 /// Not if the output goes down a pipe, whose reader may print on the same terminal.
@@ -62,27 +86,29 @@ pub fn is_possible() -> bool {
 
 /// Puts this in the place of what was shown, cut to the terminal's size.
 pub fn show(text: &str) {
-    let is_in_front =
-        nix::unistd::tcgetpgrp(io::stderr()).is_ok_and(|group| group == nix::unistd::getpgrp());
-    // Whoever has it may be waiting for a slow reader.
-    let Ok(mut screen) = SCREEN.try_lock() else { return };
-    if !is_possible() || !is_in_front || screen.is_mid_line || screen.is_for_input {
-        return;
+    // Whoever has it may be waiting for a stalled terminal, and that must not hold up Ctrl-C.
+    if let Ok(mut screen) = SCREEN.try_lock()
+        && screen.text != text
+        && is_possible()
+    {
+        (screen.text, screen.changed_at) = (text.into(), Some(Instant::now()));
+        screen.draw();
     }
-    let size = rustix::termios::tcgetwinsize(io::stderr()).ok().filter(|size| size.ws_row > 1);
-    let lines = Vec::from_iter(text.lines().take(size.map_or(24, |size| size.ws_row).into()));
-    // With wrapping off, each line takes one row however wide its letters are.
-    let drawing = format!("{}\x1b[?7l{}\x1b[?7h", screen.wiper(), lines.join("\n"));
-    let _ = io::stderr().write_all(drawing.as_bytes());
-    (screen.lines_shown, screen.shown_at) = (lines.len(), Some(Instant::now()));
+}
+
+/// As `show("")`, but certain.
+pub fn clear() {
+    let mut screen = screen();
+    screen.text.clear();
+    screen.draw();
 }
 
 pub fn show_transfer(name: &Path, done: u64, total: u64) {
     let is_due = SCREEN
         .try_lock()
-        .is_ok_and(|screen| screen.shown_at.is_none_or(|at| at.elapsed() > TRANSFER_PERIOD));
+        .is_ok_and(|screen| screen.changed_at.is_none_or(|at| at.elapsed() > TRANSFER_PERIOD));
     if done >= total {
-        drop(wipe());
+        show("");
     } else if is_due {
         let name = printable(&name.to_string_lossy());
         show(&format!(
@@ -116,9 +142,6 @@ impl JobProgress {
 impl Drop for JobProgress {
     fn drop(&mut self) {
         self.0.abort();
-        // A write to a stalled terminal must not hold up Ctrl-C.
-        if let Ok(mut screen) = SCREEN.try_lock() {
-            let _ = io::stderr().write_all(screen.wiper().as_bytes());
-        }
+        show("");
     }
 }

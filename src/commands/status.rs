@@ -36,7 +36,7 @@ pub async fn run(Arguments { id, json, watch, cluster }: Arguments) -> Outcome {
         return tokio::select! {
             outcome = keep_showing(&mut client, id, json) => outcome.map(|()| 0),
             status = signals::interruption()? => {
-                drop(progress::wipe());
+                progress::clear();
                 Ok(status)
             }
         };
@@ -104,7 +104,10 @@ async fn keep_showing(client: &mut Client, id: Option<JobId>, json: bool) -> Res
         let lines = match (json, redraws) {
             (true, _) => vec![(String::new(), serde_json::to_string(&status)?)],
             (_, false) => plain_lines(&status, id, &told),
-            _ if has_ended => return print(in_tables(&status, id)),
+            _ if has_ended => {
+                progress::clear();
+                return print(in_tables(&status, id));
+            }
             _ => {
                 progress::show(&at_a_glance(status, id));
                 Vec::new()

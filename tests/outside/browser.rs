@@ -19,8 +19,11 @@ struct Browser<'a> {
 
 impl<'a> Browser<'a> {
     fn start(host: &'a Namespace<'a>) -> Self {
-        let mut browser =
-            Self { host, session: String::new(), _driver: host.start("exec chromedriver --port=9515") };
+        let mut browser = Self {
+            host,
+            session: String::new(),
+            _driver: host.start("exec chromedriver --port=9515"),
+        };
         wait_until("the driver answers", || host.succeeds(&format!("curl -sf {DRIVER}/status")));
         let flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync --window-size=1200,1400";
         // In a namespace it is root, and as that it does not start with its sandbox.

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::sync::{Arc, Mutex};
 
-use crate::support::ring::{SCENES, end_ring, is_ring_output};
+use crate::support::ring::{SCENES, await_more_steps, end_ring, is_ring_output};
 use crate::support::{Cluster, Running, Scratch, wait_until};
 
 /// A command on a terminal of its own.
@@ -110,6 +110,7 @@ fn a_report_and_the_logs_tell_of_a_death() {
     let job = cluster.submit("-n 2 --checkpoint-every 100ms -J <b>&\u{7} ./scenes ring", &[]);
     job.await_images(1, 1);
     job.kill_rank(1);
+    await_more_steps(&scratch, 0);
     end_ring(&job);
     for name in ["timeline.html", "timeline.svg"] {
         cluster.run(&format!("report 1 --output {name}")).output();

@@ -28,13 +28,17 @@ impl RankMachine {
 
     pub(super) fn end_pause_if_due(&mut self, now_ms: u64) {
         if self.chaos.paused_until_ms.take_if(|until_ms| *until_ms <= now_ms).is_some() {
+            self.ask(Deed::HaltAfter(self.chaos.watch.message));
             self.release_if_free();
         }
     }
 
     pub fn handle_watch(&mut self, watch: Watch) {
         (self.chaos.watch, self.chaos.reached) = (watch, Vec::new());
-        self.ask(Deed::HaltAfter(watch.message));
+        // A stop takes a moment, in which the rank would run on past its message.
+        if self.chaos.paused_until_ms.is_none() {
+            self.ask(Deed::HaltAfter(watch.message));
+        }
         self.commit_image_if_stable();
     }
 

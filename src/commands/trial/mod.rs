@@ -66,7 +66,7 @@ pub async fn run(arguments: Arguments) -> Outcome {
     let comparison = Comparison::new(&spec, arguments.ignore_lines.clone())?;
     let mut bench = Bench::new(&arguments.job, &spec, arguments.executors, interruption)?;
     let findings = investigate(&arguments, &spec, &comparison, &mut bench).await;
-    drop(progress::wipe());
+    progress::clear();
     let findings = findings.map_err(|error| arguments.job.scenario.locate(error))?;
     print(if arguments.json {
         serde_json::to_string_pretty(&findings)?
