@@ -2,6 +2,7 @@
 
 pub mod lock;
 pub mod private;
+pub mod roster;
 
 use std::fs::OpenOptions;
 use std::net::SocketAddr;

@@ -1,26 +1,24 @@
 //! `cmde local start`, `add` and `stop`
 
-use std::io::Write;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use clap::{Args, Subcommand, ValueEnum, value_parser};
 use cmde_protocol::Role;
 use cmde_protocol::limits::RANKS;
 use cmde_protocol::status::ComponentState;
 use nix::sys::signal::{Signal, kill};
-use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::components::Offer;
 use crate::client::Client;
+use crate::cluster::roster::Roster;
 use crate::cluster::{Cluster, Part, Settings, Started, Transport, lock};
 use crate::outcome::{Outcome, print, say, usage};
 use crate::page::{Door, Place};
 
-const VERSION: u32 = 1;
 const MOST_OF_A_ROLE: i64 = 256;
 /// For each of SIGINT and SIGKILL, and for a running component to find a new dispatcher.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -93,72 +91,6 @@ pub enum Addable {
     CheckpointServer,
 }
 
-/// `local.json`: what the cluster should consist of.
-#[derive(Serialize, Deserialize)]
-struct Roster {
-    version: u32,
-    #[serde(flatten)]
-    settings: Settings,
-    slots: u32,
-    parts: Vec<Part>,
-}
-
-impl Roster {
-    fn load(directory: &Path) -> Result<Option<Self>> {
-        let path = directory.join("local.json");
-        let read = || -> Result<Self> {
-            let value: serde_json::Value = serde_json::from_slice(&std::fs::read(&path)?)?;
-            if value["version"] != VERSION {
-                bail!("it has version {}, and this cmde reads {VERSION}", value["version"]);
-            }
-            Ok(serde_json::from_value(value)?)
-        };
-        path.exists()
-            .then(read)
-            .transpose()
-            .with_context(|| format!("cannot read {}", path.display()))
-    }
-
-    fn existing(directory: &Path) -> Result<Self> {
-        Self::load(directory)?.ok_or_else(|| {
-            usage(format!(
-                "there is no local cluster in {}: `cmde local start` makes one",
-                directory.display()
-            ))
-        })
-    }
-
-    fn store(&self, directory: &Path) -> Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(directory)?;
-        file.write_all(&serde_json::to_vec_pretty(self)?)?;
-        file.as_file().sync_all()?;
-        file.persist(directory.join("local.json"))?;
-        Ok(())
-    }
-
-    fn count(&self, role: Role) -> u32 {
-        self.parts.iter().filter(|part| part.role == role).count() as u32
-    }
-
-    fn add(&mut self, role: Role, slots: u32, offer: Offer) -> Part {
-        let number = self.count(role) + 1;
-        let part = match role {
-            Role::Executor => Part { role, number, slots, offer },
-            _ => Part::new(role, number, 0),
-        };
-        self.parts.push(part.clone());
-        part
-    }
-
-    fn cluster(&self, directory: &Path) -> Result<Cluster> {
-        Ok(Cluster {
-            directory: directory.canonicalize()?,
-            settings: self.settings.clone(),
-            is_private: false,
-        })
-    }
-}
-
 /// Has commands on one directory take turns.
 fn take_turn(directory: &Path) -> Result<std::fs::File> {
     let turn = lock::open(&directory.join("local.lock"))?;
@@ -213,15 +145,9 @@ async fn start(arguments: Start) -> Result<()> {
     let _turn = take_turn(directory)?;
     let known = Roster::load(directory)?;
     let is_new = known.is_none();
-    let mut roster = known.unwrap_or(Roster {
-        version: VERSION,
-        settings: Settings {
-            transport: transport.unwrap_or(Transport::Unix),
-            ..Settings::new(listen)
-        },
-        slots: 1,
-        parts: vec![Part::new(Role::Dispatcher, 1, 0)],
-    });
+    let fresh =
+        Settings { transport: transport.unwrap_or(Transport::Unix), ..Settings::new(listen) };
+    let mut roster = known.unwrap_or(Roster::new(fresh));
     if arguments.amend(&mut roster.settings)? && lock::is_held(directory) {
         return Err(usage(
             "the cluster runs with another --listen, --advertise, --allow-chaos or --page: `cmde local stop` it first",

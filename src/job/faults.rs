@@ -40,8 +40,15 @@ impl ScenarioOption {
 }
 
 fn read(path: &Path) -> Result<Vec<(usize, Fault)>> {
-    let mut faults = Vec::new();
-    for (line, words) in (1..).zip(text::read(path, SCENARIO_BYTES)?.lines()) {
+    let (whole, mut faults) = (text::read(path, SCENARIO_BYTES)?, Vec::new());
+    if whole.trim().is_empty() {
+        return Err(text::mistake(
+            path,
+            1,
+            "it is empty: put a fault on each line, such as kill:rank=1@2s",
+        ));
+    }
+    for (line, words) in (1..).zip(whole.lines()) {
         let words = words.split('#').next().unwrap_or_default();
         match words.split_once('=').map(|(key, value)| (key.trim(), value.trim())) {
             Some(("version", VERSION)) => continue,

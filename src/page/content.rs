@@ -17,7 +17,7 @@ use crate::view::{cluster, html, job, metrics};
 
 const HTML: &str = "text/html; charset=utf-8";
 const OUTPUT_BYTES: usize = 8 << 10;
-const OUTPUT_LINES: usize = 40;
+const OUTPUT_LINES: usize = 15;
 const TIMELINES_KEPT: usize = 4;
 /// Beyond this one is read afresh, without what the dispatcher has dropped.
 const MOMENTS_KEPT: usize = 200_000;

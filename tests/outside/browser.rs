@@ -140,7 +140,7 @@ fn the_page_follows_a_job_through_its_faults_and_keeps_its_text_as_text() {
         token.trim()
     ));
     let parse = "import json; from prometheus_client.parser import text_string_to_metric_families as parse
-print(json.dumps({s.name: [s.labels, s.value] for f in parse(open('metrics').read()) for s in f.samples}))";
+print(json.dumps({s.name: [s.labels, float(s.value)] for f in parse(open('metrics').read()) for s in f.samples}))";
     let samples: Value = serde_json::from_str(
         &Running::start(&mut scratch.command(python(), &["-c", parse])).end().output(),
     )
