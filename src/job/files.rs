@@ -153,7 +153,9 @@ impl FileOptions {
             }
             return Ok(None);
         }
-        inputs.extend(self.inputs.is_empty().then(|| named_by_arguments(spec)).unwrap_or_default());
+        if self.inputs.is_empty() {
+            inputs.extend(named_by_arguments(spec));
+        }
         let mut named = BTreeMap::from_iter(
             inputs.into_iter().map(|name| (name.clone(), directory.join(name))),
         );

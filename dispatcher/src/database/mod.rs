@@ -51,7 +51,8 @@ const TASK_BITS: u32 = 23;
 fn key(id: JobId) -> i64 {
     // No job has so high a number, but a client may ask for one.
     let number = id.number.min(i64::MAX as u64 >> TASK_BITS);
-    (number << TASK_BITS | id.task.map_or(0, |task| u64::from(task) + 1) % (1 << TASK_BITS)) as i64
+    let task = id.task.map_or(0, |task| u64::from(task) + 1) % (1 << TASK_BITS);
+    ((number << TASK_BITS) | task) as i64
 }
 
 fn id_of(key: i64) -> JobId {

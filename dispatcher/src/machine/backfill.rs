@@ -23,12 +23,13 @@ struct Promise {
     rooms: Rooms,
 }
 
+/// What a job waits for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Wait {
     /// It is first in line.
-    ForRoom,
-    ForItsTurn,
-    ForRecovery,
+    Room,
+    ItsTurn,
+    Recovery,
 }
 
 pub struct Backfill {
@@ -81,7 +82,7 @@ impl Backfill {
         for avoids_promised in [false, true].into_iter().filter(|_| fits) {
             let mut demand = demand.clone();
             demand.executors.retain(|executor| {
-                !self.withheld.contains(executor) && !(avoids_promised && is_promised(executor))
+                !(self.withheld.contains(executor) || (avoids_promised && is_promised(executor)))
             });
             let until_ms = demand.time_ms.map(|ms| self.now_ms + ms);
             let lease = Lease { seats: self.free.choose(&demand), each: demand.each, until_ms };
@@ -92,11 +93,11 @@ impl Backfill {
             }
         }
         if demand.executors.iter().any(is_promised) {
-            return Err(Wait::ForItsTurn);
+            return Err(Wait::ItsTurn);
         }
         self.promise(demand);
         let is_withheld = demand.executors.iter().any(|executor| self.withheld.contains(executor));
-        Err(if is_withheld { Wait::ForRecovery } else { Wait::ForRoom })
+        Err(if is_withheld { Wait::Recovery } else { Wait::Room })
     }
 
     fn promise(&mut self, demand: &Demand) {

@@ -137,12 +137,12 @@ impl Dispatcher {
     fn explain(&self, id: JobId, wait: Wait) -> String {
         let job = &self.jobs[&id];
         match (wait, job.spec.resources.memory_bytes) {
-            (Wait::ForRoom, None) => format!("it needs {} free slots", job.cores()),
-            (Wait::ForRoom, Some(bytes)) => {
+            (Wait::Room, None) => format!("it needs {} free slots", job.cores()),
+            (Wait::Room, Some(bytes)) => {
                 format!("it needs {} free slots and {} MiB", job.cores(), bytes >> 20)
             }
-            (Wait::ForItsTurn, _) => BEHIND.into(),
-            (Wait::ForRecovery, _) => "ranks that have lost their process go first".into(),
+            (Wait::ItsTurn, _) => BEHIND.into(),
+            (Wait::Recovery, _) => "ranks that have lost their process go first".into(),
         }
     }
 

@@ -46,7 +46,9 @@ pub struct Known(HashMap<(u64, u64, i64, i64), Vec<ChunkHash>>);
 
 impl Tree {
     pub fn chunks(&self) -> impl Iterator<Item = ChunkHash> {
-        let of = |item| if let &Kind::File(ref chunks) = item { &chunks[..] } else { &[] };
+        fn of(kind: &Kind) -> &[ChunkHash] {
+            if let Kind::File(chunks) = kind { chunks } else { &[] }
+        }
         self.0.iter().map(|item| &item.kind).flat_map(of).copied()
     }
 
