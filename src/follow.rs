@@ -21,14 +21,23 @@ pub struct Following {
     pub prints_output: bool,
     /// Which of the job's events are told on standard error.
     pub tells: fn(EventKind) -> bool,
-    pub feeds_input: bool,
+    pub input: Option<Feed>,
     /// Go on until the job ends, and not just to what there is now.
     pub to_the_end: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub enum Feed {
+    #[default]
+    AsItComes,
+    /// It is a file, and others have read it before.
+    FromItsStart,
 }
 
 /// Standard input, read only as far as rank 0 is about to want it.
 #[derive(Default)]
 struct Input {
+    feed: Feed,
     reader: Option<mpsc::Receiver<Bytes>>,
     /// Sent, and kept until the dispatcher has stored them.
     unstored: VecDeque<(u64, Bytes)>,
@@ -39,8 +48,12 @@ struct Input {
 impl Input {
     /// Cancel-safe. An empty piece is the last.
     async fn read(&mut self) -> (u64, Bytes) {
-        let bytes =
-            self.reader.get_or_insert_with(read_standard_input).recv().await.unwrap_or_default();
+        let bytes = self
+            .reader
+            .get_or_insert_with(|| read_standard_input(self.feed))
+            .recv()
+            .await
+            .unwrap_or_default();
         self.has_ended = bytes.is_empty();
         self.unstored.push_back((self.next, bytes.clone()));
         self.next += 1;
@@ -48,10 +61,10 @@ impl Input {
     }
 }
 
-fn read_standard_input() -> mpsc::Receiver<Bytes> {
+fn read_standard_input(feed: Feed) -> mpsc::Receiver<Bytes> {
     let (pieces, reader) = mpsc::channel(1);
     std::thread::spawn(move || {
-        let mut buffer = vec![0; PIECE_BYTES];
+        let (mut buffer, mut offset) = (vec![0; PIECE_BYTES], 0);
         loop {
             // Reading its terminal from the background would stop the whole command.
             while nix::unistd::tcgetpgrp(io::stdin())
@@ -59,7 +72,13 @@ fn read_standard_input() -> mpsc::Receiver<Bytes> {
             {
                 std::thread::sleep(std::time::Duration::from_millis(250));
             }
-            match io::stdin().read(&mut buffer) {
+            let read = match feed {
+                Feed::AsItComes => io::stdin().read(&mut buffer),
+                Feed::FromItsStart => {
+                    rustix::io::pread(io::stdin(), &mut buffer[..], offset).map_err(Into::into)
+                }
+            };
+            match read.inspect(|&len| offset += len as u64) {
                 Ok(len @ 1..)
                     if pieces.blocking_send(Bytes::copy_from_slice(&buffer[..len])).is_ok() =>
                 {
@@ -85,10 +104,9 @@ impl Following {
     /// Returns the job's exit status, if it has ended.
     pub async fn run(&self, client: &mut Client) -> Result<Option<i32>> {
         let job = self.job;
-        let (output, input_wanted) =
-            (self.prints_output.then_some(0), self.feeds_input.then_some(0));
+        let (output, input_wanted) = (self.prints_output.then_some(0), self.input.map(|_| 0));
         let mut follow = Follow { job, output, event: 0, input_wanted, wait: self.to_the_end };
-        let mut input = Input::default();
+        let mut input = Input { feed: self.input.unwrap_or_default(), ..Input::default() };
         let shown = self.to_the_end.then(|| JobProgress::begin(client, job));
         // Why the job failed is told last, after the output that led up to it.
         let mut last_words = Vec::new();
@@ -139,7 +157,7 @@ impl Following {
         loop {
             tokio::select! {
                 shown = &mut showing => return shown?.map(|()| has_reconnected),
-                heard = client.hear(), if self.feeds_input && !has_ended => {
+                heard = client.hear(), if self.input.is_some() && !has_ended => {
                     heard?;
                     client.send(Request::Attend { job: self.job, taken });
                     has_reconnected = true;

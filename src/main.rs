@@ -24,6 +24,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use client::OneJob;
+use cmde_protocol::chaos::GRAMMAR;
 use cmde_protocol::job::exit_status;
 use commands::{
     allocate, backup, cancel, cc, chaos, components, demo, doctor, drain, fetch, history, image,
@@ -47,8 +48,12 @@ enum Command {
     /// Try what this machine can do, with a real dump and restore
     Doctor(doctor::Arguments),
     /// Run an MPI program, like mpiexec
+    #[command(after_help = GRAMMAR)]
     Run(run::Arguments),
     /// Run a program with no fault and then with faults, and compare the results
+    ///
+    /// Unless faults are given, each run loses a rank, an executor and a channel memory
+    #[command(after_help = GRAMMAR)]
     Trial(trial::Arguments),
     /// Compile and link C, like mpicc
     #[command(disable_help_flag = true)]
@@ -72,6 +77,7 @@ enum Command {
     /// Write a job's timeline as HTML or SVG, or its faults as a scenario
     Report(report::Arguments),
     /// Inject faults into a running job or cluster
+    #[command(after_help = GRAMMAR)]
     Chaos(chaos::Arguments),
     /// Show what jobs have used, and what is needed to repeat them
     History(history::Arguments),

@@ -123,6 +123,7 @@ pub struct JobRecord {
 pub struct Planned {
     pub fault: Fault,
     pub due_ms: u64,
+    pub has_struck: bool,
 }
 
 /// The job is from a backup, and may have ended since that was made.

@@ -175,6 +175,7 @@ pub struct Event {
 pub enum EventKind {
     Waiting,
     FaultInjected,
+    FaultUnused,
     RankKilled,
     ExecutorLost,
     ChannelMemoryLost,

@@ -16,7 +16,7 @@ pub struct Arguments {
     faults: Vec<Fault>,
     #[command(flatten)]
     scenario: ScenarioOption,
-    /// The job that they are for, and end with [default: the one that runs]
+    /// The job that they are for; none strikes after its end [default: the one that runs]
     #[arg(long, value_name = "ID")]
     job: Option<JobId>,
     #[command(flatten)]

@@ -50,7 +50,5 @@ async fn show_one(client: &mut Client, job: JobId, follow: bool) -> Result<Optio
         true => |kind| matches!(kind, EventKind::NewAttempt | EventKind::ReplayDiffers),
         false => |kind| kind == EventKind::ReplayDiffers,
     };
-    Following { job, prints_output: true, tells, feeds_input: false, to_the_end: follow }
-        .run(client)
-        .await
+    Following { job, prints_output: true, tells, input: None, to_the_end: follow }.run(client).await
 }

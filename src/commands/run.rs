@@ -12,7 +12,7 @@ use super::fetch;
 use super::report::Report;
 use crate::client::{Client, ClusterOption};
 use crate::cluster::private::{PrivateCluster, shares};
-use crate::follow::Following;
+use crate::follow::{Feed, Following};
 use crate::job::JobOptions;
 use crate::outcome::{Outcome, usage};
 use crate::scheduler::nodes::Allocation;
@@ -95,7 +95,7 @@ async fn attend(
         job,
         prints_output: true,
         tells: |_| true,
-        feeds_input: true,
+        input: Some(Feed::AsItComes),
         to_the_end: true,
     };
     let status = tokio::select! {

@@ -1,8 +1,9 @@
 //! From a job's moments to what each rank did when, and what each fault cost.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use cmde_protocol::chaos::{Fault, Harm, Spell};
+use cmde_protocol::chaos::{Fault, Harm, Spell, Trouble};
 use cmde_protocol::status::JobStatus;
 use cmde_protocol::timeline::{Moment, Turn, What};
 use cmde_protocol::{ComponentId, Rank, Role};
@@ -66,8 +67,8 @@ enum Victim {
 struct Reader {
     timeline: Timeline,
     now_ms: u64,
-    /// The last fault that each has been hit by, until that is noticed.
-    suspects: BTreeMap<Victim, usize>,
+    /// The faults that each has been hit by, until its loss is noticed.
+    suspects: BTreeMap<Victim, Vec<usize>>,
     /// The fault that each rank is recovering from.
     recoveries: BTreeMap<Rank, usize>,
     refills: Vec<usize>,
@@ -99,14 +100,16 @@ impl Timeline {
 }
 
 impl Cost {
-    fn may_be_felt_at(&self, now_ms: u64) -> bool {
-        match self.fault.harm {
-            Harm::Kill | Harm::Drain => true,
-            Harm::Damage | Harm::FullDisk { .. } => false,
-            Harm::Pause { ms } | Harm::Links(Spell { ms, .. }) => {
-                now_ms <= self.at_ms + ms + AFTERMATH_MS
-            }
-        }
+    /// How surely it explains a loss at this time. `None` if it cannot.
+    fn gravity_at(&self, now_ms: u64) -> Option<u8> {
+        let (gravity, lasts_ms) = match self.fault.harm {
+            Harm::Kill => return Some(3),
+            Harm::Drain => return Some(2),
+            Harm::Damage | Harm::FullDisk { .. } => return None,
+            Harm::Pause { ms } => (1, ms),
+            Harm::Links(Spell { trouble, ms, .. }) => (u8::from(trouble == Trouble::Partition), ms),
+        };
+        (now_ms <= self.at_ms + lasts_ms + AFTERMATH_MS).then_some(gravity)
     }
 
     fn note_restored(&mut self, now_ms: u64) {
@@ -123,9 +126,12 @@ impl Reader {
     }
 
     fn culprit(&mut self, victim: Victim) -> Option<usize> {
-        self.suspects
-            .remove(&victim)
-            .filter(|&fault| self.timeline.faults[fault].may_be_felt_at(self.now_ms))
+        let weigh = |fault: usize| {
+            Some((self.timeline.faults[fault].gravity_at(self.now_ms)?, Reverse(fault)))
+        };
+        let (_, Reverse(fault)) =
+            self.suspects.remove(&victim)?.into_iter().filter_map(weigh).max()?;
+        Some(fault)
     }
 
     fn read(&mut self, what: &What) {
@@ -141,7 +147,9 @@ impl Reader {
                 .iter_mut()
                 .for_each(|lane| lane.phases.push((now_ms, Some(Phase::Waiting)))),
             What::WentBack { lost_ms } => {
-                let Some(last) = self.timeline.faults.len().checked_sub(1) else { return };
+                let has_told =
+                    |cost: &Cost| cost.detect_ms.is_some() || cost.fault.harm == Harm::Damage;
+                let Some(last) = self.timeline.faults.iter().rposition(has_told) else { return };
                 let fault = self.detect(last, lost_ms);
                 self.recoveries =
                     (0..self.timeline.lanes.len() as u32).map(|rank| (Rank(rank), fault)).collect();
@@ -151,7 +159,9 @@ impl Reader {
                 let ranks =
                     ranks.iter().copied().map(Victim::Rank).filter(|_| fault.harm != Harm::Damage);
                 let victims = ranks.chain(components.iter().copied().map(Victim::Component));
-                self.suspects.extend(victims.map(|victim| (victim, self.timeline.faults.len())));
+                victims.for_each(|victim| {
+                    self.suspects.entry(victim).or_default().push(self.timeline.faults.len())
+                });
                 self.timeline.faults.push(Cost {
                     fault: fault.clone(),
                     at_ms: now_ms,
@@ -242,6 +252,7 @@ mod tests {
             (10, fault("pause:rank=1/for=20ms", &[1], None)),
             (100, fault("kill:ex-1", &[0], Some("ex-1"))),
             (101, fault("kill:cm-1", &[], Some("cm-1"))),
+            (102, fault("delay:ex-1", &[0], Some("ex-1"))),
             (103, turn(0, Turn::Died { lost_ms: 70 })),
             (105, What::ServerLost("cm-1".parse().unwrap())),
             (110, turn(0, Turn::Placed)),
@@ -260,7 +271,8 @@ mod tests {
             [
                 (None, None, None, 0),
                 (Some(3), Some(20), Some(60), 70),
-                (Some(4), Some(40), None, 0)
+                (Some(4), Some(40), None, 0),
+                (None, None, None, 0)
             ]
         );
         let phases = Vec::from_iter(lanes[0].phases.iter().filter_map(|(_, phase)| *phase));

@@ -31,6 +31,7 @@ fn each_fault_of_a_rank_or_its_executor_does_its_harm_and_the_result_stands() {
         "drain:executor/of=1",
         "pause:executor/of=1/for=1h",
         "kill:executor/of=1",
+        "partition:executor/of=1/for=1h/way=in",
     ] {
         let before = job.await_running().ranks.remove(1);
         inject(&job, fault);
@@ -42,7 +43,7 @@ fn each_fault_of_a_rank_or_its_executor_does_its_harm_and_the_result_stands() {
     let times = |fault: usize| {
         ["detect_ms", "restore_ms", "replay_ms"].map(|name| costs[fault][name].as_u64())
     };
-    assert!((0..5).all(|fault| times(fault).iter().all(Option::is_some)), "{costs:#?}");
+    assert!((0..6).all(|fault| times(fault).iter().all(Option::is_some)), "{costs:#?}");
     assert!(
         times(1)[0] > Some(1_000) && times(3)[0] > Some(1_000),
         "only the timeout finds these: {costs:#?}"
@@ -63,7 +64,7 @@ fn faults_that_pass_hold_the_job_back_for_their_time_and_kill_nothing() {
         "pause:host",
         "partition:executor/way=in",
         "partition:cm-1+cm-2",
-        "delay:executor/by=300ms",
+        "delay:executor/by=1h",
         "loss:executor/share=80%",
     ] {
         await_more_steps(&scratch, 0);

@@ -45,5 +45,33 @@ fn a_difference_in_output_or_files_fails_it_and_gives_the_seed() {
         .assert_failed(125, "with no fault, the job ended with status 3");
     scratch
         .run("trial --runs 1 --chaos kill:rank@1h -n 1 true")
-        .assert_failed(125, "before its first fault");
+        .assert_failed(125, "kill:rank@3600s never struck");
+}
+
+#[test]
+fn what_it_could_not_compare_is_not_called_the_same() {
+    let scratch = Scratch::new();
+    scratch.write("result", "precious");
+    scratch.write("numbers", "1 2 3\n");
+    let trial = |options: &str, script: &str, path: &str| {
+        let words = format!(
+            "trial --runs 2 --chaos kill:rank=0@100ms --checkpoint-every 1h {options} sh -c"
+        );
+        let mut command = scratch.cmde(&words, &[&format!("{script}; sleep 0.6"), path]);
+        Running::start(command.stdin(std::fs::File::open(scratch.path("numbers")).unwrap())).end()
+    };
+    let (drift, result) =
+        ("cat /proc/sys/kernel/random/uuid > $0", scratch.path("result").display().to_string());
+    trial("-n 1", drift, &result).assert_failed(1, "the file result has");
+    assert_eq!(scratch.read("result"), "precious");
+    trial("-n 1", drift, "../result").assert_failed(2, "outside its directory");
+    trial("-n 1 --outputs reslt", drift, "result").assert_failed(2, "mend --outputs");
+    trial("-n 1", r#"[ "$(cat)" = "1 2 3" ] || exit 1"#, "sh").output();
+    let mark = scratch.path("mark").display().to_string();
+    let swap = format!(
+        "[ $CMDE_RANK = 1 ] || if [ -e {mark} ]; then printf 'b\\na\\n'; else printf 'a\\nb\\n'; touch {mark}; fi"
+    );
+    assert!(trial("-n 2 --no-journal", &swap, "sh").output().contains("same, reordered"));
+    std::fs::remove_file(mark).unwrap();
+    trial("-n 2 --no-journal --same-order", &swap, "sh").assert_failed(1, "`b` in place of `a`");
 }

@@ -9,9 +9,17 @@ use crate::support::{Cluster, Running, Scratch, wait_until};
 
 /// A command on a terminal of its own.
 struct OnTerminal {
-    child: std::process::Child,
+    child: Guarded,
     printed: Arc<Mutex<Vec<u8>>>,
     reader: std::thread::JoinHandle<()>,
+}
+
+struct Guarded(std::process::Child);
+
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
 }
 
 impl OnTerminal {
@@ -35,7 +43,7 @@ impl OnTerminal {
                 kept.lock().unwrap().extend(&buffer[..len]);
             }
         });
-        Self { child, printed, reader }
+        Self { child: Guarded(child), printed, reader }
     }
 
     fn await_text(&self, text: &str) {
@@ -44,7 +52,7 @@ impl OnTerminal {
 
     /// What is left on the screen, by a terminal that is not ours.
     fn end(mut self) -> String {
-        assert!(self.child.wait().unwrap().success());
+        assert!(self.child.0.wait().unwrap().success());
         self.reader.join().unwrap();
         let mut screen = vt100::Parser::new(20_000, 200, 0);
         screen.process(&self.printed.lock().unwrap());

@@ -157,7 +157,10 @@ impl Member {
 
     fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<MemberEvent> {
         while self.heartbeat.poll_tick(context).is_ready() {
-            self.report(Report::Heartbeat(self.channel_memories.unreached(&self.hub)));
+            // On a real network its stream would stall for want of acknowledgements.
+            if !self.network.weather.is_deaf() {
+                self.report(Report::Heartbeat(self.channel_memories.unreached(&self.hub)));
+            }
             pool::sweep();
         }
         if let Some(order) = self.poll_leaving(context) {

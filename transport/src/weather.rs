@@ -54,7 +54,7 @@ impl Weather {
         };
         let due = current.iter().filter(applies).fold(now, |due, one| match one.spell.trouble {
             Trouble::Partition => due.max(one.until),
-            Trouble::Delay { ms } => due + Duration::from_millis(ms),
+            Trouble::Delay { ms } => due.max(one.until.min(due + Duration::from_millis(ms))),
             Trouble::Loss { percent } => {
                 let is_lost =
                     |_: &u32| (crate::random() as f64) < percent / 100.0 * u64::MAX as f64;
@@ -63,6 +63,15 @@ impl Weather {
             }
         });
         (due > now).then_some(due)
+    }
+
+    /// Whether nothing comes in from the dispatcher.
+    pub(crate) fn is_deaf(&self) -> bool {
+        let current = self.0.current.lock().unwrap_or_else(PoisonError::into_inner);
+        let cuts_off = |one: &Current| {
+            one.spell.trouble == Trouble::Partition && one.spell.way != Some(Way::Out)
+        };
+        current.iter().any(|one| cuts_off(one) && one.until > Instant::now())
     }
 
     /// For a link to or from a checkpoint server, whose frames wait one after another.

@@ -140,6 +140,7 @@ impl Dispatcher {
     /// The job has no attempt, and nothing more is to be done for it.
     pub(super) fn retire(&mut self, id: JobId, state: JobState, exit_code: i32) {
         let Some(mut job) = self.jobs.remove(&id) else { return };
+        job.note_unused_faults(self.now_ms);
         self.ready.changes.extend(job.take_moments());
         let Job { mut record, saves, spec, array, .. } = job;
         self.transcripts.remove(&id);

@@ -29,6 +29,8 @@ pub(super) struct Job {
     pub awaits_savepoint_until_ms: Option<u64>,
     /// Its savepoints may have been freed since.
     pub is_from_backup: bool,
+    /// The last life of each rank that an injected kill has been sent to.
+    pub doomed: BTreeMap<Rank, Life>,
     /// The clients that wait for it to be suspended.
     pub suspenders: Vec<LinkId>,
     pub stalls: BTreeMap<Rank, Stall>,
@@ -59,6 +61,7 @@ impl Job {
             saves: Default::default(),
             awaits_savepoint_until_ms: None,
             is_from_backup: false,
+            doomed: BTreeMap::new(),
             suspenders: Vec::new(),
             stalls: BTreeMap::new(),
             was_throttled: false,

@@ -143,8 +143,12 @@ impl Dispatcher {
         }
         record.fruitless_deaths += 1;
         if record.fruitless_deaths >= FRUITLESS_DEATHS {
+            let remedy = match self.jobs[&id].record.faults_injected {
+                0 => "see whether it runs out of memory",
+                _ => "inject faults less often",
+            };
             let reason = format!(
-                "rank {} died {FRUITLESS_DEATHS} times with no progress: see whether it runs out of memory, or checkpoint more often",
+                "rank {} died {FRUITLESS_DEATHS} times with no progress: {remedy}, or checkpoint more often",
                 life.rank
             );
             self.conclude(id, JobState::Failed, exit_status::GAVE_UP, reason, 0);

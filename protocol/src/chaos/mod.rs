@@ -3,6 +3,7 @@
 mod spelling;
 
 use serde::{Deserialize, Serialize};
+pub use spelling::GRAMMAR;
 
 use crate::{ComponentId, Rank, Role};
 

@@ -23,6 +23,14 @@ const EXAMPLES: [(&str, &str); 8] = [
     ("damage", "damage:rank=1@2s"),
     ("full-disk", "full-disk:checkpoint-server@2s/for=5s"),
 ];
+/// For `--help`.
+pub const GRAMMAR: &str = "A fault is KIND:TARGET[+TARGET...][@TIME|@message=N][/OPTION=VALUE...]
+  Kinds:    kill, pause, drain, partition, delay, loss, damage, full-disk
+  Targets:  rank=N, an id such as ex-2, dispatcher, host=NAME; or one that is drawn:
+            rank, executor, channel-memory, checkpoint-server, host
+  Options:  /every=T, /mtbf=T, /times=N, /during=upload|replay|filling, /of=RANK;
+            /for=T, /way=in|out, a delay's /by=T, and a loss's /share=5%
+  As in:    kill:rank=1@2s  partition:executor/mtbf=1m/for=8s  kill:rank/during=replay";
 const PHASES: [(&str, Cue); 3] =
     [("upload", Cue::Upload), ("replay", Cue::Replay), ("filling", Cue::Filling)];
 
@@ -131,7 +139,7 @@ fn parse(text: &str) -> Result<Fault, String> {
     let (kind, rest) = parts
         .next()
         .and_then(|head| head.split_once(':'))
-        .ok_or("it has no colon after its kind")?;
+        .ok_or("it has no colon after its kind; a comma parts faults, and + joins targets")?;
     let mut options = Options(BTreeMap::new());
     for part in parts {
         let (name, value) = part.split_once('=').ok_or(format!("`/{part}` has no =VALUE"))?;
@@ -146,6 +154,16 @@ fn parse(text: &str) -> Result<Fault, String> {
     let harm = options.harm(kind)?;
     let targets =
         targets.split('+').map(|text| target(text.trim())).collect::<Result<Vec<_>, _>>()?;
+    let is_named = |target: &Target| {
+        matches!(target, Target::Rank(Some(_)) | Target::Named(_) | Target::Host(Some(_)))
+    };
+    if let Some((_, twice)) = targets
+        .iter()
+        .enumerate()
+        .find(|&(place, target)| is_named(target) && targets[..place].contains(target))
+    {
+        return Err(format!("`{twice}` is named twice"));
+    }
     let is_spared = |target: &&Target| match **target {
         Target::Rank(_) => !harm.befalls(None),
         Target::Any(role) | Target::Named(ComponentId { role, .. }) => !harm.befalls(Some(role)),
@@ -153,6 +171,9 @@ fn parse(text: &str) -> Result<Fault, String> {
     };
     if let Some(target) = targets.iter().find(is_spared) {
         return Err(format!("{kind} cannot be done to `{target}`"));
+    }
+    if let Some(phase) = when.filter(|when| PHASES.iter().any(|(name, _)| name == when)) {
+        return Err(format!("a phase is written /during={phase}"));
     }
     let message = when.and_then(|when| when.strip_prefix("message=")).map(count).transpose()?;
     let at_ms = when.filter(|_| message.is_none()).map(milliseconds).transpose()?;
@@ -298,6 +319,8 @@ mod tests {
             ("kill:disk@1s", "`disk` names no target"),
             ("kill:client", "names no target"),
             ("kill:executor=cm-1", "names no target"),
+            ("kill:cm-1+cm-1", "named twice"),
+            ("kill:rank@upload", "/during=upload"),
             ("kill:rank+", "`` names no target"),
             ("kill:rank@2", "not a duration"),
             ("kill:rank/every=0s", "in /every, `0s` is not between"),

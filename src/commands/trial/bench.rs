@@ -2,27 +2,31 @@
 //! always at one path, since programs print theirs.
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
 use cmde_parcel::Patterns;
 use cmde_protocol::chaos::Fault;
 use cmde_protocol::client::Request;
 use cmde_protocol::job::{JobSpec, exit_status};
+use cmde_protocol::status::EventKind;
 use cmde_protocol::terminal::Stream;
+use rustix::fs::FileType;
 use tempfile::TempDir;
 use walkdir::WalkDir;
 
 use crate::client::Client;
 use crate::cluster::lock;
 use crate::cluster::private::{PrivateCluster, shares};
-use crate::follow::Following;
+use crate::follow::{Feed, Following};
 use crate::job::JobOptions;
 use crate::job::files::named_by_arguments;
-use crate::outcome::{failure, say};
+use crate::outcome::{failure, say, usage};
 use crate::table::printable;
 use crate::view::summary;
 use crate::view::timeline::{Cost, Timeline};
@@ -40,6 +44,7 @@ pub struct Bench {
     top: TempDir,
     /// Files and directories, from the caller's.
     inputs: BTreeSet<PathBuf>,
+    has_standard_input: bool,
     executors: u32,
     interruption: Pin<Box<dyn Future<Output = i32>>>,
 }
@@ -83,6 +88,35 @@ fn all_in(directory: &Path) -> Option<BTreeSet<PathBuf>> {
     Some(all)
 }
 
+/// Parts `--option=PATH` or `PATH` before the path.
+fn split_at_path(word: &OsString) -> Option<(&str, &Path)> {
+    let word = word.to_str()?;
+    let (option, path) = word.split_at(
+        word.find('=').filter(|_| !word.starts_with(['/', '.'])).map_or(0, |place| place + 1),
+    );
+    Some((option, path.as_ref()))
+}
+
+fn move_path(word: &mut OsString, from: &Path, to: &Path) {
+    let inside = split_at_path(word)
+        .and_then(|(option, path)| Some((option, path.strip_prefix(from).ok()?)));
+    if let Some((option, rest)) = inside {
+        *word = format!("{option}{}", to.join(rest).display()).into();
+    }
+}
+
+fn last_change(path: &Path) -> Option<SystemTime> {
+    path.metadata().ok().filter(fs::Metadata::is_file)?.modified().ok()
+}
+
+/// Those among the arguments, each with its last change.
+fn paths_outside(arguments: &[OsString], work: &Path) -> Vec<(PathBuf, Option<SystemTime>)> {
+    let paths = arguments.iter().filter_map(split_at_path).map(|(_, path)| path);
+    let outside = paths
+        .filter(|path| path.starts_with("..") || (path.is_absolute() && !path.starts_with(work)));
+    outside.map(|path| (work.join(path), last_change(&work.join(path)))).collect()
+}
+
 impl Bench {
     pub fn new(
         options: &JobOptions,
@@ -97,7 +131,15 @@ impl Bench {
                 named_by_arguments(spec)
             }),
         };
+        let kind =
+            rustix::fs::fstat(std::io::stdin()).map(|stat| FileType::from_raw_mode(stat.st_mode));
+        if kind == Ok(FileType::Fifo) {
+            say(
+                "a pipe can be read only once, so the runs get no standard input: to give them some, use < FILE",
+            );
+        }
         Ok(Self {
+            has_standard_input: kind == Ok(FileType::RegularFile),
             top: lock::temporary_directory(PREFIX)?,
             inputs,
             executors,
@@ -134,7 +176,10 @@ impl Bench {
         let (work, directory) = (top.join("work"), top.join(name));
         self.furnish(&spec, &work)?;
         fs::create_dir(&directory)?;
-        spec.directory = work.clone().into();
+        let home = std::mem::replace(&mut spec.directory, work.clone().into());
+        spec.arguments.iter_mut().for_each(|word| move_path(word, home.as_ref(), &work));
+        let outside = paths_outside(&spec.arguments, &work);
+        spec.attached = self.has_standard_input;
         spec.environment.retain(|(name, _)| name != "PWD");
         spec.environment.push(("PWD".into(), spec.directory.clone()));
         let (slots, mut run) =
@@ -147,6 +192,13 @@ impl Bench {
             Ok(0)
         };
         PrivateCluster::serve(spec, slots, None, attend).await?;
+        if let Some((path, _)) = outside.iter().find(|(path, before)| last_change(path) != *before)
+        {
+            return Err(usage(format!(
+                "the run has written {}, which is outside its directory and cannot be compared: give it a path inside this one",
+                path.display()
+            )));
+        }
         fs::rename(work, directory.join(FILES))?;
         run.context("the run has left no result")
     }
@@ -159,12 +211,13 @@ async fn attend(
     directory: PathBuf,
 ) -> Result<Run> {
     client.command(Request::CheckFaults(to_come.into())).await?;
+    let input = spec.attached.then_some(Feed::FromItsStart);
     let job = client.submit(spec).await?;
     let following = Following {
         job,
         prints_output: false,
-        tells: |_| false,
-        feeds_input: false,
+        tells: |kind| kind == EventKind::FaultUnused,
+        input,
         to_the_end: true,
     };
     let status = following.run(client).await?.unwrap_or(exit_status::GAVE_UP);

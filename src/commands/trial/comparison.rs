@@ -33,11 +33,11 @@ fn quote(line: Option<&[u8]>) -> String {
 }
 
 impl Comparison {
-    pub fn new(spec: &JobSpec, ignored: Vec<String>) -> Result<Self> {
+    pub fn new(spec: &JobSpec, ignored: Vec<String>, keeps_order: bool) -> Result<Self> {
         Ok(Self {
             outputs: Patterns::new(&spec.outputs).map_err(refusal)?,
             ignored,
-            is_order_free: spec.ranks > 1,
+            is_order_free: spec.ranks > 1 && !keeps_order,
         })
     }
 
@@ -90,6 +90,16 @@ impl Comparison {
         Ok((found != wanted).then(|| {
             format!("{} in place of {}", quote(found.as_deref()), quote(wanted.as_deref()))
         }))
+    }
+
+    pub fn count_files(&self, run: &Run) -> Result<usize> {
+        Ok(self.outputs.find(&run.directory.join(FILES))?.len())
+    }
+
+    pub fn is_in_order(&self, calm: &Run, faulty: &Run) -> bool {
+        let differences = STREAMS
+            .map(|name| self.in_order(&calm.directory.join(name), &faulty.directory.join(name)));
+        matches!(differences, [Ok(None), Ok(None)])
     }
 
     /// The first that is found.

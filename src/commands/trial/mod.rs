@@ -15,7 +15,7 @@ use serde::Serialize;
 
 use crate::job::JobOptions;
 use crate::job::faults::scenario;
-use crate::outcome::{Outcome, failure, print, say};
+use crate::outcome::{Outcome, failure, print, say, usage};
 use crate::table::{Table, duration};
 use crate::view::tables;
 use crate::view::timeline::Cost;
@@ -37,6 +37,10 @@ pub struct Arguments {
     /// Leave lines with this text out of the comparison, in output and files; may be repeated
     #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     ignore_lines: Vec<String>,
+    /// Count it as a difference if several ranks' lines come in another order
+    #[arg(long)]
+    same_order: bool,
+    /// Print the table's figures as JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -48,6 +52,7 @@ pub struct Arguments {
 struct Findings {
     same: bool,
     fault_free_ms: u64,
+    files_compared: usize,
     runs: Vec<Finding>,
 }
 
@@ -55,6 +60,8 @@ struct Findings {
 struct Finding {
     seed: u64,
     same: bool,
+    /// It is the same but for the order of its lines.
+    reordered: bool,
     difference: Option<String>,
     run_ms: u64,
     slowdown: f64,
@@ -63,11 +70,16 @@ struct Finding {
 
 pub async fn run(arguments: Arguments) -> Outcome {
     let (spec, interruption) = (arguments.job.for_a_run()?, signals::interruption()?);
-    let comparison = Comparison::new(&spec, arguments.ignore_lines.clone())?;
+    let comparison = Comparison::new(&spec, arguments.ignore_lines.clone(), arguments.same_order)?;
     let mut bench = Bench::new(&arguments.job, &spec, arguments.executors, interruption)?;
     let findings = investigate(&arguments, &spec, &comparison, &mut bench).await;
     progress::clear();
     let findings = findings.map_err(|error| arguments.job.scenario.locate(error))?;
+    if findings.same && findings.runs.iter().all(|run| run.faults.is_empty()) {
+        bail!(
+            "no fault has struck, so nothing is shown: make the run longer, or choose other faults"
+        );
+    }
     print(if arguments.json {
         serde_json::to_string_pretty(&findings)?
     } else {
@@ -83,15 +95,6 @@ pub async fn run(arguments: Arguments) -> Outcome {
             kept.display()
         ));
         return Ok(DIFFERS);
-    }
-    match findings.runs.iter().filter(|run| run.faults.is_empty()).count() {
-        0 => {}
-        all if all == findings.runs.len() => {
-            bail!(
-                "each run ended before its first fault, so nothing is shown: make it longer, or the faults earlier"
-            )
-        }
-        some => say(format_args!("{some} of the runs ended before their first faults")),
     }
     Ok(0)
 }
@@ -109,7 +112,19 @@ async fn investigate(
     if let Some(cause) = calm.failure() {
         return Err(failure(exit_status::GAVE_UP, format!("with no fault, {cause}")));
     }
-    let mut findings = Findings { same: true, fault_free_ms: calm.run_ms, runs: Vec::new() };
+    for pattern in &spec.outputs {
+        if cmde_parcel::Patterns::new(std::slice::from_ref(pattern))?
+            .find(&calm.directory.join(bench::FILES))?
+            .is_empty()
+        {
+            return Err(usage(format!(
+                "the run has made no file that matches {pattern}: mend --outputs"
+            )));
+        }
+    }
+    let files_compared = comparison.count_files(&calm)?;
+    let mut findings =
+        Findings { same: true, files_compared, fault_free_ms: calm.run_ms, runs: Vec::new() };
     for number in 0..arguments.runs {
         progress::show(&format!(
             "{} run {} of {}",
@@ -124,16 +139,23 @@ async fn investigate(
             spec.checkpoint_every_ms
                 .get_or_insert((calm.run_ms / IMAGES).max(SHORTEST_INTERVAL_MS));
         }
+        let every = spec
+            .checkpoint_every_ms
+            .map(|ms| format!(" --checkpoint-every {ms}ms"))
+            .unwrap_or_default();
+        let remark =
+            format!("# cmde run -n {} --executors {}{every}\n", spec.ranks, arguments.executors);
         let run = bench.run(spec, &[], format!("seed-{seed}")).await?;
         let difference = run
             .failure()
             .map_or_else(|| comparison.difference(&calm, &run), |cause| Ok(Some(cause)))?;
+        let reordered = difference.is_none() && !comparison.is_in_order(&calm, &run);
         let Run { run_ms, faults, directory, .. } = run;
         // The first that differs is enough to look at.
         match difference.is_some() && std::mem::take(&mut findings.same) {
             true => std::fs::write(
                 directory.join("faults.scenario"),
-                scenario(faults.iter().map(|cost| &cost.fault)),
+                remark + &scenario(faults.iter().map(|cost| &cost.fault)),
             )?,
             false => drop(std::fs::remove_dir_all(directory)),
         }
@@ -141,6 +163,7 @@ async fn investigate(
         findings.runs.push(Finding {
             seed,
             same: difference.is_none(),
+            reordered,
             difference,
             run_ms,
             slowdown,
@@ -167,7 +190,11 @@ impl Findings {
             ["SEED", "RESULT", "TIME", "SLOWDOWN"].into_iter().chain(tables::COSTS).collect();
         let mut rows = Vec::new();
         for run in &self.runs {
-            let result = if run.same { "same" } else { "DIFFERS" };
+            let result = match (run.same, run.reordered) {
+                (false, _) => "DIFFERS",
+                (_, true) => "same, reordered",
+                _ => "same",
+            };
             let mut own = [
                 run.seed.to_string(),
                 result.into(),
@@ -181,10 +208,11 @@ impl Findings {
         }
         let same = self.runs.iter().filter(|run| run.same).count();
         format!(
-            "{}\n\n{same} of {} runs gave the result of the one with no fault, which took {}.",
+            "{}\n\n{same} of {} runs gave the result of the one with no fault, which took {}. Compared: output, errors and {} files.",
             Table { heading, rows },
             self.runs.len(),
-            duration(self.fault_free_ms)
+            duration(self.fault_free_ms),
+            self.files_compared
         )
     }
 }

@@ -34,6 +34,7 @@ impl Dispatcher {
                 _ => rank.pid.is_some() || (fault.cue.is_some() && focus == Some(life.rank)),
             })
         });
+        running.retain(|(life, _)| job.is_some_and(|job| job.doomed.get(&life.rank) != Some(life)));
         let own =
             Vec::from_iter(running.iter().copied().filter(|(life, _)| Some(life.rank) == focus));
         if own.is_empty() && fault.of.is_some() {

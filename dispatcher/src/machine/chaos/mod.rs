@@ -36,8 +36,23 @@ impl Job {
                 (Some(at_ms), Rhythm::Every { .. }) => at_ms,
                 (at_ms, rhythm) => at_ms.unwrap_or(0) + self.pause_ms(rhythm),
             };
-            self.edit().faults.push(Planned { fault, due_ms: now_ms + wait_ms });
+            self.edit().faults.push(Planned { fault, due_ms: now_ms + wait_ms, has_struck: false });
         }
+    }
+
+    pub(super) fn note_unused_faults(&mut self, now_ms: u64) {
+        let unused = self.record.faults.iter().filter(|planned| !planned.has_struck);
+        let unused = Vec::from_iter(unused.map(|planned| &planned.fault));
+        let Some(first) = unused.first() else { return };
+        let others = if unused.len() > 1 {
+            format!(" and {} more", unused.len() - 1)
+        } else {
+            String::new()
+        };
+        let message = format!(
+            "{first}{others} never struck: the job ended first, or had no such victims or moment"
+        );
+        self.note(now_ms, EventKind::FaultUnused, message);
     }
 
     /// Of the cues that the dispatcher sees for itself.
@@ -93,7 +108,7 @@ impl Dispatcher {
         };
         faults.iter().try_for_each(|fault| match fault.targets.iter().find(|target| !is_there(target)) {
             Some(target) => Err(format!(
-                "{fault} names {target}, which is not up: `cmde status` lists those that are, and a role draws one, as in kill:executor@2s"
+                "{fault} names {target}, which is not up: `cmde status` lists those that are, --executors gives a private cluster more, and a role draws one, as in kill:executor@2s"
             )),
             None => Ok(()),
         })
@@ -176,6 +191,7 @@ impl Dispatcher {
                 self.job(id).record.faults.push(planned);
                 continue;
             }
+            planned.has_struck = true;
             let (job, fault) = (self.job(id), &mut planned.fault);
             fault.times = fault.times.map(|times| times - 1);
             if fault.rhythm != Rhythm::Once
@@ -241,6 +257,7 @@ impl Dispatcher {
                 Victim::Rank(life, _) => {
                     targets.push(Target::Rank(Some(life.rank)));
                     ranks.push(life.rank);
+                    job.doomed.extend((fault.harm == Harm::Kill).then_some((life.rank, life)));
                 }
                 Victim::Component(own) => {
                     targets.push(if own.role == Role::Dispatcher {
