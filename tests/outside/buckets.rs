@@ -51,7 +51,7 @@ fn images_outlive_their_server_and_an_s3_that_is_killed_in_an_upload() {
 
     cluster.run("suspend 1").output();
     drop(server);
-    let _server = start_server(&host, "test", "first");
+    let server = start_server(&host, "test", "first");
     cluster.run("resume 1").output();
     await_more_steps(&scratch, 0);
     scratch.go();
@@ -61,4 +61,9 @@ fn images_outlive_their_server_and_an_s3_that_is_killed_in_an_upload() {
     let keys =
         || host.run(&format!("{CURL} '{BUCKET}?list-type=2'")).matches("<Key>first/").count();
     wait_until("all is freed but the owner's mark", || keys() == 1);
+
+    std::fs::remove_file(scratch.path("go")).unwrap();
+    let _rival = start_server(&host, "test", "first");
+    cluster.submit("-n 2 --checkpoint-every 300ms ./scenes ring", &[]);
+    server.end().assert_failed(2, "has taken its --store over");
 }

@@ -23,7 +23,9 @@ fn restore_thrice(job: &Job) {
 
 fn products<'a>(cluster: &'a Cluster) -> Job<'a> {
     let words = ["OPENBLAS_NUM_THREADS=2", &python(), &source("tests/outside/inputs/products.py")];
-    let job = cluster.submit("-n 1 --checkpoint-every 100ms --cpu-level x86-64-v2 env", &words);
+    // A BLAS starts no more threads than the cores that it is pinned to.
+    let job =
+        cluster.submit("-c 2 -n 1 --checkpoint-every 100ms --cpu-level x86-64-v2 env", &words);
     job.await_output("ready");
     job
 }
@@ -42,7 +44,7 @@ fn openmp_blas_and_fortran_units_survive_with_namespaces_and_without() {
             &["-O2", "-fopenmp", "-o", "units", &source("tests/programs/units.f90")],
         );
         std::fs::create_dir(scratch.path("out")).unwrap();
-        let cluster = Cluster::start(&scratch, "--executors 2");
+        let cluster = Cluster::start(&scratch, "--executors 2 --slots 3");
         let (fortran, blas) =
             (cluster.submit("-n 1 --checkpoint-every 100ms ./units", &[]), products(&cluster));
         restore_thrice(&fortran);
@@ -186,6 +188,6 @@ fn criu_restores_a_c_task() {
 #[test]
 fn criu_restores_a_numpy_task() {
     let scratch = Scratch::new();
-    let cluster = Cluster::start(&scratch, "--executors 1");
+    let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
     assert_eq!(finish_under_criu(&products(&cluster)), PRODUCTS.strip_prefix("ready\n").unwrap());
 }

@@ -51,6 +51,24 @@ fn allocations_come_while_work_waits_keep_to_their_cap_and_go_when_idle() {
 }
 
 #[test]
+fn an_allocator_names_a_job_that_is_too_large_and_outlives_its_dispatcher() {
+    let scratch = with_pbs();
+    let cluster = Cluster::open(&scratch, "");
+    cluster.submit("-n 3 true", &[]);
+    let words = "allocate pbs --max 2 --time 2h --poll 200ms";
+    let allocator = Running::start(&mut cluster.command(words, &[]));
+    wait_until("it says so", || allocator.stderr().contains("job 1 would not fit"));
+    assert!(!scratch.path("submitted").exists());
+
+    let dispatcher = cluster.pid_of("dp-1");
+    kill(dispatcher);
+    cluster.replace(&[dispatcher]);
+    assert_eq!(cluster.submit("-n 1 echo runs", &[]).output(), "runs\n");
+    send_signal(allocator.child.id(), Signal::SIGINT);
+    allocator.end().output();
+}
+
+#[test]
 fn a_job_is_carried_over_the_end_of_an_allocation() {
     let scratch = with_pbs();
     let cluster = Cluster::open(&scratch, "");
