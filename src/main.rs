@@ -41,7 +41,9 @@ struct Cli {
     command: Command,
 }
 
+// Building every command's options would slow down each one's start.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run Laplace on four ranks, kill parts of it, and check the result
     Demo,

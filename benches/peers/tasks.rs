@@ -8,9 +8,9 @@ const ROUNDS: usize = 5;
 const TASKS: u32 = 3_000;
 const SUBMISSIONS: u32 = 2_000;
 
-/// The seconds that `command` takes, run `count` times and two at once.
-fn in_pairs(scratch: &Scratch, count: u32, command: &[&str]) -> f64 {
-    let script = format!(r#"seq {count} | xargs -P2 -I@ "$@""#);
+/// The seconds that `command` takes, run `count` times and so many `at_once`.
+fn repeated(scratch: &Scratch, count: u32, at_once: u32, command: &[&str]) -> f64 {
+    let script = format!(r#"seq {count} | xargs -P{at_once} -I@ "$@""#);
     let mut shell = scratch.command("sh", &[&["-c", &script, "sh"], command].concat());
     shell.env("CMDE_CLUSTER", "cluster");
     finish(shell).1
@@ -25,7 +25,7 @@ pub fn throughput(_: &Bench) {
     let [own, theirs] = alternate(ROUNDS, [true, false], |&is_own| {
         let scratch = Scratch::new();
         if !is_own {
-            return in_pairs(&scratch, TASKS, &["/bin/true"]);
+            return repeated(&scratch, TASKS, 2, &["/bin/true"]);
         }
         let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
         finish(cluster.command(&format!("submit --wait --array 1-{TASKS} /bin/true"), &[])).1
@@ -39,11 +39,11 @@ pub fn throughput(_: &Bench) {
             true => &[env!("CARGO_BIN_EXE_cmde"), "submit", "/bin/true"],
             false => &["dd", "if=/dev/zero", "of=@", "bs=4k", "count=1", "conv=fsync"],
         };
-        let seconds = in_pairs(&scratch, SUBMISSIONS, command);
+        let seconds = repeated(&scratch, SUBMISSIONS, 8, command);
         assert_eq!(cluster.status("").jobs.len(), if is_own { SUBMISSIONS as usize } else { 0 });
         f64::from(SUBMISSIONS) / seconds
     });
-    row("Durable submissions a second, two at once", &own, "`dd conv=fsync`", &theirs);
+    row("Durable submissions a second, eight at once", &own, "`dd conv=fsync`", &theirs);
 
     for (work, is_status) in
         [("A million tasks are accepted", false), ("`status` as they run", true)]

@@ -50,7 +50,11 @@ fn in_tables(Status { components, jobs }: &Status, id: Option<JobId>) -> String 
     let all = match id.and(jobs.first()) {
         Some(job) if job.tasks.is_some() => vec![tables::jobs(jobs), tables::events(job)],
         Some(job) => vec![tables::jobs(jobs), tables::ranks(&job.ranks), tables::events(job)],
-        None => vec![tables::components(components), tables::jobs(jobs)],
+        None => {
+            let mut components = components.clone();
+            components.sort_by_key(|one| one.role);
+            vec![tables::components(&components), tables::jobs(jobs)]
+        }
     };
     Vec::from_iter(all.iter().map(ToString::to_string)).join("\n\n")
 }

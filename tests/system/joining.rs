@@ -144,3 +144,16 @@ fn completions_and_manual_pages_have_the_options() {
     scratch.run("man --to pages").output();
     assert!(scratch.read("pages/cmde-invite.1").contains("reusable"));
 }
+
+#[test]
+fn each_command_s_help_begins_with_its_summary() {
+    let scratch = Scratch::new();
+    let help = scratch.run("--help").output();
+    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let commands = Vec::from_iter(listed.map_while(|line| line.trim().split_once(' ')));
+    assert!(commands.len() > 30, "{help}");
+    for (name, summary) in commands.into_iter().filter(|(name, _)| *name != "help") {
+        let own = scratch.run(&format!("help {name}")).output();
+        assert_eq!(own.lines().next(), Some(summary.trim()));
+    }
+}

@@ -35,6 +35,8 @@ pub(super) struct Job {
     pub suspenders: Vec<LinkId>,
     pub stalls: BTreeMap<Rank, Stall>,
     pub was_throttled: bool,
+    /// It was found too large for the executors that are up, and has not changed since.
+    pub is_misfit: bool,
     pub warnings: Vec<String>,
     pub terminal: terminal::Terminal,
     /// The link of an attached job's submitter, and how much output it has taken.
@@ -65,6 +67,7 @@ impl Job {
             suspenders: Vec::new(),
             stalls: BTreeMap::new(),
             was_throttled: false,
+            is_misfit: false,
             warnings: Vec::new(),
             owner_due_ms: None,
             terminal: Default::default(),

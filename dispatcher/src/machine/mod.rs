@@ -55,7 +55,7 @@ use cmde_protocol::{
 
 pub(crate) use self::clients::no_such_job;
 use self::job::Job;
-use crate::records::{Cluster, JobRecord, Savepoint};
+use crate::records::{Cluster, JobRecord, MemberRecord, Savepoint};
 
 /// The longest that the machine goes without looking at its timeouts.
 const TICK_MS: u64 = 250;
@@ -177,6 +177,8 @@ pub struct Dispatcher {
     /// The clients that wait for these ranks to deliver their outputs.
     harvests: BTreeMap<LinkId, BTreeSet<Life>>,
     shares_at_ms: u64,
+    /// The executors that were up when jobs were last found to be misfits.
+    misfits_among: Vec<MemberRecord>,
     followers: BTreeMap<LinkId, Follow>,
     images: images::Images,
     fault_rate: fault_rate::FaultRate,
@@ -210,6 +212,7 @@ impl Dispatcher {
             last_page: now_ms << 16,
             harvests: BTreeMap::new(),
             shares_at_ms: now_ms,
+            misfits_among: Vec::new(),
             followers: BTreeMap::new(),
             images: Default::default(),
             fault_rate: Default::default(),
@@ -343,7 +346,7 @@ impl Dispatcher {
             self.ready.changes.push(Change::Cluster(self.cluster.clone()));
         }
         for job in self.jobs.values_mut().filter(|job| job.is_dirty) {
-            (job.is_dirty, job.record.spent.stored_ms) = (false, self.now_ms);
+            (job.is_dirty, job.is_misfit, job.record.spent.stored_ms) = (false, false, self.now_ms);
             self.ready.changes.push(Change::Job(Box::new(job.record.clone())));
             self.ready.changes.extend(job.take_moments());
         }

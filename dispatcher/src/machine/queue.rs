@@ -74,9 +74,11 @@ impl Dispatcher {
         self.cluster.shares_ms = shares;
     }
 
-    fn lines(&self) -> Lines {
+    fn lines(&self, is_wanted: impl Fn(&Job) -> bool) -> Lines {
         let mut lines: BTreeMap<&String, Line> = BTreeMap::new();
-        for (&id, job) in self.jobs.iter().rev().filter(|(_, job)| job.is_queued()) {
+        for (&id, job) in
+            self.jobs.iter().rev().filter(|(_, job)| is_wanted(job) && job.is_queued())
+        {
             let has_run = job.array.is_none() && job.record.started_ms.is_some();
             let line = lines.entry(&job.spec.account).or_default();
             line.jobs.push((has_run, job.spec.priority, Reverse(id)));
@@ -92,12 +94,20 @@ impl Dispatcher {
     }
 
     pub(super) fn start_queued(&mut self, mut backfill: Backfill) {
-        let (mut lines, present, mut passed) = (self.lines(), self.present_rooms(), 0);
+        // Misfits do not count towards the depth, so a long queue of them must not be judged each time.
+        if !self.up(Role::Executor).eq(&self.misfits_among) {
+            self.misfits_among = self.up(Role::Executor).cloned().collect();
+            self.jobs.values_mut().for_each(|job| job.is_misfit = false);
+        }
+        let mut lines = self.lines(|job| job.is_dirty || !job.is_misfit);
+        let (present, mut passed) = (self.present_rooms(), 0);
         while passed < DEPTH
             && let Some((line, id)) = lines.front()
         {
             let demand = self.demand(id);
-            let outcome = match self.misfit(id, &demand, &present).or_else(|| self.obstacle(id)) {
+            let misfit = self.misfit(id, &demand, &present);
+            self.job(id).is_misfit = misfit.is_some();
+            let outcome = match misfit.or_else(|| self.obstacle(id)) {
                 Some(reason) => Err(reason),
                 None if !self.jobs[&id].record.seats.is_empty() => Ok(None),
                 None => backfill.admit(&demand).map(Some).map_err(|wait| {
@@ -207,7 +217,7 @@ impl Dispatcher {
 
     /// For the first jobs of the queue, and the next task of each array among them.
     pub(super) fn expected_starts(&self) -> BTreeMap<JobId, u64> {
-        let (mut lines, present) = (self.lines(), self.present_rooms());
+        let (mut lines, present) = (self.lines(|_| true), self.present_rooms());
         let (mut ids, mut demands) = (Vec::new(), Vec::new());
         while ids.len() < DEPTH
             && let Some((line, id)) = lines.front()

@@ -49,7 +49,7 @@ pub struct Executor {
     times: Times,
 }
 
-/// What an executor has beside its slots.
+// What an executor has beside its slots. A doc comment would replace the command's summary.
 #[derive(Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
     /// The memory that an executor's jobs may ask for, all together [default: the host's]
