@@ -29,6 +29,7 @@ pub enum Observation {
     /// Polls before this one with no entry of their own failed.
     PollsUntil(u64),
     Random(Vec<u8>),
+    /// The stream after the last clock has what `statfs` counts.
     Clock {
         clock: u8,
         nanoseconds: i64,

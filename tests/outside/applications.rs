@@ -153,5 +153,14 @@ fn nwchem() {
         },
         images: 5,
     };
-    application.gives_mpichs_results("mpiexec.mpich");
+    let theirs = application.gives_mpichs_results("mpiexec.mpich");
+    // By then the ranks have agreed on the disk's free space.
+    let words =
+        "run -n 2 --checkpoint-every 1h --on-divergence fail --chaos kill:rank=1@message=2000";
+    let replayed = application.results(|scratch| {
+        let ended = Running::start(&mut scratch.cmde(words, application.command)).end();
+        assert!(ended.stderr.contains("rank 1 began again"), "{ended:?}");
+        ended.output()
+    });
+    assert!(agree(&replayed, &theirs), "{replayed}\nwhere MPICH gives\n{theirs}");
 }

@@ -5,8 +5,10 @@
 #include <sys/epoll.h>
 #include <sys/random.h>
 #include <sys/socket.h>
+#include <sys/statvfs.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/vfs.h>
 #include <sys/wait.h>
 #include <time.h>
 
@@ -147,6 +149,10 @@ static long from_clocks_and_chance(void)
     struct timespec now;
     long random;
     CHECK(getrandom(&random, sizeof random, 0) == sizeof random);
+    struct statfs disk;
+    struct statvfs portable;
+    CHECK(statfs(".", &disk) == 0 && statvfs(".", &portable) == 0);
+    random += disk.f_bavail + portable.f_ffree;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return random ^ now.tv_nsec ^ clock() ^ (long)&now ^ (long)malloc(1 << 20);
 }

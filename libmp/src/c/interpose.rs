@@ -1,6 +1,6 @@
-//! How libmp stands in for libc functions, and those of clocks, deadlines and random bytes.
+//! How libmp stands in for libc functions, and those of clocks, deadlines, random bytes and free space.
 
-use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -235,4 +235,26 @@ unsafe extern "C" fn getentropy(buffer: *mut u8, len: usize) -> c_int {
             _ => next!(getentropy(buffer, len): fn(*mut u8, usize)),
         }
     }
+}
+
+/// Free space moves with what others write, and programs such as NWChem agree on it by a reduction.
+macro_rules! with_logged_counts {
+    ($status:expr, $facts:ident) => {{
+        let status = $status;
+        if status == 0 && runtime::is_logged_thread() {
+            let facts = &mut *$facts;
+            runtime::with_journal(|journal| {
+                let blocks = [&mut facts.f_blocks, &mut facts.f_bfree, &mut facts.f_bavail];
+                for count in blocks.into_iter().chain([&mut facts.f_files, &mut facts.f_ffree]) {
+                    *count = journal.read_disk_count(*count);
+                }
+            });
+        }
+        status
+    }};
+}
+
+stand_ins! {
+    [statfs statfs64](path: *const c_char, facts: *mut libc::statfs) -> c_int, |real| with_logged_counts!(real(path, facts), facts);
+    [statvfs statvfs64](path: *const c_char, facts: *mut libc::statvfs) -> c_int, |real| with_logged_counts!(real(path, facts), facts);
 }

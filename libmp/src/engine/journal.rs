@@ -10,6 +10,8 @@ use super::Effect;
 
 /// Each clock is a stream of its own, so that a stray reading of one does not shift another.
 pub const CLOCKS: usize = 13;
+/// The stream after the clocks' own.
+const DISK_COUNTS: usize = CLOCKS;
 
 /// For this many sends after a race, clock readings count as hard. Such a rank waits for the
 /// channel anyway, and it is the kind that decides by the clock.
@@ -62,7 +64,7 @@ pub struct Journal {
     file_outcomes: VecDeque<Vec<u8>>,
     /// How many observations must be stable before a file is changed.
     causes: u64,
-    clocks: [VecDeque<i64>; CLOCKS],
+    clocks: [VecDeque<i64>; DISK_COUNTS + 1],
 }
 
 impl Journal {
@@ -214,8 +216,16 @@ impl Journal {
 
     /// The reading that the program gets, when the clock shows `live`.
     pub fn read_clock(&mut self, clock: usize, live: i64) -> i64 {
+        self.take_reading(clock, live, self.hard_clocks || self.racing_sends > 0)
+    }
+
+    /// The same for a count of a disk's blocks or files. Programs ask seldom, and decide by it.
+    pub fn read_disk_count(&mut self, live: u64) -> u64 {
+        self.take_reading(DISK_COUNTS, live as i64, true) as u64
+    }
+
+    fn take_reading(&mut self, clock: usize, live: i64, hard: bool) -> i64 {
         self.clocks[clock].pop_front().unwrap_or_else(|| {
-            let hard = self.hard_clocks || self.racing_sends > 0;
             self.observe(Observation::Clock { clock: clock as u8, nanoseconds: live }, hard);
             live
         })
