@@ -13,10 +13,11 @@ pub struct Namespace<'a> {
 }
 
 impl<'a> Namespace<'a> {
-    /// `kind` is `--net` or `--mount`. Within `parent`, it shares that one's user namespace.
+    /// `kind` is `--net`, `--mount` or several such options. Within `parent`, it shares that one's
+    /// user namespace.
     pub fn new(scratch: &'a Scratch, kind: &str, parent: Option<&Namespace>) -> Self {
         let mut words = parent.map_or(Vec::new(), |parent| parent.entry.clone());
-        words.extend(["unshare".into(), kind.into()]);
+        words.extend(["unshare"].into_iter().chain(kind.split(' ')).map(String::from));
         words.extend(parent.is_none().then(|| "--map-root-user".into()));
         Self::held_by(scratch, words, &format!("--user {kind} --preserve-credentials"))
     }

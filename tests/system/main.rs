@@ -19,6 +19,7 @@ mod parcels;
 mod programs;
 mod queue;
 mod recovery;
+mod released;
 mod restores;
 mod rights;
 mod savepoints;
