@@ -3,6 +3,7 @@
 // Each test program uses its own part of this.
 #![allow(dead_code, unused_imports)]
 
+pub mod appender;
 mod cluster;
 pub mod faults;
 pub mod grid;
@@ -124,7 +125,7 @@ impl Running {
         self.end_within(5 * PATIENCE)
     }
 
-    fn end_within(mut self, patience: Duration) -> Ended {
+    pub fn end_within(mut self, patience: Duration) -> Ended {
         let status =
             wait_at_most(patience, "a command to end", || self.child.try_wait().unwrap()).code();
         Ended { status, stdout: self.stdout(), stderr: self.stderr() }
@@ -197,6 +198,11 @@ impl Scratch {
         check["works"] == true
     }
 
+    /// Leaves the directory behind, for someone to look at.
+    pub fn keep(self) -> PathBuf {
+        self.directory.keep()
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.directory.path().join(name)
     }
@@ -243,6 +249,12 @@ impl Scratch {
         .end()
         .output();
         scratch
+    }
+
+    /// Builds a C file of the repository without MPI, as the program `name`.
+    pub fn compile(&self, path: &str, name: &str, options: &[&str]) {
+        let mut command = self.command("cc", &["-O2", "-Wall", "-Wextra", "-Werror", "-o", name]);
+        Running::start(command.arg(source(path)).args(options)).end().output();
     }
 
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
