@@ -68,7 +68,8 @@ fn assert_queued_jobs_run(cluster: &Cluster) {
 fn a_cluster_starts_from_its_roster_and_goes_on_with_its_jobs() {
     let scratch = Scratch::new();
     let host = samples_host(&scratch);
-    let cluster = Cluster::within(&host, "");
+    // The checkpoint servers of then are waited for twelve times as long as this.
+    let cluster = Cluster::within(&host, "--timeout 1s");
     wait_until("the components of then are given up", || cluster.up().len() == 6);
     assert_ended_jobs_are_whole(&cluster);
     let states = [5, 6, 7].map(|job| cluster.job(job).status().state);
