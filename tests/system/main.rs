@@ -16,6 +16,7 @@ mod lending;
 mod lifecycle;
 mod page;
 mod parcels;
+mod patterns;
 mod programs;
 mod queue;
 mod recovery;
