@@ -9,6 +9,9 @@ mod hosts;
 mod images;
 mod installation;
 mod mpi4py_suite;
+mod nfs;
+mod python;
+mod released;
 mod slurm;
 #[path = "../support/mod.rs"]
 mod support;
