@@ -4,6 +4,7 @@
 mod contest;
 mod faults;
 mod footprint;
+mod journal;
 mod launch;
 mod links;
 mod patterns;
@@ -17,7 +18,7 @@ use launch::Bench;
 
 type Part = (&'static str, fn(&Bench));
 
-const PARTS: [Part; 16] = [
+const PARTS: [Part; 17] = [
     ("programs", programs::whole_programs),
     ("laplace", programs::laplace_and_start),
     ("messages", patterns::messages),
@@ -31,6 +32,7 @@ const PARTS: [Part; 16] = [
     ("scaling", programs::scaling),
     ("kernels", programs::kernels),
     ("rates", faults::rates),
+    ("journal", journal::cost),
     ("tasks", tasks::throughput),
     ("idle", footprint::idle),
     ("growth", footprint::growth),
