@@ -17,7 +17,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     // In a packaged build the crates name one another by version, and the patches find them.
     let mut paths = Vec::new();
-    for name in ["libmp", "mailbox", "protocol", "rollback", "tasks"] {
+    for name in ["libmp", "mailbox", "protocol", "tasks"] {
         let source = env::var(format!("DEP_CMDE_{}_SOURCE", name.to_uppercase()))?;
         println!("cargo::rerun-if-changed={source}/src");
         println!("cargo::rerun-if-changed={source}/Cargo.toml");

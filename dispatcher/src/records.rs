@@ -117,6 +117,9 @@ pub struct JobRecord {
     pub hold: Option<Hold>,
     /// Its files, or some of its tasks', have been dropped.
     pub is_purged: bool,
+    /// The ranks that have changed files, in any attempt.
+    #[serde(default)]
+    pub file_changers: BTreeSet<Rank>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -13,7 +13,6 @@ pub struct Brake(Arc<Mutex<State>>);
 struct State {
     is_set: bool,
     stopped: Vec<OwnedFd>,
-    before_release: Vec<Box<dyn FnOnce() + Send>>,
 }
 
 impl Brake {
@@ -25,23 +24,20 @@ impl Brake {
         self.state().is_set = true;
     }
 
-    /// Stops the processes with these pidfds, if the brake is set. `before_they_run` is done just
-    /// before they next do.
-    pub fn apply(&self, pidfds: Vec<OwnedFd>, before_they_run: impl FnOnce() + Send + 'static) {
+    /// Stops the processes with these pidfds, if the brake is set.
+    pub fn apply(&self, pidfds: Vec<OwnedFd>) {
         let mut state = self.state();
         if !state.is_set {
-            return before_they_run();
+            return;
         }
         state.stopped.extend(
             pidfds.into_iter().filter(|pidfd| pidfd_send_signal(pidfd, Signal::STOP).is_ok()),
         );
-        state.before_release.push(Box::new(before_they_run));
     }
 
     pub fn release(&self) {
         let mut state = self.state();
         state.is_set = false;
-        state.before_release.drain(..).for_each(|work| work());
         // Children first, so that a parent seldom finds one stopped.
         state.stopped.drain(..).rev().for_each(|pidfd| _ = pidfd_send_signal(pidfd, Signal::CONT));
     }

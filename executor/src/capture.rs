@@ -1,18 +1,20 @@
 //! Taking a rank's image, on its own thread.
 
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::sync::mpsc as blocking;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use cmde_protocol::SavepointId;
 use cmde_protocol::store::ChunkHash;
-use cmde_snapshot::{Confinement, Error, Family, History, Layer, Witness, WrittenFile};
+use cmde_rollback::Point;
+use cmde_snapshot::{Confinement, Error, Family, History, Layer, UsedFile, Witness};
 use tokio::sync::mpsc;
 
 use crate::Manifest;
-use crate::files::Cut;
-use crate::supervisor::{Notice, Supervisor};
+use crate::supervisor::{Notice, Supervisor, Watched};
+use crate::watcher::Chance;
 use crate::workspace::{self, Tree};
 
 /// A rank leaves libmp within microseconds, unless it has no core or waits for its channel.
@@ -42,7 +44,9 @@ struct Taking<'a> {
     supervisor: &'a mut Supervisor,
     savepoint: Option<SavepointId>,
     sink: &'a mpsc::Sender<Captured>,
-    cut: Cut,
+    watched: &'a Watched,
+    point: Option<Point>,
+    chance: Option<Chance>,
     tree: Option<Tree>,
 }
 
@@ -50,16 +54,18 @@ impl Supervisor {
     pub fn capture(
         &mut self,
         family: &mut Family,
+        watched: &Watched,
         history: &mut History,
         occasion: Occasion,
         sink: &mpsc::Sender<Captured>,
     ) -> Result<Captured, Error> {
         if !occasion.follows_an_image {
             (*history, self.known_files) = Default::default();
-        } else if let Some(custodian) = &mut self.custodian {
-            // A journal that is not trimmed is only larger.
-            let trim = || custodian.trim(occasion.kept_savepoints.as_deref());
-            let _ = Confinement::enclose(self.confinement.as_ref(), trim);
+        } else {
+            watched.journal.compact(occasion.kept_savepoints);
+        }
+        if watched.watcher.is_keeping_a_call() {
+            return Err(Error::NotNow("it is waiting for a file"));
         }
         self.gate.close();
         let began = Instant::now();
@@ -73,27 +79,32 @@ impl Supervisor {
             supervisor: self,
             savepoint: occasion.savepoint,
             sink,
-            cut: Cut::default(),
+            watched,
+            point: None,
+            chance: None,
             tree: None,
         };
         let description = family.capture(history, &mut taking);
-        // Left undone if it failed between the pause and the thaw.
-        taking.cut.before_it_runs.take().into_iter().for_each(|work| work());
-        taking.cut.sync()?;
-        let (cpu, files) = (taking.supervisor.start.cpu, taking.cut.point);
+        watched
+            .journal
+            .sync()
+            .map_err(|cause| Error::System { action: "flushing its files".into(), cause })?;
+        let (cpu, files) = (taking.supervisor.start.cpu, taking.point);
         Ok(Captured::Done(Box::new(Manifest {
             description: description?,
             layers: Vec::new(),
             cpu,
             files,
             tree: taking.tree,
+            chance: taking.chance,
+            has_first_library: watched.has_first_library,
         })))
     }
 }
 
 impl Witness for Taking<'_> {
-    fn at_pause(&mut self, written: Vec<WrittenFile>) -> Result<(), Error> {
-        let Supervisor { gate, notices, custodian, confinement, .. } = self.supervisor;
+    fn at_pause(&mut self, used: Vec<UsedFile>) -> Result<(), Error> {
+        let Supervisor { gate, notices, .. } = self.supervisor;
         // It may have been stopped just as it was finding the gate closed.
         if gate.rank_is_inside() {
             return Err(INSIDE);
@@ -105,8 +116,18 @@ impl Witness for Taking<'_> {
         if !is_wanted {
             return Err(Error::NotNow("it is still replaying"));
         }
-        let open = Vec::from_iter(written.iter().map(|file| file.id.1));
-        self.cut = Cut::new(custodian.as_mut(), self.savepoint, written, confinement.clone())?;
+        let written = used.iter().filter(|file| file.writes);
+        let open =
+            Vec::from_iter(written.filter_map(|file| Some(file.path.metadata().ok()?.ino())));
+        let counted = self.watched.watcher.chance();
+        self.chance = Some(counted.map_err(|cause| Error::System {
+            action: "counting its random bytes".into(),
+            cause,
+        })?);
+        self.point = self.watched.journal.cut(self.savepoint, used, gate.requests())?;
+        self.watched
+            .note_if_unwatched()
+            .map_err(|_| Error::NotNow("its journal cannot be written"))?;
         let Supervisor { start, known_files, workspace, confinement, .. } = self.supervisor;
         let Some(directory) = workspace::private_directory(start) else { return Ok(()) };
         let sink = self.sink;
@@ -126,8 +147,7 @@ impl Witness for Taking<'_> {
     }
 
     fn at_thaw(&mut self, pidfds: Vec<OwnedFd>) {
-        let work = self.cut.before_it_runs.take();
-        self.supervisor.brake.apply(pidfds, || work.into_iter().for_each(|work| work()));
+        self.supervisor.brake.apply(pidfds);
     }
 
     fn take(&mut self, layer: Layer, chunk: Option<Bytes>) -> Result<(), Error> {

@@ -1,153 +1,295 @@
-//! A rank's files: taken back before it starts, and noted at each of its images.
+//! A rank's journal: its files are taken back before it starts, and each image begins a new interval.
 
+use std::collections::BTreeSet;
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use cmde_protocol::SavepointId;
 use cmde_protocol::control::Start;
-use cmde_rollback::{Custodian, Origin, Place, Point, Refusal};
-use cmde_snapshot::{Confinement, Error, Given, WrittenFile};
-use rustix::process::{Resource, getrlimit};
+use cmde_rollback::{Found, Halt, OpenFile, Origin, Place, Point, Recorder, Settings};
+use cmde_snapshot::{Confinement, Error, Given, UsedFile};
+use cmde_syscalls::{Caller, Scope};
 
 use crate::supervisor::{Notice, Notices};
+use crate::watcher::{is_out_of_room, notice_of};
+use crate::{Config, workspace};
 
 /// Beside the mailbox's descriptors. The journal knows by it whether a process of this life is left.
 const ALIVE_FD: i32 = 1004;
-/// NFS, SMB twice, Lustre, GPFS, Ceph, BeeGFS and FUSE, as `statfs` names them.
-const SHARED_SYSTEMS: [u32; 8] = [
-    0x6969,
-    0xff53_4d42,
-    0xfe53_4d42,
-    0x0bd0_0bd0,
-    0x4750_4653,
-    0x00c3_6400,
-    0x1983_0326,
-    0x6573_5546,
-];
+/// Nothing under these is a rank's work, but for shared memory.
+const KERNELS: [&str; 3] = ["/proc", "/sys", "/dev"];
 
-pub fn place(start: &Start) -> Option<Place> {
-    start.spec.journal.as_ref().map(|journal| Place::new(journal.as_ref(), start.life.rank.0))
+/// Shared by the rank's own thread and the one that watches its calls.
+#[derive(Clone)]
+pub struct Journal(Arc<Shared>);
+
+struct Shared {
+    /// `None` under `--no-journal`, or in a private directory.
+    place: Option<Place>,
+    /// `None` also if the journal cannot be made. The rank then must not be restored once it has changed a file.
+    recorder: Option<Mutex<Recorder>>,
+    settings: Settings,
+    /// cmde's own directories.
+    unfollowed: Vec<PathBuf>,
+    /// The rank chooses its paths, so all that is done with them is enclosed in this.
+    confinement: Option<Confinement>,
+    notices: Notices,
+    interval: AtomicU64,
+    has_mappings: AtomicBool,
+    /// What has changed, and must be durable before the next image counts.
+    unsynced: Mutex<BTreeSet<PathBuf>>,
 }
 
-/// `None` if the rank's files are not followed.
-pub fn take_back(
-    start: &Start,
-    origin: Origin,
-    given: &mut Given,
-    notices: &Notices,
-) -> Result<Option<Custodian>, Notice> {
-    let Some(place) = place(start) else { return Ok(None) };
-    let directory = place.directory();
-    let outcome = match getrlimit(Resource::Locks).maximum {
-        // The journal may be inside it, and would hide that it is missing.
-        _ if !Path::new(&start.spec.directory).is_dir() => return Ok(None),
-        Some(_) => Err(Refusal::NoJournal(std::io::Error::other(
-            "the executor's `ulimit -Hx` is not unlimited",
-        ))),
-        None => Custodian::take_over(place, cmde_rollback::stamp(start.life), origin),
-    };
-    match outcome {
-        Ok((mut custodian, alive)) => {
-            given.push((ALIVE_FD, alive.into()));
-            custodian.warnings.drain(..).for_each(|warning| notices.send(Notice::Warning(warning)));
-            Ok(Some(custodian))
-        }
-        Err(Refusal::NoJournal(error)) => {
-            // It matters only from the first restore on.
-            if origin != Origin::Start || start.life.incarnation.0 > 1 {
-                let (rank, directory) = (start.life.rank, directory.display());
-                notices.send(Notice::Warning(format!(
-                    "rank {rank}'s files stay as they are, since it can have no journal in {directory}: {error}; choose another place with --journal"
-                )));
-            }
-            Ok(None)
-        }
-        Err(Refusal::Busy) => {
-            Err(Notice::Delayed("another executor is taking its files back".into()))
-        }
-        Err(Refusal::Unusable(cause)) if origin != Origin::Start => {
-            Err(Notice::UnusableImage(cause))
-        }
-        Err(Refusal::Conflict(cause) | Refusal::Unusable(cause)) => {
-            Err(Notice::FileConflict(cause))
-        }
-    }
-}
-
-/// What is left to do about the files that a rank had open at an image.
-#[derive(Default)]
-pub struct Cut {
-    pub point: Option<Point>,
-    /// Other ranks write these too, until they have stopped for the same savepoint.
-    pub before_it_runs: Option<Box<dyn FnOnce() + Send>>,
-    written: Vec<PathBuf>,
-}
-
-impl Cut {
-    /// Begins the journal's next interval, while the rank is stopped.
-    pub fn new(
-        custodian: Option<&mut Custodian>,
-        savepoint: Option<SavepointId>,
-        files: Vec<WrittenFile>,
-        reach: Option<Confinement>,
-    ) -> Result<Self, Error> {
-        let written = files.iter().map(|file| file.path.clone()).collect();
-        let Some(custodian) = custodian else { return Ok(Self { written, ..Self::default() }) };
-        let noted =
-            Confinement::enclose(reach.as_ref(), || Self::note(custodian, savepoint, files));
-        let (point, last) = noted
-            .map_err(|cause| Error::System { action: "confining a thread".into(), cause })??;
-        let before_it_runs = move || _ = Confinement::enclose(reach.as_ref(), last);
-        Ok(Self { point: Some(point), before_it_runs: Some(Box::new(before_it_runs)), written })
-    }
-
-    fn note(
-        custodian: &mut Custodian,
-        savepoint: Option<SavepointId>,
-        files: Vec<WrittenFile>,
-    ) -> Result<(Point, impl FnOnce() + Send + use<>), Error> {
-        let recorder = custodian.recorder();
-        for WrittenFile { path, id, is_mapped, .. } in &files {
-            if !std::fs::metadata(path).is_ok_and(|outside| (outside.dev(), outside.ino()) == *id) {
-                return Err(Error::Unsupported(format!(
-                    "it writes {}, which has another name outside its container",
-                    path.display()
-                )));
-            } else if *is_mapped && recorder.is_shared(path) {
-                return Err(Error::Unsupported(format!(
-                    "it shares memory with another rank through {}",
-                    path.display()
-                )));
-            }
-        }
-        let point = custodian.cut(savepoint).map_err(|cause| Error::System {
-            action: "writing the journal of its files".into(),
-            cause,
-        })?;
-        let mut recorder = custodian.recorder();
-        let at_risk = files.into_iter().filter_map(|file| Some((file.path, file.at_risk?)));
-        let (shared, own): (Vec<_>, Vec<_>) =
-            at_risk.partition(|(path, _)| recorder.is_shared(path));
-        // It is refused only if a later life has begun, and this one's images no longer count.
-        for (path, bytes) in own {
-            let _ = recorder.before_write(&path, bytes).map(|()| recorder.note_left_open(&path));
-        }
-        Ok((point, move || {
-            shared.into_iter().for_each(|(path, _)| _ = recorder.before_write(&path, 0..0))
-        }))
-    }
-
-    /// The image counts on what has been written, which must not be lost with this host's cache.
-    pub fn sync(&self) -> Result<(), Error> {
-        let is_remote = |file: &File| {
-            rustix::fs::fstatfs(file)
-                .is_ok_and(|system| SHARED_SYSTEMS.contains(&(system.f_type as u32)))
+impl Journal {
+    /// Takes the rank's files back to `origin`.
+    pub fn take_over(
+        start: &Start,
+        config: &Config,
+        origin: Origin,
+        given: &mut Given,
+        notices: &Notices,
+    ) -> Result<Self, Notice> {
+        let Start { spec, life, .. } = start;
+        let (journal, confinement) =
+            (spec.journal.as_ref().map(Path::new), config.confinement_of(start));
+        // The journal may be inside the job's directory, and would hide that it is missing.
+        let place = journal
+            .filter(|_| Path::new(&spec.directory).is_dir())
+            .map(|job| Place::new(job, life.rank.0));
+        let real = |path: &Path| path.canonicalize().unwrap_or(path.into());
+        let settings = Settings {
+            ranks: spec.ranks,
+            directory: real(spec.directory.as_ref()),
+            is_script: spec.script().is_some(),
+            is_durable: config.is_durable,
+            has_changed_files: start.has_changed_files,
         };
-        let mut remote =
-            self.written.iter().filter_map(|path| File::open(path).ok()).filter(is_remote);
-        remote
-            .try_for_each(|file| file.sync_data())
-            .map_err(|cause| Error::System { action: "flushing its files".into(), cause })
+        let take_over = |place| {
+            let work = || {
+                Recorder::take_over(place, cmde_rollback::stamp(*life), origin, settings.clone())
+            };
+            Confinement::enclose(confinement.as_ref(), work)?
+        };
+        let recorder = match place.as_ref().map(take_over).transpose() {
+            Ok(taken) => taken.map(|(recorder, alive)| {
+                given.push((ALIVE_FD, alive.into()));
+                Mutex::new(recorder)
+            }),
+            Err(Halt::Fenced) => {
+                return Err(Notice::Delayed("another executor is taking its files back".into()));
+            }
+            Err(Halt::Journal(error)) if is_out_of_room(&error) => {
+                return Err(Notice::Delayed(format!(
+                    "the journal of its files cannot be written: {error}"
+                )));
+            }
+            Err(Halt::Journal(_))
+                if !start.has_changed_files
+                    && place.as_ref().is_some_and(|place| !place.directory().exists()) =>
+            {
+                None
+            }
+            Err(Halt::Unsure(cause)) if origin != Origin::Start => {
+                return Err(Notice::UnusableImage(cause));
+            }
+            Err(halt) => return Err(notice_of(life.rank, halt)),
+        };
+        let own = [
+            journal.and_then(Path::parent),
+            Some(&config.library_directory),
+            Some(&workspace::root(start)),
+        ]
+        .map(|path| path.map(real));
+        Ok(Self(Arc::new(Shared {
+            place,
+            recorder,
+            settings,
+            unfollowed: own.into_iter().flatten().collect(),
+            confinement,
+            notices: notices.clone(),
+            interval: 0.into(),
+            has_mappings: (origin != Origin::Start).into(),
+            unsynced: Mutex::default(),
+        })))
+    }
+
+    /// How much of the rank's calls has to be watched.
+    pub fn scope(&self, start: &Start) -> Scope {
+        match self.0.place {
+            None if start.spec.inputs.is_some() => Scope::Devices,
+            None => Scope::Random,
+            _ if matches!(self.with(|recorder| Ok(recorder.hides_lengths())), Ok(Some(true))) => {
+                Scope::Lengths
+            }
+            _ => Scope::Files,
+        }
+    }
+
+    pub fn for_snapshots(&self) -> Option<Arc<dyn cmde_snapshot::Journal>> {
+        self.0.recorder.as_ref().map(|_| Arc::new(self.clone()) as _)
+    }
+
+    /// `None` if there is no recorder.
+    fn with<T: Send>(
+        &self,
+        work: impl FnOnce(&mut Recorder) -> Result<T, Halt> + Send,
+    ) -> Result<Option<T>, Halt> {
+        let Some(recorder) = &self.0.recorder else { return Ok(None) };
+        let locked = || work(&mut recorder.lock().unwrap_or_else(PoisonError::into_inner));
+        Confinement::enclose(self.0.confinement.as_ref(), locked)?.map(Some)
+    }
+
+    /// As [`Recorder::record`].
+    pub fn record<T: Send>(
+        &self,
+        is_of_mpi_io: bool,
+        work: impl FnOnce(&mut Recorder) -> Result<T, Halt> + Send,
+    ) -> Result<Option<T>, Halt> {
+        self.with(|recorder| recorder.record(is_of_mpi_io, work))
+    }
+
+    pub fn is_installed(&self, path: &Path) -> bool {
+        self.0.settings.is_installed(path)
+    }
+
+    /// Python's compiled modules are only a cache, which any rank may fill.
+    pub fn follows(&self, path: &Path) -> bool {
+        let is_kernels =
+            KERNELS.iter().any(|top| path.starts_with(top)) && !path.starts_with("/dev/shm");
+        self.0.place.is_some()
+            && !is_kernels
+            && !self.0.unfollowed.iter().any(|own| path.starts_with(own))
+            && !path.iter().any(|name| name == "__pycache__")
+    }
+
+    /// Goes up at each image.
+    pub fn interval(&self) -> u64 {
+        self.0.interval.load(SeqCst)
+    }
+
+    /// Whether the rank may have a file mapped for writing.
+    pub fn has_mappings(&self) -> bool {
+        self.0.has_mappings.load(SeqCst)
+    }
+
+    pub fn note_mapping(&self) {
+        self.0.has_mappings.store(true, SeqCst);
+    }
+
+    pub fn tell_of_a_change(&self) {
+        self.0.notices.send(Notice::ChangesFiles);
+    }
+
+    /// Begins the next interval, while the rank is stopped with so many requests made.
+    pub fn cut(
+        &self,
+        savepoint: Option<SavepointId>,
+        used: Vec<UsedFile>,
+        requests: u64,
+    ) -> Result<Option<Point>, Error> {
+        let outside = |file: UsedFile| Some((Caller::new(file.process).outside(&file.path), file));
+        let (mut open, mut written) = (Vec::new(), Vec::new());
+        for (path, UsedFile { path: inside, reads, writes, mapped, .. }) in
+            used.into_iter().filter_map(outside)
+        {
+            written.extend(path.clone().filter(|_| writes));
+            match path {
+                Some(path) if self.follows(&path) => {
+                    open.push(OpenFile { path: path.into(), reads, mapped })
+                }
+                None if writes && self.0.recorder.is_some() => {
+                    return Err(Error::Unsupported(format!(
+                        "it writes {}, which has no name outside its container",
+                        inside.display()
+                    )));
+                }
+                _ => {}
+            }
+        }
+        self.0.has_mappings.store(open.iter().any(|file| file.mapped.is_some()), SeqCst);
+        let cut = self.with(|recorder| {
+            for OpenFile { path, .. } in open.iter().filter(|file| file.mapped.is_some()) {
+                if recorder.has_another_writer(path.as_ref())? {
+                    return Err(Halt::Unsure(format!(
+                        "it shares memory with another rank through {}",
+                        path.display()
+                    )));
+                }
+            }
+            recorder.cut(savepoint, open, requests)
+        });
+        let cut = cut.map_err(|halt| match halt {
+            Halt::Journal(cause) => {
+                Error::System { action: "writing the journal of its files".into(), cause }
+            }
+            Halt::Unsure(cause) => Error::Unsupported(cause),
+            _ => Error::NotNow("its files are another incarnation's"),
+        });
+        let (point, changed) = cut?.unzip();
+        self.0.interval.fetch_add(1, SeqCst);
+        // With no recorder, only what is open is known.
+        self.unsynced().extend(changed.unwrap_or_else(|| written.into_iter().collect()));
+        Ok(point)
+    }
+
+    fn unsynced(&self) -> std::sync::MutexGuard<'_, BTreeSet<PathBuf>> {
+        self.0.unsynced.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// An image, or the rank's end, counts on what has been written. That must not be lost with this host's cache.
+    pub fn sync(&self) -> std::io::Result<()> {
+        let is_durable = self.0.settings.is_durable && self.0.recorder.is_some();
+        let sync = || {
+            let mut unsynced = self.unsynced();
+            unsynced
+                .iter()
+                .try_for_each(|path| cmde_rollback::sync_file(path, is_durable))
+                .map(|()| unsynced.clear())
+        };
+        Confinement::enclose(self.0.confinement.as_ref(), sync)?
+    }
+
+    /// The last image has been committed. `savepoints` are those that are kept, if that is known.
+    pub fn compact(&self, savepoints: Option<Vec<SavepointId>>) {
+        // The rank's calls go on meanwhile. A journal that is not compacted is only larger.
+        if let Ok(Some(compact)) = self.with(|recorder| Ok(recorder.note_stored(savepoints))) {
+            let _ = Confinement::enclose(self.0.confinement.as_ref(), compact);
+        }
+    }
+
+    /// As [`Recorder::catch_up`].
+    pub fn catch_up(&self, requests: u64) -> Result<bool, Halt> {
+        Ok(self.with(|recorder| recorder.catch_up(requests))?.unwrap_or(true))
+    }
+
+    /// The rank has ended with status 0.
+    pub fn finish(&self) -> Result<(), Halt> {
+        let changed = self.with(Recorder::finish)?;
+        self.unsynced().extend(changed.into_iter().flatten());
+        Ok(self.sync()?)
+    }
+
+    pub fn close(&self, requests: u64) {
+        let _ = self.with(|recorder| {
+            recorder.close(requests);
+            Ok(())
+        });
+    }
+}
+
+impl cmde_snapshot::Journal for Journal {
+    fn keeps(&self, file: &Path) -> bool {
+        let found = File::open(file).and_then(Found::of).ok().filter(|found| found.links == 1);
+        found
+            .and_then(|found| found.id())
+            .zip(self.0.place.as_ref())
+            .is_some_and(|(id, place)| place.keeps(id))
+    }
+
+    fn is_shared(&self, path: &Path) -> bool {
+        matches!(self.with(|recorder| recorder.is_shared(path)), Ok(Some(true)))
     }
 }

@@ -8,7 +8,6 @@ use cmde_protocol::control::Start;
 use cmde_protocol::cpu::Features;
 use cmde_protocol::job::{Launch, PRIVATE_DIRECTORY_VARIABLE, Program};
 use cmde_protocol::step;
-use cmde_rollback::Place;
 
 use crate::{Config, container, processor, workspace};
 
@@ -21,9 +20,8 @@ pub fn describe(start: &Start, config: &Config) -> Launch {
     else {
         return on_the_host(start, config);
     };
-    let journals = start.spec.journal.as_ref().and_then(|journal| Path::new(journal).parent());
-    let bound = Vec::from_iter([&*config.library_directory].into_iter().chain(journals));
-    let mut launch = container::enter(on_the_host(start, config), apptainer, image, &bound);
+    let mut launch =
+        container::enter(on_the_host(start, config), apptainer, image, &config.library_directory);
     // Elsewhere, each life that is killed would leave a copy of the image behind.
     launch.environment.retain(|(name, _)| name != "APPTAINER_TMPDIR");
     launch.environment.push(("APPTAINER_TMPDIR".into(), workspace::root(start).into()));
@@ -90,18 +88,13 @@ fn on_the_host(start: &Start, config: &Config) -> Launch {
     if config.loan.is_some() {
         ours.extend(["HOME", "TMPDIR"].map(|name| (name, directory.clone().into())));
     }
-    let journal = spec.journal.as_deref().map(Path::new);
-    ours.extend(journal.map(|journal| {
-        (cmde_rollback::VARIABLE, Place::new(journal, start.life.rank.0).directory().into())
-    }));
     // Apptainer fails on a path that is missing, or that has one of its separators.
     let can_bind = |path: &&Path| {
         path.is_dir()
             && !path.as_os_str().as_encoded_bytes().iter().any(|byte| b",:".contains(byte))
     };
-    let [library, journals] = [Some(library_directory), journal.and_then(Path::parent)]
-        .map(|path| path.filter(can_bind).map(OsString::from));
-    ours.push(("APPTAINER_BIND", joined_by(",", &[take("APPTAINER_BIND"), library, journals])));
+    let library = Some(library_directory).filter(can_bind).map(OsString::from);
+    ours.push(("APPTAINER_BIND", joined_by(",", &[take("APPTAINER_BIND"), library])));
     for (name, mask) in processor::masks(Features::of_this_host(), start.cpu) {
         // What the user has chosen stands.
         ours.push((
@@ -114,7 +107,7 @@ fn on_the_host(start: &Start, config: &Config) -> Launch {
         ));
     }
     environment.retain(|(name, _)| {
-        let inherited = [cmde_rollback::VARIABLE, PRIVATE_DIRECTORY_VARIABLE, step::VARIABLE];
+        let inherited = [PRIVATE_DIRECTORY_VARIABLE, step::VARIABLE];
         inherited.iter().all(|other| name != other)
             && ours.iter().all(|(our_name, _)| name != our_name)
     });

@@ -1,7 +1,8 @@
 //! An executor: it starts, watches, snapshots and restores ranks, and carries their traffic.
 //!
 //! [`rank`] is the state machine of one incarnation, and [`host`] of them all; neither does I/O.
-//! `hosted` joins one to a real process, whose own thread is in `supervisor`; `image` moves images; `shell` is the event loop.
+//! `hosted` joins one to a real process, whose own thread is in `supervisor`, and whose system calls `watcher` answers;
+//! `image` moves images; `shell` is the event loop.
 
 mod brake;
 mod budget;
@@ -21,6 +22,7 @@ pub mod rank;
 mod shell;
 mod supervisor;
 mod transcript;
+mod watcher;
 mod workspace;
 
 use std::path::PathBuf;
@@ -42,6 +44,8 @@ pub struct Config {
     pub state_directory: PathBuf,
     /// Holds `libmpi.so.12` under each of its names.
     pub library_directory: PathBuf,
+    /// Whether the cluster goes on after a loss of power.
+    pub is_durable: bool,
     pub has_namespaces: bool,
     /// What it offers ranks of its processor.
     pub cpu: Features,

@@ -11,17 +11,20 @@ use cmde_mailbox::Gate;
 use cmde_protocol::control::Start;
 use cmde_protocol::job::Usage;
 use cmde_protocol::{Life, SavepointId};
-use cmde_rollback::{Custodian, Origin};
+use cmde_rollback::{Halt, Origin, Recorder};
 use cmde_snapshot::{Confinement, Error, Exit, Family, Given, History, Restoring, Setting};
+use cmde_syscalls::Scope;
 use tokio::sync::mpsc;
 
 use crate::brake::Brake;
 use crate::budget::Budget;
 use crate::capture::{Captured, Occasion};
 use crate::cores::Cores;
+use crate::files::Journal;
 use crate::rank::{ImageFailure, StoredImage};
+use crate::watcher::{Chance, FileCalls, Watcher, notice_of};
 use crate::workspace::{self, Courier, Known, Workspace};
-use crate::{Config, Manifest, files, launch};
+use crate::{Config, Manifest, launch};
 
 /// How often a rank's use is measured, with a limit on its memory and without.
 const LIMITED_METER_PERIOD: Duration = Duration::from_millis(100);
@@ -29,6 +32,9 @@ const METER_PERIOD: Duration = Duration::from_secs(1);
 /// It is told when it has moved by this part of the limit, and otherwise after this time.
 const NOTABLE_PART_OF_LIMIT: u64 = 64;
 const REPORT_PERIOD: Duration = Duration::from_secs(5);
+/// How often it is looked whether the rank waits for its input, or its replay has caught up.
+const INPUT_PERIOD: Duration = Duration::from_millis(200);
+const CATCH_UP_POLL: Duration = Duration::from_millis(3);
 
 /// What the event loop hears from a rank's thread and tasks.
 pub enum Notice {
@@ -41,6 +47,14 @@ pub enum Notice {
     Delayed(String),
     /// Its files cannot go back unless all ranks do.
     FileConflict(String),
+    /// Its files may be wrong, whatever is done.
+    FilesUnsure(String),
+    /// It is about to change a file, for the first time in this incarnation.
+    ChangesFiles,
+    /// A later incarnation has its files.
+    Fenced,
+    /// It has begun, or ceased, to be blocked on its standard input.
+    AwaitsInput(bool),
     Warning(String),
     DamagedImage(String),
     /// The image is whole, but does not fit what is on this host now.
@@ -83,6 +97,10 @@ pub enum Command {
     Capture(Occasion, mpsc::Sender<Captured>),
     /// Stop the process, if the brake is still set. Between images, since a stop would spoil one.
     Stop,
+    /// It has sent a message that is new, or is blocked, so its replay may be over.
+    CatchUp,
+    /// The script is about to begin a step.
+    NoteStep,
     /// Deliver the outputs as they are now.
     Harvest,
     /// Kill the process if it still runs, and tell how it ended. If `is_final`, no life follows.
@@ -101,9 +119,28 @@ pub struct Supervisor {
     /// The rank chooses or controls its paths, so whatever is done with them is enclosed in this too.
     pub confinement: Option<Confinement>,
     pub budgets: [Budget; 2],
-    pub custodian: Option<Custodian>,
     pub workspace: Option<Workspace>,
     pub known_files: Known,
+}
+
+/// What follows a rank's system calls, for as long as it has processes.
+pub struct Watched {
+    pub journal: Journal,
+    pub watcher: Watcher,
+    pub has_first_library: bool,
+    /// Another program is listening to its calls, and a process tree can have only one that does.
+    is_nested: bool,
+}
+
+impl Watched {
+    pub fn note_if_unwatched(&self) -> Result<(), Halt> {
+        let cause = || {
+            "it runs under another program that watches system calls, so its files are not followed"
+                .into()
+        };
+        let note = |recorder: &mut Recorder| recorder.note_unfollowed(cause());
+        self.is_nested.then(|| self.journal.record(false, note)).transpose().map(drop)
+    }
 }
 
 /// For when there is no process, and so no command means anything.
@@ -151,7 +188,8 @@ impl Supervisor {
         // A script for several ranks leaves their cores to them.
         let is_pinned = resources.is_pinned && spec.seats() == spec.ranks;
         let cores = is_pinned.then(|| Cores::claim(resources.cores_per_rank)).flatten();
-        let mut family = match image {
+        let feeds_input = spec.attached && self.start.life.rank.0 == 0;
+        let (mut family, watched) = match image {
             None => self.start_program(given, cores.as_ref(), commands)?,
             Some(fetched) => self.restore(fetched, given, cores.as_ref())?,
         };
@@ -164,7 +202,8 @@ impl Supervisor {
             METER_PERIOD
         };
         let (mut measure_at, mut peak_bytes) = (Instant::now() + period, 0);
-        let mut disk_at = Instant::now();
+        let (mut disk_at, mut input_at) = (Instant::now(), Instant::now() + INPUT_PERIOD);
+        let (mut awaits_input, mut is_catching_up) = (false, false);
         let is_final = loop {
             if measure_at <= Instant::now() {
                 let usage = family.usage();
@@ -180,19 +219,44 @@ impl Supervisor {
                     self.notices.send(Notice::Usage(told.1));
                 }
             }
-            match commands.recv_timeout(measure_at.saturating_duration_since(Instant::now())) {
+            if feeds_input && input_at <= Instant::now() {
+                input_at = Instant::now() + INPUT_PERIOD;
+                if std::mem::replace(&mut awaits_input, family.is_reading(0)) != awaits_input {
+                    self.notices.send(Notice::AwaitsInput(awaits_input));
+                }
+            }
+            if is_catching_up {
+                let requests =
+                    if watched.has_first_library { u64::MAX } else { self.gate.requests() };
+                is_catching_up =
+                    !watched.journal.catch_up(requests).map_err(|halt| self.halted(halt))?;
+            }
+            let due = [
+                Some(measure_at),
+                feeds_input.then_some(input_at),
+                is_catching_up.then(|| Instant::now() + CATCH_UP_POLL),
+            ];
+            let wake_at = due.into_iter().flatten().fold(measure_at, Instant::min);
+            match commands.recv_timeout(wake_at.saturating_duration_since(Instant::now())) {
                 Ok(Command::Capture(occasion, sink)) => {
                     let last = self
-                        .capture(&mut family, &mut history, occasion, &sink)
+                        .capture(&mut family, &watched, &mut history, occasion, &sink)
                         .unwrap_or_else(Captured::Failed);
                     self.gate.open();
                     // If the upload has been given up, so has the image.
                     let _ = sink.blocking_send(last);
                 }
                 Ok(Command::Stop) => {
-                    if family.at_rest(|pidfds| self.brake.apply(pidfds, || ())).is_err() {
-                        self.brake.apply(family.pidfds(), || ());
+                    if family.at_rest(|pidfds| self.brake.apply(pidfds)).is_err() {
+                        self.brake.apply(family.pidfds());
                     }
+                }
+                Ok(Command::CatchUp) => is_catching_up = true,
+                Ok(Command::NoteStep) => {
+                    watched
+                        .journal
+                        .record(false, Recorder::note_step)
+                        .map_err(|halt| self.halted(halt))?;
                 }
                 Ok(Command::Harvest) => {
                     let outcome = self.deliver_outputs(|_| false);
@@ -205,9 +269,11 @@ impl Supervisor {
             }
         };
         let exit = family.end();
-        if let (Exit::Code(_), Some(place)) = (exit, files::place(&self.start)) {
-            let _ = Confinement::enclose(self.confinement.as_ref(), || place.note_caught_up());
-        }
+        let Watched { journal, watcher, .. } = watched;
+        drop(watcher);
+        let finished = if exit == Exit::Code(0) { journal.finish() } else { Ok(()) };
+        journal.close(self.gate.requests());
+        finished.map_err(|halt| self.halted(halt))?;
         if is_final || exit != Exit::Signal(nix::libc::SIGKILL) {
             self.deliver_last_outputs(commands)?;
         }
@@ -288,19 +354,56 @@ impl Supervisor {
         }
     }
 
-    fn take_files_back(&mut self, origin: Origin, given: &mut Given) -> Result<Setting, Notice> {
-        let Self { start, notices, confinement, .. } = self;
-        let taken = Confinement::enclose(confinement.as_ref(), || {
-            files::take_back(start, origin, given, notices)
+    fn halted(&self, halt: Halt) -> Notice {
+        notice_of(self.start.life.rank, halt)
+    }
+
+    /// Takes the rank's files back to its image or its start, and makes ready to follow its calls.
+    fn watch(
+        &self,
+        image: Option<&Manifest>,
+        given: &mut Given,
+    ) -> Result<(Setting, Watched), Notice> {
+        let Self { start, config, notices, gate, .. } = self;
+        let journal = Journal::take_over(
+            start,
+            config,
+            image.map_or(Origin::Start, Manifest::origin),
+            given,
+            notices,
+        )?;
+        let has_first_library = image.is_some_and(|image| image.has_first_library);
+        let calls = FileCalls::new(journal.clone(), gate.clone(), has_first_library);
+        let chance =
+            image.and_then(|image| image.chance.clone()).map_or_else(|| Chance::new(start), Ok);
+        let started = chance.and_then(|chance| {
+            Watcher::start(journal.scope(start), calls, chance, notices.clone(), given)
         });
-        self.custodian = taken.map_err(Notice::NotStarted)??;
-        let stamp = self.custodian.as_ref().map(|_| cmde_rollback::stamp(self.start.life));
-        Ok(Setting {
-            has_namespaces: self.config.has_namespaces,
-            stamp,
-            has_copied_files: self.start.spec.inputs.is_some(),
+        let (watcher, filter) = started.map_err(Notice::NotStarted)?;
+        let setting = Setting {
+            has_namespaces: config.has_namespaces,
+            filter: Some(filter),
+            journal: journal.for_snapshots(),
+            has_copied_files: start.spec.inputs.is_some(),
             confinement: self.confinement.clone(),
-        })
+        };
+        Ok((setting, Watched { journal, watcher, has_first_library, is_nested: false }))
+    }
+
+    /// For when the first process is there.
+    fn check_watched(&self, mut watched: Watched) -> Result<Watched, Notice> {
+        match watched.watcher.installation() {
+            Err(error) if watched.journal.scope(&self.start) >= Scope::Files => {
+                watched.is_nested = error.kind() == io::ErrorKind::ResourceBusy;
+                if !watched.is_nested {
+                    return Err(Notice::FilesUnsure(format!(
+                        "an executor cannot watch a rank's system calls ({error}), and so could not take its files back: allow seccomp there, or give --no-journal"
+                    )));
+                }
+                watched.note_if_unwatched().map(|()| watched).map_err(|halt| self.halted(halt))
+            }
+            _ => Ok(watched),
+        }
     }
 
     fn start_program(
@@ -308,7 +411,7 @@ impl Supervisor {
         mut given: Given,
         cores: Option<&Cores>,
         commands: &blocking::Receiver<Command>,
-    ) -> Result<Family, Notice> {
+    ) -> Result<(Family, Watched), Notice> {
         if let Some(directory) = workspace::private_directory(&self.start) {
             let brought =
                 self.courier.bring_inputs(&self.start, &directory, |_| !is_given_up(commands));
@@ -317,13 +420,14 @@ impl Supervisor {
                 Notice::Failed(format!("rank {rank} cannot get its inputs: {error}"))
             })?;
         }
-        let setting = self.take_files_back(Origin::Start, &mut given)?;
+        let (setting, watched) = self.watch(None, &mut given)?;
         let launch = launch::describe(&self.start, &self.config);
         let spawn = || Family::spawn(launch, &given, setting, launch::process_id(&self.start));
-        Cores::pass_on(cores, spawn).map_err(|error| match error.raw_os_error() {
+        let family = Cores::pass_on(cores, spawn).map_err(|error| match error.raw_os_error() {
             Some(nix::libc::ESRCH) => Notice::KilledAtLaunch,
             _ => Notice::NotStarted(error),
-        })
+        })?;
+        Ok((family, self.check_watched(watched)?))
     }
 
     fn restore(
@@ -331,7 +435,7 @@ impl Supervisor {
         mut fetched: mpsc::Receiver<Fetched>,
         mut given: Given,
         cores: Option<&Cores>,
-    ) -> Result<Family, Notice> {
+    ) -> Result<(Family, Watched), Notice> {
         let failed = |error| match error {
             Error::Ended => Notice::KilledAtLaunch,
             error if error.is_shortage() => {
@@ -352,7 +456,7 @@ impl Supervisor {
             return Err(Notice::UnusableImage(format!("it needs a processor with {lacked}")));
         }
         self.start.cpu = self.start.cpu | manifest.cpu;
-        let setting = self.take_files_back(Origin::Image(manifest.files), &mut given)?;
+        let (setting, watched) = self.watch(Some(&manifest), &mut given)?;
         if let (Some(tree), Some(directory)) =
             (&manifest.tree, workspace::private_directory(&self.start))
         {
@@ -378,12 +482,13 @@ impl Supervisor {
         }
         let begin = || Restoring::begin(&manifest.description, &given, setting);
         let mut restoring = Cores::pass_on(cores, begin).map_err(failed)?;
+        let watched = self.check_watched(watched)?;
         for layer in &manifest.layers {
             match fetched.blocking_recv() {
                 Some(Fetched::Chunk(bytes)) => restoring.fill(layer, &bytes).map_err(failed)?,
                 other => return Err(interrupted(other)),
             }
         }
-        restoring.finish().map_err(failed)
+        Ok((restoring.finish().map_err(failed)?, watched))
     }
 }

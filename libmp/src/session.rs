@@ -102,11 +102,6 @@ impl Session {
         }
     }
 
-    /// Whether another program has run in this rank before this one.
-    pub fn is_wrapped(&self) -> bool {
-        self.mailbox.program() > 1
-    }
-
     /// Begins a stretch in which no image is taken.
     #[inline(always)]
     pub fn enter(&mut self) -> Result<(), Displaced> {
@@ -125,6 +120,7 @@ impl Session {
             self.is_replaying = self.engine.is_replaying();
             self.mailbox.set_replaying(self.is_replaying);
         }
+        self.mailbox.set_requests(self.engine.requests_made());
         self.mailbox.leave();
     }
 
@@ -212,6 +208,8 @@ impl Session {
     fn tell_of_stall(&mut self, awaited: Question<'_>) {
         self.was_nudged = false;
         if let Some(stall) = self.watch.look(&self.engine, awaited) {
+            // It is past all that it did before this wait.
+            self.mailbox.set_requests(self.engine.requests_made() + 1);
             self.scratch.clear();
             codec::encode_into(&stall, &mut self.scratch);
             post(&mut self.mailbox, &Outbound::Stalled(&self.scratch));

@@ -11,7 +11,7 @@ use crate::communicator::{self, Communicator};
 use crate::datatype::{self, Datatype};
 use crate::environment::codes::Codes;
 use crate::environment::errhandler::{self, Errhandler};
-use crate::file::{File, guard, representation};
+use crate::file::{File, representation};
 use crate::handle::{Handle, Object, Shared, Table};
 use crate::info::Info;
 use crate::one_sided::{Exposures, Window};
@@ -48,7 +48,6 @@ pub struct State {
     pub files: Table<File>,
     /// That of `MPI_FILE_NULL`.
     pub file_errhandler: RefCell<Option<Shared<Errhandler>>>,
-    pub guard: guard::Guard,
     pub representations: representation::Registry,
     pub mpi_sessions: Table<MpiSession>,
     pub keys: attribute::Keys,

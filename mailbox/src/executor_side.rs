@@ -61,6 +61,15 @@ impl Gate {
         self.seat.by_rank().busy.load(SeqCst) != 0
     }
 
+    pub fn requests(&self) -> u64 {
+        self.seat.by_rank().requests.load(Acquire)
+    }
+
+    /// The thread whose system calls are MPI-IO's just now, by the id that it sees.
+    pub fn file_thread(&self) -> Option<u32> {
+        Some(self.seat.by_rank().file_thread.load(Acquire)).filter(|&id| id != 0)
+    }
+
     fn wake_rank(&self) {
         futex::ring(self.commons.bell(*self.place));
     }

@@ -233,6 +233,16 @@ impl RankMailbox {
     }
 
     #[inline]
+    pub fn set_requests(&self, requests: u64) {
+        self.seat.by_rank().requests.store(requests, Release);
+    }
+
+    /// With zero, no thread is in MPI-IO.
+    pub fn set_file_thread(&self, id: u32) {
+        self.seat.by_rank().file_thread.store(id, SeqCst);
+    }
+
+    #[inline]
     pub fn is_full(&self, peer: Rank) -> bool {
         self.seat.peer(peer).full.load(Relaxed) != 0
     }

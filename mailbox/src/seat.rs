@@ -79,6 +79,10 @@ pub struct ByRank {
     pub polls: AtomicU64,
     /// How many messages it had sent when it last stood still for that.
     pub halted_after: AtomicU64,
+    /// How many requests it has made. The first release's library leaves this and the next at zero.
+    pub requests: AtomicU64,
+    /// The id of the thread whose system calls are MPI-IO's just now, or zero.
+    pub file_thread: AtomicU32,
 }
 
 /// Raised by one side and taken by the other.

@@ -14,6 +14,9 @@ pub const ALIASES: usize = 16_384;
 /// Where a container's launcher leaves its own [`crate::job::Launch`], for a restore to repeat.
 pub const CONTAINER_FD: i32 = 1005;
 
+/// The stream of bytes that stands in for the random devices.
+pub const RANDOM_FD: i32 = 999;
+
 pub fn is_container_launcher(program: &std::path::Path) -> bool {
     ["apptainer", "singularity"].iter().any(|name| program.ends_with(name))
 }

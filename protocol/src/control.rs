@@ -145,6 +145,8 @@ pub enum RankReport {
     Reached(Cue),
     /// Ended by its executor, which is leaving.
     HandedOver,
+    /// It has begun to change files, so it must never be restored without its journal.
+    ChangesFiles,
     /// Why the rank has no process yet.
     Waiting(String),
     Warning(String),
@@ -173,6 +175,8 @@ pub struct Start {
     pub saved: Option<SavedRank>,
     /// What the rank may use of its processor, and so what its images need.
     pub cpu: Features,
+    /// Whether an earlier incarnation of the rank, in any attempt, has changed files.
+    pub has_changed_files: bool,
 }
 
 /// The answer to [`Join`].

@@ -162,6 +162,10 @@ pub struct JobSpec {
     /// Among that account's jobs, the highest goes first.
     pub priority: i32,
     pub seed: u64,
+    /// Its ranks' random bytes follow from this, so that they come again in a replay. Zeros if it was
+    /// submitted to the first release.
+    #[serde(default)]
+    pub entropy: [u8; 32],
     /// BLAKE3 of the program's file at submission, in hexadecimal.
     pub program_hash: Option<String>,
     pub resources: Resources,
@@ -210,6 +214,7 @@ impl JobSpec {
             account: String::new(),
             priority: 0,
             seed: 0,
+            entropy: [0; 32],
             program_hash: None,
             resources: Resources::default(),
             dependencies: Vec::new(),

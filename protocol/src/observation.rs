@@ -28,8 +28,8 @@ pub enum Observation {
     },
     /// Polls before this one with no entry of their own failed.
     PollsUntil(u64),
+    /// The name of the rank's host. In the first release's library, random bytes too.
     Random(Vec<u8>),
-    /// The stream after the last clock has what `statfs` counts.
     Clock {
         clock: u8,
         nanoseconds: i64,

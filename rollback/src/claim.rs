@@ -1,133 +1,151 @@
-//! Who uses the file at a path.
-
-use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
+//! The rule for when a rank may go back alone, as it applies to one name, listing or file.
+//!
+//! Each change gives the object a new version. A rank may go back alone only if, since its image, no
+//! other has changed what it looked at, or looked at what it changed. Reads and writes through a
+//! descriptor are not counted one by one: the rank *holds* the file until its next image, and a hold
+//! counts as use at every moment.
 
 use bytemuck::{Pod, Zeroable};
-use cmde_protocol::journal;
-use xxhash_rust::xxh3::xxh3_128;
+use serde::{Deserialize, Serialize};
 
-use crate::place::{PATIENCE, Place, lock_within, marker_of, open_or_create};
+/// A rank, or [`MPI_IO`].
+pub type User = u32;
+/// What any rank does through MPI-IO. A replay does not repeat it, so it is another's doing to all.
+pub const MPI_IO: User = u32::MAX;
 
-/// The last byte is the layout's version.
-const MAGIC: [u8; 8] = *b"CMDECLM\x01";
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Use {
+    Look,
+    /// A look, and a hold.
+    Read,
+    Change,
+    /// A change, and a hold.
+    Write,
+    /// A change to a listing, which is indifferent to other such changes.
+    Add,
+}
 
-/// More than one rank of the job writes it.
-pub const SHARED: u32 = 1;
-/// Another rank than its writer has read it.
-pub const READ: u32 = 2;
-/// Another job writes it.
-pub const FOREIGN: u32 = 4;
-/// MPI-IO writes it, and has its own way to replay.
-pub const EXEMPT: u32 = 8;
-/// It has been taken back, and not written since or not for long.
-pub const UNDONE: u32 = 16;
-/// A directory that was to go, and has others' files in it.
-pub const LEFT: u32 = 32;
-/// Its writer had it open at an image, and may be writing it unseen.
-pub const OPEN: u32 = 64;
+impl Use {
+    pub fn changes(self) -> bool {
+        matches!(self, Self::Change | Self::Write | Self::Add)
+    }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
+    pub fn holds(self) -> bool {
+        matches!(self, Self::Read | Self::Write)
+    }
+}
+
+/// The newest version at which something was done, and the newest at which another user did it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+struct Latest {
+    version: u64,
+    by_others: u64,
+    user: u64,
+}
+
+impl Latest {
+    fn note(&mut self, version: u64, user: User) {
+        // Once two users have seen a version, more add nothing.
+        if self.user != user.into() && self.by_others != version {
+            (self.by_others, self.user) = (self.version, user.into());
+        }
+        self.version = version;
+    }
+
+    fn without(&self, user: User) -> u64 {
+        if self.user == user.into() { self.by_others } else { self.version }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Claim {
-    magic: [u8; 8],
-    job: u64,
-    /// Orders the entries about it in all ranks' logs.
-    pub sequence: u64,
-    pub writer: u32,
-    pub flags: u32,
+    changes: Latest,
+    looks: Latest,
+    readers: u32,
+    writers: u32,
+    /// The ranks whose replays have appends to pass over in this file.
+    pub(crate) appenders: u32,
+    pub(crate) flags: u32,
+}
+
+/// What a rank has done to one object since its image.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Footprint {
+    /// The first version that it has counted on.
+    pub looked: Option<u64>,
+    /// The first that it has made.
+    pub changed: Option<u64>,
+    pub is_reader: bool,
+    pub is_writer: bool,
+}
+
+impl Footprint {
+    /// `version` is the one that [`Claim::note`] returned. A hold counts if it `is_held` still.
+    pub fn add(&mut self, usage: Use, version: u64, is_held: bool) {
+        if usage != Use::Add {
+            self.looked.get_or_insert(version);
+        }
+        if usage.changes() {
+            self.changed.get_or_insert(version);
+        }
+        self.is_reader |= is_held && usage == Use::Read;
+        self.is_writer |= is_held && usage == Use::Write;
+    }
 }
 
 impl Claim {
-    pub fn has(&self, flags: u32) -> bool {
-        self.flags & flags != 0
-    }
-}
-
-/// A claim, locked until this is dropped.
-pub struct Held {
-    file: File,
-    pub claim: Claim,
-}
-
-pub fn directory(job: &Path) -> PathBuf {
-    job.with_file_name("claims")
-}
-
-/// What stands for the names in a directory.
-pub fn listing(directory: &Path) -> PathBuf {
-    directory.join("*")
-}
-
-fn read(file: &File) -> Option<Claim> {
-    let mut claim = Claim::zeroed();
-    file.read_exact_at(bytemuck::bytes_of_mut(&mut claim), 0).ok()?;
-    (claim.magic == MAGIC).then_some(claim)
-}
-
-fn is_of_a_live_job(claim: &Claim, any_job: &Path) -> bool {
-    marker_of(&any_job.with_file_name(claim.job.to_string())).exists()
-}
-
-impl Place {
-    fn claim_path(&self, path: &Path) -> PathBuf {
-        directory(&self.job).join(format!("{:032x}", xxh3_128(path.as_os_str().as_encoded_bytes())))
+    pub fn version(&self) -> u64 {
+        self.changes.version
     }
 
-    /// If a rank of this job has claimed it.
-    pub(crate) fn peek(&self, path: &Path) -> Option<Claim> {
-        read(&File::open(self.claim_path(path)).ok()?)
-            .filter(|claim| claim.job == journal::number(&self.job))
+    pub fn last_changer(&self) -> Option<User> {
+        (self.changes.version > 0).then_some(self.changes.user as User)
     }
 
-    /// Makes one for this rank if there is none.
-    pub(crate) fn hold(&self, path: &Path) -> io::Result<Held> {
-        let file = open_or_create(&self.claim_path(path)).or_else(|_| {
-            fs::create_dir_all(directory(&self.job))?;
-            open_or_create(&self.claim_path(path))
-        })?;
-        lock_within(&file, PATIENCE);
-        if file.metadata()?.nlink() == 0 {
-            return self.hold(path);
+    pub fn has_had_two_changers(&self) -> bool {
+        self.changes.by_others > 0
+    }
+
+    pub fn writers(&self) -> u32 {
+        self.writers
+    }
+
+    /// Returns the version that the user has seen or made.
+    pub fn note(&mut self, user: User, usage: Use) -> u64 {
+        match usage.changes() {
+            true => self.changes.note(self.changes.version + 1, user),
+            false => self.looks.note(self.changes.version, user),
         }
-        let job = journal::number(&self.job);
-        // What a script has made before a step, that step may take back to how it found it.
-        let is_handed_on =
-            |claim: &Claim| journal::is_script_of(claim.job, job) && !claim.has(OPEN | FOREIGN);
-        let claim = match read(&file).filter(|claim| !is_handed_on(claim)) {
-            Some(claim) if claim.job == job => claim,
-            Some(claim) if is_of_a_live_job(&claim, &self.job) => {
-                Claim { flags: claim.flags | FOREIGN, job, ..claim }
-            }
-            // It may have been this job's before, and left to one that has ended since.
-            Some(claim) if claim.has(FOREIGN) => Claim { job, ..claim },
-            _ => Claim { magic: MAGIC, job, sequence: 0, writer: self.rank, flags: 0 },
-        };
-        Ok(Held { file, claim })
+        self.readers += u32::from(usage == Use::Read);
+        self.writers += u32::from(usage == Use::Write);
+        self.changes.version
     }
-}
 
-impl Held {
-    pub fn save(&self) -> io::Result<()> {
-        self.file.write_all_at(bytemuck::bytes_of(&self.claim), 0)
+    /// Ends a hold, whose last use may have been just now.
+    pub fn release(&mut self, user: User, hold: Use) {
+        let count = if hold == Use::Write { &mut self.writers } else { &mut self.readers };
+        *count = count.saturating_sub(1);
+        self.note(user, if hold == Use::Write { Use::Change } else { Use::Look });
     }
-}
 
-/// Removes those of jobs that have ended. One that two jobs have had stays while any job does.
-pub fn sweep(any_job: &Path) -> io::Result<()> {
-    let is_the_last = fs::read_dir(any_job.with_file_name(""))?.count() <= 1;
-    for entry in fs::read_dir(directory(any_job))? {
-        let path = entry?.path();
-        // The next job may be taking it over.
-        let Ok(file) = File::options().read(true).write(true).open(&path) else { continue };
-        let is_stale = |claim: Claim| {
-            !is_of_a_live_job(&claim, any_job) && (is_the_last || !claim.has(FOREIGN))
-        };
-        if lock_within(&file, 1) && read(&file).map_or(is_the_last, is_stale) {
-            let _ = fs::remove_file(path);
-        }
+    /// All ranks have gone back, and hold nothing.
+    pub fn begin_attempt(&mut self) {
+        (self.readers, self.writers, self.appenders, self.flags) = Default::default();
     }
-    if is_the_last { fs::remove_dir(directory(any_job)) } else { Ok(()) }
+
+    /// Whether another has changed what `user` looked at.
+    pub fn is_outdated(&self, user: User, footprint: &Footprint) -> bool {
+        footprint.looked.is_some_and(|version| {
+            self.changes.without(user) > version || self.writers > footprint.is_writer.into()
+        })
+    }
+
+    /// Whether another has looked at what `user` changed.
+    pub fn is_witnessed(&self, user: User, footprint: &Footprint) -> bool {
+        footprint.changed.is_some_and(|version| {
+            self.looks.without(user) >= version || self.readers > footprint.is_reader.into()
+        })
+    }
 }

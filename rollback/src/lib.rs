@@ -1,33 +1,63 @@
-//! Takes the files that a rank has changed back to how they were at one of its images.
+//! Takes the files that a job has changed back to how they were at an image.
 //!
-//! Before a process of the rank changes a file, its [`Recorder`] notes how to undo that in the log of
-//! the current *interval*. The executor's [`Custodian`] begins a new interval at each image, and
-//! before a restore undoes all since the image. *Claims* tell which files other ranks use too.
+//! Before each call of a rank that uses a file, its [`Recorder`] writes *records* to the undo log of
+//! the current *interval*, which began at the last image. *Claims* say which other ranks use the same
+//! names and files. [`Recorder::take_over`] undoes all since an image, if the rank may go back alone.
 //!
 //! ```text
-//! BASE/claims/HASH               who uses the file at a path, for all jobs
-//! BASE/JOB/attempt               the newest attempt, for which all ranks have been taken back
-//! BASE/JOB/conflict-ATTEMPT      why that attempt cannot go on
-//! BASE/JOB/RANK/POINT            the log of the interval that begins at a point
-//! BASE/JOB/RANK/now-STAMP        leads to the current log, while that life is the rank's
-//! BASE/JOB/RANK/fenced-STAMP     what that becomes afterwards
-//! BASE/JOB/RANK/began-STAMP      that life has used this journal
-//! BASE/JOB/RANK/alive-STAMP      locked while a process of that life is left
-//! BASE/JOB/RANK/behind           there until a replay has made again what was undone
+//! BASE/mapped/FILE-JOB          that job has had the file mapped for writing
+//! BASE/JOB/attempt              the newest attempt, for which all ranks have been taken back
+//! BASE/JOB/left                 what that undo had to leave in place
+//! BASE/JOB/claims               who has used each name, listing and file
+//! BASE/JOB/behind/RANK-STAMP    what a replay has yet to make again, or may read again
+//! BASE/JOB/RANK/log-NUMBER      the records of one interval, or of several that were merged
+//! BASE/JOB/RANK/held-NUMBER     the bytes that were overwritten in it
+//! BASE/JOB/RANK/kept-FILE       a file that has been removed: a hard link, or else a copy
+//! BASE/JOB/RANK/aliases         the files that an undo has replaced by copies
+//! BASE/JOB/RANK/alive-STAMP     locked while a process of that incarnation is left; not empty once it is fenced
 //! ```
 
-mod claim;
-mod custodian;
+mod behind;
+pub mod claim;
+mod claims;
+mod compaction;
+mod identity;
 mod log;
 mod place;
 mod plan;
+mod record;
 mod recorder;
-mod state;
+mod system;
+mod take_over;
 mod undo;
+mod version_1;
 
-pub use custodian::{Custodian, Origin, Refusal, discard};
-pub use place::{Place, Point, stamp};
-pub use recorder::{Recorder, Stop};
+use std::io;
 
-/// Names a rank's directory to its processes.
-pub const VARIABLE: &str = "CMDE_JOURNAL";
+pub use identity::{FileId, Found, Kind};
+pub use place::{Place, Point, discard, stamp};
+pub use record::{Digest, OpenFile};
+pub use recorder::{Listed, Recorder, Settings, Target, Verdict};
+pub use system::{forget_names_in, sync_file};
+pub use take_over::Origin;
+
+/// Why a call cannot be made now, or an incarnation cannot begin.
+#[derive(Debug)]
+pub enum Halt {
+    /// A later incarnation has the rank's files, or another executor is at work on them.
+    Fenced,
+    /// Another rank's replay has yet to get past this. It is worth waiting for so many milliseconds.
+    Behind { cause: String, patience_ms: u64 },
+    /// The files can go back only together with those of all other ranks.
+    Conflict(String),
+    /// The files would not be those of any run with no fault. An older image may do.
+    Unsure(String),
+    /// The journal cannot be written or read.
+    Journal(io::Error),
+}
+
+impl From<io::Error> for Halt {
+    fn from(error: io::Error) -> Self {
+        Self::Journal(error)
+    }
+}

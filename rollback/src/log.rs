@@ -1,141 +1,203 @@
-//! The log of one interval: a header that says where it ends, and entries with their bytes. The end
-//! moves only over a whole entry, so a writer may be killed at any moment.
+//! The undo log of one interval. After its mark come a [`Header`] and entries, each behind its length
+//! and checksum, so that a writer may be killed at any moment.
 
-use std::ffi::OsString;
-use std::fs::{self, File, Permissions};
-use std::io;
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::os::unix::fs::FileExt;
 
 use cmde_protocol::codec;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use crate::place::lock_within;
-use crate::state::{self, Glance, State};
+use crate::place::{Place, open_or_create, replace};
+use crate::record::{Entry, Header, Record};
+use crate::system;
 
 /// The last byte is the format's version.
-const MAGIC: [u8; 8] = *b"CMDEUND\x01";
-const HEADER_BYTES: u64 = 16;
-/// An entry has two paths at most.
-const ENTRY_BYTES: u32 = 16 * 1024;
-/// Marks a log that lacks an entry. Unlike a write, that can be done on a full disk.
-const INCOMPLETE: u32 = libc::S_IXUSR;
+const MAGIC: [u8; 8] = *b"CMDEUND\x02";
+const FRAME_BYTES: usize = 8;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Entry {
-    pub path: OsString,
-    /// From the path's claim.
-    pub sequence: u64,
-    pub fact: Fact,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Fact {
-    /// Before a change. A process in a container also gives the inode of the directory, since the
-    /// path may lead elsewhere outside.
-    Was { state: State, directory: Option<u64> },
-    /// These bytes of the file, which follow the entry.
-    Held(Range<u64>),
-    /// It has been emptied, cut, removed or replaced, and a replay would do that again.
-    Destroyed,
-    /// The file, when this rank read it or found it missing.
-    Seen(Glance),
+/// What must reach the disk before a call may be made.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Durability {
+    /// The cluster ends with this machine.
+    Nothing,
+    Undo,
+    /// Another host may restore the rank alone.
+    UndoAndUses,
 }
 
 pub struct Log {
-    pub file: File,
+    pub place: Place,
+    pub number: u64,
+    pub durability: Durability,
+    /// Whose doing the next records tell of.
+    pub is_of_mpi_io: bool,
+    file: File,
     end: u64,
+    /// The file of held bytes, and its end.
+    held: Option<(File, u64)>,
+    needs_sync: bool,
 }
 
-fn damaged() -> io::Error {
-    io::Error::other("it is damaged, or of a newer release")
+fn frame(value: &impl Serialize, bytes: &mut Vec<u8>) {
+    let start = bytes.len();
+    bytes.extend([0; FRAME_BYTES]);
+    codec::encode_into(value, bytes);
+    let (frame, body) = bytes[start..].split_at_mut(FRAME_BYTES);
+    let words = [body.len() as u32, crc32fast::hash(body)];
+    frame.copy_from_slice(words.map(u32::to_le_bytes).as_flattened());
+}
+
+/// The length of the next frame's body.
+fn body_bytes(bytes: &[u8]) -> Option<usize> {
+    bytes.first_chunk().map(|len| u32::from_le_bytes(*len) as usize)
+}
+
+fn unframe<T: DeserializeOwned>(bytes: &mut &[u8]) -> Option<T> {
+    let (whole, rest) = bytes.split_at_checked(FRAME_BYTES + body_bytes(bytes)?)?;
+    let (frame, body) = whole.split_at(FRAME_BYTES);
+    let value =
+        codec::decode(body).ok().filter(|_| frame[4..] == crc32fast::hash(body).to_le_bytes())?;
+    *bytes = rest;
+    Some(value)
+}
+
+fn damaged(place: &Place, number: u64) -> io::Error {
+    let path = place.numbered("log", number);
+    io::Error::other(format!("{} is damaged, or of a newer release", path.display()))
 }
 
 impl Log {
-    /// Makes it, or empties it.
-    pub fn create(path: &Path) -> io::Result<()> {
-        let draft = path.with_file_name("draft");
-        fs::write(&draft, [MAGIC, HEADER_BYTES.to_le_bytes()].concat())?;
-        fs::rename(draft, path)
+    /// In place of any that has this number.
+    pub fn create(
+        place: &Place,
+        number: u64,
+        durability: Durability,
+        header: &Header,
+        entries: &[Entry],
+    ) -> io::Result<Self> {
+        let (path, mut bytes) = (place.numbered("log", number), MAGIC.to_vec());
+        frame(header, &mut bytes);
+        entries.iter().for_each(|entry| frame(entry, &mut bytes));
+        replace(&path, &bytes, durability > Durability::Nothing)?;
+        Ok(Self {
+            place: place.clone(),
+            number,
+            durability,
+            is_of_mpi_io: false,
+            file: File::options().write(true).open(path)?,
+            end: bytes.len() as u64,
+            held: None,
+            needs_sync: false,
+        })
     }
 
-    pub fn open(path: &Path) -> io::Result<Self> {
-        Self::with(File::open(path)?)
-    }
-
-    pub fn open_to_add(path: &Path) -> io::Result<Self> {
-        let file = File::options().read(true).write(true).open(path)?;
-        lock_within(&file, u32::MAX);
-        Self::with(file)
-    }
-
-    fn with(file: File) -> io::Result<Self> {
-        let mut header = [[0; 8]; 2];
-        file.read_exact_at(header.as_flattened_mut(), 0).map_err(|_| damaged())?;
-        let end = u64::from_le_bytes(header[1]);
-        if header[0] != MAGIC || end > file.metadata()?.len() {
-            return Err(damaged());
-        }
-        Ok(Self { file, end })
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.end - HEADER_BYTES
-    }
-
-    pub fn mark_incomplete(path: &Path) -> io::Result<()> {
-        fs::set_permissions(path, Permissions::from_mode(fs::metadata(path)?.mode() | INCOMPLETE))
-    }
-
-    pub fn is_incomplete(&self) -> io::Result<bool> {
-        // Some file systems show every file as executable by all.
-        Ok(self.file.metadata()?.mode() & 0o111 == INCOMPLETE)
-    }
-
-    /// For [`Fact::Held`], `source` is a file and where in it the bytes begin.
-    pub fn add(&mut self, entry: &Entry, source: Option<(&File, u64)>) -> io::Result<()> {
-        let encoded = codec::encode(entry);
-        let mut end = self.end + 4 + encoded.len() as u64;
-        // A killed writer may have left something there.
-        self.file.set_len(self.end)?;
-        self.file.write_all_at(
-            &[&(encoded.len() as u32).to_le_bytes()[..], &encoded].concat(),
-            self.end,
-        )?;
-        if let (Fact::Held(range), Some((file, start))) = (&entry.fact, source) {
-            let len = range.end - range.start;
-            state::copy(file, start..start + len, &self.file, end, true)?;
-            end += len;
-            self.file.set_len(end)?;
-        }
-        self.file.write_all_at(&end.to_le_bytes(), MAGIC.len() as u64)?;
-        self.end = end;
+    pub fn add(&mut self, record: Record) -> io::Result<()> {
+        self.needs_sync |= match record {
+            Record::Wrote(..) | Record::Answer { .. } | Record::Removed(_) => false,
+            Record::Used { .. } | Record::Progress(_) => self.durability == Durability::UndoAndUses,
+            _ => self.durability >= Durability::Undo,
+        };
+        let mut bytes = Vec::with_capacity(64);
+        frame(&Entry { is_of_mpi_io: self.is_of_mpi_io, record }, &mut bytes);
+        self.file
+            .write_all_at(&bytes, self.end)
+            .inspect_err(|_| _ = self.file.set_len(self.end))?;
+        self.end += bytes.len() as u64;
         Ok(())
     }
 
-    /// Each with the offset of its bytes.
-    pub fn entries(&self) -> io::Result<Vec<(Entry, u64)>> {
-        let (mut entries, mut offset) = (Vec::new(), HEADER_BYTES);
-        while offset < self.end {
-            let mut len = [0; 4];
-            self.file.read_exact_at(&mut len, offset)?;
-            let len = u64::from(u32::from_le_bytes(len).min(ENTRY_BYTES));
-            let entry: Entry =
-                codec::decode(&state::read(&self.file, offset + 4..offset + 4 + len)?)
-                    .map_err(|_| damaged())?;
-            offset += 4 + len;
-            let held = if let Fact::Held(range) = &entry.fact {
-                range.end.checked_sub(range.start)
-            } else {
-                Some(0)
-            };
-            entries.push((entry, offset));
-            offset = held
-                .and_then(|held| offset.checked_add(held))
-                .filter(|&end| end <= self.end)
-                .ok_or_else(damaged)?;
+    /// Copies bytes of `source` for a [`Record::Held`], and returns their offset.
+    pub fn hold(&mut self, source: &File, range: Range<u64>) -> io::Result<u64> {
+        let (file, end) = match &mut self.held {
+            Some(held) => held,
+            none => {
+                let file = open_or_create(&self.place.numbered("held", self.number))?;
+                file.set_len(0)?;
+                if self.durability > Durability::Nothing {
+                    File::open(self.place.directory())?.sync_all()?;
+                }
+                none.insert((file, 0))
+            }
+        };
+        let (offset, len) = (*end, range.end - range.start);
+        system::copy(source, range, file, offset)
+            .and_then(|()| file.set_len(offset + len))
+            .and_then(
+                |()| if self.durability > Durability::Nothing { file.sync_data() } else { Ok(()) },
+            )
+            .inspect_err(|_| _ = file.set_len(offset))?;
+        *end += len;
+        Ok(offset)
+    }
+
+    /// Returns whether anything had to be made durable.
+    pub fn commit(&mut self) -> io::Result<bool> {
+        self.needs_sync.then(|| self.file.sync_data()).transpose()?;
+        Ok(std::mem::take(&mut self.needs_sync))
+    }
+
+    /// Nothing that an undo needs is added after this.
+    pub fn seal(&mut self) -> io::Result<()> {
+        self.needs_sync |= self.durability > Durability::Nothing;
+        self.commit()?;
+        self.add(Record::Sealed)?;
+        self.commit().map(drop)
+    }
+}
+
+/// A log as it is found.
+pub struct Interval {
+    pub place: Place,
+    pub number: u64,
+    pub header: Header,
+}
+
+impl Interval {
+    /// Oldest first, without those that have been merged into another.
+    pub fn all(place: &Place) -> io::Result<Vec<Self>> {
+        let mut all: Vec<Self> = Vec::new();
+        for number in place.numbers("log")? {
+            if all.last().is_some_and(|last| last.header.through >= number) {
+                continue;
+            }
+            let mut file = File::open(place.numbered("log", number))?;
+            let mut bytes = Vec::new();
+            (&mut file).take((MAGIC.len() + FRAME_BYTES) as u64).read_to_end(&mut bytes)?;
+            let len = bytes.strip_prefix(&MAGIC).and_then(body_bytes).unwrap_or(0);
+            file.take(len as u64).read_to_end(&mut bytes)?;
+            let header = bytes.strip_prefix(&MAGIC).and_then(|mut rest| unframe(&mut rest));
+            let header = header.ok_or_else(|| damaged(place, number))?;
+            all.push(Self { place: place.clone(), number, header });
         }
-        Ok(entries)
+        Ok(all)
+    }
+
+    /// The place in `all` of the first that `is_wanted`, unless the rank has since gone back to before it.
+    pub fn find(all: &[Self], is_wanted: impl Fn(&Header) -> bool) -> Option<usize> {
+        let first = all.iter().position(|interval| is_wanted(&interval.header))?;
+        let number = all[first].header.point.number;
+        all[first..].iter().all(|later| later.header.point.number >= number).then_some(first)
+    }
+
+    pub fn bytes(&self) -> io::Result<u64> {
+        Ok(fs::metadata(self.place.numbered("log", self.number))?.len())
+    }
+
+    /// Also returns whether they are all that were written.
+    pub fn entries(&self) -> io::Result<(Vec<Entry>, bool)> {
+        let bytes = fs::read(self.place.numbered("log", self.number))?;
+        let mut rest = bytes.get(MAGIC.len()..).unwrap_or_default();
+        unframe::<Header>(&mut rest).ok_or_else(|| damaged(&self.place, self.number))?;
+        let entries = Vec::from_iter(std::iter::from_fn(|| unframe::<Entry>(&mut rest)));
+        let is_whole = self.header.boot == system::boot()
+            || entries.iter().any(|entry| matches!(entry.record, Record::Sealed));
+        // A killed writer leaves the start of an entry. A lost machine may leave anything that was not durable.
+        if is_whole && body_bytes(rest).is_some_and(|len| FRAME_BYTES + len <= rest.len()) {
+            return Err(damaged(&self.place, self.number));
+        }
+        Ok((entries, is_whole))
     }
 }

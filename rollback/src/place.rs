@@ -5,15 +5,16 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use cmde_protocol::{Life, SavepointId};
+use cmde_protocol::{Life, SavepointId, codec};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-const INCARNATION_BITS: u32 = 24;
-pub(crate) const POLL: Duration = Duration::from_millis(2);
-/// Counted in polls, because a rank's readings of a clock are logged.
-pub(crate) const PATIENCE: u32 = 5_000;
+use crate::FileId;
 
-/// A number that is greater for each later life of a rank.
+const INCARNATION_BITS: u32 = 24;
+const POLL: Duration = Duration::from_millis(2);
+
+/// A number that is greater for each later incarnation of a rank.
 pub fn stamp(life: Life) -> u64 {
     life.attempt.0 << INCARNATION_BITS | u64::from(life.incarnation.0)
 }
@@ -22,33 +23,12 @@ pub(crate) fn attempt_of(stamp: u64) -> u64 {
     stamp >> INCARNATION_BITS
 }
 
-/// The file that names a job's newest attempt, from its start until its end.
-pub(crate) fn marker_of(job: &Path) -> PathBuf {
-    job.join("attempt")
-}
-
 /// The moment of an image. The default is the job's start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Point {
     pub(crate) number: u64,
     pub(crate) stamp: u64,
     pub(crate) savepoint: Option<SavepointId>,
-}
-
-impl Point {
-    pub(crate) fn name(self) -> String {
-        let savepoint = self.savepoint.map_or(String::new(), |id| format!("-{}", id.0));
-        format!("{}-{}{savepoint}", self.number, self.stamp)
-    }
-
-    fn parse(name: &str) -> Option<Self> {
-        let mut numbers = name.split('-').map(|part| part.parse().ok());
-        Some(Self {
-            number: numbers.next()??,
-            stamp: numbers.next()??,
-            savepoint: numbers.next().flatten().map(SavepointId),
-        })
-    }
 }
 
 /// One rank's part of a job's journal.
@@ -63,66 +43,69 @@ impl Place {
         Self { job: job.into(), rank }
     }
 
-    /// The reverse of [`Self::directory`].
-    pub fn at(directory: &Path) -> Option<Self> {
-        Some(Self::new(directory.parent()?, directory.file_name()?.to_str()?.parse().ok()?))
-    }
-
     pub fn directory(&self) -> PathBuf {
         self.job.join(self.rank.to_string())
     }
 
-    /// The rank's replay has made again all that other ranks may have heard of.
-    pub fn note_caught_up(&self) {
-        let _ = fs::remove_file(self.behind());
+    pub(crate) fn numbered(&self, kind: &str, number: u64) -> PathBuf {
+        self.directory().join(format!("{kind}-{number}"))
     }
 
-    pub(crate) fn behind(&self) -> PathBuf {
-        self.directory().join("behind")
-    }
-
-    pub(crate) fn log(&self, point: Point) -> PathBuf {
-        self.directory().join(point.name())
-    }
-
-    pub(crate) fn stamped(&self, kind: &str, stamp: u64) -> PathBuf {
-        self.directory().join(format!("{kind}-{stamp}"))
-    }
-
-    pub(crate) fn conflict(&self, stamp: u64) -> PathBuf {
-        self.job.join(format!("conflict-{}", attempt_of(stamp)))
-    }
-
-    /// Oldest first.
-    pub(crate) fn points(&self) -> io::Result<Vec<Point>> {
-        listed(&self.directory(), Point::parse)
-    }
-
-    pub(crate) fn stamps(&self, kind: &str) -> io::Result<Vec<u64>> {
+    /// Lowest first.
+    pub(crate) fn numbers(&self, kind: &str) -> io::Result<Vec<u64>> {
         listed(&self.directory(), |name| name.strip_prefix(kind)?.strip_prefix('-')?.parse().ok())
     }
 
+    pub(crate) fn kept(&self, id: FileId) -> PathBuf {
+        self.numbered("kept", id.0)
+    }
+
+    /// The file that names the job's newest attempt, from its start until its end.
+    pub(crate) fn marker(&self) -> PathBuf {
+        self.job.join("attempt")
+    }
+
+    pub(crate) fn mapped(&self) -> PathBuf {
+        self.job.with_file_name("mapped")
+    }
+
     pub(crate) fn all_ranks(&self) -> io::Result<Vec<Self>> {
-        Ok(listed(&self.job, |name| name.parse().ok())?
-            .into_iter()
-            .map(|rank| Self::new(&self.job, rank))
-            .collect())
+        let ranks = listed(&self.job, |name| name.parse().ok())?;
+        Ok(ranks.into_iter().map(|rank| Self::new(&self.job, rank)).collect())
+    }
+
+    /// Whether a rank of the job keeps a hard link to this file for an undo.
+    pub fn keeps(&self, id: FileId) -> bool {
+        let keeps = |rank: &Self| rank.kept(id).exists();
+        keeps(self) || self.all_ranks().is_ok_and(|ranks| ranks.iter().any(keeps))
     }
 }
 
-fn listed<T: Ord>(directory: &Path, parse: impl Fn(&str) -> Option<T>) -> io::Result<Vec<T>> {
+/// A directory that is missing has nothing in it.
+pub(crate) fn listed<T: Ord>(
+    directory: &Path,
+    parse: impl Fn(&str) -> Option<T>,
+) -> io::Result<Vec<T>> {
     let mut found = Vec::new();
-    for entry in fs::read_dir(directory)? {
+    let Some(entries) = present(fs::read_dir(directory))? else { return Ok(found) };
+    for entry in entries {
         found.extend(entry?.file_name().to_str().and_then(&parse));
     }
     found.sort();
     Ok(found)
 }
 
-/// Returns false if another has held it for so many polls, which may be one that has been stopped
-/// for good. A file system without locks lets everyone in.
-pub(crate) fn lock_within(file: &File, polls: u32) -> bool {
-    (0..polls).any(|_| {
+pub(crate) fn present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// Returns false if another has held it all that time, which may be one that has been stopped for
+/// good. A file system without locks lets everyone in.
+pub(crate) fn lock_within(file: &File, patience: Duration) -> bool {
+    (0..=patience.div_duration_f32(POLL) as u32).any(|_| {
         let is_held = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
         if is_held {
             std::thread::sleep(POLL);
@@ -133,4 +116,41 @@ pub(crate) fn lock_within(file: &File, polls: u32) -> bool {
 
 pub(crate) fn open_or_create(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).create(true).truncate(false).open(path)
+}
+
+const NOTE: codec::Format = codec::Format { name: "journal's note", magic: *b"CMDN", version: 1 };
+
+/// Puts a file in place whole, or not at all.
+pub(crate) fn replace(path: &Path, bytes: &[u8], syncs: bool) -> io::Result<()> {
+    let draft = path.with_extension("draft");
+    fs::write(&draft, bytes)?;
+    syncs.then(|| File::open(&draft)?.sync_data()).transpose()?;
+    fs::rename(draft, path)?;
+    path.parent().filter(|_| syncs).map_or(Ok(()), |directory| File::open(directory)?.sync_all())
+}
+
+pub(crate) fn store(path: &Path, note: &impl Serialize, syncs: bool) -> io::Result<()> {
+    replace(path, &codec::seal(NOTE, note, &[]), syncs)
+}
+
+/// The default if there is none.
+pub(crate) fn load<T: DeserializeOwned + Default>(path: &Path) -> io::Result<T> {
+    let Some(sealed) = present(fs::read(path))? else { return Ok(T::default()) };
+    codec::unseal(NOTE, &sealed).map(|(note, _)| note).map_err(io::Error::other)
+}
+
+/// Removes the journal of a job that has ended, and the directory around it if that was the last.
+pub fn discard(job: &Path) {
+    let place = Place::new(job, 0);
+    // Of all the executors that are told, one succeeds.
+    let (Some(base), Ok(())) = (job.parent(), fs::remove_file(place.marker())) else { return };
+    let _ = fs::remove_dir_all(job);
+    let is_a_job = |entry: fs::DirEntry| entry.file_name().as_encoded_bytes()[0].is_ascii_digit();
+    if fs::read_dir(base).is_ok_and(|entries| !entries.flatten().any(is_a_job)) {
+        // Version 1 kept its claims there.
+        for shared in [place.mapped(), base.join("claims")] {
+            let _ = fs::remove_dir_all(shared);
+        }
+        let _ = fs::remove_dir(base);
+    }
 }

@@ -1,211 +1,249 @@
-//! What several logs come to for each path, and doing that. The oldest word on anything holds.
+//! What the records of several intervals come to. If a name or a byte has several, the oldest applies.
 
-use std::collections::BTreeMap;
-use std::fs::{self, File, Permissions};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
-use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::path::PathBuf;
 
 use rangemap::RangeSet;
 
-use crate::log::{Entry, Fact, Log};
-use crate::state::{self, Glance, State};
+use crate::log::Interval;
+use crate::place::{Place, load, store};
+use crate::record::{Append, Entry, Record, Was};
+use crate::{FileId, system};
 
-/// Bytes of a file, and where a log has them.
-struct Piece {
-    range: Range<u64>,
-    log: Rc<PathBuf>,
-    offset: u64,
+/// For each file that has been replaced by a copy, that copy.
+#[derive(Default)]
+pub struct Aliases(BTreeMap<FileId, FileId>);
+
+impl Aliases {
+    pub fn load(place: &Place) -> io::Result<Self> {
+        let ranks = place.all_ranks()?.into_iter();
+        let all =
+            ranks.map(|rank| load::<Vec<(FileId, FileId)>>(&rank.directory().join("aliases")));
+        Ok(Self(all.collect::<io::Result<Vec<_>>>()?.into_iter().flatten().collect()))
+    }
+
+    pub fn add(&mut self, place: &Place, original: FileId, copy: FileId) -> io::Result<()> {
+        let path = place.directory().join("aliases");
+        let mut own: Vec<(FileId, FileId)> = load(&path)?;
+        own.push((self.newest(original), copy));
+        self.0.extend(own.last().copied());
+        store(&path, &own, true)
+    }
+
+    /// The file's copies, each of the one before. Without handles, an inode number may come round again.
+    fn copies(&self, id: FileId) -> impl Iterator<Item = FileId> {
+        std::iter::successors(self.0.get(&id), |id| self.0.get(id)).copied().take(self.0.len())
+    }
+
+    pub fn newest(&self, id: FileId) -> FileId {
+        self.copies(id).last().unwrap_or(id)
+    }
+
+    /// A copy has a claim of its own, whose versions start again.
+    fn order(&self, id: FileId, version: u64) -> Order {
+        (-(self.copies(id).count() as i64), version)
+    }
 }
 
+type Order = (i64, u64);
+
+pub struct Name {
+    pub order: u64,
+    pub was: Was,
+}
+
+#[derive(Clone)]
+pub struct Piece {
+    pub order: Order,
+    pub range: Range<u64>,
+    pub rank: u32,
+    pub interval: u64,
+    pub offset: u64,
+}
+
+/// What has been done to the contents of one file.
 #[derive(Default)]
-pub struct Undo {
-    /// `None` for a file that was only read.
-    pub was: Option<State>,
-    directory: Option<u64>,
+pub struct Contents {
+    pub paths: BTreeSet<PathBuf>,
+    /// Its length before.
+    pub first: Option<(Order, u64)>,
     pieces: Vec<Piece>,
-    covered: RangeSet<u64>,
-    pub is_destroyed: bool,
-    pub seen: Vec<Glance>,
+    /// By rank.
+    pub wrote: BTreeMap<u32, RangeSet<u64>>,
+    /// The shortest that it has been cut to.
+    pub truncated: Option<u64>,
+    /// Each with its rank.
+    pub appends: Vec<(u32, Append)>,
+    pub is_mapped: bool,
+    pub is_removed: bool,
 }
 
 #[derive(Default)]
 pub struct Plan {
     /// A directory comes before what is in it.
-    pub paths: BTreeMap<PathBuf, Undo>,
-    pub is_incomplete: bool,
+    pub names: BTreeMap<PathBuf, Name>,
+    /// The files that other ranks' undo needs, with where they were.
+    pub carried: BTreeMap<FileId, PathBuf>,
+    pub files: BTreeMap<FileId, Contents>,
+    /// The files in the journal, by rank and by the id under which each was kept.
+    pub kept: BTreeSet<(u32, FileId)>,
+    pub unfollowed: Option<String>,
 }
 
 impl Plan {
-    /// Each rank's logs come oldest first.
-    pub fn of(logs: &[PathBuf], are_of_several_ranks: bool) -> io::Result<Self> {
-        let (mut plan, mut entries) = (Self::default(), Vec::new());
-        for path in logs {
-            let (log, path) = (Log::open(path)?, Rc::new(path.clone()));
-            plan.is_incomplete |= log.is_incomplete()?;
-            entries.extend(
-                log.entries()?.into_iter().map(|(entry, offset)| (entry, path.clone(), offset)),
-            );
+    /// Each rank's intervals must be added oldest first.
+    pub fn add(
+        &mut self,
+        interval: &Interval,
+        (entries, is_whole): &(Vec<Entry>, bool),
+        aliases: &Aliases,
+        is_wanted: impl Fn(&Entry) -> bool,
+    ) {
+        for entry in entries.iter().filter(|entry| is_wanted(entry)) {
+            self.add_record(interval.place.rank, &entry.record, *is_whole, aliases);
         }
-        if are_of_several_ranks {
-            entries.sort_by_key(|(entry, ..)| entry.sequence);
-        }
-        entries.into_iter().for_each(|(entry, log, offset)| drop(plan.add(&entry, &log, offset)));
-        Ok(plan)
     }
 
-    /// Returns what of the entry is news, each with the offset of its bytes.
-    pub fn add(&mut self, entry: &Entry, log: &Rc<PathBuf>, offset: u64) -> Vec<(Fact, u64)> {
-        let undo = self.paths.entry(entry.path.clone().into()).or_default();
-        let is_news = match (&entry.fact, &undo.was) {
-            (Fact::Was { state, directory }, None) => {
-                (undo.was, undo.directory) = (Some(state.clone()), *directory);
-                true
-            }
-            (Fact::Held(range), Some(State::File { len, .. })) if range.start < *len => {
-                let gaps: Vec<_> = undo.covered.gaps(&(range.start..range.end.min(*len))).collect();
-                let mut news = Vec::new();
-                for gap in gaps {
-                    let offset = offset + (gap.start - range.start);
-                    undo.covered.insert(gap.clone());
-                    undo.pieces.push(Piece { range: gap.clone(), log: log.clone(), offset });
-                    news.push((Fact::Held(gap), offset));
-                }
-                return news;
-            }
-            (Fact::Destroyed, _) => !std::mem::replace(&mut undo.is_destroyed, true),
-            // Two that differ are enough to tell that a replay would not see the same.
-            (Fact::Seen(state), _) if undo.seen.len() < 2 && !undo.seen.contains(state) => {
-                undo.seen.push(state.clone());
-                true
-            }
-            _ => false,
+    fn add_record(&mut self, rank: u32, record: &Record, is_whole: bool, aliases: &Aliases) {
+        let mut wrote = |id, range: Range<u64>| {
+            let contents = self.files.entry(aliases.newest(id)).or_default();
+            contents.wrote.entry(rank).or_default().insert(range)
         };
-        Vec::from_iter(is_news.then(|| (entry.fact.clone(), offset)))
+        match *record {
+            Record::Wrote(id, ref range) if !range.is_empty() => wrote(id, range.clone()),
+            Record::Overwrites(id) if !is_whole => wrote(id, 0..u64::MAX),
+            Record::Name { ref path, order, ref was, is_carried } => {
+                let was = match *was {
+                    Was::File { id, mode } => Was::File { id: aliases.newest(id), mode },
+                    _ => was.clone(),
+                };
+                self.carried.extend(was.id().filter(|_| is_carried).map(|id| (id, path.into())));
+                if self
+                    .names
+                    .get::<std::path::Path>(path.as_ref())
+                    .is_none_or(|known| order < known.order)
+                {
+                    self.names.insert(path.into(), Name { order, was });
+                }
+            }
+            Record::Kept(id) => _ = self.kept.insert((rank, id)),
+            Record::Removed(id) => self.contents(id, aliases).is_removed = true,
+            Record::File { id, ref path, order, len } => {
+                let (order, contents) = (aliases.order(id, order), self.contents(id, aliases));
+                // Without handles, a new file may have the id of one that has gone.
+                contents.is_removed &= path.is_none();
+                contents.paths.extend(path.iter().map(PathBuf::from));
+                if contents.first.is_none_or(|(known, _)| order < known) {
+                    contents.first = Some((order, len));
+                }
+            }
+            Record::Held { id, order, ref range, interval, offset } => {
+                let (order, range) = (aliases.order(id, order), range.clone());
+                self.contents(id, aliases).pieces.push(Piece {
+                    order,
+                    range,
+                    rank,
+                    interval,
+                    offset,
+                })
+            }
+            Record::Mapped(id) => self.contents(id, aliases).is_mapped = true,
+            Record::Truncated(id, len) => {
+                let truncated = &mut self.contents(id, aliases).truncated;
+                *truncated = Some(truncated.map_or(len, |shortest| shortest.min(len)));
+            }
+            Record::Appended(id, ref append) => {
+                self.contents(id, aliases).appends.push((rank, append.clone()))
+            }
+            Record::Unfollowed(ref cause) => _ = self.unfollowed.get_or_insert(cause.clone()),
+            Record::Wrote(..)
+            | Record::Overwrites(_)
+            | Record::Used { .. }
+            | Record::Progress(_)
+            | Record::Released
+            | Record::NotAlone(_)
+            | Record::Answer { .. }
+            | Record::Seen(..)
+            | Record::Listed(..)
+            | Record::Stepped
+            | Record::Sealed => {}
+        }
+    }
+
+    fn contents(&mut self, id: FileId, aliases: &Aliases) -> &mut Contents {
+        self.files.entry(aliases.newest(id)).or_default()
     }
 }
 
-impl Undo {
-    /// False if the path was a container's, and is another's out here.
-    pub fn is_in_sight(&self, path: &Path) -> bool {
-        let directory = path.ancestors().skip(1).find_map(|directory| fs::metadata(directory).ok());
-        self.directory.is_none_or(|inode| directory.is_some_and(|found| found.ino() == inode))
+impl Contents {
+    pub fn first_len(&self) -> u64 {
+        self.first.map_or(0, |(_, len)| len)
     }
 
-    pub fn may_have_changed(&self, now: &State) -> bool {
-        !self.pieces.is_empty() || self.was.as_ref().is_some_and(|was| !was.looks_like(now))
-    }
-
-    fn has_all_from(&self, start: u64, len: u64) -> bool {
-        start >= len || self.covered.gaps(&(start..len)).next().is_none()
-    }
-
-    /// Whether the undo would give the file that was there. If not, something else has changed it.
-    pub fn fits(&self, path: &Path, checks_contents: bool) -> io::Result<bool> {
-        let Some(State::File { len, sample, .. }) = self.was else { return Ok(true) };
-        let file = match State::in_place(path)? {
-            _ if self.has_all_from(0, len) => return Ok(true),
-            State::File { len: now, .. } if self.has_all_from(now, len) => File::open(path)?,
-            _ => return Ok(false),
-        };
-        let as_it_was = |range: Range<u64>| {
-            let mut bytes = state::read(&file, range.clone())?;
-            for piece in &self.pieces {
-                let (start, end) =
-                    (piece.range.start.max(range.start), piece.range.end.min(range.end));
-                if start < end {
-                    let from = piece.offset + (start - piece.range.start);
-                    let kept = state::read(&File::open(&*piece.log)?, from..from + (end - start))?;
-                    bytes[(start - range.start) as usize..][..kept.len()].copy_from_slice(&kept);
-                }
-            }
-            Ok(bytes)
-        };
-        Ok(!checks_contents || state::sample(len, as_it_was)? == sample)
-    }
-
-    /// Removes what is in the way. Returns false for a directory with others' files in it.
-    pub fn clear(&self, path: &Path) -> io::Result<bool> {
-        match (&self.was, State::in_place(path)?) {
-            (None | Some(State::Other), _) | (_, State::Absent) => {}
-            (Some(State::Directory { .. }), State::Directory { .. }) => {}
-            (_, State::Directory { .. }) => return Ok(fs::remove_dir(path).is_ok()),
-            // A file that has taken the name may have other names too.
-            (Some(State::File { len, inode, .. }), State::File { inode: now, .. })
-                if *inode == now || !self.has_all_from(0, *len) => {}
-            (Some(was), now) if *was == now => {}
-            _ => fs::remove_file(path)?,
+    /// Of the bytes that the file had, each from its oldest record, in the order of the file.
+    pub fn pieces(&self) -> Vec<Piece> {
+        let mut oldest_first = self.pieces.clone();
+        oldest_first.sort_by_key(|piece| piece.order);
+        let (mut covered, mut pieces) = (RangeSet::new(), Vec::new());
+        covered.insert(self.first_len()..u64::MAX);
+        for piece in oldest_first.into_iter().filter(|piece| !piece.range.is_empty()) {
+            pieces.extend(covered.gaps(&piece.range).map(|range| Piece {
+                offset: piece.offset + (range.start - piece.range.start),
+                range,
+                ..piece
+            }));
+            covered.insert(piece.range);
         }
-        Ok(true)
+        pieces.sort_by_key(|piece| piece.range.start);
+        pieces
     }
 
-    /// With `is_in_use`, a process of an earlier life may still write to the file, and is left a
-    /// copy that has no name.
-    pub fn make(&self, path: &Path, is_in_use: bool) -> io::Result<()> {
-        let is_absent = fs::symlink_metadata(path).is_err();
-        match self.was {
-            None | Some(State::Absent | State::Other) => Ok(()),
-            _ if state::is_diverted(path) => {
-                Err(io::Error::other("one of its directories is a link now"))
-            }
-            Some(State::Directory { mode }) if is_absent => {
-                fs::create_dir_all(path)?;
-                fs::set_permissions(path, Permissions::from_mode(mode))
-            }
-            Some(State::Link(ref target)) if is_absent => symlink(target, path),
-            Some(State::File { len, mode, .. }) => {
-                if is_in_use && !is_absent {
-                    let copy =
-                        path.with_file_name(format!(".cmde-copy-{}", fs::metadata(path)?.ino()));
-                    fs::copy(path, &copy)?;
-                    fs::rename(copy, path)?;
-                }
-                if !is_absent && self.pieces.is_empty() && fs::metadata(path)?.len() == len {
-                    return Ok(());
-                }
-                let open = || crate::place::open_or_create(path);
-                let file = open().or_else(|error| {
-                    fs::set_permissions(path, Permissions::from_mode(0o600))
-                        .map_err(|_| error)
-                        .and_then(|()| open())
-                })?;
-                file.set_len(len)?;
-                for Piece { range, log, offset } in &self.pieces {
-                    state::copy(
-                        &File::open(&**log)?,
-                        *offset..offset + (range.end - range.start),
-                        &file,
-                        range.start,
-                        is_absent,
-                    )?;
-                }
-                match file.metadata()?.mode() & 0o7777 == mode {
-                    true => Ok(()),
-                    false => file.set_permissions(Permissions::from_mode(mode)),
+    /// Where each append is in `file`. One that was never made, or has been cut off, is nowhere.
+    pub fn find_appends(&self, file: &File) -> io::Result<Vec<Option<Range<u64>>>> {
+        let (len, mut taken) = (file.metadata()?.len(), RangeSet::new());
+        let mut places = vec![None; self.appends.len()];
+        // Those that are where they were meant to be go first, so that no search takes their place.
+        for searches in [false, true] {
+            for (place, (_, append)) in places.iter_mut().zip(&self.appends) {
+                if place.is_none() && append.len > 0 {
+                    let last = if searches { len } else { append.after };
+                    *place = find(file, append, last.min(len.saturating_sub(append.len)), &taken)?;
+                    taken.extend(place.clone());
                 }
             }
-            _ => Ok(()),
         }
+        Ok(places.into_iter().map(|place| place.filter(|range| range.end <= len)).collect())
     }
 }
 
-/// Adds to a log what later ones say that is news.
-pub fn join(kept: &Path, later: &[PathBuf], is_kept: impl Fn(&Fact) -> bool) -> io::Result<()> {
-    let (mut plan, mut log) = (Plan::of(&[kept.into()], false)?, Log::open_to_add(kept)?);
-    for path in later {
-        let (source, name) = (Log::open(path)?, Rc::new(path.clone()));
-        if source.is_incomplete()? {
-            Log::mark_incomplete(kept)?;
-        }
-        for (entry, offset) in
-            source.entries()?.into_iter().filter(|(entry, _)| is_kept(&entry.fact))
-        {
-            for (fact, offset) in plan.add(&entry, &name, offset) {
-                log.add(&Entry { fact, ..entry.clone() }, Some((&source.file, offset)))?;
+/// The first place that is not `taken`, and that begins no later than `last`.
+fn find(
+    file: &File,
+    append: &Append,
+    last: u64,
+    taken: &RangeSet<u64>,
+) -> io::Result<Option<Range<u64>>> {
+    let starts = append.after..last + 1;
+    for block in (!starts.is_empty())
+        .then(|| taken.gaps(&starts))
+        .into_iter()
+        .flatten()
+        .flat_map(system::blocks)
+    {
+        let bytes = system::read(file, block.start..block.end - 1 + append.head.len() as u64)?;
+        let mut from = 0;
+        while let Some(found) = memchr::memmem::find(&bytes[from..], &append.head) {
+            let start = block.start + (from + found) as u64;
+            let range = start..start + append.len;
+            if !taken.overlaps(&range) && system::checksum(file, range.clone())? == append.checksum
+            {
+                return Ok(Some(range));
             }
+            from += found + 1;
         }
     }
-    Ok(())
+    Ok(None)
 }

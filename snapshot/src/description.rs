@@ -150,6 +150,15 @@ pub(crate) enum Object {
         mask: u64,
     },
     Poll(Vec<Watch>),
+    /// An inotify instance.
+    Notifier(Vec<FileWatch>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct FileWatch {
+    pub number: u16,
+    pub mask: u32,
+    pub path: OsString,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -36,6 +36,8 @@ pub struct Family {
     control: UnixStream,
     is_kept: bool,
     pub(crate) setting: Setting,
+    /// How many seccomp filters its first process began with.
+    pub(crate) filters: Option<u64>,
     pub(crate) given: HashMap<FileId, RawFd>,
     /// By thread, the system call that it was last seen to be in.
     pub(crate) interrupted: HashMap<Pid, Interrupted>,
@@ -65,6 +67,7 @@ impl Family {
             control,
             is_kept: false,
             setting,
+            filters: None,
             given,
             interrupted: HashMap::new(),
             statuses: HashMap::new(),
@@ -101,6 +104,9 @@ impl Family {
         let children = procfs::children(self.keeper).map_err(io::Error::other)?;
         self.first = *children.first().ok_or(Errno::ESRCH)?;
         self.first_pidfd = Some(pidfd_of(self.first)?);
+        let filters = |pid| procfs::field(&procfs::text(pid, "status").ok()?, "Seccomp_filters", 10).ok();
+        let ours = u64::from(self.setting.filter.is_some());
+        self.filters = filters(self.keeper).map(|inherited| inherited + ours).min(filters(self.first));
         Ok(())
     }
 

@@ -6,13 +6,14 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, FromRawFd};
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use cmde_protocol::codec;
 use cmde_protocol::job::{Launch, Usage};
+use cmde_syscalls::Filter;
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -27,8 +28,8 @@ use nix::unistd::{ForkResult, Pid, fork};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Confinement;
 use crate::deadlines::Clocks;
+use crate::{Confinement, WATCH_FD};
 
 pub const NAME: &CStr = c"cmde-keeper";
 
@@ -42,6 +43,8 @@ pub enum Request {
         confinement: Confinement,
         has_namespaces: bool,
     },
+    /// The first process is to install this.
+    Watch(Filter),
     /// Have the clocks of the processes to come go on from here.
     SetClocks(Clocks),
     /// The next process or thread is to have this id.
@@ -89,6 +92,24 @@ static TAKE_OVER: unsafe extern "C" fn(c_int, *const *const c_char) = {
     take_over
 };
 
+/// What the first process puts itself under.
+#[derive(Clone, Default)]
+struct Bounds {
+    filter: Option<Filter>,
+    confinement: Option<Confinement>,
+}
+
+impl Bounds {
+    /// The filter comes first: with the keeper's capabilities, it needs no `no_new_privs`.
+    fn enter(&self) -> io::Result<()> {
+        if let Some(filter) = &self.filter {
+            // SAFETY: the starter has given this descriptor for that, and nothing else here uses it.
+            filter.install(&unsafe { OwnedFd::from_raw_fd(WATCH_FD) })?;
+        }
+        self.confinement.iter().try_for_each(Confinement::enter)
+    }
+}
+
 fn serve(socket: &UnixStream) -> io::Result<i32> {
     prctl::set_name(NAME)?;
     prctl::set_child_subreaper(true)?;
@@ -96,19 +117,23 @@ fn serve(socket: &UnixStream) -> io::Result<i32> {
     unsafe { libc::prctl(libc::PR_CAP_AMBIENT, libc::PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0) };
     // Some containers forbid it. Images do not need it, and a replay that it spoils is caught.
     let _ = personality::set(Persona::ADDR_NO_RANDOMIZE);
-    let (mut first, mut confined) = (0, None);
+    let (mut first, mut bounds) = (0, Bounds::default());
     loop {
         let outcome = match receive(socket)? {
             Request::Furnish(owner) => furnish(owner),
             Request::Confine { confinement, has_namespaces } => {
-                confined.insert(confinement).prepare(has_namespaces)
+                bounds.confinement.insert(confinement).prepare(has_namespaces)
+            }
+            Request::Watch(filter) => {
+                bounds.filter = Some(filter);
+                Ok(())
             }
             Request::SetClocks(clocks) => set_clocks(clocks),
             Request::NextId(id) => {
                 std::fs::write("/proc/sys/kernel/ns_last_pid", (id - 1).to_string())
             }
-            Request::Start(launch) => start(&launch, confined.clone()).map(|id| first = id),
-            Request::StartBlank => start_blank(confined.as_ref()).map(|id| first = id),
+            Request::Start(launch) => start(&launch, bounds.clone()).map(|id| first = id),
+            Request::StartBlank => start_blank(&bounds).map(|id| first = id),
             Request::Keep => break,
         };
         send(
@@ -190,9 +215,9 @@ fn command(launch: &Launch) -> Command {
     command
 }
 
-fn start(launch: &Launch, confinement: Option<Confinement>) -> io::Result<i32> {
+fn start(launch: &Launch, bounds: Bounds) -> io::Result<i32> {
     let prepare = move || {
-        confinement.iter().try_for_each(Confinement::enter)?;
+        bounds.enter()?;
         // By these two, libmp knows the first process from its descendants.
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         nix::unistd::setsid()?;
@@ -214,8 +239,8 @@ fn start(launch: &Launch, confinement: Option<Confinement>) -> io::Result<i32> {
     Ok(unsafe { command(launch).pre_exec(prepare).spawn() }?.id() as i32)
 }
 
-/// Returns once it is confined.
-fn start_blank(confinement: Option<&Confinement>) -> io::Result<i32> {
+/// Returns once it is within its bounds.
+fn start_blank(bounds: &Bounds) -> io::Result<i32> {
     let (mut heard, mut told) = io::pipe()?;
     // SAFETY: the keeper has one thread.
     match unsafe { fork() }? {
@@ -226,8 +251,7 @@ fn start_blank(confinement: Option<&Confinement>) -> io::Result<i32> {
             if word.is_empty() { Err(Errno::ESRCH.into()) } else { Ok(child.as_raw()) }
         }
         ForkResult::Child => {
-            let _ =
-                confinement.map_or(Ok(()), Confinement::enter).and_then(|()| told.write_all(&[1]));
+            let _ = bounds.enter().and_then(|()| told.write_all(&[1]));
             drop((heard, told));
             loop {
                 nix::unistd::pause();

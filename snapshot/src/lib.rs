@@ -33,13 +33,13 @@ mod tracee;
 mod vdso;
 mod whole;
 
-pub use capture::{Witness, WrittenFile};
+pub use capture::{UsedFile, Witness, is_removed};
 pub use confinement::Confinement;
 pub use description::Description;
 pub use family::{Exit, Family};
 pub use pages::{CHUNK_BYTES, History, Layer};
 pub use restore::Restoring;
-pub use spawn::{Given, Setting};
+pub use spawn::{Given, Journal, Setting, WATCH_FD};
 pub use summary::Summary;
 pub use whole::Whole;
 

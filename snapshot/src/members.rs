@@ -48,6 +48,22 @@ impl View {
 }
 
 impl Family {
+    /// Whether the main thread of a process is blocked in a read of what was given as `number`.
+    pub fn is_reading(&mut self, number: i32) -> bool {
+        let mut is_reading = false;
+        let _ = self.walk(|family, pid| {
+            let call = procfs::text(pid, "syscall").unwrap_or_default();
+            let descriptor = call
+                .strip_prefix("0 0x")
+                .and_then(|rest| u32::from_str_radix(rest.split(' ').next()?, 16).ok());
+            let file =
+                descriptor.and_then(|descriptor| file_id(pid, &format!("fd/{descriptor}")).ok());
+            is_reading |= file.is_some_and(|file| family.given.get(&file) == Some(&number));
+            Ok(())
+        });
+        is_reading
+    }
+
     /// Goes through the family from the top. `hold` is given each running process, and may stop it:
     /// then the list is complete, since a stopped process has no more children than were seen.
     pub(crate) fn walk(

@@ -3,6 +3,7 @@
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
+use cmde_protocol::board::RANDOM_FD;
 use libc::user_regs_struct;
 
 use crate::description::PAGE_BYTES;
@@ -81,7 +82,8 @@ impl Frozen<'_> {
         let is_endless = || {
             let file = std::fs::metadata(format!("/proc/{}/fd/{rdi}", tracee.tid));
             file.is_ok_and(|file| {
-                file.file_type().is_char_device() && libc::major(file.rdev()) == MEMORY_DEVICES
+                (file.file_type().is_char_device() && libc::major(file.rdev()) == MEMORY_DEVICES)
+                    || self.family.given.get(&(file.dev(), file.ino())) == Some(&RANDOM_FD)
             })
         };
         if done >= len || (is_read && !is_endless()) {

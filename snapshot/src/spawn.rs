@@ -5,9 +5,11 @@ use std::ffi::{CStr, CString, c_char};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::sync::{Mutex, PoisonError};
+use std::path::Path;
+use std::sync::Arc;
 
 use cmde_protocol::job::Launch;
+use cmde_syscalls::Filter;
 use nix::sched::CloneFlags;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::{Pid, getegid, geteuid};
@@ -24,14 +26,24 @@ const STACK_BYTES: usize = 64 << 10;
 /// file of its own. They are no part of an image: a restore is given new ones.
 pub type Given = Vec<(RawFd, OwnedFd)>;
 
+pub const WATCH_FD: RawFd = 998;
+
+/// What takes a family's files back before a restore.
+pub trait Journal: Send + Sync {
+    /// Whether the only name of the file behind this path is one that is kept for an undo.
+    fn keeps(&self, file: &Path) -> bool;
+    /// Whether other families of the job write the file, so that it may have changed during the image.
+    fn is_shared(&self, path: &Path) -> bool;
+}
+
 /// What a family lives in.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Setting {
     /// With these, process ids, thread ids and the monotonic clocks carry over a restore.
     pub has_namespaces: bool,
-    /// The soft `RLIMIT_LOCKS`. Linux ignores that limit and passes it on through `fork` and `exec`,
-    /// so it tells all descendants which life they belong to.
-    pub stamp: Option<u64>,
+    /// Its first process installs this, and sends the listener over [`WATCH_FD`], which must be given.
+    pub filter: Option<Filter>,
+    pub journal: Option<Arc<dyn Journal>>,
     /// Whether its files are made anew for a restore, and so are not known by their inodes.
     pub has_copied_files: bool,
     pub confinement: Option<Confinement>,
@@ -87,22 +99,25 @@ impl Family {
             family
                 .ask(&Request::Confine { confinement, has_namespaces: setting.has_namespaces })?;
         }
-        crate::limits::set_soft(keeper, libc::RLIMIT_LOCKS, setting.stamp.unwrap_or(u64::MAX))?;
+        setting.filter.map_or(Ok(()), |filter| family.ask(&Request::Watch(filter)))?;
         Ok(family)
     }
 }
 
 fn start_keeper(given: &Given, control: OwnedFd, namespaces: i32) -> io::Result<Pid> {
-    // One at a time: under the usual limit there are few numbers above the wanted ones.
-    static STARTING: Mutex<()> = Mutex::new(());
-    let _turn = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
     let control_number = given.iter().map(|(number, _)| number + 1).fold(3, i32::max);
-    // Moved above every wanted number first, so that placing one cannot overwrite another.
+    // Moved off every wanted number first, so that placing one cannot overwrite another.
+    let is_wanted =
+        |at: RawFd| at == control_number || given.iter().any(|(number, _)| *number == at);
     let mut moved = Vec::new();
     for (number, file) in
         given.iter().map(|(number, file)| (*number, file)).chain([(control_number, &control)])
     {
-        moved.push((number, rustix::io::fcntl_dupfd_cloexec(file, control_number + 1)?));
+        let mut copy = file.try_clone()?;
+        while is_wanted(copy.as_raw_fd()) {
+            copy = rustix::io::fcntl_dupfd_cloexec(file, copy.as_raw_fd() + 1)?;
+        }
+        moved.push((number, copy));
     }
     let argument = CString::new(control_number.to_string())?;
     let flags =

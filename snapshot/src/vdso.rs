@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use cmde_syscalls::RESTORER_BYTES;
 use elf::ElfBytes;
 use elf::endian::LittleEndian;
 use nix::unistd::Pid;
@@ -28,6 +29,16 @@ impl Vdso {
             text.windows(2).position(|pair| pair == SYSCALL_INSTRUCTION).ok_or_else(missing)?;
         Ok(Self { gadget: range.start + offset as u64, range, text })
     }
+}
+
+/// The part of a vdso that is the kernel's own. Its end may hold a restorer for signal handlers.
+pub fn kernels_part(range: &Range<u64>) -> Range<u64> {
+    range.start..range.end.saturating_sub(RESTORER_BYTES as u64)
+}
+
+/// A vdso's text, and that end of it.
+pub fn split(text: &[u8]) -> (&[u8], &[u8]) {
+    text.split_at(text.len().saturating_sub(RESTORER_BYTES))
 }
 
 fn entry_points(text: &[u8]) -> Option<Vec<(&str, usize)>> {

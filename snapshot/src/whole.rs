@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use bytes::Bytes;
 
 use crate::{
-    Description, Error, Family, Given, History, Layer, Restoring, Setting, Witness, WrittenFile,
+    Description, Error, Family, Given, History, Layer, Restoring, Setting, UsedFile, Witness,
 };
 
 pub struct Whole {
@@ -14,7 +14,7 @@ pub struct Whole {
 }
 
 impl Witness for Vec<(Layer, Bytes)> {
-    fn at_pause(&mut self, _: Vec<WrittenFile>) -> Result<(), Error> {
+    fn at_pause(&mut self, _: Vec<UsedFile>) -> Result<(), Error> {
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use std::process::Command;
 use cmde_protocol::codec;
 use cmde_protocol::job::Launch;
 use cmde_snapshot::{
-    Error, Exit, Family, Given, History, Layer, Setting, Whole, Witness, WrittenFile,
+    Error, Exit, Family, Given, History, Layer, Setting, UsedFile, Whole, Witness,
 };
 use tempfile::TempDir;
 
@@ -133,7 +133,7 @@ fn a_kill_during_the_pause_ends_the_dump() {
     assert_eq!(subject.ask("next"), "1");
     struct Killer(nix::unistd::Pid);
     impl Witness for Killer {
-        fn at_pause(&mut self, _: Vec<WrittenFile>) -> Result<(), Error> {
+        fn at_pause(&mut self, _: Vec<UsedFile>) -> Result<(), Error> {
             nix::sys::signal::kill(self.0, nix::sys::signal::SIGKILL).map_err(|_| Error::Ended)
         }
         fn at_thaw(&mut self, _: Vec<std::os::fd::OwnedFd>) {}

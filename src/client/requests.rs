@@ -22,6 +22,7 @@ impl Client {
         let base =
             self.local_directory.as_deref().unwrap_or(spec.directory.as_ref()).join(JOURNALS);
         spec.journal = spec.journal.map(|journal| base.join(journal).into());
+        rustix::rand::getrandom(&mut spec.entropy, rustix::rand::GetRandomFlags::empty())?;
         let scratch = Path::new(&spec.scratch).parent();
         spec.roams = self.local_directory.is_none()
             && USUAL_SCRATCH.iter().any(|usual| scratch == Some(usual.as_ref()));

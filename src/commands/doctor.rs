@@ -9,8 +9,9 @@ use clap::Args;
 use cmde_protocol::cpu::Features;
 use cmde_protocol::job::Launch;
 use cmde_snapshot::{Confinement, Family, Given, Setting, Whole};
+use cmde_syscalls::{Filter, Listener, Scope};
 use nix::sys::personality::{self, Persona};
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use nix::sys::resource::{Resource, getrlimit};
 use serde::Serialize;
 
 use crate::library;
@@ -83,7 +84,7 @@ const TRIALS: [Trial; 8] = [
         "journal",
         false,
         journal,
-        "files would stay as they are at a restore; make `ulimit -Hx` unlimited",
+        "jobs would run only with --no-journal; allow the seccomp call, outside any other program that listens to system calls",
     ),
     (
         "confinement",
@@ -218,8 +219,12 @@ fn fixed_addresses() -> Result<String> {
 }
 
 fn journal() -> Result<String> {
-    ensure!(getrlimit(Resource::RLIMIT_LOCKS)?.1 == RLIM_INFINITY, "file locks are limited");
-    Ok("a rank's files can be taken back".into())
+    let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+    // The filter goes with the thread, which makes no watched call.
+    let install = move || Filter::new(Scope::Devices, -1).install(&theirs.into());
+    std::thread::spawn(install).join().ok().context("the filter cannot be made")??;
+    Listener::receive(&ours.into()).context("system calls cannot be watched")?;
+    Ok("a rank's system calls can be watched, and its files taken back".into())
 }
 
 fn compiler() -> Result<String> {

@@ -268,6 +268,7 @@ impl Dispatcher {
                 hard_clocks: job.record.hard_clocks,
                 saved,
                 cpu: job.record.ranks[life.rank.index()].needs,
+                has_changed_files: job.record.file_changers.contains(&life.rank),
             };
             self.order(executor, Order::Start(Box::new(start)));
         }

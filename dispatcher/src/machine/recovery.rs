@@ -69,6 +69,8 @@ impl Dispatcher {
                     job.mark(now_ms, What::Rank(rank, Turn::CaughtUp));
                 }
             }
+            RankReport::ChangesFiles if job.record.file_changers.contains(&rank) => {}
+            RankReport::ChangesFiles => _ = job.edit().file_changers.insert(rank),
             RankReport::Reached(cue) => self.handle_reached(id, life, cue),
             RankReport::Usage(usage) => self.note_usage(id, life, usage),
             RankReport::Step { question, anchor } => {

@@ -105,7 +105,6 @@ impl Hosted {
             courier: around.courier.clone(),
             confinement: around.config.confinement_of(start),
             budgets: around.budgets.clone(),
-            custodian: None,
             workspace: None,
             known_files: Default::default(),
         };

@@ -27,7 +27,7 @@ use crate::pipes::Pipes;
 use crate::rank::{Death, Deed, Pause, RankMachine};
 use crate::supervisor::{Command, Notice, Notices};
 use crate::workspace::Courier;
-use crate::{Config, files, image};
+use crate::{Config, image};
 
 /// What all ranks of an executor share.
 pub struct Surroundings {
@@ -188,6 +188,9 @@ impl Hosted {
                 machine.handle_in_flight_stored(savepoint, outcome)
             }
             Notice::Warning(warning) => machine.warn(warning),
+            Notice::ChangesFiles => machine.tell(RankReport::ChangesFiles),
+            Notice::AwaitsInput(_) => {}
+            Notice::Fenced => self.process.iter_mut().for_each(|process| process.kill(false)),
             Notice::Chunk(pieces) => machine.handle_chunk(pieces),
             Notice::Usage(usage) => machine.tell(RankReport::Usage(usage)),
             Notice::Harvested(outcome) => machine.tell(RankReport::Harvested(outcome)),
@@ -204,7 +207,9 @@ impl Hosted {
                 self.process = None;
                 match failure {
                     Notice::NotStarted(error) => self.handle_not_started(machine, &error),
-                    Notice::Failed(reason) => machine.fail(exit_status::GAVE_UP, reason),
+                    Notice::Failed(reason) | Notice::FilesUnsure(reason) => {
+                        machine.fail(exit_status::GAVE_UP, reason)
+                    }
                     Notice::Delayed(reason) => machine.handle_launch_delayed(reason, now_ms),
                     Notice::FileConflict(cause) => machine.handle_file_conflict(cause),
                     Notice::DamagedImage(cause) => machine.handle_unusable_image(&cause, true),
@@ -266,9 +271,10 @@ impl Hosted {
 
     pub fn handle_tick(&mut self, machine: &mut RankMachine) {
         self.mailbox().inspect(|mailbox| machine.handle_halt(mailbox.halted_after()));
-        if machine.has_caught_up() && !std::mem::replace(&mut self.has_caught_up, true) {
-            let place = files::place(&machine.start);
-            tokio::task::spawn_blocking(move || place.map(|place| place.note_caught_up()));
+        if let Some(process) = self.process.as_ref().filter(|_| machine.has_caught_up())
+            && !std::mem::replace(&mut self.has_caught_up, true)
+        {
+            let _ = process.supervisor.send(Command::CatchUp);
         }
         self.drain_is_due = true;
     }
@@ -303,6 +309,9 @@ impl Hosted {
             (self.drain_is_due, worked) = (true, true);
         }
         if let Some(questions) = process.desk.as_mut().and_then(|desk| desk.poll(context)) {
+            if questions.iter().any(|question| question.command.is_some()) {
+                let _ = process.supervisor.send(Command::NoteStep);
+            }
             questions.into_iter().for_each(|question| machine.handle_question(question));
             worked = true;
         }

@@ -7,11 +7,12 @@ use cmde_protocol::codec::{self, Format};
 use cmde_protocol::cpu::Features;
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{Rank, Server};
-use cmde_rollback::Point;
+use cmde_rollback::{Origin, Point};
 use cmde_snapshot::{Description, Layer};
 use cmde_transport::Stores;
 use serde::{Deserialize, Serialize};
 
+use crate::watcher::Chance;
 use crate::workspace::Tree;
 
 pub use download::{Missing, Sources, download, download_chunk};
@@ -31,10 +32,14 @@ pub struct Manifest {
     pub(crate) files: Option<Point>,
     /// The rank's private directory.
     pub(crate) tree: Option<Tree>,
+    /// `None` in an image of version 1, whose `files` are in a journal of that version.
+    pub(crate) chance: Option<Chance>,
+    /// Its processes began under the first release, and have that one's libmp in them.
+    pub(crate) has_first_library: bool,
 }
 
 impl Manifest {
-    pub const FORMAT: Format = Format { name: "image", magic: *b"CMDI", version: 1 };
+    pub const FORMAT: Format = Format { name: "image", magic: *b"CMDI", version: 2 };
 
     /// In the order that a restore needs them: its private files, and then its layers.
     pub fn chunks(&self) -> Vec<ChunkHash> {
@@ -46,8 +51,31 @@ impl Manifest {
         self.tree.is_some()
     }
 
+    /// What the rank's files go back to.
+    pub(crate) fn origin(&self) -> Origin {
+        match (self.files, &self.chance) {
+            (Some(point), None) => Origin::ImageOfVersion1(point),
+            (point, _) => Origin::Image(point.unwrap_or_default()),
+        }
+    }
+
     pub fn open(sealed: &[u8]) -> Result<Self, codec::Error> {
-        codec::unseal(Self::FORMAT, sealed).map(|(manifest, _)| manifest)
+        match codec::unseal(Self::FORMAT, sealed) {
+            Err(codec::Error::Version { found: 1, .. }) => {
+                let ((description, layers, cpu, files, tree), _) =
+                    codec::unseal(Format { version: 1, ..Self::FORMAT }, sealed)?;
+                Ok(Self {
+                    description,
+                    layers,
+                    cpu,
+                    files,
+                    tree,
+                    chance: None,
+                    has_first_library: true,
+                })
+            }
+            opened => opened.map(|(manifest, _)| manifest),
+        }
     }
 }
 

@@ -39,6 +39,7 @@ impl Bench {
                 spec,
                 saved: None,
                 hard_clocks: false,
+                has_changed_files: false,
             }),
             sent: Mark::default(),
         }

@@ -55,7 +55,6 @@ const PTHREAD_CANCEL_DISABLE: c_int = 1;
 
 unsafe extern "C" {
     fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
-    pub safe fn pthread_testcancel();
 }
 
 impl Busy {

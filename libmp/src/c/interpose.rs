@@ -1,6 +1,6 @@
-//! How libmp stands in for libc functions, and those of clocks, deadlines, random bytes and free space.
+//! How libmp stands in for libc functions, and those of clocks and deadlines.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -9,8 +9,6 @@ use libc::{CLOCK_MONOTONIC, CLOCK_REALTIME, clockid_t, timespec};
 use super::{clocks, runtime};
 
 const BILLION: i64 = 1_000_000_000;
-/// Random bytes are logged in parts of this size.
-const RANDOM_PART_BYTES: usize = 4096;
 
 #[cfg_attr(cmde_exports, used, unsafe(link_section = ".init_array"))]
 static LOAD: extern "C" fn() = {
@@ -210,51 +208,4 @@ unsafe extern "C" fn clock_nanosleep(
         let time = deadline.as_ref().map_or(time, std::ptr::from_ref);
         next!(clock_nanosleep(clock, flags, time, left): fn(clockid_t, c_int, *const timespec, *mut timespec))
     }
-}
-
-#[cfg_attr(cmde_exports, unsafe(no_mangle))]
-unsafe extern "C" fn getrandom(buffer: *mut u8, len: usize, flags: c_uint) -> isize {
-    // SAFETY: the kernel checks the buffer, and says how much of it is filled.
-    let filled = unsafe { libc::syscall(libc::SYS_getrandom, buffer, len, flags) };
-    if filled > 0 && runtime::is_logged_thread() {
-        // SAFETY: as above.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(buffer, filled as usize) };
-        for part in bytes.chunks_mut(RANDOM_PART_BYTES) {
-            runtime::with_journal(|journal| journal.draw_random(part));
-        }
-    }
-    filled as isize
-}
-
-#[cfg_attr(cmde_exports, unsafe(no_mangle))]
-unsafe extern "C" fn getentropy(buffer: *mut u8, len: usize) -> c_int {
-    // SAFETY: the arguments are the caller's. libc refuses more than 256 bytes, and less is never cut short.
-    unsafe {
-        match len {
-            0..=256 => getrandom(buffer, len, 0).min(0) as c_int,
-            _ => next!(getentropy(buffer, len): fn(*mut u8, usize)),
-        }
-    }
-}
-
-/// Free space moves with what others write, and programs such as NWChem agree on it by a reduction.
-macro_rules! with_logged_counts {
-    ($status:expr, $facts:ident) => {{
-        let status = $status;
-        if status == 0 && runtime::is_logged_thread() {
-            let facts = &mut *$facts;
-            runtime::with_journal(|journal| {
-                let blocks = [&mut facts.f_blocks, &mut facts.f_bfree, &mut facts.f_bavail];
-                for count in blocks.into_iter().chain([&mut facts.f_files, &mut facts.f_ffree]) {
-                    *count = journal.read_disk_count(*count);
-                }
-            });
-        }
-        status
-    }};
-}
-
-stand_ins! {
-    [statfs statfs64](path: *const c_char, facts: *mut libc::statfs) -> c_int, |real| with_logged_counts!(real(path, facts), facts);
-    [statvfs statvfs64](path: *const c_char, facts: *mut libc::statvfs) -> c_int, |real| with_logged_counts!(real(path, facts), facts);
 }

@@ -3,13 +3,13 @@
 use std::cell::Cell;
 use std::io::Write;
 use std::mem::ManuallyDrop;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{MutexGuard, OnceLock};
 
 use cmde_mailbox::{Phase, RankMailbox};
 
-use super::{arena, arguments, board, container, system, undo};
+use super::{arena, arguments, board, container, system};
 use crate::abi::*;
 use crate::engine::Journal;
 use crate::environment::errhandler::{self, Blame};
@@ -30,7 +30,7 @@ static HOLDER: AtomicU64 = AtomicU64::new(0);
 /// Whether the holder has entered the mailbox too.
 static HAS_ENTERED: AtomicBool = AtomicBool::new(false);
 
-/// The thread whose readings of libc's clocks and random bytes are logged, or zero.
+/// The thread whose readings of libc's clocks are logged, or zero.
 static LOGGED_THREAD: AtomicU64 = AtomicU64::new(0);
 pub static INITIALIZED: AtomicBool = AtomicBool::new(false);
 pub static FINALIZED: AtomicBool = AtomicBool::new(false);
@@ -44,12 +44,6 @@ pub fn this_thread() -> u64 {
 #[inline]
 pub fn is_logged_thread() -> bool {
     LOGGED_THREAD.load(Relaxed) == this_thread()
-}
-
-/// Whether this thread is in libmp's own code.
-#[inline]
-pub fn is_inside() -> bool {
-    HOLDER.load(Relaxed) == this_thread()
 }
 
 /// `None` if a call is already under way.
@@ -137,14 +131,12 @@ pub fn call(
 }
 
 thread_local! {
-    /// The locks that a child of `fork` may need, and so no other thread may hold at that moment.
-    static FORKING: Cell<Option<ManuallyDrop<ForkLocks>>> = const { Cell::new(None) };
+    /// A child of `fork` may need this lock, so no other thread may hold it at that moment.
+    static FORKING: Cell<Option<ManuallyDrop<arena::Locked>>> = const { Cell::new(None) };
 }
 
-type ForkLocks = (MutexGuard<'static, Option<undo::Interval>>, arena::Locked);
-
 extern "C" fn before_fork() {
-    FORKING.set(Some(ManuallyDrop::new((undo::lock(), arena::lock()))));
+    FORKING.set(Some(ManuallyDrop::new(arena::lock())));
 }
 
 extern "C" fn after_fork() {
@@ -160,7 +152,6 @@ extern "C" fn in_child() {
 /// Begins logging at load, in the process that the executor started.
 pub fn load() {
     board::board();
-    undo::journal();
     let _ = container::note_launch();
     // SAFETY: the handlers are functions of this library, which stays loaded.
     unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(in_child)) };
@@ -213,25 +204,19 @@ pub fn finalize(mpi: Mpi) {
     FINALIZED.store(true, Release);
 }
 
-/// For what libc is asked. `None` if this process is no rank, or is inside MPI already.
+/// Logs or replays an observation. `None` if this process is no rank, or is inside MPI already.
 #[inline]
-pub fn as_rank<T>(work: impl FnOnce(Mpi) -> T) -> Option<T> {
+pub fn with_journal<T>(observe: impl FnOnce(&mut Journal) -> T) -> Option<T> {
     if LOGGED_THREAD.load(Relaxed) == 0 {
         return None;
     }
     let mpi = try_lock()?;
-    let result = enter(mpi).then(|| work(mpi));
+    let result = enter(mpi).then(|| observe(&mut mpi.session().engine.journal));
     if result.is_none() {
         LOGGED_THREAD.store(0, Relaxed);
     }
     unlock(mpi);
     result
-}
-
-/// Logs or replays an observation.
-#[inline]
-pub fn with_journal<T>(observe: impl FnOnce(&mut Journal) -> T) -> Option<T> {
-    as_rank(|mpi| observe(&mut mpi.session().engine.journal))
 }
 
 /// Ends the job. Takes no lock, since another thread may be blocked in a call.

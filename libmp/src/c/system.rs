@@ -3,8 +3,6 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 
 use crate::abi::MPI_MAX_PROCESSOR_NAME;
 
@@ -27,42 +25,26 @@ pub fn is_first_of_its_family() -> bool {
     }
 }
 
-/// Which life of its rank this process belongs to, if its files are followed.
-pub fn stamp() -> Option<u64> {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: `limit` is writable.
-    unsafe { libc::getrlimit(libc::RLIMIT_LOCKS, &mut limit) };
-    Some(limit.rlim_cur).filter(|&stamp| stamp != libc::RLIM_INFINITY)
-}
-
 /// `getpid` gives the one that the process began with.
 pub fn real_pid() -> i32 {
     // SAFETY: the call takes no pointers.
     unsafe { libc::syscall(libc::SYS_getpid) as i32 }
 }
 
-/// Does `work` with a copy of the table of descriptors, so that closing a file drops none of this
-/// process's locks on it. This thread stands still meanwhile, and must have its signals blocked.
-pub fn with_own_descriptors(mut work: &mut dyn FnMut()) {
-    const STACK_BYTES: usize = 256 * 1024;
-    extern "C" fn begin(work: *mut libc::c_void) -> i32 {
-        // SAFETY: it is the closure below, whose thread is waiting.
-        unsafe { (*work.cast::<&mut dyn FnMut()>())() };
-        0
-    }
-    let mut stack = Vec::<u128>::with_capacity(STACK_BYTES / size_of::<u128>());
-    // SAFETY: the child has a stack of its own, and has ended when `clone` returns. With no exit signal,
-    // the program never hears of it.
-    unsafe {
-        let (top, flags) = (
-            stack.as_mut_ptr().byte_add(STACK_BYTES),
-            libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FS,
-        );
-        match libc::clone(begin, top.cast(), flags, (&raw mut work).cast()) {
-            ..0 => work(),
-            child => _ = libc::syscall(libc::SYS_wait4, child, 0, libc::__WCLONE, 0),
-        }
-    }
+pub fn real_thread_id() -> u32 {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::syscall(libc::SYS_gettid) as u32 }
+}
+
+/// Locks one byte until the file is closed, where the file system can. Under any such lock, NFS
+/// drops what it has cached of the file, and does not widen writes to whole pages.
+pub fn lock_byte(file: &File, offset: u64, writes: bool) {
+    let l_type = if writes { libc::F_WRLCK } else { libc::F_RDLCK } as i16;
+    let byte = libc::flock { l_type, l_whence: 0, l_start: offset as i64, l_len: 1, l_pid: 0 };
+    // SAFETY: the call reads the structure that it is given.
+    while unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLKW, &byte) } != 0
+        && io::Error::last_os_error().kind() == io::ErrorKind::Interrupted
+    {}
 }
 
 /// As if from outside.
@@ -112,49 +94,4 @@ pub fn foreign_library() -> Option<&'static str> {
         ("/libmpi_abi.so", "the MPI 5 standard ABI"),
     ];
     marks.into_iter().find(|(file, _)| maps.contains(file)).map(|(_, name)| name)
-}
-
-/// A descriptor of the program's that leads to a scratch file. A replay is given one in place of a
-/// file that it would empty, so that what it writes again covers nothing that came later.
-pub struct Decoy {
-    descriptor: i32,
-    inode: [u64; 2],
-    path: PathBuf,
-}
-
-fn inode_of(descriptor: i32) -> Option<[u64; 2]> {
-    std::fs::metadata(format!("/proc/self/fd/{descriptor}"))
-        .ok()
-        .map(|file| [file.dev(), file.ino()])
-}
-
-impl Decoy {
-    pub fn new(descriptor: i32, path: PathBuf) -> Option<Self> {
-        Some(Self { descriptor, inode: inode_of(descriptor)?, path })
-    }
-
-    pub fn is_open(&self) -> bool {
-        inode_of(self.descriptor) == Some(self.inode)
-    }
-
-    /// Has the descriptor lead to the real file, at the same offset. If that cannot be opened, it
-    /// has been removed or renamed since, and nothing more is written to this name.
-    pub fn retire(self) {
-        let Ok(real) = File::options().read(true).write(true).open(&self.path) else { return };
-        // SAFETY: the calls take no pointers, and the descriptor stays the program's.
-        unsafe {
-            let (status, flags) = (
-                libc::fcntl(self.descriptor, libc::F_GETFL),
-                libc::fcntl(self.descriptor, libc::F_GETFD),
-            );
-            libc::lseek(
-                real.as_raw_fd(),
-                libc::lseek(self.descriptor, 0, libc::SEEK_CUR),
-                libc::SEEK_SET,
-            );
-            libc::dup2(real.as_raw_fd(), self.descriptor);
-            libc::fcntl(self.descriptor, libc::F_SETFL, status);
-            libc::fcntl(self.descriptor, libc::F_SETFD, flags);
-        }
-    }
 }

@@ -10,8 +10,6 @@ use super::Effect;
 
 /// Each clock is a stream of its own, so that a stray reading of one does not shift another.
 pub const CLOCKS: usize = 13;
-/// The stream after the clocks' own.
-const DISK_COUNTS: usize = CLOCKS;
 
 /// For this many sends after a race, clock readings count as hard. Such a rank waits for the
 /// channel anyway, and it is the kind that decides by the clock.
@@ -20,10 +18,8 @@ const SENDS_WITH_HARD_CLOCKS: u32 = 256;
 /// Well within what one observation may hold.
 const FILE_PART_BYTES: usize = 60_000;
 
-/// Names a file, and what was done to it.
-pub type FileCall = [u64; 2];
-/// In place of the file, for an entry that a replay may pass over.
-pub const FILE_MARK: u64 = 0;
+/// A hash of a file's name, and of what was done to it.
+pub type FileCall = u64;
 
 fn call_of(outcome: &[u8]) -> FileCall {
     bytemuck::pod_read_unaligned(&outcome[outcome.len() - size_of::<FileCall>()..])
@@ -64,7 +60,7 @@ pub struct Journal {
     file_outcomes: VecDeque<Vec<u8>>,
     /// How many observations must be stable before a file is changed.
     causes: u64,
-    clocks: [VecDeque<i64>; DISK_COUNTS + 1],
+    clocks: [VecDeque<i64>; CLOCKS],
 }
 
 impl Journal {
@@ -160,11 +156,10 @@ impl Journal {
         self.polls_logged = self.polls_made;
     }
 
-    /// Random bytes do not count: a program may draw fewer when it finds its caches made.
     pub(super) fn has_more_to_repeat(&self, requests_made: u64) -> bool {
         self.polls_made < self.polls_logged
             || requests_made < self.last_request_logged
-            || self.file_outcomes.iter().any(|outcome| call_of(outcome)[0] != FILE_MARK)
+            || !self.file_outcomes.is_empty()
     }
 
     #[inline]
@@ -216,15 +211,7 @@ impl Journal {
 
     /// The reading that the program gets, when the clock shows `live`.
     pub fn read_clock(&mut self, clock: usize, live: i64) -> i64 {
-        self.take_reading(clock, live, self.hard_clocks || self.racing_sends > 0)
-    }
-
-    /// The same for a count of a disk's blocks or files. Programs ask seldom, and decide by it.
-    pub fn read_disk_count(&mut self, live: u64) -> u64 {
-        self.take_reading(DISK_COUNTS, live as i64, true) as u64
-    }
-
-    fn take_reading(&mut self, clock: usize, live: i64, hard: bool) -> i64 {
+        let hard = self.hard_clocks || self.racing_sends > 0;
         self.clocks[clock].pop_front().unwrap_or_else(|| {
             self.observe(Observation::Clock { clock: clock as u8, nanoseconds: live }, hard);
             live
@@ -233,8 +220,7 @@ impl Journal {
 
     /// What the file operation that `call` stands for found, if it has been done before.
     pub fn recall_file(&mut self, call: FileCall) -> Option<Vec<u8>> {
-        let mut outcome = std::iter::from_fn(|| self.file_outcomes.pop_front())
-            .find(|outcome| call_of(outcome)[0] != FILE_MARK)?;
+        let mut outcome = self.file_outcomes.pop_front()?;
         if call_of(&outcome) == call {
             outcome.truncate(outcome.len() - size_of_val(&call));
             return Some(outcome);
@@ -260,17 +246,6 @@ impl Journal {
         if !is_news {
             self.causes = causes;
         }
-    }
-
-    /// Those that are still to be recalled, each after its file.
-    pub fn file_outcomes(&self) -> impl Iterator<Item = (u64, &[u8])> {
-        self.file_outcomes
-            .iter()
-            .map(|outcome| (call_of(outcome)[0], &outcome[..outcome.len() - size_of::<FileCall>()]))
-    }
-
-    pub fn skip_file_outcomes(&mut self, count: usize) {
-        self.file_outcomes.drain(..count);
     }
 
     /// How many observations must be stable before a file is changed. As with output, soft ones count.

@@ -25,7 +25,7 @@ use cmde_protocol::piece::{Envelope, Header, Mark};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-pub use journal::{CLOCKS, FILE_MARK, Journal};
+pub use journal::{CLOCKS, Journal};
 pub use polls::{Polled, Question};
 use queue::Queue;
 pub use stalls::Watch;

@@ -1,7 +1,8 @@
 //! What MPI-IO does to the file system. Other ranks go on while one replays, so to read again would
 //! find their later writes, and to write again would undo them. So each operation is an observation,
 //! which a replay recalls and does not repeat; and one that changes a file first waits until its
-//! causes are stable.
+//! causes are stable. The executor is told which system calls these are, and undoes them only when all
+//! ranks go back.
 //!
 //! No descriptor stays open between operations, so an image does not depend on the file.
 
@@ -15,7 +16,6 @@ use std::path::{Path, PathBuf};
 use cmde_protocol::job::PRIVATE_DIRECTORY_VARIABLE;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::guard;
 use crate::abi::*;
 use crate::c::system;
 use crate::error::{Error, Result, zeroed};
@@ -27,25 +27,18 @@ const DRIVERS: [&str; 6] = ["ufs:", "nfs:", "lustre:", "gpfs:", "xfs:", "panfs:"
 /// Among the numbers of errors: the name no longer leads to the file that was opened.
 const REPLACED: u8 = u8::MAX;
 
-/// In place of a file's name in the log, for one that is only read.
-const UNGUARDED: u64 = 1;
-
 /// A place in the file, and a length.
 pub type Run = (u64, usize);
 
 pub struct Disk {
     mpi: Mpi,
     path: PathBuf,
-    may_change: bool,
-    /// Known once it is open.
-    identity: Cell<Option<Identity>>,
-    /// The rank's life in which it was opened.
-    life: u64,
+    /// Known once it is open, with the incarnation that has learnt it: a restore may bring a copy.
+    identity: Cell<Option<(Identity, u64)>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Deed {
-    Announce,
     Exists,
     Create,
     Open,
@@ -83,9 +76,8 @@ impl Disk {
                         MPI_ERR_UNSUPPORTED_OPERATION,
                         "MPI-IO cannot write in a rank's private directory: submit the job with `--files shared`"
                     );
-                    crate::c::undo::exempt(&path);
                 }
-                Ok(Self { mpi, path, may_change, identity: None.into(), life: mpi.session().lives })
+                Ok(Self { mpi, path, identity: None.into() })
             }
             Err(error) => {
                 fail!(MPI_ERR_BAD_FILE, "\"{}\" names no file: {error}", name.escape_ascii())
@@ -120,9 +112,8 @@ impl Disk {
         act: impl FnOnce() -> io::Result<Vec<u8>>,
     ) -> Result<(Vec<u8>, bool)> {
         let places: Vec<[u64; 2]> = runs.iter().map(|&(start, len)| [start, len as u64]).collect();
-        let file = guard::name_in_log(&self.path);
-        let digest = xxh3_64_with_seed(bytemuck::cast_slice(&places), file ^ deed as u64);
-        let call = [if self.may_change { self.mpi.guard.add(file) } else { UNGUARDED }, digest];
+        let file = xxh3_64_with_seed(self.path.as_os_str().as_bytes(), deed as u64);
+        let call = xxh3_64_with_seed(bytemuck::cast_slice(&places), file);
         let changes = matches!(deed, Deed::Create | Deed::Write | Deed::Resize | Deed::Delete);
         let mut session = self.mpi.session();
         let recalled = loop {
@@ -136,10 +127,13 @@ impl Disk {
                 break recalled;
             }
         };
-        self.mpi.guard.retire_decoys(&session.engine.journal);
+        self.identity.update(|known| known.filter(|&(_, life)| life == session.lives));
         let is_live = recalled.is_none();
         let mut outcome = recalled.unwrap_or_else(|| {
-            let (mut outcome, number) = match act() {
+            session.mailbox.set_file_thread(system::real_thread_id());
+            let outcome = act();
+            session.mailbox.set_file_thread(0);
+            let (mut outcome, number) = match outcome {
                 Ok(outcome) => (outcome, 0),
                 Err(error) => (Vec::new(), error.raw_os_error().unwrap_or(libc::EIO)),
             };
@@ -149,13 +143,9 @@ impl Disk {
         });
         session.flush();
         session.safe_point();
-        let is_later_life = session.lives != self.life;
         drop(session);
         match outcome.pop() {
             Some(REPLACED) => {
-                if is_live && is_later_life {
-                    self.give_up();
-                }
                 fail!(
                     MPI_ERR_IO,
                     "{} has been removed or renamed while it is open: close it first",
@@ -167,27 +157,16 @@ impl Disk {
         }
     }
 
-    /// Ends a replay or a later attempt that finds its file gone. What it would write is not all
-    /// that the file needs.
-    fn give_up(&self) {
-        let mut session = self.mpi.session();
-        session.engine.journal.diverge(format!(
-            "{} has been removed or replaced since it opened it",
-            self.path.display()
-        ));
-        session.flush();
-    }
-
-    /// Logs that this rank is about to use the file, before any other rank can make it. A replay then
-    /// knows not to remove it.
-    pub fn announce(self) -> Result<Self> {
-        self.observe(Deed::Announce, &[], || Ok(Vec::new())).map(|_| self)
+    /// NFS remembers that a name was absent until its directory is opened, though another host has made it.
+    fn forget_absence(&self) {
+        let _ = self.path.parent().map(File::open);
     }
 
     /// Returns whether no earlier life can have acted on the answer.
     fn check_exists(&self, wanted: bool) -> Result<impl Fn() -> bool> {
         let life = self.mpi.session().lives;
         let (exists, is_live) = self.observe(Deed::Exists, &[], || {
+            self.forget_absence();
             Ok(vec![fs::symlink_metadata(&self.path).is_ok().into()])
         })?;
         if exists != [u8::from(wanted)] {
@@ -226,9 +205,13 @@ impl Disk {
     }
 
     fn open(&self, reads: bool, writes: bool) -> io::Result<File> {
-        let opened = OpenOptions::new().read(reads).write(writes).open(&self.path);
+        let open = || OpenOptions::new().read(reads).write(writes).open(&self.path);
+        let opened = open().or_else(|_| {
+            self.forget_absence();
+            open()
+        });
         let found = opened.and_then(|file| Ok((file.metadata()?, file)));
-        let number = match (found, self.identity.get()) {
+        let number = match (found, self.identity.get().map(|(identity, _)| identity)) {
             (Ok((facts, _)), _) if facts.is_dir() => libc::EISDIR,
             (Ok((facts, file)), known) if known.is_none_or(|known| known == identity(&facts)) => {
                 return Ok(file);
@@ -250,17 +233,10 @@ impl Disk {
             let [inode, born] = identity(&facts);
             Ok(bytemuck::bytes_of(&[inode, born, facts.len(), is_local.into()]).to_vec())
         };
+        let life = self.mpi.session().lives;
         let (found, is_live) = self.observe(Deed::Open, &[], look)?;
         let [inode, born, size, is_local] = bytemuck::pod_read_unaligned::<[u64; 4]>(&found);
-        self.identity.set((is_local != 0).then_some([inode, born]));
-        // A wrapper runs again when a rank starts over, and what its children remove is not guarded.
-        let has_wrapper = {
-            let session = self.mpi.session();
-            session.lives == 1 && session.is_wrapped()
-        };
-        if !is_live && writes && has_wrapper && self.open(reads, writes).is_err() {
-            self.give_up();
-        }
+        self.identity.set((is_live && is_local != 0).then_some(([inode, born], life)));
         Ok(size)
     }
 
@@ -297,6 +273,8 @@ impl Disk {
             let (file, mut done) = (self.open(true, false)?, 0);
             if is_atomic {
                 file.lock_shared()?;
+            } else if let (Some(first), false) = (runs.first(), system::is_on_this_machine(&file)) {
+                system::lock_byte(&file, first.0, false);
             }
             let mut bytes = zeroed(runs.iter().map(|run| run.1).sum())
                 .map_err(|_| io::Error::from_raw_os_error(libc::ENOMEM))?;
@@ -319,15 +297,18 @@ impl Disk {
     pub fn write(&self, runs: &[Run], mut bytes: &[u8], is_atomic: bool) -> Result {
         let write = || {
             let file = self.open(false, true)?;
+            let is_remote = !system::is_on_this_machine(&file);
             if is_atomic {
                 file.lock()?;
+            } else if let (Some(first), true) = (runs.first(), is_remote) {
+                system::lock_byte(&file, first.0, true);
             }
             for &(start, len) in runs {
                 file.write_all_at(&bytes[..len], start)?;
                 bytes = &bytes[len..];
             }
             // It is never written again, so it must not vanish with this machine's cache.
-            if !system::is_on_this_machine(&file) {
+            if is_remote {
                 file.sync_data()?;
             }
             Ok(Vec::new())

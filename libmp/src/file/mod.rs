@@ -3,7 +3,6 @@
 
 pub mod access;
 mod disk;
-pub mod guard;
 pub mod representation;
 mod view;
 
@@ -122,8 +121,7 @@ pub fn open(
 ) -> Result<Shared<File>> {
     parent.check_intra()?;
     let (communicator, has) = (founding::private_copy(mpi, parent)?, |flags| mode & flags != 0);
-    let disk =
-        check_mode(mode).and_then(|()| Disk::new(mpi, name, !has(MPI_MODE_RDONLY))?.announce());
+    let disk = check_mode(mode).and_then(|()| Disk::new(mpi, name, !has(MPI_MODE_RDONLY)));
     agree_on_same(
         mpi,
         &communicator,

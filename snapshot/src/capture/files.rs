@@ -1,7 +1,7 @@
 //! What a family has open, and whether that can be made again.
 
 use std::collections::HashMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{File, Metadata};
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
@@ -22,14 +22,26 @@ use crate::{Context, Error, Family, procfs, unsupported};
 pub const PLAIN_DEVICES: [&str; 5] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
 
-/// A file that the family has open or mapped for writing.
-pub struct WrittenFile {
+/// A named file that the family has open, or shares a mapping of.
+pub struct UsedFile {
+    /// As the process with this id knows it.
     pub path: PathBuf,
-    /// Its device and inode, since a container's path may lead elsewhere outside.
-    pub id: (u64, u64),
-    /// The bytes that may be overwritten unseen. `None` if libmp sees every write.
-    pub at_risk: Option<Range<u64>>,
-    pub is_mapped: bool,
+    pub process: i32,
+    pub reads: bool,
+    pub writes: bool,
+    /// The bytes that are mapped for writing.
+    pub mapped: Option<Range<u64>>,
+}
+
+/// NFS gives such a name to a file that is removed while it is open.
+fn is_silly_renamed(path: &Path) -> bool {
+    let digits = path.file_name().and_then(|name| name.as_bytes().strip_prefix(b".nfs"));
+    digits.is_some_and(|digits| digits.len() >= 16 && digits.iter().all(u8::is_ascii_hexdigit))
+}
+
+/// Whether the kernel's name for an open file is one that the program has removed.
+pub fn is_removed(name: &OsStr) -> bool {
+    name.as_bytes().ends_with(b" (deleted)") || is_silly_renamed(name.as_ref())
 }
 
 enum Kind {
@@ -56,7 +68,7 @@ pub struct Inventory {
     pub files: Vec<OpenFile>,
     pub pipes: Vec<Pipe>,
     pub blobs: Vec<BlobSource>,
-    pub written: Vec<WrittenFile>,
+    pub used: Vec<UsedFile>,
     openings: HashMap<FileId, Vec<Opening>>,
     /// Pipes, blobs and written files.
     pub objects: HashMap<FileId, Object>,
@@ -73,11 +85,12 @@ pub fn vet(family: &Family, pid: Pid) -> Result<(), Error> {
 }
 
 fn examine(family: &Family, pid: Pid, number: i32) -> Result<(Kind, OsString, Metadata), Error> {
-    let metadata =
-        std::fs::metadata(format!("/proc/{pid}/fd/{number}")).doing("examining an open file")?;
+    let place = PathBuf::from(format!("/proc/{pid}/fd/{number}"));
+    let metadata = std::fs::metadata(&place).doing("examining an open file")?;
     let path = procfs::link(pid, &format!("fd/{number}"))?;
     let (kind, name) = (metadata.file_type(), path.as_bytes());
     let refuse = |what| unsupported(format!("it has {what} open as descriptor {number}"));
+    let is_kept = || family.setting.journal.as_ref().is_some_and(|journal| journal.keeps(&place));
     let kind = match family.given.get(&(metadata.dev(), metadata.ino())) {
         Some(&given) => Kind::Given(given),
         None if kind.is_socket() => return refuse("a socket".into()),
@@ -94,6 +107,12 @@ fn examine(family: &Family, pid: Pid, number: i32) -> Result<(Kind, OsString, Me
         }
         None if !name.starts_with(b"/") => return refuse(path.display().to_string()),
         None if kind.is_file() && metadata.nlink() == 0 => Kind::Unlinked,
+        None if kind.is_file()
+            && is_removed(&path)
+            && (is_silly_renamed(path.as_ref()) || is_kept()) =>
+        {
+            Kind::Unlinked
+        }
         // It has lost the name that it was opened by, and has another.
         None if name.ends_with(b" (deleted)") => return refuse(path.display().to_string()),
         None if kind.is_file() || kind.is_dir() => Kind::Named,
@@ -147,11 +166,16 @@ impl Inventory {
                         Kind::Unlinked => {
                             file.object = self.unlinked(id, &place, path.as_ref(), &metadata)?
                         }
-                        Kind::Named
-                            if metadata.is_file() && flags & libc::O_ACCMODE != libc::O_RDONLY =>
-                        {
-                            file.fingerprint = Some(fingerprint(&place, offset)?);
-                            self.note_written(path.into(), &file, &metadata);
+                        Kind::Named if metadata.is_file() => {
+                            let access = flags & libc::O_ACCMODE;
+                            let (reads, writes) =
+                                (access != libc::O_WRONLY, access != libc::O_RDONLY);
+                            if writes {
+                                file.fingerprint = Some(fingerprint(&place, offset)?);
+                                self.objects.insert(id, file.object.clone());
+                            }
+                            let (path, process) = (path.into(), pid.as_raw());
+                            self.used.push(UsedFile { path, process, reads, writes, mapped: None });
                         }
                         Kind::Named => {}
                     }
@@ -169,25 +193,6 @@ impl Inventory {
             });
         }
         Ok(descriptors)
-    }
-
-    fn note_written(&mut self, path: PathBuf, file: &OpenFile, metadata: &Metadata) {
-        let start = match file.flags {
-            flags if flags & libc::O_APPEND != 0 => Some(u64::MAX),
-            flags if flags & libc::O_RDWR == 0 => Some(file.offset),
-            // libmp's mark for one that it watches.
-            flags if flags & libc::O_NONBLOCK != 0 => None,
-            // A stream that has read ahead steps back by itself to write.
-            _ => Some(file.offset.saturating_sub(metadata.blksize())),
-        };
-        let id = (metadata.dev(), metadata.ino());
-        self.objects.insert(id, file.object.clone());
-        self.written.push(WrittenFile {
-            path,
-            id,
-            at_risk: start.map(|start| start..u64::MAX),
-            is_mapped: false,
-        });
     }
 
     fn pipe(&mut self, id: FileId, place: &Path) -> Result<Object, Error> {

@@ -11,8 +11,8 @@ use cmde_protocol::pool::Buffer;
 use nix::unistd::Pid;
 use rustix::fs::SeekFrom;
 
-use super::files::Inventory;
-use super::{Witness, WrittenFile};
+use super::files::{Inventory, is_removed};
+use super::{UsedFile, Witness};
 use crate::description::{Backing, Blob, Object, PAGE_BYTES, Region, length};
 use crate::pages::{PAGE, Pages, Space, Version, Window};
 use crate::procfs::{self, Area};
@@ -165,7 +165,7 @@ impl Inventory {
             return Ok(Some(Object::Given(number)));
         } else if name.starts_with(b"/SYSV") {
             return refusal();
-        } else if name.ends_with(b" (deleted)") || name.starts_with(b"[anon_shmem") {
+        } else if is_removed(&path) || name.starts_with(b"[anon_shmem") {
             if !self.objects.contains_key(&area.file) && may_write {
                 self.add_blob(area.file, Blob { bytes: 0, directory: None }, None);
             }
@@ -180,14 +180,14 @@ impl Inventory {
         let id = named_file(tracee.tid, &path, area).map(|file| (file.dev(), file.ino()));
         let is_installed = INSTALLED.iter().any(|prefix| name.starts_with(prefix.as_bytes()));
         match id {
-            Some(id) if self.follows_files && (may_write || !is_installed) => {
-                let at_risk = Some(area.offset..area.offset + length(&area.range));
-                self.written.extend(may_write.then(|| WrittenFile {
+            Some(_) if self.follows_files && (may_write || !is_installed) => {
+                self.used.push(UsedFile {
                     path: path.clone().into(),
-                    id,
-                    at_risk,
-                    is_mapped: true,
-                }));
+                    process: tracee.tid.as_raw(),
+                    reads: true,
+                    writes: may_write,
+                    mapped: may_write.then(|| area.offset..area.offset + length(&area.range)),
+                });
                 Ok(Some(Object::Path(path)))
             }
             _ if may_write || id.is_some_and(|id| self.objects.contains_key(&id)) => refusal(),

@@ -17,7 +17,7 @@ use cmde_protocol::codec;
 use nix::unistd::Pid;
 
 pub(crate) use files::PLAIN_DEVICES;
-pub use files::{WrittenFile, fingerprint};
+pub use files::{UsedFile, fingerprint, is_removed};
 
 use crate::board::RemoteBoard;
 use crate::deadlines::Clocks;
@@ -30,7 +30,7 @@ use crate::{Error, Family, History, Layer, procfs};
 use files::Inventory;
 use memory::Source;
 
-/// A call that no image may cut takes microseconds, unless it is keeping a copy of a large file.
+/// A call that no image may cut takes microseconds.
 const BUSY_PATIENCE: Duration = Duration::from_secs(2);
 /// A script's short commands start and end all the time.
 const CHANGE_PATIENCE: Duration = Duration::from_millis(50);
@@ -39,7 +39,7 @@ const BUSY_POLL: Duration = Duration::from_micros(300);
 /// The one for whom an image is taken.
 pub trait Witness {
     /// Every thread is stopped. It may refuse the moment.
-    fn at_pause(&mut self, written: Vec<WrittenFile>) -> Result<(), Error>;
+    fn at_pause(&mut self, used: Vec<UsedFile>) -> Result<(), Error>;
     /// They are about to be let go. A SIGSTOP from here keeps the processes as the image has them.
     fn at_thaw(&mut self, pidfds: Vec<OwnedFd>);
     /// Takes a layer, with its chunk unless the last image had that. Until the last is taken, each
@@ -74,7 +74,7 @@ impl Family {
         let mut copies = Vec::new();
         let outcome = self
             .pause(
-                Inventory::new(self.setting.stamp.is_some(), foreseen),
+                Inventory::new(self.setting.journal.is_some(), foreseen),
                 history,
                 witness,
                 &mut copies,
@@ -123,11 +123,11 @@ impl Family {
                 std::thread::sleep(BUSY_POLL);
                 continue;
             } else if is_busy {
-                return Err(Error::NotNow("it is changing a file"));
+                return Err(Error::NotNow("it is in a call that names a process"));
             }
             let (mut description, unread) = frozen.describe(&mut inventory)?;
             boards.iter().try_for_each(|board| board.count_pause())?;
-            witness.at_pause(std::mem::take(&mut inventory.written))?;
+            witness.at_pause(std::mem::take(&mut inventory.used))?;
             // A copy would share these with the process.
             for (index, blob) in inventory.blobs.iter().enumerate() {
                 memory::read_blob(frozen.family, Space::Blob(index), blob, history, witness)?;

@@ -31,10 +31,7 @@ impl Frozen<'_> {
         inventory: &mut Inventory,
         clocks: &mut Option<Clocks>,
     ) -> Result<(Program, Tracee, Vec<Source>), Error> {
-        let keeper_status = procfs::text(self.family.keeper, "status")?;
-        if procfs::value(status, "Seccomp_filters")
-            != procfs::value(&keeper_status, "Seccomp_filters")
-        {
+        if procfs::field(status, "Seccomp_filters", 10).ok() > self.family.filters {
             return unsupported("it has set a seccomp filter");
         }
         if std::fs::metadata(format!("/proc/{pid}/cwd")).doing("examining its directory")?.nlink()
@@ -106,7 +103,7 @@ impl Frozen<'_> {
         let thread = &mut self.threads[index];
         let tracee = Tracee::bare(thread.tid);
         let (saved, _) = thread.take_over()?;
-        if !vdso.range.contains(&saved.rip) {
+        if !crate::vdso::kernels_part(&vdso.range).contains(&saved.rip) {
             return Ok(());
         }
         // A step raises SIGTRAP, which would reset an action to ignore it and swallow one that waits.

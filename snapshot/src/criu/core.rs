@@ -3,7 +3,7 @@
 use nix::unistd::{Pid, getegid, geteuid};
 
 use super::message::{Message, numbers};
-use crate::description::{Program, SignalInfo, Thread};
+use crate::description::{Backing, Program, Region, SignalInfo, Thread};
 use crate::interrupted::is_to_be_made_again;
 use crate::restore::{KEPT_LIMITS, rearmed};
 use crate::tracee::{SYSCALL_INSTRUCTION, registers_from_words, registers_to_words};
@@ -97,8 +97,32 @@ fn task(program: &Program, leader: &Thread) -> Message {
         .part(7, timers.parts(4, posix_timers))
         .part(8, Message::default().parts(1, (0..).zip(&program.limits).map(limit)))
         .part(10, queue(&program.pending_signals))
-        .parts(15, program.signal_actions.iter().map(|(_, action)| numbers(*action)))
+        .parts(15, signal_actions(program).map(numbers))
         .number(18, program.adopts_orphans.into())
+}
+
+/// CRIU brings its own vdso. An action whose restorer cmde has put in that gets libc's again, if
+/// another action shows it, and interrupts calls as the program had asked.
+fn signal_actions(program: &Program) -> impl Iterator<Item = [u64; 4]> {
+    let is_ours = |restorer: u64| {
+        let holds_it = |region: &&Region| region.range.contains(&restorer);
+        program
+            .regions
+            .iter()
+            .find(holds_it)
+            .is_some_and(|region| matches!(region.backing, Backing::Kernel(_)))
+    };
+    let actions = program.signal_actions.iter().map(|(_, action)| *action);
+    let libcs = actions
+        .clone()
+        .map(|action| action[2])
+        .find(|&restorer| restorer != 0 && !is_ours(restorer));
+    actions.map(move |action @ [handler, flags, restorer, mask]| match libcs {
+        Some(libcs) if is_ours(restorer) => {
+            [handler, flags & !(libc::SA_RESTART as u64), libcs, mask]
+        }
+        _ => action,
+    })
 }
 
 fn kernel_state(program: &Program, thread: &Thread) -> Message {

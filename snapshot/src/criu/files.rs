@@ -4,6 +4,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use cmde_protocol::board::RANDOM_FD;
+
 use super::message::{Message, numbers};
 use crate::description::{Description, Object, OpenFile};
 use crate::{Error, unsupported};
@@ -51,6 +53,9 @@ impl Table<'_> {
             &Object::Given(stream @ (1 | 2)) => {
                 let path = self.directory.join(STREAMS[stream as usize - 1]);
                 (REGULAR, self.add_path(path.as_os_str(), libc::O_WRONLY | libc::O_APPEND, 0))
+            }
+            Object::Given(RANDOM_FD) => {
+                (REGULAR, self.add_path("/dev/urandom".as_ref(), libc::O_RDONLY, 0))
             }
             Object::Given(_) => return Ok(None),
             Object::Path(path) => (REGULAR, self.add_path(path, file.flags, file.offset)),

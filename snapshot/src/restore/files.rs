@@ -8,17 +8,18 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use nix::unistd::Pid;
-use rustix::fs::{MemfdFlags, Mode, OFlags, SeekFrom, memfd_create};
+use rustix::fs::{MemfdFlags, Mode, OFlags, SeekFrom, inotify, memfd_create};
 
 use super::puppet::Puppet;
 use crate::capture::fingerprint;
-use crate::description::{Description, Lock, Object, OpenFile};
+use crate::description::{Description, FileWatch, Lock, Object, OpenFile};
 use crate::procfs::inside;
-use crate::{Confinement, Context, Error, Family, Given, Setting, unsupported};
+use crate::{Confinement, Context, Error, Family, Given, Journal, Setting, unsupported};
 
 const TFD_IOC_SET_TICKS: libc::Ioctl = 0x4008_5400;
 
@@ -26,6 +27,7 @@ pub struct Supplies<'a> {
     description: &'a Description,
     given: HashMap<RawFd, OwnedFd>,
     follows_files: bool,
+    journal: Option<Arc<dyn Journal>>,
     confinement: Option<Confinement>,
     courier: UnixStream,
     /// The number by which the processes know its other end, which none of the image's has.
@@ -76,7 +78,8 @@ impl<'a> Supplies<'a> {
         let supplies = Self {
             description,
             given: copies()?.into_iter().collect(),
-            follows_files: setting.stamp.is_some() || setting.has_copied_files,
+            follows_files: setting.journal.is_some() || setting.has_copied_files,
+            journal: setting.journal.clone(),
             confinement: setting.confinement.clone(),
             courier,
             courier_number: number as u64,
@@ -247,7 +250,10 @@ impl<'a> Supplies<'a> {
                 let made = self
                     .open_as_it_could(pid, path, |place| open(place, file.flags))
                     .doing(&format!("opening {} again", path.display()))?;
-                if let Some(known) = file.fingerprint {
+                let is_shared = || {
+                    self.journal.as_ref().is_some_and(|journal| journal.is_shared(path.as_ref()))
+                };
+                if let Some(known) = file.fingerprint.filter(|_| !is_shared()) {
                     let found = fingerprint(&place_of(&made), file.offset)?;
                     // A file that has been taken back may be a copy.
                     if found.sample != known.sample
@@ -268,6 +274,9 @@ impl<'a> Supplies<'a> {
                 .and_then(|blob| open(place_of(blob), file.flags))
                 .doing(ACTION)?,
             Object::Pipe(pipe) => self.pipe_end(*pipe, file.flags).doing("making a pipe")?,
+            Object::Notifier(watches) => {
+                self.notifier(pid, watches, file.flags).doing("watching its files again")?
+            }
             object => kernel_object(object, file.flags)
                 .doing("making an eventfd, timerfd, signalfd or epoll")?,
         };
@@ -275,6 +284,37 @@ impl<'a> Supplies<'a> {
             rustix::fs::seek(&made, SeekFrom::Start(file.offset)).doing(ACTION)?;
         }
         Ok(made)
+    }
+
+    fn notifier(&self, pid: Pid, watches: &[FileWatch], flags: i32) -> io::Result<OwnedFd> {
+        let notifier =
+            inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
+        let (mut watches, mut files) = (Vec::from_iter(watches), Vec::new());
+        watches.sort_by_key(|watch| watch.number);
+        for FileWatch { number, mask, path } in watches {
+            let file = File::from(
+                self.open_as_it_could(pid, path, |place| open(place, libc::O_NONBLOCK))?,
+            );
+            // A watch gets its number back by making and removing all before it.
+            loop {
+                match inotify::add_watch(
+                    &notifier,
+                    place_of(&file),
+                    inotify::WatchFlags::from_bits_retain(*mask),
+                )? {
+                    made if made < i32::from(*number) => inotify::remove_watch(&notifier, made)?,
+                    _ => break,
+                }
+            }
+            files.push(file);
+        }
+        while rustix::io::read(&notifier, &mut [0; 4096]).is_ok() {}
+        // What was written meanwhile has raised no event. To set a file's time to what it is raises one.
+        for file in files {
+            let _ = file.metadata().and_then(|now| file.set_modified(now.modified()?));
+        }
+        rustix::io::ioctl_fionbio(&notifier, flags & libc::O_NONBLOCK != 0)?;
+        Ok(notifier)
     }
 
     fn pipe_end(&mut self, index: usize, flags: i32) -> io::Result<OwnedFd> {

@@ -1,6 +1,7 @@
 //! Giving a process the memory map of its image.
 
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use super::files::Supplies;
 use super::puppet::{ANONYMOUS, Puppet, READ_WRITE, STAGE_BYTES};
@@ -8,7 +9,7 @@ use crate::description::{Backing, PAGE_BYTES, Program, Region, length};
 use crate::procfs::{self, Area};
 use crate::tracee::{SYSCALL_INSTRUCTION, registers_from_words};
 use crate::vdso::{self, Vdso};
-use crate::{Error, Family, unsupported};
+use crate::{Context, Error, Family, unsupported};
 
 /// A page of code, and the stage.
 const WORKSHOP_BYTES: u64 = PAGE_BYTES + STAGE_BYTES;
@@ -53,12 +54,17 @@ impl Puppet {
             };
             Some(program.regions.iter().find(is_it)?.range.start)
         };
-        match own
-            .iter()
-            .map(old_place)
-            .collect::<Option<Vec<_>>>()
-            .filter(|_| vdso.text == program.vdso)
-        {
+        let [(new, blank), (old, restorer)] =
+            [&vdso.text, &program.vdso].map(|text| vdso::split(text));
+        if new == old && blank != restorer {
+            let memory =
+                std::fs::File::options().write(true).open(format!("/proc/{}/mem", self.tracee.tid));
+            let address = aside(vdso::kernels_part(&vdso.range).end);
+            memory
+                .and_then(|memory| memory.write_all_at(restorer, address))
+                .doing("writing to the vdso")?;
+        }
+        match own.iter().map(old_place).collect::<Option<Vec<_>>>().filter(|_| new == old) {
             Some(places) => own.iter().zip(places).try_for_each(|(area, to)| {
                 self.move_area(family, &area.range, aside(area.range.start), to)
             })?,
@@ -112,11 +118,9 @@ impl Puppet {
             .iter()
             .find(|region| region.backing == Backing::Kernel("[vdso]".into()));
         let Some(Region { range, protection, .. }) = old else { return Ok(()) };
-        if program
-            .threads
-            .iter()
-            .any(|thread| range.contains(&registers_from_words(thread.registers).rip))
-        {
+        if program.threads.iter().any(|thread| {
+            vdso::kernels_part(range).contains(&registers_from_words(thread.registers).rip)
+        }) {
             return unsupported(
                 "it was taken under another kernel, with a thread inside that one's vdso",
             );

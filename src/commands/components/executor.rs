@@ -130,6 +130,7 @@ pub async fn executor(arguments: Executor) -> Outcome {
         labels: offer.labels,
         state_directory: tenure.state.clone(),
         library_directory: library::unpack()?,
+        is_durable: tenure.private.is_none(),
         has_namespaces,
         cpu: Features::of_this_host() & cpu_level.unwrap_or(Features::ALL),
         most_bytes: [offer.memory.filter(|_| loan.is_some()), lending.disk],

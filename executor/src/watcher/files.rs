@@ -1,0 +1,612 @@
+//! Turns a call that uses a file into what the journal records, and its verdict into a reply.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use cmde_mailbox::Gate;
+use cmde_rollback::{Digest, FileId, Found, Halt, Listed, Recorder, Target, Verdict};
+use cmde_syscalls::{Call, Caller, Data, Name, Opening, Reply, Route};
+use nix::libc;
+use rustix::fs::{Mode, OFlags, SeekFrom};
+
+use super::usage::Reading;
+use crate::files::Journal;
+
+const RWF_NOAPPEND: i32 = 0x20;
+const BLOCK_BYTES: u64 = 256 * 1024;
+/// So many threads' writes at one position are taken to be under way at once.
+const UNLANDED: usize = 32;
+/// The paths of open files that are remembered.
+const PATHS: usize = 4096;
+
+pub struct FileCalls {
+    journal: Journal,
+    gate: Gate,
+    /// The image holds the first release's library, which does not say when it is in MPI-IO.
+    has_first_library: bool,
+    /// Of the files that have been written, as of this interval. `None` for one that is not followed.
+    paths: (u64, HashMap<FileId, Option<Option<PathBuf>>>),
+    /// Each thread's last write at a descriptor's position. Until it lands, that position is too low.
+    unlanded: Vec<(Caller, FileId, u64)>,
+    /// The id by which a caller knows itself.
+    known_id: Option<(Caller, u32)>,
+    /// Whether a call of this incarnation has come that changes a file.
+    has_changed: bool,
+    last_path: PathBuf,
+}
+
+/// Why a call gets no verdict.
+enum Unrecorded {
+    /// It concerns no file that is followed, or the kernel will refuse it.
+    Irrelevant,
+    /// Its process cannot be looked into.
+    Hidden,
+    Halt(Halt),
+}
+
+impl From<io::Error> for Unrecorded {
+    fn from(error: io::Error) -> Self {
+        match error.raw_os_error() {
+            Some(libc::EPERM | libc::EACCES) => Self::Hidden,
+            Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM) => Self::Halt(error.into()),
+            _ => Self::Irrelevant,
+        }
+    }
+}
+
+impl From<Halt> for Unrecorded {
+    fn from(halt: Halt) -> Self {
+        Self::Halt(halt)
+    }
+}
+
+type Outcome<T = Verdict> = Result<T, Unrecorded>;
+
+/// A regular file that a call is about to change.
+struct Written {
+    file: File,
+    id: FileId,
+    len: u64,
+    path: Option<PathBuf>,
+}
+
+impl Written {
+    fn target(&self) -> Target<'_> {
+        Target { file: &self.file, id: self.id, len: self.len, path: self.path.as_deref() }
+    }
+}
+
+fn reach(path: &Path) -> io::Result<File> {
+    Ok(rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?.into())
+}
+
+fn changes(call: Call) -> bool {
+    match call {
+        Call::Open { flags, .. } => flags & (libc::O_CREAT | libc::O_TRUNC) != 0,
+        Call::Execute(_)
+        | Call::Look(_)
+        | Call::Status { .. }
+        | Call::List { .. }
+        | Call::SeekFromEnd { .. } => false,
+        _ => true,
+    }
+}
+
+impl FileCalls {
+    pub fn new(journal: Journal, gate: Gate, has_first_library: bool) -> Self {
+        let (paths, unlanded, known_id, has_changed, last_path) = Default::default();
+        Self { journal, gate, has_first_library, paths, unlanded, known_id, has_changed, last_path }
+    }
+
+    /// Of the last call that was recorded, or is waiting to be.
+    pub fn last_path(&self) -> &Path {
+        &self.last_path
+    }
+
+    pub(super) fn read(&mut self, caller: Caller, live: Reading) -> Result<Reply, Halt> {
+        let Reading { kind, into, bytes, result } = live;
+        let answer = [&result.to_ne_bytes()[..], &bytes].concat();
+        let logged = self
+            .journal
+            .record(false, |recorder| recorder.reading(&kind.to_ne_bytes(), &answer))?;
+        Ok(match logged.as_ref().and_then(|answer| answer.split_first_chunk()) {
+            Some((result, bytes)) if caller.write(into, bytes).is_ok() => {
+                Reply::Return(i64::from_ne_bytes(*result))
+            }
+            _ => Reply::Continue,
+        })
+    }
+
+    /// `random` opens what stands in for the random devices.
+    pub(super) fn decide(
+        &mut self,
+        caller: Caller,
+        call: Call,
+        random: impl FnOnce() -> io::Result<OwnedFd>,
+    ) -> Result<Reply, Halt> {
+        let call = match call {
+            Call::OpenHow { name, how } => match caller.read::<u64>(how) {
+                Ok(flags) => Call::Open { name, flags: flags as i32 },
+                Err(_) => Call::Open { name, flags: libc::O_CREAT },
+            },
+            call => call,
+        };
+        match self
+            .verdict(caller, call, random)
+            .and_then(|verdict| Ok(reply(caller, call, verdict)?))
+        {
+            Ok(reply) => Ok(reply),
+            Err(Unrecorded::Halt(halt)) => Err(halt),
+            Err(Unrecorded::Hidden) if changes(call) => {
+                let name = caller.text("comm").unwrap_or_default();
+                let cause =
+                    format!("it has run {}, whose use of files cannot be followed", name.trim());
+                self.unfollowed(cause).map(|()| Reply::Continue)
+            }
+            Err(_) => Ok(Reply::Continue),
+        }
+    }
+
+    fn unfollowed(&mut self, cause: String) -> Result<(), Halt> {
+        self.note_change();
+        self.journal.record(false, |recorder| recorder.note_unfollowed(cause)).map(drop)
+    }
+
+    fn note_change(&mut self) {
+        if !std::mem::replace(&mut self.has_changed, true) {
+            self.journal.tell_of_a_change();
+        }
+    }
+
+    fn is_in_mpi_io(&mut self, caller: Caller) -> bool {
+        let Some(thread) = self.gate.file_thread() else { return false };
+        if self.known_id.is_none_or(|(known, _)| known != caller) {
+            self.known_id = caller.status(["NSpid"]).ok().map(|[id]| (caller, id as u32));
+        }
+        self.known_id == Some((caller, thread))
+    }
+
+    fn record(
+        &mut self,
+        caller: Caller,
+        changes: bool,
+        work: impl FnOnce(&mut Recorder) -> Result<Verdict, Halt> + Send,
+    ) -> Outcome {
+        if changes {
+            self.note_change();
+        }
+        let (is_of_mpi_io, requests) = (self.is_in_mpi_io(caller), self.gate.requests());
+        let may_be_of_mpi_io = changes && self.has_first_library && self.gate.rank_is_inside();
+        let verdict = self.journal.record(is_of_mpi_io, |recorder| {
+            if may_be_of_mpi_io {
+                recorder.note_not_alone(
+                    "it uses MPI-IO through the library of an earlier release".into(),
+                )?;
+            }
+            // A replay does not repeat what MPI-IO has done, so it need not get past that.
+            (!is_of_mpi_io).then(|| recorder.note_progress(requests)).transpose()?;
+            work(recorder)
+        });
+        Ok(verdict?.unwrap_or(Verdict::Proceed))
+    }
+
+    /// Where a name leads, if that is followed. What is only looked at in installed software is not.
+    fn route(&self, caller: Caller, name: Name, spelling: &Path, changes: bool) -> Outcome<Route> {
+        let is_plain = spelling.is_absolute()
+            && !spelling.components().any(|part| part == Component::ParentDir);
+        if !changes && is_plain && self.journal.is_installed(spelling) {
+            return Err(Unrecorded::Irrelevant);
+        }
+        caller.resolve(name, spelling)?.ok_or(Unrecorded::Irrelevant)
+    }
+
+    /// Records `work` on the name, or only a look if a directory on the way to it is missing.
+    fn at(
+        &mut self,
+        caller: Caller,
+        route: Route,
+        changes: bool,
+        work: impl FnOnce(&mut Recorder, &Path) -> Result<Verdict, Halt> + Send,
+    ) -> Outcome {
+        let Route { mut through, path, is_whole } = route;
+        if !self.journal.follows(&path) {
+            return Err(Unrecorded::Irrelevant);
+        }
+        through.retain(|path| self.journal.follows(path));
+        self.last_path.clone_from(&path);
+        self.record(caller, changes && is_whole, |recorder| {
+            recorder.pass(&through)?;
+            if is_whole {
+                return work(recorder, &path);
+            }
+            recorder.look(&path)?;
+            // A replay may have made it and caught up since the way was found.
+            match path.is_dir() {
+                true => Err(Halt::Behind {
+                    cause: format!("{} comes and goes", path.display()),
+                    patience_ms: u64::MAX,
+                }),
+                false => Ok(Verdict::Proceed),
+            }
+        })
+    }
+
+    fn named(
+        &mut self,
+        caller: Caller,
+        name: Name,
+        changes: bool,
+        work: impl FnOnce(&mut Recorder, &Path) -> Result<Verdict, Halt> + Send,
+    ) -> Outcome {
+        let route = self.route(caller, name, &caller.spelling(name)?, changes)?;
+        self.at(caller, route, changes, work)
+    }
+
+    fn verdict(
+        &mut self,
+        caller: Caller,
+        call: Call,
+        random: impl FnOnce() -> io::Result<OwnedFd>,
+    ) -> Outcome {
+        match call {
+            Call::Open { name, flags } => self.open(caller, name, flags, random),
+            Call::Execute(name) => self
+                .named(caller, name, false, |recorder, path| recorder.open(path, libc::O_RDONLY)),
+            Call::Look(name) => self.named(caller, name, false, Recorder::look),
+            Call::Status { name, .. } => match caller.spelling(name)? {
+                spelling if spelling.as_os_str().is_empty() && name.directory >= 0 => {
+                    self.length(caller, name.directory)
+                }
+                spelling => {
+                    let route = self.route(caller, name, &spelling, false)?;
+                    self.at(caller, route, false, Recorder::status)
+                }
+            },
+            Call::SeekFromEnd { descriptor, .. } => self.length(caller, descriptor),
+            Call::List { descriptor, into } => {
+                let route = self.route(caller, Name::of(descriptor), "".as_ref(), false)?;
+                if self.journal.is_installed(&route.path) {
+                    return Err(Unrecorded::Irrelevant);
+                }
+                let begins = into.is_some() && caller.opening(descriptor)?.position == 0;
+                self.at(caller, route, false, |recorder, path| recorder.list(path, begins))
+            }
+            Call::Make(name) => {
+                self.named(caller, name, true, |recorder, path| recorder.make(path, false))
+            }
+            Call::MakeDirectory(name) => {
+                self.named(caller, name, true, |recorder, path| recorder.make(path, true))
+            }
+            Call::Bind { address, len } => {
+                let mut bytes = vec![0; size_of::<libc::sockaddr_un>().min(len as u32 as usize)];
+                caller.read_into(address, &mut bytes)?;
+                let path = bytes.strip_prefix(&(libc::AF_UNIX as u16).to_ne_bytes());
+                let path = path
+                    .and_then(|path| path.split(|&byte| byte == 0).next())
+                    .filter(|path| !path.is_empty());
+                let name = Name { follows: false, ..Name::of(libc::AT_FDCWD) };
+                let route = self.route(
+                    caller,
+                    name,
+                    OsStr::from_bytes(path.ok_or(Unrecorded::Irrelevant)?).as_ref(),
+                    true,
+                )?;
+                self.at(caller, route, true, |recorder, path| recorder.make(path, false))
+            }
+            Call::Remove(name) => {
+                self.paths.1.clear();
+                self.named(caller, name, true, Recorder::remove)
+            }
+            Call::ChangeMode(name) => self.named(caller, name, true, Recorder::change_mode),
+            Call::Rename { old, new, flags } => self.rename(caller, [old, new], Some(flags)),
+            Call::Link { old, new } => self.rename(caller, [old, new], None),
+            Call::Truncate { name, len } if name.address == 0 => {
+                let (written, _) = self.written(caller, name.directory)?;
+                self.change(caller, &written, |recorder, target| recorder.truncate(target, len))
+            }
+            Call::Truncate { name, len } => {
+                self.named(caller, name, true, |recorder, path| recorder.truncate_named(path, len))
+            }
+            Call::Allocate { descriptor, mode, offset, len } => {
+                let (written, _) = self.written(caller, descriptor)?;
+                let moves = libc::FALLOC_FL_COLLAPSE_RANGE | libc::FALLOC_FL_INSERT_RANGE;
+                let end = match mode {
+                    _ if mode & moves != 0 => written.len.saturating_add(len),
+                    _ if mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) != 0 => {
+                        offset.saturating_add(len)
+                    }
+                    _ => offset,
+                };
+                self.change(caller, &written, |recorder, target| {
+                    recorder.write(target, offset..end)
+                })
+            }
+            Call::Write { descriptor, data, offset, flags } => {
+                self.write(caller, descriptor, data, offset, flags)
+            }
+            Call::Copy { from, to, len } => {
+                let (written, opening) = self.written(caller, to.0)?;
+                let offset = |(_, address): (i32, u64)| {
+                    (address != 0).then(|| caller.read::<u64>(address)).transpose()
+                };
+                // Programs ask for far more than there is.
+                let source = Found::of(caller.file(from.0)?)?;
+                let read = offset(from)?
+                    .map_or_else(|| caller.opening(from.0).map(|opening| opening.position), Ok)?;
+                let len = if source.id().is_some() && source.len > 0 {
+                    len.min(source.len.saturating_sub(read))
+                } else {
+                    len
+                };
+                let bytes = self.bytes(caller, &written, &opening, offset(to)?, len);
+                self.change(caller, &written, |recorder, target| recorder.write(target, bytes))
+            }
+            Call::MapShared { descriptor, offset, len } => {
+                let (written, _) = self.written(caller, descriptor)?;
+                self.journal.note_mapping();
+                self.change(caller, &written, |recorder, target| {
+                    recorder.map(target, pages(offset, len))
+                })
+            }
+            Call::Remap { address, len } if self.journal.has_mappings() => {
+                let mapping = caller.shared_mapping(address)?.ok_or(Unrecorded::Irrelevant)?;
+                let path = caller.outside(&mapping.path).filter(|path| self.journal.follows(path));
+                let path = path.ok_or(Unrecorded::Irrelevant)?;
+                let file = reach(&path)?;
+                let found = Found::of(&file)?;
+                let written = Written {
+                    id: found.id().ok_or(Unrecorded::Irrelevant)?,
+                    len: found.len,
+                    file,
+                    path: Some(path),
+                };
+                self.change(caller, &written, |recorder, target| {
+                    recorder.map(target, pages(mapping.offset, len))
+                })
+            }
+            Call::Foreign => Err(Unrecorded::Hidden),
+            _ => Err(Unrecorded::Irrelevant),
+        }
+    }
+
+    fn open(
+        &mut self,
+        caller: Caller,
+        name: Name,
+        flags: i32,
+        random: impl FnOnce() -> io::Result<OwnedFd>,
+    ) -> Outcome {
+        let changes = flags & (libc::O_CREAT | libc::O_TRUNC) != 0 && flags & libc::O_PATH == 0;
+        let is_exclusive = changes && flags & libc::O_EXCL != 0;
+        let name = Name { follows: flags & libc::O_NOFOLLOW == 0 && !is_exclusive, ..name };
+        let route = self.route(caller, name, &caller.spelling(name)?, changes)?;
+        let reads_only = flags & (libc::O_ACCMODE | libc::O_PATH) == libc::O_RDONLY;
+        if reads_only
+            && ["/dev/urandom", "/dev/random"].iter().any(|device| route.path == Path::new(device))
+        {
+            return Ok(Verdict::Instead(random()?.into()));
+        }
+        match flags & (libc::O_PATH | libc::O_DIRECTORY) {
+            0 => self.at(caller, route, changes, |recorder, path| recorder.open(path, flags)),
+            _ => self.at(caller, route, false, Recorder::look),
+        }
+    }
+
+    /// With no flags, it is a link.
+    fn rename(&mut self, caller: Caller, names: [Name; 2], flags: Option<u32>) -> Outcome {
+        self.paths.1.clear();
+        let route = |name| Ok::<_, Unrecorded>(caller.resolve(name, &caller.spelling(name)?)?);
+        let [old, new] = [route(names[0])?, route(names[1])?]
+            .map(|route| route.filter(|route| self.journal.follows(&route.path)));
+        let unnamed = flags.is_none().then(|| unnamed(caller, names[0])).flatten();
+        match (old, new, unnamed) {
+            (_, Some(new), Some(written)) => self.at(caller, new, true, |recorder, new| {
+                recorder.link_unnamed(&written.target(), new)
+            }),
+            (Some(old), Some(new), None) if old.is_whole => {
+                let through = old.through.into_iter().chain(new.through).collect();
+                self.at(caller, Route { through, ..new }, true, |recorder, new| match flags {
+                    Some(flags) => recorder.rename(&old.path, new, flags),
+                    None => recorder.link(&old.path, new),
+                })
+            }
+            (Some(old), ..) if flags.is_some() || !old.is_whole => {
+                self.at(caller, old, true, Recorder::remove)
+            }
+            // Between file systems it fails, and programs copy. That can be followed.
+            (None, Some(_), None) => Ok(Verdict::Refused(libc::EXDEV)),
+            _ => Err(Unrecorded::Irrelevant),
+        }
+    }
+
+    /// For a call that asks how long an open file is.
+    fn length(&mut self, caller: Caller, descriptor: i32) -> Outcome {
+        let file = caller.file(descriptor)?;
+        let id = Found::of(&file)?.id().ok_or(Unrecorded::Irrelevant)?;
+        let len = self.journal.record(false, |recorder| Ok(recorder.hidden_length(id)))?.flatten();
+        Ok(len.map_or(Verdict::Proceed, |len| Verdict::Status { file, len, modified: None }))
+    }
+
+    /// The file behind a descriptor, if it is followed and open for writing.
+    fn written(&mut self, caller: Caller, descriptor: i32) -> Outcome<(Written, Opening)> {
+        let file = caller.file(descriptor)?;
+        let found = Found::of(&file)?;
+        let id = found.id().filter(|_| found.links > 0).ok_or(Unrecorded::Irrelevant)?;
+        let (interval, paths) = &mut self.paths;
+        if std::mem::replace(interval, self.journal.interval()) != *interval || paths.len() == PATHS
+        {
+            paths.clear();
+        }
+        if !paths.contains_key(&id) {
+            let inside = fs::read_link(caller.path(format_args!("fd/{descriptor}")))?;
+            let path = caller.outside(&inside).filter(|path| self.journal.follows(path));
+            paths.insert(
+                id,
+                path.map(|path| (!cmde_snapshot::is_removed(path.as_ref())).then_some(path)),
+            );
+        }
+        let path = paths[&id].clone().ok_or(Unrecorded::Irrelevant)?;
+        let opening = caller.opening(descriptor)?;
+        match opening.flags & (libc::O_ACCMODE | libc::O_PATH) {
+            libc::O_WRONLY | libc::O_RDWR => {
+                Ok((Written { file, id, len: found.len, path }, opening))
+            }
+            _ => Err(Unrecorded::Irrelevant),
+        }
+    }
+
+    fn change(
+        &mut self,
+        caller: Caller,
+        written: &Written,
+        work: impl FnOnce(&mut Recorder, &Target) -> Result<(), Halt> + Send,
+    ) -> Outcome {
+        written.path.iter().for_each(|path| self.last_path.clone_from(path));
+        self.record(caller, true, |recorder| {
+            work(recorder, &written.target()).map(|()| Verdict::Proceed)
+        })
+    }
+
+    /// Those that a write may reach, at `offset` or else at the descriptor's position.
+    fn bytes(
+        &mut self,
+        caller: Caller,
+        written: &Written,
+        opening: &Opening,
+        offset: Option<u64>,
+        len: u64,
+    ) -> Range<u64> {
+        if let Some(offset) = offset {
+            return offset..offset.saturating_add(len);
+        }
+        self.unlanded.retain(|&(other, id, _)| {
+            other != caller && (id != written.id || other.path("").exists())
+        });
+        self.unlanded.drain(..self.unlanded.len().saturating_sub(UNLANDED));
+        self.unlanded.push((caller, written.id, len));
+        let own = self.unlanded.iter().filter(|(_, id, _)| *id == written.id);
+        opening.position..own.fold(opening.position, |end, (.., len)| end.saturating_add(*len))
+    }
+
+    fn write(
+        &mut self,
+        caller: Caller,
+        descriptor: i32,
+        data: Data,
+        offset: Option<u64>,
+        flags: i32,
+    ) -> Outcome {
+        let (written, opening) = self.written(caller, descriptor)?;
+        let parts = caller.parts(data)?;
+        let len = parts.iter().map(|[_, len]| len).sum();
+        let appends = flags & libc::RWF_APPEND != 0
+            || (opening.flags & libc::O_APPEND != 0 && flags & RWF_NOAPPEND == 0);
+        if len == 0 {
+            return Err(Unrecorded::Irrelevant);
+        } else if !appends {
+            let bytes = self.bytes(caller, &written, &opening, offset, len);
+            return self.change(caller, &written, |recorder, target| recorder.write(target, bytes));
+        }
+        let (mut digest, mut block) = (Digest::default(), vec![0; BLOCK_BYTES.min(len) as usize]);
+        for [address, len] in parts {
+            for start in (0..len).step_by(BLOCK_BYTES as usize) {
+                let block = &mut block[..BLOCK_BYTES.min(len - start) as usize];
+                caller.read_into(address + start, block)?;
+                digest.add(block);
+            }
+        }
+        written.path.iter().for_each(|path| self.last_path.clone_from(path));
+        self.record(caller, true, |recorder| recorder.append(&written.target(), &digest))
+    }
+}
+
+/// All of a mapping's last page can be written.
+fn pages(offset: u64, len: u64) -> Range<u64> {
+    offset..offset.saturating_add(len).checked_next_multiple_of(4096).unwrap_or(u64::MAX)
+}
+
+/// The file with no name that a link is to be made to, as `O_TMPFILE` gives.
+fn unnamed(caller: Caller, name: Name) -> Option<Written> {
+    let spelling = caller.spelling(name).ok()?;
+    let descriptor = match spelling.parent() {
+        None => name.directory,
+        Some(directory) if directory.ends_with("fd") => {
+            spelling.file_name()?.to_str()?.parse().ok()?
+        }
+        Some(_) => return None,
+    };
+    let file = caller.file(descriptor).ok()?;
+    let found = Found::of(&file).ok().filter(|found| found.links == 0)?;
+    Some(Written { id: found.id()?, len: found.len, file, path: None })
+}
+
+fn reply(caller: Caller, call: Call, verdict: Verdict) -> io::Result<Reply> {
+    let seek = |descriptor, to| {
+        Ok::<_, io::Error>(rustix::fs::seek(caller.borrow(descriptor)?, SeekFrom::Start(to))?)
+    };
+    Ok(match (verdict, call) {
+        (Verdict::Refused(errno), _) => Reply::Fail(errno),
+        (Verdict::Done, _) => Reply::Return(0),
+        (Verdict::Instead(file), Call::Open { flags, .. }) => {
+            Reply::Descriptor { file: file.into(), closes_on_exec: flags & libc::O_CLOEXEC != 0 }
+        }
+        (Verdict::PassedOver { len, end }, Call::Write { descriptor, offset, .. }) => {
+            // Where the descriptor cannot be reached, only its position is wrong.
+            let _ = offset.is_none().then(|| seek(descriptor, end));
+            Reply::Return(len as i64)
+        }
+        (Verdict::Status { file, len, modified }, Call::Status { into, .. }) => {
+            caller.give_status(into, file, len, modified).map(|()| Reply::Return(0))?
+        }
+        (Verdict::Status { len, .. }, Call::SeekFromEnd { descriptor, offset }) => {
+            match len.checked_add_signed(offset) {
+                Some(position) => Reply::Return(seek(descriptor, position)? as i64),
+                None => Reply::Fail(libc::EINVAL),
+            }
+        }
+        (Verdict::Listing(entries), Call::List { descriptor, into: Some((address, room)) }) => {
+            let first = caller.opening(descriptor)?.position as usize;
+            let (mut bytes, mut next) = (Vec::new(), first);
+            for entry in entries
+                .iter()
+                .skip(first)
+                .zip(first + 1..)
+                .map(|(entry, next)| directory_entry(entry, next))
+            {
+                if (bytes.len() + entry.len()) as u64 > room {
+                    break;
+                }
+                bytes.extend(entry);
+                next += 1;
+            }
+            if bytes.is_empty() && first < entries.len() {
+                return Ok(Reply::Fail(libc::EINVAL));
+            }
+            caller.write(address, &bytes)?;
+            seek(descriptor, next as u64).map(|_| Reply::Return(bytes.len() as i64))?
+        }
+        _ => Reply::Continue,
+    })
+}
+
+/// A `linux_dirent64`. The position after it is its place in the listing.
+fn directory_entry(Listed { name, inode, kind }: &Listed, next: usize) -> Vec<u8> {
+    const HEAD_BYTES: usize = 19;
+    let len = (HEAD_BYTES + name.len() + 1).next_multiple_of(8);
+    let mut bytes = [
+        &inode.to_ne_bytes()[..],
+        &next.to_ne_bytes(),
+        &(len as u16).to_ne_bytes(),
+        &[*kind],
+        name.as_bytes(),
+    ]
+    .concat();
+    bytes.resize(len, 0);
+    bytes
+}

@@ -1,0 +1,268 @@
+//! The thread that answers a rank's watched system calls. `files` has the journal record them, and
+//! `chance` and `usage` make random bytes and processor times come again in a replay.
+
+mod chance;
+mod files;
+mod usage;
+
+use std::collections::HashMap;
+use std::io::{self, PipeReader, PipeWriter};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use cmde_mailbox::DOORBELL_FD;
+use cmde_protocol::Rank;
+use cmde_rollback::Halt;
+use cmde_snapshot::{Given, WATCH_FD};
+use cmde_syscalls::{Call, Filter, Listener, Notification, Reply, Scope};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+pub use self::chance::Chance;
+use self::chance::Source;
+pub use self::files::FileCalls;
+use crate::supervisor::{Notice, Notices};
+
+/// How long a call waits for room in the journal.
+const ROOM_PATIENCE: Duration = Duration::from_secs(600);
+/// Other errors, such as a lack of descriptors, pass sooner or never.
+const ERROR_PATIENCE: Duration = Duration::from_secs(10);
+const POLL: Timespec = Timespec { tv_sec: 0, tv_nsec: 3_000_000 };
+/// Replies that found their threads interrupted, and are kept for when those try again.
+const UNDELIVERED: usize = 64;
+
+struct Shared {
+    chance: Mutex<Source>,
+    is_waiting: AtomicBool,
+}
+
+/// The thread ends when this is dropped, and the rank's watched calls fail from then on.
+pub struct Watcher {
+    shared: Arc<Shared>,
+    installed: mpsc::Receiver<io::Result<()>>,
+    stop: Option<PipeWriter>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Serving {
+    shared: Arc<Shared>,
+    files: FileCalls,
+    notices: Notices,
+    stop: PipeReader,
+    undelivered: HashMap<i32, (Call, i64)>,
+    /// Since when calls have been kept waiting.
+    waiting_since: Option<Instant>,
+}
+
+impl Shared {
+    fn chance(&self) -> MutexGuard<'_, Source> {
+        self.chance.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Watcher {
+    /// Returns the filter for the rank's first process, and adds to `given` what that needs.
+    pub fn start(
+        scope: Scope,
+        files: FileCalls,
+        chance: Chance,
+        notices: Notices,
+        given: &mut Given,
+    ) -> io::Result<(Self, Filter)> {
+        let ((ours, theirs), (stopped, stop)) = (UnixStream::pair()?, io::pipe()?);
+        given.push((WATCH_FD, theirs.into()));
+        let chance = Mutex::new(Source::new(chance, given)?);
+        let shared = Arc::new(Shared { chance, is_waiting: false.into() });
+        let (tell, installed) = mpsc::channel();
+        let name = format!("watch-{}", notices.life.rank);
+        let serving = Serving {
+            shared: shared.clone(),
+            files,
+            notices,
+            stop: stopped,
+            undelivered: HashMap::new(),
+            waiting_since: None,
+        };
+        let thread =
+            std::thread::Builder::new().name(name).spawn(move || serving.run(ours.into(), tell))?;
+        Ok((
+            Self { shared, installed, stop: Some(stop), thread: Some(thread) },
+            Filter::new(scope, DOORBELL_FD),
+        ))
+    }
+
+    /// For when the first process has been started.
+    pub fn installation(&self) -> io::Result<()> {
+        self.installed.recv().unwrap_or(Ok(()))
+    }
+
+    /// While a call is kept waiting, its thread cannot be stopped for an image.
+    pub fn is_keeping_a_call(&self) -> bool {
+        self.shared.is_waiting.load(SeqCst)
+    }
+
+    /// While the rank is stopped.
+    pub fn chance(&self) -> io::Result<Chance> {
+        self.shared.chance().now()
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        self.stop = None;
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Serving {
+    fn run(mut self, socket: OwnedFd, tell: mpsc::Sender<io::Result<()>>) {
+        let mut ready =
+            [PollFd::new(&socket, PollFlags::IN), PollFd::new(&self.stop, PollFlags::IN)];
+        while poll(&mut ready, None).is_err() {}
+        let listener = match ready[0].revents().is_empty() {
+            true => return,
+            false => Listener::receive(&socket),
+        };
+        let listener = listener.map_err(|error| tell.send(Err(error)));
+        drop((tell, socket));
+        if let Ok(Some(listener)) = listener {
+            self.serve(&listener);
+            // A call that is left unanswered must not fail with ENOSYS before its process is killed.
+            while poll(&mut [PollFd::new(&self.stop, PollFlags::IN)], None).is_err() {}
+        }
+    }
+
+    fn serve(&mut self, listener: &Listener) {
+        loop {
+            let stream = self.shared.chance().stream();
+            let mut ready =
+                vec![PollFd::new(listener, PollFlags::IN), PollFd::new(&self.stop, PollFlags::IN)];
+            ready.extend(stream.as_ref().map(|stream| PollFd::new(stream, PollFlags::OUT)));
+            let _ = poll(&mut ready, None);
+            let [calls, stop] = [0, 1].map(|place| ready[place].revents());
+            if ready.get(2).is_some_and(|stream| !stream.revents().is_empty()) {
+                self.shared.chance().fill_stream();
+            }
+            if !stop.is_empty() || calls.contains(PollFlags::HUP) {
+                return;
+            }
+            let Some(notification) =
+                calls.contains(PollFlags::IN).then(|| listener.next()).flatten()
+            else {
+                continue;
+            };
+            let outcome = self.answer(listener, &notification);
+            self.shared.is_waiting.store(false, SeqCst);
+            if let Err(last) = outcome {
+                return last.into_iter().for_each(|notice| self.notices.send(notice));
+            }
+        }
+    }
+
+    /// An error ends the rank, with a word for the event loop unless that knows.
+    fn answer(
+        &mut self,
+        listener: &Listener,
+        notification: &Notification,
+    ) -> Result<(), Option<Notice>> {
+        let Notification { caller, call, .. } = *notification;
+        let reply = match self.undelivered.get(&caller.id()) {
+            Some(&(earlier, value)) if earlier == call => {
+                self.undelivered.remove(&caller.id());
+                Reply::Return(value)
+            }
+            _ => loop {
+                match self.decide(notification) {
+                    Ok(reply) => break reply,
+                    Err(halt) => self.wait_out(halt)?,
+                }
+                if !listener.is_waiting(notification) {
+                    return Ok(());
+                }
+            },
+        };
+        self.waiting_since = None;
+        let value = if let Reply::Return(value) = reply { Some(value) } else { None };
+        // Before Linux 5.19 a signal may have interrupted the call, which has had its effect.
+        if !listener.reply(notification, reply) {
+            if self.undelivered.len() == UNDELIVERED {
+                self.undelivered.clear();
+            }
+            self.undelivered.extend(value.map(|value| (caller.id(), (call, value))));
+        }
+        Ok(())
+    }
+
+    fn decide(&mut self, &Notification { caller, call, .. }: &Notification) -> Result<Reply, Halt> {
+        match call {
+            Call::Random { into, len, flags } => {
+                Ok(self.shared.chance().draw(caller, into, len, flags))
+            }
+            Call::SignalAction { signal, action } => {
+                // It fails for an action that the kernel cannot read either.
+                let _ = caller.make_handler_restart(signal, action);
+                Ok(Reply::Continue)
+            }
+            Call::Usage { .. } | Call::Times { .. } | Call::FreeSpace { .. } => {
+                let live = usage::measure(caller, call, &mut self.shared.chance());
+                live.map_or(Ok(Reply::Continue), |live| self.files.read(caller, live))
+            }
+            _ => self.files.decide(caller, call, || self.shared.chance().open_stream()),
+        }
+    }
+
+    /// Returns after a moment, if the call is worth trying again.
+    fn wait_out(&mut self, halt: Halt) -> Result<(), Option<Notice>> {
+        let (rank, is_news) = (self.notices.life.rank, self.waiting_since.is_none());
+        let waited = self.waiting_since.get_or_insert_with(Instant::now).elapsed();
+        match halt {
+            Halt::Behind { patience_ms, .. } if waited.as_millis() < patience_ms.into() => {}
+            Halt::Journal(error) if is_out_of_room(&error) && waited < ROOM_PATIENCE => {
+                let warning = || {
+                    format!(
+                        "rank {rank} waits, since the journal of its files cannot be written: {error}"
+                    )
+                };
+                is_news.then(|| self.notices.send(Notice::Warning(warning())));
+            }
+            Halt::Journal(_) if waited < ERROR_PATIENCE => {}
+            Halt::Journal(error) => {
+                let path = self.files.last_path().display();
+                return Err(Some(Notice::FilesUnsure(format!(
+                    "rank {rank} cannot use {path}, since its journal cannot be written: {error}; choose another place with --journal"
+                ))));
+            }
+            halt => return Err(Some(notice_of(rank, halt))),
+        }
+        self.shared.is_waiting.store(true, SeqCst);
+        let is_stopped = poll(&mut [PollFd::new(&self.stop, PollFlags::IN)], Some(&POLL)) == Ok(1);
+        self.files
+            .last_path()
+            .parent()
+            .inspect(|directory| cmde_rollback::forget_names_in(directory));
+        if is_stopped { Err(None) } else { Ok(()) }
+    }
+}
+
+pub fn is_out_of_room(error: &io::Error) -> bool {
+    use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+    matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge)
+}
+
+/// For a halt that ends a running rank.
+pub fn notice_of(rank: Rank, halt: Halt) -> Notice {
+    match halt {
+        Halt::Fenced => Notice::Fenced,
+        Halt::Behind { cause, .. } | Halt::Conflict(cause) => Notice::FileConflict(cause),
+        Halt::Unsure(cause) => {
+            Notice::FilesUnsure(format!("the files of rank {rank} would be wrong: {cause}"))
+        }
+        Halt::Journal(error) => Notice::FilesUnsure(format!(
+            "the journal of rank {rank}'s files cannot be used: {error}; choose another place with --journal"
+        )),
+    }
+}

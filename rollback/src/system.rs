@@ -1,0 +1,144 @@
+//! What the kernel can tell of a file, and Rust's library cannot.
+
+#![allow(unsafe_code)]
+
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::LazyLock;
+
+use nix::errno::Errno;
+use rustix::fs::SeekFrom;
+use xxhash_rust::xxh3::xxh3_64;
+
+const BLOCK_BYTES: u64 = 1 << 20;
+const F_SETSIG: i32 = 10;
+const AT_HANDLE_FID: i32 = 0x200;
+/// NFS, SMB twice, Lustre, GPFS, Ceph, BeeGFS and FUSE, as `statfs` names them.
+const REMOTE_SYSTEMS: [u32; 8] = [
+    0x6969,
+    0xff53_4d42,
+    0xfe53_4d42,
+    0x0bd0_0bd0,
+    0x4750_4653,
+    0x00c3_6400,
+    0x1983_0326,
+    0x6573_5546,
+];
+
+pub fn is_remote(file: impl AsFd) -> bool {
+    rustix::fs::fstatfs(file).is_ok_and(|system| REMOTE_SYSTEMS.contains(&(system.f_type as u32)))
+}
+
+/// The same until this machine's page cache is lost.
+pub fn boot() -> u64 {
+    static BOOT: LazyLock<u64> =
+        LazyLock::new(|| xxh3_64(&fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()));
+    *BOOT
+}
+
+pub fn now_ms() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64)
+}
+
+/// A hash of the file's handle, which unlike its inode number is never given to another.
+pub fn handle(file: impl AsFd) -> Option<u64> {
+    const HANDLE_BYTES: usize = libc::MAX_HANDLE_SZ as usize;
+    let ask = |flags: i32| {
+        // A `file_handle`: its length, its type and its bytes.
+        let (mut words, mut mount) = ([0u32; 2 + HANDLE_BYTES / 4], 0i32);
+        words[0] = HANDLE_BYTES as u32;
+        // SAFETY: the handle has the room that it says, and the path ends in zero.
+        let outcome = unsafe {
+            let (file, flags) = (file.as_fd().as_raw_fd(), flags | libc::AT_EMPTY_PATH);
+            let call = libc::SYS_name_to_handle_at;
+            libc::syscall(call, file, c"".as_ptr(), words.as_mut_ptr(), &mut mount, flags)
+        };
+        (outcome == 0).then(|| xxh3_64(bytemuck::bytes_of(&words)))
+    };
+    ask(0).or_else(|| ask(AT_HANDLE_FID))
+}
+
+/// While this lives, whoever opens the file in a way that conflicts has to wait.
+pub struct Lease<'a>(&'a File);
+
+impl<'a> Lease<'a> {
+    /// `EAGAIN` says that another has the file open: at all, or if not `is_exclusive`, for writing.
+    pub fn take(file: &'a File, is_exclusive: bool) -> Result<Self, Errno> {
+        let kind = if is_exclusive { libc::F_WRLCK } else { libc::F_RDLCK };
+        // SAFETY: the calls take no pointers. The usual signal for a broken lease would end us.
+        unsafe {
+            Errno::result(libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG))?;
+            Errno::result(libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, kind)).map(|_| Self(file))
+        }
+    }
+}
+
+impl Drop for Lease<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the call takes no pointers.
+        unsafe { libc::fcntl(self.0.as_raw_fd(), libc::F_SETLEASE, libc::F_UNLCK) };
+    }
+}
+
+/// NFS remembers which names were absent, until their directory is opened.
+pub fn forget_names_in(directory: &Path) {
+    let _ = File::open(directory);
+}
+
+/// With zeros for what lies past the end.
+pub fn read(file: &File, range: Range<u64>) -> io::Result<Vec<u8>> {
+    let (mut bytes, mut filled) = (vec![0; (range.end - range.start) as usize], 0);
+    while filled < bytes.len() {
+        match file.read_at(&mut bytes[filled..], range.start + filled as u64)? {
+            0 => break,
+            count => filled += count,
+        }
+    }
+    Ok(bytes)
+}
+
+/// In parts that are small enough to read at once.
+pub fn blocks(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let starts = range.clone().step_by(BLOCK_BYTES as usize);
+    starts.map(move |start| start..range.end.min(start + BLOCK_BYTES))
+}
+
+/// As [`blocks`], without those that lie in a hole.
+pub fn data_blocks(file: &File, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    blocks(range).filter(move |block| match rustix::fs::seek(file, SeekFrom::Data(block.start)) {
+        Ok(next) => next < block.end,
+        Err(errno) => errno != rustix::io::Errno::NXIO,
+    })
+}
+
+/// Into a part of `to` that is blank, so that holes stay holes.
+pub fn copy(from: &File, range: Range<u64>, to: &File, offset: u64) -> io::Result<()> {
+    data_blocks(from, range.clone()).try_for_each(|block| {
+        to.write_all_at(&read(from, block.clone())?, offset + (block.start - range.start))
+    })
+}
+
+pub fn checksum(file: &File, range: Range<u64>) -> io::Result<u32> {
+    let mut hasher = crc32fast::Hasher::new();
+    for block in blocks(range) {
+        hasher.update(&read(file, block)?);
+    }
+    Ok(hasher.finalize())
+}
+
+/// Makes what has been written to a file or a directory durable, if the cluster `is_durable` or
+/// another host may need it. One that has gone since needs nothing.
+pub fn sync_file(path: &Path, is_durable: bool) -> io::Result<()> {
+    let flags = libc::O_NONBLOCK | libc::O_NOFOLLOW;
+    match File::options().read(true).custom_flags(flags).open(path) {
+        Ok(file) if is_durable || is_remote(&file) => match file.sync_data() {
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
+            outcome => outcome,
+        },
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,332 @@
+//! Carrying a plan out. All is judged before anything is changed, and every step can be done again, so
+//! an undo may be cut short at any moment. What the job did not write is never removed or overwritten.
+
+mod contents;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, FileType, Mode};
+
+use self::contents::Judged;
+use crate::place::{listed, present};
+use crate::plan::{Aliases, Contents, Plan};
+use crate::record::{Left, Was};
+use crate::{FileId, Found, Halt, Kind, Place, system};
+
+pub struct Undo<'a> {
+    pub place: &'a Place,
+    pub plan: &'a Plan,
+    pub aliases: Aliases,
+    /// Whether a process of an earlier incarnation is left, and may still write to what it has mapped.
+    pub is_in_use: bool,
+    /// When the image was taken.
+    pub since_ms: u64,
+}
+
+/// Where a file is now.
+#[derive(Default)]
+struct Whereabouts {
+    /// Among the paths that the plan knows.
+    names: Vec<PathBuf>,
+    /// Those in the journal.
+    kept: Vec<PathBuf>,
+    /// Where an undo that was cut short has put it.
+    aside: Option<PathBuf>,
+}
+
+impl Whereabouts {
+    fn any(&self) -> Option<&PathBuf> {
+        self.names.first().or(self.aside.as_ref()).or(self.kept.first())
+    }
+}
+
+fn unsure(path: &Path, what: impl std::fmt::Display) -> Halt {
+    Halt::Unsure(format!("{} {what}", path.display()))
+}
+
+/// A full disk may pass.
+fn failed(path: &Path) -> impl Fn(io::Error) -> Halt {
+    move |error| match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Halt::Journal(error),
+        _ => unsure(path, format_args!("cannot be taken back: {error}")),
+    }
+}
+
+fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
+    let is_right = fs::symlink_metadata(path)?.permissions().mode() & 0o7777 == mode;
+    if is_right { Ok(()) } else { fs::set_permissions(path, Permissions::from_mode(mode)) }
+}
+
+impl Undo<'_> {
+    /// The versions of the names that are left are for the caller to fill in.
+    pub fn carry_out(mut self) -> Result<Left, Halt> {
+        if let Some(cause) = &self.plan.unfollowed {
+            return Err(Halt::Unsure(cause.clone()));
+        }
+        let mut named = BTreeMap::<FileId, Vec<&Path>>::new();
+        for (path, name) in &self.plan.names {
+            name.was.id().into_iter().for_each(|id| named.entry(id).or_default().push(path));
+        }
+        let mut files = self.locate(&named)?;
+        let (untouched, mut judged) = (Contents::default(), BTreeMap::new());
+        for (&id, whereabouts) in &files {
+            let contents = self.plan.files.get(&id).unwrap_or(&untouched);
+            let is_replaced = |path: &PathBuf| self.plan.names.contains_key(path);
+            let is_new = !named.contains_key(&id) && whereabouts.names.iter().all(is_replaced);
+            let wanted = named.get(&id).map(|paths| paths[0]);
+            let wanted = wanted.or(contents
+                .paths
+                .iter()
+                .find(|path| !is_replaced(path))
+                .map(|path| &**path));
+            match (whereabouts.any(), wanted) {
+                (_, Some(path))
+                    if whereabouts.any().is_none() || (is_new && whereabouts.names.is_empty()) =>
+                {
+                    return Err(unsure(path, "is no longer the file that it was using"));
+                }
+                (Some(path), _) if !(is_new && whereabouts.names.is_empty()) => {
+                    let label =
+                        whereabouts.names.first().map(|path| &**path).or(wanted).unwrap_or(path);
+                    self.check_mappers(id, contents, label)?;
+                    judged.insert(id, Judged::of(self.place, contents, path, label, is_new)?);
+                }
+                _ => {}
+            }
+        }
+        for (path, name) in self.plan.names.iter().filter(|(_, name)| name.was != Was::Absent) {
+            let occupant = self.id_at(path)?.filter(|id| Some(*id) != name.was.id());
+            if occupant.is_some_and(|id| judged.get(&id).is_some_and(Judged::is_new_and_foreign)) {
+                return Err(unsure(
+                    path,
+                    "has been written by another program since it was removed or replaced",
+                ));
+            }
+        }
+
+        let (mut left, mut staying) = (Left::default(), BTreeSet::new());
+        for (&id, judged) in &judged {
+            let Some(path) = files[&id].any() else { continue };
+            let may_stay = !named.contains_key(&id)
+                && files[&id].names.iter().all(|path| {
+                    self.plan.names.get(path).is_none_or(|name| name.was == Was::Absent)
+                });
+            let undone = judged.undo(path, self.is_in_use, !may_stay).map_err(failed(path))?;
+            staying.extend(undone.stays.then_some(id));
+            let name = named.get(&id).map_or(&**path, |paths| paths[0]);
+            for (rank, mut file) in undone.left {
+                file.path = name.into();
+                left.files.insert((rank, id), file);
+            }
+        }
+        for (&id, paths) in &named {
+            self.set_aside(id, paths, files.entry(id).or_default()).map_err(failed(paths[0]))?;
+        }
+        for (path, name) in self.plan.names.iter().rev() {
+            if !self.clear(path, &name.was, &staying).map_err(failed(path))? {
+                match name.was {
+                    Was::Absent => _ = left.names.insert(path.into(), 0),
+                    _ => return Err(unsure(path, "is a directory with others' files in it now")),
+                }
+            }
+        }
+        for (path, name) in &self.plan.names {
+            let aside = name.was.id().and_then(|id| files[&id].aside.as_deref());
+            self.make(path, &name.was, aside).map_err(failed(path))?;
+        }
+        for (path, name) in self.plan.names.iter().rev() {
+            if let Was::File { mode, .. } | Was::Directory { mode } = name.was {
+                set_mode(path, mode).map_err(failed(path))?;
+            }
+        }
+        for (id, whereabouts) in &files {
+            let spare = whereabouts
+                .aside
+                .iter()
+                .chain(&whereabouts.kept)
+                .filter(|_| named.contains_key(id));
+            spare.into_iter().try_for_each(|path| present(fs::remove_file(path)).map(drop))?;
+        }
+        // A copy has another id than the one that its appends were recorded under.
+        left.files = left
+            .files
+            .into_iter()
+            .map(|((rank, id), file)| ((rank, self.aliases.newest(id)), file))
+            .collect();
+        for (&id, judged) in &judged {
+            if self.is_in_use && judged.may_be_replaced() && !staying.contains(&id) {
+                let kept_names =
+                    files[&id].names.iter().filter(|path| !self.plan.names.contains_key(*path));
+                let names = Vec::from_iter(
+                    kept_names
+                        .map(|path| &**path)
+                        .chain(named.get(&id).into_iter().flatten().copied()),
+                );
+                names.first().map_or(Ok(()), |first| {
+                    self.replace_by_copy(id, &names).map_err(failed(first))
+                })?;
+            }
+        }
+        Ok(left)
+    }
+
+    fn id_at(&self, path: &Path) -> io::Result<Option<FileId>> {
+        Ok(Found::in_place(path)?.and_then(|found| found.id()).map(|id| self.aliases.newest(id)))
+    }
+
+    /// A name beside `path` that no step of the undo removes, and that is known again after a crash.
+    fn aside(&self, path: &Path, id: FileId) -> PathBuf {
+        let is_lasting = |directory: &&Path| {
+            !self.plan.names.contains_key(*directory)
+                && directory.ancestors().all(|above| !above.is_symlink())
+        };
+        let mut directories = path.ancestors().skip(1).filter(|directory| directory.is_dir());
+        directories.find(is_lasting).unwrap_or(path).join(format!(".cmde-{id}"))
+    }
+
+    fn locate(
+        &self,
+        named: &BTreeMap<FileId, Vec<&Path>>,
+    ) -> io::Result<BTreeMap<FileId, Whereabouts>> {
+        let ids = self.plan.files.keys().chain(named.keys());
+        let mut files = BTreeMap::from_iter(ids.map(|&id| (id, Whereabouts::default())));
+        let written = self.plan.files.values().flat_map(|contents| &contents.paths);
+        let paths = BTreeSet::from_iter(self.plan.names.keys().chain(written));
+        BTreeSet::from_iter(paths.iter().filter_map(|path| path.parent()))
+            .into_iter()
+            .for_each(system::forget_names_in);
+        for path in paths {
+            self.id_at(path)?
+                .into_iter()
+                .for_each(|id| files.entry(id).or_default().names.push(path.clone()));
+        }
+        for &(rank, id) in &self.plan.kept {
+            let kept =
+                Some(Place::new(&self.place.job, rank).kept(id)).filter(|kept| kept.exists());
+            files.entry(self.aliases.newest(id)).or_default().kept.extend(kept);
+        }
+        for (&id, paths) in named {
+            let aside = self.aside(paths[0], id);
+            files.entry(id).or_default().aside = (self.id_at(&aside)? == Some(id)).then_some(aside);
+        }
+        Ok(files)
+    }
+
+    /// Nothing tells which bytes of a mapping another job has written.
+    fn check_mappers(&self, id: FileId, contents: &Contents, path: &Path) -> Result<(), Halt> {
+        let (directory, prefix) = (self.place.mapped(), format!("{id}-"));
+        let is_anothers = |name: &str| {
+            let job = self.place.job.with_file_name(name.strip_prefix(&prefix)?);
+            let touched =
+                fs::metadata(directory.join(name)).and_then(|mark| mark.modified()).ok()?;
+            let touched_ms = touched.duration_since(std::time::UNIX_EPOCH).ok()?.as_millis() as u64;
+            (job != self.place.job && (job.exists() || touched_ms >= self.since_ms)).then_some(())
+        };
+        match contents.is_mapped && !listed(&directory, is_anothers)?.is_empty() {
+            true => Err(unsure(path, "is mapped for writing by another job too")),
+            false => Ok(()),
+        }
+    }
+
+    /// Gives a file that is to get a name back one that lasts meanwhile.
+    fn set_aside(
+        &mut self,
+        id: FileId,
+        paths: &[&Path],
+        whereabouts: &mut Whereabouts,
+    ) -> io::Result<()> {
+        let is_in_place =
+            paths.iter().all(|path| whereabouts.names.iter().any(|name| name == path));
+        let Some(source) =
+            whereabouts.any().filter(|_| !is_in_place && whereabouts.aside.is_none()).cloned()
+        else {
+            return Ok(());
+        };
+        let aside = self.aside(paths[0], id);
+        present(fs::remove_file(&aside))?;
+        let is_to_go = self.plan.names.get(&source).is_some_and(|name| name.was.id() != Some(id));
+        let moved = fs::hard_link(&source, &aside)
+            .or_else(|error| if is_to_go { fs::rename(&source, &aside) } else { Err(error) });
+        moved.or_else(|_| copy(&source, &aside))?;
+        whereabouts.aside = Some(aside.clone());
+        match Found::at(&aside)?.and_then(|found| found.id()) {
+            Some(copy) if self.aliases.newest(copy) != self.aliases.newest(id) => {
+                self.aliases.add(self.place, id, copy)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Removes what is in the way. Returns false for what has to stay.
+    fn clear(&self, path: &Path, was: &Was, staying: &BTreeSet<FileId>) -> io::Result<bool> {
+        let Some(found) = Found::in_place(path)? else { return Ok(true) };
+        let open_parent = || path.parent().map_or(Ok(()), |parent| self.open_up(parent));
+        match (was, found.kind) {
+            (Was::Directory { .. }, Kind::Directory)
+            | (Was::Pipe { .. }, Kind::Pipe)
+            | (Was::Other, Kind::Other) => Ok(true),
+            (_, Kind::Directory) => open_parent().map(|()| fs::remove_dir(path).is_ok()),
+            (Was::Absent, Kind::File(id)) if staying.contains(&self.aliases.newest(id)) => {
+                Ok(false)
+            }
+            (Was::File { id, .. }, Kind::File(now))
+                if self.aliases.newest(now) == self.aliases.newest(*id) =>
+            {
+                Ok(true)
+            }
+            (Was::Link(_), Kind::Link) if *was == Was::of(path, Some(found))? => Ok(true),
+            _ => open_parent().and_then(|()| fs::remove_file(path)).map(|()| true),
+        }
+    }
+
+    /// The job may have taken its own right to change a directory away.
+    fn open_up(&self, directory: &Path) -> io::Result<()> {
+        let mode = fs::metadata(directory)?.permissions().mode() & 0o7777;
+        let is_shut = mode & 0o700 != 0o700 && self.plan.names.contains_key(directory);
+        if is_shut { set_mode(directory, mode | 0o700) } else { Ok(()) }
+    }
+
+    fn make(&self, path: &Path, was: &Was, aside: Option<&Path>) -> io::Result<()> {
+        if matches!(was, Was::Absent | Was::Other) || Found::in_place(path)?.is_some() {
+            return Ok(());
+        } else if path.ancestors().skip(1).any(Path::is_symlink) {
+            return Err(io::Error::other("one of its directories is a symbolic link now"));
+        }
+        path.parent().map_or(Ok(()), |parent| self.open_up(parent))?;
+        match (was, aside) {
+            (Was::Directory { .. }, _) => fs::create_dir(path),
+            (Was::Link(target), _) => symlink(target, path),
+            (&Was::Pipe { mode }, _) => {
+                Ok(rustix::fs::mknodat(CWD, path, FileType::Fifo, Mode::from_raw_mode(mode), 0)?)
+            }
+            (_, Some(aside)) => fs::hard_link(aside, path).or_else(|_| fs::rename(aside, path)),
+            (_, None) => Err(io::ErrorKind::NotFound.into()),
+        }
+    }
+
+    /// Leaves the earlier incarnation a file that has no name.
+    fn replace_by_copy(&mut self, id: FileId, names: &[&Path]) -> io::Result<()> {
+        let [draft, link] =
+            ["copy", "link"].map(|kind| names[0].with_file_name(format!(".cmde-{kind}-{id}")));
+        copy(names[0], &draft)?;
+        let new = Found::at(&draft)?.and_then(|found| found.id()).ok_or(io::ErrorKind::NotFound)?;
+        self.aliases.add(self.place, id, new)?;
+        names[1..].iter().try_for_each(|name| {
+            fs::hard_link(&draft, &link).and_then(|()| fs::rename(&link, name))
+        })?;
+        fs::rename(draft, names[0])
+    }
+}
+
+fn copy(from: &Path, to: &Path) -> io::Result<()> {
+    let (source, copy) = (File::open(from)?, File::create(to)?);
+    let metadata = source.metadata()?;
+    copy.set_permissions(metadata.permissions())?;
+    system::copy(&source, 0..metadata.len(), &copy, 0)?;
+    copy.set_len(metadata.len())?;
+    copy.sync_data()
+}
