@@ -45,7 +45,7 @@ pub fn compact(
     let mut dropped = BTreeSet::new();
     for group in all[..end].chunk_by(|_, next| !is_kept(next)) {
         if group.len() > SPARE_LOGS || (group.len() > 1 && group[0].bytes()? < SMALL_LOG_BYTES) {
-            dropped.extend(merge(place, group, durability)?);
+            dropped.extend(merge(place, group, &all, durability)?);
         }
     }
     if !dropped.is_empty() {
@@ -61,11 +61,23 @@ pub fn compact(
 }
 
 /// Returns the kept files that these intervals no longer need.
-fn merge(place: &Place, group: &[Interval], durability: Durability) -> io::Result<Vec<FileId>> {
+fn merge(
+    place: &Place,
+    group: &[Interval],
+    all: &[Interval],
+    durability: Durability,
+) -> io::Result<Vec<FileId>> {
     let (mut plans, mut entries, mut seen) =
         ([Plan::default(), Plan::default()], Vec::new(), BTreeSet::new());
     for interval in group {
-        let own = interval.entries()?;
+        let mut own = interval.entries()?;
+        let undoes_it = |later: &Interval| {
+            later.number > interval.number
+                && later.header.point.number <= interval.header.point.number
+        };
+        if all.iter().any(undoes_it) {
+            own.0.retain(|entry| !matches!(entry.record, Record::Removed(_)));
+        }
         for (plan, is_of_mpi_io) in plans.iter_mut().zip([false, true]) {
             plan.add(interval, &own, &Aliases::default(), |entry| {
                 entry.is_of_mpi_io == is_of_mpi_io

@@ -39,7 +39,7 @@ pub enum Record {
     },
     /// The file is about to lose a name, and has been put among those that are kept.
     Kept(FileId),
-    /// The file is about to lose its last name.
+    /// The file has lost its last name. This alone is written afterwards.
     Removed(FileId),
     /// The file before the first change to its contents. It may have no name.
     File {

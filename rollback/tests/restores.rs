@@ -77,16 +77,23 @@ struct Job {
 impl Job {
     /// A journal that `is_apart` is on another file system, and can keep no hard links.
     fn new(ranks: u32, is_apart: bool) -> Self {
-        let directories = [TempDir::new().unwrap(), if is_apart { TempDir::new_in("/dev/shm") } else { TempDir::new() }.unwrap()];
-        let (work, journal) = (directories[0].path().canonicalize().unwrap(), directories[1].path().join("7"));
+        let directories = [
+            TempDir::new().unwrap(),
+            if is_apart { TempDir::new_in("/dev/shm") } else { TempDir::new() }.unwrap(),
+        ];
+        let (work, journal) =
+            (directories[0].path().canonicalize().unwrap(), directories[1].path().join("7"));
         fs::create_dir(work.join("d")).unwrap();
-        fs::write(work.join("a"), vec![7; 3 * STRIDE as usize]).and(fs::write(work.join("d/a"), "input")).unwrap();
+        fs::write(work.join("a"), vec![7; 3 * STRIDE as usize])
+            .and(fs::write(work.join("d/a"), "input"))
+            .unwrap();
         Self { _directories: directories, work, journal, ranks, stamp: 1 << 24 }
     }
 
     fn try_start(&mut self, rank: u32, origin: Origin) -> Result<(Recorder, File), Halt> {
         self.stamp += 1;
-        let settings = Settings { ranks: self.ranks, directory: self.work.clone(), ..Settings::default() };
+        let settings =
+            Settings { ranks: self.ranks, directory: self.work.clone(), ..Settings::default() };
         Recorder::take_over(&Place::new(&self.journal, rank), self.stamp, origin, settings)
     }
 
@@ -103,37 +110,72 @@ impl Job {
     }
 
     fn tree(&self) -> Tree {
-        let (mut tree, mut first_names, mut unread) = (Tree::new(), BTreeMap::new(), vec![self.work.clone()]);
+        let (mut tree, mut first_names, mut unread) =
+            (Tree::new(), BTreeMap::new(), vec![self.work.clone()]);
         while let Some(path) = unread.pop() {
             let status = fs::symlink_metadata(&path).unwrap();
-            let mut inside = Vec::from_iter(status.is_dir().then(|| path.read_dir().unwrap()).into_iter().flatten().map(|entry| entry.unwrap().path()));
+            let mut inside = Vec::from_iter(
+                status
+                    .is_dir()
+                    .then(|| path.read_dir().unwrap())
+                    .into_iter()
+                    .flatten()
+                    .map(|entry| entry.unwrap().path()),
+            );
             inside.sort();
             unread.extend(inside);
-            let target = fs::read_link(&path).map(|target| target.into_os_string().into_encoded_bytes());
-            let first = status.is_file().then(|| first_names.entry(status.ino()).or_insert(path.clone()).clone());
-            tree.insert(path.clone(), (status.mode(), target.or_else(|_| fs::read(&path)).unwrap_or_default(), first));
+            let target =
+                fs::read_link(&path).map(|target| target.into_os_string().into_encoded_bytes());
+            let first = status
+                .is_file()
+                .then(|| first_names.entry(status.ino()).or_insert(path.clone()).clone());
+            tree.insert(
+                path.clone(),
+                (status.mode(), target.or_else(|_| fs::read(&path)).unwrap_or_default(), first),
+            );
         }
         tree
     }
 
     /// Many of them fail, as a program's may.
     fn make(&self, recorder: &mut Recorder, change: &Change) {
-        let path = |name: usize| Some(self.work.join(NAMES[name])).filter(|path| !path.parent().unwrap().is_symlink() && path.parent().unwrap().is_dir());
+        let path = |name: usize| {
+            Some(self.work.join(NAMES[name])).filter(|path| {
+                !path.parent().unwrap().is_symlink() && path.parent().unwrap().is_dir()
+            })
+        };
         let target = |name| path(name).filter(|path| !path.is_symlink());
         let outcome = recorder.record(false, |recorder| {
             match *change {
-                Change::Write(name, place, byte) => target(name).map(|path| write(recorder, &path, place * STRIDE, &[byte; 10])),
-                Change::Append(name, byte) => target(name).map(|path| append(recorder, &path, &[byte; 3]).map(drop)),
+                Change::Write(name, place, byte) => {
+                    target(name).map(|path| write(recorder, &path, place * STRIDE, &[byte; 10]))
+                }
+                Change::Append(name, byte) => {
+                    target(name).map(|path| append(recorder, &path, &[byte; 3]).map(drop))
+                }
                 Change::Truncate(name, place) => target(name).map(|path| {
                     recorder.truncate_named(&path, place * STRIDE)?;
-                    let _ = File::options().write(true).open(path).and_then(|file| file.set_len(place * STRIDE));
+                    let _ = File::options()
+                        .write(true)
+                        .open(path)
+                        .and_then(|file| file.set_len(place * STRIDE));
                     Ok(())
                 }),
-                Change::Remove(name) => path(name).map(|path| recorder.remove(&path).map(|_| _ = fs::remove_file(&path).or_else(|_| fs::remove_dir(&path)))),
-                Change::Rename(old, new) => path(old).zip(path(new)).map(|(old, new)| recorder.rename(&old, &new, 0).map(|_| _ = fs::rename(old, new))),
-                Change::Link(old, new) => path(old).zip(path(new)).map(|(old, new)| recorder.link(&old, &new).map(|_| _ = fs::hard_link(old, new))),
-                Change::Symlink(name) => path(name).map(|path| recorder.make(&path, false).map(|_| _ = symlink("d", path))),
-                Change::MakeDirectory(name) => path(name).map(|path| recorder.make(&path, true).map(|_| _ = fs::create_dir(path))),
+                Change::Remove(name) => path(name).map(|path| {
+                    recorder
+                        .remove(&path)
+                        .map(|_| _ = fs::remove_file(&path).or_else(|_| fs::remove_dir(&path)))
+                }),
+                Change::Rename(old, new) => path(old).zip(path(new)).map(|(old, new)| {
+                    recorder.rename(&old, &new, 0).map(|_| _ = fs::rename(old, new))
+                }),
+                Change::Link(old, new) => path(old).zip(path(new)).map(|(old, new)| {
+                    recorder.link(&old, &new).map(|_| _ = fs::hard_link(old, new))
+                }),
+                Change::Symlink(name) => path(name)
+                    .map(|path| recorder.make(&path, false).map(|_| _ = symlink("d", path))),
+                Change::MakeDirectory(name) => path(name)
+                    .map(|path| recorder.make(&path, true).map(|_| _ = fs::create_dir(path))),
                 Change::ChangeMode(name, is_open) => target(name).map(|path| {
                     let mode = Permissions::from_mode(if is_open { 0o777 } else { 0o700 });
                     recorder.change_mode(&path).map(|_| _ = fs::set_permissions(path, mode))
@@ -258,13 +300,19 @@ fn appends_before_anothers_are_passed_over_and_those_after_are_cut() {
     let origin = image(&mut replay, None, &[]);
     let mut replay = job.start(0, origin);
     assert!(matches!(replay.status(&log), Ok(Verdict::Status { len: 6, .. })));
-    assert_eq!(["two ", "3"].map(|text| append(&mut replay, &log, text.as_bytes()).unwrap()), [true, false]);
+    assert_eq!(
+        ["two ", "3"].map(|text| append(&mut replay, &log, text.as_bytes()).unwrap()),
+        [true, false]
+    );
     replay.finish().unwrap();
     assert_eq!(job.read("log"), "one x two y 3");
 
     let mut replay = job.start(0, origin);
     let halts = [append(&mut replay, &log, b"2").map(drop), replay.finish().map(drop)];
-    assert!(halts.iter().all(|halt| matches!(halt, Err(Halt::Unsure(cause)) if cause.contains("/log"))), "{halts:?}");
+    assert!(
+        halts.iter().all(|halt| matches!(halt, Err(Halt::Unsure(cause)) if cause.contains("/log"))),
+        "{halts:?}"
+    );
     assert_eq!(job.read("log"), "one x two y ");
 }
 
@@ -272,9 +320,16 @@ fn appends_before_anothers_are_passed_over_and_those_after_are_cut() {
 fn what_another_program_has_written_is_never_removed_or_overwritten() {
     let mut job = Job::new(1, false);
     let mut recorder = job.start(0, Origin::Start);
-    [Change::MakeDirectory(3), Change::Write(5, 0, 1), Change::Write(0, 0, 1)].iter().for_each(|change| job.make(&mut recorder, change));
+    [Change::MakeDirectory(3), Change::Write(5, 0, 1), Change::Write(0, 0, 1)]
+        .iter()
+        .for_each(|change| job.make(&mut recorder, change));
     fs::write(job.work.join("e/notes"), "mine").unwrap();
-    File::options().write(true).open(job.work.join("a")).unwrap().write_all_at(b"slot", 10).unwrap();
+    File::options()
+        .write(true)
+        .open(job.work.join("a"))
+        .unwrap()
+        .write_all_at(b"slot", 10)
+        .unwrap();
     let mut replay = job.start(0, Origin::Start);
     assert_eq!((&job.read("a")[8..15], job.read("e/notes")), ("\x07\x07slot\x07", "mine".into()));
     assert!(!job.work.join("e/a").exists());
@@ -283,7 +338,10 @@ fn what_another_program_has_written_is_never_removed_or_overwritten() {
     job.make(&mut replay, &Change::Remove(4));
     fs::write(job.work.join("d/a"), "the user's own").unwrap();
     let halt = job.try_start(0, Origin::Start).err();
-    assert!(matches!(&halt, Some(Halt::Unsure(cause)) if cause.contains("d/a has been written by another")), "{halt:?}");
+    assert!(
+        matches!(&halt, Some(Halt::Unsure(cause)) if cause.contains("d/a has been written by another")),
+        "{halt:?}"
+    );
     assert_eq!(job.read("d/a"), "the user's own");
 }
 
@@ -349,7 +407,9 @@ fn restart_files_that_replace_one_another_do_not_pile_up() {
     let mut job = Job::new(1, false);
     let mut recorder = job.start(0, Origin::Start);
     for _ in 0..40 {
-        [Change::Write(1, 3, 1), Change::Rename(1, 0), Change::Append(4, 1)].iter().for_each(|change| job.make(&mut recorder, change));
+        [Change::Write(1, 3, 1), Change::Rename(1, 0), Change::Append(4, 1)]
+            .iter()
+            .for_each(|change| job.make(&mut recorder, change));
         image(&mut recorder, None, &[]);
     }
     let files = job.journal.join("0").read_dir().unwrap().count();

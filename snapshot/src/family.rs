@@ -104,9 +104,11 @@ impl Family {
         let children = procfs::children(self.keeper).map_err(io::Error::other)?;
         self.first = *children.first().ok_or(Errno::ESRCH)?;
         self.first_pidfd = Some(pidfd_of(self.first)?);
-        let filters = |pid| procfs::field(&procfs::text(pid, "status").ok()?, "Seccomp_filters", 10).ok();
+        let filters =
+            |pid| procfs::field(&procfs::text(pid, "status").ok()?, "Seccomp_filters", 10).ok();
         let ours = u64::from(self.setting.filter.is_some());
-        self.filters = filters(self.keeper).map(|inherited| inherited + ours).min(filters(self.first));
+        self.filters =
+            filters(self.keeper).map(|inherited| inherited + ours).min(filters(self.first));
         Ok(())
     }
 

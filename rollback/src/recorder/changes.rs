@@ -40,6 +40,8 @@ pub struct Changes {
     seen: HashMap<FileId, u64>,
     /// Made by an open, and not yet appended to.
     created: HashSet<PathBuf>,
+    /// The file whose last name the rank has last tried to remove.
+    doomed: Option<(FileId, PathBuf)>,
 }
 
 fn label<'a>(target: &Target<'a>) -> &'a Path {
@@ -54,6 +56,7 @@ impl Changes {
         uses: &mut Uses,
         path: &Path,
     ) -> Result<Option<Found>, Halt> {
+        self.confirm_removal(log)?;
         let noted = uses.note(log, Key::name(path), Use::Change, path)?;
         let directory = path.parent().unwrap_or(path);
         uses.note(log, Key::listing(directory), Use::Add, directory)?;
@@ -71,6 +74,16 @@ impl Changes {
             flag(uses, path, false)?;
         }
         Ok(found)
+    }
+
+    /// Records that the last removal has succeeded, if it has, so that compaction can forget the file.
+    pub fn confirm_removal(&mut self, log: &mut Log) -> io::Result<()> {
+        match self.doomed.take() {
+            Some((id, path)) if Found::at(&path)?.and_then(|found| found.id()) != Some(id) => {
+                log.add(Record::Removed(id))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Before a name that an undo could not remove is taken as newly made.
@@ -105,7 +118,7 @@ impl Changes {
             self.displaced.remove(&id);
         }
         if found.links == 1 {
-            log.add(Record::Removed(id))?;
+            self.doomed = Some((id, path.into()));
             self.files.remove(&id);
             self.seen.remove(&id);
         }

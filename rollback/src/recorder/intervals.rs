@@ -158,7 +158,7 @@ impl Recorder {
         open: Vec<OpenFile>,
         requests: u64,
     ) -> Result<(Point, BTreeSet<PathBuf>), Halt> {
-        self.record(false, |_| Ok(()))?;
+        self.record(false, |recorder| Ok(recorder.changes[0].confirm_removal(&mut recorder.log)?))?;
         self.progress = (requests.max(self.progress.0), false);
         let (place, number) = (self.log.place.clone(), self.log.number + 1);
         let point = Point { number, stamp: self.stamp, savepoint };
