@@ -7,18 +7,20 @@ use anyhow::Result;
 use bytes::Bytes;
 use cmde_protocol::client::{Follow, Reply, Request, Update};
 use cmde_protocol::limits::PIECE_BYTES;
+use cmde_protocol::output::Revision;
 use cmde_protocol::status::{Event, EventKind};
-use cmde_protocol::terminal::Stream;
 use cmde_protocol::{Frame, JobId};
 use tokio::sync::mpsc;
 
 use crate::client::{Client, Heard};
-use crate::outcome::{say, write_out};
+use crate::outcome::say;
+use crate::printing::Printing;
 use crate::progress::{self, JobProgress};
 
 pub struct Following {
     pub job: JobId,
-    pub prints_output: bool,
+    /// `None` if the job's output is not wanted.
+    pub printing: Option<Printing>,
     /// Which of the job's events are told on standard error.
     pub tells: fn(EventKind) -> bool,
     pub input: Option<Feed>,
@@ -104,8 +106,9 @@ impl Following {
     /// Returns the job's exit status, if it has ended.
     pub async fn run(&self, client: &mut Client) -> Result<Option<i32>> {
         let job = self.job;
-        let (output, input_wanted) = (self.prints_output.then_some(0), self.input.map(|_| 0));
-        let mut follow = Follow { job, output, event: 0, input_wanted, wait: self.to_the_end };
+        let (output, input_wanted) = (self.printing.as_ref().map(|_| 0), self.input.map(|_| 0));
+        let mut follow =
+            Follow { job, output, input_wanted, wait: self.to_the_end, ..Follow::default() };
         let mut input = Input { feed: self.input.unwrap_or_default(), ..Input::default() };
         let shown = self.to_the_end.then(|| JobProgress::begin(client, job));
         // Why the job failed is told last, after the output that led up to it.
@@ -121,27 +124,33 @@ impl Following {
                     continue;
                 }
             };
-            let Heard::Reply(Reply::Update(mut update)) = heard else {
+            let Heard::Reply(Reply::Update(mut update, revision)) = heard else {
                 client.send(Request::Follow(follow.clone()));
                 input.unstored.iter().for_each(|piece| client.send(input_frame(piece.clone())));
                 continue;
             };
             input.unstored.retain(|(piece, _)| *piece >= update.input_stored);
-            follow.output = follow.output.map(|_| update.next_output);
-            follow.input_wanted = follow.input_wanted.map(|known| known.max(update.input_wanted));
-            follow.event = update.next_event;
+            follow.advance(&update, &revision);
             update.events.retain(|event| (self.tells)(event.kind));
             last_words.extend(update.events.extract_if(.., |event| {
                 matches!(event.kind, EventKind::Failed | EventKind::Cancelled)
             }));
-            let (exit_code, is_all) = (update.exit_code, update.output.is_empty());
-            if (!is_all || !update.events.is_empty()) && self.show(update, client).await? {
-                input.unstored.iter().for_each(|piece| client.send(input_frame(piece.clone())));
+            let exit_code = update.exit_code;
+            let is_last = exit_code.is_some() || (update.output.is_empty() && !self.to_the_end);
+            if self.printing.is_some() || !update.events.is_empty() {
+                let shown = self.show(update, revision, is_last, client).await?;
+                follow.holds_beyond = shown.holds_text.then_some(revision.released);
+                for piece in input.unstored.iter().filter(|_| shown.has_reconnected) {
+                    client.send(input_frame(piece.clone()));
+                }
             }
-            if exit_code.is_some() || (is_all && !self.to_the_end) {
+            if is_last {
                 drop(shown);
                 progress::clear();
                 last_words.iter().for_each(|Event { message, .. }| say(message));
+                if let Some(printing) = &self.printing {
+                    printing.close(client, job).await?;
+                }
                 return Ok(exit_code);
             }
             client.send(Request::Follow(follow.clone()));
@@ -149,14 +158,34 @@ impl Following {
     }
 
     /// A pager may take its time, and meanwhile a new dispatcher must hear that the job's submitter
-    /// is still there. Returns whether the link was made again.
-    async fn show(&self, update: Update, client: &mut Client) -> Result<bool> {
+    /// is still there.
+    async fn show(
+        &self,
+        update: Update,
+        revision: Revision,
+        is_last: bool,
+        client: &mut Client,
+    ) -> Result<Shown> {
         let (taken, mut has_reconnected) = (update.next_output, false);
-        let has_ended = update.exit_code.is_some();
-        let mut showing = tokio::task::spawn_blocking(move || show(update));
+        let (has_ended, printing) = (update.exit_code.is_some(), self.printing.clone());
+        let mut showing = tokio::task::spawn_blocking(move || {
+            tell_events(&update);
+            let Some(printing) = printing else { return Ok(false) };
+            printing.with_printer(|printer| {
+                printer.print(&update.output, &revision)?;
+                match update.exit_code {
+                    Some(0) => printer.finish()?,
+                    _ if is_last => printer.let_go()?,
+                    _ => {}
+                }
+                Ok(printer.holds_text())
+            })
+        });
         loop {
             tokio::select! {
-                shown = &mut showing => return shown?.map(|()| has_reconnected),
+                holds_text = &mut showing => {
+                    return Ok(Shown { holds_text: holds_text??, has_reconnected });
+                }
                 heard = client.hear(), if self.input.is_some() && !has_ended => {
                     heard?;
                     client.send(Request::Attend { job: self.job, taken });
@@ -167,16 +196,15 @@ impl Following {
     }
 }
 
-pub fn show(update: Update) -> Result<()> {
+struct Shown {
+    holds_text: bool,
+    /// The link was made again meanwhile.
+    has_reconnected: bool,
+}
+
+pub fn tell_events(update: &Update) {
     update.events.iter().for_each(|event| say(&event.message));
     if update.output_dropped {
         say("the job has printed more than is kept, so its oldest output is gone");
     }
-    for (stream, text) in update.output {
-        match stream {
-            Stream::Stdout => write_out(&mut io::stdout(), &text)?,
-            Stream::Stderr => write_out(&mut io::stderr(), &text)?,
-        }
-    }
-    Ok(())
 }

@@ -12,6 +12,7 @@ mod library;
 mod outcome;
 mod owner;
 mod page;
+mod printing;
 mod progress;
 mod scheduler;
 mod signals;
@@ -150,7 +151,9 @@ fn carry_out() -> Outcome {
         Command::Demo => block_on(demo::run()),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Image(command) => block_on(image::run(command)),
-        Command::Run(arguments) if step::is_in_a_script() => step::run(&arguments.job),
+        Command::Run(arguments) if step::is_in_a_script() => {
+            step::run(&arguments.job, arguments.pipe)
+        }
         Command::Run(arguments) => block_on(run::run(arguments)),
         Command::Trial(arguments) => block_on(trial::run(arguments)),
         Command::Cc(arguments) => cc::run(cc::C, arguments),

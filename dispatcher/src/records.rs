@@ -1,22 +1,22 @@
 //! What the dispatcher stores. A change to these types is a change of the state's format.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
 
 use cmde_protocol::access::{Abilities, KeyId, Listed};
 use cmde_protocol::channel::Source;
 use cmde_protocol::chaos::Fault;
 use cmde_protocol::cpu::Features;
 use cmde_protocol::job::{Dependency, Usage};
+use cmde_protocol::output::{Bookmark, Lengths, OutputMark};
 use cmde_protocol::piece::Mark;
 use cmde_protocol::ring::Plan;
 use cmde_protocol::savepoint::SavedRank;
 use cmde_protocol::status::{Event, JobState};
 use cmde_protocol::step::Ticket;
 use cmde_protocol::store::{ImageKey, KeptImage};
-use cmde_protocol::terminal::{Bookmark, Position};
-use cmde_protocol::{
-    Address, AttemptId, ComponentId, ImageId, Incarnation, JobId, Rank, SavepointId,
-};
+use cmde_protocol::terminal::Position;
+use cmde_protocol::{Address, AttemptId, ComponentId, Incarnation, JobId, Rank, SavepointId};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -30,7 +30,7 @@ pub struct Cluster {
     /// Set in a state that has just been restored: when its backup was made.
     pub backed_up_ms: Option<u64>,
     /// The numbers that may have been given after the last backup that was restored.
-    pub forgotten_jobs: std::ops::Range<u64>,
+    pub forgotten_jobs: Range<u64>,
     /// Of the last `cmde chaos`, which asks again if it has killed the dispatcher.
     pub chaos_ticket: Option<u64>,
 }
@@ -83,7 +83,16 @@ pub struct JobRecord {
     /// Attempts that have been lost since the last savepoint.
     pub fruitless_attempts: u32,
     pub savepoints: u32,
+    /// How long the longest of its fruitless attempts ran.
+    #[serde(default)]
+    pub longest_fruitless_ms: u64,
     pub hard_clocks: bool,
+    /// It has shown that it does not repeat itself, so no rank replays alone after a fault.
+    #[serde(default)]
+    pub goes_back_whole: bool,
+    /// All its ranks have had to go back for the sake of one, as they may again.
+    #[serde(default)]
+    pub saves_often: bool,
     /// The most that its ranks use of their processors. Settled when it starts.
     pub cpu: Features,
     /// A divergence has been ignored.
@@ -92,11 +101,8 @@ pub struct JobRecord {
     /// The newest events, and how many came before them.
     pub events: VecDeque<Event>,
     pub events_dropped: u64,
-    /// Offsets in all the output that the job has ever had. What is stored lies between them.
-    pub output_start: u64,
-    pub output_end: u64,
-    /// Where the output began when the job last began from its start.
-    pub attempt_output_start: u64,
+    #[serde(default)]
+    pub output: StoredOutput,
     pub input_end: Mark,
     pub input_bytes: u64,
     /// Those that are yet to strike.
@@ -111,12 +117,44 @@ pub struct JobRecord {
     pub step: Option<Step>,
     /// For a script, the executor of each rank that it holds room for.
     pub seats: Vec<ComponentId>,
-    pub transcribed: Bookmark,
+    #[serde(default)]
+    pub files: OutputFiles,
     /// Its result, while the last of its output is written to its files.
     pub closing: Option<(JobState, i32)>,
     pub hold: Option<Hold>,
     /// Its files, or some of its tasks', have been dropped.
     pub is_purged: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StoredOutput {
+    /// What came before `start` has been dropped for lack of room.
+    pub start: OutputMark,
+    pub end: OutputMark,
+    /// The places that `start` can move to.
+    pub milestones: Vec<OutputMark>,
+    /// Up to here it may pass to a pipe or a script.
+    pub released: OutputMark,
+    /// For a step, where each rank stood at `released`.
+    pub passed_to_script: Vec<[Position; 2]>,
+    /// How many rollbacks have withdrawn some, and the number of each with the place that it went
+    /// back to. One that a later one has gone back beyond is left out.
+    pub rollbacks: u64,
+    pub withdrawals: Vec<(u64, OutputMark)>,
+    /// Offsets that are withdrawn, but still stored for the sake of an unanswered page.
+    pub hidden: Range<u64>,
+}
+
+/// The files of `-o` and `-e`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct OutputFiles {
+    pub bookmark: Bookmark,
+    /// The offsets of a page that may or may not have been appended.
+    pub unanswered: Option<Range<u64>>,
+    /// The withdrawal, and its number, of a page that may or may not have cut them.
+    pub cutting: Option<(OutputMark, u64)>,
+    /// Why they will never be right.
+    pub failure: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -171,11 +209,11 @@ pub struct Tasks {
 pub struct Step {
     pub script: JobId,
     pub ticket: Ticket,
-    /// The script's images from this one on know of the step, and so do its savepoints from this.
-    pub anchor: (AttemptId, ImageId),
+    /// The script's savepoints from this one on know of the step.
     pub anchor_savepoint: SavepointId,
-    /// The script has gone back to before it.
-    pub is_forgotten: bool,
+    /// Of what its `srun` asked to run, which a replay of the script must ask again.
+    #[serde(default)]
+    pub command_hash: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -236,6 +274,8 @@ pub struct Savepoint {
     pub job: JobId,
     /// The job's output up to this offset is what each rank had `printed`.
     pub output_end: u64,
+    #[serde(default)]
+    pub output_lengths: Lengths,
     /// The job was suspended at it.
     pub is_a_halt: bool,
     pub printed: Vec<[Position; 2]>,
@@ -251,6 +291,10 @@ pub enum Part {
 }
 
 impl Savepoint {
+    pub fn output(&self) -> OutputMark {
+        OutputMark { offset: self.output_end, lengths: self.output_lengths }
+    }
+
     /// What the checkpoint servers hold of it.
     pub fn keys(&self) -> impl Iterator<Item = ImageKey> {
         let running = self.parts.iter().filter(|(_, part)| matches!(part, Part::Running(_)));

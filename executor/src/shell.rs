@@ -7,6 +7,7 @@ use std::time::Duration;
 use cmde_mailbox::Spin;
 use cmde_protocol::access::Abilities;
 use cmde_protocol::control::{self, Join, Order, Report, Start};
+use cmde_protocol::output::PageError;
 use cmde_protocol::{Address, Frame, Life, Message};
 use cmde_snapshot::Confinement;
 use cmde_transport::{Enrolment, Event, Member, MemberEvent, Stores, seldom};
@@ -202,8 +203,10 @@ impl Executor {
                 let reach = self.shared_paths();
                 self.pages.spawn_blocking(move || {
                     let written = Confinement::enclose(reach.as_ref(), || transcript::write(&page));
-                    let outcome = written.unwrap_or_else(|error| Err(error.to_string()));
-                    Report::Transcribed { job: page.job, serial: page.serial, outcome }
+                    let failed = |error: std::io::Error| Err(PageError::Failed(error.to_string()));
+                    let outcome = written.unwrap_or_else(failed).map(Box::new);
+                    let at_ms = transcript::now_ms();
+                    Report::Transcribed { job: page.job, serial: page.serial, outcome, at_ms }
                 });
             }
             MemberEvent::Order(order) => {

@@ -15,6 +15,8 @@ pub enum Clause {
     DiscardOnDeath,
     /// A job completes only if what was consumed agrees with what was sent.
     AgreeAtEnd,
+    /// A replay must print what is stored, or the whole job goes back.
+    CheckOutput,
 }
 
 #[cfg(feature = "removable-clauses")]

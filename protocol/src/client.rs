@@ -7,6 +7,7 @@ use crate::access::{Invitation, Listed};
 use crate::chaos::Fault;
 use crate::control::Stores;
 use crate::job::JobSpec;
+use crate::output::{Lengths, Revision};
 use crate::status::{Event, HistoryEntry, JobState, Status};
 use crate::store::KeptImage;
 use crate::terminal::Stream;
@@ -103,7 +104,7 @@ pub struct Shortfall {
 }
 
 /// Asks for what is new about a job.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Follow {
     pub job: JobId,
     /// The offset of the next byte of output, if output is wanted.
@@ -113,6 +114,19 @@ pub struct Follow {
     pub input_wanted: Option<u64>,
     /// Hold the answer back until there is something new.
     pub wait: bool,
+    /// From the last [`Revision`].
+    pub rollbacks: u64,
+    /// Set while the follower holds output back until a savepoint: what it knows to be released.
+    pub holds_beyond: Option<Lengths>,
+}
+
+impl Follow {
+    /// Moves past an answer.
+    pub fn advance(&mut self, update: &Update, revision: &Revision) {
+        self.output = self.output.map(|_| update.next_output);
+        self.input_wanted = self.input_wanted.map(|known| known.max(update.input_wanted));
+        (self.event, self.rollbacks) = (update.next_event, revision.rollbacks);
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -131,7 +145,7 @@ pub enum Reply {
     Members(Vec<Listed>),
     Shortfall(Shortfall),
     Done,
-    Update(Update),
+    Update(Update, Revision),
     Refused(String),
     /// The request was sound, but could not be carried out.
     Failed(String),
@@ -139,6 +153,7 @@ pub enum Reply {
     Notice(String),
 }
 
+/// An `srun` in a stored image reads this, so its layout must not change.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Update {
     pub output: Vec<(Stream, Bytes)>,

@@ -21,7 +21,7 @@ pub struct Format {
     pub version: u32,
 }
 
-pub const WIRE: Format = Format { name: "frame", magic: *b"CMDE", version: 1 };
+pub const WIRE: Format = Format { name: "frame", magic: *b"CMDE", version: 2 };
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -207,7 +207,7 @@ mod tests {
     fn a_newer_version_is_named() {
         let bytes = seal(Format { version: 9, ..WIRE }, &(), &[]);
         let error = unseal::<()>(WIRE, &bytes).unwrap_err();
-        assert_eq!(error, Error::Version { name: "frame", found: 9, known: 1 });
+        assert_eq!(error, Error::Version { name: "frame", found: 9, known: WIRE.version });
     }
 
     #[test]

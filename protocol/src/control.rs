@@ -8,12 +8,12 @@ use crate::access::{Abilities, KeyId};
 use crate::chaos::{Cue, Harm, Spell, Watch};
 use crate::cpu::Features;
 use crate::job::{JobSpec, Usage};
+use crate::output::{Bookmark, Page, PageError};
 use crate::ring::Plan;
 use crate::savepoint::{self, SavedRank};
 use crate::stall::Stall;
 use crate::step::{Answer, Question};
 use crate::store::{ChunkHash, ImageKey, KeptImage, LiveImages};
-use crate::terminal::{Bookmark, Page};
 use crate::{
     Address, AttemptId, ChannelId, ComponentId, Epoch, ImageId, JobId, Life, Rank, Role,
     SavepointId, Server,
@@ -115,11 +115,12 @@ pub enum Report {
         is_damaged: bool,
     },
     Rank(Life, RankReport),
-    /// A page has been written. The bookmark is at the start if the files lack the pages before it.
+    /// The answer to a page, with the time by the executor's clock.
     Transcribed {
         job: JobId,
         serial: u64,
-        outcome: Result<Bookmark, String>,
+        outcome: Result<Box<Bookmark>, PageError>,
+        at_ms: u64,
     },
 }
 
@@ -150,14 +151,13 @@ pub enum RankReport {
     Warning(String),
     /// Rank 0 is ready for this piece of standard input.
     InputWanted(u64),
+    /// Whether rank 0 is blocked on its standard input.
+    AwaitsInput(bool),
     Stalled(Box<Stall>),
     Savepoint(SavepointId, savepoint::Progress),
     Usage(Usage),
-    /// From a script. Its images from `anchor` on have the `srun` that asks.
-    Step {
-        question: Question,
-        anchor: ImageId,
-    },
+    /// From a script.
+    Step(Question),
     /// Its outputs are in the depot as they are now, or cannot be.
     Harvested(Result<(), String>),
 }

@@ -21,6 +21,7 @@ pub mod journal;
 pub mod limits;
 pub mod observation;
 pub mod outbound;
+pub mod output;
 pub mod piece;
 pub mod pool;
 pub mod ring;

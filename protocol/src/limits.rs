@@ -50,6 +50,9 @@ pub const SCRIPT_BYTES: usize = 4 * MIB;
 /// Standard input of a run inside a script.
 pub const STEP_INPUT_BYTES: usize = 8 * MIB;
 
+/// Output that is held back from a pipe or a script. Beyond this, it passes with no savepoint.
+pub const HELD_OUTPUT_BYTES: u64 = 256 * MIB as u64;
+
 /// What is sent with a job, or comes back from one rank. Its list has to fit in a frame.
 pub const PARCEL_FILES: usize = 20_000;
 pub const PARCEL_BYTES: u64 = 16 << 30;

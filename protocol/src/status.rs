@@ -185,7 +185,7 @@ pub enum EventKind {
     Resumed,
     NewAttempt,
     Warning,
-    /// A replay printed other lines than are stored in their place, or diverged and was let through.
+    /// A replay diverged, and was let through.
     ReplayDiffers,
     Failed,
     Cancelled,

@@ -22,7 +22,7 @@ pub const VARIABLE: &str = "CMDE_SCRIPT";
 pub const NOT_IN_PRIVATE: &str = "a script in a private directory cannot share it with the ranks of a run: submit it with `--files shared`, or submit the program itself with -n";
 pub const FORMAT: Format = Format { name: "step's note", magic: *b"CMDD", version: 1 };
 
-/// Drawn by `srun`, and so the same after its restore.
+/// Drawn by `srun`, and the same after its restore and in a replay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Ticket(pub u64);
 

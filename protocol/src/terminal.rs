@@ -1,13 +1,11 @@
-//! What a rank writes to the job's terminal channel, and how that reaches a file.
-
-use std::ffi::OsString;
+//! What a rank writes to the job's terminal channel.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::Rank;
 use crate::job::Usage;
 use crate::piece::Mark;
-use crate::{JobId, Rank};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stream {
@@ -19,22 +17,30 @@ impl Stream {
     pub const BOTH: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
 }
 
-/// A place in a rank's output. A replayed line may have another length, so lines are counted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// A place in one stream of a rank's output.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position {
     pub line: u64,
     pub column: u64,
+    /// The CRC-32 of all that comes before, however that was cut into pieces.
+    #[serde(default)]
+    pub checksum: u32,
 }
 
 impl Position {
     pub fn after(self, text: &[u8]) -> Self {
-        match text.iter().rposition(|&byte| byte == b'\n') {
-            None => Self { line: self.line, column: self.column + text.len() as u64 },
-            Some(last) => Self {
-                line: self.line + text.iter().filter(|&&byte| byte == b'\n').count() as u64,
-                column: (text.len() - last - 1) as u64,
-            },
-        }
+        let mut hasher = crc32fast::Hasher::new_with_initial(self.checksum);
+        hasher.update(text);
+        let column = match memchr::memrchr(b'\n', text) {
+            None => self.column + text.len() as u64,
+            Some(last) => (text.len() - last - 1) as u64,
+        };
+        let line = self.line + memchr::memchr_iter(b'\n', text).count() as u64;
+        Self { line, column, checksum: hasher.finalize() }
+    }
+
+    pub fn is_before(self, other: Self) -> bool {
+        (self.line, self.column) < (other.line, other.column)
     }
 }
 
@@ -66,6 +72,8 @@ pub enum Record {
         exit: Exit,
         finalized: bool,
         usage: Usage,
+        /// Where its output ends.
+        output: [Position; 2],
     },
 }
 
@@ -79,24 +87,4 @@ pub enum Exit {
     Unfinalized,
     /// Ended on the dispatcher's order.
     Stopped,
-}
-
-/// How much of a job's stored output is in its files, and how long that has made each.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Bookmark {
-    pub offset: u64,
-    pub lengths: [u64; 2],
-}
-
-/// Output for an executor to write to the job's files. To write it twice does no harm.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Page {
-    pub job: JobId,
-    pub serial: u64,
-    pub paths: [OsString; 2],
-    pub lengths: [u64; 2],
-    pub output: Vec<(Stream, Bytes)>,
-    pub next_offset: u64,
-    /// The files end with it.
-    pub is_last: bool,
 }

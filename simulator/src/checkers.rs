@@ -24,8 +24,6 @@ pub struct Ledger {
     pub violation: Option<String>,
     /// Of each incarnation that reached its program's end.
     pub transcripts: BTreeMap<Life, Transcript>,
-    /// What the user saw as it came, and the job's exit status.
-    pub shown: Vec<u8>,
     pub exit_code: Option<i32>,
     events_read: u64,
     has_gone_back: bool,
@@ -68,6 +66,8 @@ pub fn read_events(world: &mut World) {
             ("every copy", scenario.may_lose_channels),
             ("no usable image", scenario.may_lose_images),
             ("its part of the savepoint", scenario.may_lose_images),
+            ("diverged: the standard output", scenario.program.kind == Kind::Flaky),
+            ("does not repeat itself", scenario.program.kind == Kind::Flaky),
             ("diverged", scenario.program.kind == Kind::Flaky),
         ];
         let cause = causes.into_iter().find(|(words, _)| message.contains(words));
@@ -181,7 +181,8 @@ fn messages_agree(transcripts: &[Transcript]) -> Result<(), String> {
     })
 }
 
-/// Each line is there once and in order. A replayed line of a flaky program may say something else.
+/// Each line is there once and in order. Unless it `compares_text`, a line is known by its number,
+/// and an earlier incarnation may have printed more of them.
 fn output_agrees(
     output: &[u8],
     transcripts: &[Transcript],
@@ -189,16 +190,17 @@ fn output_agrees(
 ) -> Result<(), String> {
     let mut lines = vec![Vec::new(); transcripts.len()];
     let output = String::from_utf8_lossy(output);
-    let gist = |line: &str| {
-        line.split(' ').take(if compares_text { 4 } else { 2 }).collect::<Vec<_>>().join(" ")
-    };
     for line in output.lines() {
         let rank =
             line.split(' ').next().and_then(|rank| lines.get_mut(rank.parse::<usize>().ok()?));
-        rank.ok_or_else(|| format!("the output has the strange line {line:?}"))?.push(gist(line));
+        rank.ok_or_else(|| format!("the output has the strange line {line:?}"))?
+            .push(line.to_owned());
     }
-    let differs = |(lines, own): (&Vec<String>, &Transcript)| {
-        !own.lines.iter().map(|line| gist(line)).eq(lines.iter().cloned())
+    let is_in_place =
+        |(number, line): (usize, &String)| line.split(' ').nth(1) == Some(&number.to_string());
+    let differs = |(lines, own): (&Vec<String>, &Transcript)| match compares_text {
+        true => *lines != own.lines,
+        false => lines.len() < own.lines.len() || !lines.iter().enumerate().all(is_in_place),
     };
     match lines.iter().zip(transcripts).position(differs) {
         Some(rank) => Err(format!(
@@ -220,10 +222,15 @@ pub fn judge(mut world: World) -> Result<Outcome, String> {
     let (program, policy) = (world.scenario.program.clone(), world.scenario.spec.on_divergence);
     world.marks.insert("savepoints".into(), job.savepoints.into());
     let reason = job.reason.as_deref().unwrap_or_default();
+    world.outsider_is_unharmed()?;
+    let may_be_contradicted = world.scenario.has_outsider && world.ledger.has_gone_back;
     let excuse = match (world.ledger.exit_code, program.kind) {
         (Some(0), Kind::Deadlocked) => return Err("a program in deadlock has completed".into()),
         _ if job.has_strayed => Some("a divergence was ignored"),
         (Some(0), _) => None,
+        _ if reason.contains("cannot be put right") && may_be_contradicted => {
+            Some("the file of -o could not be cut back")
+        }
         (_, Kind::Deadlocked) if reason.contains("deadlock") => Some("a deadlock was reported"),
         (_, Kind::Flaky) if reason.contains("diverged") && policy != OnDivergence::Restart => {
             Some("a divergence failed the job")
@@ -242,10 +249,9 @@ pub fn judge(mut world: World) -> Result<Outcome, String> {
         transcripts.ok_or("the job completed, though a rank never reached its end")?;
     messages_agree(&transcripts)?;
     let stored: Vec<u8> = world.database.output.values().flatten().copied().collect();
-    output_agrees(&stored, &transcripts, program.kind != Kind::Flaky)?;
-    if !ledger.has_gone_back && ledger.shown != stored {
-        return Err("the user was shown other output than is stored".into());
-    }
+    let is_waived = program.kind == Kind::Flaky && policy == OnDivergence::Ignore;
+    output_agrees(&stored, &transcripts, !is_waived)?;
+    world.judge_destinations(&stored, ledger.has_gone_back)?;
     if transcripts[0].input != program.input {
         return Err("rank 0 read other input than it was given".into());
     }

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use cmde_protocol::client::{Follow, Reply, Request, Update};
+use cmde_protocol::output::Revision;
 use cmde_protocol::{Frame, JobId, Message};
 
 use crate::network::{Peer, Signal, Target};
@@ -41,11 +42,16 @@ impl World {
         match reply {
             Reply::Submitted(job) if client.follow.is_none() => {
                 let input_wanted = self.scenario.spec.attached.then_some(0);
-                client.follow =
-                    Some(Follow { job, output: Some(0), event: 0, input_wanted, wait: true });
+                client.follow = Some(Follow {
+                    job,
+                    output: Some(0),
+                    input_wanted,
+                    wait: true,
+                    ..Follow::default()
+                });
                 self.repeat_requests(node, client);
             }
-            Reply::Update(update) => self.take_update(node, client, update),
+            Reply::Update(update, revision) => self.take_update(node, client, update, revision),
             Reply::Done | Reply::Failed(_) | Reply::Refused(_) => {
                 client.owes_resume |= client.command == Some(Request::Suspend(JOB));
                 if client.command.take().is_some() && client.owes_resume {
@@ -73,11 +79,22 @@ impl World {
         self.feed_input(node, client);
     }
 
-    fn take_update(&mut self, node: NodeId, client: &mut Client, update: Update) {
+    fn take_update(
+        &mut self,
+        node: NodeId,
+        client: &mut Client,
+        update: Update,
+        revision: Revision,
+    ) {
         let Some(follow) = &mut client.follow else { return };
-        self.ledger.shown.extend(update.output.iter().flat_map(|(_, text)| text));
-        (follow.output, follow.event) = (Some(update.next_output), update.next_event);
-        follow.input_wanted = follow.input_wanted.map(|known| known.max(update.input_wanted));
+        self.let_outsider_append();
+        let printer = &mut self.destinations.printer;
+        printer.print(&update.output, &revision).expect("memory takes all output");
+        if update.exit_code == Some(0) {
+            printer.finish().expect("memory takes all output");
+        }
+        follow.advance(&update, &revision);
+        follow.holds_beyond = printer.holds_text().then_some(revision.released);
         (client.input_stored, self.ledger.exit_code) = (update.input_stored, update.exit_code);
         if update.exit_code.is_none() {
             self.send(node, DISPATCHER, Request::Follow(follow.clone()));

@@ -1,13 +1,16 @@
 //! The dispatcher's shell, and a database that outlives it.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use bytes::Bytes;
 use cmde_dispatcher::Settings;
 use cmde_dispatcher::machine::{Change, Dispatcher, Send, Stored};
 use cmde_dispatcher::records::JobRecord;
 use cmde_protocol::channel::{Entry, Request, RequestBody, Source};
+use cmde_protocol::control::Order;
 use cmde_protocol::job::JobSpec;
+use cmde_protocol::output::PageTask;
 use cmde_protocol::terminal::Stream;
 use cmde_protocol::{Frame, Incarnation, Message, client};
 
@@ -29,6 +32,12 @@ pub struct Database {
 impl Database {
     pub fn job(&self) -> Option<&JobRecord> {
         self.stored.jobs.first().map(|(record, _)| record)
+    }
+
+    fn output(&self, offsets: Range<u64>, hidden: Range<u64>) -> Vec<(Stream, Bytes)> {
+        let is_wanted = |last: u64| offsets.contains(&last) && !hidden.contains(&last);
+        let rows = self.output.range(offsets.start..).filter(|(end, _)| is_wanted(*end - 1));
+        rows.map(|(_, text)| (Stream::Stdout, text.clone())).collect()
     }
 
     fn apply(&mut self, change: Change) {
@@ -117,12 +126,17 @@ impl World {
                 Send::ChannelMemory(server, frame) => self.send_to_server(node, server, frame),
                 Send::Close(link) => self.close(node, link),
                 Send::Suffer(_) => unreachable!("the simulator injects its own faults"),
-                Send::Update { link, output, mut update, .. } => {
-                    let rows = self.database.output.range(output.start + 1..);
-                    update.output = rows.map(|(_, text)| (Stream::Stdout, text.clone())).collect();
-                    self.send(node, Peer::Accepted(link), client::Reply::Update(update));
+                Send::Update { link, output, hidden, mut update, revision, .. } => {
+                    update.output = self.database.output(output, hidden);
+                    self.send(node, Peer::Accepted(link), client::Reply::Update(update, revision));
                 }
-                Send::Page { .. } => unreachable!("the job names no file"),
+                Send::Page { link, output, mut page } => {
+                    if page.task == PageTask::Find {
+                        self.mark("an unanswered page was looked for");
+                    }
+                    page.output = self.database.output(output, 0..0);
+                    self.send(node, Peer::Accepted(link), Order::Transcribe(page));
+                }
                 Send::Input { server, channel, term, pieces, .. } => {
                     for run in self
                         .database

@@ -3,11 +3,13 @@
 //!
 //! `scenario` and `program` draw what is run, and `world` runs it. `network`, `process`, `images`
 //! and `store` stand in for links, a rank's process and a disk; `dispatcher`, `channel_memory`,
-//! `executor` and `client` for the shells. `faults` does the harm, and `checkers` judge from outside.
+//! `executor` and `client` for the shells, and `destinations` for where output ends up. `faults` does
+//! the harm, and `checkers` judge from outside.
 
 mod channel_memory;
 mod checkers;
 mod client;
+mod destinations;
 mod dispatcher;
 mod executor;
 mod faults;

@@ -235,6 +235,7 @@ impl Writer<'_> {
                 0 if kind != Kind::Determinate => vec![Op::Random],
                 1 if kind != Kind::Determinate => vec![Op::Clock, Op::Print],
                 2 if kind == Kind::Flaky => vec![Op::Unlogged],
+                6 if kind == Kind::Flaky => vec![Op::IfLucky, Op::Print],
                 3..6 => vec![Op::Print],
                 _ => Vec::new(),
             });
@@ -275,6 +276,9 @@ impl Writer<'_> {
                 Op::Compute(if lingers { self.random.random_range(0..800) } else { 0 }),
                 Op::Print,
             ]);
+            if kind == Kind::Flaky && lingers {
+                ops.extend([Op::IfLucky, Op::Print, Op::Compute(200)]);
+            }
         }
     }
 }

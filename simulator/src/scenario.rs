@@ -12,6 +12,14 @@ use crate::program::{Kind, Program};
 
 pub const TIMEOUT_MS: u64 = 1_000;
 
+/// What the user's standard output is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stdout {
+    File,
+    Terminal,
+    Pipe { is_unbuffered: bool },
+}
+
 #[derive(Clone)]
 pub struct Scenario {
     pub random: Pcg64,
@@ -34,6 +42,9 @@ pub struct Scenario {
     /// Without these two, nothing excuses a new attempt.
     pub may_lose_channels: bool,
     pub may_lose_images: bool,
+    pub stdout: Stdout,
+    /// Another program appends to the files that the output goes to.
+    pub has_outsider: bool,
 }
 
 fn one_of<T: Copy>(random: &mut Pcg64, choices: &[T]) -> T {
@@ -82,9 +93,11 @@ impl Scenario {
             channel_copies: one_of(random, &[1, 2, 2, 2, 3, 3]),
             log_quota_bytes: MIN_LOG_QUOTA_BYTES,
             attached,
+            transcript: random.random_bool(0.4).then(|| ["out".into(), "out".into()]),
             ..JobSpec::new("simulated".into(), job::Program::Builtin("pi".into()), ranks)
         };
         let executors = if ranks > 16 { ranks / 16 } else { random.random_range(1..=ranks) };
+        let [held, unbuffered] = [false, true].map(|is_unbuffered| Stdout::Pipe { is_unbuffered });
         Self {
             program,
             spec,
@@ -101,6 +114,8 @@ impl Scenario {
             faults_until_ms: u64::from(rounds) * random.random_range(120..500) + 500,
             may_lose_channels: random.random_bool(0.25),
             may_lose_images: random.random_bool(0.35),
+            stdout: one_of(random, &[Stdout::File, Stdout::Terminal, held, held, unbuffered]),
+            has_outsider: random.random_bool(0.4),
             random: random.clone(),
         }
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use cmde_channel_memory::ChannelMemory;
 use cmde_dispatcher::machine::Dispatcher;
 use cmde_protocol::control::{Join, Order, Report};
+use cmde_protocol::output::Page;
 use cmde_protocol::store::ImageKey;
 use cmde_protocol::{Address, ComponentId, Frame, Life, Message, Role};
 use rand::Rng;
@@ -12,6 +13,7 @@ use rand_pcg::Pcg64;
 
 use crate::checkers::{self, Ledger, Outcome};
 use crate::client::Client;
+use crate::destinations::Destinations;
 use crate::dispatcher::Database;
 use crate::executor::{Executor, Task};
 use crate::faults::Faults;
@@ -40,6 +42,8 @@ pub enum Event {
     Tick,
     Rank(Life, Task),
     CopyImage(ImageKey, NodeId),
+    /// An executor comes to a page of output, which it has taken from its link before.
+    Page(Box<Page>),
     /// The notice of a SIGTERM has run out.
     Deadline,
     // The rest happen to a node, whether or not it runs.
@@ -90,6 +94,7 @@ pub struct World {
     pub database: Database,
     pub faults: Faults,
     pub ledger: Ledger,
+    pub destinations: Destinations,
     pub marks: Marks,
     pub disk: channel_memory::Disks,
     queue: BTreeMap<(u64, u64), (NodeId, Event)>,
@@ -108,6 +113,7 @@ impl World {
         ];
         let mut world = Self {
             random: scenario.random.clone(),
+            destinations: Destinations::new(scenario.stdout),
             scenario,
             now_ms: 0,
             nodes: Vec::new(),
@@ -278,6 +284,7 @@ impl World {
                 self.schedule(TIMEOUT_MS / 5, node, Event::Heartbeat);
             }
             Event::Deadline => self.end(node),
+            Event::Page(page) => self.write_page(node, &page),
             Event::Tick if state.tick_at_ms > self.now_ms => {}
             Event::Tick => {
                 state.tick_at_ms = u64::MAX;
@@ -310,6 +317,9 @@ impl World {
         match message {
             Some(Message::Order(Order::Welcome(welcome))) => self.nodes[node].id = Some(welcome.id),
             Some(Message::Order(Order::Leave)) => return self.end(node),
+            Some(Message::Order(Order::Transcribe(page))) => {
+                return self.soon(60, node, Event::Page(page.clone()));
+            }
             _ => {}
         }
         self.with_machine(node, |world, machine| match machine {

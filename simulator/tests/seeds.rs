@@ -13,6 +13,15 @@ fn every_seed_passes_and_together_they_reach_the_rare_branches() {
     for mark in [
         "a new attempt from a savepoint: every copy",
         "a new attempt from a savepoint: diverged",
+        "a new attempt from a savepoint: diverged: the standard output",
+        "a new attempt from a savepoint: does not repeat itself",
+        "output was right after a rollback: File",
+        "output was right after a rollback: Pipe { is_unbuffered: false }",
+        "it was contradicted: Pipe { is_unbuffered: true }",
+        "a terminal was shown what differs",
+        "a shared file could not be cut back",
+        "the file of -o could not be cut back",
+        "an unanswered page was looked for",
         "an image was unusable",
         "messages in flight came back from a savepoint",
         "an image was copied again",
@@ -64,4 +73,5 @@ needed! {
     reading_before_the_fence_is_stable_is_caught: ReadAfterStableFence,
     sending_a_dead_ranks_unreleased_messages_is_caught: DiscardOnDeath,
     completing_without_comparing_the_ends_is_caught: AgreeAtEnd,
+    taking_a_replayed_line_by_its_number_is_caught: CheckOutput,
 }

@@ -1,6 +1,8 @@
 //! What can be asked of the dispatcher, each with the type of its answer.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Seek, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -10,6 +12,7 @@ use cmde_protocol::access::Invitation;
 use cmde_protocol::client::{Follow, ListedImage, Reply, Request, Update};
 use cmde_protocol::control::Stores;
 use cmde_protocol::job::{JobSpec, USUAL_SCRATCH};
+use cmde_protocol::output::Revision;
 use cmde_protocol::status::{ComponentStatus, HistoryEntry, JobState, JobStatus, Status};
 use cmde_protocol::timeline::Moment;
 
@@ -122,14 +125,46 @@ impl Client {
         Ok(depot)
     }
 
-    /// What is stored of a job's output from this offset on, or the start of that.
-    pub async fn output(&mut self, job: JobId, from: u64) -> Result<Update> {
+    /// What is stored of a job's output from this offset on, or the start of that. `rollbacks` is
+    /// from the answer that gave the offset.
+    pub async fn output(
+        &mut self,
+        job: JobId,
+        from: u64,
+        rollbacks: u64,
+    ) -> Result<(Update, Revision)> {
         let follow =
-            Follow { job, output: Some(from), event: u64::MAX, input_wanted: None, wait: false };
-        self.call(Request::Follow(follow), |reply| {
-            if let Reply::Update(update) = reply { Some(update) } else { None }
+            Follow { job, output: Some(from), event: u64::MAX, rollbacks, ..Follow::default() };
+        self.call(Request::Follow(follow), |reply| match reply {
+            Reply::Update(update, revision) => Some((update, revision)),
+            _ => None,
         })
         .await
+    }
+
+    /// Copies each stream of what is stored to its file, which must be new, and may be the other's
+    /// too. Returns whether none of it had been dropped.
+    pub async fn copy_output(&mut self, job: JobId, files: [Option<&File>; 2]) -> Result<bool> {
+        let (mut offset, mut rollbacks, mut is_whole) = (0, 0, true);
+        loop {
+            let (update, revision) = self.output(job, offset, rollbacks).await?;
+            if revision.withdrawn_to.is_some() {
+                for mut file in files.into_iter().flatten() {
+                    file.set_len(0).and_then(|()| file.rewind())?;
+                }
+                (offset, is_whole) = (0, true);
+                continue;
+            }
+            is_whole &= !update.output_dropped;
+            if update.output.is_empty() {
+                return Ok(is_whole);
+            }
+            for (stream, text) in update.output {
+                let written = files[stream as usize].map(|mut file| file.write_all(&text));
+                written.transpose().context("cannot write the job's output")?;
+            }
+            (offset, rollbacks) = (update.next_output, revision.rollbacks);
+        }
     }
 
     /// Returns when the dispatcher has done it.

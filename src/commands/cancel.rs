@@ -10,7 +10,7 @@ use crate::outcome::Outcome;
 pub async fn run(OneJob { id, cluster }: OneJob) -> Outcome {
     let mut client = cluster.connect().await?;
     client.command(Request::Cancel(id)).await?;
-    Following { job: id, prints_output: false, tells: |_| false, input: None, to_the_end: true }
+    Following { job: id, printing: None, tells: |_| false, input: None, to_the_end: true }
         .run(&mut client)
         .await?;
     Ok(0)

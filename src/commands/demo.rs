@@ -136,18 +136,16 @@ impl Story<'_> {
 
 /// Waits for a job, and describes its field by the hash of every bit of it.
 async fn field(client: &mut Client, job: JobId) -> Result<String> {
-    let (mut output, mut event) = (Vec::new(), 0);
+    let (mut output, mut follow) =
+        (Vec::new(), Follow { job, output: Some(0), wait: true, ..Follow::default() });
     loop {
-        client.send(Request::Follow(Follow {
-            job,
-            output: Some(output.len() as u64),
-            event,
-            input_wanted: None,
-            wait: true,
-        }));
-        let Heard::Reply(Reply::Update(update)) = client.hear().await? else { continue };
+        client.send(Request::Follow(follow.clone()));
+        let Heard::Reply(Reply::Update(update, revision)) = client.hear().await? else { continue };
+        if let Some([stdout, stderr]) = revision.withdrawn_to {
+            output.truncate((stdout + stderr) as usize);
+        }
         output.extend(update.output.iter().flat_map(|(_, text)| text));
-        event = update.next_event;
+        follow.advance(&update, &revision);
         match update.exit_code {
             None => {}
             Some(0) => break,

@@ -1,11 +1,10 @@
 //! `cmde fetch`
 
 use std::fs;
-use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::Args;
 use cmde_parcel::{Names, Patterns};
 use cmde_protocol::JobId;
@@ -144,21 +143,10 @@ async fn transcribe(client: &mut Client, id: JobId, paths: [PathBuf; 2]) -> Resu
     let paths = &paths[..if paths[0] == paths[1] { 1 } else { 2 }];
     let draft =
         |path: &PathBuf| (path != Path::new("/dev/null")).then(|| draft_for(path)).transpose();
-    let (mut drafts, mut offset) = (paths.iter().map(draft).collect::<Result<Vec<_>>>()?, 0);
-    while let update = client.output(id, offset).await?
-        && !update.output.is_empty()
-    {
-        if update.output_dropped {
-            say(format_args!(
-                "job {id} has printed more than is kept, so its oldest output is gone"
-            ));
-        }
-        for (stream, text) in update.output {
-            drafts[stream as usize % paths.len()]
-                .iter_mut()
-                .try_for_each(|draft| draft.write_all(&text))?;
-        }
-        offset = update.next_output;
+    let drafts = paths.iter().map(draft).collect::<Result<Vec<_>>>()?;
+    let files = [0, paths.len() - 1].map(|place| drafts[place].as_ref().map(|one| one.as_file()));
+    if !client.copy_output(id, files).await? {
+        bail!("job {id} has printed more than is kept: `cmde logs {id}` has the newest of it");
     }
     let named = drafts.into_iter().zip(paths).filter_map(|(draft, path)| Some((draft?, path)));
     named

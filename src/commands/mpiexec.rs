@@ -112,7 +112,9 @@ impl Launch {
                 }
                 bare => match IGNORED.iter().find(|(known, _)| *known == bare) {
                     Some(&(_, values)) => (0..values).try_for_each(|_| value().map(drop))?,
-                    None if bare == "no-journal" => launch.rest.push("--no-journal".into()),
+                    None if matches!(bare, "no-journal" | "unbuffered") => {
+                        launch.rest.push(format!("--{bare}").into())
+                    }
                     None if run.get_arguments().any(|option| option.get_long() == Some(bare)) => {
                         launch.rest.extend([format!("--{bare}").into(), value()?]);
                     }
@@ -159,6 +161,7 @@ impl Launch {
                         "cmde cannot honour srun's --{name}: redirect it with > or 2>"
                     )));
                 }
+                ("unbuffered", _) => launch.rest.push("--unbuffered".into()),
                 ("exact" | "exclusive" | "mpi" | "cpu-bind", _) => {}
                 _ if given.is_met() => {}
                 (name, _) => {

@@ -15,6 +15,7 @@ use crate::cluster::private::{PrivateCluster, shares};
 use crate::follow::{Feed, Following};
 use crate::job::JobOptions;
 use crate::outcome::{Outcome, usage};
+use crate::printing::{PipeOption, Printing};
 use crate::scheduler::nodes::Allocation;
 use crate::scheduler::spread::Spread;
 use crate::signals;
@@ -33,10 +34,12 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     report: Vec<PathBuf>,
     #[command(flatten)]
+    pub pipe: PipeOption,
+    #[command(flatten)]
     pub job: JobOptions,
 }
 
-pub async fn run(Arguments { cluster, executors, report, job }: Arguments) -> Outcome {
+pub async fn run(Arguments { cluster, executors, report, pipe, job }: Arguments) -> Outcome {
     let spec = JobSpec { attached: true, ..job.for_a_run()? };
     let inputs = job.files.find_inputs(&spec)?;
     if cluster.path().is_some() && executors.is_some() {
@@ -50,7 +53,7 @@ pub async fn run(Arguments { cluster, executors, report, job }: Arguments) -> Ou
     let (ranks, cores) = (spec.ranks, spec.resources.cores_per_rank);
     let work = async |client: &mut Client, mut spec: JobSpec| {
         let _depot = job.files.settle(&mut spec, inputs, client).await?;
-        attend(client, spec, reports, interruption)
+        attend(client, spec, Printing::new(pipe), reports, interruption)
             .await
             .map_err(|error| job.scenario.locate(error))
     };
@@ -83,6 +86,7 @@ pub async fn cancel(client: &mut Client, job: JobId) -> bool {
 async fn attend(
     client: &mut Client,
     spec: JobSpec,
+    printing: Printing,
     reports: Vec<Report>,
     interruption: impl Future<Output = i32>,
 ) -> Outcome {
@@ -93,15 +97,22 @@ async fn attend(
     };
     let following = Following {
         job,
-        prints_output: true,
+        printing: Some(printing.clone()),
         tells: |_| true,
         input: Some(Feed::AsItComes),
         to_the_end: true,
     };
     let status = tokio::select! {
-        ended = following.run(client) => ended?.unwrap_or(exit_status::GAVE_UP),
+        ended = following.run(client) => match ended {
+            Ok(status) => printing.status(status.unwrap_or(exit_status::GAVE_UP)),
+            Err(error) => {
+                printing.let_go().await;
+                return Err(error);
+            }
+        },
         status = interruption => {
-            if !cancel(client, job).await {
+            let (has_heard, ()) = tokio::join!(cancel(client, job), printing.let_go());
+            if !has_heard {
                 return Ok(status);
             }
             status

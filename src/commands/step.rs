@@ -11,6 +11,7 @@ use cmde_protocol::client::Update;
 use cmde_protocol::codec;
 use cmde_protocol::job::{JobSpec, exit_status};
 use cmde_protocol::limits::{BODY_BYTES, MIB, STEP_INPUT_BYTES};
+use cmde_protocol::output::UNBUFFERED_VARIABLE;
 use cmde_protocol::status::EventKind;
 use cmde_protocol::step::{Answer, BELL_FD, Command, DESK_FD, FORMAT, Question, Ticket, VARIABLE};
 use cmde_protocol::terminal::Stream;
@@ -23,6 +24,7 @@ use rustix::thread::Timespec;
 
 use crate::job::JobOptions;
 use crate::outcome::{Outcome, failure, say, usage};
+use crate::printing::PipeOption;
 
 const LONGEST_PAUSE_MS: i64 = 50;
 const RING_EVERY_MS: i64 = 500;
@@ -201,12 +203,15 @@ fn describe(options: &JobOptions) -> Result<Command> {
     Ok(Command { name, program, arguments, directory, environment, ranks, cores, container, input })
 }
 
-pub fn run(options: &JobOptions) -> Outcome {
+pub fn run(options: &JobOptions, pipe: PipeOption) -> Outcome {
     // Before the program is looked for, which has not been sent there.
     if std::env::var_os(cmde_protocol::job::PRIVATE_DIRECTORY_VARIABLE).is_some() {
         return Err(failure(exit_status::GAVE_UP, cmde_protocol::step::NOT_IN_PRIVATE));
     }
-    let (command, ticket) = (describe(options)?, Ticket(cmde_transport::random()));
+    let (mut command, ticket) = (describe(options)?, Ticket(cmde_transport::random()));
+    if pipe.unbuffered {
+        command.environment.push((UNBUFFERED_VARIABLE.into(), "1".into()));
+    }
     let question =
         Question { ticket, serial: 1, command: None, output: 0, event: 0, gives_up: false };
     let endings = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
@@ -227,9 +232,8 @@ pub fn run(options: &JobOptions) -> Outcome {
             )
         });
         let Update { exit_code, next_output: output, next_event: event, .. } = update;
-        let texts = std::mem::take(&mut update.output);
-        crate::follow::show(update)?;
-        for (stream, text) in texts {
+        crate::follow::tell_events(&update);
+        for (stream, text) in update.output {
             match stream {
                 Stream::Stdout => asker.print(std::io::stdout().as_fd(), &text)?,
                 Stream::Stderr => asker.print(std::io::stderr().as_fd(), &text)?,

@@ -10,6 +10,7 @@ use crate::batch::{self, Arguments};
 use crate::client::Client;
 use crate::cluster::private::PrivateCluster;
 use crate::outcome::{Outcome, print, usage};
+use crate::printing::Printing;
 use crate::signals;
 
 pub async fn run(arguments: Arguments, words: Vec<OsString>) -> Outcome {
@@ -32,11 +33,12 @@ pub async fn run(arguments: Arguments, words: Vec<OsString>) -> Outcome {
         if !prints_output {
             print(id)?;
         }
+        let printing = Printing::default();
         let to_the_end = async {
             if prints_output {
-                logs::show(client, id, true).await?;
+                logs::show(client, id, true, &printing).await?;
             }
-            wait::until_ended(client, id, false).await
+            wait::until_ended(client, id, false).await.map(|status| printing.status(status))
         };
         let status = match interruption {
             None if batch.wait => return to_the_end.await,
@@ -46,7 +48,7 @@ pub async fn run(arguments: Arguments, words: Vec<OsString>) -> Outcome {
                 status = interruption => status,
             },
         };
-        run::cancel(client, id).await;
+        tokio::join!(run::cancel(client, id), printing.let_go());
         Ok(status)
     };
     match is_private {

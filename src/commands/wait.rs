@@ -20,8 +20,7 @@ pub async fn until_ended(client: &mut Client, id: JobId, tells_all: bool) -> Out
             matches!(kind, EventKind::Failed | EventKind::Cancelled | EventKind::ReplayDiffers)
         },
     };
-    let following =
-        Following { job: id, prints_output: false, tells, input: None, to_the_end: true };
+    let following = Following { job: id, printing: None, tells, input: None, to_the_end: true };
     let status = following.run(client).await?.unwrap_or(exit_status::GAVE_UP);
     let spec = client.spec(id).await?;
     fetch::at_the_end(client, id, &spec).await?;

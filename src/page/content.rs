@@ -135,8 +135,9 @@ impl Asker {
 }
 
 async fn end_of_output(client: &mut Client, id: JobId) -> Result<String> {
-    let end = client.output(id, u64::MAX).await?.next_output;
-    let pieces = client.output(id, end.saturating_sub(OUTPUT_BYTES as u64)).await?.output;
+    let end = client.output(id, u64::MAX, u64::MAX).await?.0.next_output;
+    let pieces =
+        client.output(id, end.saturating_sub(OUTPUT_BYTES as u64), u64::MAX).await?.0.output;
     let bytes = Vec::from_iter(pieces.into_iter().flat_map(|(_, text)| text));
     let text = String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(OUTPUT_BYTES)..]);
     let lines = Vec::from_iter(text.lines());

@@ -2,6 +2,7 @@
 
 mod depot;
 mod history;
+mod migration;
 mod timeline;
 
 use std::ops::Range;
@@ -24,7 +25,7 @@ pub const FILE_NAME: &str = "state.db";
 
 /// `CMDS`, in the file's header.
 const APPLICATION_ID: i32 = 0x434d_4453;
-const VERSION: i32 = 1;
+const VERSION: i32 = 2;
 
 const SCHEMA: &str = "
     CREATE TABLE cluster (only INTEGER PRIMARY KEY CHECK (only = 1), record TEXT NOT NULL);
@@ -42,7 +43,7 @@ const SCHEMA: &str = "
     CREATE TABLE input (job INTEGER, piece INTEGER, run BLOB NOT NULL, PRIMARY KEY (job, piece));
 ";
 
-/// The most output in one answer to a client.
+/// An answer to a client, or a page, ends once it has this much output.
 const UPDATE_BYTES: u64 = MIB as u64;
 
 const TASK_BITS: u32 = 23;
@@ -82,6 +83,12 @@ impl Database {
                 let transaction = connection.transaction()?;
                 transaction.execute_batch(SCHEMA)?;
                 transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
+                transaction.pragma_update(None, "user_version", VERSION)?;
+                transaction.commit()?;
+            }
+            (APPLICATION_ID, 1) => {
+                let transaction = connection.transaction()?;
+                migration::from_version_1(&transaction)?;
                 transaction.pragma_update(None, "user_version", VERSION)?;
                 transaction.commit()?;
             }
@@ -231,29 +238,41 @@ impl Database {
         Ok(transaction.commit()?)
     }
 
-    /// The first of the output at `offsets`, and the offset after it.
-    pub fn output(&self, job: JobId, offsets: Range<u64>) -> Result<(Vec<(Stream, Bytes)>, u64)> {
-        let (mut output, mut next) = (Vec::new(), offsets.end);
+    /// The first of the output at `offsets` that is not `hidden`, and the offset after it.
+    pub fn output(
+        &self,
+        job: JobId,
+        offsets: Range<u64>,
+        hidden: Range<u64>,
+    ) -> Result<(Vec<(Stream, Bytes)>, u64)> {
+        let (mut output, mut bytes) = (Vec::new(), 0);
         if offsets.is_empty() {
-            return Ok((output, next));
+            return Ok((output, offsets.end));
         }
         let mut statement = self.connection.prepare_cached(
-            "SELECT end, stream, text FROM output WHERE job = ? AND end > ? ORDER BY end",
+            "SELECT end, stream, text FROM output WHERE job = ? AND end > ? AND end <= ? AND NOT (end > ? AND end <= ?) ORDER BY end",
         )?;
-        let mut rows = statement.query(params![key(job), offsets.start])?;
+        let mut rows = statement.query(params![
+            key(job),
+            offsets.start,
+            offsets.end,
+            hidden.start,
+            hidden.end
+        ])?;
         while let Some(row) = rows.next()? {
             let stream = if row.get::<_, u8>(1)? == Stream::Stdout as u8 {
                 Stream::Stdout
             } else {
                 Stream::Stderr
             };
-            output.push((stream, row.get::<_, Vec<u8>>(2)?.into()));
-            next = row.get(0)?;
-            if next - offsets.start >= UPDATE_BYTES {
-                break;
+            let text: Vec<u8> = row.get(2)?;
+            bytes += text.len() as u64;
+            output.push((stream, text.into()));
+            if bytes >= UPDATE_BYTES {
+                return Ok((output, row.get(0)?));
             }
         }
-        Ok((output, next))
+        Ok((output, offsets.end))
     }
 
     pub fn input(&self, job: JobId, piece: u64) -> Result<Option<Bytes>> {
@@ -294,7 +313,7 @@ mod tests {
             .unwrap();
         let before = std::fs::read(&path).unwrap();
         let error = Database::open(&path, false).err().unwrap().to_string();
-        assert!(error.contains("has version 2"), "{error}");
+        assert!(error.contains("has version 3"), "{error}");
         assert_eq!(std::fs::read(&path).unwrap(), before);
     }
 }

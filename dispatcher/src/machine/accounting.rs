@@ -98,7 +98,9 @@ impl Dispatcher {
     /// To be called while the rank still has its process.
     pub(super) fn account_for_death(&mut self, id: JobId, life: Life) {
         let (rank, now_ms) = (&self.jobs[&id].record.ranks[life.rank.index()], self.now_ms);
-        let lost_ms = rank.pid.map_or(0, |_| now_ms.saturating_sub(rank.saved_ms));
+        // If all ranks go back, that is what loses the work.
+        let goes_alone = rank.pid.is_some() && !self.jobs[&id].record.goes_back_whole;
+        let lost_ms = if goes_alone { now_ms.saturating_sub(rank.saved_ms) } else { 0 };
         self.job(id).mark(now_ms, What::Rank(life.rank, Turn::Died { lost_ms }));
         self.charge(id, |spent| {
             spent.restarts += 1;

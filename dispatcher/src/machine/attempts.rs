@@ -14,6 +14,8 @@ use crate::records::{Attempt, Part, RankRecord, Savepoint};
 
 /// Attempts in a row that end with no new savepoint, after which a job is given up.
 pub(super) const FRUITLESS_ATTEMPTS: u32 = 10;
+/// An attempt that has run this much longer than twice any of those has got further.
+const FURTHER_MS: u64 = 1_000;
 
 impl Dispatcher {
     /// Its channels have no holders until it is arranged.
@@ -64,7 +66,7 @@ impl Dispatcher {
             job.mark(now_ms, What::Rank(rank, Turn::Finished));
         }
         (job.terminal, job.awaits_savepoint_until_ms) = Default::default();
-        job.saves.restart(now_ms, job.spec.savepoint_every_ms);
+        job.saves.restart(now_ms);
         let record = job.edit();
         record.attempt += u32::from(record.started_ms.is_some());
         (record.state, record.reason, record.ranks) = (JobState::Running, None, ranks);
@@ -77,9 +79,7 @@ impl Dispatcher {
             ending: None,
         });
         (record.spent.running_since_ms, record.spent.saved_ms) = (Some(now_ms), now_ms);
-        let transcript = job.transcript();
-        self.transcripts.extend(transcript);
-        self.carry_steps_over(id, origin);
+        self.open_transcript(id);
     }
 
     /// Frees the attempt's ranks, channels and images.
@@ -89,7 +89,7 @@ impl Dispatcher {
         let spent = &mut job.record.spent;
         (spent.run_ms, spent.running_since_ms) = (spent.run_ms_by(now_ms), None);
         (job.stalls, job.warnings) = Default::default();
-        job.saves.restart(0, None);
+        job.saves.restart(now_ms);
         self.running.remove(&attempt.plan.attempt);
         for role in [Role::Executor, Role::ChannelMemory] {
             self.broadcast(role, &Order::Close(attempt.plan.attempt));
@@ -103,18 +103,10 @@ impl Dispatcher {
         self.close_attempt(id);
         let (now_ms, job) = (self.now_ms, self.job(id));
         job.mark(now_ms, What::AllWait);
-        let kept_end = job.saves.kept.last().map(|savepoint| savepoint.output_end);
-        let (kept_end, ranks) =
-            (job.record.step.map(|_| job.record.output_end).or(kept_end), job.ranks_anew());
+        let ranks = job.ranks_anew();
         let record = job.edit();
         (record.state, record.ranks) = (JobState::Pending, ranks);
-        if kept_end.is_none() {
-            (record.output_start, record.attempt_output_start) =
-                (record.output_end, record.output_end);
-        }
-        let offsets = kept_end.unwrap_or(0)..record.output_end;
-        self.ready.changes.push(Change::DropOutput { job: id, offsets });
-        self.restart_transcript(id);
+        self.withdraw_output(id);
         // A script keeps its seats only for the sake of steps that run on them.
         if self.open_steps(id).is_empty() {
             self.job(id).edit().seats.clear();
@@ -124,11 +116,18 @@ impl Dispatcher {
         }
     }
 
-    /// A clock reading that was not yet stable is the one cause that cmde can take away.
+    pub(super) fn handle_unrecoverable(&mut self, attempt: AttemptId, cause: &str) {
+        if let Some(&id) = self.running.get(&attempt) {
+            self.job(id).edit().saves_often = true;
+            self.begin_again(attempt, cause);
+        }
+    }
+
+    /// A program that has not repeated itself once is not trusted with a replay again.
     pub(super) fn handle_divergence(&mut self, attempt: AttemptId, how: &str) {
         let Some(&id) = self.running.get(&attempt) else { return };
         let job = self.job(id);
-        job.edit().hard_clocks = true;
+        job.edit().goes_back_whole = job.spec.on_divergence != OnDivergence::Ignore;
         // With no rank restarted, the replay is one that was under way at the savepoint, and so at
         // any that has been taken since.
         if job.record.ranks.iter().all(|rank| rank.incarnation.0 <= 1) {
@@ -139,7 +138,7 @@ impl Dispatcher {
                 return self.begin_again(attempt, &format!("a replay diverged: {how}"));
             }
             OnDivergence::Fail => {
-                "the program depends on something that is not logged, such as its process id or /dev/urandom"
+                "the program depends on something that is not logged, such as a race between threads"
             }
             OnDivergence::Ignore => "it cannot go on from there, so try --on-divergence restart",
         };
@@ -152,6 +151,7 @@ impl Dispatcher {
         );
     }
 
+    /// A clock reading that was not yet stable is the one cause that cmde can take away.
     pub(super) fn handle_strayed(&mut self, attempt: AttemptId, how: &str) {
         let (Some(&id), now_ms) = (self.running.get(&attempt), self.now_ms) else { return };
         let job = self.job(id);
@@ -208,21 +208,23 @@ impl Dispatcher {
         };
         let now_ms = self.now_ms;
         let job = self.job(id);
-        job.edit().fruitless_attempts += 1;
+        let record = job.edit();
+        let run_ms = now_ms.saturating_sub(record.spent.saved_ms);
+        if run_ms > 2 * record.longest_fruitless_ms + FURTHER_MS {
+            record.fruitless_attempts = 0;
+        }
+        record.longest_fruitless_ms = record.longest_fruitless_ms.max(run_ms);
+        record.fruitless_attempts += 1;
         if job.record.fruitless_attempts >= FRUITLESS_ATTEMPTS {
             let reason = format!(
-                "{cause}, in the last of {FRUITLESS_ATTEMPTS} attempts with no new savepoint: try a shorter --savepoint-every"
+                "{cause}, in the last of {FRUITLESS_ATTEMPTS} attempts with no new savepoint: `cmde status {id}` tells if it cannot take one; if it can, try a shorter --savepoint-every"
             );
             return self.conclude(id, JobState::Failed, exit_status::GAVE_UP, reason, 0);
         }
         let place = if job.saves.kept.is_empty() { "its start" } else { "its newest savepoint" };
-        let files = match (job.record.step, &job.spec.journal) {
-            (None, Some(_)) => "and so do its output and its files, but for MPI-IO's",
-            (None, None) => "and so does its output, but its files stay as they are",
-            (Some(_), Some(_)) => {
-                "and so do its files, but for MPI-IO's; the lines that it has printed stand"
-            }
-            (Some(_), None) => "but its files, and the lines that it has printed, stand",
+        let files = match &job.spec.journal {
+            Some(_) => "and so do its output and its files",
+            None => "and so does its output, but its files stay as they are",
         };
         job.note(
             now_ms,
@@ -288,13 +290,11 @@ impl Dispatcher {
 }
 
 impl Job {
-    /// As at its newest savepoint. A step's script has taken its output, so that never goes back.
+    /// As at its newest savepoint. What a step has passed to its script never goes back.
     fn ranks_anew(&self) -> Vec<RankRecord> {
         let mut ranks = ranks_at(self.saves.kept.last(), self.spec.ranks);
-        for (rank, before) in
-            ranks.iter_mut().zip(&self.record.ranks).filter(|_| self.record.step.is_some())
-        {
-            rank.printed = before.printed;
+        for (rank, passed) in ranks.iter_mut().zip(&self.record.output.passed_to_script) {
+            rank.printed = *passed;
         }
         ranks
     }

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use bytes::Bytes;
 use cmde_protocol::client::{Follow, Reply, Request, Update};
 use cmde_protocol::job::exit_status;
+use cmde_protocol::output::Revision;
 use cmde_protocol::status::JobState;
 use cmde_protocol::step::Ticket;
 use cmde_protocol::{JobId, Life, LinkId};
@@ -68,6 +69,10 @@ impl Dispatcher {
             Request::Follow(follow) => {
                 if follow.input_wanted.is_some() {
                     self.note_owner(follow.job, link, follow.output.unwrap_or(0));
+                }
+                if let Some(job) = self.jobs.get_mut(&follow.job) {
+                    job.terminal.is_held_by_a_follower |=
+                        follow.holds_beyond == Some(job.record.output.released.lengths);
                 }
                 self.followers.insert(link, follow);
                 return;
@@ -145,7 +150,11 @@ impl Dispatcher {
                 .range(id.family())
                 .filter_map(|(id, job)| Some((*id, job.record.closing?)));
             for (id, (state, exit_code)) in Vec::from_iter(closing) {
-                self.retire(id, state, exit_code);
+                let failure = format!(
+                    "it was cancelled before its output was written: `cmde logs {id}` prints that"
+                );
+                self.job(id).edit().files.failure = Some(failure);
+                self.close_without_files(id, state, exit_code);
             }
         }
         Ok(())
@@ -213,11 +222,24 @@ impl Dispatcher {
         step: Option<(Life, Ticket, u64)>,
     ) -> Option<Send> {
         let record = self.record(follow.job)?;
-        let from = follow.output.unwrap_or(record.output_end);
-        let output = from.max(record.output_start)..record.output_end;
+        let stored = &record.output;
+        // A script cannot take back what it has read.
+        let is_held = step.is_some() && record.exit_code.is_none();
+        let end = if is_held { stored.released } else { stored.end }.offset;
+        let withdrawal =
+            follow.output.and_then(|offset| stored.withdrawal_for(offset, follow.rollbacks));
+        let from = withdrawal.map(|mark| mark.offset).or(follow.output).unwrap_or(end);
+        let output = from.max(stored.start.offset)..end;
+        let revision = Revision {
+            rollbacks: stored.rollbacks,
+            withdrawn_to: withdrawal.map(|mark| mark.lengths),
+            dropped_to: (from < stored.start.offset).then_some(stored.start.lengths),
+            released: stored.released.lengths,
+        };
         let next_event = record.events_dropped + record.events.len() as u64;
         let input_wanted = self.jobs.get(&follow.job).map_or(0, |job| job.terminal.input_wanted);
         let has_news = !output.is_empty()
+            || follow.holds_beyond.is_some_and(|known| known != revision.released)
             || follow.event < next_event
             || follow.input_wanted.is_some_and(|known| known < input_wanted);
         if follow.wait && !has_news && record.exit_code.is_none() {
@@ -225,8 +247,8 @@ impl Dispatcher {
         }
         let update = Update {
             output: Vec::new(),
-            next_output: record.output_end,
-            output_dropped: from.max(record.attempt_output_start) < record.output_start,
+            next_output: end,
+            output_dropped: revision.dropped_to.is_some(),
             events: record
                 .events
                 .iter()
@@ -238,6 +260,7 @@ impl Dispatcher {
             input_wanted,
             exit_code: record.exit_code,
         };
-        Some(Send::Update { link, job: follow.job, output, update, step })
+        let hidden = stored.hidden.clone();
+        Some(Send::Update { link, job: follow.job, output, hidden, update, revision, step })
     }
 }

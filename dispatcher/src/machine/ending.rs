@@ -129,12 +129,26 @@ impl Dispatcher {
         self.answer_suspenders(id, Err(format!("job {id} has ended before it could be suspended")));
         self.end_steps(id);
         if !self.transcripts.contains_key(&id) {
-            return self.retire(id, state, exit_code);
+            return self.close_without_files(id, state, exit_code);
         }
         let record = self.job(id).edit();
         (record.state, record.closing) = (JobState::Running, Some((state, exit_code)));
         record.seats.clear();
         self.should_place = true;
+    }
+
+    /// A job whose output is not in its files has not completed.
+    pub(super) fn close_without_files(&mut self, id: JobId, state: JobState, exit_code: i32) {
+        let (now_ms, job) = (self.now_ms, self.job(id));
+        let Some(failure) = job.record.files.failure.clone() else {
+            return self.retire(id, state, exit_code);
+        };
+        job.note(now_ms, EventKind::Failed, failure.clone());
+        job.edit().reason.get_or_insert(failure);
+        match state {
+            JobState::Completed => self.retire(id, JobState::Failed, exit_status::GAVE_UP),
+            state => self.retire(id, state, exit_code),
+        }
     }
 
     /// The job has no attempt, and nothing more is to be done for it.
@@ -152,6 +166,7 @@ impl Dispatcher {
         self.ready.changes.extend(saves.ids().map(Change::DropSavepoint));
         self.images.note_freed();
         (record.seats, record.closing, record.dependencies, record.faults) = Default::default();
+        (record.files, record.output.passed_to_script) = Default::default();
         record.reason.take_if(|_| state == JobState::Completed);
         (record.state, record.exit_code, record.ended_ms) =
             (state, Some(exit_code), Some(self.now_ms));

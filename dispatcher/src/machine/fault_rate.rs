@@ -47,7 +47,7 @@ impl FaultRate {
     }
 
     /// One early fault is believed at once. If it was chance, the estimate soon grows again.
-    fn mean_life_ms(&self) -> u64 {
+    pub fn mean_life_ms(&self) -> u64 {
         let sum = |part: fn(&Incident) -> u64| self.incidents.iter().map(part).sum::<u64>();
         let rank_ms = self.rank_ms + sum(|incident| incident.rank_ms);
         rank_ms.checked_div(sum(|incident| incident.deaths)).unwrap_or(rank_ms + PRESUMED_LIFE_MS)

@@ -43,8 +43,11 @@ pub(super) struct Job {
     pub owner: Option<(LinkId, u64)>,
     /// Set while the submitter is away.
     pub owner_due_ms: Option<u64>,
-    /// For a step, when its `srun` was last heard.
+    /// For a step: the incarnation of its script that is known to have got as far as its `srun`,
+    /// when that was last heard, and how much output it has taken.
+    pub reached_by: Option<Life>,
     pub asked_ms: Option<u64>,
+    pub taken_by_script: u64,
     pub random: Pcg64,
     /// What each rank's executor was last told.
     pub watches: BTreeMap<Life, Watch>,
@@ -58,7 +61,9 @@ impl Job {
             record,
             array: spec.array.take(),
             spec,
+            reached_by: None,
             asked_ms: None,
+            taken_by_script: 0,
             is_dirty: false,
             saves: Default::default(),
             awaits_savepoint_until_ms: None,

@@ -157,12 +157,14 @@ impl Dispatcher {
             ) if !self.may_speak_of(from, attempt) => {}
             (Report::Diverged(attempt, how), _) => self.handle_divergence(attempt, &how),
             (Report::Strayed(attempt, how), _) => self.handle_strayed(attempt, &how),
-            (Report::Unrecoverable(attempt, cause), _) => self.begin_again(attempt, &cause),
+            (Report::Unrecoverable(attempt, cause), _) => {
+                self.handle_unrecoverable(attempt, &cause)
+            }
             (Report::UnusableSavepoint { life, cause, is_damaged }, Role::Executor) => {
                 self.handle_unusable_savepoint(life, &cause, is_damaged)
             }
-            (Report::Transcribed { job, serial, outcome }, Role::Executor) => {
-                self.handle_transcribed(link, job, serial, outcome)
+            (Report::Transcribed { job, serial, outcome, at_ms }, Role::Executor) => {
+                self.handle_transcribed(link, job, serial, outcome, at_ms)
             }
             (Report::Rank(life, report), Role::Executor) => {
                 self.handle_rank_report(from, life, report)

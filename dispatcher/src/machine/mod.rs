@@ -10,7 +10,6 @@ mod clients;
 mod deadlock;
 mod dependencies;
 mod drain;
-mod echo;
 mod ending;
 mod fault_rate;
 mod harvest;
@@ -18,6 +17,7 @@ mod images;
 mod job;
 mod layout;
 mod members;
+mod output;
 mod placement;
 mod queue;
 mod reach;
@@ -26,6 +26,7 @@ mod restoration;
 mod rights;
 mod ring;
 mod rooms;
+mod savepoint_schedule;
 mod savepoints;
 mod shortfall;
 mod status;
@@ -45,9 +46,10 @@ use cmde_protocol::chaos::Harm;
 use cmde_protocol::client::{Follow, Update};
 use cmde_protocol::control::{Join, Order};
 use cmde_protocol::job::JobSpec;
+use cmde_protocol::output::{Page, Revision};
 use cmde_protocol::status::JobState;
 use cmde_protocol::step::Ticket;
-use cmde_protocol::terminal::{Page, Stream};
+use cmde_protocol::terminal::Stream;
 use cmde_protocol::timeline::Moment;
 use cmde_protocol::{
     AttemptId, ChannelId, ComponentId, Epoch, Frame, JobId, Life, LinkId, SavepointId, Server,
@@ -124,7 +126,10 @@ pub enum Send {
         link: LinkId,
         job: JobId,
         output: Range<u64>,
+        /// Stored, but withdrawn.
+        hidden: Range<u64>,
         update: Update,
+        revision: Revision,
         /// For an `srun`, whose executor has the link: its script, and its question's serial.
         step: Option<(Life, Ticket, u64)>,
     },
@@ -241,13 +246,14 @@ impl Dispatcher {
             };
             let mut job = Job::new(record, spec);
             job.saves = savepoints::Saves::new(savepoints.remove(&id).unwrap_or_default());
-            job.saves.restart(now_ms, job.spec.savepoint_every_ms);
+            job.saves.restart(now_ms);
             job.record.spent.excuse(job.record.spent.stored_ms, now_ms);
             job.owner_due_ms = job.spec.attached.then_some(now_ms + dispatcher.grace_ms());
-            if job.record.started_ms.is_some() {
-                dispatcher.transcripts.extend(job.transcript());
-            }
+            let has_begun = job.record.started_ms.is_some();
             dispatcher.jobs.insert(id, job);
+            if has_begun {
+                dispatcher.open_transcript(id);
+            }
         }
         dispatcher.take_office(own);
         dispatcher.go_on_from_backup();
@@ -293,7 +299,7 @@ impl Dispatcher {
                 .iter()
                 .map(|planned| planned.due_ms)
                 .chain(ending)
-                .chain([job.saves.due_ms()])
+                .chain([self.savepoint_due_ms(job)])
         });
         let later = deadlines.filter(|&at| at > self.now_ms);
         later.fold(self.tick_at_ms.min(self.arrange_at_ms), u64::min).max(self.now_ms)
@@ -325,6 +331,7 @@ impl Dispatcher {
         self.arrange_if_due();
         for id in self.running_jobs() {
             self.inject_faults(id);
+            self.job(id).release_output_if_due();
             self.advance_savepoint(id);
             self.advance_ending(id);
         }

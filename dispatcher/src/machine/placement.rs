@@ -261,10 +261,15 @@ impl Dispatcher {
                 Some(Part::Running(saved)) => Some((**saved).clone()),
                 _ => None,
             };
+            let mut spec = job.spec.clone();
+            if job.record.goes_back_whole {
+                // Only its savepoints are ever restored, so it takes other images just to trim logs.
+                spec.checkpoint_every_ms = Some(u64::MAX);
+            }
             let start = Start {
                 life,
                 job: id,
-                spec: job.spec.clone(),
+                spec,
                 hard_clocks: job.record.hard_clocks,
                 saved,
                 cpu: job.record.ranks[life.rank.index()].needs,

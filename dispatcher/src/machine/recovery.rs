@@ -4,7 +4,7 @@ use cmde_protocol::control::{Order, RankReport};
 use cmde_protocol::job::exit_status;
 use cmde_protocol::status::{EventKind, JobState};
 use cmde_protocol::timeline::{Turn, What};
-use cmde_protocol::{ComponentId, ImageId, JobId, Life};
+use cmde_protocol::{AttemptId, ComponentId, ImageId, JobId, Life};
 
 use super::Dispatcher;
 
@@ -61,7 +61,6 @@ impl Dispatcher {
                 }
                 if is_news {
                     self.account_for_start(id, life);
-                    self.forget_steps_after(id, life, image);
                 }
             }
             RankReport::CaughtUp => {
@@ -71,9 +70,7 @@ impl Dispatcher {
             }
             RankReport::Reached(cue) => self.handle_reached(id, life, cue),
             RankReport::Usage(usage) => self.note_usage(id, life, usage),
-            RankReport::Step { question, anchor } => {
-                self.handle_question(id, life, question, anchor)
-            }
+            RankReport::Step(question) => self.handle_question(id, life, question),
             RankReport::Harvested(outcome) => self.handle_harvested(life, outcome),
             RankReport::Waiting(reason) => {
                 job.note_of_rank(
@@ -91,6 +88,7 @@ impl Dispatcher {
                 job.note_of_rank(now_ms, rank, EventKind::Warning, message);
             }
             RankReport::InputWanted(piece) => job.terminal.want_input(piece),
+            RankReport::AwaitsInput(is_so) => job.terminal.is_blocked_on_input = is_so,
             RankReport::Savepoint(savepoint, progress) => {
                 self.handle_savepoint_progress(id, rank, savepoint, progress)
             }
@@ -117,6 +115,7 @@ impl Dispatcher {
                     format!("rank {rank} was killed on {executor}"),
                 );
                 self.handle_death(id, life, progress);
+                self.go_back_if_whole(id, life.attempt);
             }
         }
     }
@@ -127,6 +126,7 @@ impl Dispatcher {
         self.fail_savepoint(id, &format!("rank {} has lost its process", life.rank));
         self.order(executor, Order::Forget(life));
         self.job(id).stalls.remove(&life.rank);
+        self.job(id).terminal.is_blocked_on_input &= life.rank.0 != 0;
         let record = &mut self.job(id).edit().ranks[life.rank.index()];
         (record.executor, record.pid, record.is_replaying) = (None, None, false);
         (record.usage.cpu_ms, record.usage.memory_bytes) = (0, 0);
@@ -155,6 +155,13 @@ impl Dispatcher {
         }
     }
 
+    /// Follows the death of ranks.
+    fn go_back_if_whole(&mut self, id: JobId, attempt: AttemptId) {
+        if self.jobs.get(&id).is_some_and(|job| job.record.goes_back_whole) {
+            self.begin_again(attempt, "a rank is lost, and the program does not repeat itself");
+        }
+    }
+
     /// The executor has lost all its ranks but those in `kept`.
     pub(super) fn handle_executor_lost(&mut self, executor: ComponentId, kept: &[Life]) {
         for id in self.running_jobs() {
@@ -173,7 +180,8 @@ impl Dispatcher {
             };
             job.note(now_ms, EventKind::ExecutorLost, message).executor =
                 Some(executor.to_string());
-            lost.into_iter().for_each(|life| self.handle_death(id, life, 0));
+            lost.iter().for_each(|&life| self.handle_death(id, life, 0));
+            self.go_back_if_whole(id, lost[0].attempt);
         }
     }
 

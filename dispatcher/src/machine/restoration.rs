@@ -34,8 +34,7 @@ impl Dispatcher {
                 self.account_for_return(id);
                 self.rewind(id);
             }
-            // Its files may hold more by now than the backup knows of.
-            self.transcripts.remove(&id);
+            self.forget_transcript(id);
             self.mark_suspended(id);
             let job = self.job(id);
             job.is_from_backup = true;
@@ -48,6 +47,19 @@ impl Dispatcher {
             record.reason = Some(format!(
                 "it is from a backup, and may have run since: `cmde resume {own}` lets it go on{again}, and `cmde cancel {own}` drops it"
             ));
+        }
+    }
+
+    /// The files of `-o` and `-e` may hold more by now than the backup knows of. So they are
+    /// written anew when the job goes on, unless that is known to remove someone else's lines.
+    fn forget_transcript(&mut self, id: JobId) {
+        self.transcripts.remove(&id);
+        let files = &mut self.job(id).edit().files;
+        (files.unanswered, files.cutting) = (None, None);
+        if std::mem::take(&mut files.bookmark).is_shared() {
+            let cause =
+                "has another program's lines, and the backup cannot tell the job's from them";
+            self.abandon_transcript(id, None, cause);
         }
     }
 

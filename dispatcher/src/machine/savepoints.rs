@@ -13,12 +13,9 @@ use cmde_protocol::timeline::What;
 use cmde_protocol::{JobId, Rank, Role, SavepointId};
 
 use super::ending::{Tally, disagreement};
-use super::{Change, Dispatcher};
+use super::{Change, Dispatcher, Job};
 use crate::records::{Part, Savepoint};
 
-/// Without `--savepoint-every`: this often, or less if savepoints would take over 1% of the time.
-const SHORTEST_DEFAULT_INTERVAL_MS: u64 = 30_000;
-const DEFAULT_INTERVAL_IN_SAVEPOINTS: u64 = 100;
 /// The second is for when the first turns out to be damaged.
 const KEPT: usize = 2;
 /// Ranks that are ready take no images while they wait for one that is still uploading.
@@ -28,14 +25,22 @@ const FIRST_RETRY_MS: u64 = 50;
 /// After so many failures in a row, some 13 s apart in all, users are told.
 const TRIES: u32 = 8;
 const TRIES_BEFORE_A_STEP: u32 = 5;
+/// After so many refusals in a row, some 2 s apart in all, output is no longer held for one.
+const REFUSALS: u32 = 5;
 
 #[derive(Default)]
 pub(super) struct Saves {
     /// Oldest first.
     pub kept: Vec<Savepoint>,
     under_way: Option<Saving>,
-    due_ms: u64,
+    /// When the last one was committed, or else the attempt began, and how long the last one took.
+    since_ms: u64,
+    cost_ms: Option<u64>,
+    /// Set while the next is hurried or retried, in place of its schedule.
+    due_ms: Option<u64>,
     failures: u32,
+    /// Those of the failures that came from a rank, or from the lack of a checkpoint server.
+    refusals: u32,
     has_warned: bool,
     /// Its only channel memory is leaving.
     is_stranded: bool,
@@ -79,10 +84,10 @@ impl Saves {
             .map(|savepoint| savepoint.id)
     }
 
-    /// Forgets all but the savepoints, and schedules the next.
-    pub fn restart(&mut self, now_ms: u64, every_ms: Option<u64>) {
-        let due_ms = now_ms.saturating_add(every_ms.unwrap_or(SHORTEST_DEFAULT_INTERVAL_MS));
-        *self = Self { due_ms, ..Self::new(std::mem::take(&mut self.kept)) };
+    /// Forgets all but the savepoints and their cost.
+    pub fn restart(&mut self, now_ms: u64) {
+        let kept = std::mem::take(&mut self.kept);
+        *self = Self { since_ms: now_ms, cost_ms: self.cost_ms, ..Self::new(kept) };
     }
 
     /// The one that is under way, if no rank has been told to take its image for it yet.
@@ -92,7 +97,7 @@ impl Saves {
     }
 
     pub fn hurry(&mut self) {
-        (self.due_ms, self.failures) = (0, 0);
+        (self.due_ms, self.failures) = (Some(0), 0);
     }
 
     /// Whether it has this savepoint or a later one, or is past waiting for that.
@@ -112,17 +117,29 @@ impl Saves {
         }
     }
 
-    pub fn due_ms(&self) -> u64 {
-        self.under_way.as_ref().map_or(self.due_ms, |saving| saving.deadline_ms)
+    /// Whether the job cannot be saved, as far as can be told.
+    pub fn are_refused(&self) -> bool {
+        self.refusals > REFUSALS
     }
 }
 
 impl Dispatcher {
+    /// When the job's next savepoint begins, or the one that is under way is given up.
+    pub(super) fn savepoint_due_ms(&self, job: &Job) -> u64 {
+        let saves = &job.saves;
+        let scheduled = || {
+            let interval_ms = job.savepoint_interval_ms(saves.cost_ms, &self.fault_rate);
+            saves.since_ms.saturating_add(interval_ms)
+        };
+        let deadline_ms = saves.under_way.as_ref().map(|saving| saving.deadline_ms);
+        deadline_ms.or(saves.due_ms).unwrap_or_else(scheduled)
+    }
+
     pub(super) fn advance_savepoint(&mut self, id: JobId) {
         let (now_ms, job) = (self.now_ms, &self.jobs[&id]);
         match &job.saves.under_way {
             _ if job.is_ending() => self.fail_savepoint(id, "the job is ending"),
-            None if job.saves.due_ms <= now_ms => self.begin_savepoint(id),
+            None if self.savepoint_due_ms(job) <= now_ms => self.begin_savepoint(id),
             Some(saving) if saving.deadline_ms <= now_ms => {
                 let late = saving
                     .awaited
@@ -150,6 +167,7 @@ impl Dispatcher {
             return self.note_savepoint_failure(id, &format!("rank {rank} has no process"), false);
         }
         if self.up(Role::CheckpointServer).next().is_none() {
+            self.job(id).saves.refusals += 1;
             return self.note_savepoint_failure(id, "there is no checkpoint server", false);
         }
         self.cluster.last_savepoint.0 += 1;
@@ -158,6 +176,7 @@ impl Dispatcher {
             id: self.cluster.last_savepoint,
             job: id,
             output_end: 0,
+            output_lengths: [0; 2],
             is_a_halt: false,
             printed: Vec::new(),
             needs: job.record.ranks.iter().map(|rank| rank.needs).collect(),
@@ -204,7 +223,10 @@ impl Dispatcher {
         let under_way = self.job(id).saves.under_way.as_mut();
         let Some(saving) = under_way.filter(|saving| saving.draft.id == savepoint) else { return };
         match (progress, saving.phase) {
-            (Progress::Failed(cause), _) => return self.fail_savepoint(id, &cause),
+            (Progress::Failed(cause), _) => {
+                self.job(id).saves.refusals += 1;
+                return self.fail_savepoint(id, &cause);
+            }
             (Progress::Prepared, Phase::Preparing) => {}
             (Progress::Cut { sent, consumed, output }, Phase::Cutting) => {
                 saving.cuts.insert(rank, RankCut { sent, consumed, output });
@@ -220,6 +242,7 @@ impl Dispatcher {
     /// Lets the ranks go on, once the stored output is exactly what they had printed by the cut.
     fn check_cut(&mut self, id: JobId) {
         let job = self.job(id);
+        let checks_output = job.checks_output();
         let Some(Saving { draft, cuts, .. }) = &mut job.saves.under_way else { return };
         let ranks = &job.record.ranks;
         let streams = || {
@@ -234,12 +257,14 @@ impl Dispatcher {
             })
             .collect();
         let compares_hashes = job.spec.on_divergence != OnDivergence::Ignore;
-        if streams().any(|(printed, cut)| printed.line > cut.line)
-            || disagreement(&tallies, compares_hashes).is_some()
-        {
+        let is_behind = |(printed, cut): (&Position, &Position)| match checks_output {
+            true => printed != cut && !printed.is_before(*cut),
+            false => printed.line > cut.line,
+        };
+        if streams().any(is_behind) || disagreement(&tallies, compares_hashes).is_some() {
             return self.fail_savepoint(id, "a rank is still replaying");
         }
-        if streams().any(|(printed, cut)| printed < cut) {
+        if streams().any(|(printed, cut)| printed.is_before(*cut)) {
             return;
         }
         let mut arriving = vec![Vec::new(); ranks.len()];
@@ -251,7 +276,8 @@ impl Dispatcher {
                     .for_each(|marks| marks.push((sender, *mark)));
             }
         }
-        draft.output_end = job.record.output_end;
+        let end = job.record.output.end;
+        (draft.output_end, draft.output_lengths) = (end.offset, end.lengths);
         draft.printed = ranks.iter().map(|rank| rank.printed).collect();
         for (rank, record) in (0..).map(Rank).zip(ranks).filter(|(_, record)| record.finished) {
             draft.parts.insert(
@@ -272,14 +298,14 @@ impl Dispatcher {
         let now_ms = self.now_ms;
         let job = self.job(id);
         let Some(Saving { draft, began_ms, .. }) = job.saves.under_way.take() else { return };
-        let default =
-            SHORTEST_DEFAULT_INTERVAL_MS.max((now_ms - began_ms) * DEFAULT_INTERVAL_IN_SAVEPOINTS);
-        let is_wanted_again = job.saves.is_stranded || !job.suspenders.is_empty();
-        let every_ms =
-            if is_wanted_again { 0 } else { job.spec.savepoint_every_ms.unwrap_or(default) };
-        (job.saves.due_ms, job.saves.failures) = (now_ms.saturating_add(every_ms), 0);
+        let saves = &mut job.saves;
+        let is_wanted_again = saves.is_stranded || !job.suspenders.is_empty();
+        (saves.since_ms, saves.cost_ms) = (now_ms, Some(now_ms - began_ms));
+        (saves.due_ms, saves.failures, saves.refusals) = (is_wanted_again.then_some(0), 0, 0);
+        job.release_output(draft.output(), draft.printed.clone());
         let record = job.edit();
-        (record.savepoints, record.fruitless_attempts) = (record.savepoints + 1, 0);
+        record.savepoints += 1;
+        (record.fruitless_attempts, record.longest_fruitless_ms) = (0, 0);
         record.spent.saved_ms = began_ms;
         job.mark(now_ms, What::Savepoint);
         job.is_from_backup = false;
@@ -311,7 +337,7 @@ impl Dispatcher {
         self.should_place |= self.jobs[&id].spec.script().is_some();
         let job = self.job(id);
         let saves = &mut job.saves;
-        saves.due_ms = now_ms + (FIRST_RETRY_MS << saves.failures.min(TRIES + 2));
+        saves.due_ms = Some(now_ms + (FIRST_RETRY_MS << saves.failures.min(TRIES + 2)));
         saves.failures += 1;
         if saves.failures <= TRIES {
             return;

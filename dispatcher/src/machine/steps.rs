@@ -1,5 +1,6 @@
-//! The runs that a script starts with `srun`. A step outlives the loss of its script: the script's
-//! image is taken as each step begins, so the restored `srun` finds the step again by its ticket.
+//! The runs that a script starts with `srun`. A step outlives the loss of its script. An `srun` that
+//! is restored, or that a replay starts again, has the same ticket, and by that finds its step, with
+//! the output and the status that are stored.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,12 +8,12 @@ use cmde_protocol::client::Follow;
 use cmde_protocol::control::Order;
 use cmde_protocol::job::{JobSpec, Resources, exit_status};
 use cmde_protocol::limits::PIECE_BYTES;
-use cmde_protocol::status::{EventKind, JobState};
+use cmde_protocol::status::JobState;
 use cmde_protocol::step::{Answer, Command, NOT_IN_PRIVATE, Question, Ticket};
-use cmde_protocol::{ImageId, JobId, Life, Role, SavepointId, journal};
+use cmde_protocol::{JobId, Life, Role, SavepointId, codec, journal};
 
+use super::Dispatcher;
 use super::rooms::{Demand, Room, Rooms};
-use super::{Change, Dispatcher};
 use crate::records::{JobRecord, Step};
 
 #[derive(Default)]
@@ -33,10 +34,17 @@ impl Steps {
             true => open.remove(&record.id),
             false => open.insert(record.id),
         };
-        if !step.is_forgotten {
-            self.known.entry(step.script).or_default().insert(step.ticket, record.id);
-        }
+        self.known.entry(step.script).or_default().insert(step.ticket, record.id);
     }
+}
+
+/// Leaves out the environment, some of which is another on each executor.
+fn hash_of(command: &Command) -> u64 {
+    let Command { program, arguments, directory, ranks, cores, container, input, .. } = command;
+    let encoded = codec::encode(&(program, arguments, directory, ranks, cores, container, input));
+    let mut first = [0; 8];
+    blake3::Hasher::new().update(&encoded).finalize_xof().fill(&mut first);
+    u64::from_le_bytes(first)
 }
 
 impl Dispatcher {
@@ -44,28 +52,27 @@ impl Dispatcher {
         self.steps.open.get(&script).into_iter().flatten().copied().collect()
     }
 
-    pub(super) fn handle_question(
-        &mut self,
-        script: JobId,
-        life: Life,
-        mut question: Question,
-        anchor: ImageId,
-    ) {
+    pub(super) fn handle_question(&mut self, script: JobId, life: Life, mut question: Question) {
         let (Question { ticket, serial, .. }, is_first) = (&question, question.command.is_some());
         let (ticket, serial) = (*ticket, *serial);
         let known = self.steps.known.get(&script).and_then(|known| known.get(&ticket));
         let step = match (known, question.command.take()) {
-            (Some(&id), _) => Ok(id),
+            (Some(&id), command) => self.find_step_again(script, id, command, question.output),
             (None, Some(command)) if question.output == 0 => {
-                self.begin_step(script, *command, ticket, life, anchor)
+                // The script has got past the `srun` of each of these, or will never come to it.
+                for open in self.open_steps(script) {
+                    self.job(open).reached_by = Some(life);
+                }
+                self.begin_step(script, *command, ticket)
             }
-            (None, _) => {
-                Err("its run was given up when the script went back to a savepoint".into())
-            }
+            (None, _) => Err("the dispatcher no longer knows of its run".into()),
         };
         match (step, self.current(life)) {
             (Ok(id), _) => {
-                self.jobs.entry(id).and_modify(|job| job.asked_ms = Some(self.now_ms));
+                if let Some(job) = self.jobs.get_mut(&id) {
+                    (job.reached_by, job.asked_ms) = (Some(life), Some(self.now_ms));
+                    job.taken_by_script = question.output;
+                }
                 if question.gives_up {
                     self.cancel_step(id, "its srun was told to end");
                 }
@@ -79,14 +86,39 @@ impl Dispatcher {
         }
     }
 
+    /// A script that cannot be given what it was given before fails, whatever it would make of a
+    /// failed `srun`.
+    fn find_step_again(
+        &mut self,
+        script: JobId,
+        id: JobId,
+        command: Option<Box<Command>>,
+        from: u64,
+    ) -> Result<JobId, String> {
+        let Some(record) = self.kept_record(id) else { return Ok(id) };
+        let first = record.step.and_then(|step| step.command_hash);
+        let reason = if first.zip(command).is_some_and(|(hash, again)| hash != hash_of(&again)) {
+            format!(
+                "a replay of the script diverged: it asks for another run where it had started job {id}, which cannot be undone; submit it again"
+            )
+        } else if from < record.output.start.offset {
+            format!(
+                "the script has gone back, and job {id} has printed more than is kept for it: have that run write to a file"
+            )
+        } else {
+            return Ok(id);
+        };
+        self.conclude(script, JobState::Failed, exit_status::GAVE_UP, reason.clone(), 0);
+        Err(reason)
+    }
+
     fn begin_step(
         &mut self,
         script: JobId,
         command: Command,
         ticket: Ticket,
-        life: Life,
-        anchor: ImageId,
     ) -> Result<JobId, String> {
+        let command_hash = Some(hash_of(&command));
         let job = &self.jobs[&script];
         if job.spec.script().is_none() || job.is_ending() {
             return Err(format!("job {script} is ending, or is no script"));
@@ -132,9 +164,8 @@ impl Dispatcher {
             spec.journal.map(|own| journal::of_step(&own, is_taken, self.cluster.last_job));
         let uncut = job.saves.uncut().unwrap_or(SavepointId(self.cluster.last_savepoint.0 + 1));
         let id = self.enqueue(spec)?;
-        let anchor = (life.attempt, anchor);
         self.job(id).record.step =
-            Some(Step { script, ticket, anchor, anchor_savepoint: uncut, is_forgotten: false });
+            Some(Step { script, ticket, anchor_savepoint: uncut, command_hash });
         self.steps.note(&self.jobs[&id].record);
         for (piece, bytes) in (0..).zip(command.input.chunks(PIECE_BYTES).chain([&[][..]])) {
             self.handle_input(id, piece, bytes);
@@ -165,7 +196,8 @@ impl Dispatcher {
         }
     }
 
-    /// Without a savepoint that has its `srun`, a stop of the whole cluster would run it again.
+    /// Without a savepoint that has its `srun`, a stop of the whole cluster would have the script
+    /// do again what came before the step.
     fn awaits_its_anchor(&mut self, id: JobId, script: JobId) -> bool {
         let JobRecord { step, started_ms, .. } = self.jobs[&id].record;
         let has_store = self.up(Role::CheckpointServer).next().is_some();
@@ -188,54 +220,16 @@ impl Dispatcher {
                 job: id,
                 output: Some(output),
                 event,
-                input_wanted: None,
                 wait: !is_first,
+                // What it has been given is never withdrawn.
+                rollbacks: u64::MAX,
+                ..Follow::default()
             };
             match self.update(link, &follow, Some((life, ticket, serial))) {
                 Some(update) => self.ready.sends.push(update),
                 None => drop(self.steps.questions.insert(id, (life, question, is_first))),
             }
         }
-    }
-
-    /// Gives each of a script's steps to `revise`. Those that it marks as forgotten are ended.
-    fn revise_steps(&mut self, script: JobId, revise: impl Fn(&mut Step)) {
-        for (ticket, id) in self.steps.known.get(&script).cloned().unwrap_or_default() {
-            let open = self.jobs.get_mut(&id).map(|job| &mut job.record);
-            let Some(record) = open.or(self.ended.get_mut(&id)) else { continue };
-            let before = record.step;
-            record.step.iter_mut().for_each(&revise);
-            if record.step != before {
-                self.ready.changes.push(Change::Job(Box::new(record.clone())));
-            }
-            if record.step.is_some_and(|step| step.is_forgotten) {
-                self.steps.known.entry(script).or_default().remove(&ticket);
-                let warning = format!(
-                    "the script has no image from after it began job {id}, so it runs that again, on the files as they were left"
-                );
-                let now_ms = self.now_ms;
-                self.job(script).note(now_ms, EventKind::ReplayDiffers, warning);
-                self.cancel_step(id, "its script has gone back to before it");
-            }
-        }
-    }
-
-    /// The script has been restored from `image`, or begun again.
-    pub(super) fn forget_steps_after(&mut self, script: JobId, life: Life, image: Option<ImageId>) {
-        self.revise_steps(script, |step| {
-            let (attempt, anchor) = step.anchor;
-            let is_of_this_life = (attempt, anchor.incarnation) == (life.attempt, life.incarnation);
-            step.is_forgotten = !is_of_this_life && image < Some(anchor);
-        });
-    }
-
-    /// The script begins an attempt.
-    pub(super) fn carry_steps_over(&mut self, script: JobId, origin: Option<SavepointId>) {
-        let attempt = self.cluster.last_attempt;
-        self.revise_steps(script, |step| {
-            step.is_forgotten = origin < Some(step.anchor_savepoint);
-            step.anchor = (attempt, ImageId::SAVED);
-        });
     }
 
     fn cancel_step(&mut self, id: JobId, cause: &str) {
@@ -252,7 +246,8 @@ impl Dispatcher {
         self.steps.known.remove(&script);
     }
 
-    /// An `srun` repeats its question all the while that it lives and its script runs.
+    /// An `srun` repeats its question all the while that it lives and its script runs. A script
+    /// that has gone back may take any time to come to it again.
     pub(super) fn cancel_unattended_steps(&mut self) {
         self.steps.open.retain(|_, open| !open.is_empty());
         let (now_ms, grace_ms) = (self.now_ms, self.grace_ms());
@@ -261,8 +256,9 @@ impl Dispatcher {
             let host = rank.and_then(|rank| self.presence.get(&rank.pid.and(rank.executor)?));
             let could_ask = host.is_some_and(|presence| self.is_heard(presence));
             for id in open {
+                let is_reached = self.jobs[&id].reached_by.and_then(|life| self.current(life));
                 let asked_ms = &mut self.job(id).asked_ms;
-                asked_ms.take_if(|_| !could_ask);
+                asked_ms.take_if(|_| !could_ask || is_reached.is_none());
                 if *asked_ms.get_or_insert(now_ms) + grace_ms <= now_ms {
                     self.cancel_step(id, "its srun has gone");
                 }

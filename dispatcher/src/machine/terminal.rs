@@ -1,24 +1,17 @@
 //! The dispatcher's side of a job's terminal: output and exits in, standard input out.
 
-use std::collections::BTreeMap;
-
 use bytes::Bytes;
 use cmde_protocol::channel::{Entry, Reply, ReplyBody, Request, RequestBody, Source};
 use cmde_protocol::job::exit_status;
-use cmde_protocol::limits::{MIB, PIECE_BYTES, WINDOW_BYTES};
-use cmde_protocol::status::{EventKind, JobState};
-use cmde_protocol::terminal::{Position, Record, Stream};
+use cmde_protocol::limits::{PIECE_BYTES, WINDOW_BYTES};
+use cmde_protocol::status::JobState;
+use cmde_protocol::terminal::{Exit, Record};
 use cmde_protocol::{
     ChannelId, ComponentId, Epoch, Incarnation, JobId, Life, Owner, Rank, codec, piece,
 };
 
-use super::echo::Echo;
 use super::{Change, Dispatcher, Send};
 
-/// Of a job that prints more, the newest is kept.
-const OUTPUT_KEPT_BYTES: u64 = 1 << 30;
-/// An attached job's output waits in its channel when the submitter is this far behind.
-const OWNER_LAG_BYTES: u64 = 16 * MIB as u64;
 /// Input is kept until the job ends, for a new attempt.
 const INPUT_BYTES: u64 = 4 << 30;
 /// Pieces of input that are read before rank 0 asks for them.
@@ -35,7 +28,9 @@ pub(super) struct Terminal {
     untrimmed_bytes: u64,
     /// Set now and then, so that a channel that is full is never left with what has been read.
     pub trim_is_due: bool,
-    echoes: BTreeMap<Rank, [Echo; 2]>,
+    /// A follower holds output back until a savepoint releases it.
+    pub is_held_by_a_follower: bool,
+    pub is_blocked_on_input: bool,
     pub input_wanted: u64,
     input_sent: u64,
     input_stable: u64,
@@ -45,22 +40,11 @@ impl Terminal {
     pub fn want_input(&mut self, piece: u64) {
         self.input_wanted = self.input_wanted.max(piece.saturating_add(INPUT_AHEAD));
     }
-}
 
-/// The part of `text`, which begins `at`, that comes after what has been `printed`. A replayed
-/// line is known by its number, whatever it says.
-pub(super) fn unprinted(text: &[u8], mut at: Position, printed: Position) -> &[u8] {
-    let mut rest = text;
-    while at.line < printed.line {
-        let Some(end) = rest.iter().position(|&byte| byte == b'\n') else { return &[] };
-        (rest, at) = (&rest[end + 1..], Position { line: at.line + 1, column: 0 });
+    /// Whether rank 0 waits for more than the `stored` pieces of input, and so for its user.
+    pub fn awaits_input(&self, stored: u64) -> bool {
+        self.is_blocked_on_input && self.input_wanted >= stored + INPUT_AHEAD
     }
-    if at.line > printed.line {
-        return rest;
-    }
-    // A line that is shorter this time still has to be ended.
-    let line = rest.iter().position(|&byte| byte == b'\n').unwrap_or(rest.len());
-    &rest[line.min(printed.column.saturating_sub(at.column) as usize)..]
 }
 
 impl Dispatcher {
@@ -139,14 +123,16 @@ impl Dispatcher {
 
     fn handle_record(&mut self, id: JobId, life: Life, record: Record) {
         let is_current = self.current(life).is_some();
-        if let Record::Text { stream, at, text } = &record {
-            self.compare_with_printed(id, life.rank, *stream, *at, text);
-        }
         let job = self.job(id).edit();
         let Some(rank) = job.ranks.get_mut(life.rank.index()) else { return };
         match record {
-            Record::Exit { exit, finalized, usage } => {
-                self.handle_exit(life, exit, finalized, usage)
+            Record::Exit { exit, finalized, usage, output } => {
+                match self.unfinished_stream(life, output) {
+                    Some(stream) if exit == Exit::Code(0) && !self.jobs[&id].is_ending() => {
+                        self.handle_other_output(id, life, stream)
+                    }
+                    _ => self.handle_exit(life, exit, finalized, usage),
+                }
             }
             Record::Tally { sent, consumed } if is_current => {
                 rank.sent.extend(sent);
@@ -154,51 +140,7 @@ impl Dispatcher {
             }
             Record::Tally { .. } => {}
             Record::Strayed(how) => self.handle_strayed(life.attempt, &how),
-            // From any incarnation: a later one may begin from an image that was taken after it.
-            Record::Text { stream, at, text } => {
-                let printed = &mut rank.printed[stream as usize];
-                let fresh = text.slice_ref(unprinted(&text, at, *printed));
-                if fresh.is_empty() {
-                    return;
-                }
-                *printed = at.after(&text);
-                rank.fruitless_deaths = 0;
-                let offset = job.output_end;
-                job.output_end += fresh.len() as u64;
-                let is_over = job.output_end - job.output_start > OUTPUT_KEPT_BYTES;
-                if is_over {
-                    job.output_start += OUTPUT_KEPT_BYTES / 16;
-                }
-                let drop_oldest =
-                    is_over.then_some(Change::DropOutput { job: id, offsets: 0..job.output_start });
-                self.ready.changes.extend(drop_oldest.into_iter().chain([Change::Output {
-                    job: id,
-                    offset,
-                    stream,
-                    text: fresh,
-                }]));
-            }
-        }
-    }
-
-    fn compare_with_printed(
-        &mut self,
-        id: JobId,
-        rank: Rank,
-        stream: Stream,
-        at: Position,
-        text: &[u8],
-    ) {
-        let (now_ms, job) = (self.now_ms, self.job(id));
-        let Some(record) = job.record.ranks.get(rank.index()) else { return };
-        let echo = &mut job.terminal.echoes.entry(rank).or_default()[stream as usize];
-        let changed = echo.hear(text, at, record.printed[stream as usize]);
-        if !changed.is_empty() {
-            let message = format!(
-                "in a replay, rank {rank} printed other lines than before; its output lacks {}",
-                changed.join(", ")
-            );
-            job.note(now_ms, EventKind::ReplayDiffers, message).rank = Some(rank.0);
+            Record::Text { stream, at, text } => self.handle_text(id, life, stream, at, text),
         }
     }
 
@@ -223,6 +165,7 @@ impl Dispatcher {
     /// Trims what is stored, gives credit for it, and passes input on.
     pub(super) fn serve_terminal(&mut self, id: JobId) {
         let job = self.job(id);
+        let reader_lags = job.has_a_lagging_reader();
         let Some(attempt) = &job.record.current else { return };
         let (terminal, reader) = (&mut job.terminal, Owner::Rank(Rank(0)));
         let channel = |owner| ChannelId { attempt: attempt.plan.attempt, owner };
@@ -246,10 +189,7 @@ impl Dispatcher {
             terminal.untrimmed_bytes = 0;
             requests.push(RequestBody::Log(Entry::Trim(attempt.cursors.clone())));
         }
-        let owner_lags = job.owner.is_some_and(|(_, taken)| {
-            job.record.output_end.saturating_sub(taken) > OWNER_LAG_BYTES
-        });
-        if terminal.credit_owed >= WINDOW_BYTES / 4 && !owner_lags {
+        if terminal.credit_owed >= WINDOW_BYTES / 4 && !reader_lags {
             requests.push(RequestBody::Credit(std::mem::take(&mut terminal.credit_owed)));
         }
         let pieces = terminal.input_sent

@@ -13,6 +13,7 @@ use anyhow::Result;
 use cmde_protocol::access::Peer;
 use cmde_protocol::channel::{self, Entry, RequestBody, Source};
 use cmde_protocol::control::{Join, Order, Report};
+use cmde_protocol::output::PageTask;
 use cmde_protocol::step::Answer;
 use cmde_protocol::{Frame, Incarnation, LinkId, Message, Role, Transport, client, pool};
 use cmde_transport::{Event, Hub, Member, Network, Servers};
@@ -216,13 +217,13 @@ impl Shell {
                         network.suffer(harm)
                     });
                 }
-                Send::Update { link, job, output, mut update, step } => {
+                Send::Update { link, job, output, hidden, mut update, revision, step } => {
                     (update.output, update.next_output) =
-                        self.database.output(job, output.clone())?;
+                        self.database.output(job, output.clone(), hidden)?;
                     update.exit_code =
                         update.exit_code.filter(|_| update.next_output >= output.end);
                     match step {
-                        None => self.hub.send(link, client::Reply::Update(update)),
+                        None => self.hub.send(link, client::Reply::Update(update, revision)),
                         Some((life, ticket, serial)) => {
                             let answer = Answer { ticket, serial, outcome: Ok(update) };
                             self.hub.send(link, Order::Step(life, Box::new(answer)))
@@ -231,8 +232,10 @@ impl Shell {
                 }
                 Send::Page { link, output, mut page } => {
                     (page.output, page.next_offset) =
-                        self.database.output(page.job, output.clone())?;
-                    page.is_last &= page.next_offset >= output.end;
+                        self.database.output(page.job, output.clone(), 0..0)?;
+                    if let PageTask::Append { is_last } = &mut page.task {
+                        *is_last &= page.next_offset >= output.end;
+                    }
                     self.hub.send(link, Order::Transcribe(page));
                 }
                 Send::Input { server, channel, term, job, pieces } => {

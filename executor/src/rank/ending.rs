@@ -181,7 +181,8 @@ impl RankMachine {
     }
 
     fn report_exit(&mut self, exit: Exit, finalized: bool) {
-        self.send_record(&Record::Exit { exit, finalized, usage: self.usage });
+        let (usage, output) = (self.usage, self.output.positions);
+        self.send_record(&Record::Exit { exit, finalized, usage, output });
         self.stage = Stage::Ending(Ending::Reported);
     }
 

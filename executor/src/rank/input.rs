@@ -22,6 +22,8 @@ pub struct Input {
     earlier: VecDeque<usize>,
     earlier_bytes: usize,
     has_ended: bool,
+    /// The rank is blocked in a read.
+    pub is_awaited: bool,
 }
 
 impl Input {
@@ -32,6 +34,7 @@ impl Input {
             earlier: VecDeque::new(),
             earlier_bytes: 0,
             has_ended: false,
+            is_awaited: false,
         }
     }
 
@@ -66,6 +69,14 @@ impl Input {
 impl RankMachine {
     pub(super) fn takes_input(&self) -> bool {
         self.life().rank.0 == 0 && (self.start.spec.attached || self.start.spec.step_of.is_some())
+    }
+
+    /// Says whether the rank is blocked on its standard input. Its prompt must then not be held back.
+    pub fn set_awaits_input(&mut self, is_awaited: bool) {
+        let Some(input) = &mut self.input else { return };
+        if std::mem::replace(&mut input.is_awaited, is_awaited) != is_awaited {
+            self.tell(RankReport::AwaitsInput(is_awaited));
+        }
     }
 
     pub(super) fn fetch_input(&mut self) {

@@ -165,7 +165,7 @@ impl RankMachine {
 
     /// The rank's files can go back only together with those of all others.
     pub fn handle_file_conflict(&mut self, cause: String) {
-        if matches!(self.stage, Stage::Launch(_)) {
+        if !matches!(self.stage, Stage::Over) {
             self.give_up(Some(Report::Unrecoverable(self.life().attempt, cause)));
         }
     }

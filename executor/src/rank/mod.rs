@@ -316,6 +316,9 @@ impl RankMachine {
         if let Some(piece) = self.input.as_ref().and_then(input::Input::wanted) {
             self.tell(RankReport::InputWanted(piece));
         }
+        if self.input.as_ref().is_some_and(|input| input.is_awaited) {
+            self.tell(RankReport::AwaitsInput(true));
+        }
     }
 
     pub fn set_cut_off(&mut self, is_cut_off: bool) {

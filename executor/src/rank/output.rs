@@ -1,5 +1,6 @@
 //! A rank's standard output and error, as records for the terminal channel.
 
+use bytes::Bytes;
 use cmde_protocol::channel::Cut;
 use cmde_protocol::limits::PIECE_BYTES;
 use cmde_protocol::piece::Mark;
@@ -62,7 +63,9 @@ impl RankMachine {
     }
 
     fn send_text(&mut self, stream: Stream, len: usize) {
-        let all: Vec<u8> = self.output.partial[stream as usize].0.drain(..len).collect();
+        let partial = &mut self.output.partial[stream as usize].0;
+        let unfinished = partial.split_off(len);
+        let all = Bytes::from(std::mem::replace(partial, unfinished));
         let mut rest = &all[..];
         while !rest.is_empty() {
             let most = &rest[..rest.len().min(TEXT_BYTES)];
@@ -74,7 +77,7 @@ impl RankMachine {
             let (text, after) = rest.split_at(len);
             let at = self.output.positions[stream as usize];
             self.output.positions[stream as usize] = at.after(text);
-            self.send_record(&Record::Text { stream, at, text: text.to_vec().into() });
+            self.send_record(&Record::Text { stream, at, text: all.slice_ref(text) });
             rest = after;
         }
     }

@@ -4,7 +4,6 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::time::SystemTime;
@@ -15,7 +14,6 @@ use cmde_protocol::chaos::Fault;
 use cmde_protocol::client::Request;
 use cmde_protocol::job::{JobSpec, exit_status};
 use cmde_protocol::status::EventKind;
-use cmde_protocol::terminal::Stream;
 use rustix::fs::FileType;
 use tempfile::TempDir;
 use walkdir::WalkDir;
@@ -215,26 +213,15 @@ async fn attend(
     let job = client.submit(spec).await?;
     let following = Following {
         job,
-        prints_output: false,
+        printing: None,
         tells: |kind| kind == EventKind::FaultUnused,
         input,
         to_the_end: true,
     };
     let status = following.run(client).await?.unwrap_or(exit_status::GAVE_UP);
     let [stdout, stderr] = STREAMS.map(|name| File::create(directory.join(name)));
-    let (mut stdout, mut stderr, mut offset) = (stdout?, stderr?, 0);
-    while let update = client.output(job, offset).await?
-        && !update.output.is_empty()
-    {
-        if update.output_dropped {
-            bail!(
-                "the job prints more than is kept, so it cannot be compared: have it write a file"
-            );
-        }
-        for (stream, text) in update.output {
-            (if stream == Stream::Stdout { &mut stdout } else { &mut stderr }).write_all(&text)?;
-        }
-        offset = update.next_output;
+    if !client.copy_output(job, [Some(&stdout?), Some(&stderr?)]).await? {
+        bail!("the job prints more than is kept, so it cannot be compared: have it write a file");
     }
     let (record, mut moments) = (client.job(job).await?, Vec::new());
     client.extend_timeline(job, &mut moments).await?;

@@ -1,5 +1,6 @@
 //! A dispatcher whose members are played by the test. A member's link is its `instance`.
 
+mod output;
 mod queue;
 
 use cmde_protocol::channel::{self, ReplyBody, Source};
@@ -22,7 +23,10 @@ struct Seen {
     stored: Stored,
     /// The link that each incarnation was sent to.
     started: Vec<(Life, LinkId)>,
-    output: Vec<u8>,
+    /// By the offset of its first byte.
+    output: BTreeMap<u64, Bytes>,
+    /// How far each incarnation has printed.
+    printed: BTreeMap<Life, Position>,
     marks: BTreeMap<Life, Mark>,
 }
 
@@ -73,8 +77,8 @@ impl Bench {
                     stored.jobs.retain(|(known, _)| known.id != record.id);
                     stored.jobs.push((*record, spec));
                 }
-                Change::Output { text, .. } => output.extend(text),
-                Change::DropOutput { .. } => output.clear(),
+                Change::Output { offset, text, .. } => drop(output.insert(offset, text)),
+                Change::DropOutput { offsets, .. } => output.retain(|at, _| !offsets.contains(at)),
                 _ => {}
             }
         }
@@ -140,22 +144,21 @@ impl Bench {
         self.settle();
     }
 
-    fn print(&mut self, life: Life, line: u64, text: &'static str) {
-        self.write(
-            life,
-            &Record::Text {
-                stream: Stream::Stdout,
-                at: Position { line, column: 0 },
-                text: text.into(),
-            },
-        );
+    fn print(&mut self, life: Life, text: &'static str) {
+        let printed = self.seen.printed.entry(life).or_default();
+        let at = std::mem::replace(printed, printed.after(text.as_bytes()));
+        self.write(life, &Record::Text { stream: Stream::Stdout, at, text: text.into() });
     }
 
     fn exit(&mut self, life: Life, code: i32) {
-        self.write(
-            life,
-            &Record::Exit { exit: Exit::Code(code), finalized: true, usage: Default::default() },
-        );
+        let output =
+            [self.seen.printed.get(&life).copied().unwrap_or_default(), Position::default()];
+        let (exit, usage) = (Exit::Code(code), Default::default());
+        self.write(life, &Record::Exit { exit, finalized: true, usage, output });
+    }
+
+    fn output(&self) -> String {
+        String::from_utf8(self.seen.output.values().flatten().copied().collect()).unwrap()
     }
 
     fn started(&mut self) -> Vec<(Life, LinkId)> {
@@ -203,27 +206,13 @@ fn the_exit_of_a_replaced_incarnation_is_ignored() {
 }
 
 #[test]
-fn each_line_arrives_once_even_if_its_replay_differs() {
-    let mut bench = Bench::running();
-    bench.print(life(1, 0, 1), 0, "took 12 s\nhalf a li");
-    bench.kill(life(1, 0, 1), 0);
-    bench.print(life(1, 0, 2), 0, "took 9 s\nhalf a line\nlong prompt");
-    bench.kill(life(1, 0, 2), 0);
-    bench.print(life(1, 0, 3), 2, "short\nend\n");
-    assert_eq!(
-        String::from_utf8_lossy(&bench.seen.output),
-        "took 12 s\nhalf a line\nlong prompt\nend\n"
-    );
-}
-
-#[test]
 fn a_job_completes_only_if_what_was_consumed_agrees_with_what_was_sent() {
     let sent = Mark { next: 2, hash: 5 };
     for (consumed, agrees) in
         [(sent, true), (Mark { hash: 6, ..sent }, false), (Mark { next: 3, ..sent }, false)]
     {
         let mut bench = Bench::running();
-        bench.print(life(1, 1, 1), 0, "result\n");
+        bench.print(life(1, 1, 1), "result\n");
         bench.write(
             life(1, 0, 1),
             &Record::Tally { sent: vec![(Rank(1), sent)], consumed: Vec::new() },
@@ -236,7 +225,7 @@ fn a_job_completes_only_if_what_was_consumed_agrees_with_what_was_sent() {
         let job = bench.job(1);
         let expected =
             if agrees { (JobState::Completed, 1, false) } else { (JobState::Running, 2, true) };
-        assert_eq!((job.state, job.attempt, job.hard_clocks), expected);
+        assert_eq!((job.state, job.attempt, job.goes_back_whole), expected);
         assert_eq!(bench.seen.output.is_empty(), !agrees);
     }
 }
