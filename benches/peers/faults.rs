@@ -1,4 +1,4 @@
-//! The time that Laplace takes to finish while its ranks are killed.
+//! The time that programs take to finish while their ranks are killed.
 
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -11,6 +11,7 @@ use rand::{Rng, SeedableRng};
 use crate::contest::{Short, alternate, heading};
 use crate::launch::{Bench, CMDE, Mpi, Timer, finish};
 use crate::plot::Plot;
+use crate::support::source;
 
 /// A run that has not finished by then is given up.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -31,6 +32,30 @@ pub fn steady_kills(bench: &Bench) {
     heading("Work | With kills | With none | Ratio");
     println!(
         "| Laplace, a rank killed every 3 s (s) | {killed} | {calm} | {} |",
+        killed.over(&calm)
+    );
+}
+
+/// A program that does not repeat itself, so that all its ranks go back at each kill.
+pub fn hybrid_kills(bench: &Bench) {
+    const TRIAL: usize = 200;
+    let path = source("benches/peers/hybrid.c");
+    finish(bench.scratch.cmde("cc -O2 -fopenmp -o hybrid", &[&path, "-lm"]));
+    let time = |mpi, steps: usize| {
+        let mut command = bench.command(mpi, 2, &format!("./hybrid {steps}"));
+        command.env("OMP_WAIT_POLICY", "passive");
+        let (output, seconds) = finish(command);
+        let numbers = output.lines().map(|line| line.split(' ').nth(1)?.parse().ok());
+        assert!(numbers.eq((0..steps).map(Some)), "{output}");
+        seconds
+    };
+    let [trial] = alternate(3, [()], |()| time(CMDE, TRIAL));
+    let steps = (TRIAL as f64 * 30.0 / trial.median()) as usize;
+    let entrants = [Mpi::Cmde("--chaos kill:rank/every=3s"), CMDE];
+    let [killed, calm] = alternate(3, entrants, |&mpi| time(mpi, steps));
+    heading("Work | With kills | With none | Ratio");
+    println!(
+        "| OpenMP sums, a rank killed every 3 s (s) | {killed} | {calm} | {} |",
         killed.over(&calm)
     );
 }

@@ -6,6 +6,7 @@ mod faults;
 mod footprint;
 mod launch;
 mod links;
+mod output;
 mod patterns;
 mod plot;
 mod programs;
@@ -17,12 +18,14 @@ use launch::Bench;
 
 type Part = (&'static str, fn(&Bench));
 
-const PARTS: [Part; 16] = [
+const PARTS: [Part; 18] = [
     ("programs", programs::whole_programs),
     ("laplace", programs::laplace_and_start),
     ("messages", patterns::messages),
     ("gigabit", links::gigabit),
     ("kills", faults::steady_kills),
+    ("hybrid", faults::hybrid_kills),
+    ("output", output::throughput),
     ("patterns", patterns::races_and_clocks),
     ("queues", patterns::queues),
     ("sizes", patterns::sizes),

@@ -14,6 +14,7 @@ mod job_files;
 mod joining;
 mod lending;
 mod lifecycle;
+mod output;
 mod page;
 mod parcels;
 mod programs;

@@ -231,17 +231,3 @@ fn chaos_kills_ranks_and_executors_of_a_private_cluster() {
             && report.events.iter().any(|event| event.kind == EventKind::FaultInjected)
     );
 }
-
-#[test]
-fn lines_that_a_replay_prints_in_the_place_of_others_are_shown() {
-    let scratch = Scratch::new();
-    let cluster = Cluster::start(&scratch, "--executors 1");
-    let script = "[ -e go ] || { echo first time; exec sleep 1000; }; echo result 42";
-    let job = cluster.submit("-n 1 --checkpoint-every 1h sh -c", &[script]);
-    job.await_output("first time");
-    scratch.go();
-    kill(job.await_running().ranks[0].pid.unwrap());
-    for ended in [job.wait(), job.logs()] {
-        ended.assert_failed(0, r#"its output lacks "result 42""#);
-    }
-}

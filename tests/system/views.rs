@@ -8,7 +8,7 @@ use crate::support::ring::{SCENES, await_more_steps, end_ring, is_ring_output};
 use crate::support::{Cluster, Running, Scratch, wait_until};
 
 /// A command on a terminal of its own.
-struct OnTerminal {
+pub struct OnTerminal {
     child: Guarded,
     printed: Arc<Mutex<Vec<u8>>>,
     reader: std::thread::JoinHandle<()>,
@@ -23,7 +23,7 @@ impl Drop for Guarded {
 }
 
 impl OnTerminal {
-    fn start(scratch: &Scratch, words: &str) -> Self {
+    pub fn start(scratch: &Scratch, words: &str) -> Self {
         let terminal = nix::pty::openpty(None, None).unwrap();
         let mut command =
             scratch.command("setsid", &["--ctty", "--wait", env!("CARGO_BIN_EXE_cmde")]);
@@ -46,12 +46,12 @@ impl OnTerminal {
         Self { child: Guarded(child), printed, reader }
     }
 
-    fn await_text(&self, text: &str) {
+    pub fn await_text(&self, text: &str) {
         wait_until(text, || String::from_utf8_lossy(&self.printed.lock().unwrap()).contains(text));
     }
 
     /// What is left on the screen, by a terminal that is not ours.
-    fn end(mut self) -> String {
+    pub fn end(mut self) -> String {
         assert!(self.child.0.wait().unwrap().success());
         self.reader.join().unwrap();
         let mut screen = vt100::Parser::new(20_000, 200, 0);
