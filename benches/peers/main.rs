@@ -7,6 +7,7 @@ mod footprint;
 mod journal;
 mod launch;
 mod links;
+mod output;
 mod patterns;
 mod plot;
 mod programs;
@@ -18,12 +19,14 @@ use launch::Bench;
 
 type Part = (&'static str, fn(&Bench));
 
-const PARTS: [Part; 17] = [
+const PARTS: [Part; 19] = [
     ("programs", programs::whole_programs),
     ("laplace", programs::laplace_and_start),
     ("messages", patterns::messages),
     ("gigabit", links::gigabit),
     ("kills", faults::steady_kills),
+    ("hybrid", faults::hybrid_kills),
+    ("output", output::throughput),
     ("patterns", patterns::races_and_clocks),
     ("queues", patterns::queues),
     ("sizes", patterns::sizes),

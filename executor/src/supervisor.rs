@@ -10,6 +10,7 @@ use bytes::Bytes;
 use cmde_mailbox::Gate;
 use cmde_protocol::control::Start;
 use cmde_protocol::job::Usage;
+use cmde_protocol::step::Ticket;
 use cmde_protocol::{Life, SavepointId};
 use cmde_rollback::{Halt, Origin, Recorder};
 use cmde_snapshot::{Confinement, Error, Exit, Family, Given, History, Restoring, Setting};
@@ -100,7 +101,7 @@ pub enum Command {
     /// It has sent a message that is new, or is blocked, so its replay may be over.
     CatchUp,
     /// The script is about to begin a step.
-    NoteStep,
+    NoteStep(Ticket),
     /// Deliver the outputs as they are now.
     Harvest,
     /// Kill the process if it still runs, and tell how it ended. If `is_final`, no life follows.
@@ -252,10 +253,10 @@ impl Supervisor {
                     }
                 }
                 Ok(Command::CatchUp) => is_catching_up = true,
-                Ok(Command::NoteStep) => {
+                Ok(Command::NoteStep(ticket)) => {
                     watched
                         .journal
-                        .record(false, Recorder::note_step)
+                        .record(false, |recorder| recorder.note_step(ticket.0))
                         .map_err(|halt| self.halted(halt))?;
                 }
                 Ok(Command::Harvest) => {

@@ -85,7 +85,7 @@ fn merge(
         }
         // A script's own, for when it goes back to before a step.
         entries.extend(own.0.into_iter().filter(|entry| match &entry.record {
-            Record::Stepped => seen.insert((0, Default::default())),
+            Record::Stepped(ticket) => seen.insert((0, ticket.to_string().into())),
             Record::Seen(path, _) => seen.insert((1, path.clone())),
             Record::Listed(path, _) => seen.insert((2, path.clone())),
             _ => false,

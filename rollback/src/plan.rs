@@ -168,7 +168,7 @@ impl Plan {
             | Record::Answer { .. }
             | Record::Seen(..)
             | Record::Listed(..)
-            | Record::Stepped
+            | Record::Stepped(_)
             | Record::Sealed => {}
         }
     }

@@ -87,8 +87,8 @@ pub enum Record {
     Seen(OsString, Glance),
     /// What a script found in a directory.
     Listed(OsString, Glance),
-    /// The script has asked for a step.
-    Stepped,
+    /// The script has asked for the step with this ticket.
+    Stepped(u64),
     /// Every record of this interval has reached the file system.
     Sealed,
 }

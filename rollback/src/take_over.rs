@@ -54,6 +54,8 @@ struct Undone {
     left: Left,
     /// Their hosts may remember names in these that have come back.
     directories: BTreeSet<OsString>,
+    /// As in [`Beginning`].
+    steps: BTreeSet<u64>,
 }
 
 type Entries = (Vec<Entry>, bool);
@@ -86,6 +88,13 @@ fn read(window: &[Interval]) -> Result<Vec<Entries>, Halt> {
 fn records(entries: &[Entries]) -> impl Iterator<Item = &Record> {
     let own = entries.iter().flat_map(|(entries, _)| entries).filter(|entry| !entry.is_of_mpi_io);
     own.map(|entry| &entry.record)
+}
+
+/// Of the steps that a script has asked for.
+fn tickets(entries: &[Entries]) -> BTreeSet<u64> {
+    let ticket =
+        |record: &Record| if let Record::Stepped(ticket) = *record { Some(ticket) } else { None };
+    records(entries).filter_map(ticket).collect()
 }
 
 struct Taking<'a> {
@@ -198,7 +207,11 @@ impl Taking<'_> {
             Origin::Image(_) => {}
         }
         Behind::withdraw_all(self.place)?;
-        Ok(store(&self.place.job.join("left"), &Undone { left, directories }, true)?)
+        Ok(store(
+            &self.place.job.join("left"),
+            &Undone { left, directories, steps: tickets(&own) },
+            true,
+        )?)
     }
 
     /// Puts in the claims what an undo has left. The names in `absent` were left by an earlier one.
@@ -228,7 +241,7 @@ impl Taking<'_> {
 
     /// For the rank's first incarnation in an attempt.
     fn join_attempt(&self, all: &[Interval]) -> Result<Beginning, Halt> {
-        let Undone { left, directories } = load(&self.place.job.join("left"))?;
+        let Undone { left, directories, steps } = load(&self.place.job.join("left"))?;
         directories.iter().for_each(|directory| system::forget_names_in(directory.as_ref()));
         let Header { open, progress, .. } =
             match Interval::find(all, |header| header.point == self.origin.point()) {
@@ -236,7 +249,7 @@ impl Taking<'_> {
                 None if all.is_empty() || self.origin.point().number == 0 => Header::default(),
                 None => return Err(taken_further_back()),
             };
-        Ok(Beginning { open, progress, left, ..Beginning::default() })
+        Ok(Beginning { open, progress, left, steps, ..Beginning::default() })
     }
 
     fn go_back_alone(&self, all: &[Interval]) -> Result<Beginning, Halt> {
@@ -257,6 +270,7 @@ impl Taking<'_> {
             ..Beginning::default()
         };
         (beginning.progress, beginning.replays_to) = (header.progress, header.replays_to);
+        beginning.steps = tickets(&entries);
         beginning.answers.counts = header.answered.clone();
         self.check_alone(&entries, &plan, header.at_ms, &mut beginning)?;
         let undo =
@@ -319,7 +333,7 @@ impl Taking<'_> {
                 Record::Progress(requests) => {
                     beginning.replays_to = beginning.replays_to.max(Some(requests))
                 }
-                Record::Stepped => has_stepped = true,
+                Record::Stepped(_) => has_stepped = true,
                 _ => {}
             }
         }
@@ -385,7 +399,7 @@ fn check_steps(
     left: &Left,
     has_listings: bool,
 ) -> Result<(), Halt> {
-    if !records(entries).any(|record| matches!(record, Record::Stepped)) {
+    if tickets(entries).is_empty() {
         return Ok(());
     }
     let is_hidden = |path: &Path| left.names.contains_key(path.as_os_str());

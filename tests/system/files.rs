@@ -73,12 +73,8 @@ fn all_ranks_files_go_back_to_a_savepoint() {
 }
 
 #[test]
-fn a_file_that_another_rank_writes_is_never_cut() {
-    // A replay that appends does so twice. One that would empty the file takes all ranks back.
-    for (mode, attempt, text, event) in [
-        ("a", 1, "0\n1\n0\n", "may write to it twice"),
-        ("w", 2, "0\n1\n", "which other ranks use"),
-    ] {
+fn a_rank_that_shares_a_file_takes_the_others_back_with_it() {
+    for mode in ["a", "w"] {
         let scratch = Scratch::with_program(SCENES);
         let cluster = Cluster::start(&scratch, "--executors 2");
         let job = cluster.submit(&format!("-n 2 --checkpoint-every 1h ./scenes share {mode}"), &[]);
@@ -87,11 +83,10 @@ fn a_file_that_another_rank_writes_is_never_cut() {
         scratch.go();
         job.wait().output();
         let status = job.status();
-        assert!(status.events.iter().any(|told| told.message.contains(event)), "{status:#?}");
-        assert_eq!(
-            (status.attempt, &std::fs::read_to_string(scratch.path("shared")).unwrap()[..]),
-            (attempt, text)
-        );
+        let names_it =
+            |message: &str| message.contains("/shared again, which another rank has changed");
+        assert!(status.events.iter().any(|told| names_it(&told.message)), "{status:#?}");
+        assert_eq!((status.attempt, &scratch.read("shared")[..]), (2, "0\n1\n"));
     }
 }
 

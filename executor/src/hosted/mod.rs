@@ -189,7 +189,7 @@ impl Hosted {
             }
             Notice::Warning(warning) => machine.warn(warning),
             Notice::ChangesFiles => machine.tell(RankReport::ChangesFiles),
-            Notice::AwaitsInput(_) => {}
+            Notice::AwaitsInput(is_awaited) => machine.set_awaits_input(is_awaited),
             Notice::Fenced => self.process.iter_mut().for_each(|process| process.kill(false)),
             Notice::Chunk(pieces) => machine.handle_chunk(pieces),
             Notice::Usage(usage) => machine.tell(RankReport::Usage(usage)),
@@ -309,8 +309,8 @@ impl Hosted {
             (self.drain_is_due, worked) = (true, true);
         }
         if let Some(questions) = process.desk.as_mut().and_then(|desk| desk.poll(context)) {
-            if questions.iter().any(|question| question.command.is_some()) {
-                let _ = process.supervisor.send(Command::NoteStep);
+            for first in questions.iter().filter(|question| question.command.is_some()) {
+                let _ = process.supervisor.send(Command::NoteStep(first.ticket));
             }
             questions.into_iter().for_each(|question| machine.handle_question(question));
             worked = true;

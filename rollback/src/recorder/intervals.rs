@@ -26,6 +26,8 @@ pub struct Beginning {
     pub left: Left,
     pub answers: Answers,
     pub owed: BTreeSet<OsString>,
+    /// The tickets of the steps that a script had asked for since its image.
+    pub steps: BTreeSet<u64>,
     pub progress: u64,
     pub replays_to: Option<u64>,
     /// Those that the last incarnation did not release.
@@ -39,7 +41,7 @@ impl Recorder {
         settings: Settings,
         claims: Claims,
         fence: File,
-        Beginning { point, number, open, left, answers, owed, progress, replays_to, holds }: Beginning,
+        Beginning { point, number, open, left, answers, owed, steps, progress, replays_to, holds }: Beginning,
     ) -> Result<Self, Halt> {
         let durability = match settings.is_durable {
             _ if system::is_remote(&fence) => Durability::UndoAndUses,
@@ -67,6 +69,7 @@ impl Recorder {
             leftovers: Leftovers::new(left, place.rank),
             answers,
             owed,
+            steps: steps.into_iter().map(|ticket| (ticket, false)).collect(),
             unsynced: BTreeSet::new(),
             remarks: Vec::new(),
             progress: (progress, false),

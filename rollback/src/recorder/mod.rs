@@ -7,7 +7,7 @@ mod intervals;
 mod leftovers;
 mod uses;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::ops::Range;
@@ -114,6 +114,8 @@ pub struct Recorder {
     answers: Answers,
     /// As in [`crate::record::Header`].
     owed: BTreeSet<OsString>,
+    /// By ticket, whether this incarnation has asked for each step.
+    steps: BTreeMap<u64, bool>,
     /// The files and directories that have changed since the last image.
     unsynced: BTreeSet<PathBuf>,
     /// The kinds of remark that this interval's log has.
@@ -184,8 +186,16 @@ impl Recorder {
         self.remark(Record::NotAlone(cause))
     }
 
-    pub fn note_step(&mut self) -> Result<(), Halt> {
-        self.remark(Record::Stepped)
+    /// A script that has gone back must ask for the steps that it has run before it asks for others.
+    pub fn note_step(&mut self, ticket: u64) -> Result<(), Halt> {
+        if !self.steps.contains_key(&ticket) && self.steps.values().any(|is_asked| !is_asked) {
+            let cause = "its replay asks for another `srun` than the one that has run, which cannot be undone";
+            return Err(Halt::Unsure(cause.into()));
+        } else if self.steps.get(&ticket) != Some(&true) {
+            self.log.add(Record::Stepped(ticket))?;
+            self.steps.insert(ticket, true);
+        }
+        Ok(())
     }
 
     /// A processor time or the like: `live`, unless an earlier incarnation has had its own.
