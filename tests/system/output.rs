@@ -13,7 +13,7 @@ use crate::views::OnTerminal;
 const FICKLE: &str = "cat words; until [ -e go ]; do sleep 0.02; done; echo end";
 const RUN: &str = "$CMDE run -n 1 --checkpoint-every 1h sh fickle";
 const FIRST: &str = "same\nfirst\nthen\n";
-const SECOND: &str = "same\nsecond\n";
+const SECOND: &str = "same\nsecond\nnow\n";
 
 fn scratch() -> Scratch {
     let scratch = Scratch::new();
@@ -75,9 +75,9 @@ fn a_redirection_is_cut_back_around_the_shells_lines_and_cmdes_notes() {
     assert_eq!((run.end().status, follower.end().status), (Some(0), Some(0)));
     let out = scratch.read("out");
     let (notes, lines): (Vec<_>, Vec<_>) = out.lines().partition(|line| line.starts_with("cmde: "));
-    assert_eq!(lines, ["before", "same", "second", "end", "after"]);
+    assert_eq!(lines, ["before", "same", "second", "now", "end", "after"]);
     assert!(notes.concat().contains("was killed") && notes.concat().contains("by line 3"), "{out}");
-    assert_eq!([scratch.read("log"), job.logs().stdout], ["same\nsecond\nend\n"; 2]);
+    assert_eq!([scratch.read("log"), job.logs().stdout], ["same\nsecond\nnow\nend\n"; 2]);
 }
 
 #[test]
@@ -130,7 +130,7 @@ fn a_terminal_is_shown_a_mark_and_then_what_differs() {
     let screen = terminal.end();
     let is_shown = |line: &&str| !line.starts_with("cmde: ") || line.starts_with("cmde: ---");
     let lines = screen.lines().filter(is_shown).map(|line| line.split(' ').next().unwrap());
-    assert_eq!(Vec::from_iter(lines), ["same", "first", "then", "cmde:", "second", "end"]);
+    assert_eq!(Vec::from_iter(lines), ["same", "first", "then", "cmde:", "second", "now", "end"]);
 }
 
 #[test]
@@ -163,7 +163,7 @@ fn a_line_that_has_left_by_a_pipe_and_is_contradicted_fails_the_run() {
         scratch.go();
         let ended = run.end();
         ended.assert_failed(125, "the pipe of its standard output");
-        assert_eq!(ended.stdout, format!("{FIRST}second\nend\n"));
+        assert_eq!(ended.stdout, format!("{FIRST}second\nnow\nend\n"));
         assert_eq!(kept_output(&scratch, &ended.stderr), format!("{SECOND}end\n"));
     }
 }
