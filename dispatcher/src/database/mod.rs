@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use cmde_protocol::JobId;
 use cmde_protocol::job::JobSpec;
-use cmde_protocol::limits::MIB;
+use cmde_protocol::limits::KIB;
 use cmde_protocol::terminal::Stream;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 
@@ -43,8 +43,8 @@ const SCHEMA: &str = "
     CREATE TABLE input (job INTEGER, piece INTEGER, run BLOB NOT NULL, PRIMARY KEY (job, piece));
 ";
 
-/// An answer to a client, or a page, ends once it has this much output.
-const UPDATE_BYTES: u64 = MIB as u64;
+/// With SQLite's usual 4 KiB, storing a flood of output takes twice as long.
+const PAGE_BYTES: usize = 16 * KIB;
 
 const TASK_BITS: u32 = 23;
 
@@ -79,6 +79,7 @@ impl Database {
         let header = |name| connection.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
         match (header("application_id")?, header("user_version")?) {
             (0, 0) => {
+                connection.pragma_update(None, "page_size", PAGE_BYTES)?;
                 connection.pragma_update(None, "journal_mode", "WAL")?;
                 let transaction = connection.transaction()?;
                 transaction.execute_batch(SCHEMA)?;
@@ -244,6 +245,7 @@ impl Database {
         job: JobId,
         offsets: Range<u64>,
         hidden: Range<u64>,
+        enough_bytes: usize,
     ) -> Result<(Vec<(Stream, Bytes)>, u64)> {
         let (mut output, mut bytes) = (Vec::new(), 0);
         if offsets.is_empty() {
@@ -266,9 +268,9 @@ impl Database {
                 Stream::Stderr
             };
             let text: Vec<u8> = row.get(2)?;
-            bytes += text.len() as u64;
+            bytes += text.len();
             output.push((stream, text.into()));
-            if bytes >= UPDATE_BYTES {
+            if bytes >= enough_bytes {
                 return Ok((output, row.get(0)?));
             }
         }

@@ -68,7 +68,7 @@ impl Dispatcher {
             }
             Request::Follow(follow) => {
                 if follow.input_wanted.is_some() {
-                    self.note_owner(follow.job, link, follow.output.unwrap_or(0));
+                    self.note_owner(follow.job, link, follow.output.unwrap_or(u64::MAX));
                 }
                 if let Some(job) = self.jobs.get_mut(&follow.job) {
                     job.terminal.is_held_by_a_follower |=

@@ -13,6 +13,7 @@ use anyhow::Result;
 use cmde_protocol::access::Peer;
 use cmde_protocol::channel::{self, Entry, RequestBody, Source};
 use cmde_protocol::control::{Join, Order, Report};
+use cmde_protocol::limits::MIB;
 use cmde_protocol::output::PageTask;
 use cmde_protocol::step::Answer;
 use cmde_protocol::{Frame, Incarnation, LinkId, Message, Role, Transport, client, pool};
@@ -25,6 +26,10 @@ use crate::roll::Roll;
 
 /// Events that may share one transaction.
 const BATCH_EVENTS: usize = 256;
+/// An answer to a client ends once it has this much output.
+const UPDATE_BYTES: usize = MIB;
+/// A page for the files of `-o` has more, since each one costs a transaction.
+const PAGE_BYTES: usize = 4 * MIB;
 /// Before an injected fault, for what has been sent with it to leave.
 const LAST_WORDS: Duration = Duration::from_millis(5);
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
@@ -219,7 +224,7 @@ impl Shell {
                 }
                 Send::Update { link, job, output, hidden, mut update, revision, step } => {
                     (update.output, update.next_output) =
-                        self.database.output(job, output.clone(), hidden)?;
+                        self.database.output(job, output.clone(), hidden, UPDATE_BYTES)?;
                     update.exit_code =
                         update.exit_code.filter(|_| update.next_output >= output.end);
                     match step {
@@ -232,7 +237,7 @@ impl Shell {
                 }
                 Send::Page { link, output, mut page } => {
                     (page.output, page.next_offset) =
-                        self.database.output(page.job, output.clone(), 0..0)?;
+                        self.database.output(page.job, output.clone(), 0..0, PAGE_BYTES)?;
                     if let PageTask::Append { is_last } = &mut page.task {
                         *is_last &= page.next_offset >= output.end;
                     }

@@ -2,6 +2,7 @@
 
 mod output;
 mod queue;
+mod steps;
 
 use cmde_protocol::channel::{self, ReplyBody, Source};
 use cmde_protocol::client;

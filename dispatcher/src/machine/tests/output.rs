@@ -59,9 +59,13 @@ fn after_a_divergence_each_death_begins_an_attempt_and_only_fruitless_ones_count
         for attempt in 2..=u64::from(FRUITLESS_ATTEMPTS) + 1 {
             run_ms *= growth;
             bench.dispatcher.handle_time(bench.dispatcher.now_ms() + run_ms);
+            for link in [MEMORY, LinkId(2)] {
+                bench.report(link, Report::Heartbeat(Vec::new()));
+            }
             bench.kill(life(attempt, 1, 1), 0);
         }
         assert!(bench.started().iter().all(|(life, _)| life.incarnation.0 == 1));
-        assert_eq!(bench.job(1).reason.is_some(), gives_up);
+        let reason = &bench.job(1).reason;
+        assert_eq!(reason.is_some(), gives_up, "{reason:?}");
     }
 }
