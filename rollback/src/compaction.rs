@@ -168,6 +168,8 @@ fn restate(
         .flat_map(RangeSet::iter)
         .for_each(|range| add(Record::Wrote(id, range.clone())));
     contents.truncated.into_iter().for_each(|len| add(Record::Truncated(id, len)));
+    contents.left_from.into_iter().for_each(|start| add(Record::LeftFrom(id, start)));
+    contents.is_linked.then(|| add(Record::Linked(id)));
     contents.is_mapped.then(|| add(Record::Mapped(id)));
     runs(id, contents)?.into_iter().for_each(|append| add(Record::Appended(id, append)));
     contents.is_removed.then(|| add(Record::Removed(id)));

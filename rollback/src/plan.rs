@@ -77,7 +77,9 @@ pub struct Contents {
     pub truncated: Option<u64>,
     /// Each with its rank.
     pub appends: Vec<(u32, Append)>,
+    pub left_from: Option<u64>,
     pub is_mapped: bool,
+    pub is_linked: bool,
     pub is_removed: bool,
 }
 
@@ -150,11 +152,10 @@ impl Plan {
                     offset,
                 })
             }
+            Record::Linked(id) => self.contents(id, aliases).is_linked = true,
+            Record::LeftFrom(id, start) => lower(&mut self.contents(id, aliases).left_from, start),
             Record::Mapped(id) => self.contents(id, aliases).is_mapped = true,
-            Record::Truncated(id, len) => {
-                let truncated = &mut self.contents(id, aliases).truncated;
-                *truncated = Some(truncated.map_or(len, |shortest| shortest.min(len)));
-            }
+            Record::Truncated(id, len) => lower(&mut self.contents(id, aliases).truncated, len),
             Record::Appended(id, ref append) => {
                 self.contents(id, aliases).appends.push((rank, append.clone()))
             }
@@ -178,9 +179,14 @@ impl Plan {
     }
 }
 
+fn lower(lowest: &mut Option<u64>, value: u64) {
+    *lowest = Some(lowest.map_or(value, |lowest| lowest.min(value)));
+}
+
 impl Contents {
+    /// Before any bytes that are to be taken back.
     pub fn first_len(&self) -> u64 {
-        self.first.map_or(0, |(_, len)| len)
+        self.first.map_or(0, |(_, len)| len).min(self.left_from.unwrap_or(u64::MAX))
     }
 
     /// Of the bytes that the file had, each from its oldest record, in the order of the file.

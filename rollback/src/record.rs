@@ -39,6 +39,8 @@ pub enum Record {
     },
     /// The file is about to lose a name, and has been put among those that are kept.
     Kept(FileId),
+    /// The file that is kept has other names too.
+    Linked(FileId),
     /// The file has lost its last name. This alone is written afterwards.
     Removed(FileId),
     /// The file before the first change to its contents. It may have no name.
@@ -60,6 +62,8 @@ pub enum Record {
     Overwrites(FileId),
     Wrote(FileId, Range<u64>),
     Mapped(FileId),
+    /// An undo has left bytes of the rank's in the file from here on, which it has yet to write again.
+    LeftFrom(FileId, u64),
     Truncated(FileId, u64),
     Appended(FileId, Append),
     /// Why something that the rank has done cannot be undone.

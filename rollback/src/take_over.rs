@@ -198,7 +198,14 @@ impl Taking<'_> {
         }
         let directories =
             plan.names.keys().filter_map(|path| Some(path.parent()?.into())).collect();
-        let undo = Undo { place: self.place, plan: &plan, aliases, is_in_use, since_ms };
+        let undo = Undo {
+            place: self.place,
+            directory: &self.settings.directory,
+            plan: &plan,
+            aliases,
+            is_in_use,
+            since_ms,
+        };
         let left = self.settle(undo.carry_out()?, absent.into_keys(), true)?;
         check_steps(&own, &plan, &left, false)?;
         match self.origin {
@@ -273,8 +280,14 @@ impl Taking<'_> {
         beginning.steps = tickets(&entries);
         beginning.answers.counts = header.answered.clone();
         self.check_alone(&entries, &plan, header.at_ms, &mut beginning)?;
-        let undo =
-            Undo { place: self.place, plan: &plan, aliases, is_in_use, since_ms: header.at_ms };
+        let undo = Undo {
+            place: self.place,
+            directory: &self.settings.directory,
+            plan: &plan,
+            aliases,
+            is_in_use,
+            since_ms: header.at_ms,
+        };
         // A name that another rank has made again since is no longer hidden.
         let is_still_absent = |(path, version): &(&OsString, &u64)| {
             plan.names.contains_key::<Path>(path.as_ref())

@@ -228,7 +228,7 @@ fn image(recorder: &mut Recorder, savepoint: Option<SavepointId>, kept: &[Savepo
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, rng_seed: proptest::test_runner::RngSeed::Fixed(12), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 128, rng_seed: proptest::test_runner::RngSeed::Fixed(12), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn a_lone_restore_gives_back_the_files_of_its_image(steps in steps(1), is_apart in any::<bool>()) {

@@ -115,6 +115,7 @@ impl Changes {
                 }
                 kept => kept.and_then(|()| log.add(Record::Kept(id)))?,
             }
+            (found.links > 1).then(|| log.add(Record::Linked(id))).transpose()?;
             self.displaced.remove(&id);
         }
         if found.links == 1 {
@@ -252,7 +253,9 @@ fn unreadable(path: &Path) -> Record {
 /// By a hard link where the journal is on the same file system, and otherwise by a copy.
 fn keep(log: &Log, path: &Path, id: FileId) -> io::Result<()> {
     let (kept, syncs) = (log.place.kept(id), log.durability > Durability::Nothing);
-    if fs::hard_link(path, &kept).is_err_and(|error| error.kind() != io::ErrorKind::AlreadyExists) {
+    // A copy from a removal that failed, or that was undone, may be out of date.
+    let is_linked = Found::at(&kept)?.is_some_and(|there| there.id() == Some(id));
+    if !is_linked && fs::hard_link(path, &kept).is_err() {
         let (source, draft) = (File::open(path)?, kept.with_extension("draft"));
         let copy = || {
             let (copy, len) = (File::create(&draft)?, source.metadata()?.len());

@@ -106,8 +106,9 @@ impl Recorder {
                 .map(|blank| blank.start)
                 .chain(appends.front().map(|first| first.range.start));
             let (len, order) =
-                (own.min().unwrap_or(0), self.uses.claims.get(Key::contents(id))?.version());
+                (file.metadata()?.len(), self.uses.claims.get(Key::contents(id))?.version());
             self.log.add(Record::File { id, path: Some(path.into()), order, len })?;
+            self.log.add(Record::LeftFrom(id, own.min().unwrap_or(len)))?;
             for pending in appends {
                 self.log.add(Record::Appended(
                     id,

@@ -10,6 +10,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, FileType, Mode};
+use walkdir::{DirEntry, WalkDir};
 
 use self::contents::Judged;
 use crate::place::{listed, present};
@@ -17,8 +18,13 @@ use crate::plan::{Aliases, Contents, Plan};
 use crate::record::{Left, Was};
 use crate::{FileId, Found, Halt, Kind, Place, system};
 
+/// So much of the job's directory is searched for another name of a file that only a copy was kept of.
+const SEARCHED_NAMES: usize = 100_000;
+
 pub struct Undo<'a> {
     pub place: &'a Place,
+    /// The job's own.
+    pub directory: &'a Path,
     pub plan: &'a Plan,
     pub aliases: Aliases,
     /// Whether a process of an earlier incarnation is left, and may still write to what it has mapped.
@@ -211,7 +217,18 @@ impl Undo<'_> {
         }
         for (&id, paths) in named {
             let aside = self.aside(paths[0], id);
-            files.entry(id).or_default().aside = (self.id_at(&aside)? == Some(id)).then_some(aside);
+            let whereabouts = files.entry(id).or_default();
+            whereabouts.aside = (self.id_at(&aside)? == Some(id)).then_some(aside);
+            // A copy would no longer be one file with its other names.
+            let is_linked = self.plan.files.get(&id).is_some_and(|contents| contents.is_linked);
+            let is_it = |path: &PathBuf| self.id_at(path).is_ok_and(|there| there == Some(id));
+            if is_linked && !whereabouts.any().is_some_and(is_it) {
+                let entries = WalkDir::new(self.directory)
+                    .same_file_system(true)
+                    .into_iter()
+                    .take(SEARCHED_NAMES);
+                whereabouts.names.extend(entries.flatten().map(DirEntry::into_path).find(is_it));
+            }
         }
         Ok(files)
     }
