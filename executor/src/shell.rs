@@ -36,6 +36,8 @@ struct Executor {
     notices: mpsc::UnboundedSender<(Life, Notice)>,
     /// Pages of output that are being written.
     pages: JoinSet<Report>,
+    /// Of ended jobs' journals.
+    discards: JoinSet<()>,
     began: Instant,
     /// When it last had a rank that reached anyone.
     of_use_at: Instant,
@@ -77,6 +79,7 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
         processes: BTreeMap::new(),
         notices,
         pages: JoinSet::new(),
+        discards: JoinSet::new(),
         began: Instant::now(),
         of_use_at: Instant::now(),
         cores: std::thread::available_parallelism().map_or(1, usize::from),
@@ -108,6 +111,7 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
         // The links' tasks must get to send what is queued, even if there is always more to do.
         tokio::task::coop::consume_budget().await;
     }
+    while executor.discards.join_next().await.is_some() {}
     // Each rank's thread holds a sender until it has reaped its process.
     drop(executor);
     let reaped = async { while inbox.recv().await.is_some() {} };
@@ -188,10 +192,11 @@ impl Executor {
         self.around.config.loan.as_ref().map(Loan::shared_paths)
     }
 
-    fn discard(&self, journal: std::ffi::OsString) {
+    fn discard(&mut self, journal: std::ffi::OsString) {
         let (reach, discard) =
             (self.shared_paths(), move || cmde_rollback::discard(journal.as_ref()));
-        tokio::task::spawn_blocking(move || Confinement::enclose(reach.as_ref(), discard));
+        while self.discards.try_join_next().is_some() {}
+        self.discards.spawn_blocking(move || _ = Confinement::enclose(reach.as_ref(), discard));
     }
 
     fn handle(&mut self, event: MemberEvent) {
@@ -216,6 +221,8 @@ impl Executor {
                         starts.filter(|start| welcome.forgotten_jobs.contains(&start.job.number));
                     forgotten
                         .filter_map(|start| start.spec.journal.clone())
+                        .collect::<Vec<_>>()
+                        .into_iter()
                         .for_each(|journal| self.discard(journal));
                 }
                 self.host.handle_order(order, self.now_ms());

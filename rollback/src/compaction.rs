@@ -42,8 +42,12 @@ pub fn compact(
             && Interval::find(&all, |header| header.point == *point)
                 .is_some_and(|first| all[first].number == *number)
     };
+    // Another rank's records from an earlier attempt may need a file that this one keeps in a later.
+    let is_joined = |last: &Interval, next: &Interval| {
+        !is_kept(next) && attempt_of(last.header.stamp) == attempt_of(next.header.stamp)
+    };
     let mut dropped = BTreeSet::new();
-    for group in all[..end].chunk_by(|_, next| !is_kept(next)) {
+    for group in all[..end].chunk_by(is_joined) {
         if group.len() > SPARE_LOGS || (group.len() > 1 && group[0].bytes()? < SMALL_LOG_BYTES) {
             dropped.extend(merge(place, group, &all, durability)?);
         }
@@ -104,6 +108,9 @@ fn merge(
     for (plan, is_of_mpi_io) in plans.iter().zip([false, true]) {
         let mut add = |record| entries.push(Entry { is_of_mpi_io, record });
         plan.unfollowed.iter().for_each(|cause| add(Record::Unfollowed(cause.clone())));
+        if let Some((since, path)) = &plan.disturbed {
+            add(Record::Disturbed { path: path.into(), since: *since });
+        }
         for (path, name) in &plan.names {
             add(Record::Name {
                 path: path.into(),
@@ -155,7 +162,9 @@ fn restate(
     if let Some(((_, order), len)) = contents.first {
         let paths = contents.paths.iter().map(|path| Some(path.into()));
         let paths = paths.chain(contents.paths.is_empty().then_some(None));
-        paths.for_each(|path| add(Record::File { id, path, order, len }));
+        paths.for_each(|path| {
+            add(Record::File { id, path, order, len, modified: contents.modified })
+        });
     }
     for piece in contents.pieces() {
         let (interval, offset, range) = (piece.interval, piece.offset, piece.range);

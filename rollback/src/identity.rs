@@ -55,15 +55,24 @@ pub(crate) fn reach(path: &Path) -> io::Result<Option<File>> {
     }
 }
 
+/// Tells what is at a path from all else that has been there. For a regular file it is its id.
+pub(crate) fn of(path: &Path) -> io::Result<Option<u64>> {
+    let Some(file) = reach(path)? else { return Ok(None) };
+    let inode = rustix::fs::statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::INO)?.stx_ino;
+    Ok(Some(identity(&file, inode)))
+}
+
+fn identity(file: impl AsFd, inode: u64) -> u64 {
+    system::handle(&file).unwrap_or_else(|| xxh3_64(&inode.to_le_bytes()))
+}
+
 impl Found {
     /// It does not ask for times, for which NFS would first flush the file.
     pub fn of(file: impl AsFd) -> io::Result<Self> {
         let wanted = StatxFlags::TYPE | StatxFlags::MODE | StatxFlags::NLINK | StatxFlags::SIZE;
         let status = rustix::fs::statx(&file, "", AtFlags::EMPTY_PATH, wanted | StatxFlags::INO)?;
         let kind = match FileType::from_raw_mode(status.stx_mode.into()) {
-            FileType::RegularFile => Kind::File(FileId(
-                system::handle(&file).unwrap_or_else(|| xxh3_64(&status.stx_ino.to_le_bytes())),
-            )),
+            FileType::RegularFile => Kind::File(FileId(identity(&file, status.stx_ino))),
             FileType::Directory => Kind::Directory,
             FileType::Symlink => Kind::Link,
             FileType::Fifo => Kind::Pipe,

@@ -29,6 +29,7 @@ mod record;
 mod recorder;
 mod system;
 mod take_over;
+mod traces;
 mod undo;
 mod version_1;
 
@@ -40,6 +41,7 @@ pub use record::{Digest, OpenFile};
 pub use recorder::{Listed, Recorder, Settings, Target, Verdict};
 pub use system::{forget_names_in, sync_file};
 pub use take_over::Origin;
+pub use traces::SAMPLE_BYTES;
 
 /// Why a call cannot be made now, or an incarnation cannot begin.
 #[derive(Debug)]

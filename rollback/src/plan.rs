@@ -11,6 +11,7 @@ use rangemap::RangeSet;
 use crate::log::Interval;
 use crate::place::{Place, load, store};
 use crate::record::{Append, Entry, Record, Was};
+use crate::traces::Traces;
 use crate::{FileId, system};
 
 /// For each file that has been replaced by a copy, that copy.
@@ -53,6 +54,8 @@ type Order = (i64, u64);
 pub struct Name {
     pub order: u64,
     pub was: Was,
+    /// Whose record it is, unless several ranks have one.
+    pub rank: Option<u32>,
 }
 
 #[derive(Clone)]
@@ -70,6 +73,8 @@ pub struct Contents {
     pub paths: BTreeSet<PathBuf>,
     /// Its length before.
     pub first: Option<(Order, u64)>,
+    /// Its time of change before, in seconds and nanoseconds.
+    pub modified: Option<(i64, i64)>,
     pieces: Vec<Piece>,
     /// By rank.
     pub wrote: BTreeMap<u32, RangeSet<u64>>,
@@ -93,6 +98,12 @@ pub struct Plan {
     /// The files in the journal, by rank and by the id under which each was kept.
     pub kept: BTreeSet<(u32, FileId)>,
     pub unfollowed: Option<String>,
+    /// By rank, with the stamp of the incarnation that has left them, which is its last.
+    pub traces: BTreeMap<u32, (u64, Traces)>,
+    /// By rank, the number of its first interval.
+    firsts: BTreeMap<u32, u64>,
+    /// The last change by another program to what had been left before these intervals.
+    pub disturbed: Option<(u64, PathBuf)>,
 }
 
 impl Plan {
@@ -104,8 +115,16 @@ impl Plan {
         aliases: &Aliases,
         is_wanted: impl Fn(&Entry) -> bool,
     ) {
+        let (rank, stamp) = (interval.place.rank, interval.header.stamp);
+        self.firsts.entry(rank).or_insert(interval.number);
+        if self.traces.get(&rank).is_none_or(|(last, _)| *last != stamp) {
+            self.traces.insert(rank, (stamp, Traces::default()));
+        }
         for entry in entries.iter().filter(|entry| is_wanted(entry)) {
-            self.add_record(interval.place.rank, &entry.record, *is_whole, aliases);
+            self.add_record(rank, &entry.record, *is_whole, aliases);
+        }
+        if !is_whole {
+            self.traces.remove(&rank);
         }
     }
 
@@ -123,23 +142,36 @@ impl Plan {
                     _ => was.clone(),
                 };
                 self.carried.extend(was.id().filter(|_| is_carried).map(|id| (id, path.into())));
-                if self
-                    .names
-                    .get::<std::path::Path>(path.as_ref())
-                    .is_none_or(|known| order < known.order)
-                {
-                    self.names.insert(path.into(), Name { order, was });
+                let new = || Name { order, was: was.clone(), rank: Some(rank) };
+                let name = self.names.entry(path.into()).or_insert_with(new);
+                name.rank = name.rank.filter(|&known| known == rank);
+                if order < name.order {
+                    (name.order, name.was) = (order, was);
                 }
+            }
+            Record::Put(id, ref bytes, sample) => {
+                self.traces.entry(rank).or_default().1.put(aliases.newest(id), bytes, sample, 0)
+            }
+            Record::Leaves(ref path, ref occupants) => {
+                self.traces.entry(rank).or_default().1.leave(path.as_ref(), occupants.clone(), 0)
+            }
+            Record::Disturbed { ref path, since } if since >= self.firsts[&rank] => {
+                self.unfollowed.get_or_insert_with(|| {
+                    format!("another program has changed {} after the job had", path.display())
+                });
+            }
+            Record::Disturbed { ref path, since } => {
+                self.disturbed = self.disturbed.take().max(Some((since, path.into())))
             }
             Record::Kept(id) => _ = self.kept.insert((rank, id)),
             Record::Removed(id) => self.contents(id, aliases).is_removed = true,
-            Record::File { id, ref path, order, len } => {
+            Record::File { id, ref path, order, len, modified } => {
                 let (order, contents) = (aliases.order(id, order), self.contents(id, aliases));
                 // Without handles, a new file may have the id of one that has gone.
                 contents.is_removed &= path.is_none();
                 contents.paths.extend(path.iter().map(PathBuf::from));
                 if contents.first.is_none_or(|(known, _)| order < known) {
-                    contents.first = Some((order, len));
+                    (contents.first, contents.modified) = (Some((order, len)), modified);
                 }
             }
             Record::Held { id, order, ref range, interval, offset } => {

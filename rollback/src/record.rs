@@ -14,6 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::claim::Use;
 use crate::claims::Key;
+use crate::traces::{Occupants, Sample};
 use crate::{FileId, Found, Kind, Point, system};
 
 /// So much of an append is kept, to search for it by.
@@ -49,6 +50,7 @@ pub enum Record {
         path: Option<OsString>,
         order: u64,
         len: u64,
+        modified: Option<(i64, i64)>,
     },
     /// These bytes of the file are at `offset` among those held in the interval numbered `interval`.
     Held {
@@ -66,6 +68,14 @@ pub enum Record {
     LeftFrom(FileId, u64),
     Truncated(FileId, u64),
     Appended(FileId, Append),
+    /// What the rank leaves in these bytes, and under this name.
+    Put(FileId, Range<u64>, Option<Sample>),
+    Leaves(OsString, Occupants),
+    /// Another program has changed what the rank had left there in the interval numbered `since`.
+    Disturbed {
+        path: OsString,
+        since: u64,
+    },
     /// Why something that the rank has done cannot be undone.
     Unfollowed(String),
 

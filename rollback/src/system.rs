@@ -133,6 +133,10 @@ pub fn checksum(file: &File, range: Range<u64>) -> io::Result<u32> {
 /// Makes what has been written to a file or a directory durable, if the cluster `is_durable` or
 /// another host may need it. One that has gone since needs nothing.
 pub fn sync_file(path: &Path, is_durable: bool) -> io::Result<()> {
+    // To open a named pipe would wake a process that waits for its other end.
+    if !path.symlink_metadata().is_ok_and(|found| found.is_file() || found.is_dir()) {
+        return Ok(());
+    }
     let flags = libc::O_NONBLOCK | libc::O_NOFOLLOW;
     match File::options().read(true).custom_flags(flags).open(path) {
         Ok(file) if is_durable || is_remote(&file) => match file.sync_data() {

@@ -8,7 +8,9 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use cmde_protocol::SavepointId;
-use cmde_rollback::{Digest, Found, Halt, Origin, Place, Recorder, Settings, Target, Verdict};
+use cmde_rollback::{
+    Digest, Found, Halt, Origin, Place, Recorder, SAMPLE_BYTES, Settings, Target, Verdict,
+};
 use proptest::prelude::*;
 use tempfile::TempDir;
 
@@ -202,7 +204,8 @@ fn target<'a>(file: &'a File, path: &'a Path) -> Target<'a> {
 
 fn write(recorder: &mut Recorder, path: &Path, offset: u64, bytes: &[u8]) -> Result<(), Halt> {
     let Some(file) = open(recorder, path, false)? else { return Ok(()) };
-    recorder.write(&target(&file, path), offset..offset + bytes.len() as u64)?;
+    let head = &bytes[..bytes.len().min((SAMPLE_BYTES - offset % SAMPLE_BYTES) as usize)];
+    recorder.write(&target(&file, path), offset..offset + bytes.len() as u64, head)?;
     Ok(file.write_all_at(bytes, offset)?)
 }
 

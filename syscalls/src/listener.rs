@@ -31,6 +31,8 @@ pub enum Reply {
     Descriptor {
         file: OwnedFd,
         closes_on_exec: bool,
+        /// One that is free, or else the lowest is taken.
+        number: Option<i32>,
     },
 }
 
@@ -90,15 +92,20 @@ impl Listener {
             Reply::Continue => (0, 0, SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Reply::Return(value) => (value, 0, 0),
             Reply::Fail(errno) => (0, errno, 0),
-            Reply::Descriptor { file, closes_on_exec } => {
+            Reply::Descriptor { file, closes_on_exec, number } => {
                 let mut addition = seccomp_notif_addfd {
                     id,
-                    flags: 0,
+                    flags: number.map_or(0, |_| SECCOMP_ADDFD_FLAG_SETFD as u32),
                     srcfd: file.as_raw_fd() as u32,
-                    newfd: 0,
+                    newfd: number.unwrap_or(0) as u32,
                     newfd_flags: if closes_on_exec { O_CLOEXEC as u32 } else { 0 },
                 };
-                match self.request(SECCOMP_IOCTL_NOTIF_ADDFD, &mut addition) {
+                let added = self.request(SECCOMP_IOCTL_NOTIF_ADDFD, &mut addition).or_else(|_| {
+                    // The number may be above the process's limit.
+                    (addition.flags, addition.newfd) = (0, 0);
+                    self.request(SECCOMP_IOCTL_NOTIF_ADDFD, &mut addition)
+                });
+                match added {
                     Ok(number) => (number.into(), 0, 0),
                     Err(errno) => (0, errno as i32, 0),
                 }

@@ -1,11 +1,16 @@
 //! The one table of the system calls that name or change a file, or that give chance.
 //!
 //! Reads are left out, since a filter sees only a descriptor's number. So are the calls that change
-//! only a file's times, owner or attributes by descriptor, which are not taken back.
+//! only a file's owner or attributes by descriptor, which are not taken back.
 
 use libc::*;
 
 use crate::StatusBuffer;
+
+/// The descriptors for what stands in for a device. Programs expect to seek in that, and at these
+/// numbers the listener can say that they have.
+pub const STAND_INS: std::ops::Range<i32> = 960..992;
+const STAND_IN: Test = Test::Is(0, !31, STAND_INS.start as u32);
 
 /// How much is watched. Each scope includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -82,6 +87,7 @@ pub enum Call {
         new: Name,
     },
     ChangeMode(Name),
+    ChangeTimes(Name),
     Truncate {
         name: Name,
         len: u64,
@@ -137,6 +143,12 @@ pub enum Call {
     SignalAction {
         signal: i32,
         action: u64,
+    },
+    /// On one of the [`STAND_INS`].
+    Seek(i32),
+    Duplicate {
+        descriptor: i32,
+        closes_on_exec: bool,
     },
     /// A call of a 32-bit program, whose numbers this table does not have.
     Foreign,
@@ -206,6 +218,17 @@ fn statx([directory, address, flags, _, into, _]: [u64; 6]) -> Call {
     Call::Status { name: by_flags(directory, address, flags), into: StatusBuffer::Statx(into) }
 }
 
+fn seek([descriptor, offset, whence, ..]: [u64; 6]) -> Call {
+    match whence as i32 {
+        SEEK_END => Call::SeekFromEnd { descriptor: descriptor as i32, offset: offset as i64 },
+        _ => Call::Seek(descriptor as i32),
+    }
+}
+
+fn duplicate(descriptor: u64, command: i32) -> Call {
+    Call::Duplicate { descriptor: descriptor as i32, closes_on_exec: command == F_DUPFD_CLOEXEC }
+}
+
 fn write(descriptor: u64, data: Data, offset: u64, flags: u64) -> Call {
     let offset = (offset != u64::MAX).then_some(offset);
     Call::Write { descriptor: descriptor as i32, data, offset, flags: flags as i32 }
@@ -245,6 +268,9 @@ const TABLE: &[&[Row]] = {
             SYS_rt_sigaction [IsNot(1, ALL, 0)] => Watch(|a| SignalAction { signal: a[0] as i32, action: a[1] }),
         }
         Devices {
+            SYS_lseek [STAND_IN] => Watch(seek),
+            SYS_dup [STAND_IN] => Watch(|a| duplicate(a[0], F_DUPFD)),
+            SYS_fcntl [STAND_IN, Is(1, ALL, F_DUPFD_CLOEXEC as u32), Is(2, ALL, 0)] => Watch(|a| duplicate(a[0], a[1] as i32)),
             SYS_open => Watch(|a| open(CWD, a[0], a[1])),
             SYS_openat => Watch(|a| open(a[0], a[1], a[2])),
             SYS_openat2 => Watch(|a| OpenHow { name: target(a[0], a[1]), how: a[2] }),
@@ -286,6 +312,9 @@ const TABLE: &[&[Row]] = {
             SYS_fchmod => Watch(|a| ChangeMode(open_file(a[0]))),
             SYS_fchmodat => Watch(|a| ChangeMode(target(a[0], a[1]))),
             SYS_fchmodat2 => Watch(|a| ChangeMode(by_flags(a[0], a[1], a[3]))),
+            SYS_utime | SYS_utimes => Watch(|a| ChangeTimes(target(CWD, a[0]))),
+            SYS_futimesat => Watch(|a| ChangeTimes(target(a[0], a[1]))),
+            SYS_utimensat => Watch(|a| ChangeTimes(by_flags(a[0], a[1], a[3]))),
 
             SYS_execve => Watch(|a| Execute(target(CWD, a[0]))),
             SYS_execveat => Watch(|a| Execute(by_flags(a[0], a[1], a[4]))),
@@ -298,13 +327,13 @@ const TABLE: &[&[Row]] = {
             SYS_statx [Is(0, ALL, CWD as u32)] => Watch(statx),
             SYS_getdents => Watch(|a| List { descriptor: a[0] as i32, into: None }),
             SYS_getdents64 => Watch(|a| List { descriptor: a[0] as i32, into: Some((a[1], a[2] as u32 as u64)) }),
-            SYS_access | SYS_chdir | SYS_chroot | SYS_chown | SYS_utime | SYS_utimes | SYS_getxattr | SYS_setxattr
+            SYS_access | SYS_chdir | SYS_chroot | SYS_chown | SYS_getxattr | SYS_setxattr
                 | SYS_listxattr | SYS_removexattr => Watch(|a| Look(target(CWD, a[0]))),
             SYS_readlink | SYS_lchown | SYS_lgetxattr | SYS_lsetxattr | SYS_llistxattr | SYS_lremovexattr
                 => Watch(|a| Look(link(CWD, a[0]))),
-            SYS_faccessat | SYS_futimesat => Watch(|a| Look(target(a[0], a[1]))),
+            SYS_faccessat => Watch(|a| Look(target(a[0], a[1]))),
             SYS_readlinkat | SYS_name_to_handle_at => Watch(|a| Look(link(a[0], a[1]))),
-            SYS_faccessat2 | SYS_utimensat => Watch(|a| Look(by_flags(a[0], a[1], a[3]))),
+            SYS_faccessat2 => Watch(|a| Look(by_flags(a[0], a[1], a[3]))),
             SYS_fchownat => Watch(|a| Look(by_flags(a[0], a[1], a[4]))),
             SYS_SETXATTRAT | SYS_GETXATTRAT | SYS_LISTXATTRAT | SYS_REMOVEXATTRAT => Watch(|a| Look(by_flags(a[0], a[1], a[2]))),
             SYS_inotify_add_watch => Watch(|a| Look(target(CWD, a[1]))),
@@ -323,7 +352,7 @@ const TABLE: &[&[Row]] = {
             SYS_fstat => Watch(|a| stat(open_file(a[0]), a[1])),
             SYS_newfstatat => Watch(stat_at),
             SYS_statx => Watch(statx),
-            SYS_lseek [Is(2, ALL, SEEK_END as u32)] => Watch(|a| SeekFromEnd { descriptor: a[0] as i32, offset: a[1] as i64 }),
+            SYS_lseek [Is(2, ALL, SEEK_END as u32)] => Watch(seek),
         }
     }
 };

@@ -131,13 +131,5 @@ fn one_tasks_death_does_not_cut_what_another_has_added_to_a_file() {
     cluster.job("1_0").kill_rank(0);
     scratch.go();
     array.output();
-    assert_eq!(scratch.read("all"), "0\n1\n0\n");
-    assert!(
-        cluster
-            .job("1_0")
-            .status()
-            .events
-            .iter()
-            .any(|event| event.message.contains("other writers"))
-    );
+    assert_eq!(scratch.read("all"), "0\n1\n");
 }

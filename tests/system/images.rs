@@ -114,7 +114,7 @@ fn an_image_of_a_newer_release_is_refused_by_name() {
             .err()
             .unwrap()
             .to_string()
-            .starts_with("the image has version 2, and this cmde reads 1")
+            .starts_with("the image has version 3, and this cmde reads")
     );
 }
 

@@ -6,14 +6,14 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use cmde_protocol::board::RANDOM_FD;
 use cmde_protocol::control::Start;
 use cmde_snapshot::Given;
-use cmde_syscalls::{Caller, Reply};
+use cmde_syscalls::{Caller, Reply, STAND_INS};
 use nix::libc;
 use serde::{Deserialize, Serialize};
 
@@ -68,6 +68,12 @@ pub fn stream_of(caller: Caller, kind: &[u8]) -> u64 {
     u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash is longer")).max(DEVICE + 1)
 }
 
+/// None for a process that may be about to take it, or that has closed its input to open another.
+pub fn free_stand_in(caller: Caller) -> Option<i32> {
+    let is_free = |number: &i32| !caller.path(format_args!("fd/{number}")).is_symlink();
+    STAND_INS.rev().find(is_free).filter(|_| is_free(&STAND_INS.start) && !is_free(&0))
+}
+
 impl Source {
     pub fn new(chance: Chance, given: &mut Given) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
@@ -111,6 +117,16 @@ impl Source {
         self.chance.device_bytes.get_or_insert(0);
         self.fill_stream();
         self.theirs.try_clone()
+    }
+
+    /// Whether the caller has the stream at this one of the [`STAND_INS`].
+    pub fn is_at(&self, caller: Caller, descriptor: i32) -> bool {
+        let identity =
+            |file: BorrowedFd| rustix::fs::fstat(file).ok().map(|it| (it.st_dev, it.st_ino));
+        STAND_INS.contains(&descriptor)
+            && caller
+                .file(descriptor)
+                .is_ok_and(|file| identity(file.as_fd()) == identity(self.theirs.as_fd()))
     }
 
     /// What must be filled when it has room.

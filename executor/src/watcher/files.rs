@@ -10,16 +10,19 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use cmde_mailbox::Gate;
-use cmde_rollback::{Digest, FileId, Found, Halt, Listed, Recorder, Target, Verdict};
+use cmde_rollback::{Digest, FileId, Found, Halt, Listed, Recorder, SAMPLE_BYTES, Target, Verdict};
 use cmde_syscalls::{Call, Caller, Data, Name, Opening, Reply, Route};
 use nix::libc;
 use rustix::fs::{Mode, OFlags, SeekFrom};
 
+use super::chance::free_stand_in;
 use super::usage::Reading;
 use crate::files::Journal;
 
 const RWF_NOAPPEND: i32 = 0x20;
 const BLOCK_BYTES: u64 = 256 * 1024;
+/// A larger write at a file's end counts as an append only with `O_APPEND`.
+const EXTENDING_BYTES: u64 = 64 * 1024;
 /// So many threads' writes at one position are taken to be under way at once.
 const UNLANDED: usize = 32;
 /// The paths of open files that are remembered.
@@ -93,6 +96,8 @@ fn changes(call: Call) -> bool {
         | Call::Look(_)
         | Call::Status { .. }
         | Call::List { .. }
+        | Call::Seek(_)
+        | Call::Duplicate { .. }
         | Call::SeekFromEnd { .. } => false,
         _ => true,
     }
@@ -304,6 +309,7 @@ impl FileCalls {
                 self.named(caller, name, true, Recorder::remove)
             }
             Call::ChangeMode(name) => self.named(caller, name, true, Recorder::change_mode),
+            Call::ChangeTimes(name) => self.named(caller, name, true, Recorder::change_times),
             Call::Rename { old, new, flags } => self.rename(caller, [old, new], Some(flags)),
             Call::Link { old, new } => self.rename(caller, [old, new], None),
             Call::Truncate { name, len } if name.address == 0 => {
@@ -324,7 +330,7 @@ impl FileCalls {
                     _ => offset,
                 };
                 self.change(caller, &written, |recorder, target| {
-                    recorder.write(target, offset..end)
+                    recorder.write(target, offset..end, &[])
                 })
             }
             Call::Write { descriptor, data, offset, flags } => {
@@ -332,6 +338,9 @@ impl FileCalls {
             }
             Call::Copy { from, to, len } => {
                 let (written, opening) = self.written(caller, to.0)?;
+                if opening.flags & libc::O_APPEND != 0 {
+                    return Err(Unrecorded::Irrelevant);
+                }
                 let offset = |(_, address): (i32, u64)| {
                     (address != 0).then(|| caller.read::<u64>(address)).transpose()
                 };
@@ -345,7 +354,7 @@ impl FileCalls {
                     len
                 };
                 let bytes = self.bytes(caller, &written, &opening, offset(to)?, len);
-                self.change(caller, &written, |recorder, target| recorder.write(target, bytes))
+                self.change(caller, &written, |recorder, target| recorder.write(target, bytes, &[]))
             }
             Call::MapShared { descriptor, offset, len } => {
                 let (written, _) = self.written(caller, descriptor)?;
@@ -386,8 +395,8 @@ impl FileCalls {
         let is_exclusive = changes && flags & libc::O_EXCL != 0;
         let name = Name { follows: flags & libc::O_NOFOLLOW == 0 && !is_exclusive, ..name };
         let route = self.route(caller, name, &caller.spelling(name)?, changes)?;
-        let reads_only = flags & (libc::O_ACCMODE | libc::O_PATH) == libc::O_RDONLY;
-        if reads_only
+        let reads = flags & (libc::O_WRONLY | libc::O_PATH) == 0;
+        if reads
             && ["/dev/urandom", "/dev/random"].iter().any(|device| route.path == Path::new(device))
         {
             return Ok(Verdict::Instead(random()?.into()));
@@ -402,8 +411,10 @@ impl FileCalls {
     fn rename(&mut self, caller: Caller, names: [Name; 2], flags: Option<u32>) -> Outcome {
         self.paths.1.clear();
         let route = |name| Ok::<_, Unrecorded>(caller.resolve(name, &caller.spelling(name)?)?);
-        let [old, new] = [route(names[0])?, route(names[1])?]
-            .map(|route| route.filter(|route| self.journal.follows(&route.path)));
+        let routes = [route(names[0])?, route(names[1])?];
+        let is_cache = routes[0].as_ref().is_some_and(|old| old.path.ends_with("__pycache__"));
+        let [old, new] =
+            routes.map(|route| route.filter(|route| self.journal.follows(&route.path)));
         let unnamed = flags.is_none().then(|| unnamed(caller, names[0])).flatten();
         match (old, new, unnamed) {
             (_, Some(new), Some(written)) => self.at(caller, new, true, |recorder, new| {
@@ -418,6 +429,9 @@ impl FileCalls {
             }
             (Some(old), ..) if flags.is_some() || !old.is_whole => {
                 self.at(caller, old, true, Recorder::remove)
+            }
+            (None, Some(new), None) if is_cache => {
+                self.at(caller, new, true, |recorder, new| recorder.make(new, true))
             }
             // Between file systems it fails, and programs copy. That can be followed.
             (None, Some(_), None) => Ok(Verdict::Refused(libc::EXDEV)),
@@ -509,21 +523,41 @@ impl FileCalls {
             || (opening.flags & libc::O_APPEND != 0 && flags & RWF_NOAPPEND == 0);
         if len == 0 {
             return Err(Unrecorded::Irrelevant);
-        } else if !appends {
-            let bytes = self.bytes(caller, &written, &opening, offset, len);
-            return self.change(caller, &written, |recorder, target| recorder.write(target, bytes));
-        }
-        let (mut digest, mut block) = (Digest::default(), vec![0; BLOCK_BYTES.min(len) as usize]);
-        for [address, len] in parts {
-            for start in (0..len).step_by(BLOCK_BYTES as usize) {
-                let block = &mut block[..BLOCK_BYTES.min(len - start) as usize];
-                caller.read_into(address + start, block)?;
-                digest.add(block);
-            }
         }
         written.path.iter().for_each(|path| self.last_path.clone_from(path));
-        self.record(caller, true, |recorder| recorder.append(&written.target(), &digest))
+        let target = written.target();
+        if appends {
+            let digest = digest(caller, &parts)?;
+            return self.record(caller, true, |recorder| recorder.append(&target, &digest));
+        }
+        let bytes = self.bytes(caller, &written, &opening, offset, len);
+        let is_exact = bytes.end - bytes.start == len;
+        let [address, first_len] = parts[0];
+        let head_len = first_len.min(SAMPLE_BYTES - bytes.start % SAMPLE_BYTES);
+        let mut head = vec![0; if is_exact { head_len as usize } else { 0 }];
+        caller.read_into(address, &mut head)?;
+        let may_extend = offset.is_none() && is_exact && len <= EXTENDING_BYTES;
+        self.record(caller, true, |recorder| {
+            let extends = may_extend && recorder.is_extending(&target, bytes.start);
+            match extends.then(|| digest(caller, &parts).ok()).flatten() {
+                Some(digest) => recorder.append(&target, &digest),
+                None => recorder.write(&target, bytes, &head).map(|()| Verdict::Proceed),
+            }
+        })
     }
+}
+
+/// Of the caller's bytes at these addresses and lengths.
+fn digest(caller: Caller, parts: &[[u64; 2]]) -> io::Result<Digest> {
+    let (mut digest, mut block) = (Digest::default(), Vec::new());
+    for &[address, len] in parts {
+        for start in (0..len).step_by(BLOCK_BYTES as usize) {
+            block.resize(BLOCK_BYTES.min(len - start) as usize, 0);
+            caller.read_into(address + start, &mut block)?;
+            digest.add(&block);
+        }
+    }
+    Ok(digest)
 }
 
 /// All of a mapping's last page can be written.
@@ -554,7 +588,13 @@ fn reply(caller: Caller, call: Call, verdict: Verdict) -> io::Result<Reply> {
         (Verdict::Refused(errno), _) => Reply::Fail(errno),
         (Verdict::Done, _) => Reply::Return(0),
         (Verdict::Instead(file), Call::Open { flags, .. }) => {
-            Reply::Descriptor { file: file.into(), closes_on_exec: flags & libc::O_CLOEXEC != 0 }
+            let is_a_device = !file.metadata()?.is_file();
+            let number = is_a_device.then(|| free_stand_in(caller)).flatten();
+            Reply::Descriptor {
+                file: file.into(),
+                closes_on_exec: flags & libc::O_CLOEXEC != 0,
+                number,
+            }
         }
         (Verdict::PassedOver { len, end }, Call::Write { descriptor, offset, .. }) => {
             // Where the descriptor cannot be reached, only its position is wrong.

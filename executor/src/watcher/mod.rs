@@ -207,6 +207,18 @@ impl Serving {
                 let _ = caller.make_handler_restart(signal, action);
                 Ok(Reply::Continue)
             }
+            Call::Seek(descriptor) | Call::SeekFromEnd { descriptor, .. }
+                if self.shared.chance().is_at(caller, descriptor) =>
+            {
+                Ok(Reply::Return(0))
+            }
+            Call::Duplicate { descriptor, closes_on_exec }
+                if self.shared.chance().is_at(caller, descriptor) =>
+            {
+                let (file, number) =
+                    (self.shared.chance().open_stream()?, chance::free_stand_in(caller));
+                Ok(Reply::Descriptor { file, closes_on_exec, number })
+            }
             Call::Usage { .. } | Call::Times { .. } | Call::FreeSpace { .. } => {
                 let live = usage::measure(caller, call, &mut self.shared.chance());
                 live.map_or(Ok(Reply::Continue), |live| self.files.read(caller, live))

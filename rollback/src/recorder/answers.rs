@@ -45,7 +45,7 @@ pub struct Answers {
     reading: HashMap<Key, Arc<[Listed]>>,
 }
 
-fn list(directory: &Path) -> Option<Vec<u8>> {
+fn list(directory: &Path, hidden: &[OsString]) -> Option<Vec<Listed>> {
     let listed = |entry: io::Result<fs::DirEntry>| {
         let entry = entry.ok()?;
         let kind = match entry.file_type().ok()? {
@@ -58,8 +58,10 @@ fn list(directory: &Path) -> Option<Vec<u8>> {
     let own =
         [".", ".."].map(|name| Some(Listed { name: name.into(), inode: 1, kind: libc::DT_DIR }));
     let entries = fs::read_dir(directory).ok()?.take(LISTED_NAMES).map(listed);
-    let entries: Vec<Listed> = own.into_iter().chain(entries).collect::<Option<_>>()?;
-    (entries.len() < LISTED_NAMES).then(|| codec::encode(&entries))
+    let mut entries: Vec<Listed> = own.into_iter().chain(entries).collect::<Option<_>>()?;
+    let is_whole = entries.len() < LISTED_NAMES;
+    entries.retain(|entry| !hidden.contains(&entry.name));
+    is_whole.then_some(entries)
 }
 
 impl Answers {
@@ -115,11 +117,16 @@ impl Answers {
         log: &mut Log,
         directory: &Path,
         claim: &Claim,
+        hidden: &[OsString],
     ) -> io::Result<bool> {
         let key = Key::listing(directory);
         self.reading.remove(&key);
+        if !hidden.is_empty() {
+            self.reading.extend(list(directory, hidden).map(|entries| (key, entries.into())));
+        }
         let Some(logged) = self.recall(key) else {
-            return list(directory).map_or(Ok(false), |listing| self.add(log, key, &listing));
+            let listing = list(directory, hidden).map(|entries| codec::encode(&entries));
+            return listing.map_or(Ok(false), |listing| self.add(log, key, &listing));
         };
         let is_outdated = |footprint: Footprint| claim.is_outdated(log.place.rank, &footprint);
         if self.recalled.get(&key).is_some_and(|footprint| footprint.is_none_or(is_outdated)) {

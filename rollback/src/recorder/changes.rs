@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use rangemap::RangeSet;
@@ -35,11 +35,15 @@ pub struct Changes {
     names: HashSet<PathBuf>,
     /// The files that an undo would give a name back to, and that the journal does not keep yet.
     displaced: HashSet<FileId>,
+    /// The names that each file has been given.
+    links: HashMap<FileId, Vec<PathBuf>>,
     files: HashMap<FileId, Contents>,
     /// The first length that the rank has seen of a file since it last appended to it.
     seen: HashMap<FileId, u64>,
     /// Made by an open, and not yet appended to.
     created: HashSet<PathBuf>,
+    /// Opened as they were, and written since at their end alone, as Fortran appends.
+    pub extended: HashSet<PathBuf>,
     /// The file whose last name the rank has last tried to remove.
     doomed: Option<(FileId, PathBuf)>,
 }
@@ -70,6 +74,7 @@ impl Changes {
             self.displaced.extend(id);
             self.names.insert(path.into());
         }
+        self.extended.remove(path);
         if noted.before.flags & CARRIED != 0 {
             flag(uses, path, false)?;
         }
@@ -96,6 +101,7 @@ impl Changes {
 
     /// Before a file gets the name `new`, which [`Self::name`] has been told of. An undo finds it there.
     pub fn carry(&mut self, uses: &mut Uses, found: Found, new: &Path) -> Result<(), Halt> {
+        found.id().inspect(|&id| self.links.entry(id).or_default().push(new.into()));
         let is_needed = found.id().is_some_and(|id| self.displaced.contains(&id));
         if is_needed { flag(uses, new, true) } else { Ok(()) }
     }
@@ -108,7 +114,10 @@ impl Changes {
             other != path
                 && Found::at(other).is_ok_and(|there| there.and_then(|it| it.id()) == Some(id))
         };
-        if self.displaced.contains(&id) && !(found.links > 1 && self.names.iter().any(is_at)) {
+        if self.displaced.contains(&id)
+            && !(found.links > 1
+                && self.links.get(&id).is_some_and(|names| names.iter().rev().any(is_at)))
+        {
             match keep(log, path, id) {
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                     log.add(unreadable(path))?
@@ -121,6 +130,7 @@ impl Changes {
         if found.links == 1 {
             self.doomed = Some((id, path.into()));
             self.files.remove(&id);
+            self.links.remove(&id);
             self.seen.remove(&id);
         }
         Ok(())
@@ -138,9 +148,10 @@ impl Changes {
         uses.hold(log, key, Use::Write, label(target))?;
         if !self.files.contains_key(&id) {
             // What is read before its version is drawn has no change in it that has a later one.
-            let len = Found::of(target.file)?.len;
+            let status = target.file.metadata()?;
+            let (len, modified) = (status.len(), Some((status.mtime(), status.mtime_nsec())));
             let order = uses.note(log, key, Use::Change, label(target))?.version;
-            log.add(Record::File { id, path: target.path.map(Into::into), order, len })?;
+            log.add(Record::File { id, path: target.path.map(Into::into), order, len, modified })?;
             self.files.entry(id).or_default().unheld.extend((len > 0).then_some(0..len));
         }
         let contents = self.files.entry(id).or_default();
@@ -176,6 +187,7 @@ impl Changes {
         target: &Target,
         bytes: Range<u64>,
     ) -> Result<(), Halt> {
+        target.path.filter(|_| !bytes.is_empty()).inspect(|&path| _ = self.extended.remove(path));
         let contents = self.hold(log, uses, target, bytes.clone())?;
         if !bytes.is_empty() && contents.wrote.gaps(&bytes).next().is_some() {
             if contents.wrote.is_empty() {
@@ -262,6 +274,7 @@ fn keep(log: &Log, path: &Path, id: FileId) -> io::Result<()> {
             copy.set_permissions(fs::Permissions::from_mode(0o600))?;
             system::copy(&source, 0..len, &copy, 0)?;
             copy.set_len(len)?;
+            copy.set_modified(source.metadata()?.modified()?)?;
             syncs.then(|| copy.sync_data()).transpose()?;
             fs::rename(&draft, &kept)
         };

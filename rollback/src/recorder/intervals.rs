@@ -72,6 +72,9 @@ impl Recorder {
             steps: steps.into_iter().map(|ticket| (ticket, false)).collect(),
             unsynced: BTreeSet::new(),
             remarks: Vec::new(),
+            traces: Default::default(),
+            disturbed_since: None,
+            mapped: BTreeSet::new(),
             progress: (progress, false),
             replays_to,
         };
@@ -107,7 +110,13 @@ impl Recorder {
                 .chain(appends.front().map(|first| first.range.start));
             let (len, order) =
                 (file.metadata()?.len(), self.uses.claims.get(Key::contents(id))?.version());
-            self.log.add(Record::File { id, path: Some(path.into()), order, len })?;
+            self.log.add(Record::File {
+                id,
+                path: Some(path.into()),
+                order,
+                len,
+                modified: None,
+            })?;
             self.log.add(Record::LeftFrom(id, own.min().unwrap_or(len)))?;
             for pending in appends {
                 self.log.add(Record::Appended(
@@ -194,7 +203,7 @@ impl Recorder {
             return Err(halt);
         }
         self.uses.release(used);
-        self.point = point;
+        (self.point, self.disturbed_since) = (point, None);
         Ok((point, unsynced))
     }
 

@@ -58,6 +58,18 @@ impl Leftovers {
         Ok(is_absent)
     }
 
+    /// The names in this directory that are to be taken for absent.
+    pub fn absent_in(&mut self, claims: &Claims, directory: &Path) -> Result<Vec<OsString>, Halt> {
+        let paths = self.absent.keys().map(PathBuf::from);
+        let mut names = Vec::new();
+        for path in Vec::from_iter(paths.filter(|path| path.parent() == Some(directory))) {
+            if self.is_absent(claims, &path)? {
+                names.extend(path.file_name().map(OsString::from));
+            }
+        }
+        Ok(names)
+    }
+
     /// The length that the rank saw before its next append, if that is in the file already.
     pub fn length(&self, id: FileId) -> Option<u64> {
         Some(self.files.get(&id)?.appends.front()?.seen)

@@ -5,6 +5,7 @@ mod answers;
 mod changes;
 mod intervals;
 mod leftovers;
+mod strangers;
 mod uses;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -29,6 +30,7 @@ use crate::claims::Key;
 use crate::identity::{place_of, reach};
 use crate::log::Log;
 use crate::record::{Digest, Glance, Record};
+use crate::traces::Traces;
 use crate::{FileId, Found, Halt, Kind, Point, system};
 
 /// Where software is installed. Most of a program's start is spent looking there.
@@ -123,6 +125,11 @@ pub struct Recorder {
     /// As in [`crate::record::Header`], and whether this interval's log has the first.
     progress: (u64, bool),
     replays_to: Option<u64>,
+    traces: Traces,
+    /// The latest of the [`Record::Disturbed`] in this interval's log.
+    disturbed_since: Option<u64>,
+    /// What is written to these is not seen.
+    mapped: BTreeSet<FileId>,
 }
 
 impl Recorder {
@@ -281,8 +288,10 @@ impl Recorder {
             self.log
                 .add(Record::Listed(directory.into(), Glance::of_listing(directory, is_hidden)))?;
         }
+        let hidden = self.leftovers.absent_in(&self.uses.claims, directory)?;
+        let (log, claim) = (&mut self.log, &noted.before);
         if !is_continued
-            && !(begins && self.answers.begin_listing(&mut self.log, directory, &noted.before)?)
+            && !(begins && self.answers.begin_listing(log, directory, claim, &hidden)?)
         {
             self.uses.hold(&mut self.log, key, Use::Read, directory)?;
         }
@@ -291,6 +300,21 @@ impl Recorder {
 
     /// `flags` are those of `open`.
     pub fn open(&mut self, path: &Path, flags: i32) -> Result<Verdict, Halt> {
+        let verdict = self.open_or_create(path, flags)?;
+        let keeps_contents = flags & (libc::O_TRUNC | libc::O_EXCL | libc::O_APPEND) == 0;
+        if keeps_contents && flags & libc::O_ACCMODE != libc::O_RDONLY && !self.log.is_of_mpi_io {
+            self.parts().0.extended.insert(path.into());
+        }
+        Ok(verdict)
+    }
+
+    /// Whether a write at this position of a descriptor without `O_APPEND` is to count as an append.
+    pub fn is_extending(&mut self, target: &Target, position: u64) -> bool {
+        position == self.leftovers.length(target.id).unwrap_or(target.len)
+            && target.path.is_some_and(|path| self.parts().0.extended.contains(path))
+    }
+
+    fn open_or_create(&mut self, path: &Path, flags: i32) -> Result<Verdict, Halt> {
         let (access, creates) = (flags & libc::O_ACCMODE, flags & libc::O_CREAT != 0);
         let is_there = self.look_up(path)?;
         let Some(file) = reach(path)? else {
@@ -331,6 +355,7 @@ impl Recorder {
 
     fn create(&mut self, path: &Path, access: i32) -> Result<(), Halt> {
         self.change_name(path)?;
+        self.trace_name(path, None, true)?;
         self.parts().0.note_created(path);
         // The file has no id yet by which to hold it for reading, so its name is held in its place.
         let reads = access != libc::O_WRONLY && !self.log.is_of_mpi_io;
@@ -344,6 +369,7 @@ impl Recorder {
     fn adopt(&mut self, path: &Path) -> Result<(), Halt> {
         let (changes, log, uses) = self.parts();
         changes.adopt(log, uses, path)?;
+        self.trace_name(path, None, false)?;
         self.note_change(path)
     }
 
@@ -414,7 +440,10 @@ impl Recorder {
                 self.adopt(path).map(|()| Verdict::Done)
             }
             (true, Some(_)) => Ok(Verdict::Proceed),
-            _ => self.change_name(path).map(|_| Verdict::Proceed),
+            _ => {
+                self.change_name(path)?;
+                self.trace_name(path, None, true).map(|()| Verdict::Proceed)
+            }
         }
     }
 
@@ -431,6 +460,7 @@ impl Recorder {
             // Whether it can go depends on what is in it.
             self.uses.hold(&mut self.log, Key::listing(path), Use::Read, path)?;
         }
+        self.trace_name(path, None, false)?;
         let (changes, log, _) = self.parts();
         changes.unlink(log, path, found)
     }
@@ -440,9 +470,13 @@ impl Recorder {
         if !self.look_up(old)? {
             return Ok(ABSENT);
         }
-        let is_taken = self.look_up(new)? && Found::at(new)?.is_some();
-        let is_refused = is_taken && flags & libc::RENAME_NOREPLACE != 0;
-        if Found::at(old)?.is_none() || is_refused || new.starts_with(old) {
+        let occupant = if self.look_up(new)? { Found::at(new)? } else { None };
+        let Some(moved) = Found::at(old)? else { return Ok(Verdict::Proceed) };
+        let is_refused = occupant.is_some_and(|occupant| {
+            let is_unlike = (occupant.kind == Kind::Directory) != (moved.kind == Kind::Directory);
+            flags & libc::RENAME_NOREPLACE != 0 || (is_unlike && flags & libc::RENAME_EXCHANGE == 0)
+        });
+        if is_refused || new.starts_with(old) {
             return Ok(Verdict::Proceed);
         }
         match flags & libc::RENAME_EXCHANGE {
@@ -456,6 +490,8 @@ impl Recorder {
     fn carry(&mut self, old: &Path, new: &Path) -> Result<(), Halt> {
         let Some(found) = self.change_name(old)? else { return Ok(()) };
         self.change_name(new)?;
+        self.trace_name(old, None, false)?;
+        self.trace_name(new, Some(old), false)?;
         let (changes, _, uses) = self.parts();
         changes.carry(uses, found, new)?;
         if found.kind != Kind::Directory {
@@ -504,20 +540,29 @@ impl Recorder {
         Ok(Verdict::Proceed)
     }
 
+    /// `make` decides by a file's time, so that goes back with its contents.
+    pub fn change_times(&mut self, path: &Path) -> Result<Verdict, Halt> {
+        self.change_named(path, |recorder, target| recorder.write(target, 0..0, &[]))
+    }
+
     fn note_target(&mut self, target: &Target) -> Result<(), Halt> {
+        target.path.inspect(|path| self.traces.identify(path, target.id));
         target.path.map_or(Ok(()), |path| self.note_change(path))
     }
 
-    pub fn write(&mut self, target: &Target, bytes: Range<u64>) -> Result<(), Halt> {
+    /// `head` is what will be in those of the bytes that lie in the first page, or else is empty.
+    pub fn write(&mut self, target: &Target, bytes: Range<u64>, head: &[u8]) -> Result<(), Halt> {
         let (changes, log, uses) = self.parts();
         changes.write(log, uses, target, bytes.clone())?;
+        self.trace_bytes(target, bytes.clone(), head)?;
         self.leftovers.note_write(target.id, bytes);
         self.note_target(target)
     }
 
     /// Any of these bytes may be written from now on, unseen.
     pub fn map(&mut self, target: &Target, bytes: Range<u64>) -> Result<(), Halt> {
-        self.write(target, bytes)?;
+        self.write(target, bytes, &[])?;
+        self.mapped.insert(target.id);
         self.log.add(Record::Mapped(target.id))?;
         let place = &self.log.place;
         let job = place.job.file_name().unwrap_or_default().display();
@@ -529,17 +574,26 @@ impl Recorder {
         self.leftovers.give_up_appends(&self.uses.claims, target.id)?;
         let (changes, log, uses) = self.parts();
         changes.truncate(log, uses, target, len)?;
+        self.trace_bytes(target, len..u64::MAX, &[])?;
         self.note_target(target)
     }
 
     pub fn truncate_named(&mut self, path: &Path, len: u64) -> Result<Verdict, Halt> {
+        self.change_named(path, |recorder, target| recorder.truncate(target, len))
+    }
+
+    fn change_named(
+        &mut self,
+        path: &Path,
+        change: impl FnOnce(&mut Self, &Target) -> Result<(), Halt>,
+    ) -> Result<Verdict, Halt> {
         if !self.look_up(path)? {
             return Ok(ABSENT);
         }
         if let Some(file) = reach(path)?
             && let Found { kind: Kind::File(id), len: now, .. } = Found::of(&file)?
         {
-            self.truncate(&Target { file: &file, id, len: now, path: Some(path) }, len)?;
+            change(self, &Target { file: &file, id, len: now, path: Some(path) })?;
         }
         Ok(Verdict::Proceed)
     }

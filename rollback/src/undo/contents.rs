@@ -9,11 +9,13 @@ use std::path::Path;
 
 use nix::errno::Errno;
 use rangemap::RangeSet;
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_OMIT};
 
 use super::{failed, unsure};
 use crate::plan::{Contents, Piece};
 use crate::record::{LeftFile, Pending};
 use crate::system::{self, Lease};
+use crate::traces::Sample;
 use crate::{Halt, Place};
 
 /// What is to be done to a file's contents.
@@ -65,6 +67,7 @@ impl<'a> Judged<'a> {
         path: &Path,
         label: &Path,
         is_new: bool,
+        samples: &[(u64, Sample, u64)],
     ) -> Result<Self, Halt> {
         let mut judged = Self {
             place,
@@ -78,7 +81,14 @@ impl<'a> Judged<'a> {
             foreign_end: None,
         };
         if !judged.is_untouched() {
-            open(path, false).and_then(|file| judged.examine(&file)).map_err(failed(label))?;
+            let file = open(path, false).map_err(failed(label))?;
+            judged.examine(&file).map_err(failed(label))?;
+            if judged.is_overwritten(&file, samples).map_err(failed(label))? {
+                return Err(unsure(
+                    label,
+                    "has been overwritten by another program since the job wrote it",
+                ));
+            }
         }
         let cut = judged.cut();
         if judged.foreign_end.is_some() && !cut.is_empty() {
@@ -142,6 +152,19 @@ impl<'a> Judged<'a> {
         Ok(())
     }
 
+    fn is_overwritten(&self, file: &File, samples: &[(u64, Sample, u64)]) -> io::Result<bool> {
+        for (start, sample, _) in samples {
+            // An undo that was cut short may have put the earlier bytes back.
+            let range = sample.range(*start);
+            if sample.is_overwritten_in(file, *start)?
+                && system::read(file, range.clone())? != self.before(&range)?
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     fn overlapping(&self, range: &Range<u64>) -> impl Iterator<Item = &Piece> {
         let first = self.pieces.partition_point(|piece| piece.range.end <= range.start);
         self.pieces[first..].iter().take_while(|piece| piece.range.start < range.end)
@@ -171,9 +194,27 @@ impl<'a> Judged<'a> {
 
     /// If the file `must_go_back`, it is not left longer for the sake of writers who have yet to write.
     pub fn undo(&self, path: &Path, is_in_use: bool, must_go_back: bool) -> io::Result<Undone> {
-        if self.is_untouched() {
-            return Ok(Undone::default());
+        let has_its_bytes = self.wrote.is_empty()
+            && self.contents.truncated.is_none()
+            && self.contents.appends.is_empty()
+            && self.len == self.first_len;
+        let undone = match self.is_untouched() || (has_its_bytes && !self.is_new) {
+            true => Undone::default(),
+            false => self.undo_bytes(path, is_in_use, must_go_back)?,
+        };
+        if let Some((tv_sec, tv_nsec)) = self.contents.modified
+            && !self.is_new
+            && self.foreign_end.is_none()
+        {
+            let last_access = Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT };
+            let times = Timestamps { last_access, last_modification: Timespec { tv_sec, tv_nsec } };
+            // Only a file's owner may set it.
+            let _ = rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW);
         }
+        Ok(undone)
+    }
+
+    fn undo_bytes(&self, path: &Path, is_in_use: bool, must_go_back: bool) -> io::Result<Undone> {
         let has_writers = !is_in_use && !must_go_back && {
             let file = open(path, false)?;
             !system::is_remote(&file) && matches!(Lease::take(&file, false), Err(Errno::EAGAIN))

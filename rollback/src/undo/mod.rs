@@ -6,6 +6,7 @@ mod contents;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, Permissions};
 use std::io;
+use std::mem::discriminant;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
@@ -16,10 +17,13 @@ use self::contents::Judged;
 use crate::place::{listed, present};
 use crate::plan::{Aliases, Contents, Plan};
 use crate::record::{Left, Was};
+use crate::traces::Sample;
 use crate::{FileId, Found, Halt, Kind, Place, system};
 
 /// So much of the job's directory is searched for another name of a file that only a copy was kept of.
 const SEARCHED_NAMES: usize = 100_000;
+
+const REPLACED: &str = "has been written by another program since it was removed or replaced";
 
 pub struct Undo<'a> {
     pub place: &'a Place,
@@ -67,7 +71,7 @@ fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
     if is_right { Ok(()) } else { fs::set_permissions(path, Permissions::from_mode(mode)) }
 }
 
-impl Undo<'_> {
+impl<'a> Undo<'a> {
     /// The versions of the names that are left are for the caller to fill in.
     pub fn carry_out(mut self) -> Result<Left, Halt> {
         if let Some(cause) = &self.plan.unfollowed {
@@ -77,7 +81,9 @@ impl Undo<'_> {
         for (path, name) in &self.plan.names {
             name.was.id().into_iter().for_each(|id| named.entry(id).or_default().push(path));
         }
+        let strangers = self.strangers()?;
         let mut files = self.locate(&named)?;
+        files.retain(|_, file| !file.names.iter().any(|name| strangers.contains(&**name)));
         let (untouched, mut judged) = (Contents::default(), BTreeMap::new());
         for (&id, whereabouts) in &files {
             let contents = self.plan.files.get(&id).unwrap_or(&untouched);
@@ -99,7 +105,9 @@ impl Undo<'_> {
                     let label =
                         whereabouts.names.first().map(|path| &**path).or(wanted).unwrap_or(path);
                     self.check_mappers(id, contents, label)?;
-                    judged.insert(id, Judged::of(self.place, contents, path, label, is_new)?);
+                    let samples = self.samples(id, contents);
+                    let verdict = Judged::of(self.place, contents, path, label, is_new, &samples)?;
+                    judged.insert(id, verdict);
                 }
                 _ => {}
             }
@@ -107,10 +115,7 @@ impl Undo<'_> {
         for (path, name) in self.plan.names.iter().filter(|(_, name)| name.was != Was::Absent) {
             let occupant = self.id_at(path)?.filter(|id| Some(*id) != name.was.id());
             if occupant.is_some_and(|id| judged.get(&id).is_some_and(Judged::is_new_and_foreign)) {
-                return Err(unsure(
-                    path,
-                    "has been written by another program since it was removed or replaced",
-                ));
+                return Err(unsure(path, REPLACED));
             }
         }
 
@@ -133,7 +138,9 @@ impl Undo<'_> {
             self.set_aside(id, paths, files.entry(id).or_default()).map_err(failed(paths[0]))?;
         }
         for (path, name) in self.plan.names.iter().rev() {
-            if !self.clear(path, &name.was, &staying).map_err(failed(path))? {
+            if !strangers.contains(&**path)
+                && !self.clear(path, &name.was, &staying).map_err(failed(path))?
+            {
                 match name.was {
                     Was::Absent => _ = left.names.insert(path.into(), 0),
                     _ => return Err(unsure(path, "is a directory with others' files in it now")),
@@ -178,6 +185,41 @@ impl Undo<'_> {
             }
         }
         Ok(left)
+    }
+
+    /// The names that the job has left free, and that another program has taken since.
+    fn strangers(&self) -> Result<BTreeSet<&'a Path>, Halt> {
+        let (plan, mut strangers) = (self.plan, BTreeSet::new());
+        let named = BTreeSet::from_iter(plan.names.values().filter_map(|name| name.was.id()));
+        for (path, name) in &plan.names {
+            let traces = name.rank.and_then(|rank| plan.traces.get(&rank));
+            let Some((occupants, _)) = traces.and_then(|(_, traces)| traces.name(path)) else {
+                continue;
+            };
+            let Some(found) = Found::in_place(path)? else { continue };
+            // An undo that was cut short may have made it.
+            let is_own = match (&name.was, found.id().map(|id| self.aliases.newest(id))) {
+                (_, Some(id)) => named.contains(&id) || plan.files.contains_key(&id),
+                (was, None) => discriminant(was) == discriminant(&Was::of(path, Some(found))?),
+            };
+            if !is_own && occupants.has_a_stranger(path)? {
+                match name.was {
+                    Was::Absent => _ = strangers.insert(&**path),
+                    _ => return Err(unsure(path, REPLACED)),
+                }
+            }
+        }
+        Ok(strangers)
+    }
+
+    /// Of what the job has last written to the file, if one rank alone has, and in one way.
+    fn samples(&self, id: FileId, contents: &Contents) -> Vec<(u64, Sample, u64)> {
+        let is_plain = contents.wrote.len() == 1
+            && !contents.is_mapped
+            && (contents.truncated.is_none() || contents.appends.is_empty());
+        let rank = contents.wrote.keys().next().filter(|_| is_plain);
+        let traces = rank.and_then(|rank| self.plan.traces.get(rank));
+        traces.map_or_else(Vec::new, |(_, traces)| traces.samples(id, &(0..u64::MAX)))
     }
 
     fn id_at(&self, path: &Path) -> io::Result<Option<FileId>> {
@@ -286,7 +328,11 @@ impl Undo<'_> {
             (Was::Directory { .. }, Kind::Directory)
             | (Was::Pipe { .. }, Kind::Pipe)
             | (Was::Other, Kind::Other) => Ok(true),
-            (_, Kind::Directory) => open_parent().map(|()| fs::remove_dir(path).is_ok()),
+            (_, Kind::Directory) => {
+                // Python's cache is not followed, and is made again.
+                let _ = fs::remove_dir_all(path.join("__pycache__"));
+                open_parent().map(|()| fs::remove_dir(path).is_ok())
+            }
             (Was::Absent, Kind::File(id)) if staying.contains(&self.aliases.newest(id)) => {
                 Ok(false)
             }
@@ -345,5 +391,6 @@ fn copy(from: &Path, to: &Path) -> io::Result<()> {
     copy.set_permissions(metadata.permissions())?;
     system::copy(&source, 0..metadata.len(), &copy, 0)?;
     copy.set_len(metadata.len())?;
+    copy.set_modified(metadata.modified()?)?;
     copy.sync_data()
 }

@@ -1,0 +1,73 @@
+//! Noticing that another program has come between two of the rank's changes, and recording what the
+//! rank leaves, so that an undo notices one that has come after the last.
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::Path;
+
+use super::{Recorder, Target};
+use crate::claims::Key;
+use crate::identity::{self, place_of};
+use crate::record::Record;
+use crate::traces::Sample;
+use crate::{Halt, system};
+
+impl Recorder {
+    /// Other ranks' changes are in their own logs.
+    fn note_stranger(&mut self, key: Key, path: &Path, since: u64) -> Result<(), Halt> {
+        let is_noted = self.disturbed_since.is_some_and(|noted| noted >= since);
+        if !is_noted && !self.uses.claims.get(key)?.has_had_two_changers() {
+            self.log.add(Record::Disturbed { path: path.into(), since })?;
+            self.disturbed_since = Some(since);
+        }
+        Ok(())
+    }
+
+    /// Before these bytes change. `head` is what the first of them will be, if that is known.
+    pub(super) fn trace_bytes(
+        &mut self,
+        target: &Target,
+        bytes: Range<u64>,
+        head: &[u8],
+    ) -> Result<(), Halt> {
+        let (id, earlier) = (target.id, self.traces.samples(target.id, &bytes));
+        let is_sampled = !head.is_empty() && !self.log.is_of_mpi_io && !self.mapped.contains(&id);
+        let reads = !earlier.is_empty() || (is_sampled && bytes.start < target.len);
+        let file = reads.then(|| File::open(place_of(target.file)).ok()).flatten();
+        if let (Some(file), Some(path)) = (&file, target.path) {
+            for (start, sample, since) in &earlier {
+                if sample.is_overwritten_in(file, *start)? {
+                    self.note_stranger(Key::contents(id), path, *since)?;
+                }
+            }
+        }
+        let range = bytes.start..bytes.start.saturating_add(head.len() as u64);
+        let before = file.map(|file| system::read(&file, range)).transpose()?.unwrap_or_default();
+        let checksums = [&before[..], head].map(crc32fast::hash);
+        let sample = is_sampled.then_some(Sample { len: head.len() as u16, checksums });
+        if sample.is_some() || !earlier.is_empty() {
+            self.log.add(Record::Put(id, bytes.clone(), sample))?;
+            self.traces.put(id, &bytes, sample, self.log.number);
+        }
+        Ok(())
+    }
+
+    /// Before the name is given to what is at `source`, or else to something new, or is removed.
+    pub(super) fn trace_name(
+        &mut self,
+        path: &Path,
+        source: Option<&Path>,
+        makes: bool,
+    ) -> Result<(), Halt> {
+        if let Some((occupants, since)) = self.traces.name(path)
+            && occupants.has_a_stranger(path)?
+        {
+            self.note_stranger(Key::name(path), path, *since)?;
+        }
+        let new = source.map(identity::of).transpose()?.flatten();
+        let occupants = self.traces.after(path, new, makes)?;
+        self.log.add(Record::Leaves(path.into(), occupants.clone()))?;
+        self.traces.leave(path, occupants, self.log.number);
+        Ok(())
+    }
+}
