@@ -17,6 +17,12 @@ pub enum Clause {
     AgreeAtEnd,
     /// A replay must print what is stored, or the whole job goes back.
     CheckOutput,
+    /// A rank does not go back alone if another has changed a file that it looked at.
+    RefuseOutdated,
+    /// A rank does not go back alone if another has looked at a file that it changed.
+    RefuseWitnessed,
+    /// Other ranks wait for a replay to catch up before they use its files.
+    WaitForReplay,
 }
 
 #[cfg(feature = "removable-clauses")]

@@ -6,6 +6,7 @@
 //! counts as use at every moment.
 
 use bytemuck::{Pod, Zeroable};
+use cmde_protocol::clause::Clause;
 use serde::{Deserialize, Serialize};
 
 /// A rank, or [`MPI_IO`].
@@ -137,15 +138,17 @@ impl Claim {
 
     /// Whether another has changed what `user` looked at.
     pub fn is_outdated(&self, user: User, footprint: &Footprint) -> bool {
-        footprint.looked.is_some_and(|version| {
-            self.changes.without(user) > version || self.writers > footprint.is_writer.into()
-        })
+        Clause::RefuseOutdated.holds()
+            && footprint.looked.is_some_and(|version| {
+                self.changes.without(user) > version || self.writers > footprint.is_writer.into()
+            })
     }
 
     /// Whether another has looked at what `user` changed.
     pub fn is_witnessed(&self, user: User, footprint: &Footprint) -> bool {
-        footprint.changed.is_some_and(|version| {
-            self.looks.without(user) >= version || self.readers > footprint.is_reader.into()
-        })
+        Clause::RefuseWitnessed.holds()
+            && footprint.changed.is_some_and(|version| {
+                self.looks.without(user) >= version || self.readers > footprint.is_reader.into()
+            })
     }
 }

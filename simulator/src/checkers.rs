@@ -66,6 +66,8 @@ pub fn read_events(world: &mut World) {
             ("every copy", scenario.may_lose_channels),
             ("no usable image", scenario.may_lose_images),
             ("its part of the savepoint", scenario.may_lose_images),
+            ("a conflict over file", scenario.program.shares_files),
+            ("waited too long for the replay", scenario.program.shares_files),
             ("diverged: the standard output", scenario.program.kind == Kind::Flaky),
             ("does not repeat itself", scenario.program.kind == Kind::Flaky),
             ("diverged", scenario.program.kind == Kind::Flaky),
@@ -248,6 +250,7 @@ pub fn judge(mut world: World) -> Result<Outcome, String> {
     let transcripts =
         transcripts.ok_or("the job completed, though a rank never reached its end")?;
     messages_agree(&transcripts)?;
+    world.files.agree_with(&transcripts)?;
     let stored: Vec<u8> = world.database.output.values().flatten().copied().collect();
     let is_waived = program.kind == Kind::Flaky && policy == OnDivergence::Ignore;
     output_agrees(&stored, &transcripts, !is_waived)?;

@@ -29,6 +29,7 @@ const INBOX_PIECES: usize = 16;
 pub enum Task {
     Step,
     Doorbell,
+    FileCall,
     Launch { image: Option<Box<ImageRecord>>, replay: Bytes },
     FetchChunk(ChunkHash),
     Capture(ImageId),
@@ -105,6 +106,9 @@ impl World {
         executor.host.handle_tick(self.now_ms);
         for life in executor.processes.keys().copied().collect::<Vec<_>>() {
             self.answer_doorbell(node, executor, life);
+            if executor.host.ranks.get(&life).is_some_and(RankMachine::has_caught_up) {
+                self.files.catch_up(life, executor.processes[&life].process.seat.requests);
+            }
         }
         self.act(node, executor);
     }
@@ -183,7 +187,7 @@ impl World {
             (Deed::FetchChunk(hash), _) => self.soon(10, node, task(Task::FetchChunk(hash))),
             (_, None) | (Deed::Deliver, _) => {}
             (Deed::Harvest | Deed::Answer(_) | Deed::HaltAfter(_), _) => {
-                unreachable!("simulated jobs have no files, steps or faults of their own")
+                unreachable!("simulated jobs have no staged files, steps or faults of their own")
             }
             (Deed::TakeImage { id, savepoint, then_stop }, Some(hosted)) => {
                 (hosted.savepoint, hosted.is_braked) = (savepoint, hosted.is_braked || then_stop);
@@ -235,6 +239,7 @@ impl World {
         match task {
             Task::Step => return self.step(node, executor, life),
             Task::Doorbell => self.answer_doorbell(node, executor, life),
+            Task::FileCall => self.answer_file_call(node, executor, life),
             Task::Launch { image, replay } => {
                 self.launch(node, executor, life, image.as_deref(), &replay)
             }
@@ -292,6 +297,7 @@ impl World {
             match pace {
                 Pace::After(ms) => self.schedule(ms, node, Event::Rank(life, Task::Step)),
                 Pace::Blocked => {}
+                Pace::FileCall => self.schedule(0, node, Event::Rank(life, Task::FileCall)),
                 Pace::Exited => {
                     hosted.exit = Some(Exit::Code(0));
                     self.ledger.transcripts.insert(life, hosted.process.memory.transcript.clone());
@@ -336,6 +342,7 @@ impl World {
             return;
         };
         let Some(exit) = hosted.exit else { return };
+        self.files.close(life, hosted.process.seat.requests, exit == Exit::Code(0));
         if rank.is_fault(exit) {
             rank.salvage_outbox(&mut hosted.process.seat.outbox.iter().map(Record::outbound));
         } else {

@@ -54,6 +54,10 @@ impl World {
         let Some(rank) = executor.host.ranks.get_mut(&life).filter(|rank| !rank.is_over()) else {
             return;
         };
+        let origin = image.as_ref().map(|(memory, _)| memory.point);
+        if !self.take_files_over(rank, origin.unwrap_or_default()) {
+            return;
+        }
         let process = Process::new(&rank.start, image, replay, self.scenario.budget_bytes);
         rank.handle_launched(life.incarnation.0, self.now_ms);
         let hosted = Hosted {
@@ -81,6 +85,9 @@ impl World {
             Task::Capture(_) if hosted.is_stopped => {
                 rank.handle_image_stored(failure("it is stopped", true), now_ms)
             }
+            Task::Capture(_) if !self.files.allows_image(life) => {
+                rank.handle_image_stored(failure("it is fenced, or waits for a file", true), now_ms)
+            }
             Task::Capture(id) => {
                 hosted.collect(rank, true, now_ms);
                 self.wake(node, life, hosted);
@@ -100,6 +107,8 @@ impl World {
                         now_ms,
                     );
                 }
+                hosted.process.memory.point =
+                    self.files.cut(life, hosted.savepoint, seat.requests, now_ms);
                 hosted.is_stopped = hosted.is_braked;
                 hosted.chunks = vec![(
                     self.random.random(),

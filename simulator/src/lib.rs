@@ -3,8 +3,8 @@
 //!
 //! `scenario` and `program` draw what is run, and `world` runs it. `network`, `process`, `images`
 //! and `store` stand in for links, a rank's process and a disk; `dispatcher`, `channel_memory`,
-//! `executor` and `client` for the shells, and `destinations` for where output ends up. `faults` does
-//! the harm, and `checkers` judge from outside.
+//! `executor` and `client` for the shells, `destinations` for where output ends up, and `files` for a
+//! shared file system. `faults` does the harm, and `checkers` judge from outside.
 
 mod channel_memory;
 mod checkers;
@@ -13,6 +13,7 @@ mod destinations;
 mod dispatcher;
 mod executor;
 mod faults;
+mod files;
 mod images;
 mod network;
 mod process;

@@ -18,18 +18,20 @@ use rand::Rng;
 use rand_pcg::Pcg64;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::program::Op;
+use crate::files::{Point, Visit};
+use crate::program::{Access, Op};
 
 const OUTBOX_BYTES: usize = MIB;
 const POLL_TRIES: u64 = 6;
 
-/// What a rank has done, as its program saw it: peers, tags and digests, and lines.
+/// What a rank has done, as its program saw it: peers, tags and digests, lines, and files.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Transcript {
     pub sent: Vec<(Rank, i32, u64)>,
     pub received: Vec<(Rank, i32, u64)>,
     pub lines: Vec<String>,
     pub input: Vec<u8>,
+    pub visits: Vec<Visit>,
 }
 
 /// All that an image holds.
@@ -48,6 +50,8 @@ pub struct Memory {
     served: u64,
     owes_answer: bool,
     pub transcript: Transcript,
+    /// Where the undo log stood at the image.
+    pub point: Point,
 }
 
 pub enum Record {
@@ -89,6 +93,8 @@ pub struct Seat {
     pub lane: VecDeque<Vec<u8>>,
     pub consumed: BTreeMap<Rank, Mark>,
     pub polls: u64,
+    /// As libmp publishes it: the count when its last call returned, or one more in a stall.
+    pub requests: u64,
     pub stable_observations: u64,
     pub full: BTreeSet<Rank>,
     pub is_nudged: bool,
@@ -113,6 +119,8 @@ pub type Lanes<'a> = &'a mut dyn FnMut(Rank, &[u8]) -> Option<Incarnation>;
 pub enum Pace {
     After(u64),
     Blocked,
+    /// It waits for its executor to answer a call that uses a file.
+    FileCall,
     Exited,
 }
 
@@ -138,6 +146,7 @@ impl Process {
             served: 0,
             owes_answer: false,
             transcript: Transcript::default(),
+            point: Point::default(),
         });
         memory.engine.journal.hard_clocks = start.hard_clocks;
         memory.engine.journal.ignores_divergence = start.spec.on_divergence == OnDivergence::Ignore;
@@ -182,10 +191,12 @@ impl Process {
             let awaited =
                 if request[0].is_some() { Question::All(&request) } else { Question::Any(posted) };
             if let Some(stall) = self.watch.look(engine, awaited) {
+                self.seat.requests = engine.requests_made() + 1;
                 self.seat.outbox.push(Record::Stalled(codec::encode(&stall)));
             }
         }
         pace.unwrap_or_else(|| {
+            self.seat.requests = self.memory.engine.requests_made();
             (self.memory.next_op, self.memory.steps) = (self.memory.next_op + 1, 0);
             Pace::After(if let Op::Compute(ms) = op { *ms } else { 0 })
         })
@@ -276,6 +287,7 @@ impl Process {
                 self.seat.has_rung = true;
                 memory.transcript.lines.push(line);
             }
+            Op::File(_) => return Some(Pace::FileCall),
             Op::Compute(_) => {}
         }
         None
@@ -386,6 +398,21 @@ impl Process {
 }
 
 impl Memory {
+    pub fn next_access(&self, ops: &[Op]) -> Option<Access> {
+        if let Op::File(access) = ops.get(self.next_op)? { Some(*access) } else { None }
+    }
+
+    /// Completes the op that makes this access.
+    pub fn visit(&mut self, access: Access, contents: &mut u64) {
+        let found = *contents;
+        self.mix(found);
+        if access.is_update {
+            *contents = self.digest;
+        }
+        self.transcript.visits.push(Visit { access, found, left: *contents });
+        self.next_op += 1;
+    }
+
     fn mix(&mut self, value: u64) {
         self.digest = xxh3_64_with_seed(&value.to_le_bytes(), self.digest);
     }

@@ -7,6 +7,18 @@ use rand_pcg::Pcg64;
 /// Of the one message that need not be sent or received.
 pub const OPTIONAL_TAG: i32 = i32::MAX;
 
+/// Each rank has the file of its own number to itself. The files after those are shared.
+pub type FileId = usize;
+
+/// Reads a file into the rank's digest. An update then writes that digest to the file.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Access {
+    pub file: FileId,
+    /// The program's messages make the accesses to one file happen in the order of their turns.
+    pub turn: u32,
+    pub is_update: bool,
+}
+
 #[derive(Clone, Debug)]
 pub enum Op {
     /// With no destination, to the source of the last receive.
@@ -49,6 +61,7 @@ pub enum Op {
     Clock,
     ReadInput(usize),
     Print,
+    File(Access),
     Compute(u64),
 }
 
@@ -65,6 +78,7 @@ pub enum Kind {
 pub struct Program {
     pub kind: Kind,
     pub is_determinate: bool,
+    pub shares_files: bool,
     pub ops: Vec<Vec<Op>>,
     pub input: Vec<u8>,
 }
@@ -74,6 +88,9 @@ struct Writer<'a> {
     ops: Vec<Vec<Op>>,
     tag: i32,
     served: Vec<u64>,
+    turns: u32,
+    /// The rank whose turn it is at each shared file.
+    holders: Vec<usize>,
 }
 
 impl Program {
@@ -86,11 +103,15 @@ impl Program {
         heavy: bool,
         reads_input: bool,
     ) -> Self {
+        let has_files = random.random_bool(0.5);
+        let shared_files = if has_files { random.random_range(0..3) } else { 0 };
         let mut writer = Writer {
             random,
             ops: vec![Vec::new(); ranks as usize],
             tag: 0,
             served: vec![0; ranks as usize],
+            turns: 0,
+            holders: (0..shared_files).collect(),
         };
         let mut input = Vec::new();
         for round in 0..rounds {
@@ -109,10 +130,14 @@ impl Program {
                 input.extend((0..bytes).map(|_| writer.random.random::<u8>()));
                 writer.ops[0].push(Op::ReadInput(bytes));
             }
+            if has_files {
+                writer.use_files();
+            }
             writer.interlude(kind);
         }
         writer.finale(kind);
-        Self { kind, is_determinate: kind == Kind::Determinate, ops: writer.ops, input }
+        let (is_determinate, shares_files) = (kind == Kind::Determinate, shared_files > 0);
+        Self { kind, is_determinate, shares_files, ops: writer.ops, input }
     }
 }
 
@@ -226,6 +251,31 @@ impl Writer<'_> {
             self.ops[master].push(Op::Post { from: Rank(worker as u32), tag, bytes: 8 });
         }
         self.ops[master].extend(workers.iter().map(|_| Op::WaitAny));
+    }
+
+    fn access(&mut self, rank: usize, file: FileId) {
+        self.turns += 1;
+        let is_update = self.random.random_bool(0.6);
+        self.ops[rank].push(Op::File(Access { file, turn: self.turns, is_update }));
+    }
+
+    /// One rank uses its own file. A shared file may be passed on by a message, whose receiver is
+    /// late, so that the sender can be restored between the two accesses.
+    fn use_files(&mut self) {
+        let (ranks, owner) = (self.ranks(), self.pair().0);
+        self.access(owner, owner);
+        for shared in 0..self.holders.len() {
+            if self.random.random_bool(0.5) {
+                continue;
+            }
+            let from = self.holders[shared];
+            let to = (from + self.random.random_range(1..ranks)) % ranks;
+            (self.tag, self.holders[shared]) = (self.tag + 1, to);
+            self.access(from, ranks + shared);
+            self.transfer(from, to, 8, false);
+            self.ops[to].push(Op::Compute(self.random.random_range(0..200)));
+            self.access(to, ranks + shared);
+        }
     }
 
     fn interlude(&mut self, kind: Kind) {

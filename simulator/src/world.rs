@@ -17,6 +17,7 @@ use crate::destinations::Destinations;
 use crate::dispatcher::Database;
 use crate::executor::{Executor, Task};
 use crate::faults::Faults;
+use crate::files::Files;
 use crate::network::{IDLE_MS, Network, Peer, Signal, Target};
 use crate::scenario::{Scenario, TIMEOUT_MS};
 use crate::store::Store;
@@ -95,6 +96,7 @@ pub struct World {
     pub faults: Faults,
     pub ledger: Ledger,
     pub destinations: Destinations,
+    pub files: Files,
     pub marks: Marks,
     pub disk: channel_memory::Disks,
     queue: BTreeMap<(u64, u64), (NodeId, Event)>,
@@ -123,6 +125,7 @@ impl World {
             database: Database::default(),
             faults: Faults::default(),
             ledger: Ledger::default(),
+            files: Files::default(),
             marks: Marks::new(),
             disk: Default::default(),
             queue: BTreeMap::new(),

@@ -15,6 +15,9 @@ fn every_seed_passes_and_together_they_reach_the_rare_branches() {
         "a new attempt from a savepoint: diverged",
         "a new attempt from a savepoint: diverged: the standard output",
         "a new attempt from a savepoint: does not repeat itself",
+        "a new attempt from a savepoint: a conflict over file",
+        "a rank waited for a replay to get past a file",
+        "an old incarnation was fenced at a file call",
         "output was right after a rollback: File",
         "output was right after a rollback: Pipe { is_unbuffered: false }",
         "it was contradicted: Pipe { is_unbuffered: true }",
@@ -74,4 +77,7 @@ needed! {
     sending_a_dead_ranks_unreleased_messages_is_caught: DiscardOnDeath,
     completing_without_comparing_the_ends_is_caught: AgreeAtEnd,
     taking_a_replayed_line_by_its_number_is_caught: CheckOutput,
+    replaying_a_look_at_a_file_that_another_has_changed_is_caught: RefuseOutdated,
+    replaying_a_change_that_another_has_seen_is_caught: RefuseWitnessed,
+    using_a_file_ahead_of_its_replay_is_caught: WaitForReplay,
 }
