@@ -83,11 +83,14 @@ impl PrivateCluster {
         // One checkpoint server: a second would share its disk, and one that is killed keeps its files.
         let (mut private, mut client) =
             Self::start(spec.channel_copies.max(2), 1, slots, ip).await?;
+        let journal = spec.journal.clone().map(std::path::PathBuf::from);
         let outcome = tokio::select! {
             outcome = work(&mut client, spec) => outcome,
             Err(error) = private.keep_whole() => Err(error),
         };
         private.stop().await;
+        // The executors may have stopped before they were told. A relative one is in the cluster's directory.
+        journal.filter(|path| path.is_absolute()).inspect(|path| cmde_rollback::discard(path));
         outcome
     }
 

@@ -270,7 +270,7 @@ const TABLE: &[&[Row]] = {
         Devices {
             SYS_lseek [STAND_IN] => Watch(seek),
             SYS_dup [STAND_IN] => Watch(|a| duplicate(a[0], F_DUPFD)),
-            SYS_fcntl [STAND_IN, Is(1, ALL, F_DUPFD_CLOEXEC as u32), Is(2, ALL, 0)] => Watch(|a| duplicate(a[0], a[1] as i32)),
+            SYS_fcntl [STAND_IN, Is(1, ALL, F_DUPFD_CLOEXEC as u32)] => Watch(|a| duplicate(a[0], a[1] as i32)),
             SYS_open => Watch(|a| open(CWD, a[0], a[1])),
             SYS_openat => Watch(|a| open(a[0], a[1], a[2])),
             SYS_openat2 => Watch(|a| OpenHow { name: target(a[0], a[1]), how: a[2] }),

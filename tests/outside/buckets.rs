@@ -2,7 +2,7 @@
 
 use crate::installed;
 use crate::support::namespace::Namespace;
-use crate::support::ring::{SCENES, await_more_steps, is_ring_output};
+use crate::support::ring::{SCENES, await_more_steps, is_ring_output, starts};
 use crate::support::{Cluster, Running, Scratch, send_signal, wait_until};
 use nix::sys::signal::Signal;
 
@@ -57,7 +57,7 @@ fn images_outlive_their_server_and_an_s3_that_is_killed_in_an_upload() {
     scratch.go();
     assert_eq!(job.wait().status, Some(0));
     assert!(is_ring_output(&job.logs().stdout));
-    assert_eq!(scratch.path("starts-0").metadata().unwrap().len(), 1);
+    assert_eq!(starts(&scratch), 1);
     let keys =
         || host.run(&format!("{CURL} '{BUCKET}?list-type=2'")).matches("<Key>first/").count();
     wait_until("all is freed but the owner's mark", || keys() == 1);

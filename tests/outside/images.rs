@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::support::namespace::Namespace;
-use crate::support::ring::{SCENES, end_ring};
+use crate::support::ring::{SCENES, end_ring, starts};
 use crate::support::{Cluster, Job, Running, Scratch, source};
 use crate::{installed, python};
 
@@ -99,7 +99,7 @@ fn a_program_in_apptainer_is_restored_in_a_new_container() {
         restore_thrice(&job);
         end_ring(&job);
         assert_eq!(std::fs::read_to_string(scratch.path("log-0")).unwrap(), "in\nafter\n");
-        assert_eq!(scratch.path("starts-0").metadata().unwrap().len(), 1);
+        assert_eq!(starts(&scratch), 1);
     }
 }
 
@@ -130,7 +130,7 @@ fn a_job_that_names_an_image_runs_and_is_restored_inside_it() {
         assert_eq!(job.logs().stderr, "inside\ninside\n");
         std::fs::remove_file(scratch.path("go")).unwrap();
     }
-    assert_eq!(scratch.path("starts-0").metadata().unwrap().len(), 2);
+    assert_eq!(starts(&scratch), 2);
     let names = scratch.path("").read_dir().unwrap().map(|entry| entry.unwrap().file_name());
     assert_eq!(names.filter(|name| name.to_string_lossy().starts_with("rootfs")).count(), 0);
     cluster.run("submit --container missing.sif true").assert_failed(2, "missing.sif");

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
+#include <sys/stat.h>
 #include <sys/epoll.h>
 #include <sys/random.h>
 #include <sys/socket.h>
@@ -49,13 +50,25 @@ static void go_wrong(void)
     MPI_Barrier(WORLD);
 }
 
-/* It goes past libc, so that a restore does not take it back. */
-static void tally(const char *what)
+/* Makes a file so much longer, and returns its length. It is kept with Python's caches, which a
+ * restore does not take back. */
+static long tally(const char *what, int more)
 {
-    char name[32];
-    snprintf(name, sizeof name, "%s-%d", what, rank);
-    long file = syscall(SYS_open, name, O_RDONLY | O_CREAT, 0644);
-    CHECK(syscall(SYS_truncate, name, lseek(file, 0, SEEK_END) + 1) == 0 && close(file) == 0);
+    char name[48];
+    mkdir("__pycache__", 0777);
+    snprintf(name, sizeof name, "__pycache__/%s-%d", what, rank);
+    int file = open(name, O_WRONLY | O_CREAT, 0644);
+    long len = lseek(file, 0, SEEK_END) + more;
+    CHECK(ftruncate(file, len) == 0 && close(file) == 0);
+    return len;
+}
+
+/* Collective. A replay goes on wherever the first run did, though "go" has come since. */
+static int goes_on_after(long steps)
+{
+    int more = rank == ranks - 1 && (steps <= tally("passed", 0) || (!signalled("go") && tally("passed", 1)));
+    MPI_Bcast(&more, 1, MPI_INT, ranks - 1, WORLD);
+    return more;
 }
 
 static long from_a_device(void)
@@ -69,19 +82,19 @@ static long from_a_device(void)
  * it really takes. */
 static void ring(void)
 {
-    tally("starts");
+    tally("starts", 1);
     long step = 0, total = 0, got;
     do {
         long sent = step * ranks + rank;
         MPI_Sendrecv(&sent, 1, MPI_LONG, (rank + 1) % ranks, 0, &got, 1, MPI_LONG,
                      (rank + ranks - 1) % ranks, 0, WORLD, MPI_STATUS_IGNORE);
         total += got;
-        tally("steps");
+        tally("steps", 1);
         if (rank == 0)
             printf("step %ld\n", step);
         step++;
         usleep(2000);
-    } while (agree_to_go_on("go"));
+    } while (goes_on_after(step));
     MPI_Allreduce(MPI_IN_PLACE, &total, 1, MPI_LONG, MPI_SUM, WORLD);
     CHECK(total == step * ranks * (step * ranks - 1) / 2);
 }
@@ -117,7 +130,7 @@ static void draw_late(void)
     long bytes;
     await("draw");
     CHECK(getrandom(&bytes, signalled("forget") ? 4 : 8, 0) > 0);
-    tally("drawn");
+    tally("drawn", 1);
     await("go");
 }
 
@@ -125,7 +138,7 @@ static void draw_late(void)
 static void doze(void)
 {
     CHECK(fopen("held", "r"));
-    for (struct timespec until; !signalled("go"); tally("steps")) {
+    for (struct timespec until; !signalled("go"); tally("steps", 1)) {
         clock_gettime(CLOCK_MONOTONIC, &until);
         until.tv_sec++;
         clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
@@ -245,7 +258,7 @@ static void hand_file_over(void)
     if (rank == 1) {
         puts("written");
         await("go");
-        tally("reads");
+        tally("reads", 1);
         CHECK(access("handed", F_OK) == 0 && (file = fopen("handed", "r")) && fgets(word, sizeof word, file) && !strcmp(word, "whole"));
     }
     MPI_Barrier(WORLD);
@@ -310,7 +323,7 @@ int main(int argc, char **argv)
         socket(AF_UNIX, SOCK_STREAM, 0);
     if (is("call")) {
         int line = socket(AF_UNIX, SOCK_STREAM, 0);
-        tally("calls"), await("done"), close(line);
+        tally("calls", 1), await("done"), close(line);
     }
     if (is("ring") || is("socket") || is("call"))
         ring();

@@ -3,9 +3,20 @@
 use super::{Job, Scratch, wait_until};
 
 pub const SCENES: &str = "tests/programs/scenes.c";
+/// A directory that the journal does not follow.
+pub const TALLIES: &str = "__pycache__";
 
 pub fn steps_taken(scratch: &Scratch, rank: usize) -> usize {
-    std::fs::read(scratch.path(&format!("steps-{rank}"))).map_or(0, |steps| steps.len())
+    tally(scratch, &format!("steps-{rank}"))
+}
+
+/// How often rank 0 has begun from its start.
+pub fn starts(scratch: &Scratch) -> usize {
+    tally(scratch, "starts-0")
+}
+
+fn tally(scratch: &Scratch, name: &str) -> usize {
+    std::fs::read(scratch.path(TALLIES).join(name)).map_or(0, |tally| tally.len())
 }
 
 /// Whether each step was printed once and in order.

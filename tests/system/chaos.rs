@@ -5,7 +5,9 @@ use std::time::Instant;
 use cmde_protocol::Role;
 use cmde_protocol::status::EventKind;
 
-use crate::support::ring::{SCENES, await_more_steps, end_ring, is_ring_output, steps_taken};
+use crate::support::ring::{
+    SCENES, TALLIES, await_more_steps, end_ring, is_ring_output, steps_taken,
+};
 use crate::support::{Cluster, Job, Scratch, wait_until};
 
 fn inject(job: &Job, faults: &str) {
@@ -126,7 +128,7 @@ fn a_rank_dies_at_the_very_message_that_is_named() {
         });
         let steps = steps_taken(&scratch, 1);
         cluster.run(&format!("cancel {}", job.id)).output();
-        std::fs::remove_file(scratch.path("steps-1")).unwrap();
+        std::fs::remove_dir_all(scratch.path(TALLIES)).unwrap();
         steps
     };
     let [first, again, later] = [101, 101, 201].map(halt);

@@ -4,7 +4,7 @@ use cmde_protocol::Role;
 use nix::sys::signal::Signal;
 
 use crate::support::faults::{files, store_pid};
-use crate::support::ring::{SCENES, await_more_steps, end_ring, steps_taken};
+use crate::support::ring::{SCENES, TALLIES, await_more_steps, end_ring, steps_taken};
 use crate::support::{Cluster, Running, Scratch, kill, send_signal, wait_until};
 
 #[test]
@@ -82,7 +82,7 @@ fn a_hand_over_waits_for_a_moment_at_which_the_rank_can_be_saved() {
     let cluster = Cluster::start(&scratch, "--executors 3");
     let job = cluster.submit("-n 2 --checkpoint-every 1h ./scenes call", &[]);
     let before = job.await_running().ranks.remove(0);
-    wait_until("it has a socket", || scratch.path("calls-0").exists());
+    wait_until("it has a socket", || scratch.path(TALLIES).join("calls-0").exists());
     let drain = format!("drain {} --deadline 5m", before.executor.as_ref().unwrap());
     let drain = Running::start(&mut cluster.command(&drain, &[]));
     job.until("it says why it waits", |job| {

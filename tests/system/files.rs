@@ -4,7 +4,7 @@ use cmde_protocol::Role;
 use rand::SeedableRng;
 
 use crate::support::faults::Fault;
-use crate::support::ring::SCENES;
+use crate::support::ring::{SCENES, TALLIES};
 use crate::support::{Cluster, Job, Scratch, kill, wait_until};
 
 const FILES: &str = "tests/programs/files.c";
@@ -84,7 +84,7 @@ fn a_rank_that_shares_a_file_takes_the_others_back_with_it() {
         job.wait().output();
         let status = job.status();
         let names_it =
-            |message: &str| message.contains("/shared again, which another rank has changed");
+            |message: &str| message.contains("/shared again, which other ranks have used since");
         assert!(status.events.iter().any(|told| names_it(&told.message)), "{status:#?}");
         assert_eq!((status.attempt, &scratch.read("shared")[..]), (2, "0\n1\n"));
     }
@@ -100,7 +100,7 @@ fn a_reader_waits_for_a_file_that_a_replay_has_yet_to_write_again() {
     job.kill_rank(0);
     assert!(!scratch.path("handed").exists());
     scratch.go();
-    wait_until("it is about to read", || scratch.path("reads-1").exists());
+    wait_until("it is about to read", || scratch.path(TALLIES).join("reads-1").exists());
     std::fs::write(scratch.path("again"), "").unwrap();
     assert_eq!(job.output(), "written\n");
 }

@@ -42,9 +42,10 @@ fn a_job_is_confined_when_it_starts_and_when_it_is_restored() {
         if executor.shared.is_some() {
             assert_eq!(printed, format!("{ALLOWED}\n{ALLOWED}"));
         } else {
+            // Only the gain of privileges fails, which following files without namespaces rules out.
             assert_eq!(
                 printed.lines().count(),
-                27,
+                25,
                 "each try works where nothing stops it: {printed}"
             );
         }

@@ -27,6 +27,7 @@ mod rights;
 mod savepoints;
 mod scripts;
 mod servers;
+mod strangers;
 #[path = "../support/mod.rs"]
 mod support;
 mod surface;

@@ -354,3 +354,26 @@ fn a_script_that_cannot_be_saved_runs_no_finished_step_again() {
         assert_eq!(runs, [(1, 0); 3], "{background}");
     }
 }
+
+#[test]
+fn watched_calls_on_pipes_and_devices_behave_as_they_do_unwatched() {
+    let scratch = Scratch::new();
+    let code = r#"$| = 1; $SIG{ALRM} = sub {};
+        use POSIX; mkfifo "named", 0600;
+        alarm 1; print "open: $!\n" unless sysopen F, "named", O_RDONLY;
+        pipe R, W; syswrite W, "x" x 65536;
+        alarm 1; print "write: $!\n" unless defined syswrite W, "x";
+        open D, "</dev/urandom"; open E, "<&D"; print "sought\n" if sysseek E, 8, 0"#;
+    scratch.write("script", code);
+    let printed = scratch.run("run -n 1 --checkpoint-every 100ms perl script").output();
+    assert_eq!(printed, "open: Interrupted system call\nwrite: Interrupted system call\nsought\n");
+}
+
+#[test]
+fn a_run_leaves_no_journal() {
+    let scratch = Scratch::new();
+    for _ in 0..5 {
+        scratch.run("run -n 1 --journal . touch file").output();
+        assert!(!scratch.path(".cmde-journal").exists());
+    }
+}

@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::ring::{SCENES, await_more_steps, end_ring, steps_taken};
+use crate::support::ring::{SCENES, await_more_steps, end_ring, starts, steps_taken};
 use crate::support::{Cluster, Running, Scratch, kill, send_signal, wait_for, wait_until};
 
 fn for_ordinary_user(program: &str, namespaces: &str) -> Scratch {
@@ -65,7 +65,7 @@ fn a_wrapper_is_restored_with_its_children_and_its_later_commands_run_once() {
         for log in ["log-0", "log-1"] {
             assert_eq!(std::fs::read_to_string(scratch.path(log)).unwrap(), "before\nafter\n");
         }
-        assert_eq!(std::fs::metadata(scratch.path("starts-0")).unwrap().len(), 1);
+        assert_eq!(starts(&scratch), 1);
     }
 }
 

@@ -4,7 +4,9 @@ use cmde_protocol::Role;
 use cmde_protocol::status::{EventKind, JobState, JobStatus};
 use nix::sys::signal::Signal;
 
-use crate::support::ring::{SCENES, await_more_steps, is_ring_output, steps_taken};
+use crate::support::ring::{
+    SCENES, TALLIES, await_more_steps, is_ring_output, starts, steps_taken,
+};
 use crate::support::{Cluster, Job, Running, Scratch, kill, send_signal, wait_until};
 
 /// Ends the ring, which must have taken so many attempts, and returns its number of steps.
@@ -55,8 +57,7 @@ fn with_every_copy_or_the_whole_cluster_lost_the_job_goes_on_from_its_savepoint(
         job.ranks[1].incarnation > before.incarnation && job.ranks[1].pid.is_some()
     });
     let steps = end_ring_in(&job, 3);
-    let first_steps = std::fs::read_to_string(scratch.path("starts-0")).unwrap();
-    assert!(first_steps.len() == 1 && steps_taken(&scratch, 0) >= steps);
+    assert!(starts(&scratch) == 1 && steps_taken(&scratch, 0) >= steps);
 }
 
 #[test]
@@ -195,7 +196,7 @@ fn a_savepoint_from_the_middle_of_a_replay_that_strays_is_given_up() {
     let cluster = Cluster::start(&scratch, "--executors 1 --checkpoint-servers 0");
     let job = cluster.submit("-n 1 --savepoint-every 100ms ./scenes draw", &[]);
     std::fs::write(scratch.path("draw"), "").unwrap();
-    wait_until("it has drawn", || scratch.path("drawn-0").exists());
+    wait_until("it has drawn", || scratch.path(TALLIES).join("drawn-0").exists());
     std::fs::rename(scratch.path("draw"), scratch.path("forget")).unwrap();
     job.kill_rank(0);
     cluster.add("checkpoint-server");
