@@ -253,17 +253,17 @@ impl Writer<'_> {
         self.ops[master].extend(workers.iter().map(|_| Op::WaitAny));
     }
 
-    fn access(&mut self, rank: usize, file: FileId) {
+    fn access(&mut self, rank: usize, file: FileId, chance_of_update: f64) {
         self.turns += 1;
-        let is_update = self.random.random_bool(0.6);
+        let is_update = self.random.random_bool(chance_of_update);
         self.ops[rank].push(Op::File(Access { file, turn: self.turns, is_update }));
     }
 
     /// One rank uses its own file. A shared file may be passed on by a message, whose receiver is
-    /// late, so that the sender can be restored between the two accesses.
+    /// late or reads it many times, so that the sender can be restored meanwhile.
     fn use_files(&mut self) {
         let (ranks, owner) = (self.ranks(), self.pair().0);
-        self.access(owner, owner);
+        self.access(owner, owner, 0.7);
         for shared in 0..self.holders.len() {
             if self.random.random_bool(0.5) {
                 continue;
@@ -271,10 +271,14 @@ impl Writer<'_> {
             let from = self.holders[shared];
             let to = (from + self.random.random_range(1..ranks)) % ranks;
             (self.tag, self.holders[shared]) = (self.tag + 1, to);
-            self.access(from, ranks + shared);
+            self.access(from, ranks + shared, 0.6);
             self.transfer(from, to, 8, false);
-            self.ops[to].push(Op::Compute(self.random.random_range(0..200)));
-            self.access(to, ranks + shared);
+            let (accesses, most_ms, chance_of_update) =
+                if self.random.random_bool(0.4) { (12, 40, 0.0) } else { (1, 200, 0.7) };
+            for _ in 0..accesses {
+                self.ops[to].push(Op::Compute(self.random.random_range(0..most_ms)));
+                self.access(to, ranks + shared, chance_of_update);
+            }
         }
     }
 
