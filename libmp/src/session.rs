@@ -208,8 +208,8 @@ impl Session {
     fn tell_of_stall(&mut self, awaited: Question<'_>) {
         self.was_nudged = false;
         if let Some(stall) = self.watch.look(&self.engine, awaited) {
-            // It is past all that it did before this wait.
-            self.mailbox.set_requests(self.engine.requests_made() + 1);
+            // No more, since a file call just after this wait has the same count.
+            self.mailbox.set_requests(self.engine.requests_made());
             self.scratch.clear();
             codec::encode_into(&stall, &mut self.scratch);
             post(&mut self.mailbox, &Outbound::Stalled(&self.scratch));

@@ -191,7 +191,7 @@ impl Process {
             let awaited =
                 if request[0].is_some() { Question::All(&request) } else { Question::Any(posted) };
             if let Some(stall) = self.watch.look(engine, awaited) {
-                self.seat.requests = engine.requests_made() + 1;
+                self.seat.requests = engine.requests_made();
                 self.seat.outbox.push(Record::Stalled(codec::encode(&stall)));
             }
         }
