@@ -71,13 +71,6 @@ static int goes_on_after(long steps)
     return more;
 }
 
-static long from_a_device(void)
-{
-    long random;
-    CHECK(read(open("/dev/urandom", O_RDONLY), &random, sizeof random) == sizeof random);
-    return random;
-}
-
 /* Passes sums round a ring until "go", and appends a byte to a file of its own for each step that
  * it really takes. */
 static void ring(void)
@@ -122,16 +115,6 @@ static void forget(void)
         await("go");
     }
     MPI_Recv(NULL, 0, MPI_BYTE, 1 - rank, 1, WORLD, MPI_STATUS_IGNORE);
-}
-
-/* Once there is a file "forget", it draws other random bytes, but only after the file "draw". */
-static void draw_late(void)
-{
-    long bytes;
-    await("draw");
-    CHECK(getrandom(&bytes, signalled("forget") ? 4 : 8, 0) > 0);
-    tally("drawn", 1);
-    await("go");
 }
 
 /* Sleeps until times on the monotonic clock, as Python does, with a file open. */
@@ -330,13 +313,11 @@ int main(int argc, char **argv)
     else if (is("logged"))
         repeat(early);
     else if (is("unlogged"))
-        repeat(from_a_device());
+        repeat(__builtin_ia32_rdtsc());
     else if (is("flood") || is("blocking-flood"))
         flood(number, is("blocking-flood"));
     else if (is("forgetful"))
         forget();
-    else if (is("draw"))
-        draw_late();
     else if (is("restless"))
         restless();
     else if (is("doze"))

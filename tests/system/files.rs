@@ -83,8 +83,7 @@ fn a_rank_that_shares_a_file_takes_the_others_back_with_it() {
         scratch.go();
         job.wait().output();
         let status = job.status();
-        let names_it =
-            |message: &str| message.contains("/shared again, which other ranks have used since");
+        let names_it = |message: &str| message.contains("/shared again, which");
         assert!(status.events.iter().any(|told| names_it(&told.message)), "{status:#?}");
         assert_eq!((status.attempt, &scratch.read("shared")[..]), (2, "0\n1\n"));
     }

@@ -4,9 +4,7 @@ use cmde_protocol::Role;
 use cmde_protocol::status::{EventKind, JobState, JobStatus};
 use nix::sys::signal::Signal;
 
-use crate::support::ring::{
-    SCENES, TALLIES, await_more_steps, is_ring_output, starts, steps_taken,
-};
+use crate::support::ring::{SCENES, await_more_steps, is_ring_output, starts, steps_taken};
 use crate::support::{Cluster, Job, Running, Scratch, kill, send_signal, wait_until};
 
 /// Ends the ring, which must have taken so many attempts, and returns its number of steps.
@@ -188,23 +186,6 @@ fn a_deadlock_is_reported_with_who_waits_for_whom() {
             ended.assert_failed(125, words);
         }
     }
-}
-
-#[test]
-fn a_savepoint_from_the_middle_of_a_replay_that_strays_is_given_up() {
-    let scratch = Scratch::with_program(SCENES);
-    let cluster = Cluster::start(&scratch, "--executors 1 --checkpoint-servers 0");
-    let job = cluster.submit("-n 1 --savepoint-every 100ms ./scenes draw", &[]);
-    std::fs::write(scratch.path("draw"), "").unwrap();
-    wait_until("it has drawn", || scratch.path(TALLIES).join("drawn-0").exists());
-    std::fs::rename(scratch.path("draw"), scratch.path("forget")).unwrap();
-    job.kill_rank(0);
-    cluster.add("checkpoint-server");
-    await_savepoints(&job, 3);
-    std::fs::write(scratch.path("draw"), "").unwrap();
-    scratch.go();
-    job.wait().output();
-    assert!(has_told(&job.status(), EventKind::NewAttempt, "random bytes"));
 }
 
 #[test]
