@@ -251,6 +251,8 @@ static void hand_file_over(void)
 static void copy_input(long halt_at)
 {
     int byte;
+    static char buffer[BUFSIZ];
+    setvbuf(stdout, buffer, _IOFBF, sizeof buffer);
     for (long count = 0; (byte = getchar()) != EOF; count++) {
         if (count == halt_at) {
             fclose(fopen("halted", "w"));

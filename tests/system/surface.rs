@@ -3,9 +3,8 @@
 use std::os::unix::fs::symlink;
 
 use cmde_protocol::status::EventKind;
-use nix::sys::signal::Signal;
 
-use crate::support::{Cluster, Running, Scratch, kill, send_signal};
+use crate::support::{Cluster, Running, Scratch, kill};
 
 const PASSED: &str = "all checks passed\n";
 const BACKGROUND: &str = "tests/programs/background.c";
@@ -62,30 +61,28 @@ fn a_replay_from_the_start_neither_creates_nor_writes_a_file_again() {
 }
 
 #[test]
-fn a_replay_does_not_remove_empty_or_rename_again_what_mpi_io_has_written() {
+fn a_replay_that_would_remove_empty_or_rename_what_mpi_io_has_written_takes_all_back() {
     let scratch = Scratch::with_program("tests/programs/snapshots.c");
     let cluster = Cluster::start(&scratch, "");
     let job = cluster.submit("-n 3 --checkpoint-every 1h ./snapshots", &[]);
     job.await_output("written\n");
-    assert_eq!([job.kill_rank(0).image, job.kill_rank(1).image], [None, None]);
+    kill(job.await_running().ranks[0].pid.unwrap());
+    job.until("it starts afresh", |job| job.attempt == 2);
     scratch.go();
-    assert_eq!(job.output(), format!("written\n{PASSED}"));
+    assert_eq!((job.wait().status, job.logs().stdout), (Some(0), format!("written\n{PASSED}")));
 }
 
 #[test]
-fn a_replay_whose_wrapper_removes_a_file_has_diverged() {
+fn a_replay_whose_wrapper_would_remove_a_file_of_mpi_io_takes_all_back() {
     let scratch = Scratch::with_program(BACKGROUND);
     let cluster = Cluster::start(&scratch, "");
     let script = r#"[ "$CMDE_RANK" != 0 ] || rm -f ledger journal; exec ./background"#;
     let job = cluster.submit("-n 3 --checkpoint-every 1h --savepoint-every 1h sh -c", &[script]);
     job.await_output("under way\n");
-    // The others would fail on the missing file, in a race with the news of the divergence.
-    let ranks = job.await_running().ranks;
-    ranks[1..].iter().for_each(|rank| send_signal(rank.pid.unwrap(), Signal::SIGSTOP));
-    kill(ranks[0].pid.unwrap());
+    kill(job.await_running().ranks[0].pid.unwrap());
     let events = job.until("it starts afresh", |job| job.attempt == 2).events;
     let why = events.iter().find(|event| event.kind == EventKind::NewAttempt).unwrap();
-    assert!(why.message.contains("ledger has been removed or replaced"), "{events:#?}");
+    assert!(why.message.contains("ledger again, which MPI-IO has changed"), "{events:#?}");
     scratch.go();
     assert_eq!((job.wait().status, job.logs().stdout), (Some(0), format!("under way\n{PASSED}")));
 }
