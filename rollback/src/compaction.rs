@@ -176,7 +176,7 @@ fn restate(
         .values()
         .flat_map(RangeSet::iter)
         .for_each(|range| add(Record::Wrote(id, range.clone())));
-    contents.truncated.into_iter().for_each(|len| add(Record::Truncated(id, len)));
+    contents.cuts.iter().for_each(|&len| add(Record::Truncated(id, len)));
     contents.left_from.into_iter().for_each(|start| add(Record::LeftFrom(id, start)));
     contents.is_linked.then(|| add(Record::Linked(id)));
     contents.is_mapped.then(|| add(Record::Mapped(id)));

@@ -80,6 +80,8 @@ pub struct Contents {
     pub wrote: BTreeMap<u32, RangeSet<u64>>,
     /// The shortest that it has been cut to.
     pub truncated: Option<u64>,
+    /// The lengths that it has been cut to, each of which may lie within an append.
+    pub cuts: BTreeSet<u64>,
     /// Each with its rank.
     pub appends: Vec<(u32, Append)>,
     pub left_from: Option<u64>,
@@ -187,7 +189,11 @@ impl Plan {
             Record::Linked(id) => self.contents(id, aliases).is_linked = true,
             Record::LeftFrom(id, start) => lower(&mut self.contents(id, aliases).left_from, start),
             Record::Mapped(id) => self.contents(id, aliases).is_mapped = true,
-            Record::Truncated(id, len) => lower(&mut self.contents(id, aliases).truncated, len),
+            Record::Truncated(id, len) => {
+                let contents = self.contents(id, aliases);
+                lower(&mut contents.truncated, len);
+                contents.cuts.insert(len);
+            }
             Record::Appended(id, ref append) => {
                 self.contents(id, aliases).appends.push((rank, append.clone()))
             }

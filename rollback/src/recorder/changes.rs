@@ -22,6 +22,9 @@ use crate::{FileId, Found, Halt, system};
 const BLOCK_BYTES: u64 = 4096;
 const DURABLE_BLOCK_BYTES: u64 = 256 * 1024;
 const PIECE_BYTES: u64 = 64 << 20;
+/// A link of ours would show in the count of a file that lives on, and `gzip` minds that. So one of up
+/// to this size is copied.
+const COPIED_BYTES: u64 = 16 << 20;
 
 #[derive(Default)]
 struct Contents {
@@ -109,7 +112,6 @@ impl Changes {
     /// Before the file at `path`, which [`Self::name`] has been told of, loses that name.
     pub fn unlink(&mut self, log: &mut Log, path: &Path, found: Found) -> Result<(), Halt> {
         let Some(id) = found.id() else { return Ok(()) };
-        // A link of ours would show in the count of a file that lives on, and `gzip` minds that.
         let is_at = |other: &PathBuf| {
             other != path
                 && Found::at(other).is_ok_and(|there| there.and_then(|it| it.id()) == Some(id))
@@ -118,7 +120,7 @@ impl Changes {
             && !(found.links > 1
                 && self.links.get(&id).is_some_and(|names| names.iter().rev().any(is_at)))
         {
-            match keep(log, path, id) {
+            match keep(log, path, id, found.links == 1 || found.len > COPIED_BYTES) {
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                     log.add(unreadable(path))?
                 }
@@ -262,12 +264,12 @@ fn unreadable(path: &Path) -> Record {
     Record::Unfollowed(format!("it has changed {}, which it may not read", path.display()))
 }
 
-/// By a hard link where the journal is on the same file system, and otherwise by a copy.
-fn keep(log: &Log, path: &Path, id: FileId) -> io::Result<()> {
+/// By a hard link if it may be and the journal is on the same file system, and otherwise by a copy.
+fn keep(log: &Log, path: &Path, id: FileId, may_link: bool) -> io::Result<()> {
     let (kept, syncs) = (log.place.kept(id), log.durability > Durability::Nothing);
     // A copy from a removal that failed, or that was undone, may be out of date.
     let is_linked = Found::at(&kept)?.is_some_and(|there| there.id() == Some(id));
-    if !is_linked && fs::hard_link(path, &kept).is_err() {
+    if !is_linked && !(may_link && fs::hard_link(path, &kept).is_ok()) {
         let (source, draft) = (File::open(path)?, kept.with_extension("draft"));
         let copy = || {
             let (copy, len) = (File::create(&draft)?, source.metadata()?.len());

@@ -129,7 +129,7 @@ impl<'a> Judged<'a> {
         {
             let range = append.range();
             let is_spoilt = self.wrote.overlaps(&range)
-                || self.contents.truncated.is_some_and(|len| len < range.end && len > 0);
+                || self.contents.cuts.range(1..).next().is_some_and(|&len| len < range.end);
             match place {
                 Some(range) => self.appends.push((*rank, Pending { range, seen: append.seen })),
                 None if is_spoilt && !range.is_empty() => own.insert(range),
