@@ -114,6 +114,10 @@ impl RankMailbox {
         self.header().ranks.load(Relaxed)
     }
 
+    pub fn attempt(&self) -> u64 {
+        self.header().attempt.load(Relaxed)
+    }
+
     pub fn hard_clocks(&self) -> bool {
         self.header().hard_clocks.load(Relaxed) != 0
     }

@@ -33,8 +33,10 @@ pub type Run = (u64, usize);
 pub struct Disk {
     mpi: Mpi,
     path: PathBuf,
-    /// Known once it is open, with the incarnation that has learnt it: a restore may bring a copy.
-    identity: Cell<Option<(Identity, u64)>>,
+    is_open: Cell<bool>,
+    /// With the attempt that has learnt it, and the incarnation if it is only read. A new attempt may
+    /// bring a copy of any file, and a restore one of an input.
+    identity: Cell<Option<(Identity, u64, Option<u64>)>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -77,7 +79,7 @@ impl Disk {
                         "MPI-IO cannot write in a rank's private directory: submit the job with `--files shared`"
                     );
                 }
-                Ok(Self { mpi, path, identity: None.into() })
+                Ok(Self { mpi, path, is_open: false.into(), identity: None.into() })
             }
             Err(error) => {
                 fail!(MPI_ERR_BAD_FILE, "\"{}\" names no file: {error}", name.escape_ascii())
@@ -127,7 +129,11 @@ impl Disk {
                 break recalled;
             }
         };
-        self.identity.update(|known| known.filter(|&(_, life)| life == session.lives));
+        self.identity.update(|known| {
+            known.filter(|&(_, attempt, life)| {
+                attempt == session.mailbox.attempt() && life.is_none_or(|life| life == session.lives)
+            })
+        });
         let is_live = recalled.is_none();
         let mut outcome = recalled.unwrap_or_else(|| {
             session.mailbox.set_file_thread(system::real_thread_id());
@@ -211,12 +217,15 @@ impl Disk {
             open()
         });
         let found = opened.and_then(|file| Ok((file.metadata()?, file)));
-        let number = match (found, self.identity.get().map(|(identity, _)| identity)) {
+        let number = match (found, self.identity.get().map(|(identity, ..)| identity)) {
             (Ok((facts, _)), _) if facts.is_dir() => libc::EISDIR,
-            (Ok((facts, file)), known) if known.is_none_or(|known| known == identity(&facts)) => {
+            (Ok((facts, file)), known)
+                if known.is_none_or(|known| known == identity(&facts))
+                    || !system::is_on_this_machine(&file) =>
+            {
                 return Ok(file);
             }
-            (Err(error), known) if known.is_none() || error.kind() != ErrorKind::NotFound => {
+            (Err(error), _) if !self.is_open.get() || error.kind() != ErrorKind::NotFound => {
                 return Err(error);
             }
             _ => REPLACED.into(),
@@ -234,9 +243,12 @@ impl Disk {
             Ok(bytemuck::bytes_of(&[inode, born, facts.len(), is_local.into()]).to_vec())
         };
         let life = self.mpi.session().lives;
+        let attempt = self.mpi.session().mailbox.attempt();
         let (found, is_live) = self.observe(Deed::Open, &[], look)?;
         let [inode, born, size, is_local] = bytemuck::pod_read_unaligned::<[u64; 4]>(&found);
-        self.identity.set((is_live && is_local != 0).then_some(([inode, born], life)));
+        let known = ([inode, born], attempt, (!writes).then_some(life));
+        self.identity.set(((is_live || writes) && is_local != 0).then_some(known));
+        self.is_open.set(true);
         Ok(size)
     }
 

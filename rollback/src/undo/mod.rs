@@ -20,7 +20,7 @@ use crate::record::{Left, Was};
 use crate::traces::Sample;
 use crate::{FileId, Found, Halt, Kind, Place, system};
 
-/// So much of the job's directory is searched for another name of a file that only a copy was kept of.
+/// So much of the job's directory is searched for a file's other names.
 const SEARCHED_NAMES: usize = 100_000;
 
 const REPLACED: &str = "has been written by another program since it was removed or replaced";
@@ -265,14 +265,16 @@ impl<'a> Undo<'a> {
             let is_linked = self.plan.files.get(&id).is_some_and(|contents| contents.is_linked);
             let is_it = |path: &PathBuf| self.id_at(path).is_ok_and(|there| there == Some(id));
             if is_linked && !whereabouts.any().is_some_and(is_it) {
-                let entries = WalkDir::new(self.directory)
-                    .same_file_system(true)
-                    .into_iter()
-                    .take(SEARCHED_NAMES);
-                whereabouts.names.extend(entries.flatten().map(DirEntry::into_path).find(is_it));
+                whereabouts.names.extend(self.search().find(is_it));
             }
         }
         Ok(files)
+    }
+
+    /// For a file's other names.
+    fn search(&self) -> impl Iterator<Item = PathBuf> + use<> {
+        let entries = WalkDir::new(self.directory).same_file_system(true).into_iter();
+        entries.take(SEARCHED_NAMES).flatten().map(DirEntry::into_path)
     }
 
     /// Nothing tells which bytes of a mapping another job has written.
@@ -373,15 +375,30 @@ impl<'a> Undo<'a> {
 
     /// Leaves the earlier incarnation a file that has no name.
     fn replace_by_copy(&mut self, id: FileId, names: &[&Path]) -> io::Result<()> {
+        let links = Found::at(names[0])?.map_or(0, |found| found.links as usize);
+        let mut names = Vec::from_iter(names.iter().map(PathBuf::from));
+        if links > names.len() {
+            let is_it = |path: &PathBuf| self.id_at(path).is_ok_and(|there| there == Some(id));
+            let is_other = |path: &PathBuf| !names.contains(path) && is_it(path);
+            let others = Vec::from_iter(self.search().filter(is_other).take(links - names.len()));
+            names.extend(others);
+        }
+        // A copy would part it from a name that is not known. A fenced process can still write to a mapping.
+        if links > names.len() {
+            return match self.plan.files.get(&id).is_some_and(|contents| contents.is_mapped) {
+                true => Err(io::Error::other("it has other names, and a lost process still maps it")),
+                false => Ok(()),
+            };
+        }
         let [draft, link] =
             ["copy", "link"].map(|kind| names[0].with_file_name(format!(".cmde-{kind}-{id}")));
-        copy(names[0], &draft)?;
+        copy(&names[0], &draft)?;
         let new = Found::at(&draft)?.and_then(|found| found.id()).ok_or(io::ErrorKind::NotFound)?;
         self.aliases.add(self.place, id, new)?;
         names[1..].iter().try_for_each(|name| {
             fs::hard_link(&draft, &link).and_then(|()| fs::rename(&link, name))
         })?;
-        fs::rename(draft, names[0])
+        fs::rename(draft, &names[0])
     }
 }
 
