@@ -1,4 +1,4 @@
-//! Turns a call that uses a file into what the journal records, and its verdict into a reply.
+//! Turns a call that uses a file into what the journal records.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -10,12 +10,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use cmde_mailbox::Gate;
-use cmde_rollback::{Digest, FileId, Found, Halt, Listed, Recorder, SAMPLE_BYTES, Target, Verdict};
+use cmde_rollback::{Digest, FileId, Found, Halt, Recorder, SAMPLE_BYTES, Target, Verdict};
 use cmde_syscalls::{Call, Caller, Data, Name, Opening, Reply, Route};
 use nix::libc;
-use rustix::fs::{Mode, OFlags, SeekFrom};
+use rustix::fs::{Mode, OFlags};
 
-use super::chance::free_stand_in;
+use super::reply::reply;
 use super::usage::Reading;
 use crate::files::Journal;
 
@@ -578,75 +578,4 @@ fn unnamed(caller: Caller, name: Name) -> Option<Written> {
     let file = caller.file(descriptor).ok()?;
     let found = Found::of(&file).ok().filter(|found| found.links == 0)?;
     Some(Written { id: found.id()?, len: found.len, file, path: None })
-}
-
-fn reply(caller: Caller, call: Call, verdict: Verdict) -> io::Result<Reply> {
-    let seek = |descriptor, to| {
-        Ok::<_, io::Error>(rustix::fs::seek(caller.borrow(descriptor)?, SeekFrom::Start(to))?)
-    };
-    Ok(match (verdict, call) {
-        (Verdict::Refused(errno), _) => Reply::Fail(errno),
-        (Verdict::Done, _) => Reply::Return(0),
-        (Verdict::Instead(file), Call::Open { flags, .. }) => {
-            let is_a_device = !file.metadata()?.is_file();
-            let number = is_a_device.then(|| free_stand_in(caller)).flatten();
-            Reply::Descriptor {
-                file: file.into(),
-                closes_on_exec: flags & libc::O_CLOEXEC != 0,
-                number,
-            }
-        }
-        (Verdict::PassedOver { len, end }, Call::Write { descriptor, offset, .. }) => {
-            // Where the descriptor cannot be reached, only its position is wrong.
-            let _ = offset.is_none().then(|| seek(descriptor, end));
-            Reply::Return(len as i64)
-        }
-        (Verdict::Status { file, len, modified }, Call::Status { into, .. }) => {
-            caller.give_status(into, file, len, modified).map(|()| Reply::Return(0))?
-        }
-        (Verdict::Status { len, .. }, Call::SeekFromEnd { descriptor, offset }) => {
-            match len.checked_add_signed(offset) {
-                Some(position) => Reply::Return(seek(descriptor, position)? as i64),
-                None => Reply::Fail(libc::EINVAL),
-            }
-        }
-        (Verdict::Listing(entries), Call::List { descriptor, into: Some((address, room)) }) => {
-            let first = caller.opening(descriptor)?.position as usize;
-            let (mut bytes, mut next) = (Vec::new(), first);
-            for entry in entries
-                .iter()
-                .skip(first)
-                .zip(first + 1..)
-                .map(|(entry, next)| directory_entry(entry, next))
-            {
-                if (bytes.len() + entry.len()) as u64 > room {
-                    break;
-                }
-                bytes.extend(entry);
-                next += 1;
-            }
-            if bytes.is_empty() && first < entries.len() {
-                return Ok(Reply::Fail(libc::EINVAL));
-            }
-            caller.write(address, &bytes)?;
-            seek(descriptor, next as u64).map(|_| Reply::Return(bytes.len() as i64))?
-        }
-        _ => Reply::Continue,
-    })
-}
-
-/// A `linux_dirent64`. The position after it is its place in the listing.
-fn directory_entry(Listed { name, inode, kind }: &Listed, next: usize) -> Vec<u8> {
-    const HEAD_BYTES: usize = 19;
-    let len = (HEAD_BYTES + name.len() + 1).next_multiple_of(8);
-    let mut bytes = [
-        &inode.to_ne_bytes()[..],
-        &next.to_ne_bytes(),
-        &(len as u16).to_ne_bytes(),
-        &[*kind],
-        name.as_bytes(),
-    ]
-    .concat();
-    bytes.resize(len, 0);
-    bytes
 }

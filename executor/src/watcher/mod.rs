@@ -3,6 +3,7 @@
 
 mod chance;
 mod files;
+mod reply;
 mod usage;
 
 use std::collections::HashMap;

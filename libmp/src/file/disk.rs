@@ -131,7 +131,8 @@ impl Disk {
         };
         self.identity.update(|known| {
             known.filter(|&(_, attempt, life)| {
-                attempt == session.mailbox.attempt() && life.is_none_or(|life| life == session.lives)
+                attempt == session.mailbox.attempt()
+                    && life.is_none_or(|life| life == session.lives)
             })
         });
         let is_live = recalled.is_none();

@@ -386,7 +386,9 @@ impl<'a> Undo<'a> {
         // A copy would part it from a name that is not known. A fenced process can still write to a mapping.
         if links > names.len() {
             return match self.plan.files.get(&id).is_some_and(|contents| contents.is_mapped) {
-                true => Err(io::Error::other("it has other names, and a lost process still maps it")),
+                true => {
+                    Err(io::Error::other("it has other names, and a lost process still maps it"))
+                }
                 false => Ok(()),
             };
         }
