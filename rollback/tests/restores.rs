@@ -28,7 +28,7 @@ enum Change {
     Link(usize, usize),
     Symlink(usize),
     MakeDirectory(usize),
-    ChangeMode(usize, bool),
+    Chmod(usize, bool),
 }
 
 fn change() -> impl Strategy<Value = Change> {
@@ -42,7 +42,7 @@ fn change() -> impl Strategy<Value = Change> {
         1 => (name(), name()).prop_map(|(old, new)| Change::Link(old, new)),
         1 => name().prop_map(Change::Symlink),
         1 => name().prop_map(Change::MakeDirectory),
-        1 => (name(), any::<bool>()).prop_map(|(name, is_open)| Change::ChangeMode(name, is_open)),
+        1 => (name(), any::<bool>()).prop_map(|(name, is_open)| Change::Chmod(name, is_open)),
     ]
 }
 
@@ -178,7 +178,7 @@ impl Job {
                     .map(|path| recorder.make(&path, false).map(|_| _ = symlink("d", path))),
                 Change::MakeDirectory(name) => path(name)
                     .map(|path| recorder.make(&path, true).map(|_| _ = fs::create_dir(path))),
-                Change::ChangeMode(name, is_open) => target(name).map(|path| {
+                Change::Chmod(name, is_open) => target(name).map(|path| {
                     let mode = Permissions::from_mode(if is_open { 0o777 } else { 0o700 });
                     recorder.change_mode(&path).map(|_| _ = fs::set_permissions(path, mode))
                 }),

@@ -102,8 +102,11 @@ impl Caller {
 
     /// The path as it is written, which is empty for a descriptor's own file.
     pub fn spelling(self, name: Name) -> io::Result<PathBuf> {
+        if name.address == 0 {
+            return Ok(PathBuf::new());
+        }
         let mut bytes = Vec::new();
-        while name.address != 0 {
+        loop {
             let (start, address) = (bytes.len(), name.address + bytes.len() as u64);
             if start >= libc::PATH_MAX as usize {
                 return Err(Errno::ENAMETOOLONG.into());

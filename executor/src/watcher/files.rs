@@ -1,6 +1,7 @@
 //! Turns a call that uses a file into what the journal records.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
@@ -457,11 +458,10 @@ impl FileCalls {
         {
             paths.clear();
         }
-        if !paths.contains_key(&id) {
+        if let Entry::Vacant(unknown) = paths.entry(id) {
             let inside = fs::read_link(caller.path(format_args!("fd/{descriptor}")))?;
             let path = caller.outside(&inside).filter(|path| self.journal.follows(path));
-            paths.insert(
-                id,
+            unknown.insert(
                 path.map(|path| (!cmde_snapshot::is_removed(path.as_ref())).then_some(path)),
             );
         }

@@ -341,15 +341,15 @@ fn a_replayed_task_resumes_in_its_turn_though_another_is_ready_sooner() {
 #[test]
 fn a_file_outcome_is_replayed_whole_or_not_at_all_and_a_write_waits_for_reads_alone() {
     let mut first = engine(ROOMY);
-    first.journal.log_file([9, 1], &[7; 100_000], true);
-    first.journal.log_file([9, 2], &[], false);
+    first.journal.log_file(1, &[7; 100_000], true);
+    first.journal.log_file(2, &[], false);
     assert_eq!((first.journal.needed_by_write(), needs_of_a_send(&mut first)), (2, 3));
     let logged = log(&mut first);
 
-    assert_eq!(replaying(logged[..1].to_vec()).journal.recall_file([9, 1]), None);
+    assert_eq!(replaying(logged[..1].to_vec()).journal.recall_file(1), None);
     let mut again = replaying([&logged[..1], &logged[..]].concat());
-    assert_eq!(again.journal.recall_file([9, 1]), Some(vec![7; 100_000]));
-    assert_eq!(again.journal.recall_file([9, 3]), None);
+    assert_eq!(again.journal.recall_file(1), Some(vec![7; 100_000]));
+    assert_eq!(again.journal.recall_file(3), None);
     assert!(matches!(effects(&mut again)[..], [Effect::Diverged(_)]));
 }
 

@@ -269,7 +269,7 @@ fn keep(log: &Log, path: &Path, id: FileId, may_link: bool) -> io::Result<()> {
     let (kept, syncs) = (log.place.kept(id), log.durability > Durability::Nothing);
     // A copy from a removal that failed, or that was undone, may be out of date.
     let is_linked = Found::at(&kept)?.is_some_and(|there| there.id() == Some(id));
-    if !is_linked && !(may_link && fs::hard_link(path, &kept).is_ok()) {
+    if !(is_linked || (may_link && fs::hard_link(path, &kept).is_ok())) {
         let (source, draft) = (File::open(path)?, kept.with_extension("draft"));
         let copy = || {
             let (copy, len) = (File::create(&draft)?, source.metadata()?.len());

@@ -89,8 +89,8 @@ impl Recorder {
         }
         let hidden = self.leftovers.absent_in(&self.uses.claims, directory)?;
         let (log, claim) = (&mut self.log, &noted.before);
-        if !is_continued
-            && !(begins && self.answers.begin_listing(log, directory, claim, &hidden)?)
+        if !(is_continued
+            || (begins && self.answers.begin_listing(log, directory, claim, &hidden)?))
         {
             self.uses.hold(&mut self.log, key, Use::Read, directory)?;
         }
