@@ -46,15 +46,15 @@ fn suspend_under_release(scratch: &Scratch, way: &str) {
     std::fs::remove_file(scratch.path("gate-0")).unwrap();
 }
 
-/// The rank must come back from an image, and alone.
-fn kill_at_gate(job: &Job, gate: u32, rank: usize) {
+/// Returns whether the rank has come back alone.
+fn kill_at_gate(job: &Job, gate: u32, rank: usize) -> bool {
     job.await_output(&format!("at gate {gate}"));
     let before = job.await_running();
     crate::support::kill(before.ranks[rank].pid.unwrap());
     let after = job.until("the rank is back", |job| {
         job.restarts > before.restarts && job.ranks[rank].pid.is_some()
     });
-    assert_eq!(after.attempt, before.attempt, "{:#?}", after.events);
+    after.attempt == before.attempt
 }
 
 fn assert_ends_as_with_no_fault(job: &Job, way: &str) {
@@ -78,12 +78,13 @@ fn a_suspended_job_goes_on(way: &str) {
     cluster.run("resume 1").output();
     let job = cluster.job(1);
     open_gate(&scratch, 1);
-    kill_at_gate(&job, 2, 0);
+    // The release's library does not say when it is in MPI-IO, so all ranks go back.
+    assert_eq!(kill_at_gate(&job, 2, 0), way == "plain");
     // The second kill goes back to an image that this code has taken.
     cluster.run("suspend 1").output();
     cluster.run("resume 1").output();
     open_gate(&scratch, 2);
-    kill_at_gate(&job, 3, 1);
+    assert_eq!(kill_at_gate(&job, 3, 1), way == "plain");
     assert_ends_as_with_no_fault(&job, way);
 }
 
@@ -120,6 +121,6 @@ fn a_job_whose_cluster_was_killed_goes_back_to_its_savepoint() {
     let job = cluster.job(1);
     job.until("a third attempt", |job| job.attempt == 3);
     open_gate(&scratch, 2);
-    kill_at_gate(&job, 3, 0);
+    assert!(kill_at_gate(&job, 3, 0));
     assert_ends_as_with_no_fault(&job, "plain");
 }
