@@ -2,21 +2,30 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use cmde_mailbox::DOORBELL_FD;
-use cmde_protocol::limits::MIB;
+use cmde_protocol::limits::{KIB, MIB};
 use cmde_snapshot::Given;
 use cmde_transport::Alarm;
 use rustix::buffer::spare_capacity;
 use rustix::fs::{OFlags, fcntl_setfl};
-use rustix::pipe::{PipeFlags, fcntl_getpipe_size, pipe_with};
+use rustix::pipe::{PipeFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with};
 use tokio::io::unix::AsyncFd;
+use tokio::time::{Instant, Sleep};
+
+/// So much output within this time is a flood.
+const FLOOD: (usize, Duration) = (32 * KIB, Duration::from_millis(4));
+const USUAL_PIPE_BYTES: usize = 64 * KIB;
+const FLOODED_PIPE_BYTES: usize = MIB;
+const REST: Duration = Duration::from_millis(1);
 
 pub struct Pipes {
     pub doorbell: Reading,
     /// Standard output, then standard error.
-    pub output: [Reading; 2],
+    pub output: [Printing; 2],
     input: Option<AsyncFd<OwnedFd>>,
     /// The rank's own end, which tells how much it has left unread.
     input_far_end: OwnedFd,
@@ -24,6 +33,17 @@ pub struct Pipes {
 
 /// `None` once every writer has gone.
 pub struct Reading(Option<AsyncFd<OwnedFd>>, Alarm);
+
+/// A pipe of output. A flood comes a few KiB at a time, and each read costs a turn of every process on
+/// its way. So then the pipe is enlarged, and left to fill between reads.
+pub struct Printing {
+    reading: Reading,
+    /// The pipe is out of the event loop meanwhile, which each write would wake.
+    resting: Option<(OwnedFd, Pin<Box<Sleep>>)>,
+    /// The bytes that have come since this time.
+    recent: (usize, Instant),
+    is_enlarged: bool,
+}
 
 fn watched(end: OwnedFd) -> io::Result<Option<AsyncFd<OwnedFd>>> {
     fcntl_setfl(&end, OFlags::NONBLOCK)?;
@@ -40,7 +60,8 @@ impl Pipes {
     pub fn new(given: &mut Given) -> io::Result<Self> {
         let mut from_rank = |number, flags| Reading::new(given, number, flags);
         let doorbell = from_rank(DOORBELL_FD, PipeFlags::NONBLOCK)?;
-        let output = [from_rank(1, PipeFlags::empty())?, from_rank(2, PipeFlags::empty())?];
+        let output = [from_rank(1, PipeFlags::empty())?, from_rank(2, PipeFlags::empty())?]
+            .map(Printing::new);
         let (input_far_end, input) = pipe_with(PipeFlags::CLOEXEC)?;
         given.push((0, input_far_end.try_clone()?));
         Ok(Self { doorbell, output, input: watched(input)?, input_far_end })
@@ -93,13 +114,65 @@ impl Reading {
         self.0.take_if(|pipe| rustix::io::read(pipe, &mut [0; 256]) == Ok(0));
     }
 
-    /// Empties the pipe, in one read of its whole capacity. A writer that is blocked in a long write
-    /// tells of more only if it finds the pipe empty, so a read of less could leave both waiting.
     pub fn drain(&mut self) -> Vec<u8> {
         let Some(pipe) = &self.0 else { return Vec::new() };
-        let mut bytes = Vec::with_capacity(fcntl_getpipe_size(pipe).unwrap_or(MIB));
-        if rustix::io::read(pipe, spare_capacity(&mut bytes)) == Ok(0) {
-            self.0 = None;
+        let bytes = drain(pipe.get_ref());
+        self.0.take_if(|_| bytes.is_none());
+        bytes.unwrap_or_default()
+    }
+}
+
+/// Empties the pipe, in one read of its whole capacity. A writer that is blocked in a long write
+/// tells of more only if it finds the pipe empty, so a read of less could leave both waiting.
+/// `None` once every writer has gone.
+fn drain(pipe: &OwnedFd) -> Option<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(fcntl_getpipe_size(pipe).unwrap_or(MIB));
+    (rustix::io::read(pipe, spare_capacity(&mut bytes)) != Ok(0)).then_some(bytes)
+}
+
+impl Printing {
+    fn new(reading: Reading) -> Self {
+        Self { reading, resting: None, recent: (0, Instant::now()), is_enlarged: false }
+    }
+
+    /// As [`Reading::poll`].
+    pub fn poll(&mut self, context: &mut Context<'_>) -> bool {
+        let Some((pipe, mut rest)) = self.resting.take() else { return self.reading.poll(context) };
+        if rest.as_mut().poll(context).is_pending() {
+            self.resting = Some((pipe, rest));
+            return false;
+        }
+        #[allow(deprecated, reason = "unsound only for a descriptor that it does not own")]
+        match AsyncFd::try_new(pipe) {
+            Ok(pipe) => self.reading = Reading(Some(pipe), Alarm::default()),
+            Err(error) => self.rest(error.into_parts().0),
+        }
+        true
+    }
+
+    fn rest(&mut self, pipe: OwnedFd) {
+        self.resting = Some((pipe, Box::pin(tokio::time::sleep(REST))));
+    }
+
+    /// It must be polled afterwards.
+    pub fn drain(&mut self) -> Vec<u8> {
+        if let Some((pipe, _)) = &self.resting {
+            return drain(pipe).unwrap_or_default();
+        }
+        let (bytes, now) = (self.reading.drain(), Instant::now());
+        if now > self.recent.1 + FLOOD.1 {
+            self.recent = (0, now);
+        }
+        self.recent.0 += bytes.len();
+        let is_flooded = self.recent.0 >= FLOOD.0;
+        if let Some(pipe) = self.reading.0.as_ref().filter(|_| is_flooded != self.is_enlarged) {
+            // A user has only so much room for pipes.
+            let size = if is_flooded { FLOODED_PIPE_BYTES } else { USUAL_PIPE_BYTES };
+            self.is_enlarged ^= fcntl_setpipe_size(pipe, size).is_ok();
+        }
+        let may_rest = is_flooded && self.is_enlarged && bytes.len() < FLOODED_PIPE_BYTES / 2;
+        if let Some(pipe) = self.reading.0.take_if(|_| may_rest) {
+            self.rest(pipe.into_inner());
         }
         bytes
     }

@@ -59,13 +59,43 @@ impl Latest {
     }
 }
 
+/// Holds of one kind. An executor that is killed may leave one that no log tells of, so one user's are
+/// counted apart: they must not pass for another's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+struct Holds {
+    all: u32,
+    user: User,
+    of_that_user: u32,
+}
+
+impl Holds {
+    fn add(&mut self, user: User) {
+        if self.of_that_user == 0 {
+            self.user = user;
+        }
+        self.all += 1;
+        self.of_that_user += u32::from(self.user == user);
+    }
+
+    fn release(&mut self, user: User) {
+        self.all = self.all.saturating_sub(1);
+        self.of_that_user = self.of_that_user.saturating_sub((self.user == user).into());
+    }
+
+    fn has_another(&self, user: User, is_holder: bool) -> bool {
+        let counted = if self.user == user { self.of_that_user } else { 0 };
+        self.all > counted.max(is_holder.into())
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Claim {
     changes: Latest,
     looks: Latest,
-    readers: u32,
-    writers: u32,
+    readers: Holds,
+    writers: Holds,
     /// The ranks whose replays have appends to pass over in this file.
     pub(crate) appenders: u32,
     pub(crate) flags: u32,
@@ -109,8 +139,9 @@ impl Claim {
         self.changes.by_others > 0
     }
 
-    pub fn writers(&self) -> u32 {
-        self.writers
+    /// `is_writer` is whether `user` is known to hold it for writing.
+    pub fn has_another_writer(&self, user: User, is_writer: bool) -> bool {
+        self.writers.has_another(user, is_writer)
     }
 
     /// Returns the version that the user has seen or made.
@@ -119,15 +150,18 @@ impl Claim {
             true => self.changes.note(self.changes.version + 1, user),
             false => self.looks.note(self.changes.version, user),
         }
-        self.readers += u32::from(usage == Use::Read);
-        self.writers += u32::from(usage == Use::Write);
+        match usage {
+            Use::Read => self.readers.add(user),
+            Use::Write => self.writers.add(user),
+            Use::Look | Use::Change | Use::Add => {}
+        }
         self.changes.version
     }
 
     /// Ends a hold, whose last use may have been just now.
     pub fn release(&mut self, user: User, hold: Use) {
-        let count = if hold == Use::Write { &mut self.writers } else { &mut self.readers };
-        *count = count.saturating_sub(1);
+        let holds = if hold == Use::Write { &mut self.writers } else { &mut self.readers };
+        holds.release(user);
         self.note(user, if hold == Use::Write { Use::Change } else { Use::Look });
     }
 
@@ -140,7 +174,8 @@ impl Claim {
     pub fn is_outdated(&self, user: User, footprint: &Footprint) -> bool {
         Clause::RefuseOutdated.holds()
             && footprint.looked.is_some_and(|version| {
-                self.changes.without(user) > version || self.writers > footprint.is_writer.into()
+                self.changes.without(user) > version
+                    || self.writers.has_another(user, footprint.is_writer)
             })
     }
 
@@ -148,7 +183,28 @@ impl Claim {
     pub fn is_witnessed(&self, user: User, footprint: &Footprint) -> bool {
         Clause::RefuseWitnessed.holds()
             && footprint.changed.is_some_and(|version| {
-                self.looks.without(user) >= version || self.readers > footprint.is_reader.into()
+                self.looks.without(user) >= version
+                    || self.readers.has_another(user, footprint.is_reader)
             })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hold_that_no_log_tells_of_counts_against_other_users_alone() {
+        let (mut claim, mut footprint) = (Claim::default(), Footprint::default());
+        for hold in [Use::Read, Use::Write] {
+            claim.note(0, hold);
+            footprint.add(hold, claim.note(0, hold), true);
+        }
+        assert!(!claim.is_outdated(0, &footprint) && !claim.is_witnessed(0, &footprint));
+        assert!(claim.has_another_writer(1, false));
+        claim.note(1, Use::Write);
+        assert!(claim.has_another_writer(0, true));
+        claim.release(1, Use::Write);
+        assert!(!claim.has_another_writer(0, true));
     }
 }

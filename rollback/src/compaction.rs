@@ -189,7 +189,7 @@ fn restate(
 fn runs(id: FileId, contents: &Contents) -> io::Result<Vec<Append>> {
     let mut appends = Vec::from_iter(contents.appends.iter().map(|(_, append)| append.clone()));
     let is_it = |file: &File| Found::of(file).is_ok_and(|found| found.id() == Some(id));
-    let is_plain = contents.wrote.is_empty() && contents.truncated.is_none();
+    let is_plain = contents.wrote.is_empty() && contents.truncated().is_none();
     let regular =
         contents.paths.iter().filter(|path| path.is_file() && appends.len() > 1 && is_plain);
     let Some(file) = regular.filter_map(|path| File::open(path).ok()).find(is_it) else {

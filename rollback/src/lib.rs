@@ -32,6 +32,7 @@ mod take_over;
 mod traces;
 mod undo;
 mod version_1;
+mod write_behind;
 
 use std::io;
 
@@ -39,7 +40,7 @@ pub use identity::{FileId, Found, Kind};
 pub use place::{Place, Point, discard, stamp};
 pub use record::{Digest, OpenFile};
 pub use recorder::{Listed, Recorder, Settings, Target, Verdict};
-pub use system::{forget_names_in, sync_file};
+pub use system::{forget_names_in, is_remote, sync_file};
 pub use take_over::Origin;
 pub use traces::SAMPLE_BYTES;
 

@@ -38,6 +38,8 @@ pub struct Log {
     end: u64,
     /// The file of held bytes, and its end.
     held: Option<(File, u64)>,
+    /// Entries that are written with the next one, or at the commit.
+    deferred: Vec<u8>,
     needs_sync: bool,
 }
 
@@ -90,22 +92,35 @@ impl Log {
             file: File::options().write(true).open(path)?,
             end: bytes.len() as u64,
             held: None,
+            deferred: Vec::new(),
             needs_sync: false,
         })
     }
 
     pub fn add(&mut self, record: Record) -> io::Result<()> {
+        let earlier = self.deferred.len();
+        self.defer(record);
+        self.flush().inspect_err(|_| self.deferred.truncate(earlier))
+    }
+
+    /// For a record that nothing depends on before the commit.
+    pub fn defer(&mut self, record: Record) {
         self.needs_sync |= match record {
-            Record::Wrote(..) | Record::Answer { .. } | Record::Removed(_) => false,
+            // An undo does without these if the log is not whole.
+            Record::Wrote(..) | Record::Put(..) | Record::Leaves(..) => false,
+            Record::Answer { .. } | Record::Removed(_) => false,
             Record::Used { .. } | Record::Progress(_) => self.durability == Durability::UndoAndUses,
             _ => self.durability >= Durability::Undo,
         };
-        let mut bytes = Vec::with_capacity(64);
-        frame(&Entry { is_of_mpi_io: self.is_of_mpi_io, record }, &mut bytes);
+        frame(&Entry { is_of_mpi_io: self.is_of_mpi_io, record }, &mut self.deferred);
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
         self.file
-            .write_all_at(&bytes, self.end)
+            .write_all_at(&self.deferred, self.end)
             .inspect_err(|_| _ = self.file.set_len(self.end))?;
-        self.end += bytes.len() as u64;
+        self.end += self.deferred.len() as u64;
+        self.deferred.clear();
         Ok(())
     }
 
@@ -135,6 +150,7 @@ impl Log {
 
     /// Returns whether anything had to be made durable.
     pub fn commit(&mut self) -> io::Result<bool> {
+        self.flush()?;
         self.needs_sync.then(|| self.file.sync_data()).transpose()?;
         Ok(std::mem::take(&mut self.needs_sync))
     }

@@ -78,8 +78,6 @@ pub struct Contents {
     pieces: Vec<Piece>,
     /// By rank.
     pub wrote: BTreeMap<u32, RangeSet<u64>>,
-    /// The shortest that it has been cut to.
-    pub truncated: Option<u64>,
     /// The lengths that it has been cut to, each of which may lie within an append.
     pub cuts: BTreeSet<u64>,
     /// Each with its rank.
@@ -189,11 +187,7 @@ impl Plan {
             Record::Linked(id) => self.contents(id, aliases).is_linked = true,
             Record::LeftFrom(id, start) => lower(&mut self.contents(id, aliases).left_from, start),
             Record::Mapped(id) => self.contents(id, aliases).is_mapped = true,
-            Record::Truncated(id, len) => {
-                let contents = self.contents(id, aliases);
-                lower(&mut contents.truncated, len);
-                contents.cuts.insert(len);
-            }
+            Record::Truncated(id, len) => _ = self.contents(id, aliases).cuts.insert(len),
             Record::Appended(id, ref append) => {
                 self.contents(id, aliases).appends.push((rank, append.clone()))
             }
@@ -225,6 +219,11 @@ impl Contents {
     /// Before any bytes that are to be taken back.
     pub fn first_len(&self) -> u64 {
         self.first.map_or(0, |(_, len)| len).min(self.left_from.unwrap_or(u64::MAX))
+    }
+
+    /// The shortest that it has been cut to.
+    pub fn truncated(&self) -> Option<u64> {
+        self.cuts.first().copied()
     }
 
     /// Of the bytes that the file had, each from its oldest record, in the order of the file.

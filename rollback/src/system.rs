@@ -130,6 +130,13 @@ pub fn checksum(file: &File, range: Range<u64>) -> io::Result<u32> {
     Ok(hasher.finalize())
 }
 
+/// Has the disk begin to take these bytes, and does not wait for that.
+pub fn begin_flush(file: &File, range: Range<u64>) {
+    let (start, len) = (range.start as i64, (range.end - range.start) as i64);
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), start, len, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
 /// Makes what has been written to a file or a directory durable, if the cluster `is_durable` or
 /// another host may need it. One that has gone since needs nothing.
 pub fn sync_file(path: &Path, is_durable: bool) -> io::Result<()> {

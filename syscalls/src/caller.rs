@@ -2,17 +2,19 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use bytemuck::Pod;
 use nix::errno::Errno;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags};
+use rustix::path::DecInt;
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use crate::{Data, Name};
@@ -24,13 +26,25 @@ const USUAL_PATH_BYTES: u64 = 256;
 const MOST_BYTES: u64 = 0x7fff_f000;
 
 /// By the id that the listener's process sees.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Caller(i32);
 
 /// The state of an open file description.
 pub struct Opening {
     pub flags: i32,
     pub position: u64,
+}
+
+/// Tells the state of whatever a descriptor's number stands for when it is read.
+pub struct OpeningSource(File);
+
+/// A thread's table of descriptors.
+pub struct Descriptors(OwnedFd);
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Inode {
+    pub device: u64,
+    number: u64,
 }
 
 /// A shared mapping that may be written.
@@ -53,6 +67,30 @@ fn field<'a>(text: &'a str, key: &str) -> io::Result<&'a str> {
 pub(crate) fn range_of(line: &str) -> Option<Range<u64>> {
     let (start, end) = line.split(' ').next()?.split_once('-')?;
     Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
+}
+
+impl OpeningSource {
+    pub fn read(&self) -> io::Result<Opening> {
+        let mut bytes = [0; 64];
+        let len = self.0.read_at(&mut bytes, 0)?;
+        let text = String::from_utf8_lossy(&bytes[..len]);
+        Ok(Opening {
+            flags: i32::from_str_radix(field(&text, "flags")?, 8).map_err(io::Error::other)?,
+            position: field(&text, "pos")?.parse::<i64>().map_err(io::Error::other)? as u64,
+        })
+    }
+}
+
+impl Descriptors {
+    /// With its length, if the descriptor is of a regular file that has a name.
+    pub fn status(&self, descriptor: i32) -> io::Result<Option<(Inode, u64)>> {
+        let wanted = StatxFlags::TYPE | StatxFlags::NLINK | StatxFlags::SIZE | StatxFlags::INO;
+        let status = rustix::fs::statx(&self.0, DecInt::new(descriptor), AtFlags::empty(), wanted)?;
+        let is_file = FileType::from_raw_mode(status.stx_mode.into()).is_file();
+        let device = rustix::fs::makedev(status.stx_dev_major, status.stx_dev_minor);
+        let inode = Inode { device, number: status.stx_ino };
+        Ok((is_file && status.stx_nlink > 0).then_some((inode, status.stx_size)))
+    }
 }
 
 impl Caller {
@@ -150,13 +188,16 @@ impl Caller {
     }
 
     pub fn opening(self, descriptor: i32) -> io::Result<Opening> {
-        let mut bytes = [0; 64];
-        let len = File::open(self.path(format_args!("fdinfo/{descriptor}")))?.read(&mut bytes)?;
-        let text = String::from_utf8_lossy(&bytes[..len]);
-        Ok(Opening {
-            flags: i32::from_str_radix(field(&text, "flags")?, 8).map_err(io::Error::other)?,
-            position: field(&text, "pos")?.parse::<i64>().map_err(io::Error::other)? as u64,
-        })
+        self.opening_source(descriptor)?.read()
+    }
+
+    pub fn opening_source(self, descriptor: i32) -> io::Result<OpeningSource> {
+        File::open(self.path(format_args!("fdinfo/{descriptor}"))).map(OpeningSource)
+    }
+
+    pub fn descriptors(self) -> io::Result<Descriptors> {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        Ok(Descriptors(rustix::fs::open(self.path("fd"), flags, Mode::empty())?))
     }
 
     /// A copy of the descriptor, which shares its position.

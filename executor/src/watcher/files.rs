@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use cmde_mailbox::Gate;
 use cmde_rollback::{Digest, FileId, Found, Halt, Recorder, SAMPLE_BYTES, Target, Verdict};
@@ -16,6 +17,7 @@ use cmde_syscalls::{Call, Caller, Data, Name, Opening, Reply, Route};
 use nix::libc;
 use rustix::fs::{Mode, OFlags};
 
+use super::descriptors::{Open, Run};
 use super::reply::reply;
 use super::usage::Reading;
 use crate::files::Journal;
@@ -35,7 +37,8 @@ pub struct FileCalls {
     /// The image holds the first release's library, which does not say when it is in MPI-IO.
     has_first_library: bool,
     /// Of the files that have been written, as of this interval. `None` for one that is not followed.
-    paths: (u64, HashMap<FileId, Option<Option<PathBuf>>>),
+    paths: (u64, HashMap<FileId, Option<Option<Arc<Path>>>>),
+    pub(super) run: Run,
     /// Each thread's last write at a descriptor's position. Until it lands, that position is too low.
     unlanded: Vec<(Caller, FileId, u64)>,
     /// The id by which a caller knows itself.
@@ -74,10 +77,10 @@ type Outcome<T = Verdict> = Result<T, Unrecorded>;
 
 /// A regular file that a call is about to change.
 struct Written {
-    file: File,
+    file: Arc<File>,
     id: FileId,
     len: u64,
-    path: Option<PathBuf>,
+    path: Option<Arc<Path>>,
 }
 
 impl Written {
@@ -106,8 +109,18 @@ fn changes(call: Call) -> bool {
 
 impl FileCalls {
     pub fn new(journal: Journal, gate: Gate, has_first_library: bool) -> Self {
-        let (paths, unlanded, known_id, has_changed, last_path) = Default::default();
-        Self { journal, gate, has_first_library, paths, unlanded, known_id, has_changed, last_path }
+        let (paths, run, unlanded, known_id, has_changed, last_path) = Default::default();
+        Self {
+            journal,
+            gate,
+            has_first_library,
+            paths,
+            run,
+            unlanded,
+            known_id,
+            has_changed,
+            last_path,
+        }
     }
 
     /// Of the last call that was recorded, or is waiting to be.
@@ -136,6 +149,9 @@ impl FileCalls {
         call: Call,
         random: impl FnOnce() -> io::Result<OwnedFd>,
     ) -> Result<Reply, Halt> {
+        if matches!(call, Call::Remove(_) | Call::Rename { .. }) {
+            self.run.end();
+        }
         let call = match call {
             Call::OpenHow { name, how } => match caller.read::<u64>(how) {
                 Ok(flags) => Call::Open { name, flags: flags as i32 },
@@ -373,8 +389,8 @@ impl FileCalls {
                 let written = Written {
                     id: found.id().ok_or(Unrecorded::Irrelevant)?,
                     len: found.len,
-                    file,
-                    path: Some(path),
+                    file: file.into(),
+                    path: Some(path.into()),
                 };
                 self.change(caller, &written, |recorder, target| {
                     recorder.map(target, pages(mapping.offset, len))
@@ -450,9 +466,8 @@ impl FileCalls {
 
     /// The file behind a descriptor, if it is followed and open for writing.
     fn written(&mut self, caller: Caller, descriptor: i32) -> Outcome<(Written, Opening)> {
-        let file = caller.file(descriptor)?;
-        let found = Found::of(&file)?;
-        let id = found.id().filter(|_| found.links > 0).ok_or(Unrecorded::Irrelevant)?;
+        let Open { file, id, len } =
+            self.run.file(caller, descriptor)?.ok_or(Unrecorded::Irrelevant)?;
         let (interval, paths) = &mut self.paths;
         if std::mem::replace(interval, self.journal.interval()) != *interval || paths.len() == PATHS
         {
@@ -462,15 +477,13 @@ impl FileCalls {
             let inside = fs::read_link(caller.path(format_args!("fd/{descriptor}")))?;
             let path = caller.outside(&inside).filter(|path| self.journal.follows(path));
             unknown.insert(
-                path.map(|path| (!cmde_snapshot::is_removed(path.as_ref())).then_some(path)),
+                path.map(|path| (!cmde_snapshot::is_removed(path.as_ref())).then(|| path.into())),
             );
         }
         let path = paths[&id].clone().ok_or(Unrecorded::Irrelevant)?;
-        let opening = caller.opening(descriptor)?;
+        let opening = self.run.opening(caller, descriptor)?;
         match opening.flags & (libc::O_ACCMODE | libc::O_PATH) {
-            libc::O_WRONLY | libc::O_RDWR => {
-                Ok((Written { file, id, len: found.len, path }, opening))
-            }
+            libc::O_WRONLY | libc::O_RDWR => Ok((Written { file, id, len, path }, opening)),
             _ => Err(Unrecorded::Irrelevant),
         }
     }
@@ -481,7 +494,7 @@ impl FileCalls {
         written: &Written,
         work: impl FnOnce(&mut Recorder, &Target) -> Result<(), Halt> + Send,
     ) -> Outcome {
-        written.path.iter().for_each(|path| self.last_path.clone_from(path));
+        written.path.iter().for_each(|path| (**path).clone_into(&mut self.last_path));
         self.record(caller, true, |recorder| {
             work(recorder, &written.target()).map(|()| Verdict::Proceed)
         })
@@ -524,7 +537,7 @@ impl FileCalls {
         if len == 0 {
             return Err(Unrecorded::Irrelevant);
         }
-        written.path.iter().for_each(|path| self.last_path.clone_from(path));
+        written.path.iter().for_each(|path| (**path).clone_into(&mut self.last_path));
         let target = written.target();
         if appends {
             let digest = digest(caller, &parts)?;
@@ -577,5 +590,5 @@ fn unnamed(caller: Caller, name: Name) -> Option<Written> {
     };
     let file = caller.file(descriptor).ok()?;
     let found = Found::of(&file).ok().filter(|found| found.links == 0)?;
-    Some(Written { id: found.id()?, len: found.len, file, path: None })
+    Some(Written { id: found.id()?, len: found.len, file: file.into(), path: None })
 }

@@ -2,6 +2,7 @@
 //! `chance` and `usage` make random bytes and processor times come again in a replay.
 
 mod chance;
+mod descriptors;
 mod files;
 mod reply;
 mod usage;
@@ -33,6 +34,8 @@ const ROOM_PATIENCE: Duration = Duration::from_secs(600);
 /// Other errors, such as a lack of descriptors, pass sooner or never.
 const ERROR_PATIENCE: Duration = Duration::from_secs(10);
 const POLL: Timespec = Timespec { tv_sec: 0, tv_nsec: 3_000_000 };
+/// A run of writes is over when no call has come for this long.
+const LULL: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 /// Replies that found their threads interrupted, and are kept for when those try again.
 const UNDELIVERED: usize = 64;
 
@@ -143,7 +146,9 @@ impl Serving {
             let mut ready =
                 vec![PollFd::new(listener, PollFlags::IN), PollFd::new(&self.stop, PollFlags::IN)];
             ready.extend(stream.as_ref().map(|stream| PollFd::new(stream, PollFlags::OUT)));
-            let _ = poll(&mut ready, None);
+            if poll(&mut ready, self.files.run.is_under_way().then_some(&LULL)) == Ok(0) {
+                self.files.run.end();
+            }
             let [calls, stop] = [0, 1].map(|place| ready[place].revents());
             if ready.get(2).is_some_and(|stream| !stream.revents().is_empty()) {
                 self.shared.chance().fill_stream();

@@ -37,6 +37,10 @@ pub struct Disk {
     /// With the attempt that has learnt it, and the incarnation if it is only read. A new attempt may
     /// bring a copy of any file, and a restore one of an input.
     identity: Cell<Option<(Identity, u64, Option<u64>)>>,
+    /// Asked once in each life, since the question goes to the executor.
+    is_local: Cell<Option<bool>>,
+    /// That of the last operation.
+    life: Cell<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -79,7 +83,8 @@ impl Disk {
                         "MPI-IO cannot write in a rank's private directory: submit the job with `--files shared`"
                     );
                 }
-                Ok(Self { mpi, path, is_open: false.into(), identity: None.into() })
+                let (is_open, identity, is_local, life) = Default::default();
+                Ok(Self { mpi, path, is_open, identity, is_local, life })
             }
             Err(error) => {
                 fail!(MPI_ERR_BAD_FILE, "\"{}\" names no file: {error}", name.escape_ascii())
@@ -135,6 +140,9 @@ impl Disk {
                     && life.is_none_or(|life| life == session.lives)
             })
         });
+        if self.life.replace(session.lives) != session.lives {
+            self.is_local.set(None);
+        }
         let is_live = recalled.is_none();
         let mut outcome = recalled.unwrap_or_else(|| {
             session.mailbox.set_file_thread(system::real_thread_id());
@@ -211,6 +219,12 @@ impl Disk {
         self.observe(Deed::Delete, &[], delete).map(drop)
     }
 
+    fn is_local(&self, file: &File) -> bool {
+        let is_local = self.is_local.get().unwrap_or_else(|| system::is_on_this_machine(file));
+        self.is_local.set(Some(is_local));
+        is_local
+    }
+
     fn open(&self, reads: bool, writes: bool) -> io::Result<File> {
         let open = || OpenOptions::new().read(reads).write(writes).open(&self.path);
         let opened = open().or_else(|_| {
@@ -221,8 +235,7 @@ impl Disk {
         let number = match (found, self.identity.get().map(|(identity, ..)| identity)) {
             (Ok((facts, _)), _) if facts.is_dir() => libc::EISDIR,
             (Ok((facts, file)), known)
-                if known.is_none_or(|known| known == identity(&facts))
-                    || !system::is_on_this_machine(&file) =>
+                if known.is_none_or(|known| known == identity(&facts)) || !self.is_local(&file) =>
             {
                 return Ok(file);
             }
@@ -239,7 +252,7 @@ impl Disk {
     pub fn begin(&self, reads: bool, writes: bool) -> Result<u64> {
         let look = || {
             let file = self.open(reads, writes)?;
-            let (facts, is_local) = (file.metadata()?, system::is_on_this_machine(&file));
+            let (facts, is_local) = (file.metadata()?, self.is_local(&file));
             let [inode, born] = identity(&facts);
             Ok(bytemuck::bytes_of(&[inode, born, facts.len(), is_local.into()]).to_vec())
         };
@@ -286,7 +299,7 @@ impl Disk {
             let (file, mut done) = (self.open(true, false)?, 0);
             if is_atomic {
                 file.lock_shared()?;
-            } else if let (Some(first), false) = (runs.first(), system::is_on_this_machine(&file)) {
+            } else if let (Some(first), false) = (runs.first(), self.is_local(&file)) {
                 system::lock_byte(&file, first.0, false);
             }
             let mut bytes = zeroed(runs.iter().map(|run| run.1).sum())
@@ -310,7 +323,7 @@ impl Disk {
     pub fn write(&self, runs: &[Run], mut bytes: &[u8], is_atomic: bool) -> Result {
         let write = || {
             let file = self.open(false, true)?;
-            let is_remote = !system::is_on_this_machine(&file);
+            let is_remote = !self.is_local(&file);
             if is_atomic {
                 file.lock()?;
             } else if let (Some(first), true) = (runs.first(), is_remote) {

@@ -195,7 +195,7 @@ impl Changes {
             if contents.wrote.is_empty() {
                 log.add(Record::Overwrites(target.id))?;
             }
-            log.add(Record::Wrote(target.id, bytes.clone()))?;
+            log.defer(Record::Wrote(target.id, bytes.clone()));
             contents.wrote.insert(bytes);
         }
         Ok(())

@@ -25,6 +25,7 @@ impl Recorder {
         let (changes, log, uses) = self.parts();
         changes.write(log, uses, target, bytes.clone())?;
         self.trace_bytes(target, bytes.clone(), head)?;
+        self.write_behind.note(target, &bytes);
         self.leftovers.note_write(target.id, bytes);
         self.note_target(target)
     }

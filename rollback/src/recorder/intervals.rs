@@ -73,6 +73,7 @@ impl Recorder {
             unsynced: BTreeSet::new(),
             remarks: Vec::new(),
             traces: Default::default(),
+            write_behind: Default::default(),
             disturbed_since: None,
             mapped: BTreeSet::new(),
             progress: (progress, false),
@@ -160,7 +161,8 @@ impl Recorder {
     pub fn has_another_writer(&self, path: &Path) -> Result<bool, Halt> {
         let Some(id) = Found::at(path)?.and_then(|found| found.id()) else { return Ok(false) };
         let key = Key::contents(id);
-        Ok(self.uses.claims.get(key)?.writers() > self.uses.has(&self.log, key, Use::Write).into())
+        let is_writer = self.uses.has(&self.log, key, Use::Write);
+        Ok(self.uses.claims.get(key)?.has_another_writer(self.log.place.rank, is_writer))
     }
 
     /// Begins a new interval, while no process of the rank runs. Also returns the files and directories
@@ -196,10 +198,11 @@ impl Recorder {
         if let Err(halt) = begun {
             // The interval goes on, since the new one lacks records.
             let abandoned = self.uses.resume(used);
-            self.uses.release(abandoned);
             (self.log, self.changes, self.remarks, self.unsynced) =
                 (earlier, changes, remarks, unsynced);
             let _ = ["log", "held"].map(|kind| std::fs::remove_file(place.numbered(kind, number)));
+            // Only now: a successor that found the log would release these a second time.
+            self.uses.release(abandoned);
             return Err(halt);
         }
         self.uses.release(used);

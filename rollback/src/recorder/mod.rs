@@ -29,6 +29,7 @@ use crate::claims::Key;
 use crate::log::Log;
 use crate::record::Record;
 use crate::traces::Traces;
+use crate::write_behind::WriteBehind;
 use crate::{FileId, Halt, Point};
 
 /// Where software is installed. Most of a program's start is spent looking there.
@@ -124,6 +125,7 @@ pub struct Recorder {
     progress: (u64, bool),
     replays_to: Option<u64>,
     traces: Traces,
+    write_behind: WriteBehind,
     /// The latest of the [`Record::Disturbed`] in this interval's log.
     disturbed_since: Option<u64>,
     /// What is written to these is not seen.

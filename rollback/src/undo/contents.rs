@@ -109,7 +109,7 @@ impl<'a> Judged<'a> {
 
     /// The bytes that the file had, and that the job has cut off.
     fn cut(&self) -> Range<u64> {
-        self.contents.truncated.unwrap_or(u64::MAX).min(self.first_len)..self.first_len
+        self.contents.truncated().unwrap_or(u64::MAX).min(self.first_len)..self.first_len
     }
 
     pub fn is_new_and_foreign(&self) -> bool {
@@ -195,7 +195,7 @@ impl<'a> Judged<'a> {
     /// If the file `must_go_back`, it is not left longer for the sake of writers who have yet to write.
     pub fn undo(&self, path: &Path, is_in_use: bool, must_go_back: bool) -> io::Result<Undone> {
         let has_its_bytes = self.wrote.is_empty()
-            && self.contents.truncated.is_none()
+            && self.contents.truncated().is_none()
             && self.contents.appends.is_empty()
             && self.len == self.first_len;
         let undone = match self.is_untouched() || (has_its_bytes && !self.is_new) {
@@ -219,7 +219,7 @@ impl<'a> Judged<'a> {
             let file = open(path, false)?;
             !system::is_remote(&file) && matches!(Lease::take(&file, false), Err(Errno::EAGAIN))
         };
-        let only_appends = self.wrote.is_empty() && self.contents.truncated.is_none();
+        let only_appends = self.wrote.is_empty() && self.contents.truncated().is_none();
         let is_contested = self.foreign_end.is_some() || (has_writers && only_appends);
         if self.is_new && !is_contested {
             return Ok(Undone::default());

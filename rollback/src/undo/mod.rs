@@ -216,7 +216,7 @@ impl<'a> Undo<'a> {
     fn samples(&self, id: FileId, contents: &Contents) -> Vec<(u64, Sample, u64)> {
         let is_plain = contents.wrote.len() == 1
             && !contents.is_mapped
-            && (contents.truncated.is_none() || contents.appends.is_empty());
+            && (contents.truncated().is_none() || contents.appends.is_empty());
         let rank = contents.wrote.keys().next().filter(|_| is_plain);
         let traces = rank.and_then(|rank| self.plan.traces.get(rank));
         traces.map_or_else(Vec::new, |(_, traces)| traces.samples(id, &(0..u64::MAX)))
