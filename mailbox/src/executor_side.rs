@@ -52,6 +52,7 @@ impl Gate {
     }
 
     pub fn open(&self) {
+        self.seat.by_executor().pauses.fetch_add(1, SeqCst);
         self.seat.by_executor().gate.store(0, SeqCst);
         futex::wake(&self.seat.by_executor().gate);
     }

@@ -15,6 +15,7 @@ mod rank_side;
 mod ring;
 mod seat;
 mod spin;
+mod unwatched;
 
 use std::os::fd::RawFd;
 
@@ -24,6 +25,7 @@ pub use rank_side::{Presence, RankMailbox};
 pub use ring::Corrupt;
 pub use seat::Phase;
 pub use spin::Spin;
+pub use unwatched::write_unwatched;
 
 /// The descriptors that a rank inherits: high enough that programs leave them alone, and below the
 /// usual limit of 1024.

@@ -7,7 +7,7 @@
 use std::fs::File;
 use std::io;
 use std::mem::ManuallyDrop;
-use std::os::fd::FromRawFd;
+use std::os::fd::{BorrowedFd, FromRawFd};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -171,6 +171,11 @@ impl RankMailbox {
         self.seat.by_executor().gate.load(Acquire) != 0
     }
 
+    /// Goes up at each pause for an image.
+    pub fn pauses(&self) -> u32 {
+        self.seat.by_executor().pauses.load(Acquire)
+    }
+
     #[cold]
     fn attach(&mut self, incarnation: Incarnation) -> io::Result<()> {
         let commons = Layout::of(Mapping::inherit(COMMONS_FD, COMMONS_ADDRESS)?);
@@ -319,8 +324,10 @@ impl RankMailbox {
 
     fn ring_doorbell(&self) {
         if futex::take_flag(&self.seat.flags().executor_listens) {
-            // SAFETY: one readable byte. A full pipe has rung already, so the result is of no use.
-            unsafe { libc::write(DOORBELL_FD, [0u8].as_ptr().cast(), 1) };
+            // SAFETY: a program must leave the descriptor open.
+            let doorbell = unsafe { BorrowedFd::borrow_raw(DOORBELL_FD) };
+            // A full pipe has rung already.
+            let _ = crate::write_unwatched(doorbell, &[0], None);
         }
     }
 

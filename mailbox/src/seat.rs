@@ -57,6 +57,8 @@ pub struct ByExecutor {
     pub spin: AtomicU32,
     /// Goes up when the rank should look again at what it waits for.
     pub nudges: AtomicU32,
+    /// How often the gate has been opened.
+    pub pauses: AtomicU32,
     /// How many of this incarnation's observations are stable.
     pub stable_observations: AtomicU64,
     /// Unless it is zero, the rank stands still when it has sent so many messages.

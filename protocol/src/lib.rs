@@ -40,6 +40,10 @@ use serde::{Deserialize, Serialize};
 
 pub use ids::*;
 
+/// libmp puts this in an argument that the kernel ignores, for a call that a rank's filter lets pass.
+/// As the mode of `fallocate`, it announces such calls.
+pub const UNWATCHED: u32 = 0x636d_6465;
+
 macro_rules! messages {
     ($($variant:ident($body:ty),)*) => {
         /// Anything that travels on a link.

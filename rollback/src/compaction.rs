@@ -120,7 +120,7 @@ fn merge(
             });
         }
         for (&id, path) in &plan.carried {
-            let was = crate::record::Was::File { id, mode: 0 };
+            let was = crate::record::Was::File { id, attributes: Default::default() };
             add(Record::Name { path: path.into(), order: u64::MAX, was, is_carried: true });
         }
         for &(_, id) in &plan.kept {

@@ -36,6 +36,8 @@ pub struct Found {
     pub kind: Kind,
     pub len: u64,
     pub mode: u32,
+    /// The user and the group.
+    pub owners: (u32, u32),
     pub links: u32,
 }
 
@@ -70,7 +72,8 @@ impl Found {
     /// It does not ask for times, for which NFS would first flush the file.
     pub fn of(file: impl AsFd) -> io::Result<Self> {
         let wanted = StatxFlags::TYPE | StatxFlags::MODE | StatxFlags::NLINK | StatxFlags::SIZE;
-        let status = rustix::fs::statx(&file, "", AtFlags::EMPTY_PATH, wanted | StatxFlags::INO)?;
+        let wanted = wanted | StatxFlags::INO | StatxFlags::UID | StatxFlags::GID;
+        let status = rustix::fs::statx(&file, "", AtFlags::EMPTY_PATH, wanted)?;
         let kind = match FileType::from_raw_mode(status.stx_mode.into()) {
             FileType::RegularFile => Kind::File(FileId(identity(&file, status.stx_ino))),
             FileType::Directory => Kind::Directory,
@@ -79,7 +82,8 @@ impl Found {
             _ => Kind::Other,
         };
         let mode = u32::from(status.stx_mode) & 0o7777;
-        Ok(Self { kind, len: status.stx_size, mode, links: status.stx_nlink })
+        let owners = (status.stx_uid, status.stx_gid);
+        Ok(Self { kind, len: status.stx_size, mode, owners, links: status.stx_nlink })
     }
 
     pub fn at(path: &Path) -> io::Result<Option<Self>> {

@@ -17,6 +17,7 @@
 //! BASE/JOB/RANK/alive-STAMP     locked while a process of that incarnation is left; not empty once it is fenced
 //! ```
 
+mod attributes;
 mod behind;
 pub mod claim;
 mod claims;

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use rangemap::RangeSet;
 
+use crate::attributes::Attributes;
 use crate::log::Interval;
 use crate::place::{Place, load, store};
 use crate::record::{Append, Entry, Record, Was};
@@ -100,6 +101,8 @@ pub struct Plan {
     pub unfollowed: Option<String>,
     /// By rank, with the stamp of the incarnation that has left them, which is its last.
     pub traces: BTreeMap<u32, (u64, Traces)>,
+    /// By rank, those that each file first had, under any of its names.
+    attributes: BTreeMap<(u32, FileId), Attributes>,
     /// By rank, the number of its first interval.
     firsts: BTreeMap<u32, u64>,
     /// The last change by another program to what had been left before these intervals.
@@ -138,7 +141,15 @@ impl Plan {
             Record::Overwrites(id) if !is_whole => wrote(id, 0..u64::MAX),
             Record::Name { ref path, order, ref was, is_carried } => {
                 let was = match *was {
-                    Was::File { id, mode } => Was::File { id: aliases.newest(id), mode },
+                    Was::File { id, ref attributes } if !is_carried => {
+                        let id = aliases.newest(id);
+                        let oldest =
+                            self.attributes.entry((rank, id)).or_insert(attributes.clone());
+                        Was::File { id, attributes: oldest.clone() }
+                    }
+                    Was::File { id, ref attributes } => {
+                        Was::File { id: aliases.newest(id), attributes: attributes.clone() }
+                    }
                     _ => was.clone(),
                 };
                 self.carried.extend(was.id().filter(|_| is_carried).map(|id| (id, path.into())));

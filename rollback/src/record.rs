@@ -12,6 +12,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::attributes::Attributes;
 use crate::claim::Use;
 use crate::claims::Key;
 use crate::traces::{Occupants, Sample};
@@ -112,11 +113,9 @@ pub enum Was {
     Absent,
     File {
         id: FileId,
-        mode: u32,
+        attributes: Attributes,
     },
-    Directory {
-        mode: u32,
-    },
+    Directory(Attributes),
     Link(OsString),
     Pipe {
         mode: u32,
@@ -127,10 +126,10 @@ pub enum Was {
 
 impl Was {
     pub fn of(path: &Path, found: Option<Found>) -> io::Result<Self> {
-        let Some(Found { kind, mode, .. }) = found else { return Ok(Self::Absent) };
+        let Some(found @ Found { kind, mode, .. }) = found else { return Ok(Self::Absent) };
         Ok(match kind {
-            Kind::File(id) => Self::File { id, mode },
-            Kind::Directory => Self::Directory { mode },
+            Kind::File(id) => Self::File { id, attributes: Attributes::of(path, found) },
+            Kind::Directory => Self::Directory(Attributes::of(path, found)),
             Kind::Link => Self::Link(fs::read_link(path)?.into()),
             Kind::Pipe => Self::Pipe { mode },
             Kind::Other => Self::Other,

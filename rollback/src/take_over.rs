@@ -405,22 +405,21 @@ fn taken_further_back() -> Halt {
 }
 
 /// A script's steps are not run again, and their files stay. So a script that goes back to before a
-/// step must find what it found before. It may have its listings from the log.
+/// step must find what it had found by then. It may have its listings from the log.
 fn check_steps(
     entries: &[Entries],
     plan: &Plan,
     left: &Left,
     has_listings: bool,
 ) -> Result<(), Halt> {
-    if tickets(entries).is_empty() {
-        return Ok(());
-    }
+    let records = Vec::from_iter(records(entries));
+    let last_step = records.iter().rposition(|record| matches!(record, Record::Stepped(_)));
     let is_hidden = |path: &Path| left.names.contains_key(path.as_os_str());
     let rewritten = BTreeSet::from_iter(
         plan.files.values().flat_map(|contents| &contents.paths).chain(plan.names.keys()),
     );
     let mut checked = BTreeSet::new();
-    for record in records(entries) {
+    for record in &records[..last_step.unwrap_or(0)] {
         let (path, is_same) = match record {
             Record::Seen(path, seen) if checked.insert((path, false)) => {
                 let now = if is_hidden(path.as_ref()) {

@@ -221,7 +221,7 @@ fn fixed_addresses() -> Result<String> {
 fn journal() -> Result<String> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     // The filter goes with the thread, which makes no watched call.
-    let install = move || Filter::new(Scope::Devices, -1).install(&theirs.into());
+    let install = move || Filter::new(Scope::Devices).install(&theirs.into());
     std::thread::spawn(install).join().ok().context("the filter cannot be made")??;
     Listener::receive(&ours.into()).context("system calls cannot be watched")?;
     Ok("a rank's system calls can be watched, and its files taken back".into())

@@ -40,9 +40,9 @@ fn give(action: u32) -> Instruction {
 }
 
 impl Filter {
-    /// Writes to the descriptor `spared` are not watched. The kernel remembers which calls pass
-    /// whatever their arguments, so the program's length costs those nothing.
-    pub fn new(scope: Scope, spared: RawFd) -> Self {
+    /// The kernel remembers which calls pass whatever their arguments, so the program's length costs
+    /// those nothing.
+    pub fn new(scope: Scope) -> Self {
         let foreign =
             give(if scope >= Scope::Files { SECCOMP_RET_USER_NOTIF } else { SECCOMP_RET_ALLOW });
         let mut program = vec![load(ARCH), jump(BPF_JEQ, AUDIT_ARCH_X86_64, 1, 0), foreign];
@@ -55,7 +55,6 @@ impl Filter {
                 let (place, mask, comparison) = match *test {
                     Test::Is(place, mask, value) => (place, mask, jump(BPF_JEQ, value, 0, left)),
                     Test::IsNot(place, mask, value) => (place, mask, jump(BPF_JEQ, value, left, 0)),
-                    Test::IsNotSpared(place) => (place, !0, jump(BPF_JEQ, spared as u32, left, 0)),
                 };
                 let masking = ((BPF_ALU | BPF_AND | BPF_K) as u16, 0, 0, mask);
                 program.extend([load(ARGUMENTS + 8 * place as u32), masking, comparison]);

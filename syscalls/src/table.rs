@@ -1,8 +1,8 @@
 //! The one table of the system calls that name or change a file, or that give chance.
 //!
-//! Reads are left out, since a filter sees only a descriptor's number. So are the calls that change
-//! only a file's owner or attributes by descriptor, which are not taken back.
+//! Reads are left out, since a filter sees only a descriptor's number.
 
+use cmde_protocol::UNWATCHED;
 use libc::*;
 
 use crate::StatusBuffer;
@@ -86,7 +86,8 @@ pub enum Call {
         old: Name,
         new: Name,
     },
-    ChangeMode(Name),
+    /// Its mode, its owners or its extended attributes.
+    ChangeAttributes(Name),
     ChangeTimes(Name),
     Truncate {
         name: Name,
@@ -95,6 +96,12 @@ pub enum Call {
     Allocate {
         descriptor: i32,
         mode: i32,
+        offset: u64,
+        len: u64,
+    },
+    /// libmp may overwrite these bytes unwatched until the next image. With none, it reads the file so.
+    Announce {
+        descriptor: i32,
         offset: u64,
         len: u64,
     },
@@ -160,8 +167,6 @@ pub(crate) enum Test {
     /// Under this mask, it has this value.
     Is(usize, u32, u32),
     IsNot(usize, u32, u32),
-    /// It is not the descriptor that the filter spares.
-    IsNotSpared(usize),
 }
 
 pub(crate) enum Action {
@@ -234,6 +239,14 @@ fn write(descriptor: u64, data: Data, offset: u64, flags: u64) -> Call {
     Call::Write { descriptor: descriptor as i32, data, offset, flags: flags as i32 }
 }
 
+fn allocate([descriptor, mode, offset, len, ..]: [u64; 6]) -> Call {
+    let descriptor = descriptor as i32;
+    match mode as u32 {
+        UNWATCHED => Call::Announce { descriptor, offset, len },
+        mode => Call::Allocate { descriptor, mode: mode as i32, offset, len },
+    }
+}
+
 fn buffer(address: u64, len: u64) -> Data {
     Data::Buffer { address, len }
 }
@@ -272,21 +285,21 @@ const TABLE: &[&[Row]] = {
             SYS_dup [STAND_IN] => Watch(|a| duplicate(a[0], F_DUPFD)),
             SYS_fcntl [STAND_IN, Is(1, ALL, F_DUPFD_CLOEXEC as u32)] => Watch(|a| duplicate(a[0], a[1] as i32)),
             SYS_open => Watch(|a| open(CWD, a[0], a[1])),
-            SYS_openat => Watch(|a| open(a[0], a[1], a[2])),
+            SYS_openat [IsNot(3, ALL, UNWATCHED)] => Watch(|a| open(a[0], a[1], a[2])),
             SYS_openat2 => Watch(|a| OpenHow { name: target(a[0], a[1]), how: a[2] }),
         }
         Files {
             SYS_mmap [Is(3, (MAP_SHARED | MAP_ANONYMOUS) as u32, MAP_SHARED as u32)]
                 => Watch(|a| MapShared { descriptor: a[4] as i32, offset: a[5], len: a[1] }),
             SYS_mremap => Watch(|a| Remap { address: a[0], len: a[2] }),
-            SYS_write [IsNotSpared(0)] => Watch(|a| write(a[0], buffer(a[1], a[2]), u64::MAX, 0)),
+            SYS_write => Watch(|a| write(a[0], buffer(a[1], a[2]), u64::MAX, 0)),
             SYS_pwrite64 => Watch(|a| write(a[0], buffer(a[1], a[2]), a[3], 0)),
             SYS_writev => Watch(|a| write(a[0], vector(a[1], a[2]), u64::MAX, 0)),
             SYS_pwritev => Watch(|a| write(a[0], vector(a[1], a[2]), a[3], 0)),
-            SYS_pwritev2 => Watch(|a| write(a[0], vector(a[1], a[2]), a[3], a[5])),
+            SYS_pwritev2 [IsNot(4, ALL, UNWATCHED)] => Watch(|a| write(a[0], vector(a[1], a[2]), a[3], a[5])),
             SYS_sendfile => Watch(|a| copy([a[1], a[2], a[0], 0, a[3], 0])),
             SYS_splice | SYS_copy_file_range => Watch(copy),
-            SYS_fallocate => Watch(|a| Allocate { descriptor: a[0] as i32, mode: a[1] as i32, offset: a[2], len: a[3] }),
+            SYS_fallocate => Watch(allocate),
             SYS_truncate => Watch(|a| Truncate { name: target(CWD, a[0]), len: a[1] }),
             SYS_ftruncate => Watch(|a| Truncate { name: open_file(a[0]), len: a[1] }),
 
@@ -308,10 +321,13 @@ const TABLE: &[&[Row]] = {
             SYS_rename => Watch(|a| Rename { old: link(CWD, a[0]), new: link(CWD, a[1]), flags: 0 }),
             SYS_renameat => Watch(|a| Rename { old: link(a[0], a[1]), new: link(a[2], a[3]), flags: 0 }),
             SYS_renameat2 => Watch(|a| Rename { old: link(a[0], a[1]), new: link(a[2], a[3]), flags: a[4] as u32 }),
-            SYS_chmod => Watch(|a| ChangeMode(target(CWD, a[0]))),
-            SYS_fchmod => Watch(|a| ChangeMode(open_file(a[0]))),
-            SYS_fchmodat => Watch(|a| ChangeMode(target(a[0], a[1]))),
-            SYS_fchmodat2 => Watch(|a| ChangeMode(by_flags(a[0], a[1], a[3]))),
+            SYS_chmod | SYS_chown | SYS_setxattr | SYS_removexattr => Watch(|a| ChangeAttributes(target(CWD, a[0]))),
+            SYS_lchown | SYS_lsetxattr | SYS_lremovexattr => Watch(|a| ChangeAttributes(link(CWD, a[0]))),
+            SYS_fchmod | SYS_fchown | SYS_fsetxattr | SYS_fremovexattr => Watch(|a| ChangeAttributes(open_file(a[0]))),
+            SYS_fchmodat => Watch(|a| ChangeAttributes(target(a[0], a[1]))),
+            SYS_fchmodat2 => Watch(|a| ChangeAttributes(by_flags(a[0], a[1], a[3]))),
+            SYS_fchownat => Watch(|a| ChangeAttributes(by_flags(a[0], a[1], a[4]))),
+            SYS_SETXATTRAT | SYS_REMOVEXATTRAT => Watch(|a| ChangeAttributes(by_flags(a[0], a[1], a[2]))),
             SYS_utime | SYS_utimes => Watch(|a| ChangeTimes(target(CWD, a[0]))),
             SYS_futimesat => Watch(|a| ChangeTimes(target(a[0], a[1]))),
             SYS_utimensat => Watch(|a| ChangeTimes(by_flags(a[0], a[1], a[3]))),
@@ -327,15 +343,12 @@ const TABLE: &[&[Row]] = {
             SYS_statx [Is(0, ALL, CWD as u32)] => Watch(statx),
             SYS_getdents => Watch(|a| List { descriptor: a[0] as i32, into: None }),
             SYS_getdents64 => Watch(|a| List { descriptor: a[0] as i32, into: Some((a[1], a[2] as u32 as u64)) }),
-            SYS_access | SYS_chdir | SYS_chroot | SYS_chown | SYS_getxattr | SYS_setxattr
-                | SYS_listxattr | SYS_removexattr => Watch(|a| Look(target(CWD, a[0]))),
-            SYS_readlink | SYS_lchown | SYS_lgetxattr | SYS_lsetxattr | SYS_llistxattr | SYS_lremovexattr
-                => Watch(|a| Look(link(CWD, a[0]))),
+            SYS_access | SYS_chdir | SYS_chroot | SYS_getxattr | SYS_listxattr => Watch(|a| Look(target(CWD, a[0]))),
+            SYS_readlink | SYS_lgetxattr | SYS_llistxattr => Watch(|a| Look(link(CWD, a[0]))),
             SYS_faccessat => Watch(|a| Look(target(a[0], a[1]))),
             SYS_readlinkat | SYS_name_to_handle_at => Watch(|a| Look(link(a[0], a[1]))),
             SYS_faccessat2 => Watch(|a| Look(by_flags(a[0], a[1], a[3]))),
-            SYS_fchownat => Watch(|a| Look(by_flags(a[0], a[1], a[4]))),
-            SYS_SETXATTRAT | SYS_GETXATTRAT | SYS_LISTXATTRAT | SYS_REMOVEXATTRAT => Watch(|a| Look(by_flags(a[0], a[1], a[2]))),
+            SYS_GETXATTRAT | SYS_LISTXATTRAT => Watch(|a| Look(by_flags(a[0], a[1], a[2]))),
             SYS_inotify_add_watch => Watch(|a| Look(target(CWD, a[1]))),
 
             SYS_statfs => Watch(|a| FreeSpace { name: target(CWD, a[0]), into: a[1] }),

@@ -17,6 +17,7 @@
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #define CHECK(condition)                                                                 \
@@ -153,6 +154,17 @@ static void shuffle(void)
     say_and_await("ready", "go");
 }
 
+/* "marked" has the extended attribute user.old, and a second name. */
+static void mark(void)
+{
+    struct stat found;
+    CHECK(stat("marked", &found) == 0 && (found.st_mode & 0777) == 0640);
+    CHECK(removexattr("marked", "user.old") == 0);
+    CHECK(fsetxattr(open("marked", O_RDONLY), "user.new", "1", 1, XATTR_CREATE) == 0);
+    CHECK(chmod("marked", 0400) == 0 && chmod("a-link", 0440) == 0);
+    say_and_await("ready", "go");
+}
+
 /* Once there is "full", adds 1 to every byte of "blocks". */
 static void update(void)
 {
@@ -181,6 +193,8 @@ int main(int argc, char **argv)
         interrupted();
     else if (!strcmp(scene, "shuffle"))
         shuffle();
+    else if (!strcmp(scene, "mark"))
+        mark();
     else if (!strcmp(scene, "update"))
         update();
     else if (!strcmp(scene, "io_uring"))

@@ -103,3 +103,25 @@ fn a_reader_waits_for_a_file_that_a_replay_has_yet_to_write_again() {
     std::fs::write(scratch.path("again"), "").unwrap();
     assert_eq!(job.output(), "written\n");
 }
+
+#[test]
+fn a_long_series_of_small_mpi_io_writes_goes_back_to_each_savepoint() {
+    let scratch = Scratch::with_program("tests/programs/counters.c");
+    let cluster = Cluster::start(&scratch, "--executors 2");
+    let job = cluster.submit("-n 2 --checkpoint-every 1h --savepoint-every 300ms ./counters", &[]);
+    let mut random = rand_pcg::Pcg64::seed_from_u64(0);
+    let count = || {
+        let cells = std::fs::read(scratch.path("cells")).unwrap_or_default();
+        cells.first_chunk().map_or(0, |first| u64::from_ne_bytes(*first))
+    };
+    for attempt in 2..5 {
+        job.await_images(0, 2);
+        let saved = count();
+        wait_until("it counts on", || count() > saved + 1);
+        assert!(Fault::KillAll(Some(Role::ChannelMemory)).inject(&job, &mut random));
+        job.until("a new attempt", |job| job.attempt == attempt);
+    }
+    job.await_images(0, 1);
+    scratch.go();
+    job.wait().output();
+}

@@ -1,6 +1,6 @@
 //! Status 0 means that files and output are right, whatever a program does with files and chance.
 
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::time::Duration;
 
 use cmde_protocol::status::JobStatus;
@@ -195,6 +195,20 @@ fn a_write_that_bypasses_libcs_usual_calls_happens_once() {
 }
 
 #[test]
+fn modes_and_extended_attributes_go_back_too() {
+    let scratch = with_solitary();
+    scratch.write("marked", "");
+    let marked = scratch.path("marked");
+    std::fs::set_permissions(&marked, std::fs::Permissions::from_mode(0o640)).unwrap();
+    std::fs::hard_link(&marked, scratch.path("a-link")).unwrap();
+    rustix::fs::setxattr(&marked, "user.old", b"1", rustix::fs::XattrFlags::empty()).unwrap();
+    let cluster = Cluster::start(&scratch, SHAPE);
+    let job = cluster.submit(&format!("{NO_IMAGES} ./dynamic mark"), &[]);
+    kill_when_ready(&job);
+    assert_eq!(finish(&job), "ready\n");
+}
+
+#[test]
 fn a_replay_draws_the_same_seeds_from_every_source() {
     let scratch = with_solitary_linked_both_ways();
     let cluster = Cluster::start(&scratch, SHAPE);
@@ -340,11 +354,14 @@ fn a_script_that_cannot_be_saved_runs_no_finished_step_again() {
             r#"{background} > seen &
             until [ -s seen ]; do sleep 0.02; done
             step() {{ srun sh -c "echo step $1 | tee -a ledger"; }}
-            step 1; step 2; echo ready
+            step 1; step 2; [ -e late ]; echo ready
             until [ -e go ]; do sleep 0.02; done
             step 3; kill $!"#
         );
         let script = cluster.submit("--wrap", &[&code]);
+        script.await_output("ready");
+        // No step has depended on it.
+        scratch.write("late", "");
         kill_when_ready(&script);
         assert_eq!(finish(&script), "step 1\nstep 2\nready\nstep 3\n");
         assert_eq!(scratch.read("ledger"), "step 1\nstep 2\nstep 3\n", "{background}");
@@ -353,6 +370,21 @@ fn a_script_that_cannot_be_saved_runs_no_finished_step_again() {
         let runs = Vec::from_iter(steps.map(|step| (step.attempt, step.restarts)));
         assert_eq!(runs, [(1, 0); 3], "{background}");
     }
+}
+
+#[test]
+fn a_script_that_cannot_be_saved_fails_if_what_it_read_before_a_step_has_changed() {
+    let scratch = with_solitary();
+    scratch.write("input", "one\n");
+    let cluster = Cluster::start(&scratch, SHAPE);
+    let code = "./dynamic socket > seen &
+        until [ -s seen ]; do sleep 0.02; done
+        cat input; srun true; echo ready; wait";
+    let script = cluster.submit("--wrap", &[code]);
+    script.await_output("ready");
+    scratch.write("input", "another\n");
+    kill_when_ready(&script);
+    script.wait().assert_failed(125, "/input again, which has changed since");
 }
 
 #[test]

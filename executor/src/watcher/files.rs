@@ -325,7 +325,9 @@ impl FileCalls {
                 self.paths.1.clear();
                 self.named(caller, name, true, Recorder::remove)
             }
-            Call::ChangeMode(name) => self.named(caller, name, true, Recorder::change_mode),
+            Call::ChangeAttributes(name) => {
+                self.named(caller, name, true, Recorder::change_attributes)
+            }
             Call::ChangeTimes(name) => self.named(caller, name, true, Recorder::change_times),
             Call::Rename { old, new, flags } => self.rename(caller, [old, new], Some(flags)),
             Call::Link { old, new } => self.rename(caller, [old, new], None),
@@ -348,6 +350,17 @@ impl FileCalls {
                 };
                 self.change(caller, &written, |recorder, target| {
                     recorder.write(target, offset..end, &[])
+                })
+            }
+            Call::Announce { descriptor, len: 0, .. } => {
+                let route = self.route(caller, Name::of(descriptor), "".as_ref(), false)?;
+                let id = Found::of(caller.file(descriptor)?)?.id().ok_or(Unrecorded::Irrelevant)?;
+                self.at(caller, route, false, |recorder, path| recorder.read_unseen(id, path))
+            }
+            Call::Announce { descriptor, offset, len } => {
+                let (written, _) = self.written(caller, descriptor)?;
+                self.change(caller, &written, |recorder, target| {
+                    recorder.write(target, offset..offset.saturating_add(len), &[])
                 })
             }
             Call::Write { descriptor, data, offset, flags } => {

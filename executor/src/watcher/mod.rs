@@ -17,7 +17,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use cmde_mailbox::DOORBELL_FD;
 use cmde_protocol::Rank;
 use cmde_rollback::Halt;
 use cmde_snapshot::{Given, WATCH_FD};
@@ -93,10 +92,7 @@ impl Watcher {
         };
         let thread =
             std::thread::Builder::new().name(name).spawn(move || serving.run(ours.into(), tell))?;
-        Ok((
-            Self { shared, installed, stop: Some(stop), thread: Some(thread) },
-            Filter::new(scope, DOORBELL_FD),
-        ))
+        Ok((Self { shared, installed, stop: Some(stop), thread: Some(thread) }, Filter::new(scope)))
     }
 
     /// For when the first process has been started.

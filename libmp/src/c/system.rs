@@ -1,8 +1,14 @@
 //! What libc can tell or do, and Rust's library cannot.
 
+use std::ffi::CString;
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use cmde_protocol::UNWATCHED;
 
 use crate::abi::MPI_MAX_PROCESSOR_NAME;
 
@@ -34,6 +40,34 @@ pub fn real_pid() -> i32 {
 pub fn real_thread_id() -> u32 {
     // SAFETY: the call takes no pointers.
     unsafe { libc::syscall(libc::SYS_gettid) as u32 }
+}
+
+/// By a clock that is not logged, and that runs on while the machine is suspended.
+pub fn real_time_ns() -> u64 {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call fills the structure in.
+    unsafe { libc::syscall(libc::SYS_clock_gettime, libc::CLOCK_BOOTTIME, &mut now) };
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+pub fn open_unwatched(path: &Path, writes: bool) -> Option<File> {
+    let path = CString::new(path.as_os_str().as_bytes()).ok()?;
+    let flags = libc::O_CLOEXEC | if writes { libc::O_WRONLY } else { libc::O_RDONLY };
+    // SAFETY: the path ends in zero, and the result is a new descriptor. The kernel ignores the mode.
+    unsafe {
+        let number =
+            libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags, UNWATCHED);
+        (number >= 0).then(|| File::from_raw_fd(number as i32))
+    }
+}
+
+/// Tells the executor that these bytes may be overwritten unwatched, or with none that the file is read so.
+/// Returns whether the call has got past it.
+pub fn announce(file: &File, bytes: Range<u64>) -> bool {
+    let (file, len) = (file.as_raw_fd(), bytes.end - bytes.start);
+    // SAFETY: the call takes no pointers. The kernel knows no such mode, and refuses it.
+    unsafe { libc::syscall(libc::SYS_fallocate, file, UNWATCHED, bytes.start, len) };
+    !matches!(io::Error::last_os_error().raw_os_error(), Some(libc::ENOSYS | libc::EINTR))
 }
 
 /// Locks one byte until the file is closed, where the file system can. Under any such lock, NFS

@@ -6,7 +6,7 @@
 //!
 //! No descriptor stays open between operations, so an image does not depend on the file.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 use cmde_protocol::job::PRIVATE_DIRECTORY_VARIABLE;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::pass::Pass;
 use crate::abi::*;
 use crate::c::system;
 use crate::error::{Error, Result, zeroed};
@@ -39,8 +40,11 @@ pub struct Disk {
     identity: Cell<Option<(Identity, u64, Option<u64>)>>,
     /// Asked once in each life, since the question goes to the executor.
     is_local: Cell<Option<bool>>,
-    /// That of the last operation.
-    life: Cell<u64>,
+    /// The life of the last operation, and how many pauses that had had.
+    interval: Cell<(u64, u32)>,
+    pass: RefCell<Pass>,
+    /// The file that the last watched open has found, which the pass is for.
+    last_opened: Cell<Option<Identity>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -83,8 +87,8 @@ impl Disk {
                         "MPI-IO cannot write in a rank's private directory: submit the job with `--files shared`"
                     );
                 }
-                let (is_open, identity, is_local, life) = Default::default();
-                Ok(Self { mpi, path, is_open, identity, is_local, life })
+                let (is_open, identity, is_local, interval, pass, last_opened) = Default::default();
+                Ok(Self { mpi, path, is_open, identity, is_local, interval, pass, last_opened })
             }
             Err(error) => {
                 fail!(MPI_ERR_BAD_FILE, "\"{}\" names no file: {error}", name.escape_ascii())
@@ -140,8 +144,12 @@ impl Disk {
                     && life.is_none_or(|life| life == session.lives)
             })
         });
-        if self.life.replace(session.lives) != session.lives {
+        let (life, pauses) = self.interval.replace((session.lives, session.mailbox.pauses()));
+        if life != session.lives {
             self.is_local.set(None);
+        }
+        if (life, pauses) != self.interval.get() {
+            self.pass.take();
         }
         let is_live = recalled.is_none();
         let mut outcome = recalled.unwrap_or_else(|| {
@@ -225,7 +233,22 @@ impl Disk {
         is_local
     }
 
-    fn open(&self, reads: bool, writes: bool) -> io::Result<File> {
+    /// As [`Self::open`], for one read or write.
+    fn open_for_access(&self, writes: bool) -> io::Result<(File, u64)> {
+        let is_admitted = self.is_local.get() == Some(true) && self.pass.borrow_mut().admits();
+        if let Some(file) =
+            is_admitted.then(|| system::open_unwatched(&self.path, writes)).flatten()
+            && let Ok(facts) = file.metadata()
+            && Some(identity(&facts)) == self.last_opened.get()
+            && (writes || self.pass.borrow_mut().may_read(&file))
+        {
+            return Ok((file, facts.len()));
+        }
+        self.open(!writes, writes)
+    }
+
+    /// Also returns the file's length.
+    fn open(&self, reads: bool, writes: bool) -> io::Result<(File, u64)> {
         let open = || OpenOptions::new().read(reads).write(writes).open(&self.path);
         let opened = open().or_else(|_| {
             self.forget_absence();
@@ -237,7 +260,10 @@ impl Disk {
             (Ok((facts, file)), known)
                 if known.is_none_or(|known| known == identity(&facts)) || !self.is_local(&file) =>
             {
-                return Ok(file);
+                if self.last_opened.replace(Some(identity(&facts))) != Some(identity(&facts)) {
+                    self.pass.take();
+                }
+                return Ok((file, facts.len()));
             }
             (Err(error), _) if !self.is_open.get() || error.kind() != ErrorKind::NotFound => {
                 return Err(error);
@@ -251,7 +277,7 @@ impl Disk {
     /// when a remote file was made, so only a local one is known by its identity.
     pub fn begin(&self, reads: bool, writes: bool) -> Result<u64> {
         let look = || {
-            let file = self.open(reads, writes)?;
+            let (file, _) = self.open(reads, writes)?;
             let (facts, is_local) = (file.metadata()?, self.is_local(&file));
             let [inode, born] = identity(&facts);
             Ok(bytemuck::bytes_of(&[inode, born, facts.len(), is_local.into()]).to_vec())
@@ -268,21 +294,16 @@ impl Disk {
 
     pub fn size(&self) -> Result<u64> {
         let size = || {
-            Ok(self
-                .open(true, false)
-                .or_else(|_| self.open(false, true))?
-                .metadata()?
-                .len()
-                .to_ne_bytes()
-                .into())
+            let (_, len) = self.open(true, false).or_else(|_| self.open(false, true))?;
+            Ok(len.to_ne_bytes().into())
         };
         Ok(bytemuck::pod_read_unaligned(&self.observe(Deed::Size, &[], size)?.0))
     }
 
     pub fn resize(&self, size: u64, may_shrink: bool) -> Result {
         let resize = || {
-            let file = self.open(false, true)?;
-            if may_shrink || file.metadata()?.len() < size {
+            let (file, len) = self.open(false, true)?;
+            if may_shrink || len < size {
                 file.set_len(size)?;
             }
             if !may_shrink {
@@ -296,7 +317,7 @@ impl Disk {
     /// Stops short at the end of the file.
     pub fn read(&self, runs: &[Run], is_atomic: bool) -> Result<Vec<u8>> {
         let read = || {
-            let (file, mut done) = (self.open(true, false)?, 0);
+            let ((file, _), mut done) = (self.open_for_access(false)?, 0);
             if is_atomic {
                 file.lock_shared()?;
             } else if let (Some(first), false) = (runs.first(), self.is_local(&file)) {
@@ -322,7 +343,7 @@ impl Disk {
 
     pub fn write(&self, runs: &[Run], mut bytes: &[u8], is_atomic: bool) -> Result {
         let write = || {
-            let file = self.open(false, true)?;
+            let (file, file_len) = self.open_for_access(true)?;
             let is_remote = !self.is_local(&file);
             if is_atomic {
                 file.lock()?;
@@ -330,7 +351,10 @@ impl Disk {
                 system::lock_byte(&file, first.0, true);
             }
             for &(start, len) in runs {
-                file.write_all_at(&bytes[..len], start)?;
+                match is_remote {
+                    true => file.write_all_at(&bytes[..len], start)?,
+                    false => self.pass.borrow_mut().write(&file, file_len, &bytes[..len], start)?,
+                }
                 bytes = &bytes[len..];
             }
             // It is never written again, so it must not vanish with this machine's cache.
@@ -343,7 +367,7 @@ impl Disk {
     }
 
     pub fn sync(&self) -> Result {
-        self.observe(Deed::Sync, &[], || self.open(false, true)?.sync_all().map(|()| Vec::new()))
+        self.observe(Deed::Sync, &[], || self.open(false, true)?.0.sync_all().map(|()| Vec::new()))
             .map(drop)
     }
 }

@@ -3,6 +3,7 @@
 
 pub mod access;
 mod disk;
+mod pass;
 pub mod representation;
 mod view;
 

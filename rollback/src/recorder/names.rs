@@ -121,7 +121,7 @@ impl Recorder {
         Ok(verdict)
     }
 
-    pub fn change_mode(&mut self, path: &Path) -> Result<Verdict, Halt> {
+    pub fn change_attributes(&mut self, path: &Path) -> Result<Verdict, Halt> {
         if !self.look_up(path)? {
             return Ok(ABSENT);
         }

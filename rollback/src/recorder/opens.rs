@@ -22,6 +22,15 @@ impl Recorder {
         Ok(verdict)
     }
 
+    /// MPI-IO may read the file at any moment until the next image.
+    pub fn read_unseen(&mut self, id: FileId, path: &Path) -> Result<Verdict, Halt> {
+        let key = Key::contents(id);
+        if !self.settings.is_installed(path) && !self.uses.has(&self.log, key, Use::Read) {
+            self.uses.note(&mut self.log, key, Use::Read, path)?;
+        }
+        Ok(Verdict::Proceed)
+    }
+
     /// Whether a write at this position of a descriptor without `O_APPEND` is to count as an append.
     pub fn is_extending(&mut self, target: &Target, position: u64) -> bool {
         position == self.leftovers.length(target.id).unwrap_or(target.len)

@@ -4,7 +4,7 @@
 mod contents;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io;
 use std::mem::discriminant;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -14,6 +14,7 @@ use rustix::fs::{CWD, FileType, Mode};
 use walkdir::{DirEntry, WalkDir};
 
 use self::contents::Judged;
+use crate::attributes::{Attributes, set_mode};
 use crate::place::{listed, present};
 use crate::plan::{Aliases, Contents, Plan};
 use crate::record::{Left, Was};
@@ -64,11 +65,6 @@ fn failed(path: &Path) -> impl Fn(io::Error) -> Halt {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Halt::Journal(error),
         _ => unsure(path, format_args!("cannot be taken back: {error}")),
     }
-}
-
-fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
-    let is_right = fs::symlink_metadata(path)?.permissions().mode() & 0o7777 == mode;
-    if is_right { Ok(()) } else { fs::set_permissions(path, Permissions::from_mode(mode)) }
 }
 
 impl<'a> Undo<'a> {
@@ -152,8 +148,8 @@ impl<'a> Undo<'a> {
             self.make(path, &name.was, aside).map_err(failed(path))?;
         }
         for (path, name) in self.plan.names.iter().rev() {
-            if let Was::File { mode, .. } | Was::Directory { mode } = name.was {
-                set_mode(path, mode).map_err(failed(path))?;
+            if let Was::File { attributes, .. } | Was::Directory(attributes) = &name.was {
+                attributes.give_to(path).map_err(failed(path))?;
             }
         }
         for (id, whereabouts) in &files {
@@ -327,7 +323,7 @@ impl<'a> Undo<'a> {
         let Some(found) = Found::in_place(path)? else { return Ok(true) };
         let open_parent = || path.parent().map_or(Ok(()), |parent| self.open_up(parent));
         match (was, found.kind) {
-            (Was::Directory { .. }, Kind::Directory)
+            (Was::Directory(_), Kind::Directory)
             | (Was::Pipe { .. }, Kind::Pipe)
             | (Was::Other, Kind::Other) => Ok(true),
             (_, Kind::Directory) => {
@@ -363,7 +359,7 @@ impl<'a> Undo<'a> {
         }
         path.parent().map_or(Ok(()), |parent| self.open_up(parent))?;
         match (was, aside) {
-            (Was::Directory { .. }, _) => fs::create_dir(path),
+            (Was::Directory(_), _) => fs::create_dir(path),
             (Was::Link(target), _) => symlink(target, path),
             (&Was::Pipe { mode }, _) => {
                 Ok(rustix::fs::mknodat(CWD, path, FileType::Fifo, Mode::from_raw_mode(mode), 0)?)
@@ -411,5 +407,6 @@ fn copy(from: &Path, to: &Path) -> io::Result<()> {
     system::copy(&source, 0..metadata.len(), &copy, 0)?;
     copy.set_len(metadata.len())?;
     copy.set_modified(metadata.modified()?)?;
+    Attributes::of(from, Found::of(&source)?).give_to(to)?;
     copy.sync_data()
 }
