@@ -1,13 +1,13 @@
 //! What a file or a directory has besides its contents: its mode, its owners and its extended attributes.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::{self, Permissions};
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
 use std::path::Path;
 
-use rustix::fs::{XattrFlags, lgetxattr, llistxattr, lremovexattr, lsetxattr};
-use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::Found;
@@ -21,22 +21,13 @@ pub struct Attributes {
     /// The user and the group.
     owners: (u32, u32),
     /// `None` if they cannot be read.
-    extended: Option<BTreeMap<Vec<u8>, Vec<u8>>>,
+    extended: Option<BTreeMap<OsString, Vec<u8>>>,
 }
 
-/// `get` tells the size when it is given no room.
-fn sized(get: impl Fn(&mut [u8]) -> Result<usize, Errno>) -> Option<Vec<u8>> {
-    let mut bytes = vec![0; get(&mut []).ok()?];
-    let len = if bytes.is_empty() { 0 } else { get(&mut bytes).ok()? };
-    bytes.truncate(len);
-    Some(bytes)
-}
-
-fn extended(path: &Path) -> Option<BTreeMap<Vec<u8>, Vec<u8>>> {
-    let names = sized(|room| llistxattr(path, room))?;
-    let is_own = |name: &&[u8]| USERS_OWN.iter().any(|start| name.starts_with(start));
-    let pair = |name: &[u8]| Some((name.into(), sized(|room| lgetxattr(path, name, room))?));
-    names.split(|&byte| byte == 0).filter(is_own).map(pair).collect()
+fn extended(path: &Path) -> Option<BTreeMap<OsString, Vec<u8>>> {
+    let is_own = |name: &OsString| USERS_OWN.iter().any(|start| name.as_bytes().starts_with(start));
+    let pair = |name| xattr::get(path, &name).ok()?.map(|value| (name, value));
+    xattr::list(path).ok()?.filter(is_own).map(pair).collect()
 }
 
 pub fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
@@ -63,11 +54,11 @@ impl Attributes {
             let _ = set_mode(path, self.mode | 0o600);
             let now = extended(path).unwrap_or_default();
             for name in now.keys().filter(|name| !wanted.contains_key(*name)) {
-                lremovexattr(path, &name[..])?;
+                xattr::remove(path, name)?;
             }
             for (name, value) in wanted.iter().filter(|(name, value)| now.get(*name) != Some(value))
             {
-                lsetxattr(path, &name[..], value, XattrFlags::empty())?;
+                xattr::set(path, name, value)?;
             }
         }
         set_mode(path, self.mode)
