@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use cmde_protocol::SavepointId;
+use cmde_protocol::board::UNWATCHED_FD;
 use cmde_protocol::control::Start;
 use cmde_rollback::{Found, Halt, OpenFile, Origin, Place, Point, Recorder, Settings};
 use cmde_snapshot::{Confinement, Error, Given, UsedFile};
@@ -71,11 +72,13 @@ impl Journal {
             let work = || {
                 Recorder::take_over(place, cmde_rollback::stamp(*life), origin, settings.clone())
             };
-            Confinement::enclose(confinement.as_ref(), work)?
+            let (recorder, alive) = Confinement::enclose(confinement.as_ref(), work)??;
+            let unwatched = recorder.unwatched().try_clone()?.into();
+            Ok((recorder, alive, unwatched))
         };
         let recorder = match place.as_ref().map(take_over).transpose() {
-            Ok(taken) => taken.map(|(recorder, alive)| {
-                given.push((ALIVE_FD, alive.into()));
+            Ok(taken) => taken.map(|(recorder, alive, unwatched)| {
+                given.extend([(ALIVE_FD, alive.into()), (UNWATCHED_FD, unwatched)]);
                 Mutex::new(recorder)
             }),
             Err(Halt::Fenced) => {

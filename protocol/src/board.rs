@@ -16,6 +16,8 @@ pub const CONTAINER_FD: i32 = 1005;
 
 /// The stream of bytes that stands in for the random devices.
 pub const RANDOM_FD: i32 = 999;
+/// The journal's list of the bytes that libmp writes unwatched.
+pub const UNWATCHED_FD: i32 = 997;
 
 pub fn is_container_launcher(program: &std::path::Path) -> bool {
     ["apptainer", "singularity"].iter().any(|name| program.ends_with(name))

@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use bytes::Bytes;
 use memmap2::{MmapMut, MmapOptions};
 
-use crate::limits::{KIB, MIB};
+use crate::limits::{BODY_BYTES, KIB, MIB};
 
 /// The allocator recycles anything smaller well enough.
 const SMALLEST_BYTES: usize = 64 * KIB;
@@ -100,6 +100,16 @@ impl Drop for Buffer {
             pool.bytes += pages.len();
             pool.by_size.entry(pages.len()).or_default().push(pages);
         }
+    }
+}
+
+/// Has the allocator keep large blocks too, such as encoded frames, until a [`sweep`].
+pub fn keep_freed_memory() {
+    // SAFETY: the calls have no conditions.
+    #[allow(unsafe_code)]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, BODY_BYTES as i32);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 * BODY_BYTES as i32);
     }
 }
 

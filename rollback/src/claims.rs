@@ -54,6 +54,10 @@ impl Key {
         Self::of(1, directory.as_os_str().as_encoded_bytes())
     }
 
+    pub fn attributes(id: FileId) -> Self {
+        Self::of(5, &id.0.to_le_bytes())
+    }
+
     pub fn contents(id: FileId) -> Self {
         Self::of(2, &id.0.to_le_bytes())
     }

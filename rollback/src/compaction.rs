@@ -119,6 +119,12 @@ fn merge(
                 is_carried: false,
             });
         }
+        for (&id, altered) in plan.altered.iter().filter(|(id, _)| !has_gone(id)) {
+            for aspect in altered.aspects.iter().cloned() {
+                let (order, before) = (altered.order.1, altered.before.clone());
+                add(Record::Attribute { id, order, aspect, before });
+            }
+        }
         for (&id, path) in &plan.carried {
             let was = crate::record::Was::File { id, attributes: Default::default() };
             add(Record::Name { path: path.into(), order: u64::MAX, was, is_carried: true });

@@ -32,11 +32,13 @@ mod system;
 mod take_over;
 mod traces;
 mod undo;
+mod unwatched;
 mod version_1;
 mod write_behind;
 
 use std::io;
 
+pub use attributes::Aspect;
 pub use identity::{FileId, Found, Kind};
 pub use place::{Place, Point, discard, stamp};
 pub use record::{Digest, OpenFile};

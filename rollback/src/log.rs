@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 use crate::place::{Place, open_or_create, replace};
 use crate::record::{Entry, Header, Record};
-use crate::system;
+use crate::{system, unwatched};
 
 /// The last byte is the format's version.
 const MAGIC: [u8; 8] = *b"CMDEUND\x02";
@@ -207,12 +207,21 @@ impl Interval {
         let bytes = fs::read(self.place.numbered("log", self.number))?;
         let mut rest = bytes.get(MAGIC.len()..).unwrap_or_default();
         unframe::<Header>(&mut rest).ok_or_else(|| damaged(&self.place, self.number))?;
-        let entries = Vec::from_iter(std::iter::from_fn(|| unframe::<Entry>(&mut rest)));
-        let is_whole = self.header.boot == system::boot()
-            || entries.iter().any(|entry| matches!(entry.record, Record::Sealed));
+        let mut entries = Vec::from_iter(std::iter::from_fn(|| unframe::<Entry>(&mut rest)));
+        let is_sealed = entries.iter().any(|entry| matches!(entry.record, Record::Sealed));
+        let is_whole = is_sealed || self.header.boot == system::boot();
         // A killed writer leaves the start of an entry. A lost machine may leave anything that was not durable.
         if is_whole && body_bytes(rest).is_some_and(|len| FRAME_BYTES + len <= rest.len()) {
             return Err(damaged(&self.place, self.number));
+        }
+        let announced = Vec::from_iter(entries.iter().filter_map(|entry| match entry.record {
+            Record::Overwrites(id) if entry.is_of_mpi_io && is_whole && !is_sealed => Some(id),
+            _ => None,
+        }));
+        if !announced.is_empty() {
+            let left = unwatched::left_by(&self.place, self.header.stamp, &announced)?;
+            let wrote = left.into_iter().map(|(id, bytes)| Record::Wrote(id, bytes));
+            entries.extend(wrote.map(|record| Entry { is_of_mpi_io: true, record }));
         }
         Ok((entries, is_whole))
     }

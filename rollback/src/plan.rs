@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use rangemap::RangeSet;
 
-use crate::attributes::Attributes;
+use crate::attributes::{Aspect, Attributes};
 use crate::log::Interval;
 use crate::place::{Place, load, store};
 use crate::record::{Append, Entry, Record, Was};
@@ -44,6 +44,10 @@ impl Aliases {
         self.copies(id).last().unwrap_or(id)
     }
 
+    pub fn is_a_copy(&self, id: FileId) -> bool {
+        self.0.values().any(|&copy| copy == id)
+    }
+
     /// A copy has a claim of its own, whose versions start again.
     fn order(&self, id: FileId, version: u64) -> Order {
         (-(self.copies(id).count() as i64), version)
@@ -57,6 +61,13 @@ pub struct Name {
     pub was: Was,
     /// Whose record it is, unless several ranks have one.
     pub rank: Option<u32>,
+}
+
+/// What has been done to the attributes of one file or directory.
+pub struct Altered {
+    pub order: Order,
+    pub aspects: BTreeSet<Aspect>,
+    pub before: Attributes,
 }
 
 #[derive(Clone)]
@@ -98,11 +109,10 @@ pub struct Plan {
     pub files: BTreeMap<FileId, Contents>,
     /// The files in the journal, by rank and by the id under which each was kept.
     pub kept: BTreeSet<(u32, FileId)>,
+    pub altered: BTreeMap<FileId, Altered>,
     pub unfollowed: Option<String>,
     /// By rank, with the stamp of the incarnation that has left them, which is its last.
     pub traces: BTreeMap<u32, (u64, Traces)>,
-    /// By rank, those that each file first had, under any of its names.
-    attributes: BTreeMap<(u32, FileId), Attributes>,
     /// By rank, the number of its first interval.
     firsts: BTreeMap<u32, u64>,
     /// The last change by another program to what had been left before these intervals.
@@ -141,12 +151,6 @@ impl Plan {
             Record::Overwrites(id) if !is_whole => wrote(id, 0..u64::MAX),
             Record::Name { ref path, order, ref was, is_carried } => {
                 let was = match *was {
-                    Was::File { id, ref attributes } if !is_carried => {
-                        let id = aliases.newest(id);
-                        let oldest =
-                            self.attributes.entry((rank, id)).or_insert(attributes.clone());
-                        Was::File { id, attributes: oldest.clone() }
-                    }
                     Was::File { id, ref attributes } => {
                         Was::File { id: aliases.newest(id), attributes: attributes.clone() }
                     }
@@ -173,6 +177,15 @@ impl Plan {
             }
             Record::Disturbed { ref path, since } => {
                 self.disturbed = self.disturbed.take().max(Some((since, path.into())))
+            }
+            Record::Attribute { id, order, ref aspect, ref before } => {
+                let order = aliases.order(id, order);
+                let first = || Altered { order, aspects: BTreeSet::new(), before: before.clone() };
+                let altered = self.altered.entry(aliases.newest(id)).or_insert_with(first);
+                altered.aspects.insert(aspect.clone());
+                if order < altered.order {
+                    (altered.order, altered.before) = (order, before.clone());
+                }
             }
             Record::Kept(id) => _ = self.kept.insert((rank, id)),
             Record::Removed(id) => self.contents(id, aliases).is_removed = true,

@@ -12,11 +12,11 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::attributes::Attributes;
+use crate::attributes::{Aspect, Attributes};
 use crate::claim::Use;
 use crate::claims::Key;
 use crate::traces::{Occupants, Sample};
-use crate::{FileId, Found, Kind, Point, system};
+use crate::{FileId, Found, Kind, Point, identity, system};
 
 /// So much of an append is kept, to search for it by.
 const HEAD_BYTES: usize = 16;
@@ -38,6 +38,13 @@ pub enum Record {
         order: u64,
         was: Was,
         is_carried: bool,
+    },
+    /// This of a file or a directory is about to change.
+    Attribute {
+        id: FileId,
+        order: u64,
+        aspect: Aspect,
+        before: Attributes,
     },
     /// The file is about to lose a name, and has been put among those that are kept.
     Kept(FileId),
@@ -61,7 +68,8 @@ pub enum Record {
         interval: u64,
         offset: u64,
     },
-    /// Records of [`Record::Wrote`] follow, which may be lost with the machine.
+    /// Records of [`Record::Wrote`] follow, which may be lost with the machine. MPI-IO's may also be
+    /// in [`crate::unwatched`].
     Overwrites(FileId),
     Wrote(FileId, Range<u64>),
     Mapped(FileId),
@@ -115,7 +123,8 @@ pub enum Was {
         id: FileId,
         attributes: Attributes,
     },
-    Directory(Attributes),
+    /// With what [`identity::of`] says of it.
+    Directory(FileId, Attributes),
     Link(OsString),
     Pipe {
         mode: u32,
@@ -129,7 +138,10 @@ impl Was {
         let Some(found @ Found { kind, mode, .. }) = found else { return Ok(Self::Absent) };
         Ok(match kind {
             Kind::File(id) => Self::File { id, attributes: Attributes::of(path, found) },
-            Kind::Directory => Self::Directory(Attributes::of(path, found)),
+            Kind::Directory => {
+                let id = FileId(identity::of(path)?.unwrap_or(0));
+                Self::Directory(id, Attributes::of(path, found))
+            }
             Kind::Link => Self::Link(fs::read_link(path)?.into()),
             Kind::Pipe => Self::Pipe { mode },
             Kind::Other => Self::Other,

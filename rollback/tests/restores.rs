@@ -180,7 +180,9 @@ impl Job {
                     .map(|path| recorder.make(&path, true).map(|_| _ = fs::create_dir(path))),
                 Change::Chmod(name, is_open) => target(name).map(|path| {
                     let mode = Permissions::from_mode(if is_open { 0o777 } else { 0o700 });
-                    recorder.change_attributes(&path).map(|_| _ = fs::set_permissions(path, mode))
+                    recorder
+                        .change_attributes(&path, cmde_rollback::Aspect::Mode)
+                        .map(|_| _ = fs::set_permissions(path, mode))
                 }),
             }
             .transpose()

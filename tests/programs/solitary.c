@@ -154,13 +154,15 @@ static void shuffle(void)
     say_and_await("ready", "go");
 }
 
-/* "marked" has the extended attribute user.old, and a second name. */
+/* "marked" has the extended attribute user.old, and a second name. "linked" may be written. */
 static void mark(void)
 {
     struct stat found;
     CHECK(stat("marked", &found) == 0 && (found.st_mode & 0777) == 0640);
     CHECK(removexattr("marked", "user.old") == 0);
     CHECK(fsetxattr(open("marked", O_RDONLY), "user.new", "1", 1, XATTR_CREATE) == 0);
+    CHECK(stat("linked", &found) == 0 && found.st_mode & 0200);
+    CHECK(link("linked", "new-link") == 0 && chmod("new-link", 0400) == 0);
     CHECK(chmod("marked", 0400) == 0 && chmod("a-link", 0440) == 0);
     say_and_await("ready", "go");
 }

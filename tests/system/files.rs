@@ -1,5 +1,7 @@
 //! Files follow their rank: each ends as it would have with no fault.
 
+use std::os::unix::fs::FileExt;
+
 use cmde_protocol::Role;
 use rand::SeedableRng;
 
@@ -118,10 +120,16 @@ fn a_long_series_of_small_mpi_io_writes_goes_back_to_each_savepoint() {
         job.await_images(0, 2);
         let saved = count();
         wait_until("it counts on", || count() > saved + 1);
-        assert!(Fault::KillAll(Some(Role::ChannelMemory)).inject(&job, &mut random));
+        // Another program writes between two cells.
+        let cells = std::fs::File::options().write(true).open(scratch.path("cells")).unwrap();
+        cells.write_all_at(b"x", 200_000 + u64::from(attempt)).unwrap();
+        // An executor that dies leaves the last of its rank's writes out of the log.
+        let fault = Fault::KillAll((attempt != 3).then_some(Role::ChannelMemory));
+        assert!(fault.inject(&job, &mut random));
         job.until("a new attempt", |job| job.attempt == attempt);
     }
     job.await_images(0, 1);
     scratch.go();
     job.wait().output();
+    assert_eq!(&std::fs::read(scratch.path("cells")).unwrap()[200_002..][..3], b"xxx");
 }

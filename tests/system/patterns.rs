@@ -198,14 +198,18 @@ fn a_write_that_bypasses_libcs_usual_calls_happens_once() {
 fn modes_and_extended_attributes_go_back_too() {
     let scratch = with_solitary();
     scratch.write("marked", "");
+    scratch.write("linked", "");
     let marked = scratch.path("marked");
     std::fs::set_permissions(&marked, std::fs::Permissions::from_mode(0o640)).unwrap();
     std::fs::hard_link(&marked, scratch.path("a-link")).unwrap();
     rustix::fs::setxattr(&marked, "user.old", b"1", rustix::fs::XattrFlags::empty()).unwrap();
     let cluster = Cluster::start(&scratch, SHAPE);
     let job = cluster.submit(&format!("{NO_IMAGES} ./dynamic mark"), &[]);
+    job.await_output("ready");
+    rustix::fs::setxattr(&marked, "user.anothers", b"1", rustix::fs::XattrFlags::empty()).unwrap();
     kill_when_ready(&job);
     assert_eq!(finish(&job), "ready\n");
+    assert_eq!(rustix::fs::getxattr(&marked, "user.anothers", &mut [0; 8]), Ok(1));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod depot;
 mod history;
 mod migration;
+mod recent;
 mod timeline;
 
 use std::ops::Range;
@@ -18,6 +19,7 @@ use cmde_protocol::terminal::Stream;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 
 pub use self::depot::Leases;
+use self::recent::Recent;
 use crate::machine::{Change, Stored};
 use crate::records::{Enrolled, JobRecord};
 
@@ -67,6 +69,7 @@ fn family_keys(id: JobId) -> [i64; 2] {
 pub struct Database {
     connection: Connection,
     sync: bool,
+    pub recent: Recent,
 }
 
 impl Database {
@@ -104,7 +107,7 @@ impl Database {
                 );
             }
         }
-        Ok(Self { connection, sync })
+        Ok(Self { connection, sync, recent: Recent::default() })
     }
 
     pub fn load(&self) -> Result<Stored> {
@@ -236,7 +239,9 @@ impl Database {
                 }
             }?;
         }
-        Ok(transaction.commit()?)
+        transaction.commit()?;
+        changes.iter().for_each(|change| self.recent.note(change));
+        Ok(())
     }
 
     /// The first of the output at `offsets` that is not `hidden`, and the offset after it.
@@ -250,6 +255,10 @@ impl Database {
         let (mut output, mut bytes) = (Vec::new(), 0);
         if offsets.is_empty() {
             return Ok((output, offsets.end));
+        } else if hidden.is_empty()
+            && let Some(recent) = self.recent.output(job, &offsets, enough_bytes)
+        {
+            return Ok(recent);
         }
         let mut statement = self.connection.prepare_cached(
             "SELECT end, stream, text FROM output WHERE job = ? AND end > ? AND end <= ? AND NOT (end > ? AND end <= ?) ORDER BY end",
@@ -303,6 +312,29 @@ pub fn is_out_of_room(error: &anyhow::Error) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn recent_output_reads_as_it_does_from_the_disk() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("state.db");
+        let (mut writer, job) = (Database::open(&path, false).unwrap(), JobId::default());
+        let text = Bytes::from("four");
+        let print = |n: u64| {
+            let stream = Stream::BOTH[n as usize % 2];
+            Change::Output { job, offset: 4 * n, stream, text: text.clone() }
+        };
+        writer.apply(&Vec::from_iter((0..8).map(print))).unwrap();
+        writer.apply(&[Change::DropOutput { job, offsets: 12..20 }]).unwrap();
+        assert!(writer.recent.output(job, &(20..32), 9).is_some());
+        let reader = Database::open(&path, false).unwrap();
+        for start in 0..32 {
+            for (end, enough) in (start..33).flat_map(|end| [(end, 5), (end, 99)]) {
+                let [ours, theirs] =
+                    [&writer, &reader].map(|it| it.output(job, start..end, 0..0, enough).unwrap());
+                assert_eq!(ours, theirs, "{start}..{end}, {enough}");
+            }
+        }
+    }
 
     #[test]
     fn a_newer_state_is_refused_and_left_alone() {

@@ -31,6 +31,8 @@ pub(super) struct Images {
     short: BTreeMap<ImageKey, (u64, usize)>,
     /// Parts of savepoints that a server has found damaged.
     pub damaged: BTreeSet<ImageKey>,
+    /// Whether a server may have an image that it is no holder of, since that is damaged.
+    has_lost_one: bool,
     pub has_changed: bool,
 }
 
@@ -51,7 +53,7 @@ impl Images {
 
     /// A server that holds nothing need not hear of it: what it tells of later is checked then.
     pub fn note_freed(&mut self) {
-        self.has_changed |= !self.holders.is_empty() || !self.damaged.is_empty();
+        self.has_changed |= !self.holders.is_empty() || self.has_lost_one;
     }
 
     pub fn holders(&self, key: ImageKey) -> impl Iterator<Item = ComponentId> + Clone {
@@ -73,7 +75,8 @@ impl Dispatcher {
                 self.jobs.values().all(|job| job.saves.ids().all(|id| id != *savepoint))
             }
         };
-        self.images.has_changed |= are_whole && keys.iter().any(is_dead);
+        let is_first_loss = !are_whole && !std::mem::replace(&mut self.images.has_lost_one, true);
+        self.images.has_changed |= (are_whole || is_first_loss) && keys.iter().any(is_dead);
         let is_saved = |key: &&ImageKey| matches!(key, ImageKey::Saved { .. }) && !is_dead(key);
         let damaged: Vec<_> =
             keys.iter().filter(is_saved).filter(|_| !are_whole).copied().collect();

@@ -107,6 +107,7 @@ pub async fn serve(config: Config) -> Result<Infallible> {
     loop {
         if swept_at.elapsed() > SWEEP_PERIOD {
             swept_at = Instant::now();
+            shell.database.recent.sweep();
             pool::sweep();
         }
         shell.act().await.map_err(explain)?;

@@ -12,7 +12,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use cmde_mailbox::Gate;
-use cmde_rollback::{Digest, FileId, Found, Halt, Recorder, SAMPLE_BYTES, Target, Verdict};
+use cmde_rollback::{Aspect, Digest, FileId, Found, Halt, Recorder, SAMPLE_BYTES, Target, Verdict};
 use cmde_syscalls::{Call, Caller, Data, Name, Opening, Reply, Route};
 use nix::libc;
 use rustix::fs::{Mode, OFlags};
@@ -325,8 +325,11 @@ impl FileCalls {
                 self.paths.1.clear();
                 self.named(caller, name, true, Recorder::remove)
             }
-            Call::ChangeAttributes(name) => {
-                self.named(caller, name, true, Recorder::change_attributes)
+            Call::ChangeMode(name) => self.change_attributes(caller, name, Aspect::Mode),
+            Call::ChangeOwners(name) => self.change_attributes(caller, name, Aspect::Owners),
+            Call::ChangeAttribute(name, address) => {
+                let attribute = caller.spelling(Name { address, ..name })?;
+                self.change_attributes(caller, name, Aspect::Extended(attribute.into()))
             }
             Call::ChangeTimes(name) => self.named(caller, name, true, Recorder::change_times),
             Call::Rename { old, new, flags } => self.rename(caller, [old, new], Some(flags)),
@@ -359,9 +362,8 @@ impl FileCalls {
             }
             Call::Announce { descriptor, offset, len } => {
                 let (written, _) = self.written(caller, descriptor)?;
-                self.change(caller, &written, |recorder, target| {
-                    recorder.write(target, offset..offset.saturating_add(len), &[])
-                })
+                let bytes = offset..offset.saturating_add(len);
+                self.record(caller, true, |recorder| recorder.announce(&written.target(), bytes))
             }
             Call::Write { descriptor, data, offset, flags } => {
                 self.write(caller, descriptor, data, offset, flags)
@@ -435,6 +437,10 @@ impl FileCalls {
             0 => self.at(caller, route, changes, |recorder, path| recorder.open(path, flags)),
             _ => self.at(caller, route, false, Recorder::look),
         }
+    }
+
+    fn change_attributes(&mut self, caller: Caller, name: Name, aspect: Aspect) -> Outcome {
+        self.named(caller, name, true, |recorder, path| recorder.change_attributes(path, aspect))
     }
 
     /// With no flags, it is a link.

@@ -16,6 +16,7 @@ pub fn reply(caller: Caller, call: Call, verdict: Verdict) -> io::Result<Reply> 
     };
     Ok(match (verdict, call) {
         (Verdict::Refused(errno), _) => Reply::Fail(errno),
+        (Verdict::Ticket(ticket), _) => Reply::Return(ticket as i64),
         (Verdict::Done, _) => Reply::Return(0),
         (Verdict::Instead(file), Call::Open { flags, .. }) => {
             let is_a_device = !file.metadata()?.is_file();

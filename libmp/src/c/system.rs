@@ -4,11 +4,12 @@ use std::ffi::CString;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use cmde_protocol::UNWATCHED;
+use cmde_protocol::board::UNWATCHED_FD;
 
 use crate::abi::MPI_MAX_PROCESSOR_NAME;
 
@@ -62,12 +63,23 @@ pub fn open_unwatched(path: &Path, writes: bool) -> Option<File> {
 }
 
 /// Tells the executor that these bytes may be overwritten unwatched, or with none that the file is read so.
-/// Returns whether the call has got past it.
-pub fn announce(file: &File, bytes: Range<u64>) -> bool {
+/// Returns the file's ticket, which is zero if it is not followed, unless the call has not got through.
+pub fn announce(file: &File, bytes: Range<u64>) -> Option<u64> {
     let (file, len) = (file.as_raw_fd(), bytes.end - bytes.start);
     // SAFETY: the call takes no pointers. The kernel knows no such mode, and refuses it.
-    unsafe { libc::syscall(libc::SYS_fallocate, file, UNWATCHED, bytes.start, len) };
-    !matches!(io::Error::last_os_error().raw_os_error(), Some(libc::ENOSYS | libc::EINTR))
+    let ticket = unsafe { libc::syscall(libc::SYS_fallocate, file, UNWATCHED, bytes.start, len) };
+    let is_lost =
+        || matches!(io::Error::last_os_error().raw_os_error(), Some(libc::ENOSYS | libc::EINTR));
+    u64::try_from(ticket).ok().or_else(|| (!is_lost()).then_some(0))
+}
+
+/// Puts bytes that are about to be written in the journal's list. Returns whether they are in it.
+pub fn list_unwatched(ticket: u64, bytes: Range<u64>) -> bool {
+    // SAFETY: an executor that gives tickets has given this descriptor.
+    let list = unsafe { BorrowedFd::borrow_raw(UNWATCHED_FD) };
+    let entry = [ticket, bytes.start, bytes.end, 0];
+    let written = cmde_mailbox::write_unwatched(list, bytemuck::bytes_of(&entry), None);
+    written.is_ok_and(|len| len == size_of_val(&entry))
 }
 
 /// Locks one byte until the file is closed, where the file system can. Under any such lock, NFS

@@ -35,16 +35,17 @@ pub struct Disk {
     mpi: Mpi,
     path: PathBuf,
     is_open: Cell<bool>,
-    /// With the attempt that has learnt it, and the incarnation if it is only read. A new attempt may
-    /// bring a copy of any file, and a restore one of an input.
-    identity: Cell<Option<(Identity, u64, Option<u64>)>>,
+    is_written: bool,
+    /// Learnt again in each attempt, which may bring a copy of any file, and in each life if the file
+    /// is only read, since a restore may bring one of an input.
+    identity: Cell<Option<Identity>>,
+    /// That of the last operation.
+    attempt: Cell<u64>,
     /// Asked once in each life, since the question goes to the executor.
     is_local: Cell<Option<bool>>,
     /// The life of the last operation, and how many pauses that had had.
     interval: Cell<(u64, u32)>,
     pass: RefCell<Pass>,
-    /// The file that the last watched open has found, which the pass is for.
-    last_opened: Cell<Option<Identity>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -87,8 +88,19 @@ impl Disk {
                         "MPI-IO cannot write in a rank's private directory: submit the job with `--files shared`"
                     );
                 }
-                let (is_open, identity, is_local, interval, pass, last_opened) = Default::default();
-                Ok(Self { mpi, path, is_open, identity, is_local, interval, pass, last_opened })
+                let (is_open, identity, attempt, is_local, interval, pass) = Default::default();
+                let is_written = may_change;
+                Ok(Self {
+                    mpi,
+                    path,
+                    is_open,
+                    is_written,
+                    identity,
+                    attempt,
+                    is_local,
+                    interval,
+                    pass,
+                })
             }
             Err(error) => {
                 fail!(MPI_ERR_BAD_FILE, "\"{}\" names no file: {error}", name.escape_ascii())
@@ -138,13 +150,11 @@ impl Disk {
                 break recalled;
             }
         };
-        self.identity.update(|known| {
-            known.filter(|&(_, attempt, life)| {
-                attempt == session.mailbox.attempt()
-                    && life.is_none_or(|life| life == session.lives)
-            })
-        });
         let (life, pauses) = self.interval.replace((session.lives, session.mailbox.pauses()));
+        let attempt = self.attempt.replace(session.mailbox.attempt());
+        if attempt != self.attempt.get() || (life != session.lives && !self.is_written) {
+            self.identity.set(None);
+        }
         if life != session.lives {
             self.is_local.set(None);
         }
@@ -239,7 +249,7 @@ impl Disk {
         if let Some(file) =
             is_admitted.then(|| system::open_unwatched(&self.path, writes)).flatten()
             && let Ok(facts) = file.metadata()
-            && Some(identity(&facts)) == self.last_opened.get()
+            && Some(identity(&facts)) == self.identity.get()
             && (writes || self.pass.borrow_mut().may_read(&file))
         {
             return Ok((file, facts.len()));
@@ -255,14 +265,12 @@ impl Disk {
             open()
         });
         let found = opened.and_then(|file| Ok((file.metadata()?, file)));
-        let number = match (found, self.identity.get().map(|(identity, ..)| identity)) {
+        let number = match (found, self.identity.get()) {
             (Ok((facts, _)), _) if facts.is_dir() => libc::EISDIR,
             (Ok((facts, file)), known)
                 if known.is_none_or(|known| known == identity(&facts)) || !self.is_local(&file) =>
             {
-                if self.last_opened.replace(Some(identity(&facts))) != Some(identity(&facts)) {
-                    self.pass.take();
-                }
+                self.identity.set(self.is_local(&file).then(|| identity(&facts)));
                 return Ok((file, facts.len()));
             }
             (Err(error), _) if !self.is_open.get() || error.kind() != ErrorKind::NotFound => {
@@ -282,12 +290,11 @@ impl Disk {
             let [inode, born] = identity(&facts);
             Ok(bytemuck::bytes_of(&[inode, born, facts.len(), is_local.into()]).to_vec())
         };
-        let life = self.mpi.session().lives;
-        let attempt = self.mpi.session().mailbox.attempt();
         let (found, is_live) = self.observe(Deed::Open, &[], look)?;
         let [inode, born, size, is_local] = bytemuck::pod_read_unaligned::<[u64; 4]>(&found);
-        let known = ([inode, born], attempt, (!writes).then_some(life));
-        self.identity.set(((is_live || writes) && is_local != 0).then_some(known));
+        if !is_live && writes && is_local != 0 {
+            self.identity.set(Some([inode, born]));
+        }
         self.is_open.set(true);
         Ok(size)
     }

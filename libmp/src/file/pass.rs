@@ -1,6 +1,7 @@
 //! Sparing the executor a long series of small accesses, as HDF5 makes them. Each watched call costs
 //! many times the access itself. So libmp announces that it reads the file, or which blocks it
 //! overwrites, and then makes calls that the filter lets pass. An announcement holds until the next image.
+//! The very bytes are listed for the journal, since the rest of a block may be another program's.
 
 use std::fs::File;
 use std::io;
@@ -25,6 +26,7 @@ pub struct Pass {
     /// By each block's start, where its announced bytes end.
     blocks: FxHashMap<u64, u64>,
     lease_end_ns: u64,
+    ticket: u64,
 }
 
 impl Pass {
@@ -36,7 +38,7 @@ impl Pass {
 
     /// For a file that has been opened unwatched.
     pub fn may_read(&mut self, file: &File) -> bool {
-        self.reads = self.reads || system::announce(file, 0..0);
+        self.reads = self.reads || system::announce(file, 0..0).is_some();
         self.reads
     }
 
@@ -53,10 +55,13 @@ impl Pass {
         let (announced, now_ns) =
             (self.blocks.entry(block.start).or_default(), system::real_time_ns());
         if *announced < end || now_ns > self.lease_end_ns {
-            if !system::announce(file, block.clone()) {
+            let Some(ticket) = system::announce(file, block.clone()) else {
                 return file.write_all_at(bytes, start);
-            }
-            (*announced, self.lease_end_ns) = (block.end, now_ns + LEASE_NS);
+            };
+            (*announced, self.lease_end_ns, self.ticket) = (block.end, now_ns + LEASE_NS, ticket);
+        }
+        if self.ticket != 0 && !system::list_unwatched(self.ticket, start..end) {
+            return file.write_all_at(bytes, start);
         }
         // A watched write does the rest, or finds the error.
         let written = cmde_mailbox::write_unwatched(file, bytes, Some(start)).unwrap_or(0);

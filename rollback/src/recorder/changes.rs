@@ -11,12 +11,13 @@ use rangemap::RangeSet;
 
 use super::Target;
 use super::uses::{Uses, user};
+use crate::attributes::Attributes;
 use crate::claim::Use;
 use crate::claims::{CARRIED, Key};
-use crate::identity::place_of;
+use crate::identity::{self, place_of};
 use crate::log::{Durability, Log};
 use crate::record::{Append, Digest, Record, Was};
-use crate::{FileId, Found, Halt, system};
+use crate::{Aspect, FileId, Found, Halt, system};
 
 /// Bytes are held in blocks, so that small writes make few records. Larger ones save syncs.
 const BLOCK_BYTES: u64 = 4096;
@@ -30,7 +31,8 @@ const COPIED_BYTES: u64 = 16 << 20;
 struct Contents {
     /// Those of the file's first bytes that are not in the log.
     unheld: RangeSet<u64>,
-    wrote: RangeSet<u64>,
+    /// `None` until the log says that the file is overwritten.
+    wrote: Option<RangeSet<u64>>,
 }
 
 #[derive(Default)]
@@ -41,6 +43,7 @@ pub struct Changes {
     /// The names that each file has been given.
     links: HashMap<FileId, Vec<PathBuf>>,
     files: HashMap<FileId, Contents>,
+    aspects: HashSet<(FileId, Aspect)>,
     /// The first length that the rank has seen of a file since it last appended to it.
     seen: HashMap<FileId, u64>,
     /// Made by an open, and not yet appended to.
@@ -82,6 +85,26 @@ impl Changes {
             flag(uses, path, false)?;
         }
         Ok(found)
+    }
+
+    /// Before this of a file changes, whose name [`Self::name`] has been told of.
+    pub fn attribute(
+        &mut self,
+        log: &mut Log,
+        uses: &mut Uses,
+        path: &Path,
+        aspect: Aspect,
+    ) -> Result<(), Halt> {
+        let Some((id, found)) = identity::of(path)?.map(FileId).zip(Found::at(path)?) else {
+            return Ok(());
+        };
+        if !self.aspects.contains(&(id, aspect.clone())) {
+            let before = Attributes::of(path, found);
+            let order = uses.note(log, Key::attributes(id), Use::Change, path)?.version;
+            log.add(Record::Attribute { id, order, aspect: aspect.clone(), before })?;
+            self.aspects.insert((id, aspect));
+        }
+        Ok(())
     }
 
     /// Records that the last removal has succeeded, if it has, so that compaction can forget the file.
@@ -182,7 +205,8 @@ impl Changes {
         Ok(contents)
     }
 
-    pub fn write(
+    /// Before any of these bytes may be overwritten. [`Self::note_written`] tells which are.
+    pub fn announce(
         &mut self,
         log: &mut Log,
         uses: &mut Uses,
@@ -191,14 +215,20 @@ impl Changes {
     ) -> Result<(), Halt> {
         target.path.filter(|_| !bytes.is_empty()).inspect(|&path| _ = self.extended.remove(path));
         let contents = self.hold(log, uses, target, bytes.clone())?;
-        if !bytes.is_empty() && contents.wrote.gaps(&bytes).next().is_some() {
-            if contents.wrote.is_empty() {
-                log.add(Record::Overwrites(target.id))?;
-            }
-            log.defer(Record::Wrote(target.id, bytes.clone()));
-            contents.wrote.insert(bytes);
+        if !bytes.is_empty() && contents.wrote.is_none() {
+            log.add(Record::Overwrites(target.id))?;
+            contents.wrote = Some(RangeSet::new());
         }
         Ok(())
+    }
+
+    pub fn note_written(&mut self, log: &mut Log, id: FileId, bytes: Range<u64>) {
+        let wrote = self.files.get_mut(&id).and_then(|contents| contents.wrote.as_mut());
+        let is_known = wrote.as_ref().is_some_and(|wrote| wrote.gaps(&bytes).next().is_none());
+        if !bytes.is_empty() && !is_known {
+            log.defer(Record::Wrote(id, bytes.clone()));
+            wrote.into_iter().for_each(|wrote| wrote.insert(bytes.clone()));
+        }
     }
 
     pub fn truncate(

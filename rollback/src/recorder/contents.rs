@@ -1,13 +1,18 @@
 //! The calls that change what is in a file.
 
-use std::fs;
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::iter::repeat;
 use std::ops::Range;
 use std::path::Path;
+
+use rangemap::RangeSet;
 
 use super::{ABSENT, Recorder, Target, Verdict};
 use crate::identity::reach;
 use crate::record::{Digest, Record};
-use crate::{Found, Halt, Kind};
+use crate::{Found, Halt, Kind, unwatched};
 
 impl Recorder {
     /// `make` decides by a file's time, so that goes back with its contents.
@@ -23,11 +28,48 @@ impl Recorder {
     /// `head` is what will be in those of the bytes that lie in the first page, or else is empty.
     pub fn write(&mut self, target: &Target, bytes: Range<u64>, head: &[u8]) -> Result<(), Halt> {
         let (changes, log, uses) = self.parts();
-        changes.write(log, uses, target, bytes.clone())?;
+        changes.announce(log, uses, target, bytes.clone())?;
+        changes.note_written(log, target.id, bytes.clone());
         self.trace_bytes(target, bytes.clone(), head)?;
         self.write_behind.note(target, &bytes);
         self.leftovers.note_write(target.id, bytes);
         self.note_target(target)
+    }
+
+    /// MPI-IO may overwrite some of these bytes unwatched, and lists which under the ticket.
+    pub fn announce(&mut self, target: &Target, bytes: Range<u64>) -> Result<Verdict, Halt> {
+        self.log_unwatched()?;
+        self.changes[1].announce(&mut self.log, &mut self.uses, target, bytes.clone())?;
+        self.trace_bytes(target, bytes, &[])?;
+        self.note_target(target)?;
+        if !self.announced.contains(&target.id) {
+            self.announced.push(target.id);
+        }
+        Ok(Verdict::Ticket(unwatched::ticket(target.id)))
+    }
+
+    /// The list that the rank's processes must be given.
+    pub fn unwatched(&self) -> &File {
+        &self.unwatched
+    }
+
+    /// While the rank does not run MPI-IO.
+    pub(super) fn log_unwatched(&mut self) -> io::Result<()> {
+        if self.announced.is_empty() {
+            return Ok(());
+        }
+        let mut written = BTreeMap::<_, RangeSet<_>>::new();
+        for (id, bytes) in unwatched::read(&self.unwatched, &self.announced)? {
+            written.entry(id).or_default().insert(bytes);
+        }
+        let was_of_mpi_io = std::mem::replace(&mut self.log.is_of_mpi_io, true);
+        for (id, bytes) in written.into_iter().flat_map(|(id, all)| repeat(id).zip(all)) {
+            self.changes[1].note_written(&mut self.log, id, bytes.clone());
+            self.leftovers.note_write(id, bytes);
+        }
+        self.log.is_of_mpi_io = was_of_mpi_io;
+        self.log.commit()?;
+        self.unwatched.set_len(0)
     }
 
     /// Any of these bytes may be written from now on, unseen.

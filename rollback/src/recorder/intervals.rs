@@ -14,7 +14,7 @@ use crate::claims::{Claims, Key};
 use crate::identity::reach;
 use crate::log::{Durability, Log};
 use crate::record::{Append, Header, Left, OpenFile, Record};
-use crate::{Found, Halt, Place, Point, compaction, system};
+use crate::{Found, Halt, Place, Point, compaction, system, unwatched};
 
 /// What an incarnation finds when its files have been taken back.
 #[derive(Default)]
@@ -76,6 +76,8 @@ impl Recorder {
             write_behind: Default::default(),
             disturbed_since: None,
             mapped: BTreeSet::new(),
+            unwatched: unwatched::create(place, stamp)?,
+            announced: Vec::new(),
             progress: (progress, false),
             replays_to,
         };
@@ -174,6 +176,7 @@ impl Recorder {
         requests: u64,
     ) -> Result<(Point, BTreeSet<PathBuf>), Halt> {
         self.record(false, |recorder| Ok(recorder.changes[0].confirm_removal(&mut recorder.log)?))?;
+        self.log_unwatched()?;
         self.progress = (requests.max(self.progress.0), false);
         let (place, number) = (self.log.place.clone(), self.log.number + 1);
         let point = Point { number, stamp: self.stamp, savepoint };
@@ -206,6 +209,7 @@ impl Recorder {
             return Err(halt);
         }
         self.uses.release(used);
+        self.announced.clear();
         (self.point, self.disturbed_since) = (point, None);
         Ok((point, unsynced))
     }
@@ -261,7 +265,7 @@ impl Recorder {
     pub fn close(&mut self, requests: u64) {
         // Its last messages may have told others that it had read what it had open.
         let _ = self.note_progress(requests.saturating_sub(1));
-        let _ = self.log.seal();
+        let _ = self.log_unwatched().and_then(|()| self.log.seal());
     }
 }
 

@@ -82,6 +82,8 @@ pub enum Verdict {
     Refused(i32),
     /// It succeeds without being made.
     Done,
+    /// It is an announcement, and returns this.
+    Ticket(u64),
     /// It opens this.
     Instead(File),
     /// Its bytes are in the file already, and end there.
@@ -130,6 +132,9 @@ pub struct Recorder {
     disturbed_since: Option<u64>,
     /// What is written to these is not seen.
     mapped: BTreeSet<FileId>,
+    /// As in [`crate::unwatched`], and the files that may be in it in this interval.
+    unwatched: File,
+    announced: Vec<FileId>,
 }
 
 impl Recorder {

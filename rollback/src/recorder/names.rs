@@ -7,7 +7,7 @@ use super::{ABSENT, Recorder, Target, Verdict, occupied};
 use crate::claim::Use;
 use crate::claims::Key;
 use crate::record::Record;
-use crate::{Found, Halt, Kind};
+use crate::{Aspect, Found, Halt, Kind};
 
 impl Recorder {
     /// Returns what is under the name.
@@ -121,13 +121,14 @@ impl Recorder {
         Ok(verdict)
     }
 
-    pub fn change_attributes(&mut self, path: &Path) -> Result<Verdict, Halt> {
+    pub fn change_attributes(&mut self, path: &Path, aspect: Aspect) -> Result<Verdict, Halt> {
         if !self.look_up(path)? {
             return Ok(ABSENT);
         }
         if Found::at(path)?.is_some() {
             let (changes, log, uses) = self.parts();
             changes.name(log, uses, path)?;
+            changes.attribute(log, uses, path, aspect)?;
             self.note_change(path)?;
         }
         Ok(Verdict::Proceed)

@@ -19,7 +19,7 @@ use crate::place::{listed, present};
 use crate::plan::{Aliases, Contents, Plan};
 use crate::record::{Left, Was};
 use crate::traces::Sample;
-use crate::{FileId, Found, Halt, Kind, Place, system};
+use crate::{FileId, Found, Halt, Kind, Place, identity, system};
 
 /// So much of the job's directory is searched for a file's other names.
 const SEARCHED_NAMES: usize = 100_000;
@@ -130,6 +130,11 @@ impl<'a> Undo<'a> {
                 left.files.insert((rank, id), file);
             }
         }
+        // A file may have been changed under a name that is about to go, and have an older one.
+        for (&id, whereabouts) in files.iter().filter(|(id, _)| !named.contains_key(id)) {
+            let Some(path) = whereabouts.any() else { continue };
+            self.restore_attributes(path, id).map_err(failed(path))?;
+        }
         for (&id, paths) in &named {
             self.set_aside(id, paths, files.entry(id).or_default()).map_err(failed(paths[0]))?;
         }
@@ -148,9 +153,7 @@ impl<'a> Undo<'a> {
             self.make(path, &name.was, aside).map_err(failed(path))?;
         }
         for (path, name) in self.plan.names.iter().rev() {
-            if let Was::File { attributes, .. } | Was::Directory(attributes) = &name.was {
-                attributes.give_to(path).map_err(failed(path))?;
-            }
+            self.finish_name(path, &name.was).map_err(failed(path))?;
         }
         for (id, whereabouts) in &files {
             let spare = whereabouts
@@ -323,7 +326,7 @@ impl<'a> Undo<'a> {
         let Some(found) = Found::in_place(path)? else { return Ok(true) };
         let open_parent = || path.parent().map_or(Ok(()), |parent| self.open_up(parent));
         match (was, found.kind) {
-            (Was::Directory(_), Kind::Directory)
+            (Was::Directory(..), Kind::Directory)
             | (Was::Pipe { .. }, Kind::Pipe)
             | (Was::Other, Kind::Other) => Ok(true),
             (_, Kind::Directory) => {
@@ -359,13 +362,39 @@ impl<'a> Undo<'a> {
         }
         path.parent().map_or(Ok(()), |parent| self.open_up(parent))?;
         match (was, aside) {
-            (Was::Directory(_), _) => fs::create_dir(path),
+            (Was::Directory(..), _) => fs::create_dir(path),
             (Was::Link(target), _) => symlink(target, path),
             (&Was::Pipe { mode }, _) => {
                 Ok(rustix::fs::mknodat(CWD, path, FileType::Fifo, Mode::from_raw_mode(mode), 0)?)
             }
             (_, Some(aside)) => fs::hard_link(aside, path).or_else(|_| fs::rename(aside, path)),
             (_, None) => Err(io::ErrorKind::NotFound.into()),
+        }
+    }
+
+    /// Only those that the job has changed: the others may be another program's.
+    fn restore_attributes(&self, path: &Path, id: FileId) -> io::Result<()> {
+        let Some(altered) = self.plan.altered.get(&id) else { return Ok(()) };
+        altered.before.restore(path, |aspect| altered.aspects.contains(&aspect))
+    }
+
+    /// For a name that is as it was.
+    fn finish_name(&self, path: &Path, was: &Was) -> io::Result<()> {
+        match was {
+            Was::File { id, attributes } if self.aliases.is_a_copy(self.aliases.newest(*id)) => {
+                attributes.give_to(path)?
+            }
+            Was::File { .. } => {}
+            Was::Directory(id, attributes) if identity::of(path)? != Some(id.0) => {
+                attributes.give_to(path)?
+            }
+            // The undo may have opened it up.
+            Was::Directory(_, attributes) => attributes.restore(path, |_| false)?,
+            Was::Absent | Was::Link(_) | Was::Pipe { .. } | Was::Other => {}
+        }
+        match was {
+            Was::File { id, .. } | Was::Directory(id, _) => self.restore_attributes(path, *id),
+            _ => Ok(()),
         }
     }
 
