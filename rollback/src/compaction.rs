@@ -193,7 +193,7 @@ fn restate(
 
 /// The file's appends, of which those that lie end to end are made one.
 fn runs(id: FileId, contents: &Contents) -> io::Result<Vec<Append>> {
-    let mut appends = Vec::from_iter(contents.appends.iter().map(|(_, append)| append.clone()));
+    let mut appends = Vec::from_iter(contents.appends.iter().map(|(.., append)| append.clone()));
     let is_it = |file: &File| Found::of(file).is_ok_and(|found| found.id() == Some(id));
     let is_plain = contents.wrote.is_empty() && contents.truncated().is_none();
     let regular =
@@ -201,12 +201,13 @@ fn runs(id: FileId, contents: &Contents) -> io::Result<Vec<Append>> {
     let Some(file) = regular.filter_map(|path| File::open(path).ok()).find(is_it) else {
         return Ok(appends);
     };
-    let places: Vec<Option<Range<u64>>> = contents.find_appends(&file)?;
+    // A search might come upon the appends of later intervals.
+    let places: Vec<Option<Range<u64>>> = contents.find_appends(&file, false)?;
     let mut found = Vec::new();
     for (append, place) in std::mem::take(&mut appends).into_iter().zip(places) {
         match place {
             Some(range) => found.push(Append { after: range.start, ..append }),
-            // A later interval may have cut it off, and yet be undone.
+            // A later interval may have cut it off or overwritten it, and yet be undone.
             None => appends.push(append),
         }
     }

@@ -1,12 +1,13 @@
 //! What the records of several intervals come to. If a name or a byte has several, the oldest applies.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use rangemap::RangeSet;
+use rangemap::{RangeMap, RangeSet};
 
 use crate::attributes::{Aspect, Attributes};
 use crate::log::Interval;
@@ -92,8 +93,8 @@ pub struct Contents {
     pub wrote: BTreeMap<u32, RangeSet<u64>>,
     /// The lengths that it has been cut to, each of which may lie within an append.
     pub cuts: BTreeSet<u64>,
-    /// Each with its rank.
-    pub appends: Vec<(u32, Append)>,
+    /// Each with its rank, and the stamp of the incarnation that has made it.
+    pub appends: Vec<(u32, u64, Append)>,
     pub left_from: Option<u64>,
     pub is_mapped: bool,
     pub is_linked: bool,
@@ -134,14 +135,20 @@ impl Plan {
             self.traces.insert(rank, (stamp, Traces::default()));
         }
         for entry in entries.iter().filter(|entry| is_wanted(entry)) {
-            self.add_record(rank, &entry.record, *is_whole, aliases);
+            self.add_record((rank, stamp), &entry.record, *is_whole, aliases);
         }
         if !is_whole {
             self.traces.remove(&rank);
         }
     }
 
-    fn add_record(&mut self, rank: u32, record: &Record, is_whole: bool, aliases: &Aliases) {
+    fn add_record(
+        &mut self,
+        (rank, stamp): (u32, u64),
+        record: &Record,
+        is_whole: bool,
+        aliases: &Aliases,
+    ) {
         let mut wrote = |id, range: Range<u64>| {
             let contents = self.files.entry(aliases.newest(id)).or_default();
             contents.wrote.entry(rank).or_default().insert(range)
@@ -213,7 +220,7 @@ impl Plan {
             Record::Mapped(id) => self.contents(id, aliases).is_mapped = true,
             Record::Truncated(id, len) => _ = self.contents(id, aliases).cuts.insert(len),
             Record::Appended(id, ref append) => {
-                self.contents(id, aliases).appends.push((rank, append.clone()))
+                self.contents(id, aliases).appends.push((rank, stamp, append.clone()))
             }
             Record::Unfollowed(ref cause) => _ = self.unfollowed.get_or_insert(cause.clone()),
             Record::Wrote(..)
@@ -268,21 +275,37 @@ impl Contents {
         pieces
     }
 
-    /// Where each append is in `file`. One that was never made, or has been cut off, is nowhere.
-    pub fn find_appends(&self, file: &File) -> io::Result<Vec<Option<Range<u64>>>> {
-        let (len, mut taken) = (file.metadata()?.len(), RangeSet::new());
-        let mut places = vec![None; self.appends.len()];
-        // Those that are where they were meant to be go first, so that no search takes their place.
-        for searches in [false, true] {
-            for (place, (_, append)) in places.iter_mut().zip(&self.appends) {
-                if place.is_none() && append.len > 0 {
-                    let last = if searches { len } else { append.after };
-                    *place = find(file, append, last.min(len.saturating_sub(append.len)), &taken)?;
-                    taken.extend(place.clone());
-                }
+    /// Where each append is in `file`. One that was never made, or has been cut off, is nowhere. So is
+    /// one that another writer's has pushed on, unless it `may_search`.
+    pub fn find_appends(
+        &self,
+        file: &File,
+        may_search: bool,
+    ) -> io::Result<Vec<Option<Range<u64>>>> {
+        let (len, mut takers) = (file.metadata()?.len(), RangeMap::new());
+        let (mut places, mut displaced) = (vec![None; self.appends.len()], Vec::new());
+        // The latest go first: an earlier incarnation's may have been cut off, and made again.
+        let mut latest_first = Vec::from_iter(self.appends.iter().enumerate());
+        latest_first.sort_by_key(|(_, (_, stamp, _))| Reverse(*stamp));
+        for (number, &(rank, stamp, ref append)) in latest_first {
+            let range = append.range();
+            let is_there = !range.is_empty()
+                && range.end <= len
+                && system::checksum(file, range.clone())? == append.checksum;
+            match takers.get(&range.start) {
+                // Of a run, the end may have been made again.
+                None if is_there => places[number] = takers.gaps(&range).next(),
+                Some(&(taker, later)) if is_there && taker == rank && later > stamp => {}
+                _ => displaced.extend((may_search && append.len > 0).then_some((number, append))),
             }
+            takers.extend(places[number].clone().map(|place| (place, (rank, stamp))));
         }
-        Ok(places.into_iter().map(|place| place.filter(|range| range.end <= len)).collect())
+        let mut taken = RangeSet::from_iter(takers.into_iter().map(|(place, _)| place));
+        for (number, append) in displaced.into_iter().filter(|(_, append)| append.len <= len) {
+            places[number] = find(file, append, len - append.len, &taken)?;
+            taken.extend(places[number].clone());
+        }
+        Ok(places)
     }
 }
 

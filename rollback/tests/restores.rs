@@ -322,6 +322,22 @@ fn appends_before_anothers_are_passed_over_and_those_after_are_cut() {
 }
 
 #[test]
+fn appends_that_were_made_again_are_cut_after_their_logs_are_merged() {
+    let mut job = Job::new(1, false);
+    let (log, mut recorder) = (job.work.join("d/a"), job.start(0, Origin::Start));
+    append(&mut recorder, &log, b" one").unwrap();
+    job.begin_attempt();
+    let mut recorder = job.start(0, Origin::Start);
+    for text in [" one", " two", " three", " four"] {
+        append(&mut recorder, &log, text.as_bytes()).unwrap();
+        image(&mut recorder, None, &[]);
+    }
+    job.begin_attempt();
+    job.start(0, Origin::Start);
+    assert_eq!(job.read("d/a"), "input");
+}
+
+#[test]
 fn what_another_program_has_written_is_never_removed_or_overwritten() {
     let mut job = Job::new(1, false);
     let mut recorder = job.start(0, Origin::Start);

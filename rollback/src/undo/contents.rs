@@ -124,8 +124,8 @@ impl<'a> Judged<'a> {
     fn examine(&mut self, file: &File) -> io::Result<()> {
         self.len = file.metadata()?.len();
         let mut own = RangeSet::new();
-        for (place, (rank, append)) in
-            self.contents.find_appends(file)?.into_iter().zip(&self.contents.appends)
+        for (place, (rank, _, append)) in
+            self.contents.find_appends(file, true)?.into_iter().zip(&self.contents.appends)
         {
             let range = append.range();
             let is_spoilt = self.wrote.overlaps(&range)
