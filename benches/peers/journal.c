@@ -1,4 +1,5 @@
 /* journal write FILE: writes 1 GiB through stdio in buffers of 64 KiB, and flushes it to the disk.
+ * journal fill FILE: the same, with no flush to the disk.
  * journal read: prints the microseconds that a read of one byte takes. */
 #include <fcntl.h>
 #include <stdio.h>
@@ -25,7 +26,7 @@ int main(int argc, char **argv)
         memset(data, 'x', BUFFER);
         for (int count = 0; count < BUFFERS; count++)
             fwrite(data, 1, BUFFER, file);
-        return ferror(file) || fflush(file) || fsync(fileno(file)) || fclose(file);
+        return ferror(file) || fflush(file) || (!strcmp(argv[1], "write") && fsync(fileno(file))) || fclose(file);
     }
     int zero = open("/dev/zero", O_RDONLY);
     double began = seconds();

@@ -21,13 +21,16 @@ pub fn cost(bench: &Bench) {
     };
     row("Starting Python with NumPy (ms)", alternate(21, [CMDE, NO_JOURNAL], start));
 
-    let write = |&mpi: &Mpi| {
-        let (_, seconds) = finish(bench.command(mpi, 1, "./journal write written"));
-        assert_eq!(scratch.path("written").metadata().unwrap().len(), 1 << 30);
-        std::fs::remove_file(scratch.path("written")).unwrap();
-        seconds
-    };
-    row("Writing 1 GiB through stdio, with `fsync` (s)", alternate(7, [CMDE, NO_JOURNAL], write));
+    for (way, flush) in [("write", "with"), ("fill", "without")] {
+        let write = |&mpi: &Mpi| {
+            let (_, seconds) = finish(bench.command(mpi, 1, &format!("./journal {way} written")));
+            assert_eq!(scratch.path("written").metadata().unwrap().len(), 1 << 30);
+            std::fs::remove_file(scratch.path("written")).unwrap();
+            seconds
+        };
+        let work = format!("Writing 1 GiB through stdio, {flush} `fsync` (s)");
+        row(&work, alternate(7, [CMDE, NO_JOURNAL], write));
+    }
 
     let [with, without, plain] = alternate(9, [Some(CMDE), Some(NO_JOURNAL), None], |mpi| {
         printed(match *mpi {

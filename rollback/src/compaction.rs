@@ -80,7 +80,9 @@ fn merge(
                 && later.header.point.number <= interval.header.point.number
         };
         if all.iter().any(undoes_it) {
-            own.0.retain(|entry| !matches!(entry.record, Record::Removed(_)));
+            // The appends that had to stay have been recorded again.
+            own.0
+                .retain(|entry| !matches!(entry.record, Record::Removed(_) | Record::Appended(..)));
         }
         for (plan, is_of_mpi_io) in plans.iter_mut().zip([false, true]) {
             plan.add(interval, &own, &Aliases::default(), |entry| {
@@ -206,7 +208,8 @@ fn runs(id: FileId, contents: &Contents) -> io::Result<Vec<Append>> {
     let mut found = Vec::new();
     for (append, place) in std::mem::take(&mut appends).into_iter().zip(places) {
         match place {
-            Some(range) => found.push(Append { after: range.start, ..append }),
+            Some(range) if range == append.range() => found.push(append),
+            Some(range) => found.push(Append::at(&file, range, append.seen)?),
             // A later interval may have cut it off or overwritten it, and yet be undone.
             None => appends.push(append),
         }

@@ -55,9 +55,24 @@ enum Step {
     Restore(usize),
 }
 
-fn steps(ranks: usize) -> impl Strategy<Value = Vec<Step>> {
+/// Lines that are alike, in one file, are the hardest to tell apart.
+fn either_steps(ranks: usize) -> impl Strategy<Value = Vec<Step>> {
+    let alike = prop_oneof![
+        6 => Just(Change::Append(4, 2)),
+        18 => Just(Change::Append(4, 1)),
+        1 => (1..3u8).prop_map(|byte| Change::Write(4, 0, byte)),
+    ];
+    prop_oneof![steps(ranks, 12, change()), steps(ranks, 4, alike)]
+}
+
+/// `weight` is that of the changes among the steps.
+fn steps(
+    ranks: usize,
+    weight: u32,
+    change: impl Strategy<Value = Change> + 'static,
+) -> impl Strategy<Value = Vec<Step>> {
     let step = prop_oneof![
-        12 => (0..ranks, change()).prop_map(|(rank, change)| Step::Change(rank, change)),
+        weight => (0..ranks, change).prop_map(|(rank, change)| Step::Change(rank, change)),
         4 => (0..ranks).prop_map(Step::Image),
         1 => Just(Step::Savepoint),
         1 => (0..3usize).prop_map(Step::Restore),
@@ -233,10 +248,10 @@ fn image(recorder: &mut Recorder, savepoint: Option<SavepointId>, kept: &[Savepo
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 128, rng_seed: proptest::test_runner::RngSeed::Fixed(12), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 256, rng_seed: proptest::test_runner::RngSeed::Fixed(12), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn a_lone_restore_gives_back_the_files_of_its_image(steps in steps(1), is_apart in any::<bool>()) {
+    fn a_lone_restore_gives_back_the_files_of_its_image(steps in either_steps(1), is_apart in any::<bool>()) {
         let mut job = Job::new(1, is_apart);
         let mut images = vec![(Origin::Start, job.tree())];
         let mut recorder = job.start(0, Origin::Start);
@@ -262,7 +277,7 @@ proptest! {
     }
 
     #[test]
-    fn ranks_that_share_files_go_back_together(steps in steps(3), is_apart in any::<bool>()) {
+    fn ranks_that_share_files_go_back_together(steps in either_steps(3), is_apart in any::<bool>()) {
         let mut job = Job::new(3, is_apart);
         let (mut saved, mut last) = (vec![(SavepointId(0), [Origin::Start; 3], job.tree())], 0);
         let mut recorders = [0, 1, 2].map(|rank| job.start(rank, Origin::Start));
