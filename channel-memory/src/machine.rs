@@ -280,6 +280,11 @@ impl ChannelMemory {
 
     pub fn handle_link_down(&mut self, link: LinkId) {
         self.early.remove(&link);
+        let unread = Vec::from_iter(self.copies.iter_mut().filter_map(|(&channel, held)| {
+            let Role::Primary(primary) = &mut held.role else { return None };
+            primary.handle_link_down(link).then_some(channel)
+        }));
+        unread.into_iter().for_each(|channel| self.tend(channel, Ok(())));
     }
 
     /// Takes what a mirror's server says on the link that this one has dialled.

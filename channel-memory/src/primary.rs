@@ -11,6 +11,7 @@ use cmde_protocol::channel::{
 };
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::Report;
+use cmde_protocol::limits::WINDOW_BYTES;
 use cmde_protocol::piece::{self, Header, Run};
 use cmde_protocol::ring::{Copies, Opening, Plan};
 use cmde_protocol::{ChannelId, ComponentId, Epoch, Frame, Incarnation, LinkId, Owner, Rank};
@@ -23,6 +24,9 @@ use crate::reader::{Delivery, Reader};
 /// A rank is asked for an image each time that its log has grown by this part of its quota: a quarter
 /// of what is held in memory, so that a rank that checkpoints promptly never spills.
 const IMAGES_AT_PART_OF_QUOTA: u64 = 32;
+/// Ranks wait for a dispatcher that is this far behind their output. A longer log would not help it,
+/// and costs fresh memory, then the disk. While the dispatcher is away, the quota applies.
+const UNREAD_OUTPUT_BYTES: u64 = 4 * WINDOW_BYTES;
 
 /// Whom to answer. Links are numbered as they come, so the later caller compares greater.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,6 +61,8 @@ pub struct Primary {
     stable: BTreeMap<Source, u64>,
     writers: BTreeMap<Source, Caller>,
     reader: Option<Reader>,
+    /// Whether the dispatcher reads this channel, on a link that is up.
+    has_the_dispatcher: bool,
     excerpt: Option<(Caller, Rank, Range<u64>)>,
     full: bool,
     /// The log's size after its last image.
@@ -84,6 +90,7 @@ impl Primary {
             stable: BTreeMap::new(),
             writers: BTreeMap::new(),
             reader: None,
+            has_the_dispatcher: false,
             excerpt: None,
             full: false,
             settled_bytes: log.bytes,
@@ -187,6 +194,7 @@ impl Primary {
                     reader_for(&mut self.reader, caller).subscribe(consumed, &self.log)?;
                 actions.push(self.answer(caller, ReplyBody::Subscribed { backlog }));
                 self.images_awaited = 0;
+                self.has_the_dispatcher = self.id.owner == Owner::Terminal;
             }
             RequestBody::Fetch(source, pieces) => {
                 reader_for(&mut self.reader, caller).fetch(source, pieces)
@@ -367,6 +375,12 @@ impl Primary {
         feeds.try_for_each(|feed| feed.send_older(&self.log, fill_window_bytes, actions))
     }
 
+    /// Returns whether that was the dispatcher's.
+    pub fn handle_link_down(&mut self, link: LinkId) -> bool {
+        let is_the_readers = self.reader.as_ref().is_some_and(|reader| reader.link == link);
+        is_the_readers && std::mem::take(&mut self.has_the_dispatcher)
+    }
+
     /// Tells the rank when its log needs trimming, and its senders when they must wait.
     pub fn watch_size(&mut self, is_out_of_room: bool, actions: &mut Vec<Action>) {
         let outline = &self.log.outline;
@@ -387,7 +401,8 @@ impl Primary {
             actions.extend(self.tell_reader(ReplyBody::ImagesWanted(count), Bytes::new()));
         }
         let over_quota = self.log.bytes > self.quota_bytes.max(image_bytes.saturating_mul(4));
-        let full = (over_quota || is_out_of_room) && !outline.finished;
+        let is_unread = self.has_the_dispatcher && self.log.bytes > UNREAD_OUTPUT_BYTES;
+        let full = (over_quota || is_out_of_room || is_unread) && !outline.finished;
         if std::mem::replace(&mut self.full, full) != full {
             actions.extend(self.writers.keys().filter_map(|&source| self.acknowledge(source)));
         }

@@ -252,3 +252,22 @@ fn the_file_of_o_is_whole_when_its_executor_dies_under_a_flood() {
     let right = String::from_iter((1..=2_000_000).map(|number| format!("{number}\n")));
     assert!(scratch.read("out") == right);
 }
+
+#[test]
+fn a_flood_that_waits_for_the_dispatcher_goes_on_when_that_dies() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "--executors 1");
+    let code = "echo ready; until [ -e go ]; do sleep 0.02; done
+        head -c 16000000 /dev/zero; touch begun; head -c 24000000 /dev/zero; touch printed";
+    let job = cluster.submit("-o out sh -c", &[code]);
+    job.await_output("ready");
+    let dispatcher = cluster.pid_of("dp-1");
+    send_signal(dispatcher, Signal::SIGSTOP);
+    scratch.go();
+    wait_until("the flood has begun", || scratch.path("begun").exists());
+    kill(dispatcher);
+    wait_until("all is printed", || scratch.path("printed").exists());
+    cluster.replace(&[dispatcher]);
+    job.wait().output();
+    assert_eq!(scratch.path("out").metadata().unwrap().len(), 40_000_006);
+}
