@@ -43,6 +43,8 @@ pub use ids::*;
 /// libmp puts this in an argument that the kernel ignores, for a call that a rank's filter lets pass.
 /// As the mode of `fallocate`, it announces such calls.
 pub const UNWATCHED: u32 = 0x636d_6465;
+/// As the mode of `fallocate`, it asks whether a file is the one that a token was given for.
+pub const IDENTIFY: u32 = UNWATCHED + 1;
 
 macro_rules! messages {
     ($($variant:ident($body:ty),)*) => {

@@ -45,6 +45,11 @@ impl Aliases {
         self.copies(id).last().unwrap_or(id)
     }
 
+    /// The files of which this one is the newest copy.
+    pub fn originals(&self, id: FileId) -> impl Iterator<Item = FileId> {
+        self.0.keys().copied().filter(move |&original| self.newest(original) == id)
+    }
+
     pub fn is_a_copy(&self, id: FileId) -> bool {
         self.0.values().any(|&copy| copy == id)
     }

@@ -33,6 +33,12 @@ pub fn is_remote(file: impl AsFd) -> bool {
     rustix::fs::fstatfs(file).is_ok_and(|system| REMOTE_SYSTEMS.contains(&(system.f_type as u32)))
 }
 
+/// Other remote systems may give a file another id at any time, or on each host.
+pub fn has_lasting_ids(file: &File) -> bool {
+    let is_nfs = |system: rustix::fs::StatFs| system.f_type == rustix::fs::NFS_SUPER_MAGIC;
+    rustix::fs::fstatfs(file).is_ok_and(is_nfs) || !is_remote(file)
+}
+
 /// The same until this machine's page cache is lost.
 pub fn boot() -> u64 {
     static BOOT: LazyLock<u64> =

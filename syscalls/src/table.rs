@@ -2,7 +2,7 @@
 //!
 //! Reads are left out, since a filter sees only a descriptor's number.
 
-use cmde_protocol::UNWATCHED;
+use cmde_protocol::{IDENTIFY, UNWATCHED};
 use libc::*;
 
 use crate::StatusBuffer;
@@ -106,6 +106,11 @@ pub enum Call {
         descriptor: i32,
         offset: u64,
         len: u64,
+    },
+    /// libmp asks for the file's token, and may have one already.
+    Identify {
+        descriptor: i32,
+        token: u64,
     },
     /// With no offset, at the descriptor's position. `flags` are those of `pwritev2`.
     Write {
@@ -245,6 +250,7 @@ fn allocate([descriptor, mode, offset, len, ..]: [u64; 6]) -> Call {
     let descriptor = descriptor as i32;
     match mode as u32 {
         UNWATCHED => Call::Announce { descriptor, offset, len },
+        IDENTIFY => Call::Identify { descriptor, token: offset },
         mode => Call::Allocate { descriptor, mode: mode as i32, offset, len },
     }
 }

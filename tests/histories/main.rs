@@ -26,11 +26,14 @@ use support::{Cluster, Ended, Running, Scratch};
 /// A run takes about a second. This only turns a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(60);
 
+/// Each has a rare turn, such as a hard link or an open MPI file that loses its name.
+const HARD_SEEDS: [u64; 7] = [119, 160, 309, 420, 528, 561, 672];
+
 #[derive(Parser)]
 struct Arguments {
     /// A seed fixes the program and the kills, though not the moments at which images are taken
-    #[arg(long, value_name = "A..B", default_value = "0..64", value_parser = range)]
-    seeds: Range<u64>,
+    #[arg(long, value_name = "A..B", value_parser = range)]
+    seeds: Option<Range<u64>>,
     #[arg(long, value_name = "N", conflicts_with = "seeds")]
     seed: Option<u64>,
     /// Leave the seed's directory behind, with both runs' files
@@ -72,7 +75,8 @@ struct Bench<'a> {
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    let seeds = arguments.seed.map_or(arguments.seeds.clone(), |seed| seed..seed + 1);
+    let chosen = arguments.seed.map(|seed| seed..seed + 1).or(arguments.seeds.clone());
+    let seeds = chosen.map_or_else(|| (0..64).chain(HARD_SEEDS).collect(), Vec::from_iter);
     let home = Scratch::with_program("tests/histories/interpreter.c");
     let shape = format!("--executors 1 --slots {} --page off", 4 * arguments.jobs);
     let _cluster = Cluster::start(&home, &shape);
@@ -82,7 +86,7 @@ fn main() -> ExitCode {
         calm_cluster: home.path("cluster").display().to_string(),
         tally: Mutex::default(),
     };
-    let (began, waiting) = (Instant::now(), Mutex::new(seeds.clone()));
+    let (began, waiting) = (Instant::now(), Mutex::new(seeds.iter().copied()));
     let next = || waiting.lock().unwrap().next();
     std::thread::scope(|scope| {
         for _ in 0..arguments.jobs {
@@ -93,8 +97,9 @@ fn main() -> ExitCode {
     let mut tally = bench.tally.into_inner().unwrap();
     tally.failed.sort();
     println!(
-        "seeds {seeds:?} in {} s. Those that passed had {} kills, {} restores from an image and {} \
+        "{} seeds in {} s. Those that passed had {} kills, {} restores from an image and {} \
          new attempts, and {} rightly ended with 125.",
+        seeds.len(),
         began.elapsed().as_secs(),
         tally.kills,
         tally.restores_from_images,

@@ -355,6 +355,13 @@ impl FileCalls {
                     recorder.write(target, offset..end, &[])
                 })
             }
+            Call::Identify { descriptor, token } => {
+                let route = self.route(caller, Name::of(descriptor), "".as_ref(), false)?;
+                let file = caller.file(descriptor)?;
+                self.at(caller, route, false, |recorder, path| {
+                    recorder.identify(&file, path, token)
+                })
+            }
             Call::Announce { descriptor, len: 0, .. } => {
                 let route = self.route(caller, Name::of(descriptor), "".as_ref(), false)?;
                 let id = Found::of(caller.file(descriptor)?)?.id().ok_or(Unrecorded::Irrelevant)?;

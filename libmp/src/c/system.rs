@@ -8,8 +8,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use cmde_protocol::UNWATCHED;
 use cmde_protocol::board::UNWATCHED_FD;
+use cmde_protocol::{IDENTIFY, UNWATCHED};
 
 use crate::abi::MPI_MAX_PROCESSOR_NAME;
 
@@ -71,6 +71,16 @@ pub fn announce(file: &File, bytes: Range<u64>) -> Option<u64> {
     let is_lost =
         || matches!(io::Error::last_os_error().raw_os_error(), Some(libc::ENOSYS | libc::EINTR));
     u64::try_from(ticket).ok().or_else(|| (!is_lost()).then_some(0))
+}
+
+/// Asks the executor for the file's token, which is zero if it has none. `None` if the file has taken
+/// the place of the one that is `known`.
+pub fn identify(file: &File, known: u64) -> Option<u64> {
+    // SAFETY: as for `announce`.
+    let token =
+        unsafe { libc::syscall(libc::SYS_fallocate, file.as_raw_fd(), IDENTIFY, known, 0u64) };
+    let is_another = || io::Error::last_os_error().raw_os_error() == Some(libc::ESTALE);
+    u64::try_from(token).ok().or_else(|| (!is_another()).then_some(0))
 }
 
 /// Puts bytes that are about to be written in the journal's list. Returns whether they are in it.

@@ -39,6 +39,8 @@ pub struct Disk {
     /// Learnt again in each attempt, which may bring a copy of any file, and in each life if the file
     /// is only read, since a restore may bring one of an input.
     identity: Cell<Option<Identity>>,
+    /// The journal's, which holds while there is no identity. Zero if there is none.
+    token: Cell<u64>,
     /// That of the last operation.
     attempt: Cell<u64>,
     /// Asked once in each life, since the question goes to the executor.
@@ -88,7 +90,8 @@ impl Disk {
                         "MPI-IO cannot write in a rank's private directory: submit the job with `--files shared`"
                     );
                 }
-                let (is_open, identity, attempt, is_local, interval, pass) = Default::default();
+                let (is_open, identity, token, attempt, is_local, interval, pass) =
+                    Default::default();
                 let is_written = may_change;
                 Ok(Self {
                     mpi,
@@ -96,6 +99,7 @@ impl Disk {
                     is_open,
                     is_written,
                     identity,
+                    token,
                     attempt,
                     is_local,
                     interval,
@@ -152,7 +156,10 @@ impl Disk {
         };
         let (life, pauses) = self.interval.replace((session.lives, session.mailbox.pauses()));
         let attempt = self.attempt.replace(session.mailbox.attempt());
-        if attempt != self.attempt.get() || (life != session.lives && !self.is_written) {
+        if life != session.lives && !self.is_written {
+            self.identity.set(None);
+            self.token.set(0);
+        } else if attempt != self.attempt.get() {
             self.identity.set(None);
         }
         if life != session.lives {
@@ -243,6 +250,10 @@ impl Disk {
         is_local
     }
 
+    fn has_the_token(&self, file: &File) -> bool {
+        system::identify(file, self.token.get()).map(|token| self.token.set(token)).is_some()
+    }
+
     /// As [`Self::open`], for one read or write.
     fn open_for_access(&self, writes: bool) -> io::Result<(File, u64)> {
         let is_admitted = self.is_local.get() == Some(true) && self.pass.borrow_mut().admits();
@@ -268,7 +279,10 @@ impl Disk {
         let number = match (found, self.identity.get()) {
             (Ok((facts, _)), _) if facts.is_dir() => libc::EISDIR,
             (Ok((facts, file)), known)
-                if known.is_none_or(|known| known == identity(&facts)) || !self.is_local(&file) =>
+                if known.map_or_else(
+                    || self.has_the_token(&file),
+                    |known| known == identity(&facts),
+                ) =>
             {
                 self.identity.set(self.is_local(&file).then(|| identity(&facts)));
                 return Ok((file, facts.len()));
@@ -282,18 +296,20 @@ impl Disk {
     }
 
     /// Sees that it can be used in this way, and returns its size. Each host has its own idea of
-    /// when a remote file was made, so only a local one is known by its identity.
+    /// when a remote file was made, so only a local one is known by its identity, and others by their token.
     pub fn begin(&self, reads: bool, writes: bool) -> Result<u64> {
         let look = || {
             let (file, _) = self.open(reads, writes)?;
             let (facts, is_local) = (file.metadata()?, self.is_local(&file));
             let [inode, born] = identity(&facts);
-            Ok(bytemuck::bytes_of(&[inode, born, facts.len(), is_local.into()]).to_vec())
+            Ok(bytemuck::bytes_of(&[inode, born, facts.len(), is_local.into(), self.token.get()])
+                .to_vec())
         };
         let (found, is_live) = self.observe(Deed::Open, &[], look)?;
-        let [inode, born, size, is_local] = bytemuck::pod_read_unaligned::<[u64; 4]>(&found);
-        if !is_live && writes && is_local != 0 {
-            self.identity.set(Some([inode, born]));
+        let [inode, born, size, is_local, token] = bytemuck::pod_read_unaligned::<[u64; 5]>(&found);
+        if !is_live && writes {
+            self.identity.set((is_local != 0).then_some([inode, born]));
+            self.token.set(token);
         }
         self.is_open.set(true);
         Ok(size)

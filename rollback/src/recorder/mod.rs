@@ -10,6 +10,7 @@ mod looks;
 mod names;
 mod opens;
 mod strangers;
+mod tokens;
 mod uses;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -82,7 +83,7 @@ pub enum Verdict {
     Refused(i32),
     /// It succeeds without being made.
     Done,
-    /// It is an announcement, and returns this.
+    /// It is a word from libmp, and returns this.
     Ticket(u64),
     /// It opens this.
     Instead(File),
