@@ -13,8 +13,7 @@ use bytemuck::Pod;
 use nix::errno::Errno;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags};
-use rustix::path::DecInt;
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use crate::{Data, Name};
@@ -30,22 +29,16 @@ const MOST_BYTES: u64 = 0x7fff_f000;
 pub struct Caller(i32);
 
 /// The state of an open file description.
+#[derive(Clone, Copy)]
 pub struct Opening {
     pub flags: i32,
     pub position: u64,
+    /// Its mount's id and its inode's number, from Linux 5.14.
+    pub inode: Option<[u64; 2]>,
 }
 
 /// Tells the state of whatever a descriptor's number stands for when it is read.
 pub struct OpeningSource(File);
-
-/// A thread's table of descriptors.
-pub struct Descriptors(OwnedFd);
-
-#[derive(Clone, Copy, PartialEq)]
-pub struct Inode {
-    pub device: u64,
-    number: u64,
-}
 
 /// A shared mapping that may be written.
 pub struct Mapping {
@@ -71,25 +64,15 @@ pub(crate) fn range_of(line: &str) -> Option<Range<u64>> {
 
 impl OpeningSource {
     pub fn read(&self) -> io::Result<Opening> {
-        let mut bytes = [0; 64];
+        let mut bytes = [0; 128];
         let len = self.0.read_at(&mut bytes, 0)?;
         let text = String::from_utf8_lossy(&bytes[..len]);
+        let number = |key| field(&text, key).ok()?.parse().ok();
         Ok(Opening {
+            inode: number("mnt_id").zip(number("ino")).map(Into::into),
             flags: i32::from_str_radix(field(&text, "flags")?, 8).map_err(io::Error::other)?,
             position: field(&text, "pos")?.parse::<i64>().map_err(io::Error::other)? as u64,
         })
-    }
-}
-
-impl Descriptors {
-    /// With its length, if the descriptor is of a regular file that has a name.
-    pub fn status(&self, descriptor: i32) -> io::Result<Option<(Inode, u64)>> {
-        let wanted = StatxFlags::TYPE | StatxFlags::NLINK | StatxFlags::SIZE | StatxFlags::INO;
-        let status = rustix::fs::statx(&self.0, DecInt::new(descriptor), AtFlags::empty(), wanted)?;
-        let is_file = FileType::from_raw_mode(status.stx_mode.into()).is_file();
-        let device = rustix::fs::makedev(status.stx_dev_major, status.stx_dev_minor);
-        let inode = Inode { device, number: status.stx_ino };
-        Ok((is_file && status.stx_nlink > 0).then_some((inode, status.stx_size)))
     }
 }
 
@@ -193,11 +176,6 @@ impl Caller {
 
     pub fn opening_source(self, descriptor: i32) -> io::Result<OpeningSource> {
         File::open(self.path(format_args!("fdinfo/{descriptor}"))).map(OpeningSource)
-    }
-
-    pub fn descriptors(self) -> io::Result<Descriptors> {
-        let flags = OFlags::PATH | OFlags::CLOEXEC;
-        Ok(Descriptors(rustix::fs::open(self.path("fd"), flags, Mode::empty())?))
     }
 
     /// A copy of the descriptor, which shares its position.

@@ -167,6 +167,15 @@ static void mark(void)
     say_and_await("ready", "go");
 }
 
+/* One descriptor stands for a pipe and for two files in turn, with no watched call between. */
+static void switch_over(void)
+{
+    int files[] = {dup(1), open("one", O_WRONLY | O_APPEND), open("two", O_WRONLY | O_APPEND)};
+    for (int turn = 0; turn < 6; turn++)
+        CHECK(dup2(files[turn % 3], 50) == 50 && write(50, "x\n", 2) == 2);
+    say_and_await("ready", "go");
+}
+
 /* Once there is "full", adds 1 to every byte of "blocks". */
 static void update(void)
 {
@@ -195,6 +204,8 @@ int main(int argc, char **argv)
         interrupted();
     else if (!strcmp(scene, "shuffle"))
         shuffle();
+    else if (!strcmp(scene, "switch"))
+        switch_over();
     else if (!strcmp(scene, "mark"))
         mark();
     else if (!strcmp(scene, "update"))

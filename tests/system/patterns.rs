@@ -195,6 +195,17 @@ fn a_write_that_bypasses_libcs_usual_calls_happens_once() {
 }
 
 #[test]
+fn a_descriptor_is_followed_from_one_file_to_another() {
+    let (scratch, names) = (with_solitary(), ["one", "two"]);
+    names.iter().for_each(|name| scratch.write(name, "old\n"));
+    let cluster = Cluster::start(&scratch, SHAPE);
+    let job = cluster.submit(&format!("{NO_IMAGES} ./dynamic switch"), &[]);
+    kill_when_ready(&job);
+    assert_eq!(finish(&job), "x\nx\nready\n");
+    assert_eq!(names.map(|name| scratch.read(name)), ["old\nx\nx\n"; 2]);
+}
+
+#[test]
 fn modes_and_extended_attributes_go_back_too() {
     let scratch = with_solitary();
     scratch.write("marked", "");

@@ -492,7 +492,7 @@ impl FileCalls {
 
     /// The file behind a descriptor, if it is followed and open for writing.
     fn written(&mut self, caller: Caller, descriptor: i32) -> Outcome<(Written, Opening)> {
-        let Open { file, id, len } =
+        let Open { file, id, len, opening } =
             self.run.file(caller, descriptor)?.ok_or(Unrecorded::Irrelevant)?;
         let (interval, paths) = &mut self.paths;
         if std::mem::replace(interval, self.journal.interval()) != *interval || paths.len() == PATHS
@@ -507,7 +507,6 @@ impl FileCalls {
             );
         }
         let path = paths[&id].clone().ok_or(Unrecorded::Irrelevant)?;
-        let opening = self.run.opening(caller, descriptor)?;
         match opening.flags & (libc::O_ACCMODE | libc::O_PATH) {
             libc::O_WRONLY | libc::O_RDWR => Ok((Written { file, id, len, path }, opening)),
             _ => Err(Unrecorded::Irrelevant),
