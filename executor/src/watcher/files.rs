@@ -31,13 +31,16 @@ const UNLANDED: usize = 32;
 /// The paths of open files that are remembered.
 const PATHS: usize = 4096;
 
+/// `None` if the file has lost the name that it was opened by.
+type OpenPath = Option<Arc<Path>>;
+
 pub struct FileCalls {
     journal: Journal,
     gate: Gate,
     /// The image holds the first release's library, which does not say when it is in MPI-IO.
     has_first_library: bool,
     /// Of the files that have been written, as of this interval. `None` for one that is not followed.
-    paths: (u64, HashMap<FileId, Option<Option<Arc<Path>>>>),
+    paths: (u64, HashMap<FileId, Option<OpenPath>>),
     pub(super) run: Run,
     /// Each thread's last write at a descriptor's position. Until it lands, that position is too low.
     unlanded: Vec<(Caller, FileId, u64)>,
@@ -80,7 +83,7 @@ struct Written {
     file: Arc<File>,
     id: FileId,
     len: u64,
-    path: Option<Arc<Path>>,
+    path: OpenPath,
 }
 
 impl Written {
