@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use nix::errno::Errno;
@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::claim::Claim;
-use crate::place::{Place, attempt_of, open_or_create};
+use crate::place::{Place, attempt_of, open_or_create, outwait};
 use crate::{FileId, Halt, system};
 
 const FIRST_BUCKETS: u64 = 64;
@@ -26,7 +26,6 @@ const SLOTS: usize = BUCKET_BYTES as usize / size_of::<Slot>();
 /// Locks lie far beyond the data, and each attempt has its own: a frozen executor may hold one.
 const LOCKS: u64 = 1 << 62;
 const LOCK_PATIENCE: Duration = Duration::from_secs(20);
-const LOCK_POLL: Duration = Duration::from_micros(50);
 
 /// A replay may have yet to get past the object.
 pub const REPLAYED: u32 = 1;
@@ -96,15 +95,13 @@ impl Claims {
         key: Key,
         work: impl FnOnce(&mut Claim) -> Result<T, Halt>,
     ) -> Result<T, Halt> {
-        let began = Instant::now();
         // A file system without locks lets everyone in.
-        while matches!(self.set_lock(key, libc::F_WRLCK), Err(Errno::EAGAIN | Errno::EACCES)) {
-            if began.elapsed() > LOCK_PATIENCE {
-                return Err(Halt::Conflict(
-                    "an executor has stopped while it held the journal's lock".into(),
-                ));
-            }
-            std::thread::sleep(LOCK_POLL);
+        let is_held =
+            || matches!(self.set_lock(key, libc::F_WRLCK), Err(Errno::EAGAIN | Errno::EACCES));
+        if !outwait(LOCK_PATIENCE, is_held) {
+            return Err(Halt::Conflict(
+                "an executor has stopped while it held the journal's lock".into(),
+            ));
         }
         let outcome = self.update_locked(key, work);
         let _ = self.set_lock(key, libc::F_UNLCK);

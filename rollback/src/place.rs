@@ -3,7 +3,7 @@
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cmde_protocol::{Life, SavepointId, codec};
 use serde::de::DeserializeOwned;
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::FileId;
 
 const INCARNATION_BITS: u32 = 24;
-const POLL: Duration = Duration::from_millis(2);
+const POLLS: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(250));
 
 /// A number that is greater for each later incarnation of a rank.
 pub fn stamp(life: Life) -> u64 {
@@ -102,16 +102,23 @@ pub(crate) fn present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
+/// Returns false if `is_held` for all that time. The pauses grow, or a thousand ranks that wait for one
+/// lock would leave its holder no core.
+pub(crate) fn outwait(patience: Duration, mut is_held: impl FnMut() -> bool) -> bool {
+    let began = Instant::now();
+    while is_held() {
+        if began.elapsed() > patience {
+            return false;
+        }
+        std::thread::sleep((began.elapsed() / 4).clamp(POLLS.0, POLLS.1));
+    }
+    true
+}
+
 /// Returns false if another has held it all that time, which may be one that has been stopped for
 /// good. A file system without locks lets everyone in.
 pub(crate) fn lock_within(file: &File, patience: Duration) -> bool {
-    (0..=patience.div_duration_f32(POLL) as u32).any(|_| {
-        let is_held = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
-        if is_held {
-            std::thread::sleep(POLL);
-        }
-        !is_held
-    })
+    outwait(patience, || matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
 }
 
 pub(crate) fn open_or_create(path: &Path) -> io::Result<File> {
