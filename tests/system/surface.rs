@@ -82,7 +82,9 @@ fn a_replay_whose_wrapper_would_remove_a_file_of_mpi_io_takes_all_back() {
     kill(job.await_running().ranks[0].pid.unwrap());
     let events = job.until("it starts afresh", |job| job.attempt == 2).events;
     let why = events.iter().find(|event| event.kind == EventKind::NewAttempt).unwrap();
-    assert!(why.message.contains("ledger again, which MPI-IO has changed"), "{events:#?}");
+    // Either is a cause, and the claims are gone through in the order of their paths' hashes.
+    let names = |file| why.message.contains(&format!("/{file} again, which MPI-IO has changed"));
+    assert!(names("ledger") || names("journal"), "{events:#?}");
     scratch.go();
     assert_eq!((job.wait().status, job.logs().stdout), (Some(0), format!("under way\n{PASSED}")));
 }
