@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::task::Context;
 
 use cmde_protocol::codec;
@@ -16,14 +17,19 @@ use crate::pipes::Reading;
 
 pub struct Desk {
     bell: Reading,
-    file: File,
+    file: Arc<File>,
+    pub answers: Answers,
 }
+
+#[derive(Clone)]
+pub struct Answers(Arc<File>);
 
 impl Desk {
     pub fn new(given: &mut Given) -> io::Result<Self> {
-        let file = File::from(memfd_create("cmde-desk", MemfdFlags::CLOEXEC)?);
+        let file = Arc::new(File::from(memfd_create("cmde-desk", MemfdFlags::CLOEXEC)?));
         given.push((DESK_FD, file.try_clone()?.into()));
-        Ok(Self { bell: Reading::new(given, BELL_FD, PipeFlags::NONBLOCK)?, file })
+        let bell = Reading::new(given, BELL_FD, PipeFlags::NONBLOCK)?;
+        Ok(Self { bell, answers: Answers(file.clone()), file })
     }
 
     /// If there are none, the task is woken when there may be.
@@ -41,12 +47,14 @@ impl Desk {
         self.file.read_exact_at(&mut sealed, place + 4).ok()?;
         codec::unseal(FORMAT, &sealed).ok().map(|(question, _)| question)
     }
+}
 
+impl Answers {
     /// One that is lost is asked for again.
-    pub fn answer(&self, answer: &Answer) {
+    pub fn put(&self, answer: &Answer) {
         let ([_, place], sealed) = (answer.ticket.places(), codec::seal(FORMAT, answer, &[]));
         let _ = self
-            .file
+            .0
             .write_all_at(&[&(sealed.len() as u32).to_le_bytes(), &sealed[..]].concat(), place);
     }
 }

@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use cmde_protocol::SavepointId;
 use cmde_protocol::board::UNWATCHED_FD;
 use cmde_protocol::control::Start;
+use cmde_protocol::step::Ticket;
 use cmde_rollback::{Found, Halt, OpenFile, Origin, Place, Point, Recorder, Settings};
 use cmde_snapshot::{Confinement, Error, Given, UsedFile};
 use cmde_syscalls::{Caller, Scope};
@@ -260,6 +261,12 @@ impl Journal {
         // The rank's calls go on meanwhile. A journal that is not compacted is only larger.
         if let Ok(Some(compact)) = self.with(|recorder| Ok(recorder.note_stored(savepoints))) {
             let _ = Confinement::enclose(self.0.confinement.as_ref(), compact);
+        }
+    }
+
+    pub fn note_end_of_step(&self, ticket: Ticket) {
+        if let Some(recorder) = &self.0.recorder {
+            recorder.lock().unwrap_or_else(PoisonError::into_inner).note_end_of_step(ticket.0);
         }
     }
 

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use cmde_mailbox::Gate;
 use cmde_protocol::control::Start;
 use cmde_protocol::job::Usage;
-use cmde_protocol::step::Ticket;
+use cmde_protocol::step::{Answer, Ticket};
 use cmde_protocol::{Life, SavepointId};
 use cmde_rollback::{Halt, Origin, Recorder};
 use cmde_snapshot::{Confinement, Error, Exit, Family, Given, History, Restoring, Setting};
@@ -21,6 +21,7 @@ use crate::brake::Brake;
 use crate::budget::Budget;
 use crate::capture::{Captured, Occasion};
 use crate::cores::Cores;
+use crate::desk::Answers;
 use crate::files::Journal;
 use crate::rank::{ImageFailure, StoredImage};
 use crate::watcher::{Chance, FileCalls, Watcher, notice_of};
@@ -102,6 +103,8 @@ pub enum Command {
     CatchUp,
     /// The script is about to begin a step.
     NoteStep(Ticket),
+    /// The journal must know of a step's end before the script does.
+    EndStep(Box<Answer>, Answers),
     /// Deliver the outputs as they are now.
     Harvest,
     /// Kill the process if it still runs, and tell how it ended. If `is_final`, no life follows.
@@ -258,6 +261,10 @@ impl Supervisor {
                         .journal
                         .record(false, |recorder| recorder.note_step(ticket.0))
                         .map_err(|halt| self.halted(halt))?;
+                }
+                Ok(Command::EndStep(answer, answers)) => {
+                    watched.journal.note_end_of_step(answer.ticket);
+                    answers.put(&answer);
                 }
                 Ok(Command::Harvest) => {
                     let outcome = self.deliver_outputs(|_| false);

@@ -73,6 +73,7 @@ fn merge(
 ) -> io::Result<Vec<FileId>> {
     let (mut plans, mut entries, mut seen) =
         ([Plan::default(), Plan::default()], Vec::new(), BTreeSet::new());
+    let mut seen_by_steps = 0;
     for interval in group {
         let mut own = interval.entries()?;
         let undoes_it = |later: &Interval| {
@@ -92,6 +93,9 @@ fn merge(
         // A script's own, for when it goes back to before a step.
         entries.extend(own.0.into_iter().filter(|entry| match &entry.record {
             Record::Stepped(ticket) => seen.insert((0, ticket.to_string().into())),
+            Record::ChangedBesideStep => {
+                std::mem::replace(&mut seen_by_steps, seen.len()) != seen.len()
+            }
             Record::Seen(path, _) => seen.insert((1, path.clone())),
             Record::Listed(path, _) => seen.insert((2, path.clone())),
             _ => false,

@@ -15,6 +15,16 @@ use crate::system;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct FileId(pub(crate) u64);
 
+impl FileId {
+    /// The low bits of a token, which say nothing of the file.
+    pub(crate) const SPARE_BITS: u64 = (1 << 20) - 1;
+
+    /// Stands for the file in libmp. It is neither zero, nor negative as a call's result.
+    pub(crate) fn token(self) -> u64 {
+        (self.0 >> 1 | 1 << 62) & !Self::SPARE_BITS
+    }
+}
+
 impl std::fmt::Display for FileId {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(formatter, "{:016x}", self.0)

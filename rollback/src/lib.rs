@@ -28,6 +28,7 @@ mod place;
 mod plan;
 mod record;
 mod recorder;
+mod steps;
 mod system;
 mod take_over;
 mod traces;
@@ -43,9 +44,9 @@ pub use identity::{FileId, Found, Kind};
 pub use place::{Place, Point, discard, stamp};
 pub use record::{Digest, OpenFile};
 pub use recorder::{Listed, Recorder, Settings, Target, Verdict};
-pub use system::{forget_names_in, is_remote, sync_file};
+pub use system::{Storage, forget_names_in, is_remote, sync_file};
 pub use take_over::Origin;
-pub use traces::SAMPLE_BYTES;
+pub use traces::PageChecksums;
 
 /// Why a call cannot be made now, or an incarnation cannot begin.
 #[derive(Debug)]

@@ -176,8 +176,8 @@ impl Plan {
                     (name.order, name.was) = (order, was);
                 }
             }
-            Record::Put(id, ref bytes, sample) => {
-                self.traces.entry(rank).or_default().1.put(aliases.newest(id), bytes, sample, 0)
+            Record::Put(id, ref bytes, ref checksums) => {
+                self.traces.entry(rank).or_default().1.put(aliases.newest(id), bytes, checksums, 0)
             }
             Record::Leaves(ref path, ref occupants) => {
                 self.traces.entry(rank).or_default().1.leave(path.as_ref(), occupants.clone(), 0)
@@ -238,6 +238,7 @@ impl Plan {
             | Record::Seen(..)
             | Record::Listed(..)
             | Record::Stepped(_)
+            | Record::ChangedBesideStep
             | Record::Sealed => {}
         }
     }

@@ -15,7 +15,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::attributes::{Aspect, Attributes};
 use crate::claim::Use;
 use crate::claims::Key;
-use crate::traces::{Occupants, Sample};
+use crate::traces::Occupants;
 use crate::{FileId, Found, Kind, Point, identity, system};
 
 /// So much of an append is kept, to search for it by.
@@ -77,8 +77,9 @@ pub enum Record {
     LeftFrom(FileId, u64),
     Truncated(FileId, u64),
     Appended(FileId, Append),
-    /// What the rank leaves in these bytes, and under this name.
-    Put(FileId, Range<u64>, Option<Sample>),
+    /// For each page of these bytes, its checksums before and after a write. None if they are not known.
+    Put(FileId, Range<u64>, Vec<[u32; 2]>),
+    /// What the rank leaves under this name.
     Leaves(OsString, Occupants),
     /// Another program has changed what the rank had left there in the interval numbered `since`.
     Disturbed {
@@ -112,6 +113,8 @@ pub enum Record {
     Listed(OsString, Glance),
     /// The script has asked for the step with this ticket.
     Stepped(u64),
+    /// The script changes a file while a step runs, which may act on that.
+    ChangedBesideStep,
     /// Every record of this interval has reached the file system.
     Sealed,
 }
@@ -283,4 +286,6 @@ pub struct Header {
     /// How many MPI requests the rank has made, and how many its replay has to get beyond.
     pub progress: u64,
     pub replays_to: Option<u64>,
+    /// The tickets of a script's steps that may be running.
+    pub running_steps: BTreeSet<u64>,
 }

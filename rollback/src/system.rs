@@ -17,26 +17,42 @@ use xxhash_rust::xxh3::xxh3_64;
 const BLOCK_BYTES: u64 = 1 << 20;
 const F_SETSIG: i32 = 10;
 const AT_HANDLE_FID: i32 = 0x200;
-/// NFS, SMB twice, Lustre, GPFS, Ceph, BeeGFS and FUSE, as `statfs` names them.
-const REMOTE_SYSTEMS: [u32; 8] = [
-    0x6969,
-    0xff53_4d42,
-    0xfe53_4d42,
-    0x0bd0_0bd0,
-    0x4750_4653,
-    0x00c3_6400,
-    0x1983_0326,
-    0x6573_5546,
-];
+/// SMB twice, Lustre, GPFS, Ceph, BeeGFS and FUSE, as `statfs` names them.
+const REMOTE_SYSTEMS: [u32; 7] =
+    [0xff53_4d42, 0xfe53_4d42, 0x0bd0_0bd0, 0x4750_4653, 0x00c3_6400, 0x1983_0326, 0x6573_5546];
 
-pub fn is_remote(file: impl AsFd) -> bool {
-    rustix::fs::fstatfs(file).is_ok_and(|system| REMOTE_SYSTEMS.contains(&(system.f_type as u32)))
+/// The kind of file system that a file is on.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Storage {
+    Local,
+    /// Local, and two files of one mount may have one inode number.
+    Layered,
+    Nfs,
+    OtherRemote,
 }
 
-/// Other remote systems may give a file another id at any time, or on each host.
-pub fn has_lasting_ids(file: &File) -> bool {
-    let is_nfs = |system: rustix::fs::StatFs| system.f_type == rustix::fs::NFS_SUPER_MAGIC;
-    rustix::fs::fstatfs(file).is_ok_and(is_nfs) || !is_remote(file)
+impl Storage {
+    pub fn of(file: impl AsFd) -> Self {
+        match rustix::fs::fstatfs(file).map(|system| system.f_type) {
+            Ok(libc::BTRFS_SUPER_MAGIC | libc::OVERLAYFS_SUPER_MAGIC) | Err(_) => Self::Layered,
+            Ok(libc::NFS_SUPER_MAGIC) => Self::Nfs,
+            Ok(magic) if REMOTE_SYSTEMS.contains(&(magic as u32)) => Self::OtherRemote,
+            Ok(_) => Self::Local,
+        }
+    }
+
+    pub fn is_remote(self) -> bool {
+        matches!(self, Self::Nfs | Self::OtherRemote)
+    }
+
+    /// If not, a file may get another id at any time, or on each host.
+    pub fn has_lasting_ids(self) -> bool {
+        self != Self::OtherRemote
+    }
+}
+
+pub fn is_remote(file: impl AsFd) -> bool {
+    Storage::of(file).is_remote()
 }
 
 /// The same until this machine's page cache is lost.

@@ -17,8 +17,9 @@ use crate::claims::{Claims, Key, REPLAYED};
 use crate::log::Interval;
 use crate::place::{attempt_of, load, lock_within, open_or_create, present, replace, store};
 use crate::plan::{Aliases, Plan};
-use crate::record::{Entry, Glance, Header, Left, Record};
+use crate::record::{Entry, Header, Left, Record};
 use crate::recorder::Beginning;
+use crate::steps::{Findings, Steps};
 use crate::undo::Undo;
 use crate::{Halt, Place, Point, Recorder, Settings, system, version_1};
 
@@ -54,7 +55,7 @@ struct Undone {
     left: Left,
     /// Their hosts may remember names in these that have come back.
     directories: BTreeSet<OsString>,
-    /// As in [`Beginning`].
+    /// The tickets of the steps that a script has asked for since the origin.
     steps: BTreeSet<u64>,
 }
 
@@ -206,8 +207,10 @@ impl Taking<'_> {
             is_in_use,
             since_ms,
         };
+        let findings = Findings::of(records(&own), &plan);
+        findings.check_before_undo()?;
         let left = self.settle(undo.carry_out()?, absent.into_keys(), true)?;
-        check_steps(&own, &plan, &left, false)?;
+        findings.check_after_undo(&left, false)?;
         match self.origin {
             Origin::Start => version_1::undo(self.place, None)?,
             Origin::ImageOfVersion1(point) => version_1::undo(self.place, point.savepoint)?,
@@ -250,12 +253,13 @@ impl Taking<'_> {
     fn join_attempt(&self, all: &[Interval]) -> Result<Beginning, Halt> {
         let Undone { left, directories, steps } = load(&self.place.job.join("left"))?;
         directories.iter().for_each(|directory| system::forget_names_in(directory.as_ref()));
-        let Header { open, progress, .. } =
+        let Header { open, progress, running_steps, .. } =
             match Interval::find(all, |header| header.point == self.origin.point()) {
                 Some(first) => all[first].header.clone(),
                 None if all.is_empty() || self.origin.point().number == 0 => Header::default(),
                 None => return Err(taken_further_back()),
             };
+        let steps = Steps::after_restore(running_steps, steps);
         Ok(Beginning { open, progress, left, steps, ..Beginning::default() })
     }
 
@@ -277,7 +281,7 @@ impl Taking<'_> {
             ..Beginning::default()
         };
         (beginning.progress, beginning.replays_to) = (header.progress, header.replays_to);
-        beginning.steps = tickets(&entries);
+        beginning.steps = Steps::after_restore(header.running_steps.clone(), tickets(&entries));
         beginning.answers.counts = header.answered.clone();
         self.check_alone(&entries, &plan, header.at_ms, &mut beginning)?;
         let undo = Undo {
@@ -297,8 +301,10 @@ impl Taking<'_> {
                     .is_ok_and(|claim| claim.version() == **version)
         };
         let absent = header.absent.iter().filter(is_still_absent).map(|(path, _)| path.clone());
+        let findings = Findings::of(records(&entries), &plan);
+        findings.check_before_undo()?;
         beginning.left = self.settle(undo.carry_out()?, absent, false)?;
-        check_steps(&entries, &plan, &beginning.left, true)?;
+        findings.check_after_undo(&beginning.left, true)?;
         Ok(beginning)
     }
 
@@ -320,8 +326,8 @@ impl Taking<'_> {
         }
         let holds = std::collections::HashSet::<_>::from_iter(&beginning.holds);
         let mut footprints = BTreeMap::<Key, (Footprint, &Path)>::new();
-        let (mut behind, mut read_unseen, mut has_stepped) =
-            (Behind::default(), BTreeSet::new(), false);
+        let (mut behind, mut read_unseen, has_stepped) =
+            (Behind::default(), BTreeSet::new(), !beginning.steps.running().is_empty());
         for record in records(entries) {
             match *record {
                 Record::Used { key, usage, version, ref path } => {
@@ -346,7 +352,6 @@ impl Taking<'_> {
                 Record::Progress(requests) => {
                     beginning.replays_to = beginning.replays_to.max(Some(requests))
                 }
-                Record::Stepped(_) => has_stepped = true,
                 _ => {}
             }
         }
@@ -402,49 +407,6 @@ impl Taking<'_> {
 
 fn taken_further_back() -> Halt {
     Halt::Unsure("its files have been taken back to before it".into())
-}
-
-/// A script's steps are not run again, and their files stay. So a script that goes back to before a
-/// step must find what it had found by then. It may have its listings from the log.
-fn check_steps(
-    entries: &[Entries],
-    plan: &Plan,
-    left: &Left,
-    has_listings: bool,
-) -> Result<(), Halt> {
-    let records = Vec::from_iter(records(entries));
-    let last_step = records.iter().rposition(|record| matches!(record, Record::Stepped(_)));
-    let is_hidden = |path: &Path| left.names.contains_key(path.as_os_str());
-    let rewritten = BTreeSet::from_iter(
-        plan.files.values().flat_map(|contents| &contents.paths).chain(plan.names.keys()),
-    );
-    let mut checked = BTreeSet::new();
-    for record in &records[..last_step.unwrap_or(0)] {
-        let (path, is_same) = match record {
-            Record::Seen(path, seen) if checked.insert((path, false)) => {
-                let now = if is_hidden(path.as_ref()) {
-                    Glance::ABSENT
-                } else {
-                    Glance::at(path.as_ref())
-                };
-                let is_own = rewritten.contains(&PathBuf::from(path));
-                let has_appends =
-                    left.files.values().any(|file| file.path == *path && !file.appends.is_empty());
-                (path, now == *seen || has_appends || (is_own && now.has_the_length_of(seen)))
-            }
-            Record::Listed(path, seen) if !has_listings && checked.insert((path, true)) => {
-                (path, Glance::of_listing(path.as_ref(), is_hidden) == *seen)
-            }
-            _ => continue,
-        };
-        if !is_same {
-            return Err(Halt::Unsure(format!(
-                "it has no image from after its last `srun`, and would use {} again, which has changed since",
-                path.display()
-            )));
-        }
-    }
-    Ok(())
 }
 
 pub(crate) fn is_current(place: &Place, stamp: u64) -> io::Result<bool> {

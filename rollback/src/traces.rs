@@ -11,14 +11,47 @@ use serde::{Deserialize, Serialize};
 
 use crate::{FileId, identity, system};
 
-/// A write is known by its bytes in its first page, which a kill cannot leave half written.
-pub const SAMPLE_BYTES: u64 = 4096;
-/// Of samples, and of names. At this many they are forgotten.
-const MOST: usize = 200_000;
+/// A write is sampled page by page, since a kill can cut it short between any two.
+const PAGE_BYTES: u64 = 4096;
+/// A recorder forgets its samples at this many, which is 2 GiB of whole pages. Its log keeps them.
+const SAMPLES: usize = 1 << 19;
+/// At this many, names are forgotten.
+const NAMES: usize = 200_000;
 /// So many of the rank's own files may be racing for one name.
 const RIVALS: usize = 8;
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+/// The parts of these bytes that lie in one page each.
+pub fn pages(bytes: &Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
+    let Range { start, end } = *bytes;
+    let pages = if start < end { start / PAGE_BYTES..end.div_ceil(PAGE_BYTES) } else { 0..0 };
+    pages.map(move |page| start.max(page * PAGE_BYTES)..end.min((page + 1) * PAGE_BYTES))
+}
+
+/// The checksums of what a write puts in each of its [`pages`]. There are none if that is not known.
+#[derive(Default)]
+pub struct PageChecksums {
+    offset: u64,
+    pub(crate) checksums: Vec<u32>,
+}
+
+impl PageChecksums {
+    pub fn from_offset(offset: u64) -> Self {
+        Self { offset, checksums: Vec::new() }
+    }
+
+    /// Takes the write's next bytes.
+    pub fn add(&mut self, mut bytes: &[u8]) {
+        for part in pages(&(self.offset..self.offset + bytes.len() as u64)) {
+            let begun = self.checksums.pop_if(|_| part.start % PAGE_BYTES != 0);
+            let mut hasher = crc32fast::Hasher::new_with_initial(begun.unwrap_or(0));
+            hasher.update(bytes.split_off(..(part.end - part.start) as usize).unwrap_or_default());
+            self.checksums.push(hasher.finalize());
+            self.offset = part.end;
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
 pub struct Sample {
     pub len: u16,
     /// Before and after the write.
@@ -27,7 +60,7 @@ pub struct Sample {
 
 impl Sample {
     /// `now` are the bytes in its place. Zeros are nobody's.
-    pub fn is_overwritten(&self, now: &[u8]) -> bool {
+    fn is_overwritten(&self, now: &[u8]) -> bool {
         !self.checksums.contains(&crc32fast::hash(now)) && now.iter().any(|&byte| byte != 0)
     }
 
@@ -37,7 +70,8 @@ impl Sample {
 
     pub fn is_overwritten_in(&self, file: &File, start: u64) -> io::Result<bool> {
         let range = self.range(start);
-        Ok(file.metadata()?.len() >= range.end && self.is_overwritten(&system::read(file, range)?))
+        Ok(self.is_overwritten(&system::read(file, range.clone())?)
+            && file.metadata()?.len() >= range.end)
     }
 }
 
@@ -59,27 +93,37 @@ impl Occupants {
 #[derive(Default)]
 pub struct Traces {
     samples: BTreeMap<(FileId, u64), (Sample, u64)>,
+    has_forgotten_samples: bool,
     names: BTreeMap<PathBuf, (Occupants, u64)>,
 }
 
 impl Traces {
     /// The samples that lie in these bytes, each with its start and its interval.
     pub fn samples(&self, id: FileId, bytes: &Range<u64>) -> Vec<(u64, Sample, u64)> {
-        let starts = (id, bytes.start - bytes.start % SAMPLE_BYTES)..(id, bytes.end);
+        let starts = (id, bytes.start - bytes.start % PAGE_BYTES)..(id, bytes.end);
         let near = (!bytes.is_empty()).then(|| self.samples.range(starts)).into_iter().flatten();
         near.map(|(&(_, start), &(sample, interval))| (start, sample, interval))
             .filter(|(start, sample, _)| sample.range(*start).end > bytes.start)
             .collect()
     }
 
-    pub fn put(&mut self, id: FileId, bytes: &Range<u64>, sample: Option<Sample>, interval: u64) {
+    /// `checksums` has those of each of the [`pages`], or none.
+    pub fn put(&mut self, id: FileId, bytes: &Range<u64>, checksums: &[[u32; 2]], interval: u64) {
         for (start, ..) in self.samples(id, bytes) {
             self.samples.remove(&(id, start));
         }
-        if self.samples.len() >= MOST {
-            self.samples.clear();
+        for (page, &checksums) in pages(bytes).zip(checksums) {
+            let sample = Sample { len: (page.end - page.start) as u16, checksums };
+            self.samples.insert((id, page.start), (sample, interval));
         }
-        self.samples.extend(sample.map(|sample| ((id, bytes.start), (sample, interval))));
+    }
+
+    /// Keeps a recorder's samples within their limit. Returns whether its log may have others.
+    pub fn limit_samples(&mut self) -> bool {
+        if self.samples.len() >= SAMPLES {
+            (self.samples, self.has_forgotten_samples) = (BTreeMap::new(), true);
+        }
+        self.has_forgotten_samples
     }
 
     pub fn name(&self, path: &Path) -> Option<&(Occupants, u64)> {
@@ -94,7 +138,7 @@ impl Traces {
     }
 
     pub fn leave(&mut self, path: &Path, occupants: Occupants, interval: u64) {
-        if self.names.len() >= MOST {
+        if self.names.len() >= NAMES {
             self.names.clear();
         }
         self.names.insert(path.into(), (occupants, interval));

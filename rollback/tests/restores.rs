@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use cmde_protocol::SavepointId;
 use cmde_rollback::{
-    Digest, Found, Halt, Origin, Place, Recorder, SAMPLE_BYTES, Settings, Target, Verdict,
+    Digest, Found, Halt, Origin, PageChecksums, Place, Recorder, Settings, Target, Verdict,
 };
 use proptest::prelude::*;
 use tempfile::TempDir;
@@ -221,8 +221,9 @@ fn target<'a>(file: &'a File, path: &'a Path) -> Target<'a> {
 
 fn write(recorder: &mut Recorder, path: &Path, offset: u64, bytes: &[u8]) -> Result<(), Halt> {
     let Some(file) = open(recorder, path, false)? else { return Ok(()) };
-    let head = &bytes[..bytes.len().min((SAMPLE_BYTES - offset % SAMPLE_BYTES) as usize)];
-    recorder.write(&target(&file, path), offset..offset + bytes.len() as u64, head)?;
+    let mut checksums = PageChecksums::from_offset(offset);
+    bytes.chunks(1000).for_each(|part| checksums.add(part));
+    recorder.write(&target(&file, path), offset..offset + bytes.len() as u64, &checksums)?;
     Ok(file.write_all_at(bytes, offset)?)
 }
 

@@ -146,3 +146,31 @@ fn a_step_ends_with_its_srun_and_outlasts_a_slow_reader() {
     cluster.run("purge 2").assert_failed(2, "may need its output again");
     assert_eq!((script.wait().status, script.logs().stdout), (Some(0), "y\nend\n".into()));
 }
+
+#[test]
+fn a_script_does_not_act_twice_on_a_file_that_a_background_step_changes() {
+    // If the script has changed no file, its replay is only a slower script.
+    for (look, status) in [("cp restart copy", 125), ("cat restart > /dev/null", 0)] {
+        let scratch = Scratch::new();
+        let cluster = Cluster::start(&scratch, "--executors 1");
+        scratch.write("restart", "old\n");
+        let pause = |name| format!("until [ -e {name} ]; do sleep 0.02; done");
+        let [begun, turn, go] = ["__pycache__/begun", "turn", "__pycache__/go"].map(pause);
+        let code = format!(
+            "srun sh -c '{turn}; echo new > restart' & {begun}; {look}; echo looked; wait; {go}"
+        );
+        let script = cluster.submit("--checkpoint-every 1h --savepoint-every 1h --wrap", &[&code]);
+        let step = step_of(&cluster, "sh");
+        // The journal does not follow that directory, so the script's pauses are no looks.
+        std::fs::create_dir(scratch.path("__pycache__")).unwrap();
+        scratch.write("__pycache__/begun", "");
+        script.await_output("looked");
+        scratch.write("turn", "");
+        step.output();
+        kill(script.await_running().ranks[0].pid.unwrap());
+        script.until("the loss is known", |job| job.restarts > 0);
+        scratch.write("__pycache__/go", "");
+        script.wait().assert_failed(status, if status == 0 { "" } else { "restart" });
+        assert!(status == 0 || scratch.read("copy") == "old\n");
+    }
+}

@@ -31,6 +31,23 @@ fn a_change_in_place_by_another_program_is_not_undone() {
 }
 
 #[test]
+fn a_change_by_another_program_deep_in_a_large_write_is_not_undone() {
+    let fill = |text| {
+        format!("yes {text} | dd of=table bs=1M count=1 iflag=fullblock conv=notrunc status=none")
+    };
+    let other = "printf X | dd of=table bs=1 seek=700000 conv=notrunc status=none";
+    // In a file that the job has made, in one that it has overwritten, and under its next write.
+    for (is_old, after, byte) in
+        [(false, ":".into(), b'X'), (true, ":".into(), b'X'), (true, fill("c"), b'c')]
+    {
+        let scratch = Scratch::new();
+        is_old.then(|| scratch.write("table", "a".repeat(1 << 20)));
+        interleave(&scratch, &fill("b"), other, &after).assert_failed(125, "table");
+        assert_eq!(scratch.read("table").as_bytes()[700_000], byte);
+    }
+}
+
+#[test]
 fn a_file_that_another_program_has_replaced_meanwhile_is_not_lost() {
     let scratch = Scratch::new();
     scratch.write("table", "head\n");

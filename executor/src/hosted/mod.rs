@@ -8,6 +8,7 @@ use std::sync::mpsc::Sender;
 use std::task::Context;
 
 use cmde_mailbox::{Commons, Mailbox};
+use cmde_protocol::client::Update;
 use cmde_protocol::control::RankReport;
 use cmde_protocol::job::exit_status;
 use cmde_protocol::terminal::Stream;
@@ -145,7 +146,12 @@ impl Hosted {
             (Deed::Continue, Some(process)) => process.brake.release(),
             (Deed::Kill, Some(process)) => process.kill(machine.is_stopped()),
             (Deed::Harvest, Some(process)) => _ = process.supervisor.send(Command::Harvest),
-            (Deed::Answer(answer), Some(Attached { desk: Some(desk), .. })) => desk.answer(&answer),
+            (Deed::Answer(answer), Some(Attached { desk: Some(desk), supervisor, .. })) => {
+                match answer.outcome {
+                    Ok(Update { exit_code: None, .. }) => desk.answers.put(&answer),
+                    _ => _ = supervisor.send(Command::EndStep(answer, desk.answers.clone())),
+                }
+            }
             (Deed::Subscribe, Some(process)) => machine.subscribe(&process.mailbox.consumed()),
             (Deed::StableObservations(count), Some(process)) => {
                 process.mailbox.set_stable_observations(count)

@@ -2,38 +2,43 @@
 //! `/proc` for each would cost more than all else, so those stay open while a run lasts.
 
 use std::collections::HashMap;
-use std::fs::{File, Metadata};
+use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 
-use cmde_rollback::{FileId, Found};
+use cmde_rollback::{FileId, Found, Storage, Target};
 use cmde_syscalls::{Caller, Opening, OpeningSource};
 use nix::libc;
 use rustix::fs::{AtFlags, StatxFlags};
 
+use crate::files::Journal;
+
 /// At this many descriptors, they are forgotten.
 const MOST: usize = 16;
 
-/// A regular file that has a name.
-pub struct Open {
+/// A regular file that a call is about to change.
+#[derive(Clone)]
+pub struct Written {
     pub file: Arc<File>,
     pub id: FileId,
     pub len: u64,
-    pub opening: Opening,
+    /// `None` if the file has lost the name that it was opened by.
+    pub path: Option<Arc<Path>>,
 }
 
 /// What a descriptor's number has stood for.
 struct Known {
     /// While this is open, its inode's number goes to no other file.
-    file: Arc<File>,
-    /// `None` for a pipe, a socket or a device.
-    id: Option<FileId>,
+    _file: Arc<File>,
+    /// `None` for a pipe, a socket, a device, or a file that the journal does not follow.
+    followed: Option<Written>,
     source: OpeningSource,
     mark: Mark,
 }
 
-/// How to see that the number stands for it still.
+/// How to see that the number stands for the same file still.
 enum Mark {
     /// As in [`Opening`], which has to be read anyway.
     Listed([u64; 2]),
@@ -41,43 +46,22 @@ enum Mark {
     Inode([u64; 2]),
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum System {
-    Plain,
-    /// Two files of one mount may have one inode number.
-    Layered,
-    /// NFS renames a file that is removed while it is open, and its directory then stays.
-    Remote,
-}
-
 #[derive(Default)]
-pub struct Run {
-    files: HashMap<(Caller, i32), Known>,
+pub struct Descriptors {
+    known: HashMap<(Caller, i32), Known>,
+    /// The journal's interval in which their paths were read.
+    interval: u64,
     /// By mount, since to ask a remote one takes long.
-    systems: HashMap<u64, System>,
-}
-
-impl System {
-    fn of(file: &File) -> Self {
-        match rustix::fs::fstatfs(file).map(|system| system.f_type) {
-            Ok(libc::BTRFS_SUPER_MAGIC | libc::OVERLAYFS_SUPER_MAGIC) | Err(_) => Self::Layered,
-            _ if cmde_rollback::is_remote(file) => Self::Remote,
-            _ => Self::Plain,
-        }
-    }
+    storages: HashMap<u64, Storage>,
 }
 
 fn inode(status: Metadata) -> [u64; 2] {
     [status.dev(), status.ino()]
 }
 
-impl Open {
-    fn of(file: &Arc<File>, id: Option<FileId>, opening: Opening) -> io::Result<Option<Self>> {
-        let Some(id) = id else { return Ok(None) };
-        let wanted = StatxFlags::NLINK | StatxFlags::SIZE;
-        let status = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, wanted)?;
-        let (file, len) = (file.clone(), status.stx_size);
-        Ok((status.stx_nlink > 0).then_some(Open { file, id, len, opening }))
+impl Written {
+    pub fn target(&self) -> Target<'_> {
+        Target { file: &self.file, id: self.id, len: self.len, path: self.path.as_deref() }
     }
 }
 
@@ -92,44 +76,81 @@ impl Known {
             }
         })
     }
+
+    /// With the file's present length, if it has a name and is open for writing.
+    fn written(&self, opening: Opening) -> io::Result<Option<(Written, Opening)>> {
+        let access = opening.flags & (libc::O_ACCMODE | libc::O_PATH);
+        let (Some(written), libc::O_WRONLY | libc::O_RDWR) = (&self.followed, access) else {
+            return Ok(None);
+        };
+        let wanted = StatxFlags::NLINK | StatxFlags::SIZE;
+        let status = rustix::fs::statx(&written.file, "", AtFlags::EMPTY_PATH, wanted)?;
+        let written = Written { len: status.stx_size, ..written.clone() };
+        Ok((status.stx_nlink > 0).then_some((written, opening)))
+    }
 }
 
-impl Run {
-    pub fn is_under_way(&self) -> bool {
-        !self.files.is_empty()
+impl Descriptors {
+    pub fn has_a_run(&self) -> bool {
+        !self.known.is_empty()
     }
 
     /// A file that is removed meanwhile keeps its room until then.
-    pub fn end(&mut self) {
-        self.files.clear();
+    pub fn end_run(&mut self) {
+        self.known.clear();
     }
 
-    pub fn file(&mut self, caller: Caller, descriptor: i32) -> io::Result<Option<Open>> {
-        if let Some(known) = self.files.get(&(caller, descriptor))
+    /// `None` unless the descriptor is open for writing a file that the journal follows.
+    pub fn written(
+        &mut self,
+        caller: Caller,
+        descriptor: i32,
+        journal: &Journal,
+    ) -> io::Result<Option<(Written, Opening)>> {
+        if std::mem::replace(&mut self.interval, journal.interval()) != self.interval {
+            self.end_run();
+        }
+        if let Some(known) = self.known.get(&(caller, descriptor))
             && let Some(opening) = known.opening(caller, descriptor)
         {
-            return Open::of(&known.file, known.id, opening);
+            return known.written(opening);
         }
-        self.files.remove(&(caller, descriptor));
-        if self.files.len() == MOST {
-            self.end();
+        self.known.remove(&(caller, descriptor));
+        if self.known.len() == MOST {
+            self.end_run();
         }
         let (file, source) = (caller.file(descriptor)?, caller.opening_source(descriptor)?);
-        let (id, opening) = (Found::of(&file)?.id(), source.read()?);
-        let mount = opening.inode.map(|[mount, _]| mount);
-        let system = match mount.and_then(|mount| self.systems.get(&mount)) {
-            Some(&system) => system,
-            None => System::of(&file),
+        let (file, opening) = (Arc::new(file), source.read()?);
+        let storage = match opening.inode {
+            Some([mount, _]) => *self.storages.entry(mount).or_insert_with(|| Storage::of(&file)),
+            None => Storage::of(&file),
         };
-        self.systems.extend(mount.map(|mount| (mount, system)));
-        let file = Arc::new(file);
-        let open = Open::of(&file, id, opening);
-        let mark = match (system, opening.inode) {
-            (System::Remote, _) => return open,
-            (System::Plain, Some(listed)) => Mark::Listed(listed),
-            _ => Mark::Inode(inode(file.metadata()?)),
+        let mark = match opening.inode.filter(|_| storage != Storage::Layered) {
+            Some(listed) => Mark::Listed(listed),
+            None => Mark::Inode(inode(file.metadata()?)),
         };
-        self.files.insert((caller, descriptor), Known { file, id, source, mark });
-        open
+        let followed = followed(caller, descriptor, &file, journal)?;
+        let known = Known { _file: file, followed, source, mark };
+        let written = known.written(opening);
+        // NFS renames a file that is removed while it is open, and its directory then stays.
+        if !storage.is_remote() {
+            self.known.insert((caller, descriptor), known);
+        }
+        written
     }
+}
+
+fn followed(
+    caller: Caller,
+    descriptor: i32,
+    file: &Arc<File>,
+    journal: &Journal,
+) -> io::Result<Option<Written>> {
+    let found = Found::of(file)?;
+    let Some(id) = found.id() else { return Ok(None) };
+    let inside = fs::read_link(caller.path(format_args!("fd/{descriptor}")))?;
+    Ok(caller.outside(&inside).filter(|path| journal.follows(path)).map(|path| {
+        let path = (!cmde_snapshot::is_removed(path.as_ref())).then(|| path.into());
+        Written { file: file.clone(), id, len: found.len, path }
+    }))
 }

@@ -1,49 +1,36 @@
 //! Turns a call that uses a file into what the journal records.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
 
 use cmde_mailbox::Gate;
-use cmde_rollback::{Aspect, Digest, FileId, Found, Halt, Recorder, SAMPLE_BYTES, Target, Verdict};
+use cmde_rollback::{Aspect, Found, Halt, PageChecksums, Recorder, Target, Verdict};
 use cmde_syscalls::{Call, Caller, Data, Name, Opening, Reply, Route};
 use nix::libc;
 use rustix::fs::{Mode, OFlags};
 
-use super::descriptors::{Open, Run};
+use super::descriptors::{Descriptors, Written};
 use super::reply::reply;
 use super::usage::Reading;
+use super::writes::Writes;
 use crate::files::Journal;
 
 const RWF_NOAPPEND: i32 = 0x20;
-const BLOCK_BYTES: u64 = 256 * 1024;
 /// A larger write at a file's end counts as an append only with `O_APPEND`.
 const EXTENDING_BYTES: u64 = 64 * 1024;
-/// So many threads' writes at one position are taken to be under way at once.
-const UNLANDED: usize = 32;
-/// The paths of open files that are remembered.
-const PATHS: usize = 4096;
-
-/// `None` if the file has lost the name that it was opened by.
-type OpenPath = Option<Arc<Path>>;
 
 pub struct FileCalls {
     journal: Journal,
     gate: Gate,
     /// The image holds the first release's library, which does not say when it is in MPI-IO.
     has_first_library: bool,
-    /// Of the files that have been written, as of this interval. `None` for one that is not followed.
-    paths: (u64, HashMap<FileId, Option<OpenPath>>),
-    pub(super) run: Run,
-    /// Each thread's last write at a descriptor's position. Until it lands, that position is too low.
-    unlanded: Vec<(Caller, FileId, u64)>,
+    pub(super) descriptors: Descriptors,
+    writes: Writes,
     /// The id by which a caller knows itself.
     known_id: Option<(Caller, u32)>,
     /// Whether a call of this incarnation has come that changes a file.
@@ -78,20 +65,6 @@ impl From<Halt> for Unrecorded {
 
 type Outcome<T = Verdict> = Result<T, Unrecorded>;
 
-/// A regular file that a call is about to change.
-struct Written {
-    file: Arc<File>,
-    id: FileId,
-    len: u64,
-    path: OpenPath,
-}
-
-impl Written {
-    fn target(&self) -> Target<'_> {
-        Target { file: &self.file, id: self.id, len: self.len, path: self.path.as_deref() }
-    }
-}
-
 fn reach(path: &Path) -> io::Result<File> {
     Ok(rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?.into())
 }
@@ -112,14 +85,13 @@ fn changes(call: Call) -> bool {
 
 impl FileCalls {
     pub fn new(journal: Journal, gate: Gate, has_first_library: bool) -> Self {
-        let (paths, run, unlanded, known_id, has_changed, last_path) = Default::default();
+        let (descriptors, writes, known_id, has_changed, last_path) = Default::default();
         Self {
             journal,
             gate,
             has_first_library,
-            paths,
-            run,
-            unlanded,
+            descriptors,
+            writes,
             known_id,
             has_changed,
             last_path,
@@ -152,8 +124,8 @@ impl FileCalls {
         call: Call,
         random: impl FnOnce() -> io::Result<OwnedFd>,
     ) -> Result<Reply, Halt> {
-        if matches!(call, Call::Remove(_) | Call::Rename { .. }) {
-            self.run.end();
+        if matches!(call, Call::Remove(_) | Call::Rename { .. } | Call::Link { .. }) {
+            self.descriptors.end_run();
         }
         let call = match call {
             Call::OpenHow { name, how } => match caller.read::<u64>(how) {
@@ -324,10 +296,7 @@ impl FileCalls {
                 )?;
                 self.at(caller, route, true, |recorder, path| recorder.make(path, false))
             }
-            Call::Remove(name) => {
-                self.paths.1.clear();
-                self.named(caller, name, true, Recorder::remove)
-            }
+            Call::Remove(name) => self.named(caller, name, true, Recorder::remove),
             Call::ChangeMode(name) => self.change_attributes(caller, name, Aspect::Mode),
             Call::ChangeOwners(name) => self.change_attributes(caller, name, Aspect::Owners),
             Call::ChangeAttribute(name, address) => {
@@ -355,7 +324,7 @@ impl FileCalls {
                     _ => offset,
                 };
                 self.change(caller, &written, |recorder, target| {
-                    recorder.write(target, offset..end, &[])
+                    recorder.write_unseen(target, offset..end)
                 })
             }
             Call::Identify { descriptor, token } => {
@@ -395,8 +364,11 @@ impl FileCalls {
                 } else {
                     len
                 };
-                let bytes = self.bytes(caller, &written, &opening, offset(to)?, len);
-                self.change(caller, &written, |recorder, target| recorder.write(target, bytes, &[]))
+                let bytes =
+                    self.writes.reach(caller, written.id, opening.position, offset(to)?, len);
+                self.change(caller, &written, |recorder, target| {
+                    recorder.write_unseen(target, bytes)
+                })
             }
             Call::MapShared { descriptor, offset, len } => {
                 let (written, _) = self.written(caller, descriptor)?;
@@ -455,7 +427,6 @@ impl FileCalls {
 
     /// With no flags, it is a link.
     fn rename(&mut self, caller: Caller, names: [Name; 2], flags: Option<u32>) -> Outcome {
-        self.paths.1.clear();
         let route = |name| Ok::<_, Unrecorded>(caller.resolve(name, &caller.spelling(name)?)?);
         let routes = [route(names[0])?, route(names[1])?];
         let is_cache = routes[0].as_ref().is_some_and(|old| old.path.ends_with("__pycache__"));
@@ -495,25 +466,7 @@ impl FileCalls {
 
     /// The file behind a descriptor, if it is followed and open for writing.
     fn written(&mut self, caller: Caller, descriptor: i32) -> Outcome<(Written, Opening)> {
-        let Open { file, id, len, opening } =
-            self.run.file(caller, descriptor)?.ok_or(Unrecorded::Irrelevant)?;
-        let (interval, paths) = &mut self.paths;
-        if std::mem::replace(interval, self.journal.interval()) != *interval || paths.len() == PATHS
-        {
-            paths.clear();
-        }
-        if let Entry::Vacant(unknown) = paths.entry(id) {
-            let inside = fs::read_link(caller.path(format_args!("fd/{descriptor}")))?;
-            let path = caller.outside(&inside).filter(|path| self.journal.follows(path));
-            unknown.insert(
-                path.map(|path| (!cmde_snapshot::is_removed(path.as_ref())).then(|| path.into())),
-            );
-        }
-        let path = paths[&id].clone().ok_or(Unrecorded::Irrelevant)?;
-        match opening.flags & (libc::O_ACCMODE | libc::O_PATH) {
-            libc::O_WRONLY | libc::O_RDWR => Ok((Written { file, id, len, path }, opening)),
-            _ => Err(Unrecorded::Irrelevant),
-        }
+        self.descriptors.written(caller, descriptor, &self.journal)?.ok_or(Unrecorded::Irrelevant)
     }
 
     fn change(
@@ -526,27 +479,6 @@ impl FileCalls {
         self.record(caller, true, |recorder| {
             work(recorder, &written.target()).map(|()| Verdict::Proceed)
         })
-    }
-
-    /// Those that a write may reach, at `offset` or else at the descriptor's position.
-    fn bytes(
-        &mut self,
-        caller: Caller,
-        written: &Written,
-        opening: &Opening,
-        offset: Option<u64>,
-        len: u64,
-    ) -> Range<u64> {
-        if let Some(offset) = offset {
-            return offset..offset.saturating_add(len);
-        }
-        self.unlanded.retain(|&(other, id, _)| {
-            other != caller && (id != written.id || other.path("").exists())
-        });
-        self.unlanded.drain(..self.unlanded.len().saturating_sub(UNLANDED));
-        self.unlanded.push((caller, written.id, len));
-        let own = self.unlanded.iter().filter(|(_, id, _)| *id == written.id);
-        opening.position..own.fold(opening.position, |end, (.., len)| end.saturating_add(*len))
     }
 
     fn write(
@@ -568,37 +500,27 @@ impl FileCalls {
         written.path.iter().for_each(|path| (**path).clone_into(&mut self.last_path));
         let target = written.target();
         if appends {
-            let digest = digest(caller, &parts)?;
+            let digest = self.writes.digest(caller, &parts)?;
             return self.record(caller, true, |recorder| recorder.append(&target, &digest));
         }
-        let bytes = self.bytes(caller, &written, &opening, offset, len);
+        let bytes = self.writes.reach(caller, written.id, opening.position, offset, len);
         let is_exact = bytes.end - bytes.start == len;
-        let [address, first_len] = parts[0];
-        let head_len = first_len.min(SAMPLE_BYTES - bytes.start % SAMPLE_BYTES);
-        let mut head = vec![0; if is_exact { head_len as usize } else { 0 }];
-        caller.read_into(address, &mut head)?;
         let may_extend = offset.is_none() && is_exact && len <= EXTENDING_BYTES;
-        self.record(caller, true, |recorder| {
+        let mut writes = std::mem::take(&mut self.writes);
+        let verdict = self.record(caller, true, |recorder| {
             let extends = may_extend && recorder.is_extending(&target, bytes.start);
-            match extends.then(|| digest(caller, &parts).ok()).flatten() {
-                Some(digest) => recorder.append(&target, &digest),
-                None => recorder.write(&target, bytes, &head).map(|()| Verdict::Proceed),
+            if let Some(digest) = extends.then(|| writes.digest(caller, &parts).ok()).flatten() {
+                return recorder.append(&target, &digest);
             }
-        })
+            let checksums = match is_exact {
+                true => writes.page_checksums(caller, &parts, bytes.start),
+                false => PageChecksums::default(),
+            };
+            recorder.write(&target, bytes, &checksums).map(|()| Verdict::Proceed)
+        });
+        self.writes = writes;
+        verdict
     }
-}
-
-/// Of the caller's bytes at these addresses and lengths.
-fn digest(caller: Caller, parts: &[[u64; 2]]) -> io::Result<Digest> {
-    let (mut digest, mut block) = (Digest::default(), Vec::new());
-    for &[address, len] in parts {
-        for start in (0..len).step_by(BLOCK_BYTES as usize) {
-            block.resize(BLOCK_BYTES.min(len - start) as usize, 0);
-            caller.read_into(address + start, &mut block)?;
-            digest.add(&block);
-        }
-    }
-    Ok(digest)
 }
 
 /// All of a mapping's last page can be written.

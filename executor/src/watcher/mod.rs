@@ -6,6 +6,7 @@ mod descriptors;
 mod files;
 mod reply;
 mod usage;
+mod writes;
 
 use std::collections::HashMap;
 use std::io::{self, PipeReader, PipeWriter};
@@ -142,8 +143,8 @@ impl Serving {
             let mut ready =
                 vec![PollFd::new(listener, PollFlags::IN), PollFd::new(&self.stop, PollFlags::IN)];
             ready.extend(stream.as_ref().map(|stream| PollFd::new(stream, PollFlags::OUT)));
-            if poll(&mut ready, self.files.run.is_under_way().then_some(&LULL)) == Ok(0) {
-                self.files.run.end();
+            if poll(&mut ready, self.files.descriptors.has_a_run().then_some(&LULL)) == Ok(0) {
+                self.files.descriptors.end_run();
             }
             let [calls, stop] = [0, 1].map(|place| ready[place].revents());
             if ready.get(2).is_some_and(|stream| !stream.revents().is_empty()) {

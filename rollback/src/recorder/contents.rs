@@ -12,12 +12,12 @@ use rangemap::RangeSet;
 use super::{ABSENT, Recorder, Target, Verdict};
 use crate::identity::reach;
 use crate::record::{Digest, Record};
-use crate::{Found, Halt, Kind, unwatched};
+use crate::{Found, Halt, Kind, PageChecksums, unwatched};
 
 impl Recorder {
     /// `make` decides by a file's time, so that goes back with its contents.
     pub fn change_times(&mut self, path: &Path) -> Result<Verdict, Halt> {
-        self.change_named(path, |recorder, target| recorder.write(target, 0..0, &[]))
+        self.change_named(path, |recorder, target| recorder.write_unseen(target, 0..0))
     }
 
     fn note_target(&mut self, target: &Target) -> Result<(), Halt> {
@@ -25,12 +25,21 @@ impl Recorder {
         target.path.map_or(Ok(()), |path| self.note_change(path))
     }
 
-    /// `head` is what will be in those of the bytes that lie in the first page, or else is empty.
-    pub fn write(&mut self, target: &Target, bytes: Range<u64>, head: &[u8]) -> Result<(), Halt> {
+    /// What will be in these bytes is not known.
+    pub fn write_unseen(&mut self, target: &Target, bytes: Range<u64>) -> Result<(), Halt> {
+        self.write(target, bytes, &PageChecksums::default())
+    }
+
+    pub fn write(
+        &mut self,
+        target: &Target,
+        bytes: Range<u64>,
+        checksums: &PageChecksums,
+    ) -> Result<(), Halt> {
         let (changes, log, uses) = self.parts();
         changes.announce(log, uses, target, bytes.clone())?;
         changes.note_written(log, target.id, bytes.clone());
-        self.trace_bytes(target, bytes.clone(), head)?;
+        self.trace_bytes(target, bytes.clone(), checksums)?;
         self.write_behind.note(target, &bytes);
         self.leftovers.note_write(target.id, bytes);
         self.note_target(target)
@@ -40,12 +49,12 @@ impl Recorder {
     pub fn announce(&mut self, target: &Target, bytes: Range<u64>) -> Result<Verdict, Halt> {
         self.log_unwatched()?;
         self.changes[1].announce(&mut self.log, &mut self.uses, target, bytes.clone())?;
-        self.trace_bytes(target, bytes, &[])?;
+        self.trace_bytes(target, bytes, &PageChecksums::default())?;
         self.note_target(target)?;
         if !self.announced.contains(&target.id) {
             self.announced.push(target.id);
         }
-        Ok(Verdict::Ticket(unwatched::ticket(target.id)))
+        Ok(Verdict::Ticket(target.id.token()))
     }
 
     /// The list that the rank's processes must be given.
@@ -74,7 +83,7 @@ impl Recorder {
 
     /// Any of these bytes may be written from now on, unseen.
     pub fn map(&mut self, target: &Target, bytes: Range<u64>) -> Result<(), Halt> {
-        self.write(target, bytes, &[])?;
+        self.write_unseen(target, bytes)?;
         self.mapped.insert(target.id);
         self.log.add(Record::Mapped(target.id))?;
         let place = &self.log.place;
@@ -87,7 +96,7 @@ impl Recorder {
         self.leftovers.give_up_appends(&self.uses.claims, target.id)?;
         let (changes, log, uses) = self.parts();
         changes.truncate(log, uses, target, len)?;
-        self.trace_bytes(target, len..u64::MAX, &[])?;
+        self.trace_bytes(target, len..u64::MAX, &PageChecksums::default())?;
         self.note_target(target)
     }
 

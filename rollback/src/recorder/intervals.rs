@@ -14,6 +14,7 @@ use crate::claims::{Claims, Key};
 use crate::identity::reach;
 use crate::log::{Durability, Log};
 use crate::record::{Append, Header, Left, OpenFile, Record};
+use crate::steps::Steps;
 use crate::{Found, Halt, Place, Point, compaction, system, unwatched};
 
 /// What an incarnation finds when its files have been taken back.
@@ -26,8 +27,7 @@ pub struct Beginning {
     pub left: Left,
     pub answers: Answers,
     pub owed: BTreeSet<OsString>,
-    /// The tickets of the steps that a script had asked for since its image.
-    pub steps: BTreeSet<u64>,
+    pub steps: Steps,
     pub progress: u64,
     pub replays_to: Option<u64>,
     /// Those that the last incarnation did not release.
@@ -55,6 +55,7 @@ impl Recorder {
             owed: owed.clone(),
             progress,
             replays_to,
+            running_steps: steps.running(),
             ..header(point, stamp, open)
         };
         let mut recorder = Self {
@@ -69,7 +70,7 @@ impl Recorder {
             leftovers: Leftovers::new(left, place.rank),
             answers,
             owed,
-            steps: steps.into_iter().map(|ticket| (ticket, false)).collect(),
+            steps,
             unsynced: BTreeSet::new(),
             remarks: Vec::new(),
             traces: Default::default(),
@@ -186,6 +187,7 @@ impl Recorder {
             owed: self.owed.clone(),
             progress: self.progress.0,
             replays_to: self.replays_to,
+            running_steps: self.steps.running(),
             ..header(point, self.stamp, open)
         };
         let log = Log::create(&place, number, self.log.durability, &header, &[])?;

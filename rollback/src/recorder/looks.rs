@@ -28,7 +28,7 @@ impl Recorder {
         let is_absent = self.leftovers.is_absent(&self.uses.claims, path)?;
         if is_first && self.settings.is_script {
             let glance = if is_absent { Glance::ABSENT } else { Glance::at(path) };
-            self.log.add(Record::Seen(path.into(), glance))?;
+            self.steps.note_look(&mut self.log, Record::Seen(path.into(), glance))?;
         }
         Ok(!is_absent)
     }
@@ -84,8 +84,8 @@ impl Recorder {
         let noted = self.uses.note(&mut self.log, key, Use::Look, directory)?;
         if noted.is_first && self.settings.is_script {
             let is_hidden = |path: &Path| self.leftovers.absent.contains_key(path.as_os_str());
-            self.log
-                .add(Record::Listed(directory.into(), Glance::of_listing(directory, is_hidden)))?;
+            let listed = Record::Listed(directory.into(), Glance::of_listing(directory, is_hidden));
+            self.steps.note_look(&mut self.log, listed)?;
         }
         let hidden = self.leftovers.absent_in(&self.uses.claims, directory)?;
         let (log, claim) = (&mut self.log, &noted.before);

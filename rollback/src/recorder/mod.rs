@@ -13,7 +13,7 @@ mod strangers;
 mod tokens;
 mod uses;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -29,6 +29,7 @@ use crate::claim::Use;
 use crate::claims::Key;
 use crate::log::Log;
 use crate::record::Record;
+use crate::steps::Steps;
 use crate::traces::Traces;
 use crate::write_behind::WriteBehind;
 use crate::{FileId, Halt, Point};
@@ -118,8 +119,7 @@ pub struct Recorder {
     answers: Answers,
     /// As in [`crate::record::Header`].
     owed: BTreeSet<OsString>,
-    /// By ticket, whether this incarnation has asked for each step.
-    steps: BTreeMap<u64, bool>,
+    steps: Steps,
     /// The files and directories that have changed since the last image.
     unsynced: BTreeSet<PathBuf>,
     /// The kinds of remark that this interval's log has.
@@ -201,14 +201,11 @@ impl Recorder {
 
     /// A script that has gone back must ask for the steps that it has run before it asks for others.
     pub fn note_step(&mut self, ticket: u64) -> Result<(), Halt> {
-        if !self.steps.contains_key(&ticket) && self.steps.values().any(|is_asked| !is_asked) {
-            let cause = "its replay asks for another `srun` than the one that has run, which cannot be undone";
-            return Err(Halt::Unsure(cause.into()));
-        } else if self.steps.get(&ticket) != Some(&true) {
-            self.log.add(Record::Stepped(ticket))?;
-            self.steps.insert(ticket, true);
-        }
-        Ok(())
+        self.steps.note_start(&mut self.log, ticket)
+    }
+
+    pub fn note_end_of_step(&mut self, ticket: u64) {
+        self.steps.note_end(ticket);
     }
 
     /// A processor time or the like: `live`, unless an earlier incarnation has had its own.
@@ -221,6 +218,7 @@ impl Recorder {
     }
 
     fn note_change(&mut self, path: &Path) -> Result<(), Halt> {
+        self.steps.note_change(&mut self.log)?;
         if self.unsynced.contains(path) {
             return Ok(());
         }

@@ -2,6 +2,7 @@
 //! rank leaves, so that an undo notices one that has come after the last.
 
 use std::fs::File;
+use std::iter::repeat;
 use std::ops::Range;
 use std::path::Path;
 
@@ -9,8 +10,7 @@ use super::{Recorder, Target};
 use crate::claims::Key;
 use crate::identity::{self, place_of};
 use crate::record::Record;
-use crate::traces::Sample;
-use crate::{Halt, system};
+use crate::{Halt, PageChecksums, system};
 
 impl Recorder {
     /// Other ranks' changes are in their own logs.
@@ -23,16 +23,18 @@ impl Recorder {
         Ok(())
     }
 
-    /// Before these bytes change. `head` is what the first of them will be, if that is known.
+    /// Before these bytes change.
     pub(super) fn trace_bytes(
         &mut self,
         target: &Target,
         bytes: Range<u64>,
-        head: &[u8],
+        after: &PageChecksums,
     ) -> Result<(), Halt> {
+        let has_forgotten = self.traces.limit_samples();
         let (id, earlier) = (target.id, self.traces.samples(target.id, &bytes));
-        let is_sampled = !head.is_empty() && !self.log.is_of_mpi_io && !self.mapped.contains(&id);
-        let reads = !earlier.is_empty() || (is_sampled && bytes.start < target.len);
+        let is_seen = !self.log.is_of_mpi_io && !self.mapped.contains(&id);
+        let after = if is_seen { &after.checksums[..] } else { &[] };
+        let reads = !earlier.is_empty() || (!after.is_empty() && bytes.start < target.len);
         let file = reads.then(|| File::open(place_of(target.file)).ok()).flatten();
         if let (Some(file), Some(path)) = (&file, target.path) {
             for (start, sample, since) in &earlier {
@@ -41,13 +43,17 @@ impl Recorder {
                 }
             }
         }
-        let range = bytes.start..bytes.start.saturating_add(head.len() as u64);
-        let before = file.map(|file| system::read(&file, range)).transpose()?.unwrap_or_default();
-        let checksums = [&before[..], head].map(crc32fast::hash);
-        let sample = is_sampled.then_some(Sample { len: head.len() as u16, checksums });
-        if sample.is_some() || !earlier.is_empty() {
-            self.log.add(Record::Put(id, bytes.clone(), sample))?;
-            self.traces.put(id, &bytes, sample, self.log.number);
+        let mut before = PageChecksums::from_offset(bytes.start);
+        if let Some(file) = file.filter(|_| !after.is_empty()) {
+            for block in system::blocks(bytes.clone()) {
+                before.add(&system::read(&file, block)?);
+            }
+        }
+        let before = before.checksums.into_iter().chain(repeat(0));
+        let checksums = Vec::from_iter(before.zip(after).map(|(before, &after)| [before, after]));
+        if !checksums.is_empty() || !earlier.is_empty() || has_forgotten {
+            self.log.add(Record::Put(id, bytes.clone(), checksums.clone()))?;
+            self.traces.put(id, &bytes, &checksums, self.log.number);
         }
         Ok(())
     }
