@@ -194,7 +194,6 @@ fn carry_out() -> Outcome {
 
 /// One thread is faster here than several, since each event takes less time than a hand-over.
 fn block_on(command: impl Future<Output = Outcome> + 'static) -> Outcome {
-    cmde_protocol::pool::keep_freed_memory();
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_all().build_local(Default::default())?;
     // As a task, for each waking of the outermost future costs a system call.

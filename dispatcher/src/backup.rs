@@ -1,4 +1,5 @@
-//! A backup is one file: a copy of the state's database, with the credentials in a table of its own.
+//! A backup is one file: a copy of the state's database, with all output in it, and the credentials in a
+//! table of their own.
 
 use std::path::Path;
 use std::time::SystemTime;
@@ -9,7 +10,7 @@ use cmde_transport::Credentials;
 use rusqlite::{Connection, OpenFlags, params};
 use tempfile::NamedTempFile;
 
-use crate::database::{Database, FILE_NAME};
+use crate::database::{Database, FILE_NAME, SEGMENTS_SUFFIX, Segments, take_in_segments};
 use crate::machine::Change;
 
 /// SQLite makes the copy from one moment of a database that is being written.
@@ -33,13 +34,16 @@ fn put_in_place(draft: NamedTempFile, path: &Path) -> Result<()> {
 /// `to` is absolute. It is replaced only by a backup that is whole.
 pub fn back_up(state: &Path, to: &Path) -> Result<()> {
     let now_ms = SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64;
-    let draft = copy(&state.join(FILE_NAME), to.parent().unwrap_or(to))?;
+    let original = state.join(FILE_NAME);
+    let _pin = Segments::beside(&original, false).pin()?;
+    let draft = copy(&original, to.parent().unwrap_or(to))?;
     let mut database = Database::open(draft.path(), false)?;
     let mut cluster = database.load()?.cluster;
     cluster.backed_up_ms.get_or_insert(now_ms);
     database.apply(&[Change::Cluster(cluster)])?;
     drop(database);
-    let connection = Connection::open(&draft)?;
+    let mut connection = Connection::open(&draft)?;
+    take_in_segments(&mut connection, &original)?;
     connection
         .execute("CREATE TABLE credentials (role TEXT PRIMARY KEY, file TEXT NOT NULL)", [])?;
     for role in Role::ALL {
@@ -77,11 +81,12 @@ pub fn restore(from: &Path, state: &Path) -> Result<Option<String>> {
     let aside = path
         .exists()
         .then_some(format!("{FILE_NAME}.before-{}", SystemTime::UNIX_EPOCH.elapsed()?.as_millis()));
-    for ending in ["-wal", "-shm", ""] {
+    for ending in ["-wal", "-shm", SEGMENTS_SUFFIX, ""] {
         let old = state.join(format!("{FILE_NAME}{ending}"));
         match &aside {
             _ if !old.exists() => {}
             Some(aside) => std::fs::rename(old, state.join(format!("{aside}{ending}")))?,
+            None if old.is_dir() => Segments::beside(&path, false).set_aside()?,
             None => std::fs::remove_file(old)?,
         }
     }

@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 use bytes::Bytes;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
 use crate::{Frame, limits};
@@ -157,15 +157,15 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
 }
 
 /// Decodes one value from the front of `bytes`, and moves past it.
-pub fn decode_next<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T, Error> {
+pub fn decode_next<'a, T: Deserialize<'a>>(bytes: &mut &'a [u8]) -> Result<T, Error> {
     let config = bincode::config::standard().with_limit::<DECODED_BYTES>();
-    let (value, used) = bincode::serde::decode_from_slice(bytes, config)
+    let (value, used) = bincode::serde::borrow_decode_from_slice(bytes, config)
         .map_err(|error| Error::Malformed(error.to_string()))?;
     *bytes = &bytes[used..];
     Ok(value)
 }
 
-pub fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, Error> {
+pub fn decode<'a, T: Deserialize<'a>>(mut bytes: &'a [u8]) -> Result<T, Error> {
     let value = decode_next(&mut bytes)?;
     match bytes.len() {
         0 => Ok(value),

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use bytes::Bytes;
 use memmap2::{MmapMut, MmapOptions};
@@ -104,7 +104,7 @@ impl Drop for Buffer {
 }
 
 /// Has the allocator keep large blocks too, such as encoded frames, until a [`sweep`].
-pub fn keep_freed_memory() {
+fn keep_freed_memory() {
     // SAFETY: the calls have no conditions.
     #[allow(unsafe_code)]
     unsafe {
@@ -115,6 +115,8 @@ pub fn keep_freed_memory() {
 
 /// Gives memory back to the system if it has not been wanted since the previous sweep.
 pub fn sweep() {
+    static FIRST: Once = Once::new();
+    FIRST.call_once(keep_freed_memory);
     let mut pool = pool();
     if !std::mem::take(&mut pool.used_since_sweep) {
         pool.by_size.clear();

@@ -51,13 +51,13 @@ pub struct InputPosition {
     pub offset: u32,
 }
 
-/// The payload of one piece of an output stream.
+/// The payload of one piece of an output stream. Its text may be borrowed from that piece.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Record {
+pub enum Record<Text = Bytes> {
     Text {
         stream: Stream,
         at: Position,
-        text: Bytes,
+        text: Text,
     },
     /// The replay has diverged, in a job that ignores that. It goes this way so that the job cannot
     /// complete before it is known.

@@ -26,8 +26,9 @@ fn a_backup_goes_on_in_another_directory_with_its_members_and_runs_no_ended_job_
     let scratch = Scratch::with_program(SCENES);
     let cluster = Cluster::open(&scratch, "");
     let (executor, user) = (cluster.join("executor --slots 3 --share ."), cluster.user(""));
-    let ended = cluster.submit("echo before", &[]);
-    ended.output();
+    let ended = cluster.submit("seq 200000", &[]);
+    let printed = ended.output();
+    assert_eq!(scratch.path("cluster/state.db-output").read_dir().unwrap().count(), 1);
     let ring = cluster.submit("-n 2 --savepoint-every 300ms ./scenes ring", &[]);
     let once =
         cluster.submit("sh -c", &["until [ -e now ]; do sleep 0.02; done; echo once >> ledger"]);
@@ -50,10 +51,7 @@ fn a_backup_goes_on_in_another_directory_with_its_members_and_runs_no_ended_job_
     scratch.go();
     assert_eq!(ring.wait().status, Some(0));
     assert!(is_ring_output(&ring.logs().stdout));
-    assert_eq!(
-        (ended.logs().stdout, once.status().state),
-        ("before\n".into(), JobState::Suspended)
-    );
+    assert_eq!((ended.logs().stdout, once.status().state), (printed, JobState::Suspended));
     assert_eq!(user.run("submit --follow echo after").output(), "after\n");
     assert!(cluster.up().iter().any(|one| one.key == executor.status.key));
     assert_eq!(scratch.read("ledger"), "once\n");
@@ -118,4 +116,17 @@ fn after_a_restore_a_script_waits_for_its_user_and_a_forgotten_job_leaves_no_jou
     let held = script.status();
     assert!(held.state == JobState::Suspended && held.reason.unwrap().contains("does again"));
     assert_eq!(scratch.read("ledger"), "once\n");
+}
+
+#[test]
+fn the_loss_of_stored_output_concerns_only_its_readers() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::open(&scratch, "--executors 1");
+    let job = cluster.submit("seq 200000", &[]);
+    job.output();
+    kill_dispatcher(&cluster);
+    std::fs::remove_dir_all(scratch.path("cluster/state.db-output")).unwrap();
+    let _dispatcher = start_dispatcher(&cluster, "cluster");
+    job.logs().assert_failed(125, "has lost some of the output");
+    assert_eq!(cluster.submit("seq 200000", &[]).output().lines().count(), 200_000);
 }

@@ -138,7 +138,13 @@ impl Writer {
         if let Some(throttle) = &self.throttle {
             throttle.pass(frame.payload.len()).await;
         }
-        self.gathered.extend_from_slice(&codec::seal_frame(&frame)?);
+        let sealed = codec::seal_frame(&frame)?;
+        if sealed.len() >= GATHERED_BYTES {
+            self.gathered.extend_from_slice(&sealed[..codec::HEADER_BYTES]);
+            self.write_large(Bytes::from(sealed).slice(codec::HEADER_BYTES..)).await?;
+        } else {
+            self.gathered.extend_from_slice(&sealed);
+        }
         if frame.payload.len() >= GATHERED_BYTES {
             return self.write_large(frame.payload).await;
         }

@@ -30,6 +30,7 @@ fn mark_at(transaction: &Transaction, job: i64, offset: u64) -> Result<OutputMar
 /// Version 2 has the length of each stream beside every offset. The files of `-o` and `-e` are
 /// written again from their start, as version 1 did after each rollback.
 pub fn from_version_1(transaction: &Transaction) -> Result<()> {
+    transaction.execute_batch(super::output::EXTENTS)?;
     let keys = |query| -> Result<Vec<i64>> {
         Ok(transaction
             .prepare(query)?
@@ -104,6 +105,10 @@ mod tests {
         old.execute("UPDATE jobs SET record = json_patch(record, ?)", [offsets.to_string()])
             .unwrap();
         old.execute("INSERT INTO savepoints VALUES (1, ?)", [savepoint.to_string()]).unwrap();
+        old.execute("DROP INDEX output_in_segments", []).unwrap();
+        for column in ["segment", "start", "len", "checksum"] {
+            old.execute(&format!("ALTER TABLE output DROP COLUMN {column}"), []).unwrap();
+        }
         old.pragma_update(None, "user_version", 1).unwrap();
         drop(old);
         for _ in 0..2 {

@@ -3,9 +3,13 @@
 mod depot;
 mod history;
 mod migration;
+mod output;
 mod recent;
+mod segments;
 mod timeline;
 
+use std::io;
+use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
 use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -14,12 +18,13 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use cmde_protocol::JobId;
 use cmde_protocol::job::JobSpec;
-use cmde_protocol::limits::KIB;
 use cmde_protocol::terminal::Stream;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 
 pub use self::depot::Leases;
-use self::recent::Recent;
+use self::output::OutputStore;
+pub use self::output::take_in_segments;
+pub use self::segments::{LostOutput, SUFFIX as SEGMENTS_SUFFIX, Segments};
 use crate::machine::{Change, Stored};
 use crate::records::{Enrolled, JobRecord};
 
@@ -45,9 +50,6 @@ const SCHEMA: &str = "
     CREATE TABLE input (job INTEGER, piece INTEGER, run BLOB NOT NULL, PRIMARY KEY (job, piece));
 ";
 
-/// With SQLite's usual 4 KiB, storing a flood of output takes twice as long.
-const PAGE_BYTES: usize = 16 * KIB;
-
 const TASK_BITS: u32 = 23;
 
 /// The column `job`. An array's tasks follow it in order.
@@ -69,7 +71,7 @@ fn family_keys(id: JobId) -> [i64; 2] {
 pub struct Database {
     connection: Connection,
     sync: bool,
-    pub recent: Recent,
+    output: OutputStore,
 }
 
 impl Database {
@@ -79,13 +81,14 @@ impl Database {
         std::fs::OpenOptions::new().create(true).append(true).mode(0o600).open(path)?;
         let mut connection = Connection::open(path)?;
         connection.pragma_update(None, "synchronous", if sync { "FULL" } else { "OFF" })?;
+        let segments = Segments::beside(path, sync);
         let header = |name| connection.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
         match (header("application_id")?, header("user_version")?) {
             (0, 0) => {
-                connection.pragma_update(None, "page_size", PAGE_BYTES)?;
+                segments.set_aside()?;
                 connection.pragma_update(None, "journal_mode", "WAL")?;
                 let transaction = connection.transaction()?;
-                transaction.execute_batch(SCHEMA)?;
+                transaction.execute_batch(&[SCHEMA, output::EXTENTS].concat())?;
                 transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
                 transaction.pragma_update(None, "user_version", VERSION)?;
                 transaction.commit()?;
@@ -107,7 +110,7 @@ impl Database {
                 );
             }
         }
-        Ok(Self { connection, sync, recent: Recent::default() })
+        Ok(Self { connection, sync, output: OutputStore::new(segments) })
     }
 
     pub fn load(&self) -> Result<Stored> {
@@ -177,6 +180,7 @@ impl Database {
         if changes.is_empty() {
             return Ok(());
         }
+        let extents = self.output.write_floods(changes)?;
         let transaction = self.connection.transaction()?;
         let run =
             |sql, values: &[&dyn rusqlite::ToSql]| transaction.prepare_cached(sql)?.execute(values);
@@ -213,10 +217,9 @@ impl Database {
                         serde_json::to_string(&record)?
                     ],
                 ),
-                Change::Output { job, offset, stream, text } => run(
-                    "INSERT INTO output VALUES (?, ?, ?, ?)",
-                    params![key(*job), offset + text.len() as u64, *stream as u8, &text[..]],
-                ),
+                Change::Output { job, offset, stream, text } => {
+                    output::insert(&transaction, (*job, *offset), *stream, text, &extents)
+                }
                 Change::DropOutput { job, offsets } => run(
                     "DELETE FROM output WHERE job = ? AND end > ? AND end <= ?",
                     params![key(*job), offsets.start, offsets.end],
@@ -240,7 +243,7 @@ impl Database {
             }?;
         }
         transaction.commit()?;
-        changes.iter().for_each(|change| self.recent.note(change));
+        self.output.note_stored(changes, extents);
         Ok(())
     }
 
@@ -252,38 +255,11 @@ impl Database {
         hidden: Range<u64>,
         enough_bytes: usize,
     ) -> Result<(Vec<(Stream, Bytes)>, u64)> {
-        let (mut output, mut bytes) = (Vec::new(), 0);
-        if offsets.is_empty() {
-            return Ok((output, offsets.end));
-        } else if hidden.is_empty()
-            && let Some(recent) = self.recent.output(job, &offsets, enough_bytes)
-        {
-            return Ok(recent);
-        }
-        let mut statement = self.connection.prepare_cached(
-            "SELECT end, stream, text FROM output WHERE job = ? AND end > ? AND end <= ? AND NOT (end > ? AND end <= ?) ORDER BY end",
-        )?;
-        let mut rows = statement.query(params![
-            key(job),
-            offsets.start,
-            offsets.end,
-            hidden.start,
-            hidden.end
-        ])?;
-        while let Some(row) = rows.next()? {
-            let stream = if row.get::<_, u8>(1)? == Stream::Stdout as u8 {
-                Stream::Stdout
-            } else {
-                Stream::Stderr
-            };
-            let text: Vec<u8> = row.get(2)?;
-            bytes += text.len();
-            output.push((stream, text.into()));
-            if bytes >= enough_bytes {
-                return Ok((output, row.get(0)?));
-            }
-        }
-        Ok((output, offsets.end))
+        self.output.read(&self.connection, job, offsets, hidden, enough_bytes)
+    }
+
+    pub fn sweep_output(&mut self) {
+        self.output.sweep(&self.connection);
     }
 
     pub fn input(&self, job: JobId, piece: u64) -> Result<Option<Bytes>> {
@@ -307,34 +283,14 @@ pub fn is_out_of_room(error: &anyhow::Error) -> bool {
     let code = error.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error_code);
     // A quota, or the growth of the log's index, shows as a plain failure to write.
     matches!(code, Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure))
+        || error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn recent_output_reads_as_it_does_from_the_disk() {
-        let directory = tempfile::tempdir().unwrap();
-        let path = directory.path().join("state.db");
-        let (mut writer, job) = (Database::open(&path, false).unwrap(), JobId::default());
-        let text = Bytes::from("four");
-        let print = |n: u64| {
-            let stream = Stream::BOTH[n as usize % 2];
-            Change::Output { job, offset: 4 * n, stream, text: text.clone() }
-        };
-        writer.apply(&Vec::from_iter((0..8).map(print))).unwrap();
-        writer.apply(&[Change::DropOutput { job, offsets: 12..20 }]).unwrap();
-        assert!(writer.recent.output(job, &(20..32), 9).is_some());
-        let reader = Database::open(&path, false).unwrap();
-        for start in 0..32 {
-            for (end, enough) in (start..33).flat_map(|end| [(end, 5), (end, 99)]) {
-                let [ours, theirs] =
-                    [&writer, &reader].map(|it| it.output(job, start..end, 0..0, enough).unwrap());
-                assert_eq!(ours, theirs, "{start}..{end}, {enough}");
-            }
-        }
-    }
 
     #[test]
     fn a_newer_state_is_refused_and_left_alone() {

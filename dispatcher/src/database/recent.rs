@@ -1,5 +1,5 @@
-//! The output that has just been stored. Its readers are seldom far behind, and to read a flood back
-//! from SQLite costs half as much again as storing it.
+//! The output that has just been stored. Its readers are seldom far behind, and need not wait for
+//! it to be read back and checked.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;

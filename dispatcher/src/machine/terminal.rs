@@ -90,9 +90,12 @@ impl Dispatcher {
                         && self.advance_cursor(id, source, piece.header.seq)
                     {
                         match codec::decode(piece.payload) {
-                            Ok(record) => {
-                                self.handle_record(id, Life { attempt, rank, incarnation }, record)
-                            }
+                            Ok(record) => self.handle_record(
+                                id,
+                                Life { attempt, rank, incarnation },
+                                record,
+                                &payload,
+                            ),
                             Err(error) => self.begin_again(
                                 attempt,
                                 &format!("the output of rank {rank} cannot be read: {error}"),
@@ -121,7 +124,8 @@ impl Dispatcher {
         is_next
     }
 
-    fn handle_record(&mut self, id: JobId, life: Life, record: Record) {
+    /// `run` has the record in it.
+    fn handle_record(&mut self, id: JobId, life: Life, record: Record<&[u8]>, run: &Bytes) {
         let is_current = self.current(life).is_some();
         let job = self.job(id).edit();
         let Some(rank) = job.ranks.get_mut(life.rank.index()) else { return };
@@ -140,7 +144,9 @@ impl Dispatcher {
             }
             Record::Tally { .. } => {}
             Record::Strayed(how) => self.handle_strayed(life.attempt, &how),
-            Record::Text { stream, at, text } => self.handle_text(id, life, stream, at, text),
+            Record::Text { stream, at, text } => {
+                self.handle_text(id, life, stream, at, run.slice_ref(text))
+            }
         }
     }
 

@@ -208,6 +208,13 @@ impl Dispatcher {
         );
     }
 
+    /// The text of the job's last page could not be read.
+    pub fn handle_lost_output(&mut self, id: JobId, cause: String) {
+        if self.transcripts.contains_key(&id) {
+            self.fail_transcript(id, cause);
+        }
+    }
+
     fn fail_transcript(&mut self, id: JobId, message: String) {
         self.transcripts.remove(&id);
         let (now_ms, job) = (self.now_ms, self.job(id));

@@ -20,7 +20,7 @@ use cmde_protocol::{Frame, Incarnation, LinkId, Message, Role, Transport, client
 use cmde_transport::{Event, Hub, Member, Network, Servers};
 use tokio::time::Instant;
 
-use crate::database::{Database, FILE_NAME, Leases, is_damage, is_out_of_room};
+use crate::database::{Database, FILE_NAME, Leases, LostOutput, is_damage, is_out_of_room};
 use crate::machine::{Change, Dispatcher, Send, Settings};
 use crate::roll::Roll;
 
@@ -107,7 +107,7 @@ pub async fn serve(config: Config) -> Result<Infallible> {
     loop {
         if swept_at.elapsed() > SWEEP_PERIOD {
             swept_at = Instant::now();
-            shell.database.recent.sweep();
+            shell.database.sweep_output();
             pool::sweep();
         }
         shell.act().await.map_err(explain)?;
@@ -204,7 +204,9 @@ impl Shell {
         let followers = self.machine.followers().collect();
         let ready = self.machine.ready();
         self.store(&ready.changes, followers).await?;
-        self.sweep(ready.changes.iter().any(|change| matches!(change, Change::Purge(_))));
+        let has_purged = ready.changes.iter().any(|change| matches!(change, Change::Purge(_)));
+        has_purged.then(|| self.database.sweep_output());
+        self.sweep(has_purged);
         self.channel_memories.keep(&mut self.hub, self.machine.rings());
         for send in ready.sends {
             match send {
@@ -224,21 +226,32 @@ impl Shell {
                     });
                 }
                 Send::Update { link, job, output, hidden, mut update, revision, step } => {
-                    (update.output, update.next_output) =
-                        self.database.output(job, output.clone(), hidden, UPDATE_BYTES)?;
-                    update.exit_code =
-                        update.exit_code.filter(|_| update.next_output >= output.end);
-                    match step {
-                        None => self.hub.send(link, client::Reply::Update(update, revision)),
-                        Some((life, ticket, serial)) => {
-                            let answer = Answer { ticket, serial, outcome: Ok(update) };
+                    let read = self.database.output(job, output.clone(), hidden, UPDATE_BYTES);
+                    let outcome = unless_lost(read)?.map(|read| {
+                        (update.output, update.next_output) = read;
+                        update.exit_code.take_if(|_| update.next_output < output.end);
+                        update
+                    });
+                    match (step, outcome) {
+                        (None, Ok(update)) => {
+                            self.hub.send(link, client::Reply::Update(update, revision))
+                        }
+                        (None, Err(cause)) => self.hub.send(link, client::Reply::Failed(cause)),
+                        (Some((life, ticket, serial)), outcome) => {
+                            let answer = Answer { ticket, serial, outcome };
                             self.hub.send(link, Order::Step(life, Box::new(answer)))
                         }
                     }
                 }
                 Send::Page { link, output, mut page } => {
-                    (page.output, page.next_offset) =
-                        self.database.output(page.job, output.clone(), 0..0, PAGE_BYTES)?;
+                    let read = self.database.output(page.job, output.clone(), 0..0, PAGE_BYTES);
+                    (page.output, page.next_offset) = match unless_lost(read)? {
+                        Ok(read) => read,
+                        Err(cause) => {
+                            self.machine.handle_lost_output(page.job, cause);
+                            continue;
+                        }
+                    };
                     if let PageTask::Append { is_last } = &mut page.task {
                         *is_last &= page.next_offset >= output.end;
                     }
@@ -265,4 +278,9 @@ impl Shell {
         }
         Ok(())
     }
+}
+
+/// The loss of a segment concerns only the reader of that output, who is told the cause.
+fn unless_lost<T>(read: Result<T>) -> Result<Result<T, String>> {
+    read.map(Ok).or_else(|error| Ok(Err(error.downcast::<LostOutput>()?.to_string())))
 }
