@@ -6,9 +6,9 @@ use std::sync::mpsc as blocking;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use cmde_file_undo::Point;
 use cmde_protocol::SavepointId;
 use cmde_protocol::store::ChunkHash;
-use cmde_rollback::Point;
 use cmde_snapshot::{Confinement, Error, Family, History, Layer, UsedFile, Witness};
 use tokio::sync::mpsc;
 

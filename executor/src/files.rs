@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use cmde_file_undo::{Found, Halt, OpenFile, Origin, Place, Point, Recorder, Settings};
 use cmde_protocol::SavepointId;
 use cmde_protocol::board::UNWATCHED_FD;
 use cmde_protocol::control::Start;
 use cmde_protocol::step::Ticket;
-use cmde_rollback::{Found, Halt, OpenFile, Origin, Place, Point, Recorder, Settings};
 use cmde_snapshot::{Confinement, Error, Given, UsedFile};
 use cmde_syscalls::{Caller, Scope};
 
@@ -71,7 +71,7 @@ impl Journal {
         };
         let take_over = |place| {
             let work = || {
-                Recorder::take_over(place, cmde_rollback::stamp(*life), origin, settings.clone())
+                Recorder::take_over(place, cmde_file_undo::stamp(*life), origin, settings.clone())
             };
             let (recorder, alive) = Confinement::enclose(confinement.as_ref(), work)??;
             let unwatched = recorder.unwatched().try_clone()?.into();
@@ -250,7 +250,7 @@ impl Journal {
             let mut unsynced = self.unsynced();
             unsynced
                 .iter()
-                .try_for_each(|path| cmde_rollback::sync_file(path, is_durable))
+                .try_for_each(|path| cmde_file_undo::sync_file(path, is_durable))
                 .map(|()| unsynced.clear())
         };
         Confinement::enclose(self.0.confinement.as_ref(), sync)?

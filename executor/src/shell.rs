@@ -194,7 +194,7 @@ impl Executor {
 
     fn discard(&mut self, journal: std::ffi::OsString) {
         let (reach, discard) =
-            (self.shared_paths(), move || cmde_rollback::discard(journal.as_ref()));
+            (self.shared_paths(), move || cmde_file_undo::discard(journal.as_ref()));
         while self.discards.try_join_next().is_some() {}
         self.discards.spawn_blocking(move || _ = Confinement::enclose(reach.as_ref(), discard));
     }

@@ -7,12 +7,12 @@ use std::sync::mpsc::{self as blocking, RecvTimeoutError, TryRecvError};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use cmde_file_undo::{Halt, Origin, Recorder};
 use cmde_mailbox::Gate;
 use cmde_protocol::control::Start;
 use cmde_protocol::job::Usage;
 use cmde_protocol::step::{Answer, Ticket};
 use cmde_protocol::{Life, SavepointId};
-use cmde_rollback::{Halt, Origin, Recorder};
 use cmde_snapshot::{Confinement, Error, Exit, Family, Given, History, Restoring, Setting};
 use cmde_syscalls::Scope;
 use tokio::sync::mpsc;
@@ -329,8 +329,8 @@ impl Supervisor {
     /// Tries again while the depot fails, for as long as `is_wanted`.
     fn deliver_outputs(
         &self,
-        is_wanted: impl FnMut(&cmde_parcel::Error) -> bool,
-    ) -> Result<(), cmde_parcel::Error> {
+        is_wanted: impl FnMut(&cmde_staging::Error) -> bool,
+    ) -> Result<(), cmde_staging::Error> {
         let Some(path) = workspace::private_directory(&self.start) else { return Ok(()) };
         self.courier.deliver_outputs(&self.start, &path, self.confinement.as_ref(), is_wanted)
     }
@@ -351,7 +351,7 @@ impl Supervisor {
         match (outcome, &mut self.workspace) {
             (Err(error), Some(workspace)) => {
                 // The depot fails for good only when the rank has been replaced.
-                workspace.is_kept = !matches!(error, cmde_parcel::Error::Depot(_));
+                workspace.is_kept = !matches!(error, cmde_staging::Error::Depot(_));
                 Err(Notice::Failed(format!(
                     "rank {rank} cannot deliver its outputs: {error}; they are left in {} on {}",
                     workspace::root(&self.start).display(),

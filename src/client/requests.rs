@@ -6,7 +6,6 @@ use std::io::{Seek, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use cmde_parcel::Depot;
 use cmde_protocol::JobId;
 use cmde_protocol::access::Invitation;
 use cmde_protocol::client::{Follow, ListedImage, Reply, Request, Update};
@@ -15,6 +14,7 @@ use cmde_protocol::job::{JobSpec, USUAL_SCRATCH};
 use cmde_protocol::output::Revision;
 use cmde_protocol::status::{ComponentStatus, HistoryEntry, JobState, JobStatus, Status};
 use cmde_protocol::timeline::Moment;
+use cmde_staging::Depot;
 
 use super::Client;
 use crate::job::JOURNALS;

@@ -90,7 +90,7 @@ impl PrivateCluster {
         };
         private.stop().await;
         // The executors may have stopped before they were told. A relative one is in the cluster's directory.
-        journal.filter(|path| path.is_absolute()).inspect(|path| cmde_rollback::discard(path));
+        journal.filter(|path| path.is_absolute()).inspect(|path| cmde_file_undo::discard(path));
         outcome
     }
 

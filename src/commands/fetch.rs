@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
-use cmde_parcel::{Names, Patterns};
 use cmde_protocol::JobId;
 use cmde_protocol::client::Request;
 use cmde_protocol::depot::Delivery;
 use cmde_protocol::job::JobSpec;
+use cmde_staging::{Names, Patterns};
 use tempfile::NamedTempFile;
 
 use crate::client::{Client, OneJob};

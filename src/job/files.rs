@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use cmde_parcel::{Depot, Patterns};
 use cmde_protocol::job::{JobSpec, Program};
 use cmde_protocol::limits::PARCEL_FILES;
 use cmde_protocol::status::{ComponentState, ComponentStatus};
 use cmde_protocol::{JobId, Role, template};
+use cmde_staging::{Depot, Patterns};
 
 use crate::client::Client;
 use crate::outcome::usage;
@@ -48,9 +48,9 @@ enum Place {
     Private,
 }
 
-pub fn refusal(error: cmde_parcel::Error) -> anyhow::Error {
+pub fn refusal(error: cmde_staging::Error) -> anyhow::Error {
     match error {
-        cmde_parcel::Error::Depot(_) => error.into(),
+        cmde_staging::Error::Depot(_) => error.into(),
         _ => usage(error.to_string()),
     }
 }
@@ -64,7 +64,7 @@ pub fn named_by_arguments(spec: &JobSpec) -> BTreeSet<PathBuf> {
         .filter_map(|word| word.to_str())
         .filter(|word| directory.join(word).is_file());
     words
-        .flat_map(|word| cmde_parcel::inputs(directory, &[word.into()]).unwrap_or_default())
+        .flat_map(|word| cmde_staging::inputs(directory, &[word.into()]).unwrap_or_default())
         .collect()
 }
 
@@ -113,7 +113,7 @@ impl FileOptions {
                 }
             }
         }
-        cmde_parcel::inputs(spec.directory.as_ref(), &Vec::from_iter(texts)).map_err(refusal)
+        cmde_staging::inputs(spec.directory.as_ref(), &Vec::from_iter(texts)).map_err(refusal)
     }
 
     async fn is_private(&self, spec: &JobSpec, client: &mut Client) -> Result<bool> {

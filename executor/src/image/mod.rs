@@ -3,11 +3,11 @@
 mod download;
 mod upload;
 
+use cmde_file_undo::{Origin, Point};
 use cmde_protocol::codec::{self, Format};
 use cmde_protocol::cpu::Features;
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{Rank, Server};
-use cmde_rollback::{Origin, Point};
 use cmde_snapshot::{Description, Layer};
 use cmde_transport::Stores;
 use serde::{Deserialize, Serialize};

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use cmde_rollback::{FileId, Found, Storage, Target};
+use cmde_file_undo::{FileId, Found, Storage, Target};
 use cmde_syscalls::{Caller, Opening, OpeningSource};
 use nix::libc;
 use rustix::fs::{AtFlags, StatxFlags};

@@ -8,8 +8,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
+use cmde_file_undo::{Aspect, Found, Halt, PageChecksums, Recorder, Target, Verdict};
 use cmde_mailbox::Gate;
-use cmde_rollback::{Aspect, Found, Halt, PageChecksums, Recorder, Target, Verdict};
 use cmde_syscalls::{Call, Caller, Data, Name, Opening, Reply, Route};
 use nix::libc;
 use rustix::fs::{Mode, OFlags};

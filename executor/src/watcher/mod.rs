@@ -18,8 +18,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use cmde_file_undo::Halt;
 use cmde_protocol::Rank;
-use cmde_rollback::Halt;
 use cmde_snapshot::{Given, WATCH_FD};
 use cmde_syscalls::{Call, Filter, Listener, Notification, Reply, Scope};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -258,7 +258,7 @@ impl Serving {
         self.files
             .last_path()
             .parent()
-            .inspect(|directory| cmde_rollback::forget_names_in(directory));
+            .inspect(|directory| cmde_file_undo::forget_names_in(directory));
         if is_stopped { Err(None) } else { Ok(()) }
     }
 }

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 
-use cmde_rollback::{Listed, Verdict};
+use cmde_file_undo::{Listed, Verdict};
 use cmde_syscalls::{Call, Caller, Reply};
 use nix::libc;
 use rustix::fs::SeekFrom;

@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use cmde_rollback::{Digest, FileId, PageChecksums};
+use cmde_file_undo::{Digest, FileId, PageChecksums};
 use cmde_syscalls::Caller;
 
 /// The caller's memory is read in blocks that stay in the processor's cache.

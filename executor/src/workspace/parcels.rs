@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::time::Duration;
 
-use cmde_parcel::{Cache, Depot, Error, Names, Patterns, at};
 use cmde_protocol::Address;
 use cmde_protocol::control::Start;
 use cmde_protocol::depot::{Delivery, File};
 use cmde_snapshot::Confinement;
+use cmde_staging::{Cache, Depot, Error, Names, Patterns, at};
 use cmde_transport::Network;
 use tokio::runtime::Handle;
 

@@ -70,7 +70,7 @@ impl Tree {
                 Some(chunks) => {
                     chunks.iter().try_for_each(|&hash| take(hash, None)).map(|()| chunks)
                 }
-                None => cmde_parcel::chunks_of(File::open(path)?)
+                None => cmde_staging::chunks_of(File::open(path)?)
                     .map(|chunk| {
                         chunk.and_then(|(hash, bytes)| take(hash, Some(bytes)).map(|()| hash))
                     })

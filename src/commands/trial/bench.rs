@@ -9,11 +9,11 @@ use std::pin::Pin;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
-use cmde_parcel::Patterns;
 use cmde_protocol::chaos::Fault;
 use cmde_protocol::client::Request;
 use cmde_protocol::job::{JobSpec, exit_status};
 use cmde_protocol::status::EventKind;
+use cmde_staging::Patterns;
 use rustix::fs::FileType;
 use tempfile::TempDir;
 use walkdir::WalkDir;

@@ -6,8 +6,8 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use anyhow::Result;
-use cmde_parcel::Patterns;
 use cmde_protocol::job::JobSpec;
+use cmde_staging::Patterns;
 
 use super::bench::{FILES, Run, STREAMS};
 use crate::job::files::refusal;

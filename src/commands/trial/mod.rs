@@ -113,7 +113,7 @@ async fn investigate(
         return Err(failure(exit_status::GAVE_UP, format!("with no fault, {cause}")));
     }
     for pattern in &spec.outputs {
-        if cmde_parcel::Patterns::new(std::slice::from_ref(pattern))?
+        if cmde_staging::Patterns::new(std::slice::from_ref(pattern))?
             .find(&calm.directory.join(bench::FILES))?
             .is_empty()
         {

@@ -1,14 +1,14 @@
 //! A shared file system with the job's undo logs, and what must be true of its files at the end.
 //!
-//! The logs are modelled in memory, after `cmde_rollback::Recorder`. The real [`Claim`] decides
+//! The logs are modelled in memory, after `cmde_file_undo::Recorder`. The real [`Claim`] decides
 //! whether a rank may go back alone, and the real `RankMachine` says when a replay may be over.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use cmde_executor::rank::RankMachine;
+use cmde_file_undo::claim::{Claim, Footprint, Use};
 use cmde_protocol::clause::Clause;
 use cmde_protocol::{AttemptId, Life, Rank, SavepointId};
-use cmde_rollback::claim::{Claim, Footprint, Use};
 
 use crate::executor::{Executor, Task};
 use crate::process::Transcript;
@@ -34,7 +34,7 @@ pub struct Visit {
     pub left: u64,
 }
 
-/// As `cmde_rollback::Halt`.
+/// As `cmde_file_undo::Halt`.
 enum Halt {
     Fenced,
     Behind { cause: String, patience_ms: u64 },

@@ -7,10 +7,10 @@ use std::io::Write;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use cmde_protocol::SavepointId;
-use cmde_rollback::{
+use cmde_file_undo::{
     Digest, Found, Halt, Origin, PageChecksums, Place, Recorder, Settings, Target, Verdict,
 };
+use cmde_protocol::SavepointId;
 use proptest::prelude::*;
 use tempfile::TempDir;
 
@@ -196,7 +196,7 @@ impl Job {
                 Change::Chmod(name, is_open) => target(name).map(|path| {
                     let mode = Permissions::from_mode(if is_open { 0o777 } else { 0o700 });
                     recorder
-                        .change_attributes(&path, cmde_rollback::Aspect::Mode)
+                        .change_attributes(&path, cmde_file_undo::Aspect::Mode)
                         .map(|_| _ = fs::set_permissions(path, mode))
                 }),
             }
