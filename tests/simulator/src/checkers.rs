@@ -11,7 +11,7 @@ use cmde_protocol::limits::MIB;
 use cmde_protocol::status::EventKind;
 use cmde_protocol::{Life, Rank};
 
-use crate::Marks;
+use crate::Trace;
 use crate::process::Transcript;
 use crate::program::{Kind, OPTIONAL_TAG};
 use crate::world::{Machine, NodeId, World};
@@ -33,7 +33,7 @@ pub struct Ledger {
 
 pub struct Outcome {
     pub transcripts: Option<Vec<Transcript>>,
-    pub marks: Marks,
+    pub trace: Trace,
 }
 
 impl Ledger {
@@ -241,7 +241,7 @@ pub fn judge(mut world: World) -> Result<Outcome, String> {
     };
     if let Some(excuse) = excuse {
         world.mark(excuse);
-        return Ok(Outcome { transcripts: None, marks: world.marks });
+        return Ok(Outcome { transcripts: None, trace: world.into_trace() });
     }
     let ledger = &world.ledger;
     let transcript = |rank| ledger.transcripts.get(ledger.finishers.get(&Rank(rank))?).cloned();
@@ -258,7 +258,7 @@ pub fn judge(mut world: World) -> Result<Outcome, String> {
     if transcripts[0].input != program.input {
         return Err("rank 0 read other input than it was given".into());
     }
-    Ok(Outcome { transcripts: Some(transcripts), marks: world.marks })
+    Ok(Outcome { transcripts: Some(transcripts), trace: world.into_trace() })
 }
 
 #[cfg(test)]

@@ -39,6 +39,14 @@ pub struct Options {
 /// How often each fault was injected and each rare thing happened.
 pub type Marks = BTreeMap<String, u64>;
 
+/// What a seed that has passed leaves.
+#[derive(Debug, PartialEq)]
+pub struct Trace {
+    pub marks: Marks,
+    /// Of every frame that arrived, with its time and its two ends.
+    pub hash: u64,
+}
+
 #[derive(Debug, PartialEq)]
 pub struct Failure {
     pub seed: u64,
@@ -51,7 +59,7 @@ impl fmt::Display for Failure {
     }
 }
 
-pub fn run(seed: u64, options: Options) -> Result<Marks, Failure> {
+pub fn run(seed: u64, options: Options) -> Result<Trace, Failure> {
     cmde_protocol::clause::REMOVED.set(options.without);
     let outcome = std::panic::catch_unwind(|| {
         let scenario = scenario::Scenario::draw(seed, options.ranks);
@@ -62,7 +70,7 @@ pub fn run(seed: u64, options: Options) -> Result<Marks, Failure> {
         let reference = reference.transpose().map_err(|cause| format!("with no fault, {cause}"))?;
         let outcome = world::World::new(scenario, options.trace).run()?;
         reference.map_or(Ok(()), |reference| checkers::same_result(&reference, &outcome))?;
-        Ok(outcome.marks)
+        Ok(outcome.trace)
     });
     outcome
         .unwrap_or_else(|_| Err("a state machine panicked".into()))

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use clap::Parser;
-use cmde_simulator::{Marks, Options};
+use cmde_simulator::{Marks, Options, Trace};
 
 /// Runs cmde's state machines under seeded faults, in virtual time
 #[derive(Parser)]
@@ -33,6 +33,7 @@ fn main() -> ExitCode {
     let threads = threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
     let (taken, failures, all_marks) =
         (AtomicU64::new(0), AtomicU64::new(0), Mutex::new(Marks::new()));
+    let all_hashes = AtomicU64::new(0);
     let work = || {
         while let Some(offset) = Some(taken.fetch_add(1, Relaxed)).filter(|offset| *offset < count)
         {
@@ -40,7 +41,8 @@ fn main() -> ExitCode {
                 seed.wrapping_add(offset),
                 Options { ranks, trace, without: None },
             ) {
-                Ok(marks) => {
+                Ok(Trace { marks, hash }) => {
+                    all_hashes.fetch_add(hash, Relaxed);
                     let mut all = all_marks.lock().expect("no holder panics");
                     marks
                         .into_iter()
@@ -58,6 +60,9 @@ fn main() -> ExitCode {
         println!("{times:>10}  {mark}");
     }
     let failures = failures.into_inner();
-    println!("{failures} of {count} seeds failed");
+    println!(
+        "{failures} of {count} seeds failed; the traces of the others hash to {:016x}",
+        all_hashes.into_inner()
+    );
     if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -7,9 +7,10 @@ use cmde_dispatcher::machine::Dispatcher;
 use cmde_protocol::control::{Join, Order, Report};
 use cmde_protocol::output::Page;
 use cmde_protocol::store::ImageKey;
-use cmde_protocol::{Address, ComponentId, Frame, Life, Message, Role};
+use cmde_protocol::{Address, ComponentId, Frame, Life, Message, Role, codec};
 use rand::Rng;
 use rand_pcg::Pcg64;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::checkers::{self, Ledger, Outcome};
 use crate::client::Client;
@@ -21,7 +22,7 @@ use crate::files::Files;
 use crate::network::{IDLE_MS, Network, Peer, Signal, Target};
 use crate::scenario::{Scenario, TIMEOUT_MS};
 use crate::store::Store;
-use crate::{Marks, channel_memory};
+use crate::{Marks, Trace, channel_memory};
 
 /// After the last fault, the job has this long to end.
 const PATIENCE_MS: u64 = 150_000;
@@ -102,6 +103,7 @@ pub struct World {
     queue: BTreeMap<(u64, u64), (NodeId, Event)>,
     scheduled: u64,
     pub traces: bool,
+    trace_hash: u64,
 }
 
 impl World {
@@ -131,6 +133,7 @@ impl World {
             queue: BTreeMap::new(),
             scheduled: 0,
             traces,
+            trace_hash: 0,
         };
         for (role, count) in counts {
             (0..count).for_each(|_| world.start(role, None));
@@ -155,6 +158,10 @@ impl World {
             }
         }
         Err(checkers::why_it_hangs(&self))
+    }
+
+    pub fn into_trace(self) -> Trace {
+        Trace { marks: self.marks, hash: self.trace_hash }
     }
 
     pub fn schedule(&mut self, after_ms: u64, node: NodeId, event: Event) {
@@ -307,6 +314,11 @@ impl World {
             Signal::Frame(Frame { message, .. }) => Some(message),
             _ => None,
         };
+        if let Signal::Frame(Frame { message, payload }) = &signal {
+            for part in [&codec::encode(&(self.now_ms, sender, node, message))[..], payload] {
+                self.trace_hash = xxh3_64_with_seed(part, self.trace_hash);
+            }
+        }
         if self.traces && !matches!(message, Some(Message::Report(Report::Heartbeat(_)))) {
             let what = message.map_or(format!("{signal:?}"), |message| format!("{message:?}"));
             println!(

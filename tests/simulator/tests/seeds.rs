@@ -8,7 +8,9 @@ const SEEDS: u64 = 2_000;
 fn every_seed_passes_and_together_they_reach_the_rare_branches() {
     let mut marks = Marks::new();
     for seed in 0..SEEDS {
-        marks.extend(run(seed, Options::default()).unwrap_or_else(|failure| panic!("{failure}")));
+        marks.extend(
+            run(seed, Options::default()).unwrap_or_else(|failure| panic!("{failure}")).marks,
+        );
     }
     for mark in [
         "a new attempt from a savepoint: every copy",
@@ -47,9 +49,10 @@ fn every_seed_passes_and_together_they_reach_the_rare_branches() {
 
 #[test]
 fn a_seed_replays_itself() {
-    for seed in 0..20 {
-        assert_eq!(run(seed, Options::default()), run(seed, Options::default()));
-    }
+    let hashes = || Vec::from_iter((0..50).map(|seed| run(seed, Options::default()).unwrap().hash));
+    let first = hashes();
+    assert_eq!(first, hashes());
+    assert_eq!(std::collections::BTreeSet::from_iter(first).len(), 50, "each seed has its own");
 }
 
 #[test]
