@@ -7,8 +7,8 @@ mod backup;
 mod database;
 pub mod machine;
 pub mod records;
+mod registry;
 mod requests;
-mod roll;
 mod shell;
 
 pub use backup::{back_up, restore};

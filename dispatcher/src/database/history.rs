@@ -75,14 +75,14 @@ impl Database {
 }
 
 fn entry(record: JobRecord, spec: &JobSpec, now_ms: u64) -> HistoryEntry {
-    let waited_until_ms = record.started_ms.or(record.ended_ms).unwrap_or(now_ms);
+    let waited_until_ms = record.started_ms.or(record.ended_ms()).unwrap_or(now_ms);
     let task = record.id.task.unwrap_or(0);
     HistoryEntry {
         id: record.id.to_string(),
-        name: record.name,
-        account: record.account,
-        state: record.state,
-        exit_code: record.exit_code,
+        name: record.name.clone(),
+        account: record.account.clone(),
+        state: record.state(),
+        exit_code: record.exit_code(),
         submitted_ms: record.submitted_ms,
         wait_ms: waited_until_ms.saturating_sub(record.submitted_ms),
         run_ms: record.spent.run_ms_by(now_ms),
@@ -95,7 +95,7 @@ fn entry(record: JobRecord, spec: &JobSpec, now_ms: u64) -> HistoryEntry {
         directory: Path::new(&spec.directory).display().to_string(),
         command: spec.command(),
         seed: spec.seed,
-        task_seed: (record.tasks.is_none() && record.step.is_none())
+        task_seed: (record.tasks().is_none() && record.step().is_none())
             .then(|| task_seed(spec.seed, task)),
         program_hash: spec.program_hash.clone(),
     }

@@ -1,11 +1,11 @@
 //! The dispatcher's state in SQLite. Records are JSON, so that a later release can migrate them.
 
-mod depot;
 mod history;
 mod migration;
 mod output;
 mod recent;
 mod segments;
+mod staging;
 mod timeline;
 
 use std::io;
@@ -21,10 +21,10 @@ use cmde_protocol::job::JobSpec;
 use cmde_protocol::terminal::Stream;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 
-pub use self::depot::Leases;
 use self::output::OutputStore;
 pub use self::output::take_in_segments;
 pub use self::segments::{LostOutput, SUFFIX as SEGMENTS_SUFFIX, Segments};
+pub use self::staging::Leases;
 use crate::machine::{Change, Stored};
 use crate::records::{Enrolled, JobRecord};
 
@@ -125,7 +125,7 @@ impl Database {
             self.connection.prepare("SELECT record FROM jobs WHERE is_loaded ORDER BY job")?;
         for text in statement.query_map([], |row| row.get::<_, String>(0))? {
             let record: JobRecord = serde_json::from_str(&text?)?;
-            let is_wanted = record.exit_code.is_none() && record.id.task.is_none();
+            let is_wanted = !record.has_ended() && record.id.task.is_none();
             let spec = if is_wanted { self.spec(record.id)?.map(|(spec, _)| spec) } else { None };
             ensure!(spec.is_some() == is_wanted, "job {} has no specification", record.id);
             jobs.push((record, spec));
@@ -138,22 +138,10 @@ impl Database {
         Ok(Stored { cluster, jobs, savepoints })
     }
 
-    pub fn roll(&self) -> Result<Vec<Enrolled>> {
+    pub fn keys(&self) -> Result<Vec<Enrolled>> {
         let mut statement = self.connection.prepare("SELECT record FROM roll")?;
         let texts = statement.query_map([], |row| row.get::<_, String>(0))?;
         texts.map(|text| Ok(serde_json::from_str(&text?)?)).collect()
-    }
-
-    pub fn change_roll(&mut self, dropped: &[String], changed: &[Enrolled]) -> Result<()> {
-        let transaction = self.connection.transaction()?;
-        for id in dropped {
-            transaction.execute("DELETE FROM roll WHERE id = ?", [id])?;
-        }
-        for entry in changed {
-            let values = [&entry.listed.id, &serde_json::to_string(entry)?];
-            transaction.execute("REPLACE INTO roll VALUES (?, ?)", values)?;
-        }
-        Ok(transaction.commit()?)
     }
 
     /// For a task, its array's. With the size of its text.
@@ -176,9 +164,18 @@ impl Database {
             .optional()?)
     }
 
+    /// The only way to write to the state. It stores all of the changes, or none.
     pub fn apply(&mut self, changes: &[Change]) -> Result<()> {
+        // Staged files need not be on the disk until the job that they are for is. SQLite's log is one
+        // file, so the next flush takes them along.
+        let can_wait = |change: &Change| {
+            matches!(change, Change::Chunk(..) | Change::DropChunk(_) | Change::Delivery(..))
+        };
         if changes.is_empty() {
             return Ok(());
+        } else if self.sync {
+            let level = if changes.iter().all(can_wait) { "NORMAL" } else { "FULL" };
+            self.connection.pragma_update(None, "synchronous", level)?;
         }
         let extents = self.output.write_floods(changes)?;
         let transaction = self.connection.transaction()?;
@@ -191,7 +188,7 @@ impl Database {
                     params![serde_json::to_string(&cluster)?],
                 ),
                 Change::Submit(job, spec) => {
-                    depot::note_uses(
+                    staging::note_uses(
                         &transaction,
                         *job,
                         None,
@@ -212,8 +209,8 @@ impl Database {
                     "REPLACE INTO jobs VALUES (?, ?, ?, ?)",
                     params![
                         key(record.id),
-                        record.state.name(),
-                        record.id.task.is_none() || record.exit_code.is_none(),
+                        record.state().name(),
+                        record.id.task.is_none() || !record.has_ended(),
                         serde_json::to_string(&record)?
                     ],
                 ),
@@ -239,6 +236,23 @@ impl Database {
                 }
                 Change::DropInput(job) => {
                     run("DELETE FROM input WHERE job = ?", params![key(*job)])
+                }
+                Change::Key(key) => run(
+                    "REPLACE INTO roll VALUES (?, ?)",
+                    params![key.listed.id, serde_json::to_string(key)?],
+                ),
+                Change::DropKey(id) => run("DELETE FROM roll WHERE id = ?", params![id]),
+                Change::Chunk(hash, bytes) => {
+                    run("INSERT OR IGNORE INTO chunks VALUES (?, ?)", params![hash, &bytes[..]])
+                }
+                Change::DropChunk(hash) => run("DELETE FROM chunks WHERE hash = ?", params![hash]),
+                Change::Delivery(job, rank, files) => {
+                    run("DELETE FROM uses WHERE job = ? AND rank = ?", params![key(*job), rank.0])?;
+                    staging::note_uses(&transaction, *job, Some(*rank), files)?;
+                    run(
+                        "REPLACE INTO deliveries VALUES (?, ?, ?)",
+                        params![key(*job), rank.0, serde_json::to_string(files)?],
+                    )
                 }
             }?;
         }

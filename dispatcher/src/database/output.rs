@@ -68,7 +68,7 @@ impl OutputStore {
                 Change::DropOutput { .. } | Change::Purge(_) => {
                     self.may_have_unused_segments = true
                 }
-                Change::Job(record) if record.exit_code.is_some() => self.segments.close(record.id),
+                Change::Job(record) if record.has_ended() => self.segments.close(record.id),
                 _ => {}
             }
         }

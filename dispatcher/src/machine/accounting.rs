@@ -6,46 +6,17 @@ use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{JobId, Life};
 
 use super::Dispatcher;
-use crate::records::Spent;
-
-impl Spent {
-    pub fn run_ms_by(&self, now_ms: u64) -> u64 {
-        self.run_ms + self.running_since_ms.map_or(0, |since_ms| now_ms.saturating_sub(since_ms))
-    }
-
-    /// Faults that overlap are excused once.
-    pub(super) fn excuse(&mut self, from_ms: u64, now_ms: u64) {
-        let Some(since_ms) = self.running_since_ms else { return };
-        self.excused_ms += now_ms.saturating_sub(from_ms.max(since_ms).max(self.excused_until_ms));
-        self.excused_until_ms = now_ms;
-    }
-
-    pub(super) fn add(&mut self, task: &Spent) {
-        self.run_ms += task.run_ms;
-        self.cpu_ms += task.cpu_ms;
-        self.restarts += task.restarts;
-        self.lost_work_ms += task.lost_work_ms;
-        self.peak_bytes = self.peak_bytes.max(task.peak_bytes);
-    }
-}
+use crate::records::{Outcome, Spent};
 
 impl Dispatcher {
     /// The job, and the script that it is a step of, which answers for it.
     fn answerable(&self, id: JobId) -> Vec<JobId> {
-        let script = self.jobs[&id].record.step.map(|step| step.script);
-        [id].into_iter().chain(script.filter(|script| self.jobs.contains_key(script))).collect()
+        let script = self.jobs[&id].record.step().map(|step| step.script);
+        [id].into_iter().chain(script.filter(|script| self.jobs.is_open(*script))).collect()
     }
 
     fn charge(&mut self, id: JobId, change: impl Fn(&mut Spent)) {
         self.answerable(id).into_iter().for_each(|id| change(&mut self.job(id).edit().spent));
-    }
-
-    pub(super) fn time_left_ms(&self, id: JobId) -> Option<u64> {
-        let job = &self.jobs[&id];
-        let spent = job.array.is_none().then_some(&job.record.spent);
-        let used_ms =
-            spent.map_or(0, |spent| spent.run_ms_by(self.now_ms).saturating_sub(spent.excused_ms));
-        Some(job.spec.resources.time_ms?.saturating_sub(used_ms))
     }
 
     pub(super) fn enforce_time_limit(&mut self, id: JobId) {
@@ -53,36 +24,38 @@ impl Dispatcher {
             return;
         };
         // A recovery is excused when it is over, and a silent executor may turn out to need one.
-        let is_heard =
-            |executor| self.presence.get(&executor).is_some_and(|presence| self.is_heard(presence));
-        let all = self.open_steps(id).into_iter().chain([id]);
+        let is_heard = |executor| self.members.is_heard(executor, self.now_ms());
+        let all = self.steps.open_of(id).into_iter().chain([id]);
         let mut ranks = all.flat_map(|id| &self.jobs[&id].record.ranks);
-        if self.time_left_ms(id) == Some(0)
+        if self.jobs[&id].time_left_ms(self.now_ms()) == Some(0)
             && ranks.all(|rank| {
                 rank.finished || (rank.pid.is_some() && rank.executor.is_some_and(is_heard))
             })
         {
             let seconds = limit_ms as f64 / 1e3;
             let reason = format!("the job reached its time limit of {seconds} s: raise --time");
-            self.conclude(id, JobState::Timeout, exit_status::TIMEOUT, reason, 0);
+            self.conclude(
+                id,
+                Outcome { state: JobState::Timeout, exit_code: exit_status::TIMEOUT },
+                reason,
+            );
         }
     }
 
-    /// This is stored with the job's next change, and not for its own sake.
     pub(super) fn note_usage(&mut self, id: JobId, life: Life, usage: Usage) {
-        let known = &mut self.job(id).record.ranks[life.rank.index()].usage;
+        let known = &mut self.job(id).record.edit_figures().ranks[life.rank.index()].usage;
         let cpu_ms = usage.cpu_ms.saturating_sub(known.cpu_ms);
         let peak_bytes = known.peak_bytes.max(usage.peak_bytes);
         *known = Usage { cpu_ms: known.cpu_ms + cpu_ms, peak_bytes, ..usage };
         for id in self.answerable(id) {
-            let all = self.open_steps(id).into_iter().chain([id]);
+            let all = self.steps.open_of(id).into_iter().chain([id]);
             let ranks = all.flat_map(|id| &self.jobs[&id].record.ranks);
             let (bytes, peak_bytes) = ranks.fold((0u64, 0u64), |(bytes, peak), rank| {
                 let Usage { memory_bytes, peak_bytes, .. } = rank.usage;
                 (bytes.saturating_add(memory_bytes), peak.saturating_add(peak_bytes))
             });
             let job = self.job(id);
-            let spent = &mut job.record.spent;
+            let spent = &mut job.record.edit_figures().spent;
             spent.cpu_ms = spent.cpu_ms.saturating_add(cpu_ms);
             spent.peak_bytes = spent.peak_bytes.max(peak_bytes);
             if let Some(limit) = job.spec.resources.memory_bytes.filter(|&limit| bytes > limit) {
@@ -90,14 +63,18 @@ impl Dispatcher {
                 let reason = format!(
                     "the job used {used} MiB of memory, over its limit of {limit} MiB: raise --mem"
                 );
-                self.conclude(id, JobState::OutOfMemory, exit_status::OUT_OF_MEMORY, reason, 0);
+                self.conclude(
+                    id,
+                    Outcome { state: JobState::OutOfMemory, exit_code: exit_status::OUT_OF_MEMORY },
+                    reason,
+                );
             }
         }
     }
 
     /// To be called while the rank still has its process.
     pub(super) fn account_for_death(&mut self, id: JobId, life: Life) {
-        let (rank, now_ms) = (&self.jobs[&id].record.ranks[life.rank.index()], self.now_ms);
+        let (rank, now_ms) = (&self.jobs[&id].record.ranks[life.rank.index()], self.now_ms());
         // If all ranks go back, that is what loses the work.
         let goes_alone = rank.pid.is_some() && !self.jobs[&id].record.goes_back_whole;
         let lost_ms = if goes_alone { now_ms.saturating_sub(rank.saved_ms) } else { 0 };
@@ -109,7 +86,7 @@ impl Dispatcher {
     }
 
     pub(super) fn account_for_start(&mut self, id: JobId, life: Life) {
-        let now_ms = self.now_ms;
+        let now_ms = self.now_ms();
         let rank = &mut self.job(id).edit().ranks[life.rank.index()];
         let from_ms = std::mem::replace(&mut rank.saved_ms, now_ms);
         if life.incarnation.0 > 1 {
@@ -119,7 +96,7 @@ impl Dispatcher {
 
     /// All ranks are about to go back to the newest savepoint, or the start.
     pub(super) fn account_for_return(&mut self, id: JobId) {
-        let (now_ms, job) = (self.now_ms, &self.jobs[&id]);
+        let (now_ms, job) = (self.now_ms(), &self.jobs[&id]);
         let from_ms = job.record.spent.saved_ms;
         let lost_ms = now_ms.saturating_sub(from_ms) * u64::from(job.spec.ranks);
         self.job(id).mark(now_ms, What::WentBack { lost_ms });

@@ -1,16 +1,15 @@
 //! A job's attempts. Each begins from the newest savepoint, or from the start.
 
-use cmde_protocol::client::Reply;
 use cmde_protocol::control::Order;
 use cmde_protocol::cpu::{Features, Level};
-use cmde_protocol::job::{OnDivergence, exit_status};
+use cmde_protocol::job::OnDivergence;
 use cmde_protocol::ring::{Copies, Opening, Plan};
-use cmde_protocol::status::{EventKind, JobState};
+use cmde_protocol::status::EventKind;
 use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{AttemptId, Epoch, JobId, Life, LinkId, Owner, Rank, Role, SavepointId};
 
-use super::{Change, Dispatcher, Job, Send};
-use crate::records::{Attempt, Part, RankRecord, Savepoint};
+use super::{Dispatcher, Job, Timer};
+use crate::records::{Attempt, Outcome, Part, RankRecord, Savepoint, Transition};
 
 /// Attempts in a row that end with no new savepoint, after which a job is given up.
 pub(super) const FRUITLESS_ATTEMPTS: u32 = 10;
@@ -18,16 +17,16 @@ pub(super) const FRUITLESS_ATTEMPTS: u32 = 10;
 const FURTHER_MS: u64 = 1_000;
 
 impl Dispatcher {
-    /// Its channels have no holders until it is arranged.
+    /// The attempt's channels have no holders until they are arranged.
     pub(super) fn begin_attempt(&mut self, id: JobId) {
-        self.cluster.last_attempt.0 += 1;
-        self.cluster_is_dirty = true;
-        let (attempt, now_ms) = (self.cluster.last_attempt, self.now_ms);
-        self.running.insert(attempt, id);
-        let common =
-            self.up(Role::Executor).fold(Features::ALL, |common, member| common & member.cpu);
+        self.numbers.edit().last_attempt.0 += 1;
+        let (attempt, now_ms) = (self.numbers.last_attempt, self.now_ms());
+        let common = self
+            .members
+            .up(Role::Executor)
+            .fold(Features::ALL, |common, member| common & member.cpu);
         let job = self.job(id);
-        let origin = job.saves.kept.last();
+        let origin = job.saves.kept().last();
         let owners =
             (0..job.spec.ranks).map(|rank| Owner::Rank(Rank(rank))).chain([Owner::Terminal]);
         let opening = |owner| match owner {
@@ -55,7 +54,7 @@ impl Dispatcher {
         let ranks = job.ranks_anew();
         let origin = origin.map(|savepoint| savepoint.id);
         if job.record.started_ms.is_none() {
-            job.record.cpu =
+            job.edit().cpu =
                 if let Level::AtMost(level) = job.spec.cpu_level { level } else { common };
             // A script for several ranks passes them on to its steps.
             let faults = job.spec.chaos.iter().filter(|_| job.spec.seats() == job.spec.ranks);
@@ -65,59 +64,53 @@ impl Dispatcher {
         for (rank, _) in (0..).map(Rank).zip(&ranks).filter(|(_, record)| record.finished) {
             job.mark(now_ms, What::Rank(rank, Turn::Finished));
         }
-        (job.terminal, job.awaits_savepoint_until_ms) = Default::default();
+        job.terminal = Default::default();
         job.saves.restart(now_ms);
         let record = job.edit();
         record.attempt += u32::from(record.started_ms.is_some());
-        (record.state, record.reason, record.ranks) = (JobState::Running, None, ranks);
+        (record.reason, record.ranks) = (None, ranks);
         record.started_ms.get_or_insert(now_ms);
-        record.current = Some(Attempt {
-            plan,
-            executors: Default::default(),
-            origin,
-            cursors: Vec::new(),
-            ending: None,
-        });
         (record.spent.running_since_ms, record.spent.saved_ms) = (Some(now_ms), now_ms);
-        self.open_transcript(id);
+        let (executors, cursors) = Default::default();
+        self.jobs.transition(id, Transition::Begin(Attempt { plan, executors, origin, cursors }));
+        self.timers.stop(Timer::SavepointServers(id));
+        self.transcripts.open(&self.jobs[&id], now_ms);
     }
 
-    /// Frees the attempt's ranks, channels and images.
-    pub(super) fn close_attempt(&mut self, id: JobId) {
-        let (now_ms, job) = (self.now_ms, self.job(id));
-        let Some(attempt) = job.edit().current.take() else { return };
-        let spent = &mut job.record.spent;
+    /// Makes a transition that may end the job's attempt, and frees that one's ranks, channels and images.
+    pub(super) fn leave_attempt(&mut self, id: JobId, transition: Transition) {
+        let Some(attempt) = self.jobs.transition(id, transition) else { return };
+        let (now_ms, job) = (self.now_ms(), self.job(id));
+        let spent = &mut job.edit().spent;
         (spent.run_ms, spent.running_since_ms) = (spent.run_ms_by(now_ms), None);
-        (job.stalls, job.warnings) = Default::default();
+        job.stalls.forget_all();
+        job.set_warnings(Vec::new(), now_ms);
         job.saves.restart(now_ms);
-        self.running.remove(&attempt.plan.attempt);
         for role in [Role::Executor, Role::ChannelMemory] {
             self.broadcast(role, &Order::Close(attempt.plan.attempt));
         }
         self.images.note_freed();
-        self.should_place = true;
+        self.scheduler.wake();
     }
 
     /// Ends the attempt, and takes the job and its stored output back to the newest savepoint.
     pub(super) fn rewind(&mut self, id: JobId) {
-        self.close_attempt(id);
-        let (now_ms, job) = (self.now_ms, self.job(id));
-        job.mark(now_ms, What::AllWait);
-        let ranks = job.ranks_anew();
-        let record = job.edit();
-        (record.state, record.ranks) = (JobState::Pending, ranks);
-        self.withdraw_output(id);
-        // A script keeps its seats only for the sake of steps that run on them.
-        if self.open_steps(id).is_empty() {
-            self.job(id).edit().seats.clear();
+        self.leave_attempt(id, Transition::Rewind);
+        let job = &mut self.jobs[&id];
+        job.mark(self.timers.now_ms(), What::AllWait);
+        job.edit().ranks = job.ranks_anew();
+        job.withdraw_output(&mut self.ready);
+        // A script keeps its room only for the sake of steps that run in it.
+        if self.steps.open_of(id).is_empty() {
+            job.edit().free_script_slots();
         }
-        if !self.jobs[&id].suspenders.is_empty() {
+        if job.is_to_be_suspended() {
             self.mark_suspended(id);
         }
     }
 
     pub(super) fn handle_unrecoverable(&mut self, attempt: AttemptId, cause: &str) {
-        if let Some(&id) = self.running.get(&attempt) {
+        if let Some(id) = self.jobs.in_attempt(attempt) {
             self.job(id).edit().saves_often = true;
             self.begin_again(attempt, cause);
         }
@@ -125,7 +118,7 @@ impl Dispatcher {
 
     /// A program that has not repeated itself once is not trusted with a replay again.
     pub(super) fn handle_divergence(&mut self, attempt: AttemptId, how: &str) {
-        let Some(&id) = self.running.get(&attempt) else { return };
+        let Some(id) = self.jobs.in_attempt(attempt) else { return };
         let job = self.job(id);
         job.edit().goes_back_whole = job.spec.on_divergence != OnDivergence::Ignore;
         // With no rank restarted, the replay is one that was under way at the savepoint, and so at
@@ -142,18 +135,12 @@ impl Dispatcher {
             }
             OnDivergence::Ignore => "it cannot go on from there, so try --on-divergence restart",
         };
-        self.conclude(
-            id,
-            JobState::Failed,
-            exit_status::GAVE_UP,
-            format!("a replay diverged: {how}; {remedy}"),
-            0,
-        );
+        self.conclude(id, Outcome::GAVE_UP, format!("a replay diverged: {how}; {remedy}"));
     }
 
     /// A clock reading that was not yet stable is the one cause that cmde can take away.
     pub(super) fn handle_strayed(&mut self, attempt: AttemptId, how: &str) {
-        let (Some(&id), now_ms) = (self.running.get(&attempt), self.now_ms) else { return };
+        let (Some(id), now_ms) = (self.jobs.in_attempt(attempt), self.now_ms()) else { return };
         let job = self.job(id);
         job.edit().hard_clocks = true;
         if !std::mem::replace(&mut job.edit().has_strayed, true) {
@@ -165,16 +152,16 @@ impl Dispatcher {
     }
 
     pub(super) fn handle_unusable_savepoint(&mut self, life: Life, cause: &str, is_damaged: bool) {
-        let Some(&id) = self.running.get(&life.attempt).filter(|id| !self.jobs[id].is_ending())
+        let Some(id) = self.jobs.in_attempt(life.attempt).filter(|id| !self.jobs[id].is_stopping())
         else {
             return;
         };
-        let (now_ms, job) = (self.now_ms, self.job(id));
-        let origin = job.record.current.as_ref().and_then(|attempt| attempt.origin);
+        let (now_ms, job) = (self.now_ms(), self.job(id));
+        let origin = job.record.current().and_then(|attempt| attempt.origin);
         let is_a_resume = job.record.fruitless_attempts == 0
             && job
                 .saves
-                .kept
+                .kept()
                 .last()
                 .is_some_and(|newest| newest.is_a_halt && Some(newest.id) == origin);
         // The job has not run since, so what is amiss is something that its user can put right.
@@ -182,8 +169,8 @@ impl Dispatcher {
             let reason = format!("{cause}; mend that and `cmde resume {id}`, or cancel the job");
             job.note(now_ms, EventKind::Suspended, format!("the job stays suspended: {reason}"));
             self.rewind(id);
-            let record = self.job(id).edit();
-            (record.state, record.reason) = (JobState::Suspended, Some(reason));
+            self.jobs.transition(id, Transition::Suspend(None));
+            self.job(id).edit().reason = Some(reason);
         } else {
             self.drop_savepoints(id, |savepoint, origin| savepoint == origin);
             self.begin_again(life.attempt, cause);
@@ -192,21 +179,19 @@ impl Dispatcher {
 
     /// `is_bad` is given each savepoint, and the one that the attempt began from.
     fn drop_savepoints(&mut self, id: JobId, is_bad: impl Fn(SavepointId, SavepointId) -> bool) {
-        let job = self.job(id);
-        let Some(origin) = job.record.current.as_ref().and_then(|attempt| attempt.origin) else {
-            return;
-        };
-        let bad = job.saves.kept.extract_if(.., |savepoint| is_bad(savepoint.id, origin));
-        let changes: Vec<_> = bad.map(|savepoint| Change::DropSavepoint(savepoint.id)).collect();
-        self.ready.changes.extend(changes);
+        let job = &mut self.jobs[&id];
+        if let Some(origin) = job.record.current().and_then(|attempt| attempt.origin) {
+            job.saves.drop_kept(|savepoint| is_bad(savepoint, origin), &mut self.ready);
+        }
     }
 
     /// Local recovery is impossible, so all ranks go back, and their output is made afresh.
     pub(super) fn begin_again(&mut self, attempt: AttemptId, cause: &str) {
-        let Some(&id) = self.running.get(&attempt).filter(|id| !self.jobs[id].is_ending()) else {
+        let Some(id) = self.jobs.in_attempt(attempt).filter(|id| !self.jobs[id].is_stopping())
+        else {
             return;
         };
-        let now_ms = self.now_ms;
+        let now_ms = self.now_ms();
         let job = self.job(id);
         let record = job.edit();
         let run_ms = now_ms.saturating_sub(record.spent.saved_ms);
@@ -219,9 +204,9 @@ impl Dispatcher {
             let reason = format!(
                 "{cause}, in the last of {FRUITLESS_ATTEMPTS} attempts with no new savepoint: `cmde status {id}` tells if it cannot take one; if it can, try a shorter --savepoint-every"
             );
-            return self.conclude(id, JobState::Failed, exit_status::GAVE_UP, reason, 0);
+            return self.conclude(id, Outcome::GAVE_UP, reason);
         }
-        let place = if job.saves.kept.is_empty() { "its start" } else { "its newest savepoint" };
+        let place = if job.saves.kept().is_empty() { "its start" } else { "its newest savepoint" };
         let files = match &job.spec.journal {
             Some(_) => "and so do its output and its files",
             None => "and so does its output, but its files stay as they are",
@@ -238,53 +223,36 @@ impl Dispatcher {
     /// The client is answered when the job has been suspended, or cannot be. An array begins no
     /// more tasks. A script's steps are suspended by themselves, if at all.
     pub(super) fn suspend(&mut self, id: JobId, client: LinkId) {
-        let job = self.job(id);
-        if job.suspenders.is_empty() {
-            job.saves.hurry();
+        let job = &mut self.jobs[&id];
+        job.add_suspender(client);
+        // A private directory could not be fetched from afterwards.
+        for (life, executor) in job.placed().into_iter().filter(|_| job.spec.inputs.is_some()) {
+            self.members.order(executor, Order::Harvest(life), &mut self.ready);
         }
-        job.suspenders.push(client);
-        // It could not be fetched from afterwards.
-        for (life, executor) in
-            job.placed().into_iter().filter(|_| job.spec.inputs.is_some()).collect::<Vec<_>>()
-        {
-            self.order(executor, Order::Harvest(life));
-        }
-        let job = self.job(id);
-        if job.record.current.is_none() {
+        if job.record.current().is_none() {
             self.mark_suspended(id);
         }
     }
 
     pub(super) fn mark_suspended(&mut self, id: JobId) {
-        let now_ms = self.now_ms;
-        let job = self.job(id);
-        if std::mem::replace(&mut job.edit().state, JobState::Suspended) != JobState::Suspended {
+        if !self.jobs[&id].record.is_suspended() {
+            self.jobs.transition(id, Transition::Suspend(None));
+            let (now_ms, job) = (self.now_ms(), self.job(id));
             job.edit().reason = Some(format!("`cmde resume {id}` lets it go on"));
             job.note(now_ms, EventKind::Suspended, "the job was suspended".into());
         }
-        self.should_place = true;
-        self.answer_suspenders(id, Ok(()));
-    }
-
-    pub(super) fn answer_suspenders(&mut self, id: JobId, outcome: Result<(), String>) {
-        let reply = outcome.map_or_else(Reply::Failed, |()| Reply::Done);
-        for link in std::mem::take(&mut self.job(id).suspenders) {
-            self.ready.sends.push(Send::Link(link, reply.clone().into()));
-        }
+        self.scheduler.wake();
+        self.jobs[&id].answer_suspenders(Ok(()), &mut self.ready);
     }
 
     /// A job that is not suspended stays as it is.
     pub(super) fn resume(&mut self, id: JobId) {
-        let now_ms = self.now_ms;
-        let job = self.job(id);
-        if job.record.state == JobState::Suspended {
-            (job.record.state, job.record.reason, job.record.hold) =
-                (JobState::Pending, None, None);
-            if job.array.is_some() && job.record.started_ms.is_some() {
-                job.record.state = JobState::Running;
-            }
+        if self.jobs[&id].record.is_suspended() {
+            self.jobs.transition(id, Transition::Resume);
+            let (now_ms, job) = (self.now_ms(), self.job(id));
+            job.edit().reason = None;
             job.note(now_ms, EventKind::Resumed, "the job was resumed".into());
-            self.should_place = true;
+            self.scheduler.wake();
         }
     }
 }
@@ -292,7 +260,7 @@ impl Dispatcher {
 impl Job {
     /// As at its newest savepoint. What a step has passed to its script never goes back.
     fn ranks_anew(&self) -> Vec<RankRecord> {
-        let mut ranks = ranks_at(self.saves.kept.last(), self.spec.ranks);
+        let mut ranks = ranks_at(self.saves.kept().last(), self.spec.ranks);
         for (rank, passed) in ranks.iter_mut().zip(&self.record.output.passed_to_script) {
             rank.printed = *passed;
         }

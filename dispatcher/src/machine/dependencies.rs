@@ -1,11 +1,13 @@
 //! Jobs that wait for the end of others. One whose condition can no longer be met is cancelled.
 
+use std::collections::VecDeque;
+
 use cmde_protocol::JobId;
-use cmde_protocol::job::{After, Dependency, exit_status};
+use cmde_protocol::job::{After, Dependency};
 use cmde_protocol::status::JobState;
 
 use super::Dispatcher;
-use crate::records::JobRecord;
+use crate::records::{JobRecord, Outcome};
 
 pub(super) fn awaited(record: &JobRecord) -> Option<String> {
     let first = record.dependencies.first()?.job;
@@ -16,10 +18,10 @@ pub(super) fn awaited(record: &JobRecord) -> Option<String> {
 }
 
 impl Dispatcher {
-    /// Takes note of those that had ended before the job was submitted.
+    /// Takes note of the dependencies that had ended before the job was submitted.
     pub(super) fn look_back(&mut self, id: JobId) {
         let end = |dependency: &Dependency| {
-            let state = self.record(dependency.job)?.state;
+            let state = self.jobs.record(dependency.job)?.state();
             state.has_ended().then_some((dependency.job, state))
         };
         for (ended, state) in
@@ -29,19 +31,18 @@ impl Dispatcher {
         }
     }
 
-    /// From a list, since a chain of cancellations may be as long as the queue.
+    /// It works through a list, and not by recursion, since a chain of cancellations may be as long as the queue.
     pub(super) fn tell_dependents(&mut self) {
-        if self.just_ended.is_empty() {
+        let mut just_ended = VecDeque::from(self.jobs.take_just_ended());
+        if just_ended.is_empty() {
             return;
         }
-        let waiting = self.jobs.values().filter(|job| !job.record.dependencies.is_empty());
+        let waiting = self.jobs.open().filter(|job| !job.record.dependencies.is_empty());
         let mut edges: Vec<(JobId, JobId)> = waiting
             .flat_map(|job| job.record.dependencies.iter().map(|on| (on.job, job.record.id)))
             .collect();
         edges.sort_unstable();
-        let mut told = 0;
-        while let Some(&(ended, state)) = self.just_ended.get(told) {
-            told += 1;
+        while let Some((ended, state)) = just_ended.pop_front() {
             let from = edges.partition_point(|(on, _)| *on < ended);
             for &(on, id) in edges[from..].iter().take_while(|(on, _)| ended.family().contains(on))
             {
@@ -49,22 +50,22 @@ impl Dispatcher {
                 let state = if on == ended { state } else { JobState::Cancelled };
                 self.tell_dependent(id, state, |job| job == on);
             }
+            just_ended.extend(self.jobs.take_just_ended());
         }
-        self.just_ended.clear();
     }
 
     fn tell_dependent(&mut self, id: JobId, end: JobState, has_ended: impl Fn(JobId) -> bool) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let settled =
             Vec::from_iter(job.edit().dependencies.extract_if(.., |on| has_ended(on.job)));
-        self.should_place = true;
+        self.scheduler.wake();
         if let Some(Dependency { after, job }) = settled.into_iter().find(|on| !on.is_met_by(end)) {
             let wanted = if after == After::Ok { "completed" } else { "failed" };
             let reason = format!(
                 "the job was cancelled: it was to run if job {job} {wanted}, and that ended as {}",
                 end.name()
             );
-            self.conclude(id, JobState::Cancelled, exit_status::CANCELLED, reason, 0);
+            self.conclude(id, Outcome::CANCELLED, reason);
         }
     }
 }

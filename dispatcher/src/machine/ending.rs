@@ -3,30 +3,30 @@
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::Order;
 use cmde_protocol::job::{OnDivergence, Usage, exit_status};
-use cmde_protocol::piece::Mark;
-use cmde_protocol::status::{EventKind, JobState};
+use cmde_protocol::status::EventKind;
 use cmde_protocol::terminal::Exit;
 use cmde_protocol::timeline::{Turn, What};
-use cmde_protocol::{JobId, Life, Rank, Role};
+use cmde_protocol::{JobId, Life, Role};
 
-use super::{Change, Dispatcher, Job};
-use crate::records::Ending;
+use super::job::{Standstill, Tally, disagreement};
+use super::{Dispatcher, Timer};
+use crate::records::{Outcome, Stop, Transition};
 
 /// When one rank fails after `MPI_Finalize`, the others have this long to print and exit.
 const FINALIZED_GRACE_MS: u64 = 500;
 /// Stopped ranks have this long to deliver their last output.
 const STOP_MS: u64 = 2_000;
-/// Or this long, with the files of a private directory.
+/// Ranks in private directories have this long, since they deliver their files too.
 const STOP_WITH_FILES_MS: u64 = 60_000;
 
 impl Dispatcher {
     /// The exit of an incarnation that has been replaced counts for nothing.
     pub(super) fn handle_exit(&mut self, life: Life, exit: Exit, finalized: bool, usage: Usage) {
-        let Some((id, executor)) = self.current(life) else { return };
+        let Some((id, executor)) = self.jobs.current(life) else { return };
         self.note_usage(id, life, Usage { memory_bytes: 0, ..usage });
-        self.note_scribe(id, executor);
+        self.transcripts.note_writer(id, executor);
         self.vacate(life);
-        let (rank, now_ms) = (life.rank, self.now_ms);
+        let (rank, now_ms) = (life.rank, self.now_ms());
         self.job(id).mark(now_ms, What::Rank(rank, Turn::Finished));
         let record = &mut self.job(id).edit().ranks[rank.index()];
         (record.finished, record.reason) = (true, Some(format!("it has ended, on {executor}")));
@@ -44,132 +44,129 @@ impl Dispatcher {
             ),
             Exit::Unfinalized => (1, format!("rank {rank} exited without calling MPI_Finalize")),
         };
-        self.conclude(
-            id,
-            JobState::Failed,
-            status,
-            reason,
-            if finalized { FINALIZED_GRACE_MS } else { 0 },
-        );
+        let grace_ms = if finalized { FINALIZED_GRACE_MS } else { 0 };
+        self.conclude_after(grace_ms, id, Outcome::failed(status), reason);
     }
 
     fn complete_if_finished(&mut self, id: JobId, last: Life) {
         let job = &self.jobs[&id];
-        if job.is_ending() || !job.record.ranks.iter().all(|rank| rank.finished) {
+        if job.is_stopping() || !job.record.ranks.iter().all(|rank| rank.finished) {
             return self.look_for_deadlock(id);
         }
         let tallies: Vec<Tally> =
             job.record.ranks.iter().map(|rank| (&rank.sent[..], &rank.consumed[..])).collect();
         match disagreement(&tallies, true).filter(|_| Clause::AgreeAtEnd.holds()) {
-            None => self.finish(id, JobState::Completed, 0),
+            None => self.finish(id, Outcome::COMPLETED),
             Some(how) if job.spec.on_divergence == OnDivergence::Ignore => {
                 self.handle_strayed(last.attempt, &how);
-                self.finish(id, JobState::Completed, 0)
+                self.finish(id, Outcome::COMPLETED)
             }
             Some(how) => self.handle_divergence(last.attempt, &how),
         }
     }
 
-    /// Settles that the job will not complete. The first cause stands.
-    pub(super) fn conclude(
-        &mut self,
-        id: JobId,
-        state: JobState,
-        exit_code: i32,
-        reason: String,
-        grace_ms: u64,
-    ) {
-        let now_ms = self.now_ms;
-        let job = self.job(id);
-        let is_halted = job.record.tasks.as_ref().is_some_and(|tasks| tasks.halt.is_some());
-        if job.is_ending() || is_halted || job.record.closing.is_some() {
-            return;
-        }
-        let kind =
-            if state == JobState::Cancelled { EventKind::Cancelled } else { EventKind::Failed };
-        job.note(now_ms, kind, reason.clone());
-        job.edit().reason = Some(reason);
-        if job.array.is_some() {
-            return self.halt_array(id, state, exit_code);
-        }
-        let stop_at_ms = now_ms + grace_ms;
-        let stop_ms = if job.spec.inputs.is_some() { STOP_WITH_FILES_MS } else { STOP_MS };
-        match &mut job.edit().current {
-            Some(attempt) => {
-                attempt.ending = Some(Ending {
-                    state,
-                    exit_code,
-                    stop_at_ms: Some(stop_at_ms),
-                    deadline_ms: stop_at_ms + stop_ms,
-                })
+    pub(super) fn look_for_deadlock(&mut self, id: JobId) {
+        let (now_ms, job) = (self.now_ms(), self.job(id));
+        let Some(attempt) = job.plan().map(|plan| plan.attempt) else { return };
+        match job.stalls.standstill(&job.record.ranks) {
+            None => {}
+            Some(Standstill::Throttled(waits)) => {
+                let warning = format!(
+                    "every rank waits, and a channel is over its quota: {waits}; if this lasts, the program relies on buffering: raise --log-quota"
+                );
+                job.note(now_ms, EventKind::Warning, warning);
             }
-            None => self.finish(id, state, exit_code),
+            Some(Standstill::Diverged(how)) => self.handle_divergence(attempt, &how),
+            Some(Standstill::Deadlock(waits)) => {
+                let reason =
+                    format!("the program is in deadlock, with no message in flight: {waits}");
+                self.conclude(id, Outcome::GAVE_UP, reason);
+            }
         }
     }
 
-    pub(super) fn advance_ending(&mut self, id: JobId) {
-        let now_ms = self.now_ms;
-        let job = self.job(id);
-        if !job.is_ending() {
+    /// Settles that the job will not complete. The first cause stands.
+    pub(super) fn conclude(&mut self, id: JobId, outcome: Outcome, reason: String) {
+        self.conclude_after(0, id, outcome, reason);
+    }
+
+    /// The job's ranks run on for `grace_ms`.
+    fn conclude_after(&mut self, grace_ms: u64, id: JobId, outcome: Outcome, reason: String) {
+        let (now_ms, job) = (self.now_ms(), self.job(id));
+        if job.has_an_outcome() {
             return;
         }
+        let kind =
+            if outcome == Outcome::CANCELLED { EventKind::Cancelled } else { EventKind::Failed };
+        job.note(now_ms, kind, reason.clone());
+        job.edit().reason = Some(reason);
+        if job.array.is_some() {
+            return self.halt_array(id, outcome);
+        } else if job.record.current().is_none() {
+            return self.finish(id, outcome);
+        }
+        let stop_at_ms = now_ms + grace_ms;
+        let deadline_ms =
+            stop_at_ms + if job.spec.inputs.is_some() { STOP_WITH_FILES_MS } else { STOP_MS };
+        self.jobs.transition(
+            id,
+            Transition::Stop(Stop { outcome, stop_at_ms: Some(stop_at_ms), deadline_ms }),
+        );
+    }
+
+    pub(super) fn advance_stop(&mut self, id: JobId) {
+        let (now_ms, job) = (self.now_ms(), self.job(id));
+        let Some(Stop { outcome, stop_at_ms, deadline_ms }) = job.record.stop() else { return };
         let placed = job.placed();
-        let Some(attempt) = &mut job.record.current else { return };
-        let Some(ending) = &mut attempt.ending else { return };
-        if placed.is_empty() || ending.deadline_ms <= now_ms {
-            let (state, exit_code) = (ending.state, ending.exit_code);
-            self.finish(id, state, exit_code);
-        } else if ending.stop_at_ms.take_if(|at| *at <= now_ms).is_some() {
+        if placed.is_empty() || deadline_ms <= now_ms {
+            self.finish(id, outcome);
+        } else if stop_at_ms.is_some_and(|at_ms| at_ms <= now_ms) {
+            job.edit().note_stop_ordered();
             placed.into_iter().for_each(|(life, executor)| self.order(executor, Order::Stop(life)));
         }
     }
 
-    fn finish(&mut self, id: JobId, state: JobState, exit_code: i32) {
-        self.close_attempt(id);
-        self.answer_suspenders(id, Err(format!("job {id} has ended before it could be suspended")));
+    fn finish(&mut self, id: JobId, outcome: Outcome) {
+        self.leave_attempt(id, Transition::Close(outcome));
+        let refusal = format!("job {id} has ended before it could be suspended");
+        self.jobs[&id].answer_suspenders(Err(refusal), &mut self.ready);
         self.end_steps(id);
-        if !self.transcripts.contains_key(&id) {
-            return self.close_without_files(id, state, exit_code);
+        self.job(id).edit().free_script_slots();
+        self.scheduler.wake();
+        if !self.transcripts.is_open(id) {
+            self.close_without_files(id, outcome);
         }
-        let record = self.job(id).edit();
-        (record.state, record.closing) = (JobState::Running, Some((state, exit_code)));
-        record.seats.clear();
-        self.should_place = true;
     }
 
     /// A job whose output is not in its files has not completed.
-    pub(super) fn close_without_files(&mut self, id: JobId, state: JobState, exit_code: i32) {
-        let (now_ms, job) = (self.now_ms, self.job(id));
+    pub(super) fn close_without_files(&mut self, id: JobId, outcome: Outcome) {
+        let (now_ms, job) = (self.now_ms(), self.job(id));
         let Some(failure) = job.record.files.failure.clone() else {
-            return self.retire(id, state, exit_code);
+            return self.retire(id, outcome);
         };
         job.note(now_ms, EventKind::Failed, failure.clone());
         job.edit().reason.get_or_insert(failure);
-        match state {
-            JobState::Completed => self.retire(id, JobState::Failed, exit_status::GAVE_UP),
-            state => self.retire(id, state, exit_code),
-        }
+        self.retire(id, if outcome == Outcome::COMPLETED { Outcome::GAVE_UP } else { outcome });
     }
 
-    /// The job has no attempt, and nothing more is to be done for it.
-    pub(super) fn retire(&mut self, id: JobId, state: JobState, exit_code: i32) {
-        let Some(mut job) = self.jobs.remove(&id) else { return };
-        job.note_unused_faults(self.now_ms);
-        self.ready.changes.extend(job.take_moments());
-        let Job { mut record, saves, spec, array, .. } = job;
-        self.transcripts.remove(&id);
-        if let Some(journal) =
-            spec.journal.filter(|_| record.started_ms.is_some() && array.is_none())
-        {
-            self.broadcast(Role::Executor, &Order::DiscardJournal(journal));
+    /// The job is closing, and nothing more is to be done for it.
+    pub(super) fn retire(&mut self, id: JobId, outcome: Outcome) {
+        let now_ms = self.now_ms();
+        self.jobs.transition(id, Transition::End { outcome, at_ms: Some(now_ms) });
+        let job = &mut self.jobs[&id];
+        job.note_unused_faults(now_ms);
+        let has_run = job.record.started_ms.is_some() && job.array.is_none();
+        if let Some(journal) = job.spec.journal.clone().filter(|_| has_run) {
+            self.members.broadcast(
+                Role::Executor,
+                &Order::DiscardJournal(journal),
+                &mut self.ready,
+            );
         }
-        self.ready.changes.extend(saves.ids().map(Change::DropSavepoint));
-        self.images.note_freed();
-        (record.seats, record.closing, record.dependencies, record.faults) = Default::default();
-        (record.files, record.output.passed_to_script) = Default::default();
-        record.reason.take_if(|_| state == JobState::Completed);
-        (record.state, record.exit_code, record.ended_ms) =
-            (state, Some(exit_code), Some(self.now_ms));
+        let record = job.edit();
+        (record.dependencies, record.faults, record.files, record.output.passed_to_script) =
+            Default::default();
+        record.reason.take_if(|_| outcome == Outcome::COMPLETED);
         for rank in &mut record.ranks {
             (rank.executor, rank.pid, rank.images, rank.sent, rank.consumed) = Default::default();
             rank.is_replaying = false;
@@ -177,44 +174,16 @@ impl Dispatcher {
                 rank.reason = Some("the job has ended".into());
             }
         }
-        self.ready.changes.extend([Change::Job(Box::new(record.clone())), Change::DropInput(id)]);
+        let record = self.jobs.retire(id, &mut self.ready);
+        self.timers.stop(Timer::Submitter(id));
+        self.timers.stop(Timer::SavepointServers(id));
+        self.transcripts.close(id);
+        self.images.note_freed();
         self.steps.note(&record);
-        self.just_ended.push((id, state));
-        self.count_ended_task(&record);
-        match id.task {
-            Some(_) => self.ended_tasks.insert(id, record),
-            None => self.ended.insert(id, record),
-        };
-        self.should_place = true;
+        self.count_ended_task(&record, outcome);
+        self.scheduler.note_change(id);
+        self.scheduler.wake();
     }
-}
-
-/// What one rank has sent and consumed, each in order of peer.
-pub(super) type Tally<'a> = (&'a [(Rank, Mark)], &'a [(Rank, Mark)]);
-
-/// How what a rank consumed differs from what was sent to it, if it does. A rank may leave messages
-/// unreceived; their hashes were compared in its channel.
-pub(super) fn disagreement(tallies: &[Tally], compares_hashes: bool) -> Option<String> {
-    for (receiver, (_, all_consumed)) in (0..).map(Rank).zip(tallies) {
-        for (sender, consumed) in *all_consumed {
-            let all_sent = tallies.get(sender.index()).map_or(&[][..], |(sent, _)| sent);
-            let place = all_sent.binary_search_by_key(&receiver, |(rank, _)| *rank);
-            let sent = place.map(|place| all_sent[place].1).unwrap_or_default();
-            if consumed.next > sent.next {
-                return Some(format!(
-                    "rank {sender} ended without sending rank {receiver} message {}, which it had sent before",
-                    sent.next
-                ));
-            }
-            if compares_hashes && consumed.next == sent.next && consumed.hash != sent.hash {
-                return Some(format!(
-                    "what rank {sender} sent to rank {receiver} is not what it had sent before, by message {}",
-                    sent.next.saturating_sub(1)
-                ));
-            }
-        }
-    }
-    None
 }
 
 fn signal_name(signal: i32) -> String {

@@ -1,36 +1,28 @@
 //! What happens when a rank or an executor is lost.
 
 use cmde_protocol::control::{Order, RankReport};
-use cmde_protocol::job::exit_status;
-use cmde_protocol::status::{EventKind, JobState};
+use cmde_protocol::status::EventKind;
 use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{AttemptId, ComponentId, ImageId, JobId, Life};
 
 use super::Dispatcher;
+use crate::records::Outcome;
 
 /// Deaths in a row with no new image, message or line of output, after which a job is given up.
 pub(super) const FRUITLESS_DEATHS: u32 = 10;
 
 impl Dispatcher {
-    /// The job that `life` is the current incarnation in, and the executor that has it.
-    pub fn current(&self, life: Life) -> Option<(JobId, ComponentId)> {
-        let id = *self.running.get(&life.attempt)?;
-        let rank = self.jobs[&id].record.ranks.get(life.rank.index())?;
-        rank.executor
-            .filter(|_| rank.incarnation == life.incarnation)
-            .map(|executor| (id, executor))
-    }
-
     pub(super) fn handle_rank_report(
         &mut self,
         executor: ComponentId,
         life: Life,
         report: RankReport,
     ) {
-        let Some((id, _)) = self.current(life).filter(|(_, holder)| *holder == executor) else {
+        let Some((id, _)) = self.jobs.current(life).filter(|(_, holder)| *holder == executor)
+        else {
             return;
         };
-        let (now_ms, rank) = (self.now_ms, life.rank);
+        let (now_ms, rank) = (self.now_ms(), life.rank);
         let job = self.job(id);
         match report {
             RankReport::Started { pid, image, replayed } => {
@@ -64,7 +56,7 @@ impl Dispatcher {
                 }
             }
             RankReport::CaughtUp => {
-                if std::mem::take(&mut job.record.ranks[rank.index()].is_replaying) {
+                if std::mem::take(&mut job.edit().ranks[rank.index()].is_replaying) {
                     job.mark(now_ms, What::Rank(rank, Turn::CaughtUp));
                 }
             }
@@ -73,16 +65,10 @@ impl Dispatcher {
             RankReport::Reached(cue) => self.handle_reached(id, life, cue),
             RankReport::Usage(usage) => self.note_usage(id, life, usage),
             RankReport::Step(question) => self.handle_question(id, life, question),
-            RankReport::Harvested(outcome) => self.handle_harvested(life, outcome),
-            RankReport::Waiting(reason) => {
-                job.note_of_rank(
-                    now_ms,
-                    rank,
-                    EventKind::Waiting,
-                    format!("rank {rank} waits: {reason}"),
-                );
-                job.edit().ranks[rank.index()].reason = Some(reason);
+            RankReport::Harvested(outcome) => {
+                self.stage_outs.note_delivery(life, outcome, &mut self.ready)
             }
+            RankReport::Waiting(reason) => job.keep_rank_waiting(rank, reason, now_ms),
             // Each life of a rank finds the same things amiss.
             RankReport::Warning(message)
                 if job.record.events.iter().any(|event| event.message == message) => {}
@@ -90,12 +76,14 @@ impl Dispatcher {
                 job.note_of_rank(now_ms, rank, EventKind::Warning, message);
             }
             RankReport::InputWanted(piece) => job.terminal.want_input(piece),
-            RankReport::AwaitsInput(is_so) => job.terminal.is_blocked_on_input = is_so,
+            RankReport::AwaitsInput(is_so) => job.terminal.set_blocked_on_input(is_so),
             RankReport::Savepoint(savepoint, progress) => {
-                self.handle_savepoint_progress(id, rank, savepoint, progress)
+                if let Err(cause) = job.note_savepoint_progress(rank, savepoint, progress) {
+                    self.fail_savepoint(id, &cause);
+                }
             }
             RankReport::Stalled(stall) => {
-                job.stalls.insert(rank, *stall);
+                job.stalls.note(rank, *stall);
                 self.look_for_deadlock(id);
             }
             RankReport::HandedOver => {
@@ -107,7 +95,7 @@ impl Dispatcher {
             }
             RankReport::Failed { status, reason } => {
                 self.vacate(life);
-                self.conclude(id, JobState::Failed, status, reason, 0);
+                self.conclude(id, Outcome::failed(status), reason);
             }
             RankReport::Killed { progress } => {
                 job.note_of_rank(
@@ -124,21 +112,21 @@ impl Dispatcher {
 
     /// Takes an incarnation off its executor, which frees the slot.
     pub(super) fn vacate(&mut self, life: Life) {
-        let Some((id, executor)) = self.current(life) else { return };
+        let Some((id, executor)) = self.jobs.current(life) else { return };
         self.fail_savepoint(id, &format!("rank {} has lost its process", life.rank));
         self.order(executor, Order::Forget(life));
-        self.job(id).stalls.remove(&life.rank);
-        self.job(id).terminal.is_blocked_on_input &= life.rank.0 != 0;
+        self.job(id).stalls.forget(life.rank);
+        (life.rank.0 == 0).then(|| self.job(id).terminal.set_blocked_on_input(false));
         let record = &mut self.job(id).edit().ranks[life.rank.index()];
         (record.executor, record.pid, record.is_replaying) = (None, None, false);
         (record.usage.cpu_ms, record.usage.memory_bytes) = (0, 0);
-        self.should_place = true;
+        self.scheduler.wake();
     }
 
     fn handle_death(&mut self, id: JobId, life: Life, progress: u64) {
         self.account_for_death(id, life);
         self.vacate(life);
-        self.fault_rate.note_death(self.now_ms);
+        self.fault_rate.note_death(self.now_ms());
         let record = &mut self.job(id).edit().ranks[life.rank.index()];
         if progress > record.progress {
             (record.progress, record.fruitless_deaths) = (progress, 0);
@@ -153,7 +141,7 @@ impl Dispatcher {
                 "rank {} died {FRUITLESS_DEATHS} times with no progress: {remedy}, or checkpoint more often",
                 life.rank
             );
-            self.conclude(id, JobState::Failed, exit_status::GAVE_UP, reason, 0);
+            self.conclude(id, Outcome::GAVE_UP, reason);
         }
     }
 
@@ -166,8 +154,8 @@ impl Dispatcher {
 
     /// The executor has lost all its ranks but those in `kept`.
     pub(super) fn handle_executor_lost(&mut self, executor: ComponentId, kept: &[Life]) {
-        for id in self.running_jobs() {
-            let now_ms = self.now_ms;
+        for id in self.jobs.running_ids() {
+            let now_ms = self.now_ms();
             let job = self.job(id);
             let lost = job
                 .placed()
@@ -191,16 +179,16 @@ impl Dispatcher {
     pub(super) fn reconcile(&mut self, executor: ComponentId, lives: &[Life]) {
         let mut kept = Vec::new();
         for &life in lives {
-            match self.current(life) {
+            match self.jobs.current(life) {
                 Some((_, holder)) if holder == executor => kept.push(life),
                 _ => self.order(executor, Order::Forget(life)),
             }
         }
         // Its ranks have let go of any savepoint that they were in.
-        for id in self.running_jobs() {
-            if self.jobs[&id].record.ranks.iter().any(|rank| rank.executor == Some(executor)) {
+        for id in self.jobs.running_ids() {
+            if self.jobs[&id].has_a_rank_on(executor) {
                 self.fail_savepoint(id, &format!("the link to {executor} broke"));
-                self.job(id).watches.clear();
+                self.job(id).injector.forget_watches();
             }
         }
         self.handle_executor_lost(executor, &kept);

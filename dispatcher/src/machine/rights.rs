@@ -7,28 +7,32 @@ use super::Dispatcher;
 
 impl Dispatcher {
     pub fn is_owned_by(&self, id: JobId, account: &str) -> bool {
-        self.kept_record(JobId::new(id.number)).is_some_and(|record| record.account == account)
+        self.jobs.kept_record(JobId::new(id.number)).is_some_and(|record| record.account == account)
     }
 
     pub fn key_of(&self, component: ComponentId) -> Option<KeyId> {
-        self.cluster.members.iter().find(|member| member.id == component)?.key
+        self.members.key_of(component)
+    }
+
+    /// The job that `life` is the current incarnation in.
+    pub fn job_of(&self, life: Life) -> Option<JobId> {
+        self.jobs.current(life).map(|(id, _)| id)
     }
 
     pub fn is_held_by(&self, life: Life, key: KeyId) -> bool {
-        self.current(life).is_some_and(|(_, executor)| self.key_of(executor) == Some(key))
+        self.jobs.current(life).is_some_and(|(_, executor)| self.key_of(executor) == Some(key))
     }
 
     /// Whether an executor with this key has a rank that gets the outputs of `of`.
     pub fn is_needed_by(&self, of: JobId, key: KeyId) -> bool {
-        let running = self.running.values().map(|id| &self.jobs[id]);
+        let running = self.jobs.running();
         let mut dependents =
             running.filter(|job| job.spec.dependencies.iter().any(|on| on.job == of));
         dependents.any(|job| job.placed().into_iter().any(|(life, _)| self.is_held_by(life, key)))
     }
 
     pub(super) fn may_speak_of(&self, from: ComponentId, attempt: AttemptId) -> bool {
-        let current =
-            self.running.get(&attempt).and_then(|id| self.jobs[id].record.current.as_ref());
+        let current = self.jobs.in_attempt(attempt).and_then(|id| self.jobs[&id].record.current());
         from.role == Role::ChannelMemory
             || current.is_some_and(|attempt| attempt.executors.contains(&from))
     }

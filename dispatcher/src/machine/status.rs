@@ -6,8 +6,7 @@ use cmde_protocol::status::{
 };
 use cmde_protocol::{JobId, Owner, Rank, Role};
 
-use super::clients::no_such_job;
-use super::{Dispatcher, dependencies, queue};
+use super::{Dispatcher, dependencies, no_such_job, scheduler};
 use crate::records::{JobRecord, MemberRecord, RankRecord};
 
 /// A listing has every open job, and the newest ended ones up to this many jobs and ranks together.
@@ -16,39 +15,43 @@ const ENDED_ROWS_LISTED: usize = 20_000;
 
 impl Dispatcher {
     pub(super) fn components(&self) -> Status {
-        Status {
-            components: self.cluster.members.iter().map(component).collect(),
-            jobs: Vec::new(),
-        }
+        Status { components: self.members.all().map(component).collect(), jobs: Vec::new() }
     }
 
     /// One job comes with its events, and if it is an array, before its tasks that run.
     pub fn status(&self, job: Option<JobId>, account: Option<&str>) -> Result<Status, String> {
-        let one = job.map(|id| self.record(id).ok_or_else(|| no_such_job(id))).transpose()?;
+        let one = job.map(|id| self.jobs.record(id).ok_or_else(|| no_such_job(id))).transpose()?;
         let mut rows = 0;
         let is_shown =
             |record: &&JobRecord| account.is_none_or(|account| record.account == account);
-        let ended = self.ended.values().rev().filter(is_shown).take_while(|record| {
+        let ended = self.jobs.ended().filter(is_shown).take_while(|record| {
             rows += 1 + record.ranks.len();
             rows <= ENDED_ROWS_LISTED
         });
         let mut records: Vec<&JobRecord> = match &one {
-            Some(one) => {
-                self.open_tasks(one.id).map(|id| &self.jobs[&id].record).chain([&**one]).collect()
-            }
+            Some(one) => self
+                .jobs
+                .open_tasks(one.id)
+                .map(|id| &*self.jobs[&id].record)
+                .chain([&**one])
+                .collect(),
             None => {
-                ended.chain(self.jobs.values().map(|job| &job.record).filter(is_shown)).collect()
+                ended.chain(self.jobs.open().map(|job| &*job.record).filter(is_shown)).collect()
             }
         };
         records.sort_by_key(|record| record.id);
-        let waits = records.iter().any(|record| record.state == JobState::Pending);
-        let starts = if waits { self.expected_starts() } else { Default::default() };
+        let waits = records.iter().any(|record| record.state() == JobState::Pending);
+        let starts = if waits {
+            self.scheduler.expected_starts(&self.jobs, self.capacity())
+        } else {
+            Default::default()
+        };
         let jobs = records.into_iter().map(|record| {
-            let warnings = self.jobs.get(&record.id).map(|job| job.warnings.clone());
-            let is_pending = record.state == JobState::Pending;
+            let warnings = self.jobs.get(&record.id).map(|job| job.warnings().to_vec());
+            let is_pending = record.state() == JobState::Pending;
             JobStatus {
                 expected_start_ms: starts.get(&record.id).copied().filter(|_| is_pending),
-                tasks: self.task_counts(record),
+                tasks: self.jobs.task_counts(record),
                 events: record.events.iter().filter(|_| job == Some(record.id)).cloned().collect(),
                 ..job_status(record, warnings.unwrap_or_default())
             }
@@ -58,9 +61,9 @@ impl Dispatcher {
 }
 
 fn reason(record: &JobRecord) -> Option<String> {
-    record.reason.clone().or_else(|| match record.state {
-        JobState::Pending => dependencies::awaited(record).or(Some(queue::BEHIND.into())),
-        _ => record.closing.map(|_| "an executor has yet to write the last of its output".into()),
+    record.reason.clone().or_else(|| match record.state() {
+        JobState::Pending => dependencies::awaited(record).or(Some(scheduler::BEHIND.into())),
+        _ => record.closing().map(|_| "an executor has yet to write the last of its output".into()),
     })
 }
 
@@ -90,7 +93,7 @@ fn component(member: &MemberRecord) -> ComponentStatus {
 fn job_status(record: &JobRecord, mut warnings: Vec<String>) -> JobStatus {
     let rank_status = |(rank, own): (u32, &RankRecord)| {
         let owner = Owner::Rank(Rank(rank));
-        let copies = record.current.iter().filter_map(|attempt| attempt.plan.copies(owner));
+        let copies = record.current().into_iter().filter_map(|attempt| attempt.plan.copies(owner));
         RankStatus {
             rank,
             executor: own.executor.map(|executor| executor.to_string()),
@@ -113,21 +116,21 @@ fn job_status(record: &JobRecord, mut warnings: Vec<String>) -> JobStatus {
     JobStatus {
         id: record.id.to_string(),
         name: record.name.clone(),
-        state: record.state,
+        state: record.state(),
         reason: reason(record),
         attempt: record.attempt,
         savepoints: record.savepoints,
         restarts: record.spent.restarts,
         lost_work_ms: record.spent.lost_work_ms,
         warnings,
-        exit_code: record.exit_code,
+        exit_code: record.exit_code(),
         submitted_ms: record.submitted_ms,
         started_ms: record.started_ms,
-        ended_ms: record.ended_ms,
+        ended_ms: record.ended_ms(),
         expected_start_ms: None,
         account: record.account.clone(),
         tasks: None,
-        step_of: record.step.map(|step| step.script.to_string()),
+        step_of: record.step().map(|step| step.script.to_string()),
         ranks: (0..).zip(&record.ranks).map(rank_status).collect(),
         events: Vec::new(),
     }

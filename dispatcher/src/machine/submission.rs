@@ -5,9 +5,8 @@ use cmde_protocol::job::{Dependency, JobSpec};
 use cmde_protocol::limits::OPEN_JOBS;
 use cmde_protocol::{JobId, LinkId};
 
-use super::clients::no_such_job;
-use super::{Change, Dispatcher, Job, Send};
-use crate::records::{JobRecord, Tasks};
+use super::{Change, Dispatcher, Send, no_such_job};
+use crate::records::{JobRecord, Kind};
 
 impl Dispatcher {
     pub(super) fn submit(
@@ -17,14 +16,16 @@ impl Dispatcher {
         link: LinkId,
     ) -> Result<JobId, String> {
         // A submitter that has had no answer asks again.
-        if let Some(&id) = self.tickets.get(&ticket) {
+        if let Some(id) = self.jobs.with_ticket(ticket) {
             return Ok(id);
         }
-        if let Some(unknown) = spec.dependencies.iter().find(|on| self.record(on.job).is_none()) {
+        if let Some(unknown) =
+            spec.dependencies.iter().find(|on| self.jobs.record(on.job).is_none())
+        {
             return Err(format!("the dependency cannot be met: {}", no_such_job(unknown.job)));
         }
         let is_purged = |on: &&Dependency| {
-            self.kept_record(JobId::new(on.job.number)).is_some_and(|record| record.is_purged)
+            self.jobs.kept_record(JobId::new(on.job.number)).is_some_and(|record| record.is_purged)
         };
         if let Some(on) = spec.dependencies.iter().find(is_purged).filter(|_| spec.inputs.is_some())
         {
@@ -33,14 +34,13 @@ impl Dispatcher {
                 on.job
             ));
         }
-        // One that stays hears of it with the job's other events.
+        // A submitter that stays hears of a wait with the job's other events.
         let is_told_later = spec.attached;
-        let id = self.enqueue(JobSpec { step_of: None, ..spec })?;
-        self.job(id).record.ticket = ticket;
-        self.tickets.insert(ticket, id);
-        let misfit = self.misfit(id, &self.demand(id), &self.present_rooms());
+        let id = self.enqueue(Kind::of(&spec), JobSpec { step_of: None, ..spec }, ticket)?;
+        let capacity = self.capacity();
+        let misfit = capacity.misfit(id, &capacity.demand(id), &capacity.present_rooms());
         self.look_back(id);
-        let notice = match self.ended.get(&id) {
+        let notice = match self.jobs.kept_record(id).filter(|record| record.has_ended()) {
             Some(record) => record.reason.clone(),
             None => misfit.map(|reason| format!("job {id} waits: {reason}")),
         };
@@ -49,32 +49,30 @@ impl Dispatcher {
         Ok(id)
     }
 
-    pub(super) fn enqueue(&mut self, spec: JobSpec) -> Result<JobId, String> {
+    pub(super) fn enqueue(
+        &mut self,
+        kind: Kind,
+        spec: JobSpec,
+        ticket: u64,
+    ) -> Result<JobId, String> {
         spec.check()?;
         if spec.step_of.is_none() {
-            self.check_faults(&spec.chaos)?;
+            self.chaos.check(&spec.chaos, &self.members)?;
         }
-        if self.jobs.len() >= OPEN_JOBS {
+        if self.jobs.open().len() >= OPEN_JOBS {
             return Err(format!(
                 "the queue holds its limit of {OPEN_JOBS} jobs: wait for some to end, or submit many as one array"
             ));
         }
-        self.cluster.last_job += 1;
-        let id = JobId::new(self.cluster.last_job);
-        let total = spec.array.as_ref().map(|array| array.numbers.count());
-        let record = JobRecord {
-            id,
-            name: spec.name.clone(),
-            account: spec.account.clone(),
-            submitted_ms: self.now_ms,
-            attempt: 1,
-            dependencies: spec.dependencies.clone(),
-            tasks: total.map(|total| Tasks { total, ..Tasks::default() }),
-            ..JobRecord::default()
-        };
+        self.numbers.edit().last_job += 1;
+        let id = JobId::new(self.numbers.last_job);
+        let mut record =
+            JobRecord::new(id, kind, spec.name.clone(), spec.account.clone(), self.now_ms());
+        (record.ticket, record.dependencies) = (ticket, spec.dependencies.clone());
         self.ready.changes.push(Change::Submit(id, Box::new(spec.clone())));
-        self.jobs.insert(id, Job { is_dirty: true, ..Job::new(record, spec) });
-        (self.cluster_is_dirty, self.should_place) = (true, true);
+        self.steps.note(&record);
+        self.jobs.add(record, spec);
+        self.scheduler.wake();
         Ok(id)
     }
 }

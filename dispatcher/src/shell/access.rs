@@ -22,7 +22,7 @@ impl Shell {
             Message::Admission(Admission::Apply { token, public_key, name })
                 if peer == Peer::Guest =>
             {
-                let answer = self.roll.admit(
+                let answer = self.registry.admit(
                     &mut self.database,
                     token,
                     public_key,
@@ -44,7 +44,7 @@ impl Shell {
             Message::Report(Report::Join(join)) if peer.may_be(join.role) => {
                 if join.role != Role::Executor && join.role != Role::Client {
                     self.servers.insert(link);
-                    self.hub.send(link, Order::Keys(self.roll.valid_keys()));
+                    self.hub.send(link, Order::Keys(self.registry.valid_keys()));
                 }
                 let key = peer.key().or(Some(KeyId::FOUNDER));
                 self.machine.handle_report(link, Report::Join(Box::new(Join { key, ..*join })))
@@ -88,13 +88,15 @@ impl Shell {
         payload: Bytes,
     ) -> Option<Reply> {
         let (account, now_ms) =
-            (peer.key().and_then(|key| self.roll.account(key)), self.machine.now_ms());
+            (peer.key().and_then(|key| self.registry.account(key)), self.machine.now_ms());
         if let Err(cause) = requests::authorise(&self.machine, &mut request, account.as_deref()) {
             return Some(Reply::Refused(cause));
         }
         let outcome = match &request {
-            Request::Invite(invitation) => self.roll.invite(&mut self.database, invitation, now_ms),
-            Request::Members => Ok(Reply::Members(self.roll.list(now_ms))),
+            Request::Invite(invitation) => {
+                self.registry.invite(&mut self.database, invitation, now_ms)
+            }
+            Request::Members => Ok(Reply::Members(self.registry.list(now_ms))),
             Request::Revoke { id, with_members } => {
                 self.revoke(id, *with_members).map(|()| Reply::Done)
             }
@@ -125,15 +127,16 @@ impl Shell {
                 self.machine.is_needed_by(*of, key)
             }
             (Peer::Member(Role::Client, _), Deliver(..)) => false,
-            (Peer::Member(Role::Client, key), Deliveries { of, .. }) => {
-                self.roll.account(key).is_none_or(|account| self.machine.is_owned_by(*of, &account))
-            }
+            (Peer::Member(Role::Client, key), Deliveries { of, .. }) => self
+                .registry
+                .account(key)
+                .is_none_or(|account| self.machine.is_owned_by(*of, &account)),
             _ => peer.may_be(Role::Executor) || peer.may_be(Role::Client),
         }
     }
 
     fn announce_keys(&mut self) {
-        let keys = self.roll.valid_keys();
+        let keys = self.registry.valid_keys();
         self.servers.iter().for_each(|&link| self.hub.send(link, Order::Keys(keys.clone())));
         self.network.admit_only(keys);
     }
@@ -142,7 +145,7 @@ impl Shell {
         let of_a_component = id.parse().ok().and_then(|component| self.machine.key_of(component));
         let id = of_a_component.map_or(id.into(), |key| key.to_string());
         let revoked =
-            self.roll.revoke(&mut self.database, &id, with_members, self.machine.now_ms())?;
+            self.registry.revoke(&mut self.database, &id, with_members, self.machine.now_ms())?;
         self.announce_keys();
         for key in revoked {
             tracing::info!("{key} has been revoked");
@@ -164,7 +167,7 @@ impl Shell {
         };
         let holder = self.callers.get(&link).and_then(|peer| peer.key()).unwrap_or(KeyId::FOUNDER);
         if let Some(pass) =
-            self.roll.keys.as_ref().and_then(|keys| keys.pass(holder, attempt, savepoint))
+            self.registry.keys.as_ref().and_then(|keys| keys.pass(holder, attempt, savepoint))
         {
             self.hub.send(link, pass);
         }

@@ -22,7 +22,7 @@ use tokio::time::Instant;
 
 use crate::database::{Database, FILE_NAME, Leases, LostOutput, is_damage, is_out_of_room};
 use crate::machine::{Change, Dispatcher, Send, Settings};
-use crate::roll::Roll;
+use crate::registry::KeyRegistry;
 
 /// Events that may share one transaction.
 const BATCH_EVENTS: usize = 256;
@@ -56,7 +56,7 @@ struct Shell {
     database: Database,
     channel_memories: Servers,
     network: Network,
-    roll: Roll,
+    registry: KeyRegistry,
     callers: HashMap<LinkId, Peer>,
     /// The links of servers, which are told whose keys are valid.
     servers: HashSet<LinkId>,
@@ -81,8 +81,8 @@ pub async fn serve(config: Config) -> Result<Infallible> {
     let database = Database::open(&path, config.sync).map_err(explain)?;
     let stored = database.load().map_err(explain)?;
     let (keys, network, listener) = listening::listen(&config)?;
-    let roll = Roll::load(&database, keys, listener.address.clone()).map_err(explain)?;
-    network.admit_only(roll.valid_keys());
+    let registry = KeyRegistry::load(&database, keys, listener.address.clone()).map_err(explain)?;
+    network.admit_only(registry.valid_keys());
     let (instance, address) = (cmde_transport::random(), listener.address.clone());
     let own =
         Join::new(Role::Dispatcher, instance, 0, Member::host_name(), std::process::id(), address);
@@ -95,7 +95,7 @@ pub async fn serve(config: Config) -> Result<Infallible> {
         database,
         channel_memories: Servers::default(),
         network,
-        roll,
+        registry,
         callers: HashMap::new(),
         servers: HashSet::new(),
         backlog: VecDeque::new(),

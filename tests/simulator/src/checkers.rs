@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use cmde_channel_memory::ChannelMemory;
-use cmde_dispatcher::records::JobRecord;
+use cmde_dispatcher::records::{JobRecord, Phase};
 use cmde_executor::rank::RankMachine;
 use cmde_protocol::job::OnDivergence;
 use cmde_protocol::limits::MIB;
@@ -46,9 +46,8 @@ impl Ledger {
 pub fn read_events(world: &mut World) {
     let (Some(job), ledger) = (world.database.job(), &mut world.ledger) else { return };
     let attempt = job
-        .current
-        .as_ref()
-        .map_or(world.database.stored.cluster.last_attempt, |attempt| attempt.plan.attempt);
+        .current()
+        .map_or(world.database.stored.cluster.numbers.last_attempt, |attempt| attempt.plan.attempt);
     for (rank, record) in (0..)
         .map(Rank)
         .zip(&job.ranks)
@@ -99,9 +98,9 @@ pub fn read_events(world: &mut World) {
 
 /// Called when a process that was alive is thrown away.
 pub fn only_lost_ranks_roll_back(world: &mut World, executor: NodeId, life: Life) {
-    let current = world.database.job().and_then(|job| job.current.as_ref());
-    let goes_on = current
-        .is_some_and(|attempt| attempt.plan.attempt == life.attempt && attempt.ending.is_none());
+    let phase = world.database.job().map(JobRecord::phase);
+    let goes_on =
+        matches!(phase, Some(Phase::Running(attempt)) if attempt.plan.attempt == life.attempt);
     let node = &world.nodes[executor];
     if goes_on && node.disturbed_until_ms == 0 && !node.is_draining {
         world
@@ -158,7 +157,7 @@ pub fn why_it_hangs(world: &World) -> String {
     }
     let state = |job: &JobRecord| {
         let last = job.events.back().map(|event| &event.message);
-        format!("{:?} in attempt {}, last event {last:?}", job.state, job.attempt)
+        format!("{:?} in attempt {}, last event {last:?}", job.state(), job.attempt)
     };
     format!("the job does not end once faults stop: {:?}", world.database.job().map(state))
 }

@@ -60,7 +60,12 @@ impl Database {
             Change::Input { piece, run, .. } => drop(self.input.insert(piece, run)),
             Change::DropInput(_) => self.input.clear(),
             Change::Moments { .. } => {}
-            Change::Purge(_) => unreachable!("the client never asks for that"),
+            Change::Purge(_)
+            | Change::Key(_)
+            | Change::DropKey(_)
+            | Change::Chunk(..)
+            | Change::DropChunk(_)
+            | Change::Delivery(..) => unreachable!("the client never asks for that"),
         }
     }
 }
@@ -69,7 +74,7 @@ impl World {
     pub fn start_dispatcher(&mut self, node: NodeId) {
         let mut stored = self.database.stored.clone();
         for (record, spec) in &mut stored.jobs {
-            *spec = self.database.spec.clone().filter(|_| record.exit_code.is_none());
+            *spec = self.database.spec.clone().filter(|_| !record.has_ended());
         }
         let settings = Settings { allows_chaos: false, timeout_ms: TIMEOUT_MS };
         let dispatcher =
@@ -114,6 +119,7 @@ impl World {
 
     fn store_and_send(&mut self, node: NodeId, dispatcher: &mut Dispatcher) {
         let ready = dispatcher.ready();
+        dispatcher.check_invariants();
         let has_changed = !ready.changes.is_empty();
         ready.changes.into_iter().for_each(|change| self.database.apply(change));
         if has_changed {

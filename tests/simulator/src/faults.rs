@@ -219,7 +219,7 @@ impl World {
 
     /// Whether every channel is sure to outlive what is about to happen to `victim`.
     fn spares_channels(&self, victim: NodeId, is_for_good: bool) -> bool {
-        let Some(attempt) = self.database.job().and_then(|job| job.current.as_ref()) else {
+        let Some(attempt) = self.database.job().and_then(|job| job.current()) else {
             // An attempt that is about to begin could be given that server alone.
             return self.scenario.may_lose_channels || !is_for_good;
         };

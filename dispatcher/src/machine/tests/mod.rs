@@ -4,17 +4,24 @@ mod output;
 mod queue;
 mod steps;
 
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
 use cmde_protocol::channel::{self, ReplyBody, Source};
 use cmde_protocol::client;
 use cmde_protocol::control::{Join, RankReport, Report};
-use cmde_protocol::job::Program;
+use cmde_protocol::job::{JobSpec, Program};
 use cmde_protocol::piece::Mark;
 use cmde_protocol::status::JobState;
 use cmde_protocol::store::ImageKey;
-use cmde_protocol::terminal::{Exit, Position, Record};
-use cmde_protocol::{Address, ImageId, Incarnation, Message, Owner, Rank, Role, codec};
+use cmde_protocol::terminal::{Exit, Position, Record, Stream};
+use cmde_protocol::{
+    Address, AttemptId, ChannelId, Epoch, Frame, ImageId, Incarnation, Life, Message, Owner, Rank,
+    Role, codec,
+};
 
 use super::*;
+use crate::records::JobRecord;
 
 const MEMORY: LinkId = LinkId(1);
 const CLIENT: LinkId = LinkId(99);
@@ -69,6 +76,7 @@ impl Bench {
     /// Stores, and then checks that no incarnation is used that is not stored.
     fn settle(&mut self) {
         let Ready { changes, sends } = self.dispatcher.ready();
+        self.dispatcher.check_invariants();
         let Seen { stored, started, output, .. } = &mut self.seen;
         for change in changes {
             match change {
@@ -180,7 +188,7 @@ fn a_lost_rank_waits_for_a_slot_and_goes_before_the_queue() {
     assert!(bench.job(1).ranks[0].reason.as_ref().unwrap().contains("free slot"));
     bench.join(Role::Executor, LinkId(3), Vec::new());
     assert_eq!(bench.started(), [(life(1, 0, 2), LinkId(3)), (life(1, 1, 2), LinkId(3))]);
-    assert_eq!(bench.job(2).state, JobState::Pending);
+    assert_eq!(bench.job(2).state(), JobState::Pending);
 }
 
 #[test]
@@ -201,9 +209,9 @@ fn the_exit_of_a_replaced_incarnation_is_ignored() {
     bench.kill(life(1, 0, 1), 0);
     bench.exit(life(1, 0, 1), 3);
     bench.exit(life(1, 1, 1), 0);
-    assert_eq!(bench.job(1).state, JobState::Running);
+    assert_eq!(bench.job(1).state(), JobState::Running);
     bench.exit(life(1, 0, 2), 0);
-    assert_eq!(bench.job(1).exit_code, Some(0));
+    assert_eq!(bench.job(1).exit_code(), Some(0));
 }
 
 #[test]
@@ -226,7 +234,7 @@ fn a_job_completes_only_if_what_was_consumed_agrees_with_what_was_sent() {
         let job = bench.job(1);
         let expected =
             if agrees { (JobState::Completed, 1, false) } else { (JobState::Running, 2, true) };
-        assert_eq!((job.state, job.attempt, job.goes_back_whole), expected);
+        assert_eq!((job.state(), job.attempt, job.goes_back_whole), expected);
         assert_eq!(bench.seen.output.is_empty(), !agrees);
     }
 }
@@ -238,7 +246,7 @@ fn dying_again_and_again_ends_a_job_only_without_progress() {
         for death in 1..=recovery::FRUITLESS_DEATHS {
             bench.kill(life(1, 0, death), if makes_progress { death.into() } else { 1 });
         }
-        assert_eq!(bench.dispatcher.jobs[&JobId::new(1)].is_ending(), !makes_progress);
+        assert_eq!(bench.dispatcher.jobs[&JobId::new(1)].is_stopping(), !makes_progress);
     }
 }
 

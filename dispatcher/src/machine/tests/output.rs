@@ -21,7 +21,7 @@ fn a_replay_that_prints_the_same_in_other_pieces_goes_on_alone() {
         bench.print(life(1, 0, 2), text);
     }
     (0..2).for_each(|rank| bench.exit(life(1, rank, 2 - rank), 0));
-    assert_eq!((bench.job(1).exit_code, bench.job(1).attempt), (Some(0), 1));
+    assert_eq!((bench.job(1).exit_code(), bench.job(1).attempt), (Some(0), 1));
     assert_eq!(bench.output(), "one\nhalf a line\nend\n");
 }
 

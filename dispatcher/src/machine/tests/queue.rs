@@ -37,15 +37,15 @@ impl Bench {
     fn queue(&mut self, spec: JobSpec) -> JobId {
         let request = client::Request::Submit {
             spec: Box::new(spec),
-            ticket: self.dispatcher.cluster.last_job,
+            ticket: self.dispatcher.numbers.last_job,
         };
         self.dispatcher.handle_request(CLIENT, request, Bytes::new());
         self.settle();
-        JobId::new(self.dispatcher.cluster.last_job)
+        JobId::new(self.dispatcher.numbers.last_job)
     }
 
     fn running_names(&self) -> Vec<String> {
-        self.dispatcher.running.values().map(JobId::to_string).collect()
+        self.dispatcher.jobs.running_ids().iter().map(JobId::to_string).collect()
     }
 
     fn life_of(&self, id: JobId) -> Life {
@@ -81,8 +81,8 @@ fn schedule(jobs: [(u32, u64, Option<u64>); 8]) -> (String, u64, u64) {
         }
     }
     let starts = Vec::from_iter((0..8).map(|place| start(&bench, place).unwrap()));
-    assert!((1..=8).all(|id| bench.job(id).state == JobState::Completed));
-    let last_end = (1..=8).filter_map(|id| bench.job(id).ended_ms).max().unwrap() / TICK_MS;
+    assert!((1..=8).all(|id| bench.job(id).state() == JobState::Completed));
+    let last_end = (1..=8).filter_map(|id| bench.job(id).ended_ms()).max().unwrap() / TICK_MS;
     (format!("{:.1}", starts.iter().sum::<u64>() as f64 / 8.0), last_end, starts[7])
 }
 
@@ -179,7 +179,7 @@ fn an_array_keeps_to_its_throttle_and_decides_its_dependents() {
     assert_eq!(bench.running_names(), ["1_1", "1_2", "4"]);
     bench.finish("1_2", 3);
     bench.finish("1_1", 0);
-    assert_eq!((bench.job(1).exit_code, bench.job(2).state), (Some(3), JobState::Cancelled));
+    assert_eq!((bench.job(1).exit_code(), bench.job(2).state()), (Some(3), JobState::Cancelled));
     assert_eq!(bench.running_names(), ["4", "3", "5"]);
 }
 
@@ -197,9 +197,9 @@ fn work_that_a_fault_takes_does_not_count_against_the_time_limit() {
     begin(&mut bench);
     (9..=17).for_each(|tick| bench.go_to(tick));
     assert_eq!(
-        (bench.job(1).state, bench.job(1).spent.lost_work_ms),
+        (bench.job(1).state(), bench.job(1).spent.lost_work_ms),
         (JobState::Running, 8 * TICK_MS)
     );
     (18..=25).for_each(|tick| bench.go_to(tick));
-    assert_eq!(bench.job(1).state, JobState::Timeout);
+    assert_eq!(bench.job(1).state(), JobState::Timeout);
 }

@@ -1,7 +1,7 @@
 //! A script that goes back to before a step finds it again.
 
 use cmde_protocol::job::Script;
-use cmde_protocol::step::{Command, Question};
+use cmde_protocol::step::{Command, Question, Ticket};
 
 use super::*;
 
@@ -45,7 +45,7 @@ impl Bench {
     }
 
     fn outlast_the_grace(&mut self) {
-        for _ in 0..2 * self.dispatcher.grace_ms() / TICK_MS {
+        for _ in 0..2 * self.dispatcher.members.grace_ms() / TICK_MS {
             self.dispatcher.handle_time(self.dispatcher.now_ms() + TICK_MS);
             for link in [MEMORY, EXECUTOR] {
                 self.report(link, Report::Heartbeat(Vec::new()));
@@ -62,7 +62,7 @@ fn a_finished_step_is_not_run_again_by_a_replay_under_another_dispatcher() {
     bench.join(Role::ChannelMemory, MEMORY, Vec::new());
     bench.join(Role::Executor, EXECUTOR, vec![life(1, 0, 2)]);
     bench.srun(2, 7, "first");
-    assert_eq!((bench.job(2).exit_code, bench.dispatcher.cluster.last_job), (Some(0), 2));
+    assert_eq!((bench.job(2).exit_code(), bench.dispatcher.numbers.last_job), (Some(0), 2));
     assert_eq!(bench.job(1).reason, None);
 }
 
@@ -73,7 +73,7 @@ fn a_step_waits_for_a_replay_until_that_has_passed_it_by() {
     assert_eq!(bench.job(2).reason, None);
     bench.srun(2, 8, "second");
     bench.outlast_the_grace();
-    assert_eq!(bench.job(2).state, JobState::Cancelled);
+    assert_eq!(bench.job(2).state(), JobState::Cancelled);
 }
 
 #[test]

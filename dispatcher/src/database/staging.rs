@@ -12,7 +12,7 @@ use cmde_protocol::{Frame, JobId, LinkId, Rank};
 use rusqlite::{Connection, OptionalExtension, params};
 
 use super::{Database, family_keys, id_of, key};
-use crate::machine::Dispatcher;
+use crate::machine::{Change, Dispatcher};
 
 const PAGE_BYTES: usize = 2 * MIB;
 /// Several times what the largest parcel has.
@@ -61,8 +61,7 @@ impl Database {
                 let is_leased = leases.get(&link).is_some_and(|lease| lease.contains(&hash));
                 ensure!(is_leased && payload.len() <= CHUNK_BYTES, "a chunk was not asked for");
                 ensure!(blake3::hash(&payload) == hash, "a chunk does not match its name");
-                let put = "INSERT OR IGNORE INTO chunks VALUES (?, ?)";
-                self.unhurried(|connection| connection.execute(put, params![hash, &payload[..]]))?;
+                self.apply(&[Change::Chunk(hash, payload)])?;
                 Reply::Done.into()
             }
             Request::Get(hash) => {
@@ -75,12 +74,14 @@ impl Database {
                 })
             }
             Request::Deliver(life, files) => {
-                let Some((job, _)) = machine.current(life) else {
+                let Some(job) = machine.job_of(life) else {
                     anyhow::bail!("the rank has been replaced")
                 };
                 depot::check(&files).map_err(anyhow::Error::msg)?;
                 ensure!(self.has_all_of(&files)?, "a chunk was never sent");
-                leases.entry(link).or_default().extend(self.deliver(job, life.rank, &files)?);
+                // The chunks of the delivery that this replaces are freed with the link's lease.
+                leases.entry(link).or_default().extend(self.chunks_of(job, life.rank)?);
+                self.apply(&[Change::Delivery(job, life.rank, files)])?;
                 Reply::Done.into()
             }
             Request::Deliveries { of, after } => {
@@ -89,33 +90,12 @@ impl Database {
         })
     }
 
-    /// For what need not be on the disk until the job that it is for is. The log is one file, so
-    /// the next flush takes it along.
-    fn unhurried<T>(&self, work: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
-        let set = |level| match self.sync {
-            true => self.connection.pragma_update(None, "synchronous", level),
-            false => Ok(()),
-        };
-        let outcome = set("NORMAL").and_then(|()| work(&self.connection));
-        Ok(set("FULL").and(outcome)?)
-    }
-
-    /// Returns the chunks of what it replaces.
-    fn deliver(&self, job: JobId, rank: Rank, files: &[File]) -> Result<Vec<ChunkHash>> {
-        let text = serde_json::to_string(files)?;
-        self.unhurried(|connection| {
-            let transaction = connection.unchecked_transaction()?;
-            let replaced = transaction
-                .prepare_cached("DELETE FROM uses WHERE job = ? AND rank = ? RETURNING hash")?
-                .query_map(params![key(job), rank.0], |row| row.get(0))?
-                .collect::<Result<_, _>>()?;
-            note_uses(&transaction, job, Some(rank), files)?;
-            transaction.execute(
-                "REPLACE INTO deliveries VALUES (?, ?, ?)",
-                params![key(job), rank.0, text],
-            )?;
-            transaction.commit().map(|()| replaced)
-        })
+    fn chunks_of(&self, job: JobId, rank: Rank) -> Result<Vec<ChunkHash>> {
+        let mut statement =
+            self.connection.prepare_cached("SELECT hash FROM uses WHERE job = ? AND rank = ?")?;
+        Ok(statement
+            .query_map(params![key(job), rank.0], |row| row.get(0))?
+            .collect::<Result<_, _>>()?)
     }
 
     fn deliveries(&self, of: JobId, after: Option<(JobId, Rank)>) -> Result<Vec<Delivery>> {
@@ -142,20 +122,21 @@ impl Database {
     }
 
     /// Frees those of `candidates`, or of all chunks, that nothing needs.
-    pub fn sweep(&self, candidates: Option<HashSet<ChunkHash>>, leases: &Leases) -> Result<()> {
+    pub fn sweep(&mut self, candidates: Option<HashSet<ChunkHash>>, leases: &Leases) -> Result<()> {
         let all = || {
             let unused = "SELECT hash FROM chunks WHERE hash NOT IN (SELECT hash FROM uses)";
             self.connection.prepare(unused)?.query_map([], |row| row.get(0))?.collect()
         };
         let mut candidates = candidates.map_or_else(all, Ok::<_, rusqlite::Error>)?;
         candidates.retain(|hash| leases.values().all(|lease| !lease.contains(hash)));
-        self.unhurried(|connection| {
-            let transaction = connection.unchecked_transaction()?;
-            let free = "DELETE FROM chunks WHERE hash = ?1 AND NOT EXISTS (SELECT 1 FROM uses WHERE hash = ?1)";
-            for hash in candidates {
-                transaction.prepare_cached(free)?.execute([hash])?;
-            }
-            transaction.commit()
-        })
+        let mut unused = Vec::new();
+        for hash in candidates {
+            let is_used = self
+                .connection
+                .prepare_cached("SELECT 1 FROM uses WHERE hash = ?")?
+                .exists([hash])?;
+            unused.extend((!is_used).then_some(Change::DropChunk(hash)));
+        }
+        self.apply(&unused)
     }
 }

@@ -3,21 +3,26 @@
 
 use cmde_protocol::{ComponentId, Role};
 
-use super::Dispatcher;
+use super::Membership;
+use crate::machine::Timers;
 
-/// Then it is tried again, which costs another timeout if nothing has changed.
+/// Then the server is tried again, which costs another timeout if nothing has changed.
 const AVOIDED_FOR_GRACES: u64 = 10;
 
-impl Dispatcher {
-    /// `unreached` are the channel memories to which `from` has no link, though it wants one.
-    pub(super) fn handle_reach(&mut self, from: ComponentId, unreached: Vec<ComponentId>) {
-        let (now_ms, timeout_ms) = (self.now_ms, self.settings.timeout_ms);
+impl Membership {
+    /// `unreached` are the channel memories to which `from` has no link, though it wants one. Returns
+    /// whether this is the first heartbeat since its join.
+    pub fn note_heartbeat(
+        &mut self,
+        from: ComponentId,
+        mut unreached: Vec<ComponentId>,
+        timers: &mut Timers,
+    ) -> bool {
+        let (now_ms, timeout_ms) = (timers.now_ms(), self.timeout_ms);
         // The time counts only while the server itself is there.
-        let is_there = |server: &ComponentId| {
-            self.presence.get(server).is_some_and(|presence| self.is_heard(presence))
-        };
-        let unreached: Vec<_> = unreached.into_iter().filter(is_there).collect();
-        let Some(presence) = self.presence.get_mut(&from) else { return };
+        unreached.retain(|&server| self.is_heard(server, now_ms));
+        let Some(presence) = self.presence.get_mut(&from) else { return false };
+        let is_first = !std::mem::replace(&mut presence.has_settled, true);
         let since = |server| (server, presence.unreached.get(&server).copied().unwrap_or(now_ms));
         presence.unreached = unreached.into_iter().map(since).collect();
         let overdue =
@@ -33,23 +38,24 @@ impl Dispatcher {
             {
                 tracing::warn!("{from} cannot reach {server}");
                 presence.avoided = Some((from, until_ms));
-                self.doubt_channel_memories();
+                self.doubt_channel_memories(timers);
             }
         }
+        is_first
     }
 
-    pub(super) fn forgive(&mut self) {
-        let now_ms = self.now_ms;
+    pub fn forgive(&mut self, timers: &mut Timers) {
+        let now_ms = timers.now_ms();
         let mut all = self.presence.values_mut();
         if all
             .any(|presence| presence.avoided.take_if(|(_, until_ms)| *until_ms <= now_ms).is_some())
         {
-            self.arrange_soon();
+            timers.arrange_soon();
         }
     }
 
     /// A server is avoided only while there is another.
-    pub(super) fn is_avoided(&self, server: ComponentId) -> bool {
+    pub fn is_avoided(&self, server: ComponentId) -> bool {
         let is_marked =
             |id| self.presence.get(&id).is_some_and(|presence| presence.avoided.is_some());
         is_marked(server) && self.linked(Role::ChannelMemory).any(|other| !is_marked(other.id))

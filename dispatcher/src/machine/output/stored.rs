@@ -1,18 +1,15 @@
 //! A job's stored output: checking what a replay prints against it, withdrawing it at a rollback,
 //! releasing it to those who cannot take it back, and keeping it within its limit.
 
-use std::ops::Range;
-
 use bytes::Bytes;
+use cmde_protocol::Rank;
 use cmde_protocol::clause::Clause;
-use cmde_protocol::job::{OnDivergence, exit_status};
+use cmde_protocol::job::OnDivergence;
 use cmde_protocol::limits::{HELD_OUTPUT_BYTES, MIB, PARCEL_BYTES};
 use cmde_protocol::output::{OutputMark, UNBUFFERED_VARIABLE};
-use cmde_protocol::status::JobState;
 use cmde_protocol::terminal::{Position, Stream};
-use cmde_protocol::{JobId, Life};
 
-use super::{Change, Dispatcher, Job};
+use crate::machine::{Change, Job, Ready};
 use crate::records::StoredOutput;
 
 /// Of a job that prints more, the oldest is dropped once its readers have it.
@@ -22,6 +19,15 @@ const DROPPED_AT_ONCE_BYTES: u64 = KEPT_BYTES / 16;
 const LAG_BYTES: u64 = 16 * MIB as u64;
 /// A reader that has missed more rollbacks than this is taken back further than it need be.
 const WITHDRAWALS_KEPT: usize = 64;
+
+/// What has come of a rank's text.
+pub enum Printed {
+    Fits,
+    /// A replay has printed something else than is stored.
+    Differs,
+    /// More is stored than `cmde fetch` can take.
+    TooMuch,
+}
 
 impl StoredOutput {
     /// Returns the offset of the text's first byte.
@@ -52,7 +58,7 @@ impl StoredOutput {
     }
 
     /// Where a reader at `offset`, which has heard of so many rollbacks, has to go back to.
-    pub(super) fn withdrawal_for(&self, offset: u64, rollbacks: u64) -> Option<OutputMark> {
+    pub fn withdrawal_for(&self, offset: u64, rollbacks: u64) -> Option<OutputMark> {
         let unheard = self.withdrawals.iter().find(|(number, _)| *number > rollbacks);
         unheard.map(|(_, mark)| *mark).filter(|mark| mark.offset < offset)
     }
@@ -73,49 +79,49 @@ fn split_at_printed(text: &[u8], mut at: Position, printed: Position) -> (&[u8],
 
 impl Job {
     /// If not, a replayed line is known by its number, whatever it says.
-    pub(super) fn checks_output(&self) -> bool {
+    pub fn checks_output(&self) -> bool {
         self.spec.on_divergence != OnDivergence::Ignore && Clause::CheckOutput.holds()
     }
 
     /// The offset from which the job's submitter, script or files have yet to take its output.
     fn first_untaken(&self) -> Option<u64> {
-        let by_owner = self.spec.attached.then(|| self.owner.map_or(0, |(_, taken)| taken));
-        let by_script = self.record.step.map(|_| self.taken_by_script);
+        let by_owner = self.spec.attached.then(|| self.submitter.map_or(0, |(_, taken)| taken));
+        let by_script = self.record.step().map(|_| self.srun.taken);
         let by_files = self.has_files_to_write().then_some(self.record.files.bookmark.offset);
         [by_owner, by_script, by_files].into_iter().flatten().min()
     }
 
-    pub(super) fn has_a_lagging_reader(&self) -> bool {
+    pub fn has_a_lagging_reader(&self) -> bool {
         let output = &self.record.output;
-        let available = if self.record.step.is_some() { output.released } else { output.end };
+        let available = if self.record.step().is_some() { output.released } else { output.end };
         self.first_untaken().is_some_and(|taken| available.offset.saturating_sub(taken) > LAG_BYTES)
     }
 
     /// Whether its script, or a follower with a pipe, waits for a savepoint to release output.
-    pub(super) fn has_held_output(&self) -> bool {
+    pub fn has_held_output(&self) -> bool {
         let output = &self.record.output;
-        (self.record.step.is_some() || self.terminal.is_held_by_a_follower)
+        (self.record.step().is_some() || self.terminal.is_held_by_a_follower())
             && output.released.lengths != output.end.lengths
     }
 
     /// `printed` is where each rank stood at the mark.
-    pub(super) fn release_output(&mut self, mark: OutputMark, printed: Vec<[Position; 2]>) {
-        self.terminal.is_held_by_a_follower = false;
+    pub fn release_output(&mut self, mark: OutputMark, printed: Vec<[Position; 2]>) {
+        self.terminal.note_release();
         let record = self.edit();
         if record.output.released.offset <= mark.offset {
             record.output.released = mark;
-            record.output.passed_to_script = record.step.map(|_| printed).unwrap_or_default();
+            record.output.passed_to_script = record.step().map(|_| printed).unwrap_or_default();
         }
     }
 
     /// Releases all of the output, if to wait for a savepoint is of no use.
-    pub(super) fn release_output_if_due(&mut self) {
+    pub fn release_output_if_due(&mut self) {
         let StoredOutput { released, end, .. } = self.record.output;
         if released.lengths == end.lengths {
             return;
         }
         let is_replaying = || self.record.ranks.iter().any(|rank| rank.is_replaying);
-        let is_due = match self.record.step {
+        let is_due = match self.record.step() {
             None => self.terminal.awaits_input(self.record.input_end.next),
             Some(_) => {
                 let is_unbuffered = |(name, _): &(_, _)| name == UNBUFFERED_VARIABLE;
@@ -127,109 +133,74 @@ impl Job {
             self.release_output(end, self.record.ranks.iter().map(|rank| rank.printed).collect());
         }
     }
-}
 
-impl Dispatcher {
-    /// Stores what lies beyond the rank's stored output, if all before that is the same. An
-    /// incarnation that has been replaced counts too, since the next may begin from its image.
-    pub(super) fn handle_text(
+    /// Stores what lies beyond the rank's stored output, if all before that is the same.
+    pub fn store_text(
         &mut self,
-        id: JobId,
-        life: Life,
+        rank: Rank,
         stream: Stream,
         at: Position,
         text: Bytes,
-    ) {
-        let (is_current, job) = (self.current(life).is_some(), self.job(id));
-        let is_checked = job.checks_output();
-        let Some(rank) = job.record.ranks.get_mut(life.rank.index()) else { return };
-        let printed = &mut rank.printed[stream as usize];
-        let (repeated, fresh) = split_at_printed(&text, at, *printed);
+        ready: &mut Ready,
+    ) -> Printed {
+        let Some(record) = self.record.ranks.get(rank.index()) else { return Printed::Fits };
+        let printed = record.printed[stream as usize];
+        let (repeated, fresh) = split_at_printed(&text, at, printed);
         let reached = at.after(repeated);
-        if rank.finished || (fresh.is_empty() && reached.is_before(*printed)) {
-            return;
-        } else if is_checked && reached != *printed {
-            return if is_current {
-                self.handle_other_output(id, life, stream)
-            };
+        if record.finished || (fresh.is_empty() && reached.is_before(printed)) {
+            return Printed::Fits;
+        } else if self.checks_output() && reached != printed {
+            return Printed::Differs;
         } else if fresh.is_empty() {
-            return;
+            return Printed::Fits;
         }
-        (*printed, rank.fruitless_deaths) = (reached.after(fresh), 0);
-        let offset = job.edit().output.extend(stream, fresh.len() as u64);
-        let text = text.slice_ref(fresh);
-        self.ready.changes.push(Change::Output { job: id, offset, stream, text });
-        self.limit_output(id);
+        let record = self.edit();
+        let rank = &mut record.ranks[rank.index()];
+        (rank.printed[stream as usize], rank.fruitless_deaths) = (reached.after(fresh), 0);
+        let offset = record.output.extend(stream, fresh.len() as u64);
+        ready.changes.push(Change::Output {
+            job: self.id(),
+            offset,
+            stream,
+            text: text.slice_ref(fresh),
+        });
+        self.limit_output(ready)
     }
 
-    /// The stream in which a rank that has exited, with its output ending `at`, has left out some
-    /// of what is stored.
-    pub(super) fn unfinished_stream(&self, life: Life, at: [Position; 2]) -> Option<Stream> {
-        let job = &self.jobs[&self.current(life)?.0];
-        let printed = job.record.ranks[life.rank.index()].printed;
-        let differs = |stream: &Stream| printed[*stream as usize] != at[*stream as usize];
-        Stream::BOTH.into_iter().find(differs).filter(|_| job.checks_output())
-    }
-
-    /// A replay has printed something else than is stored, so all ranks go back.
-    pub(super) fn handle_other_output(&mut self, id: JobId, life: Life, stream: Stream) {
-        let (job, rank) = (self.job(id), life.rank);
-        let of_stream = |all: &[[Position; 2]]| {
-            all.get(rank.index()).map_or_else(Position::default, |both| both[stream as usize])
-        };
-        let printed = job.record.ranks[rank.index()].printed[stream as usize];
-        let saved = of_stream(job.saves.kept.last().map_or(&[], |savepoint| &savepoint.printed));
-        let name = if stream == Stream::Stdout { "output" } else { "error" };
-        let lines = printed.line + u64::from(printed.column > 0);
-        let how = format!(
-            "a replay diverged: the standard {name} of rank {rank} is not what it was before, by line {lines}"
-        );
-        if printed != saved && printed == of_stream(&job.record.output.passed_to_script) {
-            let reason = format!(
-                "{how}, and its script has read that already: run the job again, without srun's --unbuffered and with a program that can be checkpointed"
-            );
-            return self.conclude(id, JobState::Failed, exit_status::GAVE_UP, reason, 0);
-        }
-        job.edit().goes_back_whole = true;
-        self.begin_again(life.attempt, &how);
-    }
-
-    fn limit_output(&mut self, id: JobId) {
-        let job = self.job(id);
-        let untaken = job.first_untaken().unwrap_or(u64::MAX);
-        let is_to_be_fetched = job.spec.transcript.is_some() && job.spec.inputs.is_some();
-        let output = &mut job.record.output;
+    fn limit_output(&mut self, ready: &mut Ready) -> Printed {
+        let untaken = self.first_untaken().unwrap_or(u64::MAX);
+        let is_to_be_fetched = self.spec.transcript.is_some() && self.spec.inputs.is_some();
+        let (id, output) = (self.id(), &mut self.edit().output);
         let stored_bytes = output.end.bytes() - output.start.bytes();
         if is_to_be_fetched && stored_bytes > PARCEL_BYTES {
-            let reason = format!(
-                "the job has printed more than the {} GiB that are kept for `cmde fetch`: run it with `--files shared`",
-                PARCEL_BYTES >> 30
-            );
-            self.conclude(id, JobState::Failed, exit_status::GAVE_UP, reason, 0);
+            return Printed::TooMuch;
         } else if !is_to_be_fetched
             && stored_bytes > KEPT_BYTES
             && output.milestones.first().is_some_and(|first| first.offset <= untaken)
         {
             output.start = output.milestones.remove(0);
-            let offsets = 0..output.start.offset;
-            self.drop_output(id, offsets);
+            ready.drop_output(id, 0..output.start.offset);
         }
+        Printed::Fits
     }
 
-    pub(super) fn drop_output(&mut self, job: JobId, offsets: Range<u64>) {
-        if !offsets.is_empty() {
-            self.ready.changes.push(Change::DropOutput { job, offsets });
-        }
+    /// The stream in which a rank that has exited, with its output ending `at`, has left out some
+    /// of what is stored.
+    pub fn unfinished_stream(&self, rank: Rank, at: [Position; 2]) -> Option<Stream> {
+        let printed = self.record.ranks[rank.index()].printed;
+        let differs = |stream: &Stream| printed[*stream as usize] != at[*stream as usize];
+        Stream::BOTH.into_iter().find(differs).filter(|_| self.checks_output())
     }
 
     /// Takes the stored output back to the newest savepoint. What a step has passed to its script
     /// stays, and its ranks have to print that again.
-    pub(super) fn withdraw_output(&mut self, id: JobId) {
-        let job = self.job(id);
-        let saved = job.saves.kept.last().map(|savepoint| savepoint.output()).unwrap_or_default();
-        let record = job.edit();
+    pub fn withdraw_output(&mut self, ready: &mut Ready) {
+        let id = self.id();
+        let saved =
+            self.saves.kept().last().map(|savepoint| savepoint.output()).unwrap_or_default();
+        let record = self.edit();
+        let to = if record.step().is_some() { record.output.released } else { saved };
         let output = &mut record.output;
-        let to = if record.step.is_some() { output.released } else { saved };
         if to.lengths == output.end.lengths {
             return;
         }
@@ -242,8 +213,8 @@ impl Dispatcher {
             let first = if output.hidden.is_empty() { u64::MAX } else { output.hidden.start };
             output.hidden = spared.start.min(first)..spared.end;
         }
-        self.drop_output(id, to.offset..spared.start);
-        self.drop_output(id, spared.end..end);
+        ready.drop_output(id, to.offset..spared.start);
+        ready.drop_output(id, spared.end..end);
     }
 }
 

@@ -1,38 +1,46 @@
 //! What the dispatcher stores. A change to these types is a change of the state's format.
 
+mod lifecycle;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
 use cmde_protocol::access::{Abilities, KeyId, Listed};
-use cmde_protocol::channel::Source;
 use cmde_protocol::chaos::Fault;
 use cmde_protocol::cpu::Features;
 use cmde_protocol::job::{Dependency, Usage};
 use cmde_protocol::output::{Bookmark, Lengths, OutputMark};
 use cmde_protocol::piece::Mark;
-use cmde_protocol::ring::Plan;
 use cmde_protocol::savepoint::SavedRank;
-use cmde_protocol::status::{Event, JobState};
-use cmde_protocol::step::Ticket;
+use cmde_protocol::status::Event;
 use cmde_protocol::store::{ImageKey, KeptImage};
 use cmde_protocol::terminal::Position;
 use cmde_protocol::{Address, AttemptId, ComponentId, Incarnation, JobId, Rank, SavepointId};
 use serde::{Deserialize, Serialize};
 
+pub use self::lifecycle::*;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cluster {
-    pub last_job: u64,
-    pub last_attempt: AttemptId,
-    pub last_savepoint: SavepointId,
+    #[serde(flatten)]
+    pub numbers: Numbers,
     pub members: Vec<MemberRecord>,
     /// The time that each account has had of a core, fading with age.
     pub shares_ms: BTreeMap<String, f64>,
     /// Set in a state that has just been restored: when its backup was made.
     pub backed_up_ms: Option<u64>,
-    /// The numbers that may have been given after the last backup that was restored.
-    pub forgotten_jobs: Range<u64>,
     /// Of the last `cmde chaos`, which asks again if it has killed the dispatcher.
     pub chaos_ticket: Option<u64>,
+}
+
+/// The last number of each kind that has been given. None is ever given again.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Numbers {
+    pub last_job: u64,
+    pub last_attempt: AttemptId,
+    pub last_savepoint: SavepointId,
+    /// The jobs' numbers that may have been given after the last backup that was restored.
+    pub forgotten_jobs: Range<u64>,
 }
 
 /// A token or a key.
@@ -66,20 +74,18 @@ pub struct MemberRecord {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobRecord {
     pub id: JobId,
-    /// Drawn by the submitter.
+    /// Drawn by the submitter, so that a repeated submission makes no second job.
     pub ticket: u64,
     pub name: String,
     pub account: String,
-    pub state: JobState,
+    pub kind: Kind,
+    phase: Phase,
+    /// Why the job waits, or why it does not complete.
     pub reason: Option<String>,
-    pub exit_code: Option<i32>,
     pub submitted_ms: u64,
     pub started_ms: Option<u64>,
-    pub ended_ms: Option<u64>,
     /// Counted from 1.
     pub attempt: u32,
-    /// `None` while the job waits to begin an attempt, and after its end.
-    pub current: Option<Attempt>,
     /// Attempts that have been lost since the last savepoint.
     pub fruitless_attempts: u32,
     pub savepoints: u32,
@@ -105,23 +111,16 @@ pub struct JobRecord {
     pub output: StoredOutput,
     pub input_end: Mark,
     pub input_bytes: u64,
-    /// Those that are yet to strike.
+    /// The injected faults that are yet to strike.
     pub faults: Vec<Planned>,
     pub faults_injected: usize,
-    /// How many its timeline has had.
+    /// How many events its timeline has had.
     pub moments: u64,
-    /// Those that are not yet met.
+    /// The dependencies that are not yet met.
     pub dependencies: Vec<Dependency>,
     pub spent: Spent,
-    pub tasks: Option<Tasks>,
-    pub step: Option<Step>,
-    /// For a script, the executor of each rank that it holds room for.
-    pub seats: Vec<ComponentId>,
     #[serde(default)]
     pub files: OutputFiles,
-    /// Its result, while the last of its output is written to its files.
-    pub closing: Option<(JobState, i32)>,
-    pub hold: Option<Hold>,
     /// Its files, or some of its tasks', have been dropped.
     pub is_purged: bool,
     /// The ranks that have changed files, in any attempt.
@@ -167,13 +166,6 @@ pub struct Planned {
     pub has_struck: bool,
 }
 
-/// The job is from a backup, and may have ended since that was made.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Hold {
-    /// The one that ran then.
-    pub attempt: Option<AttemptId>,
-}
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Spent {
     /// In attempts that are over, and since when the present one has run.
@@ -192,53 +184,25 @@ pub struct Spent {
     pub peak_bytes: u64,
 }
 
-/// How far an array has got. Its tasks have records of their own from when they begin.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Tasks {
-    pub total: u32,
-    /// None with this number or a higher has begun.
-    pub next: u32,
-    /// Those of them that were cancelled.
-    pub withdrawn: BTreeSet<u32>,
-    pub completed: u32,
-    pub failed: u32,
-    /// The failed one with the lowest number, which gives the array its result.
-    pub first_failure: Option<(u32, JobState, i32, String)>,
-    /// Set once no more are to begin.
-    pub halt: Option<(JobState, i32)>,
-}
+impl Spent {
+    pub fn run_ms_by(&self, now_ms: u64) -> u64 {
+        self.run_ms + self.running_since_ms.map_or(0, |since_ms| now_ms.saturating_sub(since_ms))
+    }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Step {
-    pub script: JobId,
-    pub ticket: Ticket,
-    /// The script's savepoints from this one on know of the step.
-    pub anchor_savepoint: SavepointId,
-    /// Of what its `srun` asked to run, which a replay of the script must ask again.
-    #[serde(default)]
-    pub command_hash: Option<u64>,
-}
+    /// Faults that overlap are excused once.
+    pub fn excuse(&mut self, from_ms: u64, now_ms: u64) {
+        let Some(since_ms) = self.running_since_ms else { return };
+        self.excused_ms += now_ms.saturating_sub(from_ms.max(since_ms).max(self.excused_until_ms));
+        self.excused_until_ms = now_ms;
+    }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Attempt {
-    pub plan: Plan,
-    /// All that have been given a rank of it.
-    pub executors: BTreeSet<ComponentId>,
-    /// The savepoint that it began from.
-    pub origin: Option<SavepointId>,
-    /// How far the terminal channel has been read.
-    pub cursors: Vec<(Source, u64)>,
-    pub ending: Option<Ending>,
-}
-
-/// The job's result is settled, and its ranks are being stopped.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ending {
-    pub state: JobState,
-    pub exit_code: i32,
-    /// `None` once the order has been given.
-    pub stop_at_ms: Option<u64>,
-    pub deadline_ms: u64,
+    pub fn add(&mut self, task: &Spent) {
+        self.run_ms += task.run_ms;
+        self.cpu_ms += task.cpu_ms;
+        self.restarts += task.restarts;
+        self.lost_work_ms += task.lost_work_ms;
+        self.peak_bytes = self.peak_bytes.max(task.peak_bytes);
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -6,24 +6,37 @@
 
 use std::collections::BTreeMap;
 
-use cmde_protocol::job::exit_status;
+use cmde_protocol::Rank;
 use cmde_protocol::stall::{Stall, Traffic};
-use cmde_protocol::status::{EventKind, JobState};
-use cmde_protocol::{JobId, Rank};
 
-use super::Dispatcher;
 use crate::records::RankRecord;
 
 const RANKS_NAMED: usize = 16;
 
-type Stalls = BTreeMap<Rank, Stall>;
+type ByRank = BTreeMap<Rank, Stall>;
+
+#[derive(Default)]
+pub struct Stalls {
+    by_rank: ByRank,
+    was_throttled: bool,
+}
+
+/// Why no rank of a job can be woken.
+pub enum Standstill {
+    /// A channel is over its quota. Images may yet make room. With who waits for whom.
+    Throttled(String),
+    /// With how a replay has fallen short.
+    Diverged(String),
+    /// With who waits for whom.
+    Deadlock(String),
+}
 
 fn traffic(stall: &Stall, peer: Rank) -> Traffic {
     let place = stall.peers.binary_search_by_key(&peer, |(rank, _)| *rank);
     place.map(|place| stall.peers[place].1).unwrap_or_default()
 }
 
-fn is_anything_in_flight(stalls: &Stalls, ranks: &[RankRecord]) -> bool {
+fn is_anything_in_flight(stalls: &ByRank, ranks: &[RankRecord]) -> bool {
     let between_stalled = stalls.iter().any(|(&rank, stall)| {
         stall.peers.iter().any(|(peer, own)| {
             let theirs = stalls.get(peer).map(|other| traffic(other, rank));
@@ -43,7 +56,7 @@ fn is_anything_in_flight(stalls: &Stalls, ranks: &[RankRecord]) -> bool {
 }
 
 /// How a replay has blocked short of where an earlier incarnation had got, if one has.
-fn shortfall(stalls: &Stalls) -> Option<String> {
+fn shortfall(stalls: &ByRank) -> Option<String> {
     let mut pairs = stalls.iter().flat_map(|(&receiver, stall)| {
         stall.peers.iter().map(move |(sender, own)| (receiver, *sender, own))
     });
@@ -60,7 +73,7 @@ fn shortfall(stalls: &Stalls) -> Option<String> {
     })
 }
 
-fn who_waits(stalls: &Stalls, ranks: &[RankRecord]) -> String {
+fn who_waits(stalls: &ByRank, ranks: &[RankRecord]) -> String {
     let waiting =
         stalls.iter().map(|(rank, stall)| format!("rank {rank} waits for {}", stall.waits_for));
     let finished = ranks.iter().enumerate().filter(|(_, record)| record.finished);
@@ -72,28 +85,31 @@ fn who_waits(stalls: &Stalls, ranks: &[RankRecord]) -> String {
     lines.join("; ")
 }
 
-impl Dispatcher {
-    pub(super) fn look_for_deadlock(&mut self, id: JobId) {
-        let (now_ms, job) = (self.now_ms, self.job(id));
-        let (stalls, ranks) = (&job.stalls, &job.record.ranks);
-        let unfinished = ranks.iter().filter(|rank| !rank.finished).count();
-        let Some(attempt) = job.plan().map(|plan| plan.attempt) else { return };
+impl Stalls {
+    pub fn note(&mut self, rank: Rank, stall: Stall) {
+        self.by_rank.insert(rank, stall);
+    }
+
+    pub fn forget(&mut self, rank: Rank) {
+        self.by_rank.remove(&rank);
+    }
+
+    pub fn forget_all(&mut self) {
+        self.by_rank.clear();
+    }
+
+    /// A job is found to be throttled only once.
+    pub fn standstill(&mut self, ranks: &[RankRecord]) -> Option<Standstill> {
+        let (stalls, unfinished) =
+            (&self.by_rank, ranks.iter().filter(|rank| !rank.finished).count());
         if stalls.is_empty() || stalls.len() < unfinished || is_anything_in_flight(stalls, ranks) {
-            return;
+            return None;
         }
         let waits = who_waits(stalls, ranks);
         if stalls.values().any(|stall| stall.is_throttled) {
-            if !std::mem::replace(&mut job.was_throttled, true) {
-                let warning = format!(
-                    "every rank waits, and a channel is over its quota: {waits}; if this lasts, the program relies on buffering: raise --log-quota"
-                );
-                job.note(now_ms, EventKind::Warning, warning);
-            }
-        } else if let Some(how) = shortfall(stalls) {
-            self.handle_divergence(attempt, &how);
-        } else {
-            let reason = format!("the program is in deadlock, with no message in flight: {waits}");
-            self.conclude(id, JobState::Failed, exit_status::GAVE_UP, reason, 0);
+            return (!std::mem::replace(&mut self.was_throttled, true))
+                .then_some(Standstill::Throttled(waits));
         }
+        Some(shortfall(stalls).map_or(Standstill::Deadlock(waits), Standstill::Diverged))
     }
 }

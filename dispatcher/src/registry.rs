@@ -10,12 +10,13 @@ use cmde_protocol::{Address, Role};
 use cmde_transport::{Keys, Token};
 
 use crate::database::Database;
+use crate::machine::Change;
 use crate::records::Enrolled;
 
-/// What is of no more use is listed for so long, which explains a refusal.
+/// A token or key that is of no more use is listed for so long, which explains a refusal.
 const REMEMBERED_MS: u64 = 30 * 24 * 3_600_000;
 
-pub struct Roll {
+pub struct KeyRegistry {
     entries: BTreeMap<String, Enrolled>,
     /// `None` in a cluster of one host.
     pub keys: Option<Keys>,
@@ -41,9 +42,9 @@ impl Enrolled {
     }
 }
 
-impl Roll {
+impl KeyRegistry {
     pub fn load(database: &Database, keys: Option<Keys>, address: Address) -> Result<Self> {
-        let entries = database.roll()?.into_iter().map(|entry| (entry.listed.id.clone(), entry));
+        let entries = database.keys()?.into_iter().map(|entry| (entry.listed.id.clone(), entry));
         Ok(Self { entries: entries.collect(), keys, address })
     }
 
@@ -81,7 +82,12 @@ impl Roll {
         let stale = Vec::from_iter(
             self.entries.values().filter(is_stale).map(|entry| entry.listed.id.clone()),
         );
-        database.change_roll(&stale, &changed)?;
+        let changes = stale
+            .iter()
+            .cloned()
+            .map(Change::DropKey)
+            .chain(changed.iter().cloned().map(Change::Key));
+        database.apply(&Vec::from_iter(changes))?;
         stale.iter().for_each(|id| drop(self.entries.remove(id)));
         self.entries.extend(changed.into_iter().map(|entry| (entry.listed.id.clone(), entry)));
         Ok(())

@@ -3,7 +3,7 @@
 use cmde_protocol::limits::MIB;
 
 use super::Job;
-use super::fault_rate::FaultRate;
+use crate::machine::FaultRate;
 
 /// Without `--savepoint-every`: this often, or less if savepoints would take over 1% of the time.
 const SHORTEST_DEFAULT_INTERVAL_MS: u64 = 30_000;
@@ -21,7 +21,7 @@ fn best_interval_ms(cost_ms: u64, between_faults_ms: u64) -> u64 {
 }
 
 impl Job {
-    /// `cost_ms` is how long the last one took.
+    /// `cost_ms` is how long the last savepoint took.
     pub(super) fn savepoint_interval_ms(&self, cost_ms: Option<u64>, faults: &FaultRate) -> u64 {
         let record = &self.record;
         let presumed_ms = record.spent.peak_bytes / PRESUMED_BYTES_PER_MS;
@@ -54,9 +54,10 @@ mod tests {
             [None, Some(50), Some(2_000)].map(|ms| job.savepoint_interval_ms(ms, &faults))
         };
         assert_eq!(intervals(&job), [30_000, 30_000, 200_000]);
-        (job.terminal.is_held_by_a_follower, job.record.output.end.lengths) = (true, [1, 0]);
+        job.edit().output.end.lengths = [1, 0];
+        job.note_follower(Some([0, 0]));
         assert_eq!(intervals(&job), [1_000, 5_000, 200_000]);
-        (job.terminal.is_held_by_a_follower, job.record.goes_back_whole) = (false, true);
+        (job.terminal, job.edit().goes_back_whole) = (Default::default(), true);
         assert_eq!(intervals(&job), [100, 9_486 - 50, 60_000 - 2_000]);
     }
 }

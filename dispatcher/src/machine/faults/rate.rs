@@ -2,13 +2,10 @@
 
 use std::collections::VecDeque;
 
-use cmde_protocol::Role;
 use cmde_protocol::control::Order;
 use cmde_protocol::limits::PRESUMED_LIFE_MS;
 
-use super::Dispatcher;
-
-/// The estimate rests on so many incidents, so that it follows a change in the weather.
+/// The estimate rests on so many incidents, so that it follows a change in how often machines fail.
 const INCIDENTS: usize = 8;
 /// Ranks that die so close together have gone with one host, or one rack.
 const INCIDENT_MS: u64 = 1_000;
@@ -22,7 +19,7 @@ struct Incident {
 
 /// Since this dispatcher started, over all jobs.
 #[derive(Default)]
-pub(super) struct FaultRate {
+pub struct FaultRate {
     incidents: VecDeque<Incident>,
     /// Since the last incident.
     rank_ms: u64,
@@ -54,7 +51,7 @@ impl FaultRate {
     }
 
     /// Counts the time that `ranks` have run, and says whether the estimate has moved by a quarter.
-    fn advance(&mut self, now_ms: u64, ranks: u64) -> bool {
+    pub fn advance(&mut self, now_ms: u64, ranks: u64) -> bool {
         let since_ms = self.counted_to_ms.replace(now_ms).unwrap_or(now_ms);
         self.rank_ms += ranks * now_ms.saturating_sub(since_ms);
         let (ms, told_ms) = (self.mean_life_ms(), self.told_ms.unwrap_or(PRESUMED_LIFE_MS));
@@ -63,15 +60,6 @@ impl FaultRate {
             self.told_ms = Some(ms);
         }
         has_moved
-    }
-}
-
-impl Dispatcher {
-    pub(super) fn review_fault_rate(&mut self) {
-        let ranks = self.running.values().map(|id| u64::from(self.jobs[id].spec.ranks)).sum();
-        if self.fault_rate.advance(self.now_ms, ranks) {
-            self.broadcast(Role::Executor, &self.fault_rate.order());
-        }
     }
 }
 

@@ -1,0 +1,102 @@
+//! The epochs of each attempt's channels, and what their primaries report. An epoch is stored before
+//! anyone hears of it.
+
+use std::collections::BTreeSet;
+
+use cmde_protocol::control::Order;
+use cmde_protocol::store::KeptImage;
+use cmde_protocol::timeline::{Turn, What};
+use cmde_protocol::{AttemptId, ChannelId, ComponentId, Epoch, JobId, Owner, Rank, Role};
+
+use super::{Dispatcher, replication};
+
+impl Dispatcher {
+    /// Makes a new epoch, if the job's channels are not where they should be.
+    pub(super) fn arrange(&mut self, id: JobId) {
+        let (now_ms, job) = (self.timers.now_ms(), &mut self.jobs[&id]);
+        let Some(old) = job.plan() else { return };
+        let plan = match replication::next_plan(job, old, &self.members, now_ms) {
+            Ok(plan) => plan,
+            Err(owner) => {
+                let (attempt, cause) =
+                    (old.attempt, format!("every copy of the channel of {owner} was lost"));
+                return self.begin_again(attempt, &cause);
+            }
+        };
+        let has_changed = plan.channels != old.channels;
+        let is_leaving = plan
+            .channels
+            .iter()
+            .any(|copies| copies.holders.iter().all(|holder| holder.is_leaving));
+        job.saves
+            .set_stranded(is_leaving && self.members.linked(Role::ChannelMemory).next().is_none());
+        if has_changed && let Some(attempt) = job.edit().current_mut() {
+            attempt.plan = plan.clone();
+            let executors =
+                BTreeSet::from_iter(job.placed().into_iter().map(|(_, executor)| executor));
+            let order = Order::Plan(plan);
+            self.broadcast(Role::ChannelMemory, &order);
+            executors.into_iter().for_each(|executor| self.order(executor, order.clone()));
+            self.timers.arrange_soon();
+        }
+        let own = replication::warning(&self.jobs[&id], &self.members).map(String::from);
+        self.jobs[&id]
+            .set_warnings(own.into_iter().chain(self.members.warnings()).collect(), now_ms);
+    }
+
+    pub(super) fn handle_filled(
+        &mut self,
+        primary: ComponentId,
+        channel: ChannelId,
+        mirror: ComponentId,
+        pairing: Epoch,
+    ) {
+        let Some(id) = self.jobs.in_attempt(channel.attempt) else { return };
+        let (now_ms, job) = (self.now_ms(), self.job(id));
+        let places = job.plan().and_then(|plan| {
+            let place = plan.place(channel.owner)?;
+            let copies = Some(&plan.channels[place]).filter(|copies| {
+                copies.holders.first().is_some_and(|first| first.server == primary)
+            })?;
+            let holder = copies.holders.iter().position(|holder| {
+                holder.server == mirror && copies.pairing(holder) == pairing && !holder.is_filled
+            });
+            Some((place, holder?))
+        });
+        let Some((place, holder)) = places else { return };
+        let Some(plan) = job.edit().current_mut().map(|attempt| &mut attempt.plan) else { return };
+        plan.channels[place].holders[holder].is_filled = true;
+        let mut holders = plan.channels.iter().flat_map(|copies| &copies.holders);
+        if plan.epoch > Epoch::FIRST && holders.all(|holder| holder.is_filled) {
+            job.mark(now_ms, What::Copied);
+        }
+        self.timers.arrange_soon();
+    }
+
+    pub(super) fn handle_images(
+        &mut self,
+        attempt: AttemptId,
+        rank: Rank,
+        term: Epoch,
+        kept: Vec<KeptImage>,
+        committed: u64,
+    ) {
+        let Some(id) = self.jobs.in_attempt(attempt) else { return };
+        let (now_ms, job) = (self.now_ms(), self.job(id));
+        // A former primary's word may come after its successor's.
+        let route = job.plan().and_then(|plan| plan.route(Owner::Rank(rank)));
+        if route.is_some_and(|(_, current)| current == term) {
+            let record = &mut job.edit().ranks[rank.index()];
+            let is_new = committed > record.checkpoints;
+            if is_new {
+                record.image_ms = Some(now_ms);
+                (record.longest_replay, record.fruitless_deaths, record.saved_ms) = (0, 0, now_ms);
+            }
+            (record.images, record.checkpoints) = (kept, committed);
+            if is_new {
+                job.mark(now_ms, What::Rank(rank, Turn::Image));
+            }
+            self.images.note_change();
+        }
+    }
+}

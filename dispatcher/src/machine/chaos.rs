@@ -1,0 +1,120 @@
+//! Injecting faults. Only members get the orders that do it, and only for themselves.
+
+use cmde_protocol::chaos::{Cue, Fault, Harm, Rhythm, Spell, Way};
+use cmde_protocol::control::Order;
+use cmde_protocol::limits::{DRAIN_MS, FAULTS};
+use cmde_protocol::{JobId, Life, Rank, Role};
+use rand::SeedableRng;
+use rand_pcg::Pcg64;
+
+use super::faults::{Victim, aim};
+use super::{Dispatcher, Send, no_such_job};
+
+impl Dispatcher {
+    /// With no job named, the faults are for the one that runs, or else for the cluster at once.
+    pub(super) fn add_faults(
+        &mut self,
+        job: Option<JobId>,
+        faults: Vec<Fault>,
+        ticket: u64,
+    ) -> Result<(), String> {
+        if self.chaos.last_ticket() == Some(ticket) {
+            return Ok(());
+        }
+        self.chaos.check(&faults, &self.members)?;
+        let (running, now_ms) = (self.jobs.running_ids(), self.now_ms());
+        match job.or(running.first().copied().filter(|_| running.len() == 1)) {
+            Some(id) if running.contains(&id) => {
+                let job = self.job(id);
+                faults.iter().try_for_each(|fault| fault.check_ranks(job.spec.ranks))?;
+                if job.record.faults.len() + job.record.faults_injected + faults.len() > FAULTS {
+                    return Err(format!("a job takes at most {FAULTS} faults: start another"));
+                }
+                job.plan_faults(faults, now_ms);
+            }
+            Some(id) if self.jobs.record(id).is_none() => return Err(no_such_job(id)),
+            Some(id) => {
+                return Err(format!(
+                    "job {id} has no ranks that run: name one that has, or submit it with --chaos"
+                ));
+            }
+            None => self.strike_the_cluster(&faults, ticket)?,
+        }
+        self.chaos.note_ticket(ticket);
+        Ok(())
+    }
+
+    fn strike_the_cluster(&mut self, faults: &[Fault], seed: u64) -> Result<(), String> {
+        let (mut random, count, now_ms) =
+            (Pcg64::seed_from_u64(seed), self.jobs.running().count(), self.now_ms());
+        let aim = |fault: &Fault| {
+            let is_now =
+                fault.at_ms.is_none() && fault.cue.is_none() && fault.rhythm == Rhythm::Once;
+            aim(&self.members, None, fault, None, &mut random).filter(|_| is_now && fault.of.is_none()).ok_or(format!(
+                "{fault} needs a job or a victim, and {count} jobs run: name one with --job, or name a component and no time, as in kill:ex-1"
+            ))
+        };
+        let aimed = faults.iter().map(aim).collect::<Result<Vec<_>, _>>()?;
+        for (fault, victims) in faults.iter().zip(aimed) {
+            self.jobs
+                .running_ids()
+                .into_iter()
+                .for_each(|id| self.job(id).record_fault(fault, now_ms, None, &victims, now_ms));
+            self.strike(fault.harm, &victims);
+        }
+        Ok(())
+    }
+
+    pub(super) fn inject_faults(&mut self, id: JobId) {
+        self.inject_due(id, None);
+        self.jobs[&id].arm(self.timers.now_ms(), self.members.orders(&mut self.ready));
+    }
+
+    pub(super) fn handle_reached(&mut self, id: JobId, life: Life, cue: Cue) {
+        self.inject_due(id, Some((life.rank, cue)));
+        let watch = self.jobs[&id].next_watch(life, self.timers.now_ms());
+        if let Some((_, executor)) = self.jobs.current(life) {
+            self.order(executor, Order::Watch(life, watch));
+        }
+    }
+
+    fn inject_due(&mut self, id: JobId, reached: Option<(Rank, Cue)>) {
+        let (now_ms, mut place) = (self.now_ms(), 0);
+        while let Some((harm, victims)) =
+            self.jobs[&id].next_strike(&mut place, reached, &self.members, now_ms)
+        {
+            self.strike(harm, &victims);
+        }
+    }
+
+    fn strike(&mut self, harm: Harm, victims: &[Victim]) {
+        for &victim in victims {
+            match (victim, harm) {
+                (Victim::Rank(life, _), Harm::Damage) => {
+                    let job = self.jobs.current(life).map(|(id, _)| &self.jobs[&id]);
+                    let image =
+                        job.and_then(|job| job.record.ranks[life.rank.index()].images.last());
+                    // The manifest is the one part that no other image shares.
+                    if let Some(&hash) = image.and_then(|image| image.manifest.first()) {
+                        self.broadcast(Role::CheckpointServer, &Order::DamageChunk(hash));
+                    }
+                }
+                (Victim::Rank(life, executor), _) => {
+                    self.order(executor, Order::HarmRank(life, harm))
+                }
+                (Victim::Component(id), Harm::Drain) => drop(self.drain(id, DRAIN_MS)),
+                (Victim::Component(id), Harm::Links(spell)) if id.role == Role::Dispatcher => {
+                    // It cannot tell its members' links from its clients', so they do it at their ends.
+                    let way = spell.way.map(|way| if way == Way::In { Way::Out } else { Way::In });
+                    Role::ALL.into_iter().for_each(|role| {
+                        self.broadcast(role, &Order::LoseTouch(Spell { way, ..spell }))
+                    });
+                }
+                (Victim::Component(id), _) if id.role == Role::Dispatcher => {
+                    self.ready.sends.push(Send::Suffer(harm))
+                }
+                (Victim::Component(id), _) => self.order(id, Order::Suffer(harm)),
+            }
+        }
+    }
+}

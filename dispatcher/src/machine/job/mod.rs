@@ -1,0 +1,247 @@
+//! One job while it is open: its stored record, and what is forgotten with the dispatcher's process.
+
+mod savepoint_schedule;
+mod saves;
+mod stalls;
+mod steps;
+mod table;
+
+use cmde_protocol::array::Array;
+use cmde_protocol::client::Reply;
+use cmde_protocol::job::JobSpec;
+use cmde_protocol::ring::Plan;
+use cmde_protocol::status::{Event, EventKind, JobState};
+use cmde_protocol::timeline::{Moment, What};
+use cmde_protocol::{ComponentId, JobId, Life, LinkId, Rank};
+
+pub use self::saves::{Advance, Saves, Tally, disagreement};
+pub use self::stalls::{Stalls, Standstill};
+pub use self::steps::{Srun, Steps};
+pub use self::table::{Jobs, no_such_job};
+use super::faults::Injector;
+use super::output::Terminal;
+use super::{Change, Ready, Tracked};
+use crate::records::{JobRecord, Kind, Phase, RankRecord, Tasks};
+
+const EVENTS_KEPT: usize = 1_000;
+
+pub struct Job {
+    pub record: Tracked<JobRecord>,
+    pub spec: JobSpec,
+    /// Taken out of `spec`, which is then what its tasks have in common.
+    pub array: Option<Array>,
+    pub saves: Saves,
+    pub stalls: Stalls,
+    pub terminal: Terminal,
+    pub injector: Injector,
+    /// For a step, what is known of the `srun` that waits for it.
+    pub srun: Srun,
+    /// The link of an attached job's submitter, and how much output it has taken.
+    pub submitter: Option<(LinkId, u64)>,
+    /// The clients that wait for the job to be suspended.
+    suspenders: Vec<LinkId>,
+    /// What leaves the job less safe than it asked to be.
+    warnings: Vec<String>,
+    unstored_moments: Vec<Moment>,
+}
+
+impl Kind {
+    /// For a job that is no step.
+    pub fn of(spec: &JobSpec) -> Self {
+        match (&spec.array, spec.script()) {
+            (Some(array), _) => {
+                Self::Array(Tasks { total: array.numbers.count(), ..Tasks::default() })
+            }
+            (None, Some(_)) => Self::Script { slots: Vec::new() },
+            (None, None) => Self::Parallel,
+        }
+    }
+}
+
+impl Job {
+    fn new(record: JobRecord, mut spec: JobSpec) -> Self {
+        Self {
+            record: Tracked::stored(record),
+            array: spec.array.take(),
+            injector: Injector::new(spec.chaos_seed),
+            spec,
+            saves: Saves::default(),
+            stalls: Stalls::default(),
+            terminal: Terminal::default(),
+            srun: Srun::default(),
+            submitter: None,
+            suspenders: Vec::new(),
+            warnings: Vec::new(),
+            unstored_moments: Vec::new(),
+        }
+    }
+
+    pub fn id(&self) -> JobId {
+        self.record.id
+    }
+
+    pub fn edit(&mut self) -> &mut JobRecord {
+        self.record.edit()
+    }
+
+    pub fn plan(&self) -> Option<&Plan> {
+        self.record.current().map(|attempt| &attempt.plan)
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.record.stop().is_some()
+    }
+
+    /// Whether it is known how the job ends. The first cause of that stands.
+    pub fn has_an_outcome(&self) -> bool {
+        matches!(self.record.phase(), Phase::Stopping(..) | Phase::Closing(_))
+            || self.record.tasks().is_some_and(|tasks| tasks.halt.is_some())
+    }
+
+    /// Whether the job waits for room of its own, and for no other job.
+    pub fn is_queued(&self) -> bool {
+        let has_work = match self.record.kind {
+            Kind::Array(_) => self.next_task().is_some(),
+            Kind::Parallel | Kind::Script { .. } => *self.record.phase() == Phase::Queued,
+            Kind::Step(_) => false,
+        };
+        has_work && self.record.dependencies.is_empty()
+    }
+
+    /// The number of the task that is to begin next, if one may.
+    pub fn next_task(&self) -> Option<u32> {
+        let (array, tasks) = (self.array.as_ref()?, self.record.tasks()?);
+        let first = array.numbers.first_from(tasks.next);
+        std::iter::successors(first, |task| array.numbers.first_from(task + 1))
+            .find(|task| !tasks.withdrawn.contains(task))
+            .filter(|_| tasks.halt.is_none() && !self.record.is_suspended())
+    }
+
+    /// The current incarnation of each rank that has an executor.
+    pub fn placed(&self) -> Vec<(Life, ComponentId)> {
+        let life = |(rank, record): (Rank, &RankRecord)| {
+            Some((
+                Life { attempt: self.plan()?.attempt, rank, incarnation: record.incarnation },
+                record.executor?,
+            ))
+        };
+        (0..).map(Rank).zip(&self.record.ranks).filter_map(life).collect()
+    }
+
+    /// An executor for each rank that the job holds room for.
+    pub fn slots(&self) -> Vec<ComponentId> {
+        match &self.record.kind {
+            Kind::Script { slots } => slots.clone(),
+            _ => self.record.ranks.iter().filter_map(|rank| rank.executor).collect(),
+        }
+    }
+
+    pub fn has_a_rank_on(&self, executor: ComponentId) -> bool {
+        self.record.ranks.iter().any(|rank| rank.executor == Some(executor))
+    }
+
+    pub fn uses_channel_memory(&self, server: ComponentId) -> bool {
+        self.plan().is_some_and(|plan| plan.servers.iter().any(|used| used.id == server))
+    }
+
+    /// Time that a fault has taken is not held against the job.
+    pub fn time_left_ms(&self, now_ms: u64) -> Option<u64> {
+        let spent = self.array.is_none().then_some(&self.record.spent);
+        let used_ms =
+            spent.map_or(0, |spent| spent.run_ms_by(now_ms).saturating_sub(spent.excused_ms));
+        Some(self.spec.resources.time_ms?.saturating_sub(used_ms))
+    }
+
+    pub fn is_to_be_suspended(&self) -> bool {
+        !self.suspenders.is_empty()
+    }
+
+    pub fn add_suspender(&mut self, client: LinkId) {
+        if !self.is_to_be_suspended() {
+            self.saves.hurry();
+        }
+        self.suspenders.push(client);
+    }
+
+    pub fn answer_suspenders(&mut self, outcome: Result<(), String>, ready: &mut Ready) {
+        let reply = outcome.map_or_else(Reply::Failed, |()| Reply::Done);
+        self.suspenders.drain(..).for_each(|link| ready.send(link, reply.clone()));
+    }
+
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Each warning is told when it begins, and is in the job's status for as long as it lasts.
+    pub fn set_warnings(&mut self, warnings: Vec<String>, now_ms: u64) {
+        let old = std::mem::replace(&mut self.warnings, warnings.clone());
+        for warning in warnings.into_iter().filter(|warning| !old.contains(warning)) {
+            self.note(now_ms, EventKind::Warning, warning);
+        }
+    }
+
+    pub fn keep_waiting(&mut self, reason: String, now_ms: u64) {
+        // An array that has begun waits anew at each task.
+        if self.record.state() == JobState::Pending && self.record.reason.as_ref() != Some(&reason)
+        {
+            self.note(now_ms, EventKind::Waiting, format!("the job waits: {reason}"));
+            self.edit().reason = Some(reason);
+        }
+    }
+
+    pub fn keep_rank_waiting(&mut self, rank: Rank, reason: String, now_ms: u64) {
+        self.note_of_rank(now_ms, rank, EventKind::Waiting, format!("rank {rank} waits: {reason}"));
+        self.edit().ranks[rank.index()].reason = Some(reason);
+    }
+
+    /// Adds to the job's timeline.
+    pub fn mark(&mut self, at_ms: u64, what: What) {
+        self.edit().moments += 1;
+        self.unstored_moments.push(Moment { at_ms, what });
+    }
+
+    fn take_moments(&mut self) -> Option<Change> {
+        let moments = std::mem::take(&mut self.unstored_moments);
+        let first = self.record.moments - moments.len() as u64;
+        (!moments.is_empty()).then_some(Change::Moments { job: self.record.id, first, moments })
+    }
+
+    pub fn note(&mut self, at_ms: u64, kind: EventKind, message: String) -> &mut Event {
+        tracing::info!(job = %self.record.id, "{message}");
+        self.add_event(at_ms, kind, message)
+    }
+
+    pub fn note_of_rank(
+        &mut self,
+        at_ms: u64,
+        rank: Rank,
+        kind: EventKind,
+        message: String,
+    ) -> &mut Event {
+        let RankRecord { incarnation, executor, .. } = self.record.ranks[rank.index()];
+        tracing::info!(job = %self.record.id, rank = rank.0, incarnation = incarnation.0, "{message}");
+        let event = self.add_event(at_ms, kind, message);
+        (event.rank, event.executor) =
+            (Some(rank.0), executor.map(|executor| executor.to_string()));
+        event
+    }
+
+    /// Returns the event, for the caller to fill in its details.
+    fn add_event(&mut self, at_ms: u64, kind: EventKind, message: String) -> &mut Event {
+        let record = self.edit();
+        if record.events.len() == EVENTS_KEPT {
+            record.events.pop_front();
+            record.events_dropped += 1;
+        }
+        record.events.push_back(Event {
+            at_ms,
+            kind,
+            rank: None,
+            executor: None,
+            image: None,
+            replayed: None,
+            message,
+        });
+        record.events.back_mut().expect("it was just added")
+    }
+}

@@ -1,0 +1,57 @@
+//! Having ranks that still run deliver their outputs, for `cmde fetch`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use cmde_protocol::client::Reply;
+use cmde_protocol::control::Order;
+use cmde_protocol::{JobId, Life, LinkId};
+
+use crate::machine::{Jobs, Membership, Ready};
+
+/// For each client that waits, the ranks that have yet to deliver.
+#[derive(Default)]
+pub struct StageOuts(BTreeMap<LinkId, BTreeSet<Life>>);
+
+impl StageOuts {
+    pub fn begin(
+        &mut self,
+        client: LinkId,
+        id: JobId,
+        jobs: &Jobs,
+        members: &Membership,
+        ready: &mut Ready,
+    ) {
+        let mut placed = Vec::new();
+        for job in jobs.family(id).filter(|job| job.spec.inputs.is_some()) {
+            let runs = |(life, _): &(Life, _)| job.record.ranks[life.rank.index()].pid.is_some();
+            placed.extend(job.placed().into_iter().filter(runs));
+        }
+        self.0.insert(client, placed.iter().map(|(life, _)| *life).collect());
+        placed
+            .into_iter()
+            .for_each(|(life, executor)| members.order(executor, Order::Harvest(life), ready));
+    }
+
+    pub fn remove(&mut self, client: LinkId) {
+        self.0.remove(&client);
+    }
+
+    pub fn note_delivery(&mut self, life: Life, outcome: Result<(), String>, ready: &mut Ready) {
+        for (&link, awaited) in &mut self.0 {
+            if let (true, Err(cause)) = (awaited.remove(&life), &outcome) {
+                let notice = format!("rank {} cannot deliver its outputs now: {cause}", life.rank);
+                ready.send(link, Reply::Notice(notice));
+            }
+        }
+    }
+
+    /// A rank that has ended has delivered, and one that is out of reach will not.
+    pub fn answer(&mut self, jobs: &Jobs, members: &Membership, ready: &mut Ready) {
+        self.0.retain(|&link, awaited| {
+            awaited.retain(|&life| {
+                jobs.current(life).and_then(|(_, host)| members.link_of(host)).is_some()
+            });
+            awaited.is_empty().then(|| ready.send(link, Reply::Done)).is_none()
+        });
+    }
+}

@@ -1,0 +1,211 @@
+//! Where a job's output and input meet its fate: a replay that prints something else, and files that
+//! cannot be written.
+
+use bytes::Bytes;
+use cmde_protocol::channel::{Reply, Source};
+use cmde_protocol::limits::PARCEL_BYTES;
+use cmde_protocol::output::{Bookmark, PageError};
+use cmde_protocol::status::EventKind;
+use cmde_protocol::terminal::{Exit, Position, Record, Stream};
+use cmde_protocol::{ComponentId, JobId, Life, LinkId, codec, piece};
+
+use super::Dispatcher;
+use super::output::Printed;
+use crate::records::Outcome;
+
+impl Dispatcher {
+    pub fn handle_channel_memory_connected(&mut self, server: ComponentId) {
+        self.jobs.open_mut().for_each(|job| job.note_connected(server));
+    }
+
+    pub fn handle_channel_reply(&mut self, reply: Reply, payload: Bytes) {
+        let attempt = reply.channel.attempt;
+        let Some(id) = self.jobs.in_attempt(attempt) else { return };
+        let Some(source @ Source::Output(rank, incarnation)) =
+            self.job(id).terminal.take_reply(reply, payload.len())
+        else {
+            return;
+        };
+        for piece in piece::pieces(&payload) {
+            if self.jobs.in_attempt(attempt).is_some()
+                && self.job(id).advance_cursor(source, piece.header.seq)
+            {
+                match codec::decode(piece.payload) {
+                    Ok(record) => self.handle_record(
+                        id,
+                        Life { attempt, rank, incarnation },
+                        record,
+                        &payload,
+                    ),
+                    Err(error) => self.begin_again(
+                        attempt,
+                        &format!("the output of rank {rank} cannot be read: {error}"),
+                    ),
+                }
+            }
+        }
+    }
+
+    /// `run` has the record in it. The text of an incarnation that has been replaced counts too, since
+    /// the next may begin from its image.
+    fn handle_record(&mut self, id: JobId, life: Life, record: Record<&[u8]>, run: &Bytes) {
+        let (is_current, job) = (self.jobs.current(life).is_some(), &mut self.jobs[&id]);
+        match record {
+            _ if life.rank.index() >= job.record.ranks.len() => {}
+            Record::Exit { .. } | Record::Tally { .. } if !is_current => {}
+            Record::Exit { exit, finalized, usage, output } => {
+                match job.unfinished_stream(life.rank, output) {
+                    Some(stream) if exit == Exit::Code(0) && !job.is_stopping() => {
+                        self.handle_other_output(id, life, stream)
+                    }
+                    _ => self.handle_exit(life, exit, finalized, usage),
+                }
+            }
+            Record::Tally { sent, consumed } => {
+                let rank = &mut job.edit().ranks[life.rank.index()];
+                rank.sent.extend(sent);
+                rank.consumed.extend(consumed);
+            }
+            Record::Strayed(how) => self.handle_strayed(life.attempt, &how),
+            Record::Text { stream, at, text } => {
+                match job.store_text(life.rank, stream, at, run.slice_ref(text), &mut self.ready) {
+                    Printed::Differs if is_current => self.handle_other_output(id, life, stream),
+                    Printed::Fits | Printed::Differs => {}
+                    Printed::TooMuch => {
+                        let reason = format!(
+                            "the job has printed more than the {} GiB that are kept for `cmde fetch`: run it with `--files shared`",
+                            PARCEL_BYTES >> 30
+                        );
+                        self.conclude(id, Outcome::GAVE_UP, reason);
+                    }
+                }
+            }
+        }
+    }
+
+    /// A replay has printed something else than is stored, so all ranks go back.
+    fn handle_other_output(&mut self, id: JobId, life: Life, stream: Stream) {
+        let (job, rank) = (self.job(id), life.rank);
+        let of_stream = |all: &[[Position; 2]]| {
+            all.get(rank.index()).map_or_else(Position::default, |both| both[stream as usize])
+        };
+        let printed = job.record.ranks[rank.index()].printed[stream as usize];
+        let saved = of_stream(job.saves.kept().last().map_or(&[], |savepoint| &savepoint.printed));
+        let name = if stream == Stream::Stdout { "output" } else { "error" };
+        let lines = printed.line + u64::from(printed.column > 0);
+        let how = format!(
+            "a replay diverged: the standard {name} of rank {rank} is not what it was before, by line {lines}"
+        );
+        if printed != saved && printed == of_stream(&job.record.output.passed_to_script) {
+            let reason = format!(
+                "{how}, and its script has read that already: run the job again, without srun's --unbuffered and with a program that can be checkpointed"
+            );
+            return self.conclude(id, Outcome::GAVE_UP, reason);
+        }
+        job.edit().goes_back_whole = true;
+        self.begin_again(life.attempt, &how);
+    }
+
+    pub(super) fn handle_input(&mut self, id: JobId, piece: u64, bytes: &[u8]) {
+        if let Err(reason) = self.jobs[&id].store_input(piece, bytes, &mut self.ready) {
+            self.conclude(id, Outcome::GAVE_UP, reason);
+        }
+    }
+
+    pub(super) fn serve_transcripts(&mut self, is_tick: bool) {
+        for id in self.transcripts.jobs() {
+            match self.transcripts.due_task(&self.jobs[&id], &self.members, self.now_ms(), is_tick)
+            {
+                Ok(None) => {}
+                Ok(Some(task)) => {
+                    let able = self.capacity().demand(id).executors;
+                    self.ready.sends.extend(self.transcripts.page(
+                        &mut self.jobs[&id],
+                        task,
+                        able,
+                        &self.members,
+                    ));
+                }
+                Err(cause) => self.abandon_transcript(id, None, cause),
+            }
+        }
+    }
+
+    pub(super) fn handle_transcribed(
+        &mut self,
+        link: LinkId,
+        id: JobId,
+        serial: u64,
+        outcome: Result<Box<Bookmark>, PageError>,
+        at_ms: u64,
+    ) {
+        let (Some(job), now_ms) = (self.jobs.get_mut(&id), self.timers.now_ms()) else { return };
+        let reached = outcome.as_ref().ok().map(|bookmark| bookmark.offset);
+        let Some(had_failed) =
+            self.transcripts.note_answer(job, (serial, link), reached, at_ms, now_ms)
+        else {
+            return;
+        };
+        match outcome {
+            Ok(bookmark) => self.note_bookmark(id, *bookmark),
+            Err(PageError::Contradicted(name)) => {
+                let cause = "cannot be put right, since another program has written to it after lines that must go";
+                self.abandon_transcript(id, Some(name), cause);
+            }
+            Err(PageError::Failed(cause)) => {
+                let message = format!(
+                    "its output cannot be written to {cause}; `cmde logs {id}` has all of it"
+                );
+                if job.record.closing().is_some() {
+                    self.fail_transcript(id, message);
+                } else if !had_failed {
+                    job.note(now_ms, EventKind::Warning, message);
+                }
+            }
+        }
+    }
+
+    fn note_bookmark(&mut self, id: JobId, bookmark: Bookmark) {
+        let (is_whole, record) = (bookmark.is_whole, self.job(id).edit());
+        record.files.cutting.take_if(|(_, rollbacks)| *rollbacks <= bookmark.rollbacks);
+        (record.files.bookmark, record.files.unanswered) = (bookmark, None);
+        let (hidden, closing) = (std::mem::take(&mut record.output.hidden), record.closing());
+        self.ready.drop_output(id, hidden);
+        if let Some(outcome) = closing.filter(|_| is_whole) {
+            self.retire(id, outcome);
+        }
+    }
+
+    /// A file can never be right, so no more is written. The job goes on, and fails at its end.
+    /// With no `name`, it may be either of them.
+    pub(super) fn abandon_transcript(&mut self, id: JobId, name: Option<String>, cause: &str) {
+        let name = name.unwrap_or_else(|| {
+            let mut names =
+                Vec::from_iter(self.jobs[&id].spec.transcript_names(id).into_iter().flatten());
+            names.retain(|name| name != "/dev/null");
+            names.dedup();
+            names.join(" or ".as_ref()).display().to_string()
+        });
+        self.fail_transcript(
+            id,
+            format!("{name} {cause}: `cmde logs {id}` prints the job's output"),
+        );
+    }
+
+    /// The text of the job's last page could not be read.
+    pub fn handle_lost_output(&mut self, id: JobId, cause: String) {
+        if self.transcripts.is_open(id) {
+            self.fail_transcript(id, cause);
+        }
+    }
+
+    fn fail_transcript(&mut self, id: JobId, message: String) {
+        self.transcripts.close(id);
+        let (now_ms, job) = (self.now_ms(), self.job(id));
+        job.edit().files.failure = Some(message.clone());
+        match job.record.closing() {
+            Some(outcome) => self.close_without_files(id, outcome),
+            None => _ = job.note(now_ms, EventKind::Warning, message),
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! The room that executors have, that jobs hold and ask for, and that is lacking.
+
+use std::collections::BTreeSet;
+
+use cmde_protocol::client::{Shape, Shortfall};
+use cmde_protocol::{ComponentId, JobId, Role};
+
+use super::{Backfill, Demand, Lease, Room, Rooms};
+use crate::machine::{Job, Jobs, Membership};
+use crate::records::MemberRecord;
+
+/// Enough to fill any number of allocations that a scheduler gives.
+const JOBS_PLACED: usize = 4_096;
+
+pub fn rooms_of<'a>(executors: impl Iterator<Item = &'a MemberRecord>) -> Rooms {
+    Rooms(executors.map(|one| (one.id, Room::new(one.slots, one.memory_bytes))).collect())
+}
+
+#[derive(Clone, Copy)]
+pub struct Capacity<'a> {
+    jobs: &'a Jobs,
+    members: &'a Membership,
+    now_ms: u64,
+}
+
+impl<'a> Capacity<'a> {
+    pub fn new(jobs: &'a Jobs, members: &'a Membership, now_ms: u64) -> Self {
+        Self { jobs, members, now_ms }
+    }
+
+    pub fn backfill(&self) -> Backfill {
+        Backfill::new(self.now_ms, self.open_rooms(), self.leases())
+    }
+
+    pub fn present_rooms(&self) -> Rooms {
+        rooms_of(self.members.up(Role::Executor))
+    }
+
+    /// Of the executors that can be given new work.
+    pub fn open_rooms(&self) -> Rooms {
+        rooms_of(self.members.linked(Role::Executor))
+    }
+
+    pub fn demand(&self, id: JobId) -> Demand {
+        let Job { spec, record, .. } = &self.jobs[&id];
+        let is_fit = |member: &&MemberRecord| {
+            spec.resources.is_content_with(&member.labels) && member.abilities.lack(spec).is_none()
+        };
+        Demand {
+            ranks: spec.seats() - record.ranks.iter().filter(|rank| rank.finished).count() as u32,
+            each: Room::seat(spec),
+            executors: self.members.up(Role::Executor).filter(is_fit).map(|one| one.id).collect(),
+            time_ms: self.jobs[&id].time_left_ms(self.now_ms),
+        }
+    }
+
+    pub fn lease(&self, id: JobId) -> Lease {
+        let job = &self.jobs[&id];
+        let until_ms = self.jobs[&id].time_left_ms(self.now_ms).map(|ms| self.now_ms + ms);
+        Lease { seats: job.slots(), each: Room::seat(&job.spec), until_ms }
+    }
+
+    /// A step takes no room but its script's, for as long as that holds it.
+    fn leases(&self) -> Vec<Lease> {
+        let holds_room = |job: &&Job| match job.record.step() {
+            Some(step) => self
+                .jobs
+                .get(&step.script)
+                .is_none_or(|script| script.record.script_slots().is_empty()),
+            None => job.record.current().is_some() || !job.record.script_slots().is_empty(),
+        };
+        self.jobs.open().filter(holds_room).map(|job| self.lease(job.record.id)).collect()
+    }
+
+    /// Why the executors that are `present` could not hold the job even if they were empty. Such
+    /// a job holds up no other.
+    pub fn misfit(&self, id: JobId, demand: &Demand, present: &Rooms) -> Option<String> {
+        let (resources, ranks) = (&self.jobs[&id].spec.resources, demand.ranks);
+        if present.fits(demand) {
+            return None;
+        }
+        let (seats, cores) = (present.seats(demand), resources.cores_per_rank);
+        let labels = Vec::from_iter(resources.labels.iter().map(|any| any.join(" or ")));
+        let place = match labels.is_empty() {
+            true => "the cluster".into(),
+            false => format!("the partition {}", labels.join(" and ")),
+        };
+        let mut labelled =
+            self.members.up(Role::Executor).filter(|one| resources.is_content_with(&one.labels));
+        let unable = labelled.find_map(|one| one.abilities.lack(&self.jobs[&id].spec));
+        let lack = match resources.memory_bytes {
+            _ if unable.is_some() => {
+                format!(
+                    "{place} has room for {seats} of its {ranks} ranks on an executor that {}",
+                    unable?
+                )
+            }
+            _ if !labels.is_empty() && demand.executors.is_empty() => {
+                format!("no executor is labelled {}", labels.join(" and "))
+            }
+            None if cores == 1 => format!("it needs {ranks} slots, and {place} has {seats}"),
+            None => {
+                format!("it has {ranks} ranks of {cores} slots each, and {place} can hold {seats}")
+            }
+            Some(bytes) => format!(
+                "it has {ranks} ranks of {cores} slots and {} MiB each, and {place} can hold {seats}",
+                (bytes / u64::from(ranks.max(1))) >> 20
+            ),
+        };
+        Some(format!("{lack}; it starts when more executors join"))
+    }
+
+    /// The ranks that running jobs lack, and then each job or task that could begin.
+    fn waiting(&self) -> impl Iterator<Item = (JobId, Demand)> {
+        let running =
+            self.jobs.running().filter(|job| job.record.step().is_none() && !job.is_stopping());
+        let lacking = running.map(Job::id).map(|id| {
+            let (demand, seated) = (self.demand(id), self.jobs[&id].slots().len() as u32);
+            (id, Demand { ranks: demand.ranks.saturating_sub(seated), ..demand })
+        });
+        let queued = self.jobs.open().filter(|job| job.is_queued()).map(Job::id);
+        let queued = queued
+            .flat_map(|id| std::iter::repeat_n((id, self.demand(id)), self.jobs.startable(id)));
+        lacking.filter(|(_, demand)| demand.ranks > 0).chain(queued).take(JOBS_PLACED)
+    }
+
+    /// How many more executors the waiting work could use, for `cmde allocate`. It is placed on the free
+    /// slots, and then on executors that are not there yet.
+    pub fn shortfall(&self, shape: &Shape) -> Shortfall {
+        let unborn = |number| ComponentId { role: Role::Executor, number: u32::MAX - number };
+        let unborn = Vec::from_iter((0..shape.most.min(JOBS_PLACED as u32)).map(unborn));
+        let (mut rooms, mut used) = (self.open_rooms(), BTreeSet::new());
+        for lease in self.leases() {
+            rooms.take(&lease.seats, lease.each);
+            used.extend(lease.seats);
+        }
+        let room = Room::new(shape.slots, shape.memory_bytes.unwrap_or(u64::MAX));
+        let (mut empty, mut too_large) = (self.present_rooms(), None);
+        for rooms in [&mut rooms, &mut empty] {
+            rooms.0.extend(unborn.iter().map(|&executor| (executor, room)));
+        }
+        for (id, mut demand) in self.waiting() {
+            if self.jobs[&id].spec.resources.is_content_with(&shape.labels) {
+                demand.executors.extend(&unborn);
+                too_large = too_large.or((!empty.fits(&demand)).then_some(id));
+            }
+            // In this order, so that each new one is filled before the next.
+            let seats = rooms
+                .vacancies(&demand)
+                .flat_map(|(executor, seats)| std::iter::repeat_n(executor, seats as usize));
+            let seats = Vec::from_iter(seats.take(demand.ranks as usize));
+            if seats.len() == demand.ranks as usize || self.jobs[&id].plan().is_some() {
+                rooms.take(&seats, demand.each);
+                used.extend(seats);
+            }
+        }
+        let present = self.members.linked(Role::Executor).map(|member| member.id);
+        Shortfall {
+            too_large,
+            executors: unborn.iter().filter(|executor| used.contains(executor)).count() as u32,
+            idle: present.filter(|executor| !used.contains(executor)).collect(),
+        }
+    }
+}
