@@ -1,11 +1,12 @@
 //! A backup is one file: a copy of the state's database, with all output in it, and the credentials in a
 //! table of their own.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
-use cmde_protocol::Role;
+use cmde_protocol::{JobId, Role};
 use cmde_transport::Credentials;
 use rusqlite::{Connection, OpenFlags, params};
 use tempfile::NamedTempFile;
@@ -31,8 +32,9 @@ fn put_in_place(draft: NamedTempFile, path: &Path) -> Result<()> {
     Ok(std::fs::File::open(path.parent().unwrap_or(path))?.sync_all()?)
 }
 
-/// `to` is absolute. It is replaced only by a backup that is whole.
-pub fn back_up(state: &Path, to: &Path) -> Result<()> {
+/// `to` is absolute. It is replaced only by a backup that is whole. Returns the jobs whose output
+/// is damaged in the state, and so in the backup.
+pub fn back_up(state: &Path, to: &Path) -> Result<BTreeSet<JobId>> {
     let now_ms = SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64;
     let original = state.join(FILE_NAME);
     let _pin = Segments::beside(&original, false).pin()?;
@@ -43,7 +45,7 @@ pub fn back_up(state: &Path, to: &Path) -> Result<()> {
     database.apply(&[Change::Cluster(cluster)])?;
     drop(database);
     let mut connection = Connection::open(&draft)?;
-    take_in_segments(&mut connection, &original)?;
+    let damaged = take_in_segments(&mut connection, &original)?;
     connection
         .execute("CREATE TABLE credentials (role TEXT PRIMARY KEY, file TEXT NOT NULL)", [])?;
     for role in Role::ALL {
@@ -51,7 +53,7 @@ pub fn back_up(state: &Path, to: &Path) -> Result<()> {
         connection.execute("INSERT INTO credentials VALUES (?, ?)", params![role.name(), file])?;
     }
     drop(connection);
-    put_in_place(draft, to)
+    put_in_place(draft, to).map(|()| damaged)
 }
 
 /// The caller holds the directory's lock. A state that is there is kept under another name, which

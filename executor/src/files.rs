@@ -152,7 +152,11 @@ impl Journal {
         is_of_mpi_io: bool,
         work: impl FnOnce(&mut Recorder) -> Result<T, Halt> + Send,
     ) -> Result<Option<T>, Halt> {
-        self.with(|recorder| recorder.record(is_of_mpi_io, work))
+        self.with(|recorder| {
+            let outcome = recorder.record(is_of_mpi_io, work);
+            recorder.take_wish_for_image().then(|| self.0.notices.send(Notice::WantsImage));
+            outcome
+        })
     }
 
     pub fn is_installed(&self, path: &Path) -> bool {

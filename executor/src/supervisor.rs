@@ -53,6 +53,8 @@ pub enum Notice {
     FilesUnsure(String),
     /// It is about to change a file, for the first time in this incarnation.
     ChangesFiles,
+    /// The script has done something that a step may act on.
+    WantsImage,
     /// A later incarnation has its files.
     Fenced,
     /// It has begun, or ceased, to be blocked on its standard input.

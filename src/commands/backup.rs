@@ -34,7 +34,12 @@ pub fn back_up(Arguments { file, state }: Arguments) -> Outcome {
         ));
     }
     let made = cmde_dispatcher::back_up(&state, &file);
-    made.map(|()| 0).map_err(|error| {
+    for job in made.iter().flatten() {
+        say(format_args!(
+            "the dispatcher has lost some of the output of job {job}, so the backup lacks that too"
+        ));
+    }
+    made.map(|_| 0).map_err(|error| {
         error.context(format!(
             "cannot back up {}, and {} is as it was",
             state.display(),

@@ -2,7 +2,7 @@
 
 use cmde_protocol::status::JobStatus;
 
-use crate::support::{Cluster, Job, Scratch, kill, wait_for};
+use crate::support::{Cluster, Ended, Job, Scratch, kill, wait_for};
 
 #[test]
 fn a_slurm_script_runs_as_it_is() {
@@ -147,30 +147,87 @@ fn a_step_ends_with_its_srun_and_outlasts_a_slow_reader() {
     assert_eq!((script.wait().status, script.logs().stdout), (Some(0), "y\nend\n".into()));
 }
 
-#[test]
-fn a_script_does_not_act_twice_on_a_file_that_a_background_step_changes() {
-    // If the script has changed no file, its replay is only a slower script.
-    for (look, status) in [("cp restart copy", 125), ("cat restart > /dev/null", 0)] {
-        let scratch = Scratch::new();
-        let cluster = Cluster::start(&scratch, "--executors 1");
-        scratch.write("restart", "old\n");
-        let pause = |name| format!("until [ -e {name} ]; do sleep 0.02; done");
-        let [begun, turn, go] = ["__pycache__/begun", "turn", "__pycache__/go"].map(pause);
-        let code = format!(
-            "srun sh -c '{turn}; echo new > restart' & {begun}; {look}; echo looked; wait; {go}"
-        );
-        let script = cluster.submit("--checkpoint-every 1h --savepoint-every 1h --wrap", &[&code]);
-        let step = step_of(&cluster, "sh");
-        // The journal does not follow that directory, so the script's pauses are no looks.
-        std::fs::create_dir(scratch.path("__pycache__")).unwrap();
-        scratch.write("__pycache__/begun", "");
-        script.await_output("looked");
-        scratch.write("turn", "");
-        step.output();
-        kill(script.await_running().ranks[0].pid.unwrap());
-        script.until("the loss is known", |job| job.restarts > 0);
-        scratch.write("__pycache__/go", "");
-        script.wait().assert_failed(status, if status == 0 { "" } else { "restart" });
-        assert!(status == 0 || scratch.read("copy") == "old\n");
+/// The script does `before`, starts a step, and does `beside` while that runs. The step then does `deed`,
+/// and the script is killed when both are over. It has images only if it `is_saved`.
+fn kill_after_a_step(
+    scratch: &Scratch,
+    is_saved: bool,
+    [before, beside, deed]: [&str; 3],
+) -> Ended {
+    let cluster = Cluster::start(scratch, "--executors 1");
+    scratch.write("old", "old\n");
+    // The journal does not follow this directory, so the pauses are no looks.
+    std::fs::create_dir(scratch.path("__pycache__")).unwrap();
+    let [begun, turn, go] = ["begun", "turn", "go"]
+        .map(|name| format!("until [ -e __pycache__/{name} ]; do sleep 0.02; done"));
+    // No image can hold a socket.
+    let socket = if is_saved { ":" } else { "exec 9<> /dev/udp/127.0.0.1/9" };
+    let code = format!(
+        "#!/bin/bash\n{before}\nsrun sh -c ': > __pycache__/begun; {turn}; {deed}' &\n{begun}; {socket}; {beside}; echo done; wait; {go}"
+    );
+    scratch.write("job.sh", code);
+    let script = cluster.submit("--checkpoint-every 1h --savepoint-every 1h job.sh", &[]);
+    script.await_output("done");
+    scratch.write("__pycache__/turn", "");
+    step_of(&cluster, "sh").output();
+    if is_saved {
+        let changed = scratch.path("copy").metadata().unwrap().modified().unwrap();
+        let changed_ms = changed.duration_since(std::time::UNIX_EPOCH).unwrap().as_millis() as u64;
+        script.until("an image follows the change", |job| job.ranks[0].image_ms > Some(changed_ms));
     }
+    kill(script.await_running().ranks[0].pid.unwrap());
+    script.until("the loss is known", |job| job.restarts > 0);
+    scratch.write("__pycache__/go", "");
+    script.wait()
+}
+
+#[test]
+fn a_script_with_no_image_does_not_act_twice_beside_a_step() {
+    for (scenes, name, contents) in [
+        (["", "cp old copy", "echo new > old"], "copy", "old\n"),
+        (["cp old state", "cp state copy", "echo new > state"], "state", "new\n"),
+        (["", "chmod g+w old; cp old copy", "echo new > old"], "copy", "old\n"),
+        (
+            ["ln -s old latest", "cp latest copy", "echo new > new; ln -sfn new latest"],
+            "copy",
+            "old\n",
+        ),
+        (["exec 3< old", "cat <&3 > copy", "echo new > old"], "copy", "old\n"),
+        (["", "cp old state", "echo new > state"], "state", "new\n"),
+        (["", "echo pay > task", "cat task >> ledger; rm task"], "ledger", "pay\n"),
+    ] {
+        let scratch = Scratch::new();
+        kill_after_a_step(&scratch, false, scenes).assert_failed(125, "would be wrong");
+        assert_eq!(scratch.read(name), contents, "{scenes:?}");
+    }
+}
+
+#[test]
+fn a_script_goes_on_beside_a_step_that_cannot_tell_its_replay_from_its_first_run() {
+    for (is_saved, beside) in [
+        (false, "cat old > /dev/null"),
+        (false, "mkdir d; echo x > d/f; mv d e; cat e/f > copy"),
+        (true, "read line < old; echo $line >> copy"),
+    ] {
+        let scratch = Scratch::new();
+        let ended = kill_after_a_step(&scratch, is_saved, ["", beside, "echo new > old"]);
+        assert_eq!(ended.status, Some(0), "{beside}: {ended:?}");
+        assert!(!is_saved || scratch.read("copy") == "old\n");
+    }
+}
+
+#[test]
+fn a_script_fails_if_the_output_of_a_step_that_it_needs_again_is_lost() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "--executors 1");
+    let code = "srun seq 200000 > out; echo done; until [ -e go ]; do sleep 0.02; done";
+    scratch.write("job.sh", format!("#!/bin/bash\nexec 9<> /dev/udp/127.0.0.1/9\n{code}"));
+    let script = cluster.submit("job.sh", &[]);
+    script.await_output("done");
+    cluster.run("local stop cluster").output();
+    std::fs::remove_dir_all(scratch.path("cluster/state.db-output")).unwrap();
+    scratch.run("backup backup --state cluster").assert_failed(0, "the output of job 2");
+    scratch.go();
+    cluster.run("local start cluster").output();
+    script.wait().assert_failed(125, "has lost some of the output");
 }

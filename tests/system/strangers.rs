@@ -48,6 +48,27 @@ fn a_change_by_another_program_deep_in_a_large_write_is_not_undone() {
 }
 
 #[test]
+fn a_change_by_another_program_is_noticed_however_the_job_wrote_the_file() {
+    let patch = "printf X | dd of=table bs=1 seek=2000 conv=notrunc status=none";
+    for (work, other) in [
+        ("echo running > table", "echo X > table"),
+        ("seq 9999 > table; printf H | dd of=table conv=notrunc status=none", patch),
+        (
+            "{ echo head; seq 9999; } > table",
+            "printf X | dd of=table bs=1 seek=20000 conv=notrunc status=none",
+        ),
+        ("seq 9999 > table; echo end >> table", patch),
+        ("cp numbers table", patch),
+    ] {
+        let scratch = Scratch::new();
+        scratch.write("table", "earlier\n");
+        scratch.write("numbers", "1\n".repeat(9_999));
+        interleave(&scratch, work, other, ":").assert_failed(125, "table");
+        assert!(scratch.read("table").contains('X'), "{work}");
+    }
+}
+
+#[test]
 fn a_file_that_another_program_has_replaced_meanwhile_is_not_lost() {
     let scratch = Scratch::new();
     scratch.write("table", "head\n");

@@ -15,6 +15,7 @@ use crate::place::{attempt_of, present};
 use crate::plan::{Aliases, Contents, Plan};
 use crate::record::{Append, Entry, Header, Record};
 use crate::take_over::{is_current, locked};
+use crate::traces::{PAGE_BYTES, SAMPLES, Sample};
 use crate::{FileId, Found, Halt, Place, Point};
 
 /// A larger log is written anew only for so many later ones at once.
@@ -84,6 +85,11 @@ fn merge(
             // The appends that had to stay have been recorded again.
             own.0
                 .retain(|entry| !matches!(entry.record, Record::Removed(_) | Record::Appended(..)));
+            for entry in &mut own.0 {
+                if let Record::Put(.., checksums) = &mut entry.record {
+                    checksums.clear();
+                }
+            }
         }
         for (plan, is_of_mpi_io) in plans.iter_mut().zip([false, true]) {
             plan.add(interval, &own, &Aliases::default(), |entry| {
@@ -111,6 +117,7 @@ fn merge(
             && plans.iter().any(|plan| plan.files.get(id).is_some_and(|file| file.is_removed))
     };
     let (mut dropped, mut held) = (Vec::new(), BTreeMap::<u64, RangeSet<u64>>::new());
+    let mut samples_left = SAMPLES;
     for (plan, is_of_mpi_io) in plans.iter().zip([false, true]) {
         let mut add = |record| entries.push(Entry { is_of_mpi_io, record });
         plan.unfollowed.iter().for_each(|cause| add(Record::Unfollowed(cause.clone())));
@@ -140,6 +147,7 @@ fn merge(
         }
         for (&id, contents) in plan.files.iter().filter(|(id, _)| !has_gone(id)) {
             restate(id, contents, &mut held, &mut add)?;
+            restate_samples(id, contents, plan.samples(id), &mut samples_left, &mut add);
         }
     }
     entries.push(Entry { is_of_mpi_io: false, record: Record::Sealed });
@@ -195,6 +203,31 @@ fn restate(
     runs(id, contents)?.into_iter().for_each(|append| add(Record::Appended(id, append)));
     contents.is_removed.then(|| add(Record::Removed(id)));
     Ok(())
+}
+
+/// Ends the samples that earlier logs have of the bytes that were changed, and gives up to `left` new ones.
+fn restate_samples(
+    id: FileId,
+    contents: &Contents,
+    samples: Vec<(u64, Sample)>,
+    left: &mut usize,
+    add: &mut impl FnMut(Record),
+) {
+    let wrote = contents.wrote.values().flat_map(RangeSet::iter).cloned();
+    let cut = contents.truncated().map(|len| len..u64::MAX);
+    wrote.chain(cut).for_each(|bytes| add(Record::Put(id, bytes, Vec::new())));
+    let samples = &samples[..samples.len().min(*left)];
+    *left -= samples.len();
+    for row in samples.chunk_by(|(start, one), (next, _)| {
+        one.range(*start).end == *next && next % PAGE_BYTES == 0
+    }) {
+        let (first, (start, last)) = (row[0].0, row[row.len() - 1]);
+        add(Record::Put(
+            id,
+            first..last.range(start).end,
+            row.iter().map(|(_, sample)| sample.checksums).collect(),
+        ));
+    }
 }
 
 /// The file's appends, of which those that lie end to end are made one.

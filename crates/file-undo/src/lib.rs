@@ -59,6 +59,8 @@ pub enum Halt {
     Conflict(String),
     /// The files would not be those of any run with no fault. An older image may do.
     Unsure(String),
+    /// A script's step has acted on what a replay would not repeat. No older image would do.
+    Irrevocable(String),
     /// The journal cannot be written or read.
     Journal(io::Error),
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rangemap::{RangeMap, RangeSet};
 
@@ -13,7 +13,7 @@ use crate::attributes::{Aspect, Attributes};
 use crate::log::Interval;
 use crate::place::{Place, load, store};
 use crate::record::{Append, Entry, Record, Was};
-use crate::traces::Traces;
+use crate::traces::{Sample, Traces};
 use crate::{FileId, system};
 
 /// For each file that has been replaced by a copy, that copy.
@@ -98,7 +98,9 @@ pub struct Contents {
     pub wrote: BTreeMap<u32, RangeSet<u64>>,
     /// The lengths that it has been cut to, each of which may lie within an append.
     pub cuts: BTreeSet<u64>,
-    /// Each with its rank, and the stamp of the incarnation that has made it.
+    /// By rank, the least of those.
+    cut_by: BTreeMap<u32, u64>,
+    /// Each append with its rank, and the stamp of the incarnation that has made it.
     pub appends: Vec<(u32, u64, Append)>,
     pub left_from: Option<u64>,
     pub is_mapped: bool,
@@ -135,12 +137,16 @@ impl Plan {
         is_wanted: impl Fn(&Entry) -> bool,
     ) {
         let (rank, stamp) = (interval.place.rank, interval.header.stamp);
-        self.firsts.entry(rank).or_insert(interval.number);
-        if self.traces.get(&rank).is_none_or(|(last, _)| *last != stamp) {
-            self.traces.insert(rank, (stamp, Traces::default()));
+        let first = *self.firsts.entry(rank).or_insert(interval.number);
+        let (last, traces) = self.traces.entry(rank).or_default();
+        if std::mem::replace(last, stamp) != stamp {
+            // An undo has come between. If it went back as far as this one will, the samples stay: those
+            // bytes must be as they were before.
+            let undone_from = Some(interval.header.point.number).filter(|&number| number > first);
+            traces.forget_names_and_samples_from(undone_from.unwrap_or(u64::MAX));
         }
         for entry in entries.iter().filter(|entry| is_wanted(entry)) {
-            self.add_record((rank, stamp), &entry.record, *is_whole, aliases);
+            self.add_record(interval, &entry.record, *is_whole, aliases);
         }
         if !is_whole {
             self.traces.remove(&rank);
@@ -149,11 +155,12 @@ impl Plan {
 
     fn add_record(
         &mut self,
-        (rank, stamp): (u32, u64),
+        interval: &Interval,
         record: &Record,
         is_whole: bool,
         aliases: &Aliases,
     ) {
+        let (rank, stamp) = (interval.place.rank, interval.header.stamp);
         let mut wrote = |id, range: Range<u64>| {
             let contents = self.files.entry(aliases.newest(id)).or_default();
             contents.wrote.entry(rank).or_default().insert(range)
@@ -176,9 +183,12 @@ impl Plan {
                     (name.order, name.was) = (order, was);
                 }
             }
-            Record::Put(id, ref bytes, ref checksums) => {
-                self.traces.entry(rank).or_default().1.put(aliases.newest(id), bytes, checksums, 0)
-            }
+            Record::Put(id, ref bytes, ref checksums) => self
+                .traces
+                .entry(rank)
+                .or_default()
+                .1
+                .put(aliases.newest(id), bytes, checksums, interval.number),
             Record::Leaves(ref path, ref occupants) => {
                 self.traces.entry(rank).or_default().1.leave(path.as_ref(), occupants.clone(), 0)
             }
@@ -223,8 +233,18 @@ impl Plan {
             Record::Linked(id) => self.contents(id, aliases).is_linked = true,
             Record::LeftFrom(id, start) => lower(&mut self.contents(id, aliases).left_from, start),
             Record::Mapped(id) => self.contents(id, aliases).is_mapped = true,
-            Record::Truncated(id, len) => _ = self.contents(id, aliases).cuts.insert(len),
+            Record::Truncated(id, len) => {
+                let contents = self.contents(id, aliases);
+                contents.cuts.insert(len);
+                contents
+                    .cut_by
+                    .entry(rank)
+                    .and_modify(|least| *least = len.min(*least))
+                    .or_insert(len);
+            }
             Record::Appended(id, ref append) => {
+                let beyond = append.after..u64::MAX;
+                self.traces.entry(rank).or_default().1.put(aliases.newest(id), &beyond, &[], 0);
                 self.contents(id, aliases).appends.push((rank, stamp, append.clone()))
             }
             Record::Unfollowed(ref cause) => _ = self.unfollowed.get_or_insert(cause.clone()),
@@ -241,6 +261,41 @@ impl Plan {
             | Record::ChangedBesideStep
             | Record::Sealed => {}
         }
+    }
+
+    pub fn has_written(&self, path: &Path) -> bool {
+        self.files.values().any(|contents| contents.paths.contains(path))
+    }
+
+    pub fn has_changed(&self, path: &Path) -> bool {
+        self.names.contains_key(path) || self.has_written(path)
+    }
+
+    /// What each rank has last written to the file, in the pages that no other rank may have changed.
+    pub fn samples(&self, id: FileId) -> Vec<(u64, Sample)> {
+        let Some(contents) = self.files.get(&id).filter(|contents| !contents.is_mapped) else {
+            return Vec::new();
+        };
+        let mut samples = Vec::new();
+        for (rank, (_, traces)) in
+            contents.wrote.keys().filter_map(|rank| self.traces.get_key_value(rank))
+        {
+            let own = traces.samples(id, &(0..u64::MAX));
+            if own.is_empty() {
+                continue;
+            }
+            let cuts = contents.cut_by.iter().map(|(by, len)| (by, *len));
+            let ends =
+                cuts.chain(contents.appends.iter().map(|(by, _, append)| (by, append.after)));
+            let end =
+                ends.filter(|(by, _)| *by != rank).map(|(_, end)| end).min().unwrap_or(u64::MAX);
+            let others = contents.wrote.iter().filter(|(by, _)| *by != rank);
+            let others = RangeSet::from_iter(others.flat_map(|(_, wrote)| wrote.iter().cloned()));
+            let is_own = |range: Range<u64>| range.end <= end && !others.overlaps(&range);
+            let own = own.into_iter().map(|(start, sample, _)| (start, sample));
+            samples.extend(own.filter(|(start, sample)| is_own(sample.range(*start))));
+        }
+        samples
     }
 
     fn contents(&mut self, id: FileId, aliases: &Aliases) -> &mut Contents {

@@ -156,15 +156,20 @@ impl Was {
     }
 }
 
-/// Enough to tell whether what is under a name has changed: for a file, its length and its time.
+/// Enough to tell whether what is under a name has changed: a file's length and time, or a link's target.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Glance(Option<(u64, i64, i64)>);
 
 impl Glance {
     pub fn at(path: &Path) -> Self {
-        Self(fs::symlink_metadata(path).ok().map(|file| match file.is_file() {
-            true => (file.len(), file.mtime(), file.mtime_nsec()),
-            false => Default::default(),
+        Self(fs::symlink_metadata(path).ok().map(|found| match found.file_type() {
+            kind if kind.is_file() => (found.len(), found.mtime(), found.mtime_nsec()),
+            kind if kind.is_symlink() => (
+                xxh3_64(fs::read_link(path).unwrap_or_default().as_os_str().as_encoded_bytes()),
+                0,
+                0,
+            ),
+            _ => Default::default(),
         }))
     }
 

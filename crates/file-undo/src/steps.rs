@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::log::Log;
 use crate::plan::Plan;
@@ -18,8 +18,12 @@ pub struct Steps {
     asked: BTreeSet<u64>,
     /// Those whose end the script has not been told.
     running: BTreeSet<u64>,
+    /// What the script has last found under each name, in this interval.
+    seen: BTreeMap<PathBuf, Glance>,
     /// Whether the script has found something new since a step could last learn of it.
     has_looked: bool,
+    /// A step may act on what the script has done. With an image from after that, no replay has to repeat it.
+    wants_image: bool,
 }
 
 impl Steps {
@@ -39,7 +43,7 @@ impl Steps {
             && !self.running.contains(&ticket)
         {
             let cause = "its replay asks for another `srun` than the one that has run, which cannot be undone";
-            return Err(Halt::Unsure(cause.into()));
+            return Err(Halt::Irrevocable(cause.into()));
         }
         log.add(Record::Stepped(ticket))?;
         self.unasked.remove(&ticket);
@@ -53,25 +57,49 @@ impl Steps {
         self.running.remove(&ticket);
     }
 
-    pub fn note_look(&mut self, log: &mut Log, found: Record) -> io::Result<()> {
-        self.has_looked = true;
-        log.add(found)
+    pub fn begin_interval(&mut self) {
+        self.seen.clear();
     }
 
-    /// Before the script changes a file.
-    pub fn note_change(&mut self, log: &mut Log) -> io::Result<()> {
-        if self.has_looked && !self.running.is_empty() {
-            log.add(Record::ChangedBesideStep)?;
-            self.has_looked = false;
+    pub fn note_seen(&mut self, log: &mut Log, path: &Path, found: Glance) -> io::Result<()> {
+        if self.seen.get(path) != Some(&found) {
+            log.add(Record::Seen(path.into(), found.clone()))?;
+            self.seen.insert(path.into(), found);
+            self.has_looked = true;
         }
         Ok(())
     }
+
+    pub fn note_listed(
+        &mut self,
+        log: &mut Log,
+        directory: &Path,
+        found: Glance,
+    ) -> io::Result<()> {
+        self.has_looked = true;
+        log.add(Record::Listed(directory.into(), found))
+    }
+
+    /// Before the script changes a file. A step may take away a file that the script `names`.
+    pub fn note_change(&mut self, log: &mut Log, names: bool) -> io::Result<()> {
+        if (self.has_looked || names) && !self.running.is_empty() {
+            log.add(Record::ChangedBesideStep)?;
+            (self.has_looked, self.wants_image) = (false, true);
+        }
+        Ok(())
+    }
+
+    pub fn take_wish_for_image(&mut self) -> bool {
+        std::mem::take(&mut self.wants_image)
+    }
 }
 
-/// What a script first found, since its image and before the last thing that a step can have acted on.
+/// What a script has found and left since its image, up to the last thing that a step can have acted on.
 pub struct Findings<'a> {
-    names: BTreeMap<&'a Path, &'a Glance>,
-    listings: BTreeMap<&'a Path, &'a Glance>,
+    names: Vec<(&'a Path, &'a Glance)>,
+    listings: Vec<(&'a Path, &'a Glance)>,
+    /// The names that it has given to something, and has not changed since.
+    left: BTreeSet<&'a Path>,
     plan: &'a Plan,
 }
 
@@ -80,24 +108,42 @@ impl<'a> Findings<'a> {
         let records = Vec::from_iter(records);
         let is_seen_by_a_step =
             |record: &&Record| matches!(record, Record::Stepped(_) | Record::ChangedBesideStep);
-        let mut findings = Self { names: BTreeMap::new(), listings: BTreeMap::new(), plan };
-        for record in
-            records[..records.iter().rposition(is_seen_by_a_step).unwrap_or(0)].iter().rev()
-        {
+        let end = records.iter().rposition(is_seen_by_a_step).unwrap_or(0);
+        let (mut names, mut listings, mut left) = (Vec::new(), BTreeMap::new(), BTreeSet::new());
+        for (place, record) in records.into_iter().enumerate() {
             match record {
-                Record::Seen(path, found) => findings.names.insert(path.as_ref(), found),
-                Record::Listed(path, found) => findings.listings.insert(path.as_ref(), found),
-                _ => None,
-            };
+                Record::Seen(path, found) if place < end => names.push((path.as_ref(), found)),
+                Record::Listed(path, found) if place < end => {
+                    _ = listings.entry(path.as_ref()).or_insert(found)
+                }
+                Record::Leaves(path, occupants) if place < end && occupants.is_taken => {
+                    _ = left.insert(path.as_ref())
+                }
+                Record::Leaves(path, _) => _ = left.remove::<Path>(path.as_ref()),
+                _ => {}
+            }
         }
-        findings
+        // In a later interval, the script finds its own changes.
+        let mut known = BTreeSet::new();
+        names.retain(|&(path, _): &(&Path, _)| known.insert(path) || !plan.has_changed(path));
+        Self { names, listings: listings.into_iter().collect(), left, plan }
     }
 
-    /// Checks the files that the undo will not touch, so that a script which cannot go on keeps its own.
-    pub fn check_before_undo(&self) -> Result<(), Halt> {
-        for (&path, &found) in self.names.iter().filter(|(_, found)| ***found != Glance::ABSENT) {
+    /// Checks what the undo will not touch, so that a script which cannot go on keeps its own files. An
+    /// earlier undo has had to leave the names that are `hidden`.
+    pub fn check_before_undo(&self, hidden: impl Fn(&Path) -> bool) -> Result<(), Halt> {
+        if let Some(gone) = self.left.iter().find(|path| Glance::at(path) == Glance::ABSENT) {
+            return Err(changed(gone));
+        }
+        for &(path, found) in self.names.iter().filter(|(path, _)| !hidden(path)) {
             let id = Found::at(path)?.and_then(|now| now.id());
-            let is_undone = path.ancestors().any(|name| self.plan.names.contains_key(name))
+            let is_renamed = |name: &Path| {
+                self.plan
+                    .names
+                    .get(name)
+                    .is_some_and(|first| name != path || id.is_none() || first.was.id() != id)
+            };
+            let is_undone = path.ancestors().any(is_renamed)
                 || id.is_some_and(|id| self.plan.files.contains_key(&id));
             if !is_undone && Glance::at(path) != *found {
                 return Err(changed(path));
@@ -109,29 +155,26 @@ impl<'a> Findings<'a> {
     /// A replay that `has_listings` gets them from the log.
     pub fn check_after_undo(&self, left: &Left, has_listings: bool) -> Result<(), Halt> {
         let is_hidden = |path: &Path| left.names.contains_key(path.as_os_str());
-        let written = self.plan.files.values().flat_map(|contents| &contents.paths);
-        let undone = BTreeSet::from_iter(written.chain(self.plan.names.keys()).map(|path| &**path));
-        for (&path, &found) in &self.names {
+        for &(path, found) in &self.names {
             let now = if is_hidden(path) { Glance::ABSENT } else { Glance::at(path) };
             let has_appends =
                 left.files.values().any(|file| file.path == path && !file.appends.is_empty());
-            if now != *found
-                && !has_appends
-                && !(undone.contains(path) && now.has_the_length_of(found))
-            {
+            // Only its owner can give a file its time back.
+            let is_rewritten = || self.plan.has_written(path) && now.has_the_length_of(found);
+            if now != *found && !has_appends && !is_rewritten() {
                 return Err(changed(path));
             }
         }
         let differs =
-            |(path, found): &(&&Path, &&Glance)| Glance::of_listing(path, is_hidden) != ***found;
+            |(path, found): &&(&Path, &Glance)| Glance::of_listing(path, is_hidden) != **found;
         let listing = self.listings.iter().filter(|_| !has_listings).find(differs);
         listing.map_or(Ok(()), |(path, _)| Err(changed(path)))
     }
 }
 
 fn changed(path: &Path) -> Halt {
-    Halt::Unsure(format!(
-        "it has no image from after its last `srun`, and would use {} again, which has changed since",
+    Halt::Irrevocable(format!(
+        "it has no image from after what its `srun` may have acted on, and would use {} again, which has changed since",
         path.display()
     ))
 }

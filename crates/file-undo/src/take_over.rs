@@ -208,7 +208,7 @@ impl Taking<'_> {
             since_ms,
         };
         let findings = Findings::of(records(&own), &plan);
-        findings.check_before_undo()?;
+        findings.check_before_undo(|path| absent.contains_key(path.as_os_str()))?;
         let left = self.settle(undo.carry_out()?, absent.into_keys(), true)?;
         findings.check_after_undo(&left, false)?;
         match self.origin {
@@ -302,7 +302,7 @@ impl Taking<'_> {
         };
         let absent = header.absent.iter().filter(is_still_absent).map(|(path, _)| path.clone());
         let findings = Findings::of(records(&entries), &plan);
-        findings.check_before_undo()?;
+        findings.check_before_undo(|path| header.absent.contains_key(path.as_os_str()))?;
         beginning.left = self.settle(undo.carry_out()?, absent, false)?;
         findings.check_after_undo(&beginning.left, true)?;
         Ok(beginning)

@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 use crate::{FileId, identity, system};
 
 /// A write is sampled page by page, since a kill can cut it short between any two.
-const PAGE_BYTES: u64 = 4096;
-/// A recorder forgets its samples at this many, which is 2 GiB of whole pages. Its log keeps them.
-const SAMPLES: usize = 1 << 19;
+pub const PAGE_BYTES: u64 = 4096;
+/// A recorder remembers at most this many samples, and a merged log keeps as many: 2 GiB of whole pages.
+pub const SAMPLES: usize = 1 << 19;
 /// At this many, names are forgotten.
 const NAMES: usize = 200_000;
 /// So many of the rank's own files may be racing for one name.
@@ -60,7 +60,7 @@ pub struct Sample {
 
 impl Sample {
     /// `now` are the bytes in its place. Zeros are nobody's.
-    fn is_overwritten(&self, now: &[u8]) -> bool {
+    pub fn is_overwritten(&self, now: &[u8]) -> bool {
         !self.checksums.contains(&crc32fast::hash(now)) && now.iter().any(|&byte| byte != 0)
     }
 
@@ -69,9 +69,7 @@ impl Sample {
     }
 
     pub fn is_overwritten_in(&self, file: &File, start: u64) -> io::Result<bool> {
-        let range = self.range(start);
-        Ok(self.is_overwritten(&system::read(file, range.clone())?)
-            && file.metadata()?.len() >= range.end)
+        Ok(self.is_overwritten(&system::read(file, self.range(start))?))
     }
 }
 
@@ -79,6 +77,8 @@ impl Sample {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Occupants {
     pub known: Vec<u64>,
+    /// Whether the rank's last call was to put something there.
+    pub is_taken: bool,
     /// The rank has made something there, which had no identity yet.
     pub is_open: bool,
 }
@@ -93,7 +93,6 @@ impl Occupants {
 #[derive(Default)]
 pub struct Traces {
     samples: BTreeMap<(FileId, u64), (Sample, u64)>,
-    has_forgotten_samples: bool,
     names: BTreeMap<PathBuf, (Occupants, u64)>,
 }
 
@@ -118,12 +117,16 @@ impl Traces {
         }
     }
 
-    /// Keeps a recorder's samples within their limit. Returns whether its log may have others.
-    pub fn limit_samples(&mut self) -> bool {
+    /// For a recorder, whose log keeps them.
+    pub fn limit_samples(&mut self) {
         if self.samples.len() >= SAMPLES {
-            (self.samples, self.has_forgotten_samples) = (BTreeMap::new(), true);
+            self.samples.clear();
         }
-        self.has_forgotten_samples
+    }
+
+    pub fn forget_names_and_samples_from(&mut self, interval: u64) {
+        self.samples.retain(|_, (_, since)| *since < interval);
+        self.names.clear();
     }
 
     pub fn name(&self, path: &Path) -> Option<&(Occupants, u64)> {
@@ -134,7 +137,11 @@ impl Traces {
     pub fn after(&self, path: &Path, new: Option<u64>, is_open: bool) -> io::Result<Occupants> {
         let earlier = self.names.get(path).into_iter().flat_map(|(occupants, _)| &occupants.known);
         let known = new.into_iter().chain(identity::of(path)?).chain(earlier.copied());
-        Ok(Occupants { known: known.take(RIVALS).collect(), is_open })
+        Ok(Occupants {
+            known: known.take(RIVALS).collect(),
+            is_taken: is_open || new.is_some(),
+            is_open,
+        })
     }
 
     pub fn leave(&mut self, path: &Path, occupants: Occupants, interval: u64) {

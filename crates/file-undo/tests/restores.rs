@@ -452,3 +452,30 @@ fn restart_files_that_replace_one_another_do_not_pile_up() {
     let files = job.journal.join("0").read_dir().unwrap().count();
     assert!(files < 12, "{files} files");
 }
+
+#[test]
+fn another_programs_change_is_noticed_after_an_undo_a_merge_and_among_ranks() {
+    for (kills, images) in [(1, 0), (0, 6), (0, 0)] {
+        let mut job = Job::new(2, false);
+        let (path, mut recorders) =
+            (job.work.join("a"), [0, 1].map(|rank| job.start(rank, Origin::Start)));
+        for (rank, recorder) in (0..).zip(&mut recorders) {
+            recorder
+                .record(false, |recorder| write(recorder, &path, rank * 8192, &[1; 8192]))
+                .unwrap();
+            (0..images).for_each(|_| _ = image(recorder, None, &[]));
+        }
+        for _ in 0..kills {
+            job.begin_attempt();
+            (0..2).for_each(|rank| drop(job.start(rank, Origin::Start)));
+        }
+        File::options().write(true).open(&path).unwrap().write_all_at(b"X", 5000).unwrap();
+        job.begin_attempt();
+        let halt = job.try_start(0, Origin::Start).err();
+        assert!(
+            matches!(&halt, Some(Halt::Unsure(cause)) if cause.contains("overwritten by another")),
+            "{kills} kills, {images} images: {halt:?}"
+        );
+        assert_eq!(fs::read(&path).unwrap()[5000], b'X');
+    }
+}

@@ -22,7 +22,7 @@ const PAGE_BYTES: u64 = 4096;
 /// Few paths are longer, so one small read is usually enough.
 const USUAL_PATH_BYTES: u64 = 256;
 /// Linux writes no more in one call.
-const MOST_BYTES: u64 = 0x7fff_f000;
+pub const MOST_BYTES: u64 = 0x7fff_f000;
 
 /// By the id that the listener's process sees.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -102,6 +102,18 @@ impl Caller {
             words.rev().find_map(|word| word.parse().ok())
         };
         Ok(keys.map(|key| number(key).unwrap_or(0)))
+    }
+
+    /// False if the thread has ended, or sleeps in a call that is no write.
+    pub fn may_be_writing(self) -> bool {
+        use libc::{
+            SYS_copy_file_range, SYS_pwritev2, SYS_sendfile, SYS_splice, SYS_write, SYS_writev,
+        };
+        let writes =
+            [SYS_write, SYS_writev, SYS_pwritev2, SYS_sendfile, SYS_splice, SYS_copy_file_range];
+        // A thread that runs has a word there, and no number.
+        let call = self.text("syscall").map(|text| text.split_whitespace().next().map(str::parse));
+        call.is_ok_and(|call| !matches!(call, Some(Ok(number)) if !writes.contains(&number)))
     }
 
     pub fn read_into(self, address: u64, bytes: &mut [u8]) -> io::Result<()> {

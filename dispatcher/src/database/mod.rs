@@ -8,8 +8,6 @@ mod segments;
 mod staging;
 mod timeline;
 
-use std::io;
-use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
 use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -177,7 +175,7 @@ impl Database {
             let level = if changes.iter().all(can_wait) { "NORMAL" } else { "FULL" };
             self.connection.pragma_update(None, "synchronous", level)?;
         }
-        let extents = self.output.write_floods(changes)?;
+        let extents = self.output.write_floods(changes);
         let transaction = self.connection.transaction()?;
         let run =
             |sql, values: &[&dyn rusqlite::ToSql]| transaction.prepare_cached(sql)?.execute(values);
@@ -297,9 +295,6 @@ pub fn is_out_of_room(error: &anyhow::Error) -> bool {
     let code = error.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error_code);
     // A quota, or the growth of the log's index, shows as a plain failure to write.
     matches!(code, Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure))
-        || error
-            .downcast_ref::<io::Error>()
-            .is_some_and(|error| matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge))
 }
 
 #[cfg(test)]

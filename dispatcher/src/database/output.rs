@@ -1,6 +1,6 @@
 //! Jobs' output: a row for each text, which holds the text or says where it is in a segment.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
 
@@ -11,9 +11,9 @@ use cmde_protocol::limits::KIB;
 use cmde_protocol::terminal::Stream;
 use rusqlite::{Connection, Row, params};
 
-use super::key;
 use super::recent::Recent;
 use super::segments::{Extent, Segments};
+use super::{id_of, key};
 use crate::machine::Change;
 
 /// What version 2 of the state has added to the table.
@@ -42,8 +42,8 @@ impl OutputStore {
         Self { segments, recent: Recent::default(), may_have_unused_segments: true }
     }
 
-    /// Before the transaction of these changes.
-    pub fn write_floods(&mut self, changes: &[Change]) -> Result<Extents> {
+    /// Before the transaction of these changes. What cannot be written to a segment stays in its row.
+    pub fn write_floods(&mut self, changes: &[Change]) -> Extents {
         let mut by_job = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
         for change in changes {
             if let Change::Output { job, offset, text, .. } = change {
@@ -53,10 +53,12 @@ impl OutputStore {
         let mut extents = Extents::new();
         for (job, (keys, texts)) in by_job {
             if texts.iter().map(|text| text.len()).sum::<usize>() >= FLOOD_BYTES {
-                extents.extend(keys.into_iter().zip(self.segments.write(job, &texts)?));
+                extents.extend(
+                    keys.into_iter().zip(self.segments.write(job, &texts).unwrap_or_default()),
+                );
             }
         }
-        Ok(extents)
+        extents
     }
 
     /// After the transaction of these changes.
@@ -110,7 +112,10 @@ impl OutputStore {
         let mut rows = statement.query(bounds)?;
         while let Some(row) = rows.next()? {
             let is_stdout = row.get::<_, u8>("stream")? == Stream::Stdout as u8;
-            let text = text_of(row, &self.segments)?;
+            let text = match extent_of(row)? {
+                Some(extent) => self.segments.read(extent)?,
+                None => row.get::<_, Vec<u8>>("text")?.into(),
+            };
             bytes += text.len();
             output.push((if is_stdout { Stream::Stdout } else { Stream::Stderr }, text));
             if bytes >= enough_bytes {
@@ -143,27 +148,33 @@ pub fn insert(
     )
 }
 
-fn text_of(row: &Row, segments: &Segments) -> Result<Bytes> {
-    let Some(segment) = row.get("segment")? else {
-        return Ok(row.get::<_, Vec<u8>>("text")?.into());
-    };
+fn extent_of(row: &Row) -> rusqlite::Result<Option<Extent>> {
+    let Some(segment) = row.get("segment")? else { return Ok(None) };
     let (start, len, checksum) = (row.get("start")?, row.get("len")?, row.get("checksum")?);
-    Ok(segments.read(Extent { segment, start, len, checksum })?)
+    Ok(Some(Extent { segment, start, len, checksum }))
 }
 
-/// Makes a copy of the database at `original` whole, by moving every text into its row.
-pub fn take_in_segments(copy: &mut Connection, original: &Path) -> Result<()> {
+/// Makes a copy of the database at `original` whole, by moving every text into its row. Returns the jobs
+/// that have lost some of their output, as they have in the copy.
+pub fn take_in_segments(copy: &mut Connection, original: &Path) -> Result<BTreeSet<JobId>> {
     let (segments, transaction) = (Segments::beside(original, false), copy.transaction()?);
-    let next = "SELECT rowid, * FROM output WHERE segment IS NOT NULL LIMIT 1";
-    let text =
-        |row: &Row| Ok::<_, anyhow::Error>((row.get::<_, i64>(0)?, text_of(row, &segments)?));
-    loop {
-        let found = transaction.prepare_cached(next)?.query_and_then([], text)?.next();
-        let Some((row, text)) = found.transpose()? else { break };
+    let rows =
+        "SELECT rowid, job, segment, start, len, checksum FROM output WHERE segment IS NOT NULL";
+    let row = |row: &Row| Ok((row.get::<_, i64>(0)?, id_of(row.get(1)?), extent_of(row)?));
+    let rows = transaction.prepare(rows)?.query_map([], row)?.collect::<Result<Vec<_>, _>>()?;
+    let mut damaged = BTreeSet::new();
+    for (row, job, extent) in rows {
         let update = "UPDATE output SET text = ?, segment = NULL WHERE rowid = ?";
-        transaction.prepare_cached(update)?.execute(params![&text[..], row])?;
+        match extent.map(|extent| segments.read(extent)).transpose() {
+            Ok(text) => {
+                _ = transaction.prepare_cached(update)?.execute(params![text.as_deref(), row])?
+            }
+            Err(error) if error.is_for_good() => _ = damaged.insert(job),
+            Err(error) => return Err(error.into()),
+        }
     }
-    Ok(transaction.commit()?)
+    transaction.commit()?;
+    Ok(damaged)
 }
 
 #[cfg(test)]

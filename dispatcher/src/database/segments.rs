@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, DirBuilder, File};
 use std::io;
+use std::io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 
@@ -33,6 +34,13 @@ pub struct Extent {
 pub struct LostOutput {
     path: PathBuf,
     cause: io::Error,
+}
+
+impl LostOutput {
+    /// If not, the cause may pass, as a lack of descriptors does.
+    pub fn is_for_good(&self) -> bool {
+        matches!(self.cause.kind(), NotFound | UnexpectedEof | InvalidData)
+    }
 }
 
 pub struct Segments {
@@ -108,7 +116,7 @@ impl Segments {
         let read = File::open(&path).and_then(|file| file.read_exact_at(&mut text, extent.start));
         let checked = read.and_then(|()| match crc32fast::hash(&text) == extent.checksum {
             true => Ok(text.into()),
-            false => Err(io::Error::other("its checksum is wrong")),
+            false => Err(io::Error::new(InvalidData, "its checksum is wrong")),
         });
         checked.map_err(|cause| LostOutput { path, cause })
     }

@@ -88,6 +88,13 @@ impl Dispatcher {
         Err(reason)
     }
 
+    /// The output that one of the script's `srun`s has asked for cannot be read.
+    pub fn handle_lost_output_of_step(&mut self, script: Life, cause: String) {
+        if let Some((id, _)) = self.jobs.current(script) {
+            self.conclude(id, Outcome::GAVE_UP, format!("{cause}; submit the script again"));
+        }
+    }
+
     fn begin_step(
         &mut self,
         script: JobId,

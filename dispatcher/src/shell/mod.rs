@@ -163,6 +163,7 @@ impl Shell {
             if !std::mem::replace(&mut has_warned, true) {
                 tracing::warn!("{notice}");
             }
+            self.database.sweep_output();
             let retry_at = Instant::now() + FULL_DISK_RETRY;
             loop {
                 untold
@@ -227,18 +228,25 @@ impl Shell {
                 }
                 Send::Update { link, job, output, hidden, mut update, revision, step } => {
                     let read = self.database.output(job, output.clone(), hidden, UPDATE_BYTES);
-                    let outcome = unless_lost(read)?.map(|read| {
-                        (update.output, update.next_output) = read;
-                        update.exit_code.take_if(|_| update.next_output < output.end);
-                        update
-                    });
-                    match (step, outcome) {
-                        (None, Ok(update)) => {
-                            self.hub.send(link, client::Reply::Update(update, revision))
+                    (update.output, update.next_output) = match (unless_lost(read)?, step) {
+                        (Ok(read), _) => read,
+                        (Err(lost), None) => {
+                            self.hub.send(link, client::Reply::Failed(lost.to_string()));
+                            continue;
                         }
-                        (None, Err(cause)) => self.hub.send(link, client::Reply::Failed(cause)),
-                        (Some((life, ticket, serial)), outcome) => {
-                            let answer = Answer { ticket, serial, outcome };
+                        // An `srun` repeats its question.
+                        (Err(lost), Some((script, ..))) => {
+                            lost.is_for_good().then(|| {
+                                self.machine.handle_lost_output_of_step(script, lost.to_string())
+                            });
+                            continue;
+                        }
+                    };
+                    update.exit_code.take_if(|_| update.next_output < output.end);
+                    match step {
+                        None => self.hub.send(link, client::Reply::Update(update, revision)),
+                        Some((life, ticket, serial)) => {
+                            let answer = Answer { ticket, serial, outcome: Ok(update) };
                             self.hub.send(link, Order::Step(life, Box::new(answer)))
                         }
                     }
@@ -247,8 +255,12 @@ impl Shell {
                     let read = self.database.output(page.job, output.clone(), 0..0, PAGE_BYTES);
                     (page.output, page.next_offset) = match unless_lost(read)? {
                         Ok(read) => read,
-                        Err(cause) => {
-                            self.machine.handle_lost_output(page.job, cause);
+                        Err(lost) => {
+                            match lost.is_for_good() {
+                                true => self.machine.handle_lost_output(page.job, lost.to_string()),
+                                // The page is sent again on the next link.
+                                false => self.hub.reset(link),
+                            }
                             continue;
                         }
                     };
@@ -280,7 +292,7 @@ impl Shell {
     }
 }
 
-/// The loss of a segment concerns only the reader of that output, who is told the cause.
-fn unless_lost<T>(read: Result<T>) -> Result<Result<T, String>> {
-    read.map(Ok).or_else(|error| Ok(Err(error.downcast::<LostOutput>()?.to_string())))
+/// The loss of a segment concerns only the reader of that output.
+fn unless_lost<T>(read: Result<T>) -> Result<Result<T, LostOutput>> {
+    read.map(Ok).or_else(|error| Ok(Err(error.downcast()?)))
 }

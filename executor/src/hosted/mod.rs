@@ -195,6 +195,7 @@ impl Hosted {
             }
             Notice::Warning(warning) => machine.warn(warning),
             Notice::ChangesFiles => machine.tell(RankReport::ChangesFiles),
+            Notice::WantsImage => machine.want_a_fresh_image(),
             Notice::AwaitsInput(is_awaited) => machine.set_awaits_input(is_awaited),
             Notice::Fenced => self.process.iter_mut().for_each(|process| process.kill(false)),
             Notice::Chunk(pieces) => machine.handle_chunk(pieces),

@@ -124,6 +124,10 @@ impl RankMachine {
         self.images.want(1);
     }
 
+    pub fn want_a_fresh_image(&mut self) {
+        self.images.want_a_fresh_one();
+    }
+
     pub fn set_mean_life(&mut self, ms: u64) {
         self.images.schedule.mean_life_ms = ms;
     }

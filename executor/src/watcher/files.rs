@@ -10,7 +10,7 @@ use std::path::{Component, Path, PathBuf};
 
 use cmde_file_undo::{Aspect, Found, Halt, PageChecksums, Recorder, Target, Verdict};
 use cmde_mailbox::Gate;
-use cmde_syscalls::{Call, Caller, Data, Name, Opening, Reply, Route};
+use cmde_syscalls::{Call, Caller, Data, MOST_BYTES, Name, Opening, Reply, Route};
 use nix::libc;
 use rustix::fs::{Mode, OFlags};
 
@@ -356,18 +356,24 @@ impl FileCalls {
                     (address != 0).then(|| caller.read::<u64>(address)).transpose()
                 };
                 // Programs ask for far more than there is.
-                let source = Found::of(caller.file(from.0)?)?;
+                let file = caller.file(from.0)?;
+                let source = Found::of(&file)?;
                 let read = offset(from)?
                     .map_or_else(|| caller.opening(from.0).map(|opening| opening.position), Ok)?;
-                let len = if source.id().is_some() && source.len > 0 {
-                    len.min(source.len.saturating_sub(read))
+                let is_regular = source.id().is_some() && source.len > 0;
+                let len = if is_regular {
+                    len.min(source.len.saturating_sub(read)).min(MOST_BYTES)
                 } else {
                     len
                 };
                 let bytes =
                     self.writes.reach(caller, written.id, opening.position, offset(to)?, len);
+                let checksums = (is_regular && bytes.end - bytes.start == len).then(|| {
+                    self.writes.page_checksums_of_copy(&file, read..read + len, bytes.start).ok()
+                });
+                let checksums = checksums.flatten().unwrap_or_default();
                 self.change(caller, &written, |recorder, target| {
-                    recorder.write_unseen(target, bytes)
+                    recorder.write(target, bytes, &checksums)
                 })
             }
             Call::MapShared { descriptor, offset, len } => {

@@ -273,7 +273,7 @@ pub fn notice_of(rank: Rank, halt: Halt) -> Notice {
     match halt {
         Halt::Fenced => Notice::Fenced,
         Halt::Behind { cause, .. } | Halt::Conflict(cause) => Notice::FileConflict(cause),
-        Halt::Unsure(cause) => {
+        Halt::Unsure(cause) | Halt::Irrevocable(cause) => {
             Notice::FilesUnsure(format!("the files of rank {rank} would be wrong: {cause}"))
         }
         Halt::Journal(error) => Notice::FilesUnsure(format!(

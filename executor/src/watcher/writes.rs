@@ -1,7 +1,10 @@
 //! Where a write will land, and checksums of its bytes, which are still in the caller's memory.
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 
 use cmde_file_undo::{Digest, FileId, PageChecksums};
 use cmde_syscalls::Caller;
@@ -35,7 +38,7 @@ impl Writes {
             return offset..offset.saturating_add(len);
         }
         self.unlanded
-            .retain(|&(other, id, _)| other != caller && (id != file || other.path("").exists()));
+            .retain(|&(other, id, _)| other != caller && (id != file || other.may_be_writing()));
         self.unlanded.drain(..self.unlanded.len().saturating_sub(UNLANDED));
         self.unlanded.push((caller, file, len));
         let own = self.unlanded.iter().filter(|(_, id, _)| *id == file);
@@ -53,6 +56,23 @@ impl Writes {
         self.read(caller, parts, |bytes| checksums.add(bytes))
             .map(|()| checksums)
             .unwrap_or_default()
+    }
+
+    /// For a copy of these bytes of `source`, which may be opened by `O_PATH`.
+    pub fn page_checksums_of_copy(
+        &mut self,
+        source: &File,
+        bytes: Range<u64>,
+        offset: u64,
+    ) -> io::Result<PageChecksums> {
+        let source = File::open(format!("/proc/self/fd/{}", source.as_raw_fd()))?;
+        let mut checksums = PageChecksums::from_offset(offset);
+        for start in bytes.clone().step_by(BLOCK_BYTES as usize) {
+            self.block.resize(BLOCK_BYTES.min(bytes.end - start) as usize, 0);
+            source.read_exact_at(&mut self.block, start)?;
+            checksums.add(&self.block);
+        }
+        Ok(checksums)
     }
 
     fn read(

@@ -138,6 +138,7 @@ impl Recorder {
         let path = Path::new(path);
         if !self.settings.is_used_by_all(path) {
             self.uses.note(&mut self.log, Key::name(path), Use::Look, path)?;
+            reads.then(|| self.note_seen(path)).transpose()?;
         }
         let Some(file) = reach(path)? else { return Ok(()) };
         let found = Found::of(&file)?;
@@ -195,6 +196,7 @@ impl Recorder {
         let (used, changes) = (self.uses.end_interval(), std::mem::take(&mut self.changes));
         let (remarks, unsynced) =
             (std::mem::take(&mut self.remarks), std::mem::take(&mut self.unsynced));
+        self.steps.begin_interval();
         let syncs = earlier.durability > Durability::Nothing && !unsynced.is_empty();
         let begun = self
             .carry_over(&header.open)

@@ -9,28 +9,38 @@ use super::{ABSENT, Recorder, STATUS, Verdict};
 use crate::claim::{MPI_IO, Use};
 use crate::claims::Key;
 use crate::identity::reach;
-use crate::record::{Glance, Record};
+use crate::record::Glance;
 use crate::{Found, Halt, Kind};
 
 impl Recorder {
     /// The directories and symbolic links on the way to a name.
     pub fn pass(&mut self, through: &[PathBuf]) -> Result<(), Halt> {
-        let mut own = through.iter().filter(|path| !self.settings.is_used_by_all(path));
-        own.try_for_each(|path| self.uses.hold(&mut self.log, Key::name(path), Use::Read, path))
+        for path in through {
+            if !self.settings.is_used_by_all(path) {
+                self.uses.hold(&mut self.log, Key::name(path), Use::Read, path)?;
+                self.note_seen(path)?;
+            }
+        }
+        Ok(())
     }
 
     /// Returns false if the name is to be taken for absent.
     pub(super) fn look_up(&mut self, path: &Path) -> Result<bool, Halt> {
-        if self.settings.is_used_by_all(path) {
-            return Ok(!self.leftovers.is_absent(&self.uses.claims, path)?);
+        if !self.settings.is_used_by_all(path) {
+            self.uses.note(&mut self.log, Key::name(path), Use::Look, path)?;
+            self.note_seen(path)?;
         }
-        let is_first = self.uses.note(&mut self.log, Key::name(path), Use::Look, path)?.is_first;
-        let is_absent = self.leftovers.is_absent(&self.uses.claims, path)?;
-        if is_first && self.settings.is_script {
-            let glance = if is_absent { Glance::ABSENT } else { Glance::at(path) };
-            self.steps.note_look(&mut self.log, Record::Seen(path.into(), glance))?;
+        Ok(!self.leftovers.is_absent(&self.uses.claims, path)?)
+    }
+
+    /// Records what a script finds under a name, unless that is its own work.
+    pub(super) fn note_seen(&mut self, path: &Path) -> Result<(), Halt> {
+        if self.settings.is_script && !self.unsynced.contains(path) {
+            let is_absent = self.leftovers.is_absent(&self.uses.claims, path)?;
+            let found = if is_absent { Glance::ABSENT } else { Glance::at(path) };
+            self.steps.note_seen(&mut self.log, path, found)?;
         }
-        Ok(!is_absent)
+        Ok(())
     }
 
     pub fn look(&mut self, path: &Path) -> Result<Verdict, Halt> {
@@ -84,8 +94,11 @@ impl Recorder {
         let noted = self.uses.note(&mut self.log, key, Use::Look, directory)?;
         if noted.is_first && self.settings.is_script {
             let is_hidden = |path: &Path| self.leftovers.absent.contains_key(path.as_os_str());
-            let listed = Record::Listed(directory.into(), Glance::of_listing(directory, is_hidden));
-            self.steps.note_look(&mut self.log, listed)?;
+            self.steps.note_listed(
+                &mut self.log,
+                directory,
+                Glance::of_listing(directory, is_hidden),
+            )?;
         }
         let hidden = self.leftovers.absent_in(&self.uses.claims, directory)?;
         let (log, claim) = (&mut self.log, &noted.before);

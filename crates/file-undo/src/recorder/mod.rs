@@ -208,6 +208,11 @@ impl Recorder {
         self.steps.note_end(ticket);
     }
 
+    /// Whether the rank has done something since the last call of this that an image should soon cover.
+    pub fn take_wish_for_image(&mut self) -> bool {
+        self.steps.take_wish_for_image()
+    }
+
     /// A processor time or the like: `live`, unless an earlier incarnation has had its own.
     pub fn reading(&mut self, kind: &[u8], live: &[u8]) -> Result<Vec<u8>, Halt> {
         let key = Key::of(READING, kind);
@@ -218,7 +223,7 @@ impl Recorder {
     }
 
     fn note_change(&mut self, path: &Path) -> Result<(), Halt> {
-        self.steps.note_change(&mut self.log)?;
+        self.steps.note_change(&mut self.log, false)?;
         if self.unsynced.contains(path) {
             return Ok(());
         }

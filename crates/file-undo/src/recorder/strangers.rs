@@ -30,16 +30,30 @@ impl Recorder {
         bytes: Range<u64>,
         after: &PageChecksums,
     ) -> Result<(), Halt> {
-        let has_forgotten = self.traces.limit_samples();
+        self.traces.limit_samples();
         let (id, earlier) = (target.id, self.traces.samples(target.id, &bytes));
         let is_seen = !self.log.is_of_mpi_io && !self.mapped.contains(&id);
         let after = if is_seen { &after.checksums[..] } else { &[] };
         let reads = !earlier.is_empty() || (!after.is_empty() && bytes.start < target.len);
         let file = reads.then(|| File::open(place_of(target.file)).ok()).flatten();
+        let mut spared = Vec::new();
         if let (Some(file), Some(path)) = (&file, target.path) {
             for (start, sample, since) in &earlier {
-                if sample.is_overwritten_in(file, *start)? {
+                let (range, now) =
+                    (sample.range(*start), system::read(file, sample.range(*start))?);
+                if sample.is_overwritten(&now) {
                     self.note_stranger(Key::contents(id), path, *since)?;
+                } else if is_seen && crc32fast::hash(&now) == sample.checksums[1] {
+                    // The earlier write has landed, and those of its bytes that this one spares stay sampled.
+                    for part in [range.start..bytes.start, bytes.end..range.end]
+                        .into_iter()
+                        .filter(|part| !part.is_empty())
+                    {
+                        let checksum = crc32fast::hash(
+                            &now[(part.start - start) as usize..(part.end - start) as usize],
+                        );
+                        spared.push((part, vec![[checksum; 2]], *since));
+                    }
                 }
             }
         }
@@ -51,9 +65,11 @@ impl Recorder {
         }
         let before = before.checksums.into_iter().chain(repeat(0));
         let checksums = Vec::from_iter(before.zip(after).map(|(before, &after)| [before, after]));
-        if !checksums.is_empty() || !earlier.is_empty() || has_forgotten {
-            self.log.add(Record::Put(id, bytes.clone(), checksums.clone()))?;
-            self.traces.put(id, &bytes, &checksums, self.log.number);
+        for (bytes, checksums, since) in
+            [(bytes, checksums, self.log.number)].into_iter().chain(spared)
+        {
+            self.traces.put(id, &bytes, &checksums, since);
+            self.log.defer(Record::Put(id, bytes, checksums));
         }
         Ok(())
     }
@@ -73,6 +89,7 @@ impl Recorder {
         let new = source.map(identity::of).transpose()?.flatten();
         let occupants = self.traces.after(path, new, makes)?;
         self.log.add(Record::Leaves(path.into(), occupants.clone()))?;
+        self.steps.note_change(&mut self.log, occupants.is_taken)?;
         self.traces.leave(path, occupants, self.log.number);
         Ok(())
     }

@@ -67,7 +67,7 @@ impl<'a> Judged<'a> {
         path: &Path,
         label: &Path,
         is_new: bool,
-        samples: &[(u64, Sample, u64)],
+        samples: &[(u64, Sample)],
     ) -> Result<Self, Halt> {
         let mut judged = Self {
             place,
@@ -152,8 +152,8 @@ impl<'a> Judged<'a> {
         Ok(())
     }
 
-    fn is_overwritten(&self, file: &File, samples: &[(u64, Sample, u64)]) -> io::Result<bool> {
-        for (start, sample, _) in samples {
+    fn is_overwritten(&self, file: &File, samples: &[(u64, Sample)]) -> io::Result<bool> {
+        for (start, sample) in samples {
             // An undo that was cut short may have put the earlier bytes back.
             let range = sample.range(*start);
             if sample.is_overwritten_in(file, *start)?

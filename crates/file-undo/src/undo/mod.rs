@@ -18,7 +18,6 @@ use crate::attributes::{Attributes, set_mode};
 use crate::place::{listed, present};
 use crate::plan::{Aliases, Contents, Plan};
 use crate::record::{Left, Was};
-use crate::traces::Sample;
 use crate::{FileId, Found, Halt, Kind, Place, identity, system};
 
 /// So much of the job's directory is searched for a file's other names.
@@ -101,7 +100,7 @@ impl<'a> Undo<'a> {
                     let label =
                         whereabouts.names.first().map(|path| &**path).or(wanted).unwrap_or(path);
                     self.check_mappers(id, contents, label)?;
-                    let samples = self.samples(id, contents);
+                    let samples = self.plan.samples(id);
                     let verdict = Judged::of(self.place, contents, path, label, is_new, &samples)?;
                     judged.insert(id, verdict);
                 }
@@ -209,16 +208,6 @@ impl<'a> Undo<'a> {
             }
         }
         Ok(strangers)
-    }
-
-    /// Of what the job has last written to the file, if one rank alone has, and in one way.
-    fn samples(&self, id: FileId, contents: &Contents) -> Vec<(u64, Sample, u64)> {
-        let is_plain = contents.wrote.len() == 1
-            && !contents.is_mapped
-            && (contents.truncated().is_none() || contents.appends.is_empty());
-        let rank = contents.wrote.keys().next().filter(|_| is_plain);
-        let traces = rank.and_then(|rank| self.plan.traces.get(rank));
-        traces.map_or_else(Vec::new, |(_, traces)| traces.samples(id, &(0..u64::MAX)))
     }
 
     fn id_at(&self, path: &Path) -> io::Result<Option<FileId>> {
