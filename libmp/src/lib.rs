@@ -1,38 +1,25 @@
-//! MPI inside a rank.
+//! MPI inside a rank, in four layers. Each imports only those before it.
 //!
-//! [`engine`] decides, with no I/O: it numbers, matches, logs and replays. `session` joins it to the
-//! mailbox and blocks, and `progress` runs background work meanwhile. The chapters of the standard
-//! are written on those, each in a module, all in safe Rust. `c` is the face that programs call, with
-//! MPICH's binary interface. The `cmde` binary builds this crate a second time, with
-//! `--cfg cmde_exports`, to make `libmpi.so.12`.
+//! 1. [`engine`] decides, with no I/O: it numbers, matches, logs and replays.
+//! 2. `sys` wraps what Linux, libc and the processor offer.
+//! 3. `mpi` has the chapters of the standard, in types of its own.
+//! 4. [`abi`] has the faces that programs call, which convert to and from those types.
+//!
+//! The `cmde` binary builds this crate a second time, with `--cfg cmde_exports`, to make
+//! `libmpi.so.12`. Other builds export nothing, so each export has `#[allow(dead_code)]`. That makes it
+//! a root for the lint, which then reports whatever no export reaches.
 //!
 //! This crate is internal to cmde. Rust programs use `cmde-mpi`.
 
-// Nothing calls the C face unless it is exported.
-#![cfg_attr(not(cmde_exports), allow(dead_code))]
+pub mod engine;
 
 #[macro_use]
-mod error;
+mod mpi;
 
-pub mod abi;
-mod attribute;
 #[allow(unsafe_code)]
-mod c;
-mod collective;
-mod communicator;
-mod datatype;
-pub mod engine;
-mod environment;
-mod file;
-mod handle;
-mod info;
-mod one_sided;
-mod operation;
-mod point_to_point;
-mod progress;
-mod request;
-mod session;
-mod state;
-mod topology;
+mod sys;
 
-pub use c::header::header;
+#[allow(unsafe_code)]
+pub mod abi;
+
+pub use abi::mpich::header;

@@ -1,6 +1,6 @@
 //! Calls that every rank of a communicator makes together.
 
-use cmde_libmp::abi::{MPI_MAX, MPI_MIN, MPI_PROD, MPI_SUM};
+use cmde_libmp::abi::mpich::{MPI_MAX, MPI_MIN, MPI_PROD, MPI_SUM};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Deref;
 
-use cmde_libmp::abi::{MPI_COMM_NULL, MPI_COMM_WORLD, MPI_UNDEFINED};
+use cmde_libmp::abi::mpich::{MPI_COMM_NULL, MPI_COMM_WORLD, MPI_UNDEFINED};
 
 use crate::library::{self, int};
 use crate::{Error, Result};

@@ -1,6 +1,6 @@
 //! The types that slices may be sent as.
 
-use cmde_libmp::abi::*;
+use cmde_libmp::abi::mpich::*;
 
 mod sealed {
     pub trait Sealed: bytemuck::Pod {

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 
-use cmde_libmp::abi::{self, MPI_MAX_ERROR_STRING, MPI_REQUEST_NULL, MPI_SUCCESS};
+use cmde_libmp::abi::mpich::{self, MPI_MAX_ERROR_STRING, MPI_REQUEST_NULL, MPI_SUCCESS};
 
 use crate::{Element, Error, Result};
 
@@ -60,7 +60,7 @@ functions! {
     fn is_finalized(flag: &mut i32) { call!(MPI_Finalized(flag)) }
     fn finalize() { call!(MPI_Finalize()) }
     fn abort(comm: i32, code: i32) { call!(MPI_Abort(comm, code)) }
-    fn return_errors(comm: i32) { call!(MPI_Comm_set_errhandler(comm, abi::MPI_ERRORS_RETURN)) }
+    fn return_errors(comm: i32) { call!(MPI_Comm_set_errhandler(comm, mpich::MPI_ERRORS_RETURN)) }
     fn rank(comm: i32, rank: &mut i32) { call!(MPI_Comm_rank(comm, rank)) }
     fn size(comm: i32, size: &mut i32) { call!(MPI_Comm_size(comm, size)) }
     fn split(comm: i32, colour: i32, key: i32, made: &mut i32) { call!(MPI_Comm_split(comm, colour, key, made)) }
@@ -76,18 +76,18 @@ functions! {
         call!(MPI_Send(data.as_ptr(), int(data.len())?, T::DATATYPE, to, tag, comm))
     }
 
-    fn receive<T>(data: &mut [T], from: i32, tag: i32, comm: i32, status: &mut abi::Status) {
+    fn receive<T>(data: &mut [T], from: i32, tag: i32, comm: i32, status: &mut mpich::Status) {
         call!(MPI_Recv(data.as_mut_ptr(), int(data.len())?, T::DATATYPE, from, tag, comm, status))
     }
 
-    fn exchange<T>(sent: &[T], to: i32, received: &mut [T], from: i32, tag: i32, comm: i32, status: &mut abi::Status) {
+    fn exchange<T>(sent: &[T], to: i32, received: &mut [T], from: i32, tag: i32, comm: i32, status: &mut mpich::Status) {
         let (sent_count, count) = (int(sent.len())?, int(received.len())?);
         call!(MPI_Sendrecv(sent.as_ptr(), sent_count, T::DATATYPE, to, tag, received.as_mut_ptr(), count, T::DATATYPE, from, tag, comm, status))
     }
 
-    fn probe(from: i32, tag: i32, comm: i32, status: &mut abi::Status) { call!(MPI_Probe(from, tag, comm, status)) }
+    fn probe(from: i32, tag: i32, comm: i32, status: &mut mpich::Status) { call!(MPI_Probe(from, tag, comm, status)) }
 
-    fn try_probe(from: i32, tag: i32, comm: i32, flag: &mut i32, status: &mut abi::Status) {
+    fn try_probe(from: i32, tag: i32, comm: i32, flag: &mut i32, status: &mut mpich::Status) {
         call!(MPI_Iprobe(from, tag, comm, flag, status))
     }
 
@@ -181,14 +181,14 @@ impl<T: Element> Posted<T> {
     }
 
     pub fn is_complete(&self) -> Result<bool> {
-        let (mut flag, mut status) = (0, abi::Status::default());
+        let (mut flag, mut status) = (0, mpich::Status::default());
         // SAFETY: both are writable.
         unsafe { call!(MPI_Request_get_status(self.request, &raw mut flag, &raw mut status)) }?;
         Ok(flag != 0)
     }
 
     /// Waits for one of `all`, and returns its place. `None` if none is active.
-    pub fn wait_any(all: &mut [&mut Self], status: &mut abi::Status) -> Result<Option<usize>> {
+    pub fn wait_any(all: &mut [&mut Self], status: &mut mpich::Status) -> Result<Option<usize>> {
         let (mut requests, mut place): (Vec<i32>, i32) =
             (all.iter().map(|posted| posted.request).collect(), 0);
         // SAFETY: the array has that length.
@@ -199,7 +199,7 @@ impl<T: Element> Posted<T> {
         outcome.map(|()| usize::try_from(place).ok())
     }
 
-    pub fn wait(&mut self, status: &mut abi::Status) -> Result {
+    pub fn wait(&mut self, status: &mut mpich::Status) -> Result {
         // SAFETY: both are writable.
         unsafe { call!(MPI_Wait(&raw mut self.request, status)) }
     }
@@ -212,7 +212,7 @@ impl<T: Element> Posted<T> {
     fn cancel(&mut self) -> Result {
         // SAFETY: the request is writable.
         unsafe { call!(MPI_Cancel(&raw mut self.request)) }?;
-        self.wait(&mut abi::Status::default())
+        self.wait(&mut mpich::Status::default())
     }
 }
 

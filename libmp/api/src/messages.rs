@@ -1,6 +1,6 @@
 //! Messages from one rank to another. A source or tag of `None` takes any.
 
-use cmde_libmp::abi::{self, MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_PROC_NULL};
+use cmde_libmp::abi::mpich::{self, MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_PROC_NULL};
 use cmde_protocol::codec;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -17,8 +17,8 @@ pub struct Status {
     pub bytes: usize,
 }
 
-fn status_of(call: impl FnOnce(&mut abi::Status) -> Result) -> Result<Status> {
-    let mut status = abi::Status::default();
+fn status_of(call: impl FnOnce(&mut mpich::Status) -> Result) -> Result<Status> {
+    let mut status = mpich::Status::default();
     call(&mut status)?;
     Ok(Status {
         source: status.source as usize,
@@ -68,7 +68,7 @@ impl Communicator {
             from?,
             int(tag as usize)?,
             self.handle,
-            &mut abi::Status::default(),
+            &mut mpich::Status::default(),
         )
     }
 

@@ -1,0 +1,125 @@
+//! What other languages need: converting handles and statuses, and the private entry points and
+//! variables through which MPICH's Fortran and C++ libraries run.
+
+use std::sync::atomic::{AtomicI32, AtomicUsize};
+
+use super::prelude::*;
+use crate::mpi::attribute;
+use crate::mpi::communicator::sessions::MpiSession;
+use crate::mpi::environment::errhandler::{self, Errhandler as Handler};
+use crate::mpi::file::File;
+use crate::mpi::one_sided::Window;
+use crate::mpi::operation::Operation;
+use crate::mpi::request::generalized;
+
+macro_rules! variables {
+    ($($name:ident: $type:ty = $value:expr;)*) => {$(
+        #[cfg_attr(cmde_exports, unsafe(no_mangle))]
+        #[allow(dead_code, non_upper_case_globals)]
+        static $name: $type = $value;
+    )*};
+}
+
+// The Fortran library compares with these, and sets the first two.
+variables! {
+    MPI_F_STATUS_IGNORE: AtomicUsize = AtomicUsize::new(0);
+    MPI_F_STATUSES_IGNORE: AtomicUsize = AtomicUsize::new(0);
+    MPIR_F08_MPI_STATUS_IGNORE_OBJ: [AtomicI32; 5] = [const { AtomicI32::new(0) }; 5];
+    MPIR_F08_MPI_STATUSES_IGNORE_OBJ: [AtomicI32; 5] = [const { AtomicI32::new(0) }; 5];
+    MPI_F08_STATUS_IGNORE: Writable = Writable::new(MPIR_F08_MPI_STATUS_IGNORE_OBJ.as_ptr().cast_mut());
+    MPI_F08_STATUSES_IGNORE: Writable = Writable::new(MPIR_F08_MPI_STATUSES_IGNORE_OBJ.as_ptr().cast_mut());
+    MPI_T_PVAR_ALL_HANDLES: AtomicUsize = AtomicUsize::new(0);
+    MPIR_fortran_true: AtomicI32 = AtomicI32::new(1);
+    MPIR_fortran_false: AtomicI32 = AtomicI32::new(0);
+}
+
+type Writable = std::sync::atomic::AtomicPtr<AtomicI32>;
+
+/// A handle is the same number in every language.
+macro_rules! conversions {
+    ($all:ident: $($kind:ty as $c:literal: $to_fortran:ident $to_c:ident;)*) => {$(
+        unlocked! { $all:
+            $to_fortran(handle: Handle<$kind>) -> i32 as "MPI_Fint" = handle.value() as i32;
+            $to_c(handle: Fint) -> Handle<$kind> as $c = Handle::new(handle.0);
+        }
+    )*};
+}
+
+/// `kind` is the sort of value that the calling language has.
+macro_rules! attributes {
+    ($all:ident: $($kind:ty: $set:ident $get:ident;)*) => {$(
+        functions! { $all, mpi, Initialized:
+            $set(owner: Valid<$kind>, keyval: i32, value: Opaque, kind: i32) = attribute::set(mpi, &owner, keyval, value, kind)?;
+            $get(owner: Valid<$kind>, keyval: i32, value: PointerOut, flag: Out<i32>, kind: i32)
+                = attribute::get(mpi, &owner, keyval, kind)?.map(|found| value.set(Opaque(found))).is_some() => flag;
+        }
+    )*};
+}
+
+macro_rules! errhandlers {
+    ($all:ident: $($kind:ty: $create:ident;)*) => {$(
+        functions! { $all, mpi, Always:
+            $create(function: AnyFunction, destructor: AnyFunction, state: Opaque, errhandler: New<Handler>)
+                = errhandler::create::<$kind>(UserHandler::new(function, Some(Closure::new(destructor, state)))?) => errhandler;
+        }
+    )*};
+}
+
+pub fn list(all: &mut Vec<Prototype>) {
+    conversions! { all:
+        Communicator as "MPI_Comm": MPI_Comm_c2f MPI_Comm_f2c;
+        Datatype as "MPI_Datatype": MPI_Type_c2f MPI_Type_f2c;
+        crate::mpi::communicator::group::Group as "MPI_Group": MPI_Group_c2f MPI_Group_f2c;
+        crate::mpi::request::Request as "MPI_Request": MPI_Request_c2f MPI_Request_f2c;
+        crate::mpi::point_to_point::probes::Message as "MPI_Message": MPI_Message_c2f MPI_Message_f2c;
+        Operation as "MPI_Op": MPI_Op_c2f MPI_Op_f2c;
+        Info as "MPI_Info": MPI_Info_c2f MPI_Info_f2c;
+        Handler as "MPI_Errhandler": MPI_Errhandler_c2f MPI_Errhandler_f2c;
+        Window as "MPI_Win": MPI_Win_c2f MPI_Win_f2c;
+        File as "MPI_File": MPI_File_c2f MPI_File_f2c;
+        MpiSession as "MPI_Session": MPI_Session_c2f MPI_Session_f2c;
+    }
+    attributes! { all:
+        Communicator: MPII_Comm_set_attr MPII_Comm_get_attr;
+        Datatype: MPII_Type_set_attr MPII_Type_get_attr;
+        Window: MPII_Win_set_attr MPII_Win_get_attr;
+    }
+    errhandlers! { all:
+        Communicator: MPIX_Comm_create_errhandler_x;
+        Window: MPIX_Win_create_errhandler_x;
+        File: MPIX_File_create_errhandler_x;
+        MpiSession: MPIX_Session_create_errhandler_x;
+    }
+    functions! { all, mpi, Always:
+        // A status has one layout in every language.
+        MPI_Status_c2f(from: In<Status>, to: Out<Fint>) = to.as_status().set(from.get());
+        MPI_Status_f2c(from: In<Fint>, to: Out<Status>) = to.set(from.as_status().get());
+        MPI_Status_c2f08(from: In<Status>, to: Out<Status08>) = to.as_status().set(from.get());
+        MPI_Status_f082c(from: In<Status08>, to: Out<Status>) = to.set(from.as_status().get());
+        MPI_Status_f2f08(from: In<Fint>, to: Out<Status08>) = to.as_status().set(from.as_status().get());
+        MPI_Status_f082f(from: In<Status08>, to: Out<Fint>) = to.as_status().set(from.as_status().get());
+
+        MPII_Keyval_set_proxy(keyval: i32, copy: AnyFunction, delete: AnyFunction)
+            = mpi.keys.get(keyval)?.functions.iter().for_each(|functions| functions.proxies.set(Some([copy, delete])));
+        MPII_Grequest_set_lang_f77(request: Request) = generalized::get(mpi, request)?.1.functions.is_fortran.set(true);
+        MPII_Op_set_cxx(op: Valid<Operation>, proxy: AnyFunction) = if let Operation::User { function, .. } = &**op {
+            function.proxy.set(proxy);
+        };
+        MPII_Errhandler_set_cxx(errhandler: Errhandler, proxy: AnyFunction) = if let Handler::User(handler, _) = &**errhandler {
+            handler.proxy.set(proxy);
+        };
+        MPIX_Op_create_x(function: AnyFunction, destructor: AnyFunction, commute: i32, state: Opaque, op: Out<Op>)
+            = Operation::user(UserOperation::new(function, Manner::Closure(Closure::new(destructor, state)))?, commute) => op;
+        MPIX_GPU_query_support(gpu: i32, is_supported: Out<i32>) = false => is_supported;
+
+        // -1 says that this is not the standard ABI of MPI 5.
+        MPI_Abi_get_version(major: Out<i32>, minor: Out<i32>) = (-1i32, -1i32) => (major, minor);
+        MPI_Abi_get_info(info: New<Info>) = Handle::null() => info;
+        MPI_Abi_get_fortran_info(info: New<Info>) = Handle::null() => info;
+    }
+    unlocked! { all:
+        MPIX_Query_cuda_support() -> i32 as "int" = 0;
+        MPIX_Query_hip_support() -> i32 as "int" = 0;
+        MPIX_Query_ze_support() -> i32 as "int" = 0;
+    }
+}

@@ -1,0 +1,107 @@
+use std::sync::atomic::Ordering::Acquire;
+
+use super::prelude::*;
+use crate::abi::glibc::clocks;
+use crate::mpi::communicator::sessions::MpiSession;
+use crate::mpi::environment::errhandler::{self, Blame};
+use crate::mpi::environment::{self, codes};
+use crate::mpi::file::{self, File};
+use crate::mpi::one_sided::Window;
+use crate::sys::memory;
+
+type NewErrhandler = New<errhandler::Errhandler>;
+
+/// For a call that takes no lock unless it fails.
+fn tell(function: &str, place: Out<i32>, value: impl Into<i32>) -> i32 {
+    match place.set_if_valid(value.into()) {
+        Ok(()) => MPI_SUCCESS,
+        Err(error) => runtime::call(function, When::Always, &|_| Err(error.clone()), &|_| None),
+    }
+}
+
+macro_rules! errhandlers {
+    ($all:ident: $($kind:ty, $function:ty: $create:ident $($set:ident $get:ident)? $(, $call:ident)?;)*) => {$(
+        functions! { $all, mpi, Always:
+            $create(function: $function, errhandler: NewErrhandler)
+                = errhandler::create::<$kind>(UserHandler::new(function, None)?) => errhandler;
+        }
+        functions! { $all, mpi, Initialized:
+            $(
+                $set(owner: Valid<$kind>, errhandler: Errhandler) = errhandler::set(&owner, errhandler)?;
+                $get(owner: Valid<$kind>, errhandler: NewErrhandler) = errhandler::get(mpi, &owner) => errhandler;
+            )?
+            $($call(owner: Valid<$kind>, code: i32) = errhandler::call(mpi, stringify!($call), Blame::of(&owner), code);)?
+        }
+    )*};
+}
+
+pub fn list(all: &mut Vec<Prototype>) {
+    unlocked! { all:
+        MPI_Wtime() -> f64 as "double" = clocks::wtime();
+        MPI_Wtick() -> f64 as "double" = 1e-9;
+        MPI_Initialized(flag: Out<i32>) -> i32 as "int" = tell("MPI_Initialized", flag, runtime::INITIALIZED.load(Acquire));
+        MPI_Finalized(flag: Out<i32>) -> i32 as "int" = tell("MPI_Finalized", flag, runtime::FINALIZED.load(Acquire));
+        MPI_Query_thread(level: Out<i32>) -> i32 as "int" = tell("MPI_Query_thread", level, environment::thread_level());
+        MPI_Is_thread_main(flag: Out<i32>) -> i32 as "int" = tell("MPI_Is_thread_main", flag, runtime::is_logged_thread());
+        MPI_Abort(_comm: Comm, code: i32) -> i32 as "int" = runtime::abort(code);
+        MPI_Pcontrol(_level: Variadic) -> i32 as "int" = MPI_SUCCESS;
+    }
+    errhandlers! { all:
+        Communicator, CommHandler:
+            MPI_Comm_create_errhandler MPI_Comm_set_errhandler MPI_Comm_get_errhandler, MPI_Comm_call_errhandler;
+        Communicator, CommHandler: MPI_Errhandler_create MPI_Errhandler_set MPI_Errhandler_get;
+        Window, WinHandler: MPI_Win_create_errhandler MPI_Win_set_errhandler MPI_Win_get_errhandler, MPI_Win_call_errhandler;
+        MpiSession, SessionHandler:
+            MPI_Session_create_errhandler MPI_Session_set_errhandler MPI_Session_get_errhandler, MPI_Session_call_errhandler;
+        File, FileHandler: MPI_File_create_errhandler;
+    }
+    functions! { all, mpi, Initialized:
+        MPI_Finalize() = environment::finalize(mpi)?;
+        MPI_Get_processor_name(name: Text, length: Out<i32>)
+            = name.set(&environment::processor_name(mpi), MPI_MAX_PROCESSOR_NAME as usize)? => length;
+        MPI_Get_hw_resource_info(info: New<Info>) = Info::default() => info;
+        MPI_File_set_errhandler(file: Handle<File>, errhandler: Errhandler) = file::set_errhandler(mpi, file, errhandler)?;
+        MPI_File_get_errhandler(file: Handle<File>, errhandler: NewErrhandler) = file::get_errhandler(mpi, file)? => errhandler;
+        MPI_File_call_errhandler(file: Handle<File>, code: i32) = {
+            let blame = Blame { handle: file.value(), errhandler: file::get_errhandler(mpi, file)? };
+            errhandler::call(mpi, "MPI_File_call_errhandler", Some(blame), code)
+        };
+    }
+    functions! { all, mpi, Always:
+        MPI_Init(argc: List<Int>, argv: WordLists) = environment::initialize(mpi, MPI_THREAD_SINGLE).map(drop)?;
+        MPI_Init_thread(argc: List<Int>, argv: WordLists, required: i32, provided: Out<i32>)
+            = environment::initialize(mpi, required)? => provided;
+        MPI_Get_version(version: Out<i32>, subversion: Out<i32>) = (MPI_VERSION, MPI_SUBVERSION) => (version, subversion);
+        MPI_Get_library_version(version: Text, length: Out<i32>)
+            = version.set(environment::LIBRARY_VERSION.as_bytes(), MPI_MAX_LIBRARY_VERSION_STRING as usize)? => length;
+        MPI_Alloc_mem(size: Aint, info: Hints, base: PointerOut) = memory::allocate(size, false)? => base;
+        MPI_Free_mem(base: Output) = memory::free(base);
+
+        MPI_Errhandler_free(errhandler: Freed<errhandler::Errhandler>) = mpi.errhandlers.free_any(errhandler.get())? => errhandler;
+        MPI_Error_class(code: i32, errorclass: Out<i32>) = mpi.codes.borrow().class(code)? => errorclass;
+        MPI_Error_string(code: i32, string: Text, length: Out<i32>)
+            = string.set(&mpi.codes.borrow().string(code)?, MPI_MAX_ERROR_STRING as usize)? => length;
+        MPI_Add_error_class(errorclass: Out<i32>) = codes::add(mpi, None)? => errorclass;
+        MPI_Add_error_code(errorclass: i32, code: Out<i32>) = codes::add(mpi, Some(errorclass))? => code;
+        MPI_Add_error_string(code: i32, string: Str) = mpi.codes.borrow_mut().set_meaning(code, Some(string))?;
+        MPI_Remove_error_class(errorclass: i32) = codes::remove(mpi, errorclass, true)?;
+        MPI_Remove_error_code(code: i32) = codes::remove(mpi, code, false)?;
+        MPI_Remove_error_string(code: i32) = mpi.codes.borrow_mut().set_meaning(code, None)?;
+
+        MPI_Info_create(info: New<Info>) = Info::default() => info;
+        MPI_Info_create_env(argc: i32, argv: Words, info: New<Info>) = environment::description(mpi) => info;
+        MPI_Info_dup(info: Valid<Info>, copy: New<Info>) = Info::clone(&info) => copy;
+        MPI_Info_free(info: Freed<Info>) = mpi.infos.free(info.get())? => info;
+        MPI_Info_set(info: Valid<Info>, key: Str, value: Str) = info.set(key, value)?;
+        MPI_Info_delete(info: Valid<Info>, key: Str) = info.delete(&key)?;
+        MPI_Info_get(info: Valid<Info>, key: Str, length: i32, value: Text, flag: Out<i32>)
+            = info.copy_out(&key, length, value)? => flag;
+        MPI_Info_get_string(info: Valid<Info>, key: Str, length: InOut<i32>, value: Text, flag: Out<i32>)
+            = info.copy_out_with_length(&key, length, value)? => flag;
+        MPI_Info_get_valuelen(info: Valid<Info>, key: Str, length: Out<i32>, flag: Out<i32>)
+            = info.get(&key)?.map(|value| length.set(value.len() as i32)).is_some() => flag;
+        MPI_Info_get_nkeys(info: Valid<Info>, count: Out<i32>) = info.keys() => count;
+        MPI_Info_get_nthkey(info: Valid<Info>, n: i32, key: Text)
+            = key.set(&info.nth_key(n)?, MPI_MAX_INFO_KEY as usize + 1).map(drop)?;
+    }
+}

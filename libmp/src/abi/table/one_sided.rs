@@ -1,0 +1,82 @@
+use super::prelude::*;
+use crate::mpi::communicator::group;
+use crate::mpi::one_sided::access::{Change, Place, access, requested};
+use crate::mpi::one_sided::{self, Window, epochs};
+use crate::sys::memory::Address;
+
+/// A line gives an access, and the names of its plain form and of the one with a request.
+macro_rules! accesses {
+    ($all:ident, $mpi:ident, $win:ident: $($plain:ident $requested:ident($($parameter:ident: $type:ty),*) = $access:expr;)*) => {$(
+        functions! { $all, $mpi, Initialized:
+            $plain[both]($($parameter: $type,)* $win: Win) = drop($access?);
+            $requested[both]($($parameter: $type,)* $win: Win, request: Out<Request>)
+                = requested($mpi, &$win, $access?) => request;
+        }
+    )*};
+}
+
+pub fn list(all: &mut Vec<Prototype>) {
+    accesses! { all, mpi, win:
+        MPI_Put MPI_Rput(buf: Input, count: N, datatype: Type, rank: i32, disp: Aint, target_count: N, target_type: Type)
+            = access(mpi, &win, Place(rank, disp, target_count, target_type), Change::Replace(Given(buf, count, datatype)), None);
+        MPI_Get MPI_Rget(buf: Output, count: N, datatype: Type, rank: i32, disp: Aint, target_count: N, target_type: Type)
+            = access(mpi, &win, Place(rank, disp, target_count, target_type), Change::None, Some(Given(buf, count, datatype)));
+        MPI_Accumulate MPI_Raccumulate(
+            buf: Input, count: N, datatype: Type, rank: i32, disp: Aint, target_count: N, target_type: Type, op: Op
+        ) = access(
+            mpi, &win, Place(rank, disp, target_count, target_type), Change::Combine(Given(buf, count, datatype), op), None
+        );
+        MPI_Get_accumulate MPI_Rget_accumulate(
+            buf: Input, count: N, datatype: Type, result: Output, result_count: N, result_type: Type,
+            rank: i32, disp: Aint, target_count: N, target_type: Type, op: Op
+        ) = access(
+            mpi, &win, Place(rank, disp, target_count, target_type), Change::Combine(Given(buf, count, datatype), op),
+            Some(Given(result, result_count, result_type))
+        );
+    }
+    functions! { all, mpi, Initialized:
+        MPI_Fetch_and_op(buf: Input, result: Output, datatype: Type, rank: i32, disp: Aint, op: Op, win: Win) = {
+            let change = Change::Combine(Given(buf, 1, datatype), op);
+            drop(access(mpi, &win, Place(rank, disp, 1, datatype), change, Some(Given(result, 1, datatype)))?)
+        };
+        MPI_Compare_and_swap(buf: Input, compared: Input, result: Output, datatype: Type, rank: i32, disp: Aint, win: Win) = {
+            let change = Change::SwapIfEqual { compared: Given(compared, 1, datatype), stored: Given(buf, 1, datatype) };
+            drop(access(mpi, &win, Place(rank, disp, 1, datatype), change, Some(Given(result, 1, datatype)))?)
+        };
+
+        MPI_Win_create[both](base: Output, size: Aint, unit: D, info: Hints, comm: Comm, win: New<Window>)
+            = one_sided::create(mpi, MPI_WIN_FLAVOR_CREATE, (base, size, unit), hints(mpi, info)?, &comm)?.1 => win;
+        MPI_Win_allocate[both](size: Aint, unit: D, info: Hints, comm: Comm, base: PointerOut, win: New<Window>)
+            = one_sided::create(mpi, MPI_WIN_FLAVOR_ALLOCATE, (Address::NULL, size, unit), hints(mpi, info)?, &comm)?
+            => (base, win);
+        MPI_Win_allocate_shared[both](size: Aint, unit: D, info: Hints, comm: Comm, base: PointerOut, win: New<Window>)
+            = one_sided::create(mpi, MPI_WIN_FLAVOR_SHARED, (Address::NULL, size, unit), hints(mpi, info)?, &comm)?
+            => (base, win);
+        MPI_Win_create_dynamic(info: Hints, comm: Comm, win: New<Window>)
+            = one_sided::create(mpi, MPI_WIN_FLAVOR_DYNAMIC, (Address::NULL, 0, 1), hints(mpi, info)?, &comm)?.1 => win;
+        MPI_Win_shared_query[both](win: Win, rank: i32, size: Out<Aint>, unit: Out<D>, base: PointerOut)
+            = win.shared_part(rank)? => (size, unit, base);
+        MPI_Win_attach(win: Win, base: Output, size: Aint) = win.attach(base, size)?;
+        MPI_Win_detach(win: Win, base: Input) = win.detach(base)?;
+        MPI_Win_free(win: Freed<Window>) = one_sided::free(mpi, win.get())? => win;
+        MPI_Win_get_group(win: Win, group: New<group::Group>) = win.communicator.local.clone() => group;
+        MPI_Win_set_info(win: Win, info: Hints) = win.hints.add_all(hints(mpi, info)?)?;
+        MPI_Win_get_info(win: Win, info: New<Info>) = win.hints.clone() => info;
+
+        MPI_Win_fence(assertion: i32, win: Win) = win.fence(mpi, assertion)?;
+        MPI_Win_post(group: Group, assertion: i32, win: Win) = win.post(mpi, &group, assertion)?;
+        MPI_Win_start(group: Group, assertion: i32, win: Win) = win.start(mpi, group, assertion)?;
+        MPI_Win_complete(win: Win) = win.complete(mpi)?;
+        MPI_Win_wait(win: Win) = win.end_exposure(mpi, true).map(drop)?;
+        MPI_Win_test(win: Win, flag: Out<i32>) = win.end_exposure(mpi, false)? => flag;
+        MPI_Win_lock(lock_type: i32, rank: i32, assertion: i32, win: Win) = win.lock(mpi, lock_type, rank, assertion)?;
+        MPI_Win_lock_all(assertion: i32, win: Win) = win.lock_all(mpi, assertion)?;
+        MPI_Win_unlock(rank: i32, win: Win) = win.unlock(mpi, Some(rank))?;
+        MPI_Win_unlock_all(win: Win) = win.unlock(mpi, None)?;
+        MPI_Win_flush(rank: i32, win: Win) = win.flush(mpi, Some(rank), false)?;
+        MPI_Win_flush_all(win: Win) = win.flush(mpi, None, false)?;
+        MPI_Win_flush_local(rank: i32, win: Win) = win.flush(mpi, Some(rank), true)?;
+        MPI_Win_flush_local_all(win: Win) = win.flush(mpi, None, true)?;
+        MPI_Win_sync(win: Win) = epochs::sync(mpi);
+    }
+}

@@ -1,0 +1,92 @@
+//! Functions that are exported only so that programs build and load. Each fails with an error that
+//! names it.
+
+use super::prelude::*;
+use crate::mpi::error::{Error, Result};
+
+fn unsupported() -> Error {
+    Error::new(
+        MPI_ERR_UNSUPPORTED_OPERATION,
+        "cmde does not have this function; its manual lists what is missing",
+    )
+}
+
+fn refuse() -> Result {
+    Err(unsupported())
+}
+
+/// The tool interface returns its errors, and calls no handler.
+fn decline(function: &str) -> i32 {
+    let remember = |mpi: Mpi| {
+        mpi.codes.borrow_mut().remember(function, &unsupported());
+        Ok(())
+    };
+    runtime::call(function, When::Always, &remember, &|_| None);
+    MPI_ERR_UNSUPPORTED_OPERATION
+}
+
+pub fn list(all: &mut Vec<Prototype>) {
+    // Dynamic processes. Strings that the call would read are not looked at.
+    functions! { all, mpi, Always:
+        MPI_Open_port(info: Hints, port: Text) = refuse()?;
+        MPI_Close_port(port: Unread) = refuse()?;
+        MPI_Comm_accept(port: Unread, info: Hints, root: i32, comm: Comm, made: New<Communicator>) = refuse()?;
+        MPI_Comm_connect(port: Unread, info: Hints, root: i32, comm: Comm, made: New<Communicator>) = refuse()?;
+        MPI_Comm_join(socket: i32, made: New<Communicator>) = refuse()?;
+        MPI_Publish_name(service: Unread, info: Hints, port: Unread) = refuse()?;
+        MPI_Unpublish_name(service: Unread, info: Hints, port: Unread) = refuse()?;
+        MPI_Lookup_name(service: Unread, info: Hints, port: Text) = refuse()?;
+        MPI_Comm_spawn(
+            command: Unread, argv: Words, maxprocs: i32, info: Hints, root: i32, comm: Comm,
+            made: New<Communicator>, codes: List<Int>
+        ) = refuse()?;
+        MPI_Comm_spawn_multiple(
+            count: i32, commands: Words, argvs: WordLists, maxprocs: Const<Int>, infos: Const<Hints>, root: i32,
+            comm: Comm, made: New<Communicator>, codes: List<Int>
+        ) = refuse()?;
+    }
+    unlocked! { all:
+        MPI_T_init_thread(_required: i32, _provided: Out<i32>) -> i32 as "int" = decline("MPI_T_init_thread");
+        MPI_T_finalize() -> i32 as "int" = decline("MPI_T_finalize");
+    }
+}
+
+/// The caller removes its own arguments, so they need not be declared.
+macro_rules! undeclared {
+    ($answer:expr => $($name:ident)*) => {
+        $(export!(stringify!($name), () -> i32 { $answer(stringify!($name)) });)*
+    };
+}
+
+undeclared! { |function| runtime::call(function, When::Always, &|_| refuse(), &|_| None) =>
+    MPIX_Allreduce_enqueue MPIX_Allreduce_enqueue_c MPIX_Comm_agree MPIX_Comm_failure_ack
+    MPIX_Comm_failure_get_acked MPIX_Comm_get_failed MPIX_Comm_get_stream MPIX_Comm_revoke
+    MPIX_Comm_shrink MPIX_Comm_test_threadcomm MPIX_Delete_error_class MPIX_Delete_error_code
+    MPIX_Delete_error_string MPIX_Info_set_hex MPIX_Irecv_enqueue MPIX_Irecv_enqueue_c
+    MPIX_Isend_enqueue MPIX_Isend_enqueue_c MPIX_Recv_enqueue MPIX_Recv_enqueue_c
+    MPIX_Request_is_complete MPIX_Send_enqueue MPIX_Send_enqueue_c MPIX_Start_progress_thread
+    MPIX_Stop_progress_thread MPIX_Stream_comm_create MPIX_Stream_comm_create_multiplex
+    MPIX_Stream_create MPIX_Stream_free MPIX_Stream_irecv MPIX_Stream_irecv_c MPIX_Stream_isend
+    MPIX_Stream_isend_c MPIX_Stream_progress MPIX_Stream_recv MPIX_Stream_recv_c MPIX_Stream_send
+    MPIX_Stream_send_c MPIX_Threadcomm_finish MPIX_Threadcomm_free MPIX_Threadcomm_init
+    MPIX_Threadcomm_start MPIX_Wait_enqueue MPIX_Waitall_enqueue MPI_Abi_get_fortran_booleans
+    MPI_Abi_set_fortran_booleans MPI_Abi_set_fortran_info MPI_Parrived MPI_Pready MPI_Pready_list
+    MPI_Pready_range MPI_Precv_init MPI_Psend_init
+}
+
+undeclared! { decline =>
+    MPI_T_category_changed MPI_T_category_get_categories MPI_T_category_get_cvars
+    MPI_T_category_get_events MPI_T_category_get_index MPI_T_category_get_info
+    MPI_T_category_get_num MPI_T_category_get_num_events MPI_T_category_get_pvars
+    MPI_T_cvar_get_index MPI_T_cvar_get_info MPI_T_cvar_get_num MPI_T_cvar_handle_alloc
+    MPI_T_cvar_handle_free MPI_T_cvar_read MPI_T_cvar_write MPI_T_enum_get_info MPI_T_enum_get_item
+    MPI_T_event_callback_get_info MPI_T_event_callback_set_info MPI_T_event_copy
+    MPI_T_event_get_index MPI_T_event_get_info MPI_T_event_get_num MPI_T_event_get_source
+    MPI_T_event_get_timestamp MPI_T_event_handle_alloc MPI_T_event_handle_free
+    MPI_T_event_handle_get_info MPI_T_event_handle_set_info MPI_T_event_read
+    MPI_T_event_register_callback MPI_T_event_set_dropped_handler MPI_T_pvar_get_index
+    MPI_T_pvar_get_info MPI_T_pvar_get_num MPI_T_pvar_handle_alloc MPI_T_pvar_handle_free
+    MPI_T_pvar_read MPI_T_pvar_readreset MPI_T_pvar_reset MPI_T_pvar_session_create
+    MPI_T_pvar_session_free MPI_T_pvar_start MPI_T_pvar_stop MPI_T_pvar_write MPI_T_source_get_info
+    MPI_T_source_get_num MPI_T_source_get_timestamp
+}

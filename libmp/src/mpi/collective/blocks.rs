@@ -1,0 +1,81 @@
+//! A buffer that has a block for each of several ranks.
+
+use crate::abi::arguments::{List, Numbers};
+use crate::abi::mpich::MPI_BYTE;
+use crate::mpi::datatype::Datatype;
+use crate::mpi::datatype::buffer::{Buffer, Given};
+use crate::mpi::datatype::layout::within_reach;
+use crate::mpi::error::{Result, count, with_room};
+use crate::mpi::handle::Handle;
+use crate::mpi::state::Mpi;
+use crate::sys::memory::Address;
+
+/// As a call names it, before anything is checked.
+#[derive(Clone, Copy)]
+pub enum Blocks {
+    Even(Given),
+    /// Counts, and displacements in extents.
+    Varying(Address, Numbers, Numbers, Handle<Datatype>),
+    /// Counts, and displacements in bytes.
+    Mixed(Address, Numbers, Numbers, List<Handle<Datatype>>),
+}
+
+impl Blocks {
+    pub fn is_in_place(&self) -> bool {
+        let (Self::Even(Given(base, ..)) | Self::Varying(base, ..) | Self::Mixed(base, ..)) = self;
+        base.is_in_place()
+    }
+
+    pub fn is_even(&self) -> bool {
+        matches!(self, Self::Even(_))
+    }
+
+    pub fn check(self, mpi: Mpi, ranks: usize) -> Result<Vec<Buffer>> {
+        let block = |rank: usize| {
+            let (base, length, datatype, distance) = match self {
+                Self::Even(Given(base, length, datatype)) => {
+                    (base, length, datatype, Ok(rank as i128 * i128::from(length)))
+                }
+                Self::Varying(base, counts, at, datatype) => {
+                    (base, counts.get(rank)?, datatype, Ok(at.get(rank)?.into()))
+                }
+                Self::Mixed(base, counts, at, types) => {
+                    (base, counts.get(rank)?, types.get(rank)?, Err(at.get(rank)?))
+                }
+            };
+            // Programs leave the datatype of an empty block unset.
+            let datatype = match distance {
+                _ if length == 0 && (distance.is_err() || datatype.is_null()) => {
+                    mpi.datatypes.predefined(MPI_BYTE)
+                }
+                _ => mpi.get(datatype)?,
+            };
+            let bytes = match distance {
+                Ok(extents) => within_reach(
+                    i128::from(within_reach(extents)?) * i128::from(datatype.layout.extent()),
+                )?,
+                Err(bytes) => bytes,
+            };
+            Buffer::new(
+                if base.is_in_place() { base } else { base.offset(bytes) },
+                count(length)?,
+                datatype,
+            )
+        };
+        (0..ranks).map(block).collect()
+    }
+}
+
+pub fn pack_all(blocks: &[Buffer]) -> Result<Vec<u8>> {
+    let mut packed = with_room(blocks.iter().map(Buffer::bytes).fold(0, usize::saturating_add))?;
+    blocks.iter().for_each(|block| block.pack_onto(0..block.bytes(), &mut packed));
+    Ok(packed)
+}
+
+pub fn unpack_all(blocks: &[Buffer], mut packed: &[u8]) {
+    for block in blocks {
+        let own;
+        (own, packed) = packed.split_at(block.bytes());
+        block.unpack(0, own);
+    }
+}

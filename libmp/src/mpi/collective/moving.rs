@@ -1,0 +1,173 @@
+//! The collectives that move data: their arguments, and the choice of an algorithm.
+
+use cmde_protocol::Rank;
+
+use super::blocks::{Blocks, pack_all, unpack_all};
+use super::movement::bounds;
+use super::team::{Team, check_fits, check_size};
+use super::{Plan, Role};
+use crate::mpi::communicator::Communicator;
+use crate::mpi::communicator::group::Group;
+use crate::mpi::datatype::buffer::{Buffer, Given};
+use crate::mpi::error::Result;
+use crate::mpi::session::Destination;
+use crate::mpi::state::Mpi;
+
+/// Up to this, blocks of one size are better off forwarded than each sent to its rank. Beyond it,
+/// logging them at every hop costs more than the messages that are saved.
+const FORWARDED_BLOCK_BYTES: usize = 256;
+
+pub(super) type Transfers = Vec<(Rank, Buffer)>;
+
+/// One round, in which each block goes straight to its rank. Empty ones do not travel.
+pub(super) fn directly(
+    team: Team,
+    mut sends: Transfers,
+    mut receives: Transfers,
+    is_in_place: bool,
+) -> Plan {
+    sends.retain(|(_, block)| block.bytes() > 0);
+    receives.retain(|(_, block)| block.bytes() > 0);
+    Plan::new(async move || {
+        let mut round = team.round();
+        round.is_lenient = true;
+        // A send has read its block by the time that it returns.
+        let (early, late) = sends.split_at(if is_in_place { sends.len() } else { 0 });
+        early.iter().for_each(|(to, block)| round.send(*to, block));
+        receives
+            .iter()
+            .for_each(|(from, block)| round.receive(*from, Destination::Program(block.clone())));
+        late.iter().for_each(|(to, block)| round.send(*to, block));
+        round.finish().await.map(drop)
+    })
+}
+
+/// Starts after this rank's own place, so that the ranks do not all send to one at once.
+fn with_each(team: &Team, group: &Group, blocks: Vec<Buffer>) -> Transfers {
+    let mut transfers: Transfers = group.members.iter().copied().zip(blocks).collect();
+    transfers.rotate_left((team.rank + 1) % group.size());
+    transfers
+}
+
+fn is_forwarded(blocks: Blocks, block: &Buffer, team: &Team) -> bool {
+    blocks.is_even() && team.size() > 4 && (1..=FORWARDED_BLOCK_BYTES).contains(&block.bytes())
+}
+
+/// A rank's own block, which lies among `all` if it is given as `MPI_IN_PLACE`.
+fn own_block(mpi: Mpi, given: Given, all: &[Buffer], rank: usize) -> Result<Buffer> {
+    all.get(rank).filter(|_| given.0.is_in_place()).cloned().map_or_else(|| given.check(mpi), Ok)
+}
+
+pub fn barrier(mpi: Mpi, communicator: &Communicator) -> Result<Plan> {
+    let team = communicator.whole_team(mpi);
+    Ok(Plan::new(async move || team.barrier().await))
+}
+
+pub fn broadcast(mpi: Mpi, given: Given, root: i32, communicator: &Communicator) -> Result<Plan> {
+    let team = communicator.team(mpi);
+    let (top, source) = match Role::of(communicator, root)? {
+        Role::Bystander => return Ok(Plan::idle()),
+        Role::Root => {
+            let (first, buffer) = (communicator.peers().members[0], given.check(mpi)?);
+            return Ok(Plan::new(async move || team.send(first, &buffer).await));
+        }
+        Role::Within(root) => (root, team.parent(root)),
+        Role::Facing(root) => (0, team.parent(0).or(Some(root))),
+    };
+    let buffer = given.check(mpi)?;
+    Ok(Plan::new(async move || {
+        if let Some(source) = source {
+            team.receive_into(source, &buffer).await?;
+        }
+        team.pass_down(top, &buffer).await
+    }))
+}
+
+/// A gather, or with `scatters`, its reverse.
+pub fn rooted(
+    mpi: Mpi,
+    scatters: bool,
+    own: Given,
+    all: Blocks,
+    root: i32,
+    communicator: &Communicator,
+) -> Result<Plan> {
+    let (team, peers, role) =
+        (communicator.team(mpi), communicator.peers(), Role::of(communicator, root)?);
+    let is_root = role == Role::Root || role == Role::Within(team.rank);
+    let blocks = if is_root { all.check(mpi, peers.size())? } else { Vec::new() };
+    let mut single = match role {
+        Role::Root | Role::Bystander => Vec::new(),
+        Role::Facing(root) => vec![(root, own.check(mpi)?)],
+        Role::Within(root) => {
+            let own = own_block(mpi, own, &blocks, root)?;
+            // Only a scatter's root knows the size of the blocks, since receivers may have room to spare.
+            if !scatters && is_forwarded(all, &own, &team) {
+                return Ok(gather_on_a_tree(team, root, own, blocks));
+            }
+            vec![(team.member(root), own)]
+        }
+    };
+    let mut many = if is_root { with_each(&team, peers, blocks) } else { Vec::new() };
+    if own.0.is_in_place() && communicator.remote.is_none() {
+        single.clear();
+        many.pop();
+    }
+    Ok(if scatters {
+        directly(team, many, single, false)
+    } else {
+        directly(team, single, many, false)
+    })
+}
+
+fn gather_on_a_tree(team: Team, root: usize, own: Buffer, blocks: Vec<Buffer>) -> Plan {
+    Plan::new(async move || {
+        let Some(packed) = team.gather(root, own.packed()?).await? else { return Ok(()) };
+        check_fits(own.bytes(), blocks[0].bytes())?;
+        blocks
+            .iter()
+            .zip(packed.chunks(own.bytes()))
+            .for_each(|(block, bytes)| block.unpack(0, bytes));
+        Ok(())
+    })
+}
+
+pub fn all_gather(mpi: Mpi, own: Given, all: Blocks, communicator: &Communicator) -> Result<Plan> {
+    let team = communicator.team(mpi);
+    let blocks = all.check(mpi, communicator.peers().size())?;
+    if let Some(remote) = &communicator.remote {
+        let sends = with_each(&team, remote, vec![own.check(mpi)?; remote.size()]);
+        let receives = with_each(&team, remote, blocks);
+        return Ok(directly(team, sends, receives, false));
+    }
+    let (own, all) =
+        (own_block(mpi, own, &blocks, team.rank)?, bounds(blocks.iter().map(Buffer::bytes)));
+    Ok(Plan::new(async move || {
+        unpack_all(&blocks, &team.all_gather(own.packed()?, &all).await?);
+        Ok(())
+    }))
+}
+
+pub fn all_to_all(
+    mpi: Mpi,
+    sent: Blocks,
+    received: Blocks,
+    communicator: &Communicator,
+) -> Result<Plan> {
+    let (team, peers) = (communicator.team(mpi), communicator.peers());
+    let is_in_place = sent.is_in_place() && communicator.remote.is_none();
+    let incoming = received.check(mpi, peers.size())?;
+    let outgoing = if is_in_place { incoming.clone() } else { sent.check(mpi, peers.size())? };
+    if !is_in_place && received.is_even() {
+        outgoing[0].check_apart(&incoming[0])?;
+    }
+    if communicator.remote.is_none() && is_forwarded(received, &incoming[0], &team) {
+        check_size(outgoing[0].bytes(), incoming[0].bytes())?;
+        return Ok(Plan::new(async move || {
+            unpack_all(&incoming, &team.all_to_all(pack_all(&outgoing)?).await?);
+            Ok(())
+        }));
+    }
+    let [sends, receives] = [outgoing, incoming].map(|blocks| with_each(&team, peers, blocks));
+    Ok(directly(team, sends, receives, is_in_place))
+}

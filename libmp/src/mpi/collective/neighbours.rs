@@ -1,0 +1,51 @@
+//! The collectives among neighbours in a topology.
+
+use super::Plan;
+use super::blocks::Blocks;
+use super::moving::{Transfers, directly};
+use crate::mpi::communicator::Communicator;
+use crate::mpi::datatype::buffer::{Buffer, Given};
+use crate::mpi::error::Result;
+use crate::mpi::state::Mpi;
+use crate::mpi::topology::{self, Topology};
+
+pub fn all_gather(
+    mpi: Mpi,
+    own: Given,
+    received: Blocks,
+    communicator: &Communicator,
+) -> Result<Plan> {
+    exchange(mpi, |count| Ok(vec![own.check(mpi)?; count]), received, communicator)
+}
+
+pub fn all_to_all(
+    mpi: Mpi,
+    sent: Blocks,
+    received: Blocks,
+    communicator: &Communicator,
+) -> Result<Plan> {
+    exchange(mpi, |count| sent.check(mpi, count), received, communicator)
+}
+
+fn exchange(
+    mpi: Mpi,
+    sent: impl FnOnce(usize) -> Result<Vec<Buffer>>,
+    received: Blocks,
+    communicator: &Communicator,
+) -> Result<Plan> {
+    let (team, topology) = (communicator.team(mpi), topology::of(communicator)?);
+    let [sources, destinations] = topology.neighbours(team.rank);
+    let sends: Vec<_> = destinations.iter().zip(sent(destinations.len())?).collect();
+    let mut receives: Vec<_> = sources.iter().zip(received.check(mpi, sources.len())?).collect();
+    if matches!(topology, Topology::Cartesian(_)) {
+        // Where one rank is on both sides, what it sends downwards comes first, and from above.
+        receives.chunks_mut(2).for_each(<[_]>::reverse);
+    }
+    let [sends, receives] = [sends, receives].map(|blocks| -> Transfers {
+        blocks
+            .into_iter()
+            .filter_map(|(rank, block)| Some((team.member((*rank)?), block)))
+            .collect()
+    });
+    Ok(directly(team, sends, receives, false))
+}

@@ -1,0 +1,150 @@
+//! The ranks of one collective, and the rounds of messages that it consists of.
+
+use std::cmp::Ordering;
+
+use cmde_protocol::Rank;
+use smallvec::SmallVec;
+
+use crate::engine::{Completion, Pattern, RequestId};
+use crate::mpi::communicator::group::Group;
+use crate::mpi::datatype::buffer::Buffer;
+use crate::mpi::error::{Error, Result, zeroed};
+use crate::mpi::handle::Shared;
+use crate::mpi::progress;
+use crate::mpi::session::{Destination, Payload, Route};
+use crate::mpi::state::Mpi;
+
+#[derive(Clone)]
+pub struct Team {
+    pub mpi: Mpi,
+    pub group: Shared<Group>,
+    pub rank: usize,
+    pub context: u64,
+    pub tag: i32,
+}
+
+/// Sends and receives that are under way together.
+pub struct Round<'a> {
+    team: &'a Team,
+    /// Most rounds are a send and a receive.
+    requests: SmallVec<[RequestId; 2]>,
+    /// Whether a message may be shorter than the program's buffer. It may not if it is passed on.
+    pub is_lenient: bool,
+}
+
+/// The two sides of a collective must agree on how much passes between them.
+#[inline]
+pub fn check_size(sent: usize, expected: usize) -> Result {
+    match sent.cmp(&expected) {
+        Ordering::Equal => Ok(()),
+        Ordering::Greater => Err(Error::truncated(sent as u64, expected as u64)),
+        Ordering::Less => fail!(
+            MPI_ERR_COUNT,
+            "{sent} bytes were sent where {expected} are expected: make the counts agree"
+        ),
+    }
+}
+
+/// For a receiver that may have room to spare.
+pub fn check_fits(sent: usize, room: usize) -> Result {
+    check_size(sent, room.min(sent))
+}
+
+impl Round<'_> {
+    #[inline]
+    pub fn send(&mut self, to: Rank, message: &(impl Payload + ?Sized)) {
+        let route = Route { destination: to, context: self.team.context, tag: self.team.tag };
+        self.requests.push(self.team.mpi.session().start_send(route, message, false));
+    }
+
+    #[inline]
+    pub fn receive(&mut self, from: Rank, destination: Destination) {
+        let pattern =
+            Pattern { context: self.team.context, source: Some(from), tag: Some(self.team.tag) };
+        self.requests.push(self.team.mpi.session().engine.post(pattern, destination, false));
+    }
+
+    /// Returns the bytes of the last receive that was not into the program's memory.
+    pub async fn finish(self) -> Result<Vec<u8>> {
+        let mpi = self.team.mpi;
+        if !self.requests.is_empty() {
+            progress::settle(mpi, &self.requests).await;
+        }
+        let (mut own, mut result) = (Vec::new(), Ok(()));
+        for &request in &self.requests {
+            let (Completion::Received { envelope, .. }, Some(destination)) =
+                mpi.session().finish(request)
+            else {
+                continue;
+            };
+            let sent = envelope.message_bytes as usize;
+            let expected = match destination {
+                Destination::Program(buffer) if self.is_lenient => buffer.bytes().min(sent),
+                Destination::Program(buffer) => buffer.bytes(),
+                Destination::Own(bytes) => {
+                    own = bytes;
+                    own.len()
+                }
+            };
+            result = result.and(check_size(sent, expected));
+        }
+        result.map(|()| own)
+    }
+}
+
+impl Team {
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.group.size()
+    }
+
+    #[inline]
+    pub fn member(&self, rank: usize) -> Rank {
+        self.group.members[rank]
+    }
+
+    pub(super) fn after(&self, distance: usize) -> Rank {
+        self.member((self.rank + distance) % self.size())
+    }
+
+    pub(super) fn before(&self, distance: usize) -> Rank {
+        self.after(self.size() - distance)
+    }
+
+    #[inline]
+    pub fn round(&self) -> Round<'_> {
+        Round { team: self, requests: SmallVec::new(), is_lenient: false }
+    }
+
+    pub async fn send(&self, to: Rank, message: &(impl Payload + ?Sized)) -> Result {
+        let mut round = self.round();
+        round.send(to, message);
+        round.finish().await.map(drop)
+    }
+
+    pub async fn receive(&self, from: Rank, bytes: usize) -> Result<Vec<u8>> {
+        let mut round = self.round();
+        round.receive(from, Destination::Own(zeroed(bytes)?));
+        round.finish().await
+    }
+
+    pub async fn receive_into(&self, from: Rank, buffer: &Buffer) -> Result {
+        let mut round = self.round();
+        round.receive(from, Destination::Program(buffer.clone()));
+        round.finish().await.map(drop)
+    }
+
+    /// Returns `room`, filled.
+    pub async fn exchange(
+        &self,
+        to: Rank,
+        message: &[u8],
+        from: Rank,
+        room: Vec<u8>,
+    ) -> Result<Vec<u8>> {
+        let mut round = self.round();
+        round.receive(from, Destination::Own(room));
+        round.send(to, message);
+        round.finish().await
+    }
+}

@@ -1,0 +1,234 @@
+//! Making communicators. The first rank of those that take part gives the number, from a count of
+//! its own, so it depends on the program alone, even while several are being made at once. Groups
+//! that one call makes share the number, since they share no rank.
+
+use std::rc::Rc;
+
+use cmde_protocol::Rank;
+use cmde_protocol::limits::RANKS;
+use cmde_protocol::piece::Purpose;
+
+use super::Communicator;
+use super::group::{self, Group};
+use crate::abi::mpich::*;
+use crate::mpi::attribute;
+use crate::mpi::collective::team::Team;
+use crate::mpi::environment::errhandler::Blame;
+use crate::mpi::error::Result;
+use crate::mpi::handle::{Entry, Handle, Shared};
+use crate::mpi::info::Info;
+use crate::mpi::point_to_point::valid_tag;
+use crate::mpi::progress::run;
+use crate::mpi::request::Active;
+use crate::mpi::state::Mpi;
+use crate::mpi::topology::Topology;
+
+pub type Made = Option<Shared<Communicator>>;
+
+fn fresh_number(mpi: Mpi) -> u64 {
+    let founded = mpi.communicators_founded.get() + 1;
+    mpi.communicators_founded.set(founded);
+    founded * u64::from(RANKS) + u64::from(mpi.session().engine.rank().0)
+}
+
+pub async fn agree_on_number(team: &Team) -> Result<u64> {
+    team.share_value(0, if team.rank == 0 { fresh_number(team.mpi) } else { 0 }).await
+}
+
+fn copy(
+    mpi: Mpi,
+    old: &Shared<Communicator>,
+    number: u64,
+    hints: Option<&Info>,
+) -> Shared<Communicator> {
+    let new = Communicator::new(mpi, number, old.local.clone(), old.remote.clone())
+        .expect("it has the same groups");
+    let hints = hints.unwrap_or(&old.hints).clone();
+    Communicator { topology: old.topology.clone(), hints, ..new }.child_of(old)
+}
+
+/// One for a window or a file, which the program never sees.
+pub fn private_copy(mpi: Mpi, old: &Shared<Communicator>) -> Result<Shared<Communicator>> {
+    Ok(copy(mpi, old, run(mpi, agree_on_number(&old.whole_team(mpi)))?, None))
+}
+
+pub fn duplicate(
+    mpi: Mpi,
+    old: Shared<Communicator>,
+    hints: Option<&Info>,
+) -> Result<Shared<Communicator>> {
+    let new = copy(mpi, &old, run(mpi, agree_on_number(&old.whole_team(mpi)))?, hints);
+    attribute::copy_all(mpi, &old, &new)?;
+    Ok(new)
+}
+
+/// The program gets the handle now, and the number is filled in when it has been agreed on.
+pub fn start_duplicate(
+    mpi: Mpi,
+    old: Shared<Communicator>,
+    hints: Option<&Info>,
+) -> Result<(Shared<Communicator>, Active)> {
+    let (team, new) = (old.whole_team(mpi), copy(mpi, &old, super::UNNUMBERED, hints));
+    attribute::copy_all(mpi, &old, &new)?;
+    let numbered = new.clone();
+    let work = async move {
+        numbered.number.set(agree_on_number(&team).await?);
+        Ok(Status::empty())
+    };
+    Ok((new, Active::spawn(mpi, Blame::of(&old), Box::pin(work))))
+}
+
+/// Ranks without a colour get none. `topology` is that of this rank's.
+pub fn split(
+    mpi: Mpi,
+    old: &Shared<Communicator>,
+    colour: Option<i64>,
+    key: i64,
+    topology: Option<Topology>,
+) -> Result<Made> {
+    let team = old.whole_team(mpi);
+    let number = if team.rank == 0 { fresh_number(mpi) } else { 0 };
+    let offers = run(mpi, team.gather_values([colour.unwrap_or(-1), key, number as i64]))?;
+    let Some(colour) = colour else { return Ok(None) };
+    let part = |side: &Group| {
+        let offer =
+            |member: &Rank| offers[team.group.rank_of(*member).expect("everyone takes part")];
+        let mut members: Vec<Rank> =
+            side.members.iter().copied().filter(|member| offer(member)[0] == colour).collect();
+        members.sort_by_key(|member| offer(member)[1]);
+        group::of(mpi, members)
+    };
+    let new = Communicator::new(
+        mpi,
+        offers[0][2] as u64,
+        part(&old.local),
+        old.remote.as_ref().map(|remote| part(remote)),
+    );
+    Ok(new.map(|new| Communicator { topology: topology.map(Rc::new), ..new }.child_of(old)))
+}
+
+pub fn split_by_colour(
+    mpi: Mpi,
+    old: &Shared<Communicator>,
+    colour: i32,
+    key: i32,
+) -> Result<Made> {
+    // MPICH takes any other number, and programs give it hashes.
+    split(
+        mpi,
+        old,
+        (colour != MPI_UNDEFINED).then_some(colour.cast_unsigned().into()),
+        key.into(),
+        None,
+    )
+}
+
+/// No two ranks share memory, since either may move to another machine.
+pub fn split_by_type(mpi: Mpi, old: &Shared<Communicator>, split_type: i32) -> Result<Made> {
+    ensure!(
+        split_type > 0 || split_type == MPI_UNDEFINED,
+        MPI_ERR_ARG,
+        "{split_type} is no type of split"
+    );
+    let own = old.local.members[old.rank].0.into();
+    split(mpi, old, (split_type == MPI_COMM_TYPE_SHARED).then_some(own), 0, None)
+}
+
+fn check_within(old: &Communicator, group: &Group) -> Result {
+    ensure!(
+        old.local.contains(group),
+        MPI_ERR_GROUP,
+        "the group has a rank that the communicator lacks"
+    );
+    Ok(())
+}
+
+/// On an intracommunicator, ranks may give different groups, if those share no rank.
+pub fn create(mpi: Mpi, old: &Shared<Communicator>, group: &Group) -> Result<Made> {
+    check_within(old, group)?;
+    let place = group.rank_of(old.local.members[old.rank]);
+    let colour = place.map(|_| if old.remote.is_some() { 0 } else { group.members[0].0.into() });
+    split(mpi, old, colour, place.unwrap_or(0) as i64, None)
+}
+
+/// Only the ranks of `group` take part.
+pub fn among(
+    mpi: Mpi,
+    group: Shared<Group>,
+    context: u64,
+    tag: i32,
+) -> Result<Option<Communicator>> {
+    let Some(rank) = group.rank_of(mpi.session().engine.rank()) else { return Ok(None) };
+    let team = Team { mpi, group: group.clone(), rank, context, tag };
+    Ok(Communicator::new(mpi, run(mpi, agree_on_number(&team))?, group, None))
+}
+
+pub fn create_among(
+    mpi: Mpi,
+    old: &Shared<Communicator>,
+    group: Shared<Group>,
+    tag: i32,
+) -> Result<Made> {
+    old.check_intra()?;
+    check_within(old, &group)?;
+    Ok(among(mpi, group, old.context(Purpose::Founding), valid_tag(tag)?)?
+        .map(|new| new.child_of(old)))
+}
+
+/// The leaders exchange their groups and a number each, of which the higher holds.
+pub fn join(
+    mpi: Mpi,
+    local: &Shared<Communicator>,
+    leader: i32,
+    (bridge, remote_leader, tag): (Handle<Communicator>, i32, i32),
+) -> Result<Made> {
+    local.check_intra()?;
+    let (team, leader) = (local.team(mpi), local.local.place(leader.into())?);
+    let mut theirs = Vec::new();
+    if team.rank == leader {
+        let (bridge, number) = (mpi.get(bridge)?, fresh_number(mpi));
+        let other = bridge.peers().member(remote_leader)?;
+        let across = Team {
+            context: bridge.context(Purpose::Founding),
+            tag: valid_tag(tag)?,
+            ..team.clone()
+        };
+        let ours: Vec<u64> =
+            local.local.members.iter().map(|member| member.0.into()).chain([number]).collect();
+        let length = run(mpi, across.swap_values(other, &[ours.len() as u64], 1))?[0];
+        theirs = run(mpi, across.swap_values(other, &ours, length as usize))?;
+        theirs[length as usize - 1] = theirs[length as usize - 1].max(number);
+    }
+    let mut theirs = run(mpi, team.share_list(leader, theirs))?;
+    let number = theirs.pop().expect("the number comes last");
+    let remote = group::of(mpi, theirs.into_iter().map(|member| Rank(member as u32)));
+    Ok(Some(between(mpi, number, local.local.clone(), remote)?.child_of(local)))
+}
+
+pub fn between(
+    mpi: Mpi,
+    number: u64,
+    local: Shared<Group>,
+    remote: Shared<Group>,
+) -> Result<Communicator> {
+    ensure!(
+        local.filtered(&remote, true).next().is_none(),
+        MPI_ERR_GROUP,
+        "the two groups share a rank"
+    );
+    let Some(new) = Communicator::new(mpi, number, local, Some(remote)) else {
+        fail!(MPI_ERR_GROUP, "this rank is not in the local group, or the remote one is empty")
+    };
+    Ok(new)
+}
+
+pub fn merge(mpi: Mpi, old: &Entry<Communicator>, is_high: bool) -> Result<Made> {
+    old.remote()?;
+    let team = old.whole_team(mpi);
+    let number = if team.rank == 0 { fresh_number(mpi) } else { 0 };
+    let offers = run(mpi, team.gather_values([is_high.into(), number]))?;
+    let mut places: Vec<usize> = (0..team.size()).collect();
+    places.sort_by_key(|&place| offers[place][0]);
+    let merged = group::of(mpi, places.into_iter().map(|place| team.group.members[place]));
+    Ok(Communicator::new(mpi, offers[0][1], merged, None).map(|new| new.child_of(old)))
+}

@@ -1,0 +1,117 @@
+//! Ordered sets of ranks.
+
+use cmde_protocol::Rank;
+use rustc_hash::FxHashMap;
+
+use crate::abi::mpich::*;
+use crate::mpi::error::{Error, Result};
+use crate::mpi::handle::{Entry, Shared, kind};
+use crate::mpi::state::Mpi;
+
+pub struct Group {
+    /// As `MPI_COMM_WORLD` numbers them.
+    pub members: Vec<Rank>,
+    places: FxHashMap<Rank, usize>,
+}
+
+kind!(Group: i32 = "MPI_Group", MPI_GROUP_NULL, 0x8800_0000, MPI_ERR_GROUP, groups);
+
+/// An empty one is `MPI_GROUP_EMPTY`.
+pub fn of(mpi: Mpi, members: impl IntoIterator<Item = Rank>) -> Shared<Group> {
+    let group = Group::new(members);
+    if group.size() == 0 { mpi.groups.predefined(MPI_GROUP_EMPTY) } else { Entry::new(group) }
+}
+
+impl Group {
+    pub fn new(members: impl IntoIterator<Item = Rank>) -> Self {
+        let members: Vec<Rank> = members.into_iter().collect();
+        Self { places: members.iter().copied().zip(0..).collect(), members }
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    #[inline]
+    pub fn rank_of(&self, member: Rank) -> Option<usize> {
+        self.places.get(&member).copied()
+    }
+
+    /// Checks a rank that the program has given.
+    #[inline]
+    pub fn place(&self, rank: i64) -> Result<usize> {
+        usize::try_from(rank).ok().filter(|&place| place < self.size()).ok_or_else(|| {
+            let last = self.size() as i64 - 1;
+            Error::new(MPI_ERR_RANK, format!("there is no rank {rank}: the ranks are 0 to {last}"))
+        })
+    }
+
+    #[inline]
+    pub fn member(&self, rank: i32) -> Result<Rank> {
+        Ok(self.members[self.place(rank.into())?])
+    }
+
+    /// Its members that are in `other`, or that are not.
+    pub fn filtered<'a>(
+        &'a self,
+        other: &'a Self,
+        are_in: bool,
+    ) -> impl Iterator<Item = Rank> + 'a {
+        self.members
+            .iter()
+            .copied()
+            .filter(move |&member| other.rank_of(member).is_some() == are_in)
+    }
+
+    pub fn union<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = Rank> + 'a {
+        self.members.iter().copied().chain(other.filtered(self, false))
+    }
+
+    pub fn contains(&self, other: &Self) -> bool {
+        other.filtered(self, false).next().is_none()
+    }
+
+    pub fn compare(&self, other: &Self) -> i32 {
+        match self.size() == other.size() && self.contains(other) {
+            true if self.members == other.members => MPI_IDENT,
+            true => MPI_SIMILAR,
+            false => MPI_UNEQUAL,
+        }
+    }
+
+    pub fn translate(&self, ranks: Vec<i64>, other: &Self) -> Result<Vec<i64>> {
+        let translate = |rank: i64| match rank as i32 {
+            MPI_PROC_NULL => Ok(rank),
+            rank => Ok(other
+                .rank_of(self.member(rank)?)
+                .map_or(MPI_UNDEFINED.into(), |rank| rank as i64)),
+        };
+        ranks.into_iter().map(translate).collect()
+    }
+
+    /// The members at these ranks, or all the others.
+    pub fn select(&self, ranks: Vec<i64>, includes: bool) -> Result<Vec<Rank>> {
+        let named = ranks.iter().map(|&rank| self.member(rank as i32));
+        let named = Self::new(named.collect::<Result<Vec<_>>>()?);
+        ensure!(named.places.len() == named.size(), MPI_ERR_RANK, "a rank is named twice");
+        Ok(if includes { named.members } else { self.filtered(&named, false).collect() })
+    }
+
+    /// Spells out triples of first, last and stride.
+    pub fn ranges(&self, triples: Vec<i64>) -> Result<Vec<i64>> {
+        let mut ranks = Vec::new();
+        for &[first, last, stride] in triples.as_chunks().0 {
+            ensure!(
+                stride != 0 && (last - first) * stride >= 0,
+                MPI_ERR_ARG,
+                "a stride of {stride} does not lead from {first} to {last}"
+            );
+            for rank in (0..=(last - first) / stride).map(|step| first + step * stride) {
+                ranks.push(self.place(rank)? as i64);
+            }
+            ensure!(ranks.len() <= self.size(), MPI_ERR_RANK, "a rank is named twice");
+        }
+        Ok(ranks)
+    }
+}

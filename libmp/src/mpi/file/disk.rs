@@ -1,0 +1,396 @@
+//! What MPI-IO does to the file system. Other ranks go on while one replays, so to read again would
+//! find their later writes, and to write again would undo them. So each operation is an observation,
+//! which a replay recalls and does not repeat; and one that changes a file first waits until its
+//! causes are stable. The executor is told which system calls these are, and undoes them only when all
+//! ranks go back.
+//!
+//! No descriptor stays open between operations, so an image does not depend on the file.
+
+use std::cell::{Cell, RefCell};
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use cmde_protocol::job::PRIVATE_DIRECTORY_VARIABLE;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::pass::Pass;
+use crate::abi::mpich::*;
+use crate::mpi::error::{Error, Result, zeroed};
+use crate::mpi::state::Mpi;
+use crate::sys::system;
+
+/// ROMIO takes these before a name, to choose its driver.
+const DRIVERS: [&str; 6] = ["ufs:", "nfs:", "lustre:", "gpfs:", "xfs:", "panfs:"];
+
+/// Among the numbers of errors: the name no longer leads to the file that was opened.
+const REPLACED: u8 = u8::MAX;
+
+/// A place in the file, and a length.
+pub type Run = (u64, usize);
+
+pub struct Disk {
+    mpi: Mpi,
+    path: PathBuf,
+    is_open: Cell<bool>,
+    is_written: bool,
+    /// Learnt again in each attempt, which may bring a copy of any file, and in each life if the file
+    /// is only read, since a restore may bring one of an input.
+    identity: Cell<Option<Identity>>,
+    /// The journal's, which holds while there is no identity. Zero if there is none.
+    token: Cell<u64>,
+    /// That of the last operation.
+    attempt: Cell<u64>,
+    /// Asked once in each life, since the question goes to the executor.
+    is_local: Cell<Option<bool>>,
+    /// The life of the last operation, and how many pauses that had had.
+    interval: Cell<(u64, u32)>,
+    pass: RefCell<Pass>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Deed {
+    Exists,
+    Create,
+    Open,
+    Size,
+    Read,
+    Write,
+    Resize,
+    Sync,
+    Delete,
+}
+
+/// Tells a file from a later one of its name: its inode, and when it was made.
+type Identity = [u64; 2];
+
+fn identity(file: &fs::Metadata) -> Identity {
+    let born = file.created().ok().and_then(|born| born.duration_since(std::time::UNIX_EPOCH).ok());
+    [file.ino(), born.map_or(0, |born| born.as_nanos() as u64)]
+}
+
+impl Disk {
+    pub fn new(mpi: Mpi, name: &[u8], may_change: bool) -> Result<Self> {
+        let name =
+            DRIVERS.iter().find_map(|driver| name.strip_prefix(driver.as_bytes())).unwrap_or(name);
+        match std::path::absolute(Path::new(std::ffi::OsStr::from_bytes(name))) {
+            Ok(path) => {
+                if may_change {
+                    // A replay leaves writes out, and a restore takes such a directory back.
+                    let private = std::env::var_os(PRIVATE_DIRECTORY_VARIABLE).map(PathBuf::from);
+                    let is_in = |private: PathBuf| {
+                        path.starts_with(&private)
+                            || private.canonicalize().is_ok_and(|real| path.starts_with(real))
+                    };
+                    ensure!(
+                        !private.is_some_and(is_in),
+                        MPI_ERR_UNSUPPORTED_OPERATION,
+                        "MPI-IO cannot write in a rank's private directory: submit the job with `--files shared`"
+                    );
+                }
+                let (is_open, identity, token, attempt, is_local, interval, pass) =
+                    Default::default();
+                let is_written = may_change;
+                Ok(Self {
+                    mpi,
+                    path,
+                    is_open,
+                    is_written,
+                    identity,
+                    token,
+                    attempt,
+                    is_local,
+                    interval,
+                    pass,
+                })
+            }
+            Err(error) => {
+                fail!(MPI_ERR_BAD_FILE, "\"{}\" names no file: {error}", name.escape_ascii())
+            }
+        }
+    }
+
+    pub fn error(&self, number: i32) -> Error {
+        let error = io::Error::from_raw_os_error(number);
+        let class = match error.kind() {
+            ErrorKind::NotFound => MPI_ERR_NO_SUCH_FILE,
+            ErrorKind::AlreadyExists => MPI_ERR_FILE_EXISTS,
+            ErrorKind::PermissionDenied => MPI_ERR_ACCESS,
+            ErrorKind::ReadOnlyFilesystem => MPI_ERR_READ_ONLY,
+            ErrorKind::StorageFull => MPI_ERR_NO_SPACE,
+            ErrorKind::QuotaExceeded => MPI_ERR_QUOTA,
+            ErrorKind::ResourceBusy | ErrorKind::ExecutableFileBusy => MPI_ERR_FILE_IN_USE,
+            ErrorKind::InvalidFilename | ErrorKind::IsADirectory | ErrorKind::NotADirectory => {
+                MPI_ERR_BAD_FILE
+            }
+            ErrorKind::OutOfMemory => MPI_ERR_NO_MEM,
+            _ => MPI_ERR_IO,
+        };
+        Error::new(class, format!("{}: {error}", self.path.display()))
+    }
+
+    /// Returns what `act` did, now or in an earlier life, and whether it was now.
+    fn observe(
+        &self,
+        deed: Deed,
+        runs: &[Run],
+        act: impl FnOnce() -> io::Result<Vec<u8>>,
+    ) -> Result<(Vec<u8>, bool)> {
+        let places: Vec<[u64; 2]> = runs.iter().map(|&(start, len)| [start, len as u64]).collect();
+        let file = xxh3_64_with_seed(self.path.as_os_str().as_bytes(), deed as u64);
+        let call = xxh3_64_with_seed(bytemuck::cast_slice(&places), file);
+        let changes = matches!(deed, Deed::Create | Deed::Write | Deed::Resize | Deed::Delete);
+        let mut session = self.mpi.session();
+        let recalled = loop {
+            let (recalled, life) = (session.engine.journal.recall_file(call), session.lives);
+            session.flush();
+            if recalled.is_none() && changes {
+                session.await_causes();
+            }
+            // One that was restored while it waited has a longer log now.
+            if session.lives == life {
+                break recalled;
+            }
+        };
+        let (life, pauses) = self.interval.replace((session.lives, session.mailbox.pauses()));
+        let attempt = self.attempt.replace(session.mailbox.attempt());
+        if life != session.lives && !self.is_written {
+            self.identity.set(None);
+            self.token.set(0);
+        } else if attempt != self.attempt.get() {
+            self.identity.set(None);
+        }
+        if life != session.lives {
+            self.is_local.set(None);
+        }
+        if (life, pauses) != self.interval.get() {
+            self.pass.take();
+        }
+        let is_live = recalled.is_none();
+        let mut outcome = recalled.unwrap_or_else(|| {
+            session.mailbox.set_file_thread(system::real_thread_id());
+            let outcome = act();
+            session.mailbox.set_file_thread(0);
+            let (mut outcome, number) = match outcome {
+                Ok(outcome) => (outcome, 0),
+                Err(error) => (Vec::new(), error.raw_os_error().unwrap_or(libc::EIO)),
+            };
+            outcome.push(number as u8);
+            session.engine.journal.log_file(call, &outcome, deed != Deed::Write || number != 0);
+            outcome
+        });
+        session.flush();
+        session.safe_point();
+        drop(session);
+        match outcome.pop() {
+            Some(REPLACED) => {
+                fail!(
+                    MPI_ERR_IO,
+                    "{} has been removed or renamed while it is open: close it first",
+                    self.path.display()
+                )
+            }
+            Some(number @ 1..) => Err(self.error(number.into())),
+            _ => Ok((outcome, is_live)),
+        }
+    }
+
+    /// NFS remembers that a name was absent until its directory is opened, though another host has made it.
+    fn forget_absence(&self) {
+        let _ = self.path.parent().map(File::open);
+    }
+
+    /// Returns whether no earlier life can have acted on the answer.
+    fn check_exists(&self, wanted: bool) -> Result<impl Fn() -> bool> {
+        let life = self.mpi.session().lives;
+        let (exists, is_live) = self.observe(Deed::Exists, &[], || {
+            self.forget_absence();
+            Ok(vec![fs::symlink_metadata(&self.path).is_ok().into()])
+        })?;
+        if exists != [u8::from(wanted)] {
+            return Err(self.error(if wanted { libc::ENOENT } else { libc::EEXIST }));
+        }
+        Ok(move || is_live && self.mpi.session().lives == life)
+    }
+
+    /// Looks first, and logs that, so that a life which follows one that died just after creating
+    /// the file does not take it for another's.
+    pub fn create(&self, is_exclusive: bool) -> Result {
+        let is_first_try = is_exclusive.then(|| self.check_exists(false)).transpose()?;
+        if is_exclusive {
+            self.mpi.session().await_causes();
+        }
+        let must_be_new = is_first_try.is_some_and(|is_first_try| is_first_try());
+        let create = || {
+            OpenOptions::new()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .create_new(must_be_new)
+                .open(&self.path)
+        };
+        self.observe(Deed::Create, &[], || create().map(|_| Vec::new())).map(drop)
+    }
+
+    /// Looks first, for the same reason.
+    pub fn delete(&self) -> Result {
+        self.check_exists(true).map(drop)?;
+        let delete = || match fs::remove_file(&self.path) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+            _ => Ok(Vec::new()),
+        };
+        self.observe(Deed::Delete, &[], delete).map(drop)
+    }
+
+    fn is_local(&self, file: &File) -> bool {
+        let is_local = self.is_local.get().unwrap_or_else(|| system::is_on_this_machine(file));
+        self.is_local.set(Some(is_local));
+        is_local
+    }
+
+    fn has_the_token(&self, file: &File) -> bool {
+        system::identify(file, self.token.get()).map(|token| self.token.set(token)).is_some()
+    }
+
+    /// As [`Self::open`], for one read or write.
+    fn open_for_access(&self, writes: bool) -> io::Result<(File, u64)> {
+        let is_admitted = self.is_local.get() == Some(true) && self.pass.borrow_mut().admits();
+        if let Some(file) =
+            is_admitted.then(|| system::open_unwatched(&self.path, writes)).flatten()
+            && let Ok(facts) = file.metadata()
+            && Some(identity(&facts)) == self.identity.get()
+            && (writes || self.pass.borrow_mut().may_read(&file))
+        {
+            return Ok((file, facts.len()));
+        }
+        self.open(!writes, writes)
+    }
+
+    /// Also returns the file's length.
+    fn open(&self, reads: bool, writes: bool) -> io::Result<(File, u64)> {
+        let open = || OpenOptions::new().read(reads).write(writes).open(&self.path);
+        let opened = open().or_else(|_| {
+            self.forget_absence();
+            open()
+        });
+        let found = opened.and_then(|file| Ok((file.metadata()?, file)));
+        let number = match (found, self.identity.get()) {
+            (Ok((facts, _)), _) if facts.is_dir() => libc::EISDIR,
+            (Ok((facts, file)), known)
+                if known.map_or_else(
+                    || self.has_the_token(&file),
+                    |known| known == identity(&facts),
+                ) =>
+            {
+                self.identity.set(self.is_local(&file).then(|| identity(&facts)));
+                return Ok((file, facts.len()));
+            }
+            (Err(error), _) if !self.is_open.get() || error.kind() != ErrorKind::NotFound => {
+                return Err(error);
+            }
+            _ => REPLACED.into(),
+        };
+        Err(io::Error::from_raw_os_error(number))
+    }
+
+    /// Sees that it can be used in this way, and returns its size. Each host has its own idea of
+    /// when a remote file was made, so only a local one is known by its identity, and others by their token.
+    pub fn begin(&self, reads: bool, writes: bool) -> Result<u64> {
+        let look = || {
+            let (file, _) = self.open(reads, writes)?;
+            let (facts, is_local) = (file.metadata()?, self.is_local(&file));
+            let [inode, born] = identity(&facts);
+            Ok(bytemuck::bytes_of(&[inode, born, facts.len(), is_local.into(), self.token.get()])
+                .to_vec())
+        };
+        let (found, is_live) = self.observe(Deed::Open, &[], look)?;
+        let [inode, born, size, is_local, token] = bytemuck::pod_read_unaligned::<[u64; 5]>(&found);
+        if !is_live && writes {
+            self.identity.set((is_local != 0).then_some([inode, born]));
+            self.token.set(token);
+        }
+        self.is_open.set(true);
+        Ok(size)
+    }
+
+    pub fn size(&self) -> Result<u64> {
+        let size = || {
+            let (_, len) = self.open(true, false).or_else(|_| self.open(false, true))?;
+            Ok(len.to_ne_bytes().into())
+        };
+        Ok(bytemuck::pod_read_unaligned(&self.observe(Deed::Size, &[], size)?.0))
+    }
+
+    pub fn resize(&self, size: u64, may_shrink: bool) -> Result {
+        let resize = || {
+            let (file, len) = self.open(false, true)?;
+            if may_shrink || len < size {
+                file.set_len(size)?;
+            }
+            if !may_shrink {
+                system::reserve(&file, size)?;
+            }
+            Ok(Vec::new())
+        };
+        self.observe(Deed::Resize, &[(size, 0)], resize).map(drop)
+    }
+
+    /// Stops short at the end of the file.
+    pub fn read(&self, runs: &[Run], is_atomic: bool) -> Result<Vec<u8>> {
+        let read = || {
+            let ((file, _), mut done) = (self.open_for_access(false)?, 0);
+            if is_atomic {
+                file.lock_shared()?;
+            } else if let (Some(first), false) = (runs.first(), self.is_local(&file)) {
+                system::lock_byte(&file, first.0, false);
+            }
+            let mut bytes = zeroed(runs.iter().map(|run| run.1).sum())
+                .map_err(|_| io::Error::from_raw_os_error(libc::ENOMEM))?;
+            'runs: for &(start, len) in runs {
+                let (first, end) = (done, done + len);
+                while done < end {
+                    match file.read_at(&mut bytes[done..end], start + (done - first) as u64) {
+                        Ok(0) => break 'runs,
+                        Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                        more => done += more?,
+                    }
+                }
+            }
+            bytes.truncate(done);
+            Ok(bytes)
+        };
+        Ok(self.observe(Deed::Read, runs, read)?.0)
+    }
+
+    pub fn write(&self, runs: &[Run], mut bytes: &[u8], is_atomic: bool) -> Result {
+        let write = || {
+            let (file, file_len) = self.open_for_access(true)?;
+            let is_remote = !self.is_local(&file);
+            if is_atomic {
+                file.lock()?;
+            } else if let (Some(first), true) = (runs.first(), is_remote) {
+                system::lock_byte(&file, first.0, true);
+            }
+            for &(start, len) in runs {
+                match is_remote {
+                    true => file.write_all_at(&bytes[..len], start)?,
+                    false => self.pass.borrow_mut().write(&file, file_len, &bytes[..len], start)?,
+                }
+                bytes = &bytes[len..];
+            }
+            // It is never written again, so it must not vanish with this machine's cache.
+            if is_remote {
+                file.sync_data()?;
+            }
+            Ok(Vec::new())
+        };
+        self.observe(Deed::Write, runs, write).map(drop)
+    }
+
+    pub fn sync(&self) -> Result {
+        self.observe(Deed::Sync, &[], || self.open(false, true)?.0.sync_all().map(|()| Vec::new()))
+            .map(drop)
+    }
+}

@@ -1,0 +1,136 @@
+//! How data are written in a file: as they are, in external32, or as the program's functions say.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use crate::abi::callbacks::Conversions;
+use crate::abi::mpich::*;
+use crate::mpi::datatype::buffer::Buffer;
+use crate::mpi::datatype::element::Element;
+use crate::mpi::datatype::layout::{Layout, within_reach};
+use crate::mpi::datatype::{Datatype, external32, recipe};
+use crate::mpi::error::{Result, zeroed};
+use crate::mpi::handle::{Handle, Shared};
+use crate::mpi::state::Mpi;
+
+#[derive(Clone)]
+pub enum Representation {
+    Native,
+    External32,
+    Registered(Mpi, Rc<Conversions>),
+}
+
+#[derive(Default)]
+pub struct Registry(RefCell<Vec<(Vec<u8>, Rc<Conversions>)>>);
+
+pub fn named(mpi: Mpi, name: &[u8]) -> Result<Representation> {
+    let registered = mpi.representations.0.borrow();
+    Ok(match (name, registered.iter().find(|(known, _)| known == name)) {
+        (b"native" | b"internal" | b"NATIVE" | b"INTERNAL", _) => Representation::Native,
+        (external32::NAME, _) => Representation::External32,
+        (_, Some((_, conversions))) => Representation::Registered(mpi, conversions.clone()),
+        _ => fail!(
+            MPI_ERR_UNSUPPORTED_DATAREP,
+            "use native, internal, external32, or a name from MPI_Register_datarep"
+        ),
+    })
+}
+
+pub fn register(mpi: Mpi, name: Vec<u8>, conversions: Conversions) -> Result {
+    let most = MPI_MAX_DATAREP_STRING as usize - 1;
+    ensure!(
+        (1..=most).contains(&name.len()),
+        MPI_ERR_ARG,
+        "the name must have 1 to {most} characters"
+    );
+    ensure!(
+        named(mpi, &name).is_err(),
+        MPI_ERR_DUP_DATAREP,
+        "{} is registered already",
+        name.escape_ascii()
+    );
+    mpi.representations.0.borrow_mut().push((name, conversions.into()));
+    Ok(())
+}
+
+/// Calls one of the representation's functions, and checks what it returns.
+fn lend(
+    mpi: Mpi,
+    datatype: &Shared<Datatype>,
+    call: impl FnOnce(Handle<Datatype>) -> i32,
+) -> Result {
+    let code = mpi.datatypes.lend(datatype, call)?;
+    ensure!(
+        code == MPI_SUCCESS,
+        MPI_ERR_CONVERSION,
+        "a function of the data representation returned {code}"
+    );
+    Ok(())
+}
+
+impl Representation {
+    /// How `datatype` lies in the file.
+    pub fn layout(&self, datatype: &Shared<Datatype>) -> Result<Rc<Layout>> {
+        match self {
+            Self::Native => Ok(datatype.layout.clone()),
+            Self::External32 => recipe::rebuilt(datatype, &|_, element| {
+                Ok(Layout::of(element, external32::size_of))
+            }),
+            Self::Registered(mpi, conversions) => recipe::rebuilt(datatype, &|named, _| {
+                let mut size = 0;
+                lend(mpi, named, |handle| conversions.extent(mpi, handle, &mut size))?;
+                ensure!(
+                    within_reach(size.into())? > 0,
+                    MPI_ERR_CONVERSION,
+                    "the data representation gives an extent of {size}"
+                );
+                Ok(Layout::of(Element::Signed(size as usize), Element::size))
+            }),
+        }
+    }
+
+    /// `stored` is the layout of the buffer's datatype in the file.
+    pub fn encode(&self, buffer: &Buffer, stored: &Layout) -> Result<Vec<u8>> {
+        match self {
+            Self::External32 => external32::encode(buffer.layout(), &buffer.packed()?),
+            Self::Registered(mpi, conversions) if conversions.converts(true) => {
+                let (mut bytes, items) =
+                    (zeroed(buffer.count * stored.size)?, buffer.count * stored.elements);
+                lend(mpi, &buffer.datatype, |handle| {
+                    conversions.convert(mpi, true, (buffer.base, handle), items, &mut bytes)
+                })?;
+                Ok(bytes)
+            }
+            _ => check_unconverted(buffer, stored).and_then(|()| buffer.packed()),
+        }
+    }
+
+    /// Returns how many bytes of the buffer's message `bytes` have filled.
+    pub fn decode(&self, mut bytes: Vec<u8>, buffer: &Buffer, stored: &Layout) -> Result<usize> {
+        let native = match self {
+            Self::External32 => external32::decode(buffer.layout(), &bytes, buffer.bytes())?,
+            Self::Registered(mpi, conversions) if conversions.converts(false) => {
+                let items = (0..=bytes.len())
+                    .rev()
+                    .find_map(|whole| stored.elements_in(whole))
+                    .unwrap_or(0);
+                lend(mpi, &buffer.datatype, |handle| {
+                    conversions.convert(mpi, false, (buffer.base, handle), items, &mut bytes)
+                })?;
+                return Ok(buffer.layout().bytes_of(items).unwrap_or(0));
+            }
+            _ => check_unconverted(buffer, stored).map(|()| bytes)?,
+        };
+        buffer.unpack(0, &native);
+        Ok(native.len())
+    }
+}
+
+fn check_unconverted(buffer: &Buffer, stored: &Layout) -> Result {
+    ensure!(
+        stored.size == buffer.layout().size,
+        MPI_ERR_CONVERSION,
+        "the data representation changes sizes, and has no function to do so"
+    );
+    Ok(())
+}

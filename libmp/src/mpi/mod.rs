@@ -1,0 +1,23 @@
+//! The chapters of the standard, each in a module. `runtime` lets a call in, `session` joins the engine
+//! to the mailbox and blocks, and `progress` runs background work meanwhile.
+
+#[macro_use]
+pub mod error;
+
+pub mod attribute;
+pub mod collective;
+pub mod communicator;
+pub mod datatype;
+pub mod environment;
+pub mod file;
+pub mod handle;
+pub mod info;
+pub mod one_sided;
+pub mod operation;
+pub mod point_to_point;
+pub mod progress;
+pub mod request;
+pub mod runtime;
+pub mod session;
+pub mod state;
+pub mod topology;

@@ -1,0 +1,238 @@
+//! Puts, gets and accumulates, at their origin.
+
+use std::rc::Rc;
+
+use cmde_protocol::Rank;
+use cmde_protocol::piece::Purpose;
+
+use super::Window;
+use super::target::{self, ACCESS, ANSWER, Command, SWAP_IF_EQUAL};
+use crate::abi::mpich::*;
+use crate::engine::{Completion, Pattern, RequestId, Sink};
+use crate::mpi::collective::team::check_fits;
+use crate::mpi::datatype::Datatype;
+use crate::mpi::datatype::buffer::{Buffer, Given};
+use crate::mpi::datatype::element::Element;
+use crate::mpi::datatype::layout::within_reach;
+use crate::mpi::environment::errhandler::Blame;
+use crate::mpi::error::{Error, Result, count, with_room};
+use crate::mpi::handle::{Entry, Handle};
+use crate::mpi::operation::Operation;
+use crate::mpi::operation::kernels::Predefined;
+use crate::mpi::progress;
+use crate::mpi::request::{Active, Ending};
+use crate::mpi::session::Destination;
+use crate::mpi::state::Mpi;
+
+/// An answer that is awaited.
+pub struct Fetch {
+    mpi: Mpi,
+    pub id: RequestId,
+}
+
+fn outside_window() -> Error {
+    Error::new(MPI_ERR_RMA_RANGE, "an access reaches outside the memory of its target's window")
+}
+
+/// Posts the receive of the next answer from `from`.
+pub fn expect(mpi: Mpi, window: u64, from: Rank, destination: Destination) -> RequestId {
+    let pattern = Pattern {
+        context: Purpose::OneSided.context(window),
+        source: Some(from),
+        tag: Some(ANSWER),
+    };
+    mpi.session().engine.post(pattern, destination, false)
+}
+
+impl Fetch {
+    pub(super) fn new(
+        mpi: Mpi,
+        window: &Window,
+        rank: usize,
+        destination: Destination,
+    ) -> Rc<Self> {
+        let communicator = &window.communicator;
+        Rc::new(Self {
+            mpi,
+            id: expect(
+                mpi,
+                communicator.number.get(),
+                communicator.local.members[rank],
+                destination,
+            ),
+        })
+    }
+
+    pub(super) fn has_succeeded(&self) -> bool {
+        matches!(
+            self.mpi.session().engine.completion(self.id),
+            Some(Completion::Received { bytes: 1.., .. })
+        )
+    }
+
+    /// For one that is complete.
+    pub fn check(&self) -> Result {
+        if self.has_succeeded() { Ok(()) } else { Err(outside_window()) }
+    }
+}
+
+impl Drop for Fetch {
+    fn drop(&mut self) {
+        self.mpi.session().engine.release(self.id);
+    }
+}
+
+/// A rank, a displacement, a count and a datatype.
+#[derive(Clone, Copy)]
+pub struct Place(pub i32, pub i64, pub i64, pub Handle<Datatype>);
+
+/// What is done at the target, whose former contents may be wanted too.
+pub enum Change {
+    None,
+    Replace(Given),
+    Combine(Given, Handle<Operation>),
+    SwapIfEqual { compared: Given, stored: Given },
+}
+
+impl Change {
+    /// The verb, the operation and the data.
+    fn check(self, mpi: Mpi) -> Result<(u16, i32, Vec<Buffer>)> {
+        let (operation, given) = match self {
+            Self::None => return Ok((ACCESS, MPI_NO_OP, Vec::new())),
+            Self::SwapIfEqual { compared, stored } => {
+                return Ok((
+                    SWAP_IF_EQUAL,
+                    MPI_NO_OP,
+                    vec![compared.check(mpi)?, stored.check(mpi)?],
+                ));
+            }
+            Self::Replace(given) => (MPI_REPLACE, given),
+            Self::Combine(given, operation) => match **mpi.get(operation)? {
+                Operation::Predefined(MPI_NO_OP) => return Self::None.check(mpi),
+                Operation::Predefined(operation) => (operation, given),
+                Operation::User { .. } => {
+                    fail!(MPI_ERR_OP, "a one-sided call takes only predefined operations")
+                }
+            },
+        };
+        Ok((ACCESS, operation, vec![given.check(mpi)?]))
+    }
+}
+
+/// Returns the answer that is still to come, if one is.
+pub fn access(
+    mpi: Mpi,
+    window: &Window,
+    place: Place,
+    change: Change,
+    result: Option<Given>,
+) -> Result<Option<Rc<Fetch>>> {
+    let Place(rank, displacement, length, datatype) = place;
+    if rank == MPI_PROC_NULL {
+        return Ok(None);
+    }
+    let (communicator, datatype, length) =
+        (&window.communicator, mpi.get(datatype)?, count(length)?);
+    let (rank, layout) = (communicator.local.place(rank.into())?, datatype.committed()?);
+    let (verb, operation, data) = change.check(mpi)?;
+    let result = result.map(|result| result.check(mpi)).transpose()?;
+    window.epochs.borrow().check_reaches(communicator, rank)?;
+
+    // As in a send and a receive, what is written to may have room to spare.
+    let (span, room) = (layout.span(length)?, length * layout.size);
+    let bytes = data.first().map_or(room, Buffer::bytes);
+    check_fits(bytes, room)?;
+    result.iter().try_for_each(|result| check_fits(bytes, result.bytes()))?;
+    if bytes == 0 {
+        return Ok(None);
+    }
+    // MPICH lets bytes be added here, though not in a reduction.
+    let element =
+        layout.unit.map(|unit| if unit == Element::Byte { Element::Unsigned(1) } else { unit });
+    ensure!(
+        matches!(operation, MPI_REPLACE | MPI_NO_OP)
+            || element.is_some_and(|unit| Predefined::new(operation, unit).is_some()
+                && bytes.is_multiple_of(unit.size())),
+        MPI_ERR_OP,
+        "the operation {operation:#x} is not defined for this datatype"
+    );
+    let [size, unit] = window.extents[rank];
+    let offset = within_reach(i128::from(displacement) * i128::from(unit))?;
+    if window.flavor != MPI_WIN_FLAVOR_DYNAMIC {
+        ensure!(
+            displacement >= 0,
+            MPI_ERR_DISP,
+            "the displacement is {displacement}, and must not be negative"
+        );
+        let (start, end) = (offset + span.start, offset + span.end);
+        ensure!(
+            start >= 0 && end <= size,
+            MPI_ERR_RMA_RANGE,
+            "bytes {start} to {end} are outside rank {rank}'s window of {size}"
+        );
+    }
+
+    let runs = layout.joined_runs(offset, 0..bytes);
+    let element = DATATYPES.iter().position(|known| Some(known.2) == element);
+    let command = Command {
+        window: communicator.number.get(),
+        verb,
+        wants_answer: result.is_some().into(),
+        operation,
+        element: element.map_or(0, |place| place as u64 + 1),
+        runs: runs.len() as u64,
+        amount: 0,
+    };
+    let mut message =
+        with_room(size_of::<Command>() + size_of_val(&runs[..]) + data.len() * bytes)?;
+    message.extend_from_slice(bytemuck::bytes_of(&command));
+    message.extend_from_slice(bytemuck::cast_slice(&runs));
+    data.iter().for_each(|buffer| buffer.pack_onto(0..bytes, &mut message));
+    dispatch(mpi, window, rank, &message, result.map(Destination::Program))
+}
+
+fn dispatch(
+    mpi: Mpi,
+    window: &Window,
+    rank: usize,
+    message: &[u8],
+    result: Option<Destination>,
+) -> Result<Option<Rc<Fetch>>> {
+    let member = window.communicator.local.members[rank];
+    let is_dynamic = window.flavor == MPI_WIN_FLAVOR_DYNAMIC;
+    if rank == window.communicator.rank {
+        let answer = window.exposure.carry_out(member, message);
+        match result {
+            Some(_) if answer.is_empty() => return Err(outside_window()),
+            Some(mut result) => result.write(0, &answer),
+            // Only there can it have been refused.
+            None => window.epochs.borrow_mut().unconfirmed.extend(is_dynamic.then_some(rank)),
+        }
+        progress::serve(mpi, None);
+        return Ok(None);
+    }
+    let fetch = result.map(|result| Fetch::new(mpi, window, rank, result));
+    let mut epochs = window.epochs.borrow_mut();
+    match &fetch {
+        Some(fetch) => {
+            epochs.await_later(rank, fetch.clone());
+            // Commands are served in order, so its answer confirms those before it.
+            if !is_dynamic {
+                epochs.unconfirmed.remove(&rank);
+            }
+        }
+        None => drop(epochs.unconfirmed.insert(rank)),
+    }
+    drop(epochs);
+    let sending = mpi.session().start_send(target::route(member), message, false);
+    progress::finish(mpi, sending);
+    Ok(fetch)
+}
+
+/// For the calls that give a request.
+pub fn requested(mpi: Mpi, window: &Entry<Window>, fetch: Option<Rc<Fetch>>) -> Active {
+    match fetch {
+        Some(fetch) => Active { id: fetch.id, ending: Ending::Fetch(fetch, Blame::of(window)) },
+        None => Active::done(mpi, Status::empty()),
+    }
+}

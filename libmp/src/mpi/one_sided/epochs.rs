@@ -1,0 +1,320 @@
+//! Fences, post and start, and locks. Each call blocks until what it begins has begun.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::rc::Rc;
+
+use cmde_protocol::piece::Purpose;
+
+use super::Window;
+use super::access::Fetch;
+use super::target::{self, *};
+use crate::abi::mpich::*;
+use crate::engine::Question;
+use crate::mpi::collective::team::Team;
+use crate::mpi::communicator::Communicator;
+use crate::mpi::communicator::group::Group;
+use crate::mpi::error::Result;
+use crate::mpi::handle::Shared;
+use crate::mpi::progress::{self, run};
+use crate::mpi::session::{Destination, Route};
+use crate::mpi::state::Mpi;
+
+/// The tag of the news that a target has posted.
+const POSTED: i32 = 1;
+
+/// A window's state as an origin.
+#[derive(Default)]
+pub struct Epochs {
+    is_fenced: bool,
+    started: Option<Shared<Group>>,
+    /// By rank: whether the lock was asked for, as it is not under `MPI_MODE_NOCHECK`.
+    locks: BTreeMap<usize, bool>,
+    has_locked_all: bool,
+    /// The ranks that may not yet have served all that they were sent.
+    pub(super) unconfirmed: BTreeSet<usize>,
+    fetches: BTreeMap<usize, VecDeque<Rc<Fetch>>>,
+}
+
+impl Epochs {
+    pub(super) fn check_reaches(&self, communicator: &Communicator, rank: usize) -> Result {
+        let is_started =
+            |group: &Shared<Group>| group.rank_of(communicator.local.members[rank]).is_some();
+        ensure!(
+            self.locks.contains_key(&rank)
+                || self.is_fenced
+                || self.started.as_ref().is_some_and(is_started),
+            MPI_ERR_RMA_SYNC,
+            "no epoch is open to rank {rank}: call MPI_Win_fence, MPI_Win_start or MPI_Win_lock first"
+        );
+        Ok(())
+    }
+
+    pub(super) fn await_later(&mut self, rank: usize, fetch: Rc<Fetch>) {
+        let fetches = self.fetches.entry(rank).or_default();
+        // An epoch may last for the whole run.
+        while fetches.front().is_some_and(|fetch| fetch.has_succeeded()) {
+            fetches.pop_front();
+        }
+        fetches.push_back(fetch);
+    }
+}
+
+fn check_assertion(assertion: i32, allowed: i32) -> Result {
+    ensure!(
+        assertion & !allowed == 0,
+        MPI_ERR_ASSERT,
+        "the assertion {assertion} does not apply to this call"
+    );
+    Ok(())
+}
+
+impl Window {
+    fn command(&self, mpi: Mpi, rank: usize, verb: u16, wants_answer: bool) {
+        if wants_answer {
+            let fetch = Fetch::new(mpi, self, rank, Destination::Own(CONSENT.into()));
+            self.epochs.borrow_mut().await_later(rank, fetch);
+        }
+        let window = self.communicator.number.get();
+        let command =
+            Command { window, verb, wants_answer: wants_answer.into(), ..Command::default() };
+        let route = target::route(self.communicator.local.members[rank]);
+        mpi.session().send_and_forget(route, bytemuck::bytes_of(&command));
+    }
+
+    /// Waits for the answers from one rank, or from all. It makes the same polls however many have come.
+    fn await_answers(&self, mpi: Mpi, rank: Option<usize>) -> Result {
+        let fetches: Vec<Rc<Fetch>> = match (&mut self.epochs.borrow_mut().fetches, rank) {
+            (all, Some(rank)) => all.remove(&rank).unwrap_or_default().into(),
+            (all, None) => std::mem::take(all).into_values().flatten().collect(),
+        };
+        // The last is the likeliest to be missing, and ends each look soonest.
+        let ids: Vec<_> = fetches.iter().rev().map(|fetch| Some(fetch.id)).collect();
+        progress::serve(mpi, Some(Question::All(&ids)));
+        for fetch in &fetches {
+            mpi.session().wait(fetch.id);
+        }
+        fetches.iter().try_for_each(|fetch| fetch.check())
+    }
+
+    /// Completes at their targets the accesses to one rank, or to all.
+    fn confirm(&self, mpi: Mpi, rank: Option<usize>) -> Result {
+        let ranks = match (&mut self.epochs.borrow_mut().unconfirmed, rank) {
+            (all, Some(rank)) => all.take(&rank).into_iter().collect(),
+            (all, None) => std::mem::take(all),
+        };
+        ranks.into_iter().for_each(|rank| self.command(mpi, rank, CONFIRM, true));
+        self.await_answers(mpi, rank)
+    }
+
+    pub(super) fn check_no_epoch(&self) -> Result {
+        let epochs = self.epochs.borrow();
+        ensure!(
+            epochs.locks.is_empty()
+                && epochs.started.is_none()
+                && self.exposure.epoch.borrow().is_none(),
+            MPI_ERR_RMA_SYNC,
+            "an epoch is still open: unlock, complete or wait first"
+        );
+        Ok(())
+    }
+
+    pub fn fence(&self, mpi: Mpi, assertion: i32) -> Result {
+        check_assertion(
+            assertion,
+            MPI_MODE_NOSTORE | MPI_MODE_NOPUT | MPI_MODE_NOPRECEDE | MPI_MODE_NOSUCCEED,
+        )?;
+        self.check_no_epoch()?;
+        let confirmed = self.confirm(mpi, None);
+        run(mpi, self.communicator.team(mpi).barrier())?;
+        self.epochs.borrow_mut().is_fenced = assertion & MPI_MODE_NOSUCCEED == 0;
+        confirmed
+    }
+
+    fn check_within(&self, group: &Group) -> Result {
+        ensure!(
+            self.communicator.local.contains(group),
+            MPI_ERR_GROUP,
+            "the group has a rank that the window lacks"
+        );
+        Ok(())
+    }
+
+    pub fn post(&self, mpi: Mpi, origins: &Group, assertion: i32) -> Result {
+        check_assertion(assertion, MPI_MODE_NOCHECK | MPI_MODE_NOSTORE | MPI_MODE_NOPUT)?;
+        self.check_within(origins)?;
+        ensure!(
+            self.exposure.epoch.borrow().is_none(),
+            MPI_ERR_RMA_SYNC,
+            "the window is posted already"
+        );
+        let mut session = mpi.session();
+        let request = session.engine.own_request();
+        if origins.size() == 0 {
+            session.engine.complete_own(request);
+        }
+        self.exposure.epoch.replace(Some(Epoch {
+            origins_left: origins.size(),
+            request,
+            has_refused: false,
+        }));
+        let context = self.communicator.context(Purpose::OneSided);
+        for &destination in &origins.members {
+            session.send_and_forget(Route { destination, context, tag: POSTED }, &[][..]);
+        }
+        Ok(())
+    }
+
+    pub fn start(&self, mpi: Mpi, targets: Shared<Group>, assertion: i32) -> Result {
+        check_assertion(assertion, MPI_MODE_NOCHECK)?;
+        self.check_within(&targets)?;
+        ensure!(
+            self.epochs.borrow().started.is_none(),
+            MPI_ERR_RMA_SYNC,
+            "the window is started already"
+        );
+        let (group, context) =
+            (self.communicator.local.clone(), self.communicator.context(Purpose::OneSided));
+        let team = Team { mpi, group, rank: self.communicator.rank, context, tag: POSTED };
+        targets
+            .members
+            .iter()
+            .try_for_each(|&target| run(mpi, team.receive(target, 0)).map(drop))?;
+        let mut epochs = self.epochs.borrow_mut();
+        (epochs.started, epochs.is_fenced) = (Some(targets), false);
+        Ok(())
+    }
+
+    pub fn complete(&self, mpi: Mpi) -> Result {
+        let Some(targets) = self.epochs.borrow_mut().started.take() else {
+            fail!(MPI_ERR_RMA_SYNC, "MPI_Win_start has not been called")
+        };
+        for rank in
+            targets.members.iter().filter_map(|&member| self.communicator.local.rank_of(member))
+        {
+            self.epochs.borrow_mut().unconfirmed.remove(&rank);
+            self.command(mpi, rank, COMPLETE, false);
+        }
+        self.await_answers(mpi, None)
+    }
+
+    /// Returns whether the exposure has ended. That is no race, since only logged steps end it.
+    pub fn end_exposure(&self, mpi: Mpi, blocking: bool) -> Result<bool> {
+        let Some(request) = self.exposure.epoch.borrow().as_ref().map(|epoch| epoch.request) else {
+            fail!(MPI_ERR_RMA_SYNC, "MPI_Win_post has not been called")
+        };
+        if blocking {
+            progress::wait(mpi, request)
+        } else {
+            sync(mpi)
+        }
+        let Some(epoch) = self.exposure.epoch.borrow_mut().take_if(|epoch| epoch.origins_left == 0)
+        else {
+            return Ok(false);
+        };
+        mpi.session().engine.release(request);
+        ensure!(
+            !epoch.has_refused,
+            MPI_ERR_RMA_RANGE,
+            "another rank reached outside the memory of this window"
+        );
+        Ok(true)
+    }
+
+    fn acquire(
+        &self,
+        mpi: Mpi,
+        ranks: std::ops::Range<usize>,
+        verb: u16,
+        assertion: i32,
+    ) -> Result {
+        check_assertion(assertion, MPI_MODE_NOCHECK)?;
+        let is_asked = assertion == 0;
+        let mut epochs = self.epochs.borrow_mut();
+        ensure!(
+            epochs.locks.range(ranks.clone()).next().is_none(),
+            MPI_ERR_RMA_SYNC,
+            "this rank holds that lock already"
+        );
+        epochs.locks.extend(ranks.clone().map(|rank| (rank, is_asked)));
+        (epochs.has_locked_all, epochs.is_fenced) = (verb == LOCK_WITH_ALL, false);
+        drop(epochs);
+        // One by one, so as not to deadlock with a rank that takes several in their order.
+        ranks.filter(|_| is_asked).try_for_each(|rank| {
+            self.command(mpi, rank, verb, true);
+            self.await_answers(mpi, Some(rank))
+        })
+    }
+
+    /// `None` for `MPI_PROC_NULL`.
+    fn target(&self, rank: i32) -> Result<Option<usize>> {
+        (rank != MPI_PROC_NULL).then(|| self.communicator.local.place(rank.into())).transpose()
+    }
+
+    pub fn lock(&self, mpi: Mpi, lock_type: i32, rank: i32, assertion: i32) -> Result {
+        let verb = match lock_type {
+            MPI_LOCK_EXCLUSIVE => LOCK_EXCLUSIVE,
+            MPI_LOCK_SHARED => LOCK_SHARED,
+            _ => fail!(MPI_ERR_LOCKTYPE, "the lock must be MPI_LOCK_EXCLUSIVE or MPI_LOCK_SHARED"),
+        };
+        self.target(rank)?.map_or(Ok(()), |rank| self.acquire(mpi, rank..rank + 1, verb, assertion))
+    }
+
+    pub fn lock_all(&self, mpi: Mpi, assertion: i32) -> Result {
+        self.acquire(mpi, 0..self.communicator.size(), LOCK_WITH_ALL, assertion)
+    }
+
+    fn check_locked(&self, rank: Option<usize>) -> Result {
+        let locks = &self.epochs.borrow().locks;
+        let is_locked = rank.map_or(!locks.is_empty(), |rank| locks.contains_key(&rank));
+        ensure!(
+            is_locked,
+            MPI_ERR_RMA_SYNC,
+            "this rank does not hold the lock: call MPI_Win_lock first"
+        );
+        Ok(())
+    }
+
+    /// Takes `None` for all ranks, as does `flush`.
+    pub fn unlock(&self, mpi: Mpi, rank: Option<i32>) -> Result {
+        let Some(rank) = self.targets(rank)? else { return Ok(()) };
+        ensure!(
+            self.epochs.borrow().has_locked_all == rank.is_none(),
+            MPI_ERR_RMA_SYNC,
+            "MPI_Win_unlock goes with MPI_Win_lock, and MPI_Win_unlock_all with MPI_Win_lock_all"
+        );
+        for rank in rank.map_or(0..self.communicator.size(), |rank| rank..rank + 1) {
+            let mut epochs = self.epochs.borrow_mut();
+            epochs.has_locked_all = false;
+            if epochs.locks.remove(&rank) == Some(true) {
+                let wants_answer = epochs.unconfirmed.remove(&rank);
+                drop(epochs);
+                self.command(mpi, rank, UNLOCK, wants_answer);
+            }
+        }
+        self.confirm(mpi, rank)
+    }
+
+    /// Checks the rank of a call that needs its lock. `None` if there is nothing to do.
+    fn targets(&self, rank: Option<i32>) -> Result<Option<Option<usize>>> {
+        if rank == Some(MPI_PROC_NULL) {
+            return Ok(None);
+        }
+        let rank = rank.map(|rank| self.communicator.local.place(rank.into())).transpose()?;
+        self.check_locked(rank).map(|()| Some(rank))
+    }
+
+    pub fn flush(&self, mpi: Mpi, rank: Option<i32>, is_local: bool) -> Result {
+        let Some(rank) = self.targets(rank)? else { return Ok(()) };
+        if rank == Some(self.communicator.rank) {
+            // It may be watching its own memory.
+            std::thread::yield_now();
+        }
+        if is_local { self.await_answers(mpi, rank) } else { self.confirm(mpi, rank) }
+    }
+}
+
+/// Programs call this in a loop, while they wait for another rank's put.
+pub fn sync(mpi: Mpi) {
+    std::thread::yield_now();
+    progress::serve(mpi, None);
+}

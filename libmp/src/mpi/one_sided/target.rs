@@ -1,0 +1,218 @@
+//! What a rank exposes, and the commands by which others reach it. Serving one is a logged step, and
+//! is done whole before the next, which makes every access atomic.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::rc::Rc;
+
+use bytemuck::{Pod, Zeroable};
+use cmde_protocol::Rank;
+use cmde_protocol::piece::Purpose;
+use rustc_hash::FxHashMap;
+
+use crate::abi::mpich::*;
+use crate::engine::{ArrivalId, Pattern, RequestId};
+use crate::mpi::communicator::WORLD;
+use crate::mpi::operation::kernels::Predefined;
+use crate::mpi::session::{Destination, Route};
+use crate::mpi::state::Mpi;
+use crate::sys::memory::Address;
+
+/// All windows share it, so that one look finds a command for any.
+const COMMANDS: u64 = Purpose::OneSided.context(WORLD);
+/// The tag of an answer, in its window's context. An empty one is a refusal.
+pub const ANSWER: i32 = 0;
+pub const CONSENT: [u8; 1] = [1];
+
+/// Followed by its runs, each an offset and a length, and then by its data.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Command {
+    pub window: u64,
+    pub verb: u16,
+    pub wants_answer: u16,
+    pub operation: i32,
+    /// One more than its place among the predefined datatypes, or zero for a mixture.
+    pub element: u64,
+    pub runs: u64,
+    pub amount: i64,
+}
+
+/// Combines the data with the memory, by `operation`. The answer is what was there before.
+pub const ACCESS: u16 = 0;
+/// The data are what to compare with, and then what to store.
+pub const SWAP_IF_EQUAL: u16 = 1;
+pub const CONFIRM: u16 = 2;
+pub const LOCK_EXCLUSIVE: u16 = 3;
+pub const LOCK_SHARED: u16 = 4;
+/// Passes those who wait: it is often held for a whole run, and they could keep the rest out.
+pub const LOCK_WITH_ALL: u16 = 5;
+pub const UNLOCK: u16 = 6;
+pub const COMPLETE: u16 = 7;
+/// Adds `amount` to the counter. The answer is what it was before.
+pub const ADVANCE: u16 = 8;
+
+#[derive(Default)]
+pub struct Exposure {
+    /// By the offset at which others reach each.
+    pub regions: RefCell<BTreeMap<i64, (Address, usize)>>,
+    /// A file's shared pointer.
+    pub counter: Cell<i64>,
+    lock: RefCell<Lock>,
+    /// Those who have reached outside the regions, and have not been told.
+    refused: RefCell<BTreeSet<Rank>>,
+    pub epoch: RefCell<Option<Epoch>>,
+}
+
+/// From `MPI_Win_post` on.
+pub struct Epoch {
+    pub origins_left: usize,
+    pub request: RequestId,
+    pub has_refused: bool,
+}
+
+#[derive(Default)]
+struct Lock {
+    holders: usize,
+    is_exclusive: bool,
+    waiting: VecDeque<(Rank, u16)>,
+}
+
+impl Lock {
+    fn admit_next(&mut self) -> Option<Rank> {
+        let &(rank, verb) = self.waiting.front()?;
+        if self.holders > 0 && (self.is_exclusive || verb == LOCK_EXCLUSIVE) {
+            return None;
+        }
+        self.waiting.pop_front();
+        (self.holders, self.is_exclusive) = (self.holders + 1, verb == LOCK_EXCLUSIVE);
+        Some(rank)
+    }
+}
+
+#[derive(Default)]
+pub struct Exposures(RefCell<FxHashMap<u64, Rc<Exposure>>>);
+
+/// Must come before any other rank can know of `window`'s existence.
+pub fn expose(mpi: Mpi, window: u64, exposure: Option<Rc<Exposure>>) {
+    let mut all = mpi.exposures.0.borrow_mut();
+    match exposure {
+        Some(exposure) => all.insert(window, exposure),
+        None => all.remove(&window),
+    };
+    let served = Pattern { context: COMMANDS, source: None, tag: None };
+    mpi.session().engine.serve((!all.is_empty()).then_some(served));
+}
+
+pub fn route(destination: Rank) -> Route {
+    Route { destination, context: COMMANDS, tag: 0 }
+}
+
+pub fn serve(mpi: Mpi, arrival: ArrivalId) {
+    let mut session = mpi.session();
+    let envelope = session.engine.envelope(arrival);
+    session.engine.set_aside(arrival);
+    let request = session
+        .engine
+        .post_probed(arrival, Destination::Own(vec![0; envelope.message_bytes as usize]));
+    // Its sender hands over the rest without waiting for anyone.
+    let (_, Some(Destination::Own(message))) = session.finish(request) else { return };
+    let (origin, command) = (Rank(envelope.source), Command::of(&message));
+    // An unlock that wants no answer may come after its window is gone.
+    let Some(exposure) = mpi.exposures.0.borrow().get(&command.window).cloned() else { return };
+    let context = Purpose::OneSided.context(command.window);
+    let mut answers = Vec::new();
+    let mut lock = exposure.lock.borrow_mut();
+    match command.verb {
+        LOCK_EXCLUSIVE | LOCK_SHARED => lock.waiting.push_back((origin, command.verb)),
+        LOCK_WITH_ALL => lock.waiting.push_front((origin, command.verb)),
+        COMPLETE => {
+            if let Some(epoch) = &mut *exposure.epoch.borrow_mut() {
+                epoch.has_refused |= exposure.refused.borrow_mut().remove(&origin);
+                epoch.origins_left -= 1;
+                if epoch.origins_left == 0 {
+                    session.engine.complete_own(epoch.request);
+                }
+            }
+        }
+        _ => {
+            lock.holders -= usize::from(command.verb == UNLOCK);
+            let answer = exposure.carry_out(origin, &message);
+            answers.extend((command.wants_answer != 0).then_some((origin, answer)));
+        }
+    }
+    answers.extend(std::iter::from_fn(|| lock.admit_next()).map(|rank| (rank, CONSENT.to_vec())));
+    for (destination, answer) in answers {
+        session.send_and_forget(Route { destination, context, tag: ANSWER }, &answer[..]);
+    }
+}
+
+impl Command {
+    fn of(message: &[u8]) -> Self {
+        bytemuck::pod_read_unaligned(&message[..size_of::<Self>()])
+    }
+}
+
+impl Exposure {
+    /// Adds the memory of a run, which may go on from one region into the next.
+    fn locate(&self, [mut offset, len]: [i64; 2], found: &mut Vec<(Address, usize)>) -> Option<()> {
+        let (regions, end) = (self.regions.borrow(), offset + len);
+        while offset < end {
+            let (start, (base, size)) =
+                regions.range(..=offset).rfind(|(_, (_, size))| *size > 0)?;
+            let part = Some(end.min(start + *size as i64) - offset).filter(|&part| part > 0)?;
+            found.push((base.offset(offset - start), part as usize));
+            offset += part;
+        }
+        Some(())
+    }
+
+    /// Returns the answer.
+    pub fn carry_out(&self, origin: Rank, message: &[u8]) -> Vec<u8> {
+        let command = Command::of(message);
+        match command.verb {
+            ADVANCE => {
+                self.counter.replace(self.counter.get() + command.amount).to_ne_bytes().into()
+            }
+            ACCESS | SWAP_IF_EQUAL => {
+                self.access(&command, &message[size_of::<Command>()..]).unwrap_or_else(|| {
+                    self.refused.borrow_mut().extend((command.wants_answer == 0).then_some(origin));
+                    Vec::new()
+                })
+            }
+            _ if command.wants_answer != 0 && self.refused.borrow_mut().remove(&origin) => {
+                Vec::new()
+            }
+            _ => CONSENT.into(),
+        }
+    }
+
+    /// `None`, with nothing done, if it reaches outside the regions.
+    fn access(&self, command: &Command, rest: &[u8]) -> Option<Vec<u8>> {
+        let (runs, data) = rest.split_at(command.runs as usize * size_of::<[i64; 2]>());
+        let (wanted, mut runs) = (bytemuck::pod_collect_to_vec(runs), Vec::new());
+        wanted.into_iter().try_for_each(|run| self.locate(run, &mut runs))?;
+        let element = command.element.checked_sub(1).map(|place| DATATYPES[place as usize].2);
+        let mut before = Vec::new();
+        if command.wants_answer != 0 || command.operation != MPI_REPLACE {
+            runs.iter().for_each(|(start, len)| before.extend_from_slice(start.bytes(*len)));
+            element.inspect(|element| element.clear_padding(&mut before, 0));
+        }
+        let mut combined;
+        let mut after = match (command.verb, command.operation) {
+            (SWAP_IF_EQUAL, _) => data.strip_prefix(&before[..]).unwrap_or_default(),
+            (_, MPI_REPLACE | MPI_NO_OP) => data,
+            (_, operation) => {
+                combined = data.to_vec();
+                Predefined::new(operation, element?)?.combine(&before, &mut combined);
+                &combined
+            }
+        };
+        for (start, len) in runs {
+            let part;
+            (part, after) = after.split_at(len.min(after.len()));
+            start.write(part);
+        }
+        Some(before)
+    }
+}

@@ -1,0 +1,38 @@
+//! The buffer for buffered sends. A send hands its message over at once, so the buffer is never
+//! used, and always free. Its size is checked, so that a program which runs here runs elsewhere.
+
+use std::cell::Cell;
+
+use crate::mpi::communicator::Communicator;
+use crate::mpi::error::{Result, count};
+use crate::mpi::state::Mpi;
+use crate::sys::memory::Address;
+
+#[derive(Default)]
+pub struct Attachment(Cell<Option<(Address, usize)>>);
+
+impl Attachment {
+    pub fn attach(&self, base: Address, size: i64) -> Result {
+        ensure!(
+            self.0.get().is_none(),
+            MPI_ERR_BUFFER,
+            "a buffer is attached already: detach it first"
+        );
+        self.0.set(Some((base, if base.is_automatic() { 0 } else { count(size)? })));
+        Ok(())
+    }
+
+    pub fn detach(&self) -> (Address, usize) {
+        self.0.take().unwrap_or((Address::NULL, 0))
+    }
+}
+
+pub fn check_room(mpi: Mpi, communicator: &Communicator, bytes: usize) -> Result {
+    let attached = communicator.send_buffer.0.get().or(mpi.send_buffer.0.get());
+    ensure!(
+        attached.is_some_and(|(base, size)| base.is_automatic() || bytes <= size),
+        MPI_ERR_BUFFER,
+        "a buffered send of {bytes} bytes needs MPI_Buffer_attach with that much, and MPI_BSEND_OVERHEAD"
+    );
+    Ok(())
+}

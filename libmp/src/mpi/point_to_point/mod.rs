@@ -1,0 +1,211 @@
+//! Sends and receives, in every mode and form.
+
+pub mod buffered;
+pub mod probes;
+
+use cmde_protocol::piece::Purpose;
+
+use crate::abi::arguments::Statuses;
+use crate::abi::mpich::*;
+use crate::engine::{Completion, Pattern, RequestId};
+use crate::mpi::communicator::Communicator;
+use crate::mpi::datatype::buffer::{Buffer, Given};
+use crate::mpi::environment::errhandler::Blame;
+use crate::mpi::error::Result;
+use crate::mpi::handle::Shared;
+use crate::mpi::progress;
+use crate::mpi::request::{Active, Ending, Request, status};
+use crate::mpi::session::{Destination, Route};
+use crate::mpi::state::Mpi;
+
+/// A ready send is a standard one here.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Standard,
+    Synchronous,
+    Buffered,
+}
+
+#[inline]
+pub fn valid_tag(tag: i32) -> Result<i32> {
+    ensure!(tag >= 0, MPI_ERR_TAG, "the tag is {tag}, and must not be negative");
+    Ok(tag)
+}
+
+/// `None` for `MPI_PROC_NULL`.
+#[inline]
+fn pattern(communicator: &Communicator, source: i32, tag: i32) -> Result<Option<Pattern>> {
+    let tag = if tag == MPI_ANY_TAG { None } else { Some(valid_tag(tag)?) };
+    let source = match source {
+        MPI_PROC_NULL => return Ok(None),
+        MPI_ANY_SOURCE => None,
+        rank => Some(communicator.peers().member(rank)?),
+    };
+    Ok(Some(Pattern { context: communicator.context(Purpose::Program), source, tag }))
+}
+
+/// A send whose arguments have been checked.
+pub struct Send {
+    mpi: Mpi,
+    mode: Mode,
+    buffer: Buffer,
+    /// `None` for `MPI_PROC_NULL`.
+    route: Option<Route>,
+    communicator: Shared<Communicator>,
+}
+
+impl Send {
+    #[inline(always)]
+    pub fn new(
+        mpi: Mpi,
+        mode: Mode,
+        given: Given,
+        dest: i32,
+        tag: i32,
+        communicator: Shared<Communicator>,
+    ) -> Result<Self> {
+        let (buffer, tag) = (given.check(mpi)?, valid_tag(tag)?);
+        let destination =
+            (dest != MPI_PROC_NULL).then(|| communicator.peers().member(dest)).transpose()?;
+        let context = communicator.context(Purpose::Program);
+        let route = destination.map(|destination| Route { destination, context, tag });
+        Ok(Self { mpi, mode, buffer, route, communicator })
+    }
+
+    #[inline]
+    fn hand_over(&self) -> Result<RequestId> {
+        let mut session = self.mpi.session();
+        let Some(route) = self.route else {
+            return Ok(session.engine.completed_request(Completion::Sent));
+        };
+        if self.mode != Mode::Buffered {
+            return Ok(session.start_send(route, &self.buffer, self.mode == Mode::Synchronous));
+        }
+        buffered::check_room(self.mpi, &self.communicator, self.buffer.bytes())?;
+        session.send_and_forget(route, &self.buffer);
+        Ok(session.engine.completed_request(Completion::Sent))
+    }
+
+    #[inline(always)]
+    pub fn run(self) -> Result {
+        let sending = match (self.mode, self.route) {
+            (Mode::Standard, Some(route)) => self.mpi.session().send(route, &self.buffer),
+            _ => Some(self.hand_over()?),
+        };
+        if let Some(sending) = sending {
+            progress::finish(self.mpi, sending);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn start(&self) -> Result<Active> {
+        Ok(Active { id: self.hand_over()?, ending: Ending::Message(self.communicator.clone()) })
+    }
+
+    pub fn persistent(self) -> Request {
+        Request::persistent(move || {
+            self.start().map_err(|error| error.blaming(Blame::of(&self.communicator)))
+        })
+    }
+}
+
+#[inline]
+fn post(mpi: Mpi, buffer: Buffer, pattern: Option<Pattern>, is_cancellable: bool) -> RequestId {
+    let engine = &mut mpi.session().engine;
+    match pattern {
+        Some(pattern) => engine.post(pattern, Destination::Program(buffer), is_cancellable),
+        None => engine.completed_request(Completion::NoPeer),
+    }
+}
+
+/// A receive whose arguments have been checked.
+#[derive(Clone)]
+pub struct Receive {
+    mpi: Mpi,
+    buffer: Buffer,
+    pattern: Option<Pattern>,
+    communicator: Shared<Communicator>,
+}
+
+impl Receive {
+    #[inline(always)]
+    pub fn new(
+        mpi: Mpi,
+        given: Given,
+        source: i32,
+        tag: i32,
+        communicator: Shared<Communicator>,
+    ) -> Result<Self> {
+        Ok(Self {
+            mpi,
+            buffer: given.check(mpi)?,
+            pattern: pattern(&communicator, source, tag)?,
+            communicator,
+        })
+    }
+
+    #[inline]
+    fn post(self, is_cancellable: bool) -> Active {
+        let id = post(self.mpi, self.buffer, self.pattern, is_cancellable);
+        Active { id, ending: Ending::Message(self.communicator) }
+    }
+
+    #[inline(always)]
+    pub fn run(self, status: Statuses) -> Result {
+        status.check()?;
+        let Self { mpi, buffer, pattern, communicator } = self;
+        let (completion, _) = progress::finish(mpi, post(mpi, buffer, pattern, false));
+        let (found, result) = status::of(completion, &communicator);
+        status.set(0, found)?;
+        result.map_err(|error| error.blaming(Blame::of(&communicator)))
+    }
+
+    #[inline]
+    pub fn start(self) -> Active {
+        self.post(true)
+    }
+
+    pub fn persistent(self) -> Request {
+        Request::persistent(move || Ok(self.clone().start()))
+    }
+}
+
+/// A send and a receive at once. With `replaces`, they have one buffer.
+pub struct Exchange {
+    pub send: Send,
+    pub receive: Receive,
+    pub replaces: bool,
+}
+
+impl Exchange {
+    /// The receive is posted first if it can be, so that its message goes straight to its place.
+    fn begin(self) -> Result<(RequestId, Active)> {
+        if self.replaces {
+            return Ok((self.send.hand_over()?, self.receive.post(false)));
+        }
+        let receiving = self.receive.post(false);
+        Ok((self.send.hand_over()?, receiving))
+    }
+
+    pub fn run(self, status: Statuses) -> Result {
+        status.check()?;
+        let mpi = self.send.mpi;
+        let (sending, receiving) = self.begin()?;
+        progress::finish(mpi, sending);
+        status.report(receiving.finish(mpi))
+    }
+
+    pub fn start(self) -> Result<Active> {
+        let (mpi, communicator) = (self.send.mpi, self.send.communicator.clone());
+        let (sending, Active { id: receiving, .. }) = self.begin()?;
+        let blame = Blame::of(&communicator);
+        let work = async move {
+            progress::settle(mpi, &[sending, receiving]).await;
+            mpi.session().finish(sending);
+            let (status, result) = status::of(mpi.session().finish(receiving).0, &communicator);
+            result.map(|()| status)
+        };
+        Ok(Active::spawn(mpi, blame, Box::pin(work)))
+    }
+}

@@ -1,0 +1,153 @@
+//! Waiting, and the background work that goes on meanwhile.
+//!
+//! An operation of several rounds is a future that awaits [`settle`] after each. A blocking call
+//! [`run`]s it, which makes no observation. A nonblocking one [`spawn`]s it, and the engine then
+//! decides, logs and replays in which call each round is taken.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+
+use cmde_protocol::observation::Answer;
+use rustc_hash::FxHashMap;
+
+use crate::abi::mpich::Status;
+use crate::engine::{Completion, Question, RequestId, TaskId, Turn};
+use crate::mpi::error::Result;
+use crate::mpi::one_sided;
+use crate::mpi::session::Destination;
+use crate::mpi::state::Mpi;
+
+pub type Work<T> = Pin<Box<dyn Future<Output = Result<T>>>>;
+
+/// Set when its task has ended.
+pub type Outcome = Rc<OnceCell<Result<Status>>>;
+
+struct Task {
+    work: Work<Status>,
+    request: RequestId,
+    awaited: Vec<RequestId>,
+    outcome: Outcome,
+}
+
+#[derive(Default)]
+pub struct Tasks {
+    suspended: RefCell<FxHashMap<TaskId, Task>>,
+    /// What the future that has just yielded waits for.
+    yielded: Cell<Vec<RequestId>>,
+    /// Of the future that is being polled.
+    is_in_background: Cell<bool>,
+}
+
+/// In the background it yields even if all are complete, since whether they are depends on timing.
+#[inline]
+pub async fn settle(mpi: Mpi, requests: &[RequestId]) {
+    if !mpi.tasks.is_in_background.get() {
+        return requests.iter().for_each(|&id| wait(mpi, id));
+    }
+    mpi.tasks.yielded.set(requests.to_vec());
+    let mut has_yielded = false;
+    std::future::poll_fn(|_| match std::mem::replace(&mut has_yielded, true) {
+        true => Poll::Ready(()),
+        false => Poll::Pending,
+    })
+    .await;
+}
+
+#[inline]
+fn advance<T>(
+    mpi: Mpi,
+    work: Pin<&mut (impl Future<Output = T> + ?Sized)>,
+    is_in_background: bool,
+) -> Poll<T> {
+    let outer = mpi.tasks.is_in_background.replace(is_in_background);
+    let outcome = work.poll(&mut Context::from_waker(Waker::noop()));
+    mpi.tasks.is_in_background.set(outer);
+    outcome
+}
+
+#[inline]
+pub fn run<T>(mpi: Mpi, work: impl Future<Output = T>) -> T {
+    match advance(mpi, pin!(work), false) {
+        Poll::Ready(result) => result,
+        Poll::Pending => unreachable!("only `settle` yields, and only in the background"),
+    }
+}
+
+/// Takes the first step now. The request is complete when the last has been taken.
+pub fn spawn(mpi: Mpi, work: Work<Status>) -> (RequestId, Outcome) {
+    let (request, outcome) = (mpi.session().engine.own_request(), Outcome::default());
+    step(mpi, Task { work, request, awaited: Vec::new(), outcome: outcome.clone() });
+    (request, outcome)
+}
+
+fn step(mpi: Mpi, mut task: Task) {
+    match advance(mpi, task.work.as_mut(), true) {
+        Poll::Ready(result) => end(mpi, &task, result),
+        Poll::Pending => {
+            task.awaited = mpi.tasks.yielded.take();
+            let engine = &mut mpi.session().engine;
+            let id = engine.task_of(task.request);
+            engine.suspend(id, task.awaited.clone());
+            mpi.tasks.suspended.borrow_mut().insert(id, task);
+        }
+    }
+}
+
+fn end(mpi: Mpi, task: &Task, result: Result<Status>) {
+    task.outcome.get_or_init(|| result);
+    mpi.session().engine.complete_own(task.request);
+}
+
+/// Runs the rest of a task as a blocking call would, so that its rounds need not be logged.
+pub fn finish_task(mpi: Mpi, request: RequestId) {
+    let id = mpi.session().engine.task_of(request);
+    let Some(mut task) = mpi.tasks.suspended.borrow_mut().remove(&id) else { return };
+    mpi.session().engine.withdraw(id);
+    task.awaited.iter().for_each(|&id| wait(mpi, id));
+    let result = run(mpi, task.work.as_mut());
+    end(mpi, &task, result);
+}
+
+/// Takes background steps until `awaited` needs no more, or with none, until none is ready.
+#[inline]
+pub fn serve(mpi: Mpi, awaited: Option<Question<'_>>) {
+    if mpi.session().engine.has_background() {
+        take_steps(mpi, awaited);
+    }
+}
+
+fn take_steps(mpi: Mpi, awaited: Option<Question<'_>>) {
+    mpi.session().take_in();
+    while mpi.session().engine.has_background() {
+        let turn = mpi.session().next_turn(awaited);
+        match turn {
+            Turn::Serve(message) => one_sided::serve(mpi, message),
+            Turn::Resume(id) => {
+                let task = mpi.tasks.suspended.borrow_mut().remove(&id);
+                step(mpi, task.expect("the engine knows only of suspended tasks"));
+            }
+            Turn::Over | Turn::Wait => return,
+        }
+    }
+}
+
+#[inline]
+pub fn wait(mpi: Mpi, request: RequestId) {
+    serve(mpi, Some(Question::All(&[Some(request)])));
+    mpi.session().wait(request);
+}
+
+/// Waits for a request, and releases it.
+#[inline(always)]
+pub fn finish(mpi: Mpi, request: RequestId) -> (Completion, Option<Destination>) {
+    serve(mpi, Some(Question::All(&[Some(request)])));
+    mpi.session().finish(request)
+}
+
+/// `None` only if not `blocking`.
+pub fn poll(mpi: Mpi, question: Question<'_>, blocking: bool) -> Option<Answer> {
+    serve(mpi, blocking.then_some(question));
+    mpi.session().poll(question, blocking)
+}

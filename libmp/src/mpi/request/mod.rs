@@ -1,0 +1,179 @@
+//! Requests: what the program holds for an operation that is under way, or that it can start again.
+
+pub mod completion;
+pub mod generalized;
+pub mod status;
+
+use std::cell::OnceCell;
+use std::rc::Rc;
+
+use generalized::Generalized;
+
+use crate::abi::arguments::List;
+use crate::abi::mpich::*;
+use crate::engine::{Completion, RequestId};
+use crate::mpi::communicator::Communicator;
+use crate::mpi::environment::errhandler::Blame;
+use crate::mpi::error::{Result, count};
+use crate::mpi::handle::{Handle, Shared, kind};
+use crate::mpi::one_sided::access::Fetch;
+use crate::mpi::progress::{self, Outcome, Work};
+use crate::mpi::state::Mpi;
+
+pub type Starter = Rc<dyn Fn() -> Result<Active>>;
+
+pub struct Request {
+    active: Option<Active>,
+    /// Only a persistent request has one.
+    starter: Option<Starter>,
+}
+
+kind!(Request: i32 = "MPI_Request", MPI_REQUEST_NULL, 0xac00_0000, MPI_ERR_REQUEST);
+
+#[derive(Clone)]
+pub struct Active {
+    pub id: RequestId,
+    pub ending: Ending,
+}
+
+/// How the status is come by, once the engine's request is complete.
+#[derive(Clone)]
+pub enum Ending {
+    Message(Shared<Communicator>),
+    Task(Outcome, Option<Blame>),
+    Generalized(Rc<Generalized>),
+    /// Its window waits for it too, so it releases the engine's request itself.
+    Fetch(Rc<Fetch>, Option<Blame>),
+}
+
+impl Active {
+    pub fn done(mpi: Mpi, status: Status) -> Self {
+        let id = mpi.session().engine.completed_request(Completion::Sent);
+        Self { id, ending: Ending::Task(Rc::new(OnceCell::from(Ok(status))), None) }
+    }
+
+    pub fn spawn(mpi: Mpi, blame: Option<Blame>, work: Work<Status>) -> Self {
+        let (id, outcome) = progress::spawn(mpi, work);
+        Self { id, ending: Ending::Task(outcome, blame) }
+    }
+
+    fn wait(&self, mpi: Mpi) {
+        match &self.ending {
+            Ending::Task(..) => progress::finish_task(mpi, self.id),
+            Ending::Generalized(generalized) => generalized.wait(mpi),
+            Ending::Message(_) | Ending::Fetch(..) => {}
+        }
+        progress::wait(mpi, self.id);
+    }
+
+    /// For one that is complete.
+    fn status(&self, mpi: Mpi) -> (Status, Result) {
+        let completion =
+            || mpi.session().engine.completion(self.id).expect("it has been waited for");
+        match &self.ending {
+            Ending::Message(communicator) => {
+                let (status, result) = status::of(completion(), communicator);
+                (status, result.map_err(|error| error.blaming(Blame::of(communicator))))
+            }
+            Ending::Task(outcome, blame) => match outcome.get().expect("its task has ended") {
+                Ok(status) => (*status, Ok(())),
+                Err(error) => (Status::empty(), Err(error.clone().blaming(blame.clone()))),
+            },
+            Ending::Generalized(generalized) => generalized.query(mpi),
+            Ending::Fetch(fetch, blame) => {
+                (Status::empty(), fetch.check().map_err(|error| error.blaming(blame.clone())))
+            }
+        }
+    }
+
+    fn release(&self, mpi: Mpi) -> Result {
+        if !matches!(self.ending, Ending::Fetch(..)) {
+            mpi.session().engine.release(self.id);
+        }
+        match &self.ending {
+            Ending::Generalized(generalized) => generalized.free(mpi),
+            _ => Ok(()),
+        }
+    }
+
+    /// Waits, as the blocking form of its call does.
+    #[inline]
+    pub fn finish(self, mpi: Mpi) -> (Status, Result) {
+        self.wait(mpi);
+        self.conclude(mpi)
+    }
+
+    fn conclude(self, mpi: Mpi) -> (Status, Result) {
+        let (status, result) = self.status(mpi);
+        (status, result.and(self.release(mpi)))
+    }
+}
+
+impl From<Active> for Request {
+    fn from(active: Active) -> Self {
+        Self { active: Some(active), starter: None }
+    }
+}
+
+impl Request {
+    pub fn persistent(starter: impl Fn() -> Result<Active> + 'static) -> Self {
+        Self { active: None, starter: Some(Rc::new(starter)) }
+    }
+
+    #[inline]
+    pub fn hold(self, mpi: Mpi) -> Result<Handle<Self>> {
+        let mut requests = mpi.requests.borrow_mut();
+        let handle = Handle::next_in(&requests)?;
+        requests.insert(self);
+        Ok(handle)
+    }
+}
+
+#[inline]
+fn with<T>(mpi: Mpi, handle: Handle<Request>, look: impl FnOnce(&mut Request) -> T) -> Result<T> {
+    mpi.requests.borrow_mut().get_mut(handle.place()).map(look).ok_or_else(|| handle.invalid())
+}
+
+/// `None` for a null or an inactive one.
+#[inline]
+fn active(mpi: Mpi, handle: Handle<Request>) -> Result<Option<Active>> {
+    if handle.is_null() { Ok(None) } else { with(mpi, handle, |request| request.active.clone()) }
+}
+
+pub fn start(mpi: Mpi, length: i64, handles: List<Handle<Request>>) -> Result {
+    for handle in handles.read(count(length)?)? {
+        let starter = with(mpi, handle, |request| {
+            request.starter.clone().filter(|_| request.active.is_none())
+        })?;
+        let Some(starter) = starter else {
+            fail!(MPI_ERR_REQUEST, "only a persistent request that is not active can be started")
+        };
+        let started = starter()?;
+        with(mpi, handle, |request| request.active = Some(started))?;
+    }
+    Ok(())
+}
+
+pub fn cancel(mpi: Mpi, handle: Handle<Request>) -> Result {
+    match with(mpi, handle, |request| request.active.clone())? {
+        Some(Active { id, ending: Ending::Message(_) }) => mpi.session().engine.cancel(id),
+        Some(Active { ending: Ending::Generalized(generalized), .. }) => generalized.cancel(mpi)?,
+        // It completes all the same, as a send does.
+        Some(_) => {}
+        None => fail!(MPI_ERR_REQUEST, "the request is not active"),
+    }
+    Ok(())
+}
+
+/// What is under way goes on by itself.
+pub fn free(mpi: Mpi, handle: Handle<Request>) -> Result<Handle<Request>> {
+    let active = with(mpi, handle, |request| request.active.clone())?;
+    if let Some(Active { ending: Ending::Generalized(generalized), .. }) = &active
+        && generalized.outlives_its_handle()
+    {
+        return Ok(Handle::null());
+    }
+    let freed = mpi.requests.borrow_mut().remove(handle.place());
+    freed.active.map_or(Ok(()), |active| active.release(mpi))?;
+    Ok(Handle::null())
+}

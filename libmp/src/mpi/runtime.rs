@@ -1,0 +1,220 @@
+//! The one state of this process, its lock, and the way into and out of every call.
+
+use std::io::Write;
+
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use cmde_mailbox::{Phase, RankMailbox};
+
+use crate::abi::arguments;
+use crate::abi::mpich::*;
+use crate::engine::Journal;
+use crate::mpi::environment::errhandler::{self, Blame};
+use crate::mpi::error::{Error, Result};
+use crate::mpi::session::Session;
+use crate::mpi::state::{Mpi, State};
+use crate::sys::system::{self, this_thread};
+
+struct Locked(Mpi);
+
+// SAFETY: the state is reached only under the lock.
+#[allow(unsafe_code)]
+unsafe impl Sync for Locked {}
+// SAFETY: as above.
+#[allow(unsafe_code)]
+unsafe impl Send for Locked {}
+
+static STATE: OnceLock<Locked> = OnceLock::new();
+/// The thread inside, or zero.
+static HOLDER: AtomicU64 = AtomicU64::new(0);
+/// Whether the holder has entered the mailbox too.
+static HAS_ENTERED: AtomicBool = AtomicBool::new(false);
+
+/// The thread whose readings of libc's clocks are logged, or zero.
+static LOGGED_THREAD: AtomicU64 = AtomicU64::new(0);
+pub static INITIALIZED: AtomicBool = AtomicBool::new(false);
+pub static FINALIZED: AtomicBool = AtomicBool::new(false);
+
+#[inline]
+pub fn is_logged_thread() -> bool {
+    LOGGED_THREAD.load(Relaxed) == this_thread()
+}
+
+/// `None` if a call is already under way.
+#[inline]
+fn try_lock() -> Option<Mpi> {
+    HOLDER.compare_exchange(0, this_thread(), Acquire, Relaxed).ok()?;
+    Some(STATE.get_or_init(|| Locked(State::new())).0)
+}
+
+#[inline]
+fn lock(function: &str) -> Mpi {
+    loop {
+        if let Some(mpi) = try_lock() {
+            return mpi;
+        }
+        if HOLDER.load(Relaxed) == this_thread() {
+            die(
+                function,
+                &Error::new(
+                    MPI_ERR_OTHER,
+                    "it was called from a signal handler during another call",
+                ),
+            );
+        }
+        std::thread::yield_now();
+    }
+}
+
+/// Returns whether this process is the rank.
+#[inline(always)]
+fn enter(mpi: Mpi) -> bool {
+    let has_entered =
+        mpi.session.borrow_mut().as_mut().is_some_and(|session| session.enter().is_ok());
+    HAS_ENTERED.store(has_entered, Relaxed);
+    has_entered
+}
+
+#[inline(always)]
+fn unlock(mpi: Mpi) {
+    if HAS_ENTERED.load(Relaxed) {
+        HAS_ENTERED.store(false, Relaxed);
+        mpi.session().leave();
+    }
+    HOLDER.store(0, Release);
+}
+
+/// Runs code of the program's, as though the call that is under way had returned.
+pub fn outside<T>(mpi: Mpi, work: impl FnOnce() -> T) -> T {
+    let had_entered = HAS_ENTERED.load(Relaxed);
+    unlock(mpi);
+    let result = work();
+    lock("a callback");
+    assert!(!had_entered || enter(mpi), "no program claims the mailbox after MPI_Init");
+    result
+}
+
+/// When a function may be called.
+#[derive(Clone, Copy, PartialEq)]
+pub enum When {
+    Initialized,
+    Always,
+}
+
+/// Runs an MPI call, and returns its code. Not generic, since there are a thousand callers.
+#[inline(never)]
+pub fn call(
+    function: &str,
+    when: When,
+    body: &dyn Fn(Mpi) -> Result,
+    blame: &dyn Fn(Mpi) -> Option<Blame>,
+) -> i32 {
+    let mpi = lock(function);
+    let refuse = |when| Err(Error::new(MPI_ERR_OTHER, format!("it was called {when}")));
+    let result = match when {
+        When::Always => body(mpi),
+        _ if !INITIALIZED.load(Relaxed) => refuse("before MPI_Init"),
+        _ if FINALIZED.load(Relaxed) => refuse("after MPI_Finalize"),
+        _ if LOGGED_THREAD.load(Relaxed) == 0 || !enter(mpi) => refuse("in a child of the rank"),
+        _ => body(mpi),
+    };
+    let code = result
+        .map_or_else(|error| errhandler::raise(mpi, function, blame(mpi), error), |()| MPI_SUCCESS);
+    unlock(mpi);
+    code
+}
+
+/// Begins logging at load, in the process that the executor started.
+pub fn load() {
+    if system::is_first_of_its_family()
+        && let Ok(mailbox) = RankMailbox::open()
+        && mailbox.phase() == Phase::Started
+    {
+        let mpi = lock("the loader");
+        mpi.session.replace(Some(Session::new(mailbox)));
+        LOGGED_THREAD.store(this_thread(), Relaxed);
+        enter(mpi);
+        unlock(mpi);
+    }
+}
+
+/// A child of `fork` is no rank, and logs nothing.
+pub fn stop_logging() {
+    LOGGED_THREAD.store(0, Relaxed);
+}
+
+pub fn initialize(mpi: Mpi) -> Result {
+    ensure!(!INITIALIZED.load(Relaxed), MPI_ERR_OTHER, "MPI has been initialized before");
+    // A panic cannot unwind into C, and the state that it leaves cannot be trusted.
+    std::panic::set_hook(Box::new(|panic| {
+        die("libmpi", &Error::new(MPI_ERR_INTERN, format!("this is a bug in cmde: {panic}")))
+    }));
+    if let Some(other) = system::foreign_library() {
+        fail!(
+            MPI_ERR_OTHER,
+            "this program is built for {other}, which cmde cannot stand in for: rebuild it with `cmde cc`, or install its build for MPICH"
+        );
+    }
+    // Otherwise this is the child of a wrapper.
+    if mpi.session.borrow().is_none() || LOGGED_THREAD.load(Relaxed) == 0 {
+        let Ok(mailbox) = RankMailbox::open() else {
+            fail!(MPI_ERR_OTHER, "this program needs cmde: start it with `cmde run -n N PROGRAM`")
+        };
+        ensure!(
+            mailbox.phase() == Phase::Started,
+            MPI_ERR_OTHER,
+            "this rank has already run an MPI program: start each with its own `cmde run`"
+        );
+        mpi.session.replace(Some(Session::new(mailbox)));
+    }
+    ensure!(enter(mpi), MPI_ERR_OTHER, "a child of this rank has already run MPI");
+    arguments::tell_fortran_of_weights();
+    mpi.session().mailbox.set_phase(Phase::Initialized);
+    LOGGED_THREAD.store(this_thread(), Relaxed);
+    INITIALIZED.store(true, Release);
+    Ok(())
+}
+
+pub fn finalize(mpi: Mpi) {
+    mpi.session().mailbox.set_phase(Phase::Finalized);
+    FINALIZED.store(true, Release);
+}
+
+/// Logs or replays an observation. `None` if this process is no rank, or is inside MPI already.
+#[inline]
+pub fn with_journal<T>(observe: impl FnOnce(&mut Journal) -> T) -> Option<T> {
+    if LOGGED_THREAD.load(Relaxed) == 0 {
+        return None;
+    }
+    let mpi = try_lock()?;
+    let result = enter(mpi).then(|| observe(&mut mpi.session().engine.journal));
+    if result.is_none() {
+        stop_logging();
+    }
+    unlock(mpi);
+    result
+}
+
+/// Ends the job. Takes no lock, since another thread may be blocked in a call.
+pub fn abort(code: i32) -> ! {
+    system::flush_streams();
+    if let Ok(mailbox) = RankMailbox::open() {
+        mailbox.set_phase(Phase::Aborted(code));
+    }
+    system::exit_at_once(code)
+}
+
+/// What `MPI_ERRORS_ARE_FATAL` does.
+#[cold]
+pub fn die(function: &str, error: &Error) -> ! {
+    let rank =
+        RankMailbox::open().map(|mailbox| format!("rank {}: ", mailbox.rank())).unwrap_or_default();
+    let class = ERROR_CLASSES.iter().find(|class| class.1 == error.code && class.1 != MPI_SUCCESS);
+    let (name, status) =
+        class.map_or(("a code of the program's", MPI_ERR_OTHER), |class| (class.0, class.1));
+    let _ = std::io::stderr()
+        .write_all(format!("cmde: {rank}{function}: {error} ({name})\n").as_bytes());
+    abort(status)
+}

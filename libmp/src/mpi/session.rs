@@ -1,0 +1,408 @@
+//! The engine joined to the mailbox: calls that block, and the safe points inside them.
+
+use std::ops::Range;
+
+use cmde_mailbox::{Presence, RankMailbox};
+use cmde_protocol::limits::{BUNDLED_BYTES, PIECE_BYTES};
+use cmde_protocol::observation::{Answer, Observation};
+use cmde_protocol::outbound::Outbound;
+use cmde_protocol::piece::{self, Envelope, Header, Piece};
+use cmde_protocol::{Rank, codec};
+
+use crate::engine::{
+    self, ArrivalId, Completion, Effect, Pattern, Polled, Question, RequestId, Sink, Turn, Watch,
+};
+use crate::mpi::datatype::buffer::Buffer;
+
+type Engine = engine::Engine<Destination>;
+
+/// Where a receive puts its message.
+pub enum Destination {
+    Program(Buffer),
+    Own(Vec<u8>),
+}
+
+impl Sink for Destination {
+    #[inline]
+    fn capacity(&self) -> usize {
+        match self {
+            Self::Program(buffer) => buffer.bytes(),
+            Self::Own(bytes) => bytes.len(),
+        }
+    }
+
+    #[inline]
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        match self {
+            Self::Program(buffer) => buffer.unpack(offset, bytes),
+            Self::Own(own) => Sink::write(own, offset, bytes),
+        }
+    }
+}
+
+/// What a send takes its message from.
+pub trait Payload {
+    fn bytes(&self) -> usize;
+    /// These bytes of the message: where they lie, or else put together in `scratch`.
+    fn part<'a>(&'a self, range: Range<usize>, scratch: &'a mut Vec<u8>) -> &'a [u8];
+}
+
+impl Payload for [u8] {
+    fn bytes(&self) -> usize {
+        self.len()
+    }
+
+    fn part<'a>(&'a self, range: Range<usize>, _: &'a mut Vec<u8>) -> &'a [u8] {
+        &self[range]
+    }
+}
+
+pub struct Session {
+    pub engine: Engine,
+    pub mailbox: RankMailbox,
+    has_attached: bool,
+    watch: Watch,
+    was_nudged: bool,
+    is_replaying: bool,
+    /// How many incarnations this process's memory has been through.
+    pub lives: u64,
+    messages_sent: u64,
+    scratch: Vec<u8>,
+    /// The small message that is being sent.
+    steady: [u8; BUNDLED_BYTES],
+}
+
+/// A later program of the same rank has the mailbox now.
+pub struct Displaced;
+
+/// Where a message goes, and how its receiver will know it.
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub destination: Rank,
+    pub context: u64,
+    pub tag: i32,
+}
+
+impl Session {
+    pub fn new(mut mailbox: RankMailbox) -> Self {
+        mailbox.claim();
+        let engine =
+            Engine::new(mailbox.rank(), mailbox.ranks(), mailbox.unexpected_budget_bytes());
+        Self {
+            engine,
+            mailbox,
+            has_attached: false,
+            watch: Watch::default(),
+            was_nudged: false,
+            is_replaying: false,
+            lives: 0,
+            messages_sent: 0,
+            scratch: Vec::new(),
+            steady: [0; BUNDLED_BYTES],
+        }
+    }
+
+    /// Begins a stretch in which no image is taken.
+    #[inline(always)]
+    pub fn enter(&mut self) -> Result<(), Displaced> {
+        match self.mailbox.enter().expect("the mailbox's descriptors stay open") {
+            Presence::Same => {}
+            Presence::NewIncarnation => self.reincarnate(),
+            Presence::Displaced => return Err(Displaced),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn leave(&mut self) {
+        self.flush();
+        if self.is_replaying {
+            self.is_replaying = self.engine.is_replaying();
+            self.mailbox.set_replaying(self.is_replaying);
+        }
+        self.mailbox.set_requests(self.engine.requests_made());
+        self.mailbox.leave();
+    }
+
+    #[cold]
+    fn reincarnate(&mut self) {
+        let log = self.mailbox.replay_log().expect("the mailbox's descriptors stay open");
+        let program = self.mailbox.program();
+        self.lives += 1;
+        // The log of a restored program begins in the middle of that program's own part.
+        let mut is_mine = std::mem::replace(&mut self.has_attached, true);
+        let mut rest = &log[..];
+        let observations = std::iter::from_fn(|| {
+            (!rest.is_empty())
+                .then(|| codec::decode_next(&mut rest).expect("the executor checked the log"))
+        });
+        // A savepoint's image may be from an attempt with other settings.
+        self.engine.journal.hard_clocks = self.mailbox.hard_clocks();
+        self.engine.journal.ignores_divergence = self.mailbox.ignores_divergence();
+        (self.watch, self.is_replaying) = (Watch::default(), true);
+        self.engine.reincarnate(observations.filter(|observation| {
+            if let Observation::Program(number) = observation {
+                is_mine = *number == program;
+            }
+            is_mine
+        }));
+        post(&mut self.mailbox, &Outbound::Attached(program));
+        self.flush();
+    }
+
+    #[inline]
+    pub fn flush(&mut self) {
+        flush(&mut self.engine, &mut self.mailbox, &mut self.scratch);
+    }
+
+    /// Takes in what has arrived, and returns whether there was anything.
+    #[inline]
+    pub fn take_in(&mut self) -> bool {
+        let Self { engine, mailbox, .. } = self;
+        let arrived = mailbox
+            .receive(|piece| engine.accept(piece))
+            .expect("the program leaves the mailbox alone");
+        engine.take_consumed(|peer, mark| mailbox.set_consumed(peer, mark));
+        let nudged = mailbox.take_nudge();
+        if nudged {
+            engine.review_waiting_sends(|peer| mailbox.is_full(peer));
+            self.was_nudged = true;
+        }
+        self.flush();
+        arrived || nudged
+    }
+
+    /// The place where an image may be taken inside a call.
+    #[inline]
+    pub fn safe_point(&mut self) {
+        if self.mailbox.is_asked_to_pause() {
+            self.leave();
+            assert!(self.enter().is_ok(), "no program claims the mailbox after MPI_Init");
+        }
+    }
+
+    #[inline(always)]
+    fn block_until<T>(
+        &mut self,
+        awaited: Question<'_>,
+        mut ready: impl FnMut(&mut Engine) -> Option<T>,
+    ) -> T {
+        loop {
+            if let Some(result) = ready(&mut self.engine) {
+                return result;
+            }
+            // A replay that has diverged says so before it waits.
+            self.flush();
+            if self.mailbox.is_asked_to_pause() {
+                self.safe_point();
+            } else if self.was_nudged {
+                self.tell_of_stall(awaited);
+            } else if !self.take_in() {
+                self.mailbox.wait_for_news();
+                self.take_in();
+            }
+        }
+    }
+
+    #[cold]
+    fn tell_of_stall(&mut self, awaited: Question<'_>) {
+        self.was_nudged = false;
+        if let Some(stall) = self.watch.look(&self.engine, awaited) {
+            // No more, since a file call just after this wait has the same count.
+            self.mailbox.set_requests(self.engine.requests_made());
+            self.scratch.clear();
+            codec::encode_into(&stall, &mut self.scratch);
+            post(&mut self.mailbox, &Outbound::Stalled(&self.scratch));
+        }
+    }
+
+    /// Hands the whole message over, so that `message` is free on return.
+    #[inline]
+    pub fn start_send(
+        &mut self,
+        route: Route,
+        message: &(impl Payload + ?Sized),
+        synchronous: bool,
+    ) -> RequestId {
+        let full = self.mailbox.is_full(route.destination);
+        let request = self.engine.open_send(route.destination, synchronous, full);
+        self.send_pieces(
+            route,
+            message,
+            if synchronous { piece::SYNCHRONOUS } else { piece::DATA },
+        );
+        request
+    }
+
+    /// As [`Self::start_send`], for a caller that would only wait. `None` if it need not.
+    #[inline]
+    pub fn send(&mut self, route: Route, message: &(impl Payload + ?Sized)) -> Option<RequestId> {
+        if self.mailbox.is_full(route.destination) || self.engine.has_background() {
+            return Some(self.start_send(route, message, false));
+        }
+        self.engine.count_request();
+        self.send_pieces(route, message, piece::DATA);
+        None
+    }
+
+    #[inline]
+    fn send_pieces(&mut self, route: Route, message: &(impl Payload + ?Sized), kind: u32) {
+        let Route { destination, context, tag } = route;
+        let (source, bytes, mut scratch) = (self.engine.rank(), message.bytes(), Vec::new());
+        let envelope = Envelope {
+            context,
+            tag,
+            message_bytes: bytes as u64,
+            source: source.0,
+            destination: destination.0,
+            kind,
+        };
+        for index in 0..envelope.pieces() as usize {
+            if index > 0 {
+                // Keeps the lanes clear for a peer that is sending at the same time.
+                self.take_in();
+                self.safe_point();
+            }
+            let payload = message
+                .part(index * PIECE_BYTES..bytes.min((index + 1) * PIECE_BYTES), &mut scratch);
+            // Programs do send a flag that a signal handler sets, and the hash must be of what is logged.
+            let payload = if payload.len() <= BUNDLED_BYTES {
+                self.steady[..payload.len()].copy_from_slice(payload);
+                &self.steady[..payload.len()]
+            } else {
+                payload
+            };
+            let (header, needs) = self.engine.number(envelope, index as u32, payload);
+            flush(&mut self.engine, &mut self.mailbox, &mut self.scratch);
+            if destination == source {
+                self.engine.accept(Piece { header, payload });
+            } else {
+                hand_over(&mut self.mailbox, &header, payload, needs);
+            }
+        }
+        self.messages_sent += 1;
+        if self.mailbox.is_to_halt_after(self.messages_sent) {
+            self.await_fault();
+        }
+    }
+
+    #[cold]
+    fn await_fault(&mut self) {
+        while self.mailbox.is_to_halt_after(self.messages_sent) {
+            self.mailbox.halt_after(self.messages_sent);
+            self.safe_point();
+        }
+    }
+
+    /// For what is awaited by no one, or has its receive posted already.
+    pub fn send_and_forget(&mut self, route: Route, message: &(impl Payload + ?Sized)) {
+        let request = self.start_send(route, message, false);
+        self.engine.release(request);
+    }
+
+    /// Takes no background step, and nor does anything else here.
+    #[inline(always)]
+    pub fn wait(&mut self, request: RequestId) -> Completion {
+        self.block_until(Question::All(&[Some(request)]), |engine| engine.completion(request))
+    }
+
+    /// Waits for a request and releases it.
+    #[inline(always)]
+    pub fn finish(&mut self, request: RequestId) -> (Completion, Option<Destination>) {
+        (self.wait(request), self.engine.release(request))
+    }
+
+    /// Never [`Turn::Wait`].
+    pub fn next_turn(&mut self, awaited: Option<Question<'_>>) -> Turn {
+        let turn = self.block_until(awaited.unwrap_or(Question::All(&[])), |engine| {
+            Some(engine.take_turn(awaited)).filter(|turn| *turn != Turn::Wait)
+        });
+        self.flush();
+        turn
+    }
+
+    /// Waits until what has led this rank to change a file is certain to be repeated in a replay.
+    pub fn await_causes(&mut self) {
+        loop {
+            let needed = self.engine.journal.needed_by_write();
+            self.flush();
+            if self.mailbox.stable_observations() >= needed {
+                return;
+            }
+            self.mailbox.wait_for_stability(needed);
+            self.safe_point();
+        }
+    }
+
+    /// `None` only if not `blocking`.
+    pub fn poll(&mut self, question: Question<'_>, blocking: bool) -> Option<Answer> {
+        self.take_in();
+        let answer = self.block_until(question, |engine| match engine.poll(question, blocking) {
+            Polled::Yes(answer) => Some(Some(answer)),
+            Polled::No => Some(None),
+            Polled::Wait => None,
+        });
+        self.flush();
+        if answer.is_none() {
+            // A polling loop must not keep the core from the daemon or rank that it waits for.
+            std::thread::yield_now();
+        }
+        answer
+    }
+
+    pub fn probe(&mut self, pattern: Pattern, blocking: bool) -> Option<ArrivalId> {
+        if blocking && pattern.source.is_some() {
+            return Some(
+                self.block_until(Question::Probe(pattern), |engine| engine.find(&pattern)),
+            );
+        }
+        let answer = self.poll(Question::Probe(pattern), blocking)?;
+        self.engine.found(&answer)
+    }
+}
+
+#[inline]
+fn flush(engine: &mut Engine, mailbox: &mut RankMailbox, scratch: &mut Vec<u8>) {
+    if engine.has_effects() {
+        carry_out_effects(engine, mailbox, scratch);
+    }
+}
+
+#[inline(never)]
+fn carry_out_effects(engine: &mut Engine, mailbox: &mut RankMailbox, scratch: &mut Vec<u8>) {
+    while let Some(effect) = engine.next_effect() {
+        match effect {
+            Effect::Polls(polls) => mailbox.set_polls(polls),
+            Effect::Observe(observation) => {
+                scratch.clear();
+                codec::encode_into(&observation, scratch);
+                post(mailbox, &Outbound::Observation(scratch));
+            }
+            Effect::Note { header, needs } => hand_over(mailbox, &header, &[], needs),
+            Effect::Parked(peer, pieces) => post(mailbox, &Outbound::Parked(peer, pieces)),
+            Effect::Unparked(peer, pieces) => post(mailbox, &Outbound::Unparked(peer, pieces)),
+            Effect::Fetch(peer, pieces) => post(mailbox, &Outbound::Fetch(peer, pieces)),
+            Effect::Strayed(how) => post(mailbox, &Outbound::Strayed(how.as_bytes())),
+            Effect::Diverged(how) => {
+                post(mailbox, &Outbound::Diverged(how.as_bytes()));
+                // Nothing that the program would go on to do can be trusted. The executor ends it.
+                loop {
+                    std::thread::park();
+                }
+            }
+        }
+    }
+}
+
+#[inline]
+fn hand_over(mailbox: &mut RankMailbox, header: &Header, payload: &[u8], needs: u64) {
+    while !mailbox.send(header, payload, needs) {
+        mailbox.wait_for_room();
+    }
+}
+
+fn post(mailbox: &mut RankMailbox, outbound: &Outbound) {
+    while !mailbox.post(outbound) {
+        mailbox.wait_for_room();
+    }
+}

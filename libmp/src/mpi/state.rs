@@ -1,0 +1,89 @@
+//! All that MPI knows in this process.
+
+use std::cell::{Cell, RefCell, RefMut};
+
+use slab::Slab;
+
+use crate::abi::mpich::*;
+use crate::mpi::communicator::group::Group;
+use crate::mpi::communicator::sessions::MpiSession;
+use crate::mpi::communicator::{self, Communicator};
+use crate::mpi::datatype::{self, Datatype};
+use crate::mpi::environment::codes::Codes;
+use crate::mpi::environment::errhandler::{self, Errhandler};
+use crate::mpi::file::{File, representation};
+use crate::mpi::handle::{Handle, Object, Shared, Table};
+use crate::mpi::info::Info;
+use crate::mpi::one_sided::{Exposures, Window};
+use crate::mpi::operation::{self, Operation};
+use crate::mpi::point_to_point::buffered::Attachment;
+use crate::mpi::point_to_point::probes::Message;
+use crate::mpi::request::Request;
+use crate::mpi::session::Session;
+use crate::mpi::{attribute, error, progress};
+
+/// Only the thread that holds the runtime's lock has one. No cell is borrowed while the program is
+/// called back, since it may call MPI in its turn.
+pub type Mpi = &'static State;
+
+#[derive(Default)]
+pub struct State {
+    /// `None` in a process that is no rank.
+    pub session: RefCell<Option<Session>>,
+    pub tasks: progress::Tasks,
+    pub requests: RefCell<Slab<Request>>,
+    pub messages: RefCell<Slab<Message>>,
+    pub communicators: Table<Communicator>,
+    /// How many communicators this rank has numbered.
+    pub communicators_founded: Cell<u64>,
+    pub groups: Table<Group>,
+    pub datatypes: Table<Datatype>,
+    /// `MPI_Type_create_f90_*` must give one handle for one set of arguments.
+    pub fortran_kinds: RefCell<Vec<Shared<Datatype>>>,
+    pub operations: Table<Operation>,
+    pub infos: Table<Info>,
+    pub errhandlers: Table<Errhandler>,
+    pub windows: Table<Window>,
+    pub exposures: Exposures,
+    pub files: Table<File>,
+    /// That of `MPI_FILE_NULL`.
+    pub file_errhandler: RefCell<Option<Shared<Errhandler>>>,
+    pub representations: representation::Registry,
+    pub mpi_sessions: Table<MpiSession>,
+    pub keys: attribute::Keys,
+    pub codes: RefCell<Codes>,
+    pub send_buffer: Attachment,
+}
+
+impl State {
+    pub fn new() -> Mpi {
+        let mpi = Box::leak(Box::<Self>::default());
+        errhandler::predefine(mpi);
+        mpi.infos.predefine(MPI_INFO_ENV, "", Info::default());
+        mpi
+    }
+
+    /// Makes what `MPI_Init` brings into being.
+    pub fn predefine(&'static self) {
+        datatype::predefine(self);
+        operation::predefine(self);
+        communicator::predefine(self);
+        attribute::predefine(self);
+    }
+
+    #[inline]
+    pub fn session(&self) -> RefMut<'_, Session> {
+        RefMut::map(self.session.borrow_mut(), |session| {
+            session.as_mut().expect("the runtime lets no such call in before MPI_Init")
+        })
+    }
+
+    #[inline(always)]
+    pub fn get<T: Object>(&'static self, handle: Handle<T>) -> error::Result<Shared<T>> {
+        T::table(self).get(handle)
+    }
+
+    pub fn world(&self) -> Shared<Communicator> {
+        self.communicators.predefined(MPI_COMM_WORLD)
+    }
+}

@@ -1,0 +1,163 @@
+//! Graphs that every rank knows whole, and those of which each knows its own edges.
+
+use bytemuck::{cast_slice, pod_collect_to_vec};
+
+use super::Topology;
+use crate::abi::arguments::Numbers;
+use crate::abi::mpich::MPI_PROC_NULL;
+use crate::mpi::collective::team::Team;
+use crate::mpi::communicator::Communicator;
+use crate::mpi::communicator::founding::Made;
+use crate::mpi::error::Result;
+use crate::mpi::handle::Shared;
+use crate::mpi::progress::run;
+use crate::mpi::state::Mpi;
+
+pub struct Graph {
+    /// Where each node's edges end.
+    pub index: Vec<i64>,
+    pub edges: Vec<i64>,
+}
+
+pub struct Edges {
+    pub ranks: Vec<i64>,
+    pub weights: Option<Vec<i64>>,
+}
+
+/// A number of nodes or edges that the program has given.
+pub fn amount(amount: i64) -> Result<usize> {
+    ensure!(amount >= 0, MPI_ERR_ARG, "there cannot be {amount} nodes or edges");
+    Ok(amount as usize)
+}
+
+pub fn of(communicator: &Communicator) -> Result<&Graph> {
+    let Topology::Graph(graph) = super::of(communicator)? else {
+        fail!(MPI_ERR_TOPOLOGY, "the topology is not a graph")
+    };
+    Ok(graph)
+}
+
+pub fn distributed(communicator: &Communicator) -> Result<&[Edges; 2]> {
+    let Topology::Distributed(edges) = super::of(communicator)? else {
+        fail!(MPI_ERR_TOPOLOGY, "the topology is not a distributed graph")
+    };
+    Ok(edges)
+}
+
+pub fn create(
+    mpi: Mpi,
+    old: &Shared<Communicator>,
+    nodes: i32,
+    index: Numbers,
+    edges: Numbers,
+) -> Result<Made> {
+    let index = index.read(amount(nodes.into())?)?;
+    ensure!(
+        index.is_sorted() && index.first().is_none_or(|&first| first >= 0),
+        MPI_ERR_ARG,
+        "the index must not fall"
+    );
+    let edges = edges.read(index.last().map_or(0, |&end| end as usize))?;
+    ensure!(
+        edges.iter().all(|edge| (0..nodes.into()).contains(edge)),
+        MPI_ERR_ARG,
+        "an edge leads to no node"
+    );
+    super::attach(mpi, old, index.len(), Topology::Graph(Graph { index, edges }))
+}
+
+impl Graph {
+    pub(super) fn neighbours(&self, rank: usize) -> &[i64] {
+        let start = rank.checked_sub(1).map_or(0, |before| self.index[before]);
+        &self.edges[start as usize..self.index[rank] as usize]
+    }
+}
+
+pub fn neighbours_of(communicator: &Communicator, rank: i32) -> Result<&[i64]> {
+    Ok(of(communicator)?.neighbours(communicator.local.place(rank.into())?))
+}
+
+/// Writes as many as the program has room for.
+pub fn tell(values: &[i64], room: i32, array: Numbers) -> Result {
+    array.write(values.iter().copied().take(amount(room.into())?))
+}
+
+impl Edges {
+    pub fn read(
+        communicator: &Communicator,
+        degree: i64,
+        ranks: Numbers,
+        weights: Numbers,
+    ) -> Result<Self> {
+        let ranks = ranks.read(amount(degree)?)?;
+        ranks
+            .iter()
+            .filter(|&&rank| rank != MPI_PROC_NULL.into())
+            .try_for_each(|&rank| communicator.local.place(rank).map(drop))?;
+        let weights = (!weights.is_unweighted()).then(|| weights.read(ranks.len())).transpose()?;
+        ensure!(
+            weights.iter().flatten().all(|&weight| weight >= 0),
+            MPI_ERR_ARG,
+            "a weight is negative"
+        );
+        Ok(Self { ranks, weights })
+    }
+
+    pub fn tell(&self, room: i32, ranks: Numbers, weights: Numbers) -> Result {
+        tell(&self.ranks, room, ranks)?;
+        self.weights
+            .iter()
+            .filter(|_| !weights.is_unweighted())
+            .try_for_each(|own| tell(own, room, weights))
+    }
+}
+
+pub fn create_adjacent(mpi: Mpi, old: &Shared<Communicator>, edges: [Edges; 2]) -> Result<Made> {
+    super::attach(mpi, old, old.size(), Topology::Distributed(edges))
+}
+
+/// Any rank may name any edge, so each is sent to its two ends.
+pub fn create_distributed(
+    mpi: Mpi,
+    old: &Shared<Communicator>,
+    nodes: i32,
+    [sources, degrees, destinations, weights]: [Numbers; 4],
+) -> Result<Made> {
+    old.check_intra()?;
+    let (team, nodes) = (old.team(mpi), amount(nodes.into())?);
+    let degrees = degrees.read(nodes)?.into_iter().map(amount).collect::<Result<Vec<_>>>()?;
+    let named = Edges::read(old, degrees.iter().sum::<usize>() as i64, destinations, weights)?;
+    let sources = sources.read(nodes)?.into_iter().zip(degrees);
+    let mut letters = vec![Vec::new(); team.size()];
+    for (edge, source) in
+        sources.flat_map(|(source, degree)| std::iter::repeat_n(source, degree)).enumerate()
+    {
+        let (destination, weight) =
+            (named.ranks[edge], named.weights.as_ref().map_or(0, |weights| weights[edge]));
+        letters[old.local.place(source)?].push([1, destination, weight]);
+        letters[old.local.place(destination)?].push([0, source, weight]);
+    }
+    let mut own = [(); 2]
+        .map(|()| Edges { ranks: Vec::new(), weights: named.weights.as_ref().map(|_| Vec::new()) });
+    for [side, rank, weight] in run(mpi, deliver(&team, &letters))? {
+        own[side as usize].ranks.push(rank);
+        own[side as usize].weights.iter_mut().for_each(|weights| weights.push(weight));
+    }
+    create_adjacent(mpi, old, own)
+}
+
+/// Returns what was addressed to this rank, in the order of the senders.
+async fn deliver(team: &Team, letters: &[Vec<[i64; 3]>]) -> Result<Vec<[i64; 3]>> {
+    let sizes: Vec<usize> = letters.iter().map(|letter| size_of_val(&letter[..])).collect();
+    let sizes: Vec<usize> =
+        pod_collect_to_vec(&team.all_to_all(cast_slice(&sizes).to_vec()).await?);
+    let (mut sending, mut received) = (team.round(), Vec::new());
+    for (rank, letter) in letters.iter().enumerate().filter(|(_, letter)| !letter.is_empty()) {
+        sending.send(team.member(rank), cast_slice::<_, u8>(letter));
+    }
+    for (rank, size) in sizes.into_iter().enumerate().filter(|(_, size)| *size > 0) {
+        received.extend(team.receive(team.member(rank), size).await?);
+    }
+    sending.finish().await?;
+    Ok(pod_collect_to_vec(&received))
+}

@@ -1,0 +1,67 @@
+//! The program's memory. Only a C caller can make an [`Address`] that is not null, and its promise
+//! under the MPI standard is what makes the methods safe.
+
+use crate::mpi::error::Result;
+
+#[derive(Clone, Copy, PartialEq)]
+#[repr(transparent)]
+pub struct Address(*mut u8);
+
+impl Address {
+    pub const NULL: Self = Self(std::ptr::null_mut());
+
+    #[inline]
+    pub fn value(self) -> i64 {
+        self.0 as i64
+    }
+
+    pub fn is_in_place(self) -> bool {
+        self.value() == -1
+    }
+
+    /// `MPI_BUFFER_AUTOMATIC`.
+    pub fn is_automatic(self) -> bool {
+        self.value() == -2
+    }
+
+    /// Linux maps nothing in the first page, and no program's memory has a negative address.
+    #[inline]
+    pub fn is_near_null(self) -> bool {
+        self.value() < 4096
+    }
+
+    /// From null too, since displacements from `MPI_BOTTOM` are whole addresses.
+    #[inline]
+    pub fn offset(self, bytes: i64) -> Self {
+        Self(self.value().wrapping_add(bytes) as *mut u8)
+    }
+
+    #[inline]
+    pub fn bytes<'a>(self, len: usize) -> &'a [u8] {
+        // SAFETY: the program gave this memory, and leaves it alone until the operation is complete.
+        if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.0, len) } }
+    }
+
+    #[inline]
+    pub fn write(self, bytes: &[u8]) {
+        if !bytes.is_empty() {
+            // SAFETY: as above, and it gave it to be written. A rank that sends to itself may overlap.
+            unsafe { std::ptr::copy(bytes.as_ptr(), self.0, bytes.len()) };
+        }
+    }
+}
+
+/// From the program's own heap, whose addresses are the same in a replay.
+pub fn allocate(size: i64, is_zeroed: bool) -> Result<Address> {
+    ensure!(size >= 0, MPI_ERR_ARG, "the size is {size}, and must not be negative");
+    let bytes = size.max(1) as usize;
+    // SAFETY: any size may be asked for.
+    let base = unsafe { if is_zeroed { libc::calloc(bytes, 1) } else { libc::malloc(bytes) } };
+    ensure!(!base.is_null(), MPI_ERR_NO_MEM, "{size} bytes are not to be had");
+    Ok(Address(base.cast()))
+}
+
+pub fn free(base: Address) {
+    // SAFETY: it came from `allocate`, by the standard's rule or by the caller's.
+    unsafe { libc::free(base.0.cast()) };
+}
