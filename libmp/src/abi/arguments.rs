@@ -3,16 +3,23 @@
 
 use std::ffi::{CStr, c_char};
 
-use crate::abi::mpich::{MPI_ERR_ARG, Status};
+use super::face::{
+    self, Encoding, Handle, MPI_ANY_TAG, MPI_PROC_NULL, MPI_SUCCESS, MPI_UNDEFINED, Status,
+};
+use super::{errors, values};
+use crate::mpi::attribute::Key;
 use crate::mpi::environment::errhandler::Blame;
-use crate::mpi::error::{Error, Result, with_room};
+use crate::mpi::error::{Code, Error, Result};
 use crate::mpi::file::{self, File};
-use crate::mpi::handle::{Handle, Kind, Object, Shared};
+use crate::mpi::numbers::Numbers;
+use crate::mpi::object::{Id, Ids, Kind, Object, Shared};
+use crate::mpi::point_to_point::Source;
+use crate::mpi::request::status::{self, StatusOut};
 use crate::mpi::state::Mpi;
 use crate::sys::memory::Address;
 
 pub trait Spelled {
-    /// With `@` where the name goes, unless that is at the end.
+    /// The C type, with `@` where the name goes, unless that is at the end.
     fn spelling() -> String;
 }
 
@@ -61,10 +68,15 @@ plain! {
     Count(i64) = "MPI_Count", |number| -> i64 { number.0 }
     Offset(i64) = "MPI_Offset", |number| -> i64 { number.0 }
     Fint(i32) = "MPI_Fint", |number| -> i32 { number.0 }
+    Peer(i32) = "int", |rank| -> Option<i32> { values::unless(rank.0, MPI_PROC_NULL) }
+    Sender(i32) = "int", |rank| -> Source { values::source(rank.0) }
+    WantedTag(i32) = "int", |tag| -> Option<i32> { values::unless(tag.0, MPI_ANY_TAG) }
+    Colour(i32) = "int", |colour| -> Option<i32> { values::unless(colour.0, MPI_UNDEFINED) }
+    Keyval(i32) = "int", |number| -> Id<Key> { face::key(number.0) }
     Opaque(i64) = "void *", |pointer| -> i64 { pointer.0 }
-    Input(Address) = "const void *", |buffer| -> Address { buffer.0 }
-    Output(Address) = "void *", |buffer| -> Address { buffer.0 }
-    Ranges(Address) = "int @[][3]", |triples| -> Numbers { Numbers { base: triples.0, is_wide: false } }
+    Input(Address) = "const void *", |buffer| -> Address { values::address(buffer.0) }
+    Output(Address) = "void *", |buffer| -> Address { values::address(buffer.0) }
+    Ranges(Address) = "int @[][3]", |triples| -> Numbers { Numbers { base: triples.0, width: 4 } }
     Status08(Status) = "MPI_F08_status", |status| -> Status { status.0 }
     Variadic(i32) = "const int @, ...", |_first| -> () {}
     Unread(usize) = "const char *", |_string| -> () {}
@@ -81,61 +93,56 @@ impl Spelled for Status {
     }
 }
 
-#[cold]
-fn null_pointer() -> Error {
-    Error::new(MPI_ERR_ARG, "a pointer that must be valid is null")
-}
-
 /// Null and the sentinels for an ignored status are all near zero.
 #[inline]
 fn valid<T>(pointer: *mut T) -> Result<*mut T> {
-    if pointer.addr() < 4096 { Err(null_pointer()) } else { Ok(pointer) }
+    if pointer.addr() < 4096 { Err(Error::null_pointer()) } else { Ok(pointer) }
 }
 
-impl<T: Kind> Spelled for Handle<T> {
+impl<T: Encoding> Spelled for Handle<T> {
     fn spelling() -> String {
         T::C_TYPE.into()
     }
 }
 
 /// A handle that the call looks up itself, since it may be null or may not count.
-impl<T: Kind> Argument for Handle<T> {
-    type Taken = Self;
+impl<T: Encoding> Argument for Handle<T> {
+    type Taken = Id<T>;
 
-    #[inline]
-    fn take(self, _: Mpi) -> Result<Self> {
-        Ok(self)
+    #[inline(always)]
+    fn take(self, _: Mpi) -> Result<Id<T>> {
+        Ok(self.id())
     }
 }
 
 /// A handle that must name an object.
 #[repr(transparent)]
-pub struct Valid<T: Kind>(Handle<T>);
+pub struct Valid<T: Encoding>(Handle<T>);
 
-impl<T: Kind> Clone for Valid<T> {
+impl<T: Encoding> Clone for Valid<T> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<T: Kind> Copy for Valid<T> {}
+impl<T: Encoding> Copy for Valid<T> {}
 
-impl<T: Kind> Spelled for Valid<T> {
+impl<T: Encoding> Spelled for Valid<T> {
     fn spelling() -> String {
         T::C_TYPE.into()
     }
 }
 
-impl<T: Object> Argument for Valid<T> {
+impl<T: Object + Encoding> Argument for Valid<T> {
     type Taken = Shared<T>;
 
     #[inline]
     fn take(self, mpi: Mpi) -> Result<Shared<T>> {
-        mpi.get(self.0)
+        mpi.get(self.0.id())
     }
 
     fn blame(self, mpi: Mpi) -> Option<Blame> {
-        let own = mpi.get(self.0).ok().and_then(|entry| Blame::of(&entry));
+        let own = mpi.get(self.0.id()).ok().and_then(|entry| Blame::of(&entry));
         match T::C_TYPE {
             "MPI_Comm" | "MPI_Win" | "MPI_Session" => own,
             File::C_TYPE => own.or_else(|| file::blame_null(mpi)),
@@ -179,15 +186,22 @@ impl<T: Copy, const IS_CONST: bool> Pointer<T, IS_CONST> {
         unsafe { self.0.read_unaligned() }
     }
 
-    /// As an array of one.
+    /// The pointer as an array of one value.
     #[inline]
     pub fn list(self) -> List<T> {
         List(self.0)
     }
 
-    /// For the arrays of five integers that are Fortran's statuses.
+    /// Takes an array of integers for the status that it is in Fortran.
     pub fn as_status(self) -> Pointer<Status, IS_CONST> {
         Pointer(self.0.cast())
+    }
+}
+
+impl<T: Encoding> InOut<Handle<T>> {
+    #[inline]
+    pub fn id(self) -> Id<T> {
+        self.get().id()
     }
 }
 
@@ -206,23 +220,23 @@ impl<T: Copy> Out<T> {
 
 /// A pointer to a handle that the call frees, and on which its errors are raised.
 #[repr(transparent)]
-pub struct Freed<T: Kind>(InOut<Handle<T>>);
+pub struct Freed<T: Encoding>(InOut<Handle<T>>);
 
-impl<T: Kind> Clone for Freed<T> {
+impl<T: Encoding> Clone for Freed<T> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<T: Kind> Copy for Freed<T> {}
+impl<T: Encoding> Copy for Freed<T> {}
 
-impl<T: Kind> Spelled for Freed<T> {
+impl<T: Encoding> Spelled for Freed<T> {
     fn spelling() -> String {
         pointer_to::<Handle<T>>(false)
     }
 }
 
-impl<T: Object> Argument for Freed<T> {
+impl<T: Object + Encoding> Argument for Freed<T> {
     type Taken = InOut<Handle<T>>;
 
     fn take(self, mpi: Mpi) -> Result<Self::Taken> {
@@ -264,7 +278,7 @@ impl<T: Spelled, const IS_CONST: bool> Spelled for List<T, IS_CONST> {
     }
 }
 
-impl<T: Kind, const IS_CONST: bool> Argument for List<Handle<T>, IS_CONST> {
+impl<T: Encoding, const IS_CONST: bool> Argument for List<Handle<T>, IS_CONST> {
     type Taken = List<Handle<T>>;
 
     #[inline]
@@ -293,17 +307,18 @@ impl<T: Copy> List<T> {
     pub fn with_one<U>(mut value: T, work: impl FnOnce(Self) -> U) -> U {
         work(Self(&raw mut value))
     }
-
-    pub fn read(self, len: usize) -> Result<Vec<T>> {
-        (0..len).map(|index| self.get(index)).collect()
-    }
 }
 
-/// An array of numbers, of whichever width this form of the call has.
-#[derive(Clone, Copy)]
-pub struct Numbers {
-    base: Address,
-    is_wide: bool,
+impl<T: Encoding> Ids<T> for List<Handle<T>> {
+    #[inline]
+    fn id(&self, index: usize) -> Result<Id<T>> {
+        self.get(index).map(Handle::id)
+    }
+
+    #[inline]
+    fn set_id(&self, index: usize, id: Id<T>) -> Result {
+        self.set(index, Handle::of(id))
+    }
 }
 
 macro_rules! number_lists {
@@ -312,7 +327,7 @@ macro_rules! number_lists {
             type Taken = Numbers;
 
             fn take(self, _: Mpi) -> Result<Numbers> {
-                Ok(Numbers { base: Address::NULL.offset(self.0 as i64), is_wide: size_of::<$number>() == 8 })
+                Ok(Numbers { base: Address::NULL.offset(self.0 as i64), width: size_of::<$number>() })
             }
         }
     )*};
@@ -320,93 +335,40 @@ macro_rules! number_lists {
 
 number_lists!(Int Aint Count);
 
-/// Programs compare with these, and never look at what they point to.
-#[cfg_attr(cmde_exports, unsafe(no_mangle))]
-#[allow(dead_code)]
-static MPI_UNWEIGHTED: &i32 = &UNWEIGHTED;
-static UNWEIGHTED: i32 = 1;
-#[cfg_attr(cmde_exports, unsafe(no_mangle))]
-#[allow(dead_code)]
-static MPI_WEIGHTS_EMPTY: &i32 = &2;
-
-/// `mpi_f08` passes copies of the two, which the C library must fill in.
-pub fn tell_fortran_of_weights() {
-    for (copy, value) in [
-        (c"MPIR_C_MPI_UNWEIGHTED", MPI_UNWEIGHTED),
-        (c"MPIR_C_MPI_WEIGHTS_EMPTY", MPI_WEIGHTS_EMPTY),
-    ] {
-        // SAFETY: the name ends in zero, and a variable of that name is a pointer.
-        let copy =
-            unsafe { libc::dlsym(libc::RTLD_DEFAULT, copy.as_ptr()).cast::<*const i32>().as_mut() };
-        copy.into_iter().for_each(|copy| *copy = value);
-    }
-}
-
-impl Numbers {
-    fn list<T>(self) -> List<T> {
-        List(self.base.value() as *mut T)
-    }
-
-    pub fn is_unweighted(self) -> bool {
-        self.base.value() == &raw const UNWEIGHTED as i64
-    }
-
-    pub fn get(self, index: usize) -> Result<i64> {
-        if self.is_wide {
-            self.list().get(index)
-        } else {
-            self.list::<i32>().get(index).map(i64::from)
-        }
-    }
-
-    pub fn read(self, len: usize) -> Result<Vec<i64>> {
-        let mut numbers = with_room(len)?;
-        (0..len).try_for_each(|index| self.get(index).map(|number| numbers.push(number)))?;
-        Ok(numbers)
-    }
-
-    pub fn write(self, numbers: impl IntoIterator<Item = i64>) -> Result {
-        numbers.into_iter().enumerate().try_for_each(|(index, number)| match self.is_wide {
-            true => self.list().set(index, number),
-            false => self.list().set(index, number as i32),
-        })
-    }
-}
-
 /// A status, an array of them, or `MPI_STATUS_IGNORE`.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Statuses(List<Status>);
 
+impl StatusOut for Statuses {
+    #[inline]
+    fn check(self) -> Result {
+        if self.0.0.is_null() && !self.is_ignored() { Err(Error::null_pointer()) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn set(self, index: usize, status: status::Status) -> Result {
+        self.change(index, |old| Status { error: old.error, ..Status::encode(status) })
+    }
+
+    fn set_error(self, index: usize, code: Option<Code>) -> Result {
+        self.change(index, |old| Status { error: code.map_or(MPI_SUCCESS, errors::number), ..old })
+    }
+}
+
 impl Statuses {
     #[inline]
+    fn is_ignored(self) -> bool {
+        self.0.0.addr() == face::STATUS_IGNORE
+    }
+
+    #[inline]
     fn change(self, index: usize, change: impl FnOnce(Status) -> Status) -> Result {
-        if self.0.0.addr() == 1 { Ok(()) } else { self.0.set(index, change(self.0.get(index)?)) }
-    }
-
-    /// So that a message is not taken by a call that cannot tell of it.
-    #[inline]
-    pub fn check(self) -> Result {
-        if self.0.0.is_null() { Err(null_pointer()) } else { Ok(()) }
-    }
-
-    /// Leaves the error field alone, as the standard asks of calls that succeed.
-    #[inline]
-    pub fn set(self, index: usize, status: Status) -> Result {
-        self.change(index, |old| Status { error: old.error, ..status })
-    }
-
-    pub fn set_error(self, index: usize, error: i32) -> Result {
-        self.change(index, |old| Status { error, ..old })
-    }
-
-    #[inline]
-    pub fn report(self, (status, result): (Status, Result)) -> Result {
-        self.set(0, status).and(result)
+        if self.is_ignored() { Ok(()) } else { self.0.set(index, change(self.0.get(index)?)) }
     }
 
     /// MPICH's MPI-IO takes null for `MPI_STATUS_IGNORE`, and programs have come to rely on it.
-    pub fn set_unless_null(self, status: Status) -> Result {
+    pub fn set_unless_null(self, status: status::Status) -> Result {
         if self.0.0.is_null() { Ok(()) } else { self.set(0, status) }
     }
 }
@@ -431,7 +393,7 @@ impl Text {
     pub fn set_with_length(self, text: &[u8], length: InOut<i32>) -> Result {
         ensure!(
             length.get() >= 0,
-            MPI_ERR_ARG,
+            Argument,
             "the length is {}, and must not be negative",
             length.get()
         );

@@ -1,10 +1,15 @@
 //! How what a chapter returns is stored for the C caller.
 
-use super::arguments::{Aint, Count, Int, Offset, Opaque, Out, Statuses};
-use crate::abi::mpich::{MPI_UNDEFINED, Status};
+use super::arguments::{Aint, Count, Int, Keyval, Offset, Opaque, Out, Statuses};
+use super::face::{self, Encoding, Handle, MPI_UNDEFINED};
+use super::values::{self, Numbered};
+use crate::mpi::attribute::Key;
+use crate::mpi::communicator::group::Likeness;
+use crate::mpi::datatype::recipe::Combiner;
 use crate::mpi::error::Result;
-use crate::mpi::handle::{Entry, Handle, Object, Shared};
 use crate::mpi::info::Info;
+use crate::mpi::object::{Entry, Id, Object, Shared};
+use crate::mpi::request::status::Status;
 use crate::mpi::request::{Active, Request};
 use crate::mpi::state::Mpi;
 use crate::sys::memory::Address;
@@ -52,22 +57,31 @@ numbers! {
 
 stores! {
     i32, bool: |_, flag| flag.into();
-    Opaque, Address: |_, address| Opaque(address.value());
-    Handle<Info>, Info: |mpi, info| mpi.infos.share(&Entry::new(info))?;
-    Handle<Request>, Request: |mpi, request| request.hold(mpi)?;
-    Handle<Request>, Active: |mpi, active| Request::from(active).hold(mpi)?;
+    Opaque, Address: |_, address| Opaque(values::address_value(address));
+    i32, Likeness: |_, likeness| likeness.number();
+    i32, Combiner: |_, combiner| combiner.number();
+    Keyval, Id<Key>: |_, key| Keyval(face::key_number(key));
+    Handle<Info>, Info: |mpi, info| Handle::of(mpi.infos.share(&Entry::new(info))?);
+    Handle<Request>, Request: |mpi, request| Handle::of(request.hold(mpi)?);
+    Handle<Request>, Active: |mpi, active| Handle::of(Request::from(active).hold(mpi)?);
 }
 
-impl<T: Object> Store<Shared<T>> for Out<Handle<T>> {
+impl<T: Encoding> Store<Id<T>> for Out<Handle<T>> {
+    #[inline]
+    fn store(self, mpi: Mpi, id: Id<T>) -> Result {
+        self.store(mpi, Handle::of(id))
+    }
+}
+
+impl<T: Object + Encoding> Store<Shared<T>> for Out<Handle<T>> {
     fn store(self, mpi: Mpi, entry: Shared<T>) -> Result {
         self.store(mpi, Some(entry))
     }
 }
 
-impl<T: Object> Store<Option<Shared<T>>> for Out<Handle<T>> {
+impl<T: Object + Encoding> Store<Option<Shared<T>>> for Out<Handle<T>> {
     fn store(self, mpi: Mpi, entry: Option<Shared<T>>) -> Result {
-        self.set(entry.map_or(Ok(Handle::null()), |entry| T::table(mpi).share(&entry))?);
-        Ok(())
+        self.store(mpi, entry.map_or(Ok(Id::NULL), |entry| T::table(mpi).share(&entry))?)
     }
 }
 

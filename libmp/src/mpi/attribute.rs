@@ -1,28 +1,40 @@
 //! Attributes of communicators, datatypes and windows, in C's way and in Fortran's.
 
+use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use crate::abi::callbacks::KeyFunctions;
-use crate::abi::mpich::*;
 use crate::mpi::communicator::Communicator;
-use crate::mpi::error::{Result, check_callback};
-use crate::mpi::handle::{Entry, Handle, Kind, Object, Shared};
+use crate::mpi::error::Result;
+use crate::mpi::object::{Entry, Id, Kind, Object, Place, Shared};
 use crate::mpi::state::Mpi;
 
-/// The kinds of value, numbered as MPICH's Fortran library does.
-pub const POINTER: i32 = 0;
-pub const ADDRESS_SIZED: i32 = 1;
-pub const INTEGER: i32 = 3;
+/// How a language sets and reads a value: C as a pointer, and Fortran as an integer of either width.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    Pointer,
+    AddressSized,
+    Integer,
+}
+
+/// The program's functions for the attributes of one key. `owner` is the object that has the attribute.
+pub trait KeyFunctions: Any {
+    /// Whether the functions take every value in the form that it was set in.
+    fn takes_any_form(&self) -> bool;
+    /// Returns the copy, if the function wants one.
+    fn copy(&self, mpi: Mpi, owner: Place, key: Id<Key>, value: (i64, Form))
+    -> Result<Option<i64>>;
+    fn delete(&self, mpi: Mpi, owner: Place, key: Id<Key>, value: (i64, Form)) -> Result;
+}
 
 pub struct Key {
-    number: i32,
-    /// The C type of what it is for.
+    id: Id<Key>,
+    /// The C type of the objects that the key is for.
     owner: &'static str,
-    /// `None` for a predefined one.
-    pub functions: Option<KeyFunctions>,
+    /// `None` for a predefined key.
+    pub functions: Option<Box<dyn KeyFunctions>>,
     is_freed: Cell<bool>,
 }
 
@@ -31,165 +43,143 @@ pub struct Attribute {
     key: Rc<Key>,
     /// C is given the address of a value that Fortran has set, so it must stay in one place.
     value: Rc<Cell<i64>>,
-    kind: i32,
+    form: Form,
 }
 
-/// Numbers are not used again. A key that is freed lasts as long as its attributes.
+/// Ids are not used again. A key that is freed lasts as long as its attributes.
 #[derive(Default)]
 pub struct Keys {
-    known: RefCell<FxHashMap<i32, Rc<Key>>>,
-    made: Cell<i32>,
+    known: RefCell<FxHashMap<Place, Rc<Key>>>,
+    made: Cell<u32>,
 }
 
 impl Keys {
-    pub fn create<T: Kind>(&self, functions: KeyFunctions) -> Result<i32> {
-        let number = MPI_KEYVAL_INVALID + 1 + self.made.get();
-        ensure!(
-            number < MPI_TAG_UB - 1,
-            MPI_ERR_NO_MEM,
-            "a rank may make 2^30 attribute keys in all"
-        );
-        self.made.set(self.made.get() + 1);
-        let key =
-            Key { number, owner: T::C_TYPE, functions: Some(functions), is_freed: false.into() };
-        self.known.borrow_mut().insert(number, key.into());
-        Ok(number)
+    pub fn create<T: Kind>(&self, functions: impl KeyFunctions) -> Result<Id<Key>> {
+        let made = self.made.get();
+        ensure!(made < 1 << 30, NoMemory, "a rank may make 2^30 attribute keys in all");
+        self.made.set(made + 1);
+        let id = Id::new(Place::Made(made), 0);
+        let key = Key {
+            id,
+            owner: T::C_TYPE,
+            functions: Some(Box::new(functions)),
+            is_freed: false.into(),
+        };
+        self.known.borrow_mut().insert(id.place, key.into());
+        Ok(id)
     }
 
-    pub fn get(&self, number: i32) -> Result<Rc<Key>> {
+    pub fn get(&self, id: Id<Key>) -> Result<Rc<Key>> {
         let known = self.known.borrow();
         let Some(key) =
-            known.get(&number).filter(|key| !key.is_freed.get() || Rc::strong_count(key) > 1)
+            known.get(&id.place).filter(|key| !key.is_freed.get() || Rc::strong_count(key) > 1)
         else {
-            fail!(MPI_ERR_KEYVAL, "{number:#x} is no attribute key, or has been freed")
+            fail!(Key, "{:#x} is no attribute key, or has been freed", id.label)
         };
         Ok(key.clone())
     }
 
-    fn get_for<T: Kind>(&self, number: i32) -> Result<Rc<Key>> {
-        let key = self.get(number)?;
-        ensure!(key.owner == T::C_TYPE, MPI_ERR_KEYVAL, "the key was made for an {}", key.owner);
+    fn get_for<T: Kind>(&self, id: Id<Key>) -> Result<Rc<Key>> {
+        let key = self.get(id)?;
+        ensure!(key.owner == T::C_TYPE, Key, "the key was made for an {}", key.owner);
         Ok(key)
     }
 
-    fn changeable<T: Kind>(&self, number: i32) -> Result<Rc<Key>> {
-        let key = self.get_for::<T>(number)?;
-        ensure!(
-            key.functions.is_some(),
-            MPI_ERR_KEYVAL,
-            "a predefined attribute cannot be changed"
-        );
+    fn changeable<T: Kind>(&self, id: Id<Key>) -> Result<Rc<Key>> {
+        let key = self.get_for::<T>(id)?;
+        ensure!(key.functions.is_some(), Key, "a predefined attribute cannot be changed");
         Ok(key)
     }
 
-    pub fn free<T: Kind>(&self, number: i32) -> Result<i32> {
-        self.changeable::<T>(number)?.is_freed.set(true);
+    pub fn free<T: Kind>(&self, id: Id<Key>) -> Result<Id<Key>> {
+        self.changeable::<T>(id)?.is_freed.set(true);
         self.known.borrow_mut().retain(|_, key| !key.is_freed.get() || Rc::strong_count(key) > 1);
-        Ok(MPI_KEYVAL_INVALID)
+        Ok(Id::NULL)
     }
 }
 
-/// Sets a predefined attribute. Fortran knows each key by the next number.
-pub fn fix<T: Object>(mpi: Mpi, entry: &Entry<T>, number: i32, value: i64, kind: i32) {
-    if let Some(attribute) = find(entry, number) {
+/// Sets a predefined attribute. The face chooses the keys, since most values are its constants.
+pub fn fix<T: Object>(mpi: Mpi, entry: &Entry<T>, id: Id<Key>, value: i64, form: Form) {
+    if let Some(attribute) = find(entry, id) {
         return attribute.value.set(value);
     }
-    let key = Rc::new(Key { number, owner: T::C_TYPE, functions: None, is_freed: false.into() });
-    mpi.keys.known.borrow_mut().extend([number, number + 1].map(|number| (number, key.clone())));
-    entry.attributes.borrow_mut().push(Attribute { key, value: Rc::new(value.into()), kind });
+    let key = Rc::new(Key { id, owner: T::C_TYPE, functions: None, is_freed: false.into() });
+    mpi.keys.known.borrow_mut().insert(id.place, key.clone());
+    entry.attributes.borrow_mut().push(Attribute { key, value: Rc::new(value.into()), form });
 }
 
-pub fn predefine(mpi: Mpi) {
-    let world = mpi.world();
-    for (key, value) in [
-        (MPI_TAG_UB, i32::MAX),
-        (MPI_HOST, MPI_PROC_NULL),
-        (MPI_IO, MPI_ANY_SOURCE),
-        (MPI_WTIME_IS_GLOBAL, 0),
-        (MPI_UNIVERSE_SIZE, world.size() as i32),
-        (MPI_LASTUSEDCODE, mpi.codes.borrow().last_class()),
-        (MPI_APPNUM, 0),
-    ] {
-        fix(mpi, &world, key, value.into(), INTEGER);
-    }
-}
-
-fn find<T: Object>(entry: &Entry<T>, number: i32) -> Option<Attribute> {
-    entry.attributes.borrow().iter().find(|attribute| attribute.key.number == number).cloned()
+fn find<T: Object>(entry: &Entry<T>, id: Id<Key>) -> Option<Attribute> {
+    entry.attributes.borrow().iter().find(|attribute| attribute.key.id == id).cloned()
 }
 
 impl Attribute {
-    fn seen_as(&self, kind: i32) -> i64 {
-        match (self.kind, kind) {
-            (ADDRESS_SIZED | INTEGER, POINTER) => self.value.as_ptr() as i64,
+    fn seen_as(&self, form: Form) -> i64 {
+        match (self.form, form) {
+            (Form::AddressSized | Form::Integer, Form::Pointer) => self.value.as_ptr() as i64,
             _ => self.value.get(),
         }
     }
 
-    /// What a callback gets: a Fortran one goes through a proxy, which wants the value itself.
-    fn seen_by(&self, functions: &KeyFunctions) -> i64 {
-        self.seen_as(if functions.has_proxies() || self.kind == ADDRESS_SIZED {
-            self.kind
+    /// The value as the key's functions are given it.
+    fn seen_by(&self, functions: &dyn KeyFunctions) -> i64 {
+        self.seen_as(if functions.takes_any_form() || self.form == Form::AddressSized {
+            self.form
         } else {
-            POINTER
+            Form::Pointer
         })
     }
 }
 
-pub fn get<T: Object>(mpi: Mpi, entry: &Entry<T>, number: i32, kind: i32) -> Result<Option<i64>> {
-    let key = mpi.keys.get_for::<T>(number)?;
+pub fn get<T: Object>(mpi: Mpi, entry: &Entry<T>, id: Id<Key>, form: Form) -> Result<Option<i64>> {
+    let key = mpi.keys.get_for::<T>(id)?;
     // Every communicator has the world's predefined attributes, as in MPICH.
     let of_world = key.functions.is_none() && T::C_TYPE == Communicator::C_TYPE;
-    let found = if of_world { find(&mpi.world(), key.number) } else { find(entry, key.number) };
-    Ok(found.map(|attribute| attribute.seen_as(if number == key.number { kind } else { INTEGER })))
+    let found = if of_world { find(&mpi.world(), id) } else { find(entry, id) };
+    Ok(found.map(|attribute| attribute.seen_as(form)))
 }
 
-pub fn set<T: Object>(mpi: Mpi, entry: &Entry<T>, number: i32, value: i64, kind: i32) -> Result {
-    let key = mpi.keys.changeable::<T>(number)?;
-    delete(mpi, entry, number)?;
-    entry.attributes.borrow_mut().push(Attribute { key, value: Rc::new(value.into()), kind });
+pub fn set<T: Object>(mpi: Mpi, entry: &Entry<T>, id: Id<Key>, value: i64, form: Form) -> Result {
+    let key = mpi.keys.changeable::<T>(id)?;
+    delete(mpi, entry, id)?;
+    entry.attributes.borrow_mut().push(Attribute { key, value: Rc::new(value.into()), form });
     Ok(())
 }
 
 /// The attribute stays if its delete function fails.
-pub fn delete<T: Object>(mpi: Mpi, entry: &Entry<T>, number: i32) -> Result {
-    let key = mpi.keys.changeable::<T>(number)?;
-    if let (Some(attribute), Some(functions)) = (find(entry, number), &key.functions) {
-        let (owner, value) = (entry.handle.get().value() as i32, attribute.seen_by(functions));
-        check_callback(
-            functions.delete(mpi, owner, number, value, attribute.kind),
-            "attribute delete",
-        )?;
+pub fn delete<T: Object>(mpi: Mpi, entry: &Entry<T>, id: Id<Key>) -> Result {
+    let key = mpi.keys.changeable::<T>(id)?;
+    if let (Some(attribute), Some(functions)) = (find(entry, id), &key.functions) {
+        let value = (attribute.seen_by(&**functions), attribute.form);
+        functions.delete(mpi, entry.id.get().place, id, value)?;
         entry.attributes.borrow_mut().retain(|other| !Rc::ptr_eq(&other.value, &attribute.value));
     }
     Ok(())
 }
 
-/// The newest first.
+/// Deletes the newest attribute first.
 pub fn delete_all<T: Object>(mpi: Mpi, entry: &Entry<T>) -> Result {
     let newest = || {
         let attributes = entry.attributes.borrow();
         attributes
             .iter()
             .rfind(|attribute| attribute.key.functions.is_some())
-            .map(|attribute| attribute.key.number)
+            .map(|attribute| attribute.key.id)
     };
-    std::iter::from_fn(newest).try_for_each(|number| delete(mpi, entry, number))
+    std::iter::from_fn(newest).try_for_each(|id| delete(mpi, entry, id))
 }
 
 /// Deletes the attributes if the program is about to free its last handle.
-pub fn delete_with_last<T: Object>(mpi: Mpi, handle: Handle<T>) -> Result {
-    let (entry, is_last) = T::table(mpi).freeable(handle)?;
+pub fn delete_with_last<T: Object>(mpi: Mpi, id: Id<T>) -> Result {
+    let (entry, is_last) = T::table(mpi).freeable(id)?;
     if is_last { delete_all(mpi, &entry) } else { Ok(()) }
 }
 
 pub fn copy_all<T: Object>(mpi: Mpi, old: &Entry<T>, new: &Shared<T>) -> Result {
-    let (owner, attributes) = (old.handle.get().value() as i32, old.attributes.borrow().clone());
+    let (owner, attributes) = (old.id.get().place, old.attributes.borrow().clone());
     for attribute in attributes {
         let Some(functions) = &attribute.key.functions else { continue };
-        let seen = attribute.seen_by(functions);
-        let (code, copied) = functions.copy(mpi, owner, attribute.key.number, seen, attribute.kind);
-        check_callback(code, "attribute copy")?;
+        let seen = attribute.seen_by(&**functions);
+        let copied = functions.copy(mpi, owner, attribute.key.id, (seen, attribute.form))?;
         let Some(copied) = copied else { continue };
         let value = if copied == seen { attribute.value.get() } else { copied };
         new.attributes.borrow_mut().push(Attribute { value: Rc::new(value.into()), ..attribute });

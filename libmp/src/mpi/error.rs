@@ -1,12 +1,11 @@
 //! An MPI error: its code, and its cause in words.
 
-use crate::abi::mpich::{MPI_ERR_COUNT, MPI_ERR_NO_MEM, MPI_ERR_TRUNCATE, MPI_SUCCESS};
 use crate::mpi::environment::errhandler::Blame;
 
 /// Returns an error of this class, with a formatted cause.
 macro_rules! fail {
     ($class:ident, $($cause:tt)*) => {
-        return Err($crate::mpi::error::Error::new($crate::abi::mpich::$class, format!($($cause)*)))
+        return Err($crate::mpi::error::Error::new($crate::mpi::error::Class::$class, format!($($cause)*)))
     };
 }
 
@@ -18,10 +17,107 @@ macro_rules! ensure {
     };
 }
 
+macro_rules! classes {
+    ($($name:ident $(= $number:literal)?: $meaning:literal,)*) => {
+        /// The standard's error classes. MPI-IO sends their discriminants to other ranks, so those
+        /// are part of the wire format. Programs see the numbers of their face.
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub enum Class {
+            $($name $(= $number)?,)*
+        }
+
+        impl Class {
+            pub const ALL: &[Self] = &[$(Self::$name,)*];
+
+            pub fn meaning(self) -> &'static str {
+                match self {
+                    $(Self::$name => $meaning,)*
+                }
+            }
+        }
+    };
+}
+
+classes! {
+    Buffer = 1: "invalid buffer",
+    Count: "invalid count",
+    Datatype: "invalid datatype",
+    Tag: "invalid tag",
+    Communicator: "invalid communicator",
+    Rank: "invalid rank",
+    Root: "invalid root",
+    Group: "invalid group",
+    Operation: "invalid operation",
+    Topology: "invalid topology",
+    Dimensions: "invalid dimensions",
+    Argument: "invalid argument",
+    Unknown: "unknown error",
+    Truncate: "message truncated",
+    Other: "other error",
+    Internal: "internal error",
+    InStatus: "the error is in a status",
+    Pending: "pending request",
+    Request: "invalid request",
+    Access: "permission denied",
+    AccessMode: "invalid access mode",
+    BadFile: "invalid file name",
+    Conversion: "data conversion failed",
+    DuplicateRepresentation: "the data representation exists",
+    FileExists: "the file exists",
+    FileInUse: "the file is in use",
+    File: "invalid file",
+    Info: "invalid info object",
+    InfoKey: "invalid info key",
+    InfoValue: "invalid info value",
+    InfoNoKey: "no such info key",
+    Io: "input or output failed",
+    Name: "no such service name",
+    NoMemory: "out of memory",
+    NotSame: "the ranks' arguments differ",
+    NoSpace: "no space left",
+    NoSuchFile: "no such file",
+    Port: "invalid port",
+    Quota: "quota exceeded",
+    ReadOnly: "read-only file",
+    Service: "invalid service name",
+    Spawn: "processes cannot be started",
+    UnsupportedRepresentation: "unsupported data representation",
+    Unsupported: "unsupported operation",
+    Window: "invalid window",
+    Base: "invalid base address",
+    LockType: "invalid lock type",
+    Key: "invalid attribute key",
+    RmaConflict: "conflicting one-sided accesses",
+    RmaSync: "wrong one-sided synchronization",
+    Size: "invalid size",
+    Displacement: "invalid displacement",
+    Assertion: "invalid assertion",
+    RmaRange = 55: "outside the window",
+    RmaAttach: "the memory cannot be attached",
+    RmaShared: "the memory cannot be shared",
+    RmaFlavor: "wrong kind of window",
+    Session = 75: "invalid session",
+    Aborted: "a process has aborted",
+    ValueTooLarge: "value too large",
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Code {
+    Class(Class),
+    /// A number that the program has raised, or returned from a callback. Only its face can read it.
+    Program(i32),
+}
+
+impl From<Class> for Code {
+    fn from(class: Class) -> Self {
+        Self::Class(class)
+    }
+}
+
 #[derive(Clone, thiserror::Error)]
 #[error("{cause}")]
 pub struct Error {
-    pub code: i32,
+    pub code: Code,
     pub cause: Box<str>,
     /// Whose handler to raise it on, when that is not an argument of the call.
     pub blame: Option<Box<Blame>>,
@@ -31,14 +127,19 @@ pub type Result<T = ()> = std::result::Result<T, Error>;
 
 impl std::fmt::Debug for Error {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "{} ({})", self.cause, self.code)
+        write!(formatter, "{} ({:?})", self.cause, self.code)
     }
 }
 
 impl Error {
     #[cold]
-    pub fn new(code: i32, cause: impl Into<Box<str>>) -> Self {
-        Self { code, cause: cause.into(), blame: None }
+    pub fn new(code: impl Into<Code>, cause: impl Into<Box<str>>) -> Self {
+        Self { code: code.into(), cause: cause.into(), blame: None }
+    }
+
+    #[cold]
+    pub fn null_pointer() -> Self {
+        Self::new(Class::Argument, "a pointer that must be valid is null")
     }
 
     #[cold]
@@ -46,7 +147,7 @@ impl Error {
         let cause = format!(
             "a message of {message_bytes} bytes came for a buffer of {buffer_bytes}: receive with a larger count"
         );
-        Self::new(MPI_ERR_TRUNCATE, cause)
+        Self::new(Class::Truncate, cause)
     }
 
     #[cold]
@@ -55,22 +156,14 @@ impl Error {
     }
 }
 
-/// Takes what a callback of the program's returned.
-pub fn check_callback(code: i32, which: &str) -> Result {
-    match code {
-        MPI_SUCCESS => Ok(()),
-        _ => Err(Error::new(code, format!("the program's {which} function failed"))),
-    }
-}
-
 #[inline]
 pub fn count(count: i64) -> Result<usize> {
     usize::try_from(count).map_err(|_| {
-        Error::new(MPI_ERR_COUNT, format!("a count is {count}, and must not be negative"))
+        Error::new(Class::Count, format!("a count is {count}, and must not be negative"))
     })
 }
 
-/// For a size that the program has chosen, and that may be beyond all reason.
+/// An empty vector of a capacity that the program has chosen, and that may be beyond all reason.
 #[inline]
 pub fn with_room<T>(len: usize) -> Result<Vec<T>> {
     if len <= 256 {
@@ -79,7 +172,7 @@ pub fn with_room<T>(len: usize) -> Result<Vec<T>> {
     let mut room = Vec::new();
     room.try_reserve_exact(len).map_err(|_| {
         let bytes = len.saturating_mul(size_of::<T>());
-        Error::new(MPI_ERR_NO_MEM, format!("{bytes} bytes are not to be had: check the counts"))
+        Error::new(Class::NoMemory, format!("{bytes} bytes are not to be had: check the counts"))
     })?;
     Ok(room)
 }

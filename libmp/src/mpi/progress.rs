@@ -12,10 +12,10 @@ use std::task::{Context, Poll, Waker};
 use cmde_protocol::observation::Answer;
 use rustc_hash::FxHashMap;
 
-use crate::abi::mpich::Status;
 use crate::engine::{Completion, Question, RequestId, TaskId, Turn};
 use crate::mpi::error::Result;
 use crate::mpi::one_sided;
+use crate::mpi::request::status::Status;
 use crate::mpi::session::Destination;
 use crate::mpi::state::Mpi;
 

@@ -1,18 +1,13 @@
 //! The one state of this process, its lock, and the way into and out of every call.
 
-use std::io::Write;
-
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use cmde_mailbox::{Phase, RankMailbox};
 
-use crate::abi::arguments;
-use crate::abi::mpich::*;
 use crate::engine::Journal;
-use crate::mpi::environment::errhandler::{self, Blame};
-use crate::mpi::error::{Error, Result};
+use crate::mpi::error::Result;
 use crate::mpi::session::Session;
 use crate::mpi::state::{Mpi, State};
 use crate::sys::system::{self, this_thread};
@@ -49,20 +44,15 @@ fn try_lock() -> Option<Mpi> {
     Some(STATE.get_or_init(|| Locked(State::new())).0)
 }
 
+/// Waits for other threads. `None` if this thread holds the lock, and so is in a signal handler.
 #[inline]
-fn lock(function: &str) -> Mpi {
+pub fn lock() -> Option<Mpi> {
     loop {
         if let Some(mpi) = try_lock() {
-            return mpi;
+            return Some(mpi);
         }
         if HOLDER.load(Relaxed) == this_thread() {
-            die(
-                function,
-                &Error::new(
-                    MPI_ERR_OTHER,
-                    "it was called from a signal handler during another call",
-                ),
-            );
+            return None;
         }
         std::thread::yield_now();
     }
@@ -78,7 +68,7 @@ fn enter(mpi: Mpi) -> bool {
 }
 
 #[inline(always)]
-fn unlock(mpi: Mpi) {
+pub fn unlock(mpi: Mpi) {
     if HAS_ENTERED.load(Relaxed) {
         HAS_ENTERED.store(false, Relaxed);
         mpi.session().leave();
@@ -91,39 +81,22 @@ pub fn outside<T>(mpi: Mpi, work: impl FnOnce() -> T) -> T {
     let had_entered = HAS_ENTERED.load(Relaxed);
     unlock(mpi);
     let result = work();
-    lock("a callback");
+    lock().expect("this thread let go of the lock");
     assert!(!had_entered || enter(mpi), "no program claims the mailbox after MPI_Init");
     result
 }
 
-/// When a function may be called.
-#[derive(Clone, Copy, PartialEq)]
-pub enum When {
-    Initialized,
-    Always,
-}
-
-/// Runs an MPI call, and returns its code. Not generic, since there are a thousand callers.
-#[inline(never)]
-pub fn call(
-    function: &str,
-    when: When,
-    body: &dyn Fn(Mpi) -> Result,
-    blame: &dyn Fn(Mpi) -> Option<Blame>,
-) -> i32 {
-    let mpi = lock(function);
-    let refuse = |when| Err(Error::new(MPI_ERR_OTHER, format!("it was called {when}")));
-    let result = match when {
-        When::Always => body(mpi),
-        _ if !INITIALIZED.load(Relaxed) => refuse("before MPI_Init"),
-        _ if FINALIZED.load(Relaxed) => refuse("after MPI_Finalize"),
-        _ if LOGGED_THREAD.load(Relaxed) == 0 || !enter(mpi) => refuse("in a child of the rank"),
-        _ => body(mpi),
-    };
-    let code = result
-        .map_or_else(|error| errhandler::raise(mpi, function, blame(mpi), error), |()| MPI_SUCCESS);
-    unlock(mpi);
-    code
+/// Lets in a call that needs MPI to be running.
+#[inline(always)]
+pub fn admit(mpi: Mpi) -> Result {
+    ensure!(INITIALIZED.load(Relaxed), Other, "it was called before MPI_Init");
+    ensure!(!FINALIZED.load(Relaxed), Other, "it was called after MPI_Finalize");
+    ensure!(
+        LOGGED_THREAD.load(Relaxed) != 0 && enter(mpi),
+        Other,
+        "it was called in a child of the rank"
+    );
+    Ok(())
 }
 
 /// Begins logging at load, in the process that the executor started.
@@ -132,7 +105,7 @@ pub fn load() {
         && let Ok(mailbox) = RankMailbox::open()
         && mailbox.phase() == Phase::Started
     {
-        let mpi = lock("the loader");
+        let mpi = lock().expect("no call is under way at load");
         mpi.session.replace(Some(Session::new(mailbox)));
         LOGGED_THREAD.store(this_thread(), Relaxed);
         enter(mpi);
@@ -146,31 +119,20 @@ pub fn stop_logging() {
 }
 
 pub fn initialize(mpi: Mpi) -> Result {
-    ensure!(!INITIALIZED.load(Relaxed), MPI_ERR_OTHER, "MPI has been initialized before");
-    // A panic cannot unwind into C, and the state that it leaves cannot be trusted.
-    std::panic::set_hook(Box::new(|panic| {
-        die("libmpi", &Error::new(MPI_ERR_INTERN, format!("this is a bug in cmde: {panic}")))
-    }));
-    if let Some(other) = system::foreign_library() {
-        fail!(
-            MPI_ERR_OTHER,
-            "this program is built for {other}, which cmde cannot stand in for: rebuild it with `cmde cc`, or install its build for MPICH"
-        );
-    }
-    // Otherwise this is the child of a wrapper.
+    // The child of a wrapper has begun no session at load.
     if mpi.session.borrow().is_none() || LOGGED_THREAD.load(Relaxed) == 0 {
         let Ok(mailbox) = RankMailbox::open() else {
-            fail!(MPI_ERR_OTHER, "this program needs cmde: start it with `cmde run -n N PROGRAM`")
+            fail!(Other, "this program needs cmde: start it with `cmde run -n N PROGRAM`")
         };
         ensure!(
             mailbox.phase() == Phase::Started,
-            MPI_ERR_OTHER,
+            Other,
             "this rank has already run an MPI program: start each with its own `cmde run`"
         );
         mpi.session.replace(Some(Session::new(mailbox)));
     }
-    ensure!(enter(mpi), MPI_ERR_OTHER, "a child of this rank has already run MPI");
-    arguments::tell_fortran_of_weights();
+    ensure!(enter(mpi), Other, "a child of this rank has already run MPI");
+
     mpi.session().mailbox.set_phase(Phase::Initialized);
     LOGGED_THREAD.store(this_thread(), Relaxed);
     INITIALIZED.store(true, Release);
@@ -204,17 +166,4 @@ pub fn abort(code: i32) -> ! {
         mailbox.set_phase(Phase::Aborted(code));
     }
     system::exit_at_once(code)
-}
-
-/// What `MPI_ERRORS_ARE_FATAL` does.
-#[cold]
-pub fn die(function: &str, error: &Error) -> ! {
-    let rank =
-        RankMailbox::open().map(|mailbox| format!("rank {}: ", mailbox.rank())).unwrap_or_default();
-    let class = ERROR_CLASSES.iter().find(|class| class.1 == error.code && class.1 != MPI_SUCCESS);
-    let (name, status) =
-        class.map_or(("a code of the program's", MPI_ERR_OTHER), |class| (class.0, class.1));
-    let _ = std::io::stderr()
-        .write_all(format!("cmde: {rank}{function}: {error} ({name})\n").as_bytes());
-    abort(status)
 }

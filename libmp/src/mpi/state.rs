@@ -4,16 +4,14 @@ use std::cell::{Cell, RefCell, RefMut};
 
 use slab::Slab;
 
-use crate::abi::mpich::*;
 use crate::mpi::communicator::group::Group;
 use crate::mpi::communicator::sessions::MpiSession;
 use crate::mpi::communicator::{self, Communicator};
 use crate::mpi::datatype::{self, Datatype};
-use crate::mpi::environment::codes::Codes;
 use crate::mpi::environment::errhandler::{self, Errhandler};
 use crate::mpi::file::{File, representation};
-use crate::mpi::handle::{Handle, Object, Shared, Table};
 use crate::mpi::info::Info;
+use crate::mpi::object::{Id, Object, Shared, Table};
 use crate::mpi::one_sided::{Exposures, Window};
 use crate::mpi::operation::{self, Operation};
 use crate::mpi::point_to_point::buffered::Attachment;
@@ -22,7 +20,7 @@ use crate::mpi::request::Request;
 use crate::mpi::session::Session;
 use crate::mpi::{attribute, error, progress};
 
-/// Only the thread that holds the runtime's lock has one. No cell is borrowed while the program is
+/// Only the thread that holds the runtime's lock has this reference. No cell is borrowed while the program is
 /// called back, since it may call MPI in its turn.
 pub type Mpi = &'static State;
 
@@ -46,12 +44,12 @@ pub struct State {
     pub windows: Table<Window>,
     pub exposures: Exposures,
     pub files: Table<File>,
-    /// That of `MPI_FILE_NULL`.
+    /// The error handler of `MPI_FILE_NULL`.
     pub file_errhandler: RefCell<Option<Shared<Errhandler>>>,
     pub representations: representation::Registry,
     pub mpi_sessions: Table<MpiSession>,
     pub keys: attribute::Keys,
-    pub codes: RefCell<Codes>,
+
     pub send_buffer: Attachment,
 }
 
@@ -59,7 +57,7 @@ impl State {
     pub fn new() -> Mpi {
         let mpi = Box::leak(Box::<Self>::default());
         errhandler::predefine(mpi);
-        mpi.infos.predefine(MPI_INFO_ENV, "", Info::default());
+        mpi.infos.predefine(Id::ENVIRONMENT, "", Info::default());
         mpi
     }
 
@@ -68,7 +66,6 @@ impl State {
         datatype::predefine(self);
         operation::predefine(self);
         communicator::predefine(self);
-        attribute::predefine(self);
     }
 
     #[inline]
@@ -79,11 +76,11 @@ impl State {
     }
 
     #[inline(always)]
-    pub fn get<T: Object>(&'static self, handle: Handle<T>) -> error::Result<Shared<T>> {
-        T::table(self).get(handle)
+    pub fn get<T: Object>(&'static self, id: Id<T>) -> error::Result<Shared<T>> {
+        T::table(self).get(id)
     }
 
     pub fn world(&self) -> Shared<Communicator> {
-        self.communicators.predefined(MPI_COMM_WORLD)
+        self.communicators.predefined(Id::WORLD)
     }
 }

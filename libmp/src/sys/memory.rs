@@ -1,14 +1,16 @@
 //! The program's memory. Only a C caller can make an [`Address`] that is not null, and its promise
 //! under the MPI standard is what makes the methods safe.
 
-use crate::mpi::error::Result;
-
 #[derive(Clone, Copy, PartialEq)]
 #[repr(transparent)]
 pub struct Address(*mut u8);
 
 impl Address {
     pub const NULL: Self = Self(std::ptr::null_mut());
+    /// Stands for `MPI_IN_PLACE`. No memory has a negative address, and faces convert their own marks.
+    pub const IN_PLACE: Self = Self(-1isize as *mut u8);
+    /// Stands for `MPI_BUFFER_AUTOMATIC`.
+    pub const AUTOMATIC: Self = Self(-2isize as *mut u8);
 
     #[inline]
     pub fn value(self) -> i64 {
@@ -16,12 +18,7 @@ impl Address {
     }
 
     pub fn is_in_place(self) -> bool {
-        self.value() == -1
-    }
-
-    /// `MPI_BUFFER_AUTOMATIC`.
-    pub fn is_automatic(self) -> bool {
-        self.value() == -2
+        self == Self::IN_PLACE
     }
 
     /// Linux maps nothing in the first page, and no program's memory has a negative address.
@@ -51,14 +48,12 @@ impl Address {
     }
 }
 
-/// From the program's own heap, whose addresses are the same in a replay.
-pub fn allocate(size: i64, is_zeroed: bool) -> Result<Address> {
-    ensure!(size >= 0, MPI_ERR_ARG, "the size is {size}, and must not be negative");
-    let bytes = size.max(1) as usize;
+/// Allocates from the program's own heap, whose addresses are the same in a replay.
+pub fn allocate(size: usize, is_zeroed: bool) -> Option<Address> {
+    let bytes = size.max(1);
     // SAFETY: any size may be asked for.
     let base = unsafe { if is_zeroed { libc::calloc(bytes, 1) } else { libc::malloc(bytes) } };
-    ensure!(!base.is_null(), MPI_ERR_NO_MEM, "{size} bytes are not to be had");
-    Ok(Address(base.cast()))
+    (!base.is_null()).then_some(Address(base.cast()))
 }
 
 pub fn free(base: Address) {

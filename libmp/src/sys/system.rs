@@ -11,9 +11,8 @@ use std::path::Path;
 use cmde_protocol::board::UNWATCHED_FD;
 use cmde_protocol::{IDENTIFY, UNWATCHED};
 
-use crate::abi::mpich::MPI_MAX_PROCESSOR_NAME;
-
-pub fn host_name() -> [u8; MPI_MAX_PROCESSOR_NAME as usize] {
+/// The whole array is logged, so its size is part of the format of logs.
+pub fn host_name() -> [u8; 128] {
     let mut host = [0u8; _];
     // SAFETY: the buffer has that many bytes.
     unsafe { libc::gethostname(host.as_mut_ptr().cast(), host.len()) };
@@ -140,16 +139,9 @@ pub fn is_on_this_machine(file: &File) -> bool {
     }
 }
 
-/// The other MPI that this process was built for, if its library is loaded.
-pub fn foreign_library() -> Option<&'static str> {
-    let maps = std::fs::read("/proc/self/maps").ok()?;
-    let maps = String::from_utf8_lossy(&maps);
-    let marks = [
-        ("/libopen-pal.so", "Open MPI"),
-        ("/libmpi.so.40", "Open MPI"),
-        ("/libmpi_abi.so", "the MPI 5 standard ABI"),
-    ];
-    marks.into_iter().find(|(file, _)| maps.contains(file)).map(|(_, name)| name)
+/// The lines of `/proc/self/maps`, which name the loaded libraries.
+pub fn mappings() -> String {
+    String::from_utf8_lossy(&std::fs::read("/proc/self/maps").unwrap_or_default()).into()
 }
 
 #[inline]

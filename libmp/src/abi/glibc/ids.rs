@@ -10,7 +10,6 @@ use libc::{FILE, id_t, idtype_t, pid_t, pthread_t, rusage, siginfo_t};
 
 use super::{errno, next, stand_ins};
 use crate::sys::board::{Busy, board};
-
 use crate::sys::system;
 
 /// glibc's own signal for `pthread_cancel`.

@@ -1,64 +1,31 @@
-//! The handle values, constants and layouts of MPICH's binary interface.
+//! The constants of MPICH's binary interface.
 
-use crate::mpi::datatype::element::Element::{self, *};
-use crate::mpi::datatype::element::Precision::*;
-
-/// `MPI_Status`.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-pub struct Status {
-    pub count_low: u32,
-    /// The count's upper bits, above one bit that marks a cancelled request.
-    pub count_high_and_cancelled: u32,
-    pub source: i32,
-    pub tag: i32,
-    pub error: i32,
-}
-
-impl Status {
-    pub fn new(source: i32, tag: i32, bytes: u64, cancelled: bool) -> Self {
-        let count_high_and_cancelled = ((bytes >> 32) as u32) << 1 | u32::from(cancelled);
-        Self { count_low: bytes as u32, count_high_and_cancelled, source, tag, error: MPI_SUCCESS }
-    }
-
-    /// That of an operation which took no message.
-    pub fn empty() -> Self {
-        Self::new(MPI_ANY_SOURCE, MPI_ANY_TAG, 0, false)
-    }
-
-    pub fn with_count(self, bytes: u64, cancelled: bool) -> Self {
-        Self { error: self.error, ..Self::new(self.source, self.tag, bytes, cancelled) }
-    }
-
-    pub fn bytes(&self) -> u64 {
-        u64::from(self.count_high_and_cancelled >> 1) << 32 | u64::from(self.count_low)
-    }
-
-    pub fn is_cancelled(&self) -> bool {
-        self.count_high_and_cancelled & 1 == 1
-    }
-}
+use crate::mpi::datatype::Datatype;
+use crate::mpi::datatype::named::Named;
+use crate::mpi::error::Class;
+use crate::mpi::object::Id;
 
 macro_rules! constants {
     ($($c_type:literal { $($name:ident = $value:literal,)* })*) => {
         $($(pub const $name: i32 = $value;)*)*
         /// The name, C type and value of each.
-        pub(crate) const CONSTANTS: &[(&str, &str, i32)] = &[$($((stringify!($name), $c_type, $name),)*)*];
+        pub(super) const CONSTANTS: &[(&str, &str, i32)] = &[$($((stringify!($name), $c_type, $name),)*)*];
     };
 }
 
 macro_rules! error_classes {
-    ($($name:ident = $value:literal $text:literal,)*) => {
+    ($($name:ident = $value:literal $class:ident,)*) => {
         $(pub const $name: i32 = $value;)*
-        /// The name, value and meaning of each.
-        pub(crate) const ERROR_CLASSES: &[(&str, i32, &str)] = &[$((stringify!($name), $name, $text),)*];
+        pub(crate) const ERROR_CLASSES: &[(&str, i32, Class)] = &[$((stringify!($name), $name, Class::$class),)*];
     };
 }
 
 macro_rules! datatypes {
-    ($($name:ident = $value:literal $element:expr,)*) => {
+    ($($name:ident = $value:literal $named:ident,)*) => {
         $(pub const $name: i32 = u32::cast_signed($value);)*
-        pub(crate) const DATATYPES: &[(&str, i32, Element)] = &[$((stringify!($name), $name, $element),)*];
+        pub(super) const DATATYPES: &[(&str, i32)] = &[$((stringify!($name), $name),)*];
+        pub(super) const DATATYPE_IDS: &[(i32, Id<Datatype>)] =
+            &[$(($name, Named::$named.id()),)* (MPI_LB, Id::LOWER_BOUND), (MPI_UB, Id::UPPER_BOUND)];
     };
 }
 
@@ -168,6 +135,7 @@ constants! {
         MPI_LASTUSEDCODE = 0x6440_000b,
         MPI_APPNUM = 0x6440_000d,
         MPI_ERR_LASTCODE = 0x3fff_ffff,
+        MPI_SUCCESS = 0,
     }
     "MPI_Comm" {
         MPI_COMM_NULL = 0x0400_0000,
@@ -230,143 +198,142 @@ constants! {
 }
 
 error_classes! {
-    MPI_SUCCESS = 0 "no error",
-    MPI_ERR_BUFFER = 1 "invalid buffer",
-    MPI_ERR_COUNT = 2 "invalid count",
-    MPI_ERR_TYPE = 3 "invalid datatype",
-    MPI_ERR_TAG = 4 "invalid tag",
-    MPI_ERR_COMM = 5 "invalid communicator",
-    MPI_ERR_RANK = 6 "invalid rank",
-    MPI_ERR_ROOT = 7 "invalid root",
-    MPI_ERR_GROUP = 8 "invalid group",
-    MPI_ERR_OP = 9 "invalid operation",
-    MPI_ERR_TOPOLOGY = 10 "invalid topology",
-    MPI_ERR_DIMS = 11 "invalid dimensions",
-    MPI_ERR_ARG = 12 "invalid argument",
-    MPI_ERR_UNKNOWN = 13 "unknown error",
-    MPI_ERR_TRUNCATE = 14 "message truncated",
-    MPI_ERR_OTHER = 15 "other error",
-    MPI_ERR_INTERN = 16 "internal error",
-    MPI_ERR_IN_STATUS = 17 "the error is in a status",
-    MPI_ERR_PENDING = 18 "pending request",
-    MPI_ERR_REQUEST = 19 "invalid request",
-    MPI_ERR_ACCESS = 20 "permission denied",
-    MPI_ERR_AMODE = 21 "invalid access mode",
-    MPI_ERR_BAD_FILE = 22 "invalid file name",
-    MPI_ERR_CONVERSION = 23 "data conversion failed",
-    MPI_ERR_DUP_DATAREP = 24 "the data representation exists",
-    MPI_ERR_FILE_EXISTS = 25 "the file exists",
-    MPI_ERR_FILE_IN_USE = 26 "the file is in use",
-    MPI_ERR_FILE = 27 "invalid file",
-    MPI_ERR_INFO = 28 "invalid info object",
-    MPI_ERR_INFO_KEY = 29 "invalid info key",
-    MPI_ERR_INFO_VALUE = 30 "invalid info value",
-    MPI_ERR_INFO_NOKEY = 31 "no such info key",
-    MPI_ERR_IO = 32 "input or output failed",
-    MPI_ERR_NAME = 33 "no such service name",
-    MPI_ERR_NO_MEM = 34 "out of memory",
-    MPI_ERR_NOT_SAME = 35 "the ranks' arguments differ",
-    MPI_ERR_NO_SPACE = 36 "no space left",
-    MPI_ERR_NO_SUCH_FILE = 37 "no such file",
-    MPI_ERR_PORT = 38 "invalid port",
-    MPI_ERR_QUOTA = 39 "quota exceeded",
-    MPI_ERR_READ_ONLY = 40 "read-only file",
-    MPI_ERR_SERVICE = 41 "invalid service name",
-    MPI_ERR_SPAWN = 42 "processes cannot be started",
-    MPI_ERR_UNSUPPORTED_DATAREP = 43 "unsupported data representation",
-    MPI_ERR_UNSUPPORTED_OPERATION = 44 "unsupported operation",
-    MPI_ERR_WIN = 45 "invalid window",
-    MPI_ERR_BASE = 46 "invalid base address",
-    MPI_ERR_LOCKTYPE = 47 "invalid lock type",
-    MPI_ERR_KEYVAL = 48 "invalid attribute key",
-    MPI_ERR_RMA_CONFLICT = 49 "conflicting one-sided accesses",
-    MPI_ERR_RMA_SYNC = 50 "wrong one-sided synchronization",
-    MPI_ERR_SIZE = 51 "invalid size",
-    MPI_ERR_DISP = 52 "invalid displacement",
-    MPI_ERR_ASSERT = 53 "invalid assertion",
-    MPI_ERR_RMA_RANGE = 55 "outside the window",
-    MPI_ERR_RMA_ATTACH = 56 "the memory cannot be attached",
-    MPI_ERR_RMA_SHARED = 57 "the memory cannot be shared",
-    MPI_ERR_RMA_FLAVOR = 58 "wrong kind of window",
-    MPI_ERR_SESSION = 75 "invalid session",
-    MPI_ERR_PROC_ABORTED = 76 "a process has aborted",
-    MPI_ERR_VALUE_TOO_LARGE = 77 "value too large",
+    MPI_ERR_BUFFER = 1 Buffer,
+    MPI_ERR_COUNT = 2 Count,
+    MPI_ERR_TYPE = 3 Datatype,
+    MPI_ERR_TAG = 4 Tag,
+    MPI_ERR_COMM = 5 Communicator,
+    MPI_ERR_RANK = 6 Rank,
+    MPI_ERR_ROOT = 7 Root,
+    MPI_ERR_GROUP = 8 Group,
+    MPI_ERR_OP = 9 Operation,
+    MPI_ERR_TOPOLOGY = 10 Topology,
+    MPI_ERR_DIMS = 11 Dimensions,
+    MPI_ERR_ARG = 12 Argument,
+    MPI_ERR_UNKNOWN = 13 Unknown,
+    MPI_ERR_TRUNCATE = 14 Truncate,
+    MPI_ERR_OTHER = 15 Other,
+    MPI_ERR_INTERN = 16 Internal,
+    MPI_ERR_IN_STATUS = 17 InStatus,
+    MPI_ERR_PENDING = 18 Pending,
+    MPI_ERR_REQUEST = 19 Request,
+    MPI_ERR_ACCESS = 20 Access,
+    MPI_ERR_AMODE = 21 AccessMode,
+    MPI_ERR_BAD_FILE = 22 BadFile,
+    MPI_ERR_CONVERSION = 23 Conversion,
+    MPI_ERR_DUP_DATAREP = 24 DuplicateRepresentation,
+    MPI_ERR_FILE_EXISTS = 25 FileExists,
+    MPI_ERR_FILE_IN_USE = 26 FileInUse,
+    MPI_ERR_FILE = 27 File,
+    MPI_ERR_INFO = 28 Info,
+    MPI_ERR_INFO_KEY = 29 InfoKey,
+    MPI_ERR_INFO_VALUE = 30 InfoValue,
+    MPI_ERR_INFO_NOKEY = 31 InfoNoKey,
+    MPI_ERR_IO = 32 Io,
+    MPI_ERR_NAME = 33 Name,
+    MPI_ERR_NO_MEM = 34 NoMemory,
+    MPI_ERR_NOT_SAME = 35 NotSame,
+    MPI_ERR_NO_SPACE = 36 NoSpace,
+    MPI_ERR_NO_SUCH_FILE = 37 NoSuchFile,
+    MPI_ERR_PORT = 38 Port,
+    MPI_ERR_QUOTA = 39 Quota,
+    MPI_ERR_READ_ONLY = 40 ReadOnly,
+    MPI_ERR_SERVICE = 41 Service,
+    MPI_ERR_SPAWN = 42 Spawn,
+    MPI_ERR_UNSUPPORTED_DATAREP = 43 UnsupportedRepresentation,
+    MPI_ERR_UNSUPPORTED_OPERATION = 44 Unsupported,
+    MPI_ERR_WIN = 45 Window,
+    MPI_ERR_BASE = 46 Base,
+    MPI_ERR_LOCKTYPE = 47 LockType,
+    MPI_ERR_KEYVAL = 48 Key,
+    MPI_ERR_RMA_CONFLICT = 49 RmaConflict,
+    MPI_ERR_RMA_SYNC = 50 RmaSync,
+    MPI_ERR_SIZE = 51 Size,
+    MPI_ERR_DISP = 52 Displacement,
+    MPI_ERR_ASSERT = 53 Assertion,
+    MPI_ERR_RMA_RANGE = 55 RmaRange,
+    MPI_ERR_RMA_ATTACH = 56 RmaAttach,
+    MPI_ERR_RMA_SHARED = 57 RmaShared,
+    MPI_ERR_RMA_FLAVOR = 58 RmaFlavor,
+    MPI_ERR_SESSION = 75 Session,
+    MPI_ERR_PROC_ABORTED = 76 Aborted,
+    MPI_ERR_VALUE_TOO_LARGE = 77 ValueTooLarge,
 }
 
 datatypes! {
-    MPI_CHAR = 0x4c00_0101 Signed(1),
-    MPI_SIGNED_CHAR = 0x4c00_0118 Signed(1),
-    MPI_UNSIGNED_CHAR = 0x4c00_0102 Unsigned(1),
+    MPI_CHAR = 0x4c00_0101 Char,
+    MPI_SIGNED_CHAR = 0x4c00_0118 SignedChar,
+    MPI_UNSIGNED_CHAR = 0x4c00_0102 UnsignedChar,
     MPI_BYTE = 0x4c00_010d Byte,
-    MPI_WCHAR = 0x4c00_040e WideCharacter,
-    MPI_SHORT = 0x4c00_0203 Signed(2),
-    MPI_UNSIGNED_SHORT = 0x4c00_0204 Unsigned(2),
-    MPI_INT = 0x4c00_0405 Signed(4),
-    MPI_UNSIGNED = 0x4c00_0406 Unsigned(4),
+    MPI_WCHAR = 0x4c00_040e Wchar,
+    MPI_SHORT = 0x4c00_0203 Short,
+    MPI_UNSIGNED_SHORT = 0x4c00_0204 UnsignedShort,
+    MPI_INT = 0x4c00_0405 Int,
+    MPI_UNSIGNED = 0x4c00_0406 Unsigned,
     MPI_LONG = 0x4c00_0807 Long,
     MPI_UNSIGNED_LONG = 0x4c00_0808 UnsignedLong,
-    MPI_LONG_LONG_INT = 0x4c00_0809 Signed(8),
-    MPI_LONG_LONG = 0x4c00_0809 Signed(8),
-    MPI_UNSIGNED_LONG_LONG = 0x4c00_0819 Unsigned(8),
-    MPI_FLOAT = 0x4c00_040a Real(Single),
-    MPI_DOUBLE = 0x4c00_080b Real(Double),
-    MPI_LONG_DOUBLE = 0x4c00_100c Real(Extended),
+    MPI_LONG_LONG_INT = 0x4c00_0809 LongLongInt,
+    MPI_LONG_LONG = 0x4c00_0809 LongLong,
+    MPI_UNSIGNED_LONG_LONG = 0x4c00_0819 UnsignedLongLong,
+    MPI_FLOAT = 0x4c00_040a Float,
+    MPI_DOUBLE = 0x4c00_080b Double,
+    MPI_LONG_DOUBLE = 0x4c00_100c LongDouble,
     MPI_PACKED = 0x4c00_010f Packed,
-    MPI_INT8_T = 0x4c00_0137 Signed(1),
-    MPI_INT16_T = 0x4c00_0238 Signed(2),
-    MPI_INT32_T = 0x4c00_0439 Signed(4),
-    MPI_INT64_T = 0x4c00_083a Signed(8),
-    MPI_UINT8_T = 0x4c00_013b Unsigned(1),
-    MPI_UINT16_T = 0x4c00_023c Unsigned(2),
-    MPI_UINT32_T = 0x4c00_043d Unsigned(4),
-    MPI_UINT64_T = 0x4c00_083e Unsigned(8),
-    MPI_C_BOOL = 0x4c00_013f Logical(1),
-    MPI_C_FLOAT_COMPLEX = 0x4c00_0840 Complex(Single),
-    MPI_C_COMPLEX = 0x4c00_0840 Complex(Single),
-    MPI_C_DOUBLE_COMPLEX = 0x4c00_1041 Complex(Double),
-    MPI_C_LONG_DOUBLE_COMPLEX = 0x4c00_2042 Complex(Extended),
-    MPI_AINT = 0x4c00_0843 Signed(8),
-    MPI_OFFSET = 0x4c00_0844 Signed(8),
-    MPI_COUNT = 0x4c00_0845 Signed(8),
-    MPI_CXX_BOOL = 0x4c00_0133 Logical(1),
-    MPI_CXX_FLOAT_COMPLEX = 0x4c00_0834 Complex(Single),
-    MPI_CXX_DOUBLE_COMPLEX = 0x4c00_1035 Complex(Double),
-    MPI_CXX_LONG_DOUBLE_COMPLEX = 0x4c00_2036 Complex(Extended),
-    MPI_FLOAT_INT = 0x8c00_0000 Pair(&Real(Single), &Signed(4)),
-    MPI_DOUBLE_INT = 0x8c00_0001 Pair(&Real(Double), &Signed(4)),
-    MPI_LONG_INT = 0x8c00_0002 Pair(&Long, &Signed(4)),
-    MPI_SHORT_INT = 0x8c00_0003 Pair(&Signed(2), &Signed(4)),
-    MPI_2INT = 0x4c00_0816 Pair(&Signed(4), &Signed(4)),
-    MPI_LONG_DOUBLE_INT = 0x8c00_0004 Pair(&Real(Extended), &Signed(4)),
-    MPI_CHARACTER = 0x4c00_011a Signed(1),
-    MPI_INTEGER = 0x4c00_041b Signed(4),
-    MPI_REAL = 0x4c00_041c Real(Single),
-    MPI_LOGICAL = 0x4c00_041d Logical(4),
-    MPI_COMPLEX = 0x4c00_081e Complex(Single),
-    MPI_DOUBLE_PRECISION = 0x4c00_081f Real(Double),
-    MPI_DOUBLE_COMPLEX = 0x4c00_1022 Complex(Double),
-    MPI_2INTEGER = 0x4c00_0820 Pair(&Signed(4), &Signed(4)),
-    MPI_2REAL = 0x4c00_0821 Pair(&Real(Single), &Real(Single)),
-    MPI_2DOUBLE_PRECISION = 0x4c00_1023 Pair(&Real(Double), &Real(Double)),
-    MPI_REAL4 = 0x4c00_0427 Real(Single),
-    MPI_REAL8 = 0x4c00_0829 Real(Double),
-    MPI_REAL16 = 0x4c00_102b Real(Quadruple),
-    MPI_COMPLEX8 = 0x4c00_0828 Complex(Single),
-    MPI_COMPLEX16 = 0x4c00_102a Complex(Double),
-    MPI_COMPLEX32 = 0x4c00_202c Complex(Quadruple),
-    MPI_INTEGER1 = 0x4c00_012d Signed(1),
-    MPI_INTEGER2 = 0x4c00_022f Signed(2),
-    MPI_INTEGER4 = 0x4c00_0430 Signed(4),
-    MPI_INTEGER8 = 0x4c00_0831 Signed(8),
-    MPIX_C_FLOAT16 = 0x4c00_0246 Real(Half),
+    MPI_INT8_T = 0x4c00_0137 Int8,
+    MPI_INT16_T = 0x4c00_0238 Int16,
+    MPI_INT32_T = 0x4c00_0439 Int32,
+    MPI_INT64_T = 0x4c00_083a Int64,
+    MPI_UINT8_T = 0x4c00_013b Uint8,
+    MPI_UINT16_T = 0x4c00_023c Uint16,
+    MPI_UINT32_T = 0x4c00_043d Uint32,
+    MPI_UINT64_T = 0x4c00_083e Uint64,
+    MPI_C_BOOL = 0x4c00_013f CBool,
+    MPI_C_FLOAT_COMPLEX = 0x4c00_0840 CFloatComplex,
+    MPI_C_COMPLEX = 0x4c00_0840 CComplex,
+    MPI_C_DOUBLE_COMPLEX = 0x4c00_1041 CDoubleComplex,
+    MPI_C_LONG_DOUBLE_COMPLEX = 0x4c00_2042 CLongDoubleComplex,
+    MPI_AINT = 0x4c00_0843 Aint,
+    MPI_OFFSET = 0x4c00_0844 Offset,
+    MPI_COUNT = 0x4c00_0845 Count,
+    MPI_CXX_BOOL = 0x4c00_0133 CxxBool,
+    MPI_CXX_FLOAT_COMPLEX = 0x4c00_0834 CxxFloatComplex,
+    MPI_CXX_DOUBLE_COMPLEX = 0x4c00_1035 CxxDoubleComplex,
+    MPI_CXX_LONG_DOUBLE_COMPLEX = 0x4c00_2036 CxxLongDoubleComplex,
+    MPI_FLOAT_INT = 0x8c00_0000 FloatInt,
+    MPI_DOUBLE_INT = 0x8c00_0001 DoubleInt,
+    MPI_LONG_INT = 0x8c00_0002 LongInt,
+    MPI_SHORT_INT = 0x8c00_0003 ShortInt,
+    MPI_2INT = 0x4c00_0816 TwoInt,
+    MPI_LONG_DOUBLE_INT = 0x8c00_0004 LongDoubleInt,
+    MPI_CHARACTER = 0x4c00_011a Character,
+    MPI_INTEGER = 0x4c00_041b Integer,
+    MPI_REAL = 0x4c00_041c Real,
+    MPI_LOGICAL = 0x4c00_041d Logical,
+    MPI_COMPLEX = 0x4c00_081e Complex,
+    MPI_DOUBLE_PRECISION = 0x4c00_081f DoublePrecision,
+    MPI_DOUBLE_COMPLEX = 0x4c00_1022 DoubleComplex,
+    MPI_2INTEGER = 0x4c00_0820 TwoInteger,
+    MPI_2REAL = 0x4c00_0821 TwoReal,
+    MPI_2DOUBLE_PRECISION = 0x4c00_1023 TwoDoublePrecision,
+    MPI_REAL4 = 0x4c00_0427 Real4,
+    MPI_REAL8 = 0x4c00_0829 Real8,
+    MPI_REAL16 = 0x4c00_102b Real16,
+    MPI_COMPLEX8 = 0x4c00_0828 Complex8,
+    MPI_COMPLEX16 = 0x4c00_102a Complex16,
+    MPI_COMPLEX32 = 0x4c00_202c Complex32,
+    MPI_INTEGER1 = 0x4c00_012d Integer1,
+    MPI_INTEGER2 = 0x4c00_022f Integer2,
+    MPI_INTEGER4 = 0x4c00_0430 Integer4,
+    MPI_INTEGER8 = 0x4c00_0831 Integer8,
+    MPIX_C_FLOAT16 = 0x4c00_0246 CFloat16,
     // Only the header of MPICH 5 has the rest.
-    MPI_INTEGER16 = 0x4c00_1032 Signed(16),
-    MPI_REAL2 = 0x4c00_0226 Real(Half),
-    MPI_COMPLEX4 = 0x4c00_042e Complex(Half),
-    MPI_LOGICAL1 = 0x4c00_0147 Logical(1),
-    MPI_LOGICAL2 = 0x4c00_0248 Logical(2),
-    MPI_LOGICAL4 = 0x4c00_0449 Logical(4),
-    MPI_LOGICAL8 = 0x4c00_084a Logical(8),
-    MPI_LOGICAL16 = 0x4c00_104b Logical(16),
-    MPIX_BFLOAT16 = 0x4c00_024c Real(Brain),
+    MPI_INTEGER16 = 0x4c00_1032 Integer16,
+    MPI_REAL2 = 0x4c00_0226 Real2,
+    MPI_COMPLEX4 = 0x4c00_042e Complex4,
+    MPI_LOGICAL1 = 0x4c00_0147 Logical1,
+    MPI_LOGICAL2 = 0x4c00_0248 Logical2,
+    MPI_LOGICAL4 = 0x4c00_0449 Logical4,
+    MPI_LOGICAL8 = 0x4c00_084a Logical8,
+    MPI_LOGICAL16 = 0x4c00_104b Logical16,
+    MPIX_BFLOAT16 = 0x4c00_024c Bfloat16,
 }

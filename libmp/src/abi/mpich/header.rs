@@ -1,6 +1,6 @@
 //! `mpi.h`, made from the same tables as the library.
 
-use super::{CONSTANTS, DATATYPES, ERROR_CLASSES};
+use super::constants::{CONSTANTS, DATATYPES, ERROR_CLASSES};
 use crate::abi::table::{self, Prototype};
 
 const OPENING: &str = r#"/* MPI for cmde. It has the binary interface of MPICH. */
@@ -86,7 +86,7 @@ const CLOSING: &str = "
 
 pub fn header() -> String {
     let classes = ERROR_CLASSES.iter().map(|&(name, value, _)| (name, "int", value));
-    let datatypes = DATATYPES.iter().map(|&(name, value, _)| (name, "MPI_Datatype", value));
+    let datatypes = DATATYPES.iter().map(|&(name, value)| (name, "MPI_Datatype", value));
     let constants =
         CONSTANTS.iter().copied().chain(classes).chain(datatypes).map(|(name, c_type, value)| {
             match c_type {

@@ -1,7 +1,33 @@
-//! MPICH's binary interface.
+//! MPICH's binary interface. No other module knows its numbers, its handles or its status.
 
+mod bindings;
+mod callbacks;
 mod constants;
+mod handle;
 mod header;
+mod status;
 
+pub(super) use bindings::{UNWEIGHTED, list, tell_fortran_of_weights};
+pub(super) use callbacks::{UserHandler, UserKey, UserOperation, UserRequest};
 pub use constants::*;
+pub(super) use handle::{Encoding, Handle, key, key_form, key_number};
 pub use header::header;
+pub use status::Status;
+
+pub(super) const LIBRARY_VERSION: &str =
+    concat!("cmde ", env!("CARGO_PKG_VERSION"), ", with the binary interface of MPICH");
+
+/// Libraries that show a program to be built for another interface, with that interface's name.
+pub(super) const FOREIGN_LIBRARIES: [(&str, &str); 3] = [
+    ("/libopen-pal.so", "Open MPI"),
+    ("/libmpi.so.40", "Open MPI"),
+    ("/libmpi_abi.so", "the MPI 5 standard ABI"),
+];
+
+// The pointers that are marks, and no addresses.
+pub(super) const IN_PLACE: i64 = -1;
+pub(super) const BUFFER_AUTOMATIC: i64 = -2;
+pub(super) const STATUS_IGNORE: usize = 1;
+
+/// Classes that only the header of MPICH 5 has, or that are MPICH's own. None is ever raised here.
+pub(super) const UNUSED_CLASSES: [std::ops::RangeInclusive<i32>; 3] = [54..=54, 59..=81, 101..=107];

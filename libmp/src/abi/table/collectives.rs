@@ -1,4 +1,5 @@
 use super::prelude::*;
+use crate::abi::values::root_in;
 use crate::mpi::collective::blocks::Blocks::{Even, Mixed, Varying};
 use crate::mpi::collective::reducing::{self, Operands, Shares};
 use crate::mpi::collective::{moving, neighbours};
@@ -23,33 +24,33 @@ pub fn list(all: &mut Vec<Prototype>) {
     collectives! { all, mpi, comm:
         MPI_Barrier MPI_Ibarrier MPI_Barrier_init() = moving::barrier(mpi, &comm);
         MPI_Bcast MPI_Ibcast MPI_Bcast_init[both](buf: Output, count: N, datatype: Type, root: i32)
-            = moving::broadcast(mpi, Given(buf, count, datatype), root, &comm);
+            = moving::broadcast(mpi, Given(buf, count, datatype), root_in(&comm, root), &comm);
         MPI_Gather MPI_Igather MPI_Gather_init[both](
             sendbuf: Input, sendcount: N, sendtype: Type, recvbuf: Output, recvcount: N, recvtype: Type, root: i32
         ) = moving::rooted(
-            mpi, false, Given(sendbuf, sendcount, sendtype), Even(Given(recvbuf, recvcount, recvtype)), root, &comm
+            mpi, false, Given(sendbuf, sendcount, sendtype), Even(Given(recvbuf, recvcount, recvtype)), root_in(&comm, root), &comm
         );
         MPI_Gatherv MPI_Igatherv MPI_Gatherv_init[both](
             sendbuf: Input, sendcount: N, sendtype: Type,
             recvbuf: Output, recvcounts: Const<N>, displs: Const<D>, recvtype: Type, root: i32
         ) = moving::rooted(
-            mpi, false, Given(sendbuf, sendcount, sendtype), Varying(recvbuf, recvcounts, displs, recvtype), root, &comm
+            mpi, false, Given(sendbuf, sendcount, sendtype), Varying(recvbuf, recvcounts, displs, recvtype), root_in(&comm, root), &comm
         );
         MPI_Scatter MPI_Iscatter MPI_Scatter_init[both](
             sendbuf: Input, sendcount: N, sendtype: Type, recvbuf: Output, recvcount: N, recvtype: Type, root: i32
         ) = moving::rooted(
-            mpi, true, Given(recvbuf, recvcount, recvtype), Even(Given(sendbuf, sendcount, sendtype)), root, &comm
+            mpi, true, Given(recvbuf, recvcount, recvtype), Even(Given(sendbuf, sendcount, sendtype)), root_in(&comm, root), &comm
         );
         MPI_Scatterv MPI_Iscatterv MPI_Scatterv_init[both](
             sendbuf: Input, sendcounts: Const<N>, displs: Const<D>, sendtype: Type,
             recvbuf: Output, recvcount: N, recvtype: Type, root: i32
         ) = moving::rooted(
-            mpi, true, Given(recvbuf, recvcount, recvtype), Varying(sendbuf, sendcounts, displs, sendtype), root, &comm
+            mpi, true, Given(recvbuf, recvcount, recvtype), Varying(sendbuf, sendcounts, displs, sendtype), root_in(&comm, root), &comm
         );
 
         MPI_Reduce MPI_Ireduce MPI_Reduce_init[both](
             send: Input, receive: Output, count: N, datatype: Type, operation: Op, root: i32
-        ) = reducing::reduce(mpi, Operands { send, receive, datatype, operation }, count, root, &comm);
+        ) = reducing::reduce(mpi, Operands { send, receive, datatype, operation }, count, root_in(&comm, root), &comm);
         MPI_Allreduce MPI_Iallreduce MPI_Allreduce_init[both](
             send: Input, receive: Output, count: N, datatype: Type, operation: Op
         ) = reducing::all_reduce(mpi, Operands { send, receive, datatype, operation }, count, &comm);
@@ -93,7 +94,7 @@ pub fn list(all: &mut Vec<Prototype>) {
                     sendbuf: Input, sendcounts: Const<N>, sdispls: Const<$bytes>, sendtypes: Const<Type>,
                     recvbuf: Output, recvcounts: Const<N>, rdispls: Const<$bytes>, recvtypes: Const<Type>
                 ) = $module::all_to_all(
-                    mpi, Mixed(sendbuf, sendcounts, sdispls, sendtypes), Mixed(recvbuf, recvcounts, rdispls, recvtypes), &comm
+                    mpi, Mixed(sendbuf, sendcounts, sdispls, &sendtypes), Mixed(recvbuf, recvcounts, rdispls, &recvtypes), &comm
                 );
             }
         };
@@ -115,10 +116,10 @@ pub fn list(all: &mut Vec<Prototype>) {
 
     functions! { all, mpi, Initialized:
         MPI_Op_create(function: UserFunction, commute: i32, op: Out<Op>)
-            = Operation::user(UserOperation::new(function, Manner::Plain)?, commute) => op;
+            = Operation::user(UserOperation::new(function, false)?, commute != 0) => op;
         MPI_Op_create_c(function: LargeUserFunction, commute: i32, op: Out<Op>)
-            = Operation::user(UserOperation::new(function, Manner::LargeCount)?, commute) => op;
-        MPI_Op_free(op: InOut<Op>) = mpi.operations.free(op.get())? => op;
+            = Operation::user(UserOperation::new(function, true)?, commute != 0) => op;
+        MPI_Op_free(op: InOut<Op>) = mpi.operations.free(op.id())? => op;
         MPI_Op_commutative(op: Valid<Operation>, commute: Out<i32>) = op.is_commutative() => commute;
         MPI_Reduce_local[both](inbuf: Input, inoutbuf: Output, count: N, datatype: Type, op: Valid<Operation>) = {
             let (input, output) = (Given(inbuf, count, datatype), Given(inoutbuf, count, datatype));

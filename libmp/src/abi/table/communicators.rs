@@ -1,5 +1,5 @@
 use super::prelude::*;
-use crate::mpi::attribute::{self, POINTER};
+use crate::mpi::attribute::{self, Form};
 use crate::mpi::communicator::sessions::{self, MpiSession};
 use crate::mpi::communicator::{self, founding, group};
 use crate::mpi::one_sided::Window;
@@ -8,16 +8,36 @@ type NewComm = New<Communicator>;
 type NewGroup = New<group::Group>;
 type Session = Valid<MpiSession>;
 
+fn translate(group: &group::Group, ranks: Vec<i64>, other: &group::Group) -> Result<Vec<i64>> {
+    let translate = |rank: i64| match rank as i32 {
+        MPI_PROC_NULL => Ok(rank),
+        rank => {
+            Ok(other.rank_of(group.member(rank)?).map_or(MPI_UNDEFINED.into(), |rank| rank as i64))
+        }
+    };
+    ranks.into_iter().map(translate).collect()
+}
+
+fn is_by_memory(split_type: i32) -> Result<bool> {
+    ensure!(
+        split_type >= MPI_COMM_TYPE_SHARED || split_type == MPI_UNDEFINED,
+        Argument,
+        "{split_type} is no type of split"
+    );
+    Ok(split_type == MPI_COMM_TYPE_SHARED)
+}
+
 macro_rules! attributes {
     ($all:ident: $($kind:ty, $copy:ty, $delete:ty: $create:ident $free:ident $set:ident $get:ident $remove:ident;)*) => {$(
         functions! { $all, mpi, Initialized:
-            $create(copy_fn: $copy, delete_fn: $delete, keyval: Out<i32>, state: Opaque)
-                = mpi.keys.create::<$kind>(KeyFunctions::new(copy_fn, delete_fn, state))? => keyval;
-            $free(keyval: InOut<i32>) = mpi.keys.free::<$kind>(keyval.get())? => keyval;
-            $set(owner: Valid<$kind>, keyval: i32, value: Opaque) = attribute::set(mpi, &owner, keyval, value, POINTER)?;
+            $create(copy_fn: $copy, delete_fn: $delete, keyval: Out<Keyval>, state: Opaque)
+                = mpi.keys.create::<$kind>(UserKey::new::<$kind>(copy_fn, delete_fn, state))? => keyval;
+            $free(keyval: InOut<Keyval>) = mpi.keys.free::<$kind>(keyval.get().take(mpi)?)? => keyval;
+            $set(owner: Valid<$kind>, keyval: Keyval, value: Opaque) = attribute::set(mpi, &owner, keyval, value, Form::Pointer)?;
             $get(owner: Valid<$kind>, keyval: i32, value: PointerOut, flag: Out<i32>)
-                = attribute::get(mpi, &owner, keyval, POINTER)?.map(|found| value.set(Opaque(found))).is_some() => flag;
-            $remove(owner: Valid<$kind>, keyval: i32) = attribute::delete(mpi, &owner, keyval)?;
+                = attribute::get(mpi, &owner, face::key(keyval), face::key_form(keyval, Form::Pointer))?
+                    .map(|found| value.set(Opaque(found))).is_some() => flag;
+            $remove(owner: Valid<$kind>, keyval: Keyval) = attribute::delete(mpi, &owner, keyval)?;
         }
     )*};
 }
@@ -25,7 +45,7 @@ macro_rules! attributes {
 macro_rules! names {
     ($all:ident: $($kind:ty: $set:ident $get:ident;)*) => {$(
         functions! { $all, mpi, Initialized:
-            $set(owner: Valid<$kind>, name: Str) = owner.set_name(&name);
+            $set(owner: Valid<$kind>, name: Str) = owner.set_name(&name[..name.len().min(MPI_MAX_OBJECT_NAME as usize - 1)]);
             $get(owner: Valid<$kind>, name: Text, length: Out<i32>)
                 = name.set(&owner.name.borrow(), MPI_MAX_OBJECT_NAME as usize)? => length;
         }
@@ -51,7 +71,7 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_Group_size(group: Group, size: Out<i32>) = group.size() => size;
         MPI_Group_rank(group: Group, rank: Out<i32>) = group.rank_of(mpi.session().engine.rank()) => rank;
         MPI_Group_translate_ranks(group: Group, n: Int, ranks: Const<Int>, other: Group, translated: List<Int>)
-            = translated.write(group.translate(ranks.read(checked(n)?)?, &other)?)?;
+            = translated.write(translate(&group, ranks.read(checked(n)?)?, &other)?)?;
         MPI_Group_compare(group: Group, other: Group, result: Out<i32>) = group.compare(&other) => result;
         MPI_Group_union(group: Group, other: Group, made: NewGroup) = group::of(mpi, group.union(&other)) => made;
         MPI_Group_intersection(group: Group, other: Group, made: NewGroup)
@@ -66,7 +86,7 @@ pub fn list(all: &mut Vec<Prototype>) {
             = group::of(mpi, group.select(group.ranges(ranges.read(3 * checked(n)?)?)?, true)?) => made;
         MPI_Group_range_excl(group: Group, n: Int, ranges: Ranges, made: NewGroup)
             = group::of(mpi, group.select(group.ranges(ranges.read(3 * checked(n)?)?)?, false)?) => made;
-        MPI_Group_free(group: Freed<group::Group>) = mpi.groups.free_any(group.get())? => group;
+        MPI_Group_free(group: Freed<group::Group>) = mpi.groups.free_any(group.id())? => group;
 
         MPI_Comm_size(comm: Comm, size: Out<i32>) = comm.size() => size;
         MPI_Comm_rank(comm: Comm, rank: Out<i32>) = comm.rank => rank;
@@ -75,8 +95,8 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_Comm_test_inter(comm: Comm, flag: Out<i32>) = comm.remote.is_some() => flag;
         MPI_Comm_remote_size(comm: Comm, size: Out<i32>) = comm.remote()?.size() => size;
         MPI_Comm_remote_group(comm: Comm, group: NewGroup) = comm.remote()?.clone() => group;
-        MPI_Comm_get_parent(parent: NewComm) = Handle::null() => parent;
-        MPI_Comm_set_info(comm: Comm, info: Hints) = comm.hints.add_all(hints(mpi, info)?)?;
+        MPI_Comm_get_parent(parent: NewComm) = Id::NULL => parent;
+        MPI_Comm_set_info(comm: Comm, info: Hints) = comm.hints.add_all(hints(mpi, info)?);
         MPI_Comm_get_info(comm: Comm, info: New<Info>) = comm.hints.clone() => info;
 
         MPI_Comm_dup(comm: Comm, made: NewComm) = founding::duplicate(mpi, comm, None)? => made;
@@ -89,18 +109,18 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_Comm_create(comm: Comm, group: Group, made: NewComm) = founding::create(mpi, &comm, &group)? => made;
         MPI_Comm_create_group(comm: Comm, group: Group, tag: i32, made: NewComm)
             = founding::create_among(mpi, &comm, group, tag)? => made;
-        MPI_Comm_split(comm: Comm, color: i32, key: i32, made: NewComm)
+        MPI_Comm_split(comm: Comm, color: Colour, key: i32, made: NewComm)
             = founding::split_by_colour(mpi, &comm, color, key)? => made;
         MPI_Comm_split_type(comm: Comm, split_type: i32, key: i32, info: Hints, made: NewComm)
-            = founding::split_by_type(mpi, &comm, split_type)? => made;
+            = founding::split_by_type(mpi, &comm, is_by_memory(split_type)?)? => made;
         MPI_Intercomm_create(
             comm: Comm, leader: i32, bridge: Handle<Communicator>, remote_leader: i32, tag: i32, made: NewComm
         ) = founding::join(mpi, &comm, leader, (bridge, remote_leader, tag))? => made;
         MPI_Intercomm_merge(comm: Comm, high: i32, made: NewComm) = founding::merge(mpi, &comm, high != 0)? => made;
-        MPI_Comm_free(comm: Freed<Communicator>) = communicator::free(mpi, comm.get())? => comm;
-        MPI_Comm_disconnect(comm: Freed<Communicator>) = communicator::free(mpi, comm.get())? => comm;
+        MPI_Comm_free(comm: Freed<Communicator>) = communicator::free(mpi, comm.id())? => comm;
+        MPI_Comm_disconnect(comm: Freed<Communicator>) = communicator::free(mpi, comm.id())? => comm;
 
-        MPI_Session_finalize(session: Freed<MpiSession>) = mpi.mpi_sessions.free(session.get())? => session;
+        MPI_Session_finalize(session: Freed<MpiSession>) = mpi.mpi_sessions.free(session.id())? => session;
         MPI_Session_get_info(session: Session, info: New<Info>) = crate::mpi::environment::description(mpi) => info;
         MPI_Session_get_num_psets(session: Session, info: Hints, count: Out<i32>) = sessions::PROCESS_SETS.len() => count;
         MPI_Session_get_nth_pset(session: Session, info: Hints, n: i32, length: InOut<i32>, name: Text)

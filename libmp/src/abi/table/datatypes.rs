@@ -1,15 +1,17 @@
 use super::prelude::*;
 use crate::mpi::datatype;
+use crate::mpi::datatype::arrays::{Distribution, Order};
+use crate::mpi::datatype::named::{self, TypeClass};
 use crate::mpi::datatype::pack::{self, Packing};
-use crate::mpi::datatype::recipe::{self, Recipe};
-use crate::mpi::error::Result;
-use crate::mpi::handle::Shared;
+use crate::mpi::datatype::recipe::{self, Combiner, Recipe};
+use crate::mpi::numbers::Numbers;
+use crate::mpi::object::Shared;
 
 type Old = Valid<Datatype>;
 type Made = New<Datatype>;
 
 /// Begins a recipe whose first argument says how long its arrays are.
-fn listed(combiner: i32, is_large: bool, count: i64, lengths: Numbers) -> Result<Recipe> {
+fn listed(combiner: Combiner, is_large: bool, count: i64, lengths: Numbers) -> Result<Recipe> {
     Ok(Recipe::new(combiner, is_large).counts([count]).counts(lengths.read(checked(count)?)?))
 }
 
@@ -18,10 +20,7 @@ fn hvector(
     [count, length, stride]: [i64; 3],
     old: Shared<Datatype>,
 ) -> Result<Shared<Datatype>> {
-    Recipe::new(MPI_COMBINER_HVECTOR, is_large)
-        .counts([count, length])
-        .addresses([stride])
-        .of([old])
+    Recipe::new(Combiner::Hvector, is_large).counts([count, length]).addresses([stride]).of([old])
 }
 
 fn hindexed(
@@ -30,7 +29,7 @@ fn hindexed(
     [lengths, at]: [Numbers; 2],
     old: Shared<Datatype>,
 ) -> Result<Shared<Datatype>> {
-    listed(MPI_COMBINER_HINDEXED, is_large, count, lengths)?
+    listed(Combiner::Hindexed, is_large, count, lengths)?
         .addresses(at.read(checked(count)?)?)
         .of([old])
 }
@@ -42,14 +41,40 @@ fn structure(
     [lengths, at]: [Numbers; 2],
     types: List<Type>,
 ) -> Result<Shared<Datatype>> {
-    let types = types
-        .read(checked(count)?)?
-        .into_iter()
-        .map(|old| mpi.get(old))
-        .collect::<Result<Vec<_>>>()?;
-    listed(MPI_COMBINER_STRUCT, is_large, count, lengths)?
-        .addresses(at.read(types.len())?)
-        .of(types)
+    let types =
+        (0..checked(count)?).map(|index| mpi.get(types.id(index)?)).collect::<Result<Vec<_>>>()?;
+    listed(Combiner::Struct, is_large, count, lengths)?.addresses(at.read(types.len())?).of(types)
+}
+
+fn ordering(order: i64) -> Option<Order> {
+    match order as i32 {
+        MPI_ORDER_C => Some(Order::C),
+        MPI_ORDER_FORTRAN => Some(Order::Fortran),
+        _ => None,
+    }
+}
+
+fn distribution((&way, &length): (&i64, &i64)) -> Option<Distribution> {
+    let length = (length != MPI_DISTRIBUTE_DFLT_DARG.into()).then_some(length);
+    match way as i32 {
+        MPI_DISTRIBUTE_NONE => Some(Distribution::Whole),
+        MPI_DISTRIBUTE_BLOCK => Some(Distribution::Block(length)),
+        MPI_DISTRIBUTE_CYCLIC => Some(Distribution::Cyclic(length)),
+        _ => None,
+    }
+}
+
+fn match_size(class: i32, size: i32) -> Result<Id<Datatype>> {
+    let found = match class {
+        MPI_TYPECLASS_INTEGER => named::match_size(TypeClass::Integer, size),
+        MPI_TYPECLASS_REAL => named::match_size(TypeClass::Real, size),
+        MPI_TYPECLASS_COMPLEX => named::match_size(TypeClass::Complex, size),
+        _ => None,
+    };
+    let Some(found) = found else {
+        fail!(Argument, "no datatype of class {class} has {size} bytes")
+    };
+    Ok(found.id())
 }
 
 pub fn list(all: &mut Vec<Prototype>) {
@@ -57,19 +82,19 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_Type_contiguous[both](count: N, oldtype: Old, newtype: Made)
             = recipe::contiguous(LARGE, count, oldtype)? => newtype;
         MPI_Type_vector[both](count: N, length: N, stride: N, oldtype: Old, newtype: Made)
-            = Recipe::new(MPI_COMBINER_VECTOR, LARGE).counts([count, length]).counts([stride]).of([oldtype])? => newtype;
+            = Recipe::new(Combiner::Vector, LARGE).counts([count, length]).counts([stride]).of([oldtype])? => newtype;
         MPI_Type_create_hvector[both](count: N, length: N, stride: A, oldtype: Old, newtype: Made)
             = hvector(LARGE, [count, length, stride], oldtype)? => newtype;
         MPI_Type_indexed[both](count: N, lengths: Const<N>, displs: Const<N>, oldtype: Old, newtype: Made)
-            = listed(MPI_COMBINER_INDEXED, LARGE, count, lengths)?.counts(displs.read(checked(count)?)?).of([oldtype])?
+            = listed(Combiner::Indexed, LARGE, count, lengths)?.counts(displs.read(checked(count)?)?).of([oldtype])?
             => newtype;
         MPI_Type_create_hindexed[both](count: N, lengths: Const<N>, displs: Const<A>, oldtype: Old, newtype: Made)
             = hindexed(LARGE, count, [lengths, displs], oldtype)? => newtype;
         MPI_Type_create_indexed_block[both](count: N, length: N, displs: Const<N>, oldtype: Old, newtype: Made)
-            = Recipe::new(MPI_COMBINER_INDEXED_BLOCK, LARGE).counts([count]).counts([length])
+            = Recipe::new(Combiner::IndexedBlock, LARGE).counts([count]).counts([length])
                 .counts(displs.read(checked(count)?)?).of([oldtype])? => newtype;
         MPI_Type_create_hindexed_block[both](count: N, length: N, displs: Const<A>, oldtype: Old, newtype: Made)
-            = Recipe::new(MPI_COMBINER_HINDEXED_BLOCK, LARGE).counts([count]).counts([length])
+            = Recipe::new(Combiner::HindexedBlock, LARGE).counts([count]).counts([length])
                 .addresses(displs.read(checked(count)?)?).of([oldtype])? => newtype;
         MPI_Type_create_struct[both](count: N, lengths: Const<N>, displs: Const<A>, types: Const<Type>, newtype: Made)
             = structure(mpi, LARGE, count, [lengths, displs], types)? => newtype;
@@ -77,7 +102,7 @@ pub fn list(all: &mut Vec<Prototype>) {
             ndims: Int, sizes: Const<N>, subsizes: Const<N>, starts: Const<N>, order: Int, oldtype: Old, newtype: Made
         ) = {
             let read = |numbers: Numbers| numbers.read(checked(ndims)?);
-            Recipe::new(MPI_COMBINER_SUBARRAY, LARGE).integers([ndims])
+            Recipe::new(Combiner::Subarray, LARGE).arranged(ordering(order), Vec::new()).integers([ndims])
                 .counts(read(sizes)?).counts(read(subsizes)?).counts(read(starts)?).integers([order]).of([oldtype])?
         } => newtype;
         MPI_Type_create_darray[both](
@@ -85,22 +110,25 @@ pub fn list(all: &mut Vec<Prototype>) {
             psizes: Const<Int>, order: Int, oldtype: Old, newtype: Made
         ) = {
             let read = |numbers: Numbers| numbers.read(checked(ndims)?);
-            Recipe::new(MPI_COMBINER_DARRAY, LARGE).integers([size, rank, ndims]).counts(read(gsizes)?)
-                .integers(read(distribs)?).integers(read(dargs)?).integers(read(psizes)?).integers([order]).of([oldtype])?
+            let (ways, lengths) = (read(distribs)?, read(dargs)?);
+            Recipe::new(Combiner::Darray, LARGE)
+                .arranged(ordering(order), ways.iter().zip(&lengths).map(distribution).collect())
+                .integers([size, rank, ndims]).counts(read(gsizes)?).integers(ways).integers(lengths)
+                .integers(read(psizes)?).integers([order]).of([oldtype])?
         } => newtype;
         MPI_Type_create_resized[both](oldtype: Old, lb: A, extent: A, newtype: Made)
-            = Recipe::new(MPI_COMBINER_RESIZED, LARGE).addresses([lb, extent]).of([oldtype])? => newtype;
+            = Recipe::new(Combiner::Resized, LARGE).addresses([lb, extent]).of([oldtype])? => newtype;
         MPI_Type_create_f90_integer(range: i32, newtype: Made)
-            = recipe::fortran_kind(mpi, MPI_COMBINER_F90_INTEGER, &[range])? => newtype;
+            = recipe::fortran_kind(mpi, Combiner::F90Integer, &[range])? => newtype;
         MPI_Type_create_f90_real(digits: i32, range: i32, newtype: Made)
-            = recipe::fortran_kind(mpi, MPI_COMBINER_F90_REAL, &[digits, range])? => newtype;
+            = recipe::fortran_kind(mpi, Combiner::F90Real, &[digits, range])? => newtype;
         MPI_Type_create_f90_complex(digits: i32, range: i32, newtype: Made)
-            = recipe::fortran_kind(mpi, MPI_COMBINER_F90_COMPLEX, &[digits, range])? => newtype;
-        MPI_Type_match_size(typeclass: i32, size: i32, datatype: Made) = datatype::match_size(typeclass, size)? => datatype;
-        MPI_Type_get_value_index(value: Old, place: Old, pair: Made) = datatype::value_index(&value, &place) => pair;
+            = recipe::fortran_kind(mpi, Combiner::F90Complex, &[digits, range])? => newtype;
+        MPI_Type_match_size(typeclass: i32, size: i32, datatype: Made) = match_size(typeclass, size)? => datatype;
+        MPI_Type_get_value_index(value: Old, place: Old, pair: Made) = named::value_index(&value, &place) => pair;
         MPI_Type_dup(oldtype: Old, newtype: Made) = datatype::duplicate(mpi, oldtype)? => newtype;
-        MPI_Type_commit(datatype: InOut<Type>) = mpi.get(datatype.get())?.commit();
-        MPI_Type_free(datatype: InOut<Type>) = datatype::free(mpi, datatype.get())? => datatype;
+        MPI_Type_commit(datatype: InOut<Type>) = mpi.get(datatype.id())?.commit();
+        MPI_Type_free(datatype: InOut<Type>) = datatype::free(mpi, datatype.id())? => datatype;
 
         MPI_Type_size[both](datatype: Old, size: Out<N>) = datatype.layout.size => size;
         MPI_Type_size_x(datatype: Old, size: Out<Count>) = datatype.layout.size => size;
@@ -164,8 +192,8 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_Type_ub(datatype: Old, ub: Out<Aint>) = datatype.layout.bounds.end => ub;
     }
     functions! { all, mpi, Always:
-        MPI_Get_address(location: Input, address: Out<Aint>) = location.value() => address;
-        MPI_Address(location: Output, address: Out<Aint>) = location.value() => address;
+        MPI_Get_address(location: Input, address: Out<Aint>) = values::address_value(location) => address;
+        MPI_Address(location: Output, address: Out<Aint>) = values::address_value(location) => address;
     }
     unlocked! { all:
         MPI_Aint_add(base: Aint, disp: Aint) -> i64 as "MPI_Aint" = base.0.wrapping_add(disp.0);

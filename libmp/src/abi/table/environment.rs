@@ -2,20 +2,70 @@ use std::sync::atomic::Ordering::Acquire;
 
 use super::prelude::*;
 use crate::abi::glibc::clocks;
+use crate::mpi::attribute::{self, Form};
 use crate::mpi::communicator::sessions::MpiSession;
 use crate::mpi::environment::errhandler::{self, Blame};
-use crate::mpi::environment::{self, codes};
+use crate::mpi::environment::{self, ThreadLevel};
 use crate::mpi::file::{self, File};
 use crate::mpi::one_sided::Window;
-use crate::sys::memory;
+use crate::mpi::runtime;
+use crate::sys::{memory, system};
 
 type NewErrhandler = New<errhandler::Errhandler>;
 
-/// For a call that takes no lock unless it fails.
+/// Returns the level of thread support that is provided.
+fn initialize(mpi: Mpi, required: i32) -> Result<i32> {
+    ensure!(!runtime::INITIALIZED.load(Acquire), Other, "MPI has been initialized before");
+    // A panic cannot unwind into C, and the state that it leaves cannot be trusted.
+    std::panic::set_hook(Box::new(|panic| {
+        errors::die(
+            "libmpi",
+            &Error::new(Class::Internal, format!("this is a bug in cmde: {panic}")),
+        )
+    }));
+    let loaded = system::mappings();
+    if let Some((_, other)) = FOREIGN_LIBRARIES.iter().find(|(file, _)| loaded.contains(file)) {
+        fail!(
+            Other,
+            "this program is built for {other}, which cmde cannot stand in for: rebuild it with `cmde cc`, or install its build for MPICH"
+        );
+    }
+    let level = match required {
+        ..=MPI_THREAD_SINGLE => ThreadLevel::Single,
+        MPI_THREAD_FUNNELED => ThreadLevel::Funneled,
+        _ => ThreadLevel::Serialized,
+    };
+    environment::initialize(mpi, level)?;
+    face::tell_fortran_of_weights();
+    let (world, last_class) = (mpi.world(), codes().last_class());
+    for (key, value) in [
+        (MPI_TAG_UB, i32::MAX),
+        (MPI_HOST, MPI_PROC_NULL),
+        (MPI_IO, MPI_ANY_SOURCE),
+        (MPI_WTIME_IS_GLOBAL, 0),
+        (MPI_UNIVERSE_SIZE, world.size() as i32),
+        (MPI_LASTUSEDCODE, last_class),
+        (MPI_APPNUM, 0),
+    ] {
+        attribute::fix(mpi, &world, face::key(key), value.into(), Form::Integer);
+    }
+    Ok(level.number())
+}
+
+fn info_key(key: Vec<u8>) -> Result<Vec<u8>> {
+    ensure!(
+        (1..=MPI_MAX_INFO_KEY as usize).contains(&key.len()),
+        InfoKey,
+        "a key must have 1 to {MPI_MAX_INFO_KEY} characters"
+    );
+    Ok(key)
+}
+
+/// Stores the result of a call that takes no lock unless it fails.
 fn tell(function: &str, place: Out<i32>, value: impl Into<i32>) -> i32 {
     match place.set_if_valid(value.into()) {
         Ok(()) => MPI_SUCCESS,
-        Err(error) => runtime::call(function, When::Always, &|_| Err(error.clone()), &|_| None),
+        Err(error) => errors::call(function, When::Always, &|_| Err(error.clone()), &|_| None),
     }
 }
 
@@ -23,14 +73,14 @@ macro_rules! errhandlers {
     ($all:ident: $($kind:ty, $function:ty: $create:ident $($set:ident $get:ident)? $(, $call:ident)?;)*) => {$(
         functions! { $all, mpi, Always:
             $create(function: $function, errhandler: NewErrhandler)
-                = errhandler::create::<$kind>(UserHandler::new(function, None)?) => errhandler;
+                = errhandler::create::<$kind>(UserHandler::new::<$kind>(function)?) => errhandler;
         }
         functions! { $all, mpi, Initialized:
             $(
                 $set(owner: Valid<$kind>, errhandler: Errhandler) = errhandler::set(&owner, errhandler)?;
                 $get(owner: Valid<$kind>, errhandler: NewErrhandler) = errhandler::get(mpi, &owner) => errhandler;
             )?
-            $($call(owner: Valid<$kind>, code: i32) = errhandler::call(mpi, stringify!($call), Blame::of(&owner), code);)?
+            $($call(owner: Valid<$kind>, code: i32) = errors::raise_code(mpi, stringify!($call), Blame::of(&owner), code);)?
         }
     )*};
 }
@@ -41,7 +91,7 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_Wtick() -> f64 as "double" = 1e-9;
         MPI_Initialized(flag: Out<i32>) -> i32 as "int" = tell("MPI_Initialized", flag, runtime::INITIALIZED.load(Acquire));
         MPI_Finalized(flag: Out<i32>) -> i32 as "int" = tell("MPI_Finalized", flag, runtime::FINALIZED.load(Acquire));
-        MPI_Query_thread(level: Out<i32>) -> i32 as "int" = tell("MPI_Query_thread", level, environment::thread_level());
+        MPI_Query_thread(level: Out<i32>) -> i32 as "int" = tell("MPI_Query_thread", level, environment::thread_level().number());
         MPI_Is_thread_main(flag: Out<i32>) -> i32 as "int" = tell("MPI_Is_thread_main", flag, runtime::is_logged_thread());
         MPI_Abort(_comm: Comm, code: i32) -> i32 as "int" = runtime::abort(code);
         MPI_Pcontrol(_level: Variadic) -> i32 as "int" = MPI_SUCCESS;
@@ -63,43 +113,48 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_File_set_errhandler(file: Handle<File>, errhandler: Errhandler) = file::set_errhandler(mpi, file, errhandler)?;
         MPI_File_get_errhandler(file: Handle<File>, errhandler: NewErrhandler) = file::get_errhandler(mpi, file)? => errhandler;
         MPI_File_call_errhandler(file: Handle<File>, code: i32) = {
-            let blame = Blame { handle: file.value(), errhandler: file::get_errhandler(mpi, file)? };
-            errhandler::call(mpi, "MPI_File_call_errhandler", Some(blame), code)
+            let blame = Blame { owner: file.place, errhandler: file::get_errhandler(mpi, file)? };
+            errors::raise_code(mpi, "MPI_File_call_errhandler", Some(blame), code)
         };
     }
     functions! { all, mpi, Always:
-        MPI_Init(argc: List<Int>, argv: WordLists) = environment::initialize(mpi, MPI_THREAD_SINGLE).map(drop)?;
+        MPI_Init(argc: List<Int>, argv: WordLists) = initialize(mpi, MPI_THREAD_SINGLE).map(drop)?;
         MPI_Init_thread(argc: List<Int>, argv: WordLists, required: i32, provided: Out<i32>)
-            = environment::initialize(mpi, required)? => provided;
+            = initialize(mpi, required)? => provided;
         MPI_Get_version(version: Out<i32>, subversion: Out<i32>) = (MPI_VERSION, MPI_SUBVERSION) => (version, subversion);
         MPI_Get_library_version(version: Text, length: Out<i32>)
-            = version.set(environment::LIBRARY_VERSION.as_bytes(), MPI_MAX_LIBRARY_VERSION_STRING as usize)? => length;
-        MPI_Alloc_mem(size: Aint, info: Hints, base: PointerOut) = memory::allocate(size, false)? => base;
+            = version.set(LIBRARY_VERSION.as_bytes(), MPI_MAX_LIBRARY_VERSION_STRING as usize)? => length;
+        MPI_Alloc_mem(size: Aint, info: Hints, base: PointerOut) = environment::allocate(size, false)? => base;
         MPI_Free_mem(base: Output) = memory::free(base);
 
-        MPI_Errhandler_free(errhandler: Freed<errhandler::Errhandler>) = mpi.errhandlers.free_any(errhandler.get())? => errhandler;
-        MPI_Error_class(code: i32, errorclass: Out<i32>) = mpi.codes.borrow().class(code)? => errorclass;
+        MPI_Errhandler_free(errhandler: Freed<errhandler::Errhandler>) = mpi.errhandlers.free_any(errhandler.id())? => errhandler;
+        MPI_Error_class(code: i32, errorclass: Out<i32>) = codes().class(code)? => errorclass;
         MPI_Error_string(code: i32, string: Text, length: Out<i32>)
-            = string.set(&mpi.codes.borrow().string(code)?, MPI_MAX_ERROR_STRING as usize)? => length;
-        MPI_Add_error_class(errorclass: Out<i32>) = codes::add(mpi, None)? => errorclass;
-        MPI_Add_error_code(errorclass: i32, code: Out<i32>) = codes::add(mpi, Some(errorclass))? => code;
-        MPI_Add_error_string(code: i32, string: Str) = mpi.codes.borrow_mut().set_meaning(code, Some(string))?;
-        MPI_Remove_error_class(errorclass: i32) = codes::remove(mpi, errorclass, true)?;
-        MPI_Remove_error_code(code: i32) = codes::remove(mpi, code, false)?;
-        MPI_Remove_error_string(code: i32) = mpi.codes.borrow_mut().set_meaning(code, None)?;
+            = string.set(&codes().string(code)?, MPI_MAX_ERROR_STRING as usize)? => length;
+        MPI_Add_error_class(errorclass: Out<i32>) = errors::add(mpi, None)? => errorclass;
+        MPI_Add_error_code(errorclass: i32, code: Out<i32>) = errors::add(mpi, Some(errorclass))? => code;
+        MPI_Add_error_string(code: i32, string: Str) = codes().set_meaning(code, Some(string))?;
+        MPI_Remove_error_class(errorclass: i32) = errors::remove(mpi, errorclass, true)?;
+        MPI_Remove_error_code(code: i32) = errors::remove(mpi, code, false)?;
+        MPI_Remove_error_string(code: i32) = codes().set_meaning(code, None)?;
 
         MPI_Info_create(info: New<Info>) = Info::default() => info;
         MPI_Info_create_env(argc: i32, argv: Words, info: New<Info>) = environment::description(mpi) => info;
         MPI_Info_dup(info: Valid<Info>, copy: New<Info>) = Info::clone(&info) => copy;
-        MPI_Info_free(info: Freed<Info>) = mpi.infos.free(info.get())? => info;
-        MPI_Info_set(info: Valid<Info>, key: Str, value: Str) = info.set(key, value)?;
-        MPI_Info_delete(info: Valid<Info>, key: Str) = info.delete(&key)?;
-        MPI_Info_get(info: Valid<Info>, key: Str, length: i32, value: Text, flag: Out<i32>)
-            = info.copy_out(&key, length, value)? => flag;
+        MPI_Info_free(info: Freed<Info>) = mpi.infos.free(info.id())? => info;
+        MPI_Info_set(info: Valid<Info>, key: Str, value: Str) = {
+            ensure!(value.len() <= MPI_MAX_INFO_VAL as usize, InfoValue, "a value may have {MPI_MAX_INFO_VAL} characters");
+            info.set(info_key(key)?, value)
+        };
+        MPI_Info_delete(info: Valid<Info>, key: Str) = info.delete(&info_key(key)?)?;
+        MPI_Info_get(info: Valid<Info>, key: Str, length: i32, value: Text, flag: Out<i32>) = {
+            ensure!(length >= 0, Argument, "the length is {length}, and must not be negative");
+            info.get(&info_key(key)?).map(|found| value.set(&found, length as usize + 1)).transpose()?.is_some()
+        } => flag;
         MPI_Info_get_string(info: Valid<Info>, key: Str, length: InOut<i32>, value: Text, flag: Out<i32>)
-            = info.copy_out_with_length(&key, length, value)? => flag;
+            = info.get(&info_key(key)?).map(|found| value.set_with_length(&found, length)).transpose()?.is_some() => flag;
         MPI_Info_get_valuelen(info: Valid<Info>, key: Str, length: Out<i32>, flag: Out<i32>)
-            = info.get(&key)?.map(|value| length.set(value.len() as i32)).is_some() => flag;
+            = info.get(&info_key(key)?).map(|value| length.set(value.len() as i32)).is_some() => flag;
         MPI_Info_get_nkeys(info: Valid<Info>, count: Out<i32>) = info.keys() => count;
         MPI_Info_get_nthkey(info: Valid<Info>, n: i32, key: Text)
             = key.set(&info.nth_key(n)?, MPI_MAX_INFO_KEY as usize + 1).map(drop)?;

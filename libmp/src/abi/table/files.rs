@@ -1,15 +1,54 @@
+use std::rc::Rc;
+
 use super::prelude::*;
 use crate::mpi::communicator::group;
-use crate::mpi::error::Result;
 use crate::mpi::file::access::{At, Direction};
-use crate::mpi::file::{self, File, representation};
+use crate::mpi::file::mode::{Flag, Mode};
+use crate::mpi::file::{self, File, Whence, representation};
 
 type Fh = Valid<File>;
 
-/// Its errors are raised on `MPI_FILE_NULL`.
-fn register(mpi: Mpi, name: Vec<u8>, conversions: Result<Conversions>) -> Result {
-    let registered =
-        conversions.and_then(|conversions| representation::register(mpi, name, conversions));
+const FLAGS: [(i32, Flag); 9] = [
+    (MPI_MODE_CREATE, Flag::Create),
+    (MPI_MODE_RDONLY, Flag::ReadOnly),
+    (MPI_MODE_WRONLY, Flag::WriteOnly),
+    (MPI_MODE_RDWR, Flag::ReadWrite),
+    (MPI_MODE_DELETE_ON_CLOSE, Flag::DeleteOnClose),
+    (MPI_MODE_UNIQUE_OPEN, Flag::UniqueOpen),
+    (MPI_MODE_EXCL, Flag::Exclusive),
+    (MPI_MODE_APPEND, Flag::Append),
+    (MPI_MODE_SEQUENTIAL, Flag::Sequential),
+];
+
+fn mode(bits: i32) -> Option<Mode> {
+    let mode = Mode::of(FLAGS.iter().filter(|(bit, _)| bits & bit != 0).map(|(_, flag)| *flag));
+    (mode_bits(mode) == bits).then_some(mode)
+}
+
+fn mode_bits(mode: Mode) -> i32 {
+    FLAGS.iter().filter(|(_, flag)| mode.has(*flag)).map(|(bit, _)| bit).sum()
+}
+
+fn origin(whence: i32) -> Option<Whence> {
+    match whence {
+        MPI_SEEK_SET => Some(Whence::Start),
+        MPI_SEEK_CUR => Some(Whence::Current),
+        MPI_SEEK_END => Some(Whence::End),
+        _ => None,
+    }
+}
+
+/// Registers a data representation, and raises any error on `MPI_FILE_NULL`.
+fn register(mpi: Mpi, name: Vec<u8>, conversions: Result<UserConversions>) -> Result {
+    let most = MPI_MAX_DATAREP_STRING as usize - 1;
+    let registered = conversions.and_then(|conversions| {
+        ensure!(
+            (1..=most).contains(&name.len()),
+            Argument,
+            "the name must have 1 to {most} characters"
+        );
+        representation::register(mpi, name, Rc::new(conversions))
+    });
     registered.map_err(|error| error.blaming(file::blame_null(mpi)))
 }
 
@@ -77,24 +116,24 @@ pub fn list(all: &mut Vec<Prototype>) {
     }
     functions! { all, mpi, Initialized:
         MPI_File_open(comm: Comm, name: Str, amode: i32, info: Hints, fh: New<File>) = {
-            fh.set(Handle::null());
-            file::open(mpi, &comm, &name, amode, hints(mpi, info)?).map_err(|error| error.blaming(file::blame_null(mpi)))?
+            fh.set(Handle::of(Id::NULL));
+            file::open(mpi, &comm, &name, mode(amode), hints(mpi, info)?).map_err(|error| error.blaming(file::blame_null(mpi)))?
         } => fh;
-        MPI_File_close(fh: Freed<File>) = file::close(mpi, fh.get())? => fh;
+        MPI_File_close(fh: Freed<File>) = file::close(mpi, fh.id())? => fh;
         MPI_File_delete(name: Str, info: Hints) = file::delete(mpi, &name).map_err(|error| error.blaming(file::blame_null(mpi)))?;
         MPI_File_set_size(fh: Fh, size: Offset) = fh.resize(mpi, size, true)?;
         MPI_File_preallocate(fh: Fh, size: Offset) = fh.resize(mpi, size, false)?;
         MPI_File_get_size(fh: Fh, size: Out<Offset>) = fh.size(mpi)? => size;
         MPI_File_get_group(fh: Fh, group: New<group::Group>) = fh.communicator.local.clone() => group;
-        MPI_File_get_amode(fh: Fh, amode: Out<i32>) = fh.mode => amode;
-        MPI_File_set_info(fh: Fh, info: Hints) = fh.hints.add_all(hints(mpi, info)?)?;
+        MPI_File_get_amode(fh: Fh, amode: Out<i32>) = mode_bits(fh.mode) => amode;
+        MPI_File_set_info(fh: Fh, info: Hints) = fh.hints.add_all(hints(mpi, info)?);
         MPI_File_get_info(fh: Fh, info: New<Info>) = fh.hints.clone() => info;
         MPI_File_set_atomicity(fh: Fh, flag: i32) = fh.set_atomicity(mpi, flag != 0)?;
         MPI_File_get_atomicity(fh: Fh, flag: Out<i32>) = fh.is_atomic.get() => flag;
         MPI_File_sync(fh: Fh) = fh.sync()?;
 
         MPI_File_set_view(fh: Fh, disp: Offset, etype: Valid<Datatype>, filetype: Valid<Datatype>, datarep: Str, info: Hints)
-            = fh.set_view(mpi, disp, [etype, filetype], datarep)?;
+            = fh.set_view(mpi, (disp, disp == MPI_DISPLACEMENT_CURRENT.into()), [etype, filetype], datarep)?;
         MPI_File_get_view(fh: Fh, disp: Out<Offset>, etype: New<Datatype>, filetype: New<Datatype>, datarep: Text) = {
             let view = fh.view();
             datarep.set(&view.representation_name, MPI_MAX_DATAREP_STRING as usize)?;
@@ -104,13 +143,13 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_File_get_type_extent[both](fh: Fh, datatype: Valid<Datatype>, extent: Out<A>)
             = fh.view().representation.layout(&datatype)?.extent() => extent;
         MPI_Register_datarep(name: Str, read: Conversion, write: Conversion, extent: ExtentFunction, state: Opaque)
-            = register(mpi, name, Conversions::new([read, write, extent], state))?;
+            = register(mpi, name, UserConversions::new([read, write, extent], state))?;
         MPI_Register_datarep_c(
             name: Str, read: LargeConversion, write: LargeConversion, extent: ExtentFunction, state: Opaque
-        ) = register(mpi, name, Conversions::new([read, write, extent], state))?;
+        ) = register(mpi, name, UserConversions::new([read, write, extent], state))?;
         MPI_File_get_byte_offset(fh: Fh, offset: Offset, disp: Out<Offset>) = fh.view().byte_offset(offset)? => disp;
-        MPI_File_seek(fh: Fh, offset: Offset, whence: i32) = fh.seek(offset, whence)?;
-        MPI_File_seek_shared(fh: Fh, offset: Offset, whence: i32) = fh.seek_shared(mpi, offset, whence)?;
+        MPI_File_seek(fh: Fh, offset: Offset, whence: i32) = fh.seek(offset, origin(whence))?;
+        MPI_File_seek_shared(fh: Fh, offset: Offset, whence: i32) = fh.seek_shared(mpi, offset, origin(whence))?;
         MPI_File_get_position(fh: Fh, offset: Out<Offset>) = fh.position()? => offset;
         MPI_File_get_position_shared(fh: Fh, offset: Out<Offset>) = fh.advance_shared(mpi, 0) => offset;
     }

@@ -68,7 +68,7 @@ macro_rules! function {
                 $(let result = $place.store($mpi, result)?;)?
                 Ok(result)
             };
-            runtime::call($name, When::$when, &body, &|_mpi| None$(.or_else(|| $parameter.blame(_mpi)))*)
+            errors::call($name, When::$when, &body, &|_mpi| None$(.or_else(|| $parameter.blame(_mpi)))*)
         });
         $all.push(prototype!("int", $name, $($parameter: $type),*));
     }};
@@ -83,7 +83,7 @@ macro_rules! functions {
     )*};
 }
 
-/// For those that take no lock: their result is no error code, or any thread may call them.
+/// For the functions that take no lock: their result is no error code, or any thread may call them.
 macro_rules! unlocked {
     ($all:ident: $($name:ident($($parameter:ident: $type:ty),*) -> $result:ty as $c:literal = $body:expr;)*) => {$(
         export!(stringify!($name), ($($parameter: $type),*) -> $result { $body });
@@ -91,7 +91,8 @@ macro_rules! unlocked {
     )*};
 }
 
-mod bindings;
+use super::face;
+
 mod collectives;
 mod communicators;
 mod datatypes;
@@ -103,21 +104,23 @@ mod topologies;
 mod unsupported;
 
 /// What every part of the table uses.
-mod prelude {
-    pub(super) use super::Prototype;
-    pub(super) use crate::abi::arguments::*;
-    pub(super) use crate::abi::callbacks::*;
-    pub(super) use crate::abi::mpich::*;
-    pub(super) use crate::abi::results::Store;
-    pub(super) use crate::mpi::communicator::Communicator;
-    pub(super) use crate::mpi::datatype::Datatype;
-    pub(super) use crate::mpi::datatype::buffer::Given;
-    pub(super) use crate::mpi::error::count as checked;
-    pub(super) use crate::mpi::handle::Handle;
-    pub(super) use crate::mpi::info::{Info, hints};
-    pub(super) use crate::mpi::request::Active;
-    pub(super) use crate::mpi::runtime::{self, When};
-    pub(super) use crate::mpi::state::Mpi;
+pub mod prelude {
+    pub(in crate::abi) use super::Prototype;
+    pub(in crate::abi) use crate::abi::arguments::*;
+    pub(in crate::abi) use crate::abi::callbacks::*;
+    pub(in crate::abi) use crate::abi::errors::{self, When, codes};
+    pub(in crate::abi) use crate::abi::face::{self, *};
+    pub(in crate::abi) use crate::abi::results::Store;
+    pub(in crate::abi) use crate::abi::values::{self, Numbered};
+    pub(in crate::abi) use crate::mpi::communicator::Communicator;
+    pub(in crate::abi) use crate::mpi::datatype::Datatype;
+    pub(in crate::abi) use crate::mpi::datatype::buffer::Given;
+    pub(in crate::abi) use crate::mpi::error::count as checked;
+    pub(in crate::abi) use crate::mpi::error::{Class, Error, Result};
+    pub(in crate::abi) use crate::mpi::info::{Info, hints};
+    pub(in crate::abi) use crate::mpi::object::{Id, Ids};
+    pub(in crate::abi) use crate::mpi::request::Active;
+    pub(in crate::abi) use crate::mpi::state::Mpi;
 
     pub type Comm = Valid<Communicator>;
     pub type Type = Handle<Datatype>;
@@ -136,11 +139,11 @@ mod prelude {
 pub struct Prototype {
     pub result: &'static str,
     pub name: &'static str,
-    /// The name and C type of each.
+    /// The name and C type of each parameter.
     pub parameters: Vec<(&'static str, String)>,
 }
 
-/// Those that `mpi.h` declares.
+/// The prototypes that `mpi.h` declares.
 pub fn prototypes() -> Vec<Prototype> {
     let mut all = Vec::new();
     for list in [
@@ -152,7 +155,7 @@ pub fn prototypes() -> Vec<Prototype> {
         environment::list,
         one_sided::list,
         files::list,
-        bindings::list,
+        face::list,
         unsupported::list,
     ] {
         list(&mut all);

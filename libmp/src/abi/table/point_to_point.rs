@@ -3,18 +3,30 @@ use crate::mpi::communicator::sessions::MpiSession;
 use crate::mpi::point_to_point::probes::{self, Message, Probe};
 use crate::mpi::point_to_point::{Exchange, Mode, Receive, Send};
 use crate::mpi::request::completion::{Asked, How};
-use crate::mpi::request::{self, generalized, status};
+use crate::mpi::request::status::{self, StatusOut};
+use crate::mpi::request::{self, generalized};
+
+fn or_undefined(place: Option<usize>) -> i32 {
+    place.map_or(MPI_UNDEFINED, |place| place as i32)
+}
+
+fn tell_any(which: Out<i32>, flag: Out<i32>) -> impl FnOnce(Option<usize>, bool) {
+    move |place, is_complete| {
+        which.set(or_undefined(place));
+        flag.set(is_complete.into());
+    }
+}
 
 macro_rules! sends {
     ($all:ident: $($mode:ident: $blocking:ident $nonblocking:ident $persistent:ident;)*) => {$(
         functions! { $all, mpi, Initialized:
-            $blocking[both](buf: Input, count: N, datatype: Type, dest: i32, tag: i32, comm: Comm)
+            $blocking[both](buf: Input, count: N, datatype: Type, dest: Peer, tag: i32, comm: Comm)
                 = Send::new(mpi, Mode::$mode, Given(buf, count, datatype), dest, tag, comm)?.run()?;
             $nonblocking[both](
-                buf: Input, count: N, datatype: Type, dest: i32, tag: i32, comm: Comm, request: Out<Request>
+                buf: Input, count: N, datatype: Type, dest: Peer, tag: i32, comm: Comm, request: Out<Request>
             ) = Send::new(mpi, Mode::$mode, Given(buf, count, datatype), dest, tag, comm)?.start()? => request;
             $persistent[both](
-                buf: Input, count: N, datatype: Type, dest: i32, tag: i32, comm: Comm, request: Out<Request>
+                buf: Input, count: N, datatype: Type, dest: Peer, tag: i32, comm: Comm, request: Out<Request>
             ) = Send::new(mpi, Mode::$mode, Given(buf, count, datatype), dest, tag, comm)?.persistent() => request;
         }
     )*};
@@ -25,8 +37,8 @@ macro_rules! exchanges {
     ($all:ident: $($apart:ident $replacing:ident($last:ident: $type:ty) |$exchange:ident| $end:expr $(=> $place:expr)?;)*) => {$(
         functions! { $all, mpi, Initialized:
             $apart[both](
-                sendbuf: Input, sendcount: N, sendtype: Type, dest: i32, sendtag: i32,
-                recvbuf: Output, recvcount: N, recvtype: Type, source: i32, recvtag: i32, comm: Comm, $last: $type
+                sendbuf: Input, sendcount: N, sendtype: Type, dest: Peer, sendtag: i32,
+                recvbuf: Output, recvcount: N, recvtype: Type, source: Sender, recvtag: WantedTag, comm: Comm, $last: $type
             ) = {
                 let send = Send::new(mpi, Mode::Standard, Given(sendbuf, sendcount, sendtype), dest, sendtag, comm.clone())?;
                 let receive = Receive::new(mpi, Given(recvbuf, recvcount, recvtype), source, recvtag, comm)?;
@@ -34,7 +46,7 @@ macro_rules! exchanges {
                 $end
             } $(=> $place)?;
             $replacing[both](
-                buf: Output, count: N, datatype: Type, dest: i32, sendtag: i32, source: i32, recvtag: i32,
+                buf: Output, count: N, datatype: Type, dest: Peer, sendtag: i32, source: Sender, recvtag: WantedTag,
                 comm: Comm, $last: $type
             ) = {
                 let send = Send::new(mpi, Mode::Standard, Given(buf, count, datatype), dest, sendtag, comm.clone())?;
@@ -52,7 +64,7 @@ macro_rules! send_buffers {
             $attach[both]($($owner: $type,)? buffer: Output, size: N) = $buffer.attach(buffer, size)?;
             $detach[both]($($owner: $type,)? buffer: PointerOut, size: Out<N>) = $buffer.detach() => (buffer, size);
             $flush($($owner: $type)?) = ();
-            $iflush($($owner: $type,)? request: Out<Request>) = Active::done($mpi, Status::empty()) => request;
+            $iflush($($owner: $type,)? request: Out<Request>) = Active::done($mpi, status::Status::EMPTY) => request;
         }
     )*};
 }
@@ -76,39 +88,39 @@ pub fn list(all: &mut Vec<Prototype>) {
             MPI_Session_attach_buffer MPI_Session_detach_buffer MPI_Session_flush_buffer MPI_Session_iflush_buffer;
     }
     functions! { all, mpi, Initialized:
-        MPI_Recv[both](buf: Output, count: N, datatype: Type, source: i32, tag: i32, comm: Comm, status: Statuses)
+        MPI_Recv[both](buf: Output, count: N, datatype: Type, source: Sender, tag: WantedTag, comm: Comm, status: Statuses)
             = Receive::new(mpi, Given(buf, count, datatype), source, tag, comm)?.run(status)?;
         MPI_Irecv[both](
-            buf: Output, count: N, datatype: Type, source: i32, tag: i32, comm: Comm, request: Out<Request>
+            buf: Output, count: N, datatype: Type, source: Sender, tag: WantedTag, comm: Comm, request: Out<Request>
         ) = Receive::new(mpi, Given(buf, count, datatype), source, tag, comm)?.start() => request;
         MPI_Recv_init[both](
-            buf: Output, count: N, datatype: Type, source: i32, tag: i32, comm: Comm, request: Out<Request>
+            buf: Output, count: N, datatype: Type, source: Sender, tag: WantedTag, comm: Comm, request: Out<Request>
         ) = Receive::new(mpi, Given(buf, count, datatype), source, tag, comm)?.persistent() => request;
 
-        MPI_Probe(source: i32, tag: i32, comm: Comm, status: Statuses)
+        MPI_Probe(source: Sender, tag: WantedTag, comm: Comm, status: Statuses)
             = Probe { source, tag, communicator: comm, blocking: true }.look(mpi, status).map(drop)?;
-        MPI_Iprobe(source: i32, tag: i32, comm: Comm, flag: Out<i32>, status: Statuses)
+        MPI_Iprobe(source: Sender, tag: WantedTag, comm: Comm, flag: Out<i32>, status: Statuses)
             = Probe { source, tag, communicator: comm, blocking: false }.look(mpi, status)? => flag;
-        MPI_Mprobe(source: i32, tag: i32, comm: Comm, message: New<Message>, status: Statuses)
+        MPI_Mprobe(source: Sender, tag: WantedTag, comm: Comm, message: New<Message>, status: Statuses)
             = Probe { source, tag, communicator: comm, blocking: true }.take(mpi, status)? => message;
-        MPI_Improbe(source: i32, tag: i32, comm: Comm, flag: Out<i32>, message: New<Message>, status: Statuses) = {
+        MPI_Improbe(source: Sender, tag: WantedTag, comm: Comm, flag: Out<i32>, message: New<Message>, status: Statuses) = {
             let taken = Probe { source, tag, communicator: comm, blocking: false }.take(mpi, status)?;
             (!taken.is_null(), taken)
         } => (flag, message);
         MPI_Mrecv[both](buf: Output, count: N, datatype: Type, message: InOut<Handle<Message>>, status: Statuses) = {
             status.check()?;
-            status.report(probes::receive(mpi, Given(buf, count, datatype), message)?.finish(mpi))?
+            status.report(probes::receive(mpi, Given(buf, count, datatype), message.list())?.finish(mpi))?
         };
         MPI_Imrecv[both](
             buf: Output, count: N, datatype: Type, message: InOut<Handle<Message>>, request: Out<Request>
-        ) = probes::receive(mpi, Given(buf, count, datatype), message)? => request;
+        ) = probes::receive(mpi, Given(buf, count, datatype), message.list())? => request;
 
         MPI_Wait(request: InOut<Request>, status: Statuses)
             = Asked::new(mpi, How::Wait, 1, request.list())?.one(status, drop)?;
         MPI_Test(request: InOut<Request>, flag: Out<i32>, status: Statuses)
             = Asked::new(mpi, How::Test, 1, request.list())?.one(status, |done| flag.set(done.into()))?;
         MPI_Request_get_status(request: Request, flag: Out<i32>, status: Statuses)
-            = List::with_one(request, |list| Asked::new(mpi, How::Peek, 1, list)?.one(status, |done| flag.set(done.into())))?;
+            = List::with_one(Handle::of(request), |list| Asked::new(mpi, How::Peek, 1, list)?.one(status, |done| flag.set(done.into())))?;
         MPI_Waitall(count: Int, requests: List<Request>, statuses: Statuses)
             = Asked::new(mpi, How::Wait, count, requests)?.all(statuses, drop)?;
         MPI_Testall(count: Int, requests: List<Request>, flag: Out<i32>, statuses: Statuses)
@@ -116,37 +128,37 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_Request_get_status_all(count: Int, requests: Const<Request>, flag: Out<i32>, statuses: Statuses)
             = Asked::new(mpi, How::Peek, count, requests)?.all(statuses, |done| flag.set(done.into()))?;
         MPI_Waitany(count: Int, requests: List<Request>, which: Out<i32>, status: Statuses)
-            = Asked::new(mpi, How::Wait, count, requests)?.any(status, which, None)?;
+            = Asked::new(mpi, How::Wait, count, requests)?.any(status, |place, _| which.set(or_undefined(place)))?;
         MPI_Testany(count: Int, requests: List<Request>, which: Out<i32>, flag: Out<i32>, status: Statuses)
-            = Asked::new(mpi, How::Test, count, requests)?.any(status, which, Some(flag))?;
+            = Asked::new(mpi, How::Test, count, requests)?.any(status, tell_any(which, flag))?;
         MPI_Request_get_status_any(count: Int, requests: Const<Request>, which: Out<i32>, flag: Out<i32>, status: Statuses)
-            = Asked::new(mpi, How::Peek, count, requests)?.any(status, which, Some(flag))?;
+            = Asked::new(mpi, How::Peek, count, requests)?.any(status, tell_any(which, flag))?;
         MPI_Waitsome(count: Int, requests: List<Request>, outcount: Out<i32>, indices: List<Int>, statuses: Statuses)
-            = Asked::new(mpi, How::Wait, count, requests)?.some(outcount, indices, statuses)?;
+            = Asked::new(mpi, How::Wait, count, requests)?.some(indices, statuses, |done| outcount.set(or_undefined(done)))?;
         MPI_Testsome(count: Int, requests: List<Request>, outcount: Out<i32>, indices: List<Int>, statuses: Statuses)
-            = Asked::new(mpi, How::Test, count, requests)?.some(outcount, indices, statuses)?;
+            = Asked::new(mpi, How::Test, count, requests)?.some(indices, statuses, |done| outcount.set(or_undefined(done)))?;
         MPI_Request_get_status_some(
             count: Int, requests: Const<Request>, outcount: Out<i32>, indices: List<Int>, statuses: Statuses
-        ) = Asked::new(mpi, How::Peek, count, requests)?.some(outcount, indices, statuses)?;
+        ) = Asked::new(mpi, How::Peek, count, requests)?.some(indices, statuses, |done| outcount.set(or_undefined(done)))?;
         MPI_Start(request: InOut<Request>) = request::start(mpi, 1, request.list())?;
         MPI_Startall(count: Int, requests: List<Request>) = request::start(mpi, count, requests)?;
-        MPI_Cancel(request: InOut<Request>) = request::cancel(mpi, request.get())?;
-        MPI_Request_free(request: InOut<Request>) = request::free(mpi, request.get())? => request;
+        MPI_Cancel(request: InOut<Request>) = request::cancel(mpi, request.id())?;
+        MPI_Request_free(request: InOut<Request>) = request::free(mpi, request.id())? => request;
         MPI_Grequest_start(
             query: QueryFunction, free: FreeFunction, cancel: CancelFunction, state: Opaque, request: Out<Request>
-        ) = generalized::start(mpi, RequestFunctions::new([query, free, cancel], state)) => request;
+        ) = generalized::start(mpi, UserRequest::new([query, free, cancel], state)) => request;
         MPI_Grequest_complete(request: Request) = generalized::complete(mpi, request)?;
 
         MPI_Get_count[both](status: In<Status>, datatype: Valid<Datatype>, count: Out<N>)
-            = status::items(status.get(), &datatype) => count;
+            = status::items(status.get().bytes(), &datatype) => count;
         MPI_Get_elements[both](status: In<Status>, datatype: Valid<Datatype>, count: Out<N>)
             = datatype.layout.elements_in(status.get().bytes() as usize) => count;
         MPI_Get_elements_x(status: In<Status>, datatype: Valid<Datatype>, count: Out<Count>)
             = datatype.layout.elements_in(status.get().bytes() as usize) => count;
         MPI_Status_set_elements[both](status: InOut<Status>, datatype: Valid<Datatype>, count: N)
-            = status::with_elements(status.get(), &datatype, count)? => status;
+            = status.get().with_count(status::bytes_of(&datatype, count)?, status.get().is_cancelled()) => status;
         MPI_Status_set_elements_x(status: InOut<Status>, datatype: Valid<Datatype>, count: Count)
-            = status::with_elements(status.get(), &datatype, count)? => status;
+            = status.get().with_count(status::bytes_of(&datatype, count)?, status.get().is_cancelled()) => status;
     }
     functions! { all, mpi, Always:
         MPI_Test_cancelled(status: In<Status>, flag: Out<i32>) = status.get().is_cancelled() => flag;

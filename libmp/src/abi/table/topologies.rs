@@ -1,13 +1,37 @@
 use super::prelude::*;
-use crate::mpi::topology;
+use crate::mpi::numbers::Numbers;
 use crate::mpi::topology::cartesian::{self, dimensions};
 use crate::mpi::topology::graph::{self, Edges};
+use crate::mpi::topology::{self, Topology};
 
 type NewComm = New<Communicator>;
 
+/// `None` for `MPI_UNWEIGHTED`.
+fn weighted(weights: Numbers) -> Option<Numbers> {
+    (weights.base.value() != &raw const face::UNWEIGHTED as i64).then_some(weights)
+}
+
+fn read_edges(comm: &Communicator, degree: i64, ranks: Numbers, weights: Numbers) -> Result<Edges> {
+    let ranks = ranks.read(graph::amount(degree)?)?.into_iter();
+    let ranks = ranks.map(|rank| (rank != MPI_PROC_NULL.into()).then_some(rank));
+    Edges::read(comm, ranks, weighted(weights))
+}
+
+fn tell_edges(edges: &Edges, room: i32, ranks: Numbers, weights: Numbers) -> Result {
+    let numbers: Vec<i64> = edges.ranks.iter().copied().map(values::peer_number).collect();
+    graph::tell(&numbers, room, ranks)?;
+    let weights = edges.weights.as_ref().zip(weighted(weights));
+    weights.map_or(Ok(()), |(own, array)| graph::tell(own, room, array))
+}
+
 pub fn list(all: &mut Vec<Prototype>) {
     functions! { all, mpi, Initialized:
-        MPI_Topo_test(comm: Comm, topology: Out<i32>) = topology::test(&comm) => topology;
+        MPI_Topo_test(comm: Comm, topology: Out<i32>) = match comm.topology.as_deref() {
+            None => MPI_UNDEFINED,
+            Some(Topology::Cartesian(_)) => MPI_CART,
+            Some(Topology::Graph(_)) => MPI_GRAPH,
+            Some(Topology::Distributed(_)) => MPI_DIST_GRAPH,
+        } => topology;
         MPI_Dims_create(nnodes: Int, ndims: i32, dims: List<Int>)
             = dims.write(cartesian::balance(nnodes, dims.read(dimensions(ndims)?)?)?)?;
         MPI_Cart_create(comm: Comm, ndims: i32, dims: Const<Int>, periods: Const<Int>, reorder: i32, made: NewComm)
@@ -27,8 +51,10 @@ pub fn list(all: &mut Vec<Prototype>) {
             = cartesian::of(&comm).and_then(|grid| grid.rank(&coords.read(grid.sides.len())?))? => rank;
         MPI_Cart_coords(comm: Comm, rank: Int, maxdims: i32, coords: List<Int>)
             = coords.write(cartesian::of(&comm)?.within(maxdims)?.coordinates(comm.local.place(rank)?))?;
-        MPI_Cart_shift(comm: Comm, direction: i32, disp: Int, source: Out<i32>, dest: Out<i32>)
-            = cartesian::of(&comm)?.shift(comm.rank, direction, disp)? => (source, dest);
+        MPI_Cart_shift(comm: Comm, direction: i32, disp: Int, source: Out<i32>, dest: Out<i32>) = {
+            let [from, to] = cartesian::of(&comm)?.shift(comm.rank, direction, disp)?.map(values::peer_number);
+            (from, to)
+        } => (source, dest);
 
         MPI_Graph_create(comm: Comm, nnodes: i32, ends: Const<Int>, edges: Const<Int>, reorder: i32, made: NewComm)
             = graph::create(mpi, &comm, nnodes, ends, edges)? => made;
@@ -48,13 +74,13 @@ pub fn list(all: &mut Vec<Prototype>) {
             comm: Comm, indegree: Int, sources: Const<Int>, sourceweights: Const<Int>,
             outdegree: Int, destinations: Const<Int>, destweights: Const<Int>, info: Hints, reorder: i32, made: NewComm
         ) = {
-            let incoming = Edges::read(&comm, indegree, sources, sourceweights)?;
-            graph::create_adjacent(mpi, &comm, [incoming, Edges::read(&comm, outdegree, destinations, destweights)?])?
+            let incoming = read_edges(&comm, indegree, sources, sourceweights)?;
+            graph::create_adjacent(mpi, &comm, [incoming, read_edges(&comm, outdegree, destinations, destweights)?])?
         } => made;
         MPI_Dist_graph_create(
             comm: Comm, n: i32, sources: Const<Int>, degrees: Const<Int>, destinations: Const<Int>, weights: Const<Int>,
             info: Hints, reorder: i32, made: NewComm
-        ) = graph::create_distributed(mpi, &comm, n, [sources, degrees, destinations, weights])? => made;
+        ) = graph::create_distributed(mpi, &comm, n, [sources, degrees, destinations], weighted(weights))? => made;
         MPI_Dist_graph_neighbors_count(comm: Comm, indegree: Out<i32>, outdegree: Out<i32>, weighted: Out<i32>) = {
             let [incoming, outgoing] = graph::distributed(&comm)?;
             (incoming.ranks.len(), outgoing.ranks.len(), incoming.weights.is_some())
@@ -64,8 +90,8 @@ pub fn list(all: &mut Vec<Prototype>) {
             maxoutdegree: i32, destinations: List<Int>, destweights: List<Int>
         ) = {
             let [incoming, outgoing] = graph::distributed(&comm)?;
-            incoming.tell(maxindegree, sources, sourceweights)?;
-            outgoing.tell(maxoutdegree, destinations, destweights)?
+            tell_edges(incoming, maxindegree, sources, sourceweights)?;
+            tell_edges(outgoing, maxoutdegree, destinations, destweights)?
         };
     }
 }

@@ -2,11 +2,10 @@
 //! names it.
 
 use super::prelude::*;
-use crate::mpi::error::{Error, Result};
 
 fn unsupported() -> Error {
     Error::new(
-        MPI_ERR_UNSUPPORTED_OPERATION,
+        Class::Unsupported,
         "cmde does not have this function; its manual lists what is missing",
     )
 }
@@ -17,11 +16,11 @@ fn refuse() -> Result {
 
 /// The tool interface returns its errors, and calls no handler.
 fn decline(function: &str) -> i32 {
-    let remember = |mpi: Mpi| {
-        mpi.codes.borrow_mut().remember(function, &unsupported());
+    let remember = |_: Mpi| {
+        codes().remember(function, &unsupported());
         Ok(())
     };
-    runtime::call(function, When::Always, &remember, &|_| None);
+    errors::call(function, When::Always, &remember, &|_| None);
     MPI_ERR_UNSUPPORTED_OPERATION
 }
 
@@ -58,7 +57,7 @@ macro_rules! undeclared {
     };
 }
 
-undeclared! { |function| runtime::call(function, When::Always, &|_| refuse(), &|_| None) =>
+undeclared! { |function| errors::call(function, When::Always, &|_| refuse(), &|_| None) =>
     MPIX_Allreduce_enqueue MPIX_Allreduce_enqueue_c MPIX_Comm_agree MPIX_Comm_failure_ack
     MPIX_Comm_failure_get_acked MPIX_Comm_get_failed MPIX_Comm_get_stream MPIX_Comm_revoke
     MPIX_Comm_shrink MPIX_Comm_test_threadcomm MPIX_Delete_error_class MPIX_Delete_error_code

@@ -1,26 +1,26 @@
 //! A buffer that has a block for each of several ranks.
 
-use crate::abi::arguments::{List, Numbers};
-use crate::abi::mpich::MPI_BYTE;
 use crate::mpi::datatype::Datatype;
 use crate::mpi::datatype::buffer::{Buffer, Given};
 use crate::mpi::datatype::layout::within_reach;
+use crate::mpi::datatype::named::Named;
 use crate::mpi::error::{Result, count, with_room};
-use crate::mpi::handle::Handle;
+use crate::mpi::numbers::Numbers;
+use crate::mpi::object::{Id, Ids};
 use crate::mpi::state::Mpi;
 use crate::sys::memory::Address;
 
-/// As a call names it, before anything is checked.
+/// The buffer as a call names it, before anything is checked.
 #[derive(Clone, Copy)]
-pub enum Blocks {
+pub enum Blocks<'a> {
     Even(Given),
     /// Counts, and displacements in extents.
-    Varying(Address, Numbers, Numbers, Handle<Datatype>),
+    Varying(Address, Numbers, Numbers, Id<Datatype>),
     /// Counts, and displacements in bytes.
-    Mixed(Address, Numbers, Numbers, List<Handle<Datatype>>),
+    Mixed(Address, Numbers, Numbers, &'a dyn Ids<Datatype>),
 }
 
-impl Blocks {
+impl Blocks<'_> {
     pub fn is_in_place(&self) -> bool {
         let (Self::Even(Given(base, ..)) | Self::Varying(base, ..) | Self::Mixed(base, ..)) = self;
         base.is_in_place()
@@ -40,13 +40,13 @@ impl Blocks {
                     (base, counts.get(rank)?, datatype, Ok(at.get(rank)?.into()))
                 }
                 Self::Mixed(base, counts, at, types) => {
-                    (base, counts.get(rank)?, types.get(rank)?, Err(at.get(rank)?))
+                    (base, counts.get(rank)?, types.id(rank)?, Err(at.get(rank)?))
                 }
             };
             // Programs leave the datatype of an empty block unset.
             let datatype = match distance {
                 _ if length == 0 && (distance.is_err() || datatype.is_null()) => {
-                    mpi.datatypes.predefined(MPI_BYTE)
+                    mpi.datatypes.predefined(Named::Byte.id())
                 }
                 _ => mpi.get(datatype)?,
             };

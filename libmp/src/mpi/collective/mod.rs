@@ -16,12 +16,12 @@ use std::rc::Rc;
 
 use cmde_protocol::Rank;
 
-use crate::abi::mpich::*;
 use crate::mpi::communicator::Communicator;
 use crate::mpi::environment::errhandler::Blame;
-use crate::mpi::error::{Error, Result};
-use crate::mpi::handle::Shared;
+use crate::mpi::error::{Class, Error, Result};
+use crate::mpi::object::Shared;
 use crate::mpi::progress::{self, Work};
+use crate::mpi::request::status::Status;
 use crate::mpi::request::{Active, Request};
 use crate::mpi::state::Mpi;
 
@@ -29,7 +29,7 @@ use crate::mpi::state::Mpi;
 pub struct Plan(Rc<dyn Rounds>);
 
 trait Rounds {
-    /// On the stack, which saves a blocking call an allocation.
+    /// Keeps the future on the stack, which saves a blocking call an allocation.
     fn run(&self, mpi: Mpi) -> Result;
     fn work(self: Rc<Self>) -> Work<Status>;
 }
@@ -40,7 +40,7 @@ impl<F: AsyncFn() -> Result + 'static> Rounds for F {
     }
 
     fn work(self: Rc<Self>) -> Work<Status> {
-        Box::pin(async move { self().await.map(|()| Status::empty()) })
+        Box::pin(async move { self().await.map(|()| Status::EMPTY) })
     }
 }
 
@@ -70,6 +70,15 @@ impl Plan {
     }
 }
 
+/// The `root` argument. Only an intercommunicator takes the last two.
+#[derive(Clone, Copy)]
+pub enum Root {
+    Rank(i32),
+    ThisRank,
+    /// Another rank of this rank's group.
+    InThisGroup,
+}
+
 /// What the `root` argument makes of this rank.
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
@@ -82,16 +91,17 @@ enum Role {
 }
 
 impl Role {
-    fn of(communicator: &Communicator, root: i32) -> Result<Self> {
-        let place = communicator
-            .peers()
-            .place(root.into())
-            .map_err(|error| Error { code: MPI_ERR_ROOT, ..error });
-        Ok(match (&communicator.remote, root) {
-            (None, _) => Self::Within(place?),
-            (Some(_), MPI_ROOT) => Self::Root,
-            (Some(_), MPI_PROC_NULL) => Self::Bystander,
-            (Some(remote), _) => Self::Facing(remote.members[place?]),
-        })
+    fn of(communicator: &Communicator, root: Root) -> Result<Self> {
+        let rank = match root {
+            Root::ThisRank => return Ok(Self::Root),
+            Root::InThisGroup => return Ok(Self::Bystander),
+            Root::Rank(rank) => rank,
+        };
+        let place = communicator.peers().place(rank.into());
+        let place = place.map_err(|error| Error { code: Class::Root.into(), ..error })?;
+        Ok(communicator
+            .remote
+            .as_ref()
+            .map_or(Self::Within(place), |remote| Self::Facing(remote.members[place])))
     }
 }

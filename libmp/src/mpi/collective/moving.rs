@@ -6,6 +6,7 @@ use super::blocks::{Blocks, pack_all, unpack_all};
 use super::movement::bounds;
 use super::team::{Team, check_fits, check_size};
 use super::{Plan, Role};
+use crate::mpi::collective::Root;
 use crate::mpi::communicator::Communicator;
 use crate::mpi::communicator::group::Group;
 use crate::mpi::datatype::buffer::{Buffer, Given};
@@ -63,7 +64,7 @@ pub fn barrier(mpi: Mpi, communicator: &Communicator) -> Result<Plan> {
     Ok(Plan::new(async move || team.barrier().await))
 }
 
-pub fn broadcast(mpi: Mpi, given: Given, root: i32, communicator: &Communicator) -> Result<Plan> {
+pub fn broadcast(mpi: Mpi, given: Given, root: Root, communicator: &Communicator) -> Result<Plan> {
     let team = communicator.team(mpi);
     let (top, source) = match Role::of(communicator, root)? {
         Role::Bystander => return Ok(Plan::idle()),
@@ -89,7 +90,7 @@ pub fn rooted(
     scatters: bool,
     own: Given,
     all: Blocks,
-    root: i32,
+    root: Root,
     communicator: &Communicator,
 ) -> Result<Plan> {
     let (team, peers, role) =

@@ -5,12 +5,13 @@ use cmde_protocol::Rank;
 use super::movement::bounds;
 use super::team::Team;
 use super::{Plan, Role};
-use crate::abi::arguments::Numbers;
+use crate::mpi::collective::Root;
 use crate::mpi::communicator::Communicator;
 use crate::mpi::datatype::Datatype;
 use crate::mpi::datatype::buffer::Buffer;
 use crate::mpi::error::{Result, count, zeroed};
-use crate::mpi::handle::{Handle, Shared};
+use crate::mpi::numbers::Numbers;
+use crate::mpi::object::{Id, Shared};
 use crate::mpi::operation::{Operation, Reduction};
 use crate::mpi::state::Mpi;
 use crate::sys::memory::Address;
@@ -19,8 +20,8 @@ use crate::sys::memory::Address;
 pub struct Operands {
     pub send: Address,
     pub receive: Address,
-    pub datatype: Handle<Datatype>,
-    pub operation: Handle<Operation>,
+    pub datatype: Id<Datatype>,
+    pub operation: Id<Operation>,
 }
 
 impl Operands {
@@ -55,7 +56,7 @@ pub fn reduce(
     mpi: Mpi,
     operands: Operands,
     length: i64,
-    root: i32,
+    root: Root,
     communicator: &Communicator,
 ) -> Result<Plan> {
     let (team, role) = (communicator.team(mpi), Role::of(communicator, root)?);

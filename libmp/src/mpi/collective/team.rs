@@ -9,7 +9,7 @@ use crate::engine::{Completion, Pattern, RequestId};
 use crate::mpi::communicator::group::Group;
 use crate::mpi::datatype::buffer::Buffer;
 use crate::mpi::error::{Error, Result, zeroed};
-use crate::mpi::handle::Shared;
+use crate::mpi::object::Shared;
 use crate::mpi::progress;
 use crate::mpi::session::{Destination, Payload, Route};
 use crate::mpi::state::Mpi;
@@ -39,7 +39,7 @@ pub fn check_size(sent: usize, expected: usize) -> Result {
         Ordering::Equal => Ok(()),
         Ordering::Greater => Err(Error::truncated(sent as u64, expected as u64)),
         Ordering::Less => fail!(
-            MPI_ERR_COUNT,
+            Count,
             "{sent} bytes were sent where {expected} are expected: make the counts agree"
         ),
     }

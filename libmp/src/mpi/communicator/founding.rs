@@ -10,16 +10,16 @@ use cmde_protocol::piece::Purpose;
 
 use super::Communicator;
 use super::group::{self, Group};
-use crate::abi::mpich::*;
 use crate::mpi::attribute;
 use crate::mpi::collective::team::Team;
 use crate::mpi::environment::errhandler::Blame;
 use crate::mpi::error::Result;
-use crate::mpi::handle::{Entry, Handle, Shared};
 use crate::mpi::info::Info;
+use crate::mpi::object::{Entry, Id, Shared};
 use crate::mpi::point_to_point::valid_tag;
 use crate::mpi::progress::run;
 use crate::mpi::request::Active;
+use crate::mpi::request::status::Status;
 use crate::mpi::state::Mpi;
 use crate::mpi::topology::Topology;
 
@@ -47,7 +47,7 @@ fn copy(
     Communicator { topology: old.topology.clone(), hints, ..new }.child_of(old)
 }
 
-/// One for a window or a file, which the program never sees.
+/// A communicator for a window or a file, which the program never sees.
 pub fn private_copy(mpi: Mpi, old: &Shared<Communicator>) -> Result<Shared<Communicator>> {
     Ok(copy(mpi, old, run(mpi, agree_on_number(&old.whole_team(mpi)))?, None))
 }
@@ -73,12 +73,12 @@ pub fn start_duplicate(
     let numbered = new.clone();
     let work = async move {
         numbered.number.set(agree_on_number(&team).await?);
-        Ok(Status::empty())
+        Ok(Status::EMPTY)
     };
     Ok((new, Active::spawn(mpi, Blame::of(&old), Box::pin(work))))
 }
 
-/// Ranks without a colour get none. `topology` is that of this rank's.
+/// A rank without a colour gets no communicator. `topology` is for the one that this rank gets.
 pub fn split(
     mpi: Mpi,
     old: &Shared<Communicator>,
@@ -110,36 +110,21 @@ pub fn split(
 pub fn split_by_colour(
     mpi: Mpi,
     old: &Shared<Communicator>,
-    colour: i32,
+    colour: Option<i32>,
     key: i32,
 ) -> Result<Made> {
-    // MPICH takes any other number, and programs give it hashes.
-    split(
-        mpi,
-        old,
-        (colour != MPI_UNDEFINED).then_some(colour.cast_unsigned().into()),
-        key.into(),
-        None,
-    )
+    // MPICH takes a negative colour too, and programs give it hashes.
+    split(mpi, old, colour.map(|colour| colour.cast_unsigned().into()), key.into(), None)
 }
 
 /// No two ranks share memory, since either may move to another machine.
-pub fn split_by_type(mpi: Mpi, old: &Shared<Communicator>, split_type: i32) -> Result<Made> {
-    ensure!(
-        split_type > 0 || split_type == MPI_UNDEFINED,
-        MPI_ERR_ARG,
-        "{split_type} is no type of split"
-    );
+pub fn split_by_type(mpi: Mpi, old: &Shared<Communicator>, is_by_memory: bool) -> Result<Made> {
     let own = old.local.members[old.rank].0.into();
-    split(mpi, old, (split_type == MPI_COMM_TYPE_SHARED).then_some(own), 0, None)
+    split(mpi, old, is_by_memory.then_some(own), 0, None)
 }
 
 fn check_within(old: &Communicator, group: &Group) -> Result {
-    ensure!(
-        old.local.contains(group),
-        MPI_ERR_GROUP,
-        "the group has a rank that the communicator lacks"
-    );
+    ensure!(old.local.contains(group), Group, "the group has a rank that the communicator lacks");
     Ok(())
 }
 
@@ -175,12 +160,12 @@ pub fn create_among(
         .map(|new| new.child_of(old)))
 }
 
-/// The leaders exchange their groups and a number each, of which the higher holds.
+/// The leaders exchange their groups and a number each, of which the higher is used.
 pub fn join(
     mpi: Mpi,
     local: &Shared<Communicator>,
     leader: i32,
-    (bridge, remote_leader, tag): (Handle<Communicator>, i32, i32),
+    (bridge, remote_leader, tag): (Id<Communicator>, i32, i32),
 ) -> Result<Made> {
     local.check_intra()?;
     let (team, leader) = (local.team(mpi), local.local.place(leader.into())?);
@@ -211,13 +196,9 @@ pub fn between(
     local: Shared<Group>,
     remote: Shared<Group>,
 ) -> Result<Communicator> {
-    ensure!(
-        local.filtered(&remote, true).next().is_none(),
-        MPI_ERR_GROUP,
-        "the two groups share a rank"
-    );
+    ensure!(local.filtered(&remote, true).next().is_none(), Group, "the two groups share a rank");
     let Some(new) = Communicator::new(mpi, number, local, Some(remote)) else {
-        fail!(MPI_ERR_GROUP, "this rank is not in the local group, or the remote one is empty")
+        fail!(Group, "this rank is not in the local group, or the remote one is empty")
     };
     Ok(new)
 }

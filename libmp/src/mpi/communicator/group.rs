@@ -3,9 +3,8 @@
 use cmde_protocol::Rank;
 use rustc_hash::FxHashMap;
 
-use crate::abi::mpich::*;
-use crate::mpi::error::{Error, Result};
-use crate::mpi::handle::{Entry, Shared, kind};
+use crate::mpi::error::{Class, Error, Result};
+use crate::mpi::object::{Entry, Id, Shared, kind};
 use crate::mpi::state::Mpi;
 
 pub struct Group {
@@ -14,12 +13,25 @@ pub struct Group {
     places: FxHashMap<Rank, usize>,
 }
 
-kind!(Group: i32 = "MPI_Group", MPI_GROUP_NULL, 0x8800_0000, MPI_ERR_GROUP, groups);
+kind!(Group = "MPI_Group", Group, groups);
 
-/// An empty one is `MPI_GROUP_EMPTY`.
+impl Id<Group> {
+    pub const EMPTY: Self = Self::predefined(0);
+}
+
+/// How alike two groups or communicators are, the likest first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Likeness {
+    Identical,
+    Congruent,
+    Similar,
+    Unequal,
+}
+
+/// A group with no members is `MPI_GROUP_EMPTY`.
 pub fn of(mpi: Mpi, members: impl IntoIterator<Item = Rank>) -> Shared<Group> {
     let group = Group::new(members);
-    if group.size() == 0 { mpi.groups.predefined(MPI_GROUP_EMPTY) } else { Entry::new(group) }
+    if group.size() == 0 { mpi.groups.predefined(Id::EMPTY) } else { Entry::new(group) }
 }
 
 impl Group {
@@ -43,7 +55,7 @@ impl Group {
     pub fn place(&self, rank: i64) -> Result<usize> {
         usize::try_from(rank).ok().filter(|&place| place < self.size()).ok_or_else(|| {
             let last = self.size() as i64 - 1;
-            Error::new(MPI_ERR_RANK, format!("there is no rank {rank}: the ranks are 0 to {last}"))
+            Error::new(Class::Rank, format!("there is no rank {rank}: the ranks are 0 to {last}"))
         })
     }
 
@@ -72,29 +84,19 @@ impl Group {
         other.filtered(self, false).next().is_none()
     }
 
-    pub fn compare(&self, other: &Self) -> i32 {
+    pub fn compare(&self, other: &Self) -> Likeness {
         match self.size() == other.size() && self.contains(other) {
-            true if self.members == other.members => MPI_IDENT,
-            true => MPI_SIMILAR,
-            false => MPI_UNEQUAL,
+            true if self.members == other.members => Likeness::Identical,
+            true => Likeness::Similar,
+            false => Likeness::Unequal,
         }
-    }
-
-    pub fn translate(&self, ranks: Vec<i64>, other: &Self) -> Result<Vec<i64>> {
-        let translate = |rank: i64| match rank as i32 {
-            MPI_PROC_NULL => Ok(rank),
-            rank => Ok(other
-                .rank_of(self.member(rank)?)
-                .map_or(MPI_UNDEFINED.into(), |rank| rank as i64)),
-        };
-        ranks.into_iter().map(translate).collect()
     }
 
     /// The members at these ranks, or all the others.
     pub fn select(&self, ranks: Vec<i64>, includes: bool) -> Result<Vec<Rank>> {
         let named = ranks.iter().map(|&rank| self.member(rank as i32));
         let named = Self::new(named.collect::<Result<Vec<_>>>()?);
-        ensure!(named.places.len() == named.size(), MPI_ERR_RANK, "a rank is named twice");
+        ensure!(named.places.len() == named.size(), Rank, "a rank is named twice");
         Ok(if includes { named.members } else { self.filtered(&named, false).collect() })
     }
 
@@ -104,13 +106,13 @@ impl Group {
         for &[first, last, stride] in triples.as_chunks().0 {
             ensure!(
                 stride != 0 && (last - first) * stride >= 0,
-                MPI_ERR_ARG,
+                Argument,
                 "a stride of {stride} does not lead from {first} to {last}"
             );
             for rank in (0..=(last - first) / stride).map(|step| first + step * stride) {
                 ranks.push(self.place(rank)? as i64);
             }
-            ensure!(ranks.len() <= self.size(), MPI_ERR_RANK, "a rank is named twice");
+            ensure!(ranks.len() <= self.size(), Rank, "a rank is named twice");
         }
         Ok(ranks)
     }

@@ -11,12 +11,12 @@ use cmde_protocol::Rank;
 use cmde_protocol::piece::Purpose;
 use group::Group;
 
-use crate::abi::mpich::*;
 use crate::mpi::attribute;
 use crate::mpi::collective::team::Team;
+use crate::mpi::communicator::group::Likeness;
 use crate::mpi::error::Result;
-use crate::mpi::handle::{Entry, Handle, Shared, kind};
 use crate::mpi::info::Info;
+use crate::mpi::object::{Entry, Id, Shared, kind};
 use crate::mpi::point_to_point::buffered::Attachment;
 use crate::mpi::state::Mpi;
 use crate::mpi::topology::Topology;
@@ -41,20 +41,25 @@ pub struct Communicator {
     collectives_begun: Cell<i32>,
 }
 
-kind!(Communicator: i32 = "MPI_Comm", MPI_COMM_NULL, 0x8400_0000, MPI_ERR_COMM, communicators);
+kind!(Communicator = "MPI_Comm", Communicator, communicators);
+
+impl Id<Communicator> {
+    pub const WORLD: Self = Self::predefined(0);
+    pub const SELF: Self = Self::predefined(1);
+}
 
 pub fn predefine(mpi: Mpi) {
     let (own, ranks) = {
         let session = mpi.session();
         (session.mailbox.rank(), session.mailbox.ranks())
     };
-    mpi.groups.predefine(MPI_GROUP_EMPTY, "", Group::new([]));
-    for (handle, name, number, members) in [
-        (MPI_COMM_WORLD, "MPI_COMM_WORLD", WORLD, 0..ranks),
-        (MPI_COMM_SELF, "MPI_COMM_SELF", SELF, own.0..own.0 + 1),
+    mpi.groups.predefine(Id::EMPTY, "", Group::new([]));
+    for (id, name, number, members) in [
+        (Id::WORLD, "MPI_COMM_WORLD", WORLD, 0..ranks),
+        (Id::SELF, "MPI_COMM_SELF", SELF, own.0..own.0 + 1),
     ] {
         let communicator = Communicator::new(mpi, number, group::of(mpi, members.map(Rank)), None);
-        mpi.communicators.predefine(handle, name, communicator.expect("a rank is in both"));
+        mpi.communicators.predefine(id, name, communicator.expect("a rank is in both"));
     }
 }
 
@@ -92,7 +97,7 @@ impl Communicator {
         self.local.size()
     }
 
-    /// Those whom a rank in a send or receive refers to.
+    /// The group that a rank in a send or receive refers to.
     #[inline]
     pub fn peers(&self) -> &Shared<Group> {
         self.remote.as_ref().unwrap_or(&self.local)
@@ -105,13 +110,13 @@ impl Communicator {
 
     pub fn remote(&self) -> Result<&Shared<Group>> {
         let Some(remote) = &self.remote else {
-            fail!(MPI_ERR_COMM, "this needs an intercommunicator")
+            fail!(Communicator, "this needs an intercommunicator")
         };
         Ok(remote)
     }
 
     pub fn check_intra(&self) -> Result {
-        ensure!(self.remote.is_none(), MPI_ERR_COMM, "this cannot be done on an intercommunicator");
+        ensure!(self.remote.is_none(), Communicator, "this cannot be done on an intercommunicator");
         Ok(())
     }
 
@@ -139,16 +144,16 @@ impl Communicator {
         Team { group: self.everyone.clone(), rank, ..team }
     }
 
-    pub fn compare(&self, other: &Self) -> i32 {
+    pub fn compare(&self, other: &Self) -> Likeness {
         match self.local.compare(&other.local).max(self.peers().compare(other.peers())) {
-            _ if self.number == other.number => MPI_IDENT,
-            _ if self.remote.is_some() != other.remote.is_some() => MPI_UNEQUAL,
-            MPI_IDENT => MPI_CONGRUENT,
+            _ if self.number == other.number => Likeness::Identical,
+            _ if self.remote.is_some() != other.remote.is_some() => Likeness::Unequal,
+            Likeness::Identical => Likeness::Congruent,
             unlike => unlike,
         }
     }
 
-    /// It inherits the error handler.
+    /// The child inherits its parent's error handler.
     pub fn child_of(self, parent: &Entry<Self>) -> Shared<Self> {
         let child = Entry::new(self);
         child.errhandler.replace(parent.errhandler.borrow().clone());
@@ -156,8 +161,8 @@ impl Communicator {
     }
 }
 
-/// Local: numbers are never used again, so nothing has to be agreed on.
-pub fn free(mpi: Mpi, handle: Handle<Communicator>) -> Result<Handle<Communicator>> {
-    attribute::delete_with_last(mpi, handle)?;
-    mpi.communicators.free(handle)
+/// Freeing is local: numbers are never used again, so nothing has to be agreed on.
+pub fn free(mpi: Mpi, id: Id<Communicator>) -> Result<Id<Communicator>> {
+    attribute::delete_with_last(mpi, id)?;
+    mpi.communicators.free(id)
 }

@@ -7,11 +7,10 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::founding::{self, Made};
 use super::group::{self, Group};
 use super::{Communicator, WORLD};
-use crate::abi::mpich::*;
 use crate::mpi::environment::errhandler::{self, Errhandler};
 use crate::mpi::error::Result;
-use crate::mpi::handle::{Entry, Handle, Shared, kind};
 use crate::mpi::info::Info;
+use crate::mpi::object::{Entry, Id, Shared, kind};
 use crate::mpi::point_to_point::buffered::Attachment;
 use crate::mpi::state::Mpi;
 
@@ -20,15 +19,15 @@ pub struct MpiSession {
     pub send_buffer: Attachment,
 }
 
-kind!(MpiSession: i32 = "MPI_Session", MPI_SESSION_NULL, 0xb800_0000, MPI_ERR_SESSION, mpi_sessions);
+kind!(MpiSession = "MPI_Session", Session, mpi_sessions);
 
-pub const PROCESS_SETS: [(&str, i32); 2] =
-    [("mpi://WORLD", MPI_COMM_WORLD), ("mpi://SELF", MPI_COMM_SELF)];
+pub const PROCESS_SETS: [(&str, Id<Communicator>); 2] =
+    [("mpi://WORLD", Id::WORLD), ("mpi://SELF", Id::SELF)];
 
 pub fn begin(mpi: Mpi, errhandler: Shared<Errhandler>) -> Result<Shared<MpiSession>> {
     ensure!(
-        mpi.communicators.is_predefined(Handle::new(MPI_COMM_WORLD)),
-        MPI_ERR_UNSUPPORTED_OPERATION,
+        mpi.communicators.is_predefined(Id::WORLD),
+        Unsupported,
         "cmde has sessions only after MPI_Init: call that first"
     );
     let session = Entry::new(MpiSession::default());
@@ -38,18 +37,18 @@ pub fn begin(mpi: Mpi, errhandler: Shared<Errhandler>) -> Result<Shared<MpiSessi
 
 pub fn nth_set(index: i32) -> Result<&'static [u8]> {
     let Some((name, _)) = PROCESS_SETS.get(index as usize) else {
-        fail!(MPI_ERR_ARG, "there is no process set {index}")
+        fail!(Argument, "there is no process set {index}")
     };
     Ok(name.as_bytes())
 }
 
 pub fn group_of(mpi: Mpi, name: &[u8]) -> Result<Shared<Group>> {
-    let Some(&(_, handle)) =
+    let Some(&(_, id)) =
         PROCESS_SETS.iter().find(|set| set.0.as_bytes().eq_ignore_ascii_case(name))
     else {
-        fail!(MPI_ERR_ARG, "the process sets are mpi://WORLD and mpi://SELF")
+        fail!(Argument, "the process sets are mpi://WORLD and mpi://SELF")
     };
-    Ok(mpi.communicators.predefined(handle).local.clone())
+    Ok(mpi.communicators.predefined(id).local.clone())
 }
 
 pub fn set_info(mpi: Mpi, name: &[u8]) -> Result<Info> {

@@ -3,8 +3,21 @@
 use std::rc::Rc;
 
 use super::layout::{Block, Layout, within_reach};
-use crate::abi::mpich::*;
 use crate::mpi::error::Result;
+
+#[derive(Clone, Copy)]
+pub enum Order {
+    C,
+    Fortran,
+}
+
+/// How one dimension is dealt out, with the length of its blocks unless that is the default.
+#[derive(Clone, Copy)]
+pub enum Distribution {
+    Whole,
+    Block(Option<i64>),
+    Cyclic(Option<i64>),
+}
 
 /// Which indices of one dimension belong: `length` in a row from `first`, again every `period`.
 struct Share {
@@ -14,12 +27,12 @@ struct Share {
     period: i64,
 }
 
-fn nest(mut shares: Vec<Share>, order: i64, old: &Rc<Layout>) -> Result<Layout> {
-    ensure!(!shares.is_empty(), MPI_ERR_ARG, "an array needs at least one dimension");
-    match order as i32 {
-        MPI_ORDER_C => shares.reverse(),
-        MPI_ORDER_FORTRAN => {}
-        _ => fail!(MPI_ERR_ARG, "the order must be MPI_ORDER_C or MPI_ORDER_FORTRAN"),
+fn nest(mut shares: Vec<Share>, order: Option<Order>, old: &Rc<Layout>) -> Result<Layout> {
+    ensure!(!shares.is_empty(), Argument, "an array needs at least one dimension");
+    match order {
+        Some(Order::C) => shares.reverse(),
+        Some(Order::Fortran) => {}
+        None => fail!(Argument, "the order must be MPI_ORDER_C or MPI_ORDER_FORTRAN"),
     }
     let mut inner = old.clone();
     for Share { size, first, length, period } in shares {
@@ -45,13 +58,13 @@ pub fn subarray(
     sizes: &[i64],
     subsizes: &[i64],
     starts: &[i64],
-    order: i64,
+    order: Option<Order>,
     old: &Rc<Layout>,
 ) -> Result<Layout> {
     let shares = sizes.iter().zip(subsizes).zip(starts).map(|((&size, &length), &first)| {
         ensure!(
             (0..=size).contains(&length) && (0..=size - length).contains(&first),
-            MPI_ERR_ARG,
+            Argument,
             "{length} elements from {first} do not lie within a dimension of {size}"
         );
         Ok(Share { size, first, length, period: size.max(1) })
@@ -61,33 +74,30 @@ pub fn subarray(
 
 pub fn distributed(
     (ranks, rank): (i64, i64),
-    [sizes, ways, blocks, grid]: [&[i64]; 4],
-    order: i64,
+    [sizes, grid]: [&[i64]; 2],
+    ways: &[Option<Distribution>],
+    order: Option<Order>,
     old: &Rc<Layout>,
 ) -> Result<Layout> {
     let cells =
         grid.iter().try_fold(1i64, |cells, &side| cells.checked_mul(side).filter(|_| side > 0));
-    ensure!(
-        cells == Some(ranks),
-        MPI_ERR_ARG,
-        "a grid of {grid:?} does not have {ranks} processes"
-    );
-    ensure!((0..ranks).contains(&rank), MPI_ERR_RANK, "there is no rank {rank} among {ranks}");
+    ensure!(cells == Some(ranks), Argument, "a grid of {grid:?} does not have {ranks} processes");
+    ensure!((0..ranks).contains(&rank), Rank, "there is no rank {rank} among {ranks}");
     let mut remaining = ranks;
     let shares = (0..sizes.len()).map(|axis| {
         let (size, side) = (within_reach(sizes[axis].into())?, grid[axis]);
         remaining /= side;
-        let length = match (ways[axis] as i32, blocks[axis] as i32) {
-            (MPI_DISTRIBUTE_NONE, _) => size,
-            (MPI_DISTRIBUTE_BLOCK, MPI_DISTRIBUTE_DFLT_DARG) => (size + side - 1) / side,
-            (MPI_DISTRIBUTE_CYCLIC, MPI_DISTRIBUTE_DFLT_DARG) => 1,
-            (MPI_DISTRIBUTE_BLOCK, _) if blocks[axis] * side >= size => blocks[axis],
-            (MPI_DISTRIBUTE_CYCLIC, _) => blocks[axis],
+        let length = match ways[axis] {
+            Some(Distribution::Whole) => size,
+            Some(Distribution::Block(None)) => (size + side - 1) / side,
+            Some(Distribution::Cyclic(None)) => 1,
+            Some(Distribution::Block(Some(length))) if length * side >= size => length,
+            Some(Distribution::Cyclic(Some(length))) => length,
             _ => 0,
         };
         ensure!(
             size >= 0 && (length > 0 || size == 0),
-            MPI_ERR_ARG,
+            Argument,
             "dimension {axis} cannot be distributed in that way"
         );
         let period = within_reach(i128::from(length.max(1)) * i128::from(side))?;

@@ -4,27 +4,27 @@ use std::ops::Range;
 
 use super::Datatype;
 use super::layout::{Layout, within_reach};
-use crate::abi::mpich::MPI_BYTE;
+use crate::mpi::datatype::named::Named;
 use crate::mpi::error::{Result, count, with_room};
-use crate::mpi::handle::{Handle, Shared};
+use crate::mpi::object::{Id, Shared};
 use crate::mpi::session::Payload;
 use crate::mpi::state::Mpi;
 use crate::sys::memory::Address;
 
 /// A buffer as a call names it, before anything is checked: it may not count at this rank.
 #[derive(Clone, Copy)]
-pub struct Given(pub Address, pub i64, pub Handle<Datatype>);
+pub struct Given(pub Address, pub i64, pub Id<Datatype>);
 
 impl Given {
     #[inline(always)]
     pub fn check(self, mpi: Mpi) -> Result<Buffer> {
         // MPICH asks no datatype of an empty buffer.
-        let datatype = if self.1 == 0 && self.2.is_null() { Handle::new(MPI_BYTE) } else { self.2 };
+        let datatype = if self.1 == 0 && self.2.is_null() { Named::Byte.id() } else { self.2 };
         Buffer::new(self.0, count(self.1)?, mpi.get(datatype)?)
     }
 }
 
-/// It stays valid until the operation on it is complete.
+/// A checked buffer. The program keeps it valid until the operation on it is complete.
 #[derive(Clone)]
 pub struct Buffer {
     pub base: Address,
@@ -40,7 +40,7 @@ impl Buffer {
         ensure!(
             count * layout.size == 0
                 || (!base.is_in_place() && !base.offset(layout.true_bounds.start).is_near_null()),
-            MPI_ERR_BUFFER,
+            Buffer,
             "the buffer is null, or MPI_IN_PLACE where that is not allowed"
         );
         Ok(Self { base, count, datatype })
@@ -103,7 +103,7 @@ impl Buffer {
         };
         ensure!(
             ours != theirs || self.bytes() == 0 || other.bytes() == 0,
-            MPI_ERR_BUFFER,
+            Buffer,
             "the send and receive buffers overlap: use MPI_IN_PLACE"
         );
         Ok(())

@@ -69,7 +69,7 @@ pub fn encode(layout: &Layout, mut native: &[u8]) -> Result<Vec<u8>> {
     });
     ensure!(
         fits,
-        MPI_ERR_CONVERSION,
+        Conversion,
         "a value is too large for external32, where a long has 4 bytes and a wchar_t 2: use MPI_INT64_T"
     );
     Ok(external)

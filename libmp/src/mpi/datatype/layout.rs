@@ -59,7 +59,7 @@ impl Block {
 pub fn within_reach(value: i128) -> Result<i64> {
     ensure!(
         value.abs() <= REACH,
-        MPI_ERR_COUNT,
+        Count,
         "a size or displacement comes to {value} bytes, and the limit is 2^60"
     );
     Ok(value as i64)
@@ -164,7 +164,7 @@ impl Layout {
             all = Some(if let Some(all) = all { all.followed_by(next)? } else { next });
         }
         let all = all.unwrap_or_else(Self::empty);
-        ensure!(all.depth < DEPTH, MPI_ERR_TYPE, "datatypes may be nested {DEPTH} deep at most");
+        ensure!(all.depth < DEPTH, Datatype, "datatypes may be nested {DEPTH} deep at most");
         Ok(Self { shape: Shape::Blocks(kept.into()), depth: all.depth + 1, ..all })
     }
 

@@ -19,15 +19,15 @@ impl Packing {
         let Self { base, size, position } = *self;
         ensure!(
             (0..=size).contains(&position),
-            MPI_ERR_ARG,
+            Argument,
             "position {position} is outside {size} bytes"
         );
         ensure!(
             bytes as i64 <= size - position,
-            MPI_ERR_TRUNCATE,
+            Truncate,
             "{bytes} bytes do not fit at position {position} of {size}: MPI_Pack_size tells what is needed"
         );
-        ensure!(bytes == 0 || !base.is_near_null(), MPI_ERR_BUFFER, "the packed buffer is null");
+        ensure!(bytes == 0 || !base.is_near_null(), Buffer, "the packed buffer is null");
         Ok((base.offset(position), position + bytes as i64))
     }
 }
@@ -35,7 +35,7 @@ impl Packing {
 fn check_name(representation: &[u8]) -> Result {
     ensure!(
         representation == external32::NAME,
-        MPI_ERR_UNSUPPORTED_DATAREP,
+        UnsupportedRepresentation,
         "the representation must be external32"
     );
     Ok(())

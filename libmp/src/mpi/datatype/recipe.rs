@@ -5,11 +5,32 @@ use std::rc::Rc;
 use super::element::{Element, Precision};
 use super::layout::{Block, Layout, within_reach};
 use super::{Datatype, arrays};
-use crate::abi::arguments::{List, Numbers};
-use crate::abi::mpich::*;
+use crate::mpi::datatype::arrays::{Distribution, Order};
 use crate::mpi::error::{Result, count};
-use crate::mpi::handle::{Entry, Handle, Shared};
+use crate::mpi::numbers::Numbers;
+use crate::mpi::object::{Entry, Ids, Shared};
 use crate::mpi::state::Mpi;
+
+/// Which function made a datatype.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Combiner {
+    Named,
+    Dup,
+    Contiguous,
+    Vector,
+    Hvector,
+    Indexed,
+    Hindexed,
+    IndexedBlock,
+    HindexedBlock,
+    Struct,
+    Subarray,
+    Darray,
+    F90Real,
+    F90Complex,
+    F90Integer,
+    Resized,
+}
 
 /// Which of the arrays of `MPI_Type_get_contents` an argument is told in.
 #[derive(Clone, Copy, PartialEq)]
@@ -21,11 +42,14 @@ enum Slot {
 
 #[derive(Clone)]
 pub struct Recipe {
-    combiner: i32,
-    /// It came through a `_c` function.
+    combiner: Combiner,
+    /// Whether the recipe came through a `_c` function.
     is_large: bool,
-    /// In the order of the call.
+    /// As the program gave them, in the order of the call.
     arguments: Vec<(Slot, Rc<[i64]>)>,
+    /// What the arguments of an array's constructor mean. `None` for a number that means nothing.
+    order: Option<Order>,
+    distributions: Vec<Option<Distribution>>,
     types: Vec<Shared<Datatype>>,
     depth: usize,
 }
@@ -34,8 +58,13 @@ pub struct Recipe {
 const DEPTH: usize = 1000;
 
 impl Recipe {
-    pub fn new(combiner: i32, is_large: bool) -> Self {
-        Self { combiner, is_large, arguments: Vec::new(), types: Vec::new(), depth: 0 }
+    pub fn new(combiner: Combiner, is_large: bool) -> Self {
+        let (arguments, order, distributions, types, depth) = Default::default();
+        Self { combiner, is_large, arguments, order, distributions, types, depth }
+    }
+
+    pub fn arranged(self, order: Option<Order>, distributions: Vec<Option<Distribution>>) -> Self {
+        Self { order, distributions, ..self }
     }
 
     fn with(mut self, slot: Slot, may_be_large: bool, values: impl Into<Rc<[i64]>>) -> Self {
@@ -60,7 +89,7 @@ impl Recipe {
         self.types = types.into();
         let depths = self.types.iter().filter_map(|old| Some(old.recipe.as_ref()?.depth));
         self.depth = 1 + depths.max().unwrap_or(0);
-        ensure!(self.depth <= DEPTH, MPI_ERR_TYPE, "datatypes may be nested {DEPTH} deep at most");
+        ensure!(self.depth <= DEPTH, Datatype, "datatypes may be nested {DEPTH} deep at most");
         let olds: Vec<_> = self.types.iter().map(|old| old.layout.clone()).collect();
         let layout = self.layout(&olds)?.into();
         let is_committed = self.is_fortran_kind().into();
@@ -68,10 +97,7 @@ impl Recipe {
     }
 
     pub fn is_fortran_kind(&self) -> bool {
-        matches!(
-            self.combiner,
-            MPI_COMBINER_F90_INTEGER | MPI_COMBINER_F90_REAL | MPI_COMBINER_F90_COMPLEX
-        )
+        matches!(self.combiner, Combiner::F90Integer | Combiner::F90Real | Combiner::F90Complex)
     }
 
     fn layout(&self, olds: &[Rc<Layout>]) -> Result<Layout> {
@@ -81,26 +107,28 @@ impl Recipe {
         };
         // In extents of the old type, unless the constructor takes bytes.
         let scaled = |distance: i64| match self.combiner {
-            MPI_COMBINER_VECTOR | MPI_COMBINER_INDEXED | MPI_COMBINER_INDEXED_BLOCK => {
+            Combiner::Vector | Combiner::Indexed | Combiner::IndexedBlock => {
                 within_reach(i128::from(distance) * i128::from(olds[0].extent()))
             }
             _ => within_reach(distance.into()),
         };
         match (self.combiner, &arguments[..]) {
-            (MPI_COMBINER_DUP, &[]) => Ok((*olds[0]).clone()),
-            (MPI_COMBINER_RESIZED, &[&[lower, extent]]) => olds[0].resized(lower, extent),
-            (MPI_COMBINER_CONTIGUOUS, &[&[length]]) => {
-                Layout::blocks([block(0, length, &olds[0])?])
-            }
-            (MPI_COMBINER_VECTOR | MPI_COMBINER_HVECTOR, &[&[times, length], &[stride]]) => {
+            (Combiner::Dup, &[]) => Ok((*olds[0]).clone()),
+            (Combiner::Resized, &[&[lower, extent]]) => olds[0].resized(lower, extent),
+            (Combiner::Contiguous, &[&[length]]) => Layout::blocks([block(0, length, &olds[0])?]),
+            (Combiner::Vector | Combiner::Hvector, &[&[times, length], &[stride]]) => {
                 Layout::repeated(count(times)?, scaled(stride)?, block(0, length, &olds[0])?)
             }
-            (MPI_COMBINER_SUBARRAY, &[_, sizes, subsizes, starts, &[order]]) => {
-                arrays::subarray(sizes, subsizes, starts, order, &olds[0])
+            (Combiner::Subarray, &[_, sizes, subsizes, starts, _]) => {
+                arrays::subarray(sizes, subsizes, starts, self.order, &olds[0])
             }
-            (MPI_COMBINER_DARRAY, &[&[ranks, rank, _], sizes, ways, blocks, grid, &[order]]) => {
-                arrays::distributed((ranks, rank), [sizes, ways, blocks, grid], order, &olds[0])
-            }
+            (Combiner::Darray, &[&[ranks, rank, _], sizes, _, _, grid, _]) => arrays::distributed(
+                (ranks, rank),
+                [sizes, grid],
+                &self.distributions,
+                self.order,
+                &olds[0],
+            ),
             (_, &[numbers]) if self.is_fortran_kind() => {
                 Ok(Layout::of(self.fortran_element(numbers)?, Element::size))
             }
@@ -110,9 +138,9 @@ impl Recipe {
                     displacements.iter().zip(lengths.iter().cycle()).zip(olds.iter().cycle());
                 let blocks = parts.map(|((&at, &length), old)| block(scaled(at)?, length, old));
                 let layout = Layout::blocks(blocks.collect::<Result<Vec<_>>>()?)?;
-                Ok(if self.combiner == MPI_COMBINER_STRUCT { layout.aligned() } else { layout })
+                Ok(if self.combiner == Combiner::Struct { layout.aligned() } else { layout })
             }
-            _ => fail!(MPI_ERR_INTERN, "combiner {} has the wrong arguments", self.combiner),
+            _ => fail!(Internal, "combiner {:?} has the wrong arguments", self.combiner),
         }
     }
 
@@ -128,12 +156,12 @@ impl Recipe {
                 .into_iter()
                 .find(|(digits, range, _)| numbers[0] <= *digits && numbers[1] <= *range)
                 .map(|(.., precision)| match self.combiner {
-                    MPI_COMBINER_F90_REAL => Element::Real(precision),
+                    Combiner::F90Real => Element::Real(precision),
                     _ => Element::Complex(precision),
                 }),
         };
         let Some(element) = found else {
-            fail!(MPI_ERR_ARG, "Fortran has no kind as wide as {numbers:?}")
+            fail!(Argument, "Fortran has no kind as wide as {numbers:?}")
         };
         Ok(element)
     }
@@ -169,19 +197,19 @@ pub fn rebuilt(
 pub fn contiguous(is_large: bool, length: i64, old: Shared<Datatype>) -> Result<Shared<Datatype>> {
     let most = i64::from(i32::MAX);
     if length <= most || length / most > most {
-        return Recipe::new(MPI_COMBINER_CONTIGUOUS, is_large).counts([length]).of([old]);
+        return Recipe::new(Combiner::Contiguous, is_large).counts([length]).of([old]);
     }
     let (times, rest) = (length / most, length % most);
-    let bulk = Recipe::new(MPI_COMBINER_VECTOR, false)
+    let bulk = Recipe::new(Combiner::Vector, false)
         .counts([times, most])
         .counts([most])
         .of([old.clone()])?;
     let bulk_bytes = within_reach(i128::from(times * most) * i128::from(old.layout.extent()))?;
-    let parts = Recipe::new(MPI_COMBINER_STRUCT, false).counts([2]).counts([1, 1]);
+    let parts = Recipe::new(Combiner::Struct, false).counts([2]).counts([1, 1]);
     parts.addresses([0, bulk_bytes]).of([bulk, contiguous(false, rest, old)?])
 }
 
-pub fn fortran_kind(mpi: Mpi, combiner: i32, numbers: &[i32]) -> Result<Shared<Datatype>> {
+pub fn fortran_kind(mpi: Mpi, combiner: Combiner, numbers: &[i32]) -> Result<Shared<Datatype>> {
     let numbers: Vec<i64> = numbers.iter().map(|&number| number.into()).collect();
     let mut kinds = mpi.fortran_kinds.borrow_mut();
     let is_it =
@@ -201,16 +229,19 @@ fn recipe_for(datatype: &Datatype, is_large: bool) -> Result<Option<&Recipe>> {
     let recipe = datatype.recipe.as_ref();
     ensure!(
         is_large || recipe.is_none_or(|recipe| !recipe.is_large),
-        MPI_ERR_TYPE,
+        Datatype,
         "the datatype was made with large counts: ask with the function that ends in _c"
     );
     Ok(recipe)
 }
 
 /// How many integers, addresses, large counts and datatypes there are, and the combiner.
-pub fn envelope(datatype: &Datatype, is_large: bool) -> Result<(usize, usize, usize, usize, i32)> {
+pub fn envelope(
+    datatype: &Datatype,
+    is_large: bool,
+) -> Result<(usize, usize, usize, usize, Combiner)> {
     let Some(recipe) = recipe_for(datatype, is_large)? else {
-        return Ok((0, 0, 0, 0, MPI_COMBINER_NAMED));
+        return Ok((0, 0, 0, 0, Combiner::Named));
     };
     let [integers, addresses, counts] = SLOTS.map(|slot| recipe.told_in(slot).len());
     Ok((integers, addresses, counts, recipe.types.len(), recipe.combiner))
@@ -221,21 +252,21 @@ pub fn contents(
     mpi: Mpi,
     datatype: &Datatype,
     numbers: &[(Numbers, i64)],
-    (types, room): (List<Handle<Datatype>>, i64),
+    (types, room): (impl Ids<Datatype>, i64),
 ) -> Result {
     let Some(recipe) = recipe_for(datatype, numbers.len() == SLOTS.len())? else {
-        fail!(MPI_ERR_TYPE, "a named datatype has no contents")
+        fail!(Datatype, "a named datatype has no contents")
     };
     let too_small = "an array is too small: MPI_Type_get_envelope tells the sizes";
-    ensure!(recipe.types.len() as i64 <= room, MPI_ERR_ARG, "{too_small}");
+    ensure!(recipe.types.len() as i64 <= room, Argument, "{too_small}");
     for (&(array, room), slot) in numbers.iter().zip(SLOTS) {
         let values = recipe.told_in(slot);
-        ensure!(values.len() as i64 <= room, MPI_ERR_ARG, "{too_small}");
+        ensure!(values.len() as i64 <= room, Argument, "{too_small}");
         array.write(values)?;
     }
     recipe
         .types
         .iter()
         .enumerate()
-        .try_for_each(|(place, old)| types.set(place, mpi.datatypes.share(old)?))
+        .try_for_each(|(place, old)| types.set_id(place, mpi.datatypes.share(old)?))
 }

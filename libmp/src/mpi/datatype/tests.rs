@@ -5,10 +5,12 @@ use std::rc::Rc;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::arrays::{self, Distribution, Order};
 use super::element::{Element, Precision};
+use super::external32;
 use super::layout::{Block, Layout};
-use super::{arrays, external32};
-use crate::abi::mpich::*;
+use super::named::NAMED;
+use crate::mpi::error::Class;
 
 /// A layout, and the displacement of each byte of its message.
 #[derive(Clone)]
@@ -91,10 +93,10 @@ proptest! {
 
     #[test]
     fn the_ranks_of_a_distributed_array_share_it_out_in_blocks(size in 1..30i64, block in 1..8i64, side in 1..5i64) {
-        let (cyclic, order) = ([MPI_DISTRIBUTE_CYCLIC.into()], MPI_ORDER_C.into());
+        let (cyclic, order) = ([Some(Distribution::Cyclic(Some(block)))], Some(Order::C));
         for rank in 0..side {
-            let share = [&[size][..], &cyclic, &[block], &[side]];
-            let layout = arrays::distributed((side, rank), share, order, &basic(Element::Byte)).unwrap();
+
+            let layout = arrays::distributed((side, rank), [&[size], &[side]], &cyclic, order, &basic(Element::Byte)).unwrap();
             let expected: Vec<i64> = (0..size).filter(|index| index / block % side == rank).collect();
             prop_assert_eq!((displacements(&layout, 0..layout.size), layout.extent()), (expected, size));
         }
@@ -103,7 +105,7 @@ proptest! {
 
 #[test]
 fn padding_never_travels_wherever_a_piece_begins() {
-    for &(name, _, element) in DATATYPES.iter().filter(|(.., element)| element.has_padding()) {
+    for &(name, element) in NAMED.iter().filter(|(.., element)| element.has_padding()) {
         let layout = basic(element);
         let mut whole = vec![1; 3 * layout.size];
         layout.clear_padding(0, &mut whole);
@@ -132,5 +134,5 @@ fn external32_has_the_standards_bytes() {
     let (extended, quadruple) = (0xbfff_c000u128 << 48, 0xbfff_8000u128 << 96);
     converts(Element::Real(Precision::Extended), &extended.to_le_bytes(), &quadruple.to_be_bytes());
     let too_large = external32::encode(&basic(Element::Long), &(1i64 << 40).to_le_bytes());
-    assert_eq!(too_large.unwrap_err().code, MPI_ERR_CONVERSION);
+    assert_eq!(too_large.unwrap_err().code, Class::Conversion.into());
 }

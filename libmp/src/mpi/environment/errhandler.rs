@@ -1,41 +1,52 @@
 //! Error handlers, and raising an error on one.
 
-use crate::abi::callbacks::UserHandler;
-use crate::abi::mpich::*;
-use crate::mpi::error::{Error, Result};
-use crate::mpi::handle::{Entry, Handle, Kind, Object, Shared, kind};
-use crate::mpi::runtime;
+use std::any::Any;
+
+use crate::mpi::error::{Code, Error, Result};
+use crate::mpi::object::{Entry, Id, Kind, Object, Place, Shared, kind};
 use crate::mpi::state::Mpi;
+
+/// A handler of the program's. `owner` is the object that the error is raised on.
+pub trait HandlerFunction: Any {
+    fn call(&self, mpi: Mpi, owner: Place, code: Code);
+}
 
 pub enum Errhandler {
     Fatal,
     Return,
-    /// With the C type of what it is for.
-    User(UserHandler, &'static str),
+    /// With the C type of the objects that the function is for.
+    User(Box<dyn HandlerFunction>, &'static str),
 }
 
-kind!(Errhandler: i32 = "MPI_Errhandler", MPI_ERRHANDLER_NULL, 0x9400_0000, MPI_ERR_ARG, errhandlers);
+kind!(Errhandler = "MPI_Errhandler", Argument, errhandlers);
+
+impl Id<Errhandler> {
+    pub const FATAL: Self = Self::predefined(0);
+    pub const ABORT: Self = Self::predefined(1);
+    pub const RETURN: Self = Self::predefined(2);
+    /// The handler of the C++ bindings, which throw when a code comes back.
+    pub const THROW: Self = Self::predefined(3);
+}
 
 pub fn predefine(mpi: Mpi) {
-    // MPICH's C++ library throws when a code comes back.
     for (handle, errhandler) in [
-        (MPI_ERRORS_ARE_FATAL, Errhandler::Fatal),
-        (MPI_ERRORS_ABORT, Errhandler::Fatal),
-        (MPI_ERRORS_RETURN, Errhandler::Return),
-        (MPIR_ERRORS_THROW_EXCEPTIONS, Errhandler::Return),
+        (Id::FATAL, Errhandler::Fatal),
+        (Id::ABORT, Errhandler::Fatal),
+        (Id::RETURN, Errhandler::Return),
+        (Id::THROW, Errhandler::Return),
     ] {
         mpi.errhandlers.predefine(handle, "", errhandler);
     }
-    mpi.file_errhandler.replace(Some(mpi.errhandlers.predefined(MPI_ERRORS_RETURN)));
+    mpi.file_errhandler.replace(Some(mpi.errhandlers.predefined(Id::RETURN)));
 }
 
-pub fn create<T: Kind>(function: UserHandler) -> Shared<Errhandler> {
-    Entry::new(Errhandler::User(function, T::C_TYPE))
+pub fn create<T: Kind>(function: impl HandlerFunction) -> Shared<Errhandler> {
+    Entry::new(Errhandler::User(Box::new(function), T::C_TYPE))
 }
 
 pub fn check_suits<T: Kind>(errhandler: Shared<Errhandler>) -> Result<Option<Shared<Errhandler>>> {
     if let Errhandler::User(_, owner) = **errhandler {
-        ensure!(owner == T::C_TYPE, MPI_ERR_ARG, "the error handler was made for an {owner}");
+        ensure!(owner == T::C_TYPE, Argument, "the error handler was made for an {owner}");
     }
     Ok(Some(errhandler))
 }
@@ -46,33 +57,25 @@ pub fn set<T: Object>(entry: &Entry<T>, errhandler: Shared<Errhandler>) -> Resul
 }
 
 pub fn get<T: Object>(mpi: Mpi, entry: &Entry<T>) -> Shared<Errhandler> {
-    entry
-        .errhandler
-        .borrow()
-        .clone()
-        .unwrap_or_else(|| mpi.errhandlers.predefined(MPI_ERRORS_ARE_FATAL))
+    entry.errhandler.borrow().clone().unwrap_or_else(|| mpi.errhandlers.predefined(Id::FATAL))
 }
 
 /// The object that an error is raised on.
 #[derive(Clone)]
 pub struct Blame {
-    pub handle: i64,
+    pub owner: Place,
     /// `None` stands for `MPI_ERRORS_ARE_FATAL`.
     pub errhandler: Option<Shared<Errhandler>>,
 }
 
 impl Blame {
     pub fn of<T: Object>(entry: &Entry<T>) -> Option<Self> {
-        Some(Self {
-            handle: entry.handle.get().value(),
-            errhandler: entry.errhandler.borrow().clone(),
-        })
+        Some(Self { owner: entry.id.get().place, errhandler: entry.errhandler.borrow().clone() })
     }
 
-    /// For an error that concerns no object. MPI 3.1 names the world, and MPI 4 `MPI_COMM_SELF`.
+    /// The object for an error that concerns none. MPI 3.1 names the world, and MPI 4 `MPI_COMM_SELF`.
     fn by_default(mpi: Mpi) -> Option<Self> {
-        let candidates = [MPI_COMM_WORLD, MPI_COMM_SELF]
-            .map(|handle| mpi.communicators.get(Handle::new(handle)));
+        let candidates = [Id::WORLD, Id::SELF].map(|handle| mpi.communicators.get(handle));
         candidates
             .iter()
             .flatten()
@@ -81,27 +84,13 @@ impl Blame {
     }
 }
 
-/// Returns the code for the caller, unless the job ends.
+/// Gives the error to its handler. Returns false if the error is fatal.
 #[cold]
-pub fn raise(mpi: Mpi, function: &str, blame: Option<Blame>, mut error: Error) -> i32 {
-    let blame = error.blame.take().map(|blame| *blame).or(blame).or_else(|| Blame::by_default(mpi));
-    let (handle, errhandler) = blame.map_or((0, None), |blame| (blame.handle, blame.errhandler));
-    mpi.codes.borrow_mut().remember(function, &error);
-    match errhandler.as_ref().map(|errhandler| &***errhandler) {
-        None | Some(Errhandler::Fatal) => runtime::die(function, &error),
-        Some(Errhandler::Return) => {}
-        Some(Errhandler::User(handler, owner)) => handler.call(mpi, owner, handle, error.code),
+pub fn handle(mpi: Mpi, blame: Option<Blame>, error: &Error) -> bool {
+    let blame = error.blame.as_deref().cloned().or(blame).or_else(|| Blame::by_default(mpi));
+    let Some(Blame { owner, errhandler: Some(errhandler) }) = blame else { return false };
+    if let Errhandler::User(function, _) = &**errhandler {
+        function.call(mpi, owner, error.code);
     }
-    error.code
-}
-
-/// The program raises an error itself.
-pub fn call(mpi: Mpi, function: &str, blame: Option<Blame>, code: i32) {
-    let cause = mpi.codes.borrow().meaning(code).unwrap_or_default();
-    raise(
-        mpi,
-        function,
-        blame,
-        Error::new(code, format!("the program raised code {code}: {}", cause.escape_ascii())),
-    );
+    !matches!(**errhandler, Errhandler::Fatal)
 }

@@ -1,39 +1,41 @@
 //! Starting and ending MPI, and asking about the library and the host.
 
-pub mod codes;
 pub mod errhandler;
 
-use std::sync::atomic::AtomicI32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::OnceLock;
 
-use crate::abi::mpich::*;
-use crate::mpi::attribute;
 use crate::mpi::collective::moving;
 use crate::mpi::error::Result;
 use crate::mpi::info::Info;
-use crate::mpi::runtime;
+use crate::mpi::object::Id;
 use crate::mpi::state::Mpi;
+use crate::mpi::{attribute, runtime};
+use crate::sys::memory::{self, Address};
 use crate::sys::system;
 
-pub const LIBRARY_VERSION: &str =
-    concat!("cmde ", env!("CARGO_PKG_VERSION"), ", with the binary interface of MPICH");
+/// Calls that race from two threads could not be replayed, so no level allows that.
+#[derive(Clone, Copy)]
+pub enum ThreadLevel {
+    Single,
+    Funneled,
+    Serialized,
+}
 
-static THREAD_LEVEL: AtomicI32 = AtomicI32::new(MPI_THREAD_SINGLE);
+static THREAD_LEVEL: OnceLock<ThreadLevel> = OnceLock::new();
 
-/// Calls that race from two threads could not be replayed, so no more than one may be under way.
-pub fn initialize(mpi: Mpi, required: i32) -> Result<i32> {
+pub fn initialize(mpi: Mpi, level: ThreadLevel) -> Result {
     runtime::initialize(mpi)?;
     mpi.predefine();
-    THREAD_LEVEL.store(required.clamp(MPI_THREAD_SINGLE, MPI_THREAD_SERIALIZED), Relaxed);
-    mpi.infos.predefined(MPI_INFO_ENV).add_all(description(mpi))?;
-    Ok(thread_level())
+    THREAD_LEVEL.get_or_init(|| level);
+    mpi.infos.predefined(Id::ENVIRONMENT).add_all(description(mpi));
+    Ok(())
 }
 
-pub fn thread_level() -> i32 {
-    THREAD_LEVEL.load(Relaxed)
+pub fn thread_level() -> ThreadLevel {
+    THREAD_LEVEL.get().copied().unwrap_or(ThreadLevel::Single)
 }
 
-/// Says nothing of the host, which may change.
+/// The contents of `MPI_INFO_ENV`. They leave out the host, which may change.
 pub fn description(mpi: Mpi) -> Info {
     let ranks = mpi.session.borrow().as_ref().map(|session| session.mailbox.ranks());
     let level = ["SINGLE", "FUNNELED", "SERIALIZED"][thread_level() as usize];
@@ -42,8 +44,8 @@ pub fn description(mpi: Mpi) -> Info {
 }
 
 pub fn finalize(mpi: Mpi) -> Result {
-    for handle in [MPI_COMM_SELF, MPI_COMM_WORLD] {
-        attribute::delete_all(mpi, &mpi.communicators.predefined(handle))?;
+    for id in [Id::SELF, Id::WORLD] {
+        attribute::delete_all(mpi, &mpi.communicators.predefined(id))?;
     }
     // Keeps this rank answering until no other can be waiting for it.
     moving::barrier(mpi, &mpi.world())?.run(mpi)?;
@@ -56,4 +58,12 @@ pub fn processor_name(mpi: Mpi) -> Vec<u8> {
     let mut host = system::host_name();
     mpi.session().engine.journal.draw_random(&mut host);
     host.into_iter().take_while(|&byte| byte != 0).collect()
+}
+
+pub fn allocate(size: i64, is_zeroed: bool) -> Result<Address> {
+    ensure!(size >= 0, Argument, "the size is {size}, and must not be negative");
+    let Some(base) = memory::allocate(size as usize, is_zeroed) else {
+        fail!(NoMemory, "{size} bytes are not to be had")
+    };
+    Ok(base)
 }

@@ -5,13 +5,14 @@ use std::rc::Rc;
 use super::representation::Representation;
 use super::view::View;
 use super::{File, agree, by_first};
-use crate::abi::mpich::*;
 use crate::mpi::datatype::buffer::{Buffer, Given};
 use crate::mpi::datatype::layout::{Layout, within_reach};
 use crate::mpi::error::{Result, with_room};
+use crate::mpi::file::mode::Flag;
 use crate::mpi::one_sided::access::expect;
 use crate::mpi::one_sided::target::{self, ADVANCE, Command};
 use crate::mpi::progress;
+use crate::mpi::request::status::Status;
 use crate::mpi::session::{Destination, Payload};
 use crate::mpi::state::Mpi;
 
@@ -64,8 +65,8 @@ impl File {
         match direction {
             Direction::Write => self.check_writable()?,
             Direction::Read => ensure!(
-                self.mode & MPI_MODE_WRONLY == 0,
-                MPI_ERR_ACCESS,
+                !self.mode.has(Flag::WriteOnly),
+                Access,
                 "the file was opened with MPI_MODE_WRONLY"
             ),
         }
@@ -74,7 +75,7 @@ impl File {
         let bytes = within_reach(buffer.count as i128 * stored.size as i128)? as usize;
         ensure!(
             bytes.is_multiple_of(view.unit),
-            MPI_ERR_TYPE,
+            Datatype,
             "{bytes} bytes are no whole number of the view's elementary type"
         );
         Ok((buffer, stored))
@@ -121,7 +122,7 @@ impl File {
         if matches!(at, At::Own) {
             self.position.set(offset + (bytes / view.unit) as i64);
         }
-        Ok(Status::empty().with_count(done as u64, false))
+        Ok(Status { bytes: done as u64, ..Status::EMPTY })
     }
 
     /// The standard does not have a collective access wait for other ranks. MPICH's does, and programs
@@ -177,7 +178,7 @@ impl File {
     pub fn begin_split(&self, mpi: Mpi, direction: Direction, at: At, given: Given) -> Result {
         ensure!(
             self.split_status.get().is_none(),
-            MPI_ERR_IO,
+            Io,
             "a split collective is under way on this file: end it first"
         );
         self.split_status.set(Some(self.access_together(mpi, direction, at, given)?));
@@ -186,7 +187,7 @@ impl File {
 
     pub fn end_split(&self) -> Result<Status> {
         let Some(status) = self.split_status.take() else {
-            fail!(MPI_ERR_IO, "no split collective has begun on this file")
+            fail!(Io, "no split collective has begun on this file")
         };
         Ok(status)
     }

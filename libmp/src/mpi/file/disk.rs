@@ -17,8 +17,7 @@ use cmde_protocol::job::PRIVATE_DIRECTORY_VARIABLE;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::pass::Pass;
-use crate::abi::mpich::*;
-use crate::mpi::error::{Error, Result, zeroed};
+use crate::mpi::error::{Class, Error, Result, zeroed};
 use crate::mpi::state::Mpi;
 use crate::sys::system;
 
@@ -86,7 +85,7 @@ impl Disk {
                     };
                     ensure!(
                         !private.is_some_and(is_in),
-                        MPI_ERR_UNSUPPORTED_OPERATION,
+                        Unsupported,
                         "MPI-IO cannot write in a rank's private directory: submit the job with `--files shared`"
                     );
                 }
@@ -107,7 +106,7 @@ impl Disk {
                 })
             }
             Err(error) => {
-                fail!(MPI_ERR_BAD_FILE, "\"{}\" names no file: {error}", name.escape_ascii())
+                fail!(BadFile, "\"{}\" names no file: {error}", name.escape_ascii())
             }
         }
     }
@@ -115,18 +114,18 @@ impl Disk {
     pub fn error(&self, number: i32) -> Error {
         let error = io::Error::from_raw_os_error(number);
         let class = match error.kind() {
-            ErrorKind::NotFound => MPI_ERR_NO_SUCH_FILE,
-            ErrorKind::AlreadyExists => MPI_ERR_FILE_EXISTS,
-            ErrorKind::PermissionDenied => MPI_ERR_ACCESS,
-            ErrorKind::ReadOnlyFilesystem => MPI_ERR_READ_ONLY,
-            ErrorKind::StorageFull => MPI_ERR_NO_SPACE,
-            ErrorKind::QuotaExceeded => MPI_ERR_QUOTA,
-            ErrorKind::ResourceBusy | ErrorKind::ExecutableFileBusy => MPI_ERR_FILE_IN_USE,
+            ErrorKind::NotFound => Class::NoSuchFile,
+            ErrorKind::AlreadyExists => Class::FileExists,
+            ErrorKind::PermissionDenied => Class::Access,
+            ErrorKind::ReadOnlyFilesystem => Class::ReadOnly,
+            ErrorKind::StorageFull => Class::NoSpace,
+            ErrorKind::QuotaExceeded => Class::Quota,
+            ErrorKind::ResourceBusy | ErrorKind::ExecutableFileBusy => Class::FileInUse,
             ErrorKind::InvalidFilename | ErrorKind::IsADirectory | ErrorKind::NotADirectory => {
-                MPI_ERR_BAD_FILE
+                Class::BadFile
             }
-            ErrorKind::OutOfMemory => MPI_ERR_NO_MEM,
-            _ => MPI_ERR_IO,
+            ErrorKind::OutOfMemory => Class::NoMemory,
+            _ => Class::Io,
         };
         Error::new(class, format!("{}: {error}", self.path.display()))
     }
@@ -187,7 +186,7 @@ impl Disk {
         match outcome.pop() {
             Some(REPLACED) => {
                 fail!(
-                    MPI_ERR_IO,
+                    Io,
                     "{} has been removed or renamed while it is open: close it first",
                     self.path.display()
                 )

@@ -3,6 +3,7 @@
 
 pub mod access;
 mod disk;
+pub mod mode;
 mod pass;
 pub mod representation;
 mod view;
@@ -13,76 +14,75 @@ use std::rc::Rc;
 use disk::Disk;
 use view::View;
 
-use crate::abi::mpich::*;
 use crate::mpi::communicator::{Communicator, founding};
 use crate::mpi::datatype::Datatype;
 use crate::mpi::environment::errhandler::{self, Blame, Errhandler};
-use crate::mpi::error::{Error, Result};
-use crate::mpi::handle::{Entry, Handle, Shared, kind};
+use crate::mpi::error::{Class, Code, Error, Result};
+use crate::mpi::file::mode::{Flag, Mode};
 use crate::mpi::info::Info;
+use crate::mpi::object::{Entry, Id, Place, Shared, kind};
 use crate::mpi::one_sided::target::{self, Exposure};
 use crate::mpi::progress::{self, run};
+use crate::mpi::request::status::Status;
 use crate::mpi::state::Mpi;
 
 pub struct File {
     pub communicator: Shared<Communicator>,
     disk: Disk,
-    pub mode: i32,
+    pub mode: Mode,
     view: RefCell<Rc<View>>,
-    /// In elementary types, as the shared pointer is.
+    /// This rank's own pointer, in elementary types as the shared pointer is.
     position: Cell<i64>,
     /// Its counter at rank 0 is the shared pointer.
     shared: Rc<Exposure>,
     pub is_atomic: Cell<bool>,
-    /// That of a split collective, between its two calls.
+    /// The status of a split collective, between its two calls.
     split_status: Cell<Option<Status>>,
     pub hints: Info,
 }
 
-kind!(File: i64 = "MPI_File", MPI_FILE_NULL, 0x7000_0000, MPI_ERR_FILE, files);
+kind!(File = "MPI_File", File, files);
 
-/// For the errors of calls that have no open file.
+/// What the errors of calls that have no open file are raised on.
 pub fn blame_null(mpi: Mpi) -> Option<Blame> {
-    Some(Blame { handle: MPI_FILE_NULL.into(), errhandler: mpi.file_errhandler.borrow().clone() })
+    Some(Blame { owner: Place::Null, errhandler: mpi.file_errhandler.borrow().clone() })
 }
 
-pub fn set_errhandler(mpi: Mpi, handle: Handle<File>, errhandler: Shared<Errhandler>) -> Result {
-    if !handle.is_null() {
-        return errhandler::set(&*mpi.get(handle)?, errhandler);
+pub fn set_errhandler(mpi: Mpi, id: Id<File>, errhandler: Shared<Errhandler>) -> Result {
+    if !id.is_null() {
+        return errhandler::set(&*mpi.get(id)?, errhandler);
     }
     mpi.file_errhandler.replace(errhandler::check_suits::<File>(errhandler)?);
     Ok(())
 }
 
-pub fn get_errhandler(mpi: Mpi, handle: Handle<File>) -> Result<Option<Shared<Errhandler>>> {
-    Ok(if handle.is_null() {
+pub fn get_errhandler(mpi: Mpi, id: Id<File>) -> Result<Option<Shared<Errhandler>>> {
+    Ok(if id.is_null() {
         mpi.file_errhandler.borrow().clone()
     } else {
-        Some(errhandler::get(mpi, &*mpi.get(handle)?))
+        Some(errhandler::get(mpi, &*mpi.get(id)?))
     })
 }
 
-fn check_mode(mode: i32) -> Result {
-    let has = |flags| mode & flags != 0;
-    ensure!(
-        (0..2 * MPI_MODE_SEQUENTIAL).contains(&mode)
-            && (mode & (MPI_MODE_RDONLY | MPI_MODE_WRONLY | MPI_MODE_RDWR)).count_ones() == 1
-            && !(has(MPI_MODE_RDONLY) && has(MPI_MODE_CREATE | MPI_MODE_EXCL))
-            && !(has(MPI_MODE_RDWR) && has(MPI_MODE_SEQUENTIAL)),
-        MPI_ERR_AMODE,
-        "the mode needs one of RDONLY, WRONLY and RDWR; RDONLY cannot create, and RDWR cannot be SEQUENTIAL"
-    );
-    Ok(())
+pub enum Whence {
+    Start,
+    Current,
+    End,
 }
 
 /// A barrier, after which every rank fails if one has. Each gives a number, and gets all.
 fn agree(mpi: Mpi, communicator: &Communicator, own: Result<i64>) -> Result<Vec<i64>> {
-    let offer = own.as_ref().map_or_else(|error| [error.code.into(), 0], |&value| [0, value]);
+    let class =
+        |error: &Error| if let Code::Class(class) = error.code { class } else { Class::Unknown };
+    let offer = own.as_ref().map_or_else(|error| [class(error) as i64, 0], |&value| [0, value]);
     let all = run(mpi, communicator.team(mpi).gather_values(offer))?;
     own?;
     match all.iter().position(|[code, _]| *code != 0) {
         Some(rank) => Err(Error::new(
-            all[rank][0] as i32,
+            *Class::ALL
+                .iter()
+                .find(|&&class| class as i64 == all[rank][0])
+                .unwrap_or(&Class::Unknown),
             format!("it failed at rank {rank}, which must see the same file"),
         )),
         None => Ok(all.into_iter().map(|[_, value]| value).collect()),
@@ -96,11 +96,7 @@ fn agree_on_same(
     what: &str,
 ) -> Result<i64> {
     let all = agree(mpi, communicator, own)?;
-    ensure!(
-        all.iter().all(|value| *value == all[0]),
-        MPI_ERR_NOT_SAME,
-        "the ranks give different {what}"
-    );
+    ensure!(all.iter().all(|value| *value == all[0]), NotSame, "the ranks give different {what}");
     Ok(all[0])
 }
 
@@ -117,26 +113,23 @@ pub fn open(
     mpi: Mpi,
     parent: &Shared<Communicator>,
     name: &[u8],
-    mode: i32,
+    mode: Option<Mode>,
     hints: Info,
 ) -> Result<Shared<File>> {
     parent.check_intra()?;
-    let (communicator, has) = (founding::private_copy(mpi, parent)?, |flags| mode & flags != 0);
-    let disk = check_mode(mode).and_then(|()| Disk::new(mpi, name, !has(MPI_MODE_RDONLY)));
-    agree_on_same(
-        mpi,
-        &communicator,
-        disk.as_ref().map(|_| mode.into()).map_err(Error::clone),
-        "modes",
-    )?;
-    let disk = disk?;
-    if has(MPI_MODE_CREATE) {
-        by_first(mpi, &communicator, || disk.create(has(MPI_MODE_EXCL)).map(|()| 0))?;
+    let communicator = founding::private_copy(mpi, parent)?;
+    let checked = Mode::check(mode)
+        .and_then(|mode| Ok((mode, Disk::new(mpi, name, !mode.has(Flag::ReadOnly))?)));
+    let bits = checked.as_ref().map(|(mode, _)| mode.bits()).map_err(Error::clone);
+    agree_on_same(mpi, &communicator, bits, "modes")?;
+    let (mode, disk) = checked?;
+    if mode.has(Flag::Create) {
+        by_first(mpi, &communicator, || disk.create(mode.has(Flag::Exclusive)).map(|()| 0))?;
     }
-    let size = disk.begin(!has(MPI_MODE_WRONLY), !has(MPI_MODE_RDONLY));
+    let size = disk.begin(!mode.has(Flag::WriteOnly), !mode.has(Flag::ReadOnly));
     let size = agree(mpi, &communicator, size.map(|size| size as i64))?[0];
     let (start, shared) =
-        (if has(MPI_MODE_APPEND) { size } else { 0 }, Rc::new(Exposure::default()));
+        (if mode.has(Flag::Append) { size } else { 0 }, Rc::new(Exposure::default()));
     shared.counter.set(start);
     if communicator.rank == 0 && communicator.size() > 1 {
         target::expose(mpi, communicator.number.get(), Some(shared.clone()));
@@ -157,14 +150,14 @@ pub fn open(
     Ok(file)
 }
 
-pub fn close(mpi: Mpi, handle: Handle<File>) -> Result<Handle<File>> {
-    let file = mpi.get(handle)?;
+pub fn close(mpi: Mpi, id: Id<File>) -> Result<Id<File>> {
+    let file = mpi.get(id)?;
     agree(mpi, &file.communicator, Ok(0))?;
     target::expose(mpi, file.communicator.number.get(), None);
-    if file.mode & MPI_MODE_DELETE_ON_CLOSE != 0 {
+    if file.mode.has(Flag::DeleteOnClose) {
         by_first(mpi, &file.communicator, || file.disk.delete().map(|()| 0))?;
     }
-    mpi.files.free(handle)
+    mpi.files.free(id)
 }
 
 pub fn delete(mpi: Mpi, name: &[u8]) -> Result {
@@ -178,8 +171,8 @@ impl File {
 
     fn check_writable(&self) -> Result {
         ensure!(
-            self.mode & MPI_MODE_RDONLY == 0,
-            MPI_ERR_READ_ONLY,
+            !self.mode.has(Flag::ReadOnly),
+            ReadOnly,
             "the file was opened with MPI_MODE_RDONLY"
         );
         Ok(())
@@ -187,8 +180,8 @@ impl File {
 
     fn check_seekable(&self) -> Result {
         ensure!(
-            self.mode & MPI_MODE_SEQUENTIAL == 0,
-            MPI_ERR_UNSUPPORTED_OPERATION,
+            !self.mode.has(Flag::Sequential),
+            Unsupported,
             "the file was opened with MPI_MODE_SEQUENTIAL"
         );
         Ok(())
@@ -202,13 +195,13 @@ impl File {
     pub fn resize(&self, mpi: Mpi, size: i64, may_shrink: bool) -> Result {
         self.check_writable()?;
         agree_on_same(mpi, &self.communicator, Ok(size), "sizes")?;
-        ensure!(size >= 0, MPI_ERR_ARG, "the size is {size}, and must not be negative");
+        ensure!(size >= 0, Argument, "the size is {size}, and must not be negative");
         by_first(mpi, &self.communicator, || self.disk.resize(size as u64, may_shrink).map(|()| 0))
             .map(drop)
     }
 
     pub fn sync(&self) -> Result {
-        if self.mode & MPI_MODE_RDONLY == 0 { self.disk.sync() } else { Ok(()) }
+        if !self.mode.has(Flag::ReadOnly) { self.disk.sync() } else { Ok(()) }
     }
 
     pub fn set_atomicity(&self, mpi: Mpi, is_atomic: bool) -> Result {
@@ -217,10 +210,11 @@ impl File {
         Ok(())
     }
 
+    /// With `is_at_current`, the view of a sequential file begins at the shared pointer.
     pub fn set_view(
         &self,
         mpi: Mpi,
-        mut displacement: i64,
+        (mut displacement, is_at_current): (i64, bool),
         types: [Shared<Datatype>; 2],
         representation: Vec<u8>,
     ) -> Result {
@@ -229,20 +223,16 @@ impl File {
             current = position;
             Ok(0)
         })?;
-        if self.mode & MPI_MODE_SEQUENTIAL != 0 {
+        if self.mode.has(Flag::Sequential) {
             let current = by_first(mpi, &self.communicator, || self.view().byte_offset(current))?;
-            displacement = if displacement == MPI_DISPLACEMENT_CURRENT.into() {
-                current
-            } else {
-                displacement
-            };
+            displacement = if is_at_current { current } else { displacement };
         }
         self.view.replace(View::new(mpi, displacement, types, representation)?.into());
         self.position.set(0);
         Ok(())
     }
 
-    /// Collective. `own` must be the same at every rank.
+    /// Moves the shared pointer, collectively. `own` must be the same at every rank.
     fn move_shared(
         &self,
         mpi: Mpi,
@@ -257,23 +247,23 @@ impl File {
         .map(drop)
     }
 
-    fn sought(&self, current: i64, offset: i64, whence: i32) -> Result<i64> {
+    fn sought(&self, current: i64, offset: i64, whence: Option<Whence>) -> Result<i64> {
         let origin = match whence {
-            MPI_SEEK_SET => 0,
-            MPI_SEEK_CUR => current,
-            MPI_SEEK_END => self.view().end(self.disk.size()?),
-            _ => fail!(MPI_ERR_ARG, "a seek is from MPI_SEEK_SET, MPI_SEEK_CUR or MPI_SEEK_END"),
+            Some(Whence::Start) => 0,
+            Some(Whence::Current) => current,
+            Some(Whence::End) => self.view().end(self.disk.size()?),
+            None => fail!(Argument, "a seek is from MPI_SEEK_SET, MPI_SEEK_CUR or MPI_SEEK_END"),
         };
         let position = origin.saturating_add(offset);
         self.view().stretch(position, 0).map(|_| position)
     }
 
-    pub fn seek(&self, offset: i64, whence: i32) -> Result {
+    pub fn seek(&self, offset: i64, whence: Option<Whence>) -> Result {
         self.position.set(self.sought(self.position()?, offset, whence)?);
         Ok(())
     }
 
-    pub fn seek_shared(&self, mpi: Mpi, offset: i64, whence: i32) -> Result {
+    pub fn seek_shared(&self, mpi: Mpi, offset: i64, whence: Option<Whence>) -> Result {
         self.check_seekable()?;
         self.move_shared(mpi, Ok(offset), |current| self.sought(current, offset, whence))
     }

@@ -3,25 +3,40 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use crate::abi::callbacks::Conversions;
-use crate::abi::mpich::*;
 use crate::mpi::datatype::buffer::Buffer;
 use crate::mpi::datatype::element::Element;
 use crate::mpi::datatype::layout::{Layout, within_reach};
 use crate::mpi::datatype::{Datatype, external32, recipe};
 use crate::mpi::error::{Result, zeroed};
-use crate::mpi::handle::{Handle, Shared};
+use crate::mpi::object::{Id, Shared};
 use crate::mpi::state::Mpi;
+use crate::sys::memory::Address;
+
+/// The program's functions for one representation.
+pub trait Conversions {
+    /// Whether there is a function for this direction.
+    fn converts(&self, writes: bool) -> bool;
+    /// Converts `items` between the program's `buffer` and the file's bytes in `stored`.
+    fn convert(
+        &self,
+        mpi: Mpi,
+        writes: bool,
+        buffer: (Address, Id<Datatype>),
+        items: usize,
+        stored: &mut [u8],
+    ) -> Result;
+    fn extent(&self, mpi: Mpi, datatype: Id<Datatype>) -> Result<i64>;
+}
 
 #[derive(Clone)]
 pub enum Representation {
     Native,
     External32,
-    Registered(Mpi, Rc<Conversions>),
+    Registered(Mpi, Rc<dyn Conversions>),
 }
 
 #[derive(Default)]
-pub struct Registry(RefCell<Vec<(Vec<u8>, Rc<Conversions>)>>);
+pub struct Registry(RefCell<Vec<(Vec<u8>, Rc<dyn Conversions>)>>);
 
 pub fn named(mpi: Mpi, name: &[u8]) -> Result<Representation> {
     let registered = mpi.representations.0.borrow();
@@ -30,41 +45,20 @@ pub fn named(mpi: Mpi, name: &[u8]) -> Result<Representation> {
         (external32::NAME, _) => Representation::External32,
         (_, Some((_, conversions))) => Representation::Registered(mpi, conversions.clone()),
         _ => fail!(
-            MPI_ERR_UNSUPPORTED_DATAREP,
+            UnsupportedRepresentation,
             "use native, internal, external32, or a name from MPI_Register_datarep"
         ),
     })
 }
 
-pub fn register(mpi: Mpi, name: Vec<u8>, conversions: Conversions) -> Result {
-    let most = MPI_MAX_DATAREP_STRING as usize - 1;
-    ensure!(
-        (1..=most).contains(&name.len()),
-        MPI_ERR_ARG,
-        "the name must have 1 to {most} characters"
-    );
+pub fn register(mpi: Mpi, name: Vec<u8>, conversions: Rc<dyn Conversions>) -> Result {
     ensure!(
         named(mpi, &name).is_err(),
-        MPI_ERR_DUP_DATAREP,
+        DuplicateRepresentation,
         "{} is registered already",
         name.escape_ascii()
     );
-    mpi.representations.0.borrow_mut().push((name, conversions.into()));
-    Ok(())
-}
-
-/// Calls one of the representation's functions, and checks what it returns.
-fn lend(
-    mpi: Mpi,
-    datatype: &Shared<Datatype>,
-    call: impl FnOnce(Handle<Datatype>) -> i32,
-) -> Result {
-    let code = mpi.datatypes.lend(datatype, call)?;
-    ensure!(
-        code == MPI_SUCCESS,
-        MPI_ERR_CONVERSION,
-        "a function of the data representation returned {code}"
-    );
+    mpi.representations.0.borrow_mut().push((name, conversions));
     Ok(())
 }
 
@@ -77,11 +71,10 @@ impl Representation {
                 Ok(Layout::of(element, external32::size_of))
             }),
             Self::Registered(mpi, conversions) => recipe::rebuilt(datatype, &|named, _| {
-                let mut size = 0;
-                lend(mpi, named, |handle| conversions.extent(mpi, handle, &mut size))?;
+                let size = mpi.datatypes.lend(named, |id| conversions.extent(mpi, id))??;
                 ensure!(
                     within_reach(size.into())? > 0,
-                    MPI_ERR_CONVERSION,
+                    Conversion,
                     "the data representation gives an extent of {size}"
                 );
                 Ok(Layout::of(Element::Signed(size as usize), Element::size))
@@ -96,9 +89,9 @@ impl Representation {
             Self::Registered(mpi, conversions) if conversions.converts(true) => {
                 let (mut bytes, items) =
                     (zeroed(buffer.count * stored.size)?, buffer.count * stored.elements);
-                lend(mpi, &buffer.datatype, |handle| {
-                    conversions.convert(mpi, true, (buffer.base, handle), items, &mut bytes)
-                })?;
+                mpi.datatypes.lend(&buffer.datatype, |id| {
+                    conversions.convert(mpi, true, (buffer.base, id), items, &mut bytes)
+                })??;
                 Ok(bytes)
             }
             _ => check_unconverted(buffer, stored).and_then(|()| buffer.packed()),
@@ -114,9 +107,9 @@ impl Representation {
                     .rev()
                     .find_map(|whole| stored.elements_in(whole))
                     .unwrap_or(0);
-                lend(mpi, &buffer.datatype, |handle| {
-                    conversions.convert(mpi, false, (buffer.base, handle), items, &mut bytes)
-                })?;
+                mpi.datatypes.lend(&buffer.datatype, |id| {
+                    conversions.convert(mpi, false, (buffer.base, id), items, &mut bytes)
+                })??;
                 return Ok(buffer.layout().bytes_of(items).unwrap_or(0));
             }
             _ => check_unconverted(buffer, stored).map(|()| bytes)?,
@@ -129,7 +122,7 @@ impl Representation {
 fn check_unconverted(buffer: &Buffer, stored: &Layout) -> Result {
     ensure!(
         stored.size == buffer.layout().size,
-        MPI_ERR_CONVERSION,
+        Conversion,
         "the data representation changes sizes, and has no function to do so"
     );
     Ok(())

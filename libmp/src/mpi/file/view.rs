@@ -5,11 +5,11 @@ use std::rc::Rc;
 
 use super::disk::Run;
 use super::representation::{self, Representation};
-use crate::abi::mpich::MPI_BYTE;
 use crate::mpi::datatype::layout::{Layout, within_reach};
+use crate::mpi::datatype::named::Named;
 use crate::mpi::datatype::{self, Datatype};
 use crate::mpi::error::Result;
-use crate::mpi::handle::Shared;
+use crate::mpi::object::Shared;
 use crate::mpi::state::Mpi;
 
 pub struct View {
@@ -25,7 +25,12 @@ pub struct View {
 
 impl View {
     pub fn of_bytes(mpi: Mpi) -> Result<Self> {
-        Self::new(mpi, 0, [(); 2].map(|()| mpi.datatypes.predefined(MPI_BYTE)), b"native".into())
+        Self::new(
+            mpi,
+            0,
+            [(); 2].map(|()| mpi.datatypes.predefined(Named::Byte.id())),
+            b"native".into(),
+        )
     }
 
     pub fn new(
@@ -36,7 +41,7 @@ impl View {
     ) -> Result<Self> {
         ensure!(
             within_reach(displacement.into())? >= 0,
-            MPI_ERR_ARG,
+            Argument,
             "the displacement is {displacement}, and must not be negative"
         );
         types[1].committed()?;
@@ -45,12 +50,12 @@ impl View {
             (representation.layout(&types[0])?.size, representation.layout(&types[1])?);
         ensure!(
             unit > 0 && tile.size.is_multiple_of(unit),
-            MPI_ERR_TYPE,
+            Datatype,
             "the file type must consist of whole elementary types"
         );
         ensure!(
             tile.size == 0 || (displacement + tile.true_bounds.start >= 0 && tile.extent() >= 0),
-            MPI_ERR_TYPE,
+            Datatype,
             "the file type reaches before the start of the file"
         );
         Ok(Self { displacement, types, representation_name, representation, unit, tile })
@@ -62,11 +67,11 @@ impl View {
 
     /// The bytes of the stream that an access at this offset covers.
     pub fn stretch(&self, offset: i64, bytes: usize) -> Result<Range<usize>> {
-        ensure!(offset >= 0, MPI_ERR_ARG, "the offset is {offset}, and must not be negative");
+        ensure!(offset >= 0, Argument, "the offset is {offset}, and must not be negative");
         let start = within_reach(i128::from(offset) * self.unit as i128)? as usize;
         ensure!(
             bytes == 0 || self.tile.size > 0,
-            MPI_ERR_TYPE,
+            Datatype,
             "this rank's view of the file is empty"
         );
         self.tile.span((start + bytes).div_ceil(self.tile.size.max(1)))?;

@@ -6,20 +6,22 @@ use cmde_protocol::Rank;
 use cmde_protocol::piece::Purpose;
 
 use super::Window;
-use super::target::{self, ACCESS, ANSWER, Command, SWAP_IF_EQUAL};
-use crate::abi::mpich::*;
+use super::target::{self, ACCESS, ANSWER, Command, FIRST_OPERATOR, SWAP_IF_EQUAL};
 use crate::engine::{Completion, Pattern, RequestId, Sink};
 use crate::mpi::collective::team::check_fits;
 use crate::mpi::datatype::Datatype;
 use crate::mpi::datatype::buffer::{Buffer, Given};
 use crate::mpi::datatype::element::Element;
 use crate::mpi::datatype::layout::within_reach;
+use crate::mpi::datatype::named::NAMED;
 use crate::mpi::environment::errhandler::Blame;
-use crate::mpi::error::{Error, Result, count, with_room};
-use crate::mpi::handle::{Entry, Handle};
-use crate::mpi::operation::Operation;
+use crate::mpi::error::{Class, Error, Result, count, with_room};
+use crate::mpi::object::{Entry, Id};
+use crate::mpi::one_sided::Flavor;
 use crate::mpi::operation::kernels::Predefined;
+use crate::mpi::operation::{Operation, Operator};
 use crate::mpi::progress;
+use crate::mpi::request::status::Status;
 use crate::mpi::request::{Active, Ending};
 use crate::mpi::session::Destination;
 use crate::mpi::state::Mpi;
@@ -31,7 +33,7 @@ pub struct Fetch {
 }
 
 fn outside_window() -> Error {
-    Error::new(MPI_ERR_RMA_RANGE, "an access reaches outside the memory of its target's window")
+    Error::new(Class::RmaRange, "an access reaches outside the memory of its target's window")
 }
 
 /// Posts the receive of the next answer from `from`.
@@ -70,7 +72,7 @@ impl Fetch {
         )
     }
 
-    /// For one that is complete.
+    /// The fetch must be complete.
     pub fn check(&self) -> Result {
         if self.has_succeeded() { Ok(()) } else { Err(outside_window()) }
     }
@@ -82,36 +84,36 @@ impl Drop for Fetch {
     }
 }
 
-/// A rank, a displacement, a count and a datatype.
+/// A rank or `None` for `MPI_PROC_NULL`, a displacement, a count and a datatype.
 #[derive(Clone, Copy)]
-pub struct Place(pub i32, pub i64, pub i64, pub Handle<Datatype>);
+pub struct Place(pub Option<i32>, pub i64, pub i64, pub Id<Datatype>);
 
 /// What is done at the target, whose former contents may be wanted too.
 pub enum Change {
     None,
     Replace(Given),
-    Combine(Given, Handle<Operation>),
+    Combine(Given, Id<Operation>),
     SwapIfEqual { compared: Given, stored: Given },
 }
 
 impl Change {
     /// The verb, the operation and the data.
-    fn check(self, mpi: Mpi) -> Result<(u16, i32, Vec<Buffer>)> {
+    fn check(self, mpi: Mpi) -> Result<(u16, Operator, Vec<Buffer>)> {
         let (operation, given) = match self {
-            Self::None => return Ok((ACCESS, MPI_NO_OP, Vec::new())),
+            Self::None => return Ok((ACCESS, Operator::Keep, Vec::new())),
             Self::SwapIfEqual { compared, stored } => {
                 return Ok((
                     SWAP_IF_EQUAL,
-                    MPI_NO_OP,
+                    Operator::Keep,
                     vec![compared.check(mpi)?, stored.check(mpi)?],
                 ));
             }
-            Self::Replace(given) => (MPI_REPLACE, given),
+            Self::Replace(given) => (Operator::Replace, given),
             Self::Combine(given, operation) => match **mpi.get(operation)? {
-                Operation::Predefined(MPI_NO_OP) => return Self::None.check(mpi),
+                Operation::Predefined(Operator::Keep) => return Self::None.check(mpi),
                 Operation::Predefined(operation) => (operation, given),
                 Operation::User { .. } => {
-                    fail!(MPI_ERR_OP, "a one-sided call takes only predefined operations")
+                    fail!(Operation, "a one-sided call takes only predefined operations")
                 }
             },
         };
@@ -128,9 +130,7 @@ pub fn access(
     result: Option<Given>,
 ) -> Result<Option<Rc<Fetch>>> {
     let Place(rank, displacement, length, datatype) = place;
-    if rank == MPI_PROC_NULL {
-        return Ok(None);
-    }
+    let Some(rank) = rank else { return Ok(None) };
     let (communicator, datatype, length) =
         (&window.communicator, mpi.get(datatype)?, count(length)?);
     let (rank, layout) = (communicator.local.place(rank.into())?, datatype.committed()?);
@@ -149,36 +149,36 @@ pub fn access(
     // MPICH lets bytes be added here, though not in a reduction.
     let element =
         layout.unit.map(|unit| if unit == Element::Byte { Element::Unsigned(1) } else { unit });
-    ensure!(
-        matches!(operation, MPI_REPLACE | MPI_NO_OP)
-            || element.is_some_and(|unit| Predefined::new(operation, unit).is_some()
-                && bytes.is_multiple_of(unit.size())),
-        MPI_ERR_OP,
-        "the operation {operation:#x} is not defined for this datatype"
-    );
+    let applies = matches!(operation, Operator::Replace | Operator::Keep)
+        || element.is_some_and(|unit| {
+            Predefined::new(operation, unit).is_some() && bytes.is_multiple_of(unit.size())
+        });
+    if !applies {
+        return Err(operation.does_not_apply());
+    }
     let [size, unit] = window.extents[rank];
     let offset = within_reach(i128::from(displacement) * i128::from(unit))?;
-    if window.flavor != MPI_WIN_FLAVOR_DYNAMIC {
+    if window.flavor != Flavor::Dynamic {
         ensure!(
             displacement >= 0,
-            MPI_ERR_DISP,
+            Displacement,
             "the displacement is {displacement}, and must not be negative"
         );
         let (start, end) = (offset + span.start, offset + span.end);
         ensure!(
             start >= 0 && end <= size,
-            MPI_ERR_RMA_RANGE,
+            RmaRange,
             "bytes {start} to {end} are outside rank {rank}'s window of {size}"
         );
     }
 
     let runs = layout.joined_runs(offset, 0..bytes);
-    let element = DATATYPES.iter().position(|known| Some(known.2) == element);
+    let element = NAMED.iter().position(|known| Some(known.1) == element);
     let command = Command {
         window: communicator.number.get(),
         verb,
         wants_answer: result.is_some().into(),
-        operation,
+        operation: FIRST_OPERATOR + operation as i32,
         element: element.map_or(0, |place| place as u64 + 1),
         runs: runs.len() as u64,
         amount: 0,
@@ -199,13 +199,13 @@ fn dispatch(
     result: Option<Destination>,
 ) -> Result<Option<Rc<Fetch>>> {
     let member = window.communicator.local.members[rank];
-    let is_dynamic = window.flavor == MPI_WIN_FLAVOR_DYNAMIC;
+    let is_dynamic = window.flavor == Flavor::Dynamic;
     if rank == window.communicator.rank {
         let answer = window.exposure.carry_out(member, message);
         match result {
             Some(_) if answer.is_empty() => return Err(outside_window()),
             Some(mut result) => result.write(0, &answer),
-            // Only there can it have been refused.
+            // Only a dynamic window can have refused the access.
             None => window.epochs.borrow_mut().unconfirmed.extend(is_dynamic.then_some(rank)),
         }
         progress::serve(mpi, None);
@@ -229,10 +229,10 @@ fn dispatch(
     Ok(fetch)
 }
 
-/// For the calls that give a request.
+/// The request of `MPI_Rput` and its like.
 pub fn requested(mpi: Mpi, window: &Entry<Window>, fetch: Option<Rc<Fetch>>) -> Active {
     match fetch {
         Some(fetch) => Active { id: fetch.id, ending: Ending::Fetch(fetch, Blame::of(window)) },
-        None => Active::done(mpi, Status::empty()),
+        None => Active::done(mpi, Status::EMPTY),
     }
 }

@@ -8,13 +8,12 @@ use cmde_protocol::piece::Purpose;
 use super::Window;
 use super::access::Fetch;
 use super::target::{self, *};
-use crate::abi::mpich::*;
 use crate::engine::Question;
 use crate::mpi::collective::team::Team;
 use crate::mpi::communicator::Communicator;
 use crate::mpi::communicator::group::Group;
 use crate::mpi::error::Result;
-use crate::mpi::handle::Shared;
+use crate::mpi::object::Shared;
 use crate::mpi::progress::{self, run};
 use crate::mpi::session::{Destination, Route};
 use crate::mpi::state::Mpi;
@@ -43,7 +42,7 @@ impl Epochs {
             self.locks.contains_key(&rank)
                 || self.is_fenced
                 || self.started.as_ref().is_some_and(is_started),
-            MPI_ERR_RMA_SYNC,
+            RmaSync,
             "no epoch is open to rank {rank}: call MPI_Win_fence, MPI_Win_start or MPI_Win_lock first"
         );
         Ok(())
@@ -59,13 +58,12 @@ impl Epochs {
     }
 }
 
-fn check_assertion(assertion: i32, allowed: i32) -> Result {
-    ensure!(
-        assertion & !allowed == 0,
-        MPI_ERR_ASSERT,
-        "the assertion {assertion} does not apply to this call"
-    );
-    Ok(())
+/// The ranks that a flush or an unlock concerns.
+#[derive(Clone, Copy)]
+pub enum Targets {
+    All,
+    /// `None` stands for `MPI_PROC_NULL`.
+    One(Option<i32>),
 }
 
 impl Window {
@@ -112,41 +110,32 @@ impl Window {
             epochs.locks.is_empty()
                 && epochs.started.is_none()
                 && self.exposure.epoch.borrow().is_none(),
-            MPI_ERR_RMA_SYNC,
+            RmaSync,
             "an epoch is still open: unlock, complete or wait first"
         );
         Ok(())
     }
 
-    pub fn fence(&self, mpi: Mpi, assertion: i32) -> Result {
-        check_assertion(
-            assertion,
-            MPI_MODE_NOSTORE | MPI_MODE_NOPUT | MPI_MODE_NOPRECEDE | MPI_MODE_NOSUCCEED,
-        )?;
+    pub fn fence(&self, mpi: Mpi, is_last: bool) -> Result {
         self.check_no_epoch()?;
         let confirmed = self.confirm(mpi, None);
         run(mpi, self.communicator.team(mpi).barrier())?;
-        self.epochs.borrow_mut().is_fenced = assertion & MPI_MODE_NOSUCCEED == 0;
+        self.epochs.borrow_mut().is_fenced = !is_last;
         confirmed
     }
 
     fn check_within(&self, group: &Group) -> Result {
         ensure!(
             self.communicator.local.contains(group),
-            MPI_ERR_GROUP,
+            Group,
             "the group has a rank that the window lacks"
         );
         Ok(())
     }
 
-    pub fn post(&self, mpi: Mpi, origins: &Group, assertion: i32) -> Result {
-        check_assertion(assertion, MPI_MODE_NOCHECK | MPI_MODE_NOSTORE | MPI_MODE_NOPUT)?;
+    pub fn post(&self, mpi: Mpi, origins: &Group) -> Result {
         self.check_within(origins)?;
-        ensure!(
-            self.exposure.epoch.borrow().is_none(),
-            MPI_ERR_RMA_SYNC,
-            "the window is posted already"
-        );
+        ensure!(self.exposure.epoch.borrow().is_none(), RmaSync, "the window is posted already");
         let mut session = mpi.session();
         let request = session.engine.own_request();
         if origins.size() == 0 {
@@ -164,14 +153,9 @@ impl Window {
         Ok(())
     }
 
-    pub fn start(&self, mpi: Mpi, targets: Shared<Group>, assertion: i32) -> Result {
-        check_assertion(assertion, MPI_MODE_NOCHECK)?;
+    pub fn start(&self, mpi: Mpi, targets: Shared<Group>) -> Result {
         self.check_within(&targets)?;
-        ensure!(
-            self.epochs.borrow().started.is_none(),
-            MPI_ERR_RMA_SYNC,
-            "the window is started already"
-        );
+        ensure!(self.epochs.borrow().started.is_none(), RmaSync, "the window is started already");
         let (group, context) =
             (self.communicator.local.clone(), self.communicator.context(Purpose::OneSided));
         let team = Team { mpi, group, rank: self.communicator.rank, context, tag: POSTED };
@@ -186,7 +170,7 @@ impl Window {
 
     pub fn complete(&self, mpi: Mpi) -> Result {
         let Some(targets) = self.epochs.borrow_mut().started.take() else {
-            fail!(MPI_ERR_RMA_SYNC, "MPI_Win_start has not been called")
+            fail!(RmaSync, "MPI_Win_start has not been called")
         };
         for rank in
             targets.members.iter().filter_map(|&member| self.communicator.local.rank_of(member))
@@ -200,7 +184,7 @@ impl Window {
     /// Returns whether the exposure has ended. That is no race, since only logged steps end it.
     pub fn end_exposure(&self, mpi: Mpi, blocking: bool) -> Result<bool> {
         let Some(request) = self.exposure.epoch.borrow().as_ref().map(|epoch| epoch.request) else {
-            fail!(MPI_ERR_RMA_SYNC, "MPI_Win_post has not been called")
+            fail!(RmaSync, "MPI_Win_post has not been called")
         };
         if blocking {
             progress::wait(mpi, request)
@@ -214,7 +198,7 @@ impl Window {
         mpi.session().engine.release(request);
         ensure!(
             !epoch.has_refused,
-            MPI_ERR_RMA_RANGE,
+            RmaRange,
             "another rank reached outside the memory of this window"
         );
         Ok(true)
@@ -225,14 +209,12 @@ impl Window {
         mpi: Mpi,
         ranks: std::ops::Range<usize>,
         verb: u16,
-        assertion: i32,
+        is_asked: bool,
     ) -> Result {
-        check_assertion(assertion, MPI_MODE_NOCHECK)?;
-        let is_asked = assertion == 0;
         let mut epochs = self.epochs.borrow_mut();
         ensure!(
             epochs.locks.range(ranks.clone()).next().is_none(),
-            MPI_ERR_RMA_SYNC,
+            RmaSync,
             "this rank holds that lock already"
         );
         epochs.locks.extend(ranks.clone().map(|rank| (rank, is_asked)));
@@ -245,41 +227,39 @@ impl Window {
         })
     }
 
-    /// `None` for `MPI_PROC_NULL`.
-    fn target(&self, rank: i32) -> Result<Option<usize>> {
-        (rank != MPI_PROC_NULL).then(|| self.communicator.local.place(rank.into())).transpose()
+    /// Checks a rank, if it is not `MPI_PROC_NULL`.
+    pub(super) fn target(&self, rank: Option<i32>) -> Result<Option<usize>> {
+        rank.map(|rank| self.communicator.local.place(rank.into())).transpose()
     }
 
-    pub fn lock(&self, mpi: Mpi, lock_type: i32, rank: i32, assertion: i32) -> Result {
-        let verb = match lock_type {
-            MPI_LOCK_EXCLUSIVE => LOCK_EXCLUSIVE,
-            MPI_LOCK_SHARED => LOCK_SHARED,
-            _ => fail!(MPI_ERR_LOCKTYPE, "the lock must be MPI_LOCK_EXCLUSIVE or MPI_LOCK_SHARED"),
-        };
-        self.target(rank)?.map_or(Ok(()), |rank| self.acquire(mpi, rank..rank + 1, verb, assertion))
+    /// `is_asked` is false under `MPI_MODE_NOCHECK`. A bad assertion counts only if there is a target.
+    pub fn lock(
+        &self,
+        mpi: Mpi,
+        is_exclusive: bool,
+        rank: Option<i32>,
+        is_asked: Result<bool>,
+    ) -> Result {
+        let verb = if is_exclusive { LOCK_EXCLUSIVE } else { LOCK_SHARED };
+        self.target(rank)?.map_or(Ok(()), |rank| self.acquire(mpi, rank..rank + 1, verb, is_asked?))
     }
 
-    pub fn lock_all(&self, mpi: Mpi, assertion: i32) -> Result {
-        self.acquire(mpi, 0..self.communicator.size(), LOCK_WITH_ALL, assertion)
+    pub fn lock_all(&self, mpi: Mpi, is_asked: bool) -> Result {
+        self.acquire(mpi, 0..self.communicator.size(), LOCK_WITH_ALL, is_asked)
     }
 
     fn check_locked(&self, rank: Option<usize>) -> Result {
         let locks = &self.epochs.borrow().locks;
         let is_locked = rank.map_or(!locks.is_empty(), |rank| locks.contains_key(&rank));
-        ensure!(
-            is_locked,
-            MPI_ERR_RMA_SYNC,
-            "this rank does not hold the lock: call MPI_Win_lock first"
-        );
+        ensure!(is_locked, RmaSync, "this rank does not hold the lock: call MPI_Win_lock first");
         Ok(())
     }
 
-    /// Takes `None` for all ranks, as does `flush`.
-    pub fn unlock(&self, mpi: Mpi, rank: Option<i32>) -> Result {
-        let Some(rank) = self.targets(rank)? else { return Ok(()) };
+    pub fn unlock(&self, mpi: Mpi, targets: Targets) -> Result {
+        let Some(rank) = self.targets(targets)? else { return Ok(()) };
         ensure!(
             self.epochs.borrow().has_locked_all == rank.is_none(),
-            MPI_ERR_RMA_SYNC,
+            RmaSync,
             "MPI_Win_unlock goes with MPI_Win_lock, and MPI_Win_unlock_all with MPI_Win_lock_all"
         );
         for rank in rank.map_or(0..self.communicator.size(), |rank| rank..rank + 1) {
@@ -294,19 +274,20 @@ impl Window {
         self.confirm(mpi, rank)
     }
 
-    /// Checks the rank of a call that needs its lock. `None` if there is nothing to do.
-    fn targets(&self, rank: Option<i32>) -> Result<Option<Option<usize>>> {
-        if rank == Some(MPI_PROC_NULL) {
-            return Ok(None);
-        }
-        let rank = rank.map(|rank| self.communicator.local.place(rank.into())).transpose()?;
+    /// Checks that this rank holds the locks. Gives `None` for no rank, and `Some(None)` for all.
+    fn targets(&self, targets: Targets) -> Result<Option<Option<usize>>> {
+        let rank = match targets {
+            Targets::All => None,
+            Targets::One(None) => return Ok(None),
+            Targets::One(rank) => self.target(rank)?,
+        };
         self.check_locked(rank).map(|()| Some(rank))
     }
 
-    pub fn flush(&self, mpi: Mpi, rank: Option<i32>, is_local: bool) -> Result {
-        let Some(rank) = self.targets(rank)? else { return Ok(()) };
+    pub fn flush(&self, mpi: Mpi, targets: Targets, is_local: bool) -> Result {
+        let Some(rank) = self.targets(targets)? else { return Ok(()) };
         if rank == Some(self.communicator.rank) {
-            // It may be watching its own memory.
+            // The program may be watching its own memory.
             std::thread::yield_now();
         }
         if is_local { self.await_answers(mpi, rank) } else { self.confirm(mpi, rank) }

@@ -10,33 +10,38 @@ use cmde_protocol::Rank;
 use cmde_protocol::piece::Purpose;
 use rustc_hash::FxHashMap;
 
-use crate::abi::mpich::*;
 use crate::engine::{ArrivalId, Pattern, RequestId};
 use crate::mpi::communicator::WORLD;
+use crate::mpi::datatype::named::NAMED;
+use crate::mpi::operation::Operator;
 use crate::mpi::operation::kernels::Predefined;
 use crate::mpi::session::{Destination, Route};
 use crate::mpi::state::Mpi;
 use crate::sys::memory::Address;
 
-/// All windows share it, so that one look finds a command for any.
+/// The context of commands. All windows share it, so that one look finds a command for any.
 const COMMANDS: u64 = Purpose::OneSided.context(WORLD);
-/// The tag of an answer, in its window's context. An empty one is a refusal.
+/// The tag of an answer, in its window's context. An empty answer is a refusal.
 pub const ANSWER: i32 = 0;
 pub const CONSENT: [u8; 1] = [1];
 
-/// Followed by its runs, each an offset and a length, and then by its data.
+/// A command is followed by its runs, each an offset and a length, and then by its data.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Command {
     pub window: u64,
     pub verb: u16,
     pub wants_answer: u16,
+    /// An [`Operator`], counted from [`FIRST_OPERATOR`].
     pub operation: i32,
-    /// One more than its place among the predefined datatypes, or zero for a mixture.
+    /// One more than the index of the element in [`NAMED`], or zero for a mixture.
     pub element: u64,
     pub runs: u64,
     pub amount: i64,
 }
+
+/// Logs hold commands, and a replay must send the same bytes, so this number is fixed.
+pub const FIRST_OPERATOR: i32 = 0x5800_0001;
 
 /// Combines the data with the memory, by `operation`. The answer is what was there before.
 pub const ACCESS: u16 = 0;
@@ -45,7 +50,7 @@ pub const SWAP_IF_EQUAL: u16 = 1;
 pub const CONFIRM: u16 = 2;
 pub const LOCK_EXCLUSIVE: u16 = 3;
 pub const LOCK_SHARED: u16 = 4;
-/// Passes those who wait: it is often held for a whole run, and they could keep the rest out.
+/// Goes ahead of the ranks that wait: this lock is often held for a whole run, and they could keep the rest out.
 pub const LOCK_WITH_ALL: u16 = 5;
 pub const UNLOCK: u16 = 6;
 pub const COMPLETE: u16 = 7;
@@ -54,17 +59,17 @@ pub const ADVANCE: u16 = 8;
 
 #[derive(Default)]
 pub struct Exposure {
-    /// By the offset at which others reach each.
+    /// The exposed memory, by the offset at which other ranks reach each region.
     pub regions: RefCell<BTreeMap<i64, (Address, usize)>>,
     /// A file's shared pointer.
     pub counter: Cell<i64>,
     lock: RefCell<Lock>,
-    /// Those who have reached outside the regions, and have not been told.
+    /// The ranks that have reached outside the regions, and have not been told.
     refused: RefCell<BTreeSet<Rank>>,
     pub epoch: RefCell<Option<Epoch>>,
 }
 
-/// From `MPI_Win_post` on.
+/// An exposure epoch, which `MPI_Win_post` begins.
 pub struct Epoch {
     pub origins_left: usize,
     pub request: RequestId,
@@ -187,21 +192,22 @@ impl Exposure {
         }
     }
 
-    /// `None`, with nothing done, if it reaches outside the regions.
+    /// `None`, with nothing done, if the access reaches outside the regions.
     fn access(&self, command: &Command, rest: &[u8]) -> Option<Vec<u8>> {
         let (runs, data) = rest.split_at(command.runs as usize * size_of::<[i64; 2]>());
         let (wanted, mut runs) = (bytemuck::pod_collect_to_vec(runs), Vec::new());
         wanted.into_iter().try_for_each(|run| self.locate(run, &mut runs))?;
-        let element = command.element.checked_sub(1).map(|place| DATATYPES[place as usize].2);
+        let element = command.element.checked_sub(1).map(|place| NAMED[place as usize].1);
+        let operator = Operator::ALL[(command.operation - FIRST_OPERATOR) as usize];
         let mut before = Vec::new();
-        if command.wants_answer != 0 || command.operation != MPI_REPLACE {
+        if command.wants_answer != 0 || operator != Operator::Replace {
             runs.iter().for_each(|(start, len)| before.extend_from_slice(start.bytes(*len)));
             element.inspect(|element| element.clear_padding(&mut before, 0));
         }
         let mut combined;
-        let mut after = match (command.verb, command.operation) {
+        let mut after = match (command.verb, operator) {
             (SWAP_IF_EQUAL, _) => data.strip_prefix(&before[..]).unwrap_or_default(),
-            (_, MPI_REPLACE | MPI_NO_OP) => data,
+            (_, Operator::Replace | Operator::Keep) => data,
             (_, operation) => {
                 combined = data.to_vec();
                 Predefined::new(operation, element?)?.combine(&before, &mut combined);

@@ -6,8 +6,8 @@ use std::ops::{Add, Mul, Sub};
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-use crate::abi::mpich::*;
 use crate::mpi::datatype::element::{Element, Precision};
+use crate::mpi::operation::Operator;
 use crate::sys::floats::{LongDouble, Quadruple};
 
 type Kernel = fn(&[u8], &mut [u8]);
@@ -25,12 +25,12 @@ pub enum Predefined {
 }
 
 impl Predefined {
-    pub fn new(operation: i32, element: Element) -> Option<Self> {
+    pub fn new(operation: Operator, element: Element) -> Option<Self> {
         match (element, operation) {
-            (Element::Pair(&value, &index), MPI_MINLOC) => {
+            (Element::Pair(&value, &index), Operator::MinLocation) => {
                 Some(Self::Location { value, index, wanted: Ordering::Less })
             }
-            (Element::Pair(&value, &index), MPI_MAXLOC) => {
+            (Element::Pair(&value, &index), Operator::MaxLocation) => {
                 Some(Self::Location { value, index, wanted: Ordering::Greater })
             }
             _ => kernel(operation, element).map(Self::Elementwise),
@@ -96,16 +96,16 @@ macro_rules! kernel {
 macro_rules! integer_kernel {
     ($integer:ty, $operation:expr) => {
         match $operation {
-            MPI_MAX => kernel!($integer, Ord::max),
-            MPI_MIN => kernel!($integer, Ord::min),
-            MPI_SUM => kernel!($integer, <$integer>::wrapping_add),
-            MPI_PROD => kernel!($integer, <$integer>::wrapping_mul),
-            MPI_LAND => kernel!($integer, |a, b| (a != 0 && b != 0).into()),
-            MPI_LOR => kernel!($integer, |a, b| (a != 0 || b != 0).into()),
-            MPI_LXOR => kernel!($integer, |a, b| ((a != 0) != (b != 0)).into()),
-            MPI_BAND => kernel!($integer, |a, b| a & b),
-            MPI_BOR => kernel!($integer, |a, b| a | b),
-            MPI_BXOR => kernel!($integer, |a, b| a ^ b),
+            Operator::Max => kernel!($integer, Ord::max),
+            Operator::Min => kernel!($integer, Ord::min),
+            Operator::Sum => kernel!($integer, <$integer>::wrapping_add),
+            Operator::Product => kernel!($integer, <$integer>::wrapping_mul),
+            Operator::And => kernel!($integer, |a, b| (a != 0 && b != 0).into()),
+            Operator::Or => kernel!($integer, |a, b| (a != 0 || b != 0).into()),
+            Operator::Xor => kernel!($integer, |a, b| ((a != 0) != (b != 0)).into()),
+            Operator::BitAnd => kernel!($integer, |a, b| a & b),
+            Operator::BitOr => kernel!($integer, |a, b| a | b),
+            Operator::BitXor => kernel!($integer, |a, b| a ^ b),
             _ => None,
         }
     };
@@ -142,22 +142,24 @@ reals! {
     Quadruple = 0x3fff << 112;
 }
 
-fn floating_kernel<T: Real>(operation: i32, is_complex: bool) -> Option<Kernel> {
+fn floating_kernel<T: Real>(operation: Operator, is_complex: bool) -> Option<Kernel> {
     match (operation, is_complex) {
-        (MPI_MAX, false) => kernel!(T, |a, b| if a > b { a } else { b }),
-        (MPI_MIN, false) => kernel!(T, |a, b| if a < b { a } else { b }),
+        (Operator::Max, false) => kernel!(T, |a, b| if a > b { a } else { b }),
+        (Operator::Min, false) => kernel!(T, |a, b| if a < b { a } else { b }),
         // The standard has these for integers alone, and MPICH for reals too.
-        (MPI_LAND, false) => kernel!(T, |a, b| T::of_truth(a.is_true() && b.is_true())),
-        (MPI_LOR, false) => kernel!(T, |a, b| T::of_truth(a.is_true() || b.is_true())),
-        (MPI_LXOR, false) => kernel!(T, |a, b| T::of_truth(a.is_true() != b.is_true())),
-        (MPI_SUM, _) => kernel!(T, |a, b| a + b),
-        (MPI_PROD, false) => kernel!(T, |a, b| a * b),
-        (MPI_PROD, true) => kernel!([T; 2], |[a, b], [c, d]| [a * c - b * d, a * d + b * c]),
+        (Operator::And, false) => kernel!(T, |a, b| T::of_truth(a.is_true() && b.is_true())),
+        (Operator::Or, false) => kernel!(T, |a, b| T::of_truth(a.is_true() || b.is_true())),
+        (Operator::Xor, false) => kernel!(T, |a, b| T::of_truth(a.is_true() != b.is_true())),
+        (Operator::Sum, _) => kernel!(T, |a, b| a + b),
+        (Operator::Product, false) => kernel!(T, |a, b| a * b),
+        (Operator::Product, true) => {
+            kernel!([T; 2], |[a, b], [c, d]| [a * c - b * d, a * d + b * c])
+        }
         _ => None,
     }
 }
 
-fn kernel(operation: i32, element: Element) -> Option<Kernel> {
+fn kernel(operation: Operator, element: Element) -> Option<Kernel> {
     use Element::*;
     match element {
         Signed(1) => integer_kernel!(i8, operation),
@@ -180,10 +182,10 @@ fn kernel(operation: i32, element: Element) -> Option<Kernel> {
             };
             choose(operation, matches!(element, Complex(_)))
         }
-        Logical(size) if matches!(operation, MPI_LAND | MPI_LOR | MPI_LXOR) => {
+        Logical(size) if matches!(operation, Operator::And | Operator::Or | Operator::Xor) => {
             kernel(operation, Signed(size))
         }
-        Byte if matches!(operation, MPI_BAND | MPI_BOR | MPI_BXOR) => {
+        Byte if matches!(operation, Operator::BitAnd | Operator::BitOr | Operator::BitXor) => {
             kernel(operation, Unsigned(1))
         }
         Logical(_) | Byte | Packed | WideCharacter | Pair(..) => None,

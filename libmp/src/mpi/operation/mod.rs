@@ -2,37 +2,93 @@
 
 pub mod kernels;
 
+use std::any::Any;
+
 use kernels::Predefined;
 
-use crate::abi::callbacks::UserOperation;
-use crate::abi::mpich::*;
 use crate::mpi::datatype::Datatype;
 use crate::mpi::datatype::buffer::Buffer;
-use crate::mpi::error::{Result, zeroed};
-use crate::mpi::handle::{Entry, Shared, kind};
+use crate::mpi::error::{Class, Error, Result, zeroed};
+use crate::mpi::object::{Entry, Id, Shared, kind};
 use crate::mpi::state::Mpi;
 
-pub enum Operation {
-    Predefined(i32),
-    User { function: UserOperation, is_commutative: bool },
+macro_rules! operators {
+    ($($variant:ident = $name:literal,)*) => {
+        /// The predefined operations. One-sided commands carry their order, so add only at the end.
+        #[derive(Clone, Copy, PartialEq)]
+        pub enum Operator {
+            $($variant,)*
+        }
+
+        impl Operator {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            #[cold]
+            pub fn does_not_apply(self) -> Error {
+                let name = [$($name,)*][self as usize];
+                Error::new(Class::Operation, format!("the operation {name} is not defined for this datatype"))
+            }
+        }
+    };
 }
 
-kind!(Operation: i32 = "MPI_Op", MPI_OP_NULL, 0x9800_0000, MPI_ERR_OP, operations);
+operators! {
+    Max = "MPI_MAX",
+    Min = "MPI_MIN",
+    Sum = "MPI_SUM",
+    Product = "MPI_PROD",
+    And = "MPI_LAND",
+    BitAnd = "MPI_BAND",
+    Or = "MPI_LOR",
+    BitOr = "MPI_BOR",
+    Xor = "MPI_LXOR",
+    BitXor = "MPI_BXOR",
+    MinLocation = "MPI_MINLOC",
+    MaxLocation = "MPI_MAXLOC",
+    Replace = "MPI_REPLACE",
+    Keep = "MPI_NO_OP",
+}
+
+impl Operator {
+    pub const fn id(self) -> Id<Operation> {
+        Id::predefined(self as u32)
+    }
+}
+
+/// A reduction function of the program's.
+pub trait OperationFunction: Any {
+    /// Combines the first array into the second. Each array's displacement 0 lies `origin` bytes into it.
+    fn call(
+        &self,
+        mpi: Mpi,
+        arrays: [&mut [u8]; 2],
+        origin: i64,
+        count: usize,
+        datatype: Id<Datatype>,
+    );
+}
+
+pub enum Operation {
+    Predefined(Operator),
+    User { function: Box<dyn OperationFunction>, is_commutative: bool },
+}
+
+kind!(Operation = "MPI_Op", Operation, operations);
 
 pub fn predefine(mpi: Mpi) {
-    for handle in MPI_MAX..=MPI_NO_OP {
-        mpi.operations.predefine(handle, "", Operation::Predefined(handle));
+    for &operator in Operator::ALL {
+        mpi.operations.predefine(operator.id(), "", Operation::Predefined(operator));
     }
 }
 
 impl Operation {
-    pub fn user(function: UserOperation, commute: i32) -> Shared<Self> {
-        Entry::new(Self::User { function, is_commutative: commute != 0 })
+    pub fn user(function: impl OperationFunction, is_commutative: bool) -> Shared<Self> {
+        Entry::new(Self::User { function: Box::new(function), is_commutative })
     }
 
     pub fn is_commutative(&self) -> bool {
         match *self {
-            Self::Predefined(handle) => !matches!(handle, MPI_REPLACE | MPI_NO_OP),
+            Self::Predefined(operator) => !matches!(operator, Operator::Replace | Operator::Keep),
             Self::User { is_commutative, .. } => is_commutative,
         }
     }
@@ -57,14 +113,9 @@ impl Reduction {
         match **operation {
             _ if layout.size == 0 => Ok(Self::Idle),
             Operation::User { .. } => Ok(Self::User(mpi, operation, datatype.clone())),
-            Operation::Predefined(handle) => {
-                match layout.unit.and_then(|unit| Predefined::new(handle, unit)) {
-                    Some(predefined) => Ok(Self::Predefined(predefined)),
-                    None => fail!(
-                        MPI_ERR_OP,
-                        "the operation {handle:#x} is not defined for this datatype"
-                    ),
-                }
+            Operation::Predefined(operator) => {
+                let predefined = layout.unit.and_then(|unit| Predefined::new(operator, unit));
+                predefined.map(Self::Predefined).ok_or_else(|| operator.does_not_apply())
             }
         }
     }
@@ -76,7 +127,7 @@ impl Reduction {
             Self::Predefined(predefined) => predefined.combine(lower, higher),
             Self::User(mpi, operation, datatype) => {
                 if let Operation::User { function, .. } = &***operation {
-                    combine_by_program(mpi, function, datatype, lower, higher)?;
+                    combine_by_program(mpi, &**function, datatype, lower, higher)?;
                 }
             }
             Self::Idle => {}
@@ -88,7 +139,7 @@ impl Reduction {
 /// The program's function expects both arrays as they lie in memory.
 fn combine_by_program(
     mpi: Mpi,
-    function: &UserOperation,
+    function: &dyn OperationFunction,
     datatype: &Shared<Datatype>,
     lower: &mut [u8],
     higher: &mut [u8],
@@ -99,7 +150,7 @@ fn combine_by_program(
         let count = lower.len() / layout.size;
         let call = |lower: &mut [u8], higher: &mut [u8], origin: i64| {
             mpi.datatypes
-                .lend(datatype, |handle| function.call(mpi, [lower, higher], origin, count, handle))
+                .lend(datatype, |id| function.call(mpi, [lower, higher], origin, count, id))
         };
         if layout.is_contiguous(2) && layout.true_bounds.start == 0 {
             call(lower, higher, 0)?;

@@ -13,12 +13,8 @@ pub struct Attachment(Cell<Option<(Address, usize)>>);
 
 impl Attachment {
     pub fn attach(&self, base: Address, size: i64) -> Result {
-        ensure!(
-            self.0.get().is_none(),
-            MPI_ERR_BUFFER,
-            "a buffer is attached already: detach it first"
-        );
-        self.0.set(Some((base, if base.is_automatic() { 0 } else { count(size)? })));
+        ensure!(self.0.get().is_none(), Buffer, "a buffer is attached already: detach it first");
+        self.0.set(Some((base, if base == Address::AUTOMATIC { 0 } else { count(size)? })));
         Ok(())
     }
 
@@ -30,8 +26,8 @@ impl Attachment {
 pub fn check_room(mpi: Mpi, communicator: &Communicator, bytes: usize) -> Result {
     let attached = communicator.send_buffer.0.get().or(mpi.send_buffer.0.get());
     ensure!(
-        attached.is_some_and(|(base, size)| base.is_automatic() || bytes <= size),
-        MPI_ERR_BUFFER,
+        attached.is_some_and(|(base, size)| base == Address::AUTOMATIC || bytes <= size),
+        Buffer,
         "a buffered send of {bytes} bytes needs MPI_Buffer_attach with that much, and MPI_BSEND_OVERHEAD"
     );
     Ok(())

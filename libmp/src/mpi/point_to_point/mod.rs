@@ -5,16 +5,15 @@ pub mod probes;
 
 use cmde_protocol::piece::Purpose;
 
-use crate::abi::arguments::Statuses;
-use crate::abi::mpich::*;
 use crate::engine::{Completion, Pattern, RequestId};
 use crate::mpi::communicator::Communicator;
 use crate::mpi::datatype::buffer::{Buffer, Given};
 use crate::mpi::environment::errhandler::Blame;
 use crate::mpi::error::Result;
-use crate::mpi::handle::Shared;
+use crate::mpi::object::Shared;
 use crate::mpi::progress;
-use crate::mpi::request::{Active, Ending, Request, status};
+use crate::mpi::request::status::{self, StatusOut};
+use crate::mpi::request::{Active, Ending, Request};
 use crate::mpi::session::{Destination, Route};
 use crate::mpi::state::Mpi;
 
@@ -28,18 +27,32 @@ pub enum Mode {
 
 #[inline]
 pub fn valid_tag(tag: i32) -> Result<i32> {
-    ensure!(tag >= 0, MPI_ERR_TAG, "the tag is {tag}, and must not be negative");
+    ensure!(tag >= 0, Tag, "the tag is {tag}, and must not be negative");
     Ok(tag)
 }
 
-/// `None` for `MPI_PROC_NULL`.
+/// Whom a receive or a probe names.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Any,
+    /// `MPI_PROC_NULL`.
+    Nobody,
+    /// A rank as the program gave it, which may not exist.
+    Rank(i32),
+}
+
+/// A `tag` of `None` takes any. Returns `None` if the source is nobody.
 #[inline]
-fn pattern(communicator: &Communicator, source: i32, tag: i32) -> Result<Option<Pattern>> {
-    let tag = if tag == MPI_ANY_TAG { None } else { Some(valid_tag(tag)?) };
+fn pattern(
+    communicator: &Communicator,
+    source: Source,
+    tag: Option<i32>,
+) -> Result<Option<Pattern>> {
+    let tag = tag.map(valid_tag).transpose()?;
     let source = match source {
-        MPI_PROC_NULL => return Ok(None),
-        MPI_ANY_SOURCE => None,
-        rank => Some(communicator.peers().member(rank)?),
+        Source::Nobody => return Ok(None),
+        Source::Any => None,
+        Source::Rank(rank) => Some(communicator.peers().member(rank)?),
     };
     Ok(Some(Pattern { context: communicator.context(Purpose::Program), source, tag }))
 }
@@ -60,13 +73,12 @@ impl Send {
         mpi: Mpi,
         mode: Mode,
         given: Given,
-        dest: i32,
+        dest: Option<i32>,
         tag: i32,
         communicator: Shared<Communicator>,
     ) -> Result<Self> {
         let (buffer, tag) = (given.check(mpi)?, valid_tag(tag)?);
-        let destination =
-            (dest != MPI_PROC_NULL).then(|| communicator.peers().member(dest)).transpose()?;
+        let destination = dest.map(|dest| communicator.peers().member(dest)).transpose()?;
         let context = communicator.context(Purpose::Program);
         let route = destination.map(|destination| Route { destination, context, tag });
         Ok(Self { mpi, mode, buffer, route, communicator })
@@ -133,8 +145,8 @@ impl Receive {
     pub fn new(
         mpi: Mpi,
         given: Given,
-        source: i32,
-        tag: i32,
+        source: Source,
+        tag: Option<i32>,
         communicator: Shared<Communicator>,
     ) -> Result<Self> {
         Ok(Self {
@@ -152,7 +164,7 @@ impl Receive {
     }
 
     #[inline(always)]
-    pub fn run(self, status: Statuses) -> Result {
+    pub fn run(self, status: impl StatusOut) -> Result {
         status.check()?;
         let Self { mpi, buffer, pattern, communicator } = self;
         let (completion, _) = progress::finish(mpi, post(mpi, buffer, pattern, false));
@@ -188,7 +200,7 @@ impl Exchange {
         Ok((self.send.hand_over()?, receiving))
     }
 
-    pub fn run(self, status: Statuses) -> Result {
+    pub fn run(self, status: impl StatusOut) -> Result {
         status.check()?;
         let mpi = self.send.mpi;
         let (sending, receiving) = self.begin()?;

@@ -1,16 +1,16 @@
 //! Probes, and receiving the message that a matched probe has taken.
 
 use super::pattern;
-use crate::abi::arguments::{InOut, Statuses};
-use crate::abi::mpich::*;
 use crate::engine::{ArrivalId, Question};
 use crate::mpi::communicator::Communicator;
 use crate::mpi::datatype::buffer::Given;
 use crate::mpi::environment::errhandler::Blame;
 use crate::mpi::error::{Error, Result};
-use crate::mpi::handle::{Handle, Shared, kind};
+use crate::mpi::object::{Id, Ids, Shared, kind};
+use crate::mpi::point_to_point::Source;
 use crate::mpi::progress;
-use crate::mpi::request::{Active, Ending, status};
+use crate::mpi::request::status::{self, Status, StatusOut};
+use crate::mpi::request::{Active, Ending};
 use crate::mpi::session::Destination;
 use crate::mpi::state::Mpi;
 
@@ -19,11 +19,16 @@ pub struct Message {
     communicator: Shared<Communicator>,
 }
 
-kind!(Message: i32 = "MPI_Message", MPI_MESSAGE_NULL, 0xec00_0000, MPI_ERR_REQUEST);
+kind!(Message = "MPI_Message", Request);
+
+impl Id<Message> {
+    /// What a matched probe of `MPI_PROC_NULL` gives.
+    pub const NO_PEER: Self = Self::predefined(0);
+}
 
 pub struct Probe {
-    pub source: i32,
-    pub tag: i32,
+    pub source: Source,
+    pub tag: Option<i32>,
     pub communicator: Shared<Communicator>,
     pub blocking: bool,
 }
@@ -35,10 +40,10 @@ enum Found {
 }
 
 impl Probe {
-    fn find(&self, mpi: Mpi, status: Statuses) -> Result<Found> {
+    fn find(&self, mpi: Mpi, status: impl StatusOut) -> Result<Found> {
         status.check()?;
         let Some(pattern) = pattern(&self.communicator, self.source, self.tag)? else {
-            return status.set(0, status::of_no_peer()).map(|()| Found::NoPeer);
+            return status.set(0, Status::NO_PEER).map(|()| Found::NoPeer);
         };
         progress::serve(mpi, self.blocking.then_some(Question::Probe(pattern)));
         let mut session = mpi.session();
@@ -50,36 +55,36 @@ impl Probe {
         Ok(Found::Message(arrival))
     }
 
-    pub fn look(self, mpi: Mpi, status: Statuses) -> Result<bool> {
+    pub fn look(self, mpi: Mpi, status: impl StatusOut) -> Result<bool> {
         Ok(!matches!(self.find(mpi, status)?, Found::Nothing))
     }
 
     /// The handle is null if there is no message.
-    pub fn take(self, mpi: Mpi, status: Statuses) -> Result<Handle<Message>> {
+    pub fn take(self, mpi: Mpi, status: impl StatusOut) -> Result<Id<Message>> {
         Ok(match self.find(mpi, status)? {
-            Found::Nothing => Handle::null(),
-            Found::NoPeer => Handle::new(MPI_MESSAGE_NO_PROC),
+            Found::Nothing => Id::NULL,
+            Found::NoPeer => Id::NO_PEER,
             Found::Message(arrival) => {
                 let mut messages = mpi.messages.borrow_mut();
-                let handle = Handle::next_in(&messages)?;
+                let id = Id::next_in(&messages)?;
                 mpi.session().engine.set_aside(arrival);
                 messages.insert(Message { arrival, communicator: self.communicator });
-                handle
+                id
             }
         })
     }
 }
 
-pub fn receive(mpi: Mpi, given: Given, message: InOut<Handle<Message>>) -> Result<Active> {
-    let (handle, mut messages) = (message.get(), mpi.messages.borrow_mut());
-    if handle.value() == MPI_MESSAGE_NO_PROC.into() {
-        message.set(Handle::null());
-        return Ok(Active::done(mpi, status::of_no_peer()));
+pub fn receive(mpi: Mpi, given: Given, message: impl Ids<Message>) -> Result<Active> {
+    let (id, mut messages) = (message.id(0)?, mpi.messages.borrow_mut());
+    if id == Id::NO_PEER {
+        message.set_id(0, Id::NULL)?;
+        return Ok(Active::done(mpi, Status::NO_PEER));
     }
-    let communicator = &messages.get(handle.place()).ok_or_else(|| handle.invalid())?.communicator;
+    let communicator = &messages.get(id.key()).ok_or_else(|| id.invalid())?.communicator;
     let buffer = given.check(mpi).map_err(|error: Error| error.blaming(Blame::of(communicator)))?;
-    let Message { arrival, communicator } = messages.remove(handle.place());
-    message.set(Handle::null());
-    let id = mpi.session().engine.post_probed(arrival, Destination::Program(buffer));
-    Ok(Active { id, ending: Ending::Message(communicator) })
+    let Message { arrival, communicator } = messages.remove(id.key());
+    message.set_id(0, Id::NULL)?;
+    let request = mpi.session().engine.post_probed(arrival, Destination::Program(buffer));
+    Ok(Active { id: request, ending: Ending::Message(communicator) })
 }

@@ -3,12 +3,12 @@
 use cmde_protocol::observation::Answer;
 
 use super::{Request, active};
-use crate::abi::arguments::{List, Numbers, Out, Statuses};
-use crate::abi::mpich::*;
 use crate::engine::{Question, RequestId};
-use crate::mpi::error::{Error, Result, count};
-use crate::mpi::handle::Handle;
+use crate::mpi::error::{Class, Error, Result, count};
+use crate::mpi::numbers::Numbers;
+use crate::mpi::object::{Id, Ids};
 use crate::mpi::progress;
+use crate::mpi::request::status::{Status, StatusOut};
 use crate::mpi::state::Mpi;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -20,46 +20,47 @@ pub enum How {
 }
 
 /// The requests that one call asks about.
-pub struct Asked {
+pub struct Asked<L> {
     mpi: Mpi,
     how: How,
-    handles: List<Handle<Request>>,
+    handles: L,
     /// `None` for each that is null or inactive.
     ids: Vec<Option<RequestId>>,
 }
 
-impl Asked {
+impl<L: Ids<Request>> Asked<L> {
     #[inline]
-    pub fn new(mpi: Mpi, how: How, length: i64, handles: List<Handle<Request>>) -> Result<Self> {
-        let id = |place| Ok(active(mpi, handles.get(place)?)?.map(|active| active.id));
-        Ok(Self { mpi, how, handles, ids: (0..count(length)?).map(id).collect::<Result<_>>()? })
+    pub fn new(mpi: Mpi, how: How, length: i64, handles: L) -> Result<Self> {
+        let id = |place| Ok(active(mpi, handles.id(place)?)?.map(|active| active.id));
+        let ids = (0..count(length)?).map(id).collect::<Result<_>>()?;
+        Ok(Self { mpi, how, handles, ids })
     }
 
     fn has_none_active(&self) -> bool {
         self.ids.iter().all(Option::is_none)
     }
 
-    /// For a request that is complete, or not active.
+    /// Gives the outcome of a request that is complete or inactive, and frees it unless it persists.
     fn conclude(&self, place: usize) -> Result<(Status, Result)> {
-        let (mpi, handle) = (self.mpi, self.handles.get(place)?);
-        let Some(active) = active(mpi, handle)? else { return Ok((Status::empty(), Ok(()))) };
+        let (mpi, handle) = (self.mpi, self.handles.id(place)?);
+        let Some(active) = active(mpi, handle)? else { return Ok((Status::EMPTY, Ok(()))) };
         if self.how == How::Peek {
             return Ok(active.status(mpi));
         }
         if super::with(mpi, handle, |request| {
             request.active.take().and(request.starter.as_ref()).is_none()
         })? {
-            mpi.requests.borrow_mut().remove(handle.place());
-            self.handles.set(place, Handle::null())?;
+            mpi.requests.borrow_mut().remove(handle.key());
+            self.handles.set_id(place, Id::NULL)?;
         }
         Ok(active.conclude(mpi))
     }
 
-    fn conclude_one(&self, place: usize, status: Statuses) -> Result {
+    fn conclude_one(&self, place: usize, status: impl StatusOut) -> Result {
         let (found, result) = self.conclude(place)?;
         status.set(0, found)?;
         if self.ids[place].is_none() {
-            status.set_error(0, MPI_SUCCESS)?;
+            status.set_error(0, None)?;
         }
         result
     }
@@ -68,22 +69,22 @@ impl Asked {
     fn conclude_many(
         &self,
         places: impl ExactSizeIterator<Item = usize>,
-        statuses: Statuses,
+        statuses: impl StatusOut,
     ) -> Result {
         let mut first_error = None::<Error>;
         for (index, place) in places.enumerate() {
             let (status, result) = self.conclude(place)?;
             statuses.set(index, status)?;
             if result.is_err() && first_error.is_none() {
-                (0..index).try_for_each(|earlier| statuses.set_error(earlier, MPI_SUCCESS))?;
+                (0..index).try_for_each(|earlier| statuses.set_error(earlier, None))?;
             }
-            let code = result.as_ref().map_or_else(|error| error.code, |()| MPI_SUCCESS);
+            let code = result.as_ref().err().map(|error| error.code);
             first_error = first_error.or(result.err());
             if first_error.is_some() || self.ids[place].is_none() {
                 statuses.set_error(index, code)?;
             }
         }
-        first_error.map_or(Ok(()), |error| Err(Error { code: MPI_ERR_IN_STATUS, ..error }))
+        first_error.map_or(Ok(()), |error| Err(Error { code: Class::InStatus.into(), ..error }))
     }
 
     /// Waiting for named requests is no race, and so makes no observation.
@@ -93,21 +94,21 @@ impl Asked {
                 || progress::poll(self.mpi, Question::All(&self.ids), false).is_some());
         }
         for place in 0..self.ids.len() {
-            active(self.mpi, self.handles.get(place)?)?.inspect(|active| active.wait(self.mpi));
+            active(self.mpi, self.handles.id(place)?)?.inspect(|active| active.wait(self.mpi));
         }
         Ok(true)
     }
 
-    /// `tell` hears whether it is complete before any error is returned, and so in `all`.
+    /// Here and in the calls below, `tell` hears what is complete before any error is returned.
     #[inline]
-    pub fn one(self, status: Statuses, tell: impl FnOnce(bool)) -> Result {
+    pub fn one(self, status: impl StatusOut, tell: impl FnOnce(bool)) -> Result {
         status.check()?;
         let is_complete = self.are_all_complete()?;
         tell(is_complete);
         if is_complete { self.conclude_one(0, status) } else { Ok(()) }
     }
 
-    pub fn all(self, statuses: Statuses, tell: impl FnOnce(bool)) -> Result {
+    pub fn all(self, statuses: impl StatusOut, tell: impl FnOnce(bool)) -> Result {
         if !self.ids.is_empty() {
             statuses.check()?;
         }
@@ -123,29 +124,30 @@ impl Asked {
         }
     }
 
-    pub fn any(self, status: Statuses, which: Out<i32>, flag: Option<Out<i32>>) -> Result {
+    pub fn any(self, status: impl StatusOut, tell: impl FnOnce(Option<usize>, bool)) -> Result {
         status.check()?;
-        let tell = |place, is_complete: bool| {
-            which.set(place);
-            flag.inspect(|flag| flag.set(is_complete.into()));
-        };
         if self.has_none_active() {
-            tell(MPI_UNDEFINED, true);
-            return status.set(0, Status::empty()).and(status.set_error(0, MPI_SUCCESS));
+            tell(None, true);
+            return status.set(0, Status::EMPTY).and(status.set_error(0, None));
         }
         let place = self.complete_places(Question::Any(&self.ids)).pop();
-        tell(place.map_or(MPI_UNDEFINED, |place| place as i32), place.is_some());
+        tell(place.map(|place| place as usize), place.is_some());
         place.map_or(Ok(()), |place| self.conclude_one(place as usize, status))
     }
 
-    pub fn some(self, outcount: Out<i32>, indices: Numbers, statuses: Statuses) -> Result {
+    pub fn some(
+        self,
+        indices: Numbers,
+        statuses: impl StatusOut,
+        tell: impl FnOnce(Option<usize>),
+    ) -> Result {
         if self.has_none_active() {
-            outcount.set(MPI_UNDEFINED);
+            tell(None);
             return Ok(());
         }
         statuses.check()?;
         let places = self.complete_places(Question::Some(&self.ids));
-        outcount.set(places.len() as i32);
+        tell(Some(places.len()));
         indices.write(places.iter().map(|&place| place.into()))?;
         self.conclude_many(places.iter().map(|&place| place as usize), statuses)
     }

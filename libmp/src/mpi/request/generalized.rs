@@ -1,53 +1,51 @@
 //! Requests for work that the program does itself.
 
+use std::any::Any;
 use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
 use super::{Active, Ending, Request};
-use crate::abi::callbacks::RequestFunctions;
-use crate::abi::mpich::Status;
-use crate::mpi::error::{Result, check_callback};
-use crate::mpi::handle::Handle;
+use crate::mpi::error::Result;
+use crate::mpi::object::Id;
+use crate::mpi::request::status::Status;
 use crate::mpi::runtime;
 use crate::mpi::state::Mpi;
 
+/// The program's functions for one request.
+pub trait RequestFunctions: Any {
+    fn query(&self, mpi: Mpi) -> (Status, Result);
+    fn free(&self, mpi: Mpi) -> Result;
+    fn cancel(&self, mpi: Mpi, is_complete: bool) -> Result;
+}
+
 pub struct Generalized {
-    pub functions: RequestFunctions,
+    pub functions: Box<dyn RequestFunctions>,
     is_complete: Cell<bool>,
     is_freed: Cell<bool>,
 }
 
 impl Generalized {
-    /// Only another thread can complete it, and that needs the lock.
+    /// Only another thread can complete the request, and that needs the lock.
     pub(super) fn wait(&self, mpi: Mpi) {
         while !self.is_complete.get() {
             runtime::outside(mpi, || std::thread::sleep(Duration::from_micros(200)));
         }
     }
 
-    pub(super) fn query(&self, mpi: Mpi) -> (Status, Result) {
-        let mut status = Status::empty();
-        let code = self.functions.query(mpi, &mut status);
-        (status, check_callback(code, "query"))
-    }
-
-    pub(super) fn free(&self, mpi: Mpi) -> Result {
-        check_callback(self.functions.free(mpi), "free")
-    }
-
     pub(super) fn cancel(&self, mpi: Mpi) -> Result {
-        check_callback(self.functions.cancel(mpi, self.is_complete.get()), "cancel")
+        self.functions.cancel(mpi, self.is_complete.get())
     }
 
-    /// Notes that the program has freed it. It may still complete it through a copy of the handle.
+    /// Notes that the program has freed the request, which it may still complete through a copy of the handle.
     pub(super) fn outlives_its_handle(&self) -> bool {
         self.is_freed.set(true);
         !self.is_complete.get()
     }
 }
 
-pub fn start(mpi: Mpi, functions: RequestFunctions) -> Active {
+pub fn start(mpi: Mpi, functions: impl RequestFunctions) -> Active {
+    let functions = Box::new(functions);
     let generalized = Generalized { functions, is_complete: false.into(), is_freed: false.into() };
     Active {
         id: mpi.session().engine.own_request(),
@@ -55,25 +53,21 @@ pub fn start(mpi: Mpi, functions: RequestFunctions) -> Active {
     }
 }
 
-pub fn get(mpi: Mpi, handle: Handle<Request>) -> Result<(Active, Rc<Generalized>)> {
-    match super::active(mpi, handle)? {
+pub fn get(mpi: Mpi, id: Id<Request>) -> Result<(Active, Rc<Generalized>)> {
+    match super::active(mpi, id)? {
         Some(ref active @ Active { ending: Ending::Generalized(ref generalized), .. }) => {
             Ok((active.clone(), generalized.clone()))
         }
-        _ => fail!(MPI_ERR_REQUEST, "the request is not a generalized one"),
+        _ => fail!(Request, "the request is not a generalized one"),
     }
 }
 
-pub fn complete(mpi: Mpi, handle: Handle<Request>) -> Result {
-    let (active, generalized) = get(mpi, handle)?;
-    ensure!(
-        !generalized.is_complete.replace(true),
-        MPI_ERR_REQUEST,
-        "the request is complete already"
-    );
+pub fn complete(mpi: Mpi, id: Id<Request>) -> Result {
+    let (active, generalized) = get(mpi, id)?;
+    ensure!(!generalized.is_complete.replace(true), Request, "the request is complete already");
     mpi.session().engine.complete_own(active.id);
     if generalized.is_freed.get() {
-        super::free(mpi, handle)?;
+        super::free(mpi, id)?;
     }
     Ok(())
 }

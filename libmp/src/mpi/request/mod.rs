@@ -9,15 +9,14 @@ use std::rc::Rc;
 
 use generalized::Generalized;
 
-use crate::abi::arguments::List;
-use crate::abi::mpich::*;
 use crate::engine::{Completion, RequestId};
 use crate::mpi::communicator::Communicator;
 use crate::mpi::environment::errhandler::Blame;
 use crate::mpi::error::{Result, count};
-use crate::mpi::handle::{Handle, Shared, kind};
+use crate::mpi::object::{Id, Ids, Shared, kind};
 use crate::mpi::one_sided::access::Fetch;
 use crate::mpi::progress::{self, Outcome, Work};
+use crate::mpi::request::status::Status;
 use crate::mpi::state::Mpi;
 
 pub type Starter = Rc<dyn Fn() -> Result<Active>>;
@@ -28,7 +27,7 @@ pub struct Request {
     starter: Option<Starter>,
 }
 
-kind!(Request: i32 = "MPI_Request", MPI_REQUEST_NULL, 0xac00_0000, MPI_ERR_REQUEST);
+kind!(Request = "MPI_Request", Request);
 
 #[derive(Clone)]
 pub struct Active {
@@ -42,7 +41,7 @@ pub enum Ending {
     Message(Shared<Communicator>),
     Task(Outcome, Option<Blame>),
     Generalized(Rc<Generalized>),
-    /// Its window waits for it too, so it releases the engine's request itself.
+    /// The window waits for the fetch too, so the fetch releases the engine's request itself.
     Fetch(Rc<Fetch>, Option<Blame>),
 }
 
@@ -66,7 +65,7 @@ impl Active {
         progress::wait(mpi, self.id);
     }
 
-    /// For one that is complete.
+    /// The request must be complete.
     fn status(&self, mpi: Mpi) -> (Status, Result) {
         let completion =
             || mpi.session().engine.completion(self.id).expect("it has been waited for");
@@ -77,11 +76,11 @@ impl Active {
             }
             Ending::Task(outcome, blame) => match outcome.get().expect("its task has ended") {
                 Ok(status) => (*status, Ok(())),
-                Err(error) => (Status::empty(), Err(error.clone().blaming(blame.clone()))),
+                Err(error) => (Status::EMPTY, Err(error.clone().blaming(blame.clone()))),
             },
-            Ending::Generalized(generalized) => generalized.query(mpi),
+            Ending::Generalized(generalized) => generalized.functions.query(mpi),
             Ending::Fetch(fetch, blame) => {
-                (Status::empty(), fetch.check().map_err(|error| error.blaming(blame.clone())))
+                (Status::EMPTY, fetch.check().map_err(|error| error.blaming(blame.clone())))
             }
         }
     }
@@ -91,7 +90,7 @@ impl Active {
             mpi.session().engine.release(self.id);
         }
         match &self.ending {
-            Ending::Generalized(generalized) => generalized.free(mpi),
+            Ending::Generalized(generalized) => generalized.functions.free(mpi),
             _ => Ok(()),
         }
     }
@@ -121,32 +120,33 @@ impl Request {
     }
 
     #[inline]
-    pub fn hold(self, mpi: Mpi) -> Result<Handle<Self>> {
+    pub fn hold(self, mpi: Mpi) -> Result<Id<Self>> {
         let mut requests = mpi.requests.borrow_mut();
-        let handle = Handle::next_in(&requests)?;
+        let handle = Id::next_in(&requests)?;
         requests.insert(self);
         Ok(handle)
     }
 }
 
 #[inline]
-fn with<T>(mpi: Mpi, handle: Handle<Request>, look: impl FnOnce(&mut Request) -> T) -> Result<T> {
-    mpi.requests.borrow_mut().get_mut(handle.place()).map(look).ok_or_else(|| handle.invalid())
+fn with<T>(mpi: Mpi, handle: Id<Request>, look: impl FnOnce(&mut Request) -> T) -> Result<T> {
+    mpi.requests.borrow_mut().get_mut(handle.key()).map(look).ok_or_else(|| handle.invalid())
 }
 
-/// `None` for a null or an inactive one.
+/// `None` for a null or an inactive request.
 #[inline]
-fn active(mpi: Mpi, handle: Handle<Request>) -> Result<Option<Active>> {
+fn active(mpi: Mpi, handle: Id<Request>) -> Result<Option<Active>> {
     if handle.is_null() { Ok(None) } else { with(mpi, handle, |request| request.active.clone()) }
 }
 
-pub fn start(mpi: Mpi, length: i64, handles: List<Handle<Request>>) -> Result {
-    for handle in handles.read(count(length)?)? {
+pub fn start(mpi: Mpi, length: i64, handles: impl Ids<Request>) -> Result {
+    for index in 0..count(length)? {
+        let handle = handles.id(index)?;
         let starter = with(mpi, handle, |request| {
             request.starter.clone().filter(|_| request.active.is_none())
         })?;
         let Some(starter) = starter else {
-            fail!(MPI_ERR_REQUEST, "only a persistent request that is not active can be started")
+            fail!(Request, "only a persistent request that is not active can be started")
         };
         let started = starter()?;
         with(mpi, handle, |request| request.active = Some(started))?;
@@ -154,26 +154,26 @@ pub fn start(mpi: Mpi, length: i64, handles: List<Handle<Request>>) -> Result {
     Ok(())
 }
 
-pub fn cancel(mpi: Mpi, handle: Handle<Request>) -> Result {
+pub fn cancel(mpi: Mpi, handle: Id<Request>) -> Result {
     match with(mpi, handle, |request| request.active.clone())? {
         Some(Active { id, ending: Ending::Message(_) }) => mpi.session().engine.cancel(id),
         Some(Active { ending: Ending::Generalized(generalized), .. }) => generalized.cancel(mpi)?,
-        // It completes all the same, as a send does.
+        // Any other operation completes all the same, as a send does.
         Some(_) => {}
-        None => fail!(MPI_ERR_REQUEST, "the request is not active"),
+        None => fail!(Request, "the request is not active"),
     }
     Ok(())
 }
 
-/// What is under way goes on by itself.
-pub fn free(mpi: Mpi, handle: Handle<Request>) -> Result<Handle<Request>> {
+/// An operation that is under way goes on without its request.
+pub fn free(mpi: Mpi, handle: Id<Request>) -> Result<Id<Request>> {
     let active = with(mpi, handle, |request| request.active.clone())?;
     if let Some(Active { ending: Ending::Generalized(generalized), .. }) = &active
         && generalized.outlives_its_handle()
     {
-        return Ok(Handle::null());
+        return Ok(Id::NULL);
     }
-    let freed = mpi.requests.borrow_mut().remove(handle.place());
+    let freed = mpi.requests.borrow_mut().remove(handle.key());
     freed.active.map_or(Ok(()), |active| active.release(mpi))?;
-    Ok(Handle::null())
+    Ok(Id::NULL)
 }

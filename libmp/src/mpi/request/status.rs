@@ -3,29 +3,58 @@
 use cmde_protocol::Rank;
 use cmde_protocol::piece::Envelope;
 
-use crate::abi::mpich::*;
 use crate::engine::Completion;
 use crate::mpi::communicator::Communicator;
 use crate::mpi::datatype::Datatype;
-use crate::mpi::error::{Error, Result, count};
+use crate::mpi::error::{Code, Error, Result, count};
+use crate::mpi::point_to_point::Source;
+
+#[derive(Clone, Copy)]
+pub struct Status {
+    /// `None` if the sender is not among the communicator's peers.
+    pub source: Option<Source>,
+    /// `None` stands for any tag.
+    pub tag: Option<i32>,
+    pub bytes: u64,
+    pub is_cancelled: bool,
+}
+
+impl Status {
+    /// The status of an operation that took no message.
+    pub const EMPTY: Self =
+        Self { source: Some(Source::Any), tag: None, bytes: 0, is_cancelled: false };
+    pub const NO_PEER: Self = Self { source: Some(Source::Nobody), ..Self::EMPTY };
+}
+
+/// The program's status or array of statuses, written through its face. It may be one to ignore.
+pub trait StatusOut: Copy {
+    /// Fails if nothing can be written, so that no message is taken by a call that cannot tell of it.
+    fn check(self) -> Result;
+    /// Leaves the error field alone, as the standard asks of calls that succeed.
+    fn set(self, index: usize, status: Status) -> Result;
+    /// `None` stands for success.
+    fn set_error(self, index: usize, code: Option<Code>) -> Result;
+
+    #[inline]
+    fn report(self, (status, result): (Status, Result)) -> Result {
+        self.set(0, status).and(result)
+    }
+}
 
 #[inline]
 pub fn of_message(envelope: &Envelope, bytes: u64, communicator: &Communicator) -> Status {
-    let source = communicator.peers().rank_of(Rank(envelope.source));
-    Status::new(source.map_or(MPI_UNDEFINED, |source| source as i32), envelope.tag, bytes, false)
-}
-
-pub fn of_no_peer() -> Status {
-    Status::new(MPI_PROC_NULL, MPI_ANY_TAG, 0, false)
+    let rank = communicator.peers().rank_of(Rank(envelope.source));
+    let source = rank.map(|rank| Source::Rank(rank as i32));
+    Status { source, tag: Some(envelope.tag), bytes, is_cancelled: false }
 }
 
 /// A message that was cut short has both a status and an error.
 #[inline]
 pub fn of(completion: Completion, communicator: &Communicator) -> (Status, Result) {
     match completion {
-        Completion::Sent => (Status::empty(), Ok(())),
-        Completion::Cancelled => (Status::empty().with_count(0, true), Ok(())),
-        Completion::NoPeer => (of_no_peer(), Ok(())),
+        Completion::Sent => (Status::EMPTY, Ok(())),
+        Completion::Cancelled => (Status { is_cancelled: true, ..Status::EMPTY }, Ok(())),
+        Completion::NoPeer => (Status::NO_PEER, Ok(())),
         Completion::Received { envelope, bytes } => {
             let is_whole = bytes == envelope.message_bytes;
             let result = if is_whole {
@@ -38,16 +67,17 @@ pub fn of(completion: Completion, communicator: &Communicator) -> (Status, Resul
     }
 }
 
-/// `None` if the message does not end where an item does.
-pub fn items(status: Status, datatype: &Datatype) -> Option<usize> {
-    let (bytes, size) = (status.bytes() as usize, datatype.layout.size);
+/// How many items a message of `bytes` holds. `None` if it does not end where an item does.
+pub fn items(bytes: u64, datatype: &Datatype) -> Option<usize> {
+    let (bytes, size) = (bytes as usize, datatype.layout.size);
     bytes.is_multiple_of(size).then(|| bytes / size.max(1))
 }
 
-pub fn with_elements(status: Status, datatype: &Datatype, elements: i64) -> Result<Status> {
+/// The size of a message of so many elements.
+pub fn bytes_of(datatype: &Datatype, elements: i64) -> Result<u64> {
     let Some(bytes) = datatype.layout.bytes_of(count(elements)?).filter(|bytes| bytes >> 63 == 0)
     else {
-        fail!(MPI_ERR_COUNT, "no message of this datatype has {elements} elements")
+        fail!(Count, "no message of this datatype has {elements} elements")
     };
-    Ok(status.with_count(bytes as u64, status.is_cancelled()))
+    Ok(bytes as u64)
 }

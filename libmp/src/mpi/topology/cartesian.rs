@@ -1,11 +1,10 @@
 //! Grids, whose last dimension varies fastest.
 
 use super::Topology;
-use crate::abi::mpich::MPI_PROC_NULL;
 use crate::mpi::communicator::Communicator;
 use crate::mpi::communicator::founding::{self, Made};
 use crate::mpi::error::Result;
-use crate::mpi::handle::Shared;
+use crate::mpi::object::Shared;
 use crate::mpi::state::Mpi;
 
 pub struct Grid {
@@ -15,20 +14,20 @@ pub struct Grid {
 
 pub fn of(communicator: &Communicator) -> Result<&Grid> {
     let Topology::Cartesian(grid) = super::of(communicator)? else {
-        fail!(MPI_ERR_TOPOLOGY, "the topology is not Cartesian")
+        fail!(Topology, "the topology is not Cartesian")
     };
     Ok(grid)
 }
 
 pub fn dimensions(count: i32) -> Result<usize> {
-    ensure!(count >= 0, MPI_ERR_DIMS, "there cannot be {count} dimensions");
+    ensure!(count >= 0, Dimensions, "there cannot be {count} dimensions");
     Ok(count as usize)
 }
 
 pub fn nodes(sides: &[i64]) -> Result<usize> {
     ensure!(
         sides.iter().all(|&side| side >= 0),
-        MPI_ERR_DIMS,
+        Dimensions,
         "a grid cannot have the sides {sides:?}"
     );
     Ok(sides.iter().fold(1, |nodes: usize, &side| nodes.saturating_mul(side as usize)))
@@ -80,7 +79,7 @@ impl Grid {
 
     pub fn rank(&self, coordinates: &[i64]) -> Result<usize> {
         let Some(rank) = self.rank_at(coordinates) else {
-            fail!(MPI_ERR_ARG, "{coordinates:?} is outside a grid of {:?}", self.sides)
+            fail!(Argument, "{coordinates:?} is outside a grid of {:?}", self.sides)
         };
         Ok(rank)
     }
@@ -91,16 +90,10 @@ impl Grid {
         self.rank_at(&coordinates)
     }
 
-    /// The source and the destination.
-    pub fn shift(&self, rank: usize, axis: i32, by: i64) -> Result<(i32, i32)> {
-        ensure!(
-            (axis as usize) < self.sides.len(),
-            MPI_ERR_DIMS,
-            "the grid has no dimension {axis}"
-        );
-        Ok([-by, by]
-            .map(|by| self.moved(rank, axis as usize, by).map_or(MPI_PROC_NULL, |rank| rank as i32))
-            .into())
+    /// The source and the destination of a shift. `None` is beyond an edge.
+    pub fn shift(&self, rank: usize, axis: i32, by: i64) -> Result<[Option<usize>; 2]> {
+        ensure!((axis as usize) < self.sides.len(), Dimensions, "the grid has no dimension {axis}");
+        Ok([-by, by].map(|by| self.moved(rank, axis as usize, by)))
     }
 
     pub(super) fn neighbours(&self, rank: usize) -> Vec<Option<usize>> {
@@ -113,7 +106,7 @@ impl Grid {
     pub fn within(&self, room: i32) -> Result<&Self> {
         ensure!(
             i64::from(room) >= self.sides.len() as i64,
-            MPI_ERR_ARG,
+            Argument,
             "the grid has {} dimensions",
             self.sides.len()
         );
@@ -123,13 +116,13 @@ impl Grid {
 
 /// Fills in the sides that are zero, as evenly as can be and the largest first.
 pub fn balance(nodes: i64, mut sides: Vec<i64>) -> Result<Vec<i64>> {
-    ensure!(nodes > 0, MPI_ERR_ARG, "a grid cannot have {nodes} nodes");
+    ensure!(nodes > 0, Argument, "a grid cannot have {nodes} nodes");
     let given =
         self::nodes(&sides.iter().copied().filter(|&side| side != 0).collect::<Vec<_>>())? as i64;
     let free = sides.iter().filter(|&&side| side == 0).count();
     ensure!(
         given > 0 && nodes % given == 0 && (free > 0 || nodes == given),
-        MPI_ERR_DIMS,
+        Dimensions,
         "{nodes} nodes do not fill a grid of {sides:?}"
     );
     let rest = nodes / given;

@@ -3,13 +3,12 @@
 use bytemuck::{cast_slice, pod_collect_to_vec};
 
 use super::Topology;
-use crate::abi::arguments::Numbers;
-use crate::abi::mpich::MPI_PROC_NULL;
 use crate::mpi::collective::team::Team;
 use crate::mpi::communicator::Communicator;
 use crate::mpi::communicator::founding::Made;
 use crate::mpi::error::Result;
-use crate::mpi::handle::Shared;
+use crate::mpi::numbers::Numbers;
+use crate::mpi::object::Shared;
 use crate::mpi::progress::run;
 use crate::mpi::state::Mpi;
 
@@ -20,26 +19,27 @@ pub struct Graph {
 }
 
 pub struct Edges {
-    pub ranks: Vec<i64>,
+    /// `None` stands for `MPI_PROC_NULL`.
+    pub ranks: Vec<Option<usize>>,
     pub weights: Option<Vec<i64>>,
 }
 
 /// A number of nodes or edges that the program has given.
 pub fn amount(amount: i64) -> Result<usize> {
-    ensure!(amount >= 0, MPI_ERR_ARG, "there cannot be {amount} nodes or edges");
+    ensure!(amount >= 0, Argument, "there cannot be {amount} nodes or edges");
     Ok(amount as usize)
 }
 
 pub fn of(communicator: &Communicator) -> Result<&Graph> {
     let Topology::Graph(graph) = super::of(communicator)? else {
-        fail!(MPI_ERR_TOPOLOGY, "the topology is not a graph")
+        fail!(Topology, "the topology is not a graph")
     };
     Ok(graph)
 }
 
 pub fn distributed(communicator: &Communicator) -> Result<&[Edges; 2]> {
     let Topology::Distributed(edges) = super::of(communicator)? else {
-        fail!(MPI_ERR_TOPOLOGY, "the topology is not a distributed graph")
+        fail!(Topology, "the topology is not a distributed graph")
     };
     Ok(edges)
 }
@@ -54,13 +54,13 @@ pub fn create(
     let index = index.read(amount(nodes.into())?)?;
     ensure!(
         index.is_sorted() && index.first().is_none_or(|&first| first >= 0),
-        MPI_ERR_ARG,
+        Argument,
         "the index must not fall"
     );
     let edges = edges.read(index.last().map_or(0, |&end| end as usize))?;
     ensure!(
         edges.iter().all(|edge| (0..nodes.into()).contains(edge)),
-        MPI_ERR_ARG,
+        Argument,
         "an edge leads to no node"
     );
     super::attach(mpi, old, index.len(), Topology::Graph(Graph { index, edges }))
@@ -85,30 +85,18 @@ pub fn tell(values: &[i64], room: i32, array: Numbers) -> Result {
 impl Edges {
     pub fn read(
         communicator: &Communicator,
-        degree: i64,
-        ranks: Numbers,
-        weights: Numbers,
+        ranks: impl Iterator<Item = Option<i64>>,
+        weights: Option<Numbers>,
     ) -> Result<Self> {
-        let ranks = ranks.read(amount(degree)?)?;
-        ranks
-            .iter()
-            .filter(|&&rank| rank != MPI_PROC_NULL.into())
-            .try_for_each(|&rank| communicator.local.place(rank).map(drop))?;
-        let weights = (!weights.is_unweighted()).then(|| weights.read(ranks.len())).transpose()?;
+        let ranks = ranks.map(|rank| rank.map(|rank| communicator.local.place(rank)).transpose());
+        let ranks = ranks.collect::<Result<Vec<_>>>()?;
+        let weights = weights.map(|weights| weights.read(ranks.len())).transpose()?;
         ensure!(
             weights.iter().flatten().all(|&weight| weight >= 0),
-            MPI_ERR_ARG,
+            Argument,
             "a weight is negative"
         );
         Ok(Self { ranks, weights })
-    }
-
-    pub fn tell(&self, room: i32, ranks: Numbers, weights: Numbers) -> Result {
-        tell(&self.ranks, room, ranks)?;
-        self.weights
-            .iter()
-            .filter(|_| !weights.is_unweighted())
-            .try_for_each(|own| tell(own, room, weights))
     }
 }
 
@@ -121,26 +109,28 @@ pub fn create_distributed(
     mpi: Mpi,
     old: &Shared<Communicator>,
     nodes: i32,
-    [sources, degrees, destinations, weights]: [Numbers; 4],
+    [sources, degrees, destinations]: [Numbers; 3],
+    weights: Option<Numbers>,
 ) -> Result<Made> {
     old.check_intra()?;
     let (team, nodes) = (old.team(mpi), amount(nodes.into())?);
     let degrees = degrees.read(nodes)?.into_iter().map(amount).collect::<Result<Vec<_>>>()?;
-    let named = Edges::read(old, degrees.iter().sum::<usize>() as i64, destinations, weights)?;
+    let destinations = destinations.read(degrees.iter().sum())?;
+    let named = Edges::read(old, destinations.iter().copied().map(Some), weights)?;
     let sources = sources.read(nodes)?.into_iter().zip(degrees);
     let mut letters = vec![Vec::new(); team.size()];
     for (edge, source) in
         sources.flat_map(|(source, degree)| std::iter::repeat_n(source, degree)).enumerate()
     {
         let (destination, weight) =
-            (named.ranks[edge], named.weights.as_ref().map_or(0, |weights| weights[edge]));
+            (destinations[edge], named.weights.as_ref().map_or(0, |weights| weights[edge]));
         letters[old.local.place(source)?].push([1, destination, weight]);
         letters[old.local.place(destination)?].push([0, source, weight]);
     }
     let mut own = [(); 2]
         .map(|()| Edges { ranks: Vec::new(), weights: named.weights.as_ref().map(|_| Vec::new()) });
     for [side, rank, weight] in run(mpi, deliver(&team, &letters))? {
-        own[side as usize].ranks.push(rank);
+        own[side as usize].ranks.push(Some(rank as usize));
         own[side as usize].weights.iter_mut().for_each(|weights| weights.push(weight));
     }
     create_adjacent(mpi, old, own)

@@ -6,11 +6,10 @@ pub mod graph;
 use cartesian::Grid;
 use graph::{Edges, Graph};
 
-use crate::abi::mpich::*;
 use crate::mpi::communicator::Communicator;
 use crate::mpi::communicator::founding::{self, Made};
 use crate::mpi::error::Result;
-use crate::mpi::handle::Shared;
+use crate::mpi::object::Shared;
 use crate::mpi::state::Mpi;
 
 pub enum Topology {
@@ -22,18 +21,9 @@ pub enum Topology {
 
 pub fn of(communicator: &Communicator) -> Result<&Topology> {
     let Some(topology) = &communicator.topology else {
-        fail!(MPI_ERR_TOPOLOGY, "the communicator has no topology")
+        fail!(Topology, "the communicator has no topology")
     };
     Ok(topology)
-}
-
-pub fn test(communicator: &Communicator) -> i32 {
-    match communicator.topology.as_deref() {
-        None => MPI_UNDEFINED,
-        Some(Topology::Cartesian(_)) => MPI_CART,
-        Some(Topology::Graph(_)) => MPI_GRAPH,
-        Some(Topology::Distributed(_)) => MPI_DIST_GRAPH,
-    }
 }
 
 /// This rank's place in a topology of `nodes` ranks, if it has one.
@@ -42,7 +32,7 @@ pub fn map(communicator: &Communicator, nodes: usize) -> Result<Option<usize>> {
     let size = communicator.size();
     ensure!(
         nodes <= size,
-        MPI_ERR_ARG,
+        Argument,
         "the topology has {nodes} ranks, and the communicator only {size}"
     );
     Ok((communicator.rank < nodes).then_some(communicator.rank))
@@ -55,11 +45,11 @@ fn attach(mpi: Mpi, old: &Shared<Communicator>, nodes: usize, topology: Topology
 impl Topology {
     /// The sources and the destinations of a neighbourhood collective. `None` is beyond an edge.
     pub fn neighbours(&self, rank: usize) -> [Vec<Option<usize>>; 2] {
-        let listed = |ranks: &[i64]| ranks.iter().map(|&rank| usize::try_from(rank).ok()).collect();
         match self {
             Self::Cartesian(grid) => [(); 2].map(|()| grid.neighbours(rank)),
-            Self::Graph(graph) => [(); 2].map(|()| listed(graph.neighbours(rank))),
-            Self::Distributed(edges) => edges.each_ref().map(|edges| listed(&edges.ranks)),
+            Self::Graph(graph) => [(); 2]
+                .map(|()| graph.neighbours(rank).iter().map(|&rank| Some(rank as usize)).collect()),
+            Self::Distributed(edges) => edges.each_ref().map(|edges| edges.ranks.clone()),
         }
     }
 }

@@ -1,10 +1,12 @@
 //! What other languages need: converting handles and statuses, and the private entry points and
 //! variables through which MPICH's Fortran and C++ libraries run.
 
+use std::any::Any;
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 
-use super::prelude::*;
-use crate::mpi::attribute;
+use super::callbacks::{Closure, FORMS};
+use crate::abi::table::prelude::*;
+use crate::mpi::attribute::{self, Form};
 use crate::mpi::communicator::sessions::MpiSession;
 use crate::mpi::environment::errhandler::{self, Errhandler as Handler};
 use crate::mpi::file::File;
@@ -33,14 +35,49 @@ variables! {
     MPIR_fortran_false: AtomicI32 = AtomicI32::new(0);
 }
 
+/// Programs compare with these, and never look at what they point to.
+#[cfg_attr(cmde_exports, unsafe(no_mangle))]
+#[allow(dead_code)]
+static MPI_UNWEIGHTED: &i32 = &UNWEIGHTED;
+pub static UNWEIGHTED: i32 = 1;
+#[cfg_attr(cmde_exports, unsafe(no_mangle))]
+#[allow(dead_code)]
+static MPI_WEIGHTS_EMPTY: &i32 = &2;
+
+/// `mpi_f08` passes copies of the two, which the C library must fill in.
+pub fn tell_fortran_of_weights() {
+    for (copy, value) in [
+        (c"MPIR_C_MPI_UNWEIGHTED", MPI_UNWEIGHTED),
+        (c"MPIR_C_MPI_WEIGHTS_EMPTY", MPI_WEIGHTS_EMPTY),
+    ] {
+        // SAFETY: the name ends in zero, and a variable of that name is a pointer.
+        let copy =
+            unsafe { libc::dlsym(libc::RTLD_DEFAULT, copy.as_ptr()).cast::<*const i32>().as_mut() };
+        copy.into_iter().for_each(|copy| *copy = value);
+    }
+}
+
 type Writable = std::sync::atomic::AtomicPtr<AtomicI32>;
+
+fn fortran<T: Encoding>(handle: Handle<T>) -> i32 {
+    Into::<i64>::into(handle.0) as i32
+}
+
+fn form(kind: i32) -> Form {
+    FORMS.iter().find(|form| form.0 == kind).map_or(Form::Integer, |form| form.1)
+}
+
+/// The chapters keep callbacks as trait objects, and every one of them comes from this face.
+fn own<T: Any>(callback: &dyn Any) -> &T {
+    callback.downcast_ref().expect("a process has one face")
+}
 
 /// A handle is the same number in every language.
 macro_rules! conversions {
     ($all:ident: $($kind:ty as $c:literal: $to_fortran:ident $to_c:ident;)*) => {$(
         unlocked! { $all:
-            $to_fortran(handle: Handle<$kind>) -> i32 as "MPI_Fint" = handle.value() as i32;
-            $to_c(handle: Fint) -> Handle<$kind> as $c = Handle::new(handle.0);
+            $to_fortran(handle: Handle<$kind>) -> i32 as "MPI_Fint" = fortran(handle);
+            $to_c(handle: Fint) -> Handle<$kind> as $c = super::handle::Handle(handle.0.into());
         }
     )*};
 }
@@ -49,9 +86,10 @@ macro_rules! conversions {
 macro_rules! attributes {
     ($all:ident: $($kind:ty: $set:ident $get:ident;)*) => {$(
         functions! { $all, mpi, Initialized:
-            $set(owner: Valid<$kind>, keyval: i32, value: Opaque, kind: i32) = attribute::set(mpi, &owner, keyval, value, kind)?;
+            $set(owner: Valid<$kind>, keyval: Keyval, value: Opaque, kind: i32) = attribute::set(mpi, &owner, keyval, value, form(kind))?;
             $get(owner: Valid<$kind>, keyval: i32, value: PointerOut, flag: Out<i32>, kind: i32)
-                = attribute::get(mpi, &owner, keyval, kind)?.map(|found| value.set(Opaque(found))).is_some() => flag;
+                = attribute::get(mpi, &owner, face::key(keyval), face::key_form(keyval, form(kind)))?
+                    .map(|found| value.set(Opaque(found))).is_some() => flag;
         }
     )*};
 }
@@ -59,8 +97,11 @@ macro_rules! attributes {
 macro_rules! errhandlers {
     ($all:ident: $($kind:ty: $create:ident;)*) => {$(
         functions! { $all, mpi, Always:
-            $create(function: AnyFunction, destructor: AnyFunction, state: Opaque, errhandler: New<Handler>)
-                = errhandler::create::<$kind>(UserHandler::new(function, Some(Closure::new(destructor, state)))?) => errhandler;
+            $create(function: AnyFunction, destructor: AnyFunction, state: Opaque, errhandler: New<Handler>) = {
+                let mut handler = UserHandler::new::<$kind>(function)?;
+                handler.closure = Some(Closure::new(destructor, state));
+                errhandler::create::<$kind>(handler)
+            } => errhandler;
         }
     )*};
 }
@@ -99,23 +140,28 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_Status_f2f08(from: In<Fint>, to: Out<Status08>) = to.as_status().set(from.as_status().get());
         MPI_Status_f082f(from: In<Status08>, to: Out<Fint>) = to.as_status().set(from.as_status().get());
 
-        MPII_Keyval_set_proxy(keyval: i32, copy: AnyFunction, delete: AnyFunction)
-            = mpi.keys.get(keyval)?.functions.iter().for_each(|functions| functions.proxies.set(Some([copy, delete])));
-        MPII_Grequest_set_lang_f77(request: Request) = generalized::get(mpi, request)?.1.functions.is_fortran.set(true);
+        MPII_Keyval_set_proxy(keyval: Keyval, copy: AnyFunction, delete: AnyFunction) = if let Some(functions) = &mpi.keys.get(keyval)?.functions {
+            own::<UserKey>(&**functions).proxies.set(Some([copy, delete]));
+        };
+        MPII_Grequest_set_lang_f77(request: Request)
+            = own::<UserRequest>(&*generalized::get(mpi, request)?.1.functions).is_fortran.set(true);
         MPII_Op_set_cxx(op: Valid<Operation>, proxy: AnyFunction) = if let Operation::User { function, .. } = &**op {
-            function.proxy.set(proxy);
+            own::<UserOperation>(&**function).proxy.set(proxy);
         };
         MPII_Errhandler_set_cxx(errhandler: Errhandler, proxy: AnyFunction) = if let Handler::User(handler, _) = &**errhandler {
-            handler.proxy.set(proxy);
+            own::<UserHandler>(&**handler).proxy.set(proxy);
         };
-        MPIX_Op_create_x(function: AnyFunction, destructor: AnyFunction, commute: i32, state: Opaque, op: Out<Op>)
-            = Operation::user(UserOperation::new(function, Manner::Closure(Closure::new(destructor, state)))?, commute) => op;
+        MPIX_Op_create_x(function: AnyFunction, destructor: AnyFunction, commute: i32, state: Opaque, op: Out<Op>) = {
+            let mut function = UserOperation::new(function, false)?;
+            function.closure = Some(Closure::new(destructor, state));
+            Operation::user(function, commute != 0)
+        } => op;
         MPIX_GPU_query_support(gpu: i32, is_supported: Out<i32>) = false => is_supported;
 
         // -1 says that this is not the standard ABI of MPI 5.
         MPI_Abi_get_version(major: Out<i32>, minor: Out<i32>) = (-1i32, -1i32) => (major, minor);
-        MPI_Abi_get_info(info: New<Info>) = Handle::null() => info;
-        MPI_Abi_get_fortran_info(info: New<Info>) = Handle::null() => info;
+        MPI_Abi_get_info(info: New<Info>) = Id::NULL => info;
+        MPI_Abi_get_fortran_info(info: New<Info>) = Id::NULL => info;
     }
     unlocked! { all:
         MPIX_Query_cuda_support() -> i32 as "int" = 0;
