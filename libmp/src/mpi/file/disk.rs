@@ -10,13 +10,13 @@ use std::cell::{Cell, RefCell};
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use cmde_protocol::job::PRIVATE_DIRECTORY_VARIABLE;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::pass::Pass;
+use super::knowledge::{Description, Knowledge, Stamp};
 use crate::mpi::error::{Class, Error, Result, zeroed};
 use crate::mpi::state::Mpi;
 use crate::sys::system;
@@ -34,19 +34,7 @@ pub struct Disk {
     mpi: Mpi,
     path: PathBuf,
     is_open: Cell<bool>,
-    is_written: bool,
-    /// Learnt again in each attempt, which may bring a copy of any file, and in each life if the file
-    /// is only read, since a restore may bring one of an input.
-    identity: Cell<Option<Identity>>,
-    /// The journal's, which holds while there is no identity. Zero if there is none.
-    token: Cell<u64>,
-    /// That of the last operation.
-    attempt: Cell<u64>,
-    /// Asked once in each life, since the question goes to the executor.
-    is_local: Cell<Option<bool>>,
-    /// The life of the last operation, and how many pauses that had had.
-    interval: Cell<(u64, u32)>,
-    pass: RefCell<Pass>,
+    known: RefCell<Knowledge>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -60,14 +48,6 @@ enum Deed {
     Resize,
     Sync,
     Delete,
-}
-
-/// Tells a file from a later one of its name: its inode, and when it was made.
-type Identity = [u64; 2];
-
-fn identity(file: &fs::Metadata) -> Identity {
-    let born = file.created().ok().and_then(|born| born.duration_since(std::time::UNIX_EPOCH).ok());
-    [file.ino(), born.map_or(0, |born| born.as_nanos() as u64)]
 }
 
 impl Disk {
@@ -89,20 +69,11 @@ impl Disk {
                         "MPI-IO cannot write in a rank's private directory: submit the job with `--files shared`"
                     );
                 }
-                let (is_open, identity, token, attempt, is_local, interval, pass) =
-                    Default::default();
-                let is_written = may_change;
                 Ok(Self {
                     mpi,
                     path,
-                    is_open,
-                    is_written,
-                    identity,
-                    token,
-                    attempt,
-                    is_local,
-                    interval,
-                    pass,
+                    is_open: false.into(),
+                    known: Knowledge::new(may_change).into(),
                 })
             }
             Err(error) => {
@@ -148,25 +119,13 @@ impl Disk {
             if recalled.is_none() && changes {
                 session.await_causes();
             }
-            // One that was restored while it waited has a longer log now.
+            // A rank that was restored while it waited has a longer log now.
             if session.lives == life {
                 break recalled;
             }
         };
-        let (life, pauses) = self.interval.replace((session.lives, session.mailbox.pauses()));
-        let attempt = self.attempt.replace(session.mailbox.attempt());
-        if life != session.lives && !self.is_written {
-            self.identity.set(None);
-            self.token.set(0);
-        } else if attempt != self.attempt.get() {
-            self.identity.set(None);
-        }
-        if life != session.lives {
-            self.is_local.set(None);
-        }
-        if (life, pauses) != self.interval.get() {
-            self.pass.take();
-        }
+        let (attempt, pauses) = (session.mailbox.attempt(), session.mailbox.pauses());
+        self.known.borrow_mut().advance(Stamp { attempt, life: session.lives, pauses });
         let is_live = recalled.is_none();
         let mut outcome = recalled.unwrap_or_else(|| {
             session.mailbox.set_file_thread(system::real_thread_id());
@@ -233,7 +192,8 @@ impl Disk {
         self.observe(Deed::Create, &[], || create().map(|_| Vec::new())).map(drop)
     }
 
-    /// Looks first, for the same reason.
+    /// Looks first, and logs that, so that a life which follows one that died just after deleting
+    /// the file does not report it missing.
     pub fn delete(&self) -> Result {
         self.check_exists(true).map(drop)?;
         let delete = || match fs::remove_file(&self.path) {
@@ -243,31 +203,13 @@ impl Disk {
         self.observe(Deed::Delete, &[], delete).map(drop)
     }
 
-    fn is_local(&self, file: &File) -> bool {
-        let is_local = self.is_local.get().unwrap_or_else(|| system::is_on_this_machine(file));
-        self.is_local.set(Some(is_local));
-        is_local
-    }
-
-    fn has_the_token(&self, file: &File) -> bool {
-        system::identify(file, self.token.get()).map(|token| self.token.set(token)).is_some()
-    }
-
     /// As [`Self::open`], for one read or write.
     fn open_for_access(&self, writes: bool) -> io::Result<(File, u64)> {
-        let is_admitted = self.is_local.get() == Some(true) && self.pass.borrow_mut().admits();
-        if let Some(file) =
-            is_admitted.then(|| system::open_unwatched(&self.path, writes)).flatten()
-            && let Ok(facts) = file.metadata()
-            && Some(identity(&facts)) == self.identity.get()
-            && (writes || self.pass.borrow_mut().may_read(&file))
-        {
-            return Ok((file, facts.len()));
-        }
-        self.open(!writes, writes)
+        let unwatched = self.known.borrow_mut().open_unwatched(&self.path, writes);
+        unwatched.map_or_else(|| self.open(!writes, writes), Ok)
     }
 
-    /// Also returns the file's length.
+    /// Opens the file, checks that it has not been replaced, and also returns its length.
     fn open(&self, reads: bool, writes: bool) -> io::Result<(File, u64)> {
         let open = || OpenOptions::new().read(reads).write(writes).open(&self.path);
         let opened = open().or_else(|_| {
@@ -275,18 +217,12 @@ impl Disk {
             open()
         });
         let found = opened.and_then(|file| Ok((file.metadata()?, file)));
-        let number = match (found, self.identity.get()) {
-            (Ok((facts, _)), _) if facts.is_dir() => libc::EISDIR,
-            (Ok((facts, file)), known)
-                if known.map_or_else(
-                    || self.has_the_token(&file),
-                    |known| known == identity(&facts),
-                ) =>
-            {
-                self.identity.set(self.is_local(&file).then(|| identity(&facts)));
+        let number = match found {
+            Ok((facts, _)) if facts.is_dir() => libc::EISDIR,
+            Ok((facts, file)) if self.known.borrow_mut().recognises(&file, &facts) => {
                 return Ok((file, facts.len()));
             }
-            (Err(error), _) if !self.is_open.get() || error.kind() != ErrorKind::NotFound => {
+            Err(error) if !self.is_open.get() || error.kind() != ErrorKind::NotFound => {
                 return Err(error);
             }
             _ => REPLACED.into(),
@@ -294,21 +230,17 @@ impl Disk {
         Err(io::Error::from_raw_os_error(number))
     }
 
-    /// Sees that it can be used in this way, and returns its size. Each host has its own idea of
-    /// when a remote file was made, so only a local one is known by its identity, and others by their token.
+    /// Checks that the file can be used in this way, and returns its size.
     pub fn begin(&self, reads: bool, writes: bool) -> Result<u64> {
         let look = || {
             let (file, _) = self.open(reads, writes)?;
-            let (facts, is_local) = (file.metadata()?, self.is_local(&file));
-            let [inode, born] = identity(&facts);
-            Ok(bytemuck::bytes_of(&[inode, born, facts.len(), is_local.into(), self.token.get()])
-                .to_vec())
+            let description = self.known.borrow_mut().describe(&file, &file.metadata()?);
+            Ok(bytemuck::bytes_of(&description).to_vec())
         };
         let (found, is_live) = self.observe(Deed::Open, &[], look)?;
-        let [inode, born, size, is_local, token] = bytemuck::pod_read_unaligned::<[u64; 5]>(&found);
+        let description @ [_, _, size, ..] = bytemuck::pod_read_unaligned::<Description>(&found);
         if !is_live && writes {
-            self.identity.set((is_local != 0).then_some([inode, born]));
-            self.token.set(token);
+            self.known.borrow_mut().recall(description);
         }
         self.is_open.set(true);
         Ok(size)
@@ -336,13 +268,15 @@ impl Disk {
         self.observe(Deed::Resize, &[(size, 0)], resize).map(drop)
     }
 
-    /// Stops short at the end of the file.
+    /// Reads the runs, and stops short at the end of the file.
     pub fn read(&self, runs: &[Run], is_atomic: bool) -> Result<Vec<u8>> {
         let read = || {
             let ((file, _), mut done) = (self.open_for_access(false)?, 0);
             if is_atomic {
                 file.lock_shared()?;
-            } else if let (Some(first), false) = (runs.first(), self.is_local(&file)) {
+            } else if let (Some(first), false) =
+                (runs.first(), self.known.borrow_mut().is_local(&file))
+            {
                 system::lock_byte(&file, first.0, false);
             }
             let mut bytes = zeroed(runs.iter().map(|run| run.1).sum())
@@ -366,7 +300,7 @@ impl Disk {
     pub fn write(&self, runs: &[Run], mut bytes: &[u8], is_atomic: bool) -> Result {
         let write = || {
             let (file, file_len) = self.open_for_access(true)?;
-            let is_remote = !self.is_local(&file);
+            let is_remote = !self.known.borrow_mut().is_local(&file);
             if is_atomic {
                 file.lock()?;
             } else if let (Some(first), true) = (runs.first(), is_remote) {
@@ -375,11 +309,13 @@ impl Disk {
             for &(start, len) in runs {
                 match is_remote {
                     true => file.write_all_at(&bytes[..len], start)?,
-                    false => self.pass.borrow_mut().write(&file, file_len, &bytes[..len], start)?,
+                    false => {
+                        self.known.borrow_mut().write(&file, file_len, &bytes[..len], start)?
+                    }
                 }
                 bytes = &bytes[len..];
             }
-            // It is never written again, so it must not vanish with this machine's cache.
+            // A replay does not write the data again, so they must not vanish with this machine's cache.
             if is_remote {
                 file.sync_data()?;
             }

@@ -3,6 +3,7 @@
 
 pub mod access;
 mod disk;
+mod knowledge;
 pub mod mode;
 mod pass;
 pub mod representation;

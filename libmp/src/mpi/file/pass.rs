@@ -36,13 +36,13 @@ impl Pass {
         self.calls > WATCHED_CALLS
     }
 
-    /// For a file that has been opened unwatched.
+    /// Announces, once, that a file which has been opened unwatched is read.
     pub fn may_read(&mut self, file: &File) -> bool {
         self.reads = self.reads || system::announce(file, 0..0).is_some();
         self.reads
     }
 
-    /// To a local file of `len` bytes. Nothing beyond those is announced, where others may append.
+    /// Writes to a local file of `len` bytes. Nothing beyond those is announced, where others may append.
     pub fn write(&mut self, file: &File, len: u64, bytes: &[u8], start: u64) -> io::Result<()> {
         let (block, end) = (start - start % BLOCK_BYTES, start + bytes.len() as u64);
         let block = block..len.min(block + BLOCK_BYTES);

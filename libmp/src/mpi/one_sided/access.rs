@@ -206,24 +206,17 @@ fn dispatch(
             Some(_) if answer.is_empty() => return Err(outside_window()),
             Some(mut result) => result.write(0, &answer),
             // Only a dynamic window can have refused the access.
-            None => window.epochs.borrow_mut().unconfirmed.extend(is_dynamic.then_some(rank)),
+            None if is_dynamic => window.epochs.borrow_mut().note_unconfirmed(rank),
+            None => {}
         }
         progress::serve(mpi, None);
         return Ok(None);
     }
     let fetch = result.map(|result| Fetch::new(mpi, window, rank, result));
-    let mut epochs = window.epochs.borrow_mut();
     match &fetch {
-        Some(fetch) => {
-            epochs.await_later(rank, fetch.clone());
-            // Commands are served in order, so its answer confirms those before it.
-            if !is_dynamic {
-                epochs.unconfirmed.remove(&rank);
-            }
-        }
-        None => drop(epochs.unconfirmed.insert(rank)),
+        Some(fetch) => window.epochs.borrow_mut().note_fetch(rank, fetch.clone(), is_dynamic),
+        None => window.epochs.borrow_mut().note_unconfirmed(rank),
     }
-    drop(epochs);
     let sending = mpi.session().start_send(target::route(member), message, false);
     progress::finish(mpi, sending);
     Ok(fetch)

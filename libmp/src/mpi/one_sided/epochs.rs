@@ -30,7 +30,7 @@ pub struct Epochs {
     locks: BTreeMap<usize, bool>,
     has_locked_all: bool,
     /// The ranks that may not yet have served all that they were sent.
-    pub(super) unconfirmed: BTreeSet<usize>,
+    unconfirmed: BTreeSet<usize>,
     fetches: BTreeMap<usize, VecDeque<Rc<Fetch>>>,
 }
 
@@ -48,7 +48,21 @@ impl Epochs {
         Ok(())
     }
 
-    pub(super) fn await_later(&mut self, rank: usize, fetch: Rc<Fetch>) {
+    /// Notes an access that `rank` has yet to confirm.
+    pub(super) fn note_unconfirmed(&mut self, rank: usize) {
+        self.unconfirmed.insert(rank);
+    }
+
+    /// Notes an access that has an answer. Commands are served in order, so the answer confirms those
+    /// before it, unless the window is dynamic and may have refused them.
+    pub(super) fn note_fetch(&mut self, rank: usize, fetch: Rc<Fetch>, is_dynamic: bool) {
+        self.await_later(rank, fetch);
+        if !is_dynamic {
+            self.unconfirmed.remove(&rank);
+        }
+    }
+
+    fn await_later(&mut self, rank: usize, fetch: Rc<Fetch>) {
         let fetches = self.fetches.entry(rank).or_default();
         // An epoch may last for the whole run.
         while fetches.front().is_some_and(|fetch| fetch.has_succeeded()) {
@@ -107,9 +121,7 @@ impl Window {
     pub(super) fn check_no_epoch(&self) -> Result {
         let epochs = self.epochs.borrow();
         ensure!(
-            epochs.locks.is_empty()
-                && epochs.started.is_none()
-                && self.exposure.epoch.borrow().is_none(),
+            epochs.locks.is_empty() && epochs.started.is_none() && self.exposure.epoch().is_none(),
             RmaSync,
             "an epoch is still open: unlock, complete or wait first"
         );
@@ -135,17 +147,13 @@ impl Window {
 
     pub fn post(&self, mpi: Mpi, origins: &Group) -> Result {
         self.check_within(origins)?;
-        ensure!(self.exposure.epoch.borrow().is_none(), RmaSync, "the window is posted already");
+        ensure!(self.exposure.epoch().is_none(), RmaSync, "the window is posted already");
         let mut session = mpi.session();
         let request = session.engine.own_request();
         if origins.size() == 0 {
             session.engine.complete_own(request);
         }
-        self.exposure.epoch.replace(Some(Epoch {
-            origins_left: origins.size(),
-            request,
-            has_refused: false,
-        }));
+        self.exposure.begin_epoch(origins.size(), request);
         let context = self.communicator.context(Purpose::OneSided);
         for &destination in &origins.members {
             session.send_and_forget(Route { destination, context, tag: POSTED }, &[][..]);
@@ -183,7 +191,7 @@ impl Window {
 
     /// Returns whether the exposure has ended. That is no race, since only logged steps end it.
     pub fn end_exposure(&self, mpi: Mpi, blocking: bool) -> Result<bool> {
-        let Some(request) = self.exposure.epoch.borrow().as_ref().map(|epoch| epoch.request) else {
+        let Some(request) = self.exposure.epoch() else {
             fail!(RmaSync, "MPI_Win_post has not been called")
         };
         if blocking {
@@ -191,16 +199,11 @@ impl Window {
         } else {
             sync(mpi)
         }
-        let Some(epoch) = self.exposure.epoch.borrow_mut().take_if(|epoch| epoch.origins_left == 0)
-        else {
+        let Some(has_refused) = self.exposure.end_epoch() else {
             return Ok(false);
         };
         mpi.session().engine.release(request);
-        ensure!(
-            !epoch.has_refused,
-            RmaRange,
-            "another rank reached outside the memory of this window"
-        );
+        ensure!(!has_refused, RmaRange, "another rank reached outside the memory of this window");
         Ok(true)
     }
 

@@ -70,8 +70,7 @@ pub fn create(
     let base = if is_allocated { environment::allocate(size, true)? } else { base };
     ensure!(bytes == 0 || !base.is_near_null(), Base, "the window's base is null");
     let (communicator, exposure) =
-        (founding::private_copy(mpi, parent)?, Rc::new(Exposure::default()));
-    exposure.regions.borrow_mut().extend((bytes > 0).then_some((0, (base, bytes))));
+        (founding::private_copy(mpi, parent)?, Rc::new(Exposure::of(base, bytes)));
     target::expose(mpi, communicator.number.get(), Some(exposure.clone()));
     let extents = run(mpi, communicator.team(mpi).gather_values([size, unit]))?;
     Ok(Entry::new(Window {
@@ -109,24 +108,12 @@ impl Window {
 
     pub fn attach(&self, base: Address, size: i64) -> Result {
         self.check_dynamic()?;
-        let (bytes, mut regions) = (valid_size(size)?, self.exposure.regions.borrow_mut());
-        let before = regions.range(..base.value().saturating_add(size)).next_back();
-        ensure!(
-            bytes == 0
-                || (!base.is_near_null()
-                    && before.is_none_or(|(start, (_, len))| start + *len as i64 <= base.value())),
-            RmaAttach,
-            "the memory is null, or overlaps some that is attached"
-        );
-        regions.entry(base.value()).or_insert((base, 0)).1 += bytes;
-        Ok(())
+        self.exposure.attach(base, valid_size(size)?)
     }
 
     pub fn detach(&self, base: Address) -> Result {
         self.check_dynamic()?;
-        let removed = self.exposure.regions.borrow_mut().remove(&base.value());
-        ensure!(removed.is_some(), Base, "no memory is attached at this address");
-        Ok(())
+        self.exposure.detach(base)
     }
 
     /// The size, unit and base of as much of `rank`'s memory as this rank can load from.

@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 use crate::engine::{ArrivalId, Pattern, RequestId};
 use crate::mpi::communicator::WORLD;
 use crate::mpi::datatype::named::NAMED;
+use crate::mpi::error::Result;
 use crate::mpi::operation::Operator;
 use crate::mpi::operation::kernels::Predefined;
 use crate::mpi::session::{Destination, Route};
@@ -60,20 +61,20 @@ pub const ADVANCE: u16 = 8;
 #[derive(Default)]
 pub struct Exposure {
     /// The exposed memory, by the offset at which other ranks reach each region.
-    pub regions: RefCell<BTreeMap<i64, (Address, usize)>>,
+    regions: RefCell<BTreeMap<i64, (Address, usize)>>,
     /// A file's shared pointer.
     pub counter: Cell<i64>,
     lock: RefCell<Lock>,
     /// The ranks that have reached outside the regions, and have not been told.
     refused: RefCell<BTreeSet<Rank>>,
-    pub epoch: RefCell<Option<Epoch>>,
+    epoch: RefCell<Option<Epoch>>,
 }
 
 /// An exposure epoch, which `MPI_Win_post` begins.
-pub struct Epoch {
-    pub origins_left: usize,
-    pub request: RequestId,
-    pub has_refused: bool,
+struct Epoch {
+    origins_left: usize,
+    request: RequestId,
+    has_refused: bool,
 }
 
 #[derive(Default)]
@@ -159,6 +160,48 @@ impl Command {
 }
 
 impl Exposure {
+    /// Exposes `bytes` from `base`, at offset 0.
+    pub fn of(base: Address, bytes: usize) -> Self {
+        let regions = RefCell::new((bytes > 0).then_some((0, (base, bytes))).into_iter().collect());
+        Self { regions, ..Self::default() }
+    }
+
+    /// Exposes more memory, whose offset is its address.
+    pub fn attach(&self, base: Address, bytes: usize) -> Result {
+        let mut regions = self.regions.borrow_mut();
+        let before = regions.range(..base.value().saturating_add(bytes as i64)).next_back();
+        let is_clear = before.is_none_or(|(start, (_, len))| start + *len as i64 <= base.value());
+        ensure!(
+            bytes == 0 || (!base.is_near_null() && is_clear),
+            RmaAttach,
+            "the memory is null, or overlaps some that is attached"
+        );
+        regions.entry(base.value()).or_insert((base, 0)).1 += bytes;
+        Ok(())
+    }
+
+    pub fn detach(&self, base: Address) -> Result {
+        let removed = self.regions.borrow_mut().remove(&base.value());
+        ensure!(removed.is_some(), Base, "no memory is attached at this address");
+        Ok(())
+    }
+
+    /// Begins an epoch, whose `request` is complete when so many `origins` have completed theirs.
+    pub fn begin_epoch(&self, origins: usize, request: RequestId) {
+        self.epoch.replace(Some(Epoch { origins_left: origins, request, has_refused: false }));
+    }
+
+    /// The request of the epoch that is open.
+    pub fn epoch(&self) -> Option<RequestId> {
+        self.epoch.borrow().as_ref().map(|epoch| epoch.request)
+    }
+
+    /// Ends the epoch if all its origins have completed. Then tells whether an access was refused.
+    pub fn end_epoch(&self) -> Option<bool> {
+        let epoch = self.epoch.borrow_mut().take_if(|epoch| epoch.origins_left == 0)?;
+        Some(epoch.has_refused)
+    }
+
     /// Adds the memory of a run, which may go on from one region into the next.
     fn locate(&self, [mut offset, len]: [i64; 2], found: &mut Vec<(Address, usize)>) -> Option<()> {
         let (regions, end) = (self.regions.borrow(), offset + len);
