@@ -12,7 +12,7 @@ use crate::mpi::environment::errhandler::Errhandler;
 use crate::mpi::error::{Class, Error, Result};
 use crate::mpi::state::Mpi;
 
-/// A table has fewer than two to this power places, so that any face can fit one in a handle.
+/// The place of an object has at most so many bits, so that any face can fit it in a handle.
 pub const PLACE_BITS: u32 = 26;
 
 /// What an id names.
@@ -137,7 +137,7 @@ pub struct Entry<T: Object> {
     /// The last id that the program had for the object.
     pub id: Cell<Id<T>>,
     pub name: RefCell<Vec<u8>>,
-    /// In the order that they were set.
+    /// The attributes, in the order that they were set.
     pub attributes: RefCell<Vec<Attribute>>,
     pub errhandler: RefCell<Option<Shared<Errhandler>>>,
     object: T,
@@ -173,7 +173,7 @@ impl<T: Object> Entry<T> {
 /// Places are given out by the program's calls alone, so handles are the same in a replay.
 pub struct Table<T: Object> {
     predefined: RefCell<Vec<Shared<T>>>,
-    /// With how many times the program has been given the handle and not freed it.
+    /// Each object, with how many times the program has been given the handle and not freed it.
     made: RefCell<Slab<(Shared<T>, u64)>>,
 }
 

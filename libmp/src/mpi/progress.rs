@@ -36,11 +36,12 @@ pub struct Tasks {
     suspended: RefCell<FxHashMap<TaskId, Task>>,
     /// What the future that has just yielded waits for.
     yielded: Cell<Vec<RequestId>>,
-    /// Of the future that is being polled.
+    /// Whether the future that is being polled runs in the background.
     is_in_background: Cell<bool>,
 }
 
-/// In the background it yields even if all are complete, since whether they are depends on timing.
+/// Awaits the requests. In the background it yields even if all are complete,
+/// since whether they are depends on timing.
 #[inline]
 pub async fn settle(mpi: Mpi, requests: &[RequestId]) {
     if !mpi.tasks.is_in_background.get() {
@@ -75,7 +76,7 @@ pub fn run<T>(mpi: Mpi, work: impl Future<Output = T>) -> T {
     }
 }
 
-/// Takes the first step now. The request is complete when the last has been taken.
+/// Starts a task, and takes its first step now. The request is complete when the last has been taken.
 pub fn spawn(mpi: Mpi, work: Work<Status>) -> (RequestId, Outcome) {
     let (request, outcome) = (mpi.session().engine.own_request(), Outcome::default());
     step(mpi, Task { work, request, awaited: Vec::new(), outcome: outcome.clone() });
@@ -146,7 +147,7 @@ pub fn finish(mpi: Mpi, request: RequestId) -> (Completion, Option<Destination>)
     mpi.session().finish(request)
 }
 
-/// `None` only if not `blocking`.
+/// Answers a test or a wait. `None` only if not `blocking`.
 pub fn poll(mpi: Mpi, question: Question<'_>, blocking: bool) -> Option<Answer> {
     serve(mpi, blocking.then_some(question));
     mpi.session().poll(question, blocking)

@@ -37,7 +37,7 @@ pub fn is_logged_thread() -> bool {
     LOGGED_THREAD.load(Relaxed) == this_thread()
 }
 
-/// `None` if a call is already under way.
+/// Takes the lock, unless a call is already under way.
 #[inline]
 fn try_lock() -> Option<Mpi> {
     HOLDER.compare_exchange(0, this_thread(), Acquire, Relaxed).ok()?;
@@ -132,7 +132,6 @@ pub fn initialize(mpi: Mpi) -> Result {
         mpi.session.replace(Some(Session::new(mailbox)));
     }
     ensure!(enter(mpi), Other, "a child of this rank has already run MPI");
-
     mpi.session().mailbox.set_phase(Phase::Initialized);
     LOGGED_THREAD.store(this_thread(), Relaxed);
     INITIALIZED.store(true, Release);

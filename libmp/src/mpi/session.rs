@@ -208,7 +208,7 @@ impl Session {
     fn tell_of_stall(&mut self, awaited: Question<'_>) {
         self.was_nudged = false;
         if let Some(stall) = self.watch.look(&self.engine, awaited) {
-            // No more, since a file call just after this wait has the same count.
+            // The count is not raised, since a file call just after this wait has the same one.
             self.mailbox.set_requests(self.engine.requests_made());
             self.scratch.clear();
             codec::encode_into(&stall, &mut self.scratch);
@@ -294,13 +294,13 @@ impl Session {
         }
     }
 
-    /// For what is awaited by no one, or has its receive posted already.
+    /// Sends a message whose completion nobody awaits, or whose receive is posted already.
     pub fn send_and_forget(&mut self, route: Route, message: &(impl Payload + ?Sized)) {
         let request = self.start_send(route, message, false);
         self.engine.release(request);
     }
 
-    /// Takes no background step, and nor does anything else here.
+    /// Waits for a request. No method of a session takes a background step.
     #[inline(always)]
     pub fn wait(&mut self, request: RequestId) -> Completion {
         self.block_until(Question::All(&[Some(request)]), |engine| engine.completion(request))
@@ -312,7 +312,7 @@ impl Session {
         (self.wait(request), self.engine.release(request))
     }
 
-    /// Never [`Turn::Wait`].
+    /// Blocks until there is a turn, and so never returns [`Turn::Wait`].
     pub fn next_turn(&mut self, awaited: Option<Question<'_>>) -> Turn {
         let turn = self.block_until(awaited.unwrap_or(Question::All(&[])), |engine| {
             Some(engine.take_turn(awaited)).filter(|turn| *turn != Turn::Wait)
@@ -334,7 +334,7 @@ impl Session {
         }
     }
 
-    /// `None` only if not `blocking`.
+    /// Answers a test or a wait. `None` only if not `blocking`.
     pub fn poll(&mut self, question: Question<'_>, blocking: bool) -> Option<Answer> {
         self.take_in();
         let answer = self.block_until(question, |engine| match engine.poll(question, blocking) {

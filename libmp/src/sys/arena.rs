@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use dlmalloc::Dlmalloc;
 
-/// Clear of the mailbox, and of where Linux puts anything by itself.
+/// The heap lies clear of the mailbox, and of where Linux puts anything by itself.
 const ADDRESS: usize = 0x2100_0000_0000;
 
 /// One stretch of memory that grows and shrinks at its end.
@@ -96,7 +96,7 @@ pub fn lock() -> Locked {
     ARENA.0.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The place of its size among the spares, if it has one, and the block that stands for it.
+/// The index of a layout among the spares, which may be beyond them, and its block's size and alignment.
 #[inline]
 fn classify(layout: Layout) -> (usize, usize, usize) {
     let (size, alignment) =

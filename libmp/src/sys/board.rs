@@ -14,7 +14,7 @@ const GATE_POLL: Duration = Duration::from_micros(100);
 
 static IS_MAPPED: AtomicBool = AtomicBool::new(false);
 
-/// Another library's constructor may need it before ours has run.
+/// Maps the board on first use, since another library's constructor may need it before ours has run.
 pub fn board() -> &'static Board {
     // SAFETY: the call never touches an existing mapping, and zeros are a valid board.
     unsafe {
@@ -37,7 +37,7 @@ pub fn board() -> &'static Board {
     }
 }
 
-/// In a child of `fork`, whose other threads and children stayed behind.
+/// Clears the board in a child of `fork`, whose other threads and children stayed behind.
 pub fn start_afresh() {
     for word in [&board().busy, &board().gate, &board().hidden_children] {
         word.store(0, SeqCst);
@@ -71,7 +71,7 @@ impl Busy {
         let unblocked = unsafe {
             let (mut all, mut unblocked) = (std::mem::zeroed(), std::mem::zeroed());
             libc::sigfillset(&mut all);
-            // One that is blocked is not ignored, and would cut short a call of another thread.
+            // A signal that is blocked is not ignored, and would cut short a call of another thread.
             let mut on_child: libc::sigaction = std::mem::zeroed();
             libc::sigaction(libc::SIGCHLD, std::ptr::null(), &mut on_child);
             let child = (on_child.sa_sigaction <= libc::SIG_IGN).then_some(libc::SIGCHLD);

@@ -11,7 +11,7 @@ use cmde_protocol::board::{CONTAINER_FD, is_container_launcher};
 use cmde_protocol::codec;
 use cmde_protocol::job::Launch;
 
-/// If it fails, the rank is named as one that cannot be checkpointed.
+/// If the note cannot be left, the rank is named as one that cannot be checkpointed.
 pub fn note_launch() -> io::Result<()> {
     let program = std::fs::read_link("/proc/self/exe")?;
     if !is_container_launcher(&program) {

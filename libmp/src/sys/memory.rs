@@ -27,7 +27,7 @@ impl Address {
         self.value() < 4096
     }
 
-    /// From null too, since displacements from `MPI_BOTTOM` are whole addresses.
+    /// Works from null too, since displacements from `MPI_BOTTOM` are whole addresses.
     #[inline]
     pub fn offset(self, bytes: i64) -> Self {
         Self(self.value().wrapping_add(bytes) as *mut u8)

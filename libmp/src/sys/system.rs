@@ -31,7 +31,7 @@ pub fn is_first_of_its_family() -> bool {
     }
 }
 
-/// `getpid` gives the one that the process began with.
+/// The id that the kernel knows. `getpid` gives the one that the process began with.
 pub fn real_pid() -> i32 {
     // SAFETY: the call takes no pointers.
     unsafe { libc::syscall(libc::SYS_getpid) as i32 }
@@ -42,7 +42,7 @@ pub fn real_thread_id() -> u32 {
     unsafe { libc::syscall(libc::SYS_gettid) as u32 }
 }
 
-/// By a clock that is not logged, and that runs on while the machine is suspended.
+/// Reads a clock that is not logged, and that runs on while the machine is suspended.
 pub fn real_time_ns() -> u64 {
     let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the call fills the structure in.
@@ -102,7 +102,7 @@ pub fn lock_byte(file: &File, offset: u64, writes: bool) {
     {}
 }
 
-/// As if from outside.
+/// Kills the process as a fault from outside would.
 pub fn kill_this_process() -> ! {
     loop {
         // SAFETY: the calls take no pointers.
@@ -137,11 +137,6 @@ pub fn is_on_this_machine(file: &File) -> bool {
         let mut facts: statfs = std::mem::zeroed();
         fstatfs(file.as_raw_fd(), &mut facts) == 0 && local.contains(&facts.f_type)
     }
-}
-
-/// The lines of `/proc/self/maps`, which name the loaded libraries.
-pub fn mappings() -> String {
-    String::from_utf8_lossy(&std::fs::read("/proc/self/maps").unwrap_or_default()).into()
 }
 
 #[inline]

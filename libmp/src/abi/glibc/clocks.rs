@@ -28,7 +28,7 @@ fn stream(id: i32) -> Option<usize> {
     usize::try_from(id).ok().filter(|&stream| stream < WTIME)
 }
 
-/// In nanoseconds. `None` for a clock that is left to libc.
+/// Reads a clock, in nanoseconds. `None` for a clock that is left to libc.
 pub fn read(id: i32) -> Option<i64> {
     let logged = runtime::is_logged_thread();
     let is_calendar = matches!(id, CLOCK_REALTIME | CLOCK_REALTIME_COARSE | CLOCK_TAI);

@@ -29,7 +29,7 @@ fn real_id(busy: &Busy, known: pid_t, is_plausible: impl Fn(pid_t) -> bool) -> p
     found.map_or(known, |alias| alias.real)
 }
 
-/// The one that it had when it was made, by which its parent knows it.
+/// The id that a process had when it was made, by which its parent knows it.
 fn first_id(busy: &Busy, real: pid_t) -> pid_t {
     busy.aliases()
         .find(|(_, alias)| alias.real == real && alias.tid_address == 0)
@@ -131,7 +131,7 @@ fn signal_process(id: pid_t, number: c_int, signal: impl FnOnce(pid_t) -> c_int)
     signal(id.signum() * real_id(&busy, id.saturating_abs(), |_| true))
 }
 
-/// Programs tell by their id whether they have been forked, so it must stay the same.
+/// Programs tell by their id whether they have been forked, so the id must stay the same.
 fn known_id(ask: impl Fn() -> pid_t) -> pid_t {
     let real = ask();
     if board().alias_count.load(SeqCst) == 0 {
@@ -172,7 +172,7 @@ unsafe fn with_real_thread(thread: pthread_t, call: impl FnOnce(pthread_t) -> c_
     call(copy.0.as_mut_ptr() as pthread_t)
 }
 
-/// Returns the number of its error. `None` if libc has the right id.
+/// Signals a thread by its real id, and returns the number of the error. `None` if libc has the right id.
 fn signal_stale_thread(busy: &Busy, thread: pthread_t, signal: c_int) -> Option<c_int> {
     let (_, real) = stale_id(busy, thread)?;
     // SAFETY: the call takes no pointers.
@@ -195,7 +195,7 @@ stand_ins! {
     [wait3](status: *mut c_int, options: c_int, usage: *mut rusage) -> pid_t, |_real| wait_for(-1, status, options, usage);
     [wait4](id: pid_t, status: *mut c_int, options: c_int, usage: *mut rusage) -> pid_t, |_real| wait_for(id, status, options, usage);
     [waitid](kind: idtype_t, id: id_t, info: *mut siginfo_t, options: c_int) -> c_int, |_real| wait_with_info(kind, id, info, options);
-    // Allocators ask for it while `dlsym` allocates.
+    // Allocators call `getpid` while `dlsym` allocates.
     [getpid]() -> pid_t, |_real| known_id(system::real_pid);
     [getppid getpgrp]() -> pid_t, |real| known_id(real);
     [getpgid getsid](id: pid_t) -> pid_t, |real| known_id(|| with_real_ids([id], |[id]| real(id)));
@@ -216,7 +216,7 @@ stand_ins! {
         let busy = Busy::begin();
         signal_stale_thread(&busy, thread, signal).unwrap_or_else(|| real(thread, signal))
     };
-    // The real one marks the thread, and its signal goes to no one.
+    // libc's own function marks the thread, and its signal goes to no one.
     [pthread_cancel](thread: pthread_t) -> c_int, |real| match thread == system::this_thread() {
         true => real(thread),
         false => {

@@ -14,15 +14,28 @@ pub(super) use handle::{Encoding, Handle, key, key_form, key_number};
 pub use header::header;
 pub use status::Status;
 
+use crate::mpi::error::Result;
+
 pub(super) const LIBRARY_VERSION: &str =
     concat!("cmde ", env!("CARGO_PKG_VERSION"), ", with the binary interface of MPICH");
 
-/// Libraries that show a program to be built for another interface, with that interface's name.
-pub(super) const FOREIGN_LIBRARIES: [(&str, &str); 3] = [
-    ("/libopen-pal.so", "Open MPI"),
-    ("/libmpi.so.40", "Open MPI"),
-    ("/libmpi_abi.so", "the MPI 5 standard ABI"),
-];
+/// Fails if the process has loaded the library of another MPI.
+pub(super) fn refuse_other_interfaces() -> Result {
+    let marks = [
+        ("/libopen-pal.so", "Open MPI"),
+        ("/libmpi.so.40", "Open MPI"),
+        ("/libmpi_abi.so", "the MPI 5 standard ABI"),
+    ];
+    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+    let maps = String::from_utf8_lossy(&maps);
+    let Some((_, other)) = marks.into_iter().find(|(file, _)| maps.contains(file)) else {
+        return Ok(());
+    };
+    fail!(
+        Other,
+        "this program is built for {other}, which cmde cannot stand in for: rebuild it with `cmde cc`, or install its build for MPICH"
+    )
+}
 
 // The pointers that are marks, and no addresses.
 pub(super) const IN_PLACE: i64 = -1;

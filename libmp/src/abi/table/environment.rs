@@ -9,7 +9,7 @@ use crate::mpi::environment::{self, ThreadLevel};
 use crate::mpi::file::{self, File};
 use crate::mpi::one_sided::Window;
 use crate::mpi::runtime;
-use crate::sys::{memory, system};
+use crate::sys::memory;
 
 type NewErrhandler = New<errhandler::Errhandler>;
 
@@ -23,13 +23,7 @@ fn initialize(mpi: Mpi, required: i32) -> Result<i32> {
             &Error::new(Class::Internal, format!("this is a bug in cmde: {panic}")),
         )
     }));
-    let loaded = system::mappings();
-    if let Some((_, other)) = FOREIGN_LIBRARIES.iter().find(|(file, _)| loaded.contains(file)) {
-        fail!(
-            Other,
-            "this program is built for {other}, which cmde cannot stand in for: rebuild it with `cmde cc`, or install its build for MPICH"
-        );
-    }
+    face::refuse_other_interfaces()?;
     let level = match required {
         ..=MPI_THREAD_SINGLE => ThreadLevel::Single,
         MPI_THREAD_FUNNELED => ThreadLevel::Funneled,

@@ -91,6 +91,13 @@ macro_rules! unlocked {
     )*};
 }
 
+/// For functions that only fail. The caller removes its own arguments, so they need not be declared.
+macro_rules! undeclared {
+    ($answer:expr => $($name:ident)*) => {
+        $(export!(stringify!($name), () -> i32 { $answer(stringify!($name)) });)*
+    };
+}
+
 use super::face;
 
 mod collectives;
@@ -101,7 +108,7 @@ mod files;
 mod one_sided;
 mod point_to_point;
 mod topologies;
-mod unsupported;
+pub mod unsupported;
 
 /// What every part of the table uses.
 pub mod prelude {

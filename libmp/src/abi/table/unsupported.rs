@@ -14,6 +14,11 @@ fn refuse() -> Result {
     Err(unsupported())
 }
 
+/// Fails a call whose arguments are not declared.
+pub fn reject(function: &str) -> i32 {
+    errors::call(function, When::Always, &|_| refuse(), &|_| None)
+}
+
 /// The tool interface returns its errors, and calls no handler.
 fn decline(function: &str) -> i32 {
     let remember = |_: Mpi| {
@@ -50,27 +55,9 @@ pub fn list(all: &mut Vec<Prototype>) {
     }
 }
 
-/// The caller removes its own arguments, so they need not be declared.
-macro_rules! undeclared {
-    ($answer:expr => $($name:ident)*) => {
-        $(export!(stringify!($name), () -> i32 { $answer(stringify!($name)) });)*
-    };
-}
-
-undeclared! { |function| errors::call(function, When::Always, &|_| refuse(), &|_| None) =>
-    MPIX_Allreduce_enqueue MPIX_Allreduce_enqueue_c MPIX_Comm_agree MPIX_Comm_failure_ack
-    MPIX_Comm_failure_get_acked MPIX_Comm_get_failed MPIX_Comm_get_stream MPIX_Comm_revoke
-    MPIX_Comm_shrink MPIX_Comm_test_threadcomm MPIX_Delete_error_class MPIX_Delete_error_code
-    MPIX_Delete_error_string MPIX_Info_set_hex MPIX_Irecv_enqueue MPIX_Irecv_enqueue_c
-    MPIX_Isend_enqueue MPIX_Isend_enqueue_c MPIX_Recv_enqueue MPIX_Recv_enqueue_c
-    MPIX_Request_is_complete MPIX_Send_enqueue MPIX_Send_enqueue_c MPIX_Start_progress_thread
-    MPIX_Stop_progress_thread MPIX_Stream_comm_create MPIX_Stream_comm_create_multiplex
-    MPIX_Stream_create MPIX_Stream_free MPIX_Stream_irecv MPIX_Stream_irecv_c MPIX_Stream_isend
-    MPIX_Stream_isend_c MPIX_Stream_progress MPIX_Stream_recv MPIX_Stream_recv_c MPIX_Stream_send
-    MPIX_Stream_send_c MPIX_Threadcomm_finish MPIX_Threadcomm_free MPIX_Threadcomm_init
-    MPIX_Threadcomm_start MPIX_Wait_enqueue MPIX_Waitall_enqueue MPI_Abi_get_fortran_booleans
-    MPI_Abi_set_fortran_booleans MPI_Abi_set_fortran_info MPI_Parrived MPI_Pready MPI_Pready_list
-    MPI_Pready_range MPI_Precv_init MPI_Psend_init
+undeclared! { reject =>
+    MPI_Abi_get_fortran_booleans MPI_Abi_set_fortran_booleans MPI_Abi_set_fortran_info MPI_Parrived
+    MPI_Pready MPI_Pready_list MPI_Pready_range MPI_Precv_init MPI_Psend_init
 }
 
 undeclared! { decline =>

@@ -134,7 +134,7 @@ impl Team {
         Ok(held)
     }
 
-    /// For small blocks of one size. The block at place n has n ranks to go, and moves by each power
+    /// Exchanges small blocks of one size. The block at place n has n ranks to go, and moves by each power
     /// of two in n.
     pub async fn all_to_all(&self, mut moving: Vec<u8>) -> Result<Vec<u8>> {
         let block = moving.len() / self.size();

@@ -45,7 +45,7 @@ pub fn check_size(sent: usize, expected: usize) -> Result {
     }
 }
 
-/// For a receiver that may have room to spare.
+/// As [`check_size`], for a receiver that may have room to spare.
 pub fn check_fits(sent: usize, room: usize) -> Result {
     check_size(sent, room.min(sent))
 }

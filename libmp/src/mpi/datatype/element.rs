@@ -48,7 +48,7 @@ impl Element {
         }
     }
 
-    /// Itself, or one half of a complex number.
+    /// The element itself, or one half of it if it is complex.
     pub fn scalar(self) -> Self {
         if let Self::Complex(precision) = self { Self::Real(precision) } else { self }
     }

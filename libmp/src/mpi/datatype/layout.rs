@@ -15,11 +15,11 @@ const REACH: i128 = 1 << 60;
 #[derive(Clone)]
 pub struct Layout {
     shape: Shape,
-    /// In a message.
+    /// The bytes that it has in a message.
     pub size: usize,
     pub elements: usize,
     pub bounds: Range<i64>,
-    /// Those of its data alone.
+    /// The bounds of its data alone.
     pub true_bounds: Range<i64>,
     /// Whether each bound was set on purpose, and so prevails in whatever is made of this.
     is_marked: [bool; 2],
@@ -39,7 +39,7 @@ enum Shape {
         stride: i64,
         block: Block,
     },
-    /// Each with where it starts in a message. None is empty.
+    /// Each block comes with where it starts in a message. No block is empty.
     Blocks(Rc<[(usize, Block)]>),
 }
 
@@ -96,7 +96,7 @@ impl Layout {
         Self { is_marked: [!is_upper, is_upper], ..Self::empty() }
     }
 
-    /// With `size_of` saying how large each element is, in the representation that is wanted.
+    /// The layout of one element. `size_of` says how large each element is in the wanted representation.
     pub fn of(element: Element, size_of: fn(Element) -> usize) -> Self {
         if let Element::Pair(&value, &index) = element {
             let blocks = [(0, value), (size_of(value).max(size_of(index)) as i64, index)].map(
@@ -307,7 +307,7 @@ impl Layout {
         self.measure(bytes, |layout| layout.size, |layout| layout.elements)
     }
 
-    /// The other way round.
+    /// How many bytes these first elements of an array's message take.
     pub fn bytes_of(&self, elements: usize) -> Option<usize> {
         self.measure(elements, |layout| layout.elements, |layout| layout.size)
     }

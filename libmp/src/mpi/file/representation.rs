@@ -1,6 +1,7 @@
 //! How data are written in a file: as they are, in external32, or as the program's functions say.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use crate::mpi::datatype::buffer::Buffer;
@@ -36,14 +37,14 @@ pub enum Representation {
 }
 
 #[derive(Default)]
-pub struct Registry(RefCell<Vec<(Vec<u8>, Rc<dyn Conversions>)>>);
+pub struct Registry(RefCell<BTreeMap<Vec<u8>, Rc<dyn Conversions>>>);
 
 pub fn named(mpi: Mpi, name: &[u8]) -> Result<Representation> {
     let registered = mpi.representations.0.borrow();
-    Ok(match (name, registered.iter().find(|(known, _)| known == name)) {
+    Ok(match (name, registered.get(name)) {
         (b"native" | b"internal" | b"NATIVE" | b"INTERNAL", _) => Representation::Native,
         (external32::NAME, _) => Representation::External32,
-        (_, Some((_, conversions))) => Representation::Registered(mpi, conversions.clone()),
+        (_, Some(conversions)) => Representation::Registered(mpi, conversions.clone()),
         _ => fail!(
             UnsupportedRepresentation,
             "use native, internal, external32, or a name from MPI_Register_datarep"
@@ -58,7 +59,7 @@ pub fn register(mpi: Mpi, name: Vec<u8>, conversions: Rc<dyn Conversions>) -> Re
         "{} is registered already",
         name.escape_ascii()
     );
-    mpi.representations.0.borrow_mut().push((name, conversions));
+    mpi.representations.0.borrow_mut().insert(name, conversions);
     Ok(())
 }
 

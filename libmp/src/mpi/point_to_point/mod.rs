@@ -17,7 +17,7 @@ use crate::mpi::request::{Active, Ending, Request};
 use crate::mpi::session::{Destination, Route};
 use crate::mpi::state::Mpi;
 
-/// A ready send is a standard one here.
+/// A ready send is treated as a standard one.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
     Standard,
