@@ -26,7 +26,7 @@ const PACKAGE: &str = concat!(
 /// Returns the directory, which holds the library, `mpi.h`, `cmde.h` and the files for pkg-config.
 pub fn unpack() -> Result<PathBuf> {
     let fallback = format!("cmde-{}", geteuid());
-    let roots = crate::home::directory("XDG_CACHE_HOME", ".cache")
+    let roots = cmde_client::home::directory("XDG_CACHE_HOME", ".cache")
         .into_iter()
         .chain([std::env::temp_dir().join(&fallback), Path::new("/tmp").join(&fallback)]);
     let mut causes = Vec::new();

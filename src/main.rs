@@ -1,30 +1,17 @@
 //! The `cmde` command.
 
-mod batch;
-mod client;
-mod cluster;
+mod builtin;
 mod commands;
-mod follow;
-mod foreign;
-mod home;
-mod job;
 mod library;
-mod outcome;
 mod owner;
-mod page;
-mod printing;
-mod progress;
-mod scheduler;
 mod signals;
-mod table;
-mod token;
-mod view;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use client::OneJob;
+use cmde_client::outcome::{self, Outcome};
+use cmde_client::{OneJob, token};
 use cmde_protocol::chaos::GRAMMAR;
 use cmde_protocol::job::exit_status;
 use commands::{
@@ -32,7 +19,6 @@ use commands::{
     local, logs, manual, members, mpiexec, purge, report, rerun, resume, run, status, step, submit,
     suspend, tasks, trial, wait,
 };
-use outcome::{Failure, Outcome, say};
 
 /// Runs unmodified MPI programs on machines that may vanish
 #[derive(Parser)]
@@ -68,7 +54,7 @@ enum Command {
     #[command(subcommand)]
     Local(local::Command),
     /// Queue a job file, a batch script or a program, and print the job's id
-    Submit(Box<batch::Arguments>),
+    Submit(Box<cmde_batch::Arguments>),
     /// Wait for a job, and exit as it did
     Wait(OneJob),
     /// Print a job's standard output and error
@@ -134,15 +120,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let status = carry_out().unwrap_or_else(|error| {
-        progress::show("");
-        let failure = error.downcast_ref::<Failure>();
-        if failure.is_none_or(|failure| !failure.message.is_empty()) {
-            say(format_args!("{error:#}"));
-        }
-        failure.map_or(exit_status::GAVE_UP, |failure| failure.status)
-    });
-    ExitCode::from(status as u8)
+    ExitCode::from(carry_out().unwrap_or_else(outcome::report) as u8)
 }
 
 fn carry_out() -> Outcome {

@@ -3,11 +3,10 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use cmde_allocation::cluster::lock;
+use cmde_client::outcome::{Outcome, say, usage};
 use cmde_protocol::Role;
 use cmde_transport::Credentials;
-
-use crate::cluster::lock;
-use crate::outcome::{Outcome, say, usage};
 
 #[derive(Args)]
 pub struct Arguments {

@@ -1,10 +1,9 @@
 //! `cmde cancel`
 
+use cmde_client::OneJob;
+use cmde_client::follow::Following;
+use cmde_client::outcome::Outcome;
 use cmde_protocol::client::Request;
-
-use crate::client::OneJob;
-use crate::follow::Following;
-use crate::outcome::Outcome;
 
 /// Returns when the job has ended, so that a script can rely on that.
 pub async fn run(OneJob { id, cluster }: OneJob) -> Outcome {

@@ -5,10 +5,10 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use clap::Args;
+use cmde_client::outcome::{Outcome, failure, print, usage};
 use cmde_protocol::job::exit_status;
 
 use crate::library;
-use crate::outcome::{Outcome, failure, print, usage};
 
 #[derive(Args)]
 pub struct Arguments {

@@ -1,13 +1,12 @@
 //! `cmde chaos`
 
 use clap::Args;
+use cmde_batch::job::faults::ScenarioOption;
+use cmde_client::ClusterOption;
+use cmde_client::outcome::Outcome;
 use cmde_protocol::JobId;
 use cmde_protocol::chaos::Fault;
 use cmde_protocol::client::Request;
-
-use crate::client::ClusterOption;
-use crate::job::faults::ScenarioOption;
-use crate::outcome::Outcome;
 
 #[derive(Args)]
 pub struct Arguments {

@@ -3,6 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use cmde_allocation::cluster::private::PrivateCluster;
+use cmde_client::outcome::{Outcome, print};
+use cmde_client::{Client, Heard};
 use cmde_protocol::JobId;
 use cmde_protocol::client::{Follow, Reply, Request};
 use cmde_protocol::job::{JobSpec, Program};
@@ -10,9 +13,6 @@ use cmde_protocol::status::{EventKind, JobStatus, RankStatus};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::client::{Client, Heard};
-use crate::cluster::private::PrivateCluster;
-use crate::outcome::{Outcome, print};
 use crate::signals;
 
 const RANKS: u32 = 4;

@@ -6,6 +6,8 @@ use std::sync::mpsc;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use cmde_client::outcome::{Outcome, print};
+use cmde_client::table::Table;
 use cmde_protocol::cpu::Features;
 use cmde_protocol::job::Launch;
 use cmde_snapshot::{Confinement, Family, Given, Setting, Whole};
@@ -15,8 +17,6 @@ use nix::sys::resource::{Resource, getrlimit};
 use serde::Serialize;
 
 use crate::library;
-use crate::outcome::{Outcome, print};
-use crate::table::Table;
 
 const SUBJECT_ID: i32 = 300;
 /// A rank's own are numbered from 1000.

@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use clap::Args;
+use cmde_client::ClusterOption;
+use cmde_client::outcome::Outcome;
 use cmde_protocol::ComponentId;
 use cmde_protocol::client::Request;
 use cmde_protocol::duration::milliseconds;
 use cmde_protocol::status::ComponentState;
-
-use crate::client::ClusterOption;
-use crate::outcome::Outcome;
 
 /// As [`cmde_protocol::limits::DRAIN_MS`].
 pub const DEADLINE: &str = "25s";

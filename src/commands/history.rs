@@ -1,12 +1,11 @@
 //! `cmde history`
 
 use clap::Args;
+use cmde_client::ClusterOption;
+use cmde_client::outcome::{Outcome, print};
+use cmde_client::table::{Table, duration, or_dash};
 use cmde_protocol::JobId;
 use cmde_protocol::status::HistoryEntry;
-
-use crate::client::ClusterOption;
-use crate::outcome::{Outcome, print};
-use crate::table::{Table, duration, or_dash};
 
 #[derive(Args)]
 pub struct Arguments {

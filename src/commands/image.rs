@@ -7,6 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use clap::{Args, Subcommand, ValueEnum};
+use cmde_client::ClusterOption;
+use cmde_client::outcome::{Outcome, print, usage};
+use cmde_client::table::Table;
 use cmde_executor::{Manifest, Missing, Sources};
 use cmde_protocol::client::ListedImage;
 use cmde_protocol::{JobId, Rank};
@@ -14,10 +17,6 @@ use cmde_snapshot::Summary;
 use cmde_snapshot::criu::Export;
 use cmde_transport::Stores;
 use serde::Serialize;
-
-use crate::client::ClusterOption;
-use crate::outcome::{Outcome, print, usage};
-use crate::table::Table;
 
 /// A running rank's image may be replaced between the listing and the lease.
 const TRIES: u32 = 5;

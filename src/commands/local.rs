@@ -1,28 +1,19 @@
 //! `cmde local start`, `add` and `stop`
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::{Args, Subcommand, ValueEnum, value_parser};
+use cmde_allocation::cluster::configuration::Configuration;
+use cmde_allocation::cluster::{Settings, Transport, local, lock};
+use cmde_allocation::offer::Offer;
+use cmde_client::outcome::{Outcome, print, say, usage};
 use cmde_protocol::Role;
 use cmde_protocol::limits::RANKS;
-use cmde_protocol::status::ComponentState;
-use nix::sys::signal::{Signal, kill};
-use tokio::time::Instant;
-
-use super::components::Offer;
-use crate::client::Client;
-use crate::cluster::roster::Roster;
-use crate::cluster::{Cluster, Part, Settings, Started, Transport, lock};
-use crate::outcome::{Outcome, print, say, usage};
-use crate::page::{Door, Place};
+use cmde_web::{Door, Place};
 
 const MOST_OF_A_ROLE: i64 = 256;
-/// For each of SIGINT and SIGKILL, and for a running component to find a new dispatcher.
-const PATIENCE: Duration = Duration::from_secs(10);
-const POLL: Duration = Duration::from_millis(5);
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -91,13 +82,6 @@ pub enum Addable {
     CheckpointServer,
 }
 
-/// Has commands on one directory take turns.
-fn take_turn(directory: &Path) -> Result<std::fs::File> {
-    let turn = lock::open(&directory.join("local.lock"))?;
-    turn.lock()?;
-    Ok(turn)
-}
-
 pub async fn run(command: Command) -> Outcome {
     match command {
         Command::Start(arguments) => start(arguments).await?,
@@ -107,13 +91,9 @@ pub async fn run(command: Command) -> Outcome {
                 Addable::ChannelMemory => Role::ChannelMemory,
                 Addable::CheckpointServer => Role::CheckpointServer,
             };
-            add(&directory, role, slots, offer).await?;
+            print(local::add(&directory, role, slots, offer).await?)?;
         }
-        Command::Stop { directory } => {
-            let roster = Roster::existing(&directory)?;
-            let _turn = take_turn(&directory)?;
-            stop(&roster.cluster(&directory)?, &Roster::existing(&directory)?.parts).await?;
-        }
+        Command::Stop { directory } => local::stop(&directory).await?,
     }
     Ok(0)
 }
@@ -142,13 +122,13 @@ async fn start(arguments: Start) -> Result<()> {
     let Start { ref directory, slots, ref offer, transport, listen, .. } = arguments;
     super::components::check_reachable(listen)?;
     lock::create_private_directory(directory)?;
-    let _turn = take_turn(directory)?;
-    let known = Roster::load(directory)?;
+    let _turn = local::take_turn(directory)?;
+    let known = Configuration::load(directory)?;
     let is_new = known.is_none();
     let fresh =
         Settings { transport: transport.unwrap_or(Transport::Unix), ..Settings::new(listen) };
-    let mut roster = known.unwrap_or(Roster::new(fresh));
-    if arguments.amend(&mut roster.settings)? && lock::is_held(directory) {
+    let mut configuration = known.unwrap_or(Configuration::new(fresh));
+    if arguments.amend(&mut configuration.settings)? && lock::is_held(directory) {
         return Err(usage(
             "the cluster runs with another --listen, --advertise, --allow-chaos or --page: `cmde local stop` it first",
         ));
@@ -159,120 +139,31 @@ async fn start(arguments: Start) -> Result<()> {
         // They would run others' jobs unconfined.
         (Role::Executor, arguments.executors, if listen.is_some() { 0 } else { 4 }),
     ];
-    roster.slots = slots.unwrap_or(roster.slots);
+    configuration.slots = slots.unwrap_or(configuration.slots);
     for (role, asked, default) in counts {
-        for _ in roster.count(role)..asked.unwrap_or(if is_new { default } else { 0 }) {
-            roster.add(role, roster.slots, offer.clone());
+        for _ in configuration.count(role)..asked.unwrap_or(if is_new { default } else { 0 }) {
+            configuration.add(role, configuration.slots, offer.clone());
         }
     }
-    let cluster = roster.cluster(directory)?;
-    let is_missing = |part: &Part| !lock::is_held(&cluster.directory_of(part));
-    for part in
-        roster.parts.iter_mut().filter(|part| part.role == Role::Executor && is_missing(part))
+    let cluster = configuration.cluster(directory)?;
+    for part in configuration
+        .parts
+        .iter_mut()
+        .filter(|part| part.role == Role::Executor && !cluster.runs(part))
     {
         part.slots = slots.unwrap_or(part.slots);
         if *offer != Offer::default() {
             part.offer = offer.clone();
         }
     }
-    roster.store(directory)?;
-    let missing: Vec<Part> = roster.parts.iter().filter(|part| is_missing(part)).cloned().collect();
-    let (mut client, _) = launch(&cluster, &missing).await?;
-    // A new dispatcher has to hear from those that ran on, and give up on those that did not.
-    let deadline = Instant::now() + PATIENCE;
-    let holders: Vec<_> =
-        roster.parts.iter().filter_map(|part| lock::holder(&cluster.directory_of(part))).collect();
-    while Instant::now() < deadline {
-        let components = client.components().await?;
-        let is_up = |pid: &nix::unistd::Pid| {
-            components
-                .iter()
-                .any(|one| one.state != ComponentState::Lost && one.pid as i32 == pid.as_raw())
-        };
-        let host = cmde_transport::Member::host_name();
-        let mut here =
-            components.iter().filter(|one| one.state == ComponentState::Up && one.host == host);
-        if holders.iter().all(is_up) && here.all(|one| is_alive(one.pid)) {
-            break;
-        }
-        tokio::time::sleep(POLL).await;
-    }
+    configuration.store(directory)?;
+    local::start_missing(&cluster, &configuration.parts).await?;
     say(format_args!(
         "the cluster is ready: use it with --cluster {0}, or export CMDE_CLUSTER={0}",
         cluster.directory.display()
     ));
     if let Some(address) = Door::load(directory).ok().and_then(|door| door.address) {
         say(format_args!("its page is at http://{address}/, and `cmde page` adds the token"));
-    }
-    Ok(())
-}
-
-/// A process that has ended but is not yet reaped has no executable.
-fn is_alive(pid: u32) -> bool {
-    !std::fs::read_link(format!("/proc/{pid}/exe"))
-        .is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
-}
-
-/// Starts the parts, or none of them.
-async fn launch(cluster: &Cluster, parts: &[Part]) -> Result<(Client, Vec<String>)> {
-    let mut started: Vec<Started> = Vec::new();
-    let launched = async {
-        for part in parts {
-            started.push(cluster.spawn(part)?);
-        }
-        cluster.await_joined(&mut started).await
-    };
-    match launched.await {
-        Ok((client, joined)) => {
-            Ok((client, joined.into_iter().map(|component| component.id).collect()))
-        }
-        Err(error) => {
-            for Started { child, .. } in &mut started {
-                let _ = child.kill().await;
-            }
-            Err(error)
-        }
-    }
-}
-
-async fn add(directory: &Path, role: Role, slots: Option<u32>, offer: Offer) -> Result<()> {
-    Roster::existing(directory)?;
-    let _turn = take_turn(directory)?;
-    let mut roster = Roster::existing(directory)?;
-    if !lock::is_held(directory) {
-        return Err(usage(format!(
-            "the cluster's dispatcher is not running: use `cmde local start {}`",
-            directory.display()
-        )));
-    }
-    let part = roster.add(role, slots.unwrap_or(roster.slots), offer);
-    roster.store(directory)?;
-    let (_, ids) = launch(&roster.cluster(directory)?, &[part]).await?;
-    print(ids.join(" "))
-}
-
-/// The dispatcher goes first, so that it does not take the others' ends for faults. SIGINT ends a
-/// component at once, where SIGTERM would have it look for someone to hand over to.
-async fn stop(cluster: &Cluster, parts: &[Part]) -> Result<()> {
-    let (dispatcher, others): (Vec<&Part>, Vec<&Part>) =
-        parts.iter().partition(|part| part.role == Role::Dispatcher);
-    for group in [dispatcher, others] {
-        let directories: Vec<PathBuf> =
-            group.into_iter().map(|part| cluster.directory_of(part)).collect();
-        let any_runs = || directories.iter().any(|directory| lock::is_held(directory));
-        for signal in [Signal::SIGINT, Signal::SIGKILL] {
-            for pid in directories.iter().filter_map(|directory| lock::holder(directory)) {
-                // It may have ended meanwhile. A stopped one has to run to end.
-                let _ = kill(pid, signal).and_then(|()| kill(pid, Signal::SIGCONT));
-            }
-            let deadline = Instant::now() + PATIENCE;
-            while any_runs() && Instant::now() < deadline {
-                tokio::time::sleep(POLL).await;
-            }
-        }
-        if any_runs() {
-            bail!("some components of {} will not end", cluster.directory.display());
-        }
     }
     Ok(())
 }

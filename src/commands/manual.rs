@@ -4,8 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Args, Command};
-
-use crate::outcome::{Outcome, write_out};
+use cmde_client::outcome::{Outcome, write_out};
 
 #[derive(Args)]
 pub struct Completions {

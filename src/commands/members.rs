@@ -3,18 +3,16 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use cmde_allocation::cluster::lock;
+use cmde_batch::job::resources::user_name;
+use cmde_client::outcome::{Outcome, print, say, usage};
+use cmde_client::table::{Table, duration, or_dash, spelling};
+use cmde_client::{Client, ClusterOption, home, token};
 use cmde_protocol::Role;
 use cmde_protocol::access::Invitation;
 use cmde_protocol::client::{Reply, Request};
 use cmde_protocol::duration::milliseconds;
 use cmde_transport::Credentials;
-
-use crate::client::{Client, ClusterOption};
-use crate::cluster::lock;
-use crate::job::resources::user_name;
-use crate::outcome::{Outcome, print, say, usage};
-use crate::table::{Table, duration, or_dash, spelling};
-use crate::{home, token};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Invited {

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use anyhow::Result;
 use clap::Args;
+use cmde_batch::slurm::Given;
+use cmde_client::outcome::{say, usage};
 
 use super::{run, step};
-use crate::batch::slurm::Given;
-use crate::outcome::{say, usage};
 
 /// They say where ranks go or how they are reached, which cmde decides. With how many values each has.
 const IGNORED: [(&str, usize); 24] = [

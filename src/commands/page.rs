@@ -1,11 +1,10 @@
 //! `cmde page`
 
 use clap::Args;
-
-use crate::client::ClusterOption;
-use crate::cluster::lock;
-use crate::outcome::{Outcome, print, usage};
-use crate::page::Door;
+use cmde_allocation::cluster::lock;
+use cmde_client::ClusterOption;
+use cmde_client::outcome::{Outcome, print, usage};
+use cmde_web::Door;
 
 #[derive(Args)]
 pub struct Arguments {

@@ -6,15 +6,14 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Args;
+use cmde_batch::job::faults::scenario;
+use cmde_client::outcome::{Outcome, usage};
+use cmde_client::{Client, OneJob};
 use cmde_protocol::JobId;
 use cmde_protocol::status::JobStatus;
+use cmde_web::view::timeline::{Cost, Timeline};
+use cmde_web::view::{job, lanes};
 use serde::Serialize;
-
-use crate::client::{Client, OneJob};
-use crate::job::faults::scenario;
-use crate::outcome::{Outcome, usage};
-use crate::view::timeline::{Cost, Timeline};
-use crate::view::{job, lanes};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -66,7 +65,7 @@ pub async fn run(Arguments { job: OneJob { id, cluster }, output }: Arguments) -
         )));
     }
     Report::write_all(vec![Report::create(path.clone())?], &mut client, id).await?;
-    output.is_none().then(|| crate::outcome::print(path.display())).transpose()?;
+    output.is_none().then(|| cmde_client::outcome::print(path.display())).transpose()?;
     Ok(0)
 }
 

@@ -3,14 +3,14 @@
 use std::path::Path;
 
 use clap::Args;
+use cmde_batch::job::program;
+use cmde_batch::job::spellings::{self, Dependencies};
+use cmde_client::OneJob;
+use cmde_client::outcome::{Outcome, print, say, usage};
 use cmde_protocol::job::{JobSpec, Program};
 use cmde_protocol::status::JobState;
 
 use super::tasks;
-use crate::client::OneJob;
-use crate::job::program;
-use crate::job::spellings::{self, Dependencies};
-use crate::outcome::{Outcome, print, say, usage};
 
 #[derive(Args)]
 pub struct Arguments {

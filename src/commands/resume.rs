@@ -1,9 +1,8 @@
 //! `cmde resume`
 
+use cmde_client::OneJob;
+use cmde_client::outcome::Outcome;
 use cmde_protocol::client::Request;
-
-use crate::client::OneJob;
-use crate::outcome::Outcome;
 
 pub async fn run(OneJob { id, cluster }: OneJob) -> Outcome {
     cluster.connect().await?.command(Request::Resume(id)).await?;

@@ -1,27 +1,20 @@
 //! `cmde run`
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::Args;
-use cmde_protocol::JobId;
-use cmde_protocol::client::Request;
+use cmde_allocation::cluster::private::{PrivateCluster, shares};
+use cmde_allocation::scheduler::nodes::Allocation;
+use cmde_allocation::scheduler::spread::Spread;
+use cmde_batch::job::JobOptions;
+use cmde_client::follow::{Feed, Following};
+use cmde_client::outcome::{Outcome, usage};
+use cmde_client::printing::{PipeOption, Printing};
+use cmde_client::{Client, ClusterOption, fetch};
 use cmde_protocol::job::{JobSpec, exit_status};
 
-use super::fetch;
 use super::report::Report;
-use crate::client::{Client, ClusterOption};
-use crate::cluster::private::{PrivateCluster, shares};
-use crate::follow::{Feed, Following};
-use crate::job::JobOptions;
-use crate::outcome::{Outcome, usage};
-use crate::printing::{PipeOption, Printing};
-use crate::scheduler::nodes::Allocation;
-use crate::scheduler::spread::Spread;
-use crate::signals;
-
-/// After this, the dispatcher is left to notice that the link has closed.
-const CANCEL_PATIENCE: Duration = Duration::from_secs(2);
+use crate::{builtin, signals};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -41,6 +34,7 @@ pub struct Arguments {
 
 pub async fn run(Arguments { cluster, executors, report, pipe, job }: Arguments) -> Outcome {
     let spec = JobSpec { attached: true, ..job.for_a_run()? };
+    builtin::check(&spec)?;
     let inputs = job.files.find_inputs(&spec)?;
     if cluster.path().is_some() && executors.is_some() {
         return Err(usage(
@@ -78,11 +72,6 @@ pub async fn run(Arguments { cluster, executors, report, pipe, job }: Arguments)
     PrivateCluster::serve(spec, shares(ranks, cores, executors.unwrap_or(1)), None, work).await
 }
 
-/// Returns whether the dispatcher has heard.
-pub async fn cancel(client: &mut Client, job: JobId) -> bool {
-    tokio::time::timeout(CANCEL_PATIENCE, client.command(Request::Cancel(job))).await.is_ok()
-}
-
 async fn attend(
     client: &mut Client,
     spec: JobSpec,
@@ -111,7 +100,7 @@ async fn attend(
             }
         },
         status = interruption => {
-            let (has_heard, ()) = tokio::join!(cancel(client, job), printing.let_go());
+            let (has_heard, ()) = tokio::join!(client.cancel_briefly(job), printing.let_go());
             if !has_heard {
                 return Ok(status);
             }

@@ -5,14 +5,14 @@ use std::io::{self, IsTerminal};
 
 use anyhow::Result;
 use clap::Args;
+use cmde_client::outcome::{Outcome, print};
+use cmde_client::table::{printable, spelling};
+use cmde_client::{Client, ClusterOption, progress, summary};
 use cmde_protocol::JobId;
 use cmde_protocol::status::{ComponentState, Status};
+use cmde_web::view::tables;
 
-use crate::client::{Client, ClusterOption};
-use crate::outcome::{Outcome, print};
-use crate::table::{printable, spelling};
-use crate::view::{summary, tables};
-use crate::{progress, signals};
+use crate::signals;
 
 /// Of ended jobs, and of a job's ranks and events, while they are redrawn.
 const ROWS_WATCHED: usize = 8;

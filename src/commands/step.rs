@@ -7,6 +7,9 @@ use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, bail};
+use cmde_batch::job::JobOptions;
+use cmde_client::outcome::{Outcome, failure, say, usage};
+use cmde_client::printing::PipeOption;
 use cmde_protocol::client::Update;
 use cmde_protocol::codec;
 use cmde_protocol::job::{JobSpec, exit_status};
@@ -21,10 +24,6 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::thread::Timespec;
-
-use crate::job::JobOptions;
-use crate::outcome::{Outcome, failure, say, usage};
-use crate::printing::PipeOption;
 
 const LONGEST_PAUSE_MS: i64 = 50;
 const RING_EVERY_MS: i64 = 500;
@@ -167,6 +166,7 @@ impl Asker {
 fn describe(options: &JobOptions) -> Result<Command> {
     let spec = options.spec(None)?;
     options.check(&spec)?;
+    crate::builtin::check(&spec)?;
     let plain = JobSpec::new(String::new(), spec.program.clone(), 1);
     let own = |spec: &JobSpec| {
         let JobSpec {
@@ -239,7 +239,7 @@ pub fn run(options: &JobOptions, pipe: PipeOption) -> Outcome {
             )
         });
         let Update { exit_code, next_output: output, next_event: event, .. } = update;
-        crate::follow::tell_events(&update);
+        cmde_client::follow::tell_events(&update);
         for (stream, text) in update.output {
             match stream {
                 Stream::Stdout => asker.print(std::io::stdout().as_fd(), &text)?,

@@ -1,9 +1,8 @@
 //! `cmde suspend`
 
+use cmde_client::OneJob;
+use cmde_client::outcome::Outcome;
 use cmde_protocol::client::Request;
-
-use crate::client::OneJob;
-use crate::outcome::Outcome;
 
 /// Returns when the job is saved, so that a script may then stop the cluster.
 pub async fn run(OneJob { id, cluster }: OneJob) -> Outcome {

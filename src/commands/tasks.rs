@@ -5,15 +5,14 @@ use std::path::Path;
 
 use anyhow::Result;
 use clap::Args;
+use cmde_client::outcome::{Outcome, print, usage};
+use cmde_client::table::Table;
+use cmde_client::{Client, OneJob};
 use cmde_protocol::JobId;
 use cmde_protocol::array::{Array, Numbers};
 use cmde_protocol::job::JobSpec;
 use cmde_protocol::status::JobState;
 use serde_json::json;
-
-use crate::client::{Client, OneJob};
-use crate::outcome::{Outcome, print, usage};
-use crate::table::Table;
 
 /// A task that never began, or that completed without an output that its job names.
 const MISSING: &str = "MISSING";

@@ -8,14 +8,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Args;
+use cmde_batch::job::spellings;
+use cmde_client::outcome::usage;
 use cmde_executor::Loan;
 use cmde_protocol::limits::MIB;
 use cmde_snapshot::Confinement;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 pub use times::Times;
-
-use crate::job::spellings;
-use crate::outcome::usage;
 
 #[derive(Args)]
 pub struct Lending {

@@ -6,12 +6,12 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use clap::Args;
+use cmde_client::outcome::usage;
 use cmde_protocol::duration::milliseconds;
 use jiff::tz::TimeZone;
 
 use super::hours::Hours;
 use super::presence::Signs;
-use crate::outcome::usage;
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 const COMMAND_PATIENCE: Duration = Duration::from_secs(10);
@@ -39,7 +39,7 @@ pub struct Watch {
 pub(super) async fn output(program: &str, arguments: &[&str], stderr: Stdio) -> io::Result<Output> {
     let mut command = std::process::Command::new("timeout");
     command.args(["-sKILL", &COMMAND_PATIENCE.as_secs().to_string(), program]).args(arguments);
-    command.env_remove(crate::token::VARIABLE).stdin(Stdio::null()).stderr(stderr);
+    command.env_remove(cmde_client::token::VARIABLE).stdin(Stdio::null()).stderr(stderr);
     tokio::task::spawn_blocking(move || command.output()).await?
 }
 

@@ -65,7 +65,7 @@ fn assert_queued_jobs_run(cluster: &Cluster) {
 }
 
 #[test]
-fn a_cluster_starts_from_its_roster_and_goes_on_with_its_jobs() {
+fn a_cluster_starts_from_its_configuration_and_goes_on_with_its_jobs() {
     let scratch = Scratch::new();
     let host = samples_host(&scratch);
     // The checkpoint servers of then are waited for twelve times as long as this.

@@ -8,15 +8,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
+use cmde_client::outcome::usage;
+use cmde_client::{ClusterOption, token};
 use cmde_protocol::Role;
 use cmde_protocol::duration::milliseconds;
 use cmde_transport::{Credentials, Enrolment, Member, Network, Token};
 use tokio::sync::oneshot;
 
-use crate::client::ClusterOption;
 use crate::commands::drain;
-use crate::outcome::usage;
-use crate::token;
 
 const SLOWEST_CREDENTIALS_POLL: Duration = Duration::from_millis(250);
 

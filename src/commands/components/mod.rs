@@ -9,15 +9,14 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result};
 use clap::Args;
 use cmde_checkpoint_server::{BucketAddress, Place};
+use cmde_client::outcome::{Outcome, usage};
 use cmde_protocol::duration::milliseconds;
 use cmde_protocol::{Role, Transport};
 use cmde_transport::{Enrolment, Listener, Member};
-pub use executor::{Executor, Offer, executor, host_cores, host_memory_bytes};
+pub use executor::{Executor, executor};
 use joining::Joining;
 use tenure::{Common, Tenure};
 use tokio::signal::unix::{SignalKind, signal};
-
-use crate::outcome::{Outcome, usage};
 
 #[derive(Args)]
 struct Listening {
@@ -65,7 +64,7 @@ pub struct Dispatcher {
     transport: Option<Transport>,
     /// Where the live page and the metrics are served, or off; beyond loopback they need the token of `cmde page` [default: a port of 127.0.0.1]
     #[arg(long, value_name = "ADDR")]
-    page: Option<crate::page::Place>,
+    page: Option<cmde_web::Place>,
     /// Take injected faults, by which any user can end any component
     #[arg(long)]
     allow_chaos: bool,
@@ -138,7 +137,7 @@ pub async fn dispatcher(
 ) -> Outcome {
     listening.check()?;
     let tenure = common.begin(Role::Dispatcher)?;
-    crate::page::open(page.unwrap_or_default(), &tenure.state)?;
+    cmde_web::open(page.unwrap_or_default(), &tenure.state)?;
     let config = cmde_dispatcher::Config {
         directory: tenure.state.clone(),
         ip: listening.listen,

@@ -4,14 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
+use cmde_allocation::cluster::lock;
+use cmde_client::home;
+use cmde_client::outcome::{Outcome, usage};
 use cmde_protocol::Role;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tempfile::TempDir;
 use tokio::signal::unix::{SignalKind, signal};
-
-use crate::cluster::lock;
-use crate::home;
-use crate::outcome::{Outcome, usage};
 
 #[derive(Args)]
 pub struct Common {

@@ -9,25 +9,23 @@ use std::pin::Pin;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
+use cmde_allocation::cluster::lock;
+use cmde_allocation::cluster::private::{PrivateCluster, shares};
+use cmde_batch::job::JobOptions;
+use cmde_batch::job::files::named_by_arguments;
+use cmde_client::follow::{Feed, Following};
+use cmde_client::outcome::{failure, say, usage};
+use cmde_client::table::printable;
+use cmde_client::{Client, summary};
 use cmde_protocol::chaos::Fault;
 use cmde_protocol::client::Request;
 use cmde_protocol::job::{JobSpec, exit_status};
 use cmde_protocol::status::EventKind;
 use cmde_staging::Patterns;
+use cmde_web::view::timeline::{Cost, Timeline};
 use rustix::fs::FileType;
 use tempfile::TempDir;
 use walkdir::WalkDir;
-
-use crate::client::Client;
-use crate::cluster::lock;
-use crate::cluster::private::{PrivateCluster, shares};
-use crate::follow::{Feed, Following};
-use crate::job::JobOptions;
-use crate::job::files::named_by_arguments;
-use crate::outcome::{failure, say, usage};
-use crate::table::printable;
-use crate::view::summary;
-use crate::view::timeline::{Cost, Timeline};
 
 /// A directory up to this size is copied whole, so that a program finds what it opens by habit.
 const WHOLE_ENTRIES: usize = 2_000;

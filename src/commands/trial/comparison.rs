@@ -6,12 +6,12 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use anyhow::Result;
+use cmde_batch::job::files::refusal;
+use cmde_client::table::printable;
 use cmde_protocol::job::JobSpec;
 use cmde_staging::Patterns;
 
 use super::bench::{FILES, Run, STREAMS};
-use crate::job::files::refusal;
-use crate::table::printable;
 
 /// A longer line, as in a binary file, is taken in pieces.
 const LINE_BYTES: u64 = 1 << 20;

@@ -6,20 +6,21 @@ mod comparison;
 use anyhow::{Result, bail};
 use bench::{Bench, Run};
 use clap::{Args, value_parser};
+use cmde_batch::job::JobOptions;
+use cmde_batch::job::faults::scenario;
+use cmde_client::outcome::{Outcome, failure, print, say, usage};
+use cmde_client::progress;
+use cmde_client::table::{Table, duration};
 use cmde_protocol::Role;
 use cmde_protocol::array::task_seed;
 use cmde_protocol::chaos::{Fault, Harm, Target};
 use cmde_protocol::job::{JobSpec, exit_status};
+use cmde_web::view::tables;
+use cmde_web::view::timeline::Cost;
 use comparison::Comparison;
 use serde::Serialize;
 
-use crate::job::JobOptions;
-use crate::job::faults::scenario;
-use crate::outcome::{Outcome, failure, print, say, usage};
-use crate::table::{Table, duration};
-use crate::view::tables;
-use crate::view::timeline::Cost;
-use crate::{progress, signals};
+use crate::{builtin, signals};
 
 const DIFFERS: i32 = 1;
 /// With the default faults, a short run has so many images, so that there are some to go back to.
@@ -70,6 +71,7 @@ struct Finding {
 
 pub async fn run(arguments: Arguments) -> Outcome {
     let (spec, interruption) = (arguments.job.for_a_run()?, signals::interruption()?);
+    builtin::check(&spec)?;
     let comparison = Comparison::new(&spec, arguments.ignore_lines.clone(), arguments.same_order)?;
     let mut bench = Bench::new(&arguments.job, &spec, arguments.executors, interruption)?;
     let findings = investigate(&arguments, &spec, &comparison, &mut bench).await;
@@ -128,7 +130,7 @@ async fn investigate(
     for number in 0..arguments.runs {
         progress::show(&format!(
             "{} run {} of {}",
-            crate::view::summary::bar(number.into(), arguments.runs.into()),
+            cmde_client::summary::bar(number.into(), arguments.runs.into()),
             number + 1,
             arguments.runs
         ));

@@ -1,0 +1,88 @@
+//! `local.json`: what a local cluster should consist of.
+
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use cmde_client::outcome::usage;
+use cmde_protocol::Role;
+use serde::{Deserialize, Serialize};
+
+use super::{Cluster, Part, Settings};
+use crate::offer::Offer;
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct Configuration {
+    version: u32,
+    #[serde(flatten)]
+    pub settings: Settings,
+    pub slots: u32,
+    pub parts: Vec<Part>,
+}
+
+impl Configuration {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            version: VERSION,
+            settings,
+            slots: 1,
+            parts: vec![Part::new(Role::Dispatcher, 1, 0)],
+        }
+    }
+
+    pub fn load(directory: &Path) -> Result<Option<Self>> {
+        let path = directory.join("local.json");
+        let read = || -> Result<Self> {
+            let value: serde_json::Value = serde_json::from_slice(&std::fs::read(&path)?)?;
+            if value["version"] != VERSION {
+                bail!("it has version {}, and this cmde reads {VERSION}", value["version"]);
+            }
+            Ok(serde_json::from_value(value)?)
+        };
+        path.exists()
+            .then(read)
+            .transpose()
+            .with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn existing(directory: &Path) -> Result<Self> {
+        Self::load(directory)?.ok_or_else(|| {
+            usage(format!(
+                "there is no local cluster in {}: `cmde local start` makes one",
+                directory.display()
+            ))
+        })
+    }
+
+    pub fn store(&self, directory: &Path) -> Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(directory)?;
+        file.write_all(&serde_json::to_vec_pretty(self)?)?;
+        file.as_file().sync_all()?;
+        file.persist(directory.join("local.json"))?;
+        Ok(())
+    }
+
+    pub fn count(&self, role: Role) -> u32 {
+        self.parts.iter().filter(|part| part.role == role).count() as u32
+    }
+
+    pub fn add(&mut self, role: Role, slots: u32, offer: Offer) -> Part {
+        let number = self.count(role) + 1;
+        let part = match role {
+            Role::Executor => Part { role, number, slots, offer },
+            _ => Part::new(role, number, 0),
+        };
+        self.parts.push(part.clone());
+        part
+    }
+
+    pub fn cluster(&self, directory: &Path) -> Result<Cluster> {
+        Ok(Cluster {
+            directory: directory.canonicalize()?,
+            settings: self.settings.clone(),
+            is_private: false,
+        })
+    }
+}

@@ -1,0 +1,232 @@
+//! Clusters on this machine: each component a process of this binary, in a directory of its own.
+
+pub mod configuration;
+pub mod local;
+pub mod lock;
+pub mod private;
+
+use std::fs::OpenOptions;
+use std::net::SocketAddr;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use clap::ValueEnum;
+use cmde_client::Client;
+use cmde_protocol::Role;
+use cmde_protocol::status::{ComponentState, ComponentStatus};
+use serde::{Deserialize, Serialize};
+use tokio::process::{Child, Command};
+use tokio::time::Instant;
+
+use crate::offer::Offer;
+
+/// On one machine, only a frozen process is silent.
+const DEFAULT_TIMEOUT_MS: u64 = 5_000;
+const TIMEOUT_BETWEEN_HOSTS_MS: u64 = 15_000;
+const START_PATIENCE: Duration = Duration::from_secs(60);
+const START_POLL: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    Unix,
+    /// On loopback, as are the rest
+    Quic,
+    Tls,
+    /// Not encrypted
+    Tcp,
+    /// As between hosts: TLS for data, and QUIC to the dispatcher
+    Auto,
+}
+
+/// One process of a cluster.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Part {
+    pub role: Role,
+    /// Names its directory, and outlives the ids that its processes are given.
+    pub number: u32,
+    /// For an executor, like what follows.
+    pub slots: u32,
+    #[serde(default)]
+    pub offer: Offer,
+}
+
+impl Part {
+    pub fn new(role: Role, number: u32, slots: u32) -> Self {
+        Self { role, number, slots, offer: Offer::default() }
+    }
+}
+
+/// How a cluster's dispatcher is started.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub transport: Transport,
+    pub timeout_ms: u64,
+    /// Where it listens for other hosts, and what those call.
+    pub listen: Option<SocketAddr>,
+    pub advertise: Option<String>,
+    /// Even if it listens.
+    pub allows_chaos: bool,
+    pub page: cmde_web::Place,
+}
+
+impl Settings {
+    pub fn new(listen: Option<SocketAddr>) -> Self {
+        let timeout_ms = listen.map_or(DEFAULT_TIMEOUT_MS, |_| TIMEOUT_BETWEEN_HOSTS_MS);
+        Self {
+            transport: Transport::Unix,
+            timeout_ms,
+            listen,
+            advertise: None,
+            allows_chaos: false,
+            page: Default::default(),
+        }
+    }
+
+    fn words(&self) -> Vec<String> {
+        let transport =
+            self.transport.to_possible_value().filter(|_| self.transport != Transport::Unix);
+        let listen = self.listen.or(transport.as_ref().map(|_| ([127, 0, 0, 1], 0).into()));
+        let words = [
+            Some(format!("--timeout={}ms", self.timeout_ms)),
+            (self.allows_chaos || self.listen.is_none()).then(|| "--allow-chaos".into()),
+            listen.map(|address| format!("--listen={address}")),
+            self.advertise.as_ref().map(|name| format!("--advertise={name}")),
+            transport.as_ref().map(|_| "--no-unix".into()),
+            transport.map(|transport| format!("--transport={}", transport.get_name())),
+            self.page.word(),
+        ];
+        words.into_iter().flatten().collect()
+    }
+}
+
+pub struct Cluster {
+    pub directory: PathBuf,
+    pub settings: Settings,
+    /// A private cluster ends with the process that started it, and stores nothing for good.
+    pub is_private: bool,
+}
+
+pub struct Started {
+    pub part: Part,
+    pub child: Child,
+}
+
+impl Cluster {
+    pub fn directory_of(&self, part: &Part) -> PathBuf {
+        match part.role {
+            Role::Dispatcher => self.directory.clone(),
+            role => self.directory.join(format!("{role}-{}", part.number)),
+        }
+    }
+
+    pub fn runs(&self, part: &Part) -> bool {
+        lock::is_held(&self.directory_of(part))
+    }
+
+    fn log_of(&self, part: &Part) -> PathBuf {
+        self.directory_of(part).join("log")
+    }
+
+    pub fn spawn(&self, part: &Part) -> Result<Started> {
+        let state = self.directory_of(part);
+        lock::create_private_directory(&state)?;
+        let log = OpenOptions::new().create(true).append(true).open(self.log_of(part))?;
+        let mut command = Command::new(std::env::current_exe()?);
+        command.arg(part.role.name()).arg("--state").arg(&state);
+        match part.role {
+            Role::Dispatcher => command.args(self.settings.words()),
+            Role::Executor => command
+                .arg("--cluster")
+                .arg(&self.directory)
+                .args(["--slots", &part.slots.to_string()])
+                .args(part.offer.words()),
+            _ => command.arg("--cluster").arg(&self.directory),
+        };
+        command.env_remove(cmde_client::token::VARIABLE);
+        if self.is_private {
+            command.arg("--private").arg(&self.directory).stdin(Stdio::piped());
+        } else {
+            command.stdin(Stdio::null());
+        }
+        // Ctrl-C is for the command, which ends the cluster in good order. And where Linux shares
+        // the cores by session, the components must not have one share among them.
+        command.arg("--detach");
+        let child = command.current_dir("/").stdout(Stdio::null()).stderr(log).spawn();
+        Ok(Started {
+            part: part.clone(),
+            child: child.with_context(|| format!("cannot start a {}", part.role))?,
+        })
+    }
+
+    /// Waits until all of `started` have joined, and returns what the dispatcher calls them.
+    pub async fn await_joined(
+        &self,
+        started: &mut [Started],
+    ) -> Result<(Client, Vec<ComponentStatus>)> {
+        let deadline = Instant::now() + START_PATIENCE;
+        let mut client = loop {
+            match Client::connect(&self.directory).await {
+                Ok(client) => break client,
+                Err(error) if Instant::now() > deadline => return Err(error),
+                Err(_) => self.pause_unless_failed(started).await?,
+            }
+        };
+        loop {
+            let mut joined = client.components().await?;
+            joined.retain(|component| {
+                component.state == ComponentState::Up
+                    && started.iter().any(|one| one.child.id() == Some(component.pid))
+            });
+            if joined.len() >= started.len() {
+                return Ok((client, joined));
+            }
+            if Instant::now() > deadline {
+                bail!(
+                    "not all components have joined: see the logs in {}",
+                    self.directory.display()
+                );
+            }
+            self.pause_unless_failed(started).await?;
+        }
+    }
+
+    async fn pause_unless_failed(&self, started: &mut [Started]) -> Result<()> {
+        self.replace_killed(started)?;
+        tokio::time::sleep(START_POLL).await;
+        Ok(())
+    }
+
+    /// Starts again those that were ended from outside. One that failed would only fail again.
+    fn replace_killed(&self, started: &mut [Started]) -> Result<()> {
+        for one in started {
+            match one.child.try_wait()? {
+                None => {}
+                Some(status)
+                    if status.success()
+                        || matches!(
+                            status.signal(),
+                            Some(nix::libc::SIGKILL | nix::libc::SIGTERM)
+                        ) =>
+                {
+                    *one = self.spawn(&one.part)?
+                }
+                Some(_) => {
+                    bail!("the {} has ended: {}", one.part.role, last_line(&self.log_of(&one.part)))
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn last_line(log: &Path) -> String {
+    let text = std::fs::read_to_string(log).unwrap_or_default();
+    text.lines()
+        .last()
+        .map_or("it did not say why", |line| line.trim_start_matches("cmde: "))
+        .to_owned()
+}

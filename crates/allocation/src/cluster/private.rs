@@ -1,0 +1,149 @@
+//! A cluster for one command. Each component holds a pipe from this process and ends when it
+//! closes, so even SIGKILL leaves nothing behind.
+
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+use cmde_client::Client;
+use cmde_client::outcome::{Outcome, say, usage};
+use cmde_protocol::Role;
+use cmde_protocol::job::JobSpec;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::waitpid;
+use nix::unistd::Pid;
+use tempfile::TempDir;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{Cluster, Part, Settings, Started};
+use crate::offer::host_memory_bytes;
+
+const STOP_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct PrivateCluster {
+    cluster: Cluster,
+    started: Vec<Started>,
+    adopts_orphans: bool,
+    _directory: TempDir,
+}
+
+impl PrivateCluster {
+    /// Starts the servers, and an executor for each of `slots`. Others may join at `ip`.
+    pub async fn start(
+        channel_memories: u32,
+        checkpoint_servers: u32,
+        slots: impl IntoIterator<Item = u32>,
+        ip: Option<IpAddr>,
+    ) -> Result<(Self, Client)> {
+        // A process that the shell left to this one at its `exec` is the user's. Its orphans could not
+        // be told from the ranks', so then none are adopted.
+        let adopts_orphans = children().is_empty() && ip.is_none();
+        nix::sys::prctl::set_child_subreaper(adopts_orphans)?;
+        let directory = super::lock::temporary_directory("cmde-run-")?;
+        let cluster = Cluster {
+            directory: std::path::absolute(directory.path())?,
+            settings: Settings {
+                allows_chaos: true,
+                page: cmde_web::Place::Off,
+                ..Settings::new(ip.map(|ip| (ip, 0).into()))
+            },
+            is_private: true,
+        };
+        let servers =
+            [(Role::ChannelMemory, channel_memories), (Role::CheckpointServer, checkpoint_servers)]
+                .into_iter()
+                .flat_map(|(role, count)| (1..=count).map(move |number| (role, number, 0)));
+        let executors = (1..).zip(slots).map(|(number, slots)| (Role::Executor, number, slots));
+        let parts = [(Role::Dispatcher, 1, 0)].into_iter().chain(servers).chain(executors);
+        let started = parts
+            .map(|(role, number, slots)| cluster.spawn(&Part::new(role, number, slots)))
+            .collect::<Result<_>>()?;
+        let mut private = Self { cluster, started, adopts_orphans, _directory: directory };
+        let (client, _) = private.cluster.await_joined(&mut private.started).await?;
+        Ok((private, client))
+    }
+
+    /// Does `work` on a cluster for this job, which has no partitions, and ends that.
+    pub async fn serve(
+        mut spec: JobSpec,
+        slots: impl IntoIterator<Item = u32>,
+        ip: Option<IpAddr>,
+        work: impl AsyncFnOnce(&mut Client, JobSpec) -> Outcome,
+    ) -> Outcome {
+        if !std::mem::take(&mut spec.resources.labels).is_empty() {
+            say("no cluster is named, so the job runs here whatever its partition");
+        }
+        if ip.is_none() && spec.resources.memory_bytes > Some(host_memory_bytes()) {
+            return Err(usage(format!(
+                "this machine has {} MiB of memory: lower --mem, or name a cluster",
+                host_memory_bytes() >> 20
+            )));
+        }
+        // One checkpoint server: a second would share its disk, and one that is killed keeps its files.
+        let (mut private, mut client) =
+            Self::start(spec.channel_copies.max(2), 1, slots, ip).await?;
+        let journal = spec.journal.clone().map(std::path::PathBuf::from);
+        let outcome = tokio::select! {
+            outcome = work(&mut client, spec) => outcome,
+            Err(error) = private.keep_whole() => Err(error),
+        };
+        private.stop().await;
+        // The executors may have stopped before they were told. A relative one is in the cluster's directory.
+        journal.filter(|path| path.is_absolute()).inspect(|path| cmde_file_undo::discard(path));
+        outcome
+    }
+
+    /// Replaces each component that is killed.
+    pub async fn keep_whole(&mut self) -> Result<Infallible> {
+        let mut exits = signal(SignalKind::child())?;
+        loop {
+            self.cluster.replace_killed(&mut self.started)?;
+            self.end_orphans();
+            exits.recv().await;
+        }
+    }
+
+    /// Ends what a killed executor's ranks had started. As the subreaper, this process inherits it,
+    /// a generation at a time.
+    fn end_orphans(&self) {
+        loop {
+            let is_orphan = |pid: &u32| {
+                self.adopts_orphans
+                    && self.started.iter().all(|started| started.child.id() != Some(*pid))
+            };
+            let orphans: Vec<u32> = children().into_iter().filter(is_orphan).collect();
+            let mut has_reaped = false;
+            for orphan in orphans.into_iter().map(|pid| Pid::from_raw(pid as i32)) {
+                has_reaped |=
+                    kill(orphan, Signal::SIGKILL).and_then(|()| waitpid(orphan, None)).is_ok();
+            }
+            if !has_reaped {
+                return;
+            }
+        }
+    }
+
+    pub async fn stop(mut self) {
+        self.started.iter_mut().for_each(|started| drop(started.child.stdin.take()));
+        let deadline = tokio::time::Instant::now() + STOP_PATIENCE;
+        for Started { child, .. } in &mut self.started {
+            if tokio::time::timeout_at(deadline, child.wait()).await.is_err() {
+                let _ = child.kill().await;
+            }
+        }
+        self.end_orphans();
+    }
+}
+
+/// The slots of so many executors, or fewer, over which these ranks are spread evenly.
+pub fn shares(ranks: u32, cores: u32, executors: u32) -> impl Iterator<Item = u32> {
+    let executors = executors.min(ranks);
+    (0..executors)
+        .map(move |executor| cores * (ranks / executors + u32::from(executor < ranks % executors)))
+}
+
+fn children() -> Vec<u32> {
+    let list = std::fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
+    list.split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
+}

@@ -1,0 +1,80 @@
+//! Faults as a user gives them: in options, or in a scenario file with one on each line.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::Args;
+use cmde_client::outcome::usage;
+use cmde_client::text;
+use cmde_protocol::chaos::Fault;
+use cmde_protocol::limits::{FAULTS, MIB};
+
+const VERSION: &str = "1";
+const SCENARIO_BYTES: usize = 4 * MIB;
+
+#[derive(Args)]
+pub struct ScenarioOption {
+    /// A file of faults, one on each line, as a report that is named *.scenario has them
+    #[arg(long, value_name = "FILE")]
+    scenario: Option<PathBuf>,
+}
+
+impl ScenarioOption {
+    pub fn is_given(&self) -> bool {
+        self.scenario.is_some()
+    }
+
+    pub fn with(&self, others: &[Fault]) -> Result<Vec<Fault>> {
+        let own = self.scenario.as_deref().map(read).transpose()?.unwrap_or_default();
+        Ok(own.into_iter().map(|(_, fault)| fault).chain(others.iter().cloned()).collect())
+    }
+
+    /// Adds the line to a refusal that begins with one of the file's faults.
+    pub fn locate(&self, error: anyhow::Error) -> anyhow::Error {
+        let Some(path) = &self.scenario else { return error };
+        let (cause, faults) = (error.to_string(), read(path).unwrap_or_default());
+        let found = faults.iter().find(|(_, fault)| cause.starts_with(&format!("{fault} ")));
+        found.map_or(error, |(line, _)| text::mistake(path, *line, &cause))
+    }
+}
+
+fn read(path: &Path) -> Result<Vec<(usize, Fault)>> {
+    let (whole, mut faults) = (text::read(path, SCENARIO_BYTES)?, Vec::new());
+    if whole.trim().is_empty() {
+        return Err(text::mistake(
+            path,
+            1,
+            "it is empty: put a fault on each line, such as kill:rank=1@2s",
+        ));
+    }
+    for (line, words) in (1..).zip(whole.lines()) {
+        let words = words.split('#').next().unwrap_or_default();
+        match words.split_once('=').map(|(key, value)| (key.trim(), value.trim())) {
+            Some(("version", VERSION)) => continue,
+            Some(("version", other)) => {
+                return Err(text::mistake(
+                    path,
+                    line,
+                    format!("this cmde reads version {VERSION}, not {other}: upgrade it"),
+                ));
+            }
+            _ => {}
+        }
+        for spec in words.split(',').map(str::trim).filter(|spec| !spec.is_empty()) {
+            let mistake =
+                |cause| text::mistake(path, line, format!("`{spec:.80}` is not a fault: {cause}"));
+            faults.push((line, spec.parse().map_err(mistake)?));
+        }
+        if faults.len() > FAULTS {
+            return Err(usage(format!(
+                "{} has over the limit of {FAULTS} faults: use /every or /mtbf",
+                path.display()
+            )));
+        }
+    }
+    Ok(faults)
+}
+
+pub fn scenario<'a>(faults: impl Iterator<Item = &'a Fault>) -> String {
+    faults.fold(format!("version = {VERSION}\n"), |text, fault| text + &format!("{fault}\n"))
+}

@@ -1,0 +1,203 @@
+//! Whether a job runs in the submitter's directory or in private ones, and what is sent to those.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, Metadata};
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use cmde_client::Client;
+use cmde_client::outcome::usage;
+use cmde_protocol::job::{JobSpec, Program};
+use cmde_protocol::limits::PARCEL_FILES;
+use cmde_protocol::status::{ComponentState, ComponentStatus};
+use cmde_protocol::{JobId, Role, template};
+use cmde_staging::{Depot, Patterns};
+
+/// Programs under these are taken to be on every executor.
+const SYSTEM: [&str; 7] = ["/bin", "/sbin", "/usr", "/opt", "/nix", "/snap", "/cvmfs"];
+/// Where a program from outside the job's directory is put.
+const PROGRAM_DIRECTORY: &str = ".cmde-program";
+
+#[derive(Args)]
+pub struct FileOptions {
+    /// A file, directory or pattern that the job reads; may be repeated
+    #[arg(long, value_name = "PATH")]
+    pub inputs: Vec<String>,
+    /// A pattern of the files that come back; may be repeated [default: all that it makes]
+    #[arg(long, value_name = "PATTERN")]
+    pub outputs: Vec<String>,
+    /// Where ranks run
+    #[arg(long, value_enum, value_name = "WHERE", default_value_t = Place::Auto)]
+    files: Place,
+    /// Where executors put private directories and scripts
+    #[arg(long, value_name = "DIR", env = "CMDE_SCRATCH", default_value = "/tmp")]
+    pub scratch: PathBuf,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Place {
+    /// Here, unless an executor cannot see this directory; where that is not known, unless inputs or outputs are named
+    Auto,
+    /// In this directory
+    Shared,
+    /// Each in a directory of its own, with the program and the inputs
+    Private,
+}
+
+pub fn refusal(error: cmde_staging::Error) -> anyhow::Error {
+    match error {
+        cmde_staging::Error::Depot(_) => error.into(),
+        _ => usage(error.to_string()),
+    }
+}
+
+/// The files under the job's directory that are among its arguments.
+pub fn named_by_arguments(spec: &JobSpec) -> BTreeSet<PathBuf> {
+    let directory = Path::new(&spec.directory);
+    let words = spec
+        .arguments
+        .iter()
+        .filter_map(|word| word.to_str())
+        .filter(|word| directory.join(word).is_file());
+    words
+        .flat_map(|word| cmde_staging::inputs(directory, &[word.into()]).unwrap_or_default())
+        .collect()
+}
+
+/// `None` if that cannot be told from here.
+fn can_see(executor: &ComponentStatus, directory: &Path) -> Option<bool> {
+    if let Some(shared) = &executor.shared {
+        return Some(shared.iter().any(|top| directory.starts_with(top)));
+    }
+    let process = PathBuf::from(format!("/proc/{}", executor.pid));
+    // In another namespace, its id may be another process's here.
+    let words = fs::read(process.join("cmdline")).ok()?;
+    if executor.host != cmde_transport::Member::host_name()
+        || words.split(|&byte| byte == 0).nth(1)? != b"executor"
+    {
+        return None;
+    }
+    let user = process.metadata().ok()?.uid();
+    let is_shut = |above: Metadata| user != 0 && above.uid() != user && above.mode() & 0o011 == 0;
+    let identity = |metadata: Metadata| (metadata.dev(), metadata.ino());
+    match process.join("root").join(directory.strip_prefix("/").ok()?).metadata() {
+        _ if directory.ancestors().any(|above| above.metadata().is_ok_and(is_shut)) => Some(false),
+        Ok(theirs) => Some(identity(theirs) == identity(directory.metadata().ok()?)),
+        Err(error) => (error.kind() == ErrorKind::NotFound).then_some(false),
+    }
+}
+
+impl FileOptions {
+    /// The files that the inputs name, for all tasks together.
+    pub fn find_inputs(&self, spec: &JobSpec) -> Result<BTreeSet<PathBuf>> {
+        Patterns::new(&spec.outputs).map_err(refusal)?;
+        let mut texts = BTreeSet::new();
+        for text in &self.inputs {
+            let Some(array) = spec.array.as_ref().filter(|_| text.contains('{')) else {
+                texts.insert(text.clone());
+                continue;
+            };
+            for task in array.numbers.iter() {
+                texts.insert(template::fill_text(
+                    text,
+                    array.lookup(JobId::default().with_task(task), spec.seed),
+                ));
+                if texts.len() > PARCEL_FILES {
+                    return Err(usage(format!(
+                        "{text} names over the limit of {PARCEL_FILES} inputs: split the array"
+                    )));
+                }
+            }
+        }
+        cmde_staging::inputs(spec.directory.as_ref(), &Vec::from_iter(texts)).map_err(refusal)
+    }
+
+    async fn is_private(&self, spec: &JobSpec, client: &mut Client) -> Result<bool> {
+        if self.files != Place::Auto {
+            return Ok(self.files == Place::Private);
+        }
+        let mut executors = client.components().await?;
+        executors.retain(|one| one.role == Role::Executor);
+        // Volunteers come and go, so with none there, those that have been are the best guide.
+        let is_any_up = executors.iter().any(|one| one.state == ComponentState::Up);
+        executors.retain(|one| {
+            if is_any_up { one.state == ComponentState::Up } else { one.shared.is_some() }
+        });
+        let mut sights = Vec::from_iter(
+            executors.iter().map(|executor| can_see(executor, spec.directory.as_ref())),
+        );
+        sights.extend(sights.is_empty().then_some(client.has_logged_in.then_some(false)));
+        let names_files = !(self.inputs.is_empty() && self.outputs.is_empty());
+        Ok(sights.into_iter().any(|sees| sees.map_or(names_files, |sees| !sees)))
+    }
+
+    /// Sends what a private directory needs. The dispatcher keeps that while the result lives.
+    pub async fn settle(
+        &self,
+        spec: &mut JobSpec,
+        mut inputs: BTreeSet<PathBuf>,
+        client: &mut Client,
+    ) -> Result<Option<Depot>> {
+        let directory = PathBuf::from(&spec.directory);
+        if !self.is_private(spec, client).await? {
+            // A private directory would have them too.
+            for path in Patterns::new(&spec.outputs)?.directories() {
+                let plain = path
+                    .components()
+                    .take_while(|part| !part.as_os_str().as_encoded_bytes().contains(&b'{'));
+                let _ = fs::create_dir_all(directory.join(PathBuf::from_iter(plain)));
+            }
+            return Ok(None);
+        }
+        if self.inputs.is_empty() {
+            inputs.extend(named_by_arguments(spec));
+        }
+        let mut named = BTreeMap::from_iter(
+            inputs.into_iter().map(|name| (name.clone(), directory.join(name))),
+        );
+        if let Some(image) = &mut spec.container {
+            // An image elsewhere, or one that is a directory, must be on every executor.
+            let program = if let Program::File { name, .. } = &spec.program {
+                Some(directory.join(name))
+            } else {
+                None
+            };
+            for path in
+                program.into_iter().chain([PathBuf::from(&image)]).filter(|path| path.is_file())
+            {
+                let Ok(inside) = path.strip_prefix(&directory) else { continue };
+                if path == *image {
+                    *image = inside.into();
+                }
+                named.insert(inside.components().collect(), path.clone());
+            }
+        } else if let Program::File { path, name } = &mut spec.program {
+            let real = Path::new(path).canonicalize()?;
+            let is_by_path = name.as_encoded_bytes().contains(&b'/');
+            let sent = match real.strip_prefix(&directory) {
+                _ if SYSTEM
+                    .iter()
+                    .any(|system| real.starts_with(system) && !directory.starts_with(system)) =>
+                {
+                    None
+                }
+                Ok(inside) => Some(inside.to_owned()),
+                Err(_) => real
+                    .file_name()
+                    .filter(|_| is_by_path)
+                    .map(|name| Path::new(PROGRAM_DIRECTORY).join(name)),
+            };
+            if let Some(sent) = sent {
+                *path = sent.clone().into();
+                named.insert(sent, real);
+            }
+        }
+        let mut depot = client.depot().await?;
+        spec.inputs = Some(depot.send(named.into_iter().collect()).await.map_err(refusal)?);
+        spec.journal = None;
+        Ok(Some(depot))
+    }
+}

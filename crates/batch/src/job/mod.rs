@@ -1,0 +1,198 @@
+//! The options that `run` and `submit` share, and the job that they describe.
+
+pub mod faults;
+pub mod files;
+mod foreign;
+pub mod program;
+pub mod resources;
+pub mod spellings;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use cmde_client::JOURNALS;
+use cmde_client::home::current_directory;
+use cmde_client::outcome::usage;
+use cmde_protocol::chaos::Fault;
+use cmde_protocol::cpu::{Features, Level};
+use cmde_protocol::duration::milliseconds;
+use cmde_protocol::job::{JobSpec, OnDivergence, Program, Route, Script};
+use cmde_protocol::journal;
+use faults::ScenarioOption;
+use files::FileOptions;
+use resources::ResourceOptions;
+
+#[derive(Args)]
+pub struct JobOptions {
+    /// How many ranks to start (-np works too)
+    #[arg(short = 'n', long, alias = "ntasks", value_name = "N", allow_negative_numbers = true)]
+    pub ranks: Option<u32>,
+    #[command(flatten)]
+    pub resources: ResourceOptions,
+    #[command(flatten)]
+    pub files: FileOptions,
+    /// What the tasks' seeds are derived from [default: a random one]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// How often each rank's image is taken [default: by what images cost and how often faults come]
+    #[arg(long, value_name = "DURATION", value_parser = milliseconds)]
+    checkpoint_every: Option<u64>,
+    /// How often all ranks are saved together [default: 30s, or less often if that would cost over 1%]
+    #[arg(long, value_name = "DURATION", value_parser = milliseconds)]
+    savepoint_every: Option<u64>,
+    /// How many channel memories hold each rank's log: 1, 2 or 3
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    channel_copies: u32,
+    /// What follows a replay that does not repeat what had been done
+    #[arg(long, value_enum, value_name = "WHAT", default_value_t = DivergenceOption::Restart)]
+    on_divergence: DivergenceOption,
+    /// How messages reach ranks of the same executor
+    #[arg(long, value_enum, default_value_t = RouteOption::Auto)]
+    route: RouteOption,
+    /// The size of a rank's log at which sends to it wait for their receives
+    #[arg(long, value_name = "SIZE", value_parser = spellings::size, default_value = "1G")]
+    log_quota: u64,
+    /// How much of its processor a rank uses: common (to all executors), host, or a level such as x86-64-v3
+    #[arg(long, value_name = "LEVEL", value_parser = cpu_level, default_value = "common")]
+    cpu_level: Level,
+    /// Where what is needed to take files back is kept, which all executors must share [default: a local cluster's directory, or else this one]
+    #[arg(long, value_name = "DIR")]
+    journal: Option<PathBuf>,
+    /// Leave files as they are at a restore
+    #[arg(long, conflicts_with = "journal")]
+    no_journal: bool,
+    /// Faults to inject, such as kill:rank=1@2s or kill:executor/every=3s; repeat it or use commas
+    #[arg(long, value_name = "SPEC", value_delimiter = ',')]
+    chaos: Vec<Fault>,
+    #[command(flatten)]
+    pub scenario: ScenarioOption,
+    /// Decides the faults' random choices
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    chaos_seed: u64,
+    /// Run each rank inside this Apptainer image, a file or a directory
+    #[arg(long, value_name = "IMAGE")]
+    container: Option<PathBuf>,
+    /// The job's name [default: the program's]
+    #[arg(short = 'J', long, value_name = "NAME")]
+    job_name: Option<String>,
+    /// For mpiexec's -env, and a job file's `env`
+    #[arg(long, hide = true, value_parser = setting)]
+    pub set_env: Vec<(OsString, OsString)>,
+    /// A program, or builtin:laplace, builtin:pi, builtin:detector or builtin:doublet, and its arguments
+    #[arg(trailing_var_arg = true, value_name = "PROGRAM")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum RouteOption {
+    /// Through shared memory, while they are logged
+    Auto,
+    /// From their channel memory, like all others
+    Channel,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DivergenceOption {
+    /// All ranks go back to the newest savepoint, or the start
+    Restart,
+    /// The job fails, with status 125
+    Fail,
+    /// The job goes on with a warning, and its result may be wrong
+    Ignore,
+}
+
+fn cpu_level(text: &str) -> Result<Level, String> {
+    match text {
+        "common" => Ok(Level::Common),
+        "host" => Ok(Level::AtMost(Features::ALL)),
+        level => level
+            .parse()
+            .map(Level::AtMost)
+            .map_err(|levels| format!("use common, host or a level; {levels}")),
+    }
+}
+
+fn setting(text: &str) -> Result<(OsString, OsString), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write NAME=VALUE")
+}
+
+impl JobOptions {
+    /// The job, to run in this directory with this environment. A script stands for the command's first word.
+    pub fn spec(&self, script: Option<Script>) -> Result<JobSpec> {
+        let (directory, ranks) = (current_directory()?, self.ranks.unwrap_or(1));
+        let Some((name, arguments)) = self.command.split_first() else {
+            return Err(usage("no PROGRAM is named: put it after the options"));
+        };
+        let (program, own_ranks) = match script {
+            Some(script) => (Program::Script(Box::new(Script { ranks, ..script })), 1),
+            None if self.container.is_some() => {
+                (Program::File { path: name.clone(), name: name.clone() }, ranks)
+            }
+            None => (program::named(name, &directory)?, ranks),
+        };
+        let container =
+            self.container.as_deref().map(|image| program::image(image, &program)).transpose()?;
+        // One that is only a name is given its place when the cluster is known.
+        let token = cmde_transport::random();
+        let journals = self.journal.as_ref().map(|base| directory.join(base).join(JOURNALS));
+        let threads = self
+            .resources
+            .cpus_per_task
+            .map(|cores| ("OMP_NUM_THREADS".into(), cores.to_string().into()));
+        let environment = std::env::vars_os()
+            .filter(|(name, _)| name != cmde_client::token::VARIABLE)
+            .chain(threads)
+            .chain(self.set_env.iter().cloned());
+        let name = self.job_name.clone().unwrap_or_else(|| program::short_name(&program));
+        Ok(JobSpec {
+            cpu_level: self.cpu_level,
+            journal: (!self.no_journal)
+                .then(|| journal::fresh(journals.unwrap_or_default().join("0").as_ref(), token)),
+            arguments: arguments.to_vec(),
+            environment: BTreeMap::from_iter(environment).into_iter().collect(),
+            route: match self.route {
+                RouteOption::Auto => Route::Auto,
+                RouteOption::Channel => Route::Channel,
+            },
+            checkpoint_every_ms: self.checkpoint_every,
+            savepoint_every_ms: self.savepoint_every,
+            channel_copies: self.channel_copies,
+            on_divergence: match self.on_divergence {
+                DivergenceOption::Restart => OnDivergence::Restart,
+                DivergenceOption::Fail => OnDivergence::Fail,
+                DivergenceOption::Ignore => OnDivergence::Ignore,
+            },
+            log_quota_bytes: self.log_quota,
+            chaos: self.scenario.with(&self.chaos)?,
+            chaos_seed: self.chaos_seed,
+            account: self.resources.account(),
+            priority: self.resources.priority(),
+            // Short enough to type, and for any reader of JSON.
+            seed: self.seed.unwrap_or_else(|| cmde_transport::random() >> 32),
+            program_hash: container.is_none().then(|| program::hash(&program)).flatten(),
+            container,
+            resources: self.resources.for_ranks(ranks),
+            outputs: self.files.outputs.clone(),
+            scratch: directory.join(&self.files.scratch).join(format!("cmde-{token}")).into(),
+            directory: directory.into(),
+            ..JobSpec::new(name, program, own_ranks)
+        })
+    }
+
+    /// Refuses here what the dispatcher or every rank would.
+    pub fn check(&self, spec: &JobSpec) -> Result<()> {
+        spec.check().map_err(|cause| self.scenario.locate(usage(cause)))
+    }
+
+    /// As `run` and `trial` take it.
+    pub fn for_a_run(&self) -> Result<JobSpec> {
+        if self.ranks.is_none() {
+            return Err(usage("the number of ranks is required: give it with -n or --ranks"));
+        }
+        let spec = self.spec(None)?;
+        self.check(&spec).map(|()| spec)
+    }
+}

@@ -1,0 +1,107 @@
+//! The program that a command names.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use cmde_client::outcome::{failure, usage};
+use cmde_protocol::job::{Program, exit_status};
+use nix::unistd::{AccessFlags, access};
+
+use super::foreign;
+
+pub fn named(name: &OsStr, directory: &Path) -> Result<Program> {
+    Ok(match name.to_str().and_then(|name| name.strip_prefix("builtin:")) {
+        Some(workload) => Program::Builtin(workload.into()),
+        None => Program::File { path: find(name, directory)?.into(), name: name.into() },
+    })
+}
+
+/// The path of the image that `program` is to run in.
+pub fn image(path: &Path, program: &Program) -> Result<OsString> {
+    match program {
+        Program::File { name, .. } if !name.as_encoded_bytes().starts_with(b"builtin:") => {}
+        _ => {
+            return Err(usage(
+                "--container is for a program of the image's: in a script, give it to `cmde run`",
+            ));
+        }
+    }
+    let real = path.canonicalize().map_err(|error| {
+        usage(format!("cannot use the image {}: {error}; name a file or a directory, as from `apptainer pull`", path.display()))
+    });
+    real.map(Into::into)
+}
+
+pub fn on_path(name: &OsStr) -> Option<PathBuf> {
+    let search = std::env::var_os("PATH")?;
+    std::env::split_paths(&search)
+        .map(|place| place.join(name))
+        .find(|path| path.is_absolute() && is_executable(path))
+}
+
+pub fn short_name(program: &Program) -> String {
+    let name = match program {
+        Program::Builtin(workload) => return workload.clone(),
+        Program::File { name, .. } => name,
+        Program::Script(script) => &script.name,
+    };
+    Path::new(name).file_name().unwrap_or(name).to_string_lossy().into_owned()
+}
+
+/// `None` for a file that may be run but not read, and for what is built in.
+pub fn hash(program: &Program) -> Option<String> {
+    let hash = match program {
+        Program::File { path, .. } => {
+            blake3::Hasher::new().update_reader(File::open(path).ok()?).ok()?.finalize()
+        }
+        Program::Script(script) => blake3::hash(&script.text),
+        Program::Builtin(_) => return None,
+    };
+    Some(hash.to_string())
+}
+
+pub fn is_executable(path: &Path) -> bool {
+    path.is_file() && access(path, AccessFlags::X_OK).is_ok()
+}
+
+/// As a shell would, but a bare name may also be in the current directory, as under mpiexec.
+fn find(name: &OsStr, directory: &Path) -> Result<PathBuf> {
+    let is_bare = !name.as_encoded_bytes().contains(&b'/');
+    let search = std::env::var_os("PATH").filter(|_| is_bare);
+    let places = search.iter().flat_map(std::env::split_paths).chain([PathBuf::new()]);
+    let present: Vec<PathBuf> = places
+        .map(|place| directory.join(place).join(name))
+        .filter(|path| !name.is_empty() && path.exists())
+        .collect();
+    if let Some(path) = present.iter().find(|path| is_executable(path)) {
+        return match foreign::static_mpi(path) {
+            None => Ok(path.clone()),
+            Some(library) => Err(failure(
+                exit_status::NOT_EXECUTABLE,
+                format!(
+                    "{} has {library} linked into it statically, so cmde cannot stand in for it: link it again with `cmde cc`, or dynamically against MPICH",
+                    name.display()
+                ),
+            )),
+        };
+    }
+    let name = name.display();
+    Err(match present.first() {
+        Some(path) if path.is_dir() => {
+            failure(exit_status::NOT_EXECUTABLE, format!("{name} is a directory: name a program"))
+        }
+        Some(_) => failure(
+            exit_status::NOT_EXECUTABLE,
+            format!("{name} is not executable: use `chmod +x`, or put its interpreter before it"),
+        ),
+        None if is_bare => failure(
+            exit_status::NO_PROGRAM,
+            format!("there is no program {name}, here or on the PATH"),
+        ),
+        None => {
+            failure(exit_status::NO_PROGRAM, format!("there is no program {name}: check the path"))
+        }
+    })
+}

@@ -1,0 +1,154 @@
+//! The options that only `submit` has.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, value_parser};
+use cmde_client::outcome::{say, usage};
+use cmde_protocol::job::JobSpec;
+use cmde_protocol::limits::RANKS;
+
+use super::pbs;
+use super::sweep::{SweepOptions, placeholders};
+use crate::job::spellings::{self, Dependencies};
+
+/// What a job needs of its environment even if it asks for none.
+const KEPT_VARIABLES: [&str; 5] = ["HOME", "PATH", "USER", "LOGNAME", "OMP_NUM_THREADS"];
+
+#[derive(Args)]
+pub struct BatchOptions {
+    #[command(flatten)]
+    pub sweep: SweepOptions,
+    /// Start after other jobs, such as afterok:7:8,afterany:9 or afternotok:7_3
+    #[arg(short = 'd', long, value_name = "JOBS", value_parser = spellings::dependencies)]
+    pub dependency: Option<Dependencies>,
+    /// Copy its output to this file, where %j is the job, %A and %a an array and its task, and %x the name
+    #[arg(short = 'o', long, value_name = "FILE")]
+    pub output: Option<OsString>,
+    /// Likewise its standard error [default: with the output]
+    #[arg(short = 'e', long, value_name = "FILE")]
+    pub error: Option<OsString>,
+    /// Run this shell code as a script
+    #[arg(long, value_name = "CODE")]
+    pub wrap: Option<OsString>,
+    /// The job's directory [default: this one]
+    #[arg(short = 'D', long, value_name = "DIR")]
+    pub chdir: Option<PathBuf>,
+    /// The variables that it gets: ALL or NONE, then any NAME or NAME=VALUE, with commas [default: ALL]
+    #[arg(long, value_name = "LIST")]
+    export: Vec<String>,
+    /// Multiplies --ntasks-per-node and --mem; cmde chooses the hosts itself
+    #[arg(short = 'N', long, value_name = "N", value_parser = least_nodes)]
+    pub nodes: Option<u32>,
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(RANKS)))]
+    pub ntasks_per_node: Option<u32>,
+    /// Then wait for the job, and exit as it did; with no cluster named, on a private one
+    #[arg(short = 'W', long)]
+    pub wait: bool,
+    /// Likewise, but print its output in place of its id, and cancel it at an interruption
+    #[arg(short = 'f', long)]
+    pub follow: bool,
+    /// For scripts that were written for sbatch: the id is always printed alone
+    #[arg(long)]
+    parsable: bool,
+    /// For PBS's `-l mem`, like the two that follow for its `-S` and `-j`
+    #[arg(long, hide = true, value_parser = spellings::memory, overrides_with_all = ["mem", "mem_per_cpu"])]
+    pub total_mem: Option<u64>,
+    #[arg(long, hide = true)]
+    pub shell: Option<OsString>,
+    #[arg(long, hide = true, value_parser = ["oe", "eo", "n"])]
+    join: Option<String>,
+}
+
+fn least_nodes(text: &str) -> Result<u32, String> {
+    let least = text.split('-').next().and_then(|least| least.parse().ok());
+    least
+        .filter(|least| (1..=RANKS).contains(least))
+        .ok_or(format!("give a number from 1 to {RANKS}"))
+}
+
+impl BatchOptions {
+    /// `own` are set by the job itself, and so are kept.
+    pub fn export(
+        &self,
+        environment: &mut Vec<(OsString, OsString)>,
+        own: &[(OsString, OsString)],
+    ) {
+        for list in &self.export {
+            let (settings, names): (Vec<_>, Vec<_>) =
+                list.split(',').partition(|word| word.contains('='));
+            let is_kept = |name: &OsString| {
+                KEPT_VARIABLES.iter().chain(&names).any(|kept| name == kept)
+                    || name.as_encoded_bytes().starts_with(b"CMDE_")
+                    || own.iter().any(|(known, _)| known == name)
+            };
+            environment.retain(|(name, _)| {
+                names.iter().any(|word| word.eq_ignore_ascii_case("ALL")) || is_kept(name)
+            });
+            for (name, value) in settings.iter().filter_map(|setting| setting.split_once('=')) {
+                environment.retain(|(known, _)| known != name);
+                environment.push((name.into(), value.into()));
+            }
+        }
+    }
+
+    /// The files for standard output and error. A script has them by default.
+    pub fn transcript(&self, spec: &JobSpec, is_for_pbs: bool) -> Result<Option<[OsString; 2]>> {
+        let [output, error] =
+            [('o', &self.output), ('e', &self.error)].map(|(stream, given)| match given {
+                Some(given) => Some(own_to_each_task(given, spec)),
+                None if is_for_pbs && spec.array.is_some() => {
+                    Some(format!("{}.%a", pbs::default_pattern(stream)).into())
+                }
+                None => is_for_pbs.then(|| pbs::default_pattern(stream).into()),
+            });
+        let output = match output {
+            None if spec.script().is_none() && error.is_none() => return Ok(None),
+            None if spec.script().is_none() => "/dev/null".into(),
+            None if spec.array.is_some() => "slurm-%A_%a.out".into(),
+            output => output.unwrap_or("slurm-%j.out".into()),
+        };
+        let error = error.unwrap_or(output.clone());
+        if let Some(name) = [&output, &error]
+            .into_iter()
+            .find(|name| std::path::Path::new(&spec.directory).join(name).is_dir())
+        {
+            return Err(usage(format!(
+                "the output cannot go to `{}`, which is a directory: name a file",
+                name.display()
+            )));
+        }
+        Ok(Some(match self.join.as_deref() {
+            Some("oe") => [output.clone(), output],
+            Some("eo") => [error.clone(), error],
+            _ => [output, error],
+        }))
+    }
+}
+
+/// Tasks that share a file would overwrite each other's output.
+fn own_to_each_task(pattern: &OsString, spec: &JobSpec) -> OsString {
+    let Some(array) = spec.array.as_ref().filter(|_| pattern != "/dev/null") else {
+        return pattern.clone();
+    };
+    let name = |task| {
+        let id = cmde_protocol::JobId::default().with_task(task);
+        let lookup = array.lookup(id, spec.seed);
+        let filled = cmde_protocol::template::fill(pattern, |key| {
+            Some(cmde_protocol::template::file_name(&lookup(key)?))
+        });
+        cmde_protocol::template::output_name(&filled, id, spec).map_err(|_| task)
+    };
+    // Without a sweep's values in it, two tasks tell as much as all.
+    let looked_at = if placeholders([pattern]).is_empty() { 2 } else { usize::MAX };
+    let mut names = std::collections::HashSet::new();
+    if array.numbers.iter().take(looked_at).all(|task| names.insert(name(task))) {
+        return pattern.clone();
+    }
+    say(format_args!(
+        "tasks would share the file {}, so each has its number added to the name",
+        pattern.display()
+    ));
+    [pattern, std::ffi::OsStr::new("%a")].join(".".as_ref())
+}

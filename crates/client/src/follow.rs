@@ -1,0 +1,266 @@
+//! Following a job: its output and events out, and standard input in.
+
+use std::collections::VecDeque;
+use std::io::{self, Read};
+
+use anyhow::Result;
+use bytes::Bytes;
+use cmde_protocol::client::{Follow, Reply, Request, Update};
+use cmde_protocol::job::exit_status;
+use cmde_protocol::limits::PIECE_BYTES;
+use cmde_protocol::output::Revision;
+use cmde_protocol::status::{Event, EventKind};
+use cmde_protocol::{Frame, JobId};
+use tokio::sync::mpsc;
+
+use crate::fetch;
+use crate::outcome::{Outcome, say};
+use crate::printing::Printing;
+use crate::progress::{self, JobProgress};
+use crate::{Client, Heard};
+
+pub struct Following {
+    pub job: JobId,
+    /// `None` if the job's output is not wanted.
+    pub printing: Option<Printing>,
+    /// Which of the job's events are told on standard error.
+    pub tells: fn(EventKind) -> bool,
+    pub input: Option<Feed>,
+    /// Go on until the job ends, and not just to what there is now.
+    pub to_the_end: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub enum Feed {
+    #[default]
+    AsItComes,
+    /// It is a file, and others have read it before.
+    FromItsStart,
+}
+
+/// Standard input, read only as far as rank 0 is about to want it.
+#[derive(Default)]
+struct Input {
+    feed: Feed,
+    reader: Option<mpsc::Receiver<Bytes>>,
+    /// Sent, and kept until the dispatcher has stored them.
+    unstored: VecDeque<(u64, Bytes)>,
+    next: u64,
+    has_ended: bool,
+}
+
+impl Input {
+    /// Cancel-safe. An empty piece is the last.
+    async fn read(&mut self) -> (u64, Bytes) {
+        let bytes = self
+            .reader
+            .get_or_insert_with(|| read_standard_input(self.feed))
+            .recv()
+            .await
+            .unwrap_or_default();
+        self.has_ended = bytes.is_empty();
+        self.unstored.push_back((self.next, bytes.clone()));
+        self.next += 1;
+        (self.next - 1, bytes)
+    }
+}
+
+fn read_standard_input(feed: Feed) -> mpsc::Receiver<Bytes> {
+    let (pieces, reader) = mpsc::channel(1);
+    std::thread::spawn(move || {
+        let (mut buffer, mut offset) = (vec![0; PIECE_BYTES], 0);
+        loop {
+            // Reading its terminal from the background would stop the whole command.
+            while nix::unistd::tcgetpgrp(io::stdin())
+                .is_ok_and(|group| group != nix::unistd::getpgrp())
+            {
+                std::thread::sleep(std::time::Duration::from_millis(250));
+            }
+            let read = match feed {
+                Feed::AsItComes => io::stdin().read(&mut buffer),
+                Feed::FromItsStart => {
+                    rustix::io::pread(io::stdin(), &mut buffer[..], offset).map_err(Into::into)
+                }
+            };
+            match read.inspect(|&len| offset += len as u64) {
+                Ok(len @ 1..)
+                    if pieces.blocking_send(Bytes::copy_from_slice(&buffer[..len])).is_ok() =>
+                {
+                    progress::note_input()
+                }
+                Ok(_) => break,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    std::thread::sleep(std::time::Duration::from_millis(10))
+                }
+                Err(error) => {
+                    break say(format_args!(
+                        "cannot read standard input, so rank 0 finds its end: {error}"
+                    ));
+                }
+            }
+        }
+    });
+    reader
+}
+
+impl Following {
+    /// Returns the job's exit status, if it has ended.
+    pub async fn run(&self, client: &mut Client) -> Result<Option<i32>> {
+        let job = self.job;
+        let (output, input_wanted) = (self.printing.as_ref().map(|_| 0), self.input.map(|_| 0));
+        let mut follow =
+            Follow { job, output, input_wanted, wait: self.to_the_end, ..Follow::default() };
+        let mut input = Input { feed: self.input.unwrap_or_default(), ..Input::default() };
+        let shown = self.to_the_end.then(|| JobProgress::begin(client, job));
+        // Why the job failed is told last, after the output that led up to it.
+        let mut last_words = Vec::new();
+        let input_frame = |(piece, bytes)| Frame::carrying(Request::Input { job, piece }, bytes);
+        client.send(Request::Follow(follow.clone()));
+        loop {
+            let wants_input = !input.has_ended && Some(input.next) < follow.input_wanted;
+            let heard = tokio::select! {
+                heard = client.hear() => heard?,
+                piece = input.read(), if wants_input => {
+                    client.send(input_frame(piece));
+                    continue;
+                }
+            };
+            let Heard::Reply(Reply::Update(mut update, revision)) = heard else {
+                client.send(Request::Follow(follow.clone()));
+                input.unstored.iter().for_each(|piece| client.send(input_frame(piece.clone())));
+                continue;
+            };
+            input.unstored.retain(|(piece, _)| *piece >= update.input_stored);
+            follow.advance(&update, &revision);
+            update.events.retain(|event| (self.tells)(event.kind));
+            last_words.extend(update.events.extract_if(.., |event| {
+                matches!(event.kind, EventKind::Failed | EventKind::Cancelled)
+            }));
+            let exit_code = update.exit_code;
+            let is_last = exit_code.is_some() || (update.output.is_empty() && !self.to_the_end);
+            if self.printing.is_some() || !update.events.is_empty() {
+                let shown = self.show(update, revision, is_last, client).await?;
+                follow.holds_beyond = shown.holds_text.then_some(revision.released);
+                for piece in input.unstored.iter().filter(|_| shown.has_reconnected) {
+                    client.send(input_frame(piece.clone()));
+                }
+            }
+            if is_last {
+                drop(shown);
+                progress::clear();
+                last_words.iter().for_each(|Event { message, .. }| say(message));
+                if let Some(printing) = &self.printing {
+                    printing.close(client, job).await?;
+                }
+                return Ok(exit_code);
+            }
+            client.send(Request::Follow(follow.clone()));
+        }
+    }
+
+    /// A pager may take its time, and meanwhile a new dispatcher must hear that the job's submitter
+    /// is still there.
+    async fn show(
+        &self,
+        update: Update,
+        revision: Revision,
+        is_last: bool,
+        client: &mut Client,
+    ) -> Result<Shown> {
+        let (taken, mut has_reconnected) = (update.next_output, false);
+        let (has_ended, printing) = (update.exit_code.is_some(), self.printing.clone());
+        let mut showing = tokio::task::spawn_blocking(move || {
+            tell_events(&update);
+            let Some(printing) = printing else { return Ok(false) };
+            printing.with_printer(|printer| {
+                printer.print(&update.output, &revision)?;
+                match update.exit_code {
+                    Some(0) => printer.finish()?,
+                    _ if is_last => printer.let_go()?,
+                    _ => {}
+                }
+                Ok(printer.holds_text())
+            })
+        });
+        loop {
+            tokio::select! {
+                holds_text = &mut showing => {
+                    return Ok(Shown { holds_text: holds_text??, has_reconnected });
+                }
+                heard = client.hear(), if self.input.is_some() && !has_ended => {
+                    heard?;
+                    client.send(Request::Attend { job: self.job, taken });
+                    has_reconnected = true;
+                }
+            }
+        }
+    }
+}
+
+struct Shown {
+    holds_text: bool,
+    /// The link was made again meanwhile.
+    has_reconnected: bool,
+}
+
+pub fn tell_events(update: &Update) {
+    update.events.iter().for_each(|event| say(&event.message));
+    if update.output_dropped {
+        say("the job has printed more than is kept, so its oldest output is gone");
+    }
+}
+
+/// An array's output is that of its tasks, in their order.
+pub async fn show_output(
+    client: &mut Client,
+    id: JobId,
+    follow: bool,
+    printing: &Printing,
+) -> Result<()> {
+    let array = if id.task.is_none() { client.spec(id).await?.array } else { None };
+    let Some(array) = array else { return show_one(client, id, follow, printing).await.map(drop) };
+    let mut next = 0;
+    for task in array.numbers.iter().take_while(|_| follow) {
+        next = task + 1;
+        let is_cancelled = show_one(client, id.with_task(task), true, printing).await?
+            == Some(exit_status::CANCELLED);
+        // Of an array that was cancelled, millions may never have begun.
+        if is_cancelled && client.job(id).await?.state.has_ended() {
+            break;
+        }
+    }
+    for task in client.tasks(id).await?.split_off(&next).into_keys() {
+        show_one(client, id.with_task(task), false, printing).await?;
+    }
+    Ok(())
+}
+
+async fn show_one(
+    client: &mut Client,
+    job: JobId,
+    follow: bool,
+    printing: &Printing,
+) -> Result<Option<i32>> {
+    let tells: fn(EventKind) -> bool = match follow {
+        true => |kind| matches!(kind, EventKind::NewAttempt | EventKind::ReplayDiffers),
+        false => |kind| kind == EventKind::ReplayDiffers,
+    };
+    let printing = Some(printing.clone());
+    Following { job, printing, tells, input: None, to_the_end: follow }.run(client).await
+}
+
+/// Returns the job's exit status, once its files are fetched.
+pub async fn until_ended(client: &mut Client, id: JobId, tells_all: bool) -> Outcome {
+    let tells: fn(EventKind) -> bool = match tells_all {
+        true => |_| true,
+        false => |kind| {
+            matches!(kind, EventKind::Failed | EventKind::Cancelled | EventKind::ReplayDiffers)
+        },
+    };
+    let following = Following { job: id, printing: None, tells, input: None, to_the_end: true };
+    let status = following.run(client).await?.unwrap_or(exit_status::GAVE_UP);
+    let spec = client.spec(id).await?;
+    fetch::at_the_end(client, id, &spec).await?;
+    Ok(status)
+}

@@ -1,0 +1,185 @@
+//! What can be asked of the dispatcher, each with the type of its answer.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Seek, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use cmde_protocol::JobId;
+use cmde_protocol::access::Invitation;
+use cmde_protocol::client::{Follow, ListedImage, Reply, Request, Update};
+use cmde_protocol::control::Stores;
+use cmde_protocol::job::{JobSpec, USUAL_SCRATCH};
+use cmde_protocol::output::Revision;
+use cmde_protocol::status::{ComponentStatus, HistoryEntry, JobState, JobStatus, Status};
+use cmde_protocol::timeline::Moment;
+use cmde_staging::Depot;
+
+use super::Client;
+
+/// The directory of jobs' journals, which goes with the last of them.
+pub const JOURNALS: &str = ".cmde-journal";
+/// After this time, the dispatcher is left to notice that the link has closed.
+const CANCEL_PATIENCE: Duration = Duration::from_secs(2);
+
+impl Client {
+    /// It waits out a dispatcher that is away, since that may have stored the job.
+    pub async fn submit(&mut self, mut spec: JobSpec) -> Result<JobId> {
+        let base =
+            self.local_directory.as_deref().unwrap_or(spec.directory.as_ref()).join(JOURNALS);
+        spec.journal = spec.journal.map(|journal| base.join(journal).into());
+        rustix::rand::getrandom(&mut spec.entropy, rustix::rand::GetRandomFlags::empty())?;
+        let scratch = Path::new(&spec.scratch).parent();
+        spec.roams = self.local_directory.is_none()
+            && USUAL_SCRATCH.iter().any(|usual| scratch == Some(usual.as_ref()));
+        let request = Request::Submit { spec: Box::new(spec), ticket: cmde_transport::random() };
+        self.call_patiently(
+            request,
+            |reply| if let Reply::Submitted(id) = reply { Some(id) } else { None },
+        )
+        .await
+    }
+
+    pub async fn status(&mut self, job: Option<JobId>) -> Result<Status> {
+        self.call(Request::Status(job), |reply| {
+            if let Reply::Status(status) = reply { Some(status) } else { None }
+        })
+        .await
+    }
+
+    pub async fn images(&mut self, job: Option<JobId>) -> Result<(Vec<ListedImage>, Stores)> {
+        self.call(Request::Images(job), |reply| {
+            if let Reply::Images(images, stores) = reply { Some((images, stores)) } else { None }
+        })
+        .await
+    }
+
+    pub async fn job(&mut self, id: JobId) -> Result<JobStatus> {
+        let jobs = self.status(Some(id)).await?.jobs;
+        jobs.into_iter().next().context("the dispatcher gave a strange answer")
+    }
+
+    pub async fn components(&mut self) -> Result<Vec<ComponentStatus>> {
+        self.call(Request::Components, |reply| {
+            if let Reply::Status(status) = reply { Some(status.components) } else { None }
+        })
+        .await
+    }
+
+    /// For a task, its array's.
+    pub async fn spec(&mut self, id: JobId) -> Result<JobSpec> {
+        self.call(
+            Request::Spec(id),
+            |reply| if let Reply::Spec(spec) = reply { Some(*spec) } else { None },
+        )
+        .await
+    }
+
+    /// Of all jobs, or of one and its tasks.
+    pub async fn history(&mut self, of: Option<JobId>) -> Result<Vec<HistoryEntry>> {
+        let (mut entries, mut after) = (Vec::new(), None);
+        loop {
+            let pick = |reply| if let Reply::History(page) = reply { Some(page) } else { None };
+            let page = self.call(Request::History { of, after }, pick).await?;
+            let Some((last, _)) = page.last() else { return Ok(entries) };
+            after = Some(*last);
+            entries.extend(page.into_iter().map(|(_, entry)| entry));
+        }
+    }
+
+    /// Those of an array's tasks that have begun or been cancelled.
+    pub async fn tasks(&mut self, array: JobId) -> Result<BTreeMap<u32, JobState>> {
+        let mut tasks = BTreeMap::new();
+        loop {
+            let from = tasks.last_key_value().map_or(0, |(last, _)| last + 1);
+            let pick = |reply| if let Reply::Tasks(page) = reply { Some(page) } else { None };
+            match self.call(Request::Tasks { array, from }, pick).await? {
+                page if page.is_empty() => return Ok(tasks),
+                page => tasks.extend(page),
+            }
+        }
+    }
+
+    /// Adds the job's moments that come after those which are `known`.
+    pub async fn extend_timeline(
+        &mut self,
+        job: JobId,
+        known: &mut Vec<(u64, Moment)>,
+    ) -> Result<()> {
+        loop {
+            let from = known.last().map_or(0, |(last, _)| last + 1);
+            let pick = |reply| if let Reply::Timeline(page) = reply { Some(page) } else { None };
+            match self.call(Request::Timeline { job, from }, pick).await? {
+                page if page.is_empty() => return Ok(()),
+                page => known.extend(page),
+            }
+        }
+    }
+
+    /// Returns the token's id, and its text.
+    pub async fn invite(&mut self, invitation: Invitation) -> Result<(String, String)> {
+        let pick =
+            |reply| if let Reply::Token { id, text } = reply { Some((id, text)) } else { None };
+        self.call(Request::Invite(invitation), pick).await
+    }
+
+    pub async fn depot(&self) -> Result<Depot> {
+        let mut depot = Depot::connect(&self.network, &self.dispatcher).await?;
+        depot.watcher = crate::progress::show_transfer;
+        Ok(depot)
+    }
+
+    /// What is stored of a job's output from this offset on, or the start of that. `rollbacks` is
+    /// from the answer that gave the offset.
+    pub async fn output(
+        &mut self,
+        job: JobId,
+        from: u64,
+        rollbacks: u64,
+    ) -> Result<(Update, Revision)> {
+        let follow =
+            Follow { job, output: Some(from), event: u64::MAX, rollbacks, ..Follow::default() };
+        self.call(Request::Follow(follow), |reply| match reply {
+            Reply::Update(update, revision) => Some((update, revision)),
+            _ => None,
+        })
+        .await
+    }
+
+    /// Copies each stream of what is stored to its file, which must be new, and may be the other's
+    /// too. Returns whether none of it had been dropped.
+    pub async fn copy_output(&mut self, job: JobId, files: [Option<&File>; 2]) -> Result<bool> {
+        let (mut offset, mut rollbacks, mut is_whole) = (0, 0, true);
+        loop {
+            let (update, revision) = self.output(job, offset, rollbacks).await?;
+            if revision.withdrawn_to.is_some() {
+                for mut file in files.into_iter().flatten() {
+                    file.set_len(0).and_then(|()| file.rewind())?;
+                }
+                (offset, is_whole) = (0, true);
+                continue;
+            }
+            is_whole &= !update.output_dropped;
+            if update.output.is_empty() {
+                return Ok(is_whole);
+            }
+            for (stream, text) in update.output {
+                let written = files[stream as usize].map(|mut file| file.write_all(&text));
+                written.transpose().context("cannot write the job's output")?;
+            }
+            (offset, rollbacks) = (update.next_output, revision.rollbacks);
+        }
+    }
+
+    /// Cancels the job of an interrupted command. Returns whether the dispatcher answered in time.
+    pub async fn cancel_briefly(&mut self, job: JobId) -> bool {
+        tokio::time::timeout(CANCEL_PATIENCE, self.command(Request::Cancel(job))).await.is_ok()
+    }
+
+    /// Returns when the dispatcher has carried out the request.
+    pub async fn command(&mut self, request: Request) -> Result<()> {
+        self.call_patiently(request, |reply| (reply == Reply::Done).then_some(())).await
+    }
+}

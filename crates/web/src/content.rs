@@ -1,0 +1,145 @@
+//! What each address of the page shows.
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use cmde_client::Client;
+use cmde_client::outcome::Failure;
+use cmde_protocol::JobId;
+use cmde_protocol::timeline::Moment;
+use hyper::{StatusCode, Uri};
+use tokio::sync::{mpsc, oneshot};
+
+use super::value_of;
+use crate::view::timeline::Timeline;
+use crate::view::{cluster, html, job, metrics};
+
+const HTML: &str = "text/html; charset=utf-8";
+const OUTPUT_BYTES: usize = 8 << 10;
+const OUTPUT_LINES: usize = 15;
+const TIMELINES_KEPT: usize = 4;
+/// Beyond this one is read afresh, without what the dispatcher has dropped.
+const MOMENTS_KEPT: usize = 200_000;
+
+pub struct Answer {
+    pub status: StatusCode,
+    pub content_type: &'static str,
+    pub body: String,
+}
+
+impl Answer {
+    fn new(content_type: &'static str, body: impl Into<String>) -> Self {
+        Self { status: StatusCode::OK, content_type, body: body.into() }
+    }
+
+    pub fn refusal(status: StatusCode, cause: impl std::fmt::Display) -> Self {
+        Self { status, content_type: "text/plain; charset=utf-8", body: format!("{cause}\n") }
+    }
+}
+
+/// One task asks the dispatcher, so that a browser which hangs up leaves no reply for the next to take.
+#[derive(Clone)]
+pub struct Source(mpsc::Sender<(Uri, oneshot::Sender<Answer>)>);
+
+struct Asker {
+    state: PathBuf,
+    client: Option<Client>,
+    /// The one that was shown last comes last.
+    timelines: VecDeque<(JobId, Vec<(u64, Moment)>)>,
+}
+
+impl Source {
+    pub fn start(state: PathBuf) -> Self {
+        let (sender, mut questions) = mpsc::channel::<(Uri, oneshot::Sender<Answer>)>(1);
+        tokio::task::spawn_local(async move {
+            let mut asker = Asker { state, client: None, timelines: VecDeque::new() };
+            while let Some((uri, reply)) = questions.recv().await {
+                let _ = reply.send(asker.answer(&uri).await.unwrap_or_else(|error| {
+                    match error.is::<Failure>() {
+                        true => Answer::refusal(StatusCode::NOT_FOUND, error),
+                        false => Answer::refusal(StatusCode::SERVICE_UNAVAILABLE, error),
+                    }
+                }));
+            }
+        });
+        Self(sender)
+    }
+
+    pub async fn answer(&self, uri: Uri) -> Answer {
+        match uri.path() {
+            "/style.css" => Answer::new("text/css; charset=utf-8", html::STYLE),
+            "/live.js" => Answer::new("text/javascript; charset=utf-8", html::SCRIPT),
+            _ => {
+                let (reply, answer) = oneshot::channel();
+                let _ = self.0.send((uri, reply)).await;
+                answer.await.unwrap_or_else(|error| {
+                    Answer::refusal(StatusCode::INTERNAL_SERVER_ERROR, error)
+                })
+            }
+        }
+    }
+}
+
+impl Asker {
+    /// The link is kept only if all goes well, since a reply may be left on it otherwise.
+    async fn answer(&mut self, uri: &Uri) -> Result<Answer> {
+        let mut client = match self.client.take() {
+            Some(client) => client,
+            None => Client::connect(&self.state)
+                .await
+                .ok()
+                .context("the dispatcher does not answer yet")?,
+        };
+        let number = |key: &str| {
+            value_of(uri.query().unwrap_or_default(), '&', key)
+                .and_then(|text| text.parse().ok())
+                .unwrap_or(0)
+        };
+        let answer =
+            match (uri.path(), uri.path().strip_prefix("/jobs/").and_then(|id| id.parse().ok())) {
+                ("/", _) => Answer::new(HTML, cluster::page(client.status(None).await?, number)),
+                ("/metrics", _) => {
+                    Answer::new(metrics::CONTENT_TYPE, metrics::text(&client.status(None).await?)?)
+                }
+                (_, Some(id)) => self.job(&mut client, id, number("from")).await?,
+                _ => {
+                    Answer::refusal(StatusCode::NOT_FOUND, "the pages are /, /jobs/ID and /metrics")
+                }
+            };
+        self.client = Some(client);
+        Ok(answer)
+    }
+
+    async fn job(&mut self, client: &mut Client, id: JobId, first: usize) -> Result<Answer> {
+        let jobs = client.status(Some(id)).await?.jobs;
+        let (status, tasks) = jobs.split_first().context("the dispatcher gave a strange answer")?;
+        let known = self
+            .timelines
+            .iter()
+            .position(|(job, moments)| *job == id && moments.len() < MOMENTS_KEPT);
+        let (_, mut moments) =
+            known.and_then(|place| self.timelines.remove(place)).unwrap_or_default();
+        client.extend_timeline(id, &mut moments).await?;
+        let page = job::page(
+            status,
+            tasks,
+            &Timeline::new(status, &moments),
+            &end_of_output(client, id).await?,
+            first,
+        );
+        self.timelines.push_back((id, moments));
+        self.timelines.drain(..self.timelines.len().saturating_sub(TIMELINES_KEPT));
+        Ok(Answer::new(HTML, page))
+    }
+}
+
+async fn end_of_output(client: &mut Client, id: JobId) -> Result<String> {
+    let end = client.output(id, u64::MAX, u64::MAX).await?.0.next_output;
+    let pieces =
+        client.output(id, end.saturating_sub(OUTPUT_BYTES as u64), u64::MAX).await?.0.output;
+    let bytes = Vec::from_iter(pieces.into_iter().flat_map(|(_, text)| text));
+    let text = String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(OUTPUT_BYTES)..]);
+    let lines = Vec::from_iter(text.lines());
+    Ok(lines[lines.len().saturating_sub(OUTPUT_LINES)..].join("\n"))
+}

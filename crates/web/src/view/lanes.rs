@@ -1,0 +1,217 @@
+//! A timeline as SVG. All shapes of one kind are one path, so that a thousand lanes stay light.
+
+use std::fmt::Write;
+use std::ops::Range;
+
+use cmde_client::table::{duration, printable};
+use cmde_protocol::status::JobStatus;
+use maud::{Markup, html};
+
+use super::timeline::{Lane, Phase, Timeline};
+
+const WIDTH: f64 = 1000.0;
+const LEFT: f64 = 72.0;
+const RIGHT: f64 = WIDTH - 24.0;
+/// Room for the title, the legend and the faults' marks.
+const TOP: f64 = 66.0;
+const AXIS: f64 = 26.0;
+const LABEL_HEIGHT: f64 = 12.0;
+/// A restore takes milliseconds, and would be too narrow to see.
+const NARROWEST: f64 = 2.0;
+const MOST_TIPS: usize = 2_000;
+const INK: &str = "#1c2430";
+const ALARM: &str = "#c4231b";
+/// In the order of drawing. They differ in lightness too, for those who do not see all hues.
+const PHASES: [(Phase, &str, &str); 4] = [
+    (Phase::Computing, "computing", "#a9cdea"),
+    (Phase::Replaying, "replaying", "#f2a516"),
+    (Phase::Waiting, "waiting", "#767f8c"),
+    (Phase::Restoring, "restoring", "#6b3fa0"),
+];
+
+struct Drawing<'a> {
+    timeline: &'a Timeline,
+    ranks: Range<usize>,
+    pitch: f64,
+}
+
+pub fn draw_all(job: &JobStatus, timeline: &Timeline) -> Markup {
+    let ranks = timeline.lanes.len();
+    draw(job, timeline, 0..ranks, if ranks <= 32 { 24.0 } else { LABEL_HEIGHT })
+}
+
+/// `pitch` is the height of a lane.
+pub fn draw(job: &JobStatus, timeline: &Timeline, ranks: Range<usize>, pitch: f64) -> Markup {
+    let drawing = Drawing { timeline, ranks, pitch };
+    let (bottom, title) = (
+        drawing.top_of(drawing.ranks.end),
+        printable(&format!("job {}: {:.100}", job.id, job.name)),
+    );
+    let height = (bottom + AXIS).ceil();
+    html! {
+        svg.timeline xmlns="http://www.w3.org/2000/svg" viewBox={"0 0 " (WIDTH) " " (height)} width=(WIDTH) height=(height)
+            font-family="system-ui, sans-serif" font-size="11" fill=(INK) role="img" aria-label={"The timeline of " (title)} {
+            rect width="100%" height="100%" fill="#fff" {}
+            text x=(LEFT) y="18" font-size="13" font-weight="600" {
+                // XML has no way to spell these.
+                (title.replace(['\u{fffe}', '\u{ffff}'], "?")) @if timeline.is_cut { " (its oldest part shows only the faults)" }
+            }
+            (legend())
+            (drawing.axis(bottom))
+            @for (phase, name, colour) in PHASES { path class=(name) fill=(colour) d=(drawing.spans(phase)) {} }
+            path.images stroke="#1f5c94" d=(drawing.images()) {}
+            path.savepoints stroke=(INK) stroke-dasharray="2 3" d=(drawing.savepoints(bottom)) {}
+            (drawing.labels())
+            (drawing.marks())
+        }
+    }
+}
+
+fn cross(x: f64, y: f64) -> String {
+    format!("M{:.1} {:.1}l8 8m0 -8l-8 8", x - 4.0, y - 4.0)
+}
+
+fn arrow(x: f64, y: f64) -> String {
+    format!("M{:.1} {:.1}l5 4l-5 4", x - 2.0, y - 4.0)
+}
+
+fn wedge(x: f64, y: f64) -> String {
+    format!("M{:.1} {:.1}h10l-5 9z", x - 5.0, y - 4.0)
+}
+
+fn legend() -> Markup {
+    let (x, y) = (|place: usize| LEFT + 6.0 + 96.0 * place as f64, 35.0);
+    let marks = ["image", "savepoint", "death", "handover", "injected fault"];
+    html! {
+        @for (place, (_, _, colour)) in PHASES.iter().enumerate() { rect x=(x(place) - 6.0) y=(y - 5.0) width="12" height="10" fill=(colour) {} }
+        path stroke="#1f5c94" d={"M" (x(4)) " 29v12"} {}
+        path stroke=(INK) stroke-dasharray="2 3" d={"M" (x(5)) " 29v12"} {}
+        path stroke=(ALARM) stroke-width="2" d=(cross(x(6), y)) {}
+        path stroke=(INK) stroke-width="2" fill="none" d=(arrow(x(7), y)) {}
+        path fill=(ALARM) d=(wedge(x(8), y)) {}
+        @for (place, name) in PHASES.iter().map(|(_, name, _)| *name).chain(marks).enumerate() { text x=(x(place) + 10.0) y=(y + 4.0) { (name) } }
+    }
+}
+
+impl Drawing<'_> {
+    fn x(&self, ms: u64) -> f64 {
+        (10.0 * (LEFT + (RIGHT - LEFT) * ms as f64 / self.timeline.length_ms as f64)).round() / 10.0
+    }
+
+    fn top_of(&self, rank: usize) -> f64 {
+        TOP + self.pitch * (rank - self.ranks.start) as f64
+    }
+
+    fn thickness(&self) -> f64 {
+        if self.pitch < LABEL_HEIGHT { self.pitch } else { self.pitch * 0.75 }
+    }
+
+    /// Each with its rank and its top.
+    fn lanes(&self) -> impl Iterator<Item = (usize, f64, &Lane)> {
+        self.ranks.clone().map(|rank| (rank, self.top_of(rank), &self.timeline.lanes[rank]))
+    }
+
+    fn spans(&self, wanted: Phase) -> String {
+        let (mut path, height) = (
+            String::new(),
+            self.thickness().max(if wanted == Phase::Computing { 0.0 } else { 1.0 }),
+        );
+        for (_, y, lane) in self.lanes() {
+            let ends =
+                lane.phases.iter().skip(1).map(|(ms, _)| *ms).chain([self.timeline.length_ms]);
+            for (&(from, _), to) in lane
+                .phases
+                .iter()
+                .zip(ends)
+                .filter(|&(&(from, phase), to)| phase == Some(wanted) && to > from)
+            {
+                let width = (self.x(to) - self.x(from)).max(NARROWEST);
+                let _ =
+                    write!(path, "M{} {y:.2}h{width:.1}v{height:.2}h-{width:.1}z", self.x(from));
+            }
+        }
+        path
+    }
+
+    /// Those that would touch the one before are left out, or they would hide all else.
+    fn ticks(&self, times: &[u64], y: f64, height: f64) -> String {
+        let mut places = Vec::from_iter(times.iter().map(|&ms| self.x(ms)));
+        places.dedup_by(|x, before| *x - *before < 4.0);
+        places.iter().map(|x| format!("M{x} {y:.1}v{height:.1}")).collect()
+    }
+
+    fn images(&self) -> String {
+        let lanes = self.lanes().filter(|_| self.pitch >= LABEL_HEIGHT);
+        lanes
+            .map(|(_, y, lane)| {
+                self.ticks(&lane.images, y + self.thickness() / 2.0, self.thickness() / 2.0)
+            })
+            .collect()
+    }
+
+    fn savepoints(&self, bottom: f64) -> String {
+        self.ticks(&self.timeline.savepoints, TOP - 4.0, bottom - TOP + 4.0)
+    }
+
+    fn axis(&self, bottom: f64) -> Markup {
+        let length_ms = self.timeline.length_ms;
+        let units = [
+            (1, &[1, 2, 5, 10, 20, 50, 100, 200, 500][..]),
+            (1_000, &[1, 2, 5, 10, 15, 30]),
+            (60_000, &[1, 2, 5, 10, 15, 30]),
+            (3_600_000, &[1, 2, 6, 12, 24, 48, 168]),
+        ];
+        let mut steps = units
+            .into_iter()
+            .flat_map(|(unit, counts)| counts.iter().map(move |count| unit * count));
+        let step_ms = steps.find(|step| length_ms / step <= 10).unwrap_or(length_ms / 8);
+        html! {
+            @for ms in (0..=length_ms / step_ms).map(|count| count * step_ms) {
+                path stroke="#dfe3e8" d={"M" (self.x(ms)) " " (TOP) "V" (bottom + 4.0)} {}
+                text x=(self.x(ms)) y=(bottom + 16.0) text-anchor="middle" { @if ms == 0 { "0" } @else { (duration(ms)) } }
+            }
+        }
+    }
+
+    fn labels(&self) -> Markup {
+        let mut steps = [1, 2, 5, 10, 20, 50, 100, 200, 500, 1_000].into_iter();
+        let step = steps.find(|&step| step as f64 * self.pitch >= LABEL_HEIGHT).unwrap_or(2_000);
+        html! {
+            @for (rank, y, _) in self.lanes().step_by(step) {
+                text.rank x=(LEFT - 6.0) y=(format!("{:.1}", y + self.thickness() / 2.0 + 4.0)) text-anchor="end" { "rank " (rank) }
+            }
+        }
+    }
+
+    /// The first of each kind tell of themselves when they are pointed at.
+    fn marks(&self) -> Markup {
+        let middle = self.thickness() / 2.0;
+        let deaths = || {
+            self.lanes().flat_map(|(rank, y, lane)| {
+                lane.deaths.iter().map(move |&(ms, lost_ms)| (rank, y + middle, ms, lost_ms))
+            })
+        };
+        let handovers = self.lanes().flat_map(|(_, y, lane)| {
+            lane.handovers.iter().map(move |&ms| arrow(self.x(ms), y + middle))
+        });
+        let faults = || {
+            self.timeline
+                .faults
+                .iter()
+                .map(|cost| (wedge(self.x(cost.at_ms), TOP - 9.0), &cost.fault))
+        };
+        html! {
+            path.handovers stroke=(INK) stroke-width="2" fill="none" d=(String::from_iter(handovers)) {}
+            g stroke=(ALARM) stroke-width="2" {
+                @for (rank, y, ms, lost_ms) in deaths().take(MOST_TIPS) {
+                    path.death d=(cross(self.x(ms), y)) { title { "rank " (rank) " died at " (duration(ms)) ", and lost " (duration(lost_ms)) } }
+                }
+                path d=(String::from_iter(deaths().skip(MOST_TIPS).map(|(_, y, ms, _)| cross(self.x(ms), y)))) {}
+            }
+            g fill=(ALARM) {
+                @for (shape, fault) in faults().take(MOST_TIPS) { path.fault d=(shape) { title { (printable(&fault.to_string())) } } }
+                path d=(String::from_iter(faults().skip(MOST_TIPS).map(|(shape, _)| shape))) {}
+            }
+        }
+    }
+}
