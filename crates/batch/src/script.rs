@@ -40,12 +40,11 @@ pub fn wrap(code: &OsStr) -> Script {
     Script { name: "wrap".into(), interpreter: "/bin/sh".into(), option: None, text, ranks: 1 }
 }
 
-/// Undoes what an editor for Windows does. Anything else stays byte for byte.
-fn as_for_unix(bytes: Vec<u8>) -> Vec<u8> {
-    let bytes = match encoding_rs::Encoding::for_bom(&bytes) {
-        Some((encoding, _)) => encoding.decode(&bytes).0.into_owned().into_bytes(),
-        None => bytes,
-    };
+/// Undoes the encoding and the line ends of an editor for Windows. Other bytes stay as they are.
+fn as_for_unix(bytes: &[u8]) -> Vec<u8> {
+    let (decoded, is_malformed) = text::decode(bytes);
+    // A shell needs no valid text, and a replaced byte would change what the script does.
+    let bytes = if is_malformed { bytes } else { decoded.as_bytes() };
     let (has_feeds, mut plain) = (bytes.contains(&b'\n'), Vec::new());
     for (place, &byte) in bytes.iter().enumerate() {
         match byte {
@@ -54,8 +53,8 @@ fn as_for_unix(bytes: Vec<u8>) -> Vec<u8> {
             byte => plain.push(byte),
         }
     }
-    // What carries an archive at its end is not all lines.
-    if bytes.contains(&0) { bytes } else { plain }
+    // A script with a NUL carries an archive, in which a CR is no line end.
+    if bytes.contains(&0) { bytes.to_vec() } else { plain }
 }
 
 fn directive<'a>(line: &'a str, mark: &str) -> Option<&'a str> {
@@ -71,8 +70,8 @@ pub fn read(path: &Path, has_ranks: bool) -> Result<Option<Source>> {
     }
     let Ok(bytes) = text::head(path, SCRIPT_BYTES) else { return Ok(None) };
     let size = text::check_size(path, &bytes, SCRIPT_BYTES);
-    let bytes = as_for_unix(bytes);
-    let lines = String::from_utf8_lossy(&bytes).into_owned();
+    let bytes = as_for_unix(&bytes);
+    let lines = text::decode(&bytes).0.into_owned();
     let first =
         lines.trim_start().lines().next().and_then(|line| line.strip_prefix("#!")).map(str::trim);
     let has = |mark| lines.lines().any(|line| directive(line.trim_start(), mark).is_some());
@@ -145,4 +144,27 @@ fn settings(path: &Path, lines: &str) -> Result<Vec<Setting>> {
         }
     }
     Ok(settings)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_shell_gets_plain_utf_8_from_any_editor() {
+        let plain = "#!/bin/sh\necho 束流\n";
+        let marked = format!("\u{feff}{}", plain.replace('\n', "\r\n"));
+        let wide = Vec::from_iter(marked.encode_utf16().flat_map(u16::to_le_bytes));
+        for saved in [plain.into(), plain.replace('\n', "\r").into(), marked.into(), wide] {
+            assert_eq!(as_for_unix(&saved), plain.as_bytes());
+        }
+    }
+
+    #[test]
+    fn bytes_that_are_not_text_reach_the_shell_intact() {
+        for saved in [&b"echo caf\xe9\n"[..], b"exit\n\x1f\x8b\0\r\n", b"\xef\xbb\xbf\necho \xe9\n"]
+        {
+            assert_eq!(as_for_unix(saved), saved);
+        }
+    }
 }

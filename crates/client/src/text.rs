@@ -1,5 +1,6 @@
-//! Reading a file that a person has saved.
+//! Reading the files that users write: job files, scripts, CSV, scenarios and tokens.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -29,16 +30,18 @@ pub fn check_size(path: &Path, bytes: &[u8], limit: usize) -> Result<()> {
     }
 }
 
-pub fn with_plain_line_ends(text: &str) -> String {
-    text.replace("\r\n", "\n").replace('\r', "\n")
+/// Decodes UTF-8, or what a byte-order mark names. Also returns whether malformed bytes were replaced.
+pub fn decode(bytes: &[u8]) -> (Cow<'_, str>, bool) {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    (text, is_malformed)
 }
 
-/// UTF-8, or what a byte-order mark says.
+/// Reads a file that must be all text, and ends each of its lines with `\n`.
 pub fn read(path: &Path, limit: usize) -> Result<String> {
     let bytes = head(path, limit)?;
     check_size(path, &bytes, limit)?;
-    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    let text = with_plain_line_ends(&text);
+    let (text, is_malformed) = decode(&bytes);
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     match text
         .find(|letter| letter == '\0' || (is_malformed && letter == char::REPLACEMENT_CHARACTER))
     {

@@ -9,6 +9,7 @@ use cmde_protocol::Role;
 use cmde_transport::{Credentials, Error, Token};
 
 use crate::outcome::usage;
+use crate::text;
 
 pub const VARIABLE: &str = "CMDE_TOKEN";
 const FILE_BYTES: u64 = 16 << 10;
@@ -31,7 +32,7 @@ pub fn given(text: Option<&str>, file: Option<&Path>, role: Role) -> Result<Opti
             read.map_err(|error| {
                 usage(format!("cannot read the token's file: {error}; check its path"))
             })?;
-            encoding_rs::UTF_8.decode(&bytes).0.into_owned()
+            text::decode(&bytes).0.into_owned()
         }
         (None, Some(text)) if !text.is_empty() => text.into(),
         _ => return Ok(None),
