@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+use tabled::builder::Builder;
+use tabled::settings::{Padding, Style};
+
 /// Control characters in a user's text are shown, and not obeyed by the terminal.
 pub fn printable(text: &str) -> String {
     let spell = |letter: char| {
@@ -26,17 +29,10 @@ impl Table {
 
 impl fmt::Display for Table {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let heading = Vec::from_iter(self.heading.iter().map(|cell| cell.to_string()));
-        let rows = self.rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect());
-        let rows = Vec::from_iter([heading].into_iter().chain(rows));
-        let width =
-            |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-        let widths = Vec::from_iter((0..self.heading.len()).map(width));
-        let line = |row: &Vec<String>| {
-            let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
-            cells.collect::<String>().trim_end().to_owned()
-        };
-        formatter.write_str(&Vec::from_iter(rows.iter().map(line)).join("\n"))
+        let mut table = Builder::from_iter([self.heading.clone()]);
+        self.rows.iter().for_each(|row| table.push_record(row.iter().map(|cell| printable(cell))));
+        let text = table.build().with(Style::empty()).with(Padding::new(0, 2, 0, 0)).to_string();
+        formatter.write_str(&Vec::from_iter(text.lines().map(str::trim_end)).join("\n"))
     }
 }
 
@@ -55,4 +51,32 @@ pub fn duration(ms: u64) -> String {
 /// A state as the JSON spells it.
 pub fn spelling(state: impl serde::Serialize) -> String {
     serde_json::json!(state).as_str().unwrap_or_default().to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lines(rows: &[[&str; 3]]) -> Vec<String> {
+        let rows = rows.iter().map(|row| row.map(String::from));
+        let text = Table::new(["JOB", "NAME", "REASON"], rows).to_string();
+        text.split('\n').map(String::from).collect()
+    }
+
+    #[test]
+    fn columns_are_two_spaces_apart_and_lines_end_with_their_text() {
+        assert_eq!(lines(&[]), ["JOB  NAME  REASON"]);
+        assert_eq!(
+            lines(&[["1", " a\tb\n", ""], ["1000", "", "it waits"]]),
+            ["JOB   NAME     REASON", r"1      a\tb\n", "1000           it waits"]
+        );
+    }
+
+    #[test]
+    fn a_cjk_letter_takes_two_columns() {
+        assert_eq!(
+            lines(&[["1", "束流扫描", "a"], ["2", "scan", "b"]]),
+            ["JOB  NAME      REASON", "1    束流扫描  a", "2    scan      b"]
+        );
+    }
 }
