@@ -174,7 +174,7 @@ fn carry_out() -> Outcome {
 fn block_on(command: impl Future<Output = Outcome> + 'static) -> Outcome {
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_all().build_local(Default::default())?;
-    // As a task, for each waking of the outermost future costs a system call.
+    // The command runs as a task, since each waking of the outermost future costs a system call.
     let task = runtime.spawn_local(async {
         // If the caller left SIGCHLD ignored, children's exit statuses would be thrown away.
         let _handled = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::child())?;
@@ -195,7 +195,7 @@ fn parse(words: &mut [OsString]) -> Cli {
             *flag = "-n".into();
         }
         Cli::try_parse_from(&*words).unwrap_or_else(|error| {
-            // One that is in the wrong place must not get into a log.
+            // A token in the wrong place must not get into a log.
             let text = error.to_string();
             match words
                 .iter()

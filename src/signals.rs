@@ -5,7 +5,7 @@ use std::io;
 use cmde_protocol::job::exit_status;
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Catches them from now on. The result completes at the first, with the exit status for it.
+/// Catches SIGINT and SIGTERM from now on. The result completes at the first, with its exit status.
 pub fn interruption() -> io::Result<impl Future<Output = i32>> {
     let mut caught = Vec::new();
     for kind in [SignalKind::interrupt(), SignalKind::terminate()] {

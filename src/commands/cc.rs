@@ -68,7 +68,7 @@ pub fn run(language: Language, Arguments { mut arguments }: Arguments) -> Outcom
     ))
 }
 
-/// So that a shell reads it back as the one word that it is.
+/// Quotes a word, so that a shell reads it back unchanged.
 fn quoted(word: &OsString) -> String {
     let word = word.to_string_lossy();
     if !word.is_empty()

@@ -19,7 +19,7 @@ use serde::Serialize;
 use crate::library;
 
 const SUBJECT_ID: i32 = 300;
-/// A rank's own are numbered from 1000.
+/// A rank's own descriptors are numbered from 1000.
 const DESCRIPTORS: u64 = 1024;
 
 #[derive(Args)]
@@ -31,7 +31,7 @@ pub struct Arguments {
     subject: bool,
 }
 
-/// Scripts depend on the field names of these two, and on the names of the checks.
+/// Scripts depend on the field names of this struct and the next, and on the names of the checks.
 #[derive(Serialize)]
 struct Report {
     /// Whether every check that is `needed` works.
@@ -51,7 +51,7 @@ struct Check {
     detail: String,
 }
 
-/// Its name, whether ranks need it to be recovered from images, the trial, and the remedy.
+/// A check: its name, whether recovery from images needs it, the trial, and the remedy.
 type Trial = (&'static str, bool, fn() -> Result<String>, &'static str);
 
 const TRIALS: [Trial; 8] = [

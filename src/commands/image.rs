@@ -69,7 +69,7 @@ pub enum Format {
     Criu,
 }
 
-/// Scripts depend on the field names of these two.
+/// Scripts depend on the field names of this struct and the next.
 #[derive(Serialize)]
 struct Row {
     job: String,
@@ -148,7 +148,7 @@ struct Opened {
     row: Row,
     manifest: Manifest,
     sources: Sources,
-    /// A link ends when this does.
+    /// The links end when this field is dropped.
     _listed: tokio::sync::watch::Sender<cmde_protocol::control::Stores>,
 }
 
@@ -265,7 +265,7 @@ async fn export(
         ));
     }
     let name = directory.display();
-    // It holds all that the program had in memory.
+    // The export holds all that the program had in memory.
     DirBuilder::new()
         .recursive(true)
         .mode(0o700)

@@ -64,7 +64,7 @@ pub struct Start {
     /// Let other machines join, at this IP address and port
     #[arg(long, value_name = "ADDR")]
     listen: Option<SocketAddr>,
-    /// What they call, if that is a name or a forwarded port
+    /// What other machines call, if that is a name or a forwarded port
     #[arg(long, value_name = "HOST:PORT", requires = "listen", value_parser = super::components::host_and_port)]
     advertise: Option<String>,
     /// With --listen, take injected faults all the same
@@ -99,7 +99,7 @@ pub async fn run(command: Command) -> Outcome {
 }
 
 impl Start {
-    /// Returns whether they change what a dispatcher has been started with.
+    /// Applies the options, and returns whether a running dispatcher would have to be restarted.
     fn amend(&self, settings: &mut Settings) -> Result<bool> {
         if self.transport.is_some_and(|transport| transport != settings.transport) {
             return Err(usage(
@@ -136,7 +136,7 @@ async fn start(arguments: Start) -> Result<()> {
     let counts = [
         (Role::ChannelMemory, arguments.channel_memories, 2),
         (Role::CheckpointServer, arguments.checkpoint_servers, 2),
-        // They would run others' jobs unconfined.
+        // With --listen, local executors would run other people's jobs unconfined.
         (Role::Executor, arguments.executors, if listen.is_some() { 0 } else { 4 }),
     ];
     configuration.slots = slots.unwrap_or(configuration.slots);

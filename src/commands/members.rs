@@ -63,7 +63,7 @@ pub struct Login {
     /// From `cmde invite client`
     #[arg(env = token::VARIABLE, hide_env_values = true)]
     token: Option<String>,
-    /// The same, from a file
+    /// Read the token from this file
     #[arg(long, value_name = "FILE")]
     join_file: Option<PathBuf>,
 }
@@ -77,7 +77,7 @@ pub async fn login(Login { token, join_file }: Login) -> Outcome {
     let path = Credentials::path_in(&directory, Role::Client);
     let before = std::fs::read(&path).ok();
     token::join(&token, &directory, &user_name(), false).await?;
-    // It is the only way to that user's jobs.
+    // The earlier key is kept, since it is the only way to that user's jobs.
     if let Some(before) =
         before.filter(|before| std::fs::read(&path).is_ok_and(|now| now != *before))
     {

@@ -10,7 +10,7 @@ use cmde_client::outcome::{say, usage};
 
 use super::{run, step};
 
-/// They say where ranks go or how they are reached, which cmde decides. With how many values each has.
+/// Options on placement and networks, which cmde decides itself, each with its number of values.
 const IGNORED: [(&str, usize); 24] = [
     ("allow-run-as-root", 0),
     ("bind-to", 1),
@@ -52,7 +52,7 @@ pub fn in_own_words(mut words: Vec<OsString>) -> Result<Vec<OsString>> {
     Ok(words)
 }
 
-/// What is not given is as the script has it.
+/// Options that are not given take the script's values.
 fn ranks_on(nodes: Option<u32>, per_node: Option<u32>) -> Option<OsString> {
     let held = |name| std::env::var(name).ok()?.parse::<u32>().ok();
     nodes.or(per_node)?;

@@ -41,7 +41,7 @@ pub async fn run(Arguments { cluster, executors, report, pipe, job }: Arguments)
             "--executors is for a private cluster: drop it, or drop --cluster and CMDE_CLUSTER",
         ));
     }
-    // Made now, so that a bad path does not come to light after a day's work.
+    // The reports' files are made now, so that a bad path does not come to light after a day's work.
     let reports = report.into_iter().map(Report::create).collect::<anyhow::Result<_>>()?;
     let interruption = signals::interruption()?;
     let (ranks, cores) = (spec.ranks, spec.resources.cores_per_rank);

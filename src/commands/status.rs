@@ -14,7 +14,7 @@ use cmde_web::view::tables;
 
 use crate::signals;
 
-/// Of ended jobs, and of a job's ranks and events, while they are redrawn.
+/// How many ended jobs, ranks and events a redrawn screen shows.
 const ROWS_WATCHED: usize = 8;
 
 #[derive(Args)]
@@ -80,7 +80,7 @@ fn at_a_glance(mut status: Status, id: Option<JobId>) -> String {
     lines + "\n" + &in_tables(&status, id)
 }
 
-/// Each with the id of what it is about.
+/// Lines for a pipe, each with the id of the job or component that it is about.
 fn plain_lines(
     status: &Status,
     id: Option<JobId>,

@@ -64,7 +64,7 @@ struct Asker {
     question: Question,
     is_on_the_desk: bool,
     unrung_ms: i64,
-    /// They are blocked, and so wait to be seen.
+    /// These signals are blocked, and so stay pending until they are looked for.
     endings: SigSet,
     ended_by: Option<Signal>,
 }
@@ -143,7 +143,7 @@ impl Asker {
         }
     }
 
-    /// In pieces that never block, so that a slow reader does not make it seem gone.
+    /// Writes in pieces that never block, so that a slow reader does not make this command seem gone.
     fn print(&mut self, stream: BorrowedFd, mut text: &[u8]) -> Result<()> {
         while !text.is_empty() && self.ended_by.is_none() {
             let mut watched = [PollFd::new(&stream, PollFlags::OUT)];
@@ -203,7 +203,7 @@ fn describe(options: &JobOptions) -> Result<Command> {
     Ok(Command { name, program, arguments, directory, environment, ranks, cores, container, input })
 }
 
-/// Drawn from the kernel, and so the same in a replay.
+/// The ticket is drawn from the kernel, and so is the same in a replay.
 fn draw_ticket() -> Result<Ticket> {
     let mut drawn = [0; 8];
     rustix::rand::getrandom(&mut drawn, rustix::rand::GetRandomFlags::empty())?;
@@ -211,7 +211,7 @@ fn draw_ticket() -> Result<Ticket> {
 }
 
 pub fn run(options: &JobOptions, pipe: PipeOption) -> Outcome {
-    // Before the program is looked for, which has not been sent there.
+    // This check comes before the search for the program, which a private directory would lack.
     if std::env::var_os(cmde_protocol::job::PRIVATE_DIRECTORY_VARIABLE).is_some() {
         return Err(failure(exit_status::GAVE_UP, cmde_protocol::step::NOT_IN_PRIVATE));
     }

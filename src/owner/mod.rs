@@ -93,7 +93,7 @@ impl Lending {
     }
 }
 
-/// For this thread and all that it starts. Executors of one host seldom choose the same.
+/// Binds this thread and all that it starts. Executors of one host seldom choose the same cores.
 pub fn keep_to_cores(count: u32) -> Result<()> {
     let allowed = sched_getaffinity(None)?;
     let (cores, mut kept) =

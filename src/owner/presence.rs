@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::{Instant, SystemTime};
 
-/// Linux counts a hundred a second for each core. Jobs run at a lower priority, and are counted apart.
+/// Linux counts a hundred ticks a second for each core. Jobs run at a lower priority, and are counted apart.
 const BUSY_TICKS_PER_SECOND: f64 = 50.0;
 
 pub struct Signs {
@@ -43,12 +43,12 @@ impl Signs {
         Self { ticks: (Instant::now(), ordinary_ticks()), was_busy: false }
     }
 
-    /// The latest that can be told now.
+    /// When the machine was last used, as far as can be told now.
     pub async fn latest(&mut self) -> Option<SystemTime> {
         let (then, before) = std::mem::replace(&mut self.ticks, (Instant::now(), ordinary_ticks()));
         let is_busy = self.ticks.1.saturating_sub(before) as f64
             > BUSY_TICKS_PER_SECOND * then.elapsed().as_secs_f64().max(1.0);
-        // Twice in a row, so that a chore of the system's moves no ranks.
+        // The machine must be busy twice in a row, so that a chore of the system's moves no ranks.
         let stays_busy = std::mem::replace(&mut self.was_busy, is_busy) && is_busy;
         let seat =
             crate::owner::times::output("loginctl", &["show-seat", "seat0"], Stdio::null()).await;

@@ -35,7 +35,7 @@ pub struct Watch {
     last_use: Option<SystemTime>,
 }
 
-/// On a thread, since an executor does not hear of its children's ends.
+/// Runs a command on a thread, since an executor does not hear of its children's ends.
 pub(super) async fn output(program: &str, arguments: &[&str], stderr: Stdio) -> io::Result<Output> {
     let mut command = std::process::Command::new("timeout");
     command.args(["-sKILL", &COMMAND_PATIENCE.as_secs().to_string(), program]).args(arguments);
@@ -50,7 +50,7 @@ impl Times {
                 .map_err(|error| usage(format!("--hours needs the time zone: {error}; mend TZ")))?;
         }
         if self.only_when_idle.is_some() {
-            // By this, its own work is told from the owner's.
+            // The lower priority tells the executor's own work from the owner's.
             rustix::process::nice(1)?;
         }
         Ok(Watch { times: self, signs: Signs::new(), last_use: None })

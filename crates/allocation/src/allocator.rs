@@ -21,7 +21,7 @@ use crate::scheduler::{Scheduler, Wish};
 const NAME: &str = "cmde-executor";
 const ROUND: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
-/// Longer than a batch job waits in any queue.
+/// A token lasts longer than a batch job waits in any queue.
 const TOKEN_MS: u64 = 30 * 24 * 3_600_000;
 /// An executor begins to hand over so long before its allocation ends, or a quarter of that.
 const MARGIN_MS: u64 = 120_000;
@@ -34,18 +34,18 @@ pub struct Options {
     /// The most allocations at one time, waiting or running; each is one node
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=4_096))]
     max: u32,
-    /// The cores of each
+    /// The cores of each allocation
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(RANKS)))]
     slots: u32,
     #[command(flatten)]
     offer: Offer,
-    /// The time limit of each; its ranks move shortly before that
+    /// The time limit of each allocation; its ranks move shortly before that
     #[arg(short = 't', long, value_name = "TIME", value_parser = time_limit, default_value = "1h")]
     time: u64,
-    /// Let one go when it has had no work for this long
+    /// Let an allocation go when it has had no work for this long
     #[arg(long, value_name = "DURATION", value_parser = milliseconds, default_value = "2m")]
     idle: u64,
-    /// How often the scheduler is asked about them
+    /// How often the scheduler is asked about the allocations
     #[arg(long, value_name = "DURATION", value_parser = milliseconds, default_value = "30s")]
     poll: u64,
     /// More options for sbatch or qsub, such as --partition=short
@@ -58,12 +58,12 @@ fn time_limit(text: &str) -> Result<u64, String> {
 }
 
 struct Allocation {
-    /// The scheduler's.
+    /// The scheduler's id for the batch job.
     id: String,
     /// The id of its token, and so a label of its executor's.
     token: String,
     has_joined: bool,
-    /// When there was last work for it.
+    /// When the allocation last had work.
     wanted_at: Instant,
     is_let_go: bool,
 }
@@ -74,7 +74,7 @@ struct Allocator {
     allocations: Vec<Allocation>,
     asked_at: Instant,
     has_submitted: bool,
-    /// The last job that has been said to be so.
+    /// The last job that was reported as too large, so that it is reported once.
     too_large: Option<JobId>,
     /// Failures in a row, and when the next try is due.
     failures: u32,
@@ -95,7 +95,7 @@ pub async fn run(options: Options, client: Client, interruption: impl Future) ->
         retry_at: now,
     };
     let mut interruption = std::pin::pin!(interruption);
-    // Between rounds, so that no allocation is submitted and not known of.
+    // An interruption is taken only between rounds, so that no submitted allocation goes unrecorded.
     let outcome = loop {
         if let Err(error) = allocator.round().await {
             break Err(error);
@@ -114,7 +114,7 @@ impl Allocator {
         let pause = LONGEST_PAUSE.min(Duration::from_secs(1 << self.failures.min(10)));
         (self.failures, self.retry_at) = (self.failures + 1, Instant::now() + pause);
         say(format_args!(
-            "{cause}; the next is submitted in {} s at the earliest",
+            "{cause}; the next allocation is submitted in {} s at the earliest",
             pause.as_secs()
         ));
     }
@@ -205,7 +205,7 @@ impl Allocator {
         }
     }
 
-    /// A dispatcher that has gone back to a backup may not know it.
+    /// A failure is only reported, since a dispatcher restored from a backup may not know the token.
     async fn revoke(&mut self, token: String) {
         if let Err(error) =
             self.client.command(Request::Revoke { id: token.clone(), with_members: true }).await
@@ -302,7 +302,7 @@ impl Allocator {
         };
         let _ = tokio::time::timeout(2 * Duration::from_millis(DRAIN_MS), hand_over).await;
         for allocation in &self.allocations {
-            // Most have ended with their executors.
+            // Most batch jobs have ended with their executors.
             let _ = self.options.scheduler.cancel(&allocation.id).await;
         }
     }

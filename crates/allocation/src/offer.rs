@@ -24,7 +24,7 @@ fn label(text: &str) -> Result<String, String> {
 }
 
 impl Offer {
-    /// As an executor's options.
+    /// The offer as options of `cmde executor`.
     pub fn words(&self) -> impl Iterator<Item = String> {
         let labels = self.labels.iter().map(|label| format!("--label={label}"));
         self.memory.map(|bytes| format!("--memory={bytes}B")).into_iter().chain(labels)

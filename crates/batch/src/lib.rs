@@ -74,7 +74,7 @@ fn parse(words: impl IntoIterator<Item = OsString>) -> Result<Arguments, String>
 }
 
 impl Source {
-    /// The options as they are with this file's before the `given` ones.
+    /// Parses this file's options followed by the `given` ones, which so override them.
     fn merge(&self, path: &Path, given: &[OsString]) -> Result<Arguments> {
         let own = self.settings.iter().map(|setting| OsString::from(&setting.word));
         parse(own.chain(given.iter().cloned())).map_err(|cause| {
@@ -88,7 +88,7 @@ impl Source {
     }
 }
 
-/// `words` are those that `arguments` were parsed from. This changes to the job's directory.
+/// `arguments` were parsed from `words`. With `--chdir`, this changes the process's directory.
 pub fn describe(mut arguments: Arguments, words: &[OsString]) -> Result<(Arguments, JobSpec)> {
     let command = arguments.job.command.clone();
     let path = PathBuf::from(command.first().cloned().unwrap_or_default());
@@ -179,7 +179,7 @@ fn specify(
     batch.export(&mut spec.environment, &job.set_env);
     job.check(&spec)?;
     if spec.script().is_some() {
-        // Those of a job that submits this one would be taken for its own.
+        // If a batch job submits this script, that job's variables would be taken for the script's.
         let is_a_schedulers = |name: &OsString| {
             ["SLURM_", "SLURMD_", "PBS_", "NCPUS"]
                 .iter()

@@ -26,7 +26,7 @@ pub struct BatchOptions {
     /// Copy its output to this file, where %j is the job, %A and %a an array and its task, and %x the name
     #[arg(short = 'o', long, value_name = "FILE")]
     pub output: Option<OsString>,
-    /// Likewise its standard error [default: with the output]
+    /// Copy its standard error to this file [default: with the output]
     #[arg(short = 'e', long, value_name = "FILE")]
     pub error: Option<OsString>,
     /// Run this shell code as a script
@@ -46,13 +46,13 @@ pub struct BatchOptions {
     /// Then wait for the job, and exit as it did; with no cluster named, on a private one
     #[arg(short = 'W', long)]
     pub wait: bool,
-    /// Likewise, but print its output in place of its id, and cancel it at an interruption
+    /// Like --wait, but print the job's output in place of its id, and cancel it at an interruption
     #[arg(short = 'f', long)]
     pub follow: bool,
     /// For scripts that were written for sbatch: the id is always printed alone
     #[arg(long)]
     parsable: bool,
-    /// For PBS's `-l mem`, like the two that follow for its `-S` and `-j`
+    /// For PBS's `-l mem`. The next two options are for its `-S` and `-j`
     #[arg(long, hide = true, value_parser = spellings::memory, overrides_with_all = ["mem", "mem_per_cpu"])]
     pub total_mem: Option<u64>,
     #[arg(long, hide = true)]
@@ -69,7 +69,7 @@ fn least_nodes(text: &str) -> Result<u32, String> {
 }
 
 impl BatchOptions {
-    /// `own` are set by the job itself, and so are kept.
+    /// Applies `--export`. The job itself sets the variables in `own`, so those are kept.
     pub fn export(
         &self,
         environment: &mut Vec<(OsString, OsString)>,
@@ -140,7 +140,7 @@ fn own_to_each_task(pattern: &OsString, spec: &JobSpec) -> OsString {
         });
         cmde_protocol::template::output_name(&filled, id, spec).map_err(|_| task)
     };
-    // Without a sweep's values in it, two tasks tell as much as all.
+    // If the pattern has no placeholders, two tasks show whether names collide.
     let looked_at = if placeholders([pattern]).is_empty() { 2 } else { usize::MAX };
     let mut names = std::collections::HashSet::new();
     if array.numbers.iter().take(looked_at).all(|task| names.insert(name(task))) {

@@ -9,7 +9,7 @@ use cmde_client::text;
 use cmde_protocol::array::Axis;
 use cmde_protocol::limits::SWEEP_BYTES;
 
-/// Of two that fit as well, the later is taken.
+/// If two delimiters fit equally well, the later is taken.
 const DELIMITERS: [u8; 4] = [b',', b'|', b';', b'\t'];
 /// The header is looked for among so many rows.
 const FIRST_ROWS: usize = 100;
@@ -100,7 +100,7 @@ impl Sheet<'_> {
         let mut rows = self.rows(delimiter).skip(place);
         let header = rows
             .next()
-            .ok_or_else(|| mistake(1, "it is empty: give it a header and rows".into()))?;
+            .ok_or_else(|| mistake(1, "the file is empty: give it a header and rows".into()))?;
         let columns = Vec::from_iter(
             (0..header.cells.len()).filter(|&column| !header.cells[column].is_empty()),
         );
@@ -203,7 +203,7 @@ fn are_digits(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// Whether it can be a whole number with `mark` between its thousands.
+/// Whether the text can be a whole number with `mark` between its thousands.
 fn is_grouped(text: &str, mark: char) -> bool {
     text.trim_start_matches(['+', '-']).split_once(mark).is_some_and(|(first, rest)| {
         let is_group = |group: &str| group.len() == 3 && are_digits(group);

@@ -63,7 +63,7 @@ fn directive<'a>(line: &'a str, mark: &str) -> Option<&'a str> {
     })
 }
 
-/// `None` if it is a program. With a number of ranks, only directives make it a script.
+/// `None` if the file is a program. If ranks are given, only directives make the file a script.
 pub fn read(path: &Path, has_ranks: bool) -> Result<Option<Source>> {
     if !path.is_file() || text::head(path, 3).is_ok_and(|head| head == b"\x7fELF") {
         return Ok(None);
@@ -103,7 +103,7 @@ pub fn read(path: &Path, has_ranks: bool) -> Result<Option<Source>> {
     }))
 }
 
-/// Slurm's come last, and so win, in a script that is written for both.
+/// Slurm's directives come last, and so win, in a script that is written for both.
 fn settings(path: &Path, lines: &str) -> Result<Vec<Setting>> {
     let is_command = |line: &str| !(line.trim().is_empty() || line.trim_start().starts_with('#'));
     let (first_command, mut settings) =

@@ -6,7 +6,7 @@ use super::script::Directives;
 use crate::job::resources::user_name;
 use crate::job::spellings::suggestion;
 
-/// Each is an option of `submit` too, and takes a value.
+/// Slurm's options that `submit` has too. Each takes a value.
 const HONOURED: [&str; 18] = [
     "account",
     "array",
@@ -27,10 +27,10 @@ const HONOURED: [&str; 18] = [
     "partition",
     "time",
 ];
-/// They ask for what cmde does anyway.
+/// Options that ask for what cmde does anyway.
 const MET: [&str; 6] =
     ["get-user-env", "kill-on-bad-exit", "parsable", "quiet", "requeue", "unbuffered"];
-/// To go on without one of these would do harm.
+/// Options that are refused, since a job would go wrong without them.
 const REFUSED: [&str; 7] =
     ["begin", "export-file", "hold", "input", "multi-prog", "test-only", "wrap"];
 const OTHER_FLAGS: [&str; 19] = [
@@ -133,7 +133,7 @@ pub struct Given {
 }
 
 impl Given {
-    /// As for Slurm, the start of a name will do if no other has it. `next` gives the following word.
+    /// As in Slurm, an option may be shortened to a unique prefix. `next` gives the following word.
     pub fn of(word: &str, next: impl FnOnce() -> Option<String>) -> Result<Self, String> {
         let (spelled, attached) = match (word.strip_prefix("--"), word.strip_prefix('-')) {
             (Some(long), _) => {
@@ -198,7 +198,7 @@ pub fn translate(words: Vec<String>) -> Result<Directives, String> {
     Ok(directives)
 }
 
-/// Those that are the same for all tasks, with PBS's. The executor adds the rest.
+/// The variables of Slurm and PBS that are the same for all tasks. The executor adds the rest.
 pub fn variables(
     spec: &JobSpec,
     submit_directory: &std::path::Path,

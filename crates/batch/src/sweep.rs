@@ -44,7 +44,7 @@ fn axis(text: &str) -> Result<Axis, &'static str> {
     Ok(Axis { keys: vec![key.into()], values: values.split(',').map(String::from).collect() })
 }
 
-/// What stands in braces, be it a key or not.
+/// The words in braces, whether they are keys or not.
 pub fn placeholders<T: AsRef<OsStr>>(texts: impl IntoIterator<Item = T>) -> BTreeSet<String> {
     let mut found = BTreeSet::new();
     for text in texts {

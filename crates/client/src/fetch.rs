@@ -39,7 +39,7 @@ pub async fn outputs(client: &mut Client, id: JobId, to: &Path, partial: bool) -
     say(format_args!("files fetched to {}: {}", to.display(), whole + partial));
     if partial > 0 {
         say(format_args!(
-            "{partial} of them are from what has not completed, and may be cut short"
+            "{partial} of the files are from jobs or tasks that have not completed, and may be cut short"
         ));
     } else if left > 0 {
         say(format_args!("tasks that have not completed have {left} more, which --partial takes"));
@@ -65,7 +65,7 @@ fn outputs_of(spec: &JobSpec, id: JobId) -> Result<Patterns> {
     Ok(Patterns::new(own.as_ref().unwrap_or(&spec.outputs))?)
 }
 
-/// The job itself, or those of its tasks that have begun.
+/// The job itself, or for an array the tasks that have begun.
 async fn members(client: &mut Client, id: JobId, spec: &JobSpec) -> Result<Vec<JobId>> {
     match spec.array.is_some() && id.task.is_none() {
         true => Ok(client.tasks(id).await?.into_keys().map(|task| id.with_task(task)).collect()),

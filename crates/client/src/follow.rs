@@ -34,7 +34,7 @@ pub struct Following {
 pub enum Feed {
     #[default]
     AsItComes,
-    /// It is a file, and others have read it before.
+    /// Standard input is a file, which earlier runs have read.
     FromItsStart,
 }
 
@@ -43,7 +43,7 @@ pub enum Feed {
 struct Input {
     feed: Feed,
     reader: Option<mpsc::Receiver<Bytes>>,
-    /// Sent, and kept until the dispatcher has stored them.
+    /// Input that has been sent is kept until the dispatcher has stored it.
     unstored: VecDeque<(u64, Bytes)>,
     next: u64,
     has_ended: bool,
@@ -200,7 +200,7 @@ impl Following {
 
 struct Shown {
     holds_text: bool,
-    /// The link was made again meanwhile.
+    /// The link was made again while the output was printed.
     has_reconnected: bool,
 }
 

@@ -30,9 +30,9 @@ use crate::outcome::{say, usage};
 
 /// How long the dispatcher may take over an answer that needs no waiting.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// How long it may be away. Ranks work on meanwhile, and an attached job would be lost with us.
+/// How long the dispatcher may be away. Ranks work on, and an attached job would be lost with its client.
 const ABSENCE: Duration = Duration::from_secs(24 * 3600);
-/// A shorter absence goes unsaid.
+/// The user is not told of a shorter absence.
 const SHORT_ABSENCE: Duration = Duration::from_secs(3);
 
 pub struct Client {
@@ -41,7 +41,7 @@ pub struct Client {
     dispatcher: Address,
     /// The cluster's directory, if no executor can join that would not see it.
     local_directory: Option<PathBuf>,
-    /// Its user has come by `cmde login`, and so most likely from another machine.
+    /// The credentials are from `cmde login`, so the cluster is most likely on another machine.
     pub has_logged_in: bool,
     link: LinkId,
     /// Since when the link has been down.
@@ -97,7 +97,7 @@ impl Client {
         Ok(client)
     }
 
-    /// For questions beside one that waits.
+    /// Opens a second link, for requests while this link waits for an answer.
     pub fn another(&self) -> impl Future<Output = Result<Self>> + use<> {
         Self::link_to(self.network.clone(), self.dispatcher.clone())
     }

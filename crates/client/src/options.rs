@@ -42,7 +42,7 @@ impl ClusterOption {
     }
 }
 
-// Of a command that does one thing to one job. A doc comment would replace that command's summary.
+// The arguments of a command on one job. A doc comment would replace that command's summary.
 #[derive(Args)]
 pub struct OneJob {
     pub id: JobId,

@@ -30,7 +30,7 @@ pub struct PipeOption {
     pub unbuffered: bool,
 }
 
-/// Its clones share one printer, so that held lines outlive a follower that is interrupted.
+/// Clones share one printer, so that held lines outlive a follower that is interrupted.
 #[derive(Clone, Default)]
 pub struct Printing {
     option: PipeOption,
@@ -47,7 +47,7 @@ fn writer(mut stream: impl Write + IsTerminal + Send + 'static) -> Writer {
     Box::new(move |text| write_out(&mut stream, text))
 }
 
-/// `None` unless it is a plain file that is written at its end, and can be read back.
+/// `None` unless `writer` is a plain file that is written at its end, and can be read back.
 fn appendable(mut writer: File) -> Option<DiskFile> {
     let metadata = writer.metadata().ok().filter(|metadata| metadata.is_file())?;
     let is_at_the_end = fcntl_getfl(&writer).ok()?.contains(OFlags::APPEND)
@@ -83,7 +83,7 @@ impl Printing {
         work(&mut self.state.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// It blocks for as long as a pipe's reader does.
+    /// This call blocks for as long as a pipe's reader does.
     pub fn with_printer<T>(&self, work: impl FnOnce(&mut Printer) -> Result<T>) -> Result<T> {
         let is_unbuffered =
             self.option.unbuffered || std::env::var_os(UNBUFFERED_VARIABLE).is_some();
@@ -93,7 +93,7 @@ impl Printing {
         })
     }
 
-    /// For a command that ends before its job has.
+    /// Prints the held lines, for a command that ends before its job.
     pub async fn let_go(&self) {
         let printing = self.clone();
         let letting_go =
@@ -130,7 +130,7 @@ impl Printing {
         let mut builder = tempfile::Builder::new();
         builder.prefix(&prefix).suffix(".out");
         let kept = builder.tempfile_in(".").or_else(|_| builder.tempfile());
-        let (file, path) = kept.context("cannot keep its right output")?.keep()?;
+        let (file, path) = kept.context("cannot keep the job's right output")?.keep()?;
         let is_whole = client.copy_output(job, are_wrong.map(|is| is.then_some(&file))).await?;
         let part = if is_whole { "its right output" } else { "the newest of its right output" };
         say(format_args!("{part} is in {}", std::path::absolute(path)?.display()));

@@ -76,7 +76,7 @@ pub fn note_input() {
     screen().is_for_input = io::stdin().is_terminal();
 }
 
-/// Not if the output goes down a pipe, whose reader may print on the same terminal.
+/// Progress is not shown if the output goes down a pipe, whose reader may print on the same terminal.
 pub fn is_possible() -> bool {
     let kind = rustix::fs::fstat(io::stdout()).map(|stat| FileType::from_raw_mode(stat.st_mode));
     io::stderr().is_terminal()
@@ -84,9 +84,9 @@ pub fn is_possible() -> bool {
         && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
 }
 
-/// Puts this in the place of what was shown, cut to the terminal's size.
+/// Puts `text` in the place of what was shown, cut to the terminal's size.
 pub fn show(text: &str) {
-    // Whoever has it may be waiting for a stalled terminal, and that must not hold up Ctrl-C.
+    // The lock's holder may be waiting for a stalled terminal, and that must not hold up Ctrl-C.
     if let Ok(mut screen) = SCREEN.try_lock()
         && screen.text != text
         && is_possible()
@@ -96,7 +96,7 @@ pub fn show(text: &str) {
     }
 }
 
-/// As `show("")`, but certain.
+/// Like `show("")`, but waits for the lock.
 pub fn clear() {
     let mut screen = screen();
     screen.text.clear();

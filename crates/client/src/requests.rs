@@ -25,7 +25,7 @@ pub const JOURNALS: &str = ".cmde-journal";
 const CANCEL_PATIENCE: Duration = Duration::from_secs(2);
 
 impl Client {
-    /// It waits out a dispatcher that is away, since that may have stored the job.
+    /// Waits for a dispatcher that is away, since it may have stored the job already.
     pub async fn submit(&mut self, mut spec: JobSpec) -> Result<JobId> {
         let base =
             self.local_directory.as_deref().unwrap_or(spec.directory.as_ref()).join(JOURNALS);
@@ -68,7 +68,7 @@ impl Client {
         .await
     }
 
-    /// For a task, its array's.
+    /// A task has its array's spec.
     pub async fn spec(&mut self, id: JobId) -> Result<JobSpec> {
         self.call(
             Request::Spec(id),
@@ -77,7 +77,7 @@ impl Client {
         .await
     }
 
-    /// Of all jobs, or of one and its tasks.
+    /// The history of all jobs, or of one job and its tasks.
     pub async fn history(&mut self, of: Option<JobId>) -> Result<Vec<HistoryEntry>> {
         let (mut entries, mut after) = (Vec::new(), None);
         loop {
@@ -89,7 +89,7 @@ impl Client {
         }
     }
 
-    /// Those of an array's tasks that have begun or been cancelled.
+    /// The states of the array's tasks that have begun or been cancelled.
     pub async fn tasks(&mut self, array: JobId) -> Result<BTreeMap<u32, JobState>> {
         let mut tasks = BTreeMap::new();
         loop {
@@ -131,7 +131,7 @@ impl Client {
         Ok(depot)
     }
 
-    /// What is stored of a job's output from this offset on, or the start of that. `rollbacks` is
+    /// Reads a job's stored output from this offset, as far as fits one answer. `rollbacks` is
     /// from the answer that gave the offset.
     pub async fn output(
         &mut self,
@@ -148,8 +148,8 @@ impl Client {
         .await
     }
 
-    /// Copies each stream of what is stored to its file, which must be new, and may be the other's
-    /// too. Returns whether none of it had been dropped.
+    /// Copies each stored stream to its file. The files must be new, and may be the same
+    /// file. Returns whether the output is whole.
     pub async fn copy_output(&mut self, job: JobId, files: [Option<&File>; 2]) -> Result<bool> {
         let (mut offset, mut rollbacks, mut is_whole) = (0, 0, true);
         loop {

@@ -7,7 +7,7 @@ use crate::table::{duration, printable};
 const BAR_WIDTH: u64 = 20;
 pub const ACTIVITIES: [&str; 4] = ["computing", "replaying", "waiting", "finished"];
 
-/// In milliseconds since 1970.
+/// The time of day, in milliseconds since 1970.
 pub fn now_ms() -> u64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |now| now.as_millis() as u64)
 }
@@ -40,7 +40,7 @@ pub fn run_ms(job: &JobStatus) -> Option<u64> {
     Some(job.ended_ms.unwrap_or_else(now_ms).saturating_sub(job.started_ms?))
 }
 
-/// It changes only when the job does.
+/// The job's state with no times in it, so that the text changes only when the job does.
 pub fn plain(job: &JobStatus) -> String {
     let mut parts = Vec::new();
     if let Some(tasks) = job.tasks {

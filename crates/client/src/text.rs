@@ -10,7 +10,7 @@ use cmde_protocol::limits::MIB;
 
 use crate::outcome::usage;
 
-/// The first `limit` bytes and one more, so that a file which is too long can be told.
+/// Reads `limit` bytes and one more, by which a file that is too long is recognised.
 pub fn head(path: &Path, limit: usize) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let read =

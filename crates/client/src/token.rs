@@ -14,21 +14,21 @@ use crate::text;
 pub const VARIABLE: &str = "CMDE_TOKEN";
 const FILE_BYTES: u64 = 16 << 10;
 const RETRY: Duration = Duration::from_secs(1);
-/// Beside the credentials: the hash of the token that they came from.
+/// The extension of a file beside the credentials, with the hash of the token that they came from.
 const JOINED_WITH: &str = "joined-with";
 
 pub fn is_like_one(word: &str) -> bool {
     Token::parse(word).is_ok()
 }
 
-/// `None` if there is neither, or an empty variable.
+/// Reads the token from the file, or else from the text. `None` if there is no file and no text.
 pub fn given(text: Option<&str>, file: Option<&Path>, role: Role) -> Result<Option<Token>> {
     let text = match (file, text) {
         (Some(path), _) => {
             let mut bytes = Vec::new();
             let read = std::fs::File::open(path)
                 .and_then(|file| file.take(FILE_BYTES).read_to_end(&mut bytes));
-            // Its name is left out, in case that is the token.
+            // The file's name is left out, in case the user gave the token as that.
             read.map_err(|error| {
                 usage(format!("cannot read the token's file: {error}; check its path"))
             })?;

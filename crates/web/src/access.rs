@@ -13,7 +13,7 @@ use super::value_of;
 const FILE_NAME: &str = "page.json";
 const VERSION: u32 = 1;
 
-/// Kept in the dispatcher's directory.
+/// The page's address and token, which are kept in the dispatcher's directory.
 #[derive(Serialize, Deserialize)]
 pub struct Door {
     pub(super) version: u32,
@@ -85,7 +85,7 @@ impl Door {
     }
 }
 
-/// Any other name may be a web site's, which has been made to lead here.
+/// Any other host name may be a web site's that was made to lead here (DNS rebinding).
 fn names_loopback(host: &str) -> bool {
     host.parse::<hyper::http::uri::Authority>().is_ok_and(|authority| {
         let name = authority.host().trim_matches(['[', ']']);
@@ -93,7 +93,7 @@ fn names_loopback(host: &str) -> bool {
     })
 }
 
-/// Who has this end of a connection on this host.
+/// The user who owns the caller's end of a connection within this host.
 fn user_of(caller: SocketAddr, own: SocketAddr) -> Option<u32> {
     let spell = |address: SocketAddr| {
         let octets = match address.ip() {
@@ -104,7 +104,7 @@ fn user_of(caller: SocketAddr, own: SocketAddr) -> Option<u32> {
             octets.as_chunks().0.iter().map(|word| format!("{:08X}", u32::from_ne_bytes(*word)));
         format!("{}:{:04X}", String::from_iter(words), address.port())
     };
-    // One that is no longer established is listed as root's.
+    // Only an established connection (01) counts, since a closed one is listed as root's.
     let wanted = format!(" {} {} 01 ", spell(caller), spell(own));
     let table =
         std::fs::read_to_string(if own.is_ipv4() { "/proc/net/tcp" } else { "/proc/net/tcp6" })

@@ -19,7 +19,7 @@ const HTML: &str = "text/html; charset=utf-8";
 const OUTPUT_BYTES: usize = 8 << 10;
 const OUTPUT_LINES: usize = 15;
 const TIMELINES_KEPT: usize = 4;
-/// Beyond this one is read afresh, without what the dispatcher has dropped.
+/// A longer timeline is read afresh, without what the dispatcher has dropped.
 const MOMENTS_KEPT: usize = 200_000;
 
 pub struct Answer {
@@ -45,7 +45,7 @@ pub struct Source(mpsc::Sender<(Uri, oneshot::Sender<Answer>)>);
 struct Asker {
     state: PathBuf,
     client: Option<Client>,
-    /// The one that was shown last comes last.
+    /// The timeline that was shown last comes last.
     timelines: VecDeque<(JobId, Vec<(u64, Moment)>)>,
 }
 

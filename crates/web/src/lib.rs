@@ -55,7 +55,7 @@ impl std::str::FromStr for Place {
 }
 
 impl Place {
-    /// As the dispatcher's option.
+    /// The place as an option of `cmde dispatcher`.
     pub fn word(self) -> Option<String> {
         match self {
             Self::Loopback => None,
@@ -84,7 +84,7 @@ pub fn open(place: Place, state: &Path) -> Result<()> {
                 &ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))[..],
             ) {
                 Ok(listener) => listener,
-                // Nobody has asked for it, and jobs do not need it.
+                // Nobody has asked for the page, and jobs do not need it.
                 Err(error) => {
                     tracing::warn!("there is no page: {error}");
                     return open(Place::Off, state);

@@ -69,7 +69,7 @@ pub async fn executor(arguments: Executor) -> Outcome {
         lending,
         times,
     } = arguments;
-    // It comes at each stop of a traced rank, and would wake the event loop for nothing.
+    // SIGCHLD comes at each stop of a traced rank, and would wake the event loop for nothing.
     SigSet::from(Signal::SIGCHLD).thread_block()?;
     let tenure = common.begin(Role::Executor)?;
     let (mut stop, mut terminate) =

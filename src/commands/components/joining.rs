@@ -24,7 +24,7 @@ pub struct Joining {
     /// From `cmde invite`; needed only the first time. Other users can see it here, and not in the variable
     #[arg(long, value_name = "TOKEN", env = token::VARIABLE, hide_env_values = true)]
     join: Option<String>,
-    /// The same, from a file
+    /// Read the token from this file
     #[arg(long, value_name = "FILE")]
     pub join_file: Option<PathBuf>,
     #[command(flatten)]
@@ -36,7 +36,7 @@ pub struct Joining {
 
 pub enum Way {
     Token(Token),
-    /// It has joined before.
+    /// The component has joined before.
     Key,
     Founder(PathBuf),
 }
@@ -48,7 +48,7 @@ pub struct Membership {
     pub drain_deadline: Duration,
 }
 
-/// Components start in any order, so this waits for a dispatcher to write them.
+/// Components start in any order, so this waits for a dispatcher to write the credentials.
 async fn await_credentials(cluster: &Path, role: Role) -> Result<Credentials> {
     let mut pause = Duration::from_millis(1);
     while !cluster.is_file() && !Credentials::path_in(cluster, role).exists() {
@@ -71,7 +71,7 @@ impl Joining {
             self.cluster.path(),
         ) {
             (Some(token), _) => Ok(Way::Token(token)),
-            // Before the founder's, or a variable that is meant for other commands would end its confinement.
+            // The key comes before the founder's credentials, or a stray CMDE_CLUSTER would end the confinement.
             _ if Credentials::path_in(state, role).exists() => Ok(Way::Key),
             (None, Some(cluster)) => Ok(Way::Founder(cluster)),
             _ => Err(usage(format!(
@@ -98,7 +98,7 @@ impl Joining {
 }
 
 impl Membership {
-    /// With the means to give the component notice.
+    /// Also returns the sender that gives the component notice.
     pub fn enrolment(
         &self,
         bytes_per_second: Option<u64>,
@@ -119,8 +119,8 @@ impl Membership {
 
     /// To be called when the component has ended.
     pub fn outcome(&self) -> Result<()> {
-        self.refusal
-            .get()
-            .map_or(Ok(()), |cause| Err(usage(format!("the dispatcher refuses it: {cause}"))))
+        self.refusal.get().map_or(Ok(()), |cause| {
+            Err(usage(format!("the dispatcher refuses this component: {cause}")))
+        })
     }
 }

@@ -147,7 +147,7 @@ pub async fn dispatcher(
         settings: cmde_dispatcher::Settings { allows_chaos: allow_chaos, timeout_ms: timeout },
         sync: tenure.private.is_none(),
     };
-    // All that it has acknowledged is stored, so it has nothing to hand over.
+    // All that a dispatcher has acknowledged is stored, so it has nothing to hand over.
     let mut terminate = signal(SignalKind::terminate())?;
     let work = async {
         tokio::select! {
@@ -195,7 +195,7 @@ pub async fn checkpoint_server(
             ),
         };
         match cmde_checkpoint_server::serve(enrolment, listener, place).await {
-            // With this status it is not started again, to take the store back.
+            // With this status the server is not restarted, which would take the store back.
             Err(error) if error.kind() == std::io::ErrorKind::ResourceBusy => {
                 Err(usage(error.to_string()))
             }

@@ -57,7 +57,7 @@ impl Common {
             LogFormat::Text => log.init(),
             LogFormat::Json => log.json().flatten_event(true).init(),
         }
-        // Handled, so that a limit on file sizes is an error like a full disk, and no death.
+        // SIGXFSZ is handled, so that a limit on file sizes is an error like a full disk, and no death.
         drop(signal(SignalKind::from_raw(nix::libc::SIGXFSZ))?);
         // Each rank takes a handful of descriptors on its executor, and one on each server.
         if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
@@ -79,10 +79,12 @@ impl Common {
             (Some(given), _) => std::path::absolute(given)?,
             (None, Some(temporary)) => std::path::absolute(temporary)?,
             (None, None) => home::directory("XDG_STATE_HOME", ".local/state")
-                .ok_or_else(|| usage("there is no HOME to keep its state in: give --state"))?
+                .ok_or_else(|| {
+                    usage("there is no HOME to keep the component's state in: give --state")
+                })?
                 .join(role.name()),
         };
-        // Held until the process has gone, since its threads may write to the last.
+        // The lock is held until the process has gone, since its threads may write until then.
         std::mem::forget(lock::acquire(&state)?);
         Ok(Tenure { state, orphaned, private: self.private.clone(), _temporary: temporary })
     }

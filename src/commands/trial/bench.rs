@@ -32,13 +32,13 @@ const WHOLE_ENTRIES: usize = 2_000;
 const WHOLE_BYTES: u64 = 256 << 20;
 const PREFIX: &str = "cmde-trial-";
 const LAST_WORDS_BYTES: u64 = 500;
-/// In a run's directory.
+/// Names inside a run's directory.
 pub const FILES: &str = "files";
 pub const STREAMS: [&str; 2] = ["stdout", "stderr"];
 
 pub struct Bench {
     top: TempDir,
-    /// Files and directories, from the caller's.
+    /// The files and directories that are copied from the caller's directory.
     inputs: BTreeSet<PathBuf>,
     has_standard_input: bool,
     executors: u32,
@@ -66,7 +66,7 @@ impl Run {
     }
 }
 
-/// `None` if it is too large.
+/// `None` if the directory is too large.
 fn all_in(directory: &Path) -> Option<BTreeSet<PathBuf>> {
     let (mut all, mut bytes) = (BTreeSet::new(), 0);
     let is_wanted = |name: &[u8]| name != b".git" && !name.starts_with(PREFIX.as_bytes());
@@ -105,7 +105,7 @@ fn last_change(path: &Path) -> Option<SystemTime> {
     path.metadata().ok().filter(fs::Metadata::is_file)?.modified().ok()
 }
 
-/// Those among the arguments, each with its last change.
+/// The arguments' paths outside `work`, each with its last change.
 fn paths_outside(arguments: &[OsString], work: &Path) -> Vec<(PathBuf, Option<SystemTime>)> {
     let paths = arguments.iter().filter_map(split_at_path).map(|(_, path)| path);
     let outside = paths

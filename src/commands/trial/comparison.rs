@@ -102,7 +102,7 @@ impl Comparison {
         matches!(differences, [Ok(None), Ok(None)])
     }
 
-    /// The first that is found.
+    /// Returns the first difference that is found.
     pub fn difference(&self, calm: &Run, faulty: &Run) -> Result<Option<String>> {
         for stream in STREAMS {
             let compare = if self.is_order_free { Self::in_any_order } else { Self::in_order };

@@ -61,7 +61,7 @@ struct Findings {
 struct Finding {
     seed: u64,
     same: bool,
-    /// It is the same but for the order of its lines.
+    /// The result is the same but for the order of its lines.
     reordered: bool,
     difference: Option<String>,
     run_ms: u64,
@@ -153,7 +153,7 @@ async fn investigate(
             .map_or_else(|| comparison.difference(&calm, &run), |cause| Ok(Some(cause)))?;
         let reordered = difference.is_none() && !comparison.is_in_order(&calm, &run);
         let Run { run_ms, faults, directory, .. } = run;
-        // The first that differs is enough to look at.
+        // The first run that differs is enough to look at.
         match difference.is_some() && std::mem::take(&mut findings.same) {
             true => std::fs::write(
                 directory.join("faults.scenario"),
@@ -175,7 +175,7 @@ async fn investigate(
     Ok(findings)
 }
 
-/// Each at a time of its own in the first three quarters of the run.
+/// Each fault strikes at a time of its own in the first three quarters of the run.
 fn usual_faults(seed: u64, run_ms: u64, channel_copies: u32) -> Vec<Fault> {
     let servers = (channel_copies > 1).then_some(Target::Any(Role::ChannelMemory));
     let targets = [Target::Rank(None), Target::Any(Role::Executor)].into_iter().chain(servers);

@@ -15,7 +15,7 @@ use super::configuration::Configuration;
 use super::{Cluster, Part, Started, lock};
 use crate::offer::Offer;
 
-/// For each of SIGINT and SIGKILL, and for a running component to find a new dispatcher.
+/// How long a component has to end after each signal, or to find a new dispatcher.
 const PATIENCE: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(5);
 
@@ -30,7 +30,7 @@ pub fn take_turn(directory: &Path) -> Result<std::fs::File> {
 pub async fn start_missing(cluster: &Cluster, parts: &[Part]) -> Result<()> {
     let missing: Vec<Part> = parts.iter().filter(|part| !cluster.runs(part)).cloned().collect();
     let (mut client, _) = launch(cluster, &missing).await?;
-    // A new dispatcher has to hear from those that ran on, and give up on those that did not.
+    // A new dispatcher has to hear from the components that ran on, and give up on the others.
     let deadline = Instant::now() + PATIENCE;
     let holders: Vec<_> =
         parts.iter().filter_map(|part| lock::holder(&cluster.directory_of(part))).collect();
@@ -111,7 +111,7 @@ pub async fn stop(directory: &Path) -> Result<()> {
         let any_runs = || directories.iter().any(|directory| lock::is_held(directory));
         for signal in [Signal::SIGINT, Signal::SIGKILL] {
             for pid in directories.iter().filter_map(|directory| lock::holder(directory)) {
-                // It may have ended meanwhile. A stopped one has to run to end.
+                // The process may have ended meanwhile. A stopped process needs SIGCONT in order to end.
                 let _ = kill(pid, signal).and_then(|()| kill(pid, Signal::SIGCONT));
             }
             let deadline = Instant::now() + PATIENCE;

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-/// State holds keys, jobs' environments and ranks' memory.
+/// Only the owner may enter, since state holds keys, jobs' environments and ranks' memory.
 pub fn create_private_directory(directory: &Path) -> Result<()> {
     let created = DirBuilder::new().recursive(true).mode(0o700).create(directory);
     created.with_context(|| format!("cannot make the directory {}", directory.display()))
@@ -47,7 +47,7 @@ pub fn is_held(directory: &Path) -> bool {
         .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
-/// The process that holds the lock. A number left by one that has died is never returned.
+/// The process that holds the lock. The pid that a dead process left is never returned.
 pub fn holder(directory: &Path) -> Option<nix::unistd::Pid> {
     let text =
         is_held(directory).then(|| std::fs::read_to_string(directory.join("lock")).ok())??;

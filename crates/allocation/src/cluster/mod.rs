@@ -48,7 +48,7 @@ pub struct Part {
     pub role: Role,
     /// Names its directory, and outlives the ids that its processes are given.
     pub number: u32,
-    /// For an executor, like what follows.
+    /// Only an executor has slots and an offer.
     pub slots: u32,
     #[serde(default)]
     pub offer: Offer,
@@ -65,10 +65,10 @@ impl Part {
 pub struct Settings {
     pub transport: Transport,
     pub timeout_ms: u64,
-    /// Where it listens for other hosts, and what those call.
+    /// Where the dispatcher listens for other hosts, and the address that those call.
     pub listen: Option<SocketAddr>,
     pub advertise: Option<String>,
-    /// Even if it listens.
+    /// Injected faults are taken even if the dispatcher listens for other hosts.
     pub allows_chaos: bool,
     pub page: cmde_web::Place,
 }
@@ -200,7 +200,7 @@ impl Cluster {
         Ok(())
     }
 
-    /// Starts again those that were ended from outside. One that failed would only fail again.
+    /// Restarts components that were ended from outside. A component that failed would only fail again.
     fn replace_killed(&self, started: &mut [Started]) -> Result<()> {
         for one in started {
             match one.child.try_wait()? {

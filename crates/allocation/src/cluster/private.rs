@@ -29,7 +29,7 @@ pub struct PrivateCluster {
 }
 
 impl PrivateCluster {
-    /// Starts the servers, and an executor for each of `slots`. Others may join at `ip`.
+    /// Starts the servers, and an executor for each of `slots`. Other hosts may join at `ip`.
     pub async fn start(
         channel_memories: u32,
         checkpoint_servers: u32,
@@ -64,7 +64,7 @@ impl PrivateCluster {
         Ok((private, client))
     }
 
-    /// Does `work` on a cluster for this job, which has no partitions, and ends that.
+    /// Starts a cluster for this job, does `work` on it, and ends it. The job's partition is ignored.
     pub async fn serve(
         mut spec: JobSpec,
         slots: impl IntoIterator<Item = u32>,
@@ -80,7 +80,7 @@ impl PrivateCluster {
                 host_memory_bytes() >> 20
             )));
         }
-        // One checkpoint server: a second would share its disk, and one that is killed keeps its files.
+        // One checkpoint server: a second would share its disk, and a killed server keeps its files.
         let (mut private, mut client) =
             Self::start(spec.channel_copies.max(2), 1, slots, ip).await?;
         let journal = spec.journal.clone().map(std::path::PathBuf::from);
@@ -89,7 +89,7 @@ impl PrivateCluster {
             Err(error) = private.keep_whole() => Err(error),
         };
         private.stop().await;
-        // The executors may have stopped before they were told. A relative one is in the cluster's directory.
+        // The executors may have stopped before they were told. A relative journal goes with the cluster's directory.
         journal.filter(|path| path.is_absolute()).inspect(|path| cmde_file_undo::discard(path));
         outcome
     }

@@ -21,7 +21,7 @@ pub enum Scheduler {
     Torque,
 }
 
-/// One node for a time.
+/// A request for one node, for a limited time.
 pub struct Wish<'a> {
     pub name: &'a str,
     pub cores: u32,
@@ -31,7 +31,7 @@ pub struct Wish<'a> {
     pub options: &'a [String],
 }
 
-/// Returns what it prints.
+/// Runs a command of the scheduler, and returns what it prints.
 async fn ask(
     program: &str,
     arguments: &[impl AsRef<std::ffi::OsStr>],
@@ -47,7 +47,7 @@ async fn ask(
     let mut child =
         command.spawn().with_context(|| format!("cannot run {program}: is it on the PATH?"))?;
     if let Some(mut stdin) = child.stdin.take() {
-        // One that has refused its options has not read it.
+        // A command that has refused its options does not read its input.
         let _ = stdin.write_all(input.as_bytes()).await;
     }
     let output = tokio::time::timeout(COMMAND_PATIENCE, child.wait_with_output()).await;
@@ -72,7 +72,7 @@ impl Scheduler {
             memory_bytes
                 .map_or(String::new(), |bytes| format!("{before}{}{unit}", bytes.div_ceil(1 << 20)))
         };
-        // It is not to be run a second time, since its token is good for one.
+        // The batch job must not be requeued, since its token can be used only once.
         let (program, own) = match self {
             Self::Slurm => (
                 "sbatch",
@@ -105,7 +105,7 @@ impl Scheduler {
         }
     }
 
-    /// Those of `ids` that wait or run.
+    /// The batch jobs among `ids` that wait or run.
     pub async fn open(self, ids: &[&str]) -> Result<Vec<String>> {
         if self == Self::Slurm {
             let user = format!("--user={}", nix::unistd::getuid());

@@ -10,7 +10,7 @@ use super::{Scheduler, ask};
 pub struct Node {
     pub name: String,
     pub cores: u32,
-    /// Its first line in PBS's file of nodes.
+    /// The node's first line in PBS's file of nodes.
     pub line: usize,
 }
 
@@ -33,7 +33,7 @@ fn counts(text: &str) -> Option<Vec<u32>> {
 }
 
 impl Allocation {
-    /// `None` unless it has several nodes, and this process is not one of many in it.
+    /// `None` unless the allocation has several nodes, and this process is not one task of many.
     pub async fn around() -> Result<Option<Self>> {
         let variable = |name| std::env::var(name).ok();
         let is_several =
@@ -75,7 +75,7 @@ impl Allocation {
         Ok((nodes.len() > 1).then_some(Self { scheduler, nodes }))
     }
 
-    /// The address at which the other nodes can call this one. Its own name often leads to loopback.
+    /// The address at which the other nodes can call this one. A host's own name often leads to loopback.
     pub fn own_ip(&self) -> Result<IpAddr> {
         let names = self.nodes.iter().map(|node| node.name.clone()).chain([Member::host_name()]);
         let addresses = names.flat_map(|name| (name, 1).to_socket_addrs().into_iter().flatten());

@@ -25,9 +25,9 @@ use crate::cluster::last_line;
 const POLL: Duration = Duration::from_millis(50);
 const START_PATIENCE: Duration = Duration::from_secs(300);
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
-/// After which an executor takes `cmde run` for killed.
+/// An executor that is idle for this long takes `cmde run` for killed, and ends.
 const ORPHAN_TIME: &str = "5m";
-/// One that has lived so long was lost. One that has not may be unable to start.
+/// An executor that ends after this long was lost. One that ends sooner may be unable to start.
 const SETTLED: Duration = Duration::from_secs(60);
 const QUICK_ENDS_PER_NODE: usize = 3;
 
@@ -41,14 +41,14 @@ struct Launched {
 pub struct Spread {
     allocation: Allocation,
     token: String,
-    /// For PBS, which passes no variables on. It is in the job's directory, which all nodes see.
+    /// PBS passes no variables on, so the token goes in the job's directory, which all nodes see.
     token_file: Option<NamedTempFile>,
     log: NamedTempFile,
     launched: Vec<Launched>,
 }
 
 impl Spread {
-    /// Returns when all have joined.
+    /// Returns when all executors have joined.
     pub async fn start(
         allocation: Allocation,
         ranks: u32,
@@ -169,7 +169,7 @@ impl Spread {
         }
     }
 
-    /// Lets each end by itself, so that it leaves nothing on its node.
+    /// Lets each executor end by itself, so that it leaves nothing on its node.
     pub async fn stop(mut self, client: &mut Client) {
         let leave = async {
             for id in Self::executors(client).await? {
@@ -186,7 +186,7 @@ impl Spread {
 }
 
 impl Drop for Spread {
-    /// `srun` and `pbsdsh` pass this on, and SIGKILL they could not.
+    /// Sends SIGTERM, which `srun` and `pbsdsh` pass on. They could not pass on SIGKILL.
     fn drop(&mut self) {
         for id in self.launched.iter().filter_map(|launched| launched.child.id()) {
             let _ = kill(Pid::from_raw(id as i32), Signal::SIGTERM);

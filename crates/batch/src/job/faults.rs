@@ -44,7 +44,7 @@ fn read(path: &Path) -> Result<Vec<(usize, Fault)>> {
         return Err(text::mistake(
             path,
             1,
-            "it is empty: put a fault on each line, such as kill:rank=1@2s",
+            "the file is empty: put a fault on each line, such as kill:rank=1@2s",
         ));
     }
     for (line, words) in (1..).zip(whole.lines()) {

@@ -67,13 +67,13 @@ pub fn named_by_arguments(spec: &JobSpec) -> BTreeSet<PathBuf> {
         .collect()
 }
 
-/// `None` if that cannot be told from here.
+/// Whether the executor sees the directory. `None` if that cannot be told from here.
 fn can_see(executor: &ComponentStatus, directory: &Path) -> Option<bool> {
     if let Some(shared) = &executor.shared {
         return Some(shared.iter().any(|top| directory.starts_with(top)));
     }
     let process = PathBuf::from(format!("/proc/{}", executor.pid));
-    // In another namespace, its id may be another process's here.
+    // If the executor is in another namespace, its pid may be another process's here.
     let words = fs::read(process.join("cmdline")).ok()?;
     if executor.host != cmde_transport::Member::host_name()
         || words.split(|&byte| byte == 0).nth(1)? != b"executor"
@@ -121,7 +121,7 @@ impl FileOptions {
         }
         let mut executors = client.components().await?;
         executors.retain(|one| one.role == Role::Executor);
-        // Volunteers come and go, so with none there, those that have been are the best guide.
+        // Volunteers come and go, so if no executor is up, the former ones are the best guide.
         let is_any_up = executors.iter().any(|one| one.state == ComponentState::Up);
         executors.retain(|one| {
             if is_any_up { one.state == ComponentState::Up } else { one.shared.is_some() }
@@ -134,7 +134,7 @@ impl FileOptions {
         Ok(sights.into_iter().any(|sees| sees.map_or(names_files, |sees| !sees)))
     }
 
-    /// Sends what a private directory needs. The dispatcher keeps that while the result lives.
+    /// Sends what a private directory needs. The dispatcher keeps the files while the result lives.
     pub async fn settle(
         &self,
         spec: &mut JobSpec,
@@ -143,7 +143,7 @@ impl FileOptions {
     ) -> Result<Option<Depot>> {
         let directory = PathBuf::from(&spec.directory);
         if !self.is_private(spec, client).await? {
-            // A private directory would have them too.
+            // The outputs' directories are made, as they would be in a private directory.
             for path in Patterns::new(&spec.outputs)?.directories() {
                 let plain = path
                     .components()

@@ -1,4 +1,4 @@
-//! Tells a program that has another MPI linked into it. Each rank of one would be a job by itself.
+//! Detects a program with another MPI linked in statically. Each of its ranks would be a job by itself.
 
 use std::fs::File;
 use std::io::{self, Read};

@@ -135,7 +135,7 @@ impl JobOptions {
         };
         let container =
             self.container.as_deref().map(|image| program::image(image, &program)).transpose()?;
-        // One that is only a name is given its place when the cluster is known.
+        // Without --journal the path is only a name, and gets its directory when the cluster is known.
         let token = cmde_transport::random();
         let journals = self.journal.as_ref().map(|base| directory.join(base).join(JOURNALS));
         let threads = self
@@ -170,7 +170,7 @@ impl JobOptions {
             chaos_seed: self.chaos_seed,
             account: self.resources.account(),
             priority: self.resources.priority(),
-            // Short enough to type, and for any reader of JSON.
+            // A seed of 32 bits is short enough to type, and exact in any reader of JSON.
             seed: self.seed.unwrap_or_else(|| cmde_transport::random() >> 32),
             program_hash: container.is_none().then(|| program::hash(&program)).flatten(),
             container,
@@ -187,7 +187,7 @@ impl JobOptions {
         spec.check().map_err(|cause| self.scenario.locate(usage(cause)))
     }
 
-    /// As `run` and `trial` take it.
+    /// The checked job of `run` or `trial`, which need a number of ranks.
     pub fn for_a_run(&self) -> Result<JobSpec> {
         if self.ranks.is_none() {
             return Err(usage("the number of ranks is required: give it with -n or --ranks"));

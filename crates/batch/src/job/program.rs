@@ -66,7 +66,7 @@ pub fn is_executable(path: &Path) -> bool {
     path.is_file() && access(path, AccessFlags::X_OK).is_ok()
 }
 
-/// As a shell would, but a bare name may also be in the current directory, as under mpiexec.
+/// Finds a program as a shell would, but a bare name may also be in the current directory, as under mpiexec.
 fn find(name: &OsStr, directory: &Path) -> Result<PathBuf> {
     let is_bare = !name.as_encoded_bytes().contains(&b'/');
     let search = std::env::var_os("PATH").filter(|_| is_bare);

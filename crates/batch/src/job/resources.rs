@@ -18,7 +18,7 @@ pub struct ResourceOptions {
     /// The limit on the memory of all its ranks together; a bare number is in MiB
     #[arg(long, alias = "memory", value_name = "SIZE", value_parser = spellings::memory, overrides_with = "mem_per_cpu")]
     pub mem: Option<u64>,
-    /// The same, for each core
+    /// The limit on memory, for each core
     #[arg(long, value_name = "SIZE", value_parser = spellings::memory)]
     pub mem_per_cpu: Option<u64>,
     /// Run on executors that have one of these labels, given with commas

@@ -20,7 +20,7 @@ fn without_comma(text: &str) -> Result<&str, String> {
     }
 }
 
-/// In milliseconds, and zero for none.
+/// Returns milliseconds, and zero for no limit.
 pub fn time_limit(text: &str) -> Result<u64, String> {
     // A capital M would be months.
     let text = without_comma(text)?.to_lowercase();
@@ -61,7 +61,7 @@ pub fn memory(text: &str) -> Result<u64, String> {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ArrayOption {
-    /// `None` for all of a sweep's.
+    /// `None` stands for all tasks of the sweep.
     pub numbers: Option<Numbers>,
     pub at_once: Option<u32>,
 }

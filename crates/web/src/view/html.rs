@@ -21,7 +21,7 @@ fn document(title: &str, head: Markup, body: Markup) -> Markup {
     }
 }
 
-/// One that the dispatcher serves, and that keeps itself current.
+/// A page that the dispatcher serves, and that keeps itself current.
 pub fn live(title: &str, sections: Markup) -> Markup {
     let head = html! { link rel="icon" href="data:,"; link rel="stylesheet" href="/style.css"; script src="/live.js" defer {} };
     let header = html! { header { a.home href="/" { "cmde" } a href="/metrics" { "metrics" } span #link role="status" {} } };
@@ -79,7 +79,7 @@ impl Window {
         Self { rows: from..total.min(from + size), size, total }
     }
 
-    /// Links that set `key` for the others. Nothing, if there are none.
+    /// Links to the rows outside the window, if there are any. They set `key` in the query.
     pub fn pager(&self, key: &str) -> Markup {
         let Self { rows, size, total } = self;
         html! {

@@ -37,7 +37,7 @@ fn heading(job: &JobStatus) -> Markup {
     }
 }
 
-/// The newest `most` of each.
+/// The newest `most` faults, and as many events.
 fn faults_and_events(job: &JobStatus, timeline: &Timeline, most: usize) -> Markup {
     let faults = Table::new(tables::COSTS, timeline.faults.iter().map(tables::cost));
     html! {

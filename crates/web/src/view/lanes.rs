@@ -21,7 +21,7 @@ const NARROWEST: f64 = 2.0;
 const MOST_TIPS: usize = 2_000;
 const INK: &str = "#1c2430";
 const ALARM: &str = "#c4231b";
-/// In the order of drawing. They differ in lightness too, for those who do not see all hues.
+/// The phases in the order of drawing. Their colours differ in lightness too, for those who do not see all hues.
 const PHASES: [(Phase, &str, &str); 4] = [
     (Phase::Computing, "computing", "#a9cdea"),
     (Phase::Replaying, "replaying", "#f2a516"),
@@ -106,7 +106,7 @@ impl Drawing<'_> {
         if self.pitch < LABEL_HEIGHT { self.pitch } else { self.pitch * 0.75 }
     }
 
-    /// Each with its rank and its top.
+    /// Each lane, with its rank and its top.
     fn lanes(&self) -> impl Iterator<Item = (usize, f64, &Lane)> {
         self.ranks.clone().map(|rank| (rank, self.top_of(rank), &self.timeline.lanes[rank]))
     }
@@ -133,7 +133,7 @@ impl Drawing<'_> {
         path
     }
 
-    /// Those that would touch the one before are left out, or they would hide all else.
+    /// Marks that would touch the one before are left out, or they would hide all else.
     fn ticks(&self, times: &[u64], y: f64, height: f64) -> String {
         let mut places = Vec::from_iter(times.iter().map(|&ms| self.x(ms)));
         places.dedup_by(|x, before| *x - *before < 4.0);
@@ -183,7 +183,7 @@ impl Drawing<'_> {
         }
     }
 
-    /// The first of each kind tell of themselves when they are pointed at.
+    /// The first marks of each kind have tooltips.
     fn marks(&self) -> Markup {
         let middle = self.thickness() / 2.0;
         let deaths = || {

@@ -4,7 +4,7 @@
 const PERIOD_MS = 1000;
 const PATIENCE_MS = 20000;
 
-// A cookie has it by now, so it need not be seen or shared.
+// A cookie has the token by now, so the address need not show it.
 const address = new URL(location.href);
 address.searchParams.delete("token");
 history.replaceState(null, "", address);

@@ -8,7 +8,7 @@ use cmde_protocol::status::{ComponentState, JobState, Status};
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 
 pub const CONTENT_TYPE: &str = prometheus::TEXT_FORMAT;
-/// Not `job`, which Prometheus gives to its targets.
+/// The label is not `job`, which Prometheus gives to its targets.
 const JOB: &str = "job_id";
 
 pub fn text(Status { components, jobs }: &Status) -> Result<String> {

@@ -31,7 +31,7 @@ pub fn draw(status: &Status) -> Markup {
     }
     let arrow = |(from, to)| {
         let ((x0, y0), (x1, y1)): (&(f64, f64), &(f64, f64)) = (places.get(from)?, places.get(to)?);
-        // It ends at the node's edge, and keeps to its right of the one that comes back.
+        // An arrow ends at the node's edge, and keeps to the right of the arrow that comes back.
         let length = (x1 - x0).hypot(y1 - y0);
         let (dx, dy) = ((x1 - x0) / length, (y1 - y0) / length);
         Some(format!(

@@ -24,10 +24,10 @@ pub enum Phase {
 /// All times count from the job's start.
 #[derive(Clone, Default)]
 pub struct Lane {
-    /// Each lasts until the next. `None` after the rank's end.
+    /// Each phase lasts until the next. `None` after the rank's end.
     pub phases: Vec<(u64, Option<Phase>)>,
     pub images: Vec<u64>,
-    /// With the work that each has lost.
+    /// The time of each death, and the work that it has lost.
     pub deaths: Vec<(u64, u64)>,
     pub handovers: Vec<u64>,
 }
@@ -38,9 +38,9 @@ pub struct Cost {
     pub fault: Fault,
     pub at_ms: u64,
     pub detect_ms: Option<u64>,
-    /// From its detection until all its victims run again, or a server's channels have their copies.
+    /// From the fault's detection until all its victims run again, or a server's channels have their copies.
     pub restore_ms: Option<u64>,
-    /// The longest of its victims'.
+    /// The longest replay among the fault's victims.
     pub replay_ms: Option<u64>,
     pub lost_work_ms: u64,
 }
@@ -51,7 +51,7 @@ pub struct Timeline {
     pub lanes: Vec<Lane>,
     pub savepoints: Vec<u64>,
     pub faults: Vec<Cost>,
-    /// Its oldest moments have been dropped.
+    /// The timeline's oldest moments have been dropped.
     pub is_cut: bool,
 }
 
@@ -66,7 +66,7 @@ enum Victim {
 struct Reader {
     timeline: Timeline,
     now_ms: u64,
-    /// The faults that each has been hit by, until its loss is noticed.
+    /// The faults that have hit each victim, until its loss is noticed.
     suspects: BTreeMap<Victim, Vec<usize>>,
     /// The fault that each rank is recovering from.
     recoveries: BTreeMap<Rank, usize>,
@@ -99,7 +99,7 @@ impl Timeline {
 }
 
 impl Cost {
-    /// How surely it explains a loss at this time. `None` if it cannot.
+    /// How surely the fault explains a loss at this time. `None` if it cannot.
     fn gravity_at(&self, now_ms: u64) -> Option<u8> {
         let (gravity, lasts_ms) = match self.fault.harm {
             Harm::Kill => return Some(3),
