@@ -34,12 +34,23 @@ fn on_loopback_its_own_user_needs_no_token_and_can_change_nothing() {
         ("GET /", "site.example", 401),
         (&format!("GET /?token={token}"), "site.example", 200),
         ("POST /jobs/1", &address[..], 405),
+        ("POST /nowhere", "site.example", 401),
+        ("POST /nowhere", &address, 405),
+        ("HEAD /style.css", &address, 200),
+        ("GET /jobs/%ff", &address, 404),
         ("GET /jobs/2", &address, 404),
         ("GET /../page.json", &address, 404),
         ("GET /jobs/1?from=18446744073709551615", &address, 200),
         ("GET /?queue=-1&ended=999", &address, 200),
     ] {
         assert_eq!(ask(&address, request, &format!("Host: {host}")).0, status, "{request}");
+    }
+    let cookie = format!("cmde-{}={token}", address.split_once(':').unwrap().1);
+    let (_, answer) = ask(&address, &format!("GET /?token={token}"), "Host: site.example");
+    assert!(answer.contains(&format!("set-cookie: {cookie}; HttpOnly; SameSite=Lax; Path=/\r\n")));
+    for (shown, status) in [(format!("a=b; {cookie}"), 200), (format!("cmde-1={token}"), 401)] {
+        let headers = format!("Host: site.example\r\nCookie: {shown}");
+        assert_eq!(ask(&address, "GET /", &headers).0, status, "{shown}");
     }
     cluster.run("local stop cluster").output();
     cluster.run("local start cluster").output();

@@ -4,11 +4,12 @@ use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
-use hyper::Request;
-use hyper::header::{AUTHORIZATION, COOKIE, HOST};
+use axum::extract::{Query, Request};
+use axum::http::Uri;
+use axum::http::header::{AUTHORIZATION, COOKIE, HOST};
+use axum::http::uri::Authority;
+use cookie::{Cookie, SameSite};
 use serde::{Deserialize, Serialize};
-
-use super::value_of;
 
 const FILE_NAME: &str = "page.json";
 const VERSION: u32 = 1;
@@ -54,10 +55,11 @@ impl Door {
     }
 
     pub(super) fn cookie(&self) -> String {
-        format!("{}={}; HttpOnly; SameSite=Lax; Path=/", self.cookie_name(), self.token)
+        let cookie = Cookie::build((self.cookie_name(), &self.token));
+        cookie.http_only(true).same_site(SameSite::Lax).path("/").to_string()
     }
 
-    pub(super) fn judge<B>(&self, request: &Request<B>, caller: SocketAddr) -> Verdict {
+    pub(super) fn judge(&self, request: &Request, caller: SocketAddr) -> Verdict {
         let header = |name| {
             request.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
         };
@@ -72,10 +74,12 @@ impl Door {
                 && names_loopback(header(HOST))
                 && user_of(caller, own) == Some(nix::unistd::geteuid().as_raw())
         };
-        if is_token(value_of(request.uri().query().unwrap_or_default(), '&', "token")) {
+        let mut cookies = Cookie::split_parse(header(COOKIE)).flatten();
+        let cookie = cookies.find(|cookie| cookie.name() == self.cookie_name());
+        if is_token(parameter(request.uri(), "token").as_deref()) {
             Verdict::ByQuery
         } else if is_token(header(AUTHORIZATION).strip_prefix("Bearer "))
-            || is_token(value_of(header(COOKIE), ';', &self.cookie_name()))
+            || is_token(cookie.as_ref().map(Cookie::value))
             || self.address.is_some_and(is_own_user)
         {
             Verdict::Admitted
@@ -85,9 +89,15 @@ impl Door {
     }
 }
 
+/// The first value of a key in the query.
+pub fn parameter(uri: &Uri, key: &str) -> Option<String> {
+    let Query(pairs) = Query::<Vec<(String, String)>>::try_from_uri(uri).ok()?;
+    pairs.into_iter().find_map(|(name, value)| (name == key).then_some(value))
+}
+
 /// Any other host name may be a web site's that was made to lead here (DNS rebinding).
 fn names_loopback(host: &str) -> bool {
-    host.parse::<hyper::http::uri::Authority>().is_ok_and(|authority| {
+    host.parse::<Authority>().is_ok_and(|authority| {
         let name = authority.host().trim_matches(['[', ']']);
         name == "localhost" || name.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
     })

@@ -4,43 +4,39 @@ use std::collections::VecDeque;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use axum::http::{StatusCode, Uri, header};
+use axum::response::{Html, IntoResponse, Response};
 use cmde_client::Client;
 use cmde_client::outcome::Failure;
 use cmde_protocol::JobId;
 use cmde_protocol::timeline::Moment;
-use hyper::{StatusCode, Uri};
 use tokio::sync::{mpsc, oneshot};
 
-use super::value_of;
+use crate::access::parameter;
 use crate::view::timeline::Timeline;
-use crate::view::{cluster, html, job, metrics};
+use crate::view::{cluster, job, metrics};
 
-const HTML: &str = "text/html; charset=utf-8";
 const OUTPUT_BYTES: usize = 8 << 10;
 const OUTPUT_LINES: usize = 15;
 const TIMELINES_KEPT: usize = 4;
 /// A longer timeline is read afresh, without what the dispatcher has dropped.
 const MOMENTS_KEPT: usize = 200_000;
 
-pub struct Answer {
-    pub status: StatusCode,
-    pub content_type: &'static str,
-    pub body: String,
+#[derive(Clone, Copy)]
+pub enum Page {
+    Cluster,
+    Job(JobId),
+    Metrics,
+    Unknown,
 }
 
-impl Answer {
-    fn new(content_type: &'static str, body: impl Into<String>) -> Self {
-        Self { status: StatusCode::OK, content_type, body: body.into() }
-    }
-
-    pub fn refusal(status: StatusCode, cause: impl std::fmt::Display) -> Self {
-        Self { status, content_type: "text/plain; charset=utf-8", body: format!("{cause}\n") }
-    }
+pub fn refusal(status: StatusCode, cause: impl std::fmt::Display) -> Response {
+    (status, format!("{cause}\n")).into_response()
 }
 
 /// One task asks the dispatcher, so that a browser which hangs up leaves no reply for the next to take.
 #[derive(Clone)]
-pub struct Source(mpsc::Sender<(Uri, oneshot::Sender<Answer>)>);
+pub struct Source(mpsc::Sender<(Page, Uri, oneshot::Sender<Response>)>);
 
 struct Asker {
     state: PathBuf,
@@ -51,14 +47,14 @@ struct Asker {
 
 impl Source {
     pub fn start(state: PathBuf) -> Self {
-        let (sender, mut questions) = mpsc::channel::<(Uri, oneshot::Sender<Answer>)>(1);
+        let (sender, mut questions) = mpsc::channel::<(Page, Uri, oneshot::Sender<Response>)>(1);
         tokio::task::spawn_local(async move {
             let mut asker = Asker { state, client: None, timelines: VecDeque::new() };
-            while let Some((uri, reply)) = questions.recv().await {
-                let _ = reply.send(asker.answer(&uri).await.unwrap_or_else(|error| {
+            while let Some((page, uri, reply)) = questions.recv().await {
+                let _ = reply.send(asker.answer(page, &uri).await.unwrap_or_else(|error| {
                     match error.is::<Failure>() {
-                        true => Answer::refusal(StatusCode::NOT_FOUND, error),
-                        false => Answer::refusal(StatusCode::SERVICE_UNAVAILABLE, error),
+                        true => refusal(StatusCode::NOT_FOUND, error),
+                        false => refusal(StatusCode::SERVICE_UNAVAILABLE, error),
                     }
                 }));
             }
@@ -66,24 +62,16 @@ impl Source {
         Self(sender)
     }
 
-    pub async fn answer(&self, uri: Uri) -> Answer {
-        match uri.path() {
-            "/style.css" => Answer::new("text/css; charset=utf-8", html::STYLE),
-            "/live.js" => Answer::new("text/javascript; charset=utf-8", html::SCRIPT),
-            _ => {
-                let (reply, answer) = oneshot::channel();
-                let _ = self.0.send((uri, reply)).await;
-                answer.await.unwrap_or_else(|error| {
-                    Answer::refusal(StatusCode::INTERNAL_SERVER_ERROR, error)
-                })
-            }
-        }
+    pub async fn answer(self, page: Page, uri: Uri) -> Response {
+        let (reply, answer) = oneshot::channel();
+        let _ = self.0.send((page, uri, reply)).await;
+        answer.await.unwrap_or_else(|error| refusal(StatusCode::INTERNAL_SERVER_ERROR, error))
     }
 }
 
 impl Asker {
     /// The link is kept only if all goes well, since a reply may be left on it otherwise.
-    async fn answer(&mut self, uri: &Uri) -> Result<Answer> {
+    async fn answer(&mut self, page: Page, uri: &Uri) -> Result<Response> {
         let mut client = match self.client.take() {
             Some(client) => client,
             None => Client::connect(&self.state)
@@ -91,27 +79,25 @@ impl Asker {
                 .ok()
                 .context("the dispatcher does not answer yet")?,
         };
-        let number = |key: &str| {
-            value_of(uri.query().unwrap_or_default(), '&', key)
-                .and_then(|text| text.parse().ok())
-                .unwrap_or(0)
+        let number =
+            |key: &str| parameter(uri, key).and_then(|text| text.parse().ok()).unwrap_or(0);
+        let answer = match page {
+            Page::Cluster => Html(cluster::page(client.status(None).await?, number).into_string())
+                .into_response(),
+            Page::Job(id) => self.job(&mut client, id, number("from")).await?,
+            Page::Metrics => {
+                let text = metrics::text(&client.status(None).await?)?;
+                ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text).into_response()
+            }
+            Page::Unknown => {
+                refusal(StatusCode::NOT_FOUND, "the pages are /, /jobs/ID and /metrics")
+            }
         };
-        let answer =
-            match (uri.path(), uri.path().strip_prefix("/jobs/").and_then(|id| id.parse().ok())) {
-                ("/", _) => Answer::new(HTML, cluster::page(client.status(None).await?, number)),
-                ("/metrics", _) => {
-                    Answer::new(metrics::CONTENT_TYPE, metrics::text(&client.status(None).await?)?)
-                }
-                (_, Some(id)) => self.job(&mut client, id, number("from")).await?,
-                _ => {
-                    Answer::refusal(StatusCode::NOT_FOUND, "the pages are /, /jobs/ID and /metrics")
-                }
-            };
         self.client = Some(client);
         Ok(answer)
     }
 
-    async fn job(&mut self, client: &mut Client, id: JobId, first: usize) -> Result<Answer> {
+    async fn job(&mut self, client: &mut Client, id: JobId, first: usize) -> Result<Response> {
         let jobs = client.status(Some(id)).await?.jobs;
         let (status, tasks) = jobs.split_first().context("the dispatcher gave a strange answer")?;
         let known = self
@@ -130,7 +116,7 @@ impl Asker {
         );
         self.timelines.push_back((id, moments));
         self.timelines.drain(..self.timelines.len().saturating_sub(TIMELINES_KEPT));
-        Ok(Answer::new(HTML, page))
+        Ok(Html(page.into_string()).into_response())
     }
 }
 

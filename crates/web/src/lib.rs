@@ -3,24 +3,19 @@
 
 mod access;
 mod content;
+mod routes;
 pub mod view;
 
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use access::Door;
-use access::Verdict;
 use anyhow::{Context, Result};
-use bytes::Bytes;
-use content::{Answer, Source};
-use http_body_util::Full;
-use hyper::header::{self, HeaderValue};
-use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
@@ -28,7 +23,6 @@ const CONNECTIONS: usize = 256;
 const HEAD_BYTES: usize = 32 << 10;
 const HEAD_PATIENCE: Duration = Duration::from_secs(5);
 const CONNECTION_PATIENCE: Duration = Duration::from_secs(60);
-const POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -109,10 +103,11 @@ pub fn open(place: Place, state: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Accepts connections itself, since `axum::serve` limits neither their number nor their time.
 async fn serve(listener: TcpListener, door: Door, state: PathBuf) -> std::io::Result<Infallible> {
     let (listener, turns) =
         (tokio::net::TcpListener::from_std(listener)?, Arc::new(Semaphore::new(CONNECTIONS)));
-    let (door, source) = (Rc::new(door), Source::start(state));
+    let (door, pages) = (Arc::new(door), routes::pages(content::Source::start(state)));
     loop {
         let turn = turns.clone().acquire_owned().await;
         let Ok((stream, caller)) = listener.accept().await else {
@@ -120,10 +115,8 @@ async fn serve(listener: TcpListener, door: Door, state: PathBuf) -> std::io::Re
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let (door, source) = (door.clone(), source.clone());
+        let service = TowerToHyperService::new(routes::guarded(&pages, door.clone(), caller));
         tokio::task::spawn_local(async move {
-            let service =
-                hyper::service::service_fn(|request| respond(request, caller, &door, &source));
             let mut builder = hyper::server::conn::http1::Builder::new();
             builder
                 .keep_alive(false)
@@ -138,47 +131,4 @@ async fn serve(listener: TcpListener, door: Door, state: PathBuf) -> std::io::Re
             drop(turn);
         });
     }
-}
-
-/// The value of a key in a query, or in a list of cookies. None that we read needs decoding.
-fn value_of<'a>(pairs: &'a str, separator: char, key: &str) -> Option<&'a str> {
-    pairs.split(separator).find_map(|pair| pair.trim().strip_prefix(key)?.strip_prefix('='))
-}
-
-async fn respond<B>(
-    request: Request<B>,
-    caller: SocketAddr,
-    door: &Door,
-    source: &Source,
-) -> Result<Response<Full<Bytes>>, Infallible> {
-    let verdict = door.judge(&request, caller);
-    let Answer { status, content_type, body } = match verdict {
-        Verdict::Refused => Answer::refusal(
-            StatusCode::UNAUTHORIZED,
-            "this needs the token: open the address that `cmde page` prints",
-        ),
-        _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
-            Answer::refusal(StatusCode::METHOD_NOT_ALLOWED, "this page is read-only")
-        }
-        _ => source.answer(request.uri().clone()).await,
-    };
-    let mut response = Response::new(Full::from(body));
-    *response.status_mut() = status;
-    let headers = [
-        (header::CONTENT_TYPE, content_type),
-        (header::CONTENT_SECURITY_POLICY, POLICY),
-        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        (header::REFERRER_POLICY, "no-referrer"),
-        (header::CACHE_CONTROL, "no-store"),
-        (header::ALLOW, "GET, HEAD"),
-    ];
-    response
-        .headers_mut()
-        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
-    response.headers_mut().extend(match verdict {
-        Verdict::Refused => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
-        Verdict::ByQuery => door.cookie().parse().ok().map(|cookie| (header::SET_COOKIE, cookie)),
-        Verdict::Admitted => None,
-    });
-    Ok(response)
 }
