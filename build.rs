@@ -17,8 +17,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     // In a packaged build the crates name one another by version, and the patches find them.
     let mut paths = Vec::new();
-    for name in ["libmp", "mailbox", "protocol", "tasks"] {
-        let source = env::var(format!("DEP_CMDE_{}_SOURCE", name.to_uppercase()))?;
+    for name in ["libmp", "mailbox", "protocol", "task-list"] {
+        let source =
+            env::var(format!("DEP_CMDE_{}_SOURCE", name.to_uppercase().replace('-', "_")))?;
         println!("cargo::rerun-if-changed={source}/src");
         println!("cargo::rerun-if-changed={source}/Cargo.toml");
         paths.push(format!("cmde-{name} = {{ path = {source:?} }}"));

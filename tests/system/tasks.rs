@@ -3,9 +3,13 @@
 use std::process::Command;
 
 use cmde_tasks::{Options, Tasks};
+use nix::sys::signal::Signal;
 
 use crate::support::namespace::CMDE;
-use crate::support::{Cluster, Ended, Running, Scratch, source};
+use crate::support::{Cluster, Ended, Running, Scratch, send_signal, source, wait_until};
+
+/// With this variable, a test is the program that has tasks.
+const AS_THE_PROGRAM: &str = "AS_THE_PROGRAM";
 
 fn run_by_hand(command: &mut Command) -> Ended {
     Running::start(command.env("CMDE_BINARY", CMDE).env("CMDE_SEED", "5")).end()
@@ -45,10 +49,8 @@ fn a_list_that_is_another_on_the_executor_is_an_error() {
     run("throws").assert_failed(1, "task 1 (1) has failed");
 }
 
-/// The test runs itself as the program.
 #[test]
 fn rust_closures_run_once_each_on_executors() {
-    const AS_THE_PROGRAM: &str = "AS_THE_PROGRAM";
     if std::env::var_os(AS_THE_PROGRAM).is_some() {
         let mut tasks = Tasks::new();
         for name in ["a", "b", "c"] {
@@ -67,4 +69,58 @@ fn rust_closures_run_once_each_on_executors() {
         .command(std::env::current_exe().unwrap(), &["rust_closures_run_once", "--nocapture"]);
     run_by_hand(command.env(AS_THE_PROGRAM, "1")).output();
     assert_eq!(["a", "b", "c"].map(|name| scratch.read(name)), ["a 0", "b 1", "c 2"]);
+}
+
+/// Runs this test as the program, with a cluster and with no binary.
+fn with_no_binary(scratch: &Scratch, test: &str, part: &str) -> Running {
+    let mut command = scratch.command(std::env::current_exe().unwrap(), &[test, "--nocapture"]);
+    command.envs([
+        (AS_THE_PROGRAM, part),
+        ("CMDE_CLUSTER", "cluster"),
+        ("CMDE_BINARY", "./absent"),
+    ]);
+    Running::start(&mut command)
+}
+
+#[tokio::test]
+async fn rust_submits_with_no_binary_even_from_a_runtime() {
+    if std::env::var_os(AS_THE_PROGRAM).is_some() {
+        let _held = std::io::stdout().lock();
+        let outcome = Tasks::run_labelled(["a", "b"], &Options::default(), |task| {
+            println!("<{}>", task.label);
+            if task.index == 0 { Ok(()) } else { Err("no beam".into()) }
+        });
+        return assert!(matches!(outcome, Err(cmde_tasks::Error::Failed { status: 1 })));
+    }
+    let scratch = Scratch::new();
+    let _cluster = Cluster::start(&scratch, "--executors 1");
+    let ended = with_no_binary(&scratch, "rust_submits_with_no_binary", "1").end();
+    assert!(ended.stderr.contains("task 1 (b) has failed: no beam"), "{ended:?}");
+    let output = ended.output();
+    assert!(output.find("<a>").unwrap() < output.find("<b>").unwrap());
+}
+
+#[test]
+fn a_signal_cancels_the_tasks_and_still_ends_the_program() {
+    if let Ok(part) = std::env::var(AS_THE_PROGRAM) {
+        let stay = |place| {
+            if part == place {
+                std::fs::write(place, "").unwrap();
+                std::thread::sleep(std::time::Duration::from_secs(1_000));
+            }
+        };
+        let _ = Tasks::run_labelled(0..1, &Options::default(), |_| {
+            stay("during");
+            Ok(())
+        });
+        return stay("after");
+    }
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "--executors 1");
+    for (job, part, status) in [(1, "during", 143), (2, "after", 0)] {
+        let program = with_no_binary(&scratch, "a_signal_cancels_the_tasks", part);
+        wait_until(part, || scratch.path(part).exists());
+        send_signal(program.child.id(), Signal::SIGTERM);
+        assert_eq!([program.end().status, cluster.job(job).wait().status], [None, Some(status)]);
+    }
 }

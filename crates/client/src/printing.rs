@@ -2,7 +2,7 @@
 //! for its kind of file.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Seek, Write};
+use std::io::{self, Seek};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -43,8 +43,10 @@ struct State {
     has_been_contradicted: bool,
 }
 
-fn writer(mut stream: impl Write + IsTerminal + Send + 'static) -> Writer {
-    Box::new(move |text| write_out(&mut stream, text))
+/// Writes past `io::stdout()`, whose lock the caller of `cmde-tasks` may hold.
+fn writer(stream: impl AsFd) -> io::Result<Writer> {
+    let mut stream = File::from(stream.as_fd().try_clone_to_owned()?);
+    Ok(Box::new(move |text| write_out(&mut stream, text)))
 }
 
 /// `None` unless `writer` is a plain file that is written at its end, and can be read back.
@@ -64,13 +66,14 @@ fn printer(is_unbuffered: bool) -> io::Result<Printer> {
     let are_one = !is_device && (out.dev(), out.ino()) == (error.dev(), error.ino());
     let stdout = match appendable(stdout) {
         Some(file) => Sink::file(Box::new(file), are_one),
-        None if is_device => Sink::terminal(writer(io::stdout())),
-        None => Sink::pipe(writer(io::stdout()), is_unbuffered),
+        None if is_device => Sink::terminal(writer(io::stdout())?),
+        None => Sink::pipe(writer(io::stdout())?, is_unbuffered),
     };
-    let stderr = (!are_one).then(|| match appendable(stderr) {
-        Some(file) => Sink::file(Box::new(file), true),
-        None => Sink::terminal(writer(io::stderr())),
-    });
+    let stderr = match appendable(stderr) {
+        _ if are_one => None,
+        Some(file) => Some(Sink::file(Box::new(file), true)),
+        None => Some(Sink::terminal(writer(io::stderr())?)),
+    };
     Ok(Printer::new(stdout, stderr))
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 
 use cmde_protocol::job::exit_status;
-use cmde_tasks::{Error, Options, Tasks};
+use cmde_task_list::{Error, Options, spawn_cmde};
 
 #[repr(C)]
 pub struct CTask {
@@ -55,7 +55,7 @@ pub unsafe extern "C" fn cmde_run_tasks(
     options.cores_per_task = given.cores_per_task.max(1);
     options.tasks_per_group = given.tasks_per_group.max(1);
     options.groups_at_once = Some(given.groups_at_once).filter(|&most| most > 0);
-    let outcome = Tasks::run_labelled((0..count).map(label), &options, |task| {
+    let outcome = cmde_task_list::run((0..count).map(label), &options, spawn_cmde, |task| {
         let label = CString::new(task.label)?;
         let task = CTask { index: task.index, label: label.as_ptr(), seed: task.seed };
         // SAFETY: as the caller has promised.

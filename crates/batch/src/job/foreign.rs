@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 /// Names that those libraries keep for their error messages, and so outlast `strip`. The end of each
-/// is backwards, so that this binary does not have them.
+/// is backwards, so that a program which links this code does not contain them.
 const MARKS: [(&str, [&str; 2]); 3] = [
     ("MPICH", ["daerht_tinI", "MPII_"]),
     ("MPICH", ["daerht_tinI", "MPIR_"]),
@@ -20,7 +20,7 @@ pub fn static_mpi(program: &Path) -> Option<&'static str> {
 
 fn search(program: &Path) -> io::Result<Option<&'static str>> {
     let marks = MARKS.map(|(library, [end, start])| {
-        (library, start.bytes().chain(end.bytes().rev()).collect::<Vec<_>>())
+        (library, start.bytes().chain(std::hint::black_box(end).bytes().rev()).collect::<Vec<_>>())
     });
     let (mut file, mut window) = (File::open(program)?, vec![0; 4]);
     file.read_exact(&mut window)?;

@@ -10,7 +10,7 @@ use crate::Options;
 pub const VARIABLE: &str = "CMDE_TASK_LIST";
 
 pub struct Assignment {
-    /// A program may run several lists, one after another.
+    /// The list's number, since a program may run several, one after another.
     pub call: u32,
     count: usize,
     per_group: usize,
@@ -24,7 +24,7 @@ impl Assignment {
         Self { call, count: labels.len(), per_group: options.tasks_per_group as usize, digest }
     }
 
-    /// On an executor: the submitter's, with this process's group and the job's seed.
+    /// On an executor: the submitter's assignment, with this process's group and the job's seed.
     pub fn given() -> Option<(Self, usize, u64)> {
         let variable = |name| std::env::var(name).ok();
         let text = variable(VARIABLE)?;
