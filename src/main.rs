@@ -10,9 +10,9 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use cmde_batch::job::faults::GRAMMAR;
 use cmde_client::outcome::{self, Outcome};
 use cmde_client::{OneJob, token};
-use cmde_protocol::chaos::GRAMMAR;
 use cmde_protocol::job::exit_status;
 use commands::{
     allocate, backup, cancel, cc, chaos, components, demo, doctor, drain, fetch, history, image,

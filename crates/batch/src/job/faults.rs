@@ -9,6 +9,14 @@ use cmde_client::text;
 use cmde_protocol::chaos::Fault;
 use cmde_protocol::limits::{FAULTS, MIB};
 
+/// For `--help`. The parser is in `cmde_protocol::chaos`, since faults are sent and stored as text.
+pub const GRAMMAR: &str = "A fault is KIND:TARGET[+TARGET...][@TIME|@message=N][/OPTION=VALUE...]
+  Kinds:    kill, pause, drain, partition, delay, loss, damage, full-disk
+  Targets:  rank=N, an id such as ex-2, dispatcher, host=NAME; or one that is drawn:
+            rank, executor, channel-memory, checkpoint-server, host
+  Options:  /every=T, /mtbf=T, /times=N, /during=upload|replay|filling, /of=RANK;
+            /for=T, /way=in|out, a delay's /by=T, and a loss's /share=5%
+  As in:    kill:rank=1@2s  partition:executor/mtbf=1m/for=8s  kill:rank/during=replay";
 const VERSION: &str = "1";
 const SCENARIO_BYTES: usize = 4 * MIB;
 

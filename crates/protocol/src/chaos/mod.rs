@@ -3,7 +3,6 @@
 mod spelling;
 
 use serde::{Deserialize, Serialize};
-pub use spelling::GRAMMAR;
 
 use crate::{ComponentId, Rank, Role};
 

@@ -23,14 +23,6 @@ const EXAMPLES: [(&str, &str); 8] = [
     ("damage", "damage:rank=1@2s"),
     ("full-disk", "full-disk:checkpoint-server@2s/for=5s"),
 ];
-/// For `--help`.
-pub const GRAMMAR: &str = "A fault is KIND:TARGET[+TARGET...][@TIME|@message=N][/OPTION=VALUE...]
-  Kinds:    kill, pause, drain, partition, delay, loss, damage, full-disk
-  Targets:  rank=N, an id such as ex-2, dispatcher, host=NAME; or one that is drawn:
-            rank, executor, channel-memory, checkpoint-server, host
-  Options:  /every=T, /mtbf=T, /times=N, /during=upload|replay|filling, /of=RANK;
-            /for=T, /way=in|out, a delay's /by=T, and a loss's /share=5%
-  As in:    kill:rank=1@2s  partition:executor/mtbf=1m/for=8s  kill:rank/during=replay";
 const PHASES: [(&str, Cue); 3] =
     [("upload", Cue::Upload), ("replay", Cue::Replay), ("filling", Cue::Filling)];
 
