@@ -13,7 +13,8 @@ use cmde_snapshot::{Confinement, Error, Family, History, Layer, UsedFile, Witnes
 use tokio::sync::mpsc;
 
 use crate::Manifest;
-use crate::supervisor::{Notice, Supervisor, Watched};
+use crate::process::{Notice, Occasion};
+use crate::supervisor::{Supervisor, Watched};
 use crate::watcher::Chance;
 use crate::workspace::{self, Tree};
 
@@ -31,13 +32,6 @@ pub enum Captured {
     /// It has no layers yet.
     Done(Box<Manifest>),
     Failed(Error),
-}
-
-pub struct Occasion {
-    pub savepoint: Option<SavepointId>,
-    pub kept_savepoints: Option<Vec<SavepointId>>,
-    /// Whether the last try has ended in an image, which this one can build on.
-    pub follows_an_image: bool,
 }
 
 struct Taking<'a> {

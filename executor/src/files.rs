@@ -15,7 +15,8 @@ use cmde_protocol::step::Ticket;
 use cmde_snapshot::{Confinement, Error, Given, UsedFile};
 use cmde_syscalls::{Caller, Scope};
 
-use crate::supervisor::{Notice, Notices};
+use crate::process::Notice;
+use crate::supervisor::Notices;
 use crate::watcher::{is_out_of_room, notice_of};
 use crate::{Config, workspace};
 

@@ -202,17 +202,15 @@ impl Host {
         if let (Owner::Rank(rank), Route::Auto) = (owner, self.ranks[&life].start.spec.route)
             && let Some((receiver, machine)) = self.newest(attempt, rank)
         {
-            match &mut body {
-                RequestBody::Notes if machine.offer(&payload) => {
-                    return Some(Action::Process(receiver, Deed::Deliver));
-                }
-                RequestBody::Log(Entry::Append {
-                    source: Source::Rank(_),
-                    delivered: delivered @ None,
-                }) if machine.offer(&payload) => {
-                    *delivered = Some(receiver.incarnation);
-                }
-                _ => {}
+            if matches!(body, RequestBody::Notes) && machine.offer(&payload) {
+                return Some(Action::Process(receiver, Deed::Deliver));
+            }
+            if let RequestBody::Log(Entry::Append { source: Source::Rank(_), delivered }) =
+                &mut body
+                && delivered.is_none()
+                && machine.offer(&payload)
+            {
+                *delivered = Some(receiver.incarnation);
             }
         }
         let request = Request { channel: ChannelId { attempt, owner }, term, incarnation, body };
@@ -233,7 +231,15 @@ fn addressee(reply: &Reply) -> Option<Life> {
         ReplyBody::Stable { source, .. } | ReplyBody::Gap(source) | ReplyBody::Refused(source) => {
             Some(source)
         }
-        _ => None,
+        ReplyBody::Fenced(_)
+        | ReplyBody::ImageCommitted(_)
+        | ReplyBody::Saved(_)
+        | ReplyBody::Finished
+        | ReplyBody::Excerpt
+        | ReplyBody::Subscribed { .. }
+        | ReplyBody::Deliver { .. }
+        | ReplyBody::Notes
+        | ReplyBody::ImagesWanted(_) => None,
     };
     let rank = match (written, owner) {
         (Some(Source::Rank(rank) | Source::Output(rank, _)), _) | (_, Owner::Rank(rank)) => rank,

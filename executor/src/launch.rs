@@ -1,13 +1,15 @@
 //! The command line and environment that a rank starts with.
 
 use std::ffi::OsString;
+use std::io;
 use std::path::Path;
 
 use cmde_protocol::array::task_seed;
 use cmde_protocol::control::Start;
 use cmde_protocol::cpu::Features;
-use cmde_protocol::job::{Launch, PRIVATE_DIRECTORY_VARIABLE, Program};
+use cmde_protocol::job::{JobSpec, Launch, PRIVATE_DIRECTORY_VARIABLE, Program, exit_status};
 use cmde_protocol::step;
+use nix::errno::Errno;
 
 use crate::{Config, container, processor, workspace};
 
@@ -151,4 +153,28 @@ pub fn process_id(start: &Start) -> i32 {
     let offset = u64::from(u16::from_le_bytes([job.as_bytes()[0], job.as_bytes()[1]]));
     (IDS.start + (offset + ROOM_FOR_THREADS * u64::from(start.life.rank.0)) % (IDS.end - IDS.start))
         as i32
+}
+
+/// The exit status and the message for a program that could not be started.
+pub fn explain_failure(spec: &JobSpec, error: &io::Error) -> (i32, String) {
+    let program = match &spec.program {
+        Program::File { path, .. } => path.display().to_string(),
+        Program::Builtin(name) => format!("builtin:{name}"),
+        Program::Script(script) => script.interpreter.display().to_string(),
+    };
+    let directory = Path::new(&spec.directory);
+    match error.kind() {
+        _ if spec.inputs.is_none() && !directory.is_dir() => (
+            exit_status::GAVE_UP,
+            format!("an executor cannot see the directory {}: share it, or submit the job with `--files private`", directory.display()),
+        ),
+        _ if [Errno::EMFILE, Errno::EINVAL].iter().any(|&errno| error.raw_os_error() == Some(errno as i32)) => {
+            (exit_status::GAVE_UP, "an executor has too few descriptors: raise its `ulimit -n` to 1024, or 16 for each rank if that is more".into())
+        }
+        io::ErrorKind::NotFound => (
+            exit_status::NO_PROGRAM,
+            format!("an executor cannot find {program}, or the interpreter that it names"),
+        ),
+        _ => (exit_status::NOT_EXECUTABLE, format!("cannot execute {program}: {error}")),
+    }
 }

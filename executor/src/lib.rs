@@ -1,8 +1,9 @@
 //! An executor: it starts, watches, snapshots and restores ranks, and carries their traffic.
 //!
 //! [`rank`] is the state machine of one incarnation, and [`host`] of them all; neither does I/O.
-//! `hosted` joins one to a real process, whose own thread is in `supervisor`, and whose system calls `watcher` answers;
-//! `image` moves images; `shell` is the event loop.
+//! [`driver`] joins them to processes, through the traits of [`process`]. `linux` has the real
+//! processes, each with its own thread in `supervisor` and its system calls answered by `watcher`.
+//! `image` moves images, and `shell` is the event loop.
 
 mod brake;
 mod budget;
@@ -10,13 +11,15 @@ mod capture;
 mod container;
 mod cores;
 mod desk;
+pub mod driver;
 mod files;
 pub mod host;
-mod hosted;
 mod image;
 mod launch;
+mod linux;
 mod loan;
 mod pipes;
+pub mod process;
 mod processor;
 pub mod rank;
 mod shell;

@@ -1,12 +1,11 @@
 //! The executor's event loop.
 
-use std::collections::BTreeMap;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use cmde_mailbox::Spin;
 use cmde_protocol::access::Abilities;
-use cmde_protocol::control::{self, Join, Order, Report, Start};
+use cmde_protocol::control::{self, Join, Order, Report};
 use cmde_protocol::output::PageError;
 use cmde_protocol::{Address, Frame, Life, Message};
 use cmde_snapshot::Confinement;
@@ -15,10 +14,9 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior};
 
-use crate::host::{Action, Host};
-use crate::hosted::{Hosted, Surroundings};
-use crate::rank::Deed;
-use crate::supervisor::{Notice, Notices};
+use crate::driver::Driver;
+use crate::linux::{Attached, Linux};
+use crate::process::Notice;
 use crate::workspace::{self, Courier};
 use crate::{Config, Loan, transcript};
 
@@ -28,18 +26,15 @@ const BATCH_PERIOD: Duration = Duration::from_millis(25);
 const REAPING_PATIENCE: Duration = Duration::from_secs(5);
 
 struct Executor {
-    member: Member,
-    host: Host,
-    around: Surroundings,
+    driver: Driver<Attached>,
+    linux: Linux,
     listed_stores: watch::Sender<control::Stores>,
-    processes: BTreeMap<Life, Hosted>,
-    notices: mpsc::UnboundedSender<(Life, Notice)>,
     /// Pages of output that are being written.
     pages: JoinSet<Report>,
-    /// Of ended jobs' journals.
+    /// The removals of ended jobs' journals.
     discards: JoinSet<()>,
     began: Instant,
-    /// When it last had a rank that reached anyone.
+    /// When the executor last had a rank that reached anyone.
     of_use_at: Instant,
     cores: usize,
 }
@@ -65,19 +60,11 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
     let (notices, mut inbox) = mpsc::unbounded_channel();
     let (listed_stores, listed) = watch::channel(Default::default());
     let stores = Stores { network: member.network.clone(), passes: member.passes.clone(), listed };
+    let (budgets, commons, downloads) = Default::default();
     let mut executor = Executor {
-        member,
-        host: Host::default(),
-        around: Surroundings {
-            config,
-            stores,
-            courier,
-            budgets: Default::default(),
-            commons: BTreeMap::new(),
-        },
+        driver: Driver::default(),
+        linux: Linux { member, config, stores, courier, budgets, commons, notices, downloads },
         listed_stores,
-        processes: BTreeMap::new(),
-        notices,
         pages: JoinSet::new(),
         discards: JoinSet::new(),
         began: Instant::now(),
@@ -86,28 +73,33 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
     };
     let mut ticks = tokio::time::interval(BATCH_PERIOD);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    while !executor.member.may_end(executor.host.is_idle()) {
-        let Executor { member, host, processes, pages, began, of_use_at, .. } = &mut executor;
-        let has_ranks = !host.ranks.is_empty();
+    while !executor.linux.member.may_end(executor.driver.host.is_idle()) {
+        let Executor { driver, linux, pages, began, of_use_at, .. } = &mut executor;
+        let has_ranks = !driver.host.ranks.is_empty();
+        let poll_ranks = |context: &mut Context<'_>| {
+            let worked = driver.poll(context, began.elapsed().as_millis() as u64);
+            if worked { Poll::Ready(()) } else { Poll::Pending }
+        };
         tokio::select! {
             _ = &mut stop => break,
             () = until(patience.map(|patience| *of_use_at + patience)) => {
                 tracing::info!("leaving, since it has had no work");
                 break;
             }
-            event = member.next() => executor.handle(event),
+            event = linux.member.next() => executor.handle(event),
             Some((life, notice)) = inbox.recv() => executor.handle_notice(life, notice),
-            Some(Ok(report)) = pages.join_next() => executor.member.report(report),
+            Some(Ok(report)) = pages.join_next() => executor.linux.member.report(report),
             _ = ticks.tick(), if has_ranks => executor.tick(),
-            () = std::future::poll_fn(|context| poll_ranks(host, processes, context, *began)) => {}
+            () = std::future::poll_fn(poll_ranks) => {}
         }
-        while let Some(event) = executor.member.try_next() {
+        while let Some(event) = executor.linux.member.try_next() {
             executor.handle(event);
         }
         while let Ok((life, notice)) = inbox.try_recv() {
             executor.handle_notice(life, notice);
         }
-        executor.act();
+        let now_ms = executor.now_ms();
+        executor.driver.act(&mut executor.linux, now_ms);
         // The links' tasks must get to send what is queued, even if there is always more to do.
         tokio::task::coop::consume_budget().await;
     }
@@ -118,18 +110,6 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
     let _ = tokio::time::timeout(REAPING_PATIENCE, reaped).await;
 }
 
-fn log(Start { job, life, .. }: &Start, deed: &Deed) {
-    let (rank, incarnation) = (life.rank.0, life.incarnation.0);
-    match deed {
-        Deed::Launch { image: Some(image), .. } => {
-            tracing::info!(%job, rank, incarnation, "restoring image {}", image.id)
-        }
-        Deed::Launch { .. } => tracing::debug!(%job, rank, incarnation, "starting"),
-        Deed::TakeImage { id, .. } => tracing::debug!(%job, rank, incarnation, "taking image {id}"),
-        _ => {}
-    }
-}
-
 async fn until(time: Option<Instant>) {
     match time {
         Some(time) => tokio::time::sleep_until(time).await,
@@ -137,59 +117,39 @@ async fn until(time: Option<Instant>) {
     }
 }
 
-fn poll_ranks(
-    host: &mut Host,
-    processes: &mut BTreeMap<Life, Hosted>,
-    context: &mut Context<'_>,
-    began: Instant,
-) -> Poll<()> {
-    let (now_ms, mut worked) = (began.elapsed().as_millis() as u64, false);
-    for (life, hosted) in processes {
-        worked |= host.ranks.get_mut(life).is_some_and(|rank| hosted.poll(rank, context, now_ms));
-    }
-    if worked { Poll::Ready(()) } else { Poll::Pending }
-}
-
 impl Executor {
     fn now_ms(&self) -> u64 {
         self.began.elapsed().as_millis() as u64
     }
 
-    /// Anything about an incarnation that is not here comes too late to matter.
     fn handle_notice(&mut self, life: Life, notice: Notice) {
-        let now_ms = self.now_ms();
-        if let (Some(hosted), Some(rank)) =
-            (self.processes.get_mut(&life), self.host.ranks.get_mut(&life))
-        {
-            hosted.handle_notice(rank, notice, now_ms);
-        }
+        self.driver.handle_notice(life, notice, self.now_ms());
     }
 
     fn tick(&mut self) {
-        let reaches_anyone =
-            self.member.is_linked() || self.member.channel_memories.any_is_up(&self.member.hub);
-        self.host.set_cut_off(!reaches_anyone);
+        let member = &self.linux.member;
+        let reaches_anyone = member.is_linked() || member.channel_memories.any_is_up(&member.hub);
         if reaches_anyone {
             self.of_use_at = Instant::now();
         }
-        self.host.ranks_to_a_core = self.host.ranks.len().div_ceil(self.cores) as u64;
-        self.host.handle_tick(self.now_ms());
-        let (is_one_job, hosted_ranks) = (self.around.commons.len() == 1, self.host.ranks.len());
-        for ((life, rank), place) in self.host.ranks.iter_mut().zip(0..) {
+        let (is_one_job, hosted_ranks) =
+            (self.linux.commons.len() == 1, self.driver.host.ranks.len());
+        self.driver.host.ranks_to_a_core = hosted_ranks.div_ceil(self.cores) as u64;
+        self.driver.handle_tick(reaches_anyone, self.now_ms());
+        let sizes =
+            self.driver.host.ranks.iter().map(|(life, rank)| (*life, rank.start.spec.ranks));
+        for ((life, job_ranks), place) in Vec::from_iter(sizes).into_iter().zip(0..) {
             let spin = match hosted_ranks {
                 ranks if ranks > self.cores => Spin::Never,
-                ranks if !is_one_job || ranks != rank.start.spec.ranks as usize => Spin::Briefly,
+                ranks if !is_one_job || ranks != job_ranks as usize => Spin::Briefly,
                 ranks => Spin::Long { home: (ranks == self.cores).then_some(place) },
             };
-            if let Some(hosted) = self.processes.get_mut(life) {
-                hosted.handle_tick(rank);
-                hosted.mailbox().inspect(|mailbox| mailbox.set_spin(spin));
-            }
+            self.driver.process(life).inspect(|process| process.mailbox.set_spin(spin));
         }
     }
 
     fn shared_paths(&self) -> Option<Confinement> {
-        self.around.config.loan.as_ref().map(Loan::shared_paths)
+        self.linux.config.loan.as_ref().map(Loan::shared_paths)
     }
 
     fn discard(&mut self, journal: std::ffi::OsString) {
@@ -201,8 +161,10 @@ impl Executor {
 
     fn handle(&mut self, event: MemberEvent) {
         match event {
-            MemberEvent::Connected => self.member.join(self.host.ranks.keys().copied().collect()),
-            MemberEvent::Disconnected => self.host.handle_disconnected(),
+            MemberEvent::Connected => {
+                self.linux.member.join(self.driver.host.ranks.keys().copied().collect())
+            }
+            MemberEvent::Disconnected => self.driver.host.handle_disconnected(),
             MemberEvent::Order(Order::DiscardJournal(journal)) => self.discard(journal),
             MemberEvent::Order(Order::Transcribe(page)) => {
                 let reach = self.shared_paths();
@@ -216,7 +178,7 @@ impl Executor {
             }
             MemberEvent::Order(order) => {
                 if let Order::Welcome(welcome) = &order {
-                    let starts = self.host.ranks.values().map(|rank| &rank.start);
+                    let starts = self.driver.host.ranks.values().map(|rank| &rank.start);
                     let forgotten =
                         starts.filter(|start| welcome.forgotten_jobs.contains(&start.job.number));
                     forgotten
@@ -225,60 +187,25 @@ impl Executor {
                         .into_iter()
                         .for_each(|journal| self.discard(journal));
                 }
-                self.host.handle_order(order, self.now_ms());
-                self.listed_stores.send_replace(self.host.stores.clone());
-                self.member.channel_memories.keep(&mut self.member.hub, self.host.servers());
-                let ranks = &self.host.ranks;
-                let is_here = |attempt| ranks.keys().any(|life| life.attempt == attempt);
-                self.around.commons.retain(|attempt, _| is_here(*attempt));
-                self.member.passes.keep(is_here);
+                self.driver.host.handle_order(order, self.now_ms());
+                self.listed_stores.send_replace(self.driver.host.stores.clone());
+                let (member, host) = (&mut self.linux.member, &self.driver.host);
+                member.channel_memories.keep(&mut member.hub, host.servers());
+                let is_here = |attempt| host.ranks.keys().any(|life| life.attempt == attempt);
+                self.linux.commons.retain(|attempt, _| is_here(*attempt));
+                member.passes.keep(is_here);
             }
             MemberEvent::Peer(Event::Up(link, _)) => {
-                if let Some(server) = self.member.channel_memories.behind(link) {
-                    self.host.handle_connected(server);
+                if let Some(server) = self.linux.member.channel_memories.behind(link) {
+                    self.driver.host.handle_connected(server);
                 }
             }
             MemberEvent::Peer(Event::Frame(
                 _,
                 Frame { message: Message::ChannelReply(reply), payload },
-            )) => self.host.handle_reply(reply, payload, self.now_ms()),
-            MemberEvent::Peer(Event::Frame(link, _)) => self.member.hub.reset(link),
+            )) => self.driver.host.handle_reply(reply, payload, self.now_ms()),
+            MemberEvent::Peer(Event::Frame(link, _)) => self.linux.member.hub.reset(link),
             MemberEvent::Peer(Event::Down(_)) => {}
-        }
-    }
-
-    fn act(&mut self) {
-        loop {
-            for (life, hosted) in &mut self.processes {
-                self.host.ranks.get_mut(life).into_iter().for_each(|rank| hosted.deliver(rank));
-            }
-            let actions = self.host.take_actions();
-            if actions.is_empty() {
-                return;
-            }
-            actions.into_iter().for_each(|action| self.perform(action));
-        }
-    }
-
-    fn perform(&mut self, action: Action) {
-        match action {
-            Action::Channel(server, frame) => {
-                self.member.channel_memories.send(&mut self.member.hub, server, frame)
-            }
-            Action::Report(report) => self.member.report(report),
-            Action::Forget(life) => drop(self.processes.remove(&life)),
-            Action::Process(life, deed) => {
-                let now_ms = self.now_ms();
-                let Some(rank) = self.host.ranks.get_mut(&life) else { return };
-                log(&rank.start, &deed);
-                let fresh = || Hosted::new(Notices { life, sender: self.notices.clone() });
-                self.processes.entry(life).or_insert_with(fresh).perform(
-                    rank,
-                    deed,
-                    &mut self.around,
-                    now_ms,
-                );
-            }
         }
     }
 }

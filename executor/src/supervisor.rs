@@ -2,28 +2,27 @@
 //! thread, so this one starts them, takes their images and reaps them.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::mpsc::{self as blocking, RecvTimeoutError, TryRecvError};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use cmde_file_undo::{Halt, Origin, Recorder};
 use cmde_mailbox::Gate;
+use cmde_protocol::Life;
 use cmde_protocol::control::Start;
 use cmde_protocol::job::Usage;
 use cmde_protocol::step::{Answer, Ticket};
-use cmde_protocol::{Life, SavepointId};
 use cmde_snapshot::{Confinement, Error, Exit, Family, Given, History, Restoring, Setting};
 use cmde_syscalls::Scope;
 use tokio::sync::mpsc;
 
 use crate::brake::Brake;
 use crate::budget::Budget;
-use crate::capture::{Captured, Occasion};
+use crate::capture::Captured;
 use crate::cores::Cores;
 use crate::desk::Answers;
 use crate::files::Journal;
-use crate::rank::{ImageFailure, StoredImage};
+use crate::process::{Notice, Occasion};
 use crate::watcher::{Chance, FileCalls, Watcher, notice_of};
 use crate::workspace::{self, Courier, Known, Workspace};
 use crate::{Config, Manifest, launch};
@@ -37,44 +36,6 @@ const REPORT_PERIOD: Duration = Duration::from_secs(5);
 /// How often it is looked whether the rank waits for its input, or its replay has caught up.
 const INPUT_PERIOD: Duration = Duration::from_millis(200);
 const CATCH_UP_POLL: Duration = Duration::from_millis(3);
-
-/// What the event loop hears from a rank's thread and tasks.
-pub enum Notice {
-    Launched {
-        pid: u32,
-        pidfd: OwnedFd,
-    },
-    NotStarted(io::Error),
-    /// Why it cannot start yet.
-    Delayed(String),
-    /// Its files cannot go back unless all ranks do.
-    FileConflict(String),
-    /// Its files may be wrong, whatever is done.
-    FilesUnsure(String),
-    /// It is about to change a file, for the first time in this incarnation.
-    ChangesFiles,
-    /// The script has done something that a step may act on.
-    WantsImage,
-    /// A later incarnation has its files.
-    Fenced,
-    /// It has begun, or ceased, to be blocked on its standard input.
-    AwaitsInput(bool),
-    Warning(String),
-    DamagedImage(String),
-    /// The image is whole, but does not fit what is on this host now.
-    UnusableImage(String),
-    KilledAtLaunch,
-    /// Every thread is stopped, until the answer says whether to take the image.
-    Paused(blocking::Sender<bool>),
-    ImageStored(Result<StoredImage, ImageFailure>),
-    InFlightStored(SavepointId, Result<(), String>),
-    Chunk(Bytes),
-    Usage(Usage),
-    Harvested(Result<(), String>),
-    /// Its files cannot be brought or delivered.
-    Failed(String),
-    Ended(Exit, Usage),
-}
 
 #[derive(Clone)]
 pub struct Notices {
@@ -200,7 +161,7 @@ impl Supervisor {
             Some(fetched) => self.restore(fetched, given, cores.as_ref())?,
         };
         let Ok(pidfd) = family.pidfd() else { return Err(Notice::KilledAtLaunch) };
-        self.notices.send(Notice::Launched { pid: family.id(), pidfd });
+        self.notices.send(Notice::Launched { pid: family.id(), handle: pidfd });
         let (mut history, mut told) = (History::default(), (Instant::now(), Usage::default()));
         let period = if limit_bytes.or(self.config.most_bytes[0]).is_some() {
             LIMITED_METER_PERIOD

@@ -27,6 +27,31 @@ pub struct Settings {
     pub unexpected_budget_bytes: u64,
 }
 
+/// What an executor does with a running rank's mailbox. The simulator has a model behind it.
+pub trait ExecutorSide {
+    /// Lends out all that the rank has written to its outbox, in order.
+    fn drain<T>(
+        &mut self,
+        consume: impl FnOnce(&mut dyn Iterator<Item = Outbound<'_>>) -> T,
+    ) -> Result<T, Corrupt>;
+    /// Puts encoded pieces in the inbox until one does not fit, and returns how many bytes were
+    /// taken. The rank rings the doorbell when it has made room.
+    fn deliver<'a>(&mut self, pieces: impl Iterator<Item = &'a [u8]>) -> usize;
+    fn set_stable_observations(&mut self, count: u64);
+    fn halt_after(&mut self, messages: Option<u64>);
+    fn halted_after(&self) -> u64;
+    fn set_full(&mut self, peer: Rank, full: bool);
+    /// Has the rank look again at its waiting sends, and repeat requests that may have been lost.
+    fn nudge(&mut self);
+    fn polls(&self) -> u64;
+    fn is_replaying(&self) -> bool;
+    fn phase(&self) -> Phase;
+    fn carried(&self) -> [u32; 5];
+    /// What the rank has consumed from each peer that sent it anything. The hashes are to be
+    /// trusted only while the rank is stopped outside its shared memory, or has exited.
+    fn consumed(&self) -> Vec<(Rank, Mark)>;
+}
+
 pub struct Mailbox {
     gate: Gate,
     rank: Rank,
@@ -139,8 +164,13 @@ impl Mailbox {
         &self.gate.seat
     }
 
-    /// Lends out all that the rank has written, in order.
-    pub fn drain<T>(
+    pub fn set_spin(&self, spin: Spin) {
+        self.seat().by_executor().spin.store(spin.to_word(), Relaxed);
+    }
+}
+
+impl ExecutorSide for Mailbox {
+    fn drain<T>(
         &mut self,
         consume: impl FnOnce(&mut dyn Iterator<Item = Outbound<'_>>) -> T,
     ) -> Result<T, Corrupt> {
@@ -160,9 +190,7 @@ impl Mailbox {
         result
     }
 
-    /// Offers encoded pieces until one does not fit, and returns how many bytes were taken. The
-    /// rank rings the doorbell when it has made room.
-    pub fn deliver<'a>(&mut self, pieces: impl Iterator<Item = &'a [u8]>) -> usize {
+    fn deliver<'a>(&mut self, pieces: impl Iterator<Item = &'a [u8]>) -> usize {
         let mut taken = 0;
         for piece in pieces {
             if !self.inbox.push(0, 0, [piece, &[]]) {
@@ -179,26 +207,22 @@ impl Mailbox {
         taken
     }
 
-    pub fn set_stable_observations(&self, count: u64) {
+    fn set_stable_observations(&mut self, count: u64) {
         self.seat().by_executor().stable_observations.store(count, Release);
         if futex::take_flag(&self.seat().flags().awaits_stability) {
             self.gate.wake_rank();
         }
     }
 
-    pub fn halt_after(&self, messages: Option<u64>) {
+    fn halt_after(&mut self, messages: Option<u64>) {
         self.seat().by_executor().last_message.store(messages.unwrap_or(0), Release);
     }
 
-    pub fn halted_after(&self) -> u64 {
+    fn halted_after(&self) -> u64 {
         self.seat().by_rank().halted_after.load(Acquire)
     }
 
-    pub fn set_spin(&self, spin: Spin) {
-        self.seat().by_executor().spin.store(spin.to_word(), Relaxed);
-    }
-
-    pub fn set_full(&self, peer: Rank, full: bool) {
+    fn set_full(&mut self, peer: Rank, full: bool) {
         if peer.0 < self.ranks
             && self.seat().peer(peer).full.swap(full.into(), Relaxed) != 0
             && !full
@@ -207,31 +231,28 @@ impl Mailbox {
         }
     }
 
-    /// Has the rank look again at its waiting sends, and repeat requests that may have been lost.
-    pub fn nudge(&self) {
+    fn nudge(&mut self) {
         self.seat().by_executor().nudges.fetch_add(1, Release);
         self.gate.wake_rank();
     }
 
-    pub fn polls(&self) -> u64 {
+    fn polls(&self) -> u64 {
         self.seat().by_rank().polls.load(Acquire)
     }
 
-    pub fn is_replaying(&self) -> bool {
+    fn is_replaying(&self) -> bool {
         self.seat().by_rank().replaying.load(Acquire) != 0
     }
 
-    pub fn phase(&self) -> Phase {
+    fn phase(&self) -> Phase {
         self.seat().phase()
     }
 
-    pub fn carried(&self) -> [u32; 5] {
+    fn carried(&self) -> [u32; 5] {
         carried(self.seat()).map(|word| word.load(Acquire))
     }
 
-    /// What the rank has consumed from each peer that sent it anything. The hashes are to be
-    /// trusted only while the rank is stopped outside its shared memory, or has exited.
-    pub fn consumed(&self) -> Vec<(Rank, Mark)> {
+    fn consumed(&self) -> Vec<(Rank, Mark)> {
         let mark = |rank| {
             let [next, hash] =
                 self.seat().peer(rank).consumed.each_ref().map(|word| word.load(Acquire));

@@ -20,7 +20,7 @@ mod unwatched;
 use std::os::fd::RawFd;
 
 pub use commons::Commons;
-pub use executor_side::{Gate, Mailbox, Settings};
+pub use executor_side::{ExecutorSide, Gate, Mailbox, Settings};
 pub use rank_side::{Presence, RankMailbox};
 pub use ring::Corrupt;
 pub use seat::Phase;

@@ -14,7 +14,8 @@ use cmde_transport::{StoreLink, Stores};
 use tokio::sync::mpsc::Sender;
 
 use super::{CHUNKS_IN_FLIGHT, Manifest, in_order_for};
-use crate::supervisor::{Fetched, Notice};
+use crate::process::Notice;
+use crate::supervisor::Fetched;
 
 /// From the disk of a server on this host.
 const READS_AT_ONCE: usize = 3;

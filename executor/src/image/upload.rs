@@ -11,9 +11,10 @@ use cmde_transport::{StoreLink, Stores};
 use tokio::sync::mpsc;
 
 use super::{CHUNKS_IN_FLIGHT, Manifest, in_order_for};
-use crate::capture::{Captured, Occasion};
+use crate::capture::Captured;
+use crate::process::{Notice, Occasion};
 use crate::rank::{ImageFailure, StoredImage};
-use crate::supervisor::{Command, Notice, Notices};
+use crate::supervisor::{Command, Notices};
 
 /// A chunk of messages, and whether it is the last.
 pub type InFlight = (Option<(ChunkHash, Bytes)>, bool);
@@ -91,12 +92,10 @@ async fn store_on(
     }
 }
 
-/// Has the rank's thread take an image, and tells when that is durable. `failures` counts the
-/// uploads that have failed before.
+/// Has the rank's thread take an image, and tells when that is durable.
 pub async fn upload(
     stores: Stores,
     id: ImageId,
-    failures: usize,
     supervisor: Sender<Command>,
     occasion: Occasion,
     mut in_flight: mpsc::UnboundedReceiver<InFlight>,
@@ -104,7 +103,7 @@ pub async fn upload(
 ) {
     let savepoint = occasion.savepoint;
     let (image, mut copies) =
-        match store_image(&stores, notices.life, id, failures, supervisor, occasion).await {
+        match store_image(&stores, notices.life, id, supervisor, occasion).await {
             Ok(stored) => stored,
             Err(failure) => return notices.send(Notice::ImageStored(Err(failure))),
         };
@@ -123,7 +122,6 @@ async fn store_image(
     stores: &Stores,
     Life { attempt, rank, .. }: Life,
     id: ImageId,
-    failures: usize,
     supervisor: Sender<Command>,
     occasion: Occasion,
 ) -> Result<(StoredImage, Copies), ImageFailure> {
@@ -131,7 +129,7 @@ async fn store_image(
         passing: matches!(error, Error::NotNow(_) | Error::Ended),
         cause: error.to_string(),
     };
-    let mut copies = Copies::connect(stores, rank, failures).await?;
+    let mut copies = Copies::connect(stores, rank, occasion.failed_uploads).await?;
     let (sink, mut captured) = mpsc::channel(CHUNKS_IN_FLIGHT);
     supervisor.send(Command::Capture(occasion, sink)).map_err(|_| failed(Error::Ended))?;
     let (mut layers, mut batch, mut fresh) = (Vec::new(), Vec::new(), 0);

@@ -27,7 +27,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 pub use self::chance::Chance;
 use self::chance::Source;
 pub use self::files::FileCalls;
-use crate::supervisor::{Notice, Notices};
+use crate::process::Notice;
+use crate::supervisor::Notices;
 
 /// How long a call waits for room in the journal.
 const ROOM_PATIENCE: Duration = Duration::from_secs(600);

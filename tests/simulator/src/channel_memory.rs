@@ -72,7 +72,11 @@ impl World {
                 memory.handle_frame(link, frame)
             }
             (Peer::Accepted(link), Signal::Down { .. }) => memory.handle_link_down(link),
-            _ => {}
+            // A dialled link is made again, and what it has lost is sent again when it is up.
+            (Peer::Dialled(Target::Dispatcher | Target::Server(..)), Signal::Down { .. }) => {}
+            (Peer::Accepted(_), Signal::Up) => {
+                unreachable!("only a caller hears that a link is up")
+            }
         }
         for action in memory.take_actions() {
             match action {

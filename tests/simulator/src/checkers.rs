@@ -136,9 +136,7 @@ pub fn all_is_freed(world: &World) -> Result<(), String> {
             && match &node.machine {
                 Machine::ChannelMemory(memory) => !memory.holds_nothing(),
                 Machine::Store(store) => !store.disk.is_empty() || !store.catalogue.is_empty(),
-                Machine::Executor(executor) => {
-                    !executor.host.ranks.is_empty() || !executor.processes.is_empty()
-                }
+                Machine::Executor(executor) => !executor.holds_nothing(),
                 _ => false,
             }
     };

@@ -1,16 +1,21 @@
-//! An executor's shell: the real [`Host`], joined to modelled processes.
+//! An executor: the real [`Driver`] and its machines, on modelled links and processes.
 
-use std::collections::BTreeMap;
+use std::io;
+use std::task::{Context, Waker};
 
 use bytes::Bytes;
-use cmde_executor::host::{Action, Host};
-use cmde_executor::rank::{Death, Deed, RankMachine};
-use cmde_mailbox::Phase;
+use cmde_executor::driver::Driver;
+use cmde_executor::process::{self, Notice, Occasion, Platform};
+use cmde_executor::rank::RankMachine;
+use cmde_mailbox::{Corrupt, ExecutorSide, Phase};
 use cmde_protocol::channel::ImageRecord;
-use cmde_protocol::job::Route;
+use cmde_protocol::control::Report;
+use cmde_protocol::job::{Route, Usage};
+use cmde_protocol::outbound::Outbound;
+use cmde_protocol::piece::Mark;
+use cmde_protocol::step::{Answer, Question};
 use cmde_protocol::store::ChunkHash;
-use cmde_protocol::terminal::Stream;
-use cmde_protocol::{Frame, ImageId, Incarnation, Life, Message, Rank, SavepointId};
+use cmde_protocol::{ComponentId, Frame, ImageId, Life, Message, Rank, SavepointId};
 use cmde_snapshot::Exit;
 use rand::Rng;
 
@@ -24,13 +29,16 @@ const BATCH_MS: u64 = 25;
 /// What an inbox takes before its rank has read it.
 const INBOX_PIECES: usize = 16;
 
+pub type Executor = Driver<Hosted>;
+
 /// Something that takes a while.
 #[derive(Debug)]
 pub enum Task {
     Step,
     Doorbell,
     FileCall,
-    Launch { image: Option<Box<ImageRecord>>, replay: Bytes },
+    /// Start the process, from the image in this chunk or afresh.
+    Launch(Option<ChunkHash>),
     FetchChunk(ChunkHash),
     Capture(ImageId),
     Upload(ImageId),
@@ -38,39 +46,252 @@ pub enum Task {
     Reap,
 }
 
+/// A modelled process, with what the kernel and its supervisor would know of it.
 pub struct Hosted {
     pub process: Process,
-    /// A `Step` is on its way, or is owed to it when it runs again.
-    pub is_due: bool,
+    is_launched: bool,
+    /// A `Step` is on its way, or is owed to the process when it runs again.
+    is_due: bool,
     pub is_braked: bool,
     pub is_stopped: bool,
-    pub is_rung: bool,
+    /// A `Doorbell` is on its way. It stands for the readiness of the output pipe too.
+    is_ringing: bool,
+    has_rung: bool,
+    is_catching_up: bool,
     pub exit: Option<Exit>,
     pub savepoint: Option<SavepointId>,
-    /// Of the newest image, and of a savepoint's messages.
+    pub failed_uploads: usize,
+    /// The chunk of the newest image, then those of a savepoint's messages.
     pub chunks: Vec<(ChunkHash, Chunk)>,
-}
-
-#[derive(Default)]
-pub struct Executor {
-    pub host: Host,
-    pub processes: BTreeMap<Life, Hosted>,
+    /// Tasks with their longest delays, and marks, until [`World::settle`] takes them.
+    tasks: Vec<(u64, Task)>,
+    marks: Vec<&'static str>,
 }
 
 impl Hosted {
-    /// Reads the outbox, and the output too if asked, in the order that the real shell does.
-    pub fn collect(&mut self, rank: &mut RankMachine, with_output: bool, now_ms: u64) {
-        let seat = &mut self.process.seat;
-        (seat.outbox_bytes, seat.has_rung) = (0, false);
-        rank.handle_outbox(&mut std::mem::take(&mut seat.outbox).iter().map(Record::outbound));
-        if with_output && !seat.output.is_empty() {
-            rank.close_polls(seat.polls);
-            rank.handle_output(Stream::Stdout, &std::mem::take(&mut seat.output), now_ms);
+    pub fn wake(&mut self) {
+        if !std::mem::replace(&mut self.is_due, true) && !self.is_stopped {
+            self.tasks.push((1, Task::Step));
+        }
+    }
+}
+
+impl process::Process for Hosted {
+    type Handle = ();
+
+    fn mailbox(&mut self) -> &mut impl ExecutorSide {
+        self
+    }
+
+    fn handle_launched(&mut self, (): ()) {
+        self.is_launched = true;
+        self.tasks.push((30, Task::Step));
+    }
+
+    fn kill(&mut self, _is_final: bool) {
+        if self.exit.is_none() {
+            self.exit = Some(Exit::Signal(9));
+            self.tasks.push((3, Task::Reap));
         }
     }
 
-    pub fn consumed(&self) -> Vec<(Rank, cmde_protocol::piece::Mark)> {
+    fn stop(&mut self) {
+        (self.is_braked, self.is_stopped) = (true, true);
+        self.marks.push("a rank was paused on an executor that reached nobody");
+    }
+
+    fn resume(&mut self) {
+        if std::mem::take(&mut self.is_stopped) {
+            self.is_due = false;
+            self.wake();
+        }
+        self.is_braked = false;
+    }
+
+    fn take_image(&mut self, id: ImageId, occasion: Occasion) {
+        (self.savepoint, self.failed_uploads) = (occasion.savepoint, occasion.failed_uploads);
+        self.is_braked |= occasion.then_stop;
+        self.tasks.push((8, Task::Capture(id)));
+    }
+
+    fn store_in_flight(&mut self, chunk: Option<(ChunkHash, Bytes)>, is_last: bool) {
+        self.chunks.extend(chunk.map(|(hash, pieces)| (hash, Chunk::Pieces(pieces))));
+        self.tasks.extend(self.savepoint.map(|id| (20, Task::StoreInFlight(id, is_last))));
+    }
+
+    fn end_savepoint(&mut self) {
+        self.savepoint = None;
+    }
+
+    fn catch_up(&mut self) {
+        self.is_catching_up = true;
+    }
+
+    fn harvest(&mut self) {
+        unreachable!("simulated jobs have no staged files")
+    }
+
+    fn answer(&mut self, _: Box<Answer>) {
+        unreachable!("simulated scripts have no steps")
+    }
+
+    fn read_output(&mut self) -> [Vec<u8>; 2] {
+        [std::mem::take(&mut self.process.seat.output), Vec::new()]
+    }
+
+    fn unread_input(&self) -> usize {
+        self.process.seat.input.len()
+    }
+
+    /// A drawn program reads no further than the end of its input.
+    fn close_input(&mut self) {}
+
+    fn poll_is_alive(&mut self, _: &mut Context<'_>) -> bool {
+        self.is_launched && self.exit.is_none()
+    }
+
+    fn poll_write_input(&mut self, _: &mut Context<'_>, bytes: &[u8]) -> Option<usize> {
+        self.process.seat.input.extend(bytes);
+        self.wake();
+        Some(bytes.len())
+    }
+
+    fn poll_doorbell(&mut self, _: &mut Context<'_>) -> bool {
+        std::mem::take(&mut self.has_rung)
+    }
+
+    fn poll_output(&mut self, _: &mut Context<'_>) -> bool {
+        !self.is_ringing && !self.process.seat.output.is_empty()
+    }
+
+    fn poll_questions(&mut self, _: &mut Context<'_>) -> Option<Vec<Question>> {
+        None
+    }
+}
+
+impl ExecutorSide for Hosted {
+    fn drain<T>(
+        &mut self,
+        consume: impl FnOnce(&mut dyn Iterator<Item = Outbound<'_>>) -> T,
+    ) -> Result<T, Corrupt> {
+        if std::mem::take(&mut self.process.seat.outbox_bytes) > 64 * 1024 {
+            self.wake();
+        }
+        let seat = &mut self.process.seat;
+        seat.has_rung = false;
+        Ok(consume(&mut std::mem::take(&mut seat.outbox).iter().map(Record::outbound)))
+    }
+
+    fn deliver<'a>(&mut self, mut pieces: impl Iterator<Item = &'a [u8]>) -> usize {
+        let mut taken = 0;
+        while let Some(piece) = pieces.next()
+            && self.process.seat.inbox.len() < INBOX_PIECES
+        {
+            self.process.seat.inbox.push_back(piece.to_vec());
+            taken += piece.len();
+            self.wake();
+        }
+        taken
+    }
+
+    fn set_stable_observations(&mut self, count: u64) {
+        self.process.seat.stable_observations = count;
+    }
+
+    fn halt_after(&mut self, _: Option<u64>) {
+        unreachable!("simulated jobs have no faults of their own")
+    }
+
+    fn halted_after(&self) -> u64 {
+        0
+    }
+
+    fn set_full(&mut self, peer: Rank, full: bool) {
+        if full {
+            self.process.seat.full.insert(peer);
+            self.marks.push("a channel was over its quota");
+        } else if self.process.seat.full.remove(&peer) {
+            self.nudge();
+        }
+    }
+
+    fn nudge(&mut self) {
+        self.process.seat.is_nudged = true;
+        self.wake();
+    }
+
+    fn polls(&self) -> u64 {
+        self.process.seat.polls
+    }
+
+    fn is_replaying(&self) -> bool {
+        self.process.memory.engine.is_replaying()
+    }
+
+    fn phase(&self) -> Phase {
+        if self.exit == Some(Exit::Code(0)) { Phase::Finalized } else { Phase::Initialized }
+    }
+
+    fn carried(&self) -> [u32; 5] {
+        [0; 5]
+    }
+
+    fn consumed(&self) -> Vec<(Rank, Mark)> {
         self.process.seat.consumed.iter().map(|(rank, mark)| (*rank, *mark)).collect()
+    }
+}
+
+/// The world, as one executor acts on it.
+struct Surroundings<'a> {
+    world: &'a mut World,
+    node: NodeId,
+}
+
+impl Platform for Surroundings<'_> {
+    type Process = Hosted;
+
+    fn send(&mut self, server: ComponentId, frame: Frame) {
+        self.world.send_to_server(self.node, server, frame);
+    }
+
+    fn report(&mut self, report: Report) {
+        self.world.report(self.node, report);
+    }
+
+    fn launch(
+        &mut self,
+        rank: &RankMachine,
+        image: Option<Box<ImageRecord>>,
+        replay: &[u8],
+    ) -> io::Result<Option<Hosted>> {
+        let (cut, budget_bytes) =
+            (image.as_ref().map(|image| &image.cut), self.world.scenario.budget_bytes);
+        Ok(Some(Hosted {
+            process: Process::new(&rank.start, cut, replay, budget_bytes),
+            is_launched: false,
+            is_due: true,
+            is_braked: false,
+            is_stopped: false,
+            is_ringing: false,
+            has_rung: false,
+            is_catching_up: false,
+            exit: None,
+            savepoint: None,
+            failed_uploads: 0,
+            chunks: Vec::new(),
+            tasks: vec![(20, Task::Launch(image.map(|image| image.manifest[0])))],
+            marks: Vec::new(),
+        }))
+    }
+
+    fn fetch_chunk(&mut self, life: Life, hash: ChunkHash) {
+        self.world.soon(10, self.node, Event::Rank(life, Task::FetchChunk(hash)));
+    }
+
+    fn forget(&mut self, life: Life, process: Option<Hosted>) {
+        if process.is_some_and(|hosted| hosted.is_launched && hosted.exit.is_none()) {
+            checkers::only_lost_ranks_roll_back(self.world, self.node, life);
+        }
     }
 }
 
@@ -82,82 +303,61 @@ impl World {
         peer: Peer,
         signal: Signal,
     ) {
+        let Peer::Dialled(target) = peer else { unreachable!("nobody calls an executor") };
         let host = &mut executor.host;
-        match (peer, signal) {
-            (Peer::Dialled(Target::Dispatcher), Signal::Up) => {
+        match (target, signal) {
+            (Target::Dispatcher, Signal::Up) => {
                 self.report_join(node, host.ranks.keys().copied().collect())
             }
-            (Peer::Dialled(Target::Dispatcher), Signal::Down { .. }) => host.handle_disconnected(),
-            (Peer::Dialled(Target::Server(server, _)), Signal::Up) => host.handle_connected(server),
-            (_, Signal::Frame(Frame { message: Message::Order(order), .. })) => {
+            (Target::Dispatcher, Signal::Down { .. }) => host.handle_disconnected(),
+            (Target::Server(server, _), Signal::Up) => host.handle_connected(server),
+            // The link is dialled again, and what it has lost is sent again when it is up.
+            (Target::Server(..), Signal::Down { .. }) => {}
+            (Target::Dispatcher, Signal::Frame(Frame { message: Message::Order(order), .. })) => {
                 host.handle_order(order, self.now_ms);
                 self.keep_links(node, targets(host.servers()));
             }
-            (_, Signal::Frame(Frame { message: Message::ChannelReply(reply), payload })) => {
-                host.handle_reply(reply, payload, self.now_ms)
-            }
-            _ => {}
+            (
+                Target::Server(..),
+                Signal::Frame(Frame { message: Message::ChannelReply(reply), payload }),
+            ) => host.handle_reply(reply, payload, self.now_ms),
+            (target, Signal::Frame(frame)) => unreachable!("{target:?} sent an executor {frame:?}"),
         }
         self.act(node, executor);
     }
 
     pub fn tick_executor(&mut self, node: NodeId, executor: &mut Executor) {
-        executor.host.set_cut_off(!self.reaches_anyone(node));
-        executor.host.handle_tick(self.now_ms);
-        for life in executor.processes.keys().copied().collect::<Vec<_>>() {
-            self.answer_doorbell(node, executor, life);
-            if executor.host.ranks.get(&life).is_some_and(RankMachine::has_caught_up) {
-                self.files.catch_up(life, executor.processes[&life].process.seat.requests);
-            }
+        executor.handle_tick(self.reaches_anyone(node), self.now_ms);
+        for (life, hosted) in executor.processes().filter(|(_, hosted)| hosted.is_catching_up) {
+            self.files.catch_up(life, hosted.process.seat.requests);
         }
         self.act(node, executor);
     }
 
-    pub fn wake(&mut self, node: NodeId, life: Life, hosted: &mut Hosted) {
-        if !std::mem::replace(&mut hosted.is_due, true) && !hosted.is_stopped {
-            self.soon(1, node, Event::Rank(life, Task::Step));
+    /// Schedules the tasks that a process has been given.
+    fn settle(&mut self, node: NodeId, life: Life, hosted: &mut Hosted) {
+        for (most_ms, task) in hosted.tasks.drain(..) {
+            self.soon(most_ms, node, Event::Rank(life, task));
         }
+        hosted.marks.drain(..).for_each(|mark| self.mark(mark));
     }
 
     pub fn kill_rank(&mut self, node: NodeId, life: Life, hosted: &mut Hosted) {
-        if hosted.exit.is_none() {
-            hosted.exit = Some(Exit::Signal(9));
-            self.soon(3, node, Event::Rank(life, Task::Reap));
-        }
+        process::Process::kill(hosted, false);
+        self.settle(node, life, hosted);
     }
 
-    pub fn act(&mut self, node: NodeId, executor: &mut Executor) {
-        loop {
-            for (&life, hosted) in &mut executor.processes {
-                let Some(rank) = executor.host.ranks.get_mut(&life) else { continue };
-                let seat = &mut hosted.process.seat;
-                let before = (seat.inbox.len(), seat.input.len());
-                rank.deliver(|pieces| {
-                    let mut taken = 0;
-                    while let Some(piece) = pieces.next()
-                        && seat.inbox.len() < INBOX_PIECES
-                    {
-                        seat.inbox.push_back(piece.to_vec());
-                        taken += piece.len();
-                    }
-                    taken
-                });
-                while let Some(bytes) = rank.unwritten_input().filter(|bytes| !bytes.is_empty()) {
-                    seat.input.extend(bytes);
-                    rank.handle_input_written(bytes.len());
-                }
-                if before != (seat.inbox.len(), seat.input.len()) {
-                    self.wake(node, life, hosted);
-                }
-            }
-            let actions = executor.host.take_actions();
-            if actions.is_empty() {
-                break;
-            }
-            actions.into_iter().for_each(|action| self.perform(node, executor, action));
+    /// Runs the event loop until it would sleep.
+    fn act(&mut self, node: NodeId, executor: &mut Executor) {
+        let (now_ms, mut context) = (self.now_ms, Context::from_waker(Waker::noop()));
+        executor.act(&mut Surroundings { world: self, node }, now_ms);
+        while executor.poll(&mut context, now_ms) {
+            executor.act(&mut Surroundings { world: self, node }, now_ms);
         }
+        executor.processes().for_each(|(life, hosted)| self.settle(node, life, hosted));
+        executor.host.ranks.values().for_each(|rank| checkers::buffers_are_bounded(self, rank));
         if !executor.host.ranks.is_empty() {
-            self.tick_by(node, self.now_ms + BATCH_MS);
+            self.tick_by(node, now_ms + BATCH_MS);
         }
         if self.nodes[node].end_by_ms.is_some()
             && executor.host.is_idle()
@@ -167,112 +367,44 @@ impl World {
         }
     }
 
-    fn perform(&mut self, node: NodeId, executor: &mut Executor, action: Action) {
-        let (life, deed) = match action {
-            Action::Channel(server, frame) => return self.send_to_server(node, server, frame),
-            Action::Report(report) => return self.report(node, report),
-            Action::Forget(life) => {
-                if executor.processes.remove(&life).is_some_and(|hosted| hosted.exit.is_none()) {
-                    checkers::only_lost_ranks_roll_back(self, node, life);
-                }
-                return;
-            }
-            Action::Process(life, deed) => (life, deed),
-        };
-        let task = |task| Event::Rank(life, task);
-        match (deed, executor.processes.get_mut(&life)) {
-            (Deed::Launch { image, replay }, _) => {
-                self.soon(20, node, task(Task::Launch { image, replay }))
-            }
-            (Deed::FetchChunk(hash), _) => self.soon(10, node, task(Task::FetchChunk(hash))),
-            (_, None) | (Deed::Deliver, _) => {}
-            (Deed::Harvest | Deed::Answer(_) | Deed::HaltAfter(_), _) => {
-                unreachable!("simulated jobs have no staged files, steps or faults of their own")
-            }
-            (Deed::TakeImage { id, savepoint, then_stop }, Some(hosted)) => {
-                (hosted.savepoint, hosted.is_braked) = (savepoint, hosted.is_braked || then_stop);
-                self.soon(8, node, task(Task::Capture(id)));
-            }
-            (Deed::StoreInFlight { chunk, is_last }, Some(hosted)) => {
-                hosted.chunks.extend(chunk.map(|(hash, pieces)| (hash, Chunk::Pieces(pieces))));
-                if let Some(savepoint) = hosted.savepoint {
-                    self.soon(20, node, task(Task::StoreInFlight(savepoint, is_last)));
-                }
-            }
-            (Deed::EndSavepoint, Some(hosted)) => hosted.savepoint = None,
-            (Deed::Stop, Some(hosted)) => {
-                (hosted.is_braked, hosted.is_stopped) = (true, true);
-                self.mark("a rank was paused on an executor that reached nobody");
-            }
-            (Deed::Continue, Some(hosted)) => {
-                if std::mem::take(&mut hosted.is_stopped) {
-                    hosted.is_due = false;
-                    self.wake(node, life, hosted);
-                }
-                hosted.is_braked = false;
-            }
-            (Deed::Kill, Some(hosted)) => self.kill_rank(node, life, hosted),
-            (Deed::Subscribe, Some(hosted)) => executor
-                .host
-                .ranks
-                .get_mut(&life)
-                .into_iter()
-                .for_each(|rank| rank.subscribe(&hosted.consumed())),
-            (Deed::StableObservations(count), Some(hosted)) => {
-                hosted.process.seat.stable_observations = count
-            }
-            (Deed::Full(peer, true), Some(hosted)) => {
-                hosted.process.seat.full.insert(peer);
-                self.mark("a channel was over its quota");
-            }
-            (Deed::Full(peer, false), Some(hosted))
-                if !hosted.process.seat.full.contains(&peer) => {}
-            (deed @ (Deed::Full(..) | Deed::Nudge), Some(hosted)) => {
-                hosted.process.seat.full.retain(|&peer| deed != Deed::Full(peer, false));
-                hosted.process.seat.is_nudged = true;
-                self.wake(node, life, hosted);
-            }
-        }
-    }
-
     pub fn run_task(&mut self, node: NodeId, executor: &mut Executor, life: Life, task: Task) {
-        match task {
+        let notice = match task {
+            // The executor learns of a step only through the doorbell.
             Task::Step => return self.step(node, executor, life),
-            Task::Doorbell => self.answer_doorbell(node, executor, life),
+            Task::Doorbell => executor.process(life).and_then(|hosted| {
+                (hosted.is_ringing, hosted.has_rung) = (false, true);
+                None
+            }),
             Task::FileCall => self.answer_file_call(node, executor, life),
-            Task::Launch { image, replay } => {
-                self.launch(node, executor, life, image.as_deref(), &replay)
-            }
-            Task::FetchChunk(hash) => {
-                if let Some(Chunk::Pieces(pieces)) =
-                    self.fetch(node, &mut executor.host, life, hash)
-                {
-                    executor
-                        .host
-                        .ranks
-                        .get_mut(&life)
-                        .into_iter()
-                        .for_each(|rank| rank.handle_chunk(pieces.clone()));
-                    self.mark("messages in flight came back from a savepoint");
-                }
+            Task::Launch(image) => self.launch(node, executor, life, image),
+            Task::FetchChunk(hash) => Some(self.fetch_in_flight(node, executor, hash)),
+            Task::Capture(id) => self.capture(node, executor, life, id),
+            Task::Upload(id) => self.upload_image(node, executor, life, id),
+            Task::StoreInFlight(savepoint, is_last) => {
+                self.upload_in_flight(node, executor, life, savepoint, is_last)
             }
             Task::Reap => self.reap(executor, life),
-            Task::Capture(_) | Task::Upload(_) | Task::StoreInFlight(..) => {
-                self.save(node, executor, life, task)
-            }
+        };
+        if let Some(notice) = notice {
+            executor.handle_notice(life, notice, self.now_ms);
         }
         self.act(node, executor);
     }
 
     fn step(&mut self, node: NodeId, executor: &mut Executor, life: Life) {
-        let Some(mut hosted) = executor.processes.remove(&life) else { return };
-        let (program, mut woken) = (self.scenario.program.clone(), Vec::new());
+        let mut others = Vec::from_iter(executor.processes());
+        let Some(place) = others.iter().position(|(other, _)| *other == life) else { return };
+        let (_, hosted) = others.swap_remove(place);
+        if hosted.exit.is_some() || hosted.is_stopped {
+            return;
+        }
+        let program = self.scenario.program.clone();
         let (has_lanes, mut is_lane_full) =
             (self.scenario.spec.route == Route::Auto, self.random.random_bool(0.1));
         let mut lanes = |rank, piece: &[u8]| {
-            let at = |incarnation| Life { rank, incarnation: Incarnation(incarnation), ..life };
-            let (receiver, other) =
-                executor.processes.range_mut(at(0)..=at(u32::MAX)).next_back()?;
+            let (receiver, other) = others.iter_mut().find(|(other, hosted)| {
+                (other.attempt, other.rank) == (life.attempt, rank) && hosted.is_launched
+            })?;
             if !has_lanes
                 || std::mem::take(&mut is_lane_full)
                 || other.process.seat.lane.len() >= INBOX_PIECES
@@ -280,75 +412,39 @@ impl World {
                 return None;
             }
             other.process.seat.lane.push_back(piece.to_vec());
-            woken.push(*receiver);
+            other.wake();
             Some(receiver.incarnation)
         };
-        if hosted.exit.is_none() && !hosted.is_stopped {
-            let mut pace = Pace::After(0);
-            while pace == Pace::After(0) && self.random.random_bool(0.9) {
-                pace = hosted.process.step(
-                    &program.ops[life.rank.index()],
-                    &mut lanes,
-                    &mut self.random,
-                    self.now_ms,
-                );
-            }
-            hosted.is_due = pace != Pace::Blocked;
-            match pace {
-                Pace::After(ms) => self.schedule(ms, node, Event::Rank(life, Task::Step)),
-                Pace::Blocked => {}
-                Pace::FileCall => self.schedule(0, node, Event::Rank(life, Task::FileCall)),
-                Pace::Exited => {
-                    hosted.exit = Some(Exit::Code(0));
-                    self.ledger.transcripts.insert(life, hosted.process.memory.transcript.clone());
-                    self.soon(3, node, Event::Rank(life, Task::Reap));
-                }
-            }
-            if hosted.process.seat.has_rung && !std::mem::replace(&mut hosted.is_rung, true) {
-                self.soon(1, node, Event::Rank(life, Task::Doorbell));
+        let mut pace = Pace::After(0);
+        while pace == Pace::After(0) && self.random.random_bool(0.9) {
+            let ops = &program.ops[life.rank.index()];
+            pace = hosted.process.step(ops, &mut lanes, &mut self.random, self.now_ms);
+        }
+        hosted.is_due = pace != Pace::Blocked;
+        match pace {
+            Pace::After(ms) => self.schedule(ms, node, Event::Rank(life, Task::Step)),
+            Pace::Blocked => {}
+            Pace::FileCall => self.schedule(0, node, Event::Rank(life, Task::FileCall)),
+            Pace::Exited => {
+                hosted.exit = Some(Exit::Code(0));
+                self.ledger.transcripts.insert(life, hosted.process.memory.transcript.clone());
+                self.soon(3, node, Event::Rank(life, Task::Reap));
             }
         }
-        executor.processes.insert(life, hosted);
-        for receiver in woken {
-            executor
-                .processes
-                .get_mut(&receiver)
-                .into_iter()
-                .for_each(|other| self.wake(node, receiver, other));
+        if hosted.process.seat.has_rung && !std::mem::replace(&mut hosted.is_ringing, true) {
+            self.soon(1, node, Event::Rank(life, Task::Doorbell));
         }
+        others.into_iter().for_each(|(other, hosted)| self.settle(node, other, hosted));
     }
 
-    fn answer_doorbell(&mut self, node: NodeId, executor: &mut Executor, life: Life) {
-        let (Some(rank), Some(hosted)) =
-            (executor.host.ranks.get_mut(&life), executor.processes.get_mut(&life))
-        else {
-            return;
-        };
-        hosted.is_rung = false;
-        if hosted.exit.is_none() && rank.has_room() {
-            let was_filling = hosted.process.seat.outbox_bytes > 64 * 1024;
-            hosted.collect(rank, rank.has_room_for_output(), self.now_ms);
-            checkers::buffers_are_bounded(self, rank);
-            if was_filling {
-                self.wake(node, life, hosted);
-            }
+    fn reap(&mut self, executor: &mut Executor, life: Life) -> Option<Notice<()>> {
+        let hosted = executor.process(life)?;
+        let exit = hosted.exit?;
+        if !hosted.is_launched {
+            self.mark("a rank was killed at its launch");
+            return Some(Notice::KilledAtLaunch);
         }
-    }
-
-    fn reap(&mut self, executor: &mut Executor, life: Life) {
-        let (Some(rank), Some(mut hosted)) =
-            (executor.host.ranks.get_mut(&life), executor.processes.remove(&life))
-        else {
-            return;
-        };
-        let Some(exit) = hosted.exit else { return };
         self.files.close(life, hosted.process.seat.requests, exit == Exit::Code(0));
-        if rank.is_fault(exit) {
-            rank.salvage_outbox(&mut hosted.process.seat.outbox.iter().map(Record::outbound));
-        } else {
-            hosted.collect(rank, true, self.now_ms);
-        }
-        let phase = if exit == Exit::Code(0) { Phase::Finalized } else { Phase::Initialized };
-        rank.handle_death(Death { exit, phase, consumed: hosted.consumed() }, self.now_ms);
+        Some(Notice::Ended(exit, Usage::default()))
     }
 }

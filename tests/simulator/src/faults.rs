@@ -155,10 +155,7 @@ impl World {
     pub fn kill_ranks(&mut self, node: NodeId) {
         self.with_machine(node, |world, machine| {
             let Machine::Executor(executor) = machine else { return };
-            executor
-                .processes
-                .iter_mut()
-                .for_each(|(&life, hosted)| world.kill_rank(node, life, hosted));
+            executor.processes().for_each(|(life, hosted)| world.kill_rank(node, life, hosted));
         });
     }
 
@@ -284,7 +281,7 @@ impl World {
         let (Some(node), mut victim) = (self.any_node(Role::Executor), None) else { return false };
         self.with_machine(node, |world, machine| {
             let Machine::Executor(executor) = machine else { return };
-            if let Some((&life, hosted)) = executor.processes.iter_mut().choose(&mut world.random) {
+            if let Some((life, hosted)) = executor.processes().choose(&mut world.random) {
                 world.kill_rank(node, life, hosted);
                 victim = Some(life);
             }

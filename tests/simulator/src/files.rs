@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cmde_executor::rank::RankMachine;
+use cmde_executor::process::Notice;
 use cmde_file_undo::claim::{Claim, Footprint, Use};
 use cmde_protocol::clause::Clause;
 use cmde_protocol::{AttemptId, Life, Rank, SavepointId};
@@ -310,33 +310,29 @@ impl Interval {
 }
 
 impl World {
-    /// Takes the files back to `origin`, and returns whether the incarnation may begin.
-    pub fn take_files_over(&mut self, rank: &mut RankMachine, origin: Point) -> bool {
-        let Err(halt) = self.files.take_over(rank.start.life, origin, self.now_ms) else {
-            return true;
-        };
-        match halt {
-            Halt::Fenced => {
-                rank.handle_launch_delayed("a later incarnation has its files".into(), self.now_ms)
-            }
-            Halt::Behind { cause, .. } | Halt::Conflict(cause) => rank.handle_file_conflict(cause),
+    /// Takes the files back to `origin`, or says why the incarnation may not begin.
+    pub fn take_files_over(&mut self, life: Life, origin: Point) -> Option<Notice<()>> {
+        Some(match self.files.take_over(life, origin, self.now_ms).err()? {
+            Halt::Fenced => Notice::Delayed("a later incarnation has its files".into()),
+            Halt::Behind { cause, .. } | Halt::Conflict(cause) => Notice::FileConflict(cause),
             Halt::TakenFurtherBack => {
-                rank.handle_unusable_image("its files have been taken back to before it", false)
+                Notice::UnusableImage("its files have been taken back to before it".into())
             }
-        }
-        false
+        })
     }
 
     /// Answers the file call that the rank is making. The executor does that, so not while frozen.
-    pub fn answer_file_call(&mut self, node: NodeId, executor: &mut Executor, life: Life) {
-        let hosted = executor.processes.get_mut(&life);
-        let hosted = hosted.filter(|hosted| hosted.exit.is_none() && !hosted.is_stopped);
-        let (Some(rank), Some(hosted)) = (executor.host.ranks.get_mut(&life), hosted) else {
-            return;
-        };
+    pub fn answer_file_call(
+        &mut self,
+        node: NodeId,
+        executor: &mut Executor,
+        life: Life,
+    ) -> Option<Notice<()>> {
+        let hosted = executor.process(life);
+        let hosted = hosted.filter(|hosted| hosted.exit.is_none() && !hosted.is_stopped)?;
         let (process, now_ms) = (&mut hosted.process, self.now_ms);
         let ops = &self.scenario.program.ops[life.rank.index()];
-        let Some(access) = process.memory.next_access(ops) else { return };
+        let access = process.memory.next_access(ops)?;
         let outcome = self.files.open(life, access, process.seat.requests);
         let outcome = outcome.map(|contents| process.memory.visit(access, contents));
         let waiting_since_ms = &mut self.files.recorders.entry(life).or_default().waiting_since_ms;
@@ -355,13 +351,14 @@ impl World {
                 self.schedule(RETRY_MS, node, Event::Rank(life, Task::FileCall));
             }
             Err(Halt::Behind { cause, .. } | Halt::Conflict(cause)) => {
-                rank.handle_file_conflict(cause)
+                return Some(Notice::FileConflict(cause));
             }
             Err(Halt::Fenced | Halt::TakenFurtherBack) => {
                 self.mark("an old incarnation was fenced at a file call");
-                self.kill_rank(node, life, hosted);
+                return Some(Notice::Fenced);
             }
         }
+        None
     }
 }
 

@@ -1,39 +1,53 @@
-//! Taking, storing, fetching and restoring the images of modelled processes.
+//! What a rank's supervisor and transfers do: take, store, fetch and restore its images. Each
+//! returns the notice that the real one would send.
 
 use std::rc::Rc;
+use std::sync::mpsc;
 
-use cmde_executor::host::Host;
-use cmde_executor::rank::{ImageFailure, Pause, StoredImage};
-use cmde_protocol::Life;
-use cmde_protocol::channel::ImageRecord;
+use cmde_executor::process::Notice;
+use cmde_executor::rank::{ImageFailure, StoredImage};
 use cmde_protocol::store::{ChunkHash, ImageKey};
+use cmde_protocol::{ImageId, Life, SavepointId};
 use rand::Rng;
 
 use crate::executor::{Executor, Hosted, Task};
-use crate::process::Process;
 use crate::store::{Chunk, Missing};
 use crate::world::{Event, NodeId, World};
 
+/// A kill ends the process's transfers too.
+fn living(executor: &mut Executor, life: Life) -> Option<&mut Hosted> {
+    executor.process(life).filter(|hosted| hosted.exit.is_none())
+}
+
+fn failure(cause: &str, passing: bool) -> Option<Notice<()>> {
+    Some(Notice::ImageStored(Err(ImageFailure { cause: cause.into(), passing })))
+}
+
 impl World {
-    pub fn fetch(
-        &mut self,
-        node: NodeId,
-        host: &mut Host,
-        life: Life,
-        hash: ChunkHash,
-    ) -> Option<Chunk> {
-        let rank = host.ranks.get_mut(&life)?;
-        match self.download(node, &host.stores, hash) {
-            Ok(chunk) => return Some(chunk),
-            Err(Missing::OutOfReach) => {
-                rank.handle_launch_delayed("its image is out of reach".into(), self.now_ms)
-            }
-            Err(Missing::Everywhere) => {
-                rank.handle_unusable_image("it is missing or damaged", true);
+    fn notice_of(&mut self, missing: Missing) -> Notice<()> {
+        match missing {
+            Missing::OutOfReach => Notice::Delayed("its image is out of reach".into()),
+            Missing::Everywhere => {
                 self.mark("an image was unusable");
+                Notice::DamagedImage("it is missing or damaged".into())
             }
         }
-        None
+    }
+
+    pub fn fetch_in_flight(
+        &mut self,
+        node: NodeId,
+        executor: &Executor,
+        hash: ChunkHash,
+    ) -> Notice<()> {
+        match self.download(node, &executor.host.stores, hash) {
+            Ok(Chunk::Pieces(pieces)) => {
+                self.mark("messages in flight came back from a savepoint");
+                Notice::Chunk(pieces)
+            }
+            Ok(Chunk::Image(_) | Chunk::Damaged) => unreachable!("the chunk holds no messages"),
+            Err(missing) => self.notice_of(missing),
+        }
     }
 
     pub fn launch(
@@ -41,100 +55,80 @@ impl World {
         node: NodeId,
         executor: &mut Executor,
         life: Life,
-        image: Option<&ImageRecord>,
-        replay: &[u8],
-    ) {
-        let image = match image
-            .map(|record| (self.fetch(node, &mut executor.host, life, record.manifest[0]), record))
-        {
-            Some((Some(Chunk::Image(memory)), record)) => Some(((*memory).clone(), &record.cut)),
-            Some(_) => return,
-            None => None,
-        };
-        let Some(rank) = executor.host.ranks.get_mut(&life).filter(|rank| !rank.is_over()) else {
-            return;
-        };
-        let origin = image.as_ref().map(|(memory, _)| memory.point);
-        if !self.take_files_over(rank, origin.unwrap_or_default()) {
-            return;
+        image: Option<ChunkHash>,
+    ) -> Option<Notice<()>> {
+        let stores = executor.host.stores.clone();
+        let process = &mut living(executor, life)?.process;
+        match image.map(|hash| self.download(node, &stores, hash)) {
+            None => {}
+            Some(Ok(Chunk::Image(memory))) => process.restore(&memory),
+            Some(Ok(Chunk::Pieces(_) | Chunk::Damaged)) => unreachable!("the chunk is no image"),
+            Some(Err(missing)) => return Some(self.notice_of(missing)),
         }
-        let process = Process::new(&rank.start, image, replay, self.scenario.budget_bytes);
-        rank.handle_launched(life.incarnation.0, self.now_ms);
-        let hosted = Hosted {
-            process,
-            is_due: true,
-            is_braked: false,
-            is_stopped: false,
-            is_rung: false,
-            exit: None,
-            savepoint: None,
-            chunks: Vec::new(),
-        };
-        executor.processes.insert(life, hosted);
-        self.soon(30, node, Event::Rank(life, Task::Step));
+        let launched = Notice::Launched { pid: life.incarnation.0, handle: () };
+        Some(self.take_files_over(life, process.memory.point).unwrap_or(launched))
     }
 
-    pub fn save(&mut self, node: NodeId, executor: &mut Executor, life: Life, task: Task) {
-        let Host { ranks, stores, .. } = &mut executor.host;
-        let hosted = executor.processes.get_mut(&life).filter(|hosted| hosted.exit.is_none());
-        let (Some(rank), Some(hosted), now_ms) = (ranks.get_mut(&life), hosted, self.now_ms) else {
-            return;
-        };
-        let failure = |cause: &str, passing| Err(ImageFailure { cause: cause.into(), passing });
-        match task {
-            Task::Capture(_) if hosted.is_stopped => {
-                rank.handle_image_stored(failure("it is stopped", true), now_ms)
-            }
-            Task::Capture(_) if !self.files.allows_image(life) => {
-                rank.handle_image_stored(failure("it is fenced, or waits for a file", true), now_ms)
-            }
-            Task::Capture(id) => {
-                hosted.collect(rank, true, now_ms);
-                self.wake(node, life, hosted);
-                let seat = &hosted.process.seat;
-                rank.close_polls(seat.polls);
-                if !rank.handle_pause(
-                    Pause {
-                        consumed: hosted.consumed(),
-                        carried: [0; 5],
-                        is_replaying: hosted.process.memory.engine.is_replaying(),
-                        unread_input: seat.input.len(),
-                    },
-                    now_ms,
-                ) {
-                    return rank.handle_image_stored(
-                        failure("it has not taken up its replay", true),
-                        now_ms,
-                    );
-                }
-                hosted.process.memory.point =
-                    self.files.cut(life, hosted.savepoint, seat.requests, now_ms);
-                hosted.is_stopped = hosted.is_braked;
-                hosted.chunks = vec![(
-                    self.random.random(),
-                    Chunk::Image(Rc::new(hosted.process.memory.clone())),
-                )];
-                self.soon(40, node, Event::Rank(life, Task::Upload(id)));
-            }
-            Task::Upload(id) => {
-                let key = ImageKey::Image { attempt: life.attempt, rank: life.rank, id };
-                let stored = StoredImage { manifest: vec![hosted.chunks[0].0], bytes: 0 };
-                let is_stored = self.upload(node, stores, life.rank, key, &hosted.chunks);
-                rank.handle_image_stored(
-                    if is_stored { Ok(stored) } else { failure("no server took it", false) },
-                    now_ms,
-                );
-            }
-            Task::StoreInFlight(savepoint, is_last) if hosted.savepoint == Some(savepoint) => {
-                let key = ImageKey::Saved { savepoint, rank: life.rank };
-                let is_stored =
-                    !is_last || self.upload(node, stores, life.rank, key, &hosted.chunks);
-                rank.handle_in_flight_stored(
-                    savepoint,
-                    is_stored.then_some(()).ok_or("no server took them".into()),
-                );
-            }
-            _ => {}
+    pub fn capture(
+        &mut self,
+        node: NodeId,
+        executor: &mut Executor,
+        life: Life,
+        id: ImageId,
+    ) -> Option<Notice<()>> {
+        if living(executor, life)?.is_stopped {
+            return failure("it is stopped", true);
         }
+        if !self.files.allows_image(life) {
+            return failure("it is fenced, or waits for a file", true);
+        }
+        let (answer, is_wanted) = mpsc::channel();
+        executor.handle_notice(life, Notice::Paused(answer), self.now_ms);
+        let hosted = living(executor, life)?;
+        hosted.wake();
+        if is_wanted.try_recv() != Ok(true) {
+            return failure("it has not taken up its replay", true);
+        }
+        let process = &mut hosted.process;
+        process.memory.point =
+            self.files.cut(life, hosted.savepoint, process.seat.requests, self.now_ms);
+        hosted.is_stopped = hosted.is_braked;
+        hosted.chunks = vec![(self.random.random(), Chunk::Image(Rc::new(process.memory.clone())))];
+        self.soon(40, node, Event::Rank(life, Task::Upload(id)));
+        None
+    }
+
+    pub fn upload_image(
+        &mut self,
+        node: NodeId,
+        executor: &mut Executor,
+        life: Life,
+        id: ImageId,
+    ) -> Option<Notice<()>> {
+        let stores = executor.host.stores.clone();
+        let Hosted { chunks, failed_uploads, .. } = living(executor, life)?;
+        let key = ImageKey::Image { attempt: life.attempt, rank: life.rank, id };
+        if !self.upload(node, &stores, life.rank.index() + *failed_uploads, key, chunks) {
+            return failure("no server took it", false);
+        }
+        Some(Notice::ImageStored(Ok(StoredImage { manifest: vec![chunks[0].0], bytes: 0 })))
+    }
+
+    pub fn upload_in_flight(
+        &mut self,
+        node: NodeId,
+        executor: &mut Executor,
+        life: Life,
+        savepoint: SavepointId,
+        is_last: bool,
+    ) -> Option<Notice<()>> {
+        let stores = executor.host.stores.clone();
+        let Hosted { chunks, failed_uploads, .. } =
+            living(executor, life).filter(|hosted| hosted.savepoint == Some(savepoint))?;
+        let key = ImageKey::Saved { savepoint, rank: life.rank };
+        let is_stored = !is_last
+            || self.upload(node, &stores, life.rank.index() + *failed_uploads, key, chunks);
+        let outcome = is_stored.then_some(()).ok_or("no server took them".into());
+        Some(Notice::InFlightStored(savepoint, outcome))
     }
 }

@@ -125,15 +125,11 @@ pub enum Pace {
 }
 
 impl Process {
-    pub fn new(
-        start: &Start,
-        image: Option<(Memory, &Cut)>,
-        replay: &[u8],
-        budget_bytes: u64,
-    ) -> Self {
+    /// A process at the program's start, with the mailbox of `cut` if an image is to be restored.
+    pub fn new(start: &Start, cut: Option<&Cut>, replay: &[u8], budget_bytes: u64) -> Self {
         let rank = start.life.rank;
-        let consumed = image.iter().flat_map(|(_, cut)| cut.consumed.iter().copied()).collect();
-        let mut memory = image.map(|(memory, _)| memory).unwrap_or_else(|| Memory {
+        let consumed = cut.iter().flat_map(|cut| cut.consumed.iter().copied()).collect();
+        let mut memory = Memory {
             engine: Engine::new(rank, start.spec.ranks, budget_bytes),
             next_op: 0,
             steps: 0,
@@ -147,7 +143,7 @@ impl Process {
             owes_answer: false,
             transcript: Transcript::default(),
             point: Point::default(),
-        });
+        };
         memory.engine.journal.hard_clocks = start.hard_clocks;
         memory.engine.journal.ignores_divergence = start.spec.on_divergence == OnDivergence::Ignore;
         let seat = Seat { consumed, ..Seat::default() };
@@ -158,6 +154,14 @@ impl Process {
             watch: Watch::default(),
             has_diverged: false,
         }
+    }
+
+    /// The settings of this incarnation hold over those in the image.
+    pub fn restore(&mut self, image: &Memory) {
+        let fresh = std::mem::replace(&mut self.memory, image.clone()).engine.journal;
+        let journal = &mut self.memory.engine.journal;
+        journal.hard_clocks = fresh.hard_clocks;
+        journal.ignores_divergence = fresh.ignores_divergence;
     }
 
     /// Runs from one safe point to the next.

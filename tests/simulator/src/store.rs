@@ -8,7 +8,7 @@ use bytes::Bytes;
 use cmde_checkpoint_server::{Catalogue, Chunks};
 use cmde_protocol::control::{Order, Stores};
 use cmde_protocol::store::{ChunkHash, IMAGE_COPIES, ImageKey};
-use cmde_protocol::{Frame, Message, Rank};
+use cmde_protocol::{Frame, Message};
 
 use crate::network::{Signal, node_of};
 use crate::process::Memory;
@@ -66,7 +66,16 @@ impl World {
                 message: Message::Order(Order::CopyImage { key, from }),
                 ..
             }) => self.soon(60, node, Event::CopyImage(key, node_of(&from))),
-            _ => {}
+            // These concern only the real server's links, which the world models.
+            Signal::Frame(Frame {
+                message:
+                    Message::Order(
+                        Order::Welcome(_) | Order::Drain { .. } | Order::Keys(_) | Order::Stores(_),
+                    ),
+                ..
+            })
+            | Signal::Down { .. } => {}
+            Signal::Frame(frame) => unreachable!("a checkpoint server was sent {frame:?}"),
         }
         self.tell_news(node, store);
     }
@@ -114,18 +123,18 @@ impl World {
         }
     }
 
-    /// Returns whether any server took it.
+    /// Tries the servers from the `first` on, and returns whether any took the image.
     pub fn upload(
         &mut self,
         node: NodeId,
         stores: &Stores,
-        rank: Rank,
+        first: usize,
         key: ImageKey,
         chunks: &[(ChunkHash, Chunk)],
     ) -> bool {
         let servers = if stores.staying.is_empty() { &stores.leaving } else { &stores.staying };
         let mut copies = 0;
-        for server in servers.iter().cycle().skip(rank.index()).take(servers.len()).map(node_of) {
+        for server in servers.iter().cycle().skip(first).take(servers.len()).map(node_of) {
             if copies < IMAGE_COPIES && self.has_room(server) {
                 copies += usize::from(
                     self.call(node, server, |store| store.commit(key, chunks)).is_some(),

@@ -28,6 +28,7 @@ fn every_seed_passes_and_together_they_reach_the_rare_branches() {
         "the file of -o could not be cut back",
         "an unanswered page was looked for",
         "an image was unusable",
+        "a rank was killed at its launch",
         "messages in flight came back from a savepoint",
         "an image was copied again",
         "a rank was paused on an executor that reached nobody",

@@ -1,0 +1,323 @@
+//! Joins the executor's state machines to its ranks' processes. It is generic over the process, so
+//! that the simulator runs this very code.
+
+use std::collections::BTreeMap;
+use std::task::Context;
+
+use cmde_mailbox::ExecutorSide;
+use cmde_protocol::Life;
+use cmde_protocol::control::{RankReport, Start};
+use cmde_protocol::job::exit_status;
+use cmde_protocol::terminal::Stream;
+use cmde_snapshot::Exit;
+
+use crate::host::{Action, Host};
+use crate::launch;
+use crate::process::{Notice, Occasion, Platform, Process};
+use crate::rank::{Death, Deed, Pause, RankMachine};
+
+pub struct Driver<P> {
+    pub host: Host,
+    hosted: BTreeMap<Life, Hosted<P>>,
+}
+
+/// What the driver keeps for one incarnation. A launch that is tried again has a new process.
+struct Hosted<P> {
+    process: Option<P>,
+    failed_uploads: usize,
+    /// Whether the last try has ended in an image.
+    has_image: bool,
+    has_caught_up: bool,
+    /// Set while the outbox should be read and the machine has no room for its contents.
+    drain_is_due: bool,
+}
+
+impl<P> Default for Driver<P> {
+    fn default() -> Self {
+        Self { host: Host::default(), hosted: BTreeMap::new() }
+    }
+}
+
+impl<P: Process> Driver<P> {
+    pub fn holds_nothing(&self) -> bool {
+        self.host.ranks.is_empty() && self.hosted.is_empty()
+    }
+
+    pub fn process(&mut self, life: Life) -> Option<&mut P> {
+        self.hosted.get_mut(&life)?.process.as_mut()
+    }
+
+    pub fn processes(&mut self) -> impl Iterator<Item = (Life, &mut P)> {
+        self.hosted.iter_mut().filter_map(|(life, hosted)| Some((*life, hosted.process.as_mut()?)))
+    }
+
+    fn for_each(&mut self, mut work: impl FnMut(&mut Hosted<P>, &mut RankMachine)) {
+        for (life, hosted) in &mut self.hosted {
+            self.host.ranks.get_mut(life).into_iter().for_each(|machine| work(hosted, machine));
+        }
+    }
+
+    /// A notice about an incarnation that has been forgotten is dropped.
+    pub fn handle_notice(&mut self, life: Life, notice: Notice<P::Handle>, now_ms: u64) {
+        if let (Some(hosted), Some(machine)) =
+            (self.hosted.get_mut(&life), self.host.ranks.get_mut(&life))
+        {
+            hosted.handle_notice(machine, notice, now_ms);
+        }
+    }
+
+    pub fn handle_tick(&mut self, reaches_anyone: bool, now_ms: u64) {
+        self.host.set_cut_off(!reaches_anyone);
+        self.host.handle_tick(now_ms);
+        self.for_each(Hosted::handle_tick);
+    }
+
+    /// Does what the processes are ready for, and returns whether there may be more. If not, the
+    /// task is woken when there is.
+    pub fn poll(&mut self, context: &mut Context<'_>, now_ms: u64) -> bool {
+        let mut worked = false;
+        self.for_each(|hosted, machine| worked |= hosted.poll(machine, context, now_ms));
+        worked
+    }
+
+    /// Fills the ranks' inboxes and performs the machines' actions, until there are no more.
+    pub fn act(&mut self, platform: &mut impl Platform<Process = P>, now_ms: u64) {
+        loop {
+            self.for_each(|hosted, machine| {
+                if let Some(process) = &mut hosted.process {
+                    machine.deliver(|pieces| process.mailbox().deliver(pieces));
+                }
+            });
+            let actions = self.host.take_actions();
+            if actions.is_empty() {
+                return;
+            }
+            actions.into_iter().for_each(|action| self.perform(action, platform, now_ms));
+        }
+    }
+
+    fn perform(&mut self, action: Action, platform: &mut impl Platform<Process = P>, now_ms: u64) {
+        match action {
+            Action::Channel(server, frame) => platform.send(server, frame),
+            Action::Report(report) => platform.report(report),
+            Action::Forget(life) => {
+                platform.forget(life, self.hosted.remove(&life).and_then(|hosted| hosted.process))
+            }
+            Action::Process(life, deed) => {
+                let Some(machine) = self.host.ranks.get_mut(&life) else { return };
+                let hosted = self.hosted.entry(life).or_insert_with(Hosted::new);
+                hosted.perform(machine, deed, platform, now_ms);
+            }
+        }
+    }
+}
+
+impl<P: Process> Hosted<P> {
+    fn new() -> Self {
+        let (process, failed_uploads, has_image, has_caught_up, drain_is_due) = Default::default();
+        Self { process, failed_uploads, has_image, has_caught_up, drain_is_due }
+    }
+
+    fn perform(
+        &mut self,
+        machine: &mut RankMachine,
+        deed: Deed,
+        platform: &mut impl Platform<Process = P>,
+        now_ms: u64,
+    ) {
+        let Start { job, life, .. } = machine.start;
+        let (rank, incarnation) = (life.rank.0, life.incarnation.0);
+        match (deed, &mut self.process) {
+            (Deed::Launch { image, replay }, _) => {
+                match &image {
+                    Some(image) => {
+                        tracing::info!(%job, rank, incarnation, "restoring image {}", image.id)
+                    }
+                    None => tracing::debug!(%job, rank, incarnation, "starting"),
+                }
+                match platform.launch(machine, image, &replay) {
+                    Ok(Some(process)) => self.process = Some(process),
+                    Ok(None) => machine.handle_launch_delayed(
+                        "its forerunner on this executor is still ending".into(),
+                        now_ms,
+                    ),
+                    Err(error) => machine.fail(
+                        exit_status::GAVE_UP,
+                        format!("an executor cannot make room for rank {rank}: {error}"),
+                    ),
+                }
+            }
+            (Deed::FetchChunk(hash), _) => platform.fetch_chunk(life, hash),
+            // Every other deed needs a process.
+            (_, None) => {}
+            // `act` fills the inbox before it takes more actions.
+            (Deed::Deliver, Some(_)) => {}
+            (Deed::TakeImage { id, savepoint, then_stop }, Some(process)) => {
+                tracing::debug!(%job, rank, incarnation, "taking image {id}");
+                let occasion = Occasion {
+                    savepoint,
+                    kept_savepoints: machine.kept_savepoints.clone(),
+                    follows_an_image: self.has_image,
+                    failed_uploads: self.failed_uploads,
+                    then_stop,
+                };
+                process.take_image(id, occasion);
+            }
+            (Deed::StoreInFlight { chunk, is_last }, Some(process)) => {
+                process.store_in_flight(chunk, is_last)
+            }
+            (Deed::EndSavepoint, Some(process)) => process.end_savepoint(),
+            (Deed::Stop, Some(process)) => process.stop(),
+            (Deed::Continue, Some(process)) => process.resume(),
+            (Deed::Kill, Some(process)) => process.kill(machine.is_stopped()),
+            (Deed::Harvest, Some(process)) => process.harvest(),
+            (Deed::Answer(answer), Some(process)) => process.answer(answer),
+            (Deed::Subscribe, Some(process)) => machine.subscribe(&process.mailbox().consumed()),
+            (Deed::StableObservations(count), Some(process)) => {
+                process.mailbox().set_stable_observations(count)
+            }
+            (Deed::Full(peer, full), Some(process)) => process.mailbox().set_full(peer, full),
+            (Deed::HaltAfter(messages), Some(process)) => process.mailbox().halt_after(messages),
+            (Deed::Nudge, Some(process)) => process.mailbox().nudge(),
+        }
+    }
+
+    fn handle_notice(&mut self, machine: &mut RankMachine, notice: Notice<P::Handle>, now_ms: u64) {
+        match notice {
+            Notice::Launched { pid, handle } => {
+                let Some(process) = &mut self.process else { return };
+                process.handle_launched(handle);
+                machine.handle_launched(pid, now_ms);
+            }
+            Notice::Paused(answer) => drop(answer.send(self.pause(machine, now_ms))),
+            Notice::ImageStored(outcome) => {
+                self.has_image = outcome.is_ok();
+                self.failed_uploads +=
+                    usize::from(outcome.as_ref().is_err_and(|failure| !failure.passing));
+                machine.handle_image_stored(outcome, now_ms)
+            }
+            Notice::InFlightStored(savepoint, outcome) => {
+                machine.handle_in_flight_stored(savepoint, outcome)
+            }
+            Notice::Warning(warning) => machine.warn(warning),
+            Notice::ChangesFiles => machine.tell(RankReport::ChangesFiles),
+            Notice::WantsImage => machine.want_a_fresh_image(),
+            Notice::AwaitsInput(is_awaited) => machine.set_awaits_input(is_awaited),
+            Notice::Fenced => self.process.iter_mut().for_each(|process| process.kill(false)),
+            Notice::Chunk(pieces) => machine.handle_chunk(pieces),
+            Notice::Usage(usage) => machine.tell(RankReport::Usage(usage)),
+            Notice::Harvested(outcome) => machine.tell(RankReport::Harvested(outcome)),
+            Notice::Ended(exit, usage) => {
+                machine.usage = usage;
+                self.handle_ended(machine, exit, now_ms)
+            }
+            Notice::Failed(reason) if self.process.is_some() && machine.is_running() => {
+                self.collect(machine, true, now_ms);
+                self.detach(machine).handle_undelivered(reason, now_ms);
+            }
+            Notice::Failed(reason) | Notice::FilesUnsure(reason) => {
+                self.detach(machine).fail(exit_status::GAVE_UP, reason)
+            }
+            Notice::NotStarted(error) => {
+                let (status, reason) = launch::explain_failure(&machine.start.spec, &error);
+                self.detach(machine).fail(status, reason)
+            }
+            Notice::Delayed(reason) => self.detach(machine).handle_launch_delayed(reason, now_ms),
+            Notice::FileConflict(cause) => self.detach(machine).handle_file_conflict(cause),
+            Notice::DamagedImage(cause) => self.detach(machine).handle_unusable_image(&cause, true),
+            Notice::UnusableImage(cause) => {
+                self.detach(machine).handle_unusable_image(&cause, false)
+            }
+            Notice::KilledAtLaunch => self.detach(machine).handle_killed_at_launch(),
+        }
+    }
+
+    /// Drops a process that has failed, before its machine hears why.
+    fn detach<'a>(&mut self, machine: &'a mut RankMachine) -> &'a mut RankMachine {
+        self.process = None;
+        machine
+    }
+
+    fn pause(&mut self, machine: &mut RankMachine, now_ms: u64) -> bool {
+        self.collect(machine, true, now_ms);
+        let Some(process) = &mut self.process else { return false };
+        let (unread_input, mailbox) = (process.unread_input(), process.mailbox());
+        machine.close_polls(mailbox.polls());
+        let (consumed, carried, is_replaying) =
+            (mailbox.consumed(), mailbox.carried(), mailbox.is_replaying());
+        machine.handle_pause(Pause { consumed, carried, is_replaying, unread_input }, now_ms)
+    }
+
+    fn handle_ended(&mut self, machine: &mut RankMachine, exit: Exit, now_ms: u64) {
+        let is_fault = machine.is_fault(exit);
+        if !is_fault {
+            self.collect(machine, true, now_ms);
+        }
+        let Some(mut process) = self.process.take() else { return };
+        let mailbox = process.mailbox();
+        if is_fault {
+            // If the outbox is corrupt, the replay does without the last observations.
+            let _ = mailbox.drain(|records| machine.salvage_outbox(records));
+        }
+        let death = Death { exit, phase: mailbox.phase(), consumed: mailbox.consumed() };
+        machine.handle_death(death, now_ms);
+    }
+
+    /// Reads the outbox, and the output pipes too if asked. The order matters: all that caused a
+    /// line of output is in the outbox, or the count of polls, by the time that the line is read.
+    fn collect(&mut self, machine: &mut RankMachine, with_output: bool, now_ms: u64) {
+        let Some(process) = &mut self.process else { return };
+        let texts = if with_output { process.read_output() } else { Default::default() };
+        let polls = process.mailbox().polls();
+        self.drain_is_due = false;
+        if process.mailbox().drain(|records| machine.handle_outbox(records)).is_err() {
+            return machine.handle_corrupt_mailbox();
+        }
+        if texts.iter().any(|text| !text.is_empty()) {
+            machine.close_polls(polls);
+        }
+        for (stream, text) in Stream::BOTH.into_iter().zip(texts) {
+            machine.handle_output(stream, &text, now_ms);
+        }
+    }
+
+    fn handle_tick(&mut self, machine: &mut RankMachine) {
+        self.drain_is_due = true;
+        let Some(process) = &mut self.process else { return };
+        machine.handle_halt(process.mailbox().halted_after());
+        if machine.has_caught_up() && !std::mem::replace(&mut self.has_caught_up, true) {
+            process.catch_up();
+        }
+    }
+
+    fn poll(&mut self, machine: &mut RankMachine, context: &mut Context<'_>, now_ms: u64) -> bool {
+        let Some(process) = &mut self.process else { return false };
+        if !process.poll_is_alive(context) {
+            return false;
+        }
+        let mut worked = false;
+        match machine.unwritten_input() {
+            None => process.close_input(),
+            Some([]) => {}
+            Some(bytes) => {
+                if let Some(written) = process.poll_write_input(context, bytes) {
+                    machine.handle_input_written(written);
+                    worked = true;
+                }
+            }
+        }
+        if process.poll_doorbell(context) {
+            (self.drain_is_due, worked) = (true, true);
+        }
+        if let Some(questions) = process.poll_questions(context) {
+            questions.into_iter().for_each(|question| machine.handle_question(question));
+            worked = true;
+        }
+        let has_output = machine.has_room_for_output() && process.poll_output(context);
+        if has_output || (self.drain_is_due && machine.has_room()) {
+            self.collect(machine, has_output, now_ms);
+            worked = true;
+        }
+        worked
+    }
+}

@@ -1,0 +1,286 @@
+//! The real platform: links to other components, and Linux processes with their mailboxes and pipes.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::sync::mpsc::Sender;
+use std::task::Context;
+
+use bytes::Bytes;
+use cmde_mailbox::{Commons, ExecutorSide, Mailbox, REPLAY_FD, Settings};
+use cmde_protocol::channel::{Cut, ImageRecord};
+use cmde_protocol::client::Update;
+use cmde_protocol::control::Report;
+use cmde_protocol::job::Route;
+use cmde_protocol::step::{Answer, Question};
+use cmde_protocol::store::ChunkHash;
+use cmde_protocol::{AttemptId, ComponentId, Frame, ImageId, Life};
+use cmde_transport::{Alarm, Member, Stores};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Signal, pidfd_send_signal};
+use tokio::io::unix::AsyncFd;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use crate::brake::Brake;
+use crate::budget::Budget;
+use crate::desk::Desk;
+use crate::pipes::{self, Pipes};
+use crate::process::{Notice, Occasion, Platform, Process};
+use crate::rank::RankMachine;
+use crate::supervisor::{Command, Notices, Supervisor};
+use crate::workspace::Courier;
+use crate::{Config, image};
+
+/// A rank keeps this part of its log's quota in messages that no receive has asked for yet.
+const UNEXPECTED_PART_OF_QUOTA: u64 = 16;
+
+/// What all ranks of an executor share.
+pub struct Linux {
+    pub member: Member,
+    pub config: Config,
+    pub stores: Stores,
+    pub courier: Courier,
+    /// The budget of memory, then that of the disk.
+    pub budgets: [Budget; 2],
+    pub commons: BTreeMap<AttemptId, Commons>,
+    pub notices: mpsc::UnboundedSender<(Life, Notice)>,
+    /// Each incarnation's download of a chunk of a savepoint's messages.
+    pub downloads: BTreeMap<Life, JoinSet<()>>,
+}
+
+pub struct Attached {
+    pub mailbox: Mailbox,
+    pipes: Pipes,
+    desk: Option<Desk>,
+    supervisor: Sender<Command>,
+    brake: Brake,
+    /// Held from the launch until the process is seen to end.
+    pidfd: Option<AsyncFd<OwnedFd>>,
+    ended: Alarm,
+    /// An image's upload or download, which ends with the process.
+    transfer: JoinSet<()>,
+    in_flight: Option<mpsc::UnboundedSender<image::InFlight>>,
+    stores: Stores,
+    notices: Notices,
+}
+
+impl Linux {
+    fn notices_of(&self, life: Life) -> Notices {
+        Notices { life, sender: self.notices.clone() }
+    }
+}
+
+impl Platform for Linux {
+    type Process = Attached;
+
+    fn send(&mut self, server: ComponentId, frame: Frame) {
+        self.member.channel_memories.send(&mut self.member.hub, server, frame)
+    }
+
+    fn report(&mut self, report: Report) {
+        self.member.report(report)
+    }
+
+    fn launch(
+        &mut self,
+        machine: &RankMachine,
+        image: Option<Box<ImageRecord>>,
+        replay: &[u8],
+    ) -> io::Result<Option<Attached>> {
+        let start = &machine.start;
+        let Life { attempt, rank, .. } = start.life;
+        let ranks = start.spec.ranks;
+        let commons = match self.commons.entry(attempt) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                place.insert(Commons::new(ranks, ranks.min(self.config.slots))?)
+            }
+        };
+        let settings = Settings {
+            life: start.life,
+            use_lanes: start.spec.route == Route::Auto,
+            hard_clocks: start.hard_clocks,
+            ignores_divergence: machine.ignores_divergence(),
+            unexpected_budget_bytes: start.spec.log_quota_bytes / UNEXPECTED_PART_OF_QUOTA,
+        };
+        let beginning = Cut::default();
+        let Some((mut mailbox, mut given)) = Mailbox::new(
+            commons,
+            &settings,
+            image.as_ref().map_or(&beginning, |image| &image.cut),
+        )?
+        else {
+            return Ok(None);
+        };
+        mailbox.halt_after(machine.chaos.watch.message);
+        let pipes = Pipes::new(&mut given)?;
+        let desk = start.spec.script().map(|_| Desk::new(&mut given)).transpose()?;
+        let mut log = File::from(memfd_create("cmde-replay", MemfdFlags::CLOEXEC)?);
+        log.write_all(replay)?;
+        given.push((REPLAY_FD, log.into()));
+        let mut transfer = JoinSet::new();
+        let fetched = image.map(|image| {
+            let (sink, fetched) = mpsc::channel(image::CHUNKS_IN_FLIGHT);
+            transfer.spawn(image::download(self.stores.clone(), rank, image.manifest, sink));
+            fetched
+        });
+        let (brake, notices) = (Brake::default(), self.notices_of(start.life));
+        let supervisor = Supervisor {
+            start: start.clone(),
+            config: self.config.clone(),
+            gate: mailbox.gate(),
+            brake: brake.clone(),
+            notices: notices.clone(),
+            courier: self.courier.clone(),
+            confinement: self.config.confinement_of(start),
+            budgets: self.budgets.clone(),
+            workspace: None,
+            known_files: Default::default(),
+        };
+        let supervisor = supervisor.spawn(fetched, given)?;
+        Ok(Some(Attached {
+            mailbox,
+            pipes,
+            desk,
+            supervisor,
+            brake,
+            pidfd: None,
+            ended: Alarm::default(),
+            transfer,
+            in_flight: None,
+            stores: self.stores.clone(),
+            notices,
+        }))
+    }
+
+    fn fetch_chunk(&mut self, life: Life, hash: ChunkHash) {
+        let (notices, mut task) = (self.notices_of(life), JoinSet::new());
+        let download = image::download_chunk(self.stores.clone(), life.rank, hash);
+        task.spawn(async move { notices.send(download.await) });
+        self.downloads.insert(life, task);
+    }
+
+    fn forget(&mut self, life: Life, process: Option<Attached>) {
+        drop((process, self.downloads.remove(&life)));
+    }
+}
+
+impl Process for Attached {
+    type Handle = OwnedFd;
+
+    fn mailbox(&mut self) -> &mut impl ExecutorSide {
+        &mut self.mailbox
+    }
+
+    fn handle_launched(&mut self, pidfd: OwnedFd) {
+        self.mailbox.announce();
+        self.pidfd = pipes::watch(pidfd).ok();
+        if self.pidfd.is_none() {
+            self.kill(false);
+        }
+    }
+
+    fn kill(&mut self, is_final: bool) {
+        if let Some(pidfd) = self.pidfd.take() {
+            // The supervisor may be busy with an image. The signal fails only if the process has gone.
+            let _ = pidfd_send_signal(pidfd.get_ref(), Signal::KILL);
+        }
+        self.transfer.abort_all();
+        let _ = self.supervisor.send(Command::End { is_final });
+    }
+
+    fn stop(&mut self) {
+        self.brake.set();
+        let _ = self.supervisor.send(Command::Stop);
+    }
+
+    fn resume(&mut self) {
+        self.brake.release();
+    }
+
+    fn take_image(&mut self, id: ImageId, occasion: Occasion) {
+        if occasion.then_stop {
+            self.brake.set();
+        }
+        // This queue stays short: the machine sends one chunk, and waits.
+        let (sender, in_flight) = mpsc::unbounded_channel();
+        (self.in_flight, self.transfer) = (Some(sender), JoinSet::new());
+        let (stores, supervisor) = (self.stores.clone(), self.supervisor.clone());
+        let notices = self.notices.clone();
+        self.transfer.spawn(image::upload(stores, id, supervisor, occasion, in_flight, notices));
+    }
+
+    fn store_in_flight(&mut self, chunk: Option<(ChunkHash, Bytes)>, is_last: bool) {
+        // The upload ends early only with its process.
+        let _ = self.in_flight.as_ref().map(|upload| upload.send((chunk, is_last)));
+    }
+
+    fn end_savepoint(&mut self) {
+        self.in_flight = None;
+    }
+
+    fn catch_up(&mut self) {
+        let _ = self.supervisor.send(Command::CatchUp);
+    }
+
+    fn harvest(&mut self) {
+        let _ = self.supervisor.send(Command::Harvest);
+    }
+
+    fn answer(&mut self, answer: Box<Answer>) {
+        let Some(desk) = &self.desk else { return };
+        if let Ok(Update { exit_code: None, .. }) = answer.outcome {
+            return desk.answers.put(&answer);
+        }
+        let _ = self.supervisor.send(Command::EndStep(answer, desk.answers.clone()));
+    }
+
+    fn read_output(&mut self) -> [Vec<u8>; 2] {
+        self.pipes.output.each_mut().map(|pipe| pipe.drain())
+    }
+
+    fn unread_input(&self) -> usize {
+        self.pipes.unread_input()
+    }
+
+    fn close_input(&mut self) {
+        self.pipes.close_input();
+    }
+
+    fn poll_is_alive(&mut self, context: &mut Context<'_>) -> bool {
+        let Some(pidfd) = &self.pidfd else { return false };
+        if self.ended.poll(context, |context| pidfd.poll_read_ready(context)).is_ready() {
+            self.kill(false);
+        }
+        self.pidfd.is_some()
+    }
+
+    fn poll_write_input(&mut self, context: &mut Context<'_>, bytes: &[u8]) -> Option<usize> {
+        self.pipes.poll_write_input(context, bytes)
+    }
+
+    fn poll_doorbell(&mut self, context: &mut Context<'_>) -> bool {
+        self.pipes.doorbell.poll(context).then(|| self.pipes.doorbell.discard()).is_some()
+    }
+
+    fn poll_output(&mut self, context: &mut Context<'_>) -> bool {
+        self.pipes.output.each_mut().map(|pipe| pipe.poll(context)).contains(&true)
+    }
+
+    fn poll_questions(&mut self, context: &mut Context<'_>) -> Option<Vec<Question>> {
+        let questions = self.desk.as_mut()?.poll(context)?;
+        for first in questions.iter().filter(|question| question.command.is_some()) {
+            let _ = self.supervisor.send(Command::NoteStep(first.ticket));
+        }
+        Some(questions)
+    }
+}
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        self.kill(false);
+    }
+}
