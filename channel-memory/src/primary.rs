@@ -61,8 +61,6 @@ pub struct Primary {
     stable: BTreeMap<Source, u64>,
     writers: BTreeMap<Source, Caller>,
     reader: Option<Reader>,
-    /// Whether the dispatcher reads this channel, on a link that is up.
-    has_the_dispatcher: bool,
     excerpt: Option<(Caller, Rank, Range<u64>)>,
     full: bool,
     /// The log's size after its last image.
@@ -90,7 +88,6 @@ impl Primary {
             stable: BTreeMap::new(),
             writers: BTreeMap::new(),
             reader: None,
-            has_the_dispatcher: false,
             excerpt: None,
             full: false,
             settled_bytes: log.bytes,
@@ -194,7 +191,6 @@ impl Primary {
                     reader_for(&mut self.reader, caller).subscribe(consumed, &self.log)?;
                 actions.push(self.answer(caller, ReplyBody::Subscribed { backlog }));
                 self.images_awaited = 0;
-                self.has_the_dispatcher = self.id.owner == Owner::Terminal;
             }
             RequestBody::Fetch(source, pieces) => {
                 reader_for(&mut self.reader, caller).fetch(source, pieces)
@@ -375,10 +371,10 @@ impl Primary {
         feeds.try_for_each(|feed| feed.send_older(&self.log, fill_window_bytes, actions))
     }
 
-    /// Returns whether that was the dispatcher's.
+    /// Returns whether the link was the reader's.
     pub fn handle_link_down(&mut self, link: LinkId) -> bool {
-        let is_the_readers = self.reader.as_ref().is_some_and(|reader| reader.link == link);
-        is_the_readers && std::mem::take(&mut self.has_the_dispatcher)
+        let reader = self.reader.as_mut().filter(|reader| reader.link == link);
+        reader.map(|reader| reader.is_link_down = true).is_some()
     }
 
     /// Tells the rank when its log needs trimming, and its senders when they must wait.
@@ -401,7 +397,9 @@ impl Primary {
             actions.extend(self.tell_reader(ReplyBody::ImagesWanted(count), Bytes::new()));
         }
         let over_quota = self.log.bytes > self.quota_bytes.max(image_bytes.saturating_mul(4));
-        let is_unread = self.has_the_dispatcher && self.log.bytes > UNREAD_OUTPUT_BYTES;
+        let is_unread = self.id.owner == Owner::Terminal
+            && self.reader.as_ref().is_some_and(Reader::is_following)
+            && self.log.bytes > UNREAD_OUTPUT_BYTES;
         let full = (over_quota || is_out_of_room || is_unread) && !outline.finished;
         if std::mem::replace(&mut self.full, full) != full {
             actions.extend(self.writers.keys().filter_map(|&source| self.acknowledge(source)));

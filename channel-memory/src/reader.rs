@@ -14,6 +14,8 @@ use crate::log::{Log, Stored};
 pub struct Reader {
     pub link: LinkId,
     pub incarnation: Incarnation,
+    /// Such a reader is kept, so that a late request on an older link cannot take its place.
+    pub is_link_down: bool,
     /// May go below zero by one run.
     pub credit_bytes: i64,
     /// At most one for each receive that the rank has posted. Those of input come first.
@@ -47,10 +49,16 @@ impl Reader {
         Self {
             link,
             incarnation,
+            is_link_down: false,
             credit_bytes: WINDOW_BYTES as i64,
             fetches: VecDeque::new(),
             subscription: None,
         }
+    }
+
+    /// Whether new runs reach the reader, as far as its credit allows.
+    pub fn is_following(&self) -> bool {
+        self.subscription.is_some() && !self.is_link_down
     }
 
     pub fn fetch(&mut self, source: Source, pieces: Range<u64>) {

@@ -410,3 +410,26 @@ fn a_new_mirror_is_waited_for_at_once_and_reported_filled_only_when_it_has_the_o
     ring.term = Epoch(4);
     assert_eq!(ring.attach(1, 0), count);
 }
+
+#[test]
+fn unread_output_holds_its_writers_only_while_the_readers_link_is_up() {
+    let (mut ring, source) = (Ring::new(), Source::Output(Rank(1), Incarnation(1)));
+    let mut plan = Plan { log_quota_bytes: 1 << 30, ..plan(2, 1, &[(1, 1)]) };
+    plan.channels[1] = plan.channels[0].clone();
+    ring.primary.handle_order(Order::Plan(plan));
+    let mut ask = |link, body, payload| {
+        let channel = ChannelId { owner: Owner::Terminal, ..CHANNEL };
+        let request = Request { channel, term: Epoch::FIRST, incarnation: Incarnation(0), body };
+        ring.primary.handle_frame(LinkId(link), Frame::carrying(request, payload));
+    };
+    ask(1, RequestBody::Subscribe(Vec::new()), Bytes::new());
+    let next = 4 * WINDOW_BYTES / PIECE_BYTES as u64;
+    for run in runs(next as usize, &[1; PIECE_BYTES]) {
+        ask(2, RequestBody::Log(Entry::Append { source, delivered: None }), run.bytes);
+    }
+    assert_eq!(ring.replies().last(), Some(&ReplyBody::Stable { source, next, full: true }));
+    ring.primary.handle_link_down(LinkId(3));
+    assert_eq!(ring.replies(), []);
+    ring.primary.handle_link_down(LinkId(1));
+    assert_eq!(ring.replies(), [ReplyBody::Stable { source, next, full: false }]);
+}
