@@ -6,14 +6,14 @@
 //! images/NAME          an image's list of chunks
 //! ```
 
-use std::collections::HashMap;
 use std::io::{self, ErrorKind};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use cmde_protocol::codec;
 use cmde_protocol::store::{ChunkHash, ImageKey, Shelf};
+use dashmap::DashMap;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::aws::AmazonS3Builder;
 use object_store::path::Path;
@@ -65,7 +65,7 @@ struct Objects {
 pub struct Bucket {
     objects: Objects,
     /// Only this server writes here, so it knows what is there.
-    chunks: Mutex<HashMap<ChunkHash, Path>>,
+    chunks: DashMap<ChunkHash, Path>,
     refuse: mpsc::UnboundedSender<Path>,
     runtime: Handle,
 }
@@ -155,7 +155,7 @@ impl Bucket {
             objects.list("chunks").await
         })?;
         runtime.spawn(objects.clone().delete(refused));
-        let bucket = Self { objects, chunks: Mutex::default(), refuse, runtime };
+        let bucket = Self { objects, chunks: DashMap::new(), refuse, runtime };
         for path in paths {
             let hash = path
                 .filename()
@@ -165,13 +165,9 @@ impl Bucket {
         Ok(bucket)
     }
 
-    fn chunks(&self) -> MutexGuard<'_, HashMap<ChunkHash, Path>> {
-        self.chunks.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Of two copies the first stays, since it may be being read.
     fn note(&self, hash: ChunkHash, path: Path) {
-        if *self.chunks().entry(hash).or_insert(path.clone()) != path {
+        if *self.chunks.entry(hash).or_insert(path.clone()) != path {
             let _ = self.refuse.send(path);
         }
     }
@@ -179,7 +175,7 @@ impl Bucket {
 
 impl Medium for Bucket {
     fn has_chunk(&self, hash: &ChunkHash) -> bool {
-        self.chunks().contains_key(hash)
+        self.chunks.contains_key(hash)
     }
 
     fn lacks_chunk(&self, hash: &ChunkHash) -> bool {
@@ -187,7 +183,7 @@ impl Medium for Bucket {
     }
 
     fn remove(&self, images: &[ImageKey], chunks: &[ChunkHash]) {
-        let chunks = chunks.iter().filter_map(|hash| self.chunks().remove(hash));
+        let chunks = chunks.iter().filter_map(|hash| Some(self.chunks.remove(hash)?.1));
         images
             .iter()
             .copied()
@@ -208,13 +204,13 @@ impl Medium for Bucket {
     }
 
     fn sealed_chunk(&self, hash: &ChunkHash) -> io::Result<Bytes> {
-        let path = self.chunks().get(hash).cloned().ok_or(ErrorKind::NotFound)?;
+        let path = self.chunks.get(hash).ok_or(ErrorKind::NotFound)?.clone();
         self.runtime.block_on(self.objects.get(&path)).inspect_err(|error| {
             // A bucket that is away may answer so for everything.
             if error.kind() == ErrorKind::NotFound
                 && self.runtime.block_on(self.objects.get(&OWNER.into())).is_ok()
             {
-                self.chunks().remove(hash);
+                self.chunks.remove(hash);
             }
         })
     }
@@ -243,9 +239,8 @@ impl Medium for Bucket {
     }
 
     fn sweep(&self, is_held: &dyn Fn(&ChunkHash) -> bool) -> io::Result<()> {
-        self.chunks()
-            .extract_if(|hash, _| !is_held(hash))
-            .for_each(|(_, path)| _ = self.refuse.send(path));
+        let hashes = self.chunks.iter().map(|chunk| *chunk.key());
+        self.remove(&[], &Vec::from_iter(hashes.filter(|hash| !is_held(hash))));
         Ok(())
     }
 }

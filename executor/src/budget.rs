@@ -1,19 +1,15 @@
 //! The memory and the disk that an executor's owner allows all its ranks together.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use cmde_protocol::Life;
+use dashmap::DashMap;
 
 /// For each rank: what it uses, and how much of that its job has reserved.
 #[derive(Clone, Default)]
-pub struct Budget(Arc<Mutex<BTreeMap<Life, [u64; 2]>>>);
+pub struct Budget(Arc<DashMap<Life, [u64; 2]>>);
 
 impl Budget {
-    fn uses(&self) -> MutexGuard<'_, BTreeMap<Life, [u64; 2]>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Whether all together are over `most_bytes`, and this rank is furthest beyond its reservation.
     pub fn is_overdrawn_by(
         &self,
@@ -21,17 +17,18 @@ impl Budget {
         [bytes, reserved_bytes]: [u64; 2],
         most_bytes: u64,
     ) -> bool {
-        let mut uses = self.uses();
-        uses.insert(life, [bytes, reserved_bytes]);
-        let worst = uses
-            .iter()
-            .max_by_key(|(_, [bytes, reserved])| i128::from(*bytes) - i128::from(*reserved));
-        uses.values().map(|[bytes, _]| bytes).sum::<u64>() > most_bytes
-            && worst.is_some_and(|(worst, _)| *worst == life)
+        self.0.insert(life, [bytes, reserved_bytes]);
+        let uses = Vec::from_iter(self.0.iter().map(|entry| (*entry.key(), *entry.value())));
+        // Of ranks that are as far beyond, the last is chosen, so that all threads agree.
+        let excess = |(life, [bytes, reserved]): &(Life, [u64; 2])| {
+            (i128::from(*bytes) - i128::from(*reserved), *life)
+        };
+        uses.iter().map(|(_, [bytes, _])| bytes).sum::<u64>() > most_bytes
+            && uses.iter().map(excess).max().is_some_and(|(_, worst)| worst == life)
     }
 
     pub fn forget(&self, life: Life) {
-        self.uses().remove(&life);
+        self.0.remove(&life);
     }
 }
 

@@ -196,7 +196,7 @@ impl Member {
         let (Event::Up(link, _) | Event::Frame(link, _) | Event::Down(link)) = event;
         if link != self.dispatcher {
             if matches!(event, Event::Up(..)) && self.channel_memories.behind(link).is_some() {
-                self.passes.held().values().for_each(|pass| self.hub.send(link, *pass));
+                self.passes.held().for_each(|pass| self.hub.send(link, pass));
             }
             return Some(MemberEvent::Peer(event));
         }

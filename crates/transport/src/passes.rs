@@ -1,30 +1,30 @@
 //! The passes that an executor holds, one for each attempt that it has ranks of.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use cmde_protocol::AttemptId;
 use cmde_protocol::access::Pass;
+use dashmap::DashMap;
 
 #[derive(Clone, Default)]
-pub struct Passes(Arc<Mutex<BTreeMap<AttemptId, Pass>>>);
+pub struct Passes(Arc<DashMap<AttemptId, Pass>>);
 
 impl Passes {
-    pub(crate) fn held(&self) -> MutexGuard<'_, BTreeMap<AttemptId, Pass>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn held(&self) -> impl Iterator<Item = Pass> {
+        self.0.iter().map(|pass| *pass)
     }
 
-    /// Returns whether its attempt is new here. A savepoint outlasts the start of another rank.
+    /// Returns whether the pass's attempt is new here. A pass for a savepoint replaces the one that
+    /// is held, and the plain pass that comes with another rank's start does not.
     pub(crate) fn take(&self, pass: Pass) -> bool {
-        let mut held = self.held();
-        let is_new = !held.contains_key(&pass.attempt);
+        let is_new = !self.0.contains_key(&pass.attempt);
         if is_new || pass.savepoint.is_some() {
-            held.insert(pass.attempt, pass);
+            self.0.insert(pass.attempt, pass);
         }
         is_new
     }
 
     pub fn keep(&self, is_wanted: impl Fn(AttemptId) -> bool) {
-        self.held().retain(|&attempt, _| is_wanted(attempt));
+        self.0.retain(|&attempt, _| is_wanted(attempt));
     }
 }

@@ -76,9 +76,7 @@ impl StoreLink {
 
     pub async fn send(&mut self, request: Request, payload: Bytes) -> Result<(), String> {
         let pass = match request {
-            Request::Commit(key) => {
-                self.stores.passes.held().values().copied().find(|pass| pass.covers(key))
-            }
+            Request::Commit(key) => self.stores.passes.held().find(|pass| pass.covers(key)),
             _ => None,
         };
         let sending = async {
