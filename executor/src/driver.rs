@@ -156,7 +156,7 @@ impl<P: Process> Hosted<P> {
                 tracing::debug!(%job, rank, incarnation, "taking image {id}");
                 let occasion = Occasion {
                     savepoint,
-                    kept_savepoints: machine.kept_savepoints.clone(),
+                    kept_savepoints: machine.kept_savepoints(),
                     follows_an_image: self.has_image,
                     failed_uploads: self.failed_uploads,
                     then_stop,
@@ -199,7 +199,7 @@ impl<P: Process> Hosted<P> {
             Notice::InFlightStored(savepoint, outcome) => {
                 machine.handle_in_flight_stored(savepoint, outcome)
             }
-            Notice::Warning(warning) => machine.warn(warning),
+            Notice::Warning(warning) => machine.tell(RankReport::Warning(warning)),
             Notice::ChangesFiles => machine.tell(RankReport::ChangesFiles),
             Notice::WantsImage => machine.want_a_fresh_image(),
             Notice::AwaitsInput(is_awaited) => machine.set_awaits_input(is_awaited),
@@ -208,7 +208,7 @@ impl<P: Process> Hosted<P> {
             Notice::Usage(usage) => machine.tell(RankReport::Usage(usage)),
             Notice::Harvested(outcome) => machine.tell(RankReport::Harvested(outcome)),
             Notice::Ended(exit, usage) => {
-                machine.usage = usage;
+                machine.set_usage(usage);
                 self.handle_ended(machine, exit, now_ms)
             }
             Notice::Failed(reason) if self.process.is_some() && machine.is_running() => {

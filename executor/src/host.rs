@@ -163,8 +163,7 @@ impl Host {
     pub fn handle_tick(&mut self, now_ms: u64) {
         let has_store = !self.stores.staying.is_empty() || !self.stores.leaving.is_empty();
         for rank in self.ranks.values_mut() {
-            self.mean_life_ms.inspect(|&ms| rank.set_mean_life(ms));
-            rank.set_ranks_to_a_core(self.ranks_to_a_core);
+            rank.set_conditions(self.mean_life_ms, self.ranks_to_a_core);
             rank.handle_tick(now_ms, has_store);
         }
     }

@@ -115,7 +115,7 @@ impl Platform for Linux {
         else {
             return Ok(None);
         };
-        mailbox.halt_after(machine.chaos.watch.message);
+        mailbox.halt_after(machine.halt_after());
         let pipes = Pipes::new(&mut given)?;
         let desk = start.spec.script().map(|_| Desk::new(&mut given)).transpose()?;
         let mut log = File::from(memfd_create("cmde-replay", MemfdFlags::CLOEXEC)?);

@@ -1,57 +1,70 @@
-//! A rank's part in injected faults: it is killed or paused, and waits at the cues that one needs.
+//! A rank's part in injected faults: it is paused, and waits at the cues that a fault needs.
 
-use cmde_protocol::chaos::{Cue, Harm, Watch};
+use cmde_protocol::chaos::{Cue, Watch};
 use cmde_protocol::control::RankReport;
 
-use super::{Deed, RankMachine};
+use super::Deed;
+use super::actions::Actions;
 
 #[derive(Default)]
 pub struct Chaos {
-    pub watch: Watch,
-    /// Told to the dispatcher, and not yet answered.
-    pub(super) reached: Vec<Cue>,
-    pub(super) paused_until_ms: Option<u64>,
+    watch: Watch,
+    /// The cues that the dispatcher has been told of, and has not answered.
+    reached: Vec<Cue>,
+    paused_until_ms: Option<u64>,
 }
 
-impl RankMachine {
-    pub fn suffer(&mut self, harm: Harm, now_ms: u64) {
-        match harm {
-            Harm::Kill => self.ask(Deed::Kill),
-            Harm::Pause { ms } if self.is_running() => {
-                self.chaos.paused_until_ms = self.chaos.paused_until_ms.max(Some(now_ms + ms));
-                self.is_held = true;
-                self.ask(Deed::Stop);
-            }
-            _ => {}
-        }
+impl Chaos {
+    pub fn halt_after(&self) -> Option<u64> {
+        self.watch.message
     }
 
-    pub(super) fn end_pause_if_due(&mut self, now_ms: u64) {
-        if self.chaos.paused_until_ms.take_if(|until_ms| *until_ms <= now_ms).is_some() {
-            self.ask(Deed::HaltAfter(self.chaos.watch.message));
-            self.release_if_free();
-        }
+    pub fn is_paused(&self) -> bool {
+        self.paused_until_ms.is_some()
     }
 
-    pub fn handle_watch(&mut self, watch: Watch) {
-        (self.chaos.watch, self.chaos.reached) = (watch, Vec::new());
+    pub fn holds_the_upload(&self) -> bool {
+        self.reached.contains(&Cue::Upload)
+    }
+
+    pub fn pause_until(&mut self, until_ms: u64) {
+        self.paused_until_ms = self.paused_until_ms.max(Some(until_ms));
+    }
+
+    /// Returns whether a pause has ended.
+    pub fn end_pause_if_due(&mut self, now_ms: u64, actions: &mut Actions) -> bool {
+        let ended = self.paused_until_ms.take_if(|until_ms| *until_ms <= now_ms);
+        ended.inspect(|_| actions.ask(Deed::HaltAfter(self.watch.message))).is_some()
+    }
+
+    pub fn handle_watch(&mut self, watch: Watch, actions: &mut Actions) {
+        (self.watch, self.reached) = (watch, Vec::new());
         // A stop takes a moment, in which the rank would run on past its message.
-        if self.chaos.paused_until_ms.is_none() {
-            self.ask(Deed::HaltAfter(watch.message));
-        }
-        self.commit_image_if_stable();
-    }
-
-    pub fn handle_halt(&mut self, messages_sent: u64) {
-        if let Some(count) = self.chaos.watch.message.filter(|&count| count <= messages_sent) {
-            self.reach(Cue::Message(count));
+        if !self.is_paused() {
+            actions.ask(Deed::HaltAfter(watch.message));
         }
     }
 
-    pub(super) fn reach(&mut self, cue: Cue) {
-        if !self.chaos.reached.contains(&cue) {
-            self.chaos.reached.push(cue);
-            self.tell(RankReport::Reached(cue));
+    pub fn handle_halt(&mut self, messages_sent: u64, actions: &mut Actions) {
+        if let Some(count) = self.watch.message.filter(|&count| count <= messages_sent) {
+            self.reach(Cue::Message(count), actions);
+        }
+    }
+
+    pub fn handle_upload(&mut self, actions: &mut Actions) {
+        if self.watch.upload {
+            self.reach(Cue::Upload, actions);
+        }
+    }
+
+    pub fn repeat_reports(&self, actions: &mut Actions) {
+        self.reached.iter().for_each(|&cue| actions.tell(RankReport::Reached(cue)));
+    }
+
+    fn reach(&mut self, cue: Cue, actions: &mut Actions) {
+        if !self.reached.contains(&cue) {
+            self.reached.push(cue);
+            actions.tell(RankReport::Reached(cue));
         }
     }
 }

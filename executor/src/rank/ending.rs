@@ -1,19 +1,13 @@
 //! A fault is not a bug: SIGKILL is reported for recovery, and any other end is the rank's result.
 
 use cmde_mailbox::Phase;
-use cmde_protocol::channel::{Entry, RequestBody};
-use cmde_protocol::clause::Clause;
-use cmde_protocol::control::{RankReport, Report};
-use cmde_protocol::job::exit_status;
-use cmde_protocol::outbound::Outbound;
+use cmde_protocol::Rank;
+use cmde_protocol::control::RankReport;
 use cmde_protocol::piece::Mark;
-use cmde_protocol::terminal::{Exit, Record, Stream};
-use cmde_protocol::{Owner, Rank};
-
-use super::{Deed, RankMachine, Stage};
+use cmde_protocol::terminal::{Exit, Record};
 
 const SIGTERM: i32 = nix::sys::signal::SIGTERM as i32;
-const SIGKILL: i32 = nix::sys::signal::SIGKILL as i32;
+pub const SIGKILL: i32 = nix::sys::signal::SIGKILL as i32;
 /// How long a killed rank's last observations may take to become stable. They are not needed, but
 /// without its last clock readings a replay could diverge.
 const SALVAGE_MS: u64 = 1_000;
@@ -28,216 +22,103 @@ pub struct Death {
     pub consumed: Vec<(Rank, Mark)>,
 }
 
-pub(super) enum Ending {
-    Salvaging {
-        until_ms: u64,
-        progress: u64,
-    },
-    /// It has failed, perhaps only because its machine is shutting down. If the failure is its own,
-    /// it will come again in the replay.
-    Failing {
-        until_ms: u64,
-        exit: Exit,
-        finalized: bool,
-    },
-    /// A rank has finished only when all that it produced is stable.
-    Settling {
-        consumed: Vec<(Rank, Mark)>,
-        finalized: bool,
-    },
-    /// Its channel has to know first, or a full one would hold its senders for ever.
-    Finishing {
-        consumed: Vec<(Rank, Mark)>,
-        finalized: bool,
-    },
-    Reported,
+pub struct Ending {
+    state: State,
+    consumed: Vec<(Rank, Mark)>,
+    finalized: bool,
 }
 
-impl RankMachine {
-    /// Whether a process that ended so is to be recovered, and its rings discarded.
-    pub fn is_fault(&self, exit: cmde_snapshot::Exit) -> bool {
-        exit == cmde_snapshot::Exit::Signal(SIGKILL) && !self.stop_ordered
+enum State {
+    /// The rank was killed, and its last observations are on their way to its channel.
+    Salvaging { until_ms: u64, progress: u64 },
+    /// The rank has failed, perhaps only because its machine is shutting down. If the failure is
+    /// its own, it will come again in the replay.
+    Failing { until_ms: u64, exit: Exit },
+    /// A rank has finished only when all that it produced is stable.
+    Settling,
+    /// The rank's channel has to know first, or a full one would hold its senders for ever.
+    Finishing,
+}
+
+/// What an ending is ready for.
+pub enum Due {
+    /// Tell the dispatcher of a fault.
+    Recovery(RankReport),
+    /// Tell the terminal of a failure.
+    Failure { exit: Exit, finalized: bool },
+    /// Tell the rank's channel of a success.
+    Finish,
+}
+
+impl Ending {
+    pub fn after_fault(progress: u64, now_ms: u64) -> Self {
+        let state = State::Salvaging { until_ms: now_ms + SALVAGE_MS, progress };
+        Self { state, consumed: Vec::new(), finalized: false }
     }
 
-    /// Takes only the observations from a killed rank's outbox.
-    pub fn salvage_outbox(&mut self, records: &mut dyn Iterator<Item = Outbound<'_>>) {
-        self.handle_outbox(&mut records.filter(|record| {
-            matches!(
-                record,
-                Outbound::Observation(_) | Outbound::Attached(_) | Outbound::Diverged(_)
-            )
-        }));
-    }
-
-    pub fn handle_stop(&mut self) {
-        self.stop_ordered = true;
-        match self.stage {
-            Stage::Running => self.ask(Deed::Kill),
-            Stage::Ending(
-                Ending::Failing { .. }
-                | Ending::Settling { .. }
-                | Ending::Finishing { .. }
-                | Ending::Reported,
-            ) => {}
-            _ => {
-                self.give_up(None);
-                self.report_exit(Exit::Stopped, false);
-            }
-        }
-    }
-
-    /// The executor is leaving: take a last image, if that can be done `by_ms`, and end.
-    pub fn hand_over(&mut self, by_ms: u64) {
-        if std::mem::replace(&mut self.is_leaving, true) {
-            return;
-        }
-        match self.stage {
-            Stage::Launch(_) => {
-                self.give_up(Some(Report::Rank(self.life(), RankReport::HandedOver)))
-            }
-            _ => self.hurry_images(by_ms),
-        }
-    }
-
-    /// Whether nothing is left to do for it, but to tell the dispatcher.
-    pub fn is_over(&self) -> bool {
-        matches!(self.stage, Stage::Over | Stage::Ending(Ending::Reported))
-            && self.outgoing.is_empty()
-    }
-
-    /// The process was killed before it ran.
-    pub fn handle_killed_at_launch(&mut self) {
-        if matches!(self.stage, Stage::Launch(_)) {
-            self.give_up(Some(Report::Rank(self.life(), RankReport::Killed { progress: 0 })));
-        }
-    }
-
-    /// It has ended and its pipes are drained, but its files cannot be delivered. What it has
-    /// printed still can.
-    pub fn handle_undelivered(&mut self, reason: String, now_ms: u64) {
-        self.warn(reason.clone());
-        self.handle_output(Stream::Stderr, format!("cmde: {reason}\n").as_bytes(), now_ms);
-        let exit = cmde_snapshot::Exit::Code(exit_status::GAVE_UP);
-        self.handle_death(Death { exit, phase: Phase::Finalized, consumed: Vec::new() }, now_ms);
-    }
-
-    /// The outbox and pipes have been drained, or salvaged.
-    pub fn handle_death(&mut self, Death { exit, phase, consumed }: Death, now_ms: u64) {
+    pub fn after_exit(Death { exit, phase, consumed }: Death, now_ms: u64) -> Self {
         use cmde_snapshot::Exit::{Code, Signal};
-        if !matches!(self.stage, Stage::Running) {
-            return;
-        }
-        if self.is_fault(exit) {
-            let own = Owner::Rank(self.life().rank);
-            self.tell(RankReport::Usage(self.usage));
-            if !Clause::DiscardOnDeath.holds() {
-                self.outgoing.release_all(&mut self.actions);
-            }
-            self.outgoing.discard(|owner| owner != own);
-            let pieces = self
-                .sent
-                .values()
-                .chain(consumed.iter().map(|(_, mark)| mark))
-                .map(|mark| mark.next);
-            let progress = pieces.chain(self.output.positions.map(|position| position.line)).sum();
-            self.stage =
-                Stage::Ending(Ending::Salvaging { until_ms: now_ms + SALVAGE_MS, progress });
-            return self.advance_ending(now_ms);
-        }
-        self.flush_output(|_| true);
-        let finalized = phase == Phase::Finalized;
-        let failure = match (exit, phase) {
-            (_, Phase::Aborted(code)) => Exit::Aborted(code),
-            (Signal(SIGKILL), _) => Exit::Stopped,
-            (Signal(signal), _) => Exit::Signal(signal),
-            (Code(0), Phase::Initialized) => Exit::Unfinalized,
-            (Code(0), _) => {
-                self.stage = Stage::Ending(Ending::Settling { consumed, finalized });
-                return self.advance_ending(now_ms);
-            }
-            (Code(code), _) => Exit::Code(code),
+        let failing = |exit, wait_ms| State::Failing { until_ms: now_ms + wait_ms, exit };
+        let state = match (exit, phase) {
+            (_, Phase::Aborted(code)) => failing(Exit::Aborted(code), 0),
+            (Signal(SIGKILL), _) => failing(Exit::Stopped, 0),
+            (Signal(SIGTERM), _) => failing(Exit::Signal(SIGTERM), SHUTDOWN_MS),
+            (Signal(signal), _) => failing(Exit::Signal(signal), 0),
+            (Code(0), Phase::Initialized) => failing(Exit::Unfinalized, 0),
+            (Code(0), _) => State::Settling,
+            (Code(code), _) => failing(Exit::Code(code), 0),
         };
-        let until_ms = now_ms + if failure == Exit::Signal(SIGTERM) { SHUTDOWN_MS } else { 0 };
-        self.stage = Stage::Ending(Ending::Failing { until_ms, exit: failure, finalized });
-        self.advance_ending(now_ms);
+        Self { state, consumed, finalized: phase == Phase::Finalized }
     }
 
-    /// If an earlier incarnation got further, this end is the replay's and not the program's.
-    fn has_repeated_all(&mut self) -> bool {
-        let is_short =
-            |(peer, sent): &(&Rank, &Mark)| self.outgoing.stable(Owner::Rank(**peer)) > sent.next;
-        let Some((peer, sent)) = self.sent.iter().find(is_short) else { return true };
-        let how = format!(
-            "rank {} ended without sending rank {peer} message {}, which it had sent before",
-            self.life().rank,
-            sent.next
-        );
-        if self.ignores_divergence() {
-            self.send_record(&Record::Strayed(how));
-        } else {
-            self.give_up(Some(Report::Diverged(self.life().attempt, how)));
+    pub fn is_salvaging(&self) -> bool {
+        matches!(self.state, State::Salvaging { .. })
+    }
+
+    pub fn is_finishing(&self) -> bool {
+        matches!(self.state, State::Finishing)
+    }
+
+    /// A rank `is_settled` when all that it produced is stable.
+    pub fn advance(
+        &mut self,
+        is_settled: bool,
+        is_leaving: bool,
+        is_stopped: bool,
+        now_ms: u64,
+    ) -> Option<Due> {
+        match self.state {
+            State::Salvaging { until_ms, progress } if is_settled || now_ms >= until_ms => {
+                let killed = RankReport::Killed { progress };
+                Some(Due::Recovery(if is_leaving { RankReport::HandedOver } else { killed }))
+            }
+            State::Failing { .. } if is_leaving && !is_stopped => {
+                *self = Self::after_fault(0, now_ms);
+                None
+            }
+            State::Failing { until_ms, ref exit } if until_ms <= now_ms => {
+                Some(Due::Failure { exit: exit.clone(), finalized: self.finalized })
+            }
+            State::Settling if is_settled => {
+                self.state = State::Finishing;
+                Some(Due::Finish)
+            }
+            State::Salvaging { .. }
+            | State::Failing { .. }
+            | State::Settling
+            | State::Finishing => None,
         }
-        self.ignores_divergence()
     }
 
-    fn report_exit(&mut self, exit: Exit, finalized: bool) {
-        let (usage, output) = (self.usage, self.output.positions);
-        self.send_record(&Record::Exit { exit, finalized, usage, output });
-        self.stage = Stage::Ending(Ending::Reported);
-    }
-
-    pub(super) fn repeat_finished(&mut self) {
-        if matches!(self.stage, Stage::Ending(Ending::Finishing { .. })) {
-            self.request(RequestBody::Log(Entry::Finished));
-        }
-    }
-
-    pub(super) fn handle_finished(&mut self) {
-        let Stage::Ending(Ending::Finishing { consumed, finalized }) = &mut self.stage else {
-            return;
+    /// The records that tell the dispatcher what the rank has sent and consumed, and whether it
+    /// had called `MPI_Finalize`.
+    pub fn tallies(&self, sent: &[(Rank, Mark)]) -> (Vec<Record>, bool) {
+        let tally = |sent: &[_], consumed: &[_]| Record::Tally {
+            sent: sent.into(),
+            consumed: consumed.into(),
         };
-        let (consumed, finalized) = (std::mem::take(consumed), *finalized);
-        let sent: Vec<_> = self.sent.iter().map(|(rank, mark)| (*rank, *mark)).collect();
-        for sent in sent.chunks(PAIRS_PER_TALLY) {
-            self.send_record(&Record::Tally { sent: sent.to_vec(), consumed: Vec::new() });
-        }
-        for consumed in consumed.chunks(PAIRS_PER_TALLY) {
-            self.send_record(&Record::Tally { sent: Vec::new(), consumed: consumed.to_vec() });
-        }
-        self.report_exit(Exit::Code(0), finalized);
-    }
-
-    pub(super) fn advance_ending(&mut self, now_ms: u64) {
-        match &mut self.stage {
-            &mut Stage::Ending(Ending::Salvaging { until_ms, progress })
-                if self.outgoing.is_empty() || now_ms >= until_ms =>
-            {
-                let report = if self.is_leaving {
-                    RankReport::HandedOver
-                } else {
-                    RankReport::Killed { progress }
-                };
-                self.give_up(Some(Report::Rank(self.life(), report)));
-            }
-            Stage::Ending(Ending::Failing { .. }) if self.is_leaving && !self.stop_ordered => {
-                self.stage =
-                    Stage::Ending(Ending::Salvaging { until_ms: now_ms + SALVAGE_MS, progress: 0 });
-            }
-            Stage::Ending(Ending::Failing { until_ms, exit, finalized }) if *until_ms <= now_ms => {
-                let (exit, finalized) = (exit.clone(), *finalized);
-                if self.stop_ordered || self.has_repeated_all() {
-                    self.report_exit(exit, finalized);
-                }
-            }
-            Stage::Ending(Ending::Settling { consumed, finalized }) if self.outgoing.is_empty() => {
-                let finishing =
-                    Ending::Finishing { consumed: std::mem::take(consumed), finalized: *finalized };
-                if self.has_repeated_all() {
-                    self.stage = Stage::Ending(finishing);
-                    self.repeat_finished();
-                }
-            }
-            _ => {}
-        }
+        let sent = sent.chunks(PAIRS_PER_TALLY).map(|sent| tally(sent, &[]));
+        let consumed = self.consumed.chunks(PAIRS_PER_TALLY).map(|consumed| tally(&[], consumed));
+        (sent.chain(consumed).collect(), self.finalized)
     }
 }

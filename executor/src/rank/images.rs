@@ -2,16 +2,16 @@
 //! that came before it stable, and only then its record in the channel.
 
 use cmde_protocol::channel::{Cut, Entry, ImageRecord, RequestBody};
-use cmde_protocol::chaos::Cue;
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::RankReport;
 use cmde_protocol::piece::Mark;
 use cmde_protocol::store::ChunkHash;
-use cmde_protocol::{ImageId, Rank};
+use cmde_protocol::{ImageId, Life, Rank};
 
-use super::outgoing::Frontier;
+use super::Deed;
+use super::actions::Actions;
+use super::outgoing::{Frontier, Outgoing};
 use super::schedule::Schedule;
-use super::{Deed, RankMachine, Stage};
 
 const FIRST_RETRY_MS: u64 = 10;
 const SLOWEST_RETRY_MS: u64 = 5_000;
@@ -51,9 +51,10 @@ enum Progress {
 }
 
 pub struct Images {
-    pub schedule: Schedule,
-    /// As of the last tick.
-    pub has_store: bool,
+    life: Life,
+    schedule: Schedule,
+    /// Whether there was a checkpoint server at the last tick.
+    has_store: bool,
     progress: Progress,
     number: u32,
     committed_number: u32,
@@ -61,7 +62,7 @@ pub struct Images {
     retry_at_ms: u64,
     /// Images that the channel has asked for, beyond the schedule.
     owed: u8,
-    /// Zero after a success.
+    /// The wait before the next try. Zero after a success.
     retry_ms: u64,
     has_warned: bool,
     /// Whether the newest image was begun for a hand-over, and until when one is tried for.
@@ -70,8 +71,9 @@ pub struct Images {
 }
 
 impl Images {
-    pub fn new(schedule: Schedule) -> Self {
+    pub fn new(life: Life, schedule: Schedule) -> Self {
         Self {
+            life,
             schedule,
             has_store: false,
             progress: Progress::Idle,
@@ -87,7 +89,15 @@ impl Images {
         }
     }
 
-    /// One that is under way may have been cut before the log grew, but the channel counts it.
+    pub fn schedule(&mut self) -> &mut Schedule {
+        &mut self.schedule
+    }
+
+    pub fn set_has_store(&mut self, has_store: bool) {
+        self.has_store = has_store;
+    }
+
+    /// An image that is under way counts, as it does for the channel, though it may be too old.
     pub fn want(&mut self, count: u8) {
         self.owed = self.owed.max(count);
     }
@@ -117,168 +127,103 @@ impl Images {
         let Progress::Recording(record) = &self.progress else { return None };
         Some(RequestBody::Log(Entry::Image(Box::new(record.clone()))))
     }
-}
 
-impl RankMachine {
-    pub fn want_image(&mut self) {
-        self.images.want(1);
+    /// Whether a rank that is leaving has no hope left of a last image.
+    pub fn is_past_the_last(&self, now_ms: u64) -> bool {
+        !self.has_store || (self.is_the_last && now_ms >= self.last_until_ms)
     }
 
-    pub fn want_a_fresh_image(&mut self) {
-        self.images.want_a_fresh_one();
+    pub fn is_due(&self, is_leaving: bool, now_ms: u64) -> bool {
+        self.has_store
+            && match self.retry_ms {
+                0 => self.owed > 0 || is_leaving || now_ms >= self.schedule.due_ms(),
+                _ => now_ms >= self.retry_at_ms,
+            }
     }
 
-    pub fn set_mean_life(&mut self, ms: u64) {
-        self.images.schedule.mean_life_ms = ms;
-    }
-
-    pub fn set_ranks_to_a_core(&mut self, ranks: u64) {
-        self.images.schedule.ranks_to_a_core = ranks.max(1);
-    }
-
-    /// By the next tick, a stream of large messages could have made the log spill.
-    pub(super) fn hurry_to_trim(&mut self, images: u8, now_ms: u64) {
-        self.images.want(images);
-        if matches!(self.stage, Stage::Running) && self.images.has_store && !self.is_leaving {
-            self.take_image_if_due(now_ms);
-        }
-    }
-
-    pub(super) fn take_image_if_due(&mut self, now_ms: u64) {
-        let (images, has_store) = (&self.images, self.images.has_store);
-        let is_paused = self.is_cut_off || self.chaos.paused_until_ms.is_some();
-        if !images.is_idle() || self.savepoint.is_some() || is_paused {
-            return;
-        }
-        let is_wanted = images.owed > 0 || self.is_leaving;
-        let is_due = match images.retry_ms {
-            0 => is_wanted || now_ms >= images.schedule.due_ms(),
-            _ => now_ms >= images.retry_at_ms,
-        };
-        if self.is_leaving && (!has_store || (images.is_the_last && now_ms >= images.last_until_ms))
-        {
-            self.ask(Deed::Kill);
-        } else if is_due && has_store && (!self.terminal_is_full || self.is_leaving) {
-            self.take_image(now_ms);
-        }
-    }
-
-    pub(super) fn hurry_images(&mut self, until_ms: u64) {
+    /// Tries for a last image until `until_ms`.
+    pub fn hurry(&mut self, until_ms: u64) {
         // One try is enough for a rank that is known to fail.
-        let is_hopeless = self.images.has_warned && self.images.retry_ms > 0;
-        (self.images.retry_ms, self.images.last_until_ms) =
-            (0, if is_hopeless { 0 } else { until_ms });
+        let is_hopeless = self.has_warned && self.retry_ms > 0;
+        (self.retry_ms, self.last_until_ms) = (0, if is_hopeless { 0 } else { until_ms });
     }
 
-    pub(super) fn take_image(&mut self, now_ms: u64) {
-        let images = &mut self.images;
-        (images.progress, images.began_ms) = (Progress::Pausing, now_ms);
-        images.number += 1;
-        images.is_the_last = self.is_leaving;
-        let id = ImageId { incarnation: self.start.life.incarnation, number: images.number };
-        let savepoint = self.savepoint.as_ref().map(|savepoint| savepoint.id);
-        let then_stop = savepoint.is_some() || self.is_leaving;
-        self.is_held |= then_stop;
-        self.ask(Deed::TakeImage { id, savepoint, then_stop });
+    fn newest(&self) -> ImageId {
+        ImageId { incarnation: self.life.incarnation, number: self.number }
     }
 
-    pub(super) fn handle_image_committed(&mut self, id: ImageId, now_ms: u64) {
-        let images = &mut self.images;
-        let record = match std::mem::take(&mut images.progress) {
-            Progress::Recording(record) if record.id == id => record,
-            other => return images.progress = other,
-        };
-        images.schedule.note_image(images.began_ms, now_ms, self.savepoint.is_some());
-        (images.owed, images.retry_ms) = (images.owed.saturating_sub(1), 0);
-        images.committed_number = id.number;
-        if images.is_the_last {
-            images.last_until_ms = 0;
-            self.ask(Deed::Kill);
-        }
-        self.note_image(Ok(record));
+    pub fn begin(&mut self, is_the_last: bool, now_ms: u64) -> ImageId {
+        (self.progress, self.began_ms, self.is_the_last) = (Progress::Pausing, now_ms, is_the_last);
+        self.number += 1;
+        self.newest()
     }
 
-    /// The rank is stopped, and its outbox and pipes are drained. Says whether the moment will do.
-    pub fn handle_pause(&mut self, pause: Pause, now_ms: u64) -> bool {
-        let observations = self.observations.resume_point(self.origin.1.observations);
-        let (Stage::Running, Progress::Pausing, Some(observations)) =
-            (&self.stage, &self.images.progress, observations)
-        else {
-            return false;
-        };
-        // A savepoint keeps no observations, and one in an image could hold every later attempt to a
-        // past that the rank has strayed from.
-        let is_cutting = self.savepoint.as_ref().is_some_and(|savepoint| savepoint.is_cutting());
-        if is_cutting && (pause.is_replaying || observations < self.observations.end.next) {
-            return false;
-        }
-        let cut = Cut {
-            consumed: pause.consumed,
-            sent: self.sent.iter().map(|(rank, mark)| (*rank, *mark)).collect(),
-            parked: self
-                .parked
-                .iter()
-                .flat_map(|(rank, set)| set.iter().map(|pieces| (*rank, pieces.clone())))
-                .collect(),
-            observations,
-            input: self
-                .input
-                .as_ref()
-                .map(|input| input.position(pause.unread_input))
-                .unwrap_or_default(),
-            output: self.output.positions,
-            unfinished_lines: self.output.unfinished_lines(),
-            carried: pause.carried,
-        };
-        self.note_cut(&cut, now_ms);
-        self.images.progress = Progress::Uploading(cut, self.outgoing.frontier());
-        if self.chaos.watch.upload {
-            self.reach(Cue::Upload);
-        }
-        true
+    pub fn is_pausing(&self) -> bool {
+        matches!(self.progress, Progress::Pausing)
     }
 
-    pub fn handle_image_stored(&mut self, outcome: Result<StoredImage, ImageFailure>, now_ms: u64) {
-        let id = ImageId { incarnation: self.life().incarnation, number: self.images.number };
-        match (std::mem::take(&mut self.images.progress), outcome) {
-            (Progress::Uploading(cut, frontier), Ok(StoredImage { manifest, bytes })) => {
-                self.images.progress =
-                    Progress::Durable(ImageRecord { id, manifest, bytes, cut }, frontier);
-                self.commit_image_if_stable();
-            }
-            (_, Err(failure)) if matches!(self.stage, Stage::Running) => {
-                self.note_image(Err(&failure.cause));
-                self.release_if_free();
-                self.retry_image(failure, now_ms)
-            }
-            _ => {}
+    pub fn handle_cut(&mut self, cut: Cut, frontier: Frontier) {
+        self.progress = Progress::Uploading(cut, frontier);
+    }
+
+    pub fn handle_stored(&mut self, StoredImage { manifest, bytes }: StoredImage) {
+        if let Progress::Uploading(cut, frontier) = std::mem::take(&mut self.progress) {
+            let record = ImageRecord { id: self.newest(), manifest, bytes, cut };
+            self.progress = Progress::Durable(record, frontier);
         }
     }
 
-    fn retry_image(&mut self, ImageFailure { cause, passing }: ImageFailure, now_ms: u64) {
-        let images = &mut self.images;
-        images.retry_ms = (2 * images.retry_ms).clamp(FIRST_RETRY_MS, SLOWEST_RETRY_MS);
-        images.retry_at_ms = now_ms
-            + images.retry_ms.min(if self.is_leaving { SLOWEST_LAST_RETRY_MS } else { u64::MAX });
-        let patience_ms = if passing { SLOWEST_RETRY_MS } else { PATIENCE_MS };
-        if images.retry_ms >= patience_ms && !std::mem::replace(&mut images.has_warned, true) {
-            let rank = self.life().rank;
-            self.tell(RankReport::Warning(format!(
+    pub fn abandon(&mut self) {
+        self.progress = Progress::Idle;
+    }
+
+    pub fn retry(
+        &mut self,
+        failure: ImageFailure,
+        is_leaving: bool,
+        now_ms: u64,
+        actions: &mut Actions,
+    ) {
+        self.retry_ms = (2 * self.retry_ms).clamp(FIRST_RETRY_MS, SLOWEST_RETRY_MS);
+        self.retry_at_ms =
+            now_ms + self.retry_ms.min(if is_leaving { SLOWEST_LAST_RETRY_MS } else { u64::MAX });
+        let patience_ms = if failure.passing { SLOWEST_RETRY_MS } else { PATIENCE_MS };
+        if self.retry_ms >= patience_ms && !std::mem::replace(&mut self.has_warned, true) {
+            let (rank, cause) = (self.life.rank, failure.cause);
+            actions.tell(RankReport::Warning(format!(
                 "rank {rank} cannot be checkpointed: {cause}; if it dies, it replays from its last image or its start"
             )));
         }
     }
 
-    pub(super) fn commit_image_if_stable(&mut self) {
-        if let (Stage::Running, Progress::Durable(record, frontier)) =
-            (&self.stage, &self.images.progress)
-            && (self.outgoing.is_stable_to(frontier) || !Clause::ImageAfterStable.holds())
-            && !self.chaos.reached.contains(&Cue::Upload)
+    pub fn record_if_stable(&mut self, outgoing: &Outgoing, actions: &mut Actions) {
+        if let Progress::Durable(record, frontier) = &self.progress
+            && (outgoing.is_stable_to(frontier) || !Clause::ImageAfterStable.holds())
         {
-            self.images.progress = Progress::Recording(record.clone());
-            if let Some(request) = self.images.uncommitted_record() {
-                self.request(request);
-            }
+            self.progress = Progress::Recording(record.clone());
+            self.uncommitted_record().into_iter().for_each(|request| actions.request(request));
         }
+    }
+
+    /// Returns the record, if it is the one that was awaited. A last image ends its rank.
+    pub fn handle_committed(
+        &mut self,
+        id: ImageId,
+        is_of_all_ranks: bool,
+        now_ms: u64,
+        actions: &mut Actions,
+    ) -> Option<ImageRecord> {
+        let record = match &self.progress {
+            Progress::Recording(record) if record.id == id => record.clone(),
+            _ => return None,
+        };
+        self.schedule.note_image(self.began_ms, now_ms, is_of_all_ranks);
+        (self.owed, self.retry_ms) = (self.owed.saturating_sub(1), 0);
+        (self.progress, self.committed_number) = (Progress::Idle, id.number);
+        if self.is_the_last {
+            self.last_until_ms = 0;
+            actions.ask(Deed::Kill);
+        }
+        Some(record)
     }
 }

@@ -8,19 +8,23 @@ use cmde_protocol::channel::{RequestBody, Source};
 use cmde_protocol::limits::WINDOW_BYTES;
 use cmde_protocol::piece::{self, Run};
 
-use super::{RankMachine, Stage};
+use super::actions::Actions;
 
 #[derive(Default)]
 pub struct Incoming {
     /// Runs, and whether each used up the channel's credit.
     queue: VecDeque<(Bytes, bool)>,
-    pub queued_bytes: usize,
+    queued_bytes: usize,
     credit_owed: u64,
     /// The end of each unanswered fetch, by the piece that it needs next.
     fetches: BTreeMap<(Source, u64), u64>,
 }
 
 impl Incoming {
+    pub fn bytes(&self) -> usize {
+        self.queued_bytes
+    }
+
     fn expect(&mut self, source: Source, pieces: Range<u64>) {
         if !pieces.is_empty() {
             let end = self.fetches.entry((source, pieces.start)).or_default();
@@ -37,48 +41,37 @@ impl Incoming {
             .map(|(&(source, start), &end)| RequestBody::Fetch(source, start..end))
             .collect()
     }
-}
 
-impl RankMachine {
-    pub(super) fn fetch(&mut self, source: Source, pieces: Range<u64>) {
-        self.incoming.expect(source, pieces.clone());
-        self.request(RequestBody::Fetch(source, pieces));
+    pub fn fetch(&mut self, source: Source, pieces: Range<u64>, actions: &mut Actions) {
+        self.expect(source, pieces.clone());
+        actions.request(RequestBody::Fetch(source, pieces));
     }
 
-    pub(super) fn handle_delivery(&mut self, source: Source, fetched: bool, bytes: Bytes) {
-        let len = bytes.len();
-        let run = fetched.then(|| Run::parse(bytes.clone()).ok()).flatten();
-        if let Some(run) = &run
-            && let Some(end) = self.incoming.fetches.remove(&(source, run.start.next))
-        {
-            self.incoming.expect(source, run.end.next..end);
+    /// Notes how far a fetch has been answered.
+    pub fn handle_fetched(&mut self, source: Source, run: &Run) {
+        if let Some(end) = self.fetches.remove(&(source, run.start.next)) {
+            self.expect(source, run.end.next..end);
         }
-        match source {
-            Source::Rank(_) if matches!(self.stage, Stage::Running) => {
-                self.incoming.queued_bytes += len;
-                return self.incoming.queue.push_back((bytes, true));
-            }
-            Source::Observations => self.read_past(run),
-            Source::Input => self.handle_input(run),
-            _ => {}
-        }
-        self.give_credit(len);
+    }
+
+    pub fn push(&mut self, pieces: Bytes, is_charged: bool) {
+        self.queued_bytes += pieces.len();
+        self.queue.push_back((pieces, is_charged));
     }
 
     /// Takes released pieces from a rank of the same executor, if there is room. Says whether it did.
     pub fn offer(&mut self, pieces: &Bytes) -> bool {
-        let fits = matches!(self.stage, Stage::Running)
-            && self.incoming.queued_bytes < 2 * WINDOW_BYTES as usize;
-        if fits {
-            self.incoming.queued_bytes += pieces.len();
-            self.incoming.queue.push_back((pieces.clone(), false));
-        }
-        fits
+        let fits = self.queued_bytes < 2 * WINDOW_BYTES as usize;
+        fits.then(|| self.push(pieces.clone(), false)).is_some()
     }
 
     /// Passes blocks of pieces to `deliver`, which returns how many bytes of them it took.
-    pub fn deliver(&mut self, mut deliver: impl FnMut(&mut dyn Iterator<Item = &[u8]>) -> usize) {
-        while let Some((run, charged)) = self.incoming.queue.front_mut() {
+    pub fn deliver(
+        &mut self,
+        mut deliver: impl FnMut(&mut dyn Iterator<Item = &[u8]>) -> usize,
+        actions: &mut Actions,
+    ) {
+        while let Some((run, charged)) = self.queue.front_mut() {
             let mut offset = 0;
             let taken = deliver(&mut piece::blocks(run).map(|(_, block)| {
                 offset += block.len();
@@ -88,20 +81,20 @@ impl RankMachine {
             let taken = if offset == 0 { run.len() } else { taken };
             run.advance(taken);
             let (charged, is_done) = (*charged, run.is_empty());
-            self.incoming.queued_bytes -= taken;
-            self.give_credit(if charged { taken } else { 0 });
+            self.queued_bytes -= taken;
+            self.give_credit(if charged { taken } else { 0 }, actions);
             if !is_done {
                 break;
             }
-            self.incoming.queue.pop_front();
+            self.queue.pop_front();
         }
     }
 
-    fn give_credit(&mut self, bytes: usize) {
-        self.incoming.credit_owed += bytes as u64;
-        if self.incoming.credit_owed >= WINDOW_BYTES / 4 {
-            let owed = std::mem::take(&mut self.incoming.credit_owed);
-            self.request(RequestBody::Credit(owed));
+    pub fn give_credit(&mut self, bytes: usize, actions: &mut Actions) {
+        self.credit_owed += bytes as u64;
+        if self.credit_owed >= WINDOW_BYTES / 4 {
+            let owed = std::mem::take(&mut self.credit_owed);
+            actions.request(RequestBody::Credit(owed));
         }
     }
 }

@@ -9,13 +9,14 @@ use cmde_protocol::limits::MIB;
 use cmde_protocol::piece::{HEADER_BYTES, Run};
 use cmde_protocol::terminal::InputPosition;
 
-use super::RankMachine;
+use super::actions::Actions;
+use super::incoming::Incoming;
 
 /// The most that Linux lets an ordinary user's pipe hold.
 const PIPE_BYTES: usize = MIB;
 
 pub struct Input {
-    /// Of the next byte to be written to the pipe.
+    /// The position of the next byte to be written to the pipe.
     next: InputPosition,
     unwritten: Bytes,
     /// The sizes of the pieces before `next`, as far back as could still be in the pipe.
@@ -23,7 +24,7 @@ pub struct Input {
     earlier_bytes: usize,
     has_ended: bool,
     /// The rank is blocked in a read.
-    pub is_awaited: bool,
+    is_awaited: bool,
 }
 
 impl Input {
@@ -38,7 +39,7 @@ impl Input {
         }
     }
 
-    pub fn wanted(&self) -> Option<u64> {
+    fn wanted(&self) -> Option<u64> {
         (self.unwritten.is_empty() && !self.has_ended).then_some(self.next.piece)
     }
 
@@ -64,53 +65,49 @@ impl Input {
             self.earlier_bytes -= self.earlier.pop_front().unwrap_or(0);
         }
     }
-}
 
-impl RankMachine {
-    pub(super) fn takes_input(&self) -> bool {
-        self.life().rank.0 == 0 && (self.start.spec.attached || self.start.spec.step_of.is_some())
-    }
-
-    /// Says whether the rank is blocked on its standard input. Its prompt must then not be held back.
-    pub fn set_awaits_input(&mut self, is_awaited: bool) {
-        let Some(input) = &mut self.input else { return };
-        if std::mem::replace(&mut input.is_awaited, is_awaited) != is_awaited {
-            self.tell(RankReport::AwaitsInput(is_awaited));
+    pub fn set_awaited(&mut self, is_awaited: bool, actions: &mut Actions) {
+        if std::mem::replace(&mut self.is_awaited, is_awaited) != is_awaited {
+            actions.tell(RankReport::AwaitsInput(is_awaited));
         }
     }
 
-    pub(super) fn fetch_input(&mut self) {
-        if let Some(piece) = self.input.as_ref().and_then(Input::wanted) {
-            self.fetch(Source::Input, piece..piece + 1);
-            self.tell(RankReport::InputWanted(piece));
+    pub fn repeat_reports(&self, actions: &mut Actions) {
+        let awaits = self.is_awaited.then_some(RankReport::AwaitsInput(true));
+        let reports = self.wanted().map(RankReport::InputWanted).into_iter().chain(awaits);
+        reports.for_each(|report| actions.tell(report));
+    }
+
+    pub fn fetch(&self, incoming: &mut Incoming, actions: &mut Actions) {
+        if let Some(piece) = self.wanted() {
+            incoming.fetch(Source::Input, piece..piece + 1, actions);
+            actions.tell(RankReport::InputWanted(piece));
         }
     }
 
-    pub(super) fn handle_input(&mut self, run: Option<Run>) {
-        let (Some(input), Some(run)) = (&mut self.input, run) else { return };
-        if input.wanted() == Some(run.start.next) {
+    pub fn handle_run(&mut self, run: Run, incoming: &mut Incoming, actions: &mut Actions) {
+        if self.wanted() == Some(run.start.next) {
             let payload = run.bytes.slice(HEADER_BYTES..);
-            input.has_ended = payload.is_empty();
-            input.unwritten = payload.slice(payload.len().min(input.next.offset as usize)..);
-            self.handle_input_written(0);
+            self.has_ended = payload.is_empty();
+            self.unwritten = payload.slice(payload.len().min(self.next.offset as usize)..);
+            self.handle_written(0, incoming, actions);
         }
     }
 
-    /// What should be written to the rank's standard input next. `None` once that should be closed.
-    pub fn unwritten_input(&self) -> Option<&[u8]> {
-        match &self.input {
-            Some(input) => (!input.has_ended).then_some(&input.unwritten),
-            None => self.takes_input().then_some(&[]),
-        }
+    /// `None` once the input has ended.
+    pub fn unwritten(&self) -> Option<&[u8]> {
+        (!self.has_ended).then_some(&self.unwritten)
     }
 
-    pub fn handle_input_written(&mut self, bytes: usize) {
-        let Some(input) = self.input.as_mut().filter(|input| !input.has_ended) else { return };
-        input.unwritten.advance(bytes);
-        input.next.offset += bytes as u32;
-        if input.unwritten.is_empty() {
-            input.finish_piece();
-            self.fetch_input();
+    pub fn handle_written(&mut self, bytes: usize, incoming: &mut Incoming, actions: &mut Actions) {
+        if self.has_ended {
+            return;
+        }
+        self.unwritten.advance(bytes);
+        self.next.offset += bytes as u32;
+        if self.unwritten.is_empty() {
+            self.finish_piece();
+            self.fetch(incoming, actions);
         }
     }
 }

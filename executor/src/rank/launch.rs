@@ -1,221 +1,194 @@
 //! How an incarnation begins: fence, bring a savepoint back if there is one, read the past, launch.
 
 use bytes::Bytes;
-use cmde_protocol::channel::{Entry, ImageRecord, Past, RequestBody, Source};
-use cmde_protocol::clause::Clause;
-use cmde_protocol::control::{RankReport, Report};
+use cmde_protocol::channel::{Entry, ImageRecord, Past, RequestBody};
 use cmde_protocol::observation::Observation;
 use cmde_protocol::piece::{self, Run};
-use cmde_protocol::{ImageId, Owner, codec};
+use cmde_protocol::savepoint::SavedRank;
+use cmde_protocol::{ImageId, Owner, Rank, codec};
 
-use super::{Action, Deed, RankMachine, Stage, input, outbox, output};
+use super::actions::Actions;
+use super::{Action, Deed};
 
 const RETRY_MS: u64 = 100;
 
-pub(super) enum Launch {
+enum Step {
     /// Waiting for this entry, with its payload, to be stable.
     Logging(Entry, Bytes),
     /// Fetching the next chunk of what was in flight at the savepoint.
     Downloading,
     /// Fetching the observations that lie before the fence.
     Reading {
-        image: Option<Box<ImageRecord>>,
         next: u64,
         replay: Vec<u8>,
     },
     Starting {
-        image: Option<Box<ImageRecord>>,
         replay: Bytes,
     },
 }
 
-/// What is known while an incarnation begins.
-#[derive(Default)]
-pub(super) struct Beginning {
-    /// Without the image that is being tried.
+pub struct Launch {
+    rank: Rank,
+    step: Step,
+    /// The image that is being tried.
+    image: Option<Box<ImageRecord>>,
+    /// What lies before the fence, without that image.
     past: Past,
     chunks_restored: usize,
     retry_at_ms: Option<u64>,
 }
 
-impl RankMachine {
-    pub(super) fn log_for_launch(&mut self, entry: Entry, payload: Bytes) {
-        self.stage = Stage::Launch(Launch::Logging(entry, payload));
-        self.repeat_launch_entry();
+impl Launch {
+    pub fn new(rank: Rank, actions: &mut Actions) -> Self {
+        let (image, past, chunks_restored, retry_at_ms) = Default::default();
+        let step = Step::Logging(Entry::Fence, Bytes::new());
+        let launch = Self { rank, step, image, past, chunks_restored, retry_at_ms };
+        launch.repeat_entry(actions);
+        launch
     }
 
-    pub(super) fn repeat_launch_entry(&mut self) {
-        if let Stage::Launch(Launch::Logging(entry, payload)) = &self.stage {
-            let (own, body) = (Owner::Rank(self.life().rank), RequestBody::Log(entry.clone()));
-            self.actions.push(Action::Channel(own, body, payload.clone()));
+    pub fn log(&mut self, entry: Entry, payload: Bytes, actions: &mut Actions) {
+        self.step = Step::Logging(entry, payload);
+        self.repeat_entry(actions);
+    }
+
+    pub fn repeat_entry(&self, actions: &mut Actions) {
+        if let Step::Logging(entry, payload) = &self.step {
+            let (own, body) = (Owner::Rank(self.rank), RequestBody::Log(entry.clone()));
+            actions.push(Action::Channel(own, body, payload.clone()));
         }
     }
 
-    pub(super) fn handle_fenced(&mut self, past: Past) {
-        let Stage::Launch(Launch::Logging(entry, _)) = &self.stage else { return };
-        // An earlier request may have been sent, and answered, twice.
-        match entry {
-            Entry::Fence if self.start.saved.is_some() && !past.is_resumed => self.resume(),
-            Entry::Fence => self.read_from_newest_image(past),
-            Entry::Resume { .. } if past.is_resumed => self.read_from_newest_image(past),
-            Entry::DropImage(id)
-                if (past.is_resumed || self.start.saved.is_none())
-                    && past.images.iter().all(|image| image.id < *id) =>
-            {
-                self.read_from_newest_image(past)
+    /// Returns whether `past` is the one to begin from. It may answer an earlier request instead,
+    /// which was sent twice.
+    pub fn handle_fenced(
+        &mut self,
+        past: &Past,
+        saved: Option<&SavedRank>,
+        actions: &mut Actions,
+    ) -> bool {
+        let lacks_savepoint = saved.is_some() && !past.is_resumed;
+        match &self.step {
+            Step::Logging(Entry::Fence, _) if lacks_savepoint => {
+                self.resume(saved, actions);
+                false
             }
-            _ => {}
+            Step::Logging(Entry::Fence | Entry::Resume { .. }, _) => !lacks_savepoint,
+            Step::Logging(Entry::DropImage(id), _) => {
+                !lacks_savepoint && past.images.iter().all(|image| image.id < *id)
+            }
+            _ => false,
         }
     }
 
     /// Puts the savepoint's messages in the channel a chunk at a time, and then its image.
-    fn resume(&mut self) {
-        let Some(saved) = &self.start.saved else { return };
-        if let Some(&chunk) = saved.in_flight.get(self.beginning.chunks_restored) {
-            self.stage = Stage::Launch(Launch::Downloading);
-            return self.ask(Deed::FetchChunk(chunk));
+    fn resume(&mut self, saved: Option<&SavedRank>, actions: &mut Actions) {
+        let Some(saved) = saved else { return };
+        if let Some(&chunk) = saved.in_flight.get(self.chunks_restored) {
+            self.step = Step::Downloading;
+            return actions.ask(Deed::FetchChunk(chunk));
         }
         let mut image = Box::new(ImageRecord { id: ImageId::SAVED, ..saved.image.clone() });
         image.cut.observations = 0;
-        self.log_for_launch(Entry::Resume { ends: saved.arriving.clone(), image }, Bytes::new());
+        self.log(Entry::Resume { ends: saved.arriving.clone(), image }, Bytes::new(), actions);
     }
 
-    pub fn handle_chunk(&mut self, pieces: Bytes) {
-        if matches!(self.stage, Stage::Launch(Launch::Downloading)) {
-            self.log_for_launch(Entry::Saved, pieces);
+    pub fn handle_chunk(&mut self, pieces: Bytes, actions: &mut Actions) {
+        if matches!(self.step, Step::Downloading) {
+            self.log(Entry::Saved, pieces, actions);
         }
     }
 
-    pub(super) fn handle_saved(&mut self, last_hash: u64) {
-        if let Stage::Launch(Launch::Logging(Entry::Saved, pieces)) = &self.stage
+    pub fn handle_saved(
+        &mut self,
+        last_hash: u64,
+        saved: Option<&SavedRank>,
+        actions: &mut Actions,
+    ) {
+        if let Step::Logging(Entry::Saved, pieces) = &self.step
             && piece::pieces(pieces).last().is_some_and(|last| last.header.hash == last_hash)
         {
-            self.beginning.chunks_restored += 1;
-            self.resume();
+            self.chunks_restored += 1;
+            self.resume(saved, actions);
         }
     }
 
-    fn read_from_newest_image(&mut self, mut past: Past) {
-        let (image, observations) = (past.images.pop().map(Box::new), past.observations);
-        if image.is_none() && past.trimmed {
-            let cause = format!(
+    /// Chooses the newest image. Returns the first piece of observations that its replay needs, or
+    /// why the rank cannot be recovered.
+    pub fn choose_image(&mut self, mut past: Past) -> Result<u64, String> {
+        self.image = past.images.pop().map(Box::new);
+        if self.image.is_none() && past.trimmed {
+            return Err(format!(
                 "rank {} has no usable image, and its log no longer reaches back to its start",
-                self.life().rank
-            );
-            return self.give_up(Some(Report::Unrecoverable(self.life().attempt, cause)));
+                self.rank
+            ));
         }
-        self.beginning.past = past;
-        let from = image.as_ref().map_or(0, |image| image.cut.observations);
-        self.observations = outbox::Observations::after(observations);
-        let own = Owner::Rank(self.life().rank);
-        self.outgoing.handle_stable(own, observations.next, &mut self.actions);
-        self.stage = Stage::Launch(Launch::Reading { image, next: from, replay: Vec::new() });
-        if from < observations.next {
-            self.fetch(Source::Observations, from..observations.next);
-        }
-        self.read_past(None);
+        let next = self.image.as_ref().map_or(0, |image| image.cut.observations);
+        (self.past, self.step) = (past, Step::Reading { next, replay: Vec::new() });
+        Ok(next)
     }
 
-    /// Takes in logged observations, and launches once it has them all.
-    pub(super) fn read_past(&mut self, run: Option<Run>) {
-        let Stage::Launch(Launch::Reading { image, next, replay }) = &mut self.stage else {
-            return;
-        };
+    /// Takes in logged observations, and launches once it has them all. Returns the number of the
+    /// last program that has a part in them, which is 0 until then.
+    pub fn read_past(&mut self, run: Option<Run>, actions: &mut Actions) -> Result<u32, String> {
+        let Step::Reading { next, replay } = &mut self.step else { return Ok(0) };
         if let Some(run) = run.filter(|run| run.start.next == *next) {
             piece::pieces(&run.bytes).for_each(|piece| replay.extend_from_slice(piece.payload));
             *next = run.end.next;
         }
-        if *next < self.observations.end.next {
-            return;
+        if *next < self.past.observations.next {
+            return Ok(0);
         }
-        let (image, replay) = (image.take(), Bytes::from(std::mem::take(replay)));
-        let mut rest = &replay[..];
+        let (replay, mut last_program) = (Bytes::from(std::mem::take(replay)), 0);
+        let (mut rest, rank) = (&replay[..], self.rank);
+        let unreadable = |error| format!("the observations of rank {rank} cannot be read: {error}");
         while !rest.is_empty() {
-            match codec::decode_next(&mut rest) {
-                Ok(Observation::Program(program)) => self.observations.note_logged_program(program),
-                Ok(_) => {}
-                Err(error) => {
-                    let rank = self.life().rank;
-                    let cause = format!("the observations of rank {rank} cannot be read: {error}");
-                    return self.give_up(Some(Report::Unrecoverable(self.life().attempt, cause)));
-                }
+            if let Observation::Program(program) =
+                codec::decode_next(&mut rest).map_err(unreadable)?
+            {
+                last_program = program.max(last_program);
             }
         }
-        self.ask(Deed::Launch { image: image.clone(), replay: replay.clone() });
-        self.stage = Stage::Launch(Launch::Starting { image, replay });
+        actions.ask(Deed::Launch { image: self.image.clone(), replay: replay.clone() });
+        self.step = Step::Starting { replay };
+        Ok(last_program)
     }
 
-    pub fn handle_launched(&mut self, pid: u32, now_ms: u64) {
-        let Stage::Launch(Launch::Starting { image, .. }) = &mut self.stage else { return };
-        let (id, cut) =
-            image.take().map_or_else(Default::default, |image| (Some(image.id), image.cut));
-        (self.stage, self.beginning) = (Stage::Running, Beginning::default());
-        self.unreported_pid = Some(pid);
-        self.sent = cut.sent.iter().copied().collect();
-        for (sender, pieces) in cut.parked.iter().filter(|(_, pieces)| !pieces.is_empty()) {
-            self.parked.entry(*sender).or_default().insert(pieces.clone());
-        }
-        self.output = output::Output::at(&cut, now_ms);
-        self.input = self.takes_input().then(|| input::Input::at(cut.input));
-        self.images.schedule.begin(now_ms);
-        self.subscribe(&cut.consumed);
-        self.origin = (id, cut);
-        self.fetch_input();
+    pub fn is_starting(&self) -> bool {
+        matches!(self.step, Step::Starting { .. })
     }
 
-    /// The rank's files can go back only together with those of all others.
-    pub fn handle_file_conflict(&mut self, cause: String) {
-        if !matches!(self.stage, Stage::Over) {
-            self.give_up(Some(Report::Unrecoverable(self.life().attempt, cause)));
+    pub fn take_image(&mut self) -> Option<Box<ImageRecord>> {
+        self.image.take()
+    }
+
+    /// The image that is being restored, or whose messages are being fetched.
+    pub fn image_in_use(&self) -> Option<ImageId> {
+        match self.step {
+            Step::Starting { .. } => self.image.as_ref().map(|image| image.id),
+            Step::Downloading => Some(ImageId::SAVED),
+            Step::Logging(..) | Step::Reading { .. } => None,
         }
     }
 
-    /// The launch has to wait for something, and will be tried again.
-    pub fn handle_launch_delayed(&mut self, reason: String, now_ms: u64) {
-        if !matches!(self.stage, Stage::Launch(_)) {
+    pub fn older_past(&self) -> Past {
+        self.past.clone()
+    }
+
+    pub fn delay(&mut self, now_ms: u64) {
+        self.retry_at_ms = Some(now_ms + RETRY_MS);
+    }
+
+    pub fn retry_if_due(&mut self, now_ms: u64, saved: Option<&SavedRank>, actions: &mut Actions) {
+        if self.retry_at_ms.take_if(|at| *at <= now_ms).is_none() {
             return;
         }
-        self.beginning.retry_at_ms = Some(now_ms + RETRY_MS);
-        let report = Report::Rank(self.life(), RankReport::Waiting(reason));
-        if self.standing.as_ref() != Some(&report) {
-            self.stand_by(report);
-        }
-    }
-
-    pub(super) fn retry_launch_if_due(&mut self, now_ms: u64) {
-        if self.beginning.retry_at_ms.take_if(|at| *at <= now_ms).is_none() {
-            return;
-        }
-        match &self.stage {
-            Stage::Launch(Launch::Starting { image, replay }) => {
-                self.ask(Deed::Launch { image: image.clone(), replay: replay.clone() })
+        match &self.step {
+            Step::Starting { replay } => {
+                actions.ask(Deed::Launch { image: self.image.clone(), replay: replay.clone() })
             }
-            Stage::Launch(Launch::Downloading) => self.resume(),
-            _ => {}
+            Step::Downloading => self.resume(saved, actions),
+            Step::Logging(..) | Step::Reading { .. } => {}
         }
-    }
-
-    /// Falls back to the older image. The newer one's record goes first, and stably: if it stayed,
-    /// the next image would have the log trimmed past the only good one.
-    pub fn handle_unusable_image(&mut self, cause: &str, is_damaged: bool) {
-        let id = match &self.stage {
-            Stage::Launch(Launch::Starting { image: Some(image), .. }) => image.id,
-            Stage::Launch(Launch::Downloading) => ImageId::SAVED,
-            _ => return,
-        };
-        let rank = self.life().rank;
-        if id == ImageId::SAVED {
-            let cause = format!("rank {rank} cannot use its part of the savepoint: {cause}");
-            return self.give_up(Some(Report::UnusableSavepoint {
-                life: self.life(),
-                cause,
-                is_damaged,
-            }));
-        }
-        self.tell(RankReport::Warning(format!("rank {rank} cannot use its image {id}: {cause}")));
-        if !Clause::DropBeforeFallback.holds() {
-            return self.read_from_newest_image(self.beginning.past.clone());
-        }
-        self.log_for_launch(Entry::DropImage(id), Bytes::new());
     }
 }

@@ -1,15 +1,18 @@
 //! One incarnation of a rank, as its executor sees it.
 //!
-//! `launch` brings it to life. `outgoing` holds what it has produced until that is released and
-//! stable, `incoming` what is on its way in, `output` and `input` its terminal, `images` and
-//! `savepoint` its checkpoints, and `ending` its exit.
+//! [`RankMachine`] takes the events, and has the rules that span its parts. Each other file owns
+//! one part: `launch` and `ending` the two ends of the life, `outbox`, `observations` and `output`
+//! what the rank produces, `outgoing` all that until it is stable, `incoming` and `input` what is on
+//! its way in, and `images` and `savepoint` its checkpoints.
 
+mod actions;
 mod chaos;
 mod ending;
 mod images;
 mod incoming;
 mod input;
 mod launch;
+mod observations;
 mod outbox;
 mod outgoing;
 mod output;
@@ -22,17 +25,31 @@ mod tests;
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use cmde_protocol::channel::{Cut, Entry, ImageRecord, ReplyBody, RequestBody, Source};
+use cmde_mailbox::{Corrupt, Phase};
+use cmde_protocol::channel::{Cut, Entry, ImageRecord, Past, ReplyBody, RequestBody, Source};
+use cmde_protocol::chaos::{Harm, Watch};
+use cmde_protocol::clause::Clause;
 use cmde_protocol::control::{RankReport, Report, Start};
-use cmde_protocol::job::{OnDivergence, Usage};
-use cmde_protocol::piece::Mark;
-use cmde_protocol::step::{Answer, Question, Ticket};
+use cmde_protocol::job::{OnDivergence, Usage, exit_status};
+use cmde_protocol::limits::PIECE_BYTES;
+use cmde_protocol::outbound::Outbound;
+use cmde_protocol::piece::{Mark, Run};
+use cmde_protocol::savepoint::{Progress, Step};
+use cmde_protocol::step::{Answer, Question};
 use cmde_protocol::store::ChunkHash;
-use cmde_protocol::{ImageId, Life, Owner, Rank, SavepointId};
+use cmde_protocol::terminal::{Exit, Record, Stream};
+use cmde_protocol::{ImageId, Life, Owner, Rank, SavepointId, codec};
 use rangemap::RangeSet;
 
+use actions::Actions;
 pub use ending::Death;
+use ending::{Due, Ending};
 pub use images::{ImageFailure, Pause, StoredImage};
+use launch::Launch;
+use observations::Observations;
+use outbox::{Batch, Sent};
+use outgoing::Queued;
+use savepoint::Savepoint;
 
 /// How often a rank repeats requests that may have been lost.
 const NUDGE_EVERY_MS: u64 = 250;
@@ -84,41 +101,44 @@ pub enum Deed {
 }
 
 enum Stage {
-    Launch(launch::Launch),
+    Launch(Box<Launch>),
     Running,
-    Ending(ending::Ending),
+    Ending(Ending),
+    /// The exit is on its way to the terminal.
+    Reported,
+    /// The incarnation has been given up, with all that it had not sent.
     Over,
 }
 
 pub struct RankMachine {
     pub start: Start,
     stage: Stage,
-    beginning: launch::Beginning,
-    /// The image that this incarnation began from, and where its streams stood in it.
-    origin: (Option<ImageId>, Cut),
+    /// The image that this incarnation began from, and the end of the observations in it.
+    origin: (Option<ImageId>, u64),
+    sent: Sent,
+    observations: Observations,
+    output: output::Output,
     outgoing: outgoing::Outgoing,
     incoming: incoming::Incoming,
-    output: output::Output,
     input: Option<input::Input>,
     images: images::Images,
-    savepoint: Option<savepoint::Savepoint>,
-    /// Those that the job may yet go back to, once that is known.
-    pub kept_savepoints: Option<Vec<SavepointId>>,
-    sent: BTreeMap<Rank, Mark>,
+    savepoint: Option<Savepoint>,
+    steps: steps::Steps,
+    chaos: chaos::Chaos,
+    actions: Actions,
+    /// The savepoints that the job may yet go back to, once that is known.
+    kept_savepoints: Option<Vec<SavepointId>>,
+    /// The pieces whose payloads the rank has left in its channel, by sender.
     parked: BTreeMap<Rank, RangeSet<u64>>,
-    observations: outbox::Observations,
     /// The process that has been launched but not yet reported.
     unreported_pid: Option<u32>,
     /// The latest report on the rank's state, repeated to a dispatcher that has been away.
     standing: Option<Report>,
-    /// Repeated likewise.
-    stalled: Option<Report>,
-    /// The first questions of steps, each waiting for the image with this number.
-    questions: BTreeMap<Ticket, (u32, Question)>,
+    /// The latest report of a stall, which is repeated to such a dispatcher too.
+    stalled: Option<RankReport>,
     /// What the process had used by its end.
-    pub usage: Usage,
-    pub chaos: chaos::Chaos,
-    /// Set if it began with messages to replay: whether it has told of their end.
+    usage: Usage,
+    /// Set if the rank began with messages to replay: whether it has told of their end.
     has_replayed: Option<bool>,
     stop_ordered: bool,
     is_leaving: bool,
@@ -127,35 +147,40 @@ pub struct RankMachine {
     is_held: bool,
     terminal_is_full: bool,
     nudge_at_ms: u64,
-    actions: Vec<Action>,
+}
+
+fn parked_in(cut: &Cut) -> BTreeMap<Rank, RangeSet<u64>> {
+    let mut parked = BTreeMap::<_, RangeSet<_>>::new();
+    for (sender, pieces) in cut.parked.iter().filter(|(_, pieces)| !pieces.is_empty()) {
+        parked.entry(*sender).or_default().insert(pieces.clone());
+    }
+    parked
 }
 
 impl RankMachine {
     pub fn new(start: Start) -> Self {
-        let mut machine = Self {
-            stage: Stage::Over,
-            beginning: Default::default(),
+        let (life, spec, mut actions) = (start.life, &start.spec, Actions::new(start.life));
+        let schedule = schedule::Schedule::new(spec.checkpoint_every_ms, life.rank, spec.ranks);
+        Self {
+            stage: Stage::Launch(Box::new(Launch::new(life.rank, &mut actions))),
             origin: Default::default(),
-            outgoing: outgoing::Outgoing::new(start.life),
-            incoming: Default::default(),
-            output: Default::default(),
-            input: None,
-            images: images::Images::new(schedule::Schedule::new(
-                start.spec.checkpoint_every_ms,
-                start.life.rank,
-                start.spec.ranks,
-            )),
-            savepoint: None,
-            kept_savepoints: None,
-            sent: BTreeMap::new(),
-            parked: BTreeMap::new(),
+            sent: Sent::new(life.rank, spec.ranks, &[]),
             observations: Default::default(),
+            output: Default::default(),
+            outgoing: outgoing::Outgoing::new(life),
+            incoming: Default::default(),
+            input: None,
+            images: images::Images::new(life, schedule),
+            savepoint: None,
+            steps: Default::default(),
+            chaos: Default::default(),
+            actions,
+            kept_savepoints: None,
+            parked: BTreeMap::new(),
             unreported_pid: None,
             standing: None,
             stalled: None,
-            questions: BTreeMap::new(),
             usage: Usage::default(),
-            chaos: Default::default(),
             has_replayed: None,
             stop_ordered: false,
             is_leaving: false,
@@ -163,15 +188,16 @@ impl RankMachine {
             is_held: false,
             terminal_is_full: false,
             nudge_at_ms: 0,
-            actions: Vec::new(),
             start,
-        };
-        machine.log_for_launch(Entry::Fence, Bytes::new());
-        machine
+        }
     }
 
     pub fn life(&self) -> Life {
         self.start.life
+    }
+
+    fn own_channel(&self) -> Owner {
+        Owner::Rank(self.life().rank)
     }
 
     pub fn is_running(&self) -> bool {
@@ -182,73 +208,83 @@ impl RankMachine {
         self.stop_ordered
     }
 
+    /// Whether nothing is left to do for the rank, but to tell the dispatcher.
+    pub fn is_over(&self) -> bool {
+        matches!(self.stage, Stage::Over | Stage::Reported) && self.outgoing.is_empty()
+    }
+
     pub fn ignores_divergence(&self) -> bool {
         self.start.spec.on_divergence == OnDivergence::Ignore
     }
 
-    /// What it holds of messages and output, on their way in or out.
+    /// The bytes of messages and output that are held on their way in or out.
     pub fn buffered_bytes(&self) -> usize {
-        self.outgoing.bytes + self.incoming.queued_bytes
+        self.outgoing.bytes() + self.incoming.bytes()
     }
 
-    /// Whether it has done again all that other ranks can have heard of from its earlier lives.
+    /// Whether the rank has done again all that others can have heard of from its earlier lives.
     pub fn has_caught_up(&self) -> bool {
-        self.outgoing.has_sent_news || self.stalled.is_some()
+        self.outgoing.has_sent_news() || self.stalled.is_some()
     }
 
-    pub fn warn(&mut self, warning: String) {
-        self.tell(RankReport::Warning(warning));
+    /// Whether the rank's outbox and pipes may be read. If not, the rank blocks when they fill.
+    pub fn has_room(&self) -> bool {
+        self.is_running() && self.outgoing.has_room()
+    }
+
+    pub fn has_room_for_output(&self) -> bool {
+        self.has_room() && !self.terminal_is_full
     }
 
     pub fn take_actions(&mut self) -> Vec<Action> {
-        std::mem::take(&mut self.actions)
-    }
-
-    /// Asks something of the rank's own channel.
-    fn request(&mut self, body: RequestBody) {
-        self.actions.push(Action::Channel(Owner::Rank(self.life().rank), body, Bytes::new()));
-    }
-
-    fn ask(&mut self, deed: Deed) {
-        self.actions.push(Action::Process(deed));
+        self.actions.take()
     }
 
     pub fn tell(&mut self, report: RankReport) {
-        self.actions.push(Action::Report(Report::Rank(self.life(), report)));
+        self.actions.tell(report);
     }
 
     fn stand_by(&mut self, report: Report) {
-        self.actions.push(Action::Report(report.clone()));
-        self.standing = Some(report);
-    }
-
-    /// Ends the incarnation at once, with a last word for the dispatcher.
-    fn give_up(&mut self, report: Option<Report>) {
-        self.stage = Stage::Over;
-        self.outgoing.discard(|_| true);
-        self.ask(Deed::Kill);
-        if let Some(report) = report {
-            self.stand_by(report);
-        }
-    }
-
-    /// The rank cannot run, and a new incarnation would do no better.
-    pub fn fail(&mut self, status: i32, reason: String) {
-        self.give_up(Some(Report::Rank(self.life(), RankReport::Failed { status, reason })));
+        self.actions.push(Action::Report(self.standing.insert(report).clone()));
     }
 
     /// Takes what the channel of `owner` says to this rank.
     pub fn handle_reply(&mut self, owner: Owner, body: ReplyBody, payload: Bytes, now_ms: u64) {
+        let (saved, actions) = (self.start.saved.as_ref(), &mut self.actions);
         match body {
             ReplyBody::Stable { next, full, .. } => self.handle_stable(owner, next, full),
-            ReplyBody::Gap(_) => self.outgoing.resend(|to| to == owner, &mut self.actions),
+            ReplyBody::Gap(_) => self.outgoing.resend(|to| to == owner, actions),
             ReplyBody::Refused(_) => self.give_up(None),
-            ReplyBody::Fenced(past) => self.handle_fenced(*past),
-            ReplyBody::Saved(last_hash) => self.handle_saved(last_hash),
-            ReplyBody::ImageCommitted(id) => self.handle_image_committed(id, now_ms),
-            ReplyBody::ImagesWanted(count) => self.hurry_to_trim(count, now_ms),
+            ReplyBody::Fenced(past) => {
+                if let Stage::Launch(launch) = &mut self.stage
+                    && launch.handle_fenced(&past, saved, actions)
+                {
+                    self.read_from_newest_image(*past)
+                }
+            }
+            ReplyBody::Saved(last_hash) => {
+                if let Stage::Launch(launch) = &mut self.stage {
+                    launch.handle_saved(last_hash, saved, actions)
+                }
+            }
+            ReplyBody::ImageCommitted(id) => {
+                let is_of_all_ranks = self.savepoint.is_some();
+                if let Some(record) =
+                    self.images.handle_committed(id, is_of_all_ranks, now_ms, actions)
+                {
+                    self.with_savepoint(|savepoint, _| savepoint.handle_image(Ok(record)));
+                }
+            }
+            ReplyBody::ImagesWanted(count) => {
+                self.images.want(count);
+                // By the next tick, a stream of large messages could have made the log spill.
+                if self.is_running() && !self.is_leaving {
+                    self.take_image_if_due(now_ms);
+                }
+            }
             ReplyBody::Finished => self.handle_finished(),
-            ReplyBody::Excerpt => self.handle_excerpt(&payload),
+            ReplyBody::Excerpt => self
+                .with_savepoint(|savepoint, actions| savepoint.handle_excerpt(&payload, actions)),
             ReplyBody::Subscribed { backlog } => {
                 if let (Some(pid), Stage::Running) = (self.unreported_pid.take(), &self.stage) {
                     let started =
@@ -270,94 +306,75 @@ impl RankMachine {
         match owner {
             Owner::Terminal => self.terminal_is_full = full,
             Owner::Rank(rank) if rank == self.life().rank => {
-                let count = self.observations.handle_stable(next);
-                self.ask(Deed::StableObservations(count));
+                self.actions.ask(Deed::StableObservations(self.observations.handle_stable(next)))
             }
-            Owner::Rank(rank) => self.ask(Deed::Full(rank, full)),
+            Owner::Rank(rank) => self.actions.ask(Deed::Full(rank, full)),
         }
     }
 
     pub fn subscribe(&mut self, consumed: &[(Rank, Mark)]) {
-        if matches!(self.stage, Stage::Running) {
+        if self.is_running() {
             let consumed = consumed.iter().map(|(rank, mark)| (Source::Rank(*rank), mark.next));
-            self.request(RequestBody::Subscribe(consumed.collect()));
+            self.actions.request(RequestBody::Subscribe(consumed.collect()));
         }
     }
 
     /// These channels have a new primary, or a new link to it. What they were sent may be lost.
     pub fn handle_new_route(&mut self, is_new: impl Fn(Owner) -> bool) {
-        // Credit that has not gone out yet was for the old route.
-        self.actions.retain(|action| !matches!(action, Action::Channel(owner, RequestBody::Credit(_), _) if is_new(*owner)));
         self.outgoing.resend(&is_new, &mut self.actions);
         // Word that a channel has room again may have been lost. The next append will tell.
-        for &rank in self.sent.keys().filter(|&&rank| is_new(Owner::Rank(rank))) {
-            self.actions.push(Action::Process(Deed::Full(rank, false)));
+        for (rank, _) in self.sent.ends().filter(|(rank, _)| is_new(Owner::Rank(*rank))) {
+            self.actions.ask(Deed::Full(rank, false));
         }
         self.terminal_is_full &= !is_new(Owner::Terminal);
-        if !is_new(Owner::Rank(self.life().rank)) {
+        if !is_new(self.own_channel()) {
             return;
         }
-        self.repeat_launch_entry();
-        self.ask(Deed::Subscribe);
-        for body in self.incoming.restart().into_iter().chain(self.images.uncommitted_record()) {
-            self.request(body);
+        self.actions.withdraw_credit();
+        if let Stage::Launch(launch) = &self.stage {
+            launch.repeat_entry(&mut self.actions);
         }
-        self.pack();
-        self.repeat_finished();
+        self.actions.ask(Deed::Subscribe);
+        for body in self.incoming.restart().into_iter().chain(self.images.uncommitted_record()) {
+            self.actions.request(body);
+        }
+        self.with_savepoint(Savepoint::pack);
+        if matches!(&self.stage, Stage::Ending(ending) if ending.is_finishing()) {
+            self.actions.request(RequestBody::Log(Entry::Finished));
+        }
     }
 
     /// The dispatcher is back, and may have missed what it was told.
     pub fn handle_welcome(&mut self) {
         self.abandon_savepoint();
-        let reports = [&self.standing, &self.stalled];
-        self.actions.extend(reports.into_iter().flatten().cloned().map(Action::Report));
+        self.standing.iter().for_each(|report| self.actions.push(Action::Report(report.clone())));
+        self.stalled.iter().for_each(|report| self.actions.tell(report.clone()));
         self.has_replayed = self.has_replayed.map(|_| false);
-        std::mem::take(&mut self.chaos.reached).into_iter().for_each(|cue| self.reach(cue));
-        if let Some(piece) = self.input.as_ref().and_then(input::Input::wanted) {
-            self.tell(RankReport::InputWanted(piece));
-        }
-        if self.input.as_ref().is_some_and(|input| input.is_awaited) {
-            self.tell(RankReport::AwaitsInput(true));
-        }
-    }
-
-    pub fn set_cut_off(&mut self, is_cut_off: bool) {
-        let is_cut_off = is_cut_off && matches!(self.stage, Stage::Running);
-        match (std::mem::replace(&mut self.is_cut_off, is_cut_off), is_cut_off) {
-            (false, true) => {
-                self.is_held = true;
-                self.ask(Deed::Stop);
-            }
-            (true, false) => self.release_if_free(),
-            _ => {}
-        }
-    }
-
-    /// Lets the process run on, if there is no reason left to hold it.
-    fn release_if_free(&mut self) {
-        let is_wanted = self.is_cut_off
-            || self.chaos.paused_until_ms.is_some()
-            || self.images.is_the_last_under_way()
-            || self.savepoint.as_ref().is_some_and(savepoint::Savepoint::holds_the_rank);
-        if !is_wanted && std::mem::take(&mut self.is_held) {
-            self.ask(Deed::Continue);
-        }
+        self.chaos.repeat_reports(&mut self.actions);
+        self.input.iter().for_each(|input| input.repeat_reports(&mut self.actions));
     }
 
     /// `has_store` says whether there is a checkpoint server to hold an image.
     pub fn handle_tick(&mut self, now_ms: u64, has_store: bool) {
-        self.retry_launch_if_due(now_ms);
-        self.end_pause_if_due(now_ms);
-        if matches!(self.stage, Stage::Running) {
+        if let Stage::Launch(launch) = &mut self.stage {
+            launch.retry_if_due(now_ms, self.start.saved.as_ref(), &mut self.actions);
+        }
+        if self.chaos.end_pause_if_due(now_ms, &mut self.actions) {
+            self.release_if_free();
+        }
+        if self.is_running() {
             if now_ms >= self.nudge_at_ms {
                 self.nudge_at_ms = now_ms + NUDGE_EVERY_MS;
-                self.ask(Deed::Nudge);
+                self.actions.ask(Deed::Nudge);
             }
             let is_held = self.is_held;
             self.flush_output(|since_ms| !is_held && now_ms >= since_ms + output::PARTIAL_LINE_MS);
-            self.images.has_store = has_store;
+            self.images.set_has_store(has_store);
             self.take_image_if_due(now_ms);
-            self.pass_questions_on();
+            // The dispatcher must first have heard that this incarnation has started.
+            if self.unreported_pid.is_none() {
+                self.steps.pass_on(&self.images, &mut self.actions);
+            }
         }
         self.advance(now_ms);
     }
@@ -368,17 +385,609 @@ impl RankMachine {
             self.has_replayed = Some(true);
             self.tell(RankReport::CaughtUp);
         }
-        self.commit_image_if_stable();
+        self.record_image_if_stable();
         self.advance_savepoint(now_ms);
         self.advance_ending(now_ms);
     }
 
-    /// Whether the rank's outbox and pipes may be read. If not, the rank blocks when they fill.
-    pub fn has_room(&self) -> bool {
-        matches!(self.stage, Stage::Running) && self.outgoing.has_room()
+    // The launch.
+
+    pub fn handle_chunk(&mut self, pieces: Bytes) {
+        if let Stage::Launch(launch) = &mut self.stage {
+            launch.handle_chunk(pieces, &mut self.actions);
+        }
     }
 
-    pub fn has_room_for_output(&self) -> bool {
-        self.has_room() && !self.terminal_is_full
+    fn read_from_newest_image(&mut self, past: Past) {
+        let (Stage::Launch(launch), end) = (&mut self.stage, past.observations) else { return };
+        let from = match launch.choose_image(past) {
+            Ok(from) => from,
+            Err(cause) => return self.give_up_attempt(cause),
+        };
+        self.observations = Observations::after(end);
+        self.outgoing.handle_stable(self.own_channel(), end.next, &mut self.actions);
+        if from < end.next {
+            self.incoming.fetch(Source::Observations, from..end.next, &mut self.actions);
+        }
+        self.read_past(None);
+    }
+
+    fn read_past(&mut self, run: Option<Run>) {
+        let Stage::Launch(launch) = &mut self.stage else { return };
+        match launch.read_past(run, &mut self.actions) {
+            Ok(program) => self.observations.note_logged_program(program),
+            Err(cause) => self.give_up_attempt(cause),
+        }
+    }
+
+    pub fn handle_launched(&mut self, pid: u32, now_ms: u64) {
+        let image = match &mut self.stage {
+            Stage::Launch(launch) if launch.is_starting() => launch.take_image(),
+            _ => return,
+        };
+        let (id, cut) = image.map_or_else(Default::default, |image| (Some(image.id), image.cut));
+        (self.stage, self.origin) = (Stage::Running, (id, cut.observations));
+        self.unreported_pid = Some(pid);
+        self.sent = Sent::new(self.life().rank, self.start.spec.ranks, &cut.sent);
+        self.parked = parked_in(&cut);
+        self.output = output::Output::at(&cut, now_ms);
+        self.input = self.takes_input().then(|| input::Input::at(cut.input));
+        self.images.schedule().begin(now_ms);
+        self.subscribe(&cut.consumed);
+        self.input.iter().for_each(|input| input.fetch(&mut self.incoming, &mut self.actions));
+    }
+
+    /// The launch has to wait for something, and will be tried again.
+    pub fn handle_launch_delayed(&mut self, reason: String, now_ms: u64) {
+        let Stage::Launch(launch) = &mut self.stage else { return };
+        launch.delay(now_ms);
+        let report = Report::Rank(self.life(), RankReport::Waiting(reason));
+        if self.standing.as_ref() != Some(&report) {
+            self.stand_by(report);
+        }
+    }
+
+    /// Falls back to the older image. The newer one's record goes first, and stably: if it stayed,
+    /// the next image would have the log trimmed past the only good one.
+    pub fn handle_unusable_image(&mut self, cause: &str, is_damaged: bool) {
+        let (life @ Life { rank, .. }, Stage::Launch(launch)) = (self.life(), &mut self.stage)
+        else {
+            return;
+        };
+        let Some(id) = launch.image_in_use() else { return };
+        if id == ImageId::SAVED {
+            let cause = format!("rank {rank} cannot use its part of the savepoint: {cause}");
+            return self.give_up(Some(Report::UnusableSavepoint { life, cause, is_damaged }));
+        }
+        let warning = format!("rank {rank} cannot use its image {id}: {cause}");
+        self.actions.tell(RankReport::Warning(warning));
+        if !Clause::DropBeforeFallback.holds() {
+            let past = launch.older_past();
+            return self.read_from_newest_image(past);
+        }
+        launch.log(Entry::DropImage(id), Bytes::new(), &mut self.actions);
+    }
+
+    // What the rank produces.
+
+    pub fn handle_outbox(&mut self, records: &mut dyn Iterator<Item = Outbound<'_>>) {
+        if self.is_running() && self.read_outbox(records).is_err() {
+            self.handle_corrupt_mailbox();
+        }
+    }
+
+    fn read_outbox(
+        &mut self,
+        records: &mut dyn Iterator<Item = Outbound<'_>>,
+    ) -> Result<(), Corrupt> {
+        let mut batch = Batch::default();
+        for record in records {
+            let Self { sent, observations, outgoing, actions, parked, .. } = self;
+            match record {
+                Outbound::Piece { needs, bytes } => {
+                    let needs = observations.covering(needs);
+                    sent.gather(&mut batch, bytes, None, needs, (observations, outgoing, actions))?
+                }
+                Outbound::Delivered { to, bytes } => {
+                    sent.gather(&mut batch, bytes, Some(to), 0, (observations, outgoing, actions))?
+                }
+                Outbound::Observation(bytes) => observations.add(bytes, outgoing, actions)?,
+                Outbound::Attached(program) => observations.attach(program, outgoing, actions),
+                Outbound::Parked(from, pieces) => parked.entry(from).or_default().insert(pieces),
+                Outbound::Unparked(from, pieces) => parked.entry(from).or_default().remove(pieces),
+                Outbound::Fetch(from, pieces) => {
+                    self.incoming.fetch(Source::Rank(from), pieces, actions)
+                }
+                Outbound::Stalled(bytes) => {
+                    let stall = codec::decode(bytes).map_err(|_| Corrupt)?;
+                    actions.tell(self.stalled.insert(RankReport::Stalled(stall)).clone());
+                }
+                Outbound::Strayed(how) => self.send_record(&Record::Strayed(self.in_own_name(how))),
+                Outbound::Diverged(how) => {
+                    self.give_up(Some(Report::Diverged(
+                        self.life().attempt,
+                        self.in_own_name(how),
+                    )));
+                    return Ok(());
+                }
+            }
+        }
+        self.sent.finish(batch, (&mut self.observations, &mut self.outgoing, &mut self.actions));
+        Ok(())
+    }
+
+    fn in_own_name(&self, text: &[u8]) -> String {
+        let text = &text[..text.len().min(PIECE_BYTES / 4)];
+        format!("rank {}: {}", self.life().rank, String::from_utf8_lossy(text))
+    }
+
+    pub fn handle_corrupt_mailbox(&mut self) {
+        let reason = format!(
+            "rank {} overwrote the memory that it shares with its executor: look for a stray pointer",
+            self.life().rank
+        );
+        self.fail(exit_status::GAVE_UP, reason);
+    }
+
+    /// Logs that the rank's first `polls` polls are all accounted for. The count must have been read
+    /// before the outbox was last drained, so that every successful one among them is logged.
+    pub fn close_polls(&mut self, polls: u64) {
+        if self.is_running() {
+            self.observations.close_polls(polls, &mut self.outgoing, &mut self.actions);
+        }
+    }
+
+    /// `text` must have been read before the outbox was last drained and its polls closed.
+    pub fn handle_output(&mut self, stream: Stream, text: &[u8], now_ms: u64) {
+        if self.is_running() && !text.is_empty() {
+            self.output.write(stream, text, now_ms).into_iter().for_each(|run| self.print(run));
+        }
+    }
+
+    fn flush_output(&mut self, is_due: impl Fn(u64) -> bool) {
+        for stream in Stream::BOTH {
+            self.output.flush(stream, &is_due).into_iter().for_each(|run| self.print(run));
+        }
+    }
+
+    fn send_record(&mut self, record: &Record) {
+        let run = self.output.number(record);
+        self.print(run);
+    }
+
+    /// What a user has seen cannot be taken back, so it waits for every observation, soft ones too.
+    fn print(&mut self, run: Run) {
+        let queued = Queued { run, delivered: None, needs: self.observations.end() };
+        self.outgoing.push(Owner::Terminal, queued, &mut self.actions);
+    }
+
+    pub fn handle_question(&mut self, question: Question) {
+        // A machine that shuts down signals `srun` too, which is then restored elsewhere.
+        if !(question.gives_up && self.is_leaving) {
+            self.steps.handle(question, &mut self.images, &mut self.actions);
+        }
+    }
+
+    // What the rank consumes.
+
+    fn handle_delivery(&mut self, source: Source, fetched: bool, bytes: Bytes) {
+        let (len, run) = (bytes.len(), fetched.then(|| Run::parse(bytes.clone()).ok()).flatten());
+        run.iter().for_each(|run| self.incoming.handle_fetched(source, run));
+        match source {
+            Source::Rank(_) if self.is_running() => return self.incoming.push(bytes, true),
+            Source::Observations => self.read_past(run),
+            Source::Input => {
+                if let (Some(input), Some(run)) = (&mut self.input, run) {
+                    input.handle_run(run, &mut self.incoming, &mut self.actions)
+                }
+            }
+            Source::Rank(_) | Source::Output(..) => {}
+        }
+        self.incoming.give_credit(len, &mut self.actions);
+    }
+
+    /// Takes released pieces from a rank of the same executor, if there is room. Says whether it did.
+    pub fn offer(&mut self, pieces: &Bytes) -> bool {
+        self.is_running() && self.incoming.offer(pieces)
+    }
+
+    /// Passes blocks of pieces to `deliver`, which returns how many bytes of them it took.
+    pub fn deliver(&mut self, deliver: impl FnMut(&mut dyn Iterator<Item = &[u8]>) -> usize) {
+        self.incoming.deliver(deliver, &mut self.actions);
+    }
+
+    fn takes_input(&self) -> bool {
+        self.life().rank.0 == 0 && (self.start.spec.attached || self.start.spec.step_of.is_some())
+    }
+
+    /// Says whether the rank is blocked on its standard input. Its prompt must then not be held back.
+    pub fn set_awaits_input(&mut self, is_awaited: bool) {
+        self.input.iter_mut().for_each(|input| input.set_awaited(is_awaited, &mut self.actions));
+    }
+
+    /// What should be written to the rank's standard input next. `None` once that should be closed.
+    pub fn unwritten_input(&self) -> Option<&[u8]> {
+        self.input.as_ref().map_or(self.takes_input().then_some(&[]), input::Input::unwritten)
+    }
+
+    pub fn handle_input_written(&mut self, bytes: usize) {
+        if let Some(input) = &mut self.input {
+            input.handle_written(bytes, &mut self.incoming, &mut self.actions);
+        }
+    }
+
+    // Holding the process still, and injected faults.
+
+    pub fn set_cut_off(&mut self, is_cut_off: bool) {
+        let is_cut_off = is_cut_off && self.is_running();
+        match (std::mem::replace(&mut self.is_cut_off, is_cut_off), is_cut_off) {
+            (false, true) => self.hold(),
+            (true, false) => self.release_if_free(),
+            (false, false) | (true, true) => {}
+        }
+    }
+
+    fn hold(&mut self) {
+        self.is_held = true;
+        self.actions.ask(Deed::Stop);
+    }
+
+    fn must_be_held(&self) -> bool {
+        self.is_cut_off
+            || self.chaos.is_paused()
+            || self.images.is_the_last_under_way()
+            || self.savepoint.as_ref().is_some_and(Savepoint::holds_the_rank)
+    }
+
+    fn release_if_free(&mut self) {
+        if !self.must_be_held() && std::mem::take(&mut self.is_held) {
+            self.actions.ask(Deed::Continue);
+        }
+    }
+
+    pub fn suffer(&mut self, harm: Harm, now_ms: u64) {
+        match harm {
+            Harm::Kill => self.actions.ask(Deed::Kill),
+            Harm::Pause { ms } if self.is_running() => {
+                self.chaos.pause_until(now_ms + ms);
+                self.hold();
+            }
+            Harm::Pause { .. }
+            | Harm::Drain
+            | Harm::Damage
+            | Harm::FullDisk { .. }
+            | Harm::Links(_) => {}
+        }
+    }
+
+    pub fn handle_watch(&mut self, watch: Watch) {
+        self.chaos.handle_watch(watch, &mut self.actions);
+        self.record_image_if_stable();
+    }
+
+    /// The count of messages after which an injected fault wants the rank to stand still.
+    pub fn halt_after(&self) -> Option<u64> {
+        self.chaos.halt_after()
+    }
+
+    pub fn handle_halt(&mut self, messages_sent: u64) {
+        self.chaos.handle_halt(messages_sent, &mut self.actions);
+    }
+
+    // Images and savepoints.
+
+    pub fn want_a_fresh_image(&mut self) {
+        self.images.want_a_fresh_one();
+    }
+
+    pub fn want_image(&mut self) {
+        self.images.want(1);
+    }
+
+    /// Takes what the schedule of images depends on.
+    pub fn set_conditions(&mut self, mean_life_ms: Option<u64>, ranks_to_a_core: u64) {
+        self.images.schedule().set_conditions(mean_life_ms, ranks_to_a_core);
+    }
+
+    fn take_image_if_due(&mut self, now_ms: u64) {
+        let is_paused = self.is_cut_off || self.chaos.is_paused();
+        if !self.images.is_idle() || self.savepoint.is_some() || is_paused {
+            return;
+        }
+        if self.is_leaving && self.images.is_past_the_last(now_ms) {
+            self.actions.ask(Deed::Kill);
+        } else if self.images.is_due(self.is_leaving, now_ms)
+            && (!self.terminal_is_full || self.is_leaving)
+        {
+            self.take_image(now_ms);
+        }
+    }
+
+    fn take_image(&mut self, now_ms: u64) {
+        let id = self.images.begin(self.is_leaving, now_ms);
+        let savepoint = self.savepoint.as_ref().map(Savepoint::id);
+        let then_stop = savepoint.is_some() || self.is_leaving;
+        self.is_held |= then_stop;
+        self.actions.ask(Deed::TakeImage { id, savepoint, then_stop });
+    }
+
+    /// The rank is stopped, and its outbox and pipes are drained. Says whether the moment will do.
+    pub fn handle_pause(&mut self, pause: Pause, now_ms: u64) -> bool {
+        let observations = self.observations.resume_point(self.origin.1);
+        let Some(observations) =
+            observations.filter(|_| self.is_running() && self.images.is_pausing())
+        else {
+            return false;
+        };
+        // A savepoint keeps no observations, and one in an image could hold every later attempt to a
+        // past that the rank has strayed from.
+        let is_cutting = self.savepoint.as_ref().is_some_and(Savepoint::is_cutting);
+        if is_cutting && (pause.is_replaying || observations < self.observations.end()) {
+            return false;
+        }
+        let parked = self.parked.iter();
+        let input = self.input.as_ref().map(|input| input.position(pause.unread_input));
+        let cut = Cut {
+            consumed: pause.consumed,
+            sent: self.sent.ends().collect(),
+            parked: parked
+                .flat_map(|(rank, set)| set.iter().map(|pieces| (*rank, pieces.clone())))
+                .collect(),
+            observations,
+            input: input.unwrap_or_default(),
+            output: self.output.positions(),
+            unfinished_lines: self.output.unfinished_lines(),
+            carried: pause.carried,
+        };
+        if let Some(savepoint) = &mut self.savepoint {
+            savepoint.handle_cut(&cut, now_ms, &mut self.actions);
+        }
+        self.images.handle_cut(cut, self.outgoing.frontier());
+        self.chaos.handle_upload(&mut self.actions);
+        true
+    }
+
+    pub fn handle_image_stored(&mut self, outcome: Result<StoredImage, ImageFailure>, now_ms: u64) {
+        match outcome {
+            Ok(stored) => {
+                self.images.handle_stored(stored);
+                self.record_image_if_stable();
+            }
+            Err(failure) if self.is_running() => {
+                self.images.abandon();
+                self.with_savepoint(|savepoint, _| savepoint.handle_image(Err(&failure.cause)));
+                self.release_if_free();
+                self.images.retry(failure, self.is_leaving, now_ms, &mut self.actions);
+            }
+            Err(_) => self.images.abandon(),
+        }
+    }
+
+    fn record_image_if_stable(&mut self) {
+        if self.is_running() && !self.chaos.holds_the_upload() {
+            self.images.record_if_stable(&self.outgoing, &mut self.actions);
+        }
+    }
+
+    pub fn kept_savepoints(&self) -> Option<Vec<SavepointId>> {
+        self.kept_savepoints.clone()
+    }
+
+    pub fn handle_savepoint(&mut self, id: SavepointId, step: Step, now_ms: u64) {
+        match (step, self.savepoint.as_mut().filter(|savepoint| savepoint.id() == id)) {
+            (Step::Prepare { kept }, _) => {
+                self.kept_savepoints = Some([&kept[..], &[id]].concat());
+                self.abandon_savepoint();
+                self.savepoint = Some(Savepoint::new(id, !self.ignores_divergence()));
+            }
+            (_, None) => return,
+            (Step::Cut, Some(savepoint)) => {
+                if savepoint.handle_cut_order() {
+                    self.take_image(now_ms);
+                }
+            }
+            (Step::Store { arriving, stay }, Some(savepoint)) => {
+                if savepoint.handle_store_order(arriving, stay) {
+                    self.release_if_free();
+                }
+            }
+            (Step::Abandon, Some(_)) => self.abandon_savepoint(),
+        }
+        self.advance_savepoint(now_ms);
+    }
+
+    pub fn handle_in_flight_stored(&mut self, id: SavepointId, outcome: Result<(), String>) {
+        self.with_savepoint(|savepoint, actions| savepoint.handle_stored(id, outcome, actions));
+    }
+
+    fn advance_savepoint(&mut self, now_ms: u64) {
+        let (is_running, is_leaving, is_idle) =
+            (self.is_running(), self.is_leaving, self.images.is_idle());
+        self.with_savepoint(|savepoint, actions| match (is_running, is_leaving) {
+            (false, _) => Err("has no process".into()),
+            (true, true) => Err("is being handed over".into()),
+            (true, false) => savepoint.advance(is_idle, now_ms, actions),
+        });
+    }
+
+    /// Works on the savepoint if there is one, and ends it if it then has failed or is done.
+    fn with_savepoint(
+        &mut self,
+        work: impl FnOnce(&mut Savepoint, &mut Actions) -> Result<(), String>,
+    ) {
+        let Some(savepoint) = &mut self.savepoint else { return };
+        if let Err(cause) = work(savepoint, &mut self.actions) {
+            let failed = Progress::Failed(format!("rank {} {cause}", self.start.life.rank));
+            savepoint.tell(failed, &mut self.actions);
+        } else if !savepoint.is_done() {
+            return;
+        }
+        self.abandon_savepoint();
+    }
+
+    pub fn abandon_savepoint(&mut self) {
+        if self.savepoint.take().is_some() {
+            self.actions.ask(Deed::EndSavepoint);
+            self.release_if_free();
+        }
+    }
+
+    // The end.
+
+    /// Ends the incarnation at once, with a last word for the dispatcher.
+    fn give_up(&mut self, report: Option<Report>) {
+        self.stage = Stage::Over;
+        self.outgoing.discard(|_| true);
+        self.actions.ask(Deed::Kill);
+        report.into_iter().for_each(|report| self.stand_by(report));
+    }
+
+    fn give_up_attempt(&mut self, cause: String) {
+        self.give_up(Some(Report::Unrecoverable(self.life().attempt, cause)));
+    }
+
+    fn give_up_with(&mut self, report: RankReport) {
+        self.give_up(Some(Report::Rank(self.life(), report)));
+    }
+
+    /// The rank cannot run, and a new incarnation would do no better.
+    pub fn fail(&mut self, status: i32, reason: String) {
+        self.give_up_with(RankReport::Failed { status, reason });
+    }
+
+    /// The rank's files can go back only together with those of all others.
+    pub fn handle_file_conflict(&mut self, cause: String) {
+        if !matches!(self.stage, Stage::Over) {
+            self.give_up_attempt(cause);
+        }
+    }
+
+    pub fn handle_killed_at_launch(&mut self) {
+        if matches!(self.stage, Stage::Launch(_)) {
+            self.give_up_with(RankReport::Killed { progress: 0 });
+        }
+    }
+
+    pub fn handle_stop(&mut self) {
+        self.stop_ordered = true;
+        match &self.stage {
+            Stage::Running => self.actions.ask(Deed::Kill),
+            Stage::Ending(ending) if !ending.is_salvaging() => {}
+            Stage::Reported => {}
+            Stage::Launch(_) | Stage::Ending(_) | Stage::Over => {
+                self.give_up(None);
+                self.report_exit(Exit::Stopped, false);
+            }
+        }
+    }
+
+    /// The executor is leaving: take a last image, if that can be done `by_ms`, and end.
+    pub fn hand_over(&mut self, by_ms: u64) {
+        if std::mem::replace(&mut self.is_leaving, true) {
+            return;
+        }
+        match self.stage {
+            Stage::Launch(_) => self.give_up_with(RankReport::HandedOver),
+            _ => self.images.hurry(by_ms),
+        }
+    }
+
+    /// Whether a process that ended so is to be recovered, and its rings discarded.
+    pub fn is_fault(&self, exit: cmde_snapshot::Exit) -> bool {
+        exit == cmde_snapshot::Exit::Signal(ending::SIGKILL) && !self.stop_ordered
+    }
+
+    /// Takes only the observations from a killed rank's outbox.
+    pub fn salvage_outbox(&mut self, records: &mut dyn Iterator<Item = Outbound<'_>>) {
+        use Outbound::{Attached, Diverged, Observation};
+        let is_kept = |record: &_| matches!(record, Observation(_) | Attached(_) | Diverged(_));
+        self.handle_outbox(&mut records.filter(is_kept));
+    }
+
+    pub fn set_usage(&mut self, usage: Usage) {
+        self.usage = usage;
+    }
+
+    /// The rank has ended and its pipes are drained, but its files cannot be delivered. What it has
+    /// printed still can.
+    pub fn handle_undelivered(&mut self, reason: String, now_ms: u64) {
+        self.tell(RankReport::Warning(reason.clone()));
+        self.handle_output(Stream::Stderr, format!("cmde: {reason}\n").as_bytes(), now_ms);
+        let exit = cmde_snapshot::Exit::Code(exit_status::GAVE_UP);
+        self.handle_death(Death { exit, phase: Phase::Finalized, consumed: Vec::new() }, now_ms);
+    }
+
+    /// The outbox and pipes have been drained, or salvaged.
+    pub fn handle_death(&mut self, death: Death, now_ms: u64) {
+        if !self.is_running() {
+            return;
+        }
+        self.stage = Stage::Ending(if self.is_fault(death.exit) {
+            self.tell(RankReport::Usage(self.usage));
+            if !Clause::DiscardOnDeath.holds() {
+                self.outgoing.release_all(&mut self.actions);
+            }
+            let own = self.own_channel();
+            self.outgoing.discard(|owner| owner != own);
+            let pieces = self.sent.ends().chain(death.consumed).map(|(_, mark)| mark.next);
+            let lines = self.output.positions().map(|position| position.line);
+            Ending::after_fault(pieces.chain(lines).sum(), now_ms)
+        } else {
+            self.flush_output(|_| true);
+            Ending::after_exit(death, now_ms)
+        });
+        self.advance_ending(now_ms);
+    }
+
+    fn advance_ending(&mut self, now_ms: u64) {
+        let Stage::Ending(ending) = &mut self.stage else { return };
+        match ending.advance(self.outgoing.is_empty(), self.is_leaving, self.stop_ordered, now_ms) {
+            None => {}
+            Some(Due::Recovery(report)) => self.give_up_with(report),
+            Some(Due::Failure { exit, finalized })
+                if self.stop_ordered || self.has_repeated_all() =>
+            {
+                self.report_exit(exit, finalized)
+            }
+            Some(Due::Finish) if self.has_repeated_all() => {
+                self.actions.request(RequestBody::Log(Entry::Finished))
+            }
+            // The replay has ended short of its past, and has been given up.
+            Some(Due::Failure { .. } | Due::Finish) => {}
+        }
+    }
+
+    /// If an earlier incarnation got further, this end is the replay's and not the program's.
+    fn has_repeated_all(&mut self) -> bool {
+        let is_short =
+            |(peer, sent): &(Rank, Mark)| self.outgoing.stable(Owner::Rank(*peer)) > sent.next;
+        let Some((peer, sent)) = self.sent.ends().find(is_short) else { return true };
+        let how = format!(
+            "rank {} ended without sending rank {peer} message {}, which it had sent before",
+            self.life().rank,
+            sent.next
+        );
+        if self.ignores_divergence() {
+            self.send_record(&Record::Strayed(how));
+        } else {
+            self.give_up(Some(Report::Diverged(self.life().attempt, how)));
+        }
+        self.ignores_divergence()
+    }
+
+    fn handle_finished(&mut self) {
+        if let Stage::Ending(ending) = &self.stage
+            && ending.is_finishing()
+        {
+            let (tallies, finalized) = ending.tallies(&Vec::from_iter(self.sent.ends()));
+            tallies.iter().for_each(|tally| self.send_record(tally));
+            self.report_exit(Exit::Code(0), finalized);
+        }
+    }
+
+    fn report_exit(&mut self, exit: Exit, finalized: bool) {
+        let (usage, output) = (self.usage, self.output.positions());
+        self.send_record(&Record::Exit { exit, finalized, usage, output });
+        self.stage = Stage::Reported;
     }
 }

@@ -10,6 +10,7 @@ use cmde_protocol::piece::Run;
 use cmde_protocol::{Incarnation, Life, Owner};
 
 use super::Action;
+use super::actions::Actions;
 
 /// Covers a gigabit link with a round trip of 60 ms. Beyond it, the rank waits.
 const UNSTABLE_BYTES: usize = 8 * MIB;
@@ -17,7 +18,7 @@ const UNSTABLE_BYTES: usize = 8 * MIB;
 pub struct Queued {
     pub run: Run,
     pub delivered: Option<Incarnation>,
-    /// It is released when the rank's observations are stable up to this piece.
+    /// The run is released when the rank's observations are stable up to this piece.
     pub needs: u64,
 }
 
@@ -38,9 +39,9 @@ pub struct Outgoing {
     streams: BTreeMap<Owner, Stream>,
     holding: BTreeSet<Owner>,
     notes: VecDeque<(u64, Owner, Bytes)>,
-    pub bytes: usize,
+    bytes: usize,
     /// A peer's channel has taken a message that it did not have.
-    pub has_sent_news: bool,
+    has_sent_news: bool,
 }
 
 fn append(life: Life, owner: Owner, queued: &Queued) -> Action {
@@ -68,6 +69,14 @@ impl Outgoing {
         }
     }
 
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn has_sent_news(&self) -> bool {
+        self.has_sent_news
+    }
+
     pub fn has_room(&self) -> bool {
         self.bytes < UNSTABLE_BYTES
     }
@@ -80,7 +89,7 @@ impl Outgoing {
         self.streams.get(&owner).map_or(0, |stream| stream.stable)
     }
 
-    pub fn push(&mut self, owner: Owner, queued: Queued, actions: &mut Vec<Action>) {
+    pub fn push(&mut self, owner: Owner, queued: Queued, actions: &mut Actions) {
         self.bytes += queued.run.bytes.len();
         let stream = self.streams.entry(owner).or_default();
         stream.produced = queued.run.end.next;
@@ -88,12 +97,16 @@ impl Outgoing {
         self.release_to(owner, actions);
     }
 
-    pub fn push_note(&mut self, owner: Owner, piece: Bytes, needs: u64, actions: &mut Vec<Action>) {
+    pub fn push_observations(&mut self, run: Run, actions: &mut Actions) {
+        self.push(Owner::Rank(self.life.rank), Queued { run, delivered: None, needs: 0 }, actions);
+    }
+
+    pub fn push_note(&mut self, owner: Owner, piece: Bytes, needs: u64, actions: &mut Actions) {
         self.notes.push_back((needs, owner, piece));
         self.release_notes(actions);
     }
 
-    fn release_to(&mut self, owner: Owner, actions: &mut Vec<Action>) {
+    fn release_to(&mut self, owner: Owner, actions: &mut Actions) {
         let stable_observations = self.stable(Owner::Rank(self.life.rank));
         let stream = self.streams.entry(owner).or_default();
         let is_free = owner != Owner::Terminal && !Clause::ReleaseAfterCauses.holds();
@@ -111,18 +124,16 @@ impl Outgoing {
         }
     }
 
-    fn release_notes(&mut self, actions: &mut Vec<Action>) {
+    fn release_notes(&mut self, actions: &mut Actions) {
         let stable_observations = self.stable(Owner::Rank(self.life.rank));
         let ready =
             self.notes.iter().take_while(|(needs, ..)| *needs <= stable_observations).count();
-        actions.extend(
-            self.notes
-                .drain(..ready)
-                .map(|(_, owner, piece)| Action::Channel(owner, RequestBody::Notes, piece)),
-        );
+        for (_, owner, piece) in self.notes.drain(..ready) {
+            actions.push(Action::Channel(owner, RequestBody::Notes, piece));
+        }
     }
 
-    pub fn handle_stable(&mut self, owner: Owner, next: u64, actions: &mut Vec<Action>) {
+    pub fn handle_stable(&mut self, owner: Owner, next: u64, actions: &mut Actions) {
         let stream = self.streams.entry(owner).or_default();
         let is_a_peer = matches!(owner, Owner::Rank(rank) if rank != self.life.rank);
         self.has_sent_news |= is_a_peer && (1..next).contains(&stream.stable);
@@ -139,9 +150,12 @@ impl Outgoing {
         }
     }
 
-    pub fn resend(&self, to: impl Fn(Owner) -> bool, actions: &mut Vec<Action>) {
+    pub fn resend(&self, to: impl Fn(Owner) -> bool, actions: &mut Actions) {
         for (&owner, stream) in self.streams.iter().filter(|(owner, _)| to(**owner)) {
-            actions.extend(stream.released.iter().map(|queued| append(self.life, owner, queued)));
+            stream
+                .released
+                .iter()
+                .for_each(|queued| actions.push(append(self.life, owner, queued)));
         }
     }
 
@@ -158,9 +172,9 @@ impl Outgoing {
     }
 
     /// Only to show that it does harm: lets go what a dead rank had not been allowed to send.
-    pub fn release_all(&mut self, actions: &mut Vec<Action>) {
+    pub fn release_all(&mut self, actions: &mut Actions) {
         for (&owner, stream) in &self.streams {
-            actions.extend(stream.held.iter().map(|queued| append(self.life, owner, queued)));
+            stream.held.iter().for_each(|queued| actions.push(append(self.life, owner, queued)));
         }
     }
 

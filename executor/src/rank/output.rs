@@ -2,13 +2,10 @@
 
 use bytes::Bytes;
 use cmde_protocol::channel::Cut;
+use cmde_protocol::codec;
 use cmde_protocol::limits::PIECE_BYTES;
-use cmde_protocol::piece::Mark;
+use cmde_protocol::piece::{Mark, Run};
 use cmde_protocol::terminal::{Position, Record, Stream};
-use cmde_protocol::{Owner, codec};
-
-use super::outgoing::Queued;
-use super::{RankMachine, Stage};
 
 /// How long the start of a line waits for its end, so that ranks' lines do not cut into each other.
 pub const PARTIAL_LINE_MS: u64 = 100;
@@ -17,7 +14,7 @@ const TEXT_BYTES: usize = PIECE_BYTES - 64;
 #[derive(Default)]
 pub struct Output {
     end: Mark,
-    pub positions: [Position; 2],
+    positions: [Position; 2],
     /// Text that is not yet sent, and when the last of it came.
     partial: [(Vec<u8>, u64); 2],
 }
@@ -28,18 +25,17 @@ impl Output {
         Self { positions: cut.output, partial, end: Mark::default() }
     }
 
+    pub fn positions(&self) -> [Position; 2] {
+        self.positions
+    }
+
     pub fn unfinished_lines(&self) -> [Vec<u8>; 2] {
         self.partial.clone().map(|(text, _)| text)
     }
-}
 
-impl RankMachine {
-    /// `text` must have been read before the outbox was last drained and its polls closed.
-    pub fn handle_output(&mut self, stream: Stream, text: &[u8], now_ms: u64) {
-        if !matches!(self.stage, Stage::Running) || text.is_empty() {
-            return;
-        }
-        let (partial, since_ms) = &mut self.output.partial[stream as usize];
+    /// Takes what the rank has printed, and returns the runs of the lines that are now whole.
+    pub fn write(&mut self, stream: Stream, text: &[u8], now_ms: u64) -> Vec<Run> {
+        let (partial, since_ms) = &mut self.partial[stream as usize];
         if partial.is_empty() || text.contains(&b'\n') {
             *since_ms = now_ms;
         }
@@ -47,26 +43,22 @@ impl RankMachine {
         let whole = match partial.iter().rposition(|&byte| byte == b'\n') {
             Some(last) => last + 1,
             None if partial.len() >= TEXT_BYTES => partial.len(),
-            None => return,
+            None => return Vec::new(),
         };
-        self.send_text(stream, whole);
+        self.take_text(stream, whole)
     }
 
-    /// Sends unfinished lines for which `is_due`, given when they began.
-    pub(super) fn flush_output(&mut self, is_due: impl Fn(u64) -> bool) {
-        for stream in Stream::BOTH {
-            let (partial, since_ms) = &self.output.partial[stream as usize];
-            if is_due(*since_ms) {
-                self.send_text(stream, partial.len());
-            }
-        }
+    /// Returns the runs of the stream's unfinished line, if that `is_due`, given when it began.
+    pub fn flush(&mut self, stream: Stream, is_due: impl Fn(u64) -> bool) -> Vec<Run> {
+        let (partial, since_ms) = &self.partial[stream as usize];
+        if is_due(*since_ms) { self.take_text(stream, partial.len()) } else { Vec::new() }
     }
 
-    fn send_text(&mut self, stream: Stream, len: usize) {
-        let partial = &mut self.output.partial[stream as usize].0;
+    fn take_text(&mut self, stream: Stream, len: usize) -> Vec<Run> {
+        let partial = &mut self.partial[stream as usize].0;
         let unfinished = partial.split_off(len);
         let all = Bytes::from(std::mem::replace(partial, unfinished));
-        let mut rest = &all[..];
+        let (mut rest, mut runs) = (&all[..], Vec::new());
         while !rest.is_empty() {
             let most = &rest[..rest.len().min(TEXT_BYTES)];
             let len = most
@@ -75,20 +67,16 @@ impl RankMachine {
                 .filter(|_| most.len() < rest.len())
                 .map_or(most.len(), |last| last + 1);
             let (text, after) = rest.split_at(len);
-            let at = self.output.positions[stream as usize];
-            self.output.positions[stream as usize] = at.after(text);
-            self.send_record(&Record::Text { stream, at, text: all.slice_ref(text) });
+            let at = self.positions[stream as usize];
+            self.positions[stream as usize] = at.after(text);
+            runs.push(self.number(&Record::Text { stream, at, text: all.slice_ref(text) }));
             rest = after;
         }
+        runs
     }
 
-    /// What a user has seen cannot be taken back, so it waits for every observation, soft ones too.
-    pub(super) fn send_record(&mut self, record: &Record) {
-        let run = self.output.end.extend_with_record(&codec::encode(record));
-        self.outgoing.push(
-            Owner::Terminal,
-            Queued { run, delivered: None, needs: self.observations.end.next },
-            &mut self.actions,
-        );
+    /// Makes a record the next piece of the rank's stream to the terminal.
+    pub fn number(&mut self, record: &Record) -> Run {
+        self.end.extend_with_record(&codec::encode(record))
     }
 }

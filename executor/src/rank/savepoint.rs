@@ -9,18 +9,22 @@ use cmde_protocol::channel::{Cut, ImageRecord, RequestBody};
 use cmde_protocol::control::RankReport;
 use cmde_protocol::limits::RUN_BYTES;
 use cmde_protocol::piece::{self, Mark};
-use cmde_protocol::savepoint::{Progress, SavedRank, Step};
+use cmde_protocol::savepoint::{Progress, SavedRank};
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{Rank, SavepointId};
-use rangemap::RangeSet;
 
-use super::{Deed, RankMachine, Stage};
+use super::actions::Actions;
+use super::{Deed, parked_in};
 
 /// The longest that a rank stands still for the others, should the dispatcher fall silent.
 const STANDSTILL_MS: u64 = 5_000;
+const OTHER_MESSAGES: &str = "has other messages in its channel than were sent to it";
 
-pub(super) struct Savepoint {
-    pub id: SavepointId,
+/// A method that returns `Err` has failed the savepoint, and says what is wrong with the rank.
+pub struct Savepoint {
+    id: SavepointId,
+    /// Whether the messages in the channel must be those that their senders tell of.
+    is_strict: bool,
     phase: Phase,
     /// Set when the image has committed, and so all that the rank had sent is stable.
     image: Option<ImageRecord>,
@@ -47,28 +51,10 @@ struct Packing {
     is_sealed: bool,
 }
 
-impl Savepoint {
-    pub fn holds_the_rank(&self) -> bool {
-        match &self.phase {
-            Phase::Preparing | Phase::Prepared => false,
-            Phase::Cutting | Phase::Cut { .. } => true,
-            Phase::Told { stay, .. } | Phase::Stored { stay } => *stay,
-            Phase::Packing(packing) => packing.stay,
-        }
-    }
-
-    pub fn is_cutting(&self) -> bool {
-        matches!(self.phase, Phase::Cutting)
-    }
-}
-
 impl Packing {
     fn new(image: ImageRecord, arriving: Vec<(Rank, Mark)>, stay: bool) -> Self {
         let checked: BTreeMap<Rank, Mark> = image.cut.consumed.iter().copied().collect();
-        let mut parked: BTreeMap<Rank, RangeSet<u64>> = BTreeMap::new();
-        for (sender, pieces) in image.cut.parked.iter().filter(|(_, pieces)| !pieces.is_empty()) {
-            parked.entry(*sender).or_default().insert(pieces.clone());
-        }
+        let mut parked = parked_in(&image.cut);
         let mut unread = VecDeque::new();
         for &(sender, sent) in &arriving {
             let mut wanted = parked.remove(&sender).unwrap_or_default();
@@ -116,151 +102,137 @@ impl Packing {
     }
 }
 
-impl RankMachine {
-    pub fn handle_savepoint(&mut self, id: SavepointId, step: Step, now_ms: u64) {
-        if let Step::Prepare { kept } = &step {
-            self.kept_savepoints = Some([&kept[..], &[id]].concat());
-            self.abandon_savepoint();
-            self.savepoint = Some(Savepoint { id, phase: Phase::Preparing, image: None });
-        }
-        let Some(savepoint) = self.savepoint.as_mut().filter(|savepoint| savepoint.id == id) else {
-            return;
-        };
-        match (step, &savepoint.phase) {
-            (Step::Cut, Phase::Prepared) => {
-                savepoint.phase = Phase::Cutting;
-                self.take_image(now_ms);
-            }
-            (Step::Store { arriving, stay }, Phase::Cut { .. }) => {
-                savepoint.phase = Phase::Told { arriving, stay };
-                self.release_if_free();
-            }
-            (Step::Abandon, _) => self.abandon_savepoint(),
-            _ => {}
-        }
-        self.advance_savepoint(now_ms);
+impl Savepoint {
+    pub fn new(id: SavepointId, is_strict: bool) -> Self {
+        Self { id, is_strict, phase: Phase::Preparing, image: None }
     }
 
-    pub fn abandon_savepoint(&mut self) {
-        if self.savepoint.take().is_some() {
-            self.ask(Deed::EndSavepoint);
-            self.release_if_free();
+    pub fn id(&self) -> SavepointId {
+        self.id
+    }
+
+    pub fn holds_the_rank(&self) -> bool {
+        match &self.phase {
+            Phase::Preparing | Phase::Prepared => false,
+            Phase::Cutting | Phase::Cut { .. } => true,
+            Phase::Told { stay, .. } | Phase::Stored { stay } => *stay,
+            Phase::Packing(packing) => packing.stay,
         }
     }
 
-    pub(super) fn fail_savepoint(&mut self, cause: &str) {
-        let rank = self.life().rank;
-        self.tell_progress(Progress::Failed(format!("rank {rank} {cause}")));
-        self.abandon_savepoint();
+    pub fn is_cutting(&self) -> bool {
+        matches!(self.phase, Phase::Cutting)
     }
 
-    fn tell_progress(&mut self, progress: Progress) {
-        if let Some(savepoint) = &self.savepoint {
-            self.tell(RankReport::Savepoint(savepoint.id, progress));
-        }
+    /// Whether the rank's part is stored, and the rank need not wait.
+    pub fn is_done(&self) -> bool {
+        matches!(self.phase, Phase::Stored { stay: false })
     }
 
-    pub(super) fn note_cut(&mut self, cut: &Cut, now_ms: u64) {
-        if let Some(savepoint) = self.savepoint.as_mut().filter(|savepoint| savepoint.is_cutting())
-        {
-            savepoint.phase = Phase::Cut { until_ms: now_ms + STANDSTILL_MS };
+    pub fn tell(&self, progress: Progress, actions: &mut Actions) {
+        actions.tell(RankReport::Savepoint(self.id, progress));
+    }
+
+    /// Returns whether the order came in its turn.
+    pub fn handle_cut_order(&mut self) -> bool {
+        matches!(self.phase, Phase::Prepared).then(|| self.phase = Phase::Cutting).is_some()
+    }
+
+    /// Returns whether the order came in its turn.
+    pub fn handle_store_order(&mut self, arriving: Vec<(Rank, Mark)>, stay: bool) -> bool {
+        let is_cut = matches!(self.phase, Phase::Cut { .. });
+        is_cut.then(|| self.phase = Phase::Told { arriving, stay }).is_some()
+    }
+
+    pub fn handle_cut(&mut self, cut: &Cut, now_ms: u64, actions: &mut Actions) {
+        if self.is_cutting() {
+            self.phase = Phase::Cut { until_ms: now_ms + STANDSTILL_MS };
             let (sent, consumed) = (cut.sent.clone(), cut.consumed.clone());
-            self.tell_progress(Progress::Cut { sent, consumed, output: cut.output });
+            self.tell(Progress::Cut { sent, consumed, output: cut.output }, actions);
         }
     }
 
-    pub(super) fn note_image(&mut self, image: Result<ImageRecord, &str>) {
-        let Some(savepoint) = &mut self.savepoint else { return };
-        match (&savepoint.phase, image) {
-            (Phase::Preparing, _) => {}
-            (_, Ok(image)) => savepoint.image = Some(image),
-            (_, Err(cause)) => self.fail_savepoint(&format!("cannot be checkpointed: {cause}")),
+    /// An image that ends during the preparation is not the savepoint's.
+    pub fn handle_image(&mut self, image: Result<ImageRecord, &str>) -> Result<(), String> {
+        if !matches!(self.phase, Phase::Preparing) {
+            self.image = Some(image.map_err(|cause| format!("cannot be checkpointed: {cause}"))?);
         }
+        Ok(())
     }
 
-    pub(super) fn advance_savepoint(&mut self, now_ms: u64) {
-        let Some(savepoint) = &mut self.savepoint else { return };
-        match &mut savepoint.phase {
-            _ if !matches!(self.stage, Stage::Running) => self.fail_savepoint("has no process"),
-            _ if self.is_leaving => self.fail_savepoint("is being handed over"),
-            Phase::Preparing if self.images.is_idle() => {
-                savepoint.phase = Phase::Prepared;
-                self.tell_progress(Progress::Prepared);
+    pub fn advance(
+        &mut self,
+        images_are_idle: bool,
+        now_ms: u64,
+        actions: &mut Actions,
+    ) -> Result<(), String> {
+        match &mut self.phase {
+            Phase::Preparing if images_are_idle => {
+                self.phase = Phase::Prepared;
+                self.tell(Progress::Prepared, actions);
             }
             Phase::Cut { until_ms } if *until_ms <= now_ms => {
-                self.fail_savepoint("has waited too long for the others")
+                return Err("has waited too long for the others".into());
             }
             Phase::Told { arriving, stay } => {
-                let Some(image) = savepoint.image.take() else { return };
+                let Some(image) = self.image.take() else { return Ok(()) };
                 let packing = Packing::new(image, std::mem::take(arriving), *stay);
-                savepoint.phase = Phase::Packing(Box::new(packing));
-                self.pack();
+                self.phase = Phase::Packing(Box::new(packing));
+                return self.pack(actions);
             }
             _ => {}
         }
+        Ok(())
     }
 
     /// Stores a chunk if there is one, and otherwise reads on.
-    pub(super) fn pack(&mut self) {
-        let is_strict = !self.ignores_divergence();
-        let Some(Savepoint { phase: Phase::Packing(packing), .. }) = &mut self.savepoint else {
-            return;
-        };
+    pub fn pack(&mut self, actions: &mut Actions) -> Result<(), String> {
+        let Phase::Packing(packing) = &mut self.phase else { return Ok(()) };
         match packing.unread.front().cloned() {
             _ if packing.is_storing => {}
             Some((sender, pieces)) if packing.unstored.len() < RUN_BYTES => {
-                self.request(RequestBody::Read(sender, pieces))
+                actions.request(RequestBody::Read(sender, pieces))
             }
-            None if is_strict && !packing.ends_agree() => self.fail_savepoint(OTHER_MESSAGES),
+            None if self.is_strict && !packing.ends_agree() => return Err(OTHER_MESSAGES.into()),
             more => {
                 let pieces = Bytes::from(std::mem::take(&mut packing.unstored));
                 let chunk = (!pieces.is_empty()).then(|| (blake3::hash(&pieces).into(), pieces));
-                packing
-                    .saved
-                    .in_flight
-                    .extend(chunk.iter().map(|(hash, _): &(ChunkHash, _)| *hash));
+                let hash = chunk.as_ref().map(|(hash, _): &(ChunkHash, _)| *hash);
+                packing.saved.in_flight.extend(hash);
                 (packing.is_storing, packing.is_sealed) = (true, more.is_none());
-                self.ask(Deed::StoreInFlight { chunk, is_last: more.is_none() });
+                actions.ask(Deed::StoreInFlight { chunk, is_last: more.is_none() });
             }
         }
+        Ok(())
     }
 
-    pub(super) fn handle_excerpt(&mut self, excerpt: &[u8]) {
-        let is_strict = !self.ignores_divergence();
-        let Some(Savepoint { phase: Phase::Packing(packing), .. }) = &mut self.savepoint else {
-            return;
-        };
+    pub fn handle_excerpt(&mut self, excerpt: &[u8], actions: &mut Actions) -> Result<(), String> {
+        let Phase::Packing(packing) = &mut self.phase else { return Ok(()) };
         match packing.take(excerpt) {
-            None if excerpt.is_empty() => {
-                self.fail_savepoint("finds that its log has been trimmed")
-            }
-            None => {}
-            Some(false) if is_strict => self.fail_savepoint(OTHER_MESSAGES),
-            Some(_) => self.pack(),
+            None if excerpt.is_empty() => Err("finds that its log has been trimmed".into()),
+            None => Ok(()),
+            Some(false) if self.is_strict => Err(OTHER_MESSAGES.into()),
+            Some(_) => self.pack(actions),
         }
     }
 
-    pub fn handle_in_flight_stored(&mut self, id: SavepointId, outcome: Result<(), String>) {
-        let Some(savepoint) = self.savepoint.as_mut().filter(|savepoint| savepoint.id == id) else {
-            return;
+    pub fn handle_stored(
+        &mut self,
+        id: SavepointId,
+        outcome: Result<(), String>,
+        actions: &mut Actions,
+    ) -> Result<(), String> {
+        let (Phase::Packing(packing), true) = (&mut self.phase, self.id == id) else {
+            return Ok(());
         };
-        let Phase::Packing(packing) = &mut savepoint.phase else { return };
-        match outcome {
-            Err(cause) => self.fail_savepoint(&format!("cannot store its messages: {cause}")),
-            Ok(()) if packing.is_sealed => {
-                let (saved, stay) = (Box::new(packing.saved.clone()), packing.stay);
-                savepoint.phase = Phase::Stored { stay };
-                self.tell_progress(Progress::Stored(saved));
-                if !stay {
-                    self.abandon_savepoint();
-                }
-            }
-            Ok(()) => {
-                packing.is_storing = false;
-                self.pack();
-            }
+        outcome.map_err(|cause| format!("cannot store its messages: {cause}"))?;
+        if !packing.is_sealed {
+            packing.is_storing = false;
+            return self.pack(actions);
         }
+        let saved = Box::new(packing.saved.clone());
+        self.phase = Phase::Stored { stay: packing.stay };
+        self.tell(Progress::Stored(saved), actions);
+        Ok(())
     }
 }
-
-const OTHER_MESSAGES: &str = "has other messages in its channel than were sent to it";

@@ -3,7 +3,7 @@
 use cmde_protocol::Rank;
 use cmde_protocol::limits::PRESUMED_LIFE_MS;
 
-/// Until an image has shown what one costs.
+/// The interval until an image has shown what one costs.
 const FIRST_INTERVAL_MS: u64 = 10_000;
 const PRESUMED_COST_MS: u64 = 50;
 const FIRST_INTERVAL_IN_COSTS: u64 = 20;
@@ -11,10 +11,10 @@ const SHORTEST_INTERVAL_MS: u64 = 250;
 
 pub struct Schedule {
     every_ms: Option<u64>,
-    /// Between 0 and 1, and another for each rank.
+    /// The rank's place in the order of images, between 0 and 1.
     turn: f64,
-    pub mean_life_ms: u64,
-    pub ranks_to_a_core: u64,
+    mean_life_ms: u64,
+    ranks_to_a_core: u64,
     since_ms: u64,
     cost_ms: Option<u64>,
     /// Whether the other ranks began their intervals at the same time.
@@ -33,6 +33,11 @@ impl Schedule {
             cost_ms: None,
             is_in_step: true,
         }
+    }
+
+    pub fn set_conditions(&mut self, mean_life_ms: Option<u64>, ranks_to_a_core: u64) {
+        self.mean_life_ms = mean_life_ms.unwrap_or(self.mean_life_ms);
+        self.ranks_to_a_core = ranks_to_a_core.max(1);
     }
 
     pub fn begin(&mut self, now_ms: u64) {

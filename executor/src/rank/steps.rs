@@ -1,34 +1,33 @@
 //! A script's step begins only once an image has the `srun` that asks for it. A restored script then
 //! never does again what came before the step, such as clearing the files that the step writes.
 
+use std::collections::BTreeMap;
+
 use cmde_protocol::control::RankReport;
-use cmde_protocol::step::Question;
+use cmde_protocol::step::{Question, Ticket};
 
-use super::RankMachine;
+use super::actions::Actions;
+use super::images::Images;
 
-impl RankMachine {
-    pub fn handle_question(&mut self, question: Question) {
-        // A machine that shuts down signals `srun` too, which is then restored elsewhere.
-        if question.gives_up && self.is_leaving {
-            return;
-        }
+/// The first question of each step, with the number of the image that it waits for.
+#[derive(Default)]
+pub struct Steps(BTreeMap<Ticket, (u32, Question)>);
+
+impl Steps {
+    pub fn handle(&mut self, question: Question, images: &mut Images, actions: &mut Actions) {
         if question.command.is_none() {
-            self.tell(RankReport::Step(question));
-        } else if !self.questions.contains_key(&question.ticket) {
-            self.questions.insert(question.ticket, (self.images.want_a_fresh_one(), question));
+            return actions.tell(RankReport::Step(question));
         }
+        self.0.entry(question.ticket).or_insert_with(|| (images.want_a_fresh_one(), question));
     }
 
-    /// The dispatcher must first have heard that this incarnation has started.
-    pub(super) fn pass_questions_on(&mut self) {
-        let is_due =
-            |number| self.unreported_pid.is_none() && self.images.is_past_waiting_for(number);
-        let due = Vec::from_iter(
-            self.questions.iter().filter(|(_, held)| is_due(held.0)).map(|(ticket, _)| *ticket),
-        );
-        for ticket in due {
-            let Some((_, question)) = self.questions.remove(&ticket) else { continue };
-            self.tell(RankReport::Step(question));
+    pub fn pass_on(&mut self, images: &Images, actions: &mut Actions) {
+        for (ticket, (number, question)) in std::mem::take(&mut self.0) {
+            if images.is_past_waiting_for(number) {
+                actions.tell(RankReport::Step(question));
+            } else {
+                self.0.insert(ticket, (number, question));
+            }
         }
     }
 }

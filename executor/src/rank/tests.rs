@@ -1,14 +1,9 @@
 //! Rank 0's second incarnation, with its channel and process played by the test.
 
-use cmde_mailbox::Phase;
-use cmde_protocol::channel::Past;
-use cmde_protocol::codec;
 use cmde_protocol::job::{JobSpec, Program};
 use cmde_protocol::observation::Observation;
-use cmde_protocol::outbound::Outbound;
 use cmde_protocol::piece::{Envelope, HEADER_BYTES};
-use cmde_protocol::savepoint::Step;
-use cmde_protocol::terminal::{InputPosition, Stream};
+use cmde_protocol::terminal::InputPosition;
 use cmde_protocol::{AttemptId, Incarnation, JobId};
 use cmde_snapshot::Exit;
 
