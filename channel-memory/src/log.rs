@@ -8,6 +8,7 @@ use bytes::Bytes;
 use cmde_protocol::channel::{Cut, Entry, ImageRecord, Outline, Past, Source};
 use cmde_protocol::limits::RUN_BYTES;
 use cmde_protocol::piece::{self, Header, Mark, Run};
+use cmde_protocol::ring::Opening;
 use cmde_protocol::{Incarnation, Rank};
 
 use crate::spill::{Spill, Spilled};
@@ -242,6 +243,52 @@ impl Log {
             self.unspilled.pop_first();
         }
         Ok(())
+    }
+
+    /// `opening` is `None` for a copy that is still being filled, and so may lack any run.
+    pub fn check_invariants(&self, opening: Option<Opening>) {
+        let Outline { streams, images, next_place, trimmed, .. } = &self.outline;
+        assert!(images.len() <= 2 && images.is_sorted_by(|older, newer| older.id < newer.id));
+        let can_replay = opening.is_some()
+            && (!images.is_empty() || (!trimmed && opening != Some(Opening::Saved)));
+        let check_gap = |source, gap: Range<u64>| {
+            let is_lost = can_replay && !gap.is_empty() && self.is_needed(source, &gap);
+            assert!(!is_lost, "a replay needs pieces {gap:?} of {source:?}, which the log lacks");
+            assert!(gap.start <= gap.end, "runs of {source:?} overlap, or pass its end");
+        };
+        let (mut places, mut counted) = (self.places.iter().peekable(), (0, 0, 0, 0));
+        for (&source, (end, _)) in streams {
+            let (mut next, mut arrived) = (0, None);
+            while let Some((key, place)) = places.next_if(|(key, _)| key.0 == source) {
+                let Stored { numbers, len, contents, .. } = &self.runs[place];
+                assert!(key.1 == numbers.end && arrived < Some(place) && place < next_place);
+                check_gap(source, next..numbers.start);
+                (next, arrived) = (numbers.end, Some(place));
+                let held = u64::from(matches!(contents, Contents::Memory(_)));
+                counted =
+                    (counted.0 + 1, counted.1 + held, counted.2 + len, counted.3 + held * len);
+            }
+            check_gap(source, next..end.next);
+        }
+        let unspilled = self.unspilled.len() as u64;
+        assert_eq!(counted, (self.runs.len(), unspilled, self.bytes, self.memory_bytes));
+    }
+
+    /// Whether a replay from the older image, or from the start if there is none, reads any of these.
+    fn is_needed(&self, source: Source, pieces: &Range<u64>) -> bool {
+        let start = Cut::default();
+        let cut = self.outline.images.first().map_or(&start, |image| &image.cut);
+        match source {
+            Source::Observations => pieces.end > cut.observations,
+            Source::Input => pieces.end > cut.input.piece,
+            Source::Output(..) => false,
+            Source::Rank(sender) => {
+                let consumed = cut.consumed.iter().find(|(rank, _)| *rank == sender);
+                let mut parked = cut.parked.iter().filter(|(rank, _)| *rank == sender);
+                pieces.end > consumed.map_or(0, |(_, mark)| mark.next)
+                    || parked.any(|(_, kept)| kept.start < pieces.end && pieces.start < kept.end)
+            }
+        }
     }
 
     pub fn end(&self, source: Source) -> Mark {

@@ -129,6 +129,28 @@ impl ChannelMemory {
         logs.map(|log| Footprint { bytes: log.bytes, memory_bytes: log.memory_bytes })
     }
 
+    /// Panics if the server's state breaks a rule of the protocol. For tests and the simulator.
+    pub fn check_invariants(&self) {
+        assert!(self.attempts.keys().all(|&attempt| attempt <= self.last_attempt));
+        assert!(self.early.values().all(|(_, bytes)| *bytes <= EARLY_BYTES));
+        self.copies.keys().for_each(|&channel| self.check_invariants_of(channel));
+    }
+
+    /// The part of [`Self::check_invariants`] that a frame about `channel` can affect.
+    pub fn check_invariants_of(&self, channel: ChannelId) {
+        let Some(Held { since, role }) = self.copies.get(&channel) else { return };
+        let copies = self.attempts[&channel.attempt].plan.copies(channel.owner);
+        let copies = copies.expect("a copy is of a channel in its attempt's plan");
+        let holder =
+            self.id.and_then(|id| copies.holder(id)).filter(|holder| holder.since == *since);
+        let holder = holder.expect("a server holds only the copies that the plan gives it");
+        assert_eq!(matches!(role, Role::Primary(_)), copies.holders[0] == *holder);
+        match role {
+            Role::Primary(primary) => primary.check_invariants(copies),
+            Role::Mirror(mirror) => mirror.check_invariants(copies.pairing(holder), copies.opening),
+        }
+    }
+
     pub fn has_ended(&self, attempt: AttemptId) -> bool {
         attempt <= self.last_attempt && !self.attempts.contains_key(&attempt)
     }

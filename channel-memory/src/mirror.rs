@@ -4,6 +4,7 @@ use bytes::Bytes;
 use cmde_protocol::Epoch;
 use cmde_protocol::channel::{Mirror, MirrorBody};
 use cmde_protocol::piece::Run;
+use cmde_protocol::ring::Opening;
 
 use crate::log::Log;
 
@@ -29,7 +30,15 @@ impl MirrorCopy {
         self.whole.iter().chain(&self.filling)
     }
 
-    /// The one that entries go to.
+    pub fn check_invariants(&self, pairing: Epoch, opening: Opening) {
+        self.whole.iter().for_each(|log| log.check_invariants(Some(opening)));
+        self.filling.iter().for_each(|log| log.check_invariants(None));
+        assert!(self.following.0 <= pairing, "a mirror follows a primary of a later epoch");
+        let has_begun = self.following != Default::default();
+        assert!(if has_begun { self.logs().next().is_some() } else { self.filling.is_none() });
+    }
+
+    /// The log that entries go to.
     pub fn newest(&mut self) -> Option<&mut Log> {
         self.filling.as_mut().or(self.whole.as_mut())
     }

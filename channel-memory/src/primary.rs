@@ -102,6 +102,45 @@ impl Primary {
         primary
     }
 
+    pub fn check_invariants(&self, copies: &Copies) {
+        self.log.check_invariants(Some(self.opening));
+        assert_eq!(self.term, copies.term);
+        let mirrors = copies.holders[1..].iter().map(|held| (held.server, copies.pairing(held)));
+        let fed = self.feeds.iter().map(|feed| (feed.server, feed.pairing));
+        assert!(fed.eq(mirrors), "the primary waits for other mirrors than its epoch's");
+        assert!(self.feeds.iter().all(|feed| feed.confirmed <= self.next_index));
+        let oldest = self.next_index - self.unstable.len() as u64;
+        assert!(self.unstable.iter().map(|entry| entry.index).eq(oldest..self.next_index));
+        let is_awaited = self.feeds.iter().any(|feed| feed.confirmed <= oldest);
+        assert!(is_awaited || self.unstable.is_empty(), "a stable entry is not acknowledged");
+        for (source, end) in self.unstable.iter().flat_map(|entry| &entry.ends) {
+            let stable = self.stable.get(source);
+            let is_early = stable.is_some_and(|stable| stable > end);
+            assert!(!is_early, "{source:?} is acknowledged beyond what the mirrors have");
+        }
+        if self.unstable.is_empty()
+            && (self.opening != Opening::Saved || self.log.outline.is_resumed)
+        {
+            let stable = |source| self.stable.get(source).copied().unwrap_or(0);
+            assert!(
+                self.log
+                    .outline
+                    .streams
+                    .iter()
+                    .all(|(source, (end, _))| stable(source) == end.next)
+            );
+        }
+        let fence = self.log.outline.fence;
+        assert!(
+            self.reader.iter().all(|reader| reader.incarnation == fence),
+            "a fenced rank reads"
+        );
+        assert!(
+            !(self.full && self.log.outline.finished),
+            "senders wait for a rank that has exited"
+        );
+    }
+
     fn ends(&self) -> Vec<(Source, u64)> {
         self.log.outline.streams.iter().map(|(source, (end, _))| (*source, end.next)).collect()
     }

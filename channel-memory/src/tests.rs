@@ -115,6 +115,7 @@ impl Ring {
 
     /// The primary's replies, but for deliveries, whose piece numbers go to `delivered`.
     fn replies(&mut self) -> Vec<ReplyBody> {
+        [&self.primary, &self.mirror].into_iter().for_each(ChannelMemory::check_invariants);
         let mut replies = Vec::new();
         for action in self.primary.take_actions() {
             match action {

@@ -48,6 +48,16 @@ impl Host {
         self.ranks.values().all(RankMachine::is_over)
     }
 
+    /// Panics if the state breaks a rule of the protocol. For tests and the simulator.
+    pub fn check_invariants(&self) {
+        let ranks = self.ranks.keys().map(|life| (life.attempt, life.rank));
+        assert!(ranks.is_sorted_by(|one, next| one < next), "a rank has two incarnations here");
+        for (life, rank) in &self.ranks {
+            assert!(self.plans.contains_key(&life.attempt), "a rank has no route to its channel");
+            rank.check_invariants();
+        }
+    }
+
     pub fn handle_order(&mut self, order: Order, now_ms: u64) {
         let mut with_rank = |life, work: &mut dyn FnMut(&mut RankMachine)| {
             self.ranks.get_mut(&life).into_iter().for_each(work)

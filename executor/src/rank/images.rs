@@ -6,7 +6,7 @@ use cmde_protocol::clause::Clause;
 use cmde_protocol::control::RankReport;
 use cmde_protocol::piece::Mark;
 use cmde_protocol::store::ChunkHash;
-use cmde_protocol::{ImageId, Life, Rank};
+use cmde_protocol::{ImageId, Life, Owner, Rank};
 
 use super::Deed;
 use super::actions::Actions;
@@ -86,6 +86,20 @@ impl Images {
             has_warned: false,
             is_the_last: false,
             last_until_ms: 0,
+        }
+    }
+
+    pub fn check_invariants(&self, outgoing: &Outgoing) {
+        assert!(self.committed_number + u32::from(!self.is_idle()) <= self.number);
+        if let Progress::Recording(ImageRecord { cut, .. }) = &self.progress {
+            let sent = cut.sent.iter().map(|(peer, mark)| (*peer, mark.next));
+            let mut ends = sent.chain([(self.life.rank, cut.observations)]);
+            let is_stable =
+                ends.all(|(rank, next)| outgoing.is_stable_before(Owner::Rank(rank), next));
+            assert!(
+                is_stable || !Clause::ImageAfterStable.holds(),
+                "an image is recorded too early"
+            );
         }
     }
 

@@ -25,6 +25,11 @@ impl Incoming {
         self.queued_bytes
     }
 
+    pub fn check_invariants(&self) {
+        assert_eq!(self.queue.iter().map(|(run, _)| run.len()).sum::<usize>(), self.queued_bytes);
+        assert!(self.credit_owed < WINDOW_BYTES / 4, "credit is held back");
+    }
+
     fn expect(&mut self, source: Source, pieces: Range<u64>) {
         if !pieces.is_empty() {
             let end = self.fetches.entry((source, pieces.start)).or_default();

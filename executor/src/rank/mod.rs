@@ -192,6 +192,36 @@ impl RankMachine {
         }
     }
 
+    /// Panics if the state breaks a rule of the protocol. For tests and the simulator.
+    pub fn check_invariants(&self) {
+        self.outgoing.check_invariants();
+        self.incoming.check_invariants();
+        self.images.check_invariants(&self.outgoing);
+        match &self.stage {
+            Stage::Launch(_) => {
+                assert!(self.buffered_bytes() == 0 && self.images.is_idle() && !self.is_held);
+                assert!(!self.is_leaving && !self.stop_ordered, "an unwanted launch goes on");
+            }
+            Stage::Running => {
+                self.observations.check_invariants();
+                // A rank stays held from its last image until it is killed.
+                let is_right = self.is_held == self.must_be_held();
+                assert!(
+                    is_right || (self.is_held && self.is_leaving),
+                    "the rank is wrongly held or free"
+                );
+            }
+            Stage::Ending(ending) if ending.is_finishing() => {
+                let is_stable = |(peer, end): (Rank, Mark)| {
+                    self.outgoing.is_stable_before(Owner::Rank(peer), end.next)
+                };
+                assert!(self.sent.ends().all(is_stable), "a rank finishes with unstable messages");
+            }
+            Stage::Ending(_) | Stage::Reported => {}
+            Stage::Over => assert!(self.outgoing.is_empty(), "a rank that is given up still sends"),
+        }
+    }
+
     pub fn life(&self) -> Life {
         self.start.life
     }

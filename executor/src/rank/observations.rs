@@ -35,6 +35,13 @@ impl Observations {
         self.end.next
     }
 
+    pub fn check_invariants(&self) {
+        assert!(self.unsent.is_empty(), "output could overtake an observation that has no piece");
+        let counts = self.pieces.iter().map(|(_, made)| *made);
+        assert!([self.stable].into_iter().chain(counts).chain([self.made]).is_sorted());
+        assert!(self.pieces.back().is_none_or(|&last| last == (self.end.next, self.made)));
+    }
+
     pub fn note_logged_program(&mut self, program: u32) {
         self.program_logged = self.program_logged.max(program);
     }

@@ -178,6 +178,35 @@ impl Outgoing {
         }
     }
 
+    /// Whether all that this incarnation has produced for `owner` before piece `next` is stable.
+    pub fn is_stable_before(&self, owner: Owner, next: u64) -> bool {
+        let Some(Stream { released, held, stable, .. }) = self.streams.get(&owner) else {
+            return true;
+        };
+        let mut runs = released.iter().chain(held).map(|queued| &queued.run);
+        runs.all(|run| run.start.next >= next || run.end.next <= *stable)
+    }
+
+    pub fn check_invariants(&self) {
+        let (stable, mut bytes) = (self.stable(Owner::Rank(self.life.rank)), 0);
+        for (owner, Stream { released, held, produced, .. }) in &self.streams {
+            let mut next = *produced;
+            for Queued { run, .. } in released.iter().chain(held).rev() {
+                assert_eq!(run.end.next, next, "the runs that are kept for {owner} have a gap");
+                (next, bytes) = (run.start.next, bytes + run.bytes.len());
+            }
+            let is_early = released.iter().any(|queued| queued.needs > stable);
+            assert!(
+                !is_early || !Clause::ReleaseAfterCauses.holds(),
+                "a run left before its causes"
+            );
+            let waits = |first: &Queued| first.needs > stable && self.holding.contains(owner);
+            assert!(held.front().is_none_or(waits), "a run for {owner} would never be released");
+        }
+        assert!(self.notes.front().is_none_or(|(needs, ..)| *needs > stable));
+        assert_eq!(bytes, self.bytes);
+    }
+
     pub fn frontier(&self) -> Frontier {
         Frontier(self.streams.iter().map(|(owner, stream)| (*owner, stream.produced)).collect())
     }

@@ -50,6 +50,7 @@ impl Bench {
 
     fn reply(&mut self, owner: Owner, body: ReplyBody, payload: Bytes) {
         self.machine.handle_reply(owner, body, payload, 0);
+        self.machine.check_invariants();
     }
 
     fn stable(&mut self, owner: Owner, next: u64) {
@@ -109,6 +110,7 @@ impl Bench {
             Action::Report(Report::Diverged(..)) => Some("diverged".into()),
             _ => None,
         };
+        self.machine.check_invariants();
         self.machine.take_actions().into_iter().filter_map(describe).collect()
     }
 }

@@ -7,7 +7,8 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use cmde_channel_memory::{Action, ChannelMemory, Spill, Spilled};
-use cmde_protocol::{Frame, Message};
+use cmde_protocol::channel::{Mirror, Request};
+use cmde_protocol::{ChannelId, Frame, Message};
 
 use crate::checkers;
 use crate::network::{Peer, Signal, Target, targets};
@@ -36,6 +37,17 @@ impl Spilled for OnDisk {
     }
 }
 
+/// The one channel that a signal can change. Checking all would be quadratic in the job's size.
+fn channel_of(signal: &Signal) -> Option<ChannelId> {
+    let Signal::Frame(Frame { message, .. }) = signal else { return None };
+    if let Message::ChannelRequest(Request { channel, .. })
+    | Message::Mirror(Mirror { channel, .. }) = message
+    {
+        return Some(*channel);
+    }
+    None
+}
+
 impl World {
     pub fn new_channel_memory(&mut self, node: NodeId) -> ChannelMemory {
         ChannelMemory::new(Box::new(self.disk.entry(node).or_default().clone()))
@@ -49,7 +61,7 @@ impl World {
         signal: Signal,
     ) {
         self.disk[&node].0.set(self.nodes[node].disk_full_until_ms > self.now_ms);
-        let mut is_large = false;
+        let (mut is_large, channel) = (false, channel_of(&signal));
         match (peer, signal) {
             (Peer::Dialled(Target::Dispatcher), Signal::Up) => self.report_join(node, Vec::new()),
             (Peer::Dialled(Target::Server(server, _)), Signal::Up) => {
@@ -85,6 +97,10 @@ impl World {
                 Action::Report(report) => self.report(node, report),
                 Action::Close(link) => self.close(node, link),
             }
+        }
+        match channel {
+            Some(channel) => memory.check_invariants_of(channel),
+            None => memory.check_invariants(),
         }
         if is_large {
             checkers::logs_are_bounded(self, node, memory);

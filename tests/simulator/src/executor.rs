@@ -355,6 +355,7 @@ impl World {
             executor.act(&mut Surroundings { world: self, node }, now_ms);
         }
         executor.processes().for_each(|(life, hosted)| self.settle(node, life, hosted));
+        executor.host.check_invariants();
         executor.host.ranks.values().for_each(|rank| checkers::buffers_are_bounded(self, rank));
         if !executor.host.ranks.is_empty() {
             self.tick_by(node, now_ms + BATCH_MS);
