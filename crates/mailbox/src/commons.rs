@@ -4,13 +4,14 @@
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
 use cmde_protocol::limits::{KIB, MIB};
 use cmde_protocol::{Incarnation, Rank};
 
 use crate::mapping::{Line, Mapping};
 use crate::ring::{Cursors, Ring};
+use crate::sys::{AtomicU32, AtomicU64};
 
 /// Lanes grow as the square of this. Ranks in later places use their executor's rings alone.
 const PLACES_WITH_LANES: u32 = 64;

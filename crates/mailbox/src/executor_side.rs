@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use cmde_protocol::channel::Cut;
@@ -17,7 +16,8 @@ use crate::mapping::Mapping;
 use crate::ring::{Corrupt, Reader, Writer};
 use crate::seat::{MAGIC, Phase, Seat};
 use crate::spin::Spin;
-use crate::{COMMONS_FD, SEAT_FD, futex, outbox};
+use crate::sys::{self, AtomicU32};
+use crate::{COMMONS_FD, SEAT_FD, flag, outbox};
 
 pub struct Settings {
     pub life: Life,
@@ -79,7 +79,7 @@ impl Gate {
     pub fn open(&self) {
         self.seat.by_executor().pauses.fetch_add(1, SeqCst);
         self.seat.by_executor().gate.store(0, SeqCst);
-        futex::wake(&self.seat.by_executor().gate);
+        sys::wake(&self.seat.by_executor().gate);
     }
 
     /// Final only while the rank's threads are stopped.
@@ -97,7 +97,7 @@ impl Gate {
     }
 
     fn wake_rank(&self) {
-        futex::ring(self.commons.bell(*self.place));
+        flag::ring(self.commons.bell(*self.place));
     }
 }
 
@@ -174,7 +174,7 @@ impl ExecutorSide for Mailbox {
         &mut self,
         consume: impl FnOnce(&mut dyn Iterator<Item = Outbound<'_>>) -> T,
     ) -> Result<T, Corrupt> {
-        futex::raise_flag(&self.seat().flags().executor_listens);
+        flag::raise(&self.seat().flags().executor_listens);
         let result = self.outbox.read(|batch| {
             consume(&mut std::iter::from_fn(|| {
                 let outbound = outbox::parse(batch.next()?);
@@ -184,7 +184,7 @@ impl ExecutorSide for Mailbox {
                 outbound
             }))
         });
-        if futex::take_flag(&self.seat().flags().outbox_was_full) {
+        if flag::take(&self.seat().flags().outbox_was_full) {
             self.gate.wake_rank();
         }
         result
@@ -194,7 +194,7 @@ impl ExecutorSide for Mailbox {
         let mut taken = 0;
         for piece in pieces {
             if !self.inbox.push(0, 0, [piece, &[]]) {
-                futex::raise_flag(&self.gate.seat.flags().inbox_was_full);
+                flag::raise(&self.gate.seat.flags().inbox_was_full);
                 if !self.inbox.push(0, 0, [piece, &[]]) {
                     break;
                 }
@@ -209,7 +209,7 @@ impl ExecutorSide for Mailbox {
 
     fn set_stable_observations(&mut self, count: u64) {
         self.seat().by_executor().stable_observations.store(count, Release);
-        if futex::take_flag(&self.seat().flags().awaits_stability) {
+        if flag::take(&self.seat().flags().awaits_stability) {
             self.gate.wake_rank();
         }
     }

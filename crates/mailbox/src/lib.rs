@@ -8,13 +8,16 @@
 
 mod commons;
 mod executor_side;
-mod futex;
+mod flag;
 mod mapping;
 mod outbox;
 mod rank_side;
 mod ring;
 mod seat;
 mod spin;
+mod sys;
+#[cfg(test)]
+mod tests;
 mod unwatched;
 
 use std::os::fd::RawFd;

@@ -22,6 +22,7 @@ unsafe impl Shared for AtomicU64 {}
 unsafe impl<T: Shared, const N: usize> Shared for [T; N] {}
 
 /// Gives a value a cache line to itself, so that its writer disturbs nobody else.
+#[derive(Default)]
 #[repr(C, align(128))]
 pub struct Line<T>(pub T);
 

@@ -22,7 +22,7 @@ use crate::mapping::Mapping;
 use crate::ring::{Corrupt, Reader, Writer};
 use crate::seat::{self, MAGIC, OUTBOX_BYTES, Phase, Seat};
 use crate::spin::{self, Binding, Spin};
-use crate::{COMMONS_FD, DOORBELL_FD, REPLAY_FD, SEAT_FD, futex, outbox};
+use crate::{COMMONS_FD, DOORBELL_FD, REPLAY_FD, SEAT_FD, flag, outbox, sys};
 
 /// Far from where Linux puts programs, heaps and mappings, so that ours never shift the program's.
 const SEAT_ADDRESS: usize = 0x2000_0000_0000;
@@ -150,7 +150,7 @@ impl RankMailbox {
             if displaced {
                 return Ok(Presence::Displaced);
             }
-            futex::wait(&self.seat.by_executor().gate, 1, LONGEST_SLEEP);
+            sys::wait(&self.seat.by_executor().gate, 1, LONGEST_SLEEP);
         }
         let incarnation = Incarnation(self.header().incarnation.load(Relaxed));
         let life = (self.header().attempt.load(Relaxed), incarnation);
@@ -265,7 +265,7 @@ impl RankMailbox {
     /// For a moment.
     pub fn halt_after(&self, messages: u64) {
         self.seat.by_rank().halted_after.store(messages, Release);
-        futex::wait(&self.seat.by_executor().gate, 0, Duration::from_millis(1));
+        sys::wait(&self.seat.by_executor().gate, 0, Duration::from_millis(1));
     }
 
     /// Whether the executor has nudged since the last call.
@@ -295,7 +295,7 @@ impl RankMailbox {
             self.ring_doorbell();
             return true;
         };
-        futex::ring(rings.commons.bell(place));
+        flag::ring(rings.commons.bell(place));
         rings.lanes_out[place as usize].warm();
         if header.envelope.is_numbered() {
             rings.outbox.push(outbox::DELIVERED, to.0.into(), parts);
@@ -323,7 +323,7 @@ impl RankMailbox {
     }
 
     fn ring_doorbell(&self) {
-        if futex::take_flag(&self.seat.flags().executor_listens) {
+        if flag::take(&self.seat.flags().executor_listens) {
             // SAFETY: a program must leave the descriptor open.
             let doorbell = unsafe { BorrowedFd::borrow_raw(DOORBELL_FD) };
             // A full pipe has rung already.
@@ -381,7 +381,7 @@ impl RankMailbox {
                 }
             }
         })?;
-        if futex::take_flag(&self.seat.flags().inbox_was_full) {
+        if flag::take(&self.seat.flags().inbox_was_full) {
             self.ring_doorbell();
         }
         Ok(())
@@ -420,7 +420,7 @@ impl RankMailbox {
     /// Waits until the outbox has room for any record. Not a moment for an image, nor for reading:
     /// the executor makes room whatever other ranks do.
     pub fn wait_for_room(&mut self) {
-        futex::raise_flag(&self.seat.flags().outbox_was_full);
+        flag::raise(&self.seat.flags().outbox_was_full);
         self.ring_doorbell();
         self.sleep_unless(|mailbox| !mailbox.rings().outbox.holds_more_than(OUTBOX_BYTES / 2));
     }
@@ -432,7 +432,7 @@ impl RankMailbox {
     /// Waits until `count` observations may be stable, or the executor wants a pause.
     pub fn wait_for_stability(&mut self, count: u64) {
         self.ring_doorbell();
-        futex::raise_flag(&self.seat.flags().awaits_stability);
+        flag::raise(&self.seat.flags().awaits_stability);
         self.sleep_unless(|mailbox| {
             mailbox.stable_observations() >= count || mailbox.is_asked_to_pause()
         });
@@ -440,12 +440,12 @@ impl RankMailbox {
 
     fn sleep_unless(&mut self, ready: impl FnOnce(&mut Self) -> bool) {
         let rings = self.rings();
-        futex::raise_flag(rings.commons.bell(rings.place));
+        flag::raise(rings.commons.bell(rings.place));
         let ready = ready(self);
         let rings = self.rings();
         let bell = rings.commons.bell(rings.place);
         if !ready {
-            futex::wait(bell, 1, LONGEST_SLEEP);
+            sys::wait(bell, 1, LONGEST_SLEEP);
         }
         bell.store(0, Relaxed);
     }

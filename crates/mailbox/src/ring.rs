@@ -4,9 +4,10 @@
 use std::arch::asm;
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
 use crate::mapping::{Line, Mapping};
+use crate::sys::AtomicU64;
 
 /// Length, kind and word. Records start at multiples of this, or of more.
 const HEADER_BYTES: usize = 16;
@@ -250,56 +251,5 @@ impl<'a> Iterator for Batch<'a> {
             }
         }
         None
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::VecDeque;
-
-    use proptest::collection::vec;
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    const DATA: usize = 4096;
-    const CAPACITY: usize = 1024;
-
-    fn memory() -> (Arc<Mapping>, impl Fn() -> Ring) {
-        let mapping = Arc::new(Mapping::create("test", DATA + CAPACITY).unwrap().0);
-        (mapping.clone(), move || Ring::new(mapping.clone(), 0, DATA, CAPACITY))
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
-
-        #[test]
-        fn it_is_a_queue_even_if_each_step_is_a_new_process(steps in vec((vec(any::<u8>(), 0..490), 0..3usize), 0..99)) {
-            let (_, ring) = memory();
-            let mut model = VecDeque::new();
-            for (bytes, take) in steps {
-                let (first, second) = bytes.split_at(bytes.len() / 3);
-                if Writer::new(ring()).push(7, 9, [first, second]) {
-                    model.push_back(bytes);
-                } else {
-                    prop_assert!(!model.is_empty());
-                }
-                let taken: Vec<_> = Reader::new(ring())
-                    .read(|batch| batch.take(take).map(|record| record.bytes.to_vec()).collect())
-                    .unwrap();
-                prop_assert_eq!(taken, model.drain(..take.min(model.len())).collect::<Vec<_>>());
-            }
-        }
-    }
-
-    #[test]
-    fn a_forged_length_or_cursor_is_refused() {
-        for offset in [0, DATA] {
-            let (mapping, ring) = memory();
-            assert!(Writer::new(ring()).push(1, 2, [b"abc", b""]));
-            mapping.view::<AtomicU64>(offset).store(1 << 20, Ordering::Relaxed);
-            assert_eq!(Reader::new(ring()).read(|batch| batch.count()), Err(Corrupt));
-        }
     }
 }

@@ -1,20 +1,20 @@
 //! The layout of the memory that one incarnation shares with its executor.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use cmde_protocol::Rank;
 use cmde_protocol::limits::MIB;
 
 use crate::mapping::{Line, Mapping, Shared};
 use crate::ring::{Cursors, Ring};
+use crate::sys::{AtomicU32, AtomicU64};
 
 /// The last byte is the layout's version.
 pub const MAGIC: u64 = u64::from_le_bytes(*b"CMDEBOX\x01");
 
 /// Holds a batch of a stencil's halos, so that the executor seldom has to be woken early.
 pub const OUTBOX_BYTES: usize = 4 * MIB;
-const INBOX_BYTES: usize = MIB;
+pub const INBOX_BYTES: usize = MIB;
 
 const OUTBOX_CURSORS: usize = 2048;
 const INBOX_CURSORS: usize = OUTBOX_CURSORS + size_of::<Cursors>();
@@ -31,6 +31,7 @@ pub enum Phase {
     Aborted(i32),
 }
 
+#[derive(Default)]
 #[repr(C)]
 pub struct Header {
     pub magic: AtomicU64,
@@ -49,6 +50,7 @@ pub struct Header {
     pub flags: Line<Flags>,
 }
 
+#[derive(Default)]
 #[repr(C)]
 pub struct ByExecutor {
     /// Not zero while the rank should stay out of shared memory, so that its image can be taken.
@@ -65,6 +67,7 @@ pub struct ByExecutor {
     pub last_message: AtomicU64,
 }
 
+#[derive(Default)]
 #[repr(C)]
 pub struct ByRank {
     /// Not zero while the rank is touching shared memory.
@@ -88,6 +91,7 @@ pub struct ByRank {
 }
 
 /// Raised by one side and taken by the other.
+#[derive(Default)]
 #[repr(C)]
 pub struct Flags {
     pub executor_listens: AtomicU32,
@@ -96,6 +100,7 @@ pub struct Flags {
     pub awaits_stability: AtomicU32,
 }
 
+#[derive(Default)]
 #[repr(C)]
 pub struct Peer {
     /// The mark of what the rank has consumed from this peer.
