@@ -420,9 +420,11 @@ impl RankMailbox {
     /// Waits until the outbox has room for any record. Not a moment for an image, nor for reading:
     /// the executor makes room whatever other ranks do.
     pub fn wait_for_room(&mut self) {
-        flag::raise(&self.seat.flags().outbox_was_full);
         self.ring_doorbell();
-        self.sleep_unless(|mailbox| !mailbox.rings().outbox.holds_more_than(OUTBOX_BYTES / 2));
+        self.sleep_unless(|mailbox| {
+            flag::raise(&mailbox.seat.flags().outbox_was_full);
+            !mailbox.rings().outbox.holds_more_than(OUTBOX_BYTES / 2)
+        });
     }
 
     pub fn stable_observations(&self) -> u64 {
@@ -432,12 +434,14 @@ impl RankMailbox {
     /// Waits until `count` observations may be stable, or the executor wants a pause.
     pub fn wait_for_stability(&mut self, count: u64) {
         self.ring_doorbell();
-        flag::raise(&self.seat.flags().awaits_stability);
         self.sleep_unless(|mailbox| {
+            flag::raise(&mailbox.seat.flags().awaits_stability);
             mailbox.stable_observations() >= count || mailbox.is_asked_to_pause()
         });
     }
 
+    /// A flag that asks the executor for a wake-up must be raised in `ready`, when the bell is up.
+    /// If it were raised earlier, the executor could use it up on a bell that does not ring yet.
     fn sleep_unless(&mut self, ready: impl FnOnce(&mut Self) -> bool) {
         let rings = self.rings();
         flag::raise(rings.commons.bell(rings.place));
