@@ -52,7 +52,7 @@ pub struct Tenure {
 impl Common {
     pub fn begin(&self, role: Role) -> Result<Tenure> {
         let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
-        let log = log.with_max_level(self.log_level).log_internal_errors(false);
+        let log = log.with_max_level(self.log_level).log_internal_errors(false).with_ansi(false);
         match self.log_format {
             LogFormat::Text => log.init(),
             LogFormat::Json => log.json().flatten_event(true).init(),

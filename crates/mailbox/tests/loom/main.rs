@@ -1,0 +1,226 @@
+//! The mailbox's own source under loom, which tries the interleavings and the stale reads that the
+//! orderings allow. Only `mapping`, `spin` and `sys` are models.
+
+#![allow(unsafe_code)]
+#![allow(dead_code, reason = "the models use only a part of the mailbox")]
+
+#[path = "../../src/commons.rs"]
+mod commons;
+#[path = "../../src/executor_side.rs"]
+mod executor_side;
+#[path = "../../src/flag.rs"]
+mod flag;
+#[path = "../../src/outbox.rs"]
+mod outbox;
+#[path = "../../src/rank_side.rs"]
+mod rank_side;
+#[path = "../../src/ring.rs"]
+mod ring;
+#[path = "../../src/seat.rs"]
+mod seat;
+
+mod mapping;
+mod spin;
+mod sys;
+
+use std::sync::Arc;
+
+use cmde_mailbox::{COMMONS_FD, DOORBELL_FD, REPLAY_FD, SEAT_FD};
+use cmde_protocol::channel::Cut;
+use cmde_protocol::outbound::Outbound;
+use cmde_protocol::piece::{Envelope, Header, Mark};
+use cmde_protocol::{AttemptId, Incarnation, Life, Rank};
+use loom::cell::Cell;
+use loom::thread;
+
+use crate::commons::Commons;
+use crate::executor_side::{ExecutorSide, Mailbox, Settings};
+use crate::mapping::Mapping;
+use crate::rank_side::RankMailbox;
+use crate::ring::{Reader, Ring, Writer};
+use crate::seat::{INBOX_BYTES, OUTBOX_BYTES};
+use crate::sys::{wait_for_doorbell, write_unwatched};
+
+/// Bounds the search. Nearly every race needs no more than two.
+const PREEMPTIONS: usize = 3;
+
+fn check(model: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = builder.preemption_bound.or(Some(PREEMPTIONS));
+    builder.check(model);
+}
+
+/// Both ends of the mailboxes of a job's first `N` ranks. The job has two.
+fn mailboxes<const N: usize>() -> [(Mailbox, RankMailbox); N] {
+    let _ = (&*sys::SLEEPERS, &*sys::DOORBELL);
+    let commons = Commons::new(2, 2).unwrap();
+    std::array::from_fn(|place| {
+        let rank = Rank(place as u32);
+        let settings = Settings {
+            life: Life { attempt: AttemptId(1), rank, incarnation: Incarnation(1) },
+            use_lanes: N > 1,
+            hard_clocks: false,
+            ignores_divergence: false,
+            unexpected_budget_bytes: 0,
+        };
+        let (executor, _) = Mailbox::new(&commons, &settings, &Cut::default()).unwrap().unwrap();
+        executor.announce();
+        // Makes the views that would otherwise be made on another thread.
+        let _ = (commons.layout.bell(rank.0), commons.layout.find(Rank(1)));
+        let mut mailbox = RankMailbox::open().unwrap();
+        mailbox.enter().unwrap();
+        (executor, mailbox)
+    })
+}
+
+fn headers<const N: usize>(destination: u32) -> [Header; N] {
+    let mut mark = Mark::default();
+    std::array::from_fn(|_| mark.extend(Envelope { destination, ..Envelope::default() }, 0, b""))
+}
+
+/// Receives as libmp does, and returns the pieces' numbers.
+fn receive(rank: &mut RankMailbox, count: usize) -> Vec<u64> {
+    let mut numbers = Vec::new();
+    while numbers.len() < count {
+        if !rank.receive(|piece| numbers.push(piece.header.seq)).unwrap() {
+            rank.wait_for_news();
+        }
+    }
+    numbers
+}
+
+/// Loom cannot see the ring's plain bytes. So a cell stands for each of its two slots, and is used
+/// when the slot is: loom fails any use that the cursors do not order.
+#[test]
+fn a_record_is_read_after_it_is_written_and_before_it_is_overwritten() {
+    check(|| {
+        let mapping = Arc::new(Mapping::create("ring", 128).unwrap().0);
+        let ring = || Ring::new(mapping.clone(), 0, 64, 64);
+        let (mut writer, mut reader) = (Writer::new(ring()), Reader::new(ring()));
+        let slots = std::rc::Rc::new([Cell::new(0), Cell::new(0)]);
+        let written = slots.clone();
+        let writing = thread::spawn(move || {
+            for number in 0..3u8 {
+                while !writer.has_room(16) {
+                    thread::yield_now();
+                }
+                written[usize::from(number % 2)].set(number);
+                assert!(writer.push(0, number.into(), [&[number; 16], &[]]));
+            }
+        });
+        let mut next = 0u8;
+        while next < 3 {
+            while reader.is_empty() {
+                thread::yield_now();
+            }
+            let take = |record: ring::Record<'_>| {
+                assert_eq!((record.word, record.bytes), (next.into(), &[next; 16][..]));
+                assert_eq!(slots[usize::from(next % 2)].get(), next);
+                next += 1;
+            };
+            reader.read(|batch| batch.for_each(take)).unwrap();
+        }
+        writing.join().unwrap();
+    });
+}
+
+#[test]
+fn a_piece_in_a_lane_wakes_its_receiver() {
+    check(|| {
+        let [(_first, mut sender), (_second, mut receiver)] = mailboxes();
+        let sending = thread::spawn(move || {
+            headers::<2>(1).iter().for_each(|header| assert!(sender.send(header, b"", 0)))
+        });
+        assert_eq!(receive(&mut receiver, 2), [0, 1]);
+        sending.join().unwrap();
+    });
+}
+
+#[test]
+fn a_piece_in_the_outbox_wakes_the_executor() {
+    check(|| {
+        let [(mut executor, mut rank)] = mailboxes();
+        let sending = thread::spawn(move || {
+            headers::<2>(1).iter().for_each(|header| assert!(rank.send(header, b"", 0)))
+        });
+        let mut drained = 0;
+        while drained < 2 {
+            wait_for_doorbell();
+            drained += executor.drain(|records| records.count()).unwrap();
+        }
+        sending.join().unwrap();
+    });
+}
+
+#[test]
+fn an_inbox_wakes_the_rank_when_it_is_filled_and_the_executor_when_it_has_room_again() {
+    // Each takes half of the inbox. The rank passes over what follows the piece.
+    let records = headers::<3>(0).map(|header| {
+        let mut record = header.as_bytes().to_vec();
+        record.resize(INBOX_BYTES / 2 - 16, 0xff);
+        record
+    });
+    check(move || {
+        let [(mut executor, mut rank)] = mailboxes();
+        let deliver = |executor: &mut Mailbox, number: usize| {
+            executor.deliver([&records[number][..]].into_iter()) > 0
+        };
+        assert!(deliver(&mut executor, 0) && deliver(&mut executor, 1));
+        let receiving = thread::spawn(move || assert_eq!(receive(&mut rank, 3), [0, 1, 2]));
+        while !deliver(&mut executor, 2) {
+            wait_for_doorbell();
+            executor.drain(|records| records.count()).unwrap();
+        }
+        receiving.join().unwrap();
+    });
+}
+
+#[test]
+fn a_closed_gate_wakes_the_rank() {
+    check(|| {
+        let [(executor, mut rank)] = mailboxes();
+        let waiting = thread::spawn(move || {
+            while !rank.is_asked_to_pause() {
+                rank.wait_for_news();
+            }
+        });
+        executor.gate().close();
+        waiting.join().unwrap();
+    });
+}
+
+#[test]
+fn room_in_the_outbox_wakes_the_rank_even_after_a_drain_that_made_too_little() {
+    let large: &[u8] = vec![0; OUTBOX_BYTES / 2 - 32].leak();
+    check(move || {
+        let [(mut executor, mut rank)] = mailboxes();
+        assert!(rank.post(&Outbound::Observation(b"")));
+        let posting = thread::spawn(move || {
+            for bytes in [large, &[0; 32], large] {
+                while !rank.post(&Outbound::Observation(bytes)) {
+                    rank.wait_for_room();
+                }
+            }
+        });
+        let mut drained = executor.drain(|records| records.count()).unwrap();
+        while drained < 4 {
+            wait_for_doorbell();
+            drained += executor.drain(|records| records.count()).unwrap();
+        }
+        posting.join().unwrap();
+    });
+}
+
+#[test]
+fn stable_observations_wake_the_rank_even_after_a_count_that_was_too_low() {
+    check(|| {
+        let [(mut executor, mut rank)] = mailboxes();
+        let waiting = thread::spawn(move || {
+            while rank.stable_observations() < 2 {
+                rank.wait_for_stability(2);
+            }
+        });
+        (1..=2).for_each(|count| executor.set_stable_observations(count));
+        waiting.join().unwrap();
+    });
+}
