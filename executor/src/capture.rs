@@ -25,11 +25,11 @@ const INSIDE: Error = Error::NotNow("it did not reach a safe point in MPI");
 
 /// An image on its way out of the process.
 pub enum Captured {
-    /// Without its chunk if the last image had that.
+    /// A layer of memory. Its chunk is left out if the last image had that.
     Layer(Layer, Option<Bytes>),
-    /// Likewise, from its private directory.
+    /// A chunk of the rank's private directory. Its bytes are left out if the last image had them.
     OfAFile(ChunkHash, Option<Bytes>),
-    /// It has no layers yet.
+    /// The manifest, to which the upload adds the layers.
     Done(Box<Manifest>),
     Failed(Error),
 }

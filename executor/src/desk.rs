@@ -32,14 +32,14 @@ impl Desk {
         Ok(Self { bell, answers: Answers(file.clone()), file })
     }
 
-    /// If there are none, the task is woken when there may be.
+    /// If there are no questions, the task is woken when there may be.
     pub fn poll(&mut self, context: &mut Context<'_>) -> Option<Vec<Question>> {
         let rung = self.bell.poll(context).then(|| self.bell.drain())?;
         let tickets = rung.as_chunks().0.iter().map(|bytes| Ticket(u64::from_le_bytes(*bytes)));
         Some(tickets.filter_map(|ticket| self.question(ticket)).collect())
     }
 
-    /// One that is being written is rung for again.
+    /// A question that is still being written is rung for again.
     fn question(&self, ticket: Ticket) -> Option<Question> {
         let ([place, _], mut len) = (ticket.places(), [0; 4]);
         self.file.read_exact_at(&mut len, place).ok()?;
@@ -50,7 +50,7 @@ impl Desk {
 }
 
 impl Answers {
-    /// One that is lost is asked for again.
+    /// An answer that is lost is asked for again.
     pub fn put(&self, answer: &Answer) {
         let ([_, place], sealed) = (answer.ticket.places(), codec::seal(FORMAT, answer, &[]));
         let _ = self

@@ -15,7 +15,7 @@ use crate::rank::{self, Deed, RankMachine};
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
-    /// Dropped if the link is down.
+    /// A frame for a channel memory. It is dropped if the link is down.
     Channel(ComponentId, Frame),
     Report(Report),
     Process(Life, Deed),
@@ -29,7 +29,7 @@ pub struct Host {
     pub stores: Stores,
     pub ranks_to_a_core: u64,
     plans: BTreeMap<AttemptId, Plan>,
-    /// Set when it is to leave: the time at which ranks go without a last image.
+    /// Set when the executor is to leave: the time at which ranks go without a last image.
     leave_at_ms: Option<u64>,
     is_cut_off: bool,
     mean_life_ms: Option<u64>,
@@ -37,13 +37,13 @@ pub struct Host {
 }
 
 impl Host {
-    /// The channel memories that its ranks use.
+    /// The channel memories that the ranks here use.
     pub fn servers(&self) -> impl Iterator<Item = &Server> {
         let is_used = |plan: &&Plan| self.ranks.keys().any(|life| life.attempt == plan.attempt);
         self.plans.values().filter(is_used).flat_map(|plan| &plan.servers)
     }
 
-    /// Whether it could end now and lose no work.
+    /// Whether the executor could end now and lose no work.
     pub fn is_idle(&self) -> bool {
         self.ranks.values().all(RankMachine::is_over)
     }
@@ -178,8 +178,8 @@ impl Host {
         }
     }
 
-    /// To be called until it gives none, with the ranks' inboxes filled in between: one rank's
-    /// action can lead to another's.
+    /// Call this until it gives no action, and fill the ranks' inboxes between the calls: one
+    /// rank's action can lead to another's.
     pub fn take_actions(&mut self) -> Vec<Action> {
         let mut wanted = Vec::new();
         for (&life, rank) in &mut self.ranks {

@@ -39,24 +39,24 @@ pub use shell::serve;
 
 #[derive(Clone)]
 pub struct Config {
-    /// How many cores it gives to ranks.
+    /// How many cores the executor gives to ranks.
     pub slots: u32,
     pub memory_bytes: u64,
     pub labels: Vec<String>,
-    /// Its own, for what outlives it.
+    /// The executor's own directory, for what outlives it.
     pub state_directory: PathBuf,
-    /// Holds `libmpi.so.12` under each of its names.
+    /// The directory that holds `libmpi.so.12` under each of its names.
     pub library_directory: PathBuf,
     /// Whether the cluster goes on after a loss of power.
     pub is_durable: bool,
     pub has_namespaces: bool,
-    /// What it offers ranks of its processor.
+    /// The features of the processor that ranks may use.
     pub cpu: Features,
-    /// Set if it confines its jobs.
+    /// Set if the executor confines its jobs.
     pub loan: Option<Loan>,
     /// What all ranks together may take of memory, and of the disk in their private directories.
     pub most_bytes: [Option<u64>; 2],
     pub apptainer: Option<PathBuf>,
-    /// It leaves when it has had no rank, or has reached nobody, for so long.
+    /// The executor leaves when it has had no rank, or has reached nobody, for so long.
     pub patience: Option<Duration>,
 }

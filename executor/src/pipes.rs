@@ -31,14 +31,14 @@ pub struct Pipes {
     input_far_end: OwnedFd,
 }
 
-/// `None` once every writer has gone.
+/// A pipe from the rank. Its end is `None` once every writer has gone.
 pub struct Reading(Option<AsyncFd<OwnedFd>>, Alarm);
 
 /// A pipe of output. A flood comes a few KiB at a time, and each read costs a turn of every process on
 /// its way. So then the pipe is enlarged, and left to fill between reads.
 pub struct Printing {
     reading: Reading,
-    /// The pipe is out of the event loop meanwhile, which each write would wake.
+    /// The pipe, while it is left to fill. It is out of the event loop, which each write would wake.
     resting: Option<(OwnedFd, Pin<Box<Sleep>>)>,
     /// The bytes that have come since this time.
     recent: (usize, Instant),
@@ -109,7 +109,7 @@ impl Reading {
         true
     }
 
-    /// For a pipe that never holds more than a few bytes, which say nothing.
+    /// Empties a pipe that never holds more than a few bytes, which say nothing.
     pub fn discard(&mut self) {
         self.0.take_if(|pipe| rustix::io::read(pipe, &mut [0; 256]) == Ok(0));
     }
@@ -135,7 +135,7 @@ impl Printing {
         Self { reading, resting: None, recent: (0, Instant::now()), is_enlarged: false }
     }
 
-    /// As [`Reading::poll`].
+    /// Like [`Reading::poll`], and also true when a rest has ended.
     pub fn poll(&mut self, context: &mut Context<'_>) -> bool {
         let Some((pipe, mut rest)) = self.resting.take() else { return self.reading.poll(context) };
         if rest.as_mut().poll(context).is_pending() {
@@ -154,7 +154,7 @@ impl Printing {
         self.resting = Some((pipe, Box::pin(tokio::time::sleep(REST))));
     }
 
-    /// It must be polled afterwards.
+    /// The pipe must be polled afterwards, or the end of a rest would wake nobody.
     pub fn drain(&mut self) -> Vec<u8> {
         if let Some((pipe, _)) = &self.resting {
             return drain(pipe).unwrap_or_default();

@@ -30,17 +30,18 @@ use crate::{Config, Manifest, launch};
 /// How often a rank's use is measured, with a limit on its memory and without.
 const LIMITED_METER_PERIOD: Duration = Duration::from_millis(100);
 const METER_PERIOD: Duration = Duration::from_secs(1);
-/// It is told when it has moved by this part of the limit, and otherwise after this time.
+/// A rank's use of memory is reported when it has moved by this part of the limit, and otherwise
+/// after this period.
 const NOTABLE_PART_OF_LIMIT: u64 = 64;
 const REPORT_PERIOD: Duration = Duration::from_secs(5);
-/// How often it is looked whether the rank waits for its input, or its replay has caught up.
+/// How often the supervisor looks whether the rank waits for its input, or its replay has caught up.
 const INPUT_PERIOD: Duration = Duration::from_millis(200);
 const CATCH_UP_POLL: Duration = Duration::from_millis(3);
 
 #[derive(Clone)]
 pub struct Notices {
     pub life: Life,
-    /// Holds at most a few for each rank, since each answers something that the loop asked for.
+    /// The queue holds few notices for each rank, since each answers something that the loop asked for.
     pub sender: mpsc::UnboundedSender<(Life, Notice)>,
 }
 
@@ -60,9 +61,9 @@ pub enum Fetched {
 
 pub enum Command {
     Capture(Occasion, mpsc::Sender<Captured>),
-    /// Stop the process, if the brake is still set. Between images, since a stop would spoil one.
+    /// Stop the process, if the brake is still set. A stop would spoil an image, so it waits for it.
     Stop,
-    /// It has sent a message that is new, or is blocked, so its replay may be over.
+    /// The rank has sent a message that is new, or is blocked, so its replay may be over.
     CatchUp,
     /// The script is about to begin a step.
     NoteStep(Ticket),
@@ -95,7 +96,7 @@ pub struct Watched {
     pub journal: Journal,
     pub watcher: Watcher,
     pub has_first_library: bool,
-    /// Another program is listening to its calls, and a process tree can have only one that does.
+    /// Another program is listening to the rank's calls, and a process tree can have only one listener.
     is_nested: bool,
 }
 
@@ -110,7 +111,7 @@ impl Watched {
     }
 }
 
-/// For when there is no process, and so no command means anything.
+/// Whether the driver has dropped the rank. Commands are discarded, since there is no process.
 fn is_given_up(commands: &blocking::Receiver<Command>) -> bool {
     commands.try_iter().for_each(drop);
     matches!(commands.try_recv(), Err(TryRecvError::Disconnected))
@@ -361,7 +362,7 @@ impl Supervisor {
         Ok((setting, Watched { journal, watcher, has_first_library, is_nested: false }))
     }
 
-    /// For when the first process is there.
+    /// Checks that the filter is in place. The rank's first process must have been started.
     fn check_watched(&self, mut watched: Watched) -> Result<Watched, Notice> {
         match watched.watcher.installation() {
             Err(error) if watched.journal.scope(&self.start) >= Scope::Files => {

@@ -13,7 +13,8 @@ use crate::mapping::{Line, Mapping};
 use crate::ring::{Cursors, Ring};
 use crate::sys::{AtomicU32, AtomicU64};
 
-/// Lanes grow as the square of this. Ranks in later places use their executor's rings alone.
+/// Only so many places have lanes, whose memory grows as the square. Ranks in later places use
+/// their outbox and inbox alone.
 const PLACES_WITH_LANES: u32 = 64;
 const PAGE_BYTES: usize = 4096;
 const DIRECTORY: usize = 128;
@@ -98,7 +99,7 @@ pub struct Commons {
     pub(crate) layout: Layout,
     pub(crate) file: File,
     pub(crate) ranks: u32,
-    /// A place is free when this is its only owner.
+    /// A place is free when this list is the only owner of its `Arc`.
     places: Vec<Arc<u32>>,
 }
 

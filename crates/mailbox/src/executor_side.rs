@@ -82,7 +82,7 @@ impl Gate {
         sys::wake(&self.seat.by_executor().gate);
     }
 
-    /// Final only while the rank's threads are stopped.
+    /// The answer can change unless the rank's threads are stopped.
     pub fn rank_is_inside(&self) -> bool {
         self.seat.by_rank().busy.load(SeqCst) != 0
     }
@@ -151,7 +151,7 @@ impl Mailbox {
     }
 
     /// Lets peers use the rank's lanes. What they put there is never sent again to this incarnation,
-    /// so this must wait until the mailbox is sure to be the one that it keeps.
+    /// so call this only when the launch has succeeded, and the mailbox will not be replaced.
     pub fn announce(&self) {
         self.gate.commons.set(self.rank, Some((*self.gate.place, self.incarnation)));
     }

@@ -36,5 +36,5 @@ pub const SEAT_FD: RawFd = 1000;
 pub const COMMONS_FD: RawFd = 1001;
 /// A pipe that wakes the executor.
 pub const DOORBELL_FD: RawFd = 1002;
-/// The observations to replay.
+/// A file of the observations to replay.
 pub const REPLAY_FD: RawFd = 1003;

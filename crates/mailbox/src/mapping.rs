@@ -11,7 +11,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 /// A type that may live in memory which another process writes.
 ///
 /// # Safety
-/// It must consist of atomics alone, so that any bytes are a valid value at any moment.
+/// The type must consist of atomics alone, so that any bytes are a valid value at any moment.
 pub unsafe trait Shared {}
 
 // SAFETY: an atomic.
@@ -32,13 +32,14 @@ unsafe impl<T: Shared> Shared for Line<T> {}
 pub struct Mapping {
     base: *mut u8,
     len: usize,
-    /// A rank's mappings are replaced in place by a restore, and last as long as the process.
+    /// Whether a drop unmaps the memory. A rank's mappings last as long as its process, and a
+    /// restore replaces them in place.
     owned: bool,
 }
 
 // SAFETY: the memory is reached only through atomics, or through a ring, which orders its users.
 unsafe impl Send for Mapping {}
-// SAFETY: as above.
+// SAFETY: the reason for `Send` holds for shared references too.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {

@@ -28,15 +28,17 @@ use crate::{COMMONS_FD, DOORBELL_FD, REPLAY_FD, SEAT_FD, flag, outbox, sys};
 const SEAT_ADDRESS: usize = 0x2000_0000_0000;
 const COMMONS_ADDRESS: usize = 0x2001_0000_0000;
 
-/// A rank that has a neighbour on another executor never sees this many in a row.
+/// A rank spins after so many arrivals in a row through lanes. One that has a neighbour on another
+/// executor never sees so many.
 const SPIN_AFTER_DIRECT: u32 = 4;
-/// A rank that does less between sleeps leaves its core to the daemons that carry its messages.
+/// A rank that works for fewer cycles between sleeps leaves its core to the daemons that carry its messages.
 const WORK_CYCLES: u64 = 200_000;
-/// When all of a job is here and has no lanes, whoever takes the core is carrying the awaited message.
+/// How often a spinning rank gives its core away when all of its job is here and has no lanes.
+/// Whoever takes the core is then carrying the awaited message.
 const TURNS_OF_A_RELAY: u32 = 8;
 /// An inbox can hold more small messages than a rank keeps unmatched, so a replay takes them in turns.
 const INBOX_PIECES_AT_ONCE: usize = 1024;
-/// No wake-up should be missed. This bounds the harm if a peer dies between writing and waking.
+/// Every sleep has this timeout, because a peer may die between writing and waking.
 const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,19 +64,19 @@ struct Rings {
     place: u32,
     outbox: Writer,
     inbox: Reader,
-    /// By the other rank's place. Empty if this rank has no lanes.
+    /// The lanes are indexed by the other rank's place. Both lists are empty if this rank has none.
     lanes_out: Vec<Writer>,
     lanes_in: Vec<Reader>,
     nudges: u32,
     /// How many arrivals in a row had no daemon on their path.
     direct_streak: u32,
-    /// When it last woke, in cycles, and whether it had been awake for long the time before.
+    /// When the rank last woke, in cycles, and whether it had been awake for long the time before.
     woke_at: u64,
     had_worked: bool,
 }
 
 impl RankMailbox {
-    /// Fails in a process that no executor started.
+    /// Maps the inherited seat. That fails in a process that no executor started.
     pub fn open() -> io::Result<Self> {
         let seat = Seat(Arc::new(Mapping::inherit(SEAT_FD, SEAT_ADDRESS)?));
         if seat.header().magic.load(Relaxed) != MAGIC {
@@ -171,7 +173,7 @@ impl RankMailbox {
         self.seat.by_executor().gate.load(Acquire) != 0
     }
 
-    /// Goes up at each pause for an image.
+    /// How often the rank has been paused for an image.
     pub fn pauses(&self) -> u32 {
         self.seat.by_executor().pauses.load(Acquire)
     }
@@ -246,7 +248,7 @@ impl RankMailbox {
         self.seat.by_rank().requests.store(requests, Release);
     }
 
-    /// With zero, no thread is in MPI-IO.
+    /// Names the thread that is in MPI-IO. Zero means that none is.
     pub fn set_file_thread(&self, id: u32) {
         self.seat.by_rank().file_thread.store(id, SeqCst);
     }
@@ -262,7 +264,7 @@ impl RankMailbox {
         self.seat.by_executor().last_message.load(Relaxed).wrapping_sub(1) < messages
     }
 
-    /// For a moment.
+    /// Tells the executor that the rank stands still after so many messages, and sleeps for 1 ms.
     pub fn halt_after(&self, messages: u64) {
         self.seat.by_rank().halted_after.store(messages, Release);
         sys::wait(&self.seat.by_executor().gate, 0, Duration::from_millis(1));
@@ -275,8 +277,8 @@ impl RankMailbox {
         std::mem::replace(&mut self.rings().nudges, nudges) != nudges
     }
 
-    /// Hands over a piece that must wait for `needs` observations, straight to its receiver too if
-    /// it need not wait and can. False if the outbox has no room.
+    /// Puts a piece in the outbox, to be released when `needs` observations are stable. If they
+    /// are already, a lane may carry it to its receiver too. False if the outbox has no room.
     #[inline]
     pub fn send(&mut self, header: &Header, payload: &[u8], needs: u64) -> bool {
         let released = needs <= self.seat.by_executor().stable_observations.load(Acquire);
@@ -305,7 +307,7 @@ impl RankMailbox {
         true
     }
 
-    /// Hands over anything else. False if the outbox has no room.
+    /// Puts any other record in the outbox. False if the outbox has no room.
     pub fn post(&mut self, outbound: &Outbound) -> bool {
         let pushed = outbox::push(&mut self.rings().outbox, outbound);
         match outbound {
@@ -349,7 +351,7 @@ impl RankMailbox {
                         {
                             accept(piece)
                         }
-                        // Meant for whoever had this place before.
+                        // The piece was meant for whoever had this place before.
                         Some(_) => {}
                     }
                 }
@@ -407,7 +409,7 @@ impl RankMailbox {
         if (needs_its_core || is_relayed) && spin.until(turns, || self.has_news(rings)) {
             return;
         }
-        // Linux would often wake it on the core of a neighbour that has as much to do.
+        // Unbound, the rank would often wake on the core of a neighbour that has as much to do.
         let binding = spin.home().filter(|_| needs_its_core).and_then(Binding::to);
         self.sleep_unless(|mailbox| {
             mailbox.rings.as_ref().is_some_and(|rings| mailbox.has_news(rings))
@@ -417,8 +419,8 @@ impl RankMailbox {
         (rings.woke_at, rings.had_worked) = (spin::cycles(), has_worked);
     }
 
-    /// Waits until the outbox has room for any record. Not a moment for an image, nor for reading:
-    /// the executor makes room whatever other ranks do.
+    /// Waits until the outbox has room for any record. The rank neither pauses for an image nor
+    /// receives meanwhile: the executor makes room whatever other ranks do.
     pub fn wait_for_room(&mut self) {
         self.ring_doorbell();
         self.sleep_unless(|mailbox| {

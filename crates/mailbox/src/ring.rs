@@ -9,12 +9,13 @@ use std::sync::atomic::Ordering;
 use crate::mapping::{Line, Mapping};
 use crate::sys::AtomicU64;
 
-/// Length, kind and word. Records start at multiples of this, or of more.
+/// A header holds a record's length, kind and word. Records start at multiples of its size.
 const HEADER_BYTES: usize = 16;
 const CACHE_LINE_BYTES: usize = 64;
-/// Each header tells where the next is, so without this they would come from memory one by one.
+/// How far the reader prefetches. Each header tells where the next is, so without a prefetch they
+/// would come from memory one by one.
 const READ_AHEAD_BYTES: u64 = 1024;
-/// Fills the end of the ring when a record does not fit there.
+/// The kind of the record that fills the end of the ring when the next does not fit there.
 const PADDING: u32 = u32::MAX;
 
 /// The writer's and the reader's counts of bytes.
@@ -51,14 +52,14 @@ impl Ring {
         Self { _mapping: mapping, cursors, data, capacity, alignment: HEADER_BYTES }
     }
 
-    /// For a ring that is read as it is written: no two records share a cache line.
+    /// Keeps records off one another's cache lines, for a ring that is read while it is written.
     pub fn spaced(self) -> Self {
         Self { alignment: CACHE_LINE_BYTES, ..self }
     }
 
     #[inline]
     fn cursors(&self) -> &Cursors {
-        // SAFETY: it was a view of the mapping, which this ring keeps.
+        // SAFETY: `cursors` was a view of the mapping, which this ring keeps.
         unsafe { &*self.cursors }
     }
 
@@ -98,7 +99,8 @@ impl Ring {
 pub struct Writer {
     ring: Ring,
     written: u64,
-    /// Looked at again only when the ring seems full, since the reader owns that cache line.
+    /// A copy of the reader's cursor. It is refreshed only when the ring seems full, since the
+    /// reader owns that cache line.
     read: u64,
 }
 
@@ -156,7 +158,7 @@ impl Writer {
     #[inline]
     pub fn warm(&self) {
         let next = self.ring.at(self.written, 0);
-        // SAFETY: as in `Ring::prefetch`.
+        // SAFETY: a prefetch changes nothing and never faults.
         unsafe {
             asm!("prefetchw [{0}]", "prefetchw [{0} + 64]", in(reg) next, options(nostack, readonly, preserves_flags));
         }
@@ -199,7 +201,7 @@ impl Reader {
         self.ring.written().load(Ordering::Acquire) == self.read
     }
 
-    /// Lends out what is there, and frees as much of it as `consume` took.
+    /// Lends out the unread records, and frees those that `consume` took.
     #[inline]
     pub fn read<T>(&mut self, consume: impl FnOnce(&mut Batch<'_>) -> T) -> Result<T, Corrupt> {
         let end = self.ring.written().load(Ordering::Acquire);

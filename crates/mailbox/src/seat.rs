@@ -12,7 +12,7 @@ use crate::sys::{AtomicU32, AtomicU64};
 /// The last byte is the layout's version.
 pub const MAGIC: u64 = u64::from_le_bytes(*b"CMDEBOX\x01");
 
-/// Holds a batch of a stencil's halos, so that the executor seldom has to be woken early.
+/// The outbox holds a batch of a stencil's halos, so that the executor seldom has to be woken early.
 pub const OUTBOX_BYTES: usize = 4 * MIB;
 pub const INBOX_BYTES: usize = MIB;
 
@@ -55,15 +55,15 @@ pub struct Header {
 pub struct ByExecutor {
     /// Not zero while the rank should stay out of shared memory, so that its image can be taken.
     pub gate: AtomicU32,
-    /// A [`crate::Spin`].
+    /// How the rank should wait, as an encoded [`crate::Spin`].
     pub spin: AtomicU32,
-    /// Goes up when the rank should look again at what it waits for.
+    /// A count that goes up when the rank should look again at what it waits for.
     pub nudges: AtomicU32,
     /// How often the gate has been opened.
     pub pauses: AtomicU32,
     /// How many of this incarnation's observations are stable.
     pub stable_observations: AtomicU64,
-    /// Unless it is zero, the rank stands still when it has sent so many messages.
+    /// The rank stands still for an injected fault when it has sent so many messages. Zero is never.
     pub last_message: AtomicU64,
 }
 
@@ -82,15 +82,15 @@ pub struct ByRank {
     pub has_killed: AtomicU32,
     /// How many polls have been made, so that the executor can close a run of failed ones.
     pub polls: AtomicU64,
-    /// How many messages it had sent when it last stood still for that.
+    /// How many messages the rank had sent when it last stood still for `last_message`.
     pub halted_after: AtomicU64,
-    /// How many requests it has made. The first release's library leaves this and the next at zero.
+    /// How many requests the rank has made. Release 0.1.0 leaves this and `file_thread` at zero.
     pub requests: AtomicU64,
     /// The id of the thread whose system calls are MPI-IO's just now, or zero.
     pub file_thread: AtomicU32,
 }
 
-/// Raised by one side and taken by the other.
+/// Each flag is raised by the side that waits, and taken by the side that wakes it.
 #[derive(Default)]
 #[repr(C)]
 pub struct Flags {

@@ -1,18 +1,19 @@
 //! How a rank waits for a neighbour on its own executor before it sleeps, and where it wakes.
 
-// Not libc's, which libmp interposes at three system calls each.
+// libmp interposes libc's affinity calls, at a cost of three system calls each.
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-/// A few round trips of a small message. After it, the core is offered to others at each look.
+/// These looks last a few round trips of a small message. Each later look offers the core to others.
 const BUSY_LOOKS: u32 = 100;
-/// An offer that takes longer was taken.
+/// If a yield lasts longer than this, another thread has had the core.
 const TAKEN_CYCLES: u64 = 10_000;
-/// The rank that is waited for is often next in line for this core, and then needs to wake no one.
+/// How often a rank that may not spin yields before it sleeps. The rank that it waits for is often
+/// next in line for this core, and then needs to wake no one.
 const TURNS_GIVEN: u32 = 3;
-/// Longer than neighbours in a balanced loop are usually apart.
+/// A brief spin lasts longer than neighbours in a balanced loop are usually apart.
 const BRIEF_CYCLES: u64 = 1_000_000;
-/// Outlasts a batch of logging on the neighbour's core. A core that went idle would draw the
-/// neighbour over to it, and then the two would share one.
+/// A long spin outlasts a batch of logging on the neighbour's core. A core that went idle would draw
+/// the neighbour over to it, and then the two would share one.
 const LONG_CYCLES: u64 = 20_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +65,7 @@ impl Spin {
         }
         let (began, mut taken) = (cycles(), 0);
         while !is_ready() {
-            // To go on offering would not do: Linux gives a thread that yields its fair share.
+            // A rank whose core is wanted must sleep: Linux gives a thread that yields its fair share.
             taken += u32::from(is_core_wanted());
             if cycles().wrapping_sub(began) > limit || taken > turns {
                 return false;
@@ -85,8 +86,8 @@ fn is_core_wanted() -> bool {
     cycles().wrapping_sub(before) > TAKEN_CYCLES
 }
 
-/// Keeps this thread on its home core. It must end before the program runs again: libraries size
-/// their thread pools by a binding, and could do so differently in a replay.
+/// Keeps this thread on its home core. The binding must end before the program runs again: libraries
+/// size their thread pools by it, and could do so differently in a replay.
 pub(crate) struct Binding {
     allowed: CpuSet,
     only: CpuSet,
@@ -103,7 +104,7 @@ impl Binding {
 
 impl Drop for Binding {
     fn drop(&mut self) {
-        // What someone else has set meanwhile stands.
+        // An affinity that someone else has set meanwhile stands.
         if sched_getaffinity(None) == Ok(self.only) {
             let _ = sched_setaffinity(None, &self.allowed);
         }

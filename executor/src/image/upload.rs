@@ -19,7 +19,7 @@ use crate::supervisor::{Command, Notices};
 /// A chunk of messages, and whether it is the last.
 pub type InFlight = (Option<(ChunkHash, Bytes)>, bool);
 
-/// Without its bytes if the servers should have it from the last image.
+/// A chunk comes without its bytes if the servers should have it from the last image.
 type Chunk = (ChunkHash, Option<Bytes>);
 
 /// Leases are asked for in batches of this many, or of [`CHUNKS_IN_FLIGHT`] that have their bytes.

@@ -93,7 +93,7 @@ pub struct Seat {
     pub lane: VecDeque<Vec<u8>>,
     pub consumed: BTreeMap<Rank, Mark>,
     pub polls: u64,
-    /// As libmp publishes it: the count when its last call returned, or one more in a stall.
+    /// The count of requests that libmp publishes: as of its last return, or one more in a stall.
     pub requests: u64,
     pub stable_observations: u64,
     pub full: BTreeSet<Rank>,
@@ -106,7 +106,7 @@ pub struct Seat {
 pub struct Process {
     pub memory: Memory,
     pub seat: Seat,
-    /// Until it first calls MPI.
+    /// The observations to replay, until the process first calls MPI.
     replay: Option<Vec<u8>>,
     watch: Watch,
     has_diverged: bool,
@@ -119,7 +119,7 @@ pub type Lanes<'a> = &'a mut dyn FnMut(Rank, &[u8]) -> Option<Incarnation>;
 pub enum Pace {
     After(u64),
     Blocked,
-    /// It waits for its executor to answer a call that uses a file.
+    /// The process waits for its executor to answer a call that uses a file.
     FileCall,
     Exited,
 }
@@ -321,7 +321,7 @@ impl Process {
         }
     }
 
-    /// A piece at a time, so that an image may fall inside a message.
+    /// Sends a piece at a time, so that an image may fall inside a message.
     fn send(
         &mut self,
         to: Option<Rank>,
