@@ -6,10 +6,10 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use cmde_protocol::channel::{Cut, Entry, ImageRecord, Outline, Past, Source};
+use cmde_protocol::fragment::{self, Header, Mark, Run};
 use cmde_protocol::limits::RUN_BYTES;
-use cmde_protocol::piece::{self, Header, Mark, Run};
 use cmde_protocol::ring::Opening;
-use cmde_protocol::{Incarnation, Rank};
+use cmde_protocol::{IncarnationNumber, Rank};
 
 use crate::spill::{Spill, Spilled};
 
@@ -18,7 +18,7 @@ const RUN_OVERHEAD_BYTES: u64 = 256;
 
 pub struct Stored {
     pub source: Source,
-    pub delivered: Option<Incarnation>,
+    pub delivered: Option<IncarnationNumber>,
     pub numbers: Range<u64>,
     pub messages: u64,
     len: u64,
@@ -54,7 +54,7 @@ pub struct Log {
     pub outline: Outline,
     /// In order of arrival.
     runs: BTreeMap<u64, Stored>,
-    /// Each run's place, by its stream and the number after its last piece.
+    /// Each run's place, by its stream and the number after its last fragment.
     places: BTreeMap<(Source, u64), u64>,
     unspilled: BTreeSet<u64>,
     pub bytes: u64,
@@ -69,10 +69,15 @@ impl Log {
 
     /// What this does to the outline depends on the outline alone, so a copy that still lacks older
     /// runs keeps in step.
-    pub fn apply(&mut self, incarnation: Incarnation, entry: &Entry, payload: Bytes) -> Applied {
+    pub fn apply(
+        &mut self,
+        incarnation: IncarnationNumber,
+        entry: &Entry,
+        payload: Bytes,
+    ) -> Applied {
         let outline = &mut self.outline;
         let is_from_owner =
-            !matches!(entry, Entry::Append { source, .. } if *source != Source::Observations);
+            !matches!(entry, Entry::Append { source, .. } if *source != Source::Determinants);
         if is_from_owner && incarnation < outline.fence {
             return Applied::Refused;
         }
@@ -108,8 +113,8 @@ impl Log {
     fn append(
         &mut self,
         source: Source,
-        writer: Incarnation,
-        delivered: Option<Incarnation>,
+        writer: IncarnationNumber,
+        delivered: Option<IncarnationNumber>,
         payload: Bytes,
     ) -> Applied {
         let Ok(run) = Run::parse(payload) else { return Applied::Malformed };
@@ -128,9 +133,9 @@ impl Log {
 
     /// They need not follow one another: what lies between was in the savepoint's image.
     fn add_saved(&mut self, payload: Bytes) -> Applied {
-        let Ok(runs) = piece::runs(payload) else { return Applied::Malformed };
+        let Ok(runs) = fragment::runs(payload) else { return Applied::Malformed };
         for run in runs {
-            let Some(first) = piece::pieces(&run.bytes).next() else { continue };
+            let Some(first) = fragment::fragments(&run.bytes).next() else { continue };
             let source = Source::Rank(Rank(first.header.envelope.source));
             if run.start.next >= self.end(source).next {
                 self.push(source, None, run);
@@ -139,13 +144,19 @@ impl Log {
         Applied::Changed
     }
 
-    fn push(&mut self, source: Source, delivered: Option<Incarnation>, run: Run) {
+    fn push(&mut self, source: Source, delivered: Option<IncarnationNumber>, run: Run) {
         self.outline.streams.entry(source).or_default().0 = run.end;
         self.insert(self.outline.next_place, source, delivered, run);
         self.outline.next_place = self.outline.next_place.saturating_add(1);
     }
 
-    pub fn insert(&mut self, place: u64, source: Source, delivered: Option<Incarnation>, run: Run) {
+    pub fn insert(
+        &mut self,
+        place: u64,
+        source: Source,
+        delivered: Option<IncarnationNumber>,
+        run: Run,
+    ) {
         if self.runs.contains_key(&place) || self.places.contains_key(&(source, run.end.next)) {
             return;
         }
@@ -159,20 +170,20 @@ impl Log {
         self.memory_bytes += len;
     }
 
-    /// The first piece of a run that is seen not to agree with what its stream has. Hashes are
+    /// The first fragment of a run that is seen not to agree with what its stream has. Hashes are
     /// chained, so a comparison at the stream's end covers all that came before.
     pub fn first_difference(
         &self,
         source: Source,
-        writer: Incarnation,
+        writer: IncarnationNumber,
         run: &[u8],
     ) -> Option<Header> {
         let (end, newest_writer) = *self.outline.streams.get(&source)?;
-        let is_fenced = source == Source::Observations && writer < self.outline.fence;
+        let is_fenced = source == Source::Determinants && writer < self.outline.fence;
         if writer < newest_writer || is_fenced {
             return None;
         }
-        let headers = || piece::pieces(run).map(|piece| piece.header);
+        let headers = || fragment::fragments(run).map(|fragment| fragment.header);
         let repeated = || headers().take_while(|header| header.seq < end.next);
         let differs = |header: &Header| {
             let known = Some(end).filter(|end| end.next == header.end().next);
@@ -188,7 +199,7 @@ impl Log {
 
     fn mark_in_memory(&self, source: Source, seq: u64) -> Option<Mark> {
         let Contents::Memory(run) = &self.run_at(source, seq)?.contents else { return None };
-        let header = piece::pieces_from(&run.bytes, seq).next()?.header;
+        let header = fragment::fragments_from(&run.bytes, seq).next()?.header;
         (header.seq == seq).then(|| header.end())
     }
 
@@ -205,11 +216,11 @@ impl Log {
 
     fn trim_to(&mut self, cut: &Cut) {
         self.outline.trimmed = true;
-        self.trim(Source::Observations, cut.observations, &[]);
-        self.trim(Source::Input, cut.input.piece, &[]);
+        self.trim(Source::Determinants, cut.determinants, &[]);
+        self.trim(Source::Input, cut.input.fragment, &[]);
         for &(sender, mark) in &cut.consumed {
             let parked = cut.parked.iter().filter(|(rank, _)| *rank == sender);
-            let parked: Vec<_> = parked.map(|(_, pieces)| pieces.clone()).collect();
+            let parked: Vec<_> = parked.map(|(_, fragments)| fragments.clone()).collect();
             self.trim(Source::Rank(sender), mark.next, &parked);
         }
     }
@@ -219,8 +230,9 @@ impl Log {
         let old = self.places.range((source, 0)..=(source, next));
         for place in old.map(|(_, place)| *place).collect::<Vec<_>>() {
             let numbers = &self.runs[&place].numbers;
-            let nearest = parked.get(parked.partition_point(|pieces| pieces.end <= numbers.start));
-            if nearest.is_some_and(|pieces| pieces.start < numbers.end) {
+            let nearest =
+                parked.get(parked.partition_point(|fragments| fragments.end <= numbers.start));
+            if nearest.is_some_and(|fragments| fragments.start < numbers.end) {
                 continue;
             }
             self.places.remove(&(source, numbers.end));
@@ -275,18 +287,19 @@ impl Log {
     }
 
     /// Whether a replay from the older image, or from the start if there is none, reads any of these.
-    fn is_needed(&self, source: Source, pieces: &Range<u64>) -> bool {
+    fn is_needed(&self, source: Source, fragments: &Range<u64>) -> bool {
         let start = Cut::default();
         let cut = self.outline.images.first().map_or(&start, |image| &image.cut);
         match source {
-            Source::Observations => pieces.end > cut.observations,
-            Source::Input => pieces.end > cut.input.piece,
+            Source::Determinants => fragments.end > cut.determinants,
+            Source::Input => fragments.end > cut.input.fragment,
             Source::Output(..) => false,
             Source::Rank(sender) => {
                 let consumed = cut.consumed.iter().find(|(rank, _)| *rank == sender);
                 let mut parked = cut.parked.iter().filter(|(rank, _)| *rank == sender);
-                pieces.end > consumed.map_or(0, |(_, mark)| mark.next)
-                    || parked.any(|(_, kept)| kept.start < pieces.end && pieces.start < kept.end)
+                fragments.end > consumed.map_or(0, |(_, mark)| mark.next)
+                    || parked
+                        .any(|(_, kept)| kept.start < fragments.end && fragments.start < kept.end)
             }
         }
     }
@@ -298,7 +311,7 @@ impl Log {
     pub fn past(&self) -> Past {
         Past {
             images: self.outline.images.clone(),
-            observations: self.end(Source::Observations),
+            determinants: self.end(Source::Determinants),
             trimmed: self.outline.trimmed,
             is_resumed: self.outline.is_resumed,
         }
@@ -309,13 +322,13 @@ impl Log {
         self.runs.range(place..).map(|(place, stored)| (*place, stored))
     }
 
-    /// The run that holds piece `seq`, or else the next one that is kept.
+    /// The run that holds fragment `seq`, or else the next one that is kept.
     pub fn run_at(&self, source: Source, seq: u64) -> Option<&Stored> {
         let after = (source, seq.checked_add(1)?)..=(source, u64::MAX);
         self.runs.get(self.places.range(after).next()?.1)
     }
 
-    /// The first of the `wanted` pieces, end to end. Empty if they have been trimmed.
+    /// The first of the `wanted` fragments, end to end. Empty if they have been trimmed.
     pub fn excerpt(&self, source: Source, mut wanted: Range<u64>) -> io::Result<Bytes> {
         let mut bytes = Vec::new();
         while bytes.len() < RUN_BYTES

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use cmde_protocol::Epoch;
 use cmde_protocol::channel::{Mirror, MirrorBody};
-use cmde_protocol::piece::Run;
+use cmde_protocol::fragment::Run;
 use cmde_protocol::ring::Opening;
 
 use crate::log::Log;

@@ -1,4 +1,4 @@
-//! The copy of a channel that orders its entries. It forwards each piece at once, and acknowledges
+//! The copy of a channel that orders its entries. It forwards each fragment at once, and acknowledges
 //! an entry only when every mirror of its epoch has it too.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -11,10 +11,10 @@ use cmde_protocol::channel::{
 };
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::Report;
+use cmde_protocol::fragment::{self, Header, Run};
 use cmde_protocol::limits::WINDOW_BYTES;
-use cmde_protocol::piece::{self, Header, Run};
 use cmde_protocol::ring::{Copies, Opening, Plan};
-use cmde_protocol::{ChannelId, ComponentId, Epoch, Frame, Incarnation, LinkId, Owner, Rank};
+use cmde_protocol::{ChannelId, ComponentId, Epoch, Frame, IncarnationNumber, LinkId, Owner, Rank};
 
 use crate::feed::Feed;
 use crate::log::{Applied, Log};
@@ -31,7 +31,7 @@ const UNREAD_OUTPUT_BYTES: u64 = 4 * WINDOW_BYTES;
 /// Whom to answer. Links are numbered as they come, so the later caller compares greater.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Caller {
-    incarnation: Incarnation,
+    incarnation: IncarnationNumber,
     link: LinkId,
 }
 
@@ -39,7 +39,7 @@ struct Caller {
 struct Unstable {
     index: u64,
     /// `None` for the log as this primary took it over.
-    entry: Option<(Incarnation, Entry, Bytes)>,
+    entry: Option<(IncarnationNumber, Entry, Bytes)>,
     /// What becomes true when it is stable.
     ends: Vec<(Source, u64)>,
     images: Option<Report>,
@@ -231,10 +231,12 @@ impl Primary {
                 actions.push(self.answer(caller, ReplyBody::Subscribed { backlog }));
                 self.images_awaited = 0;
             }
-            RequestBody::Fetch(source, pieces) => {
-                reader_for(&mut self.reader, caller).fetch(source, pieces)
+            RequestBody::Fetch(source, fragments) => {
+                reader_for(&mut self.reader, caller).fetch(source, fragments)
             }
-            RequestBody::Read(sender, pieces) => self.excerpt = Some((caller, sender, pieces)),
+            RequestBody::Read(sender, fragments) => {
+                self.excerpt = Some((caller, sender, fragments))
+            }
             RequestBody::Credit(bytes) => {
                 let credit = &mut reader_for(&mut self.reader, caller).credit_bytes;
                 *credit = credit.saturating_add_unsigned(bytes);
@@ -257,7 +259,7 @@ impl Primary {
         &mut self,
         caller: Caller,
         source: Source,
-        delivered: Option<Incarnation>,
+        delivered: Option<IncarnationNumber>,
         payload: Bytes,
         actions: &mut Vec<Action>,
     ) {
@@ -310,7 +312,10 @@ impl Primary {
                 header.describe()
             ),
             other => {
-                format!("the stream {other:?} of {receiver} has changed, by piece {}", header.seq)
+                format!(
+                    "the stream {other:?} of {receiver} has changed, by fragment {}",
+                    header.seq
+                )
             }
         }
     }
@@ -320,7 +325,7 @@ impl Primary {
         let was_resumed = self.log.outline.is_resumed;
         match self.log.apply(caller.incarnation, &entry, payload.clone()) {
             Applied::Refused => {
-                return actions.push(self.answer(caller, ReplyBody::Refused(Source::Observations)));
+                return actions.push(self.answer(caller, ReplyBody::Refused(Source::Determinants)));
             }
             Applied::Malformed => return actions.push(Action::Close(caller.link)),
             _ => {}
@@ -332,7 +337,7 @@ impl Primary {
             }
             Entry::Image(record) => Some(ReplyBody::ImageCommitted(record.id)),
             Entry::Saved => {
-                piece::pieces(&payload).last().map(|last| ReplyBody::Saved(last.header.hash))
+                fragment::fragments(&payload).last().map(|last| ReplyBody::Saved(last.header.hash))
             }
             Entry::Finished => Some(ReplyBody::Finished),
             Entry::Append { .. } | Entry::Trim(_) => None,
@@ -399,11 +404,11 @@ impl Primary {
         {
             actions.extend(self.tell_reader(ReplyBody::Deliver { source, fetched }, run.bytes));
         }
-        let has_come = |(_, sender, pieces): &mut (Caller, Rank, Range<u64>)| {
-            pieces.start < self.log.end(Source::Rank(*sender)).next
+        let has_come = |(_, sender, fragments): &mut (Caller, Rank, Range<u64>)| {
+            fragments.start < self.log.end(Source::Rank(*sender)).next
         };
-        if let Some((caller, sender, pieces)) = self.excerpt.take_if(has_come) {
-            let bytes = self.log.excerpt(Source::Rank(sender), pieces)?;
+        if let Some((caller, sender, fragments)) = self.excerpt.take_if(has_come) {
+            let bytes = self.log.excerpt(Source::Rank(sender), fragments)?;
             actions.push(self.reply(caller, ReplyBody::Excerpt, bytes));
         }
         let mut feeds = self.feeds.iter_mut();

@@ -5,15 +5,15 @@ use std::io;
 use std::ops::Range;
 
 use cmde_protocol::channel::Source;
+use cmde_protocol::fragment::Run;
 use cmde_protocol::limits::WINDOW_BYTES;
-use cmde_protocol::piece::Run;
-use cmde_protocol::{Incarnation, LinkId};
+use cmde_protocol::{IncarnationNumber, LinkId};
 
 use crate::log::{Log, Stored};
 
 pub struct Reader {
     pub link: LinkId,
-    pub incarnation: Incarnation,
+    pub incarnation: IncarnationNumber,
     /// Such a reader is kept, so that a late request on an older link cannot take its place.
     pub is_link_down: bool,
     /// May go below zero by one run.
@@ -36,7 +36,7 @@ pub struct Delivery {
 }
 
 impl Subscription {
-    /// The part of a run that is news. Observations and input are sent only when fetched.
+    /// The part of a run that is news. Determinants and input are sent only when fetched.
     fn unread(&self, stored: &Stored) -> Option<Range<u64>> {
         let unread = self.consumed.get(&stored.source).copied().unwrap_or(0)..stored.numbers.end;
         (matches!(stored.source, Source::Rank(_) | Source::Output(..)) && !unread.is_empty())
@@ -45,7 +45,7 @@ impl Subscription {
 }
 
 impl Reader {
-    pub fn new(link: LinkId, incarnation: Incarnation) -> Self {
+    pub fn new(link: LinkId, incarnation: IncarnationNumber) -> Self {
         Self {
             link,
             incarnation,
@@ -61,13 +61,13 @@ impl Reader {
         self.subscription.is_some() && !self.is_link_down
     }
 
-    pub fn fetch(&mut self, source: Source, pieces: Range<u64>) {
+    pub fn fetch(&mut self, source: Source, fragments: Range<u64>) {
         match source {
             Source::Input => {
                 let place = self.fetches.partition_point(|(source, _)| *source == Source::Input);
-                self.fetches.insert(place, (source, pieces))
+                self.fetches.insert(place, (source, fragments))
             }
-            _ => self.fetches.push_back((source, pieces)),
+            _ => self.fetches.push_back((source, fragments)),
         }
     }
 
@@ -100,7 +100,7 @@ impl Reader {
 
     fn next_fetched(&mut self, log: &Log) -> io::Result<Option<Delivery>> {
         // A rank that waits for its input takes no messages, and so frees no credit. Input is
-        // fetched a piece at a time.
+        // fetched a fragment at a time.
         let has_credit = self.credit_bytes > 0;
         let is_allowed = |(source, _): &&(Source, _)| has_credit || *source == Source::Input;
         let has_come =

@@ -7,8 +7,8 @@ use std::rc::Rc;
 use bytes::Bytes;
 use cmde_protocol::channel::{Cut, Entry, ImageRecord, ReplyBody, Request, RequestBody, Source};
 use cmde_protocol::control::{Order, Report, Welcome};
-use cmde_protocol::limits::{PIECE_BYTES, WINDOW_BYTES};
-use cmde_protocol::piece::{Mark, Run};
+use cmde_protocol::fragment::{Mark, Run};
+use cmde_protocol::limits::{FRAGMENT_BYTES, WINDOW_BYTES};
 use cmde_protocol::ring::{Copies, Holder, Opening, Plan};
 use cmde_protocol::*;
 
@@ -113,7 +113,7 @@ impl Ring {
         ring
     }
 
-    /// The primary's replies, but for deliveries, whose piece numbers go to `delivered`.
+    /// The primary's replies, but for deliveries, whose fragment numbers go to `delivered`.
     fn replies(&mut self) -> Vec<ReplyBody> {
         [&self.primary, &self.mirror].into_iter().for_each(ChannelMemory::check_invariants);
         let mut replies = Vec::new();
@@ -139,7 +139,7 @@ impl Ring {
         let request = Request {
             channel: CHANNEL,
             term: self.term,
-            incarnation: Incarnation(incarnation),
+            incarnation: IncarnationNumber(incarnation),
             body,
         };
         self.primary.handle_frame(LinkId(1), Frame::carrying(request, payload));
@@ -197,7 +197,7 @@ fn image(number: u32, consumed: u64, parked: Option<u64>) -> Entry {
         ..Cut::default()
     };
     Entry::Image(Box::new(ImageRecord {
-        id: ImageId { incarnation: Incarnation(1), number },
+        id: ImageId { incarnation: IncarnationNumber(1), number },
         manifest: Vec::new(),
         bytes: 0,
         cut,
@@ -209,7 +209,7 @@ fn stable(next: u64) -> ReplyBody {
 }
 
 #[test]
-fn a_piece_is_forwarded_at_once_and_acknowledged_only_when_mirrored() {
+fn a_fragment_is_forwarded_at_once_and_acknowledged_only_when_mirrored() {
     let mut ring = Ring::new();
     ring.attach(1, 0);
     assert_eq!(ring.append(1, SENDER, &runs(1, b"a")[0]), []);
@@ -259,10 +259,10 @@ fn only_the_next_number_is_taken() {
 
 #[test]
 fn a_replay_that_sends_something_else_is_caught() {
-    for piece in 0..3 {
+    for fragment in 0..3 {
         let mut ring = Ring::new();
         runs(2, b"a").iter().for_each(|run| drop(ring.append(1, SENDER, run)));
-        ring.append(2, SENDER, &runs(3, b"b")[piece]);
+        ring.append(2, SENDER, &runs(3, b"b")[fragment]);
         assert!(
             matches!(&ring.reports[..], [Report::Diverged(_, how)] if how.contains("rank 1 sent to rank 0"))
         );
@@ -274,23 +274,23 @@ fn a_replay_that_sends_something_else_is_caught() {
 fn a_new_incarnation_reads_only_once_its_fence_is_stable_and_the_old_one_is_refused() {
     let (mut ring, observed) = (Ring::new(), runs(2, b"o"));
     ring.attach(1, 0);
-    ring.append(1, Source::Observations, &observed[0]);
+    ring.append(1, Source::Determinants, &observed[0]);
     assert_eq!(ring.log(2, Entry::Fence), []);
-    let refused = [ReplyBody::Refused(Source::Observations)];
-    assert_eq!(ring.append(1, Source::Observations, &observed[1]), refused);
+    let refused = [ReplyBody::Refused(Source::Determinants)];
+    assert_eq!(ring.append(1, Source::Determinants, &observed[1]), refused);
     assert_eq!(ring.log(1, image(1, 0, None)), refused);
     assert!(
-        matches!(&ring.mirror()[..], [_, ReplyBody::Fenced(past)] if past.observations == observed[0].end && past.images.is_empty())
+        matches!(&ring.mirror()[..], [_, ReplyBody::Fenced(past)] if past.determinants == observed[0].end && past.images.is_empty())
     );
 }
 
 #[test]
-fn what_a_lane_carried_is_sent_only_to_a_later_incarnation() {
+fn what_a_shm_queue_carried_is_sent_only_to_a_later_incarnation() {
     let mut ring = Ring::new();
     ring.attach(1, 0);
     ring.ask(
         1,
-        RequestBody::Log(Entry::Append { source: SENDER, delivered: Some(Incarnation(1)) }),
+        RequestBody::Log(Entry::Append { source: SENDER, delivered: Some(IncarnationNumber(1)) }),
         runs(1, b"a")[0].bytes.clone(),
     );
     assert_eq!(ring.delivered, [0u64; 0]);
@@ -315,8 +315,8 @@ fn the_log_is_trimmed_to_the_older_of_two_images_but_keeps_what_is_parked() {
 fn a_log_that_would_spill_after_one_more_image_asks_for_two() {
     let mut ring = Ring::new();
     ring.attach(1, 0);
-    let (mut asked, in_memory) = (Vec::new(), QUOTA_BYTES / 8 / PIECE_BYTES as u64);
-    for run in runs(in_memory as usize, &[1; PIECE_BYTES]) {
+    let (mut asked, in_memory) = (Vec::new(), QUOTA_BYTES / 8 / FRAGMENT_BYTES as u64);
+    for run in runs(in_memory as usize, &[1; FRAGMENT_BYTES]) {
         for reply in ring.append(1, SENDER, &run).into_iter().chain(ring.mirror()) {
             if let ReplyBody::ImagesWanted(count) = reply {
                 asked.push(count);
@@ -332,9 +332,9 @@ fn a_log_that_would_spill_after_one_more_image_asks_for_two() {
 fn a_growing_log_asks_for_an_image_then_spills_then_holds_its_senders() {
     let mut ring = Ring::new();
     ring.attach(1, 0);
-    let count = QUOTA_BYTES / PIECE_BYTES as u64 + 1;
+    let count = QUOTA_BYTES / FRAGMENT_BYTES as u64 + 1;
     let mut replies = Vec::new();
-    for run in runs(count as usize, &[1; PIECE_BYTES]) {
+    for run in runs(count as usize, &[1; FRAGMENT_BYTES]) {
         replies.extend(ring.append(1, SENDER, &run).into_iter().chain(ring.mirror()));
     }
     assert_eq!(replies.iter().filter(|reply| **reply == ReplyBody::ImagesWanted(1)).count(), 1);
@@ -345,7 +345,7 @@ fn a_growing_log_asks_for_an_image_then_spills_then_holds_its_senders() {
     assert!(ring.shelves.iter().all(|shelf| shelf.0.get() as u64 >= QUOTA_BYTES / 8 * 7));
 
     assert!(
-        ring.delivered.len() as u64 <= WINDOW_BYTES / PIECE_BYTES as u64,
+        ring.delivered.len() as u64 <= WINDOW_BYTES / FRAGMENT_BYTES as u64,
         "the reader gave no credit"
     );
     let delivered = ring.delivered.len();
@@ -391,8 +391,8 @@ fn a_promoted_mirror_refuses_the_old_primary_and_takes_what_came_ahead_of_its_ep
 
 #[test]
 fn a_new_mirror_is_waited_for_at_once_and_reported_filled_only_when_it_has_the_older_runs() {
-    let count = 2 * WINDOW_BYTES / PIECE_BYTES as u64;
-    let (mut ring, sent) = (Ring::new(), runs(count as usize, &[1; PIECE_BYTES - 1024]));
+    let count = 2 * WINDOW_BYTES / FRAGMENT_BYTES as u64;
+    let (mut ring, sent) = (Ring::new(), runs(count as usize, &[1; FRAGMENT_BYTES - 1024]));
     ring.primary.handle_order(Order::Plan(plan(2, 1, &[(1, 1)])));
     sent[..sent.len() - 1].iter().for_each(|run| drop(ring.append(1, SENDER, run)));
     for memory in [&mut ring.primary, &mut ring.mirror] {
@@ -414,18 +414,19 @@ fn a_new_mirror_is_waited_for_at_once_and_reported_filled_only_when_it_has_the_o
 
 #[test]
 fn unread_output_holds_its_writers_only_while_the_readers_link_is_up() {
-    let (mut ring, source) = (Ring::new(), Source::Output(Rank(1), Incarnation(1)));
+    let (mut ring, source) = (Ring::new(), Source::Output(Rank(1), IncarnationNumber(1)));
     let mut plan = Plan { log_quota_bytes: 1 << 30, ..plan(2, 1, &[(1, 1)]) };
     plan.channels[1] = plan.channels[0].clone();
     ring.primary.handle_order(Order::Plan(plan));
     let mut ask = |link, body, payload| {
         let channel = ChannelId { owner: Owner::Terminal, ..CHANNEL };
-        let request = Request { channel, term: Epoch::FIRST, incarnation: Incarnation(0), body };
+        let request =
+            Request { channel, term: Epoch::FIRST, incarnation: IncarnationNumber(0), body };
         ring.primary.handle_frame(LinkId(link), Frame::carrying(request, payload));
     };
     ask(1, RequestBody::Subscribe(Vec::new()), Bytes::new());
-    let next = 4 * WINDOW_BYTES / PIECE_BYTES as u64;
-    for run in runs(next as usize, &[1; PIECE_BYTES]) {
+    let next = 4 * WINDOW_BYTES / FRAGMENT_BYTES as u64;
+    for run in runs(next as usize, &[1; FRAGMENT_BYTES]) {
         ask(2, RequestBody::Log(Entry::Append { source, delivered: None }), run.bytes);
     }
     assert_eq!(ring.replies().last(), Some(&ReplyBody::Stable { source, next, full: true }));

@@ -107,7 +107,7 @@ impl Catalogue {
 
 #[cfg(test)]
 mod tests {
-    use cmde_protocol::{AttemptId, ImageId, Incarnation, Rank};
+    use cmde_protocol::{AttemptId, ImageId, IncarnationNumber, Rank};
 
     use super::*;
 
@@ -115,7 +115,7 @@ mod tests {
         ImageKey::Image {
             attempt: AttemptId(attempt),
             rank: Rank(0),
-            id: ImageId { incarnation: Incarnation(1), number },
+            id: ImageId { incarnation: IncarnationNumber(1), number },
         }
     }
 
@@ -147,7 +147,9 @@ mod tests {
         }
         let attempts = [(
             AttemptId(1),
-            vec![[2, 3].map(|number| ImageId { incarnation: Incarnation(1), number }).to_vec()],
+            vec![
+                [2, 3].map(|number| ImageId { incarnation: IncarnationNumber(1), number }).to_vec(),
+            ],
         )]
         .into();
         let live = LiveImages { next_attempt: AttemptId(2), attempts, ..LiveImages::default() };

@@ -112,7 +112,7 @@ async fn serve_link(store: Store, network: Network, mut link: Link) {
             }
             _ => break,
         };
-        network.weather.pass(Way::In).await;
+        network.emulation.pass(Way::In).await;
         let reply = match is_allowed(link.peer, pass, &request) {
             true => answer(&store, &mut lease, request, payload, link.peer == Peer::Local).await,
             false => Err(io::Error::other("that image is not this caller's, or no longer is")),
@@ -120,7 +120,7 @@ async fn serve_link(store: Store, network: Network, mut link: Link) {
         if let Some(reply) =
             reply.unwrap_or_else(|error| Some(Reply::Failed(error.to_string()).into()))
         {
-            network.weather.pass(Way::Out).await;
+            network.emulation.pass(Way::Out).await;
             if link.writer.send(reply).await.is_err() {
                 break;
             }

@@ -39,7 +39,7 @@ fn jobs_named(request: &Request) -> Option<Vec<JobId>> {
         | Request::Suspend(id)
         | Request::Resume(id)
         | Request::Spec(id)
-        | Request::Harvest(id)
+        | Request::StageOut(id)
         | Request::Purge(id)
         | Request::Tasks { array: id, .. }
         | Request::Timeline { job: id, .. }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use cmde_file_undo::Point;
 use cmde_protocol::SavepointId;
 use cmde_protocol::store::ChunkHash;
-use cmde_snapshot::{Confinement, Error, Family, History, Layer, UsedFile, Witness};
+use cmde_snapshot::{Confinement, Error, History, Layer, ProcessTree, UsedFile, Witness};
 use tokio::sync::mpsc;
 
 use crate::Manifest;
@@ -47,7 +47,7 @@ struct Taking<'a> {
 impl Supervisor {
     pub fn capture(
         &mut self,
-        family: &mut Family,
+        processes: &mut ProcessTree,
         watched: &Watched,
         history: &mut History,
         occasion: Occasion,
@@ -78,7 +78,7 @@ impl Supervisor {
             chance: None,
             tree: None,
         };
-        let description = family.capture(history, &mut taking);
+        let description = processes.capture(history, &mut taking);
         watched
             .journal
             .sync()
@@ -134,7 +134,7 @@ impl Witness for Taking<'_> {
             Error::System { action: "reading its private directory".into(), cause }
         })?;
         if !workspace.as_ref().is_some_and(|workspace| workspace.is_current()) {
-            return Err(Error::NotNow("a later life has its directory"));
+            return Err(Error::NotNow("a later incarnation has its directory"));
         }
         self.tree = Some(tree);
         Ok(())

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::task::Context;
 
 use cmde_mailbox::ExecutorSide;
-use cmde_protocol::Life;
+use cmde_protocol::Incarnation;
 use cmde_protocol::control::{RankReport, Start};
 use cmde_protocol::job::exit_status;
 use cmde_protocol::terminal::Stream;
@@ -14,11 +14,11 @@ use cmde_snapshot::Exit;
 use crate::host::{Action, Host};
 use crate::launch;
 use crate::process::{Notice, Occasion, Platform, Process};
-use crate::rank::{Death, Deed, Pause, RankMachine};
+use crate::rank::{Death, Pause, ProcessCommand, RankMachine};
 
 pub struct Driver<P> {
     pub host: Host,
-    hosted: BTreeMap<Life, Hosted<P>>,
+    hosted: BTreeMap<Incarnation, Hosted<P>>,
 }
 
 /// What the driver keeps for one incarnation. A launch that is tried again has a new process.
@@ -43,24 +43,35 @@ impl<P: Process> Driver<P> {
         self.host.ranks.is_empty() && self.hosted.is_empty()
     }
 
-    pub fn process(&mut self, life: Life) -> Option<&mut P> {
-        self.hosted.get_mut(&life)?.process.as_mut()
+    pub fn process(&mut self, incarnation: Incarnation) -> Option<&mut P> {
+        self.hosted.get_mut(&incarnation)?.process.as_mut()
     }
 
-    pub fn processes(&mut self) -> impl Iterator<Item = (Life, &mut P)> {
-        self.hosted.iter_mut().filter_map(|(life, hosted)| Some((*life, hosted.process.as_mut()?)))
+    pub fn processes(&mut self) -> impl Iterator<Item = (Incarnation, &mut P)> {
+        self.hosted
+            .iter_mut()
+            .filter_map(|(incarnation, hosted)| Some((*incarnation, hosted.process.as_mut()?)))
     }
 
     fn for_each(&mut self, mut work: impl FnMut(&mut Hosted<P>, &mut RankMachine)) {
-        for (life, hosted) in &mut self.hosted {
-            self.host.ranks.get_mut(life).into_iter().for_each(|machine| work(hosted, machine));
+        for (incarnation, hosted) in &mut self.hosted {
+            self.host
+                .ranks
+                .get_mut(incarnation)
+                .into_iter()
+                .for_each(|machine| work(hosted, machine));
         }
     }
 
     /// A notice about an incarnation that has been forgotten is dropped.
-    pub fn handle_notice(&mut self, life: Life, notice: Notice<P::Handle>, now_ms: u64) {
+    pub fn handle_notice(
+        &mut self,
+        incarnation: Incarnation,
+        notice: Notice<P::Handle>,
+        now_ms: u64,
+    ) {
         if let (Some(hosted), Some(machine)) =
-            (self.hosted.get_mut(&life), self.host.ranks.get_mut(&life))
+            (self.hosted.get_mut(&incarnation), self.host.ranks.get_mut(&incarnation))
         {
             hosted.handle_notice(machine, notice, now_ms);
         }
@@ -85,7 +96,7 @@ impl<P: Process> Driver<P> {
         loop {
             self.for_each(|hosted, machine| {
                 if let Some(process) = &mut hosted.process {
-                    machine.deliver(|pieces| process.mailbox().deliver(pieces));
+                    machine.deliver(|fragments| process.mailbox().deliver(fragments));
                 }
             });
             let actions = self.host.take_actions();
@@ -100,13 +111,14 @@ impl<P: Process> Driver<P> {
         match action {
             Action::Channel(server, frame) => platform.send(server, frame),
             Action::Report(report) => platform.report(report),
-            Action::Forget(life) => {
-                platform.forget(life, self.hosted.remove(&life).and_then(|hosted| hosted.process))
-            }
-            Action::Process(life, deed) => {
-                let Some(machine) = self.host.ranks.get_mut(&life) else { return };
-                let hosted = self.hosted.entry(life).or_insert_with(Hosted::new);
-                hosted.perform(machine, deed, platform, now_ms);
+            Action::Forget(incarnation) => platform.forget(
+                incarnation,
+                self.hosted.remove(&incarnation).and_then(|hosted| hosted.process),
+            ),
+            Action::Process(incarnation, command) => {
+                let Some(machine) = self.host.ranks.get_mut(&incarnation) else { return };
+                let hosted = self.hosted.entry(incarnation).or_insert_with(Hosted::new);
+                hosted.perform(machine, command, platform, now_ms);
             }
         }
     }
@@ -121,19 +133,19 @@ impl<P: Process> Hosted<P> {
     fn perform(
         &mut self,
         machine: &mut RankMachine,
-        deed: Deed,
+        command: ProcessCommand,
         platform: &mut impl Platform<Process = P>,
         now_ms: u64,
     ) {
-        let Start { job, life, .. } = machine.start;
-        let (rank, incarnation) = (life.rank.0, life.incarnation.0);
-        match (deed, &mut self.process) {
-            (Deed::Launch { image, replay }, _) => {
+        let Start { job, incarnation, .. } = machine.start;
+        let (rank, number) = (incarnation.rank.0, incarnation.number.0);
+        match (command, &mut self.process) {
+            (ProcessCommand::Launch { image, replay }, _) => {
                 match &image {
                     Some(image) => {
-                        tracing::info!(%job, rank, incarnation, "restoring image {}", image.id)
+                        tracing::info!(%job, rank, incarnation = number, "restoring image {}", image.id)
                     }
-                    None => tracing::debug!(%job, rank, incarnation, "starting"),
+                    None => tracing::debug!(%job, rank, incarnation = number, "starting"),
                 }
                 match platform.launch(machine, image, &replay) {
                     Ok(Some(process)) => self.process = Some(process),
@@ -147,13 +159,13 @@ impl<P: Process> Hosted<P> {
                     ),
                 }
             }
-            (Deed::FetchChunk(hash), _) => platform.fetch_chunk(life, hash),
-            // Every other deed needs a process.
+            (ProcessCommand::FetchChunk(hash), _) => platform.fetch_chunk(incarnation, hash),
+            // Every other command needs a process.
             (_, None) => {}
             // `act` fills the inbox before it takes more actions.
-            (Deed::Deliver, Some(_)) => {}
-            (Deed::TakeImage { id, savepoint, then_stop }, Some(process)) => {
-                tracing::debug!(%job, rank, incarnation, "taking image {id}");
+            (ProcessCommand::Deliver, Some(_)) => {}
+            (ProcessCommand::TakeImage { id, savepoint, then_stop }, Some(process)) => {
+                tracing::debug!(%job, rank, incarnation = number, "taking image {id}");
                 let occasion = Occasion {
                     savepoint,
                     kept_savepoints: machine.kept_savepoints(),
@@ -163,22 +175,28 @@ impl<P: Process> Hosted<P> {
                 };
                 process.take_image(id, occasion);
             }
-            (Deed::StoreInFlight { chunk, is_last }, Some(process)) => {
+            (ProcessCommand::StoreInFlight { chunk, is_last }, Some(process)) => {
                 process.store_in_flight(chunk, is_last)
             }
-            (Deed::EndSavepoint, Some(process)) => process.end_savepoint(),
-            (Deed::Stop, Some(process)) => process.stop(),
-            (Deed::Continue, Some(process)) => process.resume(),
-            (Deed::Kill, Some(process)) => process.kill(machine.is_stopped()),
-            (Deed::Harvest, Some(process)) => process.harvest(),
-            (Deed::Answer(answer), Some(process)) => process.answer(answer),
-            (Deed::Subscribe, Some(process)) => machine.subscribe(&process.mailbox().consumed()),
-            (Deed::StableObservations(count), Some(process)) => {
-                process.mailbox().set_stable_observations(count)
+            (ProcessCommand::EndSavepoint, Some(process)) => process.end_savepoint(),
+            (ProcessCommand::Stop, Some(process)) => process.stop(),
+            (ProcessCommand::Continue, Some(process)) => process.resume(),
+            (ProcessCommand::Kill, Some(process)) => process.kill(machine.is_stopped()),
+            (ProcessCommand::StageOut, Some(process)) => process.harvest(),
+            (ProcessCommand::Answer(answer), Some(process)) => process.answer(answer),
+            (ProcessCommand::Subscribe, Some(process)) => {
+                machine.subscribe(&process.mailbox().consumed())
             }
-            (Deed::Full(peer, full), Some(process)) => process.mailbox().set_full(peer, full),
-            (Deed::HaltAfter(messages), Some(process)) => process.mailbox().halt_after(messages),
-            (Deed::Nudge, Some(process)) => process.mailbox().nudge(),
+            (ProcessCommand::StableDeterminants(count), Some(process)) => {
+                process.mailbox().set_stable_determinants(count)
+            }
+            (ProcessCommand::Full(peer, full), Some(process)) => {
+                process.mailbox().set_full(peer, full)
+            }
+            (ProcessCommand::HaltAfter(messages), Some(process)) => {
+                process.mailbox().halt_after(messages)
+            }
+            (ProcessCommand::Nudge, Some(process)) => process.mailbox().nudge(),
         }
     }
 
@@ -204,9 +222,9 @@ impl<P: Process> Hosted<P> {
             Notice::WantsImage => machine.want_a_fresh_image(),
             Notice::AwaitsInput(is_awaited) => machine.set_awaits_input(is_awaited),
             Notice::Fenced => self.process.iter_mut().for_each(|process| process.kill(false)),
-            Notice::Chunk(pieces) => machine.handle_chunk(pieces),
+            Notice::Chunk(fragments) => machine.handle_chunk(fragments),
             Notice::Usage(usage) => machine.tell(RankReport::Usage(usage)),
-            Notice::Harvested(outcome) => machine.tell(RankReport::Harvested(outcome)),
+            Notice::StagedOut(outcome) => machine.tell(RankReport::StagedOut(outcome)),
             Notice::Ended(exit, usage) => {
                 machine.set_usage(usage);
                 self.handle_ended(machine, exit, now_ms)
@@ -256,7 +274,7 @@ impl<P: Process> Hosted<P> {
         let Some(mut process) = self.process.take() else { return };
         let mailbox = process.mailbox();
         if is_fault {
-            // If the outbox is corrupt, the replay does without the last observations.
+            // If the outbox is corrupt, the replay does without the last determinants.
             let _ = mailbox.drain(|records| machine.salvage_outbox(records));
         }
         let death = Death { exit, phase: mailbox.phase(), consumed: mailbox.consumed() };

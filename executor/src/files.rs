@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use cmde_file_undo::{Found, Halt, OpenFile, Origin, Place, Point, Recorder, Settings};
 use cmde_protocol::SavepointId;
-use cmde_protocol::board::UNWATCHED_FD;
 use cmde_protocol::control::Start;
+use cmde_protocol::control_page::UNWATCHED_FD;
 use cmde_protocol::step::Ticket;
 use cmde_snapshot::{Confinement, Error, Given, UsedFile};
 use cmde_syscalls::{Caller, Scope};
@@ -20,7 +20,7 @@ use crate::supervisor::Notices;
 use crate::watcher::{is_out_of_room, notice_of};
 use crate::{Config, workspace};
 
-/// Beside the mailbox's descriptors. The journal knows by it whether a process of this life is left.
+/// Beside the mailbox's descriptors. The journal knows by it whether a process of this incarnation is left.
 const ALIVE_FD: i32 = 1004;
 /// Nothing under these is a rank's work, but for shared memory.
 const KERNELS: [&str; 3] = ["/proc", "/sys", "/dev"];
@@ -55,13 +55,13 @@ impl Journal {
         given: &mut Given,
         notices: &Notices,
     ) -> Result<Self, Notice> {
-        let Start { spec, life, .. } = start;
+        let Start { spec, incarnation, .. } = start;
         let (journal, confinement) =
             (spec.journal.as_ref().map(Path::new), config.confinement_of(start));
         // The journal may be inside the job's directory, and would hide that it is missing.
         let place = journal
             .filter(|_| Path::new(&spec.directory).is_dir())
-            .map(|job| Place::new(job, life.rank.0));
+            .map(|job| Place::new(job, incarnation.rank.0));
         let real = |path: &Path| path.canonicalize().unwrap_or(path.into());
         let settings = Settings {
             ranks: spec.ranks,
@@ -72,7 +72,12 @@ impl Journal {
         };
         let take_over = |place| {
             let work = || {
-                Recorder::take_over(place, cmde_file_undo::stamp(*life), origin, settings.clone())
+                Recorder::take_over(
+                    place,
+                    cmde_file_undo::stamp(*incarnation),
+                    origin,
+                    settings.clone(),
+                )
             };
             let (recorder, alive) = Confinement::enclose(confinement.as_ref(), work)??;
             let unwatched = recorder.unwatched().try_clone()?.into();
@@ -100,7 +105,7 @@ impl Journal {
             Err(Halt::Unsure(cause)) if origin != Origin::Start => {
                 return Err(Notice::UnusableImage(cause));
             }
-            Err(halt) => return Err(notice_of(life.rank, halt)),
+            Err(halt) => return Err(notice_of(incarnation.rank, halt)),
         };
         let own = [
             journal.and_then(Path::parent),

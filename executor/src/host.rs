@@ -8,24 +8,24 @@ use cmde_protocol::control::{Order, Report, Start, Stores};
 use cmde_protocol::job::Route;
 use cmde_protocol::ring::Plan;
 use cmde_protocol::{
-    AttemptId, ChannelId, ComponentId, Frame, Incarnation, Life, Owner, Rank, Server,
+    AttemptId, ChannelId, ComponentId, Frame, Incarnation, IncarnationNumber, Owner, Rank, Server,
 };
 
-use crate::rank::{self, Deed, RankMachine};
+use crate::rank::{self, ProcessCommand, RankMachine};
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
     /// A frame for a channel memory. It is dropped if the link is down.
     Channel(ComponentId, Frame),
     Report(Report),
-    Process(Life, Deed),
+    Process(Incarnation, ProcessCommand),
     /// End the process, and drop all that is held for it.
-    Forget(Life),
+    Forget(Incarnation),
 }
 
 #[derive(Default)]
 pub struct Host {
-    pub ranks: BTreeMap<Life, RankMachine>,
+    pub ranks: BTreeMap<Incarnation, RankMachine>,
     pub stores: Stores,
     pub ranks_to_a_core: u64,
     plans: BTreeMap<AttemptId, Plan>,
@@ -39,7 +39,8 @@ pub struct Host {
 impl Host {
     /// The channel memories that the ranks here use.
     pub fn servers(&self) -> impl Iterator<Item = &Server> {
-        let is_used = |plan: &&Plan| self.ranks.keys().any(|life| life.attempt == plan.attempt);
+        let is_used =
+            |plan: &&Plan| self.ranks.keys().any(|incarnation| incarnation.attempt == plan.attempt);
         self.plans.values().filter(is_used).flat_map(|plan| &plan.servers)
     }
 
@@ -50,29 +51,38 @@ impl Host {
 
     /// Panics if the state breaks a rule of the protocol. For tests and the simulator.
     pub fn check_invariants(&self) {
-        let ranks = self.ranks.keys().map(|life| (life.attempt, life.rank));
+        let ranks = self.ranks.keys().map(|incarnation| (incarnation.attempt, incarnation.rank));
         assert!(ranks.is_sorted_by(|one, next| one < next), "a rank has two incarnations here");
-        for (life, rank) in &self.ranks {
-            assert!(self.plans.contains_key(&life.attempt), "a rank has no route to its channel");
+        for (incarnation, rank) in &self.ranks {
+            assert!(
+                self.plans.contains_key(&incarnation.attempt),
+                "a rank has no route to its channel"
+            );
             rank.check_invariants();
         }
     }
 
     pub fn handle_order(&mut self, order: Order, now_ms: u64) {
-        let mut with_rank = |life, work: &mut dyn FnMut(&mut RankMachine)| {
-            self.ranks.get_mut(&life).into_iter().for_each(work)
+        let mut with_rank = |incarnation, work: &mut dyn FnMut(&mut RankMachine)| {
+            self.ranks.get_mut(&incarnation).into_iter().for_each(work)
         };
         match order {
-            Order::Stop(life) => with_rank(life, &mut RankMachine::handle_stop),
-            Order::Checkpoint(life) => with_rank(life, &mut RankMachine::want_image),
-            Order::Savepoint(life, id, step) => {
-                with_rank(life, &mut |rank| rank.handle_savepoint(id, step.clone(), now_ms))
+            Order::Stop(incarnation) => with_rank(incarnation, &mut RankMachine::handle_stop),
+            Order::Checkpoint(incarnation) => with_rank(incarnation, &mut RankMachine::want_image),
+            Order::Savepoint(incarnation, id, step) => {
+                with_rank(incarnation, &mut |rank| rank.handle_savepoint(id, step.clone(), now_ms))
             }
-            Order::HarmRank(life, harm) => with_rank(life, &mut |rank| rank.suffer(harm, now_ms)),
-            Order::Watch(life, watch) => with_rank(life, &mut |rank| rank.handle_watch(watch)),
-            Order::Harvest(life) => self.actions.push(Action::Process(life, Deed::Harvest)),
-            Order::Step(life, answer) => {
-                self.actions.push(Action::Process(life, Deed::Answer(answer)))
+            Order::InjectIntoRank(incarnation, kind) => {
+                with_rank(incarnation, &mut |rank| rank.suffer(kind, now_ms))
+            }
+            Order::Watch(incarnation, watch) => {
+                with_rank(incarnation, &mut |rank| rank.handle_watch(watch))
+            }
+            Order::StageOut(incarnation) => {
+                self.actions.push(Action::Process(incarnation, ProcessCommand::StageOut))
+            }
+            Order::Step(incarnation, answer) => {
+                self.actions.push(Action::Process(incarnation, ProcessCommand::Answer(answer)))
             }
             Order::Welcome(welcome) => {
                 self.close_unless(|attempt| {
@@ -83,7 +93,7 @@ impl Host {
             }
             Order::Plan(plan) => self.adopt(plan),
             Order::Start(start) => self.start(*start),
-            Order::Forget(forgotten) => self.keep(|life| life != forgotten),
+            Order::Forget(forgotten) => self.keep(|incarnation| incarnation != forgotten),
             Order::Close(closed) => self.close_unless(|attempt| attempt != closed),
             Order::Stores(stores) => self.stores = stores,
             Order::MeanLife { ms } => self.mean_life_ms = Some(ms),
@@ -109,37 +119,40 @@ impl Host {
         let attempt = plan.attempt;
         let old = self.plans.insert(attempt, plan);
         let (Some(old), plan) = (old, &self.plans[&attempt]) else { return };
-        for (_, rank) in self.ranks.iter_mut().filter(|(life, _)| life.attempt == attempt) {
+        for (_, rank) in
+            self.ranks.iter_mut().filter(|(incarnation, _)| incarnation.attempt == attempt)
+        {
             rank.handle_new_route(|owner| plan.route(owner) != old.route(owner));
         }
     }
 
     fn start(&mut self, start: Start) {
-        let life = start.life;
-        let rank = self.ranks.entry(life).or_insert_with(|| RankMachine::new(start));
+        let incarnation = start.incarnation;
+        let rank = self.ranks.entry(incarnation).or_insert_with(|| RankMachine::new(start));
         if let Some(at_ms) = self.leave_at_ms {
             rank.hand_over(at_ms);
         }
         self.keep(|other| {
-            (other.attempt, other.rank) != (life.attempt, life.rank) || other >= life
+            (other.attempt, other.rank) != (incarnation.attempt, incarnation.rank)
+                || other >= incarnation
         });
     }
 
     fn close_unless(&mut self, keep: impl Fn(AttemptId) -> bool) {
         self.plans.retain(|&attempt, _| keep(attempt));
-        self.keep(|life| keep(life.attempt));
+        self.keep(|incarnation| keep(incarnation.attempt));
     }
 
-    fn keep(&mut self, is_kept: impl Fn(Life) -> bool) {
-        let gone = self.ranks.keys().copied().filter(|&life| !is_kept(life));
+    fn keep(&mut self, is_kept: impl Fn(Incarnation) -> bool) {
+        let gone = self.ranks.keys().copied().filter(|&incarnation| !is_kept(incarnation));
         self.actions.extend(gone.map(Action::Forget));
-        self.ranks.retain(|&life, _| is_kept(life));
+        self.ranks.retain(|&incarnation, _| is_kept(incarnation));
     }
 
     /// The link to a channel memory is up, and whatever was sent on an earlier one may be lost.
     pub fn handle_connected(&mut self, server: ComponentId) {
-        for (life, rank) in &mut self.ranks {
-            let route = |owner| self.plans.get(&life.attempt)?.route(owner);
+        for (incarnation, rank) in &mut self.ranks {
+            let route = |owner| self.plans.get(&incarnation.attempt)?.route(owner);
             rank.handle_new_route(|owner| {
                 route(owner).is_some_and(|(primary, _)| primary == server)
             });
@@ -164,7 +177,8 @@ impl Host {
         let ChannelId { attempt, owner } = reply.channel;
         let route = self.plans.get(&attempt).and_then(|plan| plan.route(owner));
         if route.is_some_and(|(_, term)| term == reply.term)
-            && let Some(rank) = addressee(&reply).and_then(|life| self.ranks.get_mut(&life))
+            && let Some(rank) =
+                addressee(&reply).and_then(|incarnation| self.ranks.get_mut(&incarnation))
         {
             rank.handle_reply(owner, reply.body, payload, now_ms);
         }
@@ -182,16 +196,16 @@ impl Host {
     /// rank's action can lead to another's.
     pub fn take_actions(&mut self) -> Vec<Action> {
         let mut wanted = Vec::new();
-        for (&life, rank) in &mut self.ranks {
-            wanted.extend(rank.take_actions().into_iter().map(|action| (life, action)));
+        for (&incarnation, rank) in &mut self.ranks {
+            wanted.extend(rank.take_actions().into_iter().map(|action| (incarnation, action)));
         }
-        for (life, action) in wanted {
+        for (incarnation, action) in wanted {
             let action = match action {
                 rank::Action::Channel(owner, body, payload) => {
-                    self.route(life, owner, body, payload)
+                    self.route(incarnation, owner, body, payload)
                 }
                 rank::Action::Report(report) => Some(Action::Report(report)),
-                rank::Action::Process(deed) => Some(Action::Process(life, deed)),
+                rank::Action::Process(command) => Some(Action::Process(incarnation, command)),
             };
             self.actions.extend(action);
         }
@@ -200,41 +214,48 @@ impl Host {
 
     fn route(
         &mut self,
-        life: Life,
+        incarnation: Incarnation,
         owner: Owner,
         mut body: RequestBody,
         payload: Bytes,
     ) -> Option<Action> {
-        let Life { attempt, incarnation, .. } = life;
+        let Incarnation { attempt, number, .. } = incarnation;
         let (server, term) = self.plans.get(&attempt)?.route(owner)?;
-        // Released pieces go straight to a receiver on this executor.
-        if let (Owner::Rank(rank), Route::Auto) = (owner, self.ranks[&life].start.spec.route)
+        // Released fragments go straight to a receiver on this executor.
+        if let (Owner::Rank(rank), Route::Auto) = (owner, self.ranks[&incarnation].start.spec.route)
             && let Some((receiver, machine)) = self.newest(attempt, rank)
         {
             if matches!(body, RequestBody::Notes) && machine.offer(&payload) {
-                return Some(Action::Process(receiver, Deed::Deliver));
+                return Some(Action::Process(receiver, ProcessCommand::Deliver));
             }
             if let RequestBody::Log(Entry::Append { source: Source::Rank(_), delivered }) =
                 &mut body
                 && delivered.is_none()
                 && machine.offer(&payload)
             {
-                *delivered = Some(receiver.incarnation);
+                *delivered = Some(receiver.number);
             }
         }
-        let request = Request { channel: ChannelId { attempt, owner }, term, incarnation, body };
+        let request =
+            Request { channel: ChannelId { attempt, owner }, term, incarnation: number, body };
         Some(Action::Channel(server, Frame::carrying(request, payload)))
     }
 
-    fn newest(&mut self, attempt: AttemptId, rank: Rank) -> Option<(Life, &mut RankMachine)> {
-        let life = |incarnation| Life { attempt, rank, incarnation: Incarnation(incarnation) };
-        let (life, machine) = self.ranks.range_mut(life(0)..=life(u32::MAX)).next_back()?;
-        Some((*life, machine))
+    fn newest(
+        &mut self,
+        attempt: AttemptId,
+        rank: Rank,
+    ) -> Option<(Incarnation, &mut RankMachine)> {
+        let incarnation =
+            |incarnation| Incarnation { attempt, rank, number: IncarnationNumber(incarnation) };
+        let (incarnation, machine) =
+            self.ranks.range_mut(incarnation(0)..=incarnation(u32::MAX)).next_back()?;
+        Some((*incarnation, machine))
     }
 }
 
 /// The rank that a channel memory's reply is for.
-fn addressee(reply: &Reply) -> Option<Life> {
+fn addressee(reply: &Reply) -> Option<Incarnation> {
     let ChannelId { attempt, owner } = reply.channel;
     let written = match reply.body {
         ReplyBody::Stable { source, .. } | ReplyBody::Gap(source) | ReplyBody::Refused(source) => {
@@ -254,5 +275,5 @@ fn addressee(reply: &Reply) -> Option<Life> {
         (Some(Source::Rank(rank) | Source::Output(rank, _)), _) | (_, Owner::Rank(rank)) => rank,
         (_, Owner::Terminal) => return None,
     };
-    Some(Life { attempt, rank, incarnation: reply.incarnation })
+    Some(Incarnation { attempt, rank, number: reply.incarnation })
 }

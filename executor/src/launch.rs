@@ -24,7 +24,7 @@ pub fn describe(start: &Start, config: &Config) -> Launch {
     };
     let mut launch =
         container::enter(on_the_host(start, config), apptainer, image, &config.library_directory);
-    // Elsewhere, each life that is killed would leave a copy of the image behind.
+    // Elsewhere, each incarnation that is killed would leave a copy of the image behind.
     launch.environment.retain(|(name, _)| name != "APPTAINER_TMPDIR");
     launch.environment.push(("APPTAINER_TMPDIR".into(), workspace::root(start).into()));
     launch
@@ -118,9 +118,9 @@ fn on_the_host(start: &Start, config: &Config) -> Launch {
 }
 
 /// Who the rank is. A step is part of its script's job.
-fn identity(Start { job, spec, life, .. }: &Start) -> Vec<(&'static str, String)> {
+fn identity(Start { job, spec, incarnation, .. }: &Start) -> Vec<(&'static str, String)> {
     let job = spec.step_of.unwrap_or(*job);
-    let (task, rank) = (job.task.unwrap_or(0), life.rank.to_string());
+    let (task, rank) = (job.task.unwrap_or(0), incarnation.rank.to_string());
     let mut variables = vec![
         ("CMDE_JOB_ID", job.number.to_string()),
         ("CMDE_JOB_SEED", spec.seed.to_string()),
@@ -134,7 +134,7 @@ fn identity(Start { job, spec, life, .. }: &Start) -> Vec<(&'static str, String)
     if spec.script().is_some() || spec.step_of.is_some() {
         add(&["SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID"], job.as_number().to_string());
         add(&["SLURM_PROCID", "SLURM_LOCALID"], rank);
-        add(&["SLURM_NTASKS", "SLURM_NPROCS"], spec.seats().to_string());
+        add(&["SLURM_NTASKS", "SLURM_NPROCS"], spec.ntasks().to_string());
     }
     if job.task.is_some() {
         add(&["SLURM_ARRAY_JOB_ID"], job.number.to_string());
@@ -144,14 +144,15 @@ fn identity(Start { job, spec, life, .. }: &Start) -> Vec<(&'static str, String)
 }
 
 /// The rank's process id in its namespace. Programs name files and seed generators by it, so it is
-/// the same in each life, and another for each rank.
+/// the same in each incarnation, and another for each rank.
 pub fn process_id(start: &Start) -> i32 {
     // Linux gives no id below 300 twice, and many hosts none above 32767.
     const IDS: std::ops::Range<u64> = 300..32_300;
     const ROOM_FOR_THREADS: u64 = 31;
     let job = blake3::hash(format!("{} {:?}", start.job, start.spec.journal).as_bytes());
     let offset = u64::from(u16::from_le_bytes([job.as_bytes()[0], job.as_bytes()[1]]));
-    (IDS.start + (offset + ROOM_FOR_THREADS * u64::from(start.life.rank.0)) % (IDS.end - IDS.start))
+    (IDS.start
+        + (offset + ROOM_FOR_THREADS * u64::from(start.incarnation.rank.0)) % (IDS.end - IDS.start))
         as i32
 }
 

@@ -9,14 +9,14 @@ use std::sync::mpsc::Sender;
 use std::task::Context;
 
 use bytes::Bytes;
-use cmde_mailbox::{Commons, ExecutorSide, Mailbox, REPLAY_FD, Settings};
+use cmde_mailbox::{ExecutorSide, Mailbox, NodeSegment, REPLAY_FD, Settings};
 use cmde_protocol::channel::{Cut, ImageRecord};
 use cmde_protocol::client::Update;
 use cmde_protocol::control::Report;
 use cmde_protocol::job::Route;
 use cmde_protocol::step::{Answer, Question};
 use cmde_protocol::store::ChunkHash;
-use cmde_protocol::{AttemptId, ComponentId, Frame, ImageId, Life};
+use cmde_protocol::{AttemptId, ComponentId, Frame, ImageId, Incarnation};
 use cmde_transport::{Alarm, Member, Stores};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Signal, pidfd_send_signal};
@@ -26,10 +26,10 @@ use tokio::task::JoinSet;
 
 use crate::brake::Brake;
 use crate::budget::Budget;
-use crate::desk::Desk;
 use crate::pipes::{self, Pipes};
 use crate::process::{Notice, Occasion, Platform, Process};
 use crate::rank::RankMachine;
+use crate::step_channel::StepChannel;
 use crate::supervisor::{Command, Notices, Supervisor};
 use crate::workspace::Courier;
 use crate::{Config, image};
@@ -45,16 +45,16 @@ pub struct Linux {
     pub courier: Courier,
     /// The budget of memory, then that of the disk.
     pub budgets: [Budget; 2],
-    pub commons: BTreeMap<AttemptId, Commons>,
-    pub notices: mpsc::UnboundedSender<(Life, Notice)>,
+    pub node_segment: BTreeMap<AttemptId, NodeSegment>,
+    pub notices: mpsc::UnboundedSender<(Incarnation, Notice)>,
     /// Each incarnation's download of a chunk of a savepoint's messages.
-    pub downloads: BTreeMap<Life, JoinSet<()>>,
+    pub downloads: BTreeMap<Incarnation, JoinSet<()>>,
 }
 
 pub struct Attached {
     pub mailbox: Mailbox,
     pipes: Pipes,
-    desk: Option<Desk>,
+    step_channel: Option<StepChannel>,
     supervisor: Sender<Command>,
     brake: Brake,
     /// Held from the launch until the process is seen to end.
@@ -68,8 +68,8 @@ pub struct Attached {
 }
 
 impl Linux {
-    fn notices_of(&self, life: Life) -> Notices {
-        Notices { life, sender: self.notices.clone() }
+    fn notices_of(&self, incarnation: Incarnation) -> Notices {
+        Notices { incarnation, sender: self.notices.clone() }
     }
 }
 
@@ -91,24 +91,24 @@ impl Platform for Linux {
         replay: &[u8],
     ) -> io::Result<Option<Attached>> {
         let start = &machine.start;
-        let Life { attempt, rank, .. } = start.life;
+        let Incarnation { attempt, rank, .. } = start.incarnation;
         let ranks = start.spec.ranks;
-        let commons = match self.commons.entry(attempt) {
+        let node_segment = match self.node_segment.entry(attempt) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
-                place.insert(Commons::new(ranks, ranks.min(self.config.slots))?)
+                place.insert(NodeSegment::new(ranks, ranks.min(self.config.slots))?)
             }
         };
         let settings = Settings {
-            life: start.life,
-            use_lanes: start.spec.route == Route::Auto,
+            incarnation: start.incarnation,
+            use_shm_queues: start.spec.route == Route::Auto,
             hard_clocks: start.hard_clocks,
             ignores_divergence: machine.ignores_divergence(),
             unexpected_budget_bytes: start.spec.log_quota_bytes / UNEXPECTED_PART_OF_QUOTA,
         };
         let beginning = Cut::default();
         let Some((mut mailbox, mut given)) = Mailbox::new(
-            commons,
+            node_segment,
             &settings,
             image.as_ref().map_or(&beginning, |image| &image.cut),
         )?
@@ -117,7 +117,7 @@ impl Platform for Linux {
         };
         mailbox.halt_after(machine.halt_after());
         let pipes = Pipes::new(&mut given)?;
-        let desk = start.spec.script().map(|_| Desk::new(&mut given)).transpose()?;
+        let step_channel = start.spec.script().map(|_| StepChannel::new(&mut given)).transpose()?;
         let mut log = File::from(memfd_create("cmde-replay", MemfdFlags::CLOEXEC)?);
         log.write_all(replay)?;
         given.push((REPLAY_FD, log.into()));
@@ -127,7 +127,7 @@ impl Platform for Linux {
             transfer.spawn(image::download(self.stores.clone(), rank, image.manifest, sink));
             fetched
         });
-        let (brake, notices) = (Brake::default(), self.notices_of(start.life));
+        let (brake, notices) = (Brake::default(), self.notices_of(start.incarnation));
         let supervisor = Supervisor {
             start: start.clone(),
             config: self.config.clone(),
@@ -144,7 +144,7 @@ impl Platform for Linux {
         Ok(Some(Attached {
             mailbox,
             pipes,
-            desk,
+            step_channel,
             supervisor,
             brake,
             pidfd: None,
@@ -156,15 +156,15 @@ impl Platform for Linux {
         }))
     }
 
-    fn fetch_chunk(&mut self, life: Life, hash: ChunkHash) {
-        let (notices, mut task) = (self.notices_of(life), JoinSet::new());
-        let download = image::download_chunk(self.stores.clone(), life.rank, hash);
+    fn fetch_chunk(&mut self, incarnation: Incarnation, hash: ChunkHash) {
+        let (notices, mut task) = (self.notices_of(incarnation), JoinSet::new());
+        let download = image::download_chunk(self.stores.clone(), incarnation.rank, hash);
         task.spawn(async move { notices.send(download.await) });
-        self.downloads.insert(life, task);
+        self.downloads.insert(incarnation, task);
     }
 
-    fn forget(&mut self, life: Life, process: Option<Attached>) {
-        drop((process, self.downloads.remove(&life)));
+    fn forget(&mut self, incarnation: Incarnation, process: Option<Attached>) {
+        drop((process, self.downloads.remove(&incarnation)));
     }
 }
 
@@ -227,15 +227,15 @@ impl Process for Attached {
     }
 
     fn harvest(&mut self) {
-        let _ = self.supervisor.send(Command::Harvest);
+        let _ = self.supervisor.send(Command::StageOut);
     }
 
     fn answer(&mut self, answer: Box<Answer>) {
-        let Some(desk) = &self.desk else { return };
+        let Some(step_channel) = &self.step_channel else { return };
         if let Ok(Update { exit_code: None, .. }) = answer.outcome {
-            return desk.answers.put(&answer);
+            return step_channel.answers.put(&answer);
         }
-        let _ = self.supervisor.send(Command::EndStep(answer, desk.answers.clone()));
+        let _ = self.supervisor.send(Command::EndStep(answer, step_channel.answers.clone()));
     }
 
     fn read_output(&mut self) -> [Vec<u8>; 2] {
@@ -271,7 +271,7 @@ impl Process for Attached {
     }
 
     fn poll_questions(&mut self, context: &mut Context<'_>) -> Option<Vec<Question>> {
-        let questions = self.desk.as_mut()?.poll(context)?;
+        let questions = self.step_channel.as_mut()?.poll(context)?;
         for first in questions.iter().filter(|question| question.command.is_some()) {
             let _ = self.supervisor.send(Command::NoteStep(first.ticket));
         }

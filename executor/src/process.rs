@@ -13,7 +13,7 @@ use cmde_protocol::control::Report;
 use cmde_protocol::job::Usage;
 use cmde_protocol::step::{Answer, Question};
 use cmde_protocol::store::ChunkHash;
-use cmde_protocol::{ComponentId, Frame, ImageId, Life, SavepointId};
+use cmde_protocol::{ComponentId, Frame, ImageId, Incarnation, SavepointId};
 use cmde_snapshot::Exit;
 
 use crate::rank::{ImageFailure, RankMachine, StoredImage};
@@ -33,9 +33,9 @@ pub trait Platform {
         replay: &[u8],
     ) -> io::Result<Option<Self::Process>>;
     /// The outcome comes as [`Notice::Chunk`], or as the notice of a failed launch.
-    fn fetch_chunk(&mut self, life: Life, hash: ChunkHash);
+    fn fetch_chunk(&mut self, incarnation: Incarnation, hash: ChunkHash);
     /// Ends the incarnation's process and downloads.
-    fn forget(&mut self, life: Life, process: Option<Self::Process>);
+    fn forget(&mut self, incarnation: Incarnation, process: Option<Self::Process>);
 }
 
 /// A rank's process with its mailbox and pipes, from the start of its launch. Dropping it kills it.
@@ -115,7 +115,7 @@ pub enum Notice<Handle = OwnedFd> {
     InFlightStored(SavepointId, Result<(), String>),
     Chunk(Bytes),
     Usage(Usage),
-    Harvested(Result<(), String>),
+    StagedOut(Result<(), String>),
     /// The rank's staged files cannot be moved, or it has overdrawn its executor's budget.
     Failed(String),
     Ended(Exit, Usage),

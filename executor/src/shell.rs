@@ -7,7 +7,7 @@ use cmde_mailbox::Spin;
 use cmde_protocol::access::Abilities;
 use cmde_protocol::control::{self, Join, Order, Report};
 use cmde_protocol::output::PageError;
-use cmde_protocol::{Address, Frame, Life, Message};
+use cmde_protocol::{Address, Frame, Incarnation, Message};
 use cmde_snapshot::Confinement;
 use cmde_transport::{Enrolment, Event, Member, MemberEvent, Stores, seldom};
 use tokio::sync::{mpsc, watch};
@@ -60,10 +60,10 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
     let (notices, mut inbox) = mpsc::unbounded_channel();
     let (listed_stores, listed) = watch::channel(Default::default());
     let stores = Stores { network: member.network.clone(), passes: member.passes.clone(), listed };
-    let (budgets, commons, downloads) = Default::default();
+    let (budgets, node_segment, downloads) = Default::default();
     let mut executor = Executor {
         driver: Driver::default(),
-        linux: Linux { member, config, stores, courier, budgets, commons, notices, downloads },
+        linux: Linux { member, config, stores, courier, budgets, node_segment, notices, downloads },
         listed_stores,
         pages: JoinSet::new(),
         discards: JoinSet::new(),
@@ -87,7 +87,7 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
                 break;
             }
             event = linux.member.next() => executor.handle(event),
-            Some((life, notice)) = inbox.recv() => executor.handle_notice(life, notice),
+            Some((incarnation, notice)) = inbox.recv() => executor.handle_notice(incarnation, notice),
             Some(Ok(report)) = pages.join_next() => executor.linux.member.report(report),
             _ = ticks.tick(), if has_ranks => executor.tick(),
             () = std::future::poll_fn(poll_ranks) => {}
@@ -95,8 +95,8 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
         while let Some(event) = executor.linux.member.try_next() {
             executor.handle(event);
         }
-        while let Ok((life, notice)) = inbox.try_recv() {
-            executor.handle_notice(life, notice);
+        while let Ok((incarnation, notice)) = inbox.try_recv() {
+            executor.handle_notice(incarnation, notice);
         }
         let now_ms = executor.now_ms();
         executor.driver.act(&mut executor.linux, now_ms);
@@ -122,8 +122,8 @@ impl Executor {
         self.began.elapsed().as_millis() as u64
     }
 
-    fn handle_notice(&mut self, life: Life, notice: Notice) {
-        self.driver.handle_notice(life, notice, self.now_ms());
+    fn handle_notice(&mut self, incarnation: Incarnation, notice: Notice) {
+        self.driver.handle_notice(incarnation, notice, self.now_ms());
     }
 
     fn tick(&mut self) {
@@ -133,18 +133,22 @@ impl Executor {
             self.of_use_at = Instant::now();
         }
         let (is_one_job, hosted_ranks) =
-            (self.linux.commons.len() == 1, self.driver.host.ranks.len());
+            (self.linux.node_segment.len() == 1, self.driver.host.ranks.len());
         self.driver.host.ranks_to_a_core = hosted_ranks.div_ceil(self.cores) as u64;
         self.driver.handle_tick(reaches_anyone, self.now_ms());
-        let sizes =
-            self.driver.host.ranks.iter().map(|(life, rank)| (*life, rank.start.spec.ranks));
-        for ((life, job_ranks), place) in Vec::from_iter(sizes).into_iter().zip(0..) {
+        let sizes = self
+            .driver
+            .host
+            .ranks
+            .iter()
+            .map(|(incarnation, rank)| (*incarnation, rank.start.spec.ranks));
+        for ((incarnation, job_ranks), place) in Vec::from_iter(sizes).into_iter().zip(0..) {
             let spin = match hosted_ranks {
                 ranks if ranks > self.cores => Spin::Never,
                 ranks if !is_one_job || ranks != job_ranks as usize => Spin::Briefly,
                 ranks => Spin::Long { home: (ranks == self.cores).then_some(place) },
             };
-            self.driver.process(life).inspect(|process| process.mailbox.set_spin(spin));
+            self.driver.process(incarnation).inspect(|process| process.mailbox.set_spin(spin));
         }
     }
 
@@ -191,8 +195,9 @@ impl Executor {
                 self.listed_stores.send_replace(self.driver.host.stores.clone());
                 let (member, host) = (&mut self.linux.member, &self.driver.host);
                 member.channel_memories.keep(&mut member.hub, host.servers());
-                let is_here = |attempt| host.ranks.keys().any(|life| life.attempt == attempt);
-                self.linux.commons.retain(|attempt, _| is_here(*attempt));
+                let is_here =
+                    |attempt| host.ranks.keys().any(|incarnation| incarnation.attempt == attempt);
+                self.linux.node_segment.retain(|attempt, _| is_here(*attempt));
                 member.passes.keep(is_here);
             }
             MemberEvent::Peer(Event::Up(link, _)) => {

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use cmde_file_undo::{Halt, Origin, Recorder};
 use cmde_mailbox::Gate;
-use cmde_protocol::Life;
+use cmde_protocol::Incarnation;
 use cmde_protocol::control::Start;
 use cmde_protocol::job::Usage;
 use cmde_protocol::step::{Answer, Ticket};
-use cmde_snapshot::{Confinement, Error, Exit, Family, Given, History, Restoring, Setting};
+use cmde_snapshot::{Confinement, Error, Exit, Given, History, ProcessTree, Restoring, Setting};
 use cmde_syscalls::Scope;
 use tokio::sync::mpsc;
 
@@ -20,9 +20,9 @@ use crate::brake::Brake;
 use crate::budget::Budget;
 use crate::capture::Captured;
 use crate::cores::Cores;
-use crate::desk::Answers;
 use crate::files::Journal;
 use crate::process::{Notice, Occasion};
+use crate::step_channel::Answers;
 use crate::watcher::{Chance, FileCalls, Watcher, notice_of};
 use crate::workspace::{self, Courier, Known, Workspace};
 use crate::{Config, Manifest, launch};
@@ -40,15 +40,15 @@ const CATCH_UP_POLL: Duration = Duration::from_millis(3);
 
 #[derive(Clone)]
 pub struct Notices {
-    pub life: Life,
+    pub incarnation: Incarnation,
     /// The queue holds few notices for each rank, since each answers something that the loop asked for.
-    pub sender: mpsc::UnboundedSender<(Life, Notice)>,
+    pub sender: mpsc::UnboundedSender<(Incarnation, Notice)>,
 }
 
 impl Notices {
     pub fn send(&self, notice: Notice) {
         // It fails only while the executor is ending.
-        let _ = self.sender.send((self.life, notice));
+        let _ = self.sender.send((self.incarnation, notice));
     }
 }
 
@@ -70,8 +70,8 @@ pub enum Command {
     /// The journal must know of a step's end before the script does.
     EndStep(Box<Answer>, Answers),
     /// Deliver the outputs as they are now.
-    Harvest,
-    /// Kill the process if it still runs, and tell how it ended. If `is_final`, no life follows.
+    StageOut,
+    /// Kill the process if it still runs, and tell how it ended. If `is_final`, no incarnation follows.
     End {
         is_final: bool,
     },
@@ -125,12 +125,12 @@ impl Supervisor {
         given: Given,
     ) -> io::Result<blocking::Sender<Command>> {
         let (commands, queue) = blocking::channel();
-        std::thread::Builder::new().name(format!("rank-{}", self.start.life.rank)).spawn(
+        std::thread::Builder::new().name(format!("rank-{}", self.start.incarnation.rank)).spawn(
             move || {
                 let last = self.supervise(image, given, &queue).unwrap_or_else(|failure| failure);
                 // The rank's place must be free by the time that its successor is started.
                 drop((self.gate, self.workspace));
-                self.budgets.iter().for_each(|budget| budget.forget(self.start.life));
+                self.budgets.iter().for_each(|budget| budget.forget(self.start.incarnation));
                 self.notices.send(last);
             },
         )?;
@@ -154,15 +154,15 @@ impl Supervisor {
         let (spec, resources) = (&self.start.spec, &self.start.spec.resources);
         let limit_bytes = resources.memory_bytes;
         // A script for several ranks leaves their cores to them.
-        let is_pinned = resources.is_pinned && spec.seats() == spec.ranks;
+        let is_pinned = resources.is_pinned && spec.ntasks() == spec.ranks;
         let cores = is_pinned.then(|| Cores::claim(resources.cores_per_rank)).flatten();
-        let feeds_input = spec.attached && self.start.life.rank.0 == 0;
-        let (mut family, watched) = match image {
+        let feeds_input = spec.attached && self.start.incarnation.rank.0 == 0;
+        let (mut processes, watched) = match image {
             None => self.start_program(given, cores.as_ref(), commands)?,
             Some(fetched) => self.restore(fetched, given, cores.as_ref())?,
         };
-        let Ok(pidfd) = family.pidfd() else { return Err(Notice::KilledAtLaunch) };
-        self.notices.send(Notice::Launched { pid: family.id(), handle: pidfd });
+        let Ok(pidfd) = processes.pidfd() else { return Err(Notice::KilledAtLaunch) };
+        self.notices.send(Notice::Launched { pid: processes.id(), handle: pidfd });
         let (mut history, mut told) = (History::default(), (Instant::now(), Usage::default()));
         let period = if limit_bytes.or(self.config.most_bytes[0]).is_some() {
             LIMITED_METER_PERIOD
@@ -174,7 +174,7 @@ impl Supervisor {
         let (mut awaits_input, mut is_catching_up) = (false, false);
         let is_final = loop {
             if measure_at <= Instant::now() {
-                let usage = family.usage();
+                let usage = processes.usage();
                 (measure_at, peak_bytes) =
                     (Instant::now() + period, peak_bytes.max(usage.peak_bytes));
                 self.check_budgets(usage.memory_bytes, &mut disk_at)?;
@@ -189,7 +189,7 @@ impl Supervisor {
             }
             if feeds_input && input_at <= Instant::now() {
                 input_at = Instant::now() + INPUT_PERIOD;
-                if std::mem::replace(&mut awaits_input, family.is_reading(0)) != awaits_input {
+                if std::mem::replace(&mut awaits_input, processes.is_reading(0)) != awaits_input {
                     self.notices.send(Notice::AwaitsInput(awaits_input));
                 }
             }
@@ -208,15 +208,15 @@ impl Supervisor {
             match commands.recv_timeout(wake_at.saturating_duration_since(Instant::now())) {
                 Ok(Command::Capture(occasion, sink)) => {
                     let last = self
-                        .capture(&mut family, &watched, &mut history, occasion, &sink)
+                        .capture(&mut processes, &watched, &mut history, occasion, &sink)
                         .unwrap_or_else(Captured::Failed);
                     self.gate.open();
                     // If the upload has been given up, so has the image.
                     let _ = sink.blocking_send(last);
                 }
                 Ok(Command::Stop) => {
-                    if family.at_rest(|pidfds| self.brake.apply(pidfds)).is_err() {
-                        self.brake.apply(family.pidfds());
+                    if processes.at_rest(|pidfds| self.brake.apply(pidfds)).is_err() {
+                        self.brake.apply(processes.pidfds());
                     }
                 }
                 Ok(Command::CatchUp) => is_catching_up = true,
@@ -230,17 +230,17 @@ impl Supervisor {
                     watched.journal.note_end_of_step(answer.ticket);
                     answers.put(&answer);
                 }
-                Ok(Command::Harvest) => {
+                Ok(Command::StageOut) => {
                     let outcome = self.deliver_outputs(|_| false);
                     self.notices
-                        .send(Notice::Harvested(outcome.map_err(|error| error.to_string())));
+                        .send(Notice::StagedOut(outcome.map_err(|error| error.to_string())));
                 }
                 Ok(Command::End { is_final }) => break is_final,
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => break false,
             }
         };
-        let exit = family.end();
+        let exit = processes.end();
         let Watched { journal, watcher, .. } = watched;
         drop(watcher);
         let finished = if exit == Exit::Code(0) { journal.finish() } else { Ok(()) };
@@ -249,23 +249,23 @@ impl Supervisor {
         if is_final || exit != Exit::Signal(nix::libc::SIGKILL) {
             self.deliver_last_outputs(commands)?;
         }
-        let usage = family.usage();
+        let usage = processes.usage();
         Ok(Notice::Ended(exit, Usage { peak_bytes: peak_bytes.max(usage.peak_bytes), ..usage }))
     }
 
     /// The disk is measured only at `disk_at`, since that walks the rank's directory.
     fn check_budgets(&self, memory_bytes: u64, disk_at: &mut Instant) -> Result<(), Notice> {
-        let (Start { life, spec, .. }, [most_memory, most_disk]) =
+        let (Start { incarnation, spec, .. }, [most_memory, most_disk]) =
             (&self.start, self.config.most_bytes);
         let overdrawn = |most: u64, what| {
-            let (rank, most) = (life.rank, most >> 20);
+            let (rank, most) = (incarnation.rank, most >> 20);
             Err(Notice::Failed(format!(
                 "rank {rank} has taken its executor over the {most} MiB {what}"
             )))
         };
-        let reserved_bytes = spec.resources.memory_bytes.unwrap_or(0) / u64::from(spec.seats());
+        let reserved_bytes = spec.resources.memory_bytes.unwrap_or(0) / u64::from(spec.ntasks());
         if let Some(most) = most_memory
-            && self.budgets[0].is_overdrawn_by(*life, [memory_bytes, reserved_bytes], most)
+            && self.budgets[0].is_overdrawn_by(*incarnation, [memory_bytes, reserved_bytes], most)
             // A job that has a limit is ended by that.
             && spec.resources.memory_bytes.is_none()
         {
@@ -280,7 +280,7 @@ impl Supervisor {
         {
             *disk_at = Instant::now() + METER_PERIOD;
             let bytes = workspace::bytes_used(&workspace::root(&self.start));
-            if self.budgets[1].is_overdrawn_by(*life, [bytes, 0], most) {
+            if self.budgets[1].is_overdrawn_by(*incarnation, [bytes, 0], most) {
                 return overdrawn(
                     most,
                     "of disk that its owner allows: write less, or choose other executors with --partition",
@@ -290,7 +290,7 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Tries again while the depot fails, for as long as `is_wanted`.
+    /// Tries again while the staging store fails, for as long as `is_wanted`.
     fn deliver_outputs(
         &self,
         is_wanted: impl FnMut(&cmde_staging::Error) -> bool,
@@ -303,7 +303,7 @@ impl Supervisor {
         &mut self,
         commands: &blocking::Receiver<Command>,
     ) -> Result<(), Notice> {
-        let (rank, mut has_warned) = (self.start.life.rank, false);
+        let (rank, mut has_warned) = (self.start.incarnation.rank, false);
         let outcome = self.deliver_outputs(|error| {
             if !std::mem::replace(&mut has_warned, true) {
                 self.notices.send(Notice::Warning(format!(
@@ -314,8 +314,8 @@ impl Supervisor {
         });
         match (outcome, &mut self.workspace) {
             (Err(error), Some(workspace)) => {
-                // The depot fails for good only when the rank has been replaced.
-                workspace.is_kept = !matches!(error, cmde_staging::Error::Depot(_));
+                // The staging store fails for good only when the rank has been replaced.
+                workspace.is_kept = !matches!(error, cmde_staging::Error::StagingStore(_));
                 Err(Notice::Failed(format!(
                     "rank {rank} cannot deliver its outputs: {error}; they are left in {} on {}",
                     workspace::root(&self.start).display(),
@@ -327,7 +327,7 @@ impl Supervisor {
     }
 
     fn halted(&self, halt: Halt) -> Notice {
-        notice_of(self.start.life.rank, halt)
+        notice_of(self.start.incarnation.rank, halt)
     }
 
     /// Takes the rank's files back to its image or its start, and makes ready to follow its calls.
@@ -383,23 +383,24 @@ impl Supervisor {
         mut given: Given,
         cores: Option<&Cores>,
         commands: &blocking::Receiver<Command>,
-    ) -> Result<(Family, Watched), Notice> {
+    ) -> Result<(ProcessTree, Watched), Notice> {
         if let Some(directory) = workspace::private_directory(&self.start) {
             let brought =
                 self.courier.bring_inputs(&self.start, &directory, |_| !is_given_up(commands));
-            let rank = self.start.life.rank;
+            let rank = self.start.incarnation.rank;
             brought.map_err(|error| {
                 Notice::Failed(format!("rank {rank} cannot get its inputs: {error}"))
             })?;
         }
         let (setting, watched) = self.watch(None, &mut given)?;
         let launch = launch::describe(&self.start, &self.config);
-        let spawn = || Family::spawn(launch, &given, setting, launch::process_id(&self.start));
-        let family = Cores::pass_on(cores, spawn).map_err(|error| match error.raw_os_error() {
-            Some(nix::libc::ESRCH) => Notice::KilledAtLaunch,
-            _ => Notice::NotStarted(error),
-        })?;
-        Ok((family, self.check_watched(watched)?))
+        let spawn = || ProcessTree::spawn(launch, &given, setting, launch::process_id(&self.start));
+        let processes =
+            Cores::pass_on(cores, spawn).map_err(|error| match error.raw_os_error() {
+                Some(nix::libc::ESRCH) => Notice::KilledAtLaunch,
+                _ => Notice::NotStarted(error),
+            })?;
+        Ok((processes, self.check_watched(watched)?))
     }
 
     fn restore(
@@ -407,7 +408,7 @@ impl Supervisor {
         mut fetched: mpsc::Receiver<Fetched>,
         mut given: Given,
         cores: Option<&Cores>,
-    ) -> Result<(Family, Watched), Notice> {
+    ) -> Result<(ProcessTree, Watched), Notice> {
         let failed = |error| match error {
             Error::Ended => Notice::KilledAtLaunch,
             error if error.is_shortage() => {

@@ -10,7 +10,7 @@ use cmde_client::outcome::{Outcome, print};
 use cmde_client::table::Table;
 use cmde_protocol::cpu::Features;
 use cmde_protocol::job::Launch;
-use cmde_snapshot::{Confinement, Family, Given, Setting, Whole};
+use cmde_snapshot::{Confinement, Given, ProcessTree, Setting, Whole};
 use cmde_syscalls::{Filter, Listener, Scope};
 use nix::sys::personality::{self, Persona};
 use nix::sys::resource::{Resource, getrlimit};
@@ -152,18 +152,18 @@ fn be_the_subject() -> Outcome {
 }
 
 struct Subject {
-    family: Family,
+    tree: ProcessTree,
     input: PipeWriter,
     output: BufReader<PipeReader>,
 }
 
 impl Subject {
-    fn new(start: impl FnOnce(&Given) -> Result<Family>) -> Result<Self> {
+    fn new(start: impl FnOnce(&Given) -> Result<ProcessTree>) -> Result<Self> {
         let ((their_input, input), (output, their_output)) = (std::io::pipe()?, std::io::pipe()?);
         let nowhere = std::fs::File::create("/dev/null")?;
-        let family =
+        let tree =
             start(&vec![(0, their_input.into()), (1, their_output.into()), (2, nowhere.into())])?;
-        Ok(Self { family, input, output: BufReader::new(output) })
+        Ok(Self { tree, input, output: BufReader::new(output) })
     }
 
     fn ask(&mut self) -> Result<String> {
@@ -189,10 +189,11 @@ fn dump_and_restore(has_namespaces: bool) -> Result<String> {
         directory: "/".into(),
     };
     let mut first = Subject::new(|given| {
-        Family::spawn(launch, given, setting.clone(), SUBJECT_ID).context("cannot start a process")
+        ProcessTree::spawn(launch, given, setting.clone(), SUBJECT_ID)
+            .context("cannot start a process")
     })?;
     first.ask()?;
-    let image = Whole::of(&mut first.family).context("the dump failed")?;
+    let image = Whole::of(&mut first.tree).context("the dump failed")?;
     let expected = first.ask()?;
     drop(first);
     let answer =

@@ -84,9 +84,9 @@ impl Report {
         if reports.is_empty() {
             return Ok(());
         }
-        let (status, mut moments) = (client.job(id).await?, Vec::new());
-        client.extend_timeline(id, &mut moments).await?;
-        let timeline = Timeline::new(&status, &moments);
+        let (status, mut timeline_events) = (client.job(id).await?, Vec::new());
+        client.extend_timeline(id, &mut timeline_events).await?;
+        let timeline = Timeline::new(&status, &timeline_events);
         for Self { path, mut file } in reports {
             let text = match format_of(&path).unwrap_or(Format::Json) {
                 Format::Html => job::report(&status, &timeline).into_string(),

@@ -46,7 +46,7 @@ pub async fn run(Arguments { cluster, executors, report, pipe, job }: Arguments)
     let interruption = signals::interruption()?;
     let (ranks, cores) = (spec.ranks, spec.resources.cores_per_rank);
     let work = async |client: &mut Client, mut spec: JobSpec| {
-        let _depot = job.files.settle(&mut spec, inputs, client).await?;
+        let _staging = job.files.settle(&mut spec, inputs, client).await?;
         attend(client, spec, Printing::new(pipe), reports, interruption)
             .await
             .map_err(|error| job.scenario.locate(error))

@@ -16,7 +16,9 @@ use cmde_protocol::job::{JobSpec, exit_status};
 use cmde_protocol::limits::{BODY_BYTES, MIB, STEP_INPUT_BYTES};
 use cmde_protocol::output::UNBUFFERED_VARIABLE;
 use cmde_protocol::status::EventKind;
-use cmde_protocol::step::{Answer, BELL_FD, Command, DESK_FD, FORMAT, Question, Ticket, VARIABLE};
+use cmde_protocol::step::{
+    Answer, BELL_FD, Command, FORMAT, Question, STEP_CHANNEL_FD, Ticket, VARIABLE,
+};
 use cmde_protocol::terminal::Stream;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -51,18 +53,18 @@ fn open(number: i32) -> Result<OwnedFd> {
 }
 
 /// `None` for a place that is blank, or is being written.
-fn read_note<T: serde::de::DeserializeOwned>(desk: &OwnedFd, place: u64) -> Option<T> {
+fn read_note<T: serde::de::DeserializeOwned>(step_channel: &OwnedFd, place: u64) -> Option<T> {
     let mut len = [0; 4];
-    rustix::io::pread(desk, &mut len, place).ok()?;
+    rustix::io::pread(step_channel, &mut len, place).ok()?;
     let mut sealed = vec![0; (u32::from_le_bytes(len) as usize).min(BODY_BYTES)];
-    rustix::io::pread(desk, &mut sealed[..], place + 4).ok()?;
+    rustix::io::pread(step_channel, &mut sealed[..], place + 4).ok()?;
     codec::unseal(FORMAT, &sealed).ok().map(|(note, _)| note)
 }
 
 struct Asker {
     command: Command,
     question: Question,
-    is_on_the_desk: bool,
+    is_posted: bool,
     unrung_ms: i64,
     /// These signals are blocked, and so stay pending until they are looked for.
     endings: SigSet,
@@ -71,23 +73,23 @@ struct Asker {
 
 impl Asker {
     fn pose(&mut self, question: Question) {
-        (self.question, self.is_on_the_desk) = (question, false);
+        (self.question, self.is_posted) = (question, false);
     }
 
-    /// A restore brings a blank desk and perhaps another executor, so the question is put there afresh.
+    /// A restore brings a blank step channel and perhaps another executor, so the question is put there afresh.
     fn remind(&mut self, waited_ms: i64) -> Result<()> {
-        let (desk, places) = (open(DESK_FD)?, self.question.ticket.places());
+        let (step_channel, places) = (open(STEP_CHANNEL_FD)?, self.question.ticket.places());
         let [is_unasked, is_unanswered] = places.map(|place| {
             let mut len = [0; 4];
-            rustix::io::pread(&desk, &mut len, place).is_err() || len == [0; 4]
+            rustix::io::pread(&step_channel, &mut len, place).is_err() || len == [0; 4]
         });
         self.unrung_ms += waited_ms;
-        if !std::mem::replace(&mut self.is_on_the_desk, true) || is_unasked {
+        if !std::mem::replace(&mut self.is_posted, true) || is_unasked {
             let command = is_unanswered.then(|| Box::new(self.command.clone()));
             let sealed = codec::seal(FORMAT, &Question { command, ..self.question.clone() }, &[]);
             let note = [&(sealed.len() as u32).to_le_bytes(), &sealed[..]].concat();
             if note.len() > BODY_BYTES - MIB
-                || rustix::io::pwrite(&desk, &note, places[0])? < note.len()
+                || rustix::io::pwrite(&step_channel, &note, places[0])? < note.len()
             {
                 bail!(
                     "the run's arguments, environment and input are too large together: pass some in a file"
@@ -95,7 +97,7 @@ impl Asker {
             }
             self.unrung_ms = RING_EVERY_MS;
         }
-        drop(desk);
+        drop(step_channel);
         if self.unrung_ms >= RING_EVERY_MS {
             let _ = rustix::io::write(open(BELL_FD)?, &self.question.ticket.0.to_le_bytes());
             self.unrung_ms = 0;
@@ -132,7 +134,7 @@ impl Asker {
         let mut pause_ms = 0;
         loop {
             let Question { ticket, serial, .. } = self.question;
-            let answer = read_note::<Answer>(&open(DESK_FD)?, ticket.places()[1]);
+            let answer = read_note::<Answer>(&open(STEP_CHANNEL_FD)?, ticket.places()[1]);
             if let Some(answer) =
                 answer.filter(|answer| (answer.ticket, answer.serial) == (ticket, serial))
             {
@@ -224,7 +226,7 @@ pub fn run(options: &JobOptions, pipe: PipeOption) -> Outcome {
     let endings = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
     endings.thread_block()?;
     let mut asker =
-        Asker { command, question, is_on_the_desk: false, unrung_ms: 0, endings, ended_by: None };
+        Asker { command, question, is_posted: false, unrung_ms: 0, endings, ended_by: None };
     let mut last_words = Vec::new();
     loop {
         let mut update =

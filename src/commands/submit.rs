@@ -24,7 +24,7 @@ pub async fn run(arguments: Arguments, words: Vec<OsString>) -> Outcome {
     // What a private cluster has stored goes with it.
     let prints_output = batch.follow || (is_private && spec.transcript.is_none());
     let interruption = (batch.follow || is_private).then(signals::interruption).transpose()?;
-    let slots = host_cores().max(spec.seats() * spec.resources.cores_per_rank);
+    let slots = host_cores().max(spec.ntasks() * spec.resources.cores_per_rank);
     let work = async |client: &mut Client, spec| {
         arguments.submit(client, spec, inputs, prints_output, interruption).await
     };

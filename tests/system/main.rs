@@ -16,7 +16,6 @@ mod lending;
 mod lifecycle;
 mod output;
 mod page;
-mod parcels;
 mod patterns;
 mod programs;
 mod queue;
@@ -27,6 +26,7 @@ mod rights;
 mod savepoints;
 mod scripts;
 mod servers;
+mod staged_files;
 mod strangers;
 #[path = "../support/mod.rs"]
 mod support;

@@ -8,8 +8,8 @@ use cmde_protocol::client::{Reply, Request};
 use cmde_protocol::control::{Join, Report};
 use cmde_protocol::store::{self, ImageKey};
 use cmde_protocol::{
-    Address, AttemptId, ChannelId, Epoch, Frame, ImageId, Incarnation, JobId, Life, Message, Owner,
-    Rank, Role, depot,
+    Address, AttemptId, ChannelId, Epoch, Frame, ImageId, Incarnation, IncarnationNumber, JobId,
+    Message, Owner, Rank, Role, staging,
 };
 use cmde_transport::{Credentials, Link, Network, Token};
 
@@ -94,18 +94,21 @@ async fn an_executor_cannot_submit_or_touch_a_job_that_it_was_not_given() {
         answer(network.connect(&dispatcher, Role::Dispatcher).await.unwrap(), vec![frame]).await
     };
     let (attempt, rank) = (AttemptId(1), Rank(0));
-    let life = Life { attempt, rank, incarnation: Incarnation(1) };
+    let incarnation = Incarnation { attempt, rank, number: IncarnationNumber(1) };
 
     for request in [Request::Cancel(JobId::new(1)), Request::Status(None), Request::Members] {
         let reply = ask_dispatcher(request.into()).await;
         assert!(matches!(reply, Some(Message::ClientReply(Reply::Refused(_)))), "{reply:?}");
     }
     for request in [
-        depot::Request::Deliver(life, Vec::new()),
-        depot::Request::Deliveries { of: JobId::new(1), after: None },
+        staging::Request::Deliver(incarnation, Vec::new()),
+        staging::Request::Deliveries { of: JobId::new(1), after: None },
     ] {
         let reply = ask_dispatcher(request.into()).await;
-        assert!(matches!(reply, Some(Message::DepotReply(depot::Reply::Failed(_)))), "{reply:?}");
+        assert!(
+            matches!(reply, Some(Message::StagingReply(staging::Reply::Failed(_)))),
+            "{reply:?}"
+        );
     }
     let as_a_server = Join::new(Role::ChannelMemory, 1, 1, "stray".into(), 1, Address::default());
     assert_eq!(ask_dispatcher(Report::Join(Box::new(as_a_server)).into()).await, None);
@@ -114,14 +117,17 @@ async fn an_executor_cannot_submit_or_touch_a_job_that_it_was_not_given() {
     let fence = Frame::from(channel::Request {
         channel: ChannelId { attempt, owner: Owner::Rank(rank) },
         term: Epoch(1),
-        incarnation: Incarnation(9),
+        incarnation: IncarnationNumber(9),
         body: RequestBody::Log(Entry::Fence),
     });
     for frames in [vec![fence.clone()], vec![forged(), fence]] {
         assert_eq!(ask(&before.ranks[0].channel[0], Role::ChannelMemory, frames).await, None);
     }
-    let image =
-        ImageKey::Image { attempt, rank, id: ImageId { incarnation: Incarnation(1), number: 1 } };
+    let image = ImageKey::Image {
+        attempt,
+        rank,
+        id: ImageId { incarnation: IncarnationNumber(1), number: 1 },
+    };
     for request in [store::Request::Commit(image), store::Request::List(image)] {
         let reply = ask("cs-1", Role::CheckpointServer, vec![forged(), request.into()]).await;
         let is_refused = |reply: &store::Reply| matches!(reply, store::Reply::Failed(cause) if cause.contains("not this caller's"));

@@ -210,7 +210,7 @@ pub fn variables(
     let mut add = |names: &[&'static str], value: &dyn ToString| {
         variables.extend(names.iter().map(|&name| (name, value.to_string().into())))
     };
-    let (resources, ranks_per_node) = (&spec.resources, spec.seats().div_ceil(nodes));
+    let (resources, ranks_per_node) = (&spec.resources, spec.ntasks().div_ceil(nodes));
     add(&["SLURM_JOB_NAME", "PBS_JOBNAME"], &spec.name);
     add(&["SLURM_JOB_ACCOUNT"], &spec.account);
     add(&["SLURM_JOB_USER", "PBS_O_LOGNAME"], &user_name());
@@ -229,13 +229,13 @@ pub fn variables(
         &(ranks_per_node * resources.cores_per_rank),
     );
     add(&["SLURM_CPUS_PER_TASK"], &resources.cores_per_rank);
-    add(&["PBS_NP"], &spec.seats());
+    add(&["PBS_NP"], &spec.ntasks());
     add(&["PBS_ENVIRONMENT"], &"PBS_BATCH");
     if let Some(bytes) = resources.memory_bytes {
         add(&["SLURM_MEM_PER_NODE"], &((bytes >> 20) / u64::from(nodes)));
         add(
             &["SLURM_MEM_PER_CPU"],
-            &((bytes >> 20) / u64::from(spec.seats() * resources.cores_per_rank)),
+            &((bytes >> 20) / u64::from(spec.ntasks() * resources.cores_per_rank)),
         );
     }
     if let Some(numbers) = spec.array.as_ref().map(|array| &array.numbers) {

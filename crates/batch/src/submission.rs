@@ -21,9 +21,9 @@ impl Arguments {
         prints_output: bool,
         interruption: Option<impl Future<Output = i32>>,
     ) -> Outcome {
-        let depot = self.job.files.settle(&mut spec, inputs, client).await?;
+        let staging = self.job.files.settle(&mut spec, inputs, client).await?;
         let id = client.submit(spec).await.map_err(|error| self.job.scenario.locate(error))?;
-        drop(depot);
+        drop(staging);
         if !prints_output {
             print(id)?;
         }

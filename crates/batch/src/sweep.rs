@@ -8,9 +8,9 @@ use anyhow::Result;
 use clap::Args;
 use cmde_client::outcome::usage;
 use cmde_protocol::array::{Array, Axis, combinations, sweep_variable};
-use cmde_protocol::depot::stays_inside;
 use cmde_protocol::job::JobSpec;
 use cmde_protocol::limits::LAST_TASK;
+use cmde_protocol::staging::stays_inside;
 use cmde_protocol::template;
 
 use super::rows::{self, Decimal};

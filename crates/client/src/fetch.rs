@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use cmde_protocol::JobId;
 use cmde_protocol::client::Request;
-use cmde_protocol::depot::Delivery;
 use cmde_protocol::job::JobSpec;
+use cmde_protocol::staging::Delivery;
 use cmde_staging::{Names, Patterns};
 use tempfile::NamedTempFile;
 
@@ -33,7 +33,7 @@ pub async fn outputs(client: &mut Client, id: JobId, to: &Path, partial: bool) -
     }
     let takes_partial = partial || spec.array.is_none() || id.task.is_some();
     if takes_partial {
-        client.command(Request::Harvest(id)).await?;
+        client.command(Request::StageOut(id)).await?;
     }
     let Tally { whole, partial, left } = bring(client, id, &spec, to, takes_partial).await?;
     say(format_args!("files fetched to {}: {}", to.display(), whole + partial));
@@ -80,10 +80,10 @@ async fn bring(
     to: &Path,
     takes_partial: bool,
 ) -> Result<Tally> {
-    let (mut depot, mut names, mut tally) =
-        (client.depot().await?, Names::default(), Tally::default());
+    let (mut staging, mut names, mut tally) =
+        (client.staging().await?, Names::default(), Tally::default());
     let (mut last, mut has_renamed): (Option<Delivery>, _) = (None, false);
-    while let page @ [_, ..] = &depot.deliveries(id, last.as_ref()).await?[..] {
+    while let page @ [_, ..] = &staging.deliveries(id, last.as_ref()).await?[..] {
         for delivery in page {
             let outputs = outputs_of(spec, delivery.job)?;
             for file in delivery.files.iter().filter(|file| outputs.matches(file.path.as_ref())) {
@@ -97,7 +97,7 @@ async fn bring(
                             name.display()
                         ));
                     }
-                    depot.fetch(file, &to.join(name)).await?;
+                    staging.fetch(file, &to.join(name)).await?;
                     *(if delivery.is_whole { &mut tally.whole } else { &mut tally.partial }) += 1;
                 }
             }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use bytes::Bytes;
 use cmde_protocol::client::{Follow, Reply, Request, Update};
 use cmde_protocol::job::exit_status;
-use cmde_protocol::limits::PIECE_BYTES;
+use cmde_protocol::limits::FRAGMENT_BYTES;
 use cmde_protocol::output::Revision;
 use cmde_protocol::status::{Event, EventKind};
 use cmde_protocol::{Frame, JobId};
@@ -50,7 +50,7 @@ struct Input {
 }
 
 impl Input {
-    /// Cancel-safe. An empty piece is the last.
+    /// Cancel-safe. An empty fragment is the last.
     async fn read(&mut self) -> (u64, Bytes) {
         let bytes = self
             .reader
@@ -66,9 +66,9 @@ impl Input {
 }
 
 fn read_standard_input(feed: Feed) -> mpsc::Receiver<Bytes> {
-    let (pieces, reader) = mpsc::channel(1);
+    let (fragments, reader) = mpsc::channel(1);
     std::thread::spawn(move || {
-        let (mut buffer, mut offset) = (vec![0; PIECE_BYTES], 0);
+        let (mut buffer, mut offset) = (vec![0; FRAGMENT_BYTES], 0);
         loop {
             // Reading its terminal from the background would stop the whole command.
             while nix::unistd::tcgetpgrp(io::stdin())
@@ -84,7 +84,7 @@ fn read_standard_input(feed: Feed) -> mpsc::Receiver<Bytes> {
             };
             match read.inspect(|&len| offset += len as u64) {
                 Ok(len @ 1..)
-                    if pieces.blocking_send(Bytes::copy_from_slice(&buffer[..len])).is_ok() =>
+                    if fragments.blocking_send(Bytes::copy_from_slice(&buffer[..len])).is_ok() =>
                 {
                     progress::note_input()
                 }
@@ -115,23 +115,27 @@ impl Following {
         let shown = self.to_the_end.then(|| JobProgress::begin(client, job));
         // Why the job failed is told last, after the output that led up to it.
         let mut last_words = Vec::new();
-        let input_frame = |(piece, bytes)| Frame::carrying(Request::Input { job, piece }, bytes);
+        let input_frame =
+            |(fragment, bytes)| Frame::carrying(Request::Input { job, fragment }, bytes);
         client.send(Request::Follow(follow.clone()));
         loop {
             let wants_input = !input.has_ended && Some(input.next) < follow.input_wanted;
             let heard = tokio::select! {
                 heard = client.hear() => heard?,
-                piece = input.read(), if wants_input => {
-                    client.send(input_frame(piece));
+                fragment = input.read(), if wants_input => {
+                    client.send(input_frame(fragment));
                     continue;
                 }
             };
             let Heard::Reply(Reply::Update(mut update, revision)) = heard else {
                 client.send(Request::Follow(follow.clone()));
-                input.unstored.iter().for_each(|piece| client.send(input_frame(piece.clone())));
+                input
+                    .unstored
+                    .iter()
+                    .for_each(|fragment| client.send(input_frame(fragment.clone())));
                 continue;
             };
-            input.unstored.retain(|(piece, _)| *piece >= update.input_stored);
+            input.unstored.retain(|(fragment, _)| *fragment >= update.input_stored);
             follow.advance(&update, &revision);
             update.events.retain(|event| (self.tells)(event.kind));
             last_words.extend(update.events.extract_if(.., |event| {
@@ -142,8 +146,8 @@ impl Following {
             if self.printing.is_some() || !update.events.is_empty() {
                 let shown = self.show(update, revision, is_last, client).await?;
                 follow.holds_beyond = shown.holds_text.then_some(revision.released);
-                for piece in input.unstored.iter().filter(|_| shown.has_reconnected) {
-                    client.send(input_frame(piece.clone()));
+                for fragment in input.unstored.iter().filter(|_| shown.has_reconnected) {
+                    client.send(input_frame(fragment.clone()));
                 }
             }
             if is_last {

@@ -14,8 +14,8 @@ use cmde_protocol::control::Stores;
 use cmde_protocol::job::{JobSpec, USUAL_SCRATCH};
 use cmde_protocol::output::Revision;
 use cmde_protocol::status::{ComponentStatus, HistoryEntry, JobState, JobStatus, Status};
-use cmde_protocol::timeline::Moment;
-use cmde_staging::Depot;
+use cmde_protocol::timeline::TimelineEvent;
+use cmde_staging::StagingStore;
 
 use super::Client;
 
@@ -102,11 +102,11 @@ impl Client {
         }
     }
 
-    /// Adds the job's moments that come after those which are `known`.
+    /// Adds the job's timeline events that come after those which are `known`.
     pub async fn extend_timeline(
         &mut self,
         job: JobId,
-        known: &mut Vec<(u64, Moment)>,
+        known: &mut Vec<(u64, TimelineEvent)>,
     ) -> Result<()> {
         loop {
             let from = known.last().map_or(0, |(last, _)| last + 1);
@@ -125,10 +125,10 @@ impl Client {
         self.call(Request::Invite(invitation), pick).await
     }
 
-    pub async fn depot(&self) -> Result<Depot> {
-        let mut depot = Depot::connect(&self.network, &self.dispatcher).await?;
-        depot.watcher = crate::progress::show_transfer;
-        Ok(depot)
+    pub async fn staging(&self) -> Result<StagingStore> {
+        let mut staging = StagingStore::connect(&self.network, &self.dispatcher).await?;
+        staging.watcher = crate::progress::show_transfer;
+        Ok(staging)
     }
 
     /// Reads a job's stored output from this offset, as far as fits one answer. `rollbacks` is

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use cmde_protocol::{Life, SavepointId, codec};
+use cmde_protocol::{Incarnation, SavepointId, codec};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -15,8 +15,8 @@ const INCARNATION_BITS: u32 = 24;
 const POLLS: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(250));
 
 /// A number that is greater for each later incarnation of a rank.
-pub fn stamp(life: Life) -> u64 {
-    life.attempt.0 << INCARNATION_BITS | u64::from(life.incarnation.0)
+pub fn stamp(incarnation: Incarnation) -> u64 {
+    incarnation.attempt.0 << INCARNATION_BITS | u64::from(incarnation.number.0)
 }
 
 pub(crate) fn attempt_of(stamp: u64) -> u64 {

@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use cmde_protocol::outbound::Outbound;
-use cmde_protocol::{Incarnation, Rank};
+use cmde_protocol::{IncarnationNumber, Rank};
 
-use crate::ring::{Record, Writer};
+use crate::ring_buffer::{Record, Writer};
 
-pub const PIECE: u32 = 0;
+pub const FRAGMENT: u32 = 0;
 pub const DELIVERED: u32 = 1;
-const OBSERVATION: u32 = 2;
+const DETERMINANT: u32 = 2;
 const PARKED: u32 = 3;
 const UNPARKED: u32 = 4;
 const FETCH: u32 = 5;
@@ -26,10 +26,10 @@ pub fn push(outbox: &mut Writer, outbound: &Outbound) -> bool {
         Outbound::Parked(rank, range) => push_range(PARKED, rank, range),
         Outbound::Unparked(rank, range) => push_range(UNPARKED, rank, range),
         Outbound::Fetch(rank, range) => push_range(FETCH, rank, range),
-        Outbound::Piece { needs, bytes } => outbox.push(PIECE, *needs, [bytes, &[]]),
+        Outbound::Fragment { needs, bytes } => outbox.push(FRAGMENT, *needs, [bytes, &[]]),
         Outbound::Delivered { to, bytes } => outbox.push(DELIVERED, to.0.into(), [bytes, &[]]),
         Outbound::Attached(program) => outbox.push(ATTACHED, (*program).into(), [&[], &[]]),
-        Outbound::Observation(bytes) => outbox.push(OBSERVATION, 0, [bytes, &[]]),
+        Outbound::Determinant(bytes) => outbox.push(DETERMINANT, 0, [bytes, &[]]),
         Outbound::Diverged(text) => outbox.push(DIVERGED, 0, [text, &[]]),
         Outbound::Strayed(text) => outbox.push(STRAYED, 0, [text, &[]]),
         Outbound::Stalled(bytes) => outbox.push(STALLED, 0, [bytes, &[]]),
@@ -45,10 +45,10 @@ pub fn parse(Record { kind, word, bytes }: Record<'_>) -> Option<Outbound<'_>> {
         (!range.is_empty()).then_some(range)
     };
     Some(match kind {
-        PIECE => Outbound::Piece { needs: word, bytes },
-        DELIVERED => Outbound::Delivered { to: Incarnation(word as u32), bytes },
+        FRAGMENT => Outbound::Fragment { needs: word, bytes },
+        DELIVERED => Outbound::Delivered { to: IncarnationNumber(word as u32), bytes },
         ATTACHED => Outbound::Attached(word as u32),
-        OBSERVATION => Outbound::Observation(bytes),
+        DETERMINANT => Outbound::Determinant(bytes),
         PARKED => Outbound::Parked(rank, range()?),
         UNPARKED => Outbound::Unparked(rank, range()?),
         FETCH => Outbound::Fetch(rank, range()?),

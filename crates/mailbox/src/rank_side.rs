@@ -1,7 +1,7 @@
 //! A rank's end of its mailbox.
 //!
 //! An image is taken only while the rank is outside [`RankMailbox::enter`] and
-//! [`RankMailbox::leave`]. A restore puts a new seat at the old one's address, and the next `enter`
+//! [`RankMailbox::leave`]. A restore puts a new rank segment at the old one's address, and the next `enter`
 //! notices it.
 
 use std::fs::File;
@@ -13,31 +13,31 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
 
+use cmde_protocol::fragment::{self, Fragment, Header, Mark};
 use cmde_protocol::outbound::Outbound;
-use cmde_protocol::piece::{self, Header, Mark, Piece};
-use cmde_protocol::{Incarnation, Rank};
+use cmde_protocol::{IncarnationNumber, Rank};
 
-use crate::commons::Layout;
 use crate::mapping::Mapping;
-use crate::ring::{Corrupt, Reader, Writer};
-use crate::seat::{self, MAGIC, OUTBOX_BYTES, Phase, Seat};
+use crate::node_segment::Layout;
+use crate::rank_segment::{self, MAGIC, OUTBOX_BYTES, Phase, RankSegment};
+use crate::ring_buffer::{Corrupt, Reader, Writer};
 use crate::spin::{self, Binding, Spin};
-use crate::{COMMONS_FD, DOORBELL_FD, REPLAY_FD, SEAT_FD, flag, outbox, sys};
+use crate::{DOORBELL_FD, NODE_SEGMENT_FD, RANK_SEGMENT_FD, REPLAY_FD, flag, outbox, sys};
 
 /// Far from where Linux puts programs, heaps and mappings, so that ours never shift the program's.
-const SEAT_ADDRESS: usize = 0x2000_0000_0000;
-const COMMONS_ADDRESS: usize = 0x2001_0000_0000;
+const RANK_SEGMENT_ADDRESS: usize = 0x2000_0000_0000;
+const NODE_SEGMENT_ADDRESS: usize = 0x2001_0000_0000;
 
-/// A rank spins after so many arrivals in a row through lanes. One that has a neighbour on another
+/// A rank spins after so many arrivals in a row through shared-memory queues. One that has a neighbour on another
 /// executor never sees so many.
 const SPIN_AFTER_DIRECT: u32 = 4;
 /// A rank that works for fewer cycles between sleeps leaves its core to the daemons that carry its messages.
 const WORK_CYCLES: u64 = 200_000;
-/// How often a spinning rank gives its core away when all of its job is here and has no lanes.
+/// How often a spinning rank gives its core away when all of its job is here and has no shared-memory queues.
 /// Whoever takes the core is then carrying the awaited message.
 const TURNS_OF_A_RELAY: u32 = 8;
 /// An inbox can hold more small messages than a rank keeps unmatched, so a replay takes them in turns.
-const INBOX_PIECES_AT_ONCE: usize = 1024;
+const INBOX_FRAGMENTS_AT_ONCE: usize = 1024;
 /// Every sleep has this timeout, because a peer may die between writing and waking.
 const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
@@ -46,12 +46,12 @@ pub enum Presence {
     Same,
     /// The rings are new: this is the first entry, or the first after a restore.
     NewIncarnation,
-    /// A later program of this rank has claimed the seat. The caller is not inside.
+    /// A later program of this rank has claimed the rank segment. The caller is not inside.
     Displaced,
 }
 
 pub struct RankMailbox {
-    seat: Seat,
+    rank_segment: RankSegment,
     program: u32,
     rings: Option<Rings>,
 }
@@ -59,14 +59,14 @@ pub struct RankMailbox {
 struct Rings {
     /// Incarnations are counted afresh in each attempt.
     attempt: u64,
-    incarnation: Incarnation,
-    commons: Layout,
+    incarnation: IncarnationNumber,
+    node_segment: Layout,
     place: u32,
     outbox: Writer,
     inbox: Reader,
-    /// The lanes are indexed by the other rank's place. Both lists are empty if this rank has none.
-    lanes_out: Vec<Writer>,
-    lanes_in: Vec<Reader>,
+    /// The shared-memory queues are indexed by the other rank's place. Both lists are empty if this rank has none.
+    shm_queues_out: Vec<Writer>,
+    shm_queues_in: Vec<Reader>,
     nudges: u32,
     /// How many arrivals in a row had no daemon on their path.
     direct_streak: u32,
@@ -76,27 +76,28 @@ struct Rings {
 }
 
 impl RankMailbox {
-    /// Maps the inherited seat. That fails in a process that no executor started.
+    /// Maps the inherited rank segment. That fails in a process that no executor started.
     pub fn open() -> io::Result<Self> {
-        let seat = Seat(Arc::new(Mapping::inherit(SEAT_FD, SEAT_ADDRESS)?));
-        if seat.header().magic.load(Relaxed) != MAGIC {
+        let rank_segment =
+            RankSegment(Arc::new(Mapping::inherit(RANK_SEGMENT_FD, RANK_SEGMENT_ADDRESS)?));
+        if rank_segment.header().magic.load(Relaxed) != MAGIC {
             return Err(io::Error::other("the executor is of another release"));
         }
-        Ok(Self { seat, program: 0, rings: None })
+        Ok(Self { rank_segment, program: 0, rings: None })
     }
 
     pub fn note_kill(&self) {
-        self.seat.by_rank().has_killed.store(1, SeqCst);
+        self.rank_segment.by_rank().has_killed.store(1, SeqCst);
     }
 
     /// Whether a process of the rank has sent SIGKILL to any.
     pub fn has_killed(&self) -> bool {
-        self.seat.by_rank().has_killed.load(SeqCst) != 0
+        self.rank_segment.by_rank().has_killed.load(SeqCst) != 0
     }
 
-    /// Takes the seat over from the program that ran or started this one.
+    /// Takes the rank segment over from the program that ran or started this one.
     pub fn claim(&mut self) {
-        self.program = self.seat.by_rank().programs.fetch_add(1, SeqCst) + 1;
+        self.program = self.rank_segment.by_rank().programs.fetch_add(1, SeqCst) + 1;
     }
 
     /// Which of the rank's programs this is, from 1.
@@ -104,8 +105,8 @@ impl RankMailbox {
         self.program
     }
 
-    fn header(&self) -> &seat::Header {
-        self.seat.header()
+    fn header(&self) -> &rank_segment::Header {
+        self.rank_segment.header()
     }
 
     pub fn rank(&self) -> Rank {
@@ -136,8 +137,8 @@ impl RankMailbox {
     #[inline]
     pub fn enter(&mut self) -> io::Result<Presence> {
         loop {
-            let was_busy = self.seat.by_rank().busy.swap(1, SeqCst) != 0;
-            let displaced = self.seat.by_rank().programs.load(SeqCst) != self.program;
+            let was_busy = self.rank_segment.by_rank().busy.swap(1, SeqCst) != 0;
+            let displaced = self.rank_segment.by_rank().programs.load(SeqCst) != self.program;
             if was_busy && !displaced {
                 // The program that this one displaces is on its way out.
                 std::thread::yield_now();
@@ -152,11 +153,11 @@ impl RankMailbox {
             if displaced {
                 return Ok(Presence::Displaced);
             }
-            sys::wait(&self.seat.by_executor().gate, 1, LONGEST_SLEEP);
+            sys::wait(&self.rank_segment.by_executor().gate, 1, LONGEST_SLEEP);
         }
-        let incarnation = Incarnation(self.header().incarnation.load(Relaxed));
-        let life = (self.header().attempt.load(Relaxed), incarnation);
-        if self.rings.as_ref().is_some_and(|rings| (rings.attempt, rings.incarnation) == life) {
+        let incarnation = IncarnationNumber(self.header().incarnation.load(Relaxed));
+        let current = (self.header().attempt.load(Relaxed), incarnation);
+        if self.rings.as_ref().is_some_and(|rings| (rings.attempt, rings.incarnation) == current) {
             return Ok(Presence::Same);
         }
         self.attach(incarnation)?;
@@ -165,38 +166,40 @@ impl RankMailbox {
 
     #[inline]
     pub fn leave(&self) {
-        self.seat.by_rank().busy.store(0, Release);
+        self.rank_segment.by_rank().busy.store(0, Release);
     }
 
     #[inline]
     pub fn is_asked_to_pause(&self) -> bool {
-        self.seat.by_executor().gate.load(Acquire) != 0
+        self.rank_segment.by_executor().gate.load(Acquire) != 0
     }
 
     /// How often the rank has been paused for an image.
     pub fn pauses(&self) -> u32 {
-        self.seat.by_executor().pauses.load(Acquire)
+        self.rank_segment.by_executor().pauses.load(Acquire)
     }
 
     #[cold]
-    fn attach(&mut self, incarnation: Incarnation) -> io::Result<()> {
-        let commons = Layout::of(Mapping::inherit(COMMONS_FD, COMMONS_ADDRESS)?);
+    fn attach(&mut self, incarnation: IncarnationNumber) -> io::Result<()> {
+        let node_segment = Layout::of(Mapping::inherit(NODE_SEGMENT_FD, NODE_SEGMENT_ADDRESS)?);
         let place = self.header().place.load(Relaxed);
-        let has_lanes =
-            self.header().use_lanes.load(Relaxed) != 0 && place < commons.places_with_lanes();
-        let others = 0..if has_lanes { commons.places_with_lanes() } else { 0 };
+        let has_shm_queues = self.header().use_shm_queues.load(Relaxed) != 0
+            && place < node_segment.places_with_shm_queues();
+        let others = 0..if has_shm_queues { node_segment.places_with_shm_queues() } else { 0 };
         self.rings = Some(Rings {
             attempt: self.header().attempt.load(Relaxed),
             incarnation,
             place,
-            outbox: Writer::new(self.seat.outbox()),
-            inbox: Reader::new(self.seat.inbox()),
-            lanes_out: others
+            outbox: Writer::new(self.rank_segment.outbox()),
+            inbox: Reader::new(self.rank_segment.inbox()),
+            shm_queues_out: others
                 .clone()
-                .map(|other| Writer::new(commons.lane(place, other)))
+                .map(|other| Writer::new(node_segment.shm_queue(place, other)))
                 .collect(),
-            lanes_in: others.map(|other| Reader::new(commons.lane(other, place))).collect(),
-            commons,
+            shm_queues_in: others
+                .map(|other| Reader::new(node_segment.shm_queue(other, place)))
+                .collect(),
+            node_segment,
             nudges: 0,
             direct_streak: 0,
             woke_at: 0,
@@ -210,7 +213,7 @@ impl RankMailbox {
         self.rings.as_mut().expect("the rank has entered")
     }
 
-    /// The encoded observations that this incarnation has to repeat.
+    /// The encoded determinants that this incarnation has to repeat.
     pub fn replay_log(&self) -> io::Result<Vec<u8>> {
         // SAFETY: the executor gave this descriptor, and `ManuallyDrop` leaves it open.
         let file = ManuallyDrop::new(unsafe { File::from_raw_fd(REPLAY_FD) });
@@ -220,85 +223,86 @@ impl RankMailbox {
     }
 
     pub fn phase(&self) -> Phase {
-        self.seat.phase()
+        self.rank_segment.phase()
     }
 
     pub fn set_replaying(&self, is_replaying: bool) {
-        self.seat.by_rank().replaying.store(is_replaying.into(), Release);
+        self.rank_segment.by_rank().replaying.store(is_replaying.into(), Release);
     }
 
     pub fn set_phase(&self, phase: Phase) {
-        self.seat.set_phase(phase);
+        self.rank_segment.set_phase(phase);
     }
 
     #[inline]
     pub fn set_consumed(&self, peer: Rank, mark: Mark) {
-        let [next, hash] = &self.seat.peer(peer).consumed;
+        let [next, hash] = &self.rank_segment.peer(peer).consumed;
         hash.store(mark.hash, Relaxed);
         next.store(mark.next, Release);
     }
 
     #[inline]
     pub fn set_polls(&self, polls: u64) {
-        self.seat.by_rank().polls.store(polls, Release);
+        self.rank_segment.by_rank().polls.store(polls, Release);
     }
 
     #[inline]
     pub fn set_requests(&self, requests: u64) {
-        self.seat.by_rank().requests.store(requests, Release);
+        self.rank_segment.by_rank().requests.store(requests, Release);
     }
 
     /// Names the thread that is in MPI-IO. Zero means that none is.
     pub fn set_file_thread(&self, id: u32) {
-        self.seat.by_rank().file_thread.store(id, SeqCst);
+        self.rank_segment.by_rank().file_thread.store(id, SeqCst);
     }
 
     #[inline]
     pub fn is_full(&self, peer: Rank) -> bool {
-        self.seat.peer(peer).full.load(Relaxed) != 0
+        self.rank_segment.peer(peer).full.load(Relaxed) != 0
     }
 
     /// Whether an injected fault waits for a rank that has sent so many messages.
     #[inline]
     pub fn is_to_halt_after(&self, messages: u64) -> bool {
-        self.seat.by_executor().last_message.load(Relaxed).wrapping_sub(1) < messages
+        self.rank_segment.by_executor().last_message.load(Relaxed).wrapping_sub(1) < messages
     }
 
     /// Tells the executor that the rank stands still after so many messages, and sleeps for 1 ms.
     pub fn halt_after(&self, messages: u64) {
-        self.seat.by_rank().halted_after.store(messages, Release);
-        sys::wait(&self.seat.by_executor().gate, 0, Duration::from_millis(1));
+        self.rank_segment.by_rank().halted_after.store(messages, Release);
+        sys::wait(&self.rank_segment.by_executor().gate, 0, Duration::from_millis(1));
     }
 
     /// Whether the executor has nudged since the last call.
     #[inline]
     pub fn take_nudge(&mut self) -> bool {
-        let nudges = self.seat.by_executor().nudges.load(Acquire);
+        let nudges = self.rank_segment.by_executor().nudges.load(Acquire);
         std::mem::replace(&mut self.rings().nudges, nudges) != nudges
     }
 
-    /// Puts a piece in the outbox, to be released when `needs` observations are stable. If they
-    /// are already, a lane may carry it to its receiver too. False if the outbox has no room.
+    /// Puts a fragment in the outbox, to be released when `needs` determinants are stable. If they
+    /// are already, a shared-memory queue may carry it to its receiver too. False if the outbox has no room.
     #[inline]
     pub fn send(&mut self, header: &Header, payload: &[u8], needs: u64) -> bool {
-        let released = needs <= self.seat.by_executor().stable_observations.load(Acquire);
+        let released = needs <= self.rank_segment.by_executor().stable_determinants.load(Acquire);
         let rings = self.rings();
         let parts = [header.as_bytes(), payload];
-        if !rings.outbox.has_room(piece::HEADER_BYTES + payload.len()) {
+        if !rings.outbox.has_room(fragment::HEADER_BYTES + payload.len()) {
             return false;
         }
-        let seated = rings.commons.find(Rank(header.envelope.destination)).filter(|_| released);
+        let seated =
+            rings.node_segment.find(Rank(header.envelope.destination)).filter(|_| released);
         let delivered = seated.filter(|&(place, to)| {
-            let lane = rings.lanes_out.get_mut(place as usize);
-            lane.is_some_and(|lane| lane.push(0, to.0.into(), parts))
+            let shm_queue = rings.shm_queues_out.get_mut(place as usize);
+            shm_queue.is_some_and(|shm_queue| shm_queue.push(0, to.0.into(), parts))
         });
         let Some((place, to)) = delivered else {
-            rings.outbox.push(outbox::PIECE, needs, parts);
+            rings.outbox.push(outbox::FRAGMENT, needs, parts);
             self.ring_doorbell();
             return true;
         };
-        flag::ring(rings.commons.bell(place));
-        rings.lanes_out[place as usize].warm();
+        flag::ring(rings.node_segment.bell(place));
+        rings.shm_queues_out[place as usize].warm();
         if header.envelope.is_numbered() {
             rings.outbox.push(outbox::DELIVERED, to.0.into(), parts);
             rings.outbox.warm();
@@ -325,7 +329,7 @@ impl RankMailbox {
     }
 
     fn ring_doorbell(&self) {
-        if flag::take(&self.seat.flags().executor_listens) {
+        if flag::take(&self.rank_segment.flags().executor_listens) {
             // SAFETY: a program must leave the descriptor open.
             let doorbell = unsafe { BorrowedFd::borrow_raw(DOORBELL_FD) };
             // A full pipe has rung already.
@@ -333,25 +337,25 @@ impl RankMailbox {
         }
     }
 
-    /// Gives `accept` the pieces that have arrived, and returns whether there were any.
+    /// Gives `accept` the fragments that have arrived, and returns whether there were any.
     #[inline]
-    pub fn receive(&mut self, mut accept: impl FnMut(Piece<'_>)) -> Result<bool, Corrupt> {
+    pub fn receive(&mut self, mut accept: impl FnMut(Fragment<'_>)) -> Result<bool, Corrupt> {
         let rank = self.rank().0;
         let rings = self.rings();
         let incarnation = u64::from(rings.incarnation.0);
         let mut arrived = false;
-        for lane in rings.lanes_in.iter_mut().filter(|lane| !lane.is_empty()) {
-            lane.read(|batch| {
+        for shm_queue in rings.shm_queues_in.iter_mut().filter(|shm_queue| !shm_queue.is_empty()) {
+            shm_queue.read(|batch| {
                 while let Some(mut record) = batch.next() {
-                    match Piece::take(&mut record.bytes) {
+                    match Fragment::take(&mut record.bytes) {
                         None => batch.reject(),
-                        Some(piece)
+                        Some(fragment)
                             if record.word == incarnation
-                                && piece.header.envelope.destination == rank =>
+                                && fragment.header.envelope.destination == rank =>
                         {
-                            accept(piece)
+                            accept(fragment)
                         }
-                        // The piece was meant for whoever had this place before.
+                        // The fragment was meant for whoever had this place before.
                         Some(_) => {}
                     }
                 }
@@ -366,24 +370,24 @@ impl RankMailbox {
     }
 
     #[inline(never)]
-    fn read_inbox(&mut self, accept: &mut dyn FnMut(Piece<'_>)) -> Result<(), Corrupt> {
+    fn read_inbox(&mut self, accept: &mut dyn FnMut(Fragment<'_>)) -> Result<(), Corrupt> {
         let (rank, rings, mut count) = (self.rank().0, self.rings(), 0);
         rings.direct_streak = 0;
         rings.inbox.read(|batch| {
-            while count < INBOX_PIECES_AT_ONCE
+            while count < INBOX_FRAGMENTS_AT_ONCE
                 && let Some(record) = batch.next()
             {
                 let before = count;
-                let pieces = piece::pieces(record.bytes).inspect(|_| count += 1);
-                pieces
-                    .filter(|piece| piece.header.envelope.destination == rank)
+                let fragments = fragment::fragments(record.bytes).inspect(|_| count += 1);
+                fragments
+                    .filter(|fragment| fragment.header.envelope.destination == rank)
                     .for_each(&mut *accept);
                 if count == before {
                     batch.reject();
                 }
             }
         })?;
-        if flag::take(&self.seat.flags().inbox_was_full) {
+        if flag::take(&self.rank_segment.flags().inbox_was_full) {
             self.ring_doorbell();
         }
         Ok(())
@@ -391,20 +395,20 @@ impl RankMailbox {
 
     #[inline(always)]
     fn has_news(&self, rings: &Rings) -> bool {
-        rings.lanes_in.iter().any(|lane| !lane.is_empty())
+        rings.shm_queues_in.iter().any(|shm_queue| !shm_queue.is_empty())
             || !rings.inbox.is_empty()
             || self.is_asked_to_pause()
-            || self.seat.by_executor().nudges.load(Acquire) != rings.nudges
+            || self.rank_segment.by_executor().nudges.load(Acquire) != rings.nudges
     }
 
     /// Waits until something has arrived, or the executor wants something.
     pub fn wait_for_news(&mut self) {
         let rings = self.rings.as_ref().expect("the rank has entered");
-        let spin = Spin::from_word(self.seat.by_executor().spin.load(Relaxed));
+        let spin = Spin::from_word(self.rank_segment.by_executor().spin.load(Relaxed));
         let is_direct = rings.direct_streak >= SPIN_AFTER_DIRECT;
         let has_worked = is_direct || spin::cycles().wrapping_sub(rings.woke_at) > WORK_CYCLES;
         let needs_its_core = has_worked || rings.had_worked;
-        let is_relayed = rings.lanes_in.is_empty() && matches!(spin, Spin::Long { .. });
+        let is_relayed = rings.shm_queues_in.is_empty() && matches!(spin, Spin::Long { .. });
         let turns = if is_relayed { TURNS_OF_A_RELAY } else { 0 };
         if (needs_its_core || is_relayed) && spin.until(turns, || self.has_news(rings)) {
             return;
@@ -424,21 +428,21 @@ impl RankMailbox {
     pub fn wait_for_room(&mut self) {
         self.ring_doorbell();
         self.sleep_unless(|mailbox| {
-            flag::raise(&mailbox.seat.flags().outbox_was_full);
+            flag::raise(&mailbox.rank_segment.flags().outbox_was_full);
             !mailbox.rings().outbox.holds_more_than(OUTBOX_BYTES / 2)
         });
     }
 
-    pub fn stable_observations(&self) -> u64 {
-        self.seat.by_executor().stable_observations.load(Acquire)
+    pub fn stable_determinants(&self) -> u64 {
+        self.rank_segment.by_executor().stable_determinants.load(Acquire)
     }
 
-    /// Waits until `count` observations may be stable, or the executor wants a pause.
+    /// Waits until `count` determinants may be stable, or the executor wants a pause.
     pub fn wait_for_stability(&mut self, count: u64) {
         self.ring_doorbell();
         self.sleep_unless(|mailbox| {
-            flag::raise(&mailbox.seat.flags().awaits_stability);
-            mailbox.stable_observations() >= count || mailbox.is_asked_to_pause()
+            flag::raise(&mailbox.rank_segment.flags().awaits_stability);
+            mailbox.stable_determinants() >= count || mailbox.is_asked_to_pause()
         });
     }
 
@@ -446,10 +450,10 @@ impl RankMailbox {
     /// If it were raised earlier, the executor could use it up on a bell that does not ring yet.
     fn sleep_unless(&mut self, ready: impl FnOnce(&mut Self) -> bool) {
         let rings = self.rings();
-        flag::raise(rings.commons.bell(rings.place));
+        flag::raise(rings.node_segment.bell(rings.place));
         let ready = ready(self);
         let rings = self.rings();
-        let bell = rings.commons.bell(rings.place);
+        let bell = rings.node_segment.bell(rings.place);
         if !ready {
             sys::wait(bell, 1, LONGEST_SLEEP);
         }

@@ -9,14 +9,14 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::mapping::Mapping;
-use crate::ring::{Corrupt, Reader, Ring, Writer};
+use crate::ring_buffer::{Corrupt, Reader, RingBuffer, Writer};
 
 const DATA: usize = 4096;
 const CAPACITY: usize = 1024;
 
-fn memory() -> (Arc<Mapping>, impl Fn() -> Ring) {
+fn memory() -> (Arc<Mapping>, impl Fn() -> RingBuffer) {
     let mapping = Arc::new(Mapping::create("test", DATA + CAPACITY).unwrap().0);
-    (mapping.clone(), move || Ring::new(mapping.clone(), 0, DATA, CAPACITY))
+    (mapping.clone(), move || RingBuffer::new(mapping.clone(), 0, DATA, CAPACITY))
 }
 
 proptest! {

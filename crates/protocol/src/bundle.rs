@@ -4,12 +4,12 @@
 //! the count in place of an index. Each entry is a byte of flags, the fields of the envelope that
 //! differ from the entry before, and the payload. Numbers and hashes follow from these.
 
+use crate::fragment::{DATA, Envelope, Fragment, Header, Mark};
 use crate::limits::BUNDLED_BYTES;
-use crate::piece::{DATA, Envelope, Header, Mark, Piece};
 
 /// Set in a bundle's `index`.
 const MARKER: u32 = 1 << 31;
-/// With the largest entries, a bundle is still no larger than a piece.
+/// With the largest entries, a bundle is still no larger than a fragment.
 const MOST_ENTRIES: u32 = 240;
 
 const CONTEXT: u8 = 1;
@@ -23,7 +23,7 @@ pub fn count(header: &Header) -> Option<u32> {
 }
 
 #[inline]
-pub fn suits(Piece { header, payload }: &Piece<'_>) -> bool {
+pub fn suits(Fragment { header, payload }: &Fragment<'_>) -> bool {
     payload.len() <= BUNDLED_BYTES
         && (header.index, header.envelope.kind) == (0, DATA)
         && header.envelope.message_bytes == payload.len() as u64
@@ -48,9 +48,9 @@ impl Open {
         self.header.index == MARKER + MOST_ENTRIES
     }
 
-    /// For the stream's next piece, which [`suits`].
+    /// For the stream's next fragment, which [`suits`].
     #[inline(always)]
-    pub fn push(&mut self, Piece { header, payload }: &Piece<'_>, bytes: &mut Vec<u8>) {
+    pub fn push(&mut self, Fragment { header, payload }: &Fragment<'_>, bytes: &mut Vec<u8>) {
         let (envelope, flags) = (header.envelope, bytes.len());
         bytes.push(0);
         if envelope.context != self.last.context {
@@ -77,7 +77,7 @@ impl Open {
     }
 }
 
-/// The messages of a bundle, as the pieces that they were.
+/// The messages of a bundle, as the fragments that they were.
 pub struct Entries<'a> {
     envelope: Envelope,
     mark: Mark,
@@ -86,7 +86,7 @@ pub struct Entries<'a> {
 
 impl<'a> Entries<'a> {
     #[inline]
-    pub fn of(Piece { header, payload }: Piece<'a>) -> Self {
+    pub fn of(Fragment { header, payload }: Fragment<'a>) -> Self {
         Self { envelope: header.envelope, mark: header.start(), rest: payload }
     }
 
@@ -121,11 +121,11 @@ impl<'a> Entries<'a> {
 }
 
 impl<'a> Iterator for Entries<'a> {
-    type Item = Piece<'a>;
+    type Item = Fragment<'a>;
 
     #[inline]
-    fn next(&mut self) -> Option<Piece<'a>> {
+    fn next(&mut self) -> Option<Fragment<'a>> {
         let payload = self.next_payload()?;
-        Some(Piece { header: self.mark.extend(self.envelope, 0, payload), payload })
+        Some(Fragment { header: self.mark.extend(self.envelope, 0, payload), payload })
     }
 }

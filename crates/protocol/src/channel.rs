@@ -5,23 +5,23 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::piece::Mark;
+use crate::fragment::Mark;
 use crate::store::ChunkHash;
 use crate::terminal::{InputPosition, Position};
-use crate::{ChannelId, Epoch, ImageId, Incarnation, Rank};
+use crate::{ChannelId, Epoch, ImageId, IncarnationNumber, Rank};
 
 /// One numbered stream of a channel, by what writes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Source {
     /// MPI messages.
     Rank(Rank),
-    /// The observations of the channel's own rank.
-    Observations,
+    /// The determinants of the channel's own rank.
+    Determinants,
     /// Standard input, from the dispatcher to rank 0.
     Input,
     /// Output and the exit status, to the terminal. Pipes are not read the same way twice, so each
-    /// incarnation numbers its own pieces.
-    Output(Rank, Incarnation),
+    /// incarnation numbers its own fragments.
+    Output(Rank, IncarnationNumber),
 }
 
 /// Where each stream of a rank stood when its image was taken.
@@ -29,9 +29,10 @@ pub enum Source {
 pub struct Cut {
     pub consumed: Vec<(Rank, Mark)>,
     pub sent: Vec<(Rank, Mark)>,
-    /// Pieces before `consumed` whose payloads the rank left in the channel.
+    /// Fragments before `consumed` whose payloads the rank left in the channel.
     pub parked: Vec<(Rank, Range<u64>)>,
-    pub observations: u64,
+    #[serde(rename = "observations")]
+    pub determinants: u64,
     pub input: InputPosition,
     pub output: [Position; 2],
     /// The beginnings of lines that follow `output`, and have not been sent.
@@ -55,7 +56,7 @@ pub enum Entry {
     /// The payload is a run. `delivered` names a reader that was given it through shared memory.
     Append {
         source: Source,
-        delivered: Option<Incarnation>,
+        delivered: Option<IncarnationNumber>,
     },
     /// From here on, older incarnations are refused.
     Fence,
@@ -66,7 +67,7 @@ pub enum Entry {
     Trim(Vec<(Source, u64)>),
     /// The rank has exited, so nobody may wait for its receives.
     Finished,
-    /// The payload is pieces that a savepoint kept, of any senders.
+    /// The payload is fragments that a savepoint kept, of any senders.
     Saved,
     /// All of those are there. The streams go on from `ends`, and the rank from `image`.
     Resume {
@@ -81,7 +82,7 @@ pub struct Request {
     /// Of the primary that is meant.
     pub term: Epoch,
     /// Of whoever makes the request.
-    pub incarnation: Incarnation,
+    pub incarnation: IncarnationNumber,
     pub body: RequestBody,
 }
 
@@ -90,13 +91,13 @@ pub enum RequestBody {
     Log(Entry),
     /// Send me every message from these numbers on, and from 0 for sources not named.
     Subscribe(Vec<(Source, u64)>),
-    /// Send me these pieces, as soon as they are there.
+    /// Send me these fragments, as soon as they are there.
     Fetch(Source, Range<u64>),
-    /// Send me the first of these pieces when they are there, whatever my credit. For a savepoint.
+    /// Send me the first of these fragments when they are there, whatever my credit. For a savepoint.
     Read(Rank, Range<u64>),
     /// I have room for this many more bytes.
     Credit(u64),
-    /// The payload is unnumbered pieces for the channel's reader. They may be lost.
+    /// The payload is unnumbered fragments for the channel's reader. They may be lost.
     Notes,
 }
 
@@ -105,13 +106,13 @@ pub struct Reply {
     pub channel: ChannelId,
     pub term: Epoch,
     /// Of whoever is answered.
-    pub incarnation: Incarnation,
+    pub incarnation: IncarnationNumber,
     pub body: ReplyBody,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ReplyBody {
-    /// Every copy has the pieces before `next`. A `full` channel is over its quota.
+    /// Every copy has the fragments before `next`. A `full` channel is over its quota.
     Stable {
         source: Source,
         next: u64,
@@ -148,7 +149,7 @@ pub enum ReplyBody {
 pub struct Past {
     /// Oldest first.
     pub images: Vec<ImageRecord>,
-    pub observations: Mark,
+    pub determinants: Mark,
     /// Whether the log no longer reaches back to the rank's start.
     pub trimmed: bool,
     /// Whether the channel has been brought back from a savepoint.
@@ -177,13 +178,13 @@ pub enum MirrorBody {
     Older {
         place: u64,
         source: Source,
-        delivered: Option<Incarnation>,
+        delivered: Option<IncarnationNumber>,
     },
     /// There are no more older runs.
     Whole,
     Copy {
         index: u64,
-        incarnation: Incarnation,
+        incarnation: IncarnationNumber,
         entry: Entry,
     },
     /// From the mirror: were it promoted, it would have the entries before `next`.
@@ -198,9 +199,9 @@ pub enum MirrorBody {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Outline {
     /// Each stream's end, and the newest incarnation that has written to it.
-    pub streams: BTreeMap<Source, (Mark, Incarnation)>,
+    pub streams: BTreeMap<Source, (Mark, IncarnationNumber)>,
     pub next_place: u64,
-    pub fence: Incarnation,
+    pub fence: IncarnationNumber,
     /// At most two, oldest first.
     pub images: Vec<ImageRecord>,
     pub images_committed: u64,

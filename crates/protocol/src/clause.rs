@@ -3,7 +3,7 @@
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Clause {
-    /// A message is released only when its sender's earlier hard observations are stable.
+    /// A message is released only when its sender's earlier hard determinants are stable.
     ReleaseAfterCauses,
     /// An image is recorded only when all that the rank produced before it is stable.
     ImageAfterStable,

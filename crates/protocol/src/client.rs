@@ -11,7 +11,7 @@ use crate::output::{Lengths, Revision};
 use crate::status::{Event, HistoryEntry, JobState, Status};
 use crate::store::KeptImage;
 use crate::terminal::Stream;
-use crate::timeline::Moment;
+use crate::timeline::TimelineEvent;
 use crate::{ComponentId, JobId, Rank, SavepointId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,7 +37,7 @@ pub enum Request {
     /// For a task, answered with its array's.
     Spec(JobId),
     /// Answered when the job's running ranks have delivered their outputs as they are now.
-    Harvest(JobId),
+    StageOut(JobId),
     /// Drops the output and the files of a job that has ended.
     Purge(JobId),
     Images(Option<JobId>),
@@ -57,7 +57,7 @@ pub enum Request {
     },
     /// Refused if a job with these would be.
     CheckFaults(Vec<Fault>),
-    /// The next of a job's moments, with their numbers. None, at their end.
+    /// The next of a job's timeline events, with their numbers. None, at their end.
     Timeline {
         job: JobId,
         from: u64,
@@ -76,10 +76,10 @@ pub enum Request {
         job: JobId,
         taken: u64,
     },
-    /// The payload is a piece of standard input, or empty at its end. Not answered.
+    /// The payload is a fragment of standard input, or empty at its end. Not answered.
     Input {
         job: JobId,
-        piece: u64,
+        fragment: u64,
     },
 }
 
@@ -135,7 +135,7 @@ pub enum Reply {
     Status(Status),
     History(Vec<(JobId, HistoryEntry)>),
     Tasks(Vec<(u32, JobState)>),
-    Timeline(Vec<(u64, Moment)>),
+    Timeline(Vec<(u64, TimelineEvent)>),
     Spec(Box<JobSpec>),
     Images(Vec<ListedImage>, Stores),
     Token {
@@ -163,7 +163,7 @@ pub struct Update {
     pub events: Vec<Event>,
     pub next_event: u64,
     pub input_stored: u64,
-    /// Pieces of input before this one may be sent.
+    /// Fragments of input before this one may be sent.
     pub input_wanted: u64,
     /// Set once the job has ended and all of its output has been sent.
     pub exit_code: Option<i32>,

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use serde::{Deserialize, Serialize};
 
 use crate::access::{Abilities, KeyId};
-use crate::chaos::{Cue, Harm, Spell, Watch};
+use crate::chaos::{FaultKind, Impairment, Trigger, Watch};
 use crate::cpu::Features;
 use crate::job::{JobSpec, Usage};
 use crate::output::{Bookmark, Page, PageError};
@@ -15,7 +15,7 @@ use crate::stall::Stall;
 use crate::step::{Answer, Question};
 use crate::store::{ChunkHash, ImageKey, KeptImage, LiveImages};
 use crate::{
-    Address, AttemptId, ChannelId, ComponentId, Epoch, ImageId, JobId, Life, Rank, Role,
+    Address, AttemptId, ChannelId, ComponentId, Epoch, ImageId, Incarnation, JobId, Rank, Role,
     SavepointId, Server,
 };
 
@@ -39,7 +39,7 @@ pub struct Join {
     /// Filled in by the dispatcher, from the link.
     pub key: Option<KeyId>,
     /// The incarnations that an executor holds.
-    pub lives: Vec<Life>,
+    pub incarnations: Vec<Incarnation>,
 }
 
 impl Join {
@@ -52,7 +52,7 @@ impl Join {
         pid: u32,
         address: Address,
     ) -> Self {
-        let (slots, cpu, memory_bytes, labels, abilities, key, lives) = Default::default();
+        let (slots, cpu, memory_bytes, labels, abilities, key, incarnations) = Default::default();
         Self {
             role,
             instance,
@@ -66,7 +66,7 @@ impl Join {
             labels,
             abilities,
             key,
-            lives,
+            incarnations,
         }
     }
 }
@@ -110,11 +110,11 @@ pub enum Report {
     Unrecoverable(AttemptId, String),
     /// The savepoint that the attempt began from cannot be restored.
     UnusableSavepoint {
-        life: Life,
+        incarnation: Incarnation,
         cause: String,
         is_damaged: bool,
     },
-    Rank(Life, RankReport),
+    Rank(Incarnation, RankReport),
     /// The answer to a page, with the time by the executor's clock.
     Transcribed {
         job: JobId,
@@ -143,7 +143,7 @@ pub enum RankReport {
     /// It has done again all that its peers had heard of.
     CaughtUp,
     /// It is held back there until the next [`Order::Watch`].
-    Reached(Cue),
+    Reached(Trigger),
     /// Ended by its executor, which is leaving.
     HandedOver,
     /// It has begun to change files, so it must never be restored without its journal.
@@ -151,7 +151,7 @@ pub enum RankReport {
     /// Why the rank has no process yet.
     Waiting(String),
     Warning(String),
-    /// Rank 0 is ready for this piece of standard input.
+    /// Rank 0 is ready for this fragment of standard input.
     InputWanted(u64),
     /// Whether rank 0 is blocked on its standard input.
     AwaitsInput(bool),
@@ -160,13 +160,13 @@ pub enum RankReport {
     Usage(Usage),
     /// From a script.
     Step(Question),
-    /// Its outputs are in the depot as they are now, or cannot be.
-    Harvested(Result<(), String>),
+    /// Its outputs are in the staging store as they are now, or cannot be.
+    StagedOut(Result<(), String>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Start {
-    pub life: Life,
+    pub incarnation: Incarnation,
     pub job: JobId,
     pub spec: JobSpec,
     /// Whether messages wait for clock readings to be stable.
@@ -210,19 +210,19 @@ pub enum Order {
     Close(AttemptId),
     Start(Box<Start>),
     /// End the process, but deliver what it has printed.
-    Stop(Life),
+    Stop(Incarnation),
     /// End the process and drop all that is held for it.
-    Forget(Life),
+    Forget(Incarnation),
     /// Take an image now, for the last one is lost.
-    Checkpoint(Life),
-    Savepoint(Life, SavepointId, savepoint::Step),
+    Checkpoint(Incarnation),
+    Savepoint(Incarnation, SavepointId, savepoint::Instruction),
     /// How long a rank runs between faults, as far as is known.
     MeanLife {
         ms: u64,
     },
     /// Deliver the outputs in its private directory, as they are now.
-    Harvest(Life),
-    Step(Life, Box<Answer>),
+    StageOut(Incarnation),
+    Step(Incarnation, Box<Answer>),
     Transcribe(Box<Page>),
     /// Its job has ended.
     DiscardJournal(OsString),
@@ -240,11 +240,11 @@ pub enum Order {
     },
     /// Nothing more is needed of you: end.
     Leave,
-    Watch(Life, Watch),
+    Watch(Incarnation, Watch),
     /// An injected fault, like those that follow.
-    Suffer(Harm),
+    Suffer(FaultKind),
     /// On the link to the dispatcher alone.
-    LoseTouch(Spell),
-    HarmRank(Life, Harm),
+    LoseTouch(Impairment),
+    InjectIntoRank(Incarnation, FaultKind),
     DamageChunk(ChunkHash),
 }

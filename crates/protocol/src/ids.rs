@@ -44,7 +44,7 @@ impl JobId {
     }
 
     /// Itself, and its tasks if it can have any.
-    pub fn family(self) -> RangeInclusive<Self> {
+    pub fn and_tasks(self) -> RangeInclusive<Self> {
         self..=self.with_task(self.task.unwrap_or(LAST_TASK))
     }
 
@@ -86,7 +86,7 @@ number!(
 );
 number!(
     /// One life of a rank, counted from 1.
-    Incarnation(u32)
+    IncarnationNumber(u32)
 );
 number!(
     /// One arrangement of an attempt's channels, counted from 1.
@@ -109,13 +109,13 @@ impl Rank {
 
 /// One incarnation of one rank of one attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Life {
+pub struct Incarnation {
     pub attempt: AttemptId,
     pub rank: Rank,
-    pub incarnation: Incarnation,
+    pub number: IncarnationNumber,
 }
 
-impl Life {
+impl Incarnation {
     pub fn channel(self) -> ChannelId {
         ChannelId { attempt: self.attempt, owner: Owner::Rank(self.rank) }
     }
@@ -147,13 +147,13 @@ impl fmt::Display for Owner {
 /// An image of one rank. Later images compare greater.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ImageId {
-    pub incarnation: Incarnation,
+    pub incarnation: IncarnationNumber,
     pub number: u32,
 }
 
 impl ImageId {
     /// What a savepoint's image is called in an attempt that begins from it.
-    pub const SAVED: ImageId = ImageId { incarnation: Incarnation(0), number: 0 };
+    pub const SAVED: ImageId = ImageId { incarnation: IncarnationNumber(0), number: 0 };
 }
 
 impl fmt::Display for ImageId {

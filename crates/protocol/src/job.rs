@@ -9,7 +9,7 @@ use crate::array::Array;
 use crate::chaos::Fault;
 use crate::cpu::Level;
 use crate::status::JobState;
-use crate::{JobId, Rank, depot, limits, template};
+use crate::{JobId, Rank, limits, staging, template};
 
 /// Names a rank's private directory to its processes.
 pub const PRIVATE_DIRECTORY_VARIABLE: &str = "CMDE_PRIVATE_DIRECTORY";
@@ -176,7 +176,7 @@ pub struct JobSpec {
     /// The files that standard output and error are copied to, as patterns from `directory`.
     pub transcript: Option<[OsString; 2]>,
     /// If set, each rank runs in a private directory that begins with these files.
-    pub inputs: Option<Vec<depot::File>>,
+    pub inputs: Option<Vec<staging::File>>,
     /// Patterns of the files that it makes. With none, all come back from a private directory.
     pub outputs: Vec<String>,
     /// The start of a path that is this job's alone, and the same on every executor.
@@ -234,7 +234,7 @@ impl JobSpec {
     }
 
     /// The ranks that it needs room for: its own, or those of a script's steps.
-    pub fn seats(&self) -> u32 {
+    pub fn ntasks(&self) -> u32 {
         self.script().map_or(self.ranks, |script| script.ranks)
     }
 
@@ -267,7 +267,7 @@ impl JobSpec {
     fn check_queueing(&self) -> Result<(), String> {
         self.array.iter().try_for_each(Array::check)?;
         let inputs = self.inputs.as_deref().unwrap_or_default();
-        depot::check(inputs).map_err(|cause| format!("the inputs cannot be sent: {cause}"))?;
+        staging::check(inputs).map_err(|cause| format!("the inputs cannot be sent: {cause}"))?;
         for pattern in self.transcript.iter().flatten() {
             template::output_name(pattern, JobId::default(), self).map_err(|letter| {
                 format!("%{letter} in {} stands for nothing: use %j, %A, %a, %x or %u, or %% for a percent sign", pattern.display())
@@ -284,7 +284,7 @@ impl JobSpec {
     }
 
     pub fn check(&self) -> Result<(), String> {
-        let ranks = self.seats();
+        let ranks = self.ntasks();
         if !(1..=limits::RANKS).contains(&ranks) || !(1..=ranks).contains(&self.ranks) {
             return Err(format!("a job needs 1 to {} ranks: change -n {ranks}", limits::RANKS));
         }

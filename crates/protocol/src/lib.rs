@@ -4,7 +4,6 @@
 
 pub mod access;
 pub mod array;
-pub mod board;
 mod bundle;
 pub mod channel;
 pub mod chaos;
@@ -12,21 +11,22 @@ pub mod clause;
 pub mod client;
 pub mod codec;
 pub mod control;
+pub mod control_page;
 pub mod cpu;
-pub mod depot;
+pub mod determinant;
 pub mod duration;
+pub mod fragment;
 mod ids;
 pub mod job;
 pub mod journal;
 pub mod limits;
-pub mod observation;
 pub mod outbound;
 pub mod output;
-pub mod piece;
 pub mod pool;
 pub mod ring;
 mod run;
 pub mod savepoint;
+pub mod staging;
 pub mod stall;
 pub mod status;
 pub mod step;
@@ -72,8 +72,8 @@ messages! {
     StoreReply(store::Reply),
     ClientRequest(client::Request),
     ClientReply(client::Reply),
-    DepotRequest(depot::Request),
-    DepotReply(depot::Reply),
+    StagingRequest(staging::Request),
+    StagingReply(staging::Reply),
     Admission(access::Admission),
     Pass(access::Pass),
 }

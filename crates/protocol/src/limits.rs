@@ -4,7 +4,7 @@ pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 
 /// Messages are cut at multiples of this, so that a replay cuts them the same way.
-pub const PIECE_BYTES: usize = 64 * KIB;
+pub const FRAGMENT_BYTES: usize = 64 * KIB;
 
 /// Messages up to this size share a header in a run, and their hashes are worked out again from it.
 pub const BUNDLED_BYTES: usize = u8::MAX as usize;
@@ -29,7 +29,7 @@ pub const OPEN_JOBS: usize = 20_000;
 /// The size of a rank's log at which senders must wait for their receives.
 pub const DEFAULT_LOG_QUOTA_BYTES: u64 = 1 << 30;
 
-/// Below this, a few pieces in flight would keep a rank checkpointing without end.
+/// Below this, a few fragments in flight would keep a rank checkpointing without end.
 pub const MIN_LOG_QUOTA_BYTES: u64 = 4 * MIB as u64;
 
 /// How long a rank is taken to run between faults, until the cluster has seen for itself.
@@ -54,8 +54,8 @@ pub const STEP_INPUT_BYTES: usize = 8 * MIB;
 pub const HELD_OUTPUT_BYTES: u64 = 256 * MIB as u64;
 
 /// What is sent with a job, or comes back from one rank. Its list has to fit in a frame.
-pub const PARCEL_FILES: usize = 20_000;
-pub const PARCEL_BYTES: u64 = 16 << 30;
+pub const STAGED_FILES: usize = 20_000;
+pub const STAGED_BYTES: u64 = 16 << 30;
 
 /// Of a name, an account or a label.
 pub const NAME_BYTES: usize = 1024;

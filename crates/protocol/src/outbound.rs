@@ -2,24 +2,24 @@
 
 use std::ops::Range;
 
-use crate::{Incarnation, Rank};
+use crate::{IncarnationNumber, Rank};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outbound<'a> {
-    /// An encoded piece, to be released once this incarnation's first `needs` observations are stable.
-    Piece {
+    /// An encoded fragment, to be released once this incarnation's first `needs` determinants are stable.
+    Fragment {
         needs: u64,
         bytes: &'a [u8],
     },
-    /// An encoded piece that its receiver already has, through shared memory.
+    /// An encoded fragment that its receiver already has, through shared memory.
     Delivered {
-        to: Incarnation,
+        to: IncarnationNumber,
         bytes: &'a [u8],
     },
-    /// The rank's nth program has taken its part of the observations to replay.
+    /// The rank's nth program has taken its part of the determinants to replay.
     Attached(u32),
-    /// An encoded [`crate::observation::Observation`].
-    Observation(&'a [u8]),
+    /// An encoded [`crate::determinant::Determinant`].
+    Determinant(&'a [u8]),
     /// The rank dropped these payloads, and the channel must keep them.
     Parked(Rank, Range<u64>),
     /// The rank has these payloads again.

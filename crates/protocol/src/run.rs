@@ -1,5 +1,5 @@
-//! Runs: consecutive pieces of a stream, as logs keep and send them. A run is made of *blocks*,
-//! each a header with one piece or with a [`bundle`] of small ones.
+//! Runs: consecutive fragments of a stream, as logs keep and send them. A run is made of *blocks*,
+//! each a header with one fragment or with a [`bundle`] of small ones.
 
 use std::ops::Range;
 
@@ -7,8 +7,8 @@ use bytes::Bytes;
 
 use crate::bundle::{self, Entries};
 use crate::codec::Error;
+use crate::fragment::{Fragment, HEADER_BYTES, Header, Mark};
 use crate::limits::RUN_BYTES;
-use crate::piece::{HEADER_BYTES, Header, Mark, Piece};
 use crate::pool::Buffer;
 
 /// The mark after a block.
@@ -21,17 +21,17 @@ fn end_of(header: &Header) -> Mark {
 pub fn blocks(mut bytes: &[u8]) -> impl Iterator<Item = (Header, &[u8])> {
     std::iter::from_fn(move || {
         let whole = bytes;
-        let Piece { header, payload } = Piece::take(&mut bytes)?;
+        let Fragment { header, payload } = Fragment::take(&mut bytes)?;
         Some((header, &whole[..HEADER_BYTES + payload.len()]))
     })
 }
 
 #[inline]
-pub fn pieces(mut bytes: &[u8]) -> impl Iterator<Item = Piece<'_>> {
+pub fn fragments(mut bytes: &[u8]) -> impl Iterator<Item = Fragment<'_>> {
     let mut entries = None::<Entries>;
     std::iter::from_fn(move || {
         entries.as_mut().and_then(Entries::next).or_else(|| {
-            let block = Piece::take(&mut bytes)?;
+            let block = Fragment::take(&mut bytes)?;
             match bundle::count(&block.header) {
                 None => Some(block),
                 Some(_) => entries.insert(Entries::of(block)).next(),
@@ -40,11 +40,11 @@ pub fn pieces(mut bytes: &[u8]) -> impl Iterator<Item = Piece<'_>> {
     })
 }
 
-/// The pieces of a run from number `seq` on. Blocks before that are not opened.
-pub fn pieces_from(bytes: &[u8], seq: u64) -> impl Iterator<Item = Piece<'_>> {
+/// The fragments of a run from number `seq` on. Blocks before that are not opened.
+pub fn fragments_from(bytes: &[u8], seq: u64) -> impl Iterator<Item = Fragment<'_>> {
     let before = blocks(bytes).take_while(|(header, _)| end_of(header).next <= seq);
     let rest = &bytes[before.map(|(_, block)| block.len()).sum()..];
-    pieces(rest).skip_while(move |piece| piece.header.seq < seq)
+    fragments(rest).skip_while(move |fragment| fragment.header.seq < seq)
 }
 
 /// Cuts blocks of any streams into runs.
@@ -66,7 +66,7 @@ pub fn runs(mut bytes: Bytes) -> Result<Vec<Run>, Error> {
     Ok(runs)
 }
 
-/// One or more consecutive pieces of a stream.
+/// One or more consecutive fragments of a stream.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Run {
     pub start: Mark,
@@ -78,12 +78,12 @@ pub struct Run {
 
 impl Run {
     pub fn parse(bytes: Bytes) -> Result<Self, Error> {
-        let malformed = || Error::Malformed("a run's pieces do not follow one another".into());
+        let malformed = || Error::Malformed("a run's fragments do not follow one another".into());
         let mut rest = &bytes[..];
         let start = blocks(rest).next().ok_or_else(malformed)?.0.start();
         let (mut end, mut messages) = (start, 0);
         while !rest.is_empty() {
-            let block = Piece::take(&mut rest).ok_or_else(malformed)?;
+            let block = Fragment::take(&mut rest).ok_or_else(malformed)?;
             let (header, count) = (block.header, bundle::count(&block.header));
             if header.start() != end
                 || end_of(&header).next <= header.seq
@@ -101,15 +101,15 @@ impl Run {
         self.start.next..self.end.next
     }
 
-    /// The pieces whose numbers are `wanted`, if there are any.
+    /// The fragments whose numbers are `wanted`, if there are any.
     pub fn select(&self, wanted: Range<u64>) -> Option<Run> {
         if wanted.start <= self.start.next && self.end.next <= wanted.end {
             return Some(self.clone());
         }
-        let mut selected = pieces_from(&self.bytes, wanted.start)
-            .take_while(|piece| piece.header.seq < wanted.end);
+        let mut selected = fragments_from(&self.bytes, wanted.start)
+            .take_while(|fragment| fragment.header.seq < wanted.end);
         let mut gathering = Gathering::new(selected.next()?);
-        selected.for_each(|piece| gathering.push(piece));
+        selected.for_each(|fragment| gathering.push(fragment));
         Some(gathering.finish())
     }
 }
@@ -128,7 +128,7 @@ pub struct Gathering<'a> {
 }
 
 impl<'a> Gathering<'a> {
-    pub fn new(first: Piece<'a>) -> Self {
+    pub fn new(first: Fragment<'a>) -> Self {
         let mut gathering = Self {
             start: first.header.start(),
             end: first.header.end(),
@@ -152,23 +152,23 @@ impl<'a> Gathering<'a> {
         self.end
     }
 
-    /// For the stream's next piece.
+    /// For the stream's next fragment.
     #[inline(always)]
-    pub fn push(&mut self, piece: Piece<'a>) {
-        self.end = piece.header.end();
-        self.messages += u64::from(piece.header.index == 0);
-        let suits = bundle::suits(&piece);
+    pub fn push(&mut self, fragment: Fragment<'a>) {
+        self.end = fragment.header.end();
+        self.messages += u64::from(fragment.header.index == 0);
+        let suits = bundle::suits(&fragment);
         if let Some(done) = self.bundle.take_if(|bundle| bundle.is_full() || !suits) {
             done.close(&mut self.own);
         }
         if !suits {
-            return self.add_block(piece);
+            return self.add_block(fragment);
         }
-        let open = || bundle::Open::new(&piece.header, &mut self.own);
-        self.bundle.get_or_insert_with(open).push(&piece, &mut self.own);
+        let open = || bundle::Open::new(&fragment.header, &mut self.own);
+        self.bundle.get_or_insert_with(open).push(&fragment, &mut self.own);
     }
 
-    fn add_block(&mut self, Piece { header, payload }: Piece<'a>) {
+    fn add_block(&mut self, Fragment { header, payload }: Fragment<'a>) {
         self.own.extend_from_slice(header.as_bytes());
         self.borrowed.push((self.own.len(), payload));
         self.borrowed_bytes += payload.len();
@@ -198,38 +198,38 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::piece::{DATA, Envelope, SYNCHRONOUS};
+    use crate::fragment::{DATA, Envelope, SYNCHRONOUS};
 
     type Owned = (Header, Vec<u8>);
 
     /// Of messages with these contexts, tags, sizes and kinds.
     fn stream(messages: impl IntoIterator<Item = (u64, i32, usize, u32)>) -> Vec<Owned> {
         let mut mark = Mark { next: 7, hash: 9 };
-        let piece = |(context, tag, size, kind)| {
+        let fragment = |(context, tag, size, kind)| {
             let (payload, message_bytes) = (vec![mark.hash as u8; size], size as u64);
             let envelope = Envelope { context, tag, message_bytes, kind, ..Envelope::default() };
             (mark.extend(envelope, 0, &payload), payload)
         };
-        messages.into_iter().map(piece).collect()
+        messages.into_iter().map(fragment).collect()
     }
 
     fn gathered(stream: &[Owned]) -> Run {
-        let mut all = stream.iter().map(|(header, payload)| Piece { header: *header, payload });
+        let mut all = stream.iter().map(|(header, payload)| Fragment { header: *header, payload });
         let mut gathering = Gathering::new(all.next().unwrap());
-        all.for_each(|piece| gathering.push(piece));
+        all.for_each(|fragment| gathering.push(fragment));
         gathering.finish()
     }
 
     fn opened(run: &Run) -> Vec<Owned> {
         assert_eq!(Run::parse(run.bytes.clone()).as_ref(), Ok(run));
-        pieces(&run.bytes).map(|piece| (piece.header, piece.payload.to_vec())).collect()
+        fragments(&run.bytes).map(|fragment| (fragment.header, fragment.payload.to_vec())).collect()
     }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn any_part_of_a_run_gives_back_its_pieces(
+        fn any_part_of_a_run_gives_back_its_fragments(
             messages in vec((
                 0..2u64,
                 -1..2i32,

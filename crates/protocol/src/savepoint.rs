@@ -3,14 +3,14 @@
 use serde::{Deserialize, Serialize};
 
 use crate::channel::ImageRecord;
-use crate::piece::Mark;
+use crate::fragment::Mark;
 use crate::store::ChunkHash;
 use crate::terminal::Position;
 use crate::{Rank, SavepointId};
 
 /// What the dispatcher asks of each rank, in this order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Step {
+pub enum Instruction {
     /// End the image that is under way, and begin no other. Of earlier savepoints, these are `kept`.
     Prepare {
         kept: Vec<SavepointId>,
@@ -39,6 +39,6 @@ pub struct SavedRank {
     pub image: ImageRecord,
     /// What each peer had sent it by the cut.
     pub arriving: Vec<(Rank, Mark)>,
-    /// Chunks of the pieces among those that the image does not hold.
+    /// Chunks of the fragments among those that the image does not hold.
     pub in_flight: Vec<ChunkHash>,
 }

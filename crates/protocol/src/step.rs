@@ -2,7 +2,7 @@
 //! that the script holds.
 //!
 //! `srun` has no socket, so that the script can be checkpointed while it waits. It writes a
-//! [`Question`] at its own place on the *desk*, a sparse file in memory, and its ticket to the *bell*.
+//! [`Question`] at its own place on the *step channel*, a sparse file in memory, and its ticket to the *bell*.
 //! The executor passes it to the dispatcher, and writes the [`Answer`] beside it.
 
 use std::ffi::OsString;
@@ -15,7 +15,7 @@ use crate::job::Program;
 use crate::limits::BODY_BYTES;
 
 pub const BELL_FD: i32 = 1006;
-pub const DESK_FD: i32 = 1007;
+pub const STEP_CHANNEL_FD: i32 = 1007;
 /// Set in a batch script, and not in its steps.
 pub const VARIABLE: &str = "CMDE_SCRIPT";
 
@@ -27,7 +27,7 @@ pub const FORMAT: Format = Format { name: "step's note", magic: *b"CMDD", versio
 pub struct Ticket(pub u64);
 
 impl Ticket {
-    /// The offsets on the desk of its question and its answer. Each is a length, then a sealed note.
+    /// The offsets on the step channel of its question and its answer. Each is a length, then a sealed note.
     pub fn places(self) -> [u64; 2] {
         let room = BODY_BYTES as u64;
         let first = self.0 % ((1 << 61) / room) * 2 * room;
@@ -54,7 +54,7 @@ pub struct Command {
 pub struct Question {
     pub ticket: Ticket,
     pub serial: u64,
-    /// Given in the first question on each desk. It starts the step, unless that has been done.
+    /// Given in the first question on each step channel. It starts the step, unless that has been done.
     pub command: Option<Box<Command>>,
     pub output: u64,
     pub event: u64,

@@ -4,8 +4,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::Rank;
+use crate::fragment::Mark;
 use crate::job::Usage;
-use crate::piece::Mark;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stream {
@@ -22,7 +22,7 @@ impl Stream {
 pub struct Position {
     pub line: u64,
     pub column: u64,
-    /// The CRC-32 of all that comes before, however that was cut into pieces.
+    /// The CRC-32 of all that comes before, however that was cut into fragments.
     #[serde(default)]
     pub checksum: u32,
 }
@@ -47,11 +47,12 @@ impl Position {
 /// How much of standard input a rank has read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct InputPosition {
-    pub piece: u64,
+    #[serde(rename = "piece")]
+    pub fragment: u64,
     pub offset: u32,
 }
 
-/// The payload of one piece of an output stream. Its text may be borrowed from that piece.
+/// The payload of one fragment of an output stream. Its text may be borrowed from that fragment.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Record<Text = Bytes> {
     Text {

@@ -6,7 +6,7 @@ use crate::chaos::Fault;
 use crate::{ComponentId, Rank};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Moment {
+pub struct TimelineEvent {
     /// In milliseconds since 1970.
     pub at_ms: u64,
     pub what: What,

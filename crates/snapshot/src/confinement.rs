@@ -1,4 +1,4 @@
-//! Keeping a family from the rest of its host. Landlock limits what it opens, seccomp takes away what
+//! Keeping a process tree from the rest of its host. Landlock limits what it opens, seccomp takes away what
 //! Landlock does not see, and with namespaces all else is mounted read-only, which also guards modes
 //! and times.
 
@@ -103,7 +103,7 @@ impl Confinement {
         }
     }
 
-    /// Does `work` with no more reach than the family has. It is for paths that the family chose, or
+    /// Does `work` with no more reach than the process tree has. It is for paths that the process tree chose, or
     /// could have turned into links.
     pub fn enclose<T: Send>(this: Option<&Self>, work: impl FnOnce() -> T + Send) -> io::Result<T> {
         let Some(this) = this else { return Ok(work()) };
@@ -114,7 +114,7 @@ impl Confinement {
         })
     }
 
-    /// In the keeper, whose children inherit all this.
+    /// In the reaper, whose children inherit all this.
     pub(crate) fn prepare(&self, has_namespaces: bool) -> io::Result<()> {
         if has_namespaces {
             self.mount_read_only()?;

@@ -6,7 +6,7 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use crate::tracee::Tracee;
-use crate::{Error, Family};
+use crate::{Error, ProcessTree};
 
 const BILLION: i64 = 1_000_000_000;
 const UPTIME_CLOCKS: [i32; 2] = [libc::CLOCK_MONOTONIC, libc::CLOCK_BOOTTIME];
@@ -31,11 +31,11 @@ impl Clocks {
     }
 
     /// As a process sees them, which may have a time namespace.
-    pub fn of(tracee: Tracee, family: &mut Family) -> Result<Self, Error> {
+    pub fn of(tracee: Tracee, tree: &mut ProcessTree) -> Result<Self, Error> {
         let mut clocks = Self::now();
         for (uptime_ns, clock) in clocks.uptimes_ns.iter_mut().zip(UPTIME_CLOCKS) {
             *uptime_ns =
-                nanoseconds(tracee.ask(family, libc::SYS_clock_gettime, &[clock as u64], 1)?);
+                nanoseconds(tracee.ask(tree, libc::SYS_clock_gettime, &[clock as u64], 1)?);
         }
         Ok(clocks)
     }

@@ -1,4 +1,4 @@
-//! Everything about a family of processes but the contents of its memory. Ids are those that the
+//! Everything about a process tree but the contents of its memory. Ids are those that the
 //! processes themselves see.
 
 use std::ffi::OsString;

@@ -1,4 +1,4 @@
-//! Stopping every thread of a family, and letting them go as if nothing had happened.
+//! Stopping every thread of a process tree, and letting them go as if nothing had happened.
 
 use std::os::fd::OwnedFd;
 
@@ -7,14 +7,14 @@ use nix::errno::Errno;
 use nix::sys::ptrace;
 use nix::unistd::Pid;
 
-use crate::family::pidfd_of;
 use crate::members::{Member, Role};
+use crate::process_tree::pidfd_of;
 use crate::tracee::{self, Tracee};
-use crate::{Context, Error, Family, procfs};
+use crate::{Context, Error, ProcessTree, procfs};
 
-/// A family whose threads are all stopped, until this is dropped.
+/// A process tree whose threads are all stopped, until this is dropped.
 pub struct Frozen<'a> {
-    pub family: &'a mut Family,
+    pub tree: &'a mut ProcessTree,
     pub members: Vec<Member>,
     /// Each process's threads together, its leader first.
     pub threads: Vec<Stopped>,
@@ -27,7 +27,7 @@ pub struct Stopped {
     pub saved: Option<(user_regs_struct, u64)>,
 }
 
-impl Family {
+impl ProcessTree {
     /// Calls `work` with the processes' pidfds, while every thread is stopped and no write to a pipe
     /// is left half done. A SIGSTOP from there cuts none short.
     pub fn at_rest(&mut self, work: impl FnOnce(Vec<OwnedFd>)) -> Result<(), Error> {
@@ -46,8 +46,8 @@ impl Family {
 
     pub(crate) fn freeze(&mut self) -> Result<Frozen<'_>, Error> {
         let mut threads = Vec::new();
-        let members = self.walk(|family, pid| family.seize_process(pid, &mut threads));
-        let mut frozen = Frozen { family: self, members: Vec::new(), threads };
+        let members = self.walk(|tree, pid| tree.seize_process(pid, &mut threads));
+        let mut frozen = Frozen { tree: self, members: Vec::new(), threads };
         // Also if some could not be stopped: those that were must not notice.
         let mended = frozen.finish_writes().and(frozen.mend_interrupted_calls());
         frozen.members = members?;
@@ -134,7 +134,7 @@ impl Stopped {
     }
 
     /// Puts back what injected calls have changed, and leaves it stopped.
-    fn hand_back(&self, family: &mut Family) -> Result<(), Error> {
+    fn hand_back(&self, tree: &mut ProcessTree) -> Result<(), Error> {
         if let Some((registers, blocked_signals)) = self.saved {
             let tracee = Tracee::bare(self.tid);
             tracee.set_registers(registers)?;
@@ -143,10 +143,10 @@ impl Stopped {
             ptrace::interrupt(self.tid)
                 .and_then(|()| ptrace::cont(self.tid, None))
                 .doing("resuming")?;
-            family.await_trap(self.tid)?;
+            tree.await_trap(self.tid)?;
             tracee.set_blocked_signals(blocked_signals)?;
         }
-        family.note_thaw(self.tid);
+        tree.note_thaw(self.tid);
         Ok(())
     }
 }
@@ -165,13 +165,13 @@ impl Frozen<'_> {
 impl Drop for Frozen<'_> {
     fn drop(&mut self) {
         let (ready, mut broken): (Vec<_>, Vec<_>) =
-            self.threads.iter().partition(|thread| thread.hand_back(self.family).is_ok());
+            self.threads.iter().partition(|thread| thread.hand_back(self.tree).is_ok());
         // One that cannot go on takes its process with it, before any other thread of that runs.
-        broken.iter().for_each(|thread| self.family.kill_tracee(thread.tid));
+        broken.iter().for_each(|thread| self.tree.kill_tracee(thread.tid));
         // Leaders and parents first, so that no child's end finds them traced. A thread that is let go
         // may end its whole process at once.
         broken =
             ready.into_iter().filter(|thread| ptrace::detach(thread.tid, None).is_err()).collect();
-        broken.iter().for_each(|thread| self.family.kill_tracee(thread.tid));
+        broken.iter().for_each(|thread| self.tree.kill_tracee(thread.tid));
     }
 }

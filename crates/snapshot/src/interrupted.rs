@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 
 use crate::freeze::Frozen;
 use crate::tracee::Tracee;
-use crate::{Error, Family, procfs};
+use crate::{Error, ProcessTree, procfs};
 
 /// The kernel's own result for a call that is made again, unless a signal's handler runs first.
 const AGAIN_UNLESS_HANDLED: i64 = -514;
@@ -57,7 +57,7 @@ fn patience(tracee: Tracee, registers: &user_regs_struct) -> Option<(Duration, i
 
 impl Frozen<'_> {
     pub fn mend_interrupted_calls(&mut self) -> Result<(), Error> {
-        let earlier = std::mem::take(&mut self.family.interrupted);
+        let earlier = std::mem::take(&mut self.tree.interrupted);
         for thread in &mut self.threads {
             let (tid, tracee) = (thread.tid, Tracee::bare(thread.tid));
             let registers =
@@ -92,13 +92,13 @@ impl Frozen<'_> {
                 let Some(known) = earlier.get(&tid).filter(|_| resumes) else { continue };
                 now = *known;
             }
-            self.family.interrupted.insert(tid, now);
+            self.tree.interrupted.insert(tid, now);
         }
         Ok(())
     }
 }
 
-impl Family {
+impl ProcessTree {
     pub(crate) fn note_thaw(&mut self, tid: Pid) {
         if let Some(interrupted) = self.interrupted.get_mut(&tid) {
             interrupted.sleeps = sleeps(tid);

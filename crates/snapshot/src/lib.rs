@@ -1,7 +1,7 @@
 //! Starts a Linux x86-64 program, takes the image of it and all its descendants, and brings that
 //! back, without privilege and without their help. Knows nothing of MPI.
 //!
-//! ptrace ties a tracee to one thread, so a [`Family`] stays on the thread that made it, and that
+//! ptrace ties a tracee to one thread, so a [`ProcessTree`] stays on the thread that made it, and that
 //! thread must have no other children.
 
 #![allow(unsafe_code)]
@@ -9,22 +9,22 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("cmde runs on Linux x86-64 only");
 
-mod board;
 mod capture;
 mod confinement;
+mod control_page;
 pub mod criu;
 mod deadlines;
 mod description;
 mod extended_state;
-mod family;
 mod freeze;
 mod interrupted;
-mod keeper;
 mod limits;
 mod members;
 mod meter;
 mod pages;
+mod process_tree;
 mod procfs;
+mod reaper;
 mod restore;
 mod short_writes;
 mod spawn;
@@ -36,8 +36,8 @@ mod whole;
 pub use capture::{UsedFile, Witness, is_removed};
 pub use confinement::Confinement;
 pub use description::Description;
-pub use family::{Exit, Family};
 pub use pages::{CHUNK_BYTES, History, Layer};
+pub use process_tree::{Exit, ProcessTree};
 pub use restore::Restoring;
 pub use spawn::{Given, Journal, Setting, WATCH_FD};
 pub use summary::Summary;

@@ -1,12 +1,12 @@
-//! Who is in a family, and what an image has to do about each.
+//! Who is in a process tree, and what an image has to do about each.
 
 use std::os::unix::fs::MetadataExt;
 
-use cmde_protocol::board::{CONTAINER_FD, is_container_launcher};
+use cmde_protocol::control_page::{CONTAINER_FD, is_container_launcher};
 use nix::unistd::Pid;
 
-use crate::family::FileId;
-use crate::{Context, Error, Family, procfs, unsupported};
+use crate::process_tree::FileId;
+use crate::{Context, Error, ProcessTree, procfs, unsupported};
 
 pub const PROCESSES: usize = 4096;
 const UNREADY: Error = Error::NotNow("its container is starting or ending");
@@ -47,24 +47,24 @@ impl View {
     }
 }
 
-impl Family {
+impl ProcessTree {
     /// Whether the main thread of a process is blocked in a read of what was given as `number`.
     pub fn is_reading(&mut self, number: i32) -> bool {
         let mut is_reading = false;
-        let _ = self.walk(|family, pid| {
+        let _ = self.walk(|tree, pid| {
             let call = procfs::text(pid, "syscall").unwrap_or_default();
             let descriptor = call
                 .strip_prefix("0 0x")
                 .and_then(|rest| u32::from_str_radix(rest.split(' ').next()?, 16).ok());
             let file =
                 descriptor.and_then(|descriptor| file_id(pid, &format!("fd/{descriptor}")).ok());
-            is_reading |= file.is_some_and(|file| family.given.get(&file) == Some(&number));
+            is_reading |= file.is_some_and(|file| tree.given.get(&file) == Some(&number));
             Ok(())
         });
         is_reading
     }
 
-    /// Goes through the family from the top. `hold` is given each running process, and may stop it:
+    /// Goes through the process tree from the top. `hold` is given each running process, and may stop it:
     /// then the list is complete, since a stopped process has no more children than were seen.
     pub(crate) fn walk(
         &mut self,
@@ -74,14 +74,14 @@ impl Family {
             return Err(Error::Ended);
         }
         let mut members = Vec::new();
-        let (outside, mut top) = (View::of(self.keeper)?, Some(self.first));
+        let (outside, mut top) = (View::of(self.reaper)?, Some(self.first));
         while let Some(pid) = top {
             self.visit(pid, None, &outside, &mut members, &mut hold)?;
-            // The keeper's zombies are about to go.
+            // The reaper's zombies are about to go.
             let is_new = |pid: &Pid| {
                 members.iter().all(|member| member.pid != *pid) && !procfs::is_ending(*pid)
             };
-            top = procfs::children(self.keeper)?.into_iter().find(is_new);
+            top = procfs::children(self.reaper)?.into_iter().find(is_new);
         }
         Ok(members)
     }

@@ -1,10 +1,10 @@
-//! What a family uses of the processor and of memory.
+//! What a process tree uses of the processor and of memory.
 
 use cmde_protocol::job::Usage;
 use nix::unistd::Pid;
 
 use crate::members::PROCESSES;
-use crate::{Family, procfs};
+use crate::{ProcessTree, procfs};
 
 /// Linux counts time in `/proc` in hundredths of a second, whatever its own tick.
 const TICK_MS: u64 = 10;
@@ -22,13 +22,13 @@ fn cpu_ms(pid: Pid) -> Option<u64> {
     times.map(|ticks| ticks.parse::<u64>().ok().map(|ticks| ticks * TICK_MS)).sum()
 }
 
-impl Family {
+impl ProcessTree {
     /// Memory is what no file stands behind. Pages that its processes share count once.
     pub fn usage(&self) -> Usage {
         if self.has_ended() {
             return self.last_usage;
         }
-        let (mut all, mut visited) = (vec![self.keeper], 0);
+        let (mut all, mut visited) = (vec![self.reaper], 0);
         while let Some(&pid) = all.get(visited).filter(|_| visited < PROCESSES) {
             all.extend(procfs::children(pid).unwrap_or_default());
             visited += 1;

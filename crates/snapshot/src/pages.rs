@@ -118,7 +118,7 @@ impl Layer {
 }
 
 /// A file, and when it last changed.
-pub(crate) type Version = (crate::family::FileId, [i64; 2]);
+pub(crate) type Version = (crate::process_tree::FileId, [i64; 2]);
 /// A part of a file that is mapped as code: its offset and length.
 pub(crate) type Code = (Version, u64, u64);
 

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use nix::errno::Errno;
 use nix::unistd::Pid;
 
-use crate::family::FileId;
+use crate::process_tree::FileId;
 use crate::{Context, Error};
 
 /// One entry of `smaps`.

@@ -3,7 +3,7 @@
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
-use cmde_protocol::board::RANDOM_FD;
+use cmde_protocol::control_page::RANDOM_FD;
 use libc::user_regs_struct;
 
 use crate::description::PAGE_BYTES;
@@ -11,7 +11,7 @@ use crate::freeze::Frozen;
 use crate::tracee::{SYSCALL_INSTRUCTION, Tracee};
 use crate::{Error, procfs};
 
-/// Where a process gets [`SEQUEL`], clear of the board.
+/// Where a process gets [`SEQUEL`], clear of the control page.
 const SEQUEL_ADDRESS: u64 = 0x2002_8000_0000;
 /// Makes a call, adds what had been done to its result, and returns as the first call would have.
 #[rustfmt::skip]
@@ -60,7 +60,7 @@ impl Frozen<'_> {
                 (*address, *len, skipped) = (*address + written, *len - written, skipped - written);
                 *len > 0
             });
-            match self.family.given.contains_key(&(metadata.dev(), metadata.ino())) {
+            match self.tree.given.contains_key(&(metadata.dev(), metadata.ino())) {
                 _ if rest.is_empty() => {}
                 true => self.write_now(index, tracee, file, rest)?,
                 false => self.write_later(index, tracee, &rest)?,
@@ -83,7 +83,7 @@ impl Frozen<'_> {
             let file = std::fs::metadata(format!("/proc/{}/fd/{rdi}", tracee.tid));
             file.is_ok_and(|file| {
                 (file.file_type().is_char_device() && libc::major(file.rdev()) == MEMORY_DEVICES)
-                    || self.family.given.get(&(file.dev(), file.ino())) == Some(&RANDOM_FD)
+                    || self.tree.given.get(&(file.dev(), file.ino())) == Some(&RANDOM_FD)
             })
         };
         if done >= len || (is_read && !is_endless()) {
@@ -94,7 +94,7 @@ impl Frozen<'_> {
             let (done, left) = (saved.rax, len - saved.rax);
             let arguments = if is_read { [rdi, rsi + done, left] } else { [rdi + done, left, rdx] };
             let Ok(more @ 1..) =
-                tracee.call(self.family, "finishing a read", call as i64, &arguments)
+                tracee.call(self.tree, "finishing a read", call as i64, &arguments)
             else {
                 break;
             };
@@ -115,7 +115,7 @@ impl Frozen<'_> {
         for [mut address, mut len] in rest {
             while len > 0 {
                 let done = tracee.call(
-                    self.family,
+                    self.tree,
                     "finishing a write",
                     libc::SYS_write,
                     &[file, address, len],
@@ -139,11 +139,11 @@ impl Frozen<'_> {
             let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
             let page =
                 [SEQUEL_ADDRESS, PAGE_BYTES, libc::PROT_WRITE as u64, flags as u64, u64::MAX];
-            tracee.call(self.family, ACTION, libc::SYS_mmap, &page)?;
+            tracee.call(self.tree, ACTION, libc::SYS_mmap, &page)?;
             tracee.write(SEQUEL_ADDRESS, &SEQUEL)?;
             let executable = (libc::PROT_READ | libc::PROT_EXEC) as u64;
             tracee.call(
-                self.family,
+                self.tree,
                 ACTION,
                 libc::SYS_mprotect,
                 &[SEQUEL_ADDRESS, PAGE_BYTES, executable],

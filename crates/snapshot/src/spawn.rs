@@ -1,4 +1,4 @@
-//! Starting a keeper, in namespaces of its own if that is asked for.
+//! Starting a reaper, in namespaces of its own if that is asked for.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_char};
@@ -16,27 +16,27 @@ use nix::unistd::{Pid, getegid, geteuid};
 use rustix::thread::CapabilitySet;
 
 use crate::deadlines::Clocks;
-use crate::keeper::{self, Request};
-use crate::{Confinement, Family};
+use crate::reaper::{self, Request};
+use crate::{Confinement, ProcessTree};
 
-/// Of a keeper, until its `exec`.
+/// Of a reaper, until its `exec`.
 const STACK_BYTES: usize = 64 << 10;
 
-/// The descriptors that a family starts with, by the numbers that it knows them by. Each must be a
+/// The descriptors that a process tree starts with, by the numbers that it knows them by. Each must be a
 /// file of its own. They are no part of an image: a restore is given new ones.
 pub type Given = Vec<(RawFd, OwnedFd)>;
 
 pub const WATCH_FD: RawFd = 998;
 
-/// What takes a family's files back before a restore.
+/// What takes a process tree's files back before a restore.
 pub trait Journal: Send + Sync {
     /// Whether the only name of the file behind this path is one that is kept for an undo.
     fn keeps(&self, file: &Path) -> bool;
-    /// Whether other families of the job write the file, so that it may have changed during the image.
+    /// Whether other process trees of the job write the file, so that it may have changed during the image.
     fn is_shared(&self, path: &Path) -> bool;
 }
 
-/// What a family lives in.
+/// What a process tree lives in.
 #[derive(Clone, Default)]
 pub struct Setting {
     /// With these, process ids, thread ids and the monotonic clocks carry over a restore.
@@ -53,13 +53,13 @@ impl Setting {
     /// Tries the whole set-up, since some systems let a namespace be made and then deny its use.
     pub fn try_namespaces() -> io::Result<()> {
         let setting = Self { has_namespaces: true, ..Self::default() };
-        let mut family = Family::found(&Given::new(), setting)?;
-        family.ask(&Request::SetClocks(Clocks::now()))?;
-        family.ask(&Request::NextId(2))
+        let mut tree = ProcessTree::found(&Given::new(), setting)?;
+        tree.ask(&Request::SetClocks(Clocks::now()))?;
+        tree.ask(&Request::NextId(2))
     }
 }
 
-impl Family {
+impl ProcessTree {
     /// Starts a program with address randomisation off, so that a second start is like the first.
     /// With namespaces, its process has the id `wanted_id`.
     pub fn spawn(
@@ -68,13 +68,13 @@ impl Family {
         setting: Setting,
         wanted_id: i32,
     ) -> io::Result<Self> {
-        let mut family = Self::found(given, setting)?;
-        family.start_first(wanted_id, &Request::Start(launch))?;
-        family.keep()?;
-        Ok(family)
+        let mut tree = Self::found(given, setting)?;
+        tree.start_first(wanted_id, &Request::Start(launch))?;
+        tree.keep()?;
+        Ok(tree)
     }
 
-    /// A family that is only a keeper so far.
+    /// A process tree that is only a reaper so far.
     pub(crate) fn found(given: &Given, setting: Setting) -> io::Result<Self> {
         let (control, theirs) = UnixStream::pair()?;
         let mut identities = HashMap::new();
@@ -90,21 +90,20 @@ impl Family {
             }
             false => 0,
         };
-        let keeper = start_keeper(given, theirs.into(), namespaces)?;
-        let mut family = Self::new(keeper, control, identities, setting.clone());
+        let reaper = start_reaper(given, theirs.into(), namespaces)?;
+        let mut tree = Self::new(reaper, control, identities, setting.clone());
         if setting.has_namespaces {
-            family.ask(&Request::Furnish(owner))?;
+            tree.ask(&Request::Furnish(owner))?;
         }
         if let Some(confinement) = setting.confinement {
-            family
-                .ask(&Request::Confine { confinement, has_namespaces: setting.has_namespaces })?;
+            tree.ask(&Request::Confine { confinement, has_namespaces: setting.has_namespaces })?;
         }
-        setting.filter.map_or(Ok(()), |filter| family.ask(&Request::Watch(filter)))?;
-        Ok(family)
+        setting.filter.map_or(Ok(()), |filter| tree.ask(&Request::Watch(filter)))?;
+        Ok(tree)
     }
 }
 
-fn start_keeper(given: &Given, control: OwnedFd, namespaces: i32) -> io::Result<Pid> {
+fn start_reaper(given: &Given, control: OwnedFd, namespaces: i32) -> io::Result<Pid> {
     let control_number = given.iter().map(|(number, _)| number + 1).fold(3, i32::max);
     // Moved off every wanted number first, so that placing one cannot overwrite another.
     let is_wanted =
@@ -123,9 +122,9 @@ fn start_keeper(given: &Given, control: OwnedFd, namespaces: i32) -> io::Result<
     let flags =
         CloneFlags::from_bits_retain(namespaces) | CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
     let begin =
-        Box::new(|| become_keeper(&moved, &argument, namespaces & libc::CLONE_NEWUSER != 0));
+        Box::new(|| become_reaper(&moved, &argument, namespaces & libc::CLONE_NEWUSER != 0));
     let mut stack = vec![0; STACK_BYTES];
-    // The keeper begins with every signal blocked, and no handler of ours runs in the child.
+    // The reaper begins with every signal blocked, and no handler of ours runs in the child.
     let unblocked = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     // SAFETY: this is `vfork`: the child makes system calls only, and this thread waits for its
     // `exec`. A `fork` would take time in proportion to the ranks that are already here.
@@ -134,7 +133,7 @@ fn start_keeper(given: &Given, control: OwnedFd, namespaces: i32) -> io::Result<
     Ok(outcome?)
 }
 
-fn become_keeper(placements: &[(RawFd, OwnedFd)], argument: &CStr, keeps_capability: bool) -> ! {
+fn become_reaper(placements: &[(RawFd, OwnedFd)], argument: &CStr, keeps_capability: bool) -> ! {
     if keeps_capability && let Ok(mut sets) = rustix::thread::capabilities(None) {
         let needed = [CapabilitySet::SYS_ADMIN, CapabilitySet::SYS_TIME];
         sets.inheritable = CapabilitySet::from_iter(needed);
@@ -142,7 +141,7 @@ fn become_keeper(placements: &[(RawFd, OwnedFd)], argument: &CStr, keeps_capabil
         let _ = rustix::thread::set_capabilities(None, sets);
         let _ = needed.map(|one| rustix::thread::configure_capability_in_ambient_set(one, true));
     }
-    let words: [*const c_char; 3] = [keeper::NAME.as_ptr(), argument.as_ptr(), std::ptr::null()];
+    let words: [*const c_char; 3] = [reaper::NAME.as_ptr(), argument.as_ptr(), std::ptr::null()];
     // SAFETY: system calls on descriptor numbers, and lists that end in null.
     unsafe {
         libc::setsid();

@@ -10,7 +10,7 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 
 use crate::description::SignalInfo;
-use crate::{Context, Error, Family};
+use crate::{Context, Error, ProcessTree};
 
 pub const SYSCALL_INSTRUCTION: [u8; 2] = [0x0f, 0x05];
 const NT_X86_XSTATE: usize = 0x202;
@@ -178,18 +178,18 @@ impl Tracee {
     /// signals blocked.
     pub fn call(
         self,
-        family: &mut Family,
+        tree: &mut ProcessTree,
         action: &str,
         number: c_long,
         arguments: &[u64],
     ) -> Result<u64, Error> {
-        self.inject(family, action, number, arguments).map(|(result, _)| result)
+        self.inject(tree, action, number, arguments).map(|(result, _)| result)
     }
 
     /// Returns the call's result, and the process or thread that it made.
     fn inject(
         self,
-        family: &mut Family,
+        tree: &mut ProcessTree,
         action: &str,
         number: c_long,
         arguments: &[u64],
@@ -205,7 +205,7 @@ impl Tracee {
         let (mut stops, mut signal, mut made) = (0, None, None);
         while stops < 2 {
             ptrace::syscall(self.tid, signal.take()).doing(action)?;
-            let status = family.next_stop(self.tid)?;
+            let status = tree.next_stop(self.tid)?;
             match libc::WSTOPSIG(status) {
                 stop if stop == libc::SIGTRAP | 0x80 => stops += 1,
                 _ if matches!(status >> 16, libc::PTRACE_EVENT_STOP | libc::PTRACE_EVENT_EXEC) => {}
@@ -230,7 +230,7 @@ impl Tracee {
     /// thread's stack serves, and is put back.
     pub fn ask<T: Pod>(
         self,
-        family: &mut Family,
+        tree: &mut ProcessTree,
         number: c_long,
         arguments: &[u64],
         place: usize,
@@ -240,7 +240,7 @@ impl Tracee {
         let mut arguments = arguments.to_vec();
         arguments.insert(place, scratch);
         let answer = self
-            .call(family, "asking for a thread's state", number, &arguments)
+            .call(tree, "asking for a thread's state", number, &arguments)
             .and_then(|_| self.read(scratch));
         self.write(scratch, bytemuck::bytes_of(&saved))?;
         answer
@@ -249,13 +249,13 @@ impl Tracee {
     /// Kills and reaps a clone of this thread's that has no exit signal, and so leaves no trace.
     pub fn end_clone(
         self,
-        family: &mut Family,
+        tree: &mut ProcessTree,
         action: &str,
         clone: Tracee,
         id: i32,
     ) -> Result<(), Error> {
-        family.kill_tracee(clone.tid);
-        self.call(family, action, libc::SYS_wait4, &[id as u64, 0, libc::__WCLONE as u32 as u64])
+        tree.kill_tracee(clone.tid);
+        self.call(tree, action, libc::SYS_wait4, &[id as u64, 0, libc::__WCLONE as u32 as u64])
             .map(drop)
     }
 
@@ -263,13 +263,13 @@ impl Tracee {
     /// it, and its id as the thread sees it.
     pub fn clone_with(
         self,
-        family: &mut Family,
+        tree: &mut ProcessTree,
         action: &str,
         flags: i32,
     ) -> Result<(Tracee, i32), Error> {
-        let (id, made) = self.inject(family, action, libc::SYS_clone, &[flags as u64])?;
+        let (id, made) = self.inject(tree, action, libc::SYS_clone, &[flags as u64])?;
         let tid = made.ok_or(Error::Ended)?;
-        family.next_stop(tid)?;
+        tree.next_stop(tid)?;
         Ok((Tracee { tid, ..self }, id as i32))
     }
 }

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use bytes::Bytes;
 
 use crate::{
-    Description, Error, Family, Given, History, Layer, Restoring, Setting, UsedFile, Witness,
+    Description, Error, Given, History, Layer, ProcessTree, Restoring, Setting, UsedFile, Witness,
 };
 
 pub struct Whole {
@@ -27,12 +27,12 @@ impl Witness for Vec<(Layer, Bytes)> {
 }
 
 impl Whole {
-    pub fn of(family: &mut Family) -> Result<Self, Error> {
+    pub fn of(tree: &mut ProcessTree) -> Result<Self, Error> {
         let mut layers = Vec::new();
-        Ok(Self { description: family.capture(&mut History::default(), &mut layers)?, layers })
+        Ok(Self { description: tree.capture(&mut History::default(), &mut layers)?, layers })
     }
 
-    pub fn restore(&self, given: &Given, setting: Setting) -> Result<Family, Error> {
+    pub fn restore(&self, given: &Given, setting: Setting) -> Result<ProcessTree, Error> {
         let mut restoring = Restoring::begin(&self.description, given, setting)?;
         self.layers.iter().try_for_each(|(layer, chunk)| restoring.fill(layer, chunk))?;
         restoring.finish()

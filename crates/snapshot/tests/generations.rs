@@ -6,18 +6,18 @@ use std::process::Command;
 use cmde_protocol::codec;
 use cmde_protocol::job::Launch;
 use cmde_snapshot::{
-    Error, Exit, Family, Given, History, Layer, Setting, UsedFile, Whole, Witness,
+    Error, Exit, Given, History, Layer, ProcessTree, Setting, UsedFile, Whole, Witness,
 };
 use tempfile::TempDir;
 
 struct Subject {
-    process: Family,
+    process: ProcessTree,
     input: PipeWriter,
     output: BufReader<PipeReader>,
 }
 
 impl Subject {
-    fn with(start: impl FnOnce(&Given) -> Family) -> Self {
+    fn with(start: impl FnOnce(&Given) -> ProcessTree) -> Self {
         let ((their_input, input), (output, their_output)) =
             (std::io::pipe().unwrap(), std::io::pipe().unwrap());
         let given = vec![
@@ -48,7 +48,7 @@ impl Subject {
             directory: directory.path().into(),
         };
         (
-            Self::with(|given| Family::spawn(launch, given, Setting::default(), 0).unwrap()),
+            Self::with(|given| ProcessTree::spawn(launch, given, Setting::default(), 0).unwrap()),
             directory,
         )
     }

@@ -1,9 +1,9 @@
-//! The files that travel with a job: choosing them, sending them to the depot, and bringing them back.
+//! The files that travel with a job: choosing them, sending them to the staging store, and bringing them back.
 
 mod cache;
-mod depot;
 mod names;
 mod selection;
+mod store;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -11,17 +11,17 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 pub use cache::Cache;
-use cmde_protocol::depot::CHUNK_BYTES;
+use cmde_protocol::staging::CHUNK_BYTES;
 use cmde_protocol::store::ChunkHash;
-pub use depot::Depot;
 pub use names::Names;
 pub use selection::{Patterns, inputs};
+pub use store::StagingStore;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// A later try may succeed.
-    #[error("the dispatcher's depot fails: {0}")]
-    Depot(String),
+    #[error("the dispatcher's staging store fails: {0}")]
+    StagingStore(String),
     #[error("{}: {cause}", path.display())]
     File { path: PathBuf, cause: io::Error },
     #[error("{0}")]

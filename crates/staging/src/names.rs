@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use cmde_protocol::depot::{Delivery, File};
+use cmde_protocol::staging::{Delivery, File};
 
 #[derive(Default)]
 pub struct Names(HashMap<OsString, blake3::Hash>);

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
 
-use cmde_protocol::depot::{check_size, stays_inside};
+use cmde_protocol::staging::{check_size, stays_inside};
 use glob::{MatchOptions, Pattern};
 use walkdir::WalkDir;
 

@@ -1,5 +1,5 @@
 //! Taking calls. A slow or flooding caller holds up no other: each handshake has a task, a time
-//! limit and a seat.
+//! limit and a permit.
 
 use std::io;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use cmde_protocol::access::Peer;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::mpsc;
 
-use crate::gate::{Claimant, Gate, Seat};
+use crate::gate::{Claimant, Gate, Permit};
 use crate::network::in_time;
 use crate::{Error, Link, quic, tcp, unix};
 
@@ -29,20 +29,20 @@ async fn pause_after(error: io::Error) {
 }
 
 impl Door {
-    /// `seats` are those that it has had as a stranger.
+    /// `permits` are those that it has had as a stranger.
     async fn hand_over(
         self,
         handshake: impl Future<Output = Result<Link, Error>>,
-        seats: Vec<Seat>,
+        permits: Vec<Permit>,
     ) {
         let mut link = match in_time(handshake).await {
             Ok(link) => link,
             // Anyone can cause any number of these.
             Err(error) => return tracing::debug!("refused a link: {error}"),
         };
-        link.reader.seats = match link.peer {
-            Peer::Member(_, key) => match self.gate.seat(Claimant::Member(key)) {
-                Some(seat) if seat.is_valid() => vec![seat],
+        link.reader.permits = match link.peer {
+            Peer::Member(_, key) => match self.gate.permit(Claimant::Member(key)) {
+                Some(permit) if permit.is_valid() => vec![permit],
                 Some(_) => {
                     let cause = format!(
                         "this member's {key} has been revoked, or the cluster has lost it: join again with a new token"
@@ -51,7 +51,7 @@ impl Door {
                 }
                 None => return,
             },
-            _ => seats,
+            _ => permits,
         };
         let _ = self.accepted.send(link).await;
     }
@@ -70,9 +70,9 @@ impl Door {
         loop {
             match listener.accept().await {
                 Ok((stream, from)) => {
-                    if let Some(seats) = self.gate.seats_for_stranger(from.ip()) {
+                    if let Some(permits) = self.gate.permits_for_stranger(from.ip()) {
                         tokio::spawn(
-                            self.clone().hand_over(acceptor.clone().accept(stream), seats),
+                            self.clone().hand_over(acceptor.clone().accept(stream), permits),
                         );
                     }
                 }
@@ -87,9 +87,10 @@ impl Door {
                 && self.gate.links_of(Claimant::Strangers) > CROWD
             {
                 let _ = incoming.retry();
-            } else if let Some(seats) = self.gate.seats_for_stranger(incoming.remote_address().ip())
+            } else if let Some(permits) =
+                self.gate.permits_for_stranger(incoming.remote_address().ip())
             {
-                tokio::spawn(self.clone().hand_over(quic::accept(incoming), seats));
+                tokio::spawn(self.clone().hand_over(quic::accept(incoming), permits));
             }
         }
     }

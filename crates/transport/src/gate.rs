@@ -37,7 +37,7 @@ struct Lists {
 pub struct Gate(Arc<Mutex<Lists>>);
 
 /// One link's place, until it is dropped.
-pub struct Seat {
+pub struct Permit {
     gate: Gate,
     claimant: Claimant,
 }
@@ -55,21 +55,24 @@ impl Gate {
         self.lists().links.get(&claimant).copied().unwrap_or(0)
     }
 
-    pub fn seat(&self, claimant: Claimant) -> Option<Seat> {
+    pub fn permit(&self, claimant: Claimant) -> Option<Permit> {
         let mut lists = self.lists();
         let links = lists.links.entry(claimant).or_default();
         (*links < claimant.most_links()).then(|| {
             *links += 1;
-            Seat { gate: self.clone(), claimant }
+            Permit { gate: self.clone(), claimant }
         })
     }
 
-    pub fn seats_for_stranger(&self, address: IpAddr) -> Option<Vec<Seat>> {
-        [Claimant::At(address), Claimant::Strangers].map(|one| self.seat(one)).into_iter().collect()
+    pub fn permits_for_stranger(&self, address: IpAddr) -> Option<Vec<Permit>> {
+        [Claimant::At(address), Claimant::Strangers]
+            .map(|one| self.permit(one))
+            .into_iter()
+            .collect()
     }
 }
 
-impl Seat {
+impl Permit {
     /// False once its key has been revoked.
     pub fn is_valid(&self) -> bool {
         let Claimant::Member(key) = self.claimant else { return true };
@@ -77,7 +80,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for Permit {
     fn drop(&mut self) {
         let links = &mut self.gate.lists().links;
         if let Some(left @ 1..) = links.remove(&self.claimant).map(|count| count - 1) {

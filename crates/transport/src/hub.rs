@@ -14,7 +14,7 @@ use cmde_protocol::{Address, Frame, LinkId, Role, codec};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
-use crate::weather::Detour;
+use crate::network_emulation::Detour;
 use crate::{Error, Link, Listener, Network, seldom};
 
 /// Flow control keeps queues far below this. A peer that lets one reach it has stopped reading.
@@ -167,7 +167,7 @@ impl Hub {
     fn due(&self, id: LinkId, way: Way) -> Option<tokio::time::Instant> {
         let is_with_dispatcher =
             || self.peers.get(&id).is_some_and(|peer| peer.dialled == Some(Role::Dispatcher));
-        self.network.weather.due(way, is_with_dispatcher)
+        self.network.emulation.due(way, is_with_dispatcher)
     }
 
     /// Breaks a link. `Down` follows, and a dialled link is made again.

@@ -1,16 +1,17 @@
 //! Authenticated, framed links: Unix sockets on one host, and QUIC, TLS or plain TCP between hosts.
 
-mod affliction;
 mod alarm;
 mod credentials;
 mod door;
 mod gate;
 mod hub;
+mod injector;
 mod keys;
 mod lender;
 mod link;
 mod member;
 mod network;
+mod network_emulation;
 mod passes;
 mod quic;
 mod servers;
@@ -20,7 +21,6 @@ mod throttle;
 mod tls;
 mod token;
 mod unix;
-mod weather;
 
 use std::io;
 use std::path::PathBuf;
@@ -32,12 +32,12 @@ pub use keys::Keys;
 pub use link::{Link, Reader, Writer};
 pub use member::{Enrolment, Member, MemberEvent};
 pub use network::{Listener, Network, own_ip_towards, random};
+pub use network_emulation::NetworkEmulation;
 pub use passes::Passes;
 pub use servers::Servers;
 pub use store::{StoreLink, Stores};
 pub use tls::secret;
 pub use token::Token;
-pub use weather::Weather;
 
 /// A host that has gone sends no goodbye, so this much silence ends a link.
 const SILENCE_MS: u32 = 4_000;

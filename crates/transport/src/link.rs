@@ -12,7 +12,7 @@ use cmde_protocol::pool::Buffer;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
 use crate::Error;
-use crate::gate::Seat;
+use crate::gate::Permit;
 use crate::lender::Lender;
 use crate::throttle::Throttle;
 use crate::unix::Socket;
@@ -34,7 +34,7 @@ pub struct Link {
 pub struct Reader {
     stream: BufReader<Box<dyn AsyncRead + Send + Unpin>>,
     is_from_guest: bool,
-    pub(crate) seats: Vec<Seat>,
+    pub(crate) permits: Vec<Permit>,
     pub(crate) throttle: Option<Throttle>,
 }
 
@@ -81,7 +81,7 @@ impl Link {
         let (stream, is_from_guest) =
             (BufReader::with_capacity(READ_BYTES, reader), peer == Peer::Guest);
         Self {
-            reader: Reader { stream, is_from_guest, seats: Vec::new(), throttle: None },
+            reader: Reader { stream, is_from_guest, permits: Vec::new(), throttle: None },
             writer: Writer { sink, gathered: Vec::new(), lends: false, throttle: None },
             peer,
         }
@@ -103,7 +103,7 @@ impl Reader {
         let bytes = header.body_bytes() + header.payload_bytes();
         if self.is_from_guest && bytes > GUEST_FRAME_BYTES {
             return Err(codec::Error::Oversized(bytes, GUEST_FRAME_BYTES).into());
-        } else if !self.seats.iter().all(Seat::is_valid) {
+        } else if !self.permits.iter().all(Permit::is_valid) {
             return Err(Error::Stranger);
         }
         let mut body = vec![0; header.body_bytes()];

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use cmde_protocol::access::Admission;
 use cmde_protocol::control::{Join, Order, Report};
-use cmde_protocol::{Address, Frame, Life, LinkId, Message, Role, pool};
+use cmde_protocol::{Address, Frame, Incarnation, LinkId, Message, Role, pool};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, Interval, MissedTickBehavior, Sleep};
 
@@ -123,8 +123,8 @@ impl Member {
         enrolment.network.listen(Address { unix, ip, transport: dispatcher.transport, name })
     }
 
-    pub fn join(&mut self, lives: Vec<Life>) {
-        self.report(Report::Join(Box::new(Join { lives, ..self.join.clone() })));
+    pub fn join(&mut self, incarnations: Vec<Incarnation>) {
+        self.report(Report::Join(Box::new(Join { incarnations, ..self.join.clone() })));
         self.tell_of_notice();
     }
 
@@ -158,7 +158,7 @@ impl Member {
     fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<MemberEvent> {
         while self.heartbeat.poll_tick(context).is_ready() {
             // On a real network its stream would stall for want of acknowledgements.
-            if !self.network.weather.is_deaf() {
+            if !self.network.emulation.is_deaf() {
                 self.report(Report::Heartbeat(self.channel_memories.unreached(&self.hub)));
             }
             pool::sweep();
@@ -222,12 +222,15 @@ impl Member {
                 self.network.admit_only(keys);
                 None
             }
-            Event::Frame(_, Frame { message: Message::Order(Order::Suffer(harm)), .. }) => {
-                self.network.suffer(harm);
+            Event::Frame(_, Frame { message: Message::Order(Order::Suffer(kind)), .. }) => {
+                self.network.suffer(kind);
                 None
             }
-            Event::Frame(_, Frame { message: Message::Order(Order::LoseTouch(spell)), .. }) => {
-                self.network.weather.add(spell, true);
+            Event::Frame(
+                _,
+                Frame { message: Message::Order(Order::LoseTouch(impairment)), .. },
+            ) => {
+                self.network.emulation.add(impairment, true);
                 None
             }
             Event::Frame(_, Frame { message: Message::Order(order), .. }) => {

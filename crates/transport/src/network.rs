@@ -60,7 +60,7 @@ pub struct Network {
     gate: Gate,
     /// For what comes in and what goes out, on the links that it makes.
     throttles: Option<[Throttle; 2]>,
-    pub weather: crate::Weather,
+    pub emulation: crate::NetworkEmulation,
 }
 
 pub struct Listener {

@@ -62,7 +62,7 @@ impl StoreLink {
     pub async fn receive(&mut self) -> Result<(Reply, Bytes), String> {
         let receiving = async {
             let frame = self.link.reader.receive().await;
-            self.stores.network.weather.pass(Way::In).await;
+            self.stores.network.emulation.pass(Way::In).await;
             frame
         };
         match self.stores.in_time(self.server, receiving).await? {
@@ -80,7 +80,7 @@ impl StoreLink {
             _ => None,
         };
         let sending = async {
-            self.stores.network.weather.pass(Way::Out).await;
+            self.stores.network.emulation.pass(Way::Out).await;
             if let Some(pass) = pass {
                 self.link.writer.queue(pass).await?;
             }

@@ -9,7 +9,7 @@ use axum::response::{Html, IntoResponse, Response};
 use cmde_client::Client;
 use cmde_client::outcome::Failure;
 use cmde_protocol::JobId;
-use cmde_protocol::timeline::Moment;
+use cmde_protocol::timeline::TimelineEvent;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::access::parameter;
@@ -20,7 +20,7 @@ const OUTPUT_BYTES: usize = 8 << 10;
 const OUTPUT_LINES: usize = 15;
 const TIMELINES_KEPT: usize = 4;
 /// A longer timeline is read afresh, without what the dispatcher has dropped.
-const MOMENTS_KEPT: usize = 200_000;
+const TIMELINE_EVENTS_KEPT: usize = 200_000;
 
 #[derive(Clone, Copy)]
 pub enum Page {
@@ -42,7 +42,7 @@ struct Asker {
     state: PathBuf,
     client: Option<Client>,
     /// The timeline that was shown last comes last.
-    timelines: VecDeque<(JobId, Vec<(u64, Moment)>)>,
+    timelines: VecDeque<(JobId, Vec<(u64, TimelineEvent)>)>,
 }
 
 impl Source {
@@ -100,21 +100,20 @@ impl Asker {
     async fn job(&mut self, client: &mut Client, id: JobId, first: usize) -> Result<Response> {
         let jobs = client.status(Some(id)).await?.jobs;
         let (status, tasks) = jobs.split_first().context("the dispatcher gave a strange answer")?;
-        let known = self
-            .timelines
-            .iter()
-            .position(|(job, moments)| *job == id && moments.len() < MOMENTS_KEPT);
-        let (_, mut moments) =
+        let known = self.timelines.iter().position(|(job, timeline_events)| {
+            *job == id && timeline_events.len() < TIMELINE_EVENTS_KEPT
+        });
+        let (_, mut timeline_events) =
             known.and_then(|place| self.timelines.remove(place)).unwrap_or_default();
-        client.extend_timeline(id, &mut moments).await?;
+        client.extend_timeline(id, &mut timeline_events).await?;
         let page = job::page(
             status,
             tasks,
-            &Timeline::new(status, &moments),
+            &Timeline::new(status, &timeline_events),
             &end_of_output(client, id).await?,
             first,
         );
-        self.timelines.push_back((id, moments));
+        self.timelines.push_back((id, timeline_events));
         self.timelines.drain(..self.timelines.len().saturating_sub(TIMELINES_KEPT));
         Ok(Html(page.into_string()).into_response())
     }

@@ -9,7 +9,7 @@ use cmde_protocol::job::JobSpec;
 use cmde_protocol::limits::MIB;
 use cmde_protocol::status::{HistoryEntry, JobState};
 
-use super::{Database, family_keys, id_of, key};
+use super::{Database, id_of, key, keys_with_tasks};
 use crate::machine::Dispatcher;
 use crate::records::JobRecord;
 
@@ -26,7 +26,7 @@ impl Database {
         account: Option<&str>,
         machine: &Dispatcher,
     ) -> Result<Vec<(JobId, HistoryEntry)>> {
-        let [first, last] = of.map_or([0, i64::MAX], family_keys);
+        let [first, last] = of.map_or([0, i64::MAX], keys_with_tasks);
         let table = if of.is_some() { "jobs" } else { "specs" };
         let query = format!("SELECT job FROM {table} WHERE job BETWEEN ? AND ? ORDER BY job");
         let mut statement = self.connection.prepare_cached(&query)?;
@@ -64,7 +64,7 @@ impl Database {
         let mut statement = self
             .connection
             .prepare_cached("SELECT job, state FROM jobs WHERE job BETWEEN ? AND ? ORDER BY job")?;
-        let keys = [key(array.with_task(from)), family_keys(array)[1]];
+        let keys = [key(array.with_task(from)), keys_with_tasks(array)[1]];
         let rows = statement.query_map(keys, |row| Ok((row.get(0)?, row.get::<_, String>(1)?)))?;
         let task = |row: rusqlite::Result<(i64, String)>| {
             let (key, state) = row?;
@@ -90,7 +90,7 @@ fn entry(record: JobRecord, spec: &JobSpec, now_ms: u64) -> HistoryEntry {
         peak_memory_bytes: record.spent.peak_bytes,
         restarts: record.spent.restarts,
         lost_work_ms: record.spent.lost_work_ms,
-        ranks: spec.seats(),
+        ranks: spec.ntasks(),
         cpus_per_task: spec.resources.cores_per_rank,
         directory: Path::new(&spec.directory).display().to_string(),
         command: spec.command(),

@@ -43,7 +43,7 @@ fn add_kind_and_phase(record: &mut Value, spec: &Value) {
     record["kind"] = match (&tasks, &record["step"], &spec["program"]["Script"]) {
         (Value::Object(_), ..) => json!({ "Array": tasks }),
         (_, step @ Value::Object(_), _) => json!({ "Step": step }),
-        (.., Value::Object(_)) => json!({ "Script": { "slots": record["seats"] } }),
+        (.., Value::Object(_)) => json!({ "Script": { "placements": record["seats"] } }),
         _ => json!("Parallel"),
     };
     let (state, attempt, closing) = (&record["state"], &record["current"], &record["closing"]);
@@ -137,7 +137,7 @@ mod tests {
         let closing = json!({ "state": "RUNNING", "closing": ["FAILED", 3], "seats": [] });
         assert_eq!(
             migrated(closing, script.clone()),
-            (Kind::Script { slots: Vec::new() }, Phase::Closing(failed))
+            (Kind::Script { placements: Vec::new() }, Phase::Closing(failed))
         );
         let held = json!({ "state": "SUSPENDED", "hold": { "attempt": null } });
         assert_eq!(

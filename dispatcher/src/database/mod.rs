@@ -62,8 +62,8 @@ fn id_of(key: i64) -> JobId {
     JobId { number: key as u64 >> TASK_BITS, task: (key as u32 % (1 << TASK_BITS)).checked_sub(1) }
 }
 
-fn family_keys(id: JobId) -> [i64; 2] {
-    [key(id), key(*id.family().end())]
+fn keys_with_tasks(id: JobId) -> [i64; 2] {
+    [key(id), key(*id.and_tasks().end())]
 }
 
 pub struct Database {
@@ -200,7 +200,7 @@ impl Database {
                 Change::Purge(job) => {
                     ["output", "deliveries", "uses", "moments"].iter().try_fold(0, |_, table| {
                         let sql = format!("DELETE FROM {table} WHERE job BETWEEN ? AND ?");
-                        transaction.execute(&sql, family_keys(*job))
+                        transaction.execute(&sql, keys_with_tasks(*job))
                     })
                 }
                 Change::Job(record) => run(
@@ -223,15 +223,16 @@ impl Database {
                     "INSERT INTO savepoints VALUES (?, ?)",
                     params![savepoint.id.0, serde_json::to_string(&savepoint)?],
                 ),
-                Change::Moments { job, first, moments } => {
-                    Ok(timeline::add(&transaction, *job, *first, moments)?)
+                Change::TimelineEvents { job, first, timeline_events } => {
+                    Ok(timeline::add(&transaction, *job, *first, timeline_events)?)
                 }
                 Change::DropSavepoint(id) => {
                     run("DELETE FROM savepoints WHERE savepoint = ?", params![id.0])
                 }
-                Change::Input { job, piece, run: bytes } => {
-                    run("INSERT INTO input VALUES (?, ?, ?)", params![key(*job), piece, &bytes[..]])
-                }
+                Change::Input { job, fragment, run: bytes } => run(
+                    "INSERT INTO input VALUES (?, ?, ?)",
+                    params![key(*job), fragment, &bytes[..]],
+                ),
                 Change::DropInput(job) => {
                     run("DELETE FROM input WHERE job = ?", params![key(*job)])
                 }
@@ -274,11 +275,11 @@ impl Database {
         self.output.sweep(&self.connection);
     }
 
-    pub fn input(&self, job: JobId, piece: u64) -> Result<Option<Bytes>> {
+    pub fn input(&self, job: JobId, fragment: u64) -> Result<Option<Bytes>> {
         let mut statement =
             self.connection.prepare_cached("SELECT run FROM input WHERE job = ? AND piece = ?")?;
         Ok(statement
-            .query_row(params![key(job), piece], |row| row.get::<_, Vec<u8>>(0))
+            .query_row(params![key(job), fragment], |row| row.get::<_, Vec<u8>>(0))
             .optional()?
             .map(Bytes::from))
     }

@@ -39,7 +39,7 @@ impl Recent {
             Change::DropOutput { job, offsets } => {
                 self.texts.retain(|(of, offset), _| of != job || !offsets.contains(offset))
             }
-            Change::Purge(job) => self.texts.retain(|(of, _), _| !job.family().contains(of)),
+            Change::Purge(job) => self.texts.retain(|(of, _), _| !job.and_tasks().contains(of)),
             _ => {}
         }
         while self.bytes > KEPT_BYTES

@@ -4,18 +4,18 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use cmde_protocol::depot::{self, CHUNK_BYTES, Delivery, File, Reply, Request};
 use cmde_protocol::limits::MIB;
+use cmde_protocol::staging::{self, CHUNK_BYTES, Delivery, File, Reply, Request};
 use cmde_protocol::status::JobState;
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{Frame, JobId, LinkId, Rank};
 use rusqlite::{Connection, OptionalExtension, params};
 
-use super::{Database, family_keys, id_of, key};
+use super::{Database, id_of, key, keys_with_tasks};
 use crate::machine::{Change, Dispatcher};
 
 const PAGE_BYTES: usize = 2 * MIB;
-/// Several times what the largest parcel has.
+/// Several times what the staged files of one job have.
 const LEASED_CHUNKS: usize = 200_000;
 
 pub type Leases = HashMap<LinkId, HashSet<ChunkHash>>;
@@ -43,7 +43,7 @@ impl Database {
         chunks.try_fold(true, |has_all, hash| Ok(has_all && self.has_chunk(hash)?))
     }
 
-    pub fn answer_depot(
+    pub fn answer_staging(
         &mut self,
         (link, request, payload): (LinkId, Request, Bytes),
         leases: &mut Leases,
@@ -73,15 +73,15 @@ impl Database {
                     Frame::carrying(Reply::Chunk, chunk.into())
                 })
             }
-            Request::Deliver(life, files) => {
-                let Some(job) = machine.job_of(life) else {
+            Request::Deliver(incarnation, files) => {
+                let Some(job) = machine.job_of(incarnation) else {
                     anyhow::bail!("the rank has been replaced")
                 };
-                depot::check(&files).map_err(anyhow::Error::msg)?;
+                staging::check(&files).map_err(anyhow::Error::msg)?;
                 ensure!(self.has_all_of(&files)?, "a chunk was never sent");
                 // The chunks of the delivery that this replaces are freed with the link's lease.
-                leases.entry(link).or_default().extend(self.chunks_of(job, life.rank)?);
-                self.apply(&[Change::Delivery(job, life.rank, files)])?;
+                leases.entry(link).or_default().extend(self.chunks_of(job, incarnation.rank)?);
+                self.apply(&[Change::Delivery(job, incarnation.rank, files)])?;
                 Reply::Done.into()
             }
             Request::Deliveries { of, after } => {
@@ -103,7 +103,7 @@ impl Database {
             "SELECT job, rank, files, state FROM deliveries JOIN jobs USING (job)
              WHERE (job, rank) > (?, ?) AND job <= ? ORDER BY job, rank",
         )?;
-        let [first, last] = family_keys(of);
+        let [first, last] = keys_with_tasks(of);
         let (job, rank) = after.map_or((first, -1), |(job, rank)| (key(job), i64::from(rank.0)));
         let (mut rows, mut page, mut bytes) = (statement.query([job, rank, last])?, Vec::new(), 0);
         while bytes < PAGE_BYTES

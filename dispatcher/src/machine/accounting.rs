@@ -3,7 +3,7 @@
 use cmde_protocol::job::{Usage, exit_status};
 use cmde_protocol::status::JobState;
 use cmde_protocol::timeline::{Turn, What};
-use cmde_protocol::{JobId, Life};
+use cmde_protocol::{Incarnation, JobId};
 
 use super::Dispatcher;
 use crate::records::{Outcome, Spent};
@@ -42,8 +42,8 @@ impl Dispatcher {
         }
     }
 
-    pub(super) fn note_usage(&mut self, id: JobId, life: Life, usage: Usage) {
-        let known = &mut self.job(id).record.edit_figures().ranks[life.rank.index()].usage;
+    pub(super) fn note_usage(&mut self, id: JobId, incarnation: Incarnation, usage: Usage) {
+        let known = &mut self.job(id).record.edit_figures().ranks[incarnation.rank.index()].usage;
         let cpu_ms = usage.cpu_ms.saturating_sub(known.cpu_ms);
         let peak_bytes = known.peak_bytes.max(usage.peak_bytes);
         *known = Usage { cpu_ms: known.cpu_ms + cpu_ms, peak_bytes, ..usage };
@@ -73,23 +73,24 @@ impl Dispatcher {
     }
 
     /// To be called while the rank still has its process.
-    pub(super) fn account_for_death(&mut self, id: JobId, life: Life) {
-        let (rank, now_ms) = (&self.jobs[&id].record.ranks[life.rank.index()], self.now_ms());
+    pub(super) fn account_for_death(&mut self, id: JobId, incarnation: Incarnation) {
+        let (rank, now_ms) =
+            (&self.jobs[&id].record.ranks[incarnation.rank.index()], self.now_ms());
         // If all ranks go back, that is what loses the work.
         let goes_alone = rank.pid.is_some() && !self.jobs[&id].record.goes_back_whole;
         let lost_ms = if goes_alone { now_ms.saturating_sub(rank.saved_ms) } else { 0 };
-        self.job(id).mark(now_ms, What::Rank(life.rank, Turn::Died { lost_ms }));
+        self.job(id).mark(now_ms, What::Rank(incarnation.rank, Turn::Died { lost_ms }));
         self.charge(id, |spent| {
             spent.restarts += 1;
             spent.lost_work_ms += lost_ms;
         });
     }
 
-    pub(super) fn account_for_start(&mut self, id: JobId, life: Life) {
+    pub(super) fn account_for_start(&mut self, id: JobId, incarnation: Incarnation) {
         let now_ms = self.now_ms();
-        let rank = &mut self.job(id).edit().ranks[life.rank.index()];
+        let rank = &mut self.job(id).edit().ranks[incarnation.rank.index()];
         let from_ms = std::mem::replace(&mut rank.saved_ms, now_ms);
-        if life.incarnation.0 > 1 {
+        if incarnation.number.0 > 1 {
             self.charge(id, |spent| spent.excuse(from_ms, now_ms));
         }
     }

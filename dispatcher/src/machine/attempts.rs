@@ -6,7 +6,7 @@ use cmde_protocol::job::OnDivergence;
 use cmde_protocol::ring::{Copies, Opening, Plan};
 use cmde_protocol::status::EventKind;
 use cmde_protocol::timeline::{Turn, What};
-use cmde_protocol::{AttemptId, Epoch, JobId, Life, LinkId, Owner, Rank, Role, SavepointId};
+use cmde_protocol::{AttemptId, Epoch, Incarnation, JobId, LinkId, Owner, Rank, Role, SavepointId};
 
 use super::{Dispatcher, Job, Timer};
 use crate::records::{Attempt, Outcome, Part, RankRecord, Savepoint, Transition};
@@ -57,7 +57,7 @@ impl Dispatcher {
             job.edit().cpu =
                 if let Level::AtMost(level) = job.spec.cpu_level { level } else { common };
             // A script for several ranks passes them on to its steps.
-            let faults = job.spec.chaos.iter().filter(|_| job.spec.seats() == job.spec.ranks);
+            let faults = job.spec.chaos.iter().filter(|_| job.spec.ntasks() == job.spec.ranks);
             job.plan_faults(faults.cloned().collect(), now_ms);
         }
         job.mark(now_ms, What::AllWait);
@@ -102,7 +102,7 @@ impl Dispatcher {
         job.withdraw_output(&mut self.ready);
         // A script keeps its room only for the sake of steps that run in it.
         if self.steps.open_of(id).is_empty() {
-            job.edit().free_script_slots();
+            job.edit().free_script_placements();
         }
         if job.is_to_be_suspended() {
             self.mark_suspended(id);
@@ -151,8 +151,14 @@ impl Dispatcher {
         }
     }
 
-    pub(super) fn handle_unusable_savepoint(&mut self, life: Life, cause: &str, is_damaged: bool) {
-        let Some(id) = self.jobs.in_attempt(life.attempt).filter(|id| !self.jobs[id].is_stopping())
+    pub(super) fn handle_unusable_savepoint(
+        &mut self,
+        incarnation: Incarnation,
+        cause: &str,
+        is_damaged: bool,
+    ) {
+        let Some(id) =
+            self.jobs.in_attempt(incarnation.attempt).filter(|id| !self.jobs[id].is_stopping())
         else {
             return;
         };
@@ -165,7 +171,7 @@ impl Dispatcher {
                 .last()
                 .is_some_and(|newest| newest.is_a_halt && Some(newest.id) == origin);
         // The job has not run since, so what is amiss is something that its user can put right.
-        if is_a_resume && !is_damaged && life.incarnation.0 == 1 {
+        if is_a_resume && !is_damaged && incarnation.number.0 == 1 {
             let reason = format!("{cause}; mend that and `cmde resume {id}`, or cancel the job");
             job.note(now_ms, EventKind::Suspended, format!("the job stays suspended: {reason}"));
             self.rewind(id);
@@ -173,7 +179,7 @@ impl Dispatcher {
             self.job(id).edit().reason = Some(reason);
         } else {
             self.drop_savepoints(id, |savepoint, origin| savepoint == origin);
-            self.begin_again(life.attempt, cause);
+            self.begin_again(incarnation.attempt, cause);
         }
     }
 
@@ -226,8 +232,10 @@ impl Dispatcher {
         let job = &mut self.jobs[&id];
         job.add_suspender(client);
         // A private directory could not be fetched from afterwards.
-        for (life, executor) in job.placed().into_iter().filter(|_| job.spec.inputs.is_some()) {
-            self.members.order(executor, Order::Harvest(life), &mut self.ready);
+        for (incarnation, executor) in
+            job.placed().into_iter().filter(|_| job.spec.inputs.is_some())
+        {
+            self.members.order(executor, Order::StageOut(incarnation), &mut self.ready);
         }
         if job.record.current().is_none() {
             self.mark_suspended(id);

@@ -1,9 +1,9 @@
 //! Injecting faults. Only members get the orders that do it, and only for themselves.
 
-use cmde_protocol::chaos::{Cue, Fault, Harm, Rhythm, Spell, Way};
+use cmde_protocol::chaos::{Fault, FaultKind, Impairment, Rhythm, Trigger, Way};
 use cmde_protocol::control::Order;
 use cmde_protocol::limits::{DRAIN_MS, FAULTS};
-use cmde_protocol::{JobId, Life, Rank, Role};
+use cmde_protocol::{Incarnation, JobId, Rank, Role};
 use rand::SeedableRng;
 use rand_pcg::Pcg64;
 
@@ -49,7 +49,7 @@ impl Dispatcher {
             (Pcg64::seed_from_u64(seed), self.jobs.running().count(), self.now_ms());
         let aim = |fault: &Fault| {
             let is_now =
-                fault.at_ms.is_none() && fault.cue.is_none() && fault.rhythm == Rhythm::Once;
+                fault.at_ms.is_none() && fault.trigger.is_none() && fault.rhythm == Rhythm::Once;
             aim(&self.members, None, fault, None, &mut random).filter(|_| is_now && fault.of.is_none()).ok_or(format!(
                 "{fault} needs a job or a victim, and {count} jobs run: name one with --job, or name a component and no time, as in kill:ex-1"
             ))
@@ -60,7 +60,7 @@ impl Dispatcher {
                 .running_ids()
                 .into_iter()
                 .for_each(|id| self.job(id).record_fault(fault, now_ms, None, &victims, now_ms));
-            self.strike(fault.harm, &victims);
+            self.strike(fault.kind, &victims);
         }
         Ok(())
     }
@@ -70,50 +70,53 @@ impl Dispatcher {
         self.jobs[&id].arm(self.timers.now_ms(), self.members.orders(&mut self.ready));
     }
 
-    pub(super) fn handle_reached(&mut self, id: JobId, life: Life, cue: Cue) {
-        self.inject_due(id, Some((life.rank, cue)));
-        let watch = self.jobs[&id].next_watch(life, self.timers.now_ms());
-        if let Some((_, executor)) = self.jobs.current(life) {
-            self.order(executor, Order::Watch(life, watch));
+    pub(super) fn handle_reached(&mut self, id: JobId, incarnation: Incarnation, trigger: Trigger) {
+        self.inject_due(id, Some((incarnation.rank, trigger)));
+        let watch = self.jobs[&id].next_watch(incarnation, self.timers.now_ms());
+        if let Some((_, executor)) = self.jobs.current(incarnation) {
+            self.order(executor, Order::Watch(incarnation, watch));
         }
     }
 
-    fn inject_due(&mut self, id: JobId, reached: Option<(Rank, Cue)>) {
+    fn inject_due(&mut self, id: JobId, reached: Option<(Rank, Trigger)>) {
         let (now_ms, mut place) = (self.now_ms(), 0);
-        while let Some((harm, victims)) =
+        while let Some((kind, victims)) =
             self.jobs[&id].next_strike(&mut place, reached, &self.members, now_ms)
         {
-            self.strike(harm, &victims);
+            self.strike(kind, &victims);
         }
     }
 
-    fn strike(&mut self, harm: Harm, victims: &[Victim]) {
+    fn strike(&mut self, kind: FaultKind, victims: &[Victim]) {
         for &victim in victims {
-            match (victim, harm) {
-                (Victim::Rank(life, _), Harm::Damage) => {
-                    let job = self.jobs.current(life).map(|(id, _)| &self.jobs[&id]);
-                    let image =
-                        job.and_then(|job| job.record.ranks[life.rank.index()].images.last());
+            match (victim, kind) {
+                (Victim::Rank(incarnation, _), FaultKind::Damage) => {
+                    let job = self.jobs.current(incarnation).map(|(id, _)| &self.jobs[&id]);
+                    let image = job
+                        .and_then(|job| job.record.ranks[incarnation.rank.index()].images.last());
                     // The manifest is the one part that no other image shares.
                     if let Some(&hash) = image.and_then(|image| image.manifest.first()) {
                         self.broadcast(Role::CheckpointServer, &Order::DamageChunk(hash));
                     }
                 }
-                (Victim::Rank(life, executor), _) => {
-                    self.order(executor, Order::HarmRank(life, harm))
+                (Victim::Rank(incarnation, executor), _) => {
+                    self.order(executor, Order::InjectIntoRank(incarnation, kind))
                 }
-                (Victim::Component(id), Harm::Drain) => drop(self.drain(id, DRAIN_MS)),
-                (Victim::Component(id), Harm::Links(spell)) if id.role == Role::Dispatcher => {
+                (Victim::Component(id), FaultKind::Drain) => drop(self.drain(id, DRAIN_MS)),
+                (Victim::Component(id), FaultKind::Links(impairment))
+                    if id.role == Role::Dispatcher =>
+                {
                     // It cannot tell its members' links from its clients', so they do it at their ends.
-                    let way = spell.way.map(|way| if way == Way::In { Way::Out } else { Way::In });
+                    let way =
+                        impairment.way.map(|way| if way == Way::In { Way::Out } else { Way::In });
                     Role::ALL.into_iter().for_each(|role| {
-                        self.broadcast(role, &Order::LoseTouch(Spell { way, ..spell }))
+                        self.broadcast(role, &Order::LoseTouch(Impairment { way, ..impairment }))
                     });
                 }
                 (Victim::Component(id), _) if id.role == Role::Dispatcher => {
-                    self.ready.sends.push(Send::Suffer(harm))
+                    self.ready.sends.push(Send::Suffer(kind))
                 }
-                (Victim::Component(id), _) => self.order(id, Order::Suffer(harm)),
+                (Victim::Component(id), _) => self.order(id, Order::Suffer(kind)),
             }
         }
     }

@@ -43,7 +43,7 @@ impl Dispatcher {
             }
             Request::Status(job) => self.status(job, None).map(Reply::Status),
             Request::Components => Ok(Reply::Status(self.components())),
-            Request::Harvest(id) => {
+            Request::StageOut(id) => {
                 return self.stage_outs.begin(link, id, &self.jobs, &self.members, &mut self.ready);
             }
             Request::Purge(id) => self.jobs.purge(id, &mut self.ready).map(|()| Reply::Done),
@@ -71,11 +71,11 @@ impl Dispatcher {
                 return;
             }
             Request::Attend { job, taken } => return self.note_submitter(job, link, taken),
-            Request::Input { job, piece } => {
+            Request::Input { job, fragment } => {
                 if self.jobs.get(&job).is_some_and(|job| {
                     job.submitter.is_some_and(|(submitter, _)| submitter == link)
                 }) {
-                    self.handle_input(job, piece, &payload);
+                    self.handle_input(job, fragment, &payload);
                 }
                 return;
             }
@@ -133,7 +133,7 @@ impl Dispatcher {
         // With no executor, closing jobs would wait for ever for their output to be written.
         if !self.members.has_any(Role::Executor) {
             let closing =
-                self.jobs.family(id).filter_map(|job| Some((job.id(), job.record.closing()?)));
+                self.jobs.and_tasks(id).filter_map(|job| Some((job.id(), job.record.closing()?)));
             for (id, outcome) in Vec::from_iter(closing) {
                 let failure = format!(
                     "it was cancelled before its output was written: `cmde logs {id}` prints that"

@@ -44,7 +44,8 @@ impl Dispatcher {
         edges.sort_unstable();
         while let Some((ended, state)) = just_ended.pop_front() {
             let from = edges.partition_point(|(on, _)| *on < ended);
-            for &(on, id) in edges[from..].iter().take_while(|(on, _)| ended.family().contains(on))
+            for &(on, id) in
+                edges[from..].iter().take_while(|(on, _)| ended.and_tasks().contains(on))
             {
                 // An array's tasks have ended before it, so any that is still awaited never began.
                 let state = if on == ended { state } else { JobState::Cancelled };

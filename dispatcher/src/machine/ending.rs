@@ -6,7 +6,7 @@ use cmde_protocol::job::{OnDivergence, Usage, exit_status};
 use cmde_protocol::status::EventKind;
 use cmde_protocol::terminal::Exit;
 use cmde_protocol::timeline::{Turn, What};
-use cmde_protocol::{JobId, Life, Role};
+use cmde_protocol::{Incarnation, JobId, Role};
 
 use super::job::{Standstill, Tally, disagreement};
 use super::{Dispatcher, Timer};
@@ -21,17 +21,23 @@ const STOP_WITH_FILES_MS: u64 = 60_000;
 
 impl Dispatcher {
     /// The exit of an incarnation that has been replaced counts for nothing.
-    pub(super) fn handle_exit(&mut self, life: Life, exit: Exit, finalized: bool, usage: Usage) {
-        let Some((id, executor)) = self.jobs.current(life) else { return };
-        self.note_usage(id, life, Usage { memory_bytes: 0, ..usage });
+    pub(super) fn handle_exit(
+        &mut self,
+        incarnation: Incarnation,
+        exit: Exit,
+        finalized: bool,
+        usage: Usage,
+    ) {
+        let Some((id, executor)) = self.jobs.current(incarnation) else { return };
+        self.note_usage(id, incarnation, Usage { memory_bytes: 0, ..usage });
         self.transcripts.note_writer(id, executor);
-        self.vacate(life);
-        let (rank, now_ms) = (life.rank, self.now_ms());
+        self.vacate(incarnation);
+        let (rank, now_ms) = (incarnation.rank, self.now_ms());
         self.job(id).mark(now_ms, What::Rank(rank, Turn::Finished));
         let record = &mut self.job(id).edit().ranks[rank.index()];
         (record.finished, record.reason) = (true, Some(format!("it has ended, on {executor}")));
         let (status, reason) = match exit {
-            Exit::Code(0) | Exit::Stopped => return self.complete_if_finished(id, life),
+            Exit::Code(0) | Exit::Stopped => return self.complete_if_finished(id, incarnation),
             Exit::Code(code) => (code, format!("rank {rank} exited with status {code}")),
             Exit::Signal(signal) => (
                 exit_status::SIGNAL + signal,
@@ -48,7 +54,7 @@ impl Dispatcher {
         self.conclude_after(grace_ms, id, Outcome::failed(status), reason);
     }
 
-    fn complete_if_finished(&mut self, id: JobId, last: Life) {
+    fn complete_if_finished(&mut self, id: JobId, last: Incarnation) {
         let job = &self.jobs[&id];
         if job.is_stopping() || !job.record.ranks.iter().all(|rank| rank.finished) {
             return self.look_for_deadlock(id);
@@ -122,7 +128,9 @@ impl Dispatcher {
             self.finish(id, outcome);
         } else if stop_at_ms.is_some_and(|at_ms| at_ms <= now_ms) {
             job.edit().note_stop_ordered();
-            placed.into_iter().for_each(|(life, executor)| self.order(executor, Order::Stop(life)));
+            placed
+                .into_iter()
+                .for_each(|(incarnation, executor)| self.order(executor, Order::Stop(incarnation)));
         }
     }
 
@@ -131,7 +139,7 @@ impl Dispatcher {
         let refusal = format!("job {id} has ended before it could be suspended");
         self.jobs[&id].answer_suspenders(Err(refusal), &mut self.ready);
         self.end_steps(id);
-        self.job(id).edit().free_script_slots();
+        self.job(id).edit().free_script_placements();
         self.scheduler.wake();
         if !self.transcripts.is_open(id) {
             self.close_without_files(id, outcome);

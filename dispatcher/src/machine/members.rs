@@ -4,7 +4,7 @@ use cmde_protocol::access::KeyId;
 use cmde_protocol::control::{Join, Order, Report, Welcome};
 use cmde_protocol::status::EventKind;
 use cmde_protocol::timeline::What;
-use cmde_protocol::{ComponentId, Life, LinkId, Role};
+use cmde_protocol::{ComponentId, Incarnation, LinkId, Role};
 
 use super::{Dispatcher, Send, Timer};
 
@@ -48,7 +48,7 @@ impl Dispatcher {
                 Report::Diverged(attempt, _)
                 | Report::Strayed(attempt, _)
                 | Report::Unrecoverable(attempt, _)
-                | Report::UnusableSavepoint { life: Life { attempt, .. }, .. },
+                | Report::UnusableSavepoint { incarnation: Incarnation { attempt, .. }, .. },
                 _,
             ) if !self.may_speak_of(from, attempt) => {}
             (Report::Diverged(attempt, how), _) => self.handle_divergence(attempt, &how),
@@ -56,14 +56,14 @@ impl Dispatcher {
             (Report::Unrecoverable(attempt, cause), _) => {
                 self.handle_unrecoverable(attempt, &cause)
             }
-            (Report::UnusableSavepoint { life, cause, is_damaged }, Role::Executor) => {
-                self.handle_unusable_savepoint(life, &cause, is_damaged)
+            (Report::UnusableSavepoint { incarnation, cause, is_damaged }, Role::Executor) => {
+                self.handle_unusable_savepoint(incarnation, &cause, is_damaged)
             }
             (Report::Transcribed { job, serial, outcome, at_ms }, Role::Executor) => {
                 self.handle_transcribed(link, job, serial, outcome, at_ms)
             }
-            (Report::Rank(life, report), Role::Executor) => {
-                self.handle_rank_report(from, life, report)
+            (Report::Rank(incarnation, report), Role::Executor) => {
+                self.handle_rank_report(from, incarnation, report)
             }
             _ => self.ready.sends.push(Send::Close(link)),
         }
@@ -72,7 +72,8 @@ impl Dispatcher {
     fn admit(&mut self, link: LinkId, join: &Join) {
         let id = self.members.admit(link, join, &mut self.timers, &mut self.ready);
         let concerns = |attempt| {
-            id.role == Role::ChannelMemory || join.lives.iter().any(|life| life.attempt == attempt)
+            id.role == Role::ChannelMemory
+                || join.incarnations.iter().any(|incarnation| incarnation.attempt == attempt)
         };
         let plans = self.jobs.running().filter_map(|job| job.plan());
         let welcome = Welcome {
@@ -88,8 +89,8 @@ impl Dispatcher {
             Role::Executor => {
                 self.order(id, Order::Stores(self.members.stores()));
                 self.order(id, self.fault_rate.order());
-                self.reconcile(id, &join.lives);
-                self.release_the_living(&join.lives);
+                self.reconcile(id, &join.incarnations);
+                self.release_the_living(&join.incarnations);
             }
             Role::ChannelMemory => self.timers.arrange_now(),
             _ => self.forget_images_of(id),

@@ -6,13 +6,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use cmde_protocol::control::{Order, Start};
 use cmde_protocol::cpu::Features;
 use cmde_protocol::timeline::{Turn, What};
-use cmde_protocol::{ComponentId, Epoch, JobId, Life, Rank, Role};
+use cmde_protocol::{ComponentId, Epoch, Incarnation, JobId, Rank, Role};
 
 use super::scheduler::{Backfill, DEPTH, Demand, Lease, Rooms, rooms_of};
 use super::{Dispatcher, Job};
 use crate::records::{Kind, Part, RankRecord};
 
-/// The seats that were taken, and what those that are still lacking need of a processor.
+/// The placements that were taken, and what those that are still lacking need of a processor.
 type Placed = (Vec<ComponentId>, Vec<Features>);
 
 impl Dispatcher {
@@ -42,7 +42,7 @@ impl Dispatcher {
             misfit.as_ref().inspect(|_| self.scheduler.note_misfit(queued));
             let outcome = match misfit.or_else(|| self.obstacle(queued)) {
                 Some(reason) => Err(reason),
-                None if !self.jobs[&queued].record.script_slots().is_empty() => Ok(None),
+                None if !self.jobs[&queued].record.script_placements().is_empty() => Ok(None),
                 None => backfill.admit(&demand).map(Some).map_err(|wait| {
                     passed += 1;
                     wait.explain(&self.jobs[&queued])
@@ -74,12 +74,12 @@ impl Dispatcher {
         (!is_there).then(|| "no channel memory has joined".into())
     }
 
-    /// `lease` is `None` for a script that has kept its seats.
+    /// `lease` is `None` for a script that has kept its placements.
     fn start(&mut self, id: JobId, lease: Option<Lease>, backfill: &mut Backfill) {
         // The images of one that has run may need other processors than the lease has.
         let lease = lease.filter(|_| self.jobs[&id].record.started_ms.is_none());
         let rooms =
-            lease.map_or(backfill.free().clone(), |lease| Rooms::of(&lease.seats, lease.each));
+            lease.map_or(backfill.free().clone(), |lease| Rooms::of(&lease.placements, lease.each));
         self.begin_attempt(id);
         self.complete_placement(id, rooms, backfill);
     }
@@ -92,11 +92,11 @@ impl Dispatcher {
             return;
         }
         let (demand, until_ms) = (self.capacity().demand(id), self.capacity().lease(id).until_ms);
-        let (seats, lacking) = match job.record.is_script() {
+        let (placements, lacking) = match job.record.is_script() {
             false => self.place_ranks(id, &demand, &mut rooms),
             true => self.place_script(id, &demand, &rooms),
         };
-        backfill.occupy(Lease { seats, each: demand.each, until_ms });
+        backfill.occupy(Lease { placements, each: demand.each, until_ms });
         for needs in lacking {
             let all =
                 rooms_of(self.members.linked(Role::Executor).filter(|one| one.cpu.covers(needs)));
@@ -104,20 +104,20 @@ impl Dispatcher {
         }
     }
 
-    /// Replaces the seats that a script has lost, and places it and its steps on them.
+    /// Replaces the placements that a script has lost, and places it and its steps on them.
     fn place_script(&mut self, id: JobId, demand: &Demand, rooms: &Rooms) -> Placed {
         let staying =
             self.members.up(Role::Executor).filter(|member| member.drain_until_ms.is_none());
         let staying = BTreeSet::from_iter(staying.map(|member| member.id));
-        let mut seats = self.jobs[&id].record.script_slots().to_vec();
-        seats.retain(|executor| staying.contains(executor));
-        let ranks = demand.ranks.saturating_sub(seats.len() as u32);
+        let mut placements = self.jobs[&id].record.script_placements().to_vec();
+        placements.retain(|executor| staying.contains(executor));
+        let ranks = demand.ranks.saturating_sub(placements.len() as u32);
         let fresh = rooms.choose(&Demand { ranks, ..demand.clone() });
-        seats.extend(&fresh);
-        if seats != self.jobs[&id].record.script_slots() {
-            self.job(id).edit().kind = Kind::Script { slots: seats.clone() };
+        placements.extend(&fresh);
+        if placements != self.jobs[&id].record.script_placements() {
+            self.job(id).edit().kind = Kind::Script { placements: placements.clone() };
         }
-        let (mut own, open) = (Rooms::of(&seats, demand.each), self.capacity().open_rooms());
+        let (mut own, open) = (Rooms::of(&placements, demand.each), self.capacity().open_rooms());
         own.0.retain(|executor, _| open.0.contains_key(executor));
         // The script itself mostly waits, so it leaves all of the room to its steps.
         self.place_ranks(id, demand, &mut own.clone());
@@ -171,9 +171,9 @@ impl Dispatcher {
         for (rank, needs) in unplaced {
             let able =
                 free.vacancies(demand).filter(|(executor, _)| offers[executor].covers(needs));
-            let Some((executor, _)) = able
-                .max_by_key(|&(executor, seats)| (hosted.get(&executor), seats, Reverse(executor)))
-            else {
+            let Some((executor, _)) = able.max_by_key(|&(executor, placements)| {
+                (hosted.get(&executor), placements, Reverse(executor))
+            }) else {
                 lacking.push(needs);
                 let lacked = free
                     .vacancies(demand)
@@ -195,38 +195,40 @@ impl Dispatcher {
             (record.incarnation.0, record.needs) = (record.incarnation.0 + 1, needs);
             (record.sent, record.consumed) = Default::default();
             (record.executor, record.reason) = (Some(executor), Some("it is starting".into()));
-            started.push((Life { attempt, rank, incarnation: record.incarnation }, executor));
+            started.push((Incarnation { attempt, rank, number: record.incarnation }, executor));
             if record.incarnation.0 > 1 || is_from_savepoint {
                 job.mark(now_ms, What::Rank(rank, Turn::Placed));
             }
         }
-        let seats = started.iter().map(|(_, executor)| *executor).collect();
+        let placements = started.iter().map(|(_, executor)| *executor).collect();
         self.start_ranks(id, started);
         lacking.dedup();
-        (seats, lacking)
+        (placements, lacking)
     }
 
-    fn start_ranks(&mut self, id: JobId, lives: Vec<(Life, ComponentId)>) {
-        if lives.is_empty() {
+    fn start_ranks(&mut self, id: JobId, incarnations: Vec<(Incarnation, ComponentId)>) {
+        if incarnations.is_empty() {
             return;
         }
         if let Some(attempt) = self.job(id).edit().current_mut() {
-            attempt.executors.extend(lives.iter().map(|(_, executor)| executor));
+            attempt.executors.extend(incarnations.iter().map(|(_, executor)| executor));
         }
         // Channels are laid out when it is known where their ranks are.
         if self.jobs[&id].plan().is_some_and(|plan| plan.epoch < Epoch::FIRST) {
             self.arrange(id);
         } else {
-            let executors: BTreeSet<_> = lives.iter().map(|(_, executor)| *executor).collect();
+            let executors: BTreeSet<_> =
+                incarnations.iter().map(|(_, executor)| *executor).collect();
             let Some(order) = self.jobs[&id].plan().cloned().map(Order::Plan) else { return };
             executors.into_iter().for_each(|executor| self.order(executor, order.clone()));
             self.timers.arrange_soon();
         }
-        for (life, executor) in lives {
+        for (incarnation, executor) in incarnations {
             let job = &self.jobs[&id];
             let origin = job.record.current().and_then(|attempt| attempt.origin);
             let savepoint = job.saves.kept().iter().find(|savepoint| Some(savepoint.id) == origin);
-            let saved = match savepoint.and_then(|savepoint| savepoint.parts.get(&life.rank)) {
+            let saved = match savepoint.and_then(|savepoint| savepoint.parts.get(&incarnation.rank))
+            {
                 Some(Part::Running(saved)) => Some((**saved).clone()),
                 _ => None,
             };
@@ -236,13 +238,13 @@ impl Dispatcher {
                 spec.checkpoint_every_ms = Some(u64::MAX);
             }
             let start = Start {
-                life,
+                incarnation,
                 job: id,
                 spec,
                 hard_clocks: job.record.hard_clocks,
                 saved,
-                cpu: job.record.ranks[life.rank.index()].needs,
-                has_changed_files: job.record.file_changers.contains(&life.rank),
+                cpu: job.record.ranks[incarnation.rank.index()].needs,
+                has_changed_files: job.record.file_changers.contains(&incarnation.rank),
             };
             self.order(executor, Order::Start(Box::new(start)));
         }

@@ -3,11 +3,11 @@
 
 use bytes::Bytes;
 use cmde_protocol::channel::{Reply, Source};
-use cmde_protocol::limits::PARCEL_BYTES;
+use cmde_protocol::limits::STAGED_BYTES;
 use cmde_protocol::output::{Bookmark, PageError};
 use cmde_protocol::status::EventKind;
 use cmde_protocol::terminal::{Exit, Position, Record, Stream};
-use cmde_protocol::{ComponentId, JobId, Life, LinkId, codec, piece};
+use cmde_protocol::{ComponentId, Incarnation, JobId, LinkId, codec, fragment};
 
 use super::Dispatcher;
 use super::output::Printed;
@@ -26,14 +26,14 @@ impl Dispatcher {
         else {
             return;
         };
-        for piece in piece::pieces(&payload) {
+        for fragment in fragment::fragments(&payload) {
             if self.jobs.in_attempt(attempt).is_some()
-                && self.job(id).advance_cursor(source, piece.header.seq)
+                && self.job(id).advance_cursor(source, fragment.header.seq)
             {
-                match codec::decode(piece.payload) {
+                match codec::decode(fragment.payload) {
                     Ok(record) => self.handle_record(
                         id,
-                        Life { attempt, rank, incarnation },
+                        Incarnation { attempt, rank, number: incarnation },
                         record,
                         &payload,
                     ),
@@ -48,33 +48,47 @@ impl Dispatcher {
 
     /// `run` has the record in it. The text of an incarnation that has been replaced counts too, since
     /// the next may begin from its image.
-    fn handle_record(&mut self, id: JobId, life: Life, record: Record<&[u8]>, run: &Bytes) {
-        let (is_current, job) = (self.jobs.current(life).is_some(), &mut self.jobs[&id]);
+    fn handle_record(
+        &mut self,
+        id: JobId,
+        incarnation: Incarnation,
+        record: Record<&[u8]>,
+        run: &Bytes,
+    ) {
+        let (is_current, job) = (self.jobs.current(incarnation).is_some(), &mut self.jobs[&id]);
         match record {
-            _ if life.rank.index() >= job.record.ranks.len() => {}
+            _ if incarnation.rank.index() >= job.record.ranks.len() => {}
             Record::Exit { .. } | Record::Tally { .. } if !is_current => {}
             Record::Exit { exit, finalized, usage, output } => {
-                match job.unfinished_stream(life.rank, output) {
+                match job.unfinished_stream(incarnation.rank, output) {
                     Some(stream) if exit == Exit::Code(0) && !job.is_stopping() => {
-                        self.handle_other_output(id, life, stream)
+                        self.handle_other_output(id, incarnation, stream)
                     }
-                    _ => self.handle_exit(life, exit, finalized, usage),
+                    _ => self.handle_exit(incarnation, exit, finalized, usage),
                 }
             }
             Record::Tally { sent, consumed } => {
-                let rank = &mut job.edit().ranks[life.rank.index()];
+                let rank = &mut job.edit().ranks[incarnation.rank.index()];
                 rank.sent.extend(sent);
                 rank.consumed.extend(consumed);
             }
-            Record::Strayed(how) => self.handle_strayed(life.attempt, &how),
+            Record::Strayed(how) => self.handle_strayed(incarnation.attempt, &how),
             Record::Text { stream, at, text } => {
-                match job.store_text(life.rank, stream, at, run.slice_ref(text), &mut self.ready) {
-                    Printed::Differs if is_current => self.handle_other_output(id, life, stream),
+                match job.store_text(
+                    incarnation.rank,
+                    stream,
+                    at,
+                    run.slice_ref(text),
+                    &mut self.ready,
+                ) {
+                    Printed::Differs if is_current => {
+                        self.handle_other_output(id, incarnation, stream)
+                    }
                     Printed::Fits | Printed::Differs => {}
                     Printed::TooMuch => {
                         let reason = format!(
                             "the job has printed more than the {} GiB that are kept for `cmde fetch`: run it with `--files shared`",
-                            PARCEL_BYTES >> 30
+                            STAGED_BYTES >> 30
                         );
                         self.conclude(id, Outcome::GAVE_UP, reason);
                     }
@@ -84,8 +98,8 @@ impl Dispatcher {
     }
 
     /// A replay has printed something else than is stored, so all ranks go back.
-    fn handle_other_output(&mut self, id: JobId, life: Life, stream: Stream) {
-        let (job, rank) = (self.job(id), life.rank);
+    fn handle_other_output(&mut self, id: JobId, incarnation: Incarnation, stream: Stream) {
+        let (job, rank) = (self.job(id), incarnation.rank);
         let of_stream = |all: &[[Position; 2]]| {
             all.get(rank.index()).map_or_else(Position::default, |both| both[stream as usize])
         };
@@ -103,11 +117,11 @@ impl Dispatcher {
             return self.conclude(id, Outcome::GAVE_UP, reason);
         }
         job.edit().goes_back_whole = true;
-        self.begin_again(life.attempt, &how);
+        self.begin_again(incarnation.attempt, &how);
     }
 
-    pub(super) fn handle_input(&mut self, id: JobId, piece: u64, bytes: &[u8]) {
-        if let Err(reason) = self.jobs[&id].store_input(piece, bytes, &mut self.ready) {
+    pub(super) fn handle_input(&mut self, id: JobId, fragment: u64, bytes: &[u8]) {
+        if let Err(reason) = self.jobs[&id].store_input(fragment, bytes, &mut self.ready) {
             self.conclude(id, Outcome::GAVE_UP, reason);
         }
     }

@@ -3,16 +3,18 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use cmde_protocol::chaos::Harm;
+use cmde_protocol::chaos::FaultKind;
 use cmde_protocol::client::Update;
-use cmde_protocol::depot::File;
 use cmde_protocol::job::JobSpec;
 use cmde_protocol::output::{Page, Revision};
+use cmde_protocol::staging::File;
 use cmde_protocol::step::Ticket;
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::terminal::Stream;
-use cmde_protocol::timeline::Moment;
-use cmde_protocol::{ChannelId, ComponentId, Epoch, Frame, JobId, Life, LinkId, Rank, SavepointId};
+use cmde_protocol::timeline::TimelineEvent;
+use cmde_protocol::{
+    ChannelId, ComponentId, Epoch, Frame, Incarnation, JobId, LinkId, Rank, SavepointId,
+};
 
 use crate::records::{Cluster, Enrolled, JobRecord, Savepoint};
 
@@ -45,15 +47,15 @@ pub enum Change {
     },
     Savepoint(Box<Savepoint>),
     DropSavepoint(SavepointId),
-    Moments {
+    TimelineEvents {
         job: JobId,
         first: u64,
-        moments: Vec<Moment>,
+        timeline_events: Vec<TimelineEvent>,
     },
-    /// A piece of standard input, as a run.
+    /// A fragment of standard input, as a run.
     Input {
         job: JobId,
-        piece: u64,
+        fragment: u64,
         run: Bytes,
     },
     DropInput(JobId),
@@ -83,7 +85,7 @@ pub enum Send {
         update: Update,
         revision: Revision,
         /// For an `srun`, whose executor has the link: its script, and its question's serial.
-        step: Option<(Life, Ticket, u64)>,
+        step: Option<(Incarnation, Ticket, u64)>,
     },
     /// The stored output at these offsets is to be added to the page, as far as it fits.
     Page {
@@ -91,17 +93,17 @@ pub enum Send {
         output: Range<u64>,
         page: Box<Page>,
     },
-    /// These stored pieces of input are to be appended to the channel.
+    /// These stored fragments of input are to be appended to the channel.
     Input {
         server: ComponentId,
         channel: ChannelId,
         term: Epoch,
         job: JobId,
-        pieces: Range<u64>,
+        fragments: Range<u64>,
     },
     Close(LinkId),
     /// An injected fault, to this process.
-    Suffer(Harm),
+    Suffer(FaultKind),
 }
 
 #[derive(Debug, Default)]

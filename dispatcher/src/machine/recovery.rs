@@ -3,7 +3,7 @@
 use cmde_protocol::control::{Order, RankReport};
 use cmde_protocol::status::EventKind;
 use cmde_protocol::timeline::{Turn, What};
-use cmde_protocol::{AttemptId, ComponentId, ImageId, JobId, Life};
+use cmde_protocol::{AttemptId, ComponentId, ImageId, Incarnation, JobId};
 
 use super::Dispatcher;
 use crate::records::Outcome;
@@ -15,14 +15,15 @@ impl Dispatcher {
     pub(super) fn handle_rank_report(
         &mut self,
         executor: ComponentId,
-        life: Life,
+        incarnation: Incarnation,
         report: RankReport,
     ) {
-        let Some((id, _)) = self.jobs.current(life).filter(|(_, holder)| *holder == executor)
+        let Some((id, _)) =
+            self.jobs.current(incarnation).filter(|(_, holder)| *holder == executor)
         else {
             return;
         };
-        let (now_ms, rank) = (self.now_ms(), life.rank);
+        let (now_ms, rank) = (self.now_ms(), incarnation.rank);
         let job = self.job(id);
         match report {
             RankReport::Started { pid, image, replayed } => {
@@ -34,11 +35,11 @@ impl Dispatcher {
                 }
                 let is_news = record.pid.replace(pid) != Some(pid);
                 if is_news {
-                    let replays = replayed > 0 && life.incarnation.0 > 1;
+                    let replays = replayed > 0 && incarnation.number.0 > 1;
                     record.is_replaying = replays;
                     job.mark(now_ms, What::Rank(rank, Turn::Started { replays }));
                 }
-                if is_news && life.incarnation.0 > 1 {
+                if is_news && incarnation.number.0 > 1 {
                     let origin = match image {
                         None => "began again".into(),
                         Some(ImageId::SAVED) => "was restored from the savepoint".into(),
@@ -52,7 +53,7 @@ impl Dispatcher {
                         (image.map(|image| image.to_string()), Some(replayed));
                 }
                 if is_news {
-                    self.account_for_start(id, life);
+                    self.account_for_start(id, incarnation);
                 }
             }
             RankReport::CaughtUp => {
@@ -62,20 +63,20 @@ impl Dispatcher {
             }
             RankReport::ChangesFiles if job.record.file_changers.contains(&rank) => {}
             RankReport::ChangesFiles => _ = job.edit().file_changers.insert(rank),
-            RankReport::Reached(cue) => self.handle_reached(id, life, cue),
-            RankReport::Usage(usage) => self.note_usage(id, life, usage),
-            RankReport::Step(question) => self.handle_question(id, life, question),
-            RankReport::Harvested(outcome) => {
-                self.stage_outs.note_delivery(life, outcome, &mut self.ready)
+            RankReport::Reached(trigger) => self.handle_reached(id, incarnation, trigger),
+            RankReport::Usage(usage) => self.note_usage(id, incarnation, usage),
+            RankReport::Step(question) => self.handle_question(id, incarnation, question),
+            RankReport::StagedOut(outcome) => {
+                self.stage_outs.note_delivery(incarnation, outcome, &mut self.ready)
             }
             RankReport::Waiting(reason) => job.keep_rank_waiting(rank, reason, now_ms),
-            // Each life of a rank finds the same things amiss.
+            // Each incarnation of a rank finds the same things amiss.
             RankReport::Warning(message)
                 if job.record.events.iter().any(|event| event.message == message) => {}
             RankReport::Warning(message) => {
                 job.note_of_rank(now_ms, rank, EventKind::Warning, message);
             }
-            RankReport::InputWanted(piece) => job.terminal.want_input(piece),
+            RankReport::InputWanted(fragment) => job.terminal.want_input(fragment),
             RankReport::AwaitsInput(is_so) => job.terminal.set_blocked_on_input(is_so),
             RankReport::Savepoint(savepoint, progress) => {
                 if let Err(cause) = job.note_savepoint_progress(rank, savepoint, progress) {
@@ -91,10 +92,10 @@ impl Dispatcher {
                     format!("rank {rank} was handed over by {executor}, which is leaving");
                 job.note_of_rank(now_ms, rank, EventKind::RankHandedOver, message);
                 job.mark(now_ms, What::Rank(rank, Turn::HandedOver));
-                self.vacate(life);
+                self.vacate(incarnation);
             }
             RankReport::Failed { status, reason } => {
-                self.vacate(life);
+                self.vacate(incarnation);
                 self.conclude(id, Outcome::failed(status), reason);
             }
             RankReport::Killed { progress } => {
@@ -104,30 +105,30 @@ impl Dispatcher {
                     EventKind::RankKilled,
                     format!("rank {rank} was killed on {executor}"),
                 );
-                self.handle_death(id, life, progress);
-                self.go_back_if_whole(id, life.attempt);
+                self.handle_death(id, incarnation, progress);
+                self.go_back_if_whole(id, incarnation.attempt);
             }
         }
     }
 
     /// Takes an incarnation off its executor, which frees the slot.
-    pub(super) fn vacate(&mut self, life: Life) {
-        let Some((id, executor)) = self.jobs.current(life) else { return };
-        self.fail_savepoint(id, &format!("rank {} has lost its process", life.rank));
-        self.order(executor, Order::Forget(life));
-        self.job(id).stalls.forget(life.rank);
-        (life.rank.0 == 0).then(|| self.job(id).terminal.set_blocked_on_input(false));
-        let record = &mut self.job(id).edit().ranks[life.rank.index()];
+    pub(super) fn vacate(&mut self, incarnation: Incarnation) {
+        let Some((id, executor)) = self.jobs.current(incarnation) else { return };
+        self.fail_savepoint(id, &format!("rank {} has lost its process", incarnation.rank));
+        self.order(executor, Order::Forget(incarnation));
+        self.job(id).stalls.forget(incarnation.rank);
+        (incarnation.rank.0 == 0).then(|| self.job(id).terminal.set_blocked_on_input(false));
+        let record = &mut self.job(id).edit().ranks[incarnation.rank.index()];
         (record.executor, record.pid, record.is_replaying) = (None, None, false);
         (record.usage.cpu_ms, record.usage.memory_bytes) = (0, 0);
         self.scheduler.wake();
     }
 
-    fn handle_death(&mut self, id: JobId, life: Life, progress: u64) {
-        self.account_for_death(id, life);
-        self.vacate(life);
+    fn handle_death(&mut self, id: JobId, incarnation: Incarnation, progress: u64) {
+        self.account_for_death(id, incarnation);
+        self.vacate(incarnation);
         self.fault_rate.note_death(self.now_ms());
-        let record = &mut self.job(id).edit().ranks[life.rank.index()];
+        let record = &mut self.job(id).edit().ranks[incarnation.rank.index()];
         if progress > record.progress {
             (record.progress, record.fruitless_deaths) = (progress, 0);
         }
@@ -139,7 +140,7 @@ impl Dispatcher {
             };
             let reason = format!(
                 "rank {} died {FRUITLESS_DEATHS} times with no progress: {remedy}, or checkpoint more often",
-                life.rank
+                incarnation.rank
             );
             self.conclude(id, Outcome::GAVE_UP, reason);
         }
@@ -153,16 +154,17 @@ impl Dispatcher {
     }
 
     /// The executor has lost all its ranks but those in `kept`.
-    pub(super) fn handle_executor_lost(&mut self, executor: ComponentId, kept: &[Life]) {
+    pub(super) fn handle_executor_lost(&mut self, executor: ComponentId, kept: &[Incarnation]) {
         for id in self.jobs.running_ids() {
             let now_ms = self.now_ms();
             let job = self.job(id);
             let lost = job
                 .placed()
                 .into_iter()
-                .filter(|(life, holder)| *holder == executor && !kept.contains(life));
-            let lost: Vec<Life> = lost.map(|(life, _)| life).collect();
-            let ranks: Vec<String> = lost.iter().map(|life| life.rank.to_string()).collect();
+                .filter(|(incarnation, holder)| *holder == executor && !kept.contains(incarnation));
+            let lost: Vec<Incarnation> = lost.map(|(incarnation, _)| incarnation).collect();
+            let ranks: Vec<String> =
+                lost.iter().map(|incarnation| incarnation.rank.to_string()).collect();
             let message = match &ranks[..] {
                 [] => continue,
                 [rank] => format!("executor {executor} was lost, with rank {rank}"),
@@ -170,18 +172,18 @@ impl Dispatcher {
             };
             job.note(now_ms, EventKind::ExecutorLost, message).executor =
                 Some(executor.to_string());
-            lost.iter().for_each(|&life| self.handle_death(id, life, 0));
+            lost.iter().for_each(|&incarnation| self.handle_death(id, incarnation, 0));
             self.go_back_if_whole(id, lost[0].attempt);
         }
     }
 
     /// Squares what a joining executor holds with what it should hold.
-    pub(super) fn reconcile(&mut self, executor: ComponentId, lives: &[Life]) {
+    pub(super) fn reconcile(&mut self, executor: ComponentId, incarnations: &[Incarnation]) {
         let mut kept = Vec::new();
-        for &life in lives {
-            match self.jobs.current(life) {
-                Some((_, holder)) if holder == executor => kept.push(life),
-                _ => self.order(executor, Order::Forget(life)),
+        for &incarnation in incarnations {
+            match self.jobs.current(incarnation) {
+                Some((_, holder)) if holder == executor => kept.push(incarnation),
+                _ => self.order(executor, Order::Forget(incarnation)),
             }
         }
         // Its ranks have let go of any savepoint that they were in.

@@ -1,7 +1,7 @@
 //! Going on from a backup. The cluster has moved on since, so no number of that time may be given
 //! again, and a job that may have ended must not write its files a second time unasked.
 
-use cmde_protocol::{JobId, Life};
+use cmde_protocol::{Incarnation, JobId};
 
 use super::Dispatcher;
 use crate::records::{Hold, Phase, Transition};
@@ -62,8 +62,10 @@ impl Dispatcher {
     }
 
     /// A job of which an executor still has a rank cannot have ended.
-    pub(super) fn release_the_living(&mut self, lives: &[Life]) {
-        let is_alive = |hold: Hold| lives.iter().any(|life| Some(life.attempt) == hold.attempt);
+    pub(super) fn release_the_living(&mut self, incarnations: &[Incarnation]) {
+        let is_alive = |hold: Hold| {
+            incarnations.iter().any(|incarnation| Some(incarnation.attempt) == hold.attempt)
+        };
         let living = self.jobs.open().filter(|job| job.record.hold().is_some_and(is_alive));
         Vec::from_iter(living.map(|job| job.record.id)).into_iter().for_each(|id| self.resume(id));
     }

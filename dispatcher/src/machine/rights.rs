@@ -1,7 +1,7 @@
 //! Who has to do with a job: the account that owns it, and the executors that it was given to.
 
 use cmde_protocol::access::KeyId;
-use cmde_protocol::{AttemptId, ComponentId, JobId, Life, Role};
+use cmde_protocol::{AttemptId, ComponentId, Incarnation, JobId, Role};
 
 use super::Dispatcher;
 
@@ -14,13 +14,15 @@ impl Dispatcher {
         self.members.key_of(component)
     }
 
-    /// The job that `life` is the current incarnation in.
-    pub fn job_of(&self, life: Life) -> Option<JobId> {
-        self.jobs.current(life).map(|(id, _)| id)
+    /// The job that `incarnation` is the current incarnation in.
+    pub fn job_of(&self, incarnation: Incarnation) -> Option<JobId> {
+        self.jobs.current(incarnation).map(|(id, _)| id)
     }
 
-    pub fn is_held_by(&self, life: Life, key: KeyId) -> bool {
-        self.jobs.current(life).is_some_and(|(_, executor)| self.key_of(executor) == Some(key))
+    pub fn is_held_by(&self, incarnation: Incarnation, key: KeyId) -> bool {
+        self.jobs
+            .current(incarnation)
+            .is_some_and(|(_, executor)| self.key_of(executor) == Some(key))
     }
 
     /// Whether an executor with this key has a rank that gets the outputs of `of`.
@@ -28,7 +30,9 @@ impl Dispatcher {
         let running = self.jobs.running();
         let mut dependents =
             running.filter(|job| job.spec.dependencies.iter().any(|on| on.job == of));
-        dependents.any(|job| job.placed().into_iter().any(|(life, _)| self.is_held_by(life, key)))
+        dependents.any(|job| {
+            job.placed().into_iter().any(|(incarnation, _)| self.is_held_by(incarnation, key))
+        })
     }
 
     pub(super) fn may_speak_of(&self, from: ComponentId, attempt: AttemptId) -> bool {

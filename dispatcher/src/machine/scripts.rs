@@ -5,9 +5,9 @@
 use cmde_protocol::client::Follow;
 use cmde_protocol::control::Order;
 use cmde_protocol::job::{JobSpec, Resources};
-use cmde_protocol::limits::PIECE_BYTES;
+use cmde_protocol::limits::FRAGMENT_BYTES;
 use cmde_protocol::step::{Answer, Command, NOT_IN_PRIVATE, Question, Ticket};
-use cmde_protocol::{JobId, Life, Role, SavepointId, codec, journal};
+use cmde_protocol::{Incarnation, JobId, Role, SavepointId, codec, journal};
 
 use super::Dispatcher;
 use super::job::Srun;
@@ -25,7 +25,12 @@ fn hash_of(command: &Command) -> u64 {
 }
 
 impl Dispatcher {
-    pub(super) fn handle_question(&mut self, script: JobId, life: Life, mut question: Question) {
+    pub(super) fn handle_question(
+        &mut self,
+        script: JobId,
+        incarnation: Incarnation,
+        mut question: Question,
+    ) {
         let (Question { ticket, serial, .. }, is_first) = (&question, question.command.is_some());
         let (ticket, serial) = (*ticket, *serial);
         let known = self.steps.with_ticket(script, ticket);
@@ -34,17 +39,17 @@ impl Dispatcher {
             (None, Some(command)) if question.output == 0 => {
                 // The script has got past the `srun` of each of these, or will never come to it.
                 for open in self.steps.open_of(script) {
-                    self.job(open).srun.reached_by = Some(life);
+                    self.job(open).srun.reached_by = Some(incarnation);
                 }
                 self.begin_step(script, *command, ticket)
             }
             (None, _) => Err("the dispatcher no longer knows of its run".into()),
         };
-        match (step, self.jobs.current(life)) {
+        match (step, self.jobs.current(incarnation)) {
             (Ok(id), _) => {
                 if let Some(job) = self.jobs.get_mut(&id) {
                     job.srun = Srun {
-                        reached_by: Some(life),
+                        reached_by: Some(incarnation),
                         asked_ms: Some(self.timers.now_ms()),
                         taken: question.output,
                     };
@@ -52,11 +57,11 @@ impl Dispatcher {
                 if question.gives_up {
                     self.cancel_step(id, "its srun was told to end");
                 }
-                self.steps.ask(id, (life, question, is_first));
+                self.steps.ask(id, (incarnation, question, is_first));
             }
             (Err(cause), Some((_, executor))) => {
                 let answer = Answer { ticket, serial, outcome: Err(cause) };
-                self.order(executor, Order::Step(life, Box::new(answer)));
+                self.order(executor, Order::Step(incarnation, Box::new(answer)));
             }
             (Err(_), None) => {}
         }
@@ -89,7 +94,7 @@ impl Dispatcher {
     }
 
     /// The output that one of the script's `srun`s has asked for cannot be read.
-    pub fn handle_lost_output_of_step(&mut self, script: Life, cause: String) {
+    pub fn handle_lost_output_of_step(&mut self, script: Incarnation, cause: String) {
         if let Some((id, _)) = self.jobs.current(script) {
             self.conclude(id, Outcome::GAVE_UP, format!("{cause}; submit the script again"));
         }
@@ -108,12 +113,13 @@ impl Dispatcher {
         } else if job.spec.inputs.is_some() {
             return Err(NOT_IN_PRIVATE.into());
         }
-        let (held_ranks, held_cores) = (job.spec.seats(), job.spec.resources.cores_per_rank);
+        let (held_ranks, held_cores) = (job.spec.ntasks(), job.spec.resources.cores_per_rank);
         let cores = command.cores.unwrap_or(held_cores).max(1);
         let each = Room::new(cores, 0);
         let demand = Demand { each, ..self.capacity().demand(script) };
-        let most = match job.record.script_slots().len() == held_ranks as usize {
-            true => Rooms::of(job.record.script_slots(), Room::seat(&job.spec)).seats(&demand),
+        let most = match job.record.script_placements().len() == held_ranks as usize {
+            true => Rooms::of(job.record.script_placements(), Room::of_rank(&job.spec))
+                .placements(&demand),
             false => held_ranks * held_cores / cores,
         };
         let ranks = command.ranks.unwrap_or(most.max(1));
@@ -148,8 +154,8 @@ impl Dispatcher {
         let uncut = job.saves.uncut().unwrap_or(SavepointId(self.numbers.last_savepoint.0 + 1));
         let step = Step { script, ticket, anchor_savepoint: uncut, command_hash };
         let id = self.enqueue(Kind::Step(step), spec, 0)?;
-        for (piece, bytes) in (0..).zip(command.input.chunks(PIECE_BYTES).chain([&[][..]])) {
-            self.handle_input(id, piece, bytes);
+        for (fragment, bytes) in (0..).zip(command.input.chunks(FRAGMENT_BYTES).chain([&[][..]])) {
+            self.handle_input(id, fragment, bytes);
         }
         Ok(id)
     }
@@ -158,7 +164,7 @@ impl Dispatcher {
     pub(super) fn place_steps(&mut self, script: JobId, mut rooms: Rooms) {
         let mut steps = self.steps.open_of(script);
         for job in steps.iter().map(|id| &self.jobs[id]) {
-            rooms.take(&job.slots(), Room::seat(&job.spec));
+            rooms.take(&job.placements(), Room::of_rank(&job.spec));
         }
         steps.sort_by_key(|id| self.jobs[id].record.current().is_none());
         let mut is_blocked = false;
@@ -193,9 +199,9 @@ impl Dispatcher {
     }
 
     pub(super) fn answer_steps(&mut self) {
-        self.steps.settle_questions(|id, &(life, ref question, is_first)| {
+        self.steps.settle_questions(|id, &(incarnation, ref question, is_first)| {
             let Some(link) =
-                self.jobs.current(life).and_then(|(_, host)| self.members.link_of(host))
+                self.jobs.current(incarnation).and_then(|(_, host)| self.members.link_of(host))
             else {
                 return true;
             };
@@ -209,7 +215,7 @@ impl Dispatcher {
                 rollbacks: u64::MAX,
                 ..Follow::default()
             };
-            let news = update(&self.jobs, link, &follow, Some((life, ticket, serial)));
+            let news = update(&self.jobs, link, &follow, Some((incarnation, ticket, serial)));
             news.map(|news| self.ready.sends.push(news)).is_some()
         });
     }
@@ -237,8 +243,10 @@ impl Dispatcher {
             let rank = self.jobs.get(&script).and_then(|job| job.record.ranks.first());
             let host = rank.and_then(|rank| rank.pid.and(rank.executor));
             let could_ask = host.is_some_and(|host| self.members.is_heard(host, now_ms));
-            let is_reached =
-                self.jobs[&id].srun.reached_by.and_then(|life| self.jobs.current(life));
+            let is_reached = self.jobs[&id]
+                .srun
+                .reached_by
+                .and_then(|incarnation| self.jobs.current(incarnation));
             let asked_ms = &mut self.job(id).srun.asked_ms;
             asked_ms.take_if(|_| !could_ask || is_reached.is_none());
             if *asked_ms.get_or_insert(now_ms) + grace_ms <= now_ms {

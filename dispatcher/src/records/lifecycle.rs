@@ -20,7 +20,7 @@ pub enum Kind {
     /// It never has ranks. Each of its tasks becomes a parallel job or a script.
     Array(Tasks),
     /// One rank runs the script, which holds room for its steps: an executor for each of their ranks.
-    Script { slots: Vec<ComponentId> },
+    Script { placements: Vec<ComponentId> },
     /// A run that a script has started, in the script's room.
     Step(Step),
 }
@@ -239,13 +239,13 @@ impl JobRecord {
     }
 
     /// The room that the job holds as a script.
-    pub fn script_slots(&self) -> &[ComponentId] {
-        if let Kind::Script { slots } = &self.kind { slots } else { &[] }
+    pub fn script_placements(&self) -> &[ComponentId] {
+        if let Kind::Script { placements } = &self.kind { placements } else { &[] }
     }
 
-    pub fn free_script_slots(&mut self) {
-        if let Kind::Script { slots } = &mut self.kind {
-            slots.clear();
+    pub fn free_script_placements(&mut self) {
+        if let Kind::Script { placements } = &mut self.kind {
+            placements.clear();
         }
     }
 }

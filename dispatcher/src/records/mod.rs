@@ -8,14 +8,14 @@ use std::ops::Range;
 use cmde_protocol::access::{Abilities, KeyId, Listed};
 use cmde_protocol::chaos::Fault;
 use cmde_protocol::cpu::Features;
+use cmde_protocol::fragment::Mark;
 use cmde_protocol::job::{Dependency, Usage};
 use cmde_protocol::output::{Bookmark, Lengths, OutputMark};
-use cmde_protocol::piece::Mark;
 use cmde_protocol::savepoint::SavedRank;
 use cmde_protocol::status::Event;
 use cmde_protocol::store::{ImageKey, KeptImage};
 use cmde_protocol::terminal::Position;
-use cmde_protocol::{Address, AttemptId, ComponentId, Incarnation, JobId, Rank, SavepointId};
+use cmde_protocol::{Address, AttemptId, ComponentId, IncarnationNumber, JobId, Rank, SavepointId};
 use serde::{Deserialize, Serialize};
 
 pub use self::lifecycle::*;
@@ -115,7 +115,8 @@ pub struct JobRecord {
     pub faults: Vec<Planned>,
     pub faults_injected: usize,
     /// How many events its timeline has had.
-    pub moments: u64,
+    #[serde(rename = "moments")]
+    pub timeline_events: u64,
     /// The dependencies that are not yet met.
     pub dependencies: Vec<Dependency>,
     pub spent: Spent,
@@ -208,7 +209,7 @@ impl Spent {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RankRecord {
     /// Zero until the rank is first placed.
-    pub incarnation: Incarnation,
+    pub incarnation: IncarnationNumber,
     pub executor: Option<ComponentId>,
     pub pid: Option<u32>,
     pub reason: Option<String>,

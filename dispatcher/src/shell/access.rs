@@ -5,7 +5,7 @@ use bytes::Bytes;
 use cmde_protocol::access::{Admission, KeyId, Peer};
 use cmde_protocol::client::{Reply, Request};
 use cmde_protocol::control::{Join, Order, Report};
-use cmde_protocol::{LinkId, Message, Role, depot};
+use cmde_protocol::{LinkId, Message, Role, staging};
 
 use super::Shell;
 use crate::requests;
@@ -61,9 +61,9 @@ impl Shell {
                 let cause = "these credentials are a component's, and not a user's: `cmde login` gives those";
                 self.hub.send(link, Reply::Refused(cause.into()))
             }
-            Message::DepotRequest(request) => {
-                let reply = match self.may_use_depot(peer, &request) {
-                    true => self.database.answer_depot(
+            Message::StagingRequest(request) => {
+                let reply = match self.may_use_staging(peer, &request) {
+                    true => self.database.answer_staging(
                         (link, request, payload),
                         &mut self.leases,
                         &self.machine,
@@ -72,7 +72,7 @@ impl Shell {
                 };
                 self.hub.send(
                     link,
-                    reply.unwrap_or_else(|error| depot::Reply::Failed(error.to_string()).into()),
+                    reply.unwrap_or_else(|error| staging::Reply::Failed(error.to_string()).into()),
                 )
             }
             _ => self.hub.reset(link),
@@ -117,11 +117,11 @@ impl Shell {
     }
 
     /// A chunk's name is its hash, so only one who has been told that can ask for it.
-    fn may_use_depot(&self, peer: Peer, request: &depot::Request) -> bool {
-        use depot::Request::{Deliver, Deliveries};
+    fn may_use_staging(&self, peer: Peer, request: &staging::Request) -> bool {
+        use staging::Request::{Deliver, Deliveries};
         match (peer, request) {
-            (Peer::Member(Role::Executor, key), Deliver(life, _)) => {
-                self.machine.is_held_by(*life, key)
+            (Peer::Member(Role::Executor, key), Deliver(incarnation, _)) => {
+                self.machine.is_held_by(*incarnation, key)
             }
             (Peer::Member(Role::Executor, key), Deliveries { of, .. }) => {
                 self.machine.is_needed_by(*of, key)
@@ -159,9 +159,9 @@ impl Shell {
     /// An order that will take an executor to the servers comes after the pass for that.
     pub(super) fn send_pass_for(&mut self, link: LinkId, message: &Message) {
         let (attempt, savepoint) = match message {
-            Message::Order(Order::Start(start)) => (start.life.attempt, None),
-            Message::Order(Order::Savepoint(life, savepoint, _)) => {
-                (life.attempt, Some(*savepoint))
+            Message::Order(Order::Start(start)) => (start.incarnation.attempt, None),
+            Message::Order(Order::Savepoint(incarnation, savepoint, _)) => {
+                (incarnation.attempt, Some(*savepoint))
             }
             _ => return,
         };

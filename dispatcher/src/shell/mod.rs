@@ -16,7 +16,7 @@ use cmde_protocol::control::{Join, Order, Report};
 use cmde_protocol::limits::MIB;
 use cmde_protocol::output::PageTask;
 use cmde_protocol::step::Answer;
-use cmde_protocol::{Frame, Incarnation, LinkId, Message, Role, Transport, client, pool};
+use cmde_protocol::{Frame, IncarnationNumber, LinkId, Message, Role, Transport, client, pool};
 use cmde_transport::{Event, Hub, Member, Network, Servers};
 use tokio::time::Instant;
 
@@ -197,7 +197,7 @@ impl Shell {
         if (is_full || !lapsed.is_empty())
             && let Err(error) = self.database.sweep((!is_full).then_some(lapsed), &self.leases)
         {
-            tracing::warn!("cannot free files in the depot: {error}");
+            tracing::warn!("cannot free files in the staging store: {error}");
         }
     }
 
@@ -219,11 +219,11 @@ impl Shell {
                     self.channel_memories.send(&mut self.hub, server, frame)
                 }
                 Send::Close(link) => self.hub.reset(link),
-                Send::Suffer(harm) => {
+                Send::Suffer(kind) => {
                     let network = self.network.clone();
                     tokio::spawn(async move {
                         tokio::time::sleep(LAST_WORDS).await;
-                        network.suffer(harm)
+                        network.suffer(kind)
                     });
                 }
                 Send::Update { link, job, output, hidden, mut update, revision, step } => {
@@ -245,9 +245,9 @@ impl Shell {
                     update.exit_code.take_if(|_| update.next_output < output.end);
                     match step {
                         None => self.hub.send(link, client::Reply::Update(update, revision)),
-                        Some((life, ticket, serial)) => {
+                        Some((incarnation, ticket, serial)) => {
                             let answer = Answer { ticket, serial, outcome: Ok(update) };
-                            self.hub.send(link, Order::Step(life, Box::new(answer)))
+                            self.hub.send(link, Order::Step(incarnation, Box::new(answer)))
                         }
                     }
                 }
@@ -269,16 +269,20 @@ impl Shell {
                     }
                     self.hub.send(link, Order::Transcribe(page));
                 }
-                Send::Input { server, channel, term, job, pieces } => {
-                    for piece in pieces {
+                Send::Input { server, channel, term, job, fragments } => {
+                    for fragment in fragments {
                         // It is gone if the job has just ended.
-                        let Some(run) = self.database.input(job, piece)? else { break };
+                        let Some(run) = self.database.input(job, fragment)? else { break };
                         let body = RequestBody::Log(Entry::Append {
                             source: Source::Input,
                             delivered: None,
                         });
-                        let request =
-                            channel::Request { channel, term, incarnation: Incarnation(0), body };
+                        let request = channel::Request {
+                            channel,
+                            term,
+                            incarnation: IncarnationNumber(0),
+                            body,
+                        };
                         self.channel_memories.send(
                             &mut self.hub,
                             server,

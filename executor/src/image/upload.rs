@@ -5,7 +5,7 @@ use std::sync::mpsc::Sender;
 
 use bytes::Bytes;
 use cmde_protocol::store::{ChunkHash, IMAGE_COPIES, ImageKey, Reply, Request};
-use cmde_protocol::{ImageId, Life, Rank, codec};
+use cmde_protocol::{ImageId, Incarnation, Rank, codec};
 use cmde_snapshot::{CHUNK_BYTES, Error, Layer};
 use cmde_transport::{StoreLink, Stores};
 use tokio::sync::mpsc;
@@ -103,7 +103,7 @@ pub async fn upload(
 ) {
     let savepoint = occasion.savepoint;
     let (image, mut copies) =
-        match store_image(&stores, notices.life, id, supervisor, occasion).await {
+        match store_image(&stores, notices.incarnation, id, supervisor, occasion).await {
             Ok(stored) => stored,
             Err(failure) => return notices.send(Notice::ImageStored(Err(failure))),
         };
@@ -111,7 +111,7 @@ pub async fn upload(
     let Some(savepoint) = savepoint else { return };
     // The links still lease the image's chunks, so the second name covers those too.
     while let Some((chunk, is_last)) = in_flight.recv().await {
-        let key = is_last.then_some(ImageKey::Saved { savepoint, rank: notices.life.rank });
+        let key = is_last.then_some(ImageKey::Saved { savepoint, rank: notices.incarnation.rank });
         let outcome =
             copies.store(chunk.map(|(hash, bytes)| (hash, Some(bytes))).as_slice(), key).await;
         notices.send(Notice::InFlightStored(savepoint, outcome.map_err(|failure| failure.cause)));
@@ -120,7 +120,7 @@ pub async fn upload(
 
 async fn store_image(
     stores: &Stores,
-    Life { attempt, rank, .. }: Life,
+    Incarnation { attempt, rank, .. }: Incarnation,
     id: ImageId,
     supervisor: Sender<Command>,
     occasion: Occasion,

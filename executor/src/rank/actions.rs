@@ -3,18 +3,18 @@
 use bytes::Bytes;
 use cmde_protocol::channel::RequestBody;
 use cmde_protocol::control::{RankReport, Report};
-use cmde_protocol::{Life, Owner};
+use cmde_protocol::{Incarnation, Owner};
 
-use super::{Action, Deed};
+use super::{Action, ProcessCommand};
 
 pub struct Actions {
-    life: Life,
+    incarnation: Incarnation,
     queue: Vec<Action>,
 }
 
 impl Actions {
-    pub fn new(life: Life) -> Self {
-        Self { life, queue: Vec::new() }
+    pub fn new(incarnation: Incarnation) -> Self {
+        Self { incarnation, queue: Vec::new() }
     }
 
     pub fn take(&mut self) -> Vec<Action> {
@@ -27,15 +27,15 @@ impl Actions {
 
     /// Asks something of the rank's own channel.
     pub fn request(&mut self, body: RequestBody) {
-        self.push(Action::Channel(Owner::Rank(self.life.rank), body, Bytes::new()));
+        self.push(Action::Channel(Owner::Rank(self.incarnation.rank), body, Bytes::new()));
     }
 
-    pub fn ask(&mut self, deed: Deed) {
-        self.push(Action::Process(deed));
+    pub fn ask(&mut self, command: ProcessCommand) {
+        self.push(Action::Process(command));
     }
 
     pub fn tell(&mut self, report: RankReport) {
-        self.push(Action::Report(Report::Rank(self.life, report)));
+        self.push(Action::Report(Report::Rank(self.incarnation, report)));
     }
 
     /// Credit that has not gone out yet was for the old route.

@@ -3,17 +3,17 @@
 use cmde_mailbox::Phase;
 use cmde_protocol::Rank;
 use cmde_protocol::control::RankReport;
-use cmde_protocol::piece::Mark;
+use cmde_protocol::fragment::Mark;
 use cmde_protocol::terminal::{Exit, Record};
 
 const SIGTERM: i32 = nix::sys::signal::SIGTERM as i32;
 pub const SIGKILL: i32 = nix::sys::signal::SIGKILL as i32;
-/// How long a killed rank's last observations may take to become stable. They are not needed, but
+/// How long a killed rank's last determinants may take to become stable. They are not needed, but
 /// without its last clock readings a replay could diverge.
 const SALVAGE_MS: u64 = 1_000;
 /// A machine that shuts down signals all its processes, in any order.
 const SHUTDOWN_MS: u64 = 500;
-/// So many pairs fit in a piece with room to spare.
+/// So many pairs fit in a fragment with room to spare.
 const PAIRS_PER_TALLY: usize = 2_000;
 
 pub struct Death {
@@ -29,7 +29,7 @@ pub struct Ending {
 }
 
 enum State {
-    /// The rank was killed, and its last observations are on their way to its channel.
+    /// The rank was killed, and its last determinants are on their way to its channel.
     Salvaging { until_ms: u64, progress: u64 },
     /// The rank has failed, perhaps only because its machine is shutting down. If the failure is
     /// its own, it will come again in the replay.

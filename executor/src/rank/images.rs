@@ -4,11 +4,11 @@
 use cmde_protocol::channel::{Cut, Entry, ImageRecord, RequestBody};
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::RankReport;
-use cmde_protocol::piece::Mark;
+use cmde_protocol::fragment::Mark;
 use cmde_protocol::store::ChunkHash;
-use cmde_protocol::{ImageId, Life, Owner, Rank};
+use cmde_protocol::{ImageId, Incarnation, Owner, Rank};
 
-use super::Deed;
+use super::ProcessCommand;
 use super::actions::Actions;
 use super::outgoing::{Frontier, Outgoing};
 use super::schedule::Schedule;
@@ -51,7 +51,7 @@ enum Progress {
 }
 
 pub struct Images {
-    life: Life,
+    incarnation: Incarnation,
     schedule: Schedule,
     /// Whether there was a checkpoint server at the last tick.
     has_store: bool,
@@ -71,9 +71,9 @@ pub struct Images {
 }
 
 impl Images {
-    pub fn new(life: Life, schedule: Schedule) -> Self {
+    pub fn new(incarnation: Incarnation, schedule: Schedule) -> Self {
         Self {
-            life,
+            incarnation,
             schedule,
             has_store: false,
             progress: Progress::Idle,
@@ -93,7 +93,7 @@ impl Images {
         assert!(self.committed_number + u32::from(!self.is_idle()) <= self.number);
         if let Progress::Recording(ImageRecord { cut, .. }) = &self.progress {
             let sent = cut.sent.iter().map(|(peer, mark)| (*peer, mark.next));
-            let mut ends = sent.chain([(self.life.rank, cut.observations)]);
+            let mut ends = sent.chain([(self.incarnation.rank, cut.determinants)]);
             let is_stable =
                 ends.all(|(rank, next)| outgoing.is_stable_before(Owner::Rank(rank), next));
             assert!(
@@ -163,7 +163,7 @@ impl Images {
     }
 
     fn newest(&self) -> ImageId {
-        ImageId { incarnation: self.life.incarnation, number: self.number }
+        ImageId { incarnation: self.incarnation.number, number: self.number }
     }
 
     pub fn begin(&mut self, is_the_last: bool, now_ms: u64) -> ImageId {
@@ -203,7 +203,7 @@ impl Images {
             now_ms + self.retry_ms.min(if is_leaving { SLOWEST_LAST_RETRY_MS } else { u64::MAX });
         let patience_ms = if failure.passing { SLOWEST_RETRY_MS } else { PATIENCE_MS };
         if self.retry_ms >= patience_ms && !std::mem::replace(&mut self.has_warned, true) {
-            let (rank, cause) = (self.life.rank, failure.cause);
+            let (rank, cause) = (self.incarnation.rank, failure.cause);
             actions.tell(RankReport::Warning(format!(
                 "rank {rank} cannot be checkpointed: {cause}; if it dies, it replays from its last image or its start"
             )));
@@ -236,7 +236,7 @@ impl Images {
         (self.progress, self.committed_number) = (Progress::Idle, id.number);
         if self.is_the_last {
             self.last_until_ms = 0;
-            actions.ask(Deed::Kill);
+            actions.ask(ProcessCommand::Kill);
         }
         Some(record)
     }

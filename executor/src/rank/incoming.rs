@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use bytes::{Buf, Bytes};
 use cmde_protocol::channel::{RequestBody, Source};
+use cmde_protocol::fragment::{self, Run};
 use cmde_protocol::limits::WINDOW_BYTES;
-use cmde_protocol::piece::{self, Run};
 
 use super::actions::Actions;
 
@@ -16,7 +16,7 @@ pub struct Incoming {
     queue: VecDeque<(Bytes, bool)>,
     queued_bytes: usize,
     credit_owed: u64,
-    /// The end of each unanswered fetch, by the piece that it needs next.
+    /// The end of each unanswered fetch, by the fragment that it needs next.
     fetches: BTreeMap<(Source, u64), u64>,
 }
 
@@ -30,10 +30,10 @@ impl Incoming {
         assert!(self.credit_owed < WINDOW_BYTES / 4, "credit is held back");
     }
 
-    fn expect(&mut self, source: Source, pieces: Range<u64>) {
-        if !pieces.is_empty() {
-            let end = self.fetches.entry((source, pieces.start)).or_default();
-            *end = pieces.end.max(*end);
+    fn expect(&mut self, source: Source, fragments: Range<u64>) {
+        if !fragments.is_empty() {
+            let end = self.fetches.entry((source, fragments.start)).or_default();
+            *end = fragments.end.max(*end);
         }
     }
 
@@ -47,9 +47,9 @@ impl Incoming {
             .collect()
     }
 
-    pub fn fetch(&mut self, source: Source, pieces: Range<u64>, actions: &mut Actions) {
-        self.expect(source, pieces.clone());
-        actions.request(RequestBody::Fetch(source, pieces));
+    pub fn fetch(&mut self, source: Source, fragments: Range<u64>, actions: &mut Actions) {
+        self.expect(source, fragments.clone());
+        actions.request(RequestBody::Fetch(source, fragments));
     }
 
     /// Notes how far a fetch has been answered.
@@ -59,18 +59,18 @@ impl Incoming {
         }
     }
 
-    pub fn push(&mut self, pieces: Bytes, is_charged: bool) {
-        self.queued_bytes += pieces.len();
-        self.queue.push_back((pieces, is_charged));
+    pub fn push(&mut self, fragments: Bytes, is_charged: bool) {
+        self.queued_bytes += fragments.len();
+        self.queue.push_back((fragments, is_charged));
     }
 
-    /// Takes released pieces from a rank of the same executor, if there is room. Says whether it did.
-    pub fn offer(&mut self, pieces: &Bytes) -> bool {
+    /// Takes released fragments from a rank of the same executor, if there is room. Says whether it did.
+    pub fn offer(&mut self, fragments: &Bytes) -> bool {
         let fits = self.queued_bytes < 2 * WINDOW_BYTES as usize;
-        fits.then(|| self.push(pieces.clone(), false)).is_some()
+        fits.then(|| self.push(fragments.clone(), false)).is_some()
     }
 
-    /// Passes blocks of pieces to `deliver`, which returns how many bytes of them it took.
+    /// Passes blocks of fragments to `deliver`, which returns how many bytes of them it took.
     pub fn deliver(
         &mut self,
         mut deliver: impl FnMut(&mut dyn Iterator<Item = &[u8]>) -> usize,
@@ -78,11 +78,11 @@ impl Incoming {
     ) {
         while let Some((run, charged)) = self.queue.front_mut() {
             let mut offset = 0;
-            let taken = deliver(&mut piece::blocks(run).map(|(_, block)| {
+            let taken = deliver(&mut fragment::blocks(run).map(|(_, block)| {
                 offset += block.len();
                 block
             }));
-            // Bytes that are no piece would block the queue for ever.
+            // Bytes that are no fragment would block the queue for ever.
             let taken = if offset == 0 { run.len() } else { taken };
             run.advance(taken);
             let (charged, is_done) = (*charged, run.is_empty());

@@ -1,12 +1,12 @@
-//! Rank 0's standard input, fetched from its channel a piece at a time. An empty piece ends it.
+//! Rank 0's standard input, fetched from its channel a fragment at a time. An empty fragment ends it.
 
 use std::collections::VecDeque;
 
 use bytes::{Buf, Bytes};
 use cmde_protocol::channel::Source;
 use cmde_protocol::control::RankReport;
+use cmde_protocol::fragment::{HEADER_BYTES, Run};
 use cmde_protocol::limits::MIB;
-use cmde_protocol::piece::{HEADER_BYTES, Run};
 use cmde_protocol::terminal::InputPosition;
 
 use super::actions::Actions;
@@ -19,7 +19,7 @@ pub struct Input {
     /// The position of the next byte to be written to the pipe.
     next: InputPosition,
     unwritten: Bytes,
-    /// The sizes of the pieces before `next`, as far back as could still be in the pipe.
+    /// The sizes of the fragments before `next`, as far back as could still be in the pipe.
     earlier: VecDeque<usize>,
     earlier_bytes: usize,
     has_ended: bool,
@@ -40,7 +40,7 @@ impl Input {
     }
 
     fn wanted(&self) -> Option<u64> {
-        (self.unwritten.is_empty() && !self.has_ended).then_some(self.next.piece)
+        (self.unwritten.is_empty() && !self.has_ended).then_some(self.next.fragment)
     }
 
     /// How far the rank has read, when `unread` bytes lie in the pipe.
@@ -51,14 +51,14 @@ impl Input {
                 break;
             }
             unread -= position.offset as usize;
-            position = InputPosition { piece: position.piece - 1, offset: size as u32 };
+            position = InputPosition { fragment: position.fragment - 1, offset: size as u32 };
         }
         InputPosition { offset: position.offset.saturating_sub(unread as u32), ..position }
     }
 
-    fn finish_piece(&mut self) {
+    fn finish_fragment(&mut self) {
         let size = std::mem::take(&mut self.next.offset) as usize;
-        self.next.piece += 1;
+        self.next.fragment += 1;
         self.earlier.push_back(size);
         self.earlier_bytes += size;
         while self.earlier.front().is_some_and(|oldest| self.earlier_bytes - oldest >= PIPE_BYTES) {
@@ -79,9 +79,9 @@ impl Input {
     }
 
     pub fn fetch(&self, incoming: &mut Incoming, actions: &mut Actions) {
-        if let Some(piece) = self.wanted() {
-            incoming.fetch(Source::Input, piece..piece + 1, actions);
-            actions.tell(RankReport::InputWanted(piece));
+        if let Some(fragment) = self.wanted() {
+            incoming.fetch(Source::Input, fragment..fragment + 1, actions);
+            actions.tell(RankReport::InputWanted(fragment));
         }
     }
 
@@ -106,7 +106,7 @@ impl Input {
         self.unwritten.advance(bytes);
         self.next.offset += bytes as u32;
         if self.unwritten.is_empty() {
-            self.finish_piece();
+            self.finish_fragment();
             self.fetch(incoming, actions);
         }
     }

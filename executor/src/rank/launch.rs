@@ -2,13 +2,13 @@
 
 use bytes::Bytes;
 use cmde_protocol::channel::{Entry, ImageRecord, Past, RequestBody};
-use cmde_protocol::observation::Observation;
-use cmde_protocol::piece::{self, Run};
+use cmde_protocol::determinant::Determinant;
+use cmde_protocol::fragment::{self, Run};
 use cmde_protocol::savepoint::SavedRank;
 use cmde_protocol::{ImageId, Owner, Rank, codec};
 
 use super::actions::Actions;
-use super::{Action, Deed};
+use super::{Action, ProcessCommand};
 
 const RETRY_MS: u64 = 100;
 
@@ -17,7 +17,7 @@ enum Step {
     Logging(Entry, Bytes),
     /// Fetching the next chunk of what was in flight at the savepoint.
     Downloading,
-    /// Fetching the observations that lie before the fence.
+    /// Fetching the determinants that lie before the fence.
     Reading {
         next: u64,
         replay: Vec<u8>,
@@ -86,16 +86,16 @@ impl Launch {
         let Some(saved) = saved else { return };
         if let Some(&chunk) = saved.in_flight.get(self.chunks_restored) {
             self.step = Step::Downloading;
-            return actions.ask(Deed::FetchChunk(chunk));
+            return actions.ask(ProcessCommand::FetchChunk(chunk));
         }
         let mut image = Box::new(ImageRecord { id: ImageId::SAVED, ..saved.image.clone() });
-        image.cut.observations = 0;
+        image.cut.determinants = 0;
         self.log(Entry::Resume { ends: saved.arriving.clone(), image }, Bytes::new(), actions);
     }
 
-    pub fn handle_chunk(&mut self, pieces: Bytes, actions: &mut Actions) {
+    pub fn handle_chunk(&mut self, fragments: Bytes, actions: &mut Actions) {
         if matches!(self.step, Step::Downloading) {
-            self.log(Entry::Saved, pieces, actions);
+            self.log(Entry::Saved, fragments, actions);
         }
     }
 
@@ -105,15 +105,17 @@ impl Launch {
         saved: Option<&SavedRank>,
         actions: &mut Actions,
     ) {
-        if let Step::Logging(Entry::Saved, pieces) = &self.step
-            && piece::pieces(pieces).last().is_some_and(|last| last.header.hash == last_hash)
+        if let Step::Logging(Entry::Saved, fragments) = &self.step
+            && fragment::fragments(fragments)
+                .last()
+                .is_some_and(|last| last.header.hash == last_hash)
         {
             self.chunks_restored += 1;
             self.resume(saved, actions);
         }
     }
 
-    /// Chooses the newest image. Returns the first piece of observations that its replay needs, or
+    /// Chooses the newest image. Returns the first fragment of determinants that its replay needs, or
     /// why the rank cannot be recovered.
     pub fn choose_image(&mut self, mut past: Past) -> Result<u64, String> {
         self.image = past.images.pop().map(Box::new);
@@ -123,33 +125,34 @@ impl Launch {
                 self.rank
             ));
         }
-        let next = self.image.as_ref().map_or(0, |image| image.cut.observations);
+        let next = self.image.as_ref().map_or(0, |image| image.cut.determinants);
         (self.past, self.step) = (past, Step::Reading { next, replay: Vec::new() });
         Ok(next)
     }
 
-    /// Takes in logged observations, and launches once it has them all. Returns the number of the
+    /// Takes in logged determinants, and launches once it has them all. Returns the number of the
     /// last program that has a part in them, which is 0 until then.
     pub fn read_past(&mut self, run: Option<Run>, actions: &mut Actions) -> Result<u32, String> {
         let Step::Reading { next, replay } = &mut self.step else { return Ok(0) };
         if let Some(run) = run.filter(|run| run.start.next == *next) {
-            piece::pieces(&run.bytes).for_each(|piece| replay.extend_from_slice(piece.payload));
+            fragment::fragments(&run.bytes)
+                .for_each(|fragment| replay.extend_from_slice(fragment.payload));
             *next = run.end.next;
         }
-        if *next < self.past.observations.next {
+        if *next < self.past.determinants.next {
             return Ok(0);
         }
         let (replay, mut last_program) = (Bytes::from(std::mem::take(replay)), 0);
         let (mut rest, rank) = (&replay[..], self.rank);
-        let unreadable = |error| format!("the observations of rank {rank} cannot be read: {error}");
+        let unreadable = |error| format!("the determinants of rank {rank} cannot be read: {error}");
         while !rest.is_empty() {
-            if let Observation::Program(program) =
+            if let Determinant::Program(program) =
                 codec::decode_next(&mut rest).map_err(unreadable)?
             {
                 last_program = program.max(last_program);
             }
         }
-        actions.ask(Deed::Launch { image: self.image.clone(), replay: replay.clone() });
+        actions.ask(ProcessCommand::Launch { image: self.image.clone(), replay: replay.clone() });
         self.step = Step::Starting { replay };
         Ok(last_program)
     }
@@ -184,9 +187,8 @@ impl Launch {
             return;
         }
         match &self.step {
-            Step::Starting { replay } => {
-                actions.ask(Deed::Launch { image: self.image.clone(), replay: replay.clone() })
-            }
+            Step::Starting { replay } => actions
+                .ask(ProcessCommand::Launch { image: self.image.clone(), replay: replay.clone() }),
             Step::Downloading => self.resume(saved, actions),
             Step::Logging(..) | Step::Reading { .. } => {}
         }

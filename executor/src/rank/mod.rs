@@ -1,18 +1,18 @@
 //! One incarnation of a rank, as its executor sees it.
 //!
 //! [`RankMachine`] takes the events, and has the rules that span its parts. Each other file owns
-//! one part: `launch` and `ending` the two ends of the life, `outbox`, `observations` and `output`
+//! one part: `launch` and `ending` the two ends of the incarnation, `outbox`, `determinants` and `output`
 //! what the rank produces, `outgoing` all that until it is stable, `incoming` and `input` what is on
 //! its way in, and `images` and `savepoint` its checkpoints.
 
 mod actions;
 mod chaos;
+mod determinants;
 mod ending;
 mod images;
 mod incoming;
 mod input;
 mod launch;
-mod observations;
 mod outbox;
 mod outgoing;
 mod output;
@@ -27,26 +27,26 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use cmde_mailbox::{Corrupt, Phase};
 use cmde_protocol::channel::{Cut, Entry, ImageRecord, Past, ReplyBody, RequestBody, Source};
-use cmde_protocol::chaos::{Harm, Watch};
+use cmde_protocol::chaos::{FaultKind, Watch};
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::{RankReport, Report, Start};
+use cmde_protocol::fragment::{Mark, Run};
 use cmde_protocol::job::{OnDivergence, Usage, exit_status};
-use cmde_protocol::limits::PIECE_BYTES;
+use cmde_protocol::limits::FRAGMENT_BYTES;
 use cmde_protocol::outbound::Outbound;
-use cmde_protocol::piece::{Mark, Run};
-use cmde_protocol::savepoint::{Progress, Step};
+use cmde_protocol::savepoint::{Instruction, Progress};
 use cmde_protocol::step::{Answer, Question};
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::terminal::{Exit, Record, Stream};
-use cmde_protocol::{ImageId, Life, Owner, Rank, SavepointId, codec};
+use cmde_protocol::{ImageId, Incarnation, Owner, Rank, SavepointId, codec};
 use rangemap::RangeSet;
 
 use actions::Actions;
+use determinants::Determinants;
 pub use ending::Death;
 use ending::{Due, Ending};
 pub use images::{ImageFailure, Pause, StoredImage};
 use launch::Launch;
-use observations::Observations;
 use outbox::{Batch, Sent};
 use outgoing::Queued;
 use savepoint::Savepoint;
@@ -58,13 +58,13 @@ const NUDGE_EVERY_MS: u64 = 250;
 pub enum Action {
     Channel(Owner, RequestBody, Bytes),
     Report(Report),
-    Process(Deed),
+    Process(ProcessCommand),
 }
 
 /// What is to be done to the rank's process, its mailbox, or its images.
 #[derive(Debug, PartialEq)]
-pub enum Deed {
-    /// Start the process, from an image or afresh, with these observations to repeat.
+pub enum ProcessCommand {
+    /// Start the process, from an image or afresh, with these determinants to repeat.
     Launch {
         image: Option<Box<ImageRecord>>,
         replay: Bytes,
@@ -90,13 +90,13 @@ pub enum Deed {
     Subscribe,
     /// Something has come for the inbox.
     Deliver,
-    /// The first so many observations of this incarnation are stable.
-    StableObservations(u64),
+    /// The first so many determinants of this incarnation are stable.
+    StableDeterminants(u64),
     Full(Rank, bool),
     Nudge,
     /// Have the rank stand still when it has sent so many messages.
     HaltAfter(Option<u64>),
-    Harvest,
+    StageOut,
     Answer(Box<Answer>),
 }
 
@@ -113,10 +113,10 @@ enum Stage {
 pub struct RankMachine {
     pub start: Start,
     stage: Stage,
-    /// The image that this incarnation began from, and the end of the observations in it.
+    /// The image that this incarnation began from, and the end of the determinants in it.
     origin: (Option<ImageId>, u64),
     sent: Sent,
-    observations: Observations,
+    determinants: Determinants,
     output: output::Output,
     outgoing: outgoing::Outgoing,
     incoming: incoming::Incoming,
@@ -128,7 +128,7 @@ pub struct RankMachine {
     actions: Actions,
     /// The savepoints that the job may yet go back to, once that is known.
     kept_savepoints: Option<Vec<SavepointId>>,
-    /// The pieces whose payloads the rank has left in its channel, by sender.
+    /// The fragments whose payloads the rank has left in its channel, by sender.
     parked: BTreeMap<Rank, RangeSet<u64>>,
     /// The process that has been launched but not yet reported.
     unreported_pid: Option<u32>,
@@ -151,26 +151,28 @@ pub struct RankMachine {
 
 fn parked_in(cut: &Cut) -> BTreeMap<Rank, RangeSet<u64>> {
     let mut parked = BTreeMap::<_, RangeSet<_>>::new();
-    for (sender, pieces) in cut.parked.iter().filter(|(_, pieces)| !pieces.is_empty()) {
-        parked.entry(*sender).or_default().insert(pieces.clone());
+    for (sender, fragments) in cut.parked.iter().filter(|(_, fragments)| !fragments.is_empty()) {
+        parked.entry(*sender).or_default().insert(fragments.clone());
     }
     parked
 }
 
 impl RankMachine {
     pub fn new(start: Start) -> Self {
-        let (life, spec, mut actions) = (start.life, &start.spec, Actions::new(start.life));
-        let schedule = schedule::Schedule::new(spec.checkpoint_every_ms, life.rank, spec.ranks);
+        let (incarnation, spec, mut actions) =
+            (start.incarnation, &start.spec, Actions::new(start.incarnation));
+        let schedule =
+            schedule::Schedule::new(spec.checkpoint_every_ms, incarnation.rank, spec.ranks);
         Self {
-            stage: Stage::Launch(Box::new(Launch::new(life.rank, &mut actions))),
+            stage: Stage::Launch(Box::new(Launch::new(incarnation.rank, &mut actions))),
             origin: Default::default(),
-            sent: Sent::new(life.rank, spec.ranks, &[]),
-            observations: Default::default(),
+            sent: Sent::new(incarnation.rank, spec.ranks, &[]),
+            determinants: Default::default(),
             output: Default::default(),
-            outgoing: outgoing::Outgoing::new(life),
+            outgoing: outgoing::Outgoing::new(incarnation),
             incoming: Default::default(),
             input: None,
-            images: images::Images::new(life, schedule),
+            images: images::Images::new(incarnation, schedule),
             savepoint: None,
             steps: Default::default(),
             chaos: Default::default(),
@@ -203,7 +205,7 @@ impl RankMachine {
                 assert!(!self.is_leaving && !self.stop_ordered, "an unwanted launch goes on");
             }
             Stage::Running => {
-                self.observations.check_invariants();
+                self.determinants.check_invariants();
                 // A rank stays held from its last image until it is killed.
                 let is_right = self.is_held == self.must_be_held();
                 assert!(
@@ -222,12 +224,12 @@ impl RankMachine {
         }
     }
 
-    pub fn life(&self) -> Life {
-        self.start.life
+    pub fn incarnation(&self) -> Incarnation {
+        self.start.incarnation
     }
 
     fn own_channel(&self) -> Owner {
-        Owner::Rank(self.life().rank)
+        Owner::Rank(self.incarnation().rank)
     }
 
     pub fn is_running(&self) -> bool {
@@ -252,7 +254,7 @@ impl RankMachine {
         self.outgoing.bytes() + self.incoming.bytes()
     }
 
-    /// Whether the rank has done again all that others can have heard of from its earlier lives.
+    /// Whether the rank has done again all that others can have heard of from its earlier incarnations.
     pub fn has_caught_up(&self) -> bool {
         self.outgoing.has_sent_news() || self.stalled.is_some()
     }
@@ -319,7 +321,7 @@ impl RankMachine {
                 if let (Some(pid), Stage::Running) = (self.unreported_pid.take(), &self.stage) {
                     let started =
                         RankReport::Started { pid, image: self.origin.0, replayed: backlog };
-                    self.stand_by(Report::Rank(self.life(), started));
+                    self.stand_by(Report::Rank(self.incarnation(), started));
                     self.has_replayed = (backlog > 0).then_some(false);
                 }
             }
@@ -335,10 +337,10 @@ impl RankMachine {
         self.outgoing.handle_stable(owner, next, &mut self.actions);
         match owner {
             Owner::Terminal => self.terminal_is_full = full,
-            Owner::Rank(rank) if rank == self.life().rank => {
-                self.actions.ask(Deed::StableObservations(self.observations.handle_stable(next)))
-            }
-            Owner::Rank(rank) => self.actions.ask(Deed::Full(rank, full)),
+            Owner::Rank(rank) if rank == self.incarnation().rank => self
+                .actions
+                .ask(ProcessCommand::StableDeterminants(self.determinants.handle_stable(next))),
+            Owner::Rank(rank) => self.actions.ask(ProcessCommand::Full(rank, full)),
         }
     }
 
@@ -354,7 +356,7 @@ impl RankMachine {
         self.outgoing.resend(&is_new, &mut self.actions);
         // Word that a channel has room again may have been lost. The next append will tell.
         for (rank, _) in self.sent.ends().filter(|(rank, _)| is_new(Owner::Rank(*rank))) {
-            self.actions.ask(Deed::Full(rank, false));
+            self.actions.ask(ProcessCommand::Full(rank, false));
         }
         self.terminal_is_full &= !is_new(Owner::Terminal);
         if !is_new(self.own_channel()) {
@@ -364,7 +366,7 @@ impl RankMachine {
         if let Stage::Launch(launch) = &self.stage {
             launch.repeat_entry(&mut self.actions);
         }
-        self.actions.ask(Deed::Subscribe);
+        self.actions.ask(ProcessCommand::Subscribe);
         for body in self.incoming.restart().into_iter().chain(self.images.uncommitted_record()) {
             self.actions.request(body);
         }
@@ -395,7 +397,7 @@ impl RankMachine {
         if self.is_running() {
             if now_ms >= self.nudge_at_ms {
                 self.nudge_at_ms = now_ms + NUDGE_EVERY_MS;
-                self.actions.ask(Deed::Nudge);
+                self.actions.ask(ProcessCommand::Nudge);
             }
             let is_held = self.is_held;
             self.flush_output(|since_ms| !is_held && now_ms >= since_ms + output::PARTIAL_LINE_MS);
@@ -422,22 +424,22 @@ impl RankMachine {
 
     // The launch.
 
-    pub fn handle_chunk(&mut self, pieces: Bytes) {
+    pub fn handle_chunk(&mut self, fragments: Bytes) {
         if let Stage::Launch(launch) = &mut self.stage {
-            launch.handle_chunk(pieces, &mut self.actions);
+            launch.handle_chunk(fragments, &mut self.actions);
         }
     }
 
     fn read_from_newest_image(&mut self, past: Past) {
-        let (Stage::Launch(launch), end) = (&mut self.stage, past.observations) else { return };
+        let (Stage::Launch(launch), end) = (&mut self.stage, past.determinants) else { return };
         let from = match launch.choose_image(past) {
             Ok(from) => from,
             Err(cause) => return self.give_up_attempt(cause),
         };
-        self.observations = Observations::after(end);
+        self.determinants = Determinants::after(end);
         self.outgoing.handle_stable(self.own_channel(), end.next, &mut self.actions);
         if from < end.next {
-            self.incoming.fetch(Source::Observations, from..end.next, &mut self.actions);
+            self.incoming.fetch(Source::Determinants, from..end.next, &mut self.actions);
         }
         self.read_past(None);
     }
@@ -445,7 +447,7 @@ impl RankMachine {
     fn read_past(&mut self, run: Option<Run>) {
         let Stage::Launch(launch) = &mut self.stage else { return };
         match launch.read_past(run, &mut self.actions) {
-            Ok(program) => self.observations.note_logged_program(program),
+            Ok(program) => self.determinants.note_logged_program(program),
             Err(cause) => self.give_up_attempt(cause),
         }
     }
@@ -456,9 +458,9 @@ impl RankMachine {
             _ => return,
         };
         let (id, cut) = image.map_or_else(Default::default, |image| (Some(image.id), image.cut));
-        (self.stage, self.origin) = (Stage::Running, (id, cut.observations));
+        (self.stage, self.origin) = (Stage::Running, (id, cut.determinants));
         self.unreported_pid = Some(pid);
-        self.sent = Sent::new(self.life().rank, self.start.spec.ranks, &cut.sent);
+        self.sent = Sent::new(self.incarnation().rank, self.start.spec.ranks, &cut.sent);
         self.parked = parked_in(&cut);
         self.output = output::Output::at(&cut, now_ms);
         self.input = self.takes_input().then(|| input::Input::at(cut.input));
@@ -471,7 +473,7 @@ impl RankMachine {
     pub fn handle_launch_delayed(&mut self, reason: String, now_ms: u64) {
         let Stage::Launch(launch) = &mut self.stage else { return };
         launch.delay(now_ms);
-        let report = Report::Rank(self.life(), RankReport::Waiting(reason));
+        let report = Report::Rank(self.incarnation(), RankReport::Waiting(reason));
         if self.standing.as_ref() != Some(&report) {
             self.stand_by(report);
         }
@@ -480,14 +482,19 @@ impl RankMachine {
     /// Falls back to the older image. The newer one's record goes first, and stably: if it stayed,
     /// the next image would have the log trimmed past the only good one.
     pub fn handle_unusable_image(&mut self, cause: &str, is_damaged: bool) {
-        let (life @ Life { rank, .. }, Stage::Launch(launch)) = (self.life(), &mut self.stage)
+        let (incarnation @ Incarnation { rank, .. }, Stage::Launch(launch)) =
+            (self.incarnation(), &mut self.stage)
         else {
             return;
         };
         let Some(id) = launch.image_in_use() else { return };
         if id == ImageId::SAVED {
             let cause = format!("rank {rank} cannot use its part of the savepoint: {cause}");
-            return self.give_up(Some(Report::UnusableSavepoint { life, cause, is_damaged }));
+            return self.give_up(Some(Report::UnusableSavepoint {
+                incarnation,
+                cause,
+                is_damaged,
+            }));
         }
         let warning = format!("rank {rank} cannot use its image {id}: {cause}");
         self.actions.tell(RankReport::Warning(warning));
@@ -512,21 +519,25 @@ impl RankMachine {
     ) -> Result<(), Corrupt> {
         let mut batch = Batch::default();
         for record in records {
-            let Self { sent, observations, outgoing, actions, parked, .. } = self;
+            let Self { sent, determinants, outgoing, actions, parked, .. } = self;
             match record {
-                Outbound::Piece { needs, bytes } => {
-                    let needs = observations.covering(needs);
-                    sent.gather(&mut batch, bytes, None, needs, (observations, outgoing, actions))?
+                Outbound::Fragment { needs, bytes } => {
+                    let needs = determinants.covering(needs);
+                    sent.gather(&mut batch, bytes, None, needs, (determinants, outgoing, actions))?
                 }
                 Outbound::Delivered { to, bytes } => {
-                    sent.gather(&mut batch, bytes, Some(to), 0, (observations, outgoing, actions))?
+                    sent.gather(&mut batch, bytes, Some(to), 0, (determinants, outgoing, actions))?
                 }
-                Outbound::Observation(bytes) => observations.add(bytes, outgoing, actions)?,
-                Outbound::Attached(program) => observations.attach(program, outgoing, actions),
-                Outbound::Parked(from, pieces) => parked.entry(from).or_default().insert(pieces),
-                Outbound::Unparked(from, pieces) => parked.entry(from).or_default().remove(pieces),
-                Outbound::Fetch(from, pieces) => {
-                    self.incoming.fetch(Source::Rank(from), pieces, actions)
+                Outbound::Determinant(bytes) => determinants.add(bytes, outgoing, actions)?,
+                Outbound::Attached(program) => determinants.attach(program, outgoing, actions),
+                Outbound::Parked(from, fragments) => {
+                    parked.entry(from).or_default().insert(fragments)
+                }
+                Outbound::Unparked(from, fragments) => {
+                    parked.entry(from).or_default().remove(fragments)
+                }
+                Outbound::Fetch(from, fragments) => {
+                    self.incoming.fetch(Source::Rank(from), fragments, actions)
                 }
                 Outbound::Stalled(bytes) => {
                     let stall = codec::decode(bytes).map_err(|_| Corrupt)?;
@@ -535,26 +546,26 @@ impl RankMachine {
                 Outbound::Strayed(how) => self.send_record(&Record::Strayed(self.in_own_name(how))),
                 Outbound::Diverged(how) => {
                     self.give_up(Some(Report::Diverged(
-                        self.life().attempt,
+                        self.incarnation().attempt,
                         self.in_own_name(how),
                     )));
                     return Ok(());
                 }
             }
         }
-        self.sent.finish(batch, (&mut self.observations, &mut self.outgoing, &mut self.actions));
+        self.sent.finish(batch, (&mut self.determinants, &mut self.outgoing, &mut self.actions));
         Ok(())
     }
 
     fn in_own_name(&self, text: &[u8]) -> String {
-        let text = &text[..text.len().min(PIECE_BYTES / 4)];
-        format!("rank {}: {}", self.life().rank, String::from_utf8_lossy(text))
+        let text = &text[..text.len().min(FRAGMENT_BYTES / 4)];
+        format!("rank {}: {}", self.incarnation().rank, String::from_utf8_lossy(text))
     }
 
     pub fn handle_corrupt_mailbox(&mut self) {
         let reason = format!(
             "rank {} overwrote the memory that it shares with its executor: look for a stray pointer",
-            self.life().rank
+            self.incarnation().rank
         );
         self.fail(exit_status::GAVE_UP, reason);
     }
@@ -563,7 +574,7 @@ impl RankMachine {
     /// before the outbox was last drained, so that every successful one among them is logged.
     pub fn close_polls(&mut self, polls: u64) {
         if self.is_running() {
-            self.observations.close_polls(polls, &mut self.outgoing, &mut self.actions);
+            self.determinants.close_polls(polls, &mut self.outgoing, &mut self.actions);
         }
     }
 
@@ -585,9 +596,9 @@ impl RankMachine {
         self.print(run);
     }
 
-    /// What a user has seen cannot be taken back, so it waits for every observation, soft ones too.
+    /// What a user has seen cannot be taken back, so it waits for every determinant, soft ones too.
     fn print(&mut self, run: Run) {
-        let queued = Queued { run, delivered: None, needs: self.observations.end() };
+        let queued = Queued { run, delivered: None, needs: self.determinants.end() };
         self.outgoing.push(Owner::Terminal, queued, &mut self.actions);
     }
 
@@ -605,7 +616,7 @@ impl RankMachine {
         run.iter().for_each(|run| self.incoming.handle_fetched(source, run));
         match source {
             Source::Rank(_) if self.is_running() => return self.incoming.push(bytes, true),
-            Source::Observations => self.read_past(run),
+            Source::Determinants => self.read_past(run),
             Source::Input => {
                 if let (Some(input), Some(run)) = (&mut self.input, run) {
                     input.handle_run(run, &mut self.incoming, &mut self.actions)
@@ -616,18 +627,19 @@ impl RankMachine {
         self.incoming.give_credit(len, &mut self.actions);
     }
 
-    /// Takes released pieces from a rank of the same executor, if there is room. Says whether it did.
-    pub fn offer(&mut self, pieces: &Bytes) -> bool {
-        self.is_running() && self.incoming.offer(pieces)
+    /// Takes released fragments from a rank of the same executor, if there is room. Says whether it did.
+    pub fn offer(&mut self, fragments: &Bytes) -> bool {
+        self.is_running() && self.incoming.offer(fragments)
     }
 
-    /// Passes blocks of pieces to `deliver`, which returns how many bytes of them it took.
+    /// Passes blocks of fragments to `deliver`, which returns how many bytes of them it took.
     pub fn deliver(&mut self, deliver: impl FnMut(&mut dyn Iterator<Item = &[u8]>) -> usize) {
         self.incoming.deliver(deliver, &mut self.actions);
     }
 
     fn takes_input(&self) -> bool {
-        self.life().rank.0 == 0 && (self.start.spec.attached || self.start.spec.step_of.is_some())
+        self.incarnation().rank.0 == 0
+            && (self.start.spec.attached || self.start.spec.step_of.is_some())
     }
 
     /// Says whether the rank is blocked on its standard input. Its prompt must then not be held back.
@@ -659,7 +671,7 @@ impl RankMachine {
 
     fn hold(&mut self) {
         self.is_held = true;
-        self.actions.ask(Deed::Stop);
+        self.actions.ask(ProcessCommand::Stop);
     }
 
     fn must_be_held(&self) -> bool {
@@ -671,22 +683,22 @@ impl RankMachine {
 
     fn release_if_free(&mut self) {
         if !self.must_be_held() && std::mem::take(&mut self.is_held) {
-            self.actions.ask(Deed::Continue);
+            self.actions.ask(ProcessCommand::Continue);
         }
     }
 
-    pub fn suffer(&mut self, harm: Harm, now_ms: u64) {
-        match harm {
-            Harm::Kill => self.actions.ask(Deed::Kill),
-            Harm::Pause { ms } if self.is_running() => {
+    pub fn suffer(&mut self, kind: FaultKind, now_ms: u64) {
+        match kind {
+            FaultKind::Kill => self.actions.ask(ProcessCommand::Kill),
+            FaultKind::Pause { ms } if self.is_running() => {
                 self.chaos.pause_until(now_ms + ms);
                 self.hold();
             }
-            Harm::Pause { .. }
-            | Harm::Drain
-            | Harm::Damage
-            | Harm::FullDisk { .. }
-            | Harm::Links(_) => {}
+            FaultKind::Pause { .. }
+            | FaultKind::Drain
+            | FaultKind::Damage
+            | FaultKind::FullDisk { .. }
+            | FaultKind::Links(_) => {}
         }
     }
 
@@ -725,7 +737,7 @@ impl RankMachine {
             return;
         }
         if self.is_leaving && self.images.is_past_the_last(now_ms) {
-            self.actions.ask(Deed::Kill);
+            self.actions.ask(ProcessCommand::Kill);
         } else if self.images.is_due(self.is_leaving, now_ms)
             && (!self.terminal_is_full || self.is_leaving)
         {
@@ -738,21 +750,21 @@ impl RankMachine {
         let savepoint = self.savepoint.as_ref().map(Savepoint::id);
         let then_stop = savepoint.is_some() || self.is_leaving;
         self.is_held |= then_stop;
-        self.actions.ask(Deed::TakeImage { id, savepoint, then_stop });
+        self.actions.ask(ProcessCommand::TakeImage { id, savepoint, then_stop });
     }
 
     /// The rank is stopped, and its outbox and pipes are drained. Says whether the moment will do.
     pub fn handle_pause(&mut self, pause: Pause, now_ms: u64) -> bool {
-        let observations = self.observations.resume_point(self.origin.1);
-        let Some(observations) =
-            observations.filter(|_| self.is_running() && self.images.is_pausing())
+        let determinants = self.determinants.resume_point(self.origin.1);
+        let Some(determinants) =
+            determinants.filter(|_| self.is_running() && self.images.is_pausing())
         else {
             return false;
         };
-        // A savepoint keeps no observations, and one in an image could hold every later attempt to a
+        // A savepoint keeps no determinants, and one in an image could hold every later attempt to a
         // past that the rank has strayed from.
         let is_cutting = self.savepoint.as_ref().is_some_and(Savepoint::is_cutting);
-        if is_cutting && (pause.is_replaying || observations < self.observations.end()) {
+        if is_cutting && (pause.is_replaying || determinants < self.determinants.end()) {
             return false;
         }
         let parked = self.parked.iter();
@@ -761,9 +773,9 @@ impl RankMachine {
             consumed: pause.consumed,
             sent: self.sent.ends().collect(),
             parked: parked
-                .flat_map(|(rank, set)| set.iter().map(|pieces| (*rank, pieces.clone())))
+                .flat_map(|(rank, set)| set.iter().map(|fragments| (*rank, fragments.clone())))
                 .collect(),
-            observations,
+            determinants,
             input: input.unwrap_or_default(),
             output: self.output.positions(),
             unfinished_lines: self.output.unfinished_lines(),
@@ -803,25 +815,25 @@ impl RankMachine {
         self.kept_savepoints.clone()
     }
 
-    pub fn handle_savepoint(&mut self, id: SavepointId, step: Step, now_ms: u64) {
-        match (step, self.savepoint.as_mut().filter(|savepoint| savepoint.id() == id)) {
-            (Step::Prepare { kept }, _) => {
+    pub fn handle_savepoint(&mut self, id: SavepointId, instruction: Instruction, now_ms: u64) {
+        match (instruction, self.savepoint.as_mut().filter(|savepoint| savepoint.id() == id)) {
+            (Instruction::Prepare { kept }, _) => {
                 self.kept_savepoints = Some([&kept[..], &[id]].concat());
                 self.abandon_savepoint();
                 self.savepoint = Some(Savepoint::new(id, !self.ignores_divergence()));
             }
             (_, None) => return,
-            (Step::Cut, Some(savepoint)) => {
+            (Instruction::Cut, Some(savepoint)) => {
                 if savepoint.handle_cut_order() {
                     self.take_image(now_ms);
                 }
             }
-            (Step::Store { arriving, stay }, Some(savepoint)) => {
+            (Instruction::Store { arriving, stay }, Some(savepoint)) => {
                 if savepoint.handle_store_order(arriving, stay) {
                     self.release_if_free();
                 }
             }
-            (Step::Abandon, Some(_)) => self.abandon_savepoint(),
+            (Instruction::Abandon, Some(_)) => self.abandon_savepoint(),
         }
         self.advance_savepoint(now_ms);
     }
@@ -847,7 +859,7 @@ impl RankMachine {
     ) {
         let Some(savepoint) = &mut self.savepoint else { return };
         if let Err(cause) = work(savepoint, &mut self.actions) {
-            let failed = Progress::Failed(format!("rank {} {cause}", self.start.life.rank));
+            let failed = Progress::Failed(format!("rank {} {cause}", self.start.incarnation.rank));
             savepoint.tell(failed, &mut self.actions);
         } else if !savepoint.is_done() {
             return;
@@ -857,7 +869,7 @@ impl RankMachine {
 
     pub fn abandon_savepoint(&mut self) {
         if self.savepoint.take().is_some() {
-            self.actions.ask(Deed::EndSavepoint);
+            self.actions.ask(ProcessCommand::EndSavepoint);
             self.release_if_free();
         }
     }
@@ -868,16 +880,16 @@ impl RankMachine {
     fn give_up(&mut self, report: Option<Report>) {
         self.stage = Stage::Over;
         self.outgoing.discard(|_| true);
-        self.actions.ask(Deed::Kill);
+        self.actions.ask(ProcessCommand::Kill);
         report.into_iter().for_each(|report| self.stand_by(report));
     }
 
     fn give_up_attempt(&mut self, cause: String) {
-        self.give_up(Some(Report::Unrecoverable(self.life().attempt, cause)));
+        self.give_up(Some(Report::Unrecoverable(self.incarnation().attempt, cause)));
     }
 
     fn give_up_with(&mut self, report: RankReport) {
-        self.give_up(Some(Report::Rank(self.life(), report)));
+        self.give_up(Some(Report::Rank(self.incarnation(), report)));
     }
 
     /// The rank cannot run, and a new incarnation would do no better.
@@ -901,7 +913,7 @@ impl RankMachine {
     pub fn handle_stop(&mut self) {
         self.stop_ordered = true;
         match &self.stage {
-            Stage::Running => self.actions.ask(Deed::Kill),
+            Stage::Running => self.actions.ask(ProcessCommand::Kill),
             Stage::Ending(ending) if !ending.is_salvaging() => {}
             Stage::Reported => {}
             Stage::Launch(_) | Stage::Ending(_) | Stage::Over => {
@@ -927,10 +939,10 @@ impl RankMachine {
         exit == cmde_snapshot::Exit::Signal(ending::SIGKILL) && !self.stop_ordered
     }
 
-    /// Takes only the observations from a killed rank's outbox.
+    /// Takes only the determinants from a killed rank's outbox.
     pub fn salvage_outbox(&mut self, records: &mut dyn Iterator<Item = Outbound<'_>>) {
-        use Outbound::{Attached, Diverged, Observation};
-        let is_kept = |record: &_| matches!(record, Observation(_) | Attached(_) | Diverged(_));
+        use Outbound::{Attached, Determinant, Diverged};
+        let is_kept = |record: &_| matches!(record, Determinant(_) | Attached(_) | Diverged(_));
         self.handle_outbox(&mut records.filter(is_kept));
     }
 
@@ -959,9 +971,9 @@ impl RankMachine {
             }
             let own = self.own_channel();
             self.outgoing.discard(|owner| owner != own);
-            let pieces = self.sent.ends().chain(death.consumed).map(|(_, mark)| mark.next);
+            let fragments = self.sent.ends().chain(death.consumed).map(|(_, mark)| mark.next);
             let lines = self.output.positions().map(|position| position.line);
-            Ending::after_fault(pieces.chain(lines).sum(), now_ms)
+            Ending::after_fault(fragments.chain(lines).sum(), now_ms)
         } else {
             self.flush_output(|_| true);
             Ending::after_exit(death, now_ms)
@@ -994,13 +1006,13 @@ impl RankMachine {
         let Some((peer, sent)) = self.sent.ends().find(is_short) else { return true };
         let how = format!(
             "rank {} ended without sending rank {peer} message {}, which it had sent before",
-            self.life().rank,
+            self.incarnation().rank,
             sent.next
         );
         if self.ignores_divergence() {
             self.send_record(&Record::Strayed(how));
         } else {
-            self.give_up(Some(Report::Diverged(self.life().attempt, how)));
+            self.give_up(Some(Report::Diverged(self.incarnation().attempt, how)));
         }
         self.ignores_divergence()
     }

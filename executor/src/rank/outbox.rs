@@ -1,15 +1,15 @@
-//! Checks the pieces that a rank wrote to its outbox, and gathers them into runs.
+//! Checks the fragments that a rank wrote to its outbox, and gathers them into runs.
 
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use cmde_mailbox::Corrupt;
+use cmde_protocol::fragment::{Fragment, Gathering, Mark};
 use cmde_protocol::limits::RUN_BYTES;
-use cmde_protocol::piece::{Gathering, Mark, Piece};
-use cmde_protocol::{Incarnation, Owner, Rank};
+use cmde_protocol::{IncarnationNumber, Owner, Rank};
 
 use super::actions::Actions;
-use super::observations::Observations;
+use super::determinants::Determinants;
 use super::outgoing::{Outgoing, Queued};
 
 /// The end of what a rank has sent to each peer, since the job began.
@@ -19,10 +19,10 @@ pub struct Sent {
     ends: BTreeMap<Rank, Mark>,
 }
 
-/// A run whose pieces are still in the outbox.
+/// A run whose fragments are still in the outbox.
 struct Open<'a> {
-    pieces: Gathering<'a>,
-    delivered: Option<Incarnation>,
+    fragments: Gathering<'a>,
+    delivered: Option<IncarnationNumber>,
     needs: u64,
 }
 
@@ -30,8 +30,8 @@ struct Open<'a> {
 #[derive(Default)]
 pub struct Batch<'a>(BTreeMap<Rank, Open<'a>>);
 
-/// Where a batch's runs go. Observations go first, since a run may follow from them.
-pub type Sink<'a> = (&'a mut Observations, &'a mut Outgoing, &'a mut Actions);
+/// Where a batch's runs go. Determinants go first, since a run may follow from them.
+pub type Sink<'a> = (&'a mut Determinants, &'a mut Outgoing, &'a mut Actions);
 
 impl Sent {
     pub fn new(rank: Rank, ranks: u32, ends: &[(Rank, Mark)]) -> Self {
@@ -47,13 +47,13 @@ impl Sent {
         &mut self,
         batch: &mut Batch<'a>,
         bytes: &'a [u8],
-        delivered: Option<Incarnation>,
+        delivered: Option<IncarnationNumber>,
         needs: u64,
         sink: Sink<'_>,
     ) -> Result<(), Corrupt> {
         let mut rest = bytes;
-        let piece = Piece::take(&mut rest).ok_or(Corrupt)?;
-        let (envelope, to) = (piece.header.envelope, Rank(piece.header.envelope.destination));
+        let fragment = Fragment::take(&mut rest).ok_or(Corrupt)?;
+        let (envelope, to) = (fragment.header.envelope, Rank(fragment.header.envelope.destination));
         if !rest.is_empty()
             || envelope.source != self.rank.0
             || to == self.rank
@@ -68,14 +68,14 @@ impl Sent {
         }
         match batch.0.get_mut(&to) {
             Some(open)
-                if open.pieces.end() == piece.header.start()
-                    && open.pieces.bytes() < RUN_BYTES
+                if open.fragments.end() == fragment.header.start()
+                    && open.fragments.bytes() < RUN_BYTES
                     && (open.delivered, open.needs) == (delivered, needs) =>
             {
-                open.pieces.push(piece);
+                open.fragments.push(fragment);
                 Ok(())
             }
-            _ => self.begin_run(batch, piece, delivered, needs, sink),
+            _ => self.begin_run(batch, fragment, delivered, needs, sink),
         }
     }
 
@@ -83,8 +83,8 @@ impl Sent {
     fn begin_run<'a>(
         &mut self,
         batch: &mut Batch<'a>,
-        first: Piece<'a>,
-        delivered: Option<Incarnation>,
+        first: Fragment<'a>,
+        delivered: Option<IncarnationNumber>,
         needs: u64,
         sink: Sink<'_>,
     ) -> Result<(), Corrupt> {
@@ -95,7 +95,7 @@ impl Sent {
         if self.ends.get(&to).copied().unwrap_or_default() != first.header.start() {
             return Err(Corrupt);
         }
-        batch.0.insert(to, Open { pieces: Gathering::new(first), delivered, needs });
+        batch.0.insert(to, Open { fragments: Gathering::new(first), delivered, needs });
         Ok(())
     }
 
@@ -104,13 +104,13 @@ impl Sent {
     }
 
     fn queue<'a>(&mut self, runs: impl IntoIterator<Item = (Rank, Open<'a>)>, sink: Sink<'_>) {
-        let (observations, outgoing, actions) = sink;
-        observations.flush(outgoing, actions);
-        for (to, Open { pieces, delivered, needs }) in runs {
-            self.ends.insert(to, pieces.end());
+        let (determinants, outgoing, actions) = sink;
+        determinants.flush(outgoing, actions);
+        for (to, Open { fragments, delivered, needs }) in runs {
+            self.ends.insert(to, fragments.end());
             outgoing.push(
                 Owner::Rank(to),
-                Queued { run: pieces.finish(), delivered, needs },
+                Queued { run: fragments.finish(), delivered, needs },
                 actions,
             );
         }

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use bytes::Bytes;
 use cmde_protocol::channel::{Entry, RequestBody, Source};
 use cmde_protocol::clause::Clause;
+use cmde_protocol::fragment::Run;
 use cmde_protocol::limits::MIB;
-use cmde_protocol::piece::Run;
-use cmde_protocol::{Incarnation, Life, Owner};
+use cmde_protocol::{Incarnation, IncarnationNumber, Owner};
 
 use super::Action;
 use super::actions::Actions;
@@ -17,8 +17,8 @@ const UNSTABLE_BYTES: usize = 8 * MIB;
 
 pub struct Queued {
     pub run: Run,
-    pub delivered: Option<Incarnation>,
-    /// The run is released when the rank's observations are stable up to this piece.
+    pub delivered: Option<IncarnationNumber>,
+    /// The run is released when the rank's determinants are stable up to this fragment.
     pub needs: u64,
 }
 
@@ -33,9 +33,9 @@ struct Stream {
 /// The end of each stream at one moment.
 pub struct Frontier(Vec<(Owner, u64)>);
 
-/// A stream for each channel. The one to the rank's own channel carries its observations.
+/// A stream for each channel. The one to the rank's own channel carries its determinants.
 pub struct Outgoing {
-    life: Life,
+    incarnation: Incarnation,
     streams: BTreeMap<Owner, Stream>,
     holding: BTreeSet<Owner>,
     notes: VecDeque<(u64, Owner, Bytes)>,
@@ -44,11 +44,11 @@ pub struct Outgoing {
     has_sent_news: bool,
 }
 
-fn append(life: Life, owner: Owner, queued: &Queued) -> Action {
+fn append(incarnation: Incarnation, owner: Owner, queued: &Queued) -> Action {
     let source = match owner {
-        Owner::Terminal => Source::Output(life.rank, life.incarnation),
-        Owner::Rank(rank) if rank == life.rank => Source::Observations,
-        Owner::Rank(_) => Source::Rank(life.rank),
+        Owner::Terminal => Source::Output(incarnation.rank, incarnation.number),
+        Owner::Rank(rank) if rank == incarnation.rank => Source::Determinants,
+        Owner::Rank(_) => Source::Rank(incarnation.rank),
     };
     Action::Channel(
         owner,
@@ -58,9 +58,9 @@ fn append(life: Life, owner: Owner, queued: &Queued) -> Action {
 }
 
 impl Outgoing {
-    pub fn new(life: Life) -> Self {
+    pub fn new(incarnation: Incarnation) -> Self {
         Self {
-            life,
+            incarnation,
             streams: BTreeMap::new(),
             holding: BTreeSet::new(),
             notes: VecDeque::new(),
@@ -97,26 +97,30 @@ impl Outgoing {
         self.release_to(owner, actions);
     }
 
-    pub fn push_observations(&mut self, run: Run, actions: &mut Actions) {
-        self.push(Owner::Rank(self.life.rank), Queued { run, delivered: None, needs: 0 }, actions);
+    pub fn push_determinants(&mut self, run: Run, actions: &mut Actions) {
+        self.push(
+            Owner::Rank(self.incarnation.rank),
+            Queued { run, delivered: None, needs: 0 },
+            actions,
+        );
     }
 
-    pub fn push_note(&mut self, owner: Owner, piece: Bytes, needs: u64, actions: &mut Actions) {
-        self.notes.push_back((needs, owner, piece));
+    pub fn push_note(&mut self, owner: Owner, fragment: Bytes, needs: u64, actions: &mut Actions) {
+        self.notes.push_back((needs, owner, fragment));
         self.release_notes(actions);
     }
 
     fn release_to(&mut self, owner: Owner, actions: &mut Actions) {
-        let stable_observations = self.stable(Owner::Rank(self.life.rank));
+        let stable_determinants = self.stable(Owner::Rank(self.incarnation.rank));
         let stream = self.streams.entry(owner).or_default();
         let is_free = owner != Owner::Terminal && !Clause::ReleaseAfterCauses.holds();
         while stream
             .held
             .front()
-            .is_some_and(|queued| queued.needs <= stable_observations || is_free)
+            .is_some_and(|queued| queued.needs <= stable_determinants || is_free)
         {
             let Some(queued) = stream.held.pop_front() else { break };
-            actions.push(append(self.life, owner, &queued));
+            actions.push(append(self.incarnation, owner, &queued));
             stream.released.push_back(queued);
         }
         if !stream.held.is_empty() {
@@ -125,24 +129,24 @@ impl Outgoing {
     }
 
     fn release_notes(&mut self, actions: &mut Actions) {
-        let stable_observations = self.stable(Owner::Rank(self.life.rank));
+        let stable_determinants = self.stable(Owner::Rank(self.incarnation.rank));
         let ready =
-            self.notes.iter().take_while(|(needs, ..)| *needs <= stable_observations).count();
-        for (_, owner, piece) in self.notes.drain(..ready) {
-            actions.push(Action::Channel(owner, RequestBody::Notes, piece));
+            self.notes.iter().take_while(|(needs, ..)| *needs <= stable_determinants).count();
+        for (_, owner, fragment) in self.notes.drain(..ready) {
+            actions.push(Action::Channel(owner, RequestBody::Notes, fragment));
         }
     }
 
     pub fn handle_stable(&mut self, owner: Owner, next: u64, actions: &mut Actions) {
         let stream = self.streams.entry(owner).or_default();
-        let is_a_peer = matches!(owner, Owner::Rank(rank) if rank != self.life.rank);
+        let is_a_peer = matches!(owner, Owner::Rank(rank) if rank != self.incarnation.rank);
         self.has_sent_news |= is_a_peer && (1..next).contains(&stream.stable);
         stream.stable = stream.stable.max(next);
         let settled =
             stream.released.iter().take_while(|queued| queued.run.end.next <= next).count();
         self.bytes -=
             stream.released.drain(..settled).map(|queued| queued.run.bytes.len()).sum::<usize>();
-        if owner == Owner::Rank(self.life.rank) {
+        if owner == Owner::Rank(self.incarnation.rank) {
             for owner in std::mem::take(&mut self.holding) {
                 self.release_to(owner, actions);
             }
@@ -155,7 +159,7 @@ impl Outgoing {
             stream
                 .released
                 .iter()
-                .for_each(|queued| actions.push(append(self.life, owner, queued)));
+                .for_each(|queued| actions.push(append(self.incarnation, owner, queued)));
         }
     }
 
@@ -174,11 +178,14 @@ impl Outgoing {
     /// Only to show that it does harm: lets go what a dead rank had not been allowed to send.
     pub fn release_all(&mut self, actions: &mut Actions) {
         for (&owner, stream) in &self.streams {
-            stream.held.iter().for_each(|queued| actions.push(append(self.life, owner, queued)));
+            stream
+                .held
+                .iter()
+                .for_each(|queued| actions.push(append(self.incarnation, owner, queued)));
         }
     }
 
-    /// Whether all that this incarnation has produced for `owner` before piece `next` is stable.
+    /// Whether all that this incarnation has produced for `owner` before fragment `next` is stable.
     pub fn is_stable_before(&self, owner: Owner, next: u64) -> bool {
         let Some(Stream { released, held, stable, .. }) = self.streams.get(&owner) else {
             return true;
@@ -188,7 +195,7 @@ impl Outgoing {
     }
 
     pub fn check_invariants(&self) {
-        let (stable, mut bytes) = (self.stable(Owner::Rank(self.life.rank)), 0);
+        let (stable, mut bytes) = (self.stable(Owner::Rank(self.incarnation.rank)), 0);
         for (owner, Stream { released, held, produced, .. }) in &self.streams {
             let mut next = *produced;
             for Queued { run, .. } in released.iter().chain(held).rev() {

@@ -3,13 +3,13 @@
 use bytes::Bytes;
 use cmde_protocol::channel::Cut;
 use cmde_protocol::codec;
-use cmde_protocol::limits::PIECE_BYTES;
-use cmde_protocol::piece::{Mark, Run};
+use cmde_protocol::fragment::{Mark, Run};
+use cmde_protocol::limits::FRAGMENT_BYTES;
 use cmde_protocol::terminal::{Position, Record, Stream};
 
 /// How long the start of a line waits for its end, so that ranks' lines do not cut into each other.
 pub const PARTIAL_LINE_MS: u64 = 100;
-const TEXT_BYTES: usize = PIECE_BYTES - 64;
+const TEXT_BYTES: usize = FRAGMENT_BYTES - 64;
 
 #[derive(Default)]
 pub struct Output {
@@ -75,7 +75,7 @@ impl Output {
         runs
     }
 
-    /// Makes a record the next piece of the rank's stream to the terminal.
+    /// Makes a record the next fragment of the rank's stream to the terminal.
     pub fn number(&mut self, record: &Record) -> Run {
         self.end.extend_with_record(&codec::encode(record))
     }

@@ -7,14 +7,14 @@ use std::ops::Range;
 use bytes::Bytes;
 use cmde_protocol::channel::{Cut, ImageRecord, RequestBody};
 use cmde_protocol::control::RankReport;
+use cmde_protocol::fragment::{self, Mark};
 use cmde_protocol::limits::RUN_BYTES;
-use cmde_protocol::piece::{self, Mark};
 use cmde_protocol::savepoint::{Progress, SavedRank};
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{Rank, SavepointId};
 
 use super::actions::Actions;
-use super::{Deed, parked_in};
+use super::{ProcessCommand, parked_in};
 
 /// The longest that a rank stands still for the others, should the dispatcher fall silent.
 const STANDSTILL_MS: u64 = 5_000;
@@ -44,7 +44,7 @@ struct Packing {
     saved: SavedRank,
     stay: bool,
     unread: VecDeque<(Rank, Range<u64>)>,
-    /// How far each sender's pieces are known to follow from what the rank had consumed.
+    /// How far each sender's fragments are known to follow from what the rank had consumed.
     checked: BTreeMap<Rank, Mark>,
     unstored: Vec<u8>,
     is_storing: bool,
@@ -60,7 +60,7 @@ impl Packing {
             let mut wanted = parked.remove(&sender).unwrap_or_default();
             wanted.insert(checked.get(&sender).map_or(0, |mark| mark.next)..u64::MAX);
             wanted.remove(sent.next..u64::MAX);
-            unread.extend(wanted.into_iter().map(|pieces| (sender, pieces)));
+            unread.extend(wanted.into_iter().map(|fragments| (sender, fragments)));
         }
         let saved = SavedRank { image, arriving, in_flight: Vec::new() };
         Self {
@@ -74,16 +74,16 @@ impl Packing {
         }
     }
 
-    /// Takes the pieces that were asked for. `None` if they are others: the answer to a request
+    /// Takes the fragments that were asked for. `None` if they are others: the answer to a request
     /// that was sent twice. Otherwise, whether they follow from what was consumed.
     fn take(&mut self, excerpt: &[u8]) -> Option<bool> {
         let (sender, wanted) = self.unread.front_mut().filter(|_| !self.is_storing)?;
-        let first = piece::pieces(excerpt).next()?.header;
+        let first = fragment::fragments(excerpt).next()?.header;
         if (first.envelope.source, first.seq) != (sender.0, wanted.start) {
             return None;
         }
         let (checked, mut agrees) = (self.checked.entry(*sender).or_default(), true);
-        for header in piece::pieces(excerpt).map(|piece| piece.header) {
+        for header in fragment::fragments(excerpt).map(|fragment| fragment.header) {
             wanted.start += 1;
             if header.seq >= checked.next {
                 agrees &= std::mem::replace(checked, header.end()) == header.start();
@@ -190,17 +190,18 @@ impl Savepoint {
         let Phase::Packing(packing) = &mut self.phase else { return Ok(()) };
         match packing.unread.front().cloned() {
             _ if packing.is_storing => {}
-            Some((sender, pieces)) if packing.unstored.len() < RUN_BYTES => {
-                actions.request(RequestBody::Read(sender, pieces))
+            Some((sender, fragments)) if packing.unstored.len() < RUN_BYTES => {
+                actions.request(RequestBody::Read(sender, fragments))
             }
             None if self.is_strict && !packing.ends_agree() => return Err(OTHER_MESSAGES.into()),
             more => {
-                let pieces = Bytes::from(std::mem::take(&mut packing.unstored));
-                let chunk = (!pieces.is_empty()).then(|| (blake3::hash(&pieces).into(), pieces));
+                let fragments = Bytes::from(std::mem::take(&mut packing.unstored));
+                let chunk =
+                    (!fragments.is_empty()).then(|| (blake3::hash(&fragments).into(), fragments));
                 let hash = chunk.as_ref().map(|(hash, _): &(ChunkHash, _)| *hash);
                 packing.saved.in_flight.extend(hash);
                 (packing.is_storing, packing.is_sealed) = (true, more.is_none());
-                actions.ask(Deed::StoreInFlight { chunk, is_last: more.is_none() });
+                actions.ask(ProcessCommand::StoreInFlight { chunk, is_last: more.is_none() });
             }
         }
         Ok(())

@@ -1,15 +1,16 @@
 //! Rank 0's second incarnation, with its channel and process played by the test.
 
+use cmde_protocol::determinant::Determinant;
+use cmde_protocol::fragment::{Envelope, HEADER_BYTES};
 use cmde_protocol::job::{JobSpec, Program};
-use cmde_protocol::observation::Observation;
-use cmde_protocol::piece::{Envelope, HEADER_BYTES};
 use cmde_protocol::terminal::InputPosition;
-use cmde_protocol::{AttemptId, Incarnation, JobId};
+use cmde_protocol::{AttemptId, IncarnationNumber, JobId};
 use cmde_snapshot::Exit;
 
 use super::*;
 
-const LIFE: Life = Life { attempt: AttemptId(1), rank: Rank(0), incarnation: Incarnation(2) };
+const LIFE: Incarnation =
+    Incarnation { attempt: AttemptId(1), rank: Rank(0), number: IncarnationNumber(2) };
 const OWN: Owner = Owner::Rank(Rank(0));
 const PEER: Owner = Owner::Rank(Rank(1));
 const NOTHING: [&str; 0] = [];
@@ -29,7 +30,7 @@ impl Bench {
         Self {
             machine: RankMachine::new(Start {
                 cpu: Default::default(),
-                life: LIFE,
+                incarnation: LIFE,
                 job: JobId::new(1),
                 spec,
                 saved: None,
@@ -56,19 +57,20 @@ impl Bench {
     fn stable(&mut self, owner: Owner, next: u64) {
         self.reply(
             owner,
-            ReplyBody::Stable { source: Source::Observations, next, full: false },
+            ReplyBody::Stable { source: Source::Determinants, next, full: false },
             Bytes::new(),
         );
     }
 
     fn observe(&mut self) {
-        self.machine.handle_outbox(&mut [Outbound::Observation(b"o")].into_iter());
+        self.machine.handle_outbox(&mut [Outbound::Determinant(b"o")].into_iter());
     }
 
     fn send(&mut self, needs: u64) {
         let header = self.sent.extend(Envelope { destination: 1, ..Envelope::default() }, 0, b"");
-        self.machine
-            .handle_outbox(&mut [Outbound::Piece { needs, bytes: header.as_bytes() }].into_iter());
+        self.machine.handle_outbox(
+            &mut [Outbound::Fragment { needs, bytes: header.as_bytes() }].into_iter(),
+        );
     }
 
     fn pause(&mut self, unread_input: usize) -> bool {
@@ -92,16 +94,16 @@ impl Bench {
         let describe = |action| match action {
             Action::Channel(_, RequestBody::Log(entry), _) => Some(match entry {
                 Entry::Append { source: Source::Rank(_), .. } => "message".into(),
-                Entry::Append { source: Source::Observations, .. } => "observations".into(),
+                Entry::Append { source: Source::Determinants, .. } => "determinants".into(),
                 Entry::Append { .. } => "terminal".into(),
                 Entry::Image(record) => format!(
                     "record at input {}+{}",
-                    record.cut.input.piece, record.cut.input.offset
+                    record.cut.input.fragment, record.cut.input.offset
                 ),
                 Entry::DropImage(id) => format!("drop {id}"),
                 other => format!("{other:?}").to_lowercase(),
             }),
-            Action::Process(Deed::Launch { image, .. }) => Some(format!(
+            Action::Process(ProcessCommand::Launch { image, .. }) => Some(format!(
                 "launch {}",
                 image.map_or("afresh".into(), |image| image.id.to_string())
             )),
@@ -115,40 +117,40 @@ impl Bench {
     }
 }
 
-fn fenced(numbers: &[u32], observations: Mark) -> ReplyBody {
+fn fenced(numbers: &[u32], determinants: Mark) -> ReplyBody {
     let record = |&number| ImageRecord {
-        id: ImageId { incarnation: Incarnation(1), number },
+        id: ImageId { incarnation: IncarnationNumber(1), number },
         manifest: Vec::new(),
         bytes: 0,
         cut: Cut::default(),
     };
     ReplyBody::Fenced(Box::new(Past {
         images: numbers.iter().map(record).collect(),
-        observations,
+        determinants,
         trimmed: true,
         is_resumed: false,
     }))
 }
 
 #[test]
-fn a_message_is_released_only_when_earlier_hard_observations_are_stable() {
+fn a_message_is_released_only_when_earlier_hard_determinants_are_stable() {
     let mut bench = Bench::running();
     bench.observe();
     bench.send(0);
     bench.send(1);
-    assert_eq!(bench.done(), ["observations", "message"]);
+    assert_eq!(bench.done(), ["determinants", "message"]);
     bench.stable(OWN, 1);
     assert_eq!(bench.done(), ["message"]);
 }
 
 #[test]
-fn output_waits_for_soft_observations_and_failed_polls_too() {
+fn output_waits_for_soft_determinants_and_failed_polls_too() {
     let mut bench = Bench::running();
     bench.observe();
     bench.machine.close_polls(3);
     bench.machine.handle_output(Stream::Stdout, b"line\n", 0);
     bench.stable(OWN, 1);
-    assert_eq!(bench.done(), ["observations", "observations"]);
+    assert_eq!(bench.done(), ["determinants", "determinants"]);
     bench.stable(OWN, 2);
     assert_eq!(bench.done(), ["terminal"]);
 }
@@ -193,11 +195,11 @@ fn no_image_is_taken_while_a_wrapper_holds_only_part_of_the_log() {
     let (mut bench, mut end, mut logged) = (Bench::new(), Mark::default(), Vec::new());
     [1, 2]
         .into_iter()
-        .for_each(|program| codec::encode_into(&Observation::Program(program), &mut logged));
+        .for_each(|program| codec::encode_into(&Determinant::Program(program), &mut logged));
     let run = end.extend_with_record(&logged);
     bench.reply(OWN, fenced(&[1], end), Bytes::new());
     assert_eq!(bench.done(), ["fence"], "it has to read before it launches");
-    bench.reply(OWN, ReplyBody::Deliver { source: Source::Observations, fetched: true }, run.bytes);
+    bench.reply(OWN, ReplyBody::Deliver { source: Source::Determinants, fetched: true }, run.bytes);
     bench.machine.handle_launched(7, 0);
     for (program, is_taken) in [(1, false), (2, true)] {
         bench.machine.handle_outbox(&mut [Outbound::Attached(program)].into_iter());
@@ -211,7 +213,7 @@ fn a_death_discards_unreleased_messages() {
     bench.observe();
     bench.send(1);
     bench.die(Exit::Signal(9));
-    assert_eq!(bench.done(), ["observations"]);
+    assert_eq!(bench.done(), ["determinants"]);
     bench.stable(OWN, 1);
     assert_eq!(bench.done(), ["killed"]);
 }
@@ -265,7 +267,7 @@ fn an_image_notes_the_input_that_lies_unread_in_the_pipe() {
     }
     assert_eq!(
         bench.machine.input.as_ref().unwrap().position(0),
-        InputPosition { piece: 2, offset: 0 }
+        InputPosition { fragment: 2, offset: 0 }
     );
     assert!(bench.pause(4));
     bench.store_image();
@@ -276,7 +278,7 @@ fn an_image_notes_the_input_that_lies_unread_in_the_pipe() {
 fn a_scribbled_outbox_fails_the_rank() {
     let mut bench = Bench::running();
     bench.machine.handle_outbox(
-        &mut [Outbound::Piece { needs: 0, bytes: &[0xff; HEADER_BYTES] }].into_iter(),
+        &mut [Outbound::Fragment { needs: 0, bytes: &[0xff; HEADER_BYTES] }].into_iter(),
     );
     assert!(matches!(
         bench.machine.standing,
@@ -301,7 +303,7 @@ fn an_image_carries_an_unfinished_line_and_does_not_cut_it() {
 fn a_rank_with_outcomes_to_repeat_is_not_cut_for_a_savepoint() {
     for is_replaying in [true, false] {
         let mut bench = Bench::running();
-        for step in [Step::Prepare { kept: Vec::new() }, Step::Cut] {
+        for step in [Instruction::Prepare { kept: Vec::new() }, Instruction::Cut] {
             bench.machine.handle_savepoint(SavepointId(1), step, 0);
         }
         let pause = Pause { consumed: Vec::new(), carried: [0; 5], is_replaying, unread_input: 0 };

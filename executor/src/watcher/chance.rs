@@ -10,8 +10,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use cmde_protocol::board::RANDOM_FD;
 use cmde_protocol::control::Start;
+use cmde_protocol::control_page::RANDOM_FD;
 use cmde_snapshot::Given;
 use cmde_syscalls::{Caller, Reply, STAND_INS};
 use nix::libc;
@@ -39,12 +39,13 @@ pub struct Chance {
 }
 
 impl Chance {
-    pub fn new(Start { spec, job, life, .. }: &Start) -> io::Result<Self> {
+    pub fn new(Start { spec, job, incarnation, .. }: &Start) -> io::Result<Self> {
         let mut entropy = spec.entropy;
         if entropy == [0; 32] {
             rustix::rand::getrandom(&mut entropy, rustix::rand::GetRandomFlags::empty())?;
         }
-        let secret = blake3::keyed_hash(&entropy, format!("{job} {}", life.rank).as_bytes()).into();
+        let secret =
+            blake3::keyed_hash(&entropy, format!("{job} {}", incarnation.rank).as_bytes()).into();
         Ok(Self { secret, draws: BTreeMap::new(), device_bytes: None, times: BTreeMap::new() })
     }
 

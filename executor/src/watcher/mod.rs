@@ -83,7 +83,7 @@ impl Watcher {
         let chance = Mutex::new(Source::new(chance, given)?);
         let shared = Arc::new(Shared { chance, is_waiting: false.into() });
         let (tell, installed) = mpsc::channel();
-        let name = format!("watch-{}", notices.life.rank);
+        let name = format!("watch-{}", notices.incarnation.rank);
         let serving = Serving {
             shared: shared.clone(),
             files,
@@ -233,7 +233,7 @@ impl Serving {
 
     /// Returns after a moment, if the call is worth trying again.
     fn wait_out(&mut self, halt: Halt) -> Result<(), Option<Notice>> {
-        let (rank, is_news) = (self.notices.life.rank, self.waiting_since.is_none());
+        let (rank, is_news) = (self.notices.incarnation.rank, self.waiting_since.is_none());
         let waited = self.waiting_since.get_or_insert_with(Instant::now).elapsed();
         match halt {
             Halt::Behind { patience_ms, .. } if waited.as_millis() < patience_ms.into() => {}

@@ -1,4 +1,4 @@
-//! A directory that an executor makes for one life of a rank. It has the same path on every
+//! A directory that an executor makes for one incarnation of a rank. It has the same path on every
 //! executor, since a process remembers paths.
 //!
 //! ```text
@@ -6,10 +6,10 @@
 //! script     a batch script, with `nodes` for PBS and `bin/srun` and its like
 //! lib        a link to this executor's libmp
 //! rootfs-*   what Apptainer has unpacked
-//! lock       held while the executor or a process of this life is left
+//! lock       held while the executor or a process of this incarnation is left
 //! ```
 
-mod parcels;
+mod staged_files;
 mod tree;
 
 use std::fs::{self, DirBuilder, File, Permissions};
@@ -21,15 +21,15 @@ use std::time::{Duration, Instant};
 use cmde_protocol::control::Start;
 use cmde_protocol::job::Script;
 use cmde_snapshot::Given;
-pub use parcels::{CACHE_PART_OF_DISK, Courier};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+pub use staged_files::{CACHE_PART_OF_DISK, Courier};
 pub use tree::{Known, Tree};
 
 use crate::Config;
 
 pub const LIBRARY: &str = "lib";
 const LOCK_FD: i32 = 1008;
-/// An earlier life on this host is about to end, unless its executor is frozen.
+/// An earlier incarnation on this host is about to end, unless its executor is frozen.
 const PATIENCE: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(5);
 /// In the executor's own directory, a link to each workspace that it has made.
@@ -44,7 +44,7 @@ pub struct Workspace {
 }
 
 pub fn root(start: &Start) -> PathBuf {
-    start.spec.workspace(start.job, start.life.rank)
+    start.spec.workspace(start.job, start.incarnation.rank)
 }
 
 pub fn is_needed(start: &Start) -> bool {
@@ -66,7 +66,7 @@ fn is_in_use(root: &Path) -> bool {
     File::open(root.join("lock")).is_ok_and(|lock| lock.try_lock().is_err())
 }
 
-/// Kills the processes of a life whose executor is frozen, since the path is about to be another's.
+/// Kills the processes of an incarnation whose executor is frozen, since the path is about to be another's.
 fn end_occupants(root: &Path) {
     let identity = |path: PathBuf| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
     let Some(lock) = identity(root.join("lock")) else { return };
@@ -157,7 +157,7 @@ impl Workspace {
         ["srun", "mpirun", "mpiexec"].iter().try_for_each(|name| symlink(cmde, bin.join(name)))
     }
 
-    /// False once a later life on this host has taken the path over.
+    /// False once a later incarnation on this host has taken the path over.
     pub fn is_current(&self) -> bool {
         let inode = |metadata: io::Result<fs::Metadata>| metadata.ok().map(|known| known.ino());
         inode(fs::metadata(self.root.join("lock"))) == inode(self.lock.metadata())

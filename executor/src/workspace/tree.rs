@@ -116,7 +116,7 @@ impl Tree {
             // Each is made afresh, in a directory that no link has led to.
             let full = real_root.join(path);
             let is_plain = |parent: &Path| parent.canonicalize().is_ok_and(|real| real == parent);
-            if !cmde_protocol::depot::stays_inside(path.as_ref())
+            if !cmde_protocol::staging::stays_inside(path.as_ref())
                 || !full.parent().is_some_and(is_plain)
             {
                 return Err(io::Error::other(format!("{} is outside it", path.display())));

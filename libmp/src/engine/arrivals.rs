@@ -1,25 +1,25 @@
-//! Pieces in, messages out: only the next number is taken, duplicates are dropped, gaps are fetched.
+//! Fragments in, messages out: only the next number is taken, duplicates are dropped, gaps are fetched.
 
 use cmde_protocol::Rank;
-use cmde_protocol::limits::PIECE_BYTES;
-use cmde_protocol::piece::{self, Header, Piece};
+use cmde_protocol::fragment::{self, Fragment, Header};
+use cmde_protocol::limits::FRAGMENT_BYTES;
 
 use super::{ArrivalId, Completion, Effect, Engine, RequestId, Sink, Target};
 
 impl<S: Sink> Engine<S> {
-    /// Takes a piece from either route.
+    /// Takes a fragment from either route.
     #[inline]
-    pub fn accept(&mut self, piece: Piece<'_>) {
-        let header = &piece.header;
+    pub fn accept(&mut self, fragment: Fragment<'_>) {
+        let header = &fragment.header;
         let source = Rank(header.envelope.source);
         let Some(peer) = self.peers.get(source.index()) else { return };
         match header.envelope.kind {
-            piece::ASK => self.answer_ask(source, header.seq),
-            piece::GRANT => self.take_grant(source, header.seq),
-            _ if header.seq < peer.consumed.next => self.accept_again(source, piece),
-            _ if header.seq > peer.consumed.next => self.keep_ahead(source, piece),
+            fragment::ASK => self.answer_ask(source, header.seq),
+            fragment::GRANT => self.take_grant(source, header.seq),
+            _ if header.seq < peer.consumed.next => self.accept_again(source, fragment),
+            _ if header.seq > peer.consumed.next => self.keep_ahead(source, fragment),
             _ => {
-                self.accept_next(source, header, piece.payload);
+                self.accept_next(source, header, fragment.payload);
                 self.catch_up(source);
             }
         }
@@ -30,12 +30,14 @@ impl<S: Sink> Engine<S> {
         let peer = &mut self.peers[source.index()];
         let fits = peer.arriving.map_or(header.index == 0, |id| {
             let arrival = &self.arrivals[id.0];
-            (arrival.envelope, arrival.pieces_seen) == (header.envelope, header.index.into())
+            (arrival.envelope, arrival.fragments_seen) == (header.envelope, header.index.into())
         });
         if !fits {
-            return self.journal.diverge_for_good(changed(header));
+            return self.determinant_log.diverge_for_good(changed(header));
         }
-        if header.previous_hash != peer.consumed.hash && !self.journal.diverge(changed(header)) {
+        if header.previous_hash != peer.consumed.hash
+            && !self.determinant_log.diverge(changed(header))
+        {
             return;
         }
         peer.consumed = header.end();
@@ -47,14 +49,14 @@ impl<S: Sink> Engine<S> {
             },
         };
         let arrival = &mut self.arrivals[id.0];
-        arrival.pieces_seen += 1;
+        arrival.fragments_seen += 1;
         self.peers[source.index()].arriving =
-            (arrival.pieces_seen < arrival.envelope.pieces()).then_some(id);
+            (arrival.fragments_seen < arrival.envelope.fragments()).then_some(id);
         match &mut arrival.target {
             Target::Buffered(bytes) => bytes.extend_from_slice(payload),
             Target::Parked => arrival.missing.end += 1,
             &mut Target::Request(request) => {
-                self.write(request, header.index as usize * PIECE_BYTES, payload);
+                self.write(request, header.index as usize * FRAGMENT_BYTES, payload);
                 self.finish_if_whole(id, request);
             }
         }
@@ -80,12 +82,12 @@ impl<S: Sink> Engine<S> {
         }
     }
 
-    /// A piece that was seen before: either wanted again for a parked message, or a duplicate.
+    /// A fragment that was seen before: either wanted again for a parked message, or a duplicate.
     #[inline(never)]
-    fn accept_again(&mut self, source: Rank, Piece { header, payload }: Piece<'_>) {
+    fn accept_again(&mut self, source: Rank, Fragment { header, payload }: Fragment<'_>) {
         let peer = &mut self.peers[source.index()];
         let differs = header.seq + 1 == peer.consumed.next && header.hash != peer.consumed.hash;
-        if differs && !self.journal.diverge(changed(&header)) {
+        if differs && !self.determinant_log.diverge(changed(&header)) {
             return;
         }
         let Some(id) = peer.refetching.remove(&header.seq) else { return };
@@ -96,7 +98,7 @@ impl<S: Sink> Engine<S> {
         }
         match &mut arrival.target {
             &mut Target::Request(request) => {
-                self.write(request, header.index as usize * PIECE_BYTES, payload);
+                self.write(request, header.index as usize * FRAGMENT_BYTES, payload);
                 self.finish_if_whole(id, request);
             }
             Target::Buffered(bytes) => bytes.extend_from_slice(payload),
@@ -105,7 +107,7 @@ impl<S: Sink> Engine<S> {
     }
 
     #[inline(never)]
-    fn keep_ahead(&mut self, source: Rank, Piece { header, payload }: Piece<'_>) {
+    fn keep_ahead(&mut self, source: Rank, Fragment { header, payload }: Fragment<'_>) {
         let peer = &mut self.peers[source.index()];
         let bytes = footprint(payload.len() as u64);
         if peer.ahead.contains_key(&header.seq) {
@@ -120,8 +122,8 @@ impl<S: Sink> Engine<S> {
         }
     }
 
-    /// The channel does not send by itself what a lane has carried. One fetch is out at a time, and
-    /// starts at the next number, so that its pieces are never ahead.
+    /// The channel does not send by itself what a shared-memory queue has carried. One fetch is out at a time, and
+    /// starts at the next number, so that its fragments are never ahead.
     #[inline]
     fn fetch_dropped(&mut self, source: Rank) {
         let peer = &mut self.peers[source.index()];
@@ -138,7 +140,7 @@ impl<S: Sink> Engine<S> {
             // The channel sends a new incarnation everything after what it had consumed.
             (peer.dropped_end, peer.fetched_end) = (0, 0);
             for id in peer.refetching.values() {
-                self.journal
+                self.determinant_log
                     .effects
                     .push_back(Effect::Fetch(source, self.arrivals[id.0].missing.clone()));
             }
@@ -160,7 +162,7 @@ impl<S: Sink> Engine<S> {
     #[inline]
     pub(super) fn finish_if_whole(&mut self, id: ArrivalId, request: RequestId) {
         let arrival = &self.arrivals[id.0];
-        if arrival.pieces_seen < arrival.envelope.pieces() || !arrival.missing.is_empty() {
+        if arrival.fragments_seen < arrival.envelope.fragments() || !arrival.missing.is_empty() {
             return;
         }
         let arrival = self.arrivals.remove(id.0);
@@ -168,7 +170,7 @@ impl<S: Sink> Engine<S> {
         if arrival.was_parked {
             self.emit(Effect::Unparked(
                 Rank(envelope.source),
-                arrival.seq..arrival.seq + envelope.pieces(),
+                arrival.seq..arrival.seq + envelope.fragments(),
             ));
         }
         let bytes = self.requests[request.0].bytes_written;

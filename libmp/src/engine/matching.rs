@@ -1,8 +1,8 @@
 //! Which receive takes which message.
 
 use cmde_protocol::Rank;
-use cmde_protocol::observation::{MessageId, Outcome};
-use cmde_protocol::piece::{self, Envelope, Header};
+use cmde_protocol::determinant::{MessageId, Outcome};
+use cmde_protocol::fragment::{self, Envelope, Header};
 
 use super::arrivals::footprint;
 use super::queue::Queue;
@@ -20,7 +20,7 @@ impl<S: Sink> Engine<S> {
         let request =
             self.add_request(State::Posted { pattern, wildcard, is_cancellable }, Some(sink));
         if wildcard {
-            self.journal.note_race();
+            self.determinant_log.note_race();
         }
         let Some(pattern) = self.apply_log(request) else { return request };
         match self.find(&pattern) {
@@ -46,7 +46,7 @@ impl<S: Sink> Engine<S> {
     #[inline]
     fn apply_log(&mut self, id: RequestId) -> Option<Pattern> {
         let request = &mut self.requests[id.0];
-        let fate = self.journal.fate(request.number);
+        let fate = self.determinant_log.fate(request.number);
         let State::Posted { pattern, wildcard, .. } = &mut request.state else { return None };
         match fate.matched {
             _ if fate.cancelled == Some(true) => {
@@ -55,7 +55,7 @@ impl<S: Sink> Engine<S> {
             }
             Some(message) if *wildcard => pattern.source = Some(message.source),
             Some(MessageId { source, seq }) => {
-                self.journal.diverge(format!(
+                self.determinant_log.diverge(format!(
                     "it named the source of a receive, where a wildcard had taken message {seq} from rank {source}"
                 ));
             }
@@ -102,14 +102,14 @@ impl<S: Sink> Engine<S> {
         request
     }
 
-    /// Finds a place for a message whose first piece is being taken. `None` if that was all of it,
+    /// Finds a place for a message whose first fragment is being taken. `None` if that was all of it,
     /// and has completed a receive.
     #[inline]
     pub(super) fn begin_arrival(&mut self, header: &Header, payload: &[u8]) -> Option<ArrivalId> {
         let (envelope, source) = (header.envelope, Rank(header.envelope.source));
         let posted = self.posted.first(Pattern::of(&envelope));
         let needs_no_answer =
-            envelope.kind == piece::DATA && self.peers[source.index()].asked_early.is_empty();
+            envelope.kind == fragment::DATA && self.peers[source.index()].asked_early.is_empty();
         if let Some(request) = posted {
             self.remove_posted(request);
             self.note_match(request, MessageId { source, seq: header.seq });
@@ -133,11 +133,11 @@ impl<S: Sink> Engine<S> {
             envelope,
             seq,
             stamp: self.arrivals_seen,
-            pieces_seen: 0,
+            fragments_seen: 0,
             missing: seq..seq,
             was_parked: false,
             asked: (!asked_early.is_empty() && asked_early.remove(&seq))
-                || envelope.kind == piece::SYNCHRONOUS,
+                || envelope.kind == fragment::SYNCHRONOUS,
             target: Target::Parked,
         }));
         if let Some(request) = posted {
@@ -154,7 +154,7 @@ impl<S: Sink> Engine<S> {
                 Target::Buffered(Vec::with_capacity(envelope.message_bytes as usize));
         } else {
             self.arrivals[id.0].was_parked = true;
-            self.emit(Effect::Parked(source, seq..seq + envelope.pieces()));
+            self.emit(Effect::Parked(source, seq..seq + envelope.fragments()));
         }
         id
     }
@@ -166,11 +166,11 @@ impl<S: Sink> Engine<S> {
         if !matches!(request.state, State::Posted { wildcard: true, .. }) {
             return;
         }
-        match self.journal.fate(request.number).matched {
-            None => self.journal.log_outcome(request.number, Outcome::Matched(message)),
+        match self.determinant_log.fate(request.number).matched {
+            None => self.determinant_log.log_outcome(request.number, Outcome::Matched(message)),
             Some(logged) if logged == message => {}
             Some(MessageId { source, seq }) => {
-                self.journal.diverge(format!(
+                self.determinant_log.diverge(format!(
                     "a receive took message {} from rank {source}, where it had taken {seq}",
                     message.seq
                 ));
@@ -187,14 +187,14 @@ impl<S: Sink> Engine<S> {
             matches!(state, State::Posted { wildcard: false, is_cancellable: true, .. });
         // Its sender is about to learn of the match, so a replay must not cancel it first.
         if could_be_cancelled
-            && self.arrivals[id.0].envelope.kind == piece::SYNCHRONOUS
-            && self.journal.fate(receive.number).cancelled.is_none()
+            && self.arrivals[id.0].envelope.kind == fragment::SYNCHRONOUS
+            && self.determinant_log.fate(receive.number).cancelled.is_none()
         {
-            self.journal.log_outcome(receive.number, Outcome::NotCancelled);
+            self.determinant_log.log_outcome(receive.number, Outcome::NotCancelled);
         }
         let envelope = &self.arrivals[id.0].envelope;
         self.peers[envelope.source as usize].granted +=
-            u64::from(envelope.kind == piece::SYNCHRONOUS);
+            u64::from(envelope.kind == fragment::SYNCHRONOUS);
         if self.arrivals[id.0].asked {
             self.grant(self.message_id(id));
         }
@@ -225,7 +225,8 @@ impl<S: Sink> Engine<S> {
         while let Some(&id) = self.unmatched.get(&MessageId { source, seq }) {
             let arrival = &mut self.arrivals[id.0];
             let bytes = footprint(arrival.envelope.message_bytes);
-            let is_small = arrival.envelope.pieces() == 1 && self.unexpected_bytes + bytes <= limit;
+            let is_small =
+                arrival.envelope.fragments() == 1 && self.unexpected_bytes + bytes <= limit;
             if !is_small || !matches!(arrival.target, Target::Parked) {
                 break;
             }
@@ -241,7 +242,7 @@ impl<S: Sink> Engine<S> {
     pub fn cancel(&mut self, id: RequestId) {
         let request = &self.requests[id.0];
         let number = request.number;
-        let fate = self.journal.fate(number);
+        let fate = self.determinant_log.fate(number);
         let cancelled = match request.state {
             State::Sending { .. }
             | State::Own
@@ -250,11 +251,11 @@ impl<S: Sink> Engine<S> {
             _ if fate.cancelled.is_some() => false,
             // A match that is in the log stands, even if its message has yet to come again.
             State::Posted { .. } if fate.matched.is_none() => {
-                self.journal.log_outcome(number, Outcome::Cancelled);
+                self.determinant_log.log_outcome(number, Outcome::Cancelled);
                 true
             }
             _ => {
-                self.journal.log_outcome(number, Outcome::NotCancelled);
+                self.determinant_log.log_outcome(number, Outcome::NotCancelled);
                 false
             }
         };

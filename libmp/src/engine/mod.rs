@@ -1,12 +1,12 @@
-//! A rank's state machine: calls and pieces go in, and [`Effect`]s come out.
+//! A rank's state machine: calls and fragments go in, and [`Effect`]s come out.
 //!
 //! A send is numbered here and handed over whole, so its buffer is free at once. `arrivals` puts
-//! pieces in order, `matching` pairs messages with receives, `sends` holds those that must wait,
-//! `polls` answers tests and probes, and `journal` logs or replays every outcome that could differ.
+//! fragments in order, `matching` pairs messages with receives, `sends` holds those that must wait,
+//! `polls` answers tests and probes, and `determinant_log` logs or replays every outcome that could differ.
 //! `steps` gives background work its place, and `stalls` tells what a blocked rank waits for.
 
 mod arrivals;
-mod journal;
+mod determinant_log;
 mod matching;
 mod polls;
 mod queue;
@@ -20,12 +20,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use cmde_protocol::Rank;
-use cmde_protocol::observation::{MessageId, Observation};
-use cmde_protocol::piece::{Envelope, Header, Mark};
+use cmde_protocol::determinant::{Determinant, MessageId};
+use cmde_protocol::fragment::{Envelope, Header, Mark};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-pub use journal::{CLOCKS, Journal};
+pub use determinant_log::{CLOCKS, DeterminantLog};
 pub use polls::{Polled, Question};
 use queue::Queue;
 pub use stalls::Watch;
@@ -34,10 +34,10 @@ pub use steps::{TaskId, Turn};
 /// What the engine needs done, in order, before anything else is sent.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Effect {
-    Observe(Observation),
+    Observe(Determinant),
     /// This many polls have been made, the last ones in vain and not yet logged.
     Polls(u64),
-    /// An unnumbered piece, to be released like a message.
+    /// An unnumbered fragment, to be released like a message.
     Note {
         header: Header,
         needs: u64,
@@ -152,9 +152,9 @@ struct Arrival {
     seq: u64,
     /// Orders messages of different senders.
     stamp: u64,
-    /// Pieces that have come in order, whether or not they were kept.
-    pieces_seen: u64,
-    /// Pieces that were dropped while it was parked, and have to come again.
+    /// Fragments that have come in order, whether or not they were kept.
+    fragments_seen: u64,
+    /// Fragments that were dropped while it was parked, and have to come again.
     missing: Range<u64>,
     was_parked: bool,
     /// Its sender waits to hear that it has met its receive.
@@ -173,18 +173,18 @@ enum Target {
 struct Peer {
     sent: Mark,
     consumed: Mark,
-    /// The message whose pieces are coming in.
+    /// The message whose fragments are coming in.
     arriving: Option<ArrivalId>,
-    /// Once-parked messages, by the piece that each needs next.
+    /// Once-parked messages, by the fragment that each needs next.
     refetching: BTreeMap<u64, ArrivalId>,
-    /// Pieces that overtook an earlier one by taking the other route.
+    /// Fragments that overtook an earlier one by taking the other route.
     ahead: BTreeMap<u64, (Header, Vec<u8>)>,
-    /// Pieces before this were seen, and some dropped for lack of room.
+    /// Fragments before this were seen, and some dropped for lack of room.
     dropped_end: u64,
     fetched_end: u64,
     /// Messages that were asked about before they came.
     asked_early: BTreeSet<u64>,
-    /// Sends that wait for their receives, by their first piece.
+    /// Sends that wait for their receives, by their first fragment.
     waiting: BTreeMap<u64, RequestId>,
     /// Synchronous sends: the peer's that have met their receives, and this rank's that are complete.
     granted: u64,
@@ -211,7 +211,7 @@ pub struct Engine<S> {
     ahead_bytes: u64,
     /// Applies to each of the two counts above.
     budget_bytes: u64,
-    pub journal: Journal,
+    pub determinant_log: DeterminantLog,
 }
 
 impl<S: Sink> Engine<S> {
@@ -232,7 +232,7 @@ impl<S: Sink> Engine<S> {
             unexpected_bytes: 0,
             ahead_bytes: 0,
             budget_bytes,
-            journal: Journal::default(),
+            determinant_log: DeterminantLog::default(),
         }
     }
 
@@ -244,9 +244,9 @@ impl<S: Sink> Engine<S> {
         self.requests_made
     }
 
-    /// Begins an incarnation, which must repeat `log`. Comes before any piece of the new rings.
-    pub fn reincarnate(&mut self, log: impl IntoIterator<Item = Observation>) {
-        self.journal.load(log);
+    /// Begins an incarnation, which must repeat `log`. Comes before any fragment of the new rings.
+    pub fn reincarnate(&mut self, log: impl IntoIterator<Item = Determinant>) {
+        self.determinant_log.load(log);
         self.apply_log_to_posted();
         self.repeat_fetches();
         self.review_waiting_sends(|_| false);
@@ -255,19 +255,19 @@ impl<S: Sink> Engine<S> {
     /// Whether the log has matches or polls that have yet to come again.
     pub fn is_replaying(&self) -> bool {
         let is_bound =
-            |id: RequestId| self.journal.fate(self.requests[id.0].number).matched.is_some();
-        self.journal.has_more_to_repeat(self.requests_made)
+            |id: RequestId| self.determinant_log.fate(self.requests[id.0].number).matched.is_some();
+        self.determinant_log.has_more_to_repeat(self.requests_made)
             || self.posted.items().into_iter().any(is_bound)
     }
 
     #[inline]
     pub fn next_effect(&mut self) -> Option<Effect> {
-        self.journal.effects.pop_front()
+        self.determinant_log.effects.pop_front()
     }
 
     #[inline]
     pub fn has_effects(&self) -> bool {
-        !self.journal.effects.is_empty()
+        !self.determinant_log.effects.is_empty()
     }
 
     /// The peers from which more has been consumed since the last call, and how much in all.
@@ -280,7 +280,7 @@ impl<S: Sink> Engine<S> {
 
     #[inline]
     fn emit(&mut self, effect: Effect) {
-        self.journal.effects.push_back(effect);
+        self.determinant_log.effects.push_back(effect);
     }
 
     #[inline]
@@ -305,7 +305,7 @@ impl<S: Sink> Engine<S> {
     #[inline]
     pub fn count_request(&mut self) {
         self.requests_made += 1;
-        self.journal.forget(self.requests_made);
+        self.determinant_log.forget(self.requests_made);
     }
 
     /// A request for work that the engine knows nothing of.
@@ -350,7 +350,7 @@ impl<S: Sink> Engine<S> {
             return None;
         }
         let request = self.requests.remove(id.0);
-        self.journal.forget(request.number);
+        self.determinant_log.forget(request.number);
         request.sink
     }
 }

@@ -1,8 +1,8 @@
 //! Calls whose answer depends on what has arrived: tests, probes, and waits for any or some.
 
-use cmde_protocol::observation::{Answer, MessageId};
+use cmde_protocol::determinant::{Answer, MessageId};
 
-use super::journal::NextPoll;
+use super::determinant_log::NextPoll;
 use super::{ArrivalId, Engine, Pattern, RequestId, Sink};
 
 /// Lists of requests have a gap wherever the program passed a null one.
@@ -34,7 +34,7 @@ pub enum Polled {
 
 impl<S: Sink> Engine<S> {
     pub fn poll(&mut self, question: Question<'_>, blocking: bool) -> Polled {
-        let answer = match self.journal.next_poll() {
+        let answer = match self.determinant_log.next_poll() {
             NextPoll::Live => match self.look(question) {
                 None if blocking => return Polled::Wait,
                 answer => answer,
@@ -50,7 +50,7 @@ impl<S: Sink> Engine<S> {
                 }
             }
         };
-        self.journal.finish_poll(answer.as_ref());
+        self.determinant_log.finish_poll(answer.as_ref());
         answer.map_or(Polled::No, Polled::Yes)
     }
 
@@ -71,9 +71,9 @@ impl<S: Sink> Engine<S> {
     pub(super) fn stray_from_polls(&mut self, now_for: &str) -> bool {
         let how =
             format!("it made another test or probe than it had made before, now for {now_for}");
-        let goes_on = self.journal.diverge(how);
+        let goes_on = self.determinant_log.diverge(how);
         if goes_on {
-            self.journal.drop_logged_polls();
+            self.determinant_log.drop_logged_polls();
         }
         goes_on
     }

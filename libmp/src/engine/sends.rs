@@ -5,13 +5,13 @@
 //! a message arrives never changes a numbered stream. A lost one is asked again.
 
 use cmde_protocol::Rank;
-use cmde_protocol::observation::{MessageId, Outcome};
-use cmde_protocol::piece::{self, Envelope, Header};
+use cmde_protocol::determinant::{MessageId, Outcome};
+use cmde_protocol::fragment::{self, Envelope, Header};
 
 use super::{Completion, Effect, Engine, RequestId, Sink, State};
 
 impl<S: Sink> Engine<S> {
-    /// Numbers a message's next piece. Returns it with the observations that it must wait for,
+    /// Numbers a message's next fragment. Returns it with the determinants that it must wait for,
     /// which are among the effects.
     #[inline(always)]
     pub fn number(&mut self, envelope: Envelope, index: u32, payload: &[u8]) -> (Header, u64) {
@@ -19,15 +19,16 @@ impl<S: Sink> Engine<S> {
             self.peers[envelope.destination as usize].sent.extend(envelope, index, payload);
         // A message to itself does not leave the rank.
         let leaves = envelope.destination != self.rank.0;
-        (header, if leaves { self.journal.needed_by_send() } else { 0 })
+        (header, if leaves { self.determinant_log.needed_by_send() } else { 0 })
     }
 
     /// The request of the next message to `destination`, whose channel may be `full`. It comes before
-    /// the pieces, so that the receiver can answer while it is still in its receive.
+    /// the fragments, so that the receiver can answer while it is still in its receive.
     #[inline]
     pub fn open_send(&mut self, destination: Rank, synchronous: bool, full: bool) -> RequestId {
         // Its own number is the next.
-        let is_acknowledged = synchronous && self.journal.fate(self.requests_made + 1).acknowledged;
+        let is_acknowledged =
+            synchronous && self.determinant_log.fate(self.requests_made + 1).acknowledged;
         if is_acknowledged {
             self.peers[destination.index()].acknowledged += 1;
         }
@@ -39,7 +40,7 @@ impl<S: Sink> Engine<S> {
         self.peers[destination.index()].waiting.insert(seq, request);
         self.waiting_sends += 1;
         if !synchronous {
-            self.send_note(piece::ASK, destination, seq);
+            self.send_note(fragment::ASK, destination, seq);
         }
         request
     }
@@ -65,10 +66,13 @@ impl<S: Sink> Engine<S> {
     fn review(&mut self, id: RequestId, full: bool) {
         let request = &self.requests[id.0];
         let State::Sending { destination, seq, synchronous } = request.state else { return };
-        let waits =
-            if synchronous { !self.journal.fate(request.number).acknowledged } else { full };
+        let waits = if synchronous {
+            !self.determinant_log.fate(request.number).acknowledged
+        } else {
+            full
+        };
         if waits {
-            self.send_note(piece::ASK, destination, seq);
+            self.send_note(fragment::ASK, destination, seq);
         } else {
             self.stop_waiting(destination, seq);
         }
@@ -89,7 +93,7 @@ impl<S: Sink> Engine<S> {
         let request = &self.requests[id.0];
         // Logged, because the receiver may have exited by the time that a replay would ask.
         if matches!(request.state, State::Sending { synchronous: true, .. }) {
-            self.journal.log_outcome(request.number, Outcome::Acknowledged);
+            self.determinant_log.log_outcome(request.number, Outcome::Acknowledged);
         }
         self.stop_waiting(destination, seq);
     }
@@ -105,12 +109,12 @@ impl<S: Sink> Engine<S> {
     }
 
     pub(super) fn grant(&mut self, message: MessageId) {
-        self.send_note(piece::GRANT, message.source, message.seq);
+        self.send_note(fragment::GRANT, message.source, message.seq);
     }
 
     fn send_note(&mut self, kind: u32, destination: Rank, seq: u64) {
         match kind {
-            piece::ASK if destination == self.rank => self.answer_ask(destination, seq),
+            fragment::ASK if destination == self.rank => self.answer_ask(destination, seq),
             _ if destination == self.rank => self.take_grant(destination, seq),
             _ => {
                 let envelope = Envelope {
@@ -120,7 +124,7 @@ impl<S: Sink> Engine<S> {
                     ..Envelope::default()
                 };
                 // A grant tells of a match, so it must not leave before that is certain to be repeated.
-                let needs = self.journal.needed_by_send();
+                let needs = self.determinant_log.needed_by_send();
                 self.emit(Effect::Note {
                     header: Header { envelope, seq, ..Header::default() },
                     needs,

@@ -1,7 +1,7 @@
 //! What a rank that stays blocked tells of itself, so that the dispatcher can see a deadlock.
 
 use cmde_protocol::Rank;
-use cmde_protocol::piece::Purpose;
+use cmde_protocol::fragment::Purpose;
 use cmde_protocol::stall::{Stall, Traffic};
 
 use super::{Engine, Pattern, Question, RequestId, Sink, State};

@@ -6,10 +6,10 @@
 
 use std::collections::BTreeSet;
 
-use cmde_protocol::observation::Answer;
+use cmde_protocol::determinant::Answer;
 use rustc_hash::FxHashMap;
 
-use super::journal::NextPoll;
+use super::determinant_log::NextPoll;
 use super::{ArrivalId, Engine, Pattern, Question, RequestId, Sink};
 
 /// Work that goes on in the background, named by the number of the request that it completes.
@@ -89,7 +89,7 @@ impl<S: Sink> Engine<S> {
 
     /// What comes next in a call that waits for `awaited`, or that does not wait.
     pub fn take_turn(&mut self, awaited: Option<Question<'_>>) -> Turn {
-        let answer = match self.journal.next_poll() {
+        let answer = match self.determinant_log.next_poll() {
             NextPoll::Live => match self.ready_step() {
                 None if awaited.is_some_and(|awaited| self.look(awaited).is_none()) => {
                     return Turn::Wait;
@@ -112,7 +112,7 @@ impl<S: Sink> Engine<S> {
                 }
             }
         };
-        self.journal.finish_poll(answer.as_ref());
+        self.determinant_log.finish_poll(answer.as_ref());
         match answer {
             Some(Answer::Resumed(task)) => {
                 self.withdraw(TaskId(task));

@@ -3,9 +3,9 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use cmde_protocol::limits::PIECE_BYTES;
-use cmde_protocol::observation::{Answer, MessageId, Outcome};
-use cmde_protocol::piece::{self, Piece};
+use cmde_protocol::determinant::{Answer, MessageId, Outcome};
+use cmde_protocol::fragment::{self, Fragment};
+use cmde_protocol::limits::FRAGMENT_BYTES;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -38,29 +38,29 @@ fn engine(budget_bytes: u64) -> Engine {
     Engine::new(Rank(0), 3, budget_bytes)
 }
 
-fn replaying(log: Vec<Observation>) -> Engine {
+fn replaying(log: Vec<Determinant>) -> Engine {
     let mut engine = engine(ROOMY);
     engine.reincarnate(log);
     engine
 }
 
-/// The pieces of these messages, from `source`.
+/// The fragments of these messages, from `source`.
 fn stream(source: u32, messages: &[&[u8]]) -> Vec<Sent> {
-    let (mut mark, mut pieces) = (Mark::default(), Vec::new());
+    let (mut mark, mut fragments) = (Mark::default(), Vec::new());
     for message in messages {
         let envelope =
             Envelope { source, message_bytes: message.len() as u64, ..Envelope::default() };
-        for (index, payload) in (0..).zip(message.chunks(PIECE_BYTES)) {
-            pieces.push((mark.extend(envelope, index, payload), payload.to_vec()));
+        for (index, payload) in (0..).zip(message.chunks(FRAGMENT_BYTES)) {
+            fragments.push((mark.extend(envelope, index, payload), payload.to_vec()));
         }
     }
-    pieces
+    fragments
 }
 
-fn feed<'a>(engine: &mut Engine, pieces: impl IntoIterator<Item = &'a Sent>) {
-    pieces
+fn feed<'a>(engine: &mut Engine, fragments: impl IntoIterator<Item = &'a Sent>) {
+    fragments
         .into_iter()
-        .for_each(|(header, payload)| engine.accept(Piece { header: *header, payload }));
+        .for_each(|(header, payload)| engine.accept(Fragment { header: *header, payload }));
 }
 
 fn post(engine: &mut Engine, source: Option<u32>) -> (RequestId, Shared) {
@@ -72,11 +72,11 @@ fn effects(engine: &mut Engine) -> Vec<Effect> {
     std::iter::from_fn(|| engine.next_effect()).collect()
 }
 
-fn log(engine: &mut Engine) -> Vec<Observation> {
+fn log(engine: &mut Engine) -> Vec<Determinant> {
     effects(engine)
         .into_iter()
         .filter_map(|effect| {
-            if let Effect::Observe(observation) = effect { Some(observation) } else { None }
+            if let Effect::Observe(determinant) = effect { Some(determinant) } else { None }
         })
         .collect()
 }
@@ -88,24 +88,24 @@ fn needs_of_a_send(engine: &mut Engine) -> u64 {
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, ..ProptestConfig::default() })]
 
-    /// Pieces come shuffled and doubled, and the budget may be too small to keep any.
+    /// Fragments come shuffled and doubled, and the budget may be too small to keep any.
     #[test]
     fn messages_are_consumed_once_and_in_order(
-        sizes in proptest::collection::vec(prop_oneof![1..9usize, PIECE_BYTES..3 * PIECE_BYTES], 1..6),
+        sizes in proptest::collection::vec(prop_oneof![1..9usize, FRAGMENT_BYTES..3 * FRAGMENT_BYTES], 1..6),
         order in proptest::collection::vec(any::<proptest::sample::Index>(), 0..40),
         budget_bytes in prop_oneof![Just(0), Just(100_000), Just(ROOMY)],
         posted_early in 0..6usize,
     ) {
         let messages: Vec<Vec<u8>> = (1..).zip(&sizes).map(|(step, &size)| (0..size).map(|at| (at * step % 251) as u8).collect()).collect();
-        let pieces = stream(1, &messages.iter().map(|message| &message[..]).collect::<Vec<_>>());
+        let fragments = stream(1, &messages.iter().map(|message| &message[..]).collect::<Vec<_>>());
         let mut engine = engine(budget_bytes);
         let mut receives: Vec<_> = (0..posted_early.min(sizes.len())).map(|_| post(&mut engine, Some(1))).collect();
-        feed(&mut engine, order.iter().map(|index| index.get(&pieces)).chain(pieces.iter().rev()));
+        feed(&mut engine, order.iter().map(|index| index.get(&fragments)).chain(fragments.iter().rev()));
         prop_assert!(engine.unexpected_bytes <= budget_bytes && engine.ahead_bytes <= budget_bytes);
         receives.extend((receives.len()..sizes.len()).map(|_| post(&mut engine, Some(1))));
         while let Some(effect) = engine.next_effect() {
             match effect {
-                Effect::Fetch(_, wanted) => feed(&mut engine, &pieces[wanted.start as usize..wanted.end as usize]),
+                Effect::Fetch(_, wanted) => feed(&mut engine, &fragments[wanted.start as usize..wanted.end as usize]),
                 Effect::Observe(_) | Effect::Diverged(_) => prop_assert!(false, "{effect:?}"),
                 _ => {}
             }
@@ -121,7 +121,7 @@ fn a_program_with_named_receives_never_waits() {
     let mut engine = engine(ROOMY);
     post(&mut engine, Some(1));
     feed(&mut engine, &stream(1, &[b"a"]));
-    engine.journal.read_clock(0, 5);
+    engine.determinant_log.read_clock(0, 5);
     assert_eq!(needs_of_a_send(&mut engine), 0);
 }
 
@@ -131,7 +131,7 @@ fn a_send_waits_for_a_wildcards_match_and_for_the_clock_readings_after_it() {
     post(&mut engine, None);
     feed(&mut engine, &stream(2, &[b"a"]));
     assert_eq!(needs_of_a_send(&mut engine), 1);
-    engine.journal.read_clock(0, 5);
+    engine.determinant_log.read_clock(0, 5);
     assert_eq!(needs_of_a_send(&mut engine), 2);
 }
 
@@ -161,7 +161,7 @@ fn failed_polls_are_one_entry_which_a_send_closes_and_a_replay_repeats() {
     assert!((0..1000).all(|_| probe(&mut first) == Polled::No));
     assert_eq!(needs_of_a_send(&mut first), 1);
     let logged = log(&mut first);
-    assert_eq!(logged, [Observation::PollsUntil(1000)]);
+    assert_eq!(logged, [Determinant::PollsUntil(1000)]);
 
     let mut again = replaying(logged);
     feed(&mut again, &stream(1, &[b"early"]));
@@ -175,7 +175,7 @@ fn failed_polls_are_one_entry_which_a_send_closes_and_a_replay_repeats() {
 #[test]
 fn a_replayed_test_waits_for_what_it_had_found_complete() {
     let mut again =
-        replaying(vec![Observation::Poll { number: 0, answer: Answer::Complete(vec![1]) }]);
+        replaying(vec![Determinant::Poll { number: 0, answer: Answer::Complete(vec![1]) }]);
     let requests = [1, 2].map(|source| Some(post(&mut again, Some(source)).0));
     feed(&mut again, &stream(1, &[b"a"]));
     assert_eq!(again.poll(Question::Any(&requests), false), Polled::Wait);
@@ -203,7 +203,7 @@ fn another_history_or_another_poll_is_divergence() {
     feed(&mut changed, [&stream(1, &[b"a"])[0], &stream(1, &[b"A", b"b"])[1]]);
     assert!(matches!(effects(&mut changed)[..], [Effect::Diverged(_)]));
 
-    let mut other = replaying(vec![Observation::Poll { number: 0, answer: Answer::AllComplete }]);
+    let mut other = replaying(vec![Determinant::Poll { number: 0, answer: Answer::AllComplete }]);
     assert_eq!(other.poll(Question::Probe(ANY), false), Polled::Wait);
     assert!(matches!(effects(&mut other)[..], [Effect::Diverged(_)]));
 }
@@ -221,12 +221,12 @@ fn note(kind: u32) -> Sent {
 #[test]
 fn a_grant_waits_for_the_match_that_it_tells_of() {
     let mut engine = engine(ROOMY);
-    feed(&mut engine, [&note(piece::ASK), &stream(1, &[b"a"])[0]]);
+    feed(&mut engine, [&note(fragment::ASK), &stream(1, &[b"a"])[0]]);
     assert_eq!(effects(&mut engine), []);
     post(&mut engine, None);
     let after = effects(&mut engine);
     assert!(
-        matches!(&after[..], [Effect::Observe(_), Effect::Note { header, needs: 1 }] if header.envelope.kind == piece::GRANT),
+        matches!(&after[..], [Effect::Observe(_), Effect::Note { header, needs: 1 }] if header.envelope.kind == fragment::GRANT),
         "{after:?}"
     );
 }
@@ -237,9 +237,9 @@ fn a_replayed_synchronous_send_needs_no_receiver() {
     let request = first.open_send(Rank(1), true, false);
     first.review_waiting_sends(|_| false);
     assert_eq!(first.completion(request), None);
-    feed(&mut first, [&note(piece::GRANT)]);
+    feed(&mut first, [&note(fragment::GRANT)]);
     let logged = log(&mut first);
-    assert_eq!(logged, [Observation::Request { number: 1, outcome: Outcome::Acknowledged }]);
+    assert_eq!(logged, [Determinant::Request { number: 1, outcome: Outcome::Acknowledged }]);
 
     let mut again = replaying(logged);
     let request = again.open_send(Rank(1), true, false);
@@ -253,7 +253,7 @@ fn a_send_to_a_full_channel_waits_for_its_receive_or_for_room() {
         [(); 2].map(|()| (engine.open_send(Rank(1), false, true), needs_of_a_send(&mut engine)).0);
     let complete = |engine: &Engine| requests.map(|request| engine.completion(request).is_some());
     assert_eq!(complete(&engine), [false, false]);
-    feed(&mut engine, [&note(piece::GRANT)]);
+    feed(&mut engine, [&note(fragment::GRANT)]);
     assert_eq!(complete(&engine), [true, false]);
     engine.review_waiting_sends(|_| false);
     assert_eq!(complete(&engine), [true, true]);
@@ -262,26 +262,26 @@ fn a_send_to_a_full_channel_waits_for_its_receive_or_for_room() {
 #[test]
 fn each_clock_replays_its_own_readings() {
     let mut again = replaying(vec![
-        Observation::Clock { clock: 1, nanoseconds: 10 },
-        Observation::Random(vec![7]),
+        Determinant::Clock { clock: 1, nanoseconds: 10 },
+        Determinant::Random(vec![7]),
     ]);
-    let readings =
-        [(0, 50), (1, 60), (1, 70)].map(|(clock, live)| again.journal.read_clock(clock, live));
+    let readings = [(0, 50), (1, 60), (1, 70)]
+        .map(|(clock, live)| again.determinant_log.read_clock(clock, live));
     assert_eq!(readings, [50, 10, 70]);
     let mut random = [1];
-    again.journal.draw_random(&mut random);
+    again.determinant_log.draw_random(&mut random);
     assert_eq!(random, [7]);
 }
 
 #[test]
 fn a_synchronous_message_is_granted_at_its_match_which_no_replay_can_cancel() {
-    let envelope = Envelope { source: 1, kind: piece::SYNCHRONOUS, ..Envelope::default() };
+    let envelope = Envelope { source: 1, kind: fragment::SYNCHRONOUS, ..Envelope::default() };
     let message = (Mark::default().extend(envelope, 0, b""), Vec::new());
     let mut first = engine(ROOMY);
     post(&mut first, Some(1));
     feed(&mut first, [&message]);
     let [Effect::Observe(logged), Effect::Note { needs: 1, .. }] = &effects(&mut first)[..] else {
-        panic!("the grant did not wait for an observation")
+        panic!("the grant did not wait for an determinant")
     };
 
     let mut again = replaying(vec![logged.clone()]);
@@ -341,15 +341,15 @@ fn a_replayed_task_resumes_in_its_turn_though_another_is_ready_sooner() {
 #[test]
 fn a_file_outcome_is_replayed_whole_or_not_at_all_and_a_write_waits_for_reads_alone() {
     let mut first = engine(ROOMY);
-    first.journal.log_file(1, &[7; 100_000], true);
-    first.journal.log_file(2, &[], false);
-    assert_eq!((first.journal.needed_by_write(), needs_of_a_send(&mut first)), (2, 3));
+    first.determinant_log.log_file(1, &[7; 100_000], true);
+    first.determinant_log.log_file(2, &[], false);
+    assert_eq!((first.determinant_log.needed_by_write(), needs_of_a_send(&mut first)), (2, 3));
     let logged = log(&mut first);
 
-    assert_eq!(replaying(logged[..1].to_vec()).journal.recall_file(1), None);
+    assert_eq!(replaying(logged[..1].to_vec()).determinant_log.recall_file(1), None);
     let mut again = replaying([&logged[..1], &logged[..]].concat());
-    assert_eq!(again.journal.recall_file(1), Some(vec![7; 100_000]));
-    assert_eq!(again.journal.recall_file(3), None);
+    assert_eq!(again.determinant_log.recall_file(1), Some(vec![7; 100_000]));
+    assert_eq!(again.determinant_log.recall_file(3), None);
     assert!(matches!(effects(&mut again)[..], [Effect::Diverged(_)]));
 }
 

@@ -1,7 +1,7 @@
 //! Waiting, and the background work that goes on meanwhile.
 //!
 //! An operation of several rounds is a future that awaits [`settle`] after each. A blocking call
-//! [`run`]s it, which makes no observation. A nonblocking one [`spawn`]s it, and the engine then
+//! [`run`]s it, which makes no determinant. A nonblocking one [`spawn`]s it, and the engine then
 //! decides, logs and replays in which call each round is taken.
 
 use std::cell::{Cell, OnceCell, RefCell};
@@ -9,7 +9,7 @@ use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
-use cmde_protocol::observation::Answer;
+use cmde_protocol::determinant::Answer;
 use rustc_hash::FxHashMap;
 
 use crate::engine::{Completion, Question, RequestId, TaskId, Turn};

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use cmde_mailbox::{Phase, RankMailbox};
 
-use crate::engine::Journal;
+use crate::engine::DeterminantLog;
 use crate::mpi::error::Result;
 use crate::mpi::session::Session;
 use crate::mpi::state::{Mpi, State};
@@ -101,7 +101,7 @@ pub fn admit(mpi: Mpi) -> Result {
 
 /// Begins logging at load, in the process that the executor started.
 pub fn load() {
-    if system::is_first_of_its_family()
+    if system::is_first_of_its_tree()
         && let Ok(mailbox) = RankMailbox::open()
         && mailbox.phase() == Phase::Started
     {
@@ -143,14 +143,14 @@ pub fn finalize(mpi: Mpi) {
     FINALIZED.store(true, Release);
 }
 
-/// Logs or replays an observation. `None` if this process is no rank, or is inside MPI already.
+/// Logs or replays a determinant. `None` if this process is no rank, or is inside MPI already.
 #[inline]
-pub fn with_journal<T>(observe: impl FnOnce(&mut Journal) -> T) -> Option<T> {
+pub fn with_journal<T>(observe: impl FnOnce(&mut DeterminantLog) -> T) -> Option<T> {
     if LOGGED_THREAD.load(Relaxed) == 0 {
         return None;
     }
     let mpi = try_lock()?;
-    let result = enter(mpi).then(|| observe(&mut mpi.session().engine.journal));
+    let result = enter(mpi).then(|| observe(&mut mpi.session().engine.determinant_log));
     if result.is_none() {
         stop_logging();
     }

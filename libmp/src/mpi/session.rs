@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use cmde_mailbox::{Presence, RankMailbox};
-use cmde_protocol::limits::{BUNDLED_BYTES, PIECE_BYTES};
-use cmde_protocol::observation::{Answer, Observation};
+use cmde_protocol::determinant::{Answer, Determinant};
+use cmde_protocol::fragment::{self, Envelope, Fragment, Header};
+use cmde_protocol::limits::{BUNDLED_BYTES, FRAGMENT_BYTES};
 use cmde_protocol::outbound::Outbound;
-use cmde_protocol::piece::{self, Envelope, Header, Piece};
 use cmde_protocol::{Rank, codec};
 
 use crate::engine::{
@@ -65,7 +65,7 @@ pub struct Session {
     was_nudged: bool,
     is_replaying: bool,
     /// How many incarnations this process's memory has been through.
-    pub lives: u64,
+    pub incarnations: u64,
     messages_sent: u64,
     scratch: Vec<u8>,
     /// The small message that is being sent.
@@ -95,7 +95,7 @@ impl Session {
             watch: Watch::default(),
             was_nudged: false,
             is_replaying: false,
-            lives: 0,
+            incarnations: 0,
             messages_sent: 0,
             scratch: Vec::new(),
             steady: [0; BUNDLED_BYTES],
@@ -128,20 +128,20 @@ impl Session {
     fn reincarnate(&mut self) {
         let log = self.mailbox.replay_log().expect("the mailbox's descriptors stay open");
         let program = self.mailbox.program();
-        self.lives += 1;
+        self.incarnations += 1;
         // The log of a restored program begins in the middle of that program's own part.
         let mut is_mine = std::mem::replace(&mut self.has_attached, true);
         let mut rest = &log[..];
-        let observations = std::iter::from_fn(|| {
+        let determinants = std::iter::from_fn(|| {
             (!rest.is_empty())
                 .then(|| codec::decode_next(&mut rest).expect("the executor checked the log"))
         });
         // A savepoint's image may be from an attempt with other settings.
-        self.engine.journal.hard_clocks = self.mailbox.hard_clocks();
-        self.engine.journal.ignores_divergence = self.mailbox.ignores_divergence();
+        self.engine.determinant_log.hard_clocks = self.mailbox.hard_clocks();
+        self.engine.determinant_log.ignores_divergence = self.mailbox.ignores_divergence();
         (self.watch, self.is_replaying) = (Watch::default(), true);
-        self.engine.reincarnate(observations.filter(|observation| {
-            if let Observation::Program(number) = observation {
+        self.engine.reincarnate(determinants.filter(|determinant| {
+            if let Determinant::Program(number) = determinant {
                 is_mine = *number == program;
             }
             is_mine
@@ -160,7 +160,7 @@ impl Session {
     pub fn take_in(&mut self) -> bool {
         let Self { engine, mailbox, .. } = self;
         let arrived = mailbox
-            .receive(|piece| engine.accept(piece))
+            .receive(|fragment| engine.accept(fragment))
             .expect("the program leaves the mailbox alone");
         engine.take_consumed(|peer, mark| mailbox.set_consumed(peer, mark));
         let nudged = mailbox.take_nudge();
@@ -226,10 +226,10 @@ impl Session {
     ) -> RequestId {
         let full = self.mailbox.is_full(route.destination);
         let request = self.engine.open_send(route.destination, synchronous, full);
-        self.send_pieces(
+        self.send_fragments(
             route,
             message,
-            if synchronous { piece::SYNCHRONOUS } else { piece::DATA },
+            if synchronous { fragment::SYNCHRONOUS } else { fragment::DATA },
         );
         request
     }
@@ -241,12 +241,12 @@ impl Session {
             return Some(self.start_send(route, message, false));
         }
         self.engine.count_request();
-        self.send_pieces(route, message, piece::DATA);
+        self.send_fragments(route, message, fragment::DATA);
         None
     }
 
     #[inline]
-    fn send_pieces(&mut self, route: Route, message: &(impl Payload + ?Sized), kind: u32) {
+    fn send_fragments(&mut self, route: Route, message: &(impl Payload + ?Sized), kind: u32) {
         let Route { destination, context, tag } = route;
         let (source, bytes, mut scratch) = (self.engine.rank(), message.bytes(), Vec::new());
         let envelope = Envelope {
@@ -257,14 +257,16 @@ impl Session {
             destination: destination.0,
             kind,
         };
-        for index in 0..envelope.pieces() as usize {
+        for index in 0..envelope.fragments() as usize {
             if index > 0 {
-                // Keeps the lanes clear for a peer that is sending at the same time.
+                // Keeps the shared-memory queues clear for a peer that is sending at the same time.
                 self.take_in();
                 self.safe_point();
             }
-            let payload = message
-                .part(index * PIECE_BYTES..bytes.min((index + 1) * PIECE_BYTES), &mut scratch);
+            let payload = message.part(
+                index * FRAGMENT_BYTES..bytes.min((index + 1) * FRAGMENT_BYTES),
+                &mut scratch,
+            );
             // Programs do send a flag that a signal handler sets, and the hash must be of what is logged.
             let payload = if payload.len() <= BUNDLED_BYTES {
                 self.steady[..payload.len()].copy_from_slice(payload);
@@ -275,7 +277,7 @@ impl Session {
             let (header, needs) = self.engine.number(envelope, index as u32, payload);
             flush(&mut self.engine, &mut self.mailbox, &mut self.scratch);
             if destination == source {
-                self.engine.accept(Piece { header, payload });
+                self.engine.accept(Fragment { header, payload });
             } else {
                 hand_over(&mut self.mailbox, &header, payload, needs);
             }
@@ -324,9 +326,9 @@ impl Session {
     /// Waits until what has led this rank to change a file is certain to be repeated in a replay.
     pub fn await_causes(&mut self) {
         loop {
-            let needed = self.engine.journal.needed_by_write();
+            let needed = self.engine.determinant_log.needed_by_write();
             self.flush();
-            if self.mailbox.stable_observations() >= needed {
+            if self.mailbox.stable_determinants() >= needed {
                 return;
             }
             self.mailbox.wait_for_stability(needed);
@@ -373,15 +375,17 @@ fn carry_out_effects(engine: &mut Engine, mailbox: &mut RankMailbox, scratch: &m
     while let Some(effect) = engine.next_effect() {
         match effect {
             Effect::Polls(polls) => mailbox.set_polls(polls),
-            Effect::Observe(observation) => {
+            Effect::Observe(determinant) => {
                 scratch.clear();
-                codec::encode_into(&observation, scratch);
-                post(mailbox, &Outbound::Observation(scratch));
+                codec::encode_into(&determinant, scratch);
+                post(mailbox, &Outbound::Determinant(scratch));
             }
             Effect::Note { header, needs } => hand_over(mailbox, &header, &[], needs),
-            Effect::Parked(peer, pieces) => post(mailbox, &Outbound::Parked(peer, pieces)),
-            Effect::Unparked(peer, pieces) => post(mailbox, &Outbound::Unparked(peer, pieces)),
-            Effect::Fetch(peer, pieces) => post(mailbox, &Outbound::Fetch(peer, pieces)),
+            Effect::Parked(peer, fragments) => post(mailbox, &Outbound::Parked(peer, fragments)),
+            Effect::Unparked(peer, fragments) => {
+                post(mailbox, &Outbound::Unparked(peer, fragments))
+            }
+            Effect::Fetch(peer, fragments) => post(mailbox, &Outbound::Fetch(peer, fragments)),
             Effect::Strayed(how) => post(mailbox, &Outbound::Strayed(how.as_bytes())),
             Effect::Diverged(how) => {
                 post(mailbox, &Outbound::Diverged(how.as_bytes()));

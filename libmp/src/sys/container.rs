@@ -7,8 +7,8 @@ use std::io::{self, Write};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::OsStringExt;
 
-use cmde_protocol::board::{CONTAINER_FD, is_container_launcher};
 use cmde_protocol::codec;
+use cmde_protocol::control_page::{CONTAINER_FD, is_container_launcher};
 use cmde_protocol::job::Launch;
 
 /// If the note cannot be left, the rank is named as one that cannot be checkpointed.

@@ -1,8 +1,8 @@
 //! Safe wrappers of what Linux, libc and the processor offer.
 
 pub mod arena;
-pub mod board;
 pub mod container;
+pub mod control_page;
 pub mod floats;
 pub mod memory;
 pub mod system;

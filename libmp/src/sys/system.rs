@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use cmde_protocol::board::UNWATCHED_FD;
+use cmde_protocol::control_page::UNWATCHED_FD;
 use cmde_protocol::{IDENTIFY, UNWATCHED};
 
 /// The whole array is logged, so its size is part of the format of logs.
@@ -20,7 +20,7 @@ pub fn host_name() -> [u8; 128] {
 }
 
 /// Whether this is the process that the executor started. A child inherits neither of these marks.
-pub fn is_first_of_its_family() -> bool {
+pub fn is_first_of_its_tree() -> bool {
     let mut signal = 0;
     // SAFETY: the first call writes one integer, and the others take no pointers.
     unsafe {

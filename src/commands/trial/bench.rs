@@ -221,9 +221,9 @@ async fn attend(
     if !client.copy_output(job, [Some(&stdout?), Some(&stderr?)]).await? {
         bail!("the job prints more than is kept, so it cannot be compared: have it write a file");
     }
-    let (record, mut moments) = (client.job(job).await?, Vec::new());
-    client.extend_timeline(job, &mut moments).await?;
+    let (record, mut timeline_events) = (client.job(job).await?, Vec::new());
+    client.extend_timeline(job, &mut timeline_events).await?;
     let (run_ms, faults) =
-        (summary::run_ms(&record).unwrap_or(0), Timeline::new(&record, &moments).faults);
+        (summary::run_ms(&record).unwrap_or(0), Timeline::new(&record, &timeline_events).faults);
     Ok(Run { directory, status, reason: record.reason, run_ms, faults })
 }

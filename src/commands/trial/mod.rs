@@ -13,7 +13,7 @@ use cmde_client::progress;
 use cmde_client::table::{Table, duration};
 use cmde_protocol::Role;
 use cmde_protocol::array::task_seed;
-use cmde_protocol::chaos::{Fault, Harm, Target};
+use cmde_protocol::chaos::{Fault, FaultKind, Target};
 use cmde_protocol::job::{JobSpec, exit_status};
 use cmde_web::view::tables;
 use cmde_web::view::timeline::Cost;
@@ -182,7 +182,7 @@ fn usual_faults(seed: u64, run_ms: u64, channel_copies: u32) -> Vec<Fault> {
     let at_ms = |number| run_ms * (100 + u64::from(task_seed(seed, number)) % 650) / 1_000;
     (0..)
         .zip(targets)
-        .map(|(number, target)| Fault::at(at_ms(number), Harm::Kill, vec![target]))
+        .map(|(number, target)| Fault::at(at_ms(number), FaultKind::Kill, vec![target]))
         .collect()
 }
 

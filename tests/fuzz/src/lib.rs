@@ -9,8 +9,8 @@ use cmde_executor::Manifest;
 use cmde_protocol::channel::{Request, RequestBody};
 use cmde_protocol::codec::{self, HEADER_BYTES, Header};
 use cmde_protocol::control::{Order, Welcome};
-use cmde_protocol::observation::Observation;
-use cmde_protocol::piece::{self, Envelope, Gathering, Mark, Piece, Run};
+use cmde_protocol::determinant::Determinant;
+use cmde_protocol::fragment::{self, Envelope, Fragment, Gathering, Mark, Run};
 use cmde_protocol::ring::{Copies, Holder, Opening, Plan};
 use cmde_protocol::*;
 
@@ -45,20 +45,20 @@ pub fn image(mut bytes: &[u8]) -> Option<Vec<u8>> {
 /// A request to a channel: who makes it, what it is, and its payload.
 pub type Step = (u8, RequestBody, Payload);
 
-/// Raw bytes, or else pieces of one of a few streams: its name, its first piece, and their count.
+/// Raw bytes, or else fragments of one of a few streams: its name, its first fragment, and their count.
 pub type Payload = Result<Vec<u8>, (u8, u8, u8)>;
 
-/// Reads runs, observations, and steps. Returns the size of the log that the steps leave.
+/// Reads runs, determinants, and steps. Returns the size of the log that the steps leave.
 pub fn log(bytes: &[u8]) -> u64 {
     let raw = Bytes::copy_from_slice(bytes);
-    if let Ok(runs) = piece::runs(raw.clone()) {
+    if let Ok(runs) = fragment::runs(raw.clone()) {
         assert_eq!(runs.iter().flat_map(|run| run.bytes.to_vec()).collect::<Vec<_>>(), bytes);
     }
     if let Ok(run) = Run::parse(raw) {
         assert_eq!(run.select(run.numbers()), Some(run));
     }
-    let (mut observations, mut steps) = (bytes, bytes);
-    while codec::decode_next::<Observation>(&mut observations).is_ok() {}
+    let (mut determinants, mut steps) = (bytes, bytes);
+    while codec::decode_next::<Determinant>(&mut determinants).is_ok() {}
     apply(std::iter::from_fn(|| codec::decode_next(&mut steps).ok()).collect())
 }
 
@@ -70,15 +70,15 @@ impl Spill for NoDisk {
     }
 }
 
-fn pieces((stream, first, count): (u8, u8, u8)) -> Bytes {
+fn fragments((stream, first, count): (u8, u8, u8)) -> Bytes {
     let (mut mark, payload) = (Mark::default(), &[stream]);
     let envelope =
         Envelope { source: (stream % 4).into(), message_bytes: 1, ..Envelope::default() };
     let all =
-        std::iter::repeat_with(|| Piece { header: mark.extend(envelope, 0, payload), payload });
+        std::iter::repeat_with(|| Fragment { header: mark.extend(envelope, 0, payload), payload });
     let mut chosen = all.skip((first % 32).into()).take((count % 8).into());
     let Some(mut gathering) = chosen.next().map(Gathering::new) else { return Bytes::new() };
-    chosen.for_each(|piece| gathering.push(piece));
+    chosen.for_each(|fragment| gathering.push(fragment));
     gathering.finish().bytes
 }
 
@@ -123,10 +123,10 @@ pub fn apply(steps: Vec<Step>) -> u64 {
         let request = Request {
             channel,
             term: Epoch::FIRST,
-            incarnation: Incarnation((incarnation % 4).into()),
+            incarnation: IncarnationNumber((incarnation % 4).into()),
             body,
         };
-        Some(Frame::carrying(request, payload.map_or_else(pieces, Bytes::from)))
+        Some(Frame::carrying(request, payload.map_or_else(fragments, Bytes::from)))
     });
     for (number, request) in requests.chain([None]).enumerate() {
         if number == half_way {

@@ -3,8 +3,8 @@
 use cmde_executor::Manifest;
 use cmde_fuzz::Step;
 use cmde_protocol::channel::{Cut, Entry, ImageRecord, RequestBody, Source};
-use cmde_protocol::piece::Mark;
-use cmde_protocol::{ImageId, Incarnation, Rank, codec};
+use cmde_protocol::fragment::Mark;
+use cmde_protocol::{ImageId, IncarnationNumber, Rank, codec};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -19,8 +19,10 @@ fn step() -> impl Strategy<Value = Step> {
     (0..10u8, 0..3u8, 0..2u8, number(), number()).prop_map(
         |(kind, incarnation, sender, first, second)| {
             let (rank, source) = (Rank(sender.into()), Source::Rank(Rank(sender.into())));
-            let id =
-                ImageId { incarnation: Incarnation(incarnation.into()), number: second as u32 };
+            let id = ImageId {
+                incarnation: IncarnationNumber(incarnation.into()),
+                number: second as u32,
+            };
             let ends = vec![(rank, Mark { next: first, hash: 0 })];
             let cut = Cut {
                 consumed: ends.clone(),

@@ -9,7 +9,7 @@ use cmde_executor::rank::RankMachine;
 use cmde_protocol::job::OnDivergence;
 use cmde_protocol::limits::MIB;
 use cmde_protocol::status::EventKind;
-use cmde_protocol::{Life, Rank};
+use cmde_protocol::{Incarnation, Rank};
 
 use crate::Trace;
 use crate::process::Transcript;
@@ -23,12 +23,12 @@ const RANK_BUFFER_BYTES: usize = 22 * MIB;
 pub struct Ledger {
     pub violation: Option<String>,
     /// Of each incarnation that reached its program's end.
-    pub transcripts: BTreeMap<Life, Transcript>,
+    pub transcripts: BTreeMap<Incarnation, Transcript>,
     pub exit_code: Option<i32>,
     events_read: u64,
     has_gone_back: bool,
     /// The incarnation whose exit the dispatcher took for each rank's.
-    finishers: BTreeMap<Rank, Life>,
+    finishers: BTreeMap<Rank, Incarnation>,
 }
 
 pub struct Outcome {
@@ -53,7 +53,7 @@ pub fn read_events(world: &mut World) {
         .zip(&job.ranks)
         .filter(|(_, record)| record.finished && record.incarnation.0 > 0)
     {
-        ledger.finishers.insert(rank, Life { attempt, rank, incarnation: record.incarnation });
+        ledger.finishers.insert(rank, Incarnation { attempt, rank, number: record.incarnation });
     }
     let unread =
         job.events.iter().skip(ledger.events_read.saturating_sub(job.events_dropped) as usize);
@@ -97,15 +97,15 @@ pub fn read_events(world: &mut World) {
 }
 
 /// Called when a process that was alive is thrown away.
-pub fn only_lost_ranks_roll_back(world: &mut World, executor: NodeId, life: Life) {
+pub fn only_lost_ranks_roll_back(world: &mut World, executor: NodeId, incarnation: Incarnation) {
     let phase = world.database.job().map(JobRecord::phase);
-    let goes_on =
-        matches!(phase, Some(Phase::Running(attempt)) if attempt.plan.attempt == life.attempt);
+    let goes_on = matches!(phase, Some(Phase::Running(attempt)) if attempt.plan.attempt == incarnation.attempt);
     let node = &world.nodes[executor];
     if goes_on && node.disturbed_until_ms == 0 && !node.is_draining {
-        world
-            .ledger
-            .fail(format!("rank {} was rolled back, though nothing had happened to it", life.rank));
+        world.ledger.fail(format!(
+            "rank {} was rolled back, though nothing had happened to it",
+            incarnation.rank
+        ));
     }
 }
 

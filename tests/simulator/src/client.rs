@@ -10,7 +10,7 @@ use crate::world::{Event, NodeId, World};
 
 pub const JOB: JobId = JobId::new(1);
 const DISPATCHER: Peer = Peer::Dialled(Target::Dispatcher);
-const INPUT_PIECE_BYTES: usize = 16;
+const INPUT_FRAGMENT_BYTES: usize = 16;
 
 #[derive(Default)]
 pub struct Client {
@@ -105,14 +105,17 @@ impl World {
     fn feed_input(&mut self, node: NodeId, client: &mut Client) {
         let program = self.scenario.program.clone();
         let wanted = client.follow.as_ref().and_then(|follow| follow.input_wanted).unwrap_or(0);
-        let pieces = program.input.chunks(INPUT_PIECE_BYTES).chain([&[][..]]);
-        for (piece, bytes) in (0..wanted).zip(pieces).skip(client.input_sent as usize) {
+        let fragments = program.input.chunks(INPUT_FRAGMENT_BYTES).chain([&[][..]]);
+        for (fragment, bytes) in (0..wanted).zip(fragments).skip(client.input_sent as usize) {
             self.send(
                 node,
                 DISPATCHER,
-                Frame::carrying(Request::Input { job: JOB, piece }, Bytes::copy_from_slice(bytes)),
+                Frame::carrying(
+                    Request::Input { job: JOB, fragment },
+                    Bytes::copy_from_slice(bytes),
+                ),
             );
-            client.input_sent = piece + 1;
+            client.input_sent = fragment + 1;
         }
     }
 }

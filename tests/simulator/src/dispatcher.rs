@@ -12,7 +12,7 @@ use cmde_protocol::control::Order;
 use cmde_protocol::job::JobSpec;
 use cmde_protocol::output::PageTask;
 use cmde_protocol::terminal::Stream;
-use cmde_protocol::{Frame, Incarnation, Message, client};
+use cmde_protocol::{Frame, IncarnationNumber, Message, client};
 
 use crate::checkers;
 use crate::network::{Peer, Signal, Target, targets};
@@ -57,9 +57,9 @@ impl Database {
             Change::DropSavepoint(id) => {
                 self.stored.savepoints.retain(|savepoint| savepoint.id != id)
             }
-            Change::Input { piece, run, .. } => drop(self.input.insert(piece, run)),
+            Change::Input { fragment, run, .. } => drop(self.input.insert(fragment, run)),
             Change::DropInput(_) => self.input.clear(),
-            Change::Moments { .. } => {}
+            Change::TimelineEvents { .. } => {}
             Change::Purge(_)
             | Change::Key(_)
             | Change::DropKey(_)
@@ -143,11 +143,11 @@ impl World {
                     page.output = self.database.output(output, 0..0);
                     self.send(node, Peer::Accepted(link), Order::Transcribe(page));
                 }
-                Send::Input { server, channel, term, pieces, .. } => {
+                Send::Input { server, channel, term, fragments, .. } => {
                     for run in self
                         .database
                         .input
-                        .range(pieces)
+                        .range(fragments)
                         .map(|(_, run)| run.clone())
                         .collect::<Vec<_>>()
                     {
@@ -155,7 +155,8 @@ impl World {
                             source: Source::Input,
                             delivered: None,
                         });
-                        let request = Request { channel, term, incarnation: Incarnation(0), body };
+                        let request =
+                            Request { channel, term, incarnation: IncarnationNumber(0), body };
                         self.send_to_server(node, server, Frame::carrying(request, run));
                     }
                 }

@@ -10,12 +10,12 @@ use cmde_executor::rank::RankMachine;
 use cmde_mailbox::{Corrupt, ExecutorSide, Phase};
 use cmde_protocol::channel::ImageRecord;
 use cmde_protocol::control::Report;
+use cmde_protocol::fragment::Mark;
 use cmde_protocol::job::{Route, Usage};
 use cmde_protocol::outbound::Outbound;
-use cmde_protocol::piece::Mark;
 use cmde_protocol::step::{Answer, Question};
 use cmde_protocol::store::ChunkHash;
-use cmde_protocol::{ComponentId, Frame, ImageId, Life, Message, Rank, SavepointId};
+use cmde_protocol::{ComponentId, Frame, ImageId, Incarnation, Message, Rank, SavepointId};
 use cmde_snapshot::Exit;
 use rand::Rng;
 
@@ -27,7 +27,7 @@ use crate::world::{Event, NodeId, World};
 
 const BATCH_MS: u64 = 25;
 /// What an inbox takes before its rank has read it.
-const INBOX_PIECES: usize = 16;
+const INBOX_FRAGMENTS: usize = 16;
 
 pub type Executor = Driver<Hosted>;
 
@@ -115,7 +115,7 @@ impl process::Process for Hosted {
     }
 
     fn store_in_flight(&mut self, chunk: Option<(ChunkHash, Bytes)>, is_last: bool) {
-        self.chunks.extend(chunk.map(|(hash, pieces)| (hash, Chunk::Pieces(pieces))));
+        self.chunks.extend(chunk.map(|(hash, fragments)| (hash, Chunk::Fragments(fragments))));
         self.tasks.extend(self.savepoint.map(|id| (20, Task::StoreInFlight(id, is_last))));
     }
 
@@ -136,11 +136,11 @@ impl process::Process for Hosted {
     }
 
     fn read_output(&mut self) -> [Vec<u8>; 2] {
-        [std::mem::take(&mut self.process.seat.output), Vec::new()]
+        [std::mem::take(&mut self.process.rank_segment.output), Vec::new()]
     }
 
     fn unread_input(&self) -> usize {
-        self.process.seat.input.len()
+        self.process.rank_segment.input.len()
     }
 
     /// A drawn program reads no further than the end of its input.
@@ -151,7 +151,7 @@ impl process::Process for Hosted {
     }
 
     fn poll_write_input(&mut self, _: &mut Context<'_>, bytes: &[u8]) -> Option<usize> {
-        self.process.seat.input.extend(bytes);
+        self.process.rank_segment.input.extend(bytes);
         self.wake();
         Some(bytes.len())
     }
@@ -161,7 +161,7 @@ impl process::Process for Hosted {
     }
 
     fn poll_output(&mut self, _: &mut Context<'_>) -> bool {
-        !self.is_ringing && !self.process.seat.output.is_empty()
+        !self.is_ringing && !self.process.rank_segment.output.is_empty()
     }
 
     fn poll_questions(&mut self, _: &mut Context<'_>) -> Option<Vec<Question>> {
@@ -174,28 +174,28 @@ impl ExecutorSide for Hosted {
         &mut self,
         consume: impl FnOnce(&mut dyn Iterator<Item = Outbound<'_>>) -> T,
     ) -> Result<T, Corrupt> {
-        if std::mem::take(&mut self.process.seat.outbox_bytes) > 64 * 1024 {
+        if std::mem::take(&mut self.process.rank_segment.outbox_bytes) > 64 * 1024 {
             self.wake();
         }
-        let seat = &mut self.process.seat;
-        seat.has_rung = false;
-        Ok(consume(&mut std::mem::take(&mut seat.outbox).iter().map(Record::outbound)))
+        let rank_segment = &mut self.process.rank_segment;
+        rank_segment.has_rung = false;
+        Ok(consume(&mut std::mem::take(&mut rank_segment.outbox).iter().map(Record::outbound)))
     }
 
-    fn deliver<'a>(&mut self, mut pieces: impl Iterator<Item = &'a [u8]>) -> usize {
+    fn deliver<'a>(&mut self, mut fragments: impl Iterator<Item = &'a [u8]>) -> usize {
         let mut taken = 0;
-        while let Some(piece) = pieces.next()
-            && self.process.seat.inbox.len() < INBOX_PIECES
+        while let Some(fragment) = fragments.next()
+            && self.process.rank_segment.inbox.len() < INBOX_FRAGMENTS
         {
-            self.process.seat.inbox.push_back(piece.to_vec());
-            taken += piece.len();
+            self.process.rank_segment.inbox.push_back(fragment.to_vec());
+            taken += fragment.len();
             self.wake();
         }
         taken
     }
 
-    fn set_stable_observations(&mut self, count: u64) {
-        self.process.seat.stable_observations = count;
+    fn set_stable_determinants(&mut self, count: u64) {
+        self.process.rank_segment.stable_determinants = count;
     }
 
     fn halt_after(&mut self, _: Option<u64>) {
@@ -208,20 +208,20 @@ impl ExecutorSide for Hosted {
 
     fn set_full(&mut self, peer: Rank, full: bool) {
         if full {
-            self.process.seat.full.insert(peer);
+            self.process.rank_segment.full.insert(peer);
             self.marks.push("a channel was over its quota");
-        } else if self.process.seat.full.remove(&peer) {
+        } else if self.process.rank_segment.full.remove(&peer) {
             self.nudge();
         }
     }
 
     fn nudge(&mut self) {
-        self.process.seat.is_nudged = true;
+        self.process.rank_segment.is_nudged = true;
         self.wake();
     }
 
     fn polls(&self) -> u64 {
-        self.process.seat.polls
+        self.process.rank_segment.polls
     }
 
     fn is_replaying(&self) -> bool {
@@ -237,7 +237,7 @@ impl ExecutorSide for Hosted {
     }
 
     fn consumed(&self) -> Vec<(Rank, Mark)> {
-        self.process.seat.consumed.iter().map(|(rank, mark)| (*rank, *mark)).collect()
+        self.process.rank_segment.consumed.iter().map(|(rank, mark)| (*rank, *mark)).collect()
     }
 }
 
@@ -284,13 +284,13 @@ impl Platform for Surroundings<'_> {
         }))
     }
 
-    fn fetch_chunk(&mut self, life: Life, hash: ChunkHash) {
-        self.world.soon(10, self.node, Event::Rank(life, Task::FetchChunk(hash)));
+    fn fetch_chunk(&mut self, incarnation: Incarnation, hash: ChunkHash) {
+        self.world.soon(10, self.node, Event::Rank(incarnation, Task::FetchChunk(hash)));
     }
 
-    fn forget(&mut self, life: Life, process: Option<Hosted>) {
+    fn forget(&mut self, incarnation: Incarnation, process: Option<Hosted>) {
         if process.is_some_and(|hosted| hosted.is_launched && hosted.exit.is_none()) {
-            checkers::only_lost_ranks_roll_back(self.world, self.node, life);
+            checkers::only_lost_ranks_roll_back(self.world, self.node, incarnation);
         }
     }
 }
@@ -328,23 +328,25 @@ impl World {
 
     pub fn tick_executor(&mut self, node: NodeId, executor: &mut Executor) {
         executor.handle_tick(self.reaches_anyone(node), self.now_ms);
-        for (life, hosted) in executor.processes().filter(|(_, hosted)| hosted.is_catching_up) {
-            self.files.catch_up(life, hosted.process.seat.requests);
+        for (incarnation, hosted) in
+            executor.processes().filter(|(_, hosted)| hosted.is_catching_up)
+        {
+            self.files.catch_up(incarnation, hosted.process.rank_segment.requests);
         }
         self.act(node, executor);
     }
 
     /// Schedules the tasks that a process has been given.
-    fn settle(&mut self, node: NodeId, life: Life, hosted: &mut Hosted) {
+    fn settle(&mut self, node: NodeId, incarnation: Incarnation, hosted: &mut Hosted) {
         for (most_ms, task) in hosted.tasks.drain(..) {
-            self.soon(most_ms, node, Event::Rank(life, task));
+            self.soon(most_ms, node, Event::Rank(incarnation, task));
         }
         hosted.marks.drain(..).for_each(|mark| self.mark(mark));
     }
 
-    pub fn kill_rank(&mut self, node: NodeId, life: Life, hosted: &mut Hosted) {
+    pub fn kill_rank(&mut self, node: NodeId, incarnation: Incarnation, hosted: &mut Hosted) {
         process::Process::kill(hosted, false);
-        self.settle(node, life, hosted);
+        self.settle(node, incarnation, hosted);
     }
 
     /// Runs the event loop until it would sleep.
@@ -354,7 +356,9 @@ impl World {
         while executor.poll(&mut context, now_ms) {
             executor.act(&mut Surroundings { world: self, node }, now_ms);
         }
-        executor.processes().for_each(|(life, hosted)| self.settle(node, life, hosted));
+        executor
+            .processes()
+            .for_each(|(incarnation, hosted)| self.settle(node, incarnation, hosted));
         executor.host.check_invariants();
         executor.host.ranks.values().for_each(|rank| checkers::buffers_are_bounded(self, rank));
         if !executor.host.ranks.is_empty() {
@@ -368,84 +372,95 @@ impl World {
         }
     }
 
-    pub fn run_task(&mut self, node: NodeId, executor: &mut Executor, life: Life, task: Task) {
+    pub fn run_task(
+        &mut self,
+        node: NodeId,
+        executor: &mut Executor,
+        incarnation: Incarnation,
+        task: Task,
+    ) {
         let notice = match task {
             // The executor learns of a step only through the doorbell.
-            Task::Step => return self.step(node, executor, life),
-            Task::Doorbell => executor.process(life).and_then(|hosted| {
+            Task::Step => return self.step(node, executor, incarnation),
+            Task::Doorbell => executor.process(incarnation).and_then(|hosted| {
                 (hosted.is_ringing, hosted.has_rung) = (false, true);
                 None
             }),
-            Task::FileCall => self.answer_file_call(node, executor, life),
-            Task::Launch(image) => self.launch(node, executor, life, image),
+            Task::FileCall => self.answer_file_call(node, executor, incarnation),
+            Task::Launch(image) => self.launch(node, executor, incarnation, image),
             Task::FetchChunk(hash) => Some(self.fetch_in_flight(node, executor, hash)),
-            Task::Capture(id) => self.capture(node, executor, life, id),
-            Task::Upload(id) => self.upload_image(node, executor, life, id),
+            Task::Capture(id) => self.capture(node, executor, incarnation, id),
+            Task::Upload(id) => self.upload_image(node, executor, incarnation, id),
             Task::StoreInFlight(savepoint, is_last) => {
-                self.upload_in_flight(node, executor, life, savepoint, is_last)
+                self.upload_in_flight(node, executor, incarnation, savepoint, is_last)
             }
-            Task::Reap => self.reap(executor, life),
+            Task::Reap => self.reap(executor, incarnation),
         };
         if let Some(notice) = notice {
-            executor.handle_notice(life, notice, self.now_ms);
+            executor.handle_notice(incarnation, notice, self.now_ms);
         }
         self.act(node, executor);
     }
 
-    fn step(&mut self, node: NodeId, executor: &mut Executor, life: Life) {
+    fn step(&mut self, node: NodeId, executor: &mut Executor, incarnation: Incarnation) {
         let mut others = Vec::from_iter(executor.processes());
-        let Some(place) = others.iter().position(|(other, _)| *other == life) else { return };
+        let Some(place) = others.iter().position(|(other, _)| *other == incarnation) else {
+            return;
+        };
         let (_, hosted) = others.swap_remove(place);
         if hosted.exit.is_some() || hosted.is_stopped {
             return;
         }
         let program = self.scenario.program.clone();
-        let (has_lanes, mut is_lane_full) =
+        let (has_shm_queues, mut is_shm_queue_full) =
             (self.scenario.spec.route == Route::Auto, self.random.random_bool(0.1));
-        let mut lanes = |rank, piece: &[u8]| {
+        let mut shm_queues = |rank, fragment: &[u8]| {
             let (receiver, other) = others.iter_mut().find(|(other, hosted)| {
-                (other.attempt, other.rank) == (life.attempt, rank) && hosted.is_launched
+                (other.attempt, other.rank) == (incarnation.attempt, rank) && hosted.is_launched
             })?;
-            if !has_lanes
-                || std::mem::take(&mut is_lane_full)
-                || other.process.seat.lane.len() >= INBOX_PIECES
+            if !has_shm_queues
+                || std::mem::take(&mut is_shm_queue_full)
+                || other.process.rank_segment.shm_queue.len() >= INBOX_FRAGMENTS
             {
                 return None;
             }
-            other.process.seat.lane.push_back(piece.to_vec());
+            other.process.rank_segment.shm_queue.push_back(fragment.to_vec());
             other.wake();
-            Some(receiver.incarnation)
+            Some(receiver.number)
         };
         let mut pace = Pace::After(0);
         while pace == Pace::After(0) && self.random.random_bool(0.9) {
-            let ops = &program.ops[life.rank.index()];
-            pace = hosted.process.step(ops, &mut lanes, &mut self.random, self.now_ms);
+            let ops = &program.ops[incarnation.rank.index()];
+            pace = hosted.process.step(ops, &mut shm_queues, &mut self.random, self.now_ms);
         }
         hosted.is_due = pace != Pace::Blocked;
         match pace {
-            Pace::After(ms) => self.schedule(ms, node, Event::Rank(life, Task::Step)),
+            Pace::After(ms) => self.schedule(ms, node, Event::Rank(incarnation, Task::Step)),
             Pace::Blocked => {}
-            Pace::FileCall => self.schedule(0, node, Event::Rank(life, Task::FileCall)),
+            Pace::FileCall => self.schedule(0, node, Event::Rank(incarnation, Task::FileCall)),
             Pace::Exited => {
                 hosted.exit = Some(Exit::Code(0));
-                self.ledger.transcripts.insert(life, hosted.process.memory.transcript.clone());
-                self.soon(3, node, Event::Rank(life, Task::Reap));
+                self.ledger
+                    .transcripts
+                    .insert(incarnation, hosted.process.memory.transcript.clone());
+                self.soon(3, node, Event::Rank(incarnation, Task::Reap));
             }
         }
-        if hosted.process.seat.has_rung && !std::mem::replace(&mut hosted.is_ringing, true) {
-            self.soon(1, node, Event::Rank(life, Task::Doorbell));
+        if hosted.process.rank_segment.has_rung && !std::mem::replace(&mut hosted.is_ringing, true)
+        {
+            self.soon(1, node, Event::Rank(incarnation, Task::Doorbell));
         }
         others.into_iter().for_each(|(other, hosted)| self.settle(node, other, hosted));
     }
 
-    fn reap(&mut self, executor: &mut Executor, life: Life) -> Option<Notice<()>> {
-        let hosted = executor.process(life)?;
+    fn reap(&mut self, executor: &mut Executor, incarnation: Incarnation) -> Option<Notice<()>> {
+        let hosted = executor.process(incarnation)?;
         let exit = hosted.exit?;
         if !hosted.is_launched {
             self.mark("a rank was killed at its launch");
             return Some(Notice::KilledAtLaunch);
         }
-        self.files.close(life, hosted.process.seat.requests, exit == Exit::Code(0));
+        self.files.close(incarnation, hosted.process.rank_segment.requests, exit == Exit::Code(0));
         Some(Notice::Ended(exit, Usage::default()))
     }
 }

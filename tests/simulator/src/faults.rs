@@ -64,7 +64,7 @@ fn moment_of(message: &Message) -> Option<Moment> {
             Moment::Fenced
         }
         Message::ChannelRequest(request) => match request.body {
-            RequestBody::Log(Entry::Append { source: Source::Observations, .. }) => {
+            RequestBody::Log(Entry::Append { source: Source::Determinants, .. }) => {
                 Moment::Observing
             }
             RequestBody::Log(Entry::Image(_)) => Moment::ImageRecorded,
@@ -78,8 +78,8 @@ fn moment_of(message: &Message) -> Option<Moment> {
         {
             Moment::Filling
         }
-        Message::Report(Report::Rank(life, RankReport::Started { .. }))
-            if life.incarnation.0 > 1 =>
+        Message::Report(Report::Rank(incarnation, RankReport::Started { .. }))
+            if incarnation.number.0 > 1 =>
         {
             Moment::Replaying
         }
@@ -155,7 +155,9 @@ impl World {
     pub fn kill_ranks(&mut self, node: NodeId) {
         self.with_machine(node, |world, machine| {
             let Machine::Executor(executor) = machine else { return };
-            executor.processes().for_each(|(life, hosted)| world.kill_rank(node, life, hosted));
+            executor
+                .processes()
+                .for_each(|(incarnation, hosted)| world.kill_rank(node, incarnation, hosted));
         });
     }
 
@@ -281,16 +283,16 @@ impl World {
         let (Some(node), mut victim) = (self.any_node(Role::Executor), None) else { return false };
         self.with_machine(node, |world, machine| {
             let Machine::Executor(executor) = machine else { return };
-            if let Some((life, hosted)) = executor.processes().choose(&mut world.random) {
-                world.kill_rank(node, life, hosted);
-                victim = Some(life);
+            if let Some((incarnation, hosted)) = executor.processes().choose(&mut world.random) {
+                world.kill_rank(node, incarnation, hosted);
+                victim = Some(incarnation);
             }
         });
-        let newest = victim.filter(|_| damages_image).and_then(|life| {
-            let id = self.database.job()?.ranks.get(life.rank.index())?.images.last()?.id;
+        let newest = victim.filter(|_| damages_image).and_then(|incarnation| {
+            let id = self.database.job()?.ranks.get(incarnation.rank.index())?.images.last()?.id;
             Some(cmde_protocol::store::ImageKey::Image {
-                attempt: life.attempt,
-                rank: life.rank,
+                attempt: incarnation.attempt,
+                rank: incarnation.rank,
                 id,
             })
         });

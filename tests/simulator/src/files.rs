@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use cmde_executor::process::Notice;
 use cmde_file_undo::claim::{Claim, Footprint, Use};
 use cmde_protocol::clause::Clause;
-use cmde_protocol::{AttemptId, Life, Rank, SavepointId};
+use cmde_protocol::{AttemptId, Incarnation, Rank, SavepointId};
 
 use crate::executor::{Executor, Task};
 use crate::process::Transcript;
@@ -44,7 +44,7 @@ enum Halt {
 
 /// What one incarnation has done to files between an image and the next.
 struct Interval {
-    life: Life,
+    incarnation: Incarnation,
     point: Point,
     at_ms: u64,
     /// The version that each hold saw or made, in the order of use.
@@ -83,9 +83,9 @@ pub struct Files {
     claims: BTreeMap<FileId, Claim>,
     attempt: Option<AttemptId>,
     logs: BTreeMap<Rank, Vec<Interval>>,
-    recorders: BTreeMap<Life, Recorder>,
+    recorders: BTreeMap<Incarnation, Recorder>,
     /// Each rank's one incarnation that is not fenced.
-    current: BTreeMap<Rank, Life>,
+    current: BTreeMap<Rank, Incarnation>,
     behind: BTreeMap<Rank, Behind>,
 }
 
@@ -102,17 +102,22 @@ fn undo<'a>(contents: &mut BTreeMap<FileId, u64>, intervals: impl Iterator<Item 
 }
 
 impl Files {
-    fn take_over(&mut self, life: Life, origin: Point, now_ms: u64) -> Result<(), Halt> {
-        if self.attempt > Some(life.attempt) {
+    fn take_over(
+        &mut self,
+        incarnation: Incarnation,
+        origin: Point,
+        now_ms: u64,
+    ) -> Result<(), Halt> {
+        if self.attempt > Some(incarnation.attempt) {
             return Err(Halt::Fenced);
-        } else if self.attempt.replace(life.attempt) != Some(life.attempt) {
+        } else if self.attempt.replace(incarnation.attempt) != Some(incarnation.attempt) {
             self.go_back_together(origin);
         }
-        let log = self.logs.entry(life.rank).or_default();
-        let recorder = match log.last().map(|last| last.life) {
-            Some(last) if last > life => return Err(Halt::Fenced),
-            Some(last) if last.attempt == life.attempt => {
-                self.go_back_alone(life, origin, now_ms)?
+        let log = self.logs.entry(incarnation.rank).or_default();
+        let recorder = match log.last().map(|last| last.incarnation) {
+            Some(last) if last > incarnation => return Err(Halt::Fenced),
+            Some(last) if last.attempt == incarnation.attempt => {
+                self.go_back_alone(incarnation, origin, now_ms)?
             }
             _ if origin == Point::default() => Recorder::default(),
             _ => {
@@ -121,9 +126,9 @@ impl Files {
                 Recorder { progress, ..Recorder::default() }
             }
         };
-        self.current.insert(life.rank, life);
-        self.recorders.insert(life, recorder);
-        self.begin_interval(life, origin, now_ms);
+        self.current.insert(incarnation.rank, incarnation);
+        self.recorders.insert(incarnation, recorder);
+        self.begin_interval(incarnation, origin, now_ms);
         Ok(())
     }
 
@@ -138,10 +143,16 @@ impl Files {
         self.behind.clear();
     }
 
-    fn go_back_alone(&mut self, life: Life, origin: Point, now_ms: u64) -> Result<Recorder, Halt> {
-        let (rank, user) = (life.rank, life.rank.0);
-        let is_the_origin =
-            |interval: &Interval| interval.point == origin && interval.life.attempt == life.attempt;
+    fn go_back_alone(
+        &mut self,
+        incarnation: Incarnation,
+        origin: Point,
+        now_ms: u64,
+    ) -> Result<Recorder, Halt> {
+        let (rank, user) = (incarnation.rank, incarnation.rank.0);
+        let is_the_origin = |interval: &Interval| {
+            interval.point == origin && interval.incarnation.attempt == incarnation.attempt
+        };
         let window = window(&self.logs[&rank], is_the_origin).ok_or(Halt::TakenFurtherBack)?;
         let (first, last) = (&window[0], &window[window.len() - 1]);
         self.current.remove(&rank);
@@ -178,12 +189,12 @@ impl Files {
         }
     }
 
-    fn begin_interval(&mut self, life: Life, point: Point, at_ms: u64) {
-        let log = self.logs.entry(life.rank).or_default();
-        let recorder = self.recorders.entry(life).or_default();
+    fn begin_interval(&mut self, incarnation: Incarnation, point: Point, at_ms: u64) {
+        let log = self.logs.entry(incarnation.rank).or_default();
+        let recorder = self.recorders.entry(incarnation).or_default();
         recorder.interval = log.len();
         log.push(Interval {
-            life,
+            incarnation,
             point,
             at_ms,
             holds: Vec::new(),
@@ -195,89 +206,95 @@ impl Files {
         });
     }
 
-    fn is_current(&self, life: Life) -> bool {
-        self.current.get(&life.rank) == Some(&life)
+    fn is_current(&self, incarnation: Incarnation) -> bool {
+        self.current.get(&incarnation.rank) == Some(&incarnation)
     }
 
     /// Begins an interval for an image.
     pub fn cut(
         &mut self,
-        life: Life,
+        incarnation: Incarnation,
         savepoint: Option<SavepointId>,
         requests: u64,
         now_ms: u64,
     ) -> Point {
-        let recorder = self.recorders.entry(life).or_default();
+        let recorder = self.recorders.entry(incarnation).or_default();
         recorder.progress = recorder.progress.max(requests);
-        let point = Point { number: self.logs[&life.rank].len(), savepoint };
-        self.release(life.rank);
-        self.begin_interval(life, point, now_ms);
+        let point = Point { number: self.logs[&incarnation.rank].len(), savepoint };
+        self.release(incarnation.rank);
+        self.begin_interval(incarnation, point, now_ms);
         point
     }
 
     /// A rank that is fenced, or is kept waiting in a call, cannot be imaged.
-    pub fn allows_image(&self, life: Life) -> bool {
-        self.is_current(life) && self.recorders[&life].waiting_since_ms.is_none()
+    pub fn allows_image(&self, incarnation: Incarnation) -> bool {
+        self.is_current(incarnation) && self.recorders[&incarnation].waiting_since_ms.is_none()
     }
 
-    fn note_progress(&mut self, life: Life, requests: u64) {
-        let recorder = self.recorders.entry(life).or_default();
+    fn note_progress(&mut self, incarnation: Incarnation, requests: u64) {
+        let recorder = self.recorders.entry(incarnation).or_default();
         recorder.progress = recorder.progress.max(requests);
-        let log = self.logs.entry(life.rank).or_default();
+        let log = self.logs.entry(incarnation.rank).or_default();
         log[recorder.interval].last_call = Some(recorder.progress);
     }
 
     /// Lets others go on, if with so many requests the replay is past its forerunners' file calls.
-    pub fn catch_up(&mut self, life: Life, requests: u64) {
-        if self.is_current(life)
-            && let Some(recorder) = self.recorders.get_mut(&life)
+    pub fn catch_up(&mut self, incarnation: Incarnation, requests: u64) {
+        if self.is_current(incarnation)
+            && let Some(recorder) = self.recorders.get_mut(&incarnation)
             && recorder.replays_to < Some(requests)
         {
             recorder.replays_to = None;
-            self.behind.remove(&life.rank);
+            self.behind.remove(&incarnation.rank);
         }
     }
 
     /// The incarnation's process is gone, and its executor has seen that.
-    pub fn close(&mut self, life: Life, requests: u64, has_finished: bool) {
-        if has_finished && self.is_current(life) {
-            self.catch_up(life, u64::MAX);
-            self.release(life.rank);
+    pub fn close(&mut self, incarnation: Incarnation, requests: u64, has_finished: bool) {
+        if has_finished && self.is_current(incarnation) {
+            self.catch_up(incarnation, u64::MAX);
+            self.release(incarnation.rank);
         }
-        self.note_progress(life, requests.saturating_sub(1));
+        self.note_progress(incarnation, requests.saturating_sub(1));
     }
 
     /// Records the call, and returns the file's contents.
-    fn open(&mut self, life: Life, access: Access, requests: u64) -> Result<&mut u64, Halt> {
-        if !self.is_current(life) {
+    fn open(
+        &mut self,
+        incarnation: Incarnation,
+        access: Access,
+        requests: u64,
+    ) -> Result<&mut u64, Halt> {
+        if !self.is_current(incarnation) {
             return Err(Halt::Fenced);
         }
-        self.note_progress(life, requests);
-        self.hold(life, access.file, Use::Read)?;
+        self.note_progress(incarnation, requests);
+        self.hold(incarnation, access.file, Use::Read)?;
         if access.is_update {
-            self.hold(life, access.file, Use::Write)?;
+            self.hold(incarnation, access.file, Use::Write)?;
         }
         Ok(self.contents.entry(access.file).or_default())
     }
 
-    fn hold(&mut self, life: Life, file: FileId, usage: Use) -> Result<(), Halt> {
-        let log = self.logs.entry(life.rank).or_default();
-        let interval = &mut log[self.recorders[&life].interval];
+    fn hold(&mut self, incarnation: Incarnation, file: FileId, usage: Use) -> Result<(), Halt> {
+        let log = self.logs.entry(incarnation.rank).or_default();
+        let interval = &mut log[self.recorders[&incarnation].interval];
         if interval.holds(file, usage) {
             return Ok(());
         }
         let is_in_the_way = |(rank, behind): &(&Rank, &Behind)| {
-            **rank != life.rank
+            **rank != incarnation.rank
                 && (behind.changed.contains(&file)
                     || usage.changes() && behind.looked.contains(&file))
         };
         if Clause::WaitForReplay.holds()
             && let Some((rank, behind)) = self.behind.iter().find(is_in_the_way)
         {
-            let cause = format!("rank {} waited too long for the replay of rank {rank}", life.rank);
+            let cause =
+                format!("rank {} waited too long for the replay of rank {rank}", incarnation.rank);
             return Err(Halt::Behind { cause, patience_ms: behind.patience_ms });
         }
-        let version = self.claims.entry(file).or_default().note(life.rank.0, usage);
+        let version = self.claims.entry(file).or_default().note(incarnation.rank.0, usage);
         interval.holds.push((file, usage, version));
         if usage.changes() {
             interval.undo.insert(file, (version, self.contents.get(&file).copied().unwrap_or(0)));
@@ -311,8 +328,12 @@ impl Interval {
 
 impl World {
     /// Takes the files back to `origin`, or says why the incarnation may not begin.
-    pub fn take_files_over(&mut self, life: Life, origin: Point) -> Option<Notice<()>> {
-        Some(match self.files.take_over(life, origin, self.now_ms).err()? {
+    pub fn take_files_over(
+        &mut self,
+        incarnation: Incarnation,
+        origin: Point,
+    ) -> Option<Notice<()>> {
+        Some(match self.files.take_over(incarnation, origin, self.now_ms).err()? {
             Halt::Fenced => Notice::Delayed("a later incarnation has its files".into()),
             Halt::Behind { cause, .. } | Halt::Conflict(cause) => Notice::FileConflict(cause),
             Halt::TakenFurtherBack => {
@@ -326,29 +347,30 @@ impl World {
         &mut self,
         node: NodeId,
         executor: &mut Executor,
-        life: Life,
+        incarnation: Incarnation,
     ) -> Option<Notice<()>> {
-        let hosted = executor.process(life);
+        let hosted = executor.process(incarnation);
         let hosted = hosted.filter(|hosted| hosted.exit.is_none() && !hosted.is_stopped)?;
         let (process, now_ms) = (&mut hosted.process, self.now_ms);
-        let ops = &self.scenario.program.ops[life.rank.index()];
+        let ops = &self.scenario.program.ops[incarnation.rank.index()];
         let access = process.memory.next_access(ops)?;
-        let outcome = self.files.open(life, access, process.seat.requests);
+        let outcome = self.files.open(incarnation, access, process.rank_segment.requests);
         let outcome = outcome.map(|contents| process.memory.visit(access, contents));
-        let waiting_since_ms = &mut self.files.recorders.entry(life).or_default().waiting_since_ms;
+        let waiting_since_ms =
+            &mut self.files.recorders.entry(incarnation).or_default().waiting_since_ms;
         let since_ms = waiting_since_ms.take();
         match outcome {
             Ok(()) => {
                 if since_ms.is_some() {
                     self.mark("a rank waited for a replay to get past a file");
                 }
-                self.soon(1, node, Event::Rank(life, Task::Step));
+                self.soon(1, node, Event::Rank(incarnation, Task::Step));
             }
             Err(Halt::Behind { patience_ms, .. })
                 if since_ms.is_none_or(|since_ms| now_ms < since_ms + patience_ms) =>
             {
                 *waiting_since_ms = since_ms.or(Some(now_ms));
-                self.schedule(RETRY_MS, node, Event::Rank(life, Task::FileCall));
+                self.schedule(RETRY_MS, node, Event::Rank(incarnation, Task::FileCall));
             }
             Err(Halt::Behind { cause, .. } | Halt::Conflict(cause)) => {
                 return Some(Notice::FileConflict(cause));

@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use cmde_executor::process::Notice;
 use cmde_executor::rank::{ImageFailure, StoredImage};
 use cmde_protocol::store::{ChunkHash, ImageKey};
-use cmde_protocol::{ImageId, Life, SavepointId};
+use cmde_protocol::{ImageId, Incarnation, SavepointId};
 use rand::Rng;
 
 use crate::executor::{Executor, Hosted, Task};
@@ -15,8 +15,8 @@ use crate::store::{Chunk, Missing};
 use crate::world::{Event, NodeId, World};
 
 /// A kill ends the process's transfers too.
-fn living(executor: &mut Executor, life: Life) -> Option<&mut Hosted> {
-    executor.process(life).filter(|hosted| hosted.exit.is_none())
+fn living(executor: &mut Executor, incarnation: Incarnation) -> Option<&mut Hosted> {
+    executor.process(incarnation).filter(|hosted| hosted.exit.is_none())
 }
 
 fn failure(cause: &str, passing: bool) -> Option<Notice<()>> {
@@ -41,9 +41,9 @@ impl World {
         hash: ChunkHash,
     ) -> Notice<()> {
         match self.download(node, &executor.host.stores, hash) {
-            Ok(Chunk::Pieces(pieces)) => {
+            Ok(Chunk::Fragments(fragments)) => {
                 self.mark("messages in flight came back from a savepoint");
-                Notice::Chunk(pieces)
+                Notice::Chunk(fragments)
             }
             Ok(Chunk::Image(_) | Chunk::Damaged) => unreachable!("the chunk holds no messages"),
             Err(missing) => self.notice_of(missing),
@@ -54,47 +54,51 @@ impl World {
         &mut self,
         node: NodeId,
         executor: &mut Executor,
-        life: Life,
+        incarnation: Incarnation,
         image: Option<ChunkHash>,
     ) -> Option<Notice<()>> {
         let stores = executor.host.stores.clone();
-        let process = &mut living(executor, life)?.process;
+        let process = &mut living(executor, incarnation)?.process;
         match image.map(|hash| self.download(node, &stores, hash)) {
             None => {}
             Some(Ok(Chunk::Image(memory))) => process.restore(&memory),
-            Some(Ok(Chunk::Pieces(_) | Chunk::Damaged)) => unreachable!("the chunk is no image"),
+            Some(Ok(Chunk::Fragments(_) | Chunk::Damaged)) => unreachable!("the chunk is no image"),
             Some(Err(missing)) => return Some(self.notice_of(missing)),
         }
-        let launched = Notice::Launched { pid: life.incarnation.0, handle: () };
-        Some(self.take_files_over(life, process.memory.point).unwrap_or(launched))
+        let launched = Notice::Launched { pid: incarnation.number.0, handle: () };
+        Some(self.take_files_over(incarnation, process.memory.point).unwrap_or(launched))
     }
 
     pub fn capture(
         &mut self,
         node: NodeId,
         executor: &mut Executor,
-        life: Life,
+        incarnation: Incarnation,
         id: ImageId,
     ) -> Option<Notice<()>> {
-        if living(executor, life)?.is_stopped {
+        if living(executor, incarnation)?.is_stopped {
             return failure("it is stopped", true);
         }
-        if !self.files.allows_image(life) {
+        if !self.files.allows_image(incarnation) {
             return failure("it is fenced, or waits for a file", true);
         }
         let (answer, is_wanted) = mpsc::channel();
-        executor.handle_notice(life, Notice::Paused(answer), self.now_ms);
-        let hosted = living(executor, life)?;
+        executor.handle_notice(incarnation, Notice::Paused(answer), self.now_ms);
+        let hosted = living(executor, incarnation)?;
         hosted.wake();
         if is_wanted.try_recv() != Ok(true) {
             return failure("it has not taken up its replay", true);
         }
         let process = &mut hosted.process;
-        process.memory.point =
-            self.files.cut(life, hosted.savepoint, process.seat.requests, self.now_ms);
+        process.memory.point = self.files.cut(
+            incarnation,
+            hosted.savepoint,
+            process.rank_segment.requests,
+            self.now_ms,
+        );
         hosted.is_stopped = hosted.is_braked;
         hosted.chunks = vec![(self.random.random(), Chunk::Image(Rc::new(process.memory.clone())))];
-        self.soon(40, node, Event::Rank(life, Task::Upload(id)));
+        self.soon(40, node, Event::Rank(incarnation, Task::Upload(id)));
         None
     }
 
@@ -102,13 +106,13 @@ impl World {
         &mut self,
         node: NodeId,
         executor: &mut Executor,
-        life: Life,
+        incarnation: Incarnation,
         id: ImageId,
     ) -> Option<Notice<()>> {
         let stores = executor.host.stores.clone();
-        let Hosted { chunks, failed_uploads, .. } = living(executor, life)?;
-        let key = ImageKey::Image { attempt: life.attempt, rank: life.rank, id };
-        if !self.upload(node, &stores, life.rank.index() + *failed_uploads, key, chunks) {
+        let Hosted { chunks, failed_uploads, .. } = living(executor, incarnation)?;
+        let key = ImageKey::Image { attempt: incarnation.attempt, rank: incarnation.rank, id };
+        if !self.upload(node, &stores, incarnation.rank.index() + *failed_uploads, key, chunks) {
             return failure("no server took it", false);
         }
         Some(Notice::ImageStored(Ok(StoredImage { manifest: vec![chunks[0].0], bytes: 0 })))
@@ -118,16 +122,16 @@ impl World {
         &mut self,
         node: NodeId,
         executor: &mut Executor,
-        life: Life,
+        incarnation: Incarnation,
         savepoint: SavepointId,
         is_last: bool,
     ) -> Option<Notice<()>> {
         let stores = executor.host.stores.clone();
         let Hosted { chunks, failed_uploads, .. } =
-            living(executor, life).filter(|hosted| hosted.savepoint == Some(savepoint))?;
-        let key = ImageKey::Saved { savepoint, rank: life.rank };
+            living(executor, incarnation).filter(|hosted| hosted.savepoint == Some(savepoint))?;
+        let key = ImageKey::Saved { savepoint, rank: incarnation.rank };
         let is_stored = !is_last
-            || self.upload(node, &stores, life.rank.index() + *failed_uploads, key, chunks);
+            || self.upload(node, &stores, incarnation.rank.index() + *failed_uploads, key, chunks);
         let outcome = is_stored.then_some(()).ok_or("no server took them".into());
         Some(Notice::InFlightStored(savepoint, outcome))
     }

@@ -8,12 +8,12 @@ use cmde_libmp::engine::{
 };
 use cmde_protocol::channel::Cut;
 use cmde_protocol::control::Start;
+use cmde_protocol::determinant::Answer;
+use cmde_protocol::fragment::{self, Envelope, Header, Mark};
 use cmde_protocol::job::OnDivergence;
-use cmde_protocol::limits::{MIB, PIECE_BYTES};
-use cmde_protocol::observation::Answer;
+use cmde_protocol::limits::{FRAGMENT_BYTES, MIB};
 use cmde_protocol::outbound::Outbound;
-use cmde_protocol::piece::{self, Envelope, Header, Mark};
-use cmde_protocol::{Incarnation, Rank, codec};
+use cmde_protocol::{IncarnationNumber, Rank, codec};
 use rand::Rng;
 use rand_pcg::Pcg64;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
@@ -39,7 +39,7 @@ pub struct Transcript {
 pub struct Memory {
     pub engine: Engine<Vec<u8>>,
     next_op: usize,
-    /// How far the op has come: pieces sent, or tries made.
+    /// How far the op has come: fragments sent, or tries made.
     steps: u64,
     request: Option<RequestId>,
     posted: Vec<Option<RequestId>>,
@@ -55,10 +55,10 @@ pub struct Memory {
 }
 
 pub enum Record {
-    Piece { needs: u64, bytes: Vec<u8> },
-    Delivered { to: Incarnation, bytes: Vec<u8> },
+    Fragment { needs: u64, bytes: Vec<u8> },
+    Delivered { to: IncarnationNumber, bytes: Vec<u8> },
     Attached,
-    Observation(Vec<u8>),
+    Determinant(Vec<u8>),
     Parked(Rank, Range<u64>),
     Unparked(Rank, Range<u64>),
     Fetch(Rank, Range<u64>),
@@ -70,13 +70,13 @@ pub enum Record {
 impl Record {
     pub fn outbound(&self) -> Outbound<'_> {
         match self {
-            Record::Piece { needs, bytes } => Outbound::Piece { needs: *needs, bytes },
+            Record::Fragment { needs, bytes } => Outbound::Fragment { needs: *needs, bytes },
             Record::Delivered { to, bytes } => Outbound::Delivered { to: *to, bytes },
             Record::Attached => Outbound::Attached(1),
-            Record::Observation(bytes) => Outbound::Observation(bytes),
-            Record::Parked(rank, pieces) => Outbound::Parked(*rank, pieces.clone()),
-            Record::Unparked(rank, pieces) => Outbound::Unparked(*rank, pieces.clone()),
-            Record::Fetch(rank, pieces) => Outbound::Fetch(*rank, pieces.clone()),
+            Record::Determinant(bytes) => Outbound::Determinant(bytes),
+            Record::Parked(rank, fragments) => Outbound::Parked(*rank, fragments.clone()),
+            Record::Unparked(rank, fragments) => Outbound::Unparked(*rank, fragments.clone()),
+            Record::Fetch(rank, fragments) => Outbound::Fetch(*rank, fragments.clone()),
             Record::Diverged(how) => Outbound::Diverged(how.as_bytes()),
             Record::Strayed(how) => Outbound::Strayed(how.as_bytes()),
             Record::Stalled(bytes) => Outbound::Stalled(bytes),
@@ -86,16 +86,16 @@ impl Record {
 
 /// The mailbox and the pipes, which are no part of an image.
 #[derive(Default)]
-pub struct Seat {
+pub struct RankSegment {
     pub outbox: Vec<Record>,
     pub outbox_bytes: usize,
     pub inbox: VecDeque<Vec<u8>>,
-    pub lane: VecDeque<Vec<u8>>,
+    pub shm_queue: VecDeque<Vec<u8>>,
     pub consumed: BTreeMap<Rank, Mark>,
     pub polls: u64,
     /// The count of requests that libmp publishes: as of its last return, or one more in a stall.
     pub requests: u64,
-    pub stable_observations: u64,
+    pub stable_determinants: u64,
     pub full: BTreeSet<Rank>,
     pub is_nudged: bool,
     pub has_rung: bool,
@@ -105,15 +105,15 @@ pub struct Seat {
 
 pub struct Process {
     pub memory: Memory,
-    pub seat: Seat,
-    /// The observations to replay, until the process first calls MPI.
+    pub rank_segment: RankSegment,
+    /// The determinants to replay, until the process first calls MPI.
     replay: Option<Vec<u8>>,
     watch: Watch,
     has_diverged: bool,
 }
 
-/// Gives a released piece to its receiver if they share a lane, and says which incarnation that is.
-pub type Lanes<'a> = &'a mut dyn FnMut(Rank, &[u8]) -> Option<Incarnation>;
+/// Gives a released fragment to its receiver if they share a shared-memory queue, and says which incarnation that is.
+pub type ShmQueues<'a> = &'a mut dyn FnMut(Rank, &[u8]) -> Option<IncarnationNumber>;
 
 #[derive(PartialEq)]
 pub enum Pace {
@@ -127,7 +127,7 @@ pub enum Pace {
 impl Process {
     /// A process at the program's start, with the mailbox of `cut` if an image is to be restored.
     pub fn new(start: &Start, cut: Option<&Cut>, replay: &[u8], budget_bytes: u64) -> Self {
-        let rank = start.life.rank;
+        let rank = start.incarnation.rank;
         let consumed = cut.iter().flat_map(|cut| cut.consumed.iter().copied()).collect();
         let mut memory = Memory {
             engine: Engine::new(rank, start.spec.ranks, budget_bytes),
@@ -144,12 +144,13 @@ impl Process {
             transcript: Transcript::default(),
             point: Point::default(),
         };
-        memory.engine.journal.hard_clocks = start.hard_clocks;
-        memory.engine.journal.ignores_divergence = start.spec.on_divergence == OnDivergence::Ignore;
-        let seat = Seat { consumed, ..Seat::default() };
+        memory.engine.determinant_log.hard_clocks = start.hard_clocks;
+        memory.engine.determinant_log.ignores_divergence =
+            start.spec.on_divergence == OnDivergence::Ignore;
+        let rank_segment = RankSegment { consumed, ..RankSegment::default() };
         Self {
             memory,
-            seat,
+            rank_segment,
             replay: Some(replay.to_vec()),
             watch: Watch::default(),
             has_diverged: false,
@@ -158,17 +159,23 @@ impl Process {
 
     /// The settings of this incarnation hold over those in the image.
     pub fn restore(&mut self, image: &Memory) {
-        let fresh = std::mem::replace(&mut self.memory, image.clone()).engine.journal;
-        let journal = &mut self.memory.engine.journal;
-        journal.hard_clocks = fresh.hard_clocks;
-        journal.ignores_divergence = fresh.ignores_divergence;
+        let fresh = std::mem::replace(&mut self.memory, image.clone()).engine.determinant_log;
+        let determinant_log = &mut self.memory.engine.determinant_log;
+        determinant_log.hard_clocks = fresh.hard_clocks;
+        determinant_log.ignores_divergence = fresh.ignores_divergence;
     }
 
     /// Runs from one safe point to the next.
-    pub fn step(&mut self, ops: &[Op], lanes: Lanes<'_>, random: &mut Pcg64, now_ms: u64) -> Pace {
+    pub fn step(
+        &mut self,
+        ops: &[Op],
+        shm_queues: ShmQueues<'_>,
+        random: &mut Pcg64,
+        now_ms: u64,
+    ) -> Pace {
         let Some(op) = ops.get(self.memory.next_op) else { return Pace::Exited };
-        if self.has_diverged || self.seat.outbox_bytes > OUTBOX_BYTES {
-            self.seat.has_rung = true;
+        if self.has_diverged || self.rank_segment.outbox_bytes > OUTBOX_BYTES {
+            self.rank_segment.has_rung = true;
             return Pace::Blocked;
         }
         if let Some(replay) = self.replay.take() {
@@ -176,31 +183,31 @@ impl Process {
             self.memory
                 .engine
                 .reincarnate(std::iter::from_fn(|| codec::decode_next(&mut rest).ok()));
-            self.seat.outbox.push(Record::Attached);
+            self.rank_segment.outbox.push(Record::Attached);
         }
         let is_waiting =
             matches!(op, Op::Receive { .. } | Op::WaitAny | Op::Poll { .. } | Op::Serve { .. })
                 || self.memory.request.is_some();
         let was_nudged = is_waiting && self.take_in();
-        self.flush(lanes);
+        self.flush(shm_queues);
         let pace = if self.has_diverged {
             Some(Pace::Blocked)
         } else {
-            self.perform(op, lanes, random, now_ms)
+            self.perform(op, shm_queues, random, now_ms)
         };
-        self.flush(lanes);
+        self.flush(shm_queues);
         if was_nudged && pace == Some(Pace::Blocked) {
             let Memory { engine, request, posted, .. } = &self.memory;
             let request = [*request];
             let awaited =
                 if request[0].is_some() { Question::All(&request) } else { Question::Any(posted) };
             if let Some(stall) = self.watch.look(engine, awaited) {
-                self.seat.requests = engine.requests_made();
-                self.seat.outbox.push(Record::Stalled(codec::encode(&stall)));
+                self.rank_segment.requests = engine.requests_made();
+                self.rank_segment.outbox.push(Record::Stalled(codec::encode(&stall)));
             }
         }
         pace.unwrap_or_else(|| {
-            self.seat.requests = self.memory.engine.requests_made();
+            self.rank_segment.requests = self.memory.engine.requests_made();
             (self.memory.next_op, self.memory.steps) = (self.memory.next_op + 1, 0);
             Pace::After(if let Op::Compute(ms) = op { *ms } else { 0 })
         })
@@ -208,21 +215,21 @@ impl Process {
 
     /// Returns whether the executor has nudged.
     fn take_in(&mut self) -> bool {
-        let (engine, seat) = (&mut self.memory.engine, &mut self.seat);
-        for bytes in seat.lane.drain(..).chain(seat.inbox.drain(..)) {
-            piece::pieces(&bytes).for_each(|piece| engine.accept(piece));
+        let (engine, rank_segment) = (&mut self.memory.engine, &mut self.rank_segment);
+        for bytes in rank_segment.shm_queue.drain(..).chain(rank_segment.inbox.drain(..)) {
+            fragment::fragments(&bytes).for_each(|fragment| engine.accept(fragment));
         }
-        if seat.is_nudged {
-            engine.review_waiting_sends(|peer| seat.full.contains(&peer));
+        if rank_segment.is_nudged {
+            engine.review_waiting_sends(|peer| rank_segment.full.contains(&peer));
         }
-        std::mem::take(&mut seat.is_nudged)
+        std::mem::take(&mut rank_segment.is_nudged)
     }
 
     /// `None` when the op is done.
     fn perform(
         &mut self,
         op: &Op,
-        lanes: Lanes<'_>,
+        shm_queues: ShmQueues<'_>,
         random: &mut Pcg64,
         now_ms: u64,
     ) -> Option<Pace> {
@@ -230,7 +237,7 @@ impl Process {
         let pattern = |source, tag| Pattern { context: 0, source, tag: Some(tag) };
         match *op {
             Op::Send { to, tag, bytes, synchronous } => {
-                return self.send(to, tag, bytes, synchronous, lanes);
+                return self.send(to, tag, bytes, synchronous, shm_queues);
             }
             Op::Receive { from, tag, bytes } => {
                 let engine = &mut memory.engine;
@@ -269,26 +276,28 @@ impl Process {
                 }
                 memory.mix(memory.steps);
             }
-            Op::Serve { tag, at_least } => return self.serve(tag, at_least, lanes),
+            Op::Serve { tag, at_least } => return self.serve(tag, at_least, shm_queues),
             Op::IfFound => memory.next_op += usize::from(!memory.has_found),
             Op::IfLucky => memory.next_op += usize::from(random.random_bool(0.5)),
             Op::Unlogged => memory.mix(random.random()),
             Op::Random => {
                 let mut bytes: [u8; 8] = random.random();
-                memory.engine.journal.draw_random(&mut bytes);
+                memory.engine.determinant_log.draw_random(&mut bytes);
                 memory.mix(u64::from_le_bytes(bytes));
             }
-            Op::Clock => memory.clock = memory.engine.journal.read_clock(0, now_ms as i64),
-            Op::ReadInput(bytes) if self.seat.input.len() < bytes => return Some(Pace::Blocked),
+            Op::Clock => memory.clock = memory.engine.determinant_log.read_clock(0, now_ms as i64),
+            Op::ReadInput(bytes) if self.rank_segment.input.len() < bytes => {
+                return Some(Pace::Blocked);
+            }
             Op::ReadInput(bytes) => {
-                memory.transcript.input.extend(self.seat.input.drain(..bytes));
+                memory.transcript.input.extend(self.rank_segment.input.drain(..bytes));
                 memory.mix(xxh3_64(&memory.transcript.input));
             }
             Op::Print => {
                 let (rank, number) = (memory.engine.rank(), memory.transcript.lines.len());
                 let line = format!("{rank} {number} {:x} {}", memory.digest, memory.clock);
-                self.seat.output.extend(line.bytes().chain([b'\n']));
-                self.seat.has_rung = true;
+                self.rank_segment.output.extend(line.bytes().chain([b'\n']));
+                self.rank_segment.has_rung = true;
                 memory.transcript.lines.push(line);
             }
             Op::File(_) => return Some(Pace::FileCall),
@@ -297,11 +306,11 @@ impl Process {
         None
     }
 
-    fn serve(&mut self, tag: i32, at_least: u64, lanes: Lanes<'_>) -> Option<Pace> {
+    fn serve(&mut self, tag: i32, at_least: u64, shm_queues: ShmQueues<'_>) -> Option<Pace> {
         if self.memory.owes_answer {
             let receiving =
                 (self.memory.steps == 0).then(|| self.memory.finish_request()).flatten();
-            if let Some(pace) = receiving.or_else(|| self.send(None, tag, 8, false, lanes)) {
+            if let Some(pace) = receiving.or_else(|| self.send(None, tag, 8, false, shm_queues)) {
                 return Some(pace);
             }
             (self.memory.owes_answer, self.memory.steps) = (false, 0);
@@ -321,18 +330,18 @@ impl Process {
         }
     }
 
-    /// Sends a piece at a time, so that an image may fall inside a message.
+    /// Sends a fragment at a time, so that an image may fall inside a message.
     fn send(
         &mut self,
         to: Option<Rank>,
         tag: i32,
         bytes: usize,
         synchronous: bool,
-        lanes: Lanes<'_>,
+        shm_queues: ShmQueues<'_>,
     ) -> Option<Pace> {
         let memory = &mut self.memory;
         let destination = to.unwrap_or(memory.last_source);
-        let kind = if synchronous { piece::SYNCHRONOUS } else { piece::DATA };
+        let kind = if synchronous { fragment::SYNCHRONOUS } else { fragment::DATA };
         let source = memory.engine.rank().0;
         let envelope = Envelope {
             context: 0,
@@ -343,57 +352,72 @@ impl Process {
             kind,
         };
         let (index, value) = (memory.steps, memory.digest.to_le_bytes());
-        if index == envelope.pieces() {
+        if index == envelope.fragments() {
             return memory.finish_request();
         }
         if index == 0 {
-            let is_full = self.seat.full.contains(&destination);
+            let is_full = self.rank_segment.full.contains(&destination);
             memory.request = Some(memory.engine.open_send(destination, synchronous, is_full));
             memory.transcript.sent.push((destination, tag, xxh3_64(&value.repeat(bytes / 8))));
         }
         memory.steps += 1;
-        let payload = value.repeat((bytes - index as usize * PIECE_BYTES).min(PIECE_BYTES) / 8);
+        let payload =
+            value.repeat((bytes - index as usize * FRAGMENT_BYTES).min(FRAGMENT_BYTES) / 8);
         let (header, needs) = memory.engine.number(envelope, index as u32, &payload);
-        self.flush(lanes);
-        self.hand_over(&header, &payload, needs, lanes);
+        self.flush(shm_queues);
+        self.hand_over(&header, &payload, needs, shm_queues);
         Some(Pace::After(0))
     }
 
-    fn hand_over(&mut self, header: &Header, payload: &[u8], needs: u64, lanes: Lanes<'_>) {
-        let (seat, bytes) = (&mut self.seat, [header.as_bytes(), payload].concat());
-        seat.outbox_bytes += bytes.len();
-        let is_released = needs <= seat.stable_observations;
-        match is_released.then(|| lanes(Rank(header.envelope.destination), &bytes)).flatten() {
+    fn hand_over(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        needs: u64,
+        shm_queues: ShmQueues<'_>,
+    ) {
+        let (rank_segment, bytes) = (&mut self.rank_segment, [header.as_bytes(), payload].concat());
+        rank_segment.outbox_bytes += bytes.len();
+        let is_released = needs <= rank_segment.stable_determinants;
+        match is_released.then(|| shm_queues(Rank(header.envelope.destination), &bytes)).flatten() {
             Some(to) if header.envelope.is_numbered() => {
-                seat.outbox.push(Record::Delivered { to, bytes })
+                rank_segment.outbox.push(Record::Delivered { to, bytes })
             }
             Some(_) => {}
             None => {
-                seat.outbox.push(Record::Piece { needs, bytes });
-                seat.has_rung = true;
+                rank_segment.outbox.push(Record::Fragment { needs, bytes });
+                rank_segment.has_rung = true;
             }
         }
     }
 
-    fn flush(&mut self, lanes: Lanes<'_>) {
-        self.memory.engine.take_consumed(|peer, mark| _ = self.seat.consumed.insert(peer, mark));
+    fn flush(&mut self, shm_queues: ShmQueues<'_>) {
+        self.memory
+            .engine
+            .take_consumed(|peer, mark| _ = self.rank_segment.consumed.insert(peer, mark));
         while !self.has_diverged
             && let Some(effect) = self.memory.engine.next_effect()
         {
-            let seat = &mut self.seat;
-            seat.has_rung |= matches!(effect, Effect::Fetch(..) | Effect::Diverged(_));
+            let rank_segment = &mut self.rank_segment;
+            rank_segment.has_rung |= matches!(effect, Effect::Fetch(..) | Effect::Diverged(_));
             match effect {
-                Effect::Polls(polls) => seat.polls = polls,
-                Effect::Observe(observation) => {
-                    seat.outbox.push(Record::Observation(codec::encode(&observation)))
+                Effect::Polls(polls) => rank_segment.polls = polls,
+                Effect::Observe(determinant) => {
+                    rank_segment.outbox.push(Record::Determinant(codec::encode(&determinant)))
                 }
-                Effect::Note { header, needs } => self.hand_over(&header, &[], needs, lanes),
-                Effect::Parked(peer, pieces) => seat.outbox.push(Record::Parked(peer, pieces)),
-                Effect::Unparked(peer, pieces) => seat.outbox.push(Record::Unparked(peer, pieces)),
-                Effect::Fetch(peer, pieces) => seat.outbox.push(Record::Fetch(peer, pieces)),
-                Effect::Strayed(how) => seat.outbox.push(Record::Strayed(how)),
+                Effect::Note { header, needs } => self.hand_over(&header, &[], needs, shm_queues),
+                Effect::Parked(peer, fragments) => {
+                    rank_segment.outbox.push(Record::Parked(peer, fragments))
+                }
+                Effect::Unparked(peer, fragments) => {
+                    rank_segment.outbox.push(Record::Unparked(peer, fragments))
+                }
+                Effect::Fetch(peer, fragments) => {
+                    rank_segment.outbox.push(Record::Fetch(peer, fragments))
+                }
+                Effect::Strayed(how) => rank_segment.outbox.push(Record::Strayed(how)),
                 Effect::Diverged(how) => {
-                    seat.outbox.push(Record::Diverged(how));
+                    rank_segment.outbox.push(Record::Diverged(how));
                     self.has_diverged = true;
                 }
             }

@@ -17,7 +17,7 @@ use crate::world::{Event, Machine, NodeId, World};
 #[derive(Clone)]
 pub enum Chunk {
     Image(Rc<Memory>),
-    Pieces(Bytes),
+    Fragments(Bytes),
     Damaged,
 }
 

@@ -7,7 +7,7 @@ use cmde_dispatcher::machine::Dispatcher;
 use cmde_protocol::control::{Join, Order, Report};
 use cmde_protocol::output::Page;
 use cmde_protocol::store::ImageKey;
-use cmde_protocol::{Address, ComponentId, Frame, Life, Message, Role, codec};
+use cmde_protocol::{Address, ComponentId, Frame, Incarnation, Message, Role, codec};
 use rand::Rng;
 use rand_pcg::Pcg64;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -42,7 +42,7 @@ pub enum Event {
     Heartbeat,
     /// A node's own timer.
     Tick,
-    Rank(Life, Task),
+    Rank(Incarnation, Task),
     CopyImage(ImageKey, NodeId),
     /// An executor comes to a page of output, which it has taken from its link before.
     Page(Box<Page>),
@@ -246,20 +246,24 @@ impl World {
         self.soon(if is_quick { 30 } else { 2_500 }, node, Event::Replace { keeps_directory });
     }
 
-    pub fn join(&self, node: NodeId, lives: Vec<Life>) -> Join {
+    pub fn join(&self, node: NodeId, incarnations: Vec<Incarnation>) -> Join {
         let Node { role, home, .. } = self.nodes[node];
         let host = format!("host-{}", home % u64::from(self.scenario.hosts));
         let address = Address { unix: Some(node.to_string()), ..Address::default() };
         let slots = if role == Role::Executor { self.scenario.slots } else { 0 };
-        Join { slots, lives, ..Join::new(role, node as u64, home, host, node as u32, address) }
+        Join {
+            slots,
+            incarnations,
+            ..Join::new(role, node as u64, home, host, node as u32, address)
+        }
     }
 
     pub fn report(&mut self, node: NodeId, report: Report) {
         self.send(node, Peer::Dialled(Target::Dispatcher), report);
     }
 
-    pub fn report_join(&mut self, node: NodeId, lives: Vec<Life>) {
-        self.report(node, Report::Join(Box::new(self.join(node, lives))));
+    pub fn report_join(&mut self, node: NodeId, incarnations: Vec<Incarnation>) {
+        self.report(node, Report::Join(Box::new(self.join(node, incarnations))));
         self.report_notice(node);
     }
 
@@ -357,8 +361,8 @@ impl World {
     fn run_machine(&mut self, node: NodeId, event: Event) {
         self.with_machine(node, |world, machine| match (machine, event) {
             (Machine::Dispatcher(dispatcher), _) => world.dispatcher_hears(node, dispatcher, None),
-            (Machine::Executor(executor), Event::Rank(life, task)) => {
-                world.run_task(node, executor, life, task)
+            (Machine::Executor(executor), Event::Rank(incarnation, task)) => {
+                world.run_task(node, executor, incarnation, task)
             }
             (Machine::Executor(executor), _) => world.tick_executor(node, executor),
             (Machine::Store(store), Event::CopyImage(key, from)) => {

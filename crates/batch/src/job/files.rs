@@ -11,10 +11,10 @@ use clap::{Args, ValueEnum};
 use cmde_client::Client;
 use cmde_client::outcome::usage;
 use cmde_protocol::job::{JobSpec, Program};
-use cmde_protocol::limits::PARCEL_FILES;
+use cmde_protocol::limits::STAGED_FILES;
 use cmde_protocol::status::{ComponentState, ComponentStatus};
 use cmde_protocol::{JobId, Role, template};
-use cmde_staging::{Depot, Patterns};
+use cmde_staging::{Patterns, StagingStore};
 
 /// Programs under these are taken to be on every executor.
 const SYSTEM: [&str; 7] = ["/bin", "/sbin", "/usr", "/opt", "/nix", "/snap", "/cvmfs"];
@@ -49,7 +49,7 @@ enum Place {
 
 pub fn refusal(error: cmde_staging::Error) -> anyhow::Error {
     match error {
-        cmde_staging::Error::Depot(_) => error.into(),
+        cmde_staging::Error::StagingStore(_) => error.into(),
         _ => usage(error.to_string()),
     }
 }
@@ -105,9 +105,9 @@ impl FileOptions {
                     text,
                     array.lookup(JobId::default().with_task(task), spec.seed),
                 ));
-                if texts.len() > PARCEL_FILES {
+                if texts.len() > STAGED_FILES {
                     return Err(usage(format!(
-                        "{text} names over the limit of {PARCEL_FILES} inputs: split the array"
+                        "{text} names over the limit of {STAGED_FILES} inputs: split the array"
                     )));
                 }
             }
@@ -140,7 +140,7 @@ impl FileOptions {
         spec: &mut JobSpec,
         mut inputs: BTreeSet<PathBuf>,
         client: &mut Client,
-    ) -> Result<Option<Depot>> {
+    ) -> Result<Option<StagingStore>> {
         let directory = PathBuf::from(&spec.directory);
         if !self.is_private(spec, client).await? {
             // The outputs' directories are made, as they would be in a private directory.
@@ -195,9 +195,9 @@ impl FileOptions {
                 named.insert(sent, real);
             }
         }
-        let mut depot = client.depot().await?;
-        spec.inputs = Some(depot.send(named.into_iter().collect()).await.map_err(refusal)?);
+        let mut staging = client.staging().await?;
+        spec.inputs = Some(staging.send(named.into_iter().collect()).await.map_err(refusal)?);
         spec.journal = None;
-        Ok(Some(depot))
+        Ok(Some(staging))
     }
 }

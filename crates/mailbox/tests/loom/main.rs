@@ -4,20 +4,20 @@
 #![allow(unsafe_code)]
 #![allow(dead_code, reason = "the models use only a part of the mailbox")]
 
-#[path = "../../src/commons.rs"]
-mod commons;
 #[path = "../../src/executor_side.rs"]
 mod executor_side;
 #[path = "../../src/flag.rs"]
 mod flag;
+#[path = "../../src/node_segment.rs"]
+mod node_segment;
 #[path = "../../src/outbox.rs"]
 mod outbox;
+#[path = "../../src/rank_segment.rs"]
+mod rank_segment;
 #[path = "../../src/rank_side.rs"]
 mod rank_side;
-#[path = "../../src/ring.rs"]
-mod ring;
-#[path = "../../src/seat.rs"]
-mod seat;
+#[path = "../../src/ring_buffer.rs"]
+mod ring_buffer;
 
 mod mapping;
 mod spin;
@@ -25,20 +25,20 @@ mod sys;
 
 use std::sync::Arc;
 
-use cmde_mailbox::{COMMONS_FD, DOORBELL_FD, REPLAY_FD, SEAT_FD};
+use cmde_mailbox::{DOORBELL_FD, NODE_SEGMENT_FD, RANK_SEGMENT_FD, REPLAY_FD};
 use cmde_protocol::channel::Cut;
+use cmde_protocol::fragment::{Envelope, Header, Mark};
 use cmde_protocol::outbound::Outbound;
-use cmde_protocol::piece::{Envelope, Header, Mark};
-use cmde_protocol::{AttemptId, Incarnation, Life, Rank};
+use cmde_protocol::{AttemptId, Incarnation, IncarnationNumber, Rank};
 use loom::cell::Cell;
 use loom::thread;
 
-use crate::commons::Commons;
 use crate::executor_side::{ExecutorSide, Mailbox, Settings};
 use crate::mapping::Mapping;
+use crate::node_segment::NodeSegment;
+use crate::rank_segment::{INBOX_BYTES, OUTBOX_BYTES};
 use crate::rank_side::RankMailbox;
-use crate::ring::{Reader, Ring, Writer};
-use crate::seat::{INBOX_BYTES, OUTBOX_BYTES};
+use crate::ring_buffer::{Reader, RingBuffer, Writer};
 use crate::sys::{wait_for_doorbell, write_unwatched};
 
 /// Bounds the search. Nearly every race needs no more than two.
@@ -53,20 +53,21 @@ fn check(model: impl Fn() + Send + Sync + 'static) {
 /// Both ends of the mailboxes of a job's first `N` ranks. The job has two.
 fn mailboxes<const N: usize>() -> [(Mailbox, RankMailbox); N] {
     let _ = (&*sys::SLEEPERS, &*sys::DOORBELL);
-    let commons = Commons::new(2, 2).unwrap();
+    let node_segment = NodeSegment::new(2, 2).unwrap();
     std::array::from_fn(|place| {
         let rank = Rank(place as u32);
         let settings = Settings {
-            life: Life { attempt: AttemptId(1), rank, incarnation: Incarnation(1) },
-            use_lanes: N > 1,
+            incarnation: Incarnation { attempt: AttemptId(1), rank, number: IncarnationNumber(1) },
+            use_shm_queues: N > 1,
             hard_clocks: false,
             ignores_divergence: false,
             unexpected_budget_bytes: 0,
         };
-        let (executor, _) = Mailbox::new(&commons, &settings, &Cut::default()).unwrap().unwrap();
+        let (executor, _) =
+            Mailbox::new(&node_segment, &settings, &Cut::default()).unwrap().unwrap();
         executor.announce();
         // Makes the views that would otherwise be made on another thread.
-        let _ = (commons.layout.bell(rank.0), commons.layout.find(Rank(1)));
+        let _ = (node_segment.layout.bell(rank.0), node_segment.layout.find(Rank(1)));
         let mut mailbox = RankMailbox::open().unwrap();
         mailbox.enter().unwrap();
         (executor, mailbox)
@@ -78,11 +79,11 @@ fn headers<const N: usize>(destination: u32) -> [Header; N] {
     std::array::from_fn(|_| mark.extend(Envelope { destination, ..Envelope::default() }, 0, b""))
 }
 
-/// Receives as libmp does, and returns the pieces' numbers.
+/// Receives as libmp does, and returns the fragments' numbers.
 fn receive(rank: &mut RankMailbox, count: usize) -> Vec<u64> {
     let mut numbers = Vec::new();
     while numbers.len() < count {
-        if !rank.receive(|piece| numbers.push(piece.header.seq)).unwrap() {
+        if !rank.receive(|fragment| numbers.push(fragment.header.seq)).unwrap() {
             rank.wait_for_news();
         }
     }
@@ -95,7 +96,7 @@ fn receive(rank: &mut RankMailbox, count: usize) -> Vec<u64> {
 fn a_record_is_read_after_it_is_written_and_before_it_is_overwritten() {
     check(|| {
         let mapping = Arc::new(Mapping::create("ring", 128).unwrap().0);
-        let ring = || Ring::new(mapping.clone(), 0, 64, 64);
+        let ring = || RingBuffer::new(mapping.clone(), 0, 64, 64);
         let (mut writer, mut reader) = (Writer::new(ring()), Reader::new(ring()));
         let slots = std::rc::Rc::new([Cell::new(0), Cell::new(0)]);
         let written = slots.clone();
@@ -113,7 +114,7 @@ fn a_record_is_read_after_it_is_written_and_before_it_is_overwritten() {
             while reader.is_empty() {
                 thread::yield_now();
             }
-            let take = |record: ring::Record<'_>| {
+            let take = |record: ring_buffer::Record<'_>| {
                 assert_eq!((record.word, record.bytes), (next.into(), &[next; 16][..]));
                 assert_eq!(slots[usize::from(next % 2)].get(), next);
                 next += 1;
@@ -125,7 +126,7 @@ fn a_record_is_read_after_it_is_written_and_before_it_is_overwritten() {
 }
 
 #[test]
-fn a_piece_in_a_lane_wakes_its_receiver() {
+fn a_fragment_in_a_shm_queue_wakes_its_receiver() {
     check(|| {
         let [(_first, mut sender), (_second, mut receiver)] = mailboxes();
         let sending = thread::spawn(move || {
@@ -137,7 +138,7 @@ fn a_piece_in_a_lane_wakes_its_receiver() {
 }
 
 #[test]
-fn a_piece_in_the_outbox_wakes_the_executor() {
+fn a_fragment_in_the_outbox_wakes_the_executor() {
     check(|| {
         let [(mut executor, mut rank)] = mailboxes();
         let sending = thread::spawn(move || {
@@ -154,7 +155,7 @@ fn a_piece_in_the_outbox_wakes_the_executor() {
 
 #[test]
 fn an_inbox_wakes_the_rank_when_it_is_filled_and_the_executor_when_it_has_room_again() {
-    // Each takes half of the inbox. The rank passes over what follows the piece.
+    // Each takes half of the inbox. The rank passes over what follows the fragment.
     let records = headers::<3>(0).map(|header| {
         let mut record = header.as_bytes().to_vec();
         record.resize(INBOX_BYTES / 2 - 16, 0xff);
@@ -194,10 +195,10 @@ fn room_in_the_outbox_wakes_the_rank_even_after_a_drain_that_made_too_little() {
     let large: &[u8] = vec![0; OUTBOX_BYTES / 2 - 32].leak();
     check(move || {
         let [(mut executor, mut rank)] = mailboxes();
-        assert!(rank.post(&Outbound::Observation(b"")));
+        assert!(rank.post(&Outbound::Determinant(b"")));
         let posting = thread::spawn(move || {
             for bytes in [large, &[0; 32], large] {
-                while !rank.post(&Outbound::Observation(bytes)) {
+                while !rank.post(&Outbound::Determinant(bytes)) {
                     rank.wait_for_room();
                 }
             }
@@ -212,15 +213,15 @@ fn room_in_the_outbox_wakes_the_rank_even_after_a_drain_that_made_too_little() {
 }
 
 #[test]
-fn stable_observations_wake_the_rank_even_after_a_count_that_was_too_low() {
+fn stable_determinants_wake_the_rank_even_after_a_count_that_was_too_low() {
     check(|| {
         let [(mut executor, mut rank)] = mailboxes();
         let waiting = thread::spawn(move || {
-            while rank.stable_observations() < 2 {
+            while rank.stable_determinants() < 2 {
                 rank.wait_for_stability(2);
             }
         });
-        (1..=2).for_each(|count| executor.set_stable_observations(count));
+        (1..=2).for_each(|count| executor.set_stable_determinants(count));
         waiting.join().unwrap();
     });
 }

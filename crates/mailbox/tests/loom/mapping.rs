@@ -10,7 +10,7 @@ use std::os::fd::RawFd;
 use std::rc::Rc;
 
 use crate::sys::{AtomicU32, AtomicU64};
-use crate::{COMMONS_FD, SEAT_FD};
+use crate::{NODE_SEGMENT_FD, RANK_SEGMENT_FD};
 
 /// # Safety
 /// As the real one's.
@@ -61,7 +61,7 @@ impl Mapping {
         let spare = SPARE.with_borrow_mut(|spare| spare.extract_if(.., fits).next());
         let words = RefCell::new(spare.unwrap_or_else(|| vec![0; len.div_ceil(8)]));
         let mapping = Self(Rc::new(Memory { words, views: RefCell::default() }));
-        let fd = if name == "cmde-seat" { SEAT_FD } else { COMMONS_FD };
+        let fd = if name == "cmde-rank-segment" { RANK_SEGMENT_FD } else { NODE_SEGMENT_FD };
         INHERITED.with_borrow_mut(|all| all.insert(fd, mapping.clone()));
         Ok((mapping, File::open("/dev/null")?))
     }

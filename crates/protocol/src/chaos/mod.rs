@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{ComponentId, Rank, Role};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Harm {
+pub enum FaultKind {
     Kill,
     Drain,
     /// To a rank's newest image.
@@ -18,12 +18,12 @@ pub enum Harm {
     FullDisk {
         ms: u64,
     },
-    Links(Spell),
+    Links(Impairment),
 }
 
 /// What a component's links suffer for a time.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Spell {
+pub struct Impairment {
     pub trouble: Trouble,
     /// `None` for both.
     pub way: Option<Way>,
@@ -55,7 +55,7 @@ pub enum Target {
 
 /// A moment in a rank's life that a fault waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Cue {
+pub enum Trigger {
     /// It has sent so many.
     Message(u64),
     Upload,
@@ -80,18 +80,18 @@ pub enum Rhythm {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Fault {
-    pub harm: Harm,
+    pub kind: FaultKind,
     pub targets: Vec<Target>,
     /// Counted from the job's start.
     pub at_ms: Option<u64>,
-    pub cue: Option<Cue>,
+    pub trigger: Option<Trigger>,
     pub rhythm: Rhythm,
     pub times: Option<u32>,
-    /// The rank whose executor, channel or host is meant, and whose cue.
+    /// The rank whose executor, channel or host is meant, and whose trigger.
     pub of: Option<Rank>,
 }
 
-/// The cues at which an executor holds a rank back until the dispatcher has answered.
+/// The triggers at which an executor holds a rank back until the dispatcher has answered.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Watch {
     pub message: Option<u64>,
@@ -99,12 +99,12 @@ pub struct Watch {
 }
 
 impl Fault {
-    pub fn at(at_ms: u64, harm: Harm, targets: Vec<Target>) -> Self {
+    pub fn at(at_ms: u64, kind: FaultKind, targets: Vec<Target>) -> Self {
         Self {
-            harm,
+            kind,
             targets,
             at_ms: Some(at_ms),
-            cue: None,
+            trigger: None,
             rhythm: Rhythm::Once,
             times: None,
             of: None,
@@ -119,9 +119,11 @@ impl Fault {
         self.of.into_iter().chain(named)
     }
 
-    /// The one rank whose cue counts, if not any.
+    /// The one rank whose trigger counts, if not any.
     pub fn subject(&self) -> Option<Rank> {
-        self.named_ranks().next().or(matches!(self.cue, Some(Cue::Message(_))).then_some(Rank(0)))
+        self.named_ranks()
+            .next()
+            .or(matches!(self.trigger, Some(Trigger::Message(_))).then_some(Rank(0)))
     }
 
     pub fn check_ranks(&self, ranks: u32) -> Result<(), String> {
@@ -134,7 +136,7 @@ impl Fault {
     }
 }
 
-impl Harm {
+impl FaultKind {
     /// Whether it can be done to a component of this role, or (`None`) to a rank.
     pub fn befalls(self, role: Option<Role>) -> bool {
         match self {

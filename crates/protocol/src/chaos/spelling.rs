@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Cue, Fault, Harm, Rhythm, Spell, Target, Trouble, Way};
+use super::{Fault, FaultKind, Impairment, Rhythm, Target, Trigger, Trouble, Way};
 use crate::duration::milliseconds;
 use crate::{ComponentId, Rank, Role};
 
@@ -23,8 +23,8 @@ const EXAMPLES: [(&str, &str); 8] = [
     ("damage", "damage:rank=1@2s"),
     ("full-disk", "full-disk:checkpoint-server@2s/for=5s"),
 ];
-const PHASES: [(&str, Cue); 3] =
-    [("upload", Cue::Upload), ("replay", Cue::Replay), ("filling", Cue::Filling)];
+const PHASES: [(&str, Trigger); 3] =
+    [("upload", Trigger::Upload), ("replay", Trigger::Replay), ("filling", Trigger::Filling)];
 
 /// Each is taken out as it is read, so that one which has no use is left over.
 struct Options<'a>(BTreeMap<&'a str, &'a str>);
@@ -42,20 +42,20 @@ impl Options<'_> {
         Ok(self.take("for", span)?.unwrap_or(LASTS_MS))
     }
 
-    fn links(&mut self, trouble: Trouble) -> Result<Harm, String> {
+    fn links(&mut self, trouble: Trouble) -> Result<FaultKind, String> {
         let way = self.take("way", |text| {
             one_of(text, &[("in", Some(Way::In)), ("out", Some(Way::Out)), ("both", None)])
         })?;
-        Ok(Harm::Links(Spell { trouble, way: way.flatten(), ms: self.lasts_ms()? }))
+        Ok(FaultKind::Links(Impairment { trouble, way: way.flatten(), ms: self.lasts_ms()? }))
     }
 
-    fn harm(&mut self, kind: &str) -> Result<Harm, String> {
-        match kind {
-            "kill" => Ok(Harm::Kill),
-            "drain" => Ok(Harm::Drain),
-            "damage" => Ok(Harm::Damage),
-            "pause" => Ok(Harm::Pause { ms: self.lasts_ms()? }),
-            "full-disk" => Ok(Harm::FullDisk { ms: self.lasts_ms()? }),
+    fn kind(&mut self, word: &str) -> Result<FaultKind, String> {
+        match word {
+            "kill" => Ok(FaultKind::Kill),
+            "drain" => Ok(FaultKind::Drain),
+            "damage" => Ok(FaultKind::Damage),
+            "pause" => Ok(FaultKind::Pause { ms: self.lasts_ms()? }),
+            "full-disk" => Ok(FaultKind::FullDisk { ms: self.lasts_ms()? }),
             "partition" => self.links(Trouble::Partition),
             "delay" => {
                 let ms = self.take("by", span)?.unwrap_or(DELAY_MS);
@@ -65,7 +65,7 @@ impl Options<'_> {
                 let percent = self.take("share", percent)?.unwrap_or(LOSS_PERCENT);
                 self.links(Trouble::Loss { percent })
             }
-            _ => Err(format!("`{kind}` is none of {}", EXAMPLES.map(|(kind, _)| kind).join(", "))),
+            _ => Err(format!("`{word}` is none of {}", EXAMPLES.map(|(word, _)| word).join(", "))),
         }
     }
 }
@@ -128,7 +128,7 @@ fn target(text: &str) -> Result<Target, String> {
 
 fn parse(text: &str) -> Result<Fault, String> {
     let mut parts = text.split('/').map(str::trim);
-    let (kind, rest) = parts
+    let (word, rest) = parts
         .next()
         .and_then(|head| head.split_once(':'))
         .ok_or("it has no colon after its kind; a comma parts faults, and + joins targets")?;
@@ -139,11 +139,11 @@ fn parse(text: &str) -> Result<Fault, String> {
             return Err(format!("/{name} is given twice"));
         }
     }
-    let (kind, (targets, when)) = (
-        kind.trim(),
+    let (word, (targets, when)) = (
+        word.trim(),
         rest.split_once('@').map_or((rest, None), |(targets, when)| (targets, Some(when.trim()))),
     );
-    let harm = options.harm(kind)?;
+    let kind = options.kind(word)?;
     let targets =
         targets.split('+').map(|text| target(text.trim())).collect::<Result<Vec<_>, _>>()?;
     let is_named = |target: &Target| {
@@ -157,21 +157,21 @@ fn parse(text: &str) -> Result<Fault, String> {
         return Err(format!("`{twice}` is named twice"));
     }
     let is_spared = |target: &&Target| match **target {
-        Target::Rank(_) => !harm.befalls(None),
-        Target::Any(role) | Target::Named(ComponentId { role, .. }) => !harm.befalls(Some(role)),
-        Target::Host(_) => harm == Harm::Damage,
+        Target::Rank(_) => !kind.befalls(None),
+        Target::Any(role) | Target::Named(ComponentId { role, .. }) => !kind.befalls(Some(role)),
+        Target::Host(_) => kind == FaultKind::Damage,
     };
     if let Some(target) = targets.iter().find(is_spared) {
-        return Err(format!("{kind} cannot be done to `{target}`"));
+        return Err(format!("{word} cannot be done to `{target}`"));
     }
     if let Some(phase) = when.filter(|when| PHASES.iter().any(|(name, _)| name == when)) {
         return Err(format!("a phase is written /during={phase}"));
     }
     let message = when.and_then(|when| when.strip_prefix("message=")).map(count).transpose()?;
     let at_ms = when.filter(|_| message.is_none()).map(milliseconds).transpose()?;
-    let (mut cue, mut rhythm, mut times) = (message.map(Cue::Message), Rhythm::Once, None);
-    if cue.is_none() {
-        cue = options.take("during", |text| one_of(text, &PHASES))?;
+    let (mut trigger, mut rhythm, mut times) = (message.map(Trigger::Message), Rhythm::Once, None);
+    if trigger.is_none() {
+        trigger = options.take("during", |text| one_of(text, &PHASES))?;
         if let Some(ms) = options.take("every", span)? {
             rhythm = Rhythm::Every { ms };
         } else if let Some(mean_ms) = options.take("mtbf", span)? {
@@ -184,7 +184,7 @@ fn parse(text: &str) -> Result<Fault, String> {
     let of = options.take("of", rank)?;
     match options.0.into_keys().next() {
         Some(name) => Err(format!("/{name} is unknown, or does not go with the rest")),
-        None => Ok(Fault { harm, targets, at_ms, cue, rhythm, times, of }),
+        None => Ok(Fault { kind, targets, at_ms, trigger, rhythm, times, of }),
     }
 }
 
@@ -192,8 +192,8 @@ impl FromStr for Fault {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_alike = |(kind, _): &&(&str, &str)| {
-            text.split_once(':').is_some_and(|(own, _)| own.trim() == *kind)
+        let is_alike = |(word, _): &&(&str, &str)| {
+            text.split_once(':').is_some_and(|(own, _)| own.trim() == *word)
         };
         let (_, example) = EXAMPLES.iter().find(is_alike).unwrap_or(&EXAMPLES[0]);
         parse(text).map_err(|cause| format!("{cause}; write it like {example}"))
@@ -237,14 +237,14 @@ impl fmt::Display for Target {
 impl fmt::Display for Fault {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut options = Vec::new();
-        let (kind, lasts_ms) = match self.harm {
-            Harm::Kill => ("kill", None),
-            Harm::Drain => ("drain", None),
-            Harm::Damage => ("damage", None),
-            Harm::Pause { ms } => ("pause", Some(ms)),
-            Harm::FullDisk { ms } => ("full-disk", Some(ms)),
-            Harm::Links(Spell { trouble, way, ms }) => {
-                let (kind, measure) = match trouble {
+        let (word, lasts_ms) = match self.kind {
+            FaultKind::Kill => ("kill", None),
+            FaultKind::Drain => ("drain", None),
+            FaultKind::Damage => ("damage", None),
+            FaultKind::Pause { ms } => ("pause", Some(ms)),
+            FaultKind::FullDisk { ms } => ("full-disk", Some(ms)),
+            FaultKind::Links(Impairment { trouble, way, ms }) => {
+                let (word, measure) = match trouble {
                     Trouble::Partition => ("partition", None),
                     Trouble::Delay { ms } => ("delay", Some(("by", time(ms)))),
                     Trouble::Loss { percent } => ("loss", Some(("share", format!("{percent}%")))),
@@ -253,11 +253,11 @@ impl fmt::Display for Fault {
                 options.extend(
                     way.map(|way| ("way", if way == Way::In { "in" } else { "out" }.into())),
                 );
-                (kind, Some(ms))
+                (word, Some(ms))
             }
         };
         options.extend(lasts_ms.map(|ms| ("for", time(ms))));
-        let phase = PHASES.iter().find(|(_, cue)| Some(*cue) == self.cue);
+        let phase = PHASES.iter().find(|(_, trigger)| Some(*trigger) == self.trigger);
         options.extend(phase.map(|(name, _)| ("during", name.to_string())));
         options.extend(match self.rhythm {
             Rhythm::Once => None,
@@ -267,9 +267,9 @@ impl fmt::Display for Fault {
         options.extend(self.times.map(|times| ("times", times.to_string())));
         options.extend(self.of.map(|rank| ("of", rank.to_string())));
         let targets = Vec::from_iter(self.targets.iter().map(Target::to_string));
-        write!(formatter, "{kind}:{}", targets.join("+"))?;
-        match (self.cue, self.at_ms) {
-            (Some(Cue::Message(count)), _) => write!(formatter, "@message={count}")?,
+        write!(formatter, "{word}:{}", targets.join("+"))?;
+        match (self.trigger, self.at_ms) {
+            (Some(Trigger::Message(count)), _) => write!(formatter, "@message={count}")?,
             (_, Some(ms)) => write!(formatter, "@{}", time(ms))?,
             _ => {}
         }
@@ -297,8 +297,8 @@ mod tests {
             let fault: Fault = text.parse().unwrap();
             assert_eq!((fault.to_string(), plain.parse()), (plain.into(), Ok(fault)));
         }
-        for (kind, example) in EXAMPLES {
-            assert!(example.parse::<Fault>().unwrap().to_string().starts_with(kind));
+        for (word, example) in EXAMPLES {
+            assert!(example.parse::<Fault>().unwrap().to_string().starts_with(word));
         }
     }
 

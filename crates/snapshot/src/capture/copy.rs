@@ -2,11 +2,11 @@
 
 use super::Unread;
 use crate::tracee::Tracee;
-use crate::{Description, Error, Family};
+use crate::{Description, Error, ProcessTree};
 
 const ACTION: &str = "forking a copy";
 
-impl Family {
+impl ProcessTree {
     /// Adds each copy to `copies`, also if something fails after it was made.
     pub(super) fn fork_copies(
         &mut self,
@@ -21,10 +21,10 @@ impl Family {
         };
         let reapers: Vec<Tracee> =
             originals.iter().filter(adopts).map(|original| original.tracee).collect();
-        let let_adopt = |family: &mut Self, may: bool| {
+        let let_adopt = |tree: &mut Self, may: bool| {
             let arguments = [libc::PR_SET_CHILD_SUBREAPER as u64, may.into()];
             reapers.iter().try_for_each(|reaper| {
-                reaper.call(family, ACTION, libc::SYS_prctl, &arguments).map(drop)
+                reaper.call(tree, ACTION, libc::SYS_prctl, &arguments).map(drop)
             })
         };
         let forked = let_adopt(self, false).and_then(|()| {
@@ -40,15 +40,15 @@ impl Family {
         let leader = original.tracee;
         let hindrances: Vec<_> =
             original.sources.iter().flat_map(|source| source.hindrances()).collect();
-        let advise = |family: &mut Self, side: usize| {
+        let advise = |tree: &mut Self, side: usize| {
             hindrances.iter().try_for_each(|(range, advice)| {
                 let arguments = [range.start, range.end - range.start, advice[side] as u64];
-                leader.call(family, ACTION, libc::SYS_madvise, &arguments).map(drop)
+                leader.call(tree, ACTION, libc::SYS_madvise, &arguments).map(drop)
             })
         };
         let forked = advise(self, 0).and_then(|()| {
             // A raw clone runs none of libc's fork handlers, which would stop a BLAS's threads. The
-            // go-between ends without a signal, and leaves the copy to the keeper.
+            // go-between ends without a signal, and leaves the copy to the reaper.
             let (between, id) =
                 leader.clone_with(self, ACTION, libc::CLONE_VM | libc::CLONE_FILES)?;
             let copy = between.clone_with(self, ACTION, libc::CLONE_FILES | libc::SIGCHLD);

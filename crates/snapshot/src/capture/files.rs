@@ -1,4 +1,4 @@
-//! What a family has open, and whether that can be made again.
+//! What a process tree has open, and whether that can be made again.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -15,14 +15,14 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::memory::BlobSource;
 use super::objects;
 use crate::description::{Blob, Descriptor, Fingerprint, Object, OpenFile, Pipe};
-use crate::family::FileId;
-use crate::{Context, Error, Family, procfs, unsupported};
+use crate::process_tree::FileId;
+use crate::{Context, Error, ProcessTree, procfs, unsupported};
 
 /// Devices with no state to lose.
 pub const PLAIN_DEVICES: [&str; 5] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
 
-/// A named file that the family has open, or shares a mapping of.
+/// A named file that the process tree has open, or shares a mapping of.
 pub struct UsedFile {
     /// As the process with this id knows it.
     pub path: PathBuf,
@@ -61,7 +61,7 @@ struct Opening {
 
 #[derive(Default)]
 pub struct Inventory {
-    /// Whether the files that the family changes are taken back at a restore.
+    /// Whether the files that the process tree changes are taken back at a restore.
     pub follows_files: bool,
     /// Each process's memory map, from just before the pause.
     pub foreseen: HashMap<Pid, Vec<procfs::Area>>,
@@ -75,23 +75,23 @@ pub struct Inventory {
 }
 
 /// Refuses a process with something open that no image can hold.
-pub fn vet(family: &Family, pid: Pid) -> Result<(), Error> {
+pub fn vet(tree: &ProcessTree, pid: Pid) -> Result<(), Error> {
     procfs::numbers(pid, "fd")?.into_iter().try_for_each(|number| {
-        match examine(family, pid, number) {
+        match examine(tree, pid, number) {
             Err(refusal @ Error::Unsupported(_)) => Err(refusal),
             _ => Ok(()),
         }
     })
 }
 
-fn examine(family: &Family, pid: Pid, number: i32) -> Result<(Kind, OsString, Metadata), Error> {
+fn examine(tree: &ProcessTree, pid: Pid, number: i32) -> Result<(Kind, OsString, Metadata), Error> {
     let place = PathBuf::from(format!("/proc/{pid}/fd/{number}"));
     let metadata = std::fs::metadata(&place).doing("examining an open file")?;
     let path = procfs::link(pid, &format!("fd/{number}"))?;
     let (kind, name) = (metadata.file_type(), path.as_bytes());
     let refuse = |what| unsupported(format!("it has {what} open as descriptor {number}"));
-    let is_kept = || family.setting.journal.as_ref().is_some_and(|journal| journal.keeps(&place));
-    let kind = match family.given.get(&(metadata.dev(), metadata.ino())) {
+    let is_kept = || tree.setting.journal.as_ref().is_some_and(|journal| journal.keeps(&place));
+    let kind = match tree.given.get(&(metadata.dev(), metadata.ino())) {
         Some(&given) => Kind::Given(given),
         None if kind.is_socket() => return refuse("a socket".into()),
         None if name.starts_with(b"pipe:") => Kind::Pipe,
@@ -126,10 +126,10 @@ impl Inventory {
         Self { follows_files, foreseen, ..Self::default() }
     }
 
-    pub fn descriptors(&mut self, family: &Family, pid: Pid) -> Result<Vec<Descriptor>, Error> {
+    pub fn descriptors(&mut self, tree: &ProcessTree, pid: Pid) -> Result<Vec<Descriptor>, Error> {
         let mut descriptors = Vec::new();
         for number in procfs::numbers(pid, "fd")? {
-            let (kind, path, metadata) = examine(family, pid, number)?;
+            let (kind, path, metadata) = examine(tree, pid, number)?;
             let info = procfs::text(pid, &format!("fdinfo/{number}"))?;
             let flags = procfs::field(&info, "flags", 8)? as i32;
             let id = (metadata.dev(), metadata.ino());

@@ -17,7 +17,7 @@ use crate::description::{Backing, Blob, Object, PAGE_BYTES, Region, length};
 use crate::pages::{PAGE, Pages, Space, Version, Window};
 use crate::procfs::{self, Area};
 use crate::tracee::Tracee;
-use crate::{CHUNK_BYTES, Context, Error, Family, History, unsupported};
+use crate::{CHUNK_BYTES, Context, Error, History, ProcessTree, unsupported};
 
 const WINDOW_BYTES: u64 = CHUNK_BYTES as u64;
 /// In `pagemap`: in memory, or in swap.
@@ -98,7 +98,7 @@ pub fn areas(pid: Pid, foreseen: Option<Vec<Area>>) -> Result<Vec<Area>, Error> 
 impl Inventory {
     pub fn region(
         &mut self,
-        family: &Family,
+        tree: &ProcessTree,
         tracee: Tracee,
         mut area: Area,
         is_of_a_library: bool,
@@ -112,7 +112,7 @@ impl Inventory {
         } else if area.has_flag("io") || area.has_flag("pf") {
             return unsupported(format!("it has mapped the device {}", area.name.display()));
         } else if area.shared
-            && let Some(object) = self.shared_object(family, tracee, &area)?
+            && let Some(object) = self.shared_object(tree, tracee, &area)?
         {
             Backing::Shared {
                 object,
@@ -149,7 +149,7 @@ impl Inventory {
     /// `None` for a file that nobody writes, of which the image keeps a copy.
     fn shared_object(
         &mut self,
-        family: &Family,
+        tree: &ProcessTree,
         tracee: Tracee,
         area: &Area,
     ) -> Result<Option<Object>, Error> {
@@ -161,7 +161,7 @@ impl Inventory {
             .unwrap_or(area.name.clone());
         let (name, may_write) = (path.as_bytes(), area.has_flag("mw"));
         let refusal = || unsupported(format!("it shares memory with {}", area.name.display()));
-        if let Some(&number) = family.given.get(&area.file) {
+        if let Some(&number) = tree.given.get(&area.file) {
             return Ok(Some(Object::Given(number)));
         } else if name.starts_with(b"/SYSV") {
             return refusal();
@@ -264,7 +264,7 @@ pub fn read(
 }
 
 pub fn read_blob(
-    family: &mut Family,
+    tree: &mut ProcessTree,
     space: Space,
     source: &BlobSource,
     history: &mut History,
@@ -301,7 +301,7 @@ pub fn read_blob(
             let mut is_there = [1u8; CHUNK_BYTES / PAGE];
             // Reading a page that was never touched would make it take room.
             if is_all_in_memory && !shows_a_disk(area) {
-                is_there = tracee.ask(family, libc::SYS_mincore, &[address, length(&part)], 2)?;
+                is_there = tracee.ask(tree, libc::SYS_mincore, &[address, length(&part)], 2)?;
             }
             let pages: Pages = (0..length(&part) as usize / PAGE)
                 .filter(|&page| is_there[page] & 1 == 1)

@@ -1,4 +1,4 @@
-//! Taking an image. The family is stopped only while it is described and forked; its private memory
+//! Taking an image. The process tree is stopped only while it is described and forked; its private memory
 //! is read from the copies, which never run.
 
 mod copy;
@@ -12,21 +12,21 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use cmde_protocol::board::CONTAINER_FD;
 use cmde_protocol::codec;
+use cmde_protocol::control_page::CONTAINER_FD;
 use nix::unistd::Pid;
 
 pub(crate) use files::PLAIN_DEVICES;
 pub use files::{UsedFile, fingerprint, is_removed};
 
-use crate::board::RemoteBoard;
+use crate::control_page::RemoteControlPage;
 use crate::deadlines::Clocks;
 use crate::description::{Description, Process, State};
 use crate::freeze::Frozen;
 use crate::members::{Member, Role};
 use crate::pages::Space;
 use crate::tracee::Tracee;
-use crate::{Error, Family, History, Layer, procfs};
+use crate::{Error, History, Layer, ProcessTree, procfs};
 use files::Inventory;
 use memory::Source;
 
@@ -43,7 +43,7 @@ pub trait Witness {
     /// They are about to be let go. A SIGSTOP from here keeps the processes as the image has them.
     fn at_thaw(&mut self, pidfds: Vec<OwnedFd>);
     /// Takes a layer, with its chunk unless the last image had that. Until the last is taken, each
-    /// page that the family writes has to be copied, so it should be quick.
+    /// page that the process tree writes has to be copied, so it should be quick.
     fn take(&mut self, layer: Layer, chunk: Option<Bytes>) -> Result<(), Error>;
 }
 
@@ -54,7 +54,7 @@ struct Unread {
     sources: Vec<Source>,
 }
 
-impl Family {
+impl ProcessTree {
     pub fn capture(
         &mut self,
         history: &mut History,
@@ -63,9 +63,9 @@ impl Family {
         // A stop can cut short a call on a socket or the like, so such a process is never stopped.
         // Other errors here come from its changing meanwhile.
         let mut foreseen = HashMap::new();
-        let look_ahead = |family: &mut Self, pid| {
+        let look_ahead = |tree: &mut Self, pid| {
             foreseen.extend(procfs::areas(pid, "smaps").ok().map(|areas| (pid, areas)));
-            files::vet(family, pid)
+            files::vet(tree, pid)
         };
         if let Err(refusal @ Error::Unsupported(_)) = self.walk(look_ahead) {
             return Err(refusal);
@@ -114,10 +114,12 @@ impl Family {
                 }
                 frozen => frozen?,
             };
-            let boards: Vec<_> = frozen.running().filter_map(RemoteBoard::of).collect();
-            let is_busy = boards.iter().any(|board| board.is_busy().unwrap_or(true));
+            let control_pages: Vec<_> =
+                frozen.running().filter_map(RemoteControlPage::of).collect();
+            let is_busy =
+                control_pages.iter().any(|control_page| control_page.is_busy().unwrap_or(true));
             let tries_again = is_busy && began.elapsed() < BUSY_PATIENCE;
-            boards.iter().try_for_each(|board| board.set_gate(tries_again))?;
+            control_pages.iter().try_for_each(|control_page| control_page.set_gate(tries_again))?;
             if tries_again {
                 drop(frozen);
                 std::thread::sleep(BUSY_POLL);
@@ -126,13 +128,13 @@ impl Family {
                 return Err(Error::NotNow("it is in a call that names a process"));
             }
             let (mut description, unread) = frozen.describe(&mut inventory)?;
-            boards.iter().try_for_each(|board| board.count_pause())?;
+            control_pages.iter().try_for_each(|control_page| control_page.count_pause())?;
             witness.at_pause(std::mem::take(&mut inventory.used))?;
             // A copy would share these with the process.
             for (index, blob) in inventory.blobs.iter().enumerate() {
-                memory::read_blob(frozen.family, Space::Blob(index), blob, history, witness)?;
+                memory::read_blob(frozen.tree, Space::Blob(index), blob, history, witness)?;
             }
-            frozen.family.fork_copies(&mut description, unread, copies)?;
+            frozen.tree.fork_copies(&mut description, unread, copies)?;
             witness.at_thaw(frozen.pidfds());
             return Ok(description);
         }
@@ -147,7 +149,7 @@ impl Frozen<'_> {
         for member in &members {
             let is_running = member.role == Role::Running;
             tables.push(if is_running {
-                inventory.descriptors(self.family, member.pid)?
+                inventory.descriptors(self.tree, member.pid)?
             } else {
                 Vec::new()
             });
@@ -178,7 +180,7 @@ impl Frozen<'_> {
         }
         let parents = members.iter().filter_map(|member| Some(members[member.parent?]));
         let needs_its_ids = parents.into_iter().any(waits_by_real_ids);
-        if needs_its_ids && !self.family.setting.has_namespaces {
+        if needs_its_ids && !self.tree.setting.has_namespaces {
             return Err(Error::NotNow(
                 "it waits for a child through system, popen or a static program, which needs namespaces",
             ));
@@ -202,8 +204,8 @@ impl Frozen<'_> {
 
 fn waits_by_real_ids(parent: Member) -> bool {
     parent.role == Role::Running
-        && RemoteBoard::of(parent.pid)
-            .is_none_or(|board| board.has_hidden_children().unwrap_or(true))
+        && RemoteControlPage::of(parent.pid)
+            .is_none_or(|control_page| control_page.has_hidden_children().unwrap_or(true))
 }
 
 fn launch_of(runtime: Pid) -> Result<Box<cmde_protocol::job::Launch>, Error> {

@@ -16,7 +16,7 @@ use crate::freeze::Frozen;
 use crate::interrupted::is_to_be_made_again;
 use crate::tracee::{self, Tracee};
 use crate::vdso::Vdso;
-use crate::{Context, Error, Family, limits, procfs, unsupported};
+use crate::{Context, Error, ProcessTree, limits, procfs, unsupported};
 
 /// A function of the vdso has a hundred instructions, and starts over if the clock ticks meanwhile.
 const VDSO_STEPS: usize = 1_000;
@@ -31,7 +31,7 @@ impl Frozen<'_> {
         inventory: &mut Inventory,
         clocks: &mut Option<Clocks>,
     ) -> Result<(Program, Tracee, Vec<Source>), Error> {
-        if procfs::field(status, "Seccomp_filters", 10).ok() > self.family.filters {
+        if procfs::field(status, "Seccomp_filters", 10).ok() > self.tree.filters {
             return unsupported("it has set a seccomp filter");
         }
         if std::fs::metadata(format!("/proc/{pid}/cwd")).doing("examining its directory")?.nlink()
@@ -49,7 +49,7 @@ impl Frozen<'_> {
         let leader = Tracee { tid: pid, gadget: vdso.gadget };
         let classified = areas.into_iter().map(|area| {
             let is_of_a_library = libraries.contains(&area.file);
-            inventory.region(self.family, leader, area, is_of_a_library)
+            inventory.region(self.tree, leader, area, is_of_a_library)
         });
         let (regions, sources): (Vec<_>, Vec<_>) = classified.collect::<Result<_, _>>()?;
 
@@ -58,14 +58,14 @@ impl Frozen<'_> {
         own.iter().try_for_each(|&index| self.leave_vdso(index, &vdso))?;
         let now = match *clocks {
             Some(now) => now,
-            None => *clocks.insert(Clocks::of(leader, self.family)?),
+            None => *clocks.insert(Clocks::of(leader, self.tree)?),
         };
         let threads = own.iter().map(|&index| self.describe_thread(index, vdso.gadget, &now));
         let threads = threads.collect::<Result<Vec<_>, _>>()?;
-        let family = &mut *self.family;
-        let heap_end = leader.call(family, "finding the heap's end", libc::SYS_brk, &[0])?;
+        let tree = &mut *self.tree;
+        let heap_end = leader.call(tree, "finding the heap's end", libc::SYS_brk, &[0])?;
         let mut option =
-            |option: i32| leader.ask::<i32>(family, libc::SYS_prctl, &[option as u64], 1);
+            |option: i32| leader.ask::<i32>(tree, libc::SYS_prctl, &[option as u64], 1);
         let mut program = Program {
             parent_death_signal: option(libc::PR_GET_PDEATHSIG)?,
             adopts_orphans: option(libc::PR_GET_CHILD_SUBREAPER)? != 0,
@@ -73,7 +73,7 @@ impl Frozen<'_> {
             directory: procfs::link(pid, "cwd")?,
             umask: procfs::field(status, "Umask", 8)? as u32,
             personality: leader.call(
-                family,
+                tree,
                 "asking for its personality",
                 libc::SYS_personality,
                 &[u32::MAX.into()],
@@ -94,7 +94,7 @@ impl Frozen<'_> {
             threads,
         };
         let tids: Vec<Pid> = own.iter().map(|&index| self.threads[index].tid).collect();
-        read_signals_and_timers(self.family, leader, &tids, &mut program)?;
+        read_signals_and_timers(self.tree, leader, &tids, &mut program)?;
         Ok((program, leader, sources.into_iter().flatten().collect()))
     }
 
@@ -118,7 +118,7 @@ impl Frozen<'_> {
         tracee.set_blocked_signals(!TRAP)?;
         for _ in 0..VDSO_STEPS {
             ptrace::step(tracee.tid, None).doing("stepping")?;
-            let stop = libc::WSTOPSIG(self.family.next_stop(tracee.tid)?);
+            let stop = libc::WSTOPSIG(self.tree.next_stop(tracee.tid)?);
             *saved = tracee.registers()?;
             if stop != libc::SIGTRAP {
                 // A fault comes again by itself.
@@ -142,8 +142,8 @@ impl Frozen<'_> {
         let stopped = &mut self.threads[index];
         let (pid, tracee) = (stopped.process, Tracee { tid: stopped.tid, gadget });
         let (registers, blocked_signals) = *stopped.take_over()?;
-        let family = &mut *self.family;
-        let registers = family.restartable(tracee.tid, registers);
+        let tree = &mut *self.tree;
+        let registers = tree.restartable(tracee.tid, registers);
         Ok(Thread {
             id: procfs::inner_id(
                 &procfs::text(pid, &format!("task/{}/status", tracee.tid))?,
@@ -159,9 +159,9 @@ impl Frozen<'_> {
             extended_state: ExtendedState::parse(&tracee.extended_state()?),
             blocked_signals,
             pending_signals: Vec::new(),
-            signal_stack: tracee.ask(family, libc::SYS_sigaltstack, &[0], 1)?,
+            signal_stack: tracee.ask(tree, libc::SYS_sigaltstack, &[0], 1)?,
             tid_address: tracee.ask(
-                family,
+                tree,
                 libc::SYS_prctl,
                 &[libc::PR_GET_TID_ADDRESS as u64],
                 1,
@@ -174,7 +174,7 @@ impl Frozen<'_> {
 
 /// A timer that runs out meanwhile must be found either running or as a signal, and not as both.
 fn read_signals_and_timers(
-    family: &mut Family,
+    tree: &mut ProcessTree,
     leader: Tracee,
     tids: &[Pid],
     program: &mut Program,
@@ -188,9 +188,9 @@ fn read_signals_and_timers(
     let mut before = pending()?;
     loop {
         for (which, timer) in (0..).zip(&mut program.interval_timers) {
-            *timer = leader.ask(family, libc::SYS_getitimer, &[which], 1)?;
+            *timer = leader.ask(tree, libc::SYS_getitimer, &[which], 1)?;
         }
-        program.timers = timers(family, leader, tids)?;
+        program.timers = timers(tree, leader, tids)?;
         let after = pending()?;
         if numbers(&std::mem::replace(&mut before, after)) == numbers(&before) {
             break;
@@ -208,7 +208,7 @@ fn read_signals_and_timers(
     Ok(())
 }
 
-fn timers(family: &mut Family, leader: Tracee, tids: &[Pid]) -> Result<Vec<Timer>, Error> {
+fn timers(tree: &mut ProcessTree, leader: Tracee, tids: &[Pid]) -> Result<Vec<Timer>, Error> {
     // From `ID: 0`, `signal: 14/0000000000000000`, `notify: signal/pid.77` and `ClockID: 1`.
     let parse = |entry: &str| {
         let (signal, value) = procfs::value(entry, "signal")?.split_once('/')?;
@@ -237,19 +237,19 @@ fn timers(family: &mut Family, leader: Tracee, tids: &[Pid]) -> Result<Vec<Timer
     timers.sort_by_key(|timer| timer.id);
     for timer in &mut timers {
         // Below -8, a clock's number holds the id of a process or a thread.
-        if timer.id >= TIMER_IDS || (timer.clock < -8 && !family.setting.has_namespaces) {
+        if timer.id >= TIMER_IDS || (timer.clock < -8 && !tree.setting.has_namespaces) {
             return unsupported("it has a POSIX timer that cannot be made again");
         }
-        timer.times = leader.ask(family, libc::SYS_timer_gettime, &[timer.id as u64], 1)?;
+        timer.times = leader.ask(tree, libc::SYS_timer_gettime, &[timer.id as u64], 1)?;
     }
     Ok(timers)
 }
 
-pub fn signal_actions(family: &mut Family, copy: Tracee) -> Result<Vec<(i32, [u64; 4])>, Error> {
+pub fn signal_actions(tree: &mut ProcessTree, copy: Tracee) -> Result<Vec<(i32, [u64; 4])>, Error> {
     let signals = (1..=64).filter(|&signal| signal != libc::SIGKILL && signal != libc::SIGSTOP);
     signals
         .map(|signal| {
-            Ok((signal, copy.ask(family, libc::SYS_rt_sigaction, &[signal as u64, 0, 8], 2)?))
+            Ok((signal, copy.ask(tree, libc::SYS_rt_sigaction, &[signal as u64, 0, 8], 2)?))
         })
         .collect()
 }

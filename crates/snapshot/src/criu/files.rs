@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use cmde_protocol::board::RANDOM_FD;
+use cmde_protocol::control_page::RANDOM_FD;
 
 use super::message::{Message, numbers};
 use crate::description::{Description, Object, OpenFile};

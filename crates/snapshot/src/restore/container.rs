@@ -8,15 +8,19 @@ use nix::sys::ptrace;
 use nix::unistd::Pid;
 
 use super::Restoring;
-use super::puppet::Puppet;
+use super::injector::SyscallInjector;
 use crate::description::State;
 use crate::members::file_id;
-use crate::{Context, Error, Family, procfs, tracee, unsupported};
+use crate::{Context, Error, ProcessTree, procfs, tracee, unsupported};
 
 const ACTION: &str = "starting its container";
 
 impl Restoring<'_> {
-    pub(super) fn restart_container(&mut self, index: usize, blank: Puppet) -> Result<(), Error> {
+    pub(super) fn restart_container(
+        &mut self,
+        index: usize,
+        blank: SyscallInjector,
+    ) -> Result<(), Error> {
         let processes = &self.description.processes;
         let inside = processes.iter().position(|process| process.parent == Some(index));
         let (State::Container(launch), Some(inside)) = (&processes[index].state, inside) else {
@@ -33,18 +37,18 @@ impl Restoring<'_> {
             .map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat())
             .collect();
         let variables: Vec<&[u8]> = variables.iter().map(Vec::as_slice).collect();
-        blank.enter(&mut self.family, &launch.directory)?;
-        blank.exec(&mut self.family, &launch.program, &words, &variables)?;
+        blank.enter(&mut self.tree, &launch.directory)?;
+        blank.exec(&mut self.tree, &launch.program, &words, &variables)?;
         blank.tracee.set_blocked_signals(0)?;
-        let pid = self.family.run_to_payload(blank.tracee.tid)?;
-        let payload = Puppet::new(&mut self.family, pid)?;
+        let pid = self.tree.run_to_payload(blank.tracee.tid)?;
+        let payload = SyscallInjector::new(&mut self.tree, pid)?;
         let mut nested = Vec::new();
         self.grow(inside, payload, &mut nested)?;
         nested.into_iter().try_for_each(|(index, blank)| self.restart_container(index, blank))
     }
 }
 
-impl Family {
+impl ProcessTree {
     fn run_to_payload(&mut self, runtime: Pid) -> Result<Pid, Error> {
         let outside = file_id(runtime, "root")?;
         let mut traced = HashSet::from([runtime]);

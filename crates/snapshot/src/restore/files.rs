@@ -1,4 +1,4 @@
-//! Making again what a family had open. That is done here, and each is sent in through a socket.
+//! Making again what a process tree had open. That is done here, and each is sent in through a socket.
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
@@ -15,11 +15,11 @@ use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use nix::unistd::Pid;
 use rustix::fs::{MemfdFlags, Mode, OFlags, SeekFrom, inotify, memfd_create};
 
-use super::puppet::Puppet;
+use super::injector::SyscallInjector;
 use crate::capture::fingerprint;
 use crate::description::{Description, FileWatch, Lock, Object, OpenFile};
 use crate::procfs::inside;
-use crate::{Confinement, Context, Error, Family, Given, Journal, Setting, unsupported};
+use crate::{Confinement, Context, Error, Given, Journal, ProcessTree, Setting, unsupported};
 
 const TFD_IOC_SET_TICKS: libc::Ioctl = 0x4008_5400;
 
@@ -135,28 +135,28 @@ impl<'a> Supplies<'a> {
     /// Gives a process a descriptor to map an object by.
     pub fn lend(
         &mut self,
-        family: &mut Family,
-        puppet: &Puppet,
+        tree: &mut ProcessTree,
+        injector: &SyscallInjector,
         object: &Object,
         flags: i32,
     ) -> Result<u64, Error> {
         let file = OpenFile { object: object.clone(), flags, offset: 0, fingerprint: None };
-        let file = self.make(puppet.tracee.tid, &file)?;
-        self.send(family, puppet, &file)
+        let file = self.make(injector.tracee.tid, &file)?;
+        self.send(tree, injector, &file)
     }
 
     /// Gives a process its descriptors, and takes all others from it.
     pub fn furnish(
         &mut self,
-        family: &mut Family,
-        puppet: &Puppet,
+        tree: &mut ProcessTree,
+        injector: &SyscallInjector,
         process: usize,
     ) -> Result<(), Error> {
         const ACTION: &str = "placing a file";
         let description = self.description;
         let descriptors = &description.processes[process].descriptors;
         for others in [[0, self.courier_number - 1], [self.courier_number + 1, u32::MAX.into()]] {
-            puppet.call(family, ACTION, libc::SYS_close_range, &others)?;
+            injector.call(tree, ACTION, libc::SYS_close_range, &others)?;
         }
         let mut fresh = HashSet::new();
         for descriptor in descriptors {
@@ -164,44 +164,49 @@ impl<'a> Supplies<'a> {
                 Some(file) => file,
                 None => {
                     fresh.insert(descriptor.number);
-                    self.make(puppet.tracee.tid, &description.files[descriptor.file])?
+                    self.make(injector.tracee.tid, &description.files[descriptor.file])?
                 }
             };
-            let (from, number) = (self.send(family, puppet, &file)?, descriptor.number as u64);
+            let (from, number) = (self.send(tree, injector, &file)?, descriptor.number as u64);
             if from != number {
-                puppet.call(family, ACTION, libc::SYS_dup2, &[from, number])?;
-                puppet.call(family, ACTION, libc::SYS_close, &[from])?;
+                injector.call(tree, ACTION, libc::SYS_dup2, &[from, number])?;
+                injector.call(tree, ACTION, libc::SYS_close, &[from])?;
             }
             if descriptor.close_on_exec {
-                puppet.call(family, ACTION, libc::SYS_fcntl, &[number, libc::F_SETFD as u64, 1])?;
+                injector.call(tree, ACTION, libc::SYS_fcntl, &[number, libc::F_SETFD as u64, 1])?;
             }
             self.uses_left[descriptor.file] -= 1;
             if self.uses_left[descriptor.file] > 0 {
                 self.opened.insert(descriptor.file, file);
             }
         }
-        puppet.call(family, ACTION, libc::SYS_close, &[self.courier_number])?;
+        injector.call(tree, ACTION, libc::SYS_close, &[self.courier_number])?;
         // Only now, since any close of a file drops the process's locks on it.
         for descriptor in descriptors {
             let number = descriptor.number as u64;
-            descriptor.locks.iter().try_for_each(|held| lock(family, puppet, number, held))?;
+            descriptor.locks.iter().try_for_each(|held| lock(tree, injector, number, held))?;
             let Object::Poll(watches) = &description.files[descriptor.file].object else {
                 continue;
             };
             for watch in watches.iter().filter(|_| fresh.contains(&descriptor.number)) {
-                let event = puppet.stage(
+                let event = injector.stage(
                     &[&watch.events.to_ne_bytes()[..], &watch.data.to_ne_bytes()].concat(),
                 )?;
                 let arguments =
                     [number, libc::EPOLL_CTL_ADD as u64, watch.descriptor as u64, event];
-                puppet.call(family, "watching a file", libc::SYS_epoll_ctl, &arguments)?;
+                injector.call(tree, "watching a file", libc::SYS_epoll_ctl, &arguments)?;
             }
         }
         Ok(())
     }
 
     /// Returns the number that the process has got it under.
-    fn send(&self, family: &mut Family, puppet: &Puppet, file: &OwnedFd) -> Result<u64, Error> {
+    fn send(
+        &self,
+        tree: &mut ProcessTree,
+        injector: &SyscallInjector,
+        file: &OwnedFd,
+    ) -> Result<u64, Error> {
         const ACTION: &str = "passing a file";
         let rights = [ControlMessage::ScmRights(&[file.as_raw_fd()])];
         sendmsg::<()>(
@@ -213,8 +218,8 @@ impl<'a> Supplies<'a> {
         )
         .doing(ACTION)?;
         // A `msghdr`, its `iovec`, room for the byte, and room for a `cmsghdr` with one number.
-        let word = |place: u64| puppet.stage + 8 * place;
-        let header = puppet.stage_words(&[
+        let word = |place: u64| injector.stage + 8 * place;
+        let header = injector.stage_words(&[
             0,
             0,
             word(7),
@@ -229,8 +234,10 @@ impl<'a> Supplies<'a> {
             0,
             u64::MAX,
         ])?;
-        puppet.call(family, ACTION, libc::SYS_recvmsg, &[self.courier_number, header])?;
-        u64::try_from(puppet.tracee.read::<i32>(word(12))?).map_err(|_| Errno::EMFILE).doing(ACTION)
+        injector.call(tree, ACTION, libc::SYS_recvmsg, &[self.courier_number, header])?;
+        u64::try_from(injector.tracee.read::<i32>(word(12))?)
+            .map_err(|_| Errno::EMFILE)
+            .doing(ACTION)
     }
 
     fn make(&mut self, pid: Pid, file: &OpenFile) -> Result<OwnedFd, Error> {
@@ -369,13 +376,18 @@ fn kernel_object(object: &Object, flags: i32) -> io::Result<OwnedFd> {
     Ok(made.into())
 }
 
-fn lock(family: &mut Family, puppet: &Puppet, number: u64, lock: &Lock) -> Result<(), Error> {
+fn lock(
+    tree: &mut ProcessTree,
+    injector: &SyscallInjector,
+    number: u64,
+    lock: &Lock,
+) -> Result<(), Error> {
     const ACTION: &str = "locking a file again";
     let Some(command) = lock.command else {
         let kind = if lock.is_exclusive { libc::LOCK_EX } else { libc::LOCK_SH } | libc::LOCK_NB;
-        return puppet.call(family, ACTION, libc::SYS_flock, &[number, kind as u64]).map(drop);
+        return injector.call(tree, ACTION, libc::SYS_flock, &[number, kind as u64]).map(drop);
     };
     let kind = if lock.is_exclusive { libc::F_WRLCK } else { libc::F_RDLCK };
-    let range = puppet.stage_words(&[kind as u64, lock.start, lock.len, 0])?;
-    puppet.call(family, ACTION, libc::SYS_fcntl, &[number, command as u64, range]).map(drop)
+    let range = injector.stage_words(&[kind as u64, lock.start, lock.len, 0])?;
+    injector.call(tree, ACTION, libc::SYS_fcntl, &[number, command as u64, range]).map(drop)
 }

@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use super::files::Supplies;
-use super::puppet::{ANONYMOUS, Puppet, READ_WRITE, STAGE_BYTES};
+use super::injector::{ANONYMOUS, READ_WRITE, STAGE_BYTES, SyscallInjector};
 use crate::description::{Backing, PAGE_BYTES, Program, Region, length};
 use crate::procfs::{self, Area};
 use crate::tracee::{SYSCALL_INSTRUCTION, registers_from_words};
 use crate::vdso::{self, Vdso};
-use crate::{Context, Error, Family, unsupported};
+use crate::{Context, Error, ProcessTree, unsupported};
 
 /// A page of code, and the stage.
 const WORKSHOP_BYTES: u64 = PAGE_BYTES + STAGE_BYTES;
@@ -17,18 +17,18 @@ const WORKSHOP_BYTES: u64 = PAGE_BYTES + STAGE_BYTES;
 const ASIDE_BYTES: u64 = 256 * PAGE_BYTES;
 const USER_SPACE_END: u64 = 0x7fff_ffff_f000;
 
-impl Puppet {
-    pub fn lay_out_memory(&mut self, family: &mut Family, program: &Program) -> Result<(), Error> {
+impl SyscallInjector {
+    pub fn lay_out_memory(
+        &mut self,
+        tree: &mut ProcessTree,
+        program: &Program,
+    ) -> Result<(), Error> {
         let areas = procfs::areas(self.tracee.tid, "maps")?;
         let vdso = Vdso::of(self.tracee.tid, &areas)?;
         let workshop = free_address(program);
-        self.map(family, &(workshop..workshop + WORKSHOP_BYTES), READ_WRITE, ANONYMOUS, None)?;
+        self.map(tree, &(workshop..workshop + WORKSHOP_BYTES), READ_WRITE, ANONYMOUS, None)?;
         self.tracee.write(workshop, &SYSCALL_INSTRUCTION)?;
-        self.protect(
-            family,
-            &(workshop..workshop + PAGE_BYTES),
-            libc::PROT_READ | libc::PROT_EXEC,
-        )?;
+        self.protect(tree, &(workshop..workshop + PAGE_BYTES), libc::PROT_READ | libc::PROT_EXEC)?;
         (self.tracee.gadget, self.stage) = (workshop, workshop + PAGE_BYTES);
         // Its own stack is about to go, and the image's may be elsewhere.
         let rsp = workshop + WORKSHOP_BYTES;
@@ -37,11 +37,11 @@ impl Puppet {
         let own: Vec<Area> = areas.into_iter().filter(Area::is_kernels).collect();
         let aside = |address: u64| workshop + WORKSHOP_BYTES + (address - own[0].range.start);
         own.iter().try_for_each(|area| {
-            self.move_area(family, &area.range, area.range.start, aside(area.range.start))
+            self.move_area(tree, &area.range, area.range.start, aside(area.range.start))
         })?;
         for range in [0..workshop, workshop + WORKSHOP_BYTES + ASIDE_BYTES..USER_SPACE_END] {
             self.call(
-                family,
+                tree,
                 "emptying the new process",
                 libc::SYS_munmap,
                 &[range.start, length(&range)],
@@ -66,12 +66,12 @@ impl Puppet {
         }
         match own.iter().map(old_place).collect::<Option<Vec<_>>>().filter(|_| new == old) {
             Some(places) => own.iter().zip(places).try_for_each(|(area, to)| {
-                self.move_area(family, &area.range, aside(area.range.start), to)
+                self.move_area(tree, &area.range, aside(area.range.start), to)
             })?,
-            None => self.redirect_vdso(family, program, &vdso.text, aside(vdso.range.start))?,
+            None => self.redirect_vdso(tree, program, &vdso.text, aside(vdso.range.start))?,
         }
         self.copies = self.call(
-            family,
+            tree,
             "mapping memory",
             libc::SYS_memfd_create,
             &[self.stage_text(b"restored")?],
@@ -82,18 +82,13 @@ impl Puppet {
                 Backing::Copy => {
                     let file = Some((self.copies, copied));
                     copied += length(&region.range);
-                    self.call(
-                        family,
-                        "mapping memory",
-                        libc::SYS_ftruncate,
-                        &[self.copies, copied],
-                    )?;
-                    self.map(family, &region.range, READ_WRITE, libc::MAP_SHARED, file)?;
+                    self.call(tree, "mapping memory", libc::SYS_ftruncate, &[self.copies, copied])?;
+                    self.map(tree, &region.range, READ_WRITE, libc::MAP_SHARED, file)?;
                     continue;
                 }
-                Backing::Private => self.map(family, &region.range, READ_WRITE, ANONYMOUS, None)?,
+                Backing::Private => self.map(tree, &region.range, READ_WRITE, ANONYMOUS, None)?,
                 Backing::Stack => self.map(
-                    family,
+                    tree,
                     &region.range,
                     READ_WRITE,
                     ANONYMOUS | libc::MAP_GROWSDOWN,
@@ -101,14 +96,14 @@ impl Puppet {
                 )?,
                 _ => continue,
             }
-            self.advise(family, region)?;
+            self.advise(tree, region)?;
         }
         Ok(())
     }
 
     fn redirect_vdso(
         &self,
-        family: &mut Family,
+        tree: &mut ProcessTree,
         program: &Program,
         new: &[u8],
         address: u64,
@@ -125,15 +120,15 @@ impl Puppet {
                 "it was taken under another kernel, with a thread inside that one's vdso",
             );
         }
-        self.map(family, range, READ_WRITE, ANONYMOUS, None)?;
+        self.map(tree, range, READ_WRITE, ANONYMOUS, None)?;
         self.tracee.write(range.start, &vdso::redirected(&program.vdso, new, address)?)?;
-        self.protect(family, range, *protection)
+        self.protect(tree, range, *protection)
     }
 
     /// The contents are in place.
     pub fn finish_memory(
         &self,
-        family: &mut Family,
+        tree: &mut ProcessTree,
         program: &Program,
         supplies: &mut Supplies,
     ) -> Result<(), Error> {
@@ -141,37 +136,37 @@ impl Puppet {
         for region in &program.regions {
             match &region.backing {
                 Backing::Shared { object, offset, access } => {
-                    let file = supplies.lend(family, self, object, *access)?;
+                    let file = supplies.lend(tree, self, object, *access)?;
                     self.map(
-                        family,
+                        tree,
                         &region.range,
                         region.protection,
                         libc::MAP_SHARED,
                         Some((file, *offset)),
                     )?;
-                    self.call(family, "closing a file", libc::SYS_close, &[file])?;
-                    self.advise(family, region)?;
+                    self.call(tree, "closing a file", libc::SYS_close, &[file])?;
+                    self.advise(tree, region)?;
                 }
                 Backing::Copy => {
                     let Region { range, protection, .. } = region;
                     self.call(
-                        family,
+                        tree,
                         "mapping memory",
                         libc::SYS_munmap,
                         &[range.start, length(range)],
                     )?;
                     self.map(
-                        family,
+                        tree,
                         range,
                         *protection,
                         libc::MAP_PRIVATE,
                         Some((self.copies, copied)),
                     )?;
                     copied += length(range);
-                    self.advise(family, region)?;
+                    self.advise(tree, region)?;
                 }
                 Backing::Private | Backing::Stack if region.protection != READ_WRITE => {
-                    self.protect(family, &region.range, region.protection)?
+                    self.protect(tree, &region.range, region.protection)?
                 }
                 _ => {}
             }
@@ -188,13 +183,13 @@ impl Puppet {
             .concat(),
         )?;
         let arguments = [libc::PR_SET_MM as u64, libc::PR_SET_MM_MAP as u64, map, MAP_BYTES];
-        self.call(family, "setting the heap's bounds", libc::SYS_prctl, &arguments).map(drop)
+        self.call(tree, "setting the heap's bounds", libc::SYS_prctl, &arguments).map(drop)
     }
 
     /// The thread stops on its way out of the call, and so never returns to the missing page.
-    pub fn remove_workshop(&self, family: &mut Family) -> Result<(), Error> {
+    pub fn remove_workshop(&self, tree: &mut ProcessTree) -> Result<(), Error> {
         self.call(
-            family,
+            tree,
             "removing the workshop",
             libc::SYS_munmap,
             &[self.tracee.gadget, WORKSHOP_BYTES],
@@ -204,7 +199,7 @@ impl Puppet {
 
     fn map(
         &self,
-        family: &mut Family,
+        tree: &mut ProcessTree,
         range: &Range<u64>,
         protection: i32,
         flags: i32,
@@ -213,17 +208,17 @@ impl Puppet {
         let ((file, offset), flags) =
             (file.unwrap_or((u64::MAX, 0)), flags | libc::MAP_FIXED_NOREPLACE);
         let arguments = [range.start, length(range), protection as u64, flags as u64, file, offset];
-        self.call(family, "mapping memory", libc::SYS_mmap, &arguments).map(drop)
+        self.call(tree, "mapping memory", libc::SYS_mmap, &arguments).map(drop)
     }
 
     fn protect(
         &self,
-        family: &mut Family,
+        tree: &mut ProcessTree,
         range: &Range<u64>,
         protection: i32,
     ) -> Result<(), Error> {
         self.call(
-            family,
+            tree,
             "protecting memory",
             libc::SYS_mprotect,
             &[range.start, length(range), protection as u64],
@@ -233,12 +228,12 @@ impl Puppet {
 
     fn advise(
         &self,
-        family: &mut Family,
+        tree: &mut ProcessTree,
         Region { range, advice, .. }: &Region,
     ) -> Result<(), Error> {
         for &advice in advice {
             let outcome = self.call(
-                family,
+                tree,
                 "advising on memory",
                 libc::SYS_madvise,
                 &[range.start, length(range), advice as u64],
@@ -253,14 +248,13 @@ impl Puppet {
 
     fn move_area(
         &self,
-        family: &mut Family,
+        tree: &mut ProcessTree,
         size_of: &Range<u64>,
         from: u64,
         to: u64,
     ) -> Result<(), Error> {
         let (len, flags) = (length(size_of), (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as u64);
-        self.call(family, "moving the vdso", libc::SYS_mremap, &[from, len, len, flags, to])
-            .map(drop)
+        self.call(tree, "moving the vdso", libc::SYS_mremap, &[from, len, len, flags, to]).map(drop)
     }
 }
 

@@ -3,33 +3,33 @@
 
 mod container;
 mod files;
+mod injector;
 mod memory;
 mod program;
-mod puppet;
 mod tree;
 
 use std::collections::BTreeMap;
 
-use cmde_protocol::board::Alias;
+use cmde_protocol::control_page::Alias;
 
-use crate::board::RemoteBoard;
+use crate::control_page::RemoteControlPage;
 use crate::deadlines::Clocks;
 use crate::description::Description;
 use crate::freeze::{Frozen, Stopped};
-use crate::keeper::Request;
 use crate::pages::Space;
-use crate::{Context, Error, Family, Given, Layer, Setting, unsupported};
+use crate::reaper::Request;
+use crate::{Context, Error, Given, Layer, ProcessTree, Setting, unsupported};
 use files::Supplies;
+use injector::SyscallInjector;
 pub(crate) use program::{KEPT_LIMITS, rearmed};
-use puppet::Puppet;
 
-/// A family that has its memory maps and waits for the contents.
+/// A process tree that has its memory maps and waits for the contents.
 pub struct Restoring<'a> {
     description: &'a Description,
-    family: Family,
+    tree: ProcessTree,
     supplies: Supplies<'a>,
     /// The processes that run, by their places in the description.
-    puppets: BTreeMap<usize, Puppet>,
+    injectors: BTreeMap<usize, SyscallInjector>,
     /// For the id of each process and group in the image, the one that it has now.
     ids: BTreeMap<i32, i32>,
 }
@@ -43,18 +43,18 @@ impl<'a> Restoring<'a> {
         const ACTION: &str = "starting a process to restore into";
         description.check()?;
         let (supplies, given) = Supplies::new(description, given, &setting).doing(ACTION)?;
-        let mut family = Family::found(&given, setting).doing(ACTION)?;
-        if family.setting.has_namespaces {
-            family.ask(&Request::SetClocks(description.clocks)).doing("setting its clocks")?;
+        let mut tree = ProcessTree::found(&given, setting).doing(ACTION)?;
+        if tree.setting.has_namespaces {
+            tree.ask(&Request::SetClocks(description.clocks)).doing("setting its clocks")?;
         }
         let mut restoring =
-            Self { description, family, supplies, puppets: BTreeMap::new(), ids: BTreeMap::new() };
+            Self { description, tree, supplies, injectors: BTreeMap::new(), ids: BTreeMap::new() };
         restoring.grow_tree()?;
         for (index, program) in description.programs() {
-            let puppet = restoring.puppets.get_mut(&index).ok_or(Error::Ended)?;
-            puppet.lay_out_memory(&mut restoring.family, program)?;
+            let injector = restoring.injectors.get_mut(&index).ok_or(Error::Ended)?;
+            injector.lay_out_memory(&mut restoring.tree, program)?;
         }
-        restoring.supplies.make_blobs(restoring.family.first)?;
+        restoring.supplies.make_blobs(restoring.tree.first)?;
         Ok(restoring)
     }
 
@@ -63,8 +63,8 @@ impl<'a> Restoring<'a> {
         for (place, bytes) in layer.parts(chunk)? {
             match layer.window.space {
                 Space::Blob(blob) => self.supplies.fill_blob(blob, place, bytes)?,
-                Space::Process(index) => match self.puppets.get(&index) {
-                    Some(puppet) => puppet.tracee.write(place, bytes)?,
+                Space::Process(index) => match self.injectors.get(&index) {
+                    Some(injector) => injector.tracee.write(place, bytes)?,
                     None => return unsupported("a chunk belongs to no process"),
                 },
             }
@@ -72,19 +72,19 @@ impl<'a> Restoring<'a> {
         Ok(())
     }
 
-    /// Lets the family run.
-    pub fn finish(self) -> Result<Family, Error> {
-        let Self { description, mut family, mut supplies, puppets, ids } = self;
+    /// Lets the process tree run.
+    pub fn finish(self) -> Result<ProcessTree, Error> {
+        let Self { description, mut tree, mut supplies, injectors, ids } = self;
         let alias = |(&known, &real)| Alias { known, real, tid_address: 0 };
         let process_aliases: Vec<Alias> = ids.iter().map(alias).collect();
         let mut stopped = Vec::new();
         for (index, program) in description.programs() {
-            let puppet = &puppets[&index];
-            puppet.finish_memory(&mut family, program, &mut supplies)?;
-            supplies.furnish(&mut family, puppet, index)?;
-            let threads = puppet.start_threads(&mut family, program)?;
+            let injector = &injectors[&index];
+            injector.finish_memory(&mut tree, program, &mut supplies)?;
+            supplies.furnish(&mut tree, injector, index)?;
+            let threads = injector.start_threads(&mut tree, program)?;
             let mut aliases = process_aliases.clone();
-            let now = Clocks::of(puppet.tracee, &mut family)?;
+            let now = Clocks::of(injector.tracee, &mut tree)?;
             for (&(tracee, real), thread) in threads.iter().zip(&program.threads) {
                 thread.deadline.iter().try_for_each(|deadline| deadline.renew(tracee, &now))?;
                 aliases.extend((thread.tid_address != 0).then_some(Alias {
@@ -93,26 +93,26 @@ impl<'a> Restoring<'a> {
                     tid_address: thread.tid_address,
                 }));
             }
-            RemoteBoard::of(puppet.tracee.tid)
-                .map_or(Ok(()), |board| board.add_aliases(&aliases))?;
-            puppet.set_state(&mut family, program, &threads)?;
-            puppet.remove_workshop(&mut family)?;
+            RemoteControlPage::of(injector.tracee.tid)
+                .map_or(Ok(()), |control_page| control_page.add_aliases(&aliases))?;
+            injector.set_state(&mut tree, program, &threads)?;
+            injector.remove_workshop(&mut tree)?;
             for ((tracee, _), thread) in threads.into_iter().zip(&program.threads) {
                 tracee
                     .set_extended_state(thread.extended_state.lay_out(tracee.extended_state()?)?)?;
                 let saved =
                     (crate::tracee::registers_from_words(thread.registers), thread.blocked_signals);
                 stopped.push(Stopped {
-                    process: puppet.tracee.tid,
+                    process: injector.tracee.tid,
                     tid: tracee.tid,
                     saved: Some(saved),
                 });
             }
         }
         drop(supplies);
-        family.wish_for_id(description.next_id).doing("letting it run")?;
-        family.keep().doing("letting it run")?;
-        drop(Frozen { family: &mut family, members: Vec::new(), threads: stopped });
-        Ok(family)
+        tree.wish_for_id(description.next_id).doing("letting it run")?;
+        tree.keep().doing("letting it run")?;
+        drop(Frozen { tree: &mut tree, members: Vec::new(), threads: stopped });
+        Ok(tree)
     }
 }

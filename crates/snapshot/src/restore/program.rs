@@ -1,9 +1,9 @@
 //! Telling the kernel what it knew of a process and its threads.
 
-use super::puppet::Puppet;
+use super::injector::SyscallInjector;
 use crate::description::{Program, TIMER_IDS, Thread, signal_number};
 use crate::tracee::Tracee;
-use crate::{Context, Error, Family, limits, unsupported};
+use crate::{Context, Error, ProcessTree, limits, unsupported};
 
 /// The limits that shape what a process can do with its memory and files. Others are the host's.
 pub const KEPT_LIMITS: [u32; 6] = [
@@ -20,11 +20,11 @@ pub fn rearmed(times @ [seconds, fraction, ..]: [u64; 4]) -> [u64; 4] {
     if times[2..] == [0, 0] { [seconds, fraction, seconds, fraction] } else { times }
 }
 
-impl Puppet {
+impl SyscallInjector {
     /// Returns each thread with the id that it has now.
     pub fn start_threads(
         &self,
-        family: &mut Family,
+        tree: &mut ProcessTree,
         program: &Program,
     ) -> Result<Vec<(Tracee, i32)>, Error> {
         const FLAGS: i32 = libc::CLONE_VM
@@ -35,7 +35,7 @@ impl Puppet {
             | libc::CLONE_SYSVSEM;
         if program.gains_no_privileges {
             self.call(
-                family,
+                tree,
                 "giving up privileges",
                 libc::SYS_prctl,
                 &[libc::PR_SET_NO_NEW_PRIVS as u64, 1],
@@ -43,36 +43,31 @@ impl Puppet {
         }
         let mut threads = vec![(self.tracee, self.id)];
         for thread in program.threads.iter().skip(1) {
-            family.wish_for_id(thread.id).doing("starting a thread")?;
-            threads.push(self.tracee.clone_with(family, "starting a thread", FLAGS)?);
+            tree.wish_for_id(thread.id).doing("starting a thread")?;
+            threads.push(self.tracee.clone_with(tree, "starting a thread", FLAGS)?);
         }
         Ok(threads)
     }
 
     pub fn set_state(
         &self,
-        family: &mut Family,
+        tree: &mut ProcessTree,
         program: &Program,
         threads: &[(Tracee, i32)],
     ) -> Result<(), Error> {
-        self.enter(family, &program.directory)?;
-        self.call(family, "setting the umask", libc::SYS_umask, &[program.umask.into()])?;
+        self.enter(tree, &program.directory)?;
+        self.call(tree, "setting the umask", libc::SYS_umask, &[program.umask.into()])?;
         let options = [
             (libc::PR_SET_PDEATHSIG, program.parent_death_signal),
             (libc::PR_SET_CHILD_SUBREAPER, program.adopts_orphans.into()),
         ];
         for (option, value) in options {
-            self.call(
-                family,
-                "setting an option",
-                libc::SYS_prctl,
-                &[option as u64, value as u64],
-            )?;
+            self.call(tree, "setting an option", libc::SYS_prctl, &[option as u64, value as u64])?;
         }
         // The first drops the signals of children that have just been made to exit.
         for (signal, action) in [(libc::SIGCHLD, [0; 4])].iter().chain(&program.signal_actions) {
             self.call(
-                family,
+                tree,
                 "setting a signal's action",
                 libc::SYS_rt_sigaction,
                 &[*signal as u64, self.stage_words(action)?, 0, 8],
@@ -80,12 +75,12 @@ impl Puppet {
         }
         for info in &program.pending_signals {
             let arguments = [self.id as u64, signal_number(info) as u64, self.stage_words(info)?];
-            self.call(family, "queuing a signal", libc::SYS_rt_sigqueueinfo, &arguments)?;
+            self.call(tree, "queuing a signal", libc::SYS_rt_sigqueueinfo, &arguments)?;
         }
         for (&(tracee, id), thread) in threads.iter().zip(&program.threads) {
-            self.register_thread(family, tracee, id, thread)?;
+            self.register_thread(tree, tracee, id, thread)?;
         }
-        self.set_timers(family, program, threads)?;
+        self.set_timers(tree, program, threads)?;
         for (resource, &limit) in
             (0..).zip(&program.limits).filter(|(resource, _)| KEPT_LIMITS.contains(resource))
         {
@@ -97,14 +92,13 @@ impl Puppet {
     /// Tells the kernel what libc told it when the thread first started.
     fn register_thread(
         &self,
-        family: &mut Family,
+        tree: &mut ProcessTree,
         tracee: Tracee,
         id: i32,
         thread: &Thread,
     ) -> Result<(), Error> {
-        let mut call = |number, arguments: &[u64]| {
-            tracee.call(family, "setting a thread up", number, arguments)
-        };
+        let mut call =
+            |number, arguments: &[u64]| tracee.call(tree, "setting a thread up", number, arguments);
         call(libc::SYS_prctl, &[libc::PR_SET_NAME as u64, self.stage_text(&thread.name)?])?;
         let [base, flags, size] = thread.signal_stack;
         if size != 0 {
@@ -130,7 +124,7 @@ impl Puppet {
 
     fn set_timers(
         &self,
-        family: &mut Family,
+        tree: &mut ProcessTree,
         program: &Program,
         threads: &[(Tracee, i32)],
     ) -> Result<(), Error> {
@@ -138,7 +132,7 @@ impl Puppet {
         for (which, &times) in (0..).zip(&program.interval_timers) {
             let times = if which == libc::ITIMER_REAL { rearmed(times) } else { times };
             self.call(
-                family,
+                tree,
                 ACTION,
                 libc::SYS_setitimer,
                 &[which as u64, self.stage_words(&times)?],
@@ -164,7 +158,7 @@ impl Puppet {
                 ];
                 let event = self.stage_words(&event)?;
                 tracee.call(
-                    family,
+                    tree,
                     ACTION,
                     libc::SYS_timer_create,
                     &[timer.clock as u64, event, event + 64],
@@ -172,7 +166,7 @@ impl Puppet {
                 match self.tracee.read::<i32>(event + 64)? {
                     made if made == timer.id => break,
                     made if made < timer.id.min(TIMER_IDS) => {
-                        self.call(family, ACTION, libc::SYS_timer_delete, &[made as u64])?
+                        self.call(tree, ACTION, libc::SYS_timer_delete, &[made as u64])?
                     }
                     _ => {
                         return unsupported("this kernel does not give its timers their ids again");
@@ -180,7 +174,7 @@ impl Puppet {
                 };
             }
             self.call(
-                family,
+                tree,
                 ACTION,
                 libc::SYS_timer_settime,
                 &[timer.id as u64, 0, self.stage_words(&timer.times)?],

@@ -7,9 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use nix::sys::ptrace;
 
 use super::Restoring;
-use super::puppet::Puppet;
+use super::injector::SyscallInjector;
 use crate::description::{Process, Program, State};
-use crate::keeper::Request;
+use crate::reaper::Request;
 use crate::{Context, Error, limits, tracee, unsupported};
 
 const ACTION: &str = "starting a process to restore into";
@@ -18,10 +18,10 @@ impl Restoring<'_> {
     pub(super) fn grow_tree(&mut self) -> Result<(), Error> {
         let processes = &self.description.processes;
         let Some(first) = processes.first() else { return unsupported("it holds no process") };
-        self.family.start_first(first.id, &Request::StartBlank).doing(ACTION)?;
-        let pid = self.family.first;
-        self.family.seize_process(pid, &mut Vec::new())?;
-        let blank = Puppet::new(&mut self.family, pid)?;
+        self.tree.start_first(first.id, &Request::StartBlank).doing(ACTION)?;
+        let pid = self.tree.first;
+        self.tree.seize_process(pid, &mut Vec::new())?;
+        let blank = SyscallInjector::new(&mut self.tree, pid)?;
         let mut containers = Vec::new();
         self.grow(0, blank, &mut containers)?;
         // Last, since a runtime's own threads take whichever ids come next.
@@ -44,16 +44,16 @@ impl Restoring<'_> {
     pub(super) fn grow(
         &mut self,
         index: usize,
-        blank: Puppet,
-        containers: &mut Vec<(usize, Puppet)>,
+        blank: SyscallInjector,
+        containers: &mut Vec<(usize, SyscallInjector)>,
     ) -> Result<(), Error> {
         let processes = &self.description.processes;
         let process = &processes[index];
         self.ids.insert(process.id, blank.id);
         if process.session == process.id {
-            blank.call(&mut self.family, "starting a session", libc::SYS_setsid, &[])?;
+            blank.call(&mut self.tree, "starting a session", libc::SYS_setsid, &[])?;
         } else if process.group == process.id {
-            blank.call(&mut self.family, "starting a process group", libc::SYS_setpgid, &[])?;
+            blank.call(&mut self.tree, "starting a process group", libc::SYS_setpgid, &[])?;
         }
         for (child, other) in processes.iter().enumerate().skip(index + 1) {
             let flags = match other.parent {
@@ -61,14 +61,14 @@ impl Restoring<'_> {
                 None if index == 0 => libc::SIGCHLD | libc::CLONE_PARENT,
                 _ => continue,
             };
-            self.family.wish_for_id(other.id).doing(ACTION)?;
-            let (tracee, id) = blank.tracee.clone_with(&mut self.family, ACTION, flags)?;
-            self.grow(child, Puppet { tracee, id, ..blank }, containers)?;
+            self.tree.wish_for_id(other.id).doing(ACTION)?;
+            let (tracee, id) = blank.tracee.clone_with(&mut self.tree, ACTION, flags)?;
+            self.grow(child, SyscallInjector { tracee, id, ..blank }, containers)?;
         }
         match &process.state {
             State::Running(program) => {
-                let puppet = self.start_afresh(blank, program)?;
-                self.puppets.insert(index, puppet);
+                let injector = self.start_afresh(blank, program)?;
+                self.injectors.insert(index, injector);
             }
             State::Container(_) => containers.push((index, blank)),
             State::Exited(status) => match self.end_with(blank, *status) {
@@ -79,66 +79,69 @@ impl Restoring<'_> {
         Ok(())
     }
 
-    fn end_with(&mut self, blank: Puppet, status: i32) -> Result<(), Error> {
-        let (family, pid) = (&mut self.family, blank.tracee.tid);
+    fn end_with(&mut self, blank: SyscallInjector, status: i32) -> Result<(), Error> {
+        let (tree, pid) = (&mut self.tree, blank.tracee.tid);
         if libc::WIFEXITED(status) {
             return blank
-                .call(family, ACTION, libc::SYS_exit_group, &[libc::WEXITSTATUS(status) as u64])
+                .call(tree, ACTION, libc::SYS_exit_group, &[libc::WEXITSTATUS(status) as u64])
                 .map(drop);
         }
         let signal = libc::WTERMSIG(status) as u64;
         limits::set_soft(pid, libc::RLIMIT_CORE, 0).doing(ACTION)?;
         blank.call(
-            family,
+            tree,
             ACTION,
             libc::SYS_rt_sigaction,
             &[signal, blank.stage_words(&[0; 4])?, 0, 8],
         )?;
-        blank.call(family, ACTION, libc::SYS_kill, &[blank.id as u64, signal])?;
+        blank.call(tree, ACTION, libc::SYS_kill, &[blank.id as u64, signal])?;
         blank.tracee.set_blocked_signals(0)?;
         ptrace::cont(pid, None).doing(ACTION)?;
         loop {
-            tracee::resume(pid, family.next_stop(pid)?);
+            tracee::resume(pid, tree.next_stop(pid)?);
         }
     }
 
     /// Any program will do, as none of it runs. The image's own keeps `/proc/self/exe` true.
-    fn start_afresh(&mut self, blank: Puppet, program: &Program) -> Result<Puppet, Error> {
-        let (family, pid) = (&mut self.family, blank.tracee.tid);
+    fn start_afresh(
+        &mut self,
+        blank: SyscallInjector,
+        program: &Program,
+    ) -> Result<SyscallInjector, Error> {
+        let (tree, pid) = (&mut self.tree, blank.tracee.tid);
         // These decide where later mappings go. Some containers forbid the first.
-        let _ = blank.call(family, ACTION, libc::SYS_personality, &[program.personality.into()]);
+        let _ = blank.call(tree, ACTION, libc::SYS_personality, &[program.personality.into()]);
         let stack = program.limits.get(libc::RLIMIT_STACK as usize);
         stack
             .map_or(Ok(()), |&bytes| limits::set_soft(pid, libc::RLIMIT_STACK, bytes))
             .doing(ACTION)?;
         limits::set_soft(pid, libc::RLIMIT_NOFILE, u64::MAX).doing(ACTION)?;
-        let mut exec =
-            |path: &OsStr| blank.exec(family, path, &[program.executable.as_bytes()], &[]);
+        let mut exec = |path: &OsStr| blank.exec(tree, path, &[program.executable.as_bytes()], &[]);
         exec(&program.executable).or_else(|_| exec("/proc/self/exe".as_ref()))?;
-        Puppet::new(family, pid)
+        SyscallInjector::new(tree, pid)
     }
 
     /// A group that has lost its leader gets one for a moment.
     fn join_groups(&mut self) -> Result<(), Error> {
         const ACTION: &str = "joining a process group";
-        let (processes, family) = (&self.description.processes, &mut self.family);
-        for (&index, puppet) in &self.puppets {
+        let (processes, tree) = (&self.description.processes, &mut self.tree);
+        for (&index, injector) in &self.injectors {
             let group = processes[index].group;
             let mut stand_in = None;
             if let Entry::Vacant(place) = self.ids.entry(group) {
-                family.wish_for_id(group).doing(ACTION)?;
-                let (leader, id) = puppet.tracee.clone_with(family, ACTION, libc::CLONE_VM)?;
-                leader.call(family, ACTION, libc::SYS_setpgid, &[])?;
+                tree.wish_for_id(group).doing(ACTION)?;
+                let (leader, id) = injector.tracee.clone_with(tree, ACTION, libc::CLONE_VM)?;
+                leader.call(tree, ACTION, libc::SYS_setpgid, &[])?;
                 place.insert(id);
                 stand_in = Some((leader, id));
             }
             if group != processes[index].id {
                 // It fails if the group's session has lost its leader too, and the process is in another now.
                 let _ =
-                    puppet.call(family, ACTION, libc::SYS_setpgid, &[0, self.ids[&group] as u64]);
+                    injector.call(tree, ACTION, libc::SYS_setpgid, &[0, self.ids[&group] as u64]);
             }
             if let Some((leader, id)) = stand_in {
-                puppet.tracee.end_clone(family, ACTION, leader, id)?;
+                injector.tracee.end_clone(tree, ACTION, leader, id)?;
             }
         }
         Ok(())

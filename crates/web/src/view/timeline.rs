@@ -1,12 +1,12 @@
-//! From a job's moments to what each rank did when, and what each fault cost.
+//! From a job's timeline events to what each rank did when, and what each fault cost.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use cmde_client::summary::now_ms;
-use cmde_protocol::chaos::{Fault, Harm, Spell, Trouble};
+use cmde_protocol::chaos::{Fault, FaultKind, Impairment, Trouble};
 use cmde_protocol::status::JobStatus;
-use cmde_protocol::timeline::{Moment, Turn, What};
+use cmde_protocol::timeline::{TimelineEvent, Turn, What};
 use cmde_protocol::{ComponentId, Rank, Role};
 use serde::Serialize;
 
@@ -51,7 +51,7 @@ pub struct Timeline {
     pub lanes: Vec<Lane>,
     pub savepoints: Vec<u64>,
     pub faults: Vec<Cost>,
-    /// The timeline's oldest moments have been dropped.
+    /// The timeline's oldest events have been dropped.
     pub is_cut: bool,
 }
 
@@ -74,22 +74,22 @@ struct Reader {
 }
 
 impl Timeline {
-    pub fn new(job: &JobStatus, moments: &[(u64, Moment)]) -> Self {
+    pub fn new(job: &JobStatus, timeline_events: &[(u64, TimelineEvent)]) -> Self {
         let start_ms = job.started_ms.unwrap_or(u64::MAX);
-        let mut timeline = Self::read(job.ranks.len(), start_ms, moments);
+        let mut timeline = Self::read(job.ranks.len(), start_ms, timeline_events);
         let end_ms = job.ended_ms.unwrap_or_else(now_ms).saturating_sub(start_ms);
         timeline.length_ms = timeline.length_ms.max(end_ms).max(1);
         timeline
     }
 
-    fn read(ranks: usize, start_ms: u64, moments: &[(u64, Moment)]) -> Self {
+    fn read(ranks: usize, start_ms: u64, timeline_events: &[(u64, TimelineEvent)]) -> Self {
         let mut reader = Reader::default();
         reader.timeline.is_cut =
-            moments.last().is_some_and(|(last, _)| *last >= moments.len() as u64);
-        // Its start has gone with the oldest moments, and nearly all of any rank's time is computing.
+            timeline_events.last().is_some_and(|(last, _)| *last >= timeline_events.len() as u64);
+        // Its start has gone with the oldest timeline events, and nearly all of any rank's time is computing.
         let phases = Vec::from_iter(reader.timeline.is_cut.then_some((0, Some(Phase::Computing))));
         reader.timeline.lanes = vec![Lane { phases, ..Lane::default() }; ranks];
-        for (_, Moment { at_ms, what }) in moments {
+        for (_, TimelineEvent { at_ms, what }) in timeline_events {
             // A new dispatcher's clock may be behind.
             reader.now_ms = reader.now_ms.max(at_ms.saturating_sub(start_ms));
             reader.read(what);
@@ -101,12 +101,14 @@ impl Timeline {
 impl Cost {
     /// How surely the fault explains a loss at this time. `None` if it cannot.
     fn gravity_at(&self, now_ms: u64) -> Option<u8> {
-        let (gravity, lasts_ms) = match self.fault.harm {
-            Harm::Kill => return Some(3),
-            Harm::Drain => return Some(2),
-            Harm::Damage | Harm::FullDisk { .. } => return None,
-            Harm::Pause { ms } => (1, ms),
-            Harm::Links(Spell { trouble, ms, .. }) => (u8::from(trouble == Trouble::Partition), ms),
+        let (gravity, lasts_ms) = match self.fault.kind {
+            FaultKind::Kill => return Some(3),
+            FaultKind::Drain => return Some(2),
+            FaultKind::Damage | FaultKind::FullDisk { .. } => return None,
+            FaultKind::Pause { ms } => (1, ms),
+            FaultKind::Links(Impairment { trouble, ms, .. }) => {
+                (u8::from(trouble == Trouble::Partition), ms)
+            }
         };
         (now_ms <= self.at_ms + lasts_ms + AFTERMATH_MS).then_some(gravity)
     }
@@ -147,7 +149,7 @@ impl Reader {
                 .for_each(|lane| lane.phases.push((now_ms, Some(Phase::Waiting)))),
             What::WentBack { lost_ms } => {
                 let has_told =
-                    |cost: &Cost| cost.detect_ms.is_some() || cost.fault.harm == Harm::Damage;
+                    |cost: &Cost| cost.detect_ms.is_some() || cost.fault.kind == FaultKind::Damage;
                 let Some(last) = self.timeline.faults.iter().rposition(has_told) else { return };
                 let fault = self.detect(last, lost_ms);
                 self.recoveries =
@@ -155,8 +157,11 @@ impl Reader {
             }
             What::Savepoint => self.timeline.savepoints.push(now_ms),
             What::Fault { ref fault, ref ranks, ref components } => {
-                let ranks =
-                    ranks.iter().copied().map(Victim::Rank).filter(|_| fault.harm != Harm::Damage);
+                let ranks = ranks
+                    .iter()
+                    .copied()
+                    .map(Victim::Rank)
+                    .filter(|_| fault.kind != FaultKind::Damage);
                 let victims = ranks.chain(components.iter().copied().map(Victim::Component));
                 victims.for_each(|victim| {
                     self.suspects.entry(victim).or_default().push(self.timeline.faults.len())
@@ -260,8 +265,9 @@ mod tests {
             (183, turn(0, Turn::CaughtUp)),
             (5_000, turn(1, Turn::Died { lost_ms: 9 })),
         ];
-        let moments = Vec::from_iter((0..).zip(story.map(|(at_ms, what)| Moment { at_ms, what })));
-        let Timeline { faults, lanes, .. } = Timeline::read(2, 0, &moments);
+        let timeline_events =
+            Vec::from_iter((0..).zip(story.map(|(at_ms, what)| TimelineEvent { at_ms, what })));
+        let Timeline { faults, lanes, .. } = Timeline::read(2, 0, &timeline_events);
         let costs = faults
             .iter()
             .map(|cost| (cost.detect_ms, cost.restore_ms, cost.replay_ms, cost.lost_work_ms));

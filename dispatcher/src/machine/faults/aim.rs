@@ -1,7 +1,7 @@
 //! Whom a fault hits.
 
-use cmde_protocol::chaos::{Fault, Harm, Target};
-use cmde_protocol::{ComponentId, Life, Owner, Rank, Role};
+use cmde_protocol::chaos::{Fault, FaultKind, Target};
+use cmde_protocol::{ComponentId, Incarnation, Owner, Rank, Role};
 use rand::seq::IndexedRandom;
 use rand_pcg::Pcg64;
 
@@ -9,7 +9,7 @@ use crate::machine::{Job, Membership};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Victim {
-    Rank(Life, ComponentId),
+    Rank(Incarnation, ComponentId),
     Component(ComponentId),
 }
 
@@ -23,16 +23,19 @@ pub fn aim(
     random: &mut Pcg64,
 ) -> Option<Vec<Victim>> {
     let mut running = job.map_or(Vec::new(), Job::placed);
-    running.retain(|(life, _)| {
-        let rank = job.map(|job| &job.record.ranks[life.rank.index()]);
-        rank.is_some_and(|rank| match fault.harm {
-            Harm::Damage => !rank.images.is_empty(),
-            // One at its cue has a process, though it may not have told of it yet.
-            _ => rank.pid.is_some() || (fault.cue.is_some() && focus == Some(life.rank)),
+    running.retain(|(incarnation, _)| {
+        let rank = job.map(|job| &job.record.ranks[incarnation.rank.index()]);
+        rank.is_some_and(|rank| match fault.kind {
+            FaultKind::Damage => !rank.images.is_empty(),
+            // One at its trigger has a process, though it may not have told of it yet.
+            _ => rank.pid.is_some() || (fault.trigger.is_some() && focus == Some(incarnation.rank)),
         })
     });
-    running.retain(|(life, _)| job.is_some_and(|job| !job.injector.has_doomed(*life)));
-    let own = Vec::from_iter(running.iter().copied().filter(|(life, _)| Some(life.rank) == focus));
+    running
+        .retain(|(incarnation, _)| job.is_some_and(|job| !job.injector.has_doomed(*incarnation)));
+    let own = Vec::from_iter(
+        running.iter().copied().filter(|(incarnation, _)| Some(incarnation.rank) == focus),
+    );
     if own.is_empty() && fault.of.is_some() {
         return None;
     }
@@ -47,7 +50,7 @@ pub fn aim(
                 members,
                 job,
                 target,
-                fault.harm,
+                fault.kind,
                 ranks,
                 ranks == &own && !own.is_empty(),
             );
@@ -65,16 +68,18 @@ fn candidates(
     members: &Membership,
     job: Option<&Job>,
     target: &Target,
-    harm: Harm,
-    ranks: &[(Life, ComponentId)],
+    kind: FaultKind,
+    ranks: &[(Incarnation, ComponentId)],
     are_in_focus: bool,
 ) -> Vec<Vec<Victim>> {
     let plan = job.and_then(Job::plan);
     let is_used = |id: ComponentId| match (id.role, plan) {
         (Role::Executor, Some(_)) => ranks.iter().any(|(_, executor)| *executor == id),
-        (Role::ChannelMemory, Some(plan)) if are_in_focus => ranks.iter().any(|(life, _)| {
-            plan.route(Owner::Rank(life.rank)).is_some_and(|(primary, _)| primary == id)
-        }),
+        (Role::ChannelMemory, Some(plan)) if are_in_focus => {
+            ranks.iter().any(|(incarnation, _)| {
+                plan.route(Owner::Rank(incarnation.rank)).is_some_and(|(primary, _)| primary == id)
+            })
+        }
         (Role::ChannelMemory, Some(plan)) => plan.servers.iter().any(|server| server.id == id),
         _ => true,
     };
@@ -86,14 +91,14 @@ fn candidates(
         let roles = [Role::Executor, Role::ChannelMemory, Role::CheckpointServer];
         let members = roles.into_iter().flat_map(reachable).filter(|member| member.host == host);
         let ids = Vec::from_iter(
-            members.map(|member| member.id).filter(|id| harm.befalls(Some(id.role))),
+            members.map(|member| member.id).filter(|id| kind.befalls(Some(id.role))),
         );
         // A frozen executor's ranks run on, and a frozen host's do not.
         let placed =
-            job.filter(|_| matches!(harm, Harm::Pause { .. })).map_or(Vec::new(), Job::placed);
+            job.filter(|_| matches!(kind, FaultKind::Pause { .. })).map_or(Vec::new(), Job::placed);
         let frozen = placed.into_iter().filter(|(_, executor)| ids.contains(executor));
         frozen
-            .map(|(life, executor)| Victim::Rank(life, executor))
+            .map(|(incarnation, executor)| Victim::Rank(incarnation, executor))
             .chain(ids.iter().copied().map(Victim::Component))
             .collect()
     };
@@ -101,8 +106,12 @@ fn candidates(
     let used = |role| reachable(role).into_iter().filter(|member| is_used(member.id));
     match target {
         Target::Rank(named) => {
-            let meant = ranks.iter().filter(|(life, _)| named.is_none_or(|rank| rank == life.rank));
-            meant.map(|&(life, executor)| vec![Victim::Rank(life, executor)]).collect()
+            let meant = ranks
+                .iter()
+                .filter(|(incarnation, _)| named.is_none_or(|rank| rank == incarnation.rank));
+            meant
+                .map(|&(incarnation, executor)| vec![Victim::Rank(incarnation, executor)])
+                .collect()
         }
         Target::Named(id) => reachable(id.role)
             .iter()

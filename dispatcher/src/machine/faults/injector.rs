@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use cmde_protocol::chaos::{Cue, Fault, Harm, Rhythm, Target, Watch};
+use cmde_protocol::chaos::{Fault, FaultKind, Rhythm, Target, Trigger, Watch};
 use cmde_protocol::control::Order;
 use cmde_protocol::limits::FAULTS;
 use cmde_protocol::status::EventKind;
 use cmde_protocol::timeline::What;
-use cmde_protocol::{ComponentId, Epoch, Life, Rank, Role};
+use cmde_protocol::{ComponentId, Epoch, Incarnation, Rank, Role};
 use rand::seq::IteratorRandom;
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64;
@@ -19,9 +19,9 @@ use crate::records::Planned;
 pub struct Injector {
     random: Pcg64,
     /// The last incarnation of each rank that an injected kill has been sent to.
-    doomed: BTreeMap<Rank, Life>,
+    doomed: BTreeMap<Rank, Incarnation>,
     /// What each rank's executor was last told.
-    watches: BTreeMap<Life, Watch>,
+    watches: BTreeMap<Incarnation, Watch>,
 }
 
 impl Injector {
@@ -33,8 +33,8 @@ impl Injector {
         }
     }
 
-    pub(super) fn has_doomed(&self, life: Life) -> bool {
-        self.doomed.get(&life.rank) == Some(&life)
+    pub(super) fn has_doomed(&self, incarnation: Incarnation) -> bool {
+        self.doomed.get(&incarnation.rank) == Some(&incarnation)
     }
 
     /// An executor has joined again, and may have missed some.
@@ -85,23 +85,23 @@ impl Job {
         self.note(now_ms, EventKind::FaultUnused, message);
     }
 
-    /// Of the cues that the dispatcher sees for itself.
-    fn is_at(&self, cue: Cue, rank: Rank) -> bool {
-        match cue {
-            Cue::Replay => self.record.ranks[rank.index()].is_replaying,
-            Cue::Filling => self.plan().is_some_and(|plan| {
+    /// Of the triggers that the dispatcher sees for itself.
+    fn is_at(&self, trigger: Trigger, rank: Rank) -> bool {
+        match trigger {
+            Trigger::Replay => self.record.ranks[rank.index()].is_replaying,
+            Trigger::Filling => self.plan().is_some_and(|plan| {
                 let mut holders = plan.channels[rank.index()].holders.iter();
                 plan.epoch > Epoch::FIRST && holders.any(|holder| !holder.is_filled)
             }),
-            Cue::Message(_) | Cue::Upload => false,
+            Trigger::Message(_) | Trigger::Upload => false,
         }
     }
 
     fn watch_for(&self, rank: Rank, now_ms: u64) -> Watch {
         let due = self.record.faults.iter().filter(|planned| planned.awaits(rank, now_ms));
-        due.fold(Watch::default(), |watch, planned| match planned.fault.cue {
-            Some(Cue::Upload) => Watch { upload: true, ..watch },
-            Some(Cue::Message(count)) => {
+        due.fold(Watch::default(), |watch, planned| match planned.fault.trigger {
+            Some(Trigger::Upload) => Watch { upload: true, ..watch },
+            Some(Trigger::Message(count)) => {
                 Watch { message: Some(count.min(watch.message.unwrap_or(count))), ..watch }
             }
             _ => watch,
@@ -113,10 +113,10 @@ impl Job {
     pub fn next_strike(
         &mut self,
         place: &mut usize,
-        reached: Option<(Rank, Cue)>,
+        reached: Option<(Rank, Trigger)>,
         members: &Membership,
         now_ms: u64,
-    ) -> Option<(Harm, Vec<Victim>)> {
+    ) -> Option<(FaultKind, Vec<Victim>)> {
         while let Some(planned) = self.record.faults.get(*place) {
             let is_due = planned.due_ms <= now_ms && !self.is_stopping();
             let Some(victims) =
@@ -127,7 +127,7 @@ impl Job {
             };
             let Planned { mut fault, .. } = self.edit().faults.remove(*place);
             fault.times = fault.times.map(|times| times - 1);
-            let harm = fault.harm;
+            let kind = fault.kind;
             if fault.rhythm != Rhythm::Once
                 && fault.times != Some(0)
                 && self.record.faults_injected < FAULTS
@@ -136,7 +136,7 @@ impl Job {
                 self.edit().faults.insert(*place, Planned { fault, due_ms, has_struck: true });
                 *place += 1;
             }
-            return Some((harm, victims));
+            return Some((kind, victims));
         }
         None
     }
@@ -144,32 +144,32 @@ impl Job {
     fn try_fault(
         &mut self,
         place: usize,
-        reached: Option<(Rank, Cue)>,
+        reached: Option<(Rank, Trigger)>,
         members: &Membership,
         now_ms: u64,
     ) -> Option<Vec<Victim>> {
         let (planned, mut random) =
             (self.record.faults[place].clone(), self.injector.random.clone());
-        let focus = match planned.fault.cue {
+        let focus = match planned.fault.trigger {
             None => planned.fault.of,
-            Some(cue) => {
+            Some(trigger) => {
                 let is_there = |&rank: &Rank| {
                     planned.awaits(rank, now_ms)
-                        && (reached == Some((rank, cue)) || self.is_at(cue, rank))
+                        && (reached == Some((rank, trigger)) || self.is_at(trigger, rank))
                 };
                 Some((0..self.spec.ranks).map(Rank).filter(is_there).choose(&mut random)?)
             }
         };
         let Some(victims) = aim(members, Some(self), &planned.fault, focus, &mut random) else {
             // The rank must not stand still for a victim that may need it to go on.
-            if matches!(planned.fault.cue, Some(Cue::Message(_))) {
-                self.edit().faults[place].fault.cue = None;
+            if matches!(planned.fault.trigger, Some(Trigger::Message(_))) {
+                self.edit().faults[place].fault.trigger = None;
             }
             return None;
         };
         self.injector.random = random;
         // In another run, the phase may be over by the time at which this one came.
-        let at_ms = if planned.fault.cue.is_some() { planned.due_ms } else { now_ms };
+        let at_ms = if planned.fault.trigger.is_some() { planned.due_ms } else { now_ms };
         self.record_fault(&planned.fault, at_ms, focus, &victims, now_ms);
         Some(victims)
     }
@@ -185,12 +185,12 @@ impl Job {
         let (mut targets, mut ranks, mut components) = (Vec::new(), Vec::new(), Vec::new());
         for victim in victims {
             match *victim {
-                Victim::Rank(life, _) => {
-                    targets.push(Target::Rank(Some(life.rank)));
-                    ranks.push(life.rank);
-                    self.injector
-                        .doomed
-                        .extend((fault.harm == Harm::Kill).then_some((life.rank, life)));
+                Victim::Rank(incarnation, _) => {
+                    targets.push(Target::Rank(Some(incarnation.rank)));
+                    ranks.push(incarnation.rank);
+                    self.injector.doomed.extend(
+                        (fault.kind == FaultKind::Kill).then_some((incarnation.rank, incarnation)),
+                    );
                 }
                 Victim::Component(own) => {
                     targets.push(if own.role == Role::Dispatcher {
@@ -203,38 +203,39 @@ impl Job {
                         self.placed()
                             .into_iter()
                             .filter(|(_, holder)| *holder == own)
-                            .map(|(life, _)| life.rank),
+                            .map(|(incarnation, _)| incarnation.rank),
                     );
                 }
             }
         }
         let at_ms = at_ms.saturating_sub(self.record.started_ms.unwrap_or(at_ms));
-        let mut exact = Fault { cue: fault.cue, ..Fault::at(at_ms, fault.harm, targets) };
-        exact.of = focus.filter(|_| exact.subject() != focus && fault.cue.is_some());
+        let mut exact = Fault { trigger: fault.trigger, ..Fault::at(at_ms, fault.kind, targets) };
+        exact.of = focus.filter(|_| exact.subject() != focus && fault.trigger.is_some());
         self.edit().faults_injected += 1;
         self.note(now_ms, EventKind::FaultInjected, format!("chaos: {exact}"));
         self.mark(now_ms, What::Fault { fault: exact, ranks, components });
     }
 
-    /// What the executor of an incarnation that is held at a cue is to watch for next.
-    pub fn next_watch(&mut self, life: Life, now_ms: u64) -> Watch {
-        let watch = self.watch_for(life.rank, now_ms);
-        self.injector.watches.insert(life, watch);
+    /// What the executor of an incarnation that is held at a trigger is to watch for next.
+    pub fn next_watch(&mut self, incarnation: Incarnation, now_ms: u64) -> Watch {
+        let watch = self.watch_for(incarnation.rank, now_ms);
+        self.injector.watches.insert(incarnation, watch);
         watch
     }
 
-    /// Tells executors of the cues that have come due.
+    /// Tells executors of the triggers that have come due.
     pub fn arm(&mut self, now_ms: u64, mut order: impl FnMut(ComponentId, Order)) {
-        let is_cued =
-            |planned: &Planned| matches!(planned.fault.cue, Some(Cue::Upload | Cue::Message(_)));
-        if !self.record.faults.iter().any(is_cued) {
+        let has_a_trigger = |planned: &Planned| {
+            matches!(planned.fault.trigger, Some(Trigger::Upload | Trigger::Message(_)))
+        };
+        if !self.record.faults.iter().any(has_a_trigger) {
             return;
         }
         let told = std::mem::take(&mut self.injector.watches);
-        for (life, executor) in self.placed() {
-            let watch = self.next_watch(life, now_ms);
-            if told.get(&life).copied().unwrap_or_default() != watch {
-                order(executor, Order::Watch(life, watch));
+        for (incarnation, executor) in self.placed() {
+            let watch = self.next_watch(incarnation, now_ms);
+            if told.get(&incarnation).copied().unwrap_or_default() != watch {
+                order(executor, Order::Watch(incarnation, watch));
             }
         }
     }

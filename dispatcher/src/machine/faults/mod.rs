@@ -5,7 +5,7 @@ mod injector;
 mod rate;
 
 use cmde_protocol::ComponentId;
-use cmde_protocol::chaos::{Fault, Harm, Target};
+use cmde_protocol::chaos::{Fault, FaultKind, Target};
 
 pub use self::aim::{Victim, aim};
 pub use self::injector::Injector;
@@ -42,7 +42,8 @@ impl Chaos {
         }
         let up = || members.all().filter(|member| member.is_up);
         // A recorded scenario names those that took the places of its victims.
-        let ending = faults.iter().filter(|fault| matches!(fault.harm, Harm::Kill | Harm::Drain));
+        let ending =
+            faults.iter().filter(|fault| matches!(fault.kind, FaultKind::Kill | FaultKind::Drain));
         let ended = Vec::from_iter(ending.flat_map(|fault| &fault.targets));
         let may_come = |id: ComponentId| {
             let known = members.all().filter(|member| member.id.role == id.role);

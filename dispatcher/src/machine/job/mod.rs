@@ -11,8 +11,8 @@ use cmde_protocol::client::Reply;
 use cmde_protocol::job::JobSpec;
 use cmde_protocol::ring::Plan;
 use cmde_protocol::status::{Event, EventKind, JobState};
-use cmde_protocol::timeline::{Moment, What};
-use cmde_protocol::{ComponentId, JobId, Life, LinkId, Rank};
+use cmde_protocol::timeline::{TimelineEvent, What};
+use cmde_protocol::{ComponentId, Incarnation, JobId, LinkId, Rank};
 
 pub use self::saves::{Advance, Saves, Tally, disagreement};
 pub use self::stalls::{Stalls, Standstill};
@@ -42,7 +42,7 @@ pub struct Job {
     suspenders: Vec<LinkId>,
     /// What leaves the job less safe than it asked to be.
     warnings: Vec<String>,
-    unstored_moments: Vec<Moment>,
+    unstored_timeline_events: Vec<TimelineEvent>,
 }
 
 impl Kind {
@@ -52,7 +52,7 @@ impl Kind {
             (Some(array), _) => {
                 Self::Array(Tasks { total: array.numbers.count(), ..Tasks::default() })
             }
-            (None, Some(_)) => Self::Script { slots: Vec::new() },
+            (None, Some(_)) => Self::Script { placements: Vec::new() },
             (None, None) => Self::Parallel,
         }
     }
@@ -72,7 +72,7 @@ impl Job {
             submitter: None,
             suspenders: Vec::new(),
             warnings: Vec::new(),
-            unstored_moments: Vec::new(),
+            unstored_timeline_events: Vec::new(),
         }
     }
 
@@ -118,20 +118,20 @@ impl Job {
     }
 
     /// The current incarnation of each rank that has an executor.
-    pub fn placed(&self) -> Vec<(Life, ComponentId)> {
-        let life = |(rank, record): (Rank, &RankRecord)| {
+    pub fn placed(&self) -> Vec<(Incarnation, ComponentId)> {
+        let incarnation = |(rank, record): (Rank, &RankRecord)| {
             Some((
-                Life { attempt: self.plan()?.attempt, rank, incarnation: record.incarnation },
+                Incarnation { attempt: self.plan()?.attempt, rank, number: record.incarnation },
                 record.executor?,
             ))
         };
-        (0..).map(Rank).zip(&self.record.ranks).filter_map(life).collect()
+        (0..).map(Rank).zip(&self.record.ranks).filter_map(incarnation).collect()
     }
 
     /// An executor for each rank that the job holds room for.
-    pub fn slots(&self) -> Vec<ComponentId> {
+    pub fn placements(&self) -> Vec<ComponentId> {
         match &self.record.kind {
-            Kind::Script { slots } => slots.clone(),
+            Kind::Script { placements } => placements.clone(),
             _ => self.record.ranks.iter().filter_map(|rank| rank.executor).collect(),
         }
     }
@@ -196,14 +196,18 @@ impl Job {
 
     /// Adds to the job's timeline.
     pub fn mark(&mut self, at_ms: u64, what: What) {
-        self.edit().moments += 1;
-        self.unstored_moments.push(Moment { at_ms, what });
+        self.edit().timeline_events += 1;
+        self.unstored_timeline_events.push(TimelineEvent { at_ms, what });
     }
 
-    fn take_moments(&mut self) -> Option<Change> {
-        let moments = std::mem::take(&mut self.unstored_moments);
-        let first = self.record.moments - moments.len() as u64;
-        (!moments.is_empty()).then_some(Change::Moments { job: self.record.id, first, moments })
+    fn take_timeline_events(&mut self) -> Option<Change> {
+        let timeline_events = std::mem::take(&mut self.unstored_timeline_events);
+        let first = self.record.timeline_events - timeline_events.len() as u64;
+        (!timeline_events.is_empty()).then_some(Change::TimelineEvents {
+            job: self.record.id,
+            first,
+            timeline_events,
+        })
     }
 
     pub fn note(&mut self, at_ms: u64, kind: EventKind, message: String) -> &mut Event {

@@ -4,9 +4,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use cmde_protocol::control::Order;
+use cmde_protocol::fragment::Mark;
 use cmde_protocol::job::OnDivergence;
-use cmde_protocol::piece::Mark;
-use cmde_protocol::savepoint::{Progress, Step};
+use cmde_protocol::savepoint::{Instruction, Progress};
 use cmde_protocol::status::EventKind;
 use cmde_protocol::terminal::Position;
 use cmde_protocol::timeline::What;
@@ -198,7 +198,7 @@ impl Job {
             Some(saving) if !saving.awaited.is_empty() => None,
             Some(saving) => match saving.phase {
                 Phase::Preparing => {
-                    self.ask_all(Phase::Cutting, now_ms + CUT_MS, |_| Step::Cut, order);
+                    self.ask_all(Phase::Cutting, now_ms + CUT_MS, |_| Instruction::Cut, order);
                     None
                 }
                 Phase::Cutting => self.check_cut(order),
@@ -223,22 +223,27 @@ impl Job {
         let phase = Phase::Preparing;
         self.saves.under_way =
             Some(Saving { draft, phase, began_ms: now_ms, deadline_ms, awaited, cuts });
-        self.ask_all(phase, now_ms + PREPARE_MS, |_| Step::Prepare { kept: kept.clone() }, order);
+        self.ask_all(
+            phase,
+            now_ms + PREPARE_MS,
+            |_| Instruction::Prepare { kept: kept.clone() },
+            order,
+        );
     }
 
     fn ask_all(
         &mut self,
         phase: Phase,
         deadline_ms: u64,
-        mut step: impl FnMut(Rank) -> Step,
+        mut step: impl FnMut(Rank) -> Instruction,
         mut order: impl Orders,
     ) {
         let placed = self.placed();
         let Some(saving) = &mut self.saves.under_way else { return };
         (saving.phase, saving.deadline_ms) = (phase, deadline_ms);
-        saving.awaited = placed.iter().map(|(life, _)| life.rank).collect();
-        for (life, executor) in placed {
-            order(executor, Order::Savepoint(life, saving.draft.id, step(life.rank)));
+        saving.awaited = placed.iter().map(|(incarnation, _)| incarnation.rank).collect();
+        for (incarnation, executor) in placed {
+            order(executor, Order::Savepoint(incarnation, saving.draft.id, step(incarnation.rank)));
         }
     }
 
@@ -318,7 +323,7 @@ impl Job {
         }
         let stay = self.saves.is_stranded || is_a_halt;
         draft.is_a_halt = is_a_halt;
-        let step = |rank: Rank| Step::Store {
+        let step = |rank: Rank| Instruction::Store {
             arriving: std::mem::take(&mut arriving[rank.index()]),
             stay,
         };
@@ -346,7 +351,7 @@ impl Job {
     }
 
     pub fn abandon_savepoint(&mut self, order: impl Orders) {
-        self.ask_all(Phase::Preparing, 0, |_| Step::Abandon, order);
+        self.ask_all(Phase::Preparing, 0, |_| Instruction::Abandon, order);
         self.saves.under_way = None;
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use cmde_protocol::step::{Question, Ticket};
-use cmde_protocol::{JobId, Life};
+use cmde_protocol::{Incarnation, JobId};
 
 use crate::records::JobRecord;
 
@@ -11,7 +11,7 @@ use crate::records::JobRecord;
 #[derive(Default)]
 pub struct Srun {
     /// The incarnation of the script that is known to have got as far as the `srun`.
-    pub reached_by: Option<Life>,
+    pub reached_by: Option<Incarnation>,
     pub asked_ms: Option<u64>,
     /// How much of the step's output it has taken.
     pub taken: u64,
@@ -19,7 +19,7 @@ pub struct Srun {
 
 /// With whether it is the first from its process. That is answered at once, since each repetition of it
 /// costs an image.
-type Asked = (Life, Question, bool);
+type Asked = (Incarnation, Question, bool);
 
 #[derive(Default)]
 pub struct Steps {

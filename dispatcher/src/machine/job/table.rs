@@ -7,7 +7,7 @@ use std::ops::{Index, IndexMut};
 use cmde_protocol::job::JobSpec;
 use cmde_protocol::status::{JobState, TaskCounts};
 use cmde_protocol::timeline::What;
-use cmde_protocol::{AttemptId, ComponentId, JobId, Life, Server};
+use cmde_protocol::{AttemptId, ComponentId, Incarnation, JobId, Server};
 
 use super::{Job, Saves};
 use crate::machine::{Change, Ready};
@@ -93,7 +93,7 @@ impl Jobs {
     /// Keeps only the record of a job that has ended, and returns that.
     pub fn retire(&mut self, id: JobId, ready: &mut Ready) -> JobRecord {
         let mut job = self.open.remove(&id).expect("a job ends once");
-        ready.changes.extend(job.take_moments());
+        ready.changes.extend(job.take_timeline_events());
         ready.changes.extend(job.saves.ids().map(Change::DropSavepoint));
         ready.changes.extend([Change::Job(Box::new(job.record.clone())), Change::DropInput(id)]);
         self.just_ended.push((id, job.record.state()));
@@ -137,7 +137,7 @@ impl Jobs {
             if job.record.take_change() {
                 job.record.edit_figures().spent.stored_ms = now_ms;
                 ready.changes.push(Change::Job(Box::new(job.record.clone())));
-                ready.changes.extend(job.take_moments());
+                ready.changes.extend(job.take_timeline_events());
                 changed.push(job.id());
             }
         }
@@ -169,8 +169,8 @@ impl Jobs {
     }
 
     /// The job and its tasks, as far as they are open.
-    pub fn family(&self, id: JobId) -> impl Iterator<Item = &Job> {
-        self.open.range(id.family()).map(|(_, job)| job)
+    pub fn and_tasks(&self, id: JobId) -> impl Iterator<Item = &Job> {
+        self.open.range(id.and_tasks()).map(|(_, job)| job)
     }
 
     /// The jobs that have an attempt, in the order in which those began.
@@ -190,12 +190,12 @@ impl Jobs {
         self.running().filter_map(Job::plan).flat_map(|plan| &plan.servers)
     }
 
-    /// The job that `life` is the current incarnation in, and the executor that has it.
-    pub fn current(&self, life: Life) -> Option<(JobId, ComponentId)> {
-        let id = *self.running.get(&life.attempt)?;
-        let rank = self[&id].record.ranks.get(life.rank.index())?;
+    /// The job that `incarnation` is the current incarnation in, and the executor that has it.
+    pub fn current(&self, incarnation: Incarnation) -> Option<(JobId, ComponentId)> {
+        let id = *self.running.get(&incarnation.attempt)?;
+        let rank = self[&id].record.ranks.get(incarnation.rank.index())?;
         rank.executor
-            .filter(|_| rank.incarnation == life.incarnation)
+            .filter(|_| rank.incarnation == incarnation.number)
             .map(|executor| (id, executor))
     }
 
@@ -252,7 +252,7 @@ impl Jobs {
     }
 
     pub fn open_tasks(&self, array: JobId) -> impl Iterator<Item = JobId> {
-        self.family(array).map(Job::id).filter(move |id| *id != array)
+        self.and_tasks(array).map(Job::id).filter(move |id| *id != array)
     }
 
     pub fn task_counts(&self, record: &JobRecord) -> Option<TaskCounts> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use cmde_protocol::client::{Follow, Update};
 use cmde_protocol::output::Revision;
 use cmde_protocol::step::Ticket;
-use cmde_protocol::{Life, LinkId};
+use cmde_protocol::{Incarnation, LinkId};
 
 use crate::machine::{Jobs, Ready, Send};
 
@@ -37,7 +37,7 @@ pub fn update(
     jobs: &Jobs,
     link: LinkId,
     follow: &Follow,
-    step: Option<(Life, Ticket, u64)>,
+    step: Option<(Incarnation, Ticket, u64)>,
 ) -> Option<Send> {
     let record = jobs.record(follow.job)?;
     let stored = &record.output;

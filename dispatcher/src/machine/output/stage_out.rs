@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cmde_protocol::client::Reply;
 use cmde_protocol::control::Order;
-use cmde_protocol::{JobId, Life, LinkId};
+use cmde_protocol::{Incarnation, JobId, LinkId};
 
 use crate::machine::{Jobs, Membership, Ready};
 
 /// For each client that waits, the ranks that have yet to deliver.
 #[derive(Default)]
-pub struct StageOuts(BTreeMap<LinkId, BTreeSet<Life>>);
+pub struct StageOuts(BTreeMap<LinkId, BTreeSet<Incarnation>>);
 
 impl StageOuts {
     pub fn begin(
@@ -22,24 +22,32 @@ impl StageOuts {
         ready: &mut Ready,
     ) {
         let mut placed = Vec::new();
-        for job in jobs.family(id).filter(|job| job.spec.inputs.is_some()) {
-            let runs = |(life, _): &(Life, _)| job.record.ranks[life.rank.index()].pid.is_some();
+        for job in jobs.and_tasks(id).filter(|job| job.spec.inputs.is_some()) {
+            let runs = |(incarnation, _): &(Incarnation, _)| {
+                job.record.ranks[incarnation.rank.index()].pid.is_some()
+            };
             placed.extend(job.placed().into_iter().filter(runs));
         }
-        self.0.insert(client, placed.iter().map(|(life, _)| *life).collect());
-        placed
-            .into_iter()
-            .for_each(|(life, executor)| members.order(executor, Order::Harvest(life), ready));
+        self.0.insert(client, placed.iter().map(|(incarnation, _)| *incarnation).collect());
+        placed.into_iter().for_each(|(incarnation, executor)| {
+            members.order(executor, Order::StageOut(incarnation), ready)
+        });
     }
 
     pub fn remove(&mut self, client: LinkId) {
         self.0.remove(&client);
     }
 
-    pub fn note_delivery(&mut self, life: Life, outcome: Result<(), String>, ready: &mut Ready) {
+    pub fn note_delivery(
+        &mut self,
+        incarnation: Incarnation,
+        outcome: Result<(), String>,
+        ready: &mut Ready,
+    ) {
         for (&link, awaited) in &mut self.0 {
-            if let (true, Err(cause)) = (awaited.remove(&life), &outcome) {
-                let notice = format!("rank {} cannot deliver its outputs now: {cause}", life.rank);
+            if let (true, Err(cause)) = (awaited.remove(&incarnation), &outcome) {
+                let notice =
+                    format!("rank {} cannot deliver its outputs now: {cause}", incarnation.rank);
                 ready.send(link, Reply::Notice(notice));
             }
         }
@@ -48,8 +56,8 @@ impl StageOuts {
     /// A rank that has ended has delivered, and one that is out of reach will not.
     pub fn answer(&mut self, jobs: &Jobs, members: &Membership, ready: &mut Ready) {
         self.0.retain(|&link, awaited| {
-            awaited.retain(|&life| {
-                jobs.current(life).and_then(|(_, host)| members.link_of(host)).is_some()
+            awaited.retain(|&incarnation| {
+                jobs.current(incarnation).and_then(|(_, host)| members.link_of(host)).is_some()
             });
             awaited.is_empty().then(|| ready.send(link, Reply::Done)).is_none()
         });

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use cmde_protocol::Rank;
 use cmde_protocol::clause::Clause;
 use cmde_protocol::job::OnDivergence;
-use cmde_protocol::limits::{HELD_OUTPUT_BYTES, MIB, PARCEL_BYTES};
+use cmde_protocol::limits::{HELD_OUTPUT_BYTES, MIB, STAGED_BYTES};
 use cmde_protocol::output::{OutputMark, UNBUFFERED_VARIABLE};
 use cmde_protocol::terminal::{Position, Stream};
 
@@ -172,7 +172,7 @@ impl Job {
         let is_to_be_fetched = self.spec.transcript.is_some() && self.spec.inputs.is_some();
         let (id, output) = (self.id(), &mut self.edit().output);
         let stored_bytes = output.end.bytes() - output.start.bytes();
-        if is_to_be_fetched && stored_bytes > PARCEL_BYTES {
+        if is_to_be_fetched && stored_bytes > STAGED_BYTES {
             return Printed::TooMuch;
         } else if !is_to_be_fetched
             && stored_bytes > KEPT_BYTES

@@ -1,15 +1,15 @@
 //! The dispatcher's side of a job's terminal: output and exits in, standard input out.
 
 use cmde_protocol::channel::{Entry, Reply, ReplyBody, Request, RequestBody, Source};
-use cmde_protocol::limits::{PIECE_BYTES, WINDOW_BYTES};
+use cmde_protocol::limits::{FRAGMENT_BYTES, WINDOW_BYTES};
 use cmde_protocol::output::Lengths;
-use cmde_protocol::{ChannelId, ComponentId, Epoch, Incarnation, Owner, Rank};
+use cmde_protocol::{ChannelId, ComponentId, Epoch, IncarnationNumber, Owner, Rank};
 
 use crate::machine::{Change, Job, Ready, Send};
 
 /// Input is kept until the job ends, for a new attempt.
 const INPUT_BYTES: u64 = 4 << 30;
-/// Pieces of input that are read before rank 0 asks for them.
+/// Fragments of input that are read before rank 0 asks for them.
 const INPUT_AHEAD: u64 = 8;
 
 /// What is forgotten with the dispatcher's process, and learnt again.
@@ -30,8 +30,8 @@ pub struct Terminal {
 }
 
 impl Terminal {
-    pub fn want_input(&mut self, piece: u64) {
-        self.input_wanted = self.input_wanted.max(piece.saturating_add(INPUT_AHEAD));
+    pub fn want_input(&mut self, fragment: u64) {
+        self.input_wanted = self.input_wanted.max(fragment.saturating_add(INPUT_AHEAD));
     }
 
     pub fn input_wanted(&self) -> u64 {
@@ -71,7 +71,7 @@ impl Terminal {
         None
     }
 
-    /// Whether rank 0 waits for more than the `stored` pieces of input, and so for its user.
+    /// Whether rank 0 waits for more than the `stored` fragments of input, and so for its user.
     pub fn awaits_input(&self, stored: u64) -> bool {
         self.is_blocked_on_input && self.input_wanted >= stored + INPUT_AHEAD
     }
@@ -96,7 +96,7 @@ impl Job {
         self.terminal.output_term.take_if(|_| has_output);
     }
 
-    /// Moves past a piece, unless it has been read before.
+    /// Moves past a fragment, unless it has been read before.
     pub fn advance_cursor(&mut self, source: Source, seq: u64) -> bool {
         let Some(attempt) = self.edit().current_mut() else { return false };
         let place = attempt
@@ -113,14 +113,14 @@ impl Job {
     }
 
     /// `run` has the record in it.
-    /// Stores the piece if it is the next. Fails with the cause if the job cannot go on.
+    /// Stores the fragment if it is the next. Fails with the cause if the job cannot go on.
     pub fn store_input(
         &mut self,
-        piece: u64,
+        fragment: u64,
         bytes: &[u8],
         ready: &mut Ready,
     ) -> Result<(), String> {
-        if piece != self.record.input_end.next || bytes.len() > PIECE_BYTES {
+        if fragment != self.record.input_end.next || bytes.len() > FRAGMENT_BYTES {
             return Ok(());
         }
         let record = self.edit();
@@ -132,7 +132,7 @@ impl Job {
             ));
         }
         let run = record.input_end.extend_with_record(bytes).bytes;
-        ready.changes.push(Change::Input { job: self.id(), piece, run });
+        ready.changes.push(Change::Input { job: self.id(), fragment, run });
         Ok(())
     }
 
@@ -166,7 +166,7 @@ impl Job {
         if terminal.credit_owed >= WINDOW_BYTES / 4 && !reader_lags {
             requests.push(RequestBody::Credit(std::mem::take(&mut terminal.credit_owed)));
         }
-        let pieces = terminal.input_sent
+        let fragments = terminal.input_sent
             ..self
                 .record
                 .input_end
@@ -176,21 +176,21 @@ impl Job {
         let request = |body| Request {
             channel: channel(Owner::Terminal),
             term: output.1,
-            incarnation: Incarnation(0),
+            incarnation: IncarnationNumber(0),
             body,
         };
         let mut sends: Vec<_> = requests
             .into_iter()
             .map(|body| Send::ChannelMemory(output.0, request(body).into()))
             .collect();
-        if !pieces.is_empty() {
-            terminal.input_sent = pieces.end;
+        if !fragments.is_empty() {
+            terminal.input_sent = fragments.end;
             sends.push(Send::Input {
                 server: input.0,
                 channel: channel(reader),
                 term: input.1,
                 job: id,
-                pieces,
+                fragments,
             });
         }
         ready.sends.extend(sends);

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use cmde_protocol::client::ListedImage;
 use cmde_protocol::control::{Order, Stores};
 use cmde_protocol::store::{IMAGE_COPIES, ImageKey, KeptImage, LiveImages};
-use cmde_protocol::{AttemptId, ComponentId, ImageId, JobId, Life, Rank, SavepointId};
+use cmde_protocol::{AttemptId, ComponentId, ImageId, Incarnation, JobId, Rank, SavepointId};
 
 use crate::machine::{Job, Jobs, Membership, Ready, no_such_job};
 use crate::records::{Numbers, Part, RankRecord};
@@ -113,7 +113,7 @@ impl Images {
     }
 
     /// Each image comes with the incarnation that could replace it, if it is a rank's newest.
-    fn needed(jobs: &Jobs) -> Vec<(ImageKey, Option<Life>)> {
+    fn needed(jobs: &Jobs) -> Vec<(ImageKey, Option<Incarnation>)> {
         let mut needed = Vec::new();
         for job in jobs.open() {
             needed.extend(
@@ -127,14 +127,14 @@ impl Images {
             for (rank, record) in
                 (0..).map(Rank).zip(&job.record.ranks).filter(|(_, record)| !record.finished)
             {
-                let life = Life { attempt, rank, incarnation: record.incarnation };
+                let incarnation = Incarnation { attempt, rank, number: record.incarnation };
                 for KeptImage { id, .. } in
                     record.images.iter().filter(|image| image.id != ImageId::SAVED)
                 {
                     let is_newest = record.images.last().is_some_and(|newest| newest.id == *id);
                     needed.push((
                         ImageKey::Image { attempt, rank, id: *id },
-                        is_newest.then_some(life),
+                        is_newest.then_some(incarnation),
                     ));
                 }
             }
@@ -217,7 +217,7 @@ impl Images {
         }
         let stores = members.stores();
         let old = std::mem::take(&mut self.short);
-        for (key, life) in Self::needed(jobs) {
+        for (key, incarnation) in Self::needed(jobs) {
             let Some(lacking) = self.lacking(key, &stores) else { continue };
             let (due_ms, asked) = old.get(&key).copied().unwrap_or((now_ms + FIRST_ASK_MS, 0));
             let is_due = due_ms <= now_ms;
@@ -243,12 +243,16 @@ impl Images {
                 .iter()
                 .chain(&stores.leaving)
                 .find(|server| Some(server.id) == source);
-            match (from, life.and_then(|life| Some((life, jobs.current(life)?.1)))) {
+            match (
+                from,
+                incarnation
+                    .and_then(|incarnation| Some((incarnation, jobs.current(incarnation)?.1))),
+            ) {
                 (Some(from), _) => {
                     members.order(target, Order::CopyImage { key, from: from.clone() }, ready)
                 }
-                (None, Some((life, executor))) => {
-                    members.order(executor, Order::Checkpoint(life), ready)
+                (None, Some((incarnation, executor))) => {
+                    members.order(executor, Order::Checkpoint(incarnation), ready)
                 }
                 (None, None) => {}
             }

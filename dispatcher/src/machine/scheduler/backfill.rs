@@ -10,7 +10,7 @@ use super::rooms::{Demand, Room, Rooms};
 /// What a job holds, and until when at the latest.
 #[derive(Clone, Debug)]
 pub struct Lease {
-    pub seats: Vec<ComponentId>,
+    pub placements: Vec<ComponentId>,
     pub each: Room,
     pub until_ms: Option<u64>,
 }
@@ -55,18 +55,18 @@ impl Promise {
         // Jobs with no limit end in any order, so nothing is known to be spare.
         let leaves_enough = || {
             let mut rooms = self.rooms.clone();
-            rooms.take(&lease.seats, lease.each);
+            rooms.take(&lease.placements, lease.each);
             self.at_ms.is_some() && rooms.fits(&self.demand)
         };
         self.is_over_by(lease.until_ms)
-            || !lease.seats.iter().any(|executor| self.is_on(executor))
+            || !lease.placements.iter().any(|executor| self.is_on(executor))
             || leaves_enough()
     }
 }
 
 impl Backfill {
     pub fn new(now_ms: u64, mut all: Rooms, leases: Vec<Lease>) -> Self {
-        leases.iter().for_each(|lease| all.take(&lease.seats, lease.each));
+        leases.iter().for_each(|lease| all.take(&lease.placements, lease.each));
         Self { now_ms, free: all, leases, promises: Vec::new(), withheld: BTreeSet::new() }
     }
 
@@ -74,7 +74,7 @@ impl Backfill {
         &self.free
     }
 
-    /// Jobs are to be offered in the queue's order. One that starts must then `occupy` its seats.
+    /// Jobs are to be offered in the queue's order. One that starts must then `occupy` its placements.
     pub fn admit(&mut self, demand: &Demand) -> Result<Lease, Wait> {
         let is_promised =
             |executor: &ComponentId| self.promises.iter().any(|promise| promise.is_on(executor));
@@ -85,8 +85,9 @@ impl Backfill {
                 !(self.withheld.contains(executor) || (avoids_promised && is_promised(executor)))
             });
             let until_ms = demand.time_ms.map(|ms| self.now_ms + ms);
-            let lease = Lease { seats: self.free.choose(&demand), each: demand.each, until_ms };
-            if lease.seats.len() == demand.ranks as usize
+            let lease =
+                Lease { placements: self.free.choose(&demand), each: demand.each, until_ms };
+            if lease.placements.len() == demand.ranks as usize
                 && self.promises.iter().all(|promise| promise.allows(&lease))
             {
                 return Ok(lease);
@@ -107,16 +108,16 @@ impl Backfill {
             if rooms.fits(demand) {
                 break;
             }
-            ending.iter().for_each(|lease| rooms.give_back(&lease.seats, lease.each));
+            ending.iter().for_each(|lease| rooms.give_back(&lease.placements, lease.each));
             at_ms = ending[0].until_ms;
         }
         self.promises.push(Promise { demand: demand.clone(), at_ms, rooms });
     }
 
     pub fn occupy(&mut self, lease: Lease) {
-        self.free.take(&lease.seats, lease.each);
+        self.free.take(&lease.placements, lease.each);
         for promise in self.promises.iter_mut().filter(|one| !one.is_over_by(lease.until_ms)) {
-            promise.rooms.take(&lease.seats, lease.each);
+            promise.rooms.take(&lease.placements, lease.each);
         }
         self.leases.push(lease);
     }
@@ -136,7 +137,7 @@ impl Backfill {
             let next_ms = self.leases.iter().filter_map(|lease| lease.until_ms).min();
             let Some(next_ms) = next_ms.filter(|_| starts.contains(&None)) else { return starts };
             for ended in self.leases.extract_if(.., |lease| lease.until_ms == Some(next_ms)) {
-                self.free.give_back(&ended.seats, ended.each);
+                self.free.give_back(&ended.placements, ended.each);
             }
             (self.now_ms, self.promises) = (next_ms, Vec::new());
         }

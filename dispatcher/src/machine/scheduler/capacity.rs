@@ -47,8 +47,8 @@ impl<'a> Capacity<'a> {
             spec.resources.is_content_with(&member.labels) && member.abilities.lack(spec).is_none()
         };
         Demand {
-            ranks: spec.seats() - record.ranks.iter().filter(|rank| rank.finished).count() as u32,
-            each: Room::seat(spec),
+            ranks: spec.ntasks() - record.ranks.iter().filter(|rank| rank.finished).count() as u32,
+            each: Room::of_rank(spec),
             executors: self.members.up(Role::Executor).filter(is_fit).map(|one| one.id).collect(),
             time_ms: self.jobs[&id].time_left_ms(self.now_ms),
         }
@@ -57,7 +57,7 @@ impl<'a> Capacity<'a> {
     pub fn lease(&self, id: JobId) -> Lease {
         let job = &self.jobs[&id];
         let until_ms = self.jobs[&id].time_left_ms(self.now_ms).map(|ms| self.now_ms + ms);
-        Lease { seats: job.slots(), each: Room::seat(&job.spec), until_ms }
+        Lease { placements: job.placements(), each: Room::of_rank(&job.spec), until_ms }
     }
 
     /// A step takes no room but its script's, for as long as that holds it.
@@ -66,8 +66,8 @@ impl<'a> Capacity<'a> {
             Some(step) => self
                 .jobs
                 .get(&step.script)
-                .is_none_or(|script| script.record.script_slots().is_empty()),
-            None => job.record.current().is_some() || !job.record.script_slots().is_empty(),
+                .is_none_or(|script| script.record.script_placements().is_empty()),
+            None => job.record.current().is_some() || !job.record.script_placements().is_empty(),
         };
         self.jobs.open().filter(holds_room).map(|job| self.lease(job.record.id)).collect()
     }
@@ -79,7 +79,7 @@ impl<'a> Capacity<'a> {
         if present.fits(demand) {
             return None;
         }
-        let (seats, cores) = (present.seats(demand), resources.cores_per_rank);
+        let (placements, cores) = (present.placements(demand), resources.cores_per_rank);
         let labels = Vec::from_iter(resources.labels.iter().map(|any| any.join(" or ")));
         let place = match labels.is_empty() {
             true => "the cluster".into(),
@@ -91,19 +91,21 @@ impl<'a> Capacity<'a> {
         let lack = match resources.memory_bytes {
             _ if unable.is_some() => {
                 format!(
-                    "{place} has room for {seats} of its {ranks} ranks on an executor that {}",
+                    "{place} has room for {placements} of its {ranks} ranks on an executor that {}",
                     unable?
                 )
             }
             _ if !labels.is_empty() && demand.executors.is_empty() => {
                 format!("no executor is labelled {}", labels.join(" and "))
             }
-            None if cores == 1 => format!("it needs {ranks} slots, and {place} has {seats}"),
+            None if cores == 1 => format!("it needs {ranks} slots, and {place} has {placements}"),
             None => {
-                format!("it has {ranks} ranks of {cores} slots each, and {place} can hold {seats}")
+                format!(
+                    "it has {ranks} ranks of {cores} slots each, and {place} can hold {placements}"
+                )
             }
             Some(bytes) => format!(
-                "it has {ranks} ranks of {cores} slots and {} MiB each, and {place} can hold {seats}",
+                "it has {ranks} ranks of {cores} slots and {} MiB each, and {place} can hold {placements}",
                 (bytes / u64::from(ranks.max(1))) >> 20
             ),
         };
@@ -115,8 +117,8 @@ impl<'a> Capacity<'a> {
         let running =
             self.jobs.running().filter(|job| job.record.step().is_none() && !job.is_stopping());
         let lacking = running.map(Job::id).map(|id| {
-            let (demand, seated) = (self.demand(id), self.jobs[&id].slots().len() as u32);
-            (id, Demand { ranks: demand.ranks.saturating_sub(seated), ..demand })
+            let (demand, placed) = (self.demand(id), self.jobs[&id].placements().len() as u32);
+            (id, Demand { ranks: demand.ranks.saturating_sub(placed), ..demand })
         });
         let queued = self.jobs.open().filter(|job| job.is_queued()).map(Job::id);
         let queued = queued
@@ -131,8 +133,8 @@ impl<'a> Capacity<'a> {
         let unborn = Vec::from_iter((0..shape.most.min(JOBS_PLACED as u32)).map(unborn));
         let (mut rooms, mut used) = (self.open_rooms(), BTreeSet::new());
         for lease in self.leases() {
-            rooms.take(&lease.seats, lease.each);
-            used.extend(lease.seats);
+            rooms.take(&lease.placements, lease.each);
+            used.extend(lease.placements);
         }
         let room = Room::new(shape.slots, shape.memory_bytes.unwrap_or(u64::MAX));
         let (mut empty, mut too_large) = (self.present_rooms(), None);
@@ -145,13 +147,13 @@ impl<'a> Capacity<'a> {
                 too_large = too_large.or((!empty.fits(&demand)).then_some(id));
             }
             // In this order, so that each new one is filled before the next.
-            let seats = rooms
-                .vacancies(&demand)
-                .flat_map(|(executor, seats)| std::iter::repeat_n(executor, seats as usize));
-            let seats = Vec::from_iter(seats.take(demand.ranks as usize));
-            if seats.len() == demand.ranks as usize || self.jobs[&id].plan().is_some() {
-                rooms.take(&seats, demand.each);
-                used.extend(seats);
+            let placements = rooms.vacancies(&demand).flat_map(|(executor, placements)| {
+                std::iter::repeat_n(executor, placements as usize)
+            });
+            let placements = Vec::from_iter(placements.take(demand.ranks as usize));
+            if placements.len() == demand.ranks as usize || self.jobs[&id].plan().is_some() {
+                rooms.take(&placements, demand.each);
+                used.extend(placements);
             }
         }
         let present = self.members.linked(Role::Executor).map(|member| member.id);

@@ -57,7 +57,7 @@ impl Line {
 }
 
 fn cores(job: &Job) -> f64 {
-    f64::from(job.spec.seats()) * f64::from(job.spec.resources.cores_per_rank)
+    f64::from(job.spec.ntasks()) * f64::from(job.spec.resources.cores_per_rank)
 }
 
 fn held_cores(jobs: &Jobs) -> impl Iterator<Item = (&String, f64)> {

@@ -22,12 +22,12 @@ impl Room {
     }
 
     /// What each rank of the job takes.
-    pub fn seat(spec: &JobSpec) -> Self {
-        let memory_bytes = spec.resources.memory_bytes.unwrap_or(0) / u64::from(spec.seats());
+    pub fn of_rank(spec: &JobSpec) -> Self {
+        let memory_bytes = spec.resources.memory_bytes.unwrap_or(0) / u64::from(spec.ntasks());
         Self::new(spec.resources.cores_per_rank, memory_bytes)
     }
 
-    fn seats(self, each: Room) -> u32 {
+    fn placements(self, each: Room) -> u32 {
         let by_memory = self.memory_bytes.checked_div(each.memory_bytes).unwrap_or(i64::MAX);
         (self.cores / each.cores).min(by_memory).max(0) as u32
     }
@@ -47,19 +47,20 @@ pub struct Demand {
 pub struct Rooms(pub BTreeMap<ComponentId, Room>);
 
 impl Rooms {
-    /// Just enough for a rank on each of `seats`.
-    pub fn of(seats: &[ComponentId], each: Room) -> Self {
-        let mut rooms = Self(seats.iter().map(|&executor| (executor, Room::default())).collect());
-        rooms.give_back(seats, each);
+    /// Just enough for a rank on each of `placements`.
+    pub fn of(placements: &[ComponentId], each: Room) -> Self {
+        let mut rooms =
+            Self(placements.iter().map(|&executor| (executor, Room::default())).collect());
+        rooms.give_back(placements, each);
         rooms
     }
 
-    pub fn take(&mut self, seats: &[ComponentId], each: Room) {
-        self.give_back(seats, Room { cores: -each.cores, memory_bytes: -each.memory_bytes });
+    pub fn take(&mut self, placements: &[ComponentId], each: Room) {
+        self.give_back(placements, Room { cores: -each.cores, memory_bytes: -each.memory_bytes });
     }
 
-    pub fn give_back(&mut self, seats: &[ComponentId], each: Room) {
-        for executor in seats {
+    pub fn give_back(&mut self, placements: &[ComponentId], each: Room) {
+        for executor in placements {
             self.0.entry(*executor).and_modify(|room| {
                 room.cores += each.cores;
                 room.memory_bytes += each.memory_bytes;
@@ -69,23 +70,24 @@ impl Rooms {
 
     /// The executors that have room for any of its ranks, and for how many.
     pub fn vacancies(&self, demand: &Demand) -> impl Iterator<Item = (ComponentId, u32)> {
-        let seats = |id: &ComponentId| Some((*id, self.0.get(id)?.seats(demand.each)));
-        demand.executors.iter().filter_map(seats).filter(|(_, seats)| *seats > 0)
+        let placements = |id: &ComponentId| Some((*id, self.0.get(id)?.placements(demand.each)));
+        demand.executors.iter().filter_map(placements).filter(|(_, placements)| *placements > 0)
     }
 
-    pub fn seats(&self, demand: &Demand) -> u32 {
-        self.vacancies(demand).map(|(_, seats)| seats).sum()
+    pub fn placements(&self, demand: &Demand) -> u32 {
+        self.vacancies(demand).map(|(_, placements)| placements).sum()
     }
 
     pub fn fits(&self, demand: &Demand) -> bool {
-        self.seats(demand) >= demand.ranks
+        self.placements(demand) >= demand.ranks
     }
 
     /// An executor for as many of its ranks as fit. Ranks that share one share memory, so as few as can be.
     pub fn choose(&self, demand: &Demand) -> Vec<ComponentId> {
         let mut vacancies = Vec::from_iter(self.vacancies(demand));
-        vacancies.sort_by_key(|&(_, seats)| Reverse(seats));
-        let each_seat = |(executor, seats)| std::iter::repeat_n(executor, seats as usize);
-        vacancies.into_iter().flat_map(each_seat).take(demand.ranks as usize).collect()
+        vacancies.sort_by_key(|&(_, placements)| Reverse(placements));
+        let each_placement =
+            |(executor, placements)| std::iter::repeat_n(executor, placements as usize);
+        vacancies.into_iter().flat_map(each_placement).take(demand.ranks as usize).collect()
     }
 }

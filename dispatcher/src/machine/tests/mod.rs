@@ -10,14 +10,14 @@ use bytes::Bytes;
 use cmde_protocol::channel::{self, ReplyBody, Source};
 use cmde_protocol::client;
 use cmde_protocol::control::{Join, RankReport, Report};
+use cmde_protocol::fragment::Mark;
 use cmde_protocol::job::{JobSpec, Program};
-use cmde_protocol::piece::Mark;
 use cmde_protocol::status::JobState;
 use cmde_protocol::store::ImageKey;
 use cmde_protocol::terminal::{Exit, Position, Record, Stream};
 use cmde_protocol::{
-    Address, AttemptId, ChannelId, Epoch, Frame, ImageId, Incarnation, Life, Message, Owner, Rank,
-    Role, codec,
+    Address, AttemptId, ChannelId, Epoch, Frame, ImageId, Incarnation, IncarnationNumber, Message,
+    Owner, Rank, Role, codec,
 };
 
 use super::*;
@@ -30,12 +30,12 @@ const CLIENT: LinkId = LinkId(99);
 struct Seen {
     stored: Stored,
     /// The link that each incarnation was sent to.
-    started: Vec<(Life, LinkId)>,
+    started: Vec<(Incarnation, LinkId)>,
     /// By the offset of its first byte.
     output: BTreeMap<u64, Bytes>,
     /// How far each incarnation has printed.
-    printed: BTreeMap<Life, Position>,
-    marks: BTreeMap<Life, Mark>,
+    printed: BTreeMap<Incarnation, Position>,
+    marks: BTreeMap<Incarnation, Mark>,
 }
 
 struct Bench {
@@ -43,13 +43,17 @@ struct Bench {
     seen: Seen,
 }
 
-fn joining(role: Role, link: LinkId, lives: Vec<Life>) -> Join {
+fn joining(role: Role, link: LinkId, incarnations: Vec<Incarnation>) -> Join {
     let plain = Join::new(role, link.0, link.0, "host".into(), 1, Address::default());
-    Join { slots: 2, memory_bytes: 1 << 30, lives, ..plain }
+    Join { slots: 2, memory_bytes: 1 << 30, incarnations, ..plain }
 }
 
-fn life(attempt: u64, rank: u32, incarnation: u32) -> Life {
-    Life { attempt: AttemptId(attempt), rank: Rank(rank), incarnation: Incarnation(incarnation) }
+fn incarnation(attempt: u64, rank: u32, incarnation: u32) -> Incarnation {
+    Incarnation {
+        attempt: AttemptId(attempt),
+        rank: Rank(rank),
+        number: IncarnationNumber(incarnation),
+    }
 }
 
 impl Bench {
@@ -69,7 +73,10 @@ impl Bench {
         bench.join(Role::ChannelMemory, MEMORY, Vec::new());
         bench.join(Role::Executor, LinkId(2), Vec::new());
         bench.submit(2);
-        assert_eq!(bench.started(), [(life(1, 0, 1), LinkId(2)), (life(1, 1, 1), LinkId(2))]);
+        assert_eq!(
+            bench.started(),
+            [(incarnation(1, 0, 1), LinkId(2)), (incarnation(1, 1, 1), LinkId(2))]
+        );
         bench
     }
 
@@ -98,10 +105,10 @@ impl Bench {
                 let (record, _) =
                     stored.jobs.iter().find(|(record, _)| record.id == start.job).unwrap();
                 assert_eq!(
-                    record.ranks[start.life.rank.index()].incarnation,
-                    start.life.incarnation
+                    record.ranks[start.incarnation.rank.index()].incarnation,
+                    start.incarnation.number
                 );
-                started.push((start.life, link));
+                started.push((start.incarnation, link));
             }
         }
     }
@@ -111,8 +118,8 @@ impl Bench {
         self.settle();
     }
 
-    fn join(&mut self, role: Role, link: LinkId, lives: Vec<Life>) {
-        self.report(link, Report::Join(Box::new(joining(role, link, lives))));
+    fn join(&mut self, role: Role, link: LinkId, incarnations: Vec<Incarnation>) {
+        self.report(link, Report::Join(Box::new(joining(role, link, incarnations))));
     }
 
     fn submit(&mut self, ranks: u32) {
@@ -125,26 +132,26 @@ impl Bench {
         self.settle();
     }
 
-    fn kill(&mut self, life: Life, progress: u64) {
-        self.report(LinkId(2), Report::Rank(life, RankReport::Killed { progress }));
+    fn kill(&mut self, incarnation: Incarnation, progress: u64) {
+        self.report(LinkId(2), Report::Rank(incarnation, RankReport::Killed { progress }));
     }
 
-    fn write(&mut self, life: Life, record: &Record) {
+    fn write(&mut self, incarnation: Incarnation, record: &Record) {
         let mut payload = Vec::new();
         codec::encode_into(record, &mut payload);
-        let run = self.seen.marks.entry(life).or_default().extend_with_record(&payload);
+        let run = self.seen.marks.entry(incarnation).or_default().extend_with_record(&payload);
         let body = ReplyBody::Deliver {
-            source: Source::Output(life.rank, life.incarnation),
+            source: Source::Output(incarnation.rank, incarnation.number),
             fetched: false,
         };
-        let channel = ChannelId { attempt: life.attempt, owner: Owner::Terminal };
+        let channel = ChannelId { attempt: incarnation.attempt, owner: Owner::Terminal };
         // Twice, as after a broken link.
         for _ in 0..2 {
             self.dispatcher.handle_channel_reply(
                 channel::Reply {
                     channel,
                     term: Epoch::FIRST,
-                    incarnation: Incarnation(0),
+                    incarnation: IncarnationNumber(0),
                     body: body.clone(),
                 },
                 run.bytes.clone(),
@@ -153,24 +160,24 @@ impl Bench {
         self.settle();
     }
 
-    fn print(&mut self, life: Life, text: &'static str) {
-        let printed = self.seen.printed.entry(life).or_default();
+    fn print(&mut self, incarnation: Incarnation, text: &'static str) {
+        let printed = self.seen.printed.entry(incarnation).or_default();
         let at = std::mem::replace(printed, printed.after(text.as_bytes()));
-        self.write(life, &Record::Text { stream: Stream::Stdout, at, text: text.into() });
+        self.write(incarnation, &Record::Text { stream: Stream::Stdout, at, text: text.into() });
     }
 
-    fn exit(&mut self, life: Life, code: i32) {
+    fn exit(&mut self, incarnation: Incarnation, code: i32) {
         let output =
-            [self.seen.printed.get(&life).copied().unwrap_or_default(), Position::default()];
+            [self.seen.printed.get(&incarnation).copied().unwrap_or_default(), Position::default()];
         let (exit, usage) = (Exit::Code(code), Default::default());
-        self.write(life, &Record::Exit { exit, finalized: true, usage, output });
+        self.write(incarnation, &Record::Exit { exit, finalized: true, usage, output });
     }
 
     fn output(&self) -> String {
         String::from_utf8(self.seen.output.values().flatten().copied().collect()).unwrap()
     }
 
-    fn started(&mut self) -> Vec<(Life, LinkId)> {
+    fn started(&mut self) -> Vec<(Incarnation, LinkId)> {
         std::mem::take(&mut self.seen.started)
     }
 
@@ -187,7 +194,10 @@ fn a_lost_rank_waits_for_a_slot_and_goes_before_the_queue() {
     bench.settle();
     assert!(bench.job(1).ranks[0].reason.as_ref().unwrap().contains("free slot"));
     bench.join(Role::Executor, LinkId(3), Vec::new());
-    assert_eq!(bench.started(), [(life(1, 0, 2), LinkId(3)), (life(1, 1, 2), LinkId(3))]);
+    assert_eq!(
+        bench.started(),
+        [(incarnation(1, 0, 2), LinkId(3)), (incarnation(1, 1, 2), LinkId(3))]
+    );
     assert_eq!(bench.job(2).state(), JobState::Pending);
 }
 
@@ -206,11 +216,11 @@ fn a_silent_executor_is_lost_unless_it_was_the_dispatcher_that_slept() {
 #[test]
 fn the_exit_of_a_replaced_incarnation_is_ignored() {
     let mut bench = Bench::running();
-    bench.kill(life(1, 0, 1), 0);
-    bench.exit(life(1, 0, 1), 3);
-    bench.exit(life(1, 1, 1), 0);
+    bench.kill(incarnation(1, 0, 1), 0);
+    bench.exit(incarnation(1, 0, 1), 3);
+    bench.exit(incarnation(1, 1, 1), 0);
     assert_eq!(bench.job(1).state(), JobState::Running);
-    bench.exit(life(1, 0, 2), 0);
+    bench.exit(incarnation(1, 0, 2), 0);
     assert_eq!(bench.job(1).exit_code(), Some(0));
 }
 
@@ -221,16 +231,16 @@ fn a_job_completes_only_if_what_was_consumed_agrees_with_what_was_sent() {
         [(sent, true), (Mark { hash: 6, ..sent }, false), (Mark { next: 3, ..sent }, false)]
     {
         let mut bench = Bench::running();
-        bench.print(life(1, 1, 1), "result\n");
+        bench.print(incarnation(1, 1, 1), "result\n");
         bench.write(
-            life(1, 0, 1),
+            incarnation(1, 0, 1),
             &Record::Tally { sent: vec![(Rank(1), sent)], consumed: Vec::new() },
         );
         bench.write(
-            life(1, 1, 1),
+            incarnation(1, 1, 1),
             &Record::Tally { sent: Vec::new(), consumed: vec![(Rank(0), consumed)] },
         );
-        (0..2).for_each(|rank| bench.exit(life(1, rank, 1), 0));
+        (0..2).for_each(|rank| bench.exit(incarnation(1, rank, 1), 0));
         let job = bench.job(1);
         let expected =
             if agrees { (JobState::Completed, 1, false) } else { (JobState::Running, 2, true) };
@@ -244,7 +254,7 @@ fn dying_again_and_again_ends_a_job_only_without_progress() {
     for makes_progress in [true, false] {
         let mut bench = Bench::running();
         for death in 1..=recovery::FRUITLESS_DEATHS {
-            bench.kill(life(1, 0, death), if makes_progress { death.into() } else { 1 });
+            bench.kill(incarnation(1, 0, death), if makes_progress { death.into() } else { 1 });
         }
         assert_eq!(bench.dispatcher.jobs[&JobId::new(1)].is_stopping(), !makes_progress);
     }
@@ -254,8 +264,8 @@ fn dying_again_and_again_ends_a_job_only_without_progress() {
 fn a_new_dispatcher_keeps_the_ranks_that_still_run_and_replaces_the_others() {
     let mut bench = Bench::over(Bench::running().seen.stored);
     bench.join(Role::ChannelMemory, MEMORY, Vec::new());
-    bench.join(Role::Executor, LinkId(2), vec![life(1, 0, 1)]);
-    assert_eq!(bench.started(), [(life(1, 1, 2), LinkId(2))]);
+    bench.join(Role::Executor, LinkId(2), vec![incarnation(1, 0, 1)]);
+    assert_eq!(bench.started(), [(incarnation(1, 1, 2), LinkId(2))]);
 }
 
 #[test]
@@ -265,7 +275,7 @@ fn a_growing_log_is_progress_when_it_is_executors_that_die() {
         let link = LinkId(1 + u64::from(death));
         for rank in 0..2 {
             let started = RankReport::Started { pid: 1, image: None, replayed: death.into() };
-            bench.report(link, Report::Rank(life(1, rank, death), started));
+            bench.report(link, Report::Rank(incarnation(1, rank, death), started));
         }
         bench.dispatcher.handle_link_down(link, true);
         bench.join(Role::Executor, LinkId(link.0 + 1), Vec::new());
@@ -277,7 +287,7 @@ fn a_growing_log_is_progress_when_it_is_executors_that_die() {
 fn a_store_is_told_again_what_is_live_when_it_gets_an_image_of_a_job_that_has_ended() {
     let mut bench = Bench::running();
     bench.join(Role::CheckpointServer, LinkId(3), Vec::new());
-    (0..2).for_each(|rank| bench.exit(life(1, rank, 1), 0));
+    (0..2).for_each(|rank| bench.exit(incarnation(1, rank, 1), 0));
     let images = vec![ImageKey::Image { attempt: AttemptId(1), rank: Rank(0), id: ImageId::SAVED }];
     bench.dispatcher.handle_report(LinkId(3), Report::Holding { images, are_whole: true });
     let sends = bench.dispatcher.ready().sends;

@@ -48,12 +48,12 @@ impl Bench {
         self.dispatcher.jobs.running_ids().iter().map(JobId::to_string).collect()
     }
 
-    fn life_of(&self, id: JobId) -> Life {
+    fn incarnation_of(&self, id: JobId) -> Incarnation {
         self.dispatcher.jobs[&id].placed()[0].0
     }
 
     fn finish(&mut self, id: &str, code: i32) {
-        self.exit(self.life_of(id.parse().unwrap()), code);
+        self.exit(self.incarnation_of(id.parse().unwrap()), code);
     }
 
     fn go_to(&mut self, tick: u64) {
@@ -157,7 +157,7 @@ fn memory_and_labels_decide_where_a_job_fits() {
     };
     bench.started();
     bench.report(LinkId(3), Report::Join(Box::new(join)));
-    assert_eq!(bench.started(), [(bench.life_of(JobId::new(2)), LinkId(3))]);
+    assert_eq!(bench.started(), [(bench.incarnation_of(JobId::new(2)), LinkId(3))]);
     bench.finish("1", 0);
     assert_eq!(bench.running_names(), ["2", "3"]);
 }
@@ -189,11 +189,11 @@ fn work_that_a_fault_takes_does_not_count_against_the_time_limit() {
     let id = bench.queue(spec(1, Some(10)));
     let begin = |bench: &mut Bench| {
         let started = RankReport::Started { pid: 7, image: None, replayed: 0 };
-        bench.report(EXECUTOR, Report::Rank(bench.life_of(id), started));
+        bench.report(EXECUTOR, Report::Rank(bench.incarnation_of(id), started));
     };
     begin(&mut bench);
     (1..=8).for_each(|tick| bench.go_to(tick));
-    bench.kill(bench.life_of(id), 1);
+    bench.kill(bench.incarnation_of(id), 1);
     begin(&mut bench);
     (9..=17).for_each(|tick| bench.go_to(tick));
     assert_eq!(

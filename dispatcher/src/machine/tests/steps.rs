@@ -19,14 +19,14 @@ fn replaying() -> Bench {
     bench.dispatcher.handle_request(CLIENT, submit, Bytes::new());
     bench.settle();
     bench.srun(1, 7, "first");
-    bench.kill(life(1, 0, 1), 0);
+    bench.kill(incarnation(1, 0, 1), 0);
     let started = RankReport::Started { pid: 1, image: None, replayed: 0 };
-    bench.report(EXECUTOR, Report::Rank(life(1, 0, 2), started));
+    bench.report(EXECUTOR, Report::Rank(incarnation(1, 0, 2), started));
     bench
 }
 
 impl Bench {
-    fn srun(&mut self, incarnation: u32, ticket: u64, argument: &str) {
+    fn srun(&mut self, number: u32, ticket: u64, argument: &str) {
         let command = Command {
             name: "step".into(),
             program: Program::Builtin("pi".into()),
@@ -41,7 +41,7 @@ impl Bench {
         let (ticket, command) = (Ticket(ticket), Some(Box::new(command)));
         let question =
             Question { ticket, serial: 1, command, output: 0, event: 0, gives_up: false };
-        self.report(EXECUTOR, Report::Rank(life(1, 0, incarnation), RankReport::Step(question)));
+        self.report(EXECUTOR, Report::Rank(incarnation(1, 0, number), RankReport::Step(question)));
     }
 
     fn outlast_the_grace(&mut self) {
@@ -57,10 +57,10 @@ impl Bench {
 #[test]
 fn a_finished_step_is_not_run_again_by_a_replay_under_another_dispatcher() {
     let mut bench = replaying();
-    bench.exit(life(2, 0, 1), 0);
+    bench.exit(incarnation(2, 0, 1), 0);
     let mut bench = Bench::over(bench.seen.stored);
     bench.join(Role::ChannelMemory, MEMORY, Vec::new());
-    bench.join(Role::Executor, EXECUTOR, vec![life(1, 0, 2)]);
+    bench.join(Role::Executor, EXECUTOR, vec![incarnation(1, 0, 2)]);
     bench.srun(2, 7, "first");
     assert_eq!((bench.job(2).exit_code(), bench.dispatcher.numbers.last_job), (Some(0), 2));
     assert_eq!(bench.job(1).reason, None);

@@ -51,9 +51,9 @@ fn read_stream(stream: usize, source: i32, logged: bool, is_calendar: bool) -> O
         Some(latest.max(host + offset))
     };
     // Read inside the journal's turn, or an image could fall between the reading and its use.
-    let replay = |journal: &mut crate::engine::Journal| {
+    let replay = |determinant_log: &mut crate::engine::DeterminantLog| {
         let live = live()?;
-        let reading = journal.read_clock(stream, live);
+        let reading = determinant_log.read_clock(stream, live);
         clock.lag.store(live - reading, Relaxed);
         Some(reading)
     };

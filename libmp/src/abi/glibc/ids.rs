@@ -9,7 +9,7 @@ use cmde_mailbox::RankMailbox;
 use libc::{FILE, id_t, idtype_t, pid_t, pthread_t, rusage, siginfo_t};
 
 use super::{errno, next, stand_ins};
-use crate::sys::board::{Busy, board};
+use crate::sys::control_page::{Busy, control_page};
 use crate::sys::system;
 
 /// glibc's own signal for `pthread_cancel`.
@@ -57,13 +57,13 @@ fn await_child(
     };
     let is_ours = |real| peek(kind, real, libc::WEXITED | libc::WNOHANG).0 >= 0;
     loop {
-        let pauses = board().pauses.load(SeqCst);
-        let has_aliases = || board().alias_count.load(SeqCst) != 0;
+        let pauses = control_page().pauses.load(SeqCst);
+        let has_aliases = || control_page().alias_count.load(SeqCst) != 0;
         let is_named = matches!(kind, libc::P_PID | libc::P_PGID) && has_aliases();
         let (child, how, status) =
             peek(kind, if is_named { real_id(&Busy::begin(), id, is_ours) } else { id }, options);
         let (error, busy) = (errno::get(), Busy::begin());
-        if board().pauses.load(SeqCst) != pauses
+        if control_page().pauses.load(SeqCst) != pauses
             && has_aliases()
             && (child >= 0 || error != libc::EINTR)
         {
@@ -134,7 +134,7 @@ fn signal_process(id: pid_t, number: c_int, signal: impl FnOnce(pid_t) -> c_int)
 /// Programs tell by their id whether they have been forked, so the id must stay the same.
 fn known_id(ask: impl Fn() -> pid_t) -> pid_t {
     let real = ask();
-    if board().alias_count.load(SeqCst) == 0 {
+    if control_page().alias_count.load(SeqCst) == 0 {
         return real;
     }
     let busy = Busy::begin();
@@ -181,9 +181,9 @@ fn signal_stale_thread(busy: &Busy, thread: pthread_t, signal: c_int) -> Option<
 }
 
 fn with_hidden_child<T>(call: impl FnOnce() -> T, is_left: impl FnOnce(&T) -> bool) -> T {
-    board().hidden_children.fetch_add(1, SeqCst);
+    control_page().hidden_children.fetch_add(1, SeqCst);
     let result = call();
-    board().hidden_children.fetch_sub((!is_left(&result)).into(), SeqCst);
+    control_page().hidden_children.fetch_sub((!is_left(&result)).into(), SeqCst);
     result
 }
 
@@ -209,7 +209,7 @@ stand_ins! {
         |real| with_hidden_child(|| real(command, mode), |stream| !stream.is_null());
     [pclose](stream: *mut FILE) -> c_int, |real| {
         let status = real(stream);
-        let _ = board().hidden_children.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+        let _ = control_page().hidden_children.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
         status
     };
     [pthread_kill](thread: pthread_t, signal: c_int) -> c_int, |real| {

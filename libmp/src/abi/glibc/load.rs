@@ -4,14 +4,14 @@ use std::cell::Cell;
 use std::mem::ManuallyDrop;
 
 use crate::mpi::runtime;
-use crate::sys::{arena, board, container};
+use crate::sys::{arena, container, control_page};
 
 #[cfg_attr(cmde_exports, used, unsafe(link_section = ".init_array"))]
 #[allow(dead_code)]
 static LOAD: extern "C" fn() = load;
 
 extern "C" fn load() {
-    board::board();
+    control_page::control_page();
     let _ = container::note_launch();
     // SAFETY: the handlers are functions of this library, which stays loaded.
     unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(in_child)) };
@@ -33,6 +33,6 @@ extern "C" fn after_fork() {
 
 extern "C" fn in_child() {
     after_fork();
-    board::start_afresh();
+    control_page::start_afresh();
     runtime::stop_logging();
 }

@@ -1,5 +1,5 @@
 //! The collectives. Every receive names its source and every algorithm depends on sizes alone, so
-//! a blocking one makes no observation, and a reduction always combines in one order.
+//! a blocking one makes no determinant, and a reduction always combines in one order.
 //!
 //! `moving`, `reducing` and `neighbours` check a call's arguments and give a [`Plan`], which serves
 //! its blocking, nonblocking and persistent forms alike. `movement` and `reduction` have the algorithms.

@@ -5,8 +5,8 @@
 use std::rc::Rc;
 
 use cmde_protocol::Rank;
+use cmde_protocol::fragment::Purpose;
 use cmde_protocol::limits::RANKS;
-use cmde_protocol::piece::Purpose;
 
 use super::Communicator;
 use super::group::{self, Group};

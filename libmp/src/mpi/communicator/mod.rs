@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use cmde_protocol::Rank;
-use cmde_protocol::piece::Purpose;
+use cmde_protocol::fragment::Purpose;
 use group::Group;
 
 use crate::mpi::attribute;

@@ -1,7 +1,7 @@
 //! MPI 4's sessions, within a program that has called `MPI_Init`. Their functions must be exported
 //! for MPICH's Fortran library to load, and programs take a function that they find for one that works.
 
-use cmde_protocol::piece::Purpose;
+use cmde_protocol::fragment::Purpose;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::founding::{self, Made};

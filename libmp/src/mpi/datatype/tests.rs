@@ -104,7 +104,7 @@ proptest! {
 }
 
 #[test]
-fn padding_never_travels_wherever_a_piece_begins() {
+fn padding_never_travels_wherever_a_fragment_begins() {
     for &(name, element) in NAMED.iter().filter(|(.., element)| element.has_padding()) {
         let layout = basic(element);
         let mut whole = vec![1; 3 * layout.size];

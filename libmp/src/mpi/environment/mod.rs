@@ -56,7 +56,7 @@ pub fn finalize(mpi: Mpi) -> Result {
 /// The host on which the rank first asked: programs send this name, and a replay may be elsewhere.
 pub fn processor_name(mpi: Mpi) -> Vec<u8> {
     let mut host = system::host_name();
-    mpi.session().engine.journal.draw_random(&mut host);
+    mpi.session().engine.determinant_log.draw_random(&mut host);
     host.into_iter().take_while(|&byte| byte != 0).collect()
 }
 

@@ -1,5 +1,5 @@
 //! What MPI-IO does to the file system. Other ranks go on while one replays, so to read again would
-//! find their later writes, and to write again would undo them. So each operation is an observation,
+//! find their later writes, and to write again would undo them. So each operation is a determinant,
 //! which a replay recalls and does not repeat; and one that changes a file first waits until its
 //! causes are stable. The executor is told which system calls these are, and undoes them only when all
 //! ranks go back.
@@ -38,7 +38,7 @@ pub struct Disk {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Deed {
+enum FileCall {
     Exists,
     Create,
     Open,
@@ -101,31 +101,39 @@ impl Disk {
         Error::new(class, format!("{}: {error}", self.path.display()))
     }
 
-    /// Returns what `act` did, now or in an earlier life, and whether it was now.
+    /// Returns what `act` did, now or in an earlier incarnation, and whether it was now.
     fn observe(
         &self,
-        deed: Deed,
+        file_call: FileCall,
         runs: &[Run],
         act: impl FnOnce() -> io::Result<Vec<u8>>,
     ) -> Result<(Vec<u8>, bool)> {
         let places: Vec<[u64; 2]> = runs.iter().map(|&(start, len)| [start, len as u64]).collect();
-        let file = xxh3_64_with_seed(self.path.as_os_str().as_bytes(), deed as u64);
+        let file = xxh3_64_with_seed(self.path.as_os_str().as_bytes(), file_call as u64);
         let call = xxh3_64_with_seed(bytemuck::cast_slice(&places), file);
-        let changes = matches!(deed, Deed::Create | Deed::Write | Deed::Resize | Deed::Delete);
+        let changes = matches!(
+            file_call,
+            FileCall::Create | FileCall::Write | FileCall::Resize | FileCall::Delete
+        );
         let mut session = self.mpi.session();
         let recalled = loop {
-            let (recalled, life) = (session.engine.journal.recall_file(call), session.lives);
+            let (recalled, incarnation) =
+                (session.engine.determinant_log.recall_file(call), session.incarnations);
             session.flush();
             if recalled.is_none() && changes {
                 session.await_causes();
             }
             // A rank that was restored while it waited has a longer log now.
-            if session.lives == life {
+            if session.incarnations == incarnation {
                 break recalled;
             }
         };
         let (attempt, pauses) = (session.mailbox.attempt(), session.mailbox.pauses());
-        self.known.borrow_mut().advance(Stamp { attempt, life: session.lives, pauses });
+        self.known.borrow_mut().advance(Stamp {
+            attempt,
+            incarnation: session.incarnations,
+            pauses,
+        });
         let is_live = recalled.is_none();
         let mut outcome = recalled.unwrap_or_else(|| {
             session.mailbox.set_file_thread(system::real_thread_id());
@@ -136,7 +144,11 @@ impl Disk {
                 Err(error) => (Vec::new(), error.raw_os_error().unwrap_or(libc::EIO)),
             };
             outcome.push(number as u8);
-            session.engine.journal.log_file(call, &outcome, deed != Deed::Write || number != 0);
+            session.engine.determinant_log.log_file(
+                call,
+                &outcome,
+                file_call != FileCall::Write || number != 0,
+            );
             outcome
         });
         session.flush();
@@ -160,20 +172,20 @@ impl Disk {
         let _ = self.path.parent().map(File::open);
     }
 
-    /// Returns whether no earlier life can have acted on the answer.
+    /// Returns whether no earlier incarnation can have acted on the answer.
     fn check_exists(&self, wanted: bool) -> Result<impl Fn() -> bool> {
-        let life = self.mpi.session().lives;
-        let (exists, is_live) = self.observe(Deed::Exists, &[], || {
+        let incarnation = self.mpi.session().incarnations;
+        let (exists, is_live) = self.observe(FileCall::Exists, &[], || {
             self.forget_absence();
             Ok(vec![fs::symlink_metadata(&self.path).is_ok().into()])
         })?;
         if exists != [u8::from(wanted)] {
             return Err(self.error(if wanted { libc::ENOENT } else { libc::EEXIST }));
         }
-        Ok(move || is_live && self.mpi.session().lives == life)
+        Ok(move || is_live && self.mpi.session().incarnations == incarnation)
     }
 
-    /// Looks first, and logs that, so that a life which follows one that died just after creating
+    /// Looks first, and logs that, so that an incarnation which follows one that died just after creating
     /// the file does not take it for another's.
     pub fn create(&self, is_exclusive: bool) -> Result {
         let is_first_try = is_exclusive.then(|| self.check_exists(false)).transpose()?;
@@ -189,10 +201,10 @@ impl Disk {
                 .create_new(must_be_new)
                 .open(&self.path)
         };
-        self.observe(Deed::Create, &[], || create().map(|_| Vec::new())).map(drop)
+        self.observe(FileCall::Create, &[], || create().map(|_| Vec::new())).map(drop)
     }
 
-    /// Looks first, and logs that, so that a life which follows one that died just after deleting
+    /// Looks first, and logs that, so that an incarnation which follows one that died just after deleting
     /// the file does not report it missing.
     pub fn delete(&self) -> Result {
         self.check_exists(true).map(drop)?;
@@ -200,7 +212,7 @@ impl Disk {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
             _ => Ok(Vec::new()),
         };
-        self.observe(Deed::Delete, &[], delete).map(drop)
+        self.observe(FileCall::Delete, &[], delete).map(drop)
     }
 
     /// As [`Self::open`], for one read or write.
@@ -237,7 +249,7 @@ impl Disk {
             let description = self.known.borrow_mut().describe(&file, &file.metadata()?);
             Ok(bytemuck::bytes_of(&description).to_vec())
         };
-        let (found, is_live) = self.observe(Deed::Open, &[], look)?;
+        let (found, is_live) = self.observe(FileCall::Open, &[], look)?;
         let description @ [_, _, size, ..] = bytemuck::pod_read_unaligned::<Description>(&found);
         if !is_live && writes {
             self.known.borrow_mut().recall(description);
@@ -251,7 +263,7 @@ impl Disk {
             let (_, len) = self.open(true, false).or_else(|_| self.open(false, true))?;
             Ok(len.to_ne_bytes().into())
         };
-        Ok(bytemuck::pod_read_unaligned(&self.observe(Deed::Size, &[], size)?.0))
+        Ok(bytemuck::pod_read_unaligned(&self.observe(FileCall::Size, &[], size)?.0))
     }
 
     pub fn resize(&self, size: u64, may_shrink: bool) -> Result {
@@ -265,7 +277,7 @@ impl Disk {
             }
             Ok(Vec::new())
         };
-        self.observe(Deed::Resize, &[(size, 0)], resize).map(drop)
+        self.observe(FileCall::Resize, &[(size, 0)], resize).map(drop)
     }
 
     /// Reads the runs, and stops short at the end of the file.
@@ -294,7 +306,7 @@ impl Disk {
             bytes.truncate(done);
             Ok(bytes)
         };
-        Ok(self.observe(Deed::Read, runs, read)?.0)
+        Ok(self.observe(FileCall::Read, runs, read)?.0)
     }
 
     pub fn write(&self, runs: &[Run], mut bytes: &[u8], is_atomic: bool) -> Result {
@@ -321,11 +333,13 @@ impl Disk {
             }
             Ok(Vec::new())
         };
-        self.observe(Deed::Write, runs, write).map(drop)
+        self.observe(FileCall::Write, runs, write).map(drop)
     }
 
     pub fn sync(&self) -> Result {
-        self.observe(Deed::Sync, &[], || self.open(false, true)?.0.sync_all().map(|()| Vec::new()))
-            .map(drop)
+        self.observe(FileCall::Sync, &[], || {
+            self.open(false, true)?.0.sync_all().map(|()| Vec::new())
+        })
+        .map(drop)
     }
 }

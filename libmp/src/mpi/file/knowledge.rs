@@ -13,8 +13,8 @@ use crate::sys::system;
 #[derive(Clone, Copy, Default)]
 pub struct Stamp {
     pub attempt: u64,
-    pub life: u64,
-    /// How often this life has been paused for an image.
+    pub incarnation: u64,
+    /// How often this incarnation has been paused for an image.
     pub pauses: u32,
 }
 
@@ -50,7 +50,7 @@ impl Knowledge {
     /// Forgets whatever may have changed since the last operation.
     pub fn advance(&mut self, now: Stamp) {
         let before = std::mem::replace(&mut self.as_of, now);
-        let is_restored = now.life != before.life;
+        let is_restored = now.incarnation != before.incarnation;
         // A new attempt may bring a copy of any file.
         if now.attempt != before.attempt {
             self.identity = None;
@@ -90,7 +90,7 @@ impl Knowledge {
         [inode, born, facts.len(), self.is_local(file).into(), self.token]
     }
 
-    /// Takes over what an earlier life had learnt.
+    /// Takes over what an earlier incarnation had learnt.
     pub fn recall(&mut self, [inode, born, _, is_local, token]: Description) {
         (self.identity, self.token) = ((is_local != 0).then_some([inode, born]), token);
     }
@@ -125,8 +125,8 @@ mod tests {
     fn each_fact_is_forgotten_only_when_it_may_have_changed() {
         let start = Stamp::default();
         assert_eq!(kept(false, Stamp { pauses: 1, ..start }), [true, true, true]);
-        assert_eq!(kept(false, Stamp { life: 1, ..start }), [false, false, false]);
-        assert_eq!(kept(true, Stamp { life: 1, ..start }), [true, true, false]);
-        assert_eq!(kept(true, Stamp { life: 1, attempt: 1, ..start }), [false, true, false]);
+        assert_eq!(kept(false, Stamp { incarnation: 1, ..start }), [false, false, false]);
+        assert_eq!(kept(true, Stamp { incarnation: 1, ..start }), [true, true, false]);
+        assert_eq!(kept(true, Stamp { incarnation: 1, attempt: 1, ..start }), [false, true, false]);
     }
 }

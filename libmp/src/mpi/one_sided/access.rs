@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use cmde_protocol::Rank;
-use cmde_protocol::piece::Purpose;
+use cmde_protocol::fragment::Purpose;
 
 use super::Window;
 use super::target::{self, ACCESS, ANSWER, Command, FIRST_OPERATOR, SWAP_IF_EQUAL};

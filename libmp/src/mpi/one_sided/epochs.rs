@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
-use cmde_protocol::piece::Purpose;
+use cmde_protocol::fragment::Purpose;
 
 use super::Window;
 use super::access::Fetch;

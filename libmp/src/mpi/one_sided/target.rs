@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use bytemuck::{Pod, Zeroable};
 use cmde_protocol::Rank;
-use cmde_protocol::piece::Purpose;
+use cmde_protocol::fragment::Purpose;
 use rustc_hash::FxHashMap;
 
 use crate::engine::{ArrivalId, Pattern, RequestId};

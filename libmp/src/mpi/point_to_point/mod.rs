@@ -3,7 +3,7 @@
 pub mod buffered;
 pub mod probes;
 
-use cmde_protocol::piece::Purpose;
+use cmde_protocol::fragment::Purpose;
 
 use crate::engine::{Completion, Pattern, RequestId};
 use crate::mpi::communicator::Communicator;

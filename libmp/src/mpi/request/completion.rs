@@ -1,6 +1,6 @@
 //! Waits and tests.
 
-use cmde_protocol::observation::Answer;
+use cmde_protocol::determinant::Answer;
 
 use super::{Request, active};
 use crate::engine::{Question, RequestId};
@@ -87,7 +87,7 @@ impl<L: Ids<Request>> Asked<L> {
         first_error.map_or(Ok(()), |error| Err(Error { code: Class::InStatus.into(), ..error }))
     }
 
-    /// Waiting for named requests is no race, and so makes no observation.
+    /// Waiting for named requests is no race, and so makes no determinant.
     fn are_all_complete(&self) -> Result<bool> {
         if self.how != How::Wait {
             return Ok(self.has_none_active()

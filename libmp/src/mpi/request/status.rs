@@ -1,7 +1,7 @@
 //! Making and reading a status.
 
 use cmde_protocol::Rank;
-use cmde_protocol::piece::Envelope;
+use cmde_protocol::fragment::Envelope;
 
 use crate::engine::Completion;
 use crate::mpi::communicator::Communicator;

@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 use crate::description::PAGE_BYTES;
 use crate::tracee::Tracee;
 use crate::vdso::Vdso;
-use crate::{Error, Family, procfs};
+use crate::{Error, ProcessTree, procfs};
 
 pub const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 pub const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
@@ -17,7 +17,7 @@ pub const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_N
 pub const STAGE_BYTES: u64 = 2048 * PAGE_BYTES;
 
 #[derive(Clone, Copy)]
-pub struct Puppet {
+pub struct SyscallInjector {
     pub tracee: Tracee,
     /// Its id as it sees it.
     pub id: i32,
@@ -27,14 +27,14 @@ pub struct Puppet {
     pub copies: u64,
 }
 
-impl Puppet {
+impl SyscallInjector {
     /// Takes over a tracee that has the memory of whatever it last ran.
-    pub fn new(family: &mut Family, pid: Pid) -> Result<Self, Error> {
+    pub fn new(tree: &mut ProcessTree, pid: Pid) -> Result<Self, Error> {
         let tracee =
             Tracee { tid: pid, gadget: Vdso::of(pid, &procfs::areas(pid, "maps")?)?.gadget };
         tracee.set_blocked_signals(u64::MAX)?;
         let arguments = [0, STAGE_BYTES, READ_WRITE as u64, ANONYMOUS as u64, u64::MAX];
-        let stage = tracee.call(family, "mapping memory", libc::SYS_mmap, &arguments)?;
+        let stage = tracee.call(tree, "mapping memory", libc::SYS_mmap, &arguments)?;
         Ok(Self {
             tracee,
             id: procfs::inner_id(&procfs::text(pid, "status")?, "NSpid")?,
@@ -45,12 +45,12 @@ impl Puppet {
 
     pub fn call(
         &self,
-        family: &mut Family,
+        tree: &mut ProcessTree,
         action: &str,
         number: c_long,
         arguments: &[u64],
     ) -> Result<u64, Error> {
-        self.tracee.call(family, action, number, arguments)
+        self.tracee.call(tree, action, number, arguments)
     }
 
     /// Copies an argument into the process, over the previous one.
@@ -66,16 +66,16 @@ impl Puppet {
         self.stage(&[text, &[0]].concat())
     }
 
-    pub fn enter(&self, family: &mut Family, directory: &OsStr) -> Result<(), Error> {
+    pub fn enter(&self, tree: &mut ProcessTree, directory: &OsStr) -> Result<(), Error> {
         let action = format!("entering {}", directory.display());
-        self.call(family, &action, libc::SYS_chdir, &[self.stage_text(directory.as_bytes())?])
+        self.call(tree, &action, libc::SYS_chdir, &[self.stage_text(directory.as_bytes())?])
             .map(drop)
     }
 
-    /// Leaves it stopped before the program's first instruction, and no puppet.
+    /// Leaves it stopped before the program's first instruction, and no injector.
     pub fn exec(
         &self,
-        family: &mut Family,
+        tree: &mut ProcessTree,
         program: &OsStr,
         words: &[&[u8]],
         environment: &[&[u8]],
@@ -91,7 +91,7 @@ impl Puppet {
         }
         let stage = self.stage(&[bytemuck::cast_slice(&table), &texts[..]].concat())?;
         let arguments = [stage + table_bytes, stage, stage + 8 * (words.len() as u64 + 1)];
-        self.call(family, &format!("starting {}", program.display()), libc::SYS_execve, &arguments)
+        self.call(tree, &format!("starting {}", program.display()), libc::SYS_execve, &arguments)
             .map(drop)
     }
 }

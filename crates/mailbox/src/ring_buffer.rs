@@ -32,7 +32,7 @@ pub struct Record<'a> {
     pub bytes: &'a [u8],
 }
 
-pub struct Ring {
+pub struct RingBuffer {
     _mapping: Arc<Mapping>,
     cursors: *const Cursors,
     data: *mut u8,
@@ -41,9 +41,9 @@ pub struct Ring {
 }
 
 // SAFETY: the pointers are into the mapping, which may be sent.
-unsafe impl Send for Ring {}
+unsafe impl Send for RingBuffer {}
 
-impl Ring {
+impl RingBuffer {
     /// `cursors` and `data` are offsets. A record may be up to half of `capacity`.
     pub fn new(mapping: Arc<Mapping>, cursors: usize, data: usize, capacity: usize) -> Self {
         assert!(capacity.is_power_of_two() && data.is_multiple_of(CACHE_LINE_BYTES));
@@ -97,7 +97,7 @@ impl Ring {
 }
 
 pub struct Writer {
-    ring: Ring,
+    ring: RingBuffer,
     written: u64,
     /// A copy of the reader's cursor. It is refreshed only when the ring seems full, since the
     /// reader owns that cache line.
@@ -105,7 +105,7 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(ring: Ring) -> Self {
+    pub fn new(ring: RingBuffer) -> Self {
         let (written, read) =
             (ring.written().load(Ordering::Acquire), ring.read().load(Ordering::Acquire));
         Self { ring, written, read }
@@ -179,20 +179,20 @@ impl Writer {
 }
 
 pub struct Reader {
-    ring: Ring,
+    ring: RingBuffer,
     read: u64,
 }
 
 /// The records that were in a ring at one moment.
 pub struct Batch<'a> {
-    ring: &'a Ring,
+    ring: &'a RingBuffer,
     position: u64,
     end: u64,
     corrupt: bool,
 }
 
 impl Reader {
-    pub fn new(ring: Ring) -> Self {
+    pub fn new(ring: RingBuffer) -> Self {
         Self { read: ring.read().load(Ordering::Acquire), ring }
     }
 

@@ -9,33 +9,33 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use cmde_protocol::LinkId;
-use cmde_protocol::chaos::{Spell, Trouble, Way};
+use cmde_protocol::chaos::{Impairment, Trouble, Way};
 use tokio::time::{Instant, Sleep, sleep_until};
 
 /// The least that Linux's TCP waits before it sends again.
 const RETRANSMISSION: Duration = Duration::from_millis(200);
 
 struct Current {
-    spell: Spell,
+    impairment: Impairment,
     until: Instant,
     spares_servers: bool,
 }
 
 #[derive(Default)]
-struct Spells {
+struct Impairments {
     /// Spares each frame the lock.
     are_any: AtomicBool,
     current: Mutex<Vec<Current>>,
 }
 
 #[derive(Clone, Default)]
-pub struct Weather(Arc<Spells>);
+pub struct NetworkEmulation(Arc<Impairments>);
 
-impl Weather {
-    pub(crate) fn add(&self, spell: Spell, spares_servers: bool) {
-        let until = Instant::now() + Duration::from_millis(spell.ms);
+impl NetworkEmulation {
+    pub(crate) fn add(&self, impairment: Impairment, spares_servers: bool) {
+        let until = Instant::now() + Duration::from_millis(impairment.ms);
         let mut current = self.0.current.lock().unwrap_or_else(PoisonError::into_inner);
-        current.push(Current { spell, until, spares_servers });
+        current.push(Current { impairment, until, spares_servers });
         self.0.are_any.store(true, Ordering::Relaxed);
     }
 
@@ -49,19 +49,20 @@ impl Weather {
         current.retain(|one| one.until > now);
         self.0.are_any.store(!current.is_empty(), Ordering::Relaxed);
         let applies = |one: &&Current| {
-            one.spell.way.is_none_or(|own| own == way)
+            one.impairment.way.is_none_or(|own| own == way)
                 && (!one.spares_servers || is_with_dispatcher())
         };
-        let due = current.iter().filter(applies).fold(now, |due, one| match one.spell.trouble {
-            Trouble::Partition => due.max(one.until),
-            Trouble::Delay { ms } => due.max(one.until.min(due + Duration::from_millis(ms))),
-            Trouble::Loss { percent } => {
-                let is_lost =
-                    |_: &u32| (crate::random() as f64) < percent / 100.0 * u64::MAX as f64;
-                let losses = (0..).take_while(is_lost).count() as u32;
-                due.max(one.until.min(due + losses * RETRANSMISSION))
-            }
-        });
+        let due =
+            current.iter().filter(applies).fold(now, |due, one| match one.impairment.trouble {
+                Trouble::Partition => due.max(one.until),
+                Trouble::Delay { ms } => due.max(one.until.min(due + Duration::from_millis(ms))),
+                Trouble::Loss { percent } => {
+                    let is_lost =
+                        |_: &u32| (crate::random() as f64) < percent / 100.0 * u64::MAX as f64;
+                    let losses = (0..).take_while(is_lost).count() as u32;
+                    due.max(one.until.min(due + losses * RETRANSMISSION))
+                }
+            });
         (due > now).then_some(due)
     }
 
@@ -69,7 +70,7 @@ impl Weather {
     pub(crate) fn is_deaf(&self) -> bool {
         let current = self.0.current.lock().unwrap_or_else(PoisonError::into_inner);
         let cuts_off = |one: &Current| {
-            one.spell.trouble == Trouble::Partition && one.spell.way != Some(Way::Out)
+            one.impairment.trouble == Trouble::Partition && one.impairment.way != Some(Way::Out)
         };
         current.iter().any(|one| cuts_off(one) && one.until > Instant::now())
     }
@@ -127,13 +128,16 @@ mod tests {
 
     #[tokio::test]
     async fn a_frame_waits_behind_one_of_its_own_link_alone() {
-        let (weather, mut detour) = (Weather::default(), Detour::new());
-        weather.add(
-            Spell { trouble: Trouble::Delay { ms: 20 }, way: Some(Way::Out), ms: 600_000 },
+        let (emulation, mut detour) = (NetworkEmulation::default(), Detour::new());
+        emulation.add(
+            Impairment { trouble: Trouble::Delay { ms: 20 }, way: Some(Way::Out), ms: 600_000 },
             true,
         );
-        assert_eq!([weather.due(Way::In, || true), weather.due(Way::Out, || false)], [None, None]);
-        let due = weather.due(Way::Out, || true);
+        assert_eq!(
+            [emulation.due(Way::In, || true), emulation.due(Way::Out, || false)],
+            [None, None]
+        );
+        let due = emulation.due(Way::Out, || true);
         detour.hold(LinkId(1), "first", due.unwrap());
         assert_eq!([LinkId(1), LinkId(2)].map(|link| detour.turn(link, None)), [due, None]);
         detour.hold(LinkId(1), "second", due.unwrap());
@@ -145,10 +149,12 @@ mod tests {
 
     #[tokio::test]
     async fn a_share_of_frames_is_lost() {
-        let weather = Weather::default();
-        weather
-            .add(Spell { trouble: Trouble::Loss { percent: 30.0 }, way: None, ms: 600_000 }, false);
-        let lost = (0..10_000).filter_map(|_| weather.due(Way::In, || false)).count();
+        let emulation = NetworkEmulation::default();
+        emulation.add(
+            Impairment { trouble: Trouble::Loss { percent: 30.0 }, way: None, ms: 600_000 },
+            false,
+        );
+        let lost = (0..10_000).filter_map(|_| emulation.due(Way::In, || false)).count();
         // Ten standard deviations.
         assert!((2_540..3_460).contains(&lost), "{lost}");
     }

@@ -1,4 +1,4 @@
-//! A process and its descendants, under a keeper: learning of their stops and their end.
+//! A process and its descendants, under a reaper: learning of their stops and their end.
 
 use std::collections::HashMap;
 use std::io;
@@ -15,7 +15,7 @@ use nix::unistd::{Pid, getpgid, getsid};
 use rustix::process::{PidfdFlags, pidfd_open, pidfd_send_signal};
 
 use crate::interrupted::Interrupted;
-use crate::keeper::{self, Request};
+use crate::reaper::{self, Request};
 use crate::{Context, Error, Setting, procfs};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,8 +29,8 @@ pub(crate) type FileId = (u64, u64);
 
 /// All of it is killed when its first process ends, when this is dropped, or when its owner dies.
 /// Ids are those that the owner sees.
-pub struct Family {
-    pub(crate) keeper: Pid,
+pub struct ProcessTree {
+    pub(crate) reaper: Pid,
     pub(crate) first: Pid,
     first_pidfd: Option<OwnedFd>,
     control: UnixStream,
@@ -53,16 +53,16 @@ pub(crate) fn pidfd_of(pid: Pid) -> io::Result<OwnedFd> {
     Ok(pidfd_open(pid, PidfdFlags::empty())?)
 }
 
-impl Family {
+impl ProcessTree {
     pub(crate) fn new(
-        keeper: Pid,
+        reaper: Pid,
         control: UnixStream,
         given: HashMap<FileId, RawFd>,
         setting: Setting,
     ) -> Self {
         Self {
-            keeper,
-            first: keeper,
+            reaper,
+            first: reaper,
             first_pidfd: None,
             control,
             is_kept: false,
@@ -78,7 +78,7 @@ impl Family {
     }
 
     pub(crate) fn ask(&mut self, request: &Request) -> io::Result<()> {
-        match keeper::send(&self.control, request).and_then(|()| keeper::receive(&self.control)) {
+        match reaper::send(&self.control, request).and_then(|()| reaper::receive(&self.control)) {
             Ok(0) => Ok(()),
             Ok(number) => Err(io::Error::from_raw_os_error(number)),
             Err(_) => Err(Errno::ESRCH.into()),
@@ -100,15 +100,15 @@ impl Family {
     pub(crate) fn start_first(&mut self, wanted_id: i32, request: &Request) -> io::Result<()> {
         self.wish_for_id(wanted_id)?;
         self.ask(request)?;
-        // The keeper reaps nothing yet, and orphans come later in the list.
-        let children = procfs::children(self.keeper).map_err(io::Error::other)?;
+        // The reaper reaps nothing yet, and orphans come later in the list.
+        let children = procfs::children(self.reaper).map_err(io::Error::other)?;
         self.first = *children.first().ok_or(Errno::ESRCH)?;
         self.first_pidfd = Some(pidfd_of(self.first)?);
         let filters =
             |pid| procfs::field(&procfs::text(pid, "status").ok()?, "Seccomp_filters", 10).ok();
         let ours = u64::from(self.setting.filter.is_some());
         self.filters =
-            filters(self.keeper).map(|inherited| inherited + ours).min(filters(self.first));
+            filters(self.reaper).map(|inherited| inherited + ours).min(filters(self.first));
         Ok(())
     }
 
@@ -134,13 +134,13 @@ impl Family {
         let _ = self.control.shutdown(Shutdown::Write);
         if self.exit.is_none() {
             // Somebody may have stopped it.
-            let _ = signal::kill(self.keeper, Signal::SIGCONT);
+            let _ = signal::kill(self.reaper, Signal::SIGCONT);
         }
         while self.exit.is_none() && self.collect().is_ok() {}
         *self.exit.get_or_insert(Exit::Signal(libc::SIGKILL))
     }
 
-    /// Waits for the keeper or any tracee. A leader's end is not told before its traced threads are
+    /// Waits for the reaper or any tracee. A leader's end is not told before its traced threads are
     /// reaped, so waiting for one alone could last for ever.
     pub(crate) fn collect(&mut self) -> Result<(), Error> {
         let mut status = 0;
@@ -151,16 +151,16 @@ impl Family {
             Err(Errno::EINTR) => return Ok(()),
             who => Pid::from_raw(who.doing("waiting for the process")?),
         };
-        if who != self.keeper {
+        if who != self.reaper {
             self.statuses.insert(who, status);
             return Ok(());
         }
         if libc::WIFSIGNALED(status) && !self.setting.has_namespaces {
             kill_session(self.first);
         }
-        // A blank process may hold the keeper's end open.
+        // A blank process may hold the reaper's end open.
         let _ = self.control.set_nonblocking(true);
-        let (status, usage) = keeper::receive(&self.control).ok().filter(|_| self.is_kept).unzip();
+        let (status, usage) = reaper::receive(&self.control).ok().filter(|_| self.is_kept).unzip();
         self.last_usage = usage.unwrap_or_default();
         self.exit = Some(match status {
             Some(status) if libc::WIFEXITED(status) => Exit::Code(libc::WEXITSTATUS(status)),
@@ -204,13 +204,13 @@ impl Family {
     }
 }
 
-impl Drop for Family {
+impl Drop for ProcessTree {
     fn drop(&mut self) {
         self.end();
     }
 }
 
-/// Does the work of a keeper that has been killed. A wrapper such as `timeout` puts its child in
+/// Does the work of a reaper that has been killed. A wrapper such as `timeout` puts its child in
 /// another process group, but not in another session.
 fn kill_session(session: Pid) {
     let entries = std::fs::read_dir("/proc").into_iter().flatten();

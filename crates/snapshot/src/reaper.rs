@@ -1,5 +1,5 @@
-//! The *keeper*: a small process at the root of each family. It adopts orphans, so that all of the
-//! family is found below it, and it ends them all when the first process or the starter has gone.
+//! The *reaper*: a small process at the root of each process tree. It adopts orphans, so that all of the
+//! process tree is found below it, and it ends them all when the first process or the starter has gone.
 //! With namespaces it is their init.
 //!
 //! It is the starter's own binary under another name, and takes over before that one's `main`.
@@ -31,10 +31,10 @@ use serde::{Deserialize, Serialize};
 use crate::deadlines::Clocks;
 use crate::{Confinement, WATCH_FD};
 
-pub const NAME: &CStr = c"cmde-keeper";
+pub const NAME: &CStr = c"cmde-reaper";
 
 /// Each is answered with the number of an error, or zero. The last answer is the first process's
-/// status, as `waitpid` gives it, and the family's [`Usage`].
+/// status, as `waitpid` gives it, and the process tree's [`Usage`].
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     /// Make the new namespaces usable. With a user namespace, these are the user and the group.
@@ -100,7 +100,7 @@ struct Bounds {
 }
 
 impl Bounds {
-    /// The filter comes first: with the keeper's capabilities, it needs no `no_new_privs`.
+    /// The filter comes first: with the reaper's capabilities, it needs no `no_new_privs`.
     fn enter(&self) -> io::Result<()> {
         if let Some(filter) = &self.filter {
             // SAFETY: the starter has given this descriptor for that, and nothing else here uses it.
@@ -113,7 +113,7 @@ impl Bounds {
 fn serve(socket: &UnixStream) -> io::Result<i32> {
     prctl::set_name(NAME)?;
     prctl::set_child_subreaper(true)?;
-    // SAFETY: it takes no pointers. The keeper's own capabilities stay, and are not passed on.
+    // SAFETY: it takes no pointers. The reaper's own capabilities stay, and are not passed on.
     unsafe { libc::prctl(libc::PR_CAP_AMBIENT, libc::PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0) };
     // Some containers forbid it. Images do not need it, and a replay that it spoils is caught.
     let _ = personality::set(Persona::ADDR_NO_RANDOMIZE);
@@ -235,14 +235,14 @@ fn start(launch: &Launch, bounds: Bounds) -> io::Result<i32> {
         }
         Ok(SigSet::empty().thread_set_mask()?)
     };
-    // SAFETY: the keeper has one thread.
+    // SAFETY: the reaper has one thread.
     Ok(unsafe { command(launch).pre_exec(prepare).spawn() }?.id() as i32)
 }
 
 /// Returns once it is within its bounds.
 fn start_blank(bounds: &Bounds) -> io::Result<i32> {
     let (mut heard, mut told) = io::pipe()?;
-    // SAFETY: the keeper has one thread.
+    // SAFETY: the reaper has one thread.
     match unsafe { fork() }? {
         ForkResult::Parent { child } => {
             drop(told);

@@ -1,4 +1,4 @@
-//! Bringing a rank's inputs from the depot, and taking its outputs there. It blocks the rank's thread.
+//! Bringing a rank's inputs from the staging store, and taking its outputs there. It blocks the rank's thread.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use cmde_protocol::Address;
 use cmde_protocol::control::Start;
-use cmde_protocol::depot::{Delivery, File};
+use cmde_protocol::staging::{Delivery, File};
 use cmde_snapshot::Confinement;
-use cmde_staging::{Cache, Depot, Error, Names, Patterns, at};
+use cmde_staging::{Cache, Error, Names, Patterns, StagingStore, at};
 use cmde_transport::Network;
 use tokio::runtime::Handle;
 
@@ -27,11 +27,11 @@ pub struct Courier {
 }
 
 /// The job's own inputs, and then the outputs of the jobs that it depended on, which are newer.
-async fn given_files(start: &Start, depot: &mut Depot) -> Result<Vec<File>, Error> {
+async fn given_files(start: &Start, staging: &mut StagingStore) -> Result<Vec<File>, Error> {
     let (mut files, mut names) = (start.spec.inputs.clone().unwrap_or_default(), Names::default());
     for dependency in &start.spec.dependencies {
         let mut last: Option<Delivery> = None;
-        while let page @ [_, ..] = &depot.deliveries(dependency.job, last.as_ref()).await?[..] {
+        while let page @ [_, ..] = &staging.deliveries(dependency.job, last.as_ref()).await?[..] {
             for delivery in page.iter().filter(|delivery| delivery.is_whole) {
                 let named = |file: &File| {
                     Some(File { path: names.choose(delivery, file)?.into(), ..file.clone() })
@@ -52,26 +52,28 @@ impl Courier {
         Self { network, dispatcher, cache, runtime: Handle::current() }
     }
 
-    /// Tries again while the depot fails, for as long as `is_wanted`. The link is made first, since a
+    /// Tries again while the staging store fails, for as long as `is_wanted`. The link is made first, since a
     /// thread within `reach` could make none to this host.
     fn persist(
         &self,
         reach: Option<&Confinement>,
         mut is_wanted: impl FnMut(&Error) -> bool,
-        work: impl AsyncFn(&mut Depot) -> Result<(), Error> + Sync,
+        work: impl AsyncFn(&mut StagingStore) -> Result<(), Error> + Sync,
     ) -> Result<(), Error> {
         loop {
             let once = self
                 .runtime
-                .block_on(Depot::connect(&self.network, &self.dispatcher))
-                .and_then(|mut depot| {
-                    depot.cache = Some(self.cache.clone());
+                .block_on(StagingStore::connect(&self.network, &self.dispatcher))
+                .and_then(|mut staging| {
+                    staging.cache = Some(self.cache.clone());
                     let done =
-                        Confinement::enclose(reach, || self.runtime.block_on(work(&mut depot)));
+                        Confinement::enclose(reach, || self.runtime.block_on(work(&mut staging)));
                     done.map_err(|error| Error::Refused(error.to_string()))?
                 });
             match once {
-                Err(error @ Error::Depot(_)) if is_wanted(&error) => std::thread::sleep(RETRY),
+                Err(error @ Error::StagingStore(_)) if is_wanted(&error) => {
+                    std::thread::sleep(RETRY)
+                }
                 outcome => return outcome,
             }
         }
@@ -89,9 +91,9 @@ impl Courier {
             std::fs::create_dir_all(&path).map_err(at(&path))?;
         }
         // No process is there yet to lay a link in the way.
-        self.persist(None, is_wanted, async |depot| {
-            for file in given_files(start, depot).await? {
-                depot.fetch(&file, &directory.join(&file.path)).await?;
+        self.persist(None, is_wanted, async |staging| {
+            for file in given_files(start, staging).await? {
+                staging.fetch(&file, &directory.join(&file.path)).await?;
             }
             Ok(())
         })
@@ -105,14 +107,14 @@ impl Courier {
         reach: Option<&Confinement>,
         is_wanted: impl FnMut(&Error) -> bool,
     ) -> Result<(), Error> {
-        self.persist(reach, is_wanted, async |depot| {
+        self.persist(reach, is_wanted, async |staging| {
             let names = Patterns::new(&start.spec.outputs)?.find(directory)?;
             let named = names.iter().map(|name| (name.clone(), directory.join(name)));
-            let mut files = depot.send(named.collect()).await?;
-            let given = given_files(start, depot).await?.into_iter();
+            let mut files = staging.send(named.collect()).await?;
+            let given = given_files(start, staging).await?.into_iter();
             let given = HashMap::<_, _>::from_iter(given.map(|file| (file.path, file.chunks)));
             files.retain(|file| given.get(&file.path) != Some(&file.chunks));
-            depot.deliver(start.life, files).await
+            staging.deliver(start.incarnation, files).await
         })
     }
 }

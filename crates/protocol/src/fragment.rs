@@ -1,15 +1,15 @@
-//! Pieces, the numbered and hash-chained units of every stream.
+//! Fragments, the numbered and hash-chained units of every stream.
 
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::limits::PIECE_BYTES;
-pub use crate::run::{Gathering, Run, blocks, pieces, pieces_from, runs};
+use crate::limits::FRAGMENT_BYTES;
+pub use crate::run::{Gathering, Run, blocks, fragments, fragments_from, runs};
 
 pub const HEADER_BYTES: usize = size_of::<Header>();
 
-/// A place in a stream: the number of the next piece, and the hash of all before it.
+/// A place in a stream: the number of the next fragment, and the hash of all before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mark {
     pub next: u64,
@@ -63,9 +63,9 @@ impl Envelope {
         !matches!(self.kind, ASK | GRANT)
     }
 
-    /// An empty message still takes one piece.
-    pub fn pieces(&self) -> u64 {
-        self.message_bytes.div_ceil(PIECE_BYTES as u64).max(1)
+    /// An empty message still takes one fragment.
+    pub fn fragments(&self) -> u64 {
+        self.message_bytes.div_ceil(FRAGMENT_BYTES as u64).max(1)
     }
 }
 
@@ -77,7 +77,7 @@ pub struct Header {
     pub seq: u64,
     pub previous_hash: u64,
     pub hash: u64,
-    /// The piece's place in its message.
+    /// The fragment's place in its message.
     pub index: u32,
     pub payload_bytes: u32,
 }
@@ -111,7 +111,7 @@ impl Header {
 }
 
 impl Mark {
-    /// Numbers and hashes the stream's next piece, and moves past it.
+    /// Numbers and hashes the stream's next fragment, and moves past it.
     #[inline(always)]
     pub fn extend(&mut self, envelope: Envelope, index: u32, payload: &[u8]) -> Header {
         let seed = xxh3_64_with_seed(bytemuck::bytes_of(&envelope), self.hash);
@@ -127,7 +127,7 @@ impl Mark {
         header
     }
 
-    /// The next piece of a stream that carries plain records, as a run of its own.
+    /// The next fragment of a stream that carries plain records, as a run of its own.
     pub fn extend_with_record(&mut self, payload: &[u8]) -> Run {
         let envelope = Envelope { message_bytes: payload.len() as u64, ..Envelope::default() };
         let header = self.extend(envelope, 0, payload);
@@ -137,18 +137,18 @@ impl Mark {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Piece<'a> {
+pub struct Fragment<'a> {
     pub header: Header,
     pub payload: &'a [u8],
 }
 
-impl<'a> Piece<'a> {
-    /// Reads one piece from the front of `bytes`, and moves past it.
+impl<'a> Fragment<'a> {
+    /// Reads one fragment from the front of `bytes`, and moves past it.
     #[inline]
     pub fn take(bytes: &mut &'a [u8]) -> Option<Self> {
         let (header, rest) = bytes.split_first_chunk::<HEADER_BYTES>()?;
         let header: Header = bytemuck::pod_read_unaligned(header);
-        if header.payload_bytes as usize > PIECE_BYTES {
+        if header.payload_bytes as usize > FRAGMENT_BYTES {
             return None;
         }
         let (payload, rest) = rest.split_at_checked(header.payload_bytes as usize)?;

@@ -6,7 +6,7 @@ use cmde_protocol::Rank;
 use cmde_protocol::limits::MIB;
 
 use crate::mapping::{Line, Mapping, Shared};
-use crate::ring::{Cursors, Ring};
+use crate::ring_buffer::{Cursors, RingBuffer};
 use crate::sys::{AtomicU32, AtomicU64};
 
 /// The last byte is the layout's version.
@@ -39,9 +39,9 @@ pub struct Header {
     pub rank: AtomicU32,
     pub ranks: AtomicU32,
     pub incarnation: AtomicU32,
-    /// The rank's place in the commons.
+    /// The rank's place in the node segment.
     pub place: AtomicU32,
-    pub use_lanes: AtomicU32,
+    pub use_shm_queues: AtomicU32,
     pub hard_clocks: AtomicU32,
     pub ignores_divergence: AtomicU32,
     pub unexpected_budget_bytes: AtomicU64,
@@ -61,8 +61,8 @@ pub struct ByExecutor {
     pub nudges: AtomicU32,
     /// How often the gate has been opened.
     pub pauses: AtomicU32,
-    /// How many of this incarnation's observations are stable.
-    pub stable_observations: AtomicU64,
+    /// How many of this incarnation's determinants are stable.
+    pub stable_determinants: AtomicU64,
     /// The rank stands still for an injected fault when it has sent so many messages. Zero is never.
     pub last_message: AtomicU64,
 }
@@ -72,7 +72,7 @@ pub struct ByExecutor {
 pub struct ByRank {
     /// Not zero while the rank is touching shared memory.
     pub busy: AtomicU32,
-    /// How many programs have claimed the seat. The last one holds it.
+    /// How many programs have claimed the rank segment. The last one holds it.
     pub programs: AtomicU32,
     pub phase: AtomicU32,
     pub abort_code: AtomicU32,
@@ -117,9 +117,9 @@ unsafe impl Shared for Peer {}
 const _: () = assert!(size_of::<Header>() <= OUTBOX_CURSORS);
 
 #[derive(Clone)]
-pub struct Seat(pub Arc<Mapping>);
+pub struct RankSegment(pub Arc<Mapping>);
 
-impl Seat {
+impl RankSegment {
     pub fn bytes(ranks: u32) -> usize {
         PEERS + ranks as usize * size_of::<Peer>()
     }
@@ -149,12 +149,12 @@ impl Seat {
         self.0.view(PEERS + rank.index() * size_of::<Peer>())
     }
 
-    pub fn outbox(&self) -> Ring {
-        Ring::new(self.0.clone(), OUTBOX_CURSORS, OUTBOX, OUTBOX_BYTES)
+    pub fn outbox(&self) -> RingBuffer {
+        RingBuffer::new(self.0.clone(), OUTBOX_CURSORS, OUTBOX, OUTBOX_BYTES)
     }
 
-    pub fn inbox(&self) -> Ring {
-        Ring::new(self.0.clone(), INBOX_CURSORS, INBOX, INBOX_BYTES)
+    pub fn inbox(&self) -> RingBuffer {
+        RingBuffer::new(self.0.clone(), INBOX_CURSORS, INBOX, INBOX_BYTES)
     }
 
     pub fn phase(&self) -> Phase {

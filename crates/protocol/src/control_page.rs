@@ -1,4 +1,4 @@
-//! The *board*: a private page that libmp keeps in every process of a rank, at one address. The
+//! The *control page*: a private page that libmp keeps in every process of a rank, at one address. The
 //! executor reads and writes it while the process is stopped. It is in images, so its layout is a
 //! part of their format.
 
@@ -24,7 +24,7 @@ pub fn is_container_launcher(program: &std::path::Path) -> bool {
 }
 
 #[repr(C)]
-pub struct Board {
+pub struct ControlPage {
     pub magic: AtomicU64,
     /// Goes up at each image.
     pub pauses: AtomicU64,

@@ -1,9 +1,9 @@
-//! The board of a stopped process, if it has one.
+//! The control page of a stopped process, if it has one.
 
 use std::collections::HashMap;
 use std::mem::offset_of;
 
-use cmde_protocol::board::{ADDRESS, ALIASES, Alias, Board, MAGIC};
+use cmde_protocol::control_page::{ADDRESS, ALIASES, Alias, ControlPage, MAGIC};
 use nix::unistd::Pid;
 
 use crate::tracee::Tracee;
@@ -13,15 +13,15 @@ use crate::{Error, unsupported};
 const LATER_IDS: usize = 3;
 
 #[derive(Clone, Copy)]
-pub struct RemoteBoard(Tracee);
+pub struct RemoteControlPage(Tracee);
 
 macro_rules! field {
     ($name:ident) => {
-        ADDRESS + offset_of!(Board, $name) as u64
+        ADDRESS + offset_of!(ControlPage, $name) as u64
     };
 }
 
-impl RemoteBoard {
+impl RemoteControlPage {
     pub fn of(pid: Pid) -> Option<Self> {
         let tracee = Tracee::bare(pid);
         (tracee.read::<u64>(field!(magic)).ok()? == MAGIC).then_some(Self(tracee))

@@ -1,4 +1,4 @@
-//! Messages to and from the *depot*: the part of the dispatcher's state that holds the files which
+//! Messages to and from the *staging store*: the part of the dispatcher's state that holds the files which
 //! travel with jobs, as chunks named by their contents.
 
 use std::ffi::OsString;
@@ -6,9 +6,9 @@ use std::path::{Component, Path};
 
 use serde::{Deserialize, Serialize};
 
-use crate::limits::{MIB, PARCEL_BYTES, PARCEL_FILES};
+use crate::limits::{MIB, STAGED_BYTES, STAGED_FILES};
 use crate::store::ChunkHash;
-use crate::{JobId, Life, Rank};
+use crate::{Incarnation, JobId, Rank};
 
 pub const CHUNK_BYTES: usize = MIB;
 
@@ -27,12 +27,12 @@ pub fn stays_inside(path: &Path) -> bool {
 }
 
 pub fn check_size(files: usize, bytes: u64) -> Result<(), String> {
-    if files > PARCEL_FILES {
-        Err(format!("they are over the limit of {PARCEL_FILES} files: pack them in an archive"))
-    } else if bytes > PARCEL_BYTES {
+    if files > STAGED_FILES {
+        Err(format!("they are over the limit of {STAGED_FILES} files: pack them in an archive"))
+    } else if bytes > STAGED_BYTES {
         Err(format!(
             "they are over the limit of {} GiB: use a shared directory",
-            PARCEL_BYTES >> 30
+            STAGED_BYTES >> 30
         ))
     } else {
         Ok(())
@@ -64,7 +64,7 @@ pub enum Request {
     Put(ChunkHash),
     Get(ChunkHash),
     /// These are the rank's outputs now, in place of any before. Refused if it has been replaced.
-    Deliver(Life, Vec<File>),
+    Deliver(Incarnation, Vec<File>),
     /// The next of a job's outputs, or of its tasks'. None, at their end.
     Deliveries {
         of: JobId,

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use cmde_protocol::chaos::Harm;
+use cmde_protocol::chaos::FaultKind;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SIGKILL, raise};
 
@@ -25,23 +25,23 @@ fn fill_disk(is_beginning: bool) {
 
 impl Network {
     /// To be called on the component's one thread.
-    pub fn suffer(&self, harm: Harm) {
-        tracing::info!("injected fault: {harm:?}");
-        match harm {
-            Harm::Kill => _ = raise(SIGKILL),
+    pub fn suffer(&self, kind: FaultKind) {
+        tracing::info!("injected fault: {kind:?}");
+        match kind {
+            FaultKind::Kill => _ = raise(SIGKILL),
             // In a task, so that the orders which came with it are carried out first.
-            Harm::Pause { ms } => {
+            FaultKind::Pause { ms } => {
                 drop(tokio::spawn(async move { std::thread::sleep(Duration::from_millis(ms)) }))
             }
-            Harm::FullDisk { ms } => {
+            FaultKind::FullDisk { ms } => {
                 fill_disk(true);
                 tokio::spawn(async move {
                     tokio::time::sleep(Duration::from_millis(ms)).await;
                     fill_disk(false)
                 });
             }
-            Harm::Links(spell) => self.weather.add(spell, false),
-            Harm::Drain | Harm::Damage => {}
+            FaultKind::Links(impairment) => self.emulation.add(impairment, false),
+            FaultKind::Drain | FaultKind::Damage => {}
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The executor's side of the desk on which a script's `srun` asks about its step.
+//! The executor's side of the step channel on which a script's `srun` asks about its step.
 
 use std::fs::File;
 use std::io;
@@ -8,14 +8,14 @@ use std::task::Context;
 
 use cmde_protocol::codec;
 use cmde_protocol::limits::BODY_BYTES;
-use cmde_protocol::step::{Answer, BELL_FD, DESK_FD, FORMAT, Question, Ticket};
+use cmde_protocol::step::{Answer, BELL_FD, FORMAT, Question, STEP_CHANNEL_FD, Ticket};
 use cmde_snapshot::Given;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::pipe::PipeFlags;
 
 use crate::pipes::Reading;
 
-pub struct Desk {
+pub struct StepChannel {
     bell: Reading,
     file: Arc<File>,
     pub answers: Answers,
@@ -24,10 +24,10 @@ pub struct Desk {
 #[derive(Clone)]
 pub struct Answers(Arc<File>);
 
-impl Desk {
+impl StepChannel {
     pub fn new(given: &mut Given) -> io::Result<Self> {
-        let file = Arc::new(File::from(memfd_create("cmde-desk", MemfdFlags::CLOEXEC)?));
-        given.push((DESK_FD, file.try_clone()?.into()));
+        let file = Arc::new(File::from(memfd_create("cmde-step-channel", MemfdFlags::CLOEXEC)?));
+        given.push((STEP_CHANNEL_FD, file.try_clone()?.into()));
         let bell = Reading::new(given, BELL_FD, PipeFlags::NONBLOCK)?;
         Ok(Self { bell, answers: Answers(file.clone()), file })
     }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Rank;
 
-/// A message, by its sender and the number of its first piece.
+/// A message, by its sender and the number of its first fragment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct MessageId {
     pub source: Rank,
@@ -13,7 +13,7 @@ pub struct MessageId {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Observation {
+pub enum Determinant {
     /// What follows was seen by the rank's nth program: `exec` starts another.
     Program(u32),
     /// How the rank's nth request turned out.

@@ -1,9 +1,9 @@
-//! Observations: logged the first time, and repeated in a replay.
+//! Determinants: logged the first time, and repeated in a replay.
 
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use cmde_protocol::observation::{Answer, MessageId, Observation, Outcome};
+use cmde_protocol::determinant::{Answer, Determinant, MessageId, Outcome};
 use rustc_hash::FxHashMap;
 
 use super::Effect;
@@ -15,7 +15,7 @@ pub const CLOCKS: usize = 13;
 /// channel anyway, and it is the kind that decides by the clock.
 const SENDS_WITH_HARD_CLOCKS: u32 = 256;
 
-/// Well within what one observation may hold.
+/// Well within what one determinant may hold.
 const FILE_PART_BYTES: usize = 60_000;
 
 /// A hash of a file's name, and of what was done to it.
@@ -40,9 +40,9 @@ pub(super) enum NextPoll<'a> {
 }
 
 #[derive(Clone, Default)]
-pub struct Journal {
+pub struct DeterminantLog {
     pub(super) effects: VecDeque<Effect>,
-    /// Observations of this incarnation, and how many of them a message must wait for.
+    /// Determinants of this incarnation, and how many of them a message must wait for.
     made: u64,
     required: u64,
     polls_made: u64,
@@ -58,21 +58,21 @@ pub struct Journal {
     random: VecDeque<Vec<u8>>,
     /// Each ends in its [`FileCall`].
     file_outcomes: VecDeque<Vec<u8>>,
-    /// How many observations must be stable before a file is changed.
+    /// How many determinants must be stable before a file is changed.
     causes: u64,
     clocks: [VecDeque<i64>; CLOCKS],
 }
 
-impl Journal {
+impl DeterminantLog {
     /// An image taken during a replay has the rest of its log in it, and `log` continues that.
-    pub(super) fn load(&mut self, log: impl IntoIterator<Item = Observation>) {
+    pub(super) fn load(&mut self, log: impl IntoIterator<Item = Determinant>) {
         // An image commits only when all that came before it is stable.
         (self.made, self.required, self.causes) = (0, 0, 0);
         let mut file_outcome = Vec::new();
-        for observation in log {
-            match observation {
-                Observation::Program(_) => {}
-                Observation::Request { number, outcome } => {
+        for determinant in log {
+            match determinant {
+                Determinant::Program(_) => {}
+                Determinant::Request { number, outcome } => {
                     self.last_request_logged = self.last_request_logged.max(number);
                     let fate = self.fates.entry(number).or_default();
                     match outcome {
@@ -82,22 +82,22 @@ impl Journal {
                         Outcome::Acknowledged => fate.acknowledged = true,
                     }
                 }
-                Observation::Poll { number, answer } => {
+                Determinant::Poll { number, answer } => {
                     self.answers.push_back((number, answer));
                     self.polls_logged = self.polls_logged.max(number + 1);
                 }
-                Observation::PollsUntil(number) => {
+                Determinant::PollsUntil(number) => {
                     self.polls_logged = self.polls_logged.max(number)
                 }
-                Observation::File { start, total, bytes } => {
+                Determinant::File { start, total, bytes } => {
                     file_outcome.truncate(start as usize);
                     file_outcome.extend_from_slice(&bytes);
                     if file_outcome.len() as u64 == total {
                         self.file_outcomes.push_back(std::mem::take(&mut file_outcome));
                     }
                 }
-                Observation::Random(bytes) => self.random.push_back(bytes),
-                Observation::Clock { clock, nanoseconds } => {
+                Determinant::Random(bytes) => self.random.push_back(bytes),
+                Determinant::Clock { clock, nanoseconds } => {
                     if let Some(readings) = self.clocks.get_mut(usize::from(clock)) {
                         readings.push_back(nanoseconds);
                     }
@@ -106,8 +106,8 @@ impl Journal {
         }
     }
 
-    fn observe(&mut self, observation: Observation, hard: bool) {
-        self.effects.push_back(Effect::Observe(observation));
+    fn observe(&mut self, determinant: Determinant, hard: bool) {
+        self.effects.push_back(Effect::Observe(determinant));
         self.made += 1;
         self.causes = self.made;
         if hard {
@@ -120,11 +120,11 @@ impl Journal {
     fn close_failed_polls(&mut self) {
         if self.polls_made > self.polls_logged {
             self.polls_logged = self.polls_made;
-            self.observe(Observation::PollsUntil(self.polls_made), true);
+            self.observe(Determinant::PollsUntil(self.polls_made), true);
         }
     }
 
-    /// How many observations must be stable before what is sent now may be released.
+    /// How many determinants must be stable before what is sent now may be released.
     #[inline]
     pub(super) fn needed_by_send(&mut self) -> u64 {
         self.close_failed_polls();
@@ -181,7 +181,7 @@ impl Journal {
 
     pub(super) fn log_outcome(&mut self, number: u64, outcome: Outcome) {
         self.close_failed_polls();
-        self.observe(Observation::Request { number, outcome }, true);
+        self.observe(Determinant::Request { number, outcome }, true);
     }
 
     pub(super) fn next_poll(&self) -> NextPoll<'_> {
@@ -203,7 +203,7 @@ impl Journal {
             }
         } else if let Some(answer) = answer {
             self.polls_logged = self.polls_made;
-            self.observe(Observation::Poll { number, answer: answer.clone() }, true);
+            self.observe(Determinant::Poll { number, answer: answer.clone() }, true);
         } else {
             self.effects.push_back(Effect::Polls(self.polls_made));
         }
@@ -213,7 +213,7 @@ impl Journal {
     pub fn read_clock(&mut self, clock: usize, live: i64) -> i64 {
         let hard = self.hard_clocks || self.racing_sends > 0;
         self.clocks[clock].pop_front().unwrap_or_else(|| {
-            self.observe(Observation::Clock { clock: clock as u8, nanoseconds: live }, hard);
+            self.observe(Determinant::Clock { clock: clock as u8, nanoseconds: live }, hard);
             live
         })
     }
@@ -239,7 +239,7 @@ impl Journal {
         for start in (0..whole.len()).step_by(FILE_PART_BYTES) {
             let bytes = whole.slice(start..whole.len().min(start + FILE_PART_BYTES));
             self.observe(
-                Observation::File { start: start as u64, total: whole.len() as u64, bytes },
+                Determinant::File { start: start as u64, total: whole.len() as u64, bytes },
                 true,
             );
         }
@@ -248,7 +248,7 @@ impl Journal {
         }
     }
 
-    /// How many observations must be stable before a file is changed. As with output, soft ones count.
+    /// How many determinants must be stable before a file is changed. As with output, soft ones count.
     pub fn needed_by_write(&mut self) -> u64 {
         self.close_failed_polls();
         self.causes
@@ -267,7 +267,7 @@ impl Journal {
             }
             None => {
                 self.close_failed_polls();
-                self.observe(Observation::Random(bytes.to_vec()), true);
+                self.observe(Determinant::Random(bytes.to_vec()), true);
             }
         }
     }

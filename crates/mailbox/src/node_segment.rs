@@ -1,5 +1,5 @@
 //! The memory that the ranks of one job share on one executor: who sits where, their bells, and a
-//! lane from each to each. Lanes are never reset. Each record names the incarnation it is for.
+//! shared-memory queue from each to each. Shared-memory queues are never reset. Each record names the incarnation it is for.
 
 use std::fs::File;
 use std::io;
@@ -7,15 +7,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use cmde_protocol::limits::{KIB, MIB};
-use cmde_protocol::{Incarnation, Rank};
+use cmde_protocol::{IncarnationNumber, Rank};
 
 use crate::mapping::{Line, Mapping};
-use crate::ring::{Cursors, Ring};
+use crate::ring_buffer::{Cursors, RingBuffer};
 use crate::sys::{AtomicU32, AtomicU64};
 
-/// Only so many places have lanes, whose memory grows as the square. Ranks in later places use
+/// Only so many places have shared-memory queues, whose memory grows as the square. Ranks in later places use
 /// their outbox and inbox alone.
-const PLACES_WITH_LANES: u32 = 64;
+const PLACES_WITH_SHM_QUEUES: u32 = 64;
 const PAGE_BYTES: usize = 4096;
 const DIRECTORY: usize = 128;
 
@@ -27,22 +27,30 @@ pub(crate) struct Layout {
 
 #[derive(Clone, Copy)]
 struct Offsets {
-    laned: usize,
-    lane_bytes: usize,
+    shm_queued: usize,
+    shm_queue_bytes: usize,
     bells: usize,
     cursors: usize,
-    lanes: usize,
+    shm_queues: usize,
     end: usize,
 }
 
 impl Offsets {
     fn new(ranks: u32, places: u32) -> Self {
-        let laned = places.min(PLACES_WITH_LANES) as usize;
-        let lane_bytes = if laned <= 8 { MIB } else { 256 * KIB };
+        let shm_queued = places.min(PLACES_WITH_SHM_QUEUES) as usize;
+        let shm_queue_bytes = if shm_queued <= 8 { MIB } else { 256 * KIB };
         let bells = (DIRECTORY + ranks as usize * size_of::<u64>()).next_multiple_of(PAGE_BYTES);
         let cursors = bells + places as usize * size_of::<Line<AtomicU32>>();
-        let lanes = (cursors + laned * laned * size_of::<Cursors>()).next_multiple_of(PAGE_BYTES);
-        Self { laned, lane_bytes, bells, cursors, lanes, end: lanes + laned * laned * lane_bytes }
+        let shm_queues =
+            (cursors + shm_queued * shm_queued * size_of::<Cursors>()).next_multiple_of(PAGE_BYTES);
+        Self {
+            shm_queued,
+            shm_queue_bytes,
+            bells,
+            cursors,
+            shm_queues,
+            end: shm_queues + shm_queued * shm_queued * shm_queue_bytes,
+        }
     }
 }
 
@@ -53,8 +61,8 @@ impl Layout {
         Self { mapping: Arc::new(mapping), offsets: Offsets::new(ranks, places) }
     }
 
-    pub fn places_with_lanes(&self) -> u32 {
-        self.offsets.laned as u32
+    pub fn places_with_shm_queues(&self) -> u32 {
+        self.offsets.shm_queued as u32
     }
 
     #[inline]
@@ -64,12 +72,12 @@ impl Layout {
 
     /// The place and incarnation of a rank that is here.
     #[inline]
-    pub fn find(&self, rank: Rank) -> Option<(u32, Incarnation)> {
+    pub fn find(&self, rank: Rank) -> Option<(u32, IncarnationNumber)> {
         let entry = self.entry(rank).load(Ordering::Acquire);
-        (entry != 0).then_some(((entry >> 32) as u32, Incarnation(entry as u32)))
+        (entry != 0).then_some(((entry >> 32) as u32, IncarnationNumber(entry as u32)))
     }
 
-    pub fn set(&self, rank: Rank, seated: Option<(u32, Incarnation)>) {
+    pub fn set(&self, rank: Rank, seated: Option<(u32, IncarnationNumber)>) {
         let entry = seated
             .map_or(0, |(place, incarnation)| u64::from(place) << 32 | u64::from(incarnation.0));
         self.entry(rank).store(entry, Ordering::Release);
@@ -81,21 +89,21 @@ impl Layout {
         &self.mapping.view::<Line<AtomicU32>>(offset).0
     }
 
-    pub fn lane(&self, from: u32, to: u32) -> Ring {
-        let Offsets { laned, lane_bytes, cursors, lanes, .. } = self.offsets;
-        let index = to as usize * laned + from as usize;
-        Ring::new(
+    pub fn shm_queue(&self, from: u32, to: u32) -> RingBuffer {
+        let Offsets { shm_queued, shm_queue_bytes, cursors, shm_queues, .. } = self.offsets;
+        let index = to as usize * shm_queued + from as usize;
+        RingBuffer::new(
             self.mapping.clone(),
             cursors + index * size_of::<Cursors>(),
-            lanes + index * lane_bytes,
-            lane_bytes,
+            shm_queues + index * shm_queue_bytes,
+            shm_queue_bytes,
         )
         .spaced()
     }
 }
 
-/// The executor's hold on a commons.
-pub struct Commons {
+/// The executor's hold on a node segment.
+pub struct NodeSegment {
     pub(crate) layout: Layout,
     pub(crate) file: File,
     pub(crate) ranks: u32,
@@ -103,9 +111,10 @@ pub struct Commons {
     places: Vec<Arc<u32>>,
 }
 
-impl Commons {
+impl NodeSegment {
     pub fn new(ranks: u32, places: u32) -> io::Result<Self> {
-        let (mapping, file) = Mapping::create("cmde-commons", Offsets::new(ranks, places).end)?;
+        let (mapping, file) =
+            Mapping::create("cmde-node-segment", Offsets::new(ranks, places).end)?;
         for (word, value) in mapping.view::<[AtomicU32; 2]>(0).iter().zip([ranks, places]) {
             word.store(value, Ordering::Relaxed);
         }

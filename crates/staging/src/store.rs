@@ -1,4 +1,4 @@
-//! A link to the depot. Its methods read and write files on the caller's thread.
+//! A link to the staging store. Its methods read and write files on the caller's thread.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytes::Bytes;
-use cmde_protocol::depot::{self, CHUNK_BYTES, Delivery, File, Reply, Request};
+use cmde_protocol::staging::{self, CHUNK_BYTES, Delivery, File, Reply, Request};
 use cmde_protocol::store::ChunkHash;
-use cmde_protocol::{Address, Frame, JobId, Life, Message, Role};
+use cmde_protocol::{Address, Frame, Incarnation, JobId, Message, Role};
 use cmde_transport::{Link, Network};
 
 use crate::{Cache, Error, at, chunks_of};
@@ -21,7 +21,7 @@ const BATCH_CHUNKS: usize = 1024;
 const BATCH_BYTES: usize = 8 * CHUNK_BYTES;
 
 /// What it has sent is kept for as long as it lives, and then only if a job has taken it up.
-pub struct Depot {
+pub struct StagingStore {
     link: Link,
     pub cache: Option<Cache>,
     /// Told of each chunk: its file, the bytes that are done, and all that there are to do.
@@ -33,14 +33,14 @@ async fn in_time<T>(
 ) -> Result<T, Error> {
     let outcome = tokio::time::timeout(ANSWER_TIMEOUT, work).await;
     let outcome = outcome.unwrap_or(Err(cmde_transport::Error::TimedOut));
-    outcome.map_err(|error| Error::Depot(error.to_string()))
+    outcome.map_err(|error| Error::StagingStore(error.to_string()))
 }
 
 fn strange() -> Error {
-    Error::Depot("it gave a strange answer".into())
+    Error::StagingStore("it gave a strange answer".into())
 }
 
-impl Depot {
+impl StagingStore {
     pub async fn connect(network: &Network, dispatcher: &Address) -> Result<Self, Error> {
         Ok(Self {
             link: in_time(network.connect(dispatcher, Role::Dispatcher)).await?,
@@ -53,8 +53,8 @@ impl Depot {
         let Frame { message, payload } =
             in_time(self.link.call(Frame::carrying(request, payload))).await?;
         match message {
-            Message::DepotReply(Reply::Failed(cause)) => Err(Error::Depot(cause)),
-            Message::DepotReply(reply) => Ok((reply, payload)),
+            Message::StagingReply(Reply::Failed(cause)) => Err(Error::StagingStore(cause)),
+            Message::StagingReply(reply) => Ok((reply, payload)),
             _ => Err(strange()),
         }
     }
@@ -74,7 +74,7 @@ impl Depot {
     pub async fn send(&mut self, named: Vec<(PathBuf, PathBuf)>) -> Result<Vec<File>, Error> {
         let sizes = named.iter().filter_map(|(_, path)| Some(path.metadata().ok()?.len()));
         let (mut done, total) = (0, sizes.fold(0, u64::saturating_add));
-        depot::check_size(named.len(), total).map_err(Error::Refused)?;
+        staging::check_size(named.len(), total).map_err(Error::Refused)?;
         let (mut files, mut batch, mut batch_bytes) = (Vec::new(), BTreeMap::new(), 0);
         for (name, path) in named {
             let opened = fs::File::open(&path).map_err(at(&path))?;
@@ -99,8 +99,12 @@ impl Depot {
         self.offer(batch).await.map(|()| files)
     }
 
-    pub async fn deliver(&mut self, life: Life, files: Vec<File>) -> Result<(), Error> {
-        self.call(Request::Deliver(life, files), Bytes::new()).await.map(drop)
+    pub async fn deliver(
+        &mut self,
+        incarnation: Incarnation,
+        files: Vec<File>,
+    ) -> Result<(), Error> {
+        self.call(Request::Deliver(incarnation, files), Bytes::new()).await.map(drop)
     }
 
     /// The next outputs of a job or its tasks. None, at their end.
@@ -114,7 +118,7 @@ impl Depot {
         let (Reply::Deliveries(deliveries), _) = self.call(request, Bytes::new()).await? else {
             return Err(strange());
         };
-        let sound = deliveries.iter().try_for_each(|delivery| depot::check(&delivery.files));
+        let sound = deliveries.iter().try_for_each(|delivery| staging::check(&delivery.files));
         sound.map(|()| deliveries).map_err(Error::Refused)
     }
 

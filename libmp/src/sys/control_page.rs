@@ -1,4 +1,4 @@
-//! This process's board, on which the executor learns when no image may be taken and tells of ids
+//! This process's control page, on which the executor learns when no image may be taken and tells of ids
 //! that a restore has changed.
 
 use std::ffi::c_int;
@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::time::Duration;
 
-use cmde_protocol::board::{ADDRESS, Alias, Board, MAGIC};
+use cmde_protocol::control_page::{ADDRESS, Alias, ControlPage, MAGIC};
 
 /// If the executor does not come back for its image, the gate opens by itself.
 const GATE_POLLS: u32 = 500;
@@ -14,32 +14,38 @@ const GATE_POLL: Duration = Duration::from_micros(100);
 
 static IS_MAPPED: AtomicBool = AtomicBool::new(false);
 
-/// Maps the board on first use, since another library's constructor may need it before ours has run.
-pub fn board() -> &'static Board {
-    // SAFETY: the call never touches an existing mapping, and zeros are a valid board.
+/// Maps the control page on first use, since another library's constructor may need it before ours has run.
+pub fn control_page() -> &'static ControlPage {
+    // SAFETY: the call never touches an existing mapping, and zeros are a valid control page.
     unsafe {
-        let board = ADDRESS as *const Board;
+        let control_page = ADDRESS as *const ControlPage;
         if !IS_MAPPED.load(Acquire) {
             let (access, flags) = (
                 libc::PROT_READ | libc::PROT_WRITE,
                 libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE,
             );
-            let mapped =
-                libc::mmap(board.cast_mut().cast(), size_of::<Board>(), access, flags, -1, 0);
+            let mapped = libc::mmap(
+                control_page.cast_mut().cast(),
+                size_of::<ControlPage>(),
+                access,
+                flags,
+                -1,
+                0,
+            );
             assert!(
                 mapped != libc::MAP_FAILED || *libc::__errno_location() == libc::EEXIST,
-                "there is no room for the board"
+                "there is no room for the control page"
             );
-            (*board).magic.store(MAGIC, SeqCst);
+            (*control_page).magic.store(MAGIC, SeqCst);
             IS_MAPPED.store(true, Release);
         }
-        &*board
+        &*control_page
     }
 }
 
-/// Clears the board in a child of `fork`, whose other threads and children stayed behind.
+/// Clears the control page in a child of `fork`, whose other threads and children stayed behind.
 pub fn start_afresh() {
-    for word in [&board().busy, &board().gate, &board().hidden_children] {
+    for word in [&control_page().busy, &control_page().gate, &control_page().hidden_children] {
         word.store(0, SeqCst);
     }
 }
@@ -59,13 +65,13 @@ unsafe extern "C" {
 
 impl Busy {
     pub fn begin() -> Self {
-        let (board, mut cancellation) = (board(), 0);
+        let (control_page, mut cancellation) = (control_page(), 0);
         // SAFETY: the pointer is writable.
         unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut cancellation) };
         if (0..GATE_POLLS).all(|_| {
-            (board.gate.load(SeqCst) != 0).then(|| std::thread::sleep(GATE_POLL)).is_some()
+            (control_page.gate.load(SeqCst) != 0).then(|| std::thread::sleep(GATE_POLL)).is_some()
         }) {
-            board.gate.store(0, SeqCst);
+            control_page.gate.store(0, SeqCst);
         }
         // SAFETY: zeros are a valid set, and both are ours.
         let unblocked = unsafe {
@@ -81,33 +87,33 @@ impl Busy {
             libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut unblocked);
             unblocked
         };
-        board.busy.fetch_add(1, SeqCst);
+        control_page.busy.fetch_add(1, SeqCst);
         Self { unblocked, cancellation }
     }
 
     pub fn aliases(&self) -> impl Iterator<Item = (usize, Alias)> {
-        let count = board().alias_count.load(SeqCst) as usize;
-        // SAFETY: they are within the board, and change only by `forget` and while nobody is busy.
+        let count = control_page().alias_count.load(SeqCst) as usize;
+        // SAFETY: they are within the control page, and change only by `forget` and while nobody is busy.
         (0..count).map(|index| (index, unsafe { Self::alias(index).read_volatile() }))
     }
 
     /// The process has been reaped, so its ids may be given to others.
     pub fn forget(&self, real: i32) {
         for (index, _) in self.aliases().filter(|(_, alias)| alias.real == real) {
-            // SAFETY: it is within the board.
+            // SAFETY: it is within the control page.
             unsafe { Self::alias(index).write_volatile(bytemuck::Zeroable::zeroed()) };
         }
     }
 
     fn alias(index: usize) -> *mut Alias {
-        (ADDRESS as usize + std::mem::offset_of!(Board, aliases) + index * size_of::<Alias>())
+        (ADDRESS as usize + std::mem::offset_of!(ControlPage, aliases) + index * size_of::<Alias>())
             as *mut Alias
     }
 }
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        board().busy.fetch_sub(1, SeqCst);
+        control_page().busy.fetch_sub(1, SeqCst);
         // SAFETY: the set is ours. The calls leave `errno` alone.
         unsafe {
             libc::pthread_sigmask(libc::SIG_SETMASK, &self.unblocked, std::ptr::null_mut());
