@@ -7,6 +7,7 @@ use cmde_protocol::channel::Mirror;
 use cmde_protocol::control::{Order, Report, Welcome};
 use cmde_protocol::limits::{MIB, WINDOW_BYTES};
 use cmde_protocol::ring::{Copies, Plan};
+use cmde_protocol::setback::Setback;
 use cmde_protocol::{AttemptId, ChannelId, ComponentId, Epoch, Frame, LinkId, Message, Server};
 
 use crate::log::Log;
@@ -235,10 +236,7 @@ impl ChannelMemory {
             (Role::Mirror(mirror), false) => Role::Mirror(mirror),
             (Role::Mirror(mirror), true) => {
                 let Some(log) = mirror.whole else {
-                    let cause = format!(
-                        "{} has no whole copy of the channel of {}",
-                        holder.server, channel.owner
-                    );
+                    let cause = Setback::NoWholeCopy(holder.server, channel.owner);
                     self.actions.push(Action::Report(Report::Unrecoverable(plan.attempt, cause)));
                     return None;
                 };

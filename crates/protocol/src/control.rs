@@ -11,6 +11,7 @@ use crate::job::{JobSpec, Usage};
 use crate::output::{Bookmark, Page, PageError};
 use crate::ring::Plan;
 use crate::savepoint::{self, SavedRank};
+use crate::setback::Setback;
 use crate::stall::Stall;
 use crate::step::{Answer, Question};
 use crate::store::{ChunkHash, ImageKey, KeptImage, LiveImages};
@@ -107,7 +108,7 @@ pub enum Report {
     /// The same, in a job that ignores it and goes on.
     Strayed(AttemptId, String),
     /// The attempt cannot go on, though a new one might.
-    Unrecoverable(AttemptId, String),
+    Unrecoverable(AttemptId, Setback),
     /// The savepoint that the attempt began from cannot be restored.
     UnusableSavepoint {
         incarnation: Incarnation,

@@ -26,6 +26,7 @@ pub mod pool;
 pub mod ring;
 mod run;
 pub mod savepoint;
+pub mod setback;
 pub mod staging;
 pub mod stall;
 pub mod status;

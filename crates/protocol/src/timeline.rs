@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::chaos::Fault;
+use crate::setback::Setback;
 use crate::{ComponentId, Rank};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -19,6 +20,8 @@ pub enum What {
     AllWait,
     /// A fault has taken all ranks back.
     WentBack {
+        /// `None` in a timeline of release 0.1.0.
+        cause: Option<Setback>,
         lost_ms: u64,
     },
     Savepoint,

@@ -54,6 +54,9 @@ pub enum Error {
     Credentials { path: PathBuf, cause: String },
     #[error("{0}")]
     Secure(String),
+    /// The server's certificate is not from the authority that the caller trusts.
+    #[error("{0}")]
+    Untrusted(String),
     /// To try again is of no use.
     #[error("{0}")]
     Refused(String),

@@ -88,7 +88,13 @@ pub async fn connect(identity: Identity, address: SocketAddr, role: Role) -> Res
     };
     let connecting =
         endpoint((local, 0).into(), None)?.connect_with(config, address, &certified_name(role));
-    let connection = connecting.map_err(failed)?.await.map_err(failed)?;
+    let connection = connecting.map_err(failed)?.await.map_err(|error| match &error {
+        // This end has raised a TLS alert. One from the server would have closed the connection instead.
+        quinn::ConnectionError::TransportError(own) if u64::from(own.code) >> 8 == 1 => {
+            Error::Untrusted(error.to_string())
+        }
+        _ => failed(error),
+    })?;
     let (writer, reader) = connection.open_bi().await.map_err(failed)?;
     Ok(Link::new(reader, writer, peer_of(&connection)?))
 }

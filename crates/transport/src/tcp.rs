@@ -72,7 +72,12 @@ pub async fn secure(
     let (own, mut config) = (identity.peer()?, identity.into_caller()?);
     config.alpn_protocols = protocols(is_plain);
     let connecting = TlsConnector::from(Arc::new(config)).connect(name_of(role), prepared(stream)?);
-    let mut secure = connecting.await.map_err(failed)?;
+    let mut secure = connecting.await.map_err(|error| {
+        match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+            Some(rustls::Error::InvalidCertificate(_)) => Error::Untrusted(error.to_string()),
+            _ => failed(error),
+        }
+    })?;
     // Only this shows that the server has taken the caller's certificate.
     secure.read_u8().await.map_err(failed)?;
     let is_plain = is_plain && own != Peer::Guest;

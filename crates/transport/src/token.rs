@@ -94,7 +94,7 @@ impl Token {
                 }
                 Ok(_) => return Err(Error::Stranger),
                 Err(Error::Frame(error)) => return Err(Error::Refused(error.to_string())),
-                Err(Error::Secure(cause)) if cause.contains("invalid peer certificate") => {
+                Err(Error::Untrusted(_)) => {
                     let cause =
                         "another cluster answers at the token's address: ask for a new token";
                     return Err(Error::Refused(cause.into()));

@@ -1,6 +1,7 @@
 //! What jobs use, and the limits on it. Time that a fault has taken is not held against a job.
 
 use cmde_protocol::job::{Usage, exit_status};
+use cmde_protocol::setback::Setback;
 use cmde_protocol::status::JobState;
 use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{Incarnation, JobId};
@@ -96,11 +97,11 @@ impl Dispatcher {
     }
 
     /// All ranks are about to go back to the newest savepoint, or the start.
-    pub(super) fn account_for_return(&mut self, id: JobId) {
+    pub(super) fn account_for_return(&mut self, id: JobId, cause: Setback) {
         let (now_ms, job) = (self.now_ms(), &self.jobs[&id]);
         let from_ms = job.record.spent.saved_ms;
         let lost_ms = now_ms.saturating_sub(from_ms) * u64::from(job.spec.ranks);
-        self.job(id).mark(now_ms, What::WentBack { lost_ms });
+        self.job(id).mark(now_ms, What::WentBack { cause: Some(cause), lost_ms });
         self.charge(id, |spent| {
             spent.excuse(from_ms, now_ms);
             spent.restarts += 1;

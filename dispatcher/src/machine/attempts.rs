@@ -4,6 +4,7 @@ use cmde_protocol::control::Order;
 use cmde_protocol::cpu::{Features, Level};
 use cmde_protocol::job::OnDivergence;
 use cmde_protocol::ring::{Copies, Opening, Plan};
+use cmde_protocol::setback::Setback;
 use cmde_protocol::status::EventKind;
 use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{AttemptId, Epoch, Incarnation, JobId, LinkId, Owner, Rank, Role, SavepointId};
@@ -109,7 +110,7 @@ impl Dispatcher {
         }
     }
 
-    pub(super) fn handle_unrecoverable(&mut self, attempt: AttemptId, cause: &str) {
+    pub(super) fn handle_unrecoverable(&mut self, attempt: AttemptId, cause: Setback) {
         if let Some(id) = self.jobs.in_attempt(attempt) {
             self.job(id).edit().saves_often = true;
             self.begin_again(attempt, cause);
@@ -128,7 +129,7 @@ impl Dispatcher {
         }
         let remedy = match self.jobs[&id].spec.on_divergence {
             OnDivergence::Restart => {
-                return self.begin_again(attempt, &format!("a replay diverged: {how}"));
+                return self.begin_again(attempt, Setback::Diverged(how.into()));
             }
             OnDivergence::Fail => {
                 "the program depends on something that is not logged, such as a race between threads"
@@ -164,6 +165,7 @@ impl Dispatcher {
         };
         let (now_ms, job) = (self.now_ms(), self.job(id));
         let origin = job.record.current().and_then(|attempt| attempt.origin);
+        let cause = Setback::UnusableSavepoint(incarnation.rank, cause.into());
         let is_a_resume = job.record.fruitless_attempts == 0
             && job
                 .saves
@@ -192,7 +194,7 @@ impl Dispatcher {
     }
 
     /// Local recovery is impossible, so all ranks go back, and their output is made afresh.
-    pub(super) fn begin_again(&mut self, attempt: AttemptId, cause: &str) {
+    pub(super) fn begin_again(&mut self, attempt: AttemptId, cause: Setback) {
         let Some(id) = self.jobs.in_attempt(attempt).filter(|id| !self.jobs[id].is_stopping())
         else {
             return;
@@ -222,7 +224,7 @@ impl Dispatcher {
             EventKind::NewAttempt,
             format!("{cause}; the job begins again from {place}, {files}"),
         );
-        self.account_for_return(id);
+        self.account_for_return(id, cause);
         self.rewind(id);
     }
 

@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 
 use cmde_protocol::control::Order;
+use cmde_protocol::setback::Setback;
 use cmde_protocol::store::KeptImage;
 use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{AttemptId, ChannelId, ComponentId, Epoch, JobId, Owner, Rank, Role};
@@ -18,9 +19,8 @@ impl Dispatcher {
         let plan = match replication::next_plan(job, old, &self.members, now_ms) {
             Ok(plan) => plan,
             Err(owner) => {
-                let (attempt, cause) =
-                    (old.attempt, format!("every copy of the channel of {owner} was lost"));
-                return self.begin_again(attempt, &cause);
+                let attempt = old.attempt;
+                return self.begin_again(attempt, Setback::ChannelLost(owner));
             }
         };
         let has_changed = plan.channels != old.channels;

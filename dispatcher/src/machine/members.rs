@@ -53,9 +53,7 @@ impl Dispatcher {
             ) if !self.may_speak_of(from, attempt) => {}
             (Report::Diverged(attempt, how), _) => self.handle_divergence(attempt, &how),
             (Report::Strayed(attempt, how), _) => self.handle_strayed(attempt, &how),
-            (Report::Unrecoverable(attempt, cause), _) => {
-                self.handle_unrecoverable(attempt, &cause)
-            }
+            (Report::Unrecoverable(attempt, cause), _) => self.handle_unrecoverable(attempt, cause),
             (Report::UnusableSavepoint { incarnation, cause, is_damaged }, Role::Executor) => {
                 self.handle_unusable_savepoint(incarnation, &cause, is_damaged)
             }

@@ -5,6 +5,7 @@ use bytes::Bytes;
 use cmde_protocol::channel::{Reply, Source};
 use cmde_protocol::limits::STAGED_BYTES;
 use cmde_protocol::output::{Bookmark, PageError};
+use cmde_protocol::setback::Setback;
 use cmde_protocol::status::EventKind;
 use cmde_protocol::terminal::{Exit, Position, Record, Stream};
 use cmde_protocol::{ComponentId, Incarnation, JobId, LinkId, codec, fragment};
@@ -37,10 +38,8 @@ impl Dispatcher {
                         record,
                         &payload,
                     ),
-                    Err(error) => self.begin_again(
-                        attempt,
-                        &format!("the output of rank {rank} cannot be read: {error}"),
-                    ),
+                    Err(error) => self
+                        .begin_again(attempt, Setback::UnreadableOutput(rank, error.to_string())),
                 }
             }
         }
@@ -105,11 +104,8 @@ impl Dispatcher {
         };
         let printed = job.record.ranks[rank.index()].printed[stream as usize];
         let saved = of_stream(job.saves.kept().last().map_or(&[], |savepoint| &savepoint.printed));
-        let name = if stream == Stream::Stdout { "output" } else { "error" };
-        let lines = printed.line + u64::from(printed.column > 0);
-        let how = format!(
-            "a replay diverged: the standard {name} of rank {rank} is not what it was before, by line {lines}"
-        );
+        let line = printed.line + u64::from(printed.column > 0);
+        let how = Setback::OtherOutput { rank, stream, line };
         if printed != saved && printed == of_stream(&job.record.output.passed_to_script) {
             let reason = format!(
                 "{how}, and its script has read that already: run the job again, without srun's --unbuffered and with a program that can be checkpointed"
@@ -117,7 +113,7 @@ impl Dispatcher {
             return self.conclude(id, Outcome::GAVE_UP, reason);
         }
         job.edit().goes_back_whole = true;
-        self.begin_again(incarnation.attempt, &how);
+        self.begin_again(incarnation.attempt, how);
     }
 
     pub(super) fn handle_input(&mut self, id: JobId, fragment: u64, bytes: &[u8]) {

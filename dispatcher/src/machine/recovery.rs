@@ -1,6 +1,7 @@
 //! What happens when a rank or an executor is lost.
 
 use cmde_protocol::control::{Order, RankReport};
+use cmde_protocol::setback::Setback;
 use cmde_protocol::status::EventKind;
 use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{AttemptId, ComponentId, ImageId, Incarnation, JobId};
@@ -149,7 +150,7 @@ impl Dispatcher {
     /// Follows the death of ranks.
     fn go_back_if_whole(&mut self, id: JobId, attempt: AttemptId) {
         if self.jobs.get(&id).is_some_and(|job| job.record.goes_back_whole) {
-            self.begin_again(attempt, "a rank is lost, and the program does not repeat itself");
+            self.begin_again(attempt, Setback::NoReplay);
         }
     }
 

@@ -1,6 +1,7 @@
 //! Going on from a backup. The cluster has moved on since, so no number of that time may be given
 //! again, and a job that may have ended must not write its files a second time unasked.
 
+use cmde_protocol::setback::Setback;
 use cmde_protocol::{Incarnation, JobId};
 
 use super::Dispatcher;
@@ -28,7 +29,7 @@ impl Dispatcher {
         for id in Vec::from_iter(open.map(|job| job.record.id)) {
             let attempt = self.jobs[&id].plan().map(|plan| plan.attempt);
             if attempt.is_some() {
-                self.account_for_return(id);
+                self.account_for_return(id, Setback::Backup);
                 self.rewind(id);
             }
             self.forget_transcript(id);

@@ -5,6 +5,7 @@ use cmde_protocol::channel::{Entry, ImageRecord, Past, RequestBody};
 use cmde_protocol::determinant::Determinant;
 use cmde_protocol::fragment::{self, Run};
 use cmde_protocol::savepoint::SavedRank;
+use cmde_protocol::setback::Setback;
 use cmde_protocol::{ImageId, Owner, Rank, codec};
 
 use super::actions::Actions;
@@ -117,13 +118,10 @@ impl Launch {
 
     /// Chooses the newest image. Returns the first fragment of determinants that its replay needs, or
     /// why the rank cannot be recovered.
-    pub fn choose_image(&mut self, mut past: Past) -> Result<u64, String> {
+    pub fn choose_image(&mut self, mut past: Past) -> Result<u64, Setback> {
         self.image = past.images.pop().map(Box::new);
         if self.image.is_none() && past.trimmed {
-            return Err(format!(
-                "rank {} has no usable image, and its log no longer reaches back to its start",
-                self.rank
-            ));
+            return Err(Setback::NoUsableImage(self.rank));
         }
         let next = self.image.as_ref().map_or(0, |image| image.cut.determinants);
         (self.past, self.step) = (past, Step::Reading { next, replay: Vec::new() });
@@ -132,7 +130,7 @@ impl Launch {
 
     /// Takes in logged determinants, and launches once it has them all. Returns the number of the
     /// last program that has a part in them, which is 0 until then.
-    pub fn read_past(&mut self, run: Option<Run>, actions: &mut Actions) -> Result<u32, String> {
+    pub fn read_past(&mut self, run: Option<Run>, actions: &mut Actions) -> Result<u32, Setback> {
         let Step::Reading { next, replay } = &mut self.step else { return Ok(0) };
         if let Some(run) = run.filter(|run| run.start.next == *next) {
             fragment::fragments(&run.bytes)
@@ -144,7 +142,8 @@ impl Launch {
         }
         let (replay, mut last_program) = (Bytes::from(std::mem::take(replay)), 0);
         let (mut rest, rank) = (&replay[..], self.rank);
-        let unreadable = |error| format!("the determinants of rank {rank} cannot be read: {error}");
+        let unreadable =
+            |error: codec::Error| Setback::UnreadableDeterminants(rank, error.to_string());
         while !rest.is_empty() {
             if let Determinant::Program(program) =
                 codec::decode_next(&mut rest).map_err(unreadable)?

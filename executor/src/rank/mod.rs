@@ -35,6 +35,7 @@ use cmde_protocol::job::{OnDivergence, Usage, exit_status};
 use cmde_protocol::limits::FRAGMENT_BYTES;
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::savepoint::{Instruction, Progress};
+use cmde_protocol::setback::Setback;
 use cmde_protocol::step::{Answer, Question};
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::terminal::{Exit, Record, Stream};
@@ -489,7 +490,7 @@ impl RankMachine {
         };
         let Some(id) = launch.image_in_use() else { return };
         if id == ImageId::SAVED {
-            let cause = format!("rank {rank} cannot use its part of the savepoint: {cause}");
+            let cause = cause.into();
             return self.give_up(Some(Report::UnusableSavepoint {
                 incarnation,
                 cause,
@@ -884,7 +885,7 @@ impl RankMachine {
         report.into_iter().for_each(|report| self.stand_by(report));
     }
 
-    fn give_up_attempt(&mut self, cause: String) {
+    fn give_up_attempt(&mut self, cause: Setback) {
         self.give_up(Some(Report::Unrecoverable(self.incarnation().attempt, cause)));
     }
 
@@ -900,7 +901,7 @@ impl RankMachine {
     /// The rank's files can go back only together with those of all others.
     pub fn handle_file_conflict(&mut self, cause: String) {
         if !matches!(self.stage, Stage::Over) {
-            self.give_up_attempt(cause);
+            self.give_up_attempt(Setback::FileConflict(cause));
         }
     }
 

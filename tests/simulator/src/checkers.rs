@@ -8,6 +8,7 @@ use cmde_dispatcher::records::{JobRecord, Phase};
 use cmde_executor::rank::RankMachine;
 use cmde_protocol::job::OnDivergence;
 use cmde_protocol::limits::MIB;
+use cmde_protocol::setback::Setback;
 use cmde_protocol::status::EventKind;
 use cmde_protocol::{Incarnation, Rank};
 
@@ -43,6 +44,33 @@ impl Ledger {
 }
 
 /// All ranks go back only for a cause that the faults can account for.
+pub fn setback_is_excused(world: &mut World, cause: &Setback) {
+    let scenario = &world.scenario;
+    let is_flaky = scenario.program.kind == Kind::Flaky;
+    let (name, is_excused) = match cause {
+        Setback::ChannelLost(_) => ("a lost channel", scenario.may_lose_channels),
+        Setback::NoUsableImage(_) | Setback::UnusableSavepoint(..) => {
+            ("a lost image", scenario.may_lose_images)
+        }
+        Setback::FileConflict(_) => ("a conflict over files", scenario.program.shares_files),
+        Setback::Diverged(_) => ("other messages", is_flaky),
+        Setback::OtherOutput { .. } => ("other output", is_flaky),
+        Setback::NoReplay => ("a death with no replay", is_flaky),
+        Setback::NoWholeCopy(..)
+        | Setback::UnreadableDeterminants(..)
+        | Setback::UnreadableOutput(..)
+        | Setback::Backup => ("", false),
+    };
+    if !is_excused {
+        return world.ledger.fail(format!("with no fault to excuse it, {cause}"));
+    }
+    world.ledger.has_gone_back = true;
+    let place =
+        if world.database.stored.savepoints.is_empty() { "the start" } else { "a savepoint" };
+    world.mark(&format!("a new attempt from {place}, after {name}"));
+}
+
+/// Notes which incarnations have finished, and what the job's new events tell of.
 pub fn read_events(world: &mut World) {
     let (Some(job), ledger) = (world.database.job(), &mut world.ledger) else { return };
     let attempt = job
@@ -60,35 +88,14 @@ pub fn read_events(world: &mut World) {
     let unread: Vec<_> = unread.map(|event| (event.kind, event.message.clone())).collect();
     ledger.events_read = job.events_dropped + job.events.len() as u64;
     for (kind, message) in unread {
-        let scenario = &world.scenario;
-        let causes = [
-            ("every copy", scenario.may_lose_channels),
-            ("no usable image", scenario.may_lose_images),
-            ("its part of the savepoint", scenario.may_lose_images),
-            ("a conflict over file", scenario.program.shares_files),
-            ("waited too long for the replay", scenario.program.shares_files),
-            ("diverged: the standard output", scenario.program.kind == Kind::Flaky),
-            ("does not repeat itself", scenario.program.kind == Kind::Flaky),
-            ("diverged", scenario.program.kind == Kind::Flaky),
-        ];
-        let cause = causes.into_iter().find(|(words, _)| message.contains(words));
-        match (kind, cause) {
-            (EventKind::NewAttempt, Some((words, true))) => {
-                world.ledger.has_gone_back = true;
-                let place =
-                    if message.contains("newest savepoint") { "a savepoint" } else { "the start" };
-                world.mark(&format!("a new attempt from {place}: {words}"));
-            }
-            (EventKind::NewAttempt, _) | (_, Some(("diverged", false))) => {
-                world.ledger.fail(format!("with no fault to excuse it, {message}"))
-            }
-            (EventKind::ReplayDiffers, _) if scenario.program.kind != Kind::Flaky => {
+        match kind {
+            EventKind::ReplayDiffers if world.scenario.program.kind != Kind::Flaky => {
                 world.ledger.fail(message)
             }
-            (EventKind::Warning, _) if message.contains("cannot reach") => {
+            EventKind::Warning if message.contains("cannot reach") => {
                 world.mark("a channel memory was avoided")
             }
-            (EventKind::RankRecovered | EventKind::RankHandedOver | EventKind::Suspended, _) => {
+            EventKind::RankRecovered | EventKind::RankHandedOver | EventKind::Suspended => {
                 world.mark(&format!("{kind:?}"))
             }
             _ => {}

@@ -12,6 +12,7 @@ use cmde_protocol::control::Order;
 use cmde_protocol::job::JobSpec;
 use cmde_protocol::output::PageTask;
 use cmde_protocol::terminal::Stream;
+use cmde_protocol::timeline::What;
 use cmde_protocol::{Frame, IncarnationNumber, Message, client};
 
 use crate::checkers;
@@ -121,7 +122,16 @@ impl World {
         let ready = dispatcher.ready();
         dispatcher.check_invariants();
         let has_changed = !ready.changes.is_empty();
-        ready.changes.into_iter().for_each(|change| self.database.apply(change));
+        for change in ready.changes {
+            if let Change::TimelineEvents { timeline_events, .. } = &change {
+                for event in timeline_events {
+                    if let What::WentBack { cause: Some(cause), .. } = &event.what {
+                        checkers::setback_is_excused(self, cause);
+                    }
+                }
+            }
+            self.database.apply(change);
+        }
         if has_changed {
             checkers::read_events(self);
         }

@@ -13,11 +13,11 @@ fn every_seed_passes_and_together_they_reach_the_rare_branches() {
         );
     }
     for mark in [
-        "a new attempt from a savepoint: every copy",
-        "a new attempt from a savepoint: diverged",
-        "a new attempt from a savepoint: diverged: the standard output",
-        "a new attempt from a savepoint: does not repeat itself",
-        "a new attempt from a savepoint: a conflict over file",
+        "a new attempt from a savepoint, after a lost channel",
+        "a new attempt from a savepoint, after other messages",
+        "a new attempt from a savepoint, after other output",
+        "a new attempt from a savepoint, after a death with no replay",
+        "a new attempt from a savepoint, after a conflict over files",
         "a rank waited for a replay to get past a file",
         "an old incarnation was fenced at a file call",
         "output was right after a rollback: File",

@@ -147,7 +147,7 @@ impl Reader {
                 .lanes
                 .iter_mut()
                 .for_each(|lane| lane.phases.push((now_ms, Some(Phase::Waiting)))),
-            What::WentBack { lost_ms } => {
+            What::WentBack { lost_ms, .. } => {
                 let has_told =
                     |cost: &Cost| cost.detect_ms.is_some() || cost.fault.kind == FaultKind::Damage;
                 let Some(last) = self.timeline.faults.iter().rposition(has_told) else { return };

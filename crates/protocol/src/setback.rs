@@ -1,0 +1,37 @@
+//! Why all ranks of a job have to go back. The dispatcher stores these in timelines, so a change is one
+//! of its state's format.
+
+use serde::{Deserialize, Serialize};
+
+use crate::terminal::Stream;
+use crate::{ComponentId, Owner, Rank};
+
+/// A text in one of these is only ever shown.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+pub enum Setback {
+    #[error("every copy of the channel of {0} was lost")]
+    ChannelLost(Owner),
+    #[error("{0} has no whole copy of the channel of {1}")]
+    NoWholeCopy(ComponentId, Owner),
+    #[error("rank {0} has no usable image, and its log no longer reaches back to its start")]
+    NoUsableImage(Rank),
+    #[error("rank {0} cannot use its part of the savepoint: {1}")]
+    UnusableSavepoint(Rank, String),
+    #[error("the determinants of rank {0} cannot be read: {1}")]
+    UnreadableDeterminants(Rank, String),
+    #[error("the output of rank {0} cannot be read: {1}")]
+    UnreadableOutput(Rank, String),
+    #[error("{0}")]
+    FileConflict(String),
+    #[error("a replay diverged: {0}")]
+    Diverged(String),
+    #[error(
+        "a replay diverged: the standard {} of rank {rank} is not what it was before, by line {line}",
+        if *stream == Stream::Stdout { "output" } else { "error" }
+    )]
+    OtherOutput { rank: Rank, stream: Stream, line: u64 },
+    #[error("a rank is lost, and the program does not repeat itself")]
+    NoReplay,
+    #[error("the dispatcher has been restored from a backup")]
+    Backup,
+}
