@@ -437,7 +437,10 @@ impl World {
         match pace {
             Pace::After(ms) => self.schedule(ms, node, Event::Rank(incarnation, Task::Step)),
             Pace::Blocked => {}
-            Pace::FileCall => self.schedule(0, node, Event::Rank(incarnation, Task::FileCall)),
+            Pace::FileCall => {
+                self.ambush_file_call(node);
+                self.schedule(0, node, Event::Rank(incarnation, Task::FileCall))
+            }
             Pace::Exited => {
                 hosted.exit = Some(Exit::Code(0));
                 self.ledger

@@ -29,9 +29,10 @@ pub enum Moment {
     Savepoint,
     Resuming,
     Finishing,
+    FileCall,
 }
 
-const MOMENTS: [Moment; 12] = {
+const MOMENTS: [Moment; 13] = {
     use Moment::*;
     [
         Observing,
@@ -46,6 +47,7 @@ const MOMENTS: [Moment; 12] = {
         Savepoint,
         Resuming,
         Finishing,
+        FileCall,
     ]
 };
 
@@ -117,8 +119,21 @@ impl World {
     }
 
     pub fn ambush(&mut self, message: &Message) -> Option<Moment> {
+        self.ambush_at(moment_of(message)?)
+    }
+
+    /// Freezes an executor for so long that its rank is replaced before the call is answered.
+    pub fn ambush_file_call(&mut self, executor: NodeId) {
+        if self.now_ms < self.scenario.faults_until_ms
+            && self.ambush_at(Moment::FileCall).is_some()
+            && self.freeze(executor, LONGEST_OUTAGE_MS)
+        {
+            self.note_fault("fault: a freeze at a file call");
+        }
+    }
+
+    fn ambush_at(&mut self, moment: Moment) -> Option<Moment> {
         let ambushes = &mut self.faults.ambushes;
-        let moment = moment_of(message)?;
         let place = ambushes.iter().position(|(awaited, _)| *awaited == moment)?;
         match ambushes[place].1.checked_sub(1) {
             Some(left) => ambushes[place].1 = left,
