@@ -30,9 +30,9 @@ fn open(path: &Path) -> io::Result<Option<Box<dyn AppendFile>>> {
         return Ok(None);
     }
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let writer = File::options().read(true).append(true).create(true).open(path)?;
+    let writer = File::options().append(true).create(true).open(path)?;
     if !writer.metadata()?.is_file() {
         return Err(io::Error::other("it is not a plain file"));
     }
-    Ok(Some(Box::new(DiskFile { reader: writer.try_clone()?, writer })))
+    Ok(Some(Box::new(DiskFile::new(writer)?)))
 }

@@ -193,6 +193,8 @@ fn a_script_with_no_image_does_not_act_twice_beside_a_step() {
             "old\n",
         ),
         (["exec 3< old", "cat <&3 > copy", "echo new > old"], "copy", "old\n"),
+        (["", "cp old state; cp state copy", "echo new >> state"], "copy", "old\n"),
+        (["", "echo own >> old; cp old copy", "echo new >> old"], "copy", "old\nown\n"),
         (["", "cp old state", "echo new > state"], "state", "new\n"),
         (["", "echo pay > task", "cat task >> ledger; rm task"], "ledger", "pay\n"),
     ] {
@@ -207,6 +209,7 @@ fn a_script_goes_on_beside_a_step_that_cannot_tell_its_replay_from_its_first_run
     for (is_saved, beside) in [
         (false, "cat old > /dev/null"),
         (false, "mkdir d; echo x > d/f; mv d e; cat e/f > copy"),
+        (false, "echo own >> log; cat log > copy; echo more >> log"),
         (true, "read line < old; echo $line >> copy"),
     ] {
         let scratch = Scratch::new();

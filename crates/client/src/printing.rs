@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, Seek};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -54,8 +54,7 @@ fn appendable(mut writer: File) -> Option<DiskFile> {
     let metadata = writer.metadata().ok().filter(|metadata| metadata.is_file())?;
     let is_at_the_end = fcntl_getfl(&writer).ok()?.contains(OFlags::APPEND)
         || writer.stream_position().ok()? >= metadata.len();
-    let reader = File::open(format!("/proc/self/fd/{}", writer.as_raw_fd())).ok()?;
-    is_at_the_end.then_some(DiskFile { writer, reader })
+    DiskFile::new(writer).ok().filter(|_| is_at_the_end)
 }
 
 fn printer(is_unbuffered: bool) -> io::Result<Printer> {

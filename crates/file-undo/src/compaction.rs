@@ -14,6 +14,7 @@ use crate::log::{Durability, Interval, Log};
 use crate::place::{attempt_of, present};
 use crate::plan::{Aliases, Contents, Plan};
 use crate::record::{Append, Entry, Header, Record};
+use crate::steps::Sieve;
 use crate::take_over::{is_current, locked};
 use crate::traces::{PAGE_BYTES, SAMPLES, Sample};
 use crate::{FileId, Found, Halt, Place, Point};
@@ -72,9 +73,7 @@ fn merge(
     all: &[Interval],
     durability: Durability,
 ) -> io::Result<Vec<FileId>> {
-    let (mut plans, mut entries, mut seen) =
-        ([Plan::default(), Plan::default()], Vec::new(), BTreeSet::new());
-    let mut seen_by_steps = 0;
+    let (mut plans, mut entries, mut sieve) = <([Plan; 2], Vec<_>, Sieve)>::default();
     for interval in group {
         let mut own = interval.entries()?;
         let undoes_it = |later: &Interval| {
@@ -96,17 +95,9 @@ fn merge(
                 entry.is_of_mpi_io == is_of_mpi_io
             });
         }
-        // A script's own, for when it goes back to before a step.
-        entries.extend(own.0.into_iter().filter(|entry| match &entry.record {
-            Record::Stepped(ticket) => seen.insert((0, ticket.to_string().into())),
-            Record::ChangedBesideStep => {
-                std::mem::replace(&mut seen_by_steps, seen.len()) != seen.len()
-            }
-            Record::Seen(path, _) => seen.insert((1, path.clone())),
-            Record::Listed(path, _) => seen.insert((2, path.clone())),
-            _ => false,
-        }));
+        entries.extend(own.0.into_iter().filter(|entry| sieve.keeps(&entry.record)));
     }
+    keep_last_occupants(&mut entries, &plans, place.rank);
     let aliases = Aliases::load(place)?;
     let named = plans.iter().flat_map(|plan| plan.names.values().filter_map(|name| name.was.id()));
     let carried = plans.iter().flat_map(|plan| plan.carried.keys().copied());
@@ -172,6 +163,22 @@ fn merge(
     Ok(dropped)
 }
 
+/// Keeps a name's last [`Record::Leaves`], unless an undo has come after it. Of the marks of a script's
+/// changes beside a step, one is kept between any two other records.
+fn keep_last_occupants(entries: &mut Vec<Entry>, plans: &[Plan; 2], rank: u32) {
+    let mut later = BTreeSet::new();
+    entries.reverse();
+    entries.retain(|Entry { is_of_mpi_io, record }| {
+        let Record::Leaves(path, _) = record else { return true };
+        let traces = plans[usize::from(*is_of_mpi_io)].traces.get(&rank);
+        later.insert(path.clone()) && traces.is_some_and(|(_, own)| own.name(path.as_ref()).is_some())
+    });
+    entries.reverse();
+    entries.dedup_by(|one, other| {
+        matches!([&one.record, &other.record], [Record::ChangedBesideStep, Record::ChangedBesideStep])
+    });
+}
+
 /// `held` gets the bytes that the records refer to, by interval.
 fn restate(
     id: FileId,
@@ -196,7 +203,7 @@ fn restate(
         .values()
         .flat_map(RangeSet::iter)
         .for_each(|range| add(Record::Wrote(id, range.clone())));
-    contents.cuts.iter().for_each(|&len| add(Record::Truncated(id, len)));
+    contents.cuts.iter().for_each(|&(len, _)| add(Record::Truncated(id, len)));
     contents.left_from.into_iter().for_each(|start| add(Record::LeftFrom(id, start)));
     contents.is_linked.then(|| add(Record::Linked(id)));
     contents.is_mapped.then(|| add(Record::Mapped(id)));

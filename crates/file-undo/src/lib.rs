@@ -44,7 +44,7 @@ pub use identity::{FileId, Found, Kind};
 pub use place::{Place, Point, discard, stamp};
 pub use record::{Digest, OpenFile};
 pub use recorder::{Listed, Recorder, Settings, Target, Verdict};
-pub use system::{Storage, forget_names_in, is_remote, sync_file};
+pub use system::{Lease, Storage, forget_names_in, is_remote, sync_file};
 pub use take_over::Origin;
 pub use traces::PageChecksums;
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use rangemap::{RangeMap, RangeSet};
 
@@ -96,10 +96,8 @@ pub struct Contents {
     pieces: Vec<Piece>,
     /// By rank.
     pub wrote: BTreeMap<u32, RangeSet<u64>>,
-    /// The lengths that it has been cut to, each of which may lie within an append.
-    pub cuts: BTreeSet<u64>,
-    /// By rank, the least of those.
-    cut_by: BTreeMap<u32, u64>,
+    /// The lengths that it has been cut to, each with its rank. One may lie within an append.
+    pub cuts: BTreeSet<(u64, u32)>,
     /// Each append with its rank, and the stamp of the incarnation that has made it.
     pub appends: Vec<(u32, u64, Append)>,
     pub left_from: Option<u64>,
@@ -233,15 +231,7 @@ impl Plan {
             Record::Linked(id) => self.contents(id, aliases).is_linked = true,
             Record::LeftFrom(id, start) => lower(&mut self.contents(id, aliases).left_from, start),
             Record::Mapped(id) => self.contents(id, aliases).is_mapped = true,
-            Record::Truncated(id, len) => {
-                let contents = self.contents(id, aliases);
-                contents.cuts.insert(len);
-                contents
-                    .cut_by
-                    .entry(rank)
-                    .and_modify(|least| *least = len.min(*least))
-                    .or_insert(len);
-            }
+            Record::Truncated(id, len) => _ = self.contents(id, aliases).cuts.insert((len, rank)),
             Record::Appended(id, ref append) => {
                 let beyond = append.after..u64::MAX;
                 self.traces.entry(rank).or_default().1.put(aliases.newest(id), &beyond, &[], 0);
@@ -256,19 +246,12 @@ impl Plan {
             | Record::NotAlone(_)
             | Record::Answer { .. }
             | Record::Seen(..)
+            | Record::Read(..)
             | Record::Listed(..)
             | Record::Stepped(_)
             | Record::ChangedBesideStep
             | Record::Sealed => {}
         }
-    }
-
-    pub fn has_written(&self, path: &Path) -> bool {
-        self.files.values().any(|contents| contents.paths.contains(path))
-    }
-
-    pub fn has_changed(&self, path: &Path) -> bool {
-        self.names.contains_key(path) || self.has_written(path)
     }
 
     /// What each rank has last written to the file, in the pages that no other rank may have changed.
@@ -284,7 +267,7 @@ impl Plan {
             if own.is_empty() {
                 continue;
             }
-            let cuts = contents.cut_by.iter().map(|(by, len)| (by, *len));
+            let cuts = contents.cuts.iter().map(|(len, by)| (by, *len));
             let ends =
                 cuts.chain(contents.appends.iter().map(|(by, _, append)| (by, append.after)));
             let end =
@@ -315,7 +298,16 @@ impl Contents {
 
     /// The shortest that it has been cut to.
     pub fn truncated(&self) -> Option<u64> {
-        self.cuts.first().copied()
+        self.cuts.first().map(|&(len, _)| len)
+    }
+
+    /// Whether any of these bytes were neither in the file before, nor written by the job.
+    pub fn has_others_bytes(&self, bytes: Range<u64>) -> bool {
+        let appended = self.appends.iter().map(|(.., append)| append.range());
+        let wrote = self.wrote.values().flat_map(RangeSet::iter).cloned();
+        let own = appended.chain(wrote).chain([0..self.first_len(), 0..bytes.start]);
+        let own = RangeSet::from_iter(own.filter(|range| !range.is_empty()));
+        own.gaps(&(0..bytes.end)).next().is_some()
     }
 
     /// Of the bytes that the file had, each from its oldest record, in the order of the file.

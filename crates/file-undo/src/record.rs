@@ -109,6 +109,8 @@ pub enum Record {
     },
     /// What a script found under a name.
     Seen(OsString, Glance),
+    /// A script has read this file, or asked the length of one that it has changed, when it was so long.
+    Read(OsString, u64),
     /// What a script found in a directory.
     Listed(OsString, Glance),
     /// The script has asked for the step with this ticket.

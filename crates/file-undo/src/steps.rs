@@ -2,6 +2,7 @@
 //! up to the last thing that a step can have acted on: its start, or a change to a file while it ran.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -20,6 +21,8 @@ pub struct Steps {
     running: BTreeSet<u64>,
     /// What the script has last found under each name, in this interval.
     seen: BTreeMap<PathBuf, Glance>,
+    /// The least length at which it has read each file, in this interval.
+    read: BTreeMap<PathBuf, u64>,
     /// Whether the script has found something new since a step could last learn of it.
     has_looked: bool,
     /// A step may act on what the script has done. With an image from after that, no replay has to repeat it.
@@ -59,12 +62,22 @@ impl Steps {
 
     pub fn begin_interval(&mut self) {
         self.seen.clear();
+        self.read.clear();
     }
 
     pub fn note_seen(&mut self, log: &mut Log, path: &Path, found: Glance) -> io::Result<()> {
         if self.seen.get(path) != Some(&found) {
             log.add(Record::Seen(path.into(), found.clone()))?;
             self.seen.insert(path.into(), found);
+            self.has_looked = true;
+        }
+        Ok(())
+    }
+
+    pub fn note_read(&mut self, log: &mut Log, path: &Path, len: u64) -> io::Result<()> {
+        if self.read.get(path).is_none_or(|&least| len < least) {
+            log.add(Record::Read(path.into(), len))?;
+            self.read.insert(path.into(), len);
             self.has_looked = true;
         }
         Ok(())
@@ -98,6 +111,9 @@ impl Steps {
 pub struct Findings<'a> {
     names: Vec<(&'a Path, &'a Glance)>,
     listings: Vec<(&'a Path, &'a Glance)>,
+    reads: Vec<(&'a Path, u64)>,
+    /// The files whose contents it has changed.
+    written: BTreeSet<&'a Path>,
     /// The names that it has given to something, and has not changed since.
     left: BTreeSet<&'a Path>,
     plan: &'a Plan,
@@ -110,9 +126,11 @@ impl<'a> Findings<'a> {
             |record: &&Record| matches!(record, Record::Stepped(_) | Record::ChangedBesideStep);
         let end = records.iter().rposition(is_seen_by_a_step).unwrap_or(0);
         let (mut names, mut listings, mut left) = (Vec::new(), BTreeMap::new(), BTreeSet::new());
+        let mut reads = Vec::new();
         for (place, record) in records.into_iter().enumerate() {
             match record {
                 Record::Seen(path, found) if place < end => names.push((path.as_ref(), found)),
+                Record::Read(path, len) if place < end => reads.push((path.as_ref(), *len)),
                 Record::Listed(path, found) if place < end => {
                     _ = listings.entry(path.as_ref()).or_insert(found)
                 }
@@ -124,9 +142,12 @@ impl<'a> Findings<'a> {
             }
         }
         // In a later interval, the script finds its own changes.
-        let mut known = BTreeSet::new();
-        names.retain(|&(path, _): &(&Path, _)| known.insert(path) || !plan.has_changed(path));
-        Self { names, listings: listings.into_iter().collect(), left, plan }
+        let written = plan.files.values().flat_map(|contents| &contents.paths);
+        let (written, mut known) = (BTreeSet::from_iter(written.map(|path| &**path)), BTreeSet::new());
+        names.retain(|&(path, _): &(&Path, _)| {
+            known.insert(path) || !(plan.names.contains_key(path) || written.contains(path))
+        });
+        Self { names, listings: listings.into_iter().collect(), reads, written, left, plan }
     }
 
     /// Checks what the undo will not touch, so that a script which cannot go on keeps its own files. An
@@ -134,6 +155,14 @@ impl<'a> Findings<'a> {
     pub fn check_before_undo(&self, hidden: impl Fn(&Path) -> bool) -> Result<(), Halt> {
         if let Some(gone) = self.left.iter().find(|path| Glance::at(path) == Glance::ABSENT) {
             return Err(changed(gone));
+        }
+        // An undo leaves what others have added to the script's files, and a replay would read it too early.
+        for &(path, len) in &self.reads {
+            let Some(now) = Found::at(path)? else { continue };
+            let contents = now.id().and_then(|id| self.plan.files.get(&id));
+            if contents.is_some_and(|contents| contents.has_others_bytes(len..now.len)) {
+                return Err(changed(path));
+            }
         }
         for &(path, found) in self.names.iter().filter(|(path, _)| !hidden(path)) {
             let id = Found::at(path)?.and_then(|now| now.id());
@@ -160,7 +189,7 @@ impl<'a> Findings<'a> {
             let has_appends =
                 left.files.values().any(|file| file.path == path && !file.appends.is_empty());
             // Only its owner can give a file its time back.
-            let is_rewritten = || self.plan.has_written(path) && now.has_the_length_of(found);
+            let is_rewritten = || self.written.contains(path) && now.has_the_length_of(found);
             if now != *found && !has_appends && !is_rewritten() {
                 return Err(changed(path));
             }
@@ -177,4 +206,38 @@ fn changed(path: &Path) -> Halt {
         "it has no image from after what its `srun` may have acted on, and would use {} again, which has changed since",
         path.display()
     ))
+}
+
+/// Chooses the records that [`Findings`] needs of several logs that are merged.
+#[derive(Default)]
+pub struct Sieve {
+    tickets: BTreeSet<u64>,
+    /// Of two different findings under a name, one is not what is there now. So two are enough.
+    seen: BTreeMap<OsString, Vec<Glance>>,
+    read: BTreeMap<OsString, u64>,
+    listed: BTreeSet<OsString>,
+    /// Whether a record has been kept since the last that a step can have acted on.
+    has_news: bool,
+}
+
+impl Sieve {
+    pub fn keeps(&mut self, record: &Record) -> bool {
+        let is_new = match record {
+            Record::Stepped(ticket) => self.tickets.insert(*ticket),
+            Record::ChangedBesideStep => return std::mem::take(&mut self.has_news),
+            Record::Seen(path, found) => {
+                let known = self.seen.entry(path.clone()).or_default();
+                (known.len() < 2 && !known.contains(found)).then(|| known.push(found.clone())).is_some()
+            }
+            Record::Read(path, len) => {
+                let least = self.read.entry(path.clone()).or_insert(u64::MAX);
+                std::mem::replace(least, (*len).min(*least)) > *len
+            }
+            Record::Listed(path, _) => self.listed.insert(path.clone()),
+            Record::Leaves(..) => true,
+            _ => false,
+        };
+        self.has_news |= is_new;
+        is_new
+    }
 }

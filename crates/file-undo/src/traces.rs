@@ -2,14 +2,13 @@
 //! an undo must not take back. A call may fail, so what was there before it is allowed too.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{FileId, identity, system};
+use crate::{FileId, identity};
 
 /// A write is sampled page by page, since a kill can cut it short between any two.
 pub const PAGE_BYTES: u64 = 4096;
@@ -66,10 +65,6 @@ impl Sample {
 
     pub fn range(&self, start: u64) -> Range<u64> {
         start..start + u64::from(self.len)
-    }
-
-    pub fn is_overwritten_in(&self, file: &File, start: u64) -> io::Result<bool> {
-        Ok(self.is_overwritten(&system::read(file, self.range(start))?))
     }
 }
 

@@ -162,10 +162,9 @@ impl Appender<'_> {
             notes.splice(..0, between);
             (end, left) = (extent.start, left - 1);
         }
-        if end == version.length || self.file.version()? != version {
+        if end == version.length || !self.file.cut(version, end)? {
             return Ok(());
         }
-        self.file.truncate(end)?;
         self.record.withdrawn.truncate(left);
         let mut notes = &notes[..];
         while !notes.is_empty() {
@@ -251,7 +250,7 @@ mod tests {
     fn a_file_that_was_rewritten_to_the_same_length_is_not_cut() {
         let (mut file, mut record) = (MemoryFile::default(), Appended::default());
         Appender { record: &mut record, file: &mut file }.append(&mut &b"ours"[..]).unwrap();
-        file.truncate(0).unwrap();
+        file.truncate(0);
         file.push(b"mine");
         Appender { record: &mut record, file: &mut file }.withdraw(0, false).unwrap();
         assert_eq!(file.contents(), b"mine");

@@ -3,9 +3,11 @@
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use cmde_file_undo::Lease;
 use cmde_protocol::output::FileVersion;
 use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
 
@@ -14,15 +16,26 @@ pub trait AppendFile: Send {
     fn read(&self, offsets: Range<u64>) -> io::Result<Vec<u8>>;
     /// Writes some of `text` at the end in one piece, and returns where that landed.
     fn append(&mut self, text: &[u8]) -> io::Result<Range<u64>>;
-    fn truncate(&mut self, length: u64) -> io::Result<()>;
+    /// Shortens the file if it is still as it was `seen`, and returns whether it was.
+    fn cut(&mut self, seen: FileVersion, length: u64) -> io::Result<bool>;
     /// Gives the file a new version, with the same contents.
     fn touch(&mut self) -> io::Result<()>;
 }
 
-/// A shell opens its redirections for writing only, so the file is read through a second descriptor.
 pub struct DiskFile {
-    pub writer: File,
-    pub reader: File,
+    writer: File,
+    reader: File,
+}
+
+/// A shell opens its redirections for writing only, so the file is read through a second opening.
+fn reopen(writer: &File) -> io::Result<File> {
+    File::open(format!("/proc/self/fd/{}", writer.as_raw_fd()))
+}
+
+impl DiskFile {
+    pub fn new(writer: File) -> io::Result<Self> {
+        Ok(Self { reader: reopen(&writer)?, writer })
+    }
 }
 
 impl AppendFile for DiskFile {
@@ -55,9 +68,15 @@ impl AppendFile for DiskFile {
         Ok(start..start + written as u64)
     }
 
-    fn truncate(&mut self, length: u64) -> io::Result<()> {
-        self.writer.set_len(length)?;
-        self.writer.seek(SeekFrom::End(0)).map(drop)
+    fn cut(&mut self, seen: FileVersion, length: u64) -> io::Result<bool> {
+        // A lease keeps others out between the look and the cut. Linux gives it only to a file's one opening.
+        self.reader = self.writer.try_clone()?;
+        let lease = Lease::take(&self.writer, true);
+        let is_as_seen = self.version()? == seen;
+        is_as_seen.then(|| self.writer.set_len(length)).transpose()?;
+        drop(lease);
+        self.reader = reopen(&self.writer)?;
+        self.writer.seek(SeekFrom::End(0)).map(|_| is_as_seen)
     }
 
     fn touch(&mut self) -> io::Result<()> {
@@ -87,6 +106,10 @@ impl MemoryFile {
         self.state().0.clone()
     }
 
+    pub fn truncate(&self, length: u64) {
+        self.modify(|bytes| bytes.truncate(length as usize));
+    }
+
     pub fn push(&self, text: &[u8]) -> Range<u64> {
         self.modify(|bytes| {
             bytes.extend_from_slice(text);
@@ -111,12 +134,34 @@ impl AppendFile for MemoryFile {
         Ok(self.push(text))
     }
 
-    fn truncate(&mut self, length: u64) -> io::Result<()> {
-        self.modify(|bytes| bytes.truncate(length as usize));
-        Ok(())
+    fn cut(&mut self, seen: FileVersion, length: u64) -> io::Result<bool> {
+        Ok((self.version()? == seen).then(|| self.truncate(length)).is_some())
     }
 
     fn touch(&mut self) -> io::Result<()> {
         self.modify(|_| Ok(()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cut_takes_no_line_of_a_program_that_appends_meanwhile() {
+        const LINES: usize = 20_000;
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("log");
+        let open = || File::options().append(true).create(true).open(&path).unwrap();
+        let mut file = DiskFile::new(open()).unwrap();
+        std::thread::scope(|scope| {
+            let other = scope.spawn(|| (0..LINES).for_each(|_| open().write_all(b"+").unwrap()));
+            while !other.is_finished() {
+                let (own, seen) = (file.append(b"-").unwrap(), file.version().unwrap());
+                (seen.length == own.end).then(|| file.cut(seen, own.start).unwrap());
+            }
+        });
+        let contents = std::fs::read(&path).unwrap();
+        assert_eq!(contents.iter().filter(|&&byte| byte == b'+').count(), LINES);
     }
 }

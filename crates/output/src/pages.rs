@@ -54,7 +54,7 @@ pub fn apply(
                 let version = file.version()?;
                 are_open &= seen(place).is_some() || version.length == 0;
                 if seen(place) == Some(version) {
-                    file.truncate(0)?;
+                    file.cut(version, 0)?;
                 }
                 Ok(())
             })?;
@@ -158,8 +158,8 @@ mod tests {
     #[test]
     fn a_shortened_file_is_gone_through_from_its_start() {
         for left in [0, 2] {
-            let (mut file, bookmark, _) = begun();
-            file.truncate(left).unwrap();
+            let (file, bookmark, _) = begun();
+            file.truncate(left);
             let bookmark = write(&file, &page(&bookmark, APPEND, "two "), 0);
             assert_eq!(bookmark.offset, 0);
             write(&file, &page(&bookmark, APPEND, "one two "), 0);

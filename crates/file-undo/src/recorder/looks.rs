@@ -43,6 +43,14 @@ impl Recorder {
         Ok(())
     }
 
+    /// A script may read the regular file at `path`, which is so long.
+    pub(super) fn note_read(&mut self, path: &Path, len: u64) -> Result<(), Halt> {
+        if self.settings.is_script && !self.settings.is_installed(path) {
+            self.steps.note_read(&mut self.log, path, len)?;
+        }
+        Ok(())
+    }
+
     pub fn look(&mut self, path: &Path) -> Result<Verdict, Halt> {
         Ok(if self.look_up(path)? { Verdict::Proceed } else { ABSENT })
     }
@@ -80,6 +88,7 @@ impl Recorder {
         } else if let Some(id) = found.id() {
             self.uses.note(&mut self.log, Key::contents(id), Use::Look, path)?;
             self.parts().0.note_length(id, found.len);
+            self.unsynced.contains(path).then(|| self.note_read(path, found.len)).transpose()?;
         }
         Ok(Verdict::Proceed)
     }

@@ -61,6 +61,7 @@ impl Recorder {
         let key = Key::contents(id);
         if access != libc::O_WRONLY && !self.settings.is_installed(path) {
             self.uses.hold(&mut self.log, key, Use::Read, path)?;
+            self.note_read(path, self.leftovers.length(id).unwrap_or(found.len))?;
         }
         if flags & libc::O_TRUNC != 0 {
             self.truncate(&Target { file: &file, id, len: found.len, path: Some(path) }, 0)?;
@@ -83,6 +84,7 @@ impl Recorder {
         // The file has no id yet by which to hold it for reading, so its name is held in its place.
         let reads = access != libc::O_WRONLY && !self.log.is_of_mpi_io;
         if reads {
+            self.note_read(path, 0)?;
             self.uses.hold(&mut self.log, Key::name(path), Use::Write, path)
         } else {
             Ok(())

@@ -129,7 +129,7 @@ impl<'a> Judged<'a> {
         {
             let range = append.range();
             let is_spoilt = self.wrote.overlaps(&range)
-                || self.contents.cuts.range(1..).next().is_some_and(|&len| len < range.end);
+                || self.contents.cuts.range((1, 0)..).next().is_some_and(|&(len, _)| len < range.end);
             match place {
                 Some(range) => self.appends.push((*rank, Pending { range, seen: append.seen })),
                 None if is_spoilt && !range.is_empty() => own.insert(range),
@@ -155,10 +155,8 @@ impl<'a> Judged<'a> {
     fn is_overwritten(&self, file: &File, samples: &[(u64, Sample)]) -> io::Result<bool> {
         for (start, sample) in samples {
             // An undo that was cut short may have put the earlier bytes back.
-            let range = sample.range(*start);
-            if sample.is_overwritten_in(file, *start)?
-                && system::read(file, range.clone())? != self.before(&range)?
-            {
+            let now = system::read(file, sample.range(*start))?;
+            if sample.is_overwritten(&now) && now != self.before(&sample.range(*start))? {
                 return Ok(true);
             }
         }
