@@ -165,7 +165,9 @@ impl ChannelMemory {
             Order::Welcome(welcome) => self.handle_welcome(welcome),
             Order::Plan(plan) => self.adopt(plan),
             Order::Close(closed) => self.close_unless(|attempt| attempt != closed),
-            _ => return,
+            // The link to the dispatcher sees to these.
+            Order::Drain { .. } | Order::Leave => return,
+            order => return tracing::warn!("{order:?} is not for a channel memory"),
         }
         for (link, (frames, _)) in std::mem::take(&mut self.early) {
             frames.into_iter().for_each(|frame| self.handle_frame(link, frame));

@@ -88,14 +88,14 @@ fn answer(
 ) -> Result<Option<Reply>> {
     Ok(Some(match *request {
         Request::Status(None) if account.is_some() => {
-            machine.status(None, account).map_or_else(Reply::Refused, Reply::Status)
+            machine.status(None, account).map_or_else(Reply::refused, Reply::Status)
         }
         Request::Images(None) if account.is_some() => {
-            machine.images_reply(None, account).unwrap_or_else(Reply::Refused)
+            machine.images_reply(None, account).unwrap_or_else(Reply::refused)
         }
         Request::History { of, after } => {
             match (database.history(of, after, account, machine)?, of, after) {
-                (page, Some(id), None) if page.is_empty() => Reply::Refused(no_such_job(id)),
+                (page, Some(id), None) if page.is_empty() => Reply::refused(no_such_job(id)),
                 (page, ..) => Reply::History(page),
             }
         }
@@ -103,12 +103,12 @@ fn answer(
         Request::Timeline { job, from } => Reply::Timeline(database.timeline(job, from)?),
         Request::Spec(id) => match database.spec(id)? {
             Some((spec, _)) => Reply::Spec(Box::new(spec)),
-            None => Reply::Refused(no_such_job(id)),
+            None => Reply::refused(no_such_job(id)),
         },
         Request::Submit { ref spec, .. }
             if !database.has_all_of(spec.inputs.as_deref().unwrap_or_default())? =>
         {
-            Reply::Refused("the dispatcher no longer has the job's inputs: submit it afresh".into())
+            Reply::refused("the dispatcher no longer has the job's inputs: submit it afresh")
         }
         _ => return Ok(None),
     }))

@@ -12,7 +12,7 @@ use cmde_protocol::terminal::Stream;
 use cmde_snapshot::Exit;
 
 use crate::host::{Action, Host};
-use crate::launch;
+use crate::command_line;
 use crate::process::{Notice, Occasion, Platform, Process};
 use crate::rank::{Death, Pause, ProcessCommand, RankMachine};
 
@@ -182,7 +182,7 @@ impl<P: Process> Hosted<P> {
             (ProcessCommand::Stop, Some(process)) => process.stop(),
             (ProcessCommand::Continue, Some(process)) => process.resume(),
             (ProcessCommand::Kill, Some(process)) => process.kill(machine.is_stopped()),
-            (ProcessCommand::StageOut, Some(process)) => process.harvest(),
+            (ProcessCommand::StageOut, Some(process)) => process.stage_out(),
             (ProcessCommand::Answer(answer), Some(process)) => process.answer(answer),
             (ProcessCommand::Subscribe, Some(process)) => {
                 machine.subscribe(&process.mailbox().consumed())
@@ -237,7 +237,7 @@ impl<P: Process> Hosted<P> {
                 self.detach(machine).fail(exit_status::GAVE_UP, reason)
             }
             Notice::NotStarted(error) => {
-                let (status, reason) = launch::explain_failure(&machine.start.spec, &error);
+                let (status, reason) = command_line::explain_failure(&machine.start.spec, &error);
                 self.detach(machine).fail(status, reason)
             }
             Notice::Delayed(reason) => self.detach(machine).handle_launch_delayed(reason, now_ms),

@@ -11,10 +11,10 @@ mod capture;
 mod container;
 mod cores;
 pub mod driver;
-mod files;
+mod journal;
 pub mod host;
 mod image;
-mod launch;
+mod command_line;
 mod linux;
 mod loan;
 mod pipes;
@@ -33,7 +33,7 @@ use std::time::Duration;
 
 use cmde_protocol::cpu::Features;
 pub use image::{Manifest, Missing, Sources};
-pub use launch::BUILTIN_COMMAND;
+pub use command_line::BUILTIN_COMMAND;
 pub use loan::Loan;
 pub use shell::serve;
 

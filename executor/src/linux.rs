@@ -226,7 +226,7 @@ impl Process for Attached {
         let _ = self.supervisor.send(Command::CatchUp);
     }
 
-    fn harvest(&mut self) {
+    fn stage_out(&mut self) {
         let _ = self.supervisor.send(Command::StageOut);
     }
 

@@ -57,7 +57,7 @@ pub trait Process {
     fn end_savepoint(&mut self);
     /// Lets other ranks use this one's files, once its replay is past its last file call.
     fn catch_up(&mut self);
-    fn harvest(&mut self);
+    fn stage_out(&mut self);
     fn answer(&mut self, answer: Box<Answer>);
     /// Empties the pipes of standard output and standard error.
     fn read_output(&mut self) -> [Vec<u8>; 2];

@@ -21,7 +21,7 @@ use crate::workspace::{self, Courier};
 use crate::{Config, Loan, transcript};
 
 /// Messages that their receivers already have are logged in batches, this far apart.
-const BATCH_PERIOD: Duration = Duration::from_millis(25);
+const TICK: Duration = Duration::from_millis(25);
 
 const REAPING_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -71,7 +71,7 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
         of_use_at: Instant::now(),
         cores: std::thread::available_parallelism().map_or(1, usize::from),
     };
-    let mut ticks = tokio::time::interval(BATCH_PERIOD);
+    let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     while !executor.linux.member.may_end(executor.driver.host.is_idle()) {
         let Executor { driver, linux, pages, began, of_use_at, .. } = &mut executor;

@@ -20,12 +20,12 @@ use crate::brake::Brake;
 use crate::budget::Budget;
 use crate::capture::Captured;
 use crate::cores::Cores;
-use crate::files::Journal;
+use crate::journal::Journal;
 use crate::process::{Notice, Occasion};
 use crate::step_channel::Answers;
 use crate::watcher::{Chance, FileCalls, Watcher, notice_of};
 use crate::workspace::{self, Courier, Known, Workspace};
-use crate::{Config, Manifest, launch};
+use crate::{Config, Manifest, command_line};
 
 /// How often a rank's use is measured, with a limit on its memory and without.
 const LIMITED_METER_PERIOD: Duration = Duration::from_millis(100);
@@ -393,8 +393,8 @@ impl Supervisor {
             })?;
         }
         let (setting, watched) = self.watch(None, &mut given)?;
-        let launch = launch::describe(&self.start, &self.config);
-        let spawn = || ProcessTree::spawn(launch, &given, setting, launch::process_id(&self.start));
+        let launch = command_line::describe(&self.start, &self.config);
+        let spawn = || ProcessTree::spawn(launch, &given, setting, command_line::process_id(&self.start));
         let processes =
             Cores::pass_on(cores, spawn).map_err(|error| match error.raw_os_error() {
                 Some(nix::libc::ESRCH) => Notice::KilledAtLaunch,

@@ -140,32 +140,17 @@ impl Client {
                     (self.down_since, self.has_told_of_absence) = (None, false);
                     return Ok(Heard::Reconnected);
                 }
-                Event::Frame(
-                    _,
-                    Frame {
-                        message:
-                            Message::ClientReply(Reply::Refused(reason))
-                            | Message::Admission(Admission::Refused(reason)),
-                        ..
-                    },
-                ) => return Err(usage(reason)),
-                Event::Frame(
-                    _,
-                    Frame { message: Message::ClientReply(Reply::Failed(reason)), .. },
-                ) => bail!(reason),
-                Event::Frame(
-                    _,
-                    Frame { message: Message::ClientReply(Reply::Notice(notice)), .. },
-                ) => {
-                    if self.last_notice != notice {
-                        self.tell(&notice);
+                Event::Frame(_, frame) => match frame.message {
+                    Message::Admission(Admission::Refused(reason)) => return Err(usage(reason)),
+                    Message::ClientReply(Reply::Refused(refusal)) => return Err(usage(refusal)),
+                    Message::ClientReply(Reply::Failed(reason)) => bail!(reason),
+                    Message::ClientReply(Reply::Notice(notice)) => {
+                        (self.last_notice != notice).then(|| self.tell(&notice));
                         self.last_notice = notice;
                     }
-                }
-                Event::Frame(_, Frame { message: Message::ClientReply(reply), .. }) => {
-                    return Ok(Heard::Reply(reply));
-                }
-                Event::Frame(..) => bail!("the dispatcher gave a strange answer"),
+                    Message::ClientReply(reply) => return Ok(Heard::Reply(reply)),
+                    _ => bail!("the dispatcher gave a strange answer"),
+                },
             }
         }
     }

@@ -1,35 +1,33 @@
 //! How a command ends, and how it speaks.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
+use cmde_protocol::chaos::Fault;
+use cmde_protocol::client::Refusal;
 use cmde_protocol::job::exit_status;
 
 /// The exit status. An error gives 125, unless it is a [`Failure`].
 pub type Outcome = anyhow::Result<i32>;
 
 /// An error with an exit status of its own.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 pub struct Failure {
     pub status: i32,
     /// Empty if there is nothing to say.
     pub message: String,
+    /// The injected fault that has been refused, if that is the cause.
+    pub fault: Option<Box<Fault>>,
 }
-
-impl Display for Failure {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Failure {}
 
 pub fn failure(status: i32, message: impl Into<String>) -> anyhow::Error {
-    Failure { status, message: message.into() }.into()
+    Failure { status, message: message.into(), fault: None }.into()
 }
 
-pub fn usage(message: impl Into<String>) -> anyhow::Error {
-    failure(exit_status::USAGE, message)
+pub fn usage(refusal: impl Into<Refusal>) -> anyhow::Error {
+    let Refusal { message, fault } = refusal.into();
+    Failure { status: exit_status::USAGE, message, fault }.into()
 }
 
 /// Prints the error that has ended a command, and returns its exit status.

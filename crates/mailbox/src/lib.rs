@@ -25,7 +25,7 @@ use std::os::fd::RawFd;
 pub use executor_side::{ExecutorSide, Gate, Mailbox, Settings};
 pub use node_segment::NodeSegment;
 pub use rank_segment::Phase;
-pub use rank_side::{Presence, RankMailbox};
+pub use rank_side::{Presence, RankMailbox, RankSide};
 pub use ring_buffer::Corrupt;
 pub use spin::Spin;
 pub use unwatched::write_unwatched;

@@ -1,7 +1,7 @@
 //! A rank's end of its mailbox.
 //!
-//! An image is taken only while the rank is outside [`RankMailbox::enter`] and
-//! [`RankMailbox::leave`]. A restore puts a new rank segment at the old one's address, and the next `enter`
+//! An image is taken only while the rank is outside [`RankSide::enter`] and
+//! [`RankSide::leave`]. A restore puts a new rank segment at the old one's address, and the next `enter`
 //! notices it.
 
 use std::fs::File;
@@ -44,19 +44,56 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Presence {
     Same,
-    /// The rings are new: this is the first entry, or the first after a restore.
+    /// The queues are new: this is the first entry, or the first after a restore.
     NewIncarnation,
     /// A later program of this rank has claimed the rank segment. The caller is not inside.
     Displaced,
 }
 
+/// What libmp needs of a mailbox apart from waiting for news. The simulator has a model of it.
+pub trait RankSide {
+    /// Takes the rank segment over from the program that ran or started this one.
+    fn claim(&mut self);
+    /// Which of the rank's programs this is, from 1.
+    fn program(&self) -> u32;
+    fn rank(&self) -> Rank;
+    fn ranks(&self) -> u32;
+    fn hard_clocks(&self) -> bool;
+    fn ignores_divergence(&self) -> bool;
+    fn unexpected_budget_bytes(&self) -> u64;
+    /// Waits until the gate is open, and marks the rank as inside.
+    fn enter(&mut self) -> io::Result<Presence>;
+    fn leave(&self);
+    /// The encoded determinants that this incarnation has to repeat.
+    fn replay_log(&self) -> io::Result<Vec<u8>>;
+    fn set_replaying(&mut self, is_replaying: bool);
+    fn set_consumed(&mut self, peer: Rank, mark: Mark);
+    fn set_polls(&mut self, polls: u64);
+    fn set_requests(&mut self, requests: u64);
+    fn is_full(&self, peer: Rank) -> bool;
+    /// Whether the executor has nudged since the last call.
+    fn take_nudge(&mut self) -> bool;
+    /// Puts a fragment in the outbox, to be released when `needs` determinants are stable. If they
+    /// are already, a shared-memory queue may carry it to its receiver too. False if the outbox has no room.
+    fn send(&mut self, header: &Header, payload: &[u8], needs: u64) -> bool;
+    /// Puts any other record in the outbox. False if the outbox has no room.
+    fn post(&mut self, outbound: &Outbound) -> bool;
+    /// Gives `accept` the fragments that have arrived, and returns whether there were any.
+    fn receive(&mut self, accept: impl FnMut(Fragment<'_>)) -> Result<bool, Corrupt>;
+    /// Waits until the outbox has room for any record. The rank neither pauses for an image nor
+    /// receives meanwhile: the executor makes room whatever other ranks do.
+    fn wait_for_room(&mut self);
+    /// The executor ends a rank that has diverged. Nothing that it would go on to do can be trusted.
+    fn await_end(&mut self);
+}
+
 pub struct RankMailbox {
     rank_segment: RankSegment,
     program: u32,
-    rings: Option<Rings>,
+    queues: Option<Queues>,
 }
 
-struct Rings {
+struct Queues {
     /// Incarnations are counted afresh in each attempt.
     attempt: u64,
     incarnation: IncarnationNumber,
@@ -83,7 +120,7 @@ impl RankMailbox {
         if rank_segment.header().magic.load(Relaxed) != MAGIC {
             return Err(io::Error::other("the executor is of another release"));
         }
-        Ok(Self { rank_segment, program: 0, rings: None })
+        Ok(Self { rank_segment, program: 0, queues: None })
     }
 
     pub fn note_kill(&self) {
@@ -95,78 +132,12 @@ impl RankMailbox {
         self.rank_segment.by_rank().has_killed.load(SeqCst) != 0
     }
 
-    /// Takes the rank segment over from the program that ran or started this one.
-    pub fn claim(&mut self) {
-        self.program = self.rank_segment.by_rank().programs.fetch_add(1, SeqCst) + 1;
-    }
-
-    /// Which of the rank's programs this is, from 1.
-    pub fn program(&self) -> u32 {
-        self.program
-    }
-
     fn header(&self) -> &rank_segment::Header {
         self.rank_segment.header()
     }
 
-    pub fn rank(&self) -> Rank {
-        Rank(self.header().rank.load(Relaxed))
-    }
-
-    pub fn ranks(&self) -> u32 {
-        self.header().ranks.load(Relaxed)
-    }
-
     pub fn attempt(&self) -> u64 {
         self.header().attempt.load(Relaxed)
-    }
-
-    pub fn hard_clocks(&self) -> bool {
-        self.header().hard_clocks.load(Relaxed) != 0
-    }
-
-    pub fn ignores_divergence(&self) -> bool {
-        self.header().ignores_divergence.load(Relaxed) != 0
-    }
-
-    pub fn unexpected_budget_bytes(&self) -> u64 {
-        self.header().unexpected_budget_bytes.load(Relaxed)
-    }
-
-    /// Waits until the gate is open, and marks the rank as inside.
-    #[inline]
-    pub fn enter(&mut self) -> io::Result<Presence> {
-        loop {
-            let was_busy = self.rank_segment.by_rank().busy.swap(1, SeqCst) != 0;
-            let displaced = self.rank_segment.by_rank().programs.load(SeqCst) != self.program;
-            if was_busy && !displaced {
-                // The program that this one displaces is on its way out.
-                std::thread::yield_now();
-                continue;
-            }
-            if !displaced && !self.is_asked_to_pause() {
-                break;
-            }
-            if !was_busy {
-                self.leave();
-            }
-            if displaced {
-                return Ok(Presence::Displaced);
-            }
-            sys::wait(&self.rank_segment.by_executor().gate, 1, LONGEST_SLEEP);
-        }
-        let incarnation = IncarnationNumber(self.header().incarnation.load(Relaxed));
-        let current = (self.header().attempt.load(Relaxed), incarnation);
-        if self.rings.as_ref().is_some_and(|rings| (rings.attempt, rings.incarnation) == current) {
-            return Ok(Presence::Same);
-        }
-        self.attach(incarnation)?;
-        Ok(Presence::NewIncarnation)
-    }
-
-    #[inline]
-    pub fn leave(&self) {
-        self.rank_segment.by_rank().busy.store(0, Release);
     }
 
     #[inline]
@@ -186,7 +157,7 @@ impl RankMailbox {
         let has_shm_queues = self.header().use_shm_queues.load(Relaxed) != 0
             && place < node_segment.places_with_shm_queues();
         let others = 0..if has_shm_queues { node_segment.places_with_shm_queues() } else { 0 };
-        self.rings = Some(Rings {
+        self.queues = Some(Queues {
             attempt: self.header().attempt.load(Relaxed),
             incarnation,
             place,
@@ -209,56 +180,21 @@ impl RankMailbox {
     }
 
     #[inline]
-    fn rings(&mut self) -> &mut Rings {
-        self.rings.as_mut().expect("the rank has entered")
-    }
-
-    /// The encoded determinants that this incarnation has to repeat.
-    pub fn replay_log(&self) -> io::Result<Vec<u8>> {
-        // SAFETY: the executor gave this descriptor, and `ManuallyDrop` leaves it open.
-        let file = ManuallyDrop::new(unsafe { File::from_raw_fd(REPLAY_FD) });
-        let mut log = vec![0; file.metadata()?.len() as usize];
-        file.read_exact_at(&mut log, 0)?;
-        Ok(log)
+    fn queues(&mut self) -> &mut Queues {
+        self.queues.as_mut().expect("the rank has entered")
     }
 
     pub fn phase(&self) -> Phase {
         self.rank_segment.phase()
     }
 
-    pub fn set_replaying(&self, is_replaying: bool) {
-        self.rank_segment.by_rank().replaying.store(is_replaying.into(), Release);
-    }
-
     pub fn set_phase(&self, phase: Phase) {
         self.rank_segment.set_phase(phase);
-    }
-
-    #[inline]
-    pub fn set_consumed(&self, peer: Rank, mark: Mark) {
-        let [next, hash] = &self.rank_segment.peer(peer).consumed;
-        hash.store(mark.hash, Relaxed);
-        next.store(mark.next, Release);
-    }
-
-    #[inline]
-    pub fn set_polls(&self, polls: u64) {
-        self.rank_segment.by_rank().polls.store(polls, Release);
-    }
-
-    #[inline]
-    pub fn set_requests(&self, requests: u64) {
-        self.rank_segment.by_rank().requests.store(requests, Release);
     }
 
     /// Names the thread that is in MPI-IO. Zero means that none is.
     pub fn set_file_thread(&self, id: u32) {
         self.rank_segment.by_rank().file_thread.store(id, SeqCst);
-    }
-
-    #[inline]
-    pub fn is_full(&self, peer: Rank) -> bool {
-        self.rank_segment.peer(peer).full.load(Relaxed) != 0
     }
 
     /// Whether an injected fault waits for a rank that has sent so many messages.
@@ -273,57 +209,9 @@ impl RankMailbox {
         sys::wait(&self.rank_segment.by_executor().gate, 0, Duration::from_millis(1));
     }
 
-    /// Whether the executor has nudged since the last call.
-    #[inline]
-    pub fn take_nudge(&mut self) -> bool {
-        let nudges = self.rank_segment.by_executor().nudges.load(Acquire);
-        std::mem::replace(&mut self.rings().nudges, nudges) != nudges
-    }
-
-    /// Puts a fragment in the outbox, to be released when `needs` determinants are stable. If they
-    /// are already, a shared-memory queue may carry it to its receiver too. False if the outbox has no room.
-    #[inline]
-    pub fn send(&mut self, header: &Header, payload: &[u8], needs: u64) -> bool {
-        let released = needs <= self.rank_segment.by_executor().stable_determinants.load(Acquire);
-        let rings = self.rings();
-        let parts = [header.as_bytes(), payload];
-        if !rings.outbox.has_room(fragment::HEADER_BYTES + payload.len()) {
-            return false;
-        }
-        let seated =
-            rings.node_segment.find(Rank(header.envelope.destination)).filter(|_| released);
-        let delivered = seated.filter(|&(place, to)| {
-            let shm_queue = rings.shm_queues_out.get_mut(place as usize);
-            shm_queue.is_some_and(|shm_queue| shm_queue.push(0, to.0.into(), parts))
-        });
-        let Some((place, to)) = delivered else {
-            rings.outbox.push(outbox::FRAGMENT, needs, parts);
-            self.ring_doorbell();
-            return true;
-        };
-        flag::ring(rings.node_segment.bell(place));
-        rings.shm_queues_out[place as usize].warm();
-        if header.envelope.is_numbered() {
-            rings.outbox.push(outbox::DELIVERED, to.0.into(), parts);
-            rings.outbox.warm();
-            self.ring_if_filling();
-        }
-        true
-    }
-
-    /// Puts any other record in the outbox. False if the outbox has no room.
-    pub fn post(&mut self, outbound: &Outbound) -> bool {
-        let pushed = outbox::push(&mut self.rings().outbox, outbound);
-        match outbound {
-            Outbound::Fetch(..) | Outbound::Diverged(_) => self.ring_doorbell(),
-            _ => self.ring_if_filling(),
-        }
-        pushed
-    }
-
     #[inline]
     fn ring_if_filling(&mut self) {
-        if self.rings().outbox.holds_more_than(OUTBOX_BYTES / 4) {
+        if self.queues().outbox.holds_more_than(OUTBOX_BYTES / 4) {
             self.ring_doorbell();
         }
     }
@@ -337,43 +225,11 @@ impl RankMailbox {
         }
     }
 
-    /// Gives `accept` the fragments that have arrived, and returns whether there were any.
-    #[inline]
-    pub fn receive(&mut self, mut accept: impl FnMut(Fragment<'_>)) -> Result<bool, Corrupt> {
-        let rank = self.rank().0;
-        let rings = self.rings();
-        let incarnation = u64::from(rings.incarnation.0);
-        let mut arrived = false;
-        for shm_queue in rings.shm_queues_in.iter_mut().filter(|shm_queue| !shm_queue.is_empty()) {
-            shm_queue.read(|batch| {
-                while let Some(mut record) = batch.next() {
-                    match Fragment::take(&mut record.bytes) {
-                        None => batch.reject(),
-                        Some(fragment)
-                            if record.word == incarnation
-                                && fragment.header.envelope.destination == rank =>
-                        {
-                            accept(fragment)
-                        }
-                        // The fragment was meant for whoever had this place before.
-                        Some(_) => {}
-                    }
-                }
-            })?;
-            (arrived, rings.direct_streak) = (true, rings.direct_streak.saturating_add(1));
-        }
-        if !rings.inbox.is_empty() {
-            self.read_inbox(&mut accept)?;
-            arrived = true;
-        }
-        Ok(arrived)
-    }
-
     #[inline(never)]
     fn read_inbox(&mut self, accept: &mut dyn FnMut(Fragment<'_>)) -> Result<(), Corrupt> {
-        let (rank, rings, mut count) = (self.rank().0, self.rings(), 0);
-        rings.direct_streak = 0;
-        rings.inbox.read(|batch| {
+        let (rank, queues, mut count) = (self.rank().0, self.queues(), 0);
+        queues.direct_streak = 0;
+        queues.inbox.read(|batch| {
             while count < INBOX_FRAGMENTS_AT_ONCE
                 && let Some(record) = batch.next()
             {
@@ -394,43 +250,33 @@ impl RankMailbox {
     }
 
     #[inline(always)]
-    fn has_news(&self, rings: &Rings) -> bool {
-        rings.shm_queues_in.iter().any(|shm_queue| !shm_queue.is_empty())
-            || !rings.inbox.is_empty()
+    fn has_news(&self, queues: &Queues) -> bool {
+        queues.shm_queues_in.iter().any(|shm_queue| !shm_queue.is_empty())
+            || !queues.inbox.is_empty()
             || self.is_asked_to_pause()
-            || self.rank_segment.by_executor().nudges.load(Acquire) != rings.nudges
+            || self.rank_segment.by_executor().nudges.load(Acquire) != queues.nudges
     }
 
     /// Waits until something has arrived, or the executor wants something.
     pub fn wait_for_news(&mut self) {
-        let rings = self.rings.as_ref().expect("the rank has entered");
+        let queues = self.queues.as_ref().expect("the rank has entered");
         let spin = Spin::from_word(self.rank_segment.by_executor().spin.load(Relaxed));
-        let is_direct = rings.direct_streak >= SPIN_AFTER_DIRECT;
-        let has_worked = is_direct || spin::cycles().wrapping_sub(rings.woke_at) > WORK_CYCLES;
-        let needs_its_core = has_worked || rings.had_worked;
-        let is_relayed = rings.shm_queues_in.is_empty() && matches!(spin, Spin::Long { .. });
+        let is_direct = queues.direct_streak >= SPIN_AFTER_DIRECT;
+        let has_worked = is_direct || spin::cycles().wrapping_sub(queues.woke_at) > WORK_CYCLES;
+        let needs_its_core = has_worked || queues.had_worked;
+        let is_relayed = queues.shm_queues_in.is_empty() && matches!(spin, Spin::Long { .. });
         let turns = if is_relayed { TURNS_OF_A_RELAY } else { 0 };
-        if (needs_its_core || is_relayed) && spin.until(turns, || self.has_news(rings)) {
+        if (needs_its_core || is_relayed) && spin.until(turns, || self.has_news(queues)) {
             return;
         }
         // Unbound, the rank would often wake on the core of a neighbour that has as much to do.
         let binding = spin.home().filter(|_| needs_its_core).and_then(Binding::to);
         self.sleep_unless(|mailbox| {
-            mailbox.rings.as_ref().is_some_and(|rings| mailbox.has_news(rings))
+            mailbox.queues.as_ref().is_some_and(|queues| mailbox.has_news(queues))
         });
         drop(binding);
-        let rings = self.rings();
-        (rings.woke_at, rings.had_worked) = (spin::cycles(), has_worked);
-    }
-
-    /// Waits until the outbox has room for any record. The rank neither pauses for an image nor
-    /// receives meanwhile: the executor makes room whatever other ranks do.
-    pub fn wait_for_room(&mut self) {
-        self.ring_doorbell();
-        self.sleep_unless(|mailbox| {
-            flag::raise(&mailbox.rank_segment.flags().outbox_was_full);
-            !mailbox.rings().outbox.holds_more_than(OUTBOX_BYTES / 2)
-        });
+        let queues = self.queues();
+        (queues.woke_at, queues.had_worked) = (spin::cycles(), has_worked);
     }
 
     pub fn stable_determinants(&self) -> u64 {
@@ -449,14 +295,202 @@ impl RankMailbox {
     /// A flag that asks the executor for a wake-up must be raised in `ready`, when the bell is up.
     /// If it were raised earlier, the executor could use it up on a bell that does not ring yet.
     fn sleep_unless(&mut self, ready: impl FnOnce(&mut Self) -> bool) {
-        let rings = self.rings();
-        flag::raise(rings.node_segment.bell(rings.place));
+        let queues = self.queues();
+        flag::raise(queues.node_segment.bell(queues.place));
         let ready = ready(self);
-        let rings = self.rings();
-        let bell = rings.node_segment.bell(rings.place);
+        let queues = self.queues();
+        let bell = queues.node_segment.bell(queues.place);
         if !ready {
             sys::wait(bell, 1, LONGEST_SLEEP);
         }
         bell.store(0, Relaxed);
+    }
+}
+
+impl RankSide for RankMailbox {
+    fn claim(&mut self) {
+        self.program = self.rank_segment.by_rank().programs.fetch_add(1, SeqCst) + 1;
+    }
+
+    fn program(&self) -> u32 {
+        self.program
+    }
+
+    fn rank(&self) -> Rank {
+        Rank(self.header().rank.load(Relaxed))
+    }
+
+    fn ranks(&self) -> u32 {
+        self.header().ranks.load(Relaxed)
+    }
+
+    fn hard_clocks(&self) -> bool {
+        self.header().hard_clocks.load(Relaxed) != 0
+    }
+
+    fn ignores_divergence(&self) -> bool {
+        self.header().ignores_divergence.load(Relaxed) != 0
+    }
+
+    fn unexpected_budget_bytes(&self) -> u64 {
+        self.header().unexpected_budget_bytes.load(Relaxed)
+    }
+
+    #[inline]
+    fn enter(&mut self) -> io::Result<Presence> {
+        loop {
+            let was_busy = self.rank_segment.by_rank().busy.swap(1, SeqCst) != 0;
+            let displaced = self.rank_segment.by_rank().programs.load(SeqCst) != self.program;
+            if was_busy && !displaced {
+                // The program that this one displaces is on its way out.
+                std::thread::yield_now();
+                continue;
+            }
+            if !displaced && !self.is_asked_to_pause() {
+                break;
+            }
+            if !was_busy {
+                self.leave();
+            }
+            if displaced {
+                return Ok(Presence::Displaced);
+            }
+            sys::wait(&self.rank_segment.by_executor().gate, 1, LONGEST_SLEEP);
+        }
+        let incarnation = IncarnationNumber(self.header().incarnation.load(Relaxed));
+        let current = (self.header().attempt.load(Relaxed), incarnation);
+        if self.queues.as_ref().is_some_and(|queues| (queues.attempt, queues.incarnation) == current) {
+            return Ok(Presence::Same);
+        }
+        self.attach(incarnation)?;
+        Ok(Presence::NewIncarnation)
+    }
+
+    #[inline]
+    fn leave(&self) {
+        self.rank_segment.by_rank().busy.store(0, Release);
+    }
+
+    fn replay_log(&self) -> io::Result<Vec<u8>> {
+        // SAFETY: the executor gave this descriptor, and `ManuallyDrop` leaves it open.
+        let file = ManuallyDrop::new(unsafe { File::from_raw_fd(REPLAY_FD) });
+        let mut log = vec![0; file.metadata()?.len() as usize];
+        file.read_exact_at(&mut log, 0)?;
+        Ok(log)
+    }
+
+    fn set_replaying(&mut self, is_replaying: bool) {
+        self.rank_segment.by_rank().replaying.store(is_replaying.into(), Release);
+    }
+
+    #[inline]
+    fn set_consumed(&mut self, peer: Rank, mark: Mark) {
+        let [next, hash] = &self.rank_segment.peer(peer).consumed;
+        hash.store(mark.hash, Relaxed);
+        next.store(mark.next, Release);
+    }
+
+    #[inline]
+    fn set_polls(&mut self, polls: u64) {
+        self.rank_segment.by_rank().polls.store(polls, Release);
+    }
+
+    #[inline]
+    fn set_requests(&mut self, requests: u64) {
+        self.rank_segment.by_rank().requests.store(requests, Release);
+    }
+
+    #[inline]
+    fn is_full(&self, peer: Rank) -> bool {
+        self.rank_segment.peer(peer).full.load(Relaxed) != 0
+    }
+
+    #[inline]
+    fn take_nudge(&mut self) -> bool {
+        let nudges = self.rank_segment.by_executor().nudges.load(Acquire);
+        std::mem::replace(&mut self.queues().nudges, nudges) != nudges
+    }
+
+    #[inline]
+    fn send(&mut self, header: &Header, payload: &[u8], needs: u64) -> bool {
+        let released = needs <= self.rank_segment.by_executor().stable_determinants.load(Acquire);
+        let queues = self.queues();
+        let parts = [header.as_bytes(), payload];
+        if !queues.outbox.has_room(fragment::HEADER_BYTES + payload.len()) {
+            return false;
+        }
+        let seated =
+            queues.node_segment.find(Rank(header.envelope.destination)).filter(|_| released);
+        let delivered = seated.filter(|&(place, to)| {
+            let shm_queue = queues.shm_queues_out.get_mut(place as usize);
+            shm_queue.is_some_and(|shm_queue| shm_queue.push(0, to.0.into(), parts))
+        });
+        let Some((place, to)) = delivered else {
+            queues.outbox.push(outbox::FRAGMENT, needs, parts);
+            self.ring_doorbell();
+            return true;
+        };
+        flag::ring(queues.node_segment.bell(place));
+        queues.shm_queues_out[place as usize].warm();
+        if header.envelope.is_numbered() {
+            queues.outbox.push(outbox::DELIVERED, to.0.into(), parts);
+            queues.outbox.warm();
+            self.ring_if_filling();
+        }
+        true
+    }
+
+    fn post(&mut self, outbound: &Outbound) -> bool {
+        let pushed = outbox::push(&mut self.queues().outbox, outbound);
+        match outbound {
+            Outbound::Fetch(..) | Outbound::Diverged(_) => self.ring_doorbell(),
+            _ => self.ring_if_filling(),
+        }
+        pushed
+    }
+
+    #[inline]
+    fn receive(&mut self, mut accept: impl FnMut(Fragment<'_>)) -> Result<bool, Corrupt> {
+        let rank = self.rank().0;
+        let queues = self.queues();
+        let incarnation = u64::from(queues.incarnation.0);
+        let mut arrived = false;
+        for shm_queue in queues.shm_queues_in.iter_mut().filter(|shm_queue| !shm_queue.is_empty()) {
+            shm_queue.read(|batch| {
+                while let Some(mut record) = batch.next() {
+                    match Fragment::take(&mut record.bytes) {
+                        None => batch.reject(),
+                        Some(fragment)
+                            if record.word == incarnation
+                                && fragment.header.envelope.destination == rank =>
+                        {
+                            accept(fragment)
+                        }
+                        // The fragment was meant for whoever had this place before.
+                        Some(_) => {}
+                    }
+                }
+            })?;
+            (arrived, queues.direct_streak) = (true, queues.direct_streak.saturating_add(1));
+        }
+        if !queues.inbox.is_empty() {
+            self.read_inbox(&mut accept)?;
+            arrived = true;
+        }
+        Ok(arrived)
+    }
+
+    fn wait_for_room(&mut self) {
+        self.ring_doorbell();
+        self.sleep_unless(|mailbox| {
+            flag::raise(&mailbox.rank_segment.flags().outbox_was_full);
+            !mailbox.queues().outbox.holds_more_than(OUTBOX_BYTES / 2)
+        });
+    }
+
+    fn await_end(&mut self) {
+        loop {
+            std::thread::park();
+        }
     }
 }

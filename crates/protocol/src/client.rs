@@ -146,11 +146,31 @@ pub enum Reply {
     Shortfall(Shortfall),
     Done,
     Update(Update, Revision),
-    Refused(String),
+    Refused(Refusal),
     /// The request was sound, but could not be carried out.
     Failed(String),
     /// No answer, but something for the user to know meanwhile.
     Notice(String),
+}
+
+impl Reply {
+    pub fn refused(message: impl Into<Refusal>) -> Self {
+        Self::Refused(message.into())
+    }
+}
+
+/// Why a request is not sound.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Refusal {
+    pub message: String,
+    /// The injected fault that it is about, if any.
+    pub fault: Option<Box<Fault>>,
+}
+
+impl<T: Into<String>> From<T> for Refusal {
+    fn from(message: T) -> Self {
+        Self { message: message.into(), fault: None }
+    }
 }
 
 /// An `srun` in a stored image reads this, so its layout must not change.

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::array::Array;
 use crate::chaos::Fault;
+use crate::client::Refusal;
 use crate::cpu::Level;
 use crate::status::JobState;
 use crate::{JobId, Rank, limits, staging, template};
@@ -283,7 +284,12 @@ impl JobSpec {
         Ok(())
     }
 
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), Refusal> {
+        self.check_limits()?;
+        self.chaos.iter().try_for_each(|fault| fault.check_ranks(self.ntasks()))
+    }
+
+    fn check_limits(&self) -> Result<(), String> {
         let ranks = self.ntasks();
         if !(1..=limits::RANKS).contains(&ranks) || !(1..=ranks).contains(&self.ranks) {
             return Err(format!("a job needs 1 to {} ranks: change -n {ranks}", limits::RANKS));
@@ -317,6 +323,6 @@ impl JobSpec {
                 limits::FAULTS
             ));
         }
-        self.chaos.iter().try_for_each(|fault| fault.check_ranks(ranks))
+        Ok(())
     }
 }

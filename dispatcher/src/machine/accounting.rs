@@ -1,13 +1,12 @@
 //! What jobs use, and the limits on it. Time that a fault has taken is not held against a job.
 
-use cmde_protocol::job::{Usage, exit_status};
+use cmde_protocol::job::Usage;
 use cmde_protocol::setback::Setback;
-use cmde_protocol::status::JobState;
 use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{Incarnation, JobId};
 
 use super::Dispatcher;
-use crate::records::{Outcome, Spent};
+use crate::records::{Failure, Spent};
 
 impl Dispatcher {
     /// The job, and the script that it is a step of, which answers for it.
@@ -33,13 +32,7 @@ impl Dispatcher {
                 rank.finished || (rank.pid.is_some() && rank.executor.is_some_and(is_heard))
             })
         {
-            let seconds = limit_ms as f64 / 1e3;
-            let reason = format!("the job reached its time limit of {seconds} s: raise --time");
-            self.conclude(
-                id,
-                Outcome { state: JobState::Timeout, exit_code: exit_status::TIMEOUT },
-                reason,
-            );
+            self.conclude(id, Failure::TimeLimit { ms: limit_ms });
         }
     }
 
@@ -61,14 +54,7 @@ impl Dispatcher {
             spent.peak_bytes = spent.peak_bytes.max(peak_bytes);
             if let Some(limit) = job.spec.resources.memory_bytes.filter(|&limit| bytes > limit) {
                 let (used, limit) = (bytes.div_ceil(1 << 20), limit >> 20);
-                let reason = format!(
-                    "the job used {used} MiB of memory, over its limit of {limit} MiB: raise --mem"
-                );
-                self.conclude(
-                    id,
-                    Outcome { state: JobState::OutOfMemory, exit_code: exit_status::OUT_OF_MEMORY },
-                    reason,
-                );
+                self.conclude(id, Failure::MemoryLimit { used, limit });
             }
         }
     }

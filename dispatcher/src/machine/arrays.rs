@@ -6,7 +6,7 @@ use cmde_protocol::limits::OPEN_JOBS;
 use cmde_protocol::status::EventKind;
 
 use super::Dispatcher;
-use crate::records::{JobRecord, Outcome, Transition};
+use crate::records::{Failure, JobRecord, Outcome, Transition};
 
 impl Dispatcher {
     /// Makes the next task a job. `None` if this is no array.
@@ -41,7 +41,7 @@ impl Dispatcher {
             tasks.halt = Some(outcome);
         }
         for id in Vec::from_iter(self.jobs.open_tasks(array)) {
-            self.conclude(id, outcome, "its array was cancelled".into());
+            self.conclude(id, Failure::ArrayHalted(outcome));
         }
         self.finish_array_if_done(array);
     }

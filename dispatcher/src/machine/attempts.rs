@@ -10,11 +10,9 @@ use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{AttemptId, Epoch, Incarnation, JobId, LinkId, Owner, Rank, Role, SavepointId};
 
 use super::{Dispatcher, Job, Timer};
-use crate::records::{Attempt, Outcome, Part, RankRecord, Savepoint, Transition};
+use crate::records::{Attempt, FRUITLESS_TRIES, Failure, Part, RankRecord, Savepoint, Transition};
 
-/// Attempts in a row that end with no new savepoint, after which a job is given up.
-pub(super) const FRUITLESS_ATTEMPTS: u32 = 10;
-/// An attempt that has run this much longer than twice any of those has got further.
+/// An attempt that has run this much longer than twice any fruitless one has got further.
 const FURTHER_MS: u64 = 1_000;
 
 impl Dispatcher {
@@ -127,16 +125,11 @@ impl Dispatcher {
         if job.record.ranks.iter().all(|rank| rank.incarnation.0 <= 1) {
             self.drop_savepoints(id, |savepoint, origin| savepoint >= origin);
         }
-        let remedy = match self.jobs[&id].spec.on_divergence {
-            OnDivergence::Restart => {
-                return self.begin_again(attempt, Setback::Diverged(how.into()));
-            }
-            OnDivergence::Fail => {
-                "the program depends on something that is not logged, such as a race between threads"
-            }
-            OnDivergence::Ignore => "it cannot go on from there, so try --on-divergence restart",
-        };
-        self.conclude(id, Outcome::GAVE_UP, format!("a replay diverged: {how}; {remedy}"));
+        match self.jobs[&id].spec.on_divergence {
+            OnDivergence::Restart => self.begin_again(attempt, Setback::Diverged(how.into())),
+            OnDivergence::Fail => self.conclude(id, Failure::Diverged(how.into())),
+            OnDivergence::Ignore => self.conclude(id, Failure::DivergedTooFar(how.into())),
+        }
     }
 
     /// A clock reading that was not yet stable is the one cause that cmde can take away.
@@ -208,11 +201,8 @@ impl Dispatcher {
         }
         record.longest_fruitless_ms = record.longest_fruitless_ms.max(run_ms);
         record.fruitless_attempts += 1;
-        if job.record.fruitless_attempts >= FRUITLESS_ATTEMPTS {
-            let reason = format!(
-                "{cause}, in the last of {FRUITLESS_ATTEMPTS} attempts with no new savepoint: `cmde status {id}` tells if it cannot take one; if it can, try a shorter --savepoint-every"
-            );
-            return self.conclude(id, Outcome::GAVE_UP, reason);
+        if job.record.fruitless_attempts >= FRUITLESS_TRIES {
+            return self.conclude(id, Failure::FruitlessAttempts(cause, id));
         }
         let place = if job.saves.kept().is_empty() { "its start" } else { "its newest savepoint" };
         let files = match &job.spec.journal {

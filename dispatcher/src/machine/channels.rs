@@ -13,7 +13,7 @@ use super::{Dispatcher, replication};
 
 impl Dispatcher {
     /// Makes a new epoch, if the job's channels are not where they should be.
-    pub(super) fn arrange(&mut self, id: JobId) {
+    pub(super) fn arrange_channels(&mut self, id: JobId) {
         let (now_ms, job) = (self.timers.now_ms(), &mut self.jobs[&id]);
         let Some(old) = job.plan() else { return };
         let plan = match replication::next_plan(job, old, &self.members, now_ms) {

@@ -1,6 +1,7 @@
 //! Injecting faults. Only members get the orders that do it, and only for themselves.
 
 use cmde_protocol::chaos::{Fault, FaultKind, Impairment, Rhythm, Trigger, Way};
+use cmde_protocol::client::Refusal;
 use cmde_protocol::control::Order;
 use cmde_protocol::limits::{DRAIN_MS, FAULTS};
 use cmde_protocol::{Incarnation, JobId, Rank, Role};
@@ -17,7 +18,7 @@ impl Dispatcher {
         job: Option<JobId>,
         faults: Vec<Fault>,
         ticket: u64,
-    ) -> Result<(), String> {
+    ) -> Result<(), Refusal> {
         if self.chaos.last_ticket() == Some(ticket) {
             return Ok(());
         }
@@ -28,15 +29,15 @@ impl Dispatcher {
                 let job = self.job(id);
                 faults.iter().try_for_each(|fault| fault.check_ranks(job.spec.ranks))?;
                 if job.record.faults.len() + job.record.faults_injected + faults.len() > FAULTS {
-                    return Err(format!("a job takes at most {FAULTS} faults: start another"));
+                    return Err(format!("a job takes at most {FAULTS} faults: start another").into());
                 }
                 job.plan_faults(faults, now_ms);
             }
-            Some(id) if self.jobs.record(id).is_none() => return Err(no_such_job(id)),
+            Some(id) if self.jobs.record(id).is_none() => return Err(no_such_job(id).into()),
             Some(id) => {
                 return Err(format!(
                     "job {id} has no ranks that run: name one that has, or submit it with --chaos"
-                ));
+                ).into());
             }
             None => self.strike_the_cluster(&faults, ticket)?,
         }
@@ -44,15 +45,15 @@ impl Dispatcher {
         Ok(())
     }
 
-    fn strike_the_cluster(&mut self, faults: &[Fault], seed: u64) -> Result<(), String> {
+    fn strike_the_cluster(&mut self, faults: &[Fault], seed: u64) -> Result<(), Refusal> {
         let (mut random, count, now_ms) =
             (Pcg64::seed_from_u64(seed), self.jobs.running().count(), self.now_ms());
         let aim = |fault: &Fault| {
             let is_now =
                 fault.at_ms.is_none() && fault.trigger.is_none() && fault.rhythm == Rhythm::Once;
-            aim(&self.members, None, fault, None, &mut random).filter(|_| is_now && fault.of.is_none()).ok_or(format!(
-                "{fault} needs a job or a victim, and {count} jobs run: name one with --job, or name a component and no time, as in kill:ex-1"
-            ))
+            aim(&self.members, None, fault, None, &mut random).filter(|_| is_now && fault.of.is_none()).ok_or_else(|| fault.refusal(format!(
+                "needs a job or a victim, and {count} jobs run: name one with --job, or name a component and no time, as in kill:ex-1"
+            )))
         };
         let aimed = faults.iter().map(aim).collect::<Result<Vec<_>, _>>()?;
         for (fault, victims) in faults.iter().zip(aimed) {

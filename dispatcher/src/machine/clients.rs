@@ -5,15 +5,15 @@ use cmde_protocol::client::{Reply, Request};
 use cmde_protocol::{JobId, LinkId, Role};
 
 use super::{Dispatcher, Timer, no_such_job};
-use crate::records::{JobRecord, Outcome};
+use crate::records::{Failure, JobRecord};
 
 impl Dispatcher {
     pub fn handle_request(&mut self, link: LinkId, request: Request, payload: Bytes) {
         let reply = match request {
-            Request::Submit { spec, ticket } => self.submit(*spec, ticket, link).map(|id| {
-                self.note_submitter(id, link, 0);
-                Reply::Submitted(id)
-            }),
+            Request::Submit { spec, ticket } => {
+                let id = self.submit(*spec, ticket, link).inspect(|&id| self.note_submitter(id, link, 0));
+                Ok(id.map_or_else(Reply::Refused, Reply::Submitted))
+            }
             Request::Suspend(id)
                 if self.jobs.get(&id).is_some_and(|job| job.record.closing().is_some()) =>
             {
@@ -36,10 +36,10 @@ impl Dispatcher {
                 self.drain(component, within_ms).map(|()| Reply::Done)
             }
             Request::Chaos { job, faults, ticket } => {
-                self.add_faults(job, faults, ticket).map(|()| Reply::Done)
+                Ok(self.add_faults(job, faults, ticket).map_or_else(Reply::Refused, |()| Reply::Done))
             }
             Request::CheckFaults(faults) => {
-                self.chaos.check(&faults, &self.members).map(|()| Reply::Done)
+                Ok(self.chaos.check(&faults, &self.members).map_or_else(Reply::Refused, |()| Reply::Done))
             }
             Request::Status(job) => self.status(job, None).map(Reply::Status),
             Request::Components => Ok(Reply::Status(self.components())),
@@ -56,7 +56,7 @@ impl Dispatcher {
             | Request::Members
             | Request::Revoke { .. } => Err("that is answered from the database".into()),
             Request::Images(job) => self.images_reply(job, None),
-            Request::Cancel(id) => self.cancel(id, "the job was cancelled").map(|()| Reply::Done),
+            Request::Cancel(id) => self.cancel(id).map(|()| Reply::Done),
             Request::Follow(follow) if self.jobs.record(follow.job).is_none() => {
                 Err(no_such_job(follow.job))
             }
@@ -80,7 +80,7 @@ impl Dispatcher {
                 return;
             }
         };
-        self.ready.send(link, reply.unwrap_or_else(Reply::Refused));
+        self.ready.send(link, reply.unwrap_or_else(Reply::refused));
     }
 
     /// Of one job, or of all that `account` has.
@@ -121,7 +121,7 @@ impl Dispatcher {
     }
 
     /// A job that has ended already stays as it is.
-    fn cancel(&mut self, id: JobId, reason: &str) -> Result<(), String> {
+    fn cancel(&mut self, id: JobId) -> Result<(), String> {
         let record = self.jobs.record(id).ok_or_else(|| no_such_job(id))?;
         if record.exit_code().is_some() {
             return Ok(());
@@ -129,7 +129,7 @@ impl Dispatcher {
         if !self.jobs.is_open(id) {
             self.withdraw_task(id)?;
         }
-        self.conclude(id, Outcome::CANCELLED, reason.into());
+        self.conclude(id, Failure::Cancelled);
         // With no executor, closing jobs would wait for ever for their output to be written.
         if !self.members.has_any(Role::Executor) {
             let closing =
@@ -162,8 +162,7 @@ impl Dispatcher {
             self.timers.due(|timer| if let Timer::Submitter(id) = timer { Some(id) } else { None })
         {
             if self.timers.take(Timer::Submitter(id)) {
-                let reason = "the job was cancelled, because its `cmde run` has gone";
-                self.conclude(id, Outcome::CANCELLED, reason.into());
+                self.conclude(id, Failure::SubmitterGone);
             }
         }
     }

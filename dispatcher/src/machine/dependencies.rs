@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 
 use cmde_protocol::JobId;
-use cmde_protocol::job::{After, Dependency};
+use cmde_protocol::job::Dependency;
 use cmde_protocol::status::JobState;
 
 use super::Dispatcher;
-use crate::records::{JobRecord, Outcome};
+use crate::records::{Failure, JobRecord};
 
 pub(super) fn awaited(record: &JobRecord) -> Option<String> {
     let first = record.dependencies.first()?.job;
@@ -60,13 +60,8 @@ impl Dispatcher {
         let settled =
             Vec::from_iter(job.edit().dependencies.extract_if(.., |on| has_ended(on.job)));
         self.scheduler.wake();
-        if let Some(Dependency { after, job }) = settled.into_iter().find(|on| !on.is_met_by(end)) {
-            let wanted = if after == After::Ok { "completed" } else { "failed" };
-            let reason = format!(
-                "the job was cancelled: it was to run if job {job} {wanted}, and that ended as {}",
-                end.name()
-            );
-            self.conclude(id, Outcome::CANCELLED, reason);
+        if let Some(Dependency { job, .. }) = settled.into_iter().find(|on| !on.is_met_by(end)) {
+            self.conclude(id, Failure::Dependency { job, end });
         }
     }
 }

@@ -10,7 +10,7 @@ use cmde_protocol::{Incarnation, JobId, Role};
 
 use super::job::{Standstill, Tally, disagreement};
 use super::{Dispatcher, Timer};
-use crate::records::{Outcome, Stop, Transition};
+use crate::records::{Failure, Outcome, Stop, Transition};
 
 /// When one rank fails after `MPI_Finalize`, the others have this long to print and exit.
 const FINALIZED_GRACE_MS: u64 = 500;
@@ -51,7 +51,7 @@ impl Dispatcher {
             Exit::Unfinalized => (1, format!("rank {rank} exited without calling MPI_Finalize")),
         };
         let grace_ms = if finalized { FINALIZED_GRACE_MS } else { 0 };
-        self.conclude_after(grace_ms, id, Outcome::failed(status), reason);
+        self.conclude_after(grace_ms, id, Failure::Rank(status, reason));
     }
 
     fn complete_if_finished(&mut self, id: JobId, last: Incarnation) {
@@ -83,29 +83,25 @@ impl Dispatcher {
                 job.note(now_ms, EventKind::Warning, warning);
             }
             Some(Standstill::Diverged(how)) => self.handle_divergence(attempt, &how),
-            Some(Standstill::Deadlock(waits)) => {
-                let reason =
-                    format!("the program is in deadlock, with no message in flight: {waits}");
-                self.conclude(id, Outcome::GAVE_UP, reason);
-            }
+            Some(Standstill::Deadlock(waits)) => self.conclude(id, Failure::Deadlock(waits)),
         }
     }
 
     /// Settles that the job will not complete. The first cause stands.
-    pub(super) fn conclude(&mut self, id: JobId, outcome: Outcome, reason: String) {
-        self.conclude_after(0, id, outcome, reason);
+    pub(super) fn conclude(&mut self, id: JobId, failure: Failure) {
+        self.conclude_after(0, id, failure);
     }
 
     /// The job's ranks run on for `grace_ms`.
-    fn conclude_after(&mut self, grace_ms: u64, id: JobId, outcome: Outcome, reason: String) {
-        let (now_ms, job) = (self.now_ms(), self.job(id));
+    fn conclude_after(&mut self, grace_ms: u64, id: JobId, failure: Failure) {
+        let (outcome, now_ms, job) = (failure.outcome(), self.now_ms(), self.job(id));
         if job.has_an_outcome() {
             return;
         }
         let kind =
             if outcome == Outcome::CANCELLED { EventKind::Cancelled } else { EventKind::Failed };
-        job.note(now_ms, kind, reason.clone());
-        job.edit().reason = Some(reason);
+        job.note(now_ms, kind, failure.to_string());
+        (job.edit().reason, job.edit().failure) = (Some(failure.to_string()), Some(failure));
         if job.array.is_some() {
             return self.halt_array(id, outcome);
         } else if job.record.current().is_none() {
@@ -153,7 +149,8 @@ impl Dispatcher {
             return self.retire(id, outcome);
         };
         job.note(now_ms, EventKind::Failed, failure.clone());
-        job.edit().reason.get_or_insert(failure);
+        job.edit().reason.get_or_insert(failure.clone());
+        job.edit().failure.get_or_insert(Failure::OutputFiles(failure));
         self.retire(id, if outcome == Outcome::COMPLETED { Outcome::GAVE_UP } else { outcome });
     }
 

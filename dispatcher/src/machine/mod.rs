@@ -140,7 +140,7 @@ impl Dispatcher {
             self.tick();
         }
         if self.timers.take(Timer::Arrange) {
-            self.jobs.running_ids().into_iter().for_each(|id| self.arrange(id));
+            self.jobs.running_ids().into_iter().for_each(|id| self.arrange_channels(id));
         }
         for id in self.jobs.running_ids() {
             self.inject_faults(id);
@@ -217,8 +217,12 @@ impl Dispatcher {
     }
 
     /// The channel memories that running jobs use.
-    pub fn rings(&self) -> impl Iterator<Item = &Server> {
+    pub fn channel_memories(&self) -> impl Iterator<Item = &Server> {
         self.jobs.channel_memories()
+    }
+
+    pub fn is_avoided(&self, channel_memory: ComponentId) -> bool {
+        self.members.is_avoided(channel_memory)
     }
 
     fn job(&mut self, id: JobId) -> &mut Job {

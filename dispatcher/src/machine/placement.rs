@@ -215,7 +215,7 @@ impl Dispatcher {
         }
         // Channels are laid out when it is known where their ranks are.
         if self.jobs[&id].plan().is_some_and(|plan| plan.epoch < Epoch::FIRST) {
-            self.arrange(id);
+            self.arrange_channels(id);
         } else {
             let executors: BTreeSet<_> =
                 incarnations.iter().map(|(_, executor)| *executor).collect();

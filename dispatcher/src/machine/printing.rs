@@ -3,7 +3,6 @@
 
 use bytes::Bytes;
 use cmde_protocol::channel::{Reply, Source};
-use cmde_protocol::limits::STAGED_BYTES;
 use cmde_protocol::output::{Bookmark, PageError};
 use cmde_protocol::setback::Setback;
 use cmde_protocol::status::EventKind;
@@ -12,7 +11,7 @@ use cmde_protocol::{ComponentId, Incarnation, JobId, LinkId, codec, fragment};
 
 use super::Dispatcher;
 use super::output::Printed;
-use crate::records::Outcome;
+use crate::records::Failure;
 
 impl Dispatcher {
     pub fn handle_channel_memory_connected(&mut self, server: ComponentId) {
@@ -84,13 +83,7 @@ impl Dispatcher {
                         self.handle_other_output(id, incarnation, stream)
                     }
                     Printed::Fits | Printed::Differs => {}
-                    Printed::TooMuch => {
-                        let reason = format!(
-                            "the job has printed more than the {} GiB that are kept for `cmde fetch`: run it with `--files shared`",
-                            STAGED_BYTES >> 30
-                        );
-                        self.conclude(id, Outcome::GAVE_UP, reason);
-                    }
+                    Printed::TooMuch => self.conclude(id, Failure::TooMuchOutput),
                 }
             }
         }
@@ -107,10 +100,7 @@ impl Dispatcher {
         let line = printed.line + u64::from(printed.column > 0);
         let how = Setback::OtherOutput { rank, stream, line };
         if printed != saved && printed == of_stream(&job.record.output.passed_to_script) {
-            let reason = format!(
-                "{how}, and its script has read that already: run the job again, without srun's --unbuffered and with a program that can be checkpointed"
-            );
-            return self.conclude(id, Outcome::GAVE_UP, reason);
+            return self.conclude(id, Failure::OutputReadByScript(how));
         }
         job.edit().goes_back_whole = true;
         self.begin_again(incarnation.attempt, how);
@@ -118,7 +108,7 @@ impl Dispatcher {
 
     pub(super) fn handle_input(&mut self, id: JobId, fragment: u64, bytes: &[u8]) {
         if let Err(reason) = self.jobs[&id].store_input(fragment, bytes, &mut self.ready) {
-            self.conclude(id, Outcome::GAVE_UP, reason);
+            self.conclude(id, Failure::TooMuchInput(reason));
         }
     }
 

@@ -7,10 +7,7 @@ use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{AttemptId, ComponentId, ImageId, Incarnation, JobId};
 
 use super::Dispatcher;
-use crate::records::Outcome;
-
-/// Deaths in a row with no new image, message or line of output, after which a job is given up.
-pub(super) const FRUITLESS_DEATHS: u32 = 10;
+use crate::records::{FRUITLESS_TRIES, Failure};
 
 impl Dispatcher {
     pub(super) fn handle_rank_report(
@@ -97,7 +94,7 @@ impl Dispatcher {
             }
             RankReport::Failed { status, reason } => {
                 self.vacate(incarnation);
-                self.conclude(id, Outcome::failed(status), reason);
+                self.conclude(id, Failure::Rank(status, reason));
             }
             RankReport::Killed { progress } => {
                 job.note_of_rank(
@@ -134,16 +131,9 @@ impl Dispatcher {
             (record.progress, record.fruitless_deaths) = (progress, 0);
         }
         record.fruitless_deaths += 1;
-        if record.fruitless_deaths >= FRUITLESS_DEATHS {
-            let remedy = match self.jobs[&id].record.faults_injected {
-                0 => "see whether it runs out of memory",
-                _ => "inject faults less often",
-            };
-            let reason = format!(
-                "rank {} died {FRUITLESS_DEATHS} times with no progress: {remedy}, or checkpoint more often",
-                incarnation.rank
-            );
-            self.conclude(id, Outcome::GAVE_UP, reason);
+        if record.fruitless_deaths >= FRUITLESS_TRIES {
+            let are_injected = self.jobs[&id].record.faults_injected > 0;
+            self.conclude(id, Failure::FruitlessDeaths { rank: incarnation.rank, are_injected });
         }
     }
 

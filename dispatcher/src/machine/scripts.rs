@@ -13,7 +13,7 @@ use super::Dispatcher;
 use super::job::Srun;
 use super::output::update;
 use super::scheduler::{Demand, Room, Rooms};
-use crate::records::{Kind, Outcome, Phase, Step};
+use crate::records::{Failure, Kind, Phase, Step};
 
 /// Leaves out the environment, some of which is another on each executor.
 fn hash_of(command: &Command) -> u64 {
@@ -55,7 +55,7 @@ impl Dispatcher {
                     };
                 }
                 if question.gives_up {
-                    self.cancel_step(id, "its srun was told to end");
+                    self.cancel_step(id, Failure::SrunEnded);
                 }
                 self.steps.ask(id, (incarnation, question, is_first));
             }
@@ -78,25 +78,21 @@ impl Dispatcher {
     ) -> Result<JobId, String> {
         let Some(record) = self.jobs.kept_record(id) else { return Ok(id) };
         let first = record.step().and_then(|step| step.command_hash);
-        let reason = if first.zip(command).is_some_and(|(hash, again)| hash != hash_of(&again)) {
-            format!(
-                "a replay of the script diverged: it asks for another run where it had started job {id}, which cannot be undone; submit it again"
-            )
+        let failure = if first.zip(command).is_some_and(|(hash, again)| hash != hash_of(&again)) {
+            Failure::OtherStep(id)
         } else if from < record.output.start.offset {
-            format!(
-                "the script has gone back, and job {id} has printed more than is kept for it: have that run write to a file"
-            )
+            Failure::StepOutputDropped(id)
         } else {
             return Ok(id);
         };
-        self.conclude(script, Outcome::GAVE_UP, reason.clone());
-        Err(reason)
+        self.conclude(script, failure.clone());
+        Err(failure.to_string())
     }
 
     /// The output that one of the script's `srun`s has asked for cannot be read.
     pub fn handle_lost_output_of_step(&mut self, script: Incarnation, cause: String) {
         if let Some((id, _)) = self.jobs.current(script) {
-            self.conclude(id, Outcome::GAVE_UP, format!("{cause}; submit the script again"));
+            self.conclude(id, Failure::StepOutputLost(cause));
         }
     }
 
@@ -153,7 +149,7 @@ impl Dispatcher {
             spec.journal.map(|own| journal::of_step(&own, is_taken, self.numbers.last_job));
         let uncut = job.saves.uncut().unwrap_or(SavepointId(self.numbers.last_savepoint.0 + 1));
         let step = Step { script, ticket, anchor_savepoint: uncut, command_hash };
-        let id = self.enqueue(Kind::Step(step), spec, 0)?;
+        let id = self.enqueue(Kind::Step(step), spec, 0).map_err(|refusal| refusal.message)?;
         for (fragment, bytes) in (0..).zip(command.input.chunks(FRAGMENT_BYTES).chain([&[][..]])) {
             self.handle_input(id, fragment, bytes);
         }
@@ -220,18 +216,15 @@ impl Dispatcher {
         });
     }
 
-    fn cancel_step(&mut self, id: JobId, cause: &str) {
-        if self.jobs.is_open(id) {
-            let reason = format!("the run was cancelled, because {cause}");
-            self.conclude(id, Outcome::CANCELLED, reason);
-        }
+    fn cancel_step(&mut self, id: JobId, failure: Failure) {
+        self.jobs.is_open(id).then(|| self.conclude(id, failure));
     }
 
     pub(super) fn end_steps(&mut self, script: JobId) {
         self.steps
             .open_of(script)
             .into_iter()
-            .for_each(|id| self.cancel_step(id, "its script has ended"));
+            .for_each(|id| self.cancel_step(id, Failure::ScriptEnded));
         self.steps.forget(script);
     }
 
@@ -250,7 +243,7 @@ impl Dispatcher {
             let asked_ms = &mut self.job(id).srun.asked_ms;
             asked_ms.take_if(|_| !could_ask || is_reached.is_none());
             if *asked_ms.get_or_insert(now_ms) + grace_ms <= now_ms {
-                self.cancel_step(id, "its srun has gone");
+                self.cancel_step(id, Failure::SrunGone);
             }
         }
     }

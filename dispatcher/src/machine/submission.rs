@@ -1,6 +1,6 @@
 //! Taking a job in: whole, or not at all.
 
-use cmde_protocol::client::Reply;
+use cmde_protocol::client::{Refusal, Reply};
 use cmde_protocol::job::{Dependency, JobSpec};
 use cmde_protocol::limits::OPEN_JOBS;
 use cmde_protocol::{JobId, LinkId};
@@ -14,7 +14,7 @@ impl Dispatcher {
         spec: JobSpec,
         ticket: u64,
         link: LinkId,
-    ) -> Result<JobId, String> {
+    ) -> Result<JobId, Refusal> {
         // A submitter that has had no answer asks again.
         if let Some(id) = self.jobs.with_ticket(ticket) {
             return Ok(id);
@@ -22,7 +22,7 @@ impl Dispatcher {
         if let Some(unknown) =
             spec.dependencies.iter().find(|on| self.jobs.record(on.job).is_none())
         {
-            return Err(format!("the dependency cannot be met: {}", no_such_job(unknown.job)));
+            return Err(format!("the dependency cannot be met: {}", no_such_job(unknown.job)).into());
         }
         let is_purged = |on: &&Dependency| {
             self.jobs.kept_record(JobId::new(on.job.number)).is_some_and(|record| record.is_purged)
@@ -32,7 +32,7 @@ impl Dispatcher {
             return Err(format!(
                 "the outputs of job {} have been purged: drop the dependency, and name them as --inputs",
                 on.job
-            ));
+            ).into());
         }
         // A submitter that stays hears of a wait with the job's other events.
         let is_told_later = spec.attached;
@@ -54,7 +54,7 @@ impl Dispatcher {
         kind: Kind,
         spec: JobSpec,
         ticket: u64,
-    ) -> Result<JobId, String> {
+    ) -> Result<JobId, Refusal> {
         spec.check()?;
         if spec.step_of.is_none() {
             self.chaos.check(&spec.chaos, &self.members)?;
@@ -62,7 +62,7 @@ impl Dispatcher {
         if self.jobs.open().len() >= OPEN_JOBS {
             return Err(format!(
                 "the queue holds its limit of {OPEN_JOBS} jobs: wait for some to end, or submit many as one array"
-            ));
+            ).into());
         }
         self.numbers.edit().last_job += 1;
         let id = JobId::new(self.numbers.last_job);

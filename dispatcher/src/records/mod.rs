@@ -1,5 +1,6 @@
 //! What the dispatcher stores. A change to these types is a change of the state's format.
 
+mod failure;
 mod lifecycle;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -18,6 +19,7 @@ use cmde_protocol::terminal::Position;
 use cmde_protocol::{Address, AttemptId, ComponentId, IncarnationNumber, JobId, Rank, SavepointId};
 use serde::{Deserialize, Serialize};
 
+pub use self::failure::*;
 pub use self::lifecycle::*;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -82,6 +84,9 @@ pub struct JobRecord {
     phase: Phase,
     /// Why the job waits, or why it does not complete.
     pub reason: Option<String>,
+    /// `None` also if only its tasks have failed, or if release 0.1.0 has ended it.
+    #[serde(default)]
+    pub failure: Option<Failure>,
     pub submitted_ms: u64,
     pub started_ms: Option<u64>,
     /// Counted from 1.

@@ -59,7 +59,7 @@ impl Shell {
             }
             Message::ClientRequest(_) => {
                 let cause = "these credentials are a component's, and not a user's: `cmde login` gives those";
-                self.hub.send(link, Reply::Refused(cause.into()))
+                self.hub.send(link, Reply::refused(cause))
             }
             Message::StagingRequest(request) => {
                 let reply = match self.may_use_staging(peer, &request) {
@@ -90,7 +90,7 @@ impl Shell {
         let (account, now_ms) =
             (peer.key().and_then(|key| self.registry.account(key)), self.machine.now_ms());
         if let Err(cause) = requests::authorise(&self.machine, &mut request, account.as_deref()) {
-            return Some(Reply::Refused(cause));
+            return Some(Reply::refused(cause));
         }
         let outcome = match &request {
             Request::Invite(invitation) => {
@@ -113,7 +113,7 @@ impl Shell {
                 return reply;
             }
         };
-        Some(outcome.unwrap_or_else(|error| Reply::Refused(error.to_string())))
+        Some(outcome.unwrap_or_else(|error| Reply::refused(error.to_string())))
     }
 
     /// A chunk's name is its hash, so only one who has been told that can ask for it.

@@ -208,7 +208,7 @@ impl Shell {
         let has_purged = ready.changes.iter().any(|change| matches!(change, Change::Purge(_)));
         has_purged.then(|| self.database.sweep_output());
         self.sweep(has_purged);
-        self.channel_memories.keep(&mut self.hub, self.machine.rings());
+        self.channel_memories.keep(&mut self.hub, self.machine.channel_memories());
         for send in ready.sends {
             match send {
                 Send::Link(link, frame) => {

@@ -1,11 +1,57 @@
 //! The actions of a rank's machine, until its host takes them.
 
 use bytes::Bytes;
-use cmde_protocol::channel::RequestBody;
+use cmde_protocol::channel::{ImageRecord, RequestBody};
 use cmde_protocol::control::{RankReport, Report};
-use cmde_protocol::{Incarnation, Owner};
+use cmde_protocol::step::Answer;
+use cmde_protocol::store::ChunkHash;
+use cmde_protocol::{ImageId, Incarnation, Owner, Rank, SavepointId};
 
-use super::{Action, ProcessCommand};
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    Channel(Owner, RequestBody, Bytes),
+    Report(Report),
+    Process(ProcessCommand),
+}
+
+/// What is to be done to the rank's process, its mailbox, or its images.
+#[derive(Debug, PartialEq)]
+pub enum ProcessCommand {
+    /// Start the process, from an image or afresh, with these determinants to repeat.
+    Launch {
+        image: Option<Box<ImageRecord>>,
+        replay: Bytes,
+    },
+    /// Answered by `handle_chunk`, or as a launch that fails.
+    FetchChunk(ChunkHash),
+    /// With `then_stop`, the process stays as the image has it, until `Continue`.
+    TakeImage {
+        id: ImageId,
+        savepoint: Option<SavepointId>,
+        then_stop: bool,
+    },
+    /// Add to the savepoint's image, and with the last, commit all of it under the savepoint's name.
+    StoreInFlight {
+        chunk: Option<(ChunkHash, Bytes)>,
+        is_last: bool,
+    },
+    EndSavepoint,
+    Stop,
+    Continue,
+    Kill,
+    /// Call `subscribe`, with what the rank has consumed by now.
+    Subscribe,
+    /// Something has come for the inbox.
+    Deliver,
+    /// The first so many determinants of this incarnation are stable.
+    StableDeterminants(u64),
+    Full(Rank, bool),
+    Nudge,
+    /// Have the rank stand still when it has sent so many messages.
+    HaltAfter(Option<u64>),
+    StageOut,
+    Answer(Box<Answer>),
+}
 
 pub struct Actions {
     incarnation: Incarnation,

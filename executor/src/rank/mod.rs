@@ -26,7 +26,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use cmde_mailbox::{Corrupt, Phase};
-use cmde_protocol::channel::{Cut, Entry, ImageRecord, Past, ReplyBody, RequestBody, Source};
+use cmde_protocol::channel::{Cut, Entry, Past, ReplyBody, RequestBody, Source};
 use cmde_protocol::chaos::{FaultKind, Watch};
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::{RankReport, Report, Start};
@@ -36,13 +36,13 @@ use cmde_protocol::limits::FRAGMENT_BYTES;
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::savepoint::{Instruction, Progress};
 use cmde_protocol::setback::Setback;
-use cmde_protocol::step::{Answer, Question};
-use cmde_protocol::store::ChunkHash;
+use cmde_protocol::step::Question;
 use cmde_protocol::terminal::{Exit, Record, Stream};
 use cmde_protocol::{ImageId, Incarnation, Owner, Rank, SavepointId, codec};
 use rangemap::RangeSet;
 
 use actions::Actions;
+pub use actions::{Action, ProcessCommand};
 use determinants::Determinants;
 pub use ending::Death;
 use ending::{Due, Ending};
@@ -54,52 +54,6 @@ use savepoint::Savepoint;
 
 /// How often a rank repeats requests that may have been lost.
 const NUDGE_EVERY_MS: u64 = 250;
-
-#[derive(Debug, PartialEq)]
-pub enum Action {
-    Channel(Owner, RequestBody, Bytes),
-    Report(Report),
-    Process(ProcessCommand),
-}
-
-/// What is to be done to the rank's process, its mailbox, or its images.
-#[derive(Debug, PartialEq)]
-pub enum ProcessCommand {
-    /// Start the process, from an image or afresh, with these determinants to repeat.
-    Launch {
-        image: Option<Box<ImageRecord>>,
-        replay: Bytes,
-    },
-    /// Answered by `handle_chunk`, or as a launch that fails.
-    FetchChunk(ChunkHash),
-    /// With `then_stop`, the process stays as the image has it, until `Continue`.
-    TakeImage {
-        id: ImageId,
-        savepoint: Option<SavepointId>,
-        then_stop: bool,
-    },
-    /// Add to the savepoint's image, and with the last, commit all of it under the savepoint's name.
-    StoreInFlight {
-        chunk: Option<(ChunkHash, Bytes)>,
-        is_last: bool,
-    },
-    EndSavepoint,
-    Stop,
-    Continue,
-    Kill,
-    /// Call `subscribe`, with what the rank has consumed by now.
-    Subscribe,
-    /// Something has come for the inbox.
-    Deliver,
-    /// The first so many determinants of this incarnation are stable.
-    StableDeterminants(u64),
-    Full(Rank, bool),
-    Nudge,
-    /// Have the rank stand still when it has sent so many messages.
-    HaltAfter(Option<u64>),
-    StageOut,
-    Answer(Box<Answer>),
-}
 
 enum Stage {
     Launch(Box<Launch>),
@@ -935,7 +889,7 @@ impl RankMachine {
         }
     }
 
-    /// Whether a process that ended so is to be recovered, and its rings discarded.
+    /// Whether a process that ended so is to be recovered, and its mailbox discarded.
     pub fn is_fault(&self, exit: cmde_snapshot::Exit) -> bool {
         exit == cmde_snapshot::Exit::Signal(ending::SIGKILL) && !self.stop_ordered
     }

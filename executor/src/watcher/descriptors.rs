@@ -13,7 +13,7 @@ use cmde_syscalls::{Caller, Opening, OpeningSource};
 use nix::libc;
 use rustix::fs::{AtFlags, StatxFlags};
 
-use crate::files::Journal;
+use crate::journal::Journal;
 
 /// At this many descriptors, they are forgotten.
 const MOST: usize = 16;

@@ -18,7 +18,7 @@ use super::descriptors::{Descriptors, Written};
 use super::reply::reply;
 use super::usage::Reading;
 use super::writes::Writes;
-use crate::files::Journal;
+use crate::journal::Journal;
 
 const RWF_NOAPPEND: i32 = 0x20;
 /// A larger write at a file's end counts as an append only with `O_APPEND`.

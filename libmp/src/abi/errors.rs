@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use cmde_mailbox::RankMailbox;
+use cmde_mailbox::{RankMailbox, RankSide};
 
 use super::face::{self, *};
 use crate::mpi::attribute::{self, Form};

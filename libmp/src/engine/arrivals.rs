@@ -134,7 +134,7 @@ impl<S: Sink> Engine<S> {
         }
     }
 
-    /// The fetches of an earlier incarnation went with its rings.
+    /// The fetches of an earlier incarnation went with its mailbox.
     pub(super) fn repeat_fetches(&mut self) {
         for (source, peer) in (0..).map(Rank).zip(&mut self.peers) {
             // The channel sends a new incarnation everything after what it had consumed.

@@ -240,11 +240,15 @@ impl<S: Sink> Engine<S> {
         self.rank
     }
 
+    pub fn ranks(&self) -> u32 {
+        self.peers.len() as u32
+    }
+
     pub fn requests_made(&self) -> u64 {
         self.requests_made
     }
 
-    /// Begins an incarnation, which must repeat `log`. Comes before any fragment of the new rings.
+    /// Begins an incarnation, which must repeat `log`. Comes before any fragment of the new mailbox.
     pub fn reincarnate(&mut self, log: impl IntoIterator<Item = Determinant>) {
         self.determinant_log.load(log);
         self.apply_log_to_posted();

@@ -1,4 +1,4 @@
-//! The chapters of the standard, each in a module. `runtime` lets a call in, `session` joins the engine
+//! The chapters of the standard, each in a module. `runtime` lets a call in, `endpoint` joins the engine
 //! to the mailbox and blocks, and `progress` runs background work meanwhile.
 
 #[macro_use]
@@ -19,6 +19,6 @@ pub mod point_to_point;
 pub mod progress;
 pub mod request;
 pub mod runtime;
-pub mod session;
+pub mod endpoint;
 pub mod state;
 pub mod topology;

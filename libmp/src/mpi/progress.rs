@@ -16,7 +16,7 @@ use crate::engine::{Completion, Question, RequestId, TaskId, Turn};
 use crate::mpi::error::Result;
 use crate::mpi::one_sided;
 use crate::mpi::request::status::Status;
-use crate::mpi::session::Destination;
+use crate::mpi::endpoint::Destination;
 use crate::mpi::state::Mpi;
 
 pub type Work<T> = Pin<Box<dyn Future<Output = Result<T>>>>;
@@ -78,7 +78,7 @@ pub fn run<T>(mpi: Mpi, work: impl Future<Output = T>) -> T {
 
 /// Starts a task, and takes its first step now. The request is complete when the last has been taken.
 pub fn spawn(mpi: Mpi, work: Work<Status>) -> (RequestId, Outcome) {
-    let (request, outcome) = (mpi.session().engine.own_request(), Outcome::default());
+    let (request, outcome) = (mpi.endpoint().engine.own_request(), Outcome::default());
     step(mpi, Task { work, request, awaited: Vec::new(), outcome: outcome.clone() });
     (request, outcome)
 }
@@ -88,7 +88,7 @@ fn step(mpi: Mpi, mut task: Task) {
         Poll::Ready(result) => end(mpi, &task, result),
         Poll::Pending => {
             task.awaited = mpi.tasks.yielded.take();
-            let engine = &mut mpi.session().engine;
+            let engine = &mut mpi.endpoint().engine;
             let id = engine.task_of(task.request);
             engine.suspend(id, task.awaited.clone());
             mpi.tasks.suspended.borrow_mut().insert(id, task);
@@ -98,14 +98,14 @@ fn step(mpi: Mpi, mut task: Task) {
 
 fn end(mpi: Mpi, task: &Task, result: Result<Status>) {
     task.outcome.get_or_init(|| result);
-    mpi.session().engine.complete_own(task.request);
+    mpi.endpoint().engine.complete_own(task.request);
 }
 
 /// Runs the rest of a task as a blocking call would, so that its rounds need not be logged.
 pub fn finish_task(mpi: Mpi, request: RequestId) {
-    let id = mpi.session().engine.task_of(request);
+    let id = mpi.endpoint().engine.task_of(request);
     let Some(mut task) = mpi.tasks.suspended.borrow_mut().remove(&id) else { return };
-    mpi.session().engine.withdraw(id);
+    mpi.endpoint().engine.withdraw(id);
     task.awaited.iter().for_each(|&id| wait(mpi, id));
     let result = run(mpi, task.work.as_mut());
     end(mpi, &task, result);
@@ -114,15 +114,15 @@ pub fn finish_task(mpi: Mpi, request: RequestId) {
 /// Takes background steps until `awaited` needs no more, or with none, until none is ready.
 #[inline]
 pub fn serve(mpi: Mpi, awaited: Option<Question<'_>>) {
-    if mpi.session().engine.has_background() {
+    if mpi.endpoint().engine.has_background() {
         take_steps(mpi, awaited);
     }
 }
 
 fn take_steps(mpi: Mpi, awaited: Option<Question<'_>>) {
-    mpi.session().take_in();
-    while mpi.session().engine.has_background() {
-        let turn = mpi.session().next_turn(awaited);
+    mpi.endpoint().take_in();
+    while mpi.endpoint().engine.has_background() {
+        let turn = mpi.endpoint().next_turn(awaited);
         match turn {
             Turn::Serve(message) => one_sided::serve(mpi, message),
             Turn::Resume(id) => {
@@ -137,18 +137,18 @@ fn take_steps(mpi: Mpi, awaited: Option<Question<'_>>) {
 #[inline]
 pub fn wait(mpi: Mpi, request: RequestId) {
     serve(mpi, Some(Question::All(&[Some(request)])));
-    mpi.session().wait(request);
+    mpi.endpoint().wait(request);
 }
 
 /// Waits for a request, and releases it.
 #[inline(always)]
 pub fn finish(mpi: Mpi, request: RequestId) -> (Completion, Option<Destination>) {
     serve(mpi, Some(Question::All(&[Some(request)])));
-    mpi.session().finish(request)
+    mpi.endpoint().finish(request)
 }
 
 /// Answers a test or a wait. `None` only if not `blocking`.
 pub fn poll(mpi: Mpi, question: Question<'_>, blocking: bool) -> Option<Answer> {
     serve(mpi, blocking.then_some(question));
-    mpi.session().poll(question, blocking)
+    mpi.endpoint().poll(question, blocking)
 }

@@ -8,7 +8,7 @@ use cmde_mailbox::{Phase, RankMailbox};
 
 use crate::engine::DeterminantLog;
 use crate::mpi::error::Result;
-use crate::mpi::session::Session;
+use crate::mpi::endpoint::Endpoint;
 use crate::mpi::state::{Mpi, State};
 use crate::sys::system::{self, this_thread};
 
@@ -62,7 +62,7 @@ pub fn lock() -> Option<Mpi> {
 #[inline(always)]
 fn enter(mpi: Mpi) -> bool {
     let has_entered =
-        mpi.session.borrow_mut().as_mut().is_some_and(|session| session.enter().is_ok());
+        mpi.endpoint.borrow_mut().as_mut().is_some_and(|endpoint| endpoint.enter().is_ok());
     HAS_ENTERED.store(has_entered, Relaxed);
     has_entered
 }
@@ -71,7 +71,7 @@ fn enter(mpi: Mpi) -> bool {
 pub fn unlock(mpi: Mpi) {
     if HAS_ENTERED.load(Relaxed) {
         HAS_ENTERED.store(false, Relaxed);
-        mpi.session().leave();
+        mpi.endpoint().leave();
     }
     HOLDER.store(0, Release);
 }
@@ -106,7 +106,7 @@ pub fn load() {
         && mailbox.phase() == Phase::Started
     {
         let mpi = lock().expect("no call is under way at load");
-        mpi.session.replace(Some(Session::new(mailbox)));
+        mpi.endpoint.replace(Some(Endpoint::new(mailbox)));
         LOGGED_THREAD.store(this_thread(), Relaxed);
         enter(mpi);
         unlock(mpi);
@@ -119,8 +119,8 @@ pub fn stop_logging() {
 }
 
 pub fn initialize(mpi: Mpi) -> Result {
-    // The child of a wrapper has begun no session at load.
-    if mpi.session.borrow().is_none() || LOGGED_THREAD.load(Relaxed) == 0 {
+    // The child of a wrapper has made no endpoint at load.
+    if mpi.endpoint.borrow().is_none() || LOGGED_THREAD.load(Relaxed) == 0 {
         let Ok(mailbox) = RankMailbox::open() else {
             fail!(Other, "this program needs cmde: start it with `cmde run -n N PROGRAM`")
         };
@@ -129,17 +129,17 @@ pub fn initialize(mpi: Mpi) -> Result {
             Other,
             "this rank has already run an MPI program: start each with its own `cmde run`"
         );
-        mpi.session.replace(Some(Session::new(mailbox)));
+        mpi.endpoint.replace(Some(Endpoint::new(mailbox)));
     }
     ensure!(enter(mpi), Other, "a child of this rank has already run MPI");
-    mpi.session().mailbox.set_phase(Phase::Initialized);
+    mpi.endpoint().mailbox.set_phase(Phase::Initialized);
     LOGGED_THREAD.store(this_thread(), Relaxed);
     INITIALIZED.store(true, Release);
     Ok(())
 }
 
 pub fn finalize(mpi: Mpi) {
-    mpi.session().mailbox.set_phase(Phase::Finalized);
+    mpi.endpoint().mailbox.set_phase(Phase::Finalized);
     FINALIZED.store(true, Release);
 }
 
@@ -150,7 +150,7 @@ pub fn with_journal<T>(observe: impl FnOnce(&mut DeterminantLog) -> T) -> Option
         return None;
     }
     let mpi = try_lock()?;
-    let result = enter(mpi).then(|| observe(&mut mpi.session().engine.determinant_log));
+    let result = enter(mpi).then(|| observe(&mut mpi.endpoint().engine.determinant_log));
     if result.is_none() {
         stop_logging();
     }

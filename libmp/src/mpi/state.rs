@@ -17,7 +17,7 @@ use crate::mpi::operation::{self, Operation};
 use crate::mpi::point_to_point::buffered::Attachment;
 use crate::mpi::point_to_point::probes::Message;
 use crate::mpi::request::Request;
-use crate::mpi::session::Session;
+use crate::mpi::endpoint::Endpoint;
 use crate::mpi::{attribute, error, progress};
 
 /// Only the thread that holds the runtime's lock has this reference. No cell is borrowed while the program is
@@ -27,7 +27,7 @@ pub type Mpi = &'static State;
 #[derive(Default)]
 pub struct State {
     /// `None` in a process that is no rank.
-    pub session: RefCell<Option<Session>>,
+    pub endpoint: RefCell<Option<Endpoint>>,
     pub tasks: progress::Tasks,
     pub requests: RefCell<Slab<Request>>,
     pub messages: RefCell<Slab<Message>>,
@@ -69,9 +69,9 @@ impl State {
     }
 
     #[inline]
-    pub fn session(&self) -> RefMut<'_, Session> {
-        RefMut::map(self.session.borrow_mut(), |session| {
-            session.as_mut().expect("the runtime lets no such call in before MPI_Init")
+    pub fn endpoint(&self) -> RefMut<'_, Endpoint> {
+        RefMut::map(self.endpoint.borrow_mut(), |endpoint| {
+            endpoint.as_mut().expect("the runtime lets no such call in before MPI_Init")
         })
     }
 

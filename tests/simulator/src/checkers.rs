@@ -4,18 +4,20 @@
 use std::collections::BTreeMap;
 
 use cmde_channel_memory::ChannelMemory;
-use cmde_dispatcher::records::{JobRecord, Phase};
+use cmde_dispatcher::records::{Failure, JobRecord, Phase};
 use cmde_executor::rank::RankMachine;
-use cmde_protocol::job::OnDivergence;
+use cmde_protocol::control::Start;
+use cmde_protocol::job::{JobSpec, OnDivergence};
 use cmde_protocol::limits::MIB;
 use cmde_protocol::setback::Setback;
 use cmde_protocol::status::EventKind;
-use cmde_protocol::{Incarnation, Rank};
+use cmde_protocol::{AttemptId, Incarnation, JobId, Rank, Role};
 
 use crate::Trace;
+use crate::client::MAIN_JOB;
 use crate::process::Transcript;
 use crate::program::{Kind, OPTIONAL_TAG};
-use crate::world::{Machine, NodeId, World};
+use crate::world::{Machine, Node, NodeId, World};
 
 /// What is unstable, what is on its way in, and one outbox beyond each limit.
 const RANK_BUFFER_BYTES: usize = 22 * MIB;
@@ -26,8 +28,15 @@ pub struct Ledger {
     /// Of each incarnation that reached its program's end.
     pub transcripts: BTreeMap<Incarnation, Transcript>,
     pub exit_code: Option<i32>,
+    jobs: BTreeMap<JobId, JobLedger>,
+}
+
+#[derive(Default)]
+struct JobLedger {
     events_read: u64,
     has_gone_back: bool,
+    /// The newest in which a rank has been launched.
+    attempt: AttemptId,
     /// The incarnation whose exit the dispatcher took for each rank's.
     finishers: BTreeMap<Rank, Incarnation>,
 }
@@ -41,18 +50,30 @@ impl Ledger {
     fn fail(&mut self, violation: String) {
         self.violation.get_or_insert(violation);
     }
+
+    pub fn note_launch(&mut self, start: &Start) {
+        let attempt = &mut self.jobs.entry(start.job).or_default().attempt;
+        *attempt = start.incarnation.attempt.max(*attempt);
+    }
 }
 
 /// All ranks go back only for a cause that the faults can account for.
-pub fn setback_is_excused(world: &mut World, cause: &Setback) {
-    let scenario = &world.scenario;
-    let is_flaky = scenario.program.kind == Kind::Flaky;
+pub fn setback_is_excused(world: &mut World, job: JobId, cause: &Setback) {
+    let (scenario, record) = (&world.scenario, &world.database.jobs[&job]);
+    let program = &scenario.programs[&record.name];
+    let is_flaky = program.kind == Kind::Flaky;
+    // Faults take care to spare the channels of the main job alone.
+    let is_hit = |node: &Node| !node.is_alive || node.is_draining || node.disturbed_until_ms > 0;
+    let may_lose_channels = scenario.may_lose_channels
+        || job != MAIN_JOB && world.nodes.iter().any(|node| node.role == Role::ChannelMemory && is_hit(node));
+    let has_a_step = world.database.jobs.values().any(|other| other.step().is_some() && !other.has_ended());
+    let leaves_a_step = record.is_script() && has_a_step;
     let (name, is_excused) = match cause {
-        Setback::ChannelLost(_) => ("a lost channel", scenario.may_lose_channels),
+        Setback::ChannelLost(_) => ("a lost channel", may_lose_channels),
         Setback::NoUsableImage(_) | Setback::UnusableSavepoint(..) => {
             ("a lost image", scenario.may_lose_images)
         }
-        Setback::FileConflict(_) => ("a conflict over files", scenario.program.shares_files),
+        Setback::FileConflict(_) => ("a conflict over files", program.shares_files),
         Setback::Diverged(_) => ("other messages", is_flaky),
         Setback::OtherOutput { .. } => ("other output", is_flaky),
         Setback::NoReplay => ("a death with no replay", is_flaky),
@@ -64,38 +85,35 @@ pub fn setback_is_excused(world: &mut World, cause: &Setback) {
     if !is_excused {
         return world.ledger.fail(format!("with no fault to excuse it, {cause}"));
     }
-    world.ledger.has_gone_back = true;
-    let place =
-        if world.database.stored.savepoints.is_empty() { "the start" } else { "a savepoint" };
+    world.ledger.jobs.entry(job).or_default().has_gone_back = true;
+    leaves_a_step.then(|| world.mark("a script went back, and its step went on"));
+    let is_saved = world.database.savepoints.iter().any(|savepoint| savepoint.job == job);
+    let place = if is_saved { "a savepoint" } else { "the start" };
     world.mark(&format!("a new attempt from {place}, after {name}"));
 }
 
 /// Notes which incarnations have finished, and what the job's new events tell of.
-pub fn read_events(world: &mut World) {
-    let (Some(job), ledger) = (world.database.job(), &mut world.ledger) else { return };
-    let attempt = job
-        .current()
-        .map_or(world.database.stored.cluster.numbers.last_attempt, |attempt| attempt.plan.attempt);
-    for (rank, record) in (0..)
-        .map(Rank)
-        .zip(&job.ranks)
-        .filter(|(_, record)| record.finished && record.incarnation.0 > 0)
-    {
-        ledger.finishers.insert(rank, Incarnation { attempt, rank, number: record.incarnation });
+pub fn read_record(world: &mut World, job: &JobRecord) {
+    let ledger = world.ledger.jobs.entry(job.id).or_default();
+    let finished = (0..).map(Rank).zip(&job.ranks).filter(|(_, record)| record.finished && record.incarnation.0 > 0);
+    for (rank, record) in finished {
+        ledger.finishers.insert(rank, Incarnation { attempt: ledger.attempt, rank, number: record.incarnation });
     }
-    let unread =
-        job.events.iter().skip(ledger.events_read.saturating_sub(job.events_dropped) as usize);
-    let unread: Vec<_> = unread.map(|event| (event.kind, event.message.clone())).collect();
+    let unread = ledger.events_read.saturating_sub(job.events_dropped) as usize;
     ledger.events_read = job.events_dropped + job.events.len() as u64;
-    for (kind, message) in unread {
-        match kind {
-            EventKind::ReplayDiffers if world.scenario.program.kind != Kind::Flaky => {
-                world.ledger.fail(message)
+    let runs = |job: &JobRecord| job.ranks.iter().any(|rank| rank.pid.is_some()) && job.step().is_none();
+    if runs(job) && world.database.jobs.values().any(|other| other.id != job.id && runs(other)) {
+        world.mark_once("two jobs ran at once");
+    }
+    for event in job.events.iter().skip(unread) {
+        match event.kind {
+            EventKind::ReplayDiffers if world.scenario.programs[&job.name].kind != Kind::Flaky => {
+                world.ledger.fail(event.message.clone())
             }
-            EventKind::Warning if message.contains("cannot reach") => {
-                world.mark("a channel memory was avoided")
-            }
-            EventKind::RankRecovered | EventKind::RankHandedOver | EventKind::Suspended => {
+            EventKind::RankRecovered if job.is_script() => world.mark("a script was recovered"),
+            EventKind::RankRecovered if job.step().is_some() => world.mark("a step was recovered"),
+            EventKind::RankRecovered if job.id.task.is_some() => world.mark("a task was recovered"),
+            kind @ (EventKind::RankRecovered | EventKind::RankHandedOver | EventKind::Suspended) => {
                 world.mark(&format!("{kind:?}"))
             }
             _ => {}
@@ -105,8 +123,8 @@ pub fn read_events(world: &mut World) {
 
 /// Called when a process that was alive is thrown away.
 pub fn only_lost_ranks_roll_back(world: &mut World, executor: NodeId, incarnation: Incarnation) {
-    let phase = world.database.job().map(JobRecord::phase);
-    let goes_on = matches!(phase, Some(Phase::Running(attempt)) if attempt.plan.attempt == incarnation.attempt);
+    let mut phases = world.database.jobs.values().map(JobRecord::phase);
+    let goes_on = phases.any(|phase| matches!(phase, Phase::Running(attempt) if attempt.plan.attempt == incarnation.attempt));
     let node = &world.nodes[executor];
     if goes_on && node.disturbed_until_ms == 0 && !node.is_draining {
         world.ledger.fail(format!(
@@ -122,8 +140,8 @@ pub fn logs_are_bounded(world: &mut World, node: NodeId, memory: &ChannelMemory)
         if log.memory_bytes > limit_bytes && world.nodes[node].disk_full_until_ms == 0 {
             world.ledger.fail(format!("a log holds {} bytes in memory", log.memory_bytes));
         }
-        if log.bytes > log.memory_bytes && !world.marks.contains_key("a log spilled") {
-            world.mark("a log spilled");
+        if log.bytes > log.memory_bytes {
+            world.mark_once("a log spilled");
         }
     }
 }
@@ -136,9 +154,15 @@ pub fn buffers_are_bounded(world: &mut World, rank: &RankMachine) {
     }
 }
 
-/// Nothing is left of a job that has ended.
+pub fn all_have_ended(world: &World) -> bool {
+    let jobs = || world.database.jobs.values();
+    let is_queued = |spec: &JobSpec| jobs().any(|job| job.name == spec.name);
+    world.ledger.exit_code.is_some() && world.scenario.others.iter().all(is_queued) && jobs().all(JobRecord::has_ended)
+}
+
+/// Nothing is left of jobs that have ended.
 pub fn all_is_freed(world: &World) -> Result<(), String> {
-    let holds_something = |(_, node): &(usize, &crate::world::Node)| {
+    let holds_something = |(_, node): &(usize, &Node)| {
         node.is_alive
             && match &node.machine {
                 Machine::ChannelMemory(memory) => !memory.holds_nothing(),
@@ -151,20 +175,20 @@ pub fn all_is_freed(world: &World) -> Result<(), String> {
         Some((node, _)) => {
             Err(format!("{} still holds a part of the job that has ended", world.name(node)))
         }
-        None if world.database.stored.savepoints.is_empty() => Ok(()),
+        None if world.database.savepoints.is_empty() => Ok(()),
         None => Err("the dispatcher still holds a savepoint of the job that has ended".into()),
     }
 }
 
 pub fn why_it_hangs(world: &World) -> String {
-    if let (Some(_), Err(leak)) = (world.ledger.exit_code, all_is_freed(world)) {
+    if let (true, Err(leak)) = (all_have_ended(world), all_is_freed(world)) {
         return leak;
     }
     let state = |job: &JobRecord| {
         let last = job.events.back().map(|event| &event.message);
-        format!("{:?} in attempt {}, last event {last:?}", job.state(), job.attempt)
+        format!("{} is {:?} in attempt {}, last event {last:?}", job.id, job.state(), job.attempt)
     };
-    format!("the job does not end once faults stop: {:?}", world.database.job().map(state))
+    format!("not all jobs end once faults stop: {:?}", Vec::from_iter(world.database.jobs.values().map(state)))
 }
 
 /// Each message was consumed once and in order. Every rank follows its program by construction, so
@@ -222,43 +246,64 @@ pub fn same_result(reference: &Outcome, outcome: &Outcome) -> Result<(), String>
     if differs { Err("the result is not that of a run with no fault".into()) } else { Ok(()) }
 }
 
-/// Judges a job that has ended.
+/// Checks the messages, files and stored output of a job that has completed.
+fn judge_completed(world: &World, job: &JobRecord, compares_text: bool) -> Result<Vec<Transcript>, String> {
+    let finishers = &world.ledger.jobs[&job.id].finishers;
+    let transcript = |rank| world.ledger.transcripts.get(finishers.get(&Rank(rank))?).cloned();
+    let ranks = world.scenario.programs[&job.name].ops.len() as u32;
+    let transcripts: Option<Vec<Transcript>> = (0..ranks).map(transcript).collect();
+    let transcripts = transcripts.ok_or("the job completed, though a rank never reached its end")?;
+    messages_agree(&transcripts)?;
+    world.files[&job.id].agree_with(&transcripts)?;
+    output_agrees(&world.database.whole_output(job.id), &transcripts, compares_text)?;
+    Ok(transcripts)
+}
+
+/// For any job but the main one. Each task and each step has run once, and a script has read its steps' output.
+fn judge_other(world: &World, job: &JobRecord) -> Result<(), String> {
+    let all = || world.database.jobs.values();
+    if job.exit_code() != Some(0) {
+        return Err(format!("it has failed: {}", job.reason.as_deref().unwrap_or_default()));
+    } else if let Some(tasks) = job.tasks() {
+        let count = all().filter(|task| task.id.array() == Some(job.id)).count();
+        return (count == tasks.total as usize).then_some(()).ok_or(format!("it has had {count} tasks"));
+    }
+    let steps = all().filter(|other| other.step().is_some_and(|step| step.script == job.id));
+    let printed = Vec::from_iter(steps.map(|step| world.database.whole_output(step.id)));
+    let read = &judge_completed(world, job, true)?[0].step_outputs;
+    (*read == printed).then_some(()).ok_or("it has read other output than its steps have printed".into())
+}
+
+/// Judges jobs that have ended.
 pub fn judge(mut world: World) -> Result<Outcome, String> {
-    let job = world.database.job().ok_or("the job is gone")?.clone();
+    for job in world.database.jobs.values().filter(|job| job.id != MAIN_JOB) {
+        judge_other(&world, job).map_err(|cause| format!("job {} ({}): {cause}", job.id, job.name))?;
+    }
+    let job = world.database.main_job().ok_or("the job is gone")?.clone();
     let (program, policy) = (world.scenario.program.clone(), world.scenario.spec.on_divergence);
     world.marks.insert("savepoints".into(), job.savepoints.into());
-    let reason = job.reason.as_deref().unwrap_or_default();
     world.outsider_is_unharmed()?;
-    let may_be_contradicted = world.scenario.has_outsider && world.ledger.has_gone_back;
-    let excuse = match (world.ledger.exit_code, program.kind) {
-        (Some(0), Kind::Deadlocked) => return Err("a program in deadlock has completed".into()),
+    let has_gone_back = world.ledger.jobs[&MAIN_JOB].has_gone_back;
+    let excuse = match (world.ledger.exit_code, program.kind, &job.failure) {
+        (Some(0), Kind::Deadlocked, _) => return Err("a program in deadlock has completed".into()),
         _ if job.has_strayed => Some("a divergence was ignored"),
-        (Some(0), _) => None,
-        _ if reason.contains("cannot be put right") && may_be_contradicted => {
+        (Some(0), ..) => None,
+        (.., Some(Failure::OutputFiles(_))) if world.scenario.has_outsider && has_gone_back => {
             Some("the file of -o could not be cut back")
         }
-        (_, Kind::Deadlocked) if reason.contains("deadlock") => Some("a deadlock was reported"),
-        (_, Kind::Flaky) if reason.contains("diverged") && policy != OnDivergence::Restart => {
+        (_, Kind::Deadlocked, Some(Failure::Deadlock(_))) => Some("a deadlock was reported"),
+        (_, Kind::Flaky, Some(Failure::Diverged(_) | Failure::DivergedTooFar(_))) if policy != OnDivergence::Restart => {
             Some("a divergence failed the job")
         }
-        _ => return Err(format!("the job failed: {reason}")),
+        _ => return Err(format!("the job failed: {}", job.reason.unwrap_or_default())),
     };
     if let Some(excuse) = excuse {
         world.mark(excuse);
         return Ok(Outcome { transcripts: None, trace: world.into_trace() });
     }
-    let ledger = &world.ledger;
-    let transcript = |rank| ledger.transcripts.get(ledger.finishers.get(&Rank(rank))?).cloned();
-    let transcripts: Option<Vec<Transcript>> =
-        (0..world.scenario.spec.ranks).map(transcript).collect();
-    let transcripts =
-        transcripts.ok_or("the job completed, though a rank never reached its end")?;
-    messages_agree(&transcripts)?;
-    world.files.agree_with(&transcripts)?;
-    let stored: Vec<u8> = world.database.output.values().flatten().copied().collect();
     let is_waived = program.kind == Kind::Flaky && policy == OnDivergence::Ignore;
-    output_agrees(&stored, &transcripts, !is_waived)?;
-    world.judge_destinations(&stored, ledger.has_gone_back)?;
+    let transcripts = judge_completed(&world, &job, !is_waived)?;
+    world.judge_destinations(&world.database.whole_output(MAIN_JOB), has_gone_back)?;
     if transcripts[0].input != program.input {
         return Err("rank 0 read other input than it was given".into());
     }

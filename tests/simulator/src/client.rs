@@ -1,14 +1,15 @@
-//! The user: submits the job, follows it, feeds its input, and now and then gives a command.
+//! The user: submits the jobs, follows the main one, feeds its input, and now and then gives a command.
 
 use bytes::Bytes;
 use cmde_protocol::client::{Follow, Reply, Request, Update};
+use cmde_protocol::job::JobSpec;
 use cmde_protocol::output::Revision;
 use cmde_protocol::{Frame, JobId, Message};
 
 use crate::network::{Peer, Signal, Target};
 use crate::world::{Event, NodeId, World};
 
-pub const JOB: JobId = JobId::new(1);
+pub const MAIN_JOB: JobId = JobId::new(1);
 const DISPATCHER: Peer = Peer::Dialled(Target::Dispatcher);
 const INPUT_FRAGMENT_BYTES: usize = 16;
 
@@ -17,14 +18,14 @@ pub struct Client {
     follow: Option<Follow>,
     /// Repeated on each new link, until it is answered.
     pub command: Option<Request>,
-    owes_resume: bool,
+    owes_resume: Option<JobId>,
     input_stored: u64,
     input_sent: u64,
 }
 
 impl Client {
     pub fn is_free(&self) -> bool {
-        self.follow.is_some() && self.command.is_none() && !self.owes_resume
+        self.follow.is_some() && self.command.is_none() && self.owes_resume.is_none()
     }
 }
 
@@ -37,7 +38,8 @@ impl World {
         let reply = match signal {
             Signal::Frame(Frame { message: Message::ClientReply(reply), .. }) => reply,
             Signal::Up => return self.repeat_requests(node, client),
-            _ => return,
+            Signal::Down { .. } => return,
+            Signal::Frame(frame) => unreachable!("the client was sent {frame:?}"),
         };
         match reply {
             Reply::Submitted(job) if client.follow.is_none() => {
@@ -53,28 +55,31 @@ impl World {
             }
             Reply::Update(update, revision) => self.take_update(node, client, update, revision),
             Reply::Done | Reply::Failed(_) | Reply::Refused(_) => {
-                client.owes_resume |= client.command == Some(Request::Suspend(JOB));
-                if client.command.take().is_some() && client.owes_resume {
+                if let Some(Request::Suspend(job)) = client.command.take() {
+                    client.owes_resume = Some(job);
                     self.nodes[node].tick_at_ms = 0;
                     self.soon(1_500, node, Event::Tick);
                 }
             }
-            _ => {}
+            Reply::Submitted(_) | Reply::Notice(_) => {}
+            reply => unreachable!("the client has not asked for {reply:?}"),
         }
     }
 
     pub fn tick_client(&mut self, _: NodeId, client: &mut Client) {
-        client.owes_resume = false;
-        self.give_command(client, Request::Resume(JOB));
+        if let Some(job) = client.owes_resume.take() {
+            self.give_command(client, Request::Resume(job));
+        }
     }
 
     fn repeat_requests(&mut self, node: NodeId, client: &mut Client) {
-        let submit = || Request::Submit { spec: Box::new(self.scenario.spec.clone()), ticket: 1 };
-        let first = client.follow.clone().map_or_else(submit, Request::Follow);
-        [first]
-            .into_iter()
-            .chain(client.command.clone())
-            .for_each(|request| self.send(node, DISPATCHER, request));
+        let submit = |(ticket, spec): (u64, &JobSpec)| Request::Submit { spec: Box::new(spec.clone()), ticket };
+        let mut requests = match client.follow.clone() {
+            None => vec![submit((1, &self.scenario.spec))],
+            Some(follow) => (2..).zip(&self.scenario.others).map(submit).chain([Request::Follow(follow)]).collect(),
+        };
+        requests.extend(client.command.clone());
+        requests.into_iter().for_each(|request| self.send(node, DISPATCHER, request));
         client.input_sent = client.input_stored;
         self.feed_input(node, client);
     }
@@ -111,7 +116,7 @@ impl World {
                 node,
                 DISPATCHER,
                 Frame::carrying(
-                    Request::Input { job: JOB, fragment },
+                    Request::Input { job: MAIN_JOB, fragment },
                     Bytes::copy_from_slice(bytes),
                 ),
             );

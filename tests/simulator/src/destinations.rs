@@ -68,7 +68,7 @@ impl World {
             if self.scenario.stdout == Stdout::File {
                 self.destinations.stdout.add_outsider_line();
             }
-            if self.database.job().is_some_and(|job| job.files.bookmark.is_open) {
+            if self.database.main_job().is_some_and(|job| job.files.bookmark.is_open) {
                 self.destinations.named.add_outsider_line();
             }
         }

@@ -6,60 +6,73 @@ use std::ops::Range;
 use bytes::Bytes;
 use cmde_dispatcher::Settings;
 use cmde_dispatcher::machine::{Change, Dispatcher, Send, Stored};
-use cmde_dispatcher::records::JobRecord;
+use cmde_dispatcher::records::{Cluster, JobRecord, Savepoint};
 use cmde_protocol::channel::{Entry, Request, RequestBody, Source};
 use cmde_protocol::control::Order;
 use cmde_protocol::job::JobSpec;
 use cmde_protocol::output::PageTask;
+use cmde_protocol::step::Answer;
 use cmde_protocol::terminal::Stream;
 use cmde_protocol::timeline::What;
-use cmde_protocol::{Frame, IncarnationNumber, Message, client};
+use cmde_protocol::{Frame, IncarnationNumber, JobId, Message, client};
 
 use crate::checkers;
+use crate::client::MAIN_JOB;
 use crate::network::{Peer, Signal, Target, targets};
 use crate::scenario::TIMEOUT_MS;
 use crate::world::{Machine, NodeId, World};
 
-/// For one job.
 #[derive(Default)]
 pub struct Database {
-    pub stored: Stored,
-    spec: Option<JobSpec>,
+    pub cluster: Cluster,
+    pub jobs: BTreeMap<JobId, JobRecord>,
+    pub savepoints: Vec<Savepoint>,
+    specs: BTreeMap<JobId, JobSpec>,
     /// By the offset of its end.
-    pub output: BTreeMap<u64, Bytes>,
-    input: BTreeMap<u64, Bytes>,
+    output: BTreeMap<(JobId, u64), Bytes>,
+    input: BTreeMap<(JobId, u64), Bytes>,
 }
 
 impl Database {
-    pub fn job(&self) -> Option<&JobRecord> {
-        self.stored.jobs.first().map(|(record, _)| record)
+    pub fn main_job(&self) -> Option<&JobRecord> {
+        self.jobs.get(&MAIN_JOB)
     }
 
-    fn output(&self, offsets: Range<u64>, hidden: Range<u64>) -> Vec<(Stream, Bytes)> {
+    pub fn whole_output(&self, job: JobId) -> Vec<u8> {
+        self.output(job, 0..u64::MAX, 0..0).into_iter().flat_map(|(_, text)| text).collect()
+    }
+
+    fn output(&self, job: JobId, offsets: Range<u64>, hidden: Range<u64>) -> Vec<(Stream, Bytes)> {
         let is_wanted = |last: u64| offsets.contains(&last) && !hidden.contains(&last);
-        let rows = self.output.range(offsets.start..).filter(|(end, _)| is_wanted(*end - 1));
-        rows.map(|(_, text)| (Stream::Stdout, text.clone())).collect()
+        let rows = self.output.range((job, offsets.start)..=(job, u64::MAX));
+        rows.filter(|((_, end), _)| is_wanted(end - 1)).map(|(_, text)| (Stream::Stdout, text.clone())).collect()
+    }
+
+    fn load(&self) -> Stored {
+        let loaded = self.jobs.values().filter(|job| job.id.task.is_none() || !job.has_ended());
+        let spec = |job: &JobRecord| self.specs.get(&job.id).filter(|_| !job.has_ended()).cloned();
+        let jobs = loaded.map(|job| (job.clone(), spec(job))).collect();
+        Stored { cluster: self.cluster.clone(), jobs, savepoints: self.savepoints.clone() }
     }
 
     fn apply(&mut self, change: Change) {
         match change {
-            Change::Cluster(cluster) => self.stored.cluster = cluster,
-            Change::Submit(_, spec) => {
-                assert!(self.spec.replace(*spec).is_none(), "the job was queued twice")
+            Change::Cluster(cluster) => self.cluster = cluster,
+            Change::Submit(job, spec) => {
+                assert!(self.specs.values().all(|known| known.name != spec.name), "a job was queued twice");
+                self.specs.insert(job, *spec);
             }
-            Change::Job(record) => self.stored.jobs = vec![(*record, None)],
-            Change::Output { offset, text, .. } => {
-                drop(self.output.insert(offset + text.len() as u64, text))
+            Change::Job(record) => drop(self.jobs.insert(record.id, *record)),
+            Change::Output { job, offset, text, .. } => {
+                drop(self.output.insert((job, offset + text.len() as u64), text))
             }
-            Change::DropOutput { offsets, .. } => {
-                self.output.retain(|&end, _| end <= offsets.start || end > offsets.end)
+            Change::DropOutput { job, offsets } => {
+                self.output.retain(|&(of, end), _| of != job || !offsets.contains(&(end - 1)))
             }
-            Change::Savepoint(savepoint) => self.stored.savepoints.push(*savepoint),
-            Change::DropSavepoint(id) => {
-                self.stored.savepoints.retain(|savepoint| savepoint.id != id)
-            }
-            Change::Input { fragment, run, .. } => drop(self.input.insert(fragment, run)),
-            Change::DropInput(_) => self.input.clear(),
+            Change::Savepoint(savepoint) => self.savepoints.push(*savepoint),
+            Change::DropSavepoint(id) => self.savepoints.retain(|savepoint| savepoint.id != id),
+            Change::Input { job, fragment, run } => drop(self.input.insert((job, fragment), run)),
+            Change::DropInput(job) => self.input.retain(|&(of, _), _| of != job),
             Change::TimelineEvents { .. } => {}
             Change::Purge(_)
             | Change::Key(_)
@@ -73,13 +86,9 @@ impl Database {
 
 impl World {
     pub fn start_dispatcher(&mut self, node: NodeId) {
-        let mut stored = self.database.stored.clone();
-        for (record, spec) in &mut stored.jobs {
-            *spec = self.database.spec.clone().filter(|_| !record.has_ended());
-        }
         let settings = Settings { allows_chaos: false, timeout_ms: TIMEOUT_MS };
         let dispatcher =
-            Dispatcher::new(stored, self.join(node, Vec::new()), settings, self.now_ms);
+            Dispatcher::new(self.database.load(), self.join(node, Vec::new()), settings, self.now_ms);
         (self.dispatcher, self.nodes[node].machine) =
             (node, Machine::Dispatcher(Box::new(dispatcher)));
         self.tick_by(node, self.now_ms);
@@ -113,7 +122,9 @@ impl World {
                 }
                 other => unreachable!("the dispatcher was sent {other:?}"),
             },
-            _ => {}
+            // A caller is known by its first message, and a dialled link is made again.
+            (Peer::Accepted(_), Signal::Up) | (Peer::Dialled(_), Signal::Down { .. }) => {}
+            (Peer::Dialled(Target::Dispatcher), Signal::Up) => unreachable!("it has dialled itself"),
         }
         self.tick_by(node, self.now_ms);
     }
@@ -121,43 +132,52 @@ impl World {
     fn store_and_send(&mut self, node: NodeId, dispatcher: &mut Dispatcher) {
         let ready = dispatcher.ready();
         dispatcher.check_invariants();
-        let has_changed = !ready.changes.is_empty();
+        let mut setbacks = Vec::new();
         for change in ready.changes {
-            if let Change::TimelineEvents { timeline_events, .. } = &change {
+            if let Change::TimelineEvents { job, timeline_events, .. } = &change {
                 for event in timeline_events {
                     if let What::WentBack { cause: Some(cause), .. } = &event.what {
-                        checkers::setback_is_excused(self, cause);
+                        setbacks.push((*job, cause.clone()));
                     }
                 }
+            } else if let Change::Job(record) = &change {
+                checkers::read_record(self, record);
             }
             self.database.apply(change);
         }
-        if has_changed {
-            checkers::read_events(self);
+        setbacks.into_iter().for_each(|(job, cause)| checkers::setback_is_excused(self, job, &cause));
+        if self.database.cluster.members.iter().any(|member| dispatcher.is_avoided(member.id)) {
+            self.mark_once("a channel memory was avoided");
         }
-        self.keep_links(node, targets(dispatcher.rings()));
+        self.keep_links(node, targets(dispatcher.channel_memories()));
         for send in ready.sends {
             match send {
                 Send::Link(link, frame) => self.send(node, Peer::Accepted(link), frame),
                 Send::ChannelMemory(server, frame) => self.send_to_server(node, server, frame),
                 Send::Close(link) => self.close(node, link),
                 Send::Suffer(_) => unreachable!("the simulator injects its own faults"),
-                Send::Update { link, output, hidden, mut update, revision, .. } => {
-                    update.output = self.database.output(output, hidden);
-                    self.send(node, Peer::Accepted(link), client::Reply::Update(update, revision));
+                Send::Update { link, job, output, hidden, mut update, revision, step } => {
+                    update.output = self.database.output(job, output, hidden);
+                    let frame: Frame = match step {
+                        None => client::Reply::Update(update, revision).into(),
+                        Some((script, ticket, serial)) => {
+                            Order::Step(script, Box::new(Answer { ticket, serial, outcome: Ok(update) })).into()
+                        }
+                    };
+                    self.send(node, Peer::Accepted(link), frame);
                 }
                 Send::Page { link, output, mut page } => {
                     if page.task == PageTask::Find {
                         self.mark("an unanswered page was looked for");
                     }
-                    page.output = self.database.output(output, 0..0);
+                    page.output = self.database.output(page.job, output, 0..0);
                     self.send(node, Peer::Accepted(link), Order::Transcribe(page));
                 }
-                Send::Input { server, channel, term, fragments, .. } => {
+                Send::Input { server, channel, term, job, fragments } => {
                     for run in self
                         .database
                         .input
-                        .range(fragments)
+                        .range((job, fragments.start)..(job, fragments.end))
                         .map(|(_, run)| run.clone())
                         .collect::<Vec<_>>()
                     {

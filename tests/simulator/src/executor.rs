@@ -1,6 +1,7 @@
 //! An executor: the real [`Driver`] and its machines, on modelled links and processes.
 
 use std::io;
+use std::rc::Rc;
 use std::task::{Context, Waker};
 
 use bytes::Bytes;
@@ -15,13 +16,15 @@ use cmde_protocol::job::{Route, Usage};
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::step::{Answer, Question};
 use cmde_protocol::store::ChunkHash;
-use cmde_protocol::{ComponentId, Frame, ImageId, Incarnation, Message, Rank, SavepointId};
+use cmde_protocol::{ComponentId, Frame, ImageId, Incarnation, JobId, Message, Rank, SavepointId};
 use cmde_snapshot::Exit;
 use rand::Rng;
 
 use crate::checkers;
+use crate::mailbox::{Mailbox, Record};
 use crate::network::{Peer, Signal, Target, targets};
-use crate::process::{Pace, Process, Record};
+use crate::process::{Pace, Process};
+use crate::program::Program;
 use crate::store::Chunk;
 use crate::world::{Event, NodeId, World};
 
@@ -48,6 +51,8 @@ pub enum Task {
 
 /// A modelled process, with what the kernel and its supervisor would know of it.
 pub struct Hosted {
+    pub job: JobId,
+    pub program: Rc<Program>,
     pub process: Process,
     is_launched: bool,
     /// A `Step` is on its way, or is owed to the process when it runs again.
@@ -127,20 +132,20 @@ impl process::Process for Hosted {
         self.is_catching_up = true;
     }
 
-    fn harvest(&mut self) {
+    fn stage_out(&mut self) {
         unreachable!("simulated jobs have no staged files")
     }
 
-    fn answer(&mut self, _: Box<Answer>) {
-        unreachable!("simulated scripts have no steps")
+    fn answer(&mut self, answer: Box<Answer>) {
+        self.process.mailbox_mut().answers.insert(answer.ticket, *answer);
     }
 
     fn read_output(&mut self) -> [Vec<u8>; 2] {
-        [std::mem::take(&mut self.process.rank_segment.output), Vec::new()]
+        [std::mem::take(&mut self.process.mailbox_mut().output), Vec::new()]
     }
 
     fn unread_input(&self) -> usize {
-        self.process.rank_segment.input.len()
+        self.process.mailbox().input.len()
     }
 
     /// A drawn program reads no further than the end of its input.
@@ -151,7 +156,7 @@ impl process::Process for Hosted {
     }
 
     fn poll_write_input(&mut self, _: &mut Context<'_>, bytes: &[u8]) -> Option<usize> {
-        self.process.rank_segment.input.extend(bytes);
+        self.process.mailbox_mut().input.extend(bytes);
         self.wake();
         Some(bytes.len())
     }
@@ -161,11 +166,12 @@ impl process::Process for Hosted {
     }
 
     fn poll_output(&mut self, _: &mut Context<'_>) -> bool {
-        !self.is_ringing && !self.process.rank_segment.output.is_empty()
+        !self.is_ringing && !self.process.mailbox().output.is_empty()
     }
 
     fn poll_questions(&mut self, _: &mut Context<'_>) -> Option<Vec<Question>> {
-        None
+        let questions = std::mem::take(&mut self.process.mailbox_mut().questions);
+        (!questions.is_empty()).then_some(questions)
     }
 }
 
@@ -174,20 +180,20 @@ impl ExecutorSide for Hosted {
         &mut self,
         consume: impl FnOnce(&mut dyn Iterator<Item = Outbound<'_>>) -> T,
     ) -> Result<T, Corrupt> {
-        if std::mem::take(&mut self.process.rank_segment.outbox_bytes) > 64 * 1024 {
+        if std::mem::take(&mut self.process.mailbox_mut().outbox_bytes) > 64 * 1024 {
             self.wake();
         }
-        let rank_segment = &mut self.process.rank_segment;
-        rank_segment.has_rung = false;
-        Ok(consume(&mut std::mem::take(&mut rank_segment.outbox).iter().map(Record::outbound)))
+        let mailbox = self.process.mailbox_mut();
+        mailbox.has_rung = false;
+        Ok(consume(&mut std::mem::take(&mut mailbox.outbox).iter().map(Record::outbound)))
     }
 
     fn deliver<'a>(&mut self, mut fragments: impl Iterator<Item = &'a [u8]>) -> usize {
         let mut taken = 0;
         while let Some(fragment) = fragments.next()
-            && self.process.rank_segment.inbox.len() < INBOX_FRAGMENTS
+            && self.process.mailbox().inbox.len() < INBOX_FRAGMENTS
         {
-            self.process.rank_segment.inbox.push_back(fragment.to_vec());
+            self.process.mailbox_mut().inbox.push_back(fragment.to_vec());
             taken += fragment.len();
             self.wake();
         }
@@ -195,7 +201,7 @@ impl ExecutorSide for Hosted {
     }
 
     fn set_stable_determinants(&mut self, count: u64) {
-        self.process.rank_segment.stable_determinants = count;
+        self.process.mailbox_mut().stable_determinants = count;
     }
 
     fn halt_after(&mut self, _: Option<u64>) {
@@ -208,24 +214,24 @@ impl ExecutorSide for Hosted {
 
     fn set_full(&mut self, peer: Rank, full: bool) {
         if full {
-            self.process.rank_segment.full.insert(peer);
+            self.process.mailbox_mut().full.insert(peer);
             self.marks.push("a channel was over its quota");
-        } else if self.process.rank_segment.full.remove(&peer) {
+        } else if self.process.mailbox_mut().full.remove(&peer) {
             self.nudge();
         }
     }
 
     fn nudge(&mut self) {
-        self.process.rank_segment.is_nudged = true;
+        self.process.mailbox_mut().is_nudged = true;
         self.wake();
     }
 
     fn polls(&self) -> u64 {
-        self.process.rank_segment.polls
+        self.process.mailbox().polls
     }
 
     fn is_replaying(&self) -> bool {
-        self.process.memory.engine.is_replaying()
+        self.process.mailbox().is_replaying
     }
 
     fn phase(&self) -> Phase {
@@ -237,7 +243,7 @@ impl ExecutorSide for Hosted {
     }
 
     fn consumed(&self) -> Vec<(Rank, Mark)> {
-        self.process.rank_segment.consumed.iter().map(|(rank, mark)| (*rank, *mark)).collect()
+        self.process.mailbox().consumed.iter().map(|(rank, mark)| (*rank, *mark)).collect()
     }
 }
 
@@ -266,8 +272,11 @@ impl Platform for Surroundings<'_> {
     ) -> io::Result<Option<Hosted>> {
         let (cut, budget_bytes) =
             (image.as_ref().map(|image| &image.cut), self.world.scenario.budget_bytes);
+        self.world.ledger.note_launch(&rank.start);
         Ok(Some(Hosted {
-            process: Process::new(&rank.start, cut, replay, budget_bytes),
+            job: rank.start.job,
+            program: self.world.scenario.programs[&rank.start.spec.name].clone(),
+            process: Process::new(Mailbox::new(&rank.start, cut, replay, budget_bytes)),
             is_launched: false,
             is_due: true,
             is_braked: false,
@@ -331,7 +340,7 @@ impl World {
         for (incarnation, hosted) in
             executor.processes().filter(|(_, hosted)| hosted.is_catching_up)
         {
-            self.files.catch_up(incarnation, hosted.process.rank_segment.requests);
+            self.files_of(hosted.job).catch_up(incarnation, hosted.process.mailbox().requests);
         }
         self.act(node, executor);
     }
@@ -411,27 +420,23 @@ impl World {
         if hosted.exit.is_some() || hosted.is_stopped {
             return;
         }
-        let program = self.scenario.program.clone();
-        let (has_shm_queues, mut is_shm_queue_full) =
-            (self.scenario.spec.route == Route::Auto, self.random.random_bool(0.1));
-        let mut shm_queues = |rank, fragment: &[u8]| {
-            let (receiver, other) = others.iter_mut().find(|(other, hosted)| {
-                (other.attempt, other.rank) == (incarnation.attempt, rank) && hosted.is_launched
-            })?;
-            if !has_shm_queues
-                || std::mem::take(&mut is_shm_queue_full)
-                || other.process.rank_segment.shm_queue.len() >= INBOX_FRAGMENTS
-            {
-                return None;
-            }
-            other.process.rank_segment.shm_queue.push_back(fragment.to_vec());
-            other.wake();
-            Some(receiver.number)
-        };
+        // Now and then the queues are full.
+        let has_shm_queues = self.scenario.spec.route == Route::Auto && self.random.random_bool(0.9);
+        others.retain(|(other, hosted)| has_shm_queues && other.attempt == incarnation.attempt && hosted.is_launched);
+        let neighbours = others.iter().rev().map(|(other, hosted)| {
+            let room = INBOX_FRAGMENTS.saturating_sub(hosted.process.mailbox().shm_queue.len());
+            (other.rank, (other.number, room))
+        });
+        hosted.process.mailbox_mut().neighbours = neighbours.collect();
         let mut pace = Pace::After(0);
         while pace == Pace::After(0) && self.random.random_bool(0.9) {
-            let ops = &program.ops[incarnation.rank.index()];
-            pace = hosted.process.step(ops, &mut shm_queues, &mut self.random, self.now_ms);
+            let ops = &hosted.program.ops[incarnation.rank.index()];
+            pace = hosted.process.step(ops, &mut self.random, self.now_ms);
+        }
+        for (rank, fragment) in hosted.process.mailbox_mut().delivered.drain(..) {
+            let (_, other) = others.iter_mut().find(|(other, _)| other.rank == rank).expect("it is a neighbour");
+            other.process.mailbox_mut().shm_queue.push_back(fragment);
+            other.wake();
         }
         hosted.is_due = pace != Pace::Blocked;
         match pace {
@@ -445,11 +450,11 @@ impl World {
                 hosted.exit = Some(Exit::Code(0));
                 self.ledger
                     .transcripts
-                    .insert(incarnation, hosted.process.memory.transcript.clone());
+                    .insert(incarnation, hosted.process.transcript.clone());
                 self.soon(3, node, Event::Rank(incarnation, Task::Reap));
             }
         }
-        if hosted.process.rank_segment.has_rung && !std::mem::replace(&mut hosted.is_ringing, true)
+        if hosted.process.mailbox().has_rung && !std::mem::replace(&mut hosted.is_ringing, true)
         {
             self.soon(1, node, Event::Rank(incarnation, Task::Doorbell));
         }
@@ -463,7 +468,7 @@ impl World {
             self.mark("a rank was killed at its launch");
             return Some(Notice::KilledAtLaunch);
         }
-        self.files.close(incarnation, hosted.process.rank_segment.requests, exit == Exit::Code(0));
+        self.files_of(hosted.job).close(incarnation, hosted.process.mailbox().requests, exit == Exit::Code(0));
         Some(Notice::Ended(exit, Usage::default()))
     }
 }

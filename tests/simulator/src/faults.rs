@@ -1,4 +1,4 @@
-//! The harm that is done: at random times, and in ambush at the protocols' weak moments.
+//! Injecting faults: at random times, and in ambush at the protocols' weak moments.
 
 use cmde_protocol::channel::{Entry, MirrorBody, ReplyBody, RequestBody, Source};
 use cmde_protocol::client::Request;
@@ -7,7 +7,6 @@ use cmde_protocol::{ComponentId, Message, Role};
 use rand::Rng;
 use rand::seq::{IndexedRandom, IteratorRandom};
 
-use crate::client::JOB;
 use crate::network::IDLE_MS;
 use crate::scenario::TIMEOUT_MS;
 use crate::store::Chunk;
@@ -18,7 +17,7 @@ const LONGEST_OUTAGE_MS: u64 = 3 * TIMEOUT_MS;
 const DRAIN_MS: u64 = 60 * TIMEOUT_MS;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Moment {
+pub enum Trigger {
     Observing,
     Fenced,
     Replaying,
@@ -32,8 +31,8 @@ pub enum Moment {
     FileCall,
 }
 
-const MOMENTS: [Moment; 13] = {
-    use Moment::*;
+const TRIGGERS: [Trigger; 13] = {
+    use Trigger::*;
     [
         Observing,
         Observing,
@@ -53,41 +52,41 @@ const MOMENTS: [Moment; 13] = {
 
 #[derive(Default)]
 pub struct Faults {
-    /// Each with the number of times that it lets its moment pass.
-    ambushes: Vec<(Moment, u32)>,
+    /// Each with the number of times that it lets its trigger pass.
+    ambushes: Vec<(Trigger, u32)>,
     pub injected: u32,
 }
 
-fn moment_of(message: &Message) -> Option<Moment> {
+fn trigger_of(message: &Message) -> Option<Trigger> {
     Some(match message {
         Message::ChannelReply(reply)
             if reply.incarnation.0 > 1 && matches!(reply.body, ReplyBody::Fenced(_)) =>
         {
-            Moment::Fenced
+            Trigger::Fenced
         }
         Message::ChannelRequest(request) => match request.body {
             RequestBody::Log(Entry::Append { source: Source::Determinants, .. }) => {
-                Moment::Observing
+                Trigger::Observing
             }
-            RequestBody::Log(Entry::Image(_)) => Moment::ImageRecorded,
-            RequestBody::Log(Entry::Saved | Entry::Resume { .. }) => Moment::Resuming,
-            RequestBody::Log(Entry::Finished) => Moment::Finishing,
+            RequestBody::Log(Entry::Image(_)) => Trigger::ImageRecorded,
+            RequestBody::Log(Entry::Saved | Entry::Resume { .. }) => Trigger::Resuming,
+            RequestBody::Log(Entry::Finished) => Trigger::Finishing,
             _ => return None,
         },
         Message::Mirror(message)
             if message.pairing.0 > 1
                 && matches!(message.body, MirrorBody::Begin { .. } | MirrorBody::Older { .. }) =>
         {
-            Moment::Filling
+            Trigger::Filling
         }
         Message::Report(Report::Rank(incarnation, RankReport::Started { .. }))
             if incarnation.number.0 > 1 =>
         {
-            Moment::Replaying
+            Trigger::Replaying
         }
-        Message::Report(Report::Filled { pairing, .. }) if pairing.0 > 1 => Moment::Filled,
-        Message::Order(Order::Plan(plan)) if plan.epoch.0 > 1 => Moment::NewEpoch,
-        Message::Order(Order::Savepoint(..)) => Moment::Savepoint,
+        Message::Report(Report::Filled { pairing, .. }) if pairing.0 > 1 => Trigger::Filled,
+        Message::Order(Order::Plan(plan)) if plan.epoch.0 > 1 => Trigger::NewEpoch,
+        Message::Order(Order::Savepoint(..)) => Trigger::Savepoint,
         _ => return None,
     })
 }
@@ -98,16 +97,16 @@ impl World {
         for _ in 0..self.scenario.faults {
             match self.random.random_range(0..10) {
                 0..3 => {
-                    let moment = MOMENTS[self.random.random_range(0..MOMENTS.len())];
+                    let trigger = TRIGGERS[self.random.random_range(0..TRIGGERS.len())];
                     let most = if matches!(
-                        moment,
-                        Moment::Observing | Moment::ImageRecorded | Moment::Savepoint
+                        trigger,
+                        Trigger::Observing | Trigger::ImageRecorded | Trigger::Savepoint
                     ) {
                         30
                     } else {
                         3
                     };
-                    self.faults.ambushes.push((moment, self.random.random_range(0..most)));
+                    self.faults.ambushes.push((trigger, self.random.random_range(0..most)));
                     continue;
                 }
                 // Faults come in bursts, so that one falls in another's recovery.
@@ -118,23 +117,23 @@ impl World {
         }
     }
 
-    pub fn ambush(&mut self, message: &Message) -> Option<Moment> {
-        self.ambush_at(moment_of(message)?)
+    pub fn ambush(&mut self, message: &Message) -> Option<Trigger> {
+        self.ambush_at(trigger_of(message)?)
     }
 
     /// Freezes an executor for so long that its rank is replaced before the call is answered.
     pub fn ambush_file_call(&mut self, executor: NodeId) {
         if self.now_ms < self.scenario.faults_until_ms
-            && self.ambush_at(Moment::FileCall).is_some()
+            && self.ambush_at(Trigger::FileCall).is_some()
             && self.freeze(executor, LONGEST_OUTAGE_MS)
         {
             self.note_fault("fault: a freeze at a file call");
         }
     }
 
-    fn ambush_at(&mut self, moment: Moment) -> Option<Moment> {
+    fn ambush_at(&mut self, trigger: Trigger) -> Option<Trigger> {
         let ambushes = &mut self.faults.ambushes;
-        let place = ambushes.iter().position(|(awaited, _)| *awaited == moment)?;
+        let place = ambushes.iter().position(|(awaited, _)| *awaited == trigger)?;
         match ambushes[place].1.checked_sub(1) {
             Some(left) => ambushes[place].1 = left,
             None => return Some(ambushes.swap_remove(place).0),
@@ -142,17 +141,17 @@ impl World {
         None
     }
 
-    pub fn spring(&mut self, moment: Moment, ends: [NodeId; 2]) {
+    pub fn spring(&mut self, trigger: Trigger, ends: [NodeId; 2]) {
         if self.now_ms > self.scenario.faults_until_ms + 10_000 {
             return;
         }
-        if moment == Moment::Observing && self.random.random_bool(0.6) {
+        if trigger == Trigger::Observing && self.random.random_bool(0.6) {
             return self.begin_decline(ends);
         }
         // One end, the other, or both.
         for &victim in [&ends[..1], &ends[1..], &ends[..]][self.random.random_range(0..3)] {
             if self.crash(victim) {
-                self.note_fault(&format!("fault: a crash at the moment {moment:?}"));
+                self.note_fault(&format!("fault: a crash at the trigger {trigger:?}"));
             }
         }
     }
@@ -209,9 +208,9 @@ impl World {
             6..11 => (format!("{role} crash"), self.crash(node)),
             11..13 => (format!("{role} freeze"), self.freeze(node, for_ms)),
             13..15 => ("a partition".into(), self.partition(node, for_ms)),
-            15..17 => ("a link breaks or stalls".into(), self.harm_link(for_ms)),
+            15..17 => ("a link breaks or stalls".into(), self.impair_link(for_ms)),
             17..19 => (format!("{role} drain"), self.drain(node)),
-            19 => ("a disk is full or damaged".into(), self.harm_disk(node, for_ms)),
+            19 => ("a disk is full or damaged".into(), self.impair_disk(node, for_ms)),
             20 if role == Role::Dispatcher => {
                 ("the whole cluster is lost".into(), self.black_out())
             }
@@ -219,7 +218,7 @@ impl World {
                 self.start(role, None);
                 (format!("{role} join"), true)
             }
-            _ => ("a suspension".into(), self.command(Request::Suspend(JOB))),
+            _ => ("a suspension".into(), self.suspend_any_job()),
         };
         if is_done {
             self.note_fault(&format!("fault: {name}"));
@@ -227,13 +226,13 @@ impl World {
     }
 
     fn node_named(&self, id: ComponentId) -> NodeId {
-        let mut members = self.database.stored.cluster.members.iter();
+        let mut members = self.database.cluster.members.iter();
         members.find(|member| member.id == id).expect("plans name members").instance as NodeId
     }
 
-    /// Whether every channel is sure to outlive what is about to happen to `victim`.
+    /// Whether every channel of the main job is sure to outlive what is about to happen to `victim`.
     fn spares_channels(&self, victim: NodeId, is_for_good: bool) -> bool {
-        let Some(attempt) = self.database.job().and_then(|job| job.current()) else {
+        let Some(attempt) = self.database.main_job().and_then(|job| job.current()) else {
             // An attempt that is about to begin could be given that server alone.
             return self.scenario.may_lose_channels || !is_for_good;
         };
@@ -300,11 +299,11 @@ impl World {
             let Machine::Executor(executor) = machine else { return };
             if let Some((incarnation, hosted)) = executor.processes().choose(&mut world.random) {
                 world.kill_rank(node, incarnation, hosted);
-                victim = Some(incarnation);
+                victim = Some((hosted.job, incarnation));
             }
         });
-        let newest = victim.filter(|_| damages_image).and_then(|incarnation| {
-            let id = self.database.job()?.ranks.get(incarnation.rank.index())?.images.last()?.id;
+        let newest = victim.filter(|_| damages_image).and_then(|(job, incarnation)| {
+            let id = self.database.jobs.get(&job)?.ranks.get(incarnation.rank.index())?.images.last()?.id;
             Some(cmde_protocol::store::ImageKey::Image {
                 attempt: incarnation.attempt,
                 rank: incarnation.rank,
@@ -357,7 +356,7 @@ impl World {
         is_allowed
     }
 
-    fn harm_link(&mut self, for_ms: u64) -> bool {
+    fn impair_link(&mut self, for_ms: u64) -> bool {
         let links: Vec<_> = self.links().collect();
         let Some(&(link, [caller, server])) = links.choose(&mut self.random) else { return false };
         if server == self.dispatcher && !self.disturb(caller, for_ms) {
@@ -372,7 +371,7 @@ impl World {
         true
     }
 
-    fn harm_disk(&mut self, node: NodeId, for_ms: u64) -> bool {
+    fn impair_disk(&mut self, node: NodeId, for_ms: u64) -> bool {
         let state = &mut self.nodes[node];
         match &mut state.machine {
             Machine::Store(store) if self.scenario.may_lose_images && for_ms.is_multiple_of(2) => {
@@ -426,6 +425,11 @@ impl World {
             }
         });
         true
+    }
+
+    fn suspend_any_job(&mut self) -> bool {
+        let open = self.database.jobs.values().filter(|job| !job.has_ended());
+        open.map(|job| job.id).choose(&mut self.random).is_some_and(|id| self.command(Request::Suspend(id)))
     }
 
     fn command(&mut self, command: Request) -> bool {

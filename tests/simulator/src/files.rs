@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use cmde_executor::process::Notice;
 use cmde_file_undo::claim::{Claim, Footprint, Use};
 use cmde_protocol::clause::Clause;
-use cmde_protocol::{AttemptId, Incarnation, Rank, SavepointId};
+use cmde_protocol::{AttemptId, Incarnation, JobId, Rank, SavepointId};
 
 use crate::executor::{Executor, Task};
 use crate::process::Transcript;
@@ -327,13 +327,19 @@ impl Interval {
 }
 
 impl World {
+    pub fn files_of(&mut self, job: JobId) -> &mut Files {
+        self.files.entry(job).or_default()
+    }
+
     /// Takes the files back to `origin`, or says why the incarnation may not begin.
     pub fn take_files_over(
         &mut self,
+        job: JobId,
         incarnation: Incarnation,
         origin: Point,
     ) -> Option<Notice<()>> {
-        Some(match self.files.take_over(incarnation, origin, self.now_ms).err()? {
+        let now_ms = self.now_ms;
+        Some(match self.files_of(job).take_over(incarnation, origin, now_ms).err()? {
             Halt::Fenced => Notice::Delayed("a later incarnation has its files".into()),
             Halt::Behind { cause, .. } | Halt::Conflict(cause) => Notice::FileConflict(cause),
             Halt::TakenFurtherBack => {
@@ -352,12 +358,13 @@ impl World {
         let hosted = executor.process(incarnation);
         let hosted = hosted.filter(|hosted| hosted.exit.is_none() && !hosted.is_stopped)?;
         let (process, now_ms) = (&mut hosted.process, self.now_ms);
-        let ops = &self.scenario.program.ops[incarnation.rank.index()];
-        let access = process.memory.next_access(ops)?;
-        let outcome = self.files.open(incarnation, access, process.rank_segment.requests);
-        let outcome = outcome.map(|contents| process.memory.visit(access, contents));
+        let ops = &hosted.program.ops[incarnation.rank.index()];
+        let access = process.next_access(ops)?;
+        let files = self.files_of(hosted.job);
+        let outcome = files.open(incarnation, access, process.mailbox().requests);
+        let outcome = outcome.map(|contents| process.visit(access, contents));
         let waiting_since_ms =
-            &mut self.files.recorders.entry(incarnation).or_default().waiting_since_ms;
+            &mut files.recorders.entry(incarnation).or_default().waiting_since_ms;
         let since_ms = waiting_since_ms.take();
         match outcome {
             Ok(()) => {

@@ -58,15 +58,15 @@ impl World {
         image: Option<ChunkHash>,
     ) -> Option<Notice<()>> {
         let stores = executor.host.stores.clone();
-        let process = &mut living(executor, incarnation)?.process;
+        let Hosted { job, process, .. } = living(executor, incarnation)?;
         match image.map(|hash| self.download(node, &stores, hash)) {
             None => {}
-            Some(Ok(Chunk::Image(memory))) => process.restore(&memory),
+            Some(Ok(Chunk::Image(image))) => process.restore(&image),
             Some(Ok(Chunk::Fragments(_) | Chunk::Damaged)) => unreachable!("the chunk is no image"),
             Some(Err(missing)) => return Some(self.notice_of(missing)),
         }
         let launched = Notice::Launched { pid: incarnation.number.0, handle: () };
-        Some(self.take_files_over(incarnation, process.memory.point).unwrap_or(launched))
+        Some(self.take_files_over(*job, incarnation, process.point).unwrap_or(launched))
     }
 
     pub fn capture(
@@ -76,12 +76,14 @@ impl World {
         incarnation: Incarnation,
         id: ImageId,
     ) -> Option<Notice<()>> {
-        if living(executor, incarnation)?.is_stopped {
+        let hosted = living(executor, incarnation)?;
+        if hosted.is_stopped {
             return failure("it is stopped", true);
         }
-        if !self.files.allows_image(incarnation) {
+        if !self.files_of(hosted.job).allows_image(incarnation) {
             return failure("it is fenced, or waits for a file", true);
         }
+        hosted.process.pause();
         let (answer, is_wanted) = mpsc::channel();
         executor.handle_notice(incarnation, Notice::Paused(answer), self.now_ms);
         let hosted = living(executor, incarnation)?;
@@ -89,15 +91,15 @@ impl World {
         if is_wanted.try_recv() != Ok(true) {
             return failure("it has not taken up its replay", true);
         }
-        let process = &mut hosted.process;
-        process.memory.point = self.files.cut(
+        let (process, now_ms) = (&mut hosted.process, self.now_ms);
+        process.point = self.files_of(hosted.job).cut(
             incarnation,
             hosted.savepoint,
-            process.rank_segment.requests,
-            self.now_ms,
+            process.mailbox().requests,
+            now_ms,
         );
         hosted.is_stopped = hosted.is_braked;
-        hosted.chunks = vec![(self.random.random(), Chunk::Image(Rc::new(process.memory.clone())))];
+        hosted.chunks = vec![(self.random.random(), Chunk::Image(Rc::new(process.image())))];
         self.soon(40, node, Event::Rank(incarnation, Task::Upload(id)));
         None
     }

@@ -1,10 +1,10 @@
 //! The real state machines of the dispatcher, the channel memories, the executors and libmp, in one
 //! thread and in virtual time. A seed fixes the cluster, the program, every delay and every fault.
 //!
-//! `scenario` and `program` draw what is run, and `world` runs it. `network`, `process`, `images`
-//! and `store` stand in for links, a rank's process and a disk; `dispatcher`, `channel_memory`,
+//! `scenario` and `program` draw what is run, and `world` runs it. `network`, `process`, `mailbox`,
+//! `srun`, `images` and `store` stand in for links, a rank's process and a disk; `dispatcher`, `channel_memory`,
 //! `executor` and `client` for the shells, `destinations` for where output ends up, and `files` for a
-//! shared file system. `faults` does the harm, and `checkers` judge from outside.
+//! shared file system. `faults` injects faults, and `checkers` judge from outside.
 
 mod channel_memory;
 mod checkers;
@@ -15,10 +15,12 @@ mod executor;
 mod faults;
 mod files;
 mod images;
+mod mailbox;
 mod network;
 mod process;
 mod program;
 mod scenario;
+mod srun;
 mod store;
 mod world;
 

@@ -1,25 +1,20 @@
-//! A rank's process: libmp's real engine, a drawn program, and a model of the mailbox.
+//! A rank's process: libmp's real [`Endpoint`] under a drawn program.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::ops::Range;
-
-use cmde_libmp::engine::{
-    Completion, Effect, Engine, Pattern, Polled, Question, RequestId, Turn, Watch,
-};
-use cmde_protocol::channel::Cut;
-use cmde_protocol::control::Start;
+use cmde_libmp::Endpoint;
+use cmde_libmp::engine::{Completion, Pattern, Polled, Question, RequestId, Turn};
+use cmde_mailbox::RankSide;
+use cmde_protocol::Rank;
 use cmde_protocol::determinant::Answer;
-use cmde_protocol::fragment::{self, Envelope, Header, Mark};
-use cmde_protocol::job::OnDivergence;
+use cmde_protocol::fragment::{self, Envelope};
 use cmde_protocol::limits::{FRAGMENT_BYTES, MIB};
-use cmde_protocol::outbound::Outbound;
-use cmde_protocol::{IncarnationNumber, Rank, codec};
 use rand::Rng;
 use rand_pcg::Pcg64;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::files::{Point, Visit};
+use crate::mailbox::Mailbox;
 use crate::program::{Access, Op};
+use crate::srun::Srun;
 
 const OUTBOX_BYTES: usize = MIB;
 const POLL_TRIES: u64 = 6;
@@ -32,12 +27,13 @@ pub struct Transcript {
     pub lines: Vec<String>,
     pub input: Vec<u8>,
     pub visits: Vec<Visit>,
+    /// What each of a script's steps has printed.
+    pub step_outputs: Vec<Vec<u8>>,
 }
 
-/// All that an image holds.
 #[derive(Clone)]
-pub struct Memory {
-    pub engine: Engine<Vec<u8>>,
+pub struct Process {
+    endpoint: Endpoint<Vec<u8>, Mailbox>,
     next_op: usize,
     /// How far the op has come: fragments sent, or tries made.
     steps: u64,
@@ -49,71 +45,11 @@ pub struct Memory {
     has_found: bool,
     served: u64,
     owes_answer: bool,
+    srun: Option<Srun>,
     pub transcript: Transcript,
     /// Where the undo log stood at the image.
     pub point: Point,
 }
-
-pub enum Record {
-    Fragment { needs: u64, bytes: Vec<u8> },
-    Delivered { to: IncarnationNumber, bytes: Vec<u8> },
-    Attached,
-    Determinant(Vec<u8>),
-    Parked(Rank, Range<u64>),
-    Unparked(Rank, Range<u64>),
-    Fetch(Rank, Range<u64>),
-    Diverged(String),
-    Strayed(String),
-    Stalled(Vec<u8>),
-}
-
-impl Record {
-    pub fn outbound(&self) -> Outbound<'_> {
-        match self {
-            Record::Fragment { needs, bytes } => Outbound::Fragment { needs: *needs, bytes },
-            Record::Delivered { to, bytes } => Outbound::Delivered { to: *to, bytes },
-            Record::Attached => Outbound::Attached(1),
-            Record::Determinant(bytes) => Outbound::Determinant(bytes),
-            Record::Parked(rank, fragments) => Outbound::Parked(*rank, fragments.clone()),
-            Record::Unparked(rank, fragments) => Outbound::Unparked(*rank, fragments.clone()),
-            Record::Fetch(rank, fragments) => Outbound::Fetch(*rank, fragments.clone()),
-            Record::Diverged(how) => Outbound::Diverged(how.as_bytes()),
-            Record::Strayed(how) => Outbound::Strayed(how.as_bytes()),
-            Record::Stalled(bytes) => Outbound::Stalled(bytes),
-        }
-    }
-}
-
-/// The mailbox and the pipes, which are no part of an image.
-#[derive(Default)]
-pub struct RankSegment {
-    pub outbox: Vec<Record>,
-    pub outbox_bytes: usize,
-    pub inbox: VecDeque<Vec<u8>>,
-    pub shm_queue: VecDeque<Vec<u8>>,
-    pub consumed: BTreeMap<Rank, Mark>,
-    pub polls: u64,
-    /// The count of requests that libmp publishes: as of its last return, or one more in a stall.
-    pub requests: u64,
-    pub stable_determinants: u64,
-    pub full: BTreeSet<Rank>,
-    pub is_nudged: bool,
-    pub has_rung: bool,
-    pub output: Vec<u8>,
-    pub input: VecDeque<u8>,
-}
-
-pub struct Process {
-    pub memory: Memory,
-    pub rank_segment: RankSegment,
-    /// The determinants to replay, until the process first calls MPI.
-    replay: Option<Vec<u8>>,
-    watch: Watch,
-    has_diverged: bool,
-}
-
-/// Gives a released fragment to its receiver if they share a shared-memory queue, and says which incarnation that is.
-pub type ShmQueues<'a> = &'a mut dyn FnMut(Rank, &[u8]) -> Option<IncarnationNumber>;
 
 #[derive(PartialEq)]
 pub enum Pace {
@@ -125,12 +61,11 @@ pub enum Pace {
 }
 
 impl Process {
-    /// A process at the program's start, with the mailbox of `cut` if an image is to be restored.
-    pub fn new(start: &Start, cut: Option<&Cut>, replay: &[u8], budget_bytes: u64) -> Self {
-        let rank = start.incarnation.rank;
-        let consumed = cut.iter().flat_map(|cut| cut.consumed.iter().copied()).collect();
-        let mut memory = Memory {
-            engine: Engine::new(rank, start.spec.ranks, budget_bytes),
+    /// A process at the program's start.
+    pub fn new(mailbox: Mailbox) -> Self {
+        let rank = mailbox.rank();
+        Self {
+            endpoint: Endpoint::new(mailbox),
             next_op: 0,
             steps: 0,
             request: None,
@@ -141,164 +76,151 @@ impl Process {
             has_found: false,
             served: 0,
             owes_answer: false,
+            srun: None,
             transcript: Transcript::default(),
             point: Point::default(),
-        };
-        memory.engine.determinant_log.hard_clocks = start.hard_clocks;
-        memory.engine.determinant_log.ignores_divergence =
-            start.spec.on_divergence == OnDivergence::Ignore;
-        let rank_segment = RankSegment { consumed, ..RankSegment::default() };
-        Self {
-            memory,
-            rank_segment,
-            replay: Some(replay.to_vec()),
-            watch: Watch::default(),
-            has_diverged: false,
         }
     }
 
-    /// The settings of this incarnation hold over those in the image.
-    pub fn restore(&mut self, image: &Memory) {
-        let fresh = std::mem::replace(&mut self.memory, image.clone()).engine.determinant_log;
-        let determinant_log = &mut self.memory.engine.determinant_log;
-        determinant_log.hard_clocks = fresh.hard_clocks;
-        determinant_log.ignores_divergence = fresh.ignores_divergence;
+    pub fn mailbox(&self) -> &Mailbox {
+        &self.endpoint.mailbox
+    }
+
+    pub fn mailbox_mut(&mut self) -> &mut Mailbox {
+        &mut self.endpoint.mailbox
+    }
+
+    /// Comes to a safe point, as it does for an image.
+    pub fn pause(&mut self) {
+        if self.mailbox().has_been_entered {
+            self.endpoint.leave();
+        }
+    }
+
+    pub fn image(&mut self) -> Self {
+        let mailbox = std::mem::take(self.mailbox_mut());
+        let image = self.clone();
+        *self.mailbox_mut() = mailbox;
+        image
+    }
+
+    pub fn restore(&mut self, image: &Self) {
+        *self.mailbox_mut() = std::mem::replace(self, image.clone()).endpoint.mailbox;
     }
 
     /// Runs from one safe point to the next.
-    pub fn step(
-        &mut self,
-        ops: &[Op],
-        shm_queues: ShmQueues<'_>,
-        random: &mut Pcg64,
-        now_ms: u64,
-    ) -> Pace {
-        let Some(op) = ops.get(self.memory.next_op) else { return Pace::Exited };
-        if self.has_diverged || self.rank_segment.outbox_bytes > OUTBOX_BYTES {
-            self.rank_segment.has_rung = true;
+    pub fn step(&mut self, ops: &[Op], random: &mut Pcg64, now_ms: u64) -> Pace {
+        let Some(op) = ops.get(self.next_op) else { return Pace::Exited };
+        if self.mailbox().outbox_bytes > OUTBOX_BYTES {
+            self.mailbox_mut().has_rung = true;
             return Pace::Blocked;
         }
-        if let Some(replay) = self.replay.take() {
-            let mut rest = &replay[..];
-            self.memory
-                .engine
-                .reincarnate(std::iter::from_fn(|| codec::decode_next(&mut rest).ok()));
-            self.rank_segment.outbox.push(Record::Attached);
+        assert!(self.endpoint.enter().is_ok());
+        if matches!(op, Op::WaitAny | Op::Poll { .. } | Op::Serve { .. }) {
+            self.endpoint.take_in();
         }
-        let is_waiting =
-            matches!(op, Op::Receive { .. } | Op::WaitAny | Op::Poll { .. } | Op::Serve { .. })
-                || self.memory.request.is_some();
-        let was_nudged = is_waiting && self.take_in();
-        self.flush(shm_queues);
-        let pace = if self.has_diverged {
-            Some(Pace::Blocked)
-        } else {
-            self.perform(op, shm_queues, random, now_ms)
-        };
-        self.flush(shm_queues);
-        if was_nudged && pace == Some(Pace::Blocked) {
-            let Memory { engine, request, posted, .. } = &self.memory;
-            let request = [*request];
+        while !self.mailbox().awaits_end {
+            let pace = self.perform(op, random, now_ms);
+            self.endpoint.flush();
+            let request = [self.request];
             let awaited =
-                if request[0].is_some() { Question::All(&request) } else { Question::Any(posted) };
-            if let Some(stall) = self.watch.look(engine, awaited) {
-                self.rank_segment.requests = engine.requests_made();
-                self.rank_segment.outbox.push(Record::Stalled(codec::encode(&stall)));
+                if request[0].is_some() { Question::All(&request) } else { Question::Any(&self.posted) };
+            match pace {
+                _ if self.endpoint.mailbox.awaits_end => {}
+                Some(Pace::Blocked) if op.is_of_mpi() && self.endpoint.advance(awaited) => {}
+                Some(pace) => return pace,
+                None => {
+                    self.endpoint.leave();
+                    (self.next_op, self.steps) = (self.next_op + 1, 0);
+                    return Pace::After(if let Op::Compute(ms) = op { *ms } else { 0 });
+                }
             }
         }
-        pace.unwrap_or_else(|| {
-            self.rank_segment.requests = self.memory.engine.requests_made();
-            (self.memory.next_op, self.memory.steps) = (self.memory.next_op + 1, 0);
-            Pace::After(if let Op::Compute(ms) = op { *ms } else { 0 })
-        })
-    }
-
-    /// Returns whether the executor has nudged.
-    fn take_in(&mut self) -> bool {
-        let (engine, rank_segment) = (&mut self.memory.engine, &mut self.rank_segment);
-        for bytes in rank_segment.shm_queue.drain(..).chain(rank_segment.inbox.drain(..)) {
-            fragment::fragments(&bytes).for_each(|fragment| engine.accept(fragment));
-        }
-        if rank_segment.is_nudged {
-            engine.review_waiting_sends(|peer| rank_segment.full.contains(&peer));
-        }
-        std::mem::take(&mut rank_segment.is_nudged)
+        Pace::Blocked
     }
 
     /// `None` when the op is done.
     fn perform(
         &mut self,
         op: &Op,
-        shm_queues: ShmQueues<'_>,
         random: &mut Pcg64,
         now_ms: u64,
     ) -> Option<Pace> {
-        let memory = &mut self.memory;
         let pattern = |source, tag| Pattern { context: 0, source, tag: Some(tag) };
         match *op {
             Op::Send { to, tag, bytes, synchronous } => {
-                return self.send(to, tag, bytes, synchronous, shm_queues);
+                return self.send(to, tag, bytes, synchronous);
             }
             Op::Receive { from, tag, bytes } => {
-                let engine = &mut memory.engine;
+                let engine = &mut self.endpoint.engine;
                 let post = || engine.post(pattern(from, tag), vec![0; bytes], true);
-                memory.request.get_or_insert_with(post);
-                return memory.finish_request();
+                self.request.get_or_insert_with(post);
+                return self.finish_request();
             }
             Op::Post { from, tag, bytes } => {
-                memory.posted.retain(Option::is_some);
-                let request = memory.engine.post(pattern(Some(from), tag), vec![0; bytes], true);
-                memory.posted.push(Some(request));
+                self.posted.retain(Option::is_some);
+                let request = self.endpoint.engine.post(pattern(Some(from), tag), vec![0; bytes], true);
+                self.posted.push(Some(request));
             }
             // One request alone is waited for by name, which is no race.
-            Op::WaitAny if memory.request.is_some() || memory.posted.len() == 1 => {
-                memory.request = memory.request.or_else(|| memory.posted.pop()?);
-                return memory.finish_request();
+            Op::WaitAny if self.request.is_some() || self.posted.len() == 1 => {
+                self.request = self.request.or_else(|| self.posted.pop()?);
+                return self.finish_request();
             }
             Op::WaitAny => {
                 let Polled::Yes(Answer::Complete(places)) =
-                    memory.engine.poll(Question::Any(&memory.posted), true)
+                    self.endpoint.engine.poll(Question::Any(&self.posted), true)
                 else {
                     return Some(Pace::Blocked);
                 };
-                memory.request = memory.posted[places[0] as usize].take();
-                return memory.finish_request();
+                self.request = self.posted[places[0] as usize].take();
+                return self.finish_request();
             }
             Op::Poll { from, tag } => {
-                memory.has_found =
-                    match memory.engine.poll(Question::Probe(pattern(from, tag)), false) {
+                self.has_found =
+                    match self.endpoint.engine.poll(Question::Probe(pattern(from, tag)), false) {
                         Polled::Wait => return Some(Pace::Blocked),
                         polled => polled != Polled::No,
                     };
-                memory.steps += 1;
-                if !memory.has_found && memory.steps < POLL_TRIES {
-                    return Some(Pace::After(random.random_range(0..4 * memory.steps)));
+                self.steps += 1;
+                if !self.has_found && self.steps < POLL_TRIES {
+                    return Some(Pace::After(random.random_range(0..4 * self.steps)));
                 }
-                memory.mix(memory.steps);
+                self.mix(self.steps);
             }
-            Op::Serve { tag, at_least } => return self.serve(tag, at_least, shm_queues),
-            Op::IfFound => memory.next_op += usize::from(!memory.has_found),
-            Op::IfLucky => memory.next_op += usize::from(random.random_bool(0.5)),
-            Op::Unlogged => memory.mix(random.random()),
+            Op::Serve { tag, at_least } => return self.serve(tag, at_least),
+            Op::IfFound => self.next_op += usize::from(!self.has_found),
+            Op::IfLucky => self.next_op += usize::from(random.random_bool(0.5)),
+            Op::Unlogged => self.mix(random.random()),
             Op::Random => {
                 let mut bytes: [u8; 8] = random.random();
-                memory.engine.determinant_log.draw_random(&mut bytes);
-                memory.mix(u64::from_le_bytes(bytes));
+                self.endpoint.engine.determinant_log.draw_random(&mut bytes);
+                self.mix(u64::from_le_bytes(bytes));
             }
-            Op::Clock => memory.clock = memory.engine.determinant_log.read_clock(0, now_ms as i64),
-            Op::ReadInput(bytes) if self.rank_segment.input.len() < bytes => {
+            Op::Clock => self.clock = self.endpoint.engine.determinant_log.read_clock(0, now_ms as i64),
+            Op::ReadInput(bytes) if self.endpoint.mailbox.input.len() < bytes => {
                 return Some(Pace::Blocked);
             }
             Op::ReadInput(bytes) => {
-                memory.transcript.input.extend(self.rank_segment.input.drain(..bytes));
-                memory.mix(xxh3_64(&memory.transcript.input));
+                self.transcript.input.extend(self.endpoint.mailbox.input.drain(..bytes));
+                self.mix(xxh3_64(&self.transcript.input));
             }
             Op::Print => {
-                let (rank, number) = (memory.engine.rank(), memory.transcript.lines.len());
-                let line = format!("{rank} {number} {:x} {}", memory.digest, memory.clock);
-                self.rank_segment.output.extend(line.bytes().chain([b'\n']));
-                self.rank_segment.has_rung = true;
-                memory.transcript.lines.push(line);
+                let (rank, number) = (self.endpoint.engine.rank(), self.transcript.lines.len());
+                let line = format!("{rank} {number} {:x} {}", self.digest, self.clock);
+                self.endpoint.mailbox.output.extend(line.bytes().chain([b'\n']));
+                self.endpoint.mailbox.has_rung = true;
+                self.transcript.lines.push(line);
+            }
+            Op::Srun(ref command) => {
+                let number = self.transcript.step_outputs.len() as u64;
+                let srun = self.srun.get_or_insert_with(|| Srun::new(number));
+                if let Some(ms) = srun.ask(command, &mut self.endpoint.mailbox) {
+                    return Some(Pace::After(ms));
+                }
+                let output = self.srun.take()?.output;
+                self.mix(xxh3_64(&output));
+                self.transcript.step_outputs.push(output);
             }
             Op::File(_) => return Some(Pace::FileCall),
             Op::Compute(_) => {}
@@ -306,17 +228,18 @@ impl Process {
         None
     }
 
-    fn serve(&mut self, tag: i32, at_least: u64, shm_queues: ShmQueues<'_>) -> Option<Pace> {
-        if self.memory.owes_answer {
+    fn serve(&mut self, tag: i32, at_least: u64) -> Option<Pace> {
+        if self.owes_answer {
             let receiving =
-                (self.memory.steps == 0).then(|| self.memory.finish_request()).flatten();
-            if let Some(pace) = receiving.or_else(|| self.send(None, tag, 8, false, shm_queues)) {
+                (self.steps == 0).then(|| self.finish_request()).flatten();
+            if let Some(pace) = receiving.or_else(|| self.send(None, tag, 8, false)) {
                 return Some(pace);
             }
-            (self.memory.owes_answer, self.memory.steps) = (false, 0);
-            self.memory.served += 1;
+            (self.owes_answer, self.steps) = (false, 0);
+            self.served += 1;
         }
-        let Memory { engine, request, owes_answer, served, .. } = &mut self.memory;
+        let Self { endpoint, request, owes_answer, served, .. } = self;
+        let engine = &mut endpoint.engine;
         engine.serve(Some(Pattern { context: 0, source: None, tag: Some(tag) }));
         let never = Question::Any(&[]);
         match engine.take_turn((*served < at_least).then_some(never)) {
@@ -337,12 +260,10 @@ impl Process {
         tag: i32,
         bytes: usize,
         synchronous: bool,
-        shm_queues: ShmQueues<'_>,
     ) -> Option<Pace> {
-        let memory = &mut self.memory;
-        let destination = to.unwrap_or(memory.last_source);
+        let destination = to.unwrap_or(self.last_source);
         let kind = if synchronous { fragment::SYNCHRONOUS } else { fragment::DATA };
-        let source = memory.engine.rank().0;
+        let source = self.endpoint.engine.rank().0;
         let envelope = Envelope {
             context: 0,
             message_bytes: bytes as u64,
@@ -351,81 +272,25 @@ impl Process {
             tag,
             kind,
         };
-        let (index, value) = (memory.steps, memory.digest.to_le_bytes());
+        let (index, value) = (self.steps, self.digest.to_le_bytes());
         if index == envelope.fragments() {
-            return memory.finish_request();
+            return self.finish_request();
         }
         if index == 0 {
-            let is_full = self.rank_segment.full.contains(&destination);
-            memory.request = Some(memory.engine.open_send(destination, synchronous, is_full));
-            memory.transcript.sent.push((destination, tag, xxh3_64(&value.repeat(bytes / 8))));
+            let is_full = self.mailbox().is_full(destination);
+            self.request = Some(self.endpoint.engine.open_send(destination, synchronous, is_full));
+            self.transcript.sent.push((destination, tag, xxh3_64(&value.repeat(bytes / 8))));
         }
-        memory.steps += 1;
+        if index > 0 {
+            self.endpoint.take_in();
+        }
+        self.steps += 1;
         let payload =
             value.repeat((bytes - index as usize * FRAGMENT_BYTES).min(FRAGMENT_BYTES) / 8);
-        let (header, needs) = memory.engine.number(envelope, index as u32, &payload);
-        self.flush(shm_queues);
-        self.hand_over(&header, &payload, needs, shm_queues);
+        self.endpoint.send_fragment(envelope, index as u32, &payload);
         Some(Pace::After(0))
     }
 
-    fn hand_over(
-        &mut self,
-        header: &Header,
-        payload: &[u8],
-        needs: u64,
-        shm_queues: ShmQueues<'_>,
-    ) {
-        let (rank_segment, bytes) = (&mut self.rank_segment, [header.as_bytes(), payload].concat());
-        rank_segment.outbox_bytes += bytes.len();
-        let is_released = needs <= rank_segment.stable_determinants;
-        match is_released.then(|| shm_queues(Rank(header.envelope.destination), &bytes)).flatten() {
-            Some(to) if header.envelope.is_numbered() => {
-                rank_segment.outbox.push(Record::Delivered { to, bytes })
-            }
-            Some(_) => {}
-            None => {
-                rank_segment.outbox.push(Record::Fragment { needs, bytes });
-                rank_segment.has_rung = true;
-            }
-        }
-    }
-
-    fn flush(&mut self, shm_queues: ShmQueues<'_>) {
-        self.memory
-            .engine
-            .take_consumed(|peer, mark| _ = self.rank_segment.consumed.insert(peer, mark));
-        while !self.has_diverged
-            && let Some(effect) = self.memory.engine.next_effect()
-        {
-            let rank_segment = &mut self.rank_segment;
-            rank_segment.has_rung |= matches!(effect, Effect::Fetch(..) | Effect::Diverged(_));
-            match effect {
-                Effect::Polls(polls) => rank_segment.polls = polls,
-                Effect::Observe(determinant) => {
-                    rank_segment.outbox.push(Record::Determinant(codec::encode(&determinant)))
-                }
-                Effect::Note { header, needs } => self.hand_over(&header, &[], needs, shm_queues),
-                Effect::Parked(peer, fragments) => {
-                    rank_segment.outbox.push(Record::Parked(peer, fragments))
-                }
-                Effect::Unparked(peer, fragments) => {
-                    rank_segment.outbox.push(Record::Unparked(peer, fragments))
-                }
-                Effect::Fetch(peer, fragments) => {
-                    rank_segment.outbox.push(Record::Fetch(peer, fragments))
-                }
-                Effect::Strayed(how) => rank_segment.outbox.push(Record::Strayed(how)),
-                Effect::Diverged(how) => {
-                    rank_segment.outbox.push(Record::Diverged(how));
-                    self.has_diverged = true;
-                }
-            }
-        }
-    }
-}
-
-impl Memory {
     pub fn next_access(&self, ops: &[Op]) -> Option<Access> {
         if let Op::File(access) = ops.get(self.next_op)? { Some(*access) } else { None }
     }
@@ -447,9 +312,9 @@ impl Memory {
 
     fn finish_request(&mut self) -> Option<Pace> {
         let request = self.request?;
-        let Some(completion) = self.engine.completion(request) else { return Some(Pace::Blocked) };
+        let Some(completion) = self.endpoint.engine.completion(request) else { return Some(Pace::Blocked) };
         if let (Completion::Received { envelope, .. }, Some(bytes)) =
-            (completion, self.engine.release(request))
+            (completion, self.endpoint.engine.release(request))
         {
             let digest = xxh3_64(&bytes);
             self.last_source = Rank(envelope.source);

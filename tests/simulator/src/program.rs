@@ -1,6 +1,7 @@
 //! MPI programs drawn from a seed. Each value that a rank sends depends on all that it has seen.
 
 use cmde_protocol::Rank;
+use cmde_protocol::step::Command;
 use rand::Rng;
 use rand_pcg::Pcg64;
 
@@ -63,6 +64,14 @@ pub enum Op {
     Print,
     File(Access),
     Compute(u64),
+    Srun(Box<Command>),
+}
+
+impl Op {
+    pub fn is_of_mpi(&self) -> bool {
+        use Op::*;
+        matches!(self, Send { .. } | Receive { .. } | WaitAny | Poll { .. } | Serve { .. })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -138,6 +147,17 @@ impl Program {
         writer.finale(kind);
         let (is_determinate, shares_files) = (kind == Kind::Determinate, shared_files > 0);
         Self { kind, is_determinate, shares_files, ops: writer.ops, input }
+    }
+
+    /// A batch script, which prints between its steps.
+    pub fn script(random: &mut Pcg64, steps: Vec<Command>) -> Self {
+        let mut ops = Vec::new();
+        for step in steps.into_iter().map(Some).chain([None]) {
+            ops.extend([Op::Compute(random.random_range(0..300)), Op::Print]);
+            ops.extend(step.map(|command| Op::Srun(Box::new(command))));
+        }
+        let kind = Kind::Determinate;
+        Self { kind, is_determinate: true, shares_files: false, ops: vec![ops], input: Vec::new() }
     }
 }
 

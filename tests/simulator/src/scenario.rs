@@ -1,9 +1,12 @@
-//! What a seed stands for: a cluster, a job, and how rough the faults may be.
+//! What a seed stands for: a cluster, its jobs, and how rough the faults may be.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use cmde_protocol::array::Array;
 use cmde_protocol::job::{self, JobSpec, OnDivergence, Route};
 use cmde_protocol::limits::MIN_LOG_QUOTA_BYTES;
+use cmde_protocol::step::Command;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64;
@@ -23,8 +26,13 @@ pub enum Stdout {
 #[derive(Clone)]
 pub struct Scenario {
     pub random: Pcg64,
+    /// The main job's. Its user follows it, and it may diverge or be in deadlock.
     pub program: Rc<Program>,
     pub spec: JobSpec,
+    /// The jobs that are submitted after it, which must all complete.
+    pub others: Vec<JobSpec>,
+    /// By the name of each job and step.
+    pub programs: BTreeMap<String, Rc<Program>>,
     pub executors: u32,
     pub slots: u32,
     pub channel_memories: u32,
@@ -98,7 +106,9 @@ impl Scenario {
         };
         let executors = if ranks > 16 { ranks / 16 } else { random.random_range(1..=ranks) };
         let [held, unbuffered] = [false, true].map(|is_unbuffered| Stdout::Pipe { is_unbuffered });
-        Self {
+        let mut scenario = Self {
+            programs: [(spec.name.clone(), program.clone())].into(),
+            others: Vec::new(),
             program,
             spec,
             executors,
@@ -117,12 +127,54 @@ impl Scenario {
             stdout: one_of(random, &[Stdout::File, Stdout::Terminal, held, held, unbuffered]),
             has_outsider: random.random_bool(0.4),
             random: random.clone(),
+        };
+        if ranks <= 16 && random.random_bool(0.3) {
+            scenario.slots += random.random_range(0..4);
+            scenario.add_others(random);
         }
+        scenario
+    }
+
+    /// Draws some of a parallel job, an array and a script. Each fits where the main job does.
+    fn add_others(&mut self, random: &mut Pcg64) {
+        let kind = one_of(random, &[Kind::Determinate, Kind::Racing]);
+        if random.random_bool(0.5) {
+            let spec = self.draw_job(random, "parallel", kind);
+            self.others.push(spec);
+        }
+        if random.random_bool(0.5) {
+            let (numbers, at_once) = ((0..random.random_range(1..5)).collect(), one_of(random, &[None, Some(2)]));
+            let array = Some(Array { numbers, at_once, sweep: Vec::new() });
+            let spec = JobSpec { array, ..self.draw_job(random, "array", kind) };
+            self.others.push(spec);
+        }
+        if random.random_bool(0.6) {
+            // A step that goes back must print again what its script has read.
+            let names = &["first step", "second step"][..random.random_range(1..=2)];
+            let steps = Vec::from_iter(names.iter().map(|name| self.draw_job(random, name, Kind::Determinate)));
+            let (name, interpreter, option, text) = Default::default();
+            let ranks = steps.iter().map(|step| step.ranks).max().unwrap_or(1);
+            let program = job::Program::Script(Box::new(job::Script { name, interpreter, option, text, ranks }));
+            self.others.push(JobSpec { name: "script".into(), program, ranks: 1, ..steps[0].clone() });
+            let command = |JobSpec { name, program, arguments, directory, environment, ranks, .. }| {
+                let (ranks, cores, container, input) = (Some(ranks), None, None, Vec::new());
+                Command { name, program, arguments, directory, environment, ranks, cores, container, input }
+            };
+            let script = Program::script(random, steps.into_iter().map(command).collect());
+            self.programs.insert("script".into(), Rc::new(script));
+        }
+    }
+
+    fn draw_job(&mut self, random: &mut Pcg64, name: &str, kind: Kind) -> JobSpec {
+        let (ranks, rounds) = (random.random_range(2..=self.spec.ranks.min(3)), random.random_range(1..6));
+        self.programs.insert(name.into(), Rc::new(Program::draw(random, kind, ranks, rounds, false, false)));
+        let (name, on_divergence) = (name.into(), OnDivergence::Restart);
+        JobSpec { name, ranks, on_divergence, attached: false, transcript: None, ..self.spec.clone() }
     }
 
     pub fn without_faults(&self) -> Self {
         let spec =
             JobSpec { checkpoint_every_ms: None, savepoint_every_ms: None, ..self.spec.clone() };
-        Self { spec, faults: 0, mirror_latency_ms: 0, ..self.clone() }
+        Self { spec, others: Vec::new(), faults: 0, mirror_latency_ms: 0, ..self.clone() }
     }
 }

@@ -11,12 +11,12 @@ use cmde_protocol::store::{ChunkHash, IMAGE_COPIES, ImageKey};
 use cmde_protocol::{Frame, Message};
 
 use crate::network::{Signal, node_of};
-use crate::process::Memory;
+use crate::process::Process;
 use crate::world::{Event, Machine, NodeId, World};
 
 #[derive(Clone)]
 pub enum Chunk {
-    Image(Rc<Memory>),
+    Image(Rc<Process>),
     Fragments(Bytes),
     Damaged,
 }

@@ -7,7 +7,7 @@ use cmde_dispatcher::machine::Dispatcher;
 use cmde_protocol::control::{Join, Order, Report};
 use cmde_protocol::output::Page;
 use cmde_protocol::store::ImageKey;
-use cmde_protocol::{Address, ComponentId, Frame, Incarnation, Message, Role, codec};
+use cmde_protocol::{Address, ComponentId, Frame, Incarnation, JobId, Message, Role, codec};
 use rand::Rng;
 use rand_pcg::Pcg64;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -97,7 +97,7 @@ pub struct World {
     pub faults: Faults,
     pub ledger: Ledger,
     pub destinations: Destinations,
-    pub files: Files,
+    pub files: BTreeMap<JobId, Files>,
     pub marks: Marks,
     pub disk: channel_memory::Disks,
     queue: BTreeMap<(u64, u64), (NodeId, Event)>,
@@ -127,7 +127,7 @@ impl World {
             database: Database::default(),
             faults: Faults::default(),
             ledger: Ledger::default(),
-            files: Files::default(),
+            files: BTreeMap::new(),
             marks: Marks::new(),
             disk: Default::default(),
             queue: BTreeMap::new(),
@@ -150,7 +150,7 @@ impl World {
             if let Some(violation) = self.ledger.violation.take() {
                 return Err(format!("at {at_ms} ms, {violation}"));
             }
-            if self.ledger.exit_code.is_some() && checkers::all_is_freed(&self).is_ok() {
+            if checkers::all_have_ended(&self) && checkers::all_is_freed(&self).is_ok() {
                 return checkers::judge(self);
             }
             if at_ms > self.scenario.faults_until_ms + PATIENCE_MS || self.scheduled > most_events {
@@ -189,6 +189,10 @@ impl World {
             println!("{:>7} {mark}", self.now_ms);
         }
         *self.marks.entry(mark.into()).or_default() += 1;
+    }
+
+    pub fn mark_once(&mut self, mark: &str) {
+        (!self.marks.contains_key(mark)).then(|| self.mark(mark));
     }
 
     /// `forerunner` is the node whose directory it takes.
@@ -360,15 +364,15 @@ impl World {
 
     fn run_machine(&mut self, node: NodeId, event: Event) {
         self.with_machine(node, |world, machine| match (machine, event) {
-            (Machine::Dispatcher(dispatcher), _) => world.dispatcher_hears(node, dispatcher, None),
+            (Machine::Dispatcher(dispatcher), Event::Tick) => world.dispatcher_hears(node, dispatcher, None),
             (Machine::Executor(executor), Event::Rank(incarnation, task)) => {
                 world.run_task(node, executor, incarnation, task)
             }
-            (Machine::Executor(executor), _) => world.tick_executor(node, executor),
+            (Machine::Executor(executor), Event::Tick) => world.tick_executor(node, executor),
             (Machine::Store(store), Event::CopyImage(key, from)) => {
                 world.copy_image(node, store, key, from)
             }
-            (Machine::Client(client), _) => world.tick_client(node, client),
+            (Machine::Client(client), Event::Tick) => world.tick_client(node, client),
             (_, event) => unreachable!("{event:?} is for another kind of node"),
         });
     }

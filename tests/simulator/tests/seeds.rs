@@ -38,11 +38,16 @@ fn every_seed_passes_and_together_they_reach_the_rare_branches() {
         "a deadlock was reported",
         "a divergence was ignored",
         "a divergence failed the job",
-        "fault: a crash at the moment Filling",
-        "fault: a crash at the moment Finishing",
+        "fault: a crash at the trigger Filling",
+        "fault: a crash at the trigger Finishing",
         "fault: the whole cluster is lost",
         "RankHandedOver",
         "Suspended",
+        "two jobs ran at once",
+        "a task was recovered",
+        "a step was recovered",
+        "a script was recovered",
+        "a script went back, and its step went on",
     ] {
         assert!(marks.contains_key(mark), "no seed has reached: {mark}");
     }

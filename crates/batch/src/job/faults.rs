@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Args;
-use cmde_client::outcome::usage;
+use cmde_client::outcome::{Failure, usage};
 use cmde_client::text;
 use cmde_protocol::chaos::Fault;
 use cmde_protocol::limits::{FAULTS, MIB};
@@ -37,12 +37,14 @@ impl ScenarioOption {
         Ok(own.into_iter().map(|(_, fault)| fault).chain(others.iter().cloned()).collect())
     }
 
-    /// Adds the line to a refusal that begins with one of the file's faults.
+    /// Adds the line to a refusal of one of the file's faults.
     pub fn locate(&self, error: anyhow::Error) -> anyhow::Error {
-        let Some(path) = &self.scenario else { return error };
-        let (cause, faults) = (error.to_string(), read(path).unwrap_or_default());
-        let found = faults.iter().find(|(_, fault)| cause.starts_with(&format!("{fault} ")));
-        found.map_or(error, |(line, _)| text::mistake(path, *line, &cause))
+        let refused = error.downcast_ref::<Failure>().and_then(|failure| failure.fault.as_deref());
+        let Some((path, refused)) = self.scenario.as_ref().zip(refused) else { return error };
+        match read(path).into_iter().flatten().find(|(_, fault)| fault == refused) {
+            Some((line, _)) => text::mistake(path, line, error.to_string()),
+            None => error,
+        }
     }
 }
 

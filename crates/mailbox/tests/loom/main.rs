@@ -37,7 +37,7 @@ use crate::executor_side::{ExecutorSide, Mailbox, Settings};
 use crate::mapping::Mapping;
 use crate::node_segment::NodeSegment;
 use crate::rank_segment::{INBOX_BYTES, OUTBOX_BYTES};
-use crate::rank_side::RankMailbox;
+use crate::rank_side::{RankMailbox, RankSide};
 use crate::ring_buffer::{Reader, RingBuffer, Writer};
 use crate::sys::{wait_for_doorbell, write_unwatched};
 

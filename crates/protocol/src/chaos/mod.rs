@@ -4,6 +4,7 @@ mod spelling;
 
 use serde::{Deserialize, Serialize};
 
+use crate::client::Refusal;
 use crate::{ComponentId, Rank, Role};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -126,13 +127,15 @@ impl Fault {
             .or(matches!(self.trigger, Some(Trigger::Message(_))).then_some(Rank(0)))
     }
 
-    pub fn check_ranks(&self, ranks: u32) -> Result<(), String> {
-        self.named_ranks().find(|rank| rank.0 >= ranks).map_or(Ok(()), |rank| {
-            let last = ranks - 1;
-            Err(format!(
-                "{self} names rank {rank}, but the ranks are 0 to {last}, as in kill:rank={last}@2s"
-            ))
-        })
+    /// `predicate` goes on from the fault's spelling.
+    pub fn refusal(&self, predicate: String) -> Refusal {
+        Refusal { message: format!("{self} {predicate}"), fault: Some(Box::new(self.clone())) }
+    }
+
+    pub fn check_ranks(&self, ranks: u32) -> Result<(), Refusal> {
+        let Some(rank) = self.named_ranks().find(|rank| rank.0 >= ranks) else { return Ok(()) };
+        let last = ranks - 1;
+        Err(self.refusal(format!("names rank {rank}, but the ranks are 0 to {last}, as in kill:rank={last}@2s")))
     }
 }
 

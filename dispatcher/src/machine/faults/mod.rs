@@ -6,6 +6,7 @@ mod rate;
 
 use cmde_protocol::ComponentId;
 use cmde_protocol::chaos::{Fault, FaultKind, Target};
+use cmde_protocol::client::Refusal;
 
 pub use self::aim::{Victim, aim};
 pub use self::injector::Injector;
@@ -36,7 +37,7 @@ impl Chaos {
         self.last_ticket.take_change()
     }
 
-    pub fn check(&self, faults: &[Fault], members: &Membership) -> Result<(), String> {
+    pub fn check(&self, faults: &[Fault], members: &Membership) -> Result<(), Refusal> {
         if !faults.is_empty() && !self.is_allowed {
             return Err("this cluster takes no injected faults: its administrator can start it with --allow-chaos".into());
         }
@@ -58,9 +59,9 @@ impl Chaos {
             _ => true,
         };
         faults.iter().try_for_each(|fault| match fault.targets.iter().find(|target| !is_there(target)) {
-            Some(target) => Err(format!(
-                "{fault} names {target}, which is not up: `cmde status` lists those that are, --executors gives a private cluster more, and a role draws one, as in kill:executor@2s"
-            )),
+            Some(target) => Err(fault.refusal(format!(
+                "names {target}, which is not up: `cmde status` lists those that are, --executors gives a private cluster more, and a role draws one, as in kill:executor@2s"
+            ))),
             None => Ok(()),
         })
     }

@@ -253,7 +253,7 @@ fn a_job_completes_only_if_what_was_consumed_agrees_with_what_was_sent() {
 fn dying_again_and_again_ends_a_job_only_without_progress() {
     for makes_progress in [true, false] {
         let mut bench = Bench::running();
-        for death in 1..=recovery::FRUITLESS_DEATHS {
+        for death in 1..=crate::records::FRUITLESS_TRIES {
             bench.kill(incarnation(1, 0, death), if makes_progress { death.into() } else { 1 });
         }
         assert_eq!(bench.dispatcher.jobs[&JobId::new(1)].is_stopping(), !makes_progress);
@@ -271,7 +271,7 @@ fn a_new_dispatcher_keeps_the_ranks_that_still_run_and_replaces_the_others() {
 #[test]
 fn a_growing_log_is_progress_when_it_is_executors_that_die() {
     let mut bench = Bench::running();
-    for death in 1..=2 * recovery::FRUITLESS_DEATHS {
+    for death in 1..=2 * crate::records::FRUITLESS_TRIES {
         let link = LinkId(1 + u64::from(death));
         for rank in 0..2 {
             let started = RankReport::Started { pid: 1, image: None, replayed: death.into() };

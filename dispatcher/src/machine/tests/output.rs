@@ -3,7 +3,7 @@
 use cmde_protocol::job::OnDivergence;
 
 use super::*;
-use crate::machine::attempts::FRUITLESS_ATTEMPTS;
+use crate::records::FRUITLESS_TRIES;
 
 /// Rank 0 has printed this, and has been killed.
 fn replaying(printed: &'static str, policy: OnDivergence) -> Bench {
@@ -56,7 +56,7 @@ fn after_a_divergence_each_death_begins_an_attempt_and_only_fruitless_ones_count
     for (growth, gives_up) in [(1, true), (3, false)] {
         let (mut bench, mut run_ms) = (Bench::running(), 1);
         bench.report(LinkId(2), Report::Diverged(AttemptId(1), "by chance".into()));
-        for attempt in 2..=u64::from(FRUITLESS_ATTEMPTS) + 1 {
+        for attempt in 2..=u64::from(FRUITLESS_TRIES) + 1 {
             run_ms *= growth;
             bench.dispatcher.handle_time(bench.dispatcher.now_ms() + run_ms);
             for link in [MEMORY, LinkId(2)] {

@@ -69,7 +69,7 @@ pub fn list(all: &mut Vec<Prototype>) {
     }
     functions! { all, mpi, Initialized:
         MPI_Group_size(group: Group, size: Out<i32>) = group.size() => size;
-        MPI_Group_rank(group: Group, rank: Out<i32>) = group.rank_of(mpi.session().engine.rank()) => rank;
+        MPI_Group_rank(group: Group, rank: Out<i32>) = group.rank_of(mpi.endpoint().engine.rank()) => rank;
         MPI_Group_translate_ranks(group: Group, n: Int, ranks: Const<Int>, other: Group, translated: List<Int>)
             = translated.write(translate(&group, ranks.read(checked(n)?)?, &other)?)?;
         MPI_Group_compare(group: Group, other: Group, result: Out<i32>) = group.compare(&other) => result;

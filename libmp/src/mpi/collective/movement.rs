@@ -7,7 +7,7 @@ use cmde_protocol::Rank;
 
 use super::team::{Team, check_size};
 use crate::mpi::error::{Result, zeroed};
-use crate::mpi::session::Payload;
+use crate::mpi::endpoint::Payload;
 
 /// The bounds of blocks of these sizes, end to end.
 pub fn bounds(sizes: impl IntoIterator<Item = usize>) -> Vec<usize> {

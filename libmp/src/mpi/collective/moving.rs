@@ -11,7 +11,7 @@ use crate::mpi::communicator::Communicator;
 use crate::mpi::communicator::group::Group;
 use crate::mpi::datatype::buffer::{Buffer, Given};
 use crate::mpi::error::Result;
-use crate::mpi::session::Destination;
+use crate::mpi::endpoint::Destination;
 use crate::mpi::state::Mpi;
 
 /// Up to this, blocks of one size are better off forwarded than each sent to its rank. Beyond it,

@@ -11,7 +11,7 @@ use crate::mpi::datatype::buffer::Buffer;
 use crate::mpi::error::{Error, Result, zeroed};
 use crate::mpi::object::Shared;
 use crate::mpi::progress;
-use crate::mpi::session::{Destination, Payload, Route};
+use crate::mpi::endpoint::{Destination, Payload, Route};
 use crate::mpi::state::Mpi;
 
 #[derive(Clone)]
@@ -54,14 +54,14 @@ impl Round<'_> {
     #[inline]
     pub fn send(&mut self, to: Rank, message: &(impl Payload + ?Sized)) {
         let route = Route { destination: to, context: self.team.context, tag: self.team.tag };
-        self.requests.push(self.team.mpi.session().start_send(route, message, false));
+        self.requests.push(self.team.mpi.endpoint().start_send(route, message, false));
     }
 
     #[inline]
     pub fn receive(&mut self, from: Rank, destination: Destination) {
         let pattern =
             Pattern { context: self.team.context, source: Some(from), tag: Some(self.team.tag) };
-        self.requests.push(self.team.mpi.session().engine.post(pattern, destination, false));
+        self.requests.push(self.team.mpi.endpoint().engine.post(pattern, destination, false));
     }
 
     /// Returns the bytes of the last receive that was not into the program's memory.
@@ -73,7 +73,7 @@ impl Round<'_> {
         let (mut own, mut result) = (Vec::new(), Ok(()));
         for &request in &self.requests {
             let (Completion::Received { envelope, .. }, Some(destination)) =
-                mpi.session().finish(request)
+                mpi.endpoint().finish(request)
             else {
                 continue;
             };

@@ -28,7 +28,7 @@ pub type Made = Option<Shared<Communicator>>;
 fn fresh_number(mpi: Mpi) -> u64 {
     let founded = mpi.communicators_founded.get() + 1;
     mpi.communicators_founded.set(founded);
-    founded * u64::from(RANKS) + u64::from(mpi.session().engine.rank().0)
+    founded * u64::from(RANKS) + u64::from(mpi.endpoint().engine.rank().0)
 }
 
 pub async fn agree_on_number(team: &Team) -> Result<u64> {
@@ -143,7 +143,7 @@ pub fn among(
     context: u64,
     tag: i32,
 ) -> Result<Option<Communicator>> {
-    let Some(rank) = group.rank_of(mpi.session().engine.rank()) else { return Ok(None) };
+    let Some(rank) = group.rank_of(mpi.endpoint().engine.rank()) else { return Ok(None) };
     let team = Team { mpi, group: group.clone(), rank, context, tag };
     Ok(Communicator::new(mpi, run(mpi, agree_on_number(&team))?, group, None))
 }

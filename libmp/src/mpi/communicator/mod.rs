@@ -50,8 +50,8 @@ impl Id<Communicator> {
 
 pub fn predefine(mpi: Mpi) {
     let (own, ranks) = {
-        let session = mpi.session();
-        (session.mailbox.rank(), session.mailbox.ranks())
+        let endpoint = mpi.endpoint();
+        (endpoint.engine.rank(), endpoint.engine.ranks())
     };
     mpi.groups.predefine(Id::EMPTY, "", Group::new([]));
     for (id, name, number, members) in [
@@ -71,7 +71,7 @@ impl Communicator {
         local: Shared<Group>,
         remote: Option<Shared<Group>>,
     ) -> Option<Self> {
-        let rank = local.rank_of(mpi.session().engine.rank())?;
+        let rank = local.rank_of(mpi.endpoint().engine.rank())?;
         let everyone = match &remote {
             None => local.clone(),
             Some(remote) if local.members[0] < *remote.members.first()? => {

@@ -7,7 +7,7 @@ use super::layout::{Layout, within_reach};
 use crate::mpi::datatype::named::Named;
 use crate::mpi::error::{Result, count, with_room};
 use crate::mpi::object::{Id, Shared};
-use crate::mpi::session::Payload;
+use crate::mpi::endpoint::Payload;
 use crate::mpi::state::Mpi;
 use crate::sys::memory::Address;
 

@@ -37,7 +37,7 @@ pub fn thread_level() -> ThreadLevel {
 
 /// The contents of `MPI_INFO_ENV`. They leave out the host, which may change.
 pub fn description(mpi: Mpi) -> Info {
-    let ranks = mpi.session.borrow().as_ref().map(|session| session.mailbox.ranks());
+    let ranks = mpi.endpoint.borrow().as_ref().map(|endpoint| endpoint.engine.ranks());
     let level = ["SINGLE", "FUNNELED", "SERIALIZED"][thread_level() as usize];
     let level = ("thread_level", format!("MPI_THREAD_{level}"));
     Info::of(ranks.map(|ranks| ("maxprocs", ranks.to_string())).into_iter().chain([level]))
@@ -56,7 +56,7 @@ pub fn finalize(mpi: Mpi) -> Result {
 /// The host on which the rank first asked: programs send this name, and a replay may be elsewhere.
 pub fn processor_name(mpi: Mpi) -> Vec<u8> {
     let mut host = system::host_name();
-    mpi.session().engine.determinant_log.draw_random(&mut host);
+    mpi.endpoint().engine.determinant_log.draw_random(&mut host);
     host.into_iter().take_while(|&byte| byte != 0).collect()
 }
 

@@ -13,7 +13,7 @@ use crate::mpi::one_sided::access::expect;
 use crate::mpi::one_sided::target::{self, ADVANCE, Command};
 use crate::mpi::progress;
 use crate::mpi::request::status::Status;
-use crate::mpi::session::{Destination, Payload};
+use crate::mpi::endpoint::{Destination, Payload};
 use crate::mpi::state::Mpi;
 
 /// An access is logged in parts of this size, and an image can be taken between them.
@@ -47,7 +47,7 @@ impl File {
             );
         }
         let answer = expect(mpi, window, first, Destination::Own(vec![0; size_of::<i64>()]));
-        mpi.session().send_and_forget(target::route(first), bytemuck::bytes_of(&command));
+        mpi.endpoint().send_and_forget(target::route(first), bytemuck::bytes_of(&command));
         let (_, Some(Destination::Own(position))) = progress::finish(mpi, answer) else {
             unreachable!("it was posted so")
         };

@@ -115,45 +115,45 @@ impl Disk {
             file_call,
             FileCall::Create | FileCall::Write | FileCall::Resize | FileCall::Delete
         );
-        let mut session = self.mpi.session();
+        let mut endpoint = self.mpi.endpoint();
         let recalled = loop {
             let (recalled, incarnation) =
-                (session.engine.determinant_log.recall_file(call), session.incarnations);
-            session.flush();
+                (endpoint.engine.determinant_log.recall_file(call), endpoint.incarnations);
+            endpoint.flush();
             if recalled.is_none() && changes {
-                session.await_causes();
+                endpoint.await_causes();
             }
             // A rank that was restored while it waited has a longer log now.
-            if session.incarnations == incarnation {
+            if endpoint.incarnations == incarnation {
                 break recalled;
             }
         };
-        let (attempt, pauses) = (session.mailbox.attempt(), session.mailbox.pauses());
+        let (attempt, pauses) = (endpoint.mailbox.attempt(), endpoint.mailbox.pauses());
         self.known.borrow_mut().advance(Stamp {
             attempt,
-            incarnation: session.incarnations,
+            incarnation: endpoint.incarnations,
             pauses,
         });
         let is_live = recalled.is_none();
         let mut outcome = recalled.unwrap_or_else(|| {
-            session.mailbox.set_file_thread(system::real_thread_id());
+            endpoint.mailbox.set_file_thread(system::real_thread_id());
             let outcome = act();
-            session.mailbox.set_file_thread(0);
+            endpoint.mailbox.set_file_thread(0);
             let (mut outcome, number) = match outcome {
                 Ok(outcome) => (outcome, 0),
                 Err(error) => (Vec::new(), error.raw_os_error().unwrap_or(libc::EIO)),
             };
             outcome.push(number as u8);
-            session.engine.determinant_log.log_file(
+            endpoint.engine.determinant_log.log_file(
                 call,
                 &outcome,
                 file_call != FileCall::Write || number != 0,
             );
             outcome
         });
-        session.flush();
-        session.safe_point();
-        drop(session);
+        endpoint.flush();
+        endpoint.safe_point();
+        drop(endpoint);
         match outcome.pop() {
             Some(REPLACED) => {
                 fail!(
@@ -174,7 +174,7 @@ impl Disk {
 
     /// Returns whether no earlier incarnation can have acted on the answer.
     fn check_exists(&self, wanted: bool) -> Result<impl Fn() -> bool> {
-        let incarnation = self.mpi.session().incarnations;
+        let incarnation = self.mpi.endpoint().incarnations;
         let (exists, is_live) = self.observe(FileCall::Exists, &[], || {
             self.forget_absence();
             Ok(vec![fs::symlink_metadata(&self.path).is_ok().into()])
@@ -182,7 +182,7 @@ impl Disk {
         if exists != [u8::from(wanted)] {
             return Err(self.error(if wanted { libc::ENOENT } else { libc::EEXIST }));
         }
-        Ok(move || is_live && self.mpi.session().incarnations == incarnation)
+        Ok(move || is_live && self.mpi.endpoint().incarnations == incarnation)
     }
 
     /// Looks first, and logs that, so that an incarnation which follows one that died just after creating
@@ -190,7 +190,7 @@ impl Disk {
     pub fn create(&self, is_exclusive: bool) -> Result {
         let is_first_try = is_exclusive.then(|| self.check_exists(false)).transpose()?;
         if is_exclusive {
-            self.mpi.session().await_causes();
+            self.mpi.endpoint().await_causes();
         }
         let must_be_new = is_first_try.is_some_and(|is_first_try| is_first_try());
         let create = || {

@@ -23,7 +23,7 @@ use crate::mpi::operation::{Operation, Operator};
 use crate::mpi::progress;
 use crate::mpi::request::status::Status;
 use crate::mpi::request::{Active, Ending};
-use crate::mpi::session::Destination;
+use crate::mpi::endpoint::Destination;
 use crate::mpi::state::Mpi;
 
 /// An answer that is awaited.
@@ -43,7 +43,7 @@ pub fn expect(mpi: Mpi, window: u64, from: Rank, destination: Destination) -> Re
         source: Some(from),
         tag: Some(ANSWER),
     };
-    mpi.session().engine.post(pattern, destination, false)
+    mpi.endpoint().engine.post(pattern, destination, false)
 }
 
 impl Fetch {
@@ -67,7 +67,7 @@ impl Fetch {
 
     pub(super) fn has_succeeded(&self) -> bool {
         matches!(
-            self.mpi.session().engine.completion(self.id),
+            self.mpi.endpoint().engine.completion(self.id),
             Some(Completion::Received { bytes: 1.., .. })
         )
     }
@@ -80,7 +80,7 @@ impl Fetch {
 
 impl Drop for Fetch {
     fn drop(&mut self) {
-        self.mpi.session().engine.release(self.id);
+        self.mpi.endpoint().engine.release(self.id);
     }
 }
 
@@ -217,7 +217,7 @@ fn dispatch(
         Some(fetch) => window.epochs.borrow_mut().note_fetch(rank, fetch.clone(), is_dynamic),
         None => window.epochs.borrow_mut().note_unconfirmed(rank),
     }
-    let sending = mpi.session().start_send(target::route(member), message, false);
+    let sending = mpi.endpoint().start_send(target::route(member), message, false);
     progress::finish(mpi, sending);
     Ok(fetch)
 }

@@ -15,7 +15,7 @@ use crate::mpi::communicator::group::Group;
 use crate::mpi::error::Result;
 use crate::mpi::object::Shared;
 use crate::mpi::progress::{self, run};
-use crate::mpi::session::{Destination, Route};
+use crate::mpi::endpoint::{Destination, Route};
 use crate::mpi::state::Mpi;
 
 /// The tag of the news that a target has posted.
@@ -90,7 +90,7 @@ impl Window {
         let command =
             Command { window, verb, wants_answer: wants_answer.into(), ..Command::default() };
         let route = target::route(self.communicator.local.members[rank]);
-        mpi.session().send_and_forget(route, bytemuck::bytes_of(&command));
+        mpi.endpoint().send_and_forget(route, bytemuck::bytes_of(&command));
     }
 
     /// Waits for the answers from one rank, or from all. It makes the same polls however many have come.
@@ -103,7 +103,7 @@ impl Window {
         let ids: Vec<_> = fetches.iter().rev().map(|fetch| Some(fetch.id)).collect();
         progress::serve(mpi, Some(Question::All(&ids)));
         for fetch in &fetches {
-            mpi.session().wait(fetch.id);
+            mpi.endpoint().wait(fetch.id);
         }
         fetches.iter().try_for_each(|fetch| fetch.check())
     }
@@ -148,15 +148,15 @@ impl Window {
     pub fn post(&self, mpi: Mpi, origins: &Group) -> Result {
         self.check_within(origins)?;
         ensure!(self.exposure.epoch().is_none(), RmaSync, "the window is posted already");
-        let mut session = mpi.session();
-        let request = session.engine.own_request();
+        let mut endpoint = mpi.endpoint();
+        let request = endpoint.engine.own_request();
         if origins.size() == 0 {
-            session.engine.complete_own(request);
+            endpoint.engine.complete_own(request);
         }
         self.exposure.begin_epoch(origins.size(), request);
         let context = self.communicator.context(Purpose::OneSided);
         for &destination in &origins.members {
-            session.send_and_forget(Route { destination, context, tag: POSTED }, &[][..]);
+            endpoint.send_and_forget(Route { destination, context, tag: POSTED }, &[][..]);
         }
         Ok(())
     }
@@ -202,7 +202,7 @@ impl Window {
         let Some(has_refused) = self.exposure.end_epoch() else {
             return Ok(false);
         };
-        mpi.session().engine.release(request);
+        mpi.endpoint().engine.release(request);
         ensure!(!has_refused, RmaRange, "another rank reached outside the memory of this window");
         Ok(true)
     }

@@ -16,7 +16,7 @@ use crate::mpi::datatype::named::NAMED;
 use crate::mpi::error::Result;
 use crate::mpi::operation::Operator;
 use crate::mpi::operation::kernels::Predefined;
-use crate::mpi::session::{Destination, Route};
+use crate::mpi::endpoint::{Destination, Route};
 use crate::mpi::state::Mpi;
 use crate::sys::memory::Address;
 
@@ -107,7 +107,7 @@ pub fn expose(mpi: Mpi, window: u64, exposure: Option<Rc<Exposure>>) {
         None => all.remove(&window),
     };
     let served = Pattern { context: COMMANDS, source: None, tag: None };
-    mpi.session().engine.serve((!all.is_empty()).then_some(served));
+    mpi.endpoint().engine.serve((!all.is_empty()).then_some(served));
 }
 
 pub fn route(destination: Rank) -> Route {
@@ -115,14 +115,14 @@ pub fn route(destination: Rank) -> Route {
 }
 
 pub fn serve(mpi: Mpi, arrival: ArrivalId) {
-    let mut session = mpi.session();
-    let envelope = session.engine.envelope(arrival);
-    session.engine.set_aside(arrival);
-    let request = session
+    let mut endpoint = mpi.endpoint();
+    let envelope = endpoint.engine.envelope(arrival);
+    endpoint.engine.set_aside(arrival);
+    let request = endpoint
         .engine
         .post_probed(arrival, Destination::Own(vec![0; envelope.message_bytes as usize]));
     // Its sender hands over the rest without waiting for anyone.
-    let (_, Some(Destination::Own(message))) = session.finish(request) else { return };
+    let (_, Some(Destination::Own(message))) = endpoint.finish(request) else { return };
     let (origin, command) = (Rank(envelope.source), Command::of(&message));
     // An unlock that wants no answer may come after its window is gone.
     let Some(exposure) = mpi.exposures.0.borrow().get(&command.window).cloned() else { return };
@@ -137,7 +137,7 @@ pub fn serve(mpi: Mpi, arrival: ArrivalId) {
                 epoch.has_refused |= exposure.refused.borrow_mut().remove(&origin);
                 epoch.origins_left -= 1;
                 if epoch.origins_left == 0 {
-                    session.engine.complete_own(epoch.request);
+                    endpoint.engine.complete_own(epoch.request);
                 }
             }
         }
@@ -149,7 +149,7 @@ pub fn serve(mpi: Mpi, arrival: ArrivalId) {
     }
     answers.extend(std::iter::from_fn(|| lock.admit_next()).map(|rank| (rank, CONSENT.to_vec())));
     for (destination, answer) in answers {
-        session.send_and_forget(Route { destination, context, tag: ANSWER }, &answer[..]);
+        endpoint.send_and_forget(Route { destination, context, tag: ANSWER }, &answer[..]);
     }
 }
 

@@ -14,7 +14,7 @@ use crate::mpi::object::Shared;
 use crate::mpi::progress;
 use crate::mpi::request::status::{self, StatusOut};
 use crate::mpi::request::{Active, Ending, Request};
-use crate::mpi::session::{Destination, Route};
+use crate::mpi::endpoint::{Destination, Route};
 use crate::mpi::state::Mpi;
 
 /// A ready send is treated as a standard one.
@@ -86,22 +86,22 @@ impl Send {
 
     #[inline]
     fn hand_over(&self) -> Result<RequestId> {
-        let mut session = self.mpi.session();
+        let mut endpoint = self.mpi.endpoint();
         let Some(route) = self.route else {
-            return Ok(session.engine.completed_request(Completion::Sent));
+            return Ok(endpoint.engine.completed_request(Completion::Sent));
         };
         if self.mode != Mode::Buffered {
-            return Ok(session.start_send(route, &self.buffer, self.mode == Mode::Synchronous));
+            return Ok(endpoint.start_send(route, &self.buffer, self.mode == Mode::Synchronous));
         }
         buffered::check_room(self.mpi, &self.communicator, self.buffer.bytes())?;
-        session.send_and_forget(route, &self.buffer);
-        Ok(session.engine.completed_request(Completion::Sent))
+        endpoint.send_and_forget(route, &self.buffer);
+        Ok(endpoint.engine.completed_request(Completion::Sent))
     }
 
     #[inline(always)]
     pub fn run(self) -> Result {
         let sending = match (self.mode, self.route) {
-            (Mode::Standard, Some(route)) => self.mpi.session().send(route, &self.buffer),
+            (Mode::Standard, Some(route)) => self.mpi.endpoint().send(route, &self.buffer),
             _ => Some(self.hand_over()?),
         };
         if let Some(sending) = sending {
@@ -124,7 +124,7 @@ impl Send {
 
 #[inline]
 fn post(mpi: Mpi, buffer: Buffer, pattern: Option<Pattern>, is_cancellable: bool) -> RequestId {
-    let engine = &mut mpi.session().engine;
+    let engine = &mut mpi.endpoint().engine;
     match pattern {
         Some(pattern) => engine.post(pattern, Destination::Program(buffer), is_cancellable),
         None => engine.completed_request(Completion::NoPeer),
@@ -214,8 +214,8 @@ impl Exchange {
         let blame = Blame::of(&communicator);
         let work = async move {
             progress::settle(mpi, &[sending, receiving]).await;
-            mpi.session().finish(sending);
-            let (status, result) = status::of(mpi.session().finish(receiving).0, &communicator);
+            mpi.endpoint().finish(sending);
+            let (status, result) = status::of(mpi.endpoint().finish(receiving).0, &communicator);
             result.map(|()| status)
         };
         Ok(Active::spawn(mpi, blame, Box::pin(work)))

@@ -11,7 +11,7 @@ use crate::mpi::point_to_point::Source;
 use crate::mpi::progress;
 use crate::mpi::request::status::{self, Status, StatusOut};
 use crate::mpi::request::{Active, Ending};
-use crate::mpi::session::Destination;
+use crate::mpi::endpoint::Destination;
 use crate::mpi::state::Mpi;
 
 pub struct Message {
@@ -46,11 +46,11 @@ impl Probe {
             return status.set(0, Status::NO_PEER).map(|()| Found::NoPeer);
         };
         progress::serve(mpi, self.blocking.then_some(Question::Probe(pattern)));
-        let mut session = mpi.session();
-        let Some(arrival) = session.probe(pattern, self.blocking) else {
+        let mut endpoint = mpi.endpoint();
+        let Some(arrival) = endpoint.probe(pattern, self.blocking) else {
             return Ok(Found::Nothing);
         };
-        let envelope = session.engine.envelope(arrival);
+        let envelope = endpoint.engine.envelope(arrival);
         status.set(0, status::of_message(&envelope, envelope.message_bytes, &self.communicator))?;
         Ok(Found::Message(arrival))
     }
@@ -67,7 +67,7 @@ impl Probe {
             Found::Message(arrival) => {
                 let mut messages = mpi.messages.borrow_mut();
                 let id = Id::next_in(&messages)?;
-                mpi.session().engine.set_aside(arrival);
+                mpi.endpoint().engine.set_aside(arrival);
                 messages.insert(Message { arrival, communicator: self.communicator });
                 id
             }
@@ -85,6 +85,6 @@ pub fn receive(mpi: Mpi, given: Given, message: impl Ids<Message>) -> Result<Act
     let buffer = given.check(mpi).map_err(|error: Error| error.blaming(Blame::of(communicator)))?;
     let Message { arrival, communicator } = messages.remove(id.key());
     message.set_id(0, Id::NULL)?;
-    let request = mpi.session().engine.post_probed(arrival, Destination::Program(buffer));
+    let request = mpi.endpoint().engine.post_probed(arrival, Destination::Program(buffer));
     Ok(Active { id: request, ending: Ending::Message(communicator) })
 }

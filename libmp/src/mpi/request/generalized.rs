@@ -48,7 +48,7 @@ pub fn start(mpi: Mpi, functions: impl RequestFunctions) -> Active {
     let functions = Box::new(functions);
     let generalized = Generalized { functions, is_complete: false.into(), is_freed: false.into() };
     Active {
-        id: mpi.session().engine.own_request(),
+        id: mpi.endpoint().engine.own_request(),
         ending: Ending::Generalized(Rc::new(generalized)),
     }
 }
@@ -65,7 +65,7 @@ pub fn get(mpi: Mpi, id: Id<Request>) -> Result<(Active, Rc<Generalized>)> {
 pub fn complete(mpi: Mpi, id: Id<Request>) -> Result {
     let (active, generalized) = get(mpi, id)?;
     ensure!(!generalized.is_complete.replace(true), Request, "the request is complete already");
-    mpi.session().engine.complete_own(active.id);
+    mpi.endpoint().engine.complete_own(active.id);
     if generalized.is_freed.get() {
         super::free(mpi, id)?;
     }

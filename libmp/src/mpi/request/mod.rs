@@ -47,7 +47,7 @@ pub enum Ending {
 
 impl Active {
     pub fn done(mpi: Mpi, status: Status) -> Self {
-        let id = mpi.session().engine.completed_request(Completion::Sent);
+        let id = mpi.endpoint().engine.completed_request(Completion::Sent);
         Self { id, ending: Ending::Task(Rc::new(OnceCell::from(Ok(status))), None) }
     }
 
@@ -68,7 +68,7 @@ impl Active {
     /// The request must be complete.
     fn status(&self, mpi: Mpi) -> (Status, Result) {
         let completion =
-            || mpi.session().engine.completion(self.id).expect("it has been waited for");
+            || mpi.endpoint().engine.completion(self.id).expect("it has been waited for");
         match &self.ending {
             Ending::Message(communicator) => {
                 let (status, result) = status::of(completion(), communicator);
@@ -87,7 +87,7 @@ impl Active {
 
     fn release(&self, mpi: Mpi) -> Result {
         if !matches!(self.ending, Ending::Fetch(..)) {
-            mpi.session().engine.release(self.id);
+            mpi.endpoint().engine.release(self.id);
         }
         match &self.ending {
             Ending::Generalized(generalized) => generalized.functions.free(mpi),
@@ -156,7 +156,7 @@ pub fn start(mpi: Mpi, length: i64, handles: impl Ids<Request>) -> Result {
 
 pub fn cancel(mpi: Mpi, handle: Id<Request>) -> Result {
     match with(mpi, handle, |request| request.active.clone())? {
-        Some(Active { id, ending: Ending::Message(_) }) => mpi.session().engine.cancel(id),
+        Some(Active { id, ending: Ending::Message(_) }) => mpi.endpoint().engine.cancel(id),
         Some(Active { ending: Ending::Generalized(generalized), .. }) => generalized.cancel(mpi)?,
         // Any other operation completes all the same, as a send does.
         Some(_) => {}

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use cmde_mailbox::{Presence, RankMailbox};
+use cmde_mailbox::{Presence, RankMailbox, RankSide};
 use cmde_protocol::determinant::{Answer, Determinant};
 use cmde_protocol::fragment::{self, Envelope, Fragment, Header};
 use cmde_protocol::limits::{BUNDLED_BYTES, FRAGMENT_BYTES};
@@ -10,11 +10,9 @@ use cmde_protocol::outbound::Outbound;
 use cmde_protocol::{Rank, codec};
 
 use crate::engine::{
-    self, ArrivalId, Completion, Effect, Pattern, Polled, Question, RequestId, Sink, Turn, Watch,
+    ArrivalId, Completion, Effect, Engine, Pattern, Polled, Question, RequestId, Sink, Turn, Watch,
 };
 use crate::mpi::datatype::buffer::Buffer;
-
-type Engine = engine::Engine<Destination>;
 
 /// Where a receive puts its message.
 pub enum Destination {
@@ -57,9 +55,11 @@ impl Payload for [u8] {
     }
 }
 
-pub struct Session {
-    pub engine: Engine,
-    pub mailbox: RankMailbox,
+/// The simulator runs the methods that do not block, on its model of the mailbox.
+#[derive(Clone)]
+pub struct Endpoint<S = Destination, M = RankMailbox> {
+    pub engine: Engine<S>,
+    pub mailbox: M,
     has_attached: bool,
     watch: Watch,
     was_nudged: bool,
@@ -83,8 +83,8 @@ pub struct Route {
     pub tag: i32,
 }
 
-impl Session {
-    pub fn new(mut mailbox: RankMailbox) -> Self {
+impl<S: Sink, M: RankSide> Endpoint<S, M> {
+    pub fn new(mut mailbox: M) -> Self {
         mailbox.claim();
         let engine =
             Engine::new(mailbox.rank(), mailbox.ranks(), mailbox.unexpected_budget_bytes());
@@ -172,6 +172,44 @@ impl Session {
         arrived || nudged
     }
 
+    /// Does what a blocked call can do meanwhile. False if that is nothing, so that it has to wait for news.
+    #[inline(always)]
+    pub fn advance(&mut self, awaited: Question<'_>) -> bool {
+        self.was_nudged.then(|| self.tell_of_stall(awaited)).is_some() || self.take_in()
+    }
+
+    #[cold]
+    fn tell_of_stall(&mut self, awaited: Question<'_>) {
+        self.was_nudged = false;
+        if let Some(stall) = self.watch.look(&self.engine, awaited) {
+            // The count is not raised, since a file call just after this wait has the same one.
+            self.mailbox.set_requests(self.engine.requests_made());
+            self.scratch.clear();
+            codec::encode_into(&stall, &mut self.scratch);
+            post(&mut self.mailbox, &Outbound::Stalled(&self.scratch));
+        }
+    }
+
+    #[inline(always)]
+    pub fn send_fragment(&mut self, envelope: Envelope, index: u32, payload: &[u8]) {
+        // Programs do send a flag that a signal handler sets, and the hash must be of what is logged.
+        let payload = if payload.len() <= BUNDLED_BYTES {
+            self.steady[..payload.len()].copy_from_slice(payload);
+            &self.steady[..payload.len()]
+        } else {
+            payload
+        };
+        let (header, needs) = self.engine.number(envelope, index, payload);
+        flush(&mut self.engine, &mut self.mailbox, &mut self.scratch);
+        if envelope.destination == envelope.source {
+            self.engine.accept(Fragment { header, payload });
+        } else {
+            hand_over(&mut self.mailbox, &header, payload, needs);
+        }
+    }
+}
+
+impl Endpoint {
     /// The place where an image may be taken inside a call.
     #[inline]
     pub fn safe_point(&mut self) {
@@ -185,7 +223,7 @@ impl Session {
     fn block_until<T>(
         &mut self,
         awaited: Question<'_>,
-        mut ready: impl FnMut(&mut Engine) -> Option<T>,
+        mut ready: impl FnMut(&mut Engine<Destination>) -> Option<T>,
     ) -> T {
         loop {
             if let Some(result) = ready(&mut self.engine) {
@@ -195,24 +233,10 @@ impl Session {
             self.flush();
             if self.mailbox.is_asked_to_pause() {
                 self.safe_point();
-            } else if self.was_nudged {
-                self.tell_of_stall(awaited);
-            } else if !self.take_in() {
+            } else if !self.advance(awaited) {
                 self.mailbox.wait_for_news();
                 self.take_in();
             }
-        }
-    }
-
-    #[cold]
-    fn tell_of_stall(&mut self, awaited: Question<'_>) {
-        self.was_nudged = false;
-        if let Some(stall) = self.watch.look(&self.engine, awaited) {
-            // The count is not raised, since a file call just after this wait has the same one.
-            self.mailbox.set_requests(self.engine.requests_made());
-            self.scratch.clear();
-            codec::encode_into(&stall, &mut self.scratch);
-            post(&mut self.mailbox, &Outbound::Stalled(&self.scratch));
         }
     }
 
@@ -267,20 +291,7 @@ impl Session {
                 index * FRAGMENT_BYTES..bytes.min((index + 1) * FRAGMENT_BYTES),
                 &mut scratch,
             );
-            // Programs do send a flag that a signal handler sets, and the hash must be of what is logged.
-            let payload = if payload.len() <= BUNDLED_BYTES {
-                self.steady[..payload.len()].copy_from_slice(payload);
-                &self.steady[..payload.len()]
-            } else {
-                payload
-            };
-            let (header, needs) = self.engine.number(envelope, index as u32, payload);
-            flush(&mut self.engine, &mut self.mailbox, &mut self.scratch);
-            if destination == source {
-                self.engine.accept(Fragment { header, payload });
-            } else {
-                hand_over(&mut self.mailbox, &header, payload, needs);
-            }
+            self.send_fragment(envelope, index as u32, payload);
         }
         self.messages_sent += 1;
         if self.mailbox.is_to_halt_after(self.messages_sent) {
@@ -302,7 +313,7 @@ impl Session {
         self.engine.release(request);
     }
 
-    /// Waits for a request. No method of a session takes a background step.
+    /// Waits for a request. No method of an endpoint takes a background step.
     #[inline(always)]
     pub fn wait(&mut self, request: RequestId) -> Completion {
         self.block_until(Question::All(&[Some(request)]), |engine| engine.completion(request))
@@ -364,14 +375,14 @@ impl Session {
 }
 
 #[inline]
-fn flush(engine: &mut Engine, mailbox: &mut RankMailbox, scratch: &mut Vec<u8>) {
+fn flush(engine: &mut Engine<impl Sink>, mailbox: &mut impl RankSide, scratch: &mut Vec<u8>) {
     if engine.has_effects() {
         carry_out_effects(engine, mailbox, scratch);
     }
 }
 
 #[inline(never)]
-fn carry_out_effects(engine: &mut Engine, mailbox: &mut RankMailbox, scratch: &mut Vec<u8>) {
+fn carry_out_effects(engine: &mut Engine<impl Sink>, mailbox: &mut impl RankSide, scratch: &mut Vec<u8>) {
     while let Some(effect) = engine.next_effect() {
         match effect {
             Effect::Polls(polls) => mailbox.set_polls(polls),
@@ -389,23 +400,20 @@ fn carry_out_effects(engine: &mut Engine, mailbox: &mut RankMailbox, scratch: &m
             Effect::Strayed(how) => post(mailbox, &Outbound::Strayed(how.as_bytes())),
             Effect::Diverged(how) => {
                 post(mailbox, &Outbound::Diverged(how.as_bytes()));
-                // Nothing that the program would go on to do can be trusted. The executor ends it.
-                loop {
-                    std::thread::park();
-                }
+                return mailbox.await_end();
             }
         }
     }
 }
 
 #[inline]
-fn hand_over(mailbox: &mut RankMailbox, header: &Header, payload: &[u8], needs: u64) {
+fn hand_over(mailbox: &mut impl RankSide, header: &Header, payload: &[u8], needs: u64) {
     while !mailbox.send(header, payload, needs) {
         mailbox.wait_for_room();
     }
 }
 
-fn post(mailbox: &mut RankMailbox, outbound: &Outbound) {
+fn post(mailbox: &mut impl RankSide, outbound: &Outbound) {
     while !mailbox.post(outbound) {
         mailbox.wait_for_room();
     }

@@ -1,0 +1,215 @@
+//! A model of a rank's mailbox and pipes, which are no part of an image. This is the rank's side of it.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io;
+use std::ops::Range;
+
+use cmde_mailbox::{Corrupt, Presence, RankSide};
+use cmde_protocol::channel::Cut;
+use cmde_protocol::control::Start;
+use cmde_protocol::fragment::{self, Fragment, Header, Mark};
+use cmde_protocol::job::OnDivergence;
+use cmde_protocol::outbound::Outbound;
+use cmde_protocol::step::{Answer, Question, Ticket};
+use cmde_protocol::{IncarnationNumber, Rank};
+
+/// An [`Outbound`] that owns its bytes.
+#[derive(Clone)]
+pub enum Record {
+    Fragment { needs: u64, bytes: Vec<u8> },
+    Delivered { to: IncarnationNumber, bytes: Vec<u8> },
+    Attached(u32),
+    Determinant(Vec<u8>),
+    Parked(Rank, Range<u64>),
+    Unparked(Rank, Range<u64>),
+    Fetch(Rank, Range<u64>),
+    Diverged(Vec<u8>),
+    Strayed(Vec<u8>),
+    Stalled(Vec<u8>),
+}
+
+impl Record {
+    fn of(outbound: &Outbound) -> Self {
+        match outbound.clone() {
+            Outbound::Fragment { needs, bytes } => Self::Fragment { needs, bytes: bytes.into() },
+            Outbound::Delivered { to, bytes } => Self::Delivered { to, bytes: bytes.into() },
+            Outbound::Attached(program) => Self::Attached(program),
+            Outbound::Determinant(bytes) => Self::Determinant(bytes.into()),
+            Outbound::Parked(rank, fragments) => Self::Parked(rank, fragments),
+            Outbound::Unparked(rank, fragments) => Self::Unparked(rank, fragments),
+            Outbound::Fetch(rank, fragments) => Self::Fetch(rank, fragments),
+            Outbound::Diverged(how) => Self::Diverged(how.into()),
+            Outbound::Strayed(how) => Self::Strayed(how.into()),
+            Outbound::Stalled(bytes) => Self::Stalled(bytes.into()),
+        }
+    }
+
+    pub fn outbound(&self) -> Outbound<'_> {
+        match self {
+            Self::Fragment { needs, bytes } => Outbound::Fragment { needs: *needs, bytes },
+            Self::Delivered { to, bytes } => Outbound::Delivered { to: *to, bytes },
+            Self::Attached(program) => Outbound::Attached(*program),
+            Self::Determinant(bytes) => Outbound::Determinant(bytes),
+            Self::Parked(rank, fragments) => Outbound::Parked(*rank, fragments.clone()),
+            Self::Unparked(rank, fragments) => Outbound::Unparked(*rank, fragments.clone()),
+            Self::Fetch(rank, fragments) => Outbound::Fetch(*rank, fragments.clone()),
+            Self::Diverged(how) => Outbound::Diverged(how),
+            Self::Strayed(how) => Outbound::Strayed(how),
+            Self::Stalled(bytes) => Outbound::Stalled(bytes),
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Mailbox {
+    rank: Rank,
+    ranks: u32,
+    hard_clocks: bool,
+    ignores_divergence: bool,
+    budget_bytes: u64,
+    replay: Vec<u8>,
+    pub has_been_entered: bool,
+    /// libmp has diverged, and would never return. So what the process still does is dropped.
+    pub awaits_end: bool,
+    pub outbox: Vec<Record>,
+    pub outbox_bytes: usize,
+    pub inbox: VecDeque<Vec<u8>>,
+    pub shm_queue: VecDeque<Vec<u8>>,
+    /// During a step: the ranks that shared-memory queues reach, each with the room in its queue.
+    pub neighbours: BTreeMap<Rank, (IncarnationNumber, usize)>,
+    /// What the step has put in those queues.
+    pub delivered: Vec<(Rank, Vec<u8>)>,
+    pub consumed: BTreeMap<Rank, Mark>,
+    pub polls: u64,
+    pub requests: u64,
+    pub is_replaying: bool,
+    pub stable_determinants: u64,
+    pub full: BTreeSet<Rank>,
+    pub is_nudged: bool,
+    pub has_rung: bool,
+    pub output: Vec<u8>,
+    pub input: VecDeque<u8>,
+    /// A script's step channel.
+    pub questions: Vec<Question>,
+    pub answers: BTreeMap<Ticket, Answer>,
+}
+
+impl Mailbox {
+    /// `cut` is that of the image which is to be restored.
+    pub fn new(start: &Start, cut: Option<&Cut>, replay: &[u8], budget_bytes: u64) -> Self {
+        Self {
+            rank: start.incarnation.rank,
+            ranks: start.spec.ranks,
+            hard_clocks: start.hard_clocks,
+            ignores_divergence: start.spec.on_divergence == OnDivergence::Ignore,
+            budget_bytes,
+            replay: replay.into(),
+            consumed: cut.iter().flat_map(|cut| cut.consumed.iter().copied()).collect(),
+            ..Self::default()
+        }
+    }
+}
+
+impl RankSide for Mailbox {
+    fn claim(&mut self) {}
+
+    fn program(&self) -> u32 {
+        1
+    }
+
+    fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    fn ranks(&self) -> u32 {
+        self.ranks
+    }
+
+    fn hard_clocks(&self) -> bool {
+        self.hard_clocks
+    }
+
+    fn ignores_divergence(&self) -> bool {
+        self.ignores_divergence
+    }
+
+    fn unexpected_budget_bytes(&self) -> u64 {
+        self.budget_bytes
+    }
+
+    fn enter(&mut self) -> io::Result<Presence> {
+        let is_same = std::mem::replace(&mut self.has_been_entered, true);
+        Ok(if is_same { Presence::Same } else { Presence::NewIncarnation })
+    }
+
+    fn leave(&self) {}
+
+    fn replay_log(&self) -> io::Result<Vec<u8>> {
+        Ok(self.replay.clone())
+    }
+
+    fn set_replaying(&mut self, is_replaying: bool) {
+        self.is_replaying = is_replaying;
+    }
+
+    fn set_consumed(&mut self, peer: Rank, mark: Mark) {
+        self.consumed.insert(peer, mark);
+    }
+
+    fn set_polls(&mut self, polls: u64) {
+        self.polls = if self.awaits_end { self.polls } else { polls };
+    }
+
+    fn set_requests(&mut self, requests: u64) {
+        self.requests = if self.awaits_end { self.requests } else { requests };
+    }
+
+    fn is_full(&self, peer: Rank) -> bool {
+        self.full.contains(&peer)
+    }
+
+    fn take_nudge(&mut self) -> bool {
+        std::mem::take(&mut self.is_nudged)
+    }
+
+    fn send(&mut self, header: &Header, payload: &[u8], needs: u64) -> bool {
+        let (to, bytes) = (Rank(header.envelope.destination), [header.as_bytes(), payload].concat());
+        self.outbox_bytes += bytes.len();
+        match self.neighbours.get_mut(&to).filter(|_| needs <= self.stable_determinants) {
+            _ if self.awaits_end => {}
+            Some((number, room @ 1..)) => {
+                *room -= 1;
+                let record = Record::Delivered { to: *number, bytes: bytes.clone() };
+                self.outbox.extend(header.envelope.is_numbered().then_some(record));
+                self.delivered.push((to, bytes));
+            }
+            Some((_, 0)) | None => {
+                self.outbox.push(Record::Fragment { needs, bytes });
+                self.has_rung = true;
+            }
+        }
+        true
+    }
+
+    fn post(&mut self, outbound: &Outbound) -> bool {
+        self.has_rung |= matches!(outbound, Outbound::Fetch(..) | Outbound::Diverged(_));
+        self.outbox.extend((!self.awaits_end).then(|| Record::of(outbound)));
+        true
+    }
+
+    fn receive(&mut self, mut accept: impl FnMut(Fragment<'_>)) -> Result<bool, Corrupt> {
+        let has_any = !self.shm_queue.is_empty() || !self.inbox.is_empty();
+        for bytes in self.shm_queue.drain(..).chain(self.inbox.drain(..)) {
+            fragment::fragments(&bytes).for_each(&mut accept);
+        }
+        Ok(has_any)
+    }
+
+    fn wait_for_room(&mut self) {
+        unreachable!("a process whose outbox is full takes no step")
+    }
+
+    fn await_end(&mut self) {
+        self.awaits_end = true;
+    }
+}
