@@ -171,11 +171,15 @@ fn keep_last_occupants(entries: &mut Vec<Entry>, plans: &[Plan; 2], rank: u32) {
     entries.retain(|Entry { is_of_mpi_io, record }| {
         let Record::Leaves(path, _) = record else { return true };
         let traces = plans[usize::from(*is_of_mpi_io)].traces.get(&rank);
-        later.insert(path.clone()) && traces.is_some_and(|(_, own)| own.name(path.as_ref()).is_some())
+        later.insert(path.clone())
+            && traces.is_some_and(|(_, own)| own.name(path.as_ref()).is_some())
     });
     entries.reverse();
     entries.dedup_by(|one, other| {
-        matches!([&one.record, &other.record], [Record::ChangedBesideStep, Record::ChangedBesideStep])
+        matches!(
+            [&one.record, &other.record],
+            [Record::ChangedBesideStep, Record::ChangedBesideStep]
+        )
     });
 }
 

@@ -143,7 +143,8 @@ impl<'a> Findings<'a> {
         }
         // In a later interval, the script finds its own changes.
         let written = plan.files.values().flat_map(|contents| &contents.paths);
-        let (written, mut known) = (BTreeSet::from_iter(written.map(|path| &**path)), BTreeSet::new());
+        let (written, mut known) =
+            (BTreeSet::from_iter(written.map(|path| &**path)), BTreeSet::new());
         names.retain(|&(path, _): &(&Path, _)| {
             known.insert(path) || !(plan.names.contains_key(path) || written.contains(path))
         });
@@ -227,7 +228,9 @@ impl Sieve {
             Record::ChangedBesideStep => return std::mem::take(&mut self.has_news),
             Record::Seen(path, found) => {
                 let known = self.seen.entry(path.clone()).or_default();
-                (known.len() < 2 && !known.contains(found)).then(|| known.push(found.clone())).is_some()
+                (known.len() < 2 && !known.contains(found))
+                    .then(|| known.push(found.clone()))
+                    .is_some()
             }
             Record::Read(path, len) => {
                 let least = self.read.entry(path.clone()).or_insert(u64::MAX);

@@ -2,13 +2,14 @@
 //! an undo must not take back. A call may fail, so what was there before it is allowed too.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{FileId, identity};
+use crate::{FileId, identity, system};
 
 /// A write is sampled page by page, since a kill can cut it short between any two.
 pub const PAGE_BYTES: u64 = 4096;
@@ -36,6 +37,16 @@ pub struct PageChecksums {
 impl PageChecksums {
     pub fn from_offset(offset: u64) -> Self {
         Self { offset, checksums: Vec::new() }
+    }
+
+    /// For a write at `offset` of these bytes of `source`, which may be opened by `O_PATH`.
+    pub fn of_file(source: &File, bytes: Range<u64>, offset: u64) -> io::Result<Self> {
+        let (source, mut checksums) =
+            (File::open(identity::place_of(source))?, Self::from_offset(offset));
+        for block in system::blocks(bytes) {
+            checksums.add(&system::read(&source, block)?);
+        }
+        Ok(checksums)
     }
 
     /// Takes the write's next bytes.
@@ -88,38 +99,58 @@ impl Occupants {
 #[derive(Default)]
 pub struct Traces {
     samples: BTreeMap<(FileId, u64), (Sample, u64)>,
+    /// The newest samples, as long as each follows the one before. A growing file then costs no search.
+    row: Vec<((FileId, u64), (Sample, u64))>,
     names: BTreeMap<PathBuf, (Occupants, u64)>,
 }
 
 impl Traces {
     /// The samples that lie in these bytes, each with its start and its interval.
     pub fn samples(&self, id: FileId, bytes: &Range<u64>) -> Vec<(u64, Sample, u64)> {
+        if bytes.is_empty() {
+            return Vec::new();
+        }
         let starts = (id, bytes.start - bytes.start % PAGE_BYTES)..(id, bytes.end);
-        let near = (!bytes.is_empty()).then(|| self.samples.range(starts)).into_iter().flatten();
-        near.map(|(&(_, start), &(sample, interval))| (start, sample, interval))
-            .filter(|(start, sample, _)| sample.range(*start).end > bytes.start)
-            .collect()
+        let row = &self.row[self.row.partition_point(|(start, _)| *start < starts.start)..];
+        let row = row
+            .iter()
+            .take_while(|(start, _)| starts.contains(start))
+            .map(|(start, value)| (start, value));
+        let near = self.samples.range(starts.clone()).chain(row);
+        let near = near.map(|(&(_, start), &(sample, interval))| (start, sample, interval));
+        let mut found = Vec::from_iter(
+            near.filter(|(start, sample, _)| sample.range(*start).end > bytes.start),
+        );
+        found.sort_by_key(|(start, ..)| *start);
+        found
     }
 
     /// `checksums` has those of each of the [`pages`], or none.
     pub fn put(&mut self, id: FileId, bytes: &Range<u64>, checksums: &[[u32; 2]], interval: u64) {
+        let end = self.row.last().map(|&((id, start), (last, _))| (id, last.range(start).end));
+        if end > Some((id, bytes.start)) {
+            self.samples.extend(self.row.drain(..));
+        }
         for (start, ..) in self.samples(id, bytes) {
             self.samples.remove(&(id, start));
         }
-        for (page, &checksums) in pages(bytes).zip(checksums) {
-            let sample = Sample { len: (page.end - page.start) as u16, checksums };
-            self.samples.insert((id, page.start), (sample, interval));
-        }
+        self.row.extend(pages(bytes).zip(checksums).map(|(page, &checksums)| {
+            (
+                (id, page.start),
+                (Sample { len: (page.end - page.start) as u16, checksums }, interval),
+            )
+        }));
     }
 
     /// For a recorder, whose log keeps them.
     pub fn limit_samples(&mut self) {
-        if self.samples.len() >= SAMPLES {
-            self.samples.clear();
+        if self.samples.len() + self.row.len() >= SAMPLES {
+            (self.samples, self.row) = Default::default();
         }
     }
 
     pub fn forget_names_and_samples_from(&mut self, interval: u64) {
+        self.samples.extend(self.row.drain(..));
         self.samples.retain(|_, (_, since)| *since < interval);
         self.names.clear();
     }

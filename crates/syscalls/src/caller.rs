@@ -66,13 +66,16 @@ impl OpeningSource {
     pub fn read(&self) -> io::Result<Opening> {
         let mut bytes = [0; 128];
         let len = self.0.read_at(&mut bytes, 0)?;
-        let text = String::from_utf8_lossy(&bytes[..len]);
-        let number = |key| field(&text, key).ok()?.parse().ok();
-        Ok(Opening {
-            inode: number("mnt_id").zip(number("ino")).map(Into::into),
-            flags: i32::from_str_radix(field(&text, "flags")?, 8).map_err(io::Error::other)?,
-            position: field(&text, "pos")?.parse::<i64>().map_err(io::Error::other)? as u64,
-        })
+        // Linux gives these four first, in this order, each after its name and a tab.
+        let mut lines = bytes[..len].split(|&byte| byte == b'\n');
+        let mut next = |name: &[u8], radix| {
+            let text = str::from_utf8(lines.next()?.strip_prefix(name)?).ok()?;
+            i128::from_str_radix(text, radix).ok().map(|number| number as u64)
+        };
+        let (position, flags) =
+            next(b"pos:\t", 10).zip(next(b"flags:\t", 8)).ok_or(Errno::ENOENT)?;
+        let inode = next(b"mnt_id:\t", 10).zip(next(b"ino:\t", 10)).map(Into::into);
+        Ok(Opening { flags: flags as i32, position, inode })
     }
 }
 

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -36,6 +36,7 @@ struct Known {
     followed: Option<Written>,
     source: OpeningSource,
     mark: Mark,
+    is_a_pipe: bool,
 }
 
 /// How to see that the number stands for the same file still.
@@ -91,8 +92,9 @@ impl Known {
 }
 
 impl Descriptors {
+    /// A run of writes to pipes needs no end, and so no timer.
     pub fn has_a_run(&self) -> bool {
-        !self.known.is_empty()
+        self.known.values().any(|known| !known.is_a_pipe)
     }
 
     /// A file that is removed meanwhile keeps its room until then.
@@ -125,12 +127,14 @@ impl Descriptors {
             Some([mount, _]) => *self.storages.entry(mount).or_insert_with(|| Storage::of(&file)),
             None => Storage::of(&file),
         };
+        let status = file.metadata()?;
+        let is_a_pipe = status.file_type().is_fifo();
         let mark = match opening.inode.filter(|_| storage != Storage::Layered) {
             Some(listed) => Mark::Listed(listed),
-            None => Mark::Inode(inode(file.metadata()?)),
+            None => Mark::Inode(inode(status)),
         };
         let followed = followed(caller, descriptor, &file, journal)?;
-        let known = Known { _file: file, followed, source, mark };
+        let known = Known { _file: file, followed, source, mark, is_a_pipe };
         let written = known.written(opening);
         // NFS renames a file that is removed while it is open, and its directory then stays.
         if !storage.is_remote() {

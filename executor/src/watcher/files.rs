@@ -368,9 +368,8 @@ impl FileCalls {
                 };
                 let bytes =
                     self.writes.reach(caller, written.id, opening.position, offset(to)?, len);
-                let checksums = (is_regular && bytes.end - bytes.start == len).then(|| {
-                    self.writes.page_checksums_of_copy(&file, read..read + len, bytes.start).ok()
-                });
+                let checksums = (is_regular && bytes.end - bytes.start == len)
+                    .then(|| PageChecksums::of_file(&file, read..read + len, bytes.start).ok());
                 let checksums = checksums.flatten().unwrap_or_default();
                 self.change(caller, &written, |recorder, target| {
                     recorder.write(target, bytes, &checksums)

@@ -1,10 +1,7 @@
 //! Where a write will land, and checksums of its bytes, which are still in the caller's memory.
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
 
 use cmde_file_undo::{Digest, FileId, PageChecksums};
 use cmde_syscalls::Caller;
@@ -56,23 +53,6 @@ impl Writes {
         self.read(caller, parts, |bytes| checksums.add(bytes))
             .map(|()| checksums)
             .unwrap_or_default()
-    }
-
-    /// For a copy of these bytes of `source`, which may be opened by `O_PATH`.
-    pub fn page_checksums_of_copy(
-        &mut self,
-        source: &File,
-        bytes: Range<u64>,
-        offset: u64,
-    ) -> io::Result<PageChecksums> {
-        let source = File::open(format!("/proc/self/fd/{}", source.as_raw_fd()))?;
-        let mut checksums = PageChecksums::from_offset(offset);
-        for start in bytes.clone().step_by(BLOCK_BYTES as usize) {
-            self.block.resize(BLOCK_BYTES.min(bytes.end - start) as usize, 0);
-            source.read_exact_at(&mut self.block, start)?;
-            checksums.add(&self.block);
-        }
-        Ok(checksums)
     }
 
     fn read(

@@ -57,13 +57,10 @@ impl Recorder {
                 }
             }
         }
-        let mut before = PageChecksums::from_offset(bytes.start);
-        if let Some(file) = file.filter(|_| !after.is_empty()) {
-            for block in system::blocks(bytes.clone()) {
-                before.add(&system::read(&file, block)?);
-            }
-        }
-        let before = before.checksums.into_iter().chain(repeat(0));
+        let before = file
+            .filter(|_| !after.is_empty())
+            .map(|file| PageChecksums::of_file(&file, bytes.clone(), bytes.start));
+        let before = before.transpose()?.unwrap_or_default().checksums.into_iter().chain(repeat(0));
         let checksums = Vec::from_iter(before.zip(after).map(|(before, &after)| [before, after]));
         for (bytes, checksums, since) in
             [(bytes, checksums, self.log.number)].into_iter().chain(spared)

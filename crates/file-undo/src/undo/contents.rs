@@ -129,7 +129,12 @@ impl<'a> Judged<'a> {
         {
             let range = append.range();
             let is_spoilt = self.wrote.overlaps(&range)
-                || self.contents.cuts.range((1, 0)..).next().is_some_and(|&(len, _)| len < range.end);
+                || self
+                    .contents
+                    .cuts
+                    .range((1, 0)..)
+                    .next()
+                    .is_some_and(|&(len, _)| len < range.end);
             match place {
                 Some(range) => self.appends.push((*rank, Pending { range, seen: append.seen })),
                 None if is_spoilt && !range.is_empty() => own.insert(range),
