@@ -3,7 +3,6 @@
 mod builtin;
 mod commands;
 mod library;
-mod owner;
 mod signals;
 
 use std::ffi::OsString;
@@ -43,7 +42,7 @@ enum Command {
     ///
     /// Unless faults are given, each run loses a rank, an executor and a channel memory
     #[command(after_help = GRAMMAR)]
-    Trial(trial::Arguments),
+    Trial(cmde_trial::Arguments),
     /// Compile and link C, like mpicc
     #[command(disable_help_flag = true)]
     Cc(cc::Arguments),

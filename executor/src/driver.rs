@@ -11,8 +11,8 @@ use cmde_protocol::job::exit_status;
 use cmde_protocol::terminal::Stream;
 use cmde_snapshot::Exit;
 
-use crate::host::{Action, Host};
 use crate::command_line;
+use crate::host::{Action, Host};
 use crate::process::{Notice, Occasion, Platform, Process};
 use crate::rank::{Death, Pause, ProcessCommand, RankMachine};
 

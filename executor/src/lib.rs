@@ -8,13 +8,13 @@
 mod brake;
 mod budget;
 mod capture;
+mod command_line;
 mod container;
 mod cores;
 pub mod driver;
-mod journal;
 pub mod host;
 mod image;
-mod command_line;
+mod journal;
 mod linux;
 mod loan;
 mod pipes;
@@ -32,8 +32,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use cmde_protocol::cpu::Features;
-pub use image::{Manifest, Missing, Sources};
 pub use command_line::BUILTIN_COMMAND;
+pub use image::{Manifest, Missing, Sources};
 pub use loan::Loan;
 pub use shell::serve;
 

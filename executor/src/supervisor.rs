@@ -394,7 +394,8 @@ impl Supervisor {
         }
         let (setting, watched) = self.watch(None, &mut given)?;
         let launch = command_line::describe(&self.start, &self.config);
-        let spawn = || ProcessTree::spawn(launch, &given, setting, command_line::process_id(&self.start));
+        let spawn =
+            || ProcessTree::spawn(launch, &given, setting, command_line::process_id(&self.start));
         let processes =
             Cores::pass_on(cores, spawn).map_err(|error| match error.raw_os_error() {
                 Some(nix::libc::ESRCH) => Notice::KilledAtLaunch,

@@ -1,26 +1,18 @@
 //! `cmde doctor`
 
-use std::io::{BufRead, BufReader, PipeReader, PipeWriter, Write};
 use std::process::{Command, Stdio};
-use std::sync::mpsc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use cmde_client::outcome::{Outcome, print};
 use cmde_client::table::Table;
 use cmde_protocol::cpu::Features;
-use cmde_protocol::job::Launch;
-use cmde_snapshot::{Confinement, Given, ProcessTree, Setting, Whole};
-use cmde_syscalls::{Filter, Listener, Scope};
-use nix::sys::personality::{self, Persona};
-use nix::sys::resource::{Resource, getrlimit};
+use cmde_trial::probes::{
+    be_the_subject, confinement, descriptors, dump_and_restore, fixed_addresses, journal,
+};
 use serde::Serialize;
 
 use crate::library;
-
-const SUBJECT_ID: i32 = 300;
-/// A rank's own descriptors are numbered from 1000.
-const DESCRIPTORS: u64 = 1024;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -86,17 +78,7 @@ const TRIALS: [Trial; 8] = [
         journal,
         "jobs would run only with --no-journal; allow the seccomp call, outside any other program that listens to system calls",
     ),
-    (
-        "confinement",
-        false,
-        || {
-            let checked = Confinement::check_host(Setting::try_namespaces().is_ok());
-            checked
-                .map(|()| "Landlock can keep jobs from the owner's files".into())
-                .map_err(anyhow::Error::msg)
-        },
-        "an executor that joins here needs --unconfined",
-    ),
+    ("confinement", false, confinement, "an executor that joins here needs --unconfined"),
     ("compiler", false, compiler, "`cmde cc` needs one: install it, or set CMDE_CC"),
 ];
 
@@ -137,95 +119,6 @@ pub fn run(Arguments { json, subject }: Arguments) -> Outcome {
         ),
     })?;
     Ok(i32::from(!report.works))
-}
-
-/// Answers each line with how many its second thread has counted, and its process id.
-fn be_the_subject() -> Outcome {
-    let (lines, counted) = mpsc::channel();
-    std::thread::spawn(move || {
-        std::io::stdin().lines().zip(1..).try_for_each(|(_, count)| lines.send(count))
-    });
-    counted
-        .iter()
-        .try_for_each(|count: u32| print(format_args!("{count} {}", std::process::id())))?;
-    Ok(0)
-}
-
-struct Subject {
-    tree: ProcessTree,
-    input: PipeWriter,
-    output: BufReader<PipeReader>,
-}
-
-impl Subject {
-    fn new(start: impl FnOnce(&Given) -> Result<ProcessTree>) -> Result<Self> {
-        let ((their_input, input), (output, their_output)) = (std::io::pipe()?, std::io::pipe()?);
-        let nowhere = std::fs::File::create("/dev/null")?;
-        let tree =
-            start(&vec![(0, their_input.into()), (1, their_output.into()), (2, nowhere.into())])?;
-        Ok(Self { tree, input, output: BufReader::new(output) })
-    }
-
-    fn ask(&mut self) -> Result<String> {
-        let mut answer = String::new();
-        writeln!(self.input)
-            .and_then(|()| self.output.read_line(&mut answer))
-            .context("the process does not answer")?;
-        Ok(answer)
-    }
-}
-
-fn dump_and_restore(has_namespaces: bool) -> Result<String> {
-    if has_namespaces {
-        Setting::try_namespaces().context("they cannot be set up")?;
-    }
-    let setting = Setting { has_namespaces, ..Setting::default() };
-    let arguments = vec!["doctor".into(), "--subject".into()];
-    let launch = Launch {
-        program: "/proc/self/exe".into(),
-        name: "cmde".into(),
-        arguments,
-        environment: Vec::new(),
-        directory: "/".into(),
-    };
-    let mut first = Subject::new(|given| {
-        ProcessTree::spawn(launch, given, setting.clone(), SUBJECT_ID)
-            .context("cannot start a process")
-    })?;
-    first.ask()?;
-    let image = Whole::of(&mut first.tree).context("the dump failed")?;
-    let expected = first.ask()?;
-    drop(first);
-    let answer =
-        Subject::new(|given| image.restore(given, setting).context("the restore failed"))?.ask()?;
-    ensure!(
-        answer.starts_with("2 ") && (answer == expected || !has_namespaces),
-        "the restored process answered {answer:?}"
-    );
-    Ok(format!(
-        "a process of two threads was dumped, killed and restored{}",
-        if has_namespaces { ", with its ids" } else { "" }
-    ))
-}
-
-fn descriptors() -> Result<String> {
-    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    ensure!(hard >= DESCRIPTORS, "a process may have {hard}, and a rank needs {DESCRIPTORS}");
-    Ok(format!("a process may have {hard}"))
-}
-
-fn fixed_addresses() -> Result<String> {
-    personality::set(Persona::ADDR_NO_RANDOMIZE).and_then(personality::set)?;
-    Ok("address randomisation can be turned off".into())
-}
-
-fn journal() -> Result<String> {
-    let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-    // The filter goes with the thread, which makes no watched call.
-    let install = move || Filter::new(Scope::Devices).install(&theirs.into());
-    std::thread::spawn(install).join().ok().context("the filter cannot be made")??;
-    Listener::receive(&ours.into()).context("system calls cannot be watched")?;
-    Ok("a rank's system calls can be watched, and its files taken back".into())
 }
 
 fn compiler() -> Result<String> {

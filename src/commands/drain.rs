@@ -5,13 +5,12 @@ use std::time::Duration;
 use clap::Args;
 use cmde_client::ClusterOption;
 use cmde_client::outcome::Outcome;
+use cmde_component::joining::DRAIN_DEADLINE;
 use cmde_protocol::ComponentId;
 use cmde_protocol::client::Request;
 use cmde_protocol::duration::milliseconds;
 use cmde_protocol::status::ComponentState;
 
-/// As [`cmde_protocol::limits::DRAIN_MS`].
-pub const DEADLINE: &str = "25s";
 const POLL: Duration = Duration::from_millis(50);
 
 #[derive(Args)]
@@ -19,7 +18,7 @@ pub struct Arguments {
     /// Its id in `cmde status`, such as ex-2
     component: ComponentId,
     /// After this it ends, and what it still holds is recovered as after a fault
-    #[arg(long, value_name = "DURATION", value_parser = milliseconds, default_value = DEADLINE)]
+    #[arg(long, value_name = "DURATION", value_parser = milliseconds, default_value = DRAIN_DEADLINE)]
     deadline: u64,
     #[command(flatten)]
     cluster: ClusterOption,

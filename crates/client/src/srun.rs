@@ -1,20 +1,15 @@
-//! `srun`, `mpiexec` and `cmde run` inside a batch script. [`cmde_protocol::step`] tells how they talk.
+//! How `srun` in a batch script asks its executor about a step. [`cmde_protocol::step`] tells how they talk.
 //!
 //! This process is part of the script's images. So it has no thread or socket, and its calls go to Linux
 //! directly, past libmp's log of clocks.
 
-use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, bail};
-use cmde_batch::job::JobOptions;
-use cmde_client::outcome::{Outcome, failure, say, usage};
-use cmde_client::printing::PipeOption;
 use cmde_protocol::client::Update;
 use cmde_protocol::codec;
-use cmde_protocol::job::{JobSpec, exit_status};
-use cmde_protocol::limits::{BODY_BYTES, MIB, STEP_INPUT_BYTES};
-use cmde_protocol::output::UNBUFFERED_VARIABLE;
+use cmde_protocol::job::exit_status;
+use cmde_protocol::limits::{BODY_BYTES, MIB};
 use cmde_protocol::status::EventKind;
 use cmde_protocol::step::{
     Answer, BELL_FD, Command, FORMAT, Question, STEP_CHANNEL_FD, Ticket, VARIABLE,
@@ -27,14 +22,12 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::thread::Timespec;
 
+use crate::outcome::{Outcome, failure, say};
+
 const LONGEST_PAUSE_MS: i64 = 50;
 const RING_EVERY_MS: i64 = 500;
 /// In this time, an executor whose machine is signalling all its processes has heard too.
 const SHUTDOWN: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000_000 };
-
-pub fn is_in_a_script() -> bool {
-    std::env::var_os(VARIABLE).is_some()
-}
 
 /// Opens one of the script's descriptors anew. A program between it and this one may have closed its own.
 fn open(number: i32) -> Result<OwnedFd> {
@@ -165,46 +158,6 @@ impl Asker {
     }
 }
 
-fn describe(options: &JobOptions) -> Result<Command> {
-    let spec = options.spec(None)?;
-    options.check(&spec)?;
-    crate::builtin::check(&spec)?;
-    let plain = JobSpec::new(String::new(), spec.program.clone(), 1);
-    let own = |spec: &JobSpec| {
-        let JobSpec {
-            route,
-            checkpoint_every_ms,
-            savepoint_every_ms,
-            on_divergence,
-            channel_copies,
-            ..
-        } = *spec;
-        let limits = (
-            spec.resources.time_ms,
-            spec.resources.memory_bytes,
-            spec.log_quota_bytes,
-            spec.chaos.len(),
-        );
-        (route, checkpoint_every_ms, savepoint_every_ms, on_divergence, channel_copies, limits)
-    };
-    if own(&spec) != own(&plain) {
-        say(
-            "a run inside a script has the script's limits and options, and not these: give them to `cmde submit`",
-        );
-    }
-    let mut input = Vec::new();
-    let read = std::io::stdin().take(STEP_INPUT_BYTES as u64 + 1).read_to_end(&mut input);
-    if read.context("cannot read standard input")? > STEP_INPUT_BYTES {
-        let most = STEP_INPUT_BYTES / MIB;
-        return Err(usage(format!(
-            "a run inside a script takes {most} MiB of standard input: have the program open the file"
-        )));
-    }
-    let JobSpec { name, program, arguments, directory, environment, container, .. } = spec;
-    let (ranks, cores) = (options.ranks, options.resources.cpus_per_task);
-    Ok(Command { name, program, arguments, directory, environment, ranks, cores, container, input })
-}
-
 /// The ticket is drawn from the kernel, and so is the same in a replay.
 fn draw_ticket() -> Result<Ticket> {
     let mut drawn = [0; 8];
@@ -212,15 +165,9 @@ fn draw_ticket() -> Result<Ticket> {
     Ok(Ticket(u64::from_le_bytes(drawn)))
 }
 
-pub fn run(options: &JobOptions, pipe: PipeOption) -> Outcome {
-    // This check comes before the search for the program, which a private directory would lack.
-    if std::env::var_os(cmde_protocol::job::PRIVATE_DIRECTORY_VARIABLE).is_some() {
-        return Err(failure(exit_status::GAVE_UP, cmde_protocol::step::NOT_IN_PRIVATE));
-    }
-    let (mut command, ticket) = (describe(options)?, draw_ticket()?);
-    if pipe.unbuffered {
-        command.environment.push((UNBUFFERED_VARIABLE.into(), "1".into()));
-    }
+/// Starts the step, or finds it again, and passes its output and status on.
+pub fn run(command: Command) -> Outcome {
+    let ticket = draw_ticket()?;
     let question =
         Question { ticket, serial: 1, command: None, output: 0, event: 0, gives_up: false };
     let endings = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
@@ -241,7 +188,7 @@ pub fn run(options: &JobOptions, pipe: PipeOption) -> Outcome {
             )
         });
         let Update { exit_code, next_output: output, next_event: event, .. } = update;
-        cmde_client::follow::tell_events(&update);
+        crate::follow::tell_events(&update);
         for (stream, text) in update.output {
             match stream {
                 Stream::Stdout => asker.print(std::io::stdout().as_fd(), &text)?,

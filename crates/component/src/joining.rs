@@ -15,8 +15,8 @@ use cmde_protocol::duration::milliseconds;
 use cmde_transport::{Credentials, Enrolment, Member, Network, Token};
 use tokio::sync::oneshot;
 
-use crate::commands::drain;
-
+/// As [`cmde_protocol::limits::DRAIN_MS`].
+pub const DRAIN_DEADLINE: &str = "25s";
 const SLOWEST_CREDENTIALS_POLL: Duration = Duration::from_millis(250);
 
 #[derive(Args)]
@@ -30,7 +30,7 @@ pub struct Joining {
     #[command(flatten)]
     cluster: ClusterOption,
     /// After SIGTERM, the time that it has to hand over what it holds
-    #[arg(long, value_name = "DURATION", value_parser = milliseconds, default_value = drain::DEADLINE)]
+    #[arg(long, value_name = "DURATION", value_parser = milliseconds, default_value = DRAIN_DEADLINE)]
     drain_deadline: u64,
 }
 

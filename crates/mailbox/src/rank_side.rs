@@ -359,7 +359,11 @@ impl RankSide for RankMailbox {
         }
         let incarnation = IncarnationNumber(self.header().incarnation.load(Relaxed));
         let current = (self.header().attempt.load(Relaxed), incarnation);
-        if self.queues.as_ref().is_some_and(|queues| (queues.attempt, queues.incarnation) == current) {
+        if self
+            .queues
+            .as_ref()
+            .is_some_and(|queues| (queues.attempt, queues.incarnation) == current)
+        {
             return Ok(Presence::Same);
         }
         self.attach(incarnation)?;

@@ -1,28 +1,27 @@
-//! `cmde trial`: a program with no fault, then under seeded faults, and what has differed.
+//! Runs a program with no fault, then under seeded faults, and finds what has differed. [`probes`] try
+//! the machine itself.
 
 mod bench;
 mod comparison;
+pub mod probes;
+
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use bench::{Bench, Run};
 use clap::{Args, value_parser};
 use cmde_batch::job::JobOptions;
 use cmde_batch::job::faults::scenario;
-use cmde_client::outcome::{Outcome, failure, print, say, usage};
+use cmde_client::outcome::{failure, usage};
 use cmde_client::progress;
-use cmde_client::table::{Table, duration};
 use cmde_protocol::Role;
 use cmde_protocol::array::task_seed;
 use cmde_protocol::chaos::{Fault, FaultKind, Target};
 use cmde_protocol::job::{JobSpec, exit_status};
-use cmde_web::view::tables;
 use cmde_web::view::timeline::Cost;
 use comparison::Comparison;
 use serde::Serialize;
 
-use crate::{builtin, signals};
-
-const DIFFERS: i32 = 1;
 /// With the default faults, a short run has so many images, so that there are some to go back to.
 const IMAGES: u64 = 10;
 const SHORTEST_INTERVAL_MS: u64 = 100;
@@ -43,38 +42,44 @@ pub struct Arguments {
     same_order: bool,
     /// Print the table's figures as JSON
     #[arg(long)]
-    json: bool,
+    pub json: bool,
     #[command(flatten)]
-    job: JobOptions,
+    pub job: JobOptions,
 }
 
 /// Scripts depend on these field names, and on those of the next.
 #[derive(Serialize)]
-struct Findings {
-    same: bool,
-    fault_free_ms: u64,
-    files_compared: usize,
-    runs: Vec<Finding>,
+pub struct Findings {
+    pub same: bool,
+    pub fault_free_ms: u64,
+    pub files_compared: usize,
+    pub runs: Vec<Finding>,
+    /// If a run differs, the directory with both results.
+    #[serde(skip)]
+    pub kept: Option<PathBuf>,
 }
 
 #[derive(Serialize)]
-struct Finding {
-    seed: u64,
-    same: bool,
+pub struct Finding {
+    pub seed: u64,
+    pub same: bool,
     /// The result is the same but for the order of its lines.
-    reordered: bool,
-    difference: Option<String>,
-    run_ms: u64,
-    slowdown: f64,
-    faults: Vec<Cost>,
+    pub reordered: bool,
+    pub difference: Option<String>,
+    pub run_ms: u64,
+    pub slowdown: f64,
+    pub faults: Vec<Cost>,
 }
 
-pub async fn run(arguments: Arguments) -> Outcome {
-    let (spec, interruption) = (arguments.job.for_a_run()?, signals::interruption()?);
-    builtin::check(&spec)?;
-    let comparison = Comparison::new(&spec, arguments.ignore_lines.clone(), arguments.same_order)?;
-    let mut bench = Bench::new(&arguments.job, &spec, arguments.executors, interruption)?;
-    let findings = investigate(&arguments, &spec, &comparison, &mut bench).await;
+/// `spec` is the job of the `arguments`. If `interruption` completes, that is the status of the error.
+pub async fn run(
+    arguments: &Arguments,
+    spec: &JobSpec,
+    interruption: impl Future<Output = i32> + 'static,
+) -> Result<Findings> {
+    let comparison = Comparison::new(spec, arguments.ignore_lines.clone(), arguments.same_order)?;
+    let mut bench = Bench::new(&arguments.job, spec, arguments.executors, interruption)?;
+    let findings = investigate(arguments, spec, &comparison, &mut bench).await;
     progress::clear();
     let findings = findings.map_err(|error| arguments.job.scenario.locate(error))?;
     if findings.same && findings.runs.iter().all(|run| run.faults.is_empty()) {
@@ -82,23 +87,7 @@ pub async fn run(arguments: Arguments) -> Outcome {
             "no fault has struck, so nothing is shown: make the run longer, or choose other faults"
         );
     }
-    print(if arguments.json {
-        serde_json::to_string_pretty(&findings)?
-    } else {
-        findings.table()
-    })?;
-    if let Some(Finding { seed, difference: Some(difference), .. }) =
-        findings.runs.iter().find(|run| !run.same)
-    {
-        let kept = bench.keep();
-        say(format_args!("with seed {seed}, {difference}"));
-        say(format_args!(
-            "`--chaos-seed {seed} --runs 1` repeats it; {} has both results, and the faults as a scenario. If it is only a time that differs, use --ignore-lines",
-            kept.display()
-        ));
-        return Ok(DIFFERS);
-    }
-    Ok(0)
+    Ok(Findings { kept: (!findings.same).then(|| bench.keep()), ..findings })
 }
 
 async fn investigate(
@@ -125,8 +114,13 @@ async fn investigate(
         }
     }
     let files_compared = comparison.count_files(&calm)?;
-    let mut findings =
-        Findings { same: true, files_compared, fault_free_ms: calm.run_ms, runs: Vec::new() };
+    let mut findings = Findings {
+        same: true,
+        files_compared,
+        fault_free_ms: calm.run_ms,
+        runs: Vec::new(),
+        kept: None,
+    };
     for number in 0..arguments.runs {
         progress::show(&format!(
             "{} run {} of {}",
@@ -184,37 +178,4 @@ fn usual_faults(seed: u64, run_ms: u64, channel_copies: u32) -> Vec<Fault> {
         .zip(targets)
         .map(|(number, target)| Fault::at(at_ms(number), FaultKind::Kill, vec![target]))
         .collect()
-}
-
-impl Findings {
-    fn table(&self) -> String {
-        let heading =
-            ["SEED", "RESULT", "TIME", "SLOWDOWN"].into_iter().chain(tables::COSTS).collect();
-        let mut rows = Vec::new();
-        for run in &self.runs {
-            let result = match (run.same, run.reordered) {
-                (false, _) => "DIFFERS",
-                (_, true) => "same, reordered",
-                _ => "same",
-            };
-            let mut own = [
-                run.seed.to_string(),
-                result.into(),
-                duration(run.run_ms),
-                format!("{:.2}", run.slowdown),
-            ];
-            let none = run.faults.is_empty().then(|| ["none", "", "", "", ""].map(String::from));
-            for cost in run.faults.iter().map(tables::cost).chain(none) {
-                rows.push([&std::mem::take(&mut own)[..], &cost].concat());
-            }
-        }
-        let same = self.runs.iter().filter(|run| run.same).count();
-        format!(
-            "{}\n\n{same} of {} runs gave the result of the one with no fault, which took {}. Compared: output, errors and {} files.",
-            Table { heading, rows },
-            self.runs.len(),
-            duration(self.fault_free_ms),
-            self.files_compared
-        )
-    }
 }

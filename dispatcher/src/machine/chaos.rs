@@ -29,7 +29,9 @@ impl Dispatcher {
                 let job = self.job(id);
                 faults.iter().try_for_each(|fault| fault.check_ranks(job.spec.ranks))?;
                 if job.record.faults.len() + job.record.faults_injected + faults.len() > FAULTS {
-                    return Err(format!("a job takes at most {FAULTS} faults: start another").into());
+                    return Err(
+                        format!("a job takes at most {FAULTS} faults: start another").into()
+                    );
                 }
                 job.plan_faults(faults, now_ms);
             }
@@ -37,7 +39,8 @@ impl Dispatcher {
             Some(id) => {
                 return Err(format!(
                     "job {id} has no ranks that run: name one that has, or submit it with --chaos"
-                ).into());
+                )
+                .into());
             }
             None => self.strike_the_cluster(&faults, ticket)?,
         }

@@ -11,7 +11,9 @@ impl Dispatcher {
     pub fn handle_request(&mut self, link: LinkId, request: Request, payload: Bytes) {
         let reply = match request {
             Request::Submit { spec, ticket } => {
-                let id = self.submit(*spec, ticket, link).inspect(|&id| self.note_submitter(id, link, 0));
+                let id = self
+                    .submit(*spec, ticket, link)
+                    .inspect(|&id| self.note_submitter(id, link, 0));
                 Ok(id.map_or_else(Reply::Refused, Reply::Submitted))
             }
             Request::Suspend(id)
@@ -35,12 +37,13 @@ impl Dispatcher {
             Request::Drain { component, within_ms } => {
                 self.drain(component, within_ms).map(|()| Reply::Done)
             }
-            Request::Chaos { job, faults, ticket } => {
-                Ok(self.add_faults(job, faults, ticket).map_or_else(Reply::Refused, |()| Reply::Done))
-            }
-            Request::CheckFaults(faults) => {
-                Ok(self.chaos.check(&faults, &self.members).map_or_else(Reply::Refused, |()| Reply::Done))
-            }
+            Request::Chaos { job, faults, ticket } => Ok(self
+                .add_faults(job, faults, ticket)
+                .map_or_else(Reply::Refused, |()| Reply::Done)),
+            Request::CheckFaults(faults) => Ok(self
+                .chaos
+                .check(&faults, &self.members)
+                .map_or_else(Reply::Refused, |()| Reply::Done)),
             Request::Status(job) => self.status(job, None).map(Reply::Status),
             Request::Components => Ok(Reply::Status(self.components())),
             Request::StageOut(id) => {

@@ -22,7 +22,9 @@ impl Dispatcher {
         if let Some(unknown) =
             spec.dependencies.iter().find(|on| self.jobs.record(on.job).is_none())
         {
-            return Err(format!("the dependency cannot be met: {}", no_such_job(unknown.job)).into());
+            return Err(
+                format!("the dependency cannot be met: {}", no_such_job(unknown.job)).into()
+            );
         }
         let is_purged = |on: &&Dependency| {
             self.jobs.kept_record(JobId::new(on.job.number)).is_some_and(|record| record.is_purged)

@@ -20,11 +20,15 @@ pub enum Failure {
     Rank(i32, String),
     #[error("the program is in deadlock, with no message in flight: {0}")]
     Deadlock(String),
-    #[error("a replay diverged: {0}; the program depends on something that is not logged, such as a race between threads")]
+    #[error(
+        "a replay diverged: {0}; the program depends on something that is not logged, such as a race between threads"
+    )]
     Diverged(String),
     #[error("a replay diverged: {0}; it cannot go on from there, so try --on-divergence restart")]
     DivergedTooFar(String),
-    #[error("{0}, in the last of {FRUITLESS_TRIES} attempts with no new savepoint: `cmde status {1}` tells if it cannot take one; if it can, try a shorter --savepoint-every")]
+    #[error(
+        "{0}, in the last of {FRUITLESS_TRIES} attempts with no new savepoint: `cmde status {1}` tells if it cannot take one; if it can, try a shorter --savepoint-every"
+    )]
     FruitlessAttempts(Setback, JobId),
     #[error(
         "rank {rank} died {FRUITLESS_TRIES} times with no progress: {}, or checkpoint more often",
@@ -42,11 +46,17 @@ pub enum Failure {
     /// The files of `-o` and `-e` are not whole.
     #[error("{0}")]
     OutputFiles(String),
-    #[error("{0}, and its script has read that already: run the job again, without srun's --unbuffered and with a program that can be checkpointed")]
+    #[error(
+        "{0}, and its script has read that already: run the job again, without srun's --unbuffered and with a program that can be checkpointed"
+    )]
     OutputReadByScript(Setback),
-    #[error("a replay of the script diverged: it asks for another run where it had started job {0}, which cannot be undone; submit it again")]
+    #[error(
+        "a replay of the script diverged: it asks for another run where it had started job {0}, which cannot be undone; submit it again"
+    )]
     OtherStep(JobId),
-    #[error("the script has gone back, and job {0} has printed more than is kept for it: have that run write to a file")]
+    #[error(
+        "the script has gone back, and job {0} has printed more than is kept for it: have that run write to a file"
+    )]
     StepOutputDropped(JobId),
     #[error("{0}; submit the script again")]
     StepOutputLost(String),
@@ -75,7 +85,9 @@ impl Failure {
         match *self {
             Rank(status, _) => Outcome::failed(status),
             ArrayHalted(outcome) => outcome,
-            TimeLimit { .. } => Outcome { state: JobState::Timeout, exit_code: exit_status::TIMEOUT },
+            TimeLimit { .. } => {
+                Outcome { state: JobState::Timeout, exit_code: exit_status::TIMEOUT }
+            }
             MemoryLimit { .. } => {
                 Outcome { state: JobState::OutOfMemory, exit_code: exit_status::OUT_OF_MEMORY }
             }

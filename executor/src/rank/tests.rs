@@ -1,5 +1,6 @@
 //! Rank 0's second incarnation, with its channel and process played by the test.
 
+use cmde_protocol::channel::ImageRecord;
 use cmde_protocol::determinant::Determinant;
 use cmde_protocol::fragment::{Envelope, HEADER_BYTES};
 use cmde_protocol::job::{JobSpec, Program};
@@ -9,7 +10,7 @@ use cmde_snapshot::Exit;
 
 use super::*;
 
-const LIFE: Incarnation =
+const INCARNATION: Incarnation =
     Incarnation { attempt: AttemptId(1), rank: Rank(0), number: IncarnationNumber(2) };
 const OWN: Owner = Owner::Rank(Rank(0));
 const PEER: Owner = Owner::Rank(Rank(1));
@@ -30,7 +31,7 @@ impl Bench {
         Self {
             machine: RankMachine::new(Start {
                 cpu: Default::default(),
-                incarnation: LIFE,
+                incarnation: INCARNATION,
                 job: JobId::new(1),
                 spec,
                 saved: None,

@@ -382,7 +382,11 @@ fn flush(engine: &mut Engine<impl Sink>, mailbox: &mut impl RankSide, scratch: &
 }
 
 #[inline(never)]
-fn carry_out_effects(engine: &mut Engine<impl Sink>, mailbox: &mut impl RankSide, scratch: &mut Vec<u8>) {
+fn carry_out_effects(
+    engine: &mut Engine<impl Sink>,
+    mailbox: &mut impl RankSide,
+    scratch: &mut Vec<u8>,
+) {
     while let Some(effect) = engine.next_effect() {
         match effect {
             Effect::Polls(polls) => mailbox.set_polls(polls),

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use cmde_mailbox::{Phase, RankMailbox};
 
 use crate::engine::DeterminantLog;
-use crate::mpi::error::Result;
 use crate::mpi::endpoint::Endpoint;
+use crate::mpi::error::Result;
 use crate::mpi::state::{Mpi, State};
 use crate::sys::system::{self, this_thread};
 

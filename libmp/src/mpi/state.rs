@@ -8,6 +8,7 @@ use crate::mpi::communicator::group::Group;
 use crate::mpi::communicator::sessions::MpiSession;
 use crate::mpi::communicator::{self, Communicator};
 use crate::mpi::datatype::{self, Datatype};
+use crate::mpi::endpoint::Endpoint;
 use crate::mpi::environment::errhandler::{self, Errhandler};
 use crate::mpi::file::{File, representation};
 use crate::mpi::info::Info;
@@ -17,7 +18,6 @@ use crate::mpi::operation::{self, Operation};
 use crate::mpi::point_to_point::buffered::Attachment;
 use crate::mpi::point_to_point::probes::Message;
 use crate::mpi::request::Request;
-use crate::mpi::endpoint::Endpoint;
 use crate::mpi::{attribute, error, progress};
 
 /// Only the thread that holds the runtime's lock has this reference. No cell is borrowed while the program is

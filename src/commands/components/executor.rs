@@ -8,6 +8,9 @@ use clap::{Args, ValueEnum};
 use cmde_allocation::offer::{Offer, host_cores, host_memory_bytes};
 use cmde_batch::job::program;
 use cmde_client::outcome::Outcome;
+use cmde_component::joining::{Joining, Way};
+use cmde_component::owner::{self, Lending, Times};
+use cmde_component::tenure::Common;
 use cmde_protocol::Role;
 use cmde_protocol::cpu::Features;
 use cmde_protocol::duration::milliseconds;
@@ -15,10 +18,7 @@ use cmde_protocol::limits::RANKS;
 use nix::sys::signal::{SigSet, Signal};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::joining::{Joining, Way};
-use super::tenure::Common;
 use crate::library;
-use crate::owner::{Lending, Times};
 
 #[derive(Args)]
 pub struct Executor {
@@ -88,7 +88,7 @@ pub async fn executor(arguments: Executor) -> Outcome {
     let loan = lending.loan(!matches!(way, Way::Founder(_)), has_namespaces, &secrets)?;
     let slots = slots.unwrap_or_else(host_cores);
     if loan.is_some() {
-        crate::owner::keep_to_cores(slots)?;
+        owner::keep_to_cores(slots)?;
     }
     let config = cmde_executor::Config {
         slots,

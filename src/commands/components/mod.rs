@@ -1,8 +1,6 @@
 //! `cmde dispatcher`, `cmde channel-memory`, `cmde checkpoint-server` and `cmde executor`
 
 mod executor;
-mod joining;
-mod tenure;
 
 use std::net::SocketAddr;
 
@@ -10,12 +8,12 @@ use anyhow::{Context, Result};
 use clap::Args;
 use cmde_checkpoint_server::{BucketAddress, Place};
 use cmde_client::outcome::{Outcome, usage};
+use cmde_component::joining::Joining;
+use cmde_component::tenure::{Common, Tenure};
 use cmde_protocol::duration::milliseconds;
 use cmde_protocol::{Role, Transport};
 use cmde_transport::{Enrolment, Listener, Member};
 pub use executor::{Executor, executor};
-use joining::Joining;
-use tenure::{Common, Tenure};
 use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(Args)]

@@ -65,8 +65,10 @@ pub fn setback_is_excused(world: &mut World, job: JobId, cause: &Setback) {
     // Faults take care to spare the channels of the main job alone.
     let is_hit = |node: &Node| !node.is_alive || node.is_draining || node.disturbed_until_ms > 0;
     let may_lose_channels = scenario.may_lose_channels
-        || job != MAIN_JOB && world.nodes.iter().any(|node| node.role == Role::ChannelMemory && is_hit(node));
-    let has_a_step = world.database.jobs.values().any(|other| other.step().is_some() && !other.has_ended());
+        || job != MAIN_JOB
+            && world.nodes.iter().any(|node| node.role == Role::ChannelMemory && is_hit(node));
+    let has_a_step =
+        world.database.jobs.values().any(|other| other.step().is_some() && !other.has_ended());
     let leaves_a_step = record.is_script() && has_a_step;
     let (name, is_excused) = match cause {
         Setback::ChannelLost(_) => ("a lost channel", may_lose_channels),
@@ -95,13 +97,20 @@ pub fn setback_is_excused(world: &mut World, job: JobId, cause: &Setback) {
 /// Notes which incarnations have finished, and what the job's new events tell of.
 pub fn read_record(world: &mut World, job: &JobRecord) {
     let ledger = world.ledger.jobs.entry(job.id).or_default();
-    let finished = (0..).map(Rank).zip(&job.ranks).filter(|(_, record)| record.finished && record.incarnation.0 > 0);
+    let finished = (0..)
+        .map(Rank)
+        .zip(&job.ranks)
+        .filter(|(_, record)| record.finished && record.incarnation.0 > 0);
     for (rank, record) in finished {
-        ledger.finishers.insert(rank, Incarnation { attempt: ledger.attempt, rank, number: record.incarnation });
+        ledger.finishers.insert(
+            rank,
+            Incarnation { attempt: ledger.attempt, rank, number: record.incarnation },
+        );
     }
     let unread = ledger.events_read.saturating_sub(job.events_dropped) as usize;
     ledger.events_read = job.events_dropped + job.events.len() as u64;
-    let runs = |job: &JobRecord| job.ranks.iter().any(|rank| rank.pid.is_some()) && job.step().is_none();
+    let runs =
+        |job: &JobRecord| job.ranks.iter().any(|rank| rank.pid.is_some()) && job.step().is_none();
     if runs(job) && world.database.jobs.values().any(|other| other.id != job.id && runs(other)) {
         world.mark_once("two jobs ran at once");
     }
@@ -113,7 +122,8 @@ pub fn read_record(world: &mut World, job: &JobRecord) {
             EventKind::RankRecovered if job.is_script() => world.mark("a script was recovered"),
             EventKind::RankRecovered if job.step().is_some() => world.mark("a step was recovered"),
             EventKind::RankRecovered if job.id.task.is_some() => world.mark("a task was recovered"),
-            kind @ (EventKind::RankRecovered | EventKind::RankHandedOver | EventKind::Suspended) => {
+            kind
+            @ (EventKind::RankRecovered | EventKind::RankHandedOver | EventKind::Suspended) => {
                 world.mark(&format!("{kind:?}"))
             }
             _ => {}
@@ -157,7 +167,9 @@ pub fn buffers_are_bounded(world: &mut World, rank: &RankMachine) {
 pub fn all_have_ended(world: &World) -> bool {
     let jobs = || world.database.jobs.values();
     let is_queued = |spec: &JobSpec| jobs().any(|job| job.name == spec.name);
-    world.ledger.exit_code.is_some() && world.scenario.others.iter().all(is_queued) && jobs().all(JobRecord::has_ended)
+    world.ledger.exit_code.is_some()
+        && world.scenario.others.iter().all(is_queued)
+        && jobs().all(JobRecord::has_ended)
 }
 
 /// Nothing is left of jobs that have ended.
@@ -188,7 +200,10 @@ pub fn why_it_hangs(world: &World) -> String {
         let last = job.events.back().map(|event| &event.message);
         format!("{} is {:?} in attempt {}, last event {last:?}", job.id, job.state(), job.attempt)
     };
-    format!("not all jobs end once faults stop: {:?}", Vec::from_iter(world.database.jobs.values().map(state)))
+    format!(
+        "not all jobs end once faults stop: {:?}",
+        Vec::from_iter(world.database.jobs.values().map(state))
+    )
 }
 
 /// Each message was consumed once and in order. Every rank follows its program by construction, so
@@ -247,12 +262,17 @@ pub fn same_result(reference: &Outcome, outcome: &Outcome) -> Result<(), String>
 }
 
 /// Checks the messages, files and stored output of a job that has completed.
-fn judge_completed(world: &World, job: &JobRecord, compares_text: bool) -> Result<Vec<Transcript>, String> {
+fn judge_completed(
+    world: &World,
+    job: &JobRecord,
+    compares_text: bool,
+) -> Result<Vec<Transcript>, String> {
     let finishers = &world.ledger.jobs[&job.id].finishers;
     let transcript = |rank| world.ledger.transcripts.get(finishers.get(&Rank(rank))?).cloned();
     let ranks = world.scenario.programs[&job.name].ops.len() as u32;
     let transcripts: Option<Vec<Transcript>> = (0..ranks).map(transcript).collect();
-    let transcripts = transcripts.ok_or("the job completed, though a rank never reached its end")?;
+    let transcripts =
+        transcripts.ok_or("the job completed, though a rank never reached its end")?;
     messages_agree(&transcripts)?;
     world.files[&job.id].agree_with(&transcripts)?;
     output_agrees(&world.database.whole_output(job.id), &transcripts, compares_text)?;
@@ -266,18 +286,23 @@ fn judge_other(world: &World, job: &JobRecord) -> Result<(), String> {
         return Err(format!("it has failed: {}", job.reason.as_deref().unwrap_or_default()));
     } else if let Some(tasks) = job.tasks() {
         let count = all().filter(|task| task.id.array() == Some(job.id)).count();
-        return (count == tasks.total as usize).then_some(()).ok_or(format!("it has had {count} tasks"));
+        return (count == tasks.total as usize)
+            .then_some(())
+            .ok_or(format!("it has had {count} tasks"));
     }
     let steps = all().filter(|other| other.step().is_some_and(|step| step.script == job.id));
     let printed = Vec::from_iter(steps.map(|step| world.database.whole_output(step.id)));
     let read = &judge_completed(world, job, true)?[0].step_outputs;
-    (*read == printed).then_some(()).ok_or("it has read other output than its steps have printed".into())
+    (*read == printed)
+        .then_some(())
+        .ok_or("it has read other output than its steps have printed".into())
 }
 
 /// Judges jobs that have ended.
 pub fn judge(mut world: World) -> Result<Outcome, String> {
     for job in world.database.jobs.values().filter(|job| job.id != MAIN_JOB) {
-        judge_other(&world, job).map_err(|cause| format!("job {} ({}): {cause}", job.id, job.name))?;
+        judge_other(&world, job)
+            .map_err(|cause| format!("job {} ({}): {cause}", job.id, job.name))?;
     }
     let job = world.database.main_job().ok_or("the job is gone")?.clone();
     let (program, policy) = (world.scenario.program.clone(), world.scenario.spec.on_divergence);
@@ -292,7 +317,9 @@ pub fn judge(mut world: World) -> Result<Outcome, String> {
             Some("the file of -o could not be cut back")
         }
         (_, Kind::Deadlocked, Some(Failure::Deadlock(_))) => Some("a deadlock was reported"),
-        (_, Kind::Flaky, Some(Failure::Diverged(_) | Failure::DivergedTooFar(_))) if policy != OnDivergence::Restart => {
+        (_, Kind::Flaky, Some(Failure::Diverged(_) | Failure::DivergedTooFar(_)))
+            if policy != OnDivergence::Restart =>
+        {
             Some("a divergence failed the job")
         }
         _ => return Err(format!("the job failed: {}", job.reason.unwrap_or_default())),

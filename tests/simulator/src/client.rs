@@ -73,10 +73,17 @@ impl World {
     }
 
     fn repeat_requests(&mut self, node: NodeId, client: &mut Client) {
-        let submit = |(ticket, spec): (u64, &JobSpec)| Request::Submit { spec: Box::new(spec.clone()), ticket };
+        let submit = |(ticket, spec): (u64, &JobSpec)| Request::Submit {
+            spec: Box::new(spec.clone()),
+            ticket,
+        };
         let mut requests = match client.follow.clone() {
             None => vec![submit((1, &self.scenario.spec))],
-            Some(follow) => (2..).zip(&self.scenario.others).map(submit).chain([Request::Follow(follow)]).collect(),
+            Some(follow) => (2..)
+                .zip(&self.scenario.others)
+                .map(submit)
+                .chain([Request::Follow(follow)])
+                .collect(),
         };
         requests.extend(client.command.clone());
         requests.into_iter().for_each(|request| self.send(node, DISPATCHER, request));

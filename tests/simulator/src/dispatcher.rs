@@ -45,7 +45,9 @@ impl Database {
     fn output(&self, job: JobId, offsets: Range<u64>, hidden: Range<u64>) -> Vec<(Stream, Bytes)> {
         let is_wanted = |last: u64| offsets.contains(&last) && !hidden.contains(&last);
         let rows = self.output.range((job, offsets.start)..=(job, u64::MAX));
-        rows.filter(|((_, end), _)| is_wanted(end - 1)).map(|(_, text)| (Stream::Stdout, text.clone())).collect()
+        rows.filter(|((_, end), _)| is_wanted(end - 1))
+            .map(|(_, text)| (Stream::Stdout, text.clone()))
+            .collect()
     }
 
     fn load(&self) -> Stored {
@@ -59,7 +61,10 @@ impl Database {
         match change {
             Change::Cluster(cluster) => self.cluster = cluster,
             Change::Submit(job, spec) => {
-                assert!(self.specs.values().all(|known| known.name != spec.name), "a job was queued twice");
+                assert!(
+                    self.specs.values().all(|known| known.name != spec.name),
+                    "a job was queued twice"
+                );
                 self.specs.insert(job, *spec);
             }
             Change::Job(record) => drop(self.jobs.insert(record.id, *record)),
@@ -87,8 +92,12 @@ impl Database {
 impl World {
     pub fn start_dispatcher(&mut self, node: NodeId) {
         let settings = Settings { allows_chaos: false, timeout_ms: TIMEOUT_MS };
-        let dispatcher =
-            Dispatcher::new(self.database.load(), self.join(node, Vec::new()), settings, self.now_ms);
+        let dispatcher = Dispatcher::new(
+            self.database.load(),
+            self.join(node, Vec::new()),
+            settings,
+            self.now_ms,
+        );
         (self.dispatcher, self.nodes[node].machine) =
             (node, Machine::Dispatcher(Box::new(dispatcher)));
         self.tick_by(node, self.now_ms);
@@ -124,7 +133,9 @@ impl World {
             },
             // A caller is known by its first message, and a dialled link is made again.
             (Peer::Accepted(_), Signal::Up) | (Peer::Dialled(_), Signal::Down { .. }) => {}
-            (Peer::Dialled(Target::Dispatcher), Signal::Up) => unreachable!("it has dialled itself"),
+            (Peer::Dialled(Target::Dispatcher), Signal::Up) => {
+                unreachable!("it has dialled itself")
+            }
         }
         self.tick_by(node, self.now_ms);
     }
@@ -145,7 +156,9 @@ impl World {
             }
             self.database.apply(change);
         }
-        setbacks.into_iter().for_each(|(job, cause)| checkers::setback_is_excused(self, job, &cause));
+        setbacks
+            .into_iter()
+            .for_each(|(job, cause)| checkers::setback_is_excused(self, job, &cause));
         if self.database.cluster.members.iter().any(|member| dispatcher.is_avoided(member.id)) {
             self.mark_once("a channel memory was avoided");
         }
@@ -160,9 +173,11 @@ impl World {
                     update.output = self.database.output(job, output, hidden);
                     let frame: Frame = match step {
                         None => client::Reply::Update(update, revision).into(),
-                        Some((script, ticket, serial)) => {
-                            Order::Step(script, Box::new(Answer { ticket, serial, outcome: Ok(update) })).into()
-                        }
+                        Some((script, ticket, serial)) => Order::Step(
+                            script,
+                            Box::new(Answer { ticket, serial, outcome: Ok(update) }),
+                        )
+                        .into(),
                     };
                     self.send(node, Peer::Accepted(link), frame);
                 }

@@ -421,8 +421,11 @@ impl World {
             return;
         }
         // Now and then the queues are full.
-        let has_shm_queues = self.scenario.spec.route == Route::Auto && self.random.random_bool(0.9);
-        others.retain(|(other, hosted)| has_shm_queues && other.attempt == incarnation.attempt && hosted.is_launched);
+        let has_shm_queues =
+            self.scenario.spec.route == Route::Auto && self.random.random_bool(0.9);
+        others.retain(|(other, hosted)| {
+            has_shm_queues && other.attempt == incarnation.attempt && hosted.is_launched
+        });
         let neighbours = others.iter().rev().map(|(other, hosted)| {
             let room = INBOX_FRAGMENTS.saturating_sub(hosted.process.mailbox().shm_queue.len());
             (other.rank, (other.number, room))
@@ -434,7 +437,8 @@ impl World {
             pace = hosted.process.step(ops, &mut self.random, self.now_ms);
         }
         for (rank, fragment) in hosted.process.mailbox_mut().delivered.drain(..) {
-            let (_, other) = others.iter_mut().find(|(other, _)| other.rank == rank).expect("it is a neighbour");
+            let (_, other) =
+                others.iter_mut().find(|(other, _)| other.rank == rank).expect("it is a neighbour");
             other.process.mailbox_mut().shm_queue.push_back(fragment);
             other.wake();
         }
@@ -448,14 +452,11 @@ impl World {
             }
             Pace::Exited => {
                 hosted.exit = Some(Exit::Code(0));
-                self.ledger
-                    .transcripts
-                    .insert(incarnation, hosted.process.transcript.clone());
+                self.ledger.transcripts.insert(incarnation, hosted.process.transcript.clone());
                 self.soon(3, node, Event::Rank(incarnation, Task::Reap));
             }
         }
-        if hosted.process.mailbox().has_rung && !std::mem::replace(&mut hosted.is_ringing, true)
-        {
+        if hosted.process.mailbox().has_rung && !std::mem::replace(&mut hosted.is_ringing, true) {
             self.soon(1, node, Event::Rank(incarnation, Task::Doorbell));
         }
         others.into_iter().for_each(|(other, hosted)| self.settle(node, other, hosted));
@@ -468,7 +469,11 @@ impl World {
             self.mark("a rank was killed at its launch");
             return Some(Notice::KilledAtLaunch);
         }
-        self.files_of(hosted.job).close(incarnation, hosted.process.mailbox().requests, exit == Exit::Code(0));
+        self.files_of(hosted.job).close(
+            incarnation,
+            hosted.process.mailbox().requests,
+            exit == Exit::Code(0),
+        );
         Some(Notice::Ended(exit, Usage::default()))
     }
 }

@@ -303,7 +303,15 @@ impl World {
             }
         });
         let newest = victim.filter(|_| damages_image).and_then(|(job, incarnation)| {
-            let id = self.database.jobs.get(&job)?.ranks.get(incarnation.rank.index())?.images.last()?.id;
+            let id = self
+                .database
+                .jobs
+                .get(&job)?
+                .ranks
+                .get(incarnation.rank.index())?
+                .images
+                .last()?
+                .id;
             Some(cmde_protocol::store::ImageKey::Image {
                 attempt: incarnation.attempt,
                 rank: incarnation.rank,
@@ -429,7 +437,9 @@ impl World {
 
     fn suspend_any_job(&mut self) -> bool {
         let open = self.database.jobs.values().filter(|job| !job.has_ended());
-        open.map(|job| job.id).choose(&mut self.random).is_some_and(|id| self.command(Request::Suspend(id)))
+        open.map(|job| job.id)
+            .choose(&mut self.random)
+            .is_some_and(|id| self.command(Request::Suspend(id)))
     }
 
     fn command(&mut self, command: Request) -> bool {

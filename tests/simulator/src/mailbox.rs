@@ -173,7 +173,8 @@ impl RankSide for Mailbox {
     }
 
     fn send(&mut self, header: &Header, payload: &[u8], needs: u64) -> bool {
-        let (to, bytes) = (Rank(header.envelope.destination), [header.as_bytes(), payload].concat());
+        let (to, bytes) =
+            (Rank(header.envelope.destination), [header.as_bytes(), payload].concat());
         self.outbox_bytes += bytes.len();
         match self.neighbours.get_mut(&to).filter(|_| needs <= self.stable_determinants) {
             _ if self.awaits_end => {}

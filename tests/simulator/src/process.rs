@@ -123,8 +123,11 @@ impl Process {
             let pace = self.perform(op, random, now_ms);
             self.endpoint.flush();
             let request = [self.request];
-            let awaited =
-                if request[0].is_some() { Question::All(&request) } else { Question::Any(&self.posted) };
+            let awaited = if request[0].is_some() {
+                Question::All(&request)
+            } else {
+                Question::Any(&self.posted)
+            };
             match pace {
                 _ if self.endpoint.mailbox.awaits_end => {}
                 Some(Pace::Blocked) if op.is_of_mpi() && self.endpoint.advance(awaited) => {}
@@ -140,12 +143,7 @@ impl Process {
     }
 
     /// `None` when the op is done.
-    fn perform(
-        &mut self,
-        op: &Op,
-        random: &mut Pcg64,
-        now_ms: u64,
-    ) -> Option<Pace> {
+    fn perform(&mut self, op: &Op, random: &mut Pcg64, now_ms: u64) -> Option<Pace> {
         let pattern = |source, tag| Pattern { context: 0, source, tag: Some(tag) };
         match *op {
             Op::Send { to, tag, bytes, synchronous } => {
@@ -159,7 +157,8 @@ impl Process {
             }
             Op::Post { from, tag, bytes } => {
                 self.posted.retain(Option::is_some);
-                let request = self.endpoint.engine.post(pattern(Some(from), tag), vec![0; bytes], true);
+                let request =
+                    self.endpoint.engine.post(pattern(Some(from), tag), vec![0; bytes], true);
                 self.posted.push(Some(request));
             }
             // One request alone is waited for by name, which is no race.
@@ -197,7 +196,9 @@ impl Process {
                 self.endpoint.engine.determinant_log.draw_random(&mut bytes);
                 self.mix(u64::from_le_bytes(bytes));
             }
-            Op::Clock => self.clock = self.endpoint.engine.determinant_log.read_clock(0, now_ms as i64),
+            Op::Clock => {
+                self.clock = self.endpoint.engine.determinant_log.read_clock(0, now_ms as i64)
+            }
             Op::ReadInput(bytes) if self.endpoint.mailbox.input.len() < bytes => {
                 return Some(Pace::Blocked);
             }
@@ -230,8 +231,7 @@ impl Process {
 
     fn serve(&mut self, tag: i32, at_least: u64) -> Option<Pace> {
         if self.owes_answer {
-            let receiving =
-                (self.steps == 0).then(|| self.finish_request()).flatten();
+            let receiving = (self.steps == 0).then(|| self.finish_request()).flatten();
             if let Some(pace) = receiving.or_else(|| self.send(None, tag, 8, false)) {
                 return Some(pace);
             }
@@ -312,7 +312,9 @@ impl Process {
 
     fn finish_request(&mut self) -> Option<Pace> {
         let request = self.request?;
-        let Some(completion) = self.endpoint.engine.completion(request) else { return Some(Pace::Blocked) };
+        let Some(completion) = self.endpoint.engine.completion(request) else {
+            return Some(Pace::Blocked);
+        };
         if let (Completion::Received { envelope, .. }, Some(bytes)) =
             (completion, self.endpoint.engine.release(request))
         {

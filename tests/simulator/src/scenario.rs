@@ -143,7 +143,8 @@ impl Scenario {
             self.others.push(spec);
         }
         if random.random_bool(0.5) {
-            let (numbers, at_once) = ((0..random.random_range(1..5)).collect(), one_of(random, &[None, Some(2)]));
+            let (numbers, at_once) =
+                ((0..random.random_range(1..5)).collect(), one_of(random, &[None, Some(2)]));
             let array = Some(Array { numbers, at_once, sweep: Vec::new() });
             let spec = JobSpec { array, ..self.draw_job(random, "array", kind) };
             self.others.push(spec);
@@ -151,25 +152,58 @@ impl Scenario {
         if random.random_bool(0.6) {
             // A step that goes back must print again what its script has read.
             let names = &["first step", "second step"][..random.random_range(1..=2)];
-            let steps = Vec::from_iter(names.iter().map(|name| self.draw_job(random, name, Kind::Determinate)));
+            let steps = Vec::from_iter(
+                names.iter().map(|name| self.draw_job(random, name, Kind::Determinate)),
+            );
             let (name, interpreter, option, text) = Default::default();
             let ranks = steps.iter().map(|step| step.ranks).max().unwrap_or(1);
-            let program = job::Program::Script(Box::new(job::Script { name, interpreter, option, text, ranks }));
-            self.others.push(JobSpec { name: "script".into(), program, ranks: 1, ..steps[0].clone() });
-            let command = |JobSpec { name, program, arguments, directory, environment, ranks, .. }| {
-                let (ranks, cores, container, input) = (Some(ranks), None, None, Vec::new());
-                Command { name, program, arguments, directory, environment, ranks, cores, container, input }
-            };
+            let program = job::Program::Script(Box::new(job::Script {
+                name,
+                interpreter,
+                option,
+                text,
+                ranks,
+            }));
+            self.others.push(JobSpec {
+                name: "script".into(),
+                program,
+                ranks: 1,
+                ..steps[0].clone()
+            });
+            let command =
+                |JobSpec { name, program, arguments, directory, environment, ranks, .. }| {
+                    let (ranks, cores, container, input) = (Some(ranks), None, None, Vec::new());
+                    Command {
+                        name,
+                        program,
+                        arguments,
+                        directory,
+                        environment,
+                        ranks,
+                        cores,
+                        container,
+                        input,
+                    }
+                };
             let script = Program::script(random, steps.into_iter().map(command).collect());
             self.programs.insert("script".into(), Rc::new(script));
         }
     }
 
     fn draw_job(&mut self, random: &mut Pcg64, name: &str, kind: Kind) -> JobSpec {
-        let (ranks, rounds) = (random.random_range(2..=self.spec.ranks.min(3)), random.random_range(1..6));
-        self.programs.insert(name.into(), Rc::new(Program::draw(random, kind, ranks, rounds, false, false)));
+        let (ranks, rounds) =
+            (random.random_range(2..=self.spec.ranks.min(3)), random.random_range(1..6));
+        self.programs
+            .insert(name.into(), Rc::new(Program::draw(random, kind, ranks, rounds, false, false)));
         let (name, on_divergence) = (name.into(), OnDivergence::Restart);
-        JobSpec { name, ranks, on_divergence, attached: false, transcript: None, ..self.spec.clone() }
+        JobSpec {
+            name,
+            ranks,
+            on_divergence,
+            attached: false,
+            transcript: None,
+            ..self.spec.clone()
+        }
     }
 
     pub fn without_faults(&self) -> Self {

@@ -364,7 +364,9 @@ impl World {
 
     fn run_machine(&mut self, node: NodeId, event: Event) {
         self.with_machine(node, |world, machine| match (machine, event) {
-            (Machine::Dispatcher(dispatcher), Event::Tick) => world.dispatcher_hears(node, dispatcher, None),
+            (Machine::Dispatcher(dispatcher), Event::Tick) => {
+                world.dispatcher_hears(node, dispatcher, None)
+            }
             (Machine::Executor(executor), Event::Rank(incarnation, task)) => {
                 world.run_task(node, executor, incarnation, task)
             }

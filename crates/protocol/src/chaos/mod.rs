@@ -135,7 +135,9 @@ impl Fault {
     pub fn check_ranks(&self, ranks: u32) -> Result<(), Refusal> {
         let Some(rank) = self.named_ranks().find(|rank| rank.0 >= ranks) else { return Ok(()) };
         let last = ranks - 1;
-        Err(self.refusal(format!("names rank {rank}, but the ranks are 0 to {last}, as in kill:rank={last}@2s")))
+        Err(self.refusal(format!(
+            "names rank {rank}, but the ranks are 0 to {last}, as in kill:rank={last}@2s"
+        )))
     }
 }
 

@@ -10,8 +10,8 @@ use crate::mpi::collective::Root;
 use crate::mpi::communicator::Communicator;
 use crate::mpi::communicator::group::Group;
 use crate::mpi::datatype::buffer::{Buffer, Given};
-use crate::mpi::error::Result;
 use crate::mpi::endpoint::Destination;
+use crate::mpi::error::Result;
 use crate::mpi::state::Mpi;
 
 /// Up to this, blocks of one size are better off forwarded than each sent to its rank. Beyond it,

@@ -2,9 +2,9 @@
 
 use super::movement::doublings;
 use super::team::Team;
+use crate::mpi::endpoint::Destination;
 use crate::mpi::error::{Result, zeroed};
 use crate::mpi::operation::Reduction;
-use crate::mpi::endpoint::Destination;
 
 impl Team {
     /// Returns the result at rank 0. The tree is the same whatever the root, so the order is too.

@@ -8,10 +8,10 @@ use smallvec::SmallVec;
 use crate::engine::{Completion, Pattern, RequestId};
 use crate::mpi::communicator::group::Group;
 use crate::mpi::datatype::buffer::Buffer;
+use crate::mpi::endpoint::{Destination, Payload, Route};
 use crate::mpi::error::{Error, Result, zeroed};
 use crate::mpi::object::Shared;
 use crate::mpi::progress;
-use crate::mpi::endpoint::{Destination, Payload, Route};
 use crate::mpi::state::Mpi;
 
 #[derive(Clone)]

@@ -5,9 +5,9 @@ use std::ops::Range;
 use super::Datatype;
 use super::layout::{Layout, within_reach};
 use crate::mpi::datatype::named::Named;
+use crate::mpi::endpoint::Payload;
 use crate::mpi::error::{Result, count, with_room};
 use crate::mpi::object::{Id, Shared};
-use crate::mpi::endpoint::Payload;
 use crate::mpi::state::Mpi;
 use crate::sys::memory::Address;
 

@@ -7,13 +7,13 @@ use super::view::View;
 use super::{File, agree, by_first};
 use crate::mpi::datatype::buffer::{Buffer, Given};
 use crate::mpi::datatype::layout::{Layout, within_reach};
+use crate::mpi::endpoint::{Destination, Payload};
 use crate::mpi::error::{Result, with_room};
 use crate::mpi::file::mode::Flag;
 use crate::mpi::one_sided::access::expect;
 use crate::mpi::one_sided::target::{self, ADVANCE, Command};
 use crate::mpi::progress;
 use crate::mpi::request::status::Status;
-use crate::mpi::endpoint::{Destination, Payload};
 use crate::mpi::state::Mpi;
 
 /// An access is logged in parts of this size, and an image can be taken between them.

@@ -14,6 +14,7 @@ use crate::mpi::datatype::buffer::{Buffer, Given};
 use crate::mpi::datatype::element::Element;
 use crate::mpi::datatype::layout::within_reach;
 use crate::mpi::datatype::named::NAMED;
+use crate::mpi::endpoint::Destination;
 use crate::mpi::environment::errhandler::Blame;
 use crate::mpi::error::{Class, Error, Result, count, with_room};
 use crate::mpi::object::{Entry, Id};
@@ -23,7 +24,6 @@ use crate::mpi::operation::{Operation, Operator};
 use crate::mpi::progress;
 use crate::mpi::request::status::Status;
 use crate::mpi::request::{Active, Ending};
-use crate::mpi::endpoint::Destination;
 use crate::mpi::state::Mpi;
 
 /// An answer that is awaited.

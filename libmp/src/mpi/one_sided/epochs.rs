@@ -12,10 +12,10 @@ use crate::engine::Question;
 use crate::mpi::collective::team::Team;
 use crate::mpi::communicator::Communicator;
 use crate::mpi::communicator::group::Group;
+use crate::mpi::endpoint::{Destination, Route};
 use crate::mpi::error::Result;
 use crate::mpi::object::Shared;
 use crate::mpi::progress::{self, run};
-use crate::mpi::endpoint::{Destination, Route};
 use crate::mpi::state::Mpi;
 
 /// The tag of the news that a target has posted.

@@ -13,10 +13,10 @@ use rustc_hash::FxHashMap;
 use crate::engine::{ArrivalId, Pattern, RequestId};
 use crate::mpi::communicator::WORLD;
 use crate::mpi::datatype::named::NAMED;
+use crate::mpi::endpoint::{Destination, Route};
 use crate::mpi::error::Result;
 use crate::mpi::operation::Operator;
 use crate::mpi::operation::kernels::Predefined;
-use crate::mpi::endpoint::{Destination, Route};
 use crate::mpi::state::Mpi;
 use crate::sys::memory::Address;
 

@@ -8,13 +8,13 @@ use cmde_protocol::fragment::Purpose;
 use crate::engine::{Completion, Pattern, RequestId};
 use crate::mpi::communicator::Communicator;
 use crate::mpi::datatype::buffer::{Buffer, Given};
+use crate::mpi::endpoint::{Destination, Route};
 use crate::mpi::environment::errhandler::Blame;
 use crate::mpi::error::Result;
 use crate::mpi::object::Shared;
 use crate::mpi::progress;
 use crate::mpi::request::status::{self, StatusOut};
 use crate::mpi::request::{Active, Ending, Request};
-use crate::mpi::endpoint::{Destination, Route};
 use crate::mpi::state::Mpi;
 
 /// A ready send is treated as a standard one.

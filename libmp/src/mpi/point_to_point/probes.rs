@@ -4,6 +4,7 @@ use super::pattern;
 use crate::engine::{ArrivalId, Question};
 use crate::mpi::communicator::Communicator;
 use crate::mpi::datatype::buffer::Given;
+use crate::mpi::endpoint::Destination;
 use crate::mpi::environment::errhandler::Blame;
 use crate::mpi::error::{Error, Result};
 use crate::mpi::object::{Id, Ids, Shared, kind};
@@ -11,7 +12,6 @@ use crate::mpi::point_to_point::Source;
 use crate::mpi::progress;
 use crate::mpi::request::status::{self, Status, StatusOut};
 use crate::mpi::request::{Active, Ending};
-use crate::mpi::endpoint::Destination;
 use crate::mpi::state::Mpi;
 
 pub struct Message {
