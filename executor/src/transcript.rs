@@ -30,7 +30,8 @@ fn open(path: &Path) -> io::Result<Option<Box<dyn AppendFile>>> {
         return Ok(None);
     }
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let writer = File::options().append(true).create(true).open(path)?;
+    // Opened for reading too, a named pipe does not block.
+    let writer = File::options().read(true).append(true).create(true).open(path)?;
     if !writer.metadata()?.is_file() {
         return Err(io::Error::other("it is not a plain file"));
     }

@@ -195,6 +195,9 @@ fn a_script_with_no_image_does_not_act_twice_beside_a_step() {
         (["exec 3< old", "cat <&3 > copy", "echo new > old"], "copy", "old\n"),
         (["", "cp old state; cp state copy", "echo new >> state"], "copy", "old\n"),
         (["", "echo own >> old; cp old copy", "echo new >> old"], "copy", "old\nown\n"),
+        (["", ": > state; cat state > copy", "echo new >> state"], "copy", ""),
+        (["", "echo a >> old; stat -c %s old > copy", "echo new >> old"], "copy", "6\n"),
+        (["", "echo a >> old; cat old > copy; mv old t", "echo new >> t"], "copy", "old\na\n"),
         (["", "cp old state", "echo new > state"], "state", "new\n"),
         (["", "echo pay > task", "cat task >> ledger; rm task"], "ledger", "pay\n"),
     ] {
@@ -210,12 +213,27 @@ fn a_script_goes_on_beside_a_step_that_cannot_tell_its_replay_from_its_first_run
         (false, "cat old > /dev/null"),
         (false, "mkdir d; echo x > d/f; mv d e; cat e/f > copy"),
         (false, "echo own >> log; cat log > copy; echo more >> log"),
+        (false, "truncate -s 1M holes; ls -l holes > copy; truncate -s 2M holes; echo >> copy"),
         (true, "read line < old; echo $line >> copy"),
     ] {
         let scratch = Scratch::new();
         let ended = kill_after_a_step(&scratch, is_saved, ["", beside, "echo new > old"]);
         assert_eq!(ended.status, Some(0), "{beside}: {ended:?}");
         assert!(!is_saved || scratch.read("copy") == "old\n");
+    }
+}
+
+#[test]
+fn a_script_with_no_image_goes_on_after_a_step_has_appended_to_its_log() {
+    for (beside, contents) in [
+        ("grep -q own old || echo own >> old", "old\nown\nnew\n"),
+        ("rm old; echo own >> $(mktemp -p . XXX --suffix old)", "own\nnew\n"),
+    ] {
+        let scratch = Scratch::new();
+        let ended = kill_after_a_step(&scratch, false, ["", beside, "echo new >> $(echo *old)"]);
+        assert_eq!(ended.status, Some(0), "{beside}: {ended:?}");
+        let log = Running::start(&mut scratch.command("sh", &["-c", "cat *old"])).end().output();
+        assert_eq!(log, contents);
     }
 }
 

@@ -73,7 +73,7 @@ fn merge(
     all: &[Interval],
     durability: Durability,
 ) -> io::Result<Vec<FileId>> {
-    let (mut plans, mut entries, mut sieve) = <([Plan; 2], Vec<_>, Sieve)>::default();
+    let (mut plans, mut entries) = (<[Plan; 2]>::default(), Vec::new());
     for interval in group {
         let mut own = interval.entries()?;
         let undoes_it = |later: &Interval| {
@@ -95,8 +95,10 @@ fn merge(
                 entry.is_of_mpi_io == is_of_mpi_io
             });
         }
-        entries.extend(own.0.into_iter().filter(|entry| sieve.keeps(&entry.record)));
+        entries.extend(own.0);
     }
+    let mut sieve = Sieve::default();
+    entries.retain(|entry| sieve.keeps(&entry.record, &plans[0]));
     keep_last_occupants(&mut entries, &plans, place.rank);
     let aliases = Aliases::load(place)?;
     let named = plans.iter().flat_map(|plan| plan.names.values().filter_map(|name| name.was.id()));
@@ -163,16 +165,17 @@ fn merge(
     Ok(dropped)
 }
 
-/// Keeps a name's last [`Record::Leaves`], unless an undo has come after it. Of the marks of a script's
-/// changes beside a step, one is kept between any two other records.
+/// Keeps each name's last [`Record::Leaves`]. Of the marks of a script's changes beside a step, one is kept
+/// between any two other records.
 fn keep_last_occupants(entries: &mut Vec<Entry>, plans: &[Plan; 2], rank: u32) {
     let mut later = BTreeSet::new();
     entries.reverse();
-    entries.retain(|Entry { is_of_mpi_io, record }| {
-        let Record::Leaves(path, _) = record else { return true };
+    entries.retain_mut(|Entry { is_of_mpi_io, record }| {
+        let Record::Leaves(path, occupants) = record else { return true };
+        // After an undo, it is no longer known what is under the name.
         let traces = plans[usize::from(*is_of_mpi_io)].traces.get(&rank);
+        occupants.is_open |= traces.is_none_or(|(_, own)| own.name(path.as_ref()).is_none());
         later.insert(path.clone())
-            && traces.is_some_and(|(_, own)| own.name(path.as_ref()).is_some())
     });
     entries.reverse();
     entries.dedup_by(|one, other| {

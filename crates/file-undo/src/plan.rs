@@ -12,7 +12,7 @@ use rangemap::{RangeMap, RangeSet};
 use crate::attributes::{Aspect, Attributes};
 use crate::log::Interval;
 use crate::place::{Place, load, store};
-use crate::record::{Append, Entry, Record, Was};
+use crate::record::{Append, Entry, Read, Record, Was};
 use crate::traces::{Sample, Traces};
 use crate::{FileId, system};
 
@@ -301,13 +301,24 @@ impl Contents {
         self.cuts.first().map(|&(len, _)| len)
     }
 
-    /// Whether any of these bytes were neither in the file before, nor written by the job.
-    pub fn has_others_bytes(&self, bytes: Range<u64>) -> bool {
+    /// The length that a replay of this read finds, if appends that it has yet to make are hidden from it.
+    pub fn length_in_replay(&self, read: &Read) -> Option<u64> {
+        let mut appends = self.appends.iter().map(|(.., append)| append);
+        appends.find(|append| read.hides_appends && append.after >= read.len).map(|next| next.seen)
+    }
+
+    /// Whether any of these bytes was neither in the file before, nor written by the job. Zeros are nobody's.
+    pub fn has_others_bytes(&self, file: &File, bytes: Range<u64>) -> io::Result<bool> {
         let appended = self.appends.iter().map(|(.., append)| append.range());
         let wrote = self.wrote.values().flat_map(RangeSet::iter).cloned();
-        let own = appended.chain(wrote).chain([0..self.first_len(), 0..bytes.start]);
+        let own = appended.chain(wrote).chain(Some(0..self.first_len()));
         let own = RangeSet::from_iter(own.filter(|range| !range.is_empty()));
-        own.gaps(&(0..bytes.end)).next().is_some()
+        for block in own.gaps(&bytes).flat_map(|gap| system::data_blocks(file, gap)) {
+            if system::read(file, block)?.iter().any(|&byte| byte != 0) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Of the bytes that the file had, each from its oldest record, in the order of the file.

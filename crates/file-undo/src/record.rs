@@ -109,8 +109,7 @@ pub enum Record {
     },
     /// What a script found under a name.
     Seen(OsString, Glance),
-    /// A script has read this file, or asked the length of one that it has changed, when it was so long.
-    Read(OsString, u64),
+    Read(Read),
     /// What a script found in a directory.
     Listed(OsString, Glance),
     /// The script has asked for the step with this ticket.
@@ -191,6 +190,17 @@ impl Glance {
     pub fn has_the_length_of(&self, other: &Self) -> bool {
         self.0.map(|(len, ..)| len) == other.0.map(|(len, ..)| len)
     }
+}
+
+/// A script may have read a regular file, or learnt its length.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Read {
+    pub path: OsString,
+    /// `None` if the call makes the file.
+    pub id: Option<FileId>,
+    pub len: u64,
+    /// Whether appends that a replay has yet to make are hidden from such a call.
+    pub hides_appends: bool,
 }
 
 /// Another writer's bytes may land first, so an append is known by its contents.

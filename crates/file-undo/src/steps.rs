@@ -3,13 +3,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::log::Log;
-use crate::plan::Plan;
-use crate::record::{Glance, Left, Record};
-use crate::{Found, Halt};
+use crate::plan::{Contents, Plan};
+use crate::record::{Glance, Left, Read, Record};
+use crate::{FileId, Found, Halt};
 
 /// Each step is known by its ticket.
 #[derive(Default)]
@@ -21,8 +22,8 @@ pub struct Steps {
     running: BTreeSet<u64>,
     /// What the script has last found under each name, in this interval.
     seen: BTreeMap<PathBuf, Glance>,
-    /// The least length at which it has read each file, in this interval.
-    read: BTreeMap<PathBuf, u64>,
+    /// Its last read under each name, in this interval.
+    read: BTreeMap<OsString, Read>,
     /// Whether the script has found something new since a step could last learn of it.
     has_looked: bool,
     /// A step may act on what the script has done. With an image from after that, no replay has to repeat it.
@@ -74,10 +75,10 @@ impl Steps {
         Ok(())
     }
 
-    pub fn note_read(&mut self, log: &mut Log, path: &Path, len: u64) -> io::Result<()> {
-        if self.read.get(path).is_none_or(|&least| len < least) {
-            log.add(Record::Read(path.into(), len))?;
-            self.read.insert(path.into(), len);
+    pub fn note_read(&mut self, log: &mut Log, read: Read) -> io::Result<()> {
+        if self.read.get(&read.path) != Some(&read) {
+            log.add(Record::Read(read.clone()))?;
+            self.read.insert(read.path.clone(), read);
             self.has_looked = true;
         }
         Ok(())
@@ -111,7 +112,7 @@ impl Steps {
 pub struct Findings<'a> {
     names: Vec<(&'a Path, &'a Glance)>,
     listings: Vec<(&'a Path, &'a Glance)>,
-    reads: Vec<(&'a Path, u64)>,
+    reads: Vec<&'a Read>,
     /// The files whose contents it has changed.
     written: BTreeSet<&'a Path>,
     /// The names that it has given to something, and has not changed since.
@@ -130,7 +131,7 @@ impl<'a> Findings<'a> {
         for (place, record) in records.into_iter().enumerate() {
             match record {
                 Record::Seen(path, found) if place < end => names.push((path.as_ref(), found)),
-                Record::Read(path, len) if place < end => reads.push((path.as_ref(), *len)),
+                Record::Read(read) if place < end => reads.push(read),
                 Record::Listed(path, found) if place < end => {
                     _ = listings.entry(path.as_ref()).or_insert(found)
                 }
@@ -157,14 +158,7 @@ impl<'a> Findings<'a> {
         if let Some(gone) = self.left.iter().find(|path| Glance::at(path) == Glance::ABSENT) {
             return Err(changed(gone));
         }
-        // An undo leaves what others have added to the script's files, and a replay would read it too early.
-        for &(path, len) in &self.reads {
-            let Some(now) = Found::at(path)? else { continue };
-            let contents = now.id().and_then(|id| self.plan.files.get(&id));
-            if contents.is_some_and(|contents| contents.has_others_bytes(len..now.len)) {
-                return Err(changed(path));
-            }
-        }
+        self.check_reads()?;
         for &(path, found) in self.names.iter().filter(|(path, _)| !hidden(path)) {
             let id = Found::at(path)?.and_then(|now| now.id());
             let is_renamed = |name: &Path| {
@@ -176,6 +170,29 @@ impl<'a> Findings<'a> {
             let is_undone = path.ancestors().any(is_renamed)
                 || id.is_some_and(|id| self.plan.files.contains_key(&id));
             if !is_undone && Glance::at(path) != *found {
+                return Err(changed(path));
+            }
+        }
+        Ok(())
+    }
+
+    /// An undo leaves what others have added to the script's files, and a replay would read that too early.
+    fn check_reads(&self) -> Result<(), Halt> {
+        let mut renamed = BTreeMap::new();
+        for path in self.plan.names.keys().filter(|_| !self.reads.is_empty()) {
+            renamed.extend(Found::at(path)?.and_then(|now| now.id()).map(|id| (id, &**path)));
+        }
+        let unwritten = Contents::default();
+        for read in &self.reads {
+            let path =
+                read.id.and_then(|id| renamed.get(&id).copied()).unwrap_or(read.path.as_ref());
+            let Some((now, id)) = Found::at(path)?.and_then(|now| Some((now, now.id()?))) else {
+                continue;
+            };
+            let contents = self.plan.files.get(&id).unwrap_or(&unwritten);
+            let end = contents.length_in_replay(read).unwrap_or(now.len);
+            let has_grown = || contents.has_others_bytes(&File::open(path)?, read.len..end);
+            if read.len < end && has_grown().unwrap_or(true) {
                 return Err(changed(path));
             }
         }
@@ -215,14 +232,16 @@ pub struct Sieve {
     tickets: BTreeSet<u64>,
     /// Of two different findings under a name, one is not what is there now. So two are enough.
     seen: BTreeMap<OsString, Vec<Glance>>,
-    read: BTreeMap<OsString, u64>,
+    /// Of the reads of a file that a replay may not repeat, the shortest is enough.
+    read: BTreeMap<(OsString, Option<FileId>, bool), u64>,
     listed: BTreeSet<OsString>,
     /// Whether a record has been kept since the last that a step can have acted on.
     has_news: bool,
 }
 
 impl Sieve {
-    pub fn keeps(&mut self, record: &Record) -> bool {
+    /// `plan` is that of the logs.
+    pub fn keeps(&mut self, record: &Record, plan: &Plan) -> bool {
         let is_new = match record {
             Record::Stepped(ticket) => self.tickets.insert(*ticket),
             Record::ChangedBesideStep => return std::mem::take(&mut self.has_news),
@@ -232,9 +251,15 @@ impl Sieve {
                     .then(|| known.push(found.clone()))
                     .is_some()
             }
-            Record::Read(path, len) => {
-                let least = self.read.entry(path.clone()).or_insert(u64::MAX);
-                std::mem::replace(least, (*len).min(*least)) > *len
+            Record::Read(read) => {
+                let contents = read.id.and_then(|id| plan.files.get(&id));
+                let is_repeated =
+                    contents.and_then(|contents| contents.length_in_replay(read)) == Some(read.len);
+                let least = self
+                    .read
+                    .entry((read.path.clone(), read.id, read.hides_appends))
+                    .or_insert(u64::MAX);
+                !is_repeated && std::mem::replace(least, read.len.min(*least)) > read.len
             }
             Record::Listed(path, _) => self.listed.insert(path.clone()),
             Record::Leaves(..) => true,

@@ -6,10 +6,15 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
-use cmde_file_undo::Lease;
+use cmde_file_undo::{Lease, is_remote};
 use cmde_protocol::output::FileVersion;
+use nix::errno::Errno;
 use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
+
+/// A program that appends a line has closed the file by then. One such as `tail -f` never does.
+const LEASE_PATIENCE: Duration = Duration::from_millis(250);
 
 pub trait AppendFile: Send {
     fn version(&self) -> io::Result<FileVersion>;
@@ -25,6 +30,7 @@ pub trait AppendFile: Send {
 pub struct DiskFile {
     writer: File,
     reader: File,
+    lease_patience: Duration,
 }
 
 /// A shell opens its redirections for writing only, so the file is read through a second opening.
@@ -34,7 +40,21 @@ fn reopen(writer: &File) -> io::Result<File> {
 
 impl DiskFile {
     pub fn new(writer: File) -> io::Result<Self> {
-        Ok(Self { reader: reopen(&writer)?, writer })
+        Ok(Self { reader: reopen(&writer)?, writer, lease_patience: LEASE_PATIENCE })
+    }
+
+    fn await_lease(&self) -> Option<Lease<'_>> {
+        let began = Instant::now();
+        loop {
+            match Lease::take(&self.writer, true) {
+                Err(Errno::EAGAIN)
+                    if began.elapsed() < self.lease_patience && !is_remote(&self.writer) =>
+                {
+                    std::thread::sleep(Duration::from_millis(1))
+                }
+                outcome => return outcome.ok(),
+            }
+        }
     }
 }
 
@@ -71,7 +91,7 @@ impl AppendFile for DiskFile {
     fn cut(&mut self, seen: FileVersion, length: u64) -> io::Result<bool> {
         // A lease keeps others out between the look and the cut. Linux gives it only to a file's one opening.
         self.reader = self.writer.try_clone()?;
-        let lease = Lease::take(&self.writer, true);
+        let lease = self.await_lease();
         let is_as_seen = self.version()? == seen;
         is_as_seen.then(|| self.writer.set_len(length)).transpose()?;
         drop(lease);
@@ -153,7 +173,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("log");
         let open = || File::options().append(true).create(true).open(&path).unwrap();
-        let mut file = DiskFile::new(open()).unwrap();
+        let mut file = DiskFile { lease_patience: Duration::MAX, ..DiskFile::new(open()).unwrap() };
         std::thread::scope(|scope| {
             let other = scope.spawn(|| (0..LINES).for_each(|_| open().write_all(b"+").unwrap()));
             while !other.is_finished() {

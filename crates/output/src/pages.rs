@@ -53,7 +53,7 @@ pub fn apply(
             each(&mut |place, Appender { file, .. }| {
                 let version = file.version()?;
                 are_open &= seen(place).is_some() || version.length == 0;
-                if seen(place) == Some(version) {
+                if seen(place) == Some(version) && version.length > 0 {
                     file.cut(version, 0)?;
                 }
                 Ok(())

@@ -143,7 +143,7 @@ impl Recorder {
         let Some(file) = reach(path)? else { return Ok(()) };
         let found = Found::of(&file)?;
         let Some(id) = found.id() else { return Ok(()) };
-        reads.then(|| self.note_read(path, found.len)).transpose()?;
+        reads.then(|| self.note_read(path, Some(id), found.len, false)).transpose()?;
         if !self.settings.is_installed(path) {
             match reads {
                 true => self.uses.hold(&mut self.log, Key::contents(id), Use::Read, path)?,

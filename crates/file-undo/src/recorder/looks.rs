@@ -9,8 +9,8 @@ use super::{ABSENT, Recorder, STATUS, Verdict};
 use crate::claim::{MPI_IO, Use};
 use crate::claims::Key;
 use crate::identity::reach;
-use crate::record::Glance;
-use crate::{Found, Halt, Kind};
+use crate::record::{Glance, Read};
+use crate::{FileId, Found, Halt, Kind};
 
 impl Recorder {
     /// The directories and symbolic links on the way to a name.
@@ -43,10 +43,21 @@ impl Recorder {
         Ok(())
     }
 
-    /// A script may read the regular file at `path`, which is so long.
-    pub(super) fn note_read(&mut self, path: &Path, len: u64) -> Result<(), Halt> {
+    /// The arguments are the fields of a [`Read`], with the file's true length.
+    pub(super) fn note_read(
+        &mut self,
+        path: &Path,
+        id: Option<FileId>,
+        len: u64,
+        hides_appends: bool,
+    ) -> Result<(), Halt> {
         if self.settings.is_script && !self.settings.is_installed(path) {
-            self.steps.note_read(&mut self.log, path, len)?;
+            let len = id
+                .filter(|_| hides_appends)
+                .and_then(|id| self.leftovers.length(id))
+                .unwrap_or(len);
+            self.steps
+                .note_read(&mut self.log, Read { path: path.into(), id, len, hides_appends })?;
         }
         Ok(())
     }
@@ -88,7 +99,7 @@ impl Recorder {
         } else if let Some(id) = found.id() {
             self.uses.note(&mut self.log, Key::contents(id), Use::Look, path)?;
             self.parts().0.note_length(id, found.len);
-            self.unsynced.contains(path).then(|| self.note_read(path, found.len)).transpose()?;
+            self.note_read(path, Some(id), found.len, true)?;
         }
         Ok(Verdict::Proceed)
     }

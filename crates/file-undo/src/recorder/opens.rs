@@ -42,7 +42,7 @@ impl Recorder {
         let is_there = self.look_up(path)?;
         let Some(file) = reach(path)? else {
             return if creates {
-                self.create(path, access).map(|()| Verdict::Proceed)
+                self.create(path, flags).map(|()| Verdict::Proceed)
             } else {
                 Ok(Verdict::Proceed)
             };
@@ -61,7 +61,10 @@ impl Recorder {
         let key = Key::contents(id);
         if access != libc::O_WRONLY && !self.settings.is_installed(path) {
             self.uses.hold(&mut self.log, key, Use::Read, path)?;
-            self.note_read(path, self.leftovers.length(id).unwrap_or(found.len))?;
+        }
+        if access != libc::O_WRONLY || flags & libc::O_TRUNC == 0 {
+            let len = if flags & libc::O_TRUNC == 0 { found.len } else { 0 };
+            self.note_read(path, Some(id), len, access != libc::O_RDWR)?;
         }
         if flags & libc::O_TRUNC != 0 {
             self.truncate(&Target { file: &file, id, len: found.len, path: Some(path) }, 0)?;
@@ -77,14 +80,17 @@ impl Recorder {
         Ok(Verdict::Proceed)
     }
 
-    fn create(&mut self, path: &Path, access: i32) -> Result<(), Halt> {
+    fn create(&mut self, path: &Path, flags: i32) -> Result<(), Halt> {
         self.change_name(path)?;
         self.trace_name(path, None, true)?;
         self.parts().0.note_created(path);
         // The file has no id yet by which to hold it for reading, so its name is held in its place.
-        let reads = access != libc::O_WRONLY && !self.log.is_of_mpi_io;
+        let reads = flags & libc::O_ACCMODE != libc::O_WRONLY && !self.log.is_of_mpi_io;
         if reads {
-            self.note_read(path, 0)?;
+            // `mkstemp` opens for reading too, where scripts want only the name.
+            if flags & libc::O_EXCL == 0 {
+                self.note_read(path, None, 0, false)?;
+            }
             self.uses.hold(&mut self.log, Key::name(path), Use::Write, path)
         } else {
             Ok(())
