@@ -7,7 +7,7 @@ use cmde_protocol::ring::{Copies, Opening, Plan};
 use cmde_protocol::setback::Setback;
 use cmde_protocol::status::EventKind;
 use cmde_protocol::timeline::{Turn, What};
-use cmde_protocol::{AttemptId, Epoch, Incarnation, JobId, LinkId, Owner, Rank, Role, SavepointId};
+use cmde_protocol::{AttemptId, Epoch, Incarnation, JobId, LinkId, Rank, Role, SavepointId};
 
 use super::{Dispatcher, Job, Timer};
 use crate::records::{Attempt, FRUITLESS_TRIES, Failure, Part, RankRecord, Savepoint, Transition};
@@ -20,35 +20,25 @@ impl Dispatcher {
     pub(super) fn begin_attempt(&mut self, id: JobId) {
         self.numbers.edit().last_attempt.0 += 1;
         let (attempt, now_ms) = (self.numbers.last_attempt, self.now_ms());
-        let common = self
-            .members
-            .up(Role::Executor)
-            .fold(Features::ALL, |common, member| common & member.cpu);
+        let executors = self.members.up(Role::Executor);
+        let common = executors.fold(Features::ALL, |common, member| common & member.cpu);
         let job = self.job(id);
         let origin = job.saves.kept().last();
-        let owners =
-            (0..job.spec.ranks).map(|rank| Owner::Rank(Rank(rank))).chain([Owner::Terminal]);
-        let opening = |owner| match owner {
-            Owner::Rank(rank) => match origin.and_then(|savepoint| savepoint.parts.get(&rank)) {
-                Some(Part::Running(_)) => Opening::Saved,
-                Some(Part::Finished { .. }) => Opening::Finished,
-                None => Opening::Empty,
-            },
-            Owner::Terminal => Opening::Empty,
+        let opening = |rank| match origin.and_then(|savepoint| savepoint.parts.get(&Rank(rank))) {
+            Some(Part::Running(_)) => Opening::Saved,
+            Some(Part::Finished { .. }) => Opening::Finished,
+            None => Opening::Empty,
         };
+        // The last channel is the terminal's.
+        let openings = (0..job.spec.ranks).map(opening).chain([Opening::Empty]);
+        let unheld = |opening| Copies { term: Epoch::FIRST, holders: Vec::new(), opening };
         let plan = Plan {
             attempt,
             epoch: Epoch(0),
             log_quota_bytes: job.spec.log_quota_bytes,
             ignores_divergence: job.spec.on_divergence == OnDivergence::Ignore,
             servers: Vec::new(),
-            channels: owners
-                .map(|owner| Copies {
-                    term: Epoch::FIRST,
-                    holders: Vec::new(),
-                    opening: opening(owner),
-                })
-                .collect(),
+            channels: openings.map(unheld).collect(),
         };
         let ranks = job.ranks_anew();
         let origin = origin.map(|savepoint| savepoint.id);
@@ -151,20 +141,12 @@ impl Dispatcher {
         cause: &str,
         is_damaged: bool,
     ) {
-        let Some(id) =
-            self.jobs.in_attempt(incarnation.attempt).filter(|id| !self.jobs[id].is_stopping())
-        else {
-            return;
-        };
+        let Some(id) = self.going_on_in(incarnation.attempt) else { return };
         let (now_ms, job) = (self.now_ms(), self.job(id));
-        let origin = job.record.current().and_then(|attempt| attempt.origin);
+        let halt = job.saves.kept().last().filter(|newest| newest.is_a_halt);
         let cause = Setback::UnusableSavepoint(incarnation.rank, cause.into());
         let is_a_resume = job.record.fruitless_attempts == 0
-            && job
-                .saves
-                .kept()
-                .last()
-                .is_some_and(|newest| newest.is_a_halt && Some(newest.id) == origin);
+            && halt.is_some_and(|halt| Some(halt.id) == job.record.origin());
         // The job has not run since, so what is amiss is something that its user can put right.
         if is_a_resume && !is_damaged && incarnation.number.0 == 1 {
             let reason = format!("{cause}; mend that and `cmde resume {id}`, or cancel the job");
@@ -181,17 +163,19 @@ impl Dispatcher {
     /// `is_bad` is given each savepoint, and the one that the attempt began from.
     fn drop_savepoints(&mut self, id: JobId, is_bad: impl Fn(SavepointId, SavepointId) -> bool) {
         let job = &mut self.jobs[&id];
-        if let Some(origin) = job.record.current().and_then(|attempt| attempt.origin) {
+        if let Some(origin) = job.record.origin() {
             job.saves.drop_kept(|savepoint| is_bad(savepoint, origin), &mut self.ready);
         }
     }
 
+    /// The job that has this attempt, unless it is stopping.
+    fn going_on_in(&self, attempt: AttemptId) -> Option<JobId> {
+        self.jobs.in_attempt(attempt).filter(|id| !self.jobs[id].is_stopping())
+    }
+
     /// Local recovery is impossible, so all ranks go back, and their output is made afresh.
     pub(super) fn begin_again(&mut self, attempt: AttemptId, cause: Setback) {
-        let Some(id) = self.jobs.in_attempt(attempt).filter(|id| !self.jobs[id].is_stopping())
-        else {
-            return;
-        };
+        let Some(id) = self.going_on_in(attempt) else { return };
         let now_ms = self.now_ms();
         let job = self.job(id);
         let record = job.edit();
@@ -209,11 +193,8 @@ impl Dispatcher {
             Some(_) => "and so do its output and its files",
             None => "and so does its output, but its files stay as they are",
         };
-        job.note(
-            now_ms,
-            EventKind::NewAttempt,
-            format!("{cause}; the job begins again from {place}, {files}"),
-        );
+        let message = format!("{cause}; the job begins again from {place}, {files}");
+        job.note(now_ms, EventKind::NewAttempt, message);
         self.account_for_return(id, cause);
         self.rewind(id);
     }
@@ -260,34 +241,22 @@ impl Dispatcher {
 impl Job {
     /// As at its newest savepoint. What a step has passed to its script never goes back.
     fn ranks_anew(&self) -> Vec<RankRecord> {
-        let mut ranks = ranks_at(self.saves.kept().last(), self.spec.ranks);
+        let reason = Some("the job is not running".into());
+        let mut ranks =
+            vec![RankRecord { reason, ..RankRecord::default() }; self.spec.ranks as usize];
+        if let Some(Savepoint { printed, needs, parts, .. }) = self.saves.kept().last() {
+            for (rank, record) in (0..).map(Rank).zip(&mut ranks) {
+                (record.printed, record.needs) = (printed[rank.index()], needs[rank.index()]);
+                if let Some(Part::Finished { sent, consumed }) = parts.get(&rank) {
+                    record.finished = true;
+                    record.reason = Some("it had ended by the savepoint".into());
+                    (record.sent, record.consumed) = (sent.clone(), consumed.clone());
+                }
+            }
+        }
         for (rank, passed) in ranks.iter_mut().zip(&self.record.output.passed_to_script) {
             rank.printed = *passed;
         }
         ranks
     }
-}
-
-fn ranks_at(savepoint: Option<&Savepoint>, ranks: u32) -> Vec<RankRecord> {
-    let record = |rank: Rank| {
-        let printed =
-            savepoint.map(|savepoint| savepoint.printed[rank.index()]).unwrap_or_default();
-        let waiting = RankRecord {
-            printed,
-            needs: savepoint.map(|savepoint| savepoint.needs[rank.index()]).unwrap_or_default(),
-            reason: Some("the job is not running".into()),
-            ..RankRecord::default()
-        };
-        match savepoint.and_then(|savepoint| savepoint.parts.get(&rank)) {
-            Some(Part::Finished { sent, consumed }) => RankRecord {
-                finished: true,
-                reason: Some("it had ended by the savepoint".into()),
-                sent: sent.clone(),
-                consumed: consumed.clone(),
-                ..waiting
-            },
-            _ => waiting,
-        }
-    };
-    (0..ranks).map(Rank).map(record).collect()
 }

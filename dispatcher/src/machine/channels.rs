@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 
 use cmde_protocol::control::Order;
+use cmde_protocol::ring::Copies;
 use cmde_protocol::setback::Setback;
 use cmde_protocol::store::KeptImage;
 use cmde_protocol::timeline::{Turn, What};
@@ -24,12 +25,9 @@ impl Dispatcher {
             }
         };
         let has_changed = plan.channels != old.channels;
-        let is_leaving = plan
-            .channels
-            .iter()
-            .any(|copies| copies.holders.iter().all(|holder| holder.is_leaving));
-        job.saves
-            .set_stranded(is_leaving && self.members.linked(Role::ChannelMemory).next().is_none());
+        let leaves = |copies: &Copies| copies.holders.iter().all(|holder| holder.is_leaving);
+        let has_nowhere_to_go = self.members.linked(Role::ChannelMemory).next().is_none();
+        job.saves.set_stranded(plan.channels.iter().any(leaves) && has_nowhere_to_go);
         if has_changed && let Some(attempt) = job.edit().current_mut() {
             attempt.plan = plan.clone();
             let executors =
@@ -53,17 +51,13 @@ impl Dispatcher {
     ) {
         let Some(id) = self.jobs.in_attempt(channel.attempt) else { return };
         let (now_ms, job) = (self.now_ms(), self.job(id));
-        let places = job.plan().and_then(|plan| {
-            let place = plan.place(channel.owner)?;
-            let copies = Some(&plan.channels[place]).filter(|copies| {
-                copies.holders.first().is_some_and(|first| first.server == primary)
-            })?;
-            let holder = copies.holders.iter().position(|holder| {
-                holder.server == mirror && copies.pairing(holder) == pairing && !holder.is_filled
-            });
-            Some((place, holder?))
+        let Some(plan) = job.plan() else { return };
+        let Some(place) = plan.place(channel.owner) else { return };
+        let copies = &plan.channels[place];
+        let holder = copies.holders.iter().position(|holder| {
+            holder.server == mirror && copies.pairing(holder) == pairing && !holder.is_filled
         });
-        let Some((place, holder)) = places else { return };
+        let Some(holder) = holder.filter(|_| copies.holders[0].server == primary) else { return };
         let Some(plan) = job.edit().current_mut().map(|attempt| &mut attempt.plan) else { return };
         plan.channels[place].holders[holder].is_filled = true;
         let mut holders = plan.channels.iter().flat_map(|copies| &copies.holders);
@@ -88,12 +82,10 @@ impl Dispatcher {
         if route.is_some_and(|(_, current)| current == term) {
             let record = &mut job.edit().ranks[rank.index()];
             let is_new = committed > record.checkpoints;
+            (record.images, record.checkpoints) = (kept, committed);
             if is_new {
                 record.image_ms = Some(now_ms);
                 (record.longest_replay, record.fruitless_deaths, record.saved_ms) = (0, 0, now_ms);
-            }
-            (record.images, record.checkpoints) = (kept, committed);
-            if is_new {
                 job.mark(now_ms, What::Rank(rank, Turn::Image));
             }
             self.images.note_change();

@@ -29,9 +29,8 @@ impl Dispatcher {
                 let job = self.job(id);
                 faults.iter().try_for_each(|fault| fault.check_ranks(job.spec.ranks))?;
                 if job.record.faults.len() + job.record.faults_injected + faults.len() > FAULTS {
-                    return Err(
-                        format!("a job takes at most {FAULTS} faults: start another").into()
-                    );
+                    let refusal = format!("a job takes at most {FAULTS} faults: start another");
+                    return Err(refusal.into());
                 }
                 job.plan_faults(faults, now_ms);
             }
@@ -60,10 +59,9 @@ impl Dispatcher {
         };
         let aimed = faults.iter().map(aim).collect::<Result<Vec<_>, _>>()?;
         for (fault, victims) in faults.iter().zip(aimed) {
-            self.jobs
-                .running_ids()
-                .into_iter()
-                .for_each(|id| self.job(id).record_fault(fault, now_ms, None, &victims, now_ms));
+            for id in self.jobs.running_ids() {
+                self.job(id).record_fault(fault, now_ms, None, &victims, now_ms);
+            }
             self.strike(fault.kind, &victims);
         }
         Ok(())

@@ -11,9 +11,8 @@ impl Dispatcher {
     pub fn handle_request(&mut self, link: LinkId, request: Request, payload: Bytes) {
         let reply = match request {
             Request::Submit { spec, ticket } => {
-                let id = self
-                    .submit(*spec, ticket, link)
-                    .inspect(|&id| self.note_submitter(id, link, 0));
+                let id = self.submit(*spec, ticket, link);
+                let id = id.inspect(|&id| self.note_submitter(id, link, 0));
                 Ok(id.map_or_else(Reply::Refused, Reply::Submitted))
             }
             Request::Suspend(id)
@@ -40,10 +39,10 @@ impl Dispatcher {
             Request::Chaos { job, faults, ticket } => Ok(self
                 .add_faults(job, faults, ticket)
                 .map_or_else(Reply::Refused, |()| Reply::Done)),
-            Request::CheckFaults(faults) => Ok(self
-                .chaos
-                .check(&faults, &self.members)
-                .map_or_else(Reply::Refused, |()| Reply::Done)),
+            Request::CheckFaults(faults) => {
+                let checked = self.chaos.check(&faults, &self.members);
+                Ok(checked.map_or_else(Reply::Refused, |()| Reply::Done))
+            }
             Request::Status(job) => self.status(job, None).map(Reply::Status),
             Request::Components => Ok(Reply::Status(self.components())),
             Request::StageOut(id) => {
@@ -75,9 +74,8 @@ impl Dispatcher {
             }
             Request::Attend { job, taken } => return self.note_submitter(job, link, taken),
             Request::Input { job, fragment } => {
-                if self.jobs.get(&job).is_some_and(|job| {
-                    job.submitter.is_some_and(|(submitter, _)| submitter == link)
-                }) {
+                let submitter = self.jobs.get(&job).and_then(|job| job.submitter);
+                if submitter.is_some_and(|(submitter, _)| submitter == link) {
                     self.handle_input(job, fragment, &payload);
                 }
                 return;
@@ -126,7 +124,7 @@ impl Dispatcher {
     /// A job that has ended already stays as it is.
     fn cancel(&mut self, id: JobId) -> Result<(), String> {
         let record = self.jobs.record(id).ok_or_else(|| no_such_job(id))?;
-        if record.exit_code().is_some() {
+        if record.has_ended() {
             return Ok(());
         }
         if !self.jobs.is_open(id) {

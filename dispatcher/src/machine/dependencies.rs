@@ -24,10 +24,9 @@ impl Dispatcher {
             let state = self.jobs.record(dependency.job)?.state();
             state.has_ended().then_some((dependency.job, state))
         };
-        for (ended, state) in
-            Vec::from_iter(self.jobs[&id].record.dependencies.iter().filter_map(end))
-        {
-            self.tell_dependent(id, state, |job| job == ended);
+        let dependencies = &self.jobs[&id].record.dependencies;
+        for (ended, state) in Vec::from_iter(dependencies.iter().filter_map(end)) {
+            self.tell_dependent(id, ended, state);
         }
     }
 
@@ -49,19 +48,18 @@ impl Dispatcher {
             {
                 // An array's tasks have ended before it, so any that is still awaited never began.
                 let state = if on == ended { state } else { JobState::Cancelled };
-                self.tell_dependent(id, state, |job| job == on);
+                self.tell_dependent(id, on, state);
             }
             just_ended.extend(self.jobs.take_just_ended());
         }
     }
 
-    fn tell_dependent(&mut self, id: JobId, end: JobState, has_ended: impl Fn(JobId) -> bool) {
+    fn tell_dependent(&mut self, id: JobId, ended: JobId, end: JobState) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        let settled =
-            Vec::from_iter(job.edit().dependencies.extract_if(.., |on| has_ended(on.job)));
+        let settled = Vec::from_iter(job.edit().dependencies.extract_if(.., |on| on.job == ended));
         self.scheduler.wake();
-        if let Some(Dependency { job, .. }) = settled.into_iter().find(|on| !on.is_met_by(end)) {
-            self.conclude(id, Failure::Dependency { job, end });
+        if settled.iter().any(|on| !on.is_met_by(end)) {
+            self.conclude(id, Failure::Dependency { job: ended, end });
         }
     }
 }

@@ -73,7 +73,7 @@ impl Dispatcher {
 
     pub(super) fn look_for_deadlock(&mut self, id: JobId) {
         let (now_ms, job) = (self.now_ms(), self.job(id));
-        let Some(attempt) = job.plan().map(|plan| plan.attempt) else { return };
+        let Some(attempt) = job.attempt() else { return };
         match job.stalls.standstill(&job.record.ranks) {
             None => {}
             Some(Standstill::Throttled(waits)) => {
@@ -110,10 +110,8 @@ impl Dispatcher {
         let stop_at_ms = now_ms + grace_ms;
         let deadline_ms =
             stop_at_ms + if job.spec.inputs.is_some() { STOP_WITH_FILES_MS } else { STOP_MS };
-        self.jobs.transition(
-            id,
-            Transition::Stop(Stop { outcome, stop_at_ms: Some(stop_at_ms), deadline_ms }),
-        );
+        let stop = Stop { outcome, stop_at_ms: Some(stop_at_ms), deadline_ms };
+        self.jobs.transition(id, Transition::Stop(stop));
     }
 
     pub(super) fn advance_stop(&mut self, id: JobId) {
@@ -162,11 +160,8 @@ impl Dispatcher {
         job.note_unused_faults(now_ms);
         let has_run = job.record.started_ms.is_some() && job.array.is_none();
         if let Some(journal) = job.spec.journal.clone().filter(|_| has_run) {
-            self.members.broadcast(
-                Role::Executor,
-                &Order::DiscardJournal(journal),
-                &mut self.ready,
-            );
+            let order = Order::DiscardJournal(journal);
+            self.members.broadcast(Role::Executor, &order, &mut self.ready);
         }
         let record = job.edit();
         (record.dependencies, record.faults, record.files, record.output.passed_to_script) =

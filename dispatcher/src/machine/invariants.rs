@@ -2,8 +2,17 @@
 
 use std::collections::BTreeSet;
 
+use cmde_protocol::ring::{Copies, Plan};
+
 use super::{Dispatcher, Job, Timer};
-use crate::records::{Kind, Phase, RankRecord};
+use crate::records::{Kind, Phase, RankRecord, StoredOutput};
+
+fn check_copies(Copies { holders, term, .. }: &Copies, plan: &Plan) {
+    let servers = BTreeSet::from_iter(holders.iter().map(|holder| holder.server));
+    assert_eq!(servers.len(), holders.len(), "a server has two copies of a channel");
+    assert!(holders.first().is_none_or(|primary| primary.is_filled), "a primary is not filled");
+    assert!(servers.is_empty() || *term <= plan.epoch, "a term is ahead of its epoch");
+}
 
 impl Dispatcher {
     /// Panics if the state is one that no order of events should lead to.
@@ -15,10 +24,9 @@ impl Dispatcher {
                 assert!(self.jobs.is_open(id), "{timer:?} has outlived its job");
             }
         }
-        assert!(
-            self.transcripts.jobs().iter().all(|&id| self.jobs.is_open(id)),
-            "a job ends after its files"
-        );
+        for id in self.transcripts.jobs() {
+            assert!(self.jobs.is_open(id), "a job ends after its files");
+        }
         for (script, step) in self.steps.all_open() {
             assert_eq!(self.jobs[&step].record.step().map(|step| step.script), Some(script));
         }
@@ -31,40 +39,18 @@ impl Dispatcher {
 
     fn check_phase(&self, job: &Job) {
         let (id, record) = (job.id(), &job.record);
-        assert!(
-            id.number <= self.numbers.last_job,
-            "job {id} has a number that has not been given"
-        );
+        let is_given = id.number <= self.numbers.last_job;
+        assert!(is_given, "job {id} has a number that has not been given");
         assert_eq!(matches!(record.kind, Kind::Array(_)), job.array.is_some(), "job {id}");
-        assert!(
-            id.array().is_none_or(|array| self.jobs.is_open(array)),
-            "task {id} has outlived its array"
-        );
+        let has_its_array = id.array().is_none_or(|array| self.jobs.is_open(array));
+        assert!(has_its_array, "task {id} has outlived its array");
         assert_eq!(record.current().is_some(), record.spent.running_since_ms.is_some(), "job {id}");
         match record.phase() {
             Phase::Running(attempt) | Phase::Stopping(attempt, _) => {
-                assert!(
-                    job.array.is_none() && record.dependencies.is_empty(),
-                    "job {id} may not run"
-                );
+                let may_run = job.array.is_none() && record.dependencies.is_empty();
+                assert!(may_run, "job {id} may not run");
                 assert!(attempt.plan.attempt <= self.numbers.last_attempt, "job {id}");
-                for copies in &attempt.plan.channels {
-                    let servers =
-                        BTreeSet::from_iter(copies.holders.iter().map(|holder| holder.server));
-                    assert_eq!(
-                        servers.len(),
-                        copies.holders.len(),
-                        "a server has two copies of a channel"
-                    );
-                    assert!(
-                        copies.holders.first().is_none_or(|primary| primary.is_filled),
-                        "a primary is not filled"
-                    );
-                    assert!(
-                        servers.is_empty() || copies.term <= attempt.plan.epoch,
-                        "a term is ahead of its epoch"
-                    );
-                }
+                attempt.plan.channels.iter().for_each(|copies| check_copies(copies, &attempt.plan));
             }
             Phase::Closing(_) => {
                 assert!(self.transcripts.is_open(id), "job {id} closes for nothing")
@@ -80,52 +66,34 @@ impl Dispatcher {
     fn check_ranks(&self, job: &Job) {
         let (id, Some(attempt)) = (job.id(), job.record.current()) else { return };
         assert_eq!(job.record.ranks.len(), job.spec.ranks as usize, "job {id}");
-        for (rank, RankRecord { executor, pid, finished, incarnation, .. }) in
-            job.record.ranks.iter().enumerate()
-        {
+        for (rank, record) in job.record.each_rank() {
+            let RankRecord { executor, pid, finished, incarnation, .. } = record;
             let Some(executor) = executor else {
                 assert!(pid.is_none(), "rank {rank} of job {id} has a process and no executor");
                 continue;
             };
-            assert!(
-                !finished && incarnation.0 > 0,
-                "rank {rank} of job {id} holds a slot for nothing"
-            );
-            assert!(
-                self.members.is_up(*executor),
-                "rank {rank} of job {id} is on {executor}, which is lost"
-            );
-            assert!(
-                attempt.executors.contains(executor),
-                "{executor} may not speak of its own rank"
-            );
+            let is_started = !finished && incarnation.0 > 0;
+            assert!(is_started, "rank {rank} of job {id} holds a slot for nothing");
+            let is_up = self.members.is_up(*executor);
+            assert!(is_up, "rank {rank} of job {id} is on {executor}, which is lost");
+            let may_speak = attempt.executors.contains(executor);
+            assert!(may_speak, "{executor} may not speak of its own rank");
         }
     }
 
     fn check_history(&self, job: &Job) {
-        let (id, output, kept) = (job.id(), &job.record.output, job.saves.kept());
-        assert!(
-            output.start.offset <= output.end.offset,
-            "job {id} has dropped more than it has printed"
-        );
-        let is_released =
-            |stream: usize| output.released.lengths[stream] <= output.end.lengths[stream];
-        assert!(
-            is_released(0) && is_released(1),
-            "job {id} has released output that is not stored"
-        );
+        let (id, kept) = (job.id(), job.saves.kept());
+        let StoredOutput { start, end, released, .. } = job.record.output;
+        assert!(start.offset <= end.offset, "job {id} has dropped more than it has printed");
+        let is_stored = |stream: usize| released.lengths[stream] <= end.lengths[stream];
+        assert!(is_stored(0) && is_stored(1), "job {id} has released output that is not stored");
         assert!(kept.is_sorted_by_key(|savepoint| savepoint.id), "job {id}");
         for savepoint in kept {
             assert!(savepoint.id <= self.numbers.last_savepoint && savepoint.job == id, "job {id}");
-            assert_eq!(
-                savepoint.parts.len(),
-                job.spec.ranks as usize,
-                "a savepoint of job {id} lacks a rank"
-            );
-            assert!(
-                savepoint.output().bytes() <= output.end.bytes(),
-                "job {id} has withdrawn saved output"
-            );
+            let parts = savepoint.parts.len();
+            assert_eq!(parts, job.spec.ranks as usize, "a savepoint of job {id} lacks a rank");
+            let saved_bytes = savepoint.output().bytes();
+            assert!(saved_bytes <= end.bytes(), "job {id} has withdrawn saved output");
         }
     }
 }

@@ -109,9 +109,9 @@ impl Dispatcher {
 
     pub fn handle_revoked(&mut self, key: KeyId) {
         let revoked = self.members.all().filter(|member| member.key == Some(key) && member.is_up);
-        Vec::from_iter(revoked.map(|member| member.id))
-            .into_iter()
-            .for_each(|id| self.lose_for_good(id));
+        for id in Vec::from_iter(revoked.map(|member| member.id)) {
+            self.lose_for_good(id);
+        }
         self.announce_stores();
     }
 
@@ -185,11 +185,8 @@ impl Dispatcher {
             Role::ChannelMemory => self.jobs.running().any(|job| job.uses_channel_memory(id)),
             _ => self.images.are_left_on(id, &self.jobs, &self.members),
         };
-        let done = self
-            .members
-            .draining()
-            .filter(|&(id, until_ms)| until_ms <= self.now_ms() || !is_needed(id));
-        for (id, _) in Vec::from_iter(done) {
+        let is_done = |&(id, until_ms): &_| until_ms <= self.now_ms() || !is_needed(id);
+        for (id, _) in Vec::from_iter(self.members.draining().filter(is_done)) {
             self.members.dismiss(id, &mut self.timers, &mut self.ready);
         }
     }

@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use cmde_protocol::control::{Order, Start};
 use cmde_protocol::cpu::Features;
 use cmde_protocol::timeline::{Turn, What};
-use cmde_protocol::{ComponentId, Epoch, Incarnation, JobId, Rank, Role};
+use cmde_protocol::{ComponentId, Epoch, Incarnation, JobId, Role};
 
 use super::scheduler::{Backfill, DEPTH, Demand, Lease, Rooms, rooms_of};
 use super::{Dispatcher, Job};
-use crate::records::{Kind, Part, RankRecord};
+use crate::records::{Kind, Part};
 
 /// The placements that were taken, and what those that are still lacking need of a processor.
 type Placed = (Vec<ComponentId>, Vec<Features>);
@@ -19,13 +19,8 @@ impl Dispatcher {
     pub(super) fn place(&mut self) {
         let mut backfill = self.capacity().backfill();
         for id in self.jobs.running_ids() {
-            if self
-                .jobs
-                .get(&id)
-                .is_some_and(|job| job.record.step().is_none() && !job.is_stopping())
-            {
-                let rooms = backfill.free().clone();
-                self.complete_placement(id, rooms, &mut backfill);
+            if self.jobs.get(&id).is_some_and(Job::seeks_its_own_room) {
+                self.complete_placement(id, backfill.free().clone(), &mut backfill);
             }
         }
         self.start_queued(backfill);
@@ -132,10 +127,8 @@ impl Dispatcher {
         let (now_ms, mut lacking) = (self.now_ms(), Vec::new());
         let offers: BTreeMap<_, _> =
             self.members.linked(Role::Executor).map(|member| (member.id, member.cpu)).collect();
-        let ability = self
-            .members
-            .up(Role::Executor)
-            .find_map(|one| one.abilities.lack(&self.jobs[&id].spec));
+        let spec = &self.jobs[&id].spec;
+        let ability = self.members.up(Role::Executor).find_map(|one| one.abilities.lack(spec));
         let no_slot = || match ability {
             None => "no executor has a free slot; it goes on when one joins".into(),
             Some(ability) => {
@@ -143,29 +136,23 @@ impl Dispatcher {
             }
         };
         let job = self.job(id);
-        let Some(attempt) = job.plan().map(|plan| plan.attempt).filter(|_| !job.is_stopping())
-        else {
+        let Some(attempt) = job.attempt().filter(|_| !job.is_stopping()) else {
             return Placed::default();
         };
         let mut hosted: BTreeMap<ComponentId, u32> = BTreeMap::new();
-        job.placed()
-            .into_iter()
-            .for_each(|(_, executor)| *hosted.entry(executor).or_default() += 1);
+        for (_, executor) in job.placed() {
+            *hosted.entry(executor).or_default() += 1;
+        }
         let mut started = Vec::new();
-        let is_from_savepoint =
-            job.record.current().is_some_and(|attempt| attempt.origin.is_some());
-        let needs = |record: &RankRecord| {
-            if is_from_savepoint || !record.images.is_empty() {
-                record.needs
-            } else {
-                Features::default()
+        let is_from_savepoint = job.record.origin().is_some();
+        let mut unplaced = Vec::new();
+        for (rank, record) in job.record.each_rank() {
+            if !record.finished && record.executor.is_none() {
+                let has_an_image = is_from_savepoint || !record.images.is_empty();
+                let needs = if has_an_image { record.needs } else { Features::default() };
+                unplaced.push((rank, needs));
             }
-        };
-        let unplaced = (0..)
-            .map(Rank)
-            .zip(&job.record.ranks)
-            .filter(|(_, record)| !record.finished && record.executor.is_none());
-        let mut unplaced: Vec<_> = unplaced.map(|(rank, record)| (rank, needs(record))).collect();
+        }
         // Those with the least choice choose first.
         unplaced.sort_by_key(|(_, needs)| Reverse(needs.count()));
         for (rank, needs) in unplaced {
@@ -210,25 +197,22 @@ impl Dispatcher {
         if incarnations.is_empty() {
             return;
         }
+        let executors = BTreeSet::from_iter(incarnations.iter().map(|(_, executor)| *executor));
         if let Some(attempt) = self.job(id).edit().current_mut() {
-            attempt.executors.extend(incarnations.iter().map(|(_, executor)| executor));
+            attempt.executors.extend(&executors);
         }
         // Channels are laid out when it is known where their ranks are.
         if self.jobs[&id].plan().is_some_and(|plan| plan.epoch < Epoch::FIRST) {
             self.arrange_channels(id);
         } else {
-            let executors: BTreeSet<_> =
-                incarnations.iter().map(|(_, executor)| *executor).collect();
             let Some(order) = self.jobs[&id].plan().cloned().map(Order::Plan) else { return };
             executors.into_iter().for_each(|executor| self.order(executor, order.clone()));
             self.timers.arrange_soon();
         }
         for (incarnation, executor) in incarnations {
             let job = &self.jobs[&id];
-            let origin = job.record.current().and_then(|attempt| attempt.origin);
-            let savepoint = job.saves.kept().iter().find(|savepoint| Some(savepoint.id) == origin);
-            let saved = match savepoint.and_then(|savepoint| savepoint.parts.get(&incarnation.rank))
-            {
+            let origin = job.saves.kept().iter().find(|kept| Some(kept.id) == job.record.origin());
+            let saved = match origin.and_then(|origin| origin.parts.get(&incarnation.rank)) {
                 Some(Part::Running(saved)) => Some((**saved).clone()),
                 _ => None,
             };

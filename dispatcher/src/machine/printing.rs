@@ -21,22 +21,15 @@ impl Dispatcher {
     pub fn handle_channel_reply(&mut self, reply: Reply, payload: Bytes) {
         let attempt = reply.channel.attempt;
         let Some(id) = self.jobs.in_attempt(attempt) else { return };
-        let Some(source @ Source::Output(rank, incarnation)) =
-            self.job(id).terminal.take_reply(reply, payload.len())
-        else {
-            return;
-        };
+        let source = self.job(id).terminal.take_reply(reply, payload.len());
+        let Some(source @ Source::Output(rank, number)) = source else { return };
+        let incarnation = Incarnation { attempt, rank, number };
         for fragment in fragment::fragments(&payload) {
             if self.jobs.in_attempt(attempt).is_some()
                 && self.job(id).advance_cursor(source, fragment.header.seq)
             {
                 match codec::decode(fragment.payload) {
-                    Ok(record) => self.handle_record(
-                        id,
-                        Incarnation { attempt, rank, number: incarnation },
-                        record,
-                        &payload,
-                    ),
+                    Ok(record) => self.handle_record(id, incarnation, record, &payload),
                     Err(error) => self
                         .begin_again(attempt, Setback::UnreadableOutput(rank, error.to_string())),
                 }
@@ -72,13 +65,8 @@ impl Dispatcher {
             }
             Record::Strayed(how) => self.handle_strayed(incarnation.attempt, &how),
             Record::Text { stream, at, text } => {
-                match job.store_text(
-                    incarnation.rank,
-                    stream,
-                    at,
-                    run.slice_ref(text),
-                    &mut self.ready,
-                ) {
+                let text = run.slice_ref(text);
+                match job.store_text(incarnation.rank, stream, at, text, &mut self.ready) {
                     Printed::Differs if is_current => {
                         self.handle_other_output(id, incarnation, stream)
                     }
@@ -114,17 +102,14 @@ impl Dispatcher {
 
     pub(super) fn serve_transcripts(&mut self, is_tick: bool) {
         for id in self.transcripts.jobs() {
-            match self.transcripts.due_task(&self.jobs[&id], &self.members, self.now_ms(), is_tick)
-            {
+            let job = &self.jobs[&id];
+            match self.transcripts.due_task(job, &self.members, self.now_ms(), is_tick) {
                 Ok(None) => {}
                 Ok(Some(task)) => {
                     let able = self.capacity().demand(id).executors;
-                    self.ready.sends.extend(self.transcripts.page(
-                        &mut self.jobs[&id],
-                        task,
-                        able,
-                        &self.members,
-                    ));
+                    let page =
+                        self.transcripts.page(&mut self.jobs[&id], task, able, &self.members);
+                    self.ready.sends.extend(page);
                 }
                 Err(cause) => self.abandon_transcript(id, None, cause),
             }
@@ -186,10 +171,8 @@ impl Dispatcher {
             names.dedup();
             names.join(" or ".as_ref()).display().to_string()
         });
-        self.fail_transcript(
-            id,
-            format!("{name} {cause}: `cmde logs {id}` prints the job's output"),
-        );
+        let message = format!("{name} {cause}: `cmde logs {id}` prints the job's output");
+        self.fail_transcript(id, message);
     }
 
     /// The text of the job's last page could not be read.

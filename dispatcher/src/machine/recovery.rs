@@ -16,11 +16,8 @@ impl Dispatcher {
         incarnation: Incarnation,
         report: RankReport,
     ) {
-        let Some((id, _)) =
-            self.jobs.current(incarnation).filter(|(_, holder)| *holder == executor)
-        else {
-            return;
-        };
+        let current = self.jobs.current(incarnation);
+        let Some((id, _)) = current.filter(|(_, holder)| *holder == executor) else { return };
         let (now_ms, rank) = (self.now_ms(), incarnation.rank);
         let job = self.job(id);
         match report {
@@ -31,13 +28,13 @@ impl Dispatcher {
                 if replayed > record.longest_replay {
                     (record.longest_replay, record.fruitless_deaths) = (replayed, 0);
                 }
-                let is_news = record.pid.replace(pid) != Some(pid);
-                if is_news {
-                    let replays = replayed > 0 && incarnation.number.0 > 1;
-                    record.is_replaying = replays;
-                    job.mark(now_ms, What::Rank(rank, Turn::Started { replays }));
+                if record.pid.replace(pid) == Some(pid) {
+                    return;
                 }
-                if is_news && incarnation.number.0 > 1 {
+                let replays = replayed > 0 && incarnation.number.0 > 1;
+                record.is_replaying = replays;
+                job.mark(now_ms, What::Rank(rank, Turn::Started { replays }));
+                if incarnation.number.0 > 1 {
                     let origin = match image {
                         None => "began again".into(),
                         Some(ImageId::SAVED) => "was restored from the savepoint".into(),
@@ -50,9 +47,7 @@ impl Dispatcher {
                     (event.image, event.replayed) =
                         (image.map(|image| image.to_string()), Some(replayed));
                 }
-                if is_news {
-                    self.account_for_start(id, incarnation);
-                }
+                self.account_for_start(id, incarnation);
             }
             RankReport::CaughtUp => {
                 if std::mem::take(&mut job.edit().ranks[rank.index()].is_replaying) {
@@ -97,12 +92,8 @@ impl Dispatcher {
                 self.conclude(id, Failure::Rank(status, reason));
             }
             RankReport::Killed { progress } => {
-                job.note_of_rank(
-                    now_ms,
-                    rank,
-                    EventKind::RankKilled,
-                    format!("rank {rank} was killed on {executor}"),
-                );
+                let message = format!("rank {rank} was killed on {executor}");
+                job.note_of_rank(now_ms, rank, EventKind::RankKilled, message);
                 self.handle_death(id, incarnation, progress);
                 self.go_back_if_whole(id, incarnation.attempt);
             }
@@ -149,13 +140,10 @@ impl Dispatcher {
         for id in self.jobs.running_ids() {
             let now_ms = self.now_ms();
             let job = self.job(id);
-            let lost = job
-                .placed()
-                .into_iter()
-                .filter(|(incarnation, holder)| *holder == executor && !kept.contains(incarnation));
-            let lost: Vec<Incarnation> = lost.map(|(incarnation, _)| incarnation).collect();
-            let ranks: Vec<String> =
-                lost.iter().map(|incarnation| incarnation.rank.to_string()).collect();
+            let Some(attempt) = job.attempt() else { continue };
+            let mut lost = job.placed();
+            lost.retain(|(incarnation, holder)| *holder == executor && !kept.contains(incarnation));
+            let ranks = Vec::from_iter(lost.iter().map(|(lost, _)| lost.rank.to_string()));
             let message = match &ranks[..] {
                 [] => continue,
                 [rank] => format!("executor {executor} was lost, with rank {rank}"),
@@ -163,8 +151,8 @@ impl Dispatcher {
             };
             job.note(now_ms, EventKind::ExecutorLost, message).executor =
                 Some(executor.to_string());
-            lost.iter().for_each(|&incarnation| self.handle_death(id, incarnation, 0));
-            self.go_back_if_whole(id, lost[0].attempt);
+            lost.iter().for_each(|&(incarnation, _)| self.handle_death(id, incarnation, 0));
+            self.go_back_if_whole(id, attempt);
         }
     }
 

@@ -4,7 +4,7 @@
 use cmde_protocol::setback::Setback;
 use cmde_protocol::{Incarnation, JobId};
 
-use super::Dispatcher;
+use super::{Dispatcher, Job};
 use crate::records::{Hold, Phase, Transition};
 
 /// More attempts and savepoints than a dispatcher can begin in that time, even by a clock that is
@@ -22,12 +22,9 @@ impl Dispatcher {
         numbers.last_savepoint.0 += gap;
         numbers.forgotten_jobs = numbers.last_job + 1..numbers.last_job + JOBS_SKIPPED;
         numbers.last_job += JOBS_SKIPPED;
-        let open = self
-            .jobs
-            .open()
-            .filter(|job| matches!(job.record.phase(), Phase::Queued | Phase::Running(_)));
-        for id in Vec::from_iter(open.map(|job| job.record.id)) {
-            let attempt = self.jobs[&id].plan().map(|plan| plan.attempt);
+        let may_run = |job: &&Job| matches!(job.record.phase(), Phase::Queued | Phase::Running(_));
+        for id in Vec::from_iter(self.jobs.open().filter(may_run).map(Job::id)) {
+            let attempt = self.jobs[&id].attempt();
             if attempt.is_some() {
                 self.account_for_return(id, Setback::Backup);
                 self.rewind(id);

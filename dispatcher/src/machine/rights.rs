@@ -3,7 +3,7 @@
 use cmde_protocol::access::KeyId;
 use cmde_protocol::{AttemptId, ComponentId, Incarnation, JobId, Role};
 
-use super::Dispatcher;
+use super::{Dispatcher, Job};
 
 impl Dispatcher {
     pub fn is_owned_by(&self, id: JobId, account: &str) -> bool {
@@ -20,19 +20,14 @@ impl Dispatcher {
     }
 
     pub fn is_held_by(&self, incarnation: Incarnation, key: KeyId) -> bool {
-        self.jobs
-            .current(incarnation)
-            .is_some_and(|(_, executor)| self.key_of(executor) == Some(key))
+        self.jobs.current(incarnation).and_then(|(_, executor)| self.key_of(executor)) == Some(key)
     }
 
     /// Whether an executor with this key has a rank that gets the outputs of `of`.
     pub fn is_needed_by(&self, of: JobId, key: KeyId) -> bool {
-        let running = self.jobs.running();
-        let mut dependents =
-            running.filter(|job| job.spec.dependencies.iter().any(|on| on.job == of));
-        dependents.any(|job| {
-            job.placed().into_iter().any(|(incarnation, _)| self.is_held_by(incarnation, key))
-        })
+        let depends = |job: &&Job| job.spec.dependencies.iter().any(|on| on.job == of);
+        let mut placed = self.jobs.running().filter(depends).flat_map(Job::placed);
+        placed.any(|(incarnation, _)| self.is_held_by(incarnation, key))
     }
 
     pub(super) fn may_speak_of(&self, from: ComponentId, attempt: AttemptId) -> bool {

@@ -49,12 +49,8 @@ impl Dispatcher {
 
     fn note_savepoint_failure(&mut self, id: JobId, cause: &str, worth_telling: bool) {
         self.wake_steps_of(id);
-        self.jobs[&id].note_savepoint_failure(
-            cause,
-            worth_telling,
-            self.timers.now_ms(),
-            &mut self.ready,
-        );
+        let now_ms = self.now_ms();
+        self.jobs[&id].note_savepoint_failure(cause, worth_telling, now_ms, &mut self.ready);
     }
 
     /// A step may be waiting for its script's savepoint.

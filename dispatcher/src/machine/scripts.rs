@@ -31,8 +31,8 @@ impl Dispatcher {
         incarnation: Incarnation,
         mut question: Question,
     ) {
-        let (Question { ticket, serial, .. }, is_first) = (&question, question.command.is_some());
-        let (ticket, serial) = (*ticket, *serial);
+        let Question { ticket, serial, .. } = question;
+        let is_first = question.command.is_some();
         let known = self.steps.with_ticket(script, ticket);
         let step = match (known, question.command.take()) {
             (Some(id), command) => self.find_step_again(script, id, command, question.output),
@@ -48,11 +48,9 @@ impl Dispatcher {
         match (step, self.jobs.current(incarnation)) {
             (Ok(id), _) => {
                 if let Some(job) = self.jobs.get_mut(&id) {
-                    job.srun = Srun {
-                        reached_by: Some(incarnation),
-                        asked_ms: Some(self.timers.now_ms()),
-                        taken: question.output,
-                    };
+                    let asked_ms = Some(self.timers.now_ms());
+                    job.srun =
+                        Srun { reached_by: Some(incarnation), asked_ms, taken: question.output };
                 }
                 if question.gives_up {
                     self.cancel_step(id, Failure::SrunEnded);
@@ -196,11 +194,9 @@ impl Dispatcher {
 
     pub(super) fn answer_steps(&mut self) {
         self.steps.settle_questions(|id, &(incarnation, ref question, is_first)| {
-            let Some(link) =
-                self.jobs.current(incarnation).and_then(|(_, host)| self.members.link_of(host))
-            else {
-                return true;
-            };
+            let link =
+                self.jobs.current(incarnation).and_then(|(_, host)| self.members.link_of(host));
+            let Some(link) = link else { return true };
             let Question { ticket, serial, output, event, .. } = *question;
             let follow = Follow {
                 job: id,
@@ -221,10 +217,9 @@ impl Dispatcher {
     }
 
     pub(super) fn end_steps(&mut self, script: JobId) {
-        self.steps
-            .open_of(script)
-            .into_iter()
-            .for_each(|id| self.cancel_step(id, Failure::ScriptEnded));
+        for id in self.steps.open_of(script) {
+            self.cancel_step(id, Failure::ScriptEnded);
+        }
         self.steps.forget(script);
     }
 
@@ -236,12 +231,10 @@ impl Dispatcher {
             let rank = self.jobs.get(&script).and_then(|job| job.record.ranks.first());
             let host = rank.and_then(|rank| rank.pid.and(rank.executor));
             let could_ask = host.is_some_and(|host| self.members.is_heard(host, now_ms));
-            let is_reached = self.jobs[&id]
-                .srun
-                .reached_by
-                .and_then(|incarnation| self.jobs.current(incarnation));
+            let reached_by = self.jobs[&id].srun.reached_by;
+            let is_reached = reached_by.is_some_and(|by| self.jobs.current(by).is_some());
             let asked_ms = &mut self.job(id).srun.asked_ms;
-            asked_ms.take_if(|_| !could_ask || is_reached.is_none());
+            asked_ms.take_if(|_| !could_ask || !is_reached);
             if *asked_ms.get_or_insert(now_ms) + grace_ms <= now_ms {
                 self.cancel_step(id, Failure::SrunGone);
             }

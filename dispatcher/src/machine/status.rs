@@ -29,12 +29,10 @@ impl Dispatcher {
             rows <= ENDED_ROWS_LISTED
         });
         let mut records: Vec<&JobRecord> = match &one {
-            Some(one) => self
-                .jobs
-                .open_tasks(one.id)
-                .map(|id| &*self.jobs[&id].record)
-                .chain([&**one])
-                .collect(),
+            Some(one) => {
+                let tasks = self.jobs.open_tasks(one.id).map(|id| &*self.jobs[&id].record);
+                tasks.chain([&**one]).collect()
+            }
             None => {
                 ended.chain(self.jobs.open().map(|job| &*job.record).filter(is_shown)).collect()
             }
@@ -68,6 +66,7 @@ fn reason(record: &JobRecord) -> Option<String> {
 }
 
 fn component(member: &MemberRecord) -> ComponentStatus {
+    let shared = member.abilities.shared.as_ref();
     ComponentStatus {
         id: member.id.to_string(),
         role: member.id.role,
@@ -81,31 +80,25 @@ fn component(member: &MemberRecord) -> ComponentStatus {
         slots: (member.id.role == Role::Executor).then_some(member.slots),
         memory_bytes: (member.id.role == Role::Executor).then_some(member.memory_bytes),
         labels: member.labels.clone(),
-        shared: member
-            .abilities
-            .shared
-            .as_ref()
+        shared: shared
             .map(|paths| paths.iter().map(|path| path.to_string_lossy().into()).collect()),
         key: member.key.filter(|&key| key != KeyId::FOUNDER).map(|key| key.to_string()),
     }
 }
 
 fn job_status(record: &JobRecord, mut warnings: Vec<String>) -> JobStatus {
-    let rank_status = |(rank, own): (u32, &RankRecord)| {
-        let owner = Owner::Rank(Rank(rank));
-        let copies = record.current().into_iter().filter_map(|attempt| attempt.plan.copies(owner));
+    let rank_status = |(rank, own): (Rank, &RankRecord)| {
+        let copies = record.current().and_then(|attempt| attempt.plan.copies(Owner::Rank(rank)));
+        let filled = copies.into_iter().flat_map(|copies| copies.filled());
         RankStatus {
-            rank,
+            rank: rank.0,
             executor: own.executor.map(|executor| executor.to_string()),
             pid: own.pid,
             incarnation: own.incarnation.0,
             checkpoints: own.checkpoints,
             image_ms: own.image_ms,
             replaying: own.is_replaying,
-            channel: copies
-                .flat_map(|copies| copies.filled())
-                .map(|server| server.to_string())
-                .collect(),
+            channel: filled.map(|server| server.to_string()).collect(),
             finished: own.finished,
             reason: own.reason.clone(),
         }
@@ -131,7 +124,7 @@ fn job_status(record: &JobRecord, mut warnings: Vec<String>) -> JobStatus {
         account: record.account.clone(),
         tasks: None,
         step_of: record.step().map(|step| step.script.to_string()),
-        ranks: (0..).zip(&record.ranks).map(rank_status).collect(),
+        ranks: record.each_rank().map(rank_status).collect(),
         events: Vec::new(),
     }
 }

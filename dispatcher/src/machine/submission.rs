@@ -19,12 +19,8 @@ impl Dispatcher {
         if let Some(id) = self.jobs.with_ticket(ticket) {
             return Ok(id);
         }
-        if let Some(unknown) =
-            spec.dependencies.iter().find(|on| self.jobs.record(on.job).is_none())
-        {
-            return Err(
-                format!("the dependency cannot be met: {}", no_such_job(unknown.job)).into()
-            );
+        if let Some(on) = spec.dependencies.iter().find(|on| self.jobs.record(on.job).is_none()) {
+            return Err(format!("the dependency cannot be met: {}", no_such_job(on.job)).into());
         }
         let is_purged = |on: &&Dependency| {
             self.jobs.kept_record(JobId::new(on.job.number)).is_some_and(|record| record.is_purged)

@@ -188,6 +188,11 @@ impl JobRecord {
         Some(attempt)
     }
 
+    /// The savepoint that the current attempt began from.
+    pub fn origin(&self) -> Option<SavepointId> {
+        self.current()?.origin
+    }
+
     pub fn is_suspended(&self) -> bool {
         matches!(self.phase, Phase::Suspended(_))
     }

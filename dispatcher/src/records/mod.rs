@@ -134,6 +134,12 @@ pub struct JobRecord {
     pub file_changers: BTreeSet<Rank>,
 }
 
+impl JobRecord {
+    pub fn each_rank(&self) -> impl Iterator<Item = (Rank, &RankRecord)> {
+        (0..).map(Rank).zip(&self.ranks)
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StoredOutput {
     /// What came before `start` has been dropped for lack of room.

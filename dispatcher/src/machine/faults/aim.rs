@@ -22,20 +22,19 @@ pub fn aim(
     focus: Option<Rank>,
     random: &mut Pcg64,
 ) -> Option<Vec<Victim>> {
-    let mut running = job.map_or(Vec::new(), Job::placed);
-    running.retain(|(incarnation, _)| {
-        let rank = job.map(|job| &job.record.ranks[incarnation.rank.index()]);
-        rank.is_some_and(|rank| match fault.kind {
+    let can_be_hit = |job: &Job, incarnation: Incarnation| {
+        let rank = &job.record.ranks[incarnation.rank.index()];
+        let is_there = match fault.kind {
             FaultKind::Damage => !rank.images.is_empty(),
             // One at its trigger has a process, though it may not have told of it yet.
             _ => rank.pid.is_some() || (fault.trigger.is_some() && focus == Some(incarnation.rank)),
-        })
-    });
-    running
-        .retain(|(incarnation, _)| job.is_some_and(|job| !job.injector.has_doomed(*incarnation)));
-    let own = Vec::from_iter(
-        running.iter().copied().filter(|(incarnation, _)| Some(incarnation.rank) == focus),
-    );
+        };
+        is_there && !job.injector.has_doomed(incarnation)
+    };
+    let mut running = job.map_or(Vec::new(), Job::placed);
+    running.retain(|&(incarnation, _)| job.is_some_and(|job| can_be_hit(job, incarnation)));
+    let mut own = running.clone();
+    own.retain(|(incarnation, _)| Some(incarnation.rank) == focus);
     if own.is_empty() && fault.of.is_some() {
         return None;
     }
@@ -46,14 +45,8 @@ pub fn aim(
     let (drawn, named): (Vec<_>, Vec<_>) = fault.targets.iter().partition(is_drawn);
     for target in named.into_iter().chain(drawn) {
         let groups = [&own, &running].into_iter().find_map(|ranks| {
-            let mut groups = candidates(
-                members,
-                job,
-                target,
-                fault.kind,
-                ranks,
-                ranks == &own && !own.is_empty(),
-            );
+            let are_in_focus = ranks == &own && !own.is_empty();
+            let mut groups = candidates(members, job, target, fault.kind, ranks, are_in_focus);
             groups.iter_mut().for_each(|group| group.retain(|victim| !victims.contains(victim)));
             groups.retain(|group| !group.is_empty());
             (!groups.is_empty()).then_some(groups)
@@ -87,31 +80,25 @@ fn candidates(
         Role::Dispatcher => Vec::from_iter(members.up(role)),
         _ => Vec::from_iter(members.linked(role)),
     };
+    let of_rank = |(incarnation, executor)| Victim::Rank(incarnation, executor);
     let on_host = |host: &str| {
         let roles = [Role::Executor, Role::ChannelMemory, Role::CheckpointServer];
         let members = roles.into_iter().flat_map(reachable).filter(|member| member.host == host);
-        let ids = Vec::from_iter(
-            members.map(|member| member.id).filter(|id| kind.befalls(Some(id.role))),
-        );
+        let mut ids = Vec::from_iter(members.map(|member| member.id));
+        ids.retain(|id| kind.befalls(Some(id.role)));
         // A frozen executor's ranks run on, and a frozen host's do not.
         let placed =
             job.filter(|_| matches!(kind, FaultKind::Pause { .. })).map_or(Vec::new(), Job::placed);
         let frozen = placed.into_iter().filter(|(_, executor)| ids.contains(executor));
-        frozen
-            .map(|(incarnation, executor)| Victim::Rank(incarnation, executor))
-            .chain(ids.iter().copied().map(Victim::Component))
-            .collect()
+        frozen.map(of_rank).chain(ids.iter().copied().map(Victim::Component)).collect()
     };
     let alone = |id| vec![Victim::Component(id)];
     let used = |role| reachable(role).into_iter().filter(|member| is_used(member.id));
     match target {
         Target::Rank(named) => {
-            let meant = ranks
-                .iter()
-                .filter(|(incarnation, _)| named.is_none_or(|rank| rank == incarnation.rank));
-            meant
-                .map(|&(incarnation, executor)| vec![Victim::Rank(incarnation, executor)])
-                .collect()
+            let is_meant = |rank| named.is_none_or(|named| named == rank);
+            let meant = ranks.iter().filter(|(incarnation, _)| is_meant(incarnation.rank));
+            meant.map(|&placed| vec![of_rank(placed)]).collect()
         }
         Target::Named(id) => reachable(id.role)
             .iter()

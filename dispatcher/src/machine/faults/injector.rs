@@ -26,11 +26,8 @@ pub struct Injector {
 
 impl Injector {
     pub fn new(seed: u64) -> Self {
-        Self {
-            random: Pcg64::seed_from_u64(seed),
-            doomed: BTreeMap::new(),
-            watches: BTreeMap::new(),
-        }
+        let random = Pcg64::seed_from_u64(seed);
+        Self { random, doomed: BTreeMap::new(), watches: BTreeMap::new() }
     }
 
     pub(super) fn has_doomed(&self, incarnation: Incarnation) -> bool {
@@ -74,10 +71,9 @@ impl Job {
         let unused = self.record.faults.iter().filter(|planned| !planned.has_struck);
         let unused = Vec::from_iter(unused.map(|planned| &planned.fault));
         let Some(first) = unused.first() else { return };
-        let others = if unused.len() > 1 {
-            format!(" and {} more", unused.len() - 1)
-        } else {
-            String::new()
+        let others = match unused.len() - 1 {
+            0 => String::new(),
+            more => format!(" and {more} more"),
         };
         let message = format!(
             "{first}{others} never struck: the job ended first, or had no such victims or moment"
@@ -188,9 +184,9 @@ impl Job {
                 Victim::Rank(incarnation, _) => {
                     targets.push(Target::Rank(Some(incarnation.rank)));
                     ranks.push(incarnation.rank);
-                    self.injector.doomed.extend(
-                        (fault.kind == FaultKind::Kill).then_some((incarnation.rank, incarnation)),
-                    );
+                    if fault.kind == FaultKind::Kill {
+                        self.injector.doomed.insert(incarnation.rank, incarnation);
+                    }
                 }
                 Victim::Component(own) => {
                     targets.push(if own.role == Role::Dispatcher {
@@ -199,12 +195,8 @@ impl Job {
                         Target::Named(own)
                     });
                     components.push(own);
-                    ranks.extend(
-                        self.placed()
-                            .into_iter()
-                            .filter(|(_, holder)| *holder == own)
-                            .map(|(incarnation, _)| incarnation.rank),
-                    );
+                    let hosted = self.placed().into_iter().filter(|(_, holder)| *holder == own);
+                    ranks.extend(hosted.map(|(incarnation, _)| incarnation.rank));
                 }
             }
         }

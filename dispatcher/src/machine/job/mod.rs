@@ -12,7 +12,7 @@ use cmde_protocol::job::JobSpec;
 use cmde_protocol::ring::Plan;
 use cmde_protocol::status::{Event, EventKind, JobState};
 use cmde_protocol::timeline::{TimelineEvent, What};
-use cmde_protocol::{ComponentId, Incarnation, JobId, LinkId, Rank};
+use cmde_protocol::{AttemptId, ComponentId, Incarnation, JobId, LinkId, Rank};
 
 pub use self::saves::{Advance, Saves, Tally, disagreement};
 pub use self::stalls::{Stalls, Standstill};
@@ -88,6 +88,10 @@ impl Job {
         self.record.current().map(|attempt| &attempt.plan)
     }
 
+    pub fn attempt(&self) -> Option<AttemptId> {
+        self.plan().map(|plan| plan.attempt)
+    }
+
     pub fn is_stopping(&self) -> bool {
         self.record.stop().is_some()
     }
@@ -108,6 +112,11 @@ impl Job {
         has_work && self.record.dependencies.is_empty()
     }
 
+    /// For a job that runs. A step gets its room from its script.
+    pub fn seeks_its_own_room(&self) -> bool {
+        self.record.step().is_none() && !self.is_stopping()
+    }
+
     /// The number of the task that is to begin next, if one may.
     pub fn next_task(&self) -> Option<u32> {
         let (array, tasks) = (self.array.as_ref()?, self.record.tasks()?);
@@ -119,13 +128,11 @@ impl Job {
 
     /// The current incarnation of each rank that has an executor.
     pub fn placed(&self) -> Vec<(Incarnation, ComponentId)> {
-        let incarnation = |(rank, record): (Rank, &RankRecord)| {
-            Some((
-                Incarnation { attempt: self.plan()?.attempt, rank, number: record.incarnation },
-                record.executor?,
-            ))
+        let Some(attempt) = self.attempt() else { return Vec::new() };
+        let placed = |(rank, record): (Rank, &RankRecord)| {
+            Some((Incarnation { attempt, rank, number: record.incarnation }, record.executor?))
         };
-        (0..).map(Rank).zip(&self.record.ranks).filter_map(incarnation).collect()
+        self.record.each_rank().filter_map(placed).collect()
     }
 
     /// An executor for each rank that the job holds room for.
@@ -237,15 +244,9 @@ impl Job {
             record.events.pop_front();
             record.events_dropped += 1;
         }
-        record.events.push_back(Event {
-            at_ms,
-            kind,
-            rank: None,
-            executor: None,
-            image: None,
-            replayed: None,
-            message,
-        });
+        let event =
+            Event { at_ms, kind, rank: None, executor: None, image: None, replayed: None, message };
+        record.events.push_back(event);
         record.events.back_mut().expect("it was just added")
     }
 }

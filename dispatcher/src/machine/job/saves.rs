@@ -116,20 +116,14 @@ impl Saves {
     }
 
     pub fn ids(&self) -> impl Iterator<Item = SavepointId> {
-        self.kept
-            .iter()
-            .chain(self.under_way.iter().map(|saving| &saving.draft))
-            .map(|savepoint| savepoint.id)
+        let draft = self.under_way.as_ref().map(|saving| &saving.draft);
+        self.kept.iter().chain(draft).map(|savepoint| savepoint.id)
     }
 
     /// Forgets all but the savepoints and their cost.
     pub fn restart(&mut self, now_ms: u64) {
-        let kept = std::mem::take(&mut self.kept);
-        *self = Self {
-            cost_ms: self.cost_ms,
-            may_be_freed: self.may_be_freed,
-            ..Self::new(kept, now_ms)
-        };
+        let Self { kept, cost_ms, may_be_freed, .. } = std::mem::take(self);
+        *self = Self { cost_ms, may_be_freed, ..Self::new(kept, now_ms) };
     }
 
     /// The savepoint that is under way, if no rank has been told to take its image for it yet.
@@ -189,10 +183,8 @@ impl Job {
             _ if self.is_stopping() => Some(Advance::Fail("the job is ending".into())),
             None => (self.savepoint_due_ms(faults) <= now_ms).then_some(Advance::Begin),
             Some(saving) if saving.deadline_ms <= now_ms => {
-                let late = saving
-                    .awaited
-                    .first()
-                    .map_or("the job's output".into(), |rank| format!("rank {rank}"));
+                let rank = saving.awaited.first();
+                let late = rank.map_or("the job's output".into(), |rank| format!("rank {rank}"));
                 Some(Advance::Fail(format!("{late} was not ready in time")))
             }
             Some(saving) if !saving.awaited.is_empty() => None,
@@ -223,12 +215,8 @@ impl Job {
         let phase = Phase::Preparing;
         self.saves.under_way =
             Some(Saving { draft, phase, began_ms: now_ms, deadline_ms, awaited, cuts });
-        self.ask_all(
-            phase,
-            now_ms + PREPARE_MS,
-            |_| Instruction::Prepare { kept: kept.clone() },
-            order,
-        );
+        let prepare = |_| Instruction::Prepare { kept: kept.clone() };
+        self.ask_all(phase, now_ms + PREPARE_MS, prepare, order);
     }
 
     fn ask_all(
@@ -284,14 +272,11 @@ impl Job {
         let streams = || {
             cuts.iter().flat_map(|(rank, cut)| ranks[rank.index()].printed.iter().zip(&cut.output))
         };
-        let tallies: Vec<Tally> = (0..)
-            .map(Rank)
-            .zip(ranks)
-            .map(|(rank, record)| match cuts.get(&rank) {
-                Some(cut) => (&cut.sent[..], &cut.consumed[..]),
-                None => (&record.sent[..], &record.consumed[..]),
-            })
-            .collect();
+        let tallies = self.record.each_rank().map(|(rank, record)| match cuts.get(&rank) {
+            Some(cut) => (&cut.sent[..], &cut.consumed[..]),
+            None => (&record.sent[..], &record.consumed[..]),
+        });
+        let tallies: Vec<Tally> = tallies.collect();
         let compares_hashes = self.spec.on_divergence != OnDivergence::Ignore;
         let is_behind = |(printed, cut): (&Position, &Position)| match checks_output {
             true => printed != cut && !printed.is_before(*cut),
@@ -306,20 +291,17 @@ impl Job {
         let mut arriving = vec![Vec::new(); ranks.len()];
         for (sender, (sent, _)) in (0..).map(Rank).zip(tallies) {
             for (receiver, mark) in sent {
-                arriving
-                    .get_mut(receiver.index())
-                    .into_iter()
-                    .for_each(|marks| marks.push((sender, *mark)));
+                if let Some(marks) = arriving.get_mut(receiver.index()) {
+                    marks.push((sender, *mark));
+                }
             }
         }
         let end = self.record.output.end;
         (draft.output_end, draft.output_lengths) = (end.offset, end.lengths);
         draft.printed = ranks.iter().map(|rank| rank.printed).collect();
-        for (rank, record) in (0..).map(Rank).zip(ranks).filter(|(_, record)| record.finished) {
-            draft.parts.insert(
-                rank,
-                Part::Finished { sent: record.sent.clone(), consumed: record.consumed.clone() },
-            );
+        for (rank, record) in self.record.each_rank().filter(|(_, record)| record.finished) {
+            let (sent, consumed) = (record.sent.clone(), record.consumed.clone());
+            draft.parts.insert(rank, Part::Finished { sent, consumed });
         }
         let stay = self.saves.is_stranded || is_a_halt;
         draft.is_a_halt = is_a_halt;
@@ -370,11 +352,8 @@ impl Job {
             return;
         }
         if worth_telling && !std::mem::replace(&mut saves.has_warned, true) {
-            self.note(
-                now_ms,
-                EventKind::Warning,
-                format!("the job takes no savepoint for now, because {cause}"),
-            );
+            let warning = format!("the job takes no savepoint for now, because {cause}");
+            self.note(now_ms, EventKind::Warning, warning);
         }
         let refusal =
             format!("job {} runs on: it cannot take a savepoint, because {cause}", self.id());

@@ -60,10 +60,8 @@ impl Steps {
 
     /// Each open step after its script.
     pub fn all_open(&self) -> Vec<(JobId, JobId)> {
-        self.open
-            .iter()
-            .flat_map(|(&script, open)| open.iter().map(move |&id| (script, id)))
-            .collect()
+        let scripts = self.open.iter();
+        scripts.flat_map(|(&script, open)| open.iter().map(move |&id| (script, id))).collect()
     }
 
     pub fn ask(&mut self, step: JobId, asked: Asked) {

@@ -50,9 +50,9 @@ impl Jobs {
         now_ms: u64,
     ) -> Self {
         let (mut jobs, mut saved) = (Self::default(), BTreeMap::<_, Vec<_>>::new());
-        savepoints
-            .into_iter()
-            .for_each(|savepoint| saved.entry(savepoint.job).or_default().push(savepoint));
+        for savepoint in savepoints {
+            saved.entry(savepoint.job).or_default().push(savepoint);
+        }
         for (mut record, spec) in stored {
             let id = record.id;
             jobs.running.extend(record.current().map(|attempt| (attempt.plan.attempt, id)));
@@ -84,10 +84,9 @@ impl Jobs {
         if let Transition::Begin(attempt) = &transition {
             self.running.insert(attempt.plan.attempt, id);
         }
-        self[&id]
-            .edit()
-            .transition(transition)
-            .inspect(|ended| _ = self.running.remove(&ended.plan.attempt))
+        let ended = self[&id].edit().transition(transition)?;
+        self.running.remove(&ended.plan.attempt);
+        Some(ended)
     }
 
     /// Keeps only the record of a job that has ended, and returns that.
@@ -118,11 +117,9 @@ impl Jobs {
             return Err(format!("job {} depends on it: wait for that to end", job.id()));
         }
         let Some(record) = self.ended.get_mut(&whole) else { return Err(no_such_job(id)) };
-        if let Some(step) = record.step().filter(|step| self.open.contains_key(&step.script)) {
-            return Err(format!(
-                "job {} may need its output again: wait for that to end",
-                step.script
-            ));
+        let script = record.step().map(|step| step.script);
+        if let Some(script) = script.filter(|script| self.open.contains_key(script)) {
+            return Err(format!("job {script} may need its output again: wait for that to end"));
         }
         record.is_purged = true;
         ready.changes.extend([Change::Job(Box::new(record.clone())), Change::Purge(id)]);
@@ -194,9 +191,7 @@ impl Jobs {
     pub fn current(&self, incarnation: Incarnation) -> Option<(JobId, ComponentId)> {
         let id = *self.running.get(&incarnation.attempt)?;
         let rank = self[&id].record.ranks.get(incarnation.rank.index())?;
-        rank.executor
-            .filter(|_| rank.incarnation == incarnation.number)
-            .map(|executor| (id, executor))
+        (rank.incarnation == incarnation.number).then_some((id, rank.executor?))
     }
 
     pub fn with_ticket(&self, ticket: u64) -> Option<JobId> {
@@ -273,21 +268,17 @@ impl Jobs {
     /// How many of a queued array's tasks could begin at once. One, for any other job.
     pub fn startable(&self, id: JobId) -> usize {
         let job = &self[&id];
+        let Some(counts) = self.task_counts(&job.record) else { return 1 };
         let at_once = job.array.as_ref().and_then(|array| array.at_once).unwrap_or(u32::MAX);
-        let counts = self.task_counts(&job.record);
-        counts.map_or(1, |counts| {
-            counts.not_started.min(at_once.saturating_sub(counts.running)) as usize
-        })
+        counts.not_started.min(at_once.saturating_sub(counts.running)) as usize
     }
 
     pub fn check_invariants(&self) {
-        let running = self.open().filter_map(|job| Some((job.plan()?.attempt, job.id())));
+        let running = self.open().filter_map(|job| Some((job.attempt()?, job.id())));
         assert_eq!(BTreeMap::from_iter(running), self.running, "the index of attempts is right");
         assert!(self.open().all(|job| !job.record.has_ended()), "an open job has not ended");
         let mut ended = self.ended.values().chain(self.ended_tasks.values());
-        assert!(
-            ended.all(|record| record.has_ended() && !self.is_open(record.id)),
-            "a job ends for good"
-        );
+        let is_closed = |record: &JobRecord| record.has_ended() && !self.is_open(record.id);
+        assert!(ended.all(is_closed), "a job ends for good");
     }
 }

@@ -89,11 +89,8 @@ impl Membership {
             member.is_up = true;
             return member.id;
         }
-        let last = members
-            .iter()
-            .filter(|member| member.id.role == join.role)
-            .map(|member| member.id.number)
-            .max();
+        let peers = members.iter().filter(|member| member.id.role == join.role);
+        let last = peers.map(|member| member.id.number).max();
         let id = ComponentId { role: join.role, number: last.unwrap_or(0) + 1 };
         let Join { instance, home, pid, .. } = *join;
         let host = join.host.chars().take(255).collect();
@@ -189,9 +186,8 @@ impl Membership {
     pub fn lose(&mut self, id: ComponentId, grace_ms: u64, timers: &mut Timers, ready: &mut Ready) {
         tracing::info!("{id} is lost");
         // If it is only frozen, it will find the link closed, and join again.
-        ready
-            .sends
-            .extend(self.presence.remove(&id).and_then(|presence| presence.link).map(Send::Close));
+        ready.sends.extend(self.link_of(id).map(Send::Close));
+        self.presence.remove(&id);
         timers.stop(Timer::Silence(id));
         self.records.edit().iter_mut().for_each(|member| member.is_up &= member.id != id);
         // A checkpoint server's disk outlives its process, so it is worth waiting for a restart.
@@ -373,10 +369,8 @@ impl Membership {
     pub fn check_invariants(&self, timers: &Timers) {
         let up = self.all().filter(|member| member.is_up && member.id.role != Role::Dispatcher);
         let up = BTreeSet::from_iter(up.map(|member| member.id));
-        assert!(
-            up.iter().eq(self.presence.keys()),
-            "the members that are up are those that are present"
-        );
+        let present = self.presence.keys();
+        assert!(up.iter().eq(present), "the members that are up are those that are present");
         let (mut silences, mut returns) = (Vec::new(), Vec::new());
         for timer in timers.all() {
             silences.extend(if let Timer::Silence(id) = timer { Some(id) } else { None });

@@ -42,7 +42,7 @@ pub fn update(
     let record = jobs.record(follow.job)?;
     let stored = &record.output;
     // A script cannot take back what it has read.
-    let is_held = step.is_some() && record.exit_code().is_none();
+    let is_held = step.is_some() && !record.has_ended();
     let end = if is_held { stored.released } else { stored.end }.offset;
     let withdrawal =
         follow.output.and_then(|offset| stored.withdrawal_for(offset, follow.rollbacks));
@@ -60,19 +60,15 @@ pub fn update(
         || follow.holds_beyond.is_some_and(|known| known != revision.released)
         || follow.event < next_event
         || follow.input_wanted.is_some_and(|known| known < input_wanted);
-    if follow.wait && !has_news && record.exit_code().is_none() {
+    if follow.wait && !has_news && !record.has_ended() {
         return None;
     }
+    let events_seen = follow.event.saturating_sub(record.events_dropped) as usize;
     let update = Update {
         output: Vec::new(),
         next_output: end,
         output_dropped: revision.dropped_to.is_some(),
-        events: record
-            .events
-            .iter()
-            .skip(follow.event.saturating_sub(record.events_dropped) as usize)
-            .cloned()
-            .collect(),
+        events: record.events.iter().skip(events_seen).cloned().collect(),
         next_event,
         input_stored: record.input_end.next,
         input_wanted,

@@ -21,17 +21,16 @@ impl StageOuts {
         members: &Membership,
         ready: &mut Ready,
     ) {
-        let mut placed = Vec::new();
+        let mut awaited = BTreeSet::new();
         for job in jobs.and_tasks(id).filter(|job| job.spec.inputs.is_some()) {
-            let runs = |(incarnation, _): &(Incarnation, _)| {
-                job.record.ranks[incarnation.rank.index()].pid.is_some()
-            };
-            placed.extend(job.placed().into_iter().filter(runs));
+            for (incarnation, executor) in job.placed() {
+                if job.record.ranks[incarnation.rank.index()].pid.is_some() {
+                    members.order(executor, Order::StageOut(incarnation), ready);
+                    awaited.insert(incarnation);
+                }
+            }
         }
-        self.0.insert(client, placed.iter().map(|(incarnation, _)| *incarnation).collect());
-        placed.into_iter().for_each(|(incarnation, executor)| {
-            members.order(executor, Order::StageOut(incarnation), ready)
-        });
+        self.0.insert(client, awaited);
     }
 
     pub fn remove(&mut self, client: LinkId) {

@@ -158,12 +158,8 @@ impl Job {
         let rank = &mut record.ranks[rank.index()];
         (rank.printed[stream as usize], rank.fruitless_deaths) = (reached.after(fresh), 0);
         let offset = record.output.extend(stream, fresh.len() as u64);
-        ready.changes.push(Change::Output {
-            job: self.id(),
-            offset,
-            stream,
-            text: text.slice_ref(fresh),
-        });
+        let text = text.slice_ref(fresh);
+        ready.changes.push(Change::Output { job: self.id(), offset, stream, text });
         self.limit_output(ready)
     }
 

@@ -6,6 +6,7 @@ use cmde_protocol::output::Lengths;
 use cmde_protocol::{ChannelId, ComponentId, Epoch, IncarnationNumber, Owner, Rank};
 
 use crate::machine::{Change, Job, Ready, Send};
+use crate::records::Attempt;
 
 /// Input is kept until the job ends, for a new attempt.
 const INPUT_BYTES: u64 = 4 << 30;
@@ -86,11 +87,8 @@ impl Job {
 
     /// The link to a channel memory is up, and whatever was sent on an earlier one may be lost.
     pub fn note_connected(&mut self, server: ComponentId) {
-        let is_there = |owner| {
-            self.plan()
-                .and_then(|plan| plan.route(owner))
-                .is_some_and(|(primary, _)| primary == server)
-        };
+        let route = |owner| self.plan()?.route(owner);
+        let is_there = |owner| route(owner).is_some_and(|(primary, _)| primary == server);
         let (has_input, has_output) = (is_there(Owner::Rank(Rank(0))), is_there(Owner::Terminal));
         self.terminal.input_term.take_if(|_| has_input);
         self.terminal.output_term.take_if(|_| has_output);
@@ -98,21 +96,18 @@ impl Job {
 
     /// Moves past a fragment, unless it has been read before.
     pub fn advance_cursor(&mut self, source: Source, seq: u64) -> bool {
-        let Some(attempt) = self.edit().current_mut() else { return false };
-        let place = attempt
-            .cursors
-            .binary_search_by_key(&source, |(source, _)| *source)
-            .unwrap_or_else(|place| {
-                attempt.cursors.insert(place, (source, 0));
-                place
-            });
-        let next = &mut attempt.cursors[place].1;
+        let Some(Attempt { cursors, .. }) = self.edit().current_mut() else { return false };
+        let found = cursors.binary_search_by_key(&source, |(source, _)| *source);
+        let place = found.unwrap_or_else(|place| {
+            cursors.insert(place, (source, 0));
+            place
+        });
+        let next = &mut cursors[place].1;
         let is_next = *next == seq;
         *next += u64::from(is_next);
         is_next
     }
 
-    /// `run` has the record in it.
     /// Stores the fragment if it is the next. Fails with the cause if the job cannot go on.
     pub fn store_input(
         &mut self,
@@ -138,21 +133,23 @@ impl Job {
 
     /// Trims what is stored, gives credit for it, and passes input on.
     pub fn serve_terminal(&mut self, is_tick: bool, ready: &mut Ready) {
-        let id = self.id();
+        let job = self.id();
         let reader_lags = self.has_a_lagging_reader();
-        let Some(attempt) = self.record.current() else { return };
+        let Some(Attempt { plan, cursors, .. }) = self.record.current() else { return };
         let (terminal, reader) = (&mut self.terminal, Owner::Rank(Rank(0)));
-        let channel = |owner| ChannelId { attempt: attempt.plan.attempt, owner };
-        let (Some(output), Some(input)) =
-            (attempt.plan.route(Owner::Terminal), attempt.plan.route(reader))
-        else {
+        let (Some(output), Some(input)) = (plan.route(Owner::Terminal), plan.route(reader)) else {
             return;
         };
-        let mut requests = Vec::new();
+        let mut request = |body| {
+            let channel = ChannelId { attempt: plan.attempt, owner: Owner::Terminal };
+            let (server, term) = output;
+            let request = Request { channel, term, incarnation: IncarnationNumber(0), body };
+            ready.sends.push(Send::ChannelMemory(server, request.into()));
+        };
         if terminal.output_term.replace(output.1) != Some(output.1) {
             // The last trimming may have been lost too.
-            (terminal.credit_owed, terminal.untrimmed_bytes) = (0, attempt.cursors.len() as u64);
-            requests.push(RequestBody::Subscribe(attempt.cursors.clone()));
+            (terminal.credit_owed, terminal.untrimmed_bytes) = (0, cursors.len() as u64);
+            request(RequestBody::Subscribe(cursors.clone()));
         }
         if terminal.input_term.replace(input.1) != Some(input.1) {
             terminal.input_sent = terminal.input_stable;
@@ -161,38 +158,18 @@ impl Job {
         let least_bytes = if is_tick { 1 } else { WINDOW_BYTES / 16 };
         if terminal.untrimmed_bytes >= least_bytes {
             terminal.untrimmed_bytes = 0;
-            requests.push(RequestBody::Log(Entry::Trim(attempt.cursors.clone())));
+            request(RequestBody::Log(Entry::Trim(cursors.clone())));
         }
         if terminal.credit_owed >= WINDOW_BYTES / 4 && !reader_lags {
-            requests.push(RequestBody::Credit(std::mem::take(&mut terminal.credit_owed)));
+            request(RequestBody::Credit(std::mem::take(&mut terminal.credit_owed)));
         }
-        let fragments = terminal.input_sent
-            ..self
-                .record
-                .input_end
-                .next
-                .min(terminal.input_wanted)
-                .min(terminal.input_stable + INPUT_AHEAD);
-        let request = |body| Request {
-            channel: channel(Owner::Terminal),
-            term: output.1,
-            incarnation: IncarnationNumber(0),
-            body,
-        };
-        let mut sends: Vec<_> = requests
-            .into_iter()
-            .map(|body| Send::ChannelMemory(output.0, request(body).into()))
-            .collect();
+        let allowed = terminal.input_wanted.min(terminal.input_stable + INPUT_AHEAD);
+        let fragments = terminal.input_sent..self.record.input_end.next.min(allowed);
         if !fragments.is_empty() {
             terminal.input_sent = fragments.end;
-            sends.push(Send::Input {
-                server: input.0,
-                channel: channel(reader),
-                term: input.1,
-                job: id,
-                fragments,
-            });
+            let (server, term) = input;
+            let channel = ChannelId { attempt: plan.attempt, owner: reader };
+            ready.sends.push(Send::Input { server, channel, term, job, fragments });
         }
-        ready.sends.extend(sends);
     }
 }

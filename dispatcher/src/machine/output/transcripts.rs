@@ -83,9 +83,9 @@ impl Transcripts {
 
     /// The executor that last had the job's first rank is known to see its directory.
     pub fn note_writer(&mut self, id: JobId, executor: ComponentId) {
-        self.by_job
-            .entry(id)
-            .and_modify(|transcript| _ = transcript.writer.get_or_insert(executor));
+        if let Some(transcript) = self.by_job.get_mut(&id) {
+            transcript.writer.get_or_insert(executor);
+        }
     }
 
     /// What the job's next page is to do, if one is due. Fails with the cause if its files can never be whole.
@@ -176,9 +176,9 @@ impl Transcripts {
         let transcript = self.by_job.get_mut(&job.id())?;
         let (_, link) = transcript.under_way.take_if(|under_way| *under_way == page)?;
         (transcript.lease, transcript.leased_until_ms) = (Some((link, at_ms)), now_ms + LEASE_MS);
-        reached.inspect(|&offset| {
-            transcript.is_unconfirmed = offset <= job.record.files.bookmark.offset
-        });
+        if let Some(offset) = reached {
+            transcript.is_unconfirmed = offset <= job.record.files.bookmark.offset;
+        }
         Some(std::mem::replace(&mut transcript.has_failed, reached.is_none()))
     }
 }

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cmde_protocol::client::ListedImage;
 use cmde_protocol::control::{Order, Stores};
-use cmde_protocol::store::{IMAGE_COPIES, ImageKey, KeptImage, LiveImages};
-use cmde_protocol::{AttemptId, ComponentId, ImageId, Incarnation, JobId, Rank, SavepointId};
+use cmde_protocol::store::{IMAGE_COPIES, ImageKey, LiveImages};
+use cmde_protocol::{AttemptId, ComponentId, ImageId, Incarnation, JobId, SavepointId};
 
 use crate::machine::{Job, Jobs, Membership, Ready, no_such_job};
 use crate::records::{Numbers, Part, RankRecord};
@@ -83,9 +83,9 @@ impl Images {
         let is_first_loss = !are_whole && !std::mem::replace(&mut self.has_lost_one, true);
         self.has_changed |= (are_whole || is_first_loss) && keys.iter().any(is_dead);
         let is_saved = |key: &&ImageKey| matches!(key, ImageKey::Saved { .. }) && !is_dead(key);
-        let damaged: Vec<_> =
-            keys.iter().filter(is_saved).filter(|_| !are_whole).copied().collect();
-        self.damaged.extend(damaged);
+        if !are_whole {
+            self.damaged.extend(keys.iter().filter(is_saved));
+        }
         self.note(server, keys, are_whole);
     }
 
@@ -99,12 +99,10 @@ impl Images {
         std::mem::take(&mut self.has_changed).then_some(())?;
         let ids = |rank: &RankRecord| rank.images.iter().map(|image| image.id).collect();
         let images = |job: &Job| job.record.ranks.iter().map(ids).collect();
+        let attempts = jobs.running().filter_map(|job| Some((job.attempt()?, images(job))));
         let live = LiveImages {
             next_attempt: AttemptId(numbers.last_attempt.0 + 1),
-            attempts: jobs
-                .running()
-                .filter_map(|job| Some((job.plan()?.attempt, images(job))))
-                .collect(),
+            attempts: attempts.collect(),
             next_savepoint: SavepointId(numbers.last_savepoint.0 + 1),
             savepoints: jobs.open().flat_map(|job| job.saves.ids()).collect(),
         };
@@ -116,26 +114,16 @@ impl Images {
     fn needed(jobs: &Jobs) -> Vec<(ImageKey, Option<Incarnation>)> {
         let mut needed = Vec::new();
         for job in jobs.open() {
-            needed.extend(
-                job.saves
-                    .kept()
-                    .iter()
-                    .flat_map(|savepoint| savepoint.keys())
-                    .map(|key| (key, None)),
-            );
-            let Some(attempt) = job.plan().map(|plan| plan.attempt) else { continue };
-            for (rank, record) in
-                (0..).map(Rank).zip(&job.record.ranks).filter(|(_, record)| !record.finished)
-            {
+            let saved = job.saves.kept().iter().flat_map(|savepoint| savepoint.keys());
+            needed.extend(saved.map(|key| (key, None)));
+            let Some(attempt) = job.attempt() else { continue };
+            for (rank, record) in job.record.each_rank().filter(|(_, record)| !record.finished) {
                 let incarnation = Incarnation { attempt, rank, number: record.incarnation };
-                for KeptImage { id, .. } in
-                    record.images.iter().filter(|image| image.id != ImageId::SAVED)
-                {
-                    let is_newest = record.images.last().is_some_and(|newest| newest.id == *id);
-                    needed.push((
-                        ImageKey::Image { attempt, rank, id: *id },
-                        is_newest.then_some(incarnation),
-                    ));
+                let newest = record.images.last().map(|newest| newest.id);
+                let ids = record.images.iter().map(|image| image.id);
+                for id in ids.filter(|id| *id != ImageId::SAVED) {
+                    let key = ImageKey::Image { attempt, rank, id };
+                    needed.push((key, (Some(id) == newest).then_some(incarnation)));
                 }
             }
         }
@@ -150,34 +138,21 @@ impl Images {
         let mut listed = Vec::new();
         for job in jobs.open().filter(|job| only.is_none_or(|id| id == job.record.id)) {
             let mut list = |rank, image, savepoint, key| {
-                listed.push(ListedImage {
-                    job: job.record.id,
-                    rank,
-                    image,
-                    savepoint,
-                    holders: self.holders(key).collect(),
-                })
+                let holders = self.holders(key).collect();
+                listed.push(ListedImage { job: job.id(), rank, image, savepoint, holders })
             };
             for savepoint in job.saves.kept() {
                 for (&rank, part) in &savepoint.parts {
                     let Part::Running(saved) = part else { continue };
-                    list(
-                        rank,
-                        (&saved.image).into(),
-                        Some(savepoint.id),
-                        ImageKey::Saved { savepoint: savepoint.id, rank },
-                    );
+                    let key = ImageKey::Saved { savepoint: savepoint.id, rank };
+                    list(rank, (&saved.image).into(), Some(savepoint.id), key);
                 }
             }
-            let Some(attempt) = job.plan().map(|plan| plan.attempt) else { continue };
-            for (rank, record) in (0..).map(Rank).zip(&job.record.ranks) {
+            let Some(attempt) = job.attempt() else { continue };
+            for (rank, record) in job.record.each_rank() {
                 for image in record.images.iter().filter(|image| image.id != ImageId::SAVED) {
-                    list(
-                        rank,
-                        image.clone(),
-                        None,
-                        ImageKey::Image { attempt, rank, id: image.id },
-                    );
+                    let key = ImageKey::Image { attempt, rank, id: image.id };
+                    list(rank, image.clone(), None, key);
                 }
             }
         }
@@ -220,14 +195,11 @@ impl Images {
         for (key, incarnation) in Self::needed(jobs) {
             let Some(lacking) = self.lacking(key, &stores) else { continue };
             let (due_ms, asked) = old.get(&key).copied().unwrap_or((now_ms + FIRST_ASK_MS, 0));
-            let is_due = due_ms <= now_ms;
-            self.short.insert(
-                key,
-                if is_due { (now_ms + ASK_AGAIN_MS, asked + 1) } else { (due_ms, asked) },
-            );
-            if !is_due {
+            if due_ms > now_ms {
+                self.short.insert(key, (due_ms, asked));
                 continue;
             }
+            self.short.insert(key, (now_ms + ASK_AGAIN_MS, asked + 1));
             let (ImageKey::Image { rank, .. } | ImageKey::Saved { rank, .. }) = key;
             let turn = rank.index() + asked / ASKS_OF_ONE;
             let source = self.holders(key).cycle().nth(asked);
@@ -238,23 +210,13 @@ impl Images {
             let target =
                 lacking.iter().copied().cycle().skip(turn).take(lacking.len()).min_by_key(drawback);
             let Some(target) = target else { continue };
-            let from = stores
-                .staying
-                .iter()
-                .chain(&stores.leaving)
-                .find(|server| Some(server.id) == source);
-            match (
-                from,
-                incarnation
-                    .and_then(|incarnation| Some((incarnation, jobs.current(incarnation)?.1))),
-            ) {
-                (Some(from), _) => {
-                    members.order(target, Order::CopyImage { key, from: from.clone() }, ready)
-                }
-                (None, Some((incarnation, executor))) => {
-                    members.order(executor, Order::Checkpoint(incarnation), ready)
-                }
-                (None, None) => {}
+            let mut servers = stores.staying.iter().chain(&stores.leaving);
+            if let Some(from) = servers.find(|server| Some(server.id) == source) {
+                members.order(target, Order::CopyImage { key, from: from.clone() }, ready);
+            } else if let Some(incarnation) = incarnation
+                && let Some((_, executor)) = jobs.current(incarnation)
+            {
+                members.order(executor, Order::Checkpoint(incarnation), ready);
             }
         }
     }

@@ -36,13 +36,8 @@ pub struct Lost;
 
 impl<'a> Layout<'a> {
     pub fn new(servers: &'a Servers<'a>, wanted: u32, epoch: Epoch, channels: &[Copies]) -> Self {
-        let mut layout = Self {
-            servers,
-            wanted: wanted as usize,
-            epoch,
-            held: BTreeMap::new(),
-            led: BTreeMap::new(),
-        };
+        let (held, led) = Default::default();
+        let mut layout = Self { servers, wanted: wanted as usize, epoch, held, led };
         channels.iter().for_each(|copies| layout.count(copies, 1));
         layout
     }
@@ -117,18 +112,12 @@ impl<'a> Layout<'a> {
     }
 
     fn add(&self, copies: &mut Copies, server: ComponentId) {
+        // An empty channel needs no filling.
+        let is_filled = self.epoch == Epoch::FIRST;
+        let fresh = Holder { server, since: self.epoch, is_filled, is_leaving: false };
         match copies.holders.iter_mut().find(|holder| holder.server == server) {
             Some(holder) => holder.is_leaving = false,
-            None => {
-                // An empty channel needs no filling.
-                let is_filled = self.epoch == Epoch::FIRST;
-                copies.holders.push(Holder {
-                    server,
-                    since: self.epoch,
-                    is_filled,
-                    is_leaving: false,
-                })
-            }
+            None => copies.holders.push(fresh),
         }
     }
 

@@ -62,12 +62,10 @@ impl<'a> Capacity<'a> {
 
     /// A step takes no room but its script's, for as long as that holds it.
     fn leases(&self) -> Vec<Lease> {
+        let holds_as_script = |job: &Job| !job.record.script_placements().is_empty();
         let holds_room = |job: &&Job| match job.record.step() {
-            Some(step) => self
-                .jobs
-                .get(&step.script)
-                .is_none_or(|script| script.record.script_placements().is_empty()),
-            None => job.record.current().is_some() || !job.record.script_placements().is_empty(),
+            Some(step) => !self.jobs.get(&step.script).is_some_and(holds_as_script),
+            None => job.record.current().is_some() || holds_as_script(job),
         };
         self.jobs.open().filter(holds_room).map(|job| self.lease(job.record.id)).collect()
     }
@@ -88,34 +86,28 @@ impl<'a> Capacity<'a> {
         let mut labelled =
             self.members.up(Role::Executor).filter(|one| resources.is_content_with(&one.labels));
         let unable = labelled.find_map(|one| one.abilities.lack(&self.jobs[&id].spec));
-        let lack = match resources.memory_bytes {
-            _ if unable.is_some() => {
-                format!(
-                    "{place} has room for {placements} of its {ranks} ranks on an executor that {}",
-                    unable?
-                )
-            }
-            _ if !labels.is_empty() && demand.executors.is_empty() => {
-                format!("no executor is labelled {}", labels.join(" and "))
-            }
-            None if cores == 1 => format!("it needs {ranks} slots, and {place} has {placements}"),
-            None => {
-                format!(
-                    "it has {ranks} ranks of {cores} slots each, and {place} can hold {placements}"
-                )
-            }
-            Some(bytes) => format!(
-                "it has {ranks} ranks of {cores} slots and {} MiB each, and {place} can hold {placements}",
-                (bytes / u64::from(ranks.max(1))) >> 20
-            ),
+        let lack = if let Some(lack) = unable {
+            format!(
+                "{place} has room for {placements} of its {ranks} ranks on an executor that {lack}"
+            )
+        } else if !labels.is_empty() && demand.executors.is_empty() {
+            format!("no executor is labelled {}", labels.join(" and "))
+        } else if let Some(bytes) = resources.memory_bytes {
+            let mib = (bytes / u64::from(ranks.max(1))) >> 20;
+            format!(
+                "it has {ranks} ranks of {cores} slots and {mib} MiB each, and {place} can hold {placements}"
+            )
+        } else if cores == 1 {
+            format!("it needs {ranks} slots, and {place} has {placements}")
+        } else {
+            format!("it has {ranks} ranks of {cores} slots each, and {place} can hold {placements}")
         };
         Some(format!("{lack}; it starts when more executors join"))
     }
 
     /// The ranks that running jobs lack, and then each job or task that could begin.
     fn waiting(&self) -> impl Iterator<Item = (JobId, Demand)> {
-        let running =
-            self.jobs.running().filter(|job| job.record.step().is_none() && !job.is_stopping());
+        let running = self.jobs.running().filter(|job| job.seeks_its_own_room());
         let lacking = running.map(Job::id).map(|id| {
             let (demand, placed) = (self.demand(id), self.jobs[&id].placements().len() as u32);
             (id, Demand { ranks: demand.ranks.saturating_sub(placed), ..demand })
