@@ -67,10 +67,8 @@ pub fn restore(from: &Path, state: &Path) -> Result<Option<String>> {
         .context("it is no backup: `cmde backup` makes one")?
         .query_map([], |row| row.get(0))?
         .collect::<Result<Vec<String>, _>>()?;
-    let all = files
-        .iter()
-        .map(|file| serde_json::from_str(file))
-        .collect::<Result<Vec<Credentials>, _>>()?;
+    let all = files.iter().map(|file| serde_json::from_str(file));
+    let all = all.collect::<Result<Vec<Credentials>, _>>()?;
     connection.execute("DROP TABLE credentials", [])?;
     connection.pragma_update(None, "journal_mode", "WAL")?;
     drop(connection);

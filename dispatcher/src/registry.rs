@@ -62,11 +62,9 @@ impl KeyRegistry {
     }
 
     pub fn list(&self, now_ms: u64) -> Vec<Listed> {
-        let all = self
-            .entries
-            .values()
-            .map(|entry| Listed { state: entry.standing(now_ms), ..entry.listed.clone() });
-        let mut all = Vec::from_iter(all);
+        let listed =
+            |entry: &Enrolled| Listed { state: entry.standing(now_ms), ..entry.listed.clone() };
+        let mut all = Vec::from_iter(self.entries.values().map(listed));
         all.sort_by_key(|listed| listed.created_ms);
         all
     }
@@ -74,20 +72,14 @@ impl KeyRegistry {
     /// Stored first, so that nothing is granted that a restart would forget.
     fn put(&mut self, database: &mut Database, changed: Vec<Enrolled>, now_ms: u64) -> Result<()> {
         let is_stale = |entry: &&Enrolled| {
-            entry
-                .revoked_ms
-                .or(entry.listed.expires_ms)
-                .is_some_and(|ms| ms.saturating_add(REMEMBERED_MS) < now_ms)
+            let ended_ms = entry.revoked_ms.or(entry.listed.expires_ms);
+            ended_ms.is_some_and(|ms| ms.saturating_add(REMEMBERED_MS) < now_ms)
         };
-        let stale = Vec::from_iter(
-            self.entries.values().filter(is_stale).map(|entry| entry.listed.id.clone()),
-        );
-        let changes = stale
-            .iter()
-            .cloned()
-            .map(Change::DropKey)
-            .chain(changed.iter().cloned().map(Change::Key));
-        database.apply(&Vec::from_iter(changes))?;
+        let stale = self.entries.values().filter(is_stale);
+        let stale = Vec::from_iter(stale.map(|entry| entry.listed.id.clone()));
+        let mut changes = Vec::from_iter(stale.iter().cloned().map(Change::DropKey));
+        changes.extend(changed.iter().cloned().map(Change::Key));
+        database.apply(&changes)?;
         stale.iter().for_each(|id| drop(self.entries.remove(id)));
         self.entries.extend(changed.into_iter().map(|entry| (entry.listed.id.clone(), entry)));
         Ok(())
@@ -170,14 +162,12 @@ impl KeyRegistry {
             Standing::Revoked => bail!("{id} has been revoked: ask for a new one"),
         }
         let key = KeyId(cmde_transport::random().max(1));
-        let own_name: String =
+        let mut own_name: String =
             name.chars().filter(|&letter| is_of_a_name(letter)).take(USER_NAME_BYTES).collect();
         // No user who was invited by name has a # in it.
-        let own_name = if role == Role::Client {
-            format!("{own_name}#{:012x}", key.0 >> 16)
-        } else {
-            own_name
-        };
+        if role == Role::Client {
+            own_name += &format!("#{:012x}", key.0 >> 16);
+        }
         let listed = Listed {
             id: key.to_string(),
             name: token.listed.name.clone().or(Some(own_name)),
@@ -191,11 +181,8 @@ impl KeyRegistry {
         if !token.listed.reusable {
             token.listed.state = Standing::Used;
         }
-        self.put(
-            database,
-            vec![token, Enrolled { listed, mark: public_key, revoked_ms: None }],
-            now_ms,
-        )?;
+        let member = Enrolled { listed, mark: public_key, revoked_ms: None };
+        self.put(database, vec![token, member], now_ms)?;
         Ok(keys.grant(role, key, public_key)?)
     }
 

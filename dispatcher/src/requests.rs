@@ -22,10 +22,8 @@ pub fn authorise(
     if let Request::Submit { spec, .. } = request {
         spec.account = account.into();
     }
-    named
-        .into_iter()
-        .find(|&id| !machine.is_owned_by(id, account))
-        .map_or(Ok(()), |id| Err(no_such_job(id)))
+    let foreign = named.into_iter().find(|&id| !machine.is_owned_by(id, account));
+    foreign.map_or(Ok(()), |id| Err(no_such_job(id)))
 }
 
 /// `None` for a request about the cluster itself.

@@ -66,11 +66,8 @@ fn add_kind_and_phase(record: &mut Value, spec: &Value) {
 /// written again from their start, as version 1 did after each rollback.
 pub fn from_version_1(transaction: &Transaction) -> Result<()> {
     transaction.execute_batch(super::output::EXTENTS)?;
-    let keys = |query| -> Result<Vec<i64>> {
-        Ok(transaction
-            .prepare(query)?
-            .query_map([], |row| row.get(0))?
-            .collect::<Result<_, _>>()?)
+    let keys = |query| -> rusqlite::Result<Vec<i64>> {
+        transaction.prepare(query)?.query_map([], |row| row.get(0))?.collect()
     };
     let text = |query, key: i64| -> Result<String> {
         Ok(transaction.prepare_cached(query)?.query_row([key], |row| row.get(0))?)
@@ -85,13 +82,9 @@ pub fn from_version_1(transaction: &Transaction) -> Result<()> {
         }
         add_kind_and_phase(&mut old, &spec);
         let (mut record, offsets) = (JobRecord::deserialize(&old)?, Offsets::deserialize(&old)?);
-        let is_released = record.step().is_some() || record.is_suspended();
-        let printed = record
-            .ranks
-            .iter()
-            .map(|rank| rank.printed)
-            .filter(|_| record.step().is_some())
-            .collect();
+        let is_a_step = record.step().is_some();
+        let is_released = is_a_step || record.is_suspended();
+        let printed = record.ranks.iter().map(|rank| rank.printed).filter(|_| is_a_step).collect();
         let has_dropped = offsets.output_start > offsets.attempt_output_start;
         let output = &mut record.output;
         *output = StoredOutput::default();

@@ -12,12 +12,15 @@ use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use cmde_protocol::JobId;
 use cmde_protocol::job::JobSpec;
 use cmde_protocol::terminal::Stream;
-use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
+use rusqlite::types::FromSql;
+use rusqlite::{Connection, ErrorCode, OptionalExtension, Params, params};
+use serde::de::DeserializeOwned;
+use serde_json::to_string as json;
 
 use self::output::OutputStore;
 pub use self::output::take_in_segments;
@@ -97,27 +100,17 @@ impl Database {
                 transaction.pragma_update(None, "user_version", VERSION)?;
                 transaction.commit()?;
             }
-            (id, version) => {
-                ensure!(
-                    id == APPLICATION_ID,
-                    "it is not a cmde dispatcher's: choose another directory"
-                );
-                ensure!(
-                    version == VERSION,
-                    "it has version {version}, and this cmde reads {VERSION}: use the release that wrote it"
-                );
-            }
+            (APPLICATION_ID, VERSION) => {}
+            (APPLICATION_ID, version) => bail!(
+                "it has version {version}, and this cmde reads {VERSION}: use the release that wrote it"
+            ),
+            _ => bail!("it is not a cmde dispatcher's: choose another directory"),
         }
         Ok(Self { connection, sync, output: OutputStore::new(segments) })
     }
 
     pub fn load(&self) -> Result<Stored> {
-        let cluster: Option<String> = self
-            .connection
-            .query_row("SELECT record FROM cluster", [], |row| row.get(0))
-            .optional()?;
-        let cluster =
-            cluster.map(|text| serde_json::from_str(&text)).transpose()?.unwrap_or_default();
+        let cluster = self.records("SELECT record FROM cluster")?.pop().unwrap_or_default();
         let mut jobs = Vec::new();
         let mut statement =
             self.connection.prepare("SELECT record FROM jobs WHERE is_loaded ORDER BY job")?;
@@ -128,38 +121,37 @@ impl Database {
             ensure!(spec.is_some() == is_wanted, "job {} has no specification", record.id);
             jobs.push((record, spec));
         }
-        let mut statement =
-            self.connection.prepare("SELECT record FROM savepoints ORDER BY savepoint")?;
-        let texts = statement.query_map([], |row| row.get::<_, String>(0))?;
-        let savepoints =
-            texts.map(|text| Ok(serde_json::from_str(&text?)?)).collect::<Result<_>>()?;
+        let savepoints = self.records("SELECT record FROM savepoints ORDER BY savepoint")?;
         Ok(Stored { cluster, jobs, savepoints })
     }
 
     pub fn keys(&self) -> Result<Vec<Enrolled>> {
-        let mut statement = self.connection.prepare("SELECT record FROM roll")?;
+        self.records("SELECT record FROM roll")
+    }
+
+    fn records<T: DeserializeOwned>(&self, query: &str) -> Result<Vec<T>> {
+        let mut statement = self.connection.prepare(query)?;
         let texts = statement.query_map([], |row| row.get::<_, String>(0))?;
         texts.map(|text| Ok(serde_json::from_str(&text?)?)).collect()
     }
 
     /// For a task, its array's. With the size of its text.
     pub fn spec(&self, id: JobId) -> Result<Option<(JobSpec, usize)>> {
-        let text = self.text("SELECT spec FROM specs WHERE job = ?", id.array().unwrap_or(id))?;
+        let whole = key(id.array().unwrap_or(id));
+        let text = self.value::<String>("SELECT spec FROM specs WHERE job = ?", [whole])?;
         let read = text.map(|text| serde_json::from_str(&text).map(|spec| (spec, text.len())));
         read.transpose().with_context(|| format!("reading job {id}"))
     }
 
     pub fn record(&self, id: JobId) -> Result<Option<JobRecord>> {
-        let text = self.text("SELECT record FROM jobs WHERE job = ?", id)?;
+        let text = self.value::<String>("SELECT record FROM jobs WHERE job = ?", [key(id)])?;
         Ok(text.map(|text| serde_json::from_str(&text)).transpose()?)
     }
 
-    fn text(&self, query: &str, id: JobId) -> Result<Option<String>> {
-        Ok(self
-            .connection
-            .prepare_cached(query)?
-            .query_row([key(id)], |row| row.get(0))
-            .optional()?)
+    /// The first column of the first row, if there is a row.
+    fn value<T: FromSql>(&self, query: &str, values: impl Params) -> Result<Option<T>> {
+        let mut statement = self.connection.prepare_cached(query)?;
+        Ok(statement.query_row(values, |row| row.get(0)).optional()?)
     }
 
     /// The only way to write to the state. It stores all of the changes, or none.
@@ -181,21 +173,13 @@ impl Database {
             |sql, values: &[&dyn rusqlite::ToSql]| transaction.prepare_cached(sql)?.execute(values);
         for change in changes {
             match change {
-                Change::Cluster(cluster) => run(
-                    "REPLACE INTO cluster VALUES (1, ?)",
-                    params![serde_json::to_string(&cluster)?],
-                ),
+                Change::Cluster(cluster) => {
+                    run("REPLACE INTO cluster VALUES (1, ?)", params![json(cluster)?])
+                }
                 Change::Submit(job, spec) => {
-                    staging::note_uses(
-                        &transaction,
-                        *job,
-                        None,
-                        spec.inputs.as_deref().unwrap_or_default(),
-                    )?;
-                    run(
-                        "INSERT INTO specs VALUES (?, ?)",
-                        params![key(*job), serde_json::to_string(&spec)?],
-                    )
+                    let inputs = spec.inputs.as_deref().unwrap_or_default();
+                    staging::note_uses(&transaction, *job, None, inputs)?;
+                    run("INSERT INTO specs VALUES (?, ?)", params![key(*job), json(spec)?])
                 }
                 Change::Purge(job) => {
                     ["output", "deliveries", "uses", "moments"].iter().try_fold(0, |_, table| {
@@ -203,15 +187,12 @@ impl Database {
                         transaction.execute(&sql, keys_with_tasks(*job))
                     })
                 }
-                Change::Job(record) => run(
-                    "REPLACE INTO jobs VALUES (?, ?, ?, ?)",
-                    params![
-                        key(record.id),
-                        record.state().name(),
-                        record.id.task.is_none() || !record.has_ended(),
-                        serde_json::to_string(&record)?
-                    ],
-                ),
+                Change::Job(record) => {
+                    let is_loaded = record.id.task.is_none() || !record.has_ended();
+                    let values =
+                        params![key(record.id), record.state().name(), is_loaded, json(record)?];
+                    run("REPLACE INTO jobs VALUES (?, ?, ?, ?)", values)
+                }
                 Change::Output { job, offset, stream, text } => {
                     output::insert(&transaction, (*job, *offset), *stream, text, &extents)
                 }
@@ -221,7 +202,7 @@ impl Database {
                 ),
                 Change::Savepoint(savepoint) => run(
                     "INSERT INTO savepoints VALUES (?, ?)",
-                    params![savepoint.id.0, serde_json::to_string(&savepoint)?],
+                    params![savepoint.id.0, json(savepoint)?],
                 ),
                 Change::TimelineEvents { job, first, timeline_events } => {
                     Ok(timeline::add(&transaction, *job, *first, timeline_events)?)
@@ -236,10 +217,9 @@ impl Database {
                 Change::DropInput(job) => {
                     run("DELETE FROM input WHERE job = ?", params![key(*job)])
                 }
-                Change::Key(key) => run(
-                    "REPLACE INTO roll VALUES (?, ?)",
-                    params![key.listed.id, serde_json::to_string(key)?],
-                ),
+                Change::Key(key) => {
+                    run("REPLACE INTO roll VALUES (?, ?)", params![key.listed.id, json(key)?])
+                }
                 Change::DropKey(id) => run("DELETE FROM roll WHERE id = ?", params![id]),
                 Change::Chunk(hash, bytes) => {
                     run("INSERT OR IGNORE INTO chunks VALUES (?, ?)", params![hash, &bytes[..]])
@@ -248,10 +228,8 @@ impl Database {
                 Change::Delivery(job, rank, files) => {
                     run("DELETE FROM uses WHERE job = ? AND rank = ?", params![key(*job), rank.0])?;
                     staging::note_uses(&transaction, *job, Some(*rank), files)?;
-                    run(
-                        "REPLACE INTO deliveries VALUES (?, ?, ?)",
-                        params![key(*job), rank.0, serde_json::to_string(files)?],
-                    )
+                    let values = params![key(*job), rank.0, json(files)?];
+                    run("REPLACE INTO deliveries VALUES (?, ?, ?)", values)
                 }
             }?;
         }
@@ -276,12 +254,8 @@ impl Database {
     }
 
     pub fn input(&self, job: JobId, fragment: u64) -> Result<Option<Bytes>> {
-        let mut statement =
-            self.connection.prepare_cached("SELECT run FROM input WHERE job = ? AND piece = ?")?;
-        Ok(statement
-            .query_row(params![key(job), fragment], |row| row.get::<_, Vec<u8>>(0))
-            .optional()?
-            .map(Bytes::from))
+        let query = "SELECT run FROM input WHERE job = ? AND piece = ?";
+        Ok(self.value::<Vec<u8>>(query, params![key(job), fragment])?.map(Bytes::from))
     }
 }
 

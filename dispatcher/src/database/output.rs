@@ -53,9 +53,8 @@ impl OutputStore {
         let mut extents = Extents::new();
         for (job, (keys, texts)) in by_job {
             if texts.iter().map(|text| text.len()).sum::<usize>() >= FLOOD_BYTES {
-                extents.extend(
-                    keys.into_iter().zip(self.segments.write(job, &texts).unwrap_or_default()),
-                );
+                let written = self.segments.write(job, &texts).unwrap_or_default();
+                extents.extend(keys.into_iter().zip(written));
             }
         }
         extents

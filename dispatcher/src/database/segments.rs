@@ -87,12 +87,8 @@ impl Segments {
         let mut extents = Vec::new();
         for text in texts {
             file.write_all_at(text, start)?;
-            extents.push(Extent {
-                segment,
-                start,
-                len: text.len(),
-                checksum: crc32fast::hash(text),
-            });
+            let checksum = crc32fast::hash(text);
+            extents.push(Extent { segment, start, len: text.len(), checksum });
             start += text.len() as u64;
         }
         self.sync.then(|| file.sync_data()).transpose()?;

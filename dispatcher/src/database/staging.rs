@@ -2,14 +2,14 @@
 
 use std::collections::{HashMap, HashSet};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use cmde_protocol::limits::MIB;
 use cmde_protocol::staging::{self, CHUNK_BYTES, Delivery, File, Reply, Request};
 use cmde_protocol::status::JobState;
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{Frame, JobId, LinkId, Rank};
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::{Connection, params};
 
 use super::{Database, id_of, key, keys_with_tasks};
 use crate::machine::{Change, Dispatcher};
@@ -65,18 +65,13 @@ impl Database {
                 Reply::Done.into()
             }
             Request::Get(hash) => {
-                let mut statement =
-                    self.connection.prepare_cached("SELECT bytes FROM chunks WHERE hash = ?")?;
-                let chunk: Option<Vec<u8>> =
-                    statement.query_row([hash], |row| row.get(0)).optional()?;
-                chunk.map_or(Reply::Absent.into(), |chunk| {
-                    Frame::carrying(Reply::Chunk, chunk.into())
-                })
+                match self.value::<Vec<u8>>("SELECT bytes FROM chunks WHERE hash = ?", [hash])? {
+                    Some(chunk) => Frame::carrying(Reply::Chunk, chunk.into()),
+                    None => Reply::Absent.into(),
+                }
             }
             Request::Deliver(incarnation, files) => {
-                let Some(job) = machine.job_of(incarnation) else {
-                    anyhow::bail!("the rank has been replaced")
-                };
+                let job = machine.job_of(incarnation).context("the rank has been replaced")?;
                 staging::check(&files).map_err(anyhow::Error::msg)?;
                 ensure!(self.has_all_of(&files)?, "a chunk was never sent");
                 // The chunks of the delivery that this replaces are freed with the link's lease.
@@ -93,9 +88,8 @@ impl Database {
     fn chunks_of(&self, job: JobId, rank: Rank) -> Result<Vec<ChunkHash>> {
         let mut statement =
             self.connection.prepare_cached("SELECT hash FROM uses WHERE job = ? AND rank = ?")?;
-        Ok(statement
-            .query_map(params![key(job), rank.0], |row| row.get(0))?
-            .collect::<Result<_, _>>()?)
+        let hashes = statement.query_map(params![key(job), rank.0], |row| row.get(0))?;
+        Ok(hashes.collect::<Result<_, _>>()?)
     }
 
     fn deliveries(&self, of: JobId, after: Option<(JobId, Rank)>) -> Result<Vec<Delivery>> {
@@ -131,10 +125,8 @@ impl Database {
         candidates.retain(|hash| leases.values().all(|lease| !lease.contains(hash)));
         let mut unused = Vec::new();
         for hash in candidates {
-            let is_used = self
-                .connection
-                .prepare_cached("SELECT 1 FROM uses WHERE hash = ?")?
-                .exists([hash])?;
+            let uses = "SELECT 1 FROM uses WHERE hash = ?";
+            let is_used = self.connection.prepare_cached(uses)?.exists([hash])?;
             unused.extend((!is_used).then_some(Change::DropChunk(hash)));
         }
         self.apply(&unused)

@@ -22,20 +22,14 @@ impl Shell {
             Message::Admission(Admission::Apply { token, public_key, name })
                 if peer == Peer::Guest =>
             {
-                let answer = self.registry.admit(
-                    &mut self.database,
-                    token,
-                    public_key,
-                    &name,
-                    self.machine.now_ms(),
-                );
+                let now_ms = self.machine.now_ms();
+                let answer =
+                    self.registry.admit(&mut self.database, token, public_key, &name, now_ms);
                 if answer.is_ok() {
                     self.announce_keys();
                 }
-                self.hub.send(
-                    link,
-                    answer.unwrap_or_else(|error| Admission::Refused(error.to_string())),
-                )
+                let refusal = |error: anyhow::Error| Admission::Refused(error.to_string());
+                self.hub.send(link, answer.unwrap_or_else(refusal))
             }
             _ if peer == Peer::Guest => {
                 let cause = "this caller has no certificate: join with a token from `cmde invite`";
@@ -62,18 +56,14 @@ impl Shell {
                 self.hub.send(link, Reply::refused(cause))
             }
             Message::StagingRequest(request) => {
-                let reply = match self.may_use_staging(peer, &request) {
-                    true => self.database.answer_staging(
-                        (link, request, payload),
-                        &mut self.leases,
-                        &self.machine,
-                    ),
-                    false => Err(anyhow::anyhow!("that job is not this caller's, or no longer is")),
+                let reply = if self.may_use_staging(peer, &request) {
+                    let call = (link, request, payload);
+                    self.database.answer_staging(call, &mut self.leases, &self.machine)
+                } else {
+                    Err(anyhow::anyhow!("that job is not this caller's, or no longer is"))
                 };
-                self.hub.send(
-                    link,
-                    reply.unwrap_or_else(|error| staging::Reply::Failed(error.to_string()).into()),
-                )
+                let failure = |error: anyhow::Error| staging::Reply::Failed(error.to_string());
+                self.hub.send(link, reply.unwrap_or_else(|error| failure(error).into()))
             }
             _ => self.hub.reset(link),
         }
@@ -87,9 +77,9 @@ impl Shell {
         mut request: Request,
         payload: Bytes,
     ) -> Option<Reply> {
-        let (account, now_ms) =
-            (peer.key().and_then(|key| self.registry.account(key)), self.machine.now_ms());
-        if let Err(cause) = requests::authorise(&self.machine, &mut request, account.as_deref()) {
+        let account = peer.key().and_then(|key| self.registry.account(key));
+        let (account, now_ms) = (account.as_deref(), self.machine.now_ms());
+        if let Err(cause) = requests::authorise(&self.machine, &mut request, account) {
             return Some(Reply::refused(cause));
         }
         let outcome = match &request {
@@ -101,12 +91,7 @@ impl Shell {
                 self.revoke(id, *with_members).map(|()| Reply::Done)
             }
             _ => {
-                let reply = requests::prepare(
-                    &self.database,
-                    &mut self.machine,
-                    &request,
-                    account.as_deref(),
-                );
+                let reply = requests::prepare(&self.database, &mut self.machine, &request, account);
                 if reply.is_none() {
                     self.machine.handle_request(link, request, payload);
                 }

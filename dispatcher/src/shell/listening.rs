@@ -26,10 +26,8 @@ pub fn listen(config: &Config) -> Result<(Option<Keys>, Network, Listener)> {
     let mut address = all[0].dispatcher.clone();
     address.transport = config.transport.unwrap_or(address.transport);
     if let Some(wanted) = config.ip {
-        address.ip = address
-            .ip
-            .filter(|known| wanted.port() == 0 && known.ip() == wanted.ip())
-            .or(Some(wanted));
+        let known = address.ip.filter(|known| wanted.port() == 0 && known.ip() == wanted.ip());
+        address.ip = known.or(Some(wanted));
         address.name = config.name.clone();
     }
     if address.ip.is_some() && all[0].keys.is_none() {

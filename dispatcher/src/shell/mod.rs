@@ -173,17 +173,12 @@ impl Shell {
                     () = tokio::time::sleep_until(retry_at) => break,
                     event = self.hub.next(), if self.backlog.len() < BACKLOG_EVENTS => event,
                 };
-                match &event {
-                    Event::Frame(
-                        _,
-                        Frame { message: Message::Report(Report::Heartbeat(_)), .. },
-                    ) => {
-                        continue;
+                if let Event::Frame(link, frame) = &event {
+                    match frame.message {
+                        Message::Report(Report::Heartbeat(_)) => continue,
+                        Message::ClientRequest(_) => untold.push(*link),
+                        _ => {}
                     }
-                    Event::Frame(link, Frame { message: Message::ClientRequest(_), .. }) => {
-                        untold.push(*link)
-                    }
-                    _ => {}
                 }
                 self.backlog.push_back(event);
             }
@@ -209,86 +204,79 @@ impl Shell {
         has_purged.then(|| self.database.sweep_output());
         self.sweep(has_purged);
         self.channel_memories.keep(&mut self.hub, self.machine.channel_memories());
-        for send in ready.sends {
-            match send {
-                Send::Link(link, frame) => {
-                    self.send_pass_for(link, &frame.message);
-                    self.hub.send(link, frame)
-                }
-                Send::ChannelMemory(server, frame) => {
-                    self.channel_memories.send(&mut self.hub, server, frame)
-                }
-                Send::Close(link) => self.hub.reset(link),
-                Send::Suffer(kind) => {
-                    let network = self.network.clone();
-                    tokio::spawn(async move {
-                        tokio::time::sleep(LAST_WORDS).await;
-                        network.suffer(kind)
-                    });
-                }
-                Send::Update { link, job, output, hidden, mut update, revision, step } => {
-                    let read = self.database.output(job, output.clone(), hidden, UPDATE_BYTES);
-                    (update.output, update.next_output) = match (unless_lost(read)?, step) {
-                        (Ok(read), _) => read,
-                        (Err(lost), None) => {
-                            self.hub.send(link, client::Reply::Failed(lost.to_string()));
-                            continue;
+        ready.sends.into_iter().try_for_each(|send| self.send(send))
+    }
+
+    fn send(&mut self, send: Send) -> Result<()> {
+        match send {
+            Send::Link(link, frame) => {
+                self.send_pass_for(link, &frame.message);
+                self.hub.send(link, frame)
+            }
+            Send::ChannelMemory(server, frame) => {
+                self.channel_memories.send(&mut self.hub, server, frame)
+            }
+            Send::Close(link) => self.hub.reset(link),
+            Send::Suffer(kind) => {
+                let network = self.network.clone();
+                tokio::spawn(async move {
+                    tokio::time::sleep(LAST_WORDS).await;
+                    network.suffer(kind)
+                });
+            }
+            Send::Update { link, job, output, hidden, mut update, revision, step } => {
+                let read = self.database.output(job, output.clone(), hidden, UPDATE_BYTES);
+                (update.output, update.next_output) = match (unless_lost(read)?, step) {
+                    (Ok(read), _) => read,
+                    (Err(lost), None) => {
+                        self.hub.send(link, client::Reply::Failed(lost.to_string()));
+                        return Ok(());
+                    }
+                    // An `srun` repeats its question.
+                    (Err(lost), Some((script, ..))) => {
+                        if lost.is_for_good() {
+                            self.machine.handle_lost_output_of_step(script, lost.to_string());
                         }
-                        // An `srun` repeats its question.
-                        (Err(lost), Some((script, ..))) => {
-                            lost.is_for_good().then(|| {
-                                self.machine.handle_lost_output_of_step(script, lost.to_string())
-                            });
-                            continue;
-                        }
-                    };
-                    update.exit_code.take_if(|_| update.next_output < output.end);
-                    match step {
-                        None => self.hub.send(link, client::Reply::Update(update, revision)),
-                        Some((incarnation, ticket, serial)) => {
-                            let answer = Answer { ticket, serial, outcome: Ok(update) };
-                            self.hub.send(link, Order::Step(incarnation, Box::new(answer)))
-                        }
+                        return Ok(());
+                    }
+                };
+                update.exit_code.take_if(|_| update.next_output < output.end);
+                match step {
+                    None => self.hub.send(link, client::Reply::Update(update, revision)),
+                    Some((incarnation, ticket, serial)) => {
+                        let answer = Answer { ticket, serial, outcome: Ok(update) };
+                        self.hub.send(link, Order::Step(incarnation, Box::new(answer)))
                     }
                 }
-                Send::Page { link, output, mut page } => {
-                    let read = self.database.output(page.job, output.clone(), 0..0, PAGE_BYTES);
-                    (page.output, page.next_offset) = match unless_lost(read)? {
-                        Ok(read) => read,
-                        Err(lost) => {
-                            match lost.is_for_good() {
-                                true => self.machine.handle_lost_output(page.job, lost.to_string()),
-                                // The page is sent again on the next link.
-                                false => self.hub.reset(link),
-                            }
-                            continue;
+            }
+            Send::Page { link, output, mut page } => {
+                let read = self.database.output(page.job, output.clone(), 0..0, PAGE_BYTES);
+                (page.output, page.next_offset) = match unless_lost(read)? {
+                    Ok(read) => read,
+                    Err(lost) => {
+                        match lost.is_for_good() {
+                            true => self.machine.handle_lost_output(page.job, lost.to_string()),
+                            // The page is sent again on the next link.
+                            false => self.hub.reset(link),
                         }
-                    };
-                    if let PageTask::Append { is_last } = &mut page.task {
-                        *is_last &= page.next_offset >= output.end;
+                        return Ok(());
                     }
-                    self.hub.send(link, Order::Transcribe(page));
+                };
+                if let PageTask::Append { is_last } = &mut page.task {
+                    *is_last &= page.next_offset >= output.end;
                 }
-                Send::Input { server, channel, term, job, fragments } => {
-                    for fragment in fragments {
-                        // It is gone if the job has just ended.
-                        let Some(run) = self.database.input(job, fragment)? else { break };
-                        let body = RequestBody::Log(Entry::Append {
-                            source: Source::Input,
-                            delivered: None,
-                        });
-                        let request = channel::Request {
-                            channel,
-                            term,
-                            incarnation: IncarnationNumber(0),
-                            body,
-                        };
-                        self.channel_memories.send(
-                            &mut self.hub,
-                            server,
-                            Frame::carrying(request, run),
-                        );
-                    }
+                self.hub.send(link, Order::Transcribe(page));
+            }
+            Send::Input { server, channel, term, job, fragments } => {
+                for fragment in fragments {
+                    // It is gone if the job has just ended.
+                    let Some(run) = self.database.input(job, fragment)? else { break };
+                    let body =
+                        RequestBody::Log(Entry::Append { source: Source::Input, delivered: None });
+                    let request =
+                        channel::Request { channel, term, incarnation: IncarnationNumber(0), body };
+                    let frame = Frame::carrying(request, run);
+                    self.channel_memories.send(&mut self.hub, server, frame);
                 }
             }
         }
