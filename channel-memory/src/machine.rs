@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::mem::discriminant;
 
 use cmde_protocol::channel::Mirror;
 use cmde_protocol::control::{Order, Report, Welcome};
@@ -105,9 +106,7 @@ impl ChannelMemory {
                 | Report::Unrecoverable(attempt, _)),
             ) = action
                 && let Some(Attempt { alarms, .. }) = self.attempts.get_mut(attempt)
-                && alarms
-                    .iter()
-                    .all(|old| std::mem::discriminant(old) != std::mem::discriminant(report))
+                && alarms.iter().all(|old| discriminant(old) != discriminant(report))
             {
                 alarms.push(report.clone());
             }
@@ -218,23 +217,17 @@ impl ChannelMemory {
     ) -> Option<Held> {
         let holder = copies.holder(self.id?)?;
         let since = holder.since;
-        // A copy from the attempt's start has all that is stable, since nothing is without it.
-        let role = held.filter(|held| held.since == since).map_or_else(
-            || {
-                Role::Mirror(Box::new(MirrorCopy::holding(
-                    (since == Epoch::FIRST).then(Log::default),
-                )))
-            },
-            |held| held.role,
-        );
+        let new_mirror = |log| Role::Mirror(Box::new(MirrorCopy::holding(log)));
+        let new_primary = |log| Role::Primary(Box::new(Primary::new(channel, plan, copies, log)));
+        let role = match held {
+            Some(held) if held.since == since => held.role,
+            // A copy from the attempt's start has all that is stable, since nothing is without it.
+            _ => new_mirror((since == Epoch::FIRST).then(Log::default)),
+        };
         let mut role = match (role, copies.holders[0].server == holder.server) {
             (Role::Primary(primary), true) if primary.term == copies.term => Role::Primary(primary),
-            (Role::Primary(old), true) => {
-                Role::Primary(Box::new(Primary::new(channel, plan, copies, old.log)))
-            }
-            (Role::Primary(old), false) => {
-                Role::Mirror(Box::new(MirrorCopy::holding(Some(old.log))))
-            }
+            (Role::Primary(old), true) => new_primary(old.log),
+            (Role::Primary(old), false) => new_mirror(Some(old.log)),
             (Role::Mirror(mirror), false) => Role::Mirror(mirror),
             (Role::Mirror(mirror), true) => {
                 let Some(log) = mirror.whole else {
@@ -242,7 +235,7 @@ impl ChannelMemory {
                     self.actions.push(Action::Report(Report::Unrecoverable(plan.attempt, cause)));
                     return None;
                 };
-                Role::Primary(Box::new(Primary::new(channel, plan, copies, log)))
+                new_primary(log)
             }
         };
         if let Role::Primary(primary) = &mut role {
@@ -362,10 +355,8 @@ impl ChannelMemory {
         if let Err(error) = read
             && !std::mem::replace(&mut self.has_bad_disk, true)
         {
-            tracing::warn!(
-                "leaving, since the log of {} cannot be read back: {error}",
-                channel.owner
-            );
+            let owner = channel.owner;
+            tracing::warn!("leaving, since the log of {owner} cannot be read back: {error}");
             self.actions.push(Action::Report(Report::Leaving { within_ms: 0 }));
         }
     }

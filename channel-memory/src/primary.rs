@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use cmde_protocol::channel::{
-    Entry, Mirror, MirrorBody, Reply, ReplyBody, Request, RequestBody, Source,
+    Entry, Mirror, MirrorBody, Outline, Reply, ReplyBody, Request, RequestBody, Source,
 };
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::Report;
@@ -118,27 +118,18 @@ impl Primary {
             let is_early = stable.is_some_and(|stable| stable > end);
             assert!(!is_early, "{source:?} is acknowledged beyond what the mirrors have");
         }
-        if self.unstable.is_empty()
-            && (self.opening != Opening::Saved || self.log.outline.is_resumed)
-        {
+        let Outline { streams, fence, finished, .. } = &self.log.outline;
+        if self.unstable.is_empty() && !self.awaits_savepoint() {
             let stable = |source| self.stable.get(source).copied().unwrap_or(0);
-            assert!(
-                self.log
-                    .outline
-                    .streams
-                    .iter()
-                    .all(|(source, (end, _))| stable(source) == end.next)
-            );
+            assert!(streams.iter().all(|(source, (end, _))| stable(source) == end.next));
         }
-        let fence = self.log.outline.fence;
-        assert!(
-            self.reader.iter().all(|reader| reader.incarnation == fence),
-            "a fenced rank reads"
-        );
-        assert!(
-            !(self.full && self.log.outline.finished),
-            "senders wait for a rank that has exited"
-        );
+        let is_current = |reader: &Reader| reader.incarnation == *fence;
+        assert!(self.reader.iter().all(is_current), "a fenced rank reads");
+        assert!(!(self.full && *finished), "senders wait for a rank that has exited");
+    }
+
+    fn awaits_savepoint(&self) -> bool {
+        self.opening == Opening::Saved && !self.log.outline.is_resumed
     }
 
     fn ends(&self) -> Vec<(Source, u64)> {
@@ -270,8 +261,7 @@ impl Primary {
         }
         let writer = self.writers.entry(source).or_insert(caller);
         *writer = caller.max(*writer);
-        let awaits_savepoint = self.opening == Opening::Saved && !self.log.outline.is_resumed;
-        if awaits_savepoint && matches!(source, Source::Rank(_)) {
+        if self.awaits_savepoint() && matches!(source, Source::Rank(_)) {
             return;
         }
         if let Some(header) = self.log.first_difference(source, caller.incarnation, &payload) {
@@ -311,12 +301,10 @@ impl Primary {
                 "what rank {sender} sent to {receiver} is not what it had sent before, by {}",
                 header.describe()
             ),
-            other => {
-                format!(
-                    "the stream {other:?} of {receiver} has changed, by fragment {}",
-                    header.seq
-                )
-            }
+            other => format!(
+                "the stream {other:?} of {receiver} has changed, by fragment {}",
+                header.seq
+            ),
         }
     }
 
@@ -352,10 +340,9 @@ impl Primary {
         if self.log.outline.is_resumed != was_resumed {
             ends = self.ends();
             // What the senders sent meanwhile was not taken.
-            let early = self.writers.iter();
-            actions.extend(
-                early.map(|(source, writer)| self.answer(*writer, ReplyBody::Gap(*source))),
-            );
+            for (&source, &writer) in &self.writers {
+                actions.push(self.answer(writer, ReplyBody::Gap(source)));
+            }
         }
         let entry = Some((caller.incarnation, entry, payload));
         let answer = answer.map(|body| (caller, body));

@@ -43,15 +43,13 @@ impl std::str::FromStr for BucketAddress {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parts = text.strip_prefix("s3://").and_then(|rest| rest.split_once('/'));
-        let address = parts.and_then(|(bucket, prefix)| {
-            Some(Self { bucket: bucket.into(), prefix: Path::parse(prefix).ok()? })
-        });
-        let is_sound =
-            |address: &Self| !address.bucket.is_empty() && !address.prefix.as_ref().is_empty();
-        address
-            .filter(is_sound)
-            .ok_or("write s3://BUCKET/PREFIX, with a prefix of this server's own")
+        let parse = || {
+            let (bucket, prefix) = text.strip_prefix("s3://")?.split_once('/')?;
+            let prefix = Path::parse(prefix).ok()?;
+            let is_sound = !bucket.is_empty() && !prefix.as_ref().is_empty();
+            is_sound.then(|| Self { bucket: bucket.into(), prefix })
+        };
+        parse().ok_or("write s3://BUCKET/PREFIX, with a prefix of this server's own")
     }
 }
 
@@ -95,12 +93,8 @@ impl Objects {
     }
 
     async fn list(&self, directory: &str) -> io::Result<Vec<Path>> {
-        self.store
-            .list(Some(&directory.into()))
-            .map_ok(|object| object.location)
-            .try_collect()
-            .await
-            .map_err(trouble)
+        let objects = self.store.list(Some(&directory.into()));
+        objects.map_ok(|object| object.location).try_collect().await.map_err(trouble)
     }
 
     async fn check_claim(&self) -> io::Result<()> {
@@ -184,12 +178,8 @@ impl Medium for Bucket {
 
     fn remove(&self, images: &[ImageKey], chunks: &[ChunkHash]) {
         let chunks = chunks.iter().filter_map(|hash| Some(self.chunks.remove(hash)?.1));
-        images
-            .iter()
-            .copied()
-            .map(listing_path)
-            .chain(chunks)
-            .for_each(|path| _ = self.refuse.send(path));
+        let listings = images.iter().copied().map(listing_path);
+        listings.chain(chunks).for_each(|path| _ = self.refuse.send(path));
     }
 
     fn shelf(&self) -> Option<Shelf> {
@@ -226,9 +216,8 @@ impl Medium for Bucket {
         self.runtime.block_on(async {
             let read =
                 async |path: Path| self.objects.get(&path).await.map(|sealed| (path, sealed));
-            let mut listings = stream::iter(self.objects.list("images").await?)
-                .map(read)
-                .buffered(REQUESTS_AT_ONCE);
+            let paths = self.objects.list("images").await?;
+            let mut listings = stream::iter(paths).map(read).buffered(REQUESTS_AT_ONCE);
             while let Some((path, sealed)) = listings.try_next().await? {
                 if !is_kept(&sealed)? {
                     let _ = self.refuse.send(path);

@@ -84,11 +84,9 @@ impl Catalogue {
         let news = [(&whole - &self.told, true), (&self.told - &whole, false)];
         self.told = whole;
         let news = news.into_iter().filter(|(images, _)| !images.is_empty());
-        news.map(|(images, are_whole)| Report::Holding {
-            images: Vec::from_iter(images),
-            are_whole,
-        })
-        .collect()
+        let report =
+            |(images, are_whole)| Report::Holding { images: Vec::from_iter(images), are_whole };
+        news.map(report).collect()
     }
 
     pub fn is_held(&self, hash: &ChunkHash) -> bool {

@@ -130,10 +130,8 @@ impl Store {
 
     fn remove_unless_held(&self, chunks: &[ChunkHash]) {
         let catalogue = self.catalogue();
-        self.medium.remove(
-            &[],
-            &chunks.iter().copied().filter(|hash| !catalogue.is_held(hash)).collect::<Vec<_>>(),
-        );
+        let unheld = chunks.iter().copied().filter(|hash| !catalogue.is_held(hash));
+        self.medium.remove(&[], &Vec::from_iter(unheld));
     }
 }
 
@@ -183,11 +181,9 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let (store, chunks, mut writes) = (
-            self.store.clone(),
-            std::mem::take(&mut self.chunks),
-            std::mem::take(&mut self.writes),
-        );
+        let store = self.store.clone();
+        let chunks = std::mem::take(&mut self.chunks);
+        let mut writes = std::mem::take(&mut self.writes);
         // A chunk that was freed before it was written would stay for ever.
         tokio::spawn(async move {
             while writes.join_next().await.is_some() {}
