@@ -165,18 +165,9 @@ pub struct Posted<T: Element> {
 impl<T: Element> Posted<T> {
     pub fn new(mut buffer: Vec<T>, from: i32, tag: i32, comm: i32) -> Result<Self> {
         let (mut request, count) = (MPI_REQUEST_NULL, int(buffer.len())?);
+        let start = buffer.as_mut_ptr();
         // SAFETY: the buffer's memory stays where it is, untouched, until the request is null.
-        unsafe {
-            call!(MPI_Irecv(
-                buffer.as_mut_ptr(),
-                count,
-                T::DATATYPE,
-                from,
-                tag,
-                comm,
-                &raw mut request
-            ))
-        }?;
+        unsafe { call!(MPI_Irecv(start, count, T::DATATYPE, from, tag, comm, &raw mut request)) }?;
         Ok(Self { request, buffer })
     }
 

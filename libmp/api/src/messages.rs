@@ -20,11 +20,8 @@ pub struct Status {
 fn status_of(call: impl FnOnce(&mut mpich::Status) -> Result) -> Result<Status> {
     let mut status = mpich::Status::default();
     call(&mut status)?;
-    Ok(Status {
-        source: status.source as usize,
-        tag: status.tag as u32,
-        bytes: status.bytes() as usize,
-    })
+    let bytes = status.bytes() as usize;
+    Ok(Status { source: status.source as usize, tag: status.tag as u32, bytes })
 }
 
 fn pattern(from: impl Into<Option<usize>>, tag: impl Into<Option<u32>>) -> Result<(i32, i32)> {
@@ -61,15 +58,8 @@ impl Communicator {
         buffer: &mut [T],
     ) -> Result {
         let [to, from] = [to, from].map(|rank| rank.map_or(Ok(MPI_PROC_NULL), int));
-        library::exchange(
-            data,
-            to?,
-            buffer,
-            from?,
-            int(tag as usize)?,
-            self.handle,
-            &mut mpich::Status::default(),
-        )
+        let status = &mut mpich::Status::default();
+        library::exchange(data, to?, buffer, from?, int(tag as usize)?, self.handle, status)
     }
 
     /// Waits for a message, and leaves it to be received.

@@ -9,7 +9,7 @@ use super::face::{
 use super::{errors, values};
 use crate::mpi::attribute::Key;
 use crate::mpi::environment::errhandler::Blame;
-use crate::mpi::error::{Code, Error, Result};
+use crate::mpi::error::{Class, Code, Error, Result, not_negative};
 use crate::mpi::file::{self, File};
 use crate::mpi::numbers::Numbers;
 use crate::mpi::object::{Id, Ids, Kind, Object, Shared};
@@ -382,23 +382,17 @@ impl Text {
     /// Writes what fits in `capacity` bytes, the final zero included, and returns its length.
     pub fn set(self, text: &[u8], capacity: usize) -> Result<usize> {
         let text = &text[..text.len().min(capacity - 1)];
-        text.iter()
-            .chain(&[0])
-            .enumerate()
-            .try_for_each(|(index, &byte)| self.0.set(index, byte))?;
+        for (index, &byte) in text.iter().chain(&[0]).enumerate() {
+            self.0.set(index, byte)?;
+        }
         Ok(text.len())
     }
 
     /// `length` gives the capacity, and is told how much the whole string needs.
     pub fn set_with_length(self, text: &[u8], length: InOut<i32>) -> Result {
-        ensure!(
-            length.get() >= 0,
-            Argument,
-            "the length is {}, and must not be negative",
-            length.get()
-        );
-        if length.get() > 0 {
-            self.set(text, length.get() as usize)?;
+        let capacity = not_negative(length.get().into(), Class::Argument, "the length")?;
+        if capacity > 0 {
+            self.set(text, capacity)?;
         }
         length.set(text.len() as i32 + 1);
         Ok(())

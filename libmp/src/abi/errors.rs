@@ -76,10 +76,10 @@ pub fn die(function: &str, error: &Error) -> ! {
 
 pub fn number(code: Code) -> i32 {
     match code {
-        Code::Class(class) => ERROR_CLASSES
-            .iter()
-            .find(|known| known.2 == class)
-            .map_or(MPI_ERR_UNKNOWN, |known| known.1),
+        Code::Class(class) => {
+            let known = ERROR_CLASSES.iter().find(|known| known.2 == class);
+            known.map_or(MPI_ERR_UNKNOWN, |known| known.1)
+        }
         Code::Program(number) => number,
     }
 }
@@ -148,10 +148,8 @@ impl Codes {
     }
 
     fn added(&mut self, code: i32) -> Result<&mut Added> {
-        let Some(added) = self.added.get_mut(&code) else {
-            fail!(Argument, "the program has not added the code {code}")
-        };
-        Ok(added)
+        let missing = || error!(Argument, "the program has not added the code {code}");
+        self.added.get_mut(&code).ok_or_else(missing)
     }
 
     pub fn set_meaning(&mut self, code: i32, meaning: Option<Vec<u8>>) -> Result {

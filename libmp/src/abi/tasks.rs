@@ -44,10 +44,8 @@ pub unsafe extern "C" fn cmde_run_tasks(
     let label = |index: usize| {
         // SAFETY: as the caller has promised.
         let text = unsafe {
-            labels
-                .as_ref()
-                .and_then(|_| (*labels.add(index)).as_ref())
-                .map(|first| CStr::from_ptr(first))
+            let first = labels.as_ref().and_then(|_| (*labels.add(index)).as_ref());
+            first.map(|first| CStr::from_ptr(first))
         };
         text.map_or(index.to_string(), |text| text.to_string_lossy().into_owned())
     };

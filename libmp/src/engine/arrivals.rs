@@ -140,9 +140,8 @@ impl<S: Sink> Engine<S> {
             // The channel sends a new incarnation everything after what it had consumed.
             (peer.dropped_end, peer.fetched_end) = (0, 0);
             for id in peer.refetching.values() {
-                self.determinant_log
-                    .effects
-                    .push_back(Effect::Fetch(source, self.arrivals[id.0].missing.clone()));
+                let missing = self.arrivals[id.0].missing.clone();
+                self.determinant_log.effects.push_back(Effect::Fetch(source, missing));
             }
         }
     }
@@ -168,10 +167,8 @@ impl<S: Sink> Engine<S> {
         let arrival = self.arrivals.remove(id.0);
         let envelope = arrival.envelope;
         if arrival.was_parked {
-            self.emit(Effect::Unparked(
-                Rank(envelope.source),
-                arrival.seq..arrival.seq + envelope.fragments(),
-            ));
+            let fragments = arrival.seq..arrival.seq + envelope.fragments();
+            self.emit(Effect::Unparked(Rank(envelope.source), fragments));
         }
         let bytes = self.requests[request.0].bytes_written;
         self.complete(request, Completion::Received { envelope, bytes });
@@ -185,9 +182,6 @@ pub(super) fn footprint(payload_bytes: u64) -> u64 {
 
 #[cold]
 fn changed(header: &Header) -> String {
-    let source = header.envelope.source;
-    format!(
-        "what rank {source} sent it again, up to {}, is not what it had consumed",
-        header.describe()
-    )
+    let (source, last) = (header.envelope.source, header.describe());
+    format!("what rank {source} sent it again, up to {last}, is not what it had consumed")
 }

@@ -236,12 +236,10 @@ impl DeterminantLog {
         self.close_failed_polls();
         let causes = self.causes;
         let whole = Bytes::from([outcome, bytemuck::bytes_of(&call)].concat());
+        let total = whole.len() as u64;
         for start in (0..whole.len()).step_by(FILE_PART_BYTES) {
             let bytes = whole.slice(start..whole.len().min(start + FILE_PART_BYTES));
-            self.observe(
-                Determinant::File { start: start as u64, total: whole.len() as u64, bytes },
-                true,
-            );
+            self.observe(Determinant::File { start: start as u64, total, bytes }, true);
         }
         if !is_news {
             self.causes = causes;

@@ -79,11 +79,8 @@ pub struct Pattern {
 impl Pattern {
     /// The narrowest that takes this message.
     fn of(envelope: &Envelope) -> Self {
-        Self {
-            context: envelope.context,
-            source: Some(Rank(envelope.source)),
-            tag: Some(envelope.tag),
-        }
+        let Envelope { context, source, tag, .. } = *envelope;
+        Self { context, source: Some(Rank(source)), tag: Some(tag) }
     }
 
     fn takes(&self, message: &Pattern) -> bool {

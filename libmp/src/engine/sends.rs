@@ -66,11 +66,8 @@ impl<S: Sink> Engine<S> {
     fn review(&mut self, id: RequestId, full: bool) {
         let request = &self.requests[id.0];
         let State::Sending { destination, seq, synchronous } = request.state else { return };
-        let waits = if synchronous {
-            !self.determinant_log.fate(request.number).acknowledged
-        } else {
-            full
-        };
+        let is_acknowledged = || self.determinant_log.fate(request.number).acknowledged;
+        let waits = if synchronous { !is_acknowledged() } else { full };
         if waits {
             self.send_note(fragment::ASK, destination, seq);
         } else {
@@ -117,18 +114,12 @@ impl<S: Sink> Engine<S> {
             fragment::ASK if destination == self.rank => self.answer_ask(destination, seq),
             _ if destination == self.rank => self.take_grant(destination, seq),
             _ => {
-                let envelope = Envelope {
-                    source: self.rank.0,
-                    destination: destination.0,
-                    kind,
-                    ..Envelope::default()
-                };
+                let (source, destination) = (self.rank.0, destination.0);
+                let envelope = Envelope { source, destination, kind, ..Envelope::default() };
+                let header = Header { envelope, seq, ..Header::default() };
                 // A grant tells of a match, so it must not leave before that is certain to be repeated.
                 let needs = self.determinant_log.needed_by_send();
-                self.emit(Effect::Note {
-                    header: Header { envelope, seq, ..Header::default() },
-                    needs,
-                });
+                self.emit(Effect::Note { header, needs });
             }
         }
     }

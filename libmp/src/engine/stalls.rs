@@ -91,14 +91,10 @@ impl<S: Sink> Engine<S> {
 
 fn describe_pattern(Pattern { context, source, tag }: Pattern) -> String {
     let source = source.map_or("any rank".into(), |source| format!("rank {source}"));
-    match tag {
-        _ if Purpose::of(context) == Purpose::OneSided => {
-            format!("{source}, to answer a one-sided call")
-        }
-        _ if Purpose::of(context) != Purpose::Program => {
-            format!("{source}, in a collective or MPI_Finalize")
-        }
-        Some(tag) => format!("a message from {source} with tag {tag}"),
-        None => format!("a message from {source}"),
+    match (Purpose::of(context), tag) {
+        (Purpose::Program, Some(tag)) => format!("a message from {source} with tag {tag}"),
+        (Purpose::Program, None) => format!("a message from {source}"),
+        (Purpose::OneSided, _) => format!("{source}, to answer a one-sided call"),
+        _ => format!("{source}, in a collective or MPI_Finalize"),
     }
 }

@@ -53,30 +53,25 @@ pub struct Keys {
     made: Cell<u32>,
 }
 
+fn is_alive(key: &Rc<Key>) -> bool {
+    !key.is_freed.get() || Rc::strong_count(key) > 1
+}
+
 impl Keys {
     pub fn create<T: Kind>(&self, functions: impl KeyFunctions) -> Result<Id<Key>> {
         let made = self.made.get();
         ensure!(made < 1 << 30, NoMemory, "a rank may make 2^30 attribute keys in all");
         self.made.set(made + 1);
         let id = Id::new(Place::Made(made), 0);
-        let key = Key {
-            id,
-            owner: T::C_TYPE,
-            functions: Some(Box::new(functions)),
-            is_freed: false.into(),
-        };
+        let functions: Option<Box<dyn KeyFunctions>> = Some(Box::new(functions));
+        let key = Key { id, owner: T::C_TYPE, functions, is_freed: false.into() };
         self.known.borrow_mut().insert(id.place, key.into());
         Ok(id)
     }
 
     pub fn get(&self, id: Id<Key>) -> Result<Rc<Key>> {
-        let known = self.known.borrow();
-        let Some(key) =
-            known.get(&id.place).filter(|key| !key.is_freed.get() || Rc::strong_count(key) > 1)
-        else {
-            fail!(Key, "{:#x} is no attribute key, or has been freed", id.label)
-        };
-        Ok(key.clone())
+        let key = self.known.borrow().get(&id.place).filter(|key| is_alive(key)).cloned();
+        key.ok_or_else(|| error!(Key, "{:#x} is no attribute key, or has been freed", id.label))
     }
 
     fn get_for<T: Kind>(&self, id: Id<Key>) -> Result<Rc<Key>> {
@@ -93,7 +88,7 @@ impl Keys {
 
     pub fn free<T: Kind>(&self, id: Id<Key>) -> Result<Id<Key>> {
         self.changeable::<T>(id)?.is_freed.set(true);
-        self.known.borrow_mut().retain(|_, key| !key.is_freed.get() || Rc::strong_count(key) > 1);
+        self.known.borrow_mut().retain(|_, key| is_alive(key));
         Ok(Id::NULL)
     }
 }
@@ -122,11 +117,8 @@ impl Attribute {
 
     /// The value as the key's functions are given it.
     fn seen_by(&self, functions: &dyn KeyFunctions) -> i64 {
-        self.seen_as(if functions.takes_any_form() || self.form == Form::AddressSized {
-            self.form
-        } else {
-            Form::Pointer
-        })
+        let keeps_form = functions.takes_any_form() || self.form == Form::AddressSized;
+        self.seen_as(if keeps_form { self.form } else { Form::Pointer })
     }
 }
 
@@ -160,10 +152,8 @@ pub fn delete<T: Object>(mpi: Mpi, entry: &Entry<T>, id: Id<Key>) -> Result {
 pub fn delete_all<T: Object>(mpi: Mpi, entry: &Entry<T>) -> Result {
     let newest = || {
         let attributes = entry.attributes.borrow();
-        attributes
-            .iter()
-            .rfind(|attribute| attribute.key.functions.is_some())
-            .map(|attribute| attribute.key.id)
+        let found = attributes.iter().rfind(|attribute| attribute.key.functions.is_some());
+        found.map(|attribute| attribute.key.id)
     };
     std::iter::from_fn(newest).try_for_each(|id| delete(mpi, entry, id))
 }

@@ -250,11 +250,8 @@ impl Endpoint {
     ) -> RequestId {
         let full = self.mailbox.is_full(route.destination);
         let request = self.engine.open_send(route.destination, synchronous, full);
-        self.send_fragments(
-            route,
-            message,
-            if synchronous { fragment::SYNCHRONOUS } else { fragment::DATA },
-        );
+        let kind = if synchronous { fragment::SYNCHRONOUS } else { fragment::DATA };
+        self.send_fragments(route, message, kind);
         request
     }
 
@@ -287,11 +284,8 @@ impl Endpoint {
                 self.take_in();
                 self.safe_point();
             }
-            let payload = message.part(
-                index * FRAGMENT_BYTES..bytes.min((index + 1) * FRAGMENT_BYTES),
-                &mut scratch,
-            );
-            self.send_fragment(envelope, index as u32, payload);
+            let range = index * FRAGMENT_BYTES..bytes.min((index + 1) * FRAGMENT_BYTES);
+            self.send_fragment(envelope, index as u32, message.part(range, &mut scratch));
         }
         self.messages_sent += 1;
         if self.mailbox.is_to_halt_after(self.messages_sent) {
@@ -365,9 +359,8 @@ impl Endpoint {
 
     pub fn probe(&mut self, pattern: Pattern, blocking: bool) -> Option<ArrivalId> {
         if blocking && pattern.source.is_some() {
-            return Some(
-                self.block_until(Question::Probe(pattern), |engine| engine.find(&pattern)),
-            );
+            let found = self.block_until(Question::Probe(pattern), |engine| engine.find(&pattern));
+            return Some(found);
         }
         let answer = self.poll(Question::Probe(pattern), blocking)?;
         self.engine.found(&answer)

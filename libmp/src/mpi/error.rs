@@ -2,10 +2,16 @@
 
 use crate::mpi::environment::errhandler::Blame;
 
-/// Returns an error of this class, with a formatted cause.
-macro_rules! fail {
+/// An error of this class, with a formatted cause.
+macro_rules! error {
     ($class:ident, $($cause:tt)*) => {
-        return Err($crate::mpi::error::Error::new($crate::mpi::error::Class::$class, format!($($cause)*)))
+        $crate::mpi::error::Error::new($crate::mpi::error::Class::$class, format!($($cause)*))
+    };
+}
+
+macro_rules! fail {
+    ($($error:tt)*) => {
+        return Err(error!($($error)*))
     };
 }
 
@@ -143,11 +149,16 @@ impl Error {
     }
 
     #[cold]
+    fn negative(class: Class, what: &str, number: i64) -> Self {
+        Self::new(class, format!("{what} is {number}, and must not be negative"))
+    }
+
+    #[cold]
     pub fn truncated(message_bytes: u64, buffer_bytes: u64) -> Self {
-        let cause = format!(
+        error!(
+            Truncate,
             "a message of {message_bytes} bytes came for a buffer of {buffer_bytes}: receive with a larger count"
-        );
-        Self::new(Class::Truncate, cause)
+        )
     }
 
     #[cold]
@@ -158,9 +169,13 @@ impl Error {
 
 #[inline]
 pub fn count(count: i64) -> Result<usize> {
-    usize::try_from(count).map_err(|_| {
-        Error::new(Class::Count, format!("a count is {count}, and must not be negative"))
-    })
+    not_negative(count, Class::Count, "a count")
+}
+
+/// Checks a number that the program has given. `what` names it in the error.
+#[inline]
+pub fn not_negative(number: i64, class: Class, what: &str) -> Result<usize> {
+    usize::try_from(number).map_err(|_| Error::negative(class, what, number))
 }
 
 /// An empty vector of a capacity that the program has chosen, and that may be beyond all reason.
@@ -172,7 +187,7 @@ pub fn with_room<T>(len: usize) -> Result<Vec<T>> {
     let mut room = Vec::new();
     room.try_reserve_exact(len).map_err(|_| {
         let bytes = len.saturating_mul(size_of::<T>());
-        Error::new(Class::NoMemory, format!("{bytes} bytes are not to be had: check the counts"))
+        error!(NoMemory, "{bytes} bytes are not to be had: check the counts")
     })?;
     Ok(room)
 }

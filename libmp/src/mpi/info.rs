@@ -22,9 +22,8 @@ impl Id<Info> {
 
 impl Info {
     pub fn of(pairs: impl IntoIterator<Item = (&'static str, String)>) -> Self {
-        Self(RefCell::new(
-            pairs.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
-        ))
+        let pairs = pairs.into_iter().map(|(key, value)| (key.into(), value.into()));
+        Self(RefCell::new(pairs.collect()))
     }
 
     pub fn keys(&self) -> usize {
@@ -59,10 +58,7 @@ impl Info {
     }
 
     pub fn nth_key(&self, index: i32) -> Result<Vec<u8>> {
-        let pairs = self.0.borrow();
-        let Some((key, _)) = pairs.get(index as usize) else {
-            fail!(Argument, "there is no key {index} among {}", pairs.len())
-        };
-        Ok(key.clone())
+        let key = self.0.borrow().get(index as usize).map(|(key, _)| key.clone());
+        key.ok_or_else(|| error!(Argument, "there is no key {index} among {}", self.keys()))
     }
 }

@@ -91,11 +91,8 @@ pub fn outside<T>(mpi: Mpi, work: impl FnOnce() -> T) -> T {
 pub fn admit(mpi: Mpi) -> Result {
     ensure!(INITIALIZED.load(Relaxed), Other, "it was called before MPI_Init");
     ensure!(!FINALIZED.load(Relaxed), Other, "it was called after MPI_Finalize");
-    ensure!(
-        LOGGED_THREAD.load(Relaxed) != 0 && enter(mpi),
-        Other,
-        "it was called in a child of the rank"
-    );
+    let is_rank = LOGGED_THREAD.load(Relaxed) != 0 && enter(mpi);
+    ensure!(is_rank, Other, "it was called in a child of the rank");
     Ok(())
 }
 

@@ -20,17 +20,9 @@ pub struct Stretch {
 unsafe impl dlmalloc::Allocator for Stretch {
     fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
+        let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: `MAP_FIXED_NOREPLACE` never touches an existing mapping.
-        let base = unsafe {
-            libc::mmap(
-                self.end.get() as *mut _,
-                size,
-                libc::PROT_READ | libc::PROT_WRITE,
-                flags,
-                -1,
-                0,
-            )
-        };
+        let base = unsafe { libc::mmap(self.end.get() as *mut _, size, access, flags, -1, 0) };
         if base == libc::MAP_FAILED {
             return (std::ptr::null_mut(), 0, 0);
         }

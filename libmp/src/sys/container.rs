@@ -18,11 +18,8 @@ pub fn note_launch() -> io::Result<()> {
         return Ok(());
     }
     let line = std::fs::read("/proc/self/cmdline")?;
-    let mut words = line
-        .strip_suffix(&[0])
-        .unwrap_or(&line)
-        .split(|&byte| byte == 0)
-        .map(|word| OsString::from_vec(word.into()));
+    let line = line.strip_suffix(&[0]).unwrap_or(&line);
+    let mut words = line.split(|&byte| byte == 0).map(|word| OsString::from_vec(word.into()));
     let launch = Launch {
         program: program.into(),
         name: words.next().unwrap_or_default(),

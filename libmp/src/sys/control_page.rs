@@ -20,18 +20,10 @@ pub fn control_page() -> &'static ControlPage {
     unsafe {
         let control_page = ADDRESS as *const ControlPage;
         if !IS_MAPPED.load(Acquire) {
-            let (access, flags) = (
-                libc::PROT_READ | libc::PROT_WRITE,
-                libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE,
-            );
-            let mapped = libc::mmap(
-                control_page.cast_mut().cast(),
-                size_of::<ControlPage>(),
-                access,
-                flags,
-                -1,
-                0,
-            );
+            let access = libc::PROT_READ | libc::PROT_WRITE;
+            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
+            let mapped =
+                libc::mmap(ADDRESS as *mut _, size_of::<ControlPage>(), access, flags, -1, 0);
             assert!(
                 mapped != libc::MAP_FAILED || *libc::__errno_location() == libc::EEXIST,
                 "there is no room for the control page"

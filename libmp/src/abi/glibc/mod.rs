@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::{CLOCK_MONOTONIC, CLOCK_REALTIME, clockid_t, timespec};
 
 const BILLION: i64 = 1_000_000_000;
+const TIME_UTC: c_int = 1;
 
 /// Calls libc's own function of this name.
 macro_rules! next {
@@ -111,19 +112,6 @@ unsafe extern "C" fn clock_gettime(clock: clockid_t, time: *mut timespec) -> c_i
 
 #[cfg_attr(cmde_exports, unsafe(no_mangle))]
 #[allow(dead_code)]
-unsafe extern "C" fn timespec_get(time: *mut timespec, base: c_int) -> c_int {
-    const TIME_UTC: c_int = 1;
-    // SAFETY: the caller gives a place for the result.
-    unsafe {
-        match base {
-            TIME_UTC => clock_gettime(CLOCK_REALTIME, time) + TIME_UTC,
-            _ => next!(timespec_get(time, base): fn(*mut timespec, c_int)),
-        }
-    }
-}
-
-#[cfg_attr(cmde_exports, unsafe(no_mangle))]
-#[allow(dead_code)]
 extern "C" fn gettimeofday(
     time: Option<&mut libc::timeval>,
     zone: Option<&mut [c_int; 2]>,
@@ -193,21 +181,14 @@ waits! {
     sem_clockwait(semaphore: *mut c_void, clock: clockid_t; deadline) on clock;
 }
 
-#[cfg_attr(cmde_exports, unsafe(no_mangle))]
-#[allow(dead_code)]
-unsafe extern "C" fn clock_nanosleep(
-    clock: clockid_t,
-    flags: c_int,
-    time: *const timespec,
-    left: *mut timespec,
-) -> c_int {
-    // SAFETY: that is its type, and the arguments are the caller's.
-    unsafe {
-        let deadline = time
-            .as_ref()
-            .filter(|_| flags & libc::TIMER_ABSTIME != 0)
-            .map(|time| translate(clock, time));
-        let time = deadline.as_ref().map_or(time, std::ptr::from_ref);
-        next!(clock_nanosleep(clock, flags, time, left): fn(clockid_t, c_int, *const timespec, *mut timespec))
-    }
+stand_ins! {
+    [timespec_get](time: *mut timespec, base: c_int) -> c_int, |real| match base {
+        TIME_UTC => clock_gettime(CLOCK_REALTIME, time) + TIME_UTC,
+        _ => real(time, base),
+    };
+    [clock_nanosleep](clock: clockid_t, flags: c_int, time: *const timespec, left: *mut timespec) -> c_int, |real| {
+        let deadline = time.as_ref().filter(|_| flags & libc::TIMER_ABSTIME != 0);
+        let translated = deadline.map(|deadline| translate(clock, deadline));
+        real(clock, flags, translated.as_ref().map_or(time, std::ptr::from_ref), left)
+    };
 }

@@ -95,13 +95,8 @@ impl UserHandler {
     pub fn new<T: Encoding>(function: Function) -> Result<Self> {
         let kind = ["MPI_Comm", "MPI_File", "MPI_Win"].iter().position(|known| *known == T::C_TYPE);
         let (kind, handle) = (kind.unwrap_or(0) as i32, handle::value::<T>);
-        Ok(Self {
-            function: function.required()?,
-            kind,
-            handle,
-            closure: None,
-            proxy: Cell::default(),
-        })
+        let function = function.required()?;
+        Ok(Self { function, kind, handle, closure: None, proxy: Cell::default() })
     }
 }
 

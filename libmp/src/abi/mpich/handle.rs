@@ -35,12 +35,10 @@ const fn index<T>(predefined: &[(i32, Id<T>)]) -> [u8; 256] {
     let (mut index, mut at) = ([u8::MAX; 256], 0);
     while at < predefined.len() {
         let value = predefined[at].0;
-        match index[hash(value)] {
-            u8::MAX => index[hash(value)] = at as u8,
-            earlier => {
-                assert!(predefined[earlier as usize].0 == value, "two handles have one hash")
-            }
+        if index[hash(value)] == u8::MAX {
+            index[hash(value)] = at as u8;
         }
+        assert!(predefined[index[hash(value)] as usize].0 == value, "two handles have one hash");
         at += 1;
     }
     index

@@ -87,29 +87,24 @@ const CLOSING: &str = "
 pub fn header() -> String {
     let classes = ERROR_CLASSES.iter().map(|&(name, value, _)| (name, "int", value));
     let datatypes = DATATYPES.iter().map(|&(name, value)| (name, "MPI_Datatype", value));
-    let constants =
-        CONSTANTS.iter().copied().chain(classes).chain(datatypes).map(|(name, c_type, value)| {
-            match c_type {
-                // With no cast, so that `#if` can use it.
-                "int" if value < 0 => format!("#define {name} ({value})\n"),
-                "int" => format!("#define {name} {value}\n"),
-                _ => format!("#define {name} (({c_type}){value:#010x})\n"),
-            }
-        });
-    let prototypes =
-        table::prototypes().into_iter().map(|Prototype { result, name, parameters }| {
-            let declare = |(name, c_type): &(&str, String)| match c_type.contains('@') {
-                true => c_type.replace('@', name.trim_start_matches('_')),
-                false => format!("{c_type} {}", name.trim_start_matches('_')).replace("* ", "*"),
-            };
-            let parameters: Vec<String> = parameters.iter().map(declare).collect();
-            let parameters =
-                if parameters.is_empty() { "void".into() } else { parameters.join(", ") };
-            format!("{result} {name}({parameters});\n{result} P{name}({parameters});\n")
-        });
-    format!(
-        "{OPENING}{}\n{}{CLOSING}",
-        constants.collect::<String>(),
-        prototypes.collect::<String>()
-    )
+    let mut text = String::from(OPENING);
+    for (name, c_type, value) in CONSTANTS.iter().copied().chain(classes).chain(datatypes) {
+        text += &match c_type {
+            // With no cast, so that `#if` can use it.
+            "int" if value < 0 => format!("#define {name} ({value})\n"),
+            "int" => format!("#define {name} {value}\n"),
+            _ => format!("#define {name} (({c_type}){value:#010x})\n"),
+        };
+    }
+    text.push('\n');
+    for Prototype { result, name, parameters } in table::prototypes() {
+        let declare = |(name, c_type): &(&str, String)| match c_type.contains('@') {
+            true => c_type.replace('@', name.trim_start_matches('_')),
+            false => format!("{c_type} {}", name.trim_start_matches('_')).replace("* ", "*"),
+        };
+        let parameters: Vec<String> = parameters.iter().map(declare).collect();
+        let parameters = if parameters.is_empty() { "void".into() } else { parameters.join(", ") };
+        text += &format!("{result} {name}({parameters});\n{result} P{name}({parameters});\n");
+    }
+    text + CLOSING
 }

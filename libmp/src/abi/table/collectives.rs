@@ -1,7 +1,7 @@
 use super::prelude::*;
 use crate::abi::values::root_in;
 use crate::mpi::collective::blocks::Blocks::{Even, Mixed, Varying};
-use crate::mpi::collective::reducing::{self, Operands, Shares};
+use crate::mpi::collective::reducing::{Operands, Shares};
 use crate::mpi::collective::{moving, neighbours};
 use crate::mpi::operation::{self, Operation};
 
@@ -50,20 +50,20 @@ pub fn list(all: &mut Vec<Prototype>) {
 
         MPI_Reduce MPI_Ireduce MPI_Reduce_init[both](
             send: Input, receive: Output, count: N, datatype: Type, operation: Op, root: i32
-        ) = reducing::reduce(mpi, Operands { send, receive, datatype, operation }, count, root_in(&comm, root), &comm);
+        ) = Operands { send, receive, datatype, operation }.reduce(mpi, count, root_in(&comm, root), &comm);
         MPI_Allreduce MPI_Iallreduce MPI_Allreduce_init[both](
             send: Input, receive: Output, count: N, datatype: Type, operation: Op
-        ) = reducing::all_reduce(mpi, Operands { send, receive, datatype, operation }, count, &comm);
+        ) = Operands { send, receive, datatype, operation }.all_reduce(mpi, count, &comm);
         MPI_Reduce_scatter MPI_Ireduce_scatter MPI_Reduce_scatter_init[both](
             send: Input, receive: Output, counts: Const<N>, datatype: Type, operation: Op
-        ) = reducing::reduce_scatter(mpi, Operands { send, receive, datatype, operation }, Shares::Varying(counts), &comm);
+        ) = Operands { send, receive, datatype, operation }.reduce_scatter(mpi, Shares::Varying(counts), &comm);
         MPI_Reduce_scatter_block MPI_Ireduce_scatter_block MPI_Reduce_scatter_block_init[both](
             send: Input, receive: Output, count: N, datatype: Type, operation: Op
-        ) = reducing::reduce_scatter(mpi, Operands { send, receive, datatype, operation }, Shares::Even(count), &comm);
+        ) = Operands { send, receive, datatype, operation }.reduce_scatter(mpi, Shares::Even(count), &comm);
         MPI_Scan MPI_Iscan MPI_Scan_init[both](send: Input, receive: Output, count: N, datatype: Type, operation: Op)
-            = reducing::scan(mpi, true, Operands { send, receive, datatype, operation }, count, &comm);
+            = Operands { send, receive, datatype, operation }.scan(mpi, true, count, &comm);
         MPI_Exscan MPI_Iexscan MPI_Exscan_init[both](send: Input, receive: Output, count: N, datatype: Type, operation: Op)
-            = reducing::scan(mpi, false, Operands { send, receive, datatype, operation }, count, &comm);
+            = Operands { send, receive, datatype, operation }.scan(mpi, false, count, &comm);
     }
 
     /// Among all ranks or among neighbours, with the type of the displacements of the `w` form.

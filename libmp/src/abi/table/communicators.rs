@@ -19,11 +19,8 @@ fn translate(group: &group::Group, ranks: Vec<i64>, other: &group::Group) -> Res
 }
 
 fn is_by_memory(split_type: i32) -> Result<bool> {
-    ensure!(
-        split_type >= MPI_COMM_TYPE_SHARED || split_type == MPI_UNDEFINED,
-        Argument,
-        "{split_type} is no type of split"
-    );
+    let is_known = split_type >= MPI_COMM_TYPE_SHARED || split_type == MPI_UNDEFINED;
+    ensure!(is_known, Argument, "{split_type} is no type of split");
     Ok(split_type == MPI_COMM_TYPE_SHARED)
 }
 

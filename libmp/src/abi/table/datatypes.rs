@@ -9,29 +9,20 @@ use crate::mpi::object::Shared;
 
 type Old = Valid<Datatype>;
 type Made = New<Datatype>;
+type Held = Shared<Datatype>;
 
 /// Begins a recipe whose first argument says how long its arrays are.
 fn listed(combiner: Combiner, is_large: bool, count: i64, lengths: Numbers) -> Result<Recipe> {
     Ok(Recipe::new(combiner, is_large).counts([count]).counts(lengths.read(checked(count)?)?))
 }
 
-fn hvector(
-    is_large: bool,
-    [count, length, stride]: [i64; 3],
-    old: Shared<Datatype>,
-) -> Result<Shared<Datatype>> {
+fn hvector(is_large: bool, [count, length, stride]: [i64; 3], old: Held) -> Result<Held> {
     Recipe::new(Combiner::Hvector, is_large).counts([count, length]).addresses([stride]).of([old])
 }
 
-fn hindexed(
-    is_large: bool,
-    count: i64,
-    [lengths, at]: [Numbers; 2],
-    old: Shared<Datatype>,
-) -> Result<Shared<Datatype>> {
-    listed(Combiner::Hindexed, is_large, count, lengths)?
-        .addresses(at.read(checked(count)?)?)
-        .of([old])
+fn hindexed(is_large: bool, count: i64, [lengths, at]: [Numbers; 2], old: Held) -> Result<Held> {
+    let recipe = listed(Combiner::Hindexed, is_large, count, lengths)?;
+    recipe.addresses(at.read(checked(count)?)?).of([old])
 }
 
 fn structure(
@@ -40,7 +31,7 @@ fn structure(
     count: i64,
     [lengths, at]: [Numbers; 2],
     types: List<Type>,
-) -> Result<Shared<Datatype>> {
+) -> Result<Held> {
     let types =
         (0..checked(count)?).map(|index| mpi.get(types.id(index)?)).collect::<Result<Vec<_>>>()?;
     listed(Combiner::Struct, is_large, count, lengths)?.addresses(at.read(types.len())?).of(types)
@@ -71,10 +62,8 @@ fn match_size(class: i32, size: i32) -> Result<Id<Datatype>> {
         MPI_TYPECLASS_COMPLEX => named::match_size(TypeClass::Complex, size),
         _ => None,
     };
-    let Some(found) = found else {
-        fail!(Argument, "no datatype of class {class} has {size} bytes")
-    };
-    Ok(found.id())
+    let missing = || error!(Argument, "no datatype of class {class} has {size} bytes");
+    Ok(found.ok_or_else(missing)?.id())
 }
 
 pub fn list(all: &mut Vec<Prototype>) {

@@ -18,10 +18,7 @@ fn initialize(mpi: Mpi, required: i32) -> Result<i32> {
     ensure!(!runtime::INITIALIZED.load(Acquire), Other, "MPI has been initialized before");
     // A panic cannot unwind into C, and the state that it leaves cannot be trusted.
     std::panic::set_hook(Box::new(|panic| {
-        errors::die(
-            "libmpi",
-            &Error::new(Class::Internal, format!("this is a bug in cmde: {panic}")),
-        )
+        errors::die("libmpi", &error!(Internal, "this is a bug in cmde: {panic}"))
     }));
     face::refuse_other_interfaces()?;
     let level = match required {
@@ -47,11 +44,8 @@ fn initialize(mpi: Mpi, required: i32) -> Result<i32> {
 }
 
 fn info_key(key: Vec<u8>) -> Result<Vec<u8>> {
-    ensure!(
-        (1..=MPI_MAX_INFO_KEY as usize).contains(&key.len()),
-        InfoKey,
-        "a key must have 1 to {MPI_MAX_INFO_KEY} characters"
-    );
+    let fits = (1..=MPI_MAX_INFO_KEY as usize).contains(&key.len());
+    ensure!(fits, InfoKey, "a key must have 1 to {MPI_MAX_INFO_KEY} characters");
     Ok(key)
 }
 

@@ -42,11 +42,8 @@ fn origin(whence: i32) -> Option<Whence> {
 fn register(mpi: Mpi, name: Vec<u8>, conversions: Result<UserConversions>) -> Result {
     let most = MPI_MAX_DATAREP_STRING as usize - 1;
     let registered = conversions.and_then(|conversions| {
-        ensure!(
-            (1..=most).contains(&name.len()),
-            Argument,
-            "the name must have 1 to {most} characters"
-        );
+        let fits = (1..=most).contains(&name.len());
+        ensure!(fits, Argument, "the name must have 1 to {most} characters");
         representation::register(mpi, name, Rc::new(conversions))
     });
     registered.map_err(|error| error.blaming(file::blame_null(mpi)))

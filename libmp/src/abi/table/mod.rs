@@ -123,7 +123,7 @@ pub mod prelude {
     pub(in crate::abi) use crate::mpi::datatype::Datatype;
     pub(in crate::abi) use crate::mpi::datatype::buffer::Given;
     pub(in crate::abi) use crate::mpi::error::count as checked;
-    pub(in crate::abi) use crate::mpi::error::{Class, Error, Result};
+    pub(in crate::abi) use crate::mpi::error::{Error, Result};
     pub(in crate::abi) use crate::mpi::info::{Info, hints};
     pub(in crate::abi) use crate::mpi::object::{Id, Ids};
     pub(in crate::abi) use crate::mpi::request::Active;

@@ -29,11 +29,8 @@ fn create(
 }
 
 fn check_assertion(assertion: i32, allowed: i32) -> Result {
-    ensure!(
-        assertion & !allowed == 0,
-        Assertion,
-        "the assertion {assertion} does not apply to this call"
-    );
+    let applies = assertion & !allowed == 0;
+    ensure!(applies, Assertion, "the assertion {assertion} does not apply to this call");
     Ok(())
 }
 

@@ -4,10 +4,7 @@
 use super::prelude::*;
 
 fn unsupported() -> Error {
-    Error::new(
-        Class::Unsupported,
-        "cmde does not have this function; its manual lists what is missing",
-    )
+    error!(Unsupported, "cmde does not have this function; its manual lists what is missing")
 }
 
 fn refuse() -> Result {

@@ -50,17 +50,13 @@ impl Blocks<'_> {
                 }
                 _ => mpi.get(datatype)?,
             };
+            let extent = i128::from(datatype.layout.extent());
             let bytes = match distance {
-                Ok(extents) => within_reach(
-                    i128::from(within_reach(extents)?) * i128::from(datatype.layout.extent()),
-                )?,
+                Ok(extents) => within_reach(i128::from(within_reach(extents)?) * extent)?,
                 Err(bytes) => bytes,
             };
-            Buffer::new(
-                if base.is_in_place() { base } else { base.offset(bytes) },
-                count(length)?,
-                datatype,
-            )
+            let start = if base.is_in_place() { base } else { base.offset(bytes) };
+            Buffer::new(start, count(length)?, datatype)
         };
         (0..ranks).map(block).collect()
     }

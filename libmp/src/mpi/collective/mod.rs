@@ -99,9 +99,7 @@ impl Role {
         };
         let place = communicator.peers().place(rank.into());
         let place = place.map_err(|error| Error { code: Class::Root.into(), ..error })?;
-        Ok(communicator
-            .remote
-            .as_ref()
-            .map_or(Self::Within(place), |remote| Self::Facing(remote.members[place])))
+        let facing = communicator.remote.as_ref().map(|remote| remote.members[place]);
+        Ok(facing.map_or(Self::Within(place), Self::Facing))
     }
 }

@@ -67,10 +67,9 @@ impl Team {
     /// The rest of a broadcast, for a rank that has the message.
     pub async fn pass_down(&self, root: usize, message: &(impl Payload + ?Sized)) -> Result {
         let mut round = self.round();
-        self.tree(root)
-            .children()
-            .rev()
-            .for_each(|(distance, _)| round.send(self.after(distance), message));
+        for (distance, _) in self.tree(root).children().rev() {
+            round.send(self.after(distance), message);
+        }
         round.finish().await.map(drop)
     }
 
@@ -125,10 +124,8 @@ impl Team {
         for distance in doublings(self.size()) {
             let count = distance.min(self.size() - distance);
             let room = zeroed(bounds[distance + count] - bounds[distance])?;
-            let more = self
-                .exchange(self.before(distance), &held[..bounds[count]], self.after(distance), room)
-                .await?;
-            held.extend(more);
+            let (to, from) = (self.before(distance), self.after(distance));
+            held.extend(self.exchange(to, &held[..bounds[count]], from, room).await?);
         }
         held.rotate_right(all[self.rank]);
         Ok(held)

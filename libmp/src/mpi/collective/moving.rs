@@ -114,21 +114,17 @@ pub fn rooted(
         single.clear();
         many.pop();
     }
-    Ok(if scatters {
-        directly(team, many, single, false)
-    } else {
-        directly(team, single, many, false)
-    })
+    let (sends, receives) = if scatters { (many, single) } else { (single, many) };
+    Ok(directly(team, sends, receives, false))
 }
 
 fn gather_on_a_tree(team: Team, root: usize, own: Buffer, blocks: Vec<Buffer>) -> Plan {
     Plan::new(async move || {
         let Some(packed) = team.gather(root, own.packed()?).await? else { return Ok(()) };
         check_fits(own.bytes(), blocks[0].bytes())?;
-        blocks
-            .iter()
-            .zip(packed.chunks(own.bytes()))
-            .for_each(|(block, bytes)| block.unpack(0, bytes));
+        for (block, bytes) in blocks.iter().zip(packed.chunks(own.bytes())) {
+            block.unpack(0, bytes);
+        }
         Ok(())
     })
 }
@@ -141,8 +137,8 @@ pub fn all_gather(mpi: Mpi, own: Given, all: Blocks, communicator: &Communicator
         let receives = with_each(&team, remote, blocks);
         return Ok(directly(team, sends, receives, false));
     }
-    let (own, all) =
-        (own_block(mpi, own, &blocks, team.rank)?, bounds(blocks.iter().map(Buffer::bytes)));
+    let own = own_block(mpi, own, &blocks, team.rank)?;
+    let all = bounds(blocks.iter().map(Buffer::bytes));
     Ok(Plan::new(async move || {
         unpack_all(&blocks, &team.all_gather(own.packed()?, &all).await?);
         Ok(())

@@ -42,10 +42,8 @@ fn exchange(
         receives.chunks_mut(2).for_each(<[_]>::reverse);
     }
     let [sends, receives] = [sends, receives].map(|blocks| -> Transfers {
-        blocks
-            .into_iter()
-            .filter_map(|(rank, block)| Some((team.member((*rank)?), block)))
-            .collect()
+        let blocks = blocks.into_iter();
+        blocks.filter_map(|(rank, block)| Some((team.member((*rank)?), block))).collect()
     });
     Ok(directly(team, sends, receives, false))
 }

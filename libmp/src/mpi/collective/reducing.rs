@@ -24,6 +24,11 @@ pub struct Operands {
     pub operation: Id<Operation>,
 }
 
+pub enum Shares {
+    Even(i64),
+    Varying(Numbers),
+}
+
 impl Operands {
     #[inline(always)]
     fn reduction(&self, mpi: Mpi) -> Result<(Reduction, Shared<Datatype>)> {
@@ -50,44 +55,102 @@ impl Operands {
         }
         Ok((reduction, input, output))
     }
-}
 
-pub fn reduce(
-    mpi: Mpi,
-    operands: Operands,
-    length: i64,
-    root: Root,
-    communicator: &Communicator,
-) -> Result<Plan> {
-    let (team, role) = (communicator.team(mpi), Role::of(communicator, root)?);
-    let root = match role {
-        Role::Bystander => return Ok(Plan::idle()),
-        Role::Root => {
-            let output =
-                Buffer::new(operands.receive, count(length)?, mpi.get(operands.datatype)?)?;
-            let first = communicator.peers().members[0];
-            return Ok(Plan::new(async move || team.receive_into(first, &output).await));
-        }
-        Role::Within(root) => team.member(root),
-        Role::Facing(root) => root,
-    };
-    let length = count(length)?;
-    let (reduction, input, output) = if role == Role::Within(team.rank) {
-        let (reduction, input, output) = operands.check(mpi, length, length, communicator)?;
-        (reduction, input, Some(output))
-    } else {
-        let (reduction, datatype) = operands.reduction(mpi)?;
-        (reduction, Buffer::new(operands.send, length, datatype)?, None)
-    };
-    Ok(Plan::new(async move || {
-        match (team.reduce(input.packed()?, &reduction).await?, &output) {
-            (Some(result), Some(output)) => output.unpack(0, &result),
-            (Some(result), None) => team.send(root, &result[..]).await?,
-            (None, Some(output)) => team.receive_into(team.member(0), output).await?,
-            (None, None) => {}
-        }
-        Ok(())
-    }))
+    pub fn reduce(
+        self,
+        mpi: Mpi,
+        length: i64,
+        root: Root,
+        communicator: &Communicator,
+    ) -> Result<Plan> {
+        let (team, role) = (communicator.team(mpi), Role::of(communicator, root)?);
+        let root = match role {
+            Role::Bystander => return Ok(Plan::idle()),
+            Role::Root => {
+                let output = Buffer::new(self.receive, count(length)?, mpi.get(self.datatype)?)?;
+                let first = communicator.peers().members[0];
+                return Ok(Plan::new(async move || team.receive_into(first, &output).await));
+            }
+            Role::Within(root) => team.member(root),
+            Role::Facing(root) => root,
+        };
+        let length = count(length)?;
+        let (reduction, input, output) = if role == Role::Within(team.rank) {
+            let (reduction, input, output) = self.check(mpi, length, length, communicator)?;
+            (reduction, input, Some(output))
+        } else {
+            let (reduction, datatype) = self.reduction(mpi)?;
+            (reduction, Buffer::new(self.send, length, datatype)?, None)
+        };
+        Ok(Plan::new(async move || {
+            match (team.reduce(input.packed()?, &reduction).await?, &output) {
+                (Some(result), Some(output)) => output.unpack(0, &result),
+                (Some(result), None) => team.send(root, &result[..]).await?,
+                (None, Some(output)) => team.receive_into(team.member(0), output).await?,
+                (None, None) => {}
+            }
+            Ok(())
+        }))
+    }
+
+    pub fn all_reduce(self, mpi: Mpi, length: i64, communicator: &Communicator) -> Result<Plan> {
+        let (team, remote, length) =
+            (communicator.team(mpi), remote_leader(communicator), count(length)?);
+        let (reduction, input, output) = self.check(mpi, length, length, communicator)?;
+        Ok(Plan::new(async move || {
+            let result = match remote {
+                None => team.all_reduce(input.packed()?, &reduction).await?,
+                Some(_) => {
+                    let theirs = reduce_across(&team, &input, &reduction, remote).await?;
+                    team.broadcast(0, theirs.map_or_else(|| zeroed(output.bytes()), Ok)?).await?
+                }
+            };
+            output.unpack(0, &result);
+            Ok(())
+        }))
+    }
+
+    pub fn reduce_scatter(
+        self,
+        mpi: Mpi,
+        shares: Shares,
+        communicator: &Communicator,
+    ) -> Result<Plan> {
+        let (team, remote) = (communicator.team(mpi), remote_leader(communicator));
+        let lengths = match shares {
+            Shares::Even(length) => vec![count(length)?; team.size()],
+            Shares::Varying(lengths) => {
+                lengths.read(team.size())?.into_iter().map(count).collect::<Result<_>>()?
+            }
+        };
+        let total = lengths.iter().copied().fold(0, usize::saturating_add);
+        let (reduction, input, output) =
+            self.check(mpi, total, lengths[team.rank], communicator)?;
+        let all = bounds(lengths.iter().map(|length| length * input.layout().size));
+        Ok(Plan::new(async move || {
+            let result = reduce_across(&team, &input, &reduction, remote).await?;
+            output.unpack(0, &team.scatter(0, result.unwrap_or_default(), &all).await?);
+            Ok(())
+        }))
+    }
+
+    pub fn scan(
+        self,
+        mpi: Mpi,
+        is_inclusive: bool,
+        length: i64,
+        communicator: &Communicator,
+    ) -> Result<Plan> {
+        communicator.check_intra()?;
+        let (team, length) = (communicator.team(mpi), count(length)?);
+        let received = if is_inclusive || team.rank > 0 { length } else { 0 };
+        let (reduction, input, output) = self.check(mpi, length, received, communicator)?;
+        Ok(Plan::new(async move || {
+            let result = team.scan(input.packed()?, &reduction, is_inclusive).await?;
+            result.inspect(|result| output.unpack(0, result));
+            Ok(())
+        }))
+    }
 }
 
 /// Returns at rank 0 the result over its own group, or over the other one if there is one.
@@ -107,73 +170,4 @@ async fn reduce_across(
 
 fn remote_leader(communicator: &Communicator) -> Option<Rank> {
     communicator.remote.as_ref().map(|remote| remote.members[0])
-}
-
-pub fn all_reduce(
-    mpi: Mpi,
-    operands: Operands,
-    length: i64,
-    communicator: &Communicator,
-) -> Result<Plan> {
-    let (team, remote, length) =
-        (communicator.team(mpi), remote_leader(communicator), count(length)?);
-    let (reduction, input, output) = operands.check(mpi, length, length, communicator)?;
-    Ok(Plan::new(async move || {
-        let result = match remote {
-            None => team.all_reduce(input.packed()?, &reduction).await?,
-            Some(_) => {
-                let theirs = reduce_across(&team, &input, &reduction, remote).await?;
-                team.broadcast(0, theirs.map_or_else(|| zeroed(output.bytes()), Ok)?).await?
-            }
-        };
-        output.unpack(0, &result);
-        Ok(())
-    }))
-}
-
-pub enum Shares {
-    Even(i64),
-    Varying(Numbers),
-}
-
-pub fn reduce_scatter(
-    mpi: Mpi,
-    operands: Operands,
-    shares: Shares,
-    communicator: &Communicator,
-) -> Result<Plan> {
-    let (team, remote) = (communicator.team(mpi), remote_leader(communicator));
-    let lengths = match shares {
-        Shares::Even(length) => vec![count(length)?; team.size()],
-        Shares::Varying(lengths) => {
-            lengths.read(team.size())?.into_iter().map(count).collect::<Result<_>>()?
-        }
-    };
-    let total = lengths.iter().copied().fold(0, usize::saturating_add);
-    let (reduction, input, output) =
-        operands.check(mpi, total, lengths[team.rank], communicator)?;
-    let all = bounds(lengths.iter().map(|length| length * input.layout().size));
-    Ok(Plan::new(async move || {
-        let result = reduce_across(&team, &input, &reduction, remote).await?;
-        output.unpack(0, &team.scatter(0, result.unwrap_or_default(), &all).await?);
-        Ok(())
-    }))
-}
-
-pub fn scan(
-    mpi: Mpi,
-    is_inclusive: bool,
-    operands: Operands,
-    length: i64,
-    communicator: &Communicator,
-) -> Result<Plan> {
-    communicator.check_intra()?;
-    let (team, length) = (communicator.team(mpi), count(length)?);
-    let received = if is_inclusive || team.rank > 0 { length } else { 0 };
-    let (reduction, input, output) = operands.check(mpi, length, received, communicator)?;
-    Ok(Plan::new(async move || {
-        let result = team.scan(input.packed()?, &reduction, is_inclusive).await?;
-        result.inspect(|result| output.unpack(0, result));
-        Ok(())
-    }))
 }

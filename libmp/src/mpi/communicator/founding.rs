@@ -98,12 +98,8 @@ pub fn split(
         members.sort_by_key(|member| offer(member)[1]);
         group::of(mpi, members)
     };
-    let new = Communicator::new(
-        mpi,
-        offers[0][2] as u64,
-        part(&old.local),
-        old.remote.as_ref().map(|remote| part(remote)),
-    );
+    let (local, remote) = (part(&old.local), old.remote.as_ref().map(|remote| part(remote)));
+    let new = Communicator::new(mpi, offers[0][2] as u64, local, remote);
     Ok(new.map(|new| Communicator { topology: topology.map(Rc::new), ..new }.child_of(old)))
 }
 
@@ -173,11 +169,8 @@ pub fn join(
     if team.rank == leader {
         let (bridge, number) = (mpi.get(bridge)?, fresh_number(mpi));
         let other = bridge.peers().member(remote_leader)?;
-        let across = Team {
-            context: bridge.context(Purpose::Founding),
-            tag: valid_tag(tag)?,
-            ..team.clone()
-        };
+        let context = bridge.context(Purpose::Founding);
+        let across = Team { context, tag: valid_tag(tag)?, ..team.clone() };
         let ours: Vec<u64> =
             local.local.members.iter().map(|member| member.0.into()).chain([number]).collect();
         let length = run(mpi, across.swap_values(other, &[ours.len() as u64], 1))?[0];
@@ -197,10 +190,9 @@ pub fn between(
     remote: Shared<Group>,
 ) -> Result<Communicator> {
     ensure!(local.filtered(&remote, true).next().is_none(), Group, "the two groups share a rank");
-    let Some(new) = Communicator::new(mpi, number, local, Some(remote)) else {
-        fail!(Group, "this rank is not in the local group, or the remote one is empty")
-    };
-    Ok(new)
+    Communicator::new(mpi, number, local, Some(remote)).ok_or_else(|| {
+        error!(Group, "this rank is not in the local group, or the remote one is empty")
+    })
 }
 
 pub fn merge(mpi: Mpi, old: &Entry<Communicator>, is_high: bool) -> Result<Made> {

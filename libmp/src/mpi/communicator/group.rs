@@ -3,7 +3,7 @@
 use cmde_protocol::Rank;
 use rustc_hash::FxHashMap;
 
-use crate::mpi::error::{Class, Error, Result};
+use crate::mpi::error::Result;
 use crate::mpi::object::{Entry, Id, Shared, kind};
 use crate::mpi::state::Mpi;
 
@@ -55,7 +55,7 @@ impl Group {
     pub fn place(&self, rank: i64) -> Result<usize> {
         usize::try_from(rank).ok().filter(|&place| place < self.size()).ok_or_else(|| {
             let last = self.size() as i64 - 1;
-            Error::new(Class::Rank, format!("there is no rank {rank}: the ranks are 0 to {last}"))
+            error!(Rank, "there is no rank {rank}: the ranks are 0 to {last}")
         })
     }
 
@@ -65,18 +65,12 @@ impl Group {
     }
 
     /// Its members that are in `other`, or that are not.
-    pub fn filtered<'a>(
-        &'a self,
-        other: &'a Self,
-        are_in: bool,
-    ) -> impl Iterator<Item = Rank> + 'a {
-        self.members
-            .iter()
-            .copied()
-            .filter(move |&member| other.rank_of(member).is_some() == are_in)
+    pub fn filtered(&self, other: &Self, are_in: bool) -> impl Iterator<Item = Rank> {
+        let members = self.members.iter().copied();
+        members.filter(move |&member| other.rank_of(member).is_some() == are_in)
     }
 
-    pub fn union<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = Rank> + 'a {
+    pub fn union(&self, other: &Self) -> impl Iterator<Item = Rank> {
         self.members.iter().copied().chain(other.filtered(self, false))
     }
 

@@ -49,10 +49,8 @@ impl Id<Communicator> {
 }
 
 pub fn predefine(mpi: Mpi) {
-    let (own, ranks) = {
-        let endpoint = mpi.endpoint();
-        (endpoint.engine.rank(), endpoint.engine.ranks())
-    };
+    let own = mpi.endpoint().engine.rank();
+    let ranks = mpi.endpoint().engine.ranks();
     mpi.groups.predefine(Id::EMPTY, "", Group::new([]));
     for (id, name, number, members) in [
         (Id::WORLD, "MPI_COMM_WORLD", WORLD, 0..ranks),
@@ -109,10 +107,7 @@ impl Communicator {
     }
 
     pub fn remote(&self) -> Result<&Shared<Group>> {
-        let Some(remote) = &self.remote else {
-            fail!(Communicator, "this needs an intercommunicator")
-        };
-        Ok(remote)
+        self.remote.as_ref().ok_or_else(|| error!(Communicator, "this needs an intercommunicator"))
     }
 
     pub fn check_intra(&self) -> Result {
@@ -125,22 +120,15 @@ impl Communicator {
     pub fn team(&self, mpi: Mpi) -> Team {
         let tag = self.collectives_begun.get();
         self.collectives_begun.set(tag.wrapping_add(1));
-        Team {
-            mpi,
-            group: self.local.clone(),
-            rank: self.rank,
-            context: self.context(Purpose::Collective),
-            tag,
-        }
+        let context = self.context(Purpose::Collective);
+        Team { mpi, group: self.local.clone(), rank: self.rank, context, tag }
     }
 
     /// Begins a collective of both groups.
     pub fn whole_team(&self, mpi: Mpi) -> Team {
         let team = self.team(mpi);
-        let rank = self
-            .everyone
-            .rank_of(self.local.members[self.rank])
-            .expect("everyone has the local group");
+        let own = self.local.members[self.rank];
+        let rank = self.everyone.rank_of(own).expect("everyone has the local group");
         Team { group: self.everyone.clone(), rank, ..team }
     }
 

@@ -25,27 +25,21 @@ pub const PROCESS_SETS: [(&str, Id<Communicator>); 2] =
     [("mpi://WORLD", Id::WORLD), ("mpi://SELF", Id::SELF)];
 
 pub fn begin(mpi: Mpi, errhandler: Shared<Errhandler>) -> Result<Shared<MpiSession>> {
-    ensure!(
-        mpi.communicators.is_predefined(Id::WORLD),
-        Unsupported,
-        "cmde has sessions only after MPI_Init: call that first"
-    );
+    let is_initialized = mpi.communicators.is_predefined(Id::WORLD);
+    ensure!(is_initialized, Unsupported, "cmde has sessions only after MPI_Init: call that first");
     let session = Entry::new(MpiSession::default());
     errhandler::set(&session, errhandler)?;
     Ok(session)
 }
 
 pub fn nth_set(index: i32) -> Result<&'static [u8]> {
-    let Some((name, _)) = PROCESS_SETS.get(index as usize) else {
-        fail!(Argument, "there is no process set {index}")
-    };
-    Ok(name.as_bytes())
+    let name = PROCESS_SETS.get(index as usize).map(|set| set.0.as_bytes());
+    name.ok_or_else(|| error!(Argument, "there is no process set {index}"))
 }
 
 pub fn group_of(mpi: Mpi, name: &[u8]) -> Result<Shared<Group>> {
-    let Some(&(_, id)) =
-        PROCESS_SETS.iter().find(|set| set.0.as_bytes().eq_ignore_ascii_case(name))
-    else {
+    let set = PROCESS_SETS.iter().find(|set| set.0.as_bytes().eq_ignore_ascii_case(name));
+    let Some(&(_, id)) = set else {
         fail!(Argument, "the process sets are mpi://WORLD and mpi://SELF")
     };
     Ok(mpi.communicators.predefined(id).local.clone())
@@ -85,8 +79,6 @@ pub fn join(
     let mut everyone: Vec<_> = local.union(&remote).collect();
     everyone.sort();
     let number = among(mpi, group::of(mpi, everyone), name)?.map(|whole| whole.number.get());
-    handled_by(
-        number.map(|number| founding::between(mpi, number, local, remote)).transpose()?,
-        errhandler,
-    )
+    let new = number.map(|number| founding::between(mpi, number, local, remote)).transpose()?;
+    handled_by(new, errhandler)
 }

@@ -42,11 +42,8 @@ fn nest(mut shares: Vec<Share>, order: Option<Order>, old: &Rc<Layout>) -> Resul
         };
         let room = (size - first).max(0);
         let whole_rows = room / period;
-        let rows = Layout::repeated(
-            whole_rows as usize,
-            bytes(period.min(size))?,
-            row(0, length.min(size))?,
-        )?;
+        let stride = bytes(period.min(size))?;
+        let rows = Layout::repeated(whole_rows as usize, stride, row(0, length.min(size))?)?;
         let rows = Block { layout: rows.into(), ..row(first.min(size), 1)? };
         let last = row(size - room % period, length.min(room % period))?;
         inner = Layout::blocks([rows, last])?.resized(0, bytes(size)?)?.into();
@@ -95,11 +92,8 @@ pub fn distributed(
             Some(Distribution::Cyclic(Some(length))) => length,
             _ => 0,
         };
-        ensure!(
-            size >= 0 && (length > 0 || size == 0),
-            Argument,
-            "dimension {axis} cannot be distributed in that way"
-        );
+        let is_possible = size >= 0 && (length > 0 || size == 0);
+        ensure!(is_possible, Argument, "dimension {axis} cannot be distributed in that way");
         let period = within_reach(i128::from(length.max(1)) * i128::from(side))?;
         Ok(Share { size, first: rank / remaining % side * length, length, period })
     });

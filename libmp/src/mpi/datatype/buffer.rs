@@ -101,11 +101,8 @@ impl Buffer {
         let (Some(ours), Some(theirs)) = (self.plain_start(), other.plain_start()) else {
             return Ok(());
         };
-        ensure!(
-            ours != theirs || self.bytes() == 0 || other.bytes() == 0,
-            Buffer,
-            "the send and receive buffers overlap: use MPI_IN_PLACE"
-        );
+        let are_apart = ours != theirs || self.bytes() == 0 || other.bytes() == 0;
+        ensure!(are_apart, Buffer, "the send and receive buffers overlap: use MPI_IN_PLACE");
         Ok(())
     }
 }

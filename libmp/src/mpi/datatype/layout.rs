@@ -169,10 +169,8 @@ impl Layout {
     }
 
     fn followed_by(self, next: Self) -> Result<Self> {
-        let bound = |side: usize, ours: i64, theirs: i64| match (
-            self.is_marked[side],
-            next.is_marked[side],
-        ) {
+        let marks = |side: usize| (self.is_marked[side], next.is_marked[side]);
+        let bound = |side: usize, ours: i64, theirs: i64| match marks(side) {
             (true, false) => ours,
             (false, true) => theirs,
             _ if side == 0 => ours.min(theirs),
@@ -285,16 +283,12 @@ impl Layout {
                 }
                 Shape::Blocks(blocks) if !is_one_run => {
                     let first = blocks.partition_point(|(start, _)| *start <= range.start) - 1;
-                    for (start, block) in
-                        blocks[first..].iter().take_while(|(start, _)| *start < range.end)
-                    {
+                    let blocks = blocks[first..].iter();
+                    for (start, block) in blocks.take_while(|(start, _)| *start < range.end) {
                         let part =
                             range.start.saturating_sub(*start)..block.size().min(range.end - start);
-                        block.layout.walk::<TYPED>(
-                            base.wrapping_add(block.displacement),
-                            part,
-                            visit,
-                        );
+                        let base = base.wrapping_add(block.displacement);
+                        block.layout.walk::<TYPED>(base, part, visit);
                     }
                 }
                 _ => visit(start(base, &range), range.len(), (self, range.start)),

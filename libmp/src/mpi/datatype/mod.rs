@@ -56,11 +56,8 @@ impl Datatype {
 
     #[inline]
     pub fn committed(&self) -> Result<&Rc<Layout>> {
-        ensure!(
-            self.is_committed.get(),
-            Datatype,
-            "the datatype is not committed: call MPI_Type_commit"
-        );
+        let is_committed = self.is_committed.get();
+        ensure!(is_committed, Datatype, "the datatype is not committed: call MPI_Type_commit");
         Ok(&self.layout)
     }
 

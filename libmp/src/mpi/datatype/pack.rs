@@ -17,11 +17,8 @@ impl Packing {
     /// Where the next `bytes` lie, and the position after them.
     fn take(&self, bytes: usize) -> Result<(Address, i64)> {
         let Self { base, size, position } = *self;
-        ensure!(
-            (0..=size).contains(&position),
-            Argument,
-            "position {position} is outside {size} bytes"
-        );
+        let is_inside = (0..=size).contains(&position);
+        ensure!(is_inside, Argument, "position {position} is outside {size} bytes");
         ensure!(
             bytes as i64 <= size - position,
             Truncate,
@@ -33,11 +30,8 @@ impl Packing {
 }
 
 fn check_name(representation: &[u8]) -> Result {
-    ensure!(
-        representation == external32::NAME,
-        UnsupportedRepresentation,
-        "the representation must be external32"
-    );
+    let is_known = representation == external32::NAME;
+    ensure!(is_known, UnsupportedRepresentation, "the representation must be external32");
     Ok(())
 }
 

@@ -122,13 +122,10 @@ impl Recipe {
             (Combiner::Subarray, &[_, sizes, subsizes, starts, _]) => {
                 arrays::subarray(sizes, subsizes, starts, self.order, &olds[0])
             }
-            (Combiner::Darray, &[&[ranks, rank, _], sizes, _, _, grid, _]) => arrays::distributed(
-                (ranks, rank),
-                [sizes, grid],
-                &self.distributions,
-                self.order,
-                &olds[0],
-            ),
+            (Combiner::Darray, &[&[ranks, rank, _], sizes, _, _, grid, _]) => {
+                let ways = &self.distributions;
+                arrays::distributed((ranks, rank), [sizes, grid], ways, self.order, &olds[0])
+            }
             (_, &[numbers]) if self.is_fortran_kind() => {
                 Ok(Layout::of(self.fortran_element(numbers)?, Element::size))
             }
@@ -160,10 +157,7 @@ impl Recipe {
                     _ => Element::Complex(precision),
                 }),
         };
-        let Some(element) = found else {
-            fail!(Argument, "Fortran has no kind as wide as {numbers:?}")
-        };
-        Ok(element)
+        found.ok_or_else(|| error!(Argument, "Fortran has no kind as wide as {numbers:?}"))
     }
 
     fn told_in(&self, slot: Slot) -> Vec<i64> {
@@ -177,19 +171,15 @@ pub fn rebuilt(
     datatype: &Shared<Datatype>,
     leaf: &dyn Fn(&Shared<Datatype>, Element) -> Result<Layout>,
 ) -> Result<Rc<Layout>> {
-    Ok(
-        match (
-            datatype.recipe.as_ref().filter(|recipe| !recipe.is_fortran_kind()),
-            datatype.layout.unit,
-        ) {
-            (None, None) => datatype.layout.clone(),
-            (None, Some(element)) => leaf(datatype, element)?.into(),
-            (Some(recipe), _) => {
-                let olds = recipe.types.iter().map(|old| rebuilt(old, leaf));
-                recipe.layout(&olds.collect::<Result<Vec<_>>>()?)?.into()
-            }
-        },
-    )
+    let recipe = datatype.recipe.as_ref().filter(|recipe| !recipe.is_fortran_kind());
+    Ok(match (recipe, datatype.layout.unit) {
+        (None, None) => datatype.layout.clone(),
+        (None, Some(element)) => leaf(datatype, element)?.into(),
+        (Some(recipe), _) => {
+            let olds = recipe.types.iter().map(|old| rebuilt(old, leaf));
+            recipe.layout(&olds.collect::<Result<Vec<_>>>()?)?.into()
+        }
+    })
 }
 
 /// MPI 3.1 has no way to tell of a count beyond `int`, so such a type is told as the struct that a
@@ -200,10 +190,8 @@ pub fn contiguous(is_large: bool, length: i64, old: Shared<Datatype>) -> Result<
         return Recipe::new(Combiner::Contiguous, is_large).counts([length]).of([old]);
     }
     let (times, rest) = (length / most, length % most);
-    let bulk = Recipe::new(Combiner::Vector, false)
-        .counts([times, most])
-        .counts([most])
-        .of([old.clone()])?;
+    let vector = Recipe::new(Combiner::Vector, false).counts([times, most]).counts([most]);
+    let bulk = vector.of([old.clone()])?;
     let bulk_bytes = within_reach(i128::from(times * most) * i128::from(old.layout.extent()))?;
     let parts = Recipe::new(Combiner::Struct, false).counts([2]).counts([1, 1]);
     parts.addresses([0, bulk_bytes]).of([bulk, contiguous(false, rest, old)?])
@@ -264,9 +252,6 @@ pub fn contents(
         ensure!(values.len() as i64 <= room, Argument, "{too_small}");
         array.write(values)?;
     }
-    recipe
-        .types
-        .iter()
-        .enumerate()
-        .try_for_each(|(place, old)| types.set_id(place, mpi.datatypes.share(old)?))
+    let mut olds = recipe.types.iter().enumerate();
+    olds.try_for_each(|(place, old)| types.set_id(place, mpi.datatypes.share(old)?))
 }

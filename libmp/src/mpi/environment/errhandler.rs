@@ -76,11 +76,8 @@ impl Blame {
     /// The object for an error that concerns none. MPI 3.1 names the world, and MPI 4 `MPI_COMM_SELF`.
     fn by_default(mpi: Mpi) -> Option<Self> {
         let candidates = [Id::WORLD, Id::SELF].map(|handle| mpi.communicators.get(handle));
-        candidates
-            .iter()
-            .flatten()
-            .filter_map(|entry| Self::of(entry))
-            .find(|blame| blame.errhandler.is_some())
+        let mut blames = candidates.iter().flatten().filter_map(|entry| Self::of(entry));
+        blames.find(|blame| blame.errhandler.is_some())
     }
 }
 

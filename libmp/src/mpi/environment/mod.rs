@@ -5,7 +5,7 @@ pub mod errhandler;
 use std::sync::OnceLock;
 
 use crate::mpi::collective::moving;
-use crate::mpi::error::Result;
+use crate::mpi::error::{Class, Result, not_negative};
 use crate::mpi::info::Info;
 use crate::mpi::object::Id;
 use crate::mpi::state::Mpi;
@@ -61,9 +61,6 @@ pub fn processor_name(mpi: Mpi) -> Vec<u8> {
 }
 
 pub fn allocate(size: i64, is_zeroed: bool) -> Result<Address> {
-    ensure!(size >= 0, Argument, "the size is {size}, and must not be negative");
-    let Some(base) = memory::allocate(size as usize, is_zeroed) else {
-        fail!(NoMemory, "{size} bytes are not to be had")
-    };
-    Ok(base)
+    let base = memory::allocate(not_negative(size, Class::Argument, "the size")?, is_zeroed);
+    base.ok_or_else(|| error!(NoMemory, "{size} bytes are not to be had"))
 }

@@ -8,7 +8,7 @@ use super::{File, agree, by_first};
 use crate::mpi::datatype::buffer::{Buffer, Given};
 use crate::mpi::datatype::layout::{Layout, within_reach};
 use crate::mpi::endpoint::{Destination, Payload};
-use crate::mpi::error::{Result, with_room};
+use crate::mpi::error::{Class, Result, with_room};
 use crate::mpi::file::mode::Flag;
 use crate::mpi::one_sided::access::expect;
 use crate::mpi::one_sided::target::{self, ADVANCE, Command};
@@ -42,9 +42,8 @@ impl File {
             Command { window, verb: ADVANCE, wants_answer: 1, amount, ..Command::default() };
         if self.communicator.rank == 0 {
             progress::serve(mpi, None);
-            return bytemuck::pod_read_unaligned(
-                &self.shared.carry_out(first, bytemuck::bytes_of(&command)),
-            );
+            let position = self.shared.carry_out(first, bytemuck::bytes_of(&command));
+            return bytemuck::pod_read_unaligned(&position);
         }
         let answer = expect(mpi, window, first, Destination::Own(vec![0; size_of::<i64>()]));
         mpi.endpoint().send_and_forget(target::route(first), bytemuck::bytes_of(&command));
@@ -64,11 +63,7 @@ impl File {
     ) -> Result<(Buffer, Rc<Layout>)> {
         match direction {
             Direction::Write => self.check_writable()?,
-            Direction::Read => ensure!(
-                !self.mode.has(Flag::WriteOnly),
-                Access,
-                "the file was opened with MPI_MODE_WRONLY"
-            ),
+            Direction::Read => self.refuse(Flag::WriteOnly, Class::Access, "WRONLY")?,
         }
         let buffer = given.check(mpi)?;
         let stored = view.representation.layout(&buffer.datatype)?;
@@ -176,19 +171,14 @@ impl File {
     }
 
     pub fn begin_split(&self, mpi: Mpi, direction: Direction, at: At, given: Given) -> Result {
-        ensure!(
-            self.split_status.get().is_none(),
-            Io,
-            "a split collective is under way on this file: end it first"
-        );
+        let is_idle = self.split_status.get().is_none();
+        ensure!(is_idle, Io, "a split collective is under way on this file: end it first");
         self.split_status.set(Some(self.access_together(mpi, direction, at, given)?));
         Ok(())
     }
 
     pub fn end_split(&self) -> Result<Status> {
-        let Some(status) = self.split_status.take() else {
-            fail!(Io, "no split collective has begun on this file")
-        };
-        Ok(status)
+        let status = self.split_status.take();
+        status.ok_or_else(|| error!(Io, "no split collective has begun on this file"))
     }
 }

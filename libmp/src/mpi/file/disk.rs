@@ -11,7 +11,7 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use cmde_protocol::job::PRIVATE_DIRECTORY_VARIABLE;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -54,32 +54,22 @@ impl Disk {
     pub fn new(mpi: Mpi, name: &[u8], may_change: bool) -> Result<Self> {
         let name =
             DRIVERS.iter().find_map(|driver| name.strip_prefix(driver.as_bytes())).unwrap_or(name);
-        match std::path::absolute(Path::new(std::ffi::OsStr::from_bytes(name))) {
-            Ok(path) => {
-                if may_change {
-                    // A replay leaves writes out, and a restore takes such a directory back.
-                    let private = std::env::var_os(PRIVATE_DIRECTORY_VARIABLE).map(PathBuf::from);
-                    let is_in = |private: PathBuf| {
-                        path.starts_with(&private)
-                            || private.canonicalize().is_ok_and(|real| path.starts_with(real))
-                    };
-                    ensure!(
-                        !private.is_some_and(is_in),
-                        Unsupported,
-                        "MPI-IO cannot write in a rank's private directory: submit the job with `--files shared`"
-                    );
-                }
-                Ok(Self {
-                    mpi,
-                    path,
-                    is_open: false.into(),
-                    known: Knowledge::new(may_change).into(),
-                })
-            }
-            Err(error) => {
-                fail!(BadFile, "\"{}\" names no file: {error}", name.escape_ascii())
-            }
+        let unnamed = |error| error!(BadFile, "\"{}\" names no file: {error}", name.escape_ascii());
+        let path = std::path::absolute(std::ffi::OsStr::from_bytes(name)).map_err(unnamed)?;
+        if may_change {
+            // A replay leaves writes out, and a restore takes such a directory back.
+            let private = std::env::var_os(PRIVATE_DIRECTORY_VARIABLE).map(PathBuf::from);
+            let is_in = |private: PathBuf| {
+                path.starts_with(&private)
+                    || private.canonicalize().is_ok_and(|real| path.starts_with(real))
+            };
+            ensure!(
+                !private.is_some_and(is_in),
+                Unsupported,
+                "MPI-IO cannot write in a rank's private directory: submit the job with `--files shared`"
+            );
         }
+        Ok(Self { mpi, path, is_open: false.into(), known: Knowledge::new(may_change).into() })
     }
 
     pub fn error(&self, number: i32) -> Error {
@@ -129,11 +119,8 @@ impl Disk {
             }
         };
         let (attempt, pauses) = (endpoint.mailbox.attempt(), endpoint.mailbox.pauses());
-        self.known.borrow_mut().advance(Stamp {
-            attempt,
-            incarnation: endpoint.incarnations,
-            pauses,
-        });
+        let now = Stamp { attempt, incarnation: endpoint.incarnations, pauses };
+        self.known.borrow_mut().advance(now);
         let is_live = recalled.is_none();
         let mut outcome = recalled.unwrap_or_else(|| {
             endpoint.mailbox.set_file_thread(system::real_thread_id());
@@ -144,11 +131,8 @@ impl Disk {
                 Err(error) => (Vec::new(), error.raw_os_error().unwrap_or(libc::EIO)),
             };
             outcome.push(number as u8);
-            endpoint.engine.determinant_log.log_file(
-                call,
-                &outcome,
-                file_call != FileCall::Write || number != 0,
-            );
+            let is_news = file_call != FileCall::Write || number != 0;
+            endpoint.engine.determinant_log.log_file(call, &outcome, is_news);
             outcome
         });
         endpoint.flush();
@@ -156,11 +140,8 @@ impl Disk {
         drop(endpoint);
         match outcome.pop() {
             Some(REPLACED) => {
-                fail!(
-                    Io,
-                    "{} has been removed or renamed while it is open: close it first",
-                    self.path.display()
-                )
+                let path = self.path.display();
+                fail!(Io, "{path} has been removed or renamed while it is open: close it first")
             }
             Some(number @ 1..) => Err(self.error(number.into())),
             _ => Ok((outcome, is_live)),
@@ -193,15 +174,10 @@ impl Disk {
             self.mpi.endpoint().await_causes();
         }
         let must_be_new = is_first_try.is_some_and(|is_first_try| is_first_try());
-        let create = || {
-            OpenOptions::new()
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .create_new(must_be_new)
-                .open(&self.path)
-        };
-        self.observe(FileCall::Create, &[], || create().map(|_| Vec::new())).map(drop)
+        let mut options = OpenOptions::new();
+        options.write(true).create(true).truncate(false).create_new(must_be_new);
+        let create = || options.open(&self.path).map(|_| Vec::new());
+        self.observe(FileCall::Create, &[], create).map(drop)
     }
 
     /// Looks first, and logs that, so that an incarnation which follows one that died just after deleting
@@ -337,9 +313,7 @@ impl Disk {
     }
 
     pub fn sync(&self) -> Result {
-        self.observe(FileCall::Sync, &[], || {
-            self.open(false, true)?.0.sync_all().map(|()| Vec::new())
-        })
-        .map(drop)
+        let sync = || self.open(false, true)?.0.sync_all().map(|()| Vec::new());
+        self.observe(FileCall::Sync, &[], sync).map(drop)
     }
 }

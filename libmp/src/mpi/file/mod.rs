@@ -58,11 +58,10 @@ pub fn set_errhandler(mpi: Mpi, id: Id<File>, errhandler: Shared<Errhandler>) ->
 }
 
 pub fn get_errhandler(mpi: Mpi, id: Id<File>) -> Result<Option<Shared<Errhandler>>> {
-    Ok(if id.is_null() {
-        mpi.file_errhandler.borrow().clone()
-    } else {
-        Some(errhandler::get(mpi, &*mpi.get(id)?))
-    })
+    if id.is_null() {
+        return Ok(mpi.file_errhandler.borrow().clone());
+    }
+    Ok(Some(errhandler::get(mpi, &*mpi.get(id)?)))
 }
 
 pub enum Whence {
@@ -78,16 +77,12 @@ fn agree(mpi: Mpi, communicator: &Communicator, own: Result<i64>) -> Result<Vec<
     let offer = own.as_ref().map_or_else(|error| [class(error) as i64, 0], |&value| [0, value]);
     let all = run(mpi, communicator.team(mpi).gather_values(offer))?;
     own?;
-    match all.iter().position(|[code, _]| *code != 0) {
-        Some(rank) => Err(Error::new(
-            *Class::ALL
-                .iter()
-                .find(|&&class| class as i64 == all[rank][0])
-                .unwrap_or(&Class::Unknown),
-            format!("it failed at rank {rank}, which must see the same file"),
-        )),
-        None => Ok(all.into_iter().map(|[_, value]| value).collect()),
+    if let Some(rank) = all.iter().position(|[code, _]| *code != 0) {
+        let class = Class::ALL.iter().find(|&&class| class as i64 == all[rank][0]);
+        let cause = format!("it failed at rank {rank}, which must see the same file");
+        return Err(Error::new(*class.unwrap_or(&Class::Unknown), cause));
     }
+    Ok(all.into_iter().map(|[_, value]| value).collect())
 }
 
 fn agree_on_same(
@@ -170,22 +165,18 @@ impl File {
         self.view.borrow().clone()
     }
 
+    /// Fails if the file was opened with `flag`, whose constant ends in `name`.
+    fn refuse(&self, flag: Flag, class: Class, name: &str) -> Result {
+        let error = || Error::new(class, format!("the file was opened with MPI_MODE_{name}"));
+        if self.mode.has(flag) { Err(error()) } else { Ok(()) }
+    }
+
     fn check_writable(&self) -> Result {
-        ensure!(
-            !self.mode.has(Flag::ReadOnly),
-            ReadOnly,
-            "the file was opened with MPI_MODE_RDONLY"
-        );
-        Ok(())
+        self.refuse(Flag::ReadOnly, Class::ReadOnly, "RDONLY")
     }
 
     fn check_seekable(&self) -> Result {
-        ensure!(
-            !self.mode.has(Flag::Sequential),
-            Unsupported,
-            "the file was opened with MPI_MODE_SEQUENTIAL"
-        );
-        Ok(())
+        self.refuse(Flag::Sequential, Class::Unsupported, "SEQUENTIAL")
     }
 
     pub fn size(&self, mpi: Mpi) -> Result<i64> {
@@ -242,10 +233,8 @@ impl File {
     ) -> Result {
         agree_on_same(mpi, &self.communicator, own, "offsets")?;
         let counter = &self.shared.counter;
-        by_first(mpi, &self.communicator, || {
-            to(counter.get()).inspect(|&position| counter.set(position))
-        })
-        .map(drop)
+        let advance = || to(counter.get()).inspect(|&position| counter.set(position));
+        by_first(mpi, &self.communicator, advance).map(drop)
     }
 
     fn sought(&self, current: i64, offset: i64, whence: Option<Whence>) -> Result<i64> {

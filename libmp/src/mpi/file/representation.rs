@@ -53,12 +53,9 @@ pub fn named(mpi: Mpi, name: &[u8]) -> Result<Representation> {
 }
 
 pub fn register(mpi: Mpi, name: Vec<u8>, conversions: Rc<dyn Conversions>) -> Result {
-    ensure!(
-        named(mpi, &name).is_err(),
-        DuplicateRepresentation,
-        "{} is registered already",
-        name.escape_ascii()
-    );
+    if named(mpi, &name).is_ok() {
+        fail!(DuplicateRepresentation, "{} is registered already", name.escape_ascii());
+    }
     mpi.representations.0.borrow_mut().insert(name, conversions);
     Ok(())
 }
@@ -104,10 +101,8 @@ impl Representation {
         let native = match self {
             Self::External32 => external32::decode(buffer.layout(), &bytes, buffer.bytes())?,
             Self::Registered(mpi, conversions) if conversions.converts(false) => {
-                let items = (0..=bytes.len())
-                    .rev()
-                    .find_map(|whole| stored.elements_in(whole))
-                    .unwrap_or(0);
+                let items = (0..=bytes.len()).rev().find_map(|whole| stored.elements_in(whole));
+                let items = items.unwrap_or(0);
                 mpi.datatypes.lend(&buffer.datatype, |id| {
                     conversions.convert(mpi, false, (buffer.base, id), items, &mut bytes)
                 })??;

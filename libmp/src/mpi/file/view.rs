@@ -8,7 +8,7 @@ use super::representation::{self, Representation};
 use crate::mpi::datatype::layout::{Layout, within_reach};
 use crate::mpi::datatype::named::Named;
 use crate::mpi::datatype::{self, Datatype};
-use crate::mpi::error::Result;
+use crate::mpi::error::{Class, Result, not_negative};
 use crate::mpi::object::Shared;
 use crate::mpi::state::Mpi;
 
@@ -25,12 +25,8 @@ pub struct View {
 
 impl View {
     pub fn of_bytes(mpi: Mpi) -> Result<Self> {
-        Self::new(
-            mpi,
-            0,
-            [(); 2].map(|()| mpi.datatypes.predefined(Named::Byte.id())),
-            b"native".into(),
-        )
+        let byte = mpi.datatypes.predefined(Named::Byte.id());
+        Self::new(mpi, 0, [byte.clone(), byte], b"native".into())
     }
 
     pub fn new(
@@ -39,20 +35,13 @@ impl View {
         types: [Shared<Datatype>; 2],
         representation_name: Vec<u8>,
     ) -> Result<Self> {
-        ensure!(
-            within_reach(displacement.into())? >= 0,
-            Argument,
-            "the displacement is {displacement}, and must not be negative"
-        );
+        not_negative(within_reach(displacement.into())?, Class::Argument, "the displacement")?;
         types[1].committed()?;
         let representation = representation::named(mpi, &representation_name)?;
         let (unit, tile) =
             (representation.layout(&types[0])?.size, representation.layout(&types[1])?);
-        ensure!(
-            unit > 0 && tile.size.is_multiple_of(unit),
-            Datatype,
-            "the file type must consist of whole elementary types"
-        );
+        let is_whole = unit > 0 && tile.size.is_multiple_of(unit);
+        ensure!(is_whole, Datatype, "the file type must consist of whole elementary types");
         ensure!(
             tile.size == 0 || (displacement + tile.true_bounds.start >= 0 && tile.extent() >= 0),
             Datatype,
@@ -69,11 +58,8 @@ impl View {
     pub fn stretch(&self, offset: i64, bytes: usize) -> Result<Range<usize>> {
         ensure!(offset >= 0, Argument, "the offset is {offset}, and must not be negative");
         let start = within_reach(i128::from(offset) * self.unit as i128)? as usize;
-        ensure!(
-            bytes == 0 || self.tile.size > 0,
-            Datatype,
-            "this rank's view of the file is empty"
-        );
+        let has_room = bytes == 0 || self.tile.size > 0;
+        ensure!(has_room, Datatype, "this rank's view of the file is empty");
         self.tile.span((start + bytes).div_ceil(self.tile.size.max(1)))?;
         Ok(start..start + bytes)
     }

@@ -16,7 +16,7 @@ use crate::mpi::datatype::layout::within_reach;
 use crate::mpi::datatype::named::NAMED;
 use crate::mpi::endpoint::Destination;
 use crate::mpi::environment::errhandler::Blame;
-use crate::mpi::error::{Class, Error, Result, count, with_room};
+use crate::mpi::error::{Class, Error, Result, count, not_negative, with_room};
 use crate::mpi::object::{Entry, Id};
 use crate::mpi::one_sided::Flavor;
 use crate::mpi::operation::kernels::Predefined;
@@ -38,38 +38,20 @@ fn outside_window() -> Error {
 
 /// Posts the receive of the next answer from `from`.
 pub fn expect(mpi: Mpi, window: u64, from: Rank, destination: Destination) -> RequestId {
-    let pattern = Pattern {
-        context: Purpose::OneSided.context(window),
-        source: Some(from),
-        tag: Some(ANSWER),
-    };
+    let context = Purpose::OneSided.context(window);
+    let pattern = Pattern { context, source: Some(from), tag: Some(ANSWER) };
     mpi.endpoint().engine.post(pattern, destination, false)
 }
 
 impl Fetch {
-    pub(super) fn new(
-        mpi: Mpi,
-        window: &Window,
-        rank: usize,
-        destination: Destination,
-    ) -> Rc<Self> {
-        let communicator = &window.communicator;
-        Rc::new(Self {
-            mpi,
-            id: expect(
-                mpi,
-                communicator.number.get(),
-                communicator.local.members[rank],
-                destination,
-            ),
-        })
+    pub(super) fn new(mpi: Mpi, window: &Window, rank: usize, into: Destination) -> Rc<Self> {
+        let from = window.communicator.local.members[rank];
+        Rc::new(Self { mpi, id: expect(mpi, window.communicator.number.get(), from, into) })
     }
 
     pub(super) fn has_succeeded(&self) -> bool {
-        matches!(
-            self.mpi.endpoint().engine.completion(self.id),
-            Some(Completion::Received { bytes: 1.., .. })
-        )
+        let completion = self.mpi.endpoint().engine.completion(self.id);
+        matches!(completion, Some(Completion::Received { bytes: 1.., .. }))
     }
 
     /// The fetch must be complete.
@@ -102,11 +84,8 @@ impl Change {
         let (operation, given) = match self {
             Self::None => return Ok((ACCESS, Operator::Keep, Vec::new())),
             Self::SwapIfEqual { compared, stored } => {
-                return Ok((
-                    SWAP_IF_EQUAL,
-                    Operator::Keep,
-                    vec![compared.check(mpi)?, stored.check(mpi)?],
-                ));
+                let data = vec![compared.check(mpi)?, stored.check(mpi)?];
+                return Ok((SWAP_IF_EQUAL, Operator::Keep, data));
             }
             Self::Replace(given) => (Operator::Replace, given),
             Self::Combine(given, operation) => match **mpi.get(operation)? {
@@ -159,11 +138,7 @@ pub fn access(
     let [size, unit] = window.extents[rank];
     let offset = within_reach(i128::from(displacement) * i128::from(unit))?;
     if window.flavor != Flavor::Dynamic {
-        ensure!(
-            displacement >= 0,
-            Displacement,
-            "the displacement is {displacement}, and must not be negative"
-        );
+        not_negative(displacement, Class::Displacement, "the displacement")?;
         let (start, end) = (offset + span.start, offset + span.end);
         ensure!(
             start >= 0 && end <= size,

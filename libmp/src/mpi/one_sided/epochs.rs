@@ -1,6 +1,7 @@
 //! Fences, post and start, and locks. Each call blocks until what it begins has begun.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
 use std::rc::Rc;
 
 use cmde_protocol::fragment::Purpose;
@@ -137,11 +138,8 @@ impl Window {
     }
 
     fn check_within(&self, group: &Group) -> Result {
-        ensure!(
-            self.communicator.local.contains(group),
-            Group,
-            "the group has a rank that the window lacks"
-        );
+        let is_within = self.communicator.local.contains(group);
+        ensure!(is_within, Group, "the group has a rank that the window lacks");
         Ok(())
     }
 
@@ -167,10 +165,9 @@ impl Window {
         let (group, context) =
             (self.communicator.local.clone(), self.communicator.context(Purpose::OneSided));
         let team = Team { mpi, group, rank: self.communicator.rank, context, tag: POSTED };
-        targets
-            .members
-            .iter()
-            .try_for_each(|&target| run(mpi, team.receive(target, 0)).map(drop))?;
+        for &target in &targets.members {
+            run(mpi, team.receive(target, 0))?;
+        }
         let mut epochs = self.epochs.borrow_mut();
         (epochs.started, epochs.is_fenced) = (Some(targets), false);
         Ok(())
@@ -180,9 +177,8 @@ impl Window {
         let Some(targets) = self.epochs.borrow_mut().started.take() else {
             fail!(RmaSync, "MPI_Win_start has not been called")
         };
-        for rank in
-            targets.members.iter().filter_map(|&member| self.communicator.local.rank_of(member))
-        {
+        let local = &self.communicator.local;
+        for rank in targets.members.iter().filter_map(|&member| local.rank_of(member)) {
             self.epochs.borrow_mut().unconfirmed.remove(&rank);
             self.command(mpi, rank, COMPLETE, false);
         }
@@ -207,19 +203,10 @@ impl Window {
         Ok(true)
     }
 
-    fn acquire(
-        &self,
-        mpi: Mpi,
-        ranks: std::ops::Range<usize>,
-        verb: u16,
-        is_asked: bool,
-    ) -> Result {
+    fn acquire(&self, mpi: Mpi, ranks: Range<usize>, verb: u16, is_asked: bool) -> Result {
         let mut epochs = self.epochs.borrow_mut();
-        ensure!(
-            epochs.locks.range(ranks.clone()).next().is_none(),
-            RmaSync,
-            "this rank holds that lock already"
-        );
+        let is_free = epochs.locks.range(ranks.clone()).next().is_none();
+        ensure!(is_free, RmaSync, "this rank holds that lock already");
         epochs.locks.extend(ranks.clone().map(|rank| (rank, is_asked)));
         (epochs.has_locked_all, epochs.is_fenced) = (verb == LOCK_WITH_ALL, false);
         drop(epochs);

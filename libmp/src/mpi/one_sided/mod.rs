@@ -12,7 +12,7 @@ use epochs::Epochs;
 use target::Exposure;
 
 use crate::mpi::communicator::{Communicator, founding};
-use crate::mpi::error::Result;
+use crate::mpi::error::{Class, Result, not_negative};
 use crate::mpi::info::Info;
 use crate::mpi::object::{Entry, Id, Shared, kind};
 use crate::mpi::progress::run;
@@ -46,8 +46,7 @@ pub struct Window {
 kind!(Window = "MPI_Win", Window, windows);
 
 fn valid_size(size: i64) -> Result<usize> {
-    ensure!(size >= 0, Size, "the size is {size}, and must not be negative");
-    Ok(size as usize)
+    not_negative(size, Class::Size, "the size")
 }
 
 /// `base` counts only for [`Flavor::Create`].
@@ -73,15 +72,8 @@ pub fn create(
         (founding::private_copy(mpi, parent)?, Rc::new(Exposure::of(base, bytes)));
     target::expose(mpi, communicator.number.get(), Some(exposure.clone()));
     let extents = run(mpi, communicator.team(mpi).gather_values([size, unit]))?;
-    Ok(Entry::new(Window {
-        communicator,
-        base,
-        flavor,
-        extents,
-        exposure,
-        epochs: RefCell::default(),
-        hints,
-    }))
+    let epochs = RefCell::default();
+    Ok(Entry::new(Window { communicator, base, flavor, extents, exposure, epochs, hints }))
 }
 
 pub fn free(mpi: Mpi, id: Id<Window>) -> Result<Id<Window>> {
@@ -98,11 +90,8 @@ pub fn free(mpi: Mpi, id: Id<Window>) -> Result<Id<Window>> {
 
 impl Window {
     fn check_dynamic(&self) -> Result {
-        ensure!(
-            self.flavor == Flavor::Dynamic,
-            RmaFlavor,
-            "the window is not from MPI_Win_create_dynamic"
-        );
+        let is_dynamic = self.flavor == Flavor::Dynamic;
+        ensure!(is_dynamic, RmaFlavor, "the window is not from MPI_Win_create_dynamic");
         Ok(())
     }
 

@@ -118,9 +118,8 @@ pub fn serve(mpi: Mpi, arrival: ArrivalId) {
     let mut endpoint = mpi.endpoint();
     let envelope = endpoint.engine.envelope(arrival);
     endpoint.engine.set_aside(arrival);
-    let request = endpoint
-        .engine
-        .post_probed(arrival, Destination::Own(vec![0; envelope.message_bytes as usize]));
+    let room = Destination::Own(vec![0; envelope.message_bytes as usize]);
+    let request = endpoint.engine.post_probed(arrival, room);
     // Its sender hands over the rest without waiting for anyone.
     let (_, Some(Destination::Own(message))) = endpoint.finish(request) else { return };
     let (origin, command) = (Rank(envelope.source), Command::of(&message));
@@ -171,11 +170,8 @@ impl Exposure {
         let mut regions = self.regions.borrow_mut();
         let before = regions.range(..base.value().saturating_add(bytes as i64)).next_back();
         let is_clear = before.is_none_or(|(start, (_, len))| start + *len as i64 <= base.value());
-        ensure!(
-            bytes == 0 || (!base.is_near_null() && is_clear),
-            RmaAttach,
-            "the memory is null, or overlaps some that is attached"
-        );
+        let is_free = bytes == 0 || (!base.is_near_null() && is_clear);
+        ensure!(is_free, RmaAttach, "the memory is null, or overlaps some that is attached");
         regions.entry(base.value()).or_insert((base, 0)).1 += bytes;
         Ok(())
     }

@@ -119,9 +119,8 @@ trait Real: Pod + PartialOrd + Add<Output = Self> + Sub<Output = Self> + Mul<Out
     }
 
     fn of_truth(truth: bool) -> Self {
-        bytemuck::pod_read_unaligned(
-            &(Self::BITS_OF_ONE * u128::from(truth)).to_le_bytes()[..size_of::<Self>()],
-        )
+        let bits = Self::BITS_OF_ONE * u128::from(truth);
+        bytemuck::pod_read_unaligned(&bits.to_le_bytes()[..size_of::<Self>()])
     }
 }
 

@@ -8,7 +8,7 @@ use kernels::Predefined;
 
 use crate::mpi::datatype::Datatype;
 use crate::mpi::datatype::buffer::Buffer;
-use crate::mpi::error::{Class, Error, Result, zeroed};
+use crate::mpi::error::{Error, Result, zeroed};
 use crate::mpi::object::{Entry, Id, Shared, kind};
 use crate::mpi::state::Mpi;
 
@@ -26,7 +26,7 @@ macro_rules! operators {
             #[cold]
             pub fn does_not_apply(self) -> Error {
                 let name = [$($name,)*][self as usize];
-                Error::new(Class::Operation, format!("the operation {name} is not defined for this datatype"))
+                error!(Operation, "the operation {name} is not defined for this datatype")
             }
         }
     };

@@ -149,12 +149,8 @@ impl Receive {
         tag: Option<i32>,
         communicator: Shared<Communicator>,
     ) -> Result<Self> {
-        Ok(Self {
-            mpi,
-            buffer: given.check(mpi)?,
-            pattern: pattern(&communicator, source, tag)?,
-            communicator,
-        })
+        let buffer = given.check(mpi)?;
+        Ok(Self { mpi, buffer, pattern: pattern(&communicator, source, tag)?, communicator })
     }
 
     #[inline]

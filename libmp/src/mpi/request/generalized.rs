@@ -47,10 +47,8 @@ impl Generalized {
 pub fn start(mpi: Mpi, functions: impl RequestFunctions) -> Active {
     let functions = Box::new(functions);
     let generalized = Generalized { functions, is_complete: false.into(), is_freed: false.into() };
-    Active {
-        id: mpi.endpoint().engine.own_request(),
-        ending: Ending::Generalized(Rc::new(generalized)),
-    }
+    let id = mpi.endpoint().engine.own_request();
+    Active { id, ending: Ending::Generalized(Rc::new(generalized)) }
 }
 
 pub fn get(mpi: Mpi, id: Id<Request>) -> Result<(Active, Rc<Generalized>)> {

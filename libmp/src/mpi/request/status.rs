@@ -56,11 +56,9 @@ pub fn of(completion: Completion, communicator: &Communicator) -> (Status, Resul
         Completion::Cancelled => (Status { is_cancelled: true, ..Status::EMPTY }, Ok(())),
         Completion::NoPeer => (Status::NO_PEER, Ok(())),
         Completion::Received { envelope, bytes } => {
-            let is_whole = bytes == envelope.message_bytes;
-            let result = if is_whole {
-                Ok(())
-            } else {
-                Err(Error::truncated(envelope.message_bytes, bytes))
+            let result = match envelope.message_bytes {
+                sent if sent == bytes => Ok(()),
+                sent => Err(Error::truncated(sent, bytes)),
             };
             (of_message(&envelope, bytes, communicator), result)
         }
@@ -75,9 +73,7 @@ pub fn items(bytes: u64, datatype: &Datatype) -> Option<usize> {
 
 /// The size of a message of so many elements.
 pub fn bytes_of(datatype: &Datatype, elements: i64) -> Result<u64> {
-    let Some(bytes) = datatype.layout.bytes_of(count(elements)?).filter(|bytes| bytes >> 63 == 0)
-    else {
-        fail!(Count, "no message of this datatype has {elements} elements")
-    };
-    Ok(bytes as u64)
+    let bytes = datatype.layout.bytes_of(count(elements)?).filter(|bytes| bytes >> 63 == 0);
+    let missing = || error!(Count, "no message of this datatype has {elements} elements");
+    Ok(bytes.ok_or_else(missing)? as u64)
 }

@@ -25,11 +25,8 @@ pub fn dimensions(count: i32) -> Result<usize> {
 }
 
 pub fn nodes(sides: &[i64]) -> Result<usize> {
-    ensure!(
-        sides.iter().all(|&side| side >= 0),
-        Dimensions,
-        "a grid cannot have the sides {sides:?}"
-    );
+    let is_possible = sides.iter().all(|&side| side >= 0);
+    ensure!(is_possible, Dimensions, "a grid cannot have the sides {sides:?}");
     Ok(sides.iter().fold(1, |nodes: usize, &side| nodes.saturating_mul(side as usize)))
 }
 
@@ -51,13 +48,8 @@ pub fn sub(mpi: Mpi, old: &Shared<Communicator>, remains: Vec<i64>) -> Result<Ma
         dropped.iter().fold(0, |colour, &axis| colour * grid.sides[axis] + coordinates[axis]);
     let (sides, is_periodic) =
         kept.iter().map(|&axis| (grid.sides[axis], grid.is_periodic[axis])).unzip();
-    founding::split(
-        mpi,
-        old,
-        Some(colour),
-        0,
-        Some(Topology::Cartesian(Grid { sides, is_periodic })),
-    )
+    let topology = Topology::Cartesian(Grid { sides, is_periodic });
+    founding::split(mpi, old, Some(colour), 0, Some(topology))
 }
 
 impl Grid {
@@ -78,10 +70,8 @@ impl Grid {
     }
 
     pub fn rank(&self, coordinates: &[i64]) -> Result<usize> {
-        let Some(rank) = self.rank_at(coordinates) else {
-            fail!(Argument, "{coordinates:?} is outside a grid of {:?}", self.sides)
-        };
-        Ok(rank)
+        let outside = || error!(Argument, "{coordinates:?} is outside a grid of {:?}", self.sides);
+        self.rank_at(coordinates).ok_or_else(outside)
     }
 
     fn moved(&self, rank: usize, axis: usize, by: i64) -> Option<usize> {
@@ -97,19 +87,14 @@ impl Grid {
     }
 
     pub(super) fn neighbours(&self, rank: usize) -> Vec<Option<usize>> {
-        (0..self.sides.len())
-            .flat_map(|axis| [-1, 1].map(|by| self.moved(rank, axis, by)))
-            .collect()
+        let axes = 0..self.sides.len();
+        axes.flat_map(|axis| [-1, 1].map(|by| self.moved(rank, axis, by))).collect()
     }
 
     /// Checks that the program's arrays have room for every dimension.
     pub fn within(&self, room: i32) -> Result<&Self> {
-        ensure!(
-            i64::from(room) >= self.sides.len() as i64,
-            Argument,
-            "the grid has {} dimensions",
-            self.sides.len()
-        );
+        let axes = self.sides.len();
+        ensure!(i64::from(room) >= axes as i64, Argument, "the grid has {axes} dimensions");
         Ok(self)
     }
 }
@@ -120,11 +105,8 @@ pub fn balance(nodes: i64, mut sides: Vec<i64>) -> Result<Vec<i64>> {
     let given =
         self::nodes(&sides.iter().copied().filter(|&side| side != 0).collect::<Vec<_>>())? as i64;
     let free = sides.iter().filter(|&&side| side == 0).count();
-    ensure!(
-        given > 0 && nodes % given == 0 && (free > 0 || nodes == given),
-        Dimensions,
-        "{nodes} nodes do not fill a grid of {sides:?}"
-    );
+    let fills = given > 0 && nodes % given == 0 && (free > 0 || nodes == given);
+    ensure!(fills, Dimensions, "{nodes} nodes do not fill a grid of {sides:?}");
     let rest = nodes / given;
     let small = (1..=rest.isqrt()).filter(|divisor| rest % divisor == 0);
     let mut divisors: Vec<i64> = small.flat_map(|divisor| [divisor, rest / divisor]).collect();

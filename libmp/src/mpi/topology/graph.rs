@@ -52,17 +52,11 @@ pub fn create(
     edges: Numbers,
 ) -> Result<Made> {
     let index = index.read(amount(nodes.into())?)?;
-    ensure!(
-        index.is_sorted() && index.first().is_none_or(|&first| first >= 0),
-        Argument,
-        "the index must not fall"
-    );
+    let is_ascending = index.is_sorted() && index.first().is_none_or(|&first| first >= 0);
+    ensure!(is_ascending, Argument, "the index must not fall");
     let edges = edges.read(index.last().map_or(0, |&end| end as usize))?;
-    ensure!(
-        edges.iter().all(|edge| (0..nodes.into()).contains(edge)),
-        Argument,
-        "an edge leads to no node"
-    );
+    let are_valid = edges.iter().all(|edge| (0..nodes.into()).contains(edge));
+    ensure!(are_valid, Argument, "an edge leads to no node");
     super::attach(mpi, old, index.len(), Topology::Graph(Graph { index, edges }))
 }
 
@@ -91,11 +85,8 @@ impl Edges {
         let ranks = ranks.map(|rank| rank.map(|rank| communicator.local.place(rank)).transpose());
         let ranks = ranks.collect::<Result<Vec<_>>>()?;
         let weights = weights.map(|weights| weights.read(ranks.len())).transpose()?;
-        ensure!(
-            weights.iter().flatten().all(|&weight| weight >= 0),
-            Argument,
-            "a weight is negative"
-        );
+        let are_valid = weights.iter().flatten().all(|&weight| weight >= 0);
+        ensure!(are_valid, Argument, "a weight is negative");
         Ok(Self { ranks, weights })
     }
 }

@@ -20,21 +20,16 @@ pub enum Topology {
 }
 
 pub fn of(communicator: &Communicator) -> Result<&Topology> {
-    let Some(topology) = &communicator.topology else {
-        fail!(Topology, "the communicator has no topology")
-    };
-    Ok(topology)
+    let topology = communicator.topology.as_deref();
+    topology.ok_or_else(|| error!(Topology, "the communicator has no topology"))
 }
 
 /// This rank's place in a topology of `nodes` ranks, if it has one.
 pub fn map(communicator: &Communicator, nodes: usize) -> Result<Option<usize>> {
     communicator.check_intra()?;
     let size = communicator.size();
-    ensure!(
-        nodes <= size,
-        Argument,
-        "the topology has {nodes} ranks, and the communicator only {size}"
-    );
+    let fits = nodes <= size;
+    ensure!(fits, Argument, "the topology has {nodes} ranks, and the communicator only {size}");
     Ok((communicator.rank < nodes).then_some(communicator.rank))
 }
 
