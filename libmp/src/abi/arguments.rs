@@ -8,14 +8,12 @@ use super::face::{
 };
 use super::{errors, values};
 use crate::mpi::attribute::Key;
-use crate::mpi::environment::errhandler::Blame;
-use crate::mpi::error::{Class, Code, Error, Result, not_negative};
+use crate::mpi::error::{Code, not_negative};
 use crate::mpi::file::{self, File};
-use crate::mpi::numbers::Numbers;
-use crate::mpi::object::{Id, Ids, Kind, Object, Shared};
+use crate::mpi::object::{Kind, Object};
 use crate::mpi::point_to_point::Source;
 use crate::mpi::request::status::{self, StatusOut};
-use crate::mpi::state::Mpi;
+use crate::mpi::{Blame, Class, Error, Id, Ids, Mpi, Numbers, Result, Shared};
 use crate::sys::memory::Address;
 
 pub trait Spelled {

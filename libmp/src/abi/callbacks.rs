@@ -3,12 +3,9 @@
 
 use super::arguments::{Argument, Spelled, plain};
 use super::face::{Handle, MPI_SUCCESS};
-use crate::mpi::datatype::Datatype;
-use crate::mpi::error::Result;
 use crate::mpi::file::representation::Conversions;
-use crate::mpi::object::Id;
 use crate::mpi::runtime::outside;
-use crate::mpi::state::Mpi;
+use crate::mpi::{Datatype, Id, Mpi, Result};
 use crate::sys::memory::Address;
 
 /// A function of the program's, or null. Only a C caller can make one, and so vouches for its type.

@@ -9,11 +9,9 @@ use cmde_mailbox::{RankMailbox, RankSide};
 
 use super::face::{self, *};
 use crate::mpi::attribute::{self, Form};
-use crate::mpi::environment::errhandler::{self, Blame};
-use crate::mpi::error::{Class, Code, Error, Result};
-use crate::mpi::object::Id;
-use crate::mpi::runtime;
-use crate::mpi::state::Mpi;
+use crate::mpi::environment::errhandler;
+use crate::mpi::error::Code;
+use crate::mpi::{Blame, Class, Error, Id, Mpi, Result, runtime};
 
 /// When a function may be called.
 #[derive(Clone, Copy)]

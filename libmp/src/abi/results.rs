@@ -6,12 +6,10 @@ use super::values::{self, Numbered};
 use crate::mpi::attribute::Key;
 use crate::mpi::communicator::group::Likeness;
 use crate::mpi::datatype::recipe::Combiner;
-use crate::mpi::error::Result;
-use crate::mpi::info::Info;
-use crate::mpi::object::{Entry, Id, Object, Shared};
+use crate::mpi::object::Object;
 use crate::mpi::request::status::Status;
 use crate::mpi::request::{Active, Request};
-use crate::mpi::state::Mpi;
+use crate::mpi::{Entry, Id, Info, Mpi, Result, Shared};
 use crate::sys::memory::Address;
 
 pub trait Store<V> {

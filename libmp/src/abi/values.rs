@@ -2,8 +2,8 @@
 //! `None` for a number that means nothing if the error must wait for other checks, or for other ranks.
 
 use super::face::{self, *};
+use crate::mpi::Communicator;
 use crate::mpi::collective::Root;
-use crate::mpi::communicator::Communicator;
 use crate::mpi::communicator::group::Likeness;
 use crate::mpi::datatype::recipe::Combiner;
 use crate::mpi::environment::ThreadLevel;

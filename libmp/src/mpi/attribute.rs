@@ -6,10 +6,8 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use crate::mpi::communicator::Communicator;
-use crate::mpi::error::Result;
-use crate::mpi::object::{Entry, Id, Kind, Object, Place, Shared};
-use crate::mpi::state::Mpi;
+use crate::mpi::object::{Kind, Object, Place};
+use crate::mpi::{Communicator, Entry, Id, Mpi, Result, Shared};
 
 /// How a language sets and reads a value: C as a pointer, and Fortran as an integer of either width.
 #[derive(Clone, Copy, PartialEq)]

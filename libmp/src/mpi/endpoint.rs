@@ -12,7 +12,7 @@ use cmde_protocol::{Rank, codec};
 use crate::engine::{
     ArrivalId, Completion, Effect, Engine, Pattern, Polled, Question, RequestId, Sink, Turn, Watch,
 };
-use crate::mpi::datatype::buffer::Buffer;
+use crate::mpi::Buffer;
 
 /// Where a receive puts its message.
 pub enum Destination {

@@ -1,6 +1,6 @@
 //! An MPI error: its code, and its cause in words.
 
-use crate::mpi::environment::errhandler::Blame;
+use crate::mpi::Blame;
 
 /// An error of this class, with a formatted cause.
 macro_rules! error {

@@ -2,9 +2,7 @@
 
 use std::cell::RefCell;
 
-use crate::mpi::error::Result;
-use crate::mpi::object::{Id, kind};
-use crate::mpi::state::Mpi;
+use crate::mpi::{Id, Mpi, Result};
 
 #[derive(Clone, Default)]
 pub struct Info(RefCell<Vec<(Vec<u8>, Vec<u8>)>>);

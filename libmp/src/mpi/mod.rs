@@ -3,6 +3,8 @@
 
 #[macro_use]
 pub mod error;
+#[macro_use]
+pub mod object;
 
 pub mod attribute;
 pub mod collective;
@@ -13,7 +15,6 @@ pub mod environment;
 pub mod file;
 pub mod info;
 pub mod numbers;
-pub mod object;
 pub mod one_sided;
 pub mod operation;
 pub mod point_to_point;
@@ -22,3 +23,15 @@ pub mod request;
 pub mod runtime;
 pub mod state;
 pub mod topology;
+
+// The types that most chapters use.
+pub use communicator::Communicator;
+pub use communicator::group::Group;
+pub use datatype::Datatype;
+pub use datatype::buffer::{Buffer, Given};
+pub use environment::errhandler::Blame;
+pub use error::{Class, Error, Result};
+pub use info::Info;
+pub use numbers::Numbers;
+pub use object::{Entry, Id, Ids, Shared};
+pub use state::Mpi;

@@ -1,6 +1,7 @@
 //! Arrays of integers in the program's memory.
 
-use crate::mpi::error::{Error, Result, with_room};
+use crate::mpi::error::with_room;
+use crate::mpi::{Error, Result};
 use crate::sys::memory::Address;
 
 /// An array of whichever width this form of the call has. It is checked when it is used, since an

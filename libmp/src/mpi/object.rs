@@ -9,8 +9,7 @@ use slab::Slab;
 
 use crate::mpi::attribute::Attribute;
 use crate::mpi::environment::errhandler::Errhandler;
-use crate::mpi::error::{Class, Error, Result};
-use crate::mpi::state::Mpi;
+use crate::mpi::{Class, Error, Mpi, Result};
 
 /// The place of an object has at most so many bits, so that any face can fit it in a handle.
 pub const PLACE_BITS: u32 = 26;
@@ -43,7 +42,6 @@ macro_rules! kind {
         })?
     };
 }
-pub(crate) use kind;
 
 /// Where an object is in the table of its kind.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

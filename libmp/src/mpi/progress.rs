@@ -14,10 +14,8 @@ use rustc_hash::FxHashMap;
 
 use crate::engine::{Completion, Question, RequestId, TaskId, Turn};
 use crate::mpi::endpoint::Destination;
-use crate::mpi::error::Result;
-use crate::mpi::one_sided;
 use crate::mpi::request::status::Status;
-use crate::mpi::state::Mpi;
+use crate::mpi::{Mpi, Result, one_sided};
 
 pub type Work<T> = Pin<Box<dyn Future<Output = Result<T>>>>;
 

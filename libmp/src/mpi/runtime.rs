@@ -8,8 +8,8 @@ use cmde_mailbox::{Phase, RankMailbox};
 
 use crate::engine::DeterminantLog;
 use crate::mpi::endpoint::Endpoint;
-use crate::mpi::error::Result;
-use crate::mpi::state::{Mpi, State};
+use crate::mpi::state::State;
+use crate::mpi::{Mpi, Result};
 use crate::sys::system::{self, this_thread};
 
 struct Locked(Mpi);

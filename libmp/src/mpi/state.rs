@@ -4,21 +4,20 @@ use std::cell::{Cell, RefCell, RefMut};
 
 use slab::Slab;
 
-use crate::mpi::communicator::group::Group;
 use crate::mpi::communicator::sessions::MpiSession;
-use crate::mpi::communicator::{self, Communicator};
-use crate::mpi::datatype::{self, Datatype};
 use crate::mpi::endpoint::Endpoint;
 use crate::mpi::environment::errhandler::{self, Errhandler};
 use crate::mpi::file::{File, representation};
-use crate::mpi::info::Info;
-use crate::mpi::object::{Id, Object, Shared, Table};
+use crate::mpi::object::{Object, Table};
 use crate::mpi::one_sided::{Exposures, Window};
 use crate::mpi::operation::{self, Operation};
 use crate::mpi::point_to_point::buffered::Attachment;
 use crate::mpi::point_to_point::probes::Message;
 use crate::mpi::request::Request;
-use crate::mpi::{attribute, error, progress};
+use crate::mpi::{
+    Communicator, Datatype, Group, Id, Info, Shared, attribute, communicator, datatype, error,
+    progress,
+};
 
 /// Only the thread that holds the runtime's lock has this reference. No cell is borrowed while the program is
 /// called back, since it may call MPI in its turn.

@@ -7,15 +7,14 @@ use super::{MPI_SUCCESS, Status};
 use crate::abi::callbacks::{Function, call};
 use crate::abi::errors::{self, check_callback};
 use crate::mpi::attribute::{Form, Key, KeyFunctions};
-use crate::mpi::datatype::Datatype;
 use crate::mpi::environment::errhandler::HandlerFunction;
-use crate::mpi::error::{Code, Result};
-use crate::mpi::object::{Id, Place};
+use crate::mpi::error::Code;
+use crate::mpi::object::Place;
 use crate::mpi::operation::OperationFunction;
 use crate::mpi::request::generalized::RequestFunctions;
 use crate::mpi::request::status;
 use crate::mpi::runtime::outside;
-use crate::mpi::state::Mpi;
+use crate::mpi::{Datatype, Id, Mpi, Result};
 
 /// What MPICH 5's Fortran library keeps with a function, and how it is got rid of.
 pub struct Closure {

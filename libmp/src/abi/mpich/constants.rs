@@ -1,9 +1,7 @@
 //! The constants of MPICH's binary interface.
 
-use crate::mpi::datatype::Datatype;
 use crate::mpi::datatype::named::Named;
-use crate::mpi::error::Class;
-use crate::mpi::object::Id;
+use crate::mpi::{Class, Datatype, Id};
 
 macro_rules! constants {
     ($($c_type:literal { $($name:ident = $value:literal,)* })*) => {

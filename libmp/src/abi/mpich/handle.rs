@@ -2,18 +2,15 @@
 
 use super::constants::*;
 use crate::mpi::attribute::{Form, Key};
-use crate::mpi::communicator::Communicator;
-use crate::mpi::communicator::group::Group;
 use crate::mpi::communicator::sessions::MpiSession;
-use crate::mpi::datatype::Datatype;
 use crate::mpi::environment::errhandler::Errhandler;
 use crate::mpi::file::File;
-use crate::mpi::info::Info;
-use crate::mpi::object::{Id, Kind, PLACE_BITS, Place};
+use crate::mpi::object::{Kind, PLACE_BITS, Place};
 use crate::mpi::one_sided::Window;
 use crate::mpi::operation::{Operation, Operator};
 use crate::mpi::point_to_point::probes::Message;
 use crate::mpi::request::Request;
+use crate::mpi::{Communicator, Datatype, Group, Id, Info};
 
 pub trait Encoding: Kind {
     /// As wide as the handle is in C.

@@ -14,7 +14,7 @@ pub(super) use handle::{Encoding, Handle, key, key_form, key_number};
 pub use header::header;
 pub use status::Status;
 
-use crate::mpi::error::Result;
+use crate::mpi::Result;
 
 pub(super) const LIBRARY_VERSION: &str =
     concat!("cmde ", env!("CARGO_PKG_VERSION"), ", with the binary interface of MPICH");

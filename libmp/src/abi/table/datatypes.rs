@@ -1,11 +1,9 @@
 use super::prelude::*;
-use crate::mpi::datatype;
 use crate::mpi::datatype::arrays::{Distribution, Order};
 use crate::mpi::datatype::named::{self, TypeClass};
 use crate::mpi::datatype::pack::{self, Packing};
 use crate::mpi::datatype::recipe::{self, Combiner, Recipe};
-use crate::mpi::numbers::Numbers;
-use crate::mpi::object::Shared;
+use crate::mpi::{Numbers, Shared, datatype};
 
 type Old = Valid<Datatype>;
 type Made = New<Datatype>;

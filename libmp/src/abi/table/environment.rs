@@ -4,11 +4,11 @@ use super::prelude::*;
 use crate::abi::glibc::clocks;
 use crate::mpi::attribute::{self, Form};
 use crate::mpi::communicator::sessions::MpiSession;
-use crate::mpi::environment::errhandler::{self, Blame};
+use crate::mpi::environment::errhandler;
 use crate::mpi::environment::{self, ThreadLevel};
 use crate::mpi::file::{self, File};
 use crate::mpi::one_sided::Window;
-use crate::mpi::runtime;
+use crate::mpi::{Blame, runtime};
 use crate::sys::memory;
 
 type NewErrhandler = New<errhandler::Errhandler>;

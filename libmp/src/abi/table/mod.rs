@@ -119,15 +119,12 @@ pub mod prelude {
     pub(in crate::abi) use crate::abi::face::{self, *};
     pub(in crate::abi) use crate::abi::results::Store;
     pub(in crate::abi) use crate::abi::values::{self, Numbered};
-    pub(in crate::abi) use crate::mpi::communicator::Communicator;
-    pub(in crate::abi) use crate::mpi::datatype::Datatype;
-    pub(in crate::abi) use crate::mpi::datatype::buffer::Given;
     pub(in crate::abi) use crate::mpi::error::count as checked;
-    pub(in crate::abi) use crate::mpi::error::{Error, Result};
-    pub(in crate::abi) use crate::mpi::info::{Info, hints};
-    pub(in crate::abi) use crate::mpi::object::{Id, Ids};
+    pub(in crate::abi) use crate::mpi::info::hints;
     pub(in crate::abi) use crate::mpi::request::Active;
-    pub(in crate::abi) use crate::mpi::state::Mpi;
+    pub(in crate::abi) use crate::mpi::{
+        Communicator, Datatype, Error, Given, Id, Ids, Info, Mpi, Result,
+    };
 
     pub type Comm = Valid<Communicator>;
     pub type Type = Handle<Datatype>;

@@ -1,7 +1,7 @@
 use super::prelude::*;
+use crate::mpi::Shared;
 use crate::mpi::attribute::{self, Form};
 use crate::mpi::communicator::group;
-use crate::mpi::object::Shared;
 use crate::mpi::one_sided::access::{Change, Place, access, requested};
 use crate::mpi::one_sided::epochs::{self, Targets};
 use crate::mpi::one_sided::{self, Flavor, Window};

@@ -1,5 +1,5 @@
 use super::prelude::*;
-use crate::mpi::numbers::Numbers;
+use crate::mpi::Numbers;
 use crate::mpi::topology::cartesian::{self, dimensions};
 use crate::mpi::topology::graph::{self, Edges};
 use crate::mpi::topology::{self, Topology};

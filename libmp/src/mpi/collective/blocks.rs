@@ -1,13 +1,9 @@
 //! A buffer that has a block for each of several ranks.
 
-use crate::mpi::datatype::Datatype;
-use crate::mpi::datatype::buffer::{Buffer, Given};
 use crate::mpi::datatype::layout::within_reach;
 use crate::mpi::datatype::named::Named;
-use crate::mpi::error::{Result, count, with_room};
-use crate::mpi::numbers::Numbers;
-use crate::mpi::object::{Id, Ids};
-use crate::mpi::state::Mpi;
+use crate::mpi::error::{count, with_room};
+use crate::mpi::{Buffer, Datatype, Given, Id, Ids, Mpi, Numbers, Result};
 use crate::sys::memory::Address;
 
 /// The buffer as a call names it, before anything is checked.

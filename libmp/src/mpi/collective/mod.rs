@@ -16,14 +16,10 @@ use std::rc::Rc;
 
 use cmde_protocol::Rank;
 
-use crate::mpi::communicator::Communicator;
-use crate::mpi::environment::errhandler::Blame;
-use crate::mpi::error::{Class, Error, Result};
-use crate::mpi::object::Shared;
 use crate::mpi::progress::{self, Work};
 use crate::mpi::request::status::Status;
 use crate::mpi::request::{Active, Request};
-use crate::mpi::state::Mpi;
+use crate::mpi::{Blame, Class, Communicator, Error, Mpi, Result, Shared};
 
 /// A collective that can be carried out any number of times.
 pub struct Plan(Rc<dyn Rounds>);

@@ -6,8 +6,9 @@ use bytemuck::{Pod, bytes_of, cast_slice, pod_collect_to_vec};
 use cmde_protocol::Rank;
 
 use super::team::{Team, check_size};
+use crate::mpi::Result;
 use crate::mpi::endpoint::Payload;
-use crate::mpi::error::{Result, zeroed};
+use crate::mpi::error::zeroed;
 
 /// The bounds of blocks of these sizes, end to end.
 pub fn bounds(sizes: impl IntoIterator<Item = usize>) -> Vec<usize> {

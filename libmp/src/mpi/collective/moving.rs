@@ -7,12 +7,8 @@ use super::movement::bounds;
 use super::team::{Team, check_fits, check_size};
 use super::{Plan, Role};
 use crate::mpi::collective::Root;
-use crate::mpi::communicator::Communicator;
-use crate::mpi::communicator::group::Group;
-use crate::mpi::datatype::buffer::{Buffer, Given};
 use crate::mpi::endpoint::Destination;
-use crate::mpi::error::Result;
-use crate::mpi::state::Mpi;
+use crate::mpi::{Buffer, Communicator, Given, Group, Mpi, Result};
 
 /// Up to this, blocks of one size are better off forwarded than each sent to its rank. Beyond it,
 /// logging them at every hop costs more than the messages that are saved.

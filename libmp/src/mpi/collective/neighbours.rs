@@ -3,11 +3,8 @@
 use super::Plan;
 use super::blocks::Blocks;
 use super::moving::{Transfers, directly};
-use crate::mpi::communicator::Communicator;
-use crate::mpi::datatype::buffer::{Buffer, Given};
-use crate::mpi::error::Result;
-use crate::mpi::state::Mpi;
 use crate::mpi::topology::{self, Topology};
+use crate::mpi::{Buffer, Communicator, Given, Mpi, Result};
 
 pub fn all_gather(
     mpi: Mpi,

@@ -6,14 +6,9 @@ use super::movement::bounds;
 use super::team::Team;
 use super::{Plan, Role};
 use crate::mpi::collective::Root;
-use crate::mpi::communicator::Communicator;
-use crate::mpi::datatype::Datatype;
-use crate::mpi::datatype::buffer::Buffer;
-use crate::mpi::error::{Result, count, zeroed};
-use crate::mpi::numbers::Numbers;
-use crate::mpi::object::{Id, Shared};
+use crate::mpi::error::{count, zeroed};
 use crate::mpi::operation::{Operation, Reduction};
-use crate::mpi::state::Mpi;
+use crate::mpi::{Buffer, Communicator, Datatype, Id, Mpi, Numbers, Result, Shared};
 use crate::sys::memory::Address;
 
 /// What every reduction is given, before anything is checked.

@@ -2,8 +2,9 @@
 
 use super::movement::doublings;
 use super::team::Team;
+use crate::mpi::Result;
 use crate::mpi::endpoint::Destination;
-use crate::mpi::error::{Result, zeroed};
+use crate::mpi::error::zeroed;
 use crate::mpi::operation::Reduction;
 
 impl Team {

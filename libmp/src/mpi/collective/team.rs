@@ -6,13 +6,9 @@ use cmde_protocol::Rank;
 use smallvec::SmallVec;
 
 use crate::engine::{Completion, Pattern, RequestId};
-use crate::mpi::communicator::group::Group;
-use crate::mpi::datatype::buffer::Buffer;
 use crate::mpi::endpoint::{Destination, Payload, Route};
-use crate::mpi::error::{Error, Result, zeroed};
-use crate::mpi::object::Shared;
-use crate::mpi::progress;
-use crate::mpi::state::Mpi;
+use crate::mpi::error::zeroed;
+use crate::mpi::{Buffer, Error, Group, Mpi, Result, Shared, progress};
 
 #[derive(Clone)]
 pub struct Team {

@@ -10,18 +10,13 @@ use cmde_protocol::limits::RANKS;
 
 use super::Communicator;
 use super::group::{self, Group};
-use crate::mpi::attribute;
 use crate::mpi::collective::team::Team;
-use crate::mpi::environment::errhandler::Blame;
-use crate::mpi::error::Result;
-use crate::mpi::info::Info;
-use crate::mpi::object::{Entry, Id, Shared};
 use crate::mpi::point_to_point::valid_tag;
 use crate::mpi::progress::run;
 use crate::mpi::request::Active;
 use crate::mpi::request::status::Status;
-use crate::mpi::state::Mpi;
 use crate::mpi::topology::Topology;
+use crate::mpi::{Blame, Entry, Id, Info, Mpi, Result, Shared, attribute};
 
 pub type Made = Option<Shared<Communicator>>;
 

@@ -3,9 +3,7 @@
 use cmde_protocol::Rank;
 use rustc_hash::FxHashMap;
 
-use crate::mpi::error::Result;
-use crate::mpi::object::{Entry, Id, Shared, kind};
-use crate::mpi::state::Mpi;
+use crate::mpi::{Entry, Id, Mpi, Result, Shared};
 
 pub struct Group {
     /// As `MPI_COMM_WORLD` numbers them.

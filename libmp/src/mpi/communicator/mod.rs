@@ -11,15 +11,11 @@ use cmde_protocol::Rank;
 use cmde_protocol::fragment::Purpose;
 use group::Group;
 
-use crate::mpi::attribute;
 use crate::mpi::collective::team::Team;
 use crate::mpi::communicator::group::Likeness;
-use crate::mpi::error::Result;
-use crate::mpi::info::Info;
-use crate::mpi::object::{Entry, Id, Shared, kind};
 use crate::mpi::point_to_point::buffered::Attachment;
-use crate::mpi::state::Mpi;
 use crate::mpi::topology::Topology;
+use crate::mpi::{Entry, Id, Info, Mpi, Result, Shared, attribute};
 
 /// The numbers of the communicators that exist from the start. [`founding`] gives out higher ones.
 pub const WORLD: u64 = 0;

@@ -8,11 +8,8 @@ use super::founding::{self, Made};
 use super::group::{self, Group};
 use super::{Communicator, WORLD};
 use crate::mpi::environment::errhandler::{self, Errhandler};
-use crate::mpi::error::Result;
-use crate::mpi::info::Info;
-use crate::mpi::object::{Entry, Id, Shared, kind};
 use crate::mpi::point_to_point::buffered::Attachment;
-use crate::mpi::state::Mpi;
+use crate::mpi::{Entry, Id, Info, Mpi, Result, Shared};
 
 #[derive(Default)]
 pub struct MpiSession {

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::layout::{Block, Layout, within_reach};
-use crate::mpi::error::Result;
+use crate::mpi::Result;
 
 #[derive(Clone, Copy)]
 pub enum Order {

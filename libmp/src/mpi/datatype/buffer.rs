@@ -6,9 +6,8 @@ use super::Datatype;
 use super::layout::{Layout, within_reach};
 use crate::mpi::datatype::named::Named;
 use crate::mpi::endpoint::Payload;
-use crate::mpi::error::{Result, count, with_room};
-use crate::mpi::object::{Id, Shared};
-use crate::mpi::state::Mpi;
+use crate::mpi::error::{count, with_room};
+use crate::mpi::{Id, Mpi, Result, Shared};
 use crate::sys::memory::Address;
 
 /// A buffer as a call names it, before anything is checked: it may not count at this rank.

@@ -2,7 +2,8 @@
 
 use super::element::{Element, Precision};
 use super::layout::Layout;
-use crate::mpi::error::{Result, with_room};
+use crate::mpi::Result;
+use crate::mpi::error::with_room;
 
 pub const NAME: &[u8] = b"external32";
 

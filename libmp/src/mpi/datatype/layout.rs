@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::element::Element;
-use crate::mpi::error::Result;
+use crate::mpi::Result;
 
 /// How deeply datatypes may be nested, since walking one takes stack.
 const DEPTH: usize = 1000;

@@ -19,12 +19,9 @@ use element::Element;
 use layout::Layout;
 use recipe::Recipe;
 
-use crate::mpi::attribute;
 use crate::mpi::datatype::named::NAMED;
 use crate::mpi::datatype::recipe::Combiner;
-use crate::mpi::error::Result;
-use crate::mpi::object::{Entry, Id, Shared, kind};
-use crate::mpi::state::Mpi;
+use crate::mpi::{Entry, Id, Mpi, Result, Shared, attribute};
 
 pub struct Datatype {
     pub layout: Rc<Layout>,

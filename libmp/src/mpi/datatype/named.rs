@@ -3,7 +3,7 @@
 use super::Datatype;
 use super::element::Element::{self, *};
 use super::element::Precision::*;
-use crate::mpi::object::{Entry, Id};
+use crate::mpi::{Entry, Id};
 
 macro_rules! named {
     ($($variant:ident = $name:literal $element:expr,)*) => {

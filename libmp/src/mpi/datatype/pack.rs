@@ -3,7 +3,8 @@
 use super::buffer::Buffer;
 use super::layout::within_reach;
 use super::{Datatype, external32};
-use crate::mpi::error::{Result, count};
+use crate::mpi::Result;
+use crate::mpi::error::count;
 use crate::sys::memory::Address;
 
 /// Bytes of the program's, and how far into them it has come.

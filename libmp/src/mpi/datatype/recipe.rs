@@ -6,10 +6,8 @@ use super::element::{Element, Precision};
 use super::layout::{Block, Layout, within_reach};
 use super::{Datatype, arrays};
 use crate::mpi::datatype::arrays::{Distribution, Order};
-use crate::mpi::error::{Result, count};
-use crate::mpi::numbers::Numbers;
-use crate::mpi::object::{Entry, Ids, Shared};
-use crate::mpi::state::Mpi;
+use crate::mpi::error::count;
+use crate::mpi::{Entry, Ids, Mpi, Numbers, Result, Shared};
 
 /// Which function made a datatype.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -10,7 +10,7 @@ use super::element::{Element, Precision};
 use super::external32;
 use super::layout::{Block, Layout};
 use super::named::NAMED;
-use crate::mpi::error::Class;
+use crate::mpi::Class;
 
 /// A layout, and the displacement of each byte of its message.
 #[derive(Clone)]

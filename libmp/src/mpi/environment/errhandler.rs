@@ -2,9 +2,9 @@
 
 use std::any::Any;
 
-use crate::mpi::error::{Code, Error, Result};
-use crate::mpi::object::{Entry, Id, Kind, Object, Place, Shared, kind};
-use crate::mpi::state::Mpi;
+use crate::mpi::error::Code;
+use crate::mpi::object::{Kind, Object, Place};
+use crate::mpi::{Entry, Error, Id, Mpi, Result, Shared};
 
 /// A handler of the program's. `owner` is the object that the error is raised on.
 pub trait HandlerFunction: Any {

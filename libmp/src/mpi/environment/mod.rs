@@ -5,11 +5,8 @@ pub mod errhandler;
 use std::sync::OnceLock;
 
 use crate::mpi::collective::moving;
-use crate::mpi::error::{Class, Result, not_negative};
-use crate::mpi::info::Info;
-use crate::mpi::object::Id;
-use crate::mpi::state::Mpi;
-use crate::mpi::{attribute, runtime};
+use crate::mpi::error::not_negative;
+use crate::mpi::{Class, Id, Info, Mpi, Result, attribute, runtime};
 use crate::sys::memory::{self, Address};
 use crate::sys::system;
 

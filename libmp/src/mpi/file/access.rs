@@ -5,16 +5,14 @@ use std::rc::Rc;
 use super::representation::Representation;
 use super::view::View;
 use super::{File, agree, by_first};
-use crate::mpi::datatype::buffer::{Buffer, Given};
 use crate::mpi::datatype::layout::{Layout, within_reach};
 use crate::mpi::endpoint::{Destination, Payload};
-use crate::mpi::error::{Class, Result, with_room};
+use crate::mpi::error::with_room;
 use crate::mpi::file::mode::Flag;
 use crate::mpi::one_sided::access::expect;
 use crate::mpi::one_sided::target::{self, ADVANCE, Command};
-use crate::mpi::progress;
 use crate::mpi::request::status::Status;
-use crate::mpi::state::Mpi;
+use crate::mpi::{Buffer, Class, Given, Mpi, Result, progress};
 
 /// An access is logged in parts of this size, and an image can be taken between them.
 const PART_BYTES: usize = 4 << 20;

@@ -17,8 +17,8 @@ use cmde_protocol::job::PRIVATE_DIRECTORY_VARIABLE;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::knowledge::{Description, Knowledge, Stamp};
-use crate::mpi::error::{Class, Error, Result, zeroed};
-use crate::mpi::state::Mpi;
+use crate::mpi::error::zeroed;
+use crate::mpi::{Class, Error, Mpi, Result};
 use crate::sys::system;
 
 /// ROMIO takes these before a name, to choose its driver.

@@ -15,17 +15,17 @@ use std::rc::Rc;
 use disk::Disk;
 use view::View;
 
-use crate::mpi::communicator::{Communicator, founding};
-use crate::mpi::datatype::Datatype;
-use crate::mpi::environment::errhandler::{self, Blame, Errhandler};
-use crate::mpi::error::{Class, Code, Error, Result};
+use crate::mpi::communicator::founding;
+use crate::mpi::environment::errhandler::{self, Errhandler};
+use crate::mpi::error::Code;
 use crate::mpi::file::mode::{Flag, Mode};
-use crate::mpi::info::Info;
-use crate::mpi::object::{Entry, Id, Place, Shared, kind};
+use crate::mpi::object::Place;
 use crate::mpi::one_sided::target::{self, Exposure};
 use crate::mpi::progress::{self, run};
 use crate::mpi::request::status::Status;
-use crate::mpi::state::Mpi;
+use crate::mpi::{
+    Blame, Class, Communicator, Datatype, Entry, Error, Id, Info, Mpi, Result, Shared,
+};
 
 pub struct File {
     pub communicator: Shared<Communicator>,

@@ -2,7 +2,7 @@
 
 use Flag::*;
 
-use crate::mpi::error::Result;
+use crate::mpi::Result;
 
 /// Ranks send one another their modes as bits in this order, so it is part of the wire format.
 #[derive(Clone, Copy)]

@@ -4,13 +4,11 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use crate::mpi::datatype::buffer::Buffer;
 use crate::mpi::datatype::element::Element;
 use crate::mpi::datatype::layout::{Layout, within_reach};
-use crate::mpi::datatype::{Datatype, external32, recipe};
-use crate::mpi::error::{Result, zeroed};
-use crate::mpi::object::{Id, Shared};
-use crate::mpi::state::Mpi;
+use crate::mpi::datatype::{external32, recipe};
+use crate::mpi::error::zeroed;
+use crate::mpi::{Buffer, Datatype, Id, Mpi, Result, Shared};
 use crate::sys::memory::Address;
 
 /// The program's functions for one representation.

@@ -7,10 +7,8 @@ use super::disk::Run;
 use super::representation::{self, Representation};
 use crate::mpi::datatype::layout::{Layout, within_reach};
 use crate::mpi::datatype::named::Named;
-use crate::mpi::datatype::{self, Datatype};
-use crate::mpi::error::{Class, Result, not_negative};
-use crate::mpi::object::Shared;
-use crate::mpi::state::Mpi;
+use crate::mpi::error::not_negative;
+use crate::mpi::{Class, Datatype, Mpi, Result, Shared, datatype};
 
 pub struct View {
     pub displacement: i64,

@@ -9,22 +9,17 @@ use super::Window;
 use super::target::{self, ACCESS, ANSWER, Command, FIRST_OPERATOR, SWAP_IF_EQUAL};
 use crate::engine::{Completion, Pattern, RequestId, Sink};
 use crate::mpi::collective::team::check_fits;
-use crate::mpi::datatype::Datatype;
-use crate::mpi::datatype::buffer::{Buffer, Given};
 use crate::mpi::datatype::element::Element;
 use crate::mpi::datatype::layout::within_reach;
 use crate::mpi::datatype::named::NAMED;
 use crate::mpi::endpoint::Destination;
-use crate::mpi::environment::errhandler::Blame;
-use crate::mpi::error::{Class, Error, Result, count, not_negative, with_room};
-use crate::mpi::object::{Entry, Id};
+use crate::mpi::error::{count, not_negative, with_room};
 use crate::mpi::one_sided::Flavor;
 use crate::mpi::operation::kernels::Predefined;
 use crate::mpi::operation::{Operation, Operator};
-use crate::mpi::progress;
 use crate::mpi::request::status::Status;
 use crate::mpi::request::{Active, Ending};
-use crate::mpi::state::Mpi;
+use crate::mpi::{Blame, Buffer, Class, Datatype, Entry, Error, Given, Id, Mpi, Result, progress};
 
 /// An answer that is awaited.
 pub struct Fetch {

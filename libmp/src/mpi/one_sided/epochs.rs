@@ -11,13 +11,9 @@ use super::access::Fetch;
 use super::target::{self, *};
 use crate::engine::Question;
 use crate::mpi::collective::team::Team;
-use crate::mpi::communicator::Communicator;
-use crate::mpi::communicator::group::Group;
 use crate::mpi::endpoint::{Destination, Route};
-use crate::mpi::error::Result;
-use crate::mpi::object::Shared;
 use crate::mpi::progress::{self, run};
-use crate::mpi::state::Mpi;
+use crate::mpi::{Communicator, Group, Mpi, Result, Shared};
 
 /// The tag of the news that a target has posted.
 const POSTED: i32 = 1;

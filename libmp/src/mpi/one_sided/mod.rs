@@ -11,13 +11,12 @@ use std::rc::Rc;
 use epochs::Epochs;
 use target::Exposure;
 
-use crate::mpi::communicator::{Communicator, founding};
-use crate::mpi::error::{Class, Result, not_negative};
-use crate::mpi::info::Info;
-use crate::mpi::object::{Entry, Id, Shared, kind};
+use crate::mpi::communicator::founding;
+use crate::mpi::error::not_negative;
 use crate::mpi::progress::run;
-use crate::mpi::state::Mpi;
-use crate::mpi::{attribute, environment};
+use crate::mpi::{
+    Class, Communicator, Entry, Id, Info, Mpi, Result, Shared, attribute, environment,
+};
 use crate::sys::memory::{self, Address};
 
 pub use target::{Exposures, serve};

@@ -14,10 +14,9 @@ use crate::engine::{ArrivalId, Pattern, RequestId};
 use crate::mpi::communicator::WORLD;
 use crate::mpi::datatype::named::NAMED;
 use crate::mpi::endpoint::{Destination, Route};
-use crate::mpi::error::Result;
 use crate::mpi::operation::Operator;
 use crate::mpi::operation::kernels::Predefined;
-use crate::mpi::state::Mpi;
+use crate::mpi::{Mpi, Result};
 use crate::sys::memory::Address;
 
 /// The context of commands. All windows share it, so that one look finds a command for any.

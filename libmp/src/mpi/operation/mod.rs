@@ -6,11 +6,8 @@ use std::any::Any;
 
 use kernels::Predefined;
 
-use crate::mpi::datatype::Datatype;
-use crate::mpi::datatype::buffer::Buffer;
-use crate::mpi::error::{Error, Result, zeroed};
-use crate::mpi::object::{Entry, Id, Shared, kind};
-use crate::mpi::state::Mpi;
+use crate::mpi::error::zeroed;
+use crate::mpi::{Buffer, Datatype, Entry, Error, Id, Mpi, Result, Shared};
 
 macro_rules! operators {
     ($($variant:ident = $name:literal,)*) => {

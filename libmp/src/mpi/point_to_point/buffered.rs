@@ -3,9 +3,8 @@
 
 use std::cell::Cell;
 
-use crate::mpi::communicator::Communicator;
-use crate::mpi::error::{Result, count};
-use crate::mpi::state::Mpi;
+use crate::mpi::error::count;
+use crate::mpi::{Communicator, Mpi, Result};
 use crate::sys::memory::Address;
 
 #[derive(Default)]

@@ -6,16 +6,10 @@ pub mod probes;
 use cmde_protocol::fragment::Purpose;
 
 use crate::engine::{Completion, Pattern, RequestId};
-use crate::mpi::communicator::Communicator;
-use crate::mpi::datatype::buffer::{Buffer, Given};
 use crate::mpi::endpoint::{Destination, Route};
-use crate::mpi::environment::errhandler::Blame;
-use crate::mpi::error::Result;
-use crate::mpi::object::Shared;
-use crate::mpi::progress;
 use crate::mpi::request::status::{self, StatusOut};
 use crate::mpi::request::{Active, Ending, Request};
-use crate::mpi::state::Mpi;
+use crate::mpi::{Blame, Buffer, Communicator, Given, Mpi, Result, Shared, progress};
 
 /// A ready send is treated as a standard one.
 #[derive(Clone, Copy, PartialEq)]

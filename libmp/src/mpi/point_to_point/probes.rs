@@ -2,17 +2,11 @@
 
 use super::pattern;
 use crate::engine::{ArrivalId, Question};
-use crate::mpi::communicator::Communicator;
-use crate::mpi::datatype::buffer::Given;
 use crate::mpi::endpoint::Destination;
-use crate::mpi::environment::errhandler::Blame;
-use crate::mpi::error::{Error, Result};
-use crate::mpi::object::{Id, Ids, Shared, kind};
 use crate::mpi::point_to_point::Source;
-use crate::mpi::progress;
 use crate::mpi::request::status::{self, Status, StatusOut};
 use crate::mpi::request::{Active, Ending};
-use crate::mpi::state::Mpi;
+use crate::mpi::{Blame, Communicator, Error, Given, Id, Ids, Mpi, Result, Shared, progress};
 
 pub struct Message {
     arrival: ArrivalId,

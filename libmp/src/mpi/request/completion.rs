@@ -4,12 +4,9 @@ use cmde_protocol::determinant::Answer;
 
 use super::{Request, active};
 use crate::engine::{Question, RequestId};
-use crate::mpi::error::{Class, Error, Result, count};
-use crate::mpi::numbers::Numbers;
-use crate::mpi::object::{Id, Ids};
-use crate::mpi::progress;
+use crate::mpi::error::count;
 use crate::mpi::request::status::{Status, StatusOut};
-use crate::mpi::state::Mpi;
+use crate::mpi::{Class, Error, Id, Ids, Mpi, Numbers, Result, progress};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum How {

@@ -6,11 +6,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::{Active, Ending, Request};
-use crate::mpi::error::Result;
-use crate::mpi::object::Id;
 use crate::mpi::request::status::Status;
-use crate::mpi::runtime;
-use crate::mpi::state::Mpi;
+use crate::mpi::{Id, Mpi, Result, runtime};
 
 /// The program's functions for one request.
 pub trait RequestFunctions: Any {

@@ -10,14 +10,11 @@ use std::rc::Rc;
 use generalized::Generalized;
 
 use crate::engine::{Completion, RequestId};
-use crate::mpi::communicator::Communicator;
-use crate::mpi::environment::errhandler::Blame;
-use crate::mpi::error::{Result, count};
-use crate::mpi::object::{Id, Ids, Shared, kind};
+use crate::mpi::error::count;
 use crate::mpi::one_sided::access::Fetch;
 use crate::mpi::progress::{self, Outcome, Work};
 use crate::mpi::request::status::Status;
-use crate::mpi::state::Mpi;
+use crate::mpi::{Blame, Communicator, Id, Ids, Mpi, Result, Shared};
 
 pub type Starter = Rc<dyn Fn() -> Result<Active>>;
 

@@ -4,10 +4,9 @@ use cmde_protocol::Rank;
 use cmde_protocol::fragment::Envelope;
 
 use crate::engine::Completion;
-use crate::mpi::communicator::Communicator;
-use crate::mpi::datatype::Datatype;
-use crate::mpi::error::{Code, Error, Result, count};
+use crate::mpi::error::{Code, count};
 use crate::mpi::point_to_point::Source;
+use crate::mpi::{Communicator, Datatype, Error, Result};
 
 #[derive(Clone, Copy)]
 pub struct Status {

@@ -1,11 +1,8 @@
 //! Grids, whose last dimension varies fastest.
 
 use super::Topology;
-use crate::mpi::communicator::Communicator;
 use crate::mpi::communicator::founding::{self, Made};
-use crate::mpi::error::Result;
-use crate::mpi::object::Shared;
-use crate::mpi::state::Mpi;
+use crate::mpi::{Communicator, Mpi, Result, Shared};
 
 pub struct Grid {
     pub sides: Vec<i64>,

@@ -4,13 +4,9 @@ use bytemuck::{cast_slice, pod_collect_to_vec};
 
 use super::Topology;
 use crate::mpi::collective::team::Team;
-use crate::mpi::communicator::Communicator;
 use crate::mpi::communicator::founding::Made;
-use crate::mpi::error::Result;
-use crate::mpi::numbers::Numbers;
-use crate::mpi::object::Shared;
 use crate::mpi::progress::run;
-use crate::mpi::state::Mpi;
+use crate::mpi::{Communicator, Mpi, Numbers, Result, Shared};
 
 pub struct Graph {
     /// Where each node's edges end.

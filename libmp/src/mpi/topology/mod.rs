@@ -6,11 +6,8 @@ pub mod graph;
 use cartesian::Grid;
 use graph::{Edges, Graph};
 
-use crate::mpi::communicator::Communicator;
 use crate::mpi::communicator::founding::{self, Made};
-use crate::mpi::error::Result;
-use crate::mpi::object::Shared;
-use crate::mpi::state::Mpi;
+use crate::mpi::{Communicator, Mpi, Result, Shared};
 
 pub enum Topology {
     Cartesian(Grid),
