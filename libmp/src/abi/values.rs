@@ -40,10 +40,10 @@ pub fn peer_number(rank: Option<usize>) -> i64 {
 }
 
 #[inline]
-pub fn root_in(communicator: &Communicator, number: i32) -> Root {
+pub fn root_in(comm: &Communicator, number: i32) -> Root {
     match number {
-        MPI_ROOT if communicator.remote.is_some() => Root::ThisRank,
-        MPI_PROC_NULL if communicator.remote.is_some() => Root::InThisGroup,
+        MPI_ROOT if comm.remote.is_some() => Root::ThisRank,
+        MPI_PROC_NULL if comm.remote.is_some() => Root::InThisGroup,
         rank => Root::Rank(rank),
     }
 }

@@ -121,7 +121,7 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_File_set_size(fh: Fh, size: Offset) = fh.resize(mpi, size, true)?;
         MPI_File_preallocate(fh: Fh, size: Offset) = fh.resize(mpi, size, false)?;
         MPI_File_get_size(fh: Fh, size: Out<Offset>) = fh.size(mpi)? => size;
-        MPI_File_get_group(fh: Fh, group: New<group::Group>) = fh.communicator.local.clone() => group;
+        MPI_File_get_group(fh: Fh, group: New<group::Group>) = fh.comm.local.clone() => group;
         MPI_File_get_amode(fh: Fh, amode: Out<i32>) = mode_bits(fh.mode) => amode;
         MPI_File_set_info(fh: Fh, info: Hints) = fh.hints.add_all(hints(mpi, info)?);
         MPI_File_get_info(fh: Fh, info: New<Info>) = fh.hints.clone() => info;

@@ -94,7 +94,7 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_Win_attach(win: Win, base: Output, size: Aint) = win.attach(base, size)?;
         MPI_Win_detach(win: Win, base: Input) = win.detach(base)?;
         MPI_Win_free(win: Freed<Window>) = one_sided::free(mpi, win.id())? => win;
-        MPI_Win_get_group(win: Win, group: New<group::Group>) = win.communicator.local.clone() => group;
+        MPI_Win_get_group(win: Win, group: New<group::Group>) = win.comm.local.clone() => group;
         MPI_Win_set_info(win: Win, info: Hints) = win.hints.add_all(hints(mpi, info)?);
         MPI_Win_get_info(win: Win, info: New<Info>) = win.hints.clone() => info;
 

@@ -98,13 +98,13 @@ pub fn list(all: &mut Vec<Prototype>) {
         ) = Receive::new(mpi, Given(buf, count, datatype), source, tag, comm)?.persistent() => request;
 
         MPI_Probe(source: Sender, tag: WantedTag, comm: Comm, status: Statuses)
-            = Probe { source, tag, communicator: comm, blocking: true }.look(mpi, status).map(drop)?;
+            = Probe { source, tag, comm, blocking: true }.look(mpi, status).map(drop)?;
         MPI_Iprobe(source: Sender, tag: WantedTag, comm: Comm, flag: Out<i32>, status: Statuses)
-            = Probe { source, tag, communicator: comm, blocking: false }.look(mpi, status)? => flag;
+            = Probe { source, tag, comm, blocking: false }.look(mpi, status)? => flag;
         MPI_Mprobe(source: Sender, tag: WantedTag, comm: Comm, message: New<Message>, status: Statuses)
-            = Probe { source, tag, communicator: comm, blocking: true }.take(mpi, status)? => message;
+            = Probe { source, tag, comm, blocking: true }.take(mpi, status)? => message;
         MPI_Improbe(source: Sender, tag: WantedTag, comm: Comm, flag: Out<i32>, message: New<Message>, status: Statuses) = {
-            let taken = Probe { source, tag, communicator: comm, blocking: false }.take(mpi, status)?;
+            let taken = Probe { source, tag, comm, blocking: false }.take(mpi, status)?;
             (!taken.is_null(), taken)
         } => (flag, message);
         MPI_Mrecv[both](buf: Output, count: N, datatype: Type, message: InOut<Handle<Message>>, status: Statuses) = {

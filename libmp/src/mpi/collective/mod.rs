@@ -57,12 +57,12 @@ impl Plan {
         self.0.run(mpi)
     }
 
-    pub fn start(&self, mpi: Mpi, communicator: &Shared<Communicator>) -> Active {
-        Active::spawn(mpi, Blame::of(communicator), self.0.clone().work())
+    pub fn start(&self, mpi: Mpi, comm: &Shared<Communicator>) -> Active {
+        Active::spawn(mpi, Blame::of(comm), self.0.clone().work())
     }
 
-    pub fn persistent(self, mpi: Mpi, communicator: Shared<Communicator>) -> Request {
-        Request::persistent(move || Ok(self.start(mpi, &communicator)))
+    pub fn persistent(self, mpi: Mpi, comm: Shared<Communicator>) -> Request {
+        Request::persistent(move || Ok(self.start(mpi, &comm)))
     }
 }
 
@@ -87,15 +87,15 @@ enum Role {
 }
 
 impl Role {
-    fn of(communicator: &Communicator, root: Root) -> Result<Self> {
+    fn of(comm: &Communicator, root: Root) -> Result<Self> {
         let rank = match root {
             Root::ThisRank => return Ok(Self::Root),
             Root::InThisGroup => return Ok(Self::Bystander),
             Root::Rank(rank) => rank,
         };
-        let place = communicator.peers().place(rank.into());
+        let place = comm.peers().place(rank.into());
         let place = place.map_err(|error| Error { code: Class::Root.into(), ..error })?;
-        let facing = communicator.remote.as_ref().map(|remote| remote.members[place]);
+        let facing = comm.remote.as_ref().map(|remote| remote.members[place]);
         Ok(facing.map_or(Self::Within(place), Self::Facing))
     }
 }

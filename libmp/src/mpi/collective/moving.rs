@@ -55,17 +55,17 @@ fn own_block(mpi: Mpi, given: Given, all: &[Buffer], rank: usize) -> Result<Buff
     all.get(rank).filter(|_| given.0.is_in_place()).cloned().map_or_else(|| given.check(mpi), Ok)
 }
 
-pub fn barrier(mpi: Mpi, communicator: &Communicator) -> Result<Plan> {
-    let team = communicator.whole_team(mpi);
+pub fn barrier(mpi: Mpi, comm: &Communicator) -> Result<Plan> {
+    let team = comm.whole_team(mpi);
     Ok(Plan::new(async move || team.barrier().await))
 }
 
-pub fn broadcast(mpi: Mpi, given: Given, root: Root, communicator: &Communicator) -> Result<Plan> {
-    let team = communicator.team(mpi);
-    let (top, source) = match Role::of(communicator, root)? {
+pub fn broadcast(mpi: Mpi, given: Given, root: Root, comm: &Communicator) -> Result<Plan> {
+    let team = comm.team(mpi);
+    let (top, source) = match Role::of(comm, root)? {
         Role::Bystander => return Ok(Plan::idle()),
         Role::Root => {
-            let (first, buffer) = (communicator.peers().members[0], given.check(mpi)?);
+            let (first, buffer) = (comm.peers().members[0], given.check(mpi)?);
             return Ok(Plan::new(async move || team.send(first, &buffer).await));
         }
         Role::Within(root) => (root, team.parent(root)),
@@ -87,10 +87,9 @@ pub fn rooted(
     own: Given,
     all: Blocks,
     root: Root,
-    communicator: &Communicator,
+    comm: &Communicator,
 ) -> Result<Plan> {
-    let (team, peers, role) =
-        (communicator.team(mpi), communicator.peers(), Role::of(communicator, root)?);
+    let (team, peers, role) = (comm.team(mpi), comm.peers(), Role::of(comm, root)?);
     let is_root = role == Role::Root || role == Role::Within(team.rank);
     let blocks = if is_root { all.check(mpi, peers.size())? } else { Vec::new() };
     let mut single = match role {
@@ -106,7 +105,7 @@ pub fn rooted(
         }
     };
     let mut many = if is_root { with_each(&team, peers, blocks) } else { Vec::new() };
-    if own.0.is_in_place() && communicator.remote.is_none() {
+    if own.0.is_in_place() && comm.remote.is_none() {
         single.clear();
         many.pop();
     }
@@ -125,10 +124,10 @@ fn gather_on_a_tree(team: Team, root: usize, own: Buffer, blocks: Vec<Buffer>) -
     })
 }
 
-pub fn all_gather(mpi: Mpi, own: Given, all: Blocks, communicator: &Communicator) -> Result<Plan> {
-    let team = communicator.team(mpi);
-    let blocks = all.check(mpi, communicator.peers().size())?;
-    if let Some(remote) = &communicator.remote {
+pub fn all_gather(mpi: Mpi, own: Given, all: Blocks, comm: &Communicator) -> Result<Plan> {
+    let team = comm.team(mpi);
+    let blocks = all.check(mpi, comm.peers().size())?;
+    if let Some(remote) = &comm.remote {
         let sends = with_each(&team, remote, vec![own.check(mpi)?; remote.size()]);
         let receives = with_each(&team, remote, blocks);
         return Ok(directly(team, sends, receives, false));
@@ -141,20 +140,15 @@ pub fn all_gather(mpi: Mpi, own: Given, all: Blocks, communicator: &Communicator
     }))
 }
 
-pub fn all_to_all(
-    mpi: Mpi,
-    sent: Blocks,
-    received: Blocks,
-    communicator: &Communicator,
-) -> Result<Plan> {
-    let (team, peers) = (communicator.team(mpi), communicator.peers());
-    let is_in_place = sent.is_in_place() && communicator.remote.is_none();
+pub fn all_to_all(mpi: Mpi, sent: Blocks, received: Blocks, comm: &Communicator) -> Result<Plan> {
+    let (team, peers) = (comm.team(mpi), comm.peers());
+    let is_in_place = sent.is_in_place() && comm.remote.is_none();
     let incoming = received.check(mpi, peers.size())?;
     let outgoing = if is_in_place { incoming.clone() } else { sent.check(mpi, peers.size())? };
     if !is_in_place && received.is_even() {
         outgoing[0].check_apart(&incoming[0])?;
     }
-    if communicator.remote.is_none() && is_forwarded(received, &incoming[0], &team) {
+    if comm.remote.is_none() && is_forwarded(received, &incoming[0], &team) {
         check_size(outgoing[0].bytes(), incoming[0].bytes())?;
         return Ok(Plan::new(async move || {
             unpack_all(&incoming, &team.all_to_all(pack_all(&outgoing)?).await?);

@@ -6,31 +6,21 @@ use super::moving::{Transfers, directly};
 use crate::mpi::topology::{self, Topology};
 use crate::mpi::{Buffer, Communicator, Given, Mpi, Result};
 
-pub fn all_gather(
-    mpi: Mpi,
-    own: Given,
-    received: Blocks,
-    communicator: &Communicator,
-) -> Result<Plan> {
-    exchange(mpi, |count| Ok(vec![own.check(mpi)?; count]), received, communicator)
+pub fn all_gather(mpi: Mpi, own: Given, received: Blocks, comm: &Communicator) -> Result<Plan> {
+    exchange(mpi, |count| Ok(vec![own.check(mpi)?; count]), received, comm)
 }
 
-pub fn all_to_all(
-    mpi: Mpi,
-    sent: Blocks,
-    received: Blocks,
-    communicator: &Communicator,
-) -> Result<Plan> {
-    exchange(mpi, |count| sent.check(mpi, count), received, communicator)
+pub fn all_to_all(mpi: Mpi, sent: Blocks, received: Blocks, comm: &Communicator) -> Result<Plan> {
+    exchange(mpi, |count| sent.check(mpi, count), received, comm)
 }
 
 fn exchange(
     mpi: Mpi,
     sent: impl FnOnce(usize) -> Result<Vec<Buffer>>,
     received: Blocks,
-    communicator: &Communicator,
+    comm: &Communicator,
 ) -> Result<Plan> {
-    let (team, topology) = (communicator.team(mpi), topology::of(communicator)?);
+    let (team, topology) = (comm.team(mpi), topology::of(comm)?);
     let [sources, destinations] = topology.neighbours(team.rank);
     let sends: Vec<_> = destinations.iter().zip(sent(destinations.len())?).collect();
     let mut receives: Vec<_> = sources.iter().zip(received.check(mpi, sources.len())?).collect();

@@ -38,11 +38,11 @@ impl Operands {
         mpi: Mpi,
         sent: usize,
         received: usize,
-        communicator: &Communicator,
+        comm: &Communicator,
     ) -> Result<(Reduction, Buffer, Buffer)> {
         let (reduction, datatype) = self.reduction(mpi)?;
         let output = Buffer::new(self.receive, received, datatype.clone())?;
-        let is_in_place = self.send.is_in_place() && communicator.remote.is_none();
+        let is_in_place = self.send.is_in_place() && comm.remote.is_none();
         let input =
             Buffer::new(if is_in_place { self.receive } else { self.send }, sent, datatype)?;
         if !is_in_place {
@@ -51,19 +51,13 @@ impl Operands {
         Ok((reduction, input, output))
     }
 
-    pub fn reduce(
-        self,
-        mpi: Mpi,
-        length: i64,
-        root: Root,
-        communicator: &Communicator,
-    ) -> Result<Plan> {
-        let (team, role) = (communicator.team(mpi), Role::of(communicator, root)?);
+    pub fn reduce(self, mpi: Mpi, length: i64, root: Root, comm: &Communicator) -> Result<Plan> {
+        let (team, role) = (comm.team(mpi), Role::of(comm, root)?);
         let root = match role {
             Role::Bystander => return Ok(Plan::idle()),
             Role::Root => {
                 let output = Buffer::new(self.receive, count(length)?, mpi.get(self.datatype)?)?;
-                let first = communicator.peers().members[0];
+                let first = comm.peers().members[0];
                 return Ok(Plan::new(async move || team.receive_into(first, &output).await));
             }
             Role::Within(root) => team.member(root),
@@ -71,7 +65,7 @@ impl Operands {
         };
         let length = count(length)?;
         let (reduction, input, output) = if role == Role::Within(team.rank) {
-            let (reduction, input, output) = self.check(mpi, length, length, communicator)?;
+            let (reduction, input, output) = self.check(mpi, length, length, comm)?;
             (reduction, input, Some(output))
         } else {
             let (reduction, datatype) = self.reduction(mpi)?;
@@ -88,10 +82,9 @@ impl Operands {
         }))
     }
 
-    pub fn all_reduce(self, mpi: Mpi, length: i64, communicator: &Communicator) -> Result<Plan> {
-        let (team, remote, length) =
-            (communicator.team(mpi), remote_leader(communicator), count(length)?);
-        let (reduction, input, output) = self.check(mpi, length, length, communicator)?;
+    pub fn all_reduce(self, mpi: Mpi, length: i64, comm: &Communicator) -> Result<Plan> {
+        let (team, remote, length) = (comm.team(mpi), remote_leader(comm), count(length)?);
+        let (reduction, input, output) = self.check(mpi, length, length, comm)?;
         Ok(Plan::new(async move || {
             let result = match remote {
                 None => team.all_reduce(input.packed()?, &reduction).await?,
@@ -105,13 +98,8 @@ impl Operands {
         }))
     }
 
-    pub fn reduce_scatter(
-        self,
-        mpi: Mpi,
-        shares: Shares,
-        communicator: &Communicator,
-    ) -> Result<Plan> {
-        let (team, remote) = (communicator.team(mpi), remote_leader(communicator));
+    pub fn reduce_scatter(self, mpi: Mpi, shares: Shares, comm: &Communicator) -> Result<Plan> {
+        let (team, remote) = (comm.team(mpi), remote_leader(comm));
         let lengths = match shares {
             Shares::Even(length) => vec![count(length)?; team.size()],
             Shares::Varying(lengths) => {
@@ -119,8 +107,7 @@ impl Operands {
             }
         };
         let total = lengths.iter().copied().fold(0, usize::saturating_add);
-        let (reduction, input, output) =
-            self.check(mpi, total, lengths[team.rank], communicator)?;
+        let (reduction, input, output) = self.check(mpi, total, lengths[team.rank], comm)?;
         let all = bounds(lengths.iter().map(|length| length * input.layout().size));
         Ok(Plan::new(async move || {
             let result = reduce_across(&team, &input, &reduction, remote).await?;
@@ -134,12 +121,12 @@ impl Operands {
         mpi: Mpi,
         is_inclusive: bool,
         length: i64,
-        communicator: &Communicator,
+        comm: &Communicator,
     ) -> Result<Plan> {
-        communicator.check_intra()?;
-        let (team, length) = (communicator.team(mpi), count(length)?);
+        comm.check_intra()?;
+        let (team, length) = (comm.team(mpi), count(length)?);
         let received = if is_inclusive || team.rank > 0 { length } else { 0 };
-        let (reduction, input, output) = self.check(mpi, length, received, communicator)?;
+        let (reduction, input, output) = self.check(mpi, length, received, comm)?;
         Ok(Plan::new(async move || {
             let result = team.scan(input.packed()?, &reduction, is_inclusive).await?;
             result.inspect(|result| output.unpack(0, result));
@@ -163,6 +150,6 @@ async fn reduce_across(
     }
 }
 
-fn remote_leader(communicator: &Communicator) -> Option<Rank> {
-    communicator.remote.as_ref().map(|remote| remote.members[0])
+fn remote_leader(comm: &Communicator) -> Option<Rank> {
+    comm.remote.as_ref().map(|remote| remote.members[0])
 }

@@ -52,8 +52,8 @@ pub fn predefine(mpi: Mpi) {
         (Id::WORLD, "MPI_COMM_WORLD", WORLD, 0..ranks),
         (Id::SELF, "MPI_COMM_SELF", SELF, own.0..own.0 + 1),
     ] {
-        let communicator = Communicator::new(mpi, number, group::of(mpi, members.map(Rank)), None);
-        mpi.communicators.predefine(id, name, communicator.expect("a rank is in both"));
+        let comm = Communicator::new(mpi, number, group::of(mpi, members.map(Rank)), None);
+        mpi.communicators.predefine(id, name, comm.expect("a rank is in both"));
     }
 }
 

@@ -35,10 +35,10 @@ pub enum At {
 impl File {
     /// Returns where the shared pointer was.
     pub fn advance_shared(&self, mpi: Mpi, amount: i64) -> i64 {
-        let (window, first) = (self.communicator.number.get(), self.communicator.local.members[0]);
+        let (window, first) = (self.comm.number.get(), self.comm.local.members[0]);
         let command =
             Command { window, verb: ADVANCE, wants_answer: 1, amount, ..Command::default() };
-        if self.communicator.rank == 0 {
+        if self.comm.rank == 0 {
             progress::serve(mpi, None);
             let position = self.shared.carry_out(first, bytemuck::bytes_of(&command));
             return bytemuck::pod_read_unaligned(&position);
@@ -87,11 +87,11 @@ impl File {
             At::Own => self.position()?,
             At::Shared => self.advance_shared(mpi, amount?),
             At::Ordered => {
-                let amounts = agree(mpi, &self.communicator, amount)?;
-                let start = by_first(mpi, &self.communicator, || {
+                let amounts = agree(mpi, &self.comm, amount)?;
+                let start = by_first(mpi, &self.comm, || {
                     Ok(self.advance_shared(mpi, amounts.iter().sum()))
                 })?;
-                start + amounts[..self.communicator.rank].iter().sum::<i64>()
+                start + amounts[..self.comm.rank].iter().sum::<i64>()
             }
         };
         let (buffer, stored) = checked?;
@@ -127,7 +127,7 @@ impl File {
         at: At,
         given: Given,
     ) -> Result<Status> {
-        let barrier = || progress::run(mpi, self.communicator.team(mpi).barrier());
+        let barrier = || progress::run(mpi, self.comm.team(mpi).barrier());
         barrier()?;
         let status = self.access(mpi, direction, at, given);
         if direction == Direction::Write {

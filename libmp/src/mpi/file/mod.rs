@@ -28,7 +28,7 @@ use crate::mpi::{
 };
 
 pub struct File {
-    pub communicator: Shared<Communicator>,
+    pub comm: Shared<Communicator>,
     disk: Disk,
     pub mode: Mode,
     view: RefCell<Rc<View>>,
@@ -71,11 +71,11 @@ pub enum Whence {
 }
 
 /// A barrier, after which every rank fails if one has. Each gives a number, and gets all.
-fn agree(mpi: Mpi, communicator: &Communicator, own: Result<i64>) -> Result<Vec<i64>> {
+fn agree(mpi: Mpi, comm: &Communicator, own: Result<i64>) -> Result<Vec<i64>> {
     let class =
         |error: &Error| if let Code::Class(class) = error.code { class } else { Class::Unknown };
     let offer = own.as_ref().map_or_else(|error| [class(error) as i64, 0], |&value| [0, value]);
-    let all = run(mpi, communicator.team(mpi).gather_values(offer))?;
+    let all = run(mpi, comm.team(mpi).gather_values(offer))?;
     own?;
     if let Some(rank) = all.iter().position(|[code, _]| *code != 0) {
         let class = Class::ALL.iter().find(|&&class| class as i64 == all[rank][0]);
@@ -85,24 +85,15 @@ fn agree(mpi: Mpi, communicator: &Communicator, own: Result<i64>) -> Result<Vec<
     Ok(all.into_iter().map(|[_, value]| value).collect())
 }
 
-fn agree_on_same(
-    mpi: Mpi,
-    communicator: &Communicator,
-    own: Result<i64>,
-    what: &str,
-) -> Result<i64> {
-    let all = agree(mpi, communicator, own)?;
+fn agree_on_same(mpi: Mpi, comm: &Communicator, own: Result<i64>, what: &str) -> Result<i64> {
+    let all = agree(mpi, comm, own)?;
     ensure!(all.iter().all(|value| *value == all[0]), NotSame, "the ranks give different {what}");
     Ok(all[0])
 }
 
 /// Rank 0 acts, and every rank gets the outcome.
-fn by_first(
-    mpi: Mpi,
-    communicator: &Communicator,
-    act: impl FnOnce() -> Result<i64>,
-) -> Result<i64> {
-    Ok(agree(mpi, communicator, if communicator.rank == 0 { act() } else { Ok(0) })?[0])
+fn by_first(mpi: Mpi, comm: &Communicator, act: impl FnOnce() -> Result<i64>) -> Result<i64> {
+    Ok(agree(mpi, comm, if comm.rank == 0 { act() } else { Ok(0) })?[0])
 }
 
 pub fn open(
@@ -113,26 +104,26 @@ pub fn open(
     hints: Info,
 ) -> Result<Shared<File>> {
     parent.check_intra()?;
-    let communicator = founding::private_copy(mpi, parent)?;
+    let comm = founding::private_copy(mpi, parent)?;
     let checked = Mode::check(mode)
         .and_then(|mode| Ok((mode, Disk::new(mpi, name, !mode.has(Flag::ReadOnly))?)));
     let bits = checked.as_ref().map(|(mode, _)| mode.bits()).map_err(Error::clone);
-    agree_on_same(mpi, &communicator, bits, "modes")?;
+    agree_on_same(mpi, &comm, bits, "modes")?;
     let (mode, disk) = checked?;
     if mode.has(Flag::Create) {
-        by_first(mpi, &communicator, || disk.create(mode.has(Flag::Exclusive)).map(|()| 0))?;
+        by_first(mpi, &comm, || disk.create(mode.has(Flag::Exclusive)).map(|()| 0))?;
     }
     let size = disk.begin(!mode.has(Flag::WriteOnly), !mode.has(Flag::ReadOnly));
-    let size = agree(mpi, &communicator, size.map(|size| size as i64))?[0];
+    let size = agree(mpi, &comm, size.map(|size| size as i64))?[0];
     let (start, shared) =
         (if mode.has(Flag::Append) { size } else { 0 }, Rc::new(Exposure::default()));
     shared.counter.set(start);
-    if communicator.rank == 0 && communicator.size() > 1 {
-        target::expose(mpi, communicator.number.get(), Some(shared.clone()));
+    if comm.rank == 0 && comm.size() > 1 {
+        target::expose(mpi, comm.number.get(), Some(shared.clone()));
     }
-    agree(mpi, &communicator, Ok(0))?;
+    agree(mpi, &comm, Ok(0))?;
     let file = Entry::new(File {
-        communicator,
+        comm,
         disk,
         mode,
         view: Rc::new(View::of_bytes(mpi)?).into(),
@@ -148,10 +139,10 @@ pub fn open(
 
 pub fn close(mpi: Mpi, id: Id<File>) -> Result<Id<File>> {
     let file = mpi.get(id)?;
-    agree(mpi, &file.communicator, Ok(0))?;
-    target::expose(mpi, file.communicator.number.get(), None);
+    agree(mpi, &file.comm, Ok(0))?;
+    target::expose(mpi, file.comm.number.get(), None);
     if file.mode.has(Flag::DeleteOnClose) {
-        by_first(mpi, &file.communicator, || file.disk.delete().map(|()| 0))?;
+        by_first(mpi, &file.comm, || file.disk.delete().map(|()| 0))?;
     }
     mpi.files.free(id)
 }
@@ -186,9 +177,9 @@ impl File {
 
     pub fn resize(&self, mpi: Mpi, size: i64, may_shrink: bool) -> Result {
         self.check_writable()?;
-        agree_on_same(mpi, &self.communicator, Ok(size), "sizes")?;
+        agree_on_same(mpi, &self.comm, Ok(size), "sizes")?;
         ensure!(size >= 0, Argument, "the size is {size}, and must not be negative");
-        by_first(mpi, &self.communicator, || self.disk.resize(size as u64, may_shrink).map(|()| 0))
+        by_first(mpi, &self.comm, || self.disk.resize(size as u64, may_shrink).map(|()| 0))
             .map(drop)
     }
 
@@ -197,7 +188,7 @@ impl File {
     }
 
     pub fn set_atomicity(&self, mpi: Mpi, is_atomic: bool) -> Result {
-        agree_on_same(mpi, &self.communicator, Ok(is_atomic.into()), "flags")?;
+        agree_on_same(mpi, &self.comm, Ok(is_atomic.into()), "flags")?;
         self.is_atomic.set(is_atomic);
         Ok(())
     }
@@ -216,7 +207,7 @@ impl File {
             Ok(0)
         })?;
         if self.mode.has(Flag::Sequential) {
-            let current = by_first(mpi, &self.communicator, || self.view().byte_offset(current))?;
+            let current = by_first(mpi, &self.comm, || self.view().byte_offset(current))?;
             displacement = if is_at_current { current } else { displacement };
         }
         self.view.replace(View::new(mpi, displacement, types, representation)?.into());
@@ -231,10 +222,10 @@ impl File {
         own: Result<i64>,
         to: impl FnOnce(i64) -> Result<i64>,
     ) -> Result {
-        agree_on_same(mpi, &self.communicator, own, "offsets")?;
+        agree_on_same(mpi, &self.comm, own, "offsets")?;
         let counter = &self.shared.counter;
         let advance = || to(counter.get()).inspect(|&position| counter.set(position));
-        by_first(mpi, &self.communicator, advance).map(drop)
+        by_first(mpi, &self.comm, advance).map(drop)
     }
 
     fn sought(&self, current: i64, offset: i64, whence: Option<Whence>) -> Result<i64> {

@@ -40,8 +40,8 @@ pub fn expect(mpi: Mpi, window: u64, from: Rank, destination: Destination) -> Re
 
 impl Fetch {
     pub(super) fn new(mpi: Mpi, window: &Window, rank: usize, into: Destination) -> Rc<Self> {
-        let from = window.communicator.local.members[rank];
-        Rc::new(Self { mpi, id: expect(mpi, window.communicator.number.get(), from, into) })
+        let from = window.comm.local.members[rank];
+        Rc::new(Self { mpi, id: expect(mpi, window.comm.number.get(), from, into) })
     }
 
     pub(super) fn has_succeeded(&self) -> bool {
@@ -105,12 +105,11 @@ pub fn access(
 ) -> Result<Option<Rc<Fetch>>> {
     let Place(rank, displacement, length, datatype) = place;
     let Some(rank) = rank else { return Ok(None) };
-    let (communicator, datatype, length) =
-        (&window.communicator, mpi.get(datatype)?, count(length)?);
-    let (rank, layout) = (communicator.local.place(rank.into())?, datatype.committed()?);
+    let (comm, datatype, length) = (&window.comm, mpi.get(datatype)?, count(length)?);
+    let (rank, layout) = (comm.local.place(rank.into())?, datatype.committed()?);
     let (verb, operation, data) = change.check(mpi)?;
     let result = result.map(|result| result.check(mpi)).transpose()?;
-    window.epochs.borrow().check_reaches(communicator, rank)?;
+    window.epochs.borrow().check_reaches(comm, rank)?;
 
     // As in a send and a receive, what is written to may have room to spare.
     let (span, room) = (layout.span(length)?, length * layout.size);
@@ -145,7 +144,7 @@ pub fn access(
     let runs = layout.joined_runs(offset, 0..bytes);
     let element = NAMED.iter().position(|known| Some(known.1) == element);
     let command = Command {
-        window: communicator.number.get(),
+        window: comm.number.get(),
         verb,
         wants_answer: result.is_some().into(),
         operation: FIRST_OPERATOR + operation as i32,
@@ -168,9 +167,9 @@ fn dispatch(
     message: &[u8],
     result: Option<Destination>,
 ) -> Result<Option<Rc<Fetch>>> {
-    let member = window.communicator.local.members[rank];
+    let member = window.comm.local.members[rank];
     let is_dynamic = window.flavor == Flavor::Dynamic;
-    if rank == window.communicator.rank {
+    if rank == window.comm.rank {
         let answer = window.exposure.carry_out(member, message);
         match result {
             Some(_) if answer.is_empty() => return Err(outside_window()),

@@ -32,9 +32,8 @@ pub struct Epochs {
 }
 
 impl Epochs {
-    pub(super) fn check_reaches(&self, communicator: &Communicator, rank: usize) -> Result {
-        let is_started =
-            |group: &Shared<Group>| group.rank_of(communicator.local.members[rank]).is_some();
+    pub(super) fn check_reaches(&self, comm: &Communicator, rank: usize) -> Result {
+        let is_started = |group: &Shared<Group>| group.rank_of(comm.local.members[rank]).is_some();
         ensure!(
             self.locks.contains_key(&rank)
                 || self.is_fenced
@@ -83,10 +82,10 @@ impl Window {
             let fetch = Fetch::new(mpi, self, rank, Destination::Own(CONSENT.into()));
             self.epochs.borrow_mut().await_later(rank, fetch);
         }
-        let window = self.communicator.number.get();
+        let window = self.comm.number.get();
         let command =
             Command { window, verb, wants_answer: wants_answer.into(), ..Command::default() };
-        let route = target::route(self.communicator.local.members[rank]);
+        let route = target::route(self.comm.local.members[rank]);
         mpi.endpoint().send_and_forget(route, bytemuck::bytes_of(&command));
     }
 
@@ -128,13 +127,13 @@ impl Window {
     pub fn fence(&self, mpi: Mpi, is_last: bool) -> Result {
         self.check_no_epoch()?;
         let confirmed = self.confirm(mpi, None);
-        run(mpi, self.communicator.team(mpi).barrier())?;
+        run(mpi, self.comm.team(mpi).barrier())?;
         self.epochs.borrow_mut().is_fenced = !is_last;
         confirmed
     }
 
     fn check_within(&self, group: &Group) -> Result {
-        let is_within = self.communicator.local.contains(group);
+        let is_within = self.comm.local.contains(group);
         ensure!(is_within, Group, "the group has a rank that the window lacks");
         Ok(())
     }
@@ -148,7 +147,7 @@ impl Window {
             endpoint.engine.complete_own(request);
         }
         self.exposure.begin_epoch(origins.size(), request);
-        let context = self.communicator.context(Purpose::OneSided);
+        let context = self.comm.context(Purpose::OneSided);
         for &destination in &origins.members {
             endpoint.send_and_forget(Route { destination, context, tag: POSTED }, &[][..]);
         }
@@ -158,9 +157,8 @@ impl Window {
     pub fn start(&self, mpi: Mpi, targets: Shared<Group>) -> Result {
         self.check_within(&targets)?;
         ensure!(self.epochs.borrow().started.is_none(), RmaSync, "the window is started already");
-        let (group, context) =
-            (self.communicator.local.clone(), self.communicator.context(Purpose::OneSided));
-        let team = Team { mpi, group, rank: self.communicator.rank, context, tag: POSTED };
+        let (group, context) = (self.comm.local.clone(), self.comm.context(Purpose::OneSided));
+        let team = Team { mpi, group, rank: self.comm.rank, context, tag: POSTED };
         for &target in &targets.members {
             run(mpi, team.receive(target, 0))?;
         }
@@ -173,7 +171,7 @@ impl Window {
         let Some(targets) = self.epochs.borrow_mut().started.take() else {
             fail!(RmaSync, "MPI_Win_start has not been called")
         };
-        let local = &self.communicator.local;
+        let local = &self.comm.local;
         for rank in targets.members.iter().filter_map(|&member| local.rank_of(member)) {
             self.epochs.borrow_mut().unconfirmed.remove(&rank);
             self.command(mpi, rank, COMPLETE, false);
@@ -215,7 +213,7 @@ impl Window {
 
     /// Checks a rank, if it is not `MPI_PROC_NULL`.
     pub(super) fn target(&self, rank: Option<i32>) -> Result<Option<usize>> {
-        rank.map(|rank| self.communicator.local.place(rank.into())).transpose()
+        rank.map(|rank| self.comm.local.place(rank.into())).transpose()
     }
 
     /// `is_asked` is false under `MPI_MODE_NOCHECK`. A bad assertion counts only if there is a target.
@@ -231,7 +229,7 @@ impl Window {
     }
 
     pub fn lock_all(&self, mpi: Mpi, is_asked: bool) -> Result {
-        self.acquire(mpi, 0..self.communicator.size(), LOCK_WITH_ALL, is_asked)
+        self.acquire(mpi, 0..self.comm.size(), LOCK_WITH_ALL, is_asked)
     }
 
     fn check_locked(&self, rank: Option<usize>) -> Result {
@@ -248,7 +246,7 @@ impl Window {
             RmaSync,
             "MPI_Win_unlock goes with MPI_Win_lock, and MPI_Win_unlock_all with MPI_Win_lock_all"
         );
-        for rank in rank.map_or(0..self.communicator.size(), |rank| rank..rank + 1) {
+        for rank in rank.map_or(0..self.comm.size(), |rank| rank..rank + 1) {
             let mut epochs = self.epochs.borrow_mut();
             epochs.has_locked_all = false;
             if epochs.locks.remove(&rank) == Some(true) {
@@ -272,7 +270,7 @@ impl Window {
 
     pub fn flush(&self, mpi: Mpi, targets: Targets, is_local: bool) -> Result {
         let Some(rank) = self.targets(targets)? else { return Ok(()) };
-        if rank == Some(self.communicator.rank) {
+        if rank == Some(self.comm.rank) {
             // The program may be watching its own memory.
             std::thread::yield_now();
         }

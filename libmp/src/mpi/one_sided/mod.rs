@@ -32,7 +32,7 @@ pub enum Flavor {
 
 pub struct Window {
     /// The window's own, whose number identifies the window.
-    pub communicator: Shared<Communicator>,
+    pub comm: Shared<Communicator>,
     pub base: Address,
     flavor: Flavor,
     /// Each rank's size and displacement unit.
@@ -67,12 +67,12 @@ pub fn create(
     let is_allocated = matches!(flavor, Flavor::Allocate | Flavor::Shared);
     let base = if is_allocated { environment::allocate(size, true)? } else { base };
     ensure!(bytes == 0 || !base.is_near_null(), Base, "the window's base is null");
-    let (communicator, exposure) =
+    let (comm, exposure) =
         (founding::private_copy(mpi, parent)?, Rc::new(Exposure::of(base, bytes)));
-    target::expose(mpi, communicator.number.get(), Some(exposure.clone()));
-    let extents = run(mpi, communicator.team(mpi).gather_values([size, unit]))?;
+    target::expose(mpi, comm.number.get(), Some(exposure.clone()));
+    let extents = run(mpi, comm.team(mpi).gather_values([size, unit]))?;
     let epochs = RefCell::default();
-    Ok(Entry::new(Window { communicator, base, flavor, extents, exposure, epochs, hints }))
+    Ok(Entry::new(Window { comm, base, flavor, extents, exposure, epochs, hints }))
 }
 
 pub fn free(mpi: Mpi, id: Id<Window>) -> Result<Id<Window>> {
@@ -80,7 +80,7 @@ pub fn free(mpi: Mpi, id: Id<Window>) -> Result<Id<Window>> {
     window.check_no_epoch()?;
     attribute::delete_with_last(mpi, id)?;
     window.fence(mpi, true)?;
-    target::expose(mpi, window.communicator.number.get(), None);
+    target::expose(mpi, window.comm.number.get(), None);
     if matches!(window.flavor, Flavor::Allocate | Flavor::Shared) {
         memory::free(window.base);
     }
@@ -106,7 +106,7 @@ impl Window {
 
     /// The size, unit and base of as much of `rank`'s memory as this rank can load from.
     pub fn shared_part(&self, rank: Option<i32>) -> Result<(i64, i64, Address)> {
-        let own = self.communicator.rank;
+        let own = self.comm.rank;
         let rank = self.target(rank)?.unwrap_or(0);
         let [size, unit] = self.extents[rank];
         Ok(if rank == own { (size, unit, self.base) } else { (0, unit, Address::NULL) })

@@ -22,8 +22,8 @@ impl Attachment {
     }
 }
 
-pub fn check_room(mpi: Mpi, communicator: &Communicator, bytes: usize) -> Result {
-    let attached = communicator.send_buffer.0.get().or(mpi.send_buffer.0.get());
+pub fn check_room(mpi: Mpi, comm: &Communicator, bytes: usize) -> Result {
+    let attached = comm.send_buffer.0.get().or(mpi.send_buffer.0.get());
     ensure!(
         attached.is_some_and(|(base, size)| base == Address::AUTOMATIC || bytes <= size),
         Buffer,

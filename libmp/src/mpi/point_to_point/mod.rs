@@ -37,18 +37,14 @@ pub enum Source {
 
 /// A `tag` of `None` takes any. Returns `None` if the source is nobody.
 #[inline]
-fn pattern(
-    communicator: &Communicator,
-    source: Source,
-    tag: Option<i32>,
-) -> Result<Option<Pattern>> {
+fn pattern(comm: &Communicator, source: Source, tag: Option<i32>) -> Result<Option<Pattern>> {
     let tag = tag.map(valid_tag).transpose()?;
     let source = match source {
         Source::Nobody => return Ok(None),
         Source::Any => None,
-        Source::Rank(rank) => Some(communicator.peers().member(rank)?),
+        Source::Rank(rank) => Some(comm.peers().member(rank)?),
     };
-    Ok(Some(Pattern { context: communicator.context(Purpose::Program), source, tag }))
+    Ok(Some(Pattern { context: comm.context(Purpose::Program), source, tag }))
 }
 
 /// A send whose arguments have been checked.
@@ -58,7 +54,7 @@ pub struct Send {
     buffer: Buffer,
     /// `None` for `MPI_PROC_NULL`.
     route: Option<Route>,
-    communicator: Shared<Communicator>,
+    comm: Shared<Communicator>,
 }
 
 impl Send {
@@ -69,13 +65,13 @@ impl Send {
         given: Given,
         dest: Option<i32>,
         tag: i32,
-        communicator: Shared<Communicator>,
+        comm: Shared<Communicator>,
     ) -> Result<Self> {
         let (buffer, tag) = (given.check(mpi)?, valid_tag(tag)?);
-        let destination = dest.map(|dest| communicator.peers().member(dest)).transpose()?;
-        let context = communicator.context(Purpose::Program);
+        let destination = dest.map(|dest| comm.peers().member(dest)).transpose()?;
+        let context = comm.context(Purpose::Program);
         let route = destination.map(|destination| Route { destination, context, tag });
-        Ok(Self { mpi, mode, buffer, route, communicator })
+        Ok(Self { mpi, mode, buffer, route, comm })
     }
 
     #[inline]
@@ -87,7 +83,7 @@ impl Send {
         if self.mode != Mode::Buffered {
             return Ok(endpoint.start_send(route, &self.buffer, self.mode == Mode::Synchronous));
         }
-        buffered::check_room(self.mpi, &self.communicator, self.buffer.bytes())?;
+        buffered::check_room(self.mpi, &self.comm, self.buffer.bytes())?;
         endpoint.send_and_forget(route, &self.buffer);
         Ok(endpoint.engine.completed_request(Completion::Sent))
     }
@@ -106,12 +102,12 @@ impl Send {
 
     #[inline]
     pub fn start(&self) -> Result<Active> {
-        Ok(Active { id: self.hand_over()?, ending: Ending::Message(self.communicator.clone()) })
+        Ok(Active { id: self.hand_over()?, ending: Ending::Message(self.comm.clone()) })
     }
 
     pub fn persistent(self) -> Request {
         Request::persistent(move || {
-            self.start().map_err(|error| error.blaming(Blame::of(&self.communicator)))
+            self.start().map_err(|error| error.blaming(Blame::of(&self.comm)))
         })
     }
 }
@@ -131,7 +127,7 @@ pub struct Receive {
     mpi: Mpi,
     buffer: Buffer,
     pattern: Option<Pattern>,
-    communicator: Shared<Communicator>,
+    comm: Shared<Communicator>,
 }
 
 impl Receive {
@@ -141,26 +137,26 @@ impl Receive {
         given: Given,
         source: Source,
         tag: Option<i32>,
-        communicator: Shared<Communicator>,
+        comm: Shared<Communicator>,
     ) -> Result<Self> {
         let buffer = given.check(mpi)?;
-        Ok(Self { mpi, buffer, pattern: pattern(&communicator, source, tag)?, communicator })
+        Ok(Self { mpi, buffer, pattern: pattern(&comm, source, tag)?, comm })
     }
 
     #[inline]
     fn post(self, is_cancellable: bool) -> Active {
         let id = post(self.mpi, self.buffer, self.pattern, is_cancellable);
-        Active { id, ending: Ending::Message(self.communicator) }
+        Active { id, ending: Ending::Message(self.comm) }
     }
 
     #[inline(always)]
     pub fn run(self, status: impl StatusOut) -> Result {
         status.check()?;
-        let Self { mpi, buffer, pattern, communicator } = self;
+        let Self { mpi, buffer, pattern, comm } = self;
         let (completion, _) = progress::finish(mpi, post(mpi, buffer, pattern, false));
-        let (found, result) = status::of(completion, &communicator);
+        let (found, result) = status::of(completion, &comm);
         status.set(0, found)?;
-        result.map_err(|error| error.blaming(Blame::of(&communicator)))
+        result.map_err(|error| error.blaming(Blame::of(&comm)))
     }
 
     #[inline]
@@ -199,13 +195,13 @@ impl Exchange {
     }
 
     pub fn start(self) -> Result<Active> {
-        let (mpi, communicator) = (self.send.mpi, self.send.communicator.clone());
+        let (mpi, comm) = (self.send.mpi, self.send.comm.clone());
         let (sending, Active { id: receiving, .. }) = self.begin()?;
-        let blame = Blame::of(&communicator);
+        let blame = Blame::of(&comm);
         let work = async move {
             progress::settle(mpi, &[sending, receiving]).await;
             mpi.endpoint().finish(sending);
-            let (status, result) = status::of(mpi.endpoint().finish(receiving).0, &communicator);
+            let (status, result) = status::of(mpi.endpoint().finish(receiving).0, &comm);
             result.map(|()| status)
         };
         Ok(Active::spawn(mpi, blame, Box::pin(work)))

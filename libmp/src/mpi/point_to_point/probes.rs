@@ -10,7 +10,7 @@ use crate::mpi::{Blame, Communicator, Error, Given, Id, Ids, Mpi, Result, Shared
 
 pub struct Message {
     arrival: ArrivalId,
-    communicator: Shared<Communicator>,
+    comm: Shared<Communicator>,
 }
 
 kind!(Message = "MPI_Message", Request);
@@ -23,7 +23,7 @@ impl Id<Message> {
 pub struct Probe {
     pub source: Source,
     pub tag: Option<i32>,
-    pub communicator: Shared<Communicator>,
+    pub comm: Shared<Communicator>,
     pub blocking: bool,
 }
 
@@ -36,7 +36,7 @@ enum Found {
 impl Probe {
     fn find(&self, mpi: Mpi, status: impl StatusOut) -> Result<Found> {
         status.check()?;
-        let Some(pattern) = pattern(&self.communicator, self.source, self.tag)? else {
+        let Some(pattern) = pattern(&self.comm, self.source, self.tag)? else {
             return status.set(0, Status::NO_PEER).map(|()| Found::NoPeer);
         };
         progress::serve(mpi, self.blocking.then_some(Question::Probe(pattern)));
@@ -45,7 +45,7 @@ impl Probe {
             return Ok(Found::Nothing);
         };
         let envelope = endpoint.engine.envelope(arrival);
-        status.set(0, status::of_message(&envelope, envelope.message_bytes, &self.communicator))?;
+        status.set(0, status::of_message(&envelope, envelope.message_bytes, &self.comm))?;
         Ok(Found::Message(arrival))
     }
 
@@ -62,7 +62,7 @@ impl Probe {
                 let mut messages = mpi.messages.borrow_mut();
                 let id = Id::next_in(&messages)?;
                 mpi.endpoint().engine.set_aside(arrival);
-                messages.insert(Message { arrival, communicator: self.communicator });
+                messages.insert(Message { arrival, comm: self.comm });
                 id
             }
         })
@@ -75,10 +75,10 @@ pub fn receive(mpi: Mpi, given: Given, message: impl Ids<Message>) -> Result<Act
         message.set_id(0, Id::NULL)?;
         return Ok(Active::done(mpi, Status::NO_PEER));
     }
-    let communicator = &messages.get(id.key()).ok_or_else(|| id.invalid())?.communicator;
-    let buffer = given.check(mpi).map_err(|error: Error| error.blaming(Blame::of(communicator)))?;
-    let Message { arrival, communicator } = messages.remove(id.key());
+    let comm = &messages.get(id.key()).ok_or_else(|| id.invalid())?.comm;
+    let buffer = given.check(mpi).map_err(|error: Error| error.blaming(Blame::of(comm)))?;
+    let Message { arrival, comm } = messages.remove(id.key());
     message.set_id(0, Id::NULL)?;
     let request = mpi.endpoint().engine.post_probed(arrival, Destination::Program(buffer));
-    Ok(Active { id: request, ending: Ending::Message(communicator) })
+    Ok(Active { id: request, ending: Ending::Message(comm) })
 }

@@ -67,9 +67,9 @@ impl Active {
         let completion =
             || mpi.endpoint().engine.completion(self.id).expect("it has been waited for");
         match &self.ending {
-            Ending::Message(communicator) => {
-                let (status, result) = status::of(completion(), communicator);
-                (status, result.map_err(|error| error.blaming(Blame::of(communicator))))
+            Ending::Message(comm) => {
+                let (status, result) = status::of(completion(), comm);
+                (status, result.map_err(|error| error.blaming(Blame::of(comm))))
             }
             Ending::Task(outcome, blame) => match outcome.get().expect("its task has ended") {
                 Ok(status) => (*status, Ok(())),

@@ -41,15 +41,15 @@ pub trait StatusOut: Copy {
 }
 
 #[inline]
-pub fn of_message(envelope: &Envelope, bytes: u64, communicator: &Communicator) -> Status {
-    let rank = communicator.peers().rank_of(Rank(envelope.source));
+pub fn of_message(envelope: &Envelope, bytes: u64, comm: &Communicator) -> Status {
+    let rank = comm.peers().rank_of(Rank(envelope.source));
     let source = rank.map(|rank| Source::Rank(rank as i32));
     Status { source, tag: Some(envelope.tag), bytes, is_cancelled: false }
 }
 
 /// A message that was cut short has both a status and an error.
 #[inline]
-pub fn of(completion: Completion, communicator: &Communicator) -> (Status, Result) {
+pub fn of(completion: Completion, comm: &Communicator) -> (Status, Result) {
     match completion {
         Completion::Sent => (Status::EMPTY, Ok(())),
         Completion::Cancelled => (Status { is_cancelled: true, ..Status::EMPTY }, Ok(())),
@@ -59,7 +59,7 @@ pub fn of(completion: Completion, communicator: &Communicator) -> (Status, Resul
                 sent if sent == bytes => Ok(()),
                 sent => Err(Error::truncated(sent, bytes)),
             };
-            (of_message(&envelope, bytes, communicator), result)
+            (of_message(&envelope, bytes, comm), result)
         }
     }
 }

@@ -9,8 +9,8 @@ pub struct Grid {
     pub is_periodic: Vec<bool>,
 }
 
-pub fn of(communicator: &Communicator) -> Result<&Grid> {
-    let Topology::Cartesian(grid) = super::of(communicator)? else {
+pub fn of(comm: &Communicator) -> Result<&Grid> {
+    let Topology::Cartesian(grid) = super::of(comm)? else {
         fail!(Topology, "the topology is not Cartesian")
     };
     Ok(grid)

@@ -26,15 +26,15 @@ pub fn amount(amount: i64) -> Result<usize> {
     Ok(amount as usize)
 }
 
-pub fn of(communicator: &Communicator) -> Result<&Graph> {
-    let Topology::Graph(graph) = super::of(communicator)? else {
+pub fn of(comm: &Communicator) -> Result<&Graph> {
+    let Topology::Graph(graph) = super::of(comm)? else {
         fail!(Topology, "the topology is not a graph")
     };
     Ok(graph)
 }
 
-pub fn distributed(communicator: &Communicator) -> Result<&[Edges; 2]> {
-    let Topology::Distributed(edges) = super::of(communicator)? else {
+pub fn distributed(comm: &Communicator) -> Result<&[Edges; 2]> {
+    let Topology::Distributed(edges) = super::of(comm)? else {
         fail!(Topology, "the topology is not a distributed graph")
     };
     Ok(edges)
@@ -63,8 +63,8 @@ impl Graph {
     }
 }
 
-pub fn neighbours_of(communicator: &Communicator, rank: i32) -> Result<&[i64]> {
-    Ok(of(communicator)?.neighbours(communicator.local.place(rank.into())?))
+pub fn neighbours_of(comm: &Communicator, rank: i32) -> Result<&[i64]> {
+    Ok(of(comm)?.neighbours(comm.local.place(rank.into())?))
 }
 
 /// Writes as many as the program has room for.
@@ -74,11 +74,11 @@ pub fn tell(values: &[i64], room: i32, array: Numbers) -> Result {
 
 impl Edges {
     pub fn read(
-        communicator: &Communicator,
+        comm: &Communicator,
         ranks: impl Iterator<Item = Option<i64>>,
         weights: Option<Numbers>,
     ) -> Result<Self> {
-        let ranks = ranks.map(|rank| rank.map(|rank| communicator.local.place(rank)).transpose());
+        let ranks = ranks.map(|rank| rank.map(|rank| comm.local.place(rank)).transpose());
         let ranks = ranks.collect::<Result<Vec<_>>>()?;
         let weights = weights.map(|weights| weights.read(ranks.len())).transpose()?;
         let are_valid = weights.iter().flatten().all(|&weight| weight >= 0);

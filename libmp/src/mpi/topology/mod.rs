@@ -16,18 +16,18 @@ pub enum Topology {
     Distributed([Edges; 2]),
 }
 
-pub fn of(communicator: &Communicator) -> Result<&Topology> {
-    let topology = communicator.topology.as_deref();
+pub fn of(comm: &Communicator) -> Result<&Topology> {
+    let topology = comm.topology.as_deref();
     topology.ok_or_else(|| error!(Topology, "the communicator has no topology"))
 }
 
 /// This rank's place in a topology of `nodes` ranks, if it has one.
-pub fn map(communicator: &Communicator, nodes: usize) -> Result<Option<usize>> {
-    communicator.check_intra()?;
-    let size = communicator.size();
+pub fn map(comm: &Communicator, nodes: usize) -> Result<Option<usize>> {
+    comm.check_intra()?;
+    let size = comm.size();
     let fits = nodes <= size;
     ensure!(fits, Argument, "the topology has {nodes} ranks, and the communicator only {size}");
-    Ok((communicator.rank < nodes).then_some(communicator.rank))
+    Ok((comm.rank < nodes).then_some(comm.rank))
 }
 
 fn attach(mpi: Mpi, old: &Shared<Communicator>, nodes: usize, topology: Topology) -> Result<Made> {
