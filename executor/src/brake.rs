@@ -27,12 +27,10 @@ impl Brake {
     /// Stops the processes with these pidfds, if the brake is set.
     pub fn apply(&self, pidfds: Vec<OwnedFd>) {
         let mut state = self.state();
-        if !state.is_set {
-            return;
+        if state.is_set {
+            let stop = |pidfd: &OwnedFd| pidfd_send_signal(pidfd, Signal::STOP).is_ok();
+            state.stopped.extend(pidfds.into_iter().filter(stop));
         }
-        state.stopped.extend(
-            pidfds.into_iter().filter(|pidfd| pidfd_send_signal(pidfd, Signal::STOP).is_ok()),
-        );
     }
 
     pub fn release(&self) {

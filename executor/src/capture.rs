@@ -44,6 +44,10 @@ struct Taking<'a> {
     tree: Option<Tree>,
 }
 
+fn failed_at(action: &str) -> impl FnOnce(std::io::Error) -> Error {
+    move |cause| Error::System { action: action.into(), cause }
+}
+
 impl Supervisor {
     pub fn capture(
         &mut self,
@@ -79,16 +83,12 @@ impl Supervisor {
             tree: None,
         };
         let description = processes.capture(history, &mut taking);
-        watched
-            .journal
-            .sync()
-            .map_err(|cause| Error::System { action: "flushing its files".into(), cause })?;
-        let (cpu, files) = (taking.supervisor.start.cpu, taking.point);
+        watched.journal.sync().map_err(failed_at("flushing its files"))?;
         Ok(Captured::Done(Box::new(Manifest {
             description: description?,
             layers: Vec::new(),
-            cpu,
-            files,
+            cpu: taking.supervisor.start.cpu,
+            files: taking.point,
             tree: taking.tree,
             chance: taking.chance,
             has_first_library: watched.has_first_library,
@@ -114,14 +114,10 @@ impl Witness for Taking<'_> {
         let open =
             Vec::from_iter(written.filter_map(|file| Some(file.path.metadata().ok()?.ino())));
         let counted = self.watched.watcher.chance();
-        self.chance = Some(counted.map_err(|cause| Error::System {
-            action: "counting its random bytes".into(),
-            cause,
-        })?);
+        self.chance = Some(counted.map_err(failed_at("counting its random bytes"))?);
         self.point = self.watched.journal.cut(self.savepoint, used, gate.requests())?;
-        self.watched
-            .note_if_unwatched()
-            .map_err(|_| Error::NotNow("its journal cannot be written"))?;
+        let noted = self.watched.note_if_unwatched();
+        noted.map_err(|_| Error::NotNow("its journal cannot be written"))?;
         let Supervisor { start, known_files, workspace, confinement, .. } = self.supervisor;
         let Some(directory) = workspace::private_directory(start) else { return Ok(()) };
         let sink = self.sink;
@@ -130,9 +126,8 @@ impl Witness for Taking<'_> {
             sent.map_err(|_| std::io::Error::other("the upload was given up"))
         };
         let read = || Tree::read(&directory, known_files, &open, take);
-        let tree = Confinement::enclose(confinement.as_ref(), read).flatten().map_err(|cause| {
-            Error::System { action: "reading its private directory".into(), cause }
-        })?;
+        let tree = Confinement::enclose(confinement.as_ref(), read).flatten();
+        let tree = tree.map_err(failed_at("reading its private directory"))?;
         if !workspace.as_ref().is_some_and(|workspace| workspace.is_current()) {
             return Err(Error::NotNow("a later incarnation has its directory"));
         }
@@ -145,8 +140,7 @@ impl Witness for Taking<'_> {
     }
 
     fn take(&mut self, layer: Layer, chunk: Option<Bytes>) -> Result<(), Error> {
-        self.sink
-            .blocking_send(Captured::Layer(layer, chunk))
-            .map_err(|_| Error::NotNow("the upload was given up"))
+        let sent = self.sink.blocking_send(Captured::Layer(layer, chunk));
+        sent.map_err(|_| Error::NotNow("the upload was given up"))
     }
 }

@@ -18,12 +18,11 @@ pub const BUILTIN_COMMAND: &str = "builtin";
 const PLAIN_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 pub fn describe(start: &Start, config: &Config) -> Launch {
-    let Some((image, apptainer)) = start.spec.container.as_ref().zip(config.apptainer.as_ref())
-    else {
-        return on_the_host(start, config);
+    let inner = on_the_host(start, config);
+    let (Some(image), Some(apptainer)) = (&start.spec.container, &config.apptainer) else {
+        return inner;
     };
-    let mut launch =
-        container::enter(on_the_host(start, config), apptainer, image, &config.library_directory);
+    let mut launch = container::enter(inner, apptainer, image, &config.library_directory);
     // Elsewhere, each incarnation that is killed would leave a copy of the image behind.
     launch.environment.retain(|(name, _)| name != "APPTAINER_TMPDIR");
     launch.environment.push(("APPTAINER_TMPDIR".into(), workspace::root(start).into()));
@@ -67,19 +66,13 @@ fn on_the_host(start: &Start, config: &Config) -> Launch {
     let joined = |parts: [Option<OsString>; 2]| joined_by(":", &parts);
     // Both are needed: a program with RPATH ignores the path, and a mere preload has the real
     // library loaded beside ours. The user's preloads go first, so that profilers can wrap MPI.
-    let mut ours = vec![
-        ("LD_LIBRARY_PATH", joined([Some(library_directory.into()), take("LD_LIBRARY_PATH")])),
-        (
-            "LD_PRELOAD",
-            joined([take("LD_PRELOAD"), Some(library_directory.join("libmpi.so.12").into())]),
-        ),
-    ];
+    let path = joined([Some(library_directory.into()), take("LD_LIBRARY_PATH")]);
+    let preload = joined([take("LD_PRELOAD"), Some(library_directory.join("libmpi.so.12").into())]);
+    let mut ours = vec![("LD_LIBRARY_PATH", path), ("LD_PRELOAD", preload)];
     ours.extend(identity(start).into_iter().map(|(name, value)| (name, value.into())));
     if spec.script().is_some() {
-        ours.push((
-            "PATH",
-            joined([Some(root.join("bin").into()), take("PATH").or(Some(PLAIN_PATH.into()))]),
-        ));
+        let theirs = take("PATH").or(Some(PLAIN_PATH.into()));
+        ours.push(("PATH", joined([Some(root.join("bin").into()), theirs])));
         ours.extend([("PBS_NODEFILE", root.join("nodes").into()), (step::VARIABLE, "1".into())]);
     }
     for name in [PRIVATE_DIRECTORY_VARIABLE, "PWD", "SLURM_SUBMIT_DIR", "PBS_O_WORKDIR"] {
@@ -99,14 +92,11 @@ fn on_the_host(start: &Start, config: &Config) -> Launch {
     ours.push(("APPTAINER_BIND", joined_by(",", &[take("APPTAINER_BIND"), library])));
     for (name, mask) in processor::masks(Features::of_this_host(), start.cpu) {
         // What the user has chosen stands.
-        ours.push((
-            name,
-            if name == "GLIBC_TUNABLES" {
-                joined([Some(mask.into()), take(name)])
-            } else {
-                take(name).unwrap_or(mask.into())
-            },
-        ));
+        let value = match name {
+            "GLIBC_TUNABLES" => joined([Some(mask.into()), take(name)]),
+            _ => take(name).unwrap_or(mask.into()),
+        };
+        ours.push((name, value));
     }
     environment.retain(|(name, _)| {
         let inherited = [PRIVATE_DIRECTORY_VARIABLE, step::VARIABLE];
@@ -151,9 +141,8 @@ pub fn process_id(start: &Start) -> i32 {
     const ROOM_FOR_THREADS: u64 = 31;
     let job = blake3::hash(format!("{} {:?}", start.job, start.spec.journal).as_bytes());
     let offset = u64::from(u16::from_le_bytes([job.as_bytes()[0], job.as_bytes()[1]]));
-    (IDS.start
-        + (offset + ROOM_FOR_THREADS * u64::from(start.incarnation.rank.0)) % (IDS.end - IDS.start))
-        as i32
+    let place = offset + ROOM_FOR_THREADS * u64::from(start.incarnation.rank.0);
+    (IDS.start + place % (IDS.end - IDS.start)) as i32
 }
 
 /// The exit status and the message for a program that could not be started.

@@ -16,16 +16,10 @@ pub fn enter(inner: Launch, apptainer: &Path, image: &OsStr, library: &Path) -> 
     for path in [library, directory.as_ref()].into_iter().filter(|path| path.exists()) {
         words.extend(["--bind".into(), path.into()]);
     }
-    words.extend(
-        ["--pwd".into(), directory.clone(), image.into(), name].into_iter().chain(arguments),
-    );
+    words.extend(["--pwd".into(), directory.clone(), image.into(), name]);
+    words.extend(arguments);
     // Apptainer passes on all others. The submitter's own are of no use inside.
     environment.push(("APPTAINERENV_LD_LIBRARY_PATH".into(), library.into()));
-    Launch {
-        program: apptainer.into(),
-        name: "apptainer".into(),
-        arguments: words,
-        environment,
-        directory,
-    }
+    let name = "apptainer".into();
+    Launch { program: apptainer.into(), name, arguments: words, environment, directory }
 }

@@ -48,18 +48,15 @@ impl<P: Process> Driver<P> {
     }
 
     pub fn processes(&mut self) -> impl Iterator<Item = (Incarnation, &mut P)> {
-        self.hosted
-            .iter_mut()
-            .filter_map(|(incarnation, hosted)| Some((*incarnation, hosted.process.as_mut()?)))
+        let all = self.hosted.iter_mut();
+        all.filter_map(|(incarnation, hosted)| Some((*incarnation, hosted.process.as_mut()?)))
     }
 
     fn for_each(&mut self, mut work: impl FnMut(&mut Hosted<P>, &mut RankMachine)) {
         for (incarnation, hosted) in &mut self.hosted {
-            self.host
-                .ranks
-                .get_mut(incarnation)
-                .into_iter()
-                .for_each(|machine| work(hosted, machine));
+            if let Some(machine) = self.host.ranks.get_mut(incarnation) {
+                work(hosted, machine);
+            }
         }
     }
 
@@ -70,11 +67,9 @@ impl<P: Process> Driver<P> {
         notice: Notice<P::Handle>,
         now_ms: u64,
     ) {
-        if let (Some(hosted), Some(machine)) =
-            (self.hosted.get_mut(&incarnation), self.host.ranks.get_mut(&incarnation))
-        {
-            hosted.handle_notice(machine, notice, now_ms);
-        }
+        let Some(machine) = self.host.ranks.get_mut(&incarnation) else { return };
+        let Some(hosted) = self.hosted.get_mut(&incarnation) else { return };
+        hosted.handle_notice(machine, notice, now_ms);
     }
 
     pub fn handle_tick(&mut self, reaches_anyone: bool, now_ms: u64) {

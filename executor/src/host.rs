@@ -54,10 +54,8 @@ impl Host {
         let ranks = self.ranks.keys().map(|incarnation| (incarnation.attempt, incarnation.rank));
         assert!(ranks.is_sorted_by(|one, next| one < next), "a rank has two incarnations here");
         for (incarnation, rank) in &self.ranks {
-            assert!(
-                self.plans.contains_key(&incarnation.attempt),
-                "a rank has no route to its channel"
-            );
+            let has_plan = self.plans.contains_key(&incarnation.attempt);
+            assert!(has_plan, "a rank has no route to its channel");
             rank.check_invariants();
         }
     }
@@ -85,9 +83,8 @@ impl Host {
                 self.actions.push(Action::Process(incarnation, ProcessCommand::Answer(answer)))
             }
             Order::Welcome(welcome) => {
-                self.close_unless(|attempt| {
-                    welcome.plans.iter().any(|plan| plan.attempt == attempt)
-                });
+                let plans = &welcome.plans;
+                self.close_unless(|attempt| plans.iter().any(|plan| plan.attempt == attempt));
                 welcome.plans.into_iter().for_each(|plan| self.adopt(plan));
                 self.ranks.values_mut().for_each(RankMachine::handle_welcome);
             }
@@ -119,9 +116,7 @@ impl Host {
         let attempt = plan.attempt;
         let old = self.plans.insert(attempt, plan);
         let (Some(old), plan) = (old, &self.plans[&attempt]) else { return };
-        for (_, rank) in
-            self.ranks.iter_mut().filter(|(incarnation, _)| incarnation.attempt == attempt)
-        {
+        for rank in self.ranks.values_mut().filter(|rank| rank.incarnation().attempt == attempt) {
             rank.handle_new_route(|owner| plan.route(owner) != old.route(owner));
         }
     }
@@ -132,10 +127,8 @@ impl Host {
         if let Some(at_ms) = self.leave_at_ms {
             rank.hand_over(at_ms);
         }
-        self.keep(|other| {
-            (other.attempt, other.rank) != (incarnation.attempt, incarnation.rank)
-                || other >= incarnation
-        });
+        let place = (incarnation.attempt, incarnation.rank);
+        self.keep(|other| (other.attempt, other.rank) != place || other >= incarnation);
     }
 
     fn close_unless(&mut self, keep: impl Fn(AttemptId) -> bool) {
@@ -223,8 +216,9 @@ impl Host {
         let (server, term) = self.plans.get(&attempt)?.route(owner)?;
         // Released fragments go straight to a receiver on this executor.
         if let (Owner::Rank(rank), Route::Auto) = (owner, self.ranks[&incarnation].start.spec.route)
-            && let Some((receiver, machine)) = self.newest(attempt, rank)
+            && let Some(machine) = self.newest(attempt, rank)
         {
+            let receiver = machine.incarnation();
             if matches!(body, RequestBody::Notes) && machine.offer(&payload) {
                 return Some(Action::Process(receiver, ProcessCommand::Deliver));
             }
@@ -241,16 +235,9 @@ impl Host {
         Some(Action::Channel(server, Frame::carrying(request, payload)))
     }
 
-    fn newest(
-        &mut self,
-        attempt: AttemptId,
-        rank: Rank,
-    ) -> Option<(Incarnation, &mut RankMachine)> {
-        let incarnation =
-            |incarnation| Incarnation { attempt, rank, number: IncarnationNumber(incarnation) };
-        let (incarnation, machine) =
-            self.ranks.range_mut(incarnation(0)..=incarnation(u32::MAX)).next_back()?;
-        Some((*incarnation, machine))
+    fn newest(&mut self, attempt: AttemptId, rank: Rank) -> Option<&mut RankMachine> {
+        let nth = |number| Incarnation { attempt, rank, number: IncarnationNumber(number) };
+        self.ranks.range_mut(nth(0)..=nth(u32::MAX)).next_back().map(|(_, machine)| machine)
     }
 }
 
@@ -261,15 +248,7 @@ fn addressee(reply: &Reply) -> Option<Incarnation> {
         ReplyBody::Stable { source, .. } | ReplyBody::Gap(source) | ReplyBody::Refused(source) => {
             Some(source)
         }
-        ReplyBody::Fenced(_)
-        | ReplyBody::ImageCommitted(_)
-        | ReplyBody::Saved(_)
-        | ReplyBody::Finished
-        | ReplyBody::Excerpt
-        | ReplyBody::Subscribed { .. }
-        | ReplyBody::Deliver { .. }
-        | ReplyBody::Notes
-        | ReplyBody::ImagesWanted(_) => None,
+        _ => None,
     };
     let rank = match (written, owner) {
         (Some(Source::Rank(rank) | Source::Output(rank, _)), _) | (_, Owner::Rank(rank)) => rank,

@@ -71,14 +71,8 @@ impl Journal {
             has_changed_files: start.has_changed_files,
         };
         let take_over = |place| {
-            let work = || {
-                Recorder::take_over(
-                    place,
-                    cmde_file_undo::stamp(*incarnation),
-                    origin,
-                    settings.clone(),
-                )
-            };
+            let stamp = cmde_file_undo::stamp(*incarnation);
+            let work = || Recorder::take_over(place, stamp, origin, settings.clone());
             let (recorder, alive) = Confinement::enclose(confinement.as_ref(), work)??;
             let unwatched = recorder.unwatched().try_clone()?.into();
             Ok((recorder, alive, unwatched))
@@ -92,9 +86,8 @@ impl Journal {
                 return Err(Notice::Delayed("another executor is taking its files back".into()));
             }
             Err(Halt::Journal(error)) if is_out_of_room(&error) => {
-                return Err(Notice::Delayed(format!(
-                    "the journal of its files cannot be written: {error}"
-                )));
+                let reason = format!("the journal of its files cannot be written: {error}");
+                return Err(Notice::Delayed(reason));
             }
             Err(Halt::Journal(_))
                 if !start.has_changed_files
@@ -107,17 +100,14 @@ impl Journal {
             }
             Err(halt) => return Err(notice_of(incarnation.rank, halt)),
         };
-        let own = [
-            journal.and_then(Path::parent),
-            Some(&config.library_directory),
-            Some(&workspace::root(start)),
-        ]
-        .map(|path| path.map(real));
+        let root = workspace::root(start);
+        let own = [journal.and_then(Path::parent), Some(&config.library_directory), Some(&root)];
+        let unfollowed = own.into_iter().flatten().map(real).collect();
         Ok(Self(Arc::new(Shared {
             place,
             recorder,
             settings,
-            unfollowed: own.into_iter().flatten().collect(),
+            unfollowed,
             confinement,
             notices: notices.clone(),
             interval: 0.into(),
@@ -204,11 +194,9 @@ impl Journal {
         used: Vec<UsedFile>,
         requests: u64,
     ) -> Result<Option<Point>, Error> {
-        let outside = |file: UsedFile| Some((Caller::new(file.process).outside(&file.path), file));
         let (mut open, mut written) = (Vec::new(), Vec::new());
-        for (path, UsedFile { path: inside, reads, writes, mapped, .. }) in
-            used.into_iter().filter_map(outside)
-        {
+        for UsedFile { path: inside, process, reads, writes, mapped } in used {
+            let path = Caller::new(process).outside(&inside);
             written.extend(path.clone().filter(|_| writes));
             match path {
                 Some(path) if self.follows(&path) => {
@@ -258,10 +246,8 @@ impl Journal {
         let is_durable = self.0.settings.is_durable && self.0.recorder.is_some();
         let sync = || {
             let mut unsynced = self.unsynced();
-            unsynced
-                .iter()
-                .try_for_each(|path| cmde_file_undo::sync_file(path, is_durable))
-                .map(|()| unsynced.clear())
+            let sync_file = |path: &PathBuf| cmde_file_undo::sync_file(path, is_durable);
+            unsynced.iter().try_for_each(sync_file).map(|()| unsynced.clear())
         };
         Confinement::enclose(self.0.confinement.as_ref(), sync)?
     }
@@ -303,10 +289,8 @@ impl Journal {
 impl cmde_snapshot::Journal for Journal {
     fn keeps(&self, file: &Path) -> bool {
         let found = File::open(file).and_then(Found::of).ok().filter(|found| found.links == 1);
-        found
-            .and_then(|found| found.id())
-            .zip(self.0.place.as_ref())
-            .is_some_and(|(id, place)| place.keeps(id))
+        let id = found.and_then(|found| found.id());
+        id.zip(self.0.place.as_ref()).is_some_and(|(id, place)| place.keeps(id))
     }
 
     fn is_shared(&self, path: &Path) -> bool {

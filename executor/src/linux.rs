@@ -107,12 +107,8 @@ impl Platform for Linux {
             unexpected_budget_bytes: start.spec.log_quota_bytes / UNEXPECTED_PART_OF_QUOTA,
         };
         let beginning = Cut::default();
-        let Some((mut mailbox, mut given)) = Mailbox::new(
-            node_segment,
-            &settings,
-            image.as_ref().map_or(&beginning, |image| &image.cut),
-        )?
-        else {
+        let cut = image.as_ref().map_or(&beginning, |image| &image.cut);
+        let Some((mut mailbox, mut given)) = Mailbox::new(node_segment, &settings, cut)? else {
             return Ok(None);
         };
         mailbox.halt_after(machine.halt_after());

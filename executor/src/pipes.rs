@@ -100,11 +100,8 @@ impl Reading {
     /// task is woken when there is.
     pub fn poll(&mut self, context: &mut Context<'_>) -> bool {
         let Self(Some(pipe), alarm) = self else { return false };
-        let Poll::Ready(Ok(mut ready)) =
-            alarm.poll(context, |context| pipe.poll_read_ready(context))
-        else {
-            return false;
-        };
+        let polled = alarm.poll(context, |context| pipe.poll_read_ready(context));
+        let Poll::Ready(Ok(mut ready)) = polled else { return false };
         ready.clear_ready();
         true
     }

@@ -35,11 +35,8 @@ const LIBRARIES: [(&str, &str, &str, &str); 4] = [
 pub fn masks(host: Features, offered: Features) -> Vec<(&'static str, String)> {
     let hidden = host.without(offered);
     let mut masks = Vec::new();
-    let names: Vec<String> = GLIBC
-        .iter()
-        .filter(|(ours, _)| hidden.has(ours))
-        .map(|(_, name)| format!("-{name}"))
-        .collect();
+    let known = GLIBC.iter().filter(|(ours, _)| hidden.has(ours));
+    let names = Vec::from_iter(known.map(|(_, name)| format!("-{name}")));
     if !names.is_empty() {
         masks.push(("GLIBC_TUNABLES", format!("glibc.cpu.hwcaps={}", names.join(","))));
     }
@@ -47,13 +44,10 @@ pub fn masks(host: Features, offered: Features) -> Vec<(&'static str, String)> {
     if !offered.has("xsavec") {
         masks.push(("LD_BIND_NOW", "1".into()));
     }
-    let hides_vectors = hidden
-        .names()
-        .iter()
-        .any(|name| ["avx", "amx", "fma", "sse4."].iter().any(|kind| name.starts_with(kind)));
-    if let Some(place) =
-        LIBRARIES.iter().position(|(level, ..)| *level == offered.level()).filter(|_| hides_vectors)
-    {
+    let is_vector =
+        |name: &str| ["avx", "amx", "fma", "sse4."].iter().any(|kind| name.starts_with(kind));
+    let place = LIBRARIES.iter().position(|(level, ..)| *level == offered.level());
+    if let Some(place) = place.filter(|_| hidden.names().into_iter().any(is_vector)) {
         let (_, blas, mkl, _) = LIBRARIES[place];
         let above: Vec<&str> = LIBRARIES[..=place].iter().map(|(.., above)| *above).collect();
         masks.extend([

@@ -136,13 +136,9 @@ impl Executor {
             (self.linux.node_segment.len() == 1, self.driver.host.ranks.len());
         self.driver.host.ranks_to_a_core = hosted_ranks.div_ceil(self.cores) as u64;
         self.driver.handle_tick(reaches_anyone, self.now_ms());
-        let sizes = self
-            .driver
-            .host
-            .ranks
-            .iter()
-            .map(|(incarnation, rank)| (*incarnation, rank.start.spec.ranks));
-        for ((incarnation, job_ranks), place) in Vec::from_iter(sizes).into_iter().zip(0..) {
+        let starts = self.driver.host.ranks.values().map(|rank| &rank.start);
+        let sizes = Vec::from_iter(starts.map(|start| (start.incarnation, start.spec.ranks)));
+        for ((incarnation, job_ranks), place) in sizes.into_iter().zip(0..) {
             let spin = match hosted_ranks {
                 ranks if ranks > self.cores => Spin::Never,
                 ranks if !is_one_job || ranks != job_ranks as usize => Spin::Briefly,
@@ -185,11 +181,8 @@ impl Executor {
                     let starts = self.driver.host.ranks.values().map(|rank| &rank.start);
                     let forgotten =
                         starts.filter(|start| welcome.forgotten_jobs.contains(&start.job.number));
-                    forgotten
-                        .filter_map(|start| start.spec.journal.clone())
-                        .collect::<Vec<_>>()
-                        .into_iter()
-                        .for_each(|journal| self.discard(journal));
+                    let journals = forgotten.filter_map(|start| start.spec.journal.clone());
+                    Vec::from_iter(journals).into_iter().for_each(|journal| self.discard(journal));
                 }
                 self.driver.host.handle_order(order, self.now_ms());
                 self.listed_stores.send_replace(self.driver.host.stores.clone());

@@ -17,7 +17,6 @@ use crate::pipes::Reading;
 
 pub struct StepChannel {
     bell: Reading,
-    file: Arc<File>,
     pub answers: Answers,
 }
 
@@ -29,7 +28,7 @@ impl StepChannel {
         let file = Arc::new(File::from(memfd_create("cmde-step-channel", MemfdFlags::CLOEXEC)?));
         given.push((STEP_CHANNEL_FD, file.try_clone()?.into()));
         let bell = Reading::new(given, BELL_FD, PipeFlags::NONBLOCK)?;
-        Ok(Self { bell, answers: Answers(file.clone()), file })
+        Ok(Self { bell, answers: Answers(file) })
     }
 
     /// If there are no questions, the task is woken when there may be.
@@ -42,9 +41,9 @@ impl StepChannel {
     /// A question that is still being written is rung for again.
     fn question(&self, ticket: Ticket) -> Option<Question> {
         let ([place, _], mut len) = (ticket.places(), [0; 4]);
-        self.file.read_exact_at(&mut len, place).ok()?;
+        self.answers.0.read_exact_at(&mut len, place).ok()?;
         let mut sealed = vec![0; (u32::from_le_bytes(len) as usize).min(BODY_BYTES - 1024)];
-        self.file.read_exact_at(&mut sealed, place + 4).ok()?;
+        self.answers.0.read_exact_at(&mut sealed, place + 4).ok()?;
         codec::unseal(FORMAT, &sealed).ok().map(|(question, _)| question)
     }
 }
@@ -53,8 +52,7 @@ impl Answers {
     /// An answer that is lost is asked for again.
     pub fn put(&self, answer: &Answer) {
         let ([_, place], sealed) = (answer.ticket.places(), codec::seal(FORMAT, answer, &[]));
-        let _ = self
-            .0
-            .write_all_at(&[&(sealed.len() as u32).to_le_bytes(), &sealed[..]].concat(), place);
+        let bytes = [&(sealed.len() as u32).to_le_bytes(), &sealed[..]].concat();
+        let _ = self.0.write_all_at(&bytes, place);
     }
 }

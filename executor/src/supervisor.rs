@@ -199,11 +199,8 @@ impl Supervisor {
                 is_catching_up =
                     !watched.journal.catch_up(requests).map_err(|halt| self.halted(halt))?;
             }
-            let due = [
-                Some(measure_at),
-                feeds_input.then_some(input_at),
-                is_catching_up.then(|| Instant::now() + CATCH_UP_POLL),
-            ];
+            let catch_up_at = is_catching_up.then(|| Instant::now() + CATCH_UP_POLL);
+            let due = [feeds_input.then_some(input_at), catch_up_at];
             let wake_at = due.into_iter().flatten().fold(measure_at, Instant::min);
             match commands.recv_timeout(wake_at.saturating_duration_since(Instant::now())) {
                 Ok(Command::Capture(occasion, sink)) => {
@@ -221,19 +218,18 @@ impl Supervisor {
                 }
                 Ok(Command::CatchUp) => is_catching_up = true,
                 Ok(Command::NoteStep(ticket)) => {
-                    watched
-                        .journal
-                        .record(false, |recorder| recorder.note_step(ticket.0))
-                        .map_err(|halt| self.halted(halt))?;
+                    let noted =
+                        watched.journal.record(false, |recorder| recorder.note_step(ticket.0));
+                    noted.map_err(|halt| self.halted(halt))?;
                 }
                 Ok(Command::EndStep(answer, answers)) => {
                     watched.journal.note_end_of_step(answer.ticket);
                     answers.put(&answer);
                 }
                 Ok(Command::StageOut) => {
-                    let outcome = self.deliver_outputs(|_| false);
-                    self.notices
-                        .send(Notice::StagedOut(outcome.map_err(|error| error.to_string())));
+                    let outcome =
+                        self.deliver_outputs(|_| false).map_err(|error| error.to_string());
+                    self.notices.send(Notice::StagedOut(outcome));
                 }
                 Ok(Command::End { is_final }) => break is_final,
                 Err(RecvTimeoutError::Timeout) => {}
@@ -259,9 +255,8 @@ impl Supervisor {
             (&self.start, self.config.most_bytes);
         let overdrawn = |most: u64, what| {
             let (rank, most) = (incarnation.rank, most >> 20);
-            Err(Notice::Failed(format!(
-                "rank {rank} has taken its executor over the {most} MiB {what}"
-            )))
+            let reason = format!("rank {rank} has taken its executor over the {most} MiB {what}");
+            Err(Notice::Failed(reason))
         };
         let reserved_bytes = spec.resources.memory_bytes.unwrap_or(0) / u64::from(spec.ntasks());
         if let Some(most) = most_memory
@@ -306,9 +301,8 @@ impl Supervisor {
         let (rank, mut has_warned) = (self.start.incarnation.rank, false);
         let outcome = self.deliver_outputs(|error| {
             if !std::mem::replace(&mut has_warned, true) {
-                self.notices.send(Notice::Warning(format!(
-                    "rank {rank} waits to deliver its outputs: {error}"
-                )));
+                let warning = format!("rank {rank} waits to deliver its outputs: {error}");
+                self.notices.send(Notice::Warning(warning));
             }
             !is_given_up(commands)
         });
@@ -337,13 +331,8 @@ impl Supervisor {
         given: &mut Given,
     ) -> Result<(Setting, Watched), Notice> {
         let Self { start, config, notices, gate, .. } = self;
-        let journal = Journal::take_over(
-            start,
-            config,
-            image.map_or(Origin::Start, Manifest::origin),
-            given,
-            notices,
-        )?;
+        let origin = image.map_or(Origin::Start, Manifest::origin);
+        let journal = Journal::take_over(start, config, origin, given, notices)?;
         let has_first_library = image.is_some_and(|image| image.has_first_library);
         let calls = FileCalls::new(journal.clone(), gate.clone(), has_first_library);
         let chance =
@@ -394,13 +383,12 @@ impl Supervisor {
         }
         let (setting, watched) = self.watch(None, &mut given)?;
         let launch = command_line::describe(&self.start, &self.config);
-        let spawn =
-            || ProcessTree::spawn(launch, &given, setting, command_line::process_id(&self.start));
-        let processes =
-            Cores::pass_on(cores, spawn).map_err(|error| match error.raw_os_error() {
-                Some(nix::libc::ESRCH) => Notice::KilledAtLaunch,
-                _ => Notice::NotStarted(error),
-            })?;
+        let id = command_line::process_id(&self.start);
+        let spawned = Cores::pass_on(cores, || ProcessTree::spawn(launch, &given, setting, id));
+        let processes = spawned.map_err(|error| match error.raw_os_error() {
+            Some(nix::libc::ESRCH) => Notice::KilledAtLaunch,
+            _ => Notice::NotStarted(error),
+        })?;
         Ok((processes, self.check_watched(watched)?))
     }
 

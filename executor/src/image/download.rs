@@ -48,17 +48,10 @@ pub struct Sources {
 impl Sources {
     pub async fn connect(stores: &Stores, rank: Rank) -> Self {
         let servers = in_order_for(stores, rank, 0).concat();
-        let awaited = stores
-            .listed
-            .borrow()
-            .awaits_return
-            .then_some("a checkpoint server that may have it is lost");
-        let none = servers
-            .is_empty()
-            .then_some("no checkpoint server is up")
-            .or(awaited)
-            .map(String::from);
-        let mut sources = Self { stores: VecDeque::new(), out_of_reach: none };
+        let awaits_return = stores.listed.borrow().awaits_return;
+        let awaited = awaits_return.then_some("a checkpoint server that may have it is lost");
+        let none = servers.is_empty().then_some("no checkpoint server is up").or(awaited);
+        let mut sources = Self { stores: VecDeque::new(), out_of_reach: none.map(String::from) };
         for server in &servers {
             match stores.connect(server).await {
                 Ok(store) => sources.stores.push_back(store),
@@ -81,12 +74,8 @@ impl Sources {
             }
         }
         // An image is given up only when every server that is up has been asked.
-        Err(match self.out_of_reach.take() {
-            Some(cause) => Missing::OutOfReach(cause),
-            None => Missing::Damaged(
-                "a chunk of it is missing or damaged on every checkpoint server".into(),
-            ),
-        })
+        let damaged = "a chunk of it is missing or damaged on every checkpoint server";
+        Err(self.out_of_reach.take().map_or(Missing::Damaged(damaged.into()), Missing::OutOfReach))
     }
 
     /// Keeps these from being freed, for as long as this lives.
@@ -118,10 +107,8 @@ impl Sources {
             let (mut unread, mut reads) = (chunks.iter(), VecDeque::new());
             loop {
                 let read = |&hash| {
-                    tokio::task::spawn_blocking({
-                        let shelf = shelf.clone();
-                        move || from_shelf(&shelf, hash)
-                    })
+                    let shelf = shelf.clone();
+                    tokio::task::spawn_blocking(move || from_shelf(&shelf, hash))
                 };
                 reads.extend(unread.by_ref().take(READS_AT_ONCE - reads.len()).map(read));
                 // The server is asked for the rest, and so learns of the damage.
@@ -164,16 +151,10 @@ impl Sources {
 }
 
 fn from_shelf(shelf: &Shelf, hash: ChunkHash) -> Option<Bytes> {
-    let file = File::open(
-        Path::new(&shelf.directory).join(blake3::Hash::from_bytes(hash).to_hex().as_str()),
-    )
-    .ok()?;
-    let len = file
-        .metadata()
-        .ok()?
-        .len()
-        .checked_sub(shelf.offset)
-        .filter(|&len| len <= PAYLOAD_BYTES as u64)?;
+    let name = blake3::Hash::from_bytes(hash).to_hex();
+    let file = File::open(Path::new(&shelf.directory).join(name.as_str())).ok()?;
+    let len = file.metadata().ok()?.len().checked_sub(shelf.offset);
+    let len = len.filter(|&len| len <= PAYLOAD_BYTES as u64)?;
     let mut buffer = Buffer::new(len as usize);
     file.read_exact_at(buffer.as_mut(), shelf.offset).ok()?;
     Some(buffer.freeze()).filter(|bytes| blake3::hash(bytes) == hash)
@@ -191,9 +172,8 @@ pub async fn download(stores: Stores, rank: Rank, manifest: Vec<ChunkHash>, sink
         // If the thread has stopped listening, it has its own failure to tell.
         let _ = sink.send(Fetched::Manifest(Box::new(manifest))).await;
         let sink = sink.clone();
-        sources
-            .each(&chunks, async move |chunk| sink.send(Fetched::Chunk(chunk)).await.is_ok())
-            .await
+        let take = async move |chunk| sink.send(Fetched::Chunk(chunk)).await.is_ok();
+        sources.each(&chunks, take).await
     };
     if let Err(missing) = outcome.await {
         let _ = sink.send(Fetched::Failed(missing.into())).await;

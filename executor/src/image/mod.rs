@@ -64,15 +64,8 @@ impl Manifest {
             Err(codec::Error::Version { found: 1, .. }) => {
                 let ((description, layers, cpu, files, tree), _) =
                     codec::unseal(Format { version: 1, ..Self::FORMAT }, sealed)?;
-                Ok(Self {
-                    description,
-                    layers,
-                    cpu,
-                    files,
-                    tree,
-                    chance: None,
-                    has_first_library: true,
-                })
+                let has_first_library = true;
+                Ok(Self { description, layers, cpu, files, tree, chance: None, has_first_library })
             }
             opened => opened.map(|(manifest, _)| manifest),
         }

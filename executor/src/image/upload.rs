@@ -54,10 +54,8 @@ impl Copies {
             match store_on(&mut store, chunks, key).await {
                 Ok(true) => self.0.push(store),
                 Ok(false) => {
-                    return Err(ImageFailure {
-                        cause: "a checkpoint server lacks its last image".into(),
-                        passing: true,
-                    });
+                    let cause = "a checkpoint server lacks its last image".into();
+                    return Err(ImageFailure { cause, passing: true });
                 }
                 Err(error) => cause = error,
             }
@@ -77,11 +75,8 @@ async fn store_on(
         return Err(store.strange());
     };
     for hash in BTreeSet::from_iter(missing) {
-        let Some(bytes) =
-            chunks.iter().find_map(|(name, bytes)| bytes.clone().filter(|_| *name == hash))
-        else {
-            return Ok(false);
-        };
+        let bytes = chunks.iter().find_map(|(name, bytes)| bytes.clone().filter(|_| *name == hash));
+        let Some(bytes) = bytes else { return Ok(false) };
         store.send(Request::Put(hash), bytes).await?;
     }
     match key {
@@ -154,10 +149,8 @@ async fn store_image(
     };
     let bytes = manifest.layers.iter().map(Layer::bytes).sum();
     let sealed = Bytes::from(codec::seal(Manifest::FORMAT, &manifest, &[]));
-    let parts: Vec<Chunk> = sealed
-        .chunks(CHUNK_BYTES)
-        .map(|part| (blake3::hash(part).into(), Some(sealed.slice_ref(part))))
-        .collect();
+    let named = |part| (blake3::hash(part).into(), Some(sealed.slice_ref(part)));
+    let parts: Vec<Chunk> = sealed.chunks(CHUNK_BYTES).map(named).collect();
     let manifest = parts.iter().map(|(hash, _)| *hash).collect();
     batch.extend(parts);
     copies.store(&batch, Some(ImageKey::Image { attempt, rank, id })).await?;

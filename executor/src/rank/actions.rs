@@ -1,11 +1,13 @@
 //! The actions of a rank's machine, until its host takes them.
 
 use bytes::Bytes;
-use cmde_protocol::channel::{ImageRecord, RequestBody};
+use cmde_protocol::channel::{Entry, ImageRecord, RequestBody, Source};
 use cmde_protocol::control::{RankReport, Report};
 use cmde_protocol::step::Answer;
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{ImageId, Incarnation, Owner, Rank, SavepointId};
+
+use super::outgoing::Queued;
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
@@ -74,6 +76,18 @@ impl Actions {
     /// Asks something of the rank's own channel.
     pub fn request(&mut self, body: RequestBody) {
         self.push(Action::Channel(Owner::Rank(self.incarnation.rank), body, Bytes::new()));
+    }
+
+    /// Logs a run in the channel of `owner`.
+    pub fn append(&mut self, owner: Owner, Queued { run, delivered, .. }: &Queued) {
+        let Incarnation { rank, number, .. } = self.incarnation;
+        let source = match owner {
+            Owner::Terminal => Source::Output(rank, number),
+            Owner::Rank(to) if to == rank => Source::Determinants,
+            Owner::Rank(_) => Source::Rank(rank),
+        };
+        let body = RequestBody::Log(Entry::Append { source, delivered: *delivered });
+        self.push(Action::Channel(owner, body, run.bytes.clone()));
     }
 
     pub fn ask(&mut self, command: ProcessCommand) {

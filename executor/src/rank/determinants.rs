@@ -63,9 +63,8 @@ impl Determinants {
             return 0;
         }
         let place = self.fragments.partition_point(|&(_, made)| made < count);
-        self.fragments
-            .get(place)
-            .map_or(self.end.next + u64::from(!self.unsent.is_empty()), |&(end, _)| end)
+        let after_all = self.end.next + u64::from(!self.unsent.is_empty());
+        self.fragments.get(place).map_or(after_all, |&(end, _)| end)
     }
 
     /// Where a restore from an image taken now must start reading. `None` while the process holds

@@ -103,10 +103,7 @@ impl Ending {
                 self.state = State::Finishing;
                 Some(Due::Finish)
             }
-            State::Salvaging { .. }
-            | State::Failing { .. }
-            | State::Settling
-            | State::Finishing => None,
+            _ => None,
         }
     }
 

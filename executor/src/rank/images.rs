@@ -6,7 +6,7 @@ use cmde_protocol::clause::Clause;
 use cmde_protocol::control::RankReport;
 use cmde_protocol::fragment::Mark;
 use cmde_protocol::store::ChunkHash;
-use cmde_protocol::{ImageId, Incarnation, Owner, Rank};
+use cmde_protocol::{ImageId, Incarnation, IncarnationNumber, Owner, Rank};
 
 use super::ProcessCommand;
 use super::actions::Actions;
@@ -50,8 +50,10 @@ enum Progress {
     Recording(ImageRecord),
 }
 
+#[derive(Default)]
 pub struct Images {
-    incarnation: Incarnation,
+    rank: Rank,
+    incarnation: IncarnationNumber,
     schedule: Schedule,
     /// Whether there was a checkpoint server at the last tick.
     has_store: bool,
@@ -71,35 +73,19 @@ pub struct Images {
 }
 
 impl Images {
-    pub fn new(incarnation: Incarnation, schedule: Schedule) -> Self {
-        Self {
-            incarnation,
-            schedule,
-            has_store: false,
-            progress: Progress::Idle,
-            number: 0,
-            committed_number: 0,
-            began_ms: 0,
-            retry_at_ms: 0,
-            owed: 0,
-            retry_ms: 0,
-            has_warned: false,
-            is_the_last: false,
-            last_until_ms: 0,
-        }
+    pub fn new(Incarnation { rank, number, .. }: Incarnation, schedule: Schedule) -> Self {
+        Self { rank, incarnation: number, schedule, ..Self::default() }
     }
 
     pub fn check_invariants(&self, outgoing: &Outgoing) {
         assert!(self.committed_number + u32::from(!self.is_idle()) <= self.number);
         if let Progress::Recording(ImageRecord { cut, .. }) = &self.progress {
             let sent = cut.sent.iter().map(|(peer, mark)| (*peer, mark.next));
-            let mut ends = sent.chain([(self.incarnation.rank, cut.determinants)]);
+            let mut ends = sent.chain([(self.rank, cut.determinants)]);
             let is_stable =
                 ends.all(|(rank, next)| outgoing.is_stable_before(Owner::Rank(rank), next));
-            assert!(
-                is_stable || !Clause::ImageAfterStable.holds(),
-                "an image is recorded too early"
-            );
+            let is_early = !is_stable && Clause::ImageAfterStable.holds();
+            assert!(!is_early, "an image is recorded too early");
         }
     }
 
@@ -163,7 +149,7 @@ impl Images {
     }
 
     fn newest(&self) -> ImageId {
-        ImageId { incarnation: self.incarnation.number, number: self.number }
+        ImageId { incarnation: self.incarnation, number: self.number }
     }
 
     pub fn begin(&mut self, is_the_last: bool, now_ms: u64) -> ImageId {
@@ -203,7 +189,7 @@ impl Images {
             now_ms + self.retry_ms.min(if is_leaving { SLOWEST_LAST_RETRY_MS } else { u64::MAX });
         let patience_ms = if failure.passing { SLOWEST_RETRY_MS } else { PATIENCE_MS };
         if self.retry_ms >= patience_ms && !std::mem::replace(&mut self.has_warned, true) {
-            let (rank, cause) = (self.incarnation.rank, failure.cause);
+            let (rank, cause) = (self.rank, failure.cause);
             actions.tell(RankReport::Warning(format!(
                 "rank {rank} cannot be checkpointed: {cause}; if it dies, it replays from its last image or its start"
             )));

@@ -41,10 +41,8 @@ impl Incoming {
     pub fn restart(&mut self) -> Vec<RequestBody> {
         self.credit_owed = 0;
         self.queue.iter_mut().for_each(|(_, charged)| *charged = false);
-        self.fetches
-            .iter()
-            .map(|(&(source, start), &end)| RequestBody::Fetch(source, start..end))
-            .collect()
+        let fetches = self.fetches.iter();
+        fetches.map(|(&(source, start), &end)| RequestBody::Fetch(source, start..end)).collect()
     }
 
     pub fn fetch(&mut self, source: Source, fragments: Range<u64>, actions: &mut Actions) {

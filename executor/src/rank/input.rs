@@ -15,6 +15,7 @@ use super::incoming::Incoming;
 /// The most that Linux lets an ordinary user's pipe hold.
 const PIPE_BYTES: usize = MIB;
 
+#[derive(Default)]
 pub struct Input {
     /// The position of the next byte to be written to the pipe.
     next: InputPosition,
@@ -29,14 +30,7 @@ pub struct Input {
 
 impl Input {
     pub fn at(next: InputPosition) -> Self {
-        Self {
-            next,
-            unwritten: Bytes::new(),
-            earlier: VecDeque::new(),
-            earlier_bytes: 0,
-            has_ended: false,
-            is_awaited: false,
-        }
+        Self { next, ..Self::default() }
     }
 
     fn wanted(&self) -> Option<u64> {

@@ -30,6 +30,8 @@ enum Step {
 
 pub struct Launch {
     rank: Rank,
+    /// The rank's part of the savepoint that its attempt begins from.
+    saved: Option<SavedRank>,
     step: Step,
     /// The image that is being tried.
     image: Option<Box<ImageRecord>>,
@@ -40,10 +42,10 @@ pub struct Launch {
 }
 
 impl Launch {
-    pub fn new(rank: Rank, actions: &mut Actions) -> Self {
+    pub fn new(rank: Rank, saved: Option<SavedRank>, actions: &mut Actions) -> Self {
         let (image, past, chunks_restored, retry_at_ms) = Default::default();
         let step = Step::Logging(Entry::Fence, Bytes::new());
-        let launch = Self { rank, step, image, past, chunks_restored, retry_at_ms };
+        let launch = Self { rank, saved, step, image, past, chunks_restored, retry_at_ms };
         launch.repeat_entry(actions);
         launch
     }
@@ -62,16 +64,11 @@ impl Launch {
 
     /// Returns whether `past` is the one to begin from. It may answer an earlier request instead,
     /// which was sent twice.
-    pub fn handle_fenced(
-        &mut self,
-        past: &Past,
-        saved: Option<&SavedRank>,
-        actions: &mut Actions,
-    ) -> bool {
-        let lacks_savepoint = saved.is_some() && !past.is_resumed;
+    pub fn handle_fenced(&mut self, past: &Past, actions: &mut Actions) -> bool {
+        let lacks_savepoint = self.saved.is_some() && !past.is_resumed;
         match &self.step {
             Step::Logging(Entry::Fence, _) if lacks_savepoint => {
-                self.resume(saved, actions);
+                self.resume(actions);
                 false
             }
             Step::Logging(Entry::Fence | Entry::Resume { .. }, _) => !lacks_savepoint,
@@ -83,8 +80,8 @@ impl Launch {
     }
 
     /// Puts the savepoint's messages in the channel a chunk at a time, and then its image.
-    fn resume(&mut self, saved: Option<&SavedRank>, actions: &mut Actions) {
-        let Some(saved) = saved else { return };
+    fn resume(&mut self, actions: &mut Actions) {
+        let Some(saved) = &self.saved else { return };
         if let Some(&chunk) = saved.in_flight.get(self.chunks_restored) {
             self.step = Step::Downloading;
             return actions.ask(ProcessCommand::FetchChunk(chunk));
@@ -100,19 +97,11 @@ impl Launch {
         }
     }
 
-    pub fn handle_saved(
-        &mut self,
-        last_hash: u64,
-        saved: Option<&SavedRank>,
-        actions: &mut Actions,
-    ) {
-        if let Step::Logging(Entry::Saved, fragments) = &self.step
-            && fragment::fragments(fragments)
-                .last()
-                .is_some_and(|last| last.header.hash == last_hash)
-        {
+    pub fn handle_saved(&mut self, last_hash: u64, actions: &mut Actions) {
+        let Step::Logging(Entry::Saved, fragments) = &self.step else { return };
+        if fragment::fragments(fragments).last().is_some_and(|last| last.header.hash == last_hash) {
             self.chunks_restored += 1;
-            self.resume(saved, actions);
+            self.resume(actions);
         }
     }
 
@@ -145,9 +134,8 @@ impl Launch {
         let unreadable =
             |error: codec::Error| Setback::UnreadableDeterminants(rank, error.to_string());
         while !rest.is_empty() {
-            if let Determinant::Program(program) =
-                codec::decode_next(&mut rest).map_err(unreadable)?
-            {
+            let determinant = codec::decode_next(&mut rest).map_err(unreadable)?;
+            if let Determinant::Program(program) = determinant {
                 last_program = program.max(last_program);
             }
         }
@@ -181,14 +169,14 @@ impl Launch {
         self.retry_at_ms = Some(now_ms + RETRY_MS);
     }
 
-    pub fn retry_if_due(&mut self, now_ms: u64, saved: Option<&SavedRank>, actions: &mut Actions) {
+    pub fn retry_if_due(&mut self, now_ms: u64, actions: &mut Actions) {
         if self.retry_at_ms.take_if(|at| *at <= now_ms).is_none() {
             return;
         }
         match &self.step {
             Step::Starting { replay } => actions
                 .ask(ProcessCommand::Launch { image: self.image.clone(), replay: replay.clone() }),
-            Step::Downloading => self.resume(saved, actions),
+            Step::Downloading => self.resume(actions),
             Step::Logging(..) | Step::Reading { .. } => {}
         }
     }

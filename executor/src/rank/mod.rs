@@ -114,17 +114,18 @@ fn parked_in(cut: &Cut) -> BTreeMap<Rank, RangeSet<u64>> {
 
 impl RankMachine {
     pub fn new(start: Start) -> Self {
-        let (incarnation, spec, mut actions) =
-            (start.incarnation, &start.spec, Actions::new(start.incarnation));
+        let Start { incarnation, ref spec, .. } = start;
+        let mut actions = Actions::new(incarnation);
+        let launch = Launch::new(incarnation.rank, start.saved.clone(), &mut actions);
         let schedule =
             schedule::Schedule::new(spec.checkpoint_every_ms, incarnation.rank, spec.ranks);
         Self {
-            stage: Stage::Launch(Box::new(Launch::new(incarnation.rank, &mut actions))),
+            stage: Stage::Launch(Box::new(launch)),
             origin: Default::default(),
             sent: Sent::new(incarnation.rank, spec.ranks, &[]),
             determinants: Default::default(),
             output: Default::default(),
-            outgoing: outgoing::Outgoing::new(incarnation),
+            outgoing: outgoing::Outgoing::new(incarnation.rank),
             incoming: Default::default(),
             input: None,
             images: images::Images::new(incarnation, schedule),
@@ -163,10 +164,8 @@ impl RankMachine {
                 self.determinants.check_invariants();
                 // A rank stays held from its last image until it is killed.
                 let is_right = self.is_held == self.must_be_held();
-                assert!(
-                    is_right || (self.is_held && self.is_leaving),
-                    "the rank is wrongly held or free"
-                );
+                let is_held_to_leave = self.is_held && self.is_leaving;
+                assert!(is_right || is_held_to_leave, "the rank is wrongly held or free");
             }
             Stage::Ending(ending) if ending.is_finishing() => {
                 let is_stable = |(peer, end): (Rank, Mark)| {
@@ -237,21 +236,21 @@ impl RankMachine {
 
     /// Takes what the channel of `owner` says to this rank.
     pub fn handle_reply(&mut self, owner: Owner, body: ReplyBody, payload: Bytes, now_ms: u64) {
-        let (saved, actions) = (self.start.saved.as_ref(), &mut self.actions);
+        let actions = &mut self.actions;
         match body {
             ReplyBody::Stable { next, full, .. } => self.handle_stable(owner, next, full),
             ReplyBody::Gap(_) => self.outgoing.resend(|to| to == owner, actions),
             ReplyBody::Refused(_) => self.give_up(None),
             ReplyBody::Fenced(past) => {
                 if let Stage::Launch(launch) = &mut self.stage
-                    && launch.handle_fenced(&past, saved, actions)
+                    && launch.handle_fenced(&past, actions)
                 {
                     self.read_from_newest_image(*past)
                 }
             }
             ReplyBody::Saved(last_hash) => {
                 if let Stage::Launch(launch) = &mut self.stage {
-                    launch.handle_saved(last_hash, saved, actions)
+                    launch.handle_saved(last_hash, actions)
                 }
             }
             ReplyBody::ImageCommitted(id) => {
@@ -344,7 +343,7 @@ impl RankMachine {
     /// `has_store` says whether there is a checkpoint server to hold an image.
     pub fn handle_tick(&mut self, now_ms: u64, has_store: bool) {
         if let Stage::Launch(launch) = &mut self.stage {
-            launch.retry_if_due(now_ms, self.start.saved.as_ref(), &mut self.actions);
+            launch.retry_if_due(now_ms, &mut self.actions);
         }
         if self.chaos.end_pause_if_due(now_ms, &mut self.actions) {
             self.release_if_free();
@@ -437,19 +436,12 @@ impl RankMachine {
     /// Falls back to the older image. The newer one's record goes first, and stably: if it stayed,
     /// the next image would have the log trimmed past the only good one.
     pub fn handle_unusable_image(&mut self, cause: &str, is_damaged: bool) {
-        let (incarnation @ Incarnation { rank, .. }, Stage::Launch(launch)) =
-            (self.incarnation(), &mut self.stage)
-        else {
-            return;
-        };
+        let incarnation @ Incarnation { rank, .. } = self.incarnation();
+        let Stage::Launch(launch) = &mut self.stage else { return };
         let Some(id) = launch.image_in_use() else { return };
         if id == ImageId::SAVED {
-            let cause = cause.into();
-            return self.give_up(Some(Report::UnusableSavepoint {
-                incarnation,
-                cause,
-                is_damaged,
-            }));
+            let report = Report::UnusableSavepoint { incarnation, cause: cause.into(), is_damaged };
+            return self.give_up(Some(report));
         }
         let warning = format!("rank {rank} cannot use its image {id}: {cause}");
         self.actions.tell(RankReport::Warning(warning));
@@ -500,10 +492,8 @@ impl RankMachine {
                 }
                 Outbound::Strayed(how) => self.send_record(&Record::Strayed(self.in_own_name(how))),
                 Outbound::Diverged(how) => {
-                    self.give_up(Some(Report::Diverged(
-                        self.incarnation().attempt,
-                        self.in_own_name(how),
-                    )));
+                    let how = self.in_own_name(how);
+                    self.give_up(Some(Report::Diverged(self.incarnation().attempt, how)));
                     return Ok(());
                 }
             }
@@ -649,11 +639,7 @@ impl RankMachine {
                 self.chaos.pause_until(now_ms + ms);
                 self.hold();
             }
-            FaultKind::Pause { .. }
-            | FaultKind::Drain
-            | FaultKind::Damage
-            | FaultKind::FullDisk { .. }
-            | FaultKind::Links(_) => {}
+            _ => {}
         }
     }
 
@@ -710,12 +696,9 @@ impl RankMachine {
 
     /// The rank is stopped, and its outbox and pipes are drained. Says whether the moment will do.
     pub fn handle_pause(&mut self, pause: Pause, now_ms: u64) -> bool {
+        let is_wanted = self.is_running() && self.images.is_pausing();
         let determinants = self.determinants.resume_point(self.origin.1);
-        let Some(determinants) =
-            determinants.filter(|_| self.is_running() && self.images.is_pausing())
-        else {
-            return false;
-        };
+        let Some(determinants) = determinants.filter(|_| is_wanted) else { return false };
         // A savepoint keeps no determinants, and one in an image could hold every later attempt to a
         // past that the rank has strayed from.
         let is_cutting = self.savepoint.as_ref().is_some_and(Savepoint::is_cutting);

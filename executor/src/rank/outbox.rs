@@ -54,11 +54,8 @@ impl Sent {
         let mut rest = bytes;
         let fragment = Fragment::take(&mut rest).ok_or(Corrupt)?;
         let (envelope, to) = (fragment.header.envelope, Rank(fragment.header.envelope.destination));
-        if !rest.is_empty()
-            || envelope.source != self.rank.0
-            || to == self.rank
-            || to.0 >= self.ranks
-        {
+        let is_to_a_peer = to != self.rank && to.0 < self.ranks;
+        if !rest.is_empty() || envelope.source != self.rank.0 || !is_to_a_peer {
             return Err(Corrupt);
         }
         if !envelope.is_numbered() {
@@ -108,11 +105,8 @@ impl Sent {
         determinants.flush(outgoing, actions);
         for (to, Open { fragments, delivered, needs }) in runs {
             self.ends.insert(to, fragments.end());
-            outgoing.push(
-                Owner::Rank(to),
-                Queued { run: fragments.finish(), delivered, needs },
-                actions,
-            );
+            let queued = Queued { run: fragments.finish(), delivered, needs };
+            outgoing.push(Owner::Rank(to), queued, actions);
         }
     }
 }

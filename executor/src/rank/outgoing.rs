@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
-use cmde_protocol::channel::{Entry, RequestBody, Source};
+use cmde_protocol::channel::RequestBody;
 use cmde_protocol::clause::Clause;
 use cmde_protocol::fragment::Run;
 use cmde_protocol::limits::MIB;
-use cmde_protocol::{Incarnation, IncarnationNumber, Owner};
+use cmde_protocol::{IncarnationNumber, Owner, Rank};
 
 use super::Action;
 use super::actions::Actions;
@@ -34,8 +34,9 @@ struct Stream {
 pub struct Frontier(Vec<(Owner, u64)>);
 
 /// A stream for each channel. The one to the rank's own channel carries its determinants.
+#[derive(Default)]
 pub struct Outgoing {
-    incarnation: Incarnation,
+    rank: Rank,
     streams: BTreeMap<Owner, Stream>,
     holding: BTreeSet<Owner>,
     notes: VecDeque<(u64, Owner, Bytes)>,
@@ -44,29 +45,9 @@ pub struct Outgoing {
     has_sent_news: bool,
 }
 
-fn append(incarnation: Incarnation, owner: Owner, queued: &Queued) -> Action {
-    let source = match owner {
-        Owner::Terminal => Source::Output(incarnation.rank, incarnation.number),
-        Owner::Rank(rank) if rank == incarnation.rank => Source::Determinants,
-        Owner::Rank(_) => Source::Rank(incarnation.rank),
-    };
-    Action::Channel(
-        owner,
-        RequestBody::Log(Entry::Append { source, delivered: queued.delivered }),
-        queued.run.bytes.clone(),
-    )
-}
-
 impl Outgoing {
-    pub fn new(incarnation: Incarnation) -> Self {
-        Self {
-            incarnation,
-            streams: BTreeMap::new(),
-            holding: BTreeSet::new(),
-            notes: VecDeque::new(),
-            bytes: 0,
-            has_sent_news: false,
-        }
+    pub fn new(rank: Rank) -> Self {
+        Self { rank, ..Self::default() }
     }
 
     pub fn bytes(&self) -> usize {
@@ -98,11 +79,7 @@ impl Outgoing {
     }
 
     pub fn push_determinants(&mut self, run: Run, actions: &mut Actions) {
-        self.push(
-            Owner::Rank(self.incarnation.rank),
-            Queued { run, delivered: None, needs: 0 },
-            actions,
-        );
+        self.push(Owner::Rank(self.rank), Queued { run, delivered: None, needs: 0 }, actions);
     }
 
     pub fn push_note(&mut self, owner: Owner, fragment: Bytes, needs: u64, actions: &mut Actions) {
@@ -111,16 +88,13 @@ impl Outgoing {
     }
 
     fn release_to(&mut self, owner: Owner, actions: &mut Actions) {
-        let stable_determinants = self.stable(Owner::Rank(self.incarnation.rank));
+        let stable_determinants = self.stable(Owner::Rank(self.rank));
         let stream = self.streams.entry(owner).or_default();
         let is_free = owner != Owner::Terminal && !Clause::ReleaseAfterCauses.holds();
-        while stream
-            .held
-            .front()
-            .is_some_and(|queued| queued.needs <= stable_determinants || is_free)
-        {
+        let is_ready = |queued: &Queued| queued.needs <= stable_determinants || is_free;
+        while stream.held.front().is_some_and(is_ready) {
             let Some(queued) = stream.held.pop_front() else { break };
-            actions.push(append(self.incarnation, owner, &queued));
+            actions.append(owner, &queued);
             stream.released.push_back(queued);
         }
         if !stream.held.is_empty() {
@@ -129,7 +103,7 @@ impl Outgoing {
     }
 
     fn release_notes(&mut self, actions: &mut Actions) {
-        let stable_determinants = self.stable(Owner::Rank(self.incarnation.rank));
+        let stable_determinants = self.stable(Owner::Rank(self.rank));
         let ready =
             self.notes.iter().take_while(|(needs, ..)| *needs <= stable_determinants).count();
         for (_, owner, fragment) in self.notes.drain(..ready) {
@@ -139,14 +113,14 @@ impl Outgoing {
 
     pub fn handle_stable(&mut self, owner: Owner, next: u64, actions: &mut Actions) {
         let stream = self.streams.entry(owner).or_default();
-        let is_a_peer = matches!(owner, Owner::Rank(rank) if rank != self.incarnation.rank);
+        let is_a_peer = matches!(owner, Owner::Rank(rank) if rank != self.rank);
         self.has_sent_news |= is_a_peer && (1..next).contains(&stream.stable);
         stream.stable = stream.stable.max(next);
         let settled =
             stream.released.iter().take_while(|queued| queued.run.end.next <= next).count();
         self.bytes -=
             stream.released.drain(..settled).map(|queued| queued.run.bytes.len()).sum::<usize>();
-        if owner == Owner::Rank(self.incarnation.rank) {
+        if owner == Owner::Rank(self.rank) {
             for owner in std::mem::take(&mut self.holding) {
                 self.release_to(owner, actions);
             }
@@ -156,32 +130,22 @@ impl Outgoing {
 
     pub fn resend(&self, to: impl Fn(Owner) -> bool, actions: &mut Actions) {
         for (&owner, stream) in self.streams.iter().filter(|(owner, _)| to(**owner)) {
-            stream
-                .released
-                .iter()
-                .for_each(|queued| actions.push(append(self.incarnation, owner, queued)));
+            stream.released.iter().for_each(|queued| actions.append(owner, queued));
         }
     }
 
     pub fn discard(&mut self, to: impl Fn(Owner) -> bool) {
         self.notes.clear();
         for (_, stream) in self.streams.iter_mut().filter(|(owner, _)| to(**owner)) {
-            self.bytes -= stream
-                .released
-                .drain(..)
-                .chain(stream.held.drain(..))
-                .map(|queued| queued.run.bytes.len())
-                .sum::<usize>();
+            let kept = stream.released.drain(..).chain(stream.held.drain(..));
+            self.bytes -= kept.map(|queued| queued.run.bytes.len()).sum::<usize>();
         }
     }
 
     /// Only to show that it does harm: lets go what a dead rank had not been allowed to send.
     pub fn release_all(&mut self, actions: &mut Actions) {
         for (&owner, stream) in &self.streams {
-            stream
-                .held
-                .iter()
-                .for_each(|queued| actions.push(append(self.incarnation, owner, queued)));
+            stream.held.iter().for_each(|queued| actions.append(owner, queued));
         }
     }
 
@@ -195,7 +159,7 @@ impl Outgoing {
     }
 
     pub fn check_invariants(&self) {
-        let (stable, mut bytes) = (self.stable(Owner::Rank(self.incarnation.rank)), 0);
+        let (stable, mut bytes) = (self.stable(Owner::Rank(self.rank)), 0);
         for (owner, Stream { released, held, produced, .. }) in &self.streams {
             let mut next = *produced;
             for Queued { run, .. } in released.iter().chain(held).rev() {
@@ -203,10 +167,8 @@ impl Outgoing {
                 (next, bytes) = (run.start.next, bytes + run.bytes.len());
             }
             let is_early = released.iter().any(|queued| queued.needs > stable);
-            assert!(
-                !is_early || !Clause::ReleaseAfterCauses.holds(),
-                "a run left before its causes"
-            );
+            let is_allowed = !is_early || !Clause::ReleaseAfterCauses.holds();
+            assert!(is_allowed, "a run left before its causes");
             let waits = |first: &Queued| first.needs > stable && self.holding.contains(owner);
             assert!(held.front().is_none_or(waits), "a run for {owner} would never be released");
         }

@@ -61,11 +61,9 @@ impl Output {
         let (mut rest, mut runs) = (&all[..], Vec::new());
         while !rest.is_empty() {
             let most = &rest[..rest.len().min(TEXT_BYTES)];
-            let len = most
-                .iter()
-                .rposition(|&byte| byte == b'\n')
-                .filter(|_| most.len() < rest.len())
-                .map_or(most.len(), |last| last + 1);
+            let newline = most.iter().rposition(|&byte| byte == b'\n');
+            let len =
+                newline.filter(|_| most.len() < rest.len()).map_or(most.len(), |last| last + 1);
             let (text, after) = rest.split_at(len);
             let at = self.positions[stream as usize];
             self.positions[stream as usize] = at.after(text);

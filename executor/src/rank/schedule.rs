@@ -9,6 +9,7 @@ const PRESUMED_COST_MS: u64 = 50;
 const FIRST_INTERVAL_IN_COSTS: u64 = 20;
 const SHORTEST_INTERVAL_MS: u64 = 250;
 
+#[derive(Default)]
 pub struct Schedule {
     every_ms: Option<u64>,
     /// The rank's place in the order of images, between 0 and 1.

@@ -116,9 +116,8 @@ impl Workspace {
         if !is_needed(start) {
             return Ok(None);
         } else if config.loan.as_ref().is_some_and(|loan| !loan.allows_workspace(&root)) {
-            return Err(io::Error::other(
-                "its owner allows only /tmp, /var/tmp and its own --scratch",
-            ));
+            let cause = "its owner allows only /tmp, /var/tmp and its own --scratch";
+            return Err(io::Error::other(cause));
         }
         while is_in_use(&root) && began.elapsed() < PATIENCE {
             std::thread::sleep(POLL);
@@ -149,10 +148,8 @@ impl Workspace {
         fs::write(self.root.join("nodes"), "localhost\n".repeat(script.ranks as usize))?;
         let (bin, cmde) = (self.root.join("bin"), std::env::current_exe()?);
         // After an upgrade, Linux says so in the name.
-        let cmde = cmde
-            .to_str()
-            .and_then(|path| path.strip_suffix(" (deleted)"))
-            .map_or(&*cmde, Path::new);
+        let replaced = cmde.to_str().and_then(|path| path.strip_suffix(" (deleted)"));
+        let cmde = replaced.map_or(&*cmde, Path::new);
         fs::create_dir(&bin)?;
         ["srun", "mpirun", "mpiexec"].iter().try_for_each(|name| symlink(cmde, bin.join(name)))
     }

@@ -61,15 +61,13 @@ impl Courier {
         work: impl AsyncFn(&mut StagingStore) -> Result<(), Error> + Sync,
     ) -> Result<(), Error> {
         loop {
-            let once = self
-                .runtime
-                .block_on(StagingStore::connect(&self.network, &self.dispatcher))
-                .and_then(|mut staging| {
-                    staging.cache = Some(self.cache.clone());
-                    let done =
-                        Confinement::enclose(reach, || self.runtime.block_on(work(&mut staging)));
-                    done.map_err(|error| Error::Refused(error.to_string()))?
-                });
+            let connecting = StagingStore::connect(&self.network, &self.dispatcher);
+            let once = self.runtime.block_on(connecting).and_then(|mut staging| {
+                staging.cache = Some(self.cache.clone());
+                let done =
+                    Confinement::enclose(reach, || self.runtime.block_on(work(&mut staging)));
+                done.map_err(|error| Error::Refused(error.to_string()))?
+            });
             match once {
                 Err(error @ Error::StagingStore(_)) if is_wanted(&error) => {
                     std::thread::sleep(RETRY)
@@ -85,9 +83,8 @@ impl Courier {
         directory: &Path,
         is_wanted: impl FnMut(&Error) -> bool,
     ) -> Result<(), Error> {
-        for path in
-            Patterns::new(&start.spec.outputs)?.directories().map(|path| directory.join(path))
-        {
+        for path in Patterns::new(&start.spec.outputs)?.directories() {
+            let path = directory.join(path);
             std::fs::create_dir_all(&path).map_err(at(&path))?;
         }
         // No process is there yet to lay a link in the way.
