@@ -13,7 +13,7 @@ use cmde_protocol::{Incarnation, IncarnationNumber, Rank};
 
 use crate::mapping::Mapping;
 use crate::node_segment::{Layout, NodeSegment};
-use crate::rank_segment::{MAGIC, Phase, RankSegment};
+use crate::rank_segment::{ByRank, MAGIC, Phase, RankSegment};
 use crate::ring_buffer::{Corrupt, Reader, Writer};
 use crate::spin::Spin;
 use crate::sys::{self, AtomicU32};
@@ -113,10 +113,8 @@ impl Mailbox {
         let Some(place) = node_segment.take_place() else { return Ok(None) };
         let (mapping, file): (Mapping, File) =
             Mapping::create("cmde-rank-segment", RankSegment::bytes(node_segment.ranks))?;
-        let files = vec![
-            (RANK_SEGMENT_FD, file.into()),
-            (NODE_SEGMENT_FD, node_segment.file.try_clone()?.into()),
-        ];
+        let shared = node_segment.file.try_clone()?;
+        let files = vec![(RANK_SEGMENT_FD, file.into()), (NODE_SEGMENT_FD, shared.into())];
         let rank_segment = RankSegment(Arc::new(mapping));
         let header = rank_segment.header();
         header.magic.store(MAGIC, Relaxed);
@@ -268,22 +266,13 @@ impl ExecutorSide for Mailbox {
 impl Drop for Mailbox {
     fn drop(&mut self) {
         let node_segment = &self.gate.node_segment;
-        if node_segment
-            .find(self.rank)
-            .is_some_and(|(_, incarnation)| incarnation == self.incarnation)
-        {
+        if node_segment.find(self.rank).is_some_and(|(_, number)| number == self.incarnation) {
             node_segment.set(self.rank, None);
         }
     }
 }
 
 fn carried(rank_segment: &RankSegment) -> [&AtomicU32; 5] {
-    let by_rank = rank_segment.by_rank();
-    [
-        &by_rank.programs,
-        &by_rank.phase,
-        &by_rank.abort_code,
-        &by_rank.replaying,
-        &by_rank.has_killed,
-    ]
+    let ByRank { programs, phase, abort_code, replaying, has_killed, .. } = rank_segment.by_rank();
+    [programs, phase, abort_code, replaying, has_killed]
 }

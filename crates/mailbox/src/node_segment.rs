@@ -43,14 +43,8 @@ impl Offsets {
         let cursors = bells + places as usize * size_of::<Line<AtomicU32>>();
         let shm_queues =
             (cursors + shm_queued * shm_queued * size_of::<Cursors>()).next_multiple_of(PAGE_BYTES);
-        Self {
-            shm_queued,
-            shm_queue_bytes,
-            bells,
-            cursors,
-            shm_queues,
-            end: shm_queues + shm_queued * shm_queued * shm_queue_bytes,
-        }
+        let end = shm_queues + shm_queued * shm_queued * shm_queue_bytes;
+        Self { shm_queued, shm_queue_bytes, bells, cursors, shm_queues, end }
     }
 }
 
@@ -92,13 +86,9 @@ impl Layout {
     pub fn shm_queue(&self, from: u32, to: u32) -> RingBuffer {
         let Offsets { shm_queued, shm_queue_bytes, cursors, shm_queues, .. } = self.offsets;
         let index = to as usize * shm_queued + from as usize;
-        RingBuffer::new(
-            self.mapping.clone(),
-            cursors + index * size_of::<Cursors>(),
-            shm_queues + index * shm_queue_bytes,
-            shm_queue_bytes,
-        )
-        .spaced()
+        let cursors = cursors + index * size_of::<Cursors>();
+        let data = shm_queues + index * shm_queue_bytes;
+        RingBuffer::new(self.mapping.clone(), cursors, data, shm_queue_bytes).spaced()
     }
 }
 
@@ -118,12 +108,8 @@ impl NodeSegment {
         for (word, value) in mapping.view::<[AtomicU32; 2]>(0).iter().zip([ranks, places]) {
             word.store(value, Ordering::Relaxed);
         }
-        Ok(Self {
-            layout: Layout::of(mapping),
-            file,
-            ranks,
-            places: (0..places).map(Arc::new).collect(),
-        })
+        let places = (0..places).map(Arc::new).collect();
+        Ok(Self { layout: Layout::of(mapping), file, ranks, places })
     }
 
     /// The place stays taken until the result is dropped, which must wait for its rank's death.

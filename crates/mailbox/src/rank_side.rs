@@ -157,19 +157,16 @@ impl RankMailbox {
         let has_shm_queues = self.header().use_shm_queues.load(Relaxed) != 0
             && place < node_segment.places_with_shm_queues();
         let others = 0..if has_shm_queues { node_segment.places_with_shm_queues() } else { 0 };
+        let writer = |other| Writer::new(node_segment.shm_queue(place, other));
+        let reader = |other| Reader::new(node_segment.shm_queue(other, place));
         self.queues = Some(Queues {
             attempt: self.header().attempt.load(Relaxed),
             incarnation,
             place,
             outbox: Writer::new(self.rank_segment.outbox()),
             inbox: Reader::new(self.rank_segment.inbox()),
-            shm_queues_out: others
-                .clone()
-                .map(|other| Writer::new(node_segment.shm_queue(place, other)))
-                .collect(),
-            shm_queues_in: others
-                .map(|other| Reader::new(node_segment.shm_queue(other, place)))
-                .collect(),
+            shm_queues_out: others.clone().map(writer).collect(),
+            shm_queues_in: others.map(reader).collect(),
             node_segment,
             nudges: 0,
             direct_streak: 0,
@@ -359,11 +356,8 @@ impl RankSide for RankMailbox {
         }
         let incarnation = IncarnationNumber(self.header().incarnation.load(Relaxed));
         let current = (self.header().attempt.load(Relaxed), incarnation);
-        if self
-            .queues
-            .as_ref()
-            .is_some_and(|queues| (queues.attempt, queues.incarnation) == current)
-        {
+        let is_current = |queues: &Queues| (queues.attempt, queues.incarnation) == current;
+        if self.queues.as_ref().is_some_and(is_current) {
             return Ok(Presence::Same);
         }
         self.attach(incarnation)?;

@@ -129,13 +129,9 @@ impl Writer {
 
     #[inline]
     pub fn has_room(&mut self, len: usize) -> bool {
-        assert!(
-            self.ring.footprint(len) <= self.ring.capacity / 2,
-            "a record is too large for its ring"
-        );
-        !self.holds_more_than(
-            self.ring.capacity - self.padding_before(len) - self.ring.footprint(len),
-        )
+        let footprint = self.ring.footprint(len);
+        assert!(footprint <= self.ring.capacity / 2, "a record is too large for its ring");
+        !self.holds_more_than(self.ring.capacity - self.padding_before(len) - footprint)
     }
 
     /// Writes the two parts as one record, or nothing if there is no room.

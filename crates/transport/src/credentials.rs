@@ -53,19 +53,16 @@ impl Credentials {
             |error| refuse(format!("{error}; copy the file again from the dispatcher"));
         let text = std::fs::read_to_string(&path).map_err(|error| refuse(error.to_string()))?;
         let text = text.trim_start_matches('\u{feff}');
-        let heading: Heading = serde_json::from_str(text).map_err(unreadable)?;
-        if (heading.format.as_str(), heading.version) != (FORMAT, VERSION) {
-            let Heading { format, version } = heading;
-            return Err(refuse(format!(
-                "they are {format} {version}, and this cmde reads {FORMAT} {VERSION}"
-            )));
+        let Heading { format, version } = serde_json::from_str(text).map_err(unreadable)?;
+        if (format.as_str(), version) != (FORMAT, VERSION) {
+            let cause =
+                format!("they are {format} {version}, and this cmde reads {FORMAT} {VERSION}");
+            return Err(refuse(cause));
         }
         let credentials: Self = serde_json::from_str(text).map_err(unreadable)?;
         if credentials.role != role {
-            return Err(refuse(format!(
-                "they are for the role {}; use {role}.json",
-                credentials.role
-            )));
+            let cause = format!("they are for the role {}; use {role}.json", credentials.role);
+            return Err(refuse(cause));
         }
         Ok(credentials)
     }

@@ -71,9 +71,8 @@ impl Door {
             match listener.accept().await {
                 Ok((stream, from)) => {
                     if let Some(permits) = self.gate.permits_for_stranger(from.ip()) {
-                        tokio::spawn(
-                            self.clone().hand_over(acceptor.clone().accept(stream), permits),
-                        );
+                        let handshake = acceptor.clone().accept(stream);
+                        tokio::spawn(self.clone().hand_over(handshake, permits));
                     }
                 }
                 Err(error) => pause_after(error).await,
@@ -83,13 +82,11 @@ impl Door {
 
     pub async fn accept_quic(self, endpoint: quinn::Endpoint) {
         while let Some(incoming) = endpoint.accept().await {
-            if !incoming.remote_address_validated()
-                && self.gate.links_of(Claimant::Strangers) > CROWD
-            {
+            let from = incoming.remote_address().ip();
+            let is_crowded = || self.gate.links_of(Claimant::Strangers) > CROWD;
+            if !incoming.remote_address_validated() && is_crowded() {
                 let _ = incoming.retry();
-            } else if let Some(permits) =
-                self.gate.permits_for_stranger(incoming.remote_address().ip())
-            {
+            } else if let Some(permits) = self.gate.permits_for_stranger(from) {
                 tokio::spawn(self.clone().hand_over(quic::accept(incoming), permits));
             }
         }

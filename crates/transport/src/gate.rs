@@ -65,10 +65,8 @@ impl Gate {
     }
 
     pub fn permits_for_stranger(&self, address: IpAddr) -> Option<Vec<Permit>> {
-        [Claimant::At(address), Claimant::Strangers]
-            .map(|one| self.permit(one))
-            .into_iter()
-            .collect()
+        let permits = [Claimant::At(address), Claimant::Strangers].map(|one| self.permit(one));
+        permits.into_iter().collect()
     }
 }
 

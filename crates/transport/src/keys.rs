@@ -107,10 +107,8 @@ impl Keys {
         attempt: AttemptId,
         savepoint: Option<SavepointId>,
     ) -> Option<blake3::Hash> {
-        Some(blake3::keyed_hash(
-            self.pass_key.as_ref()?,
-            &codec::encode(&(holder, attempt, savepoint)),
-        ))
+        let claim = codec::encode(&(holder, attempt, savepoint));
+        Some(blake3::keyed_hash(self.pass_key.as_ref()?, &claim))
     }
 
     pub fn pass(
@@ -119,11 +117,7 @@ impl Keys {
         attempt: AttemptId,
         savepoint: Option<SavepointId>,
     ) -> Option<Pass> {
-        self.seal(holder, attempt, savepoint).map(|seal| Pass {
-            attempt,
-            savepoint,
-            seal: seal.into(),
-        })
+        Some(Pass { attempt, savepoint, seal: self.seal(holder, attempt, savepoint)?.into() })
     }
 
     /// The comparison takes the same time whatever it finds.

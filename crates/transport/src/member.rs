@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use cmde_protocol::access::Admission;
 use cmde_protocol::control::{Join, Order, Report};
-use cmde_protocol::{Address, Frame, Incarnation, LinkId, Message, Role, pool};
+use cmde_protocol::{Address, Incarnation, LinkId, Message, Role, pool};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, Interval, MissedTickBehavior, Sleep};
 
@@ -69,14 +69,8 @@ impl Member {
     ) -> Self {
         let mut hub = Hub::new(network.clone(), listener);
         let dispatcher = hub.dial(credentials.dispatcher, Role::Dispatcher);
-        let join = Join::new(
-            credentials.role,
-            random(),
-            home,
-            Self::host_name(),
-            std::process::id(),
-            address,
-        );
+        let (host, pid) = (Self::host_name(), std::process::id());
+        let join = Join::new(credentials.role, random(), home, host, pid, address);
         Self {
             hub,
             network,
@@ -204,45 +198,40 @@ impl Member {
         match event {
             Event::Up(..) => Some(MemberEvent::Connected),
             Event::Down(_) => Some(MemberEvent::Disconnected),
-            Event::Frame(
-                _,
-                Frame { message: Message::Admission(Admission::Refused(cause)), .. },
-            ) => {
+            Event::Frame(_, frame) => self.obey(frame.message).map(MemberEvent::Order),
+        }
+    }
+
+    /// Takes a message of the dispatcher's, and returns the order that is left for the component.
+    fn obey(&mut self, message: Message) -> Option<Order> {
+        match message {
+            Message::Admission(Admission::Refused(cause)) => {
                 self.refusal.get_or_init(|| cause);
                 self.is_dismissed = true;
-                Some(MemberEvent::Order(Order::Leave))
+                return Some(Order::Leave);
             }
-            Event::Frame(_, Frame { message: Message::Pass(pass), .. }) => {
-                if self.passes.take(pass) {
+            Message::Pass(pass) => {
+                let is_new = self.passes.take(pass);
+                if is_new {
                     self.channel_memories.send_to_all(&mut self.hub, &pass.into());
                 }
-                None
             }
-            Event::Frame(_, Frame { message: Message::Order(Order::Keys(keys)), .. }) => {
-                self.network.admit_only(keys);
-                None
+            Message::Order(Order::Keys(keys)) => self.network.admit_only(keys),
+            Message::Order(Order::Suffer(kind)) => self.network.suffer(kind),
+            Message::Order(Order::LoseTouch(impairment)) => {
+                self.network.emulation.add(impairment, true)
             }
-            Event::Frame(_, Frame { message: Message::Order(Order::Suffer(kind)), .. }) => {
-                self.network.suffer(kind);
-                None
-            }
-            Event::Frame(
-                _,
-                Frame { message: Message::Order(Order::LoseTouch(impairment)), .. },
-            ) => {
-                self.network.emulation.add(impairment, true);
-                None
-            }
-            Event::Frame(_, Frame { message: Message::Order(order), .. }) => {
+            Message::Order(order) => {
                 if let Order::Welcome(welcome) = &order {
                     tracing::info!("joined as {}", welcome.id);
                     self.heartbeat = every(Duration::from_millis(welcome.heartbeat_ms.max(1)));
                 }
                 self.is_dismissed |= order == Order::Leave;
-                Some(MemberEvent::Order(order))
+                return Some(order);
             }
-            Event::Frame(..) => None,
+            _ => {}
         }
+        None
     }
 }
 

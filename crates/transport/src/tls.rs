@@ -28,9 +28,8 @@ fn provider() -> Arc<CryptoProvider> {
     )]
     let mut provider = rustls::crypto::ring::default_provider();
     // The quickest comes first.
-    provider
-        .cipher_suites
-        .sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    let suites = &mut provider.cipher_suites;
+    suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
     Arc::new(provider)
 }
 
@@ -55,10 +54,8 @@ impl Anchor {
     pub fn of(keys: &Keys) -> Result<Self, Error> {
         let authority = certificate(&keys.authority)?;
         let anchor = webpki::anchor_from_trusted_cert(&authority).map_err(failed)?;
-        Ok(Self {
-            subject: anchor.subject.to_vec(),
-            public_key: anchor.subject_public_key_info.to_vec(),
-        })
+        let TrustAnchor { subject, subject_public_key_info: public_key, .. } = anchor;
+        Ok(Self { subject: subject.to_vec(), public_key: public_key.to_vec() })
     }
 }
 
@@ -80,10 +77,8 @@ impl Identity {
 
     pub fn new(keys: &Keys) -> Result<Self, Error> {
         let key = PrivateKeyDer::from_pem_slice(keys.key.as_bytes()).map_err(failed)?;
-        Ok(Self {
-            own: Some((vec![certificate(&keys.certificate)?], key)),
-            ..Self::guest(Anchor::of(keys)?)
-        })
+        let own = Some((vec![certificate(&keys.certificate)?], key));
+        Ok(Self { own, ..Self::guest(Anchor::of(keys)?) })
     }
 
     pub fn peer(&self) -> Result<Peer, Error> {
