@@ -85,15 +85,13 @@ impl Confinement {
     fn restrict_thread(&self) -> io::Result<()> {
         let restrict = || -> Result<_, RulesetError> {
             let all = AccessFs::from_all(SCOPED);
+            let all_but_devices = all & !(AccessFs::MakeBlock | AccessFs::MakeChar);
             Ruleset::default()
                 .handle_access(all)?
                 .scope(Scope::from_all(SCOPED))?
                 .create()?
                 .add_rules(path_beneath_rules(&self.readable, AccessFs::from_read(SCOPED)))?
-                .add_rules(path_beneath_rules(
-                    &self.writable,
-                    all & !(AccessFs::MakeBlock | AccessFs::MakeChar),
-                ))?
+                .add_rules(path_beneath_rules(&self.writable, all_but_devices))?
                 .add_rules(path_beneath_rules(PLAIN_DEVICES, all))?
                 .restrict_self()
         };
@@ -141,24 +139,16 @@ impl Confinement {
         // Other users may not set this, and have no need to.
         let _ = rustix::thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_ROOT);
         let none = CapabilitySet::empty();
-        Ok(rustix::thread::set_capabilities(
-            None,
-            CapabilitySets { effective: none, permitted: none, inheritable: none },
-        )?)
+        let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
+        Ok(rustix::thread::set_capabilities(None, sets)?)
     }
 
     fn mount_read_only(&self) -> io::Result<()> {
-        let writable = Vec::from_iter(
-            self.writable.iter().filter(|path| access(*path, AccessFlags::W_OK).is_ok()),
-        );
+        let is_writable = |path: &&PathBuf| access(*path, AccessFlags::W_OK).is_ok();
+        let writable = Vec::from_iter(self.writable.iter().filter(is_writable));
+        let flags = MsFlags::MS_BIND | MsFlags::MS_REC;
         for path in &writable {
-            mount(
-                Some(*path),
-                *path,
-                None::<&str>,
-                MsFlags::MS_BIND | MsFlags::MS_REC,
-                None::<&str>,
-            )?;
+            mount(Some(*path), *path, None::<&str>, flags, None::<&str>)?;
         }
         set_mount("/".as_ref(), libc::AT_RECURSIVE, [libc::MOUNT_ATTR_RDONLY, 0])?;
         let mut spared = writable.into_iter().map(PathBuf::as_path).chain([Path::new("/proc")]);
@@ -169,16 +159,10 @@ impl Confinement {
 fn set_mount(path: &Path, flags: i32, [attr_set, attr_clr]: [u64; 2]) -> io::Result<()> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     let change = libc::mount_attr { attr_set, attr_clr, propagation: 0, userns_fd: 0 };
+    let size = size_of_val(&change);
     // SAFETY: the path ends in a zero, and the structure is as long as is said.
     let outcome = unsafe {
-        libc::syscall(
-            libc::SYS_mount_setattr,
-            libc::AT_FDCWD,
-            path.as_ptr(),
-            flags,
-            &change,
-            size_of_val(&change),
-        )
+        libc::syscall(libc::SYS_mount_setattr, libc::AT_FDCWD, path.as_ptr(), flags, &change, size)
     };
     Ok(Errno::result(outcome).map(drop)?)
 }
@@ -186,12 +170,9 @@ fn set_mount(path: &Path, flags: i32, [attr_set, attr_clr]: [u64; 2]) -> io::Res
 fn refuse_calls() -> Result<(), seccompiler::Error> {
     const SOCKET_KIND: u64 = 0xf;
     let is_of_kind = |kind: i32| {
-        SeccompRule::new(vec![SeccompCondition::new(
-            1,
-            SeccompCmpArgLen::Dword,
-            SeccompCmpOp::MaskedEq(SOCKET_KIND),
-            kind as u64,
-        )?])
+        let masked = SeccompCmpOp::MaskedEq(SOCKET_KIND);
+        let condition = SeccompCondition::new(1, SeccompCmpArgLen::Dword, masked, kind as u64)?;
+        SeccompRule::new(vec![condition])
     };
     // Such a pair can still send to any name.
     let datagrams =

@@ -250,10 +250,9 @@ impl Description {
             _ => true,
         };
         let is_sound_region = |Region { range, backing, .. }: &Region| {
-            let has_backing = if let Backing::Shared { object, .. } = backing {
-                has_object(object)
-            } else {
-                true
+            let has_backing = match backing {
+                Backing::Shared { object, .. } => has_object(object),
+                _ => true,
             };
             range.start < range.end && range.end <= ADDRESS_END && has_backing
         };
@@ -271,10 +270,8 @@ impl Description {
             let depth =
                 process.parent.map_or(Some(0), |parent| depths.get(parent).map(|depth| depth + 1));
             depths.extend(depth);
-            let has_a_dead_parent = process
-                .parent
-                .and_then(|parent| self.processes.get(parent))
-                .is_some_and(|parent| matches!(parent.state, State::Exited(_)));
+            let parent = process.parent.and_then(|parent| self.processes.get(parent));
+            let has_a_dead_parent = matches!(parent, Some(Process { state: State::Exited(_), .. }));
             depth.is_some_and(|depth| depth < GENERATIONS)
                 && !has_a_dead_parent
                 && process.descriptors.iter().all(|descriptor| descriptor.file < self.files.len())

@@ -39,10 +39,8 @@ impl ExtendedState {
         let numbers = (2..32).filter(|number| in_use >> number & 1 == 1);
         let part =
             |number: u32| Some((number, state.get(PLACES[number as usize].clone())?.to_vec()));
-        Self {
-            legacy: state[..LEGACY_BYTES].into(),
-            components: numbers.filter_map(part).collect(),
-        }
+        let components = numbers.filter_map(part).collect();
+        Self { legacy: state[..LEGACY_BYTES].into(), components }
     }
 
     /// Fills in what ptrace gave for a thread on this processor.

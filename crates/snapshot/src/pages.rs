@@ -96,10 +96,8 @@ impl Layer {
     /// The addresses that it gives.
     pub(crate) fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
         let start = self.window.start;
-        self.current
-            .stretches()
-            .into_iter()
-            .map(move |stretch| start + stretch.start as u64..start + stretch.end as u64)
+        let stretches = self.current.stretches().into_iter();
+        stretches.map(move |stretch| start + stretch.start as u64..start + stretch.end as u64)
     }
 
     /// Each stretch of current pages: its address, and its bytes in `chunk`.

@@ -145,9 +145,8 @@ impl ProcessTree {
     pub(crate) fn collect(&mut self) -> Result<(), Error> {
         let mut status = 0;
         // SAFETY: `status` is writable.
-        let who = match Errno::result(unsafe {
-            libc::waitpid(-1, &mut status, libc::__WALL | libc::__WNOTHREAD)
-        }) {
+        let who = unsafe { libc::waitpid(-1, &mut status, libc::__WALL | libc::__WNOTHREAD) };
+        let who = match Errno::result(who) {
             Err(Errno::EINTR) => return Ok(()),
             who => Pid::from_raw(who.doing("waiting for the process")?),
         };

@@ -51,19 +51,14 @@ impl Area {
         let offset = hex(fields.next()?)?;
         let (major, minor) = fields.next()?.split_once(':')?;
         let bits = [('r', libc::PROT_READ), ('w', libc::PROT_WRITE), ('x', libc::PROT_EXEC)];
+        let granted = bits.iter().filter(|(letter, _)| permissions.contains(*letter));
+        let device = libc::makedev(hex(major)? as u32, hex(minor)? as u32);
         Some(Self {
             range: hex(start)?..hex(end)?,
-            protection: bits
-                .iter()
-                .filter(|(letter, _)| permissions.contains(*letter))
-                .map(|(_, bit)| bit)
-                .sum(),
+            protection: granted.map(|(_, bit)| bit).sum(),
             shared: permissions.ends_with('s'),
             offset,
-            file: (
-                libc::makedev(hex(major)? as u32, hex(minor)? as u32),
-                fields.next()?.parse().ok()?,
-            ),
+            file: (device, fields.next()?.parse().ok()?),
             name: OsString::from_vec(name.into()),
             ..Self::default()
         })
@@ -111,10 +106,8 @@ pub fn value<'a>(text: &'a str, key: &'a str) -> Option<&'a str> {
 }
 
 pub fn field(text: &str, key: &str, radix: u32) -> Result<u64, Error> {
-    value(text, key)
-        .and_then(|value| u64::from_str_radix(value, radix).ok())
-        .ok_or(Errno::EINVAL)
-        .doing(&format!("finding {key} in /proc"))
+    let number = value(text, key).and_then(|value| u64::from_str_radix(value, radix).ok());
+    number.ok_or(Errno::EINVAL).doing(&format!("finding {key} in /proc"))
 }
 
 /// `file` is `maps`, or the slower `smaps` if flags and page counts are wanted.

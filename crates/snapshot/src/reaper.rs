@@ -136,10 +136,8 @@ fn serve(socket: &UnixStream) -> io::Result<i32> {
             Request::StartBlank => start_blank(&bounds).map(|id| first = id),
             Request::Keep => break,
         };
-        send(
-            socket,
-            &outcome.map_or_else(|error| error.raw_os_error().unwrap_or(libc::EIO), |()| 0),
-        )?;
+        let number = outcome.err().map_or(0, |error| error.raw_os_error().unwrap_or(libc::EIO));
+        send(socket, &number)?;
     }
     let ends = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), SfdFlags::SFD_NONBLOCK)?;
     send(socket, &0)?;
@@ -198,12 +196,8 @@ fn set_clocks(wanted: Clocks) -> io::Result<()> {
             |place: usize| words.get(place).and_then(|word| word.parse().ok()).unwrap_or(0i64);
         let own_ns = number(1) * BILLION + number(2);
         let offset_ns = own_ns + wanted.uptimes_ns[clock] + away_ns - now.uptimes_ns[clock];
-        lines += &format!(
-            "{} {} {}\n",
-            words[0],
-            offset_ns.div_euclid(BILLION),
-            offset_ns.rem_euclid(BILLION)
-        );
+        let (seconds, rest_ns) = (offset_ns.div_euclid(BILLION), offset_ns.rem_euclid(BILLION));
+        lines += &format!("{} {seconds} {rest_ns}\n", words[0]);
     }
     std::fs::write(OFFSETS, lines)
 }
@@ -222,14 +216,8 @@ fn start(launch: &Launch, bounds: Bounds) -> io::Result<i32> {
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         nix::unistd::setsid()?;
         // What the starter was told to ignore, as by `nohup`, is no concern of the program's.
-        for ignorable in [
-            Signal::SIGHUP,
-            Signal::SIGINT,
-            Signal::SIGQUIT,
-            Signal::SIGTSTP,
-            Signal::SIGTTIN,
-            Signal::SIGTTOU,
-        ] {
+        use Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU};
+        for ignorable in [SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU] {
             // SAFETY: no handler is set.
             unsafe { signal(ignorable, SigHandler::SigDfl) }?;
         }
@@ -268,9 +256,8 @@ fn end_descendants() {
             let _ = kill(Pid::from_raw(child), Signal::SIGKILL);
         }
         // SAFETY: the status may be null.
-        if Errno::result(unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::__WALL) })
-            == Err(Errno::ECHILD)
-        {
+        let reaped = unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::__WALL) };
+        if Errno::result(reaped) == Err(Errno::ECHILD) {
             return;
         }
     }

@@ -93,11 +93,8 @@ impl Frozen<'_> {
         while saved.rax < len {
             let (done, left) = (saved.rax, len - saved.rax);
             let arguments = if is_read { [rdi, rsi + done, left] } else { [rdi + done, left, rdx] };
-            let Ok(more @ 1..) =
-                tracee.call(self.tree, "finishing a read", call as i64, &arguments)
-            else {
-                break;
-            };
+            let outcome = tracee.call(self.tree, "finishing a read", call as i64, &arguments);
+            let Ok(more @ 1..) = outcome else { break };
             saved.rax += more;
         }
         Ok(())
@@ -114,12 +111,9 @@ impl Frozen<'_> {
         let (saved, _) = self.threads[index].take_over()?;
         for [mut address, mut len] in rest {
             while len > 0 {
-                let done = tracee.call(
-                    self.tree,
-                    "finishing a write",
-                    libc::SYS_write,
-                    &[file, address, len],
-                )?;
+                let arguments = [file, address, len];
+                let done =
+                    tracee.call(self.tree, "finishing a write", libc::SYS_write, &arguments)?;
                 (address, len, saved.rax) = (address + done, len - done, saved.rax + done);
             }
         }
@@ -142,12 +136,8 @@ impl Frozen<'_> {
             tracee.call(self.tree, ACTION, libc::SYS_mmap, &page)?;
             tracee.write(SEQUEL_ADDRESS, &SEQUEL)?;
             let executable = (libc::PROT_READ | libc::PROT_EXEC) as u64;
-            tracee.call(
-                self.tree,
-                ACTION,
-                libc::SYS_mprotect,
-                &[SEQUEL_ADDRESS, PAGE_BYTES, executable],
-            )?;
+            let arguments = [SEQUEL_ADDRESS, PAGE_BYTES, executable];
+            tracee.call(self.tree, ACTION, libc::SYS_mprotect, &arguments)?;
         }
         // What the sequel pops. One that is cut short in its turn keeps its way back.
         let mut frame = [0, saved.rsi, saved.rdx, saved.rip, saved.rsp];

@@ -84,12 +84,8 @@ impl ProcessTree {
         }
         // Root would lose its reach over other users' files in a user namespace, and needs none.
         let owner = (!geteuid().is_root()).then(|| [geteuid().as_raw(), getegid().as_raw()]);
-        let namespaces = match setting.has_namespaces {
-            true => {
-                libc::CLONE_NEWPID | libc::CLONE_NEWNS | owner.map_or(0, |_| libc::CLONE_NEWUSER)
-            }
-            false => 0,
-        };
+        let all = libc::CLONE_NEWPID | libc::CLONE_NEWNS | owner.map_or(0, |_| libc::CLONE_NEWUSER);
+        let namespaces = if setting.has_namespaces { all } else { 0 };
         let reaper = start_reaper(given, theirs.into(), namespaces)?;
         let mut tree = Self::new(reaper, control, identities, setting.clone());
         if setting.has_namespaces {

@@ -138,11 +138,8 @@ impl Tracee {
     /// Address, length and signature.
     pub fn rseq(self) -> Result<[u64; 3], Error> {
         let mut configuration = [0u64; 3];
-        self.request(
-            libc::PTRACE_GET_RSEQ_CONFIGURATION,
-            size_of_val(&configuration),
-            &mut configuration,
-        )?;
+        let size = size_of_val(&configuration);
+        self.request(libc::PTRACE_GET_RSEQ_CONFIGURATION, size, &mut configuration)?;
         Ok([configuration[0], configuration[1] & u64::from(u32::MAX), configuration[1] >> 32])
     }
 

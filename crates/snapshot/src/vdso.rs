@@ -46,10 +46,8 @@ fn entry_points(text: &[u8]) -> Option<Vec<(&str, usize)>> {
         ElfBytes::<LittleEndian>::minimal_parse(text).ok()?.dynamic_symbol_table().ok()??;
     let functions = symbols.iter().filter(|symbol| symbol.st_symtype() == elf::abi::STT_FUNC);
     let named = |symbol: elf::symbol::Symbol| {
-        Some((
-            names.get(symbol.st_name as usize).ok()?.strip_prefix("__vdso_")?,
-            symbol.st_value as usize,
-        ))
+        let name = names.get(symbol.st_name as usize).ok()?;
+        Some((name.strip_prefix("__vdso_")?, symbol.st_value as usize))
     };
     Some(functions.filter_map(named).collect())
 }
@@ -63,10 +61,8 @@ pub fn redirected(old: &[u8], new: &[u8], address: u64) -> Result<Vec<u8>, Error
     };
     let mut text = old.to_vec();
     for &(name, offset) in &entries {
-        let target = targets
-            .iter()
-            .find(|(other, _)| *other == name)
-            .map(|(_, offset)| address + *offset as u64);
+        let target = targets.iter().find(|(other, _)| *other == name);
+        let target = target.map(|(_, offset)| address + *offset as u64);
         let system_call = |number: i64| {
             [&[0xb8][..], &(number as u32).to_le_bytes(), &SYSCALL_INSTRUCTION, &[0xc3]].concat()
         };

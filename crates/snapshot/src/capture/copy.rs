@@ -15,9 +15,8 @@ impl ProcessTree {
         copies: &mut Vec<Unread>,
     ) -> Result<(), Error> {
         let adopts = |original: &&Unread| {
-            description.processes[original.process]
-                .program()
-                .is_some_and(|program| program.adopts_orphans)
+            let program = description.processes[original.process].program();
+            program.is_some_and(|program| program.adopts_orphans)
         };
         let reapers: Vec<Tracee> =
             originals.iter().filter(adopts).map(|original| original.tracee).collect();

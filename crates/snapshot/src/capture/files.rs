@@ -136,28 +136,22 @@ impl Inventory {
             let locks =
                 if matches!(kind, Kind::Given(_)) { Vec::new() } else { objects::locks(&info)? };
             let mut earlier = self.openings.get(&id).into_iter().flatten();
-            let file = match earlier
-                .find(|other| are_one_opening((other.pid, other.number), (pid, number)))
-            {
+            let is_it =
+                |other: &&Opening| are_one_opening((other.pid, other.number), (pid, number));
+            let file = match earlier.find(is_it) {
                 Some(other) => other.file,
                 None => {
                     let (flags, offset) =
                         (flags & !libc::O_CLOEXEC, procfs::field(&info, "pos", 10)?);
                     let place = PathBuf::from(format!("/proc/{pid}/fd/{number}"));
-                    let mut file = OpenFile {
-                        object: Object::Path(path.clone()),
-                        flags,
-                        offset,
-                        fingerprint: None,
-                    };
+                    let object = Object::Path(path.clone());
+                    let mut file = OpenFile { object, flags, offset, fingerprint: None };
                     match kind {
                         Kind::Given(given) => file.object = Object::Given(given),
                         // That takes no right to the contents, which would go into the image.
                         Kind::Unlinked if flags & libc::O_PATH != 0 => {
-                            return unsupported(format!(
-                                "it holds {} by its path alone",
-                                path.display()
-                            ));
+                            let path = path.display();
+                            return unsupported(format!("it holds {path} by its path alone"));
                         }
                         Kind::Kernel => {
                             file.object = objects::describe(pid, path.as_bytes(), &info)?
@@ -185,12 +179,8 @@ impl Inventory {
                     file
                 }
             };
-            descriptors.push(Descriptor {
-                number,
-                close_on_exec: flags & libc::O_CLOEXEC != 0,
-                file,
-                locks,
-            });
+            let close_on_exec = flags & libc::O_CLOEXEC != 0;
+            descriptors.push(Descriptor { number, close_on_exec, file, locks });
         }
         Ok(descriptors)
     }

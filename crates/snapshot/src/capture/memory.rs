@@ -51,14 +51,12 @@ fn named_file(pid: Pid, name: &OsStr, area: &Area) -> Option<Metadata> {
 /// A named semaphore is mapped under a name that it has lost since.
 fn semaphore_name(pid: Pid, area: &Area) -> Option<OsString> {
     const DIRECTORY: &str = "/dev/shm";
-    let entries = Path::new(&area.name)
-        .starts_with(DIRECTORY)
-        .then(|| procfs::inside(pid, DIRECTORY.as_ref()).read_dir().ok())??;
-    Some(
-        Path::new(DIRECTORY)
-            .join(entries.flatten().find(|entry| entry.ino() == area.file.1)?.file_name())
-            .into(),
-    )
+    if !Path::new(&area.name).starts_with(DIRECTORY) {
+        return None;
+    }
+    let entries = procfs::inside(pid, DIRECTORY.as_ref()).read_dir().ok()?;
+    let entry = entries.flatten().find(|entry| entry.ino() == area.file.1)?;
+    Some(Path::new(DIRECTORY).join(entry.file_name()).into())
 }
 
 impl Source {
@@ -114,11 +112,8 @@ impl Inventory {
         } else if area.shared
             && let Some(object) = self.shared_object(tree, tracee, &area)?
         {
-            Backing::Shared {
-                object,
-                offset: area.offset,
-                access: if area.has_flag("mw") { libc::O_RDWR } else { libc::O_RDONLY },
-            }
+            let access = if area.has_flag("mw") { libc::O_RDWR } else { libc::O_RDONLY };
+            Backing::Shared { object, offset: area.offset, access }
         } else if area.has_flag("gd") {
             Backing::Stack
         } else if shows_a_file(&area) && !is_of_a_library {
@@ -131,15 +126,10 @@ impl Inventory {
         // The kernel may drop a "dp" page at any time, so its user is ready for that.
         let has_contents = matches!(backing, Backing::Private | Backing::Copy | Backing::Stack)
             && !area.has_flag("dp");
-        let region = Region {
-            range: area.range.clone(),
-            protection: area.protection,
-            advice: advice
-                .filter(|(flag, _)| area.has_flag(flag))
-                .map(|(_, advice)| advice)
-                .collect(),
-            backing,
-        };
+        let advice =
+            advice.filter(|(flag, _)| area.has_flag(flag)).map(|(_, advice)| advice).collect();
+        let region =
+            Region { range: area.range.clone(), protection: area.protection, advice, backing };
         let is_code = area.protection & libc::PROT_EXEC != 0;
         let file = is_code.then(|| named_file(tracee.tid, &area.name, &area)).flatten();
         let version = file.map(|file| (area.file, [file.ctime(), file.ctime_nsec()]));
@@ -155,10 +145,8 @@ impl Inventory {
     ) -> Result<Option<Object>, Error> {
         const INSTALLED: [&str; 4] = ["/usr/", "/lib", "/etc/", "/opt/"];
         let is_deleted = area.name.as_bytes().ends_with(b" (deleted)");
-        let path = is_deleted
-            .then(|| semaphore_name(tracee.tid, area))
-            .flatten()
-            .unwrap_or(area.name.clone());
+        let semaphore = is_deleted.then(|| semaphore_name(tracee.tid, area)).flatten();
+        let path = semaphore.unwrap_or(area.name.clone());
         let (name, may_write) = (path.as_bytes(), area.has_flag("mw"));
         let refusal = || unsupported(format!("it shares memory with {}", area.name.display()));
         if let Some(&number) = tree.given.get(&area.file) {
@@ -248,16 +236,11 @@ pub fn read(
             }
             let mut buffer = Buffer::new(length(&range) as usize);
             for stretch in pages.stretches() {
-                read_pages(
-                    &memory,
-                    range.start + stretch.start as u64,
-                    &mut buffer.as_mut()[stretch],
-                )?;
+                let address = range.start + stretch.start as u64;
+                read_pages(&memory, address, &mut buffer.as_mut()[stretch])?;
             }
-            history
-                .store(window, code, pages, buffer)
-                .into_iter()
-                .try_for_each(|(layer, chunk)| witness.take(layer, chunk))?;
+            let layers = history.store(window, code, pages, buffer);
+            layers.into_iter().try_for_each(|(layer, chunk)| witness.take(layer, chunk))?;
         }
     }
     Ok(())
@@ -274,9 +257,8 @@ pub fn read_blob(
     let is_all_in_memory =
         std::fs::read_to_string("/proc/swaps").is_ok_and(|swaps| swaps.lines().count() <= 1);
     let shows_a_disk = |area: &Area| {
-        !["/dev/zero ", "/memfd:", "[anon"]
-            .iter()
-            .any(|name| area.name.as_bytes().starts_with(name.as_bytes()))
+        let name = area.name.as_bytes();
+        !["/dev/zero ", "/memfd:", "[anon"].iter().any(|prefix| name.starts_with(prefix.as_bytes()))
     };
     while start < bytes {
         if let Some(file) = &source.file {
@@ -308,11 +290,8 @@ pub fn read_blob(
                 .collect();
             let into = &mut buffer.as_mut()[(part.start - start) as usize..];
             for stretch in pages.stretches() {
-                read_pages(
-                    &open(tracee.tid, "mem")?,
-                    address + stretch.start as u64,
-                    &mut into[stretch],
-                )?;
+                let memory = open(tracee.tid, "mem")?;
+                read_pages(&memory, address + stretch.start as u64, &mut into[stretch])?;
             }
         }
         let pages = (0..buffer.as_ref().len() / PAGE).collect();

@@ -72,24 +72,19 @@ impl ProcessTree {
         }
         history.begin_image();
         let mut copies = Vec::new();
-        let outcome = self
-            .pause(
-                Inventory::new(self.setting.journal.is_some(), foreseen),
-                history,
-                witness,
-                &mut copies,
-            )
-            .and_then(|mut description| {
-                copies.iter().try_for_each(|copy| self.let_go_of_files(copy.tracee))?;
-                for Unread { process, tracee, sources } in &copies {
-                    if let State::Running(program) = &mut description.processes[*process].state {
-                        program.signal_actions = program::signal_actions(self, *tracee)?;
-                    }
-                    memory::read(*tracee, Space::Process(*process), sources, history, witness)?;
-                    self.kill_tracee(tracee.tid);
+        let inventory = Inventory::new(self.setting.journal.is_some(), foreseen);
+        let paused = self.pause(inventory, history, witness, &mut copies);
+        let outcome = paused.and_then(|mut description| {
+            copies.iter().try_for_each(|copy| self.let_go_of_files(copy.tracee))?;
+            for Unread { process, tracee, sources } in &copies {
+                if let State::Running(program) = &mut description.processes[*process].state {
+                    program.signal_actions = program::signal_actions(self, *tracee)?;
                 }
-                Ok(description)
-            });
+                memory::read(*tracee, Space::Process(*process), sources, history, witness)?;
+                self.kill_tracee(tracee.tid);
+            }
+            Ok(description)
+        });
         copies.iter().for_each(|copy| self.kill_tracee(copy.tracee.tid));
         match outcome {
             Err(_) if procfs::has_ended(self.first) => Err(Error::Ended),
@@ -147,11 +142,9 @@ impl Frozen<'_> {
         // Descriptors first: they tell what the mappings are of.
         let mut tables = Vec::new();
         for member in &members {
-            let is_running = member.role == Role::Running;
-            tables.push(if is_running {
-                inventory.descriptors(self.tree, member.pid)?
-            } else {
-                Vec::new()
+            tables.push(match member.role {
+                Role::Running => inventory.descriptors(self.tree, member.pid)?,
+                _ => Vec::new(),
             });
         }
         let (mut processes, mut unread, mut clocks) = (Vec::new(), Vec::new(), None);
@@ -169,14 +162,8 @@ impl Frozen<'_> {
             };
             let id = |key| procfs::inner_id(&status, key);
             let (id, group, session) = (id("NSpid")?, id("NSpgid")?, id("NSsid")?);
-            processes.push(Process {
-                id,
-                group,
-                session,
-                parent: member.parent,
-                descriptors,
-                state,
-            });
+            let parent = member.parent;
+            processes.push(Process { id, group, session, parent, descriptors, state });
         }
         let parents = members.iter().filter_map(|member| Some(members[member.parent?]));
         let needs_its_ids = parents.into_iter().any(waits_by_real_ids);
@@ -185,11 +172,9 @@ impl Frozen<'_> {
                 "it waits for a child through system, popen or a static program, which needs namespaces",
             ));
         }
+        let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
         let description = Description {
-            kernel: std::fs::read_to_string("/proc/sys/kernel/osrelease")
-                .unwrap_or_default()
-                .trim()
-                .into(),
+            kernel: kernel.trim().into(),
             clocks: clocks.unwrap_or_else(Clocks::now),
             needs_its_ids,
             next_id: 0,

@@ -31,15 +31,11 @@ pub fn describe(pid: Pid, name: &[u8], info: &str) -> Result<Object, Error> {
             is_semaphore: procfs::value(info, "eventfd-semaphore") == Some("1"),
         },
         TIMER => {
-            let pair = |key| {
-                procfs::value(info, key)
-                    .unwrap_or("")
-                    .split(|letter: char| !letter.is_ascii_digit())
-            };
-            let numbers: Vec<u64> = pair("it_interval")
-                .chain(pair("it_value"))
-                .filter_map(|word| word.parse().ok())
-                .collect();
+            let pairs =
+                ["it_interval", "it_value"].map(|key| procfs::value(info, key).unwrap_or(""));
+            let words =
+                pairs.iter().flat_map(|pair| pair.split(|letter: char| !letter.is_ascii_digit()));
+            let numbers: Vec<u64> = words.filter_map(|word| word.parse().ok()).collect();
             Object::Timer {
                 clock: procfs::field(info, "clockid", 10)? as i32,
                 expirations: procfs::field(info, "ticks", 10)?,
@@ -49,12 +45,10 @@ pub fn describe(pid: Pid, name: &[u8], info: &str) -> Result<Object, Error> {
         SIGNALS => Object::Signals { mask: procfs::field(info, "sigmask", 16)? },
         NOTIFIER => {
             let lines = info.lines().filter(|line| line.starts_with("inotify "));
-            match lines.map(|line| file_watch(pid, line)).collect() {
-                Some(watches) => Object::Notifier(watches),
-                None => {
-                    return unsupported("its inotify watches a file that it does not have open");
-                }
-            }
+            let Some(watches) = lines.map(|line| file_watch(pid, line)).collect() else {
+                return unsupported("its inotify watches a file that it does not have open");
+            };
+            Object::Notifier(watches)
         }
         _ => match procfs::values(info, "tfd").map(|line| watch(pid, line)).collect() {
             Some(watches) => Object::Poll(watches),
@@ -87,11 +81,8 @@ fn file_watch(pid: Pid, line: &str) -> Option<FileWatch> {
             && std::fs::metadata(procfs::inside(pid, path.as_os_str()))
                 .is_ok_and(|file| file.ino() == inode)
     };
-    Some(FileWatch {
-        number: hex("wd:")? as u16,
-        mask: hex("mask:")? as u32,
-        path: paths.find(is_it)?.into(),
-    })
+    let (number, mask) = (hex("wd:")? as u16, hex("mask:")? as u32);
+    Some(FileWatch { number, mask, path: paths.find(is_it)?.into() })
 }
 
 pub fn locks(info: &str) -> Result<Vec<Lock>, Error> {

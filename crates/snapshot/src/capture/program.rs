@@ -34,17 +34,13 @@ impl Frozen<'_> {
         if procfs::field(status, "Seccomp_filters", 10).ok() > self.tree.filters {
             return unsupported("it has set a seccomp filter");
         }
-        if std::fs::metadata(format!("/proc/{pid}/cwd")).doing("examining its directory")?.nlink()
-            == 0
-        {
+        let directory = std::fs::metadata(format!("/proc/{pid}/cwd"));
+        if directory.doing("examining its directory")?.nlink() == 0 {
             return unsupported("its directory has been removed");
         }
         let areas = memory::areas(pid, inventory.foreseen.remove(&pid))?;
-        let libraries: HashSet<_> = areas
-            .iter()
-            .filter(|area| area.protection & libc::PROT_EXEC != 0)
-            .map(|area| area.file)
-            .collect();
+        let code = areas.iter().filter(|area| area.protection & libc::PROT_EXEC != 0);
+        let libraries: HashSet<_> = code.map(|area| area.file).collect();
         let vdso = Vdso::of(pid, &areas)?;
         let leader = Tracee { tid: pid, gadget: vdso.gadget };
         let classified = areas.into_iter().map(|area| {
@@ -108,10 +104,8 @@ impl Frozen<'_> {
         }
         // A step raises SIGTRAP, which would reset an action to ignore it and swallow one that waits.
         let status = procfs::text(tracee.tid, "status")?;
-        if ["SigIgn", "SigPnd", "ShdPnd"]
-            .iter()
-            .any(|key| procfs::field(&status, key, 16).is_ok_and(|set| set & TRAP != 0))
-        {
+        let has_trap = |key| procfs::field(&status, key, 16).is_ok_and(|set| set & TRAP != 0);
+        if ["SigIgn", "SigPnd", "ShdPnd"].into_iter().any(has_trap) {
             return Ok(());
         }
         tracee.set_registers(*saved)?;
@@ -144,11 +138,10 @@ impl Frozen<'_> {
         let (registers, blocked_signals) = *stopped.take_over()?;
         let tree = &mut *self.tree;
         let registers = tree.restartable(tracee.tid, registers);
+        let status = procfs::text(pid, &format!("task/{}/status", tracee.tid))?;
+        let get_tid_address = [libc::PR_GET_TID_ADDRESS as u64];
         Ok(Thread {
-            id: procfs::inner_id(
-                &procfs::text(pid, &format!("task/{}/status", tracee.tid))?,
-                "NSpid",
-            )?,
+            id: procfs::inner_id(&status, "NSpid")?,
             deadline: if is_to_be_made_again(&registers) {
                 Deadline::of(tracee, &registers, now)?
             } else {
@@ -160,12 +153,7 @@ impl Frozen<'_> {
             blocked_signals,
             pending_signals: Vec::new(),
             signal_stack: tracee.ask(tree, libc::SYS_sigaltstack, &[0], 1)?,
-            tid_address: tracee.ask(
-                tree,
-                libc::SYS_prctl,
-                &[libc::PR_GET_TID_ADDRESS as u64],
-                1,
-            )?,
+            tid_address: tracee.ask(tree, libc::SYS_prctl, &get_tid_address, 1)?,
             robust_list: tracee.robust_list()?,
             rseq: tracee.rseq()?,
         })
@@ -200,11 +188,9 @@ fn read_signals_and_timers(
         return Err(Error::NotNow("it is being stopped by a signal"));
     }
     program.pending_signals = before.pop().unwrap_or_default();
-    program
-        .threads
-        .iter_mut()
-        .zip(before)
-        .for_each(|(thread, pending)| thread.pending_signals = pending);
+    for (thread, pending) in program.threads.iter_mut().zip(before) {
+        thread.pending_signals = pending;
+    }
     Ok(())
 }
 
@@ -247,9 +233,6 @@ fn timers(tree: &mut ProcessTree, leader: Tracee, tids: &[Pid]) -> Result<Vec<Ti
 
 pub fn signal_actions(tree: &mut ProcessTree, copy: Tracee) -> Result<Vec<(i32, [u64; 4])>, Error> {
     let signals = (1..=64).filter(|&signal| signal != libc::SIGKILL && signal != libc::SIGSTOP);
-    signals
-        .map(|signal| {
-            Ok((signal, copy.ask(tree, libc::SYS_rt_sigaction, &[signal as u64, 0, 8], 2)?))
-        })
-        .collect()
+    let mut action = |signal| copy.ask(tree, libc::SYS_rt_sigaction, &[signal as u64, 0, 8], 2);
+    signals.map(|signal: i32| Ok((signal, action(signal)?))).collect()
 }

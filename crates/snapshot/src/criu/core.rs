@@ -3,7 +3,7 @@
 use nix::unistd::{Pid, getegid, geteuid};
 
 use super::message::{Message, numbers};
-use crate::description::{Backing, Program, Region, SignalInfo, Thread};
+use crate::description::{Backing, Program, SignalInfo, Thread, Timer};
 use crate::interrupted::is_to_be_made_again;
 use crate::restore::{KEPT_LIMITS, rearmed};
 use crate::tracee::{SYSCALL_INSTRUCTION, registers_from_words, registers_to_words};
@@ -43,9 +43,8 @@ fn processor_state(thread: &Thread) -> Message {
     let mut extended = Message::default();
     let mut in_use = 0b11;
     for (number, field, size) in COMPONENTS {
-        if let Some((_, bytes)) =
-            thread.extended_state.components.iter().find(|(known, _)| *known == number)
-        {
+        let components = &thread.extended_state.components;
+        if let Some((_, bytes)) = components.iter().find(|(known, _)| *known == number) {
             (extended, in_use) = (extended.list(field, words(bytes, size)), in_use | 1 << number);
         }
     }
@@ -67,30 +66,16 @@ fn task(program: &Program, leader: &Thread) -> Message {
         timers.part(field, numbers(rearmed(times)))
     });
     let posix_timers = program.timers.iter().map(|timer| {
-        let event = [
-            timer.id as u64,
-            u64::from(timer.clock as u32),
-            timer.signal as u64,
-            timer.notify as u64,
-            timer.value,
-            0,
-        ];
+        let Timer { id, clock, signal, notify, value, .. } = *timer;
+        let event = [id as u64, u64::from(clock as u32), signal as u64, notify as u64, value, 0];
+        let thread = program.threads.get(timer.thread).filter(|_| notify == libc::SIGEV_THREAD_ID);
         let entry = numbers(event.into_iter().chain(timer.times));
-        entry.list(
-            11,
-            program
-                .threads
-                .get(timer.thread)
-                .filter(|_| timer.notify == libc::SIGEV_THREAD_ID)
-                .map(|thread| thread.id as u64),
-        )
+        entry.list(11, thread.map(|thread| thread.id as u64))
     });
     let limit = |(resource, &soft): (u32, &u64)| {
         let here = limits::both(Pid::this(), resource).unwrap_or([soft; 2]);
-        numbers([
-            if KEPT_LIMITS.contains(&resource) { soft.min(here[1]) } else { here[0] },
-            here[1],
-        ])
+        let soft = if KEPT_LIMITS.contains(&resource) { soft.min(here[1]) } else { here[0] };
+        numbers([soft, here[1]])
     };
     numbers([ALIVE, 0, program.personality.into(), 0, leader.blocked_signals])
         .text(6, &leader.name)
@@ -105,18 +90,12 @@ fn task(program: &Program, leader: &Thread) -> Message {
 /// another action shows it, and interrupts calls as the program had asked.
 fn signal_actions(program: &Program) -> impl Iterator<Item = [u64; 4]> {
     let is_ours = |restorer: u64| {
-        let holds_it = |region: &&Region| region.range.contains(&restorer);
-        program
-            .regions
-            .iter()
-            .find(holds_it)
-            .is_some_and(|region| matches!(region.backing, Backing::Kernel(_)))
+        let region = program.regions.iter().find(|region| region.range.contains(&restorer));
+        region.is_some_and(|region| matches!(region.backing, Backing::Kernel(_)))
     };
     let actions = program.signal_actions.iter().map(|(_, action)| *action);
-    let libcs = actions
-        .clone()
-        .map(|action| action[2])
-        .find(|&restorer| restorer != 0 && !is_ours(restorer));
+    let mut restorers = actions.clone().map(|action| action[2]);
+    let libcs = restorers.find(|&restorer| restorer != 0 && !is_ours(restorer));
     actions.map(move |action @ [handler, flags, restorer, mask]| match libcs {
         Some(libcs) if is_ours(restorer) => {
             [handler, flags & !(libc::SA_RESTART as u64), libcs, mask]
@@ -148,10 +127,8 @@ fn credentials() -> Message {
     let ids =
         numbers([geteuid().as_raw(), getegid().as_raw()].repeat(4).into_iter().map(u64::from));
     let sets = (9..).zip(["CapInh", "CapPrm", "CapEff", "CapBnd"]);
-    let groups = procfs::value(&status, "Groups")
-        .unwrap_or("")
-        .split_whitespace()
-        .filter_map(|group| group.parse().ok());
+    let groups = procfs::value(&status, "Groups").unwrap_or("");
+    let groups = groups.split_whitespace().filter_map(|group| group.parse().ok());
     sets.fold(ids, |credentials, (field, key)| credentials.list(field, halves(key)))
         .number(13, 0)
         .list(14, groups)

@@ -59,26 +59,20 @@ impl Table<'_> {
             }
             Object::Given(_) => return Ok(None),
             Object::Path(path) => (REGULAR, self.add_path(path, file.flags, file.offset)),
-            &Object::Blob(blob) => (
-                REGULAR,
-                self.add_path(blob_path(self.directory, blob).as_os_str(), file.flags, file.offset),
-            ),
+            &Object::Blob(blob) => {
+                let path = blob_path(self.directory, blob);
+                (REGULAR, self.add_path(path.as_os_str(), file.flags, file.offset))
+            }
             &Object::Pipe(pipe) => {
                 // CRIU takes this flag for a sign that the pipe was opened by a name.
                 let flags = flags & (libc::O_ACCMODE | libc::O_NONBLOCK) as u64;
-                (
-                    PIPE,
-                    self.add(PIPE, 18, |id| {
-                        numbers([id, pipe as u64 + 1, flags]).part(4, no_owner())
-                    }),
-                )
+                let entry = |id| numbers([id, pipe as u64 + 1, flags]).part(4, no_owner());
+                (PIPE, self.add(PIPE, 18, entry))
             }
-            &Object::Counter { count, is_semaphore: false } => (
-                COUNTER,
-                self.add(COUNTER, 8, |id| {
-                    numbers([id, flags]).part(3, no_owner()).number(4, count)
-                }),
-            ),
+            &Object::Counter { count, is_semaphore: false } => {
+                let entry = |id| numbers([id, flags]).part(3, no_owner()).number(4, count);
+                (COUNTER, self.add(COUNTER, 8, entry))
+            }
             _ => {
                 return unsupported(
                     "it has an epoll, a timerfd, a signalfd or a semaphore eventfd, which cmde does not export",
@@ -89,11 +83,8 @@ impl Table<'_> {
 
     /// The entries of the process's `fdinfo`.
     pub fn add_descriptors(&mut self, description: &Description) -> Result<Vec<Message>, Error> {
-        let added = description
-            .files
-            .iter()
-            .map(|file| self.add_file(file))
-            .collect::<Result<Vec<_>, _>>()?;
+        let added = description.files.iter().map(|file| self.add_file(file));
+        let added = added.collect::<Result<Vec<_>, _>>()?;
         let descriptors = description.processes[0].descriptors.iter().filter_map(|descriptor| {
             let (kind, id) = (*added.get(descriptor.file)?)?;
             Some(numbers([id, descriptor.close_on_exec.into(), kind, descriptor.number as u64]))

@@ -28,9 +28,8 @@ pub struct Message {
 
 /// One whose fields from the first on are these numbers.
 pub fn numbers(values: impl IntoIterator<Item = u64>) -> Message {
-    (1..)
-        .zip(values)
-        .fold(Message::default(), |message, (field, value)| message.number(field, value))
+    let fields = (1..).zip(values);
+    fields.fold(Message::default(), |message, (field, value)| message.number(field, value))
 }
 
 impl Message {
@@ -62,12 +61,7 @@ impl Message {
     }
 }
 
-pub fn write(
-    directory: &Path,
-    name: &str,
-    magic: u32,
-    entries: impl IntoIterator<Item = Message>,
-) -> io::Result<()> {
+pub fn write(directory: &Path, name: &str, magic: u32, entries: Vec<Message>) -> io::Result<()> {
     let magics = if magic == INVENTORY { &[magic][..] } else { &[COMMON_MAGIC, magic] };
     let mut file: Vec<u8> = bytemuck::cast_slice(magics).into();
     for Message { encoded, payload } in entries {

@@ -17,7 +17,7 @@ use crate::description::{
 use crate::pages::Space;
 use crate::{Context, Error, Layer, unsupported};
 use files::Table;
-use message::{Message, numbers, write};
+use message::{Message, numbers};
 
 const ACTION: &str = "writing the export";
 const IMAGE_VERSION: u64 = 2;
@@ -59,10 +59,8 @@ impl Export {
         let memory = memory_map(program, &mut table)?;
         let places = [program.directory.as_os_str(), "/".as_ref()]
             .map(|path| table.add_path(path, libc::O_RDONLY, 0));
-        let vdso = program
-            .regions
-            .iter()
-            .find(|region| region.backing == Backing::Kernel("[vdso]".into()));
+        let is_vdso = |region: &&Region| region.backing == Backing::Kernel("[vdso]".into());
+        let vdso = program.regions.iter().find(is_vdso);
         let own = layers.iter().filter(|layer| layer.window.space == Space::Process(0));
         let mut stretches: Vec<Range<u64>> =
             own.flat_map(Layer::ranges).chain(vdso.map(|vdso| vdso.range.clone())).collect();
@@ -78,48 +76,28 @@ impl Export {
         let id = process.id as u64;
         // The first four differ from CRIU's own, and the namespaces are the same.
         let ids = |own| numbers([own, own, own, own, 1, 2, 3, 4, 5, 6, 7, 8]);
+        let write = |name: &str, magic, entries| message::write(directory, name, magic, entries);
         let write_all = || -> io::Result<File> {
-            write(
-                directory,
-                "inventory",
-                message::INVENTORY,
-                [numbers([IMAGE_VERSION, 1]).part(3, ids(1)).number(4, 1).number(6, 0)],
-            )?;
+            let inventory = numbers([IMAGE_VERSION, 1]).part(3, ids(1)).number(4, 1).number(6, 0);
+            write("inventory", message::INVENTORY, vec![inventory])?;
             let threads = program.threads.iter().map(|thread| thread.id as u64);
-            write(
-                directory,
-                "pstree",
-                message::PSTREE,
-                [numbers([id, 0, id, id]).list(5, threads)],
-            )?;
-            write(directory, &format!("ids-{id}"), message::IDS, [ids(2)])?;
+            write("pstree", message::PSTREE, vec![numbers([id, 0, id, id]).list(5, threads)])?;
+            write(&format!("ids-{id}"), message::IDS, vec![ids(2)])?;
             for thread in &program.threads {
-                write(
-                    directory,
-                    &format!("core-{}", thread.id),
-                    message::CORE,
-                    [core::core(program, thread, thread.id == process.id)],
-                )?;
+                let core = core::core(program, thread, thread.id == process.id);
+                write(&format!("core-{}", thread.id), message::CORE, vec![core])?;
             }
-            write(directory, &format!("mm-{id}"), message::MM, [memory])?;
-            write(
-                directory,
-                &format!("pagemap-{id}"),
-                message::PAGEMAP,
-                [numbers([1])].into_iter().chain(pages),
-            )?;
-            write(
-                directory,
-                &format!("fs-{id}"),
-                message::FS,
-                [numbers(places).number(3, program.umask.into())],
-            )?;
-            write(directory, "fdinfo-2", message::FDINFO, descriptors)?;
-            write(directory, "files", message::FILES, table.entries)?;
-            write(directory, "pipes-data", message::PIPES_DATA, files::pipe_contents(description))?;
-            files::STREAMS
-                .iter()
-                .try_for_each(|name| File::create(directory.join(name)).map(drop))?;
+            write(&format!("mm-{id}"), message::MM, vec![memory])?;
+            let pagemap = [numbers([1])].into_iter().chain(pages).collect();
+            write(&format!("pagemap-{id}"), message::PAGEMAP, pagemap)?;
+            let file_system = numbers(places).number(3, program.umask.into());
+            write(&format!("fs-{id}"), message::FS, vec![file_system])?;
+            write("fdinfo-2", message::FDINFO, descriptors)?;
+            write("files", message::FILES, table.entries)?;
+            write("pipes-data", message::PIPES_DATA, files::pipe_contents(description).collect())?;
+            for name in files::STREAMS {
+                File::create(directory.join(name))?;
+            }
             for (index, blob) in description.blobs.iter().enumerate() {
                 File::create(files::blob_path(directory, index))?.set_len(blob.bytes)?;
             }
@@ -141,10 +119,8 @@ impl Export {
                 }
                 (Space::Process(_), _) => return unsupported("a chunk belongs to no process"),
                 (Space::Blob(blob), _) => {
-                    let file = File::options()
-                        .write(true)
-                        .open(files::blob_path(&self.directory, blob))
-                        .doing(ACTION)?;
+                    let path = files::blob_path(&self.directory, blob);
+                    let file = File::options().write(true).open(path).doing(ACTION)?;
                     let room = file.metadata().doing(ACTION)?.len().saturating_sub(place);
                     file.write_all_at(&bytes[..bytes.len().min(room as usize)], place)
                         .doing(ACTION)?
@@ -178,54 +154,20 @@ fn memory_map(program: &Program, table: &mut Table) -> Result<Message, Error> {
                 (0, 0, PRIVATE | libc::MAP_NORESERVE, ANONYMOUS)
             }
             Backing::Shared { object, offset, .. } => {
-                let added = table.add_file(&OpenFile {
-                    object,
-                    flags: access,
-                    offset: 0,
-                    fingerprint: None,
-                })?;
+                let file = OpenFile { object, flags: access, offset: 0, fingerprint: None };
+                let added = table.add_file(&file)?;
                 (offset, added.map_or(0, |(_, id)| id), libc::MAP_SHARED, SHARED_FILE)
             }
         };
-        let area = numbers([
-            range.start,
-            range.end,
-            offset,
-            file,
-            protection as u64,
-            flags as u64,
-            REGULAR | kind,
-        ]);
+        let (protection, flags) = (protection as u64, flags as u64);
+        let area =
+            numbers([range.start, range.end, offset, file, protection, flags, REGULAR | kind]);
         areas.push(area.signed(8, -1).list(10, (file != 0).then_some(access as u64)));
     }
-    let [
-        code,
-        code_end,
-        data,
-        data_end,
-        heap,
-        heap_end,
-        stack,
-        words,
-        words_end,
-        variables,
-        variables_end,
-    ] = program.bounds;
+    // CRIU has the stack's start before the heap's two bounds, and Linux after them.
+    let mut bounds = program.bounds;
+    bounds[4..7].rotate_right(1);
     let executable = table.add_path(&program.executable, libc::O_RDONLY, 0);
     let auxv = program.auxv.chunks_exact(8).map(bytemuck::pod_read_unaligned).take(AUXV_WORDS);
-    let bounds = [
-        code,
-        code_end,
-        data,
-        data_end,
-        stack,
-        heap,
-        heap_end,
-        words,
-        words_end,
-        variables,
-        variables_end,
-        executable,
-    ];
-    Ok(numbers(bounds).list(13, auxv).parts(14, areas).number(15, 1))
+    Ok(numbers(bounds).number(12, executable).list(13, auxv).parts(14, areas).number(15, 1))
 }

@@ -2,6 +2,7 @@
 //! and the image goes into that process.
 
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
 use nix::sys::ptrace;
@@ -26,16 +27,12 @@ impl Restoring<'_> {
         let (State::Container(launch), Some(inside)) = (&processes[index].state, inside) else {
             return unsupported("its container is empty");
         };
-        let words: Vec<&[u8]> = [&launch.name]
-            .into_iter()
-            .chain(&launch.arguments)
-            .map(|word| word.as_bytes())
-            .collect();
-        let variables: Vec<Vec<u8>> = launch
-            .environment
-            .iter()
-            .map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat())
-            .collect();
+        let words = [&launch.name].into_iter().chain(&launch.arguments);
+        let words: Vec<&[u8]> = words.map(|word| word.as_bytes()).collect();
+        let joined = |(name, value): &(OsString, OsString)| {
+            [name.as_bytes(), b"=", value.as_bytes()].concat()
+        };
+        let variables: Vec<Vec<u8>> = launch.environment.iter().map(joined).collect();
         let variables: Vec<&[u8]> = variables.iter().map(Vec::as_slice).collect();
         blank.enter(&mut self.tree, &launch.directory)?;
         blank.exec(&mut self.tree, &launch.program, &words, &variables)?;

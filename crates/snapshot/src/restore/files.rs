@@ -58,17 +58,12 @@ impl<'a> Supplies<'a> {
         given: &Given,
         setting: &Setting,
     ) -> io::Result<(Self, Given)> {
-        let copies = || {
-            given
-                .iter()
-                .map(|(number, file)| Ok((*number, file.try_clone()?)))
-                .collect::<io::Result<Given>>()
+        let copies = || -> io::Result<Given> {
+            given.iter().map(|(number, file)| Ok((*number, file.try_clone()?))).collect()
         };
         let descriptors = || description.processes.iter().flat_map(|process| &process.descriptors);
-        let taken: HashSet<RawFd> = descriptors()
-            .map(|known| known.number)
-            .chain(given.iter().map(|(number, _)| *number))
-            .collect();
+        let mut taken: HashSet<RawFd> = descriptors().map(|known| known.number).collect();
+        taken.extend(given.iter().map(|(number, _)| *number));
         let number = (100..).find(|number| !taken.contains(number)).ok_or(Errno::EMFILE)?;
         let mut uses_left = vec![0; description.files.len()];
         for descriptor in descriptors() {
@@ -111,10 +106,8 @@ impl<'a> Supplies<'a> {
         for blob in &self.description.blobs {
             let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
             let make = |place| Ok(rustix::fs::open(place, flags, Mode::RUSR | Mode::WUSR)?);
-            let on_disk = blob
-                .directory
-                .as_ref()
-                .and_then(|path| self.open_as_it_could(pid, path, make).ok());
+            let directory = blob.directory.as_ref();
+            let on_disk = directory.and_then(|path| self.open_as_it_could(pid, path, make).ok());
             let file = on_disk.map_or_else(|| memfd_create("restored", MemfdFlags::CLOEXEC), Ok);
             let file = File::from(file.doing("making a scratch file")?);
             file.set_len(blob.bytes).doing("making a scratch file")?;
@@ -189,9 +182,8 @@ impl<'a> Supplies<'a> {
                 continue;
             };
             for watch in watches.iter().filter(|_| fresh.contains(&descriptor.number)) {
-                let event = injector.stage(
-                    &[&watch.events.to_ne_bytes()[..], &watch.data.to_ne_bytes()].concat(),
-                )?;
+                let event = [&watch.events.to_ne_bytes()[..], &watch.data.to_ne_bytes()].concat();
+                let event = injector.stage(&event)?;
                 let arguments =
                     [number, libc::EPOLL_CTL_ADD as u64, watch.descriptor as u64, event];
                 injector.call(tree, "watching a file", libc::SYS_epoll_ctl, &arguments)?;
@@ -209,35 +201,16 @@ impl<'a> Supplies<'a> {
     ) -> Result<u64, Error> {
         const ACTION: &str = "passing a file";
         let rights = [ControlMessage::ScmRights(&[file.as_raw_fd()])];
-        sendmsg::<()>(
-            self.courier.as_raw_fd(),
-            &[IoSlice::new(&[0])],
-            &rights,
-            MsgFlags::MSG_NOSIGNAL,
-            None,
-        )
-        .doing(ACTION)?;
+        let courier = self.courier.as_raw_fd();
+        let byte = [IoSlice::new(&[0])];
+        sendmsg::<()>(courier, &byte, &rights, MsgFlags::MSG_NOSIGNAL, None).doing(ACTION)?;
         // A `msghdr`, its `iovec`, room for the byte, and room for a `cmsghdr` with one number.
         let word = |place: u64| injector.stage + 8 * place;
-        let header = injector.stage_words(&[
-            0,
-            0,
-            word(7),
-            1,
-            word(10),
-            24,
-            0,
-            word(9),
-            1,
-            0,
-            0,
-            0,
-            u64::MAX,
-        ])?;
+        let words = [0, 0, word(7), 1, word(10), 24, 0, word(9), 1, 0, 0, 0, u64::MAX];
+        let header = injector.stage_words(&words)?;
         injector.call(tree, ACTION, libc::SYS_recvmsg, &[self.courier_number, header])?;
-        u64::try_from(injector.tracee.read::<i32>(word(12))?)
-            .map_err(|_| Errno::EMFILE)
-            .doing(ACTION)
+        let number = injector.tracee.read::<i32>(word(12))?;
+        u64::try_from(number).map_err(|_| Errno::EMFILE).doing(ACTION)
     }
 
     fn make(&mut self, pid: Pid, file: &OpenFile) -> Result<OwnedFd, Error> {
@@ -274,12 +247,10 @@ impl<'a> Supplies<'a> {
                 }
                 made
             }
-            Object::Blob(blob) => self
-                .blobs
-                .get(*blob)
-                .ok_or(Errno::EINVAL.into())
-                .and_then(|blob| open(place_of(blob), file.flags))
-                .doing(ACTION)?,
+            Object::Blob(blob) => {
+                let blob = self.blobs.get(*blob).ok_or(Errno::EINVAL).doing(ACTION)?;
+                open(place_of(blob), file.flags).doing(ACTION)?
+            }
             Object::Pipe(pipe) => self.pipe_end(*pipe, file.flags).doing("making a pipe")?,
             Object::Notifier(watches) => {
                 self.notifier(pid, watches, file.flags).doing("watching its files again")?
@@ -299,21 +270,16 @@ impl<'a> Supplies<'a> {
         let (mut watches, mut files) = (Vec::from_iter(watches), Vec::new());
         watches.sort_by_key(|watch| watch.number);
         for FileWatch { number, mask, path } in watches {
-            let file = File::from(
-                self.open_as_it_could(pid, path, |place| open(place, libc::O_NONBLOCK))?,
-            );
+            let file = self.open_as_it_could(pid, path, |place| open(place, libc::O_NONBLOCK))?;
+            let mask = inotify::WatchFlags::from_bits_retain(*mask);
             // A watch gets its number back by making and removing all before it.
             loop {
-                match inotify::add_watch(
-                    &notifier,
-                    place_of(&file),
-                    inotify::WatchFlags::from_bits_retain(*mask),
-                )? {
+                match inotify::add_watch(&notifier, place_of(&file), mask)? {
                     made if made < i32::from(*number) => inotify::remove_watch(&notifier, made)?,
                     _ => break,
                 }
             }
-            files.push(file);
+            files.push(File::from(file));
         }
         while rustix::io::read(&notifier, &mut [0; 4096]).is_ok() {}
         // What was written meanwhile has raised no event. To set a file's time to what it is raises one.
@@ -354,13 +320,8 @@ fn kernel_object(object: &Object, flags: i32) -> io::Result<OwnedFd> {
             Object::Timer { clock, expirations, times } => {
                 let timer = own(libc::timerfd_create(*clock, libc::TFD_CLOEXEC).into())?;
                 let times = if *expirations > 0 { super::program::rearmed(*times) } else { *times };
-                Errno::result(libc::syscall(
-                    libc::SYS_timerfd_settime,
-                    timer.as_raw_fd(),
-                    0,
-                    &times,
-                    0,
-                ))?;
+                let set = libc::syscall(libc::SYS_timerfd_settime, timer.as_raw_fd(), 0, &times, 0);
+                Errno::result(set)?;
                 if *expirations > 0 {
                     Errno::result(libc::ioctl(timer.as_raw_fd(), TFD_IOC_SET_TICKS, expirations))?;
                 }

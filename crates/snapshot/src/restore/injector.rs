@@ -35,12 +35,8 @@ impl SyscallInjector {
         tracee.set_blocked_signals(u64::MAX)?;
         let arguments = [0, STAGE_BYTES, READ_WRITE as u64, ANONYMOUS as u64, u64::MAX];
         let stage = tracee.call(tree, "mapping memory", libc::SYS_mmap, &arguments)?;
-        Ok(Self {
-            tracee,
-            id: procfs::inner_id(&procfs::text(pid, "status")?, "NSpid")?,
-            stage,
-            copies: 0,
-        })
+        let id = procfs::inner_id(&procfs::text(pid, "status")?, "NSpid")?;
+        Ok(Self { tracee, id, stage, copies: 0 })
     }
 
     pub fn call(

@@ -40,12 +40,8 @@ impl SyscallInjector {
             self.move_area(tree, &area.range, area.range.start, aside(area.range.start))
         })?;
         for range in [0..workshop, workshop + WORKSHOP_BYTES + ASIDE_BYTES..USER_SPACE_END] {
-            self.call(
-                tree,
-                "emptying the new process",
-                libc::SYS_munmap,
-                &[range.start, length(&range)],
-            )?;
+            let arguments = [range.start, length(&range)];
+            self.call(tree, "emptying the new process", libc::SYS_munmap, &arguments)?;
         }
         let old_place = |area: &Area| {
             let is_it = |region: &&Region| {
@@ -70,12 +66,8 @@ impl SyscallInjector {
             })?,
             None => self.redirect_vdso(tree, program, &vdso.text, aside(vdso.range.start))?,
         }
-        self.copies = self.call(
-            tree,
-            "mapping memory",
-            libc::SYS_memfd_create,
-            &[self.stage_text(b"restored")?],
-        )?;
+        let name = self.stage_text(b"restored")?;
+        self.copies = self.call(tree, "mapping memory", libc::SYS_memfd_create, &[name])?;
         let mut copied = 0;
         for region in &program.regions {
             match region.backing {
@@ -87,13 +79,10 @@ impl SyscallInjector {
                     continue;
                 }
                 Backing::Private => self.map(tree, &region.range, READ_WRITE, ANONYMOUS, None)?,
-                Backing::Stack => self.map(
-                    tree,
-                    &region.range,
-                    READ_WRITE,
-                    ANONYMOUS | libc::MAP_GROWSDOWN,
-                    None,
-                )?,
+                Backing::Stack => {
+                    let flags = ANONYMOUS | libc::MAP_GROWSDOWN;
+                    self.map(tree, &region.range, READ_WRITE, flags, None)?
+                }
                 _ => continue,
             }
             self.advise(tree, region)?;
@@ -108,10 +97,8 @@ impl SyscallInjector {
         new: &[u8],
         address: u64,
     ) -> Result<(), Error> {
-        let old = program
-            .regions
-            .iter()
-            .find(|region| region.backing == Backing::Kernel("[vdso]".into()));
+        let is_vdso = |region: &&Region| region.backing == Backing::Kernel("[vdso]".into());
+        let old = program.regions.iter().find(is_vdso);
         let Some(Region { range, protection, .. }) = old else { return Ok(()) };
         if program.threads.iter().any(|thread| {
             vdso::kernels_part(range).contains(&registers_from_words(thread.registers).rip)
@@ -133,40 +120,24 @@ impl SyscallInjector {
         supplies: &mut Supplies,
     ) -> Result<(), Error> {
         let mut copied = 0;
-        for region in &program.regions {
-            match &region.backing {
+        for region @ Region { range, protection, backing, .. } in &program.regions {
+            match backing {
                 Backing::Shared { object, offset, access } => {
                     let file = supplies.lend(tree, self, object, *access)?;
-                    self.map(
-                        tree,
-                        &region.range,
-                        region.protection,
-                        libc::MAP_SHARED,
-                        Some((file, *offset)),
-                    )?;
+                    self.map(tree, range, *protection, libc::MAP_SHARED, Some((file, *offset)))?;
                     self.call(tree, "closing a file", libc::SYS_close, &[file])?;
                     self.advise(tree, region)?;
                 }
                 Backing::Copy => {
-                    let Region { range, protection, .. } = region;
-                    self.call(
-                        tree,
-                        "mapping memory",
-                        libc::SYS_munmap,
-                        &[range.start, length(range)],
-                    )?;
-                    self.map(
-                        tree,
-                        range,
-                        *protection,
-                        libc::MAP_PRIVATE,
-                        Some((self.copies, copied)),
-                    )?;
+                    let arguments = [range.start, length(range)];
+                    self.call(tree, "mapping memory", libc::SYS_munmap, &arguments)?;
+                    let file = Some((self.copies, copied));
+                    self.map(tree, range, *protection, libc::MAP_PRIVATE, file)?;
                     copied += length(range);
                     self.advise(tree, region)?;
                 }
-                Backing::Private | Backing::Stack if region.protection != READ_WRITE => {
-                    self.protect(tree, &region.range, region.protection)?
+                Backing::Private | Backing::Stack if *protection != READ_WRITE => {
+                    self.protect(tree, range, *protection)?
                 }
                 _ => {}
             }
@@ -174,27 +145,16 @@ impl SyscallInjector {
         const MAP_BYTES: u64 = 13 * 8;
         // An `exe_fd` of -1 leaves the executable alone, and so needs no privilege.
         let tail = [self.stage + MAP_BYTES, program.auxv.len() as u64 | u64::from(u32::MAX) << 32];
-        let map = self.stage(
-            &[
-                bytemuck::cast_slice(&program.bounds),
-                bytemuck::cast_slice(&tail),
-                &program.auxv[..],
-            ]
-            .concat(),
-        )?;
+        let words = [&program.bounds[..], &tail].concat();
+        let map = self.stage(&[bytemuck::cast_slice(&words), &program.auxv[..]].concat())?;
         let arguments = [libc::PR_SET_MM as u64, libc::PR_SET_MM_MAP as u64, map, MAP_BYTES];
         self.call(tree, "setting the heap's bounds", libc::SYS_prctl, &arguments).map(drop)
     }
 
     /// The thread stops on its way out of the call, and so never returns to the missing page.
     pub fn remove_workshop(&self, tree: &mut ProcessTree) -> Result<(), Error> {
-        self.call(
-            tree,
-            "removing the workshop",
-            libc::SYS_munmap,
-            &[self.tracee.gadget, WORKSHOP_BYTES],
-        )
-        .map(drop)
+        let arguments = [self.tracee.gadget, WORKSHOP_BYTES];
+        self.call(tree, "removing the workshop", libc::SYS_munmap, &arguments).map(drop)
     }
 
     fn map(
@@ -217,27 +177,15 @@ impl SyscallInjector {
         range: &Range<u64>,
         protection: i32,
     ) -> Result<(), Error> {
-        self.call(
-            tree,
-            "protecting memory",
-            libc::SYS_mprotect,
-            &[range.start, length(range), protection as u64],
-        )
-        .map(drop)
+        let arguments = [range.start, length(range), protection as u64];
+        self.call(tree, "protecting memory", libc::SYS_mprotect, &arguments).map(drop)
     }
 
-    fn advise(
-        &self,
-        tree: &mut ProcessTree,
-        Region { range, advice, .. }: &Region,
-    ) -> Result<(), Error> {
+    fn advise(&self, tree: &mut ProcessTree, region: &Region) -> Result<(), Error> {
+        let Region { range, advice, .. } = region;
         for &advice in advice {
-            let outcome = self.call(
-                tree,
-                "advising on memory",
-                libc::SYS_madvise,
-                &[range.start, length(range), advice as u64],
-            );
+            let arguments = [range.start, length(range), advice as u64];
+            let outcome = self.call(tree, "advising on memory", libc::SYS_madvise, &arguments);
             // Not every kernel has huge pages.
             if ![libc::MADV_HUGEPAGE, libc::MADV_NOHUGEPAGE].contains(&advice) {
                 outcome?;

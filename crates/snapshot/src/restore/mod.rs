@@ -87,11 +87,8 @@ impl<'a> Restoring<'a> {
             let now = Clocks::of(injector.tracee, &mut tree)?;
             for (&(tracee, real), thread) in threads.iter().zip(&program.threads) {
                 thread.deadline.iter().try_for_each(|deadline| deadline.renew(tracee, &now))?;
-                aliases.extend((thread.tid_address != 0).then_some(Alias {
-                    known: thread.id,
-                    real,
-                    tid_address: thread.tid_address,
-                }));
+                let alias = Alias { known: thread.id, real, tid_address: thread.tid_address };
+                aliases.extend((thread.tid_address != 0).then_some(alias));
             }
             RemoteControlPage::of(injector.tracee.tid)
                 .map_or(Ok(()), |control_page| control_page.add_aliases(&aliases))?;
@@ -100,13 +97,9 @@ impl<'a> Restoring<'a> {
             for ((tracee, _), thread) in threads.into_iter().zip(&program.threads) {
                 tracee
                     .set_extended_state(thread.extended_state.lay_out(tracee.extended_state()?)?)?;
-                let saved =
-                    (crate::tracee::registers_from_words(thread.registers), thread.blocked_signals);
-                stopped.push(Stopped {
-                    process: injector.tracee.tid,
-                    tid: tracee.tid,
-                    saved: Some(saved),
-                });
+                let registers = crate::tracee::registers_from_words(thread.registers);
+                let saved = Some((registers, thread.blocked_signals));
+                stopped.push(Stopped { process: injector.tracee.tid, tid: tracee.tid, saved });
             }
         }
         drop(supplies);

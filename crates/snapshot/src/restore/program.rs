@@ -34,12 +34,8 @@ impl SyscallInjector {
             | libc::CLONE_THREAD
             | libc::CLONE_SYSVSEM;
         if program.gains_no_privileges {
-            self.call(
-                tree,
-                "giving up privileges",
-                libc::SYS_prctl,
-                &[libc::PR_SET_NO_NEW_PRIVS as u64, 1],
-            )?;
+            let arguments = [libc::PR_SET_NO_NEW_PRIVS as u64, 1];
+            self.call(tree, "giving up privileges", libc::SYS_prctl, &arguments)?;
         }
         let mut threads = vec![(self.tracee, self.id)];
         for thread in program.threads.iter().skip(1) {
@@ -66,12 +62,8 @@ impl SyscallInjector {
         }
         // The first drops the signals of children that have just been made to exit.
         for (signal, action) in [(libc::SIGCHLD, [0; 4])].iter().chain(&program.signal_actions) {
-            self.call(
-                tree,
-                "setting a signal's action",
-                libc::SYS_rt_sigaction,
-                &[*signal as u64, self.stage_words(action)?, 0, 8],
-            )?;
+            let arguments = [*signal as u64, self.stage_words(action)?, 0, 8];
+            self.call(tree, "setting a signal's action", libc::SYS_rt_sigaction, &arguments)?;
         }
         for info in &program.pending_signals {
             let arguments = [self.id as u64, signal_number(info) as u64, self.stage_words(info)?];
@@ -81,9 +73,8 @@ impl SyscallInjector {
             self.register_thread(tree, tracee, id, thread)?;
         }
         self.set_timers(tree, program, threads)?;
-        for (resource, &limit) in
-            (0..).zip(&program.limits).filter(|(resource, _)| KEPT_LIMITS.contains(resource))
-        {
+        let all = (0..).zip(&program.limits);
+        for (resource, &limit) in all.filter(|(resource, _)| KEPT_LIMITS.contains(resource)) {
             limits::set_soft(self.tracee.tid, resource, limit).doing("setting a limit")?;
         }
         Ok(())
@@ -114,10 +105,8 @@ impl SyscallInjector {
             call(libc::SYS_rseq, &[address, len, 0, signature])?;
         }
         for info in &thread.pending_signals {
-            call(
-                libc::SYS_rt_tgsigqueueinfo,
-                &[self.id as u64, id as u64, signal_number(info) as u64, self.stage_words(info)?],
-            )?;
+            let (signal, info) = (signal_number(info) as u64, self.stage_words(info)?);
+            call(libc::SYS_rt_tgsigqueueinfo, &[self.id as u64, id as u64, signal, info])?;
         }
         Ok(())
     }
@@ -131,12 +120,8 @@ impl SyscallInjector {
         const ACTION: &str = "setting a timer";
         for (which, &times) in (0..).zip(&program.interval_timers) {
             let times = if which == libc::ITIMER_REAL { rearmed(times) } else { times };
-            self.call(
-                tree,
-                ACTION,
-                libc::SYS_setitimer,
-                &[which as u64, self.stage_words(&times)?],
-            )?;
+            let arguments = [which as u64, self.stage_words(&times)?];
+            self.call(tree, ACTION, libc::SYS_setitimer, &arguments)?;
         }
         for timer in &program.timers {
             // A timer of a thread's own processor time is that of the thread that makes it.
@@ -145,24 +130,11 @@ impl SyscallInjector {
             };
             loop {
                 // A `sigevent`, and room for the id.
-                let event = [
-                    timer.value,
-                    timer.signal as u32 as u64 | (timer.notify as u64) << 32,
-                    id as u64,
-                    0,
-                    0,
-                    0,
-                    0,
-                    0,
-                    0,
-                ];
-                let event = self.stage_words(&event)?;
-                tracee.call(
-                    tree,
-                    ACTION,
-                    libc::SYS_timer_create,
-                    &[timer.clock as u64, event, event + 64],
-                )?;
+                let manner = timer.signal as u32 as u64 | (timer.notify as u64) << 32;
+                let event =
+                    self.stage_words(&[timer.value, manner, id as u64, 0, 0, 0, 0, 0, 0])?;
+                let arguments = [timer.clock as u64, event, event + 64];
+                tracee.call(tree, ACTION, libc::SYS_timer_create, &arguments)?;
                 match self.tracee.read::<i32>(event + 64)? {
                     made if made == timer.id => break,
                     made if made < timer.id.min(TIMER_IDS) => {
@@ -173,12 +145,8 @@ impl SyscallInjector {
                     }
                 };
             }
-            self.call(
-                tree,
-                ACTION,
-                libc::SYS_timer_settime,
-                &[timer.id as u64, 0, self.stage_words(&timer.times)?],
-            )?;
+            let arguments = [timer.id as u64, 0, self.stage_words(&timer.times)?];
+            self.call(tree, ACTION, libc::SYS_timer_settime, &arguments)?;
         }
         Ok(())
     }

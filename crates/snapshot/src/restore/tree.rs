@@ -82,18 +82,13 @@ impl Restoring<'_> {
     fn end_with(&mut self, blank: SyscallInjector, status: i32) -> Result<(), Error> {
         let (tree, pid) = (&mut self.tree, blank.tracee.tid);
         if libc::WIFEXITED(status) {
-            return blank
-                .call(tree, ACTION, libc::SYS_exit_group, &[libc::WEXITSTATUS(status) as u64])
-                .map(drop);
+            let code = libc::WEXITSTATUS(status) as u64;
+            return blank.call(tree, ACTION, libc::SYS_exit_group, &[code]).map(drop);
         }
         let signal = libc::WTERMSIG(status) as u64;
         limits::set_soft(pid, libc::RLIMIT_CORE, 0).doing(ACTION)?;
-        blank.call(
-            tree,
-            ACTION,
-            libc::SYS_rt_sigaction,
-            &[signal, blank.stage_words(&[0; 4])?, 0, 8],
-        )?;
+        let arguments = [signal, blank.stage_words(&[0; 4])?, 0, 8];
+        blank.call(tree, ACTION, libc::SYS_rt_sigaction, &arguments)?;
         blank.call(tree, ACTION, libc::SYS_kill, &[blank.id as u64, signal])?;
         blank.tracee.set_blocked_signals(0)?;
         ptrace::cont(pid, None).doing(ACTION)?;
@@ -111,10 +106,9 @@ impl Restoring<'_> {
         let (tree, pid) = (&mut self.tree, blank.tracee.tid);
         // These decide where later mappings go. Some containers forbid the first.
         let _ = blank.call(tree, ACTION, libc::SYS_personality, &[program.personality.into()]);
-        let stack = program.limits.get(libc::RLIMIT_STACK as usize);
-        stack
-            .map_or(Ok(()), |&bytes| limits::set_soft(pid, libc::RLIMIT_STACK, bytes))
-            .doing(ACTION)?;
+        if let Some(&bytes) = program.limits.get(libc::RLIMIT_STACK as usize) {
+            limits::set_soft(pid, libc::RLIMIT_STACK, bytes).doing(ACTION)?;
+        }
         limits::set_soft(pid, libc::RLIMIT_NOFILE, u64::MAX).doing(ACTION)?;
         let mut exec = |path: &OsStr| blank.exec(tree, path, &[program.executable.as_bytes()], &[]);
         exec(&program.executable).or_else(|_| exec("/proc/self/exe".as_ref()))?;
