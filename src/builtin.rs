@@ -10,10 +10,9 @@ use cmde_workloads::Workload;
 pub fn check(spec: &JobSpec) -> Result<()> {
     let Program::Builtin(workload) = &spec.program else { return Ok(()) };
     if !Workload::NAMES.contains(&&workload[..]) {
-        return Err(failure(
-            exit_status::NO_PROGRAM,
-            format!("there is no builtin:{workload}: use one of {}", Workload::NAMES.join(", ")),
-        ));
+        let cause =
+            format!("there is no builtin:{workload}: use one of {}", Workload::NAMES.join(", "));
+        return Err(failure(exit_status::NO_PROGRAM, cause));
     }
     let arguments = spec.array.as_ref().map_or(spec.arguments.clone(), |array| {
         let first = JobId::default().with_task(array.numbers.first_from(0).unwrap_or(0));

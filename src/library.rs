@@ -59,19 +59,13 @@ fn unpack_under(root: &Path) -> io::Result<PathBuf> {
         return Err(io::Error::other("its file system does not allow programs"));
     }
     let header = cmde_libmp::header();
-    let hash = blake3::Hasher::new()
-        .update(LIBRARY)
-        .update(header.as_bytes())
-        .update(TASKS_HEADER)
-        .finalize();
+    let mut hasher = blake3::Hasher::new();
+    let hash = hasher.update(LIBRARY).update(header.as_bytes()).update(TASKS_HEADER).finalize();
     let directory = root.join(&hash.to_hex()[..16]);
     create(&directory)?;
     let packages = PACKAGES.map(|name| (name, PACKAGE.as_bytes()));
-    for (name, contents) in
-        [(NAME, LIBRARY), ("mpi.h", header.as_bytes()), ("cmde.h", TASKS_HEADER)]
-            .into_iter()
-            .chain(packages)
-    {
+    let own = [(NAME, LIBRARY), ("mpi.h", header.as_bytes()), ("cmde.h", TASKS_HEADER)];
+    for (name, contents) in own.into_iter().chain(packages) {
         let path = directory.join(name);
         if fs::read(&path).ok().as_deref() != Some(contents) {
             let mut file = tempfile::Builder::new()

@@ -14,9 +14,8 @@ use cmde_client::outcome::{self, Outcome};
 use cmde_client::{OneJob, token};
 use cmde_protocol::job::exit_status;
 use commands::{
-    allocate, backup, cancel, cc, chaos, components, demo, doctor, drain, fetch, history, image,
-    local, logs, manual, members, mpiexec, purge, report, rerun, resume, run, status, step, submit,
-    suspend, tasks, trial, wait,
+    allocate, backup, cc, chaos, components, control, demo, doctor, drain, fetch, history, image,
+    local, logs, manual, members, mpiexec, report, rerun, run, status, step, submit, tasks, trial,
 };
 
 /// Runs unmodified MPI programs on machines that may vanish
@@ -137,7 +136,7 @@ fn carry_out() -> Outcome {
         Command::Cxx(arguments) => cc::run(cc::CXX, arguments),
         Command::Local(command) => block_on(local::run(command)),
         Command::Submit(arguments) => block_on(submit::run(*arguments, words.split_off(2))),
-        Command::Wait(arguments) => block_on(wait::run(arguments)),
+        Command::Wait(arguments) => block_on(control::wait(arguments)),
         Command::Logs(arguments) => block_on(logs::run(arguments)),
         Command::Status(arguments) => block_on(status::run(arguments)),
         Command::Page(arguments) => commands::page::run(arguments),
@@ -147,10 +146,10 @@ fn carry_out() -> Outcome {
         Command::Tasks(arguments) => block_on(tasks::run(arguments)),
         Command::Rerun(arguments) => block_on(rerun::run(arguments)),
         Command::Fetch(arguments) => block_on(fetch::run(arguments)),
-        Command::Purge(arguments) => block_on(purge::run(arguments)),
-        Command::Cancel(arguments) => block_on(cancel::run(arguments)),
-        Command::Suspend(arguments) => block_on(suspend::run(arguments)),
-        Command::Resume(arguments) => block_on(resume::run(arguments)),
+        Command::Purge(arguments) => block_on(control::purge(arguments)),
+        Command::Cancel(arguments) => block_on(control::cancel(arguments)),
+        Command::Suspend(arguments) => block_on(control::suspend(arguments)),
+        Command::Resume(arguments) => block_on(control::resume(arguments)),
         Command::Drain(arguments) => block_on(drain::run(arguments)),
         Command::Invite(arguments) => block_on(members::invite(arguments)),
         Command::Login(arguments) => block_on(members::login(arguments)),
@@ -196,17 +195,11 @@ fn parse(words: &mut [OsString]) -> Cli {
         Cli::try_parse_from(&*words).unwrap_or_else(|error| {
             // A token in the wrong place must not get into a log.
             let text = error.to_string();
-            match words
-                .iter()
-                .filter_map(|word| word.to_str())
-                .find(|word| token::is_like_one(word) && text.contains(word))
-            {
-                Some(word) => {
-                    eprint!("{}", text.replace(word, "TOKEN"));
-                    std::process::exit(exit_status::USAGE)
-                }
-                None => error.exit(),
-            }
+            let mut texts = words.iter().filter_map(|word| word.to_str());
+            let token = texts.find(|word| token::is_like_one(word) && text.contains(word));
+            let Some(token) = token else { error.exit() };
+            eprint!("{}", text.replace(token, "TOKEN"));
+            std::process::exit(exit_status::USAGE)
         })
     })
 }

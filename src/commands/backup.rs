@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use anyhow::Context;
 use clap::Args;
 use cmde_allocation::cluster::lock;
 use cmde_client::outcome::{Outcome, say, usage};
@@ -18,11 +19,9 @@ pub struct Arguments {
 }
 
 pub fn back_up(Arguments { file, state }: Arguments) -> Outcome {
+    let name = state.display();
     if !Credentials::path_in(&state, Role::Dispatcher).exists() {
-        return Err(usage(format!(
-            "{} is no dispatcher's directory: check --state",
-            state.display()
-        )));
+        return Err(usage(format!("{name} is no dispatcher's directory: check --state")));
     }
     let file = std::path::absolute(file)?;
     let is_the_state =
@@ -33,26 +32,19 @@ pub fn back_up(Arguments { file, state }: Arguments) -> Outcome {
         ));
     }
     let made = cmde_dispatcher::back_up(&state, &file);
-    for job in made.iter().flatten() {
+    let failed = || format!("cannot back up {name}, and {} is as it was", file.display());
+    for job in made.with_context(failed)? {
         say(format_args!(
             "the dispatcher has lost some of the output of job {job}, so the backup lacks that too"
         ));
     }
-    made.map(|_| 0).map_err(|error| {
-        error.context(format!(
-            "cannot back up {}, and {} is as it was",
-            state.display(),
-            file.display()
-        ))
-    })
+    Ok(0)
 }
 
 pub fn restore(Arguments { file, state }: Arguments) -> Outcome {
     let _lock = lock::acquire(&state)?;
-    let restored = cmde_dispatcher::restore(&file, &state);
-    if let Some(name) =
-        restored.map_err(|error| usage(format!("cannot restore {}: {error:#}", file.display())))?
-    {
+    let refusal = |error| usage(format!("cannot restore {}: {error:#}", file.display()));
+    if let Some(name) = cmde_dispatcher::restore(&file, &state).map_err(refusal)? {
         say(format_args!("the state that was there is kept as {name}"));
     }
     say(

@@ -32,10 +32,8 @@ pub fn run(language: Language, Arguments { mut arguments }: Arguments) -> Outcom
     let shows =
         arguments.extract_if(.., |argument| SHOWS.iter().any(|flag| argument == flag)).count() > 0;
     // CMake asks as though this were Open MPI's wrapper first, and must hear no.
-    if arguments
-        .iter()
-        .any(|argument| argument.to_string_lossy().trim_start_matches('-').starts_with("showme"))
-    {
+    let mut texts = arguments.iter().map(|argument| argument.to_string_lossy());
+    if texts.any(|text| text.trim_start_matches('-').starts_with("showme")) {
         return Err(usage("-showme is Open MPI's: use -show"));
     }
     let stops_early = arguments.iter().any(|argument| {
@@ -58,14 +56,9 @@ pub fn run(language: Language, Arguments { mut arguments }: Arguments) -> Outcom
         return Ok(0);
     }
     let error = Command::new(&compiler).args(words).exec();
-    Err(failure(
-        exit_status::NO_PROGRAM,
-        format!(
-            "cannot run {}: {error}; install it, or name a compiler in {}",
-            compiler.display(),
-            language.variable
-        ),
-    ))
+    let (name, variable) = (compiler.display(), language.variable);
+    let cause = format!("cannot run {name}: {error}; install it, or name a compiler in {variable}");
+    Err(failure(exit_status::NO_PROGRAM, cause))
 }
 
 /// Quotes a word, so that a shell reads it back unchanged.

@@ -66,22 +66,17 @@ async fn tell(client: &mut Client) -> Result<()> {
         .await?;
     let victim = between.ranks[3].executor.clone().context("rank 3 has no executor")?;
     let components = story.client.status(None).await?.components;
-    let executor = components
-        .iter()
-        .find(|component| component.id == victim)
-        .context("the executor has gone")?;
+    let executor =
+        components.iter().find(|one| one.id == victim).context("the executor has gone")?;
     strike(executor.pid, &format!("executor {victim}")).await?;
     let after = story
         .until(|job| is_back(&job.ranks[3]) && job.ranks.iter().all(|rank| rank.pid.is_some()))
         .await?;
-    for (then, now) in
-        before.ranks.iter().zip(&after.ranks).filter(|(then, now)| then.pid == now.pid)
-    {
-        print(format_args!(
-            "  rank {} kept its process, {}, and redid nothing",
-            now.rank,
-            then.pid.unwrap_or(0)
-        ))?;
+    for (then, now) in before.ranks.iter().zip(&after.ranks) {
+        if then.pid == now.pid {
+            let (rank, pid) = (now.rank, now.pid.unwrap_or(0));
+            print(format_args!("  rank {rank} kept its process, {pid}, and redid nothing"))?;
+        }
     }
 
     let found = field(story.client, story.job).await?;
@@ -90,11 +85,9 @@ async fn tell(client: &mut Client) -> Result<()> {
 }
 
 fn laplace(sweeps: u32) -> JobSpec {
+    let options = format!("--size {SIZE} --sweeps {sweeps} --json");
     JobSpec {
-        arguments: format!("--size {SIZE} --sweeps {sweeps} --json")
-            .split(' ')
-            .map(Into::into)
-            .collect(),
+        arguments: options.split(' ').map(Into::into).collect(),
         checkpoint_every_ms: Some(CHECKPOINT_EVERY_MS),
         ..JobSpec::new("laplace".into(), Program::Builtin("laplace".into()), RANKS)
     }
@@ -117,9 +110,8 @@ impl Story<'_> {
     async fn until(&mut self, is_ready: impl Fn(&JobStatus) -> bool) -> Result<JobStatus> {
         loop {
             let job = self.client.job(self.job).await?;
-            for event in
-                job.events.iter().skip(std::mem::replace(&mut self.events_told, job.events.len()))
-            {
+            let told = std::mem::replace(&mut self.events_told, job.events.len());
+            for event in job.events.iter().skip(told) {
                 ensure!(event.kind != EventKind::NewAttempt, "{}", event.message);
                 print(format_args!("  {}", event.message))?;
             }
@@ -155,9 +147,7 @@ async fn field(client: &mut Client, job: JobId) -> Result<String> {
         }
     }
     let result: serde_json::Value = serde_json::from_slice(&output)?;
-    let (volts, hash) = result["centre_volts"]
-        .as_f64()
-        .zip(result["field_hash"].as_str())
-        .context("the job printed no field")?;
+    let field = result["centre_volts"].as_f64().zip(result["field_hash"].as_str());
+    let (volts, hash) = field.context("the job printed no field")?;
     Ok(format!("{volts:.10} V at the centre, field {hash}"))
 }

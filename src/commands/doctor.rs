@@ -47,12 +47,7 @@ struct Check {
 type Trial = (&'static str, bool, fn() -> Result<String>, &'static str);
 
 const TRIALS: [Trial; 8] = [
-    (
-        "library",
-        true,
-        || Ok(format!("it is in {}", library::unpack()?.display())),
-        "without it no MPI program runs",
-    ),
+    ("library", true, unpacked_library, "without it no MPI program runs"),
     ("descriptors", true, descriptors, "raise `ulimit -Hn`"),
     (
         "images",
@@ -88,20 +83,15 @@ pub fn run(Arguments { json, subject }: Arguments) -> Outcome {
     }
     let check = |(name, needed, trial, remedy): Trial| {
         let outcome = trial();
-        Check {
-            name,
-            needed,
-            works: outcome.is_ok(),
-            detail: outcome.unwrap_or_else(|error| format!("{error:#}; {remedy}")),
-        }
+        let works = outcome.is_ok();
+        let detail = outcome.unwrap_or_else(|error| format!("{error:#}; {remedy}"));
+        Check { name, needed, works, detail }
     };
     let (checks, cpu) = (Vec::from(TRIALS.map(check)), Features::of_this_host());
+    let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     let report = Report {
         works: checks.iter().all(|check| check.works || !check.needed),
-        kernel: std::fs::read_to_string("/proc/sys/kernel/osrelease")
-            .unwrap_or_default()
-            .trim()
-            .into(),
+        kernel: kernel.trim().into(),
         cpu_level: cpu.level(),
         cpu_features: cpu.names(),
         checks,
@@ -109,16 +99,14 @@ pub fn run(Arguments { json, subject }: Arguments) -> Outcome {
     let row = |check: &Check| {
         [check.name.into(), if check.works { "yes" } else { "no" }.into(), check.detail.clone()]
     };
-    print(match json {
-        true => serde_json::to_string_pretty(&report)?,
-        false => format!(
-            "Linux {} on {}\n\n{}",
-            report.kernel,
-            report.cpu_level,
-            Table::new(["CHECK", "WORKS", "DETAIL"], report.checks.iter().map(row))
-        ),
-    })?;
+    let table = Table::new(["CHECK", "WORKS", "DETAIL"], report.checks.iter().map(row));
+    let text = format!("Linux {} on {}\n\n{table}", report.kernel, report.cpu_level);
+    print(if json { serde_json::to_string_pretty(&report)? } else { text })?;
     Ok(i32::from(!report.works))
+}
+
+fn unpacked_library() -> Result<String> {
+    Ok(format!("it is in {}", library::unpack()?.display()))
 }
 
 fn compiler() -> Result<String> {

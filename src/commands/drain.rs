@@ -7,7 +7,6 @@ use cmde_client::ClusterOption;
 use cmde_client::outcome::Outcome;
 use cmde_component::joining::DRAIN_DEADLINE;
 use cmde_protocol::ComponentId;
-use cmde_protocol::client::Request;
 use cmde_protocol::duration::milliseconds;
 use cmde_protocol::status::ComponentState;
 
@@ -27,7 +26,7 @@ pub struct Arguments {
 /// Returns when the component has left, so that a script may then turn its host off.
 pub async fn run(Arguments { component, deadline, cluster }: Arguments) -> Outcome {
     let mut client = cluster.connect().await?;
-    client.command(Request::Drain { component, within_ms: deadline }).await?;
+    client.drain(component, deadline).await?;
     let id = component.to_string();
     loop {
         let components = client.status(None).await?.components;

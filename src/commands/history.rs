@@ -1,5 +1,7 @@
 //! `cmde history`
 
+use std::collections::BTreeMap;
+
 use clap::Args;
 use cmde_client::ClusterOption;
 use cmde_client::outcome::{Outcome, print};
@@ -24,9 +26,7 @@ pub async fn run(Arguments { id, json, cluster }: Arguments) -> Outcome {
         "HASH", "COMMAND",
     ];
     match json {
-        true => print(serde_json::to_string_pretty(&std::collections::BTreeMap::from([(
-            "jobs", entries,
-        )]))?)?,
+        true => print(serde_json::to_string_pretty(&BTreeMap::from([("jobs", entries)]))?)?,
         false => print(Table::new(heading, entries.into_iter().map(row)))?,
     }
     Ok(0)

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use clap::{Args, Subcommand, ValueEnum};
 use cmde_client::ClusterOption;
 use cmde_client::outcome::{Outcome, print, usage};
-use cmde_client::table::Table;
+use cmde_client::table::{Table, or_dash};
 use cmde_executor::{Manifest, Missing, Sources};
 use cmde_protocol::client::ListedImage;
 use cmde_protocol::{JobId, Rank};
@@ -17,6 +17,7 @@ use cmde_snapshot::Summary;
 use cmde_snapshot::criu::Export;
 use cmde_transport::Stores;
 use serde::Serialize;
+use serde_json::to_string_pretty;
 
 /// A running rank's image may be replaced between the listing and the lease.
 const TRIES: u32 = 5;
@@ -92,12 +93,11 @@ struct Inspection {
 
 impl From<&ListedImage> for Row {
     fn from(listed: &ListedImage) -> Self {
+        let savepoint = listed.savepoint.map(|id| format!("savepoint-{id}"));
         Self {
             job: listed.job.to_string(),
             rank: listed.rank.0,
-            image: listed
-                .savepoint
-                .map_or(listed.image.id.to_string(), |id| format!("savepoint-{id}")),
+            image: savepoint.unwrap_or_else(|| listed.image.id.to_string()),
             bytes: listed.image.bytes,
             servers: listed.holders.iter().map(ToString::to_string).collect(),
         }
@@ -105,14 +105,8 @@ impl From<&ListedImage> for Row {
 }
 
 fn rows<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Table {
-    let cells = |row: &Row| {
-        [
-            row.job.clone(),
-            row.rank.to_string(),
-            row.image.clone(),
-            row.bytes.to_string(),
-            row.servers.join(","),
-        ]
+    let cells = |Row { job, rank, image, bytes, servers }: &Row| {
+        [job.clone(), rank.to_string(), image.clone(), bytes.to_string(), servers.join(",")]
     };
     Table::new(["JOB", "RANK", "IMAGE", "BYTES", "SERVERS"], rows.into_iter().map(cells))
 }
@@ -122,19 +116,14 @@ pub async fn run(command: Command) -> Outcome {
         Command::List { id, json, cluster } => {
             let images: Vec<Row> =
                 cluster.connect().await?.images(id).await?.0.iter().map(Row::from).collect();
-            print(if json {
-                serde_json::to_string_pretty(&BTreeMap::from([("images", images)]))?
-            } else {
-                rows(&images).to_string()
-            })?
+            match json {
+                true => print(to_string_pretty(&BTreeMap::from([("images", images)]))?)?,
+                false => print(rows(&images))?,
+            }
         }
         Command::Inspect { choice, json } => {
             let inspection = inspect(choice.open().await?).await?;
-            print(if json {
-                serde_json::to_string_pretty(&inspection)?
-            } else {
-                inspection.text()
-            })?
+            print(if json { to_string_pretty(&inspection)? } else { inspection.text() })?
         }
         Command::Export { choice, format: Format::Criu, directory } => {
             export(choice.open().await?, &directory).await?
@@ -180,17 +169,11 @@ impl Choice {
                     "rank {rank} of job {id} has no image{name}: a job keeps its images until it ends, and `cmde image list {id}` shows them"
                 )));
             };
-            let (row, (sender, listed_stores)) =
-                (Row::from(listed), tokio::sync::watch::channel(stores));
-            let mut sources = Sources::connect(
-                &Stores {
-                    network: client.network.clone(),
-                    passes: Default::default(),
-                    listed: listed_stores,
-                },
-                Rank(*rank),
-            )
-            .await;
+            let row = Row::from(listed);
+            let (sender, receiver) = tokio::sync::watch::channel(stores);
+            let network = client.network.clone();
+            let stores = Stores { network, passes: Default::default(), listed: receiver };
+            let mut sources = Sources::connect(&stores, Rank(*rank)).await;
             let manifest = sources.manifest(&listed.image.manifest).await;
             if let Ok(manifest) = &manifest {
                 sources.lease(manifest.chunks()).await;
@@ -199,12 +182,8 @@ impl Choice {
             if tries == TRIES
                 || client.images(Some(*id)).await?.0.iter().any(|still| still.image == listed.image)
             {
-                return Ok(Opened {
-                    manifest: manifest.map_err(|missing| refusal(&row, missing))?,
-                    row,
-                    sources,
-                    _listed: sender,
-                });
+                let manifest = manifest.map_err(|missing| refusal(&row, missing))?;
+                return Ok(Opened { row, manifest, sources, _listed: sender });
             }
         }
     }
@@ -213,18 +192,11 @@ impl Choice {
 async fn inspect(Opened { row, manifest, mut sources, _listed }: Opened) -> Result<Inspection> {
     let sizes: BTreeMap<_, _> =
         manifest.layers.iter().map(|layer| (layer.chunk, layer.chunk_bytes())).collect();
-    sources
-        .each(&Vec::from_iter(sizes.keys().copied()), async |_| true)
-        .await
-        .map_err(|missing| refusal(&row, missing))?;
+    let chunks = Vec::from_iter(sizes.keys().copied());
+    sources.each(&chunks, async |_| true).await.map_err(|missing| refusal(&row, missing))?;
     let (cpu_level, cpu_features) = (manifest.cpu.level(), manifest.cpu.names());
-    Ok(Inspection {
-        row,
-        stored_bytes: sizes.values().sum(),
-        cpu_level,
-        cpu_features,
-        summary: manifest.description.summary(),
-    })
+    let summary = manifest.description.summary();
+    Ok(Inspection { row, stored_bytes: sizes.values().sum(), cpu_level, cpu_features, summary })
 }
 
 impl Inspection {
@@ -236,15 +208,9 @@ impl Inspection {
             self.cpu_features.join(","),
         ];
         let processes = self.summary.processes.iter().map(|process| {
-            let parent = process.parent.map_or("-".into(), |parent| parent.to_string());
             let program = process.executable.clone().unwrap_or("(exited)".into());
-            [
-                process.pid.to_string(),
-                parent,
-                process.threads.to_string(),
-                program,
-                process.files.join(","),
-            ]
+            let (pid, threads) = (process.pid.to_string(), process.threads.to_string());
+            [pid, or_dash(process.parent), threads, program, process.files.join(",")]
         });
         let tables = [
             rows([&self.row]),
@@ -255,10 +221,8 @@ impl Inspection {
     }
 }
 
-async fn export(
-    Opened { row, manifest, mut sources, _listed }: Opened,
-    directory: &Path,
-) -> Result<()> {
+async fn export(opened: Opened, directory: &Path) -> Result<()> {
+    let Opened { row, manifest, mut sources, _listed } = opened;
     if manifest.has_private_directory() {
         return Err(usage(
             "the image has a private directory, which CRIU's format cannot hold: run the job with `--files shared`",
@@ -266,11 +230,8 @@ async fn export(
     }
     let name = directory.display();
     // The export holds all that the program had in memory.
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(directory)
-        .map_err(|error| usage(format!("cannot make {name}: {error}")))?;
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(directory);
+    made.map_err(|error| usage(format!("cannot make {name}: {error}")))?;
     if directory.read_dir()?.next().is_some() {
         return Err(usage(format!("{name} is not empty: name a new directory")));
     }
@@ -287,15 +248,10 @@ async fn export(
     };
     // Half an export would restore to something else.
     let clear = |_: &_| {
-        directory
-            .read_dir()
-            .into_iter()
-            .flatten()
-            .flatten()
-            .for_each(|entry| _ = std::fs::remove_file(entry.path()))
+        for entry in directory.read_dir().into_iter().flatten().flatten() {
+            let _ = std::fs::remove_file(entry.path());
+        }
     };
-    write
-        .await
-        .inspect_err(clear)
-        .with_context(|| format!("cannot export rank {} to {name}", row.rank))
+    let written = write.await.inspect_err(clear);
+    written.with_context(|| format!("cannot export rank {} to {name}", row.rank))
 }

@@ -146,11 +146,8 @@ async fn start(arguments: Start) -> Result<()> {
         }
     }
     let cluster = configuration.cluster(directory)?;
-    for part in configuration
-        .parts
-        .iter_mut()
-        .filter(|part| part.role == Role::Executor && !cluster.runs(part))
-    {
+    let executors = configuration.parts.iter_mut().filter(|part| part.role == Role::Executor);
+    for part in executors.filter(|part| !cluster.runs(part)) {
         part.slots = slots.unwrap_or(part.slots);
         if *offer != Offer::default() {
             part.offer = offer.clone();

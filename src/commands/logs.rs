@@ -22,7 +22,6 @@ pub struct Arguments {
 pub async fn run(Arguments { id, follow, pipe, cluster }: Arguments) -> Outcome {
     // What is stored by now is all that is asked for, so there is no savepoint to wait for.
     let printing = Printing::new(PipeOption { unbuffered: pipe.unbuffered || !follow });
-    show_output(&mut cluster.connect().await?, id, follow, &printing)
-        .await
-        .map(|()| printing.status(0))
+    show_output(&mut cluster.connect().await?, id, follow, &printing).await?;
+    Ok(printing.status(0))
 }

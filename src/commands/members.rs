@@ -81,11 +81,9 @@ pub async fn login(Login { token, join_file }: Login) -> Outcome {
     if let Some(before) =
         before.filter(|before| std::fs::read(&path).is_ok_and(|now| now != *before))
     {
-        let mut kept = tempfile::Builder::new()
-            .prefix("client-")
-            .suffix(".json")
-            .disable_cleanup(true)
-            .tempfile_in(&directory)?;
+        let mut builder = tempfile::Builder::new();
+        builder.prefix("client-").suffix(".json").disable_cleanup(true);
+        let mut kept = builder.tempfile_in(&directory)?;
         std::io::Write::write_all(&mut kept, &before)?;
         say(format_args!("the earlier login is kept, for --cluster {}", kept.path().display()));
     }
@@ -114,10 +112,7 @@ pub async fn list(Members { json, cluster }: Members) -> Outcome {
     }
     let now_ms = std::time::UNIX_EPOCH.elapsed()?.as_millis() as u64;
     let rows = members.into_iter().map(|one| {
-        let left = one
-            .expires_ms
-            .and_then(|ms| ms.checked_sub(now_ms))
-            .map(|ms| format!("in {}", duration(ms)));
+        let left_ms = one.expires_ms.and_then(|ms| ms.checked_sub(now_ms));
         let notes = [
             one.admin.then_some("admin".into()),
             one.reusable.then_some("reusable".into()),
@@ -128,7 +123,7 @@ pub async fn list(Members { json, cluster }: Members) -> Outcome {
             one.role.to_string(),
             or_dash(one.name),
             spelling(one.state),
-            or_dash(left),
+            or_dash(left_ms.map(|ms| format!("in {}", duration(ms)))),
             Vec::from_iter(notes.into_iter().flatten()).join(", "),
         ]
     });
@@ -147,10 +142,6 @@ pub struct Revoke {
 }
 
 pub async fn revoke(Revoke { id, members, cluster }: Revoke) -> Outcome {
-    cluster
-        .connect()
-        .await?
-        .command(Request::Revoke { id, with_members: members })
-        .await
-        .map(|()| 0)
+    let request = Request::Revoke { id, with_members: members };
+    cluster.connect().await?.command(request).await.map(|()| 0)
 }

@@ -1,11 +1,11 @@
-//! One module for each command.
+//! One module for each command, or for a few that belong together.
 
 pub mod allocate;
 pub mod backup;
-pub mod cancel;
 pub mod cc;
 pub mod chaos;
 pub mod components;
+pub mod control;
 pub mod demo;
 pub mod doctor;
 pub mod drain;
@@ -18,15 +18,11 @@ pub mod manual;
 pub mod members;
 pub mod mpiexec;
 pub mod page;
-pub mod purge;
 pub mod report;
 pub mod rerun;
-pub mod resume;
 pub mod run;
 pub mod status;
 pub mod step;
 pub mod submit;
-pub mod suspend;
 pub mod tasks;
 pub mod trial;
-pub mod wait;

@@ -58,12 +58,8 @@ fn ranks_on(nodes: Option<u32>, per_node: Option<u32>) -> Option<OsString> {
     nodes.or(per_node)?;
     let ranks =
         nodes.or(held("SLURM_NNODES"))?.checked_mul(per_node.or(held("SLURM_NTASKS_PER_NODE"))?)?;
-    Some(
-        ranks
-            .min(if per_node.is_none() { held("SLURM_NTASKS")? } else { ranks })
-            .to_string()
-            .into(),
-    )
+    let most = if per_node.is_none() { held("SLURM_NTASKS")? } else { ranks };
+    Some(ranks.min(most).to_string().into())
 }
 
 #[derive(Default)]
@@ -85,10 +81,8 @@ impl Launch {
                 flag.split_once('=').map_or((&flag[..], None), |(name, value)| (name, Some(value)));
             let mut attached = attached.map(OsString::from);
             let mut value = || {
-                attached
-                    .take()
-                    .or_else(|| words.next())
-                    .ok_or_else(|| usage(format!("{name} needs a value")))
+                let value = attached.take().or_else(|| words.next());
+                value.ok_or_else(|| usage(format!("{name} needs a value")))
             };
             match name.trim_start_matches('-') {
                 "" => break,
@@ -152,9 +146,8 @@ impl Launch {
                 }
                 ("export", list) if list.starts_with("ALL") => {
                     let settings = list.split(',').filter(|word| word.contains('='));
-                    launch
-                        .rest
-                        .extend(settings.map(|setting| format!("--set-env={setting}").into()));
+                    let options = settings.map(|setting| format!("--set-env={setting}").into());
+                    launch.rest.extend(options);
                 }
                 (name @ ("output" | "error"), _) => {
                     return Err(usage(format!(

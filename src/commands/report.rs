@@ -72,12 +72,10 @@ pub async fn run(Arguments { job: OneJob { id, cluster }, output }: Arguments) -
 impl Report {
     /// What the file holds stays until there is a report, since it may be the run's own scenario.
     pub fn create(path: PathBuf) -> Result<Self> {
-        match File::options().write(true).create(true).truncate(false).open(&path) {
-            Ok(file) => Ok(Self { path, file }),
-            Err(error) => {
-                Err(usage(format!("cannot write the report to {}: {error}", path.display())))
-            }
-        }
+        let file = File::options().write(true).create(true).truncate(false).open(&path);
+        let refusal =
+            |error| usage(format!("cannot write the report to {}: {error}", path.display()));
+        Ok(Self { file: file.map_err(refusal)?, path })
     }
 
     pub async fn write_all(reports: Vec<Self>, client: &mut Client, id: JobId) -> Result<()> {
@@ -93,10 +91,8 @@ impl Report {
                 Format::Svg => lanes::draw_all(&status, &timeline).into_string(),
                 Format::Scenario => scenario(timeline.faults.iter().map(|cost| &cost.fault)),
                 Format::Json => {
-                    serde_json::to_string_pretty(&Record {
-                        job: &status,
-                        faults: &timeline.faults,
-                    })? + "\n"
+                    let record = Record { job: &status, faults: &timeline.faults };
+                    serde_json::to_string_pretty(&record)? + "\n"
                 }
             };
             // A pipe or a terminal cannot be cut.

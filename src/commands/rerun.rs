@@ -7,6 +7,7 @@ use cmde_batch::job::program;
 use cmde_batch::job::spellings::{self, Dependencies};
 use cmde_client::OneJob;
 use cmde_client::outcome::{Outcome, print, say, usage};
+use cmde_protocol::array::Numbers;
 use cmde_protocol::job::{JobSpec, Program};
 use cmde_protocol::status::JobState;
 
@@ -55,10 +56,8 @@ pub async fn run(
                 id.number
             )));
         }
-        (_, task) => (all || job.state != JobState::Completed)
-            .then_some(task.unwrap_or(0))
-            .into_iter()
-            .collect(),
+        _ if !all && job.state == JobState::Completed => Numbers::default(),
+        (_, task) => Numbers::from_iter([task.unwrap_or(0)]),
     };
     if numbers.count() == 0 {
         say(format_args!(

@@ -84,13 +84,9 @@ async fn attend(
         job = client.submit(spec.clone()) => job?,
         status = &mut interruption => return Ok(status),
     };
-    let following = Following {
-        job,
-        printing: Some(printing.clone()),
-        tells: |_| true,
-        input: Some(Feed::AsItComes),
-        to_the_end: true,
-    };
+    let input = Some(Feed::AsItComes);
+    let following =
+        Following { printing: Some(printing.clone()), input, ..Following::new(job, |_| true) };
     let status = tokio::select! {
         ended = following.run(client) => match ended {
             Ok(status) => printing.status(status.unwrap_or(exit_status::GAVE_UP)),

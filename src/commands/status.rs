@@ -90,10 +90,8 @@ fn plain_lines(
         id.is_none() && (one.state != ComponentState::Lost || told.contains_key(&one.id))
     });
     let components = components.map(|one| {
-        (
-            one.id.clone(),
-            printable(&format!("{} on {} is {}", one.id, one.host, spelling(one.state))),
-        )
+        let line = format!("{} on {} is {}", one.id, one.host, spelling(one.state));
+        (one.id.clone(), printable(&line))
     });
     let jobs = status.jobs.iter().take(id.map_or(usize::MAX, |_| 1));
     components.chain(jobs.map(|job| (job.id.clone(), summary::plain(job)))).collect()

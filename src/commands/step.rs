@@ -21,21 +21,9 @@ fn describe(options: &JobOptions) -> Result<Command> {
     crate::builtin::check(&spec)?;
     let plain = JobSpec::new(String::new(), spec.program.clone(), 1);
     let own = |spec: &JobSpec| {
-        let JobSpec {
-            route,
-            checkpoint_every_ms,
-            savepoint_every_ms,
-            on_divergence,
-            channel_copies,
-            ..
-        } = *spec;
-        let limits = (
-            spec.resources.time_ms,
-            spec.resources.memory_bytes,
-            spec.log_quota_bytes,
-            spec.chaos.len(),
-        );
-        (route, checkpoint_every_ms, savepoint_every_ms, on_divergence, channel_copies, limits)
+        let intervals = (spec.checkpoint_every_ms, spec.savepoint_every_ms);
+        let limits = (spec.resources.time_ms, spec.resources.memory_bytes, spec.log_quota_bytes);
+        (spec.route, spec.on_divergence, spec.channel_copies, spec.chaos.len(), intervals, limits)
     };
     if own(&spec) != own(&plain) {
         say(

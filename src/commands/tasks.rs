@@ -56,11 +56,8 @@ pub async fn run(
 }
 
 pub fn incomplete(states: &[(u32, &str)]) -> Numbers {
-    states
-        .iter()
-        .filter(|(_, state)| *state != JobState::Completed.name())
-        .map(|(task, _)| *task)
-        .collect()
+    let completed = JobState::Completed.name();
+    states.iter().filter(|(_, state)| *state != completed).map(|(task, _)| *task).collect()
 }
 
 pub async fn states(

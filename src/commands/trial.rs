@@ -13,11 +13,8 @@ pub async fn run(arguments: Arguments) -> Outcome {
     let (spec, interruption) = (arguments.job.for_a_run()?, signals::interruption()?);
     builtin::check(&spec)?;
     let findings = cmde_trial::run(&arguments, &spec, interruption).await?;
-    print(if arguments.json {
-        serde_json::to_string_pretty(&findings)?
-    } else {
-        table(&findings)
-    })?;
+    let json = arguments.json;
+    print(if json { serde_json::to_string_pretty(&findings)? } else { table(&findings) })?;
     let first = findings.runs.iter().find(|run| !run.same).zip(findings.kept);
     let Some((Finding { seed, difference: Some(difference), .. }, kept)) = first else {
         return Ok(0);
@@ -39,12 +36,8 @@ fn table(findings: &Findings) -> String {
             (_, true) => "same, reordered",
             _ => "same",
         };
-        let mut own = [
-            run.seed.to_string(),
-            result.into(),
-            duration(run.run_ms),
-            format!("{:.2}", run.slowdown),
-        ];
+        let slowdown = format!("{:.2}", run.slowdown);
+        let mut own = [run.seed.to_string(), result.into(), duration(run.run_ms), slowdown];
         let none = run.faults.is_empty().then(|| ["none", "", "", "", ""].map(String::from));
         for cost in run.faults.iter().map(tables::cost).chain(none) {
             rows.push([&std::mem::take(&mut own)[..], &cost].concat());

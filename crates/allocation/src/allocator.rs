@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, value_parser};
 use cmde_batch::job::spellings;
-use cmde_client::outcome::{Outcome, say, usage};
+use cmde_client::outcome::{Failure, Outcome, say, usage};
 use cmde_client::{Client, token};
 use cmde_protocol::access::Invitation;
 use cmde_protocol::client::{Reply, Request, Shape, Shortfall};
@@ -135,9 +135,8 @@ impl Allocator {
                 say(format_args!("allocation {} has joined", allocation.id));
                 self.failures = 0;
             }
-            executors.push(
-                own.find(|one| one.state == ComponentState::Up).and_then(|one| one.id.parse().ok()),
-            );
+            let up = own.find(|one| one.state == ComponentState::Up);
+            executors.push(up.and_then(|one| one.id.parse().ok()));
         }
         let Options { max, slots, offer, idle, .. } = &self.options;
         let most = max - executors.iter().flatten().count() as u32;
@@ -147,7 +146,7 @@ impl Allocator {
             |reply| if let Reply::Shortfall(shortfall) = reply { Some(shortfall) } else { None };
         let Shortfall { executors: mut wanted, idle: unused, too_large } =
             match self.client.call(Request::Shortfall(shape), pick).await {
-                Err(error) if error.is::<cmde_client::outcome::Failure>() => return Err(error),
+                Err(error) if error.is::<Failure>() => return Err(error),
                 Err(_) => return Ok(()),
                 Ok(shortfall) => shortfall,
             };
@@ -167,11 +166,7 @@ impl Allocator {
             } else if allocation.wanted_at.elapsed() >= idle {
                 say(format_args!("allocation {} has no work, and is let go", allocation.id));
                 allocation.is_let_go = match executor {
-                    Some(component) => self
-                        .client
-                        .command(Request::Drain { component, within_ms: MARGIN_MS })
-                        .await
-                        .is_ok(),
+                    Some(component) => self.client.drain(component, MARGIN_MS).await.is_ok(),
                     None => self.options.scheduler.cancel(&allocation.id).await.is_ok(),
                 };
                 allocation.wanted_at = Instant::now();
@@ -191,9 +186,8 @@ impl Allocator {
             Ok(open) => open,
             Err(error) => return say(format_args!("{error:#}")),
         };
-        for ended in Vec::from_iter(
-            self.allocations.extract_if(.., |allocation| !open.contains(&allocation.id)),
-        ) {
+        let ended = self.allocations.extract_if(.., |allocation| !open.contains(&allocation.id));
+        for ended in Vec::from_iter(ended) {
             match ended.has_joined || ended.is_let_go {
                 true => say(format_args!("allocation {} has ended", ended.id)),
                 false => self.fail(format_args!(
@@ -207,23 +201,16 @@ impl Allocator {
 
     /// A failure is only reported, since a dispatcher restored from a backup may not know the token.
     async fn revoke(&mut self, token: String) {
-        if let Err(error) =
-            self.client.command(Request::Revoke { id: token.clone(), with_members: true }).await
-        {
+        let request = Request::Revoke { id: token.clone(), with_members: true };
+        if let Err(error) = self.client.command(request).await {
             say(format_args!("{token} is not revoked: {error:#}"));
         }
     }
 
     async fn submit(&mut self) -> Result<()> {
-        let invitation = Invitation {
-            role: Role::Executor,
-            lasts_ms: TOKEN_MS,
-            is_reusable: false,
-            user: None,
-            is_admin: false,
-        };
+        let invitation = Invitation::new(Role::Executor, TOKEN_MS);
         let (token, text) = match self.client.invite(invitation).await {
-            Err(error) if !error.is::<cmde_client::outcome::Failure>() => return Ok(()),
+            Err(error) if !error.is::<Failure>() => return Ok(()),
             outcome => outcome?,
         };
         let Options { scheduler, slots, offer, time, idle, scheduler_options, .. } = &self.options;
@@ -235,9 +222,8 @@ impl Allocator {
             idle.saturating_add(ORPHAN_MS)
         );
         let cmde = std::env::current_exe()?.to_string_lossy().into_owned();
-        let words = Vec::from_iter(
-            [cmde].into_iter().chain(own.split(' ').map(String::from)).chain(offer.words()),
-        );
+        let own = own.split(' ').map(String::from);
+        let words = Vec::from_iter([cmde].into_iter().chain(own).chain(offer.words()));
         let script = format!(
             "#!/bin/sh\nexport {}={text}\nexec {}\n",
             token::VARIABLE,
@@ -275,27 +261,21 @@ impl Allocator {
 
     /// Ranks are saved before their allocations go.
     async fn end(mut self) {
+        let tokens = Vec::from_iter(self.allocations.iter().map(|one| one.token.clone()));
         let hand_over = async {
             loop {
                 let mut own = self.client.components().await?;
-                own.retain(|one| {
-                    one.state != ComponentState::Lost
-                        && self
-                            .allocations
-                            .iter()
-                            .any(|allocation| one.labels.contains(&allocation.token))
-                });
+                own.retain(|one| one.state != ComponentState::Lost);
+                own.retain(|one| tokens.iter().any(|token| one.labels.contains(token)));
                 if own.is_empty() {
                     break;
                 }
                 for component in own.iter().filter_map(|one| one.id.parse().ok()) {
-                    self.client.command(Request::Drain { component, within_ms: DRAIN_MS }).await?;
+                    self.client.drain(component, DRAIN_MS).await?;
                 }
                 tokio::time::sleep(ROUND).await;
             }
-            for token in
-                Vec::from_iter(self.allocations.iter().map(|allocation| allocation.token.clone()))
-            {
+            for token in tokens {
                 self.revoke(token).await;
             }
             anyhow::Ok(())

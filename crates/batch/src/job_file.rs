@@ -93,13 +93,12 @@ impl JobFile<'_> {
             self.mistake(offset, format!("{}; {advice}", error.message()))
         })?;
         let (mut source, entries) = (Source::default(), in_order(table.get_ref()));
-        if let Some(&(_, offset, value)) =
-            entries.iter().find(|(key, _, value)| *key == "version" && self.word(value) != VERSION)
-        {
-            return Err(self.mistake(
-                offset,
-                format!("this cmde reads version {VERSION}, not {}: upgrade it", self.word(value)),
-            ));
+        for &(_, offset, value) in entries.iter().filter(|(key, ..)| *key == "version") {
+            let version = self.word(value);
+            if version != VERSION {
+                let cause = format!("this cmde reads version {VERSION}, not {version}: upgrade it");
+                return Err(self.mistake(offset, cause));
+            }
         }
         for (spelled, offset, value) in entries {
             let (key, line) = (spelled.replace('-', "_"), text::line_at(self.text, offset));
@@ -115,10 +114,8 @@ impl JobFile<'_> {
                 ("command", _) => source.command = self.words(value),
                 ("sweep", DeValue::String(rows)) => set("rows", rows.to_string()),
                 ("sweep", DeValue::Table(keys)) => {
-                    source.sweep = in_order(keys)
-                        .into_iter()
-                        .map(|entry| self.axis(entry))
-                        .collect::<Result<_>>()?
+                    let axes = in_order(keys).into_iter().map(|entry| self.axis(entry));
+                    source.sweep = axes.collect::<Result<_>>()?
                 }
                 ("env", DeValue::Table(variables)) => {
                     for (name, offset, value) in in_order(variables) {
@@ -127,19 +124,16 @@ impl JobFile<'_> {
                     }
                 }
                 ("sweep" | "env", _) => {
-                    return Err(self.mistake(
-                        offset,
-                        format!("write [{key}] on a line of its own, and its keys below"),
-                    ));
+                    let cause = format!("write [{key}] on a line of its own, and its keys below");
+                    return Err(self.mistake(offset, cause));
                 }
                 ("journal", DeValue::Boolean(is_kept)) => {
                     source.settings.extend((!is_kept).then(|| Setting::flag(line, "no-journal")))
                 }
                 (key, _) if !known_keys().any(|known| known == key) => {
-                    return Err(self.mistake(
-                        offset,
-                        format!("`{spelled}` is an unknown key; {}", suggestion(key, known_keys())),
-                    ));
+                    let nearest = suggestion(key, known_keys());
+                    let cause = format!("`{spelled}` is an unknown key; {nearest}");
+                    return Err(self.mistake(offset, cause));
                 }
                 (key, _) if LISTS.contains(&key) => {
                     self.words(value).into_iter().for_each(|word| set(key, word))
@@ -148,27 +142,24 @@ impl JobFile<'_> {
                     set(&key, self.words(value).join(","))
                 }
                 (_, DeValue::Array(_) | DeValue::Table(_)) => {
-                    return Err(self.mistake(
-                        offset,
-                        format!("`{key}` takes one value: only those under [sweep] can vary"),
-                    ));
+                    let cause =
+                        format!("`{key}` takes one value: only those under [sweep] can vary");
+                    return Err(self.mistake(offset, cause));
                 }
                 (key, _) => {
                     let renamed = RENAMED.iter().find(|(known, _)| *known == key);
-                    set(
-                        &renamed.map_or(key.replace('_', "-"), |(_, option)| (*option).into()),
-                        self.word(value),
-                    )
+                    let option =
+                        renamed.map_or(key.replace('_', "-"), |(_, option)| (*option).into());
+                    set(&option, self.word(value))
                 }
             }
         }
-        match source.command.is_empty() {
-            true => Err(self.mistake(
-                0,
-                r#"the job has no command: add one, such as command = ["python3", "scan.py"]"#,
-            )),
-            false => Ok(source),
+        if source.command.is_empty() {
+            let cause =
+                r#"the job has no command: add one, such as command = ["python3", "scan.py"]"#;
+            return Err(self.mistake(0, cause));
         }
+        Ok(source)
     }
 
     /// A line that is added at the end of a file lands in its last table.
@@ -181,43 +172,39 @@ impl JobFile<'_> {
 
     fn axis(&self, (key, offset, value): (&str, usize, &Value)) -> Result<Axis> {
         let is_used = self.text.contains(&format!("{{{key}}}"));
-        let DeValue::Array(items) = value.get_ref() else {
-            (!is_used).then(|| self.check_place(key, offset, "sweep")).transpose()?;
-            return match value.get_ref() {
-                DeValue::Table(_) => Err(self.mistake(
-                    offset,
-                    format!("`{key}` needs a list of its values, such as [0, 2.5, 5]"),
-                )),
-                _ => Ok(Axis { keys: vec![key.into()], values: vec![self.word(value)] }),
-            };
-        };
-        (!is_used && LISTS.contains(&key))
-            .then(|| self.check_place(key, offset, "sweep"))
-            .transpose()?;
-        if items.is_empty() {
-            return Err(self.mistake(
-                offset,
-                format!("`{key}` has no values, so there would be no tasks: add one"),
-            ));
+        if !is_used && (LISTS.contains(&key) || !value.get_ref().is_array()) {
+            self.check_place(key, offset, "sweep")?;
         }
+        match value.get_ref() {
+            DeValue::Table(_) => {
+                let cause = format!("`{key}` needs a list of its values, such as [0, 2.5, 5]");
+                return Err(self.mistake(offset, cause));
+            }
+            DeValue::Array(items) if items.is_empty() => {
+                let cause = format!("`{key}` has no values, so there would be no tasks: add one");
+                return Err(self.mistake(offset, cause));
+            }
+            DeValue::Array(items) => self.check_commas(items)?,
+            _ => {}
+        }
+        Ok(Axis { keys: vec![key.into()], values: self.words(value) })
+    }
+
+    fn check_commas(&self, items: &[Value]) -> Result<()> {
         let is_close = |pair: &&[Value]| pair[0].span().end + 1 == pair[1].span().start;
         let is_whole = |pair: &&[Value]| pair.iter().all(|item| item.get_ref().is_integer());
         let is_spaced = |pair: &[Value]| {
             !is_close(&pair) && !self.text[pair[0].span().end..pair[1].span().start].contains('\n')
         };
-        if let Some(pair) = items
-            .windows(2)
-            .filter(is_close)
-            .find(is_whole)
-            .filter(|_| items.windows(2).any(is_spaced))
-        {
+        let suspect = items.windows(2).filter(is_close).find(is_whole);
+        if let Some(pair) = suspect.filter(|_| items.windows(2).any(is_spaced)) {
             let [whole, part] = [&pair[0], &pair[1]].map(|item| self.word(item));
             let cause = format!(
                 "`{whole},{part}` may be a decimal comma or two values: write {whole}.{part}, or put a space after the comma"
             );
             return Err(self.mistake(pair[0].span().start, cause));
         }
-        Ok(Axis { keys: vec![key.into()], values: self.words(value) })
+        Ok(())
     }
 
     fn words(&self, value: &Value) -> Vec<String> {
@@ -258,10 +245,8 @@ fn split_command(text: &str) -> Result<Vec<String>, &'static str> {
     let words = shlex::split(text).ok_or("a quote in the command is not closed")?;
     let is_quoted =
         |word: &str| text.contains(&format!("{word}'")) || text.contains(&format!("{word}\""));
-    match words
-        .iter()
-        .any(|word| word.contains(['|', '&', ';', '<', '>', '$', '`', '*']) && !is_quoted(word))
-    {
+    let is_code = |word: &str| word.contains(['|', '&', ';', '<', '>', '$', '`', '*']);
+    match words.iter().any(|word| is_code(word) && !is_quoted(word)) {
         true => Err(
             r#"no shell reads the command: write it as a list, such as ["sh", "-c", "solve \"$1\" > out", "sh", "{key}"]"#,
         ),

@@ -1,13 +1,14 @@
 //! The options that only `submit` has.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Args, value_parser};
 use cmde_client::outcome::{say, usage};
 use cmde_protocol::job::JobSpec;
 use cmde_protocol::limits::RANKS;
+use cmde_protocol::{JobId, template};
 
 use super::pbs;
 use super::sweep::{SweepOptions, placeholders};
@@ -110,10 +111,8 @@ impl BatchOptions {
             output => output.unwrap_or("slurm-%j.out".into()),
         };
         let error = error.unwrap_or(output.clone());
-        if let Some(name) = [&output, &error]
-            .into_iter()
-            .find(|name| std::path::Path::new(&spec.directory).join(name).is_dir())
-        {
+        let directory = Path::new(&spec.directory);
+        if let Some(name) = [&output, &error].iter().find(|name| directory.join(name).is_dir()) {
             return Err(usage(format!(
                 "the output cannot go to `{}`, which is a directory: name a file",
                 name.display()
@@ -133,12 +132,10 @@ fn own_to_each_task(pattern: &OsString, spec: &JobSpec) -> OsString {
         return pattern.clone();
     };
     let name = |task| {
-        let id = cmde_protocol::JobId::default().with_task(task);
+        let id = JobId::default().with_task(task);
         let lookup = array.lookup(id, spec.seed);
-        let filled = cmde_protocol::template::fill(pattern, |key| {
-            Some(cmde_protocol::template::file_name(&lookup(key)?))
-        });
-        cmde_protocol::template::output_name(&filled, id, spec).map_err(|_| task)
+        let filled = template::fill(pattern, |key| Some(template::file_name(&lookup(key)?)));
+        template::output_name(&filled, id, spec).map_err(|_| task)
     };
     // If the pattern has no placeholders, two tasks show whether names collide.
     let looked_at = if placeholders([pattern]).is_empty() { 2 } else { usize::MAX };

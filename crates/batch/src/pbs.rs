@@ -65,18 +65,11 @@ fn pattern(path: &str, stream: char) -> String {
 
 /// An id may have `[]` and a server after it.
 fn dependencies(list: &str) -> String {
-    let clause = |clause: &str| {
-        let word = |word: &str| {
-            word.split('.')
-                .next()
-                .unwrap_or(word)
-                .replace("[]", "")
-                .replace('[', "_")
-                .replace(']', "")
-                .replace("array", "")
-        };
-        Vec::from_iter(clause.split(':').map(word)).join(":")
+    let word = |word: &str| {
+        let id = word.split('.').next().unwrap_or(word);
+        id.replace("[]", "").replace('[', "_").replace(']', "").replace("array", "")
     };
+    let clause = |clause: &str| Vec::from_iter(clause.split(':').map(word)).join(":");
     Vec::from_iter(list.split(',').map(clause)).join(",")
 }
 

@@ -9,6 +9,8 @@ use cmde_client::text;
 use cmde_protocol::array::Axis;
 use cmde_protocol::limits::SWEEP_BYTES;
 
+use crate::job::spellings::is_whole_number;
+
 /// If two delimiters fit equally well, the later is taken.
 const DELIMITERS: [u8; 4] = [b',', b'|', b';', b'\t'];
 /// The header is looked for among so many rows.
@@ -58,12 +60,8 @@ impl Sheet<'_> {
                 self.text.bytes().skip(offset).take_while(|&byte| byte == b'\n').count();
             Row { line: line + blank_lines, cells: record.iter().map(String::from).collect() }
         };
-        reader
-            .from_reader(self.text.as_bytes())
-            .into_records()
-            .flatten()
-            .map(row)
-            .filter(|row| row.filled() > 0)
+        let records = reader.from_reader(self.text.as_bytes()).into_records();
+        records.flatten().map(row).filter(|row| row.filled() > 0)
     }
 
     fn wanted_as(&self, cell: &str) -> Option<&String> {
@@ -87,20 +85,17 @@ impl Sheet<'_> {
             let is_likely = !is_split && (delimiter == b',') == self.decimal.is_none();
             ((keys, wide_rows, is_likely), (delimiter, place))
         };
-        DELIMITERS
-            .map(layout)
-            .into_iter()
-            .max_by_key(|(fit, _)| *fit)
-            .map_or((b',', 0), |(_, layout)| layout)
+        let best = DELIMITERS.map(layout).into_iter().max_by_key(|(fit, _)| *fit);
+        best.map_or((b',', 0), |(_, layout)| layout)
     }
 
     fn axis(&self) -> Result<Axis> {
-        let mistake = |line, cause: String| text::mistake(self.path, line, cause);
+        let mistake = |line, cause: &str| text::mistake(self.path, line, cause);
         let (delimiter, place) = self.layout();
         let mut rows = self.rows(delimiter).skip(place);
         let header = rows
             .next()
-            .ok_or_else(|| mistake(1, "the file is empty: give it a header and rows".into()))?;
+            .ok_or_else(|| mistake(1, "the file is empty: give it a header and rows"))?;
         let columns = Vec::from_iter(
             (0..header.cells.len()).filter(|&column| !header.cells[column].is_empty()),
         );
@@ -112,19 +107,14 @@ impl Sheet<'_> {
         };
         let keys = Vec::from_iter(columns.iter().map(key));
         if !keys.iter().any(|key| self.wanted.contains(key)) {
-            if let Some(number) =
-                keys.iter().find(|key| key.replace(',', ".").parse::<f64>().is_ok())
-            {
-                return Err(mistake(
-                    header.line,
-                    format!("`{number}` is no name for a column: add a header above the rows"),
-                ));
+            let is_number = |key: &&String| key.replace(',', ".").parse::<f64>().is_ok();
+            if let Some(number) = keys.iter().find(is_number) {
+                let cause =
+                    format!("`{number}` is no name for a column: add a header above the rows");
+                return Err(mistake(header.line, &cause));
             }
-            say(text::remark(
-                self.path,
-                header.line,
-                format!("the header is taken to be {}", keys.join(", ")),
-            ));
+            let guess = format!("the header is taken to be {}", keys.join(", "));
+            say(text::remark(self.path, header.line, guess));
         }
         let (width, has_open_quote) =
             (columns[columns.len() - 1] + 1, self.text.matches('"').count() % 2 == 1);
@@ -133,47 +123,36 @@ impl Sheet<'_> {
         let (mut values, mut lines) = (Vec::new(), Vec::new());
         for mut row in rows.filter(|row| row.cells != header.cells && !is_comment(row)) {
             if has_open_quote && row.cells.iter().any(|cell| cell.contains('\n')) {
-                return Err(mistake(
-                    row.line,
-                    "a quote is not closed: close it, or remove it".into(),
-                ));
-            } else if row.cells.len() < width
-                || row.cells[width..].iter().any(|cell| !cell.is_empty())
-            {
-                return Err(mistake(
-                    row.line,
-                    format!(
-                        "the row has {} cells, and the header in line {} has {width}: fill it or remove it, and put a cell with a comma in quotes",
-                        row.cells.len(),
-                        header.line
-                    ),
-                ));
+                return Err(mistake(row.line, "a quote is not closed: close it, or remove it"));
             }
-            if let Some((key, _)) = keys
-                .iter()
-                .zip(&columns)
-                .find(|(key, column)| row.cells[**column].is_empty() && self.wanted.contains(key))
-            {
-                return Err(mistake(
-                    row.line,
-                    format!("the row has no value for `{key}`: give it one, or remove the row"),
-                ));
+            if row.cells.len() < width || row.cells[width..].iter().any(|cell| !cell.is_empty()) {
+                let cause = format!(
+                    "the row has {} cells, and the header in line {} has {width}: fill it or remove it, and put a cell with a comma in quotes",
+                    row.cells.len(),
+                    header.line
+                );
+                return Err(mistake(row.line, &cause));
             }
-            values.extend(columns.iter().map(|&column| std::mem::take(&mut row.cells[column])));
+            for (key, &column) in keys.iter().zip(&columns) {
+                if row.cells[column].is_empty() && self.wanted.contains(key) {
+                    let cause =
+                        format!("the row has no value for `{key}`: give it one, or remove the row");
+                    return Err(mistake(row.line, &cause));
+                }
+                values.push(std::mem::take(&mut row.cells[column]));
+            }
             lines.push(row.line);
         }
         if values.is_empty() {
-            return Err(mistake(
-                header.line,
-                "no rows follow the header, so there would be no tasks: add one".into(),
-            ));
+            let cause = "no rows follow the header, so there would be no tasks: add one";
+            return Err(mistake(header.line, cause));
         }
         self.mend_decimals(&mut values, delimiter).map_err(|place| {
             let cause = format!(
                 "`{}` may have a decimal comma, thousands or a list: give --decimal comma, or --decimal point to pass cells on as they are",
                 values[place]
             );
-            mistake(lines[place / keys.len()], cause)
+            mistake(lines[place / keys.len()], &cause)
         })?;
         Ok(Axis { keys, values })
     }
@@ -199,15 +178,11 @@ impl Sheet<'_> {
     }
 }
 
-fn are_digits(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
-}
-
 /// Whether the text can be a whole number with `mark` between its thousands.
 fn is_grouped(text: &str, mark: char) -> bool {
     text.trim_start_matches(['+', '-']).split_once(mark).is_some_and(|(first, rest)| {
-        let is_group = |group: &str| group.len() == 3 && are_digits(group);
-        are_digits(first)
+        let is_group = |group: &str| group.len() == 3 && is_whole_number(group);
+        is_whole_number(first)
             && first.len() <= 3
             && !first.starts_with('0')
             && rest.split(mark).all(is_group)
@@ -219,12 +194,10 @@ fn with_point(text: &str) -> Option<String> {
     let (whole, fraction) =
         text.split_once(',').map_or((text, None), |(whole, fraction)| (whole, Some(fraction)));
     let marks = ['.', ' ', '\u{a0}', '\u{202f}'];
-    let whole = marks
-        .into_iter()
-        .find(|&mark| is_grouped(whole, mark))
-        .map_or(whole.into(), |mark| whole.replace(mark, ""));
+    let mark = marks.into_iter().find(|&mark| is_grouped(whole, mark));
+    let whole = mark.map_or(whole.into(), |mark| whole.replace(mark, ""));
     let number = fraction.map_or(whole.clone(), |fraction| format!("{whole}.{fraction}"));
-    let is_number = are_digits(whole.trim_start_matches(['+', '-']))
+    let is_number = is_whole_number(whole.trim_start_matches(['+', '-']))
         && fraction != Some("")
         && number.parse::<f64>().is_ok();
     is_number.then_some(number)

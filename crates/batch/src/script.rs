@@ -95,12 +95,8 @@ pub fn read(path: &Path, has_ranks: bool) -> Result<Option<Source>> {
     let (name, option) = (path.into(), option.map(OsString::from));
     let script = Script { name, interpreter: interpreter.into(), option, text: bytes, ranks: 1 };
     let is_for_pbs = has("#PBS") && !has("#SBATCH");
-    Ok(Some(Source {
-        settings: settings(path, &lines)?,
-        script: Some(script),
-        is_for_pbs,
-        ..Source::default()
-    }))
+    let settings = settings(path, &lines)?;
+    Ok(Some(Source { settings, script: Some(script), is_for_pbs, ..Source::default() }))
 }
 
 /// Slurm's directives come last, and so win, in a script that is written for both.
@@ -128,10 +124,9 @@ fn settings(path: &Path, lines: &str) -> Result<Vec<Setting>> {
             if words.iter().any(|word| {
                 word.starts_with(['–', '—', '−']) || word.contains(['“', '”', '‘', '’'])
             }) {
-                return Err(mistake(
-                    "a word processor has changed a dash or a quote: use -- and straight quotes"
-                        .into(),
-                ));
+                let cause =
+                    "a word processor has changed a dash or a quote: use -- and straight quotes";
+                return Err(mistake(cause.into()));
             }
             let Directives { options, passed_over } = translate(words).map_err(mistake)?;
             passed_over.into_iter().for_each(|what| {

@@ -216,37 +216,29 @@ pub fn variables(
     add(&["SLURM_JOB_USER", "PBS_O_LOGNAME"], &user_name());
     add(&["SLURM_SUBMIT_HOST", "PBS_O_HOST"], &cmde_transport::Member::host_name());
     add(&["SLURM_CLUSTER_NAME", "PBS_SERVER"], &"cmde");
-    add(
-        &["SLURM_JOB_PARTITION", "PBS_QUEUE", "PBS_O_QUEUE"],
-        &resources.labels.last().map_or("all".into(), |any| any.join(",")),
-    );
+    let partition = resources.labels.last().map_or("all".into(), |any| any.join(","));
+    add(&["SLURM_JOB_PARTITION", "PBS_QUEUE", "PBS_O_QUEUE"], &partition);
     add(&["SLURM_JOB_NODELIST", "SLURM_NODELIST", "SLURMD_NODENAME"], &"localhost");
     add(&["SLURM_NODEID", "PBS_NODENUM"], &0);
     add(&["SLURM_JOB_NUM_NODES", "SLURM_NNODES", "PBS_NUM_NODES"], &nodes);
     add(&["SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE", "PBS_NUM_PPN"], &ranks_per_node);
-    add(
-        &["SLURM_CPUS_ON_NODE", "SLURM_JOB_CPUS_PER_NODE", "NCPUS"],
-        &(ranks_per_node * resources.cores_per_rank),
-    );
+    let cores_per_node = ranks_per_node * resources.cores_per_rank;
+    add(&["SLURM_CPUS_ON_NODE", "SLURM_JOB_CPUS_PER_NODE", "NCPUS"], &cores_per_node);
     add(&["SLURM_CPUS_PER_TASK"], &resources.cores_per_rank);
     add(&["PBS_NP"], &spec.ntasks());
     add(&["PBS_ENVIRONMENT"], &"PBS_BATCH");
     if let Some(bytes) = resources.memory_bytes {
         add(&["SLURM_MEM_PER_NODE"], &((bytes >> 20) / u64::from(nodes)));
-        add(
-            &["SLURM_MEM_PER_CPU"],
-            &((bytes >> 20) / u64::from(spec.ntasks() * resources.cores_per_rank)),
-        );
+        let cores = spec.ntasks() * resources.cores_per_rank;
+        add(&["SLURM_MEM_PER_CPU"], &((bytes >> 20) / u64::from(cores)));
     }
     if let Some(numbers) = spec.array.as_ref().map(|array| &array.numbers) {
         let first = numbers.first_from(0).unwrap_or(0);
         add(&["SLURM_ARRAY_TASK_COUNT"], &numbers.count());
         add(&["SLURM_ARRAY_TASK_MIN"], &first);
         add(&["SLURM_ARRAY_TASK_MAX"], &numbers.last().unwrap_or(0));
-        add(
-            &["SLURM_ARRAY_TASK_STEP"],
-            &numbers.first_from(first + 1).map_or(1, |second| second - first),
-        );
+        let step = numbers.first_from(first + 1).map_or(1, |second| second - first);
+        add(&["SLURM_ARRAY_TASK_STEP"], &step);
     }
     for (name, own) in [("PBS_O_HOME", "HOME"), ("PBS_O_PATH", "PATH"), ("PBS_O_SHELL", "SHELL")] {
         variables.extend(std::env::var_os(own).map(|value| (name, value)));

@@ -37,10 +37,8 @@ pub struct SweepOptions {
 }
 
 fn axis(text: &str) -> Result<Axis, &'static str> {
-    let (key, values) = text
-        .split_once('=')
-        .filter(|(key, values)| !key.is_empty() && !values.is_empty())
-        .ok_or("write it as in focus=0,2.5,5")?;
+    let parts = text.split_once('=').filter(|(key, values)| !key.is_empty() && !values.is_empty());
+    let (key, values) = parts.ok_or("write it as in focus=0,2.5,5")?;
     Ok(Axis { keys: vec![key.into()], values: values.split(',').map(String::from).collect() })
 }
 
@@ -58,9 +56,8 @@ pub fn placeholders<T: AsRef<OsStr>>(texts: impl IntoIterator<Item = T>) -> BTre
 
 fn columns(sweep: &[Axis]) -> impl Iterator<Item = (&String, impl Iterator<Item = &String>)> {
     sweep.iter().flat_map(|Axis { keys, values }| {
-        keys.iter()
-            .enumerate()
-            .map(move |(column, key)| (key, values.iter().skip(column).step_by(keys.len())))
+        let column = |place| values.iter().skip(place).step_by(keys.len());
+        keys.iter().zip((0..).map(column))
     })
 }
 

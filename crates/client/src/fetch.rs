@@ -134,15 +134,13 @@ async fn transcribe(client: &mut Client, id: JobId, paths: [PathBuf; 2]) -> Resu
     if !client.copy_output(id, files).await? {
         bail!("job {id} has printed more than is kept: `cmde logs {id}` has the newest of it");
     }
-    let named = drafts.into_iter().zip(paths).filter_map(|(draft, path)| Some((draft?, path)));
-    named
-        .map(|(draft, path)| {
-            draft
-                .persist(path)
-                .map(|_| 1)
-                .with_context(|| format!("cannot write {}", path.display()))
-        })
-        .sum()
+    let mut count = 0;
+    for (draft, path) in drafts.into_iter().zip(paths) {
+        let Some(draft) = draft else { continue };
+        draft.persist(path).with_context(|| format!("cannot write {}", path.display()))?;
+        count += 1;
+    }
+    Ok(count)
 }
 
 /// A job that has run in its submitter's directory has its outputs there.
@@ -155,11 +153,8 @@ async fn copy_shared(client: &mut Client, id: JobId, spec: &JobSpec, to: &Path) 
     let mut unclaimed = Patterns::new(&[])?.find(from).map_err(|error| {
         usage(format!("job {id} has run in a shared directory, which cannot be read here: {error}"))
     })?;
-    let members = if spec.outputs.iter().any(|pattern| pattern.contains('{')) {
-        members(client, id, spec).await?
-    } else {
-        vec![id]
-    };
+    let varies = spec.outputs.iter().any(|pattern| pattern.contains('{'));
+    let members = if varies { members(client, id, spec).await? } else { vec![id] };
     let mut count = 0;
     for member in members {
         let outputs = outputs_of(spec, member)?;

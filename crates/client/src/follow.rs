@@ -52,17 +52,21 @@ struct Input {
 impl Input {
     /// Cancel-safe. An empty fragment is the last.
     async fn read(&mut self) -> (u64, Bytes) {
-        let bytes = self
-            .reader
-            .get_or_insert_with(|| read_standard_input(self.feed))
-            .recv()
-            .await
-            .unwrap_or_default();
+        let reader = self.reader.get_or_insert_with(|| read_standard_input(self.feed));
+        let bytes = reader.recv().await.unwrap_or_default();
         self.has_ended = bytes.is_empty();
         self.unstored.push_back((self.next, bytes.clone()));
         self.next += 1;
         (self.next - 1, bytes)
     }
+
+    fn send_again(&self, client: &mut Client, job: JobId) {
+        self.unstored.iter().for_each(|fragment| send_input(client, job, fragment.clone()));
+    }
+}
+
+fn send_input(client: &mut Client, job: JobId, (fragment, bytes): (u64, Bytes)) {
+    client.send(Frame::carrying(Request::Input { job, fragment }, bytes));
 }
 
 fn read_standard_input(feed: Feed) -> mpsc::Receiver<Bytes> {
@@ -105,6 +109,11 @@ fn read_standard_input(feed: Feed) -> mpsc::Receiver<Bytes> {
 }
 
 impl Following {
+    /// Follows a job to its end, with neither output nor input.
+    pub fn new(job: JobId, tells: fn(EventKind) -> bool) -> Self {
+        Self { job, printing: None, tells, input: None, to_the_end: true }
+    }
+
     /// Returns the job's exit status, if it has ended.
     pub async fn run(&self, client: &mut Client) -> Result<Option<i32>> {
         let job = self.job;
@@ -115,24 +124,19 @@ impl Following {
         let shown = self.to_the_end.then(|| JobProgress::begin(client, job));
         // Why the job failed is told last, after the output that led up to it.
         let mut last_words = Vec::new();
-        let input_frame =
-            |(fragment, bytes)| Frame::carrying(Request::Input { job, fragment }, bytes);
         client.send(Request::Follow(follow.clone()));
         loop {
             let wants_input = !input.has_ended && Some(input.next) < follow.input_wanted;
             let heard = tokio::select! {
                 heard = client.hear() => heard?,
                 fragment = input.read(), if wants_input => {
-                    client.send(input_frame(fragment));
+                    send_input(client, job, fragment);
                     continue;
                 }
             };
             let Heard::Reply(Reply::Update(mut update, revision)) = heard else {
                 client.send(Request::Follow(follow.clone()));
-                input
-                    .unstored
-                    .iter()
-                    .for_each(|fragment| client.send(input_frame(fragment.clone())));
+                input.send_again(client, job);
                 continue;
             };
             input.unstored.retain(|(fragment, _)| *fragment >= update.input_stored);
@@ -146,8 +150,8 @@ impl Following {
             if self.printing.is_some() || !update.events.is_empty() {
                 let shown = self.show(update, revision, is_last, client).await?;
                 follow.holds_beyond = shown.holds_text.then_some(revision.released);
-                for fragment in input.unstored.iter().filter(|_| shown.has_reconnected) {
-                    client.send(input_frame(fragment.clone()));
+                if shown.has_reconnected {
+                    input.send_again(client, job);
                 }
             }
             if is_last {
@@ -262,8 +266,7 @@ pub async fn until_ended(client: &mut Client, id: JobId, tells_all: bool) -> Out
             matches!(kind, EventKind::Failed | EventKind::Cancelled | EventKind::ReplayDiffers)
         },
     };
-    let following = Following { job: id, printing: None, tells, input: None, to_the_end: true };
-    let status = following.run(client).await?.unwrap_or(exit_status::GAVE_UP);
+    let status = Following::new(id, tells).run(client).await?.unwrap_or(exit_status::GAVE_UP);
     let spec = client.spec(id).await?;
     fetch::at_the_end(client, id, &spec).await?;
     Ok(status)

@@ -111,12 +111,8 @@ pub fn show_transfer(name: &Path, done: u64, total: u64) {
         show("");
     } else if is_due {
         let name = printable(&name.to_string_lossy());
-        show(&format!(
-            "{} {} of {} MiB: {name}",
-            summary::bar(done, total),
-            done >> 20,
-            total >> 20
-        ));
+        let bar = summary::bar(done, total);
+        show(&format!("{bar} {} of {} MiB: {name}", done >> 20, total >> 20));
     }
 }
 

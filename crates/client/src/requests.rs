@@ -7,7 +7,6 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cmde_protocol::JobId;
 use cmde_protocol::access::Invitation;
 use cmde_protocol::client::{Follow, ListedImage, Reply, Request, Update};
 use cmde_protocol::control::Stores;
@@ -15,6 +14,7 @@ use cmde_protocol::job::{JobSpec, USUAL_SCRATCH};
 use cmde_protocol::output::Revision;
 use cmde_protocol::status::{ComponentStatus, HistoryEntry, JobState, JobStatus, Status};
 use cmde_protocol::timeline::TimelineEvent;
+use cmde_protocol::{ComponentId, JobId};
 use cmde_staging::StagingStore;
 
 use super::Client;
@@ -35,18 +35,13 @@ impl Client {
         spec.roams = self.local_directory.is_none()
             && USUAL_SCRATCH.iter().any(|usual| scratch == Some(usual.as_ref()));
         let request = Request::Submit { spec: Box::new(spec), ticket: cmde_transport::random() };
-        self.call_patiently(
-            request,
-            |reply| if let Reply::Submitted(id) = reply { Some(id) } else { None },
-        )
-        .await
+        let pick = |reply| if let Reply::Submitted(id) = reply { Some(id) } else { None };
+        self.call_patiently(request, pick).await
     }
 
     pub async fn status(&mut self, job: Option<JobId>) -> Result<Status> {
-        self.call(Request::Status(job), |reply| {
-            if let Reply::Status(status) = reply { Some(status) } else { None }
-        })
-        .await
+        let pick = |reply| if let Reply::Status(status) = reply { Some(status) } else { None };
+        self.call(Request::Status(job), pick).await
     }
 
     pub async fn images(&mut self, job: Option<JobId>) -> Result<(Vec<ListedImage>, Stores)> {
@@ -62,19 +57,14 @@ impl Client {
     }
 
     pub async fn components(&mut self) -> Result<Vec<ComponentStatus>> {
-        self.call(Request::Components, |reply| {
-            if let Reply::Status(status) = reply { Some(status.components) } else { None }
-        })
-        .await
+        let pick = |reply| if let Reply::Status(status) = reply { Some(status) } else { None };
+        Ok(self.call(Request::Components, pick).await?.components)
     }
 
     /// A task has its array's spec.
     pub async fn spec(&mut self, id: JobId) -> Result<JobSpec> {
-        self.call(
-            Request::Spec(id),
-            |reply| if let Reply::Spec(spec) = reply { Some(*spec) } else { None },
-        )
-        .await
+        let pick = |reply| if let Reply::Spec(spec) = reply { Some(*spec) } else { None };
+        self.call(Request::Spec(id), pick).await
     }
 
     /// The history of all jobs, or of one job and its tasks.
@@ -171,6 +161,10 @@ impl Client {
             }
             (offset, rollbacks) = (update.next_output, revision.rollbacks);
         }
+    }
+
+    pub async fn drain(&mut self, component: ComponentId, within_ms: u64) -> Result<()> {
+        self.command(Request::Drain { component, within_ms }).await
     }
 
     /// Cancels the job of an interrupted command. Returns whether the dispatcher answered in time.

@@ -100,11 +100,8 @@ impl Asker {
 
     fn give_up(&mut self, signal: Signal) {
         self.ended_by.get_or_insert(signal);
-        self.pose(Question {
-            gives_up: true,
-            serial: self.question.serial + 1,
-            ..self.question.clone()
-        });
+        let serial = self.question.serial + 1;
+        self.pose(Question { gives_up: true, serial, ..self.question.clone() });
     }
 
     /// Waits for so long, or until there is room in `stream`, and returns whether there is.
@@ -201,12 +198,10 @@ pub fn run(command: Command) -> Outcome {
                 last_words.iter().for_each(|event| say(&event.message));
                 return Ok(status);
             }
-            (None, _) => asker.pose(Question {
-                serial: asker.question.serial + 1,
-                output,
-                event,
-                ..asker.question.clone()
-            }),
+            (None, _) => {
+                let serial = asker.question.serial + 1;
+                asker.pose(Question { serial, output, event, ..asker.question.clone() })
+            }
         }
     }
 }

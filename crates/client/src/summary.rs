@@ -1,6 +1,6 @@
 //! A job in one line.
 
-use cmde_protocol::status::{JobState, JobStatus, RankStatus};
+use cmde_protocol::status::{JobState, JobStatus, RankStatus, TaskCounts};
 
 use crate::table::{duration, printable};
 
@@ -43,13 +43,10 @@ pub fn run_ms(job: &JobStatus) -> Option<u64> {
 /// The job's state with no times in it, so that the text changes only when the job does.
 pub fn plain(job: &JobStatus) -> String {
     let mut parts = Vec::new();
-    if let Some(tasks) = job.tasks {
-        let bar = bar((tasks.completed + tasks.failed).into(), tasks.total.into());
-        parts.push(format!(
-            "{bar} {}/{} tasks, {} running",
-            tasks.completed, tasks.total, tasks.running
-        ));
-        parts.extend((tasks.failed > 0).then(|| format!("{} failed", tasks.failed)));
+    if let Some(TaskCounts { total, running, completed, failed, .. }) = job.tasks {
+        let bar = bar((completed + failed).into(), total.into());
+        parts.push(format!("{bar} {completed}/{total} tasks, {running} running"));
+        parts.extend((failed > 0).then(|| format!("{failed} failed")));
     } else if job.state == JobState::Running {
         let counts = ACTIVITIES.into_iter().map(|activity| (count_ranks(job, activity), activity));
         let counts = counts

@@ -20,14 +20,11 @@ pub fn head(path: &Path, limit: usize) -> Result<Vec<u8>> {
 }
 
 pub fn check_size(path: &Path, bytes: &[u8], limit: usize) -> Result<()> {
-    match bytes.len() > limit {
-        true => Err(usage(format!(
-            "{} is over the limit of {} MiB: split it",
-            path.display(),
-            limit / MIB
-        ))),
-        false => Ok(()),
+    if bytes.len() > limit {
+        let (name, most) = (path.display(), limit / MIB);
+        return Err(usage(format!("{name} is over the limit of {most} MiB: split it")));
     }
+    Ok(())
 }
 
 /// Decodes UTF-8, or what a byte-order mark names. Also returns whether malformed bytes were replaced.
@@ -42,16 +39,10 @@ pub fn read(path: &Path, limit: usize) -> Result<String> {
     check_size(path, &bytes, limit)?;
     let (text, is_malformed) = decode(&bytes);
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    match text
-        .find(|letter| letter == '\0' || (is_malformed && letter == char::REPLACEMENT_CHARACTER))
-    {
-        Some(offset) => Err(mistake(
-            path,
-            line_at(&text, offset),
-            "this is not UTF-8 text: save the file as that",
-        )),
-        None => Ok(text),
-    }
+    let is_no_text =
+        |letter| letter == '\0' || (is_malformed && letter == char::REPLACEMENT_CHARACTER);
+    let Some(offset) = text.find(is_no_text) else { return Ok(text) };
+    Err(mistake(path, line_at(&text, offset), "this is not UTF-8 text: save the file as that"))
 }
 
 pub fn line_at(text: &str, offset: usize) -> usize {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cmde_protocol::Role;
+use cmde_protocol::{Address, Role};
 use cmde_transport::{Credentials, Error, Token};
 
 use crate::outcome::usage;
@@ -61,12 +61,8 @@ pub async fn join(
     {
         return Ok(credentials);
     }
-    let place = token
-        .dispatcher
-        .name
-        .clone()
-        .or(token.dispatcher.ip.map(|ip| ip.to_string()))
-        .unwrap_or_default();
+    let Address { name: host, ip, .. } = &token.dispatcher;
+    let place = host.clone().or(ip.map(|ip| ip.to_string())).unwrap_or_default();
     let mut has_told = false;
     let persists = async |error: &Error| {
         if is_patient {
@@ -82,7 +78,6 @@ pub async fn join(
         outcome => outcome.with_context(|| format!("cannot reach the dispatcher at {place}"))?,
     };
     let stored = credentials.store(state).and_then(|()| Ok(std::fs::write(note, mark)?));
-    stored
-        .with_context(|| format!("cannot keep the key in {}", state.display()))
-        .map(|()| credentials)
+    stored.with_context(|| format!("cannot keep the key in {}", state.display()))?;
+    Ok(credentials)
 }

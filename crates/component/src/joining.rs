@@ -55,10 +55,8 @@ async fn await_credentials(cluster: &Path, role: Role) -> Result<Credentials> {
         tokio::time::sleep(pause).await;
         let longer = SLOWEST_CREDENTIALS_POLL.min(pause + pause / 4);
         if std::mem::replace(&mut pause, longer) < longer && longer == SLOWEST_CREDENTIALS_POLL {
-            tracing::info!(
-                "waiting for a dispatcher to write its credentials in {}",
-                cluster.display()
-            );
+            let cluster = cluster.display();
+            tracing::info!("waiting for a dispatcher to write its credentials in {cluster}");
         }
     }
     Credentials::load(cluster, role).map_err(|error| usage(error.to_string()))
@@ -66,10 +64,8 @@ async fn await_credentials(cluster: &Path, role: Role) -> Result<Credentials> {
 
 impl Joining {
     pub fn way(&self, state: &Path, role: Role) -> Result<Way> {
-        match (
-            token::given(self.join.as_deref(), self.join_file.as_deref(), role)?,
-            self.cluster.path(),
-        ) {
+        let token = token::given(self.join.as_deref(), self.join_file.as_deref(), role)?;
+        match (token, self.cluster.path()) {
             (Some(token), _) => Ok(Way::Token(token)),
             // The key comes before the founder's credentials, or a stray CMDE_CLUSTER would end the confinement.
             _ if Credentials::path_in(state, role).exists() => Ok(Way::Key),
@@ -88,10 +84,8 @@ impl Joining {
         };
         let place =
             [Member::host_name().as_bytes(), state.canonicalize()?.as_os_str().as_bytes()].concat();
-        let home = blake3::hash(&place)
-            .as_bytes()
-            .first_chunk()
-            .map_or(0, |bytes| u64::from_le_bytes(*bytes));
+        let hash = blake3::hash(&place);
+        let home = hash.as_bytes().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
         let drain_deadline = Duration::from_millis(self.drain_deadline);
         Ok(Membership { credentials, home, refusal: Arc::default(), drain_deadline })
     }
@@ -105,16 +99,8 @@ impl Membership {
     ) -> (Enrolment, oneshot::Sender<Duration>) {
         let (credentials, (give_notice, notice)) = (self.credentials.clone(), oneshot::channel());
         let network = Network::new(credentials.keys.clone()).limited_to(bytes_per_second);
-        (
-            Enrolment {
-                credentials,
-                network,
-                home: self.home,
-                notice,
-                refusal: self.refusal.clone(),
-            },
-            give_notice,
-        )
+        let refusal = self.refusal.clone();
+        (Enrolment { credentials, network, home: self.home, notice, refusal }, give_notice)
     }
 
     /// To be called when the component has ended.

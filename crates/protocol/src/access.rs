@@ -93,6 +93,13 @@ pub struct Invitation {
     pub is_admin: bool,
 }
 
+impl Invitation {
+    /// For one member, with no rights beyond its role's.
+    pub fn new(role: Role, lasts_ms: u64) -> Self {
+        Self { role, lasts_ms, is_reusable: false, user: None, is_admin: false }
+    }
+}
+
 /// A token or a key, as `cmde members --json` prints it. Scripts depend on these field names.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Listed {

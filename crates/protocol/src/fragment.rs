@@ -95,10 +95,8 @@ impl Header {
             Purpose::Program => format!("tag {tag}"),
             _ => "in a collective".into(),
         };
-        format!(
-            "message {} ({kind}, {message_bytes} bytes)",
-            self.seq.wrapping_sub(self.index.into())
-        )
+        let number = self.seq.wrapping_sub(self.index.into());
+        format!("message {number} ({kind}, {message_bytes} bytes)")
     }
 
     pub fn start(&self) -> Mark {

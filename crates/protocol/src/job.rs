@@ -303,10 +303,8 @@ impl JobSpec {
         }
         self.check_queueing()?;
         if self.log_quota_bytes < limits::MIN_LOG_QUOTA_BYTES {
-            return Err(format!(
-                "--log-quota must be at least {}M",
-                limits::MIN_LOG_QUOTA_BYTES >> 20
-            ));
+            let least = limits::MIN_LOG_QUOTA_BYTES >> 20;
+            return Err(format!("--log-quota must be at least {least}M"));
         }
         if self.checkpoint_every_ms == Some(0) {
             return Err("--checkpoint-every must be at least 1ms".into());
@@ -318,10 +316,8 @@ impl JobSpec {
             return Err(format!("--channel-copies must be 1 to {}", limits::CHANNEL_COPIES));
         }
         if self.chaos.len() > limits::FAULTS {
-            return Err(format!(
-                "a job takes at most {} faults: use /every for many",
-                limits::FAULTS
-            ));
+            let most = limits::FAULTS;
+            return Err(format!("a job takes at most {most} faults: use /every for many"));
         }
         Ok(())
     }

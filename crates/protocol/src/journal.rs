@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 const STEP_BITS: u64 = 0xffff;
 
-pub fn number(journal: &Path) -> u64 {
+fn number(journal: &Path) -> u64 {
     journal.file_name().and_then(|name| name.to_str()?.parse().ok()).unwrap_or(0)
 }
 
@@ -28,8 +28,4 @@ pub fn of_step(script: &OsStr, is_taken: impl Fn(&OsString) -> bool, serial: u64
         OsString::from(Path::new(script).with_file_name(own.to_string()))
     };
     (serial..).map(name).find(|name| !is_taken(name)).unwrap_or_default()
-}
-
-pub fn is_script_of(script: u64, step: u64) -> bool {
-    script != step && script == step & !STEP_BITS
 }

@@ -30,10 +30,8 @@ pub fn check_size(files: usize, bytes: u64) -> Result<(), String> {
     if files > STAGED_FILES {
         Err(format!("they are over the limit of {STAGED_FILES} files: pack them in an archive"))
     } else if bytes > STAGED_BYTES {
-        Err(format!(
-            "they are over the limit of {} GiB: use a shared directory",
-            STAGED_BYTES >> 30
-        ))
+        let most = STAGED_BYTES >> 30;
+        Err(format!("they are over the limit of {most} GiB: use a shared directory"))
     } else {
         Ok(())
     }

@@ -42,11 +42,8 @@ fn strange() -> Error {
 
 impl StagingStore {
     pub async fn connect(network: &Network, dispatcher: &Address) -> Result<Self, Error> {
-        Ok(Self {
-            link: in_time(network.connect(dispatcher, Role::Dispatcher)).await?,
-            cache: None,
-            watcher: |_, _, _| {},
-        })
+        let link = in_time(network.connect(dispatcher, Role::Dispatcher)).await?;
+        Ok(Self { link, cache: None, watcher: |_, _, _| {} })
     }
 
     async fn call(&mut self, request: Request, payload: Bytes) -> Result<(Reply, Bytes), Error> {
@@ -99,12 +96,8 @@ impl StagingStore {
         self.offer(batch).await.map(|()| files)
     }
 
-    pub async fn deliver(
-        &mut self,
-        incarnation: Incarnation,
-        files: Vec<File>,
-    ) -> Result<(), Error> {
-        self.call(Request::Deliver(incarnation, files), Bytes::new()).await.map(drop)
+    pub async fn deliver(&mut self, from: Incarnation, files: Vec<File>) -> Result<(), Error> {
+        self.call(Request::Deliver(from, files), Bytes::new()).await.map(drop)
     }
 
     /// The next outputs of a job or its tasks. None, at their end.

@@ -35,11 +35,8 @@ impl Assignment {
             per_group: words.next()?.parse().ok()?,
             digest: words.next()?.parse().ok()?,
         };
-        Some((
-            given,
-            variable("CMDE_TASK_ID")?.parse().ok()?,
-            variable("CMDE_JOB_SEED")?.parse().ok()?,
-        ))
+        let group = variable("CMDE_TASK_ID")?.parse().ok()?;
+        Some((given, group, variable("CMDE_JOB_SEED")?.parse().ok()?))
     }
 
     pub fn groups(&self) -> usize {
@@ -52,10 +49,8 @@ impl Assignment {
 
     pub fn difference_from(&self, own: &Self) -> Option<String> {
         if self.count != own.count {
-            Some(format!(
-                "the list has {} tasks here, and had {} at submission",
-                own.count, self.count
-            ))
+            let (here, submitted) = (own.count, self.count);
+            Some(format!("the list has {here} tasks here, and had {submitted} at submission"))
         } else {
             (self.digest != own.digest)
                 .then(|| "the tasks have other labels here than at submission".into())

@@ -73,10 +73,8 @@ pub fn run(
         None if labels.is_empty() => Ok(()),
         None => {
             let _ = io::stdout().flush();
-            match arguments(&own, options)
-                .and_then(|words| submit(&words))
-                .map_err(Error::NoCmde)?
-            {
+            let submitted = arguments(&own, options).and_then(|words| submit(&words));
+            match submitted.map_err(Error::NoCmde)? {
                 0 => Ok(()),
                 status => Err(Error::Failed { status }),
             }

@@ -38,16 +38,14 @@ pub fn submit(words: &[OsString]) -> io::Result<i32> {
     };
     // The caller's thread may be in a runtime already, and runtimes cannot be nested.
     let outcome = std::thread::scope(|scope| scope.spawn(work).join());
-    Ok(outcome
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        .unwrap_or_else(outcome::report))
+    let outcome = outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    Ok(outcome.unwrap_or_else(outcome::report))
 }
 
 async fn follow(arguments: Arguments, words: &[OsString], interruption: &Interruption) -> Outcome {
     let (arguments, spec) = cmde_batch::describe(arguments, words)?;
     let inputs = arguments.job.files.find_inputs(&spec)?;
     let mut client = arguments.cluster.connect().await?;
-    arguments
-        .submit(&mut client, spec, inputs, true, Some(interruption.after(Duration::ZERO)))
-        .await
+    let interrupted = Some(interruption.after(Duration::ZERO));
+    arguments.submit(&mut client, spec, inputs, true, interrupted).await
 }

@@ -87,9 +87,8 @@ fn all_in(directory: &Path) -> Option<BTreeSet<PathBuf>> {
 /// Parts `--option=PATH` or `PATH` before the path.
 fn split_at_path(word: &OsString) -> Option<(&str, &Path)> {
     let word = word.to_str()?;
-    let (option, path) = word.split_at(
-        word.find('=').filter(|_| !word.starts_with(['/', '.'])).map_or(0, |place| place + 1),
-    );
+    let equals = word.find('=').filter(|_| !word.starts_with(['/', '.']));
+    let (option, path) = word.split_at(equals.map_or(0, |place| place + 1));
     Some((option, path.as_ref()))
 }
 
@@ -209,13 +208,8 @@ async fn attend(
     client.command(Request::CheckFaults(to_come.into())).await?;
     let input = spec.attached.then_some(Feed::FromItsStart);
     let job = client.submit(spec).await?;
-    let following = Following {
-        job,
-        printing: None,
-        tells: |kind| kind == EventKind::FaultUnused,
-        input,
-        to_the_end: true,
-    };
+    let following =
+        Following { input, ..Following::new(job, |kind| kind == EventKind::FaultUnused) };
     let status = following.run(client).await?.unwrap_or(exit_status::GAVE_UP);
     let [stdout, stderr] = STREAMS.map(|name| File::create(directory.join(name)));
     if !client.copy_output(job, [Some(&stdout?), Some(&stderr?)]).await? {

@@ -32,6 +32,11 @@ fn quote(line: Option<&[u8]>) -> String {
     })
 }
 
+fn contrast(wanted: Option<Vec<u8>>, found: Option<Vec<u8>>) -> Option<String> {
+    let (wanted, found) = (wanted.as_deref(), found.as_deref());
+    (found != wanted).then(|| format!("{} in place of {}", quote(found), quote(wanted)))
+}
+
 impl Comparison {
     pub fn new(spec: &JobSpec, ignored: Vec<String>, keeps_order: bool) -> Result<Self> {
         Ok(Self {
@@ -60,13 +65,7 @@ impl Comparison {
             match (wanted.next().transpose()?, found.next().transpose()?) {
                 (None, None) => return Ok(None),
                 (wanted, found) if wanted == found => {}
-                (wanted, found) => {
-                    return Ok(Some(format!(
-                        "{} in place of {}",
-                        quote(found.as_deref()),
-                        quote(wanted.as_deref())
-                    )));
-                }
+                (wanted, found) => return Ok(contrast(wanted, found)),
             }
         }
     }
@@ -79,17 +78,11 @@ impl Comparison {
             }
         }
         let first = |path, sign| {
-            let mut lines = self.lines(path)?;
-            lines
-                .find(|line| {
-                    line.as_ref().is_ok_and(|line| surplus[&blake3::hash(line)].signum() == sign)
-                })
-                .transpose()
+            let has_sign = |line: &Vec<u8>| surplus[&blake3::hash(line)].signum() == sign;
+            self.lines(path)?.find(|line| line.as_ref().is_ok_and(has_sign)).transpose()
         };
         let (found, wanted) = (first(faulty, 1)?, first(calm, -1)?);
-        Ok((found != wanted).then(|| {
-            format!("{} in place of {}", quote(found.as_deref()), quote(wanted.as_deref()))
-        }))
+        Ok(contrast(wanted, found))
     }
 
     pub fn count_files(&self, run: &Run) -> Result<usize> {

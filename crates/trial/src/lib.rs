@@ -97,37 +97,23 @@ async fn investigate(
     bench: &mut Bench,
 ) -> Result<Findings> {
     progress::show("the run with no fault");
-    let calm = bench
-        .run(JobSpec { chaos: Vec::new(), ..spec.clone() }, &spec.chaos, "fault-free".into())
-        .await?;
+    let calm_spec = JobSpec { chaos: Vec::new(), ..spec.clone() };
+    let calm = bench.run(calm_spec, &spec.chaos, "fault-free".into()).await?;
     if let Some(cause) = calm.failure() {
         return Err(failure(exit_status::GAVE_UP, format!("with no fault, {cause}")));
     }
     for pattern in &spec.outputs {
-        if cmde_staging::Patterns::new(std::slice::from_ref(pattern))?
-            .find(&calm.directory.join(bench::FILES))?
-            .is_empty()
-        {
-            return Err(usage(format!(
-                "the run has made no file that matches {pattern}: mend --outputs"
-            )));
+        let patterns = cmde_staging::Patterns::new(std::slice::from_ref(pattern))?;
+        if patterns.find(&calm.directory.join(bench::FILES))?.is_empty() {
+            let cause = format!("the run has made no file that matches {pattern}: mend --outputs");
+            return Err(usage(cause));
         }
     }
     let files_compared = comparison.count_files(&calm)?;
-    let mut findings = Findings {
-        same: true,
-        files_compared,
-        fault_free_ms: calm.run_ms,
-        runs: Vec::new(),
-        kept: None,
-    };
+    let (mut runs, mut all_same) = (Vec::new(), true);
     for number in 0..arguments.runs {
-        progress::show(&format!(
-            "{} run {} of {}",
-            cmde_client::summary::bar(number.into(), arguments.runs.into()),
-            number + 1,
-            arguments.runs
-        ));
+        let bar = cmde_client::summary::bar(number.into(), arguments.runs.into());
+        progress::show(&format!("{bar} run {} of {}", number + 1, arguments.runs));
         let seed = spec.chaos_seed.wrapping_add(number.into());
         let mut spec = JobSpec { chaos_seed: seed, ..spec.clone() };
         if spec.chaos.is_empty() && !arguments.job.scenario.is_given() {
@@ -137,36 +123,27 @@ async fn investigate(
         }
         let every = spec
             .checkpoint_every_ms
-            .map(|ms| format!(" --checkpoint-every {ms}ms"))
-            .unwrap_or_default();
+            .map_or(String::new(), |ms| format!(" --checkpoint-every {ms}ms"));
         let remark =
             format!("# cmde run -n {} --executors {}{every}\n", spec.ranks, arguments.executors);
         let run = bench.run(spec, &[], format!("seed-{seed}")).await?;
         let difference = run
             .failure()
             .map_or_else(|| comparison.difference(&calm, &run), |cause| Ok(Some(cause)))?;
-        let reordered = difference.is_none() && !comparison.is_in_order(&calm, &run);
+        let same = difference.is_none();
+        let reordered = same && !comparison.is_in_order(&calm, &run);
         let Run { run_ms, faults, directory, .. } = run;
         // The first run that differs is enough to look at.
-        match difference.is_some() && std::mem::take(&mut findings.same) {
-            true => std::fs::write(
-                directory.join("faults.scenario"),
-                remark + &scenario(faults.iter().map(|cost| &cost.fault)),
-            )?,
-            false => drop(std::fs::remove_dir_all(directory)),
+        if !same && std::mem::take(&mut all_same) {
+            let text = remark + &scenario(faults.iter().map(|cost| &cost.fault));
+            std::fs::write(directory.join("faults.scenario"), text)?;
+        } else {
+            let _ = std::fs::remove_dir_all(directory);
         }
         let slowdown = run_ms as f64 / calm.run_ms.max(1) as f64;
-        findings.runs.push(Finding {
-            seed,
-            same: difference.is_none(),
-            reordered,
-            difference,
-            run_ms,
-            slowdown,
-            faults,
-        });
+        runs.push(Finding { seed, same, reordered, difference, run_ms, slowdown, faults });
     }
-    Ok(findings)
+    Ok(Findings { same: all_same, fault_free_ms: calm.run_ms, files_compared, runs, kept: None })
 }
 
 /// Each fault strikes at a time of its own in the first three quarters of the run.
@@ -174,8 +151,6 @@ fn usual_faults(seed: u64, run_ms: u64, channel_copies: u32) -> Vec<Fault> {
     let servers = (channel_copies > 1).then_some(Target::Any(Role::ChannelMemory));
     let targets = [Target::Rank(None), Target::Any(Role::Executor)].into_iter().chain(servers);
     let at_ms = |number| run_ms * (100 + u64::from(task_seed(seed, number)) % 650) / 1_000;
-    (0..)
-        .zip(targets)
-        .map(|(number, target)| Fault::at(at_ms(number), FaultKind::Kill, vec![target]))
-        .collect()
+    let kill = |(number, target)| Fault::at(at_ms(number), FaultKind::Kill, vec![target]);
+    (0..).zip(targets).map(kill).collect()
 }

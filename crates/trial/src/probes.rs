@@ -17,13 +17,13 @@ const DESCRIPTORS: u64 = 1024;
 
 /// Answers each line with how many its second thread has counted, and its process id.
 pub fn be_the_subject() -> Outcome {
-    let (lines, counted) = mpsc::channel();
+    let (lines, counted) = mpsc::channel::<u32>();
     std::thread::spawn(move || {
         std::io::stdin().lines().zip(1..).try_for_each(|(_, count)| lines.send(count))
     });
-    counted
-        .iter()
-        .try_for_each(|count: u32| print(format_args!("{count} {}", std::process::id())))?;
+    for count in counted {
+        print(format_args!("{count} {}", std::process::id()))?;
+    }
     Ok(0)
 }
 
@@ -78,10 +78,8 @@ pub fn dump_and_restore(has_namespaces: bool) -> Result<String> {
         answer.starts_with("2 ") && (answer == expected || !has_namespaces),
         "the restored process answered {answer:?}"
     );
-    Ok(format!(
-        "a process of two threads was dumped, killed and restored{}",
-        if has_namespaces { ", with its ids" } else { "" }
-    ))
+    let ids = if has_namespaces { ", with its ids" } else { "" };
+    Ok(format!("a process of two threads was dumped, killed and restored{ids}"))
 }
 
 pub fn descriptors() -> Result<String> {

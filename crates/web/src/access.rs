@@ -116,8 +116,7 @@ fn user_of(caller: SocketAddr, own: SocketAddr) -> Option<u32> {
     };
     // Only an established connection (01) counts, since a closed one is listed as root's.
     let wanted = format!(" {} {} 01 ", spell(caller), spell(own));
-    let table =
-        std::fs::read_to_string(if own.is_ipv4() { "/proc/net/tcp" } else { "/proc/net/tcp6" })
-            .ok()?;
+    let path = if own.is_ipv4() { "/proc/net/tcp" } else { "/proc/net/tcp6" };
+    let table = std::fs::read_to_string(path).ok()?;
     table.lines().find(|line| line.contains(&wanted))?.split_whitespace().nth(7)?.parse().ok()
 }

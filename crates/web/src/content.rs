@@ -106,13 +106,8 @@ impl Asker {
         let (_, mut timeline_events) =
             known.and_then(|place| self.timelines.remove(place)).unwrap_or_default();
         client.extend_timeline(id, &mut timeline_events).await?;
-        let page = job::page(
-            status,
-            tasks,
-            &Timeline::new(status, &timeline_events),
-            &end_of_output(client, id).await?,
-            first,
-        );
+        let timeline = Timeline::new(status, &timeline_events);
+        let page = job::page(status, tasks, &timeline, &end_of_output(client, id).await?, first);
         self.timelines.push_back((id, timeline_events));
         self.timelines.drain(..self.timelines.len().saturating_sub(TIMELINES_KEPT));
         Ok(Html(page.into_string()).into_response())

@@ -70,13 +70,10 @@ pub fn open(place: Place, state: &Path) -> Result<()> {
             format!("cannot serve the page at {address}: give --page another address, or off")
         })?,
         Place::Loopback => {
-            let ports = [
-                last.as_ref().and_then(|door| door.address).map_or(0, |address| address.port()),
-                0,
-            ];
-            match TcpListener::bind(
-                &ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))[..],
-            ) {
+            let before = last.as_ref().and_then(|door| door.address);
+            let ports = [before.map_or(0, |address| address.port()), 0];
+            let addresses = ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+            match TcpListener::bind(&addresses[..]) {
                 Ok(listener) => listener,
                 // Nobody has asked for the page, and jobs do not need it.
                 Err(error) => {
@@ -94,9 +91,8 @@ pub fn open(place: Place, state: &Path) -> Result<()> {
     tracing::info!("the page is at http://{address}/");
     listener.set_nonblocking(true)?;
     std::thread::Builder::new().name("page".into()).spawn(move || {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build_local(Default::default());
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        let runtime = builder.enable_all().build_local(Default::default());
         let Err(error) = runtime.and_then(|runtime| runtime.block_on(serve(listener, door, state)));
         tracing::warn!("the page has stopped: {error}");
     })?;
@@ -118,16 +114,10 @@ async fn serve(listener: TcpListener, door: Door, state: PathBuf) -> std::io::Re
         let service = TowerToHyperService::new(routes::guarded(&pages, door.clone(), caller));
         tokio::task::spawn_local(async move {
             let mut builder = hyper::server::conn::http1::Builder::new();
-            builder
-                .keep_alive(false)
-                .max_buf_size(HEAD_BYTES)
-                .timer(TokioTimer::new())
-                .header_read_timeout(HEAD_PATIENCE);
-            let _ = tokio::time::timeout(
-                CONNECTION_PATIENCE,
-                builder.serve_connection(TokioIo::new(stream), service),
-            )
-            .await;
+            builder.keep_alive(false).max_buf_size(HEAD_BYTES);
+            builder.timer(TokioTimer::new()).header_read_timeout(HEAD_PATIENCE);
+            let connection = builder.serve_connection(TokioIo::new(stream), service);
+            let _ = tokio::time::timeout(CONNECTION_PATIENCE, connection).await;
             drop(turn);
         });
     }

@@ -31,13 +31,8 @@ pub struct Outcome {
 
 impl fmt::Display for Outcome {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            count: Count { hits, trials },
-            efficiency_percent,
-            known_percent,
-            standard_errors_off,
-        } = self;
-        writeln!(formatter, "detector: {hits} of {trials} photons counted")?;
+        let Self { count, efficiency_percent, known_percent, standard_errors_off } = self;
+        writeln!(formatter, "detector: {} of {} photons counted", count.hits, count.trials)?;
         write!(
             formatter,
             "efficiency: {efficiency_percent:.5}% (by quadrature: {known_percent:.5}%, {standard_errors_off:+.2} standard errors)"

@@ -46,10 +46,8 @@ pub struct Options {
 }
 
 fn finite(text: &str) -> std::result::Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|number: &f64| number.is_finite())
-        .ok_or("give a number of amperes, such as 18.5")
+    let amperes = text.parse().ok().filter(|number: &f64| number.is_finite());
+    amperes.ok_or("give a number of amperes, such as 18.5")
 }
 
 #[derive(Serialize)]

@@ -57,18 +57,7 @@ enum Namespaces {
 }
 
 pub async fn executor(arguments: Executor) -> Outcome {
-    let Executor {
-        common,
-        joining,
-        slots,
-        offer,
-        namespaces,
-        cpu_level,
-        leave_after,
-        leave_when_idle,
-        lending,
-        times,
-    } = arguments;
+    let Executor { common, joining, offer, lending, times, leave_after, .. } = arguments;
     // SIGCHLD comes at each stop of a traced rank, and would wake the event loop for nothing.
     SigSet::from(Signal::SIGCHLD).thread_block()?;
     let tenure = common.begin(Role::Executor)?;
@@ -81,12 +70,12 @@ pub async fn executor(arguments: Executor) -> Outcome {
         }
     });
     let way = joining.way(&tenure.state, Role::Executor)?;
-    let has_namespaces =
-        namespaces == Namespaces::Auto && cmde_snapshot::Setting::try_namespaces().is_ok();
+    let has_namespaces = arguments.namespaces == Namespaces::Auto
+        && cmde_snapshot::Setting::try_namespaces().is_ok();
     let secrets =
         Vec::from_iter([tenure.state.clone()].into_iter().chain(joining.join_file.clone()));
     let loan = lending.loan(!matches!(way, Way::Founder(_)), has_namespaces, &secrets)?;
-    let slots = slots.unwrap_or_else(host_cores);
+    let slots = arguments.slots.unwrap_or_else(host_cores);
     if loan.is_some() {
         owner::keep_to_cores(slots)?;
     }
@@ -98,12 +87,12 @@ pub async fn executor(arguments: Executor) -> Outcome {
         library_directory: library::unpack()?,
         is_durable: tenure.private.is_none(),
         has_namespaces,
-        cpu: Features::of_this_host() & cpu_level.unwrap_or(Features::ALL),
+        cpu: Features::of_this_host() & arguments.cpu_level.unwrap_or(Features::ALL),
         most_bytes: [offer.memory.filter(|_| loan.is_some()), lending.disk],
         // Landlock lets nothing be mounted.
         apptainer: program::on_path("apptainer".as_ref()).filter(|_| loan.is_none()),
         loan,
-        patience: leave_when_idle.map(Duration::from_millis),
+        patience: arguments.leave_when_idle.map(Duration::from_millis),
     };
     let mut watch = times.watch()?;
     let membership = tokio::select! {

@@ -29,10 +29,8 @@ struct Listening {
 pub fn host_and_port(text: &str) -> Result<String, &'static str> {
     let is_sound =
         |(host, port): (&str, &str)| (1..=255).contains(&host.len()) && port.parse::<u16>().is_ok();
-    text.rsplit_once(':')
-        .is_some_and(is_sound)
-        .then(|| text.into())
-        .ok_or("write it as in grid.example.org:7000")
+    let sound = text.rsplit_once(':').is_some_and(is_sound).then(|| text.into());
+    sound.ok_or("write it as in grid.example.org:7000")
 }
 
 /// The address is handed to other components as it is.

@@ -24,12 +24,8 @@ pub struct Configuration {
 
 impl Configuration {
     pub fn new(settings: Settings) -> Self {
-        Self {
-            version: VERSION,
-            settings,
-            slots: 1,
-            parts: vec![Part::new(Role::Dispatcher, 1, 0)],
-        }
+        let parts = vec![Part::new(Role::Dispatcher, 1, 0)];
+        Self { version: VERSION, settings, slots: 1, parts }
     }
 
     pub fn load(directory: &Path) -> Result<Option<Self>> {
@@ -41,19 +37,14 @@ impl Configuration {
             }
             Ok(serde_json::from_value(value)?)
         };
-        path.exists()
-            .then(read)
-            .transpose()
-            .with_context(|| format!("cannot read {}", path.display()))
+        let loaded = path.exists().then(read).transpose();
+        loaded.with_context(|| format!("cannot read {}", path.display()))
     }
 
     pub fn existing(directory: &Path) -> Result<Self> {
-        Self::load(directory)?.ok_or_else(|| {
-            usage(format!(
-                "there is no local cluster in {}: `cmde local start` makes one",
-                directory.display()
-            ))
-        })
+        let name = directory.display();
+        let cause = format!("there is no local cluster in {name}: `cmde local start` makes one");
+        Self::load(directory)?.ok_or_else(|| usage(cause))
     }
 
     pub fn store(&self, directory: &Path) -> Result<()> {
@@ -79,10 +70,7 @@ impl Configuration {
     }
 
     pub fn cluster(&self, directory: &Path) -> Result<Cluster> {
-        Ok(Cluster {
-            directory: directory.canonicalize()?,
-            settings: self.settings.clone(),
-            is_private: false,
-        })
+        let directory = directory.canonicalize()?;
+        Ok(Cluster { directory, settings: self.settings.clone(), is_private: false })
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use cmde_client::Client;
 use cmde_client::outcome::usage;
 use cmde_protocol::Role;
-use cmde_protocol::status::ComponentState;
+use cmde_protocol::status::{ComponentState, ComponentStatus};
 use nix::sys::signal::{Signal, kill};
 use tokio::time::Instant;
 
@@ -59,7 +59,7 @@ fn is_alive(pid: u32) -> bool {
 }
 
 /// Starts the parts, or none of them.
-async fn launch(cluster: &Cluster, parts: &[Part]) -> Result<(Client, Vec<String>)> {
+async fn launch(cluster: &Cluster, parts: &[Part]) -> Result<(Client, Vec<ComponentStatus>)> {
     let mut started: Vec<Started> = Vec::new();
     let launched = async {
         for part in parts {
@@ -67,17 +67,13 @@ async fn launch(cluster: &Cluster, parts: &[Part]) -> Result<(Client, Vec<String
         }
         cluster.await_joined(&mut started).await
     };
-    match launched.await {
-        Ok((client, joined)) => {
-            Ok((client, joined.into_iter().map(|component| component.id).collect()))
-        }
-        Err(error) => {
-            for Started { child, .. } in &mut started {
-                let _ = child.kill().await;
-            }
-            Err(error)
+    let outcome = launched.await;
+    if outcome.is_err() {
+        for Started { child, .. } in &mut started {
+            let _ = child.kill().await;
         }
     }
+    outcome
 }
 
 /// Returns the new component's id.
@@ -93,8 +89,8 @@ pub async fn add(directory: &Path, role: Role, slots: Option<u32>, offer: Offer)
     }
     let part = configuration.add(role, slots.unwrap_or(configuration.slots), offer);
     configuration.store(directory)?;
-    let (_, ids) = launch(&configuration.cluster(directory)?, &[part]).await?;
-    Ok(ids.join(" "))
+    let (_, joined) = launch(&configuration.cluster(directory)?, &[part]).await?;
+    Ok(Vec::from_iter(joined.into_iter().map(|component| component.id)).join(" "))
 }
 
 /// The dispatcher goes first, so that it does not take the others' ends for faults. SIGINT ends a

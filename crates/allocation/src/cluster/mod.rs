@@ -17,6 +17,7 @@ use clap::ValueEnum;
 use cmde_client::Client;
 use cmde_protocol::Role;
 use cmde_protocol::status::{ComponentState, ComponentStatus};
+use nix::libc::{SIGKILL, SIGTERM};
 use serde::{Deserialize, Serialize};
 use tokio::process::{Child, Command};
 use tokio::time::Instant;
@@ -139,13 +140,11 @@ impl Cluster {
         command.arg(part.role.name()).arg("--state").arg(&state);
         match part.role {
             Role::Dispatcher => command.args(self.settings.words()),
-            Role::Executor => command
-                .arg("--cluster")
-                .arg(&self.directory)
-                .args(["--slots", &part.slots.to_string()])
-                .args(part.offer.words()),
             _ => command.arg("--cluster").arg(&self.directory),
         };
+        if part.role == Role::Executor {
+            command.args(["--slots", &part.slots.to_string()]).args(part.offer.words());
+        }
         command.env_remove(cmde_client::token::VARIABLE);
         if self.is_private {
             command.arg("--private").arg(&self.directory).stdin(Stdio::piped());
@@ -156,10 +155,8 @@ impl Cluster {
         // the cores by session, the components must not have one share among them.
         command.arg("--detach");
         let child = command.current_dir("/").stdout(Stdio::null()).stderr(log).spawn();
-        Ok(Started {
-            part: part.clone(),
-            child: child.with_context(|| format!("cannot start a {}", part.role))?,
-        })
+        let child = child.with_context(|| format!("cannot start a {}", part.role))?;
+        Ok(Started { part: part.clone(), child })
     }
 
     /// Waits until all of `started` have joined, and returns what the dispatcher calls them.
@@ -185,10 +182,8 @@ impl Cluster {
                 return Ok((client, joined));
             }
             if Instant::now() > deadline {
-                bail!(
-                    "not all components have joined: see the logs in {}",
-                    self.directory.display()
-                );
+                let directory = self.directory.display();
+                bail!("not all components have joined: see the logs in {directory}");
             }
             self.pause_unless_failed(started).await?;
         }
@@ -203,21 +198,11 @@ impl Cluster {
     /// Restarts components that were ended from outside. A component that failed would only fail again.
     fn replace_killed(&self, started: &mut [Started]) -> Result<()> {
         for one in started {
-            match one.child.try_wait()? {
-                None => {}
-                Some(status)
-                    if status.success()
-                        || matches!(
-                            status.signal(),
-                            Some(nix::libc::SIGKILL | nix::libc::SIGTERM)
-                        ) =>
-                {
-                    *one = self.spawn(&one.part)?
-                }
-                Some(_) => {
-                    bail!("the {} has ended: {}", one.part.role, last_line(&self.log_of(&one.part)))
-                }
+            let Some(status) = one.child.try_wait()? else { continue };
+            if !(status.success() || matches!(status.signal(), Some(SIGKILL | SIGTERM))) {
+                bail!("the {} has ended: {}", one.part.role, last_line(&self.log_of(&one.part)));
             }
+            *one = self.spawn(&one.part)?;
         }
         Ok(())
     }
@@ -225,8 +210,6 @@ impl Cluster {
 
 pub fn last_line(log: &Path) -> String {
     let text = std::fs::read_to_string(log).unwrap_or_default();
-    text.lines()
-        .last()
-        .map_or("it did not say why", |line| line.trim_start_matches("cmde: "))
-        .to_owned()
+    let line = text.lines().last().unwrap_or("it did not say why");
+    line.trim_start_matches("cmde: ").to_owned()
 }

@@ -12,6 +12,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 const COMMAND_PATIENCE: Duration = Duration::from_secs(120);
+const ENDED_STATES: [&str; 3] = ["job_state = C", "job_state = F", "job_state = X"];
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Scheduler {
@@ -38,12 +39,8 @@ async fn ask(
     input: &str,
 ) -> Result<String> {
     let mut command = Command::new(program);
-    command
-        .args(arguments)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .kill_on_drop(true);
+    command.args(arguments).kill_on_drop(true);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child =
         command.spawn().with_context(|| format!("cannot run {program}: is it on the PATH?"))?;
     if let Some(mut stdin) = child.stdin.take() {
@@ -52,11 +49,8 @@ async fn ask(
     }
     let output = tokio::time::timeout(COMMAND_PATIENCE, child.wait_with_output()).await;
     let output = output.ok().with_context(|| format!("{program} does not answer"))??;
-    ensure!(
-        output.status.success(),
-        "{program} says: {}",
-        String::from_utf8_lossy(&output.stderr).trim()
-    );
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{program} says: {}", complaint.trim());
     Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
@@ -69,33 +63,20 @@ impl Scheduler {
     ) -> Result<String> {
         let time = format!("{:02}:{:02}:{:02}", seconds / 3_600, seconds / 60 % 60, seconds % 60);
         let memory = |before: &str, unit: &str| {
-            memory_bytes
-                .map_or(String::new(), |bytes| format!("{before}{}{unit}", bytes.div_ceil(1 << 20)))
+            let mebibytes = memory_bytes.map(|bytes| bytes.div_ceil(1 << 20));
+            mebibytes.map_or(String::new(), |count| format!("{before}{count}{unit}"))
         };
         // The batch job must not be requeued, since its token can be used only once.
-        let (program, own) = match self {
-            Self::Slurm => (
-                "sbatch",
-                format!(
-                    "--parsable --no-requeue --job-name={name} --output={name}-%j.log --nodes=1 --ntasks=1 --cpus-per-task={cores} --time={time} {}",
-                    memory("--mem=", "M")
-                ),
+        let qsub = |node: String| format!("-r n -j oe -N {name} -l {node} -l walltime={time}");
+        let own = match self {
+            Self::Slurm => format!(
+                "--parsable --no-requeue --job-name={name} --output={name}-%j.log --nodes=1 --ntasks=1 --cpus-per-task={cores} --time={time} {}",
+                memory("--mem=", "M")
             ),
-            Self::Pbs => (
-                "qsub",
-                format!(
-                    "-r n -j oe -N {name} -l select=1:ncpus={cores}{} -l walltime={time}",
-                    memory(":mem=", "mb")
-                ),
-            ),
-            Self::Torque => (
-                "qsub",
-                format!(
-                    "-r n -j oe -N {name} -l nodes=1:ppn={cores}{} -l walltime={time}",
-                    memory(",mem=", "mb")
-                ),
-            ),
+            Self::Pbs => qsub(format!("select=1:ncpus={cores}{}", memory(":mem=", "mb"))),
+            Self::Torque => qsub(format!("nodes=1:ppn={cores}{}", memory(",mem=", "mb"))),
         };
+        let program = if self == Self::Slurm { "sbatch" } else { "qsub" };
         let words =
             Vec::from_iter(own.split_whitespace().chain(options.iter().map(String::as_str)));
         let printed = ask(program, &words, script).await?;
@@ -110,28 +91,18 @@ impl Scheduler {
         if self == Self::Slurm {
             let user = format!("--user={}", nix::unistd::getuid());
             let printed = ask("squeue", &["--noheader", "--all", "--format=%i", &user], "").await?;
-            return Ok(printed
-                .split_whitespace()
-                .filter(|id| ids.contains(id))
-                .map(String::from)
-                .collect());
+            let open = printed.split_whitespace().filter(|id| ids.contains(id));
+            return Ok(open.map(String::from).collect());
         }
+        let has_any = |text: &str, signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
         let mut open = Vec::new();
         for &id in ids {
-            let is_over = match ask("qstat", &["-f", id], "").await {
-                Ok(facts) => ["C", "F", "X"]
-                    .iter()
-                    .any(|state| facts.contains(&format!("job_state = {state}"))),
-                Err(error)
-                    if ["Unknown Job", "has finished"]
-                        .iter()
-                        .any(|words| error.to_string().contains(words)) =>
-                {
-                    true
-                }
+            match ask("qstat", &["-f", id], "").await {
+                Ok(facts) if has_any(&facts, &ENDED_STATES) => {}
+                Ok(_) => open.push(id.into()),
+                Err(error) if has_any(&error.to_string(), &["Unknown Job", "has finished"]) => {}
                 Err(error) => return Err(error),
-            };
-            open.extend((!is_over).then(|| id.into()));
+            }
         }
         Ok(open)
     }

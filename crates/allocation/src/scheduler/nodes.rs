@@ -24,10 +24,8 @@ fn counts(text: &str) -> Option<Vec<u32>> {
     let mut counts = Vec::new();
     for part in text.split(',') {
         let (count, times) = part.trim_end_matches(')').split_once("(x").unwrap_or((part, "1"));
-        counts.extend(std::iter::repeat_n(
-            count.parse::<u32>().ok()?,
-            times.parse::<u16>().ok()?.into(),
-        ));
+        let (count, times): (u32, u16) = (count.parse().ok()?, times.parse().ok()?);
+        counts.extend(std::iter::repeat_n(count, times.into()));
     }
     Some(counts)
 }
@@ -52,11 +50,8 @@ impl Allocation {
                 cores.len() == names.lines().count(),
                 "SLURM_JOB_CPUS_PER_NODE does not fit the nodes: --executors 1 keeps to this one"
             );
-            nodes.extend(names.lines().zip(cores).map(|(name, cores)| Node {
-                name: name.into(),
-                cores,
-                line: 0,
-            }));
+            let node = |(name, cores): (&str, u32)| Node { name: name.into(), cores, line: 0 };
+            nodes.extend(names.lines().zip(cores).map(node));
             Scheduler::Slurm
         } else if let Some(path) = variable("PBS_NODEFILE") {
             let text = std::fs::read_to_string(&path).with_context(|| {

@@ -10,7 +10,6 @@ use cmde_client::outcome::say;
 use cmde_client::{Client, token};
 use cmde_protocol::Role;
 use cmde_protocol::access::Invitation;
-use cmde_protocol::client::Request;
 use cmde_protocol::status::ComponentState;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -55,13 +54,8 @@ impl Spread {
         cores_per_rank: u32,
         client: &mut Client,
     ) -> Result<Self> {
-        let invitation = Invitation {
-            role: Role::Executor,
-            lasts_ms: u64::MAX,
-            is_reusable: true,
-            user: None,
-            is_admin: false,
-        };
+        let invitation =
+            Invitation { is_reusable: true, ..Invitation::new(Role::Executor, u64::MAX) };
         let (_, token) = client.invite(invitation).await?;
         let write = || {
             let mut file = tempfile::Builder::new()
@@ -74,13 +68,8 @@ impl Spread {
             "cannot write in this directory, from which the other nodes learn of the cluster",
         )?;
         let shares = allocation.shares(ranks);
-        let mut spread = Self {
-            allocation,
-            token,
-            token_file,
-            log: NamedTempFile::new()?,
-            launched: Vec::new(),
-        };
+        let log = NamedTempFile::new()?;
+        let mut spread = Self { allocation, token, token_file, log, launched: Vec::new() };
         for (node, ranks) in shares.into_iter().enumerate().filter(|(_, ranks)| *ranks > 0) {
             spread.launch(node, ranks * cores_per_rank)?;
         }
@@ -98,12 +87,9 @@ impl Spread {
     }
 
     async fn executors(client: &mut Client) -> Result<Vec<String>> {
-        let up = client
-            .components()
-            .await?
-            .into_iter()
-            .filter(|one| one.role == Role::Executor && one.state == ComponentState::Up);
-        Ok(up.map(|one| one.id).collect())
+        let mut up = client.components().await?;
+        up.retain(|one| one.role == Role::Executor && one.state == ComponentState::Up);
+        Ok(up.into_iter().map(|one| one.id).collect())
     }
 
     fn launch(&mut self, node: usize, slots: u32) -> Result<()> {
@@ -112,18 +98,10 @@ impl Spread {
         match self.token_file {
             Some(_) => command.args(["-n", &place.line.to_string(), "--"]),
             None => command
-                .args([
-                    "--nodes=1",
-                    "--ntasks=1",
-                    "--ntasks-per-node=1",
-                    "--overlap",
-                    "--mpi=none",
-                    "--export=ALL",
-                ])
-                .args([
-                    format!("--nodelist={}", place.name),
-                    format!("--cpus-per-task={}", place.cores),
-                ])
+                .args(["--nodes=1", "--ntasks=1", "--ntasks-per-node=1"])
+                .args(["--overlap", "--mpi=none", "--export=ALL"])
+                .arg(format!("--nodelist={}", place.name))
+                .arg(format!("--cpus-per-task={}", place.cores))
                 .env(token::VARIABLE, &self.token),
         };
         command.arg(std::env::current_exe()?).args(["executor", "--temporary", "--unconfined"]);
@@ -159,11 +137,8 @@ impl Spread {
                 bail!("no node of the allocation keeps an executor: {}", last_line(self.log.path()))
             };
             if next != node {
-                let nodes = &self.allocation.nodes;
-                say(format_args!(
-                    "{} is given up, and {} takes its ranks too",
-                    nodes[node].name, nodes[next].name
-                ));
+                let [lost, heir] = [node, next].map(|node| &self.allocation.nodes[node].name);
+                say(format_args!("{lost} is given up, and {heir} takes its ranks too"));
             }
             self.launch(next, slots)?;
         }
@@ -173,8 +148,7 @@ impl Spread {
     pub async fn stop(mut self, client: &mut Client) {
         let leave = async {
             for id in Self::executors(client).await? {
-                let component = id.parse().map_err(anyhow::Error::msg)?;
-                client.command(Request::Drain { component, within_ms: 0 }).await?;
+                client.drain(id.parse().map_err(anyhow::Error::msg)?, 0).await?;
             }
             for Launched { child, .. } in &mut self.launched {
                 child.wait().await?;

@@ -51,22 +51,16 @@ impl ScenarioOption {
 fn read(path: &Path) -> Result<Vec<(usize, Fault)>> {
     let (whole, mut faults) = (text::read(path, SCENARIO_BYTES)?, Vec::new());
     if whole.trim().is_empty() {
-        return Err(text::mistake(
-            path,
-            1,
-            "the file is empty: put a fault on each line, such as kill:rank=1@2s",
-        ));
+        let cause = "the file is empty: put a fault on each line, such as kill:rank=1@2s";
+        return Err(text::mistake(path, 1, cause));
     }
     for (line, words) in (1..).zip(whole.lines()) {
         let words = words.split('#').next().unwrap_or_default();
         match words.split_once('=').map(|(key, value)| (key.trim(), value.trim())) {
             Some(("version", VERSION)) => continue,
             Some(("version", other)) => {
-                return Err(text::mistake(
-                    path,
-                    line,
-                    format!("this cmde reads version {VERSION}, not {other}: upgrade it"),
-                ));
+                let cause = format!("this cmde reads version {VERSION}, not {other}: upgrade it");
+                return Err(text::mistake(path, line, cause));
             }
             _ => {}
         }

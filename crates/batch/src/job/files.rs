@@ -57,14 +57,9 @@ pub fn refusal(error: cmde_staging::Error) -> anyhow::Error {
 /// The files under the job's directory that are among its arguments.
 pub fn named_by_arguments(spec: &JobSpec) -> BTreeSet<PathBuf> {
     let directory = Path::new(&spec.directory);
-    let words = spec
-        .arguments
-        .iter()
-        .filter_map(|word| word.to_str())
-        .filter(|word| directory.join(word).is_file());
-    words
-        .flat_map(|word| cmde_staging::inputs(directory, &[word.into()]).unwrap_or_default())
-        .collect()
+    let words = spec.arguments.iter().filter_map(|word| word.to_str());
+    let inputs = |word: &str| cmde_staging::inputs(directory, &[word.into()]).unwrap_or_default();
+    words.filter(|word| directory.join(word).is_file()).flat_map(inputs).collect()
 }
 
 /// Whether the executor sees the directory. `None` if that cannot be told from here.
@@ -101,10 +96,8 @@ impl FileOptions {
                 continue;
             };
             for task in array.numbers.iter() {
-                texts.insert(template::fill_text(
-                    text,
-                    array.lookup(JobId::default().with_task(task), spec.seed),
-                ));
+                let lookup = array.lookup(JobId::default().with_task(task), spec.seed);
+                texts.insert(template::fill_text(text, lookup));
                 if texts.len() > STAGED_FILES {
                     return Err(usage(format!(
                         "{text} names over the limit of {STAGED_FILES} inputs: split the array"
@@ -126,12 +119,12 @@ impl FileOptions {
         executors.retain(|one| {
             if is_any_up { one.state == ComponentState::Up } else { one.shared.is_some() }
         });
-        let mut sights = Vec::from_iter(
-            executors.iter().map(|executor| can_see(executor, spec.directory.as_ref())),
-        );
-        sights.extend(sights.is_empty().then_some(client.has_logged_in.then_some(false)));
         let names_files = !(self.inputs.is_empty() && self.outputs.is_empty());
-        Ok(sights.into_iter().any(|sees| sees.map_or(names_files, |sees| !sees)))
+        if executors.is_empty() {
+            return Ok(client.has_logged_in || names_files);
+        }
+        let mut sights = executors.iter().map(|one| can_see(one, spec.directory.as_ref()));
+        Ok(sights.any(|sees| sees.map_or(names_files, |sees| !sees)))
     }
 
     /// Sends what a private directory needs. The dispatcher keeps the files while the result lives.
@@ -160,10 +153,9 @@ impl FileOptions {
         );
         if let Some(image) = &mut spec.container {
             // An image elsewhere, or one that is a directory, must be on every executor.
-            let program = if let Program::File { name, .. } = &spec.program {
-                Some(directory.join(name))
-            } else {
-                None
+            let program = match &spec.program {
+                Program::File { name, .. } => Some(directory.join(name)),
+                _ => None,
             };
             for path in
                 program.into_iter().chain([PathBuf::from(&image)]).filter(|path| path.is_file())
@@ -177,18 +169,12 @@ impl FileOptions {
         } else if let Program::File { path, name } = &mut spec.program {
             let real = Path::new(path).canonicalize()?;
             let is_by_path = name.as_encoded_bytes().contains(&b'/');
+            let is_in = |system| real.starts_with(system) && !directory.starts_with(system);
             let sent = match real.strip_prefix(&directory) {
-                _ if SYSTEM
-                    .iter()
-                    .any(|system| real.starts_with(system) && !directory.starts_with(system)) =>
-                {
-                    None
-                }
+                _ if SYSTEM.into_iter().any(is_in) => None,
                 Ok(inside) => Some(inside.to_owned()),
-                Err(_) => real
-                    .file_name()
-                    .filter(|_| is_by_path)
-                    .map(|name| Path::new(PROGRAM_DIRECTORY).join(name)),
+                Err(_) if !is_by_path => None,
+                Err(_) => real.file_name().map(|name| Path::new(PROGRAM_DIRECTORY).join(name)),
             };
             if let Some(sent) = sent {
                 *path = sent.clone().into();

@@ -138,10 +138,8 @@ impl JobOptions {
         // Without --journal the path is only a name, and gets its directory when the cluster is known.
         let token = cmde_transport::random();
         let journals = self.journal.as_ref().map(|base| directory.join(base).join(JOURNALS));
-        let threads = self
-            .resources
-            .cpus_per_task
-            .map(|cores| ("OMP_NUM_THREADS".into(), cores.to_string().into()));
+        let cores = self.resources.cpus_per_task;
+        let threads = cores.map(|cores| ("OMP_NUM_THREADS".into(), cores.to_string().into()));
         let environment = std::env::vars_os()
             .filter(|(name, _)| name != cmde_client::token::VARIABLE)
             .chain(threads)

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use cmde_client::outcome::{failure, usage};
-use cmde_protocol::job::{Program, exit_status};
+use cmde_protocol::job::Program;
+use cmde_protocol::job::exit_status::{NO_PROGRAM, NOT_EXECUTABLE};
 use nix::unistd::{AccessFlags, access};
 
 use super::foreign;
@@ -20,13 +21,11 @@ pub fn named(name: &OsStr, directory: &Path) -> Result<Program> {
 
 /// The path of the image that `program` is to run in.
 pub fn image(path: &Path, program: &Program) -> Result<OsString> {
-    match program {
-        Program::File { name, .. } if !name.as_encoded_bytes().starts_with(b"builtin:") => {}
-        _ => {
-            return Err(usage(
-                "--container is for a program of the image's: in a script, give it to `cmde run`",
-            ));
-        }
+    let is_builtin = |name: &OsStr| name.as_encoded_bytes().starts_with(b"builtin:");
+    if !matches!(program, Program::File { name, .. } if !is_builtin(name)) {
+        return Err(usage(
+            "--container is for a program of the image's: in a script, give it to `cmde run`",
+        ));
     }
     let real = path.canonicalize().map_err(|error| {
         usage(format!("cannot use the image {}: {error}; name a file or a directory, as from `apptainer pull`", path.display()))
@@ -75,33 +74,20 @@ fn find(name: &OsStr, directory: &Path) -> Result<PathBuf> {
         .map(|place| directory.join(place).join(name))
         .filter(|path| !name.is_empty() && path.exists())
         .collect();
-    if let Some(path) = present.iter().find(|path| is_executable(path)) {
-        return match foreign::static_mpi(path) {
-            None => Ok(path.clone()),
-            Some(library) => Err(failure(
-                exit_status::NOT_EXECUTABLE,
-                format!(
-                    "{} has {library} linked into it statically, so cmde cannot stand in for it: link it again with `cmde cc`, or dynamically against MPICH",
-                    name.display()
-                ),
-            )),
-        };
-    }
-    let name = name.display();
-    Err(match present.first() {
-        Some(path) if path.is_dir() => {
-            failure(exit_status::NOT_EXECUTABLE, format!("{name} is a directory: name a program"))
+    let (name, runnable) = (name.display(), present.iter().find(|path| is_executable(path)));
+    let cause = match (runnable, present.first()) {
+        (Some(path), _) => match foreign::static_mpi(path) {
+            None => return Ok(path.clone()),
+            Some(library) => format!(
+                "{name} has {library} linked into it statically, so cmde cannot stand in for it: link it again with `cmde cc`, or dynamically against MPICH"
+            ),
+        },
+        (_, Some(path)) if path.is_dir() => format!("{name} is a directory: name a program"),
+        (_, Some(_)) => {
+            format!("{name} is not executable: use `chmod +x`, or put its interpreter before it")
         }
-        Some(_) => failure(
-            exit_status::NOT_EXECUTABLE,
-            format!("{name} is not executable: use `chmod +x`, or put its interpreter before it"),
-        ),
-        None if is_bare => failure(
-            exit_status::NO_PROGRAM,
-            format!("there is no program {name}, here or on the PATH"),
-        ),
-        None => {
-            failure(exit_status::NO_PROGRAM, format!("there is no program {name}: check the path"))
-        }
-    })
+        _ if is_bare => format!("there is no program {name}, here or on the PATH"),
+        _ => format!("there is no program {name}: check the path"),
+    };
+    Err(failure(if present.is_empty() { NO_PROGRAM } else { NOT_EXECUTABLE }, cause))
 }

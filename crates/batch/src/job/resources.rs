@@ -66,11 +66,8 @@ impl ResourceOptions {
         let cores_per_rank = self.cpus_per_task.unwrap_or(1);
         let cores = u64::from(ranks) * u64::from(cores_per_rank);
         let memory_bytes = self.mem.or(self.mem_per_cpu.map(|bytes| bytes.saturating_mul(cores)));
-        let wanted = self
-            .constraint
-            .iter()
-            .flat_map(|all| all.split(['&', ',']))
-            .chain(self.partition.as_deref());
+        let constraints = self.constraint.iter().flat_map(|all| all.split(['&', ',']));
+        let wanted = constraints.chain(self.partition.as_deref());
         let choices =
             |any: &str| any.split(['|', ',']).map(|label| label.trim().to_owned()).collect();
         Resources {

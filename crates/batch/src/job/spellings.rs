@@ -7,7 +7,7 @@ use cmde_protocol::duration::milliseconds;
 use cmde_protocol::job::{After, Dependency};
 use cmde_protocol::limits::LAST_TASK;
 
-fn is_whole_number(text: &str) -> bool {
+pub(crate) fn is_whole_number(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
@@ -129,10 +129,8 @@ pub fn dependencies(text: &str) -> Result<Dependencies, String> {
         }
         words.peek().ok_or(format!("`{clause}` names no job: write it as in afterok:7"))?;
         for id in words {
-            all.push(Dependency {
-                after,
-                job: id.parse().map_err(|cause| format!("`{id}`: {cause}"))?,
-            });
+            let job = id.parse().map_err(|cause| format!("`{id}`: {cause}"))?;
+            all.push(Dependency { after, job });
         }
     }
     Ok(Dependencies(all))

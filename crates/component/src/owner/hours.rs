@@ -53,10 +53,8 @@ impl std::str::FromStr for Hours {
 
 impl Hours {
     pub fn contain(&self, time: jiff::civil::DateTime) -> bool {
-        let (today, minute) = (
-            time.weekday().to_monday_zero_offset() as usize,
-            60 * time.hour() as u32 + time.minute() as u32,
-        );
+        let today = time.weekday().to_monday_zero_offset() as usize;
+        let minute = 60 * time.hour() as u32 + time.minute() as u32;
         let span = self.from_minute..self.from_minute + self.minutes;
         (self.days[today] && span.contains(&minute))
             || (self.days[(today + 6) % 7] && span.contains(&(minute + DAY_MINUTES)))

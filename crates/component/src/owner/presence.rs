@@ -50,14 +50,10 @@ impl Signs {
             > BUSY_TICKS_PER_SECOND * then.elapsed().as_secs_f64().max(1.0);
         // The machine must be busy twice in a row, so that a chore of the system's moves no ranks.
         let stays_busy = std::mem::replace(&mut self.was_busy, is_busy) && is_busy;
-        let seat =
-            crate::owner::times::output("loginctl", &["show-seat", "seat0"], Stdio::null()).await;
-        match stays_busy
-            || seat.is_ok_and(|seat| is_at_the_desk(&String::from_utf8_lossy(&seat.stdout)))
-        {
-            true => Some(SystemTime::now()),
-            false => last_keystroke(terminals()),
-        }
+        let seat = super::times::output("loginctl", &["show-seat", "seat0"], Stdio::null()).await;
+        let is_seated =
+            seat.is_ok_and(|seat| is_at_the_desk(&String::from_utf8_lossy(&seat.stdout)));
+        if stays_busy || is_seated { Some(SystemTime::now()) } else { last_keystroke(terminals()) }
     }
 }
 

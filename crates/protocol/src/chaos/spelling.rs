@@ -90,19 +90,21 @@ fn percent(text: &str) -> Result<f64, String> {
 }
 
 fn count<T: FromStr + Default + PartialEq>(text: &str) -> Result<T, String> {
-    text.parse()
-        .ok()
-        .filter(|count| *count != T::default())
-        .ok_or(format!("`{text}` is not a number from 1"))
+    let count = text.parse().ok().filter(|count| *count != T::default());
+    count.ok_or(format!("`{text}` is not a number from 1"))
 }
 
 fn rank(text: &str) -> Result<Rank, String> {
     text.parse().map(Rank).map_err(|_| format!("`{text}` is not a rank's number"))
 }
 
+/// The trimmed parts before and after `mark`, if it is there.
+fn split(text: &str, mark: char) -> (&str, Option<&str>) {
+    text.split_once(mark).map_or((text, None), |(first, rest)| (first.trim(), Some(rest.trim())))
+}
+
 fn target(text: &str) -> Result<Target, String> {
-    let (word, name) =
-        text.split_once('=').map_or((text, None), |(word, name)| (word.trim(), Some(name.trim())));
+    let (word, name) = split(text, '=');
     let role = Role::ALL.into_iter().find(|role| role.name() == word);
     let target = match (word, role, name) {
         ("rank", _, name) => Some(Target::Rank(name.map(rank).transpose()?)),
@@ -139,22 +141,17 @@ fn parse(text: &str) -> Result<Fault, String> {
             return Err(format!("/{name} is given twice"));
         }
     }
-    let (word, (targets, when)) = (
-        word.trim(),
-        rest.split_once('@').map_or((rest, None), |(targets, when)| (targets, Some(when.trim()))),
-    );
+    let (word, (targets, when)) = (word.trim(), split(rest, '@'));
     let kind = options.kind(word)?;
     let targets =
         targets.split('+').map(|text| target(text.trim())).collect::<Result<Vec<_>, _>>()?;
     let is_named = |target: &Target| {
         matches!(target, Target::Rank(Some(_)) | Target::Named(_) | Target::Host(Some(_)))
     };
-    if let Some((_, twice)) = targets
-        .iter()
-        .enumerate()
-        .find(|&(place, target)| is_named(target) && targets[..place].contains(target))
-    {
-        return Err(format!("`{twice}` is named twice"));
+    for (place, target) in targets.iter().enumerate() {
+        if is_named(target) && targets[..place].contains(target) {
+            return Err(format!("`{target}` is named twice"));
+        }
     }
     let is_spared = |target: &&Target| match **target {
         Target::Rank(_) => !kind.befalls(None),

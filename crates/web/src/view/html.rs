@@ -42,13 +42,10 @@ pub fn state(name: &str) -> Markup {
 
 /// With `links`, a job's id leads to its page.
 pub fn table(Table { heading, rows }: &Table, links: bool) -> Markup {
-    let cell = |column: &str, text: &str| match (
-        column,
-        text.split([',', '/'])
-            .map_while(|number| number.parse().ok())
-            .collect::<Vec<u32>>()
-            .as_slice(),
-    ) {
+    let numbers = |text: &str| -> Vec<u32> {
+        text.split([',', '/']).map_while(|number| number.parse().ok()).collect()
+    };
+    let cell = |column: &str, text: &str| match (column, &numbers(text)[..]) {
         ("JOB", _) if links => html! { a href={"/jobs/" (text)} { (text) } },
         ("STATE", _) => state(text),
         ("TASKS", [done, total]) => html! { progress value=(done) max=(total) {} " " (text) },

@@ -7,7 +7,7 @@ use cmde_client::table::{duration, printable};
 use cmde_protocol::status::JobStatus;
 use maud::{Markup, html};
 
-use super::timeline::{Lane, Phase, Timeline};
+use super::timeline::{Cost, Lane, Phase, Timeline};
 
 const WIDTH: f64 = 1000.0;
 const LEFT: f64 = 72.0;
@@ -43,10 +43,8 @@ pub fn draw_all(job: &JobStatus, timeline: &Timeline) -> Markup {
 /// `pitch` is the height of a lane.
 pub fn draw(job: &JobStatus, timeline: &Timeline, ranks: Range<usize>, pitch: f64) -> Markup {
     let drawing = Drawing { timeline, ranks, pitch };
-    let (bottom, title) = (
-        drawing.top_of(drawing.ranks.end),
-        printable(&format!("job {}: {:.100}", job.id, job.name)),
-    );
+    let bottom = drawing.top_of(drawing.ranks.end);
+    let title = printable(&format!("job {}: {:.100}", job.id, job.name));
     let height = (bottom + AXIS).ceil();
     html! {
         svg.timeline xmlns="http://www.w3.org/2000/svg" viewBox={"0 0 " (WIDTH) " " (height)} width=(WIDTH) height=(height)
@@ -112,22 +110,16 @@ impl Drawing<'_> {
     }
 
     fn spans(&self, wanted: Phase) -> String {
-        let (mut path, height) = (
-            String::new(),
-            self.thickness().max(if wanted == Phase::Computing { 0.0 } else { 1.0 }),
-        );
+        let mut path = String::new();
+        let height = self.thickness().max(if wanted == Phase::Computing { 0.0 } else { 1.0 });
         for (_, y, lane) in self.lanes() {
             let ends =
                 lane.phases.iter().skip(1).map(|(ms, _)| *ms).chain([self.timeline.length_ms]);
-            for (&(from, _), to) in lane
-                .phases
-                .iter()
-                .zip(ends)
-                .filter(|&(&(from, phase), to)| phase == Some(wanted) && to > from)
-            {
-                let width = (self.x(to) - self.x(from)).max(NARROWEST);
-                let _ =
-                    write!(path, "M{} {y:.2}h{width:.1}v{height:.2}h-{width:.1}z", self.x(from));
+            for (&(from, phase), to) in lane.phases.iter().zip(ends) {
+                if phase == Some(wanted) && to > from {
+                    let (x, width) = (self.x(from), (self.x(to) - self.x(from)).max(NARROWEST));
+                    let _ = write!(path, "M{x} {y:.2}h{width:.1}v{height:.2}h-{width:.1}z");
+                }
             }
         }
         path
@@ -142,11 +134,8 @@ impl Drawing<'_> {
 
     fn images(&self) -> String {
         let lanes = self.lanes().filter(|_| self.pitch >= LABEL_HEIGHT);
-        lanes
-            .map(|(_, y, lane)| {
-                self.ticks(&lane.images, y + self.thickness() / 2.0, self.thickness() / 2.0)
-            })
-            .collect()
+        let half = self.thickness() / 2.0;
+        lanes.map(|(_, y, lane)| self.ticks(&lane.images, y + half, half)).collect()
     }
 
     fn savepoints(&self, bottom: f64) -> String {
@@ -194,12 +183,8 @@ impl Drawing<'_> {
         let handovers = self.lanes().flat_map(|(_, y, lane)| {
             lane.handovers.iter().map(move |&ms| arrow(self.x(ms), y + middle))
         });
-        let faults = || {
-            self.timeline
-                .faults
-                .iter()
-                .map(|cost| (wedge(self.x(cost.at_ms), TOP - 9.0), &cost.fault))
-        };
+        let wedge_of = |cost: &Cost| wedge(self.x(cost.at_ms), TOP - 9.0);
+        let faults = || self.timeline.faults.iter().map(|cost| (wedge_of(cost), &cost.fault));
         html! {
             path.handovers stroke=(INK) stroke-width="2" fill="none" d=(String::from_iter(handovers)) {}
             g stroke=(ALARM) stroke-width="2" {

@@ -44,11 +44,8 @@ pub fn text(Status { components, jobs }: &Status) -> Result<String> {
     let info = gauge("job_info", "1 for each job that runs.", &[JOB, "name", "account"])?;
     let ranks = gauge("job_ranks", "A job's ranks, by what they do.", &[JOB, "activity"])?;
     let tasks = gauge("job_tasks", "An array's tasks, by their state.", &[JOB, "state"])?;
-    let age = gauge(
-        "job_image_age_seconds",
-        "The age of the oldest among its ranks' newest images.",
-        &[JOB],
-    )?;
+    let help = "The age of the oldest among its ranks' newest images.";
+    let age = gauge("job_image_age_seconds", help, &[JOB])?;
     let warnings =
         gauge("job_warnings", "Things that leave a job less safe than it asked to be.", &[JOB])?;
     let restarts =
@@ -60,25 +57,19 @@ pub fn text(Status { components, jobs }: &Status) -> Result<String> {
         let id = job.id.as_str();
         info.with_label_values(&[id, &job.name, &job.account]).set(1.0);
         for activity in summary::ACTIVITIES.into_iter().filter(|_| job.tasks.is_none()) {
-            ranks
-                .with_label_values(&[id, activity])
-                .set(summary::count_ranks(job, activity) as f64);
+            let count = summary::count_ranks(job, activity);
+            ranks.with_label_values(&[id, activity]).set(count as f64);
         }
-        let counts = job.tasks.map(|its| {
-            [
-                ("not_started", its.not_started),
-                ("running", its.running),
-                ("completed", its.completed),
-                ("failed", its.failed),
-            ]
-        });
-        counts
-            .into_iter()
-            .flatten()
-            .for_each(|(state, count)| tasks.with_label_values(&[id, state]).set(count.into()));
-        summary::oldest_image_ms(job)
-            .into_iter()
-            .for_each(|ms| age.with_label_values(&[id]).set(ms as f64 / 1e3));
+        if let Some(counts) = job.tasks {
+            let set = |state, count: u32| tasks.with_label_values(&[id, state]).set(count.into());
+            set("not_started", counts.not_started);
+            set("running", counts.running);
+            set("completed", counts.completed);
+            set("failed", counts.failed);
+        }
+        if let Some(ms) = summary::oldest_image_ms(job) {
+            age.with_label_values(&[id]).set(ms as f64 / 1e3);
+        }
         warnings.with_label_values(&[id]).set(job.warnings.len() as f64);
         restarts.with_label_values(&[id]).inc_by(job.restarts.into());
         lost.with_label_values(&[id]).inc_by(job.lost_work_ms as f64 / 1e3);

@@ -10,11 +10,8 @@ use maud::{Markup, html};
 const NODE: f64 = 40.0;
 
 pub fn draw(status: &Status) -> Markup {
-    let members = status
-        .components
-        .iter()
-        .filter(|one| one.role == Role::ChannelMemory && one.state != ComponentState::Lost);
-    let members = Vec::from_iter(members);
+    let servers = status.components.iter().filter(|one| one.role == Role::ChannelMemory);
+    let members = Vec::from_iter(servers.filter(|one| one.state != ComponentState::Lost));
     let radius = (members.len() as f64 * 2.6 * NODE / TAU).max(2.0 * NODE);
     let place = |index: usize| {
         let angle = TAU * index as f64 / members.len() as f64;
@@ -34,18 +31,12 @@ pub fn draw(status: &Status) -> Markup {
         // An arrow ends at the node's edge, and keeps to the right of the arrow that comes back.
         let length = (x1 - x0).hypot(y1 - y0);
         let (dx, dy) = ((x1 - x0) / length, (y1 - y0) / length);
-        Some(format!(
-            "M{:.0} {:.0}l{:.0} {:.0}",
-            x0 + NODE * dx - 7.0 * dy,
-            y0 + NODE * dy + 7.0 * dx,
-            (length - 2.0 * NODE) * dx,
-            (length - 2.0 * NODE) * dy
-        ))
+        let (x, y) = (x0 + NODE * dx - 7.0 * dy, y0 + NODE * dy + 7.0 * dx);
+        let shaft = length - 2.0 * NODE;
+        Some(format!("M{x:.0} {y:.0}l{:.0} {:.0}", shaft * dx, shaft * dy))
     };
-    let (reach, height) = (
-        (radius + NODE + 4.0).ceil(),
-        places.values().map(|(_, y)| y.abs()).fold(0.0, f64::max) + NODE + 4.0,
-    );
+    let reach = (radius + NODE + 4.0).ceil();
+    let height = places.values().map(|(_, y)| y.abs()).fold(0.0, f64::max) + NODE + 4.0;
     html! {
         svg.ring viewBox={(-reach) " " (-height) " " (2.0 * reach) " " (2.0 * height)} width=(2.0 * reach) text-anchor="middle" {
             marker #tip viewBox="0 0 8 8" refX="8" refY="4" markerWidth="6" markerHeight="6" orient="auto" { path d="M0 0l8 4l-8 4z" {} }

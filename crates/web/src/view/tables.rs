@@ -22,19 +22,28 @@ pub fn components(components: &[ComponentStatus]) -> Table {
     Table::new(["COMPONENT", "ROLE", "STATE", "HOST", "PID", "SLOTS", "MEMORY", "LABELS"], rows)
 }
 
+const JOBS_HEADING: [&str; 10] = [
+    "JOB",
+    "NAME",
+    "ACCOUNT",
+    "STATE",
+    "TASKS",
+    "STARTS",
+    "ATTEMPT",
+    "SAVEPOINTS",
+    "EXIT",
+    "REASON",
+];
+
 pub fn jobs(jobs: &[JobStatus]) -> Table {
     let rows = jobs.iter().map(|job| {
-        let stalled = job
-            .ranks
-            .iter()
-            .find(|rank| job.exit_code.is_none() && !rank.finished && rank.pid.is_none());
-        let reason = job
-            .reason
-            .clone()
-            .or(stalled
-                .map(|rank| format!("rank {} waits: {}", rank.rank, or_dash(rank.reason.as_ref()))))
-            .or(job.warnings.first().cloned())
-            .or(job.step_of.as_ref().map(|script| format!("a run inside job {script}")));
+        let is_stalled = |rank: &&RankStatus| !rank.finished && rank.pid.is_none();
+        let stalled = job.ranks.iter().find(is_stalled).filter(|_| job.exit_code.is_none());
+        let stall = stalled
+            .map(|rank| format!("rank {} waits: {}", rank.rank, or_dash(rank.reason.as_ref())));
+        let step = job.step_of.as_ref().map(|script| format!("a run inside job {script}"));
+        let reason = job.reason.clone().or(stall).or(job.warnings.first().cloned()).or(step);
+        let wait_ms = job.expected_start_ms.map(|at_ms| at_ms.saturating_sub(now_ms()));
         let tasks = job.tasks.map(|tasks| match tasks.failed {
             0 => format!("{}/{}", tasks.completed, tasks.total),
             failed => format!("{}/{}, {failed} failed", tasks.completed, tasks.total),
@@ -45,70 +54,39 @@ pub fn jobs(jobs: &[JobStatus]) -> Table {
             job.account.clone(),
             spelling(job.state),
             or_dash(tasks),
-            or_dash(
-                job.expected_start_ms
-                    .map(|at_ms| format!("in {}", duration(at_ms.saturating_sub(now_ms())))),
-            ),
+            or_dash(wait_ms.map(|ms| format!("in {}", duration(ms)))),
             job.attempt.to_string(),
             job.savepoints.to_string(),
             or_dash(job.exit_code),
             reason.unwrap_or_default(),
         ]
     });
-    Table::new(
-        [
-            "JOB",
-            "NAME",
-            "ACCOUNT",
-            "STATE",
-            "TASKS",
-            "STARTS",
-            "ATTEMPT",
-            "SAVEPOINTS",
-            "EXIT",
-            "REASON",
-        ],
-        rows,
-    )
+    Table::new(JOBS_HEADING, rows)
 }
 
 pub fn ranks(ranks: &[RankStatus]) -> Table {
     let rows = ranks.iter().map(|rank| {
-        let [number, incarnation, images] =
-            [rank.rank.into(), rank.incarnation.into(), rank.checkpoints]
-                .map(|count: u64| count.to_string());
+        let image_ms = rank.image_ms.filter(|_| rank.pid.is_some());
         [
-            number,
+            rank.rank.to_string(),
             or_dash(rank.executor.as_ref()),
             or_dash(rank.pid),
-            incarnation,
-            images,
-            or_dash(
-                rank.image_ms
-                    .filter(|_| rank.pid.is_some())
-                    .map(|at_ms| duration(now_ms().saturating_sub(at_ms))),
-            ),
+            rank.incarnation.to_string(),
+            rank.checkpoints.to_string(),
+            or_dash(image_ms.map(|at_ms| duration(now_ms().saturating_sub(at_ms)))),
             rank.channel.join(","),
             rank.reason.clone().or(rank.replaying.then(|| "it replays".into())).unwrap_or_default(),
         ]
     });
-    Table::new(
-        ["RANK", "EXECUTOR", "PID", "INCARNATION", "IMAGES", "AGE", "CHANNEL", "REASON"],
-        rows,
-    )
+    let heading = ["RANK", "EXECUTOR", "PID", "INCARNATION", "IMAGES", "AGE", "CHANNEL", "REASON"];
+    Table::new(heading, rows)
 }
 
 pub fn events(job: &JobStatus) -> Table {
-    let seconds = |at_ms: u64| {
-        format!(
-            "{:.1}s",
-            at_ms.saturating_sub(job.started_ms.unwrap_or(job.submitted_ms)) as f64 / 1000.0
-        )
-    };
-    Table::new(
-        ["TIME", "EVENT"],
-        job.events.iter().map(|event| [seconds(event.at_ms), event.message.clone()]),
-    )
+    let start_ms = job.started_ms.unwrap_or(job.submitted_ms);
+    let seconds = |at_ms: u64| format!("{:.1}s", at_ms.saturating_sub(start_ms) as f64 / 1000.0);
+    let rows = job.events.iter().map(|event| [seconds(event.at_ms), event.message.clone()]);
+    Table::new(["TIME", "EVENT"], rows)
 }
 
 pub const COSTS: [&str; 5] = ["FAULT", "DETECT", "RESTORE", "REPLAY", "LOST WORK"];

@@ -157,15 +157,11 @@ impl Reader {
             }
             What::Savepoint => self.timeline.savepoints.push(now_ms),
             What::Fault { ref fault, ref ranks, ref components } => {
-                let ranks = ranks
-                    .iter()
-                    .copied()
-                    .map(Victim::Rank)
-                    .filter(|_| fault.kind != FaultKind::Damage);
-                let victims = ranks.chain(components.iter().copied().map(Victim::Component));
-                victims.for_each(|victim| {
-                    self.suspects.entry(victim).or_default().push(self.timeline.faults.len())
-                });
+                let ranks = ranks.iter().filter(|_| fault.kind != FaultKind::Damage);
+                let components = components.iter().copied().map(Victim::Component);
+                for victim in ranks.copied().map(Victim::Rank).chain(components) {
+                    self.suspects.entry(victim).or_default().push(self.timeline.faults.len());
+                }
                 self.timeline.faults.push(Cost {
                     fault: fault.clone(),
                     at_ms: now_ms,
