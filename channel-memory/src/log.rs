@@ -265,7 +265,10 @@ impl Log {
             && (!images.is_empty() || (!trimmed && opening != Some(Opening::Saved)));
         let check_gap = |source, gap: Range<u64>| {
             let is_lost = can_replay && !gap.is_empty() && self.is_needed(source, &gap);
-            assert!(!is_lost, "a replay needs pieces {gap:?} of {source:?}, which the log lacks");
+            assert!(
+                !is_lost,
+                "a replay needs fragments {gap:?} of {source:?}, which the log lacks"
+            );
             assert!(gap.start <= gap.end, "runs of {source:?} overlap, or pass its end");
         };
         let (mut places, mut counted) = (self.places.iter().peekable(), (0, 0, 0, 0));

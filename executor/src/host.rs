@@ -248,7 +248,15 @@ fn addressee(reply: &Reply) -> Option<Incarnation> {
         ReplyBody::Stable { source, .. } | ReplyBody::Gap(source) | ReplyBody::Refused(source) => {
             Some(source)
         }
-        _ => None,
+        ReplyBody::Fenced(_)
+        | ReplyBody::ImageCommitted(_)
+        | ReplyBody::Saved(_)
+        | ReplyBody::Finished
+        | ReplyBody::Excerpt
+        | ReplyBody::Subscribed { .. }
+        | ReplyBody::Deliver { .. }
+        | ReplyBody::Notes
+        | ReplyBody::ImagesWanted(_) => None,
     };
     let rank = match (written, owner) {
         (Some(Source::Rank(rank) | Source::Output(rank, _)), _) | (_, Owner::Rank(rank)) => rank,

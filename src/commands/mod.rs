@@ -1,4 +1,4 @@
-//! One module for each command, or for a few that belong together.
+//! A module for each command, or for a few that belong together, or for a few that belong together.
 
 pub mod allocate;
 pub mod backup;

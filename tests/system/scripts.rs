@@ -2,7 +2,7 @@
 
 use cmde_protocol::status::JobStatus;
 
-use crate::support::{Cluster, Ended, Job, Scratch, kill, wait_for};
+use crate::support::{Cluster, Ended, Job, Running, Scratch, kill, wait_for};
 
 #[test]
 fn a_slurm_script_runs_as_it_is() {

@@ -1,5 +1,5 @@
-//! The names of jobs' journals. Each is a number, by which a claim on a file knows its job. A step's
-//! differs from its script's only in the lowest bits, which are zero in any other.
+//! The names of jobs' journals. Each is a number. A step's differs from its script's only in the lowest
+//! bits, which are zero in any other.
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;

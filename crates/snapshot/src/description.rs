@@ -261,6 +261,7 @@ impl Description {
                 (0..TIMER_IDS).contains(&timer.id) && timer.thread < program.threads.len()
             };
             !program.threads.is_empty()
+                && program.threads.iter().all(|thread| thread.extended_state.is_sound())
                 && program.timers.iter().all(is_sound_timer)
                 && program.regions.iter().all(is_sound_region)
                 && program.regions.is_sorted_by(|one, next| one.range.end <= next.range.start)

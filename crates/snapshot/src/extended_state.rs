@@ -43,6 +43,10 @@ impl ExtendedState {
         Self { legacy: state[..LEGACY_BYTES].into(), components }
     }
 
+    pub fn is_sound(&self) -> bool {
+        self.legacy.len() == LEGACY_BYTES
+    }
+
     /// Fills in what ptrace gave for a thread on this processor.
     pub fn lay_out(&self, mut state: Vec<u8>) -> Result<Vec<u8>, Error> {
         let mask = state[MXCSR_MASK].to_vec();

@@ -103,7 +103,10 @@ impl Ending {
                 self.state = State::Finishing;
                 Some(Due::Finish)
             }
-            _ => None,
+            State::Salvaging { .. }
+            | State::Failing { .. }
+            | State::Settling
+            | State::Finishing => None,
         }
     }
 

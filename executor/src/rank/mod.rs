@@ -639,7 +639,11 @@ impl RankMachine {
                 self.chaos.pause_until(now_ms + ms);
                 self.hold();
             }
-            _ => {}
+            FaultKind::Pause { .. }
+            | FaultKind::Drain
+            | FaultKind::Damage
+            | FaultKind::FullDisk { .. }
+            | FaultKind::Links(_) => {}
         }
     }
 

@@ -81,7 +81,7 @@ impl Transcripts {
         self.by_job.keys().copied().collect()
     }
 
-    /// The executor that last had the job's first rank is known to see its directory.
+    /// An executor on which a rank has ended is known to see the job's directory.
     pub fn note_writer(&mut self, id: JobId, executor: ComponentId) {
         if let Some(transcript) = self.by_job.get_mut(&id) {
             transcript.writer.get_or_insert(executor);
