@@ -91,9 +91,8 @@ fn merge(
             }
         }
         for (plan, is_of_mpi_io) in plans.iter_mut().zip([false, true]) {
-            plan.add(interval, &own, &Aliases::default(), |entry| {
-                entry.is_of_mpi_io == is_of_mpi_io
-            });
+            let is_wanted = |entry: &Entry| entry.is_of_mpi_io == is_of_mpi_io;
+            plan.add(interval, &own, &Aliases::default(), is_wanted);
         }
         entries.extend(own.0);
     }
@@ -118,12 +117,8 @@ fn merge(
             add(Record::Disturbed { path: path.into(), since: *since });
         }
         for (path, name) in &plan.names {
-            add(Record::Name {
-                path: path.into(),
-                order: name.order,
-                was: name.was.clone(),
-                is_carried: false,
-            });
+            let (order, was) = (name.order, name.was.clone());
+            add(Record::Name { path: path.into(), order, was, is_carried: false });
         }
         for (&id, altered) in plan.altered.iter().filter(|(id, _)| !has_gone(id)) {
             for aspect in altered.aspects.iter().cloned() {
@@ -148,11 +143,8 @@ fn merge(
     let header = Header { through: last.number.max(last.header.through), ..first.header.clone() };
     Log::create(place, first.number, durability, &header, &entries)?;
     let merged = first.number..=header.through;
-    for number in place
-        .numbers("log")?
-        .into_iter()
-        .filter(|number| merged.contains(number) && *number > first.number)
-    {
+    let is_later = |number: &u64| merged.contains(number) && *number > first.number;
+    for number in place.numbers("log")?.into_iter().filter(is_later) {
         fs::remove_file(place.numbered("log", number))?;
     }
     for number in place.numbers("held")?.into_iter().filter(|number| merged.contains(number)) {
@@ -178,12 +170,8 @@ fn keep_last_occupants(entries: &mut Vec<Entry>, plans: &[Plan; 2], rank: u32) {
         later.insert(path.clone())
     });
     entries.reverse();
-    entries.dedup_by(|one, other| {
-        matches!(
-            [&one.record, &other.record],
-            [Record::ChangedBesideStep, Record::ChangedBesideStep]
-        )
-    });
+    let is_a_mark = |entry: &Entry| matches!(entry.record, Record::ChangedBesideStep);
+    entries.dedup_by(|one, other| is_a_mark(one) && is_a_mark(other));
 }
 
 /// `held` gets the bytes that the records refer to, by interval.
@@ -205,11 +193,9 @@ fn restate(
         held.entry(interval).or_default().insert(offset..offset + (range.end - range.start));
         add(Record::Held { id, order: piece.order.1, range, interval, offset });
     }
-    contents
-        .wrote
-        .values()
-        .flat_map(RangeSet::iter)
-        .for_each(|range| add(Record::Wrote(id, range.clone())));
+    for range in contents.wrote.values().flat_map(RangeSet::iter) {
+        add(Record::Wrote(id, range.clone()));
+    }
     contents.cuts.iter().for_each(|&(len, _)| add(Record::Truncated(id, len)));
     contents.left_from.into_iter().for_each(|start| add(Record::LeftFrom(id, start)));
     contents.is_linked.then(|| add(Record::Linked(id)));
@@ -236,11 +222,8 @@ fn restate_samples(
         one.range(*start).end == *next && next % PAGE_BYTES == 0
     }) {
         let (first, (start, last)) = (row[0].0, row[row.len() - 1]);
-        add(Record::Put(
-            id,
-            first..last.range(start).end,
-            row.iter().map(|(_, sample)| sample.checksums).collect(),
-        ));
+        let checksums = row.iter().map(|(_, sample)| sample.checksums).collect();
+        add(Record::Put(id, first..last.range(start).end, checksums));
     }
 }
 

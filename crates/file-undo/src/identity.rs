@@ -19,6 +19,11 @@ impl FileId {
     /// The low bits of a token, which say nothing of the file.
     pub(crate) const SPARE_BITS: u64 = (1 << 20) - 1;
 
+    /// Of the regular file at this path, if there is one.
+    pub(crate) fn at(path: &Path) -> io::Result<Option<Self>> {
+        Ok(Found::at(path)?.and_then(|found| found.id()))
+    }
+
     /// Stands for the file in libmp. It is neither zero, nor negative as a call's result.
     pub(crate) fn token(self) -> u64 {
         (self.0 >> 1 | 1 << 62) & !Self::SPARE_BITS

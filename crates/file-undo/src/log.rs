@@ -126,12 +126,13 @@ impl Log {
 
     /// Copies bytes of `source` for a [`Record::Held`], and returns their offset.
     pub fn hold(&mut self, source: &File, range: Range<u64>) -> io::Result<u64> {
+        let syncs = self.durability > Durability::Nothing;
         let (file, end) = match &mut self.held {
             Some(held) => held,
             none => {
                 let file = open_or_create(&self.place.numbered("held", self.number))?;
                 file.set_len(0)?;
-                if self.durability > Durability::Nothing {
+                if syncs {
                     File::open(self.place.directory())?.sync_all()?;
                 }
                 none.insert((file, 0))
@@ -140,9 +141,7 @@ impl Log {
         let (offset, len) = (*end, range.end - range.start);
         system::copy(source, range, file, offset)
             .and_then(|()| file.set_len(offset + len))
-            .and_then(
-                |()| if self.durability > Durability::Nothing { file.sync_data() } else { Ok(()) },
-            )
+            .and_then(|()| if syncs { file.sync_data() } else { Ok(()) })
             .inspect_err(|_| _ = file.set_len(offset))?;
         *end += len;
         Ok(offset)

@@ -181,14 +181,11 @@ impl Plan {
                     (name.order, name.was) = (order, was);
                 }
             }
-            Record::Put(id, ref bytes, ref checksums) => self
-                .traces
-                .entry(rank)
-                .or_default()
-                .1
-                .put(aliases.newest(id), bytes, checksums, interval.number),
+            Record::Put(id, ref bytes, ref checksums) => {
+                self.traces_of(rank).put(aliases.newest(id), bytes, checksums, interval.number)
+            }
             Record::Leaves(ref path, ref occupants) => {
-                self.traces.entry(rank).or_default().1.leave(path.as_ref(), occupants.clone(), 0)
+                self.traces_of(rank).leave(path.as_ref(), occupants.clone(), 0)
             }
             Record::Disturbed { ref path, since } if since >= self.firsts[&rank] => {
                 self.unfollowed.get_or_insert_with(|| {
@@ -220,21 +217,15 @@ impl Plan {
             }
             Record::Held { id, order, ref range, interval, offset } => {
                 let (order, range) = (aliases.order(id, order), range.clone());
-                self.contents(id, aliases).pieces.push(Piece {
-                    order,
-                    range,
-                    rank,
-                    interval,
-                    offset,
-                })
+                let piece = Piece { order, range, rank, interval, offset };
+                self.contents(id, aliases).pieces.push(piece)
             }
             Record::Linked(id) => self.contents(id, aliases).is_linked = true,
             Record::LeftFrom(id, start) => lower(&mut self.contents(id, aliases).left_from, start),
             Record::Mapped(id) => self.contents(id, aliases).is_mapped = true,
             Record::Truncated(id, len) => _ = self.contents(id, aliases).cuts.insert((len, rank)),
             Record::Appended(id, ref append) => {
-                let beyond = append.after..u64::MAX;
-                self.traces.entry(rank).or_default().1.put(aliases.newest(id), &beyond, &[], 0);
+                self.traces_of(rank).put(aliases.newest(id), &(append.after..u64::MAX), &[], 0);
                 self.contents(id, aliases).appends.push((rank, stamp, append.clone()))
             }
             Record::Unfollowed(ref cause) => _ = self.unfollowed.get_or_insert(cause.clone()),
@@ -283,6 +274,10 @@ impl Plan {
 
     fn contents(&mut self, id: FileId, aliases: &Aliases) -> &mut Contents {
         self.files.entry(aliases.newest(id)).or_default()
+    }
+
+    fn traces_of(&mut self, rank: u32) -> &mut Traces {
+        &mut self.traces.entry(rank).or_default().1
     }
 }
 
@@ -381,12 +376,10 @@ fn find(
     taken: &RangeSet<u64>,
 ) -> io::Result<Option<Range<u64>>> {
     let starts = append.after..last + 1;
-    for block in (!starts.is_empty())
-        .then(|| taken.gaps(&starts))
-        .into_iter()
-        .flatten()
-        .flat_map(system::blocks)
-    {
+    if starts.is_empty() {
+        return Ok(None);
+    }
+    for block in taken.gaps(&starts).flat_map(system::blocks) {
         let bytes = system::read(file, block.start..block.end - 1 + append.head.len() as u64)?;
         let mut from = 0;
         while let Some(found) = memchr::memmem::find(&bytes[from..], &append.head) {

@@ -165,11 +165,10 @@ impl Glance {
     pub fn at(path: &Path) -> Self {
         Self(fs::symlink_metadata(path).ok().map(|found| match found.file_type() {
             kind if kind.is_file() => (found.len(), found.mtime(), found.mtime_nsec()),
-            kind if kind.is_symlink() => (
-                xxh3_64(fs::read_link(path).unwrap_or_default().as_os_str().as_encoded_bytes()),
-                0,
-                0,
-            ),
+            kind if kind.is_symlink() => {
+                let target = fs::read_link(path).unwrap_or_default();
+                (xxh3_64(target.as_os_str().as_encoded_bytes()), 0, 0)
+            }
             _ => Default::default(),
         }))
     }
@@ -178,11 +177,9 @@ impl Glance {
 
     /// Of the names in a directory, but for those that are hidden.
     pub fn of_listing(directory: &Path, is_hidden: impl Fn(&Path) -> bool) -> Self {
-        let paths =
-            fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
-        let hashes = paths
-            .filter(|path| !is_hidden(path))
-            .map(|path| xxh3_64(path.as_os_str().as_encoded_bytes()));
+        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+        let paths = entries.map(|entry| entry.path()).filter(|path| !is_hidden(path));
+        let hashes = paths.map(|path| xxh3_64(path.as_os_str().as_encoded_bytes()));
         Self(Some((hashes.fold(0, u64::wrapping_add), 0, 0)))
     }
 

@@ -160,12 +160,10 @@ impl<'a> Findings<'a> {
         }
         self.check_reads()?;
         for &(path, found) in self.names.iter().filter(|(path, _)| !hidden(path)) {
-            let id = Found::at(path)?.and_then(|now| now.id());
+            let id = FileId::at(path)?;
             let is_renamed = |name: &Path| {
-                self.plan
-                    .names
-                    .get(name)
-                    .is_some_and(|first| name != path || id.is_none() || first.was.id() != id)
+                let first = self.plan.names.get(name);
+                first.is_some_and(|first| name != path || id.is_none() || first.was.id() != id)
             };
             let is_undone = path.ancestors().any(is_renamed)
                 || id.is_some_and(|id| self.plan.files.contains_key(&id));
@@ -180,7 +178,7 @@ impl<'a> Findings<'a> {
     fn check_reads(&self) -> Result<(), Halt> {
         let mut renamed = BTreeMap::new();
         for path in self.plan.names.keys().filter(|_| !self.reads.is_empty()) {
-            renamed.extend(Found::at(path)?.and_then(|now| now.id()).map(|id| (id, &**path)));
+            renamed.extend(FileId::at(path)?.map(|id| (id, &**path)));
         }
         let unwritten = Contents::default();
         for read in &self.reads {
@@ -255,10 +253,8 @@ impl Sieve {
                 let contents = read.id.and_then(|id| plan.files.get(&id));
                 let is_repeated =
                     contents.and_then(|contents| contents.length_in_replay(read)) == Some(read.len);
-                let least = self
-                    .read
-                    .entry((read.path.clone(), read.id, read.hides_appends))
-                    .or_insert(u64::MAX);
+                let key = (read.path.clone(), read.id, read.hides_appends);
+                let least = self.read.entry(key).or_insert(u64::MAX);
                 !is_repeated && std::mem::replace(least, read.len.min(*least)) > read.len
             }
             Record::Listed(path, _) => self.listed.insert(path.clone()),

@@ -188,10 +188,9 @@ impl Taking<'_> {
             let all = Interval::all(&rank)?;
             let window = &all[self.origin_in(&all).unwrap_or(all.len())..];
             own = read(window)?;
-            window
-                .iter()
-                .zip(&own)
-                .for_each(|(interval, entries)| plan.add(interval, entries, &aliases, |_| true));
+            for (interval, entries) in window.iter().zip(&own) {
+                plan.add(interval, entries, &aliases, |_| true);
+            }
             if let Some(first) = window.first() {
                 since_ms = since_ms.min(first.header.at_ms);
                 absent.extend(first.header.absent.clone());
@@ -199,14 +198,8 @@ impl Taking<'_> {
         }
         let directories =
             plan.names.keys().filter_map(|path| Some(path.parent()?.into())).collect();
-        let undo = Undo {
-            place: self.place,
-            directory: &self.settings.directory,
-            plan: &plan,
-            aliases,
-            is_in_use,
-            since_ms,
-        };
+        let (place, directory) = (self.place, &self.settings.directory);
+        let undo = Undo { place, directory, plan: &plan, aliases, is_in_use, since_ms };
         let findings = Findings::of(records(&own), &plan);
         findings.check_before_undo(|path| absent.contains_key(path.as_os_str()))?;
         let left = self.settle(undo.carry_out()?, absent.into_keys(), true)?;
@@ -217,11 +210,8 @@ impl Taking<'_> {
             Origin::Image(_) => {}
         }
         Behind::withdraw_all(self.place)?;
-        Ok(store(
-            &self.place.job.join("left"),
-            &Undone { left, directories, steps: tickets(&own) },
-            true,
-        )?)
+        let undone = Undone { left, directories, steps: tickets(&own) };
+        Ok(store(&self.place.job.join("left"), &undone, true)?)
     }
 
     /// Puts in the claims what an undo has left. The names in `absent` were left by an earlier one.
@@ -283,22 +273,15 @@ impl Taking<'_> {
         (beginning.progress, beginning.replays_to) = (header.progress, header.replays_to);
         beginning.steps = Steps::after_restore(header.running_steps.clone(), tickets(&entries));
         beginning.answers.counts = header.answered.clone();
-        self.check_alone(&entries, &plan, header.at_ms, &mut beginning)?;
-        let undo = Undo {
-            place: self.place,
-            directory: &self.settings.directory,
-            plan: &plan,
-            aliases,
-            is_in_use,
-            since_ms: header.at_ms,
-        };
+        let since_ms = header.at_ms;
+        self.check_alone(&entries, &plan, since_ms, &mut beginning)?;
+        let (place, directory) = (self.place, &self.settings.directory);
+        let undo = Undo { place, directory, plan: &plan, aliases, is_in_use, since_ms };
         // A name that another rank has made again since is no longer hidden.
         let is_still_absent = |(path, version): &(&OsString, &u64)| {
-            plan.names.contains_key::<Path>(path.as_ref())
-                || self
-                    .claims
-                    .get(Key::name(path.as_ref()))
-                    .is_ok_and(|claim| claim.version() == **version)
+            let path = Path::new(path);
+            plan.names.contains_key(path)
+                || self.claims.get(Key::name(path)).is_ok_and(|claim| claim.version() == **version)
         };
         let absent = header.absent.iter().filter(is_still_absent).map(|(path, _)| path.clone());
         let findings = Findings::of(records(&entries), &plan);
@@ -345,9 +328,8 @@ impl Taking<'_> {
                     beginning.answers.load(key, number, bytes)
                 }
                 Record::NotAlone(ref cause) => {
-                    return Err(Halt::Conflict(format!(
-                        "rank {rank} cannot go back alone, since {cause}"
-                    )));
+                    let cause = format!("rank {rank} cannot go back alone, since {cause}");
+                    return Err(Halt::Conflict(cause));
                 }
                 Record::Progress(requests) => {
                     beginning.replays_to = beginning.replays_to.max(Some(requests))
@@ -396,11 +378,9 @@ impl Taking<'_> {
             }
         }
         // Whoever has listed a directory has seen only names, and the replay is held to those.
-        let owed = plan
-            .names
-            .keys()
-            .filter(|path| path.parent().is_some_and(|parent| witnessed.contains(parent)));
-        beginning.owed.extend(owed.map(OsString::from));
+        let is_owed =
+            |path: &&PathBuf| path.parent().is_some_and(|parent| witnessed.contains(parent));
+        beginning.owed.extend(plan.names.keys().filter(is_owed).map(OsString::from));
         Ok(())
     }
 }

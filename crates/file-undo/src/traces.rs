@@ -112,15 +112,12 @@ impl Traces {
         }
         let starts = (id, bytes.start - bytes.start % PAGE_BYTES)..(id, bytes.end);
         let row = &self.row[self.row.partition_point(|(start, _)| *start < starts.start)..];
-        let row = row
-            .iter()
-            .take_while(|(start, _)| starts.contains(start))
-            .map(|(start, value)| (start, value));
+        let row = row.iter().take_while(|(start, _)| starts.contains(start));
+        let row = row.map(|(start, value)| (start, value));
         let near = self.samples.range(starts.clone()).chain(row);
         let near = near.map(|(&(_, start), &(sample, interval))| (start, sample, interval));
-        let mut found = Vec::from_iter(
-            near.filter(|(start, sample, _)| sample.range(*start).end > bytes.start),
-        );
+        let overlapping = near.filter(|(start, sample, _)| sample.range(*start).end > bytes.start);
+        let mut found = Vec::from_iter(overlapping);
         found.sort_by_key(|(start, ..)| *start);
         found
     }
@@ -135,10 +132,8 @@ impl Traces {
             self.samples.remove(&(id, start));
         }
         self.row.extend(pages(bytes).zip(checksums).map(|(page, &checksums)| {
-            (
-                (id, page.start),
-                (Sample { len: (page.end - page.start) as u16, checksums }, interval),
-            )
+            let sample = Sample { len: (page.end - page.start) as u16, checksums };
+            ((id, page.start), (sample, interval))
         }));
     }
 
@@ -163,11 +158,8 @@ impl Traces {
     pub fn after(&self, path: &Path, new: Option<u64>, is_open: bool) -> io::Result<Occupants> {
         let earlier = self.names.get(path).into_iter().flat_map(|(occupants, _)| &occupants.known);
         let known = new.into_iter().chain(identity::of(path)?).chain(earlier.copied());
-        Ok(Occupants {
-            known: known.take(RIVALS).collect(),
-            is_taken: is_open || new.is_some(),
-            is_open,
-        })
+        let is_taken = is_open || new.is_some();
+        Ok(Occupants { known: known.take(RIVALS).collect(), is_taken, is_open })
     }
 
     pub fn leave(&mut self, path: &Path, occupants: Occupants, interval: u64) {

@@ -110,9 +110,7 @@ impl Changes {
     /// Records that the last removal has succeeded, if it has, so that compaction can forget the file.
     pub fn confirm_removal(&mut self, log: &mut Log) -> io::Result<()> {
         match self.doomed.take() {
-            Some((id, path)) if Found::at(&path)?.and_then(|found| found.id()) != Some(id) => {
-                log.add(Record::Removed(id))
-            }
+            Some((id, path)) if FileId::at(&path)? != Some(id) => log.add(Record::Removed(id)),
             _ => Ok(()),
         }
     }
@@ -136,8 +134,7 @@ impl Changes {
     pub fn unlink(&mut self, log: &mut Log, path: &Path, found: Found) -> Result<(), Halt> {
         let Some(id) = found.id() else { return Ok(()) };
         let is_at = |other: &PathBuf| {
-            other != path
-                && Found::at(other).is_ok_and(|there| there.and_then(|it| it.id()) == Some(id))
+            other != path && FileId::at(other).is_ok_and(|there| there == Some(id))
         };
         if self.displaced.contains(&id)
             && !(found.links > 1
@@ -252,12 +249,8 @@ impl Changes {
     ) -> Result<(), Halt> {
         let is_created = target.path.is_some_and(|path| self.created.contains(path));
         let seen = self.seen.get(&target.id).copied().or(is_created.then_some(0));
-        self.add_append(
-            log,
-            uses,
-            target,
-            Append::of(digest, target.len, seen.unwrap_or(target.len)),
-        )
+        let append = Append::of(digest, target.len, seen.unwrap_or(target.len));
+        self.add_append(log, uses, target, append)
     }
 
     pub fn add_append(
@@ -298,7 +291,7 @@ fn unreadable(path: &Path) -> Record {
 fn keep(log: &Log, path: &Path, id: FileId, may_link: bool) -> io::Result<()> {
     let (kept, syncs) = (log.place.kept(id), log.durability > Durability::Nothing);
     // A copy from a removal that failed, or that was undone, may be out of date.
-    let is_linked = Found::at(&kept)?.is_some_and(|there| there.id() == Some(id));
+    let is_linked = FileId::at(&kept)? == Some(id);
     if !(is_linked || (may_link && fs::hard_link(path, &kept).is_ok())) {
         let (source, draft) = (File::open(path)?, kept.with_extension("draft"));
         let copy = || {

@@ -131,9 +131,7 @@ impl Recorder {
         let (changes, log, uses) = self.parts();
         parts.iter().try_for_each(|part| changes.add_append(log, uses, target, part.clone()))?;
         self.leftovers.pass_over(&self.uses.claims, target.id, &parts)?;
-        Ok(Verdict::PassedOver {
-            len: digest.len,
-            end: parts.last().map_or(target.len, |part| part.range().end),
-        })
+        let end = parts.last().map_or(target.len, |part| part.range().end);
+        Ok(Verdict::PassedOver { len: digest.len, end })
     }
 }

@@ -15,7 +15,7 @@ use crate::identity::reach;
 use crate::log::{Durability, Log};
 use crate::record::{Append, Header, Left, OpenFile, Record};
 use crate::steps::Steps;
-use crate::{Found, Halt, Place, Point, compaction, system, unwatched};
+use crate::{FileId, Found, Halt, Place, Point, compaction, system, unwatched};
 
 /// What an incarnation finds when its files have been taken back.
 #[derive(Default)]
@@ -108,25 +108,16 @@ impl Recorder {
             else {
                 continue;
             };
-            let own = blanks
-                .iter()
-                .map(|blank| blank.start)
-                .chain(appends.front().map(|first| first.range.start));
-            let (len, order) =
-                (file.metadata()?.len(), self.uses.claims.get(Key::contents(id))?.version());
-            self.log.add(Record::File {
-                id,
-                path: Some(path.into()),
-                order,
-                len,
-                modified: None,
-            })?;
+            let first_append = appends.front().map(|first| first.range.start);
+            let own = blanks.iter().map(|blank| blank.start).chain(first_append);
+            let len = file.metadata()?.len();
+            let order = self.uses.claims.get(Key::contents(id))?.version();
+            let path = Some(path.into());
+            self.log.add(Record::File { id, path, order, len, modified: None })?;
             self.log.add(Record::LeftFrom(id, own.min().unwrap_or(len)))?;
             for pending in appends {
-                self.log.add(Record::Appended(
-                    id,
-                    Append::at(&file, pending.range.clone(), pending.seen)?,
-                ))?;
+                let append = Append::at(&file, pending.range.clone(), pending.seen)?;
+                self.log.add(Record::Appended(id, append))?;
             }
             blanks.iter().try_for_each(|blank| self.log.add(Record::Wrote(id, blank.clone())))?;
         }
@@ -156,7 +147,7 @@ impl Recorder {
 
     /// Whether another rank, or MPI-IO, has ever changed this file too.
     pub fn is_shared(&self, path: &Path) -> Result<bool, Halt> {
-        let Some(id) = Found::at(path)?.and_then(|found| found.id()) else { return Ok(false) };
+        let Some(id) = FileId::at(path)? else { return Ok(false) };
         let claim = self.uses.claims.get(Key::contents(id))?;
         Ok(claim.has_had_two_changers()
             || claim.last_changer().is_some_and(|last| last != self.log.place.rank))
@@ -164,7 +155,7 @@ impl Recorder {
 
     /// Whether another rank may be writing this file now.
     pub fn has_another_writer(&self, path: &Path) -> Result<bool, Halt> {
-        let Some(id) = Found::at(path)?.and_then(|found| found.id()) else { return Ok(false) };
+        let Some(id) = FileId::at(path)? else { return Ok(false) };
         let key = Key::contents(id);
         let is_writer = self.uses.has(&self.log, key, Use::Write);
         Ok(self.uses.claims.get(key)?.has_another_writer(self.log.place.rank, is_writer))
@@ -275,12 +266,6 @@ impl Recorder {
 }
 
 fn header(point: Point, stamp: u64, open: Vec<OpenFile>) -> Header {
-    Header {
-        point,
-        stamp,
-        open,
-        boot: system::boot(),
-        at_ms: system::now_ms(),
-        ..Header::default()
-    }
+    let (boot, at_ms) = (system::boot(), system::now_ms());
+    Header { point, stamp, open, boot, at_ms, ..Header::default() }
 }

@@ -52,12 +52,10 @@ impl Recorder {
         hides_appends: bool,
     ) -> Result<(), Halt> {
         if self.settings.is_script && !self.settings.is_installed(path) {
-            let len = id
-                .filter(|_| hides_appends)
-                .and_then(|id| self.leftovers.length(id))
-                .unwrap_or(len);
-            self.steps
-                .note_read(&mut self.log, Read { path: path.into(), id, len, hides_appends })?;
+            let hidden_len = id.filter(|_| hides_appends).and_then(|id| self.leftovers.length(id));
+            let len = hidden_len.unwrap_or(len);
+            let read = Read { path: path.into(), id, len, hides_appends };
+            self.steps.note_read(&mut self.log, read)?;
         }
         Ok(())
     }
@@ -114,11 +112,8 @@ impl Recorder {
         let noted = self.uses.note(&mut self.log, key, Use::Look, directory)?;
         if noted.is_first && self.settings.is_script {
             let is_hidden = |path: &Path| self.leftovers.absent.contains_key(path.as_os_str());
-            self.steps.note_listed(
-                &mut self.log,
-                directory,
-                Glance::of_listing(directory, is_hidden),
-            )?;
+            let found = Glance::of_listing(directory, is_hidden);
+            self.steps.note_listed(&mut self.log, directory, found)?;
         }
         let hidden = self.leftovers.absent_in(&self.uses.claims, directory)?;
         let (log, claim) = (&mut self.log, &noted.before);

@@ -229,10 +229,8 @@ impl Recorder {
         }
         if self.settings.ranks > 1 && self.settings.is_used_by_all(path) {
             self.uses.note(&mut self.log, Key::INSTALLED, Use::Change, path)?;
-            self.note_not_alone(format!(
-                "it has changed {}, which any rank may use",
-                path.display()
-            ))?;
+            let cause = format!("it has changed {}, which any rank may use", path.display());
+            self.note_not_alone(cause)?;
         }
         self.unsynced.insert(path.into());
         Ok(())

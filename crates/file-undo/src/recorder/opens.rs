@@ -41,11 +41,10 @@ impl Recorder {
         let (access, creates) = (flags & libc::O_ACCMODE, flags & libc::O_CREAT != 0);
         let is_there = self.look_up(path)?;
         let Some(file) = reach(path)? else {
-            return if creates {
-                self.create(path, flags).map(|()| Verdict::Proceed)
-            } else {
-                Ok(Verdict::Proceed)
-            };
+            if creates {
+                self.create(path, flags)?;
+            }
+            return Ok(Verdict::Proceed);
         };
         let found = Found::of(&file)?;
         let Some(id) = found.id().filter(|_| is_there) else {
@@ -91,10 +90,9 @@ impl Recorder {
             if flags & libc::O_EXCL == 0 {
                 self.note_read(path, None, 0, false)?;
             }
-            self.uses.hold(&mut self.log, Key::name(path), Use::Write, path)
-        } else {
-            Ok(())
+            self.uses.hold(&mut self.log, Key::name(path), Use::Write, path)?;
         }
+        Ok(())
     }
 
     pub(super) fn adopt(&mut self, path: &Path) -> Result<(), Halt> {

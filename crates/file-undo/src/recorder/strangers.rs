@@ -45,14 +45,10 @@ impl Recorder {
                     self.note_stranger(Key::contents(id), path, *since)?;
                 } else if is_seen && crc32fast::hash(&now) == sample.checksums[1] {
                     // The earlier write has landed, and those of its bytes that this one spares stay sampled.
-                    for part in [range.start..bytes.start, bytes.end..range.end]
-                        .into_iter()
-                        .filter(|part| !part.is_empty())
-                    {
-                        let checksum = crc32fast::hash(
-                            &now[(part.start - start) as usize..(part.end - start) as usize],
-                        );
-                        spared.push((part, vec![[checksum; 2]], *since));
+                    let parts = [range.start..bytes.start, bytes.end..range.end];
+                    for part in parts.into_iter().filter(|part| !part.is_empty()) {
+                        let within = (part.start - start) as usize..(part.end - start) as usize;
+                        spared.push((part, vec![[crc32fast::hash(&now[within]); 2]], *since));
                     }
                 }
             }
@@ -62,9 +58,8 @@ impl Recorder {
             .map(|file| PageChecksums::of_file(&file, bytes.clone(), bytes.start));
         let before = before.transpose()?.unwrap_or_default().checksums.into_iter().chain(repeat(0));
         let checksums = Vec::from_iter(before.zip(after).map(|(before, &after)| [before, after]));
-        for (bytes, checksums, since) in
-            [(bytes, checksums, self.log.number)].into_iter().chain(spared)
-        {
+        let written = (bytes, checksums, self.log.number);
+        for (bytes, checksums, since) in [written].into_iter().chain(spared) {
             self.traces.put(id, &bytes, &checksums, since);
             self.log.defer(Record::Put(id, bytes, checksums));
         }

@@ -84,18 +84,14 @@ impl<'a> Judged<'a> {
             let file = open(path, false).map_err(failed(label))?;
             judged.examine(&file).map_err(failed(label))?;
             if judged.is_overwritten(&file, samples).map_err(failed(label))? {
-                return Err(unsure(
-                    label,
-                    "has been overwritten by another program since the job wrote it",
-                ));
+                let what = "has been overwritten by another program since the job wrote it";
+                return Err(unsure(label, what));
             }
         }
         let cut = judged.cut();
         if judged.foreign_end.is_some() && !cut.is_empty() {
-            return Err(unsure(
-                label,
-                "has been written by another program since the job emptied it",
-            ));
+            let what = "has been written by another program since the job emptied it";
+            return Err(unsure(label, what));
         } else if !judged.wrote.is_empty() && judged.len < cut.start {
             return Err(unsure(label, "is no longer the file that it was writing"));
         }
@@ -124,17 +120,12 @@ impl<'a> Judged<'a> {
     fn examine(&mut self, file: &File) -> io::Result<()> {
         self.len = file.metadata()?.len();
         let mut own = RangeSet::new();
-        for (place, (rank, _, append)) in
-            self.contents.find_appends(file, true)?.into_iter().zip(&self.contents.appends)
-        {
+        let places = self.contents.find_appends(file, true)?;
+        let partial_cut = self.contents.cuts.range((1, 0)..).next();
+        for (place, (rank, _, append)) in places.into_iter().zip(&self.contents.appends) {
             let range = append.range();
-            let is_spoilt = self.wrote.overlaps(&range)
-                || self
-                    .contents
-                    .cuts
-                    .range((1, 0)..)
-                    .next()
-                    .is_some_and(|&(len, _)| len < range.end);
+            let is_spoilt =
+                self.wrote.overlaps(&range) || partial_cut.is_some_and(|&(len, _)| len < range.end);
             match place {
                 Some(range) => self.appends.push((*rank, Pending { range, seen: append.seen })),
                 None if is_spoilt && !range.is_empty() => own.insert(range),
@@ -245,10 +236,8 @@ impl<'a> Judged<'a> {
         let mut damaged = self.wrote.clone();
         damaged.extend(Some(self.cut()).filter(|cut| !cut.is_empty()));
         for piece in &self.pieces {
-            for part in damaged
-                .overlapping(&piece.range)
-                .flat_map(|range| system::blocks(common(range, &piece.range)))
-            {
+            let parts = damaged.overlapping(&piece.range).map(|range| common(range, &piece.range));
+            for part in parts.flat_map(system::blocks) {
                 let held = self.held(piece, &part)?;
                 if system::read(&file, part.clone())? != held {
                     file.write_all_at(&held, part.start)?;
@@ -258,11 +247,8 @@ impl<'a> Judged<'a> {
         let mut undone =
             Undone { stays: is_contested || len > self.first_len, ..Undone::default() };
         for (rank, wrote) in &self.contents.wrote {
-            for blank in wrote
-                .iter()
-                .map(|range| common(range, &(self.first_len..len)))
-                .filter(|blank| !blank.is_empty())
-            {
+            let blanks = wrote.iter().map(|range| common(range, &(self.first_len..len)));
+            for blank in blanks.filter(|blank| !blank.is_empty()) {
                 for part in system::data_blocks(&file, blank.clone()) {
                     file.write_all_at(&vec![0; (part.end - part.start) as usize], part.start)?;
                 }

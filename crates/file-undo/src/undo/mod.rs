@@ -84,12 +84,8 @@ impl<'a> Undo<'a> {
             let contents = self.plan.files.get(&id).unwrap_or(&untouched);
             let is_replaced = |path: &PathBuf| self.plan.names.contains_key(path);
             let is_new = !named.contains_key(&id) && whereabouts.names.iter().all(is_replaced);
-            let wanted = named.get(&id).map(|paths| paths[0]);
-            let wanted = wanted.or(contents
-                .paths
-                .iter()
-                .find(|path| !is_replaced(path))
-                .map(|path| &**path));
+            let lasting = contents.paths.iter().find(|path| !is_replaced(path));
+            let wanted = named.get(&id).map(|paths| paths[0]).or(lasting.map(PathBuf::as_path));
             match (whereabouts.any(), wanted) {
                 (_, Some(path))
                     if whereabouts.any().is_none() || (is_new && whereabouts.names.is_empty()) =>
@@ -154,32 +150,23 @@ impl<'a> Undo<'a> {
         for (path, name) in self.plan.names.iter().rev() {
             self.finish_name(path, &name.was).map_err(failed(path))?;
         }
-        for (id, whereabouts) in &files {
-            let spare = whereabouts
-                .aside
-                .iter()
-                .chain(&whereabouts.kept)
-                .filter(|_| named.contains_key(id));
-            spare.into_iter().try_for_each(|path| present(fs::remove_file(path)).map(drop))?;
+        for (_, whereabouts) in files.iter().filter(|(id, _)| named.contains_key(id)) {
+            for spare in whereabouts.aside.iter().chain(&whereabouts.kept) {
+                present(fs::remove_file(spare))?;
+            }
         }
         // A copy has another id than the one that its appends were recorded under.
-        left.files = left
-            .files
-            .into_iter()
-            .map(|((rank, id), file)| ((rank, self.aliases.newest(id)), file))
-            .collect();
+        let newest = |((rank, id), file)| ((rank, self.aliases.newest(id)), file);
+        left.files = left.files.into_iter().map(newest).collect();
         for (&id, judged) in &judged {
             if self.is_in_use && judged.may_be_replaced() && !staying.contains(&id) {
                 let kept_names =
                     files[&id].names.iter().filter(|path| !self.plan.names.contains_key(*path));
-                let names = Vec::from_iter(
-                    kept_names
-                        .map(|path| &**path)
-                        .chain(named.get(&id).into_iter().flatten().copied()),
-                );
-                names.first().map_or(Ok(()), |first| {
-                    self.replace_by_copy(id, &names).map_err(failed(first))
-                })?;
+                let mut names = Vec::from_iter(kept_names.map(PathBuf::as_path));
+                names.extend(named.get(&id).into_iter().flatten().copied());
+                if let Some(first) = names.first() {
+                    self.replace_by_copy(id, &names).map_err(failed(first))?;
+                }
             }
         }
         Ok(left)
@@ -302,7 +289,7 @@ impl<'a> Undo<'a> {
             .or_else(|error| if is_to_go { fs::rename(&source, &aside) } else { Err(error) });
         moved.or_else(|_| copy(&source, &aside))?;
         whereabouts.aside = Some(aside.clone());
-        match Found::at(&aside)?.and_then(|found| found.id()) {
+        match FileId::at(&aside)? {
             Some(copy) if self.aliases.newest(copy) != self.aliases.newest(id) => {
                 self.aliases.add(self.place, id, copy)
             }
@@ -409,7 +396,7 @@ impl<'a> Undo<'a> {
         let [draft, link] =
             ["copy", "link"].map(|kind| names[0].with_file_name(format!(".cmde-{kind}-{id}")));
         copy(&names[0], &draft)?;
-        let new = Found::at(&draft)?.and_then(|found| found.id()).ok_or(io::ErrorKind::NotFound)?;
+        let new = FileId::at(&draft)?.ok_or(io::ErrorKind::NotFound)?;
         self.aliases.add(self.place, id, new)?;
         names[1..].iter().try_for_each(|name| {
             fs::hard_link(&draft, &link).and_then(|()| fs::rename(&link, name))
