@@ -21,7 +21,7 @@ use crate::{Data, Name};
 const PAGE_BYTES: u64 = 4096;
 /// Few paths are longer, so one small read is usually enough.
 const USUAL_PATH_BYTES: u64 = 256;
-/// Linux writes no more in one call.
+/// Linux reads or writes no more in one call.
 pub const MOST_BYTES: u64 = 0x7fff_f000;
 
 /// By the id that the listener's process sees.

@@ -86,13 +86,8 @@ impl Filter {
     }
 
     fn listen(&self) -> Result<OwnedFd, Errno> {
-        let mut instructions =
-            Vec::from_iter(self.program.iter().map(|&(code, jt, jf, k)| sock_filter {
-                code,
-                jt,
-                jf,
-                k,
-            }));
+        let instruction = |&(code, jt, jf, k): &Instruction| sock_filter { code, jt, jf, k };
+        let mut instructions = Vec::from_iter(self.program.iter().map(instruction));
         let program =
             sock_fprog { len: instructions.len() as u16, filter: instructions.as_mut_ptr() };
         // Before Linux 5.16, a filter would otherwise turn on costly guards against speculation.

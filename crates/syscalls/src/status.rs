@@ -26,26 +26,21 @@ impl Caller {
         modified: Option<(i64, i64)>,
     ) -> io::Result<()> {
         let (mut bytes, file) = ([0u8; size_of::<libc::statx>()], file.as_fd().as_raw_fd());
+        let wanted = libc::STATX_BASIC_STATS | libc::STATX_BTIME | libc::STATX_MNT_ID;
+        let (buffer, flags) = (bytes.as_mut_ptr(), libc::AT_EMPTY_PATH);
         // SAFETY: the buffer is large enough for either structure, and the kernel needs no alignment.
         let (outcome, address, size, [len_at, modified_at]) = unsafe {
             match into {
                 StatusBuffer::Stat(address) => (
-                    libc::syscall(libc::SYS_fstat, file, bytes.as_mut_ptr()),
+                    libc::syscall(libc::SYS_fstat, file, buffer),
                     address,
                     size_of::<libc::stat>(),
                     [offset_of!(libc::stat, st_size), offset_of!(libc::stat, st_mtime)],
                 ),
                 StatusBuffer::Statx(address) => (
-                    libc::syscall(
-                        libc::SYS_statx,
-                        file,
-                        c"".as_ptr(),
-                        libc::AT_EMPTY_PATH,
-                        libc::STATX_BASIC_STATS | libc::STATX_BTIME | libc::STATX_MNT_ID,
-                        bytes.as_mut_ptr(),
-                    ),
+                    libc::syscall(libc::SYS_statx, file, c"".as_ptr(), flags, wanted, buffer),
                     address,
-                    bytes.len(),
+                    size_of::<libc::statx>(),
                     [offset_of!(libc::statx, stx_size), offset_of!(libc::statx, stx_mtime)],
                 ),
             }

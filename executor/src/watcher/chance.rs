@@ -13,7 +13,7 @@ use std::sync::Arc;
 use cmde_protocol::control::Start;
 use cmde_protocol::control_page::RANDOM_FD;
 use cmde_snapshot::Given;
-use cmde_syscalls::{Caller, Reply, STAND_INS};
+use cmde_syscalls::{Caller, MOST_BYTES, Reply, STAND_INS};
 use nix::libc;
 use serde::{Deserialize, Serialize};
 
@@ -22,8 +22,6 @@ const STREAMS: usize = 4096;
 const OVERFLOW: u64 = 0;
 const DEVICE: u64 = 1;
 const BLOCK_BYTES: usize = 64 * 1024;
-/// Linux gives no more in one call.
-const MOST_BYTES: u64 = 0x7fff_f000;
 
 /// The part of an image.
 #[derive(Clone, Serialize, Deserialize)]

@@ -106,9 +106,8 @@ impl FileCalls {
     pub(super) fn read(&mut self, caller: Caller, live: Reading) -> Result<Reply, Halt> {
         let Reading { kind, into, bytes, result } = live;
         let answer = [&result.to_ne_bytes()[..], &bytes].concat();
-        let logged = self
-            .journal
-            .record(false, |recorder| recorder.reading(&kind.to_ne_bytes(), &answer))?;
+        let kind = kind.to_ne_bytes();
+        let logged = self.journal.record(false, |recorder| recorder.reading(&kind, &answer))?;
         Ok(match logged.as_ref().and_then(|answer| answer.split_first_chunk()) {
             Some((result, bytes)) if caller.write(into, bytes).is_ok() => {
                 Reply::Return(i64::from_ne_bytes(*result))
@@ -134,10 +133,8 @@ impl FileCalls {
             },
             call => call,
         };
-        match self
-            .verdict(caller, call, random)
-            .and_then(|verdict| Ok(reply(caller, call, verdict)?))
-        {
+        let verdict = self.verdict(caller, call, random);
+        match verdict.and_then(|verdict| Ok(reply(caller, call, verdict)?)) {
             Ok(reply) => Ok(reply),
             Err(Unrecorded::Halt(halt)) => Err(halt),
             Err(Unrecorded::Hidden) if changes(call) => {
@@ -182,9 +179,8 @@ impl FileCalls {
         let may_be_of_mpi_io = changes && self.has_first_library && self.gate.rank_is_inside();
         let verdict = self.journal.record(is_of_mpi_io, |recorder| {
             if may_be_of_mpi_io {
-                recorder.note_not_alone(
-                    "it uses MPI-IO through the library of an earlier release".into(),
-                )?;
+                let cause = "it uses MPI-IO through the library of an earlier release";
+                recorder.note_not_alone(cause.into())?;
             }
             // A replay does not repeat what MPI-IO has done, so it need not get past that.
             (!is_of_mpi_io).then(|| recorder.note_progress(requests)).transpose()?;
@@ -224,13 +220,11 @@ impl FileCalls {
             }
             recorder.look(&path)?;
             // A replay may have made it and caught up since the way was found.
-            match path.is_dir() {
-                true => Err(Halt::Behind {
-                    cause: format!("{} comes and goes", path.display()),
-                    patience_ms: u64::MAX,
-                }),
-                false => Ok(Verdict::Proceed),
+            if path.is_dir() {
+                let cause = format!("{} comes and goes", path.display());
+                return Err(Halt::Behind { cause, patience_ms: u64::MAX });
             }
+            Ok(Verdict::Proceed)
         })
     }
 
@@ -284,16 +278,10 @@ impl FileCalls {
                 let mut bytes = vec![0; size_of::<libc::sockaddr_un>().min(len as u32 as usize)];
                 caller.read_into(address, &mut bytes)?;
                 let path = bytes.strip_prefix(&(libc::AF_UNIX as u16).to_ne_bytes());
-                let path = path
-                    .and_then(|path| path.split(|&byte| byte == 0).next())
-                    .filter(|path| !path.is_empty());
+                let path = path.and_then(|path| path.split(|&byte| byte == 0).next());
+                let path = path.filter(|path| !path.is_empty()).ok_or(Unrecorded::Irrelevant)?;
                 let name = Name { follows: false, ..Name::of(libc::AT_FDCWD) };
-                let route = self.route(
-                    caller,
-                    name,
-                    OsStr::from_bytes(path.ok_or(Unrecorded::Irrelevant)?).as_ref(),
-                    true,
-                )?;
+                let route = self.route(caller, name, OsStr::from_bytes(path).as_ref(), true)?;
                 self.at(caller, route, true, |recorder, path| recorder.make(path, false))
             }
             Call::Remove(name) => self.named(caller, name, true, Recorder::remove),
@@ -388,12 +376,9 @@ impl FileCalls {
                 let path = path.ok_or(Unrecorded::Irrelevant)?;
                 let file = reach(&path)?;
                 let found = Found::of(&file)?;
-                let written = Written {
-                    id: found.id().ok_or(Unrecorded::Irrelevant)?,
-                    len: found.len,
-                    file: file.into(),
-                    path: Some(path.into()),
-                };
+                let id = found.id().ok_or(Unrecorded::Irrelevant)?;
+                let written =
+                    Written { id, len: found.len, file: file.into(), path: Some(path.into()) };
                 self.change(caller, &written, |recorder, target| {
                     recorder.map(target, pages(mapping.offset, len))
                 })
@@ -415,9 +400,8 @@ impl FileCalls {
         let name = Name { follows: flags & libc::O_NOFOLLOW == 0 && !is_exclusive, ..name };
         let route = self.route(caller, name, &caller.spelling(name)?, changes)?;
         let reads = flags & (libc::O_WRONLY | libc::O_PATH) == 0;
-        if reads
-            && ["/dev/urandom", "/dev/random"].iter().any(|device| route.path == Path::new(device))
-        {
+        let devices = ["/dev/urandom", "/dev/random"].map(Path::new);
+        if reads && devices.contains(&route.path.as_path()) {
             return Ok(Verdict::Instead(random()?.into()));
         }
         match flags & (libc::O_PATH | libc::O_DIRECTORY) {

@@ -125,11 +125,10 @@ impl Serving {
         let mut ready =
             [PollFd::new(&socket, PollFlags::IN), PollFd::new(&self.stop, PollFlags::IN)];
         while poll(&mut ready, None).is_err() {}
-        let listener = match ready[0].revents().is_empty() {
-            true => return,
-            false => Listener::receive(&socket),
-        };
-        let listener = listener.map_err(|error| tell.send(Err(error)));
+        if ready[0].revents().is_empty() {
+            return;
+        }
+        let listener = Listener::receive(&socket).map_err(|error| tell.send(Err(error)));
         drop((tell, socket));
         if let Ok(Some(listener)) = listener {
             self.serve(&listener);
@@ -154,11 +153,8 @@ impl Serving {
             if !stop.is_empty() || calls.contains(PollFlags::HUP) {
                 return;
             }
-            let Some(notification) =
-                calls.contains(PollFlags::IN).then(|| listener.next()).flatten()
-            else {
-                continue;
-            };
+            let next = calls.contains(PollFlags::IN).then(|| listener.next()).flatten();
+            let Some(notification) = next else { continue };
             let outcome = self.answer(listener, &notification);
             self.shared.is_waiting.store(false, SeqCst);
             if let Err(last) = outcome {
@@ -238,12 +234,11 @@ impl Serving {
         match halt {
             Halt::Behind { patience_ms, .. } if waited.as_millis() < patience_ms.into() => {}
             Halt::Journal(error) if is_out_of_room(&error) && waited < ROOM_PATIENCE => {
-                let warning = || {
-                    format!(
+                if is_news {
+                    self.notices.send(Notice::Warning(format!(
                         "rank {rank} waits, since the journal of its files cannot be written: {error}"
-                    )
-                };
-                is_news.then(|| self.notices.send(Notice::Warning(warning())));
+                    )));
+                }
             }
             Halt::Journal(_) if waited < ERROR_PATIENCE => {}
             Halt::Journal(error) => {
@@ -256,10 +251,9 @@ impl Serving {
         }
         self.shared.is_waiting.store(true, SeqCst);
         let is_stopped = poll(&mut [PollFd::new(&self.stop, PollFlags::IN)], Some(&POLL)) == Ok(1);
-        self.files
-            .last_path()
-            .parent()
-            .inspect(|directory| cmde_file_undo::forget_names_in(directory));
+        if let Some(directory) = self.files.last_path().parent() {
+            cmde_file_undo::forget_names_in(directory);
+        }
         if is_stopped { Err(None) } else { Ok(()) }
     }
 }

@@ -21,11 +21,8 @@ pub fn reply(caller: Caller, call: Call, verdict: Verdict) -> io::Result<Reply> 
         (Verdict::Instead(file), Call::Open { flags, .. }) => {
             let is_a_device = !file.metadata()?.is_file();
             let number = is_a_device.then(|| free_stand_in(caller)).flatten();
-            Reply::Descriptor {
-                file: file.into(),
-                closes_on_exec: flags & libc::O_CLOEXEC != 0,
-                number,
-            }
+            let closes_on_exec = flags & libc::O_CLOEXEC != 0;
+            Reply::Descriptor { file: file.into(), closes_on_exec, number }
         }
         (Verdict::PassedOver { len, end }, Call::Write { descriptor, offset, .. }) => {
             // Where the descriptor cannot be reached, only its position is wrong.
@@ -44,12 +41,8 @@ pub fn reply(caller: Caller, call: Call, verdict: Verdict) -> io::Result<Reply> 
         (Verdict::Listing(entries), Call::List { descriptor, into: Some((address, room)) }) => {
             let first = caller.opening(descriptor)?.position as usize;
             let (mut bytes, mut next) = (Vec::new(), first);
-            for entry in entries
-                .iter()
-                .skip(first)
-                .zip(first + 1..)
-                .map(|(entry, next)| directory_entry(entry, next))
-            {
+            for listed in entries.iter().skip(first) {
+                let entry = directory_entry(listed, next + 1);
                 if (bytes.len() + entry.len()) as u64 > room {
                     break;
                 }

@@ -33,47 +33,21 @@ pub fn measure(caller: Caller, call: Call, source: &mut Source) -> Option<Readin
                 [user_ns, system_ns].map(|ns| [ns / 1_000_000_000, ns / 1000 % 1_000_000]);
             let [peak_kib, waits, preemptions] = status;
             // A `rusage`.
-            let counts = [
-                peak_kib,
-                0,
-                0,
-                0,
-                stat[MINOR_FAULTS],
-                stat[MAJOR_FAULTS],
-                0,
-                0,
-                0,
-                0,
-                0,
-                0,
-                waits,
-                preemptions,
-            ];
-            Some(Reading {
-                kind,
-                into,
-                bytes: bytes(&[&user[..], &system, &counts].concat()),
-                result: 0,
-            })
+            let (minor, major) = (stat[MINOR_FAULTS], stat[MAJOR_FAULTS]);
+            let counts = [peak_kib, 0, 0, 0, minor, major, 0, 0, 0, 0, 0, 0, waits, preemptions];
+            let bytes = bytes(&[&user[..], &system, &counts].concat());
+            Some(Reading { kind, into, bytes, result: 0 })
         }
         Call::Times { into } => {
             let Times { user_ns, system_ns, stat, .. } = times(caller, false, source).ok()?;
-            let ticks = [
-                user_ns / TICK_NS,
-                system_ns / TICK_NS,
-                stat[CHILDREN_USER],
-                stat[CHILDREN_SYSTEM],
-            ];
+            let own = [user_ns / TICK_NS, system_ns / TICK_NS];
+            let ticks = [own, [stat[CHILDREN_USER], stat[CHILDREN_SYSTEM]]].concat();
             // Counted from any fixed moment, and hosts agree only on the calendar.
             let result = (std::time::UNIX_EPOCH.elapsed().ok()?.as_nanos() as u64 / TICK_NS) as i64
                 & i64::from(i32::MAX);
             let bytes = if into == 0 { Vec::new() } else { bytes(&ticks) };
-            Some(Reading {
-                kind: stream_of(caller, &[b't', (into == 0).into()]),
-                into,
-                bytes,
-                result,
-            })
+            let kind = stream_of(caller, &[b't', (into == 0).into()]);
+            Some(Reading { kind, into, bytes, result })
         }
         Call::FreeSpace { name, into } => {
             let spelling = caller.spelling(name).ok()?;
@@ -121,24 +95,17 @@ fn times(caller: Caller, is_of_the_thread: bool, source: &mut Source) -> io::Res
         "nonvoluntary_ctxt_switches",
     ];
     let [process, known_process, known_thread, status @ ..] = caller.status(keys)?;
-    let text = caller.text(&if is_of_the_thread {
-        format!("task/{}/stat", caller.id())
-    } else {
-        "stat".into()
-    })?;
+    let entry = if is_of_the_thread { &format!("task/{}/stat", caller.id()) } else { "stat" };
+    let text = caller.text(entry)?;
     let mut words = text.rsplit(") ").next().unwrap_or_default().split(' ');
     let stat: [u64; _] =
         std::array::from_fn(|_| words.next().and_then(|word| word.parse().ok()).unwrap_or(0));
     let (id, total_ns) = match is_of_the_thread {
-        true => (
-            known_thread,
-            caller
-                .text("schedstat")?
-                .split(' ')
-                .next()
-                .and_then(|word| word.parse().ok())
-                .unwrap_or(0),
-        ),
+        true => {
+            let text = caller.text("schedstat")?;
+            let first = text.split(' ').next().and_then(|word| word.parse().ok());
+            (known_thread, first.unwrap_or(0))
+        }
         false => {
             let time = clock_gettime(clock_getcpuclockid(Pid::from_raw(process as i32))?)?;
             (known_process, std::time::Duration::from(time).as_nanos() as u64)
@@ -148,10 +115,6 @@ fn times(caller: Caller, is_of_the_thread: bool, source: &mut Source) -> io::Res
     let total_ns = source.steady_time(key, total_ns);
     let system_ns = source.steady_time(key ^ 1, stat[SYSTEM] * TICK_NS);
     // A tick of the system's time comes all at once, and the user's must not go back for it.
-    Ok(Times {
-        user_ns: source.at_least(key ^ 2, total_ns.saturating_sub(system_ns)),
-        system_ns,
-        stat,
-        status,
-    })
+    let user_ns = source.at_least(key ^ 2, total_ns.saturating_sub(system_ns));
+    Ok(Times { user_ns, system_ns, stat, status })
 }
