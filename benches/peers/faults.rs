@@ -38,7 +38,7 @@ pub fn steady_kills(bench: &Bench) {
 
 /// A program that does not repeat itself, so that all its ranks go back at each kill.
 pub fn hybrid_kills(bench: &Bench) {
-    const TRIAL: usize = 200;
+    const TRIAL: usize = 400;
     let path = source("benches/peers/hybrid.c");
     finish(bench.scratch.cmde("cc -O2 -fopenmp -o hybrid", &[&path, "-lm"]));
     let time = |mpi, steps: usize| {
@@ -49,8 +49,9 @@ pub fn hybrid_kills(bench: &Bench) {
         assert!(numbers.eq((0..steps).map(Some)), "{output}");
         seconds
     };
-    let [trial] = alternate(3, [()], |()| time(CMDE, TRIAL));
-    let steps = (TRIAL as f64 * 30.0 / trial.median()) as usize;
+    // The difference leaves the job's start out.
+    let [short, long] = alternate(3, [TRIAL / 4, TRIAL], |&steps| time(CMDE, steps));
+    let steps = (0.75 * TRIAL as f64 * 30.0 / (long.median() - short.median())) as usize;
     let entrants = [Mpi::Cmde("--chaos kill:rank/every=3s"), CMDE];
     let [killed, calm] = alternate(3, entrants, |&mpi| time(mpi, steps));
     heading("Work | With kills | With none | Ratio");

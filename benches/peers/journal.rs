@@ -29,7 +29,7 @@ pub fn cost(bench: &Bench) {
             seconds
         };
         let work = format!("Writing 1 GiB through stdio, {flush} `fsync` (s)");
-        row(&work, alternate(7, [CMDE, NO_JOURNAL], write));
+        row(&work, alternate(15, [CMDE, NO_JOURNAL], write));
     }
 
     let [with, without, plain] = alternate(9, [Some(CMDE), Some(NO_JOURNAL), None], |mpi| {
