@@ -2,7 +2,7 @@
 
 use cmde_protocol::status::JobStatus;
 
-use crate::support::{Cluster, Ended, Job, Running, Scratch, kill, wait_for};
+use crate::support::{Cluster, Ended, Job, Scratch, kill, wait_for};
 
 #[test]
 fn a_slurm_script_runs_as_it_is() {
@@ -198,6 +198,7 @@ fn a_script_with_no_image_does_not_act_twice_beside_a_step() {
         (["", ": > state; cat state > copy", "echo new >> state"], "copy", ""),
         (["", "echo a >> old; stat -c %s old > copy", "echo new >> old"], "copy", "6\n"),
         (["", "echo a >> old; cat old > copy; mv old t", "echo new >> t"], "copy", "old\na\n"),
+        (["", "exec 3<> state; cat <&3 > copy", "echo new >> state"], "copy", ""),
         (["", "cp old state", "echo new > state"], "state", "new\n"),
         (["", "echo pay > task", "cat task >> ledger; rm task"], "ledger", "pay\n"),
     ] {
@@ -225,16 +226,9 @@ fn a_script_goes_on_beside_a_step_that_cannot_tell_its_replay_from_its_first_run
 
 #[test]
 fn a_script_with_no_image_goes_on_after_a_step_has_appended_to_its_log() {
-    for (beside, contents) in [
-        ("grep -q own old || echo own >> old", "old\nown\nnew\n"),
-        ("rm old; echo own >> $(mktemp -p . XXX --suffix old)", "own\nnew\n"),
-    ] {
-        let scratch = Scratch::new();
-        let ended = kill_after_a_step(&scratch, false, ["", beside, "echo new >> $(echo *old)"]);
-        assert_eq!(ended.status, Some(0), "{beside}: {ended:?}");
-        let log = Running::start(&mut scratch.command("sh", &["-c", "cat *old"])).end().output();
-        assert_eq!(log, contents);
-    }
+    let (scratch, beside) = (Scratch::new(), "grep -q own old || echo own >> old");
+    let ended = kill_after_a_step(&scratch, false, ["", beside, "echo new >> old"]);
+    assert_eq!((ended.status, &*scratch.read("old")), (Some(0), "old\nown\nnew\n"), "{ended:?}");
 }
 
 #[test]

@@ -86,10 +86,7 @@ impl Recorder {
         // The file has no id yet by which to hold it for reading, so its name is held in its place.
         let reads = flags & libc::O_ACCMODE != libc::O_WRONLY && !self.log.is_of_mpi_io;
         if reads {
-            // `mkstemp` opens for reading too, where scripts want only the name.
-            if flags & libc::O_EXCL == 0 {
-                self.note_read(path, None, 0, false)?;
-            }
+            self.note_read(path, None, 0, false)?;
             self.uses.hold(&mut self.log, Key::name(path), Use::Write, path)?;
         }
         Ok(())
