@@ -23,6 +23,8 @@ pub fn cost(bench: &Bench) {
 
     for (way, flush) in [("write", "with"), ("fill", "without")] {
         let write = |&mpi: &Mpi| {
+            // A virtual machine's host may have taken free memory back, and its first use then costs ten times the write.
+            drop(std::hint::black_box(vec![1u8; 3 << 30]));
             let (_, seconds) = finish(bench.command(mpi, 1, &format!("./journal {way} written")));
             assert_eq!(scratch.path("written").metadata().unwrap().len(), 1 << 30);
             std::fs::remove_file(scratch.path("written")).unwrap();

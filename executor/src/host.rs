@@ -6,6 +6,7 @@ use bytes::Bytes;
 use cmde_protocol::channel::{Entry, Reply, ReplyBody, Request, RequestBody, Source};
 use cmde_protocol::control::{Order, Report, Start, Stores};
 use cmde_protocol::job::Route;
+use cmde_protocol::limits::DRAIN_MS;
 use cmde_protocol::ring::Plan;
 use cmde_protocol::{
     AttemptId, ChannelId, ComponentId, Frame, Incarnation, IncarnationNumber, Owner, Rank, Server,
@@ -66,6 +67,9 @@ impl Host {
         };
         match order {
             Order::Stop(incarnation) => with_rank(incarnation, &mut RankMachine::handle_stop),
+            Order::HandOver(incarnation) => {
+                with_rank(incarnation, &mut |rank| rank.hand_over(now_ms + DRAIN_MS))
+            }
             Order::Checkpoint(incarnation) => with_rank(incarnation, &mut RankMachine::want_image),
             Order::Savepoint(incarnation, id, step) => {
                 with_rank(incarnation, &mut |rank| rank.handle_savepoint(id, step.clone(), now_ms))

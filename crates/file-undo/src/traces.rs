@@ -111,7 +111,8 @@ impl Traces {
             return Vec::new();
         }
         let starts = (id, bytes.start - bytes.start % PAGE_BYTES)..(id, bytes.end);
-        let row = &self.row[self.row.partition_point(|(start, _)| *start < starts.start)..];
+        let row = if self.follows_row(id, bytes) { &[] } else { &self.row[..] };
+        let row = &row[row.partition_point(|(start, _)| *start < starts.start)..];
         let row = row.iter().take_while(|(start, _)| starts.contains(start));
         let row = row.map(|(start, value)| (start, value));
         let near = self.samples.range(starts.clone()).chain(row);
@@ -122,10 +123,14 @@ impl Traces {
         found
     }
 
+    fn follows_row(&self, id: FileId, bytes: &Range<u64>) -> bool {
+        let end = self.row.last().map(|&((id, start), (last, _))| (id, last.range(start).end));
+        end <= Some((id, bytes.start))
+    }
+
     /// `checksums` has those of each of the [`pages`], or none.
     pub fn put(&mut self, id: FileId, bytes: &Range<u64>, checksums: &[[u32; 2]], interval: u64) {
-        let end = self.row.last().map(|&((id, start), (last, _))| (id, last.range(start).end));
-        if end > Some((id, bytes.start)) {
+        if !self.follows_row(id, bytes) {
             self.samples.extend(self.row.drain(..));
         }
         for (start, ..) in self.samples(id, bytes) {

@@ -145,7 +145,7 @@ pub enum RankReport {
     CaughtUp,
     /// It is held back there until the next [`Order::Watch`].
     Reached(Trigger),
-    /// Ended by its executor, which is leaving.
+    /// Ended by its executor, which is leaving or was ordered to.
     HandedOver,
     /// It has begun to change files, so it must never be restored without its journal.
     ChangesFiles,
@@ -214,6 +214,8 @@ pub enum Order {
     Stop(Incarnation),
     /// End the process and drop all that is held for it.
     Forget(Incarnation),
+    /// Take a last image and end the process, as at a drain.
+    HandOver(Incarnation),
     /// Take an image now, for the last one is lost.
     Checkpoint(Incarnation),
     Savepoint(Incarnation, SavepointId, savepoint::Instruction),

@@ -18,12 +18,32 @@ type Placed = (Vec<ComponentId>, Vec<Features>);
 impl Dispatcher {
     pub(super) fn place(&mut self) {
         let mut backfill = self.capacity().backfill();
-        for id in self.jobs.running_ids() {
+        let in_the_way = self.capacity().in_the_way();
+        for id in self.jobs.running_ids().into_iter().filter(|id| !in_the_way.contains(id)) {
             if self.jobs.get(&id).is_some_and(Job::seeks_its_own_room) {
                 self.complete_placement(id, backfill.free().clone(), &mut backfill);
             }
         }
         self.start_queued(backfill);
+        let still_in_the_way = self.capacity().in_the_way();
+        if in_the_way.iter().any(|id| !still_in_the_way.contains(id)) {
+            self.scheduler.wake();
+        }
+        still_in_the_way.into_iter().for_each(|id| self.give_way(id));
+    }
+
+    /// The job's ranks, or a script's steps', take last images and end. The script itself takes no room.
+    fn give_way(&mut self, id: JobId) {
+        let is_script = self.jobs[&id].record.is_script();
+        if !self.jobs[&id].record.script_placements().is_empty() {
+            self.job(id).edit().free_script_placements();
+            self.scheduler.wake();
+        }
+        for id in if is_script { self.steps.open_of(id) } else { vec![id] } {
+            for (incarnation, executor) in self.jobs[&id].placed() {
+                self.order(executor, Order::HandOver(incarnation));
+            }
+        }
     }
 
     fn start_queued(&mut self, mut backfill: Backfill) {

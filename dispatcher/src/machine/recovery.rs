@@ -19,6 +19,7 @@ impl Dispatcher {
         let current = self.jobs.current(incarnation);
         let Some((id, _)) = current.filter(|(_, holder)| *holder == executor) else { return };
         let (now_ms, rank) = (self.now_ms(), incarnation.rank);
+        let is_leaving = self.members.draining().any(|(one, _)| one == executor);
         let job = self.job(id);
         match report {
             RankReport::Started { pid, image, replayed } => {
@@ -81,8 +82,12 @@ impl Dispatcher {
                 self.look_for_deadlock(id);
             }
             RankReport::HandedOver => {
-                let message =
-                    format!("rank {rank} was handed over by {executor}, which is leaving");
+                let cause = if is_leaving {
+                    ", which is leaving"
+                } else {
+                    ", to make room for an earlier job"
+                };
+                let message = format!("rank {rank} was handed over by {executor}{cause}");
                 job.note_of_rank(now_ms, rank, EventKind::RankHandedOver, message);
                 job.mark(now_ms, What::Rank(rank, Turn::HandedOver));
                 self.vacate(incarnation);

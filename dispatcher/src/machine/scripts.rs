@@ -2,6 +2,8 @@
 //! is restored, or that a replay starts again, has the same ticket, and by that finds its step, with
 //! the output and the status that are stored.
 
+use std::collections::BTreeSet;
+
 use cmde_protocol::client::Follow;
 use cmde_protocol::control::Order;
 use cmde_protocol::job::{JobSpec, Resources};
@@ -110,7 +112,9 @@ impl Dispatcher {
         let (held_ranks, held_cores) = (job.spec.ntasks(), job.spec.resources.cores_per_rank);
         let cores = command.cores.unwrap_or(held_cores).max(1);
         let each = Room::new(cores, 0);
-        let demand = Demand { each, ..self.capacity().demand(script) };
+        // An executor that has just been lost is replaced, and still counts.
+        let executors = Vec::from_iter(BTreeSet::from_iter(job.placements()));
+        let demand = Demand { each, executors, ..self.capacity().demand(script) };
         let most = match job.record.script_placements().len() == held_ranks as usize {
             true => Rooms::of(job.record.script_placements(), Room::of_rank(&job.spec))
                 .placements(&demand),

@@ -865,7 +865,7 @@ impl RankMachine {
         }
     }
 
-    /// The executor is leaving: take a last image, if that can be done `by_ms`, and end.
+    /// The rank is to leave this executor: take a last image, if that can be done `by_ms`, and end.
     pub fn hand_over(&mut self, by_ms: u64) {
         if std::mem::replace(&mut self.is_leaving, true) {
             return;

@@ -53,6 +53,14 @@ fn every_seed_passes_and_together_they_reach_the_rare_branches() {
     }
 }
 
+/// Running jobs lose room and stand in each other's way, and a step is asked for as an executor is lost.
+#[test]
+fn the_seeds_that_have_found_faults_pass() {
+    for seed in [2513, 4063, 4955, 5885] {
+        run(seed, Options::default()).unwrap_or_else(|failure| panic!("{failure}"));
+    }
+}
+
 #[test]
 fn a_seed_replays_itself() {
     let hashes = || Vec::from_iter((0..50).map(|seed| run(seed, Options::default()).unwrap().hash));

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use cmde_protocol::client::{Shape, Shortfall};
+use cmde_protocol::cpu::Features;
 use cmde_protocol::{ComponentId, JobId, Role};
 
 use super::{Backfill, Demand, Lease, Room, Rooms};
@@ -14,6 +15,10 @@ const JOBS_PLACED: usize = 4_096;
 
 pub fn rooms_of<'a>(executors: impl Iterator<Item = &'a MemberRecord>) -> Rooms {
     Rooms(executors.map(|one| (one.id, Room::new(one.slots, one.memory_bytes))).collect())
+}
+
+fn unfinished(job: &Job) -> u32 {
+    job.spec.ntasks() - job.record.ranks.iter().filter(|rank| rank.finished).count() as u32
 }
 
 #[derive(Clone, Copy)]
@@ -42,12 +47,12 @@ impl<'a> Capacity<'a> {
     }
 
     pub fn demand(&self, id: JobId) -> Demand {
-        let Job { spec, record, .. } = &self.jobs[&id];
+        let spec = &self.jobs[&id].spec;
         let is_fit = |member: &&MemberRecord| {
             spec.resources.is_content_with(&member.labels) && member.abilities.lack(spec).is_none()
         };
         Demand {
-            ranks: spec.ntasks() - record.ranks.iter().filter(|rank| rank.finished).count() as u32,
+            ranks: unfinished(&self.jobs[&id]),
             each: Room::of_rank(spec),
             executors: self.members.up(Role::Executor).filter(is_fit).map(|one| one.id).collect(),
             time_ms: self.jobs[&id].time_left_ms(self.now_ms),
@@ -105,17 +110,57 @@ impl<'a> Capacity<'a> {
         Some(format!("{lack}; it starts when more executors join"))
     }
 
+    /// The running jobs that have lost some of their room, in the order in which they get it, with what they lack.
+    fn lacking(&self) -> impl Iterator<Item = (JobId, Demand)> {
+        let running = self.jobs.running().filter(|job| job.seeks_its_own_room());
+        running.filter_map(|job| {
+            let ranks = unfinished(job).saturating_sub(job.placements().len() as u32);
+            (ranks > 0).then(|| (job.id(), Demand { ranks, ..self.demand(job.id()) }))
+        })
+    }
+
+    /// Jobs that each hold a part of their room can keep one another waiting for ever. Returns those that have
+    /// to give theirs up, so that an earlier one becomes whole.
+    pub fn in_the_way(&self) -> Vec<JobId> {
+        let mut lacking = Vec::from_iter(self.lacking());
+        if lacking.len() < 2 {
+            return Vec::new();
+        }
+        // Whole jobs end by themselves, so their room counts as free.
+        let (mut rooms, mut first_to_fit) = (self.open_rooms(), None);
+        for (place, (id, demand)) in lacking.iter_mut().enumerate() {
+            let needs =
+                self.and_steps(*id).flat_map(|job| &job.record.ranks).map(|rank| rank.needs);
+            let needs = needs.fold(Features::default(), |all, needs| all | needs);
+            demand
+                .executors
+                .retain(|&one| self.members.get(one).is_some_and(|one| one.cpu.covers(needs)));
+            self.held_by(*id).for_each(|lease| rooms.take(&lease.placements, lease.each));
+            first_to_fit = first_to_fit.or(rooms.fits(demand).then_some(place));
+        }
+        let is_deadlock = !lacking.iter().any(|(_, demand)| rooms.fits(demand));
+        let Some(first) = first_to_fit.filter(|_| is_deadlock) else { return Vec::new() };
+        lacking[first + 1..].iter().map(|(id, _)| *id).collect()
+    }
+
+    fn and_steps(&self, id: JobId) -> impl Iterator<Item = &Job> {
+        let is_a_step = move |job: &&Job| job.record.step().is_some_and(|step| step.script == id);
+        self.jobs.running().filter(is_a_step).chain([&self.jobs[&id]])
+    }
+
+    /// A script that has given up its room may have steps there yet.
+    fn held_by(&self, id: JobId) -> impl Iterator<Item = Lease> {
+        let has_room = !self.jobs[&id].placements().is_empty();
+        let holders = self.and_steps(id).filter(move |job| (job.id() == id) == has_room);
+        holders.map(|job| self.lease(job.id()))
+    }
+
     /// The ranks that running jobs lack, and then each job or task that could begin.
     fn waiting(&self) -> impl Iterator<Item = (JobId, Demand)> {
-        let running = self.jobs.running().filter(|job| job.seeks_its_own_room());
-        let lacking = running.map(Job::id).map(|id| {
-            let (demand, placed) = (self.demand(id), self.jobs[&id].placements().len() as u32);
-            (id, Demand { ranks: demand.ranks.saturating_sub(placed), ..demand })
-        });
         let queued = self.jobs.open().filter(|job| job.is_queued()).map(Job::id);
         let queued = queued
             .flat_map(|id| std::iter::repeat_n((id, self.demand(id)), self.jobs.startable(id)));
-        lacking.filter(|(_, demand)| demand.ranks > 0).chain(queued).take(JOBS_PLACED)
+        self.lacking().chain(queued).take(JOBS_PLACED)
     }
 
     /// How many more executors the waiting work could use, for `cmde allocate`. It is placed on the free
