@@ -82,9 +82,13 @@ fn a_suspended_job_goes_on(way: &str) {
     assert_eq!(kill_at_gate(&job, 2, 0), way == "plain");
     // The second kill goes back to an image that this code has taken.
     cluster.run("suspend 1").output();
+    let savepoints = job.status().savepoints;
     cluster.run("resume 1").output();
     open_gate(&scratch, 2);
-    assert_eq!(kill_at_gate(&job, 3, 1), way == "plain");
+    let is_alone = kill_at_gate(&job, 3, 1);
+    // A job that has gone back saves often, and a rank with an image from after its MPI-IO needs no other.
+    let may_be_alone = way == "plain" || job.status().savepoints > savepoints;
+    assert!(if is_alone { may_be_alone } else { way != "plain" }, "{:#?}", job.status().events);
     assert_ends_as_with_no_fault(&job, way);
 }
 

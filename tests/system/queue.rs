@@ -31,6 +31,26 @@ fn limits_end_a_job_without_root_and_history_tells_what_it_used() {
 }
 
 #[test]
+fn of_two_jobs_that_each_lack_a_slot_the_later_gives_way() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "--executors 3 --slots 2");
+    let code = "echo begun; until [ -e go ]; do sleep 0.05; done; echo ended";
+    let jobs = [(); 2].map(|()| cluster.submit("-n 3 sh -c", &[code]));
+    let [first, second] = jobs.each_ref().map(|job| {
+        BTreeSet::from_iter(job.await_running().ranks.into_iter().filter_map(|rank| rank.executor))
+    });
+    cluster.run(&format!("drain {}", first.intersection(&second).next().unwrap())).output();
+    jobs[0].await_running();
+    scratch.write("go", "");
+    for job in &jobs {
+        let output = job.output();
+        assert_eq!(["begun", "ended"].map(|line| output.matches(line).count()), [3, 3]);
+    }
+    let events = jobs[1].status().events;
+    assert!(events.iter().any(|event| event.message.contains("to make room")), "{events:#?}");
+}
+
+#[test]
 fn a_job_that_no_executor_could_hold_says_so_and_holds_up_no_other() {
     let scratch = Scratch::new();
     let cluster = Cluster::start(&scratch, "--executors 1 --memory 1G");

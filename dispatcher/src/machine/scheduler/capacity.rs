@@ -140,7 +140,10 @@ impl<'a> Capacity<'a> {
         }
         let is_deadlock = !lacking.iter().any(|(_, demand)| rooms.fits(demand));
         let Some(first) = first_to_fit.filter(|_| is_deadlock) else { return Vec::new() };
-        lacking[first + 1..].iter().map(|(id, _)| *id).collect()
+        let wanted = &lacking[first].1.executors;
+        let competes =
+            |id: &JobId| self.demand(*id).executors.iter().any(|one| wanted.contains(one));
+        lacking[first + 1..].iter().map(|(id, _)| *id).filter(competes).collect()
     }
 
     fn and_steps(&self, id: JobId) -> impl Iterator<Item = &Job> {
