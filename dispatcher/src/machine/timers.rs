@@ -49,12 +49,16 @@ impl Timers {
 
     pub fn advance(&mut self, now_ms: u64) {
         let slept_ms = now_ms.saturating_sub(self.now_ms);
+        let woken_ms =
+            self.due_ms.get(&Timer::Tick).map_or(now_ms, |&due_ms| due_ms.max(self.now_ms));
         self.now_ms += slept_ms;
-        if slept_ms > 2 * TICK_MS {
-            // It was this process that stood still, so the others' silence means nothing.
+        // While this process stands still, the others' silence means nothing. A short pause shows as a late tick.
+        let paused_ms =
+            if slept_ms > 2 * TICK_MS { slept_ms } else { now_ms.saturating_sub(woken_ms) };
+        if paused_ms > 0 {
             let waits =
                 self.due_ms.iter_mut().filter(|(timer, _)| timer.waits_for_another_process());
-            waits.for_each(|(_, due_ms)| *due_ms += slept_ms);
+            waits.for_each(|(_, due_ms)| *due_ms += paused_ms);
         }
     }
 

@@ -53,10 +53,11 @@ fn every_seed_passes_and_together_they_reach_the_rare_branches() {
     }
 }
 
-/// Running jobs lose room and stand in each other's way, and a step is asked for as an executor is lost.
+/// Running jobs lose room and stand in each other's way, a step is asked for as an executor is lost, and a new
+/// dispatcher pauses briefly before an executor has joined it.
 #[test]
 fn the_seeds_that_have_found_faults_pass() {
-    for seed in [2513, 4063, 4955, 5885] {
+    for seed in [2513, 4063, 4955, 5885, 81581] {
         run(seed, Options::default()).unwrap_or_else(|failure| panic!("{failure}"));
     }
 }
