@@ -14,8 +14,8 @@ use cmde_client::outcome::{self, Outcome};
 use cmde_client::{OneJob, token};
 use cmde_protocol::job::exit_status;
 use commands::{
-    allocate, backup, cc, chaos, components, control, demo, doctor, drain, fetch, history, image,
-    local, logs, manual, members, mpiexec, report, rerun, run, status, step, submit, tasks, trial,
+    allocate, backup, cc, chaos, components, control, doctor, drain, fetch, history, image, local,
+    logs, manual, members, mpiexec, report, rerun, run, status, step, submit, tasks, trial,
 };
 
 /// Runs unmodified MPI programs on machines that may vanish
@@ -112,7 +112,7 @@ enum Command {
     /// Run a component that stores process images
     CheckpointServer(components::CheckpointServer),
     /// Run a component that hosts ranks
-    Executor(components::Executor),
+    Executor(cmde_component::executor::Arguments),
     #[command(name = cmde_executor::BUILTIN_COMMAND, hide = true)]
     Builtin(cmde_workloads::Workload),
 }
@@ -124,7 +124,7 @@ fn main() -> ExitCode {
 fn carry_out() -> Outcome {
     let mut words = mpiexec::in_own_words(std::env::args_os().collect())?;
     match parse(&mut words).command {
-        Command::Demo => block_on(demo::run()),
+        Command::Demo => block_on(async { cmde_trial::demo::run(signals::interruption()?).await }),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Image(command) => block_on(image::run(command)),
         Command::Run(arguments) if step::is_in_a_script() => {
@@ -163,7 +163,9 @@ fn carry_out() -> Outcome {
         Command::Dispatcher(arguments) => block_on(components::dispatcher(arguments)),
         Command::ChannelMemory(arguments) => block_on(components::channel_memory(arguments)),
         Command::CheckpointServer(arguments) => block_on(components::checkpoint_server(arguments)),
-        Command::Executor(arguments) => block_on(components::executor(arguments)),
+        Command::Executor(arguments) => {
+            block_on(cmde_component::executor::run(arguments, library::unpack))
+        }
         Command::Builtin(workload) => workload.run().map(|()| 0),
     }
 }

@@ -6,7 +6,6 @@ pub mod cc;
 pub mod chaos;
 pub mod components;
 pub mod control;
-pub mod demo;
 pub mod doctor;
 pub mod drain;
 pub mod fetch;

@@ -2,11 +2,9 @@
 
 use std::ffi::OsString;
 use std::fmt;
-use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::job::JobSpec;
 use crate::store::ImageKey;
 use crate::{AttemptId, Role, SavepointId};
 
@@ -132,22 +130,4 @@ pub struct Abilities {
     /// Set if it confines its jobs: the directories of its host in which they may work.
     pub shared: Option<Vec<OsString>>,
     pub has_apptainer: bool,
-}
-
-impl Abilities {
-    /// What it would need for this job, and what the job's owner can do about that.
-    pub fn lack(&self, spec: &JobSpec) -> Option<&'static str> {
-        let has_directory = |shared: &Vec<OsString>| {
-            shared.iter().any(|top| Path::new(&spec.directory).starts_with(top))
-        };
-        if spec.container.is_some() && !self.has_apptainer {
-            Some("has Apptainer and is unconfined")
-        } else if spec.inputs.is_none()
-            && self.shared.as_ref().is_some_and(|shared| !has_directory(shared))
-        {
-            Some("shares its directory, which `--files private` would not need")
-        } else {
-            None
-        }
-    }
 }

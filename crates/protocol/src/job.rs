@@ -9,7 +9,6 @@ use crate::array::Array;
 use crate::chaos::Fault;
 use crate::client::Refusal;
 use crate::cpu::Level;
-use crate::status::JobState;
 use crate::{JobId, Rank, limits, staging, template};
 
 /// Names a rank's private directory to its processes.
@@ -67,12 +66,6 @@ pub struct Resources {
     pub labels: Vec<Vec<String>>,
 }
 
-impl Resources {
-    pub fn is_content_with(&self, labels: &[String]) -> bool {
-        self.labels.iter().all(|any| any.iter().any(|label| labels.contains(label)))
-    }
-}
-
 impl Default for Resources {
     fn default() -> Self {
         let labels = Vec::new();
@@ -92,12 +85,6 @@ pub enum After {
 pub struct Dependency {
     pub after: After,
     pub job: JobId,
-}
-
-impl Dependency {
-    pub fn is_met_by(self, end: JobState) -> bool {
-        self.after == After::Any || (self.after == After::Ok) == (end == JobState::Completed)
-    }
 }
 
 /// What one incarnation has used.

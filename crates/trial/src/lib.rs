@@ -3,6 +3,7 @@
 
 mod bench;
 mod comparison;
+pub mod demo;
 pub mod probes;
 
 use std::path::PathBuf;

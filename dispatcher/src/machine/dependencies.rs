@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use cmde_protocol::JobId;
-use cmde_protocol::job::Dependency;
+use cmde_protocol::job::{After, Dependency};
 use cmde_protocol::status::JobState;
 
 use super::Dispatcher;
@@ -58,7 +58,8 @@ impl Dispatcher {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let settled = Vec::from_iter(job.edit().dependencies.extract_if(.., |on| on.job == ended));
         self.scheduler.wake();
-        if settled.iter().any(|on| !on.is_met_by(end)) {
+        let unmet = if end == JobState::Completed { After::NotOk } else { After::Ok };
+        if settled.iter().any(|on| on.after == unmet) {
             self.conclude(id, Failure::Dependency { job: ended, end });
         }
     }

@@ -8,7 +8,7 @@ use cmde_protocol::cpu::Features;
 use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{ComponentId, Epoch, Incarnation, JobId, Role};
 
-use super::scheduler::{Backfill, DEPTH, Demand, Lease, Rooms, rooms_of};
+use super::scheduler::{Backfill, DEPTH, Demand, Lease, Rooms, lacked_ability, rooms_of};
 use super::{Dispatcher, Job};
 use crate::records::{Kind, Part};
 
@@ -148,7 +148,7 @@ impl Dispatcher {
         let offers: BTreeMap<_, _> =
             self.members.linked(Role::Executor).map(|member| (member.id, member.cpu)).collect();
         let spec = &self.jobs[&id].spec;
-        let ability = self.members.up(Role::Executor).find_map(|one| one.abilities.lack(spec));
+        let ability = self.members.up(Role::Executor).find_map(|one| lacked_ability(one, spec));
         let no_slot = || match ability {
             None => "no executor has a free slot; it goes on when one joins".into(),
             Some(ability) => {

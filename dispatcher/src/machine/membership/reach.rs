@@ -46,9 +46,10 @@ impl Membership {
 
     pub fn forgive(&mut self, timers: &mut Timers) {
         let now_ms = timers.now_ms();
-        let mut marks = self.presence.values_mut().map(|presence| &mut presence.avoided);
-        if marks.any(|avoided| avoided.take_if(|(_, until_ms)| *until_ms <= now_ms).is_some()) {
-            timers.arrange_soon();
+        for presence in self.presence.values_mut() {
+            if presence.avoided.take_if(|(_, until_ms)| *until_ms <= now_ms).is_some() {
+                timers.arrange_soon();
+            }
         }
     }
 

@@ -1,9 +1,13 @@
 //! The room that executors have, that jobs hold and ask for, and that is lacking.
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::path::Path;
 
+use cmde_protocol::access::Abilities;
 use cmde_protocol::client::{Shape, Shortfall};
 use cmde_protocol::cpu::Features;
+use cmde_protocol::job::{JobSpec, Resources};
 use cmde_protocol::{ComponentId, JobId, Role};
 
 use super::{Backfill, Demand, Lease, Room, Rooms};
@@ -15,6 +19,25 @@ const JOBS_PLACED: usize = 4_096;
 
 pub fn rooms_of<'a>(executors: impl Iterator<Item = &'a MemberRecord>) -> Rooms {
     Rooms(executors.map(|one| (one.id, Room::new(one.slots, one.memory_bytes))).collect())
+}
+
+fn is_labelled(resources: &Resources, labels: &[String]) -> bool {
+    resources.labels.iter().all(|any| any.iter().any(|label| labels.contains(label)))
+}
+
+/// What the executor would need for this job, and what the job's owner can do about that.
+pub fn lacked_ability(executor: &MemberRecord, spec: &JobSpec) -> Option<&'static str> {
+    let Abilities { has_apptainer, shared, .. } = &executor.abilities;
+    let holds_directory = |top: &OsString| Path::new(&spec.directory).starts_with(top);
+    if spec.container.is_some() && !has_apptainer {
+        Some("has Apptainer and is unconfined")
+    } else if spec.inputs.is_none()
+        && shared.as_ref().is_some_and(|tops| !tops.iter().any(holds_directory))
+    {
+        Some("shares its directory, which `--files private` would not need")
+    } else {
+        None
+    }
 }
 
 fn unfinished(job: &Job) -> u32 {
@@ -49,7 +72,7 @@ impl<'a> Capacity<'a> {
     pub fn demand(&self, id: JobId) -> Demand {
         let spec = &self.jobs[&id].spec;
         let is_fit = |member: &&MemberRecord| {
-            spec.resources.is_content_with(&member.labels) && member.abilities.lack(spec).is_none()
+            is_labelled(&spec.resources, &member.labels) && lacked_ability(member, spec).is_none()
         };
         Demand {
             ranks: unfinished(&self.jobs[&id]),
@@ -89,8 +112,8 @@ impl<'a> Capacity<'a> {
             false => format!("the partition {}", labels.join(" and ")),
         };
         let mut labelled =
-            self.members.up(Role::Executor).filter(|one| resources.is_content_with(&one.labels));
-        let unable = labelled.find_map(|one| one.abilities.lack(&self.jobs[&id].spec));
+            self.members.up(Role::Executor).filter(|one| is_labelled(resources, &one.labels));
+        let unable = labelled.find_map(|one| lacked_ability(one, &self.jobs[&id].spec));
         let lack = if let Some(lack) = unable {
             format!(
                 "{place} has room for {placements} of its {ranks} ranks on an executor that {lack}"
@@ -182,7 +205,7 @@ impl<'a> Capacity<'a> {
             rooms.0.extend(unborn.iter().map(|&executor| (executor, room)));
         }
         for (id, mut demand) in self.waiting() {
-            if self.jobs[&id].spec.resources.is_content_with(&shape.labels) {
+            if is_labelled(&self.jobs[&id].spec.resources, &shape.labels) {
                 demand.executors.extend(&unborn);
                 too_large = too_large.or((!empty.fits(&demand)).then_some(id));
             }

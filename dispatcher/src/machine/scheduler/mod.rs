@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use cmde_protocol::{JobId, Role};
 
 pub use self::backfill::{Backfill, Lease, Wait};
-pub use self::capacity::{Capacity, rooms_of};
+pub use self::capacity::{Capacity, lacked_ability, rooms_of};
 pub use self::rooms::{Demand, Room, Rooms};
 use super::{Job, Jobs, Membership};
 use crate::records::MemberRecord;

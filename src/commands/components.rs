@@ -1,6 +1,4 @@
-//! `cmde dispatcher`, `cmde channel-memory`, `cmde checkpoint-server` and `cmde executor`
-
-mod executor;
+//! `cmde dispatcher`, `cmde channel-memory` and `cmde checkpoint-server`
 
 use std::net::SocketAddr;
 
@@ -13,7 +11,6 @@ use cmde_component::tenure::{Common, Tenure};
 use cmde_protocol::duration::milliseconds;
 use cmde_protocol::{Role, Transport};
 use cmde_transport::{Enrolment, Listener, Member};
-pub use executor::{Executor, executor};
 use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(Args)]

@@ -1,16 +1,14 @@
-//! `cmde executor`. It is a member of the cluster while its machine's owner allows, and comes back
+//! An executor is a member of the cluster while its machine's owner allows, and comes back
 //! as a new one each time.
 
 use std::cell::Cell;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use cmde_allocation::offer::{Offer, host_cores, host_memory_bytes};
 use cmde_batch::job::program;
 use cmde_client::outcome::Outcome;
-use cmde_component::joining::{Joining, Way};
-use cmde_component::owner::{self, Lending, Times};
-use cmde_component::tenure::Common;
 use cmde_protocol::Role;
 use cmde_protocol::cpu::Features;
 use cmde_protocol::duration::milliseconds;
@@ -18,10 +16,12 @@ use cmde_protocol::limits::RANKS;
 use nix::sys::signal::{SigSet, Signal};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::library;
+use crate::joining::{Joining, Way};
+use crate::owner::{self, Lending, Times};
+use crate::tenure::Common;
 
 #[derive(Args)]
-pub struct Executor {
+pub struct Arguments {
     #[command(flatten)]
     common: Common,
     #[command(flatten)]
@@ -56,8 +56,12 @@ enum Namespaces {
     Off,
 }
 
-pub async fn executor(arguments: Executor) -> Outcome {
-    let Executor { common, joining, offer, lending, times, leave_after, .. } = arguments;
+/// `unpack_library` gives the directory that has libmp.
+pub async fn run(
+    arguments: Arguments,
+    unpack_library: impl FnOnce() -> anyhow::Result<PathBuf>,
+) -> Outcome {
+    let Arguments { common, joining, offer, lending, times, leave_after, .. } = arguments;
     // SIGCHLD comes at each stop of a traced rank, and would wake the event loop for nothing.
     SigSet::from(Signal::SIGCHLD).thread_block()?;
     let tenure = common.begin(Role::Executor)?;
@@ -84,7 +88,7 @@ pub async fn executor(arguments: Executor) -> Outcome {
         memory_bytes: offer.memory.unwrap_or_else(host_memory_bytes),
         labels: offer.labels,
         state_directory: tenure.state.clone(),
-        library_directory: library::unpack()?,
+        library_directory: unpack_library()?,
         is_durable: tenure.private.is_none(),
         has_namespaces,
         cpu: Features::of_this_host() & arguments.cpu_level.unwrap_or(Features::ALL),

@@ -1,4 +1,4 @@
-//! `cmde demo`
+//! Runs Laplace with no fault and then with two, and tells what happens.
 
 use std::time::{Duration, Instant};
 
@@ -13,8 +13,6 @@ use cmde_protocol::status::{EventKind, JobStatus, RankStatus};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::signals;
-
 const RANKS: u32 = 4;
 /// Two executors hold the job, and the third stands by.
 const SLOTS: [u32; 3] = [2; 3];
@@ -27,8 +25,7 @@ const CHECKPOINT_EVERY_MS: u64 = 200;
 const KILL_DELAY: Duration = Duration::from_millis(60);
 const POLL: Duration = Duration::from_millis(10);
 
-pub async fn run() -> Outcome {
-    let interruption = signals::interruption()?;
+pub async fn run(interruption: impl Future<Output = i32>) -> Outcome {
     let (cluster, mut client) = PrivateCluster::start(2, 2, SLOTS, None).await?;
     let outcome = tokio::select! {
         told = tell(&mut client) => told.map(|()| 0),
