@@ -43,7 +43,8 @@ fn the_archive_and_an_install_from_git_work_outside_the_checkout() {
 #[ignore = "it needs `tests/outside/run --all`"]
 fn the_packages_build_from_what_is_in_them() {
     let listed = build(
-        "cargo package --workspace --locked --allow-dirty && ls target/package",
+        // Cargo would take what it has unpacked for an earlier run in the same directory.
+        r#"cargo package --workspace --locked --allow-dirty --target-dir "$0" && ls "$0/package""#,
         &Scratch::new(),
     );
     assert!(listed.contains(&format!("cmde-{}.crate", env!("CARGO_PKG_VERSION"))), "{listed}");
