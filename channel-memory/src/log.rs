@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 
 use bytes::Bytes;
-use cmde_protocol::channel::{Cut, Entry, ImageRecord, Outline, Past, Source};
+use cmde_protocol::channel::{Cut, Entry, Fence, ImageRecord, Outline, Past, Source};
 use cmde_protocol::fragment::{self, Header, Mark, Run};
 use cmde_protocol::limits::RUN_BYTES;
 use cmde_protocol::ring::Opening;
@@ -61,6 +61,12 @@ pub struct Log {
     pub memory_bytes: u64,
 }
 
+/// Whether the sender's stream takes what a cut has kept. A group's cut may be a savepoint, whose
+/// messages from outside the group are in the log already.
+fn awaits_saved(outline: &Outline, sender: Rank) -> bool {
+    if outline.rewound.is_empty() { !outline.is_resumed } else { outline.rewound.contains(&sender) }
+}
+
 impl Log {
     /// A copy whose runs are yet to be inserted.
     pub fn outlined(outline: Outline) -> Self {
@@ -85,9 +91,7 @@ impl Log {
             Entry::Append { source, delivered } => {
                 return self.append(*source, incarnation, *delivered, payload);
             }
-            Entry::Fence if incarnation > outline.fence => {
-                (outline.fence, outline.finished) = (incarnation, false)
-            }
+            Entry::Fence(fence) => self.fence(incarnation, fence),
             Entry::Image(record) if Some(record.id) > outline.newest_image => {
                 self.add_image(record)
             }
@@ -95,19 +99,42 @@ impl Log {
             Entry::Trim(cursors) => {
                 cursors.iter().for_each(|&(source, next)| self.trim(source, next, &[]))
             }
+            Entry::Forget(cut) => {
+                outline.is_a_relay = true;
+                self.trim_to(cut)
+            }
             Entry::Finished => outline.finished = true,
-            Entry::Saved if !outline.is_resumed => return self.add_saved(payload),
-            Entry::Resume { ends, image } if !outline.is_resumed => {
+            Entry::Saved => return self.add_saved(payload),
+            Entry::Resume { ends, image } if !outline.is_resumed || !outline.rewound.is_empty() => {
                 for &(sender, end) in ends {
-                    outline.streams.entry(Source::Rank(sender)).or_default().0 = end;
+                    if awaits_saved(outline, sender) {
+                        outline.streams.entry(Source::Rank(sender)).or_default().0 = end;
+                    }
                 }
                 outline.images = vec![(**image).clone()];
                 (outline.is_resumed, outline.trimmed) = (true, true);
+                outline.rewound.clear();
             }
             // Sent again after a link broke. It is answered like the first, once that is stable.
-            Entry::Fence | Entry::Image(_) | Entry::Saved | Entry::Resume { .. } => {}
+            Entry::Image(_) | Entry::Resume { .. } => {}
         }
         Applied::Changed
+    }
+
+    /// A member that joins a group fences again, for the other members' streams alone.
+    fn fence(&mut self, incarnation: IncarnationNumber, Fence { members, rewound }: &Fence) {
+        for &(member, number) in members {
+            let (_, writer) = self.outline.streams.entry(Source::Rank(member)).or_default();
+            *writer = number.max(*writer);
+        }
+        if incarnation > self.outline.fence {
+            (self.outline.fence, self.outline.finished) = (incarnation, false);
+            self.outline.rewound = rewound.iter().copied().collect();
+            for source in rewound.iter().copied().map(Source::Rank) {
+                self.trim(source, u64::MAX, &[]);
+                self.outline.streams.entry(source).and_modify(|(end, _)| *end = Mark::default());
+            }
+        }
     }
 
     fn append(
@@ -136,8 +163,9 @@ impl Log {
         let Ok(runs) = fragment::runs(payload) else { return Applied::Malformed };
         for run in runs {
             let Some(first) = fragment::fragments(&run.bytes).next() else { continue };
-            let source = Source::Rank(Rank(first.header.envelope.source));
-            if run.start.next >= self.end(source).next {
+            let sender = Rank(first.header.envelope.source);
+            let source = Source::Rank(sender);
+            if awaits_saved(&self.outline, sender) && run.start.next >= self.end(source).next {
                 self.push(source, None, run);
             }
         }
@@ -262,6 +290,8 @@ impl Log {
         let Outline { streams, images, next_place, trimmed, .. } = &self.outline;
         assert!(images.len() <= 2 && images.is_sorted_by(|older, newer| older.id < newer.id));
         let can_replay = opening.is_some()
+            && self.outline.rewound.is_empty()
+            && !self.outline.is_a_relay
             && (!images.is_empty() || (!trimmed && opening != Some(Opening::Saved)));
         let check_gap = |source, gap: Range<u64>| {
             let is_lost = can_replay && !gap.is_empty() && self.is_needed(source, &gap);
@@ -312,11 +342,20 @@ impl Log {
     }
 
     pub fn past(&self) -> Past {
+        let of_a_sender = |(source, (end, writer)): (&Source, &(Mark, IncarnationNumber))| {
+            if let Source::Rank(sender) = source {
+                Some((*sender, (end.next, *writer)))
+            } else {
+                None
+            }
+        };
         Past {
             images: self.outline.images.clone(),
             determinants: self.end(Source::Determinants),
             trimmed: self.outline.trimmed,
             is_resumed: self.outline.is_resumed,
+            awaits_cut: !self.outline.rewound.is_empty(),
+            senders: self.outline.streams.iter().filter_map(of_a_sender).collect(),
         }
     }
 

@@ -119,7 +119,7 @@ impl Primary {
             assert!(!is_early, "{source:?} is acknowledged beyond what the mirrors have");
         }
         let Outline { streams, fence, finished, .. } = &self.log.outline;
-        if self.unstable.is_empty() && !self.awaits_savepoint() {
+        if self.unstable.is_empty() && !self.awaits_cut() {
             let stable = |source| self.stable.get(source).copied().unwrap_or(0);
             assert!(streams.iter().all(|(source, (end, _))| stable(source) == end.next));
         }
@@ -130,6 +130,10 @@ impl Primary {
 
     fn awaits_savepoint(&self) -> bool {
         self.opening == Opening::Saved && !self.log.outline.is_resumed
+    }
+
+    fn awaits_cut(&self) -> bool {
+        self.awaits_savepoint() || !self.log.outline.rewound.is_empty()
     }
 
     fn ends(&self) -> Vec<(Source, u64)> {
@@ -310,7 +314,7 @@ impl Primary {
 
     /// Logs an entry of the channel's own reader.
     fn order(&mut self, caller: Caller, entry: Entry, payload: Bytes, actions: &mut Vec<Action>) {
-        let was_resumed = self.log.outline.is_resumed;
+        let (awaited_savepoint, awaited_cut) = (self.awaits_savepoint(), self.awaits_cut());
         match self.log.apply(caller.incarnation, &entry, payload.clone()) {
             Applied::Refused => {
                 return actions.push(self.answer(caller, ReplyBody::Refused(Source::Determinants)));
@@ -320,25 +324,33 @@ impl Primary {
         }
         self.reader.take_if(|reader| reader.incarnation < self.log.outline.fence);
         let mut answer = match &entry {
-            Entry::Fence | Entry::DropImage(_) | Entry::Resume { .. } => {
+            Entry::Fence(_) | Entry::DropImage(_) | Entry::Resume { .. } => {
                 Some(ReplyBody::Fenced(Box::new(self.log.past())))
             }
             Entry::Image(record) => Some(ReplyBody::ImageCommitted(record.id)),
             Entry::Saved => {
-                fragment::fragments(&payload).last().map(|last| ReplyBody::Saved(last.header.hash))
+                fragment::fragments(&payload).last().map(|last| ReplyBody::Saved(last.header.id()))
             }
             Entry::Finished => Some(ReplyBody::Finished),
-            Entry::Append { .. } | Entry::Trim(_) => None,
+            Entry::Append { .. } | Entry::Trim(_) | Entry::Forget(_) => None,
         };
-        if entry == Entry::Fence && !Clause::ReadAfterStableFence.holds() {
+        if matches!(entry, Entry::Fence(_)) && !Clause::ReadAfterStableFence.holds() {
             actions.extend(answer.take().map(|body| self.answer(caller, body)));
         }
         let (mut ends, mut images) = (Vec::new(), None);
         if matches!(entry, Entry::Image(_) | Entry::DropImage(_)) {
             (self.settled_bytes, images) = (self.log.bytes, self.images());
         }
-        if self.log.outline.is_resumed != was_resumed {
+        for source in self.log.outline.rewound.iter().copied().map(Source::Rank) {
+            self.stable.remove(&source);
+            self.writers.remove(&source);
+            self.unstable.iter_mut().for_each(|entry| entry.ends.retain(|(of, _)| *of != source));
+        }
+        if awaited_cut && !self.awaits_cut() {
             ends = self.ends();
+            images = self.log.outline.newest_image.and_then(|_| self.images());
+        }
+        if awaited_savepoint && !self.awaits_savepoint() {
             // What the senders sent meanwhile was not taken.
             for (&source, &writer) in &self.writers {
                 actions.push(self.answer(writer, ReplyBody::Gap(source)));

@@ -172,7 +172,7 @@ impl Ring {
 
     /// Fences and subscribes, and returns the backlog.
     fn attach(&mut self, incarnation: u32, consumed: u64) -> u64 {
-        self.log(incarnation, Entry::Fence);
+        self.log(incarnation, Entry::Fence(Default::default()));
         self.mirror();
         self.delivered.clear();
         match self.ask(incarnation, RequestBody::Subscribe(vec![(SENDER, consumed)]), Bytes::new())
@@ -275,7 +275,7 @@ fn a_new_incarnation_reads_only_once_its_fence_is_stable_and_the_old_one_is_refu
     let (mut ring, observed) = (Ring::new(), runs(2, b"o"));
     ring.attach(1, 0);
     ring.append(1, Source::Determinants, &observed[0]);
-    assert_eq!(ring.log(2, Entry::Fence), []);
+    assert_eq!(ring.log(2, Entry::Fence(Default::default())), []);
     let refused = [ReplyBody::Refused(Source::Determinants)];
     assert_eq!(ring.append(1, Source::Determinants, &observed[1]), refused);
     assert_eq!(ring.log(1, image(1, 0, None)), refused);

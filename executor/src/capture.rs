@@ -59,7 +59,7 @@ impl Supervisor {
     ) -> Result<Captured, Error> {
         if !occasion.follows_an_image {
             (*history, self.known_files) = Default::default();
-        } else {
+        } else if occasion.follows_a_record {
             watched.journal.compact(occasion.kept_savepoints);
         }
         if watched.watcher.is_keeping_a_call() {

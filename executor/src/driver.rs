@@ -12,6 +12,7 @@ use cmde_protocol::terminal::Stream;
 use cmde_snapshot::Exit;
 
 use crate::command_line;
+use crate::group::Ranks;
 use crate::host::{Action, Host};
 use crate::process::{Notice, Occasion, Platform, Process};
 use crate::rank::{Death, Pause, ProcessCommand, RankMachine};
@@ -27,7 +28,8 @@ struct Hosted<P> {
     failed_uploads: usize,
     /// Whether the last try has ended in an image.
     has_image: bool,
-    has_caught_up: bool,
+    /// What the process was last told of [`RankMachine::is_past_its_messages`].
+    has_caught_up: Option<bool>,
     /// Set while the outbox should be read and the machine has no room for its contents.
     drain_is_due: bool,
 }
@@ -69,7 +71,9 @@ impl<P: Process> Driver<P> {
     ) {
         let Some(machine) = self.host.ranks.get_mut(&incarnation) else { return };
         let Some(hosted) = self.hosted.get_mut(&incarnation) else { return };
+        let is_vetted = matches!(notice, Notice::Vetted(_));
         hosted.handle_notice(machine, notice, now_ms);
+        is_vetted.then(|| self.host.propose_joins(now_ms));
     }
 
     pub fn handle_tick(&mut self, reaches_anyone: bool, now_ms: u64) {
@@ -94,6 +98,9 @@ impl<P: Process> Driver<P> {
                     machine.deliver(|fragments| process.mailbox().deliver(fragments));
                 }
             });
+            self.host.advance_groups(now_ms, |members, ranks| {
+                end_round(members, ranks, &mut self.hosted, now_ms)
+            });
             let actions = self.host.take_actions();
             if actions.is_empty() {
                 return;
@@ -117,6 +124,26 @@ impl<P: Process> Driver<P> {
             }
         }
     }
+}
+
+/// A determinant of this round has been posted before any that follows from it was made. So outboxes that
+/// are read after the round's end have the causes of all that they have of it.
+fn end_round<P: Process>(
+    members: &[Incarnation],
+    ranks: &mut Ranks,
+    all: &mut BTreeMap<Incarnation, Hosted<P>>,
+    now_ms: u64,
+) -> u64 {
+    let end = |member| Some(all.get_mut(member)?.process.as_mut()?.mailbox().end_round());
+    let round = members.iter().find_map(end).unwrap_or(0);
+    for member in members {
+        let Some(machine) = ranks.get_mut(member) else { continue };
+        machine.end_round(round);
+        if let Some(hosted) = all.get_mut(member).filter(|_| machine.is_running()) {
+            hosted.collect(machine, false, now_ms);
+        }
+    }
+    round
 }
 
 impl<P: Process> Hosted<P> {
@@ -165,6 +192,7 @@ impl<P: Process> Hosted<P> {
                     savepoint,
                     kept_savepoints: machine.kept_savepoints(),
                     follows_an_image: self.has_image,
+                    follows_a_record: machine.follows_a_record(),
                     failed_uploads: self.failed_uploads,
                     then_stop,
                 };
@@ -185,6 +213,22 @@ impl<P: Process> Hosted<P> {
             (ProcessCommand::StableDeterminants(count), Some(process)) => {
                 process.mailbox().set_stable_determinants(count)
             }
+            (ProcessCommand::StableRound(round), Some(process)) => {
+                process.mailbox().set_stable_round(round)
+            }
+            (ProcessCommand::Unlog(peers), Some(process)) => {
+                peers.into_iter().for_each(|(peer, from)| process.mailbox().unlog(peer, from))
+            }
+            (ProcessCommand::ReadQueues, Some(process)) => {
+                machine.handle_unread(process.mailbox().unread(), now_ms)
+            }
+            (ProcessCommand::Trim, Some(process)) => {
+                let (consumed, unread_input) =
+                    (process.mailbox().consumed(), process.unread_input());
+                self.collect(machine, false, now_ms);
+                machine.trim(consumed, unread_input);
+            }
+            (ProcessCommand::Vet, Some(process)) => process.vet(),
             (ProcessCommand::Full(peer, full), Some(process)) => {
                 process.mailbox().set_full(peer, full)
             }
@@ -197,9 +241,9 @@ impl<P: Process> Hosted<P> {
 
     fn handle_notice(&mut self, machine: &mut RankMachine, notice: Notice<P::Handle>, now_ms: u64) {
         match notice {
-            Notice::Launched { pid, handle } => {
+            Notice::Launched { pid, handle, has_first_library } => {
                 let Some(process) = &mut self.process else { return };
-                process.handle_launched(handle);
+                process.handle_launched(handle, has_first_library);
                 machine.handle_launched(pid, now_ms);
             }
             Notice::Paused(answer) => drop(answer.send(self.pause(machine, now_ms))),
@@ -214,6 +258,7 @@ impl<P: Process> Hosted<P> {
             }
             Notice::Warning(warning) => machine.tell(RankReport::Warning(warning)),
             Notice::ChangesFiles => machine.tell(RankReport::ChangesFiles),
+            Notice::Vetted(is_fit) => machine.handle_vetted(is_fit, now_ms),
             Notice::WantsImage => machine.want_a_fresh_image(),
             Notice::AwaitsInput(is_awaited) => machine.set_awaits_input(is_awaited),
             Notice::Fenced => self.process.iter_mut().for_each(|process| process.kill(false)),
@@ -226,6 +271,7 @@ impl<P: Process> Hosted<P> {
             }
             Notice::Failed(reason) if self.process.is_some() && machine.is_running() => {
                 self.collect(machine, true, now_ms);
+                machine.note_drained();
                 self.detach(machine).handle_undelivered(reason, now_ms);
             }
             Notice::Failed(reason) | Notice::FilesUnsure(reason) => {
@@ -256,6 +302,7 @@ impl<P: Process> Hosted<P> {
         let Some(process) = &mut self.process else { return false };
         let (unread_input, mailbox) = (process.unread_input(), process.mailbox());
         machine.close_polls(mailbox.polls());
+        machine.note_sent(mailbox.sent());
         let (consumed, carried, is_replaying) =
             (mailbox.consumed(), mailbox.carried(), mailbox.is_replaying());
         machine.handle_pause(Pause { consumed, carried, is_replaying, unread_input }, now_ms)
@@ -268,10 +315,12 @@ impl<P: Process> Hosted<P> {
         }
         let Some(mut process) = self.process.take() else { return };
         let mailbox = process.mailbox();
-        if is_fault {
-            // If the outbox is corrupt, the replay does without the last determinants.
-            let _ = mailbox.drain(|records| machine.salvage_outbox(records));
+        // If the outbox is corrupt, the replay does without the last determinants.
+        let is_read = !is_fault || mailbox.drain(|records| machine.salvage_outbox(records)).is_ok();
+        if is_read && machine.is_running() {
+            machine.note_drained();
         }
+        machine.note_sent(mailbox.sent());
         let death = Death { exit, phase: mailbox.phase(), consumed: mailbox.consumed() };
         machine.handle_death(death, now_ms);
     }
@@ -298,8 +347,11 @@ impl<P: Process> Hosted<P> {
         self.drain_is_due = true;
         let Some(process) = &mut self.process else { return };
         machine.handle_halt(process.mailbox().halted_after());
-        if machine.has_caught_up() && !std::mem::replace(&mut self.has_caught_up, true) {
-            process.catch_up();
+        if let Some(is_past) =
+            machine.is_past_its_messages().filter(|&now| Some(now) > self.has_caught_up)
+        {
+            self.has_caught_up = Some(is_past);
+            process.catch_up(is_past);
         }
     }
 

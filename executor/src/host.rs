@@ -1,10 +1,12 @@
 //! The executor's state machine: its ranks, the way to their channels, and the dispatcher's orders.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use cmde_protocol::channel::{Entry, Reply, ReplyBody, Request, RequestBody, Source};
+use cmde_protocol::clause::Clause;
 use cmde_protocol::control::{Order, Report, Start, Stores};
+use cmde_protocol::group::{Members, Membership};
 use cmde_protocol::job::Route;
 use cmde_protocol::limits::DRAIN_MS;
 use cmde_protocol::ring::Plan;
@@ -12,6 +14,7 @@ use cmde_protocol::{
     AttemptId, ChannelId, ComponentId, Frame, Incarnation, IncarnationNumber, Owner, Rank, Server,
 };
 
+use crate::group::{Group, Ranks};
 use crate::rank::{self, ProcessCommand, RankMachine};
 
 #[derive(Debug, PartialEq)]
@@ -24,17 +27,36 @@ pub enum Action {
     Forget(Incarnation),
 }
 
-#[derive(Default)]
 pub struct Host {
     pub ranks: BTreeMap<Incarnation, RankMachine>,
     pub stores: Stores,
     pub ranks_to_a_core: u64,
+    /// As [`rank::JOIN_AFTER_NS`]. The simulator's ranks send too little for that.
+    pub join_after_ns: u64,
+    groups: Vec<Group>,
     plans: BTreeMap<AttemptId, Plan>,
     /// Set when the executor is to leave: the time at which ranks go without a last image.
     leave_at_ms: Option<u64>,
     is_cut_off: bool,
     mean_life_ms: Option<u64>,
     actions: Vec<Action>,
+}
+
+impl Default for Host {
+    fn default() -> Self {
+        Self {
+            ranks: BTreeMap::new(),
+            stores: Stores::default(),
+            ranks_to_a_core: 1,
+            join_after_ns: rank::JOIN_AFTER_NS,
+            groups: Vec::new(),
+            plans: BTreeMap::new(),
+            leave_at_ms: None,
+            is_cut_off: false,
+            mean_life_ms: None,
+            actions: Vec::new(),
+        }
+    }
 }
 
 impl Host {
@@ -80,6 +102,10 @@ impl Host {
             Order::Watch(incarnation, watch) => {
                 with_rank(incarnation, &mut |rank| rank.handle_watch(watch))
             }
+            Order::Replay(incarnation, void) => {
+                with_rank(incarnation, &mut |rank| rank.handle_replay_order(void.clone()))
+            }
+            Order::Join(attempt, members) => self.join(attempt, &members),
             Order::StageOut(incarnation) => {
                 self.actions.push(Action::Process(incarnation, ProcessCommand::StageOut))
             }
@@ -127,6 +153,11 @@ impl Host {
 
     fn start(&mut self, start: Start) {
         let incarnation = start.incarnation;
+        if let Some(Membership { members, .. }) = &start.group
+            && !self.groups.iter().any(|group| group.has(incarnation))
+        {
+            self.groups.push(Group::new(incarnation.attempt, members));
+        }
         let rank = self.ranks.entry(incarnation).or_insert_with(|| RankMachine::new(start));
         if let Some(at_ms) = self.leave_at_ms {
             rank.hand_over(at_ms);
@@ -135,15 +166,79 @@ impl Host {
         self.keep(|other| (other.attempt, other.rank) != place || other >= incarnation);
     }
 
+    /// The order comes again after a broken link, when it may be no news.
+    fn join(&mut self, attempt: AttemptId, members: &Members) {
+        let mut group = Group::new(attempt, members);
+        if self.groups.iter().any(|known| known.covers(&group)) {
+            return;
+        }
+        for former in Vec::from_iter(self.groups.extract_if(.., |known| known.overlaps(&group))) {
+            group.absorb(former);
+        }
+        let ranks = self.ranks.iter_mut().filter(|(incarnation, _)| group.has(**incarnation));
+        ranks.for_each(|(_, rank)| rank.join(members));
+        self.groups.push(group);
+    }
+
+    /// Asks the dispatcher to join the ranks that have heavy traffic with their neighbours.
+    pub fn propose_joins(&mut self, now_ms: u64) {
+        let heavy = self.ranks.iter().filter(|(_, rank)| !rank.heavy_neighbours().is_empty());
+        for (own, neighbours) in
+            Vec::from_iter(heavy.map(|(own, rank)| (*own, rank.heavy_neighbours().to_vec())))
+        {
+            let mut fitness = |rank| match self.newest(own.attempt, rank) {
+                Some(rank) => {
+                    rank.is_fit_to_join(now_ms).map(|is_fit| is_fit.then(|| rank.incarnation()))
+                }
+                None => Some(None),
+            };
+            // All are asked before any is waited for.
+            let all = Vec::from_iter([own.rank].into_iter().chain(neighbours).map(&mut fitness));
+            let Some(all) = Option::<Vec<_>>::from_iter(all) else { continue };
+            let fit =
+                Vec::from_iter(all[1..].iter().flatten().copied().filter(|_| all[0].is_some()));
+            if !Clause::StoreJoin.holds() {
+                let members =
+                    BTreeSet::from_iter(fit.iter().chain([&own]).map(|one| (one.rank, one.number)));
+                self.join(own.attempt, &members.into_iter().collect());
+            }
+            self.ranks.entry(own).and_modify(|rank| rank.ask_to_join(fit));
+        }
+    }
+
+    /// Ends the rounds that are due. `read` has to end the round for these members and read their outboxes,
+    /// and returns its number.
+    pub fn advance_groups(
+        &mut self,
+        now_ms: u64,
+        mut read: impl FnMut(&[Incarnation], &mut Ranks) -> u64,
+    ) {
+        for group in &mut self.groups {
+            group.advance(&mut self.ranks, now_ms);
+            if let Some(members) = group.due_round(&self.ranks) {
+                let round = read(&members, &mut self.ranks);
+                group.close_round(round, &mut self.ranks, now_ms);
+            }
+        }
+    }
+
     fn close_unless(&mut self, keep: impl Fn(AttemptId) -> bool) {
         self.plans.retain(|&attempt, _| keep(attempt));
         self.keep(|incarnation| keep(incarnation.attempt));
     }
 
     fn keep(&mut self, is_kept: impl Fn(Incarnation) -> bool) {
-        let gone = self.ranks.keys().copied().filter(|&incarnation| !is_kept(incarnation));
-        self.actions.extend(gone.map(Action::Forget));
-        self.ranks.retain(|&incarnation, _| is_kept(incarnation));
+        for incarnation in Vec::from_iter(self.ranks.keys().copied().filter(|&one| !is_kept(one))) {
+            let Some(gone) = self.ranks.remove(&incarnation) else { continue };
+            self.actions.push(Action::Forget(incarnation));
+            self.groups.iter_mut().for_each(|group| group.note_gone(&gone));
+            for &(peer, count) in gone.last_sent() {
+                self.newest(incarnation.attempt, peer)
+                    .into_iter()
+                    .for_each(|peer| peer.note_reach(incarnation.rank, count));
+            }
+        }
+        self.groups.retain(|group| group.is_here(&self.ranks));
     }
 
     /// The link to a channel memory is up, and whatever was sent on an earlier one may be lost.
@@ -183,10 +278,15 @@ impl Host {
 
     pub fn handle_tick(&mut self, now_ms: u64) {
         let has_store = !self.stores.staying.is_empty() || !self.stores.leaving.is_empty();
-        for rank in self.ranks.values_mut() {
+        let here = Vec::from_iter(self.ranks.keys().map(|one| (one.attempt, one.rank)));
+        self.groups.iter().for_each(|group| group.handle_tick(&mut self.ranks));
+        for (Incarnation { attempt, .. }, rank) in &mut self.ranks {
             rank.set_conditions(self.mean_life_ms, self.ranks_to_a_core);
             rank.handle_tick(now_ms, has_store);
+            let is_here = |peer| here.binary_search(&(*attempt, peer)).is_ok();
+            rank.settle_traffic(now_ms, self.ranks_to_a_core.max(1), self.join_after_ns, is_here);
         }
+        self.propose_joins(now_ms);
     }
 
     /// Call this until it gives no action, and fill the ranks' inboxes between the calls: one

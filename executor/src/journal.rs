@@ -267,8 +267,8 @@ impl Journal {
     }
 
     /// As [`Recorder::catch_up`].
-    pub fn catch_up(&self, requests: u64) -> Result<bool, Halt> {
-        Ok(self.with(|recorder| recorder.catch_up(requests))?.unwrap_or(true))
+    pub fn catch_up(&self, requests: u64, is_past_its_messages: bool) -> Result<bool, Halt> {
+        Ok(self.with(|recorder| recorder.catch_up(requests, is_past_its_messages))?.unwrap_or(true))
     }
 
     /// The rank has ended with status 0.

@@ -1,6 +1,6 @@
 //! An executor: it starts, watches, snapshots and restores ranks, and carries their traffic.
 //!
-//! [`rank`] is the state machine of one incarnation, and [`host`] of them all; neither does I/O.
+//! [`rank`] is the state machine of one incarnation, `group` of a recovery group's, and [`host`] of them all; none does I/O.
 //! [`driver`] joins them to processes, through the traits of [`process`]. `linux` has the real
 //! processes, each with its own thread in `supervisor` and its system calls answered by `watcher`.
 //! `image` moves images, and `shell` is the event loop.
@@ -12,6 +12,7 @@ mod command_line;
 mod container;
 mod cores;
 pub mod driver;
+mod group;
 pub mod host;
 mod image;
 mod journal;

@@ -104,6 +104,7 @@ impl Platform for Linux {
             use_shm_queues: start.spec.route == Route::Auto,
             hard_clocks: start.hard_clocks,
             ignores_divergence: machine.ignores_divergence(),
+            never_replays: machine.never_replays(),
             unexpected_budget_bytes: start.spec.log_quota_bytes / UNEXPECTED_PART_OF_QUOTA,
         };
         let beginning = Cut::default();
@@ -171,8 +172,10 @@ impl Process for Attached {
         &mut self.mailbox
     }
 
-    fn handle_launched(&mut self, pidfd: OwnedFd) {
-        self.mailbox.announce();
+    fn handle_launched(&mut self, pidfd: OwnedFd, has_first_library: bool) {
+        if !has_first_library {
+            self.mailbox.announce();
+        }
         self.pidfd = pipes::watch(pidfd).ok();
         if self.pidfd.is_none() {
             self.kill(false);
@@ -218,8 +221,12 @@ impl Process for Attached {
         self.in_flight = None;
     }
 
-    fn catch_up(&mut self) {
-        let _ = self.supervisor.send(Command::CatchUp);
+    fn catch_up(&mut self, is_past_its_messages: bool) {
+        let _ = self.supervisor.send(Command::CatchUp { is_past_its_messages });
+    }
+
+    fn vet(&mut self) {
+        let _ = self.supervisor.send(Command::Vet);
     }
 
     fn stage_out(&mut self) {

@@ -46,7 +46,7 @@ pub trait Process {
     type Handle;
 
     fn mailbox(&mut self) -> &mut impl ExecutorSide;
-    fn handle_launched(&mut self, handle: Self::Handle);
+    fn handle_launched(&mut self, handle: Self::Handle, has_first_library: bool);
     /// If the kill `is_final`, the job is ending, and the rank's output files are delivered.
     fn kill(&mut self, is_final: bool);
     fn stop(&mut self);
@@ -56,7 +56,9 @@ pub trait Process {
     fn store_in_flight(&mut self, chunk: Option<(ChunkHash, Bytes)>, is_last: bool);
     fn end_savepoint(&mut self);
     /// Lets other ranks use this one's files, once its replay is past its last file call.
-    fn catch_up(&mut self);
+    fn catch_up(&mut self, is_past_its_messages: bool);
+    /// [`Notice::Vetted`] follows.
+    fn vet(&mut self);
     fn stage_out(&mut self);
     fn answer(&mut self, answer: Box<Answer>);
     /// Empties the pipes of standard output and standard error.
@@ -77,6 +79,8 @@ pub struct Occasion {
     pub kept_savepoints: Option<Vec<SavepointId>>,
     /// Whether the last try has ended in an image, which this one can build on.
     pub follows_an_image: bool,
+    /// Whether that image counts too, which a member's does only if its cut has committed.
+    pub follows_a_record: bool,
     /// Each failed upload moves the next one on to another checkpoint server.
     pub failed_uploads: usize,
     /// Whether the process stays stopped after the image, until it is resumed.
@@ -88,6 +92,8 @@ pub enum Notice<Handle = OwnedFd> {
     Launched {
         pid: u32,
         handle: Handle,
+        /// The process has the libmp of release 0.1.0 in it, which reads no queue of today's.
+        has_first_library: bool,
     },
     NotStarted(io::Error),
     /// Why the rank cannot start yet.
@@ -104,6 +110,8 @@ pub enum Notice<Handle = OwnedFd> {
     AwaitsInput(bool),
     /// A script has done something that a step may act on.
     WantsImage,
+    /// Whether the process has nothing open that would keep it from being imaged.
+    Vetted(bool),
     Warning(String),
     DamagedImage(String),
     /// The image is whole, but does not fit what is on this host now.

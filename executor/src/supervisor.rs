@@ -63,8 +63,11 @@ pub enum Command {
     Capture(Occasion, mpsc::Sender<Captured>),
     /// Stop the process, if the brake is still set. A stop would spoil an image, so it waits for it.
     Stop,
-    /// The rank has sent a message that is new, or is blocked, so its replay may be over.
-    CatchUp,
+    /// The rank's replay may be over, as in [`Recorder::catch_up`].
+    CatchUp {
+        is_past_its_messages: bool,
+    },
+    Vet,
     /// The script is about to begin a step.
     NoteStep(Ticket),
     /// The journal must know of a step's end before the script does.
@@ -162,7 +165,8 @@ impl Supervisor {
             Some(fetched) => self.restore(fetched, given, cores.as_ref())?,
         };
         let Ok(pidfd) = processes.pidfd() else { return Err(Notice::KilledAtLaunch) };
-        self.notices.send(Notice::Launched { pid: processes.id(), handle: pidfd });
+        let (pid, has_first_library) = (processes.id(), watched.has_first_library);
+        self.notices.send(Notice::Launched { pid, handle: pidfd, has_first_library });
         let (mut history, mut told) = (History::default(), (Instant::now(), Usage::default()));
         let period = if limit_bytes.or(self.config.most_bytes[0]).is_some() {
             LIMITED_METER_PERIOD
@@ -171,7 +175,7 @@ impl Supervisor {
         };
         let (mut measure_at, mut peak_bytes) = (Instant::now() + period, 0);
         let (mut disk_at, mut input_at) = (Instant::now(), Instant::now() + INPUT_PERIOD);
-        let (mut awaits_input, mut is_catching_up) = (false, false);
+        let (mut awaits_input, mut catching_up) = (false, None);
         let is_final = loop {
             if measure_at <= Instant::now() {
                 let usage = processes.usage();
@@ -193,13 +197,15 @@ impl Supervisor {
                     self.notices.send(Notice::AwaitsInput(awaits_input));
                 }
             }
-            if is_catching_up {
+            if let Some(is_past_its_messages) = catching_up {
                 let requests =
                     if watched.has_first_library { u64::MAX } else { self.gate.requests() };
-                is_catching_up =
-                    !watched.journal.catch_up(requests).map_err(|halt| self.halted(halt))?;
+                let caught_up = watched.journal.catch_up(requests, is_past_its_messages);
+                if caught_up.map_err(|halt| self.halted(halt))? {
+                    catching_up = None;
+                }
             }
-            let catch_up_at = is_catching_up.then(|| Instant::now() + CATCH_UP_POLL);
+            let catch_up_at = catching_up.map(|_| Instant::now() + CATCH_UP_POLL);
             let due = [feeds_input.then_some(input_at), catch_up_at];
             let wake_at = due.into_iter().flatten().fold(measure_at, Instant::min);
             match commands.recv_timeout(wake_at.saturating_duration_since(Instant::now())) {
@@ -216,7 +222,12 @@ impl Supervisor {
                         self.brake.apply(processes.pidfds());
                     }
                 }
-                Ok(Command::CatchUp) => is_catching_up = true,
+                Ok(Command::CatchUp { is_past_its_messages }) => {
+                    catching_up = Some(is_past_its_messages)
+                }
+                Ok(Command::Vet) => {
+                    self.notices.send(Notice::Vetted(processes.could_be_captured()))
+                }
                 Ok(Command::NoteStep(ticket)) => {
                     let noted =
                         watched.journal.record(false, |recorder| recorder.note_step(ticket.0));

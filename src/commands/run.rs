@@ -7,7 +7,7 @@ use cmde_allocation::cluster::private::{PrivateCluster, shares};
 use cmde_allocation::scheduler::nodes::Allocation;
 use cmde_allocation::scheduler::spread::Spread;
 use cmde_batch::job::JobOptions;
-use cmde_client::follow::{Feed, Following};
+use cmde_client::follow::{Feed, Following, is_news};
 use cmde_client::outcome::{Outcome, usage};
 use cmde_client::printing::{PipeOption, Printing};
 use cmde_client::{Client, ClusterOption, fetch};
@@ -86,7 +86,7 @@ async fn attend(
     };
     let input = Some(Feed::AsItComes);
     let following =
-        Following { printing: Some(printing.clone()), input, ..Following::new(job, |_| true) };
+        Following { printing: Some(printing.clone()), input, ..Following::new(job, is_news) };
     let status = tokio::select! {
         ended = following.run(client) => match ended {
             Ok(status) => printing.status(status.unwrap_or(exit_status::GAVE_UP)),

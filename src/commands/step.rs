@@ -23,7 +23,8 @@ fn describe(options: &JobOptions) -> Result<Command> {
     let own = |spec: &JobSpec| {
         let intervals = (spec.checkpoint_every_ms, spec.savepoint_every_ms);
         let limits = (spec.resources.time_ms, spec.resources.memory_bytes, spec.log_quota_bytes);
-        (spec.route, spec.on_divergence, spec.channel_copies, spec.chaos.len(), intervals, limits)
+        let recovery = (spec.recovery, spec.route, spec.on_divergence, spec.channel_copies);
+        (recovery, spec.chaos.len(), intervals, limits)
     };
     if own(&spec) != own(&plain) {
         say(

@@ -38,7 +38,7 @@ fn table(findings: &Findings) -> String {
         };
         let slowdown = format!("{:.2}", run.slowdown);
         let mut own = [run.seed.to_string(), result.into(), duration(run.run_ms), slowdown];
-        let none = run.faults.is_empty().then(|| ["none", "", "", "", ""].map(String::from));
+        let none = run.faults.is_empty().then(|| ["none", "", "", "", "", ""].map(String::from));
         for cost in run.faults.iter().map(tables::cost).chain(none) {
             rows.push([&std::mem::take(&mut own)[..], &cost].concat());
         }

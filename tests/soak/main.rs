@@ -30,6 +30,9 @@ struct Arguments {
     seed: u64,
     #[arg(long, default_value = "unix")]
     transport: String,
+    /// For every job that names no route. Without it, jobs take the settings in turn
+    #[arg(long)]
+    recovery: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,15 +44,19 @@ enum Expect {
     Deadlock,
 }
 
-const JOBS: [(&str, Expect); 7] = [
+const JOBS: [(&str, Expect); 9] = [
     ("builtin:laplace --size 101 --sweeps 9000", Expect::Same),
+    ("./races 1000 heavy", Expect::Same),
     ("builtin:pi --chunks 1000 --chunk-size 2000000", Expect::Same),
     ("./master 9000", Expect::Same),
     ("--channel-copies 3 --log-quota 4M builtin:laplace --size 501 --sweeps 5000", Expect::Same),
     ("./master 6000 unlogged", Expect::SameAfterDivergence),
     ("--route channel --channel-copies 3 ./master 7000", Expect::Same),
+    ("--log-quota 4M ./races 2500", Expect::Same),
     ("./scenes deadlock", Expect::Deadlock),
 ];
+
+const SETTINGS: [&str; 4] = ["auto", "rank", "executor", "job"];
 
 struct Soak<'a> {
     cluster: &'a Cluster<'a>,
@@ -66,11 +73,12 @@ fn descriptors(pid: u32) -> usize {
 }
 
 fn main() {
-    let Arguments { faults, seed, transport } = Arguments::parse();
+    let Arguments { faults, seed, transport, recovery } = Arguments::parse();
     let scratch = Scratch::with_program("tests/programs/master.c");
-    Running::start(&mut scratch.cmde("cc -O2 -o scenes", &[&source(support::ring::SCENES)]))
-        .end()
-        .output();
+    for name in ["scenes", "races"] {
+        let path = source(&format!("tests/programs/{name}.c"));
+        Running::start(&mut scratch.cmde("cc -O2 -o", &[name, &path])).end().output();
+    }
     let shape = "--executors 3 --slots 2 --channel-memories 3 --checkpoint-servers 3 --timeout 2s";
     let cluster = Cluster::start(&scratch, &format!("{shape} --transport {transport}"));
     let mut soak = Soak {
@@ -90,6 +98,11 @@ fn main() {
         let calm = || scratch.run(&format!("run -n 4 {words}")).output();
         let reference =
             (expect != Expect::Deadlock).then(|| references.entry(words).or_insert_with(calm));
+        let setting = match words.contains("--route") {
+            true => "rank",
+            false => recovery.as_deref().unwrap_or(SETTINGS[jobs / 2 % SETTINGS.len()]),
+        };
+        let words = format!("--recovery {setting} {words}");
         let job = cluster
             .submit(&format!("-n 4 --checkpoint-every 250ms --savepoint-every 700ms {words}"), &[]);
         // In every other job, nothing excuses a new attempt.
@@ -105,7 +118,11 @@ fn main() {
         }
         for event in &status.events {
             let has_diverged = event.message.contains("diverged");
-            let is_excused = is_harsh && (!has_diverged || expect == Expect::SameAfterDivergence);
+            let is_excused = match has_diverged {
+                true => expect == Expect::SameAfterDivergence,
+                // A job that is one group goes back by a new attempt.
+                false => is_harsh || setting == "job",
+            };
             assert!(event.kind != EventKind::NewAttempt || is_excused, "{story}");
             let kind = if has_diverged { "Diverged".into() } else { format!("{:?}", event.kind) };
             *soak.events.entry(kind).or_default() += 1;

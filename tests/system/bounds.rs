@@ -11,8 +11,10 @@ fn unmatched_payloads_stay_in_the_channel_through_trimming_and_a_restore() {
     let scratch = Scratch::with_program("tests/programs/scenes.c");
     let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
     // 100 MB, to a rank that may keep 256 KiB of it.
-    let job =
-        cluster.submit("-n 2 --log-quota 4M --checkpoint-every 200ms ./scenes flood 1000", &[]);
+    let job = cluster.submit(
+        "-n 2 --recovery rank --log-quota 4M --checkpoint-every 200ms ./scenes flood 1000",
+        &[],
+    );
     job.await_output("all are there");
     job.await_images(1, 3);
     let servers =
@@ -48,7 +50,10 @@ fn over_its_quota_a_channel_holds_the_sender_until_receives_are_posted() {
 fn heavy_traffic_brings_images_by_itself_and_ended_jobs_are_freed() {
     let scratch = Scratch::with_program("benches/peers/patterns.c");
     let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
-    let job = cluster.submit("-n 2 --checkpoint-every 1h ./patterns ping-pong 1048576 3600", &[]);
+    let job = cluster.submit(
+        "-n 2 --recovery rank --checkpoint-every 1h ./patterns ping-pong 1048576 3600",
+        &[],
+    );
     // At most two images for each 32 MiB that a rank gets, and each server has both ranks' logs.
     job.await_images(0, 34);
     for component in cluster.up() {

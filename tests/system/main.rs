@@ -9,6 +9,7 @@ mod chaos;
 mod commands;
 mod drains;
 mod files;
+mod groups;
 mod images;
 mod job_files;
 mod joining;

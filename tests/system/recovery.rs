@@ -17,6 +17,7 @@ fn the_demo_tells_its_story_and_leaves_nothing() {
         "was lost, with ranks 2, 3",
         "messages",
         "kept its process",
+        "With faults: 250.0000 V",
         "the same, bit for bit",
     ] {
         assert!(story.contains(words), "{story}");

@@ -118,7 +118,7 @@ async fn an_executor_cannot_submit_or_touch_a_job_that_it_was_not_given() {
         channel: ChannelId { attempt, owner: Owner::Rank(rank) },
         term: Epoch(1),
         incarnation: IncarnationNumber(9),
-        body: RequestBody::Log(Entry::Fence),
+        body: RequestBody::Log(Entry::Fence(Default::default())),
     });
     for frames in [vec![fence.clone()], vec![forged(), fence]] {
         assert_eq!(ask(&before.ranks[0].channel[0], Role::ChannelMemory, frames).await, None);

@@ -22,7 +22,7 @@ const RENAMED: [(&str, &str); 4] = [
     ("memory_per_cpu", "mem-per-cpu"),
     ("directory", "chdir"),
 ];
-const OPTIONS: [&str; 29] = [
+const OPTIONS: [&str; 30] = [
     "account",
     "array",
     "channel_copies",
@@ -46,6 +46,7 @@ const OPTIONS: [&str; 29] = [
     "partition",
     "priority",
     "ranks",
+    "recovery",
     "route",
     "rows",
     "savepoint_every",

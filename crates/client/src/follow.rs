@@ -261,7 +261,7 @@ async fn show_one(
 /// Returns the job's exit status, once its files are fetched.
 pub async fn until_ended(client: &mut Client, id: JobId, tells_all: bool) -> Outcome {
     let tells: fn(EventKind) -> bool = match tells_all {
-        true => |_| true,
+        true => is_news,
         false => |kind| {
             matches!(kind, EventKind::Failed | EventKind::Cancelled | EventKind::ReplayDiffers)
         },
@@ -270,4 +270,9 @@ pub async fn until_ended(client: &mut Client, id: JobId, tells_all: bool) -> Out
     let spec = client.spec(id).await?;
     fetch::at_the_end(client, id, &spec).await?;
     Ok(status)
+}
+
+/// Whether one who follows a job is told of an event. A join changes only the job's speed.
+pub fn is_news(kind: EventKind) -> bool {
+    kind != EventKind::GroupJoined
 }

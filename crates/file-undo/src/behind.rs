@@ -18,6 +18,10 @@ pub struct Behind {
     pub changed: BTreeSet<Key>,
     /// Listings that it has changed, and that others may go on changing.
     pub added: BTreeSet<Key>,
+    /// The files that it may have gone on reading after its last call that is known of.
+    pub read: BTreeSet<Key>,
+    /// Likewise, those that it may have gone on writing through a mapping.
+    pub mapped: BTreeSet<Key>,
     /// Beyond this, the replay is taken to be waiting for the one who waits for it.
     pub patience_ms: u64,
 }
@@ -55,7 +59,10 @@ impl Behind {
         let is_earlier = |&(rank, earlier): &(u32, u64)| rank == place.rank && earlier < stamp;
         let earlier = Vec::from_iter(replays(place)?.into_iter().filter(is_earlier));
         for &replay in &earlier {
-            let Self { looked, changed, added, patience_ms } = load(&path(place, replay))?;
+            let Self { looked, changed, added, read, mapped, patience_ms } =
+                load(&path(place, replay))?;
+            self.read.extend(read);
+            self.mapped.extend(mapped);
             self.looked.extend(looked);
             self.changed.extend(changed);
             self.added.extend(added);
@@ -70,6 +77,28 @@ impl Behind {
         present(fs::remove_file(path(place, (place.rank, stamp)))).map(drop)
     }
 
+    /// The replay is past every call that is known of, so others wait only at what it may use without one.
+    pub fn narrow(place: &Place, stamp: u64) -> io::Result<()> {
+        let path = path(place, (place.rank, stamp));
+        match load(&path)? {
+            Self { read, mapped, .. } if read.is_empty() && mapped.is_empty() => {
+                Self::withdraw(place, stamp)
+            }
+            Self { read, mapped, patience_ms, .. } => store(
+                &path,
+                &Self {
+                    looked: read.clone(),
+                    changed: mapped.clone(),
+                    read,
+                    mapped,
+                    patience_ms,
+                    ..Self::default()
+                },
+                false,
+            ),
+        }
+    }
+
     pub fn withdraw_all(place: &Place) -> io::Result<()> {
         present(fs::remove_dir_all(directory(place))).map(drop)
     }
@@ -77,7 +106,7 @@ impl Behind {
     pub fn wait(place: &Place, key: Key, usage: Use) -> io::Result<Wait> {
         let mut wait = Wait::NoReplay;
         for replay @ (rank, _) in replays(place)? {
-            let Self { looked, changed, added, patience_ms } = load(&path(place, replay))?;
+            let Self { looked, changed, added, patience_ms, .. } = load(&path(place, replay))?;
             let [looked, changed, added] = [looked, changed, added].map(|keys| keys.contains(&key));
             let is_in_the_way = match usage {
                 Use::Look | Use::Read => changed || added,

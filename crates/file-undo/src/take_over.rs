@@ -340,6 +340,14 @@ impl Taking<'_> {
         // The log has these listings, so others may change them.
         let is_logged = |key: &Key, path| *key == Key::listing(path) && !read_unseen.contains(key);
         behind.looked.retain(|key| !is_logged(key, footprints[key].1));
+        // An executor that has seen the rank end has recorded how far it had got.
+        if !last.iter().any(|entry| matches!(entry.record, Record::Sealed)) {
+            behind.read = read_unseen.clone();
+            for (&id, contents) in plan.files.iter().filter(|(_, contents)| contents.is_mapped) {
+                let names = contents.paths.iter().map(|path| Key::name(path));
+                behind.mapped.extend(names.chain([Key::contents(id)]));
+            }
+        }
         // An undo may put a copy in a file's place, whose contents have another key.
         let paths = plan.files.values().flat_map(|contents| &contents.paths);
         behind.changed.extend(paths.map(|path| Key::name(path)));

@@ -432,11 +432,25 @@ fn others_wait_until_a_replay_is_past_its_last_call() {
     first.note_progress(5).unwrap();
     job.make(&mut first, &Change::Write(1, 0, 1));
     let (mut replay, path) = (job.start(0, Origin::Start), job.work.join("b"));
-    assert!(!replay.catch_up(5).unwrap());
+    assert!(!replay.catch_up(5, true).unwrap());
     assert!(matches!(other.look(&path), Err(Halt::Behind { .. })));
     assert!(other.look(&job.work.join("a")).is_ok());
     job.make(&mut replay, &Change::Write(1, 0, 1));
-    assert!(replay.catch_up(6).unwrap() && other.look(&path).is_ok());
+    assert!(replay.catch_up(6, true).unwrap() && other.look(&path).is_ok());
+}
+
+#[test]
+fn a_mapped_file_stays_guarded_until_the_replay_is_past_its_messages_too() {
+    let mut job = Job::new(2, false);
+    let [mut first, mut other] = [0, 1].map(|rank| job.start(rank, Origin::Start));
+    let [written, mapped] = ["a", "b"].map(|name| job.work.join(name));
+    write(&mut first, &written, 0, b"written").unwrap();
+    let file = open(&mut first, &mapped, false).unwrap().unwrap();
+    first.record(false, |recorder| recorder.map(&target(&file, &mapped), 0..4096)).unwrap();
+    let mut replay = job.start(0, Origin::Start);
+    assert!(replay.catch_up(1, false).unwrap() && other.look(&written).is_ok());
+    assert!(matches!(other.look(&mapped), Err(Halt::Behind { .. })));
+    assert!(replay.catch_up(1, true).unwrap() && other.look(&mapped).is_ok());
 }
 
 #[test]

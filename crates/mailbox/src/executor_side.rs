@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
@@ -12,18 +12,19 @@ use cmde_protocol::outbound::Outbound;
 use cmde_protocol::{Incarnation, IncarnationNumber, Rank};
 
 use crate::mapping::Mapping;
-use crate::node_segment::{Layout, NodeSegment};
+use crate::node_segment::{Layout, NodeSegment, seat_to_word};
 use crate::rank_segment::{ByRank, MAGIC, Phase, RankSegment};
 use crate::ring_buffer::{Corrupt, Reader, Writer};
 use crate::spin::Spin;
 use crate::sys::{self, AtomicU32};
-use crate::{NODE_SEGMENT_FD, RANK_SEGMENT_FD, flag, outbox};
+use crate::{NODE_SEGMENT_FD, QUEUE_SEGMENT_FD, RANK_SEGMENT_FD, flag, outbox, shm_queues};
 
 pub struct Settings {
     pub incarnation: Incarnation,
     pub use_shm_queues: bool,
     pub hard_clocks: bool,
     pub ignores_divergence: bool,
+    pub never_replays: bool,
     pub unexpected_budget_bytes: u64,
 }
 
@@ -50,6 +51,15 @@ pub trait ExecutorSide {
     /// What the rank has consumed from each peer that sent it anything. The hashes are to be
     /// trusted only while the rank is stopped outside its shared memory, or has exited.
     fn consumed(&self) -> Vec<(Rank, Mark)>;
+    /// How many fragments the rank has sent to each peer that this incarnation has sent any.
+    fn sent(&self) -> Vec<(Rank, u64)>;
+    /// Lets the rank's messages to a neighbour go unlogged, from this fragment on.
+    fn unlog(&mut self, peer: Rank, from: u64);
+    /// Ends the round in which the ranks of its job here make determinants, and returns its number.
+    fn end_round(&mut self) -> u64;
+    fn set_stable_round(&mut self, round: u64);
+    /// The unlogged fragments in the queues of a rank that is stopped, end to end.
+    fn unread(&self) -> io::Result<Vec<u8>>;
 }
 
 pub struct Mailbox {
@@ -59,6 +69,7 @@ pub struct Mailbox {
     ranks: u32,
     outbox: Reader,
     inbox: Writer,
+    queue_segment: Arc<File>,
 }
 
 /// Holds a rank outside its shared memory. Whoever has the rank's process must keep this until the
@@ -114,7 +125,11 @@ impl Mailbox {
         let (mapping, file): (Mapping, File) =
             Mapping::create("cmde-rank-segment", RankSegment::bytes(node_segment.ranks))?;
         let shared = node_segment.file.try_clone()?;
-        let files = vec![(RANK_SEGMENT_FD, file.into()), (NODE_SEGMENT_FD, shared.into())];
+        let files = vec![
+            (RANK_SEGMENT_FD, file.into()),
+            (NODE_SEGMENT_FD, shared.into()),
+            (QUEUE_SEGMENT_FD, node_segment.queues.try_clone()?.into()),
+        ];
         let rank_segment = RankSegment(Arc::new(mapping));
         let header = rank_segment.header();
         header.magic.store(MAGIC, Relaxed);
@@ -128,7 +143,9 @@ impl Mailbox {
             (&header.use_shm_queues, settings.use_shm_queues.into()),
             (&header.hard_clocks, settings.hard_clocks.into()),
             (&header.ignores_divergence, settings.ignores_divergence.into()),
+            (&header.never_replays, settings.never_replays.into()),
             (&rank_segment.flags().executor_listens, 1),
+            (&node_segment.layout.receiver(*place).is_crowded, 0),
         ] {
             word.store(value, Relaxed);
         }
@@ -146,6 +163,7 @@ impl Mailbox {
             ranks: node_segment.ranks,
             outbox: Reader::new(rank_segment.outbox()),
             inbox: Writer::new(rank_segment.inbox()),
+            queue_segment: node_segment.queues.clone(),
             gate: Gate { rank_segment, node_segment: node_segment.layout.clone(), place },
         };
         Ok(Some((mailbox, files)))
@@ -154,7 +172,14 @@ impl Mailbox {
     /// Lets peers use the rank's shared-memory queues. What they put there is never sent again to this incarnation,
     /// so call this only when the launch has succeeded, and the mailbox will not be replaced.
     pub fn announce(&self) {
-        self.gate.node_segment.set(self.rank, Some((*self.gate.place, self.incarnation)));
+        let Gate { node_segment, place, .. } = &self.gate;
+        if **place < node_segment.places_with_shm_queues() {
+            node_segment.set(self.rank, Some((**place, self.incarnation)));
+        }
+    }
+
+    fn is_announced(&self) -> bool {
+        self.gate.node_segment.find(self.rank).is_some_and(|(_, number)| number == self.incarnation)
     }
 
     pub fn gate(&self) -> Gate {
@@ -261,13 +286,53 @@ impl ExecutorSide for Mailbox {
         };
         (0..self.ranks).map(Rank).filter_map(mark).collect()
     }
+
+    fn sent(&self) -> Vec<(Rank, u64)> {
+        let count = |peer| (peer, self.rank_segment().link(self.ranks, peer).sent.load(Acquire));
+        (0..self.ranks).map(Rank).map(count).filter(|(_, count)| *count > 0).collect()
+    }
+
+    fn unlog(&mut self, peer: Rank, from: u64) {
+        let seat = self.gate.node_segment.find(peer).filter(|_| self.is_announced());
+        let link = self.rank_segment().link(self.ranks, peer);
+        if seat.is_some() && link.member.load(Relaxed) == 0 {
+            link.unlogged_from.store(from, Relaxed);
+            link.member.store(seat_to_word(seat), Release);
+        }
+    }
+
+    fn end_round(&mut self) -> u64 {
+        self.gate.node_segment.round().fetch_add(1, SeqCst)
+    }
+
+    fn set_stable_round(&mut self, round: u64) {
+        self.rank_segment().by_executor().stable_round.store(round, Release);
+    }
+
+    fn unread(&self) -> io::Result<Vec<u8>> {
+        let (Gate { node_segment, place, .. }, mut unread) = (&self.gate, Vec::new());
+        for from in self.is_announced().then(|| node_segment.senders(**place)).into_iter().flatten()
+        {
+            let ring =
+                node_segment.shm_queue(self.queue_segment.as_raw_fd(), (from, **place), None)?;
+            for record in Reader::new(ring).peek().map_err(io::Error::other)? {
+                let opened = shm_queues::open(record, (self.rank, self.incarnation));
+                if let Some((fragment, Some(_))) = opened.map_err(io::Error::other)?
+                    && fragment.header.envelope.is_numbered()
+                {
+                    unread.extend_from_slice(fragment.header.as_bytes());
+                    unread.extend_from_slice(fragment.payload);
+                }
+            }
+        }
+        Ok(unread)
+    }
 }
 
 impl Drop for Mailbox {
     fn drop(&mut self) {
-        let node_segment = &self.gate.node_segment;
-        if node_segment.find(self.rank).is_some_and(|(_, number)| number == self.incarnation) {
-            node_segment.set(self.rank, None);
+        if self.is_announced() {
+            self.gate.node_segment.set(self.rank, None);
         }
     }
 }

@@ -1,8 +1,8 @@
 //! The shared memory between ranks and their executor.
 //!
 //! Each incarnation has a *rank segment* of its own, with an outbox and an inbox. The ranks of one job on
-//! one executor share a *node segment*, with a shared-memory queue for each pair of them. No lock is held in either, so
-//! a process may be killed at any instruction.
+//! one executor share a *node segment*, and a *queue segment* with a shared-memory queue for each pair of them. No lock is
+//! held in any, so a process may be killed at any instruction.
 
 #![allow(unsafe_code)]
 
@@ -14,6 +14,7 @@ mod outbox;
 mod rank_segment;
 mod rank_side;
 mod ring_buffer;
+mod shm_queues;
 mod spin;
 mod sys;
 #[cfg(test)]
@@ -34,6 +35,7 @@ pub use unwatched::write_unwatched;
 /// usual limit of 1024.
 pub const RANK_SEGMENT_FD: RawFd = 1000;
 pub const NODE_SEGMENT_FD: RawFd = 1001;
+pub const QUEUE_SEGMENT_FD: RawFd = 996;
 /// A pipe that wakes the executor.
 pub const DOORBELL_FD: RawFd = 1002;
 /// A file of the determinants to replay.

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -43,26 +44,25 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Makes zeroed memory whose size is sealed, so that no peer can pull it from under a reader.
     pub fn create(name: &str, len: usize) -> io::Result<(Self, File)> {
-        let file =
-            File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
-        file.set_len(len as u64)?;
-        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW))?;
-        Ok((Self::map(file.as_raw_fd(), len, None)?, file))
+        let file = sealed_file(name, len)?;
+        Ok((Self::part(file.as_raw_fd(), 0..len, None)?, file))
     }
 
     /// Maps a whole inherited file at `address`, which is set aside for it.
     pub fn inherit(fd: RawFd, address: usize) -> io::Result<Self> {
-        Self::map(fd, sealed_size(fd)?, Some(address))
+        Self::part(fd, 0..sealed_size(fd)?, Some(address))
     }
 
-    fn map(fd: RawFd, len: usize, address: Option<usize>) -> io::Result<Self> {
+    /// Maps these bytes of a file made by [`sealed_file`]. An `address` must be set aside for them.
+    pub fn part(fd: RawFd, bytes: Range<usize>, address: Option<usize>) -> io::Result<Self> {
+        let (len, offset) = (bytes.len(), bytes.start as i64);
         let flags = libc::MAP_SHARED | address.map_or(0, |_| libc::MAP_FIXED);
         let protection = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: the kernel picks the address, or it is one that holds only this file's forerunner.
-        let base =
-            unsafe { libc::mmap(address.unwrap_or(0) as *mut _, len, protection, flags, fd, 0) };
+        let base = unsafe {
+            libc::mmap(address.unwrap_or(0) as *mut _, len, protection, flags, fd, offset)
+        };
         if base == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
         }
@@ -94,7 +94,16 @@ impl Drop for Mapping {
     }
 }
 
-/// The size of a file made by [`Mapping::create`]. Any other descriptor is refused.
+/// Makes zeroed memory whose size is sealed, so that no peer can pull it from under a reader. Only
+/// the pages that are used take room.
+pub fn sealed_file(name: &str, len: usize) -> io::Result<File> {
+    let file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+    file.set_len(len as u64)?;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW))?;
+    Ok(file)
+}
+
+/// The size of a file made by [`sealed_file`]. Any other descriptor is refused.
 fn sealed_size(fd: RawFd) -> io::Result<usize> {
     // SAFETY: both calls only read about the descriptor, and `stat` is plain data.
     unsafe {

@@ -1,23 +1,43 @@
 //! The memory that the ranks of one job share on one executor: who sits where, their bells, and a
-//! shared-memory queue from each to each. Shared-memory queues are never reset. Each record names the incarnation it is for.
+//! shared-memory queue from each to each. Queues are never reset. Each record names the incarnation it is for.
+//!
+//! The library of release 0.1.0 knows the directory and the bells, and is given no queues.
 
 use std::fs::File;
 use std::io;
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use cmde_protocol::limits::{KIB, MIB};
 use cmde_protocol::{IncarnationNumber, Rank};
 
-use crate::mapping::{Line, Mapping};
-use crate::ring_buffer::{Cursors, RingBuffer};
+use crate::mapping::{Line, Mapping, Shared, sealed_file};
+use crate::ring_buffer::RingBuffer;
 use crate::sys::{AtomicU32, AtomicU64};
 
-/// Only so many places have shared-memory queues, whose memory grows as the square. Ranks in later places use
-/// their outbox and inbox alone.
-const PLACES_WITH_SHM_QUEUES: u32 = 64;
+/// The queue segment grows as the square of this, though only queues in use take memory. Ranks in
+/// later places use their outbox and inbox alone.
+const PLACES_WITH_SHM_QUEUES: u32 = 4096;
 const PAGE_BYTES: usize = 4096;
+const ROUND: usize = 64;
 const DIRECTORY: usize = 128;
+
+/// Where a rank sits, and which incarnation it is.
+pub(crate) type Seat = (u32, IncarnationNumber);
+
+/// What a place's senders share with whoever sits there.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Receiver {
+    /// Goes up when a sender begins to use its queue.
+    pub senders: AtomicU32,
+    /// Not zero while the rank holds too much that no receive has asked for.
+    pub is_crowded: AtomicU32,
+}
+
+// SAFETY: atomics alone.
+unsafe impl Shared for Receiver {}
 
 #[derive(Clone)]
 pub(crate) struct Layout {
@@ -28,24 +48,32 @@ pub(crate) struct Layout {
 #[derive(Clone, Copy)]
 struct Offsets {
     shm_queued: usize,
+    /// A page of cursors, and the ring.
     shm_queue_bytes: usize,
     bells: usize,
-    cursors: usize,
-    shm_queues: usize,
+    receivers: usize,
+    queues_in_use: usize,
     end: usize,
 }
 
 impl Offsets {
     fn new(ranks: u32, places: u32) -> Self {
-        let shm_queued = places.min(PLACES_WITH_SHM_QUEUES) as usize;
-        let shm_queue_bytes = if shm_queued <= 8 { MIB } else { 256 * KIB };
+        let shm_queued = if places > 1 { places.min(PLACES_WITH_SHM_QUEUES) as usize } else { 0 };
+        let shm_queue_bytes = PAGE_BYTES + if shm_queued <= 8 { MIB } else { 256 * KIB };
         let bells = (DIRECTORY + ranks as usize * size_of::<u64>()).next_multiple_of(PAGE_BYTES);
-        let cursors = bells + places as usize * size_of::<Line<AtomicU32>>();
-        let shm_queues =
-            (cursors + shm_queued * shm_queued * size_of::<Cursors>()).next_multiple_of(PAGE_BYTES);
-        let end = shm_queues + shm_queued * shm_queued * shm_queue_bytes;
-        Self { shm_queued, shm_queue_bytes, bells, cursors, shm_queues, end }
+        let receivers = bells + places as usize * size_of::<Line<AtomicU32>>();
+        let queues_in_use = receivers + places as usize * size_of::<Line<Receiver>>();
+        let end = queues_in_use + shm_queued * shm_queued * size_of::<u32>();
+        Self { shm_queued, shm_queue_bytes, bells, receivers, queues_in_use, end }
     }
+}
+
+pub(crate) fn seat_from_word(word: u64) -> Option<Seat> {
+    (word != 0).then_some(((word >> 32) as u32, IncarnationNumber(word as u32)))
+}
+
+pub(crate) fn seat_to_word(seat: Option<Seat>) -> u64 {
+    seat.map_or(0, |(place, incarnation)| u64::from(place) << 32 | u64::from(incarnation.0))
 }
 
 impl Layout {
@@ -59,22 +87,25 @@ impl Layout {
         self.offsets.shm_queued as u32
     }
 
+    /// The round in which determinants are being made. The executor ends one to make a group's stable.
+    #[inline]
+    pub fn round(&self) -> &AtomicU64 {
+        self.mapping.view(ROUND)
+    }
+
     #[inline]
     fn entry(&self, rank: Rank) -> &AtomicU64 {
         self.mapping.view(DIRECTORY + rank.index() * size_of::<u64>())
     }
 
-    /// The place and incarnation of a rank that is here.
+    /// The seat of a rank that is here, and reads its queues.
     #[inline]
-    pub fn find(&self, rank: Rank) -> Option<(u32, IncarnationNumber)> {
-        let entry = self.entry(rank).load(Ordering::Acquire);
-        (entry != 0).then_some(((entry >> 32) as u32, IncarnationNumber(entry as u32)))
+    pub fn find(&self, rank: Rank) -> Option<Seat> {
+        seat_from_word(self.entry(rank).load(Ordering::Acquire))
     }
 
-    pub fn set(&self, rank: Rank, seated: Option<(u32, IncarnationNumber)>) {
-        let entry = seated
-            .map_or(0, |(place, incarnation)| u64::from(place) << 32 | u64::from(incarnation.0));
-        self.entry(rank).store(entry, Ordering::Release);
+    pub fn set(&self, rank: Rank, seat: Option<Seat>) {
+        self.entry(rank).store(seat_to_word(seat), Ordering::Release);
     }
 
     #[inline]
@@ -83,19 +114,46 @@ impl Layout {
         &self.mapping.view::<Line<AtomicU32>>(offset).0
     }
 
-    pub fn shm_queue(&self, from: u32, to: u32) -> RingBuffer {
-        let Offsets { shm_queued, shm_queue_bytes, cursors, shm_queues, .. } = self.offsets;
-        let index = to as usize * shm_queued + from as usize;
-        let cursors = cursors + index * size_of::<Cursors>();
-        let data = shm_queues + index * shm_queue_bytes;
-        RingBuffer::new(self.mapping.clone(), cursors, data, shm_queue_bytes).spaced()
+    #[inline]
+    pub fn receiver(&self, place: u32) -> &Receiver {
+        let offset = self.offsets.receivers + place as usize * size_of::<Line<Receiver>>();
+        &self.mapping.view::<Line<Receiver>>(offset).0
+    }
+
+    fn pair(&self, from: u32, to: u32) -> usize {
+        to as usize * self.offsets.shm_queued + from as usize
+    }
+
+    /// Not zero once anyone at `from` has used its queue to `to`.
+    pub fn is_in_use(&self, from: u32, to: u32) -> &AtomicU32 {
+        self.mapping.view(self.offsets.queues_in_use + self.pair(from, to) * size_of::<u32>())
+    }
+
+    /// The places whose queues to this one are in use.
+    pub fn senders(&self, to: u32) -> impl Iterator<Item = u32> {
+        let all = 0..self.places_with_shm_queues();
+        all.filter(move |&from| self.is_in_use(from, to).load(Ordering::Acquire) != 0)
+    }
+
+    /// Maps one queue of the queue segment `fd`.
+    pub fn shm_queue(
+        &self,
+        fd: RawFd,
+        (from, to): (u32, u32),
+        address: Option<usize>,
+    ) -> io::Result<RingBuffer> {
+        let len = self.offsets.shm_queue_bytes;
+        let start = self.pair(from, to) * len;
+        let mapping = Arc::new(Mapping::part(fd, start..start + len, address)?);
+        Ok(RingBuffer::new(mapping, 0, PAGE_BYTES, len - PAGE_BYTES).spaced())
     }
 }
 
-/// The executor's hold on a node segment.
+/// The executor's hold on a node segment and its queue segment.
 pub struct NodeSegment {
     pub(crate) layout: Layout,
     pub(crate) file: File,
+    pub(crate) queues: Arc<File>,
     pub(crate) ranks: u32,
     /// A place is free when this list is the only owner of its `Arc`.
     places: Vec<Arc<u32>>,
@@ -103,13 +161,16 @@ pub struct NodeSegment {
 
 impl NodeSegment {
     pub fn new(ranks: u32, places: u32) -> io::Result<Self> {
-        let (mapping, file) =
-            Mapping::create("cmde-node-segment", Offsets::new(ranks, places).end)?;
+        let Offsets { end, shm_queued, shm_queue_bytes, .. } = Offsets::new(ranks, places);
+        let (mapping, file) = Mapping::create("cmde-node-segment", end)?;
+        let queues = sealed_file("cmde-queue-segment", shm_queued * shm_queued * shm_queue_bytes)?;
         for (word, value) in mapping.view::<[AtomicU32; 2]>(0).iter().zip([ranks, places]) {
             word.store(value, Ordering::Relaxed);
         }
-        let places = (0..places).map(Arc::new).collect();
-        Ok(Self { layout: Layout::of(mapping), file, ranks, places })
+        let (layout, places) = (Layout::of(mapping), (0..places).map(Arc::new).collect());
+        // Round zero stands for no round.
+        layout.round().store(1, Ordering::Relaxed);
+        Ok(Self { layout, file, queues: Arc::new(queues), ranks, places })
     }
 
     /// The place stays taken until the result is dropped, which must wait for its rank's death.

@@ -17,6 +17,7 @@ const DIVERGED: u32 = 6;
 const ATTACHED: u32 = 7;
 const STRAYED: u32 = 8;
 const STALLED: u32 = 9;
+const AWAITS_STABILITY: u32 = 10;
 
 pub fn push(outbox: &mut Writer, outbound: &Outbound) -> bool {
     let mut push_range = |kind, rank: &Rank, range: &Range<u64>| {
@@ -29,7 +30,8 @@ pub fn push(outbox: &mut Writer, outbound: &Outbound) -> bool {
         Outbound::Fragment { needs, bytes } => outbox.push(FRAGMENT, *needs, [bytes, &[]]),
         Outbound::Delivered { to, bytes } => outbox.push(DELIVERED, to.0.into(), [bytes, &[]]),
         Outbound::Attached(program) => outbox.push(ATTACHED, (*program).into(), [&[], &[]]),
-        Outbound::Determinant(bytes) => outbox.push(DETERMINANT, 0, [bytes, &[]]),
+        Outbound::Determinant { round, bytes } => outbox.push(DETERMINANT, *round, [bytes, &[]]),
+        Outbound::AwaitsStability => outbox.push(AWAITS_STABILITY, 0, [&[], &[]]),
         Outbound::Diverged(text) => outbox.push(DIVERGED, 0, [text, &[]]),
         Outbound::Strayed(text) => outbox.push(STRAYED, 0, [text, &[]]),
         Outbound::Stalled(bytes) => outbox.push(STALLED, 0, [bytes, &[]]),
@@ -48,7 +50,8 @@ pub fn parse(Record { kind, word, bytes }: Record<'_>) -> Option<Outbound<'_>> {
         FRAGMENT => Outbound::Fragment { needs: word, bytes },
         DELIVERED => Outbound::Delivered { to: IncarnationNumber(word as u32), bytes },
         ATTACHED => Outbound::Attached(word as u32),
-        DETERMINANT => Outbound::Determinant(bytes),
+        DETERMINANT => Outbound::Determinant { round: word, bytes },
+        AWAITS_STABILITY => Outbound::AwaitsStability,
         PARKED => Outbound::Parked(rank, range()?),
         UNPARKED => Outbound::Unparked(rank, range()?),
         FETCH => Outbound::Fetch(rank, range()?),

@@ -41,10 +41,14 @@ pub struct Header {
     pub incarnation: AtomicU32,
     /// The rank's place in the node segment.
     pub place: AtomicU32,
-    pub use_shm_queues: AtomicU32,
+    /// Stays zero, so that the library of release 0.1.0 does not look for queues where they were.
+    _first_shm_queues: AtomicU32,
     pub hard_clocks: AtomicU32,
     pub ignores_divergence: AtomicU32,
     pub unexpected_budget_bytes: AtomicU64,
+    pub use_shm_queues: AtomicU32,
+    /// Not zero if the rank is never restored without all others, and so needs no determinants.
+    pub never_replays: AtomicU32,
     pub by_executor: Line<ByExecutor>,
     pub by_rank: Line<ByRank>,
     pub flags: Line<Flags>,
@@ -65,6 +69,8 @@ pub struct ByExecutor {
     pub stable_determinants: AtomicU64,
     /// The rank stands still for an injected fault when it has sent so many messages. Zero is never.
     pub last_message: AtomicU64,
+    /// The last round whose determinants are stable, for all members of the rank's group.
+    pub stable_round: AtomicU64,
 }
 
 #[derive(Default)]
@@ -109,6 +115,20 @@ pub struct Peer {
     pub full: AtomicU32,
 }
 
+/// The way to one peer.
+#[derive(Default)]
+#[repr(C)]
+pub struct Link {
+    /// How many fragments the rank has numbered for it, or zero if none in this incarnation.
+    pub sent: AtomicU64,
+    /// Messages from this fragment on go unlogged, once there is a `member`.
+    pub unlogged_from: AtomicU64,
+    /// The peer's seat, if it is in the rank's group.
+    pub member: AtomicU64,
+}
+
+// SAFETY: atomics alone.
+unsafe impl Shared for Link {}
 // SAFETY: atomics alone, as are the fields' types.
 unsafe impl Shared for Header {}
 // SAFETY: atomics alone.
@@ -121,7 +141,12 @@ pub struct RankSegment(pub Arc<Mapping>);
 
 impl RankSegment {
     pub fn bytes(ranks: u32) -> usize {
-        PEERS + ranks as usize * size_of::<Peer>()
+        PEERS + ranks as usize * (size_of::<Peer>() + size_of::<Link>())
+    }
+
+    #[inline]
+    pub fn link(&self, ranks: u32, rank: Rank) -> &Link {
+        self.0.view(PEERS + ranks as usize * size_of::<Peer>() + rank.index() * size_of::<Link>())
     }
 
     #[inline]

@@ -18,9 +18,10 @@ use cmde_protocol::outbound::Outbound;
 use cmde_protocol::{IncarnationNumber, Rank};
 
 use crate::mapping::Mapping;
-use crate::node_segment::Layout;
+use crate::node_segment::{Layout, Seat, seat_from_word};
 use crate::rank_segment::{self, MAGIC, OUTBOX_BYTES, Phase, RankSegment};
 use crate::ring_buffer::{Corrupt, Reader, Writer};
+use crate::shm_queues::ShmQueues;
 use crate::spin::{self, Binding, Spin};
 use crate::{DOORBELL_FD, NODE_SEGMENT_FD, RANK_SEGMENT_FD, REPLAY_FD, flag, outbox, sys};
 
@@ -36,6 +37,8 @@ const WORK_CYCLES: u64 = 200_000;
 /// How often a spinning rank gives its core away when all of its job is here and has no shared-memory queues.
 /// Whoever takes the core is then carrying the awaited message.
 const TURNS_OF_A_RELAY: u32 = 8;
+/// So many polls may fail in a row before a rank that could spin offers its core to others.
+const BUSY_POLLS: u32 = 64;
 /// An inbox can hold more small messages than a rank keeps unmatched, so a replay takes them in turns.
 const INBOX_FRAGMENTS_AT_ONCE: usize = 1024;
 /// Every sleep has this timeout, because a peer may die between writing and waking.
@@ -60,6 +63,7 @@ pub trait RankSide {
     fn ranks(&self) -> u32;
     fn hard_clocks(&self) -> bool;
     fn ignores_divergence(&self) -> bool;
+    fn never_replays(&self) -> bool;
     fn unexpected_budget_bytes(&self) -> u64;
     /// Waits until the gate is open, and marks the rank as inside.
     fn enter(&mut self) -> io::Result<Presence>;
@@ -70,7 +74,20 @@ pub trait RankSide {
     fn set_consumed(&mut self, peer: Rank, mark: Mark);
     fn set_polls(&mut self, polls: u64);
     fn set_requests(&mut self, requests: u64);
+    /// Whether sends to the peer have to wait for their receives.
     fn is_full(&self, peer: Rank) -> bool;
+    /// Says whether the members of its group have to wait for that.
+    fn set_crowded(&mut self, is_crowded: bool);
+    /// The round in which determinants are being made. With `is_after_posts`, all that the rank has
+    /// posted so far belongs to it or to an earlier one.
+    fn round(&self, is_after_posts: bool) -> u64;
+    fn stable_round(&self) -> u64;
+    /// Whether a message to the peer that begins with this fragment goes unlogged.
+    fn is_unlogged(&self, peer: Rank, seq: u64) -> bool;
+    /// Whether the queue to such a peer takes a fragment now. If not, room is news.
+    fn has_room(&mut self, peer: Rank, payload_bytes: usize) -> bool;
+    /// Puts a fragment in that queue alone, with the round of its last cause. False if there is no room.
+    fn send_unlogged(&mut self, header: &Header, payload: &[u8], cause: u64) -> bool;
     /// Whether the executor has nudged since the last call.
     fn take_nudge(&mut self) -> bool;
     /// Puts a fragment in the outbox, to be released when `needs` determinants are stable. If they
@@ -78,8 +95,12 @@ pub trait RankSide {
     fn send(&mut self, header: &Header, payload: &[u8], needs: u64) -> bool;
     /// Puts any other record in the outbox. False if the outbox has no room.
     fn post(&mut self, outbound: &Outbound) -> bool;
-    /// Gives `accept` the fragments that have arrived, and returns whether there were any.
-    fn receive(&mut self, accept: impl FnMut(Fragment<'_>)) -> Result<bool, Corrupt>;
+    /// Gives `accept` the fragments that have arrived, and returns whether it took any. An unlogged
+    /// one comes with its cause, and may be refused: it then stays in its queue.
+    fn receive(
+        &mut self,
+        accept: impl FnMut(Fragment<'_>, Option<u64>) -> bool,
+    ) -> Result<bool, Corrupt>;
     /// Waits until the outbox has room for any record. The rank neither pauses for an image nor
     /// receives meanwhile: the executor makes room whatever other ranks do.
     fn wait_for_room(&mut self);
@@ -97,14 +118,12 @@ struct Queues {
     /// Incarnations are counted afresh in each attempt.
     attempt: u64,
     incarnation: IncarnationNumber,
-    node_segment: Layout,
-    place: u32,
     outbox: Writer,
     inbox: Reader,
-    /// The shared-memory queues are indexed by the other rank's place. Both lists are empty if this rank has none.
-    shm_queues_out: Vec<Writer>,
-    shm_queues_in: Vec<Reader>,
+    shm: ShmQueues,
     nudges: u32,
+    /// The polls that have failed since anything last arrived.
+    idle_polls: u32,
     /// How many arrivals in a row had no daemon on their path.
     direct_streak: u32,
     /// When the rank last woke, in cycles, and whether it had been awake for long the time before.
@@ -154,21 +173,15 @@ impl RankMailbox {
     fn attach(&mut self, incarnation: IncarnationNumber) -> io::Result<()> {
         let node_segment = Layout::of(Mapping::inherit(NODE_SEGMENT_FD, NODE_SEGMENT_ADDRESS)?);
         let place = self.header().place.load(Relaxed);
-        let has_shm_queues = self.header().use_shm_queues.load(Relaxed) != 0
-            && place < node_segment.places_with_shm_queues();
-        let others = 0..if has_shm_queues { node_segment.places_with_shm_queues() } else { 0 };
-        let writer = |other| Writer::new(node_segment.shm_queue(place, other));
-        let reader = |other| Reader::new(node_segment.shm_queue(other, place));
+        let are_used = self.header().use_shm_queues.load(Relaxed) != 0;
         self.queues = Some(Queues {
             attempt: self.header().attempt.load(Relaxed),
             incarnation,
-            place,
             outbox: Writer::new(self.rank_segment.outbox()),
             inbox: Reader::new(self.rank_segment.inbox()),
-            shm_queues_out: others.clone().map(writer).collect(),
-            shm_queues_in: others.map(reader).collect(),
-            node_segment,
+            shm: ShmQueues::new(node_segment, place, (self.rank(), incarnation), are_used),
             nudges: 0,
+            idle_polls: 0,
             direct_streak: 0,
             woke_at: 0,
             had_worked: false,
@@ -179,6 +192,32 @@ impl RankMailbox {
     #[inline]
     fn queues(&mut self) -> &mut Queues {
         self.queues.as_mut().expect("the rank has entered")
+    }
+
+    #[inline]
+    fn shm(&self) -> &ShmQueues {
+        &self.queues.as_ref().expect("the rank has entered").shm
+    }
+
+    #[inline]
+    fn link(&self, peer: Rank) -> &rank_segment::Link {
+        self.rank_segment.link(self.ranks(), peer)
+    }
+
+    /// The seat of a member of the rank's group, and whether it still has it. If not, it has exited,
+    /// or this rank is about to go back with it.
+    #[inline]
+    fn member(&self, peer: Rank) -> Option<(Seat, bool)> {
+        let seat = seat_from_word(self.link(peer).member.load(Acquire))?;
+        Some((seat, self.shm().node_segment.find(peer) == Some(seat)))
+    }
+
+    /// Comes before the fragment can be seen, so that the count holds even if the rank is killed.
+    #[inline]
+    fn count(&self, header: &Header) {
+        if header.envelope.is_numbered() {
+            self.link(Rank(header.envelope.destination)).sent.store(header.seq + 1, Relaxed);
+        }
     }
 
     pub fn phase(&self) -> Phase {
@@ -248,7 +287,7 @@ impl RankMailbox {
 
     #[inline(always)]
     fn has_news(&self, queues: &Queues) -> bool {
-        queues.shm_queues_in.iter().any(|shm_queue| !shm_queue.is_empty())
+        queues.shm.has_news()
             || !queues.inbox.is_empty()
             || self.is_asked_to_pause()
             || self.rank_segment.by_executor().nudges.load(Acquire) != queues.nudges
@@ -261,7 +300,7 @@ impl RankMailbox {
         let is_direct = queues.direct_streak >= SPIN_AFTER_DIRECT;
         let has_worked = is_direct || spin::cycles().wrapping_sub(queues.woke_at) > WORK_CYCLES;
         let needs_its_core = has_worked || queues.had_worked;
-        let is_relayed = queues.shm_queues_in.is_empty() && matches!(spin, Spin::Long { .. });
+        let is_relayed = !queues.shm.are_used() && matches!(spin, Spin::Long { .. });
         let turns = if is_relayed { TURNS_OF_A_RELAY } else { 0 };
         if (needs_its_core || is_relayed) && spin.until(turns, || self.has_news(queues)) {
             return;
@@ -274,6 +313,18 @@ impl RankMailbox {
         drop(binding);
         let queues = self.queues();
         (queues.woke_at, queues.had_worked) = (spin::cycles(), has_worked);
+    }
+
+    /// A poll has failed. A polling loop must not keep the core from the daemon or rank that it waits for.
+    #[inline]
+    pub fn note_idle_poll(&mut self) {
+        let spin = Spin::from_word(self.rank_segment.by_executor().spin.load(Relaxed));
+        let queues = self.queues();
+        queues.idle_polls = queues.idle_polls.saturating_add(1);
+        let is_direct = queues.direct_streak >= SPIN_AFTER_DIRECT;
+        if matches!(spin, Spin::Never) || !is_direct || queues.idle_polls > BUSY_POLLS {
+            std::thread::yield_now();
+        }
     }
 
     pub fn stable_determinants(&self) -> u64 {
@@ -292,11 +343,9 @@ impl RankMailbox {
     /// A flag that asks the executor for a wake-up must be raised in `ready`, when the bell is up.
     /// If it were raised earlier, the executor could use it up on a bell that does not ring yet.
     fn sleep_unless(&mut self, ready: impl FnOnce(&mut Self) -> bool) {
-        let queues = self.queues();
-        flag::raise(queues.node_segment.bell(queues.place));
+        flag::raise(self.shm().node_segment.bell(self.shm().place));
         let ready = ready(self);
-        let queues = self.queues();
-        let bell = queues.node_segment.bell(queues.place);
+        let bell = self.shm().node_segment.bell(self.shm().place);
         if !ready {
             sys::wait(bell, 1, LONGEST_SLEEP);
         }
@@ -327,6 +376,10 @@ impl RankSide for RankMailbox {
 
     fn ignores_divergence(&self) -> bool {
         self.header().ignores_divergence.load(Relaxed) != 0
+    }
+
+    fn never_replays(&self) -> bool {
+        self.header().never_replays.load(Relaxed) != 0
     }
 
     fn unexpected_budget_bytes(&self) -> u64 {
@@ -400,7 +453,54 @@ impl RankSide for RankMailbox {
 
     #[inline]
     fn is_full(&self, peer: Rank) -> bool {
-        self.rank_segment.peer(peer).full.load(Relaxed) != 0
+        match self.member(peer) {
+            None => self.rank_segment.peer(peer).full.load(Relaxed) != 0,
+            Some(((place, _), is_there)) => {
+                is_there && self.shm().node_segment.receiver(place).is_crowded.load(Relaxed) != 0
+            }
+        }
+    }
+
+    fn set_crowded(&mut self, is_crowded: bool) {
+        let ShmQueues { node_segment, place, .. } = self.shm();
+        node_segment.receiver(*place).is_crowded.store(is_crowded.into(), Relaxed);
+    }
+
+    #[inline]
+    fn round(&self, is_after_posts: bool) -> u64 {
+        if is_after_posts {
+            sys::fence(SeqCst);
+        }
+        self.shm().node_segment.round().load(Acquire)
+    }
+
+    #[inline]
+    fn stable_round(&self) -> u64 {
+        self.rank_segment.by_executor().stable_round.load(Acquire)
+    }
+
+    #[inline]
+    fn is_unlogged(&self, peer: Rank, seq: u64) -> bool {
+        let link = self.link(peer);
+        link.member.load(Acquire) != 0 && seq >= link.unlogged_from.load(Relaxed)
+    }
+
+    #[inline]
+    fn has_room(&mut self, peer: Rank, payload_bytes: usize) -> bool {
+        let Some(((place, _), is_there)) = self.member(peer) else { return true };
+        if !is_there {
+            self.queues().shm.forget_full(place);
+        }
+        !is_there || self.queues().shm.has_room(place, payload_bytes)
+    }
+
+    #[inline]
+    fn send_unlogged(&mut self, header: &Header, payload: &[u8], cause: u64) -> bool {
+        let Some((seat, is_there)) = self.member(Rank(header.envelope.destination)) else {
+            return false;
+        };
+        self.count(header);
+        !is_there || self.queues().shm.push(seat, header, payload, Some(cause))
     }
 
     #[inline]
@@ -412,24 +512,20 @@ impl RankSide for RankMailbox {
     #[inline]
     fn send(&mut self, header: &Header, payload: &[u8], needs: u64) -> bool {
         let released = needs <= self.rank_segment.by_executor().stable_determinants.load(Acquire);
+        self.count(header);
         let queues = self.queues();
         let parts = [header.as_bytes(), payload];
         if !queues.outbox.has_room(fragment::HEADER_BYTES + payload.len()) {
             return false;
         }
-        let seated =
-            queues.node_segment.find(Rank(header.envelope.destination)).filter(|_| released);
-        let delivered = seated.filter(|&(place, to)| {
-            let shm_queue = queues.shm_queues_out.get_mut(place as usize);
-            shm_queue.is_some_and(|shm_queue| shm_queue.push(0, to.0.into(), parts))
-        });
-        let Some((place, to)) = delivered else {
+        let seat = queues.shm.node_segment.find(Rank(header.envelope.destination));
+        let delivered =
+            seat.filter(|&seat| released && queues.shm.push(seat, header, payload, None));
+        let Some((_, to)) = delivered else {
             queues.outbox.push(outbox::FRAGMENT, needs, parts);
             self.ring_doorbell();
             return true;
         };
-        flag::ring(queues.node_segment.bell(place));
-        queues.shm_queues_out[place as usize].warm();
         if header.envelope.is_numbered() {
             queues.outbox.push(outbox::DELIVERED, to.0.into(), parts);
             queues.outbox.warm();
@@ -448,31 +544,18 @@ impl RankSide for RankMailbox {
     }
 
     #[inline]
-    fn receive(&mut self, mut accept: impl FnMut(Fragment<'_>)) -> Result<bool, Corrupt> {
-        let rank = self.rank().0;
+    fn receive(
+        &mut self,
+        mut accept: impl FnMut(Fragment<'_>, Option<u64>) -> bool,
+    ) -> Result<bool, Corrupt> {
         let queues = self.queues();
-        let incarnation = u64::from(queues.incarnation.0);
-        let mut arrived = false;
-        for shm_queue in queues.shm_queues_in.iter_mut().filter(|shm_queue| !shm_queue.is_empty()) {
-            shm_queue.read(|batch| {
-                while let Some(mut record) = batch.next() {
-                    match Fragment::take(&mut record.bytes) {
-                        None => batch.reject(),
-                        Some(fragment)
-                            if record.word == incarnation
-                                && fragment.header.envelope.destination == rank =>
-                        {
-                            accept(fragment)
-                        }
-                        // The fragment was meant for whoever had this place before.
-                        Some(_) => {}
-                    }
-                }
-            })?;
-            (arrived, queues.direct_streak) = (true, queues.direct_streak.saturating_add(1));
+        let mut arrived = queues.shm.receive(&mut accept)?;
+        if arrived {
+            (queues.direct_streak, queues.idle_polls) = (queues.direct_streak.saturating_add(1), 0);
         }
         if !queues.inbox.is_empty() {
-            self.read_inbox(&mut accept)?;
+            self.read_inbox(&mut |fragment| _ = accept(fragment, None))?;
+            self.queues().shm.retry();
             arrived = true;
         }
         Ok(arrived)

@@ -121,6 +121,12 @@ impl Writer {
         }
     }
 
+    /// Whether the reader has moved on since this writer last found too little room.
+    #[inline]
+    pub fn has_been_read(&self) -> bool {
+        self.ring.read().load(Ordering::Acquire) != self.read
+    }
+
     #[inline]
     fn padding_before(&self, len: usize) -> usize {
         let to_end = self.ring.capacity - self.ring.offset(self.written);
@@ -197,20 +203,47 @@ impl Reader {
         self.ring.written().load(Ordering::Acquire) == self.read
     }
 
-    /// Lends out the unread records, and frees those that `consume` took.
+    /// The unread records, which stay unread.
     #[inline]
-    pub fn read<T>(&mut self, consume: impl FnOnce(&mut Batch<'_>) -> T) -> Result<T, Corrupt> {
+    pub fn peek(&self) -> Result<Batch<'_>, Corrupt> {
         let end = self.ring.written().load(Ordering::Acquire);
         if end.wrapping_sub(self.read) > self.ring.capacity as u64 {
             return Err(Corrupt);
         }
         // A small record's second line then comes with its first.
         self.ring.prefetch(self.read.wrapping_add(CACHE_LINE_BYTES as u64));
-        let mut batch = Batch { ring: &self.ring, position: self.read, end, corrupt: false };
+        Ok(Batch { ring: &self.ring, position: self.read, end, corrupt: false })
+    }
+
+    /// Lends out the unread records, and frees those that `consume` took.
+    #[inline]
+    pub fn read<T>(&mut self, consume: impl FnOnce(&mut Batch<'_>) -> T) -> Result<T, Corrupt> {
+        let mut batch = self.peek()?;
         let result = consume(&mut batch);
-        self.read = batch.position;
+        let Batch { position, corrupt, .. } = batch;
+        self.read = position;
         self.ring.read().store(self.read, Ordering::Release);
-        if batch.corrupt { Err(Corrupt) } else { Ok(result) }
+        if corrupt { Err(Corrupt) } else { Ok(result) }
+    }
+
+    /// Frees each record as soon as `take` has it, so that the writer can go on, and stops at one that
+    /// it leaves. Returns whether there was so much that the writer may be waiting for room.
+    #[inline]
+    pub fn read_each(
+        &mut self,
+        mut take: impl FnMut(Record<'_>) -> Result<bool, Corrupt>,
+    ) -> Result<bool, Corrupt> {
+        let (mut batch, mut read) = (self.peek()?, self.read);
+        let was_filling = batch.end.wrapping_sub(read) > self.ring.capacity as u64 / 4;
+        while let Some(record) = batch.next()
+            && take(record)?
+        {
+            read = batch.position;
+            self.ring.read().store(read, Ordering::Release);
+        }
+        let corrupt = batch.corrupt;
+        self.read = read;
+        if corrupt { Err(Corrupt) } else { Ok(was_filling) }
     }
 }
 

@@ -27,6 +27,8 @@ pub fn suits(Fragment { header, payload }: &Fragment<'_>) -> bool {
     payload.len() <= BUNDLED_BYTES
         && (header.index, header.envelope.kind) == (0, DATA)
         && header.envelope.message_bytes == payload.len() as u64
+        // A cut keeps fragments that were never hashed.
+        && header.hash != header.previous_hash
 }
 
 /// A bundle that is being written at the end of some bytes.

@@ -1,11 +1,13 @@
 //! Messages to and from channel memories.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::determinant::MessageId;
 use crate::fragment::Mark;
+use crate::group::Members;
 use crate::store::ChunkHash;
 use crate::terminal::{InputPosition, Position};
 use crate::{ChannelId, Epoch, ImageId, IncarnationNumber, Rank};
@@ -50,6 +52,15 @@ pub struct ImageRecord {
     pub cut: Cut,
 }
 
+/// What a fence does for a member of a group.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Fence {
+    /// The incarnations of these senders before these are refused too.
+    pub members: Members,
+    /// These senders' streams are emptied, and wait for what the group's cut has of them.
+    pub rewound: Vec<Rank>,
+}
+
 /// What changes a log. The primary applies each entry and has its mirrors do the same.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Entry {
@@ -59,15 +70,17 @@ pub enum Entry {
         delivered: Option<IncarnationNumber>,
     },
     /// From here on, older incarnations are refused.
-    Fence,
+    Fence(Fence),
     Image(Box<ImageRecord>),
     /// The image cannot be restored.
     DropImage(ImageId),
     /// The terminal's reader has stored everything before these numbers.
     Trim(Vec<(Source, u64)>),
+    /// The rank is never restored alone, so what it has consumed by this cut is of no more use.
+    Forget(Box<Cut>),
     /// The rank has exited, so nobody may wait for its receives.
     Finished,
-    /// The payload is fragments that a savepoint kept, of any senders.
+    /// The payload is fragments that a cut has kept, of any senders.
     Saved,
     /// All of those are there. The streams go on from `ends`, and the rank from `image`.
     Resume {
@@ -125,8 +138,8 @@ pub enum ReplyBody {
     /// The fence, the removal of an image, or the resumption is stable.
     Fenced(Box<Past>),
     ImageCommitted(ImageId),
-    /// An [`Entry::Saved`] that ended with this hash is stable.
-    Saved(u64),
+    /// An [`Entry::Saved`] that ended with this fragment is stable.
+    Saved(MessageId),
     Finished,
     /// The payload is the answer to a `Read`.
     Excerpt,
@@ -154,6 +167,10 @@ pub struct Past {
     pub trimmed: bool,
     /// Whether the channel has been brought back from a savepoint.
     pub is_resumed: bool,
+    /// Whether streams have been rewound, and still wait for a group's cut.
+    pub awaits_cut: bool,
+    /// For each sender: the end of its stream, and the oldest incarnation that may add to it.
+    pub senders: BTreeMap<Rank, (u64, IncarnationNumber)>,
 }
 
 /// Between a channel's primary and one of its mirrors.
@@ -209,4 +226,8 @@ pub struct Outline {
     pub trimmed: bool,
     pub is_resumed: bool,
     pub finished: bool,
+    /// As in [`Fence`], until they are resumed.
+    pub rewound: BTreeSet<Rank>,
+    /// Set by [`Entry::Forget`]: the log serves no replay.
+    pub is_a_relay: bool,
 }

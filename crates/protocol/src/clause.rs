@@ -23,6 +23,26 @@ pub enum Clause {
     RefuseWitnessed,
     /// Other ranks wait for a replay to catch up before they use its files.
     WaitForReplay,
+    /// What leaves a group waits for the other members' determinants too.
+    ReleaseAfterGroup,
+    /// A replay uses only those of a group's determinants whose causes are stable.
+    CloseDeterminants,
+    /// A join is stored before a message goes unlogged.
+    StoreJoin,
+    /// What a member sends again is logged and checked, as far as it had been before.
+    CheckBelowJoin,
+    /// A member's image counts only as a part of a cut.
+    ImageInCut,
+    /// A cut commits only when every member's part is stored.
+    CommitWholeCut,
+    /// A cut that one member cannot use is given up by all.
+    FallBackTogether,
+    /// A member's log is trimmed only for cuts that have committed.
+    TrimAfterCommit,
+    /// A member that has exited goes back with its group, unless their cut has the exit.
+    ExitWithCut,
+    /// The loss of one member ends the incarnations of all.
+    FenceGroup,
 }
 
 #[cfg(feature = "removable-clauses")]

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::access::{Abilities, KeyId};
 use crate::chaos::{FaultKind, Impairment, Trigger, Watch};
 use crate::cpu::Features;
+use crate::group::{Members, Membership, Tail, Void};
 use crate::job::{JobSpec, Usage};
 use crate::output::{Bookmark, Page, PageError};
 use crate::ring::Plan;
@@ -163,6 +164,16 @@ pub enum RankReport {
     Step(Question),
     /// Its outputs are in the staging store as they are now, or cannot be.
     StagedOut(Result<(), String>),
+    /// Logging its messages to these neighbours is dear. Repeated until they are one group.
+    WantsToJoin(Vec<Incarnation>),
+    /// A member's image is due, or its last one before a hand-over. Repeated until a cut begins.
+    WantsCut {
+        is_last: bool,
+    },
+    /// A member that goes back has fenced its channel, and waits for [`Order::Replay`].
+    Fenced(Tail),
+    /// Its part of its group's cut cannot be restored.
+    UnusableCut(SavepointId, String),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -178,6 +189,7 @@ pub struct Start {
     pub cpu: Features,
     /// Whether an earlier incarnation of the rank, in any attempt, has changed files.
     pub has_changed_files: bool,
+    pub group: Option<Membership>,
 }
 
 /// The answer to [`Join`].
@@ -210,6 +222,10 @@ pub enum Order {
     Plan(Plan),
     Close(AttemptId),
     Start(Box<Start>),
+    /// These ranks are one group from now on.
+    Join(AttemptId, Members),
+    /// All members of its group are fenced, so it may begin.
+    Replay(Incarnation, Void),
     /// End the process, but deliver what it has printed.
     Stop(Incarnation),
     /// End the process and drop all that is held for it.

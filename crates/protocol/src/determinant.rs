@@ -4,6 +4,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::Rank;
+use crate::group::Closure;
 
 /// A message, by its sender and the number of its first fragment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -40,6 +41,8 @@ pub enum Determinant {
         total: u64,
         bytes: Bytes,
     },
+    /// The executor's own record, for a rank in a group. A replay passes over it.
+    Closure(Closure),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,4 +67,6 @@ pub enum Answer {
     Served(MessageId),
     /// The work behind the rank's nth request took a step.
     Resumed(u64),
+    /// Of the requests of which any would do, the one at this place was taken.
+    Chosen(u32),
 }

@@ -4,8 +4,10 @@ use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::Rank;
+use crate::determinant::MessageId;
 use crate::limits::FRAGMENT_BYTES;
-pub use crate::run::{Gathering, Run, blocks, fragments, fragments_from, runs};
+pub use crate::run::{Gathering, Run, blocks, end_of, fragments, fragments_from, runs};
 
 pub const HEADER_BYTES: usize = size_of::<Header>();
 
@@ -99,6 +101,10 @@ impl Header {
         format!("message {number} ({kind}, {message_bytes} bytes)")
     }
 
+    pub fn id(&self) -> MessageId {
+        MessageId { source: Rank(self.envelope.source), seq: self.seq }
+    }
+
     pub fn start(&self) -> Mark {
         Mark { next: self.seq, hash: self.previous_hash }
     }
@@ -123,6 +129,14 @@ impl Mark {
         };
         *self = header.end();
         header
+    }
+
+    /// Numbers a fragment that is not logged. The hash stays as it is.
+    #[inline(always)]
+    pub fn skip(&mut self, envelope: Envelope, index: u32, payload_bytes: usize) -> Header {
+        let (Self { next: seq, hash }, payload_bytes) = (*self, payload_bytes as u32);
+        self.next += 1;
+        Header { envelope, seq, previous_hash: hash, hash, index, payload_bytes }
     }
 
     /// The next fragment of a stream that carries plain records, as a run of its own.

@@ -105,6 +105,16 @@ impl Rank {
     pub fn index(self) -> usize {
         self.0 as usize
     }
+
+    /// Spells 0, 1, 2, 5 as "0-2, 5".
+    pub fn list(ranks: impl IntoIterator<Item = Rank>) -> String {
+        let ranks = Vec::from_iter(ranks);
+        let stretch = |ranks: &[Rank]| match ranks {
+            [first, _, .., last] => format!("{first}-{last}"),
+            _ => Vec::from_iter(ranks.iter().map(Rank::to_string)).join(", "),
+        };
+        Vec::from_iter(ranks.chunk_by(|one, next| one.0 + 1 == next.0).map(stretch)).join(", ")
+    }
 }
 
 /// One incarnation of one rank of one attempt.

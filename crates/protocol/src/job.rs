@@ -115,6 +115,25 @@ pub enum Route {
     Channel,
 }
 
+/// Which ranks go back together. Messages between such ranks are not logged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Recovery {
+    /// Ranks of one executor join when logging between them is dear.
+    Auto,
+    Rank,
+    /// The ranks that start on one executor.
+    Executor,
+    Job,
+}
+
+impl Recovery {
+    /// The library in its images knows no groups.
+    fn of_the_first_release() -> Self {
+        Self::Rank
+    }
+}
+
 /// What follows a replay that does not repeat what had been done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -133,6 +152,8 @@ pub struct JobSpec {
     pub environment: Vec<(OsString, OsString)>,
     pub ranks: u32,
     pub route: Route,
+    #[serde(default = "Recovery::of_the_first_release")]
+    pub recovery: Recovery,
     pub checkpoint_every_ms: Option<u64>,
     pub savepoint_every_ms: Option<u64>,
     pub on_divergence: OnDivergence,
@@ -189,6 +210,7 @@ impl JobSpec {
             environment: Vec::new(),
             ranks,
             route: Route::Auto,
+            recovery: Recovery::Auto,
             checkpoint_every_ms: None,
             savepoint_every_ms: None,
             on_divergence: OnDivergence::Restart,
@@ -289,6 +311,12 @@ impl JobSpec {
             ));
         }
         self.check_queueing()?;
+        if self.route == Route::Channel && self.recovery != Recovery::Rank {
+            return Err(
+                "--route channel logs every message, so it needs --recovery rank: leave one of them out"
+                    .into(),
+            );
+        }
         if self.log_quota_bytes < limits::MIN_LOG_QUOTA_BYTES {
             let least = limits::MIN_LOG_QUOTA_BYTES >> 20;
             return Err(format!("--log-quota must be at least {least}M"));

@@ -16,6 +16,7 @@ pub mod cpu;
 pub mod determinant;
 pub mod duration;
 pub mod fragment;
+pub mod group;
 mod ids;
 pub mod job;
 pub mod journal;

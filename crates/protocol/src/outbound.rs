@@ -18,8 +18,13 @@ pub enum Outbound<'a> {
     },
     /// The rank's nth program has taken its part of the determinants to replay.
     Attached(u32),
-    /// An encoded [`crate::determinant::Determinant`].
-    Determinant(&'a [u8]),
+    /// An encoded [`crate::determinant::Determinant`], with the round in which it was made.
+    Determinant {
+        round: u64,
+        bytes: &'a [u8],
+    },
+    /// The rank stands still until its determinants are stable.
+    AwaitsStability,
     /// The rank dropped these payloads, and the channel must keep them.
     Parked(Rank, Range<u64>),
     /// The rank has these payloads again.

@@ -12,7 +12,7 @@ use crate::limits::RUN_BYTES;
 use crate::pool::Buffer;
 
 /// The mark after a block.
-fn end_of(header: &Header) -> Mark {
+pub fn end_of(header: &Header) -> Mark {
     let count = bundle::count(header).unwrap_or(1);
     Mark { next: header.seq.wrapping_add(count.into()), hash: header.hash }
 }

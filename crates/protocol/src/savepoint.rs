@@ -1,4 +1,5 @@
-//! Savepoints: the images of all ranks at one cut, with the messages in flight across it.
+//! Cuts: the images of a group of ranks at one moment, with the messages in flight between them. A
+//! savepoint is the cut of all ranks.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +15,8 @@ pub enum Instruction {
     /// End the image that is under way, and begin no other. Of earlier savepoints, these are `kept`.
     Prepare {
         kept: Vec<SavepointId>,
+        /// The cut is of one group, and serves only this attempt.
+        is_partial: bool,
     },
     /// Take an image, and stay stopped.
     Cut,
@@ -22,6 +25,8 @@ pub enum Instruction {
         arriving: Vec<(Rank, Mark)>,
         stay: bool,
     },
+    /// For a member of a group: the cut is stored whole, so its image counts.
+    Commit,
     Abandon,
 }
 

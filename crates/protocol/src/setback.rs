@@ -34,4 +34,6 @@ pub enum Setback {
     NoReplay,
     #[error("the dispatcher has been restored from a backup")]
     Backup,
+    #[error("a rank has left its executor, and all ranks are one group")]
+    OneGroup,
 }

@@ -141,6 +141,8 @@ pub struct HistoryEntry {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RankStatus {
     pub rank: u32,
+    /// The lowest of the ranks that go back together with it.
+    pub group: u32,
     pub executor: Option<String>,
     pub pid: Option<u32>,
     pub incarnation: u32,
@@ -189,4 +191,7 @@ pub enum EventKind {
     ReplayDiffers,
     Failed,
     Cancelled,
+    // An `srun` in an image knows these by their places, so new ones go last.
+    GroupJoined,
+    GroupWentBack,
 }

@@ -68,3 +68,15 @@ pub struct Answer {
     pub serial: u64,
     pub outcome: Result<Update, String>,
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::status::EventKind::{Cancelled, Failed, NewAttempt, ReplayDiffers, Warning};
+
+    #[test]
+    fn events_keep_the_numbers_that_a_released_srun_knows() {
+        let numbers =
+            [NewAttempt, Warning, ReplayDiffers, Failed, Cancelled].map(|kind| kind as u8);
+        assert_eq!(numbers, [10, 11, 12, 13, 14]);
+    }
+}

@@ -51,4 +51,11 @@ pub enum Turn {
     },
     HandedOver,
     Finished,
+    /// It is in the group of this rank from now on.
+    Joined(Rank),
+    /// It goes back because of this member of its group.
+    WentBack {
+        with: Rank,
+        lost_ms: u64,
+    },
 }

@@ -8,7 +8,7 @@ use cmde_client::outcome::{Outcome, print};
 use cmde_client::{Client, Heard};
 use cmde_protocol::JobId;
 use cmde_protocol::client::{Follow, Reply, Request};
-use cmde_protocol::job::{JobSpec, Program};
+use cmde_protocol::job::{JobSpec, Program, Recovery, Route};
 use cmde_protocol::status::{EventKind, JobStatus, RankStatus};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -16,9 +16,8 @@ use nix::unistd::Pid;
 const RANKS: u32 = 4;
 /// Two executors hold the job, and the third stands by.
 const SLOTS: [u32; 3] = [2; 3];
-const SIZE: u32 = 401;
 /// The job has to outlast its faults on any machine, so a short trial sets its length.
-const TRIAL_SWEEPS: u32 = 500;
+const TRIAL_SIZE: u32 = 11;
 const JOB_SECONDS: f64 = 3.0;
 const CHECKPOINT_EVERY_MS: u64 = 200;
 /// Lets messages arrive after an image, so that there are some to replay.
@@ -40,15 +39,16 @@ async fn tell(client: &mut Client) -> Result<()> {
         "Started a dispatcher, 2 channel memories, 2 checkpoint servers and 3 executors, each a process.",
     )?;
     let began = Instant::now();
-    let trial = client.submit(laplace(TRIAL_SWEEPS)).await?;
+    let trial = client.submit(laplace(TRIAL_SIZE)).await?;
     field(client, trial).await?;
-    let sweeps =
-        TRIAL_SWEEPS * (JOB_SECONDS / began.elapsed().as_secs_f64()).ceil().max(4.0) as u32;
-    let spec = laplace(sweeps);
+    // Sweeps go with the square of the size. An odd size has a point at the centre.
+    let growth = (JOB_SECONDS / began.elapsed().as_secs_f64()).sqrt().clamp(2.0, 10.0);
+    let size = (f64::from(TRIAL_SIZE) * growth) as u32 | 1;
+    let (spec, sweeps) = (laplace(size), sweeps_to_converge(size));
     let calm = client.submit(spec.clone()).await?;
     let expected = field(client, calm).await?;
     print(format_args!(
-        "Laplace, {SIZE} x {SIZE} points, {sweeps} sweeps on {RANKS} ranks.\nWith no fault: {expected}"
+        "Laplace, {size} x {size} points, {sweeps} sweeps on {RANKS} ranks, each message through a channel memory.\nWith no fault: {expected}"
     ))?;
 
     print("The same again, with faults:")?;
@@ -81,11 +81,19 @@ async fn tell(client: &mut Client) -> Result<()> {
     print(format_args!("With faults: {found}\nThe two fields are the same, bit for bit."))
 }
 
-fn laplace(sweeps: u32) -> JobSpec {
-    let options = format!("--size {SIZE} --sweeps {sweeps} --json");
+/// Enough for the digits that are printed, and no more: a field that has stopped changing would
+/// hide a wrong recovery from its hash.
+fn sweeps_to_converge(size: u32) -> u32 {
+    4 * (size + 1).pow(2)
+}
+
+fn laplace(size: u32) -> JobSpec {
+    let options = format!("--size {size} --sweeps {} --json", sweeps_to_converge(size));
     JobSpec {
         arguments: options.split(' ').map(Into::into).collect(),
         checkpoint_every_ms: Some(CHECKPOINT_EVERY_MS),
+        route: Route::Channel,
+        recovery: Recovery::Rank,
         ..JobSpec::new("laplace".into(), Program::Builtin("laplace".into()), RANKS)
     }
 }
@@ -146,5 +154,5 @@ async fn field(client: &mut Client, job: JobId) -> Result<String> {
     let result: serde_json::Value = serde_json::from_slice(&output)?;
     let field = result["centre_volts"].as_f64().zip(result["field_hash"].as_str());
     let (volts, hash) = field.context("the job printed no field")?;
-    Ok(format!("{volts:.10} V at the centre, field {hash}"))
+    Ok(format!("{volts:.4} V at the centre, field {hash}"))
 }

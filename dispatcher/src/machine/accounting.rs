@@ -64,13 +64,18 @@ impl Dispatcher {
         let (rank, now_ms) =
             (&self.jobs[&id].record.ranks[incarnation.rank.index()], self.now_ms());
         // If all ranks go back, that is what loses the work.
-        let goes_alone = rank.pid.is_some() && !self.jobs[&id].record.goes_back_whole;
+        let goes_alone = rank.pid.is_some() && !self.jobs[&id].goes_back_whole();
         let lost_ms = if goes_alone { now_ms.saturating_sub(rank.saved_ms) } else { 0 };
         self.job(id).mark(now_ms, What::Rank(incarnation.rank, Turn::Died { lost_ms }));
         self.charge(id, |spent| {
             spent.restarts += 1;
             spent.lost_work_ms += lost_ms;
         });
+    }
+
+    /// A member goes back with one that has died, whose restart is counted already.
+    pub(super) fn account_for_going_back(&mut self, id: JobId, lost_ms: u64) {
+        self.charge(id, |spent| spent.lost_work_ms += lost_ms);
     }
 
     pub(super) fn account_for_start(&mut self, id: JobId, incarnation: Incarnation) {

@@ -9,8 +9,10 @@ use cmde_protocol::status::EventKind;
 use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{AttemptId, Epoch, Incarnation, JobId, LinkId, Rank, Role, SavepointId};
 
-use super::{Dispatcher, Job, Timer};
-use crate::records::{Attempt, FRUITLESS_TRIES, Failure, Part, RankRecord, Savepoint, Transition};
+use super::{Change, Dispatcher, Job, Timer};
+use crate::records::{
+    Attempt, FRUITLESS_TRIES, Failure, Member, Part, RankRecord, Savepoint, Transition,
+};
 
 /// An attempt that has run this much longer than twice any fruitless one has got further.
 const FURTHER_MS: u64 = 1_000;
@@ -40,7 +42,8 @@ impl Dispatcher {
             servers: Vec::new(),
             channels: openings.map(unheld).collect(),
         };
-        let ranks = job.ranks_anew();
+        let mut ranks = job.ranks_anew();
+        ranks.iter_mut().for_each(|rank| rank.member = job.is_one_group().then(Member::default));
         let origin = origin.map(|savepoint| savepoint.id);
         if job.record.started_ms.is_none() {
             job.edit().cpu =
@@ -75,6 +78,8 @@ impl Dispatcher {
         job.stalls.forget_all();
         job.set_warnings(Vec::new(), now_ms);
         job.saves.restart(now_ms);
+        let groups = std::mem::take(&mut job.groups);
+        self.ready.changes.extend(groups.ids().map(Change::DropSavepoint));
         for role in [Role::Executor, Role::ChannelMemory] {
             self.broadcast(role, &Order::Close(attempt.plan.attempt));
         }

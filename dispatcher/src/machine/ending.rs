@@ -10,7 +10,7 @@ use cmde_protocol::{Incarnation, JobId, Role};
 
 use super::job::{Standstill, Tally, disagreement};
 use super::{Dispatcher, Timer};
-use crate::records::{Failure, Outcome, Stop, Transition};
+use crate::records::{Failure, Member, Outcome, Stop, Transition};
 
 /// When one rank fails after `MPI_Finalize`, the others have this long to print and exit.
 const FINALIZED_GRACE_MS: u64 = 500;
@@ -170,6 +170,10 @@ impl Dispatcher {
         for rank in &mut record.ranks {
             (rank.executor, rank.pid, rank.images, rank.sent, rank.consumed) = Default::default();
             rank.is_replaying = false;
+            rank.member = rank
+                .member
+                .take()
+                .map(|member| Member { group: member.group, ..Member::default() });
             if !rank.finished {
                 rank.reason = Some("the job has ended".into());
             }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use cmde_protocol::ring::{Copies, Plan};
 
 use super::{Dispatcher, Job, Timer};
-use crate::records::{Kind, Phase, RankRecord, StoredOutput};
+use crate::records::{CutOf, Kind, Phase, RankRecord, StoredOutput};
 
 fn check_copies(Copies { holders, term, .. }: &Copies, plan: &Plan) {
     let servers = BTreeSet::from_iter(holders.iter().map(|holder| holder.server));
@@ -58,6 +58,10 @@ impl Dispatcher {
             Phase::Queued | Phase::Suspended(_) => {
                 assert!(!job.is_to_be_suspended(), "job {id} keeps a suspender waiting");
                 assert!(!job.saves.is_under_way(), "job {id} takes a savepoint of no ranks");
+                assert!(
+                    job.groups.ids().next().is_none(),
+                    "a cut of job {id} has outlived its attempt"
+                );
             }
             Phase::Ended { .. } => unreachable!("job {id} is open"),
         }
@@ -67,7 +71,23 @@ impl Dispatcher {
         let (id, Some(attempt)) = (job.id(), job.record.current()) else { return };
         assert_eq!(job.record.ranks.len(), job.spec.ranks as usize, "job {id}");
         for (rank, record) in job.record.each_rank() {
-            let RankRecord { executor, pid, finished, incarnation, .. } = record;
+            let RankRecord { executor, pid, finished, incarnation, member, .. } = record;
+            if let Some(member) = member {
+                let first = job.member(member.group).map(|first| first.group);
+                assert!(
+                    member.group <= rank && first == Some(member.group),
+                    "rank {rank} of job {id} is in no group"
+                );
+                assert!(
+                    !(member.is_going_back && pid.is_some()),
+                    "rank {rank} of job {id} runs ahead of its group"
+                );
+                let is_kept = |cut: &CutOf| job.cut_ids().any(|kept| kept == cut.id);
+                assert!(
+                    member.cuts.iter().all(is_kept),
+                    "a cut of rank {rank} of job {id} has been dropped"
+                );
+            }
             let Some(executor) = executor else {
                 assert!(pid.is_none(), "rank {rank} of job {id} has a process and no executor");
                 continue;

@@ -26,6 +26,7 @@ mod chaos;
 mod clients;
 mod dependencies;
 mod ending;
+mod groups;
 mod invariants;
 mod members;
 mod placement;
@@ -145,6 +146,7 @@ impl Dispatcher {
         for id in self.jobs.running_ids() {
             self.inject_faults(id);
             self.jobs[&id].release_output_if_due();
+            self.advance_cuts(id);
             self.advance_savepoint(id);
             self.advance_stop(id);
         }

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cmde_protocol::control::{Order, Start};
 use cmde_protocol::cpu::Features;
+use cmde_protocol::job::Recovery;
 use cmde_protocol::timeline::{Turn, What};
-use cmde_protocol::{ComponentId, Epoch, Incarnation, JobId, Role};
+use cmde_protocol::{ComponentId, Epoch, Incarnation, JobId, Rank, Role};
 
 use super::scheduler::{Backfill, DEPTH, Demand, Lease, Rooms, lacked_ability, rooms_of};
 use super::{Dispatcher, Job};
@@ -142,7 +143,7 @@ impl Dispatcher {
     }
 
     /// Gives a new incarnation to each rank that needs one. Ranks that share an executor share
-    /// memory, so they go where most of the job already is, and else where most of it would fit.
+    /// memory, so a group stays together, and they go where most of the job already is, and else where most of it would fit.
     pub(super) fn place_ranks(&mut self, id: JobId, demand: &Demand, free: &mut Rooms) -> Placed {
         let (now_ms, mut lacking) = (self.now_ms(), Vec::new());
         let offers: BTreeMap<_, _> =
@@ -168,18 +169,38 @@ impl Dispatcher {
         let mut unplaced = Vec::new();
         for (rank, record) in job.record.each_rank() {
             if !record.finished && record.executor.is_none() {
-                let has_an_image = is_from_savepoint || !record.images.is_empty();
+                let is_cut = record.member.as_ref().is_some_and(|member| member.has_been_cut);
+                let has_an_image = is_from_savepoint || is_cut || !record.images.is_empty();
                 let needs = if has_an_image { record.needs } else { Features::default() };
                 unplaced.push((rank, needs));
             }
         }
+        let groups = Vec::from_iter(
+            job.record
+                .each_rank()
+                .map(|(rank, _)| job.member(rank).map_or(rank, |member| member.group)),
+        );
+        // For each group: how many of its ranks lack an executor, and where the others are.
+        let (mut homeless, mut homes) = (BTreeMap::<Rank, u32>::new(), BTreeSet::new());
+        unplaced
+            .iter()
+            .for_each(|(rank, _)| *homeless.entry(groups[rank.index()]).or_default() += 1);
+        homes.extend(
+            job.placed().into_iter().map(|(one, executor)| (groups[one.rank.index()], executor)),
+        );
         // Those with the least choice choose first.
-        unplaced.sort_by_key(|(_, needs)| Reverse(needs.count()));
+        unplaced.sort_by_key(|(rank, needs)| {
+            let group = groups[rank.index()];
+            (Reverse(needs.count()), Reverse(homeless[&group]), group)
+        });
         for (rank, needs) in unplaced {
+            let group = groups[rank.index()];
             let able =
                 free.vacancies(demand).filter(|(executor, _)| offers[executor].covers(needs));
             let Some((executor, _)) = able.max_by_key(|&(executor, placements)| {
-                (hosted.get(&executor), placements, Reverse(executor))
+                let (is_home, holds_all) =
+                    (homes.contains(&(group, executor)), placements >= homeless[&group]);
+                (is_home, holds_all, hosted.get(&executor), placements, Reverse(executor))
             }) else {
                 lacking.push(needs);
                 let lacked = free
@@ -198,6 +219,8 @@ impl Dispatcher {
             let needs = needs | (offers[&executor] & job.record.cpu);
             free.take(&[executor], demand.each);
             *hosted.entry(executor).or_default() += 1;
+            homes.insert((group, executor));
+            homeless.entry(group).and_modify(|count| *count -= 1);
             let record = &mut job.edit().ranks[rank.index()];
             (record.incarnation.0, record.needs) = (record.incarnation.0 + 1, needs);
             (record.sent, record.consumed) = Default::default();
@@ -206,6 +229,14 @@ impl Dispatcher {
             if record.incarnation.0 > 1 || is_from_savepoint {
                 job.mark(now_ms, What::Rank(rank, Turn::Placed));
             }
+        }
+        if job.spec.recovery == Recovery::Executor && !job.is_one_group() {
+            let mut neighbours = BTreeMap::<_, BTreeSet<Rank>>::new();
+            for (first, executor) in started.iter().filter(|(one, _)| one.number.0 == 1) {
+                neighbours.entry(*executor).or_default().insert(first.rank);
+            }
+            neighbours.retain(|_, ranks| ranks.len() > 1);
+            neighbours.into_iter().for_each(|(executor, ranks)| job.join(&ranks, executor, now_ms));
         }
         let placements = started.iter().map(|(_, executor)| *executor).collect();
         self.start_ranks(id, started);
@@ -237,10 +268,16 @@ impl Dispatcher {
                 _ => None,
             };
             let mut spec = job.spec.clone();
-            if job.record.goes_back_whole {
+            if job.goes_back_whole() {
                 // Only its savepoints are ever restored, so it takes other images just to trim logs.
-                spec.checkpoint_every_ms = Some(u64::MAX);
+                let asked_ms = spec.checkpoint_every_ms.filter(|_| !job.record.goes_back_whole);
+                spec.checkpoint_every_ms = asked_ms.or(Some(u64::MAX));
             }
+            spec.recovery = match spec.recovery {
+                _ if job.is_one_group() => Recovery::Job,
+                Recovery::Job => Recovery::Rank,
+                other => other,
+            };
             let start = Start {
                 incarnation,
                 job: id,
@@ -249,6 +286,7 @@ impl Dispatcher {
                 saved,
                 cpu: job.record.ranks[incarnation.rank.index()].needs,
                 has_changed_files: job.record.file_changers.contains(&incarnation.rank),
+                group: job.membership(incarnation.rank, executor),
             };
             self.order(executor, Order::Start(Box::new(start)));
         }

@@ -1,10 +1,9 @@
 //! What happens when a rank or an executor is lost.
 
 use cmde_protocol::control::{Order, RankReport};
-use cmde_protocol::setback::Setback;
 use cmde_protocol::status::EventKind;
 use cmde_protocol::timeline::{Turn, What};
-use cmde_protocol::{AttemptId, ComponentId, ImageId, Incarnation, JobId};
+use cmde_protocol::{ComponentId, ImageId, Incarnation, JobId};
 
 use super::Dispatcher;
 use crate::records::{FRUITLESS_TRIES, Failure};
@@ -73,9 +72,20 @@ impl Dispatcher {
             RankReport::InputWanted(fragment) => job.terminal.want_input(fragment),
             RankReport::AwaitsInput(is_so) => job.terminal.set_blocked_on_input(is_so),
             RankReport::Savepoint(savepoint, progress) => {
-                if let Err(cause) = job.note_savepoint_progress(rank, savepoint, progress) {
+                if !job.saves.is_under_way() {
+                    let agrees = job.groups.note_progress(rank, savepoint, progress);
+                    (!agrees).then(|| self.abandon_cut(id, rank));
+                } else if let Err(cause) = job.note_savepoint_progress(rank, savepoint, progress) {
                     self.fail_savepoint(id, &cause);
                 }
+            }
+            RankReport::WantsToJoin(neighbours) => {
+                self.handle_wish_to_join(id, incarnation, neighbours)
+            }
+            RankReport::WantsCut { is_last } => self.handle_wish_for_cut(id, rank, is_last),
+            RankReport::Fenced(tail) => self.handle_fenced(id, incarnation, tail),
+            RankReport::UnusableCut(cut, cause) => {
+                self.handle_unusable_cut(id, incarnation, cut, &cause)
             }
             RankReport::Stalled(stall) => {
                 job.stalls.note(rank, *stall);
@@ -91,6 +101,7 @@ impl Dispatcher {
                 job.note_of_rank(now_ms, rank, EventKind::RankHandedOver, message);
                 job.mark(now_ms, What::Rank(rank, Turn::HandedOver));
                 self.vacate(incarnation);
+                self.go_back_with(id, incarnation, true);
             }
             RankReport::Failed { status, reason } => {
                 self.vacate(incarnation);
@@ -100,7 +111,7 @@ impl Dispatcher {
                 let message = format!("rank {rank} was killed on {executor}");
                 job.note_of_rank(now_ms, rank, EventKind::RankKilled, message);
                 self.handle_death(id, incarnation, progress);
-                self.go_back_if_whole(id, incarnation.attempt);
+                self.go_back_with(id, incarnation, false);
             }
         }
     }
@@ -109,7 +120,9 @@ impl Dispatcher {
     pub(super) fn vacate(&mut self, incarnation: Incarnation) {
         let Some((id, executor)) = self.jobs.current(incarnation) else { return };
         self.fail_savepoint(id, &format!("rank {} has lost its process", incarnation.rank));
+        self.abandon_cut(id, incarnation.rank);
         self.order(executor, Order::Forget(incarnation));
+        self.job(id).groups.forget_tail(incarnation.rank);
         self.job(id).stalls.forget(incarnation.rank);
         (incarnation.rank.0 == 0).then(|| self.job(id).terminal.set_blocked_on_input(false));
         let record = &mut self.job(id).edit().ranks[incarnation.rank.index()];
@@ -133,19 +146,11 @@ impl Dispatcher {
         }
     }
 
-    /// Follows the death of ranks.
-    fn go_back_if_whole(&mut self, id: JobId, attempt: AttemptId) {
-        if self.jobs.get(&id).is_some_and(|job| job.record.goes_back_whole) {
-            self.begin_again(attempt, Setback::NoReplay);
-        }
-    }
-
     /// The executor has lost all its ranks but those in `kept`.
     pub(super) fn handle_executor_lost(&mut self, executor: ComponentId, kept: &[Incarnation]) {
         for id in self.jobs.running_ids() {
             let now_ms = self.now_ms();
             let job = self.job(id);
-            let Some(attempt) = job.attempt() else { continue };
             let mut lost = job.placed();
             lost.retain(|(incarnation, holder)| *holder == executor && !kept.contains(incarnation));
             let ranks = Vec::from_iter(lost.iter().map(|(lost, _)| lost.rank.to_string()));
@@ -157,7 +162,7 @@ impl Dispatcher {
             job.note(now_ms, EventKind::ExecutorLost, message).executor =
                 Some(executor.to_string());
             lost.iter().for_each(|&(incarnation, _)| self.handle_death(id, incarnation, 0));
-            self.go_back_if_whole(id, attempt);
+            lost.iter().for_each(|&(incarnation, _)| self.go_back_with(id, incarnation, false));
         }
     }
 
@@ -178,5 +183,6 @@ impl Dispatcher {
             }
         }
         self.handle_executor_lost(executor, &kept);
+        self.jobs.running_ids().into_iter().for_each(|id| self.repeat_joins(id, executor));
     }
 }

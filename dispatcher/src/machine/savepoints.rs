@@ -1,4 +1,4 @@
-//! What a job's savepoints need of the rest of the dispatcher. `job/saves.rs` has their phases.
+//! What a job's savepoints need of the rest of the dispatcher. `job/cut.rs` has their phases.
 
 use cmde_protocol::{JobId, Role};
 
@@ -14,7 +14,9 @@ impl Dispatcher {
             Some(Advance::Begin) => self.begin_savepoint(id),
             Some(Advance::Fail(cause)) => self.fail_savepoint(id, &cause),
             Some(Advance::Commit { stay }) => {
-                self.jobs[&id].commit_savepoint(now_ms, &mut self.ready);
+                let order = self.members.orders(&mut self.ready);
+                let changes = self.jobs[&id].commit_savepoint(stay, now_ms, order);
+                self.ready.changes.extend(changes);
                 self.images.note_change();
                 self.wake_steps_of(id);
                 stay.then(|| self.rewind(id));
@@ -22,11 +24,13 @@ impl Dispatcher {
         }
     }
 
+    pub(super) fn can_be_cut(&self, rank: &RankRecord) -> bool {
+        rank.finished
+            || rank.pid.and(rank.executor).and_then(|host| self.members.link_of(host)).is_some()
+    }
+
     fn begin_savepoint(&mut self, id: JobId) {
-        let is_absent = |rank: &RankRecord| {
-            !rank.finished
-                && rank.pid.and(rank.executor).and_then(|host| self.members.link_of(host)).is_none()
-        };
+        let is_absent = |rank| !self.can_be_cut(rank);
         if let Some(rank) = self.jobs[&id].record.ranks.iter().position(is_absent) {
             return self.note_savepoint_failure(id, &format!("rank {rank} has no process"), false);
         } else if !self.members.has_any(Role::CheckpointServer) {

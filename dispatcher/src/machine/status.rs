@@ -92,6 +92,11 @@ fn job_status(record: &JobRecord, mut warnings: Vec<String>) -> JobStatus {
         let filled = copies.into_iter().flat_map(|copies| copies.filled());
         RankStatus {
             rank: rank.0,
+            group: if record.goes_back_whole {
+                0
+            } else {
+                own.member.as_ref().map_or(rank, |member| member.group).0
+            },
             executor: own.executor.map(|executor| executor.to_string()),
             pid: own.pid,
             incarnation: own.incarnation.0,

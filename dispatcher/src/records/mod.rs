@@ -10,6 +10,7 @@ use cmde_protocol::access::{Abilities, KeyId, Listed};
 use cmde_protocol::chaos::Fault;
 use cmde_protocol::cpu::Features;
 use cmde_protocol::fragment::Mark;
+use cmde_protocol::group::Void;
 use cmde_protocol::job::{Dependency, Usage};
 use cmde_protocol::output::{Bookmark, Lengths, OutputMark};
 use cmde_protocol::savepoint::SavedRank;
@@ -245,12 +246,40 @@ pub struct RankRecord {
     pub usage: Usage,
     /// From when its work would be lost if it died.
     pub saved_ms: u64,
+    #[serde(default)]
+    pub member: Option<Member>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// A rank's place in a recovery group. Within an attempt, groups only grow.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    /// The lowest of the group's ranks.
+    pub group: Rank,
+    /// What it can go back to, oldest first.
+    pub cuts: Vec<CutOf>,
+    /// It has had a cut, so the images from before it joined are of no more use.
+    pub has_been_cut: bool,
+    pub void: Void,
+    /// The group has lost a member, and not all of it has been fenced yet.
+    pub is_going_back: bool,
+}
+
+/// A cut, with the group as it was then.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CutOf {
+    pub id: SavepointId,
+    pub group: Rank,
+    pub size: usize,
+}
+
+/// A cut of all ranks, or of one group.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Savepoint {
     pub id: SavepointId,
     pub job: JobId,
+    /// It is of one group. It then has only `parts`, and ends with the attempt.
+    #[serde(default)]
+    pub is_partial: bool,
     /// The job's output up to this offset is what each rank had `printed`.
     pub output_end: u64,
     #[serde(default)]

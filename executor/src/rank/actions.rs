@@ -47,6 +47,15 @@ pub enum ProcessCommand {
     Deliver,
     /// The first so many determinants of this incarnation are stable.
     StableDeterminants(u64),
+    StableRound(u64),
+    /// Messages to each of these members go unlogged from this fragment on.
+    Unlog(Vec<(Rank, u64)>),
+    /// Call `handle_unread`, with the unlogged fragments in the stopped rank's queues.
+    ReadQueues,
+    /// Call `trim`, with what the rank has consumed by now.
+    Trim,
+    /// Look whether the process could be imaged.
+    Vet,
     Full(Rank, bool),
     Nudge,
     /// Have the rank stand still when it has sent so many messages.

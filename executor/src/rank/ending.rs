@@ -1,13 +1,20 @@
 //! A fault is not a bug: SIGKILL is reported for recovery, and any other end is the rank's result.
 
 use cmde_mailbox::Phase;
-use cmde_protocol::Rank;
-use cmde_protocol::control::RankReport;
+use cmde_protocol::channel::{Entry, RequestBody};
+use cmde_protocol::clause::Clause;
+use cmde_protocol::control::{RankReport, Report};
 use cmde_protocol::fragment::Mark;
-use cmde_protocol::terminal::{Exit, Record};
+use cmde_protocol::job::{Usage, exit_status};
+use cmde_protocol::outbound::Outbound;
+use cmde_protocol::setback::Setback;
+use cmde_protocol::terminal::{Exit, Record, Stream};
+use cmde_protocol::{Owner, Rank};
+
+use super::{ProcessCommand, RankMachine, Stage};
 
 const SIGTERM: i32 = nix::sys::signal::SIGTERM as i32;
-pub const SIGKILL: i32 = nix::sys::signal::SIGKILL as i32;
+const SIGKILL: i32 = nix::sys::signal::SIGKILL as i32;
 /// How long a killed rank's last determinants may take to become stable. They are not needed, but
 /// without its last clock readings a replay could diverge.
 const SALVAGE_MS: u64 = 1_000;
@@ -120,5 +127,167 @@ impl Ending {
         let sent = sent.chunks(PAIRS_PER_TALLY).map(|sent| tally(sent, &[]));
         let consumed = self.consumed.chunks(PAIRS_PER_TALLY).map(|consumed| tally(&[], consumed));
         (sent.chain(consumed).collect(), self.finalized)
+    }
+}
+
+impl RankMachine {
+    /// Ends the incarnation at once, with a last word for the dispatcher.
+    pub(super) fn give_up(&mut self, report: Option<Report>) {
+        self.stage = Stage::Over;
+        self.outgoing.discard(|_| true);
+        self.actions.ask(ProcessCommand::Kill);
+        report.into_iter().for_each(|report| self.stand_by(report));
+    }
+
+    pub(super) fn give_up_attempt(&mut self, cause: Setback) {
+        self.give_up(Some(Report::Unrecoverable(self.incarnation().attempt, cause)));
+    }
+
+    pub(super) fn give_up_with(&mut self, report: RankReport) {
+        self.give_up(Some(Report::Rank(self.incarnation(), report)));
+    }
+
+    /// The rank cannot run, and a new incarnation would do no better.
+    pub fn fail(&mut self, status: i32, reason: String) {
+        self.give_up_with(RankReport::Failed { status, reason });
+    }
+
+    /// The rank's files can go back only together with those of all others.
+    pub fn handle_file_conflict(&mut self, cause: String) {
+        if !matches!(self.stage, Stage::Over) {
+            self.give_up_attempt(Setback::FileConflict(cause));
+        }
+    }
+
+    pub fn handle_killed_at_launch(&mut self) {
+        if matches!(self.stage, Stage::Launch(_)) {
+            self.give_up_with(RankReport::Killed { progress: 0 });
+        }
+    }
+
+    pub fn handle_stop(&mut self) {
+        self.stop_ordered = true;
+        self.determinants.give_up_rounds(&mut self.outgoing, &mut self.actions);
+        match &self.stage {
+            Stage::Running => self.actions.ask(ProcessCommand::Kill),
+            Stage::Ending(ending) if !ending.is_salvaging() => {}
+            Stage::Reported => {}
+            Stage::Launch(_) | Stage::Ending(_) | Stage::Over => {
+                self.give_up(None);
+                self.report_exit(Exit::Stopped, false);
+            }
+        }
+    }
+
+    /// The rank is to leave this executor: take a last image, if that can be done `by_ms`, and end.
+    pub fn hand_over(&mut self, by_ms: u64) {
+        if std::mem::replace(&mut self.is_leaving, true) {
+            return;
+        }
+        match self.stage {
+            Stage::Launch(_) => self.give_up_with(RankReport::HandedOver),
+            _ => self.images.hurry(by_ms),
+        }
+    }
+
+    /// Whether a process that ended so is to be recovered, and its mailbox discarded.
+    pub fn is_fault(&self, exit: cmde_snapshot::Exit) -> bool {
+        exit == cmde_snapshot::Exit::Signal(SIGKILL) && !self.stop_ordered
+    }
+
+    /// Takes only the determinants from a killed rank's outbox.
+    pub fn salvage_outbox(&mut self, records: &mut dyn Iterator<Item = Outbound<'_>>) {
+        use Outbound::{Attached, Determinant, Diverged};
+        let is_kept = |record: &_| matches!(record, Determinant { .. } | Attached(_) | Diverged(_));
+        self.handle_outbox(&mut records.filter(is_kept));
+    }
+
+    pub fn set_usage(&mut self, usage: Usage) {
+        self.usage = usage;
+    }
+
+    /// The rank has ended and its pipes are drained, but its files cannot be delivered. What it has
+    /// printed still can.
+    pub fn handle_undelivered(&mut self, reason: String, now_ms: u64) {
+        self.tell(RankReport::Warning(reason.clone()));
+        self.handle_output(Stream::Stderr, format!("cmde: {reason}\n").as_bytes(), now_ms);
+        let exit = cmde_snapshot::Exit::Code(exit_status::GAVE_UP);
+        self.handle_death(Death { exit, phase: Phase::Finalized, consumed: Vec::new() }, now_ms);
+    }
+
+    /// The outbox and pipes have been drained, or salvaged.
+    pub fn handle_death(&mut self, death: Death, now_ms: u64) {
+        if !self.is_running() {
+            return;
+        }
+        self.stage = Stage::Ending(if self.is_fault(death.exit) {
+            self.tell(RankReport::Usage(self.usage));
+            if !Clause::DiscardOnDeath.holds() {
+                self.outgoing.release_all(&mut self.actions);
+            }
+            let own = self.own_channel();
+            self.outgoing.discard(|owner| owner != own);
+            let fragments = self.sent.ends().chain(death.consumed).map(|(_, mark)| mark.next);
+            let lines = self.output.positions().map(|position| position.line);
+            Ending::after_fault(fragments.chain(lines).sum(), now_ms)
+        } else {
+            self.flush_output(|_| true);
+            Ending::after_exit(death, now_ms)
+        });
+        self.want_round();
+        self.advance_ending(now_ms);
+    }
+
+    pub(super) fn advance_ending(&mut self, now_ms: u64) {
+        let Stage::Ending(ending) = &mut self.stage else { return };
+        let is_settled = self.outgoing.is_empty() && self.determinants.are_closed(&self.outgoing);
+        match ending.advance(is_settled, self.is_leaving, self.stop_ordered, now_ms) {
+            None => {}
+            Some(Due::Recovery(report)) => self.give_up_with(report),
+            Some(Due::Failure { exit, finalized })
+                if self.stop_ordered || self.has_repeated_all() =>
+            {
+                self.report_exit(exit, finalized)
+            }
+            Some(Due::Finish) if self.has_repeated_all() => {
+                self.actions.request(RequestBody::Log(Entry::Finished))
+            }
+            // The replay has ended short of its past, and has been given up.
+            Some(Due::Failure { .. } | Due::Finish) => {}
+        }
+    }
+
+    /// If an earlier incarnation got further, this end is the replay's and not the program's.
+    fn has_repeated_all(&mut self) -> bool {
+        let is_short =
+            |(peer, sent): &(Rank, Mark)| self.outgoing.stable(Owner::Rank(*peer)) > sent.next;
+        let Some((peer, sent)) = self.sent.ends().find(is_short) else { return true };
+        let how = format!(
+            "rank {} ended without sending rank {peer} message {}, which it had sent before",
+            self.incarnation().rank,
+            sent.next
+        );
+        if self.ignores_divergence() {
+            self.send_record(&Record::Strayed(how));
+        } else {
+            self.give_up(Some(Report::Diverged(self.incarnation().attempt, how)));
+        }
+        self.ignores_divergence()
+    }
+
+    pub(super) fn handle_finished(&mut self) {
+        if let Stage::Ending(ending) = &self.stage
+            && ending.is_finishing()
+        {
+            let (tallies, finalized) = ending.tallies(&Vec::from_iter(self.sent.ends()));
+            tallies.iter().for_each(|tally| self.send_record(tally));
+            self.report_exit(Exit::Code(0), finalized);
+        }
+    }
+
+    fn report_exit(&mut self, exit: Exit, finalized: bool) {
+        let (usage, output) = (self.usage, self.output.positions());
+        self.send_record(&Record::Exit { exit, finalized, usage, output });
+        self.stage = Stage::Reported;
     }
 }

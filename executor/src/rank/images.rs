@@ -47,6 +47,8 @@ enum Progress {
     Pausing,
     Uploading(Cut, Frontier),
     Durable(ImageRecord, Frontier),
+    /// A member's image waits for its cut to commit, since its record has the log trimmed.
+    Held(ImageRecord),
     Recording(ImageRecord),
 }
 
@@ -66,10 +68,13 @@ pub struct Images {
     owed: u8,
     /// The wait before the next try. Zero after a success.
     retry_ms: u64,
-    has_warned: bool,
+    /// The cause of the failure that the user has been warned of.
+    warning: Option<String>,
     /// Whether the newest image was begun for a hand-over, and until when one is tried for.
     is_the_last: bool,
     last_until_ms: u64,
+    /// Whether it was begun for a cut of the rank's group.
+    is_of_a_cut: bool,
 }
 
 impl Images {
@@ -115,6 +120,24 @@ impl Images {
         self.committed_number >= number || !self.has_store || keeps_failing
     }
 
+    /// Whether there is a server for them, and no lasting failure.
+    pub fn are_to_be_had(&self) -> bool {
+        self.has_store && self.retry_ms < PATIENCE_MS
+    }
+
+    pub fn lasting_failure(&self) -> Option<String> {
+        self.warning.as_ref().filter(|_| self.retry_ms >= PATIENCE_MS).cloned()
+    }
+
+    pub fn is_of_a_cut(&self) -> bool {
+        self.is_of_a_cut
+    }
+
+    /// Whether the image before the one that has just begun has its record in the channel.
+    pub fn follows_a_record(&self) -> bool {
+        self.committed_number + 1 == self.number
+    }
+
     pub fn is_idle(&self) -> bool {
         matches!(self.progress, Progress::Idle)
     }
@@ -128,9 +151,9 @@ impl Images {
         Some(RequestBody::Log(Entry::Image(Box::new(record.clone()))))
     }
 
-    /// Whether a rank that is leaving has no hope left of a last image.
-    pub fn is_past_the_last(&self, now_ms: u64) -> bool {
-        !self.has_store || (self.is_the_last && now_ms >= self.last_until_ms)
+    /// Whether a rank that is leaving has no hope left of a last image. A member's may never begin.
+    pub fn is_past_the_last(&self, is_member: bool, now_ms: u64) -> bool {
+        !self.has_store || ((self.is_the_last || is_member) && now_ms >= self.last_until_ms)
     }
 
     pub fn is_due(&self, is_leaving: bool, now_ms: u64) -> bool {
@@ -144,7 +167,7 @@ impl Images {
     /// Tries for a last image until `until_ms`.
     pub fn hurry(&mut self, until_ms: u64) {
         // One try is enough for a rank that is known to fail.
-        let is_hopeless = self.has_warned && self.retry_ms > 0;
+        let is_hopeless = self.warning.is_some() && self.retry_ms > 0;
         (self.retry_ms, self.last_until_ms) = (0, if is_hopeless { 0 } else { until_ms });
     }
 
@@ -152,7 +175,8 @@ impl Images {
         ImageId { incarnation: self.incarnation, number: self.number }
     }
 
-    pub fn begin(&mut self, is_the_last: bool, now_ms: u64) -> ImageId {
+    pub fn begin(&mut self, is_the_last: bool, is_of_a_cut: bool, now_ms: u64) -> ImageId {
+        self.is_of_a_cut = is_of_a_cut;
         (self.progress, self.began_ms, self.is_the_last) = (Progress::Pausing, now_ms, is_the_last);
         self.number += 1;
         self.newest()
@@ -188,20 +212,43 @@ impl Images {
         self.retry_at_ms =
             now_ms + self.retry_ms.min(if is_leaving { SLOWEST_LAST_RETRY_MS } else { u64::MAX });
         let patience_ms = if failure.passing { SLOWEST_RETRY_MS } else { PATIENCE_MS };
-        if self.retry_ms >= patience_ms && !std::mem::replace(&mut self.has_warned, true) {
-            let (rank, cause) = (self.rank, failure.cause);
+        if self.retry_ms >= patience_ms && self.warning.is_none() {
+            let (rank, cause) = (self.rank, self.warning.insert(failure.cause));
             actions.tell(RankReport::Warning(format!(
                 "rank {rank} cannot be checkpointed: {cause}; if it dies, it replays from its last image or its start"
             )));
         }
     }
 
-    pub fn record_if_stable(&mut self, outgoing: &Outgoing, actions: &mut Actions) {
-        if let Progress::Durable(record, frontier) = &self.progress
-            && (outgoing.is_stable_to(frontier) || !Clause::ImageAfterStable.holds())
-        {
+    /// Returns the record of an image that has to wait for its cut from now on.
+    pub fn record_if_stable(
+        &mut self,
+        outgoing: &Outgoing,
+        actions: &mut Actions,
+    ) -> Option<ImageRecord> {
+        let Progress::Durable(record, frontier) = &self.progress else { return None };
+        if !outgoing.is_stable_to(frontier) && Clause::ImageAfterStable.holds() {
+            return None;
+        }
+        let record = record.clone();
+        self.progress = Progress::Held(record.clone());
+        if self.is_of_a_cut && Clause::TrimAfterCommit.holds() {
+            return Some(record);
+        }
+        self.record_held(actions);
+        None
+    }
+
+    pub fn record_held(&mut self, actions: &mut Actions) {
+        if let Progress::Held(record) = &self.progress {
             self.progress = Progress::Recording(record.clone());
             self.uncommitted_record().into_iter().for_each(|request| actions.request(request));
+        }
+    }
+
+    pub fn abandon_held(&mut self) {
+        if matches!(self.progress, Progress::Held(_)) {
+            self.abandon();
         }
     }
 

@@ -1,27 +1,33 @@
-//! How an incarnation begins: fence, bring a savepoint back if there is one, read the past, launch.
+//! How an incarnation begins: fence, bring a cut's messages back if there is one, read the past, launch.
+//! A member that goes back waits before the launch until all of its group have got as far.
 
 use bytes::Bytes;
-use cmde_protocol::channel::{Entry, ImageRecord, Past, RequestBody};
-use cmde_protocol::determinant::Determinant;
+use cmde_protocol::channel::{Entry, Fence, ImageRecord, Past, RequestBody, Source};
+use cmde_protocol::clause::Clause;
+use cmde_protocol::control::{RankReport, Report, Start};
+use cmde_protocol::determinant::{Determinant, MessageId};
 use cmde_protocol::fragment::{self, Run};
+use cmde_protocol::group::{GroupCut, Tail, Void};
 use cmde_protocol::savepoint::SavedRank;
 use cmde_protocol::setback::Setback;
-use cmde_protocol::{ImageId, Owner, Rank, codec};
+use cmde_protocol::{ImageId, Incarnation, Owner, Rank, codec};
 
 use super::actions::Actions;
-use super::{Action, ProcessCommand};
+use super::determinants::Determinants;
+use super::outbox::Sent;
+use super::{Action, ProcessCommand, RankMachine, Stage, input, member, output, parked_in};
 
 const RETRY_MS: u64 = 100;
 
 enum Step {
     /// Waiting for this entry, with its payload, to be stable.
     Logging(Entry, Bytes),
-    /// Fetching the next chunk of what was in flight at the savepoint.
+    /// Fetching the next chunk of what was in flight at the cut.
     Downloading,
-    /// Fetching the determinants that lie before the fence.
+    /// Fetching the fragments of determinants from `first` to the fence.
     Reading {
-        next: u64,
-        replay: Vec<u8>,
+        first: u64,
+        fragments: Vec<Bytes>,
     },
     Starting {
         replay: Bytes,
@@ -32,6 +38,11 @@ pub struct Launch {
     rank: Rank,
     /// The rank's part of the savepoint that its attempt begins from.
     saved: Option<SavedRank>,
+    /// Its part of the cut that its group goes back to.
+    cut: Option<Box<GroupCut>>,
+    void: Void,
+    /// The dispatcher has yet to add what this rollback makes void.
+    awaits_its_group: bool,
     step: Step,
     /// The image that is being tried.
     image: Option<Box<ImageRecord>>,
@@ -42,15 +53,30 @@ pub struct Launch {
 }
 
 impl Launch {
-    pub fn new(rank: Rank, saved: Option<SavedRank>, actions: &mut Actions) -> Self {
-        let (image, past, chunks_restored, retry_at_ms) = Default::default();
-        let step = Step::Logging(Entry::Fence, Bytes::new());
-        let launch = Self { rank, saved, step, image, past, chunks_restored, retry_at_ms };
+    pub fn new(Start { incarnation, saved, group, .. }: &Start, actions: &mut Actions) -> Self {
+        let rollback = group.as_ref().and_then(|group| group.rollback.as_ref());
+        let cut = rollback.and_then(|rollback| rollback.cut.clone());
+        let fence = Fence {
+            members: group.iter().flat_map(|group| member::restarted(&group.members)).collect(),
+            rewound: cut.iter().flat_map(|cut| cut.ranks.clone()).collect(),
+        };
+        let launch = Self {
+            rank: incarnation.rank,
+            saved: saved.clone(),
+            cut,
+            void: rollback.iter().flat_map(|rollback| rollback.void.clone()).collect(),
+            awaits_its_group: rollback.is_some(),
+            step: Step::Logging(Entry::Fence(fence), Bytes::new()),
+            image: None,
+            past: Past::default(),
+            chunks_restored: 0,
+            retry_at_ms: None,
+        };
         launch.repeat_entry(actions);
         launch
     }
 
-    pub fn log(&mut self, entry: Entry, payload: Bytes, actions: &mut Actions) {
+    fn log(&mut self, entry: Entry, payload: Bytes, actions: &mut Actions) {
         self.step = Step::Logging(entry, payload);
         self.repeat_entry(actions);
     }
@@ -64,42 +90,41 @@ impl Launch {
 
     /// Returns whether `past` is the one to begin from. It may answer an earlier request instead,
     /// which was sent twice.
-    pub fn handle_fenced(&mut self, past: &Past, actions: &mut Actions) -> bool {
-        let lacks_savepoint = self.saved.is_some() && !past.is_resumed;
+    fn handle_fenced(&mut self, past: &Past, actions: &mut Actions) -> bool {
+        let lacks_cut = past.awaits_cut || (self.saved.is_some() && !past.is_resumed);
         match &self.step {
-            Step::Logging(Entry::Fence, _) if lacks_savepoint => {
+            Step::Logging(Entry::Fence(_), _) if lacks_cut => {
                 self.resume(actions);
                 false
             }
-            Step::Logging(Entry::Fence | Entry::Resume { .. }, _) => !lacks_savepoint,
+            Step::Logging(Entry::Fence(_) | Entry::Resume { .. }, _) => !lacks_cut,
             Step::Logging(Entry::DropImage(id), _) => {
-                !lacks_savepoint && past.images.iter().all(|image| image.id < *id)
+                !lacks_cut && past.images.iter().all(|image| image.id < *id)
             }
             _ => false,
         }
     }
 
-    /// Puts the savepoint's messages in the channel a chunk at a time, and then its image.
+    /// Puts the cut's messages in the channel a chunk at a time, and then its image.
     fn resume(&mut self, actions: &mut Actions) {
-        let Some(saved) = &self.saved else { return };
+        let Some(saved) = self.cut.as_ref().map(|cut| &cut.saved).or(self.saved.as_ref()) else {
+            return;
+        };
         if let Some(&chunk) = saved.in_flight.get(self.chunks_restored) {
             self.step = Step::Downloading;
             return actions.ask(ProcessCommand::FetchChunk(chunk));
         }
-        let mut image = Box::new(ImageRecord { id: ImageId::SAVED, ..saved.image.clone() });
-        image.cut.determinants = 0;
+        let mut image = Box::new(saved.image.clone());
+        // A new attempt numbers its images and determinants afresh.
+        if self.cut.is_none() {
+            (image.id, image.cut.determinants) = (ImageId::SAVED, 0);
+        }
         self.log(Entry::Resume { ends: saved.arriving.clone(), image }, Bytes::new(), actions);
     }
 
-    pub fn handle_chunk(&mut self, fragments: Bytes, actions: &mut Actions) {
-        if matches!(self.step, Step::Downloading) {
-            self.log(Entry::Saved, fragments, actions);
-        }
-    }
-
-    pub fn handle_saved(&mut self, last_hash: u64, actions: &mut Actions) {
+    pub fn handle_saved(&mut self, last: MessageId, actions: &mut Actions) {
         let Step::Logging(Entry::Saved, fragments) = &self.step else { return };
-        if fragment::fragments(fragments).last().is_some_and(|last| last.header.hash == last_hash) {
+        if fragment::fragments(fragments).last().is_some_and(|own| own.header.id() == last) {
             self.chunks_restored += 1;
             self.resume(actions);
         }
@@ -107,66 +132,74 @@ impl Launch {
 
     /// Chooses the newest image. Returns the first fragment of determinants that its replay needs, or
     /// why the rank cannot be recovered.
-    pub fn choose_image(&mut self, mut past: Past) -> Result<u64, Setback> {
+    fn choose_image(&mut self, mut past: Past) -> Result<u64, Setback> {
         self.image = past.images.pop().map(Box::new);
         if self.image.is_none() && past.trimmed {
             return Err(Setback::NoUsableImage(self.rank));
         }
-        let next = self.image.as_ref().map_or(0, |image| image.cut.determinants);
-        (self.past, self.step) = (past, Step::Reading { next, replay: Vec::new() });
-        Ok(next)
+        let first = self.image.as_ref().map_or(0, |image| image.cut.determinants);
+        (self.past, self.step) = (past, Step::Reading { first, fragments: Vec::new() });
+        Ok(first)
     }
 
-    /// Takes in logged determinants, and launches once it has them all. Returns the number of the
-    /// last program that has a part in them, which is 0 until then.
-    pub fn read_past(&mut self, run: Option<Run>, actions: &mut Actions) -> Result<u32, Setback> {
-        let Step::Reading { next, replay } = &mut self.step else { return Ok(0) };
-        if let Some(run) = run.filter(|run| run.start.next == *next) {
-            fragment::fragments(&run.bytes)
-                .for_each(|fragment| replay.extend_from_slice(fragment.payload));
-            *next = run.end.next;
+    /// Takes in logged determinants, and returns them with their numbers once it has them all.
+    fn read(&mut self, run: Option<Run>) -> Option<Vec<(u64, Bytes)>> {
+        let Step::Reading { first, fragments } = &mut self.step else { return None };
+        if let Some(run) = run.filter(|run| run.start.next == *first + fragments.len() as u64) {
+            fragments.extend(
+                fragment::fragments(&run.bytes).map(|one| run.bytes.slice_ref(one.payload)),
+            );
         }
-        if *next < self.past.determinants.next {
-            return Ok(0);
+        let has_all = *first + fragments.len() as u64 >= self.past.determinants.next;
+        has_all.then(|| (*first..).zip(fragments.iter().cloned()).collect())
+    }
+
+    fn tail(&self, fragments: &[(u64, Bytes)]) -> Tail {
+        let (judged, end) =
+            (self.void.last().map_or(0, |void| void.end), self.past.determinants.next);
+        let first = fragments.first().map_or(end, |(number, _)| *number);
+        let (mut closed, mut last) = (judged.max(first), None);
+        for (_, bytes) in fragments.iter().filter(|(number, _)| *number >= judged) {
+            if let Ok(Determinant::Closure(closure)) = codec::decode_next(&mut &bytes[..]) {
+                closed =
+                    last.replace(closure).map_or(closed, |complete| complete.closed.max(closed));
+            }
         }
-        let (replay, mut last_program) = (Bytes::from(std::mem::take(replay)), 0);
-        let (mut rest, rank) = (&replay[..], self.rank);
-        let unreadable =
-            |error: codec::Error| Setback::UnreadableDeterminants(rank, error.to_string());
+        // With no closure since an image of its own, the rank made all of them before it joined.
+        let was_alone = last.is_none() && self.cut.is_none();
+        Tail { closed: if was_alone { end } else { closed }, last, end }
+    }
+
+    /// Launches. Returns whether there is anything to repeat, and the last program that has a part in it.
+    fn start(
+        &mut self,
+        fragments: Vec<(u64, Bytes)>,
+        actions: &mut Actions,
+    ) -> Result<(bool, u32), codec::Error> {
+        let counts =
+            |(number, _): &(u64, Bytes)| !self.void.iter().any(|void| void.contains(number));
+        let replay = Vec::from_iter(fragments.into_iter().filter(counts).map(|(_, bytes)| bytes));
+        let (replay, mut has_any, mut last_program) = (Bytes::from(replay.concat()), false, 0);
+        let mut rest = &replay[..];
         while !rest.is_empty() {
-            let determinant = codec::decode_next(&mut rest).map_err(unreadable)?;
+            let determinant = codec::decode_next(&mut rest)?;
+            has_any |= !matches!(determinant, Determinant::Closure(_));
             if let Determinant::Program(program) = determinant {
                 last_program = program.max(last_program);
             }
         }
         actions.ask(ProcessCommand::Launch { image: self.image.clone(), replay: replay.clone() });
         self.step = Step::Starting { replay };
-        Ok(last_program)
-    }
-
-    pub fn is_starting(&self) -> bool {
-        matches!(self.step, Step::Starting { .. })
-    }
-
-    pub fn take_image(&mut self) -> Option<Box<ImageRecord>> {
-        self.image.take()
+        Ok((has_any, last_program))
     }
 
     /// The image that is being restored, or whose messages are being fetched.
-    pub fn image_in_use(&self) -> Option<ImageId> {
+    fn image_in_use(&self) -> Option<ImageId> {
         match self.step {
             Step::Starting { .. } => self.image.as_ref().map(|image| image.id),
             Step::Downloading => Some(ImageId::SAVED),
             Step::Logging(..) | Step::Reading { .. } => None,
         }
-    }
-
-    pub fn older_past(&self) -> Past {
-        self.past.clone()
-    }
-
-    pub fn delay(&mut self, now_ms: u64) {
-        self.retry_at_ms = Some(now_ms + RETRY_MS);
     }
 
     pub fn retry_if_due(&mut self, now_ms: u64, actions: &mut Actions) {
@@ -179,5 +212,117 @@ impl Launch {
             Step::Downloading => self.resume(actions),
             Step::Logging(..) | Step::Reading { .. } => {}
         }
+    }
+}
+
+impl RankMachine {
+    pub(super) fn handle_fenced(&mut self, past: Past) {
+        self.note_fenced(&past);
+        if let Stage::Launch(launch) = &mut self.stage
+            && launch.handle_fenced(&past, &mut self.actions)
+        {
+            self.read_from_newest_image(past)
+        }
+    }
+
+    pub fn handle_chunk(&mut self, fragments: Bytes) {
+        if let Stage::Launch(launch) = &mut self.stage
+            && matches!(launch.step, Step::Downloading)
+        {
+            launch.log(Entry::Saved, fragments, &mut self.actions);
+        }
+    }
+
+    fn read_from_newest_image(&mut self, past: Past) {
+        let (Stage::Launch(launch), end) = (&mut self.stage, past.determinants) else { return };
+        let from = match launch.choose_image(past) {
+            Ok(from) => from,
+            Err(cause) => return self.give_up_attempt(cause),
+        };
+        self.determinants = Determinants::after(end);
+        self.outgoing.handle_stable(self.own_channel(), end.next, &mut self.actions);
+        if from < end.next {
+            self.incoming.fetch(Source::Determinants, from..end.next, &mut self.actions);
+        }
+        self.read_past(None);
+    }
+
+    pub(super) fn read_past(&mut self, run: Option<Run>) {
+        let Stage::Launch(launch) = &mut self.stage else { return };
+        let Some(fragments) = launch.read(run) else { return };
+        if launch.awaits_its_group {
+            let fenced = RankReport::Fenced(launch.tail(&fragments));
+            return self.stand_by(Report::Rank(self.incarnation(), fenced));
+        }
+        let rank = launch.rank;
+        match launch.start(fragments, &mut self.actions) {
+            Ok((has_any, last_program)) => self.determinants.note_replay(has_any, last_program),
+            Err(error) => {
+                self.give_up_attempt(Setback::UnreadableDeterminants(rank, error.to_string()))
+            }
+        }
+    }
+
+    pub fn handle_replay_order(&mut self, void: Void) {
+        if let Stage::Launch(launch) = &mut self.stage
+            && std::mem::take(&mut launch.awaits_its_group)
+        {
+            launch.void = void;
+            self.read_past(None);
+        }
+    }
+
+    pub fn handle_launched(&mut self, pid: u32, now_ms: u64) {
+        let image = match &mut self.stage {
+            Stage::Launch(launch) if matches!(launch.step, Step::Starting { .. }) => {
+                launch.image.take()
+            }
+            _ => return,
+        };
+        let (id, cut) = image.map_or_else(Default::default, |image| (Some(image.id), image.cut));
+        (self.stage, self.origin) = (Stage::Running, (id, cut.determinants));
+        self.unreported_pid = Some(pid);
+        self.sent = Sent::new(self.incarnation().rank, self.start.spec.ranks, &cut.sent);
+        self.parked = parked_in(&cut);
+        self.output = output::Output::at(&cut, now_ms);
+        self.input = self.takes_input().then(|| input::Input::at(cut.input));
+        self.images.schedule().begin(now_ms);
+        cut.consumed.iter().for_each(|(sender, mark)| self.note_reach(*sender, mark.next));
+        if self.is_member() && !self.never_replays() {
+            self.determinants.begin_rounds(&mut self.outgoing, &mut self.actions);
+        }
+        self.subscribe(&cut.consumed);
+        self.input.iter().for_each(|input| input.fetch(&mut self.incoming, &mut self.actions));
+    }
+
+    /// The launch has to wait for something, and will be tried again.
+    pub fn handle_launch_delayed(&mut self, reason: String, now_ms: u64) {
+        let Stage::Launch(launch) = &mut self.stage else { return };
+        launch.retry_at_ms = Some(now_ms + RETRY_MS);
+        let report = Report::Rank(self.incarnation(), RankReport::Waiting(reason));
+        if self.standing.as_ref() != Some(&report) {
+            self.stand_by(report);
+        }
+    }
+
+    /// Falls back to the older image. The newer one's record goes first, and stably: if it stayed,
+    /// the next image would have the log trimmed past the only good one.
+    pub fn handle_unusable_image(&mut self, cause: &str, is_damaged: bool) {
+        let incarnation @ Incarnation { rank, .. } = self.incarnation();
+        let Stage::Launch(launch) = &mut self.stage else { return };
+        let Some(id) = launch.image_in_use() else { return };
+        if let Some(cut) = launch.cut.as_ref().map(|cut| cut.id) {
+            return self.give_up_with(RankReport::UnusableCut(cut, cause.into()));
+        } else if id == ImageId::SAVED {
+            let report = Report::UnusableSavepoint { incarnation, cause: cause.into(), is_damaged };
+            return self.give_up(Some(report));
+        }
+        let warning = format!("rank {rank} cannot use its image {id}: {cause}");
+        self.actions.tell(RankReport::Warning(warning));
+        if !Clause::DropBeforeFallback.holds() {
+            let past = launch.past.clone();
+            return self.read_from_newest_image(past);
+        }
+        launch.log(Entry::DropImage(id), Bytes::new(), &mut self.actions);
     }
 }

@@ -3,7 +3,7 @@
 //! [`RankMachine`] takes the events, and has the rules that span its parts. Each other file owns
 //! one part: `launch` and `ending` the two ends of the incarnation, `outbox`, `determinants` and `output`
 //! what the rank produces, `outgoing` all that until it is stable, `incoming` and `input` what is on
-//! its way in, and `images` and `savepoint` its checkpoints.
+//! its way in, `images` and `savepoint` its checkpoints, and `traffic` and `member` its place in a group.
 
 mod actions;
 mod chaos;
@@ -13,6 +13,7 @@ mod images;
 mod incoming;
 mod input;
 mod launch;
+mod member;
 mod outbox;
 mod outgoing;
 mod output;
@@ -21,23 +22,24 @@ mod schedule;
 mod steps;
 #[cfg(test)]
 mod tests;
+mod traffic;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use bytes::Bytes;
-use cmde_mailbox::{Corrupt, Phase};
-use cmde_protocol::channel::{Cut, Entry, Past, ReplyBody, RequestBody, Source};
+use cmde_mailbox::Corrupt;
+use cmde_protocol::channel::{Cut, Entry, ReplyBody, RequestBody, Source};
 use cmde_protocol::chaos::{FaultKind, Watch};
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::{RankReport, Report, Start};
 use cmde_protocol::fragment::{Mark, Run};
-use cmde_protocol::job::{OnDivergence, Usage, exit_status};
+use cmde_protocol::job::{OnDivergence, Recovery, Usage, exit_status};
 use cmde_protocol::limits::FRAGMENT_BYTES;
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::savepoint::{Instruction, Progress};
-use cmde_protocol::setback::Setback;
 use cmde_protocol::step::Question;
-use cmde_protocol::terminal::{Exit, Record, Stream};
+use cmde_protocol::terminal::{Record, Stream};
 use cmde_protocol::{ImageId, Incarnation, Owner, Rank, SavepointId, codec};
 use rangemap::RangeSet;
 
@@ -45,12 +47,13 @@ use actions::Actions;
 pub use actions::{Action, ProcessCommand};
 use determinants::Determinants;
 pub use ending::Death;
-use ending::{Due, Ending};
+use ending::Ending;
 pub use images::{ImageFailure, Pause, StoredImage};
 use launch::Launch;
 use outbox::{Batch, Sent};
 use outgoing::Queued;
 use savepoint::Savepoint;
+pub use traffic::JOIN_AFTER_NS;
 
 /// How often a rank repeats requests that may have been lost.
 const NUDGE_EVERY_MS: u64 = 250;
@@ -78,6 +81,8 @@ pub struct RankMachine {
     input: Option<input::Input>,
     images: images::Images,
     savepoint: Option<Savepoint>,
+    member: Option<member::Member>,
+    candidate: member::Candidate,
     steps: steps::Steps,
     chaos: chaos::Chaos,
     actions: Actions,
@@ -116,7 +121,15 @@ impl RankMachine {
     pub fn new(start: Start) -> Self {
         let Start { incarnation, ref spec, .. } = start;
         let mut actions = Actions::new(incarnation);
-        let launch = Launch::new(incarnation.rank, start.saved.clone(), &mut actions);
+        let launch = Launch::new(&start, &mut actions);
+        let member = start.group.as_ref().map(|group| {
+            // After a cut of all ranks, no message from before the rollback is left anywhere.
+            let cut = group.rollback.as_ref().and_then(|rollback| rollback.cut.as_ref());
+            member::Member::new(
+                &group.members,
+                cut.is_some_and(|cut| cut.ranks.len() == spec.ranks as usize),
+            )
+        });
         let schedule =
             schedule::Schedule::new(spec.checkpoint_every_ms, incarnation.rank, spec.ranks);
         Self {
@@ -130,6 +143,8 @@ impl RankMachine {
             input: None,
             images: images::Images::new(incarnation, schedule),
             savepoint: None,
+            member,
+            candidate: Default::default(),
             steps: Default::default(),
             chaos: Default::default(),
             actions,
@@ -210,7 +225,7 @@ impl RankMachine {
 
     /// Whether the rank has done again all that others can have heard of from its earlier incarnations.
     pub fn has_caught_up(&self) -> bool {
-        self.outgoing.has_sent_news() || self.stalled.is_some()
+        self.outgoing.has_sent_news() || self.stalled.is_some() || self.has_news_in_group()
     }
 
     /// Whether the rank's outbox and pipes may be read. If not, the rank blocks when they fill.
@@ -241,16 +256,10 @@ impl RankMachine {
             ReplyBody::Stable { next, full, .. } => self.handle_stable(owner, next, full),
             ReplyBody::Gap(_) => self.outgoing.resend(|to| to == owner, actions),
             ReplyBody::Refused(_) => self.give_up(None),
-            ReplyBody::Fenced(past) => {
-                if let Stage::Launch(launch) = &mut self.stage
-                    && launch.handle_fenced(&past, actions)
-                {
-                    self.read_from_newest_image(*past)
-                }
-            }
-            ReplyBody::Saved(last_hash) => {
+            ReplyBody::Fenced(past) => self.handle_fenced(*past),
+            ReplyBody::Saved(last) => {
                 if let Stage::Launch(launch) = &mut self.stage {
-                    launch.handle_saved(last_hash, actions)
+                    launch.handle_saved(last, actions)
                 }
             }
             ReplyBody::ImageCommitted(id) => {
@@ -261,6 +270,7 @@ impl RankMachine {
                     self.with_savepoint(|savepoint, _| savepoint.handle_image(Ok(record)));
                 }
             }
+            ReplyBody::ImagesWanted(_) if self.never_replays() => self.note_relayed(usize::MAX),
             ReplyBody::ImagesWanted(count) => {
                 self.images.want(count);
                 // By the next tick, a stream of large messages could have made the log spill.
@@ -291,6 +301,8 @@ impl RankMachine {
         self.outgoing.handle_stable(owner, next, &mut self.actions);
         match owner {
             Owner::Terminal => self.terminal_is_full = full,
+            // A member's count only when their round is stable.
+            _ if owner == self.own_channel() && self.determinants.has_rounds() => {}
             Owner::Rank(rank) if rank == self.incarnation().rank => self
                 .actions
                 .ask(ProcessCommand::StableDeterminants(self.determinants.handle_stable(next))),
@@ -320,6 +332,7 @@ impl RankMachine {
         if let Stage::Launch(launch) = &self.stage {
             launch.repeat_entry(&mut self.actions);
         }
+        self.fence_members();
         self.actions.ask(ProcessCommand::Subscribe);
         for body in self.incoming.restart().into_iter().chain(self.images.uncommitted_record()) {
             self.actions.request(body);
@@ -355,6 +368,7 @@ impl RankMachine {
             }
             let is_held = self.is_held;
             self.flush_output(|since_ms| !is_held && now_ms >= since_ms + output::PARTIAL_LINE_MS);
+            self.want_round();
             self.images.set_has_store(has_store);
             self.take_image_if_due(now_ms);
             // The dispatcher must first have heard that this incarnation has started.
@@ -374,82 +388,6 @@ impl RankMachine {
         self.record_image_if_stable();
         self.advance_savepoint(now_ms);
         self.advance_ending(now_ms);
-    }
-
-    // The launch.
-
-    pub fn handle_chunk(&mut self, fragments: Bytes) {
-        if let Stage::Launch(launch) = &mut self.stage {
-            launch.handle_chunk(fragments, &mut self.actions);
-        }
-    }
-
-    fn read_from_newest_image(&mut self, past: Past) {
-        let (Stage::Launch(launch), end) = (&mut self.stage, past.determinants) else { return };
-        let from = match launch.choose_image(past) {
-            Ok(from) => from,
-            Err(cause) => return self.give_up_attempt(cause),
-        };
-        self.determinants = Determinants::after(end);
-        self.outgoing.handle_stable(self.own_channel(), end.next, &mut self.actions);
-        if from < end.next {
-            self.incoming.fetch(Source::Determinants, from..end.next, &mut self.actions);
-        }
-        self.read_past(None);
-    }
-
-    fn read_past(&mut self, run: Option<Run>) {
-        let Stage::Launch(launch) = &mut self.stage else { return };
-        match launch.read_past(run, &mut self.actions) {
-            Ok(program) => self.determinants.note_logged_program(program),
-            Err(cause) => self.give_up_attempt(cause),
-        }
-    }
-
-    pub fn handle_launched(&mut self, pid: u32, now_ms: u64) {
-        let image = match &mut self.stage {
-            Stage::Launch(launch) if launch.is_starting() => launch.take_image(),
-            _ => return,
-        };
-        let (id, cut) = image.map_or_else(Default::default, |image| (Some(image.id), image.cut));
-        (self.stage, self.origin) = (Stage::Running, (id, cut.determinants));
-        self.unreported_pid = Some(pid);
-        self.sent = Sent::new(self.incarnation().rank, self.start.spec.ranks, &cut.sent);
-        self.parked = parked_in(&cut);
-        self.output = output::Output::at(&cut, now_ms);
-        self.input = self.takes_input().then(|| input::Input::at(cut.input));
-        self.images.schedule().begin(now_ms);
-        self.subscribe(&cut.consumed);
-        self.input.iter().for_each(|input| input.fetch(&mut self.incoming, &mut self.actions));
-    }
-
-    /// The launch has to wait for something, and will be tried again.
-    pub fn handle_launch_delayed(&mut self, reason: String, now_ms: u64) {
-        let Stage::Launch(launch) = &mut self.stage else { return };
-        launch.delay(now_ms);
-        let report = Report::Rank(self.incarnation(), RankReport::Waiting(reason));
-        if self.standing.as_ref() != Some(&report) {
-            self.stand_by(report);
-        }
-    }
-
-    /// Falls back to the older image. The newer one's record goes first, and stably: if it stayed,
-    /// the next image would have the log trimmed past the only good one.
-    pub fn handle_unusable_image(&mut self, cause: &str, is_damaged: bool) {
-        let incarnation @ Incarnation { rank, .. } = self.incarnation();
-        let Stage::Launch(launch) = &mut self.stage else { return };
-        let Some(id) = launch.image_in_use() else { return };
-        if id == ImageId::SAVED {
-            let report = Report::UnusableSavepoint { incarnation, cause: cause.into(), is_damaged };
-            return self.give_up(Some(report));
-        }
-        let warning = format!("rank {rank} cannot use its image {id}: {cause}");
-        self.actions.tell(RankReport::Warning(warning));
-        if !Clause::DropBeforeFallback.holds() {
-            let past = launch.older_past();
-            return self.read_from_newest_image(past);
-        }
-        launch.log(Entry::DropImage(id), Bytes::new(), &mut self.actions);
     }
 
     // What the rank produces.
@@ -475,7 +413,10 @@ impl RankMachine {
                 Outbound::Delivered { to, bytes } => {
                     sent.gather(&mut batch, bytes, Some(to), 0, (determinants, outgoing, actions))?
                 }
-                Outbound::Determinant(bytes) => determinants.add(bytes, outgoing, actions)?,
+                Outbound::Determinant { round, bytes } => {
+                    determinants.add(round, bytes, outgoing, actions)?
+                }
+                Outbound::AwaitsStability => self.want_round(),
                 Outbound::Attached(program) => determinants.attach(program, outgoing, actions),
                 Outbound::Parked(from, fragments) => {
                     parked.entry(from).or_default().insert(fragments)
@@ -543,7 +484,8 @@ impl RankMachine {
 
     /// What a user has seen cannot be taken back, so it waits for every determinant, soft ones too.
     fn print(&mut self, run: Run) {
-        let queued = Queued { run, delivered: None, needs: self.determinants.end() };
+        let needs = self.determinants.needed_by_output(&mut self.outgoing, &mut self.actions);
+        let queued = Queued { run, delivered: None, needs };
         self.outgoing.push(Owner::Terminal, queued, &mut self.actions);
     }
 
@@ -559,8 +501,12 @@ impl RankMachine {
     fn handle_delivery(&mut self, source: Source, fetched: bool, bytes: Bytes) {
         let (len, run) = (bytes.len(), fetched.then(|| Run::parse(bytes.clone()).ok()).flatten());
         run.iter().for_each(|run| self.incoming.handle_fetched(source, run));
+        self.note_relayed(len);
         match source {
-            Source::Rank(_) if self.is_running() => return self.incoming.push(bytes, true),
+            Source::Rank(_) if self.is_running() => {
+                self.note_arrival(&bytes);
+                return self.incoming.push(bytes, true);
+            }
             Source::Determinants => self.read_past(run),
             Source::Input => {
                 if let (Some(input), Some(run)) = (&mut self.input, run) {
@@ -574,6 +520,7 @@ impl RankMachine {
 
     /// Takes released fragments from a rank of the same executor, if there is room. Says whether it did.
     pub fn offer(&mut self, fragments: &Bytes) -> bool {
+        self.note_arrival(fragments);
         self.is_running() && self.incoming.offer(fragments)
     }
 
@@ -681,17 +628,19 @@ impl RankMachine {
         if !self.images.is_idle() || self.savepoint.is_some() || is_paused {
             return;
         }
-        if self.is_leaving && self.images.is_past_the_last(now_ms) {
+        if self.is_leaving && self.images.is_past_the_last(self.is_member(), now_ms) {
             self.actions.ask(ProcessCommand::Kill);
         } else if self.images.is_due(self.is_leaving, now_ms)
             && (!self.terminal_is_full || self.is_leaving)
+            && !self.ask_for_cut(now_ms)
         {
             self.take_image(now_ms);
         }
     }
 
     fn take_image(&mut self, now_ms: u64) {
-        let id = self.images.begin(self.is_leaving, now_ms);
+        let is_of_a_cut = self.is_member() && self.savepoint.is_some();
+        let id = self.images.begin(self.is_leaving, is_of_a_cut, now_ms);
         let savepoint = self.savepoint.as_ref().map(Savepoint::id);
         let then_stop = savepoint.is_some() || self.is_leaving;
         self.is_held |= then_stop;
@@ -700,23 +649,24 @@ impl RankMachine {
 
     /// The rank is stopped, and its outbox and pipes are drained. Says whether the moment will do.
     pub fn handle_pause(&mut self, pause: Pause, now_ms: u64) -> bool {
-        let is_wanted = self.is_running() && self.images.is_pausing();
+        // An image that began before a join might have unlogged messages by now.
+        let may_count =
+            !self.is_member() || self.images.is_of_a_cut() || !Clause::ImageInCut.holds();
+        let is_wanted = self.is_running() && self.images.is_pausing() && may_count;
         let determinants = self.determinants.resume_point(self.origin.1);
         let Some(determinants) = determinants.filter(|_| is_wanted) else { return false };
         // A savepoint keeps no determinants, and one in an image could hold every later attempt to a
         // past that the rank has strayed from.
-        let is_cutting = self.savepoint.as_ref().is_some_and(Savepoint::is_cutting);
+        let is_cutting =
+            self.savepoint.as_ref().is_some_and(|cut| cut.is_cutting() && !cut.is_partial);
         if is_cutting && (pause.is_replaying || determinants < self.determinants.end()) {
             return false;
         }
-        let parked = self.parked.iter();
         let input = self.input.as_ref().map(|input| input.position(pause.unread_input));
         let cut = Cut {
             consumed: pause.consumed,
             sent: self.sent.ends().collect(),
-            parked: parked
-                .flat_map(|(rank, set)| set.iter().map(|fragments| (*rank, fragments.clone())))
-                .collect(),
+            parked: self.parked_ranges(),
             determinants,
             input: input.unwrap_or_default(),
             output: self.output.positions(),
@@ -728,7 +678,19 @@ impl RankMachine {
         }
         self.images.handle_cut(cut, self.outgoing.frontier());
         self.chaos.handle_upload(&mut self.actions);
+        self.want_round();
         true
+    }
+
+    fn parked_ranges(&self) -> Vec<(Rank, Range<u64>)> {
+        let parked = self.parked.iter();
+        parked
+            .flat_map(|(rank, set)| set.iter().map(|fragments| (*rank, fragments.clone())))
+            .collect()
+    }
+
+    pub fn follows_a_record(&self) -> bool {
+        self.images.follows_a_record()
     }
 
     pub fn handle_image_stored(&mut self, outcome: Result<StoredImage, ImageFailure>, now_ms: u64) {
@@ -736,6 +698,7 @@ impl RankMachine {
             Ok(stored) => {
                 self.images.handle_stored(stored);
                 self.record_image_if_stable();
+                self.is_member().then(|| self.advance_savepoint(now_ms));
             }
             Err(failure) if self.is_running() => {
                 self.images.abandon();
@@ -748,8 +711,17 @@ impl RankMachine {
     }
 
     fn record_image_if_stable(&mut self) {
-        if self.is_running() && !self.chaos.holds_the_upload() {
-            self.images.record_if_stable(&self.outgoing, &mut self.actions);
+        if !self.is_running() || self.chaos.holds_the_upload() {
+            return;
+        }
+        let Some(held) = self.images.record_if_stable(&self.outgoing, &mut self.actions) else {
+            return;
+        };
+        if self.savepoint.as_ref().is_some_and(Savepoint::awaits_image) {
+            self.with_savepoint(|savepoint, _| savepoint.handle_image(Ok(held)));
+        } else {
+            self.images.abandon();
+            self.release_if_free();
         }
     }
 
@@ -759,10 +731,16 @@ impl RankMachine {
 
     pub fn handle_savepoint(&mut self, id: SavepointId, instruction: Instruction, now_ms: u64) {
         match (instruction, self.savepoint.as_mut().filter(|savepoint| savepoint.id() == id)) {
-            (Instruction::Prepare { kept }, _) => {
+            (Instruction::Prepare { kept, is_partial }, _) => {
                 self.kept_savepoints = Some([&kept[..], &[id]].concat());
                 self.abandon_savepoint();
-                self.savepoint = Some(Savepoint::new(id, !self.ignores_divergence()));
+                self.candidate.forget_vetting();
+                self.savepoint = Some(Savepoint::new(
+                    id,
+                    !self.ignores_divergence(),
+                    is_partial,
+                    self.is_member(),
+                ));
             }
             (_, None) => return,
             (Instruction::Cut, Some(savepoint)) => {
@@ -771,12 +749,24 @@ impl RankMachine {
                 }
             }
             (Instruction::Store { arriving, stay }, Some(savepoint)) => {
-                if savepoint.handle_store_order(arriving, stay) {
+                if savepoint.handle_store_order(arriving, stay, &mut self.actions) {
                     self.release_if_free();
                 }
             }
+            (Instruction::Commit, Some(savepoint)) => {
+                // At a savepoint no rank has consumed more than was sent, so every replay is over.
+                let is_of_all_ranks = !savepoint.is_partial;
+                self.note_news_of_group(is_of_all_ranks, is_of_all_ranks);
+                self.images.record_held(&mut self.actions);
+                self.abandon_savepoint();
+            }
             (Instruction::Abandon, Some(_)) => self.abandon_savepoint(),
         }
+        self.advance_savepoint(now_ms);
+    }
+
+    pub fn handle_unread(&mut self, unread: std::io::Result<Vec<u8>>, now_ms: u64) {
+        self.with_savepoint(|savepoint, _| savepoint.handle_unread(unread));
         self.advance_savepoint(now_ms);
     }
 
@@ -785,12 +775,23 @@ impl RankMachine {
     }
 
     fn advance_savepoint(&mut self, now_ms: u64) {
-        let (is_running, is_leaving, is_idle) =
-            (self.is_running(), self.is_leaving, self.images.is_idle());
-        self.with_savepoint(|savepoint, actions| match (is_running, is_leaving) {
-            (false, _) => Err("has no process".into()),
-            (true, true) => Err("is being handed over".into()),
-            (true, false) => savepoint.advance(is_idle, now_ms, actions),
+        // A member's last image is a part of a cut.
+        let is_leaving = self.is_leaving && !self.is_member();
+        let (is_running, is_idle) = (self.is_running(), self.images.is_idle());
+        // Members keep no image of a cut that fails, so a rank that is known to fail is tried before any is taken.
+        let is_preparing = self.savepoint.as_ref().is_some_and(|cut| !cut.awaits_image());
+        let may_have_groups = self.start.spec.recovery != Recovery::Rank;
+        let doubt =
+            self.images.lasting_failure().filter(|_| is_preparing && is_running && may_have_groups);
+        let is_fit = if doubt.is_some() { self.vet(now_ms) } else { Some(true) };
+        self.with_savepoint(|savepoint, actions| match (is_running, is_leaving, is_fit) {
+            (false, ..) => Err("has no process".into()),
+            (_, true, _) => Err("is being handed over".into()),
+            (.., None) => Ok(()),
+            (.., Some(false)) => {
+                Err(format!("cannot be checkpointed: {}", doubt.unwrap_or_default()))
+            }
+            (.., Some(true)) => savepoint.advance(is_idle, now_ms, actions),
         });
     }
 
@@ -812,166 +813,8 @@ impl RankMachine {
     pub fn abandon_savepoint(&mut self) {
         if self.savepoint.take().is_some() {
             self.actions.ask(ProcessCommand::EndSavepoint);
+            self.images.abandon_held();
             self.release_if_free();
         }
-    }
-
-    // The end.
-
-    /// Ends the incarnation at once, with a last word for the dispatcher.
-    fn give_up(&mut self, report: Option<Report>) {
-        self.stage = Stage::Over;
-        self.outgoing.discard(|_| true);
-        self.actions.ask(ProcessCommand::Kill);
-        report.into_iter().for_each(|report| self.stand_by(report));
-    }
-
-    fn give_up_attempt(&mut self, cause: Setback) {
-        self.give_up(Some(Report::Unrecoverable(self.incarnation().attempt, cause)));
-    }
-
-    fn give_up_with(&mut self, report: RankReport) {
-        self.give_up(Some(Report::Rank(self.incarnation(), report)));
-    }
-
-    /// The rank cannot run, and a new incarnation would do no better.
-    pub fn fail(&mut self, status: i32, reason: String) {
-        self.give_up_with(RankReport::Failed { status, reason });
-    }
-
-    /// The rank's files can go back only together with those of all others.
-    pub fn handle_file_conflict(&mut self, cause: String) {
-        if !matches!(self.stage, Stage::Over) {
-            self.give_up_attempt(Setback::FileConflict(cause));
-        }
-    }
-
-    pub fn handle_killed_at_launch(&mut self) {
-        if matches!(self.stage, Stage::Launch(_)) {
-            self.give_up_with(RankReport::Killed { progress: 0 });
-        }
-    }
-
-    pub fn handle_stop(&mut self) {
-        self.stop_ordered = true;
-        match &self.stage {
-            Stage::Running => self.actions.ask(ProcessCommand::Kill),
-            Stage::Ending(ending) if !ending.is_salvaging() => {}
-            Stage::Reported => {}
-            Stage::Launch(_) | Stage::Ending(_) | Stage::Over => {
-                self.give_up(None);
-                self.report_exit(Exit::Stopped, false);
-            }
-        }
-    }
-
-    /// The rank is to leave this executor: take a last image, if that can be done `by_ms`, and end.
-    pub fn hand_over(&mut self, by_ms: u64) {
-        if std::mem::replace(&mut self.is_leaving, true) {
-            return;
-        }
-        match self.stage {
-            Stage::Launch(_) => self.give_up_with(RankReport::HandedOver),
-            _ => self.images.hurry(by_ms),
-        }
-    }
-
-    /// Whether a process that ended so is to be recovered, and its mailbox discarded.
-    pub fn is_fault(&self, exit: cmde_snapshot::Exit) -> bool {
-        exit == cmde_snapshot::Exit::Signal(ending::SIGKILL) && !self.stop_ordered
-    }
-
-    /// Takes only the determinants from a killed rank's outbox.
-    pub fn salvage_outbox(&mut self, records: &mut dyn Iterator<Item = Outbound<'_>>) {
-        use Outbound::{Attached, Determinant, Diverged};
-        let is_kept = |record: &_| matches!(record, Determinant(_) | Attached(_) | Diverged(_));
-        self.handle_outbox(&mut records.filter(is_kept));
-    }
-
-    pub fn set_usage(&mut self, usage: Usage) {
-        self.usage = usage;
-    }
-
-    /// The rank has ended and its pipes are drained, but its files cannot be delivered. What it has
-    /// printed still can.
-    pub fn handle_undelivered(&mut self, reason: String, now_ms: u64) {
-        self.tell(RankReport::Warning(reason.clone()));
-        self.handle_output(Stream::Stderr, format!("cmde: {reason}\n").as_bytes(), now_ms);
-        let exit = cmde_snapshot::Exit::Code(exit_status::GAVE_UP);
-        self.handle_death(Death { exit, phase: Phase::Finalized, consumed: Vec::new() }, now_ms);
-    }
-
-    /// The outbox and pipes have been drained, or salvaged.
-    pub fn handle_death(&mut self, death: Death, now_ms: u64) {
-        if !self.is_running() {
-            return;
-        }
-        self.stage = Stage::Ending(if self.is_fault(death.exit) {
-            self.tell(RankReport::Usage(self.usage));
-            if !Clause::DiscardOnDeath.holds() {
-                self.outgoing.release_all(&mut self.actions);
-            }
-            let own = self.own_channel();
-            self.outgoing.discard(|owner| owner != own);
-            let fragments = self.sent.ends().chain(death.consumed).map(|(_, mark)| mark.next);
-            let lines = self.output.positions().map(|position| position.line);
-            Ending::after_fault(fragments.chain(lines).sum(), now_ms)
-        } else {
-            self.flush_output(|_| true);
-            Ending::after_exit(death, now_ms)
-        });
-        self.advance_ending(now_ms);
-    }
-
-    fn advance_ending(&mut self, now_ms: u64) {
-        let Stage::Ending(ending) = &mut self.stage else { return };
-        match ending.advance(self.outgoing.is_empty(), self.is_leaving, self.stop_ordered, now_ms) {
-            None => {}
-            Some(Due::Recovery(report)) => self.give_up_with(report),
-            Some(Due::Failure { exit, finalized })
-                if self.stop_ordered || self.has_repeated_all() =>
-            {
-                self.report_exit(exit, finalized)
-            }
-            Some(Due::Finish) if self.has_repeated_all() => {
-                self.actions.request(RequestBody::Log(Entry::Finished))
-            }
-            // The replay has ended short of its past, and has been given up.
-            Some(Due::Failure { .. } | Due::Finish) => {}
-        }
-    }
-
-    /// If an earlier incarnation got further, this end is the replay's and not the program's.
-    fn has_repeated_all(&mut self) -> bool {
-        let is_short =
-            |(peer, sent): &(Rank, Mark)| self.outgoing.stable(Owner::Rank(*peer)) > sent.next;
-        let Some((peer, sent)) = self.sent.ends().find(is_short) else { return true };
-        let how = format!(
-            "rank {} ended without sending rank {peer} message {}, which it had sent before",
-            self.incarnation().rank,
-            sent.next
-        );
-        if self.ignores_divergence() {
-            self.send_record(&Record::Strayed(how));
-        } else {
-            self.give_up(Some(Report::Diverged(self.incarnation().attempt, how)));
-        }
-        self.ignores_divergence()
-    }
-
-    fn handle_finished(&mut self) {
-        if let Stage::Ending(ending) = &self.stage
-            && ending.is_finishing()
-        {
-            let (tallies, finalized) = ending.tallies(&Vec::from_iter(self.sent.ends()));
-            tallies.iter().for_each(|tally| self.send_record(tally));
-            self.report_exit(Exit::Code(0), finalized);
-        }
-    }
-
-    fn report_exit(&mut self, exit: Exit, finalized: bool) {
-        let (usage, output) = (self.usage, self.output.positions());
-        self.send_record(&Record::Exit { exit, finalized, usage, output });
-        self.stage = Stage::Reported;
     }
 }

@@ -11,12 +11,14 @@ use cmde_protocol::{IncarnationNumber, Owner, Rank};
 use super::actions::Actions;
 use super::determinants::Determinants;
 use super::outgoing::{Outgoing, Queued};
+use super::traffic::Traffic;
 
 /// The end of what a rank has sent to each peer, since the job began.
 pub struct Sent {
     rank: Rank,
     ranks: u32,
     ends: BTreeMap<Rank, Mark>,
+    pub traffic: Traffic,
 }
 
 /// A run whose fragments are still in the outbox.
@@ -35,11 +37,19 @@ pub type Sink<'a> = (&'a mut Determinants, &'a mut Outgoing, &'a mut Actions);
 
 impl Sent {
     pub fn new(rank: Rank, ranks: u32, ends: &[(Rank, Mark)]) -> Self {
-        Self { rank, ranks, ends: ends.iter().copied().collect() }
+        Self { rank, ranks, ends: ends.iter().copied().collect(), traffic: Traffic::default() }
     }
 
     pub fn ends(&self) -> impl Iterator<Item = (Rank, Mark)> {
         self.ends.iter().map(|(rank, mark)| (*rank, *mark))
+    }
+
+    /// Unlogged fragments follow all logged ones to their peer, and leave the hash as it is.
+    pub fn add_unlogged(&mut self, counts: &[(Rank, u64)]) {
+        for &(peer, count) in counts.iter().filter(|(peer, _)| *peer != self.rank) {
+            let end = self.ends.entry(peer).or_default();
+            end.next = end.next.max(count);
+        }
     }
 
     #[inline(always)]
@@ -106,6 +116,7 @@ impl Sent {
         for (to, Open { fragments, delivered, needs }) in runs {
             self.ends.insert(to, fragments.end());
             let queued = Queued { run: fragments.finish(), delivered, needs };
+            self.traffic.charge(to, &queued);
             outgoing.push(Owner::Rank(to), queued, actions);
         }
     }

@@ -41,6 +41,8 @@ pub struct Outgoing {
     holding: BTreeSet<Owner>,
     notes: VecDeque<(u64, Owner, Bytes)>,
     bytes: usize,
+    /// For a member of a group: the fragment before which its determinants are in rounds that are stable.
+    closed: Option<u64>,
     /// A peer's channel has taken a message that it did not have.
     has_sent_news: bool,
 }
@@ -60,6 +62,32 @@ impl Outgoing {
 
     pub fn has_room(&self) -> bool {
         self.bytes < UNSTABLE_BYTES
+    }
+
+    pub fn has_room_without_held(&self) -> bool {
+        let released = self.streams.values().flat_map(|stream| &stream.released);
+        released.map(|queued| queued.run.bytes.len()).sum::<usize>() < UNSTABLE_BYTES
+    }
+
+    pub fn is_holding(&self) -> bool {
+        !self.holding.is_empty() || !self.notes.is_empty()
+    }
+
+    /// The fragment before which the rank's determinants are certain to be repeated in a replay.
+    pub fn stable_causes(&self) -> u64 {
+        self.closed.unwrap_or_else(|| self.stable(Owner::Rank(self.rank)))
+    }
+
+    pub fn set_closed(&mut self, closed: Option<u64>, actions: &mut Actions) {
+        self.closed = closed;
+        self.release(actions);
+    }
+
+    fn release(&mut self, actions: &mut Actions) {
+        for owner in std::mem::take(&mut self.holding) {
+            self.release_to(owner, actions);
+        }
+        self.release_notes(actions);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -88,7 +116,7 @@ impl Outgoing {
     }
 
     fn release_to(&mut self, owner: Owner, actions: &mut Actions) {
-        let stable_determinants = self.stable(Owner::Rank(self.rank));
+        let stable_determinants = self.stable_causes();
         let stream = self.streams.entry(owner).or_default();
         let is_free = owner != Owner::Terminal && !Clause::ReleaseAfterCauses.holds();
         let is_ready = |queued: &Queued| queued.needs <= stable_determinants || is_free;
@@ -103,7 +131,7 @@ impl Outgoing {
     }
 
     fn release_notes(&mut self, actions: &mut Actions) {
-        let stable_determinants = self.stable(Owner::Rank(self.rank));
+        let stable_determinants = self.stable_causes();
         let ready =
             self.notes.iter().take_while(|(needs, ..)| *needs <= stable_determinants).count();
         for (_, owner, fragment) in self.notes.drain(..ready) {
@@ -121,10 +149,7 @@ impl Outgoing {
         self.bytes -=
             stream.released.drain(..settled).map(|queued| queued.run.bytes.len()).sum::<usize>();
         if owner == Owner::Rank(self.rank) {
-            for owner in std::mem::take(&mut self.holding) {
-                self.release_to(owner, actions);
-            }
-            self.release_notes(actions);
+            self.release(actions);
         }
     }
 
@@ -136,6 +161,7 @@ impl Outgoing {
 
     pub fn discard(&mut self, to: impl Fn(Owner) -> bool) {
         self.notes.clear();
+        self.holding.retain(|owner| !to(*owner));
         for (_, stream) in self.streams.iter_mut().filter(|(owner, _)| to(**owner)) {
             let kept = stream.released.drain(..).chain(stream.held.drain(..));
             self.bytes -= kept.map(|queued| queued.run.bytes.len()).sum::<usize>();
@@ -159,7 +185,7 @@ impl Outgoing {
     }
 
     pub fn check_invariants(&self) {
-        let (stable, mut bytes) = (self.stable(Owner::Rank(self.rank)), 0);
+        let (stable, mut bytes) = (self.stable_causes(), 0);
         for (owner, Stream { released, held, produced, .. }) in &self.streams {
             let mut next = *produced;
             for Queued { run, .. } in released.iter().chain(held).rev() {
@@ -181,6 +207,10 @@ impl Outgoing {
     }
 
     pub fn is_stable_to(&self, frontier: &Frontier) -> bool {
-        frontier.0.iter().all(|&(owner, next)| self.stable(owner) >= next)
+        let stable = |owner| match owner == Owner::Rank(self.rank) {
+            true => self.stable_causes(),
+            false => self.stable(owner),
+        };
+        frontier.0.iter().all(|&(owner, next)| stable(owner) >= next)
     }
 }

@@ -1,4 +1,4 @@
-//! A rank's part in a savepoint: it stands still from its image until every rank has one, and then
+//! A rank's part in a cut, of its group or of all ranks: it stands still from its image until each has one, and then
 //! stores the messages that were on their way to it.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -7,7 +7,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use cmde_protocol::channel::{Cut, ImageRecord, RequestBody};
 use cmde_protocol::control::RankReport;
-use cmde_protocol::fragment::{self, Mark};
+use cmde_protocol::fragment::{self, Header, Mark};
 use cmde_protocol::limits::RUN_BYTES;
 use cmde_protocol::savepoint::{Progress, SavedRank};
 use cmde_protocol::store::ChunkHash;
@@ -25,8 +25,11 @@ pub struct Savepoint {
     id: SavepointId,
     /// Whether the messages in the channel must be those that their senders tell of.
     is_strict: bool,
+    pub is_partial: bool,
+    /// The rank is in a group, so it has unlogged messages, and its image counts only if the cut commits.
+    is_of_a_member: bool,
     phase: Phase,
-    /// Set when the image has committed, and so all that the rank had sent is stable.
+    /// Set when the image is durable, and all that the rank had sent is stable.
     image: Option<ImageRecord>,
 }
 
@@ -34,16 +37,27 @@ enum Phase {
     Preparing,
     Prepared,
     Cutting,
-    Cut { until_ms: u64 },
-    Told { arriving: Vec<(Rank, Mark)>, stay: bool },
+    Cut {
+        until_ms: u64,
+    },
+    /// `unlogged` is what lay in its queues, once they have been read.
+    Told {
+        arriving: Vec<(Rank, Mark)>,
+        stay: bool,
+        unlogged: Option<Bytes>,
+    },
     Packing(Box<Packing>),
-    Stored { stay: bool },
+    Stored {
+        stay: bool,
+    },
 }
 
 struct Packing {
     saved: SavedRank,
     stay: bool,
     unread: VecDeque<(Rank, Range<u64>)>,
+    /// These follow each sender's logged fragments.
+    unlogged: VecDeque<(Header, Bytes)>,
     /// How far each sender's fragments are known to follow from what the rank had consumed.
     checked: BTreeMap<Rank, Mark>,
     unstored: Vec<u8>,
@@ -52,14 +66,24 @@ struct Packing {
 }
 
 impl Packing {
-    fn new(image: ImageRecord, arriving: Vec<(Rank, Mark)>, stay: bool) -> Self {
+    fn new(image: ImageRecord, arriving: Vec<(Rank, Mark)>, stay: bool, queued: &Bytes) -> Self {
         let checked: BTreeMap<Rank, Mark> = image.cut.consumed.iter().copied().collect();
         let mut parked = parked_in(&image.cut);
-        let mut unread = VecDeque::new();
+        let (mut unread, ends) = (VecDeque::new(), BTreeMap::from_iter(arriving.iter().copied()));
+        // A sender that has been let go has put later fragments there too.
+        let is_before_the_cut = |(header, _): &(Header, _)| {
+            ends.get(&header.id().source).is_some_and(|end| header.seq < end.next)
+        };
+        let unlogged =
+            fragment::blocks(queued).map(|(header, block)| (header, queued.slice_ref(block)));
+        let unlogged = VecDeque::from_iter(unlogged.filter(is_before_the_cut));
+        let firsts = BTreeMap::from_iter(
+            unlogged.iter().rev().map(|(header, _)| (header.id().source, header.seq)),
+        );
         for &(sender, sent) in &arriving {
             let mut wanted = parked.remove(&sender).unwrap_or_default();
             wanted.insert(checked.get(&sender).map_or(0, |mark| mark.next)..u64::MAX);
-            wanted.remove(sent.next..u64::MAX);
+            wanted.remove(firsts.get(&sender).copied().unwrap_or(sent.next)..u64::MAX);
             unread.extend(wanted.into_iter().map(|fragments| (sender, fragments)));
         }
         let saved = SavedRank { image, arriving, in_flight: Vec::new() };
@@ -67,6 +91,7 @@ impl Packing {
             saved,
             stay,
             unread,
+            unlogged,
             checked,
             unstored: Vec::new(),
             is_storing: false,
@@ -96,15 +121,33 @@ impl Packing {
         Some(agrees)
     }
 
-    fn ends_agree(&self) -> bool {
-        let agrees = |(sender, sent): &(Rank, Mark)| self.checked.get(sender) == Some(sent);
+    /// Fills the chunk with unlogged fragments, and returns whether each follows the one before.
+    fn take_unlogged(&mut self) -> bool {
+        while self.unread.is_empty()
+            && self.unstored.len() < RUN_BYTES
+            && let Some((header, block)) = self.unlogged.pop_front()
+        {
+            let before = self.checked.insert(header.id().source, header.end());
+            if before.unwrap_or_default().next != header.seq {
+                return false;
+            }
+            self.unstored.extend_from_slice(&block);
+        }
+        true
+    }
+
+    fn ends_agree(&self, is_strict: bool) -> bool {
+        let agrees = |(sender, sent): &(Rank, Mark)| {
+            let checked = self.checked.get(sender).copied().unwrap_or_default();
+            checked.next == sent.next && (checked.hash == sent.hash || !is_strict)
+        };
         self.saved.arriving.iter().all(agrees)
     }
 }
 
 impl Savepoint {
-    pub fn new(id: SavepointId, is_strict: bool) -> Self {
-        Self { id, is_strict, phase: Phase::Preparing, image: None }
+    pub fn new(id: SavepointId, is_strict: bool, is_partial: bool, is_of_a_member: bool) -> Self {
+        Self { id, is_strict, is_partial, is_of_a_member, phase: Phase::Preparing, image: None }
     }
 
     pub fn id(&self) -> SavepointId {
@@ -126,7 +169,12 @@ impl Savepoint {
 
     /// Whether the rank's part is stored, and the rank need not wait.
     pub fn is_done(&self) -> bool {
-        matches!(self.phase, Phase::Stored { stay: false })
+        matches!(self.phase, Phase::Stored { stay: false }) && !self.is_of_a_member
+    }
+
+    /// Whether the image that is under way is this cut's.
+    pub fn awaits_image(&self) -> bool {
+        !matches!(self.phase, Phase::Preparing | Phase::Prepared)
     }
 
     pub fn tell(&self, progress: Progress, actions: &mut Actions) {
@@ -139,9 +187,27 @@ impl Savepoint {
     }
 
     /// Returns whether the order came in its turn.
-    pub fn handle_store_order(&mut self, arriving: Vec<(Rank, Mark)>, stay: bool) -> bool {
-        let is_cut = matches!(self.phase, Phase::Cut { .. });
-        is_cut.then(|| self.phase = Phase::Told { arriving, stay }).is_some()
+    pub fn handle_store_order(
+        &mut self,
+        arriving: Vec<(Rank, Mark)>,
+        stay: bool,
+        actions: &mut Actions,
+    ) -> bool {
+        if !matches!(self.phase, Phase::Cut { .. }) {
+            return false;
+        }
+        self.is_of_a_member.then(|| actions.ask(ProcessCommand::ReadQueues));
+        self.phase =
+            Phase::Told { arriving, stay, unlogged: (!self.is_of_a_member).then(Bytes::new) };
+        true
+    }
+
+    pub fn handle_unread(&mut self, unread: std::io::Result<Vec<u8>>) -> Result<(), String> {
+        if let Phase::Told { unlogged, .. } = &mut self.phase {
+            *unlogged =
+                Some(unread.map_err(|error| format!("cannot read its queues: {error}"))?.into());
+        }
+        Ok(())
     }
 
     pub fn handle_cut(&mut self, cut: &Cut, now_ms: u64, actions: &mut Actions) {
@@ -174,9 +240,9 @@ impl Savepoint {
             Phase::Cut { until_ms } if *until_ms <= now_ms => {
                 return Err("has waited too long for the others".into());
             }
-            Phase::Told { arriving, stay } => {
+            Phase::Told { arriving, stay, unlogged: Some(unlogged) } => {
                 let Some(image) = self.image.take() else { return Ok(()) };
-                let packing = Packing::new(image, std::mem::take(arriving), *stay);
+                let packing = Packing::new(image, std::mem::take(arriving), *stay, unlogged);
                 self.phase = Phase::Packing(Box::new(packing));
                 return self.pack(actions);
             }
@@ -188,20 +254,27 @@ impl Savepoint {
     /// Stores a chunk if there is one, and otherwise reads on.
     pub fn pack(&mut self, actions: &mut Actions) -> Result<(), String> {
         let Phase::Packing(packing) = &mut self.phase else { return Ok(()) };
+        if packing.is_storing {
+            return Ok(());
+        } else if !packing.take_unlogged() {
+            return Err(OTHER_MESSAGES.into());
+        }
+        let is_last = packing.unread.is_empty() && packing.unlogged.is_empty();
         match packing.unread.front().cloned() {
-            _ if packing.is_storing => {}
             Some((sender, fragments)) if packing.unstored.len() < RUN_BYTES => {
                 actions.request(RequestBody::Read(sender, fragments))
             }
-            None if self.is_strict && !packing.ends_agree() => return Err(OTHER_MESSAGES.into()),
-            more => {
+            _ if is_last && !packing.ends_agree(self.is_strict) => {
+                return Err(OTHER_MESSAGES.into());
+            }
+            _ => {
                 let fragments = Bytes::from(std::mem::take(&mut packing.unstored));
                 let chunk =
                     (!fragments.is_empty()).then(|| (blake3::hash(&fragments).into(), fragments));
                 let hash = chunk.as_ref().map(|(hash, _): &(ChunkHash, _)| *hash);
                 packing.saved.in_flight.extend(hash);
-                (packing.is_storing, packing.is_sealed) = (true, more.is_none());
-                actions.ask(ProcessCommand::StoreInFlight { chunk, is_last: more.is_none() });
+                (packing.is_storing, packing.is_sealed) = (true, is_last);
+                actions.ask(ProcessCommand::StoreInFlight { chunk, is_last });
             }
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! Rank 0's second incarnation, with its channel and process played by the test.
 
-use cmde_protocol::channel::ImageRecord;
+use cmde_mailbox::Phase;
+use cmde_protocol::channel::{ImageRecord, Past};
 use cmde_protocol::determinant::Determinant;
 use cmde_protocol::fragment::{Envelope, HEADER_BYTES};
 use cmde_protocol::job::{JobSpec, Program};
@@ -37,6 +38,7 @@ impl Bench {
                 saved: None,
                 hard_clocks: false,
                 has_changed_files: false,
+                group: None,
             }),
             sent: Mark::default(),
         }
@@ -64,7 +66,8 @@ impl Bench {
     }
 
     fn observe(&mut self) {
-        self.machine.handle_outbox(&mut [Outbound::Determinant(b"o")].into_iter());
+        self.machine
+            .handle_outbox(&mut [Outbound::Determinant { round: 1, bytes: b"o" }].into_iter());
     }
 
     fn send(&mut self, needs: u64) {
@@ -101,6 +104,7 @@ impl Bench {
                     "record at input {}+{}",
                     record.cut.input.fragment, record.cut.input.offset
                 ),
+                Entry::Fence(_) => "fence".into(),
                 Entry::DropImage(id) => format!("drop {id}"),
                 other => format!("{other:?}").to_lowercase(),
             }),
@@ -129,7 +133,7 @@ fn fenced(numbers: &[u32], determinants: Mark) -> ReplyBody {
         images: numbers.iter().map(record).collect(),
         determinants,
         trimmed: true,
-        is_resumed: false,
+        ..Past::default()
     }))
 }
 
@@ -304,7 +308,8 @@ fn an_image_carries_an_unfinished_line_and_does_not_cut_it() {
 fn a_rank_with_outcomes_to_repeat_is_not_cut_for_a_savepoint() {
     for is_replaying in [true, false] {
         let mut bench = Bench::running();
-        for step in [Instruction::Prepare { kept: Vec::new() }, Instruction::Cut] {
+        for step in [Instruction::Prepare { kept: Vec::new(), is_partial: false }, Instruction::Cut]
+        {
             bench.machine.handle_savepoint(SavepointId(1), step, 0);
         }
         let pause = Pause { consumed: Vec::new(), carried: [0; 5], is_replaying, unread_input: 0 };

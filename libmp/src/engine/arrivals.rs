@@ -7,9 +7,36 @@ use cmde_protocol::limits::FRAGMENT_BYTES;
 use super::{ArrivalId, Completion, Effect, Engine, RequestId, Sink, Target};
 
 impl<S: Sink> Engine<S> {
-    /// Takes a fragment from either route.
+    /// Takes a fragment that the channel has, or will have.
     #[inline]
     pub fn accept(&mut self, fragment: Fragment<'_>) {
+        self.take(fragment, true)
+    }
+
+    /// Takes a fragment that nobody else has, with the round of its last cause. False if an earlier
+    /// one has yet to come, or the rank is crowded. A cut looks for this one in its queue then, so it is not kept here.
+    #[inline]
+    pub fn accept_unlogged(&mut self, fragment: Fragment<'_>, cause: u64) -> bool {
+        let Header { envelope, seq, .. } = fragment.header;
+        let peer = self.peers.get(envelope.source as usize);
+        if envelope.is_numbered() && peer.is_some_and(|peer| seq > peer.consumed.next) {
+            return false;
+        }
+        if envelope.source != self.rank.0 && peer.is_some() {
+            if envelope.is_numbered()
+                && self.is_crowded()
+                && !self.wants_more_of(Rank(envelope.source))
+            {
+                return false;
+            }
+            self.determinant_log.inherit(cause);
+        }
+        self.take(fragment, false);
+        true
+    }
+
+    #[inline]
+    fn take(&mut self, fragment: Fragment<'_>, is_logged: bool) {
         let header = &fragment.header;
         let source = Rank(header.envelope.source);
         let Some(peer) = self.peers.get(source.index()) else { return };
@@ -19,14 +46,14 @@ impl<S: Sink> Engine<S> {
             _ if header.seq < peer.consumed.next => self.accept_again(source, fragment),
             _ if header.seq > peer.consumed.next => self.keep_ahead(source, fragment),
             _ => {
-                self.accept_next(source, header, fragment.payload);
+                self.accept_next(source, header, fragment.payload, is_logged);
                 self.catch_up(source);
             }
         }
     }
 
     #[inline]
-    fn accept_next(&mut self, source: Rank, header: &Header, payload: &[u8]) {
+    fn accept_next(&mut self, source: Rank, header: &Header, payload: &[u8], is_logged: bool) {
         let peer = &mut self.peers[source.index()];
         let fits = peer.arriving.map_or(header.index == 0, |id| {
             let arrival = &self.arrivals[id.0];
@@ -43,7 +70,7 @@ impl<S: Sink> Engine<S> {
         peer.consumed = header.end();
         let id = match peer.arriving {
             Some(id) => id,
-            None => match self.begin_arrival(header, payload) {
+            None => match self.begin_arrival(header, payload, is_logged) {
                 Some(id) => id,
                 None => return,
             },
@@ -73,7 +100,7 @@ impl<S: Sink> Engine<S> {
             let (header, payload) = entry.remove();
             self.ahead_bytes -= footprint(payload.len() as u64);
             if header.seq == next {
-                self.accept_next(source, &header, &payload);
+                self.accept_next(source, &header, &payload, true);
             }
         }
         self.fetch_dropped(source);
@@ -136,8 +163,10 @@ impl<S: Sink> Engine<S> {
 
     /// The fetches of an earlier incarnation went with its mailbox.
     pub(super) fn repeat_fetches(&mut self) {
+        self.ahead_bytes = 0;
         for (source, peer) in (0..).map(Rank).zip(&mut self.peers) {
-            // The channel sends a new incarnation everything after what it had consumed.
+            // A new incarnation is sent everything after what it had consumed.
+            peer.ahead.clear();
             (peer.dropped_end, peer.fetched_end) = (0, 0);
             for id in peer.refetching.values() {
                 let missing = self.arrivals[id.0].missing.clone();

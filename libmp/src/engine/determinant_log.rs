@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
+use cmde_protocol::clause::Clause;
 use cmde_protocol::determinant::{Answer, Determinant, MessageId, Outcome};
 use rustc_hash::FxHashMap;
 
@@ -50,6 +51,14 @@ pub struct DeterminantLog {
     polls_logged: u64,
     pub hard_clocks: bool,
     pub ignores_divergence: bool,
+    /// The rank is never restored without all others, so nothing is logged.
+    pub never_replays: bool,
+    /// The last round in which another member of the group made a hard determinant that this rank
+    /// depends on, and the last round that is stable.
+    inherited_round: u64,
+    pub stable_round: u64,
+    /// Whether an unlogged message has come since a file was last changed.
+    has_inherited: bool,
     has_strayed: bool,
     racing_sends: u32,
     fates: FxHashMap<u64, Fate>,
@@ -68,10 +77,11 @@ impl DeterminantLog {
     pub(super) fn load(&mut self, log: impl IntoIterator<Item = Determinant>) {
         // An image commits only when all that came before it is stable.
         (self.made, self.required, self.causes) = (0, 0, 0);
+        (self.inherited_round, self.stable_round, self.has_inherited) = (0, 0, false);
         let mut file_outcome = Vec::new();
         for determinant in log {
             match determinant {
-                Determinant::Program(_) => {}
+                Determinant::Program(_) | Determinant::Closure(_) => {}
                 Determinant::Request { number, outcome } => {
                     self.last_request_logged = self.last_request_logged.max(number);
                     let fate = self.fates.entry(number).or_default();
@@ -107,6 +117,9 @@ impl DeterminantLog {
     }
 
     fn observe(&mut self, determinant: Determinant, hard: bool) {
+        if self.never_replays {
+            return;
+        }
         self.effects.push_back(Effect::Observe(determinant));
         self.made += 1;
         self.causes = self.made;
@@ -132,6 +145,37 @@ impl DeterminantLog {
         self.required
     }
 
+    /// An unlogged fragment has come, whose hard causes were made by this round.
+    #[inline]
+    pub(super) fn inherit(&mut self, round: u64) {
+        (self.inherited_round, self.has_inherited) = (self.inherited_round.max(round), true);
+    }
+
+    #[inline]
+    pub fn inherited_round(&self) -> u64 {
+        self.inherited_round
+    }
+
+    /// For what is about to leave the group: how many determinants cover the other members' too.
+    #[inline]
+    pub fn needed_for_the_group(&mut self) -> u64 {
+        if self.inherited_round <= self.stable_round {
+            return 0;
+        }
+        self.stand_for_inherited();
+        self.required
+    }
+
+    /// A group's determinants become stable only with their causes, so one that says nothing new
+    /// stands for all that the rank has inherited.
+    #[cold]
+    fn stand_for_inherited(&mut self) {
+        if Clause::ReleaseAfterGroup.holds() {
+            self.inherited_round = 0;
+            self.observe(Determinant::PollsUntil(self.polls_logged.min(self.polls_made)), true);
+        }
+    }
+
     pub(super) fn note_race(&mut self) {
         self.racing_sends = SENDS_WITH_HARD_CLOCKS;
     }
@@ -154,6 +198,13 @@ impl DeterminantLog {
     pub(super) fn drop_logged_polls(&mut self) {
         self.answers.clear();
         self.polls_logged = self.polls_made;
+    }
+
+    /// Nothing else would tell that a file has writes which this run has not made.
+    pub fn note_finalize(&mut self) {
+        if !self.file_outcomes.is_empty() {
+            self.diverge("it ended short of the MPI-IO operations that it had made".into());
+        }
     }
 
     pub(super) fn has_more_to_repeat(&self, requests_made: u64) -> bool {
@@ -204,7 +255,7 @@ impl DeterminantLog {
         } else if let Some(answer) = answer {
             self.polls_logged = self.polls_made;
             self.observe(Determinant::Poll { number, answer: answer.clone() }, true);
-        } else {
+        } else if !self.never_replays {
             self.effects.push_back(Effect::Polls(self.polls_made));
         }
     }
@@ -233,6 +284,9 @@ impl DeterminantLog {
     /// An outcome that `is_news` may decide what is written next. That a write succeeded is none:
     /// a replay that lacks it writes the same again.
     pub fn log_file(&mut self, call: FileCall, outcome: &[u8], is_news: bool) {
+        if self.never_replays {
+            return;
+        }
         self.close_failed_polls();
         let causes = self.causes;
         let whole = Bytes::from([outcome, bytemuck::bytes_of(&call)].concat());
@@ -249,6 +303,9 @@ impl DeterminantLog {
     /// How many determinants must be stable before a file is changed. As with output, soft ones count.
     pub fn needed_by_write(&mut self) -> u64 {
         self.close_failed_polls();
+        if std::mem::take(&mut self.has_inherited) {
+            self.stand_for_inherited();
+        }
         self.causes
     }
 

@@ -105,7 +105,12 @@ impl<S: Sink> Engine<S> {
     /// Finds a place for a message whose first fragment is being taken. `None` if that was all of it,
     /// and has completed a receive.
     #[inline]
-    pub(super) fn begin_arrival(&mut self, header: &Header, payload: &[u8]) -> Option<ArrivalId> {
+    pub(super) fn begin_arrival(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        is_logged: bool,
+    ) -> Option<ArrivalId> {
         let (envelope, source) = (header.envelope, Rank(header.envelope.source));
         let posted = self.posted.first(Pattern::of(&envelope));
         let needs_no_answer =
@@ -120,11 +125,16 @@ impl<S: Sink> Engine<S> {
                 return None;
             }
         }
-        Some(self.keep_arrival(header, posted))
+        Some(self.keep_arrival(header, posted, is_logged))
     }
 
     #[inline(never)]
-    fn keep_arrival(&mut self, header: &Header, posted: Option<RequestId>) -> ArrivalId {
+    fn keep_arrival(
+        &mut self,
+        header: &Header,
+        posted: Option<RequestId>,
+        is_logged: bool,
+    ) -> ArrivalId {
         let (envelope, seq) = (header.envelope, header.seq);
         let source = Rank(envelope.source);
         let asked_early = &mut self.peers[source.index()].asked_early;
@@ -147,8 +157,7 @@ impl<S: Sink> Engine<S> {
         self.unexpected.push(Pattern::of(&envelope), self.arrivals_seen, id);
         self.unmatched.insert(MessageId { source, seq }, id);
         let bytes = footprint(envelope.message_bytes);
-        // What a rank sends itself is not logged, so it cannot be left in the channel.
-        if self.unexpected_bytes + bytes <= self.budget_bytes || source == self.rank {
+        if self.unexpected_bytes + bytes <= self.budget_bytes || !is_logged {
             self.unexpected_bytes += bytes;
             self.arrivals[id.0].target =
                 Target::Buffered(Vec::with_capacity(envelope.message_bytes as usize));
@@ -207,6 +216,7 @@ impl<S: Sink> Engine<S> {
         self.unmatched.remove(&message);
         if let Target::Buffered(bytes) = self.assign(request, id) {
             self.unexpected_bytes -= footprint(self.arrivals[id.0].envelope.message_bytes);
+            self.note_unexpected_received(id);
             self.write(request, 0, &bytes);
         } else {
             let missing = self.arrivals[id.0].missing.clone();
@@ -238,13 +248,14 @@ impl<S: Sink> Engine<S> {
         seq
     }
 
-    /// Cancels a receive that has no message yet. A send has left already, and is never cancelled.
+    /// Cancels a receive that has no message yet. A send is never cancelled.
     pub fn cancel(&mut self, id: RequestId) {
         let request = &self.requests[id.0];
         let number = request.number;
         let fate = self.determinant_log.fate(number);
         let cancelled = match request.state {
             State::Sending { .. }
+            | State::Deferred(_)
             | State::Own
             | State::Done(Completion::Sent | Completion::NoPeer | Completion::Cancelled) => return,
             State::Doomed => true,

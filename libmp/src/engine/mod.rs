@@ -1,11 +1,13 @@
 //! A rank's state machine: calls and fragments go in, and [`Effect`]s come out.
 //!
-//! A send is numbered here and handed over whole, so its buffer is free at once. `arrivals` puts
+//! A send is numbered here. `arrivals` puts
 //! fragments in order, `matching` pairs messages with receives, `sends` holds those that must wait,
 //! `polls` answers tests and probes, and `determinant_log` logs or replays every outcome that could differ.
 //! `steps` gives background work its place, and `stalls` tells what a blocked rank waits for.
+//! `crowding` bounds the unlogged messages that no receive has asked for.
 
 mod arrivals;
+mod crowding;
 mod determinant_log;
 mod matching;
 mod polls;
@@ -39,6 +41,11 @@ pub enum Effect {
     Polls(u64),
     /// An unnumbered fragment, to be released like a message.
     Note {
+        header: Header,
+        needs: u64,
+    },
+    /// The same, when it has found no shared-memory queue.
+    LoggedNote {
         header: Header,
         needs: u64,
     },
@@ -118,6 +125,8 @@ struct Request<S> {
     state: State,
     sink: Option<S>,
     bytes_written: u64,
+    /// A send with fragments that have found no room yet.
+    is_unsent: bool,
     /// Nobody will ask for the completion.
     abandoned: bool,
     wakes: Option<TaskId>,
@@ -138,6 +147,8 @@ enum State {
         seq: u64,
         synchronous: bool,
     },
+    /// A send that waits for nothing but room for its last fragments.
+    Deferred(Rank),
     /// Completed by [`Engine::complete_own`].
     Own,
     Done(Completion),
@@ -169,6 +180,10 @@ enum Target {
 #[derive(Clone, Default)]
 struct Peer {
     sent: Mark,
+    /// Fragments after `sent` that belong to messages which have been begun.
+    deferred: u64,
+    /// This incarnation's messages to the peer are no longer logged.
+    is_unlogged: bool,
     consumed: Mark,
     /// The message whose fragments are coming in.
     arriving: Option<ArrivalId>,
@@ -208,6 +223,7 @@ pub struct Engine<S> {
     ahead_bytes: u64,
     /// Applies to each of the two counts above.
     budget_bytes: u64,
+    crowding: crowding::Crowding,
     pub determinant_log: DeterminantLog,
 }
 
@@ -229,6 +245,7 @@ impl<S: Sink> Engine<S> {
             unexpected_bytes: 0,
             ahead_bytes: 0,
             budget_bytes,
+            crowding: Default::default(),
             determinant_log: DeterminantLog::default(),
         }
     }
@@ -250,6 +267,7 @@ impl<S: Sink> Engine<S> {
         self.determinant_log.load(log);
         self.apply_log_to_posted();
         self.repeat_fetches();
+        self.peers.iter_mut().for_each(|peer| peer.is_unlogged = false);
         self.review_waiting_sends(|_| false);
     }
 
@@ -292,6 +310,7 @@ impl<S: Sink> Engine<S> {
             state,
             sink,
             bytes_written: 0,
+            is_unsent: false,
             abandoned: false,
             wakes: None,
         }))

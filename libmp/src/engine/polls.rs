@@ -34,6 +34,7 @@ pub enum Polled {
 
 impl<S: Sink> Engine<S> {
     pub fn poll(&mut self, question: Question<'_>, blocking: bool) -> Polled {
+        self.seek(question);
         let answer = match self.determinant_log.next_poll() {
             NextPoll::Live => match self.look(question) {
                 None if blocking => return Polled::Wait,
@@ -92,19 +93,19 @@ impl<S: Sink> Engine<S> {
 
     pub(super) fn look(&self, question: Question<'_>) -> Option<Answer> {
         let is_complete = |request: &RequestId| self.completion(*request).is_some();
-        let complete = |requests: &[Option<RequestId>], most| {
-            let places = (0..)
-                .zip(requests)
-                .filter(|(_, request)| request.as_ref().is_some_and(is_complete));
-            let places: Vec<u32> = places.map(|(place, _)| place).take(most).collect();
-            (!places.is_empty()).then_some(Answer::Complete(places))
-        };
+        let is_ready = |request: &Option<RequestId>| request.as_ref().is_some_and(is_complete);
         match question {
             Question::Probe(pattern) => {
                 self.find(&pattern).map(|id| Answer::Found(self.message_id(id)))
             }
-            Question::Any(requests) => complete(requests, 1),
-            Question::Some(requests) => complete(requests, usize::MAX),
+            Question::Any(requests) => {
+                requests.iter().position(is_ready).map(|place| Answer::Chosen(place as u32))
+            }
+            Question::Some(requests) => {
+                let ready = (0..).zip(requests).filter(|(_, request)| is_ready(request));
+                let places = Vec::from_iter(ready.map(|(place, _)| place));
+                (!places.is_empty()).then_some(Answer::Complete(places))
+            }
             Question::All(requests) => {
                 requests.iter().flatten().all(is_complete).then_some(Answer::AllComplete)
             }
@@ -117,8 +118,10 @@ impl<S: Sink> Engine<S> {
             (Question::Probe(pattern), Answer::Found(message)) => {
                 return self.is_found_again(pattern, *message);
             }
-            (Question::Any(_), Answer::Complete(places)) if places.len() != 1 => return None,
-            (Question::Any(requests) | Question::Some(requests), Answer::Complete(places)) => {
+            (Question::Any(requests), &Answer::Chosen(place)) => {
+                vec![(*requests.get(place as usize)?)?]
+            }
+            (Question::Some(requests), Answer::Complete(places)) => {
                 places.iter().map(|&place| *requests.get(place as usize)?).collect::<Option<_>>()?
             }
             (Question::All(requests), Answer::AllComplete) => {

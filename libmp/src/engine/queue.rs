@@ -86,6 +86,11 @@ impl<T: Copy, const MESSAGES: bool> Queue<T, MESSAGES> {
 
 impl<T: Copy> Queue<T, false> {
     /// In no particular order.
+    pub fn any(&self, is_so: impl FnMut(T) -> bool) -> bool {
+        let (newer, older) = (self.newer.borrow(), self.older.borrow());
+        newer.iter().map(|entry| entry.2).chain(older.values().copied()).any(is_so)
+    }
+
     pub fn items(&self) -> Vec<T> {
         let (newer, older) = (self.newer.borrow(), self.older.borrow());
         newer.iter().map(|entry| entry.2).chain(older.values().copied()).collect()

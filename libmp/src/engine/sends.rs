@@ -17,9 +17,65 @@ impl<S: Sink> Engine<S> {
     pub fn number(&mut self, envelope: Envelope, index: u32, payload: &[u8]) -> (Header, u64) {
         let header =
             self.peers[envelope.destination as usize].sent.extend(envelope, index, payload);
-        // A message to itself does not leave the rank.
+        let needs = self.determinant_log.needed_by_send();
+        (header, needs.max(self.determinant_log.needed_for_the_group()))
+    }
+
+    /// As [`Self::number`], for a fragment that stays in the group. It waits for nothing, but what
+    /// follows from it outside the group does.
+    #[inline(always)]
+    pub fn number_unlogged(
+        &mut self,
+        envelope: Envelope,
+        index: u32,
+        bytes: usize,
+    ) -> (Header, u64) {
+        let header = self.peers[envelope.destination as usize].sent.skip(envelope, index, bytes);
         let leaves = envelope.destination != self.rank.0;
         (header, if leaves { self.determinant_log.needed_by_send() } else { 0 })
+    }
+
+    /// Whether this fragment to `destination` goes unlogged. That begins only with a message, since
+    /// its receiver may park one whose first fragment is logged.
+    #[inline(always)]
+    pub fn is_unlogged(
+        &mut self,
+        destination: Rank,
+        index: u32,
+        may_begin: impl FnOnce(u64) -> bool,
+    ) -> bool {
+        let peer = &mut self.peers[destination.index()];
+        if !peer.is_unlogged {
+            peer.is_unlogged =
+                destination == self.rank || (index == 0 && may_begin(peer.sent.next));
+        }
+        peer.is_unlogged
+    }
+
+    /// Whether fragments to `destination` wait for room, so that later ones have to wait too.
+    #[inline]
+    pub fn has_deferred(&self, destination: Rank) -> bool {
+        self.peers[destination.index()].deferred > 0
+    }
+
+    /// The last so many fragments of this send are numbered later.
+    pub fn defer(&mut self, id: RequestId, destination: Rank, fragments: u64) {
+        self.peers[destination.index()].deferred += fragments;
+        let request = &mut self.requests[id.0];
+        request.is_unsent = true;
+        if let State::Done(_) = request.state {
+            request.state = State::Deferred(destination);
+        }
+    }
+
+    /// One such fragment has been numbered. With its send's `last`, that may be complete.
+    pub fn note_sent(&mut self, destination: Rank, last: Option<RequestId>) {
+        self.peers[destination.index()].deferred -= 1;
+        let Some(id) = last else { return };
+        self.requests[id.0].is_unsent = false;
+        if let State::Deferred(_) = self.requests[id.0].state {
+            self.complete(id, Completion::Sent);
+        }
     }
 
     /// The request of the next message to `destination`, whose channel may be `full`. It comes before
@@ -35,7 +91,8 @@ impl<S: Sink> Engine<S> {
         if is_acknowledged || !(synchronous || full) {
             return self.completed_request(Completion::Sent);
         }
-        let seq = self.peers[destination.index()].sent.next;
+        let peer = &self.peers[destination.index()];
+        let seq = peer.sent.next + peer.deferred;
         let request = self.add_request(State::Sending { destination, seq, synchronous }, None);
         self.peers[destination.index()].waiting.insert(seq, request);
         self.waiting_sends += 1;
@@ -81,7 +138,10 @@ impl<S: Sink> Engine<S> {
             self.peers[destination.index()].acknowledged +=
                 u64::from(matches!(state, State::Sending { synchronous: true, .. }));
             self.waiting_sends -= 1;
-            self.complete(request, Completion::Sent);
+            match self.requests[request.0].is_unsent {
+                true => self.requests[request.0].state = State::Deferred(destination),
+                false => self.complete(request, Completion::Sent),
+            }
         }
     }
 
@@ -107,6 +167,12 @@ impl<S: Sink> Engine<S> {
 
     pub(super) fn grant(&mut self, message: MessageId) {
         self.send_note(fragment::GRANT, message.source, message.seq);
+    }
+
+    /// For a note that has to go through the channel, and so leaves the group.
+    pub fn log_note(&mut self, header: Header, needs: u64) {
+        let needs = needs.max(self.determinant_log.needed_for_the_group());
+        self.emit(Effect::LoggedNote { header, needs });
     }
 
     fn send_note(&mut self, kind: u32, destination: Rank, seq: u64) {

@@ -4,10 +4,12 @@ use cmde_protocol::Rank;
 use cmde_protocol::fragment::Purpose;
 use cmde_protocol::stall::{Stall, Traffic};
 
-use super::{Engine, Pattern, Question, RequestId, Sink, State};
+use super::{Engine, Pattern, Peer, Question, RequestId, Sink, State};
 
 /// A rank is stalled when it has been found at one place this many more times in a row.
 const LOOKS: u32 = 3;
+/// It says so again after each so many, in case the first report could have been out of date.
+const LOOKS_TO_REPEAT: u32 = 40;
 const REQUESTS_NAMED: usize = 4;
 
 /// Notices that a blocked rank gets no further.
@@ -19,7 +21,7 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// To be called now and then while the rank is blocked on `awaited`. Gives each stall once.
+    /// To be called now and then while the rank is blocked on `awaited`.
     pub fn look<S: Sink>(&mut self, engine: &Engine<S>, awaited: Question<'_>) -> Option<Stall> {
         // Describing a stall takes time for each peer, so a rank that has got on is spared it.
         let requests_made = engine.requests_made();
@@ -27,15 +29,16 @@ impl Watch {
         if stall != self.last || requests_made != self.requests_made {
             *self = Self { last: stall, looks: 0, requests_made };
         }
-        self.looks = self.looks.saturating_add(1);
-        (self.looks == LOOKS).then(|| self.last.clone())?
+        self.looks = self.looks.wrapping_add(1);
+        (self.looks % LOOKS_TO_REPEAT == LOOKS).then(|| self.last.clone())?
     }
 }
 
 impl<S: Sink> Engine<S> {
-    /// `None` while a payload is on its way back from the channel.
+    /// `None` while a payload is on its way back from the channel, or only room is lacking.
     fn stall(&self, awaited: Question<'_>) -> Option<Stall> {
-        if self.peers.iter().any(|peer| !peer.refetching.is_empty()) {
+        let is_under_way = |peer: &Peer| !peer.refetching.is_empty() || peer.deferred > 0;
+        if self.peers.iter().any(is_under_way) || self.may_make_room() {
             return None;
         }
         let traffic = self.peers.iter().map(|peer| Traffic {
@@ -76,7 +79,7 @@ impl<S: Sink> Engine<S> {
             State::Posted { pattern, .. } => describe_pattern(pattern),
             State::Doomed => "a receive that it had cancelled before".into(),
             State::Receiving => "the rest of a message".into(),
-            State::Sending { destination, .. } => {
+            State::Sending { destination, .. } | State::Deferred(destination) => {
                 format!("rank {destination} to receive its message")
             }
             State::Own => {

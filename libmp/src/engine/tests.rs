@@ -174,13 +174,12 @@ fn failed_polls_are_one_entry_which_a_send_closes_and_a_replay_repeats() {
 
 #[test]
 fn a_replayed_test_waits_for_what_it_had_found_complete() {
-    let mut again =
-        replaying(vec![Determinant::Poll { number: 0, answer: Answer::Complete(vec![1]) }]);
+    let mut again = replaying(vec![Determinant::Poll { number: 0, answer: Answer::Chosen(1) }]);
     let requests = [1, 2].map(|source| Some(post(&mut again, Some(source)).0));
     feed(&mut again, &stream(1, &[b"a"]));
     assert_eq!(again.poll(Question::Any(&requests), false), Polled::Wait);
     feed(&mut again, &stream(2, &[b"b"]));
-    assert_eq!(again.poll(Question::Any(&requests), false), Polled::Yes(Answer::Complete(vec![1])));
+    assert_eq!(again.poll(Question::Any(&requests), false), Polled::Yes(Answer::Chosen(1)));
 }
 
 #[test]

@@ -38,6 +38,13 @@ pub struct Tasks {
     is_in_background: Cell<bool>,
 }
 
+impl Tasks {
+    #[inline]
+    pub fn is_in_background(&self) -> bool {
+        self.is_in_background.get()
+    }
+}
+
 /// Awaits the requests. In the background it yields even if all are complete,
 /// since whether they are depends on timing.
 #[inline]

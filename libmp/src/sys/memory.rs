@@ -40,6 +40,16 @@ impl Address {
     }
 
     #[inline]
+    pub fn change(self, len: usize, work: impl FnOnce(&mut [u8])) {
+        work(if len == 0 {
+            &mut []
+        } else {
+            // SAFETY: as above. The program gave it to be written, so no other buffer of the call overlaps it.
+            unsafe { std::slice::from_raw_parts_mut(self.0, len) }
+        })
+    }
+
+    #[inline]
     pub fn write(self, bytes: &[u8]) {
         if !bytes.is_empty() {
             // SAFETY: as above, and it gave it to be written. A rank that sends to itself may overlap.

@@ -38,7 +38,7 @@ fn step() -> impl Strategy<Value = Step> {
                 3 if second % 2 == 0 => RequestBody::Fetch(source, first..second),
                 3 => RequestBody::Read(rank, first..second),
                 4 if second % 2 == 0 => RequestBody::Subscribe(vec![(source, first)]),
-                4 => RequestBody::Log(Entry::Fence),
+                4 => RequestBody::Log(Entry::Fence(Default::default())),
                 _ => RequestBody::Log(Entry::Append { source, delivered: None }),
             };
             (incarnation, body, Err((sender, first as u8, second as u8)))

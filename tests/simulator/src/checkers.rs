@@ -4,10 +4,10 @@
 use std::collections::BTreeMap;
 
 use cmde_channel_memory::ChannelMemory;
-use cmde_dispatcher::records::{Failure, JobRecord, Phase};
+use cmde_dispatcher::records::{Failure, JobRecord, Member, Phase};
 use cmde_executor::rank::RankMachine;
 use cmde_protocol::control::Start;
-use cmde_protocol::job::{JobSpec, OnDivergence};
+use cmde_protocol::job::{JobSpec, OnDivergence, Recovery};
 use cmde_protocol::limits::MIB;
 use cmde_protocol::setback::Setback;
 use cmde_protocol::status::EventKind;
@@ -79,6 +79,10 @@ pub fn setback_is_excused(world: &mut World, job: JobId, cause: &Setback) {
         Setback::Diverged(_) => ("other messages", is_flaky),
         Setback::OtherOutput { .. } => ("other output", is_flaky),
         Setback::NoReplay => ("a death with no replay", is_flaky),
+        Setback::OneGroup => (
+            "a loss in a job that is one group",
+            is_flaky || scenario.spec.recovery == Recovery::Job,
+        ),
         Setback::NoWholeCopy(..)
         | Setback::UnreadableDeterminants(..)
         | Setback::UnreadableOutput(..)
@@ -89,7 +93,11 @@ pub fn setback_is_excused(world: &mut World, job: JobId, cause: &Setback) {
     }
     world.ledger.jobs.entry(job).or_default().has_gone_back = true;
     leaves_a_step.then(|| world.mark("a script went back, and its step went on"));
-    let is_saved = world.database.savepoints.iter().any(|savepoint| savepoint.job == job);
+    let is_saved = world
+        .database
+        .savepoints
+        .iter()
+        .any(|savepoint| savepoint.job == job && !savepoint.is_partial);
     let place = if is_saved { "a savepoint" } else { "the start" };
     world.mark(&format!("a new attempt from {place}, after {name}"));
 }
@@ -109,6 +117,26 @@ pub fn read_record(world: &mut World, job: &JobRecord) {
     }
     let unread = ledger.events_read.saturating_sub(job.events_dropped) as usize;
     ledger.events_read = job.events_dropped + job.events.len() as u64;
+    let members =
+        || job.ranks.iter().filter_map(|rank| Some((rank.member.as_ref()?, rank.executor)));
+    if members().any(|(member, _)| member.void.iter().any(|void| void.end > void.start + 1)) {
+        world.mark_once("a member's last determinants were void");
+    }
+    if members().any(|(member, _)| member.is_going_back && member.has_been_cut) {
+        world.mark_once("a group went back to a cut");
+    }
+    if members().any(|(member, _)| member.is_going_back && !member.has_been_cut) {
+        world.mark_once("a group went back to its members' own images");
+    }
+    let is_apart = |(member, executor): (&Member, Option<_>)| {
+        !member.void.is_empty()
+            && executor
+                .zip(job.ranks[member.group.index()].executor)
+                .is_some_and(|(own, first)| own != first)
+    };
+    if members().any(is_apart) {
+        world.mark_once("a group was restored over several executors");
+    }
     let runs =
         |job: &JobRecord| job.ranks.iter().any(|rank| rank.pid.is_some()) && job.step().is_none();
     if runs(job) && world.database.jobs.values().any(|other| other.id != job.id && runs(other)) {
@@ -122,10 +150,14 @@ pub fn read_record(world: &mut World, job: &JobRecord) {
             EventKind::RankRecovered if job.is_script() => world.mark("a script was recovered"),
             EventKind::RankRecovered if job.step().is_some() => world.mark("a step was recovered"),
             EventKind::RankRecovered if job.id.task.is_some() => world.mark("a task was recovered"),
-            kind
-            @ (EventKind::RankRecovered | EventKind::RankHandedOver | EventKind::Suspended) => {
-                world.mark(&format!("{kind:?}"))
+            EventKind::Warning if event.message.contains("in its group's cut") => {
+                world.mark("a cut was unusable")
             }
+            kind @ (EventKind::RankRecovered
+            | EventKind::RankHandedOver
+            | EventKind::Suspended
+            | EventKind::GroupJoined
+            | EventKind::GroupWentBack) => world.mark(&format!("{kind:?}")),
             _ => {}
         }
     }
@@ -133,10 +165,13 @@ pub fn read_record(world: &mut World, job: &JobRecord) {
 
 /// Called when a process that was alive is thrown away.
 pub fn only_lost_ranks_roll_back(world: &mut World, executor: NodeId, incarnation: Incarnation) {
-    let mut phases = world.database.jobs.values().map(JobRecord::phase);
-    let goes_on = phases.any(|phase| matches!(phase, Phase::Running(attempt) if attempt.plan.attempt == incarnation.attempt));
+    let goes_on = |job: &&JobRecord| matches!(job.phase(), Phase::Running(attempt) if attempt.plan.attempt == incarnation.attempt);
+    let Some(job) = world.database.jobs.values().find(goes_on) else { return };
+    // Only a fault can have taken a member from it.
+    let is_excused =
+        job.ranks[incarnation.rank.index()].member.is_some() && world.faults.injected > 0;
     let node = &world.nodes[executor];
-    if goes_on && node.disturbed_until_ms == 0 && !node.is_draining {
+    if !is_excused && node.disturbed_until_ms == 0 && !node.is_draining {
         world.ledger.fail(format!(
             "rank {} was rolled back, though nothing had happened to it",
             incarnation.rank

@@ -11,8 +11,8 @@ use cmde_executor::rank::RankMachine;
 use cmde_mailbox::{Corrupt, ExecutorSide, Phase};
 use cmde_protocol::channel::ImageRecord;
 use cmde_protocol::control::Report;
-use cmde_protocol::fragment::Mark;
-use cmde_protocol::job::{Route, Usage};
+use cmde_protocol::fragment::{self, Mark};
+use cmde_protocol::job::{Recovery, Route, Usage};
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::step::{Answer, Question};
 use cmde_protocol::store::ChunkHash;
@@ -21,7 +21,7 @@ use cmde_snapshot::Exit;
 use rand::Rng;
 
 use crate::checkers;
-use crate::mailbox::{Mailbox, Record};
+use crate::mailbox::{Mailbox, Queued, Record};
 use crate::network::{Peer, Signal, Target, targets};
 use crate::process::{Pace, Process};
 use crate::program::Program;
@@ -31,6 +31,8 @@ use crate::world::{Event, NodeId, World};
 const BATCH_MS: u64 = 25;
 /// What an inbox takes before its rank has read it.
 const INBOX_FRAGMENTS: usize = 16;
+/// What a queue takes of one member's, which is few enough that sends often have to wait.
+const QUEUE_FRAGMENTS: usize = 2;
 
 pub type Executor = Driver<Hosted>;
 
@@ -46,6 +48,7 @@ pub enum Task {
     Capture(ImageId),
     Upload(ImageId),
     StoreInFlight(SavepointId, bool),
+    Vet,
     Reap,
 }
 
@@ -68,6 +71,8 @@ pub struct Hosted {
     pub failed_uploads: usize,
     /// The chunk of the newest image, then those of a savepoint's messages.
     pub chunks: Vec<(ChunkHash, Chunk)>,
+    /// The members whose incarnations have yet to be looked up.
+    new_links: Vec<(Rank, u64)>,
     /// Tasks with their longest delays, and marks, until [`World::settle`] takes them.
     tasks: Vec<(u64, Task)>,
     marks: Vec<&'static str>,
@@ -88,7 +93,7 @@ impl process::Process for Hosted {
         self
     }
 
-    fn handle_launched(&mut self, (): ()) {
+    fn handle_launched(&mut self, (): (), _: bool) {
         self.is_launched = true;
         self.tasks.push((30, Task::Step));
     }
@@ -128,8 +133,12 @@ impl process::Process for Hosted {
         self.savepoint = None;
     }
 
-    fn catch_up(&mut self) {
+    fn catch_up(&mut self, _: bool) {
         self.is_catching_up = true;
+    }
+
+    fn vet(&mut self) {
+        self.tasks.push((3, Task::Vet));
     }
 
     fn stage_out(&mut self) {
@@ -245,6 +254,38 @@ impl ExecutorSide for Hosted {
     fn consumed(&self) -> Vec<(Rank, Mark)> {
         self.process.mailbox().consumed.iter().map(|(rank, mark)| (*rank, *mark)).collect()
     }
+
+    fn sent(&self) -> Vec<(Rank, u64)> {
+        self.process.mailbox().sent.iter().map(|(rank, count)| (*rank, *count)).collect()
+    }
+
+    fn unlog(&mut self, peer: Rank, from: u64) {
+        self.new_links.push((peer, from));
+    }
+
+    fn end_round(&mut self) -> u64 {
+        let round = &self.process.mailbox().round;
+        round.replace(round.get() + 1)
+    }
+
+    fn set_stable_round(&mut self, round: u64) {
+        self.process.mailbox_mut().stable_round = round;
+    }
+
+    fn unread(&self) -> io::Result<Vec<u8>> {
+        let is_unlogged = |queued: &&Queued| {
+            queued.cause.is_some()
+                && fragment::fragments(&queued.bytes).all(|one| one.header.envelope.is_numbered())
+        };
+        Ok(self
+            .process
+            .mailbox()
+            .shm_queue
+            .iter()
+            .filter(is_unlogged)
+            .flat_map(|queued| queued.bytes.clone())
+            .collect())
+    }
 }
 
 /// The world, as one executor acts on it.
@@ -276,7 +317,13 @@ impl Platform for Surroundings<'_> {
         Ok(Some(Hosted {
             job: rank.start.job,
             program: self.world.scenario.programs[&rank.start.spec.name].clone(),
-            process: Process::new(Mailbox::new(&rank.start, cut, replay, budget_bytes)),
+            process: Process::new(Mailbox::new(
+                &rank.start,
+                cut,
+                replay,
+                budget_bytes,
+                self.world.round.clone(),
+            )),
             is_launched: false,
             is_due: true,
             is_braked: false,
@@ -288,6 +335,7 @@ impl Platform for Surroundings<'_> {
             savepoint: None,
             failed_uploads: 0,
             chunks: Vec::new(),
+            new_links: Vec::new(),
             tasks: vec![(20, Task::Launch(image.map(|image| image.manifest[0])))],
             marks: Vec::new(),
         }))
@@ -336,6 +384,10 @@ impl World {
     }
 
     pub fn tick_executor(&mut self, node: NodeId, executor: &mut Executor) {
+        if self.scenario.spec.recovery == Recovery::Auto {
+            let joins = self.random.random_bool(self.scenario.chance_of_joining);
+            executor.host.join_after_ns = if joins { 0 } else { u64::MAX };
+        }
         executor.handle_tick(self.reaches_anyone(node), self.now_ms);
         for (incarnation, hosted) in
             executor.processes().filter(|(_, hosted)| hosted.is_catching_up)
@@ -365,9 +417,19 @@ impl World {
         while executor.poll(&mut context, now_ms) {
             executor.act(&mut Surroundings { world: self, node }, now_ms);
         }
-        executor
-            .processes()
-            .for_each(|(incarnation, hosted)| self.settle(node, incarnation, hosted));
+        let here = Vec::from_iter(executor.processes().map(|(incarnation, _)| incarnation));
+        for (incarnation, hosted) in executor.processes() {
+            for (peer, from) in std::mem::take(&mut hosted.new_links) {
+                let member =
+                    here.iter().find(|one| (one.attempt, one.rank) == (incarnation.attempt, peer));
+                if let Some(member) = member {
+                    let mailbox = hosted.process.mailbox_mut();
+                    mailbox.links.entry(peer).or_insert((from, member.number));
+                    mailbox.members.insert(peer, (0, false));
+                }
+            }
+            self.settle(node, incarnation, hosted);
+        }
         executor.host.check_invariants();
         executor.host.ranks.values().for_each(|rank| checkers::buffers_are_bounded(self, rank));
         if !executor.host.ranks.is_empty() {
@@ -403,6 +465,7 @@ impl World {
             Task::StoreInFlight(savepoint, is_last) => {
                 self.upload_in_flight(node, executor, incarnation, savepoint, is_last)
             }
+            Task::Vet => Some(Notice::Vetted(true)),
             Task::Reap => self.reap(executor, incarnation),
         };
         if let Some(notice) = notice {
@@ -423,10 +486,19 @@ impl World {
         // Now and then the queues are full.
         let has_shm_queues =
             self.scenario.spec.route == Route::Auto && self.random.random_bool(0.9);
-        others.retain(|(other, hosted)| {
-            has_shm_queues && other.attempt == incarnation.attempt && hosted.is_launched
+        others.retain(|(other, hosted)| other.attempt == incarnation.attempt && hosted.is_launched);
+        let mailbox = hosted.process.mailbox_mut();
+        let is_linked = |other: &Incarnation| {
+            mailbox.links.get(&other.rank).is_some_and(|(_, number)| *number == other.number)
+        };
+        let members = others.iter().filter(|(other, _)| is_linked(other)).map(|(other, hosted)| {
+            let Mailbox { shm_queue, is_crowded, .. } = hosted.process.mailbox();
+            let queued = shm_queue.iter().filter(|queued| queued.from == incarnation.rank).count();
+            (other.rank, (QUEUE_FRAGMENTS.saturating_sub(queued), *is_crowded))
         });
-        let neighbours = others.iter().rev().map(|(other, hosted)| {
+        (mailbox.members, mailbox.awaits_room) = (members.collect(), false);
+        let queued = mailbox.shm_queue.len();
+        let neighbours = others.iter().rev().filter(|_| has_shm_queues).map(|(other, hosted)| {
             let room = INBOX_FRAGMENTS.saturating_sub(hosted.process.mailbox().shm_queue.len());
             (other.rank, (other.number, room))
         });
@@ -439,8 +511,21 @@ impl World {
         for (rank, fragment) in hosted.process.mailbox_mut().delivered.drain(..) {
             let (_, other) =
                 others.iter_mut().find(|(other, _)| other.rank == rank).expect("it is a neighbour");
+            fragment.cause.inspect(|_| self.mark_once("a message went unlogged"));
             other.process.mailbox_mut().shm_queue.push_back(fragment);
             other.wake();
+        }
+        let mailbox = hosted.process.mailbox_mut();
+        mailbox.awaits_room.then(|| self.mark_once("a send waited for room in a queue"));
+        mailbox.is_crowded.then(|| self.mark_once("a rank was crowded"));
+        // Outside a step no queue has room, since nothing would carry a fragment over.
+        mailbox.neighbours.clear();
+        let links = mailbox.links.keys().map(|&peer| (peer, (0, false)));
+        mailbox.members = links.collect();
+        if mailbox.shm_queue.len() < queued {
+            let waiting =
+                others.iter_mut().filter(|(_, other)| other.process.mailbox().awaits_room);
+            waiting.for_each(|(_, other)| other.wake());
         }
         hosted.is_due = pace != Pace::Blocked;
         match pace {

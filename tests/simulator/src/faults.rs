@@ -87,6 +87,11 @@ fn trigger_of(message: &Message) -> Option<Trigger> {
         Message::Report(Report::Filled { pairing, .. }) if pairing.0 > 1 => Trigger::Filled,
         Message::Order(Order::Plan(plan)) if plan.epoch.0 > 1 => Trigger::NewEpoch,
         Message::Order(Order::Savepoint(..)) => Trigger::Savepoint,
+        // These share the triggers of the moments that they are most like.
+        Message::Order(Order::Join(..))
+        | Message::Report(Report::Rank(_, RankReport::WantsToJoin(_))) => Trigger::NewEpoch,
+        Message::Order(Order::Replay(..))
+        | Message::Report(Report::Rank(_, RankReport::Fenced(_))) => Trigger::Fenced,
         _ => return None,
     })
 }

@@ -65,7 +65,8 @@ impl World {
             Some(Ok(Chunk::Fragments(_) | Chunk::Damaged)) => unreachable!("the chunk is no image"),
             Some(Err(missing)) => return Some(self.notice_of(missing)),
         }
-        let launched = Notice::Launched { pid: incarnation.number.0, handle: () };
+        let launched =
+            Notice::Launched { pid: incarnation.number.0, handle: (), has_first_library: false };
         Some(self.take_files_over(*job, incarnation, process.point).unwrap_or(launched))
     }
 

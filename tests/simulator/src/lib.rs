@@ -28,12 +28,15 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 pub use cmde_protocol::clause::Clause;
+pub use cmde_protocol::job::Recovery;
 
 #[derive(Clone, Copy, Default)]
 pub struct Options {
     /// In place of the few that the seed draws.
     pub ranks: Option<u32>,
     pub without: Option<Clause>,
+    /// In place of the one that the seed draws.
+    pub recovery: Option<Recovery>,
     /// Print every frame and fault.
     pub trace: bool,
 }
@@ -64,7 +67,7 @@ impl fmt::Display for Failure {
 pub fn run(seed: u64, options: Options) -> Result<Trace, Failure> {
     cmde_protocol::clause::REMOVED.set(options.without);
     let outcome = std::panic::catch_unwind(|| {
-        let scenario = scenario::Scenario::draw(seed, options.ranks);
+        let scenario = scenario::Scenario::draw(seed, options.ranks, options.recovery);
         let reference = scenario
             .program
             .is_determinate

@@ -1,14 +1,16 @@
 //! A model of a rank's mailbox and pipes, which are no part of an image. This is the rank's side of it.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::ops::Range;
+use std::rc::Rc;
 
 use cmde_mailbox::{Corrupt, Presence, RankSide};
 use cmde_protocol::channel::Cut;
 use cmde_protocol::control::Start;
 use cmde_protocol::fragment::{self, Fragment, Header, Mark};
-use cmde_protocol::job::OnDivergence;
+use cmde_protocol::job::{OnDivergence, Recovery};
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::step::{Answer, Question, Ticket};
 use cmde_protocol::{IncarnationNumber, Rank};
@@ -19,7 +21,7 @@ pub enum Record {
     Fragment { needs: u64, bytes: Vec<u8> },
     Delivered { to: IncarnationNumber, bytes: Vec<u8> },
     Attached(u32),
-    Determinant(Vec<u8>),
+    Determinant { round: u64, bytes: Vec<u8> },
     Parked(Rank, Range<u64>),
     Unparked(Rank, Range<u64>),
     Fetch(Rank, Range<u64>),
@@ -34,7 +36,10 @@ impl Record {
             Outbound::Fragment { needs, bytes } => Self::Fragment { needs, bytes: bytes.into() },
             Outbound::Delivered { to, bytes } => Self::Delivered { to, bytes: bytes.into() },
             Outbound::Attached(program) => Self::Attached(program),
-            Outbound::Determinant(bytes) => Self::Determinant(bytes.into()),
+            Outbound::Determinant { round, bytes } => {
+                Self::Determinant { round, bytes: bytes.into() }
+            }
+            Outbound::AwaitsStability => unreachable!("drawn programs use no MPI-IO"),
             Outbound::Parked(rank, fragments) => Self::Parked(rank, fragments),
             Outbound::Unparked(rank, fragments) => Self::Unparked(rank, fragments),
             Outbound::Fetch(rank, fragments) => Self::Fetch(rank, fragments),
@@ -49,7 +54,7 @@ impl Record {
             Self::Fragment { needs, bytes } => Outbound::Fragment { needs: *needs, bytes },
             Self::Delivered { to, bytes } => Outbound::Delivered { to: *to, bytes },
             Self::Attached(program) => Outbound::Attached(*program),
-            Self::Determinant(bytes) => Outbound::Determinant(bytes),
+            Self::Determinant { round, bytes } => Outbound::Determinant { round: *round, bytes },
             Self::Parked(rank, fragments) => Outbound::Parked(*rank, fragments.clone()),
             Self::Unparked(rank, fragments) => Outbound::Unparked(*rank, fragments.clone()),
             Self::Fetch(rank, fragments) => Outbound::Fetch(*rank, fragments.clone()),
@@ -60,12 +65,21 @@ impl Record {
     }
 }
 
+/// A fragment in a shared-memory queue. One that has a `cause` is unlogged.
+#[derive(Clone)]
+pub struct Queued {
+    pub from: Rank,
+    pub bytes: Vec<u8>,
+    pub cause: Option<u64>,
+}
+
 #[derive(Clone, Default)]
 pub struct Mailbox {
     rank: Rank,
     ranks: u32,
     hard_clocks: bool,
     ignores_divergence: bool,
+    never_replays: bool,
     budget_bytes: u64,
     replay: Vec<u8>,
     pub has_been_entered: bool,
@@ -74,11 +88,20 @@ pub struct Mailbox {
     pub outbox: Vec<Record>,
     pub outbox_bytes: usize,
     pub inbox: VecDeque<Vec<u8>>,
-    pub shm_queue: VecDeque<Vec<u8>>,
+    pub shm_queue: VecDeque<Queued>,
     /// During a step: the ranks that shared-memory queues reach, each with the room in its queue.
     pub neighbours: BTreeMap<Rank, (IncarnationNumber, usize)>,
     /// What the step has put in those queues.
-    pub delivered: Vec<(Rank, Vec<u8>)>,
+    pub delivered: Vec<(Rank, Queued)>,
+    /// The fragment from which messages to each member go unlogged, and the member's incarnation.
+    pub links: BTreeMap<Rank, (u64, IncarnationNumber)>,
+    /// As of the last step: the members that are still there, each with the room in its queue and whether it is crowded.
+    pub members: BTreeMap<Rank, (usize, bool)>,
+    pub awaits_room: bool,
+    pub is_crowded: bool,
+    pub sent: BTreeMap<Rank, u64>,
+    pub round: Rc<Cell<u64>>,
+    pub stable_round: u64,
     pub consumed: BTreeMap<Rank, Mark>,
     pub polls: u64,
     pub requests: u64,
@@ -96,8 +119,16 @@ pub struct Mailbox {
 
 impl Mailbox {
     /// `cut` is that of the image which is to be restored.
-    pub fn new(start: &Start, cut: Option<&Cut>, replay: &[u8], budget_bytes: u64) -> Self {
+    pub fn new(
+        start: &Start,
+        cut: Option<&Cut>,
+        replay: &[u8],
+        budget_bytes: u64,
+        round: Rc<Cell<u64>>,
+    ) -> Self {
         Self {
+            round,
+            never_replays: start.spec.recovery == Recovery::Job,
             rank: start.incarnation.rank,
             ranks: start.spec.ranks,
             hard_clocks: start.hard_clocks,
@@ -106,6 +137,12 @@ impl Mailbox {
             replay: replay.into(),
             consumed: cut.iter().flat_map(|cut| cut.consumed.iter().copied()).collect(),
             ..Self::default()
+        }
+    }
+
+    fn count(&mut self, header: &Header) {
+        if header.envelope.is_numbered() && !self.awaits_end {
+            self.sent.insert(Rank(header.envelope.destination), header.seq + 1);
         }
     }
 }
@@ -131,6 +168,10 @@ impl RankSide for Mailbox {
 
     fn ignores_divergence(&self) -> bool {
         self.ignores_divergence
+    }
+
+    fn never_replays(&self) -> bool {
+        self.never_replays
     }
 
     fn unexpected_budget_bytes(&self) -> u64 {
@@ -165,7 +206,49 @@ impl RankSide for Mailbox {
     }
 
     fn is_full(&self, peer: Rank) -> bool {
-        self.full.contains(&peer)
+        match self.links.contains_key(&peer) {
+            true => self.members.get(&peer).is_some_and(|(_, is_crowded)| *is_crowded),
+            false => self.full.contains(&peer),
+        }
+    }
+
+    fn set_crowded(&mut self, is_crowded: bool) {
+        self.is_crowded = is_crowded;
+    }
+
+    fn round(&self, _: bool) -> u64 {
+        self.round.get()
+    }
+
+    fn stable_round(&self) -> u64 {
+        self.stable_round
+    }
+
+    fn is_unlogged(&self, peer: Rank, seq: u64) -> bool {
+        self.links.get(&peer).is_some_and(|(from, _)| seq >= *from)
+    }
+
+    fn has_room(&mut self, peer: Rank, _: usize) -> bool {
+        let has_room = self.members.get(&peer).is_none_or(|(room, _)| *room > 0);
+        self.awaits_room |= !has_room;
+        has_room
+    }
+
+    fn send_unlogged(&mut self, header: &Header, payload: &[u8], cause: u64) -> bool {
+        let (to, bytes) =
+            (Rank(header.envelope.destination), [header.as_bytes(), payload].concat());
+        match self.members.get_mut(&to) {
+            _ if self.awaits_end => return true,
+            Some((0, _)) => return false,
+            None if !header.envelope.is_numbered() => return false,
+            None => {}
+            Some((room, _)) => {
+                *room -= 1;
+                self.delivered.push((to, Queued { from: self.rank, bytes, cause: Some(cause) }));
+            }
+        }
+        self.count(header);
+        true
     }
 
     fn take_nudge(&mut self) -> bool {
@@ -176,13 +259,14 @@ impl RankSide for Mailbox {
         let (to, bytes) =
             (Rank(header.envelope.destination), [header.as_bytes(), payload].concat());
         self.outbox_bytes += bytes.len();
+        self.count(header);
         match self.neighbours.get_mut(&to).filter(|_| needs <= self.stable_determinants) {
             _ if self.awaits_end => {}
             Some((number, room @ 1..)) => {
                 *room -= 1;
                 let record = Record::Delivered { to: *number, bytes: bytes.clone() };
                 self.outbox.extend(header.envelope.is_numbered().then_some(record));
-                self.delivered.push((to, bytes));
+                self.delivered.push((to, Queued { from: self.rank, bytes, cause: None }));
             }
             Some((_, 0)) | None => {
                 self.outbox.push(Record::Fragment { needs, bytes });
@@ -198,12 +282,21 @@ impl RankSide for Mailbox {
         true
     }
 
-    fn receive(&mut self, mut accept: impl FnMut(Fragment<'_>)) -> Result<bool, Corrupt> {
-        let has_any = !self.shm_queue.is_empty() || !self.inbox.is_empty();
-        for bytes in self.shm_queue.drain(..).chain(self.inbox.drain(..)) {
-            fragment::fragments(&bytes).for_each(&mut accept);
+    fn receive(
+        &mut self,
+        mut accept: impl FnMut(Fragment<'_>, Option<u64>) -> bool,
+    ) -> Result<bool, Corrupt> {
+        let (before, mut held_up) = (self.shm_queue.len() + self.inbox.len(), BTreeSet::new());
+        self.shm_queue.retain(|Queued { from, bytes, cause }| {
+            let is_taken = !held_up.contains(from)
+                && fragment::fragments(bytes).all(|one| accept(one, *cause));
+            held_up.extend((!is_taken).then_some(*from));
+            !is_taken
+        });
+        for bytes in self.inbox.drain(..) {
+            fragment::fragments(&bytes).for_each(|fragment| assert!(accept(fragment, None)));
         }
-        Ok(has_any)
+        Ok(self.shm_queue.len() < before)
     }
 
     fn wait_for_room(&mut self) {

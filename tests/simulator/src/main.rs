@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use clap::Parser;
-use cmde_simulator::{Marks, Options, Trace};
+use cmde_simulator::{Marks, Options, Recovery, Trace};
 
 /// Runs cmde's state machines under seeded faults, in virtual time
 #[derive(Parser)]
@@ -20,6 +20,9 @@ struct Arguments {
     /// The job's ranks [default: 2 to 6, by the seed]
     #[arg(long, value_parser = clap::value_parser!(u32).range(2..=4096))]
     ranks: Option<u32>,
+    /// auto, rank, executor or job [default: by the seed]
+    #[arg(long, value_parser = recovery)]
+    recovery: Option<Recovery>,
     /// [default: one for each core]
     #[arg(long)]
     threads: Option<std::num::NonZero<usize>>,
@@ -28,8 +31,14 @@ struct Arguments {
     trace: bool,
 }
 
+fn recovery(word: &str) -> Result<Recovery, &'static str> {
+    let settings = [Recovery::Auto, Recovery::Rank, Recovery::Executor, Recovery::Job];
+    let is_named = |setting: &Recovery| format!("{setting:?}").eq_ignore_ascii_case(word);
+    settings.into_iter().find(is_named).ok_or("choose auto, rank, executor or job")
+}
+
 fn main() -> ExitCode {
-    let Arguments { seed, count, ranks, threads, trace } = Arguments::parse();
+    let Arguments { seed, count, ranks, recovery, threads, trace } = Arguments::parse();
     let threads = threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
     let (taken, failures, all_marks) =
         (AtomicU64::new(0), AtomicU64::new(0), Mutex::new(Marks::new()));
@@ -39,7 +48,7 @@ fn main() -> ExitCode {
         {
             match cmde_simulator::run(
                 seed.wrapping_add(offset),
-                Options { ranks, trace, without: None },
+                Options { ranks, recovery, trace, ..Options::default() },
             ) {
                 Ok(Trace { marks, hash }) => {
                     all_hashes.fetch_add(hash, Relaxed);

@@ -167,12 +167,12 @@ impl Process {
                 return self.finish_request();
             }
             Op::WaitAny => {
-                let Polled::Yes(Answer::Complete(places)) =
+                let Polled::Yes(Answer::Chosen(place)) =
                     self.endpoint.engine.poll(Question::Any(&self.posted), true)
                 else {
                     return Some(Pace::Blocked);
                 };
-                self.request = self.posted[places[0] as usize].take();
+                self.request = self.posted[place as usize].take();
                 return self.finish_request();
             }
             Op::Poll { from, tag } => {
@@ -283,6 +283,16 @@ impl Process {
         }
         if index > 0 {
             self.endpoint.take_in();
+        }
+        if !self.endpoint.may_send(&envelope, index as u32) {
+            self.steps = envelope.fragments();
+            self.endpoint.defer(
+                self.request?,
+                (envelope, index as u32),
+                value.repeat(bytes / 8),
+                None,
+            );
+            return Some(Pace::After(0));
         }
         self.steps += 1;
         let payload =

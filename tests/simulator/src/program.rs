@@ -3,10 +3,12 @@
 use cmde_protocol::Rank;
 use cmde_protocol::step::Command;
 use rand::Rng;
+use rand::seq::SliceRandom;
 use rand_pcg::Pcg64;
 
 /// Of the one message that need not be sent or received.
 pub const OPTIONAL_TAG: i32 = i32::MAX;
+const RELAY_TAGS: std::ops::Range<i32> = 10_000..10_012;
 
 /// Each rank has the file of its own number to itself. The files after those are shared.
 pub type FileId = usize;
@@ -147,6 +149,40 @@ impl Program {
         writer.finale(kind);
         let (is_determinate, shares_files) = (kind == Kind::Determinate, shared_files > 0);
         Self { kind, is_determinate, shares_files, ops: writer.ops, input }
+    }
+
+    /// Puts races before the program in which one rank's wildcard decides what another's can match.
+    pub fn with_relay_races(mut self, random: &mut Pcg64) -> Self {
+        let mut races = vec![Vec::new(); self.ops.len()];
+        for tag in RELAY_TAGS {
+            let mut roles = Vec::from_iter(0..races.len());
+            roles.shuffle(random);
+            let [starter, judge, first, second, ..] = roles[..] else { return self };
+            let named = |rank: usize| Some(Rank(rank as u32));
+            let send = |to, tag| Op::Send { to, tag, bytes: 8, synchronous: false };
+            let receive = |from, tag| Op::Receive { from, tag, bytes: 8 };
+            for runner in [first, second] {
+                races[runner].extend([
+                    Op::Compute(random.random_range(0..30)),
+                    send(named(starter), tag),
+                    receive(named(starter), tag),
+                    send(named(judge), tag),
+                ]);
+                // The second runner starts only when the judge has seen the first.
+                races[starter].extend([
+                    receive(None, tag),
+                    send(None, tag),
+                    receive(named(judge), tag + 100),
+                ]);
+                races[judge].extend([
+                    receive(None, tag),
+                    send(named(starter), tag + 100),
+                    Op::Print,
+                ]);
+            }
+        }
+        self.ops.iter_mut().zip(races).for_each(|(ops, races)| drop(ops.splice(..0, races)));
+        self
     }
 
     /// A batch script, which prints between its steps.

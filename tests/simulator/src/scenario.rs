@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use cmde_protocol::array::Array;
-use cmde_protocol::job::{self, JobSpec, OnDivergence, Route};
+use cmde_protocol::job::{self, JobSpec, OnDivergence, Recovery, Route};
 use cmde_protocol::limits::MIN_LOG_QUOTA_BYTES;
 use cmde_protocol::step::Command;
 use rand::seq::IndexedRandom;
@@ -53,6 +53,8 @@ pub struct Scenario {
     pub stdout: Stdout,
     /// Another program appends to the files that the output goes to.
     pub has_outsider: bool,
+    /// That a look at a rank's traffic takes any for heavy.
+    pub chance_of_joining: f64,
 }
 
 fn one_of<T: Copy>(random: &mut Pcg64, choices: &[T]) -> T {
@@ -60,7 +62,7 @@ fn one_of<T: Copy>(random: &mut Pcg64, choices: &[T]) -> T {
 }
 
 impl Scenario {
-    pub fn draw(seed: u64, many_ranks: Option<u32>) -> Self {
+    pub fn draw(seed: u64, many_ranks: Option<u32>, recovery: Option<Recovery>) -> Self {
         use Kind::{Deadlocked, Determinate, Flaky, Racing};
         let random = &mut Pcg64::seed_from_u64(seed);
         let ranks = many_ranks.unwrap_or(random.random_range(2..=6));
@@ -81,7 +83,7 @@ impl Scenario {
         );
         let (rounds, heavy, attached) =
             (random.random_range(3..20), random.random_bool(0.05), random.random_bool(0.3));
-        let program = Rc::new(Program::draw(random, kind, ranks, rounds, heavy, attached));
+        let program = Program::draw(random, kind, ranks, rounds, heavy, attached);
         // An image holds a record of each peer, so large jobs take few.
         let shortest_ms = if ranks > 16 { 700 } else { 0 };
         let mut interval = |choices: &[u64]| Some(one_of(random, choices).max(shortest_ms));
@@ -93,8 +95,26 @@ impl Scenario {
             OnDivergence::Fail,
             OnDivergence::Ignore,
         ];
+        // These have a stream of their own, so that they leave the story under `rank` as it is.
+        let grouping = &mut Pcg64::seed_from_u64(!seed);
+        let settings = [
+            Recovery::Rank,
+            Recovery::Auto,
+            Recovery::Auto,
+            Recovery::Auto,
+            Recovery::Executor,
+            Recovery::Executor,
+            Recovery::Job,
+        ];
+        let recovery = recovery.unwrap_or(one_of(grouping, &settings));
+        let has_relay_races =
+            recovery != Recovery::Rank && kind == Racing && grouping.random_bool(0.4);
+        let program =
+            Rc::new(if has_relay_races { program.with_relay_races(grouping) } else { program });
+        let route = one_of(random, &[Route::Auto, Route::Auto, Route::Channel]);
         let spec = JobSpec {
-            route: one_of(random, &[Route::Auto, Route::Auto, Route::Channel]),
+            recovery,
+            route: if recovery == Recovery::Rank { route } else { Route::Auto },
             checkpoint_every_ms,
             savepoint_every_ms,
             on_divergence: one_of(random, &policies),
@@ -104,7 +124,10 @@ impl Scenario {
             transcript: random.random_bool(0.4).then(|| ["out".into(), "out".into()]),
             ..JobSpec::new("simulated".into(), job::Program::Builtin("pi".into()), ranks)
         };
-        let executors = if ranks > 16 { ranks / 16 } else { random.random_range(1..=ranks) };
+        let mut executors = if ranks > 16 { ranks / 16 } else { random.random_range(1..=ranks) };
+        if recovery != Recovery::Rank {
+            executors = executors.min(ranks - 1);
+        }
         let [held, unbuffered] = [false, true].map(|is_unbuffered| Stdout::Pipe { is_unbuffered });
         let mut scenario = Self {
             programs: [(spec.name.clone(), program.clone())].into(),
@@ -126,6 +149,7 @@ impl Scenario {
             may_lose_images: random.random_bool(0.35),
             stdout: one_of(random, &[Stdout::File, Stdout::Terminal, held, held, unbuffered]),
             has_outsider: random.random_bool(0.4),
+            chance_of_joining: one_of(grouping, &[0.03, 0.2, 1.0]),
             random: random.clone(),
         };
         if ranks <= 16 && random.random_bool(0.3) {

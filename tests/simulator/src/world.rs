@@ -1,6 +1,8 @@
 //! The nodes, the queue of events, and what every member of a cluster does alike.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use cmde_channel_memory::ChannelMemory;
 use cmde_dispatcher::machine::Dispatcher;
@@ -100,6 +102,8 @@ pub struct World {
     pub files: BTreeMap<JobId, Files>,
     pub marks: Marks,
     pub disk: channel_memory::Disks,
+    /// The round of determinants that every group is in, as one clock.
+    pub round: Rc<Cell<u64>>,
     queue: BTreeMap<(u64, u64), (NodeId, Event)>,
     scheduled: u64,
     pub traces: bool,
@@ -130,6 +134,7 @@ impl World {
             files: BTreeMap::new(),
             marks: Marks::new(),
             disk: Default::default(),
+            round: Rc::new(Cell::new(1)),
             queue: BTreeMap::new(),
             scheduled: 0,
             traces,

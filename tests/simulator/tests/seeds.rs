@@ -1,16 +1,18 @@
 //! The quick, fixed set of seeds. `cmde-simulator --seed N --trace` replays one.
 
-use cmde_simulator::{Clause, Marks, Options, run};
+use cmde_simulator::{Clause, Marks, Options, Recovery, run};
 
 const SEEDS: u64 = 2_000;
+/// Few of those leave every rank alone.
+const LONE_SEEDS: u64 = 700;
 
 #[test]
 fn every_seed_passes_and_together_they_reach_the_rare_branches() {
     let mut marks = Marks::new();
-    for seed in 0..SEEDS {
-        marks.extend(
-            run(seed, Options::default()).unwrap_or_else(|failure| panic!("{failure}")).marks,
-        );
+    let alone = Options { recovery: Some(Recovery::Rank), ..Options::default() };
+    let seeds = (0..SEEDS).map(|seed| (seed, Options::default()));
+    for (seed, options) in seeds.chain((0..LONE_SEEDS).map(|seed| (seed, alone))) {
+        marks.extend(run(seed, options).unwrap_or_else(|failure| panic!("{failure}")).marks);
     }
     for mark in [
         "a new attempt from a savepoint, after a lost channel",
@@ -43,6 +45,17 @@ fn every_seed_passes_and_together_they_reach_the_rare_branches() {
         "fault: the whole cluster is lost",
         "RankHandedOver",
         "Suspended",
+        "GroupJoined",
+        "GroupWentBack",
+        "a message went unlogged",
+        "a send waited for room in a queue",
+        "a rank was crowded",
+        "a group went back to a cut",
+        "a group went back to its members' own images",
+        "a group was restored over several executors",
+        "a member's last determinants were void",
+        "a cut was unusable",
+        "a new attempt from a savepoint, after a loss in a job that is one group",
         "two jobs ran at once",
         "a task was recovered",
         "a step was recovered",
@@ -58,8 +71,14 @@ fn every_seed_passes_and_together_they_reach_the_rare_branches() {
 #[test]
 fn the_seeds_that_have_found_faults_pass() {
     for seed in [2513, 4063, 4955, 5885, 81581] {
-        run(seed, Options::default()).unwrap_or_else(|failure| panic!("{failure}"));
+        run(seed, Options { recovery: Some(Recovery::Rank), ..Options::default() })
+            .unwrap_or_else(|failure| panic!("{failure}"));
     }
+}
+
+#[test]
+fn a_stall_that_the_grant_of_an_exited_rank_has_ended_is_no_divergence() {
+    run(9579, Options::default()).unwrap_or_else(|failure| panic!("{failure}"));
 }
 
 #[test]
@@ -75,19 +94,22 @@ fn a_job_of_many_ranks_passes() {
     run(2, Options { ranks: Some(100), ..Options::default() }).unwrap();
 }
 
+/// `from` spares most of a long search.
 macro_rules! needed {
-    ($($test:ident: $clause:ident,)*) => {$(
+    ($recovery:ident: $($test:ident: $clause:ident $(from $first:literal)?,)*) => {$(
         #[test]
         fn $test() {
-            let without = Options { without: Some(Clause::$clause), ..Options::default() };
-            let failure = (0..10 * SEEDS).find_map(|seed| run(seed, without).err()).expect("no checker has noticed");
+            let with = Options { recovery: Some(Recovery::$recovery), ..Options::default() };
+            let without = Options { without: Some(Clause::$clause), ..with };
+            let first = 0 $(+ $first)?;
+            let failure = (first..10 * SEEDS).find_map(|seed| run(seed, without).err()).expect("no checker has noticed");
             println!("{failure}");
-            run(failure.seed, Options::default()).expect("with the clause, that seed passes");
+            run(failure.seed, with).expect("with the clause, that seed passes");
         }
     )*};
 }
 
-needed! {
+needed! { Rank:
     releasing_a_message_ahead_of_its_causes_is_caught: ReleaseAfterCauses,
     recording_an_image_ahead_of_what_came_before_is_caught: ImageAfterStable,
     falling_back_without_removing_the_newer_image_is_caught: DropBeforeFallback,
@@ -98,4 +120,20 @@ needed! {
     replaying_a_look_at_a_file_that_another_has_changed_is_caught: RefuseOutdated,
     replaying_a_change_that_another_has_seen_is_caught: RefuseWitnessed,
     using_a_file_ahead_of_its_replay_is_caught: WaitForReplay,
+}
+
+needed! { Auto:
+    releasing_ahead_of_other_members_determinants_is_caught: ReleaseAfterGroup,
+    going_unlogged_before_the_join_is_stored_is_caught: StoreJoin,
+    going_unlogged_where_it_was_logged_before_is_caught: CheckBelowJoin,
+    a_members_image_outside_a_cut_is_caught: ImageInCut,
+    committing_a_part_of_a_cut_is_caught: CommitWholeCut,
+    falling_back_to_different_cuts_is_caught: FallBackTogether,
+    trimming_for_a_cut_that_has_not_committed_is_caught: TrimAfterCommit,
+    taking_a_members_exit_for_final_is_caught: ExitWithCut,
+    leaving_the_other_members_unfenced_is_caught: FenceGroup,
+}
+
+needed! { Executor:
+    replaying_determinants_whose_causes_were_lost_is_caught: CloseDeterminants from 1_900,
 }

@@ -19,7 +19,7 @@ use cmde_client::outcome::usage;
 use cmde_protocol::chaos::Fault;
 use cmde_protocol::cpu::{Features, Level};
 use cmde_protocol::duration::milliseconds;
-use cmde_protocol::job::{JobSpec, OnDivergence, Program, Route, Script};
+use cmde_protocol::job::{JobSpec, OnDivergence, Program, Recovery, Route, Script};
 use cmde_protocol::journal;
 use faults::ScenarioOption;
 use files::FileOptions;
@@ -49,6 +49,9 @@ pub struct JobOptions {
     /// What follows a replay that does not repeat what had been done
     #[arg(long, value_enum, value_name = "WHAT", default_value_t = DivergenceOption::Restart)]
     on_divergence: DivergenceOption,
+    /// Which ranks go back together after a fault, and so need not log their messages to one another
+    #[arg(long, value_enum, value_name = "WHO", default_value_t = RecoveryOption::Auto)]
+    recovery: RecoveryOption,
     /// How messages reach ranks of the same executor
     #[arg(long, value_enum, default_value_t = RouteOption::Auto)]
     route: RouteOption,
@@ -88,10 +91,22 @@ pub struct JobOptions {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum RouteOption {
-    /// Through shared memory, while they are logged
+    /// Through shared memory
     Auto,
-    /// From their channel memory, like all others
+    /// From their channel memory, like all others; implies --recovery rank
     Channel,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum RecoveryOption {
+    /// Ranks of one executor join when logging between them costs over 2% of their time
+    Auto,
+    /// Each rank goes back alone, and every message is logged
+    Rank,
+    /// The ranks that start on one executor
+    Executor,
+    /// All ranks, to a savepoint
+    Job,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -154,6 +169,12 @@ impl JobOptions {
             route: match self.route {
                 RouteOption::Auto => Route::Auto,
                 RouteOption::Channel => Route::Channel,
+            },
+            recovery: match (self.recovery, self.route) {
+                (RecoveryOption::Auto, RouteOption::Auto) => Recovery::Auto,
+                (RecoveryOption::Auto | RecoveryOption::Rank, _) => Recovery::Rank,
+                (RecoveryOption::Executor, _) => Recovery::Executor,
+                (RecoveryOption::Job, _) => Recovery::Job,
             },
             checkpoint_every_ms: self.checkpoint_every,
             savepoint_every_ms: self.savepoint_every,

@@ -226,9 +226,10 @@ impl Recorder {
         }
     }
 
-    /// The rank has sent a message that is new, or is blocked. Lets other ranks go on and returns true,
-    /// if with so many requests made it is past every call of its earlier incarnations.
-    pub fn catch_up(&mut self, requests: u64) -> Result<bool, Halt> {
+    /// Lets other ranks go on and returns true, if with so many requests made the rank is past every
+    /// call of its earlier incarnations. Reads are no such calls, so what it was reading stays guarded
+    /// until it `is_past_its_messages`: all that others have heard from it has been sent again.
+    pub fn catch_up(&mut self, requests: u64, is_past_its_messages: bool) -> Result<bool, Halt> {
         if self.replays_to.is_some_and(|last| requests <= last) {
             return Ok(false);
         }
@@ -240,14 +241,15 @@ impl Recorder {
         }
         self.answers.stop_recalling_listings();
         self.replays_to = None;
-        Ok(Behind::withdraw(&self.log.place, self.stamp).map(|()| true)?)
+        let let_go = if is_past_its_messages { Behind::withdraw } else { Behind::narrow };
+        Ok(let_go(&self.log.place, self.stamp).map(|()| true)?)
     }
 
     /// The rank has come to its end, by itself.
     pub fn finish(&mut self) -> Result<BTreeSet<PathBuf>, Halt> {
         self.record(false, |recorder| {
             recorder.leftovers.finish(&recorder.uses.claims)?;
-            recorder.catch_up(u64::MAX)
+            recorder.catch_up(u64::MAX, true)
         })?;
         // Without that record, the holds stay until the next attempt.
         if self.log.add(Record::Released).is_ok() {

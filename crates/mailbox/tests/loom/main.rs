@@ -18,6 +18,8 @@ mod rank_segment;
 mod rank_side;
 #[path = "../../src/ring_buffer.rs"]
 mod ring_buffer;
+#[path = "../../src/shm_queues.rs"]
+mod shm_queues;
 
 mod mapping;
 mod spin;
@@ -25,9 +27,9 @@ mod sys;
 
 use std::sync::Arc;
 
-use cmde_mailbox::{DOORBELL_FD, NODE_SEGMENT_FD, RANK_SEGMENT_FD, REPLAY_FD};
+use cmde_mailbox::{DOORBELL_FD, NODE_SEGMENT_FD, QUEUE_SEGMENT_FD, RANK_SEGMENT_FD, REPLAY_FD};
 use cmde_protocol::channel::Cut;
-use cmde_protocol::fragment::{Envelope, Header, Mark};
+use cmde_protocol::fragment::{Envelope, Fragment, Header, Mark};
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::{AttemptId, Incarnation, IncarnationNumber, Rank};
 use loom::cell::Cell;
@@ -61,13 +63,16 @@ fn mailboxes<const N: usize>() -> [(Mailbox, RankMailbox); N] {
             use_shm_queues: N > 1,
             hard_clocks: false,
             ignores_divergence: false,
+            never_replays: false,
             unexpected_budget_bytes: 0,
         };
         let (executor, _) =
             Mailbox::new(&node_segment, &settings, &Cut::default()).unwrap().unwrap();
         executor.announce();
         // Makes the views that would otherwise be made on another thread.
-        let _ = (node_segment.layout.bell(rank.0), node_segment.layout.find(Rank(1)));
+        let layout = &node_segment.layout;
+        let _ = (layout.bell(rank.0), layout.find(Rank(1)), layout.senders(rank.0).count());
+        let _ = (layout.shm_queue(0, (0, 1), None), executor.sent(), executor.consumed());
         let mut mailbox = RankMailbox::open().unwrap();
         mailbox.enter().unwrap();
         (executor, mailbox)
@@ -83,7 +88,11 @@ fn headers<const N: usize>(destination: u32) -> [Header; N] {
 fn receive(rank: &mut RankMailbox, count: usize) -> Vec<u64> {
     let mut numbers = Vec::new();
     while numbers.len() < count {
-        if !rank.receive(|fragment| numbers.push(fragment.header.seq)).unwrap() {
+        let accept = |fragment: Fragment<'_>, _| {
+            numbers.push(fragment.header.seq);
+            true
+        };
+        if !rank.receive(accept).unwrap() {
             rank.wait_for_news();
         }
     }
@@ -133,6 +142,27 @@ fn a_fragment_in_a_shm_queue_wakes_its_receiver() {
             headers::<2>(1).iter().for_each(|header| assert!(sender.send(header, b"", 0)))
         });
         assert_eq!(receive(&mut receiver, 2), [0, 1]);
+        sending.join().unwrap();
+    });
+}
+
+#[test]
+fn room_in_a_shm_queue_wakes_a_sender_whose_fragment_has_no_other_way() {
+    let payload: &[u8] = vec![0; cmde_protocol::limits::FRAGMENT_BYTES].leak();
+    check(move || {
+        let [(mut executor, mut sender), (_second, mut receiver)] = mailboxes();
+        executor.unlog(Rank(1), 0);
+        let (mut mark, envelope) =
+            (Mark::default(), Envelope { destination: 1, ..Envelope::default() });
+        while sender.has_room(Rank(1), payload.len()) {
+            assert!(sender.send_unlogged(&mark.skip(envelope, 0, payload.len()), payload, 0));
+        }
+        let sending = thread::spawn(move || {
+            while !sender.has_room(Rank(1), payload.len()) {
+                sender.wait_for_news();
+            }
+        });
+        assert_eq!(receive(&mut receiver, mark.next as usize), Vec::from_iter(0..mark.next));
         sending.join().unwrap();
     });
 }
@@ -195,10 +225,10 @@ fn room_in_the_outbox_wakes_the_rank_even_after_a_drain_that_made_too_little() {
     let large: &[u8] = vec![0; OUTBOX_BYTES / 2 - 32].leak();
     check(move || {
         let [(mut executor, mut rank)] = mailboxes();
-        assert!(rank.post(&Outbound::Determinant(b"")));
+        assert!(rank.post(&Outbound::Stalled(b"")));
         let posting = thread::spawn(move || {
             for bytes in [large, &[0; 32], large] {
-                while !rank.post(&Outbound::Determinant(bytes)) {
+                while !rank.post(&Outbound::Stalled(bytes)) {
                     rank.wait_for_room();
                 }
             }

@@ -6,6 +6,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::RawFd;
 use std::rc::Rc;
 
@@ -45,6 +46,8 @@ unsafe impl Sync for Mapping {}
 thread_local! {
     /// The newest mapping of each kind, which the next rank inherits.
     static INHERITED: RefCell<BTreeMap<RawFd, Mapping>> = RefCell::default();
+    /// The queues of the newest queue segment, by their offsets.
+    static QUEUES: RefCell<BTreeMap<usize, Mapping>> = RefCell::default();
     /// Fresh pages would cost more than all else, and a ring's bytes need not begin as zeros.
     static SPARE: RefCell<Vec<Vec<u64>>> = RefCell::default();
 }
@@ -55,12 +58,26 @@ impl Drop for Memory {
     }
 }
 
+pub fn sealed_file(_name: &str, _len: usize) -> io::Result<File> {
+    QUEUES.with_borrow_mut(BTreeMap::clear);
+    File::open("/dev/null")
+}
+
 impl Mapping {
-    pub fn create(name: &str, len: usize) -> io::Result<(Self, File)> {
+    fn new(len: usize) -> Self {
         let fits = |words: &mut Vec<u64>| words.len() == len.div_ceil(8);
         let spare = SPARE.with_borrow_mut(|spare| spare.extract_if(.., fits).next());
         let words = RefCell::new(spare.unwrap_or_else(|| vec![0; len.div_ceil(8)]));
-        let mapping = Self(Rc::new(Memory { words, views: RefCell::default() }));
+        Self(Rc::new(Memory { words, views: RefCell::default() }))
+    }
+
+    pub fn part(_fd: RawFd, bytes: Range<usize>, _address: Option<usize>) -> io::Result<Self> {
+        let fresh = || Self::new(bytes.len());
+        Ok(QUEUES.with_borrow_mut(|all| all.entry(bytes.start).or_insert_with(fresh).clone()))
+    }
+
+    pub fn create(name: &str, len: usize) -> io::Result<(Self, File)> {
+        let mapping = Self::new(len);
         let fd = if name == "cmde-rank-segment" { RANK_SEGMENT_FD } else { NODE_SEGMENT_FD };
         INHERITED.with_borrow_mut(|all| all.insert(fd, mapping.clone()));
         Ok((mapping, File::open("/dev/null")?))

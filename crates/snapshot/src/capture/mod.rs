@@ -55,6 +55,11 @@ struct Unread {
 }
 
 impl ProcessTree {
+    /// Whether nothing is open that no image can hold. The processes run on meanwhile.
+    pub fn could_be_captured(&mut self) -> bool {
+        !matches!(self.walk(|tree, pid| files::vet(tree, pid)), Err(Error::Unsupported(_)))
+    }
+
     pub fn capture(
         &mut self,
         history: &mut History,

@@ -73,20 +73,38 @@ fn arrow(x: f64, y: f64) -> String {
     format!("M{:.1} {:.1}l5 4l-5 4", x - 2.0, y - 4.0)
 }
 
+fn back_arrow(x: f64, y: f64) -> String {
+    format!("M{:.1} {:.1}l-5 4l5 4", x + 2.0, y - 4.0)
+}
+
+fn diamond(x: f64, y: f64) -> String {
+    format!("M{x:.1} {:.1}l4 4l-4 4l-4 -4z", y - 4.0)
+}
+
 fn wedge(x: f64, y: f64) -> String {
     format!("M{:.1} {:.1}h10l-5 9z", x - 5.0, y - 4.0)
 }
 
+/// Only the first marks of a kind have their tooltips.
+fn with_tips(class: &str, mut marks: impl Iterator<Item = (String, String)>) -> Markup {
+    html! {
+        @for (shape, tip) in marks.by_ref().take(MOST_TIPS) { path class=(class) d=(shape) { title { (tip) } } }
+        path d=(String::from_iter(marks.map(|(shape, _)| shape))) {}
+    }
+}
+
 fn legend() -> Markup {
-    let (x, y) = (|place: usize| LEFT + 6.0 + 96.0 * place as f64, 35.0);
-    let marks = ["image", "savepoint", "death", "handover", "injected fault"];
+    let (x, y) = (|place: usize| LEFT + 6.0 + 80.0 * place as f64, 35.0);
+    let marks = ["image", "savepoint", "death", "handover", "join", "went back", "injected fault"];
     html! {
         @for (place, (_, _, colour)) in PHASES.iter().enumerate() { rect x=(x(place) - 6.0) y=(y - 5.0) width="12" height="10" fill=(colour) {} }
         path stroke="#1f5c94" d={"M" (x(4)) " 29v12"} {}
         path stroke=(INK) stroke-dasharray="2 3" d={"M" (x(5)) " 29v12"} {}
         path stroke=(ALARM) stroke-width="2" d=(cross(x(6), y)) {}
         path stroke=(INK) stroke-width="2" fill="none" d=(arrow(x(7), y)) {}
-        path fill=(ALARM) d=(wedge(x(8), y)) {}
+        path d=(diamond(x(8), y)) {}
+        path stroke=(ALARM) stroke-width="2" fill="none" d=(back_arrow(x(9), y)) {}
+        path fill=(ALARM) d=(wedge(x(10), y)) {}
         @for (place, name) in PHASES.iter().map(|(_, name, _)| *name).chain(marks).enumerate() { text x=(x(place) + 10.0) y=(y + 4.0) { (name) } }
     }
 }
@@ -172,31 +190,48 @@ impl Drawing<'_> {
         }
     }
 
-    /// The first marks of each kind have tooltips.
     fn marks(&self) -> Markup {
         let middle = self.thickness() / 2.0;
-        let deaths = || {
-            self.lanes().flat_map(|(rank, y, lane)| {
-                lane.deaths.iter().map(move |&(ms, lost_ms)| (rank, y + middle, ms, lost_ms))
+        let deaths = self.lanes().flat_map(|(rank, y, lane)| {
+            lane.deaths.iter().map(move |&(ms, lost_ms)| {
+                let tip =
+                    format!("rank {rank} died at {}, and lost {}", duration(ms), duration(lost_ms));
+                (cross(self.x(ms), y + middle), tip)
             })
-        };
+        });
         let handovers = self.lanes().flat_map(|(_, y, lane)| {
             lane.handovers.iter().map(move |&ms| arrow(self.x(ms), y + middle))
         });
+        let joins = self.lanes().flat_map(|(rank, y, lane)| {
+            lane.joins.iter().map(move |&(ms, group)| {
+                (
+                    diamond(self.x(ms), y + middle),
+                    format!("rank {rank} joined group {group} at {}", duration(ms)),
+                )
+            })
+        });
+        let returns = self.lanes().flat_map(|(rank, y, lane)| {
+            lane.returns.iter().map(move |&(ms, with, lost_ms)| {
+                let tip = format!(
+                    "rank {rank} went back with rank {with} at {}, and lost {}",
+                    duration(ms),
+                    duration(lost_ms)
+                );
+                (back_arrow(self.x(ms), y + middle), tip)
+            })
+        });
         let wedge_of = |cost: &Cost| wedge(self.x(cost.at_ms), TOP - 9.0);
-        let faults = || self.timeline.faults.iter().map(|cost| (wedge_of(cost), &cost.fault));
+        let faults = self
+            .timeline
+            .faults
+            .iter()
+            .map(|cost| (wedge_of(cost), printable(&cost.fault.to_string())));
         html! {
             path.handovers stroke=(INK) stroke-width="2" fill="none" d=(String::from_iter(handovers)) {}
-            g stroke=(ALARM) stroke-width="2" {
-                @for (rank, y, ms, lost_ms) in deaths().take(MOST_TIPS) {
-                    path.death d=(cross(self.x(ms), y)) { title { "rank " (rank) " died at " (duration(ms)) ", and lost " (duration(lost_ms)) } }
-                }
-                path d=(String::from_iter(deaths().skip(MOST_TIPS).map(|(_, y, ms, _)| cross(self.x(ms), y)))) {}
-            }
-            g fill=(ALARM) {
-                @for (shape, fault) in faults().take(MOST_TIPS) { path.fault d=(shape) { title { (printable(&fault.to_string())) } } }
-                path d=(String::from_iter(faults().skip(MOST_TIPS).map(|(shape, _)| shape))) {}
-            }
+            g stroke=(ALARM) stroke-width="2" { (with_tips("death", deaths)) }
+            (with_tips("join", joins))
+            g stroke=(ALARM) stroke-width="2" fill="none" { (with_tips("went-back", returns)) }
+            g fill=(ALARM) { (with_tips("fault", faults)) }
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use cmde_client::summary::now_ms;
 use cmde_client::table::{Table, duration, or_dash, spelling};
+use cmde_protocol::Rank;
 use cmde_protocol::status::{ComponentStatus, JobStatus, RankStatus};
 
 use super::timeline::Cost;
@@ -75,10 +76,12 @@ pub fn ranks(ranks: &[RankStatus]) -> Table {
             rank.checkpoints.to_string(),
             or_dash(image_ms.map(|at_ms| duration(now_ms().saturating_sub(at_ms)))),
             rank.channel.join(","),
+            rank.group.to_string(),
             rank.reason.clone().or(rank.replaying.then(|| "it replays".into())).unwrap_or_default(),
         ]
     });
-    let heading = ["RANK", "EXECUTOR", "PID", "INCARNATION", "IMAGES", "AGE", "CHANNEL", "REASON"];
+    let heading =
+        ["RANK", "EXECUTOR", "PID", "INCARNATION", "IMAGES", "AGE", "CHANNEL", "GROUP", "REASON"];
     Table::new(heading, rows)
 }
 
@@ -89,10 +92,12 @@ pub fn events(job: &JobStatus) -> Table {
     Table::new(["TIME", "EVENT"], rows)
 }
 
-pub const COSTS: [&str; 5] = ["FAULT", "DETECT", "RESTORE", "REPLAY", "LOST WORK"];
+pub const COSTS: [&str; 6] = ["FAULT", "DETECT", "RESTORE", "REPLAY", "LOST WORK", "WENT BACK"];
 
-pub fn cost(cost: &Cost) -> [String; 5] {
+pub fn cost(cost: &Cost) -> [String; 6] {
     let [detect, restore, replay] =
         [cost.detect_ms, cost.restore_ms, cost.replay_ms].map(|ms| or_dash(ms.map(duration)));
-    [cost.fault.to_string(), detect, restore, replay, duration(cost.lost_work_ms)]
+    let went_back =
+        or_dash(Some(Rank::list(cost.went_back.iter().copied())).filter(|ranks| !ranks.is_empty()));
+    [cost.fault.to_string(), detect, restore, replay, duration(cost.lost_work_ms), went_back]
 }

@@ -1,7 +1,7 @@
 //! From a job's timeline events to what each rank did when, and what each fault cost.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use cmde_client::summary::now_ms;
 use cmde_protocol::chaos::{Fault, FaultKind, Impairment, Trouble};
@@ -30,6 +30,10 @@ pub struct Lane {
     /// The time of each death, and the work that it has lost.
     pub deaths: Vec<(u64, u64)>,
     pub handovers: Vec<u64>,
+    /// The time of each join, and the group.
+    pub joins: Vec<(u64, Rank)>,
+    /// Each time that it went back with another member, with that one and the work that it has lost.
+    pub returns: Vec<(u64, Rank, u64)>,
 }
 
 /// Scripts depend on these field names. A time is `None` if the fault has not come to that.
@@ -43,6 +47,7 @@ pub struct Cost {
     /// The longest replay among the fault's victims.
     pub replay_ms: Option<u64>,
     pub lost_work_ms: u64,
+    pub went_back: BTreeSet<Rank>,
 }
 
 #[derive(Default)]
@@ -154,6 +159,7 @@ impl Reader {
                 let fault = self.detect(last, lost_ms);
                 self.recoveries =
                     (0..self.timeline.lanes.len() as u32).map(|rank| (Rank(rank), fault)).collect();
+                self.timeline.faults[fault].went_back.extend(self.recoveries.keys());
             }
             What::Savepoint => self.timeline.savepoints.push(now_ms),
             What::Fault { ref fault, ref ranks, ref components } => {
@@ -169,6 +175,7 @@ impl Reader {
                     restore_ms: None,
                     replay_ms: None,
                     lost_work_ms: 0,
+                    went_back: BTreeSet::new(),
                 });
             }
             What::ServerLost(id) => {
@@ -198,11 +205,23 @@ impl Reader {
                 None => self.recoveries.remove(&rank),
             };
         }
+        if let Turn::WentBack { with, lost_ms } = turn
+            && let Some(&fault) = self.recoveries.get(&with)
+        {
+            self.suspects.remove(&Victim::Rank(rank));
+            let fault = self.detect(fault, lost_ms);
+            self.recoveries.insert(rank, fault);
+        }
         let Timeline { lanes, faults, .. } = &mut self.timeline;
         let (lane, cost) =
             (&mut lanes[rank.index()], self.recoveries.get(&rank).map(|&fault| &mut faults[fault]));
         let phase = match turn {
             Turn::Image => return lane.images.push(now_ms),
+            Turn::Joined(group) => return lane.joins.push((now_ms, group)),
+            Turn::WentBack { with, lost_ms } => {
+                lane.returns.push((now_ms, with, lost_ms));
+                Some(Phase::Waiting)
+            }
             Turn::Placed => Some(Phase::Restoring),
             Turn::Started { replays: true } => Some(Phase::Replaying),
             Turn::Started { replays: false } | Turn::CaughtUp => Some(Phase::Computing),
@@ -217,6 +236,7 @@ impl Reader {
             Turn::Finished => None,
         };
         if let Some(cost) = cost {
+            cost.went_back.insert(rank);
             if let Turn::Started { .. } = turn {
                 cost.note_restored(now_ms);
             }
@@ -276,6 +296,7 @@ mod tests {
                 (None, None, None, 0)
             ]
         );
+        assert_eq!(faults[1].went_back, [Rank(0)].into());
         let phases = Vec::from_iter(lanes[0].phases.iter().filter_map(|(_, phase)| *phase));
         assert_eq!(phases, [Phase::Waiting, Phase::Restoring, Phase::Replaying, Phase::Computing]);
     }

@@ -1,5 +1,7 @@
 //! One job while it is open: its stored record, and what is forgotten with the dispatcher's process.
 
+mod cut;
+mod groups;
 mod savepoint_schedule;
 mod saves;
 mod stalls;
@@ -12,9 +14,11 @@ use cmde_protocol::job::JobSpec;
 use cmde_protocol::ring::Plan;
 use cmde_protocol::status::{Event, EventKind, JobState};
 use cmde_protocol::timeline::{TimelineEvent, What};
-use cmde_protocol::{AttemptId, ComponentId, Incarnation, JobId, LinkId, Rank};
+use cmde_protocol::{AttemptId, ComponentId, Incarnation, JobId, LinkId, Rank, SavepointId};
 
-pub use self::saves::{Advance, Saves, Tally, disagreement};
+pub use self::cut::{Tally, disagreement};
+pub use self::groups::Groups;
+pub use self::saves::{Advance, Saves};
 pub use self::stalls::{Stalls, Standstill};
 pub use self::steps::{Srun, Steps};
 pub use self::table::{Jobs, no_such_job};
@@ -31,6 +35,7 @@ pub struct Job {
     /// Taken out of `spec`, which is then what its tasks have in common.
     pub array: Option<Array>,
     pub saves: Saves,
+    pub groups: Groups,
     pub stalls: Stalls,
     pub terminal: Terminal,
     pub injector: Injector,
@@ -66,6 +71,7 @@ impl Job {
             injector: Injector::new(spec.chaos_seed),
             spec,
             saves: Saves::default(),
+            groups: Groups::default(),
             stalls: Stalls::default(),
             terminal: Terminal::default(),
             srun: Srun::default(),
@@ -90,6 +96,11 @@ impl Job {
 
     pub fn attempt(&self) -> Option<AttemptId> {
         self.plan().map(|plan| plan.attempt)
+    }
+
+    /// The cuts and savepoints that are kept or under way.
+    pub fn cut_ids(&self) -> impl Iterator<Item = SavepointId> {
+        self.saves.ids().chain(self.groups.ids())
     }
 
     pub fn is_stopping(&self) -> bool {

@@ -29,7 +29,7 @@ impl Job {
         let default_ms = cost_ms.map_or(0, |_| cheap_ms).max(SHORTEST_DEFAULT_INTERVAL_MS);
         let usual_ms = self.spec.savepoint_every_ms.unwrap_or(default_ms);
         let for_output_ms = self.has_held_output().then_some(cheap_ms);
-        let for_faults_ms = (record.goes_back_whole || record.saves_often).then(|| {
+        let for_faults_ms = (self.goes_back_whole() || record.saves_often).then(|| {
             let between_faults_ms = faults.mean_life_ms() / u64::from(self.spec.ranks);
             let best_ms = cost_ms.map_or(0, |ms| best_interval_ms(ms.max(1), between_faults_ms));
             // Each further attempt that is lost before its first savepoint halves the wait for that.

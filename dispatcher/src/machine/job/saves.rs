@@ -1,26 +1,18 @@
-//! Taking savepoints. Every rank stands still from its image until all have one, and the cut is then
-//! checked by its counts and hashes, so nothing rests on timing. Any fault meanwhile abandons it.
+//! A job's savepoints: the cuts of all its ranks, at which its output is checked and released.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use cmde_protocol::control::Order;
-use cmde_protocol::fragment::Mark;
-use cmde_protocol::job::OnDivergence;
-use cmde_protocol::savepoint::{Instruction, Progress};
+use cmde_protocol::savepoint::Progress;
 use cmde_protocol::status::EventKind;
 use cmde_protocol::terminal::Position;
 use cmde_protocol::timeline::What;
-use cmde_protocol::{ComponentId, Rank, SavepointId};
+use cmde_protocol::{Rank, SavepointId};
 
 use super::Job;
+use super::cut::{Cutting, Next, Orders, STILL_REPLAYING};
 use crate::machine::{Change, FaultRate, Ready};
-use crate::records::{Part, Savepoint};
+use crate::records::Savepoint;
 
 /// The older savepoint is for when the newer turns out to be damaged.
 const KEPT: usize = 2;
-/// Ranks that are ready take no images while they wait for one that is still uploading.
-const PREPARE_MS: u64 = 120_000;
-const CUT_MS: u64 = 4_000;
 const FIRST_RETRY_MS: u64 = 50;
 /// After so many failures in a row, some 13 s apart in all, users are told.
 const TRIES: u32 = 8;
@@ -32,7 +24,7 @@ const REFUSALS: u32 = 5;
 pub struct Saves {
     /// Oldest first.
     kept: Vec<Savepoint>,
-    under_way: Option<Saving>,
+    under_way: Option<Cutting>,
     /// When the last savepoint was committed, or else the attempt began, and how long the last one took.
     since_ms: u64,
     cost_ms: Option<u64>,
@@ -56,32 +48,6 @@ pub enum Advance {
     Commit {
         stay: bool,
     },
-}
-
-struct Saving {
-    draft: Savepoint,
-    phase: Phase,
-    began_ms: u64,
-    deadline_ms: u64,
-    /// The ranks that have yet to answer in this phase.
-    awaited: BTreeSet<Rank>,
-    cuts: BTreeMap<Rank, RankCut>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Phase {
-    Preparing,
-    Cutting,
-    /// With `stay`, the attempt ends at the savepoint.
-    Storing {
-        stay: bool,
-    },
-}
-
-struct RankCut {
-    sent: Vec<(Rank, Mark)>,
-    consumed: Vec<(Rank, Mark)>,
-    output: [Position; 2],
 }
 
 impl Saves {
@@ -116,7 +82,7 @@ impl Saves {
     }
 
     pub fn ids(&self) -> impl Iterator<Item = SavepointId> {
-        let draft = self.under_way.as_ref().map(|saving| &saving.draft);
+        let draft = self.under_way.as_ref().map(|cutting| &cutting.draft);
         self.kept.iter().chain(draft).map(|savepoint| savepoint.id)
     }
 
@@ -128,8 +94,7 @@ impl Saves {
 
     /// The savepoint that is under way, if no rank has been told to take its image for it yet.
     pub fn uncut(&self) -> Option<SavepointId> {
-        let preparing = self.under_way.as_ref().filter(|saving| saving.phase == Phase::Preparing);
-        preparing.map(|saving| saving.draft.id)
+        self.under_way.as_ref().filter(|cutting| cutting.is_preparing()).map(Cutting::id)
     }
 
     pub fn hurry(&mut self) {
@@ -159,17 +124,13 @@ impl Saves {
     }
 }
 
-/// Gives an order to an executor.
-pub trait Orders: FnMut(ComponentId, Order) {}
-impl<T: FnMut(ComponentId, Order)> Orders for T {}
-
 impl Job {
     /// When the next savepoint begins, or the one that is under way is given up.
     pub fn savepoint_due_ms(&self, faults: &FaultRate) -> u64 {
         let saves = &self.saves;
         let scheduled =
             || saves.since_ms.saturating_add(self.savepoint_interval_ms(saves.cost_ms, faults));
-        let deadline_ms = saves.under_way.as_ref().map(|saving| saving.deadline_ms);
+        let deadline_ms = saves.under_way.as_ref().map(|cutting| cutting.deadline_ms);
         deadline_ms.or(saves.due_ms).unwrap_or_else(scheduled)
     }
 
@@ -177,62 +138,27 @@ impl Job {
         &mut self,
         faults: &FaultRate,
         now_ms: u64,
-        order: impl Orders,
+        mut order: impl Orders,
     ) -> Option<Advance> {
-        match &self.saves.under_way {
-            _ if self.is_stopping() => Some(Advance::Fail("the job is ending".into())),
-            None => (self.savepoint_due_ms(faults) <= now_ms).then_some(Advance::Begin),
-            Some(saving) if saving.deadline_ms <= now_ms => {
-                let rank = saving.awaited.first();
-                let late = rank.map_or("the job's output".into(), |rank| format!("rank {rank}"));
-                Some(Advance::Fail(format!("{late} was not ready in time")))
-            }
-            Some(saving) if !saving.awaited.is_empty() => None,
-            Some(saving) => match saving.phase {
-                Phase::Preparing => {
-                    self.ask_all(Phase::Cutting, now_ms + CUT_MS, |_| Instruction::Cut, order);
-                    None
-                }
-                Phase::Cutting => self.check_cut(order),
-                Phase::Storing { stay } => Some(Advance::Commit { stay }),
-            },
+        if self.is_stopping() {
+            return Some(Advance::Fail("the job is ending".into()));
+        }
+        let Some(cutting) = &mut self.saves.under_way else {
+            let may_begin = self.savepoint_due_ms(faults) <= now_ms && !self.groups.is_cutting();
+            return may_begin.then_some(Advance::Begin);
+        };
+        match cutting.advance(now_ms, &mut order)? {
+            Next::Fail(cause) => Some(Advance::Fail(cause)),
+            Next::Check => self.check_cut(order),
+            Next::Commit { stay } => Some(Advance::Commit { stay }),
         }
     }
 
     pub fn begin_savepoint(&mut self, id: SavepointId, now_ms: u64, order: impl Orders) {
-        let draft = Savepoint {
-            id,
-            job: self.id(),
-            output_end: 0,
-            output_lengths: [0; 2],
-            is_a_halt: false,
-            printed: Vec::new(),
-            needs: self.record.ranks.iter().map(|rank| rank.needs).collect(),
-            parts: BTreeMap::new(),
-        };
-        let (kept, (deadline_ms, awaited, cuts)) =
-            (Vec::from_iter(self.saves.ids()), Default::default());
-        let phase = Phase::Preparing;
-        self.saves.under_way =
-            Some(Saving { draft, phase, began_ms: now_ms, deadline_ms, awaited, cuts });
-        let prepare = |_| Instruction::Prepare { kept: kept.clone() };
-        self.ask_all(phase, now_ms + PREPARE_MS, prepare, order);
-    }
-
-    fn ask_all(
-        &mut self,
-        phase: Phase,
-        deadline_ms: u64,
-        mut step: impl FnMut(Rank) -> Instruction,
-        mut order: impl Orders,
-    ) {
-        let placed = self.placed();
-        let Some(saving) = &mut self.saves.under_way else { return };
-        (saving.phase, saving.deadline_ms) = (phase, deadline_ms);
-        saving.awaited = placed.iter().map(|(incarnation, _)| incarnation.rank).collect();
-        for (incarnation, executor) in placed {
-            order(executor, Order::Savepoint(incarnation, saving.draft.id, step(incarnation.rank)));
-        }
+        let needs = self.record.ranks.iter().map(|rank| rank.needs).collect();
+        let draft = Savepoint { id, job: self.id(), needs, ..Savepoint::default() };
+        let ranks = (0..self.spec.ranks).map(Rank).collect();
+        self.saves.under_way = Some(Cutting::begin(self, draft, ranks, now_ms, order));
     }
 
     /// Fails with the cause if the rank refuses the savepoint.
@@ -242,79 +168,43 @@ impl Job {
         id: SavepointId,
         progress: Progress,
     ) -> Result<(), String> {
-        let Some(saving) = self.saves.under_way.as_mut().filter(|saving| saving.draft.id == id)
-        else {
-            return Ok(());
-        };
-        match (progress, saving.phase) {
-            (Progress::Failed(cause), _) => {
-                self.saves.note_refusal();
-                return Err(cause);
-            }
-            (Progress::Prepared, Phase::Preparing) => {}
-            (Progress::Cut { sent, consumed, output }, Phase::Cutting) => {
-                saving.cuts.insert(rank, RankCut { sent, consumed, output });
-            }
-            (Progress::Stored(saved), Phase::Storing { .. }) => {
-                saving.draft.parts.insert(rank, Part::Running(saved));
-            }
-            _ => return Ok(()),
-        }
-        saving.awaited.remove(&rank);
-        Ok(())
+        let cutting = self.saves.under_way.as_mut().filter(|cutting| cutting.id() == id);
+        let noted = cutting.map_or(Ok(()), |cutting| cutting.note_progress(rank, progress));
+        noted.inspect_err(|_| self.saves.note_refusal())
     }
 
     /// Lets the ranks go on, once the stored output is exactly what they had printed by the cut.
     fn check_cut(&mut self, order: impl Orders) -> Option<Advance> {
-        let (checks_output, is_a_halt) = (self.checks_output(), self.is_to_be_suspended());
-        let Some(Saving { draft, cuts, .. }) = &mut self.saves.under_way else { return None };
-        let ranks = &self.record.ranks;
+        let (cutting, ranks) = (self.saves.under_way.as_ref()?, &self.record.ranks);
         let streams = || {
-            cuts.iter().flat_map(|(rank, cut)| ranks[rank.index()].printed.iter().zip(&cut.output))
+            cutting
+                .output()
+                .flat_map(|(rank, cut)| ranks[rank.index()].printed.into_iter().zip(cut))
         };
-        let tallies = self.record.each_rank().map(|(rank, record)| match cuts.get(&rank) {
-            Some(cut) => (&cut.sent[..], &cut.consumed[..]),
-            None => (&record.sent[..], &record.consumed[..]),
-        });
-        let tallies: Vec<Tally> = tallies.collect();
-        let compares_hashes = self.spec.on_divergence != OnDivergence::Ignore;
-        let is_behind = |(printed, cut): (&Position, &Position)| match checks_output {
-            true => printed != cut && !printed.is_before(*cut),
+        let is_behind = |(printed, cut): (Position, Position)| match self.checks_output() {
+            true => printed != cut && !printed.is_before(cut),
             false => printed.line > cut.line,
         };
-        if streams().any(is_behind) || disagreement(&tallies, compares_hashes).is_some() {
-            return Some(Advance::Fail("a rank is still replaying".into()));
-        }
-        if streams().any(|(printed, cut)| printed.is_before(*cut)) {
+        let Some(checked) = cutting.check(self).filter(|_| !streams().any(is_behind)) else {
+            return Some(Advance::Fail(STILL_REPLAYING.into()));
+        };
+        if streams().any(|(printed, cut)| printed.is_before(cut)) {
             return None;
         }
-        let mut arriving = vec![Vec::new(); ranks.len()];
-        for (sender, (sent, _)) in (0..).map(Rank).zip(tallies) {
-            for (receiver, mark) in sent {
-                if let Some(marks) = arriving.get_mut(receiver.index()) {
-                    marks.push((sender, *mark));
-                }
-            }
-        }
-        let end = self.record.output.end;
-        (draft.output_end, draft.output_lengths) = (end.offset, end.lengths);
-        draft.printed = ranks.iter().map(|rank| rank.printed).collect();
-        for (rank, record) in self.record.each_rank().filter(|(_, record)| record.finished) {
-            let (sent, consumed) = (record.sent.clone(), record.consumed.clone());
-            draft.parts.insert(rank, Part::Finished { sent, consumed });
-        }
-        let stay = self.saves.is_stranded || is_a_halt;
-        draft.is_a_halt = is_a_halt;
-        let step = |rank: Rank| Instruction::Store {
-            arriving: std::mem::take(&mut arriving[rank.index()]),
-            stay,
-        };
-        self.ask_all(Phase::Storing { stay }, u64::MAX, step, order);
+        let (end, is_a_halt) = (self.record.output.end, self.is_to_be_suspended());
+        let cutting = self.saves.under_way.as_mut()?;
+        (cutting.draft.output_end, cutting.draft.output_lengths) = (end.offset, end.lengths);
+        cutting.draft.printed = ranks.iter().map(|rank| rank.printed).collect();
+        cutting.draft.is_a_halt = is_a_halt;
+        cutting.store(checked, self.saves.is_stranded || is_a_halt, order);
         None
     }
 
-    pub fn commit_savepoint(&mut self, now_ms: u64, ready: &mut Ready) {
-        let Some(Saving { draft, began_ms, .. }) = self.saves.under_way.take() else { return };
+    /// Returns the changes to store. With `stay`, the attempt ends here, and its ranks hear no more.
+    pub fn commit_savepoint(&mut self, stay: bool, now_ms: u64, order: impl Orders) -> Vec<Change> {
+        let Some(cutting) = self.saves.under_way.take() else { return Vec::new() };
+        let began_ms = cutting.began_ms;
+        let draft = cutting.commit(|rank| !stay && self.member(rank).is_some(), order);
         let is_wanted_again = self.saves.is_stranded || self.is_to_be_suspended();
         let saves = &mut self.saves;
         (saves.since_ms, saves.cost_ms) = (now_ms, Some(now_ms - began_ms));
@@ -328,13 +218,14 @@ impl Job {
         (record.fruitless_attempts, record.longest_fruitless_ms) = (0, 0);
         record.spent.saved_ms = began_ms;
         self.mark(now_ms, What::Savepoint);
-        ready.changes.push(Change::Savepoint(Box::new(draft)));
-        ready.changes.extend(surplus.map(Change::DropSavepoint));
+        let dropped = self.adopt_cut(&draft).into_iter().chain(surplus).map(Change::DropSavepoint);
+        [Change::Savepoint(Box::new(draft))].into_iter().chain(dropped).collect()
     }
 
     pub fn abandon_savepoint(&mut self, order: impl Orders) {
-        self.ask_all(Phase::Preparing, 0, |_| Instruction::Abandon, order);
-        self.saves.under_way = None;
+        if let Some(cutting) = self.saves.under_way.take() {
+            cutting.abandon(order);
+        }
     }
 
     /// A cause that is not `worth_telling` shows in the job's status already.
@@ -359,32 +250,4 @@ impl Job {
             format!("job {} runs on: it cannot take a savepoint, because {cause}", self.id());
         self.answer_suspenders(Err(refusal), ready);
     }
-}
-
-/// What one rank has sent and consumed, each in order of peer.
-pub type Tally<'a> = (&'a [(Rank, Mark)], &'a [(Rank, Mark)]);
-
-/// How what a rank consumed differs from what was sent to it, if it does. A rank may leave messages
-/// unreceived; their hashes were compared in its channel.
-pub fn disagreement(tallies: &[Tally], compares_hashes: bool) -> Option<String> {
-    for (receiver, (_, all_consumed)) in (0..).map(Rank).zip(tallies) {
-        for (sender, consumed) in *all_consumed {
-            let all_sent = tallies.get(sender.index()).map_or(&[][..], |(sent, _)| sent);
-            let place = all_sent.binary_search_by_key(&receiver, |(rank, _)| *rank);
-            let sent = place.map(|place| all_sent[place].1).unwrap_or_default();
-            if consumed.next > sent.next {
-                return Some(format!(
-                    "rank {sender} ended without sending rank {receiver} message {}, which it had sent before",
-                    sent.next
-                ));
-            }
-            if compares_hashes && consumed.next == sent.next && consumed.hash != sent.hash {
-                return Some(format!(
-                    "what rank {sender} sent to rank {receiver} is not what it had sent before, by message {}",
-                    sent.next.saturating_sub(1)
-                ));
-            }
-        }
-    }
-    None
 }

@@ -4,7 +4,7 @@
 //! its report would need a message that had been sent before its sender's, and the counts would show
 //! that one in flight. So no timeout is involved, and a slow link never looks like a deadlock.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use cmde_protocol::Rank;
 use cmde_protocol::stall::{Stall, Traffic};
@@ -18,6 +18,8 @@ type ByRank = BTreeMap<Rank, Stall>;
 #[derive(Default)]
 pub struct Stalls {
     by_rank: ByRank,
+    /// The ranks that have told of the same stall again, since a rank last ended.
+    repeated: BTreeSet<Rank>,
     was_throttled: bool,
 }
 
@@ -55,6 +57,17 @@ fn is_anything_in_flight(stalls: &ByRank, ranks: &[RankRecord]) -> bool {
         })
 }
 
+/// The stalled ranks from which one that has exited has consumed more than they say that they have sent.
+fn outrun(stalls: &ByRank, ranks: &[RankRecord]) -> Vec<Rank> {
+    let finished = (0..).map(Rank).zip(ranks).filter(|(_, record)| record.finished);
+    let pairs =
+        finished.flat_map(|(rank, record)| record.consumed.iter().map(move |pair| (rank, pair)));
+    let outrun = pairs.filter(|(rank, (sender, mark))| {
+        stalls.get(sender).is_some_and(|stall| mark.next > traffic(stall, *rank).sent)
+    });
+    outrun.map(|(_, (sender, _))| *sender).collect()
+}
+
 /// How a replay has blocked short of where an earlier incarnation had got, if one has.
 fn shortfall(stalls: &ByRank) -> Option<String> {
     let mut pairs = stalls.iter().flat_map(|(&receiver, stall)| {
@@ -87,11 +100,16 @@ fn who_waits(stalls: &ByRank, ranks: &[RankRecord]) -> String {
 
 impl Stalls {
     pub fn note(&mut self, rank: Rank, stall: Stall) {
+        match self.by_rank.get(&rank) == Some(&stall) {
+            true => self.repeated.insert(rank),
+            false => self.repeated.remove(&rank),
+        };
         self.by_rank.insert(rank, stall);
     }
 
     pub fn forget(&mut self, rank: Rank) {
         self.by_rank.remove(&rank);
+        self.repeated.clear();
     }
 
     pub fn forget_all(&mut self) {
@@ -105,11 +123,51 @@ impl Stalls {
         if stalls.is_empty() || stalls.len() < unfinished || is_anything_in_flight(stalls, ranks) {
             return None;
         }
+        // An exit has no count of grants, so one of those may have woken a rank since its report.
+        // If it says the same again, it is a replay that is short of what others have had from it.
+        let outrun = outrun(stalls, ranks);
+        if outrun.iter().any(|rank| !self.repeated.contains(rank)) {
+            return None;
+        }
         let waits = who_waits(stalls, ranks);
         if stalls.values().any(|stall| stall.is_throttled) {
             return (!std::mem::replace(&mut self.was_throttled, true))
                 .then_some(Standstill::Throttled(waits));
         }
-        Some(shortfall(stalls).map_or(Standstill::Deadlock(waits), Standstill::Diverged))
+        let has_gone_on = |rank| {
+            format!("rank {rank} waits for {}, where it had gone on before", stalls[rank].waits_for)
+        };
+        let shortfall = shortfall(stalls).or_else(|| outrun.first().map(has_gone_on));
+        Some(shortfall.map_or(Standstill::Deadlock(waits), Standstill::Diverged))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cmde_protocol::fragment::Mark;
+
+    use super::*;
+
+    /// Rank 1 has told so often of a stall after one message, and rank 0 has exited after consuming so many.
+    fn standstill(reports: usize, consumed: u64) -> Option<Standstill> {
+        let peers = vec![(Rank(0), Traffic { sent: 1, ..Traffic::default() })];
+        let stall = Stall {
+            waits_for: "a grant".into(),
+            is_throttled: false,
+            is_short_of_log: false,
+            peers,
+        };
+        let mut stalls = Stalls::default();
+        (0..reports).for_each(|_| stalls.note(Rank(1), stall.clone()));
+        let consumed = vec![(Rank(1), Mark { next: consumed, ..Mark::default() })];
+        let exited = RankRecord { finished: true, consumed, ..RankRecord::default() };
+        stalls.standstill(&[exited, RankRecord::default()])
+    }
+
+    #[test]
+    fn a_stall_that_an_exit_shows_to_have_ended_is_no_deadlock() {
+        assert!(matches!(standstill(1, 1), Some(Standstill::Deadlock(_))));
+        assert!(standstill(1, 2).is_none());
+        assert!(matches!(standstill(2, 2), Some(Standstill::Diverged(_))));
     }
 }

@@ -9,7 +9,7 @@ use cmde_protocol::status::{JobState, TaskCounts};
 use cmde_protocol::timeline::What;
 use cmde_protocol::{AttemptId, ComponentId, Incarnation, JobId, Server};
 
-use super::{Job, Saves};
+use super::{Groups, Job, Saves};
 use crate::machine::{Change, Ready};
 use crate::records::{Attempt, JobRecord, Kind, Outcome, Savepoint, Transition};
 
@@ -49,7 +49,7 @@ impl Jobs {
         savepoints: Vec<Savepoint>,
         now_ms: u64,
     ) -> Self {
-        let (mut jobs, mut saved) = (Self::default(), BTreeMap::<_, Vec<_>>::new());
+        let (mut jobs, mut saved) = (Self::default(), BTreeMap::<_, Vec<Savepoint>>::new());
         for savepoint in savepoints {
             saved.entry(savepoint.job).or_default().push(savepoint);
         }
@@ -62,8 +62,10 @@ impl Jobs {
                 continue;
             };
             record.spent.excuse(record.spent.stored_ms, now_ms);
-            let saves = Saves::new(saved.remove(&id).unwrap_or_default(), now_ms);
-            jobs.open.insert(id, Job { saves, ..Job::new(record, spec) });
+            let (cuts, kept) =
+                saved.remove(&id).into_iter().flatten().partition(|cut| cut.is_partial);
+            let (saves, groups) = (Saves::new(kept, now_ms), Groups::new(cuts));
+            jobs.open.insert(id, Job { saves, groups, ..Job::new(record, spec) });
         }
         jobs
     }

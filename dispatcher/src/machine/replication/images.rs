@@ -77,7 +77,7 @@ impl Images {
         let is_dead = |key: &ImageKey| match key {
             ImageKey::Image { attempt, .. } => jobs.in_attempt(*attempt).is_none(),
             ImageKey::Saved { savepoint, .. } => {
-                jobs.open().all(|job| job.saves.ids().all(|id| id != *savepoint))
+                jobs.open().all(|job| job.cut_ids().all(|id| id != *savepoint))
             }
         };
         let is_first_loss = !are_whole && !std::mem::replace(&mut self.has_lost_one, true);
@@ -104,7 +104,7 @@ impl Images {
             next_attempt: AttemptId(numbers.last_attempt.0 + 1),
             attempts: attempts.collect(),
             next_savepoint: SavepointId(numbers.last_savepoint.0 + 1),
-            savepoints: jobs.open().flat_map(|job| job.saves.ids()).collect(),
+            savepoints: jobs.open().flat_map(Job::cut_ids).collect(),
         };
         self.damaged.retain(|&key| live.contains(key));
         Some(live)
@@ -114,10 +114,12 @@ impl Images {
     fn needed(jobs: &Jobs) -> Vec<(ImageKey, Option<Incarnation>)> {
         let mut needed = Vec::new();
         for job in jobs.open() {
-            let saved = job.saves.kept().iter().flat_map(|savepoint| savepoint.keys());
+            let saved = job.saves.kept().iter().chain(job.groups.cuts()).flat_map(|cut| cut.keys());
             needed.extend(saved.map(|key| (key, None)));
             let Some(attempt) = job.attempt() else { continue };
-            for (rank, record) in job.record.each_rank().filter(|(_, record)| !record.finished) {
+            // A member that has exited may yet go back.
+            let may_go_back = |record: &RankRecord| !record.finished || record.member.is_some();
+            for (rank, record) in job.record.each_rank().filter(|(_, record)| may_go_back(record)) {
                 let incarnation = Incarnation { attempt, rank, number: record.incarnation };
                 let newest = record.images.last().map(|newest| newest.id);
                 let ids = record.images.iter().map(|image| image.id);

@@ -62,9 +62,12 @@ macro_rules! send_buffers {
     ($all:ident, $mpi:ident: $(($($owner:ident: $type:ty)?) $buffer:expr, $attach:ident $detach:ident $flush:ident $iflush:ident;)*) => {$(
         functions! { $all, $mpi, Initialized:
             $attach[both]($($owner: $type,)? buffer: Output, size: N) = $buffer.attach(buffer, size)?;
-            $detach[both]($($owner: $type,)? buffer: PointerOut, size: Out<N>) = $buffer.detach() => (buffer, size);
-            $flush($($owner: $type)?) = ();
-            $iflush($($owner: $type,)? request: Out<Request>) = Active::done($mpi, status::Status::EMPTY) => request;
+            $detach[both]($($owner: $type,)? buffer: PointerOut, size: Out<N>) = $buffer.detach($mpi) => (buffer, size);
+            $flush($($owner: $type)?) = crate::mpi::point_to_point::buffered::flush($mpi);
+            $iflush($($owner: $type,)? request: Out<Request>) = {
+                crate::mpi::point_to_point::buffered::flush($mpi);
+                Active::done($mpi, status::Status::EMPTY)
+            } => request;
         }
     )*};
 }

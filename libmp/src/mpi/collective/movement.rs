@@ -6,9 +6,9 @@ use bytemuck::{Pod, bytes_of, cast_slice, pod_collect_to_vec};
 use cmde_protocol::Rank;
 
 use super::team::{Team, check_size};
-use crate::mpi::Result;
-use crate::mpi::endpoint::Payload;
+use crate::mpi::endpoint::{Part, Payload};
 use crate::mpi::error::zeroed;
+use crate::mpi::{Buffer, Result};
 
 /// The bounds of blocks of these sizes, end to end.
 pub fn bounds(sizes: impl IntoIterator<Item = usize>) -> Vec<usize> {
@@ -81,6 +81,39 @@ impl Team {
         }
         self.pass_down(root, &bytes[..]).await?;
         Ok(bytes)
+    }
+
+    /// The root gives each rank a share of the message, and the shares go round the ring.
+    pub async fn broadcast_in_shares(&self, root: usize, buffer: &Buffer) -> Result {
+        let (size, tree) = (self.size(), self.tree(root));
+        let bound = |place: usize| (buffer.bytes() as u128 * place as u128 / size as u128) as usize;
+        let shares = |from: usize, to: usize| Part(buffer.clone(), bound(from)..bound(to));
+        if let Some(parent) = self.parent(root) {
+            let mut round = self.round();
+            round.receive_part(parent, shares(tree.place, tree.end));
+            round.finish().await?;
+        }
+        let mut round = self.round();
+        for (distance, end) in tree.children().rev() {
+            round.send(self.after(distance), &shares(tree.place + distance, tree.place + end));
+        }
+        round.finish().await?;
+        let share = |back: usize| {
+            let place = (tree.place + size - back) % size;
+            shares(place, place + 1)
+        };
+        // The root has it all, and its buffer may be read-only.
+        for turn in 0..size - 1 {
+            let mut round = self.round();
+            if tree.place > 0 {
+                round.receive_part(self.before(1), share(turn + 1));
+            }
+            if tree.place + 1 < size {
+                round.send(self.after(1), &share(turn));
+            }
+            round.finish().await?;
+        }
+        Ok(())
     }
 
     /// Returns all the blocks at the root. Each is as long as `own`.

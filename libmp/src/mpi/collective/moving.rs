@@ -1,6 +1,7 @@
 //! The collectives that move data: their arguments, and the choice of an algorithm.
 
 use cmde_protocol::Rank;
+use cmde_protocol::limits::KIB;
 
 use super::blocks::{Blocks, pack_all, unpack_all};
 use super::movement::bounds;
@@ -13,6 +14,12 @@ use crate::mpi::{Buffer, Communicator, Given, Group, Mpi, Result};
 /// Up to this, blocks of one size are better off forwarded than each sent to its rank. Beyond it,
 /// logging them at every hop costs more than the messages that are saved.
 const FORWARDED_BLOCK_BYTES: usize = 256;
+
+/// From this size of a block on, an allgather's copies cost more than the messages that they save.
+const DIRECT_BLOCK_BYTES: usize = 8 * KIB;
+/// From this share for each rank on, a broadcast is scattered and then gathered. On a tree, its root
+/// would send all of it once for each level.
+const SCATTERED_SHARE_BYTES: usize = 64 * KIB;
 
 pub(super) type Transfers = Vec<(Rank, Buffer)>;
 
@@ -34,7 +41,7 @@ pub(super) fn directly(
         receives
             .iter()
             .for_each(|(from, block)| round.receive(*from, Destination::Program(block.clone())));
-        late.iter().for_each(|(to, block)| round.send(*to, block));
+        late.iter().for_each(|(to, block)| round.lend(*to, block));
         round.finish().await.map(drop)
     })
 }
@@ -72,6 +79,12 @@ pub fn broadcast(mpi: Mpi, given: Given, root: Root, comm: &Communicator) -> Res
         Role::Facing(root) => (0, team.parent(0).or(Some(root))),
     };
     let buffer = given.check(mpi)?;
+    if comm.remote.is_none()
+        && team.size() > 4
+        && buffer.bytes() / team.size() >= SCATTERED_SHARE_BYTES
+    {
+        return Ok(Plan::new(async move || team.broadcast_in_shares(top, &buffer).await));
+    }
     Ok(Plan::new(async move || {
         if let Some(source) = source {
             team.receive_into(source, &buffer).await?;
@@ -132,8 +145,17 @@ pub fn all_gather(mpi: Mpi, own: Given, all: Blocks, comm: &Communicator) -> Res
         let receives = with_each(&team, remote, blocks);
         return Ok(directly(team, sends, receives, false));
     }
-    let own = own_block(mpi, own, &blocks, team.rank)?;
+    let (is_in_place, own) = (own.0.is_in_place(), own_block(mpi, own, &blocks, team.rank)?);
     let all = bounds(blocks.iter().map(Buffer::bytes));
+    if all[team.size()] / team.size() >= DIRECT_BLOCK_BYTES {
+        check_size(own.bytes(), blocks[team.rank].bytes())?;
+        let [sends, receives] = [vec![own; team.size()], blocks].map(|blocks| {
+            let mut transfers = with_each(&team, comm.peers(), blocks);
+            transfers.truncate(team.size() - usize::from(is_in_place));
+            transfers
+        });
+        return Ok(directly(team, sends, receives, false));
+    }
     Ok(Plan::new(async move || {
         unpack_all(&blocks, &team.all_gather(own.packed()?, &all).await?);
         Ok(())

@@ -1,6 +1,7 @@
 //! The collectives that combine data: their arguments, and how they run between two groups.
 
 use cmde_protocol::Rank;
+use cmde_protocol::limits::KIB;
 
 use super::movement::bounds;
 use super::team::Team;
@@ -10,6 +11,9 @@ use crate::mpi::error::{count, zeroed};
 use crate::mpi::operation::{Operation, Reduction};
 use crate::mpi::{Buffer, Communicator, Datatype, Id, Mpi, Numbers, Result, Shared};
 use crate::sys::memory::Address;
+
+/// From this size on, an allreduce saves more in bytes and arithmetic than twice the rounds cost.
+const HALVED_BYTES: usize = 16 * KIB;
 
 /// What every reduction is given, before anything is checked.
 pub struct Operands {
@@ -85,6 +89,16 @@ impl Operands {
     pub fn all_reduce(self, mpi: Mpi, length: i64, comm: &Communicator) -> Result<Plan> {
         let (team, remote, length) = (comm.team(mpi), remote_leader(comm), count(length)?);
         let (reduction, input, output) = self.check(mpi, length, length, comm)?;
+        if output.bytes() >= HALVED_BYTES
+            && let (Reduction::Predefined(operation), None) = (&reduction, remote)
+            && team.size() > 1
+            && let Some(unit) = output.layout().unit.filter(|_| output.is_plain())
+        {
+            let (operation, unit) = (*operation, unit.size());
+            return Ok(Plan::new(async move || {
+                team.all_reduce_in_halves([&input, &output], unit, operation).await
+            }));
+        }
         Ok(Plan::new(async move || {
             let result = match remote {
                 None => team.all_reduce(input.packed()?, &reduction).await?,

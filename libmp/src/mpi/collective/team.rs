@@ -6,7 +6,7 @@ use cmde_protocol::Rank;
 use smallvec::SmallVec;
 
 use crate::engine::{Completion, Pattern, RequestId};
-use crate::mpi::endpoint::{Destination, Payload, Route};
+use crate::mpi::endpoint::{Destination, Part, Payload, Route};
 use crate::mpi::error::zeroed;
 use crate::mpi::{Buffer, Error, Group, Mpi, Result, Shared, progress};
 
@@ -48,9 +48,28 @@ pub fn check_fits(sent: usize, room: usize) -> Result {
 
 impl Round<'_> {
     #[inline]
+    fn route(&self, destination: Rank) -> Route {
+        Route { destination, context: self.team.context, tag: self.team.tag }
+    }
+
+    /// `message` is free on return.
+    #[inline]
     pub fn send(&mut self, to: Rank, message: &(impl Payload + ?Sized)) {
-        let route = Route { destination: to, context: self.team.context, tag: self.team.tag };
-        self.requests.push(self.team.mpi.endpoint().start_send(route, message, false));
+        let (route, mpi) = (self.route(to), self.team.mpi);
+        self.requests.push(match mpi.tasks.is_in_background() {
+            true => mpi.endpoint().start_copied_send(route, message),
+            false => mpi.endpoint().send_now(route, message, false),
+        });
+    }
+
+    /// `block` must stay as it is until the round is finished. A slow receiver then holds up no other.
+    #[inline]
+    pub fn lend(&mut self, to: Rank, block: &Buffer) {
+        self.requests.push(self.team.mpi.endpoint().start_send(self.route(to), block, false));
+    }
+
+    pub fn receive_part(&mut self, from: Rank, part: Part) {
+        self.receive(from, Destination::Part(Box::new(part)))
     }
 
     #[inline]
@@ -77,6 +96,7 @@ impl Round<'_> {
             let expected = match destination {
                 Destination::Program(buffer) if self.is_lenient => buffer.bytes().min(sent),
                 Destination::Program(buffer) => buffer.bytes(),
+                Destination::Part(part) => part.bytes(),
                 Destination::Own(bytes) => {
                     own = bytes;
                     own.len()

@@ -63,6 +63,26 @@ impl Buffer {
         layout.is_contiguous(self.count).then(|| self.base.offset(layout.true_bounds.start))
     }
 
+    /// Whether its message lies in memory just as it travels.
+    pub fn is_plain(&self) -> bool {
+        self.plain_start().is_some() && !self.layout().has_padding
+    }
+
+    fn plain_address(&self, range: &Range<usize>) -> Address {
+        assert!(range.end <= self.bytes());
+        self.plain_start().expect("the buffer is plain").offset(range.start as i64)
+    }
+
+    /// These bytes of a plain buffer.
+    pub fn plain(&self, range: Range<usize>) -> &[u8] {
+        self.plain_address(&range).bytes(range.len())
+    }
+
+    /// Works on these bytes of a plain buffer where they lie.
+    pub fn change(&self, range: Range<usize>, work: impl FnOnce(&mut [u8])) {
+        self.plain_address(&range).change(range.len(), work)
+    }
+
     /// Adds these bytes of its message to `packed`.
     pub fn pack_onto(&self, range: Range<usize>, packed: &mut Vec<u8>) {
         let start = packed.len();

@@ -44,6 +44,8 @@ pub fn finalize(mpi: Mpi) -> Result {
     for id in [Id::SELF, Id::WORLD] {
         attribute::delete_all(mpi, &mpi.communicators.predefined(id))?;
     }
+    mpi.endpoint().engine.determinant_log.note_finalize();
+    mpi.endpoint().finish_sends();
     // Keeps this rank answering until no other can be waiting for it.
     moving::barrier(mpi, &mpi.world())?.run(mpi)?;
     runtime::finalize(mpi);

@@ -98,9 +98,20 @@ impl Disk {
         runs: &[Run],
         act: impl FnOnce() -> io::Result<Vec<u8>>,
     ) -> Result<(Vec<u8>, bool)> {
+        self.observe_with(&[], file_call, runs, act)
+    }
+
+    /// A replay leaves a write out, so it must be seen to have the same `data`.
+    fn observe_with(
+        &self,
+        data: &[u8],
+        file_call: FileCall,
+        runs: &[Run],
+        act: impl FnOnce() -> io::Result<Vec<u8>>,
+    ) -> Result<(Vec<u8>, bool)> {
         let places: Vec<[u64; 2]> = runs.iter().map(|&(start, len)| [start, len as u64]).collect();
         let file = xxh3_64_with_seed(self.path.as_os_str().as_bytes(), file_call as u64);
-        let call = xxh3_64_with_seed(bytemuck::cast_slice(&places), file);
+        let call = xxh3_64_with_seed(data, xxh3_64_with_seed(bytemuck::cast_slice(&places), file));
         let changes = matches!(
             file_call,
             FileCall::Create | FileCall::Write | FileCall::Resize | FileCall::Delete
@@ -285,7 +296,8 @@ impl Disk {
         Ok(self.observe(FileCall::Read, runs, read)?.0)
     }
 
-    pub fn write(&self, runs: &[Run], mut bytes: &[u8], is_atomic: bool) -> Result {
+    pub fn write(&self, runs: &[Run], data: &[u8], is_atomic: bool) -> Result {
+        let mut bytes = data;
         let write = || {
             let (file, file_len) = self.open_for_access(true)?;
             let is_remote = !self.known.borrow_mut().is_local(&file);
@@ -309,7 +321,7 @@ impl Disk {
             }
             Ok(Vec::new())
         };
-        self.observe(FileCall::Write, runs, write).map(drop)
+        self.observe_with(data, FileCall::Write, runs, write).map(drop)
     }
 
     pub fn sync(&self) -> Result {

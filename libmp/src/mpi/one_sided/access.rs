@@ -186,7 +186,7 @@ fn dispatch(
         Some(fetch) => window.epochs.borrow_mut().note_fetch(rank, fetch.clone(), is_dynamic),
         None => window.epochs.borrow_mut().note_unconfirmed(rank),
     }
-    let sending = mpi.endpoint().start_send(target::route(member), message, false);
+    let sending = mpi.endpoint().send_now(target::route(member), message, false);
     progress::finish(mpi, sending);
     Ok(fetch)
 }

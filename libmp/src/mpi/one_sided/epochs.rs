@@ -176,6 +176,7 @@ impl Window {
             self.epochs.borrow_mut().unconfirmed.remove(&rank);
             self.command(mpi, rank, COMPLETE, false);
         }
+        mpi.endpoint().await_copies_within(0);
         self.await_answers(mpi, None)
     }
 
@@ -193,6 +194,7 @@ impl Window {
             return Ok(false);
         };
         mpi.endpoint().engine.release(request);
+        mpi.endpoint().await_copies_within(0);
         ensure!(!has_refused, RmaRange, "another rank reached outside the memory of this window");
         Ok(true)
     }
@@ -255,6 +257,7 @@ impl Window {
                 self.command(mpi, rank, UNLOCK, wants_answer);
             }
         }
+        mpi.endpoint().await_copies_within(0);
         self.confirm(mpi, rank)
     }
 

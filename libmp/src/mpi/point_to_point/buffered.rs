@@ -1,4 +1,4 @@
-//! The buffer for buffered sends. A send hands its message over at once, so the buffer is never
+//! The buffer for buffered sends. A send hands its message over at once or copies it, so the buffer is never
 //! used, and always free. Its size is checked, so that a program which runs here runs elsewhere.
 
 use std::cell::Cell;
@@ -17,17 +17,26 @@ impl Attachment {
         Ok(())
     }
 
-    pub fn detach(&self) -> (Address, usize) {
+    pub fn detach(&self, mpi: Mpi) -> (Address, usize) {
+        flush(mpi);
         self.0.take().unwrap_or((Address::NULL, 0))
     }
 }
 
-pub fn check_room(mpi: Mpi, comm: &Communicator, bytes: usize) -> Result {
+pub fn flush(mpi: Mpi) {
+    mpi.endpoint().await_copies_within(0);
+}
+
+/// The size of the buffer, which must hold so many `bytes`.
+pub fn room(mpi: Mpi, comm: &Communicator, bytes: usize) -> Result<usize> {
     let attached = comm.send_buffer.0.get().or(mpi.send_buffer.0.get());
-    ensure!(
-        attached.is_some_and(|(base, size)| base == Address::AUTOMATIC || bytes <= size),
-        Buffer,
-        "a buffered send of {bytes} bytes needs MPI_Buffer_attach with that much, and MPI_BSEND_OVERHEAD"
-    );
-    Ok(())
+    let room =
+        attached.map(|(base, size)| if base == Address::AUTOMATIC { usize::MAX } else { size });
+    let Some(room) = room.filter(|&room| bytes <= room) else {
+        fail!(
+            Buffer,
+            "a buffered send of {bytes} bytes needs MPI_Buffer_attach with that much, and MPI_BSEND_OVERHEAD"
+        )
+    };
+    Ok(room)
 }

@@ -83,8 +83,8 @@ impl Send {
         if self.mode != Mode::Buffered {
             return Ok(endpoint.start_send(route, &self.buffer, self.mode == Mode::Synchronous));
         }
-        buffered::check_room(self.mpi, &self.comm, self.buffer.bytes())?;
-        endpoint.send_and_forget(route, &self.buffer);
+        let room = buffered::room(self.mpi, &self.comm, self.buffer.bytes())?;
+        endpoint.send_buffered(route, &self.buffer, room);
         Ok(endpoint.engine.completed_request(Completion::Sent))
     }
 
@@ -179,8 +179,9 @@ pub struct Exchange {
 impl Exchange {
     /// The receive is posted first if it can be, so that its message goes straight to its place.
     fn begin(self) -> Result<(RequestId, Active)> {
-        if self.replaces {
-            return Ok((self.send.hand_over()?, self.receive.post(false)));
+        if let (true, Send { mpi, buffer, route: Some(route), .. }) = (self.replaces, &self.send) {
+            let sending = mpi.endpoint().start_copied_send(*route, buffer);
+            return Ok((sending, self.receive.post(false)));
         }
         let receiving = self.receive.post(false);
         Ok((self.send.hand_over()?, receiving))

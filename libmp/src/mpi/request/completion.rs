@@ -1,6 +1,7 @@
 //! Waits and tests.
 
 use cmde_protocol::determinant::Answer;
+use smallvec::SmallVec;
 
 use super::{Request, active};
 use crate::engine::{Question, RequestId};
@@ -22,14 +23,18 @@ pub struct Asked<L> {
     how: How,
     handles: L,
     /// `None` for each that is null or inactive.
-    ids: Vec<Option<RequestId>>,
+    ids: SmallVec<[Option<RequestId>; 16]>,
 }
 
 impl<L: Ids<Request>> Asked<L> {
     #[inline]
     pub fn new(mpi: Mpi, how: How, length: i64, handles: L) -> Result<Self> {
-        let id = |place| Ok(active(mpi, handles.id(place)?)?.map(|active| active.id));
-        let ids = (0..count(length)?).map(id).collect::<Result<_>>()?;
+        let (mut ids, id_of) =
+            (SmallVec::new(), |request: &mut Request| Some(request.active.as_ref()?.id));
+        for place in 0..count(length)? {
+            let handle = handles.id(place)?;
+            ids.push(if handle.is_null() { None } else { super::with(mpi, handle, id_of)? });
+        }
         Ok(Self { mpi, how, handles, ids })
     }
 
@@ -114,11 +119,8 @@ impl<L: Ids<Request>> Asked<L> {
         if is_complete { self.conclude_many(0..self.ids.len(), statuses) } else { Ok(()) }
     }
 
-    fn complete_places(&self, question: Question<'_>) -> Vec<u32> {
-        match progress::poll(self.mpi, question, self.how == How::Wait) {
-            Some(Answer::Complete(places)) => places,
-            _ => Vec::new(),
-        }
+    fn poll(&self, question: Question<'_>) -> Option<Answer> {
+        progress::poll(self.mpi, question, self.how == How::Wait)
     }
 
     pub fn any(self, status: impl StatusOut, tell: impl FnOnce(Option<usize>, bool)) -> Result {
@@ -127,7 +129,10 @@ impl<L: Ids<Request>> Asked<L> {
             tell(None, true);
             return status.set(0, Status::EMPTY).and(status.set_error(0, None));
         }
-        let place = self.complete_places(Question::Any(&self.ids)).pop();
+        let place = match self.poll(Question::Any(&self.ids)) {
+            Some(Answer::Chosen(place)) => Some(place),
+            _ => None,
+        };
         tell(place.map(|place| place as usize), place.is_some());
         place.map_or(Ok(()), |place| self.conclude_one(place as usize, status))
     }
@@ -143,7 +148,10 @@ impl<L: Ids<Request>> Asked<L> {
             return Ok(());
         }
         statuses.check()?;
-        let places = self.complete_places(Question::Some(&self.ids));
+        let places = match self.poll(Question::Some(&self.ids)) {
+            Some(Answer::Complete(places)) => places,
+            _ => Vec::new(),
+        };
         tell(Some(places.len()));
         indices.write(places.iter().map(|&place| place.into()))?;
         self.conclude_many(places.iter().map(|&place| place as usize), statuses)

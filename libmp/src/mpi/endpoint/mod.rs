@@ -1,59 +1,19 @@
 //! The engine joined to the mailbox: calls that block, and the safe points inside them.
 
-use std::ops::Range;
+mod memory;
+mod sending;
 
 use cmde_mailbox::{Presence, RankMailbox, RankSide};
+use cmde_protocol::codec;
 use cmde_protocol::determinant::{Answer, Determinant};
-use cmde_protocol::fragment::{self, Envelope, Fragment, Header};
-use cmde_protocol::limits::{BUNDLED_BYTES, FRAGMENT_BYTES};
+use cmde_protocol::limits::BUNDLED_BYTES;
 use cmde_protocol::outbound::Outbound;
-use cmde_protocol::{Rank, codec};
+pub use memory::{Destination, Part, Payload};
+pub use sending::Route;
 
 use crate::engine::{
     ArrivalId, Completion, Effect, Engine, Pattern, Polled, Question, RequestId, Sink, Turn, Watch,
 };
-use crate::mpi::Buffer;
-
-/// Where a receive puts its message.
-pub enum Destination {
-    Program(Buffer),
-    Own(Vec<u8>),
-}
-
-impl Sink for Destination {
-    #[inline]
-    fn capacity(&self) -> usize {
-        match self {
-            Self::Program(buffer) => buffer.bytes(),
-            Self::Own(bytes) => bytes.len(),
-        }
-    }
-
-    #[inline]
-    fn write(&mut self, offset: usize, bytes: &[u8]) {
-        match self {
-            Self::Program(buffer) => buffer.unpack(offset, bytes),
-            Self::Own(own) => Sink::write(own, offset, bytes),
-        }
-    }
-}
-
-/// What a send takes its message from.
-pub trait Payload {
-    fn bytes(&self) -> usize;
-    /// These bytes of the message: where they lie, or else put together in `scratch`.
-    fn part<'a>(&'a self, range: Range<usize>, scratch: &'a mut Vec<u8>) -> &'a [u8];
-}
-
-impl Payload for [u8] {
-    fn bytes(&self) -> usize {
-        self.len()
-    }
-
-    fn part<'a>(&'a self, range: Range<usize>, _: &'a mut Vec<u8>) -> &'a [u8] {
-        &self[range]
-    }
-}
 
 /// The simulator runs the methods that do not block, on its model of the mailbox.
 #[derive(Clone)]
@@ -66,7 +26,11 @@ pub struct Endpoint<S = Destination, M = RankMailbox> {
     is_replaying: bool,
     /// How many incarnations this process's memory has been through.
     pub incarnations: u64,
+    is_crowded: bool,
     messages_sent: u64,
+    backlog: sending::Backlog<S>,
+    /// How many determinants the last unlogged fragment depended on, and the round that has them.
+    own_cause: (u64, u64),
     scratch: Vec<u8>,
     /// The small message that is being sent.
     steady: [u8; BUNDLED_BYTES],
@@ -75,15 +39,7 @@ pub struct Endpoint<S = Destination, M = RankMailbox> {
 /// A later program of the same rank has the mailbox now.
 pub struct Displaced;
 
-/// Where a message goes, and how its receiver will know it.
-#[derive(Clone, Copy)]
-pub struct Route {
-    pub destination: Rank,
-    pub context: u64,
-    pub tag: i32,
-}
-
-impl<S: Sink, M: RankSide> Endpoint<S, M> {
+impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
     pub fn new(mut mailbox: M) -> Self {
         mailbox.claim();
         let engine =
@@ -96,7 +52,10 @@ impl<S: Sink, M: RankSide> Endpoint<S, M> {
             was_nudged: false,
             is_replaying: false,
             incarnations: 0,
+            is_crowded: false,
             messages_sent: 0,
+            backlog: Default::default(),
+            own_cause: (0, 0),
             scratch: Vec::new(),
             steady: [0; BUNDLED_BYTES],
         }
@@ -115,7 +74,9 @@ impl<S: Sink, M: RankSide> Endpoint<S, M> {
 
     #[inline]
     pub fn leave(&mut self) {
+        self.send_backlog();
         self.flush();
+        self.tell_of_crowding();
         if self.is_replaying {
             self.is_replaying = self.engine.is_replaying();
             self.mailbox.set_replaying(self.is_replaying);
@@ -139,7 +100,9 @@ impl<S: Sink, M: RankSide> Endpoint<S, M> {
         // A savepoint's image may be from an attempt with other settings.
         self.engine.determinant_log.hard_clocks = self.mailbox.hard_clocks();
         self.engine.determinant_log.ignores_divergence = self.mailbox.ignores_divergence();
+        self.engine.determinant_log.never_replays = self.mailbox.never_replays();
         (self.watch, self.is_replaying) = (Watch::default(), true);
+        (self.is_crowded, self.own_cause) = (false, (0, 0));
         self.engine.reincarnate(determinants.filter(|determinant| {
             if let Determinant::Program(number) = determinant {
                 is_mine = *number == program;
@@ -152,29 +115,83 @@ impl<S: Sink, M: RankSide> Endpoint<S, M> {
 
     #[inline]
     pub fn flush(&mut self) {
-        flush(&mut self.engine, &mut self.mailbox, &mut self.scratch);
+        if self.engine.has_effects() {
+            self.carry_out_effects();
+        }
     }
 
-    /// Takes in what has arrived, and returns whether there was anything.
+    #[inline(never)]
+    fn carry_out_effects(&mut self) {
+        while let Some(effect) = self.engine.next_effect() {
+            let Self { mailbox, scratch, .. } = self;
+            match effect {
+                Effect::Polls(polls) => mailbox.set_polls(polls),
+                Effect::Observe(determinant) => {
+                    scratch.clear();
+                    codec::encode_into(&determinant, scratch);
+                    let round = mailbox.round(false);
+                    post(mailbox, &Outbound::Determinant { round, bytes: scratch });
+                }
+                Effect::Note { header, needs } => self.send_note(&header, needs),
+                Effect::LoggedNote { header, needs } => {
+                    sending::hand_over(mailbox, &header, &[], needs)
+                }
+                Effect::Parked(peer, fragments) => {
+                    post(mailbox, &Outbound::Parked(peer, fragments))
+                }
+                Effect::Unparked(peer, fragments) => {
+                    post(mailbox, &Outbound::Unparked(peer, fragments))
+                }
+                Effect::Fetch(peer, fragments) => post(mailbox, &Outbound::Fetch(peer, fragments)),
+                Effect::Strayed(how) => post(mailbox, &Outbound::Strayed(how.as_bytes())),
+                Effect::Diverged(how) => {
+                    post(mailbox, &Outbound::Diverged(how.as_bytes()));
+                    return mailbox.await_end();
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn tell_of_crowding(&mut self) {
+        if self.is_crowded != self.engine.is_crowded() {
+            self.is_crowded = !self.is_crowded;
+            self.mailbox.set_crowded(self.is_crowded);
+        }
+    }
+
+    /// Takes in what has arrived, and sends what has found room. Returns whether there was anything.
     #[inline]
     pub fn take_in(&mut self) -> bool {
         let Self { engine, mailbox, .. } = self;
         let arrived = mailbox
-            .receive(|fragment| engine.accept(fragment))
+            .receive(|fragment, cause| match cause {
+                Some(cause) => engine.accept_unlogged(fragment, cause),
+                None => {
+                    engine.accept(fragment);
+                    true
+                }
+            })
             .expect("the program leaves the mailbox alone");
-        engine.take_consumed(|peer, mark| mailbox.set_consumed(peer, mark));
+        // It goes back to zero when groups merge, and so is read after the fragments.
+        engine.determinant_log.stable_round = mailbox.stable_round();
         let nudged = mailbox.take_nudge();
         if nudged {
             engine.review_waiting_sends(|peer| mailbox.is_full(peer));
+            engine.review_crowding();
             self.was_nudged = true;
         }
+        // The executor must know what is parked before it knows what is consumed.
         self.flush();
-        arrived || nudged
+        self.engine.take_consumed(|peer, mark| self.mailbox.set_consumed(peer, mark));
+        self.tell_of_crowding();
+        self.send_backlog() || arrived || nudged
     }
 
     /// Does what a blocked call can do meanwhile. False if that is nothing, so that it has to wait for news.
     #[inline(always)]
     pub fn advance(&mut self, awaited: Question<'_>) -> bool {
+        self.engine.seek(awaited);
         self.was_nudged.then(|| self.tell_of_stall(awaited)).is_some() || self.take_in()
     }
 
@@ -187,24 +204,6 @@ impl<S: Sink, M: RankSide> Endpoint<S, M> {
             self.scratch.clear();
             codec::encode_into(&stall, &mut self.scratch);
             post(&mut self.mailbox, &Outbound::Stalled(&self.scratch));
-        }
-    }
-
-    #[inline(always)]
-    pub fn send_fragment(&mut self, envelope: Envelope, index: u32, payload: &[u8]) {
-        // Programs do send a flag that a signal handler sets, and the hash must be of what is logged.
-        let payload = if payload.len() <= BUNDLED_BYTES {
-            self.steady[..payload.len()].copy_from_slice(payload);
-            &self.steady[..payload.len()]
-        } else {
-            payload
-        };
-        let (header, needs) = self.engine.number(envelope, index, payload);
-        flush(&mut self.engine, &mut self.mailbox, &mut self.scratch);
-        if envelope.destination == envelope.source {
-            self.engine.accept(Fragment { header, payload });
-        } else {
-            hand_over(&mut self.mailbox, &header, payload, needs);
         }
     }
 }
@@ -240,73 +239,6 @@ impl Endpoint {
         }
     }
 
-    /// Hands the whole message over, so that `message` is free on return.
-    #[inline]
-    pub fn start_send(
-        &mut self,
-        route: Route,
-        message: &(impl Payload + ?Sized),
-        synchronous: bool,
-    ) -> RequestId {
-        let full = self.mailbox.is_full(route.destination);
-        let request = self.engine.open_send(route.destination, synchronous, full);
-        let kind = if synchronous { fragment::SYNCHRONOUS } else { fragment::DATA };
-        self.send_fragments(route, message, kind);
-        request
-    }
-
-    /// As [`Self::start_send`], for a caller that would only wait. `None` if it need not.
-    #[inline]
-    pub fn send(&mut self, route: Route, message: &(impl Payload + ?Sized)) -> Option<RequestId> {
-        if self.mailbox.is_full(route.destination) || self.engine.has_background() {
-            return Some(self.start_send(route, message, false));
-        }
-        self.engine.count_request();
-        self.send_fragments(route, message, fragment::DATA);
-        None
-    }
-
-    #[inline]
-    fn send_fragments(&mut self, route: Route, message: &(impl Payload + ?Sized), kind: u32) {
-        let Route { destination, context, tag } = route;
-        let (source, bytes, mut scratch) = (self.engine.rank(), message.bytes(), Vec::new());
-        let envelope = Envelope {
-            context,
-            tag,
-            message_bytes: bytes as u64,
-            source: source.0,
-            destination: destination.0,
-            kind,
-        };
-        for index in 0..envelope.fragments() as usize {
-            if index > 0 {
-                // Keeps the shared-memory queues clear for a peer that is sending at the same time.
-                self.take_in();
-                self.safe_point();
-            }
-            let range = index * FRAGMENT_BYTES..bytes.min((index + 1) * FRAGMENT_BYTES);
-            self.send_fragment(envelope, index as u32, message.part(range, &mut scratch));
-        }
-        self.messages_sent += 1;
-        if self.mailbox.is_to_halt_after(self.messages_sent) {
-            self.await_fault();
-        }
-    }
-
-    #[cold]
-    fn await_fault(&mut self) {
-        while self.mailbox.is_to_halt_after(self.messages_sent) {
-            self.mailbox.halt_after(self.messages_sent);
-            self.safe_point();
-        }
-    }
-
-    /// Sends a message whose completion nobody awaits, or whose receive is posted already.
-    pub fn send_and_forget(&mut self, route: Route, message: &(impl Payload + ?Sized)) {
-        let request = self.start_send(route, message, false);
-        self.engine.release(request);
-    }
-
     /// Waits for a request. No method of an endpoint takes a background step.
     #[inline(always)]
     pub fn wait(&mut self, request: RequestId) -> Completion {
@@ -336,6 +268,7 @@ impl Endpoint {
             if self.mailbox.stable_determinants() >= needed {
                 return;
             }
+            post(&mut self.mailbox, &Outbound::AwaitsStability);
             self.mailbox.wait_for_stability(needed);
             self.safe_point();
         }
@@ -343,6 +276,7 @@ impl Endpoint {
 
     /// Answers a test or a wait. `None` only if not `blocking`.
     pub fn poll(&mut self, question: Question<'_>, blocking: bool) -> Option<Answer> {
+        self.engine.seek(question);
         self.take_in();
         let answer = self.block_until(question, |engine| match engine.poll(question, blocking) {
             Polled::Yes(answer) => Some(Some(answer)),
@@ -351,8 +285,7 @@ impl Endpoint {
         });
         self.flush();
         if answer.is_none() {
-            // A polling loop must not keep the core from the daemon or rank that it waits for.
-            std::thread::yield_now();
+            self.mailbox.note_idle_poll();
         }
         answer
     }
@@ -364,49 +297,6 @@ impl Endpoint {
         }
         let answer = self.poll(Question::Probe(pattern), blocking)?;
         self.engine.found(&answer)
-    }
-}
-
-#[inline]
-fn flush(engine: &mut Engine<impl Sink>, mailbox: &mut impl RankSide, scratch: &mut Vec<u8>) {
-    if engine.has_effects() {
-        carry_out_effects(engine, mailbox, scratch);
-    }
-}
-
-#[inline(never)]
-fn carry_out_effects(
-    engine: &mut Engine<impl Sink>,
-    mailbox: &mut impl RankSide,
-    scratch: &mut Vec<u8>,
-) {
-    while let Some(effect) = engine.next_effect() {
-        match effect {
-            Effect::Polls(polls) => mailbox.set_polls(polls),
-            Effect::Observe(determinant) => {
-                scratch.clear();
-                codec::encode_into(&determinant, scratch);
-                post(mailbox, &Outbound::Determinant(scratch));
-            }
-            Effect::Note { header, needs } => hand_over(mailbox, &header, &[], needs),
-            Effect::Parked(peer, fragments) => post(mailbox, &Outbound::Parked(peer, fragments)),
-            Effect::Unparked(peer, fragments) => {
-                post(mailbox, &Outbound::Unparked(peer, fragments))
-            }
-            Effect::Fetch(peer, fragments) => post(mailbox, &Outbound::Fetch(peer, fragments)),
-            Effect::Strayed(how) => post(mailbox, &Outbound::Strayed(how.as_bytes())),
-            Effect::Diverged(how) => {
-                post(mailbox, &Outbound::Diverged(how.as_bytes()));
-                return mailbox.await_end();
-            }
-        }
-    }
-}
-
-#[inline]
-fn hand_over(mailbox: &mut impl RankSide, header: &Header, payload: &[u8], needs: u64) {
-    while !mailbox.send(header, payload, needs) {
-        mailbox.wait_for_room();
     }
 }
 
