@@ -59,6 +59,20 @@ pub fn heading(columns: &str) {
     println!("| {columns} |\n{}|", "|---".repeat(columns.split('|').count()));
 }
 
+pub fn targets_heading() {
+    heading("Work | cmde | `--recovery rank` | MPICH | cmde over MPICH | `rank` over MPICH");
+}
+
+/// The figures are those of [`crate::launch::TARGETS`].
+pub fn targets_row(work: &str, [cmde, alone, mpich]: &[Figures; 3]) {
+    let ratios = format!("{} | {}", cmde.over(mpich), alone.over(mpich));
+    println!("| {work} | {cmde} | {alone} | {mpich} | {ratios} |");
+}
+
+pub fn channel_row(work: &str, by_channel: &Figures, mpich: &Figures) {
+    println!("| {work} | | {by_channel} | {mpich} | | {} |", by_channel.over(mpich));
+}
+
 pub fn peers_heading() {
     heading("Work | cmde | MPICH | Open MPI | Over MPICH | Over Open MPI");
 }

@@ -9,7 +9,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
 use crate::contest::{Short, alternate, heading};
-use crate::launch::{Bench, CMDE, Mpi, Timer, finish};
+use crate::launch::{ALONE, Bench, CMDE, Mpi, Timer, finish};
 use crate::plot::Plot;
 use crate::support::source;
 
@@ -26,14 +26,24 @@ fn laplace_for(bench: &Bench, mpi: Mpi, seconds: f64) -> String {
 }
 
 pub fn steady_kills(bench: &Bench) {
-    let (words, mut timer) = (laplace_for(bench, CMDE, 30.0), Timer::default());
-    let entrants = [Mpi::Cmde("--chaos kill:rank/every=3s"), CMDE];
-    let [killed, calm] = alternate(3, entrants, |&mpi| timer.time(bench.command(mpi, 2, &words)));
+    const TRIAL: u32 = 500;
+    let steps = (f64::from(TRIAL) * 30.0 / bench.lammps(CMDE, TRIAL).1) as u32;
     heading("Work | With kills | With none | Ratio");
+    let (mut timer, entrants) = (Timer::default(), [Mpi::Cmde("--chaos kill:rank/every=3s"), CMDE]);
+    let [killed, calm] = alternate(3, entrants, |&mpi| timer.check(bench.lammps(mpi, steps)));
     println!(
-        "| Laplace, a rank killed every 3 s (s) | {killed} | {calm} | {} |",
+        "| LAMMPS, a rank killed every 3 s (s) | {killed} | {calm} | {} |",
         killed.over(&calm)
     );
+}
+
+pub fn lone_kills(bench: &Bench) {
+    let (words, mut timer) = (laplace_for(bench, ALONE, 30.0), Timer::default());
+    let entrants = [Mpi::Cmde("--recovery rank --chaos kill:rank/every=3s"), ALONE];
+    let [killed, calm] = alternate(3, entrants, |&mpi| timer.time(bench.command(mpi, 2, &words)));
+    heading("Work | With kills | With none | Ratio");
+    let work = "Laplace under `--recovery rank`, a rank killed every 3 s (s)";
+    println!("| {work} | {killed} | {calm} | {} |", killed.over(&calm));
 }
 
 /// A program that does not repeat itself, so that all its ranks go back at each kill.

@@ -16,6 +16,8 @@ pub enum Mpi {
 
 pub const CMDE: Mpi = Mpi::Cmde("");
 pub const BY_CHANNEL: Mpi = Mpi::Cmde("--route channel");
+pub const ALONE: Mpi = Mpi::Cmde("--recovery rank");
+pub const TARGETS: [Mpi; 3] = [CMDE, ALONE, Mpi::Mpich];
 pub const ALL: [Mpi; 3] = [CMDE, Mpi::Mpich, Mpi::Open];
 
 /// What keeps MPICH off shared memory.
@@ -50,17 +52,25 @@ impl Bench {
     pub fn new() -> Self {
         finish(Command::new(source("tests/outside/install")));
         let scratch = Scratch::new();
-        for path in
-            ["examples/laplace", "examples/pi", "benches/peers/patterns", "tests/programs/scale"]
-        {
+        for path in [
+            "examples/laplace",
+            "examples/pi",
+            "benches/peers/patterns",
+            "benches/peers/fft",
+            "benches/peers/sort",
+            "tests/programs/scale",
+        ] {
             let (name, path) = (path.rsplit('/').next().unwrap(), source(&format!("{path}.c")));
             for (compiler, suffix) in [("mpicc.mpich", ""), ("mpicc.openmpi", ".open")] {
-                finish(
-                    scratch
-                        .command(compiler, &["-O3", "-w", "-o", &format!("{name}{suffix}"), &path]),
-                );
+                finish(scratch.command(
+                    compiler,
+                    &["-O3", "-w", "-o", &format!("{name}{suffix}"), &path, "-lm"],
+                ));
             }
         }
+        // The wheel is built for MPICH alone.
+        std::os::unix::fs::symlink(installed("venv/bin/lmp"), scratch.path("lmp")).unwrap();
+        std::fs::copy(source("benches/peers/crystal.lammps"), scratch.path("crystal")).unwrap();
         Self { scratch }
     }
 
@@ -96,6 +106,14 @@ impl Bench {
         };
         command.args(words).env("OMP_NUM_THREADS", "1");
         command
+    }
+
+    /// The table that LAMMPS prints, since the rest has timings in it, and the seconds.
+    pub fn lammps(&self, mpi: Mpi, steps: u32) -> (String, f64) {
+        let words = format!("./lmp -log none -in crystal -var steps {steps}");
+        let (output, seconds) = finish(self.command(mpi, 2, &words));
+        let table = output.split_once("Step").and_then(|(_, rest)| rest.split_once("Loop time"));
+        (table.unwrap_or_else(|| panic!("{output}")).0.to_owned(), seconds)
     }
 
     /// For `./patterns`: the microseconds that each repeat takes.

@@ -19,12 +19,13 @@ use launch::Bench;
 
 type Part = (&'static str, fn(&Bench));
 
-const PARTS: [Part; 19] = [
+const PARTS: [Part; 20] = [
     ("programs", programs::whole_programs),
     ("laplace", programs::laplace_and_start),
     ("messages", patterns::messages),
     ("gigabit", links::gigabit),
     ("kills", faults::steady_kills),
+    ("lone-kills", faults::lone_kills),
     ("hybrid", faults::hybrid_kills),
     ("output", output::throughput),
     ("patterns", patterns::races_and_clocks),

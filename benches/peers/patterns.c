@@ -26,16 +26,37 @@ static void work(void)
 }
 
 /* A repeat is one way. */
-static void ping_pong(long repeats)
+static void ping_pong(long repeats, int source)
 {
     for (long done = 0; done < repeats && rank < 2; done++) {
         if (done % 2 == rank) {
             out[0]++;
             MPI_Send(out, amount, MPI_BYTE, 1 - rank, 0, WORLD);
         } else {
-            MPI_Recv(out, amount, MPI_BYTE, 1 - rank, 0, WORLD, MPI_STATUS_IGNORE);
+            MPI_Recv(out, amount, MPI_BYTE, source, 0, WORLD, MPI_STATUS_IGNORE);
         }
     }
+}
+
+/* With both neighbours in a ring. */
+static void exchange_by_waitany(void)
+{
+    MPI_Request requests[4];
+    for (int side = 0; side < 2; side++) {
+        int step = side ? 1 : ranks - 1;
+        MPI_Irecv(in + side * amount, amount, MPI_BYTE, (rank + ranks - step) % ranks, side, WORLD, &requests[side]);
+        MPI_Isend(out, amount, MPI_BYTE, (rank + step) % ranks, side, WORLD, &requests[2 + side]);
+    }
+    for (int left = 4, index; left > 0; left--)
+        MPI_Waitany(4, requests, &index, MPI_STATUS_IGNORE);
+}
+
+static void polled_allreduce(void)
+{
+    MPI_Request request;
+    MPI_Iallreduce(out, in, amount / 8, MPI_DOUBLE, MPI_SUM, WORLD, &request);
+    for (int is_done = 0; !is_done;)
+        MPI_Test(&request, &is_done, MPI_STATUS_IGNORE);
 }
 
 /* Rank 0 gives the next task to whichever worker answers. */
@@ -76,7 +97,13 @@ static void fetch_and_op(long repeats)
 static void run(const char *name, long repeats)
 {
     if (!strcmp(name, "ping-pong"))
-        ping_pong(repeats);
+        ping_pong(repeats, 1 - rank);
+    else if (!strcmp(name, "any-source"))
+        ping_pong(repeats, MPI_ANY_SOURCE);
+    else if (!strcmp(name, "waitany"))
+        REPEAT(exchange_by_waitany())
+    else if (!strcmp(name, "polled"))
+        REPEAT(polled_allreduce())
     else if (!strcmp(name, "master"))
         master(repeats);
     else if (!strcmp(name, "fetch-and-op"))

@@ -1,44 +1,48 @@
 //! Single patterns of calls, which time themselves.
 
-use crate::contest::{Figures, alternate, heading, peers_heading, peers_row};
-use crate::launch::{ALL, BY_CHANNEL, Bench, CMDE, Mpi, printed};
+use crate::contest::{
+    Figures, alternate, channel_row, heading, peers_heading, peers_row, targets_heading,
+    targets_row,
+};
+use crate::launch::{ALL, BY_CHANNEL, Bench, CMDE, Mpi, TARGETS, printed};
 use crate::plot::Plot;
-
-const MIB: u32 = 1 << 20;
 
 fn megabytes_a_second(bench: &Bench, mpi: Mpi, bytes: u32, seconds: f64) -> f64 {
     f64::from(bytes) / bench.pattern(mpi, 2, &format!("ping-pong {bytes} {seconds}"))
 }
 
-pub fn messages(bench: &Bench) {
-    peers_heading();
-    for (work, words) in
-        [("8 B ping-pong (µs)", "ping-pong 8 1"), ("8 B allreduce (µs)", "allreduce 8 1")]
-    {
-        let [cmde, mpich, open] = alternate(11, ALL, |&mpi| bench.pattern(mpi, 2, words));
-        peers_row(work, &cmde, &mpich, Some(&open));
+fn time_each(bench: &Bench, rounds: usize, rows: &[(&str, &str)]) {
+    targets_heading();
+    for (work, words) in rows {
+        let time = |&mpi: &Mpi| bench.pattern(mpi, 2, &format!("{words} 1"));
+        targets_row(&format!("{work} (µs)"), &alternate(rounds, TARGETS, time));
     }
+}
+
+pub fn messages(bench: &Bench) {
+    let rows = [
+        ("Ping-pong, 8 B", "ping-pong 8"),
+        ("Ping-pong, 1 MiB", "ping-pong 1048576"),
+        ("Allreduce, 8 B", "allreduce 8"),
+        ("Allreduce, 64 KiB", "allreduce 65536"),
+    ];
+    time_each(bench, 7, &rows);
     let [cmde, mpich] =
-        alternate(5, [CMDE, Mpi::MpichOnTcp], |&mpi| megabytes_a_second(bench, mpi, MIB, 6.0));
-    peers_row("1 MiB ping-pong for 6 s; MPICH on TCP (MB/s)", &cmde, &mpich, None);
-    let [cmde, mpich] =
-        alternate(11, [BY_CHANNEL, Mpi::MpichOnTcp], |&mpi| bench.pattern(mpi, 2, "ping-pong 8 1"));
-    peers_row("8 B ping-pong, `--route channel`; MPICH on TCP (µs)", &cmde, &mpich, None);
+        alternate(7, [BY_CHANNEL, Mpi::MpichOnTcp], |&mpi| bench.pattern(mpi, 2, "ping-pong 8 1"));
+    channel_row("Ping-pong, 8 B, `--route channel`; MPICH on TCP (µs)", &cmde, &mpich);
 }
 
 pub fn races_and_clocks(bench: &Bench) {
-    peers_heading();
-    for (work, words) in [
-        ("Master and worker, empty tasks (µs)", "master 0"),
-        ("The same, tasks of 500,000 steps (µs)", "master 500000"),
-        ("`MPI_Wtime` in an empty loop (µs)", "clock 0"),
-        ("The same, after each 1,000 steps (µs)", "clock 1000"),
-        ("`MPI_Fetch_and_op` and a flush (µs)", "fetch-and-op 0"),
-    ] {
-        let [cmde, mpich, open] =
-            alternate(5, ALL, |&mpi| bench.pattern(mpi, 2, &format!("{words} 0.7")));
-        peers_row(work, &cmde, &mpich, Some(&open));
-    }
+    let rows = [
+        ("Ping-pong by `MPI_ANY_SOURCE`", "any-source 8"),
+        ("An exchange by `MPI_Waitany`", "waitany 8"),
+        ("A polled `MPI_Iallreduce`", "polled 8"),
+        ("`MPI_Fetch_and_op` and a flush", "fetch-and-op 0"),
+        ("Master and worker, empty tasks", "master 0"),
+        ("The same, tasks of 500,000 steps", "master 500000"),
+        ("`MPI_Wtime` in an empty loop", "clock 0"),
+    ];
+    time_each(bench, 5, &rows);
 }
 
 pub fn queues(bench: &Bench) {

@@ -1,49 +1,36 @@
 //! Whole programs, timed from the command's start to its end.
 
-use crate::contest::{Short, alternate, heading, peers_heading, peers_row};
-use crate::launch::{ALL, BY_CHANNEL, Bench, CMDE, Mpi, Timer, finish, installed};
-use crate::support::source;
+use crate::contest::{Short, alternate, channel_row, heading, targets_heading, targets_row};
+use crate::launch::{ALL, ALONE, BY_CHANNEL, Bench, CMDE, Mpi, TARGETS, Timer, finish};
 
 const ROUNDS: usize = 7;
 
 pub fn whole_programs(bench: &Bench) {
-    peers_heading();
+    targets_heading();
     let mut timer = Timer::default();
-    let [cmde, mpich, open] =
-        alternate(ROUNDS, ALL, |&mpi| timer.time(bench.command(mpi, 2, "./pi 5000")));
-    peers_row("π, 2.5·10⁹ points (s)", &cmde, &mpich, Some(&open));
-
-    // The wheel is built for MPICH alone.
-    std::fs::copy(source("benches/peers/crystal.lammps"), bench.scratch.path("crystal")).unwrap();
-    std::os::unix::fs::symlink(installed("venv/bin/lmp"), bench.scratch.path("lmp")).unwrap();
-    let mut timer = Timer::default();
-    let lammps = |&mpi: &Mpi| {
-        let (output, seconds) = finish(bench.command(mpi, 2, "./lmp -log none -in crystal"));
-        timer.check((thermodynamics(&output).to_owned(), seconds))
-    };
-    let [cmde, mpich] = alternate(ROUNDS, [CMDE, Mpi::Mpich], lammps);
-    peers_row("LAMMPS, 32,000 atoms, 750 steps (s)", &cmde, &mpich, None);
-}
-
-/// The table in LAMMPS's output. The rest has timings in it.
-fn thermodynamics(output: &str) -> &str {
-    let table = output.split_once("Step").and_then(|(_, rest)| rest.split_once("Loop time"));
-    table.unwrap_or_else(|| panic!("{output}")).0
+    let lammps = alternate(ROUNDS, TARGETS, |&mpi| timer.check(bench.lammps(mpi, 750)));
+    targets_row("LAMMPS, 32,000 atoms, 750 steps (s)", &lammps);
+    for (work, words) in [
+        ("3-D FFT, 128³ points, 60 steps (s)", "./fft 128 60"),
+        ("Bucket sort, 2²³ keys, 100 times (s)", "./sort 4194304 100"),
+        ("π, 1.5·10⁹ points (s)", "./pi 3000"),
+    ] {
+        let mut timer = Timer::default();
+        targets_row(work, &alternate(5, TARGETS, |&mpi| timer.time(bench.command(mpi, 2, words))));
+    }
 }
 
 pub fn laplace_and_start(bench: &Bench) {
-    peers_heading();
+    targets_heading();
     let mut timer = Timer::default();
-    let [cmde, mpich, open, by_channel] =
-        alternate(5, [CMDE, Mpi::Mpich, Mpi::Open, BY_CHANNEL], |&mpi| {
-            timer.time(bench.command(mpi, 2, "./laplace 801 30000"))
-        });
-    peers_row("Laplace, N = 801, 30,000 sweeps (s)", &cmde, &mpich, Some(&open));
-    peers_row("The same, `--route channel` (s)", &by_channel, &mpich, Some(&open));
+    let [by_channel, figures @ ..] = alternate(5, [BY_CHANNEL, CMDE, ALONE, Mpi::Mpich], |&mpi| {
+        timer.time(bench.command(mpi, 2, "./laplace 801 30000"))
+    });
+    targets_row("Laplace, N = 801, 30,000 sweeps (s)", &figures);
+    channel_row("The same, `--route channel` (s)", &by_channel, &figures[2]);
 
-    let [cmde, mpich, open] =
-        alternate(3 * ROUNDS, ALL, |&mpi| 1e3 * finish(bench.command(mpi, 2, "./patterns")).1);
-    peers_row("An empty job (ms)", &cmde, &mpich, Some(&open));
+    let start = |&mpi: &Mpi| 1e3 * finish(bench.command(mpi, 2, "./patterns")).1;
+    targets_row("An empty job (ms)", &alternate(3 * ROUNDS, TARGETS, start));
 }
 
 /// A run of one sweep is taken off each time, since the start would be a fifth of it.
