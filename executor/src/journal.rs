@@ -2,18 +2,22 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use cmde_file_undo::{Found, Halt, OpenFile, Origin, Place, Point, Recorder, Settings};
-use cmde_protocol::SavepointId;
+use cmde_mailbox::REPLAY_FD;
 use cmde_protocol::control::Start;
-use cmde_protocol::control_page::UNWATCHED_FD;
+use cmde_protocol::control_page::{BEGUN_FD, UNWATCHED_FD};
+use cmde_protocol::determinant::{Determinant, FileChanges};
 use cmde_protocol::step::Ticket;
+use cmde_protocol::{SavepointId, codec};
 use cmde_snapshot::{Confinement, Error, Given, UsedFile};
 use cmde_syscalls::{Caller, Scope};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::process::Notice;
 use crate::supervisor::Notices;
@@ -46,6 +50,23 @@ struct Shared {
     unsynced: Mutex<BTreeSet<PathBuf>>,
 }
 
+/// Puts what the forerunners had begun through MPI-IO after the replay's log. A rank with no journal
+/// counts its own changes in a file that nobody reads.
+fn give_changes_begun(
+    begun: Option<(File, Vec<FileChanges>)>,
+    given: &mut Given,
+) -> std::io::Result<()> {
+    let unread =
+        || memfd_create("cmde-begun", MemfdFlags::CLOEXEC).map(|fd| (fd.into(), Vec::new()));
+    let (own, earlier) = begun.map_or_else(unread, Ok)?;
+    for (_, log) in given.iter().filter(|(number, _)| *number == REPLAY_FD && !earlier.is_empty()) {
+        let encode = |&changes| codec::encode(&Determinant::Begun(changes));
+        File::from(log.try_clone()?).write_all(&Vec::from_iter(earlier.iter().flat_map(encode)))?;
+    }
+    given.push((BEGUN_FD, own.into()));
+    Ok(())
+}
+
 impl Journal {
     /// Takes the rank's files back to `origin`.
     pub fn take_over(
@@ -75,11 +96,14 @@ impl Journal {
             let work = || Recorder::take_over(place, stamp, origin, settings.clone());
             let (recorder, alive) = Confinement::enclose(confinement.as_ref(), work)??;
             let unwatched = recorder.unwatched().try_clone()?.into();
-            Ok((recorder, alive, unwatched))
+            let begun = || cmde_file_undo::changes_begun(place, stamp);
+            Ok((recorder, alive, unwatched, Confinement::enclose(confinement.as_ref(), begun)??))
         };
+        let mut begun = None;
         let recorder = match place.as_ref().map(take_over).transpose() {
-            Ok(taken) => taken.map(|(recorder, alive, unwatched)| {
+            Ok(taken) => taken.map(|(recorder, alive, unwatched, changes)| {
                 given.extend([(ALIVE_FD, alive.into()), (UNWATCHED_FD, unwatched)]);
+                begun = Some(changes);
                 Mutex::new(recorder)
             }),
             Err(Halt::Fenced) => {
@@ -100,6 +124,7 @@ impl Journal {
             }
             Err(halt) => return Err(notice_of(incarnation.rank, halt)),
         };
+        give_changes_begun(begun, given).map_err(Notice::NotStarted)?;
         let root = workspace::root(start);
         let own = [journal.and_then(Path::parent), Some(&config.library_directory), Some(&root)];
         let unfollowed = own.into_iter().flatten().map(real).collect();

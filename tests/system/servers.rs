@@ -156,8 +156,11 @@ fn a_damaged_image_comes_from_its_other_copy_then_the_older_image_then_the_start
         for name in chunks.iter().map(|chunk| chunk.file_name().unwrap()) {
             let path =
                 scratch.path(&format!("cluster/checkpoint-server-{server}/chunks")).join(name);
-            let Ok(mut bytes) = std::fs::read(&path) else { continue };
-            *bytes.last_mut().unwrap() ^= 1;
+            // A server that is mending a copy has a draft here, which may be empty or gone by now.
+            let mut bytes = std::fs::read(&path).unwrap_or_default();
+            let Some(end) = bytes.last_chunk_mut() else { continue };
+            // Not a flip, since some are damaged twice.
+            *end = *b"damaged!";
             std::fs::write(path, bytes).unwrap();
         }
     };

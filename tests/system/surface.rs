@@ -4,7 +4,7 @@ use std::os::unix::fs::symlink;
 
 use cmde_protocol::status::EventKind;
 
-use crate::support::{Cluster, Running, Scratch, kill};
+use crate::support::{Cluster, Running, Scratch, kill, wait_until};
 
 const PASSED: &str = "all checks passed\n";
 const BACKGROUND: &str = "tests/programs/background.c";
@@ -70,6 +70,27 @@ fn a_replay_that_would_remove_empty_or_rename_what_mpi_io_has_written_takes_all_
     job.until("it starts afresh", |job| job.attempt == 2);
     scratch.go();
     assert_eq!((job.wait().status, job.logs().stdout), (Some(0), format!("written\n{PASSED}")));
+}
+
+/// The executor dies right after the write, and so as a rule before it has logged the outcome.
+#[test]
+fn an_mpi_io_write_that_the_replay_does_not_make_again_is_taken_back() {
+    for (instead, table) in [("nothing", ""), ("elsewhere", "head")] {
+        let scratch = Scratch::with_program("tests/programs/stray_write.c");
+        let cluster = Cluster::start(&scratch, "--executors 1");
+        let options = "-n 1 --checkpoint-every 1h --savepoint-every 1h";
+        let job = cluster.submit(&format!("{options} ./stray_write {instead}"), &[]);
+        job.await_output("open\n");
+        let executor = cluster.pid_of(job.await_running().ranks[0].executor.as_ref().unwrap());
+        scratch.write("write", "");
+        wait_until("it has written", || scratch.read("table").ends_with("last"));
+        kill(executor);
+        scratch.write("other", "");
+        scratch.go();
+        cluster.add("executor");
+        assert_eq!((job.wait().status, job.status().attempt), (Some(0), 2));
+        assert_eq!(scratch.read("table"), table);
+    }
 }
 
 #[test]

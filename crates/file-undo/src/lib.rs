@@ -14,10 +14,12 @@
 //! BASE/JOB/RANK/held-NUMBER     the bytes that were overwritten in it
 //! BASE/JOB/RANK/kept-FILE       a file that has been removed: a hard link, or else a copy
 //! BASE/JOB/RANK/aliases         the files that an undo has replaced by copies
+//! BASE/JOB/RANK/begun-STAMP    the changes that that incarnation has begun through MPI-IO
 //! BASE/JOB/RANK/alive-STAMP     locked while a process of that incarnation is left; not empty once it is fenced
 //! ```
 
 mod attributes;
+mod begun;
 mod behind;
 pub mod claim;
 mod claims;
@@ -40,6 +42,7 @@ mod write_behind;
 use std::io;
 
 pub use attributes::Aspect;
+pub use begun::changes_begun;
 pub use identity::{FileId, Found, Kind};
 pub use place::{Place, Point, discard, stamp};
 pub use record::{Digest, OpenFile};

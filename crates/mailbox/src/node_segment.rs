@@ -13,13 +13,15 @@ use cmde_protocol::limits::{KIB, MIB};
 use cmde_protocol::{IncarnationNumber, Rank};
 
 use crate::mapping::{Line, Mapping, Shared, sealed_file};
-use crate::ring_buffer::RingBuffer;
+use crate::ring_buffer::{PAGE_BYTES, RingBuffer};
 use crate::sys::{AtomicU32, AtomicU64};
 
 /// The queue segment grows as the square of this, though only queues in use take memory. Ranks in
 /// later places use their outbox and inbox alone.
 const PLACES_WITH_SHM_QUEUES: u32 = 4096;
-const PAGE_BYTES: usize = 4096;
+/// Queues whose readers keep up touch about so much of their rings, all together and each at least.
+const TOUCHED_BYTES: usize = 256 * MIB;
+const LEAST_TOUCHED_BYTES: usize = 2 * PAGE_BYTES;
 const ROUND: usize = 64;
 const DIRECTORY: usize = 128;
 
@@ -145,7 +147,8 @@ impl Layout {
         let len = self.offsets.shm_queue_bytes;
         let start = self.pair(from, to) * len;
         let mapping = Arc::new(Mapping::part(fd, start..start + len, address)?);
-        Ok(RingBuffer::new(mapping, 0, PAGE_BYTES, len - PAGE_BYTES).spaced())
+        let share = (TOUCHED_BYTES / self.offsets.shm_queued.pow(2)).max(LEAST_TOUCHED_BYTES);
+        Ok(RingBuffer::new(mapping, 0, PAGE_BYTES, len - PAGE_BYTES).spaced().preferring(share))
     }
 }
 

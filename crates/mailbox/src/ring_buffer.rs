@@ -12,6 +12,7 @@ use crate::sys::AtomicU64;
 /// A header holds a record's length, kind and word. Records start at multiples of its size.
 const HEADER_BYTES: usize = 16;
 const CACHE_LINE_BYTES: usize = 64;
+pub const PAGE_BYTES: usize = 4096;
 /// How far the reader prefetches. Each header tells where the next is, so without a prefetch they
 /// would come from memory one by one.
 const READ_AHEAD_BYTES: u64 = 1024;
@@ -38,6 +39,8 @@ pub struct RingBuffer {
     data: *mut u8,
     capacity: usize,
     alignment: usize,
+    /// From this offset on, the writer goes back to the start if the reader has kept up.
+    wrap_from: usize,
 }
 
 // SAFETY: the pointers are into the mapping, which may be sent.
@@ -49,12 +52,24 @@ impl RingBuffer {
         assert!(capacity.is_power_of_two() && data.is_multiple_of(CACHE_LINE_BYTES));
         let (cursors, data) =
             (std::ptr::from_ref(mapping.view(cursors)), mapping.bytes(data, capacity));
-        Self { _mapping: mapping, cursors, data, capacity, alignment: HEADER_BYTES }
+        Self {
+            _mapping: mapping,
+            cursors,
+            data,
+            capacity,
+            alignment: HEADER_BYTES,
+            wrap_from: capacity,
+        }
     }
 
     /// Keeps records off one another's cache lines, for a ring that is read while it is written.
     pub fn spaced(self) -> Self {
         Self { alignment: CACHE_LINE_BYTES, ..self }
+    }
+
+    /// Leaves the pages beyond `bytes` untouched, as far as the records' sizes and the reader allow.
+    pub fn preferring(self, bytes: usize) -> Self {
+        Self { wrap_from: bytes, ..self }
     }
 
     #[inline]
@@ -140,6 +155,15 @@ impl Writer {
         !self.holds_more_than(self.ring.capacity - self.padding_before(len) - footprint)
     }
 
+    /// Whether most of what lies before `offset` would still be free after a record at the start. The
+    /// reader's cursor is looked at only once for each page.
+    #[inline(never)]
+    fn may_wrap_early(&mut self, offset: usize, len: usize) -> bool {
+        let footprint = self.ring.footprint(len);
+        let enters_a_page = offset % PAGE_BYTES + footprint >= PAGE_BYTES;
+        enters_a_page && footprint <= offset / 2 && !self.holds_more_than(offset / 4)
+    }
+
     /// Writes the two parts as one record, or nothing if there is no room.
     #[inline(always)]
     pub fn push(&mut self, kind: u32, word: u64, parts: [&[u8]; 2]) -> bool {
@@ -147,7 +171,11 @@ impl Writer {
         if !self.has_room(len) {
             return false;
         }
-        let padding = self.padding_before(len);
+        let offset = self.ring.offset(self.written);
+        let padding = match offset >= self.ring.wrap_from && self.may_wrap_early(offset, len) {
+            true => self.ring.capacity - offset,
+            false => self.padding_before(len),
+        };
         if padding > 0 {
             self.put(PADDING, 0, padding - HEADER_BYTES, [&[], &[]]);
         }

@@ -42,6 +42,29 @@ proptest! {
 }
 
 #[test]
+fn a_reader_that_keeps_up_leaves_most_pages_untouched_and_one_that_lags_gets_them() {
+    const LARGE: usize = 256 << 10;
+    let mapping = Arc::new(Mapping::create("test", DATA + LARGE).unwrap().0);
+    let ring = || RingBuffer::new(mapping.clone(), 0, DATA, LARGE).spaced().preferring(8 << 10);
+    let (mut writer, mut reader) = (Writer::new(ring()), Reader::new(ring()));
+    let mut words =
+        || reader.read(|batch| Vec::from_iter(batch.map(|record| record.word))).unwrap();
+    for word in 0..10_000 {
+        assert!(writer.push(1, word, [&[7; 100], &[]]));
+        assert_eq!(words(), [word]);
+    }
+    let is_untouched = |at| mapping.view::<AtomicU64>(DATA + at).load(Ordering::Relaxed) == 0;
+    assert!((12 << 10..LARGE).step_by(64).all(is_untouched));
+    // The first burst may have met an early wrap, and then the second begins behind it.
+    let bursts = [0; 2].map(|_| {
+        let pushed = (0..).take_while(|&word| writer.push(1, word, [&[7; 100], &[]])).count();
+        assert!(words().into_iter().eq(0..pushed as u64));
+        pushed
+    });
+    assert!(bursts.contains(&(LARGE / 128)), "{bursts:?}");
+}
+
+#[test]
 fn a_forged_length_or_cursor_is_refused() {
     for offset in [0, DATA] {
         let (mapping, ring) = memory();

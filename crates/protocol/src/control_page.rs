@@ -18,6 +18,8 @@ pub const CONTAINER_FD: i32 = 1005;
 pub const RANDOM_FD: i32 = 999;
 /// The journal's list of the bytes that libmp writes unwatched.
 pub const UNWATCHED_FD: i32 = 997;
+/// Where libmp keeps its [`crate::determinant::FileChanges`].
+pub const BEGUN_FD: i32 = 995;
 
 pub fn is_container_launcher(program: &std::path::Path) -> bool {
     ["apptainer", "singularity"].iter().any(|name| program.ends_with(name))

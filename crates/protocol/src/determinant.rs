@@ -1,5 +1,6 @@
 //! Outcomes that a program and its messages do not fix, as a rank logs them.
 
+use bytemuck::{Pod, Zeroable};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +44,30 @@ pub enum Determinant {
     },
     /// The executor's own record, for a rank in a group. A replay passes over it.
     Closure(Closure),
+    /// Never logged: the executor takes it from the journal, and puts it after a replay's log.
+    Begun(FileChanges),
+}
+
+/// How many changes a rank has begun through MPI-IO, and a hash of them all. The journal has this
+/// before each is made, since its outcome may be lost with the rank while the change stays.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Pod,
+    Zeroable,
+    Serialize,
+    Deserialize,
+)]
+#[repr(C)]
+pub struct FileChanges {
+    pub count: u64,
+    pub hash: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use cmde_protocol::channel::{Cut, Entry, Fence, Past, RequestBody};
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::RankReport;
 use cmde_protocol::fragment::{self, Mark};
-use cmde_protocol::group::{Closure, Members};
+use cmde_protocol::group::{Closure, Members, Membership};
 use cmde_protocol::job::{Recovery, Route};
 use cmde_protocol::limits::MIB;
 use cmde_protocol::{Incarnation, Rank};
@@ -30,8 +30,9 @@ pub struct Member {
     is_drained: bool,
     ask_at_ms: u64,
     relayed_bytes: usize,
-    /// Whether any member has sent a message that is new, and whether all have.
-    news: [bool; 2],
+    /// Whether some member has sent a message that is new, and whether every one has.
+    has_some_news: bool,
+    has_all_news: bool,
 }
 
 /// What a rank knows before it joins.
@@ -58,7 +59,7 @@ pub fn restarted(members: &Members) -> Members {
 }
 
 impl Member {
-    pub fn new(members: &Members, is_past_its_messages: bool) -> Self {
+    fn new(members: &Members) -> Self {
         Self {
             unfenced: restarted(members),
             ranks: members.iter().map(|(rank, _)| *rank).collect(),
@@ -66,8 +67,23 @@ impl Member {
             is_drained: false,
             ask_at_ms: 0,
             relayed_bytes: 0,
-            news: [is_past_its_messages; 2],
+            has_some_news: false,
+            has_all_news: false,
         }
+    }
+
+    pub fn at_start(group: &Membership, ranks: u32) -> Self {
+        let mut member = Self::new(&group.members);
+        let cut = group.rollback.as_ref().and_then(|rollback| rollback.cut.as_ref());
+        if cut.is_some_and(|cut| cut.ranks.len() == ranks as usize) {
+            member.note_cut_of_all_ranks();
+        }
+        member
+    }
+
+    /// At such a cut no rank has consumed more than was sent, so no message is left to be made again.
+    pub fn note_cut_of_all_ranks(&mut self) {
+        (self.has_some_news, self.has_all_news) = (true, true);
     }
 }
 
@@ -79,6 +95,11 @@ impl RankMachine {
     /// Whether the rank goes back only with all others, and to a savepoint.
     pub fn never_replays(&self) -> bool {
         self.start.spec.recovery == Recovery::Job
+    }
+
+    /// How many ranks' deaths take this one back.
+    pub(super) fn group_size(&self) -> u64 {
+        self.member.as_ref().map_or(1, |member| member.ranks.len() as u64)
     }
 
     // Joining.
@@ -143,7 +164,7 @@ impl RankMachine {
         if !self.is_running() {
             return;
         }
-        if self.member.replace(Member::new(members, false)).is_none() {
+        if self.member.replace(Member::new(members)).is_none() {
             self.determinants.begin_rounds(&mut self.outgoing, &mut self.actions);
         }
         // The rounds of its former group say nothing of the new members.
@@ -285,13 +306,14 @@ impl RankMachine {
     }
 
     pub fn note_news_of_group(&mut self, any: bool, all: bool) {
-        if let Some(Member { news, .. }) = &mut self.member {
-            *news = [news[0] || any, news[1] || all];
+        if let Some(member) = &mut self.member {
+            member.has_some_news |= any;
+            member.has_all_news |= all;
         }
     }
 
     pub(super) fn has_news_in_group(&self) -> bool {
-        self.member.as_ref().is_some_and(|member| member.news[0])
+        self.member.as_ref().is_some_and(|member| member.has_some_news)
     }
 
     /// Set once the journal may look whether the replay is over. True if all that others can have heard
@@ -299,7 +321,7 @@ impl RankMachine {
     pub fn is_past_its_messages(&self) -> Option<bool> {
         match &self.member {
             None => self.has_caught_up().then_some(true),
-            Some(member) => self.is_running().then_some(member.news[1]),
+            Some(member) => self.is_running().then_some(member.has_all_news),
         }
     }
 

@@ -36,8 +36,8 @@ impl Schedule {
         }
     }
 
-    pub fn set_conditions(&mut self, mean_life_ms: Option<u64>, ranks_to_a_core: u64) {
-        self.mean_life_ms = mean_life_ms.unwrap_or(self.mean_life_ms);
+    pub fn set_conditions(&mut self, mean_life_ms: u64, ranks_to_a_core: u64) {
+        self.mean_life_ms = mean_life_ms;
         self.ranks_to_a_core = ranks_to_a_core.max(1);
     }
 

@@ -5,6 +5,7 @@ use cmde_protocol::channel::{ImageRecord, Past};
 use cmde_protocol::determinant::Determinant;
 use cmde_protocol::fragment::{Envelope, HEADER_BYTES};
 use cmde_protocol::job::{JobSpec, Program};
+use cmde_protocol::savepoint::Instruction;
 use cmde_protocol::terminal::InputPosition;
 use cmde_protocol::{AttemptId, IncarnationNumber, JobId};
 use cmde_snapshot::Exit;

@@ -1,11 +1,12 @@
 //! Determinants: logged the first time, and repeated in a replay.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use bytes::Bytes;
 use cmde_protocol::clause::Clause;
-use cmde_protocol::determinant::{Answer, Determinant, MessageId, Outcome};
+use cmde_protocol::determinant::{Answer, Determinant, FileChanges, MessageId, Outcome};
 use rustc_hash::FxHashMap;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Effect;
 
@@ -67,6 +68,9 @@ pub struct DeterminantLog {
     random: VecDeque<Vec<u8>>,
     /// Each ends in its [`FileCall`].
     file_outcomes: VecDeque<Vec<u8>>,
+    file_changes: FileChanges,
+    /// Where `file_changes` stood when each forerunner ended, if that is still ahead.
+    changes_owed: BTreeSet<FileChanges>,
     /// How many determinants must be stable before a file is changed.
     causes: u64,
     clocks: [VecDeque<i64>; CLOCKS],
@@ -78,6 +82,7 @@ impl DeterminantLog {
         // An image commits only when all that came before it is stable.
         (self.made, self.required, self.causes) = (0, 0, 0);
         (self.inherited_round, self.stable_round, self.has_inherited) = (0, 0, false);
+        self.changes_owed.clear();
         let mut file_outcome = Vec::new();
         for determinant in log {
             match determinant {
@@ -106,6 +111,9 @@ impl DeterminantLog {
                         self.file_outcomes.push_back(std::mem::take(&mut file_outcome));
                     }
                 }
+                Determinant::Begun(changes) => self
+                    .changes_owed
+                    .extend((changes.count > self.file_changes.count).then_some(changes)),
                 Determinant::Random(bytes) => self.random.push_back(bytes),
                 Determinant::Clock { clock, nanoseconds } => {
                     if let Some(readings) = self.clocks.get_mut(usize::from(clock)) {
@@ -202,7 +210,7 @@ impl DeterminantLog {
 
     /// Nothing else would tell that a file has writes which this run has not made.
     pub fn note_finalize(&mut self) {
-        if !self.file_outcomes.is_empty() {
+        if self.has_file_calls_to_repeat() {
             self.diverge("it ended short of the MPI-IO operations that it had made".into());
         }
     }
@@ -210,7 +218,11 @@ impl DeterminantLog {
     pub(super) fn has_more_to_repeat(&self, requests_made: u64) -> bool {
         self.polls_made < self.polls_logged
             || requests_made < self.last_request_logged
-            || !self.file_outcomes.is_empty()
+            || self.has_file_calls_to_repeat()
+    }
+
+    fn has_file_calls_to_repeat(&self) -> bool {
+        !self.file_outcomes.is_empty() || !self.changes_owed.is_empty()
     }
 
     #[inline]
@@ -279,6 +291,20 @@ impl DeterminantLog {
         self.file_outcomes.clear();
         self.diverge("it made another MPI-IO call than it had made before".into());
         None
+    }
+
+    /// Counts a change to a file, made now or recalled. Returns what the journal must have before it is made.
+    pub fn count_file_change(&mut self, call: FileCall) -> Option<FileChanges> {
+        let FileChanges { count, hash } = self.file_changes;
+        let now =
+            FileChanges { count: count + 1, hash: xxh3_64_with_seed(&call.to_ne_bytes(), hash) };
+        self.file_changes = now;
+        while self.changes_owed.first().is_some_and(|owed| owed.count == now.count) {
+            if self.changes_owed.pop_first() != Some(now) {
+                self.diverge("it changed a file through MPI-IO in another way than before".into());
+            }
+        }
+        (!self.never_replays).then_some(now)
     }
 
     /// An outcome that `is_news` may decide what is written next. That a write succeeded is none:

@@ -65,7 +65,9 @@ impl<S: Sink> Engine<S> {
     }
 
     pub(super) fn apply_log_to_posted(&mut self) {
-        let mut posted = std::mem::replace(&mut self.posted, Queue::new()).items();
+        self.posted = Queue::new();
+        let all = self.requests.iter().filter(|(_, one)| matches!(one.state, State::Posted { .. }));
+        let mut posted = Vec::from_iter(all.map(|(id, _)| RequestId(id)));
         posted.sort_by_key(|id| self.requests[id.0].number);
         for request in posted {
             if let Some(pattern) = self.apply_log(request) {

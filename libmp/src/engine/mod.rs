@@ -275,8 +275,7 @@ impl<S: Sink> Engine<S> {
     pub fn is_replaying(&self) -> bool {
         let is_bound =
             |id: RequestId| self.determinant_log.fate(self.requests[id.0].number).matched.is_some();
-        self.determinant_log.has_more_to_repeat(self.requests_made)
-            || self.posted.items().into_iter().any(is_bound)
+        self.determinant_log.has_more_to_repeat(self.requests_made) || self.posted.any(is_bound)
     }
 
     #[inline]

@@ -90,11 +90,6 @@ impl<T: Copy> Queue<T, false> {
         let (newer, older) = (self.newer.borrow(), self.older.borrow());
         newer.iter().map(|entry| entry.2).chain(older.values().copied()).any(is_so)
     }
-
-    pub fn items(&self) -> Vec<T> {
-        let (newer, older) = (self.newer.borrow(), self.older.borrow());
-        newer.iter().map(|entry| entry.2).chain(older.values().copied()).collect()
-    }
 }
 
 #[cfg(test)]

@@ -8,7 +8,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use cmde_protocol::control_page::UNWATCHED_FD;
+use cmde_protocol::control_page::{BEGUN_FD, UNWATCHED_FD};
+use cmde_protocol::determinant::FileChanges;
 use cmde_protocol::{IDENTIFY, UNWATCHED};
 
 /// The whole array is logged, so its size is part of the format of logs.
@@ -89,6 +90,13 @@ pub fn list_unwatched(ticket: u64, bytes: Range<u64>) -> bool {
     let entry = [ticket, bytes.start, bytes.end, 0];
     let written = cmde_mailbox::write_unwatched(list, bytemuck::bytes_of(&entry), None);
     written.is_ok_and(|len| len == size_of_val(&entry))
+}
+
+/// Tells the journal of a change that MPI-IO is about to make.
+pub fn note_begun(changes: FileChanges) -> io::Result<()> {
+    // SAFETY: the executor has given this descriptor.
+    let file = unsafe { BorrowedFd::borrow_raw(BEGUN_FD) };
+    cmde_mailbox::write_unwatched(file, bytemuck::bytes_of(&changes), Some(0)).map(drop)
 }
 
 /// Locks one byte until the file is closed, where the file system can. Under any such lock, NFS

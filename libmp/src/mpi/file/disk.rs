@@ -129,13 +129,17 @@ impl Disk {
                 break recalled;
             }
         };
+        let begun =
+            changes.then(|| endpoint.engine.determinant_log.count_file_change(call)).flatten();
+        // A replay that has diverged ends here.
+        endpoint.flush();
         let (attempt, pauses) = (endpoint.mailbox.attempt(), endpoint.mailbox.pauses());
         let now = Stamp { attempt, incarnation: endpoint.incarnations, pauses };
         self.known.borrow_mut().advance(now);
         let is_live = recalled.is_none();
         let mut outcome = recalled.unwrap_or_else(|| {
             endpoint.mailbox.set_file_thread(system::real_thread_id());
-            let outcome = act();
+            let outcome = begun.map_or(Ok(()), system::note_begun).and_then(|()| act());
             endpoint.mailbox.set_file_thread(0);
             let (mut outcome, number) = match outcome {
                 Ok(outcome) => (outcome, 0),
