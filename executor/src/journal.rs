@@ -8,11 +8,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use cmde_file_undo::{Found, Halt, OpenFile, Origin, Place, Point, Recorder, Settings};
-use cmde_mailbox::REPLAY_FD;
+use cmde_file_undo::{Begun, Found, Halt, OpenFile, Origin, Place, Point, Recorder, Settings};
+use cmde_mailbox::{Gate, REPLAY_FD};
 use cmde_protocol::control::Start;
 use cmde_protocol::control_page::{BEGUN_FD, UNWATCHED_FD};
-use cmde_protocol::determinant::{Determinant, FileChanges};
+use cmde_protocol::determinant::Determinant;
 use cmde_protocol::step::Ticket;
 use cmde_protocol::{SavepointId, codec};
 use cmde_snapshot::{Confinement, Error, Given, UsedFile};
@@ -50,20 +50,20 @@ struct Shared {
     unsynced: Mutex<BTreeSet<PathBuf>>,
 }
 
-/// Puts what the forerunners had begun through MPI-IO after the replay's log. A rank with no journal
-/// counts its own changes in a file that nobody reads.
-fn give_changes_begun(
-    begun: Option<(File, Vec<FileChanges>)>,
-    given: &mut Given,
-) -> std::io::Result<()> {
-    let unread =
-        || memfd_create("cmde-begun", MemfdFlags::CLOEXEC).map(|fd| (fd.into(), Vec::new()));
-    let (own, earlier) = begun.map_or_else(unread, Ok)?;
+/// Gives the rank the file in which it counts its changes through MPI-IO, and puts what its forerunners had
+/// begun after the replay's log. With no journal, nobody reads that file.
+fn give_begun(begun: Option<Begun>, given: &mut Given, gate: &Gate) -> std::io::Result<()> {
+    let Some(Begun { file, earlier, is_ahead }) = begun else {
+        given.push((BEGUN_FD, memfd_create("cmde-begun", MemfdFlags::CLOEXEC)?));
+        return Ok(());
+    };
     for (_, log) in given.iter().filter(|(number, _)| *number == REPLAY_FD && !earlier.is_empty()) {
         let encode = |&changes| codec::encode(&Determinant::Begun(changes));
         File::from(log.try_clone()?).write_all(&Vec::from_iter(earlier.iter().flat_map(encode)))?;
     }
-    given.push((BEGUN_FD, own.into()));
+    // A savepoint before the rank's next MPI call would leave those changes outside any undo.
+    is_ahead.then(|| gate.note_replay());
+    given.push((BEGUN_FD, file.into()));
     Ok(())
 }
 
@@ -74,7 +74,7 @@ impl Journal {
         config: &Config,
         origin: Origin,
         given: &mut Given,
-        notices: &Notices,
+        (notices, gate): (&Notices, &Gate),
     ) -> Result<Self, Notice> {
         let Start { spec, incarnation, .. } = start;
         let (journal, confinement) =
@@ -96,7 +96,7 @@ impl Journal {
             let work = || Recorder::take_over(place, stamp, origin, settings.clone());
             let (recorder, alive) = Confinement::enclose(confinement.as_ref(), work)??;
             let unwatched = recorder.unwatched().try_clone()?.into();
-            let begun = || cmde_file_undo::changes_begun(place, stamp);
+            let begun = || Begun::take_over(place, stamp, origin);
             Ok((recorder, alive, unwatched, Confinement::enclose(confinement.as_ref(), begun)??))
         };
         let mut begun = None;
@@ -124,7 +124,7 @@ impl Journal {
             }
             Err(halt) => return Err(notice_of(incarnation.rank, halt)),
         };
-        give_changes_begun(begun, given).map_err(Notice::NotStarted)?;
+        give_begun(begun, given, gate).map_err(Notice::NotStarted)?;
         let root = workspace::root(start);
         let own = [journal.and_then(Path::parent), Some(&config.library_directory), Some(&root)];
         let unfollowed = own.into_iter().flatten().map(real).collect();

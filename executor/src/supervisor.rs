@@ -343,7 +343,7 @@ impl Supervisor {
     ) -> Result<(Setting, Watched), Notice> {
         let Self { start, config, notices, gate, .. } = self;
         let origin = image.map_or(Origin::Start, Manifest::origin);
-        let journal = Journal::take_over(start, config, origin, given, notices)?;
+        let journal = Journal::take_over(start, config, origin, given, (notices, gate))?;
         let has_first_library = image.is_some_and(|image| image.has_first_library);
         let calls = FileCalls::new(journal.clone(), gate.clone(), has_first_library);
         let chance =

@@ -75,19 +75,34 @@ fn a_replay_that_would_remove_empty_or_rename_what_mpi_io_has_written_takes_all_
 /// The executor dies right after the write, and so as a rule before it has logged the outcome.
 #[test]
 fn an_mpi_io_write_that_the_replay_does_not_make_again_is_taken_back() {
-    for (instead, table) in [("nothing", ""), ("elsewhere", "head")] {
+    for (instead, has_image, table) in
+        [("nothing", false, ""), ("elsewhere", false, "head"), ("nothing", true, "")]
+    {
         let scratch = Scratch::with_program("tests/programs/stray_write.c");
         let cluster = Cluster::start(&scratch, "--executors 1");
         let options = "-n 1 --checkpoint-every 1h --savepoint-every 1h";
         let job = cluster.submit(&format!("{options} ./stray_write {instead}"), &[]);
         job.await_output("open\n");
-        let executor = cluster.pid_of(job.await_running().ranks[0].executor.as_ref().unwrap());
+        if has_image {
+            let before = job.await_running().ranks.remove(0);
+            cluster.add("executor");
+            cluster.run(&format!("drain {}", before.executor.as_ref().unwrap())).output();
+            job.await_recovery(&before);
+        }
+        let before = job.await_running().ranks.remove(0);
+        let executor = cluster.pid_of(before.executor.as_ref().unwrap());
         scratch.write("write", "");
         wait_until("it has written", || scratch.read("table").ends_with("last"));
         kill(executor);
         scratch.write("other", "");
-        scratch.go();
         cluster.add("executor");
+        if has_image {
+            // It has made no MPI call since its restore, and no undo to a savepoint would reach the write.
+            job.await_recovery(&before);
+            let refused = cluster.run(&format!("suspend {}", job.id));
+            assert!(refused.stderr.contains("still replaying"), "{refused:?}");
+        }
+        scratch.go();
         assert_eq!((job.wait().status, job.status().attempt), (Some(0), 2));
         assert_eq!(scratch.read("table"), table);
     }

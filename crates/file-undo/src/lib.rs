@@ -42,7 +42,7 @@ mod write_behind;
 use std::io;
 
 pub use attributes::Aspect;
-pub use begun::changes_begun;
+pub use begun::Begun;
 pub use identity::{FileId, Found, Kind};
 pub use place::{Place, Point, discard, stamp};
 pub use record::{Digest, OpenFile};

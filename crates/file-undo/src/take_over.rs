@@ -40,7 +40,7 @@ pub enum Origin {
 
 impl Origin {
     /// Its number is zero if it comes before all of this version's logs.
-    fn point(self) -> Point {
+    pub(crate) fn point(self) -> Point {
         match self {
             Self::Start => Point::default(),
             Self::Image(point) => point,

@@ -98,6 +98,11 @@ impl Gate {
         self.rank_segment.by_rank().busy.load(SeqCst) != 0
     }
 
+    /// For a rank that is about to start: it has something to repeat, until its library says otherwise.
+    pub fn note_replay(&self) {
+        self.rank_segment.by_rank().replaying.store(1, Release);
+    }
+
     pub fn requests(&self) -> u64 {
         self.rank_segment.by_rank().requests.load(Acquire)
     }

@@ -19,6 +19,7 @@ const STRAYED: u32 = 8;
 const STALLED: u32 = 9;
 const AWAITS_STABILITY: u32 = 10;
 
+#[inline(always)]
 pub fn push(outbox: &mut Writer, outbound: &Outbound) -> bool {
     let mut push_range = |kind, rank: &Rank, range: &Range<u64>| {
         outbox.push(kind, rank.0.into(), [&range.start.to_ne_bytes(), &range.end.to_ne_bytes()])

@@ -170,10 +170,42 @@ impl RankMailbox {
     }
 
     #[cold]
+    fn enter_later(&mut self, mut was_busy: bool, mut is_displaced: bool) -> io::Result<Presence> {
+        while was_busy || is_displaced || self.is_asked_to_pause() {
+            if !was_busy {
+                self.leave();
+            }
+            match (is_displaced, was_busy) {
+                (true, _) => return Ok(Presence::Displaced),
+                // The program that this one displaces is on its way out.
+                (_, true) => std::thread::yield_now(),
+                _ => sys::wait(&self.rank_segment.by_executor().gate, 1, LONGEST_SLEEP),
+            }
+            was_busy = self.rank_segment.by_rank().busy.swap(1, SeqCst) != 0;
+            is_displaced = self.rank_segment.by_rank().programs.load(SeqCst) != self.program;
+        }
+        self.look_around()
+    }
+
+    #[inline(always)]
+    fn look_around(&mut self) -> io::Result<Presence> {
+        let incarnation = IncarnationNumber(self.header().incarnation.load(Relaxed));
+        let current = (self.header().attempt.load(Relaxed), incarnation);
+        let is_current = |queues: &Queues| (queues.attempt, queues.incarnation) == current;
+        match self.queues.as_ref().is_some_and(is_current) {
+            true => Ok(Presence::Same),
+            false => self.attach(incarnation).map(|()| Presence::NewIncarnation),
+        }
+    }
+
+    #[cold]
     fn attach(&mut self, incarnation: IncarnationNumber) -> io::Result<()> {
         let node_segment = Layout::of(Mapping::inherit(NODE_SEGMENT_FD, NODE_SEGMENT_ADDRESS)?);
         let place = self.header().place.load(Relaxed);
         let are_used = self.header().use_shm_queues.load(Relaxed) != 0;
+        if !are_used {
+            spin::give_way_sooner();
+        }
         self.queues = Some(Queues {
             attempt: self.header().attempt.load(Relaxed),
             incarnation,
@@ -189,31 +221,31 @@ impl RankMailbox {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn queues(&mut self) -> &mut Queues {
         self.queues.as_mut().expect("the rank has entered")
     }
 
-    #[inline]
+    #[inline(always)]
     fn shm(&self) -> &ShmQueues {
         &self.queues.as_ref().expect("the rank has entered").shm
     }
 
-    #[inline]
+    #[inline(always)]
     fn link(&self, peer: Rank) -> &rank_segment::Link {
         self.rank_segment.link(self.ranks(), peer)
     }
 
     /// The seat of a member of the rank's group, and whether it still has it. If not, it has exited,
     /// or this rank is about to go back with it.
-    #[inline]
+    #[inline(always)]
     fn member(&self, peer: Rank) -> Option<(Seat, bool)> {
         let seat = seat_from_word(self.link(peer).member.load(Acquire))?;
         Some((seat, self.shm().node_segment.find(peer) == Some(seat)))
     }
 
     /// Comes before the fragment can be seen, so that the count holds even if the rank is killed.
-    #[inline]
+    #[inline(always)]
     fn count(&self, header: &Header) {
         if header.envelope.is_numbered() {
             self.link(Rank(header.envelope.destination)).sent.store(header.seq + 1, Relaxed);
@@ -245,7 +277,7 @@ impl RankMailbox {
         sys::wait(&self.rank_segment.by_executor().gate, 0, Duration::from_millis(1));
     }
 
-    #[inline]
+    #[inline(always)]
     fn ring_if_filling(&mut self) {
         if self.queues().outbox.holds_more_than(OUTBOX_BYTES / 4) {
             self.ring_doorbell();
@@ -386,35 +418,15 @@ impl RankSide for RankMailbox {
         self.header().unexpected_budget_bytes.load(Relaxed)
     }
 
-    #[inline]
+    #[inline(always)]
     fn enter(&mut self) -> io::Result<Presence> {
-        loop {
-            let was_busy = self.rank_segment.by_rank().busy.swap(1, SeqCst) != 0;
-            let displaced = self.rank_segment.by_rank().programs.load(SeqCst) != self.program;
-            if was_busy && !displaced {
-                // The program that this one displaces is on its way out.
-                std::thread::yield_now();
-                continue;
-            }
-            if !displaced && !self.is_asked_to_pause() {
-                break;
-            }
-            if !was_busy {
-                self.leave();
-            }
-            if displaced {
-                return Ok(Presence::Displaced);
-            }
-            sys::wait(&self.rank_segment.by_executor().gate, 1, LONGEST_SLEEP);
+        let by_rank = self.rank_segment.by_rank();
+        let was_busy = by_rank.busy.swap(1, SeqCst) != 0;
+        let is_displaced = by_rank.programs.load(SeqCst) != self.program;
+        if was_busy || is_displaced || self.is_asked_to_pause() {
+            return self.enter_later(was_busy, is_displaced);
         }
-        let incarnation = IncarnationNumber(self.header().incarnation.load(Relaxed));
-        let current = (self.header().attempt.load(Relaxed), incarnation);
-        let is_current = |queues: &Queues| (queues.attempt, queues.incarnation) == current;
-        if self.queues.as_ref().is_some_and(is_current) {
-            return Ok(Presence::Same);
-        }
-        self.attach(incarnation)?;
-        Ok(Presence::NewIncarnation)
+        self.look_around()
     }
 
     #[inline]
@@ -451,7 +463,7 @@ impl RankSide for RankMailbox {
         self.rank_segment.by_rank().requests.store(requests, Release);
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_full(&self, peer: Rank) -> bool {
         match self.member(peer) {
             None => self.rank_segment.peer(peer).full.load(Relaxed) != 0,
@@ -485,7 +497,7 @@ impl RankSide for RankMailbox {
         link.member.load(Acquire) != 0 && seq >= link.unlogged_from.load(Relaxed)
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_room(&mut self, peer: Rank, payload_bytes: usize) -> bool {
         let Some(((place, _), is_there)) = self.member(peer) else { return true };
         if !is_there {
@@ -494,7 +506,7 @@ impl RankSide for RankMailbox {
         !is_there || self.queues().shm.has_room(place, payload_bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_unlogged(&mut self, header: &Header, payload: &[u8], cause: u64) -> bool {
         let Some((seat, is_there)) = self.member(Rank(header.envelope.destination)) else {
             return false;
@@ -534,6 +546,7 @@ impl RankSide for RankMailbox {
         true
     }
 
+    #[inline(always)]
     fn post(&mut self, outbound: &Outbound) -> bool {
         let pushed = outbox::push(&mut self.queues().outbox, outbound);
         match outbound {
@@ -543,7 +556,7 @@ impl RankSide for RankMailbox {
         pushed
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(
         &mut self,
         mut accept: impl FnMut(Fragment<'_>, Option<u64>) -> bool,

@@ -148,7 +148,7 @@ impl Writer {
         if self.ring.footprint(len) > to_end { to_end } else { 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&mut self, len: usize) -> bool {
         let footprint = self.ring.footprint(len);
         assert!(footprint <= self.ring.capacity / 2, "a record is too large for its ring");
@@ -231,8 +231,16 @@ impl Reader {
         self.ring.written().load(Ordering::Acquire) == self.read
     }
 
-    /// The unread records, which stay unread.
+    /// Whether there is a record, for a reader that spins. A small one then comes along with the cursor.
     #[inline]
+    pub fn look_out(&self) -> bool {
+        self.ring.prefetch(self.read);
+        self.ring.prefetch(self.read.wrapping_add(CACHE_LINE_BYTES as u64));
+        !self.is_empty()
+    }
+
+    /// The unread records, which stay unread.
+    #[inline(always)]
     pub fn peek(&self) -> Result<Batch<'_>, Corrupt> {
         let end = self.ring.written().load(Ordering::Acquire);
         if end.wrapping_sub(self.read) > self.ring.capacity as u64 {
@@ -256,7 +264,7 @@ impl Reader {
 
     /// Frees each record as soon as `take` has it, so that the writer can go on, and stops at one that
     /// it leaves. Returns whether there was so much that the writer may be waiting for room.
-    #[inline]
+    #[inline(always)]
     pub fn read_each(
         &mut self,
         mut take: impl FnMut(Record<'_>) -> Result<bool, Corrupt>,
@@ -284,7 +292,7 @@ impl Batch<'_> {
 impl<'a> Iterator for Batch<'a> {
     type Item = Record<'a>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Record<'a>> {
         while self.position != self.end && !self.corrupt {
             // SAFETY: `at` checked the bounds, records are aligned, and any bits are two integers.

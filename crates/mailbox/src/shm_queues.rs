@@ -22,7 +22,7 @@ fn kind(to: IncarnationNumber, is_unlogged: bool) -> u32 {
 }
 
 /// The fragment, with its cause if it is unlogged. `Ok(None)` if it was meant for whoever had the place before.
-#[inline]
+#[inline(always)]
 pub fn open(
     mut record: Record<'_>,
     (rank, incarnation): (Rank, IncarnationNumber),
@@ -70,7 +70,7 @@ impl ShmQueues {
         !self.outgoing.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     fn writer(&mut self, to: u32) -> Option<&mut Writer> {
         if self.outgoing.get(to as usize)?.is_none() {
             self.begin_writing(to);
@@ -105,7 +105,7 @@ impl ShmQueues {
     }
 
     /// For an unlogged fragment. If there is no room, its coming is news.
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&mut self, to: u32, payload_bytes: usize) -> bool {
         let writer = self.writer(to).expect("a neighbour's queue fits in the limit of `ulimit -v`");
         let has_room = writer.has_room(HEADER_BYTES + payload_bytes);
@@ -153,7 +153,7 @@ impl ShmQueues {
     pub fn has_news(&self) -> bool {
         let has_room =
             |&to: &u32| self.outgoing[to as usize].as_ref().is_some_and(Writer::has_been_read);
-        self.incoming.iter().any(|queue| !queue.is_held_up && !queue.reader.is_empty())
+        self.incoming.iter().any(|queue| !queue.is_held_up && queue.reader.look_out())
             || self.has_new_senders()
             || self.full.iter().any(has_room)
     }
@@ -164,7 +164,7 @@ impl ShmQueues {
     }
 
     /// Gives `accept` what has arrived, until it refuses a fragment. Returns whether it took any.
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &mut self,
         accept: &mut impl FnMut(Fragment<'_>, Option<u64>) -> bool,

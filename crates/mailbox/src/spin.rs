@@ -15,6 +15,7 @@ const BRIEF_CYCLES: u64 = 1_000_000;
 /// A long spin outlasts a batch of logging on the neighbour's core. A core that went idle would draw
 /// the neighbour over to it, and then the two would share one.
 const LONG_CYCLES: u64 = 20_000_000;
+const SHORTEST_SLICE_NS: u64 = 100_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Spin {
@@ -76,6 +77,24 @@ impl Spin {
 
     pub(crate) fn home(self) -> Option<u32> {
         if let Spin::Long { home } = self { home } else { None }
+    }
+}
+
+/// For a rank whose every message passes through daemons. One that wakes on the rank's core would
+/// otherwise wait out the rank's time slice, while the neighbour waits for the message. Linux before 6.12
+/// takes no notice, and a refusal costs only speed.
+pub(crate) fn give_way_sooner() {
+    // SAFETY: all zeros are valid attributes. The first call fills in no more than their size, and the
+    // second reads them.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        let size = size_of_val(&attributes);
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0
+            && attributes.sched_policy == libc::SCHED_OTHER as u32
+        {
+            attributes.sched_runtime = SHORTEST_SLICE_NS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
     }
 }
 

@@ -150,6 +150,18 @@ pub fn encode_into(value: &impl Serialize, bytes: &mut Vec<u8>) {
     try_encode_into(value, bytes).expect("cmde's types encode into memory");
 }
 
+/// As [`encode`], at the start of `room`, which grows until it is large enough.
+#[inline(always)]
+pub fn encode_in<'a>(value: &impl Serialize, room: &'a mut Vec<u8>) -> &'a [u8] {
+    match bincode::serde::encode_into_slice(value, room, bincode::config::standard()) {
+        Ok(len) => &room[..len],
+        Err(_) => {
+            *room = encode(value);
+            room
+        }
+    }
+}
+
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
     let mut bytes = Vec::new();
     encode_into(value, &mut bytes);

@@ -1,6 +1,5 @@
 //! Outcomes that a program and its messages do not fix, as a rank logs them.
 
-use bytemuck::{Pod, Zeroable};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -50,21 +49,7 @@ pub enum Determinant {
 
 /// How many changes a rank has begun through MPI-IO, and a hash of them all. The journal has this
 /// before each is made, since its outcome may be lost with the rank while the change stays.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Pod,
-    Zeroable,
-    Serialize,
-    Deserialize,
-)]
-#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct FileChanges {
     pub count: u64,
     pub hash: u64,

@@ -197,7 +197,7 @@ impl<T: Copy, const IS_CONST: bool> Pointer<T, IS_CONST> {
 }
 
 impl<T: Encoding> InOut<Handle<T>> {
-    #[inline]
+    #[inline(always)]
     pub fn id(self) -> Id<T> {
         self.get().id()
     }
@@ -308,12 +308,12 @@ impl<T: Copy> List<T> {
 }
 
 impl<T: Encoding> Ids<T> for List<Handle<T>> {
-    #[inline]
+    #[inline(always)]
     fn id(&self, index: usize) -> Result<Id<T>> {
         self.get(index).map(Handle::id)
     }
 
-    #[inline]
+    #[inline(always)]
     fn set_id(&self, index: usize, id: Id<T>) -> Result {
         self.set(index, Handle::of(id))
     }

@@ -27,7 +27,7 @@ impl<T: Copy> Store<T> for Out<T> {
 macro_rules! stores {
     ($($place:ty, $given:ty: |$mpi:pat_param, $value:ident| $stored:expr;)*) => {$(
         impl Store<$given> for Out<$place> {
-            #[inline]
+            #[inline(always)]
             fn store(self, $mpi: Mpi, $value: $given) -> Result {
                 self.set($stored);
                 Ok(())

@@ -8,14 +8,14 @@ use super::{ArrivalId, Completion, Effect, Engine, RequestId, Sink, Target};
 
 impl<S: Sink> Engine<S> {
     /// Takes a fragment that the channel has, or will have.
-    #[inline]
+    #[inline(never)]
     pub fn accept(&mut self, fragment: Fragment<'_>) {
         self.take(fragment, true)
     }
 
     /// Takes a fragment that nobody else has, with the round of its last cause. False if an earlier
     /// one has yet to come, or the rank is crowded. A cut looks for this one in its queue then, so it is not kept here.
-    #[inline]
+    #[inline(always)]
     pub fn accept_unlogged(&mut self, fragment: Fragment<'_>, cause: u64) -> bool {
         let Header { envelope, seq, .. } = fragment.header;
         let peer = self.peers.get(envelope.source as usize);
@@ -35,7 +35,7 @@ impl<S: Sink> Engine<S> {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, fragment: Fragment<'_>, is_logged: bool) {
         let header = &fragment.header;
         let source = Rank(header.envelope.source);
@@ -52,7 +52,7 @@ impl<S: Sink> Engine<S> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn accept_next(&mut self, source: Rank, header: &Header, payload: &[u8], is_logged: bool) {
         let peer = &mut self.peers[source.index()];
         let fits = peer.arriving.map_or(header.index == 0, |id| {
@@ -89,8 +89,19 @@ impl<S: Sink> Engine<S> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn catch_up(&mut self, source: Rank) {
+        if !self.peers[source.index()].ahead.is_empty() {
+            self.take_from_ahead(source);
+        }
+        self.fetch_dropped(source);
+        if source != self.rank && self.consumed_from.last() != Some(&source) {
+            self.consumed_from.push(source);
+        }
+    }
+
+    #[inline(never)]
+    fn take_from_ahead(&mut self, source: Rank) {
         loop {
             let peer = &mut self.peers[source.index()];
             let next = peer.consumed.next;
@@ -102,10 +113,6 @@ impl<S: Sink> Engine<S> {
             if header.seq == next {
                 self.accept_next(source, &header, &payload, true);
             }
-        }
-        self.fetch_dropped(source);
-        if source != self.rank && self.consumed_from.last() != Some(&source) {
-            self.consumed_from.push(source);
         }
     }
 
@@ -151,7 +158,7 @@ impl<S: Sink> Engine<S> {
 
     /// The channel does not send by itself what a shared-memory queue has carried. One fetch is out at a time, and
     /// starts at the next number, so that its fragments are never ahead.
-    #[inline]
+    #[inline(always)]
     fn fetch_dropped(&mut self, source: Rank) {
         let peer = &mut self.peers[source.index()];
         let wanted = peer.consumed.next..peer.dropped_end;
@@ -176,7 +183,7 @@ impl<S: Sink> Engine<S> {
     }
 
     /// Writes what fits.
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(&mut self, request: RequestId, offset: usize, bytes: &[u8]) {
         let request = &mut self.requests[request.0];
         let Some(sink) = &mut request.sink else { return };

@@ -124,6 +124,7 @@ impl DeterminantLog {
         }
     }
 
+    #[inline(always)]
     fn observe(&mut self, determinant: Determinant, hard: bool) {
         if self.never_replays {
             return;
@@ -242,11 +243,13 @@ impl DeterminantLog {
         }
     }
 
+    #[inline(always)]
     pub(super) fn log_outcome(&mut self, number: u64, outcome: Outcome) {
         self.close_failed_polls();
         self.observe(Determinant::Request { number, outcome }, true);
     }
 
+    #[inline(always)]
     pub(super) fn next_poll(&self) -> NextPoll<'_> {
         match self.answers.front() {
             Some((number, answer)) if *number == self.polls_made => NextPoll::Answered(answer),
@@ -256,6 +259,7 @@ impl DeterminantLog {
     }
 
     /// Counts a poll, and logs it unless it came from the log.
+    #[inline(always)]
     pub(super) fn finish_poll(&mut self, answer: Option<&Answer>) {
         let number = self.polls_made;
         self.polls_made += 1;
@@ -289,6 +293,7 @@ impl DeterminantLog {
             return Some(outcome);
         }
         self.file_outcomes.clear();
+        self.changes_owed.clear();
         self.diverge("it made another MPI-IO call than it had made before".into());
         None
     }

@@ -14,7 +14,7 @@ const FETCHED_AHEAD_BYTES: u64 = 1 << 20;
 
 impl<S: Sink> Engine<S> {
     /// Posts a receive, of which the caller says whether it might be cancelled.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, pattern: Pattern, sink: S, is_cancellable: bool) -> RequestId {
         let wildcard = pattern.source.is_none();
         let request =
@@ -34,7 +34,7 @@ impl<S: Sink> Engine<S> {
         request
     }
 
-    #[inline]
+    #[inline(always)]
     fn remove_posted(&mut self, id: RequestId) {
         let request = &self.requests[id.0];
         if let State::Posted { pattern, .. } = request.state {
@@ -43,7 +43,7 @@ impl<S: Sink> Engine<S> {
     }
 
     /// Narrows a posted receive to what the log says that it took, and returns what it may match.
-    #[inline]
+    #[inline(always)]
     fn apply_log(&mut self, id: RequestId) -> Option<Pattern> {
         let request = &mut self.requests[id.0];
         let fate = self.determinant_log.fate(request.number);
@@ -77,7 +77,7 @@ impl<S: Sink> Engine<S> {
     }
 
     /// The earliest unexpected message that `pattern` takes.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, pattern: &Pattern) -> Option<ArrivalId> {
         self.unexpected.first(*pattern)
     }
@@ -106,7 +106,7 @@ impl<S: Sink> Engine<S> {
 
     /// Finds a place for a message whose first fragment is being taken. `None` if that was all of it,
     /// and has completed a receive.
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin_arrival(
         &mut self,
         header: &Header,
@@ -171,7 +171,7 @@ impl<S: Sink> Engine<S> {
     }
 
     /// Logs a wildcard's match when it happens, or checks it against the log.
-    #[inline]
+    #[inline(always)]
     fn note_match(&mut self, request: RequestId, message: MessageId) {
         let request = &self.requests[request.0];
         if !matches!(request.state, State::Posted { wildcard: true, .. }) {

@@ -289,7 +289,7 @@ impl<S: Sink> Engine<S> {
     }
 
     /// The peers from which more has been consumed since the last call, and how much in all.
-    #[inline]
+    #[inline(always)]
     pub fn take_consumed(&mut self, mut publish: impl FnMut(Rank, Mark)) {
         self.consumed_from
             .drain(..)
@@ -301,7 +301,7 @@ impl<S: Sink> Engine<S> {
         self.determinant_log.effects.push_back(effect);
     }
 
-    #[inline]
+    #[inline(always)]
     fn add_request(&mut self, state: State, sink: Option<S>) -> RequestId {
         self.requests_made += 1;
         RequestId(self.requests.insert(Request {
@@ -316,6 +316,7 @@ impl<S: Sink> Engine<S> {
     }
 
     /// A request that has nothing to wait for.
+    #[inline(always)]
     pub fn completed_request(&mut self, completion: Completion) -> RequestId {
         self.add_request(State::Done(completion), None)
     }
@@ -336,7 +337,7 @@ impl<S: Sink> Engine<S> {
         self.complete(id, Completion::Sent);
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete(&mut self, id: RequestId, completion: Completion) {
         let request = &mut self.requests[id.0];
         request.state = State::Done(completion);
@@ -353,12 +354,21 @@ impl<S: Sink> Engine<S> {
         self.release(id);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn completion(&self, id: RequestId) -> Option<Completion> {
         match self.requests[id.0].state {
             State::Done(completion) => Some(completion),
             _ => None,
         }
+    }
+
+    /// Releases a request that is complete, and whose sink is of no more use.
+    #[inline(always)]
+    pub fn conclude(&mut self, id: RequestId) -> Completion {
+        let completion = self.completion(id).expect("it has been waited for");
+        self.determinant_log.forget(self.requests[id.0].number);
+        self.requests.remove(id.0);
+        completion
     }
 
     /// Gives up the id. A complete request returns its sink, and any other goes on by itself.

@@ -33,6 +33,7 @@ pub enum Polled {
 }
 
 impl<S: Sink> Engine<S> {
+    #[inline(always)]
     pub fn poll(&mut self, question: Question<'_>, blocking: bool) -> Polled {
         self.seek(question);
         let answer = match self.determinant_log.next_poll() {
@@ -61,6 +62,7 @@ impl<S: Sink> Engine<S> {
         self.unmatched.get(message).copied()
     }
 
+    #[cold]
     fn mismatch(&mut self, question: Question<'_>, blocking: bool) -> Polled {
         match self.stray_from_polls(&self.describe(question)) {
             true => self.poll(question, blocking),
@@ -91,6 +93,7 @@ impl<S: Sink> Engine<S> {
         }
     }
 
+    #[inline(always)]
     pub(super) fn look(&self, question: Question<'_>) -> Option<Answer> {
         let is_complete = |request: &RequestId| self.completion(*request).is_some();
         let is_ready = |request: &Option<RequestId>| request.as_ref().is_some_and(is_complete);
@@ -113,6 +116,7 @@ impl<S: Sink> Engine<S> {
     }
 
     /// Whether a logged answer is true yet. `None` if it cannot be this question's.
+    #[inline(never)]
     fn holds_again(&mut self, question: Question<'_>, answer: &Answer) -> Option<bool> {
         let requests: Vec<RequestId> = match (question, answer) {
             (Question::Probe(pattern), Answer::Found(message)) => {

@@ -30,12 +30,12 @@ impl<T: Copy, const MESSAGES: bool> Queue<T, MESSAGES> {
         Self { older: RefCell::default(), newer: RefCell::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, order: u64, item: T) {
         self.newer.get_mut().push_back((pattern, order, item));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, pattern: Pattern, order: u64) {
         let newer = self.newer.get_mut();
         if newer.front().is_some_and(|entry| entry.1 == order) {
@@ -49,7 +49,7 @@ impl<T: Copy, const MESSAGES: bool> Queue<T, MESSAGES> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn first(&self, sought: Pattern) -> Option<T> {
         if !self.older.borrow().is_empty()
             && let Some(item) = self.first_of_older(sought)

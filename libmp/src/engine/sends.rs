@@ -80,7 +80,7 @@ impl<S: Sink> Engine<S> {
 
     /// The request of the next message to `destination`, whose channel may be `full`. It comes before
     /// the fragments, so that the receiver can answer while it is still in its receive.
-    #[inline]
+    #[inline(always)]
     pub fn open_send(&mut self, destination: Rank, synchronous: bool, full: bool) -> RequestId {
         // Its own number is the next.
         let is_acknowledged =

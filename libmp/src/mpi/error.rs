@@ -120,13 +120,25 @@ impl From<Class> for Code {
     }
 }
 
+/// One pointer, so that the results of a call that succeeds stay in registers.
 #[derive(Clone, thiserror::Error)]
-#[error("{cause}")]
-pub struct Error {
+#[error("{}", .0.cause)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+pub struct Details {
     pub code: Code,
-    pub cause: Box<str>,
+    cause: Box<str>,
     /// Whose handler to raise it on, when that is not an argument of the call.
-    pub blame: Option<Box<Blame>>,
+    pub blame: Option<Blame>,
+}
+
+impl std::ops::Deref for Error {
+    type Target = Details;
+
+    fn deref(&self) -> &Details {
+        &self.0
+    }
 }
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
@@ -140,7 +152,7 @@ impl std::fmt::Debug for Error {
 impl Error {
     #[cold]
     pub fn new(code: impl Into<Code>, cause: impl Into<Box<str>>) -> Self {
-        Self { code: code.into(), cause: cause.into(), blame: None }
+        Self(Box::new(Details { code: code.into(), cause: cause.into(), blame: None }))
     }
 
     #[cold]
@@ -162,8 +174,15 @@ impl Error {
     }
 
     #[cold]
-    pub fn blaming(self, blame: Option<Blame>) -> Self {
-        Self { blame: blame.map(Box::new), ..self }
+    pub fn blaming(mut self, blame: Option<Blame>) -> Self {
+        self.0.blame = blame;
+        self
+    }
+
+    #[cold]
+    pub fn of_class(mut self, class: Class) -> Self {
+        self.0.code = class.into();
+        self
     }
 }
 

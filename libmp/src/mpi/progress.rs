@@ -117,7 +117,7 @@ pub fn finish_task(mpi: Mpi, request: RequestId) {
 }
 
 /// Takes background steps until `awaited` needs no more, or with none, until none is ready.
-#[inline]
+#[inline(always)]
 pub fn serve(mpi: Mpi, awaited: Option<Question<'_>>) {
     if mpi.endpoint().engine.has_background() {
         take_steps(mpi, awaited);
@@ -139,7 +139,7 @@ fn take_steps(mpi: Mpi, awaited: Option<Question<'_>>) {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn wait(mpi: Mpi, request: RequestId) {
     serve(mpi, Some(Question::All(&[Some(request)])));
     mpi.endpoint().wait(request);
@@ -153,6 +153,7 @@ pub fn finish(mpi: Mpi, request: RequestId) -> (Completion, Option<Destination>)
 }
 
 /// Answers a test or a wait. `None` only if not `blocking`.
+#[inline(always)]
 pub fn poll(mpi: Mpi, question: Question<'_>, blocking: bool) -> Option<Answer> {
     serve(mpi, blocking.then_some(question));
     mpi.endpoint().poll(question, blocking)

@@ -61,8 +61,10 @@ pub fn lock() -> Option<Mpi> {
 /// Returns whether this process is the rank.
 #[inline(always)]
 fn enter(mpi: Mpi) -> bool {
-    let has_entered =
-        mpi.endpoint.borrow_mut().as_mut().is_some_and(|endpoint| endpoint.enter().is_ok());
+    let has_entered = match &mut *mpi.endpoint.borrow_mut() {
+        Some(endpoint) => endpoint.enter().is_ok(),
+        None => false,
+    };
     HAS_ENTERED.store(has_entered, Relaxed);
     has_entered
 }

@@ -93,10 +93,16 @@ pub fn list_unwatched(ticket: u64, bytes: Range<u64>) -> bool {
 }
 
 /// Tells the journal of a change that MPI-IO is about to make.
-pub fn note_begun(changes: FileChanges) -> io::Result<()> {
-    // SAFETY: the executor has given this descriptor.
+pub fn note_begun(changes: FileChanges) {
+    // SAFETY: the executor has given this descriptor, or it is closed.
     let file = unsafe { BorrowedFd::borrow_raw(BEGUN_FD) };
-    cmde_mailbox::write_unwatched(file, bytemuck::bytes_of(&changes), Some(0)).map(drop)
+    let entry = [changes.count, changes.hash, 0];
+    let error = cmde_mailbox::write_unwatched(file, bytemuck::bytes_of(&entry), Some(0)).err();
+    // A wrapper from release 0.1.0 has no such descriptor, and goes back only with all ranks. Any other
+    // error is the journal's and not the program's, and the next launch waits it out or names it.
+    if error.is_some_and(|error| error.raw_os_error() != Some(libc::EBADF)) {
+        kill_this_process();
+    }
 }
 
 /// Locks one byte until the file is closed, where the file system can. Under any such lock, NFS

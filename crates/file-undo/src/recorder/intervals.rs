@@ -15,7 +15,7 @@ use crate::identity::reach;
 use crate::log::{Durability, Log};
 use crate::record::{Append, Header, Left, OpenFile, Record};
 use crate::steps::Steps;
-use crate::{FileId, Found, Halt, Place, Point, compaction, system, unwatched};
+use crate::{Begun, FileId, Found, Halt, Place, Point, compaction, system, unwatched};
 
 /// What an incarnation finds when its files have been taken back.
 #[derive(Default)]
@@ -174,6 +174,7 @@ impl Recorder {
         self.progress = (requests.max(self.progress.0), false);
         let (place, number) = (self.log.place.clone(), self.log.number + 1);
         let point = Point { number, stamp: self.stamp, savepoint };
+        Begun::note_image(&place, point)?;
         let header = Header {
             answered: self.answers.counts.clone(),
             absent: self.leftovers.absent.clone(),

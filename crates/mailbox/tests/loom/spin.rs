@@ -32,6 +32,8 @@ impl Binding {
     }
 }
 
+pub fn give_way_sooner() {}
+
 pub fn cycles() -> u64 {
     0
 }

@@ -19,7 +19,7 @@ use cmde_protocol::Rank;
 use crate::mpi::progress::{self, Work};
 use crate::mpi::request::status::Status;
 use crate::mpi::request::{Active, Request};
-use crate::mpi::{Blame, Class, Communicator, Error, Mpi, Result, Shared};
+use crate::mpi::{Blame, Class, Communicator, Mpi, Result, Shared};
 
 /// A collective that can be carried out any number of times.
 pub struct Plan(Rc<dyn Rounds>);
@@ -94,7 +94,7 @@ impl Role {
             Root::Rank(rank) => rank,
         };
         let place = comm.peers().place(rank.into());
-        let place = place.map_err(|error| Error { code: Class::Root.into(), ..error })?;
+        let place = place.map_err(|error| error.of_class(Class::Root))?;
         let facing = comm.remote.as_ref().map(|remote| remote.members[place]);
         Ok(facing.map_or(Self::Within(place), Self::Facing))
     }

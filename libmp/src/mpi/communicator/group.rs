@@ -45,7 +45,11 @@ impl Group {
 
     #[inline]
     pub fn rank_of(&self, member: Rank) -> Option<usize> {
-        self.places.get(&member).copied()
+        // Most groups are the world, or begin as it does.
+        match self.members.get(member.index()) == Some(&member) {
+            true => Some(member.index()),
+            false => self.places.get(&member).copied(),
+        }
     }
 
     /// Checks a rank that the program has given.

@@ -103,7 +103,7 @@ impl Buffer {
     }
 
     /// Puts `bytes`, which begin `offset` bytes into its message and fit, in their places.
-    #[inline]
+    #[inline(always)]
     pub fn unpack(&self, offset: usize, mut bytes: &[u8]) {
         assert!(offset + bytes.len() <= self.bytes());
         if let Some(start) = self.plain_start() {
@@ -132,7 +132,7 @@ impl Payload for Buffer {
         self.bytes()
     }
 
-    #[inline]
+    #[inline(always)]
     fn part<'a>(&'a self, range: Range<usize>, scratch: &'a mut Vec<u8>) -> &'a [u8] {
         match self.plain_start().filter(|_| !self.layout().has_padding) {
             Some(start) => start.offset(range.start as i64).bytes(range.len()),

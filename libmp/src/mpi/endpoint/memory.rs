@@ -17,12 +17,12 @@ pub enum Destination {
 pub struct Part(pub Buffer, pub Range<usize>);
 
 impl Sink for Destination {
-    #[inline]
+    #[inline(always)]
     fn capacity(&self) -> usize {
         self.bytes()
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, offset: usize, bytes: &[u8]) {
         match self {
             Self::Program(buffer) => buffer.unpack(offset, bytes),

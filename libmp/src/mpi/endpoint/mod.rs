@@ -72,7 +72,7 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn leave(&mut self) {
         self.send_backlog();
         self.flush();
@@ -107,7 +107,8 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
             if let Determinant::Program(number) = determinant {
                 is_mine = *number == program;
             }
-            is_mine
+            // Only one program of a rank runs MPI, and those before it are in its replay too.
+            is_mine || matches!(determinant, Determinant::Begun(_))
         }));
         post(&mut self.mailbox, &Outbound::Attached(program));
         self.flush();
@@ -127,10 +128,9 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
             match effect {
                 Effect::Polls(polls) => mailbox.set_polls(polls),
                 Effect::Observe(determinant) => {
-                    scratch.clear();
-                    codec::encode_into(&determinant, scratch);
+                    let bytes = codec::encode_in(&determinant, scratch);
                     let round = mailbox.round(false);
-                    post(mailbox, &Outbound::Determinant { round, bytes: scratch });
+                    post(mailbox, &Outbound::Determinant { round, bytes });
                 }
                 Effect::Note { header, needs } => self.send_note(&header, needs),
                 Effect::LoggedNote { header, needs } => {
@@ -201,9 +201,8 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
         if let Some(stall) = self.watch.look(&self.engine, awaited) {
             // The count is not raised, since a file call just after this wait has the same one.
             self.mailbox.set_requests(self.engine.requests_made());
-            self.scratch.clear();
-            codec::encode_into(&stall, &mut self.scratch);
-            post(&mut self.mailbox, &Outbound::Stalled(&self.scratch));
+            let bytes = codec::encode_in(&stall, &mut self.scratch);
+            post(&mut self.mailbox, &Outbound::Stalled(bytes));
         }
     }
 }
@@ -228,14 +227,20 @@ impl Endpoint {
             if let Some(result) = ready(&mut self.engine) {
                 return result;
             }
-            // A replay that has diverged says so before it waits.
-            self.flush();
-            if self.mailbox.is_asked_to_pause() {
-                self.safe_point();
-            } else if !self.advance(awaited) {
-                self.mailbox.wait_for_news();
-                self.take_in();
-            }
+            self.block_once(awaited);
+        }
+    }
+
+    /// Returns when something may have changed.
+    #[inline(always)]
+    fn block_once(&mut self, awaited: Question<'_>) {
+        // A replay that has diverged says so before it waits.
+        self.flush();
+        if self.mailbox.is_asked_to_pause() {
+            self.safe_point();
+        } else if !self.advance(awaited) {
+            self.mailbox.wait_for_news();
+            self.take_in();
         }
     }
 
@@ -275,14 +280,17 @@ impl Endpoint {
     }
 
     /// Answers a test or a wait. `None` only if not `blocking`.
+    #[inline(always)]
     pub fn poll(&mut self, question: Question<'_>, blocking: bool) -> Option<Answer> {
         self.engine.seek(question);
         self.take_in();
-        let answer = self.block_until(question, |engine| match engine.poll(question, blocking) {
-            Polled::Yes(answer) => Some(Some(answer)),
-            Polled::No => Some(None),
-            Polled::Wait => None,
-        });
+        let answer = loop {
+            match self.engine.poll(question, blocking) {
+                Polled::Yes(answer) => break Some(answer),
+                Polled::No => break None,
+                Polled::Wait => self.block_once(question),
+            }
+        };
         self.flush();
         if answer.is_none() {
             self.mailbox.note_idle_poll();
@@ -300,6 +308,7 @@ impl Endpoint {
     }
 }
 
+#[inline(always)]
 fn post(mailbox: &mut impl RankSide, outbound: &Outbound) {
     while !mailbox.post(outbound) {
         mailbox.wait_for_room();

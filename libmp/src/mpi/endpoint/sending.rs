@@ -268,7 +268,7 @@ impl Endpoint {
     }
 
     /// As [`Self::send_now`], for a caller that has no use for the request but to wait. `None` if it need not.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, route: Route, message: &(impl Payload + ?Sized)) -> Option<RequestId> {
         if self.mailbox.is_full(route.destination) || self.engine.has_background() {
             return Some(self.send_now(route, message, false));
@@ -279,7 +279,7 @@ impl Endpoint {
     }
 
     /// Never waits for the receiver. The buffer must stay as it is until the request is complete.
-    #[inline]
+    #[inline(always)]
     pub fn start_send(&mut self, route: Route, buffer: &Buffer, synchronous: bool) -> RequestId {
         let (envelope, request) = self.open(route, buffer.bytes(), synchronous);
         if let Some(next) = self.send_fragments(envelope, 0, buffer) {

@@ -84,7 +84,7 @@ impl Blame {
 /// Gives the error to its handler. Returns false if the error is fatal.
 #[cold]
 pub fn handle(mpi: Mpi, blame: Option<Blame>, error: &Error) -> bool {
-    let blame = error.blame.as_deref().cloned().or(blame).or_else(|| Blame::by_default(mpi));
+    let blame = error.blame.clone().or(blame).or_else(|| Blame::by_default(mpi));
     let Some(Blame { owner, errhandler: Some(errhandler) }) = blame else { return false };
     if let Errhandler::User(function, _) = &**errhandler {
         function.call(mpi, owner, error.code);

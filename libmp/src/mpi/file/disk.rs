@@ -139,7 +139,8 @@ impl Disk {
         let is_live = recalled.is_none();
         let mut outcome = recalled.unwrap_or_else(|| {
             endpoint.mailbox.set_file_thread(system::real_thread_id());
-            let outcome = begun.map_or(Ok(()), system::note_begun).and_then(|()| act());
+            begun.into_iter().for_each(system::note_begun);
+            let outcome = act();
             endpoint.mailbox.set_file_thread(0);
             let (mut outcome, number) = match outcome {
                 Ok(outcome) => (outcome, 0),

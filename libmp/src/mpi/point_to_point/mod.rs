@@ -36,7 +36,7 @@ pub enum Source {
 }
 
 /// A `tag` of `None` takes any. Returns `None` if the source is nobody.
-#[inline]
+#[inline(always)]
 fn pattern(comm: &Communicator, source: Source, tag: Option<i32>) -> Result<Option<Pattern>> {
     let tag = tag.map(valid_tag).transpose()?;
     let source = match source {
@@ -74,7 +74,7 @@ impl Send {
         Ok(Self { mpi, mode, buffer, route, comm })
     }
 
-    #[inline]
+    #[inline(always)]
     fn hand_over(&self) -> Result<RequestId> {
         let mut endpoint = self.mpi.endpoint();
         let Some(route) = self.route else {
@@ -100,7 +100,7 @@ impl Send {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn start(&self) -> Result<Active> {
         Ok(Active { id: self.hand_over()?, ending: Ending::Message(self.comm.clone()) })
     }
@@ -112,7 +112,7 @@ impl Send {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn post(mpi: Mpi, buffer: Buffer, pattern: Option<Pattern>, is_cancellable: bool) -> RequestId {
     let engine = &mut mpi.endpoint().engine;
     match pattern {
@@ -143,7 +143,7 @@ impl Receive {
         Ok(Self { mpi, buffer, pattern: pattern(&comm, source, tag)?, comm })
     }
 
-    #[inline]
+    #[inline(always)]
     fn post(self, is_cancellable: bool) -> Active {
         let id = post(self.mpi, self.buffer, self.pattern, is_cancellable);
         Active { id, ending: Ending::Message(self.comm) }
@@ -153,13 +153,13 @@ impl Receive {
     pub fn run(self, status: impl StatusOut) -> Result {
         status.check()?;
         let Self { mpi, buffer, pattern, comm } = self;
-        let (completion, _) = progress::finish(mpi, post(mpi, buffer, pattern, false));
-        let (found, result) = status::of(completion, &comm);
-        status.set(0, found)?;
-        result.map_err(|error| error.blaming(Blame::of(&comm)))
+        let id = post(mpi, buffer, pattern, false);
+        progress::wait(mpi, id);
+        let completion = mpi.endpoint().engine.conclude(id);
+        status.report(status::of(completion, &comm))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn start(self) -> Active {
         self.post(true)
     }
@@ -195,6 +195,7 @@ impl Exchange {
         status.report(receiving.finish(mpi))
     }
 
+    #[inline(always)]
     pub fn start(self) -> Result<Active> {
         let (mpi, comm) = (self.send.mpi, self.send.comm.clone());
         let (sending, Active { id: receiving, .. }) = self.begin()?;

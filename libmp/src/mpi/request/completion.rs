@@ -17,17 +17,20 @@ pub enum How {
     Peek,
 }
 
+/// Of a request that is null or inactive.
+const NO_OUTCOME: (Status, Result) = (Status::EMPTY, Ok(()));
+
 /// The requests that one call asks about.
 pub struct Asked<L> {
     mpi: Mpi,
     how: How,
     handles: L,
     /// `None` for each that is null or inactive.
-    ids: SmallVec<[Option<RequestId>; 16]>,
+    ids: SmallVec<[Option<RequestId>; 8]>,
 }
 
 impl<L: Ids<Request>> Asked<L> {
-    #[inline]
+    #[inline(always)]
     pub fn new(mpi: Mpi, how: How, length: i64, handles: L) -> Result<Self> {
         let (mut ids, id_of) =
             (SmallVec::new(), |request: &mut Request| Some(request.active.as_ref()?.id));
@@ -43,21 +46,26 @@ impl<L: Ids<Request>> Asked<L> {
     }
 
     /// Gives the outcome of a request that is complete or inactive, and frees it unless it persists.
+    #[inline(always)]
     fn conclude(&self, place: usize) -> Result<(Status, Result)> {
         let (mpi, handle) = (self.mpi, self.handles.id(place)?);
-        let Some(active) = active(mpi, handle)? else { return Ok((Status::EMPTY, Ok(()))) };
         if self.how == How::Peek {
-            return Ok(active.status(mpi));
+            return Ok(active(mpi, handle)?.map_or(NO_OUTCOME, |active| active.status(mpi)));
+        } else if handle.is_null() {
+            return Ok(NO_OUTCOME);
         }
-        if super::with(mpi, handle, |request| {
-            request.active.take().and(request.starter.as_ref()).is_none()
-        })? {
+        let take = |request: &mut Request| (request.active.take(), request.starter.is_some());
+        let (Some(active), persists) = super::with(mpi, handle, take)? else {
+            return Ok(NO_OUTCOME);
+        };
+        if !persists {
             mpi.requests.borrow_mut().remove(handle.key());
             self.handles.set_id(place, Id::NULL)?;
         }
         Ok(active.conclude(mpi))
     }
 
+    #[inline(always)]
     fn conclude_one(&self, place: usize, status: impl StatusOut) -> Result {
         let (found, result) = self.conclude(place)?;
         status.set(0, found)?;
@@ -86,7 +94,7 @@ impl<L: Ids<Request>> Asked<L> {
                 statuses.set_error(index, code)?;
             }
         }
-        first_error.map_or(Ok(()), |error| Err(Error { code: Class::InStatus.into(), ..error }))
+        first_error.map_or(Ok(()), |error| Err(error.of_class(Class::InStatus)))
     }
 
     /// Waiting for named requests is no race, and so makes no determinant.
@@ -95,14 +103,16 @@ impl<L: Ids<Request>> Asked<L> {
             return Ok(self.has_none_active()
                 || progress::poll(self.mpi, Question::All(&self.ids), false).is_some());
         }
-        for place in 0..self.ids.len() {
-            active(self.mpi, self.handles.id(place)?)?.inspect(|active| active.wait(self.mpi));
-        }
-        Ok(true)
+        (0..self.ids.len()).try_for_each(|place| self.wait_at(place)).map(|()| true)
+    }
+
+    fn wait_at(&self, place: usize) -> Result {
+        active(self.mpi, self.handles.id(place)?)?.inspect(|active| active.wait(self.mpi));
+        Ok(())
     }
 
     /// Here and in the calls below, `tell` hears what is complete before any error is returned.
-    #[inline]
+    #[inline(always)]
     pub fn one(self, status: impl StatusOut, tell: impl FnOnce(bool)) -> Result {
         status.check()?;
         let is_complete = self.are_all_complete()?;
@@ -119,22 +129,29 @@ impl<L: Ids<Request>> Asked<L> {
         if is_complete { self.conclude_many(0..self.ids.len(), statuses) } else { Ok(()) }
     }
 
+    #[inline(always)]
     fn poll(&self, question: Question<'_>) -> Option<Answer> {
         progress::poll(self.mpi, question, self.how == How::Wait)
     }
 
+    #[inline(always)]
     pub fn any(self, status: impl StatusOut, tell: impl FnOnce(Option<usize>, bool)) -> Result {
         status.check()?;
-        if self.has_none_active() {
+        let mut places = (0..self.ids.len()).filter(|&place| self.ids[place].is_some());
+        let Some(first) = places.next() else {
             tell(None, true);
             return status.set(0, Status::EMPTY).and(status.set_error(0, None));
-        }
-        let place = match self.poll(Question::Any(&self.ids)) {
-            Some(Answer::Chosen(place)) => Some(place),
-            _ => None,
         };
-        tell(place.map(|place| place as usize), place.is_some());
-        place.map_or(Ok(()), |place| self.conclude_one(place as usize, status))
+        // The last one left is no race.
+        let place = if self.how == How::Wait && places.next().is_none() {
+            self.wait_at(first).map(|()| Some(first))?
+        } else if let Some(Answer::Chosen(place)) = self.poll(Question::Any(&self.ids)) {
+            Some(place as usize)
+        } else {
+            None
+        };
+        tell(place, place.is_some());
+        place.map_or(Ok(()), |place| self.conclude_one(place, status))
     }
 
     pub fn some(

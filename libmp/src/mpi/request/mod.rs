@@ -67,10 +67,7 @@ impl Active {
         let completion =
             || mpi.endpoint().engine.completion(self.id).expect("it has been waited for");
         match &self.ending {
-            Ending::Message(comm) => {
-                let (status, result) = status::of(completion(), comm);
-                (status, result.map_err(|error| error.blaming(Blame::of(comm))))
-            }
+            Ending::Message(comm) => status::of(completion(), comm),
             Ending::Task(outcome, blame) => match outcome.get().expect("its task has ended") {
                 Ok(status) => (*status, Ok(())),
                 Err(error) => (Status::EMPTY, Err(error.clone().blaming(blame.clone()))),
@@ -99,13 +96,22 @@ impl Active {
         self.conclude(mpi)
     }
 
+    #[inline(always)]
     fn conclude(self, mpi: Mpi) -> (Status, Result) {
+        let Ending::Message(comm) = &self.ending else { return self.conclude_work(mpi) };
+        let completion = mpi.endpoint().engine.conclude(self.id);
+        status::of(completion, comm)
+    }
+
+    #[inline(never)]
+    fn conclude_work(self, mpi: Mpi) -> (Status, Result) {
         let (status, result) = self.status(mpi);
         (status, result.and(self.release(mpi)))
     }
 }
 
 impl From<Active> for Request {
+    #[inline(always)]
     fn from(active: Active) -> Self {
         Self { active: Some(active), starter: None }
     }
@@ -116,7 +122,7 @@ impl Request {
         Self { active: None, starter: Some(Rc::new(starter)) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn hold(self, mpi: Mpi) -> Result<Id<Self>> {
         let mut requests = mpi.requests.borrow_mut();
         let handle = Id::next_in(&requests)?;
@@ -125,7 +131,7 @@ impl Request {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn with<T>(mpi: Mpi, handle: Id<Request>, look: impl FnOnce(&mut Request) -> T) -> Result<T> {
     mpi.requests.borrow_mut().get_mut(handle.key()).map(look).ok_or_else(|| handle.invalid())
 }

@@ -6,7 +6,7 @@ use cmde_protocol::fragment::Envelope;
 use crate::engine::Completion;
 use crate::mpi::error::{Code, count};
 use crate::mpi::point_to_point::Source;
-use crate::mpi::{Communicator, Datatype, Error, Result};
+use crate::mpi::{Blame, Communicator, Datatype, Error, Result, Shared};
 
 #[derive(Clone, Copy)]
 pub struct Status {
@@ -40,7 +40,7 @@ pub trait StatusOut: Copy {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn of_message(envelope: &Envelope, bytes: u64, comm: &Communicator) -> Status {
     let rank = comm.peers().rank_of(Rank(envelope.source));
     let source = rank.map(|rank| Source::Rank(rank as i32));
@@ -48,8 +48,8 @@ pub fn of_message(envelope: &Envelope, bytes: u64, comm: &Communicator) -> Statu
 }
 
 /// A message that was cut short has both a status and an error.
-#[inline]
-pub fn of(completion: Completion, comm: &Communicator) -> (Status, Result) {
+#[inline(always)]
+pub fn of(completion: Completion, comm: &Shared<Communicator>) -> (Status, Result) {
     match completion {
         Completion::Sent => (Status::EMPTY, Ok(())),
         Completion::Cancelled => (Status { is_cancelled: true, ..Status::EMPTY }, Ok(())),
@@ -57,7 +57,7 @@ pub fn of(completion: Completion, comm: &Communicator) -> (Status, Result) {
         Completion::Received { envelope, bytes } => {
             let result = match envelope.message_bytes {
                 sent if sent == bytes => Ok(()),
-                sent => Err(Error::truncated(sent, bytes)),
+                sent => Err(Error::truncated(sent, bytes).blaming(Blame::of(comm))),
             };
             (of_message(&envelope, bytes, comm), result)
         }
