@@ -26,8 +26,10 @@ fn laplace_for(bench: &Bench, mpi: Mpi, seconds: f64) -> String {
 }
 
 pub fn steady_kills(bench: &Bench) {
-    const TRIAL: u32 = 500;
-    let steps = (f64::from(TRIAL) * 30.0 / bench.lammps(CMDE, TRIAL).1) as u32;
+    const TRIAL: u32 = 400;
+    // The difference leaves the job's start out.
+    let [short, long] = alternate(3, [TRIAL / 8, TRIAL], |&steps| bench.lammps(CMDE, steps).1);
+    let steps = (0.875 * f64::from(TRIAL) * 30.0 / (long.median() - short.median())) as u32;
     heading("Work | With kills | With none | Ratio");
     let (mut timer, entrants) = (Timer::default(), [Mpi::Cmde("--chaos kill:rank/every=3s"), CMDE]);
     let [killed, calm] = alternate(3, entrants, |&mpi| timer.check(bench.lammps(mpi, steps)));

@@ -168,6 +168,35 @@ fn a_groups_mpi_io_goes_back_with_it() {
 }
 
 #[test]
+fn a_member_that_has_exited_goes_back_too_unless_a_savepoint_holds_its_exit() {
+    let script =
+        r#"./stray_write nothing; [ "$CMDE_RANK" = 0 ] || until [ -e end ]; do sleep 0.01; done"#;
+    for (interval, wanted) in [("1h", [2, 2]), ("100ms", [1, 2])] {
+        let scratch = Scratch::with_program("tests/programs/stray_write.c");
+        let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
+        ["write", "go"].into_iter().for_each(|name| scratch.write(name, ""));
+        let options = format!("--checkpoint-every 1h --savepoint-every {interval}");
+        let job = cluster.submit(&format!("-n 2 --recovery executor {options} sh -c"), &[script]);
+        // The next may have been cut before the exit.
+        let await_savepoint = || {
+            let wanted = job.status().savepoints + 2;
+            (interval != "1h").then(|| job.until("it is saved", |job| job.savepoints >= wanted));
+        };
+        job.until("rank 0 exits", |job| job.ranks[0].finished);
+        await_savepoint();
+        let before = job.rank(1);
+        kill(before.pid.unwrap());
+        job.await_recovery(&before);
+        // What MPI-IO had begun is in the past, and holds no savepoint off.
+        await_savepoint();
+        scratch.write("end", "");
+        assert_eq!(job.output(), "open\nopen\n");
+        assert_eq!((incarnations(&job.status()), job.status().attempt), (wanted.into(), 1));
+        assert_eq!(scratch.read("table"), "\0\0\0\0last");
+    }
+}
+
+#[test]
 fn large_collectives_give_the_bits_of_small_ones_whatever_the_groups() {
     let scratch = Scratch::with_program("tests/programs/large.c");
     let sums = |options| scratch.run(&format!("run -n 7 {options} ./large")).output();
