@@ -166,6 +166,7 @@ impl Supervisor {
         };
         let Ok(pidfd) = processes.pidfd() else { return Err(Notice::KilledAtLaunch) };
         let (pid, has_first_library) = (processes.id(), watched.has_first_library);
+        watched.watcher.note_launch();
         self.notices.send(Notice::Launched { pid, handle: pidfd, has_first_library });
         let (mut history, mut told) = (History::default(), (Instant::now(), Usage::default()));
         let period = if limit_bytes.or(self.config.most_bytes[0]).is_some() {

@@ -33,6 +33,9 @@ struct Arguments {
     /// For every job that names no route. Without it, jobs take the settings in turn
     #[arg(long)]
     recovery: Option<String>,
+    /// Only the jobs whose command has these words
+    #[arg(long, default_value = "")]
+    only: String,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -73,7 +76,7 @@ fn descriptors(pid: u32) -> usize {
 }
 
 fn main() {
-    let Arguments { faults, seed, transport, recovery } = Arguments::parse();
+    let Arguments { faults, seed, transport, recovery, only } = Arguments::parse();
     let scratch = Scratch::with_program("tests/programs/master.c");
     for name in ["scenes", "races"] {
         let path = source(&format!("tests/programs/{name}.c"));
@@ -90,7 +93,7 @@ fn main() {
         idle_descriptors: cluster.up().iter().map(|one| (one.role, descriptors(one.pid))).collect(),
     };
     let (began, mut references, mut jobs) = (Instant::now(), BTreeMap::new(), 0);
-    for (words, expect) in JOBS.into_iter().cycle() {
+    for (words, expect) in JOBS.into_iter().filter(|(words, _)| words.contains(&only)).cycle() {
         let left = faults.saturating_sub(soak.injected.values().sum());
         if left == 0 {
             break;
@@ -136,6 +139,7 @@ fn main() {
             status.attempt
         );
     }
+    assert!(jobs > 0, "no job has the words {only:?}");
     println!("faults: {:?}\nevents: {:?}", soak.injected, soak.events);
     println!("{faults} faults in {jobs} jobs: no wrong result, hang or leak");
 }

@@ -22,6 +22,8 @@ use cmde_file_undo::Halt;
 use cmde_protocol::Rank;
 use cmde_snapshot::{Given, WATCH_FD};
 use cmde_syscalls::{Call, Filter, Listener, Notification, Reply, Scope};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 pub use self::chance::Chance;
@@ -43,6 +45,8 @@ const UNDELIVERED: usize = 64;
 struct Shared {
     chance: Mutex<Source>,
     is_waiting: AtomicBool,
+    /// The event loop can kill the rank from here on.
+    is_launched: AtomicBool,
 }
 
 /// The thread ends when this is dropped, and the rank's watched calls fail from then on.
@@ -81,7 +85,8 @@ impl Watcher {
         let ((ours, theirs), (stopped, stop)) = (UnixStream::pair()?, io::pipe()?);
         given.push((WATCH_FD, theirs.into()));
         let chance = Mutex::new(Source::new(chance, given)?);
-        let shared = Arc::new(Shared { chance, is_waiting: false.into() });
+        let shared =
+            Arc::new(Shared { chance, is_waiting: false.into(), is_launched: false.into() });
         let (tell, installed) = mpsc::channel();
         let name = format!("watch-{}", notices.incarnation.rank);
         let serving = Serving {
@@ -100,6 +105,10 @@ impl Watcher {
     /// For when the first process has been started.
     pub fn installation(&self) -> io::Result<()> {
         self.installed.recv().unwrap_or(Ok(()))
+    }
+
+    pub fn note_launch(&self) {
+        self.shared.is_launched.store(true, SeqCst);
     }
 
     /// While a call is kept waiting, its thread cannot be stopped for an image.
@@ -158,8 +167,28 @@ impl Serving {
             let outcome = self.answer(listener, &notification);
             self.shared.is_waiting.store(false, SeqCst);
             if let Err(last) = outcome {
-                return last.into_iter().for_each(|notice| self.notices.send(notice));
+                last.into_iter().for_each(|notice| self.notices.send(notice));
+                return self.cut_launch_short(listener, notification);
             }
+        }
+    }
+
+    /// No call is answered any more. The supervisor would wait for ever for one that a start or a restore
+    /// makes, and the event loop has no process to kill yet.
+    fn cut_launch_short(&self, listener: &Listener, first: Notification) {
+        let mut unanswered = Some(first);
+        while !self.shared.is_launched.load(SeqCst) {
+            if let Some(call) = unanswered.filter(|call| listener.is_waiting(call)) {
+                let _ = kill(Pid::from_raw(call.caller.id()), Signal::SIGKILL);
+            }
+            let mut ready =
+                [PollFd::new(listener, PollFlags::IN), PollFd::new(&self.stop, PollFlags::IN)];
+            let _ = poll(&mut ready, None);
+            let [calls, stop] = ready.map(|one| one.revents());
+            if !stop.is_empty() || calls.contains(PollFlags::HUP) {
+                return;
+            }
+            unanswered = calls.contains(PollFlags::IN).then(|| listener.next()).flatten();
         }
     }
 
