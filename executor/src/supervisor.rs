@@ -401,6 +401,8 @@ impl Supervisor {
             Some(nix::libc::ESRCH) => Notice::KilledAtLaunch,
             _ => Notice::NotStarted(error),
         })?;
+        // The watcher then sees its socket close, if the process was killed before it sent its listener.
+        drop(given);
         Ok((processes, self.check_watched(watched)?))
     }
 

@@ -18,6 +18,8 @@ use support::{Cluster, Job, Running, Scratch, memory, source, wait_until};
 
 /// Then the job is left to finish, so that each ends in a bounded time.
 const FAULTS_PER_JOB: usize = 14;
+/// Faults then wait for a savepoint, since a job that loses ten attempts with none is given up.
+const FRUITLESS_ATTEMPTS: u32 = 5;
 /// Allows for what the allocator keeps.
 const IDLE_BYTES: u64 = 64 << 20;
 
@@ -161,7 +163,8 @@ impl Soak<'_> {
     }
 
     fn harass(&mut self, job: &Job, most: usize, is_harsh: bool) -> Vec<Fault> {
-        let mut dealt = Vec::new();
+        // `saved` has a count of savepoints, and the attempt in which that was first seen.
+        let (mut dealt, mut saved) = (Vec::new(), (0, 1));
         while dealt.len() < most && job.status().exit_code.is_none() {
             let fault = self.deal(is_harsh);
             // Half of the faults land in the recovery from the last. Only a channel's last copy is spared.
@@ -171,7 +174,14 @@ impl Soak<'_> {
                 let has_copies = !job.warnings.iter().any(|warning| warning.contains("copy"));
                 job.exit_code.is_some() || ((runs || !is_patient) && (has_copies || is_harsh))
             };
-            wait_until("the job is ready for a fault", || is_ready(&job.status()));
+            let status = job.until("the job is ready for a fault", is_ready);
+            if status.savepoints > saved.0 {
+                saved = (status.savepoints, status.attempt);
+            } else if status.attempt >= saved.1 + FRUITLESS_ATTEMPTS {
+                let is_saved =
+                    |job: &JobStatus| job.savepoints > saved.0 || job.exit_code.is_some();
+                job.until("the job is saved", is_saved);
+            }
             std::thread::sleep(Duration::from_millis(
                 self.random.random_range(0..if is_patient { 300 } else { 30 }),
             ));
@@ -188,7 +198,8 @@ impl Soak<'_> {
     fn await_all_freed(&self) {
         let cluster = self.cluster;
         for kind in ["images", "chunks"] {
-            wait_until(&format!("the job's {kind} are freed"), || cluster.stored(kind).is_empty());
+            let what = format!("the job's {kind} are freed, of {:?}", cluster.stored(kind));
+            wait_until(&what, || cluster.stored(kind).is_empty());
         }
         let up = cluster.up();
         wait_until("the job's processes have gone", || {

@@ -1,11 +1,13 @@
 //! A local cluster and its jobs, seen only through the command line.
 
+use std::time::Instant;
+
 use cmde_protocol::status::{
     ComponentState, ComponentStatus, Event, EventKind, HistoryEntry, JobStatus, RankStatus, Status,
 };
 
 use super::namespace::Namespace;
-use super::{Ended, Running, Scratch, kill, wait_for};
+use super::{Ended, PATIENCE, Running, Scratch, kill, wait_for};
 
 pub struct Cluster<'a> {
     pub scratch: &'a Scratch,
@@ -145,6 +147,7 @@ impl Job<'_> {
 
     /// Fails at once if the job ends without it.
     pub fn until(&self, what: &str, is_so: impl Fn(&JobStatus) -> bool) -> JobStatus {
+        let began = Instant::now();
         wait_for(what, || {
             let job = self.status();
             let found = !job.ranks.is_empty() && is_so(&job);
@@ -153,6 +156,7 @@ impl Job<'_> {
                 "it ended before {what}: {job:#?}\n{:?}",
                 self.logs()
             );
+            assert!(found || began.elapsed() < PATIENCE, "gave up waiting until {what}: {job:#?}");
             found.then_some(job)
         })
     }

@@ -67,16 +67,6 @@ impl Cluster<'_> {
         wait_until("they have ended", || {
             self.scratch.processes().iter().all(|pid| !pids.contains(pid))
         });
-        // The directory's lock goes a moment after the process's memory.
-        let count = |pids: &[u32]| {
-            pids.iter()
-                .filter(|pid| {
-                    std::fs::read_dir(format!("/proc/{pid}/fd"))
-                        .is_ok_and(|mut files| files.next().is_some())
-                })
-                .count()
-        };
-        wait_until("their files are closed", || count(pids) == 0);
         self.run("local start cluster").output();
     }
 }

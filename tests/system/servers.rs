@@ -192,6 +192,27 @@ fn a_damaged_image_comes_from_its_other_copy_then_the_older_image_then_the_start
 }
 
 #[test]
+fn a_component_whose_lock_outlasts_it_is_started_again() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "");
+    let (whole, victim) = (cluster.up().len(), store_pid(&scratch, 1));
+    let open = |name| std::fs::File::open(scratch.path("cluster").join(name)).unwrap();
+    kill(victim);
+    // As its last thread would hold it.
+    let lock = open("checkpoint-server-1/lock");
+    lock.lock().unwrap();
+    let start = scratch.start("local start cluster");
+    let stat = format!("/proc/{}/stat", start.child.id());
+    wait_until("it has its turn, and waits", || {
+        open("local.lock").try_lock().is_err()
+            && std::fs::read_to_string(&stat).unwrap().contains(") S ")
+    });
+    drop(lock);
+    start.end().output();
+    assert_eq!((cluster.up().len(), store_pid(&scratch, 1) != victim), (whole, true));
+}
+
+#[test]
 fn a_dead_dispatcher_stops_no_rank_and_its_clients_find_the_next() {
     let scratch = Scratch::with_program(SCENES);
     let cluster = Cluster::start(&scratch, "--executors 3 --channel-memories 3");

@@ -28,6 +28,14 @@ pub fn take_turn(directory: &Path) -> Result<std::fs::File> {
 
 /// Starts the parts that do not run, and waits until the dispatcher knows of all.
 pub async fn start_missing(cluster: &Cluster, parts: &[Part]) -> Result<()> {
+    // A killed component keeps its lock until its last thread has gone, and would be taken to run.
+    let is_dying = |part: &Part| {
+        lock::holder(&cluster.directory_of(part)).is_some_and(|pid| !is_alive(pid.as_raw() as u32))
+    };
+    let deadline = Instant::now() + PATIENCE;
+    while parts.iter().any(is_dying) && Instant::now() < deadline {
+        tokio::time::sleep(POLL).await;
+    }
     let missing: Vec<Part> = parts.iter().filter(|part| !cluster.runs(part)).cloned().collect();
     let (mut client, _) = launch(cluster, &missing).await?;
     // A new dispatcher has to hear from the components that ran on, and give up on the others.
