@@ -42,10 +42,19 @@ fn the_archive_and_an_install_from_git_work_outside_the_checkout() {
 #[test]
 #[ignore = "it needs `tests/outside/run --all`"]
 fn the_packages_build_from_what_is_in_them() {
-    let listed = build(
-        // Cargo would take what it has unpacked for an earlier run in the same directory.
-        r#"cargo package --workspace --locked --allow-dirty --target-dir "$0" && ls "$0/package""#,
-        &Scratch::new(),
-    );
-    assert!(listed.contains(&format!("cmde-{}.crate", env!("CARGO_PKG_VERSION"))), "{listed}");
+    // Cargo's own verification builds the dependencies again for each of some twenty packages. So all
+    // are unpacked, and checked as one workspace in which they find one another by version.
+    let script = r#"
+        cargo package --workspace --locked --allow-dirty --no-verify --target-dir "$0"
+        cp Cargo.lock "$0" && cd "$0" && mkdir unpacked
+        printf '[workspace]\nresolver = "3"\nmembers = ["unpacked/*"]\n[patch.crates-io]\n' > Cargo.toml
+        for package in package/*.crate; do
+            tar -xzf "$package" -C unpacked
+            name=$(basename "$package" .crate)
+            echo "${name%-*} = { path = 'unpacked/$name' }" >> Cargo.toml
+        done
+        cargo check --workspace --target-dir target
+        ls unpacked"#;
+    let listed = build(script, &Scratch::new());
+    assert!(listed.contains(&format!("cmde-{}\n", env!("CARGO_PKG_VERSION"))), "{listed}");
 }

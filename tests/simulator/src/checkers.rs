@@ -57,16 +57,25 @@ impl Ledger {
     }
 }
 
+pub fn jobs_with_unplaced_ranks(world: &World) -> Vec<JobId> {
+    let running = world.database.jobs.values().filter(|job| job.current().is_some());
+    let waiting = running
+        .filter(|job| job.ranks.iter().any(|rank| !rank.finished && rank.executor.is_none()));
+    waiting.map(|job| job.id).collect()
+}
+
 /// All ranks go back only for a cause that the faults can account for.
-pub fn setback_is_excused(world: &mut World, job: JobId, cause: &Setback) {
+pub fn setback_is_excused(world: &mut World, job: JobId, cause: &Setback, was_unplaced: bool) {
     let (scenario, record) = (&world.scenario, &world.database.jobs[&job]);
     let program = &scenario.programs[&record.name];
     let is_flaky = program.kind == Kind::Flaky;
     // Faults take care to spare the channels of the main job alone.
     let is_hit = |node: &Node| !node.is_alive || node.is_draining || node.disturbed_until_ms > 0;
-    let may_lose_channels = scenario.may_lose_channels
-        || job != MAIN_JOB
-            && world.nodes.iter().any(|node| node.role == Role::ChannelMemory && is_hit(node));
+    let servers = || world.nodes.iter().filter(|node| node.role == Role::ChannelMemory);
+    // A job with a rank that waits for a slot cannot be saved before its only channel memory leaves.
+    let is_stranded = was_unplaced && servers().all(|node| node.is_draining || !node.is_alive);
+    let may_lose_channels =
+        scenario.may_lose_channels || is_stranded || job != MAIN_JOB && servers().any(is_hit);
     let has_a_step =
         world.database.jobs.values().any(|other| other.step().is_some() && !other.has_ended());
     let leaves_a_step = record.is_script() && has_a_step;

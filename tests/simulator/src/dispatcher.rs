@@ -144,11 +144,12 @@ impl World {
         let ready = dispatcher.ready();
         dispatcher.check_invariants();
         let mut setbacks = Vec::new();
+        let unplaced = checkers::jobs_with_unplaced_ranks(self);
         for change in ready.changes {
             if let Change::TimelineEvents { job, timeline_events, .. } = &change {
                 for event in timeline_events {
                     if let What::WentBack { cause: Some(cause), .. } = &event.what {
-                        setbacks.push((*job, cause.clone()));
+                        setbacks.push((*job, cause.clone(), unplaced.contains(job)));
                     }
                 }
             } else if let Change::Job(record) = &change {
@@ -156,9 +157,9 @@ impl World {
             }
             self.database.apply(change);
         }
-        setbacks
-            .into_iter()
-            .for_each(|(job, cause)| checkers::setback_is_excused(self, job, &cause));
+        setbacks.into_iter().for_each(|(job, cause, was_unplaced)| {
+            checkers::setback_is_excused(self, job, &cause, was_unplaced)
+        });
         if self.database.cluster.members.iter().any(|member| dispatcher.is_avoided(member.id)) {
             self.mark_once("a channel memory was avoided");
         }

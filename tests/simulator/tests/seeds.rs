@@ -77,6 +77,12 @@ fn the_seeds_that_have_found_faults_pass() {
 }
 
 #[test]
+fn a_job_that_lacks_a_slot_while_its_only_channel_memory_leaves_goes_back_and_ends() {
+    let trace = run(23634, Options::default()).unwrap_or_else(|failure| panic!("{failure}"));
+    assert!(trace.marks.contains_key("a new attempt from the start, after a lost channel"));
+}
+
+#[test]
 fn a_stall_that_the_grant_of_an_exited_rank_has_ended_is_no_divergence() {
     run(9579, Options::default()).unwrap_or_else(|failure| panic!("{failure}"));
 }
