@@ -172,7 +172,7 @@ impl<P: Process> Hosted<P> {
                 match platform.launch(machine, image, &replay) {
                     Ok(Some(process)) => self.process = Some(process),
                     Ok(None) => machine.handle_launch_delayed(
-                        "its forerunner on this executor is still ending".into(),
+                        "earlier ranks on this executor are still ending".into(),
                         now_ms,
                     ),
                     Err(error) => machine.fail(

@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::sync::mpsc::Sender;
 use std::task::Context;
+use std::thread::JoinHandle;
 
 use bytes::Bytes;
 use cmde_mailbox::{ExecutorSide, Mailbox, NodeSegment, REPLAY_FD, Settings};
@@ -37,6 +38,9 @@ use crate::{Config, image};
 /// A rank keeps this part of its log's quota in messages that no receive has asked for yet.
 const UNEXPECTED_PART_OF_QUOTA: u64 = 16;
 
+/// Launches wait while more ranks than this are still ending, since each holds its descriptors until then.
+const MOST_ENDING: usize = 32;
+
 /// What all ranks of an executor share.
 pub struct Linux {
     pub member: Member,
@@ -49,6 +53,8 @@ pub struct Linux {
     pub notices: mpsc::UnboundedSender<(Incarnation, Notice)>,
     /// Each incarnation's download of a chunk of a savepoint's messages.
     pub downloads: BTreeMap<Incarnation, JoinSet<()>>,
+    /// The supervisors of forgotten incarnations.
+    pub ending: Vec<JoinHandle<()>>,
 }
 
 pub struct Attached {
@@ -56,6 +62,7 @@ pub struct Attached {
     pipes: Pipes,
     step_channel: Option<StepChannel>,
     supervisor: Sender<Command>,
+    supervisors_thread: Option<JoinHandle<()>>,
     brake: Brake,
     /// Held from the launch until the process is seen to end.
     pidfd: Option<AsyncFd<OwnedFd>>,
@@ -90,6 +97,10 @@ impl Platform for Linux {
         image: Option<Box<ImageRecord>>,
         replay: &[u8],
     ) -> io::Result<Option<Attached>> {
+        self.ending.retain(|thread| !thread.is_finished());
+        if self.ending.len() > MOST_ENDING {
+            return Ok(None);
+        }
         let start = &machine.start;
         let Incarnation { attempt, rank, .. } = start.incarnation;
         let ranks = start.spec.ranks;
@@ -137,12 +148,13 @@ impl Platform for Linux {
             workspace: None,
             known_files: Default::default(),
         };
-        let supervisor = supervisor.spawn(fetched, given)?;
+        let (supervisor, thread) = supervisor.spawn(fetched, given)?;
         Ok(Some(Attached {
             mailbox,
             pipes,
             step_channel,
             supervisor,
+            supervisors_thread: Some(thread),
             brake,
             pidfd: None,
             ended: Alarm::default(),
@@ -161,7 +173,9 @@ impl Platform for Linux {
     }
 
     fn forget(&mut self, incarnation: Incarnation, process: Option<Attached>) {
-        drop((process, self.downloads.remove(&incarnation)));
+        self.ending.retain(|thread| !thread.is_finished());
+        self.ending.extend(process.and_then(|mut process| process.supervisors_thread.take()));
+        self.downloads.remove(&incarnation);
     }
 }
 

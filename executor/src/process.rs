@@ -25,7 +25,7 @@ pub trait Platform {
     /// The frame is dropped if the link to that channel memory is down.
     fn send(&mut self, server: ComponentId, frame: Frame);
     fn report(&mut self, report: Report);
-    /// Begins a launch, whose outcome comes as a notice. `None` if the mailbox has no free place yet.
+    /// Begins a launch, whose outcome comes as a notice. `None` if earlier ranks have yet to make room.
     fn launch(
         &mut self,
         rank: &RankMachine,

@@ -60,10 +60,20 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
     let (notices, mut inbox) = mpsc::unbounded_channel();
     let (listed_stores, listed) = watch::channel(Default::default());
     let stores = Stores { network: member.network.clone(), passes: member.passes.clone(), listed };
-    let (budgets, node_segment, downloads) = Default::default();
+    let (budgets, node_segment, downloads, ending) = Default::default();
     let mut executor = Executor {
         driver: Driver::default(),
-        linux: Linux { member, config, stores, courier, budgets, node_segment, notices, downloads },
+        linux: Linux {
+            member,
+            config,
+            stores,
+            courier,
+            budgets,
+            node_segment,
+            notices,
+            downloads,
+            ending,
+        },
         listed_stores,
         pages: JoinSet::new(),
         discards: JoinSet::new(),

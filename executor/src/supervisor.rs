@@ -3,6 +3,7 @@
 
 use std::io;
 use std::sync::mpsc::{self as blocking, RecvTimeoutError, TryRecvError};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -126,18 +127,18 @@ impl Supervisor {
         mut self,
         image: Option<mpsc::Receiver<Fetched>>,
         given: Given,
-    ) -> io::Result<blocking::Sender<Command>> {
+    ) -> io::Result<(blocking::Sender<Command>, JoinHandle<()>)> {
         let (commands, queue) = blocking::channel();
-        std::thread::Builder::new().name(format!("rank-{}", self.start.incarnation.rank)).spawn(
-            move || {
+        let thread = std::thread::Builder::new()
+            .name(format!("rank-{}", self.start.incarnation.rank))
+            .spawn(move || {
                 let last = self.supervise(image, given, &queue).unwrap_or_else(|failure| failure);
                 // The rank's place must be free by the time that its successor is started.
                 drop((self.gate, self.workspace));
                 self.budgets.iter().for_each(|budget| budget.forget(self.start.incarnation));
                 self.notices.send(last);
-            },
-        )?;
-        Ok(commands)
+            })?;
+        Ok((commands, thread))
     }
 
     fn supervise(

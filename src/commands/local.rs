@@ -58,7 +58,7 @@ pub struct Start {
     /// [default: unix]
     #[arg(long, value_enum)]
     transport: Option<Transport>,
-    /// A component that is silent for this long is replaced; read when the dispatcher starts [default: 5s, or with --listen 15s]
+    /// A component that is silent for this long is replaced; read when the dispatcher starts [default: 5s, or with --listen 15s; at least 50ms for each slot to a core]
     #[arg(long, value_name = "DURATION", value_parser = super::components::timeout)]
     timeout: Option<u64>,
     /// Let other machines join, at this IP address and port
@@ -125,8 +125,13 @@ async fn start(arguments: Start) -> Result<()> {
     let _turn = local::take_turn(directory)?;
     let known = Configuration::load(directory)?;
     let is_new = known.is_none();
-    let fresh =
-        Settings { transport: transport.unwrap_or(Transport::Unix), ..Settings::new(listen) };
+    // With --listen, local executors would run other people's jobs unconfined.
+    let usual_executors = if listen.is_some() { 0 } else { 4 };
+    let all_slots = arguments.executors.unwrap_or(usual_executors) * slots.unwrap_or(1);
+    let fresh = Settings {
+        transport: transport.unwrap_or(Transport::Unix),
+        ..Settings::new(listen, all_slots.into())
+    };
     let mut configuration = known.unwrap_or(Configuration::new(fresh));
     if arguments.amend(&mut configuration.settings)? && lock::is_held(directory) {
         return Err(usage(
@@ -136,8 +141,7 @@ async fn start(arguments: Start) -> Result<()> {
     let counts = [
         (Role::ChannelMemory, arguments.channel_memories, 2),
         (Role::CheckpointServer, arguments.checkpoint_servers, 2),
-        // With --listen, local executors would run other people's jobs unconfined.
-        (Role::Executor, arguments.executors, if listen.is_some() { 0 } else { 4 }),
+        (Role::Executor, arguments.executors, usual_executors),
     ];
     configuration.slots = slots.unwrap_or(configuration.slots);
     for (role, asked, default) in counts {

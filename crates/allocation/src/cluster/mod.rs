@@ -24,8 +24,10 @@ use tokio::time::Instant;
 
 use crate::offer::Offer;
 
-/// On one machine, only a frozen process is silent.
+/// On one machine, a process is silent only if it is frozen or waits for a core.
 const DEFAULT_TIMEOUT_MS: u64 = 5_000;
+/// A component gets no more of a core than each rank on it, and may need this much between two heartbeats.
+const TIMEOUT_FOR_EACH_RANK_MS: u64 = 50;
 const TIMEOUT_BETWEEN_HOSTS_MS: u64 = 15_000;
 const START_PATIENCE: Duration = Duration::from_secs(60);
 const START_POLL: Duration = Duration::from_millis(1);
@@ -75,8 +77,12 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn new(listen: Option<SocketAddr>) -> Self {
-        let timeout_ms = listen.map_or(DEFAULT_TIMEOUT_MS, |_| TIMEOUT_BETWEEN_HOSTS_MS);
+    /// `slots` are those of all executors on this machine.
+    pub fn new(listen: Option<SocketAddr>, slots: u64) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from) as u64;
+        let timeout_ms = listen
+            .map_or(DEFAULT_TIMEOUT_MS, |_| TIMEOUT_BETWEEN_HOSTS_MS)
+            .max(slots / cores * TIMEOUT_FOR_EACH_RANK_MS);
         Self {
             transport: Transport::Unix,
             timeout_ms,

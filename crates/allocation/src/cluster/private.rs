@@ -41,12 +41,16 @@ impl PrivateCluster {
         let adopts_orphans = children().is_empty() && ip.is_none();
         nix::sys::prctl::set_child_subreaper(adopts_orphans)?;
         let directory = super::lock::temporary_directory("cmde-run-")?;
+        let slots = Vec::from_iter(slots);
         let cluster = Cluster {
             directory: std::path::absolute(directory.path())?,
             settings: Settings {
                 allows_chaos: true,
                 page: cmde_web::Place::Off,
-                ..Settings::new(ip.map(|ip| (ip, 0).into()))
+                ..Settings::new(
+                    ip.map(|ip| (ip, 0).into()),
+                    slots.iter().copied().map(u64::from).sum(),
+                )
             },
             is_private: true,
         };
