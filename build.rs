@@ -1,9 +1,9 @@
-//! Builds `libmpi.so.12` for the binary to embed, because `cargo install` installs binaries alone.
+//! Builds `libmpi.so.12` and its two stubs for the binary to embed, because `cargo install` installs binaries alone.
 
 use std::env;
 use std::error::Error;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -12,7 +12,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     // Clippy makes no binary, so any file will do.
     println!("cargo::rerun-if-env-changed=CLIPPY_ARGS");
     if env::var_os("CLIPPY_ARGS").is_some() {
-        println!("cargo::rustc-env=CMDE_LIBRARY={}", env::current_exe()?.display());
+        for variable in ["CMDE_LIBRARY", "CMDE_OPEN_MPI_STUB", "CMDE_FORTRAN_STUB"] {
+            println!("cargo::rustc-env={variable}={}", env::current_exe()?.display());
+        }
         return Ok(());
     }
     // In a packaged build the crates name one another by version, and the patches find them.
@@ -71,5 +73,37 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let library = root.join("target").join(target).join("release/libmpi.so");
     println!("cargo::rustc-env=CMDE_LIBRARY={}", library.display());
+
+    let face = PathBuf::from(env::var("DEP_CMDE_LIBMP_SOURCE")?).join("src/abi/open_mpi");
+    let [objects, stub] = ["objects.rs", "stub.rs"].map(|name| face.join(name));
+    let modules =
+        format!("#[macro_use] #[path = {objects:?}] mod objects; #[path = {stub:?}] mod stub;");
+    let open_mpi = build_stub(&root, "libmpi.so.40", &modules, &library)?;
+    println!("cargo::rustc-env=CMDE_OPEN_MPI_STUB={}", open_mpi.display());
+    let fortran = build_stub(&root, "libmpi_mpifh.so.40", "", &open_mpi)?;
+    println!("cargo::rustc-env=CMDE_FORTRAN_STUB={}", fortran.display());
     Ok(())
+}
+
+/// Builds a small library that needs the one at `next`, and finds that in its own directory.
+fn build_stub(root: &Path, name: &str, code: &str, next: &Path) -> Result<PathBuf, Box<dyn Error>> {
+    let (source, library) = (root.join("stub.rs"), root.join(name));
+    let handler = "#[panic_handler] fn panic(_: &core::panic::PanicInfo) -> ! { loop {} }";
+    fs::write(&source, format!("#![no_std] {handler} {code}"))?;
+    let linking =
+        format!("-Clink-args=-nostartfiles -Wl,-soname,{name},-rpath,$ORIGIN,--no-as-needed");
+    let built = Command::new(env::var("RUSTC")?)
+        .args([
+            "--edition=2024",
+            "--crate-type=cdylib",
+            "--cfg=cmde_exports",
+            "--target",
+            &env::var("TARGET")?,
+        ])
+        .args(["-Copt-level=2", "-Cpanic=abort", "-Cstrip=symbols", &linking])
+        .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
+        .arg(format!("-Clink-arg={}", next.display()))
+        .args([Path::new("-o"), &library, &source])
+        .status()?;
+    built.success().then_some(library).ok_or_else(|| format!("{name} did not build").into())
 }

@@ -6,12 +6,17 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
+use cmde_executor::PRELOADS;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::geteuid;
 
-const LIBRARY: &[u8] = include_bytes!(env!("CMDE_LIBRARY"));
+/// In the order of [`PRELOADS`].
+const LIBRARIES: [&[u8]; PRELOADS.len()] = [
+    include_bytes!(env!("CMDE_LIBRARY")),
+    include_bytes!(env!("CMDE_OPEN_MPI_STUB")),
+    include_bytes!(env!("CMDE_FORTRAN_STUB")),
+];
 const TASKS_HEADER: &[u8] = include_bytes!("cmde.h");
-const NAME: &str = "libmpi.so.12";
 /// Debian's name for MPICH's library, and the one that linkers and mpi4py look for.
 const ALIASES: [&str; 2] = ["libmpich.so.12", "libmpi.so"];
 
@@ -23,7 +28,7 @@ const PACKAGE: &str = concat!(
     "\nCflags: -I${pcfiledir}\nLibs: -L${pcfiledir} -Wl,-rpath,${pcfiledir} -lmpi\n",
 );
 
-/// Returns the directory, which holds the library, `mpi.h`, `cmde.h` and the files for pkg-config.
+/// Returns the directory, which holds the libraries, `mpi.h`, `cmde.h` and the files for pkg-config.
 pub fn unpack() -> Result<PathBuf> {
     let fallback = format!("cmde-{}", geteuid());
     let roots = cmde_client::home::directory("XDG_CACHE_HOME", ".cache")
@@ -59,13 +64,14 @@ fn unpack_under(root: &Path) -> io::Result<PathBuf> {
         return Err(io::Error::other("its file system does not allow programs"));
     }
     let header = cmde_libmp::header();
+    let headers = [("mpi.h", header.as_bytes()), ("cmde.h", TASKS_HEADER)];
+    let own = PRELOADS.into_iter().zip(LIBRARIES).chain(headers);
     let mut hasher = blake3::Hasher::new();
-    let hash = hasher.update(LIBRARY).update(header.as_bytes()).update(TASKS_HEADER).finalize();
-    let directory = root.join(&hash.to_hex()[..16]);
+    own.clone().for_each(|(_, contents)| _ = hasher.update(contents));
+    let directory = root.join(&hasher.finalize().to_hex()[..16]);
     create(&directory)?;
     let packages = PACKAGES.map(|name| (name, PACKAGE.as_bytes()));
-    let own = [(NAME, LIBRARY), ("mpi.h", header.as_bytes()), ("cmde.h", TASKS_HEADER)];
-    for (name, contents) in own.into_iter().chain(packages) {
+    for (name, contents) in own.chain(packages) {
         let path = directory.join(name);
         if fs::read(&path).ok().as_deref() != Some(contents) {
             let mut file = tempfile::Builder::new()
@@ -76,7 +82,7 @@ fn unpack_under(root: &Path) -> io::Result<PathBuf> {
         }
     }
     for alias in ALIASES {
-        match symlink(NAME, directory.join(alias)) {
+        match symlink(PRELOADS[0], directory.join(alias)) {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
             _ => {}
         }

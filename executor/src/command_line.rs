@@ -15,6 +15,8 @@ use crate::{Config, container, processor, workspace};
 
 /// The hidden command of the `cmde` binary that runs a built-in workload.
 pub const BUILTIN_COMMAND: &str = "builtin";
+/// libmp, and the stubs that answer to the names of Open MPI's libraries.
+pub const PRELOADS: [&str; 3] = ["libmpi.so.12", "libmpi.so.40", "libmpi_mpifh.so.40"];
 const PLAIN_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 pub fn describe(start: &Start, config: &Config) -> Launch {
@@ -67,7 +69,8 @@ fn on_the_host(start: &Start, config: &Config) -> Launch {
     // Both are needed: a program with RPATH ignores the path, and a mere preload has the real
     // library loaded beside ours. The user's preloads go first, so that profilers can wrap MPI.
     let path = joined([Some(library_directory.into()), take("LD_LIBRARY_PATH")]);
-    let preload = joined([take("LD_PRELOAD"), Some(library_directory.join("libmpi.so.12").into())]);
+    let libraries = PRELOADS.map(|name| Some(library_directory.join(name).into()));
+    let preload = joined([take("LD_PRELOAD"), Some(joined_by(":", &libraries))]);
     let mut ours = vec![("LD_LIBRARY_PATH", path), ("LD_PRELOAD", preload)];
     ours.extend(identity(start).into_iter().map(|(name, value)| (name, value.into())));
     if spec.script().is_some() {
@@ -100,15 +103,25 @@ fn on_the_host(start: &Start, config: &Config) -> Launch {
     }
     environment.retain(|(name, _)| {
         let inherited = [PRIVATE_DIRECTORY_VARIABLE, step::VARIABLE];
-        inherited.iter().all(|other| name != other)
+        let launchers = LAUNCHERS_VARIABLES.into_iter().flatten();
+        inherited.iter().chain(launchers).all(|other| name != other)
             && ours.iter().all(|(our_name, _)| name != our_name)
     });
     environment.extend(ours.into_iter().map(|(name, value)| (name.into(), value)));
     Launch { program, name, arguments, environment, directory: directory.into() }
 }
 
+/// The names under which MPICH's and Open MPI's launchers give the rank, the number of ranks, and both
+/// within the host. A wrapper reads them before it can be known which MPI its program has, so ranks get all.
+const LAUNCHERS_VARIABLES: [&[&str]; 4] = [
+    &["PMI_RANK", "OMPI_COMM_WORLD_RANK"],
+    &["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "OMPI_UNIVERSE_SIZE"],
+    &["MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_NODE_RANK"],
+    &["MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"],
+];
+
 /// Who the rank is. A step is part of its script's job.
-fn identity(Start { job, spec, incarnation, .. }: &Start) -> Vec<(&'static str, String)> {
+fn identity(Start { job, spec, incarnation, locality, .. }: &Start) -> Vec<(&'static str, String)> {
     let job = spec.step_of.unwrap_or(*job);
     let (task, rank) = (job.task.unwrap_or(0), incarnation.rank.to_string());
     let mut variables = vec![
@@ -121,6 +134,14 @@ fn identity(Start { job, spec, incarnation, .. }: &Start) -> Vec<(&'static str, 
     let mut add = |names: &[&'static str], value: String| {
         variables.extend(names.iter().map(|&name| (name, value.clone())))
     };
+    if spec.script().is_none() {
+        let local_ranks = locality.ranks_before + 1 + locality.ranks_after;
+        let values = [incarnation.rank.0, spec.ranks, locality.ranks_before, local_ranks];
+        LAUNCHERS_VARIABLES
+            .iter()
+            .zip(values)
+            .for_each(|(names, value)| add(names, value.to_string()));
+    }
     if spec.script().is_some() || spec.step_of.is_some() {
         add(&["SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID"], job.as_number().to_string());
         add(&["SLURM_PROCID", "SLURM_LOCALID"], rank);

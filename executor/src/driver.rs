@@ -281,6 +281,9 @@ impl<P: Process> Hosted<P> {
                 let (status, reason) = command_line::explain_failure(&machine.start.spec, &error);
                 self.detach(machine).fail(status, reason)
             }
+            Notice::Refused(reason) => {
+                self.detach(machine).fail(exit_status::NOT_EXECUTABLE, reason)
+            }
             Notice::Delayed(reason) => self.detach(machine).handle_launch_delayed(reason, now_ms),
             Notice::FileConflict(cause) => self.detach(machine).handle_file_conflict(cause),
             Notice::DamagedImage(cause) => self.detach(machine).handle_unusable_image(&cause, true),

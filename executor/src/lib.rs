@@ -33,7 +33,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use cmde_protocol::cpu::Features;
-pub use command_line::BUILTIN_COMMAND;
+pub use command_line::{BUILTIN_COMMAND, PRELOADS};
 pub use image::{Manifest, Missing, Sources};
 pub use loan::Loan;
 pub use shell::serve;
@@ -46,7 +46,7 @@ pub struct Config {
     pub labels: Vec<String>,
     /// The executor's own directory, for what outlives it.
     pub state_directory: PathBuf,
-    /// The directory that holds `libmpi.so.12` under each of its names.
+    /// The directory that holds libmp under each of its names.
     pub library_directory: PathBuf,
     /// Whether the cluster goes on after a loss of power.
     pub is_durable: bool,

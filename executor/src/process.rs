@@ -96,6 +96,8 @@ pub enum Notice<Handle = OwnedFd> {
         has_first_library: bool,
     },
     NotStarted(io::Error),
+    /// The rank is about to start a program that cmde cannot serve.
+    Refused(String),
     /// Why the rank cannot start yet.
     Delayed(String),
     /// The rank's files cannot go back unless all ranks do.

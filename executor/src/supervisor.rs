@@ -351,7 +351,14 @@ impl Supervisor {
         let chance =
             image.and_then(|image| image.chance.clone()).map_or_else(|| Chance::new(start), Ok);
         let started = chance.and_then(|chance| {
-            Watcher::start(journal.scope(start), calls, chance, notices.clone(), given)
+            Watcher::start(
+                journal.scope(start),
+                start.spec.ranks > 1,
+                calls,
+                chance,
+                notices.clone(),
+                given,
+            )
         });
         let (watcher, filter) = started.map_err(Notice::NotStarted)?;
         let setting = Setting {

@@ -1,70 +1,8 @@
 //! Installed applications give MPICH's results, with no fault and with two kills.
 
-use crate::support::{Cluster, Running, Scratch, source};
-use crate::{installed, under_mpich};
-
-/// Of a relative difference. The order of a reduction may differ from MPICH's.
-const TOLERANCE: f64 = 1e-9;
-
-fn input(name: &str) -> String {
-    source(&format!("tests/outside/inputs/{name}"))
-}
-
-fn agree(ours: &str, theirs: &str) -> bool {
-    let (ours, theirs): (Vec<_>, Vec<_>) =
-        (ours.split_whitespace().collect(), theirs.split_whitespace().collect());
-    let is_close =
-        |(ours, theirs): (&&str, &&str)| match (ours.parse::<f64>(), theirs.parse::<f64>()) {
-            (Ok(ours), Ok(theirs)) => (ours - theirs).abs() <= TOLERANCE * theirs.abs(),
-            _ => ours == theirs,
-        };
-    ours.len() == theirs.len() && ours.iter().zip(&theirs).all(is_close)
-}
-
-struct Application<'a> {
-    command: &'a [&'a str],
-    /// Puts its input in a fresh directory.
-    prepare: fn(&Scratch),
-    /// Picks the results out of a line of its output.
-    result: fn(&str) -> Option<String>,
-    /// How many images a rank takes, at ten a second, before each kill. It runs for far longer.
-    images: u64,
-}
-
-impl Application<'_> {
-    fn results(&self, run: impl FnOnce(&Scratch) -> String) -> String {
-        let scratch = Scratch::new();
-        (self.prepare)(&scratch);
-        let output = run(&scratch);
-        let results: Vec<String> = output.lines().filter_map(self.result).collect();
-        assert!(!results.is_empty(), "{output}");
-        results.join("\n")
-    }
-
-    /// Returns those results.
-    fn gives_mpichs_results(&self, launcher: &str) -> String {
-        let theirs = self.results(|scratch| under_mpich(scratch, launcher, "2", self.command));
-        let calm = self.results(|scratch| {
-            Running::start(&mut scratch.cmde("run -n 2", self.command)).end().output()
-        });
-        assert!(agree(&calm, &theirs), "{calm}\nwhere MPICH gives\n{theirs}");
-        let killed = self.results(|scratch| {
-            let cluster = Cluster::start(scratch, "");
-            let job = cluster.submit("-n 2 --checkpoint-every 100ms", self.command);
-            job.await_images(1, self.images);
-            let from_an_image = job.kill_rank(1).image.is_some();
-            job.await_images(0, self.images);
-            assert!(job.kill_executor_of(0).image.is_some() && from_an_image);
-            job.output()
-        });
-        assert!(agree(&killed, &calm), "{killed}\nwhere no fault gives\n{calm}");
-        theirs
-    }
-}
-
-fn marked(line: &str) -> Option<String> {
-    line.starts_with("result").then(|| line.into())
-}
+use crate::comparison::{Application, agree, input, lammps_table, marked};
+use crate::support::{Running, Scratch};
+use crate::{Peer, installed};
 
 #[test]
 fn netpipe_finds_every_message_whole() {
@@ -93,14 +31,11 @@ fn lammps() {
     let application = Application {
         command: &[&launcher, "-log", "none", "-in", &script],
         prepare: |_| {},
-        result: |line| {
-            let words: Vec<&str> = line.split_whitespace().collect();
-            (words.len() == 5 && words.iter().all(|word| word.parse::<f64>().is_ok()))
-                .then(|| line.into())
-        },
+        result: lammps_table,
         images: 4,
+        file: None,
     };
-    application.gives_mpichs_results("mpiexec.mpich");
+    application.gives_the_results_of(Peer::Mpich);
 }
 
 #[test]
@@ -118,16 +53,17 @@ fn scalapack() {
             verdict.or(line.contains("tests completed").then(|| line.into()))
         },
         images: 2,
+        file: None,
     };
-    let results = application.gives_mpichs_results("mpiexec.mpich");
+    let results = application.gives_the_results_of(Peer::Mpich);
     assert!(results.contains("12 tests completed and passed residual checks"), "{results}");
 }
 
 fn python_from_conda(script: &str) {
     let command = [&installed("conda/bin/python")[..], &input(script)];
     let application =
-        Application { command: &command, prepare: |_| {}, result: marked, images: 10 };
-    application.gives_mpichs_results(&installed("conda/bin/mpiexec"));
+        Application { command: &command, prepare: |_| {}, result: marked, images: 10, file: None };
+    application.gives_the_results_of(Peer::Mpich5);
 }
 
 #[test]
@@ -152,8 +88,9 @@ fn nwchem() {
             (line.trim_start().starts_with("Total") && line.contains("energy")).then(|| line.into())
         },
         images: 5,
+        file: None,
     };
-    let theirs = application.gives_mpichs_results("mpiexec.mpich");
+    let theirs = application.gives_the_results_of(Peer::Mpich);
     // By then the ranks have agreed on the disk's free space.
     let words =
         "run -n 2 --checkpoint-every 1h --on-divergence fail --chaos kill:rank=1@message=2000";

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::support::namespace::Namespace;
 use crate::support::ring::{SCENES, end_ring, starts};
 use crate::support::{Cluster, Job, Running, Scratch, source};
-use crate::{installed, python};
+use crate::{Peer, installed, python};
 
 const PRODUCTS: &str = "ready\n806981 2\n";
 
@@ -105,7 +105,9 @@ fn a_program_in_apptainer_is_restored_in_a_new_container() {
 
 #[test]
 fn a_job_that_names_an_image_runs_and_is_restored_inside_it() {
-    let mut scratch = Scratch::with_program(SCENES);
+    // The image has nothing of Open MPI's.
+    let mut scratch = Scratch::new();
+    Peer::OpenMpi.compile(&scratch, "mpicc", &["-o", "scenes", &source(SCENES), "-lm"]);
     let path = format!("{}:{}", installed("apptainer/bin"), std::env::var("PATH").unwrap());
     scratch.variables.push(("PATH", path.into()));
     let build = r#"

@@ -23,12 +23,12 @@ const OWN_SKIPS: [&str; 3] = [
 ];
 
 /// Returns how often a rank was recovered.
-fn passes(ranks: usize, options: &str, modules: &str) -> usize {
+fn passes(python: &str, ranks: usize, options: &str, modules: &str) -> usize {
     let (scratch, main) = (Scratch::new(), installed("mpi4py-4.1.2/test/main.py"));
     let modules: Vec<String> =
         modules.split_whitespace().map(|module| format!("test_{module}")).collect();
     let words = format!("run -n {ranks} --report report --on-divergence fail {options}");
-    let mut command = scratch.cmde(&words, &[&python(), "-B", &main, "--verbose"]);
+    let mut command = scratch.cmde(&words, &[python, "-B", &main, "--verbose"]);
     let ended = Running::start(command.args(modules)).end_slowly();
     let verdicts = ended.stderr.lines().filter(|line| line.starts_with("OK")).count();
     let troubles: Vec<&str> = ended.stderr.lines().filter(|line| !line.ends_with("ok")).collect();
@@ -49,35 +49,58 @@ fn passes(ranks: usize, options: &str, modules: &str) -> usize {
     job.events.iter().filter(|event| event.kind == EventKind::RankRecovered).count()
 }
 
-fn passes_with_kills(modules: &str) {
+fn passes_with_kills(python: &str, modules: &str) {
     let options = "--executors 2 --checkpoint-every 300ms --chaos kill:rank@1s/every=1500ms";
-    assert!(passes(2, options, modules) >= 2, "it ended before two kills");
+    assert!(passes(python, 2, options, modules) >= 2, "it ended before two kills");
 }
 
 #[test]
 fn communication_on_two_ranks() {
-    passes(2, "", &[POINT_TO_POINT, COLLECTIVES, "rma"].join(" "));
+    passes(&python(), 2, "", &[POINT_TO_POINT, COLLECTIVES, "rma"].join(" "));
 }
 
 #[test]
 fn the_rest_on_two_ranks() {
-    passes(2, "", REST);
+    passes(&python(), 2, "", REST);
 }
 
 #[test]
 #[ignore = "tests/outside/run --all runs it"]
 fn all_on_three_ranks() {
-    passes(3, "", &[POINT_TO_POINT, COLLECTIVES, "rma", REST].join(" "));
+    passes(&python(), 3, "", &[POINT_TO_POINT, COLLECTIVES, "rma", REST].join(" "));
 }
 
 #[test]
 fn messages_and_collectives_with_kills() {
-    passes_with_kills(POINT_TO_POINT);
-    passes_with_kills(COLLECTIVES);
+    passes_with_kills(&python(), POINT_TO_POINT);
+    passes_with_kills(&python(), COLLECTIVES);
 }
 
 #[test]
 #[ignore = "tests/outside/run --all runs it"]
 fn one_sided_with_kills() {
-    passes_with_kills("rma");
+    passes_with_kills(&python(), "rma");
+}
+
+/// Its mpi4py is built for Open MPI 5.
+fn python_for_open_mpi() -> String {
+    let python = installed("openmpi5/bin/python");
+    let question = "from mpi4py import MPI; print(MPI.get_vendor()[0], MPI.Get_library_version())";
+    let answer = Running::start(&mut Scratch::new().cmde("run", &[&python, "-c", question])).end();
+    assert!(answer.output().starts_with("Open MPI cmde"));
+    python
+}
+
+#[test]
+fn all_for_open_mpi_on_two_ranks() {
+    passes(&python_for_open_mpi(), 2, "", &[POINT_TO_POINT, COLLECTIVES, "rma", REST].join(" "));
+}
+
+#[test]
+#[ignore = "tests/outside/run --all runs it"]
+fn all_for_open_mpi_with_kills() {
+    passes_with_kills(
+        &python_for_open_mpi(),
+        &[POINT_TO_POINT, COLLECTIVES, "rma", REST].join(" "),
+    );
 }

@@ -1,14 +1,10 @@
-//! Headers, other languages' bindings, build systems, and programs that cmde must refuse.
+//! MPICH's header, other languages' bindings, and build systems.
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::symlink;
 
 use crate::support::{Cluster, Running, Scratch, source};
-use crate::{PI, installed};
-
-fn succeeds(scratch: &Scratch, program: &str, arguments: &[&str]) -> String {
-    Running::start(&mut scratch.command(program, arguments)).end_slowly().output()
-}
+use crate::{PASSED, PI, Peer, installed, succeeds};
 
 /// The header of MPICH 4.0 lacks these, or says that it does not have them.
 const NEWER: [&str; 10] = [
@@ -69,7 +65,7 @@ fn and_that_of_mpich_5() {
     header_agrees_with(&installed("conda/include"), &[]);
 }
 
-fn library_directory(scratch: &Scratch) -> String {
+pub fn library_directory(scratch: &Scratch) -> String {
     let shown = scratch.run("cc -show").output();
     shown.split_whitespace().find_map(|word| word.strip_prefix("-L")).unwrap().into()
 }
@@ -92,20 +88,41 @@ fn every_function_of_mpichs_is_exported() {
     assert_eq!(theirs.difference(&ours).collect::<Vec<_>>(), [""; 0]);
 }
 
-#[test]
-fn fortran_survives_kills_with_each_binding() {
+fn fortran_works_with_each_binding(peer: Peer) {
     for binding in ["-DBINDING=77", "-DBINDING=90", "-DBINDING=2008"] {
-        let (scratch, program) = (Scratch::new(), source("tests/programs/bindings.F90"));
-        succeeds(&scratch, "mpif90.mpich", &["-w", "-fallow-argument-mismatch", binding, &program]);
+        let scratch = Scratch::new();
+        for name in ["conventions", "bindings"] {
+            let program = source(&format!("tests/programs/{name}.F90"));
+            let words = ["-fallow-argument-mismatch", binding, "-o", name, &program];
+            peer.compile(&scratch, "mpif90", &words);
+        }
+        assert_eq!(peer.run(&scratch, "2", &["./conventions"]), PASSED);
+        assert_eq!(scratch.run("run -n 3 ./conventions").output(), PASSED);
         let cluster = Cluster::start(&scratch, "");
-        let job = cluster.submit("-n 3 --checkpoint-every 100ms ./a.out", &[]);
+        let job = cluster.submit("-n 3 --checkpoint-every 100ms ./bindings", &[]);
         job.await_images(1, 3);
         assert!(job.kill_rank(1).image.is_some());
         job.await_images(0, 1);
         job.kill_rank(0);
         scratch.go();
-        assert_eq!(job.output(), "all checks passed\n");
+        assert_eq!(job.output(), PASSED);
     }
+}
+
+#[test]
+fn mpichs_fortran_survives_kills_with_each_binding() {
+    fortran_works_with_each_binding(Peer::Mpich);
+}
+
+#[test]
+fn open_mpis_fortran_survives_kills_with_each_binding() {
+    fortran_works_with_each_binding(Peer::OpenMpi);
+}
+
+/// These programs have an RPATH that leads to the real libraries.
+#[test]
+fn and_that_of_open_mpi_5() {
+    fortran_works_with_each_binding(Peer::OpenMpi5);
 }
 
 #[test]
@@ -113,25 +130,6 @@ fn mpichs_cxx_library_calls_back_and_throws() {
     let scratch = Scratch::new();
     succeeds(&scratch, "mpicxx.mpich", &[&source("tests/programs/bindings.cpp")]);
     assert_eq!(scratch.run("run -n 2 ./a.out").output(), "2 7 1 1\n");
-}
-
-#[test]
-fn programs_for_open_mpi_or_with_mpich_inside_are_refused() {
-    let (scratch, pi) = (Scratch::new(), source("examples/pi.c"));
-    succeeds(&scratch, "mpicc.openmpi", &["-o", "open", &pi]);
-    for words in ["run -n 2 ./open", "run -n 2 env ./open"] {
-        scratch
-            .run(words)
-            .assert_failed(15, "built for Open MPI, which cmde cannot stand in for: rebuild it");
-    }
-    let archive = ["-l:libmpich.a", "-Wl,--unresolved-symbols=ignore-all"];
-    succeeds(
-        &scratch,
-        "cc",
-        &[&["-s", "-I/usr/include/x86_64-linux-gnu/mpich", "-o", "whole", &pi], &archive[..]]
-            .concat(),
-    );
-    scratch.run("run -n 2 ./whole").assert_failed(126, "has MPICH linked into it statically");
 }
 
 /// With `mpicc` and `mpiexec` in its `bin`.

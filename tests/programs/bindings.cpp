@@ -1,4 +1,4 @@
-// Callbacks and exceptions through MPICH's C++ library.
+// Callbacks and exceptions through an MPI's C++ library. With an argument, it only reduces.
 #include <mpi.h>
 
 #include <cstdio>
@@ -28,13 +28,18 @@ static void note(MPI::Comm &, int *code, ...)
     raised = MPI::Get_error_class(*code);
 }
 
-int main()
+int main(int words, char **)
 {
     MPI::Init();
     int rank = MPI::COMM_WORLD.Get_rank(), own = 5 - 2 * rank, difference, seven = 7, thrown = 0;
     MPI::Op operation;
     operation.Init(subtract, false);
     MPI::COMM_WORLD.Allreduce(&own, &difference, 1, MPI::INT, operation);
+    if (words > 1) {
+        if (rank == 0)
+            std::printf("%d\n", difference);
+        return MPI_Finalize();
+    }
 
     MPI::COMM_WORLD.Set_attr(MPI::Comm::Create_keyval(copy, forget, nullptr), &seven);
     MPI::Intracomm other = MPI::COMM_WORLD.Dup();

@@ -135,3 +135,22 @@ fn the_compiler_wrappers_show_and_build() {
     scratch.run("run -n 2 ./a.out").output();
     assert!(scratch.run("c++ -show a.cpp").output().starts_with("c++ -I"));
 }
+
+#[test]
+fn ranks_get_the_variables_of_both_launchers_and_keep_them_when_they_move() {
+    let scratch = Scratch::new();
+    let script = "echo $PMI_RANK $PMI_SIZE $MPI_LOCALRANKID $MPI_LOCALNRANKS $OMPI_COMM_WORLD_RANK $OMPI_COMM_WORLD_SIZE \
+        $OMPI_COMM_WORLD_LOCAL_RANK $OMPI_COMM_WORLD_LOCAL_SIZE >>seen-$CMDE_RANK; until [ -e go ]; do sleep 0.01; done";
+    let cluster = Cluster::start(&scratch, "");
+    let job = cluster.submit("-n 3 --no-journal --checkpoint-every 1h sh -c", &[script]);
+    let lines =
+        || std::fs::read_to_string(scratch.path("seen-1")).unwrap_or_default().lines().count();
+    wait_until("the first incarnation", || lines() == 1);
+    job.await_running();
+    job.kill_executor_of(1);
+    wait_until("the second incarnation", || lines() == 2);
+    scratch.go();
+    job.output();
+    assert_eq!(scratch.read("seen-1"), "1 3 1 3 1 3 1 3\n".repeat(2));
+    assert_eq!(scratch.read("seen-2"), "2 3 2 3 2 3 2 3\n");
+}

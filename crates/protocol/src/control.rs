@@ -190,6 +190,15 @@ pub struct Start {
     /// Whether an earlier incarnation of the rank, in any attempt, has changed files.
     pub has_changed_files: bool,
     pub group: Option<Membership>,
+    pub locality: Locality,
+}
+
+/// A rank's place among those that began the attempt on its host. It stays when the rank moves, since
+/// a replay must find the environment that the first incarnation had.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Locality {
+    pub ranks_before: u32,
+    pub ranks_after: u32,
 }
 
 /// The answer to [`Join`].

@@ -15,7 +15,7 @@ const STAND_IN: Test = Test::Is(0, !31, STAND_INS.start as u32);
 /// How much is watched. Each scope includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Scope {
-    /// `getrandom`.
+    /// `getrandom`, and the start of each program.
     Random,
     /// Every open, for the random devices.
     Devices,
@@ -287,6 +287,8 @@ const TABLE: &[&[Row]] = {
             SYS_mmap [Is(3, MAP_TYPE, MAP_DROPPABLE as u32)] => Refuse(EINVAL),
             SYS_getrandom => Watch(|a| Random { into: a[0], len: a[1], flags: a[2] as u32 }),
             SYS_rt_sigaction [IsNot(1, ALL, 0)] => Watch(|a| SignalAction { signal: a[0] as i32, action: a[1] }),
+            SYS_execve => Watch(|a| Execute(target(CWD, a[0]))),
+            SYS_execveat => Watch(|a| Execute(by_flags(a[0], a[1], a[4]))),
         }
         Devices {
             SYS_lseek [STAND_IN] => Watch(seek),
@@ -345,8 +347,6 @@ const TABLE: &[&[Row]] = {
             SYS_futimesat => Watch(|a| ChangeTimes(target(a[0], a[1]))),
             SYS_utimensat => Watch(|a| ChangeTimes(by_flags(a[0], a[1], a[3]))),
 
-            SYS_execve => Watch(|a| Execute(target(CWD, a[0]))),
-            SYS_execveat => Watch(|a| Execute(by_flags(a[0], a[1], a[4]))),
             SYS_stat => Watch(|a| stat(target(CWD, a[0]), a[1])),
             SYS_lstat => Watch(|a| stat(link(CWD, a[0]), a[1])),
             // With a descriptor and that flag, these are libc's `fstat`. An open file is in use already.

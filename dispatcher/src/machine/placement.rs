@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use cmde_protocol::control::{Order, Start};
+use cmde_protocol::control::{Locality, Order, Start};
 use cmde_protocol::cpu::Features;
 use cmde_protocol::job::Recovery;
 use cmde_protocol::timeline::{Turn, What};
@@ -239,9 +239,25 @@ impl Dispatcher {
             neighbours.into_iter().for_each(|(executor, ranks)| job.join(&ranks, executor, now_ms));
         }
         let placements = started.iter().map(|(_, executor)| *executor).collect();
+        self.note_localities(id, &started);
         self.start_ranks(id, started);
         lacking.dedup();
         (placements, lacking)
+    }
+
+    fn note_localities(&mut self, id: JobId, started: &[(Incarnation, ComponentId)]) {
+        let mut neighbours = BTreeMap::<_, BTreeSet<Rank>>::new();
+        for (first, executor) in started.iter().filter(|(one, _)| one.number.0 == 1) {
+            let host = self.members.get(*executor).map(|member| member.host.clone());
+            neighbours.entry(host).or_default().insert(first.rank);
+        }
+        for ranks in neighbours.into_values() {
+            for (ranks_before, rank) in (0..).zip(&ranks) {
+                let ranks_after = ranks.len() as u32 - ranks_before - 1;
+                self.job(id).edit().ranks[rank.index()].locality =
+                    Locality { ranks_before, ranks_after };
+            }
+        }
     }
 
     fn start_ranks(&mut self, id: JobId, incarnations: Vec<(Incarnation, ComponentId)>) {
@@ -287,6 +303,7 @@ impl Dispatcher {
                 cpu: job.record.ranks[incarnation.rank.index()].needs,
                 has_changed_files: job.record.file_changers.contains(&incarnation.rank),
                 group: job.membership(incarnation.rank, executor),
+                locality: job.record.ranks[incarnation.rank.index()].locality,
             };
             self.order(executor, Order::Start(Box::new(start)));
         }

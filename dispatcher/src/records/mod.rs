@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use cmde_protocol::access::{Abilities, KeyId, Listed};
 use cmde_protocol::chaos::Fault;
+use cmde_protocol::control::Locality;
 use cmde_protocol::cpu::Features;
 use cmde_protocol::fragment::Mark;
 use cmde_protocol::group::Void;
@@ -248,6 +249,8 @@ pub struct RankRecord {
     pub saved_ms: u64,
     #[serde(default)]
     pub member: Option<Member>,
+    #[serde(default)]
+    pub locality: Locality,
 }
 
 /// A rank's place in a recovery group. Within an attempt, groups only grow.

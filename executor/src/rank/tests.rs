@@ -40,6 +40,7 @@ impl Bench {
                 hard_clocks: false,
                 has_changed_files: false,
                 group: None,
+                locality: Default::default(),
             }),
             sent: Mark::default(),
         }

@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 use cmde_file_undo::Halt;
 use cmde_protocol::Rank;
 use cmde_snapshot::{Given, WATCH_FD};
-use cmde_syscalls::{Call, Filter, Listener, Notification, Reply, Scope};
+use cmde_syscalls::{Call, Caller, Filter, Listener, Name, Notification, Reply, Scope};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -61,6 +61,8 @@ struct Serving {
     shared: Arc<Shared>,
     files: FileCalls,
     notices: Notices,
+    /// A job of one rank is right with any MPI.
+    has_peers: bool,
     stop: PipeReader,
     undelivered: HashMap<i32, (Call, i64)>,
     /// Since when calls have been kept waiting.
@@ -77,6 +79,7 @@ impl Watcher {
     /// Returns the filter for the rank's first process, and adds to `given` what that needs.
     pub fn start(
         scope: Scope,
+        has_peers: bool,
         files: FileCalls,
         chance: Chance,
         notices: Notices,
@@ -93,6 +96,7 @@ impl Watcher {
             shared: shared.clone(),
             files,
             notices,
+            has_peers,
             stop: stopped,
             undelivered: HashMap::new(),
             waiting_since: None,
@@ -199,6 +203,12 @@ impl Serving {
         notification: &Notification,
     ) -> Result<(), Option<Notice>> {
         let Notification { caller, call, .. } = *notification;
+        if let Call::Execute(name) = call
+            && self.has_peers
+            && let Some(objection) = objection_to(caller, name)
+        {
+            return Err(Some(Notice::Refused(objection)));
+        }
         let reply = match self.undelivered.get(&caller.id()) {
             Some(&(earlier, value)) if earlier == call => {
                 self.undelivered.remove(&caller.id());
@@ -285,6 +295,12 @@ impl Serving {
         }
         if is_stopped { Err(None) } else { Ok(()) }
     }
+}
+
+/// libmp notices another MPI in any process that loads it. This is for the programs that do not.
+fn objection_to(caller: Caller, program: Name) -> Option<String> {
+    let path = caller.resolve(program, &caller.spelling(program).ok()?).ok()??.path;
+    cmde_foreign::is_wholly_static(&path).then(|| cmde_foreign::objection(&path))?
 }
 
 pub fn is_out_of_room(error: &io::Error) -> bool {

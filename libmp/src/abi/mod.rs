@@ -1,20 +1,25 @@
-//! The C faces. `glibc` stands in for some functions of libc, and `tasks` is behind `cmde.h`.
+//! What programs call. `glibc` stands in for some functions of libc, and `tasks` is behind `cmde.h`.
 //!
-//! `table` lists every MPI function, and says in a line what it comes to. Its `arguments` are checked
-//! and converted, and its `results` stored, by their types. `values`, `errors` and `callbacks` convert
-//! the rest. These modules use only the standard's names, and take what they stand for from `face`.
-//! Another binary interface is another module with the items of [`mpich`], chosen here as `face`.
+//! MPI has three faces: [`mpich`] and [`open_mpi`] for C, and `fortran` for Open MPI's Fortran. MPICH's own
+//! Fortran library runs on its C face. Each name is exported once, as an entry point that `binding`
+//! points at the face which `choice` finds the process to be built for.
+//!
+//! The files in `shared` are compiled once in each face. They use only the standard's names, and take
+//! what those stand for from `face`. `table` lists every MPI function, and says in a line what it comes to.
+//! Its `arguments` are checked and converted, and its `results` stored, by their types. `values`, `errors`
+//! and `callbacks` convert the rest.
+
+#![allow(clippy::duplicate_mod)]
 
 #[macro_use]
-mod table;
+mod binding;
+#[macro_use]
+mod listing;
 
-mod arguments;
-mod callbacks;
-mod errors;
+mod choice;
+mod fortran;
+mod function;
 mod glibc;
 pub mod mpich;
-mod results;
+pub mod open_mpi;
 mod tasks;
-mod values;
-
-use mpich as face;

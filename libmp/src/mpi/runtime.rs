@@ -1,10 +1,12 @@
 //! The one state of this process, its lock, and the way into and out of every call.
 
+use std::fmt::Display;
+use std::io::Write;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use cmde_mailbox::{Phase, RankMailbox};
+use cmde_mailbox::{Phase, RankMailbox, RankSide};
 
 use crate::engine::DeterminantLog;
 use crate::mpi::endpoint::Endpoint;
@@ -155,6 +157,14 @@ pub fn with_journal<T>(observe: impl FnOnce(&mut DeterminantLog) -> T) -> Option
     }
     unlock(mpi);
     result
+}
+
+/// Ends the job, with the cause on standard error.
+pub fn abort_saying(cause: impl Display, code: i32) -> ! {
+    let rank = RankMailbox::open().map(|mailbox| format!("rank {}: ", mailbox.rank()));
+    let line = format!("cmde: {}{cause}\n", rank.unwrap_or_default());
+    let _ = std::io::stderr().write_all(line.as_bytes());
+    abort(code)
 }
 
 /// Ends the job. Takes no lock, since another thread may be blocked in a call.

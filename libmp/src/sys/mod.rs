@@ -4,5 +4,6 @@ pub mod arena;
 pub mod container;
 pub mod control_page;
 pub mod floats;
+pub mod loaded;
 pub mod memory;
 pub mod system;

@@ -2,7 +2,6 @@
 
 pub mod faults;
 pub mod files;
-mod foreign;
 pub mod program;
 pub mod resources;
 pub mod spellings;

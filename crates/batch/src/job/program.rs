@@ -10,8 +10,6 @@ use cmde_protocol::job::Program;
 use cmde_protocol::job::exit_status::{NO_PROGRAM, NOT_EXECUTABLE};
 use nix::unistd::{AccessFlags, access};
 
-use super::foreign;
-
 pub fn named(name: &OsStr, directory: &Path) -> Result<Program> {
     Ok(match name.to_str().and_then(|name| name.strip_prefix("builtin:")) {
         Some(workload) => Program::Builtin(workload.into()),
@@ -76,11 +74,9 @@ fn find(name: &OsStr, directory: &Path) -> Result<PathBuf> {
         .collect();
     let (name, runnable) = (name.display(), present.iter().find(|path| is_executable(path)));
     let cause = match (runnable, present.first()) {
-        (Some(path), _) => match foreign::static_mpi(path) {
+        (Some(path), _) => match cmde_foreign::objection(path) {
             None => return Ok(path.clone()),
-            Some(library) => format!(
-                "{name} has {library} linked into it statically, so cmde cannot stand in for it: link it again with `cmde cc`, or dynamically against MPICH"
-            ),
+            Some(objection) => objection,
         },
         (_, Some(path)) if path.is_dir() => format!("{name} is a directory: name a program"),
         (_, Some(_)) => {

@@ -1,11 +1,11 @@
-//! What other languages need: converting handles and statuses, and the private entry points and
-//! variables through which MPICH's Fortran and C++ libraries run.
+//! The private functions and variables through which MPICH's Fortran and C++ libraries run, and its extensions.
 
 use std::any::Any;
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 
-use super::callbacks::{Closure, FORMS};
-use crate::abi::table::prelude::*;
+use super::table::prelude::*;
+use super::table::unsupported::reject;
+use super::user_functions::{Closure, FORMS};
 use crate::mpi::attribute::{self, Form};
 use crate::mpi::communicator::sessions::MpiSession;
 use crate::mpi::environment::errhandler::{self, Errhandler as Handler};
@@ -13,6 +13,7 @@ use crate::mpi::file::File;
 use crate::mpi::one_sided::Window;
 use crate::mpi::operation::Operation;
 use crate::mpi::request::generalized;
+use crate::sys::loaded;
 
 macro_rules! variables {
     ($($name:ident: $type:ty = $value:expr;)*) => {$(
@@ -39,29 +40,27 @@ variables! {
 #[cfg_attr(cmde_exports, unsafe(no_mangle))]
 #[allow(dead_code)]
 static MPI_UNWEIGHTED: &i32 = &UNWEIGHTED;
-pub static UNWEIGHTED: i32 = 1;
+static UNWEIGHTED: i32 = 1;
 #[cfg_attr(cmde_exports, unsafe(no_mangle))]
 #[allow(dead_code)]
 static MPI_WEIGHTS_EMPTY: &i32 = &2;
 
+pub fn is_unweighted(pointer: usize) -> bool {
+    pointer == &raw const UNWEIGHTED as usize
+}
+
 /// `mpi_f08` passes copies of the two, which the C library must fill in.
-pub fn tell_fortran_of_weights() {
+pub fn tell_fortran_of_marks() {
     for (copy, value) in [
         (c"MPIR_C_MPI_UNWEIGHTED", MPI_UNWEIGHTED),
         (c"MPIR_C_MPI_WEIGHTS_EMPTY", MPI_WEIGHTS_EMPTY),
     ] {
-        // SAFETY: the name ends in zero, and a variable of that name is a pointer.
-        let copy =
-            unsafe { libc::dlsym(libc::RTLD_DEFAULT, copy.as_ptr()).cast::<*const i32>().as_mut() };
-        copy.into_iter().for_each(|copy| *copy = value);
+        // SAFETY: a variable of that name is a pointer.
+        unsafe { loaded::set_pointer(copy, std::ptr::from_ref(value).addr()) };
     }
 }
 
 type Writable = std::sync::atomic::AtomicPtr<AtomicI32>;
-
-fn fortran<T: Encoding>(handle: Handle<T>) -> i32 {
-    Into::<i64>::into(handle.0) as i32
-}
 
 fn form(kind: i32) -> Form {
     FORMS.iter().find(|form| form.0 == kind).map_or(Form::Integer, |form| form.1)
@@ -70,16 +69,6 @@ fn form(kind: i32) -> Form {
 /// The chapters keep callbacks as trait objects, and every one of them comes from this face.
 fn own<T: Any>(callback: &dyn Any) -> &T {
     callback.downcast_ref().expect("a process has one face")
-}
-
-/// A handle is the same number in every language.
-macro_rules! conversions {
-    ($all:ident: $($kind:ty as $c:literal: $to_fortran:ident $to_c:ident;)*) => {$(
-        unlocked! { $all:
-            $to_fortran(handle: Handle<$kind>) -> i32 as "MPI_Fint" = fortran(handle);
-            $to_c(handle: Fint) -> Handle<$kind> as $c = super::handle::Handle(handle.0.into());
-        }
-    )*};
 }
 
 /// `kind` is the sort of value that the calling language has.
@@ -106,20 +95,7 @@ macro_rules! errhandlers {
     )*};
 }
 
-pub fn list(all: &mut Vec<Prototype>) {
-    conversions! { all:
-        Communicator as "MPI_Comm": MPI_Comm_c2f MPI_Comm_f2c;
-        Datatype as "MPI_Datatype": MPI_Type_c2f MPI_Type_f2c;
-        crate::mpi::communicator::group::Group as "MPI_Group": MPI_Group_c2f MPI_Group_f2c;
-        crate::mpi::request::Request as "MPI_Request": MPI_Request_c2f MPI_Request_f2c;
-        crate::mpi::point_to_point::probes::Message as "MPI_Message": MPI_Message_c2f MPI_Message_f2c;
-        Operation as "MPI_Op": MPI_Op_c2f MPI_Op_f2c;
-        Info as "MPI_Info": MPI_Info_c2f MPI_Info_f2c;
-        Handler as "MPI_Errhandler": MPI_Errhandler_c2f MPI_Errhandler_f2c;
-        Window as "MPI_Win": MPI_Win_c2f MPI_Win_f2c;
-        File as "MPI_File": MPI_File_c2f MPI_File_f2c;
-        MpiSession as "MPI_Session": MPI_Session_c2f MPI_Session_f2c;
-    }
+pub fn list(all: &mut impl Listing) {
     attributes! { all:
         Communicator: MPII_Comm_set_attr MPII_Comm_get_attr;
         Datatype: MPII_Type_set_attr MPII_Type_get_attr;
@@ -132,14 +108,6 @@ pub fn list(all: &mut Vec<Prototype>) {
         MpiSession: MPIX_Session_create_errhandler_x;
     }
     functions! { all, mpi, Always:
-        // A status has one layout in every language.
-        MPI_Status_c2f(from: In<Status>, to: Out<Fint>) = to.as_status().set(from.get());
-        MPI_Status_f2c(from: In<Fint>, to: Out<Status>) = to.set(from.as_status().get());
-        MPI_Status_c2f08(from: In<Status>, to: Out<Status08>) = to.as_status().set(from.get());
-        MPI_Status_f082c(from: In<Status08>, to: Out<Status>) = to.set(from.as_status().get());
-        MPI_Status_f2f08(from: In<Fint>, to: Out<Status08>) = to.as_status().set(from.as_status().get());
-        MPI_Status_f082f(from: In<Status08>, to: Out<Fint>) = to.as_status().set(from.as_status().get());
-
         MPII_Keyval_set_proxy(keyval: Keyval, copy: AnyFunction, delete: AnyFunction) = if let Some(functions) = &mpi.keys.get(keyval)?.functions {
             own::<UserKey>(&**functions).proxies.set(Some([copy, delete]));
         };
@@ -168,19 +136,18 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPIX_Query_hip_support() -> i32 as "int" = 0;
         MPIX_Query_ze_support() -> i32 as "int" = 0;
     }
-}
-
-// MPICH's extensions are exported only so that programs load.
-undeclared! { crate::abi::table::unsupported::reject =>
-    MPIX_Allreduce_enqueue MPIX_Allreduce_enqueue_c MPIX_Comm_agree MPIX_Comm_failure_ack
-    MPIX_Comm_failure_get_acked MPIX_Comm_get_failed MPIX_Comm_get_stream MPIX_Comm_revoke
-    MPIX_Comm_shrink MPIX_Comm_test_threadcomm MPIX_Delete_error_class MPIX_Delete_error_code
-    MPIX_Delete_error_string MPIX_Info_set_hex MPIX_Irecv_enqueue MPIX_Irecv_enqueue_c
-    MPIX_Isend_enqueue MPIX_Isend_enqueue_c MPIX_Recv_enqueue MPIX_Recv_enqueue_c
-    MPIX_Request_is_complete MPIX_Send_enqueue MPIX_Send_enqueue_c MPIX_Start_progress_thread
-    MPIX_Stop_progress_thread MPIX_Stream_comm_create MPIX_Stream_comm_create_multiplex
-    MPIX_Stream_create MPIX_Stream_free MPIX_Stream_irecv MPIX_Stream_irecv_c MPIX_Stream_isend
-    MPIX_Stream_isend_c MPIX_Stream_progress MPIX_Stream_recv MPIX_Stream_recv_c MPIX_Stream_send
-    MPIX_Stream_send_c MPIX_Threadcomm_finish MPIX_Threadcomm_free MPIX_Threadcomm_init
-    MPIX_Threadcomm_start MPIX_Wait_enqueue MPIX_Waitall_enqueue
+    // MPICH's extensions are exported only so that programs load.
+    undeclared! { all, reject =>
+        MPIX_Allreduce_enqueue MPIX_Allreduce_enqueue_c MPIX_Comm_agree MPIX_Comm_failure_ack
+        MPIX_Comm_failure_get_acked MPIX_Comm_get_failed MPIX_Comm_get_stream MPIX_Comm_revoke
+        MPIX_Comm_shrink MPIX_Comm_test_threadcomm MPIX_Delete_error_class MPIX_Delete_error_code
+        MPIX_Delete_error_string MPIX_Info_set_hex MPIX_Irecv_enqueue MPIX_Irecv_enqueue_c
+        MPIX_Isend_enqueue MPIX_Isend_enqueue_c MPIX_Recv_enqueue MPIX_Recv_enqueue_c
+        MPIX_Request_is_complete MPIX_Send_enqueue MPIX_Send_enqueue_c MPIX_Start_progress_thread
+        MPIX_Stop_progress_thread MPIX_Stream_comm_create MPIX_Stream_comm_create_multiplex
+        MPIX_Stream_create MPIX_Stream_free MPIX_Stream_irecv MPIX_Stream_irecv_c MPIX_Stream_isend
+        MPIX_Stream_isend_c MPIX_Stream_progress MPIX_Stream_recv MPIX_Stream_recv_c MPIX_Stream_send
+        MPIX_Stream_send_c MPIX_Threadcomm_finish MPIX_Threadcomm_free MPIX_Threadcomm_init
+        MPIX_Threadcomm_start MPIX_Wait_enqueue MPIX_Waitall_enqueue
+    }
 }

@@ -3,21 +3,6 @@
 use crate::mpi::datatype::named::Named;
 use crate::mpi::{Class, Datatype, Id};
 
-macro_rules! constants {
-    ($($c_type:literal { $($name:ident = $value:literal,)* })*) => {
-        $($(pub const $name: i32 = $value;)*)*
-        /// The name, C type and value of each.
-        pub(super) const CONSTANTS: &[(&str, &str, i32)] = &[$($((stringify!($name), $c_type, $name),)*)*];
-    };
-}
-
-macro_rules! error_classes {
-    ($($name:ident = $value:literal $class:ident,)*) => {
-        $(pub const $name: i32 = $value;)*
-        pub(crate) const ERROR_CLASSES: &[(&str, i32, Class)] = &[$((stringify!($name), $name, Class::$class),)*];
-    };
-}
-
 macro_rules! datatypes {
     ($($name:ident = $value:literal $named:ident,)*) => {
         $(pub const $name: i32 = u32::cast_signed($value);)*

@@ -118,6 +118,15 @@ impl<T: Encoding> Handle<T> {
     }
 }
 
+/// A handle is the same number in every language.
+pub fn to_fortran<T: Encoding>(handle: Handle<T>) -> i32 {
+    Into::<i64>::into(handle.0) as i32
+}
+
+pub fn from_fortran<T: Encoding>(number: i32) -> Handle<T> {
+    Handle(number.into())
+}
+
 /// The predefined attribute keys. Fortran knows each by the next number.
 const KEYS: [i32; 12] = [
     MPI_TAG_UB,
@@ -164,8 +173,9 @@ mod tests {
     #[test]
     fn each_predefined_datatype_has_the_handle_of_its_name() {
         use crate::mpi::datatype::named::NAMED;
-        assert_eq!(DATATYPES.len(), NAMED.len());
-        for (index, (name, _)) in (0..).zip(NAMED) {
+        // MPICH has no handles for the two pairs of complex numbers.
+        assert_eq!(DATATYPES.len(), NAMED.len() - 2);
+        for (index, (name, _)) in (0..).zip(&NAMED[..DATATYPES.len()]) {
             let handle = Handle::<Datatype>::of(Id::predefined(index));
             assert!(DATATYPES.contains(&(name, handle.0)), "{name}");
             assert_eq!(Handle::of(handle.id()).0, handle.0, "{name}");

@@ -1,7 +1,7 @@
 //! `mpi.h`, made from the same tables as the library.
 
 use super::constants::{CONSTANTS, DATATYPES, ERROR_CLASSES};
-use crate::abi::table::{self, Prototype};
+use crate::abi::listing::Prototype;
 
 const OPENING: &str = r#"/* MPI for cmde. It has the binary interface of MPICH. */
 #ifndef MPI_INCLUDED
@@ -97,14 +97,8 @@ pub fn header() -> String {
         };
     }
     text.push('\n');
-    for Prototype { result, name, parameters } in table::prototypes() {
-        let declare = |(name, c_type): &(&str, String)| match c_type.contains('@') {
-            true => c_type.replace('@', name.trim_start_matches('_')),
-            false => format!("{c_type} {}", name.trim_start_matches('_')).replace("* ", "*"),
-        };
-        let parameters: Vec<String> = parameters.iter().map(declare).collect();
-        let parameters = if parameters.is_empty() { "void".into() } else { parameters.join(", ") };
-        text += &format!("{result} {name}({parameters});\n{result} P{name}({parameters});\n");
-    }
+    let mut prototypes = Vec::new();
+    super::list(&mut prototypes);
+    text.extend(prototypes.iter().map(Prototype::declarations));
     text + CLOSING
 }

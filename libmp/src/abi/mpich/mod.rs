@@ -1,46 +1,86 @@
 //! MPICH's binary interface. No other module knows its numbers, its handles or its status.
 
-mod bindings;
+/// MPICH has the most functions, so this face makes the entry points that both C faces share.
+macro_rules! export {
+    ($all:ident, $name:ident $suffix:literal, $($rest:tt)*) => {{
+        entry_points_in_c!($name $suffix);
+        define_in_c!($all, $name $suffix, $($rest)*)
+    }};
+}
+
+macro_rules! export_undeclared {
+    ($all:ident, $name:ident, $answer:expr) => {{
+        entry_points_in_c!($name);
+        define_undeclared!($all, $name, $answer)
+    }};
+}
+
+macro_rules! if_large_counts {
+    ($form:expr) => {
+        $form
+    };
+}
+
+#[path = "../shared/arguments.rs"]
+mod arguments;
+#[path = "../shared/callbacks.rs"]
 mod callbacks;
+#[path = "../shared/conversions.rs"]
+mod conversions;
+#[path = "../shared/errors.rs"]
+mod errors;
+#[path = "../shared/results.rs"]
+mod results;
+#[path = "../shared/table/mod.rs"]
+mod table;
+#[path = "../shared/values.rs"]
+mod values;
+
+mod bindings;
 mod constants;
 mod handle;
 mod header;
 mod status;
+mod user_functions;
 
-pub(super) use bindings::{UNWEIGHTED, list, tell_fortran_of_weights};
-pub(super) use callbacks::{UserHandler, UserKey, UserOperation, UserRequest};
+use bindings::{is_unweighted, tell_fortran_of_marks};
 pub use constants::*;
-pub(super) use handle::{Encoding, Handle, key, key_form, key_number};
+use handle::{Encoding, Handle, from_fortran, key, key_form, key_number, to_fortran};
 pub use header::header;
 pub use status::Status;
+use user_functions::{UserHandler, UserKey, UserOperation, UserRequest};
 
-use crate::mpi::Result;
+use super::listing::Listing;
+use super::mpich as face;
+use crate::sys::memory::Address;
 
-pub(super) const LIBRARY_VERSION: &str =
+const LIBRARY_VERSION: &str =
     concat!("cmde ", env!("CARGO_PKG_VERSION"), ", with the binary interface of MPICH");
 
-/// Fails if the process has loaded the library of another MPI.
-pub(super) fn refuse_other_interfaces() -> Result {
-    let marks = [
-        ("/libopen-pal.so", "Open MPI"),
-        ("/libmpi.so.40", "Open MPI"),
-        ("/libmpi_abi.so", "the MPI 5 standard ABI"),
-    ];
-    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
-    let maps = String::from_utf8_lossy(&maps);
-    let Some((_, other)) = marks.into_iter().find(|(file, _)| maps.contains(file)) else {
-        return Ok(());
-    };
-    fail!(
-        Other,
-        "this program is built for {other}, which cmde cannot stand in for: rebuild it with `cmde cc`, or install its build for MPICH"
-    )
-}
-
-// The pointers that are marks, and no addresses.
-pub(super) const IN_PLACE: i64 = -1;
-pub(super) const BUFFER_AUTOMATIC: i64 = -2;
-pub(super) const STATUS_IGNORE: usize = 1;
+const IS_FORTRAN: bool = false;
+const LONGEST_INFO_KEY: usize = MPI_MAX_INFO_KEY as usize;
+const LONGEST_INFO_VALUE: usize = MPI_MAX_INFO_VAL as usize;
+/// The types of split that ask for ranks with memory in common.
+const SPLITS_BY_MEMORY: std::ops::RangeInclusive<i32> = MPI_COMM_TYPE_SHARED..=MPI_COMM_TYPE_SHARED;
+/// The world's attributes that are not the standard's.
+const OWN_ATTRIBUTES: [(i32, i32); 0] = [];
 
 /// Classes that only the header of MPICH 5 has, or that are MPICH's own. None is ever raised here.
-pub(super) const UNUSED_CLASSES: [std::ops::RangeInclusive<i32>; 3] = [54..=54, 59..=81, 101..=107];
+const UNUSED_CLASSES: [std::ops::RangeInclusive<i32>; 3] = [54..=54, 59..=81, 101..=107];
+
+/// MPICH's marks for `MPI_IN_PLACE` and `MPI_BUFFER_AUTOMATIC` are the chapters' own.
+#[inline]
+fn address(pointer: Address) -> Address {
+    pointer
+}
+
+#[inline]
+fn ignores_status(pointer: usize) -> bool {
+    pointer == 1
+}
+
+pub(super) fn list(all: &mut impl Listing) {
+    table::list(all);
+    conversions::list(all);
+    bindings::list(all);
+}

@@ -1,7 +1,7 @@
 //! MPICH's `MPI_Status`.
 
+use super::values;
 use super::{MPI_ANY_TAG, MPI_SUCCESS, MPI_UNDEFINED};
-use crate::abi::values;
 use crate::mpi::request::status;
 
 #[derive(Clone, Copy, Debug, Default)]

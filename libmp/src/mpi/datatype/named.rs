@@ -93,6 +93,8 @@ named! {
     Logical8 = "MPI_LOGICAL8" Logical(8),
     Logical16 = "MPI_LOGICAL16" Logical(16),
     Bfloat16 = "MPIX_BFLOAT16" Real(Brain),
+    TwoComplex = "MPI_2COMPLEX" Pair(&Complex(Single), &Complex(Single)),
+    TwoDoubleComplex = "MPI_2DOUBLE_COMPLEX" Pair(&Complex(Double), &Complex(Double)),
 }
 
 impl Named {

@@ -27,6 +27,8 @@ pub enum Predefined {
 impl Predefined {
     pub fn new(operation: Operator, element: Element) -> Option<Self> {
         match (element, operation) {
+            // Complex numbers have no order.
+            (Element::Pair(Element::Complex(_), _), _) => None,
             (Element::Pair(&value, &index), Operator::MinLocation) => {
                 Some(Self::Location { value, index, wanted: Ordering::Less })
             }

@@ -154,9 +154,10 @@ impl<L: Ids<Request>> Asked<L> {
         place.map_or(Ok(()), |place| self.conclude_one(place, status))
     }
 
+    /// `indices` has the array, and the index that its language gives to a first element.
     pub fn some(
         self,
-        indices: Numbers,
+        (indices, first): (Numbers, usize),
         statuses: impl StatusOut,
         tell: impl FnOnce(Option<usize>),
     ) -> Result {
@@ -170,7 +171,7 @@ impl<L: Ids<Request>> Asked<L> {
             _ => Vec::new(),
         };
         tell(Some(places.len()));
-        indices.write(places.iter().map(|&place| place.into()))?;
+        indices.write(places.iter().map(|&place| i64::from(place) + first as i64))?;
         self.conclude_many(places.iter().map(|&place| place as usize), statuses)
     }
 }

@@ -4,6 +4,9 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
+use elf::ElfStream;
+use elf::endian::AnyEndian;
+
 /// Names that those libraries keep for their error messages, and so outlast `strip`. The end of each
 /// is backwards, so that a program which links this code does not contain them.
 const MARKS: [(&str, [&str; 2]); 3] = [
@@ -13,9 +16,21 @@ const MARKS: [(&str, [&str; 2]); 3] = [
 ];
 const READ_BYTES: u64 = 1 << 20;
 
-/// `None` too for a file that cannot be read, since it may still be run.
-pub fn static_mpi(program: &Path) -> Option<&'static str> {
-    search(program).ok()?
+/// Why cmde cannot run the program, with the remedy. `None` too for a file that cannot be read, since it may
+/// still be run.
+pub fn objection(program: &Path) -> Option<String> {
+    let (library, name) = (search(program).ok()??, program.display());
+    Some(format!(
+        "{name} has {library} linked into it statically, so cmde cannot stand in for it: link it again with `cmde cc`, or dynamically against {library}"
+    ))
+}
+
+/// Whether this is a program that starts with no loader, and so with no preloaded library.
+pub fn is_wholly_static(program: &Path) -> bool {
+    let file = program.is_file().then(|| File::open(program).ok()).flatten();
+    let parsed = file.and_then(|file| ElfStream::<AnyEndian, _>::open_stream(file).ok());
+    parsed
+        .is_some_and(|parsed| parsed.segments().iter().all(|one| one.p_type != elf::abi::PT_INTERP))
 }
 
 fn search(program: &Path) -> io::Result<Option<&'static str>> {

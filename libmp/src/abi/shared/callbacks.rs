@@ -2,27 +2,13 @@
 //! The lock is let go meanwhile, so that they may call MPI.
 
 use super::arguments::{Argument, Spelled, plain};
-use super::face::{Handle, MPI_SUCCESS};
+use super::face::{self, Handle, MPI_SUCCESS};
+use crate::abi::function::{Function, call};
 use crate::mpi::file::representation::Conversions;
 use crate::mpi::runtime::outside;
 use crate::mpi::{Datatype, Id, Mpi, Result};
+use crate::sys::loaded;
 use crate::sys::memory::Address;
-
-/// A function of the program's, or null. Only a C caller can make one, and so vouches for its type.
-#[derive(Clone, Copy, Default)]
-#[repr(transparent)]
-pub struct Function(pub(super) usize);
-
-impl Function {
-    pub fn required(self) -> Result<Self> {
-        ensure!(self.0 != 0, Argument, "the function is null");
-        Ok(self)
-    }
-
-    pub fn is_some(self) -> bool {
-        self.0 != 0
-    }
-}
 
 macro_rules! function_types {
     ($($name:ident = $c:literal,)*) => {
@@ -52,19 +38,6 @@ function_types! {
     ExtentFunction = "MPI_Datarep_extent_function *",
 }
 
-/// The arguments say what type the function has.
-macro_rules! call {
-    ($function:expr, $($argument:expr),* $(=> $result:ty)?) => {{
-        // SAFETY: the program gave the function for this use, and every pointer outlives the call.
-        let function = unsafe {
-            std::mem::transmute::<usize, extern "C" fn($(call!(@infer $argument)),*) $(-> $result)?>($function.0)
-        };
-        function($($argument),*)
-    }};
-    (@infer $argument:expr) => { _ };
-}
-pub(super) use call;
-
 /// The functions of a data representation.
 pub struct UserConversions {
     /// To read, to write, and to tell an extent.
@@ -74,6 +47,9 @@ pub struct UserConversions {
 
 impl UserConversions {
     pub fn new(functions: [Function; 3], state: i64) -> Result<Self> {
+        // Fortran cannot give a null function, and gives this one.
+        let null = face::IS_FORTRAN.then(|| loaded::address_of(c"mpi_conversion_fn_null_"));
+        let functions = functions.map(|one| if Some(one.0) == null { Function(0) } else { one });
         functions[2].required().map(|_| Self { functions, state })
     }
 }
@@ -102,15 +78,23 @@ impl Conversions for UserConversions {
         stored: &mut [u8],
     ) -> Result {
         let (function, datatype) = (self.functions[usize::from(writes)], Handle::of(datatype));
-        let convert =
-            || call!(function, base, datatype, items, stored.as_mut_ptr(), 0i64, self.state => i32);
-        check_conversion(outside(mpi, convert))
+        let (stored, position, state, mut code) = (stored.as_mut_ptr(), 0i64, self.state, 0);
+        outside(mpi, || match face::IS_FORTRAN {
+            false => code = call!(function, base, datatype, items, stored, position, state => i32),
+            true => {
+                call!(function, base, &datatype, &items, stored, &position, &state, &raw mut code)
+            }
+        });
+        check_conversion(code)
     }
 
     fn extent(&self, mpi: Mpi, datatype: Id<Datatype>) -> Result<i64> {
-        let (datatype, mut extent) = (Handle::of(datatype), 0i64);
-        let code =
-            outside(mpi, || call!(self.functions[2], datatype, &raw mut extent, self.state => i32));
+        let (function, datatype, state) = (self.functions[2], Handle::of(datatype), self.state);
+        let (mut extent, mut code) = (0i64, 0);
+        outside(mpi, || match face::IS_FORTRAN {
+            false => code = call!(function, datatype, &raw mut extent, state => i32),
+            true => call!(function, &datatype, &raw mut extent, &state, &raw mut code),
+        });
         check_conversion(code).map(|()| extent)
     }
 }

@@ -6,13 +6,20 @@ use crate::mpi::request::completion::{Asked, How};
 use crate::mpi::request::status::{self, StatusOut};
 use crate::mpi::request::{self, generalized};
 
+/// The index of an array's first element, in the face's language.
+const FIRST_INDEX: usize = IS_FORTRAN as usize;
+
 fn or_undefined(place: Option<usize>) -> i32 {
     place.map_or(MPI_UNDEFINED, |place| place as i32)
 }
 
+fn index(place: Option<usize>) -> i32 {
+    or_undefined(place.map(|place| place + FIRST_INDEX))
+}
+
 fn tell_any(which: Out<i32>, flag: Out<i32>) -> impl FnOnce(Option<usize>, bool) {
     move |place, is_complete| {
-        which.set(or_undefined(place));
+        which.set(index(place));
         flag.set(is_complete.into());
     }
 }
@@ -72,7 +79,7 @@ macro_rules! send_buffers {
     )*};
 }
 
-pub fn list(all: &mut Vec<Prototype>) {
+pub fn list(all: &mut impl Listing) {
     sends! { all:
         Standard: MPI_Send MPI_Isend MPI_Send_init;
         Standard: MPI_Rsend MPI_Irsend MPI_Rsend_init;
@@ -131,24 +138,24 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_Request_get_status_all(count: Int, requests: Const<Request>, flag: Out<i32>, statuses: Statuses)
             = Asked::new(mpi, How::Peek, count, requests)?.all(statuses, |done| flag.set(done.into()))?;
         MPI_Waitany(count: Int, requests: List<Request>, which: Out<i32>, status: Statuses)
-            = Asked::new(mpi, How::Wait, count, requests)?.any(status, |place, _| which.set(or_undefined(place)))?;
+            = Asked::new(mpi, How::Wait, count, requests)?.any(status, |place, _| which.set(index(place)))?;
         MPI_Testany(count: Int, requests: List<Request>, which: Out<i32>, flag: Out<i32>, status: Statuses)
             = Asked::new(mpi, How::Test, count, requests)?.any(status, tell_any(which, flag))?;
         MPI_Request_get_status_any(count: Int, requests: Const<Request>, which: Out<i32>, flag: Out<i32>, status: Statuses)
             = Asked::new(mpi, How::Peek, count, requests)?.any(status, tell_any(which, flag))?;
         MPI_Waitsome(count: Int, requests: List<Request>, outcount: Out<i32>, indices: List<Int>, statuses: Statuses)
-            = Asked::new(mpi, How::Wait, count, requests)?.some(indices, statuses, |done| outcount.set(or_undefined(done)))?;
+            = Asked::new(mpi, How::Wait, count, requests)?.some((indices, FIRST_INDEX), statuses, |done| outcount.set(or_undefined(done)))?;
         MPI_Testsome(count: Int, requests: List<Request>, outcount: Out<i32>, indices: List<Int>, statuses: Statuses)
-            = Asked::new(mpi, How::Test, count, requests)?.some(indices, statuses, |done| outcount.set(or_undefined(done)))?;
+            = Asked::new(mpi, How::Test, count, requests)?.some((indices, FIRST_INDEX), statuses, |done| outcount.set(or_undefined(done)))?;
         MPI_Request_get_status_some(
             count: Int, requests: Const<Request>, outcount: Out<i32>, indices: List<Int>, statuses: Statuses
-        ) = Asked::new(mpi, How::Peek, count, requests)?.some(indices, statuses, |done| outcount.set(or_undefined(done)))?;
+        ) = Asked::new(mpi, How::Peek, count, requests)?.some((indices, FIRST_INDEX), statuses, |done| outcount.set(or_undefined(done)))?;
         MPI_Start(request: InOut<Request>) = request::start(mpi, 1, request.list())?;
         MPI_Startall(count: Int, requests: List<Request>) = request::start(mpi, count, requests)?;
         MPI_Cancel(request: InOut<Request>) = request::cancel(mpi, request.id())?;
         MPI_Request_free(request: InOut<Request>) = request::free(mpi, request.id())? => request;
         MPI_Grequest_start(
-            query: QueryFunction, free: FreeFunction, cancel: CancelFunction, state: Opaque, request: Out<Request>
+            query: QueryFunction, free: FreeFunction, cancel: CancelFunction, state: Lent, request: Out<Request>
         ) = generalized::start(mpi, UserRequest::new([query, free, cancel], state)) => request;
         MPI_Grequest_complete(request: Request) = generalized::complete(mpi, request)?;
 

@@ -17,7 +17,7 @@ fn create(
 ) -> Result<(Address, Shared<Window>)> {
     let window = one_sided::create(mpi, flavor, memory, hints, parent)?;
     for (key, value, form) in [
-        (MPI_WIN_BASE, values::address_value(window.base), Form::Pointer),
+        (MPI_WIN_BASE, window.base.value(), Form::Pointer),
         (MPI_WIN_SIZE, size, Form::AddressSized),
         (MPI_WIN_DISP_UNIT, unit, Form::Integer),
         (MPI_WIN_CREATE_FLAVOR, flavor.number().into(), Form::Integer),
@@ -50,7 +50,7 @@ macro_rules! accesses {
     )*};
 }
 
-pub fn list(all: &mut Vec<Prototype>) {
+pub fn list(all: &mut impl Listing) {
     accesses! { all, mpi, win:
         MPI_Put MPI_Rput(buf: Input, count: N, datatype: Type, rank: Peer, disp: Aint, target_count: N, target_type: Type)
             = access(mpi, &win, Place(rank, disp, target_count, target_type), Change::Replace(Given(buf, count, datatype)), None);

@@ -2,10 +2,10 @@
 
 use std::cell::Cell;
 
+use super::errors::{self, check_callback};
 use super::handle::{self, Encoding, Handle, key_number};
 use super::{MPI_SUCCESS, Status};
-use crate::abi::callbacks::{Function, call};
-use crate::abi::errors::{self, check_callback};
+use crate::abi::function::{Function, call};
 use crate::mpi::attribute::{Form, Key, KeyFunctions};
 use crate::mpi::environment::errhandler::HandlerFunction;
 use crate::mpi::error::Code;

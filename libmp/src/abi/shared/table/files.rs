@@ -80,7 +80,7 @@ macro_rules! accesses {
     };
 }
 
-pub fn list(all: &mut Vec<Prototype>) {
+pub fn list(all: &mut impl Listing) {
     accesses! { all:
         Read, Output, (offset) At::Offset(offset) => [
             blocking MPI_File_read_at, collective MPI_File_read_at_all,

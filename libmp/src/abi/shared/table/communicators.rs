@@ -8,6 +8,9 @@ type NewComm = New<Communicator>;
 type NewGroup = New<group::Group>;
 type Session = Valid<MpiSession>;
 
+/// How the face's language sets and reads attributes.
+const FORM: Form = if IS_FORTRAN { Form::AddressSized } else { Form::Pointer };
+
 fn translate(group: &group::Group, ranks: Vec<i64>, other: &group::Group) -> Result<Vec<i64>> {
     let translate = |rank: i64| match rank as i32 {
         MPI_PROC_NULL => Ok(rank),
@@ -21,7 +24,7 @@ fn translate(group: &group::Group, ranks: Vec<i64>, other: &group::Group) -> Res
 fn is_by_memory(split_type: i32) -> Result<bool> {
     let is_known = split_type >= MPI_COMM_TYPE_SHARED || split_type == MPI_UNDEFINED;
     ensure!(is_known, Argument, "{split_type} is no type of split");
-    Ok(split_type == MPI_COMM_TYPE_SHARED)
+    Ok(SPLITS_BY_MEMORY.contains(&split_type))
 }
 
 macro_rules! attributes {
@@ -30,9 +33,9 @@ macro_rules! attributes {
             $create(copy_fn: $copy, delete_fn: $delete, keyval: Out<Keyval>, state: Opaque)
                 = mpi.keys.create::<$kind>(UserKey::new::<$kind>(copy_fn, delete_fn, state))? => keyval;
             $free(keyval: InOut<Keyval>) = mpi.keys.free::<$kind>(keyval.get().take(mpi)?)? => keyval;
-            $set(owner: Valid<$kind>, keyval: Keyval, value: Opaque) = attribute::set(mpi, &owner, keyval, value, Form::Pointer)?;
+            $set(owner: Valid<$kind>, keyval: Keyval, value: Opaque) = attribute::set(mpi, &owner, keyval, value, FORM)?;
             $get(owner: Valid<$kind>, keyval: i32, value: PointerOut, flag: Out<i32>)
-                = attribute::get(mpi, &owner, face::key(keyval), face::key_form(keyval, Form::Pointer))?
+                = attribute::get(mpi, &owner, face::key(keyval), face::key_form(keyval, FORM))?
                     .map(|found| value.set(Opaque(found))).is_some() => flag;
             $remove(owner: Valid<$kind>, keyval: Keyval) = attribute::delete(mpi, &owner, keyval)?;
         }
@@ -49,7 +52,7 @@ macro_rules! names {
     )*};
 }
 
-pub fn list(all: &mut Vec<Prototype>) {
+pub fn list(all: &mut impl Listing) {
     attributes! { all:
         Communicator, CommCopy, CommDelete:
             MPI_Comm_create_keyval MPI_Comm_free_keyval MPI_Comm_set_attr MPI_Comm_get_attr MPI_Comm_delete_attr;

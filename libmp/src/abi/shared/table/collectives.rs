@@ -1,5 +1,5 @@
 use super::prelude::*;
-use crate::abi::values::root_in;
+use super::values::root_in;
 use crate::mpi::collective::blocks::Blocks::{Even, Mixed, Varying};
 use crate::mpi::collective::reducing::{Operands, Shares};
 use crate::mpi::collective::{moving, neighbours};
@@ -20,7 +20,7 @@ macro_rules! collectives {
     )*};
 }
 
-pub fn list(all: &mut Vec<Prototype>) {
+pub fn list(all: &mut impl Listing) {
     collectives! { all, mpi, comm:
         MPI_Barrier MPI_Ibarrier MPI_Barrier_init() = moving::barrier(mpi, &comm);
         MPI_Bcast MPI_Ibcast MPI_Bcast_init[both](buf: Output, count: N, datatype: Type, root: i32)

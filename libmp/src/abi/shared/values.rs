@@ -1,7 +1,7 @@
 //! The standard's constants and marks, converted to and from the chapters' types. A chapter is given
 //! `None` for a number that means nothing if the error must wait for other checks, or for other ranks.
 
-use super::face::{self, *};
+use super::face::*;
 use crate::mpi::Communicator;
 use crate::mpi::collective::Root;
 use crate::mpi::communicator::group::Likeness;
@@ -9,7 +9,6 @@ use crate::mpi::datatype::recipe::Combiner;
 use crate::mpi::environment::ThreadLevel;
 use crate::mpi::one_sided::Flavor;
 use crate::mpi::point_to_point::Source;
-use crate::sys::memory::Address;
 
 /// `None` if `number` is `mark`, such as a wildcard.
 #[inline]
@@ -45,23 +44,6 @@ pub fn root_in(comm: &Communicator, number: i32) -> Root {
         MPI_ROOT if comm.remote.is_some() => Root::ThisRank,
         MPI_PROC_NULL if comm.remote.is_some() => Root::InThisGroup,
         rank => Root::Rank(rank),
-    }
-}
-
-#[inline]
-pub fn address(pointer: Address) -> Address {
-    match pointer.value() {
-        face::IN_PLACE => Address::IN_PLACE,
-        face::BUFFER_AUTOMATIC => Address::AUTOMATIC,
-        _ => pointer,
-    }
-}
-
-pub fn address_value(address: Address) -> i64 {
-    match address {
-        Address::IN_PLACE => face::IN_PLACE,
-        Address::AUTOMATIC => face::BUFFER_AUTOMATIC,
-        _ => address.value(),
     }
 }
 

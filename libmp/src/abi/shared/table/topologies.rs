@@ -8,7 +8,7 @@ type NewComm = New<Communicator>;
 
 /// `None` for `MPI_UNWEIGHTED`.
 fn weighted(weights: Numbers) -> Option<Numbers> {
-    (weights.base.value() != &raw const face::UNWEIGHTED as i64).then_some(weights)
+    (!is_unweighted(weights.base.value() as usize)).then_some(weights)
 }
 
 fn read_edges(comm: &Communicator, degree: i64, ranks: Numbers, weights: Numbers) -> Result<Edges> {
@@ -24,7 +24,7 @@ fn tell_edges(edges: &Edges, room: i32, ranks: Numbers, weights: Numbers) -> Res
     weights.map_or(Ok(()), |(own, array)| graph::tell(own, room, array))
 }
 
-pub fn list(all: &mut Vec<Prototype>) {
+pub fn list(all: &mut impl Listing) {
     functions! { all, mpi, Initialized:
         MPI_Topo_test(comm: Comm, topology: Out<i32>) = match comm.topology.as_deref() {
             None => MPI_UNDEFINED,

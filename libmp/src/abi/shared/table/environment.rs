@@ -1,6 +1,7 @@
 use std::sync::atomic::Ordering::Acquire;
 
 use super::prelude::*;
+use crate::abi::choice;
 use crate::abi::glibc::clocks;
 use crate::mpi::attribute::{self, Form};
 use crate::mpi::communicator::sessions::MpiSession;
@@ -14,22 +15,22 @@ use crate::sys::memory;
 type NewErrhandler = New<errhandler::Errhandler>;
 
 /// Returns the level of thread support that is provided.
-fn initialize(mpi: Mpi, required: i32) -> Result<i32> {
+pub fn initialize(mpi: Mpi, required: i32) -> Result<i32> {
     ensure!(!runtime::INITIALIZED.load(Acquire), Other, "MPI has been initialized before");
     // A panic cannot unwind into C, and the state that it leaves cannot be trusted.
     std::panic::set_hook(Box::new(|panic| {
         errors::die("libmpi", &error!(Internal, "this is a bug in cmde: {panic}"))
     }));
-    face::refuse_other_interfaces()?;
+    choice::check()?;
     let level = match required {
         ..=MPI_THREAD_SINGLE => ThreadLevel::Single,
         MPI_THREAD_FUNNELED => ThreadLevel::Funneled,
         _ => ThreadLevel::Serialized,
     };
     environment::initialize(mpi, level)?;
-    face::tell_fortran_of_weights();
+    face::tell_fortran_of_marks();
     let (world, last_class) = (mpi.world(), codes().last_class());
-    for (key, value) in [
+    let attributes = [
         (MPI_TAG_UB, i32::MAX),
         (MPI_HOST, MPI_PROC_NULL),
         (MPI_IO, MPI_ANY_SOURCE),
@@ -37,15 +38,16 @@ fn initialize(mpi: Mpi, required: i32) -> Result<i32> {
         (MPI_UNIVERSE_SIZE, world.size() as i32),
         (MPI_LASTUSEDCODE, last_class),
         (MPI_APPNUM, 0),
-    ] {
+    ];
+    for (key, value) in attributes.into_iter().chain(OWN_ATTRIBUTES) {
         attribute::fix(mpi, &world, face::key(key), value.into(), Form::Integer);
     }
     Ok(level.number())
 }
 
 fn info_key(key: Vec<u8>) -> Result<Vec<u8>> {
-    let fits = (1..=MPI_MAX_INFO_KEY as usize).contains(&key.len());
-    ensure!(fits, InfoKey, "a key must have 1 to {MPI_MAX_INFO_KEY} characters");
+    let fits = (1..=LONGEST_INFO_KEY).contains(&key.len());
+    ensure!(fits, InfoKey, "a key must have 1 to {LONGEST_INFO_KEY} characters");
     Ok(key)
 }
 
@@ -73,7 +75,7 @@ macro_rules! errhandlers {
     )*};
 }
 
-pub fn list(all: &mut Vec<Prototype>) {
+pub fn list(all: &mut impl Listing) {
     unlocked! { all:
         MPI_Wtime() -> f64 as "double" = clocks::wtime();
         MPI_Wtick() -> f64 as "double" = 1e-9;
@@ -115,6 +117,9 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_Alloc_mem(size: Aint, info: Hints, base: PointerOut) = environment::allocate(size, false)? => base;
         MPI_Free_mem(base: Output) = memory::free(base);
 
+        MPI_Status_f2f08(from: In<Fint>, to: Out<Status08>) = to.as_status().set(from.as_status().get());
+        MPI_Status_f082f(from: In<Status08>, to: Out<Fint>) = to.as_status().set(from.as_status().get());
+
         MPI_Errhandler_free(errhandler: Freed<errhandler::Errhandler>) = mpi.errhandlers.free_any(errhandler.id())? => errhandler;
         MPI_Error_class(code: i32, errorclass: Out<i32>) = codes().class(code)? => errorclass;
         MPI_Error_string(code: i32, string: Text, length: Out<i32>)
@@ -131,7 +136,7 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_Info_dup(info: Valid<Info>, copy: New<Info>) = Info::clone(&info) => copy;
         MPI_Info_free(info: Freed<Info>) = mpi.infos.free(info.id())? => info;
         MPI_Info_set(info: Valid<Info>, key: Str, value: Str) = {
-            ensure!(value.len() <= MPI_MAX_INFO_VAL as usize, InfoValue, "a value may have {MPI_MAX_INFO_VAL} characters");
+            ensure!(value.len() <= LONGEST_INFO_VALUE, InfoValue, "a value may have {LONGEST_INFO_VALUE} characters");
             info.set(info_key(key)?, value)
         };
         MPI_Info_delete(info: Valid<Info>, key: Str) = info.delete(&info_key(key)?)?;
@@ -145,6 +150,6 @@ pub fn list(all: &mut Vec<Prototype>) {
             = info.get(&info_key(key)?).map(|value| length.set(value.len() as i32)).is_some() => flag;
         MPI_Info_get_nkeys(info: Valid<Info>, count: Out<i32>) = info.keys() => count;
         MPI_Info_get_nthkey(info: Valid<Info>, n: i32, key: Text)
-            = key.set(&info.nth_key(n)?, MPI_MAX_INFO_KEY as usize + 1).map(drop)?;
+            = key.set(&info.nth_key(n)?, LONGEST_INFO_KEY + 1).map(drop)?;
     }
 }

@@ -1,7 +1,7 @@
 //! The types of C arguments: how `mpi.h` spells each, and what the chapters get for it. Pointers are
 //! wrapped in types that only a C caller can make, whose promise under the standard makes them safe.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::CStr;
 
 use super::face::{
     self, Encoding, Handle, MPI_ANY_TAG, MPI_PROC_NULL, MPI_SUCCESS, MPI_UNDEFINED, Status,
@@ -72,8 +72,9 @@ plain! {
     Colour(i32) = "int", |colour| -> Option<i32> { values::unless(colour.0, MPI_UNDEFINED) }
     Keyval(i32) = "int", |number| -> Id<Key> { face::key(number.0) }
     Opaque(i64) = "void *", |pointer| -> i64 { pointer.0 }
-    Input(Address) = "const void *", |buffer| -> Address { values::address(buffer.0) }
-    Output(Address) = "void *", |buffer| -> Address { values::address(buffer.0) }
+    Lent(i64) = "void *", |pointer| -> i64 { pointer.0 }
+    Input(Address) = "const void *", |buffer| -> Address { face::address(buffer.0) }
+    Output(Address) = "void *", |buffer| -> Address { face::address(buffer.0) }
     Ranges(Address) = "int @[][3]", |triples| -> Numbers { Numbers { base: triples.0, width: 4 } }
     Status08(Status) = "MPI_F08_status", |status| -> Status { status.0 }
     Variadic(i32) = "const int @, ...", |_first| -> () {}
@@ -357,7 +358,7 @@ impl StatusOut for Statuses {
 impl Statuses {
     #[inline]
     fn is_ignored(self) -> bool {
-        self.0.0.addr() == face::STATUS_IGNORE
+        face::ignores_status(self.0.0.addr())
     }
 
     #[inline]
@@ -371,17 +372,22 @@ impl Statuses {
     }
 }
 
+/// The length that Fortran gives with a string, which it fills up with blanks. In C a string ends in zero.
+pub type Length = [usize; face::IS_FORTRAN as usize];
+
 /// Room for a string.
 #[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Text(List<u8>);
+#[repr(C)]
+pub struct Text(pub(super) List<u8>, pub(super) Length);
 
 impl Text {
-    /// Writes what fits in `capacity` bytes, the final zero included, and returns its length.
+    /// Writes what fits in `capacity` bytes, C's final zero included, and returns its length.
     pub fn set(self, text: &[u8], capacity: usize) -> Result<usize> {
-        let text = &text[..text.len().min(capacity - 1)];
-        for (index, &byte) in text.iter().chain(&[0]).enumerate() {
-            self.0.set(index, byte)?;
+        let room = self.1.first().map_or(capacity - 1, |&room| room.min(capacity - 1));
+        let text = &text[..text.len().min(room)];
+        let (filler, end) = self.1.first().map_or((0, text.len() + 1), |&room| (b' ', room));
+        for index in 0..end {
+            self.0.set(index, text.get(index).copied().unwrap_or(filler))?;
         }
         Ok(text.len())
     }
@@ -390,17 +396,17 @@ impl Text {
     pub fn set_with_length(self, text: &[u8], length: InOut<i32>) -> Result {
         let capacity = not_negative(length.get().into(), Class::Argument, "the length")?;
         if capacity > 0 {
-            self.set(text, capacity)?;
+            self.set(text, capacity + usize::from(face::IS_FORTRAN))?;
         }
-        length.set(text.len() as i32 + 1);
+        length.set(text.len() as i32 + i32::from(!face::IS_FORTRAN));
         Ok(())
     }
 }
 
 /// A string that the call reads.
 #[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Str(*mut c_char);
+#[repr(C)]
+pub struct Str(pub(super) *mut u8, pub(super) Length);
 
 impl Spelled for Str {
     fn spelling() -> String {
@@ -412,7 +418,14 @@ impl Argument for Str {
     type Taken = Vec<u8>;
 
     fn take(self, _: Mpi) -> Result<Vec<u8>> {
-        // SAFETY: the caller gave a string that ends in zero.
-        Ok(unsafe { CStr::from_ptr(valid(self.0)?) }.to_bytes().to_vec())
+        // SAFETY: the caller gave a string of that length, or one that ends in zero.
+        let text = unsafe {
+            match self.1.first() {
+                Some(0) => &[],
+                Some(&len) => std::slice::from_raw_parts(valid(self.0)?, len).trim_ascii(),
+                None => CStr::from_ptr(valid(self.0)?.cast()).to_bytes(),
+            }
+        };
+        Ok(text.to_vec())
     }
 }

@@ -2,7 +2,7 @@
 
 use super::arguments::{Aint, Count, Int, Keyval, Offset, Opaque, Out, Statuses};
 use super::face::{self, Encoding, Handle, MPI_UNDEFINED};
-use super::values::{self, Numbered};
+use super::values::Numbered;
 use crate::mpi::attribute::Key;
 use crate::mpi::communicator::group::Likeness;
 use crate::mpi::datatype::recipe::Combiner;
@@ -55,7 +55,7 @@ numbers! {
 
 stores! {
     i32, bool: |_, flag| flag.into();
-    Opaque, Address: |_, address| Opaque(values::address_value(address));
+    Opaque, Address: |_, address| Opaque(address.value());
     i32, Likeness: |_, likeness| likeness.number();
     i32, Combiner: |_, combiner| combiner.number();
     Keyval, Id<Key>: |_, key| Keyval(face::key_number(key));

@@ -2,12 +2,10 @@
 //! is its own class, and those that the program adds follow `MPI_ERR_LASTCODE`.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use cmde_mailbox::{RankMailbox, RankSide};
-
 use super::face::{self, *};
+use crate::abi::choice;
 use crate::mpi::attribute::{self, Form};
 use crate::mpi::environment::errhandler;
 use crate::mpi::error::Code;
@@ -62,14 +60,13 @@ pub fn raise_code(mpi: Mpi, function: &str, blame: Option<Blame>, code: i32) {
 /// What `MPI_ERRORS_ARE_FATAL` does.
 #[cold]
 pub fn die(function: &str, error: &Error) -> ! {
-    let rank =
-        RankMailbox::open().map(|mailbox| format!("rank {}: ", mailbox.rank())).unwrap_or_default();
     let class = ERROR_CLASSES.iter().find(|class| class.1 == number(error.code));
     let (name, status) =
         class.map_or(("a code of the program's", MPI_ERR_OTHER), |class| (class.0, class.1));
-    let _ = std::io::stderr()
-        .write_all(format!("cmde: {rank}{function}: {error} ({name})\n").as_bytes());
-    runtime::abort(status)
+    // A library for the other MPI that is loaded late shows itself by handles that name nothing.
+    let mixture = choice::check().err().filter(|found| found.to_string() != error.to_string());
+    let mixture = mixture.map(|found| format!("; {found}")).unwrap_or_default();
+    runtime::abort_saying(format_args!("{function}: {error} ({name}){mixture}"), status)
 }
 
 pub fn number(code: Code) -> i32 {

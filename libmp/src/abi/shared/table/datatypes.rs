@@ -14,16 +14,21 @@ fn listed(combiner: Combiner, is_large: bool, count: i64, lengths: Numbers) -> R
     Ok(Recipe::new(combiner, is_large).counts([count]).counts(lengths.read(checked(count)?)?))
 }
 
-fn hvector(is_large: bool, [count, length, stride]: [i64; 3], old: Held) -> Result<Held> {
+pub fn hvector(is_large: bool, [count, length, stride]: [i64; 3], old: Held) -> Result<Held> {
     Recipe::new(Combiner::Hvector, is_large).counts([count, length]).addresses([stride]).of([old])
 }
 
-fn hindexed(is_large: bool, count: i64, [lengths, at]: [Numbers; 2], old: Held) -> Result<Held> {
+pub fn hindexed(
+    is_large: bool,
+    count: i64,
+    [lengths, at]: [Numbers; 2],
+    old: Held,
+) -> Result<Held> {
     let recipe = listed(Combiner::Hindexed, is_large, count, lengths)?;
     recipe.addresses(at.read(checked(count)?)?).of([old])
 }
 
-fn structure(
+pub fn structure(
     mpi: Mpi,
     is_large: bool,
     count: i64,
@@ -64,7 +69,7 @@ fn match_size(class: i32, size: i32) -> Result<Id<Datatype>> {
     Ok(found.ok_or_else(missing)?.id())
 }
 
-pub fn list(all: &mut Vec<Prototype>) {
+pub fn list(all: &mut impl Listing) {
     functions! { all, mpi, Initialized:
         MPI_Type_contiguous[both](count: N, oldtype: Old, newtype: Made)
             = recipe::contiguous(LARGE, count, oldtype)? => newtype;
@@ -167,7 +172,7 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_Pack_external_size[both](datarep: Str, count: N, datatype: Old, size: Out<A>)
             = pack::external_size(&datarep, count, &datatype)? => size;
 
-        // MPI 3 has removed these, and MPICH has not.
+        // MPI 3 has removed these, and neither MPICH nor Open MPI has.
         MPI_Type_hvector(count: Int, length: Int, stride: Aint, oldtype: Old, newtype: Made)
             = hvector(false, [count, length, stride], oldtype)? => newtype;
         MPI_Type_hindexed(count: Int, lengths: List<Int>, displs: List<Aint>, oldtype: Old, newtype: Made)
@@ -179,8 +184,8 @@ pub fn list(all: &mut Vec<Prototype>) {
         MPI_Type_ub(datatype: Old, ub: Out<Aint>) = datatype.layout.bounds.end => ub;
     }
     functions! { all, mpi, Always:
-        MPI_Get_address(location: Input, address: Out<Aint>) = values::address_value(location) => address;
-        MPI_Address(location: Output, address: Out<Aint>) = values::address_value(location) => address;
+        MPI_Get_address(location: Input, address: Out<Aint>) = location.value() => address;
+        MPI_Address(location: Output, address: Out<Aint>) = location.value() => address;
     }
     unlocked! { all:
         MPI_Aint_add(base: Aint, disp: Aint) -> i64 as "MPI_Aint" = base.0.wrapping_add(disp.0);

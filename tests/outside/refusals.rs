@@ -1,0 +1,101 @@
+//! Programs that cmde cannot serve. Each would otherwise run as so many jobs of one rank, or crash.
+
+use crate::support::{Running, Scratch, source};
+use crate::{PI, Peer, installed, succeeds};
+
+const MPICH: &str = "-I/usr/include/x86_64-linux-gnu/mpich";
+
+/// The wrapper hides the program's status too.
+fn is_refused_behind_a_wrapper(
+    scratch: &Scratch,
+    options: &str,
+    program: &str,
+    status: i32,
+    words: &str,
+) {
+    let mut command =
+        scratch.cmde(&format!("run -n 2 {options} sh -c"), &[&format!("{program}; true")]);
+    let ended = Running::start(&mut command).end();
+    ended.assert_failed(status, words);
+    assert!(!ended.stdout.contains(PI), "{ended:?}");
+}
+
+#[test]
+fn a_static_mpich_is_refused() {
+    let (scratch, pi) = (Scratch::new(), source("examples/pi.c"));
+    let libraries = succeeds(&scratch, "pkg-config", &["--libs", "ucx", "hwloc"]);
+    let words = ["-s", MPICH, "-o", "inside", &pi, "-l:libmpich.a", "-lm"];
+    succeeds(
+        &scratch,
+        "cc",
+        &Vec::from_iter(words.into_iter().chain(libraries.split_whitespace())),
+    );
+    assert!(succeeds(&scratch, "./inside", &[]).ends_with(PI));
+    scratch.run("run -n 2 ./inside").assert_failed(126, "has MPICH linked into it statically");
+    is_refused_behind_a_wrapper(&scratch, "", "./inside", 126, "inside starts its own MPICH");
+    assert!(scratch.run("run -n 1 env ./inside").output().ends_with(PI));
+
+    let words = [
+        "-static",
+        "-s",
+        MPICH,
+        "-o",
+        "whole",
+        &pi,
+        "-lmpich",
+        "-Wl,--unresolved-symbols=ignore-all",
+    ];
+    succeeds(&scratch, "cc", &words);
+    for options in ["", "--no-journal"] {
+        is_refused_behind_a_wrapper(
+            &scratch,
+            options,
+            "./whole",
+            126,
+            "whole has MPICH linked into it statically",
+        );
+    }
+}
+
+#[test]
+fn a_real_library_that_is_opened_by_its_path_is_refused() {
+    let scratch = Scratch::new();
+    scratch.write("open.py", "import ctypes, sys\nctypes.CDLL(sys.argv[1]).MPI_Init(None, None)\n");
+    for (library, words) in [
+        ("/usr/lib/x86_64-linux-gnu/libmpich.so.12".into(), "open it by its name alone"),
+        ("/usr/lib/x86_64-linux-gnu/libmpi.so.40".into(), "by its name alone"),
+        (installed("openmpi5/lib/libmpi.so.40"), "by its name alone"),
+    ] {
+        let program = format!("/usr/bin/python3 open.py {library}");
+        is_refused_behind_a_wrapper(&scratch, "", &program, 126, words);
+    }
+}
+
+#[test]
+fn two_mpis_in_one_process_are_refused() {
+    let (scratch, pi) = (Scratch::new(), source("examples/pi.c"));
+    scratch.write(
+        "part.c",
+        "#include <mpi.h>\nint part(void) { return MPI_Barrier(MPI_COMM_WORLD); }",
+    );
+    Peer::Mpich.compile(&scratch, "mpicc", &["-shared", "-fPIC", "-o", "part.so", "part.c"]);
+    Peer::OpenMpi.compile(&scratch, "mpicc", &[&pi, "-Wl,--no-as-needed", "./part.so"]);
+    let words = "two MPIs, since ./part.so is built for MPICH and ";
+    is_refused_behind_a_wrapper(&scratch, "", "./a.out", 16, words);
+    scratch.write(
+        "late.py",
+        "from mpi4py import MPI\nimport ctypes\nctypes.CDLL('./part.so').part()\n",
+    );
+    is_refused_behind_a_wrapper(&scratch, "", "/usr/bin/python3 late.py", 126, words);
+}
+
+#[test]
+fn an_unknown_mpi_is_refused() {
+    let scratch = Scratch::new();
+    scratch.write("other.c", "int MPI_Init() { return 0; } int PMPI_Comm_rank() { return 0; }");
+    scratch.write("main.c", "int MPI_Init(); int main(void) { return MPI_Init(0, 0); }");
+    succeeds(&scratch, "cc", &["-shared", "-fPIC", "-o", "libmpi.so.20", "other.c"]);
+    succeeds(&scratch, "cc", &["main.c", "./libmpi.so.20"]);
+    let words = "built for the MPI in ./libmpi.so.20, which cmde cannot stand in for: rebuild it";
+    is_refused_behind_a_wrapper(&scratch, "", "./a.out", 15, words);
+}
