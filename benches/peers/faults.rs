@@ -28,11 +28,13 @@ fn laplace_for(bench: &Bench, mpi: Mpi, seconds: f64) -> String {
 pub fn steady_kills(bench: &Bench) {
     const TRIAL: u32 = 400;
     // The difference leaves the job's start out.
-    let [short, long] = alternate(3, [TRIAL / 8, TRIAL], |&steps| bench.lammps(CMDE, steps).1);
+    let [short, long] =
+        alternate(3, [TRIAL / 8, TRIAL], |&steps| bench.lammps("./lmp", CMDE, steps).1);
     let steps = (0.875 * f64::from(TRIAL) * 30.0 / (long.median() - short.median())) as u32;
     heading("Work | With kills | With none | Ratio");
     let (mut timer, entrants) = (Timer::default(), [Mpi::Cmde("--chaos kill:rank/every=3s"), CMDE]);
-    let [killed, calm] = alternate(3, entrants, |&mpi| timer.check(bench.lammps(mpi, steps)));
+    let [killed, calm] =
+        alternate(3, entrants, |&mpi| timer.check(bench.lammps("./lmp", mpi, steps)));
     println!(
         "| LAMMPS, a rank killed every 3 s (s) | {killed} | {calm} | {} |",
         killed.over(&calm)

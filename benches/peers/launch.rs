@@ -78,6 +78,9 @@ impl Bench {
     pub fn command(&self, mpi: Mpi, ranks: u32, words: &str) -> Command {
         let (ranks, mut words) = (ranks.to_string(), words.split(' '));
         let program = words.next().unwrap();
+        // The programs that are built here have a second build, and those that are installed have not.
+        let for_open_mpi =
+            Some(format!("{program}.open")).filter(|own| self.scratch.path(own).exists());
         let mut command = match mpi {
             Mpi::Cmde(options) => {
                 self.scratch.cmde(&format!("run {options} -n"), &[&ranks, program])
@@ -92,7 +95,7 @@ impl Bench {
                     "--oversubscribe",
                     "-n",
                     &ranks,
-                    &format!("{program}.open"),
+                    for_open_mpi.as_deref().unwrap_or(program),
                 ],
             ),
         };
@@ -109,8 +112,8 @@ impl Bench {
     }
 
     /// The table that LAMMPS prints, since the rest has timings in it, and the seconds.
-    pub fn lammps(&self, mpi: Mpi, steps: u32) -> (String, f64) {
-        let words = format!("./lmp -log none -in crystal -var steps {steps}");
+    pub fn lammps(&self, program: &str, mpi: Mpi, steps: u32) -> (String, f64) {
+        let words = format!("{program} -log none -in crystal -var steps {steps}");
         let (output, seconds) = finish(self.command(mpi, 2, &words));
         let table = output.split_once("Step").and_then(|(_, rest)| rest.split_once("Loop time"));
         (table.unwrap_or_else(|| panic!("{output}")).0.to_owned(), seconds)

@@ -7,6 +7,7 @@ mod footprint;
 mod journal;
 mod launch;
 mod links;
+mod open_mpi;
 mod output;
 mod patterns;
 mod plot;
@@ -19,10 +20,13 @@ use launch::Bench;
 
 type Part = (&'static str, fn(&Bench));
 
-const PARTS: [Part; 20] = [
+const PARTS: [Part; 23] = [
     ("programs", programs::whole_programs),
     ("laplace", programs::laplace_and_start),
     ("messages", patterns::messages),
+    ("open-mpi", open_mpi::applications),
+    ("open-mpi-calls", open_mpi::calls),
+    ("hpcc", open_mpi::hpcc),
     ("gigabit", links::gigabit),
     ("kills", faults::steady_kills),
     ("lone-kills", faults::lone_kills),

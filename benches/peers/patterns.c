@@ -110,6 +110,8 @@ static void run(const char *name, long repeats)
         fetch_and_op(repeats);
     else if (!strcmp(name, "clock"))
         REPEAT(work(); sink = MPI_Wtime())
+    else if (!strcmp(name, "nobody"))
+        REPEAT(MPI_Send(out, amount, MPI_BYTE, MPI_PROC_NULL, 0, WORLD))
     else if (!strcmp(name, "barrier"))
         REPEAT(MPI_Barrier(WORLD))
     else if (!strcmp(name, "bcast"))

@@ -8,7 +8,7 @@ const ROUNDS: usize = 7;
 pub fn whole_programs(bench: &Bench) {
     targets_heading();
     let mut timer = Timer::default();
-    let lammps = alternate(ROUNDS, TARGETS, |&mpi| timer.check(bench.lammps(mpi, 750)));
+    let lammps = alternate(ROUNDS, TARGETS, |&mpi| timer.check(bench.lammps("./lmp", mpi, 750)));
     targets_row("LAMMPS, 32,000 atoms, 750 steps (s)", &lammps);
     for (work, words) in [
         ("3-D FFT, 128³ points, 60 steps (s)", "./fft 128 60"),

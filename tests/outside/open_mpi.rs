@@ -6,7 +6,7 @@ use cmde_libmp::abi::open_mpi::facts;
 
 use crate::support::{Cluster, Running, Scratch, source};
 use crate::toolchains::library_directory;
-use crate::{LAPLACE, PI, Peer, installed, succeeds};
+use crate::{LAPLACE, PASSED, PI, Peer, installed, python, succeeds};
 
 const DEBIANS: &str = "/usr/lib/x86_64-linux-gnu";
 
@@ -53,11 +53,9 @@ fn interface_agrees_with(peer: Peer, directory: &str, lacking: &[&str]) {
         .extend(facts.layouts.iter().map(|(expression, value)| format!("{expression} == {value}")));
     // A declaration that differs from an earlier one does not compile. Some of the names are macros.
     let mut program = String::from("#include <stdio.h>\n#include <mpi.h>\n#include <mpi-ext.h>\n");
-    let header = succeeds(
-        &scratch,
-        "sh",
-        &["-c", "echo '#include <mpi.h>' | OMPI_CC=cc $0 -E -", &peer.tool("mpicc")],
-    );
+    scratch.write("header.c", &program);
+    peer.compile(&scratch, "mpicc", &["-E", "-o", "header", "header.c"]);
+    let header = scratch.read("header");
     let is_declared = |declaration: &&String| {
         let name = declaration.split([' ', '(']).nth(1).unwrap();
         header.contains(&format!(" {name}("))
@@ -136,12 +134,14 @@ fn debians_mpi4py_survives_kills() {
 /// So a C program needs none of Open MPI's files, and an RPATH to them does no harm.
 #[test]
 fn nothing_of_the_real_one_is_loaded() {
-    let scratch = Peer::OpenMpi5.build("examples/pi.c");
-    let described = succeeds(&scratch, "readelf", &["--dynamic", "program"]);
-    assert!(described.contains("openmpi5/lib"), "{described}");
-    scratch.write("plain.c", std::fs::read(source("examples/pi.c")).unwrap());
-    Peer::OpenMpi5.compile(&scratch, "mpicc", &["-Wl,--disable-new-dtags,--as-needed", "plain.c"]);
-    let ended = scratch.run("run -n 2 env LD_DEBUG=files ./a.out");
+    let scratch = Scratch::new();
+    let words = ["-Wl,--disable-new-dtags,--as-needed", &source("examples/pi.c")];
+    Peer::OpenMpi5.compile(&scratch, "mpicc", &words);
+    assert!(
+        succeeds(&scratch, "env", &["LD_LIBRARY_PATH=/usr/lib/x86_64-linux-gnu", "ldd", "a.out"])
+            .contains("openmpi5/lib/libmpi")
+    );
+    let ended = scratch.run("run -n 2 env LD_DEBUG=libs ./a.out");
     let loaded = Vec::from_iter(ended.stderr.lines().filter(|line| line.contains("calling init")));
     assert!(loaded.len() > 4 && !loaded.concat().contains("openmpi5"), "{loaded:#?}");
     assert!(ended.output().ends_with(PI));
@@ -169,11 +169,8 @@ fn c_and_fortran_share_their_objects() {
         "mpif90",
         &["languages.o", &source("tests/programs/languages.f90")],
     );
-    let expected = Peer::OpenMpi.run(&scratch, "2", &["./a.out"]);
-    assert_eq!(
-        (&expected[..], scratch.run("run -n 2 ./a.out").output()),
-        (crate::PASSED, expected.clone())
-    );
+    assert_eq!(Peer::OpenMpi.run(&scratch, "2", &["./a.out"]), PASSED);
+    assert_eq!(scratch.run("run -n 2 ./a.out").output(), PASSED);
 }
 
 #[test]
@@ -188,17 +185,57 @@ fn the_cxx_library_loads_and_reduces() {
 
 /// The names of the Fortran functions are preloaded, and must not hide a library's own.
 #[test]
-fn a_librarys_own_function_of_a_fortran_name_is_called() {
+fn a_serial_librarys_stubs_and_a_real_mpi_each_keep_their_callers() {
     let scratch = Scratch::new();
     scratch.write(
-        "own.c",
-        "int mpi_comm_size = 3; double mpi_send_(double x) { return x * ++mpi_comm_size; }",
+        "serial.c",
+        "int mpi_comm_size = 3;
+        void mpi_comm_size_(int *comm, int *size, int *error) { *size = ++mpi_comm_size; }
+        int size(void) { int size; mpi_comm_size_(0, &size, 0); return size; }",
     );
     scratch.write(
-        "main.c",
-        "double mpi_send_(double); int main(void) { return mpi_send_(2.5) != 10; }",
+        "parallel.f90",
+        "integer function ranks() bind(c, name='size')\nuse mpi
+        call MPI_Init(i)\ncall MPI_Comm_size(MPI_COMM_WORLD, ranks, i)\ncall MPI_Finalize(i)\nend",
     );
-    succeeds(&scratch, "cc", &["-shared", "-fPIC", "-o", "own.so", "own.c"]);
-    Peer::OpenMpi.compile(&scratch, "mpicc", &["main.c", "-Wl,--no-as-needed", "./own.so"]);
-    scratch.run("run -n 2 ./a.out").output();
+    scratch.write(
+        "both.py",
+        "import ctypes, sys\nprint([ctypes.CDLL(one).size() for one in sys.argv[1:]])",
+    );
+    succeeds(&scratch, "cc", &["-shared", "-fPIC", "-o", "serial.so", "serial.c"]);
+    for peer in [Peer::Mpich, Peer::OpenMpi] {
+        peer.compile(
+            &scratch,
+            "mpif90",
+            &["-shared", "-fPIC", "-o", "parallel.so", "parallel.f90"],
+        );
+        let ended =
+            scratch.run("run -n 2 /usr/bin/python3 both.py ./serial.so ./parallel.so ./serial.so");
+        assert_eq!(ended.output(), "[4, 2, 5]\n".repeat(2));
+    }
+}
+
+#[test]
+fn mpi4pys_wheel_takes_the_build_for_the_nearest_mpi() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "vendor.py",
+        "from mpi4py import MPI\nprint(MPI.Get_library_version().split(' of ')[1].strip('\\0'))",
+    );
+    let module = format!("LD_LIBRARY_PATH={}", installed("openmpi5/lib"));
+    // This machine has both MPIs.
+    for (variable, expected) in
+        [("A=B", "MPICH"), (&module, "Open MPI"), ("MPI4PY_MPIABI=openmpi", "Open MPI")]
+    {
+        let mut command = scratch.cmde("run -n 1", &[&python(), "vendor.py"]);
+        let ended = Running::start(command.envs(variable.split_once('='))).end();
+        assert_eq!(ended.output().trim(), expected, "{variable}");
+    }
+}
+
+#[test]
+fn its_liberties_are_allowed() {
+    let scratch = Peer::OpenMpi.build("tests/programs/leniency.c");
+    assert_eq!(Peer::OpenMpi.run(&scratch, "3", &["./program"]), PASSED);
+    assert_eq!(scratch.run("run -n 3 ./program").output(), PASSED);
 }

@@ -81,7 +81,7 @@ fn two_mpis_in_one_process_are_refused() {
     Peer::Mpich.compile(&scratch, "mpicc", &["-shared", "-fPIC", "-o", "part.so", "part.c"]);
     Peer::OpenMpi.compile(&scratch, "mpicc", &[&pi, "-Wl,--no-as-needed", "./part.so"]);
     let words = "two MPIs, since ./part.so is built for MPICH and ";
-    is_refused_behind_a_wrapper(&scratch, "", "./a.out", 16, words);
+    is_refused_behind_a_wrapper(&scratch, "", "./a.out", 126, words);
     scratch.write(
         "late.py",
         "from mpi4py import MPI\nimport ctypes\nctypes.CDLL('./part.so').part()\n",
@@ -97,5 +97,25 @@ fn an_unknown_mpi_is_refused() {
     succeeds(&scratch, "cc", &["-shared", "-fPIC", "-o", "libmpi.so.20", "other.c"]);
     succeeds(&scratch, "cc", &["main.c", "./libmpi.so.20"]);
     let words = "built for the MPI in ./libmpi.so.20, which cmde cannot stand in for: rebuild it";
-    is_refused_behind_a_wrapper(&scratch, "", "./a.out", 15, words);
+    is_refused_behind_a_wrapper(&scratch, "", "./a.out", 126, words);
+}
+
+#[test]
+fn a_wrapper_that_drops_the_preload_is_refused() {
+    let words = "no longer preloaded: have the wrapper or container add to LD_PRELOAD";
+    for peer in [Peer::Mpich, Peer::OpenMpi] {
+        let scratch = peer.build("examples/pi.c");
+        is_refused_behind_a_wrapper(&scratch, "", "env -i ./program", 126, words);
+        // The path still leads to cmde's.
+        assert!(scratch.run("run -n 2 env LD_PRELOAD=libm.so.6 ./program").output().ends_with(PI));
+    }
+    let scratch = Scratch::new();
+    Peer::OpenMpi5.compile(
+        &scratch,
+        "mpicc",
+        &["-Wl,--disable-new-dtags", &source("examples/pi.c")],
+    );
+    is_refused_behind_a_wrapper(&scratch, "", "LD_PRELOAD=libm.so.6 ./a.out", 126, words);
+    scratch.write("read.py", "open('/usr/lib/x86_64-linux-gnu/libmpi.so.40')");
+    scratch.run("run -n 2 env -i /usr/bin/python3 read.py").output();
 }

@@ -1,6 +1,8 @@
 /* Checks every blocking collective, at every root, on communicators of each size up to the job's. */
 #include <complex.h>
 
+#include <stdint.h>
+
 #include "common.h"
 
 enum { MOST = 16, LONG_BLOCK = 100 };

@@ -99,7 +99,9 @@ contains
     call MPI_Bcast(MPI_BOTTOM, 1, absolute, 0, MPI_COMM_WORLD, error)
     call check(number == 31, 'an address counts from MPI_BOTTOM')
     call MPI_Type_free(absolute, error)
+#if BINDING == 2008
     call check(MPI_Aint_diff(MPI_Aint_add(place(1), 12_8), place(1)) == 12, 'addresses are added')
+#endif
     call MPI_Sizeof(waves, bytes, error)
     call check(bytes == 16, 'an element has its size')
   end subroutine

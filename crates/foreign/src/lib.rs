@@ -1,5 +1,6 @@
 //! Detects a program with another MPI linked in statically. Each of its ranks would be a job by itself.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
@@ -18,8 +19,8 @@ const READ_BYTES: u64 = 1 << 20;
 
 /// Why cmde cannot run the program, with the remedy. `None` too for a file that cannot be read, since it may
 /// still be run.
-pub fn objection(program: &Path) -> Option<String> {
-    let (library, name) = (search(program).ok()??, program.display());
+pub fn objection(program: &Path, name: impl Display) -> Option<String> {
+    let library = search(program).ok()??;
     Some(format!(
         "{name} has {library} linked into it statically, so cmde cannot stand in for it: link it again with `cmde cc`, or dynamically against {library}"
     ))

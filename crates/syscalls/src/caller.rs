@@ -57,7 +57,7 @@ fn field<'a>(text: &'a str, key: &str) -> io::Result<&'a str> {
 }
 
 /// From a line of `maps`.
-pub(crate) fn range_of(line: &str) -> Option<Range<u64>> {
+pub fn range_of(line: &str) -> Option<Range<u64>> {
     let (start, end) = line.split(' ').next()?.split_once('-')?;
     Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
 }

@@ -15,7 +15,7 @@ mod restart;
 mod status;
 mod table;
 
-pub use caller::{Caller, MOST_BYTES, Opening, OpeningSource};
+pub use caller::{Caller, MOST_BYTES, Opening, OpeningSource, range_of};
 pub use filter::Filter;
 pub use listener::{Listener, Notification, Reply, fill_every_read};
 pub use resolve::Route;

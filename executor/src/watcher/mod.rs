@@ -4,6 +4,7 @@
 mod chance;
 mod descriptors;
 mod files;
+mod other_mpis;
 mod reply;
 mod usage;
 mod writes;
@@ -21,7 +22,7 @@ use std::time::{Duration, Instant};
 use cmde_file_undo::Halt;
 use cmde_protocol::Rank;
 use cmde_snapshot::{Given, WATCH_FD};
-use cmde_syscalls::{Call, Caller, Filter, Listener, Name, Notification, Reply, Scope};
+use cmde_syscalls::{Call, Filter, Listener, Notification, Reply, Scope};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -203,9 +204,8 @@ impl Serving {
         notification: &Notification,
     ) -> Result<(), Option<Notice>> {
         let Notification { caller, call, .. } = *notification;
-        if let Call::Execute(name) = call
-            && self.has_peers
-            && let Some(objection) = objection_to(caller, name)
+        if self.has_peers
+            && let Some(objection) = other_mpis::objection(caller, call)
         {
             return Err(Some(Notice::Refused(objection)));
         }
@@ -295,12 +295,6 @@ impl Serving {
         }
         if is_stopped { Err(None) } else { Ok(()) }
     }
-}
-
-/// libmp notices another MPI in any process that loads it. This is for the programs that do not.
-fn objection_to(caller: Caller, program: Name) -> Option<String> {
-    let path = caller.resolve(program, &caller.spelling(program).ok()?).ok()??.path;
-    cmde_foreign::is_wholly_static(&path).then(|| cmde_foreign::objection(&path))?
 }
 
 pub fn is_out_of_room(error: &io::Error) -> bool {

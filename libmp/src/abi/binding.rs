@@ -6,9 +6,9 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Release;
 
 use super::choice::{self, Face};
+use super::fortran::provider;
 use super::listing::Search;
 use super::{fortran, mpich, open_mpi};
-use crate::sys::loaded;
 
 /// Each jumps to the address in its slot. While that is zero, it goes to [`bind_and_jump`] with the slot
 /// in `r10` and its name in `r11`, which hold no arguments.
@@ -53,6 +53,7 @@ pub(super) extern "C" fn bind_and_jump() {
         ".endr",
         "mov rdi, r10",
         "mov rsi, r11",
+        "mov rdx, [rsp + 128 + 7 * 8]",
         "call {}",
         "mov r11, rax",
         ".irp number, 0, 1, 2, 3, 4, 5, 6, 7",
@@ -67,11 +68,11 @@ pub(super) extern "C" fn bind_and_jump() {
     )
 }
 
-extern "C" fn bind(slot: &AtomicUsize, name: *const c_char) -> usize {
+extern "C" fn bind(slot: &AtomicUsize, name: *const c_char, caller: usize) -> usize {
     // SAFETY: an entry point gives its own name.
     let name = unsafe { CStr::from_ptr(name) }.to_str().expect("the names are ASCII");
     let (address, is_for_good) = match fortran::name_in_table(name) {
-        Some(in_table) => (in_fortran(name, in_table), true),
+        Some(in_table) => in_fortran(name, in_table, caller),
         None => in_c(name.strip_prefix('P').unwrap_or(name)),
     };
     let Some(address) = address else {
@@ -95,14 +96,13 @@ fn in_c(name: &str) -> (Option<usize>, bool) {
     (search.found, face.is_some())
 }
 
-/// MPICH's Fortran library has the same names, and so may any library of the program's. Those keep theirs.
-fn in_fortran(name: &str, in_table: &str) -> Option<usize> {
-    let theirs = || loaded::find_later(|object| object.address_of(name));
-    (!choice::needs_open_mpis_fortran()).then(theirs).flatten().or_else(|| {
+fn in_fortran(name: &'static str, in_table: &str, caller: usize) -> (Option<usize>, bool) {
+    let ours = || {
+        choice::settle(Face::OpenMpi);
+        choice::refuse_mixtures();
         let mut search = Search::new(in_table);
-        if choice::settle(Face::OpenMpi) == Face::OpenMpi {
-            fortran::search(&mut search);
-        }
+        fortran::search(&mut search);
         search.found
-    })
+    };
+    provider::find(name, caller, ours)
 }

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use cmde_protocol::job::exit_status::NOT_EXECUTABLE;
 
-use crate::mpi::{Result, runtime};
+use crate::mpi::runtime;
 use crate::sys::loaded::{self, Object};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,19 +29,20 @@ impl Face {
     }
 }
 
+pub fn is_an_mpis(library: &str) -> bool {
+    Face::of_library(library).is_some()
+}
+
 fn is_part_of_an_mpi(object: &Object) -> bool {
-    object.soname().and_then(Face::of_library).is_some()
+    object.soname().is_some_and(is_an_mpis)
 }
 
-/// The first file that asks for such a library. An MPI's own libraries do not count: ours are always there.
-fn asker_for(is_meant: impl Fn(&str) -> bool) -> Option<String> {
-    loaded::find(|object| {
-        (!is_part_of_an_mpi(object) && object.needed().any(&is_meant)).then(|| object.name())
-    })
-}
-
+/// The first file that asks for a library of this MPI. An MPI's own do not count: ours are always there.
 fn built_for(face: Face) -> Option<String> {
-    asker_for(|library| Face::of_library(library) == Some(face))
+    loaded::find(|object| {
+        let asks = object.needed().any(|library| Face::of_library(library) == Some(face));
+        (asks && !is_part_of_an_mpi(object)).then(|| object.name())
+    })
 }
 
 /// `None` while nothing that is loaded says.
@@ -63,33 +64,28 @@ extern "C" fn cmde_choose_open_mpi() {
     settle(Face::OpenMpi);
 }
 
-pub fn needs_open_mpis_fortran() -> bool {
-    let is_fortran = |name: &str| name.contains("libmpi_mpifh") || name.contains("libmpi_usempi");
-    asker_for(is_fortran).is_some()
-}
-
-/// Fails unless the one face serves all that is loaded.
-pub fn check() -> Result {
+/// Ends the job unless the one face serves all that is loaded.
+pub fn refuse_mixtures() {
     let is_unknown = |object: &Object| {
         !is_part_of_an_mpi(object) && object.address_of("PMPI_Comm_rank").is_some()
     };
     if let Some(library) = loaded::find_later(|object| is_unknown(object).then(|| object.name())) {
-        fail!(
-            Other,
+        refuse(format_args!(
             "this program is built for the MPI in {library}, which cmde cannot stand in for: rebuild it with `cmde cc`, MPICH, or Open MPI 4 or 5"
-        );
+        ));
     }
     let user = |face| {
         let has_called = SETTLED.get() == Some(&face);
         built_for(face).or_else(|| has_called.then(|| "the first caller".into()))
     };
     if let [Some(mpich), Some(open_mpi)] = [Face::Mpich, Face::OpenMpi].map(user) {
-        fail!(
-            Other,
-            "this process has two MPIs, since {mpich} is built for MPICH and {open_mpi} for Open MPI: install builds of both for the same one"
-        );
+        let is_python = [&mpich, &open_mpi].iter().any(|file| file.contains("mpi4py/"));
+        let for_python =
+            if is_python { ", or give mpi4py's wheel MPI4PY_MPIABI=mpich or openmpi" } else { "" };
+        refuse(format_args!(
+            "this process has two MPIs, since {mpich} is built for MPICH and {open_mpi} for Open MPI: install builds of both for the same one{for_python}"
+        ));
     }
-    Ok(())
 }
 
 /// Ends the job, for a program that cannot be served.

@@ -20,6 +20,7 @@ mod choice;
 mod fortran;
 mod function;
 mod glibc;
+mod mpi4py;
 pub mod mpich;
 pub mod open_mpi;
 mod tasks;

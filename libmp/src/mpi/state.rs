@@ -50,6 +50,9 @@ pub struct State {
     pub keys: attribute::Keys,
 
     pub send_buffer: Attachment,
+    /// Whether programs may take the liberties that Open MPI allows and MPICH does not: one array for both
+    /// sides of a reduction, arithmetic on bytes and logicals, and reading a status's error after success.
+    pub is_lenient: Cell<bool>,
 }
 
 impl State {

@@ -38,6 +38,10 @@ impl<'a> Object<'a> {
         Some(unsafe { std::slice::from_raw_parts(address as *const u8, (end - address) as usize) })
     }
 
+    fn is_this_library(&self) -> bool {
+        self.bytes_from(address_of as *const () as u64).is_some()
+    }
+
     fn values(&self, tag: i64) -> impl Iterator<Item = u64> {
         let segment = self.segments.iter().find(|segment| segment.p_type == libc::PT_DYNAMIC);
         let bytes = segment.and_then(|one| self.bytes_from(self.base.wrapping_add(one.p_vaddr)));
@@ -113,12 +117,40 @@ pub fn find<T>(mut ask: impl FnMut(&Object) -> Option<T>) -> Option<T> {
     found
 }
 
+/// What the loader goes by when it looks for one symbol.
+pub struct Described {
+    /// Those by which others may ask for it.
+    pub names: Vec<String>,
+    pub needed: Vec<String>,
+    /// Its own definition, if this library's comes before it.
+    pub hidden: Option<usize>,
+    pub has_caller: bool,
+}
+
+/// The program is first. `caller` is an address in some object's code.
+pub fn describe_all(symbol: &str, caller: usize) -> Vec<Described> {
+    let (mut all, mut is_later) = (Vec::new(), false);
+    find(|object| {
+        let path = object.path.to_string_lossy();
+        let names = [Some(&*path), path.rsplit('/').next(), object.soname()];
+        all.push(Described {
+            names: names.into_iter().flatten().map(Into::into).collect(),
+            needed: object.needed().map(Into::into).collect(),
+            hidden: object.address_of(symbol).filter(|_| is_later),
+            has_caller: object.bytes_from(caller as u64).is_some(),
+        });
+        is_later |= object.is_this_library();
+        None::<()>
+    });
+    all
+}
+
 /// As [`find`], among the objects that were loaded after this library, and whose symbols ours may hide.
 pub fn find_later<T>(mut ask: impl FnMut(&Object) -> Option<T>) -> Option<T> {
-    let (own, mut is_later) = (address_of as *const () as u64, false);
+    let mut is_later = false;
     find(|object| {
         let answer = is_later.then(|| ask(object));
-        is_later |= object.bytes_from(own).is_some();
+        is_later |= object.is_this_library();
         answer?
     })
 }

@@ -74,7 +74,7 @@ fn find(name: &OsStr, directory: &Path) -> Result<PathBuf> {
         .collect();
     let (name, runnable) = (name.display(), present.iter().find(|path| is_executable(path)));
     let cause = match (runnable, present.first()) {
-        (Some(path), _) => match cmde_foreign::objection(path) {
+        (Some(path), _) => match cmde_foreign::objection(path, &name) {
             None => return Ok(path.clone()),
             Some(objection) => objection,
         },

@@ -57,6 +57,7 @@ mod table;
 mod user_functions;
 
 mod peculiar;
+pub(super) mod provider;
 mod references;
 
 use std::marker::PhantomData;

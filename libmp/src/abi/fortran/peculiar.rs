@@ -28,23 +28,18 @@ macro_rules! key_functions {
 /// `MPI_SIZEOF` is a generic name, with a subroutine for each type and number of dimensions.
 macro_rules! sizes {
     ($all:ident, $shapes:tt: $($type:ident $bytes:literal)*) => {
-        $(sizes!(@each $all $shapes $type, size_in::<$bytes>);)*
-        sizes!(@each $all $shapes character, size_of_string);
+        $(sizes!(@each $all $shapes $type $bytes);)*
     };
-    (@each $all:ident [$($shape:ident)*] $type:ident, $function:expr) => { pastey::paste! {
+    (@each $all:ident [$($shape:ident)*] $type:ident $bytes:literal) => { pastey::paste! {
         $(entry_points!(stringify!([<mpi_sizeof_ $type _ $shape _>]), stringify!([<pmpi_sizeof_ $type _ $shape _>]));)*
         for name in [$(stringify!([<mpi_sizeof_ $type _ $shape>])),*] {
-            $all.add(name, || $function as *const () as usize, || None);
+            $all.add(name, || tell_size::<$bytes> as *const () as usize, || None);
         }
     }};
 }
 
-extern "C" fn size_in<const BYTES: i32>(_: usize, size: &mut i32, ierror: Option<&mut i32>) {
-    size_of_string(0, size, ierror, BYTES)
-}
-
-extern "C" fn size_of_string(_: usize, size: &mut i32, ierror: Option<&mut i32>, length: i32) {
-    *size = length;
+extern "C" fn tell_size<const BYTES: i32>(_: usize, size: &mut i32, ierror: Option<&mut i32>) {
+    *size = BYTES;
     ierror.into_iter().for_each(|ierror| *ierror = MPI_SUCCESS);
 }
 
@@ -63,7 +58,8 @@ pub fn list(all: &mut impl Listing) {
         Aint: MPI_WIN_DUP_FN MPI_WIN_NULL_COPY_FN MPI_WIN_NULL_DELETE_FN;
     }
     sizes! { all, [scalar r1 r2 r3 r4 r5 r6 r7 r8 r9 r10 r11 r12 r13 r14 r15]:
-        int8 1 int16 2 int32 4 int64 8 real32 4 real64 8 real128 16 complex32 8 complex64 16 complex128 32 logical 4
+        int8 1 int16 2 int32 4 int64 8 real32 4 real64 8 real128 16 complex32 8 complex64 16 complex128 32
+        logical 4 character 1
     }
     unlocked! { all:
         MPI_F_sync_reg(_buffer: Lent) -> () as "" = ();

@@ -15,6 +15,7 @@ extern "C" fn load() {
     let _ = container::note_launch();
     // SAFETY: the handlers are functions of this library, which stays loaded.
     unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(in_child)) };
+    crate::abi::mpi4py::choose_build();
     runtime::load();
 }
 

@@ -3,7 +3,7 @@
 pub mod clocks;
 mod ids;
 mod load;
-mod other_mpis;
+pub mod other_mpis;
 
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::atomic::AtomicPtr;

@@ -24,12 +24,15 @@ unsafe extern "C" fn getenv(name: *const c_char) -> *mut c_char {
             && let Some(ranks) = secure_getenv(c"PMI_SIZE".as_ptr()).as_ref()
             && CStr::from_ptr(ranks) != c"1"
         {
-            let program = std::env::current_exe().unwrap_or_default();
-            choice::refuse(format_args!(
-                "{} starts its own {other}, which is linked in statically or opened by its path, so cmde cannot stand in for it: link it dynamically, or open it by its name alone",
-                program.display()
-            ));
+            refuse(other);
         }
         secure_getenv(name)
     }
+}
+
+pub fn refuse(other: &str) -> ! {
+    choice::refuse(format_args!(
+        "{} starts its own {other}, which is linked in statically or opened by its path, so cmde cannot stand in for it: link it dynamically, or open it by its name alone",
+        std::env::current_exe().unwrap_or_default().display()
+    ))
 }

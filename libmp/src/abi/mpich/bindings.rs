@@ -126,8 +126,6 @@ pub fn list(all: &mut impl Listing) {
         } => op;
         MPIX_GPU_query_support(gpu: i32, is_supported: Out<i32>) = false => is_supported;
 
-        // -1 says that this is not the standard ABI of MPI 5.
-        MPI_Abi_get_version(major: Out<i32>, minor: Out<i32>) = (-1i32, -1i32) => (major, minor);
         MPI_Abi_get_info(info: New<Info>) = Id::NULL => info;
         MPI_Abi_get_fortran_info(info: New<Info>) = Id::NULL => info;
     }

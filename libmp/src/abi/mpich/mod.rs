@@ -58,6 +58,7 @@ const LIBRARY_VERSION: &str =
     concat!("cmde ", env!("CARGO_PKG_VERSION"), ", with the binary interface of MPICH");
 
 const IS_FORTRAN: bool = false;
+const IS_LENIENT: bool = false;
 const LONGEST_INFO_KEY: usize = MPI_MAX_INFO_KEY as usize;
 const LONGEST_INFO_VALUE: usize = MPI_MAX_INFO_VAL as usize;
 /// The types of split that ask for ranks with memory in common.

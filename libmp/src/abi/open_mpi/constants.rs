@@ -168,6 +168,8 @@ error_classes! {
 pub const LIBRARY_VERSION: &str =
     concat!("cmde ", env!("CARGO_PKG_VERSION"), ", with the binary interface of Open MPI");
 
+pub const IS_LENIENT: bool = true;
+
 // Open MPI's limits count the final zero.
 pub const LONGEST_INFO_KEY: usize = MPI_MAX_INFO_KEY as usize - 1;
 pub const LONGEST_INFO_VALUE: usize = MPI_MAX_INFO_VAL as usize - 1;

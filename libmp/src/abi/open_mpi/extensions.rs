@@ -5,6 +5,7 @@ use std::any::Any;
 use super::table::prelude::*;
 use super::table::unsupported::reject;
 use crate::abi::choice;
+use crate::abi::glibc::other_mpis;
 use crate::mpi::operation::Operation;
 
 /// Open MPI 4.1 has the persistent collectives as extensions.
@@ -59,10 +60,10 @@ key_functions! {
     OMPI_C_MPI_WIN_DUP_FN OMPI_C_MPI_WIN_NULL_COPY_FN OMPI_C_MPI_WIN_NULL_DELETE_FN,
 }
 
-/// Only the C++ library's keys and error handlers lead here, or the real library when it starts.
+/// Only the C++ library's keys and error handlers lead here.
 fn refuse_insides(function: &str) -> i32 {
     choice::refuse(format_args!(
-        "this program reaches into Open MPI, by {function}, so cmde cannot stand in for it: make attribute keys and error handlers with the C functions, and open libmpi.so.40 by its name alone"
+        "this program reaches into Open MPI, by {function}, so cmde cannot stand in for it: make attribute keys and error handlers with the C functions"
     ))
 }
 
@@ -80,6 +81,13 @@ entry_points!(
     "ompi_errhandler_invoke",
     "ompi_op_set_cxx_callback"
 );
+
+/// The real library calls this first, if a program has opened it by its path. It could not run on our objects.
+#[cfg_attr(cmde_exports, unsafe(no_mangle))]
+#[allow(dead_code)]
+extern "C" fn ompi_mpi_init() -> ! {
+    other_mpis::refuse("Open MPI")
+}
 
 pub fn list(all: &mut impl Listing) {
     functions! { all, mpi, Initialized:

@@ -43,6 +43,8 @@ pub fn call(
 /// Returns the code for the caller, unless the job ends.
 #[cold]
 fn raise(mpi: Mpi, function: &str, blame: Option<Blame>, error: Error) -> i32 {
+    // A library for the other MPI that was loaded late gives handles that name nothing, and may ignore the code.
+    choice::refuse_mixtures();
     codes().remember(function, &error);
     if !errhandler::handle(mpi, blame, &error) {
         die(function, &error);
@@ -63,10 +65,7 @@ pub fn die(function: &str, error: &Error) -> ! {
     let class = ERROR_CLASSES.iter().find(|class| class.1 == number(error.code));
     let (name, status) =
         class.map_or(("a code of the program's", MPI_ERR_OTHER), |class| (class.0, class.1));
-    // A library for the other MPI that is loaded late shows itself by handles that name nothing.
-    let mixture = choice::check().err().filter(|found| found.to_string() != error.to_string());
-    let mixture = mixture.map(|found| format!("; {found}")).unwrap_or_default();
-    runtime::abort_saying(format_args!("{function}: {error} ({name}){mixture}"), status)
+    runtime::abort_saying(format_args!("{function}: {error} ({name})"), status)
 }
 
 pub fn number(code: Code) -> i32 {

@@ -49,7 +49,7 @@ impl Operands {
         let is_in_place = self.send.is_in_place() && comm.remote.is_none();
         let input =
             Buffer::new(if is_in_place { self.receive } else { self.send }, sent, datatype)?;
-        if !is_in_place {
+        if !is_in_place && !mpi.is_lenient.get() {
             input.check_apart(&output)?;
         }
         Ok((reduction, input, output))

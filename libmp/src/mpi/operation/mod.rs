@@ -6,6 +6,7 @@ use std::any::Any;
 
 use kernels::Predefined;
 
+use crate::mpi::datatype::element::Element;
 use crate::mpi::error::zeroed;
 use crate::mpi::{Buffer, Datatype, Entry, Error, Id, Mpi, Result, Shared};
 
@@ -111,7 +112,13 @@ impl Reduction {
             _ if layout.size == 0 => Ok(Self::Idle),
             Operation::User { .. } => Ok(Self::User(mpi, operation, datatype.clone())),
             Operation::Predefined(operator) => {
-                let predefined = layout.unit.and_then(|unit| Predefined::new(operator, unit));
+                let counted = |unit| match unit {
+                    Element::Byte if mpi.is_lenient.get() => Element::Unsigned(1),
+                    Element::Logical(size) if mpi.is_lenient.get() => Element::Signed(size),
+                    other => other,
+                };
+                let predefined =
+                    layout.unit.and_then(|unit| Predefined::new(operator, counted(unit)));
                 predefined.map(Self::Predefined).ok_or_else(|| operator.does_not_apply())
             }
         }

@@ -75,7 +75,7 @@ impl<L: Ids<Request>> Asked<L> {
         result
     }
 
-    /// The error fields are written only if one has failed.
+    /// By the standard, the error fields are written only if one has failed.
     fn conclude_many(
         &self,
         places: impl ExactSizeIterator<Item = usize>,
@@ -90,7 +90,7 @@ impl<L: Ids<Request>> Asked<L> {
             }
             let code = result.as_ref().err().map(|error| error.code);
             first_error = first_error.or(result.err());
-            if first_error.is_some() || self.ids[place].is_none() {
+            if first_error.is_some() || self.ids[place].is_none() || self.mpi.is_lenient.get() {
                 statuses.set_error(index, code)?;
             }
         }

@@ -21,7 +21,8 @@ pub fn initialize(mpi: Mpi, required: i32) -> Result<i32> {
     std::panic::set_hook(Box::new(|panic| {
         errors::die("libmpi", &error!(Internal, "this is a bug in cmde: {panic}"))
     }));
-    choice::check()?;
+    choice::refuse_mixtures();
+    mpi.is_lenient.set(IS_LENIENT);
     let level = match required {
         ..=MPI_THREAD_SINGLE => ThreadLevel::Single,
         MPI_THREAD_FUNNELED => ThreadLevel::Funneled,
@@ -114,6 +115,8 @@ pub fn list(all: &mut impl Listing) {
         MPI_Get_version(version: Out<i32>, subversion: Out<i32>) = (MPI_VERSION, MPI_SUBVERSION) => (version, subversion);
         MPI_Get_library_version(version: Text, length: Out<i32>)
             = version.set(LIBRARY_VERSION.as_bytes(), MPI_MAX_LIBRARY_VERSION_STRING as usize)? => length;
+        // -1 says that this is not the standard ABI of MPI 5.
+        MPI_Abi_get_version(major: Out<i32>, minor: Out<i32>) = (-1i32, -1i32) => (major, minor);
         MPI_Alloc_mem(size: Aint, info: Hints, base: PointerOut) = environment::allocate(size, false)? => base;
         MPI_Free_mem(base: Output) = memory::free(base);
 
