@@ -83,6 +83,8 @@ impl Peer {
             Self::OpenMpi | Self::OpenMpi5 => command
                 .args(["--allow-run-as-root", "--oversubscribe"])
                 .envs([("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "self,vader")])
+                // The default in 4.1 misplaces the end of a file that has a view.
+                .envs(matches!(self, Self::OpenMpi).then_some(("OMPI_MCA_io", "romio321")))
                 .env("OMPI_MCA_oob_tcp_if_include", "lo"),
         };
         Running::start(command.args(["-n", ranks]).args(program)).end().output()

@@ -85,10 +85,10 @@ fn one_sided_with_kills() {
 /// Its mpi4py is built for Open MPI 5.
 fn python_for_open_mpi() -> String {
     let python = installed("openmpi5/bin/python");
-    let question = "from mpi4py import MPI; print(MPI.get_vendor()[0], MPI.Get_library_version())";
+    let question = "from mpi4py import MPI; print(MPI.Get_library_version())";
     let answer =
         Running::start(&mut Scratch::new().cmde("run -n 1", &[&python, "-c", question])).end();
-    assert!(answer.output().starts_with("Open MPI cmde"));
+    assert!(answer.output().contains("with the binary interface of Open MPI"));
     python
 }
 

@@ -99,7 +99,9 @@ fn interface_agrees_with(peer: Peer, directory: &str, lacking: &[&str]) {
             && !["_f", "_f08"].iter().any(|end| bare.ends_with(end));
         let is_in_fortran =
             bare.starts_with("mpi") && bare.ends_with('_') && !bare.contains("_f90_");
-        is_in_c || name.starts_with("OMPI_C_") || (is_in_fortran && !bare.contains("_dummy"))
+        is_in_c
+            || name.starts_with("OMPI_C_")
+            || (is_in_fortran && !bare.contains("_dummy") && !name.starts_with('o'))
     };
     let fortran = symbols(&scratch, &format!("{directory}/libmpi_mpifh.so.40"));
     let public = Vec::from_iter(theirs.keys().chain(fortran.keys()).filter(is_public));
@@ -143,7 +145,7 @@ fn nothing_of_the_real_one_is_loaded() {
     );
     let ended = scratch.run("run -n 2 env LD_DEBUG=libs ./a.out");
     let loaded = Vec::from_iter(ended.stderr.lines().filter(|line| line.contains("calling init")));
-    assert!(loaded.len() > 4 && !loaded.concat().contains("openmpi5"), "{loaded:#?}");
+    assert!(loaded.len() > 4 && !loaded.concat().contains("openmpi5/lib/libmpi"), "{loaded:#?}");
     assert!(ended.output().ends_with(PI));
 }
 

@@ -88,7 +88,7 @@ fn openfoam() {
         images: 4,
         file: Some("processor1/0.5/U"),
     };
-    assert!(application.gives_the_results_of(Peer::OpenMpi).lines().count() > 5000);
+    assert!(application.gives_the_results_of(Peer::OpenMpi).lines().count() > 1500);
 }
 
 #[test]

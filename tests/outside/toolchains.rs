@@ -93,7 +93,14 @@ fn fortran_works_with_each_binding(peer: Peer) {
         let scratch = Scratch::new();
         for name in ["conventions", "bindings"] {
             let program = source(&format!("tests/programs/{name}.F90"));
-            let words = ["-fallow-argument-mismatch", binding, "-o", name, &program];
+            let words = [
+                "-fallow-argument-mismatch",
+                binding,
+                &format!("-D{peer:?}"),
+                "-o",
+                name,
+                &program,
+            ];
             peer.compile(&scratch, "mpif90", &words);
         }
         assert_eq!(peer.run(&scratch, "2", &["./conventions"]), PASSED);

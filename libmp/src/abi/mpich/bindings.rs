@@ -124,15 +124,6 @@ pub fn list(all: &mut impl Listing) {
             function.closure = Some(Closure::new(destructor, state));
             Operation::user(function, commute != 0)
         } => op;
-        MPIX_GPU_query_support(gpu: i32, is_supported: Out<i32>) = false => is_supported;
-
-        MPI_Abi_get_info(info: New<Info>) = Id::NULL => info;
-        MPI_Abi_get_fortran_info(info: New<Info>) = Id::NULL => info;
-    }
-    unlocked! { all:
-        MPIX_Query_cuda_support() -> i32 as "int" = 0;
-        MPIX_Query_hip_support() -> i32 as "int" = 0;
-        MPIX_Query_ze_support() -> i32 as "int" = 0;
     }
     // MPICH's extensions are exported only so that programs load.
     undeclared! { all, reject =>

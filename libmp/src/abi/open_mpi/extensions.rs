@@ -71,8 +71,7 @@ entry_points_in_c!(
     MPI_Session_set_info,
     MPIX_Comm_ack_failed,
     MPIX_Comm_iagree,
-    MPIX_Comm_is_revoked,
-    MPIX_Query_rocm_support
+    MPIX_Comm_is_revoked
 );
 entry_points!(
     "OMPI_Affinity_str",
@@ -95,10 +94,6 @@ pub fn list(all: &mut impl Listing) {
             let own = (&**function as &dyn Any).downcast_ref::<UserOperation>();
             own.expect("the C++ library has made it in C").method.set(method);
         };
-    }
-    unlocked! { all:
-        MPIX_Query_cuda_support() -> i32 as "int" = 0;
-        MPIX_Query_rocm_support() -> i32 as "int" = 0;
     }
     undeclared! { all, reject =>
         MPI_Session_set_info MPIX_Comm_ack_failed MPIX_Comm_agree MPIX_Comm_failure_ack MPIX_Comm_failure_get_acked

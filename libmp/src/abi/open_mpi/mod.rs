@@ -10,8 +10,11 @@ macro_rules! export_undeclared {
     ($($definition:tt)*) => { define_undeclared!($($definition)*) };
 }
 
+/// Open MPI lacks these forms, but a program that looks for them finds their entry points.
 macro_rules! if_large_counts {
-    ($form:expr) => {};
+    ($form:expr) => {
+        $form
+    };
 }
 
 #[macro_use]

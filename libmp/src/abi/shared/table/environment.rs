@@ -86,6 +86,10 @@ pub fn list(all: &mut impl Listing) {
         MPI_Is_thread_main(flag: Out<i32>) -> i32 as "int" = tell("MPI_Is_thread_main", flag, runtime::is_logged_thread());
         MPI_Abort(_comm: Comm, code: i32) -> i32 as "int" = runtime::abort(code);
         MPI_Pcontrol(_level: Variadic) -> i32 as "int" = MPI_SUCCESS;
+        MPIX_Query_cuda_support() -> i32 as "int" = 0;
+        MPIX_Query_hip_support() -> i32 as "int" = 0;
+        MPIX_Query_rocm_support() -> i32 as "int" = 0;
+        MPIX_Query_ze_support() -> i32 as "int" = 0;
     }
     errhandlers! { all:
         Communicator, CommHandler:
@@ -117,6 +121,9 @@ pub fn list(all: &mut impl Listing) {
             = version.set(LIBRARY_VERSION.as_bytes(), MPI_MAX_LIBRARY_VERSION_STRING as usize)? => length;
         // -1 says that this is not the standard ABI of MPI 5.
         MPI_Abi_get_version(major: Out<i32>, minor: Out<i32>) = (-1i32, -1i32) => (major, minor);
+        MPI_Abi_get_info(info: New<Info>) = Id::NULL => info;
+        MPI_Abi_get_fortran_info(info: New<Info>) = Id::NULL => info;
+        MPIX_GPU_query_support(gpu: i32, is_supported: Out<i32>) = false => is_supported;
         MPI_Alloc_mem(size: Aint, info: Hints, base: PointerOut) = environment::allocate(size, false)? => base;
         MPI_Free_mem(base: Output) = memory::free(base);
 
