@@ -39,9 +39,10 @@ fn no_layer_names_a_later_one() {
 }
 
 #[test]
-fn what_the_faces_share_reaches_mpich_only_as_the_face() {
-    for (path, code) in sources("abi") {
-        let may = path.ends_with("abi/mod.rs") || path.parent().unwrap().ends_with("abi/mpich");
-        assert!(may || !names(&code, "mpich"), "{} names mpich", path.display());
+fn what_the_faces_share_reaches_each_only_as_the_face() {
+    for (path, code) in sources("abi/shared") {
+        for face in ["mpich", "open_mpi", "fortran"] {
+            assert!(!names(&code, face), "{} names {face}", path.display());
+        }
     }
 }

@@ -130,7 +130,7 @@ macro_rules! with_objects {
                 MPI_AINT ompi_mpi_aint 66 Named::Aint.id(),
                 MPI_OFFSET ompi_mpi_offset 67 Named::Offset.id(),
                 MPI_C_BOOL ompi_mpi_c_bool 68 Named::CBool.id(),
-                MPI_C_FLOAT_COMPLEX ompi_mpi_c_float_complex 69 Named::CFloatComplex.id(),
+                MPI_C_COMPLEX ompi_mpi_c_float_complex 69 Named::CComplex.id(),
                 MPI_C_DOUBLE_COMPLEX ompi_mpi_c_double_complex 70 Named::CDoubleComplex.id(),
                 MPI_C_LONG_DOUBLE_COMPLEX ompi_mpi_c_long_double_complex 71 Named::CLongDoubleComplex.id(),
                 MPI_COUNT ompi_mpi_count 72 Named::Count.id(),
