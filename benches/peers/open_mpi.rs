@@ -27,6 +27,11 @@ pub fn applications(bench: &Bench) {
     let mut timer = Timer::default();
     let lammps = alternate(7, BOTH, |&mpi| timer.check(bench.lammps("/usr/bin/lmp", mpi, 750)));
     row("LAMMPS, 32,000 atoms, 750 steps (s)", &lammps);
+    let input = std::fs::read_to_string(source("tests/outside/inputs/silicon.pw")).unwrap();
+    bench.scratch.write("silicon.pw", input.replace("2 2 2", "6 6 6").replace("= 18", "= 40"));
+    let espresso =
+        alternate(5, BOTH, |&mpi| finish(bench.command(mpi, 2, "pw.x -in silicon.pw")).1);
+    row("Quantum ESPRESSO, two atoms of silicon (s)", &espresso);
 }
 
 pub fn calls(bench: &Bench) {
@@ -47,9 +52,9 @@ pub fn calls(bench: &Bench) {
 
 pub fn hpcc(bench: &Bench) {
     const FIGURES: [(&str, &str); 8] = [
-        ("HPL (Tflop/s)", "HPL_Tflops"),
+        ("HPL (Gflop/s)", "HPL_Tflops"),
         ("PTRANS (GB/s)", "PTRANS_GBs"),
-        ("RandomAccess (GUP/s)", "MPIRandomAccess_GUPs"),
+        ("RandomAccess (MUP/s)", "MPIRandomAccess_GUPs"),
         ("FFT (Gflop/s)", "MPIFFT_Gflops"),
         ("Ping-pong latency (µs)", "AvgPingPongLatency_usec"),
         ("Ping-pong bandwidth (GB/s)", "AvgPingPongBandwidth_GBytes"),
@@ -70,7 +75,8 @@ pub fn hpcc(bench: &Bench) {
         let figure = |report: &String| {
             assert!(report.contains("\nSuccess=1"), "{report}");
             let line = report.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('='));
-            line.unwrap().parse::<f64>().unwrap()
+            let is_too_large_a_unit = key.ends_with("Tflops") || key.ends_with("GUPs");
+            line.unwrap().parse::<f64>().unwrap() * if is_too_large_a_unit { 1e3 } else { 1.0 }
         };
         row(work, &reports.each_ref().map(|reports| Figures(reports.iter().map(figure).collect())));
     }

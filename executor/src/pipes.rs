@@ -20,7 +20,10 @@ use tokio::time::{Instant, Sleep};
 const FLOOD: (usize, Duration) = (32 * KIB, Duration::from_millis(4));
 const USUAL_PIPE_BYTES: usize = 64 * KIB;
 const FLOODED_PIPE_BYTES: usize = MIB;
-const REST: Duration = Duration::from_millis(1);
+const FLOODS_REST: Duration = Duration::from_millis(1);
+/// So many reads within this time are a trickle.
+const TRICKLE: (u32, Duration) = (40, Duration::from_millis(200));
+const TRICKLES_REST: Duration = Duration::from_millis(20);
 
 pub struct Pipes {
     pub doorbell: Reading,
@@ -34,8 +37,8 @@ pub struct Pipes {
 /// A pipe from the rank. Its end is `None` once every writer has gone.
 pub struct Reading(Option<AsyncFd<OwnedFd>>, Alarm);
 
-/// A pipe of output. A flood comes a few KiB at a time, and each read costs a turn of every process on
-/// its way. So then the pipe is enlarged, and left to fill between reads.
+/// A pipe of output. Each read costs a turn of every process on its way. So the pipe is left to fill between
+/// reads when lines trickle in one by one, and in a flood, for which it is enlarged.
 pub struct Printing {
     reading: Reading,
     /// The pipe, while it is left to fill. It is out of the event loop, which each write would wake.
@@ -43,6 +46,8 @@ pub struct Printing {
     /// The bytes that have come since this time.
     recent: (usize, Instant),
     is_enlarged: bool,
+    /// The reads since this time. `None` if a trickle is not gathered.
+    recent_reads: Option<(u32, Instant)>,
 }
 
 fn watched(end: OwnedFd) -> io::Result<Option<AsyncFd<OwnedFd>>> {
@@ -60,8 +65,11 @@ impl Pipes {
     pub fn new(given: &mut Given) -> io::Result<Self> {
         let mut from_rank = |number, flags| Reading::new(given, number, flags);
         let doorbell = from_rank(DOORBELL_FD, PipeFlags::NONBLOCK)?;
-        let output = [from_rank(1, PipeFlags::empty())?, from_rank(2, PipeFlags::empty())?]
-            .map(Printing::new);
+        // Standard error is read at once, and standard output with it, so that their order is kept.
+        let output = [
+            Printing::new(from_rank(1, PipeFlags::empty())?, true),
+            Printing::new(from_rank(2, PipeFlags::empty())?, false),
+        ];
         let (input_far_end, input) = pipe_with(PipeFlags::CLOEXEC)?;
         given.push((0, input_far_end.try_clone()?));
         Ok(Self { doorbell, output, input: watched(input)?, input_far_end })
@@ -128,8 +136,15 @@ fn drain(pipe: &OwnedFd) -> Option<Vec<u8>> {
 }
 
 impl Printing {
-    fn new(reading: Reading) -> Self {
-        Self { reading, resting: None, recent: (0, Instant::now()), is_enlarged: false }
+    fn new(reading: Reading, gathers_a_trickle: bool) -> Self {
+        let recent_reads = gathers_a_trickle.then_some((0, Instant::now()));
+        Self {
+            reading,
+            resting: None,
+            recent: (0, Instant::now()),
+            is_enlarged: false,
+            recent_reads,
+        }
     }
 
     /// Like [`Reading::poll`], and also true when a rest has ended.
@@ -142,13 +157,27 @@ impl Printing {
         #[allow(deprecated, reason = "unsound only for a descriptor that it does not own")]
         match AsyncFd::try_new(pipe) {
             Ok(pipe) => self.reading = Reading(Some(pipe), Alarm::default()),
-            Err(error) => self.rest(error.into_parts().0),
+            Err(error) => self.rest(error.into_parts().0, FLOODS_REST),
         }
         true
     }
 
-    fn rest(&mut self, pipe: OwnedFd) {
-        self.resting = Some((pipe, Box::pin(tokio::time::sleep(REST))));
+    fn rest(&mut self, pipe: OwnedFd, time: Duration) {
+        self.resting = Some((pipe, Box::pin(tokio::time::sleep(time))));
+    }
+
+    /// Counts a read of so many bytes. A trickle lasts as long as each rest ends in a small one.
+    fn is_trickling(&mut self, bytes: usize, now: Instant) -> bool {
+        let Some((reads, since)) = &mut self.recent_reads else { return false };
+        if now > *since + TRICKLE.1 || bytes >= USUAL_PIPE_BYTES / 4 {
+            (*reads, *since) = (0, now);
+        }
+        *reads += u32::from(bytes > 0);
+        let is_trickling = bytes > 0 && *reads >= TRICKLE.0;
+        if is_trickling {
+            (*reads, *since) = (TRICKLE.0, now);
+        }
+        is_trickling
     }
 
     /// The pipe must be polled afterwards, or the end of a rest would wake nobody.
@@ -167,9 +196,15 @@ impl Printing {
             let size = if is_flooded { FLOODED_PIPE_BYTES } else { USUAL_PIPE_BYTES };
             self.is_enlarged ^= fcntl_setpipe_size(pipe, size).is_ok();
         }
-        let may_rest = is_flooded && self.is_enlarged && bytes.len() < FLOODED_PIPE_BYTES / 2;
-        if let Some(pipe) = self.reading.0.take_if(|_| may_rest) {
-            self.rest(pipe.into_inner());
+        let rest = match (is_flooded, self.is_trickling(bytes.len(), now)) {
+            (true, _) if self.is_enlarged && bytes.len() < FLOODED_PIPE_BYTES / 2 => {
+                Some(FLOODS_REST)
+            }
+            (false, true) => Some(TRICKLES_REST),
+            _ => None,
+        };
+        if let Some((time, pipe)) = rest.and_then(|time| Some((time, self.reading.0.take()?))) {
+            self.rest(pipe.into_inner(), time);
         }
         bytes
     }

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <sys/epoll.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/statvfs.h>
 #include <sys/syscall.h>
@@ -149,6 +150,15 @@ static long from_clocks_and_chance(void)
     struct statvfs portable;
     CHECK(statfs(".", &disk) == 0 && statvfs(".", &portable) == 0);
     random += disk.f_bavail + portable.f_ffree;
+    /* Enough calls that most are answered from the clock. */
+    for (long call = 0, before = 0, first = 0; is("logged") && call <= 50000; call++) {
+        struct rusage usage;
+        getrusage(RUSAGE_SELF, &usage);
+        long user = usage.ru_utime.tv_sec * 1000000 + usage.ru_utime.tv_usec;
+        first = call == 1000 ? user : first;
+        CHECK(user >= before && usage.ru_maxrss > 0 && (call < 50000 || user > first));
+        random += before = user;
+    }
     clock_gettime(CLOCK_MONOTONIC, &now);
     return random ^ now.tv_nsec ^ clock() ^ (long)&now ^ (long)malloc(1 << 20);
 }

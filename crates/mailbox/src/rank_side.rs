@@ -37,7 +37,7 @@ const WORK_CYCLES: u64 = 200_000;
 /// How often a spinning rank gives its core away when all of its job is here and has no shared-memory queues.
 /// Whoever takes the core is then carrying the awaited message.
 const TURNS_OF_A_RELAY: u32 = 8;
-/// So many polls may fail in a row before a rank that could spin offers its core to others.
+/// A rank that could spin offers its core to others once in so many polls that fail in a row.
 const BUSY_POLLS: u32 = 64;
 /// An inbox can hold more small messages than a rank keeps unmatched, so a replay takes them in turns.
 const INBOX_FRAGMENTS_AT_ONCE: usize = 1024;
@@ -352,9 +352,10 @@ impl RankMailbox {
     pub fn note_idle_poll(&mut self) {
         let spin = Spin::from_word(self.rank_segment.by_executor().spin.load(Relaxed));
         let queues = self.queues();
-        queues.idle_polls = queues.idle_polls.saturating_add(1);
+        queues.idle_polls = queues.idle_polls.wrapping_add(1);
         let is_direct = queues.direct_streak >= SPIN_AFTER_DIRECT;
-        if matches!(spin, Spin::Never) || !is_direct || queues.idle_polls > BUSY_POLLS {
+        if matches!(spin, Spin::Never) || !is_direct || queues.idle_polls.is_multiple_of(BUSY_POLLS)
+        {
             std::thread::yield_now();
         }
     }

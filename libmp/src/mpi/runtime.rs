@@ -3,8 +3,8 @@
 use std::fmt::Display;
 use std::io::Write;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, compiler_fence};
 
 use cmde_mailbox::{Phase, RankMailbox, RankSide};
 
@@ -42,7 +42,13 @@ pub fn is_logged_thread() -> bool {
 /// Takes the lock, unless a call is already under way.
 #[inline]
 fn try_lock() -> Option<Mpi> {
-    HOLDER.compare_exchange(0, this_thread(), Acquire, Relaxed).ok()?;
+    // An atomic exchange is a sixth of a short call. A signal handler lets go before it returns.
+    if system::is_single_threaded() {
+        (HOLDER.load(Acquire) == 0).then(|| HOLDER.store(this_thread(), Relaxed))?;
+        compiler_fence(SeqCst);
+    } else {
+        HOLDER.compare_exchange(0, this_thread(), Acquire, Relaxed).ok()?;
+    }
     Some(STATE.get_or_init(|| Locked(State::new())).0)
 }
 
@@ -102,6 +108,7 @@ pub fn admit(mpi: Mpi) -> Result {
 
 /// Begins logging at load, in the process that the executor started.
 pub fn load() {
+    system::find_thread_mark();
     if system::is_first_of_its_tree()
         && let Ok(mailbox) = RankMailbox::open()
         && mailbox.phase() == Phase::Started

@@ -7,6 +7,8 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicPtr, AtomicU8};
 
 use cmde_protocol::control_page::{BEGUN_FD, UNWATCHED_FD};
 use cmde_protocol::determinant::FileChanges;
@@ -157,6 +159,24 @@ pub fn is_on_this_machine(file: &File) -> bool {
 pub fn this_thread() -> u64 {
     // SAFETY: it only reads the thread pointer. Unlike a thread id, that survives a restore.
     unsafe { libc::pthread_self() }
+}
+
+/// glibc's mark that the process has never had a second thread, or else a zero of our own.
+static THREAD_MARK: AtomicPtr<AtomicU8> = AtomicPtr::new(&raw const UNKNOWN as *mut _);
+static UNKNOWN: AtomicU8 = AtomicU8::new(0);
+
+/// glibc has had it since 2.32.
+pub fn find_thread_mark() {
+    let mark = super::loaded::address_of(c"__libc_single_threaded");
+    if mark != 0 {
+        THREAD_MARK.store(mark as *mut _, Relaxed);
+    }
+}
+
+#[inline]
+pub fn is_single_threaded() -> bool {
+    // SAFETY: either mark is a byte that lasts as long as the process.
+    unsafe { &*THREAD_MARK.load(Relaxed) }.load(Relaxed) != 0
 }
 
 pub fn flush_streams() {

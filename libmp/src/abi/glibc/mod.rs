@@ -4,6 +4,7 @@ pub mod clocks;
 mod ids;
 mod load;
 pub mod other_mpis;
+mod usage;
 
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::atomic::AtomicPtr;
