@@ -69,9 +69,10 @@ impl Catalogue {
         self.holders.is_empty()
     }
 
-    /// A dispatcher has come that has been told nothing.
+    /// A dispatcher has come that may have missed any news, and so believe the opposite of each image.
     pub fn tell_afresh(&mut self) {
-        (self.told, self.has_changed) = (BTreeSet::new(), true);
+        let broken = self.images.iter().filter(|(_, chunks)| !chunks.is_disjoint(&self.missing));
+        (self.told, self.has_changed) = (broken.map(|(key, _)| *key).collect(), true);
     }
 
     /// Which images have become whole since the last call, and which are whole no longer.
@@ -133,6 +134,21 @@ mod tests {
         let nothing_live = LiveImages { next_attempt: AttemptId(2), ..LiveImages::default() };
         assert_eq!(catalogue.collect(&nothing_live), (vec![key(1, 1)], vec![[1; 32]]));
         assert_eq!(catalogue.release(upload), [[2; 32]]);
+    }
+
+    #[test]
+    fn a_new_dispatcher_hears_of_an_image_that_broke_while_it_was_away() {
+        let mut catalogue = Catalogue::default();
+        for chunk in [1, 2] {
+            let lease = leased(&mut catalogue, &[chunk]);
+            catalogue.commit(key(1, chunk.into()), &lease);
+        }
+        catalogue.lose([2; 32]);
+        catalogue.take_news();
+        catalogue.tell_afresh();
+        let holding =
+            |number, are_whole| Report::Holding { images: vec![key(1, number)], are_whole };
+        assert_eq!(catalogue.take_news(), [holding(1, true), holding(2, false)]);
     }
 
     #[test]

@@ -115,7 +115,7 @@ fn on_the_host(start: &Start, config: &Config) -> Launch {
 /// within the host. A wrapper reads them before it can be known which MPI its program has, so ranks get all.
 const LAUNCHERS_VARIABLES: [&[&str]; 4] = [
     &["PMI_RANK", "OMPI_COMM_WORLD_RANK"],
-    &["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "OMPI_UNIVERSE_SIZE"],
+    &["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"],
     &["MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_NODE_RANK"],
     &["MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"],
 ];

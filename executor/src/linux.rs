@@ -8,6 +8,7 @@ use std::os::fd::OwnedFd;
 use std::sync::mpsc::Sender;
 use std::task::Context;
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use cmde_mailbox::{ExecutorSide, Mailbox, NodeSegment, REPLAY_FD, Settings};
@@ -40,6 +41,8 @@ const UNEXPECTED_PART_OF_QUOTA: u64 = 16;
 
 /// Launches wait while more ranks than this are still ending, since each holds its descriptors until then.
 const MOST_ENDING: usize = 32;
+/// One that takes longer is stuck, as on a file system that hangs, and is no longer waited for.
+const ENDING_PATIENCE: Duration = Duration::from_secs(60);
 
 /// What all ranks of an executor share.
 pub struct Linux {
@@ -53,8 +56,8 @@ pub struct Linux {
     pub notices: mpsc::UnboundedSender<(Incarnation, Notice)>,
     /// Each incarnation's download of a chunk of a savepoint's messages.
     pub downloads: BTreeMap<Incarnation, JoinSet<()>>,
-    /// The supervisors of forgotten incarnations.
-    pub ending: Vec<JoinHandle<()>>,
+    /// The supervisors of forgotten incarnations, and since when.
+    pub ending: Vec<(JoinHandle<()>, Instant)>,
 }
 
 pub struct Attached {
@@ -78,6 +81,13 @@ impl Linux {
     fn notices_of(&self, incarnation: Incarnation) -> Notices {
         Notices { incarnation, sender: self.notices.clone() }
     }
+
+    /// Lets go of the threads that have ended.
+    fn count_ending(&mut self) -> usize {
+        self.ending
+            .retain(|(thread, since)| !thread.is_finished() && since.elapsed() < ENDING_PATIENCE);
+        self.ending.len()
+    }
 }
 
 impl Platform for Linux {
@@ -97,8 +107,7 @@ impl Platform for Linux {
         image: Option<Box<ImageRecord>>,
         replay: &[u8],
     ) -> io::Result<Option<Attached>> {
-        self.ending.retain(|thread| !thread.is_finished());
-        if self.ending.len() > MOST_ENDING {
+        if self.count_ending() > MOST_ENDING {
             return Ok(None);
         }
         let start = &machine.start;
@@ -173,8 +182,9 @@ impl Platform for Linux {
     }
 
     fn forget(&mut self, incarnation: Incarnation, process: Option<Attached>) {
-        self.ending.retain(|thread| !thread.is_finished());
-        self.ending.extend(process.and_then(|mut process| process.supervisors_thread.take()));
+        let thread = process.and_then(|mut process| process.supervisors_thread.take());
+        self.ending.extend(thread.map(|thread| (thread, Instant::now())));
+        self.count_ending();
         self.downloads.remove(&incarnation);
     }
 }

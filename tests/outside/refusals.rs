@@ -33,7 +33,28 @@ fn a_static_mpich_is_refused() {
     assert!(succeeds(&scratch, "./inside", &[]).ends_with(PI));
     scratch.run("run -n 2 ./inside").assert_failed(126, "has MPICH linked into it statically");
     is_refused_behind_a_wrapper(&scratch, "", "./inside", 126, "inside starts its own MPICH");
-    assert!(scratch.run("run -n 1 env ./inside").output().ends_with(PI));
+    scratch.write("close.py", "import subprocess\nsubprocess.run('./inside')");
+    is_refused_behind_a_wrapper(
+        &scratch,
+        "",
+        "python3 close.py",
+        126,
+        "inside starts its own MPICH",
+    );
+    is_refused_behind_a_wrapper(
+        &scratch,
+        "",
+        "env -i ./inside",
+        126,
+        "inside has MPICH linked into it",
+    );
+    // Neither its own launcher in a job of one rank, nor a rank's helper, does any harm.
+    assert!(scratch.run("run -n 1 mpiexec.mpich -n 2 ./inside").output().ends_with(PI));
+    scratch.write(
+        "helper.py",
+        "from mpi4py import MPI\nimport subprocess\nsubprocess.run('./inside', check=True)",
+    );
+    assert_eq!(scratch.run("run -n 2 /usr/bin/python3 helper.py").output().matches(PI).count(), 2);
 
     let words = [
         "-static",
@@ -116,6 +137,7 @@ fn a_wrapper_that_drops_the_preload_is_refused() {
         &["-Wl,--disable-new-dtags", &source("examples/pi.c")],
     );
     is_refused_behind_a_wrapper(&scratch, "", "LD_PRELOAD=libm.so.6 ./a.out", 126, words);
+    assert!(scratch.run("run -n 2 env -i /usr/bin/ldd a.out").output().contains("libmpi.so.40"));
     scratch.write("read.py", "open('/usr/lib/x86_64-linux-gnu/libmpi.so.40')");
     scratch.run("run -n 2 env -i /usr/bin/python3 read.py").output();
 }

@@ -94,6 +94,10 @@ impl Gate {
     }
 
     /// The answer can change unless the rank's threads are stopped.
+    pub fn has_run_mpi(&self) -> bool {
+        self.rank_segment.phase() != Phase::Started
+    }
+
     pub fn rank_is_inside(&self) -> bool {
         self.rank_segment.by_rank().busy.load(SeqCst) != 0
     }

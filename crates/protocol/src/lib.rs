@@ -47,6 +47,8 @@ pub use ids::*;
 pub const UNWATCHED: u32 = 0x636d_6465;
 /// As the mode of `fallocate`, it asks whether a file is the one that a token was given for.
 pub const IDENTIFY: u32 = UNWATCHED + 1;
+/// As the flags of `getrandom`, it says that another MPI is starting. The buffer has the words for a refusal.
+pub const OTHER_MPI: u32 = UNWATCHED + 2;
 
 macro_rules! messages {
     ($($variant:ident($body:ty),)*) => {

@@ -146,7 +146,9 @@ impl Dispatcher {
         cause: &str,
         is_damaged: bool,
     ) {
-        let Some(id) = self.going_on_in(incarnation.attempt) else { return };
+        // A rank's successor may be on a host where the savepoint can be used.
+        let is_current = self.jobs.current(incarnation).is_some();
+        let Some(id) = self.going_on_in(incarnation.attempt).filter(|_| is_current) else { return };
         let (now_ms, job) = (self.now_ms(), self.job(id));
         let halt = job.saves.kept().last().filter(|newest| newest.is_a_halt);
         let cause = Setback::UnusableSavepoint(incarnation.rank, cause.into());

@@ -26,7 +26,7 @@ const EXTENDING_BYTES: u64 = 64 * 1024;
 
 pub struct FileCalls {
     journal: Journal,
-    gate: Gate,
+    pub(super) gate: Gate,
     /// The image holds the first release's library, which does not say when it is in MPI-IO.
     has_first_library: bool,
     pub(super) descriptors: Descriptors,

@@ -62,7 +62,7 @@ struct Serving {
     shared: Arc<Shared>,
     files: FileCalls,
     notices: Notices,
-    /// A job of one rank is right with any MPI.
+    /// A job of one rank is right with any MPI, and so is a helper of a rank that has started ours.
     has_peers: bool,
     stop: PipeReader,
     undelivered: HashMap<i32, (Call, i64)>,
@@ -205,6 +205,7 @@ impl Serving {
     ) -> Result<(), Option<Notice>> {
         let Notification { caller, call, .. } = *notification;
         if self.has_peers
+            && !self.files.gate.has_run_mpi()
             && let Some(objection) = other_mpis::objection(caller, call)
         {
             return Err(Some(Notice::Refused(objection)));

@@ -1,9 +1,10 @@
-//! Notices a process that is about to run a real MPI without libmp. Each rank would be a job by itself.
-//! libmp notices the rest, in the processes that load it.
+//! Notices a process that is about to run a real MPI, with which each rank would be a job by itself.
 
-use std::os::unix::ffi::OsStrExt;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use cmde_protocol::OTHER_MPI;
 use cmde_syscalls::{Call, Caller, Name};
 
 use crate::PRELOADS;
@@ -14,6 +15,12 @@ const LOADERS_FLAGS: i32 = nix::libc::O_RDONLY | nix::libc::O_CLOEXEC;
 /// Why the call must not be made, with the remedy.
 pub fn objection(caller: Caller, call: Call) -> Option<String> {
     match call {
+        // libmp has seen the MPI start.
+        Call::Random { into, flags: OTHER_MPI, .. } => {
+            let words = caller.spelling(Name { address: into, ..Name::of(0) }).ok()?;
+            Some(words.display().to_string())
+        }
+        // No library is preloaded into a program that has no loader.
         Call::Execute(name) => {
             let spelling = caller.spelling(name).ok()?;
             let path = reach(caller, name, &spelling);
@@ -21,25 +28,45 @@ pub fn objection(caller: Caller, call: Call) -> Option<String> {
                 .then(|| cmde_foreign::objection(&path, spelling.display()))?
         }
         Call::Open { name, flags: LOADERS_FLAGS } => {
-            let spelling = caller.spelling(name).ok().filter(|path| is_an_mpi(path))?;
-            let path = reach(caller, name, &spelling);
-            // Only our own directory has that header.
-            let is_real = path.exists() && !path.with_file_name("cmde.h").exists();
-            (is_real && loads_without_libmp(caller)?).then(|| {
-                let (program, library) = (caller.text("comm").unwrap_or_default(), spelling.display());
-                format!(
-                    "{} loads {library}, since cmde's library is no longer preloaded: have the wrapper or container add to LD_PRELOAD and LD_LIBRARY_PATH, and not clear or replace them",
-                    program.trim()
-                )
-            })
+            let spelling = caller.spelling(name).ok()?;
+            objection_to_loading(caller, &reach(caller, name, &spelling), &spelling)
         }
         _ => None,
     }
 }
 
-fn is_an_mpi(library: &Path) -> bool {
-    let name = library.file_name().unwrap_or_default().as_bytes();
-    name.starts_with(b"libmpi.so.") || name.starts_with(b"libmpich.so.")
+/// For a process whose wrapper has cleared or replaced `LD_PRELOAD`. Every such process loads libc.
+fn objection_to_loading(caller: Caller, library: &Path, spelling: &Path) -> Option<String> {
+    let file = spelling.file_name()?.to_str()?;
+    let is_libc = file == "libc.so.6";
+    // Only our own directory has that header.
+    let is_real_mpi = || is_an_mpi(file) && !library.with_file_name("cmde.h").exists();
+    if !(is_libc || is_real_mpi()) || !library.exists() || !loads_without_libmp(caller)? {
+        return None;
+    }
+    let (program, name) = (caller.path("exe"), fs::read_link(caller.path("exe")).ok()?);
+    if is_libc {
+        let identity = |path: &Path| fs::metadata(path).map(|file| (file.dev(), file.ino())).ok();
+        let is_cmde = identity(&program) == identity("/proc/self/exe".as_ref());
+        return (!is_cmde).then(|| cmde_foreign::objection(&program, name.display()))?;
+    }
+    // `ldd` runs the loader itself, which then only lists the libraries.
+    let environment = fs::read(caller.path("environ")).ok()?;
+    let mut variables = environment.split(|&byte| byte == 0);
+    (!variables.any(|variable| variable.starts_with(b"LD_TRACE_LOADED_OBJECTS="))).then(|| {
+        format!(
+            "{} loads {}, since cmde's library is no longer preloaded: have the wrapper or container add to LD_PRELOAD and LD_LIBRARY_PATH, and not clear or replace them",
+            name.display(),
+            spelling.display()
+        )
+    })
+}
+
+/// Not an MPI's bindings for another language, which may yet find ours by the path.
+fn is_an_mpi(file: &str) -> bool {
+    let is_a_binding = ["fort", "cxx", "mpifh", "usempi"].iter().any(|part| file.contains(part));
+    let begins = |start: &&str| file.starts_with(start);
+    ["libmpi.so.", "libmpich", "libmpi-", "libmpi_"].iter().any(begins) && !is_a_binding
 }
 
 /// Our way to the file, which may be in a container.
@@ -54,12 +81,14 @@ fn reach(caller: Caller, name: Name, spelling: &Path) -> PathBuf {
 
 /// Whether the call is the loader's, and not that of a program which copies or examines the file.
 fn loads_without_libmp(caller: Caller) -> Option<bool> {
+    let maps = fs::read(caller.path("maps")).ok()?;
+    let maps = String::from_utf8_lossy(&maps);
+    if maps.contains(&format!("/{}", PRELOADS[0])) {
+        return Some(false);
+    }
     let call = caller.text("syscall").ok()?;
     let counter = u64::from_str_radix(call.trim().rsplit("0x").next()?, 16).ok()?;
-    let maps = std::fs::read(caller.path("maps")).ok()?;
-    let maps = String::from_utf8_lossy(&maps);
     let has_counter =
         |line: &&str| cmde_syscalls::range_of(line).is_some_and(|range| range.contains(&counter));
-    let is_loaders = maps.lines().find(has_counter)?.rsplit('/').next()?.starts_with("ld-");
-    Some(is_loaders && !maps.contains(&format!("/{}", PRELOADS[0])))
+    Some(maps.lines().find(has_counter)?.rsplit('/').next()?.starts_with("ld-"))
 }

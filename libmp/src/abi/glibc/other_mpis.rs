@@ -1,7 +1,10 @@
 //! Notices another MPI that starts in a rank: one that is linked in statically, or was opened by its path.
 //! Each rank would be a job by itself. No call of such an MPI comes here, but it reads its settings.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, CString, c_char};
+
+use cmde_mailbox::{Phase, RankMailbox, RankSide};
+use cmde_protocol::OTHER_MPI;
 
 use crate::abi::choice;
 
@@ -17,22 +20,31 @@ unsafe extern "C" {
 #[cfg_attr(cmde_exports, unsafe(no_mangle))]
 #[allow(dead_code)]
 unsafe extern "C" fn getenv(name: *const c_char) -> *mut c_char {
-    // SAFETY: the caller's name ends in zero, and so does each value.
+    // SAFETY: the caller's name ends in zero.
     unsafe {
         let is_asked = |(telltale, _): &(&CStr, _)| libc::strcmp(name, telltale.as_ptr()) == 0;
-        if let Some((_, other)) = TELLTALES.into_iter().find(is_asked)
-            && let Some(ranks) = secure_getenv(c"PMI_SIZE".as_ptr()).as_ref()
-            && CStr::from_ptr(ranks) != c"1"
-        {
-            refuse(other);
-        }
+        TELLTALES.into_iter().find(is_asked).inspect(|(_, other)| report(other));
         secure_getenv(name)
     }
 }
 
-pub fn refuse(other: &str) -> ! {
-    choice::refuse(format_args!(
+/// Returns only if the MPI can do no harm: the job has one rank, or this is a helper of a rank that runs ours.
+#[cold]
+fn report(other: &str) {
+    // The executor's watcher decides by the same rule. It hears even if a wrapper has closed the mailbox.
+    let words = CString::new(objection(other)).unwrap_or_default();
+    // SAFETY: the kernel refuses these flags, and so writes nothing.
+    unsafe { libc::syscall(libc::SYS_getrandom, words.as_ptr(), 0usize, OTHER_MPI) };
+    let is_harmful =
+        |mailbox: RankMailbox| mailbox.ranks() > 1 && mailbox.phase() == Phase::Started;
+    if RankMailbox::open().is_ok_and(is_harmful) {
+        choice::refuse(objection(other));
+    }
+}
+
+pub fn objection(other: &str) -> String {
+    format!(
         "{} starts its own {other}, which is linked in statically or opened by its path, so cmde cannot stand in for it: link it dynamically, or open it by its name alone",
         std::env::current_exe().unwrap_or_default().display()
-    ))
+    )
 }

@@ -85,7 +85,7 @@ entry_points!(
 #[cfg_attr(cmde_exports, unsafe(no_mangle))]
 #[allow(dead_code)]
 extern "C" fn ompi_mpi_init() -> ! {
-    other_mpis::refuse("Open MPI")
+    choice::refuse(other_mpis::objection("Open MPI"))
 }
 
 pub fn list(all: &mut impl Listing) {
