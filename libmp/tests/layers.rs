@@ -15,7 +15,8 @@ fn sources(directory: &str) -> Vec<(PathBuf, String)> {
         } else {
             let text = fs::read_to_string(&path).unwrap();
             let code = text.lines().filter(|line| !line.trim_start().starts_with("//"));
-            found.push((path, code.collect::<Vec<_>>().join("\n")));
+            // A library's module has the name of one of ours.
+            found.push((path, code.collect::<Vec<_>>().join("\n").replace("elf::abi", "elf")));
         }
     }
     assert!(!found.is_empty(), "{directory} has no sources");

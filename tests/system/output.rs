@@ -271,3 +271,15 @@ fn a_flood_that_waits_for_the_dispatcher_goes_on_when_that_dies() {
     job.wait().output();
     assert_eq!(scratch.path("out").metadata().unwrap().len(), 40_000_006);
 }
+
+#[test]
+fn lines_that_trickle_all_come_while_the_rank_waits() {
+    let scratch = Scratch::new();
+    let script = "for line in $(seq 400); do echo $line; read -t 0.001 <> <(:); done; until [ -e go ]; do sleep 0.01; done";
+    let running =
+        Running::start(&mut scratch.cmde("run -n 1 --checkpoint-every 1h bash -c", &[script]));
+    let expected = String::from_iter((1..=400).map(|line| format!("{line}\n")));
+    wait_until("the last line", || running.stdout() == expected);
+    scratch.go();
+    assert_eq!(running.end().output(), expected);
+}

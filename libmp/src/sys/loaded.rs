@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_int, c_void};
 
-use elf::abi;
+use elf::abi::{DT_GNU_HASH, DT_HASH, DT_NEEDED, DT_NULL, DT_SONAME, DT_STRTAB, DT_SYMTAB};
 use elf::dynamic::DynamicTable;
 use elf::endian::LittleEndian;
 use elf::file::Class::ELF64;
@@ -46,7 +46,7 @@ impl<'a> Object<'a> {
         let segment = self.segments.iter().find(|segment| segment.p_type == libc::PT_DYNAMIC);
         let bytes = segment.and_then(|one| self.bytes_from(self.base.wrapping_add(one.p_vaddr)));
         let entries = DynamicTable::new(LittleEndian, ELF64, bytes.unwrap_or_default()).into_iter();
-        let entries = entries.take_while(|entry| entry.d_tag != abi::DT_NULL);
+        let entries = entries.take_while(|entry| entry.d_tag != DT_NULL);
         entries.filter(move |entry| entry.d_tag == tag).map(|entry| entry.d_val())
     }
 
@@ -57,7 +57,7 @@ impl<'a> Object<'a> {
     }
 
     fn strings(&self) -> StringTable<'a> {
-        StringTable::new(self.table(abi::DT_STRTAB).unwrap_or_default())
+        StringTable::new(self.table(DT_STRTAB).unwrap_or_default())
     }
 
     fn names(&self, tag: i64) -> impl Iterator<Item = &'a str> {
@@ -66,23 +66,23 @@ impl<'a> Object<'a> {
     }
 
     pub fn soname(&self) -> Option<&'a str> {
-        self.names(abi::DT_SONAME).next()
+        self.names(DT_SONAME).next()
     }
 
     /// The libraries that it asks for.
     pub fn needed(&self) -> impl Iterator<Item = &'a str> {
-        self.names(abi::DT_NEEDED)
+        self.names(DT_NEEDED)
     }
 
     /// Where this very object defines the symbol. `dlsym` would look in its libraries too.
     pub fn address_of(&self, name: &str) -> Option<usize> {
-        let symbols = SymbolTable::new(LittleEndian, ELF64, self.table(abi::DT_SYMTAB)?);
+        let symbols = SymbolTable::new(LittleEndian, ELF64, self.table(DT_SYMTAB)?);
         let (name, strings) = (name.as_bytes(), self.strings());
-        let found = match self.table(abi::DT_GNU_HASH) {
+        let found = match self.table(DT_GNU_HASH) {
             Some(table) => {
                 GnuHashTable::new(LittleEndian, ELF64, table).ok()?.find(name, &symbols, &strings)
             }
-            None => SysVHashTable::new(LittleEndian, ELF64, self.table(abi::DT_HASH)?)
+            None => SysVHashTable::new(LittleEndian, ELF64, self.table(DT_HASH)?)
                 .ok()?
                 .find(name, &symbols, &strings),
         };
