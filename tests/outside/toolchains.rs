@@ -91,20 +91,21 @@ fn every_function_of_mpichs_is_exported() {
 fn fortran_works_with_each_binding(peer: Peer) {
     for binding in ["-DBINDING=77", "-DBINDING=90", "-DBINDING=2008"] {
         let scratch = Scratch::new();
-        for name in ["conventions", "bindings"] {
+        let build = |name: &str| {
             let program = source(&format!("tests/programs/{name}.F90"));
-            let words = [
-                "-fallow-argument-mismatch",
-                binding,
-                &format!("-D{peer:?}"),
-                "-o",
-                name,
-                &program,
-            ];
-            peer.compile(&scratch, "mpif90", &words);
+            peer.compile(
+                &scratch,
+                "mpif90",
+                &["-fallow-argument-mismatch", binding, "-o", name, &program],
+            );
+        };
+        // MPICH's programs have its own bindings, and only Open MPI's have ours.
+        if matches!(peer, Peer::OpenMpi | Peer::OpenMpi5) {
+            build("conventions");
+            assert_eq!(peer.run(&scratch, "2", &["./conventions"]), PASSED);
+            assert_eq!(scratch.run("run -n 3 ./conventions").output(), PASSED);
         }
-        assert_eq!(peer.run(&scratch, "2", &["./conventions"]), PASSED);
-        assert_eq!(scratch.run("run -n 3 ./conventions").output(), PASSED);
+        build("bindings");
         let cluster = Cluster::start(&scratch, "");
         let job = cluster.submit("-n 3 --checkpoint-every 100ms ./bindings", &[]);
         job.await_images(1, 3);

@@ -1,5 +1,4 @@
 ! What Fortran passes in its own way: strings, indices, marks and sizes. -DBINDING is as in bindings.F90.
-! -DMpich leaves out what MPICH's own bindings lack or get wrong.
 #if BINDING == 2008
 #define HANDLE(kind) type(kind)
 #else
@@ -83,10 +82,8 @@ contains
     call MPI_Send(8, 1, MPI_INTEGER, rank, 0, MPI_COMM_WORLD, error)
     call MPI_Waitsome(3, requests, done, places, MPI_STATUSES_IGNORE, error)
     call check(done == 1 .and. places(1) == 1 .and. got == 8, 'those of several do too')
-#ifndef Mpich
     call MPI_Testany(3, requests, which, flag, MPI_STATUS_IGNORE, error)
     call check(flag .and. which == MPI_UNDEFINED, 'no index is undefined')
-#endif
   end subroutine
 
   subroutine marks
@@ -102,11 +99,9 @@ contains
     call MPI_Bcast(MPI_BOTTOM, 1, absolute, 0, MPI_COMM_WORLD, error)
     call check(number == 31, 'an address counts from MPI_BOTTOM')
     call MPI_Type_free(absolute, error)
-#if BINDING == 2008 || !defined Mpich
     call check(MPI_Aint_diff(MPI_Aint_add(place(1), 12_8), place(1)) == 12, 'addresses are added')
     call MPI_Sizeof(waves, bytes, error)
     call check(bytes == 16, 'an element has its size')
-#endif
   end subroutine
 
   subroutine memory
