@@ -91,9 +91,8 @@ fn nwchem() {
         file: None,
     };
     let theirs = application.gives_the_results_of(Peer::Mpich);
-    // By then the ranks have agreed on the disk's free space.
-    let words =
-        "run -n 2 --checkpoint-every 1h --on-divergence fail --chaos kill:rank=1@message=2000";
+    // By then the ranks have agreed on the disk's free space. Rank 0 does not repeat one of its early messages, so it must not go back.
+    let words = "run -n 2 --recovery rank --checkpoint-every 1h --on-divergence fail --chaos kill:rank=1@message=2000";
     let replayed = application.results(|scratch| {
         let ended = Running::start(&mut scratch.cmde(words, application.command)).end();
         assert!(ended.stderr.contains("rank 1 began again"), "{ended:?}");

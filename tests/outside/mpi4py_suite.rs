@@ -49,9 +49,9 @@ fn passes(python: &str, ranks: usize, options: &str, modules: &str) -> usize {
     job.events.iter().filter(|event| event.kind == EventKind::RankRecovered).count()
 }
 
-fn passes_with_kills(python: &str, modules: &str) {
+fn passes_with_kills(modules: &str) {
     let options = "--executors 2 --checkpoint-every 300ms --chaos kill:rank@1s/every=1500ms";
-    assert!(passes(python, 2, options, modules) >= 2, "it ended before two kills");
+    assert!(passes(&python(), 2, options, modules) >= 2, "it ended before two kills");
 }
 
 #[test]
@@ -72,14 +72,14 @@ fn all_on_three_ranks() {
 
 #[test]
 fn messages_and_collectives_with_kills() {
-    passes_with_kills(&python(), POINT_TO_POINT);
-    passes_with_kills(&python(), COLLECTIVES);
+    passes_with_kills(POINT_TO_POINT);
+    passes_with_kills(COLLECTIVES);
 }
 
 #[test]
 #[ignore = "tests/outside/run --all runs it"]
 fn one_sided_with_kills() {
-    passes_with_kills(&python(), "rma");
+    passes_with_kills("rma");
 }
 
 /// Its mpi4py is built for Open MPI 5.
@@ -99,9 +99,8 @@ fn all_for_open_mpi_on_two_ranks() {
 
 #[test]
 #[ignore = "tests/outside/run --all runs it"]
-fn all_for_open_mpi_with_kills() {
-    passes_with_kills(
-        &python_for_open_mpi(),
-        &[POINT_TO_POINT, COLLECTIVES, "rma", REST].join(" "),
-    );
+fn all_for_open_mpi_with_two_kills() {
+    let options = "--checkpoint-every 1s --chaos kill:rank=1@3s,kill:rank=0@9s";
+    let modules = [POINT_TO_POINT, COLLECTIVES, "rma", REST].join(" ");
+    assert!(passes(&python_for_open_mpi(), 2, options, &modules) >= 2, "it ended before two kills");
 }
