@@ -22,8 +22,7 @@ const OWN_SKIPS: [&str; 3] = [
     "mpi-comm-split_type-resource_guided",
 ];
 
-/// Returns how often a rank was recovered.
-fn passes(python: &str, ranks: usize, options: &str, modules: &str) -> usize {
+fn report_of_a_pass(python: &str, ranks: usize, options: &str, modules: &str) -> JobStatus {
     let (scratch, main) = (Scratch::new(), installed("mpi4py-4.1.2/test/main.py"));
     let modules: Vec<String> =
         modules.split_whitespace().map(|module| format!("test_{module}")).collect();
@@ -43,8 +42,12 @@ fn passes(python: &str, ranks: usize, options: &str, modules: &str) -> usize {
         skips.iter().all(|reason| COMMON_SKIPS.contains(reason) || OWN_SKIPS.contains(reason)),
         "{skips:?}"
     );
-    let job: JobStatus =
-        serde_json::from_slice(&std::fs::read(scratch.path("report")).unwrap()).unwrap();
+    serde_json::from_slice(&std::fs::read(scratch.path("report")).unwrap()).unwrap()
+}
+
+/// With no new attempt. Returns how often a rank was recovered.
+fn passes(python: &str, ranks: usize, options: &str, modules: &str) -> usize {
+    let job = report_of_a_pass(python, ranks, options, modules);
     assert_eq!(job.attempt, 1, "{:#?}", job.events);
     job.events.iter().filter(|event| event.kind == EventKind::RankRecovered).count()
 }
@@ -102,5 +105,7 @@ fn all_for_open_mpi_on_two_ranks() {
 fn all_for_open_mpi_with_two_kills() {
     let options = "--checkpoint-every 1s --chaos kill:rank=1@3s,kill:rank=0@9s";
     let modules = [POINT_TO_POINT, COLLECTIVES, "rma", REST].join(" ");
-    assert!(passes(&python_for_open_mpi(), 2, options, &modules) >= 2, "it ended before two kills");
+    // A kill among the tests of MPI-IO may take the whole job back.
+    let job = report_of_a_pass(&python_for_open_mpi(), 2, options, &modules);
+    assert_eq!(job.events.iter().filter(|event| event.kind == EventKind::RankKilled).count(), 2);
 }
