@@ -145,6 +145,7 @@ impl Journal {
     pub fn scope(&self, start: &Start) -> Scope {
         match self.0.place {
             None if start.spec.inputs.is_some() => Scope::Devices,
+            None if start.spec.ranks > 1 => Scope::Libraries,
             None => Scope::Random,
             _ if matches!(self.with(|recorder| Ok(recorder.hides_lengths())), Ok(Some(true))) => {
                 Scope::Lengths

@@ -126,7 +126,16 @@ fn a_wrapper_that_drops_the_preload_is_refused() {
     let words = "no longer preloaded: have the wrapper or container add to LD_PRELOAD";
     for peer in [Peer::Mpich, Peer::OpenMpi] {
         let scratch = peer.build("examples/pi.c");
-        is_refused_behind_a_wrapper(&scratch, "", "env -i ./program", 126, words);
+        for options in ["", "--no-journal"] {
+            is_refused_behind_a_wrapper(&scratch, options, "env -i ./program", 126, words);
+        }
+        is_refused_behind_a_wrapper(
+            &scratch,
+            "",
+            "./program >/dev/null; env -i ./program",
+            126,
+            words,
+        );
         // The path still leads to cmde's.
         assert!(scratch.run("run -n 2 env LD_PRELOAD=libm.so.6 ./program").output().ends_with(PI));
     }

@@ -94,8 +94,8 @@ impl Gate {
     }
 
     /// The answer can change unless the rank's threads are stopped.
-    pub fn has_run_mpi(&self) -> bool {
-        self.rank_segment.phase() != Phase::Started
+    pub fn is_running_mpi(&self) -> bool {
+        self.rank_segment.phase() == Phase::Initialized
     }
 
     pub fn rank_is_inside(&self) -> bool {

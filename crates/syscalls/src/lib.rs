@@ -21,4 +21,4 @@ pub use listener::{Listener, Notification, Reply, fill_every_read};
 pub use resolve::Route;
 pub use restart::RESTORER_BYTES;
 pub use status::StatusBuffer;
-pub use table::{Call, Data, Name, STAND_INS, Scope};
+pub use table::{Call, Data, LOADERS_FLAGS, Name, STAND_INS, Scope};

@@ -12,11 +12,16 @@ use crate::StatusBuffer;
 pub const STAND_INS: std::ops::Range<i32> = 960..992;
 const STAND_IN: Test = Test::Is(0, !31, STAND_INS.start as u32);
 
+/// As the loader opens a library.
+pub const LOADERS_FLAGS: i32 = O_RDONLY | O_CLOEXEC;
+
 /// How much is watched. Each scope includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Scope {
     /// `getrandom`, and the start of each program.
     Random,
+    /// The opens by which the loader brings libraries in, and others with their flags.
+    Libraries,
     /// Every open, for the random devices.
     Devices,
     Files,
@@ -289,6 +294,9 @@ const TABLE: &[&[Row]] = {
             SYS_rt_sigaction [IsNot(1, ALL, 0)] => Watch(|a| SignalAction { signal: a[0] as i32, action: a[1] }),
             SYS_execve => Watch(|a| Execute(target(CWD, a[0]))),
             SYS_execveat => Watch(|a| Execute(by_flags(a[0], a[1], a[4]))),
+        }
+        Libraries {
+            SYS_openat [Is(2, ALL, LOADERS_FLAGS as u32), IsNot(3, ALL, UNWATCHED)] => Watch(|a| open(a[0], a[1], a[2])),
         }
         Devices {
             SYS_lseek [STAND_IN] => Watch(seek),

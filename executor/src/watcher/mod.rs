@@ -62,8 +62,9 @@ struct Serving {
     shared: Arc<Shared>,
     files: FileCalls,
     notices: Notices,
-    /// A job of one rank is right with any MPI, and so is a helper of a rank that has started ours.
+    /// A job of one rank is right with any MPI, and so is a helper of a rank that is running ours.
     has_peers: bool,
+    scope: Scope,
     stop: PipeReader,
     undelivered: HashMap<i32, (Call, i64)>,
     /// Since when calls have been kept waiting.
@@ -98,6 +99,7 @@ impl Watcher {
             files,
             notices,
             has_peers,
+            scope,
             stop: stopped,
             undelivered: HashMap::new(),
             waiting_since: None,
@@ -205,7 +207,7 @@ impl Serving {
     ) -> Result<(), Option<Notice>> {
         let Notification { caller, call, .. } = *notification;
         if self.has_peers
-            && !self.files.gate.has_run_mpi()
+            && !self.files.gate.is_running_mpi()
             && let Some(objection) = other_mpis::objection(caller, call)
         {
             return Err(Some(Notice::Refused(objection)));
@@ -262,6 +264,10 @@ impl Serving {
             Call::Usage { .. } | Call::Times { .. } | Call::FreeSpace { .. } => {
                 let live = usage::measure(caller, call, &mut self.shared.chance());
                 live.map_or(Ok(Reply::Continue), |live| self.files.read(caller, live))
+            }
+            // These were watched only for another MPI.
+            Call::Open { .. } | Call::Execute(_) if self.scope < Scope::Devices => {
+                Ok(Reply::Continue)
             }
             _ => self.files.decide(caller, call, || self.shared.chance().open_stream()),
         }

@@ -5,12 +5,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use cmde_protocol::OTHER_MPI;
-use cmde_syscalls::{Call, Caller, Name};
+use cmde_syscalls::{Call, Caller, LOADERS_FLAGS, Name};
 
 use crate::PRELOADS;
-
-/// As the loader opens a library.
-const LOADERS_FLAGS: i32 = nix::libc::O_RDONLY | nix::libc::O_CLOEXEC;
 
 /// Why the call must not be made, with the remedy.
 pub fn objection(caller: Caller, call: Call) -> Option<String> {

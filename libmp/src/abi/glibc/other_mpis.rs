@@ -36,7 +36,7 @@ fn report(other: &str) {
     // SAFETY: the kernel refuses these flags, and so writes nothing.
     unsafe { libc::syscall(libc::SYS_getrandom, words.as_ptr(), 0usize, OTHER_MPI) };
     let is_harmful =
-        |mailbox: RankMailbox| mailbox.ranks() > 1 && mailbox.phase() == Phase::Started;
+        |mailbox: RankMailbox| mailbox.ranks() > 1 && mailbox.phase() != Phase::Initialized;
     if RankMailbox::open().is_ok_and(is_harmful) {
         choice::refuse(objection(other));
     }
