@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 
 use bytes::Bytes;
-use cmde_protocol::channel::{Cut, Entry, Fence, ImageRecord, Outline, Past, Source};
+use cmde_protocol::channel::{Cut, Delivered, Entry, Fence, ImageRecord, Outline, Past, Source};
 use cmde_protocol::fragment::{self, Header, Mark, Run};
 use cmde_protocol::limits::RUN_BYTES;
 use cmde_protocol::ring::Opening;
@@ -18,10 +18,10 @@ const RUN_OVERHEAD_BYTES: u64 = 256;
 
 pub struct Stored {
     pub source: Source,
-    pub delivered: Option<IncarnationNumber>,
+    pub delivered: Option<Delivered>,
     pub numbers: Range<u64>,
     pub messages: u64,
-    len: u64,
+    pub len: u64,
     contents: Contents,
 }
 
@@ -82,14 +82,19 @@ impl Log {
         payload: Bytes,
     ) -> Applied {
         let outline = &mut self.outline;
-        let is_from_owner =
-            !matches!(entry, Entry::Append { source, .. } if *source != Source::Determinants);
+        let is_from_owner = match entry {
+            Entry::Append { source, .. } => *source == Source::Determinants,
+            other => !matches!(other, Entry::Skip { .. }),
+        };
         if is_from_owner && incarnation < outline.fence {
             return Applied::Refused;
         }
         match entry {
             Entry::Append { source, delivered } => {
                 return self.append(*source, incarnation, *delivered, payload);
+            }
+            &Entry::Skip { sender, first, end } => {
+                return self.skip(Source::Rank(sender), incarnation, first, end);
             }
             Entry::Fence(fence) => self.fence(incarnation, fence),
             Entry::Image(record) if Some(record.id) > outline.newest_image => {
@@ -141,21 +146,42 @@ impl Log {
         &mut self,
         source: Source,
         writer: IncarnationNumber,
-        delivered: Option<IncarnationNumber>,
+        delivered: Option<Delivered>,
         payload: Bytes,
     ) -> Applied {
         let Ok(run) = Run::parse(payload) else { return Applied::Malformed };
-        let (end, newest_writer) = self.outline.streams.entry(source).or_default();
-        if writer < *newest_writer {
-            return Applied::Refused;
-        }
-        *newest_writer = writer;
-        if run.start.next > end.next {
-            return Applied::Gap;
-        }
+        let end = match self.admit(source, writer, run.start.next) {
+            Ok(end) => end,
+            Err(refusal) => return refusal,
+        };
         let Some(fresh) = run.select(end.next..u64::MAX) else { return Applied::Duplicate };
         self.push(source, delivered, fresh);
         Applied::Changed
+    }
+
+    fn skip(&mut self, source: Source, writer: IncarnationNumber, first: u64, to: Mark) -> Applied {
+        match self.admit(source, writer, first) {
+            Err(refusal) => return refusal,
+            Ok(end) if to.next <= end.next => return Applied::Duplicate,
+            Ok(end) => *end = to,
+        }
+        self.outline.is_a_relay = true;
+        Applied::Changed
+    }
+
+    /// The end of the stream, if this writer may add to it from fragment `first` on.
+    fn admit(
+        &mut self,
+        source: Source,
+        writer: IncarnationNumber,
+        first: u64,
+    ) -> Result<&mut Mark, Applied> {
+        let (end, newest_writer) = self.outline.streams.entry(source).or_default();
+        if writer < *newest_writer {
+            return Err(Applied::Refused);
+        }
+        *newest_writer = writer;
+        if first > end.next { Err(Applied::Gap) } else { Ok(end) }
     }
 
     /// They need not follow one another: what lies between was in the savepoint's image.
@@ -172,19 +198,13 @@ impl Log {
         Applied::Changed
     }
 
-    fn push(&mut self, source: Source, delivered: Option<IncarnationNumber>, run: Run) {
+    fn push(&mut self, source: Source, delivered: Option<Delivered>, run: Run) {
         self.outline.streams.entry(source).or_default().0 = run.end;
         self.insert(self.outline.next_place, source, delivered, run);
         self.outline.next_place = self.outline.next_place.saturating_add(1);
     }
 
-    pub fn insert(
-        &mut self,
-        place: u64,
-        source: Source,
-        delivered: Option<IncarnationNumber>,
-        run: Run,
-    ) {
+    pub fn insert(&mut self, place: u64, source: Source, delivered: Option<Delivered>, run: Run) {
         if self.runs.contains_key(&place) || self.places.contains_key(&(source, run.end.next)) {
             return;
         }

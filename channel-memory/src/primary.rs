@@ -214,8 +214,11 @@ impl Primary {
         let caller = Caller { link, incarnation: request.incarnation };
         let is_overtaken = self.reader.as_ref().is_some_and(|reader| reader.link > link);
         match request.body {
-            RequestBody::Log(Entry::Append { source, delivered }) => {
-                self.append(caller, source, delivered, payload, actions)
+            RequestBody::Log(entry @ Entry::Append { source, .. }) => {
+                self.append(caller, source, entry, payload, actions)
+            }
+            RequestBody::Log(entry @ Entry::Skip { sender, .. }) => {
+                self.append(caller, Source::Rank(sender), entry, payload, actions)
             }
             RequestBody::Log(entry) => self.order(caller, entry, payload, actions),
             RequestBody::Notes => self.pass_notes(payload, actions),
@@ -250,16 +253,20 @@ impl Primary {
         }
     }
 
+    /// Logs an entry that extends the stream of `source`.
     fn append(
         &mut self,
         caller: Caller,
         source: Source,
-        delivered: Option<IncarnationNumber>,
+        entry: Entry,
         payload: Bytes,
         actions: &mut Vec<Action>,
     ) {
         if self.opening == Opening::Finished {
-            let next = Run::parse(payload).map_or(0, |run| run.end.next);
+            let next = match entry {
+                Entry::Skip { end, .. } => end.next,
+                _ => Run::parse(payload).map_or(0, |run| run.end.next),
+            };
             return actions
                 .push(self.answer(caller, ReplyBody::Stable { source, next, full: false }));
         }
@@ -278,7 +285,6 @@ impl Primary {
                 actions.push(Action::Report(Report::Strayed(self.id.attempt, how)));
             }
         }
-        let entry = Entry::Append { source, delivered };
         let action = match self.log.apply(caller.incarnation, &entry, payload.clone()) {
             Applied::Changed => {
                 self.idle_notes = 0;
@@ -332,7 +338,7 @@ impl Primary {
                 fragment::fragments(&payload).last().map(|last| ReplyBody::Saved(last.header.id()))
             }
             Entry::Finished => Some(ReplyBody::Finished),
-            Entry::Append { .. } | Entry::Trim(_) | Entry::Forget(_) => None,
+            Entry::Append { .. } | Entry::Skip { .. } | Entry::Trim(_) | Entry::Forget(_) => None,
         };
         if matches!(entry, Entry::Fence(_)) && !Clause::ReadAfterStableFence.holds() {
             actions.extend(answer.take().map(|body| self.answer(caller, body)));
@@ -402,6 +408,9 @@ impl Primary {
             && let Some(Delivery { source, fetched, run }) = reader.next(&self.log)?
         {
             actions.extend(self.tell_reader(ReplyBody::Deliver { source, fetched }, run.bytes));
+        }
+        for passed in self.reader.as_mut().map(Reader::take_passed).into_iter().flatten() {
+            actions.extend(self.tell_reader(passed, Bytes::new()));
         }
         let has_come = |(_, sender, fragments): &mut (Caller, Rank, Range<u64>)| {
             fragments.start < self.log.end(Source::Rank(*sender)).next

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::ops::Range;
 
-use cmde_protocol::channel::Source;
+use cmde_protocol::channel::{Delivered, ReplyBody, Source};
 use cmde_protocol::fragment::Run;
 use cmde_protocol::limits::WINDOW_BYTES;
-use cmde_protocol::{IncarnationNumber, LinkId};
+use cmde_protocol::{IncarnationNumber, LinkId, Rank};
 
 use crate::log::{Log, Stored};
 
@@ -21,6 +21,8 @@ pub struct Reader {
     /// At most one for each receive that the rank has posted. Those of input come first.
     fetches: VecDeque<(Source, Range<u64>)>,
     subscription: Option<Subscription>,
+    /// The runs that were left to direct paths since the reader was last told: their end and their bytes.
+    passed: BTreeMap<Rank, (u64, u64)>,
 }
 
 struct Subscription {
@@ -53,6 +55,7 @@ impl Reader {
             credit_bytes: WINDOW_BYTES as i64,
             fetches: VecDeque::new(),
             subscription: None,
+            passed: BTreeMap::new(),
         }
     }
 
@@ -98,6 +101,12 @@ impl Reader {
         Ok(delivery)
     }
 
+    /// A path may have lost these, so the reader has to know how far they go.
+    pub fn take_passed(&mut self) -> impl Iterator<Item = ReplyBody> + use<> {
+        let passed = std::mem::take(&mut self.passed).into_iter();
+        passed.map(|(sender, (end, bytes))| ReplyBody::Passed { sender, end, bytes })
+    }
+
     fn next_fetched(&mut self, log: &Log) -> io::Result<Option<Delivery>> {
         // A rank that waits for its input takes no messages, and so frees no credit. Input is
         // fetched a fragment at a time.
@@ -128,11 +137,17 @@ impl Reader {
         let Some(subscription) = &mut self.subscription else { return Ok(None) };
         for (place, stored) in log.runs_from(subscription.place) {
             subscription.place = place + 1;
-            if stored.delivered != Some(self.incarnation)
-                && let Some(unread) = subscription.unread(stored)
-            {
-                let run = stored.load()?.select(unread);
-                return Ok(run.map(|run| Delivery { source: stored.source, fetched: false, run }));
+            let Some(unread) = subscription.unread(stored) else { continue };
+            match (stored.delivered, stored.source) {
+                (Some(Delivered::Locally(to)), _) if to == self.incarnation => {}
+                (Some(Delivered::Path(to)), Source::Rank(sender)) if to == self.incarnation => {
+                    let (end, bytes) = self.passed.entry(sender).or_default();
+                    (*end, *bytes) = (unread.end, *bytes + stored.len);
+                }
+                (_, source) => {
+                    let run = stored.load()?.select(unread);
+                    return Ok(run.map(|run| Delivery { source, fetched: false, run }));
+                }
             }
         }
         Ok(None)

@@ -5,7 +5,9 @@ use std::io;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use cmde_protocol::channel::{Cut, Entry, ImageRecord, ReplyBody, Request, RequestBody, Source};
+use cmde_protocol::channel::{
+    Cut, Delivered, Entry, ImageRecord, ReplyBody, Request, RequestBody, Source,
+};
 use cmde_protocol::control::{Order, Report, Welcome};
 use cmde_protocol::fragment::{Mark, Run};
 use cmde_protocol::limits::{FRAGMENT_BYTES, WINDOW_BYTES};
@@ -290,7 +292,10 @@ fn what_a_shm_queue_carried_is_sent_only_to_a_later_incarnation() {
     ring.attach(1, 0);
     ring.ask(
         1,
-        RequestBody::Log(Entry::Append { source: SENDER, delivered: Some(IncarnationNumber(1)) }),
+        RequestBody::Log(Entry::Append {
+            source: SENDER,
+            delivered: Some(Delivered::Locally(IncarnationNumber(1))),
+        }),
         runs(1, b"a")[0].bytes.clone(),
     );
     assert_eq!(ring.delivered, [0u64; 0]);

@@ -6,16 +6,22 @@ use std::task::Context;
 
 use cmde_mailbox::ExecutorSide;
 use cmde_protocol::Incarnation;
+use cmde_protocol::access::KeyId;
 use cmde_protocol::control::{RankReport, Start};
 use cmde_protocol::job::exit_status;
+use cmde_protocol::path::{Call, Grant, Secrets};
 use cmde_protocol::terminal::Stream;
 use cmde_snapshot::Exit;
 
 use crate::command_line;
+use crate::dialler::Miss;
 use crate::group::Ranks;
 use crate::host::{Action, Host};
 use crate::process::{Notice, Occasion, Platform, Process};
 use crate::rank::{Death, Pause, ProcessCommand, RankMachine};
+
+/// One end of a direct path, with its keys.
+pub type PathEnd<P> = (<P as Process>::Wire, Option<Secrets>);
 
 pub struct Driver<P> {
     pub host: Host,
@@ -78,8 +84,44 @@ impl<P: Process> Driver<P> {
 
     pub fn handle_tick(&mut self, reaches_anyone: bool, now_ms: u64) {
         self.host.set_cut_off(!reaches_anyone);
+        self.for_each(|hosted, machine| hosted.review_paths(machine, now_ms));
         self.host.handle_tick(now_ms);
         self.for_each(Hosted::handle_tick);
+    }
+
+    /// Whether a call for a direct path is taken. If so, [`Self::handle_path`] follows.
+    pub fn admits(&self, call: Call, caller: KeyId, now_ms: u64) -> bool {
+        self.host.dialler.admits(call, caller, &self.host.ranks, now_ms)
+    }
+
+    /// Takes the outcome of a call of this executor's.
+    pub fn handle_dialled(&mut self, call: Call, outcome: Result<PathEnd<P>, Miss>, now_ms: u64) {
+        let Host { dialler, ranks, .. } = &mut self.host;
+        dialler.handle_outcome(call, outcome.as_ref().err().copied(), ranks, now_ms);
+        outcome.into_iter().for_each(|end| self.handle_path([call.from, call.to], end, now_ms));
+    }
+
+    /// Gives `own` its end of a path to `peer`, if it may still have one. Otherwise that is closed.
+    pub fn handle_path(
+        &mut self,
+        [own, peer]: [Incarnation; 2],
+        (wire, secrets): PathEnd<P>,
+        now_ms: u64,
+    ) {
+        if self.host.dialler.allows([own, peer], &self.host.ranks, now_ms)
+            && let Some(machine) = self.host.ranks.get_mut(&own)
+            && let Some(process) =
+                self.hosted.get_mut(&own).and_then(|hosted| hosted.process.as_mut())
+        {
+            let (serial, Incarnation { rank, number, .. }) =
+                (machine.open_path(peer, now_ms), peer);
+            process.mailbox().set_clock(now_ms);
+            process.mailbox().set_path(rank, serial);
+            let grant = Grant { peer: rank, incarnation: number, serial, secrets };
+            if process.hand_over(grant, wire).is_err() {
+                machine.handle_path_closed(serial, 0);
+            }
+        }
     }
 
     /// Does what the processes are ready for, and returns whether there may be more. If not, the
@@ -101,7 +143,11 @@ impl<P: Process> Driver<P> {
             self.host.advance_groups(now_ms, |members, ranks| {
                 end_round(members, ranks, &mut self.hosted, now_ms)
             });
-            let actions = self.host.take_actions();
+            let actions = self.host.take_actions(|incarnation| {
+                let process =
+                    self.hosted.get_mut(&incarnation).and_then(|hosted| hosted.process.as_mut());
+                process.is_some_and(|process| process.mailbox().awaits_release())
+            });
             if actions.is_empty() {
                 return;
             }
@@ -113,6 +159,7 @@ impl<P: Process> Driver<P> {
         match action {
             Action::Channel(server, frame) => platform.send(server, frame),
             Action::Report(report) => platform.report(report),
+            Action::Dial(call, contact) => platform.dial(call, contact),
             Action::Forget(incarnation) => platform.forget(
                 incarnation,
                 self.hosted.remove(&incarnation).and_then(|hosted| hosted.process),
@@ -235,6 +282,9 @@ impl<P: Process> Hosted<P> {
             (ProcessCommand::HaltAfter(messages), Some(process)) => {
                 process.mailbox().halt_after(messages)
             }
+            (ProcessCommand::WithdrawPath(peer), Some(process)) => {
+                process.mailbox().set_path(peer, 0)
+            }
             (ProcessCommand::Nudge, Some(process)) => process.mailbox().nudge(),
         }
     }
@@ -335,6 +385,7 @@ impl<P: Process> Hosted<P> {
         let texts = if with_output { process.read_output() } else { Default::default() };
         let polls = process.mailbox().polls();
         self.drain_is_due = false;
+        machine.read_acknowledgements(process.mailbox());
         if process.mailbox().drain(|records| machine.handle_outbox(records)).is_err() {
             return machine.handle_corrupt_mailbox();
         }
@@ -344,6 +395,10 @@ impl<P: Process> Hosted<P> {
         for (stream, text) in Stream::BOTH.into_iter().zip(texts) {
             machine.handle_output(stream, &text, now_ms);
         }
+    }
+
+    fn review_paths(&mut self, machine: &mut RankMachine, now_ms: u64) {
+        self.process.iter_mut().for_each(|process| machine.review_paths(process.mailbox(), now_ms));
     }
 
     fn handle_tick(&mut self, machine: &mut RankMachine) {

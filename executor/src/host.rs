@@ -3,17 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use cmde_protocol::channel::{Entry, Reply, ReplyBody, Request, RequestBody, Source};
+use cmde_protocol::channel::{Delivered, Entry, Reply, ReplyBody, Request, RequestBody, Source};
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::{Order, Report, Start, Stores};
 use cmde_protocol::group::{Members, Membership};
 use cmde_protocol::job::Route;
 use cmde_protocol::limits::DRAIN_MS;
+use cmde_protocol::path::{Call, Contact};
 use cmde_protocol::ring::Plan;
 use cmde_protocol::{
     AttemptId, ChannelId, ComponentId, Frame, Incarnation, IncarnationNumber, Owner, Rank, Server,
 };
 
+use crate::dialler::Dialler;
 use crate::group::{Group, Ranks};
 use crate::rank::{self, ProcessCommand, RankMachine};
 
@@ -22,6 +24,8 @@ pub enum Action {
     /// A frame for a channel memory. It is dropped if the link is down.
     Channel(ComponentId, Frame),
     Report(Report),
+    /// Call for a direct path.
+    Dial(Call, Contact),
     Process(Incarnation, ProcessCommand),
     /// End the process, and drop all that is held for it.
     Forget(Incarnation),
@@ -33,6 +37,7 @@ pub struct Host {
     pub ranks_to_a_core: u64,
     /// As [`rank::JOIN_AFTER_NS`]. The simulator's ranks send too little for that.
     pub join_after_ns: u64,
+    pub dialler: Dialler,
     groups: Vec<Group>,
     plans: BTreeMap<AttemptId, Plan>,
     /// Set when the executor is to leave: the time at which ranks go without a last image.
@@ -49,6 +54,7 @@ impl Default for Host {
             stores: Stores::default(),
             ranks_to_a_core: 1,
             join_after_ns: rank::JOIN_AFTER_NS,
+            dialler: Dialler::default(),
             groups: Vec::new(),
             plans: BTreeMap::new(),
             leave_at_ms: None,
@@ -119,6 +125,9 @@ impl Host {
                 self.ranks.values_mut().for_each(RankMachine::handle_welcome);
             }
             Order::Plan(plan) => self.adopt(plan),
+            Order::Places(places) if self.plans.contains_key(&places.attempt) => {
+                self.dialler.handle_places(places, &mut self.ranks)
+            }
             Order::Start(start) => self.start(*start),
             Order::Forget(forgotten) => self.keep(|incarnation| incarnation != forgotten),
             Order::Close(closed) => self.close_unless(|attempt| attempt != closed),
@@ -130,7 +139,8 @@ impl Host {
                 self.leave_at_ms = Some(at_ms);
                 self.ranks.values_mut().for_each(|rank| rank.hand_over(at_ms));
             }
-            Order::Leave
+            Order::Places(_)
+            | Order::Leave
             | Order::Suffer(_)
             | Order::LoseTouch(_)
             | Order::DamageChunk(_)
@@ -224,6 +234,7 @@ impl Host {
 
     fn close_unless(&mut self, keep: impl Fn(AttemptId) -> bool) {
         self.plans.retain(|&attempt, _| keep(attempt));
+        self.dialler.keep(&keep);
         self.keep(|incarnation| keep(incarnation.attempt));
     }
 
@@ -287,11 +298,16 @@ impl Host {
             rank.settle_traffic(now_ms, self.ranks_to_a_core.max(1), self.join_after_ns, is_here);
         }
         self.propose_joins(now_ms);
+        let calls = self.dialler.handle_tick(&mut self.ranks, now_ms);
+        self.actions.extend(calls.into_iter().map(|(call, contact)| Action::Dial(call, contact)));
     }
 
     /// Call this until it gives no action, and fill the ranks' inboxes between the calls: one
-    /// rank's action can lead to another's.
-    pub fn take_actions(&mut self) -> Vec<Action> {
+    /// rank's action can lead to another's. `awaits_release` is asked of a rank whose held fragments are released.
+    pub fn take_actions(
+        &mut self,
+        mut awaits_release: impl FnMut(Incarnation) -> bool,
+    ) -> Vec<Action> {
         let mut wanted = Vec::new();
         for (&incarnation, rank) in &mut self.ranks {
             wanted.extend(rank.take_actions().into_iter().map(|action| (incarnation, action)));
@@ -299,6 +315,12 @@ impl Host {
         for (incarnation, action) in wanted {
             let action = match action {
                 rank::Action::Channel(owner, body, payload) => {
+                    self.route(incarnation, owner, body, payload)
+                }
+                rank::Action::Promised(owner, to, payload) => {
+                    let source = Source::Rank(incarnation.rank);
+                    let delivered = awaits_release(incarnation).then_some(Delivered::Path(to));
+                    let body = RequestBody::Log(Entry::Append { source, delivered });
                     self.route(incarnation, owner, body, payload)
                 }
                 rank::Action::Report(report) => Some(Action::Report(report)),
@@ -331,7 +353,7 @@ impl Host {
                 && delivered.is_none()
                 && machine.offer(&payload)
             {
-                *delivered = Some(receiver.number);
+                *delivered = Some(Delivered::Locally(receiver.number));
             }
         }
         let request =
@@ -359,6 +381,7 @@ fn addressee(reply: &Reply) -> Option<Incarnation> {
         | ReplyBody::Excerpt
         | ReplyBody::Subscribed { .. }
         | ReplyBody::Deliver { .. }
+        | ReplyBody::Passed { .. }
         | ReplyBody::Notes
         | ReplyBody::ImagesWanted(_) => None,
     };

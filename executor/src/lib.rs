@@ -1,6 +1,6 @@
 //! An executor: it starts, watches, snapshots and restores ranks, and carries their traffic.
 //!
-//! [`rank`] is the state machine of one incarnation, `group` of a recovery group's, and [`host`] of them all; none does I/O.
+//! [`rank`] is the state machine of one incarnation, `group` of a recovery group's, [`dialler`] of their direct paths, and [`host`] of them all; none does I/O.
 //! [`driver`] joins them to processes, through the traits of [`process`]. `linux` has the real
 //! processes, each with its own thread in `supervisor` and its system calls answered by `watcher`.
 //! `image` moves images, and `shell` is the event loop.
@@ -11,6 +11,7 @@ mod capture;
 mod command_line;
 mod container;
 mod cores;
+pub mod dialler;
 pub mod driver;
 mod group;
 pub mod host;
@@ -57,6 +58,8 @@ pub struct Config {
     pub loan: Option<Loan>,
     /// What all ranks together may take of memory, and of the disk in their private directories.
     pub most_bytes: [Option<u64>; 2],
+    /// Whether its ranks may talk to those of other executors without a channel memory between them.
+    pub has_direct_paths: bool,
     pub apptainer: Option<PathBuf>,
     /// The executor leaves when it has had no rank, or has reached nobody, for so long.
     pub patience: Option<Duration>,

@@ -11,15 +11,17 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use cmde_mailbox::{ExecutorSide, Mailbox, NodeSegment, REPLAY_FD, Settings};
+use cmde_mailbox::{ExecutorSide, FOR_THE_OUTBOX, Mailbox, NodeSegment, REPLAY_FD, Settings};
 use cmde_protocol::channel::{Cut, ImageRecord};
 use cmde_protocol::client::Update;
 use cmde_protocol::control::Report;
 use cmde_protocol::job::Route;
+use cmde_protocol::path::{Call, Contact, Grant};
 use cmde_protocol::step::{Answer, Question};
 use cmde_protocol::store::ChunkHash;
-use cmde_protocol::{AttemptId, ComponentId, Frame, ImageId, Incarnation};
-use cmde_transport::{Alarm, Member, Stores};
+use cmde_protocol::{AttemptId, ComponentId, Frame, ImageId, Incarnation, Transport};
+use cmde_snapshot::Lent;
+use cmde_transport::{Alarm, Connection, Member, Stores};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Signal, pidfd_send_signal};
 use tokio::io::unix::AsyncFd;
@@ -28,6 +30,7 @@ use tokio::task::JoinSet;
 
 use crate::brake::Brake;
 use crate::budget::Budget;
+use crate::dialler::Miss;
 use crate::pipes::{self, Pipes};
 use crate::process::{Notice, Occasion, Platform, Process};
 use crate::rank::RankMachine;
@@ -58,6 +61,9 @@ pub struct Linux {
     pub downloads: BTreeMap<Incarnation, JoinSet<()>>,
     /// The supervisors of forgotten incarnations, and since when.
     pub ending: Vec<(JoinHandle<()>, Instant)>,
+    /// The cluster's, by this executor's own credentials.
+    pub transport: Transport,
+    pub calls: JoinSet<(Call, Result<Connection, Miss>)>,
 }
 
 pub struct Attached {
@@ -67,6 +73,8 @@ pub struct Attached {
     supervisor: Sender<Command>,
     supervisors_thread: Option<JoinHandle<()>>,
     brake: Brake,
+    /// `None` for a process whose libmp knows no direct paths.
+    lent: Option<Lent>,
     /// Held from the launch until the process is seen to end.
     pidfd: Option<AsyncFd<OwnedFd>>,
     ended: Alarm,
@@ -99,6 +107,21 @@ impl Platform for Linux {
 
     fn report(&mut self, report: Report) {
         self.member.report(report)
+    }
+
+    fn dial(&mut self, call: Call, contact: Contact) {
+        let (network, transport) = (self.member.network.clone(), self.transport);
+        self.calls.spawn(async move {
+            let outcome = network.dial_path(&contact, transport, call).await;
+            let miss = |error| match error {
+                cmde_transport::Error::Refused(_) => Miss::Refused,
+                error => {
+                    tracing::info!("{} cannot be called for a direct path: {error}", contact.id);
+                    Miss::Unreached
+                }
+            };
+            (call, outcome.map_err(miss))
+        });
     }
 
     fn launch(
@@ -145,7 +168,9 @@ impl Platform for Linux {
             fetched
         });
         let (brake, notices) = (Brake::default(), self.notices_of(start.incarnation));
+        let lent = Lent::default();
         let supervisor = Supervisor {
+            lent: lent.clone(),
             start: start.clone(),
             config: self.config.clone(),
             gate: mailbox.gate(),
@@ -165,6 +190,7 @@ impl Platform for Linux {
             supervisor,
             supervisors_thread: Some(thread),
             brake,
+            lent: Some(lent),
             pidfd: None,
             ended: Alarm::default(),
             transfer,
@@ -191,14 +217,16 @@ impl Platform for Linux {
 
 impl Process for Attached {
     type Handle = OwnedFd;
+    type Wire = OwnedFd;
 
     fn mailbox(&mut self) -> &mut impl ExecutorSide {
         &mut self.mailbox
     }
 
     fn handle_launched(&mut self, pidfd: OwnedFd, has_first_library: bool) {
-        if !has_first_library {
-            self.mailbox.announce();
+        match has_first_library {
+            true => self.lent = None,
+            false => self.mailbox.announce(),
         }
         self.pidfd = pipes::watch(pidfd).ok();
         if self.pidfd.is_none() {
@@ -253,6 +281,11 @@ impl Process for Attached {
         let _ = self.supervisor.send(Command::Vet);
     }
 
+    fn hand_over(&mut self, grant: Grant, socket: OwnedFd) -> io::Result<()> {
+        self.lent.as_ref().ok_or(io::ErrorKind::Unsupported)?.add(&socket)?;
+        self.mailbox.hand_over(&grant, &socket)
+    }
+
     fn stage_out(&mut self) {
         let _ = self.supervisor.send(Command::StageOut);
     }
@@ -290,7 +323,12 @@ impl Process for Attached {
     }
 
     fn poll_doorbell(&mut self, context: &mut Context<'_>) -> bool {
-        self.pipes.doorbell.poll(context).then(|| self.pipes.doorbell.discard()).is_some()
+        // Only a poll that finds nothing has the task woken.
+        let mut has_rung = false;
+        while !has_rung && self.pipes.doorbell.poll(context) {
+            has_rung = self.pipes.doorbell.look_for(FOR_THE_OUTBOX);
+        }
+        has_rung
     }
 
     fn poll_output(&mut self, context: &mut Context<'_>) -> bool {

@@ -11,6 +11,7 @@ use cmde_mailbox::ExecutorSide;
 use cmde_protocol::channel::ImageRecord;
 use cmde_protocol::control::Report;
 use cmde_protocol::job::Usage;
+use cmde_protocol::path::{Call, Contact, Grant};
 use cmde_protocol::step::{Answer, Question};
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{ComponentId, Frame, ImageId, Incarnation, SavepointId};
@@ -25,6 +26,8 @@ pub trait Platform {
     /// The frame is dropped if the link to that channel memory is down.
     fn send(&mut self, server: ComponentId, frame: Frame);
     fn report(&mut self, report: Report);
+    /// The outcome goes to [`crate::driver::Driver::handle_dialled`].
+    fn dial(&mut self, call: Call, contact: Contact);
     /// Begins a launch, whose outcome comes as a notice. `None` if earlier ranks have yet to make room.
     fn launch(
         &mut self,
@@ -44,6 +47,8 @@ pub trait Platform {
 pub trait Process {
     /// What [`Notice::Launched`] brings, by which the process is watched.
     type Handle;
+    /// One end of a direct path. Dropping it closes it.
+    type Wire;
 
     fn mailbox(&mut self) -> &mut impl ExecutorSide;
     fn handle_launched(&mut self, handle: Self::Handle, has_first_library: bool);
@@ -59,6 +64,7 @@ pub trait Process {
     fn catch_up(&mut self, is_past_its_messages: bool);
     /// [`Notice::Vetted`] follows.
     fn vet(&mut self);
+    fn hand_over(&mut self, grant: Grant, wire: Self::Wire) -> io::Result<()>;
     fn stage_out(&mut self);
     fn answer(&mut self, answer: Box<Answer>);
     /// Empties the pipes of standard output and standard error.

@@ -7,9 +7,11 @@ use cmde_mailbox::Spin;
 use cmde_protocol::access::Abilities;
 use cmde_protocol::control::{self, Join, Order, Report};
 use cmde_protocol::output::PageError;
-use cmde_protocol::{Address, Frame, Incarnation, Message};
+use cmde_protocol::{Frame, Incarnation, Message};
 use cmde_snapshot::Confinement;
-use cmde_transport::{Enrolment, Event, Member, MemberEvent, Stores, seldom};
+use cmde_transport::{
+    Connection, Enrolment, Event, Member, MemberEvent, Offer, PathListener, Stores, seldom,
+};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior};
@@ -40,12 +42,19 @@ struct Executor {
 }
 
 /// Runs an executor until `stop` or until it has been drained, and then ends its ranks and what
-/// they have started.
-pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
+/// they have started. With no `listener`, it gets direct paths only by calling for them.
+pub async fn serve(
+    enrolment: Enrolment,
+    config: Config,
+    mut listener: Option<PathListener>,
+    stop: impl Future,
+) {
     let mut stop = std::pin::pin!(seldom(stop));
     workspace::sweep(&config.state_directory);
     let dispatcher = enrolment.credentials.dispatcher.clone();
-    let mut member = Member::new(enrolment, Address::default(), None);
+    let address = listener.as_ref().map(|listener| listener.address.clone());
+    let (mut member, transport) =
+        (Member::new(enrolment, address.unwrap_or_default(), None), dispatcher.transport);
     let shared = config.loan.as_ref().map(|loan| loan.shared.iter().map(Into::into).collect());
     member.join = Join {
         slots: config.slots,
@@ -60,7 +69,7 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
     let (notices, mut inbox) = mpsc::unbounded_channel();
     let (listed_stores, listed) = watch::channel(Default::default());
     let stores = Stores { network: member.network.clone(), passes: member.passes.clone(), listed };
-    let (budgets, node_segment, downloads, ending) = Default::default();
+    let (budgets, node_segment, downloads, ending, calls) = Default::default();
     let mut executor = Executor {
         driver: Driver::default(),
         linux: Linux {
@@ -73,6 +82,8 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
             notices,
             downloads,
             ending,
+            transport,
+            calls,
         },
         listed_stores,
         pages: JoinSet::new(),
@@ -88,6 +99,7 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
         let has_ranks = !driver.host.ranks.is_empty();
         let poll_ranks = |context: &mut Context<'_>| {
             let worked = driver.poll(context, began.elapsed().as_millis() as u64);
+            driver.processes().for_each(|(_, process)| process.mailbox.wake_if_called());
             if worked { Poll::Ready(()) } else { Poll::Pending }
         };
         tokio::select! {
@@ -99,6 +111,11 @@ pub async fn serve(enrolment: Enrolment, config: Config, stop: impl Future) {
             event = linux.member.next() => executor.handle(event),
             Some((incarnation, notice)) = inbox.recv() => executor.handle_notice(incarnation, notice),
             Some(Ok(report)) = pages.join_next() => executor.linux.member.report(report),
+            Some(offer) = async { listener.as_mut()?.next().await } => executor.handle_offer(offer),
+            Some(Ok((call, outcome))) = linux.calls.join_next() => {
+                let outcome = outcome.map(|Connection { socket, secrets }| (socket, secrets));
+                executor.driver.handle_dialled(call, outcome, executor.now_ms())
+            }
             _ = ticks.tick(), if has_ranks => executor.tick(),
             () = std::future::poll_fn(poll_ranks) => {}
         }
@@ -136,8 +153,19 @@ impl Executor {
         self.driver.handle_notice(incarnation, notice, self.now_ms());
     }
 
+    fn handle_offer(&mut self, offer: Offer) {
+        let (call, now_ms) = (offer.call, self.now_ms());
+        let is_taken = self.driver.admits(call, offer.caller, now_ms);
+        if let Some(Connection { socket, secrets }) = offer.answer(is_taken) {
+            self.driver.handle_path([call.to, call.from], (socket, secrets), now_ms);
+        }
+    }
+
     fn tick(&mut self) {
         let member = &self.linux.member;
+        // Injected trouble is on the links, so it would not reach what takes a direct path.
+        self.driver.host.dialler.is_barred =
+            !self.linux.config.has_direct_paths || member.network.emulation.is_impaired();
         let reaches_anyone = member.is_linked() || member.channel_memories.any_is_up(&member.hub);
         if reaches_anyone {
             self.of_use_at = Instant::now();

@@ -13,7 +13,9 @@ use cmde_protocol::Incarnation;
 use cmde_protocol::control::Start;
 use cmde_protocol::job::Usage;
 use cmde_protocol::step::{Answer, Ticket};
-use cmde_snapshot::{Confinement, Error, Exit, Given, History, ProcessTree, Restoring, Setting};
+use cmde_snapshot::{
+    Confinement, Error, Exit, Given, History, Lent, ProcessTree, Restoring, Setting,
+};
 use cmde_syscalls::Scope;
 use tokio::sync::mpsc;
 
@@ -86,6 +88,7 @@ pub struct Supervisor {
     pub config: Config,
     pub gate: Gate,
     pub brake: Brake,
+    pub lent: Lent,
     pub notices: Notices,
     pub courier: Courier,
     /// The rank chooses or controls its paths, so whatever is done with them is enclosed in this too.
@@ -367,6 +370,7 @@ impl Supervisor {
             journal: journal.for_snapshots(),
             has_copied_files: start.spec.inputs.is_some(),
             confinement: self.confinement.clone(),
+            lent: self.lent.clone(),
         };
         Ok((setting, Watched { journal, watcher, has_first_library, is_nested: false }))
     }

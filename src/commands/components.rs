@@ -1,50 +1,16 @@
 //! `cmde dispatcher`, `cmde channel-memory` and `cmde checkpoint-server`
 
-use std::net::SocketAddr;
-
 use anyhow::{Context, Result};
 use clap::Args;
 use cmde_checkpoint_server::{BucketAddress, Place};
 use cmde_client::outcome::{Outcome, usage};
 use cmde_component::joining::Joining;
+use cmde_component::listening::Listening;
 use cmde_component::tenure::{Common, Tenure};
 use cmde_protocol::duration::milliseconds;
 use cmde_protocol::{Role, Transport};
 use cmde_transport::{Enrolment, Listener, Member};
 use tokio::signal::unix::{SignalKind, signal};
-
-#[derive(Args)]
-struct Listening {
-    /// Listen for other hosts at this IP address and port [default for a server: the address by which it reaches the dispatcher]
-    #[arg(long, value_name = "ADDR")]
-    listen: Option<SocketAddr>,
-    /// What other hosts call, if that is not the same
-    #[arg(long, value_name = "HOST:PORT", requires = "listen", value_parser = host_and_port)]
-    advertise: Option<String>,
-}
-
-pub fn host_and_port(text: &str) -> Result<String, &'static str> {
-    let is_sound =
-        |(host, port): (&str, &str)| (1..=255).contains(&host.len()) && port.parse::<u16>().is_ok();
-    let sound = text.rsplit_once(':').is_some_and(is_sound).then(|| text.into());
-    sound.ok_or("write it as in grid.example.org:7000")
-}
-
-/// The address is handed to other components as it is.
-pub fn check_reachable(listen: Option<SocketAddr>) -> Result<()> {
-    match listen.map(|address| address.ip()) {
-        Some(ip) if ip.is_unspecified() => {
-            Err(usage(format!("--listen needs an address that other hosts can call, not {ip}")))
-        }
-        _ => Ok(()),
-    }
-}
-
-impl Listening {
-    fn check(&self) -> Result<()> {
-        check_reachable(self.listen.filter(|_| self.advertise.is_none()))
-    }
-}
 
 #[derive(Args)]
 pub struct Dispatcher {
@@ -115,8 +81,9 @@ impl Server {
                 async move { terminate.recv().await.map(|()| give_notice.send(deadline)) },
             );
             let Listening { listen, advertise } = &self.listening;
-            let listener = Member::listen(&enrolment, *listen, advertise.clone())
+            let listener = Member::address(&enrolment, *listen, advertise.clone())
                 .await
+                .and_then(|address| enrolment.network.listen(address))
                 .context("cannot listen")?;
             work(enrolment, listener, &tenure).await?;
             membership.outcome()

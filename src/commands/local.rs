@@ -65,7 +65,7 @@ pub struct Start {
     #[arg(long, value_name = "ADDR")]
     listen: Option<SocketAddr>,
     /// What other machines call, if that is a name or a forwarded port
-    #[arg(long, value_name = "HOST:PORT", requires = "listen", value_parser = super::components::host_and_port)]
+    #[arg(long, value_name = "HOST:PORT", requires = "listen", value_parser = cmde_component::listening::host_and_port)]
     advertise: Option<String>,
     /// With --listen, take injected faults all the same
     #[arg(long, requires = "listen")]
@@ -120,7 +120,7 @@ impl Start {
 
 async fn start(arguments: Start) -> Result<()> {
     let Start { ref directory, slots, ref offer, transport, listen, .. } = arguments;
-    super::components::check_reachable(listen)?;
+    cmde_component::listening::check_reachable(listen)?;
     lock::create_private_directory(directory)?;
     let _turn = local::take_turn(directory)?;
     let known = Configuration::load(directory)?;

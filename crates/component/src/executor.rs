@@ -5,18 +5,21 @@ use std::cell::Cell;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::Context;
 use clap::{Args, ValueEnum};
 use cmde_allocation::offer::{Offer, host_cores, host_memory_bytes};
 use cmde_batch::job::program;
-use cmde_client::outcome::Outcome;
+use cmde_client::outcome::{Outcome, usage};
 use cmde_protocol::Role;
 use cmde_protocol::cpu::Features;
 use cmde_protocol::duration::milliseconds;
 use cmde_protocol::limits::RANKS;
+use cmde_transport::{Enrolment, Member, PathListener};
 use nix::sys::signal::{SigSet, Signal};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::joining::{Joining, Way};
+use crate::listening::Listening;
 use crate::owner::{self, Lending, Times};
 use crate::tenure::Common;
 
@@ -26,6 +29,11 @@ pub struct Arguments {
     common: Common,
     #[command(flatten)]
     joining: Joining,
+    #[command(flatten)]
+    listening: Listening,
+    /// Send all messages to other executors through the channel memories
+    #[arg(long, conflicts_with = "listen")]
+    no_direct_paths: bool,
     /// How many cores it gives to ranks [default: all]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(RANKS)))]
     slots: Option<u32>,
@@ -56,12 +64,27 @@ enum Namespaces {
     Off,
 }
 
+async fn listen(
+    enrolment: &Enrolment,
+    listening: &Listening,
+) -> Result<PathListener, cmde_transport::Error> {
+    let address = Member::address(enrolment, listening.listen, listening.advertise.clone()).await?;
+    enrolment.network.listen_for_paths(address)
+}
+
 /// `unpack_library` gives the directory that has libmp.
 pub async fn run(
     arguments: Arguments,
     unpack_library: impl FnOnce() -> anyhow::Result<PathBuf>,
 ) -> Outcome {
-    let Arguments { common, joining, offer, lending, times, leave_after, .. } = arguments;
+    let Arguments { common, joining, listening, offer, lending, times, leave_after, .. } =
+        arguments;
+    listening.check()?;
+    if listening.listen.is_some() && lending.bandwidth.is_some() {
+        return Err(usage(
+            "--listen is for direct paths, which --bandwidth could not limit: leave one of them out",
+        ));
+    }
     // SIGCHLD comes at each stop of a traced rank, and would wake the event loop for nothing.
     SigSet::from(Signal::SIGCHLD).thread_block()?;
     let tenure = common.begin(Role::Executor)?;
@@ -78,7 +101,8 @@ pub async fn run(
         && cmde_snapshot::Setting::try_namespaces().is_ok();
     let secrets =
         Vec::from_iter([tenure.state.clone()].into_iter().chain(joining.join_file.clone()));
-    let loan = lending.loan(!matches!(way, Way::Founder(_)), has_namespaces, &secrets)?;
+    let has_joined = !matches!(way, Way::Founder(_));
+    let loan = lending.loan(has_joined, has_namespaces, &secrets)?;
     let slots = arguments.slots.unwrap_or_else(host_cores);
     if loan.is_some() {
         owner::keep_to_cores(slots)?;
@@ -93,6 +117,7 @@ pub async fn run(
         has_namespaces,
         cpu: Features::of_this_host() & arguments.cpu_level.unwrap_or(Features::ALL),
         most_bytes: [offer.memory.filter(|_| loan.is_some()), lending.disk],
+        has_direct_paths: !arguments.no_direct_paths && lending.bandwidth.is_none(),
         // Landlock lets nothing be mounted.
         apptainer: program::on_path("apptainer".as_ref()).filter(|_| loan.is_none()),
         loan,
@@ -112,6 +137,14 @@ pub async fn run(
         }
         let ((enrolment, give_notice), comes_back) =
             (membership.enrolment(lending.bandwidth), Cell::new(false));
+        let listener = match (listening.listen, config.has_direct_paths && !has_joined) {
+            (None, false) => None,
+            (Some(_), _) => Some(listen(&enrolment, &listening).await.context("cannot listen")?),
+            (None, true) => listen(&enrolment, &listening)
+                .await
+                .inspect_err(|error| tracing::warn!("taking no calls for direct paths: {error}"))
+                .ok(),
+        };
         let notice = async {
             comes_back.set(tokio::select! {
                 () = &mut ending => false,
@@ -130,7 +163,7 @@ pub async fn run(
             has_stopped.set(true)
         };
         tokio::select! {
-            () = cmde_executor::serve(enrolment, config.clone(), stopping) => {}
+            () = cmde_executor::serve(enrolment, config.clone(), listener, stopping) => {}
             () = cmde_transport::seldom(notice) => {}
         }
         membership.outcome()?;

@@ -3,5 +3,6 @@
 
 pub mod executor;
 pub mod joining;
+pub mod listening;
 mod owner;
 pub mod tenure;

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use cmde_protocol::channel::Cut;
 use cmde_protocol::fragment::Mark;
 use cmde_protocol::outbound::Outbound;
+use cmde_protocol::path::Grant;
 use cmde_protocol::{Incarnation, IncarnationNumber, Rank};
 
 use crate::mapping::Mapping;
@@ -17,7 +18,10 @@ use crate::rank_segment::{ByRank, MAGIC, Phase, RankSegment};
 use crate::ring_buffer::{Corrupt, Reader, Writer};
 use crate::spin::Spin;
 use crate::sys::{self, AtomicU32};
-use crate::{NODE_SEGMENT_FD, QUEUE_SEGMENT_FD, RANK_SEGMENT_FD, flag, outbox, shm_queues};
+use crate::{
+    COURIER_FD, NODE_SEGMENT_FD, QUEUE_SEGMENT_FD, RANK_SEGMENT_FD, flag, outbox, shm_queues,
+    socket,
+};
 
 pub struct Settings {
     pub incarnation: Incarnation,
@@ -60,6 +64,23 @@ pub trait ExecutorSide {
     fn set_stable_round(&mut self, round: u64);
     /// The unlogged fragments in the queues of a rank that is stopped, end to end.
     fn unread(&self) -> io::Result<Vec<u8>>;
+    fn set_clock(&mut self, now_ms: u64);
+    /// Names the direct path to a peer that the rank may use, or with zero withdraws it.
+    fn set_path(&mut self, peer: Rank, serial: u32);
+    /// Tells the rank that a path should have brought the fragments before `end`.
+    fn set_passed(&mut self, peer: Rank, end: u64);
+    fn exchange_with(&self, peer: Rank) -> Exchange;
+    /// Whether the rank waits in a call, and will write the fragments that it holds when they are released.
+    fn awaits_release(&self) -> bool;
+}
+
+/// Counts of the fragments between a rank and one peer.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Exchange {
+    /// Zero until this incarnation has sent any.
+    pub sent: u64,
+    pub acknowledged: u64,
+    pub consumed: u64,
 }
 
 pub struct Mailbox {
@@ -79,6 +100,8 @@ pub struct Gate {
     rank_segment: RankSegment,
     node_segment: Layout,
     place: Arc<u32>,
+    /// A rank that can have no direct path has none.
+    courier: Option<Arc<OwnedFd>>,
 }
 
 impl Gate {
@@ -117,7 +140,13 @@ impl Gate {
     }
 
     fn wake_rank(&self) {
-        flag::ring(self.node_segment.bell(*self.place));
+        if flag::ring(self.node_segment.bell(*self.place)) {
+            self.wake_from_sockets();
+        }
+    }
+
+    fn wake_from_sockets(&self) {
+        self.courier.iter().for_each(|courier| socket::wake(courier));
     }
 }
 
@@ -134,11 +163,17 @@ impl Mailbox {
         let (mapping, file): (Mapping, File) =
             Mapping::create("cmde-rank-segment", RankSegment::bytes(node_segment.ranks))?;
         let shared = node_segment.file.try_clone()?;
-        let files = vec![
+        let mut files = vec![
             (RANK_SEGMENT_FD, file.into()),
             (NODE_SEGMENT_FD, shared.into()),
             (QUEUE_SEGMENT_FD, node_segment.queues.try_clone()?.into()),
         ];
+        let mut courier = None;
+        if settings.use_shm_queues && node_segment.ranks > 1 {
+            let (ours, theirs) = socket::courier()?;
+            files.push((COURIER_FD, theirs));
+            courier = Some(Arc::new(ours));
+        }
         let rank_segment = RankSegment(Arc::new(mapping));
         let header = rank_segment.header();
         header.magic.store(MAGIC, Relaxed);
@@ -173,7 +208,7 @@ impl Mailbox {
             outbox: Reader::new(rank_segment.outbox()),
             inbox: Writer::new(rank_segment.inbox()),
             queue_segment: node_segment.queues.clone(),
-            gate: Gate { rank_segment, node_segment: node_segment.layout.clone(), place },
+            gate: Gate { rank_segment, node_segment: node_segment.layout.clone(), place, courier },
         };
         Ok(Some((mailbox, files)))
     }
@@ -197,6 +232,25 @@ impl Mailbox {
 
     fn rank_segment(&self) -> &RankSegment {
         &self.gate.rank_segment
+    }
+
+    /// Gives the rank its end of a path, which [`ExecutorSide::set_path`] must have named.
+    pub fn hand_over(&self, grant: &Grant, path: &OwnedFd) -> io::Result<()> {
+        let courier = self.gate.courier.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+        socket::hand_over(courier, grant, path).map(|()| self.tell_of_paths())
+    }
+
+    fn tell_of_paths(&self) {
+        self.rank_segment().by_executor().path_news.fetch_add(1, Release);
+        self.gate.wake_rank();
+    }
+
+    /// To be called after any rank of the executor has rung its doorbell.
+    pub fn wake_if_called(&self) {
+        let is_called = &self.gate.node_segment.receiver(*self.gate.place).is_called;
+        if is_called.load(Relaxed) != 0 && flag::take(is_called) {
+            self.gate.wake_from_sockets();
+        }
     }
 
     pub fn set_spin(&self, spin: Spin) {
@@ -335,6 +389,33 @@ impl ExecutorSide for Mailbox {
             }
         }
         Ok(unread)
+    }
+
+    fn set_clock(&mut self, now_ms: u64) {
+        self.rank_segment().by_executor().clock_ms.store(now_ms, Relaxed);
+    }
+
+    fn set_path(&mut self, peer: Rank, serial: u32) {
+        self.rank_segment().link(self.ranks, peer).path.store(serial, Release);
+        self.tell_of_paths();
+    }
+
+    fn set_passed(&mut self, peer: Rank, end: u64) {
+        self.rank_segment().link(self.ranks, peer).passed.store(end, Release);
+        self.tell_of_paths();
+    }
+
+    fn exchange_with(&self, peer: Rank) -> Exchange {
+        let link = self.rank_segment().link(self.ranks, peer);
+        Exchange {
+            sent: link.sent.load(Acquire),
+            acknowledged: link.acknowledged.load(Acquire),
+            consumed: self.rank_segment().peer(peer).consumed[0].load(Acquire),
+        }
+    }
+
+    fn awaits_release(&self) -> bool {
+        self.rank_segment().flags().awaits_stability.load(Acquire) != 0
     }
 }
 

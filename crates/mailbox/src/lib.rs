@@ -6,6 +6,7 @@
 
 #![allow(unsafe_code)]
 
+mod doorbell;
 mod executor_side;
 mod flag;
 mod mapping;
@@ -15,6 +16,7 @@ mod rank_segment;
 mod rank_side;
 mod ring_buffer;
 mod shm_queues;
+mod socket;
 mod spin;
 mod sys;
 #[cfg(test)]
@@ -23,11 +25,13 @@ mod unwatched;
 
 use std::os::fd::RawFd;
 
-pub use executor_side::{ExecutorSide, Gate, Mailbox, Settings};
+pub use doorbell::FOR_THE_OUTBOX;
+pub use executor_side::{Exchange, ExecutorSide, Gate, Mailbox, Settings};
 pub use node_segment::NodeSegment;
 pub use rank_segment::Phase;
-pub use rank_side::{Presence, RankMailbox, RankSide};
+pub use rank_side::{Outside, Presence, RankMailbox, RankSide};
 pub use ring_buffer::Corrupt;
+pub use socket::{Socket, Wire};
 pub use spin::Spin;
 pub use unwatched::write_unwatched;
 
@@ -38,5 +42,7 @@ pub const NODE_SEGMENT_FD: RawFd = 1001;
 pub const QUEUE_SEGMENT_FD: RawFd = 996;
 /// A pipe that wakes the executor.
 pub const DOORBELL_FD: RawFd = 1002;
+/// A socket on which the executor hands over direct paths, and wakes a rank that sleeps on those.
+pub const COURIER_FD: RawFd = 994;
 /// A file of the determinants to replay.
 pub const REPLAY_FD: RawFd = 1003;

@@ -36,6 +36,8 @@ pub(crate) struct Receiver {
     pub senders: AtomicU32,
     /// Not zero while the rank holds too much that no receive has asked for.
     pub is_crowded: AtomicU32,
+    /// Raised by a neighbour that needs the executor to wake the rank.
+    pub is_called: AtomicU32,
 }
 
 // SAFETY: atomics alone.

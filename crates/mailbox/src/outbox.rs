@@ -18,6 +18,16 @@ const ATTACHED: u32 = 7;
 const STRAYED: u32 = 8;
 const STALLED: u32 = 9;
 const AWAITS_STABILITY: u32 = 10;
+const PATH_SILENT: u32 = 11;
+const PATH_CLOSED: u32 = 12;
+/// The kinds from here on are those of [`direct`].
+const DIRECT: u32 = 256;
+
+/// The kind of a fragment on a direct path names its receiver's incarnation.
+#[inline]
+pub fn direct(to: IncarnationNumber) -> u32 {
+    DIRECT + to.0
+}
 
 #[inline(always)]
 pub fn push(outbox: &mut Writer, outbound: &Outbound) -> bool {
@@ -30,6 +40,11 @@ pub fn push(outbox: &mut Writer, outbound: &Outbound) -> bool {
         Outbound::Fetch(rank, range) => push_range(FETCH, rank, range),
         Outbound::Fragment { needs, bytes } => outbox.push(FRAGMENT, *needs, [bytes, &[]]),
         Outbound::Delivered { to, bytes } => outbox.push(DELIVERED, to.0.into(), [bytes, &[]]),
+        Outbound::Direct { to, needs, bytes } => outbox.push(direct(*to), *needs, [bytes, &[]]),
+        Outbound::PathSilent(peer) => outbox.push(PATH_SILENT, peer.0.into(), [&[], &[]]),
+        Outbound::PathClosed { serial, reach } => {
+            outbox.push(PATH_CLOSED, (*serial).into(), [&reach.to_ne_bytes(), &[]])
+        }
         Outbound::Attached(program) => outbox.push(ATTACHED, (*program).into(), [&[], &[]]),
         Outbound::Determinant { round, bytes } => outbox.push(DETERMINANT, *round, [bytes, &[]]),
         Outbound::AwaitsStability => outbox.push(AWAITS_STABILITY, 0, [&[], &[]]),
@@ -50,6 +65,12 @@ pub fn parse(Record { kind, word, bytes }: Record<'_>) -> Option<Outbound<'_>> {
     Some(match kind {
         FRAGMENT => Outbound::Fragment { needs: word, bytes },
         DELIVERED => Outbound::Delivered { to: IncarnationNumber(word as u32), bytes },
+        DIRECT.. => Outbound::Direct { to: IncarnationNumber(kind - DIRECT), needs: word, bytes },
+        PATH_SILENT => Outbound::PathSilent(rank),
+        PATH_CLOSED => Outbound::PathClosed {
+            serial: word as u32,
+            reach: u64::from_ne_bytes(bytes.try_into().ok()?),
+        },
         ATTACHED => Outbound::Attached(word as u32),
         DETERMINANT => Outbound::Determinant { round: word, bytes },
         AWAITS_STABILITY => Outbound::AwaitsStability,

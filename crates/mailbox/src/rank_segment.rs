@@ -71,6 +71,10 @@ pub struct ByExecutor {
     pub last_message: AtomicU64,
     /// The last round whose determinants are stable, for all members of the rank's group.
     pub stable_round: AtomicU64,
+    /// The executor's time at its last tick. A reading of libc's clocks would be logged.
+    pub clock_ms: AtomicU64,
+    /// Goes up when a direct path is handed over or withdrawn, or its fragments are overdue.
+    pub path_news: AtomicU32,
 }
 
 #[derive(Default)]
@@ -125,6 +129,12 @@ pub struct Link {
     pub unlogged_from: AtomicU64,
     /// The peer's seat, if it is in the rank's group.
     pub member: AtomicU64,
+    /// The channel has fragments before this that were sent on a direct path.
+    pub passed: AtomicU64,
+    /// The peer has said that it needs no copy of the fragments before this.
+    pub acknowledged: AtomicU64,
+    /// The serial of the direct path that may be used, or zero.
+    pub path: AtomicU32,
 }
 
 // SAFETY: atomics alone.

@@ -7,7 +7,7 @@
 use std::fs::File;
 use std::io;
 use std::mem::ManuallyDrop;
-use std::os::fd::{BorrowedFd, FromRawFd};
+use std::os::fd::FromRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use cmde_protocol::fragment::{self, Fragment, Header, Mark};
 use cmde_protocol::outbound::Outbound;
+use cmde_protocol::path::Grant;
 use cmde_protocol::{IncarnationNumber, Rank};
 
 use crate::mapping::Mapping;
@@ -22,15 +23,16 @@ use crate::node_segment::{Layout, Seat, seat_from_word};
 use crate::rank_segment::{self, MAGIC, OUTBOX_BYTES, Phase, RankSegment};
 use crate::ring_buffer::{Corrupt, Reader, Writer};
 use crate::shm_queues::ShmQueues;
+use crate::socket::{self, Socket, Wire};
 use crate::spin::{self, Binding, Spin};
-use crate::{DOORBELL_FD, NODE_SEGMENT_FD, RANK_SEGMENT_FD, REPLAY_FD, flag, outbox, sys};
+use crate::{NODE_SEGMENT_FD, RANK_SEGMENT_FD, REPLAY_FD, doorbell, flag, outbox, sys};
 
 /// Far from where Linux puts programs, heaps and mappings, so that ours never shift the program's.
 const RANK_SEGMENT_ADDRESS: usize = 0x2000_0000_0000;
 const NODE_SEGMENT_ADDRESS: usize = 0x2001_0000_0000;
 
-/// A rank spins after so many arrivals in a row through shared-memory queues. One that has a neighbour on another
-/// executor never sees so many.
+/// A rank spins after so many arrivals in a row through shared-memory queues and direct paths. One whose
+/// neighbour's messages are relayed never sees so many.
 const SPIN_AFTER_DIRECT: u32 = 4;
 /// A rank that works for fewer cycles between sleeps leaves its core to the daemons that carry its messages.
 const WORK_CYCLES: u64 = 200_000;
@@ -55,6 +57,8 @@ pub enum Presence {
 
 /// What libmp needs of a mailbox apart from waiting for news. The simulator has a model of it.
 pub trait RankSide {
+    type Wire: Wire;
+
     /// Takes the rank segment over from the program that ran or started this one.
     fn claim(&mut self);
     /// Which of the rank's programs this is, from 1.
@@ -93,6 +97,14 @@ pub trait RankSide {
     /// Puts a fragment in the outbox, to be released when `needs` determinants are stable. If they
     /// are already, a shared-memory queue may carry it to its receiver too. False if the outbox has no room.
     fn send(&mut self, header: &Header, payload: &[u8], needs: u64) -> bool;
+    /// The same for a fragment that takes a direct path to incarnation `to`, as in [`Outbound::Direct`].
+    fn send_direct(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        to: IncarnationNumber,
+        needs: u64,
+    ) -> bool;
     /// Puts any other record in the outbox. False if the outbox has no room.
     fn post(&mut self, outbound: &Outbound) -> bool;
     /// Gives `accept` the fragments that have arrived, and returns whether it took any. An unlogged
@@ -106,6 +118,40 @@ pub trait RankSide {
     fn wait_for_room(&mut self);
     /// The executor ends a rank that has diverged. Nothing that it would go on to do can be trusted.
     fn await_end(&mut self);
+    fn stable_determinants(&self) -> u64;
+    fn clock_ms(&self) -> u64;
+    /// Whether the executor has had word of direct paths since that was last taken.
+    fn has_path_news(&self) -> bool;
+    fn take_path_news(&mut self) -> bool;
+    /// The next path that has been handed over. It has no wire if the rank had no descriptor left.
+    fn take_path(&mut self) -> Option<(Grant, Option<Self::Wire>)>;
+    /// The serial of the path to the peer that may be used, and the fragment that it should have reached.
+    fn path_to(&self, peer: Rank) -> (u32, u64);
+    fn set_acknowledged(&mut self, peer: Rank, next: u64);
+    fn note_arrival_by_path(&mut self);
+}
+
+/// What a rank waits for beside its mailbox: its direct paths.
+pub trait Outside {
+    /// Whether there is news, now that so many determinants are stable.
+    fn look(&mut self, stable_determinants: u64) -> bool;
+    fn holds_fragments(&self) -> bool;
+    /// Each with whether room in it is news.
+    fn sockets(&self) -> impl Iterator<Item = (Socket, bool)>;
+}
+
+impl Outside for () {
+    fn look(&mut self, _: u64) -> bool {
+        false
+    }
+
+    fn holds_fragments(&self) -> bool {
+        false
+    }
+
+    fn sockets(&self) -> impl Iterator<Item = (Socket, bool)> {
+        std::iter::empty()
+    }
 }
 
 pub struct RankMailbox {
@@ -122,6 +168,8 @@ struct Queues {
     inbox: Reader,
     shm: ShmQueues,
     nudges: u32,
+    /// The count of the executor's that was last taken, or `None` if the courier has to be emptied.
+    path_news: Option<u32>,
     /// The polls that have failed since anything last arrived.
     idle_polls: u32,
     /// How many arrivals in a row had no daemon on their path.
@@ -129,6 +177,13 @@ struct Queues {
     /// When the rank last woke, in cycles, and whether it had been awake for long the time before.
     woke_at: u64,
     had_worked: bool,
+}
+
+impl Queues {
+    #[inline(always)]
+    fn note_direct_arrival(&mut self) {
+        (self.direct_streak, self.idle_polls) = (self.direct_streak.saturating_add(1), 0);
+    }
 }
 
 impl RankMailbox {
@@ -213,6 +268,7 @@ impl RankMailbox {
             inbox: Reader::new(self.rank_segment.inbox()),
             shm: ShmQueues::new(node_segment, place, (self.rank(), incarnation), are_used),
             nudges: 0,
+            path_news: Some(0),
             idle_polls: 0,
             direct_streak: 0,
             woke_at: 0,
@@ -286,10 +342,7 @@ impl RankMailbox {
 
     fn ring_doorbell(&self) {
         if flag::take(&self.rank_segment.flags().executor_listens) {
-            // SAFETY: a program must leave the descriptor open.
-            let doorbell = unsafe { BorrowedFd::borrow_raw(DOORBELL_FD) };
-            // A full pipe has rung already.
-            let _ = crate::write_unwatched(doorbell, &[0], None);
+            doorbell::ring(doorbell::FOR_THE_OUTBOX);
         }
     }
 
@@ -323,10 +376,21 @@ impl RankMailbox {
             || !queues.inbox.is_empty()
             || self.is_asked_to_pause()
             || self.rank_segment.by_executor().nudges.load(Acquire) != queues.nudges
+            || self.has_path_news()
     }
 
     /// Waits until something has arrived, or the executor wants something.
-    pub fn wait_for_news(&mut self) {
+    pub fn wait_for_news(&mut self, outside: &mut impl Outside) {
+        if !outside.holds_fragments() {
+            return self.spin_or_sleep(outside);
+        }
+        flag::raise(&self.rank_segment.flags().awaits_stability);
+        self.spin_or_sleep(outside);
+        self.rank_segment.flags().awaits_stability.store(0, Relaxed);
+    }
+
+    #[inline(always)]
+    fn spin_or_sleep(&mut self, outside: &mut impl Outside) {
         let queues = self.queues.as_ref().expect("the rank has entered");
         let spin = Spin::from_word(self.rank_segment.by_executor().spin.load(Relaxed));
         let is_direct = queues.direct_streak >= SPIN_AFTER_DIRECT;
@@ -334,17 +398,39 @@ impl RankMailbox {
         let needs_its_core = has_worked || queues.had_worked;
         let is_relayed = !queues.shm.are_used() && matches!(spin, Spin::Long { .. });
         let turns = if is_relayed { TURNS_OF_A_RELAY } else { 0 };
-        if (needs_its_core || is_relayed) && spin.until(turns, || self.has_news(queues)) {
+        let has_news = || self.has_news(queues) || outside.look(self.stable_determinants());
+        if (needs_its_core || is_relayed) && spin.until(turns, has_news) {
             return;
         }
         // Unbound, the rank would often wake on the core of a neighbour that has as much to do.
         let binding = spin.home().filter(|_| needs_its_core).and_then(Binding::to);
-        self.sleep_unless(|mailbox| {
-            mailbox.queues.as_ref().is_some_and(|queues| mailbox.has_news(queues))
-        });
+        if outside.sockets().next().is_some() {
+            self.sleep_on_sockets(outside);
+        } else {
+            self.sleep_unless(|mailbox| {
+                mailbox.queues.as_ref().is_some_and(|queues| mailbox.has_news(queues))
+            });
+        }
         drop(binding);
         let queues = self.queues();
         (queues.woke_at, queues.had_worked) = (spin::cycles(), has_worked);
+    }
+
+    /// Linux has no call that waits for a futex and for sockets, so the executor wakes the rank through its courier.
+    #[inline(never)]
+    fn sleep_on_sockets(&mut self, outside: &mut impl Outside) {
+        let queues = self.queues.as_ref().expect("the rank has entered");
+        let bell = queues.shm.node_segment.bell(queues.shm.place);
+        flag::raise_to(bell, flag::ON_SOCKETS);
+        if outside.holds_fragments() {
+            flag::raise(&self.rank_segment.flags().awaits_stability);
+        }
+        let has_news = self.has_news(queues) || outside.look(self.stable_determinants());
+        let has_mail = !has_news && socket::sleep(outside.sockets(), LONGEST_SLEEP);
+        bell.store(0, Relaxed);
+        if has_mail {
+            self.queues().path_news = None;
+        }
     }
 
     /// A poll has failed. A polling loop must not keep the core from the daemon or rank that it waits for.
@@ -358,10 +444,6 @@ impl RankMailbox {
         {
             std::thread::yield_now();
         }
-    }
-
-    pub fn stable_determinants(&self) -> u64 {
-        self.rank_segment.by_executor().stable_determinants.load(Acquire)
     }
 
     /// Waits until `count` determinants may be stable, or the executor wants a pause.
@@ -380,13 +462,15 @@ impl RankMailbox {
         let ready = ready(self);
         let bell = self.shm().node_segment.bell(self.shm().place);
         if !ready {
-            sys::wait(bell, 1, LONGEST_SLEEP);
+            sys::wait(bell, flag::UP, LONGEST_SLEEP);
         }
         bell.store(0, Relaxed);
     }
 }
 
 impl RankSide for RankMailbox {
+    type Wire = Socket;
+
     fn claim(&mut self) {
         self.program = self.rank_segment.by_rank().programs.fetch_add(1, SeqCst) + 1;
     }
@@ -524,7 +608,7 @@ impl RankSide for RankMailbox {
 
     #[inline]
     fn send(&mut self, header: &Header, payload: &[u8], needs: u64) -> bool {
-        let released = needs <= self.rank_segment.by_executor().stable_determinants.load(Acquire);
+        let released = needs <= self.stable_determinants();
         self.count(header);
         let queues = self.queues();
         let parts = [header.as_bytes(), payload];
@@ -547,12 +631,32 @@ impl RankSide for RankMailbox {
         true
     }
 
+    #[inline]
+    fn send_direct(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        to: IncarnationNumber,
+        needs: u64,
+    ) -> bool {
+        self.count(header);
+        let pushed =
+            self.queues().outbox.push(outbox::direct(to), needs, [header.as_bytes(), payload]);
+        if needs > 0 {
+            self.ring_doorbell()
+        } else {
+            self.ring_if_filling()
+        }
+        pushed
+    }
+
     #[inline(always)]
     fn post(&mut self, outbound: &Outbound) -> bool {
         let pushed = outbox::push(&mut self.queues().outbox, outbound);
-        match outbound {
-            Outbound::Fetch(..) | Outbound::Diverged(_) => self.ring_doorbell(),
-            _ => self.ring_if_filling(),
+        if outbound.is_urgent() {
+            self.ring_doorbell()
+        } else {
+            self.ring_if_filling()
         }
         pushed
     }
@@ -565,7 +669,7 @@ impl RankSide for RankMailbox {
         let queues = self.queues();
         let mut arrived = queues.shm.receive(&mut accept)?;
         if arrived {
-            (queues.direct_streak, queues.idle_polls) = (queues.direct_streak.saturating_add(1), 0);
+            queues.note_direct_arrival();
         }
         if !queues.inbox.is_empty() {
             self.read_inbox(&mut |fragment| _ = accept(fragment, None))?;
@@ -587,5 +691,42 @@ impl RankSide for RankMailbox {
         loop {
             std::thread::park();
         }
+    }
+
+    #[inline]
+    fn stable_determinants(&self) -> u64 {
+        self.rank_segment.by_executor().stable_determinants.load(Acquire)
+    }
+
+    fn clock_ms(&self) -> u64 {
+        self.rank_segment.by_executor().clock_ms.load(Relaxed)
+    }
+
+    #[inline(always)]
+    fn has_path_news(&self) -> bool {
+        let news = self.rank_segment.by_executor().path_news.load(Acquire);
+        self.queues.as_ref().is_some_and(|queues| queues.path_news != Some(news))
+    }
+
+    #[inline]
+    fn take_path_news(&mut self) -> bool {
+        let news = self.rank_segment.by_executor().path_news.load(Acquire);
+        self.queues().path_news.replace(news) != Some(news)
+    }
+
+    fn take_path(&mut self) -> Option<(Grant, Option<Socket>)> {
+        socket::take_over()
+    }
+
+    fn path_to(&self, peer: Rank) -> (u32, u64) {
+        (self.link(peer).path.load(Acquire), self.link(peer).passed.load(Acquire))
+    }
+
+    fn set_acknowledged(&mut self, peer: Rank, next: u64) {
+        self.link(peer).acknowledged.store(next, Release);
+    }
+
+    fn note_arrival_by_path(&mut self) {
+        self.queues().note_direct_arrival();
     }
 }

@@ -9,7 +9,7 @@ use cmde_protocol::{IncarnationNumber, Rank};
 
 use crate::node_segment::{Layout, Seat};
 use crate::ring_buffer::{Corrupt, Reader, Record, Writer};
-use crate::{QUEUE_SEGMENT_FD, flag};
+use crate::{QUEUE_SEGMENT_FD, doorbell, flag};
 
 /// Each place has a stretch for its queue in and one for its queue out, clear of all else of libmp's.
 const ADDRESS: usize = 0x2003_0000_0000;
@@ -31,6 +31,14 @@ pub fn open(
     let is_own =
         record.kind >> 1 == incarnation.0 && fragment.header.envelope.destination == rank.0;
     Ok(is_own.then_some((fragment, (record.kind & 1 != 0).then_some(record.word))))
+}
+
+#[inline]
+fn wake(node_segment: &Layout, place: u32) {
+    if flag::ring(node_segment.bell(place)) {
+        flag::raise(&node_segment.receiver(place).is_called);
+        doorbell::ring(doorbell::FOR_A_NEIGHBOUR);
+    }
 }
 
 struct Incoming {
@@ -138,7 +146,7 @@ impl ShmQueues {
         {
             return false;
         }
-        flag::ring(self.node_segment.bell(place));
+        wake(&self.node_segment, place);
         self.outgoing[place as usize].iter().for_each(Writer::warm);
         true
     }
@@ -186,7 +194,7 @@ impl ShmQueues {
                 Ok(!*is_held_up)
             })?;
             if was_filling {
-                flag::ring(self.node_segment.bell(*from));
+                wake(&self.node_segment, *from);
             }
         }
         Ok(has_taken)

@@ -46,7 +46,7 @@ impl Spin {
 
     /// Returns whether `is_ready` came true before others had taken the core more than `turns` times.
     #[inline]
-    pub(crate) fn until(self, turns: u32, is_ready: impl Fn() -> bool) -> bool {
+    pub(crate) fn until(self, turns: u32, mut is_ready: impl FnMut() -> bool) -> bool {
         let limit = match self {
             Spin::Never => {
                 return (0..TURNS_GIVEN).any(|_| {

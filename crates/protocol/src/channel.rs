@@ -61,13 +61,29 @@ pub struct Fence {
     pub rewound: Vec<Rank>,
 }
 
+/// The incarnation that has been given a run without the channel, and how.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Delivered {
+    /// By its executor, which loses nothing.
+    Locally(IncarnationNumber),
+    /// On a direct path, which may have lost it.
+    Path(IncarnationNumber),
+}
+
 /// What changes a log. The primary applies each entry and has its mirrors do the same.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Entry {
-    /// The payload is a run. `delivered` names a reader that was given it through shared memory.
+    /// The payload is a run.
     Append {
         source: Source,
-        delivered: Option<IncarnationNumber>,
+        delivered: Option<Delivered>,
+    },
+    /// The reader, which is never restored alone, has these fragments from a direct path. The stream
+    /// goes on from `end`.
+    Skip {
+        sender: Rank,
+        first: u64,
+        end: Mark,
     },
     /// From here on, older incarnations are refused.
     Fence(Fence),
@@ -152,6 +168,13 @@ pub enum ReplyBody {
         source: Source,
         fetched: bool,
     },
+    /// The log has so many more `bytes`, before fragment `end`, that were sent to the reader on a direct
+    /// path. They come from the channel only if they are fetched.
+    Passed {
+        sender: Rank,
+        end: u64,
+        bytes: u64,
+    },
     Notes,
     /// The log is growing: take so many images. One trims it to the last, and two to the present.
     ImagesWanted(u8),
@@ -195,7 +218,7 @@ pub enum MirrorBody {
     Older {
         place: u64,
         source: Source,
-        delivered: Option<IncarnationNumber>,
+        delivered: Option<Delivered>,
     },
     /// There are no more older runs.
     Whole,
@@ -228,6 +251,6 @@ pub struct Outline {
     pub finished: bool,
     /// As in [`Fence`], until they are resumed.
     pub rewound: BTreeSet<Rank>,
-    /// Set by [`Entry::Forget`]: the log serves no replay.
+    /// Set by [`Entry::Forget`] and [`Entry::Skip`]: the log serves no replay.
     pub is_a_relay: bool,
 }

@@ -43,6 +43,14 @@ pub enum Clause {
     ExitWithCut,
     /// The loss of one member ends the incarnations of all.
     FenceGroup,
+    /// A fragment is written to a direct path only when it is released.
+    ReleaseBeforePath,
+    /// What a direct path has not brought is fetched from the channel.
+    FetchWhatPathsLose,
+    /// A pair does not go unlogged below what a direct path from the sender's forerunner has brought.
+    ReachOfPaths,
+    /// A payload that its receiver has parked is not acknowledged, and so is logged.
+    LogWhatIsParked,
 }
 
 #[cfg(feature = "removable-clauses")]

@@ -10,6 +10,7 @@ use crate::cpu::Features;
 use crate::group::{Members, Membership, Tail, Void};
 use crate::job::{JobSpec, Usage};
 use crate::output::{Bookmark, Page, PageError};
+use crate::path::{Places, Routes};
 use crate::ring::Plan;
 use crate::savepoint::{self, SavedRank};
 use crate::setback::Setback;
@@ -174,6 +175,7 @@ pub enum RankReport {
     Fenced(Tail),
     /// Its part of its group's cut cannot be restored.
     UnusableCut(SavepointId, String),
+    Routes(Routes),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -229,6 +231,8 @@ pub enum Order {
     Welcome(Welcome),
     /// An attempt begins, or has a new epoch. It comes before any `Start` in it.
     Plan(Plan),
+    /// For an attempt whose ranks may have direct paths, whenever one of them gains or loses an executor.
+    Places(Places),
     Close(AttemptId),
     Start(Box<Start>),
     /// These ranks are one group from now on.

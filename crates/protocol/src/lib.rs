@@ -23,6 +23,7 @@ pub mod journal;
 pub mod limits;
 pub mod outbound;
 pub mod output;
+pub mod path;
 pub mod pool;
 pub mod ring;
 mod run;
@@ -97,13 +98,18 @@ impl Frame {
 
 impl Message {
     /// Whether no rank stands still until it has arrived. A message between ranks is used before
-    /// the mirrors have it.
+    /// the mirrors have it, and one that takes a direct path before the primary has.
     pub fn can_wait(&self) -> bool {
-        use channel::{Entry, MirrorBody, Source};
-        let Self::Mirror(channel::Mirror { body: MirrorBody::Copy { entry, .. }, .. }) = self
-        else {
-            return false;
-        };
-        matches!(entry, Entry::Append { source: Source::Rank(_), .. })
+        use channel::{Delivered, Entry, MirrorBody, ReplyBody, RequestBody, Source};
+        match self {
+            Self::Mirror(channel::Mirror { body: MirrorBody::Copy { entry, .. }, .. }) => {
+                matches!(entry, Entry::Append { source: Source::Rank(_), .. })
+            }
+            Self::ChannelRequest(channel::Request { body: RequestBody::Log(entry), .. }) => {
+                matches!(entry, Entry::Append { delivered: Some(Delivered::Path(_)), .. })
+            }
+            Self::ChannelReply(reply) => matches!(reply.body, ReplyBody::Passed { .. }),
+            _ => false,
+        }
     }
 }

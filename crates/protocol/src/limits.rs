@@ -23,6 +23,12 @@ pub const WINDOW_BYTES: u64 = 4 * MIB as u64;
 
 pub const RANKS: u32 = 16_384;
 
+/// The direct paths of one rank. A stencil in three dimensions has 26 neighbours.
+pub const PATHS: usize = 32;
+
+/// Of the peers that a rank reaches through their channels, its status names so many.
+pub const LISTED_PEERS: usize = 64;
+
 /// Jobs that wait or run at one time.
 pub const OPEN_JOBS: usize = 20_000;
 

@@ -16,6 +16,20 @@ pub enum Outbound<'a> {
         to: IncarnationNumber,
         bytes: &'a [u8],
     },
+    /// An encoded fragment that is on a direct path to that incarnation. If it `needs` any determinants, the
+    /// rank holds it, and writes it there if it sees them become stable.
+    Direct {
+        to: IncarnationNumber,
+        needs: u64,
+        bytes: &'a [u8],
+    },
+    /// The path to this peer has brought nothing since its fragments became overdue.
+    PathSilent(Rank),
+    /// The rank takes no more from the path with this serial, and has had no fragment from `reach` on.
+    PathClosed {
+        serial: u32,
+        reach: u64,
+    },
     /// The rank's nth program has taken its part of the determinants to replay.
     Attached(u32),
     /// An encoded [`crate::determinant::Determinant`], with the round in which it was made.
@@ -36,4 +50,15 @@ pub enum Outbound<'a> {
     Strayed(&'a [u8]),
     /// An encoded [`crate::stall::Stall`].
     Stalled(&'a [u8]),
+}
+
+impl Outbound<'_> {
+    /// Whether the executor should be woken for a record that is no fragment.
+    #[inline]
+    pub fn is_urgent(&self) -> bool {
+        matches!(
+            self,
+            Self::Fetch(..) | Self::Diverged(_) | Self::PathSilent(_) | Self::PathClosed { .. }
+        )
+    }
 }

@@ -153,6 +153,10 @@ pub struct RankStatus {
     pub replaying: bool,
     /// The filled copies, primary first.
     pub channel: Vec<String>,
+    /// The ranks on other executors to which it has a direct path.
+    pub direct: Vec<u32>,
+    /// The first 64 of those that it has exchanged messages with, and reaches through their channels.
+    pub relayed: Vec<u32>,
     pub finished: bool,
     /// Why the rank has no process.
     pub reason: Option<String>,

@@ -34,8 +34,12 @@ const THREADS: u64 = 16_384;
 const LOWEST_PRIORITY: i32 = 19;
 const X32_CALL: i64 = 0x4000_0000;
 /// Ways to the network, to the owner's other programs and keyrings, and deep into the kernel.
-const REFUSED_CALLS: [i64; 23] = [
+const REFUSED_CALLS: [i64; 26] = [
     libc::SYS_socket,
+    // The socket of a direct path could be turned elsewhere.
+    libc::SYS_connect,
+    libc::SYS_bind,
+    libc::SYS_listen,
     libc::SYS_io_uring_setup,
     libc::SYS_add_key,
     libc::SYS_keyctl,
@@ -169,16 +173,26 @@ fn set_mount(path: &Path, flags: i32, [attr_set, attr_clr]: [u64; 2]) -> io::Res
 
 fn refuse_calls() -> Result<(), seccompiler::Error> {
     const SOCKET_KIND: u64 = 0xf;
-    let is_of_kind = |kind: i32| {
-        let masked = SeccompCmpOp::MaskedEq(SOCKET_KIND);
-        let condition = SeccompCondition::new(1, SeccompCmpArgLen::Dword, masked, kind as u64)?;
-        SeccompRule::new(vec![condition])
+    let has_bits = |argument, mask, bits| {
+        let masked = SeccompCmpOp::MaskedEq(mask);
+        SeccompRule::new(vec![SeccompCondition::new(
+            argument,
+            SeccompCmpArgLen::Dword,
+            masked,
+            bits,
+        )?])
     };
+    let is_of_kind = |kind: i32| has_bits(1, SOCKET_KIND, kind as u64);
     // Such a pair can still send to any name.
     let datagrams =
         (libc::SYS_socketpair, vec![is_of_kind(libc::SOCK_DGRAM)?, is_of_kind(libc::SOCK_RAW)?]);
-    let refused =
-        Vec::from_iter(REFUSED_CALLS.map(|call| (call, Vec::new())).into_iter().chain([datagrams]));
+    let mut refused = Vec::from_iter(REFUSED_CALLS.map(|call| (call, Vec::new())));
+    refused.push(datagrams);
+    // With this flag, a send connects.
+    for (call, flags) in [(libc::SYS_sendto, 3), (libc::SYS_sendmsg, 2), (libc::SYS_sendmmsg, 3)] {
+        let connects = libc::MSG_FASTOPEN as u64;
+        refused.push((call, vec![has_bits(flags, connects, connects)?]));
+    }
     // The owner chooses the cores. Runtimes that bind their threads must not take that for an error.
     for (calls, errno) in
         [(refused, libc::EPERM), (vec![(libc::SYS_sched_setaffinity, Vec::new())], 0)]

@@ -39,7 +39,7 @@ pub use description::Description;
 pub use pages::{CHUNK_BYTES, History, Layer};
 pub use process_tree::{Exit, ProcessTree};
 pub use restore::Restoring;
-pub use spawn::{Given, Journal, Setting, WATCH_FD};
+pub use spawn::{Given, Journal, Lent, Setting, WATCH_FD};
 pub use summary::Summary;
 pub use whole::Whole;
 

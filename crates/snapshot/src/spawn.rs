@@ -1,12 +1,12 @@
 //! Starting a reaper, in namespaces of its own if that is asked for.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{CStr, CString, c_char};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cmde_protocol::job::Launch;
 use cmde_syscalls::Filter;
@@ -16,6 +16,7 @@ use nix::unistd::{Pid, getegid, geteuid};
 use rustix::thread::CapabilitySet;
 
 use crate::deadlines::Clocks;
+use crate::process_tree::FileId;
 use crate::reaper::{self, Request};
 use crate::{Confinement, ProcessTree};
 
@@ -36,6 +37,26 @@ pub trait Journal: Send + Sync {
     fn is_shared(&self, path: &Path) -> bool;
 }
 
+/// The sockets that a running process tree has been lent. No image has them, and a restore gives none back.
+#[derive(Clone, Default)]
+pub struct Lent(Arc<Mutex<HashSet<FileId>>>);
+
+impl Lent {
+    fn all(&self) -> MutexGuard<'_, HashSet<FileId>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn add(&self, socket: &OwnedFd) -> io::Result<()> {
+        let stat = nix::sys::stat::fstat(socket)?;
+        self.all().insert((stat.st_dev, stat.st_ino));
+        Ok(())
+    }
+
+    pub(crate) fn has(&self, file: FileId) -> bool {
+        self.all().contains(&file)
+    }
+}
+
 /// What a process tree lives in.
 #[derive(Clone, Default)]
 pub struct Setting {
@@ -47,6 +68,7 @@ pub struct Setting {
     /// Whether its files are made anew for a restore, and so are not known by their inodes.
     pub has_copied_files: bool,
     pub confinement: Option<Confinement>,
+    pub lent: Lent,
 }
 
 impl Setting {

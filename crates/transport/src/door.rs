@@ -23,7 +23,7 @@ pub struct Door {
     pub accepted: mpsc::Sender<Link>,
 }
 
-async fn pause_after(error: io::Error) {
+pub async fn pause_after(error: io::Error) {
     tracing::warn!("cannot accept a link: {error}");
     tokio::time::sleep(ACCEPT_PAUSE).await;
 }

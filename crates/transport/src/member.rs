@@ -100,13 +100,13 @@ impl Member {
         nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    /// Listens for a server, in the ways that the dispatcher does: at `ip`, or else at the address
+    /// Where a member listens, in the ways that the dispatcher does: at `ip`, or else at the address
     /// by which this host reaches the dispatcher.
-    pub async fn listen(
+    pub async fn address(
         enrolment: &Enrolment,
         mut ip: Option<SocketAddr>,
         name: Option<String>,
-    ) -> Result<Listener, Error> {
+    ) -> Result<Address, Error> {
         let Credentials { dispatcher, role, .. } = &enrolment.credentials;
         if ip.is_none()
             && let Some(&theirs) = look_up(dispatcher).await?.first()
@@ -114,7 +114,7 @@ impl Member {
             ip = Some((own_ip_towards(theirs)?, 0).into());
         }
         let unix = dispatcher.unix.as_ref().map(|_| Listener::fresh_name(*role));
-        enrolment.network.listen(Address { unix, ip, transport: dispatcher.transport, name })
+        Ok(Address { unix, ip, transport: dispatcher.transport, name })
     }
 
     pub fn join(&mut self, incarnations: Vec<Incarnation>) {

@@ -57,7 +57,7 @@ pub struct Network {
     keys: Option<Arc<Keys>>,
     /// For one that has no keys yet.
     authority: Option<Anchor>,
-    gate: Gate,
+    pub(crate) gate: Gate,
     /// For what comes in and what goes out, on the links that it makes.
     throttles: Option<[Throttle; 2]>,
     pub emulation: crate::NetworkEmulation,
@@ -91,7 +91,7 @@ impl Network {
         peer.key().zip(self.keys.as_ref()).is_some_and(|(holder, keys)| keys.honours(holder, pass))
     }
 
-    fn identity(&self) -> Result<Identity, Error> {
+    pub(crate) fn identity(&self) -> Result<Identity, Error> {
         let cause = "the credentials have no keys: start the dispatcher with --listen";
         match &self.keys {
             Some(keys) => Identity::new(keys),
@@ -189,9 +189,9 @@ impl Network {
     }
 }
 
-pub(crate) async fn in_time(
-    handshake: impl Future<Output = Result<Link, Error>>,
-) -> Result<Link, Error> {
+pub(crate) async fn in_time<T>(
+    handshake: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
     timeout(HANDSHAKE_TIMEOUT, handshake).await.unwrap_or(Err(Error::TimedOut))
 }
 

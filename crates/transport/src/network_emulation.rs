@@ -66,6 +66,12 @@ impl NetworkEmulation {
         (due > now).then_some(due)
     }
 
+    /// Whether links to other members than the dispatcher are in trouble.
+    pub fn is_impaired(&self) -> bool {
+        let current = self.0.current.lock().unwrap_or_else(PoisonError::into_inner);
+        current.iter().any(|one| !one.spares_servers && one.until > Instant::now())
+    }
+
     /// Whether nothing comes in from the dispatcher.
     pub(crate) fn is_deaf(&self) -> bool {
         let current = self.0.current.lock().unwrap_or_else(PoisonError::into_inner);

@@ -119,7 +119,7 @@ fn link(
 
 /// Linux counts a peer that leaves its window shut as silent. Images wait on disks, so their links
 /// are left to their own timeouts while they have something to send.
-fn watch_for_silence(stream: &TcpStream, ends: [Peer; 2]) -> nix::Result<()> {
+pub fn watch_for_silence(stream: &TcpStream, ends: [Peer; 2]) -> nix::Result<()> {
     setsockopt(stream, sockopt::KeepAlive, &true)?;
     setsockopt(stream, sockopt::TcpKeepIdle, &1)?;
     setsockopt(stream, sockopt::TcpKeepInterval, &1)?;

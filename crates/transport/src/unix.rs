@@ -28,11 +28,16 @@ pub async fn connect(name: &str) -> Result<Link, Error> {
 }
 
 pub fn authenticate(stream: UnixStream) -> Result<Link, Error> {
+    prepare(&stream)?;
+    Ok(Link::on_unix(Socket(Arc::new(watch(stream.into_std()?, Interest::READABLE)?))))
+}
+
+/// Refuses another user.
+pub fn prepare(stream: &UnixStream) -> Result<(), Error> {
     if stream.peer_cred()?.uid() != nix::unistd::geteuid().as_raw() {
         return Err(Error::Stranger);
     }
-    setsockopt(&stream, sockopt::SndBuf, &SEND_BUFFER_BYTES).map_err(io::Error::from)?;
-    Ok(Link::on_unix(Socket(Arc::new(watch(stream.into_std()?, Interest::READABLE)?))))
+    Ok(setsockopt(stream, sockopt::SndBuf, &SEND_BUFFER_BYTES).map_err(io::Error::from)?)
 }
 
 #[allow(deprecated, reason = "unsound only for a descriptor that it does not own")]

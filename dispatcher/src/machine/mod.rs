@@ -157,6 +157,7 @@ impl Dispatcher {
         }
         self.serve_transcripts(is_tick);
         for id in self.jobs.running_ids() {
+            self.jobs[&id].tell_places(&self.members, &mut self.ready);
             self.jobs[&id].serve_terminal(is_tick, &mut self.ready);
         }
         if let Some(live) = self.images.take_live_list(&self.jobs, &self.numbers) {

@@ -268,6 +268,7 @@ impl Dispatcher {
         if let Some(attempt) = self.job(id).edit().current_mut() {
             attempt.executors.extend(&executors);
         }
+        self.job(id).paths.note_move();
         // Channels are laid out when it is known where their ranks are.
         if self.jobs[&id].plan().is_some_and(|plan| plan.epoch < Epoch::FIRST) {
             self.arrange_channels(id);

@@ -87,6 +87,7 @@ impl Dispatcher {
             RankReport::UnusableCut(cut, cause) => {
                 self.handle_unusable_cut(id, incarnation, cut, &cause)
             }
+            RankReport::Routes(routes) => job.paths.note_routes(incarnation, routes),
             RankReport::Stalled(stall) => {
                 job.stalls.note(rank, *stall);
                 self.look_for_deadlock(id);
@@ -124,6 +125,9 @@ impl Dispatcher {
         self.order(executor, Order::Forget(incarnation));
         self.job(id).groups.forget_tail(incarnation.rank);
         self.job(id).stalls.forget(incarnation.rank);
+        if !self.jobs[&id].record.ranks[incarnation.rank.index()].finished {
+            self.job(id).paths.note_move();
+        }
         (incarnation.rank.0 == 0).then(|| self.job(id).terminal.set_blocked_on_input(false));
         let record = &mut self.job(id).edit().ranks[incarnation.rank.index()];
         (record.executor, record.pid, record.is_replaying) = (None, None, false);
@@ -180,6 +184,7 @@ impl Dispatcher {
             if self.jobs[&id].has_a_rank_on(executor) {
                 self.fail_savepoint(id, &format!("the link to {executor} broke"));
                 self.job(id).injector.forget_watches();
+                self.job(id).paths.note_move();
             }
         }
         self.handle_executor_lost(executor, &kept);

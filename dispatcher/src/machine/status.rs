@@ -1,12 +1,13 @@
 //! The cluster and its jobs, as users see them.
 
 use cmde_protocol::access::KeyId;
+use cmde_protocol::path::Routes;
 use cmde_protocol::status::{
     ComponentState, ComponentStatus, JobState, JobStatus, RankStatus, Status,
 };
 use cmde_protocol::{JobId, Owner, Rank, Role};
 
-use super::{Dispatcher, dependencies, no_such_job, scheduler};
+use super::{Dispatcher, Job, dependencies, no_such_job, scheduler};
 use crate::records::{JobRecord, MemberRecord, RankRecord};
 
 /// A listing has every open job, and the newest ended ones up to this many jobs and ranks together.
@@ -45,13 +46,12 @@ impl Dispatcher {
             Default::default()
         };
         let jobs = records.into_iter().map(|record| {
-            let warnings = self.jobs.get(&record.id).map(|job| job.warnings().to_vec());
             let is_pending = record.state() == JobState::Pending;
             JobStatus {
                 expected_start_ms: starts.get(&record.id).copied().filter(|_| is_pending),
                 tasks: self.jobs.task_counts(record),
                 events: record.events.iter().filter(|_| job == Some(record.id)).cloned().collect(),
-                ..job_status(record, warnings.unwrap_or_default())
+                ..job_status(record, self.jobs.get(&record.id))
             }
         });
         Ok(Status { jobs: jobs.collect(), ..self.components() })
@@ -86,11 +86,16 @@ fn component(member: &MemberRecord) -> ComponentStatus {
     }
 }
 
-fn job_status(record: &JobRecord, mut warnings: Vec<String>) -> JobStatus {
+fn job_status(record: &JobRecord, open: Option<&Job>) -> JobStatus {
+    let mut warnings = open.map(|job| job.warnings().to_vec()).unwrap_or_default();
     let rank_status = |(rank, own): (Rank, &RankRecord)| {
         let copies = record.current().and_then(|attempt| attempt.plan.copies(Owner::Rank(rank)));
         let filled = copies.into_iter().flat_map(|copies| copies.filled());
+        let Routes { direct, relayed } =
+            open.and_then(|job| job.routes(rank)).cloned().unwrap_or_default();
         RankStatus {
+            direct,
+            relayed,
             rank: rank.0,
             group: if record.goes_back_whole {
                 0

@@ -5,13 +5,15 @@ use cmde_protocol::channel::{Entry, ImageRecord, RequestBody, Source};
 use cmde_protocol::control::{RankReport, Report};
 use cmde_protocol::step::Answer;
 use cmde_protocol::store::ChunkHash;
-use cmde_protocol::{ImageId, Incarnation, Owner, Rank, SavepointId};
+use cmde_protocol::{ImageId, Incarnation, IncarnationNumber, Owner, Rank, SavepointId};
 
-use super::outgoing::Queued;
+use super::outgoing::{Queued, Way};
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
     Channel(Owner, RequestBody, Bytes),
+    /// A run to log, which its sender holds for a direct path to this incarnation of its receiver.
+    Promised(Owner, IncarnationNumber, Bytes),
     Report(Report),
     Process(ProcessCommand),
 }
@@ -58,6 +60,7 @@ pub enum ProcessCommand {
     Vet,
     Full(Rank, bool),
     Nudge,
+    WithdrawPath(Rank),
     /// Have the rank stand still when it has sent so many messages.
     HaltAfter(Option<u64>),
     StageOut,
@@ -88,15 +91,22 @@ impl Actions {
     }
 
     /// Logs a run in the channel of `owner`.
-    pub fn append(&mut self, owner: Owner, Queued { run, delivered, .. }: &Queued) {
+    pub fn append(&mut self, owner: Owner, Queued { run, way, .. }: &Queued) {
         let Incarnation { rank, number, .. } = self.incarnation;
         let source = match owner {
             Owner::Terminal => Source::Output(rank, number),
             Owner::Rank(to) if to == rank => Source::Determinants,
             Owner::Rank(_) => Source::Rank(rank),
         };
-        let body = RequestBody::Log(Entry::Append { source, delivered: *delivered });
-        self.push(Action::Channel(owner, body, run.bytes.clone()));
+        let entry = match *way {
+            _ if run.bytes.is_empty() => {
+                Entry::Skip { sender: rank, first: run.start.next, end: run.end }
+            }
+            Way::Channel => Entry::Append { source, delivered: None },
+            Way::Delivered(delivered) => Entry::Append { source, delivered: Some(delivered) },
+            Way::Promised(to) => return self.push(Action::Promised(owner, to, run.bytes.clone())),
+        };
+        self.push(Action::Channel(owner, RequestBody::Log(entry), run.bytes.clone()));
     }
 
     pub fn ask(&mut self, command: ProcessCommand) {

@@ -69,6 +69,8 @@ impl RankMachine {
         if is_cutting && (pause.is_replaying || determinants < self.determinants.end()) {
             return false;
         }
+        // A cut reads from the channels what is on its way.
+        self.sent.kept.log(|_| true, &mut self.outgoing, &mut self.actions);
         let input = self.input.as_ref().map(|input| input.position(pause.unread_input));
         let cut = Cut {
             consumed: pause.consumed,

@@ -220,6 +220,7 @@ impl RankMachine {
         if !self.is_running() {
             return;
         }
+        self.sent.kept.log(|_| true, &mut self.outgoing, &mut self.actions);
         self.stage = Stage::Ending(if self.is_fault(death.exit) {
             self.tell(RankReport::Usage(self.usage));
             if !Clause::DiscardOnDeath.holds() {

@@ -282,7 +282,10 @@ impl RankMachine {
         let (id, cut) = image.map_or_else(Default::default, |image| (Some(image.id), image.cut));
         (self.stage, self.origin) = (Stage::Running, (id, cut.determinants));
         self.unreported_pid = Some(pid);
-        self.sent = Sent::new(self.incarnation().rank, self.start.spec.ranks, &cut.sent);
+        self.sent = Sent::new(&self.start, &cut.sent);
+        if let Some(group) = self.start.group.clone() {
+            self.fence_paths(&group.members);
+        }
         self.parked = parked_in(&cut);
         self.output = output::Output::at(&cut, now_ms);
         self.input = self.takes_input().then(|| input::Input::at(cut.input));

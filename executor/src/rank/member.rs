@@ -19,7 +19,7 @@ const ASK_EVERY_MS: u64 = 100;
 const VETTED_MS: u64 = 1_000;
 /// A channel that serves no replay is trimmed each time that it has passed on so much.
 const RELAYED_BYTES: usize = 4 * MIB;
-const LOGGING_IS_DEAR: &str = "logging its messages between executors costs the job over 10% of its time: with `--recovery job` they would be neither kept nor waited for, and any loss would take all ranks back to a savepoint";
+const LOGGING_IS_DEAR: &str = "logging its messages between executors costs the job over 10% of its time: with `--recovery job` they would be neither logged nor waited for, and any loss would take all ranks back to a savepoint";
 
 pub struct Member {
     /// The members that have had earlier incarnations, until the channel is known to refuse those.
@@ -167,6 +167,7 @@ impl RankMachine {
         if self.member.replace(Member::new(members)).is_none() {
             self.determinants.begin_rounds(&mut self.outgoing, &mut self.actions);
         }
+        self.fence_paths(members);
         // The rounds of its former group say nothing of the new members.
         self.actions.ask(ProcessCommand::StableRound(0));
         self.fence_members();
@@ -218,7 +219,9 @@ impl RankMachine {
     }
 
     pub fn is_ready_for_unlogged(&self) -> bool {
-        self.is_running() && self.member.as_ref().is_some_and(|member| member.unfenced.is_empty())
+        self.is_running()
+            && self.member.as_ref().is_some_and(|member| member.unfenced.is_empty())
+            && !self.paths.has_any_to_a_forerunner()
     }
 
     /// A sender that makes again what this rank may hold with a hash has to hash it again, and so is checked.

@@ -3,7 +3,7 @@
 //! [`RankMachine`] takes the events, and has the rules that span its parts. Each other file owns
 //! one part: `launch` and `ending` the two ends of the incarnation, `outbox`, `determinants` and `output`
 //! what the rank produces, `outgoing` all that until it is stable, `incoming` and `input` what is on
-//! its way in, `checkpoints` with `images` and `savepoint` its saved states, and `traffic` and `member`
+//! its way in, `checkpoints` with `images` and `savepoint` its saved states, `paths` and `kept` its direct paths, and `traffic` and `member`
 //! its place in a group.
 
 mod actions;
@@ -14,11 +14,13 @@ mod ending;
 mod images;
 mod incoming;
 mod input;
+mod kept;
 mod launch;
 mod member;
 mod outbox;
 mod outgoing;
 mod output;
+mod paths;
 mod savepoint;
 mod schedule;
 mod steps;
@@ -30,7 +32,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use cmde_mailbox::Corrupt;
-use cmde_protocol::channel::{Cut, Entry, ReplyBody, RequestBody, Source};
+use cmde_protocol::channel::{Cut, Delivered, Entry, ReplyBody, RequestBody, Source};
 use cmde_protocol::chaos::{FaultKind, Watch};
 use cmde_protocol::control::{RankReport, Report, Start};
 use cmde_protocol::fragment::{Mark, Run};
@@ -50,7 +52,7 @@ use ending::Ending;
 pub use images::{ImageFailure, Pause, StoredImage};
 use launch::Launch;
 use outbox::{Batch, Sent};
-use outgoing::Queued;
+use outgoing::{Queued, Way};
 use savepoint::Savepoint;
 pub use traffic::JOIN_AFTER_NS;
 
@@ -73,6 +75,7 @@ pub struct RankMachine {
     /// The image that this incarnation began from, and the end of the determinants in it.
     origin: (Option<ImageId>, u64),
     sent: Sent,
+    pub(crate) paths: paths::Paths,
     determinants: Determinants,
     output: output::Output,
     outgoing: outgoing::Outgoing,
@@ -127,7 +130,8 @@ impl RankMachine {
         Self {
             stage: Stage::Launch(Box::new(launch)),
             origin: Default::default(),
-            sent: Sent::new(incarnation.rank, spec.ranks, &[]),
+            sent: Sent::new(&start, &[]),
+            paths: Default::default(),
             determinants: Default::default(),
             output: Default::default(),
             outgoing: outgoing::Outgoing::new(incarnation.rank),
@@ -212,7 +216,7 @@ impl RankMachine {
 
     /// The bytes of messages and output that are held on their way in or out.
     pub fn buffered_bytes(&self) -> usize {
-        self.outgoing.bytes() + self.incoming.bytes()
+        self.outgoing.bytes() + self.sent.kept.bytes() + self.incoming.bytes()
     }
 
     /// Whether the rank has done again all that others can have heard of from its earlier incarnations.
@@ -284,6 +288,10 @@ impl RankMachine {
             ReplyBody::Deliver { source, fetched } => {
                 self.handle_delivery(source, fetched, payload)
             }
+            ReplyBody::Passed { sender, end, bytes } => {
+                self.note_relayed(bytes as usize);
+                self.handle_passed(sender, end)
+            }
             ReplyBody::Notes => drop(self.offer(&payload)),
         }
         self.advance(now_ms);
@@ -341,6 +349,7 @@ impl RankMachine {
         self.standing.iter().for_each(|report| self.actions.push(Action::Report(report.clone())));
         self.stalled.iter().for_each(|report| self.actions.tell(report.clone()));
         self.has_replayed = self.has_replayed.map(|_| false);
+        self.paths.repeat_report();
         self.chaos.repeat_reports(&mut self.actions);
         self.input.iter().for_each(|input| input.repeat_reports(&mut self.actions));
     }
@@ -394,17 +403,35 @@ impl RankMachine {
         &mut self,
         records: &mut dyn Iterator<Item = Outbound<'_>>,
     ) -> Result<(), Corrupt> {
-        let mut batch = Batch::default();
+        let (mut batch, mut closed_paths) = (Batch::default(), Vec::new());
         for record in records {
             let Self { sent, determinants, outgoing, actions, parked, .. } = self;
             match record {
                 Outbound::Fragment { needs, bytes } => {
                     let needs = determinants.covering(needs);
-                    sent.gather(&mut batch, bytes, None, needs, (determinants, outgoing, actions))?
+                    sent.gather(
+                        &mut batch,
+                        bytes,
+                        Way::Channel,
+                        needs,
+                        (determinants, outgoing, actions),
+                    )?
                 }
                 Outbound::Delivered { to, bytes } => {
-                    sent.gather(&mut batch, bytes, Some(to), 0, (determinants, outgoing, actions))?
+                    let way = Way::Delivered(Delivered::Locally(to));
+                    sent.gather(&mut batch, bytes, way, 0, (determinants, outgoing, actions))?
                 }
+                Outbound::Direct { to, needs, bytes } => {
+                    let way = if needs == 0 {
+                        Way::Delivered(Delivered::Path(to))
+                    } else {
+                        Way::Promised(to)
+                    };
+                    let needs = determinants.covering(needs);
+                    sent.gather(&mut batch, bytes, way, needs, (determinants, outgoing, actions))?
+                }
+                Outbound::PathSilent(peer) => self.paths.note_silent(peer),
+                Outbound::PathClosed { serial, reach } => closed_paths.push((serial, reach)),
                 Outbound::Determinant { round, bytes } => {
                     determinants.add(round, bytes, outgoing, actions)?
                 }
@@ -432,6 +459,7 @@ impl RankMachine {
             }
         }
         self.sent.finish(batch, (&mut self.determinants, &mut self.outgoing, &mut self.actions));
+        closed_paths.into_iter().for_each(|(serial, reach)| self.handle_path_closed(serial, reach));
         Ok(())
     }
 
@@ -477,7 +505,7 @@ impl RankMachine {
     /// What a user has seen cannot be taken back, so it waits for every determinant, soft ones too.
     fn print(&mut self, run: Run) {
         let needs = self.determinants.needed_by_output(&mut self.outgoing, &mut self.actions);
-        let queued = Queued { run, delivered: None, needs };
+        let queued = Queued { run, way: Way::Channel, needs };
         self.outgoing.push(Owner::Terminal, queued, &mut self.actions);
     }
 
@@ -495,7 +523,8 @@ impl RankMachine {
         run.iter().for_each(|run| self.incoming.handle_fetched(source, run));
         self.note_relayed(len);
         match source {
-            Source::Rank(_) if self.is_running() => {
+            Source::Rank(sender) if self.is_running() => {
+                self.paths.note_use(sender);
                 self.note_arrival(&bytes);
                 return self.incoming.push(bytes, true);
             }

@@ -1,16 +1,20 @@
 //! Checks the fragments that a rank wrote to its outbox, and gathers them into runs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use cmde_mailbox::Corrupt;
+use cmde_protocol::channel::Delivered;
+use cmde_protocol::control::Start;
 use cmde_protocol::fragment::{Fragment, Gathering, Mark};
+use cmde_protocol::job::Recovery;
 use cmde_protocol::limits::RUN_BYTES;
-use cmde_protocol::{IncarnationNumber, Owner, Rank};
+use cmde_protocol::{Owner, Rank};
 
 use super::actions::Actions;
 use super::determinants::Determinants;
-use super::outgoing::{Outgoing, Queued};
+use super::kept::Kept;
+use super::outgoing::{Outgoing, Queued, Way};
 use super::traffic::Traffic;
 
 /// The end of what a rank has sent to each peer, since the job began.
@@ -19,12 +23,17 @@ pub struct Sent {
     ranks: u32,
     ends: BTreeMap<Rank, Mark>,
     pub traffic: Traffic,
+    /// Whether the runs on direct paths are only `kept`, and not logged.
+    pub keeps_copies: bool,
+    pub kept: Kept,
+    /// The peers that runs have gone to by other ways than shared memory, until that is taken.
+    pub far: BTreeSet<Rank>,
 }
 
 /// A run whose fragments are still in the outbox.
 struct Open<'a> {
     fragments: Gathering<'a>,
-    delivered: Option<IncarnationNumber>,
+    way: Way,
     needs: u64,
 }
 
@@ -36,8 +45,10 @@ pub struct Batch<'a>(BTreeMap<Rank, Open<'a>>);
 pub type Sink<'a> = (&'a mut Determinants, &'a mut Outgoing, &'a mut Actions);
 
 impl Sent {
-    pub fn new(rank: Rank, ranks: u32, ends: &[(Rank, Mark)]) -> Self {
-        Self { rank, ranks, ends: ends.iter().copied().collect(), traffic: Traffic::default() }
+    pub fn new(Start { incarnation, spec, .. }: &Start, ends: &[(Rank, Mark)]) -> Self {
+        let (rank, ranks, ends) = (incarnation.rank, spec.ranks, ends.iter().copied().collect());
+        let (traffic, kept, far) = Default::default();
+        Self { rank, ranks, ends, traffic, keeps_copies: spec.recovery == Recovery::Job, kept, far }
     }
 
     pub fn ends(&self) -> impl Iterator<Item = (Rank, Mark)> {
@@ -57,7 +68,7 @@ impl Sent {
         &mut self,
         batch: &mut Batch<'a>,
         bytes: &'a [u8],
-        delivered: Option<IncarnationNumber>,
+        way: Way,
         needs: u64,
         sink: Sink<'_>,
     ) -> Result<(), Corrupt> {
@@ -77,12 +88,12 @@ impl Sent {
             Some(open)
                 if open.fragments.end() == fragment.header.start()
                     && open.fragments.bytes() < RUN_BYTES
-                    && (open.delivered, open.needs) == (delivered, needs) =>
+                    && (open.way, open.needs) == (way, needs) =>
             {
                 open.fragments.push(fragment);
                 Ok(())
             }
-            _ => self.begin_run(batch, fragment, delivered, needs, sink),
+            _ => self.begin_run(batch, fragment, way, needs, sink),
         }
     }
 
@@ -91,7 +102,7 @@ impl Sent {
         &mut self,
         batch: &mut Batch<'a>,
         first: Fragment<'a>,
-        delivered: Option<IncarnationNumber>,
+        way: Way,
         needs: u64,
         sink: Sink<'_>,
     ) -> Result<(), Corrupt> {
@@ -102,7 +113,7 @@ impl Sent {
         if self.ends.get(&to).copied().unwrap_or_default() != first.header.start() {
             return Err(Corrupt);
         }
-        batch.0.insert(to, Open { fragments: Gathering::new(first), delivered, needs });
+        batch.0.insert(to, Open { fragments: Gathering::new(first), way, needs });
         Ok(())
     }
 
@@ -113,9 +124,19 @@ impl Sent {
     fn queue<'a>(&mut self, runs: impl IntoIterator<Item = (Rank, Open<'a>)>, sink: Sink<'_>) {
         let (determinants, outgoing, actions) = sink;
         determinants.flush(outgoing, actions);
-        for (to, Open { fragments, delivered, needs }) in runs {
-            self.ends.insert(to, fragments.end());
-            let queued = Queued { run: fragments.finish(), delivered, needs };
+        for (to, Open { fragments, way, needs }) in runs {
+            let end = fragments.end();
+            let start = self.ends.insert(to, end).unwrap_or_default();
+            let copy = || Queued { run: fragments.finish(), way, needs };
+            if !matches!(way, Way::Delivered(Delivered::Locally(_))) {
+                self.far.insert(to);
+            }
+            if self.keeps_copies && matches!(way, Way::Delivered(Delivered::Path(_))) {
+                self.kept.push(to, [start, end], copy, (outgoing, actions));
+                continue;
+            }
+            self.kept.log(|peer| peer == to, outgoing, actions);
+            let queued = copy();
             self.traffic.charge(to, &queued);
             outgoing.push(Owner::Rank(to), queued, actions);
         }

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
-use cmde_protocol::channel::RequestBody;
+use cmde_protocol::channel::{Delivered, RequestBody};
 use cmde_protocol::clause::Clause;
-use cmde_protocol::fragment::Run;
+use cmde_protocol::fragment::{Mark, Run};
 use cmde_protocol::limits::MIB;
 use cmde_protocol::{IncarnationNumber, Owner, Rank};
 
@@ -15,11 +15,33 @@ use super::actions::Actions;
 /// Covers a gigabit link with a round trip of 60 ms. Beyond it, the rank waits.
 const UNSTABLE_BYTES: usize = 8 * MIB;
 
+/// How a run gets to its receiver.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Way {
+    Channel,
+    Delivered(Delivered),
+    /// The rank holds it for a direct path to this incarnation, but may be outside MPI when it is released.
+    Promised(IncarnationNumber),
+}
+
 pub struct Queued {
+    /// With no bytes, it stands for fragments that the channel is to skip.
     pub run: Run,
-    pub delivered: Option<IncarnationNumber>,
+    pub way: Way,
     /// The run is released when the rank's determinants are stable up to this fragment.
     pub needs: u64,
+}
+
+impl Queued {
+    pub fn skipping([start, end]: [Mark; 2]) -> Self {
+        let run = Run { start, end, messages: 0, bytes: Bytes::new() };
+        Self { run, way: Way::Channel, needs: 0 }
+    }
+
+    /// Never zero, so that a rank with anything unstable has some bytes.
+    fn bytes(&self) -> usize {
+        self.run.bytes.len().max(1)
+    }
 }
 
 #[derive(Default)]
@@ -66,7 +88,7 @@ impl Outgoing {
 
     pub fn has_room_without_held(&self) -> bool {
         let released = self.streams.values().flat_map(|stream| &stream.released);
-        released.map(|queued| queued.run.bytes.len()).sum::<usize>() < UNSTABLE_BYTES
+        released.map(|queued| queued.bytes()).sum::<usize>() < UNSTABLE_BYTES
     }
 
     pub fn is_holding(&self) -> bool {
@@ -99,7 +121,7 @@ impl Outgoing {
     }
 
     pub fn push(&mut self, owner: Owner, queued: Queued, actions: &mut Actions) {
-        self.bytes += queued.run.bytes.len();
+        self.bytes += queued.bytes();
         let stream = self.streams.entry(owner).or_default();
         stream.produced = queued.run.end.next;
         stream.held.push_back(queued);
@@ -107,7 +129,7 @@ impl Outgoing {
     }
 
     pub fn push_determinants(&mut self, run: Run, actions: &mut Actions) {
-        self.push(Owner::Rank(self.rank), Queued { run, delivered: None, needs: 0 }, actions);
+        self.push(Owner::Rank(self.rank), Queued { run, way: Way::Channel, needs: 0 }, actions);
     }
 
     pub fn push_note(&mut self, owner: Owner, fragment: Bytes, needs: u64, actions: &mut Actions) {
@@ -146,8 +168,7 @@ impl Outgoing {
         stream.stable = stream.stable.max(next);
         let settled =
             stream.released.iter().take_while(|queued| queued.run.end.next <= next).count();
-        self.bytes -=
-            stream.released.drain(..settled).map(|queued| queued.run.bytes.len()).sum::<usize>();
+        self.bytes -= stream.released.drain(..settled).map(|queued| queued.bytes()).sum::<usize>();
         if owner == Owner::Rank(self.rank) {
             self.release(actions);
         }
@@ -164,7 +185,7 @@ impl Outgoing {
         self.holding.retain(|owner| !to(*owner));
         for (_, stream) in self.streams.iter_mut().filter(|(owner, _)| to(**owner)) {
             let kept = stream.released.drain(..).chain(stream.held.drain(..));
-            self.bytes -= kept.map(|queued| queued.run.bytes.len()).sum::<usize>();
+            self.bytes -= kept.map(|queued| queued.bytes()).sum::<usize>();
         }
     }
 
@@ -188,9 +209,9 @@ impl Outgoing {
         let (stable, mut bytes) = (self.stable_causes(), 0);
         for (owner, Stream { released, held, produced, .. }) in &self.streams {
             let mut next = *produced;
-            for Queued { run, .. } in released.iter().chain(held).rev() {
+            for queued @ Queued { run, .. } in released.iter().chain(held).rev() {
                 assert_eq!(run.end.next, next, "the runs that are kept for {owner} have a gap");
-                (next, bytes) = (run.start.next, bytes + run.bytes.len());
+                (next, bytes) = (run.start.next, bytes + queued.bytes());
             }
             let is_early = released.iter().any(|queued| queued.needs > stable);
             let is_allowed = !is_early || !Clause::ReleaseAfterCauses.holds();

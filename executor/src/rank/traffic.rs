@@ -105,6 +105,7 @@ mod tests {
     use cmde_protocol::fragment::Mark;
 
     use super::*;
+    use crate::rank::outgoing::Way;
 
     /// The time at which a rank that sends so many bytes in each look wants to join, and with whom.
     fn join(bytes: impl Fn(u64) -> [usize; 2]) -> Option<(u64, Vec<Rank>)> {
@@ -112,7 +113,7 @@ mod tests {
         (0..400).map(|look| 25 * look).find_map(|now_ms| {
             for (peer, bytes) in (1..).map(Rank).zip(bytes(now_ms)) {
                 let run = Mark::default().extend_with_record(&vec![0; bytes]);
-                traffic.charge(peer, &Queued { run, delivered: None, needs: 0 });
+                traffic.charge(peer, &Queued { run, way: Way::Channel, needs: 0 });
             }
             traffic.settle(now_ms, 1, JOIN_AFTER_NS, |_| Distance::Neighbour);
             (!traffic.heavy().is_empty()).then(|| (now_ms, traffic.heavy().to_vec()))

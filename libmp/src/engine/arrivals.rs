@@ -204,6 +204,7 @@ impl<S: Sink> Engine<S> {
         let envelope = arrival.envelope;
         if arrival.was_parked {
             let fragments = arrival.seq..arrival.seq + envelope.fragments();
+            self.peers[envelope.source as usize].parked.remove(&arrival.seq);
             self.emit(Effect::Unparked(Rank(envelope.source), fragments));
         }
         let bytes = self.requests[request.0].bytes_written;

@@ -165,6 +165,7 @@ impl<S: Sink> Engine<S> {
                 Target::Buffered(Vec::with_capacity(envelope.message_bytes as usize));
         } else {
             self.arrivals[id.0].was_parked = true;
+            self.peers[source.index()].parked.insert(seq);
             self.emit(Effect::Parked(source, seq..seq + envelope.fragments()));
         }
         id

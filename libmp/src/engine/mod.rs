@@ -22,6 +22,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use cmde_protocol::Rank;
+use cmde_protocol::clause::Clause;
 use cmde_protocol::determinant::{Determinant, MessageId};
 use cmde_protocol::fragment::{Envelope, Header, Mark};
 use rustc_hash::FxHashMap;
@@ -187,6 +188,8 @@ struct Peer {
     consumed: Mark,
     /// The message whose fragments are coming in.
     arriving: Option<ArrivalId>,
+    /// The first fragments of the messages that depend on the channel's copy.
+    parked: BTreeSet<u64>,
     /// Once-parked messages, by the fragment that each needs next.
     refetching: BTreeMap<u64, ArrivalId>,
     /// Fragments that overtook an earlier one by taking the other route.
@@ -294,6 +297,16 @@ impl<S: Sink> Engine<S> {
         self.consumed_from
             .drain(..)
             .for_each(|peer| publish(peer, self.peers[peer.index()].consumed));
+    }
+
+    pub fn consumed_from(&self, peer: Rank) -> u64 {
+        self.peers[peer.index()].consumed.next
+    }
+
+    /// The fragment before which the rank has all payloads of the peer's, and needs no copy.
+    pub fn taken_from(&self, peer: Rank) -> u64 {
+        let Peer { parked, consumed, .. } = &self.peers[peer.index()];
+        parked.first().copied().filter(|_| Clause::LogWhatIsParked.holds()).unwrap_or(consumed.next)
     }
 
     #[inline]

@@ -68,10 +68,13 @@ impl<S: Sink> Engine<S> {
         }
     }
 
-    /// One such fragment has been numbered. With its send's `last`, that may be complete.
-    pub fn note_sent(&mut self, destination: Rank, last: Option<RequestId>) {
+    /// One such fragment has been numbered.
+    pub fn note_numbered(&mut self, destination: Rank) {
         self.peers[destination.index()].deferred -= 1;
-        let Some(id) = last else { return };
+    }
+
+    /// All fragments of a send that was deferred have left, so it may be complete.
+    pub fn note_sent(&mut self, id: RequestId) {
         self.requests[id.0].is_unsent = false;
         if let State::Deferred(_) = self.requests[id.0].state {
             self.complete(id, Completion::Sent);

@@ -19,8 +19,8 @@ use crate::process::Transcript;
 use crate::program::{Kind, OPTIONAL_TAG};
 use crate::world::{Machine, Node, NodeId, World};
 
-/// What is unstable, what is on its way in, and one outbox beyond each limit.
-const RANK_BUFFER_BYTES: usize = 22 * MIB;
+/// What is unstable, what is kept for direct paths, what is on its way in, and one outbox beyond each limit.
+const RANK_BUFFER_BYTES: usize = 34 * MIB;
 
 #[derive(Default)]
 pub struct Ledger {

@@ -8,12 +8,13 @@ use bytes::Bytes;
 use cmde_executor::driver::Driver;
 use cmde_executor::process::{self, Notice, Occasion, Platform};
 use cmde_executor::rank::RankMachine;
-use cmde_mailbox::{Corrupt, ExecutorSide, Phase};
+use cmde_mailbox::{Corrupt, Exchange, ExecutorSide, Phase};
 use cmde_protocol::channel::ImageRecord;
 use cmde_protocol::control::Report;
 use cmde_protocol::fragment::{self, Mark};
 use cmde_protocol::job::{Recovery, Route, Usage};
 use cmde_protocol::outbound::Outbound;
+use cmde_protocol::path::{Call, Contact, Grant};
 use cmde_protocol::step::{Answer, Question};
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{ComponentId, Frame, ImageId, Incarnation, JobId, Message, Rank, SavepointId};
@@ -23,6 +24,7 @@ use rand::Rng;
 use crate::checkers;
 use crate::mailbox::{Mailbox, Queued, Record};
 use crate::network::{Peer, Signal, Target, targets};
+use crate::paths::Socket;
 use crate::process::{Pace, Process};
 use crate::program::Program;
 use crate::store::Chunk;
@@ -40,6 +42,8 @@ pub type Executor = Driver<Hosted>;
 #[derive(Debug)]
 pub enum Task {
     Step,
+    /// One of its direct paths is ready.
+    Wake,
     Doorbell,
     FileCall,
     /// Start the process, from the image in this chunk or afresh.
@@ -71,6 +75,8 @@ pub struct Hosted {
     pub failed_uploads: usize,
     /// The chunk of the newest image, then those of a savepoint's messages.
     pub chunks: Vec<(ChunkHash, Chunk)>,
+    /// Its ends of direct paths.
+    sockets: Vec<Socket>,
     /// The members whose incarnations have yet to be looked up.
     new_links: Vec<(Rank, u64)>,
     /// Tasks with their longest delays, and marks, until [`World::settle`] takes them.
@@ -86,8 +92,18 @@ impl Hosted {
     }
 }
 
+impl Hosted {
+    fn path_news(&mut self, peer: Rank) -> &mut (u32, u64) {
+        self.wake();
+        let mailbox = self.process.mailbox_mut();
+        mailbox.has_path_news = true;
+        mailbox.paths.entry(peer).or_default()
+    }
+}
+
 impl process::Process for Hosted {
     type Handle = ();
+    type Wire = Socket;
 
     fn mailbox(&mut self) -> &mut impl ExecutorSide {
         self
@@ -139,6 +155,12 @@ impl process::Process for Hosted {
 
     fn vet(&mut self) {
         self.tasks.push((3, Task::Vet));
+    }
+
+    fn hand_over(&mut self, grant: Grant, socket: Socket) -> io::Result<()> {
+        self.process.mailbox_mut().courier.push_back((grant, socket.wire.clone()));
+        self.sockets.push(socket);
+        Ok(())
     }
 
     fn stage_out(&mut self) {
@@ -211,6 +233,7 @@ impl ExecutorSide for Hosted {
 
     fn set_stable_determinants(&mut self, count: u64) {
         self.process.mailbox_mut().stable_determinants = count;
+        (!self.sockets.is_empty()).then(|| self.wake());
     }
 
     fn halt_after(&mut self, _: Option<u64>) {
@@ -286,6 +309,30 @@ impl ExecutorSide for Hosted {
             .flat_map(|queued| queued.bytes.clone())
             .collect())
     }
+
+    fn set_clock(&mut self, now_ms: u64) {
+        self.process.mailbox_mut().clock_ms = now_ms;
+    }
+
+    fn set_path(&mut self, peer: Rank, serial: u32) {
+        self.path_news(peer).0 = serial;
+    }
+
+    fn set_passed(&mut self, peer: Rank, end: u64) {
+        self.path_news(peer).1 = end;
+    }
+
+    fn exchange_with(&self, peer: Rank) -> Exchange {
+        let Mailbox { sent, acknowledged, consumed, .. } = self.process.mailbox();
+        let [sent, acknowledged] =
+            [sent, acknowledged].map(|counts| counts.get(&peer).map_or(0, |count| *count));
+        Exchange { sent, acknowledged, consumed: consumed.get(&peer).map_or(0, |mark| mark.next) }
+    }
+
+    /// Also true of a rank that waits for its input, and so breaks the promise.
+    fn awaits_release(&self) -> bool {
+        !self.is_due
+    }
 }
 
 /// The world, as one executor acts on it.
@@ -303,6 +350,10 @@ impl Platform for Surroundings<'_> {
 
     fn report(&mut self, report: Report) {
         self.world.report(self.node, report);
+    }
+
+    fn dial(&mut self, call: Call, contact: Contact) {
+        self.world.dial_path(self.node, call, &contact);
     }
 
     fn launch(
@@ -335,6 +386,7 @@ impl Platform for Surroundings<'_> {
             savepoint: None,
             failed_uploads: 0,
             chunks: Vec::new(),
+            sockets: Vec::new(),
             new_links: Vec::new(),
             tasks: vec![(20, Task::Launch(image.map(|image| image.manifest[0])))],
             marks: Vec::new(),
@@ -346,7 +398,9 @@ impl Platform for Surroundings<'_> {
     }
 
     fn forget(&mut self, incarnation: Incarnation, process: Option<Hosted>) {
-        if process.is_some_and(|hosted| hosted.is_launched && hosted.exit.is_none()) {
+        let Some(mut hosted) = process else { return };
+        self.world.close_sockets(&mut hosted);
+        if hosted.is_launched && hosted.exit.is_none() {
             checkers::only_lost_ranks_roll_back(self.world, self.node, incarnation);
         }
     }
@@ -405,13 +459,19 @@ impl World {
         hosted.marks.drain(..).for_each(|mark| self.mark(mark));
     }
 
+    fn close_sockets(&mut self, hosted: &mut Hosted) {
+        for path in Vec::from_iter(hosted.sockets.drain(..).map(|socket| socket.path)) {
+            self.stir(path);
+        }
+    }
+
     pub fn kill_rank(&mut self, node: NodeId, incarnation: Incarnation, hosted: &mut Hosted) {
         process::Process::kill(hosted, false);
         self.settle(node, incarnation, hosted);
     }
 
     /// Runs the event loop until it would sleep.
-    fn act(&mut self, node: NodeId, executor: &mut Executor) {
+    pub fn act(&mut self, node: NodeId, executor: &mut Executor) {
         let (now_ms, mut context) = (self.now_ms, Context::from_waker(Waker::noop()));
         executor.act(&mut Surroundings { world: self, node }, now_ms);
         while executor.poll(&mut context, now_ms) {
@@ -453,6 +513,11 @@ impl World {
         let notice = match task {
             // The executor learns of a step only through the doorbell.
             Task::Step => return self.step(node, executor, incarnation),
+            Task::Wake => {
+                let Some(hosted) = executor.process(incarnation) else { return };
+                hosted.wake();
+                return self.settle(node, incarnation, hosted);
+            }
             Task::Doorbell => executor.process(incarnation).and_then(|hosted| {
                 (hosted.is_ringing, hosted.has_rung) = (false, true);
                 None
@@ -527,6 +592,15 @@ impl World {
                 others.iter_mut().filter(|(_, other)| other.process.mailbox().awaits_room);
             waiting.for_each(|(_, other)| other.wake());
         }
+        hosted.sockets.iter().for_each(|socket| self.stir(socket.path));
+        // A rank does not sleep on a socket that is ready, and one look reads each only once.
+        let is_in_mpi = hosted.process.is_in_mpi(&hosted.program.ops[incarnation.rank.index()]);
+        if pace == Pace::Blocked
+            && is_in_mpi
+            && hosted.sockets.iter().any(|socket| socket.wire.is_readable())
+        {
+            pace = Pace::After(1);
+        }
         hosted.is_due = pace != Pace::Blocked;
         match pace {
             Pace::After(ms) => self.schedule(ms, node, Event::Rank(incarnation, Task::Step)),
@@ -550,6 +624,7 @@ impl World {
     fn reap(&mut self, executor: &mut Executor, incarnation: Incarnation) -> Option<Notice<()>> {
         let hosted = executor.process(incarnation)?;
         let exit = hosted.exit?;
+        self.close_sockets(hosted);
         if !hosted.is_launched {
             self.mark("a rank was killed at its launch");
             return Some(Notice::KilledAtLaunch);

@@ -1,8 +1,8 @@
 //! The real state machines of the dispatcher, the channel memories, the executors and libmp, in one
 //! thread and in virtual time. A seed fixes the cluster, the program, every delay and every fault.
 //!
-//! `scenario` and `program` draw what is run, and `world` runs it. `network`, `process`, `mailbox`,
-//! `srun`, `images` and `store` stand in for links, a rank's process and a disk; `dispatcher`, `channel_memory`,
+//! `scenario` and `program` draw what is run, and `world` runs it. `network`, `paths`, `process`, `mailbox`,
+//! `srun`, `images` and `store` stand in for links, direct paths, a rank's process and a disk; `dispatcher`, `channel_memory`,
 //! `executor` and `client` for the shells, `destinations` for where output ends up, and `files` for a
 //! shared file system. `faults` injects faults, and `checkers` judge from outside.
 
@@ -17,6 +17,7 @@ mod files;
 mod images;
 mod mailbox;
 mod network;
+mod paths;
 mod process;
 mod program;
 mod scenario;
@@ -37,6 +38,8 @@ pub struct Options {
     pub without: Option<Clause>,
     /// In place of the one that the seed draws.
     pub recovery: Option<Recovery>,
+    /// Whether ranks get direct paths, in place of what the seed draws.
+    pub has_paths: Option<bool>,
     /// Print every frame and fault.
     pub trace: bool,
 }
@@ -67,7 +70,7 @@ impl fmt::Display for Failure {
 pub fn run(seed: u64, options: Options) -> Result<Trace, Failure> {
     cmde_protocol::clause::REMOVED.set(options.without);
     let outcome = std::panic::catch_unwind(|| {
-        let scenario = scenario::Scenario::draw(seed, options.ranks, options.recovery);
+        let scenario = scenario::Scenario::draw(seed, options);
         let reference = scenario
             .program
             .is_determinate

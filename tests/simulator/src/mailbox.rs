@@ -12,14 +12,20 @@ use cmde_protocol::control::Start;
 use cmde_protocol::fragment::{self, Fragment, Header, Mark};
 use cmde_protocol::job::{OnDivergence, Recovery};
 use cmde_protocol::outbound::Outbound;
+use cmde_protocol::path::Grant;
 use cmde_protocol::step::{Answer, Question, Ticket};
 use cmde_protocol::{IncarnationNumber, Rank};
+
+use crate::paths::Wire;
 
 /// An [`Outbound`] that owns its bytes.
 #[derive(Clone)]
 pub enum Record {
     Fragment { needs: u64, bytes: Vec<u8> },
     Delivered { to: IncarnationNumber, bytes: Vec<u8> },
+    Direct { to: IncarnationNumber, needs: u64, bytes: Vec<u8> },
+    PathSilent(Rank),
+    PathClosed { serial: u32, reach: u64 },
     Attached(u32),
     Determinant { round: u64, bytes: Vec<u8> },
     Parked(Rank, Range<u64>),
@@ -35,6 +41,11 @@ impl Record {
         match outbound.clone() {
             Outbound::Fragment { needs, bytes } => Self::Fragment { needs, bytes: bytes.into() },
             Outbound::Delivered { to, bytes } => Self::Delivered { to, bytes: bytes.into() },
+            Outbound::Direct { to, needs, bytes } => {
+                Self::Direct { to, needs, bytes: bytes.into() }
+            }
+            Outbound::PathSilent(peer) => Self::PathSilent(peer),
+            Outbound::PathClosed { serial, reach } => Self::PathClosed { serial, reach },
             Outbound::Attached(program) => Self::Attached(program),
             Outbound::Determinant { round, bytes } => {
                 Self::Determinant { round, bytes: bytes.into() }
@@ -53,6 +64,9 @@ impl Record {
         match self {
             Self::Fragment { needs, bytes } => Outbound::Fragment { needs: *needs, bytes },
             Self::Delivered { to, bytes } => Outbound::Delivered { to: *to, bytes },
+            Self::Direct { to, needs, bytes } => Outbound::Direct { to: *to, needs: *needs, bytes },
+            Self::PathSilent(peer) => Outbound::PathSilent(*peer),
+            &Self::PathClosed { serial, reach } => Outbound::PathClosed { serial, reach },
             Self::Attached(program) => Outbound::Attached(*program),
             Self::Determinant { round, bytes } => Outbound::Determinant { round: *round, bytes },
             Self::Parked(rank, fragments) => Outbound::Parked(*rank, fragments.clone()),
@@ -112,6 +126,12 @@ pub struct Mailbox {
     pub has_rung: bool,
     pub output: Vec<u8>,
     pub input: VecDeque<u8>,
+    pub clock_ms: u64,
+    pub has_path_news: bool,
+    pub courier: VecDeque<(Grant, Wire)>,
+    /// As [`RankSide::path_to`] gives them.
+    pub paths: BTreeMap<Rank, (u32, u64)>,
+    pub acknowledged: BTreeMap<Rank, u64>,
     /// A script's step channel.
     pub questions: Vec<Question>,
     pub answers: BTreeMap<Ticket, Answer>,
@@ -148,6 +168,8 @@ impl Mailbox {
 }
 
 impl RankSide for Mailbox {
+    type Wire = Wire;
+
     fn claim(&mut self) {}
 
     fn program(&self) -> u32 {
@@ -276,8 +298,22 @@ impl RankSide for Mailbox {
         true
     }
 
+    fn send_direct(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        to: IncarnationNumber,
+        needs: u64,
+    ) -> bool {
+        let bytes = [header.as_bytes(), payload].concat();
+        self.outbox_bytes += bytes.len();
+        self.count(header);
+        self.has_rung |= needs > 0;
+        self.post(&Outbound::Direct { to, needs, bytes: &bytes })
+    }
+
     fn post(&mut self, outbound: &Outbound) -> bool {
-        self.has_rung |= matches!(outbound, Outbound::Fetch(..) | Outbound::Diverged(_));
+        self.has_rung |= outbound.is_urgent();
         self.outbox.extend((!self.awaits_end).then(|| Record::of(outbound)));
         true
     }
@@ -306,4 +342,34 @@ impl RankSide for Mailbox {
     fn await_end(&mut self) {
         self.awaits_end = true;
     }
+
+    fn stable_determinants(&self) -> u64 {
+        self.stable_determinants
+    }
+
+    fn clock_ms(&self) -> u64 {
+        self.clock_ms
+    }
+
+    fn has_path_news(&self) -> bool {
+        self.has_path_news
+    }
+
+    fn take_path_news(&mut self) -> bool {
+        std::mem::take(&mut self.has_path_news)
+    }
+
+    fn take_path(&mut self) -> Option<(Grant, Option<Wire>)> {
+        self.courier.pop_front().map(|(grant, wire)| (grant, Some(wire)))
+    }
+
+    fn path_to(&self, peer: Rank) -> (u32, u64) {
+        self.paths.get(&peer).copied().unwrap_or_default()
+    }
+
+    fn set_acknowledged(&mut self, peer: Rank, next: u64) {
+        self.acknowledged.insert(peer, next);
+    }
+
+    fn note_arrival_by_path(&mut self) {}
 }

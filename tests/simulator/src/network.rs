@@ -3,7 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cmde_protocol::{ComponentId, Frame, LinkId, Role, Server};
+use cmde_protocol::control::Order;
+use cmde_protocol::{Address, ComponentId, Frame, LinkId, Message, Role, Server};
 use rand::Rng;
 
 use crate::scenario::TIMEOUT_MS;
@@ -55,12 +56,11 @@ pub struct Network {
 }
 
 pub fn node_of(server: &Server) -> NodeId {
-    server
-        .address
-        .unix
-        .as_ref()
-        .and_then(|name| name.parse().ok())
-        .expect("addresses are node numbers")
+    node_at(&server.address)
+}
+
+pub fn node_at(address: &Address) -> NodeId {
+    address.unix.as_ref().and_then(|name| name.parse().ok()).expect("addresses are node numbers")
 }
 
 impl World {
@@ -157,8 +157,12 @@ impl World {
 
     /// Dropped if the link is down.
     pub fn send(&mut self, node: NodeId, peer: Peer, frame: impl Into<Frame>) {
-        if let Some((link, end)) = self.link_of(node, peer) {
-            self.carry(link, 1 - end, Signal::Frame(frame.into()));
+        let frame = frame.into();
+        let is_of_paths = matches!(frame.message, Message::Order(Order::Places(_)));
+        if let Some((link, end)) = self.link_of(node, peer)
+            && (self.scenario.has_paths || !is_of_paths)
+        {
+            self.carry(link, 1 - end, Signal::Frame(frame));
         }
     }
 

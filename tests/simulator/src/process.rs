@@ -301,6 +301,13 @@ impl Process {
         Some(Pace::After(0))
     }
 
+    pub fn is_in_mpi(&self, ops: &[Op]) -> bool {
+        let Mailbox { awaits_end, outbox_bytes, .. } = self.mailbox();
+        ops.get(self.next_op).is_some_and(Op::is_of_mpi)
+            && !awaits_end
+            && *outbox_bytes <= OUTBOX_BYTES
+    }
+
     pub fn next_access(&self, ops: &[Op]) -> Option<Access> {
         if let Op::File(access) = ops.get(self.next_op)? { Some(*access) } else { None }
     }

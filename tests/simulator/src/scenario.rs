@@ -11,6 +11,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64;
 
+use crate::Options;
 use crate::program::{Kind, Program};
 
 pub const TIMEOUT_MS: u64 = 1_000;
@@ -55,6 +56,11 @@ pub struct Scenario {
     pub has_outsider: bool,
     /// That a look at a rank's traffic takes any for heavy.
     pub chance_of_joining: f64,
+    /// Without this, no executor hears where ranks are, and so none makes a direct path.
+    pub has_paths: bool,
+    /// A bit for each of 64 nodes, over and over: whether it takes no calls, and whether none reach it.
+    deaf_nodes: u64,
+    hidden_nodes: u64,
 }
 
 fn one_of<T: Copy>(random: &mut Pcg64, choices: &[T]) -> T {
@@ -62,7 +68,10 @@ fn one_of<T: Copy>(random: &mut Pcg64, choices: &[T]) -> T {
 }
 
 impl Scenario {
-    pub fn draw(seed: u64, many_ranks: Option<u32>, recovery: Option<Recovery>) -> Self {
+    pub fn draw(
+        seed: u64,
+        Options { ranks: many_ranks, recovery, has_paths, .. }: Options,
+    ) -> Self {
         use Kind::{Deadlocked, Determinate, Flaky, Racing};
         let random = &mut Pcg64::seed_from_u64(seed);
         let ranks = many_ranks.unwrap_or(random.random_range(2..=6));
@@ -150,6 +159,13 @@ impl Scenario {
             stdout: one_of(random, &[Stdout::File, Stdout::Terminal, held, held, unbuffered]),
             has_outsider: random.random_bool(0.4),
             chance_of_joining: one_of(grouping, &[0.03, 0.2, 1.0]),
+            has_paths: has_paths.unwrap_or(grouping.random_bool(0.75)),
+            deaf_nodes: grouping.random::<u64>()
+                & grouping.random::<u64>()
+                & grouping.random::<u64>(),
+            hidden_nodes: grouping.random::<u64>()
+                & grouping.random::<u64>()
+                & grouping.random::<u64>(),
             random: random.clone(),
         };
         if ranks <= 16 && random.random_bool(0.3) {
@@ -228,6 +244,14 @@ impl Scenario {
             transcript: None,
             ..self.spec.clone()
         }
+    }
+
+    pub fn is_behind_nat(&self, node: usize) -> bool {
+        self.hidden_nodes >> (node % 64) & 1 != 0
+    }
+
+    pub fn takes_calls(&self, node: usize) -> bool {
+        self.deaf_nodes >> (node % 64) & 1 == 0
     }
 
     pub fn without_faults(&self) -> Self {

@@ -6,8 +6,10 @@ use std::rc::Rc;
 
 use cmde_channel_memory::ChannelMemory;
 use cmde_dispatcher::machine::Dispatcher;
+use cmde_protocol::channel::{Delivered, Entry, Request, RequestBody};
 use cmde_protocol::control::{Join, Order, Report};
 use cmde_protocol::output::Page;
+use cmde_protocol::path::Call;
 use cmde_protocol::store::ImageKey;
 use cmde_protocol::{Address, ComponentId, Frame, Incarnation, JobId, Message, Role, codec};
 use rand::Rng;
@@ -22,6 +24,7 @@ use crate::executor::{Executor, Task};
 use crate::faults::Faults;
 use crate::files::Files;
 use crate::network::{IDLE_MS, Network, Peer, Signal, Target};
+use crate::paths::{Answer, Path};
 use crate::scenario::{Scenario, TIMEOUT_MS};
 use crate::store::Store;
 use crate::{Marks, Trace, channel_memory};
@@ -48,10 +51,17 @@ pub enum Event {
     CopyImage(ImageKey, NodeId),
     /// An executor comes to a page of output, which it has taken from its link before.
     Page(Box<Page>),
+    Answered(Call, Answer),
     /// The notice of a SIGTERM has run out.
     Deadline,
     // The rest happen to a node, whether or not it runs.
     Thaw,
+    /// A call for a direct path, from that node.
+    Call(Call, NodeId),
+    Carry {
+        path: usize,
+        way: usize,
+    },
     Fault,
     KillRanks,
     Crash,
@@ -95,6 +105,7 @@ pub struct World {
     pub dispatcher: NodeId,
     pub client: NodeId,
     pub network: Network,
+    pub paths: Vec<Path>,
     pub database: Database,
     pub faults: Faults,
     pub ledger: Ledger,
@@ -128,6 +139,7 @@ impl World {
             dispatcher: 0,
             client: 0,
             network: Network::default(),
+            paths: Vec::new(),
             database: Database::default(),
             faults: Faults::default(),
             ledger: Ledger::default(),
@@ -258,7 +270,8 @@ impl World {
     pub fn join(&self, node: NodeId, incarnations: Vec<Incarnation>) -> Join {
         let Node { role, home, .. } = self.nodes[node];
         let host = format!("host-{}", home % u64::from(self.scenario.hosts));
-        let address = Address { unix: Some(node.to_string()), ..Address::default() };
+        let listens = role != Role::Executor || self.scenario.takes_calls(node);
+        let address = Address { unix: listens.then(|| node.to_string()), ..Address::default() };
         let slots = if role == Role::Executor { self.scenario.slots } else { 0 };
         Join {
             slots,
@@ -289,6 +302,8 @@ impl World {
             Event::Replace { keeps_directory } => {
                 self.start(self.nodes[node].role, keeps_directory.then_some(node))
             }
+            Event::Call(call, caller) => self.answer_call(node, call, caller),
+            Event::Carry { path, way } => self.carry_bytes(path, way),
             _ if !state.is_alive => {}
             Event::KillRanks => self.kill_ranks(node),
             Event::Crash => self.end(node),
@@ -297,7 +312,7 @@ impl World {
                 .into_iter()
                 .for_each(|event| self.handle(node, event)),
             // A rank is a process of its own, and runs while its executor is frozen.
-            Event::Rank(_, Task::Step) => self.run_machine(node, event),
+            Event::Rank(_, Task::Step | Task::Wake) => self.run_machine(node, event),
             _ if state.frozen_until_ms > self.now_ms || !state.backlog.is_empty() => {
                 state.backlog.push(event)
             }
@@ -318,7 +333,9 @@ impl World {
                     self.hear(node, sender, peer, signal);
                 }
             }
-            Event::Rank(..) | Event::CopyImage(..) => self.run_machine(node, event),
+            Event::Rank(..) | Event::Answered(..) | Event::CopyImage(..) => {
+                self.run_machine(node, event)
+            }
         }
     }
 
@@ -344,6 +361,7 @@ impl World {
         let ambush = message.and_then(|message| self.ambush(message));
         match message {
             Some(Message::Order(Order::Welcome(welcome))) => self.nodes[node].id = Some(welcome.id),
+            Some(Message::ChannelRequest(Request { body, .. })) => self.mark_request(body),
             Some(Message::Order(Order::Leave)) => return self.end(node),
             Some(Message::Order(Order::Transcribe(page))) => {
                 return self.soon(60, node, Event::Page(page.clone()));
@@ -367,6 +385,18 @@ impl World {
         }
     }
 
+    fn mark_request(&mut self, body: &RequestBody) {
+        match body {
+            RequestBody::Log(Entry::Append { delivered: Some(Delivered::Path(_)), .. }) => {
+                self.mark_once("a message was logged beside its direct path")
+            }
+            RequestBody::Log(Entry::Skip { .. }) => {
+                self.mark_once("a channel skipped what a path had brought")
+            }
+            _ => {}
+        }
+    }
+
     fn run_machine(&mut self, node: NodeId, event: Event) {
         self.with_machine(node, |world, machine| match (machine, event) {
             (Machine::Dispatcher(dispatcher), Event::Tick) => {
@@ -376,6 +406,10 @@ impl World {
                 world.run_task(node, executor, incarnation, task)
             }
             (Machine::Executor(executor), Event::Tick) => world.tick_executor(node, executor),
+            (Machine::Executor(executor), Event::Answered(call, Answer(outcome))) => {
+                executor.handle_dialled(call, outcome, world.now_ms);
+                world.act(node, executor)
+            }
             (Machine::Store(store), Event::CopyImage(key, from)) => {
                 world.copy_image(node, store, key, from)
             }

@@ -6,6 +6,10 @@ const SEEDS: u64 = 2_000;
 /// Few of those leave every rank alone.
 const LONE_SEEDS: u64 = 700;
 
+/// Direct paths give a seed another story.
+const RELAYED: Options =
+    Options { ranks: None, without: None, recovery: None, has_paths: Some(false), trace: false };
+
 #[test]
 fn every_seed_passes_and_together_they_reach_the_rare_branches() {
     let mut marks = Marks::new();
@@ -56,6 +60,14 @@ fn every_seed_passes_and_together_they_reach_the_rare_branches() {
         "a member's last determinants were void",
         "a cut was unusable",
         "a new attempt from a savepoint, after a loss in a job that is one group",
+        "a message was logged beside its direct path",
+        "a channel skipped what a path had brought",
+        "fault: a path breaks",
+        "fault: a path stalls",
+        "fault: a path swallows all",
+        "a path brought bytes of a rank that had been replaced",
+        "a call for a path was refused",
+        "an executor could not be called",
         "two jobs ran at once",
         "a task was recovered",
         "a step was recovered",
@@ -71,20 +83,20 @@ fn every_seed_passes_and_together_they_reach_the_rare_branches() {
 #[test]
 fn the_seeds_that_have_found_faults_pass() {
     for seed in [2513, 4063, 4955, 5885, 81581] {
-        run(seed, Options { recovery: Some(Recovery::Rank), ..Options::default() })
+        run(seed, Options { recovery: Some(Recovery::Rank), ..RELAYED })
             .unwrap_or_else(|failure| panic!("{failure}"));
     }
 }
 
 #[test]
 fn a_job_that_lacks_a_slot_while_its_only_channel_memory_leaves_goes_back_and_ends() {
-    let trace = run(23634, Options::default()).unwrap_or_else(|failure| panic!("{failure}"));
+    let trace = run(23634, RELAYED).unwrap_or_else(|failure| panic!("{failure}"));
     assert!(trace.marks.contains_key("a new attempt from the start, after a lost channel"));
 }
 
 #[test]
 fn a_stall_that_the_grant_of_an_exited_rank_has_ended_is_no_divergence() {
-    run(9579, Options::default()).unwrap_or_else(|failure| panic!("{failure}"));
+    run(9579, RELAYED).unwrap_or_else(|failure| panic!("{failure}"));
 }
 
 #[test]
@@ -102,10 +114,10 @@ fn a_job_of_many_ranks_passes() {
 
 /// `from` spares most of a long search.
 macro_rules! needed {
-    ($recovery:ident: $($test:ident: $clause:ident $(from $first:literal)?,)*) => {$(
+    ($recovery:ident, $has_paths:literal: $($test:ident: $clause:ident $(from $first:literal)?,)*) => {$(
         #[test]
         fn $test() {
-            let with = Options { recovery: Some(Recovery::$recovery), ..Options::default() };
+            let with = Options { recovery: Some(Recovery::$recovery), has_paths: Some($has_paths), ..RELAYED };
             let without = Options { without: Some(Clause::$clause), ..with };
             let first = 0 $(+ $first)?;
             let failure = (first..10 * SEEDS).find_map(|seed| run(seed, without).err()).expect("no checker has noticed");
@@ -115,7 +127,7 @@ macro_rules! needed {
     )*};
 }
 
-needed! { Rank:
+needed! { Rank, false:
     releasing_a_message_ahead_of_its_causes_is_caught: ReleaseAfterCauses,
     recording_an_image_ahead_of_what_came_before_is_caught: ImageAfterStable,
     falling_back_without_removing_the_newer_image_is_caught: DropBeforeFallback,
@@ -128,7 +140,7 @@ needed! { Rank:
     using_a_file_ahead_of_its_replay_is_caught: WaitForReplay,
 }
 
-needed! { Auto:
+needed! { Auto, false:
     releasing_ahead_of_other_members_determinants_is_caught: ReleaseAfterGroup,
     going_unlogged_before_the_join_is_stored_is_caught: StoreJoin,
     going_unlogged_where_it_was_logged_before_is_caught: CheckBelowJoin,
@@ -140,6 +152,16 @@ needed! { Auto:
     leaving_the_other_members_unfenced_is_caught: FenceGroup,
 }
 
-needed! { Executor:
+needed! { Executor, false:
     replaying_determinants_whose_causes_were_lost_is_caught: CloseDeterminants from 1_900,
+}
+
+needed! { Auto, true:
+    writing_to_a_path_ahead_of_the_causes_is_caught: ReleaseBeforePath,
+    trusting_a_path_to_deliver_is_caught: FetchWhatPathsLose,
+    going_unlogged_below_what_a_path_has_brought_is_caught: ReachOfPaths,
+}
+
+needed! { Job, true:
+    acknowledging_a_parked_payload_is_caught: LogWhatIsParked,
 }

@@ -1,9 +1,11 @@
 //! The mailbox's own source under loom, which tries the interleavings and the stale reads that the
-//! orderings allow. Only `mapping`, `spin` and `sys` are models.
+//! orderings allow. Only `mapping`, `socket`, `spin` and `sys` are models.
 
 #![allow(unsafe_code)]
 #![allow(dead_code, reason = "the models use only a part of the mailbox")]
 
+#[path = "../../src/doorbell.rs"]
+mod doorbell;
 #[path = "../../src/executor_side.rs"]
 mod executor_side;
 #[path = "../../src/flag.rs"]
@@ -22,12 +24,15 @@ mod ring_buffer;
 mod shm_queues;
 
 mod mapping;
+mod socket;
 mod spin;
 mod sys;
 
 use std::sync::Arc;
 
-use cmde_mailbox::{DOORBELL_FD, NODE_SEGMENT_FD, QUEUE_SEGMENT_FD, RANK_SEGMENT_FD, REPLAY_FD};
+use cmde_mailbox::{
+    COURIER_FD, DOORBELL_FD, NODE_SEGMENT_FD, QUEUE_SEGMENT_FD, RANK_SEGMENT_FD, REPLAY_FD,
+};
 use cmde_protocol::channel::Cut;
 use cmde_protocol::fragment::{Envelope, Fragment, Header, Mark};
 use cmde_protocol::outbound::Outbound;
@@ -39,7 +44,7 @@ use crate::executor_side::{ExecutorSide, Mailbox, Settings};
 use crate::mapping::Mapping;
 use crate::node_segment::NodeSegment;
 use crate::rank_segment::{INBOX_BYTES, OUTBOX_BYTES};
-use crate::rank_side::{RankMailbox, RankSide};
+use crate::rank_side::{Outside, RankMailbox, RankSide};
 use crate::ring_buffer::{Reader, RingBuffer, Writer};
 use crate::sys::{wait_for_doorbell, write_unwatched};
 
@@ -54,7 +59,7 @@ fn check(model: impl Fn() + Send + Sync + 'static) {
 
 /// Both ends of the mailboxes of a job's first `N` ranks. The job has two.
 fn mailboxes<const N: usize>() -> [(Mailbox, RankMailbox); N] {
-    let _ = (&*sys::SLEEPERS, &*sys::DOORBELL);
+    let _ = (&*sys::SLEEPERS, &*sys::DOORBELL, &*socket::COURIER);
     let node_segment = NodeSegment::new(2, 2).unwrap();
     std::array::from_fn(|place| {
         let rank = Rank(place as u32);
@@ -72,6 +77,7 @@ fn mailboxes<const N: usize>() -> [(Mailbox, RankMailbox); N] {
         // Makes the views that would otherwise be made on another thread.
         let layout = &node_segment.layout;
         let _ = (layout.bell(rank.0), layout.find(Rank(1)), layout.senders(rank.0).count());
+        let _ = layout.receiver(rank.0);
         let _ = (layout.shm_queue(0, (0, 1), None), executor.sent(), executor.consumed());
         let mut mailbox = RankMailbox::open().unwrap();
         mailbox.enter().unwrap();
@@ -93,7 +99,7 @@ fn receive(rank: &mut RankMailbox, count: usize) -> Vec<u64> {
             true
         };
         if !rank.receive(accept).unwrap() {
-            rank.wait_for_news();
+            rank.wait_for_news(&mut ());
         }
     }
     numbers
@@ -159,7 +165,7 @@ fn room_in_a_shm_queue_wakes_a_sender_whose_fragment_has_no_other_way() {
         }
         let sending = thread::spawn(move || {
             while !sender.has_room(Rank(1), payload.len()) {
-                sender.wait_for_news();
+                sender.wait_for_news(&mut ());
             }
         });
         assert_eq!(receive(&mut receiver, mark.next as usize), Vec::from_iter(0..mark.next));
@@ -212,7 +218,7 @@ fn a_closed_gate_wakes_the_rank() {
         let [(executor, mut rank)] = mailboxes();
         let waiting = thread::spawn(move || {
             while !rank.is_asked_to_pause() {
-                rank.wait_for_news();
+                rank.wait_for_news(&mut ());
             }
         });
         executor.gate().close();
@@ -249,6 +255,57 @@ fn stable_determinants_wake_the_rank_even_after_a_count_that_was_too_low() {
         let waiting = thread::spawn(move || {
             while rank.stable_determinants() < 2 {
                 rank.wait_for_stability(2);
+            }
+        });
+        (1..=2).for_each(|count| executor.set_stable_determinants(count));
+        waiting.join().unwrap();
+    });
+}
+
+/// A direct path that brings nothing, with a fragment that needs so many determinants.
+struct SilentPath(Option<u64>);
+
+impl Outside for SilentPath {
+    fn look(&mut self, stable_determinants: u64) -> bool {
+        self.0.is_some_and(|needs| needs <= stable_determinants)
+    }
+
+    fn holds_fragments(&self) -> bool {
+        self.0.is_some()
+    }
+
+    fn sockets(&self) -> impl Iterator<Item = (socket::Socket, bool)> {
+        [(socket::Socket, false)].into_iter()
+    }
+}
+
+#[test]
+fn a_neighbours_fragment_wakes_a_rank_that_sleeps_on_its_sockets() {
+    check(|| {
+        let [(_first, mut sender), (executor, mut receiver)] = mailboxes();
+        let sending = thread::spawn(move || {
+            assert!(sender.send(&headers::<1>(1)[0], b"", 0));
+            if std::mem::take(&mut *sys::DOORBELL.0.lock().unwrap()) {
+                executor.wake_if_called();
+            }
+            executor
+        });
+        while !receiver.receive(|_, _| true).unwrap() {
+            receiver.wait_for_news(&mut SilentPath(None));
+            receiver.take_path_news();
+        }
+        sending.join().unwrap();
+    });
+}
+
+#[test]
+fn the_release_of_a_held_fragment_wakes_its_sender_even_after_a_count_that_was_too_low() {
+    check(|| {
+        let [(mut executor, mut rank), _peer] = mailboxes();
+        let waiting = thread::spawn(move || {
+            while rank.stable_determinants() < 2 {
+                rank.wait_for_news(&mut SilentPath(Some(2)));
+                rank.take_path_news();
             }
         });
         (1..=2).for_each(|count| executor.set_stable_determinants(count));

@@ -15,7 +15,7 @@ impl Spin {
         Spin::Never
     }
 
-    pub fn until(self, _: u32, _: impl Fn() -> bool) -> bool {
+    pub fn until(self, _: u32, _: impl FnMut() -> bool) -> bool {
         false
     }
 

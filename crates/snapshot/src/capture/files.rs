@@ -46,6 +46,7 @@ pub fn is_removed(name: &OsStr) -> bool {
 
 enum Kind {
     Given(i32),
+    Lent,
     Named,
     Unlinked,
     Pipe,
@@ -93,6 +94,9 @@ fn examine(tree: &ProcessTree, pid: Pid, number: i32) -> Result<(Kind, OsString,
     let is_kept = || tree.setting.journal.as_ref().is_some_and(|journal| journal.keeps(&place));
     let kind = match tree.given.get(&(metadata.dev(), metadata.ino())) {
         Some(&given) => Kind::Given(given),
+        None if kind.is_socket() && tree.setting.lent.has((metadata.dev(), metadata.ino())) => {
+            Kind::Lent
+        }
         None if kind.is_socket() => return refuse("a socket".into()),
         None if name.starts_with(b"pipe:") => Kind::Pipe,
         None if objects::is_known(name) => Kind::Kernel,
@@ -130,6 +134,9 @@ impl Inventory {
         let mut descriptors = Vec::new();
         for number in procfs::numbers(pid, "fd")? {
             let (kind, path, metadata) = examine(tree, pid, number)?;
+            if matches!(kind, Kind::Lent) {
+                continue;
+            }
             let info = procfs::text(pid, &format!("fdinfo/{number}"))?;
             let flags = procfs::field(&info, "flags", 8)? as i32;
             let id = (metadata.dev(), metadata.ino());
@@ -171,7 +178,7 @@ impl Inventory {
                             let (path, process) = (path.into(), pid.as_raw());
                             self.used.push(UsedFile { path, process, reads, writes, mapped: None });
                         }
-                        Kind::Named => {}
+                        Kind::Named | Kind::Lent => {}
                     }
                     self.files.push(file);
                     let file = self.files.len() - 1;

@@ -65,6 +65,11 @@ pub fn jobs(jobs: &[JobStatus]) -> Table {
     Table::new(JOBS_HEADING, rows)
 }
 
+fn peers(ranks: &[u32]) -> String {
+    let list = Rank::list(ranks.iter().copied().map(Rank)).replace(' ', "");
+    or_dash(Some(list).filter(|list| !list.is_empty()))
+}
+
 pub fn ranks(ranks: &[RankStatus]) -> Table {
     let rows = ranks.iter().map(|rank| {
         let image_ms = rank.image_ms.filter(|_| rank.pid.is_some());
@@ -77,11 +82,24 @@ pub fn ranks(ranks: &[RankStatus]) -> Table {
             or_dash(image_ms.map(|at_ms| duration(now_ms().saturating_sub(at_ms)))),
             rank.channel.join(","),
             rank.group.to_string(),
+            peers(&rank.direct),
+            peers(&rank.relayed),
             rank.reason.clone().or(rank.replaying.then(|| "it replays".into())).unwrap_or_default(),
         ]
     });
-    let heading =
-        ["RANK", "EXECUTOR", "PID", "INCARNATION", "IMAGES", "AGE", "CHANNEL", "GROUP", "REASON"];
+    let heading = [
+        "RANK",
+        "EXECUTOR",
+        "PID",
+        "INCARNATION",
+        "IMAGES",
+        "AGE",
+        "CHANNEL",
+        "GROUP",
+        "DIRECT",
+        "RELAYED",
+        "REASON",
+    ];
     Table::new(heading, rows)
 }
 

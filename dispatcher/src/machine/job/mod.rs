@@ -2,6 +2,7 @@
 
 mod cut;
 mod groups;
+mod paths;
 mod savepoint_schedule;
 mod saves;
 mod stalls;
@@ -37,6 +38,7 @@ pub struct Job {
     pub saves: Saves,
     pub groups: Groups,
     pub stalls: Stalls,
+    pub paths: paths::Paths,
     pub terminal: Terminal,
     pub injector: Injector,
     /// For a step, what is known of the `srun` that waits for it.
@@ -73,6 +75,7 @@ impl Job {
             saves: Saves::default(),
             groups: Groups::default(),
             stalls: Stalls::default(),
+            paths: Default::default(),
             terminal: Terminal::default(),
             srun: Srun::default(),
             submitter: None,

@@ -1,6 +1,7 @@
 //! The engine joined to the mailbox: calls that block, and the safe points inside them.
 
 mod memory;
+mod paths;
 mod sending;
 
 use cmde_mailbox::{Presence, RankMailbox, RankSide};
@@ -17,7 +18,7 @@ use crate::engine::{
 
 /// The simulator runs the methods that do not block, on its model of the mailbox.
 #[derive(Clone)]
-pub struct Endpoint<S = Destination, M = RankMailbox> {
+pub struct Endpoint<S = Destination, M: RankSide = RankMailbox> {
     pub engine: Engine<S>,
     pub mailbox: M,
     has_attached: bool,
@@ -29,6 +30,7 @@ pub struct Endpoint<S = Destination, M = RankMailbox> {
     is_crowded: bool,
     messages_sent: u64,
     backlog: sending::Backlog<S>,
+    paths: paths::Paths<M::Wire>,
     /// How many determinants the last unlogged fragment depended on, and the round that has them.
     own_cause: (u64, u64),
     scratch: Vec<u8>,
@@ -55,6 +57,7 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
             is_crowded: false,
             messages_sent: 0,
             backlog: Default::default(),
+            paths: Default::default(),
             own_cause: (0, 0),
             scratch: Vec::new(),
             steady: [0; BUNDLED_BYTES],
@@ -74,6 +77,7 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
 
     #[inline(always)]
     pub fn leave(&mut self) {
+        self.flush_paths();
         self.send_backlog();
         self.flush();
         self.tell_of_crowding();
@@ -90,6 +94,7 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
         let log = self.mailbox.replay_log().expect("the mailbox's descriptors stay open");
         let program = self.mailbox.program();
         self.incarnations += 1;
+        self.paths.forget();
         // The log of a restored program begins in the middle of that program's own part.
         let mut is_mine = std::mem::replace(&mut self.has_attached, true);
         let mut rest = &log[..];
@@ -124,7 +129,7 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
     #[inline(never)]
     fn carry_out_effects(&mut self) {
         while let Some(effect) = self.engine.next_effect() {
-            let Self { mailbox, scratch, .. } = self;
+            let Self { mailbox, paths, scratch, .. } = self;
             match effect {
                 Effect::Polls(polls) => mailbox.set_polls(polls),
                 Effect::Observe(determinant) => {
@@ -134,7 +139,7 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
                 }
                 Effect::Note { header, needs } => self.send_note(&header, needs),
                 Effect::LoggedNote { header, needs } => {
-                    sending::hand_over(mailbox, &header, &[], needs)
+                    paths::hand_over((mailbox, paths), &header, &[], needs)
                 }
                 Effect::Parked(peer, fragments) => {
                     post(mailbox, &Outbound::Parked(peer, fragments))
@@ -181,6 +186,8 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
             engine.review_crowding();
             self.was_nudged = true;
         }
+        let has_paths = !self.paths.are_none() || self.mailbox.has_path_news();
+        let arrived = (has_paths && self.tend_paths(arrived, nudged)) || arrived;
         // The executor must know what is parked before it knows what is consumed.
         self.flush();
         self.engine.take_consumed(|peer, mark| self.mailbox.set_consumed(peer, mark));
@@ -198,7 +205,9 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
     #[cold]
     fn tell_of_stall(&mut self, awaited: Question<'_>) {
         self.was_nudged = false;
-        if let Some(stall) = self.watch.look(&self.engine, awaited) {
+        if self.backlog.is_empty()
+            && let Some(stall) = self.watch.look(&self.engine, awaited)
+        {
             // The count is not raised, since a file call just after this wait has the same one.
             self.mailbox.set_requests(self.engine.requests_made());
             let bytes = codec::encode_in(&stall, &mut self.scratch);
@@ -239,7 +248,7 @@ impl Endpoint {
         if self.mailbox.is_asked_to_pause() {
             self.safe_point();
         } else if !self.advance(awaited) {
-            self.mailbox.wait_for_news();
+            self.mailbox.wait_for_news(&mut self.paths);
             self.take_in();
         }
     }

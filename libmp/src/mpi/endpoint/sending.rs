@@ -2,7 +2,8 @@
 //!
 //! A logged fragment always finds room, since the executor makes it. An unlogged one needs room in its
 //! receiver's queue. A send that may not wait for that leaves the rest in the *backlog*, which every
-//! later call works on. The receiver empties the queue in any call that waits or tests.
+//! later call works on. The receiver empties the queue in any call that waits or tests. In a job that keeps
+//! no log, a fragment needs room on its direct path in the same way, and a send lasts until its last is whole there.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -12,7 +13,7 @@ use cmde_protocol::Rank;
 use cmde_protocol::fragment::{self, Envelope, Fragment, Header};
 use cmde_protocol::limits::{BUNDLED_BYTES, FRAGMENT_BYTES};
 
-use super::{Destination, Endpoint, Payload};
+use super::{Destination, Endpoint, Payload, paths};
 use crate::engine::{RequestId, Sink};
 use crate::mpi::Buffer;
 
@@ -48,6 +49,12 @@ impl<S> Default for Backlog<S> {
     }
 }
 
+impl<S> Backlog<S> {
+    pub(super) fn is_empty(&self) -> bool {
+        self.sends.is_empty()
+    }
+}
+
 fn footprint(copy: &impl Payload) -> usize {
     size_of::<Deferred<Destination>>() + copy.bytes()
 }
@@ -55,8 +62,8 @@ fn footprint(copy: &impl Payload) -> usize {
 /// The bytes of its message that a fragment carries.
 #[inline]
 fn range_of(envelope: &Envelope, index: u32) -> Range<usize> {
-    let start = index as usize * FRAGMENT_BYTES;
-    start..(envelope.message_bytes as usize).min(start + FRAGMENT_BYTES)
+    let place = |index: usize| (envelope.message_bytes as usize).min(index * FRAGMENT_BYTES);
+    place(index as usize)..place(index as usize + 1)
 }
 
 impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
@@ -70,7 +77,10 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
         // A note that is due would take room in the same queue.
         self.flush();
         let to = Rank(envelope.destination);
-        !self.is_unlogged(to, index) || self.mailbox.has_room(to, range_of(envelope, index).len())
+        match self.is_unlogged(to, index) {
+            true => self.mailbox.has_room(to, range_of(envelope, index).len()),
+            false => self.path_has_room(to),
+        }
     }
 
     /// Whether this fragment can be sent now, ahead of no other.
@@ -107,7 +117,7 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
         let (header, needs) = self.engine.number(envelope, index, hashed);
         self.flush();
         let hashed = if is_small { &self.steady[..payload.len()] } else { payload };
-        hand_over(&mut self.mailbox, &header, hashed, needs);
+        paths::hand_over((&mut self.mailbox, &mut self.paths), &header, hashed, needs);
     }
 
     /// The last round with a hard determinant that the rank depends on, when it `needs` so many of its own.
@@ -153,25 +163,26 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
         let (mut all, mut has_sent, mut scratch) =
             (std::mem::take(&mut self.backlog.sends), false, Vec::new());
         all.retain(|&to, sends| {
-            while let Some(send) = sends.front_mut()
-                && self.has_room(&send.envelope, send.next)
-            {
+            while let Some(send) = sends.front_mut() {
+                let fragments = send.envelope.fragments() as u32;
+                if send.next == fragments && self.path_has_room(to) {
+                    self.engine.note_sent(send.request);
+                    self.backlog.copied_bytes -=
+                        send.copied_from.map_or(0, |_| footprint(&send.message));
+                    has_sent = sends.pop_front().is_some();
+                    continue;
+                } else if send.next == fragments || !self.has_room(&send.envelope, send.next) {
+                    break;
+                }
                 let (range, start) =
                     (range_of(&send.envelope, send.next), send.copied_from.unwrap_or(0));
                 let payload =
                     send.message.part(range.start - start..range.end - start, &mut scratch);
                 self.send_fragment(send.envelope, send.next, payload);
                 (send.next, has_sent) = (send.next + 1, true);
-                let is_last = u64::from(send.next) == send.envelope.fragments();
-                let is_at_a_turn = !is_last && send.next.is_multiple_of(FRAGMENTS_IN_A_TURN);
-                self.engine.note_sent(to, is_last.then_some(send.request));
-                if is_last {
-                    self.backlog.copied_bytes -=
-                        send.copied_from.map_or(0, |_| footprint(&send.message));
-                    sends.pop_front();
-                }
+                self.engine.note_numbered(to);
                 // A long message must not keep the rank from receiving, or from pausing for an image.
-                if is_at_a_turn {
+                if send.next < fragments && send.next.is_multiple_of(FRAGMENTS_IN_A_TURN) {
                     break;
                 }
             }
@@ -203,7 +214,8 @@ impl Endpoint {
         Envelope { context, tag, message_bytes: bytes as u64, source, destination, kind }
     }
 
-    /// Sends the fragments from `first` on. Returns the first that finds no room, if one does.
+    /// Sends the fragments from `first` on. Returns the first that finds no room, or the number after
+    /// the last if that is not yet whole on its path.
     #[inline(always)]
     fn send_fragments(
         &mut self,
@@ -229,7 +241,7 @@ impl Endpoint {
                 message.part(range_of(&envelope, index), &mut scratch),
             );
         }
-        None
+        (!self.path_has_room(Rank(envelope.destination))).then_some(envelope.fragments() as u32)
     }
 
     /// Waits for room, and takes in what comes meanwhile.
@@ -239,7 +251,7 @@ impl Endpoint {
             if self.mailbox.is_asked_to_pause() {
                 self.safe_point();
             } else if !self.take_in() {
-                self.mailbox.wait_for_news();
+                self.mailbox.wait_for_news(&mut self.paths);
             }
         }
     }
@@ -340,6 +352,10 @@ impl Endpoint {
     #[inline(always)]
     fn count_message(&mut self) {
         self.messages_sent += 1;
+        // A rank that only sends would otherwise never hear of its paths.
+        if self.mailbox.has_path_news() || self.paths.owe_a_look() {
+            self.take_in();
+        }
         if self.mailbox.is_to_halt_after(self.messages_sent) {
             self.await_fault();
         }
@@ -351,12 +367,5 @@ impl Endpoint {
             self.mailbox.halt_after(self.messages_sent);
             self.safe_point();
         }
-    }
-}
-
-#[inline]
-pub(super) fn hand_over(mailbox: &mut impl RankSide, header: &Header, payload: &[u8], needs: u64) {
-    while !mailbox.send(header, payload, needs) {
-        mailbox.wait_for_room();
     }
 }
