@@ -12,6 +12,7 @@ pub enum Mpi {
     Mpich,
     MpichOnTcp,
     Open,
+    OpenOnTcp,
 }
 
 pub const CMDE: Mpi = Mpi::Cmde("");
@@ -22,6 +23,13 @@ pub const ALL: [Mpi; 3] = [CMDE, Mpi::Mpich, Mpi::Open];
 
 /// What keeps MPICH off shared memory.
 pub const MPICH_ON_TCP: [(&str, &str); 2] = [("UCX_TLS", "tcp,self"), ("MPIR_CVAR_NOLOCAL", "1")];
+
+const OPEN_MPI_ON_TCP: [(&str, &str); 4] = [
+    ("OMPI_MCA_pml", "ob1"),
+    ("OMPI_MCA_btl", "self,tcp"),
+    ("OMPI_MCA_btl_tcp_if_include", "lo"),
+    ("OMPI_MCA_oob_tcp_if_include", "lo"),
+];
 
 pub struct Bench {
     pub scratch: Scratch,
@@ -88,7 +96,7 @@ impl Bench {
             Mpi::Mpich | Mpi::MpichOnTcp => {
                 self.scratch.command("mpiexec.mpich", &["-n", &ranks, program])
             }
-            Mpi::Open => self.scratch.command(
+            Mpi::Open | Mpi::OpenOnTcp => self.scratch.command(
                 "mpiexec.openmpi",
                 &[
                     "--allow-run-as-root",
@@ -105,24 +113,31 @@ impl Bench {
             Mpi::Open => {
                 command.env("OMPI_MCA_btl", "self,vader").env("OMPI_MCA_oob_tcp_if_include", "lo")
             }
+            Mpi::OpenOnTcp => command.envs(OPEN_MPI_ON_TCP),
             Mpi::Cmde(_) => &mut command,
         };
         command.args(words).env("OMP_NUM_THREADS", "1");
         command
     }
 
-    /// The table that LAMMPS prints, since the rest has timings in it, and the seconds.
     pub fn lammps(&self, program: &str, mpi: Mpi, steps: u32) -> (String, f64) {
-        let words = format!("{program} -log none -in crystal -var steps {steps}");
-        let (output, seconds) = finish(self.command(mpi, 2, &words));
-        let table = output.split_once("Step").and_then(|(_, rest)| rest.split_once("Loop time"));
-        (table.unwrap_or_else(|| panic!("{output}")).0.to_owned(), seconds)
+        lammps(self.command(mpi, 2, &format!("{program} {CRYSTAL} {steps}")))
     }
 
     /// For `./patterns`: the microseconds that each repeat takes.
     pub fn pattern(&self, mpi: Mpi, ranks: u32, words: &str) -> f64 {
         printed(self.command(mpi, ranks, &format!("./patterns {words}")))
     }
+}
+
+/// The arguments of LAMMPS, up to the number of steps.
+pub const CRYSTAL: &str = "-log none -in crystal -var steps";
+
+/// The table that LAMMPS prints, since the rest has timings in it, and the seconds.
+pub fn lammps(command: Command) -> (String, f64) {
+    let (output, seconds) = finish(command);
+    let table = output.split_once("Step").and_then(|(_, rest)| rest.split_once("Loop time"));
+    (table.unwrap_or_else(|| panic!("{output}")).0.to_owned(), seconds)
 }
 
 /// Takes the seconds of runs that must all print the same.

@@ -16,10 +16,17 @@ pub fn gigabit(bench: &Bench) {
     let program = bench.scratch.path("patterns");
     let words =
         [program.to_str().unwrap(), "ping-pong", &(8 * MIB).to_string(), "4"].map(String::from);
-    let [one, two, mpich] = alternate(5, [Some(1), Some(2), None], |copies| {
+    let entrants = [
+        None,
+        Some(""),
+        Some("--channel-copies 1"),
+        Some("--recovery job"),
+        Some("--route channel"),
+    ];
+    let [mpich, own @ ..] = alternate(5, entrants, |options| {
         let mut command;
-        if let Some(copies) = copies {
-            command = cluster.command(&format!("run -n 2 --channel-copies {copies}"), &[]);
+        if let Some(options) = options {
+            command = cluster.command(&format!("run -n 2 {options}"), &[]);
             command.args(&words);
         } else {
             command = scratch.command(&router.entry[0], &[]);
@@ -36,11 +43,12 @@ pub fn gigabit(bench: &Bench) {
         f64::from(8 * MIB) / printed(command)
     });
     peers_heading();
-    peers_row("8 MiB ping-pong at 1 Gbit/s, one copy (MB/s)", &one, &mpich, None);
-    peers_row("The same, two copies (MB/s)", &two, &mpich, None);
+    for (options, own) in entrants.into_iter().flatten().zip(own) {
+        peers_row(&format!("8 MiB ping-pong at 1 Gbit/s (MB/s) {options}"), &own, &mpich, None);
+    }
 }
 
-/// On loopback, where the processor is the limit.
+/// The links to the channel memories, on loopback, where the processor is the limit.
 pub fn transports(bench: &Bench) {
     const KINDS: [&str; 5] = ["unix", "tcp", "tls", "quic", "auto"];
     let scratches = KINDS.map(|_| Scratch::new());
@@ -50,7 +58,7 @@ pub fn transports(bench: &Bench) {
     let program = bench.scratch.path("patterns");
     let ping_pong = |cluster: &Cluster, bytes: u32, seconds| {
         let words = [program.to_str().unwrap(), "ping-pong", &bytes.to_string(), seconds];
-        printed(cluster.command("run -n 2", &words))
+        printed(cluster.command("run -n 2 --route channel", &words))
     };
     let small = alternate(7, clusters.each_ref(), |cluster| ping_pong(cluster, 8, "0.7"));
     let large =

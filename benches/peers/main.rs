@@ -4,6 +4,7 @@
 mod contest;
 mod faults;
 mod footprint;
+mod hosts;
 mod journal;
 mod launch;
 mod links;
@@ -15,18 +16,22 @@ mod programs;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod tasks;
+mod wide_area;
 
 use launch::Bench;
 
 type Part = (&'static str, fn(&Bench));
 
-const PARTS: [Part; 23] = [
+const PARTS: [Part; 26] = [
     ("programs", programs::whole_programs),
     ("laplace", programs::laplace_and_start),
     ("messages", patterns::messages),
     ("open-mpi", open_mpi::applications),
     ("open-mpi-calls", open_mpi::calls),
     ("hpcc", open_mpi::hpcc),
+    ("hosts", hosts::messages),
+    ("hosts-programs", hosts::applications),
+    ("wide-area", wide_area::transports),
     ("gigabit", links::gigabit),
     ("kills", faults::steady_kills),
     ("lone-kills", faults::lone_kills),

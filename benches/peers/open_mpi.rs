@@ -14,10 +14,15 @@ fn prepare(bench: &Bench, script: &str, size: &str) {
     finish(bench.scratch.command(source(&format!("tests/outside/inputs/{script}")), &[size]));
 }
 
+/// Returns the command, which leaves its result in `confout.gro`.
+pub fn prepare_gromacs(bench: &Bench) -> &'static str {
+    prepare(bench, "water.sh", "4");
+    "gmx_mpi -nobackup mdrun -s water.tpr -reprod -ntomp 1 -nsteps 2500"
+}
+
 pub fn applications(bench: &Bench) {
     heading("Work | cmde | Open MPI | Ratio");
-    prepare(bench, "water.sh", "4");
-    let words = "gmx_mpi -nobackup mdrun -s water.tpr -reprod -ntomp 1 -nsteps 2500";
+    let words = prepare_gromacs(bench);
     let mut timer = Timer::default();
     let gromacs = alternate(7, BOTH, |&mpi| {
         let (_, seconds) = finish(bench.command(mpi, 2, words));

@@ -113,11 +113,8 @@ impl<P: Process> Driver<P> {
             && let Some(process) =
                 self.hosted.get_mut(&own).and_then(|hosted| hosted.process.as_mut())
         {
-            let (serial, Incarnation { rank, number, .. }) =
-                (machine.open_path(peer, now_ms), peer);
-            process.mailbox().set_clock(now_ms);
-            process.mailbox().set_path(rank, serial);
-            let grant = Grant { peer: rank, incarnation: number, serial, secrets };
+            let serial = machine.open_path(peer, process.mailbox(), now_ms);
+            let grant = Grant { peer: peer.rank, incarnation: peer.number, serial, secrets };
             if process.hand_over(grant, wire).is_err() {
                 machine.handle_path_closed(serial, 0);
             }
@@ -294,6 +291,7 @@ impl<P: Process> Hosted<P> {
             Notice::Launched { pid, handle, has_first_library } => {
                 let Some(process) = &mut self.process else { return };
                 process.handle_launched(handle, has_first_library);
+                machine.paths.is_unable = has_first_library;
                 machine.handle_launched(pid, now_ms);
             }
             Notice::Paused(answer) => drop(answer.send(self.pause(machine, now_ms))),

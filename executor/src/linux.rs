@@ -73,8 +73,7 @@ pub struct Attached {
     supervisor: Sender<Command>,
     supervisors_thread: Option<JoinHandle<()>>,
     brake: Brake,
-    /// `None` for a process whose libmp knows no direct paths.
-    lent: Option<Lent>,
+    lent: Lent,
     /// Held from the launch until the process is seen to end.
     pidfd: Option<AsyncFd<OwnedFd>>,
     ended: Alarm,
@@ -190,7 +189,7 @@ impl Platform for Linux {
             supervisor,
             supervisors_thread: Some(thread),
             brake,
-            lent: Some(lent),
+            lent,
             pidfd: None,
             ended: Alarm::default(),
             transfer,
@@ -224,9 +223,8 @@ impl Process for Attached {
     }
 
     fn handle_launched(&mut self, pidfd: OwnedFd, has_first_library: bool) {
-        match has_first_library {
-            true => self.lent = None,
-            false => self.mailbox.announce(),
+        if !has_first_library {
+            self.mailbox.announce();
         }
         self.pidfd = pipes::watch(pidfd).ok();
         if self.pidfd.is_none() {
@@ -282,7 +280,7 @@ impl Process for Attached {
     }
 
     fn hand_over(&mut self, grant: Grant, socket: OwnedFd) -> io::Result<()> {
-        self.lent.as_ref().ok_or(io::ErrorKind::Unsupported)?.add(&socket)?;
+        self.lent.add(&socket)?;
         self.mailbox.hand_over(&grant, &socket)
     }
 
@@ -323,12 +321,13 @@ impl Process for Attached {
     }
 
     fn poll_doorbell(&mut self, context: &mut Context<'_>) -> bool {
-        // Only a poll that finds nothing has the task woken.
-        let mut has_rung = false;
-        while !has_rung && self.pipes.doorbell.poll(context) {
-            has_rung = self.pipes.doorbell.look_for(FOR_THE_OUTBOX);
+        let doorbell = &mut self.pipes.doorbell;
+        doorbell.poll(context) && {
+            // Only a poll that finds nothing has the task woken.
+            let is_for_the_outbox = doorbell.drain().contains(&FOR_THE_OUTBOX);
+            (!is_for_the_outbox).then(|| context.waker().wake_by_ref());
+            is_for_the_outbox
         }
-        has_rung
     }
 
     fn poll_output(&mut self, context: &mut Context<'_>) -> bool {

@@ -114,21 +114,6 @@ impl Reading {
         true
     }
 
-    /// Empties a pipe that seldom holds more than a few bytes, and returns whether one was `wanted`.
-    pub fn look_for(&mut self, wanted: u8) -> bool {
-        let (mut bytes, mut is_found) = ([0; 256], false);
-        while let Some(pipe) = &self.0
-            && let Ok(len) = rustix::io::read(pipe, &mut bytes)
-        {
-            is_found |= bytes[..len].contains(&wanted);
-            self.0.take_if(|_| len == 0);
-            if len < bytes.len() {
-                break;
-            }
-        }
-        is_found
-    }
-
     pub fn drain(&mut self) -> Vec<u8> {
         let Some(pipe) = &self.0 else { return Vec::new() };
         let bytes = drain(pipe.get_ref());

@@ -5,8 +5,12 @@ use cmde_protocol::Role;
 use cmde_protocol::status::RankStatus;
 
 use crate::support::namespace::{CMDE, Namespace, Network};
-use crate::support::ring::{SCENES, await_more_steps, end_ring, steps_taken};
+use crate::support::ring::{SCENES, await_more_steps, end_ring, start_afresh, steps_taken};
 use crate::support::{Cluster, Running, Scratch, wait_until};
+
+fn pids(ranks: &[RankStatus]) -> Vec<Option<u32>> {
+    ranks.iter().map(|rank| rank.pid).collect()
+}
 
 fn is_stopped(pid: u32) -> bool {
     std::fs::read_to_string(format!("/proc/{pid}/stat"))
@@ -90,6 +94,30 @@ fn a_job_recovers_where_either_udp_or_tcp_is_blocked() {
 }
 
 #[test]
+fn a_direct_path_that_is_cut_one_way_gives_way_to_the_relay_and_comes_back() {
+    let scratch = Scratch::with_program(SCENES);
+    let roles = ["executor", "executor", "channel-memory", "channel-memory", "checkpoint-server"];
+    let Network { router, cluster, .. } = &Network::start(&scratch, "", &roles, "");
+    for (options, [from, to]) in [("", [1, 2]), ("--recovery job", [2, 1])] {
+        let job = cluster.submit(&format!("-n 2 {options} ./scenes mixed 300000"), &[]);
+        job.await_route(true);
+        let before = job.status().ranks;
+        router.run(&format!(
+            "nft add table inet cut; nft add chain inet cut forward '{{ type filter hook forward priority 0; }}'
+             nft add rule inet cut forward ip saddr 10.0.{from}.2 ip daddr 10.0.{to}.2 drop"
+        ));
+        job.await_route(false);
+        await_more_steps(&scratch, 0);
+        router.run("nft delete table inet cut");
+        job.await_route(true);
+        await_more_steps(&scratch, 0);
+        assert_eq!(pids(&job.status().ranks), pids(&before));
+        end_ring(&job);
+        start_afresh(&scratch);
+    }
+}
+
+#[test]
 fn a_checkpoint_server_with_a_full_disk_says_so_and_keeps_its_images() {
     let scratch = Scratch::with_program(SCENES);
     let cluster = Cluster::start(&scratch, "--executors 2 --checkpoint-servers 0");
@@ -145,7 +173,7 @@ fn a_sleeping_rank_wakes_on_a_host_that_has_been_up_for_less_time() {
 fn executors_behind_nat_share_an_address_change_it_and_lose_udp() {
     let scratch = Scratch::with_program(SCENES);
     let centre = Namespace::new(&scratch, "--net", None);
-    centre.run("ip link set lo up; ip address add 10.0.0.1/32 dev lo");
+    centre.run("ip link set lo up; ip address add 10.0.0.1/32 dev lo; echo 1 > /proc/sys/net/ipv4/ip_forward");
     let cluster = Cluster::within(&centre, "--listen 10.0.0.1:7000");
     let token = cluster.invite("executor --reusable").text;
     let homes = [1, 2].map(|number| {
@@ -167,7 +195,7 @@ fn executors_behind_nat_share_an_address_change_it_and_lose_udp() {
         move_to(&desktop, "192.168.1.2");
         let home = tempfile::TempDir::new().unwrap();
         let mut executor = desktop.start(&format!(
-            r#"exec "$0" executor --state {} --slots 1 --share . --join {token}"#,
+            r#"exec "$0" executor --state {} --slots 1 --share . --join {token} --listen 0.0.0.0:7001 --advertise 10.0.{number}.2:7001"#,
             home.path().display()
         ));
         cluster.await_member(&mut executor);
@@ -181,7 +209,13 @@ fn executors_behind_nat_share_an_address_change_it_and_lose_udp() {
         job.await_images(0, 2);
         job.await_images(1, 2);
     };
-    let [(_, router, ..), (_, _, desktop, move_to, _)] = &homes;
+    let [(_, router, ..), (_, other_router, desktop, move_to, _)] = &homes;
+    job.await_route(false);
+    goes_on();
+    assert!(job.status().ranks.iter().all(|rank| rank.direct.is_empty()), "no port is forwarded");
+    // One end that can be called is enough, whichever it is.
+    other_router.run("nft add chain ip nat coming '{ type nat hook prerouting priority -100; }'; nft add rule ip nat coming iifname out tcp dport 7001 dnat to 192.168.1.2");
+    job.await_route(true);
     router.run("ip address flush dev out; ip address add 10.0.1.9/24 dev out; ip route add default via 10.0.1.1");
     move_to(desktop, "192.168.1.7");
     goes_on();
@@ -190,7 +224,6 @@ fn executors_behind_nat_share_an_address_change_it_and_lose_udp() {
         centre.run("ss -Htn state established sport 7000 not dst 10.0.0.1").lines().count() == 2
     });
     goes_on();
-    let pids = |ranks: &[RankStatus]| Vec::from_iter(ranks.iter().map(|rank| rank.pid));
     assert_eq!(pids(&job.status().ranks), pids(&before), "{:#?}", job.status().events);
     end_ring(&job);
 }

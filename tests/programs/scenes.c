@@ -1,4 +1,5 @@
 /* Small scenes for the tests, chosen by the first argument. */
+#include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
@@ -91,6 +92,71 @@ static void ring(void)
     } while (goes_on_after(step));
     MPI_Allreduce(MPI_IN_PLACE, &total, 1, MPI_LONG, MPI_SUM, WORLD);
     CHECK(total == step * ranks * (step * ranks - 1) / 2);
+}
+
+/* Like the ring, but each step's messages have another size up to `most` bytes, and go another way. */
+static void mixed(long most)
+{
+    static const char words[] = "plain words ";
+    char *out = malloc(most), *in = malloc(most);
+    long step = 0;
+    do {
+        int shift = 1 + step % (ranks - 1), from = (rank + ranks - shift) % ranks, count;
+        int bytes = step % 3 ? step * 7919 % 300 : step * 104729 % most;
+        for (int place = 0; place < bytes; place++)
+            out[place] = place % 32 < 12 ? words[place % 32] : place + step + rank;
+        MPI_Request request;
+        MPI_Status status;
+        (step % 5 ? MPI_Isend : MPI_Issend)(out, bytes, MPI_BYTE, (rank + shift) % ranks, 0, WORLD, &request);
+        MPI_Recv(in, most, MPI_BYTE, step % 4 ? from : MPI_ANY_SOURCE, 0, WORLD, &status);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        MPI_Barrier(WORLD);
+        MPI_Get_count(&status, MPI_BYTE, &count);
+        CHECK(count == bytes && status.MPI_SOURCE == from);
+        for (int place = 0; place < bytes; place++)
+            CHECK(in[place] == (char)(place % 32 < 12 ? words[place % 32] : place + step + from));
+        tally("steps", 1);
+        if (rank == 0)
+            printf("step %ld\n", step);
+        step++;
+        usleep(1000);
+    } while (goes_on_after(step));
+}
+
+/* All talk to all until "done". Then, until "go", each rank of the first half talks to one of the second. */
+static void crowd(void)
+{
+    int out[ranks], in[ranks], more = 1;
+    do {
+        for (int peer = 0; peer < ranks; peer++)
+            out[peer] = rank * ranks + peer;
+        for (int shift = 1; shift < ranks; shift++) {
+            int to = (rank + shift) % ranks, from = (rank + ranks - shift) % ranks;
+            MPI_Sendrecv(out + to, 1, MPI_INT, to, 0, in + from, 1, MPI_INT, from, 0, WORLD, MPI_STATUS_IGNORE);
+            CHECK(in[from] == from * ranks + rank);
+        }
+    } while (agree_to_go_on("done"));
+    for (int other = ranks - 1 - rank; more; usleep(50000)) {
+        int own = !signalled("go");
+        MPI_Sendrecv(&own, 1, MPI_INT, other, 0, &more, 1, MPI_INT, other, 0, WORLD, MPI_STATUS_IGNORE);
+        more &= own;
+    }
+}
+
+/* Each rank waits for a direct path, and then tries to turn its socket to another use. */
+static void redirect(void)
+{
+    enum { FIRST_PATH = 896 };
+    for (int all_have_one = 0; !all_have_one; usleep(1000)) {
+        all_have_one = fcntl(FIRST_PATH, F_GETFD) >= 0;
+        MPI_Allreduce(MPI_IN_PLACE, &all_have_one, 1, MPI_INT, MPI_LAND, WORLD);
+    }
+    struct sockaddr nowhere = {.sa_family = AF_UNSPEC};
+    CHECK(connect(FIRST_PATH, &nowhere, sizeof nowhere) < 0 && errno == EPERM);
+    CHECK(bind(FIRST_PATH, &nowhere, sizeof nowhere) < 0 && errno == EPERM);
+    CHECK(listen(FIRST_PATH, 1) < 0 && errno == EPERM);
+    CHECK(sendto(FIRST_PATH, "", 0, MSG_FASTOPEN, &nowhere, sizeof nowhere) < 0 && errno == EPERM);
+    MPI_Barrier(WORLD);
 }
 
 /* Rank 0 tells rank 1 a value, and again after "go". They must agree, whatever rank 0 went through. */
@@ -322,6 +388,12 @@ int main(int argc, char **argv)
     }
     if (is("ring") || is("socket") || is("call"))
         ring();
+    else if (is("mixed"))
+        mixed(number);
+    else if (is("crowd"))
+        crowd();
+    else if (is("redirect"))
+        redirect();
     else if (is("logged"))
         repeat(early);
     else if (is("unlogged"))

@@ -155,7 +155,7 @@ impl Soak<'_> {
                 return self.deck.remove(place);
             }
             let mut fresh = Fault::all();
-            fresh.extend([Fault::KillRank; 4]);
+            fresh.extend([Fault::KillRank, Fault::BreakPath].repeat(4));
             fresh.extend([Fault::Kill(Role::Executor), Fault::Kill(Role::ChannelMemory)].repeat(2));
             self.deck.extend(fresh);
             self.deck.shuffle(&mut self.random);

@@ -171,6 +171,20 @@ impl Job<'_> {
         self.until("images are taken", |job| job.ranks[rank].checkpoints >= before + more);
     }
 
+    /// Waits until each rank of two has the other as `direct`, or else as `relayed`.
+    pub fn await_route(&self, is_direct: bool) {
+        let is_so = |rank: &RankStatus| {
+            let (taken, other) = if is_direct {
+                (&rank.direct, &rank.relayed)
+            } else {
+                (&rank.relayed, &rank.direct)
+            };
+            *taken == [1 - rank.rank] && other.is_empty()
+        };
+        let what = if is_direct { "the ranks have a direct path" } else { "the ranks are relayed" };
+        self.until(what, |job| job.ranks.iter().all(is_so));
+    }
+
     pub fn await_output(&self, text: &str) {
         self.until(&format!("it prints {text:?}"), |_| self.logs().stdout.contains(text));
     }

@@ -1,5 +1,6 @@
 //! Every kind of fault, done to a local cluster's real processes and then made good.
 
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,7 +10,10 @@ use nix::sys::signal::{self, Signal};
 use nix::unistd::Pid;
 use rand::Rng;
 use rand::seq::IteratorRandom;
-use rustix::process::{Resource, Rlimit, prlimit};
+use rustix::net::{Shutdown, shutdown};
+use rustix::process::{
+    PidfdFlags, PidfdGetfdFlags, Resource, Rlimit, pidfd_getfd, pidfd_open, prlimit,
+};
 
 use super::{Cluster, Job, Scratch, wait_until};
 
@@ -23,6 +27,8 @@ pub enum Fault {
     Drain(Role),
     FullDisk(Role),
     Suspend,
+    /// One direct path of a rank, in one way or both.
+    BreakPath,
     // These may take all ranks back to a savepoint.
     DamageImages,
     KillAll(Option<Role>),
@@ -34,6 +40,17 @@ const OUTAGE: Duration = Duration::from_millis(700);
 /// It may have ended by itself.
 fn signal(pid: u32, signal: Signal) {
     let _ = signal::kill(Pid::from_raw(pid as i32), signal);
+}
+
+/// Copies of the sockets that a rank has been lent.
+fn direct_paths(pid: u32) -> Vec<OwnedFd> {
+    let pid = rustix::process::Pid::from_raw(pid as i32);
+    let Some(process) = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok()) else {
+        return Vec::new();
+    };
+    (896..960)
+        .filter_map(|number| pidfd_getfd(&process, number, PidfdGetfdFlags::empty()).ok())
+        .collect()
 }
 
 /// With a limit, every write to a file fails as on a full disk.
@@ -74,7 +91,7 @@ impl Cluster<'_> {
 impl Fault {
     pub fn all() -> Vec<Fault> {
         use Role::{ChannelMemory, CheckpointServer, Dispatcher, Executor};
-        let mut all = vec![Fault::KillRank, Fault::Suspend, Fault::DamageImages];
+        let mut all = vec![Fault::KillRank, Fault::Suspend, Fault::BreakPath, Fault::DamageImages];
         all.extend([None, Some(ChannelMemory), Some(CheckpointServer)].map(Fault::KillAll));
         for role in [Dispatcher, ChannelMemory, CheckpointServer, Executor] {
             all.extend([Fault::Kill(role), Fault::Freeze(role), Fault::Terminate(role)]);
@@ -159,6 +176,13 @@ impl Fault {
                 limit_files(victim.pid, Some(0));
                 std::thread::sleep(OUTAGE);
                 limit_files(victim.pid, None);
+            }
+            Fault::BreakPath => {
+                let ranks = status.ranks.iter().filter_map(|rank| rank.pid);
+                let Some(path) = ranks.flat_map(direct_paths).choose(random) else { return false };
+                let ways = [Shutdown::Read, Shutdown::Write, Shutdown::Both];
+                // It may have ended by itself.
+                let _ = shutdown(path, ways[random.random_range(0..ways.len())]);
             }
             Fault::Suspend => {
                 let suspended = cluster.run(&format!("suspend {}", job.id));

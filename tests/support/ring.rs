@@ -38,3 +38,9 @@ pub fn await_more_steps(scratch: &Scratch, rank: usize) {
     let before = steps_taken(scratch, rank);
     wait_until("the ring goes on", || steps_taken(scratch, rank) > before + 20);
 }
+
+/// Makes ready for another job in the same directory.
+pub fn start_afresh(scratch: &Scratch) {
+    std::fs::remove_file(scratch.path("go")).unwrap();
+    std::fs::remove_dir_all(scratch.path(TALLIES)).unwrap();
+}

@@ -17,6 +17,7 @@ mod lending;
 mod lifecycle;
 mod output;
 mod page;
+mod paths;
 mod patterns;
 mod programs;
 mod queue;

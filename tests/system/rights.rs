@@ -69,7 +69,7 @@ async fn answer(mut link: Link, frames: Vec<Frame>) -> Option<Message> {
 }
 
 /// Found as any stranger could find it, by its port.
-fn address_of(cluster: &Cluster, id: &str, like: &Address) -> Address {
+pub fn address_of(cluster: &Cluster, id: &str, like: &Address) -> Address {
     let listening = crate::lifecycle::sockets(cluster.pid_of(id), "tcp");
     let row = listening.iter().find(|row| row[3] == "0A").unwrap();
     let port = u16::from_str_radix(row[1].rsplit(':').next().unwrap(), 16).unwrap();

@@ -18,8 +18,9 @@ const ATTACHED: u32 = 7;
 const STRAYED: u32 = 8;
 const STALLED: u32 = 9;
 const AWAITS_STABILITY: u32 = 10;
-const PATH_SILENT: u32 = 11;
+const OVERDUE: u32 = 11;
 const PATH_CLOSED: u32 = 12;
+const TAKES_NO_PATHS: u32 = 13;
 /// The kinds from here on are those of [`direct`].
 const DIRECT: u32 = 256;
 
@@ -41,12 +42,13 @@ pub fn push(outbox: &mut Writer, outbound: &Outbound) -> bool {
         Outbound::Fragment { needs, bytes } => outbox.push(FRAGMENT, *needs, [bytes, &[]]),
         Outbound::Delivered { to, bytes } => outbox.push(DELIVERED, to.0.into(), [bytes, &[]]),
         Outbound::Direct { to, needs, bytes } => outbox.push(direct(*to), *needs, [bytes, &[]]),
-        Outbound::PathSilent(peer) => outbox.push(PATH_SILENT, peer.0.into(), [&[], &[]]),
+        Outbound::Overdue(peer) => outbox.push(OVERDUE, peer.0.into(), [&[], &[]]),
         Outbound::PathClosed { serial, reach } => {
             outbox.push(PATH_CLOSED, (*serial).into(), [&reach.to_ne_bytes(), &[]])
         }
         Outbound::Attached(program) => outbox.push(ATTACHED, (*program).into(), [&[], &[]]),
         Outbound::Determinant { round, bytes } => outbox.push(DETERMINANT, *round, [bytes, &[]]),
+        Outbound::TakesNoPaths => outbox.push(TAKES_NO_PATHS, 0, [&[], &[]]),
         Outbound::AwaitsStability => outbox.push(AWAITS_STABILITY, 0, [&[], &[]]),
         Outbound::Diverged(text) => outbox.push(DIVERGED, 0, [text, &[]]),
         Outbound::Strayed(text) => outbox.push(STRAYED, 0, [text, &[]]),
@@ -66,13 +68,14 @@ pub fn parse(Record { kind, word, bytes }: Record<'_>) -> Option<Outbound<'_>> {
         FRAGMENT => Outbound::Fragment { needs: word, bytes },
         DELIVERED => Outbound::Delivered { to: IncarnationNumber(word as u32), bytes },
         DIRECT.. => Outbound::Direct { to: IncarnationNumber(kind - DIRECT), needs: word, bytes },
-        PATH_SILENT => Outbound::PathSilent(rank),
+        OVERDUE => Outbound::Overdue(rank),
         PATH_CLOSED => Outbound::PathClosed {
             serial: word as u32,
             reach: u64::from_ne_bytes(bytes.try_into().ok()?),
         },
         ATTACHED => Outbound::Attached(word as u32),
         DETERMINANT => Outbound::Determinant { round: word, bytes },
+        TAKES_NO_PATHS => Outbound::TakesNoPaths,
         AWAITS_STABILITY => Outbound::AwaitsStability,
         PARKED => Outbound::Parked(rank, range()?),
         UNPARKED => Outbound::Unparked(rank, range()?),

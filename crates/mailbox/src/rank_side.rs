@@ -39,6 +39,8 @@ const WORK_CYCLES: u64 = 200_000;
 /// How often a spinning rank gives its core away when all of its job is here and has no shared-memory queues.
 /// Whoever takes the core is then carrying the awaited message.
 const TURNS_OF_A_RELAY: u32 = 8;
+/// It does so too in this many waits from one for its determinants, which pass through the same daemons, as its peers' do.
+const WAITS_OF_A_RACE: u32 = 4;
 /// A rank that could spin offers its core to others once in so many polls that fail in a row.
 const BUSY_POLLS: u32 = 64;
 /// An inbox can hold more small messages than a rank keeps unmatched, so a replay takes them in turns.
@@ -177,6 +179,8 @@ struct Queues {
     /// When the rank last woke, in cycles, and whether it had been awake for long the time before.
     woke_at: u64,
     had_worked: bool,
+    /// How often the rank has waited since it last held a fragment for its determinants.
+    waits_since_holding: u32,
 }
 
 impl Queues {
@@ -273,6 +277,7 @@ impl RankMailbox {
             direct_streak: 0,
             woke_at: 0,
             had_worked: false,
+            waits_since_holding: u32::MAX,
         });
         Ok(())
     }
@@ -381,9 +386,12 @@ impl RankMailbox {
 
     /// Waits until something has arrived, or the executor wants something.
     pub fn wait_for_news(&mut self, outside: &mut impl Outside) {
+        let waits = &mut self.queues().waits_since_holding;
         if !outside.holds_fragments() {
+            *waits = waits.saturating_add(1);
             return self.spin_or_sleep(outside);
         }
+        *waits = 0;
         flag::raise(&self.rank_segment.flags().awaits_stability);
         self.spin_or_sleep(outside);
         self.rank_segment.flags().awaits_stability.store(0, Relaxed);
@@ -397,14 +405,19 @@ impl RankMailbox {
         let has_worked = is_direct || spin::cycles().wrapping_sub(queues.woke_at) > WORK_CYCLES;
         let needs_its_core = has_worked || queues.had_worked;
         let is_relayed = !queues.shm.are_used() && matches!(spin, Spin::Long { .. });
-        let turns = if is_relayed { TURNS_OF_A_RELAY } else { 0 };
+        let turns = if is_relayed || queues.waits_since_holding < WAITS_OF_A_RACE {
+            TURNS_OF_A_RELAY
+        } else {
+            0
+        };
+        let has_sockets = outside.sockets().next().is_some();
         let has_news = || self.has_news(queues) || outside.look(self.stable_determinants());
-        if (needs_its_core || is_relayed) && spin.until(turns, has_news) {
+        if (needs_its_core || is_relayed) && spin.until(turns, has_sockets, has_news) {
             return;
         }
         // Unbound, the rank would often wake on the core of a neighbour that has as much to do.
         let binding = spin.home().filter(|_| needs_its_core).and_then(Binding::to);
-        if outside.sockets().next().is_some() {
+        if has_sockets {
             self.sleep_on_sockets(outside);
         } else {
             self.sleep_unless(|mailbox| {

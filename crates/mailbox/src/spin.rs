@@ -5,6 +5,8 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 /// These looks last a few round trips of a small message. Each later look offers the core to others.
 const BUSY_LOOKS: u32 = 100;
+/// A look at sockets is a system call, and lasts as long as many others.
+const BUSY_LOOKS_AT_SOCKETS: u32 = 4;
 /// If a yield lasts longer than this, another thread has had the core.
 const TAKEN_CYCLES: u64 = 10_000;
 /// How often a rank that may not spin yields before it sleeps. The rank that it waits for is often
@@ -13,7 +15,8 @@ const TURNS_GIVEN: u32 = 3;
 /// A brief spin lasts longer than neighbours in a balanced loop are usually apart.
 const BRIEF_CYCLES: u64 = 1_000_000;
 /// A long spin outlasts a batch of logging on the neighbour's core. A core that went idle would draw
-/// the neighbour over to it, and then the two would share one.
+/// the neighbour over to it, and then the two would share one. A rank with direct paths
+/// spins as long, since it is slow to wake.
 const LONG_CYCLES: u64 = 20_000_000;
 const SHORTEST_SLICE_NS: u64 = 100_000;
 
@@ -46,7 +49,12 @@ impl Spin {
 
     /// Returns whether `is_ready` came true before others had taken the core more than `turns` times.
     #[inline]
-    pub(crate) fn until(self, turns: u32, mut is_ready: impl FnMut() -> bool) -> bool {
+    pub(crate) fn until(
+        self,
+        turns: u32,
+        has_sockets: bool,
+        mut is_ready: impl FnMut() -> bool,
+    ) -> bool {
         let limit = match self {
             Spin::Never => {
                 return (0..TURNS_GIVEN).any(|_| {
@@ -54,14 +62,14 @@ impl Spin {
                     is_ready()
                 });
             }
-            Spin::Briefly => BRIEF_CYCLES,
-            Spin::Long { .. } => LONG_CYCLES,
+            Spin::Briefly if !has_sockets => BRIEF_CYCLES,
+            Spin::Briefly | Spin::Long { .. } => LONG_CYCLES,
         };
         let is_ready_soon = |_| {
             std::hint::spin_loop();
             is_ready()
         };
-        if (0..BUSY_LOOKS).any(is_ready_soon) {
+        if (0..if has_sockets { BUSY_LOOKS_AT_SOCKETS } else { BUSY_LOOKS }).any(is_ready_soon) {
             return true;
         }
         let (began, mut taken) = (cycles(), 0);

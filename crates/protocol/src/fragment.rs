@@ -167,6 +167,15 @@ impl<'a> Fragment<'a> {
         *bytes = rest;
         Some(Self { header, payload })
     }
+
+    /// Whether the payload is the one that was hashed. A note has none.
+    pub fn has_its_hash(&self) -> bool {
+        let Self { header, payload } = self;
+        match header.envelope.is_numbered() {
+            true => header.start().extend(header.envelope, header.index, payload) == *header,
+            false => payload.is_empty(),
+        }
+    }
 }
 
 #[cfg(test)]

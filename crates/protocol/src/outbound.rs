@@ -23,13 +23,15 @@ pub enum Outbound<'a> {
         needs: u64,
         bytes: &'a [u8],
     },
-    /// The path to this peer has brought nothing since its fragments became overdue.
-    PathSilent(Rank),
+    /// The path from this peer is not bringing the next fragment, which the channel has.
+    Overdue(Rank),
     /// The rank takes no more from the path with this serial, and has had no fragment from `reach` on.
     PathClosed {
         serial: u32,
         reach: u64,
     },
+    /// The rank cannot encrypt on this processor.
+    TakesNoPaths,
     /// The rank's nth program has taken its part of the determinants to replay.
     Attached(u32),
     /// An encoded [`crate::determinant::Determinant`], with the round in which it was made.
@@ -58,7 +60,7 @@ impl Outbound<'_> {
     pub fn is_urgent(&self) -> bool {
         matches!(
             self,
-            Self::Fetch(..) | Self::Diverged(_) | Self::PathSilent(_) | Self::PathClosed { .. }
+            Self::Fetch(..) | Self::Diverged(_) | Self::Overdue(_) | Self::PathClosed { .. }
         )
     }
 }

@@ -7,6 +7,9 @@ use crate::access::KeyId;
 use crate::cpu::Features;
 use crate::{Address, AttemptId, ComponentId, Incarnation, IncarnationNumber, Rank};
 
+/// In an acknowledgement: its sender has parked a payload, and will want that from the channel.
+pub const HAS_PARKED: u64 = 1 << 63;
+
 /// Where the ranks of an attempt are. Only these incarnations may have paths, and only through these executors.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Places {

@@ -1,6 +1,7 @@
 //! Authenticated, framed links: Unix sockets on one host, and QUIC, TLS or plain TCP between hosts.
 
 mod alarm;
+mod congestion;
 mod credentials;
 mod door;
 mod gate;

@@ -21,7 +21,7 @@ use crate::door::pause_after;
 use crate::gate::Gate;
 use crate::network::{in_time, look_up};
 use crate::tls::{failed, name_of, peer_in};
-use crate::{Error, Network, tcp, unix};
+use crate::{Error, Network, congestion, tcp, unix};
 
 /// The answers to a call. Neither begins a record of TLS.
 const TAKEN: u8 = 1;
@@ -92,6 +92,7 @@ async fn read_answer(stream: &mut (impl AsyncRead + Unpin)) -> Result<(), Error>
 
 fn prepare(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
+    congestion::suit_distance(stream);
     SockRef::from(stream).set_tcp_notsent_lowat(UNSENT_BYTES)?;
     Ok(tcp::watch_for_silence(stream, [Peer::Member(Role::Executor, KeyId::FOUNDER); 2])?)
 }
@@ -140,7 +141,8 @@ impl Network {
         transport: Transport,
         call: Call,
     ) -> Result<Connection, Error> {
-        if let Some(name) = &contact.address.unix
+        // The other end of a Unix socket shows no key, and only the founder may send a caller to one.
+        if let (Some(name), KeyId::FOUNDER) = (&contact.address.unix, contact.key)
             && let Ok(mut stream) = UnixStream::connect(format!("\0{name}")).await
             && unix::prepare(&stream).is_ok()
         {

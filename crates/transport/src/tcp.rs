@@ -12,7 +12,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 use crate::tls::{Identity, failed, name_of, peer_in};
-use crate::{Error, Link, SILENCE_MS};
+use crate::{Error, Link, SILENCE_MS, congestion};
 
 /// rustls asks for 4 KiB at a time, and writes 64 KiB.
 const BUFFER_BYTES: usize = 256 * KIB;
@@ -100,6 +100,7 @@ fn link(
     peer: Peer,
 ) -> Result<Link, Error> {
     watch_for_silence(secure.get_ref().0.get_ref(), [own, peer]).map_err(std::io::Error::from)?;
+    congestion::suit_distance(secure.get_ref().0.get_ref());
     if !is_plain {
         match &mut secure {
             TlsStream::Client(stream) => stream.get_mut().1.set_buffer_limit(Some(BUFFER_BYTES)),

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use cmde_protocol::fragment::Mark;
 use cmde_protocol::limits::MIB;
+use cmde_protocol::path::HAS_PARKED;
 use cmde_protocol::{Owner, Rank};
 
 use super::actions::Actions;
@@ -18,6 +19,8 @@ const PATIENCE_MS: u64 = 600;
 #[derive(Default)]
 struct Stream {
     acknowledged: u64,
+    /// The receiver will fetch a parked payload.
+    is_wanted: bool,
     /// The stretch that has been dropped, of which the channel has yet to hear.
     dropped: Option<[Mark; 2]>,
     runs: VecDeque<Queued>,
@@ -43,9 +46,10 @@ impl Kept {
         self.bytes
     }
 
-    pub fn note_acknowledged(&mut self, peer: Rank, next: u64) {
+    pub fn note_acknowledged(&mut self, peer: Rank, acknowledgement: u64) {
         let stream = self.streams.entry(peer).or_default();
-        stream.acknowledged = next.max(stream.acknowledged);
+        stream.acknowledged = (acknowledgement & !HAS_PARKED).max(stream.acknowledged);
+        stream.is_wanted = acknowledgement & HAS_PARKED != 0;
         while let Some(Queued { run, .. }) = stream.runs.front()
             && run.end.next <= stream.acknowledged
         {
@@ -96,7 +100,7 @@ impl Kept {
         for (peer, stream) in self.streams.iter_mut().filter(|(_, stream)| !stream.runs.is_empty())
         {
             let since_ms = *stream.waiting_since_ms.get_or_insert(now_ms);
-            late.extend((now_ms >= since_ms + PATIENCE_MS).then_some(*peer));
+            late.extend((stream.is_wanted || now_ms >= since_ms + PATIENCE_MS).then_some(*peer));
         }
         self.log(|peer| late.contains(&peer), outgoing, actions);
     }

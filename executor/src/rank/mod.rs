@@ -430,7 +430,8 @@ impl RankMachine {
                     let needs = determinants.covering(needs);
                     sent.gather(&mut batch, bytes, way, needs, (determinants, outgoing, actions))?
                 }
-                Outbound::PathSilent(peer) => self.paths.note_silent(peer),
+                Outbound::TakesNoPaths => self.paths.is_unable = true,
+                Outbound::Overdue(peer) => self.paths.note_overdue(peer),
                 Outbound::PathClosed { serial, reach } => closed_paths.push((serial, reach)),
                 Outbound::Determinant { round, bytes } => {
                     determinants.add(round, bytes, outgoing, actions)?

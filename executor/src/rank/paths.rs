@@ -35,7 +35,7 @@ struct Open {
 struct Owed {
     end: u64,
     fetched: u64,
-    is_path_silent: bool,
+    is_overdue: bool,
 }
 
 #[derive(Default)]
@@ -44,6 +44,8 @@ pub struct Paths {
     /// By serial, the paths that the rank has been given and has not closed, withdrawn ones too.
     given: BTreeMap<u32, (Rank, IncarnationNumber)>,
     last_serial: u32,
+    /// Its process can take no path.
+    pub is_unable: bool,
     /// The peers with traffic and no path since they were last called, and since when that is known.
     wanted: BTreeMap<Rank, Option<u64>>,
     /// Until when a peer is not called, and for how long that was.
@@ -74,12 +76,12 @@ impl Paths {
         self.open.len()
     }
 
-    /// The peers that may be called now, each with how long it has been wanted.
+    /// The peers that may be called now, each with how long that has been so.
     pub fn wanted(&self, now_ms: u64) -> impl Iterator<Item = (Rank, u64)> {
-        let is_paused =
-            move |peer| self.pauses.get(peer).is_some_and(|(until_ms, _)| now_ms < *until_ms);
-        let free = self.wanted.iter().filter(move |(peer, _)| !is_paused(peer));
-        free.filter_map(move |(peer, since_ms)| Some((*peer, now_ms - (*since_ms)?)))
+        self.wanted.iter().filter_map(move |(peer, since_ms)| {
+            let free_ms = self.pauses.get(peer).map_or(0, |(until_ms, _)| *until_ms);
+            Some((*peer, now_ms.checked_sub(free_ms.max((*since_ms)?))?))
+        })
     }
 
     /// Only more traffic makes the peer wanted again.
@@ -96,7 +98,7 @@ impl Paths {
     pub fn has_room(&self, more: usize, now_ms: u64) -> bool {
         // A rank that is outside MPI closes none.
         let is_hoarding = self.given.len() >= 2 * PATHS;
-        !is_hoarding
+        !(is_hoarding || self.is_unable)
             && (self.open.len() + more <= PATHS || (more == 1 && self.idlest(now_ms).is_some()))
     }
 
@@ -110,8 +112,8 @@ impl Paths {
         self.members.get(&peer).is_some_and(|current| number < *current)
     }
 
-    pub fn note_silent(&mut self, peer: Rank) {
-        self.owed.entry(peer).and_modify(|owed| owed.is_path_silent = true);
+    pub fn note_overdue(&mut self, peer: Rank) {
+        self.owed.entry(peer).and_modify(|owed| owed.is_overdue = true);
     }
 
     pub fn repeat_report(&mut self) {
@@ -127,19 +129,27 @@ impl RankMachine {
         self.is_running() && has_room && !self.paths.is_fenced(peer.rank, peer.number)
     }
 
-    /// Returns the new path's serial. It replaces any other to that rank, which its far end has given up.
-    pub fn open_path(&mut self, peer: Incarnation, now_ms: u64) -> u32 {
+    /// Names a new path in the mailbox, and returns its serial. It replaces any other to that rank, which its far end has given up.
+    pub fn open_path(
+        &mut self,
+        peer: Incarnation,
+        mailbox: &mut impl ExecutorSide,
+        now_ms: u64,
+    ) -> u32 {
         let is_full = self.paths.open.len() >= PATHS && !self.paths.open.contains_key(&peer.rank);
         if let Some(idlest) = self.paths.idlest(now_ms).filter(|_| is_full) {
-            self.withdraw_paths(|other, _| other == idlest);
+            self.end_path(idlest);
+            mailbox.set_path(idlest, 0);
+        } else if self.paths.open.contains_key(&peer.rank) {
+            self.end_path(peer.rank);
         }
         let paths = &mut self.paths;
         paths.last_serial += 1;
         let (incarnation, serial, exchange) = (peer.number, paths.last_serial, Exchange::default());
         let open = Open { incarnation, serial, opened_ms: now_ms, exchange, used_ms: now_ms };
-        if paths.open.insert(peer.rank, open).is_some() {
-            paths.note_silent(peer.rank);
-        }
+        paths.open.insert(peer.rank, open);
+        mailbox.set_clock(now_ms);
+        mailbox.set_path(peer.rank, serial);
         paths.given.insert(serial, (peer.rank, incarnation));
         paths.wanted.remove(&peer.rank);
         paths.far.insert(peer.rank);
@@ -161,7 +171,7 @@ impl RankMachine {
             self.paths.pauses.remove(&peer);
         }
         self.paths.pause(peer, now_ms);
-        self.paths.note_silent(peer);
+        self.paths.note_overdue(peer);
         self.sent.kept.log(|other| other == peer, &mut self.outgoing, &mut self.actions);
     }
 
@@ -236,8 +246,7 @@ impl RankMachine {
         paths.owed.retain(|&sender, owed| {
             let consumed = mailbox.exchange_with(sender).consumed;
             let lacking = consumed.max(owed.fetched)..owed.end;
-            let is_lost =
-                std::mem::take(&mut owed.is_path_silent) || !paths.open.contains_key(&sender);
+            let is_lost = std::mem::take(&mut owed.is_overdue) || !paths.open.contains_key(&sender);
             if !lacking.is_empty() && is_lost {
                 owed.fetched = owed.end;
                 incoming.fetch(Source::Rank(sender), lacking, actions);

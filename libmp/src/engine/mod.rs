@@ -25,6 +25,7 @@ use cmde_protocol::Rank;
 use cmde_protocol::clause::Clause;
 use cmde_protocol::determinant::{Determinant, MessageId};
 use cmde_protocol::fragment::{Envelope, Header, Mark};
+use cmde_protocol::path::HAS_PARKED;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -303,10 +304,11 @@ impl<S: Sink> Engine<S> {
         self.peers[peer.index()].consumed.next
     }
 
-    /// The fragment before which the rank has all payloads of the peer's, and needs no copy.
-    pub fn taken_from(&self, peer: Rank) -> u64 {
+    /// The fragment before which the rank has all payloads of the peer's and needs no copy, and whether it has parked that one.
+    pub fn acknowledgement_to(&self, peer: Rank) -> u64 {
         let Peer { parked, consumed, .. } = &self.peers[peer.index()];
-        parked.first().copied().filter(|_| Clause::LogWhatIsParked.holds()).unwrap_or(consumed.next)
+        let first = parked.first().filter(|_| Clause::LogWhatIsParked.holds());
+        first.map_or(consumed.next, |first| first | HAS_PARKED)
     }
 
     #[inline]

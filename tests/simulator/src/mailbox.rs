@@ -24,7 +24,7 @@ pub enum Record {
     Fragment { needs: u64, bytes: Vec<u8> },
     Delivered { to: IncarnationNumber, bytes: Vec<u8> },
     Direct { to: IncarnationNumber, needs: u64, bytes: Vec<u8> },
-    PathSilent(Rank),
+    Overdue(Rank),
     PathClosed { serial: u32, reach: u64 },
     Attached(u32),
     Determinant { round: u64, bytes: Vec<u8> },
@@ -44,12 +44,13 @@ impl Record {
             Outbound::Direct { to, needs, bytes } => {
                 Self::Direct { to, needs, bytes: bytes.into() }
             }
-            Outbound::PathSilent(peer) => Self::PathSilent(peer),
+            Outbound::Overdue(peer) => Self::Overdue(peer),
             Outbound::PathClosed { serial, reach } => Self::PathClosed { serial, reach },
             Outbound::Attached(program) => Self::Attached(program),
             Outbound::Determinant { round, bytes } => {
                 Self::Determinant { round, bytes: bytes.into() }
             }
+            Outbound::TakesNoPaths => unreachable!("all simulated processors are alike"),
             Outbound::AwaitsStability => unreachable!("drawn programs use no MPI-IO"),
             Outbound::Parked(rank, fragments) => Self::Parked(rank, fragments),
             Outbound::Unparked(rank, fragments) => Self::Unparked(rank, fragments),
@@ -65,7 +66,7 @@ impl Record {
             Self::Fragment { needs, bytes } => Outbound::Fragment { needs: *needs, bytes },
             Self::Delivered { to, bytes } => Outbound::Delivered { to: *to, bytes },
             Self::Direct { to, needs, bytes } => Outbound::Direct { to: *to, needs: *needs, bytes },
-            Self::PathSilent(peer) => Outbound::PathSilent(*peer),
+            Self::Overdue(peer) => Outbound::Overdue(*peer),
             &Self::PathClosed { serial, reach } => Outbound::PathClosed { serial, reach },
             Self::Attached(program) => Outbound::Attached(*program),
             Self::Determinant { round, bytes } => Outbound::Determinant { round: *round, bytes },

@@ -15,7 +15,7 @@ impl Spin {
         Spin::Never
     }
 
-    pub fn until(self, _: u32, _: impl FnMut() -> bool) -> bool {
+    pub fn until(self, _: u32, _: bool, _: impl FnMut() -> bool) -> bool {
         false
     }
 

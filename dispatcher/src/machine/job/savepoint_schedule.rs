@@ -13,6 +13,9 @@ const LEAST_COST_MS: u64 = 10;
 const PRESUMED_BYTES_PER_MS: u64 = MIB as u64;
 /// For a job whose ranks go back together.
 const SHORTEST_INTERVAL_MS: u64 = 100;
+/// Such a job's first comes no later than a rank's first image would.
+const FIRST_INTERVAL_MS: u64 = 10_000;
+const PRESUMED_COST_MS: u64 = 50;
 
 /// Young's interval with Daly's correction, which loses the least time to savepoints and faults.
 fn best_interval_ms(cost_ms: u64, between_faults_ms: u64) -> u64 {
@@ -31,7 +34,12 @@ impl Job {
         let for_output_ms = self.has_held_output().then_some(cheap_ms);
         let for_faults_ms = (self.goes_back_whole() || record.saves_often).then(|| {
             let between_faults_ms = faults.mean_life_ms() / u64::from(self.spec.ranks);
-            let best_ms = cost_ms.map_or(0, |ms| best_interval_ms(ms.max(1), between_faults_ms));
+            let best = |cost_ms: u64| best_interval_ms(cost_ms.max(1), between_faults_ms);
+            // A job that has gone back takes its first at once, to learn what one costs.
+            let has_gone_back =
+                record.spent.restarts > 0 || record.goes_back_whole || record.saves_often;
+            let first_ms = best(presumed_ms.max(PRESUMED_COST_MS)).min(FIRST_INTERVAL_MS);
+            let best_ms = cost_ms.map_or(if has_gone_back { 0 } else { first_ms }, best);
             // Each further attempt that is lost before its first savepoint halves the wait for that.
             (best_ms >> record.fruitless_attempts.saturating_sub(1)).max(SHORTEST_INTERVAL_MS)
         });
@@ -41,7 +49,7 @@ impl Job {
 
 #[cfg(test)]
 mod tests {
-    use cmde_protocol::job::{JobSpec, Program};
+    use cmde_protocol::job::{JobSpec, Program, Recovery};
 
     use super::*;
     use crate::records::JobRecord;
@@ -57,7 +65,9 @@ mod tests {
         job.edit().output.end.lengths = [1, 0];
         job.note_follower(Some([0, 0]));
         assert_eq!(intervals(&job), [1_000, 5_000, 200_000]);
-        (job.terminal, job.edit().goes_back_whole) = (Default::default(), true);
+        (job.terminal, job.spec.recovery) = (Default::default(), Recovery::Job);
+        assert_eq!(intervals(&job), [9_486 - 50, 9_486 - 50, 60_000 - 2_000]);
+        job.edit().goes_back_whole = true;
         assert_eq!(intervals(&job), [100, 9_486 - 50, 60_000 - 2_000]);
     }
 }

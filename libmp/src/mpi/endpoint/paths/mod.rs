@@ -91,10 +91,9 @@ impl<W: Wire> Paths<W> {
     }
 
     /// A cipher that has chosen its code on another processor might not run on this one.
-    fn can_use(&mut self, grant: &Grant) -> bool {
+    fn has_cipher_for(&mut self, grant: &Grant) -> bool {
         let cpu = grant.secrets.as_ref().map(|secrets| secrets.cpu);
-        self.open.len() < PATHS
-            && cpu.is_none_or(|cpu| cpu.covers(*self.cipher_cpu.get_or_insert(cpu)))
+        cpu.is_none_or(|cpu| cpu.covers(*self.cipher_cpu.get_or_insert(cpu)))
     }
 }
 
@@ -163,13 +162,16 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
             });
             acknowledged.inspect(|&next| mailbox.set_acknowledged(path.peer, next));
             if engine.determinant_log.never_replays {
-                path.taken = engine.taken_from(path.peer);
+                path.taken = engine.acknowledgement_to(path.peer);
                 path.acknowledge(is_nudged, paths.now_ms);
                 paths.is_behind |= path.is_blocked();
             }
-            let is_overdue = || mailbox.path_to(path.peer).1 > engine.consumed_from(path.peer);
-            if has_news && is_overdue() && path.note_overdue(paths.now_ms) {
-                post(mailbox, &Outbound::PathSilent(path.peer));
+            let next = engine.consumed_from(path.peer);
+            if has_news
+                && mailbox.path_to(path.peer).1 > next
+                && path.note_overdue(next, paths.now_ms)
+            {
+                post(mailbox, &Outbound::Overdue(path.peer));
             }
         }
         has_arrived.then(|| mailbox.note_arrival_by_path());
@@ -197,8 +199,10 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
             self.close_paths(|path, mailbox| mailbox.path_to(path.peer).0 != path.serial);
             let Some((grant, wire)) = next else { return };
             let is_current = self.mailbox.path_to(grant.peer).0 == grant.serial;
+            let has_cipher = self.paths.has_cipher_for(&grant);
+            (!has_cipher).then(|| post(&mut self.mailbox, &Outbound::TakesNoPaths));
             match wire {
-                Some(wire) if is_current && self.paths.can_use(&grant) => {
+                Some(wire) if is_current && has_cipher && self.paths.open.len() < PATHS => {
                     let place = self.paths.open.partition_point(|path| path.peer < grant.peer);
                     let path = Path::new(grant, wire, self.mailbox.never_replays());
                     self.paths.open.insert(place, path);

@@ -7,7 +7,7 @@ use cmde_mailbox::Wire;
 use cmde_protocol::clause::Clause;
 use cmde_protocol::fragment::{self, Fragment, Header};
 use cmde_protocol::limits::KIB;
-use cmde_protocol::path::Grant;
+use cmde_protocol::path::{Grant, HAS_PARKED};
 use cmde_protocol::{IncarnationNumber, Rank};
 
 use super::records::{Inflow, Outflow};
@@ -19,9 +19,11 @@ const RELAYED_WHEN_CONGESTED: (usize, u64) = (KIB, 250);
 const HELD_BYTES: usize = 32 * KIB;
 /// A sender that keeps no log waits so long for the path to take a record.
 const ROOM_PATIENCE_MS: u64 = 500;
-/// Fragments that the channel has are fetched when the path has brought no record for so long, and the
-/// path is given up after so long.
-const SILENCE_MS: [u64; 2] = [100, 2_000];
+/// Fragments that the channel has are fetched when the rank has got no further for so long. The path may
+/// be stalled, or an earlier one may have lost them.
+const OVERDUE_MS: u64 = 100;
+/// A path is given up when it has owed fragments, and brought no record, for so long.
+const SILENCE_MS: u64 = 2_000;
 /// A receiver that sends nothing back acknowledges after so much, and its sender looks for that as often.
 const ACKNOWLEDGED_BYTES: usize = 128 * KIB;
 
@@ -45,8 +47,10 @@ pub struct Path<W> {
     notes: [u64; 2],
     /// The number after the highest fragment that it has brought.
     pub reach: u64,
-    overdue_since_ms: Option<u64>,
-    /// What the rank needs no copy of, and how much of that the peer has been told.
+    /// The fragment that was last found overdue, and since when it is.
+    overdue: Option<(u64, u64)>,
+    silent_since_ms: Option<u64>,
+    /// The rank's acknowledgement, and the last one that the peer has been told.
     pub taken: u64,
     told: u64,
     /// The payloads that have come since the peer was last told, and gone since it was last heard.
@@ -71,7 +75,8 @@ impl<W: Wire> Path<W> {
             congested_until_ms: 0,
             notes: [0; 2],
             reach: 0,
-            overdue_since_ms: None,
+            overdue: None,
+            silent_since_ms: None,
             taken: 0,
             told: 0,
             untold_bytes: 0,
@@ -197,7 +202,7 @@ impl<W: Wire> Path<W> {
                 self.untold_bytes += fragment::HEADER_BYTES + fragment.payload.len();
                 accept(fragment);
             }
-            (last, self.overdue_since_ms) = (Some(acknowledged), None);
+            (last, self.silent_since_ms) = (Some(acknowledged), None);
         }
         self.has_ended = true;
         last
@@ -205,16 +210,18 @@ impl<W: Wire> Path<W> {
 
     /// Tells the peer what the rank has taken, if that is much, or with `is_due` anything.
     pub fn acknowledge(&mut self, is_due: bool, now_ms: u64) {
-        let is_due = is_due || self.untold_bytes >= ACKNOWLEDGED_BYTES;
-        if is_due && self.taken > self.told && !self.is_blocked() && !self.has_ended {
+        let has_just_parked = self.taken & !self.told & HAS_PARKED != 0;
+        let is_due = is_due || has_just_parked || self.untold_bytes >= ACKNOWLEDGED_BYTES;
+        if is_due && self.taken != self.told && !self.is_blocked() && !self.has_ended {
             self.put([&[], &[]], now_ms);
         }
     }
 
-    /// The channel has fragments that should have come this way. Returns whether they are to be fetched.
-    pub fn note_overdue(&mut self, now_ms: u64) -> bool {
-        let silent_ms = now_ms - *self.overdue_since_ms.get_or_insert(now_ms);
-        self.has_ended |= silent_ms >= SILENCE_MS[1];
-        silent_ms >= SILENCE_MS[0]
+    /// The channel has the fragment `next`, which should have come this way. Returns whether it is to be fetched.
+    pub fn note_overdue(&mut self, next: u64, now_ms: u64) -> bool {
+        self.has_ended |= now_ms >= *self.silent_since_ms.get_or_insert(now_ms) + SILENCE_MS;
+        let known = self.overdue.filter(|(known, _)| *known == next);
+        let (_, since_ms) = *self.overdue.insert(known.unwrap_or((next, now_ms)));
+        now_ms >= since_ms + OVERDUE_MS
     }
 }

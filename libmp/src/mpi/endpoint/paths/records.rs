@@ -1,7 +1,8 @@
 //! The records on a direct path, each way.
 //!
-//! A record is its length, an acknowledgement, and at most one fragment. With a key, all but the length
-//! is encrypted and followed by its tag, and the record's number is the nonce.
+//! A record is its length, an acknowledgement, and at most one fragment. With a key, all but the length is
+//! encrypted and followed by its tag, and the record's number is the nonce. Without one, a checksum of the
+//! acknowledgement and the header follows the length, and the header's own hash covers the payload.
 
 use std::io;
 
@@ -9,8 +10,10 @@ use cmde_mailbox::Wire;
 use cmde_protocol::fragment::{Fragment, HEADER_BYTES};
 use cmde_protocol::limits::{FRAGMENT_BYTES, KIB};
 use ring::aead::{AES_128_GCM, Aad, LessSafeKey, MAX_TAG_LEN, Nonce, UnboundKey};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 const LENGTH_BYTES: usize = size_of::<u32>();
+const CHECKSUM_BYTES: usize = size_of::<u64>();
 const LARGEST_BYTES: usize =
     LENGTH_BYTES + size_of::<u64>() + HEADER_BYTES + FRAGMENT_BYTES + MAX_TAG_LEN;
 /// A larger payload is written from where it lies, unless it is encrypted.
@@ -42,6 +45,10 @@ impl Cipher {
     }
 }
 
+fn checksum(acknowledged: u64, header: &[u8]) -> u64 {
+    xxh3_64_with_seed(header, acknowledged)
+}
+
 fn bad() -> io::Error {
     io::ErrorKind::InvalidData.into()
 }
@@ -71,10 +78,12 @@ impl Outflow {
         acknowledged: u64,
         [header, payload]: [&[u8]; 2],
     ) -> io::Result<()> {
-        let tag_bytes = self.cipher.as_ref().map_or(0, |_| MAX_TAG_LEN);
-        let len = size_of::<u64>() + header.len() + payload.len() + tag_bytes;
+        let check_bytes = self.cipher.as_ref().map_or(CHECKSUM_BYTES, |_| MAX_TAG_LEN);
+        let len = size_of::<u64>() + header.len() + payload.len() + check_bytes;
         self.record.clear();
-        for part in [&(len as u32).to_le_bytes()[..], &acknowledged.to_le_bytes(), header] {
+        let checksum = self.cipher.is_none().then(|| checksum(acknowledged, header).to_le_bytes());
+        let checksum = checksum.as_slice().as_flattened();
+        for part in [&(len as u32).to_le_bytes(), checksum, &acknowledged.to_le_bytes(), header] {
             self.record.extend_from_slice(part);
         }
         if self.cipher.is_none() && payload.len() > COPIED_BYTES {
@@ -148,17 +157,23 @@ impl Inflow {
         let Some(bytes) = self.next_bytes().filter(|_| self.has_record()) else { return Ok(None) };
         let mut text = &mut self.buffer[self.start + LENGTH_BYTES..self.start + bytes];
         self.start += bytes;
+        let mut sum = None;
         if let Some(cipher) = &mut self.cipher {
             let nonce = cipher.next_nonce(text.len())?;
             text = cipher.key.open_in_place(nonce, Aad::empty(), text).map_err(|_| bad())?;
+        } else {
+            let (first, rest) = text.split_first_chunk_mut().ok_or_else(bad)?;
+            (sum, text) = (Some(u64::from_le_bytes(*first)), rest);
         }
         let (acknowledged, mut rest) = text.split_first_chunk().ok_or_else(bad)?;
-        let fragment = Fragment::take(&mut rest);
-        if rest.is_empty() {
-            Ok(Some((u64::from_le_bytes(*acknowledged), fragment)))
-        } else {
-            Err(bad())
-        }
+        let (acknowledged, fragment) =
+            (u64::from_le_bytes(*acknowledged), Fragment::take(&mut rest));
+        let is_whole = |sum| {
+            let header = fragment.as_ref().map_or(&[][..], |fragment| fragment.header.as_bytes());
+            sum == checksum(acknowledged, header) && fragment.is_none_or(|one| one.has_its_hash())
+        };
+        let is_sound = rest.is_empty() && sum.is_none_or(is_whole);
+        is_sound.then_some(Some((acknowledged, fragment))).ok_or_else(bad)
     }
 }
 
@@ -251,17 +266,25 @@ mod tests {
     }
 
     #[test]
-    fn an_encrypted_record_is_unreadable_and_is_refused_if_any_byte_is_changed() {
+    fn a_record_is_refused_if_any_byte_is_changed() {
+        let payloads = [b"the first".to_vec(), b"the other".to_vec()];
+        for key in [None, KEY] {
+            let wire = written(key, &payloads, usize::MAX);
+            for place in 0..wire.bytes.len() {
+                let mut changed = wire.clone();
+                changed.bytes[place] ^= 1;
+                assert_eq!(read(key, changed), payloads[..2 * place / wire.bytes.len()]);
+            }
+        }
+    }
+
+    #[test]
+    fn an_encrypted_record_is_unreadable_and_counts_only_in_its_place() {
         let payloads = [b"the first secret".to_vec(), b"the other secret".to_vec()];
         let mut wire = written(KEY, &payloads, usize::MAX);
         assert!(!wire.bytes.make_contiguous().windows(6).any(|bytes| bytes == b"secret"));
         assert!(read(Some([8; 16]), wire.clone()).is_empty());
         let half = wire.bytes.len() / 2;
-        for place in 0..wire.bytes.len() {
-            let mut changed = wire.clone();
-            changed.bytes[place] ^= 1;
-            assert_eq!(read(KEY, changed), payloads[..place / half]);
-        }
         wire.bytes.rotate_left(half);
         assert!(read(KEY, wire).is_empty(), "records in another order");
     }
