@@ -27,7 +27,8 @@ fn impair(network: &Network, host: usize, loss_percent: u32) -> Running {
         ["to", "near", "far", "bridge"].map(|name| format!("{name}{host}"));
     // A program that is left in the background ends with its namespace of processes.
     let wire = network.router.start(&format!(
-        "ip tuntap add {near} mode tap; ip tuntap add {far} mode tap; ip link add {bridge} type bridge
+        "echo 1 > /proc/sys/net/ipv4/conf/all/arp_ignore # or the bridge would answer for the router
+         ip tuntap add {near} mode tap; ip tuntap add {far} mode tap; ip link add {bridge} type bridge
          ip address flush dev {link}; ip link set {link} master {bridge}; ip link set {near} master {bridge}
          ip address add 10.0.{host}.1/24 dev {far}; for one in {near} {far} {bridge}; do ip link set $one txqueuelen 10000 up; done
          exec unshare --pid --kill-child sh -ec 'vde_switch --daemon --hub --tap {near} --sock $PWD/hub{host}
@@ -50,9 +51,15 @@ pub fn transports(bench: &Bench) {
         let hosts = networks.iter().flat_map(|network| (1..=4).map(move |host| (network, host)));
         let _wires =
             Vec::from_iter(hosts.map(|(network, host)| impair(network, host, loss_percent)));
-        let milliseconds: fn(f64) -> f64 = |microseconds| microseconds / 1e3;
+        let milliseconds: fn(f64) -> f64 = |microseconds| {
+            assert!(
+                microseconds / 1e3 > 4.0 * f64::from(DELAY_MS),
+                "a packet has gone round a wire"
+            );
+            microseconds / 1e3
+        };
         for (work, words, figure) in [
-            ("Allreduce, 8 B (ms)", "allreduce 8 4", milliseconds),
+            ("Allreduce, 8 B (ms)", "allreduce 8 3", milliseconds),
             ("Ping-pong, 1 MiB (MB/s)", "ping-pong 1048576 6", |microseconds| MIB / microseconds),
         ] {
             let figures = alternate(3, WAYS, |&(place, options)| {

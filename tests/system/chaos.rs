@@ -57,18 +57,19 @@ fn each_fault_of_a_rank_or_its_executor_does_its_harm_and_the_result_stands() {
 
 #[test]
 fn faults_that_pass_hold_the_job_back_for_their_time_and_kill_nothing() {
+    let of_executors =
+        ["partition:executor/way=in", "delay:executor/by=1h", "loss:executor/share=80%"];
+    hold_back("auto", &[&["pause:rank=0", "pause:host"], &of_executors[..]].concat());
+    // With a direct path, ranks would not wait for these.
+    hold_back("channel", &["partition:cm-1+cm-2"]);
+}
+
+fn hold_back(route: &str, faults: &[&str]) {
     let scratch = Scratch::with_program(SCENES);
     let cluster = Cluster::start(&scratch, "--timeout 1m");
-    let job = cluster.submit("-n 2 ./scenes ring", &[]);
+    let job = cluster.submit(&format!("-n 2 --route {route} ./scenes ring"), &[]);
     let before = job.await_running();
-    for fault in [
-        "pause:rank=0",
-        "pause:host",
-        "partition:executor/way=in",
-        "partition:cm-1+cm-2",
-        "delay:executor/by=1h",
-        "loss:executor/share=80%",
-    ] {
+    for fault in faults {
         await_more_steps(&scratch, 0);
         let began = Instant::now();
         inject(&job, &format!("{fault}/for=1500ms"));

@@ -149,6 +149,8 @@ pub enum RankReport {
     Reached(Trigger),
     /// Ended by its executor, which is leaving or was ordered to.
     HandedOver,
+    /// It had been killed or given up, or had not begun, when the order to stop came.
+    Stopped,
     /// It has begun to change files, so it must never be restored without its journal.
     ChangesFiles,
     /// Why the rank has no process yet.

@@ -244,7 +244,7 @@ pub struct Address {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Transport {
-    /// TLS for data nearby, QUIC for all else, and either where the other is blocked.
+    /// TLS for data that is nearby or can have BBR, QUIC for all else, and either where the other is blocked.
     #[default]
     Auto,
     Quic,

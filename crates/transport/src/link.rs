@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use cmde_protocol::Frame;
 use cmde_protocol::access::{Admission, Peer};
 use cmde_protocol::codec::{self, Header};
@@ -153,6 +153,12 @@ impl Writer {
     }
 
     async fn write_large(&mut self, payload: Bytes) -> Result<(), Error> {
+        if let Sink::Other(stream) = &mut self.sink {
+            // A header that went alone would wake the peer for nothing.
+            stream.write_all_buf(&mut Buf::chain(&self.gathered[..], payload)).await?;
+            self.gathered.clear();
+            return Ok(stream.flush().await?);
+        }
         self.flush().await?;
         if let (Sink::Unix(socket, lender), true) = (&mut self.sink, self.lends) {
             *lender = lender.take().or_else(|| Lender::new(socket).ok());

@@ -19,12 +19,12 @@ use crate::door::Door;
 use crate::gate::Gate;
 use crate::throttle::Throttle;
 use crate::tls::{Anchor, Identity};
-use crate::{Error, Keys, Link, quic, tcp, unix};
+use crate::{Error, Keys, Link, congestion, quic, tcp, unix};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A server that answers within this is on the same network, where TLS costs less than QUIC.
 const NEARBY: Duration = Duration::from_millis(10);
-/// How long QUIC has to itself, before UDP is suspected of being blocked.
+/// How long the first choice has to itself, before it is suspected of being blocked.
 const HEAD_START: Duration = Duration::from_millis(500);
 /// Ports that are tried, to find one that is free for both TCP and UDP.
 const PORT_TRIES: usize = 16;
@@ -127,10 +127,12 @@ impl Network {
         tcp::secure(TcpStream::connect(ip).await?, self.identity()?, role, is_plain).await
     }
 
-    /// QUIC comes first for the dispatcher and for what is far away: it outlives a change of address.
+    /// QUIC outlives a change of address, so it comes first for the dispatcher. For a far server it does too,
+    /// unless TCP can have BBR: quinn's is experimental, and without it a lossy path is ten times as slow.
     async fn connect_either(&self, ip: SocketAddr, role: Role) -> Result<Link, Error> {
+        let patience = if congestion::has_bbr() { HEAD_START } else { NEARBY };
         if role != Role::Dispatcher
-            && let Ok(Ok(stream)) = timeout(NEARBY, TcpStream::connect(ip)).await
+            && let Ok(Ok(stream)) = timeout(patience, TcpStream::connect(ip)).await
             && let Ok(link) = in_time(tcp::secure(stream, self.identity()?, role, false)).await
         {
             return Ok(link);

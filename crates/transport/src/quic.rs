@@ -41,9 +41,6 @@ fn transport() -> Arc<TransportConfig> {
         .max_concurrent_bidi_streams(1u8.into())
         .max_concurrent_uni_streams(0u8.into())
         .mtu_discovery_config(Some(discovery));
-    if std::env::var_os("XBBR").is_some() {
-        config.congestion_controller_factory(Arc::new(quinn::congestion::BbrConfig::default()));
-    }
     Arc::new(config)
 }
 

@@ -104,6 +104,8 @@ impl Dispatcher {
                 self.vacate(incarnation);
                 self.go_back_with(id, incarnation, true);
             }
+            RankReport::Stopped if job.is_stopping() => self.vacate(incarnation),
+            RankReport::Stopped => {}
             RankReport::Failed { status, reason } => {
                 self.vacate(incarnation);
                 self.conclude(id, Failure::Rank(status, reason));

@@ -172,9 +172,9 @@ impl RankMachine {
             Stage::Running => self.actions.ask(ProcessCommand::Kill),
             Stage::Ending(ending) if !ending.is_salvaging() => {}
             Stage::Reported => {}
+            // Its last output has been discarded, so no exit could follow that to the terminal.
             Stage::Launch(_) | Stage::Ending(_) | Stage::Over => {
-                self.give_up(None);
-                self.report_exit(Exit::Stopped, false);
+                self.give_up_with(RankReport::Stopped)
             }
         }
     }

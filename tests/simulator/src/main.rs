@@ -23,6 +23,9 @@ struct Arguments {
     /// auto, rank, executor or job [default: by the seed]
     #[arg(long, value_parser = recovery)]
     recovery: Option<Recovery>,
+    /// Whether ranks get direct paths [default: by the seed]
+    #[arg(long, value_name = "true|false")]
+    paths: Option<bool>,
     /// [default: one for each core]
     #[arg(long)]
     threads: Option<std::num::NonZero<usize>>,
@@ -38,7 +41,7 @@ fn recovery(word: &str) -> Result<Recovery, &'static str> {
 }
 
 fn main() -> ExitCode {
-    let Arguments { seed, count, ranks, recovery, threads, trace } = Arguments::parse();
+    let Arguments { seed, count, ranks, recovery, paths, threads, trace } = Arguments::parse();
     let threads = threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
     let (taken, failures, all_marks) =
         (AtomicU64::new(0), AtomicU64::new(0), Mutex::new(Marks::new()));
@@ -48,7 +51,7 @@ fn main() -> ExitCode {
         {
             match cmde_simulator::run(
                 seed.wrapping_add(offset),
-                Options { ranks, recovery, trace, ..Options::default() },
+                Options { ranks, recovery, has_paths: paths, trace, ..Options::default() },
             ) {
                 Ok(Trace { marks, hash }) => {
                     all_hashes.fetch_add(hash, Relaxed);

@@ -100,6 +100,13 @@ fn a_stall_that_the_grant_of_an_exited_rank_has_ended_is_no_divergence() {
 }
 
 #[test]
+fn a_job_ends_at_once_whose_rank_was_given_up_with_output_unsent() {
+    let options = Options { recovery: Some(Recovery::Auto), has_paths: Some(true), ..RELAYED };
+    let trace = run(2381, options).unwrap_or_else(|failure| panic!("{failure}"));
+    assert!(trace.marks.contains_key("a divergence failed the job"));
+}
+
+#[test]
 fn a_seed_replays_itself() {
     let hashes = || Vec::from_iter((0..50).map(|seed| run(seed, Options::default()).unwrap().hash));
     let first = hashes();
