@@ -3,7 +3,7 @@
 use crate::contest::{alternate, heading, peers_heading, peers_row};
 use crate::launch::{Bench, MPICH_ON_TCP, printed};
 use crate::support::namespace::Network;
-use crate::support::{Cluster, Scratch};
+use crate::support::{Cluster, Scratch, wait_until};
 
 const MIB: u32 = 1 << 20;
 
@@ -13,6 +13,10 @@ pub fn gigabit(bench: &Bench) {
     let roles = ["executor", "executor", "channel-memory", "channel-memory", "checkpoint-server"];
     let limit = "tc qdisc add dev $link root tbf rate 1gbit burst 256kb latency 20ms";
     let Network { hosts, router, cluster, .. } = &Network::start(&scratch, "", &roles, limit);
+    // MPICH passes over an interface that Linux has yet to call running.
+    wait_until("the links run", || {
+        hosts.iter().all(|host| host.run("ip link show wire").contains("state UP"))
+    });
     let program = bench.scratch.path("patterns");
     let words =
         [program.to_str().unwrap(), "ping-pong", &(8 * MIB).to_string(), "4"].map(String::from);

@@ -17,7 +17,7 @@ spec:
         - name: executor
           image: cmde
           # On nodes before Linux 6.12 it may ask for --unconfined, which lets jobs read its token.
-          args: [executor, --temporary, --slots=2, --memory=3G]
+          args: [executor, --temporary, --take-calls, --slots=2, --memory=3G]
           securityContext: {allowPrivilegeEscalation: false}
           env:
             - name: CMDE_TOKEN

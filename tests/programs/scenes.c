@@ -143,6 +143,35 @@ static void crowd(void)
     }
 }
 
+/* After "frozen", rank 0 slowly reads a file that it has open, and tells rank 1 of each byte. After the
+ * last and "go", rank 1 overwrites the file. */
+static void reader(void)
+{
+    int file = rank == 0 ? open("input", O_RDONLY) : -1, sum = 0;
+    while (agree_to_go_on("frozen"))
+        MPI_Barrier(WORLD), usleep(2000);
+    for (int place = 0; place < 100; place++) {
+        char byte = 0;
+        if (rank == 0) {
+            CHECK(read(file, &byte, 1) == 1);
+            sum += byte;
+            usleep(20000);
+            MPI_Send(NULL, 0, MPI_BYTE, 1, 0, WORLD);
+        } else {
+            MPI_Recv(NULL, 0, MPI_BYTE, 0, 0, WORLD, MPI_STATUS_IGNORE);
+        }
+    }
+    if (rank == 1) {
+        puts("heard");
+        await("go");
+        char zeros[100] = {0};
+        CHECK(write(open("input", O_WRONLY), zeros, sizeof zeros) == sizeof zeros);
+    }
+    MPI_Barrier(WORLD);
+    if (rank == 0)
+        printf("%d\n", sum);
+}
+
 /* Each rank waits for a direct path, and then tries to turn its socket to another use. */
 static void redirect(void)
 {
@@ -390,6 +419,8 @@ int main(int argc, char **argv)
         ring();
     else if (is("mixed"))
         mixed(number);
+    else if (is("reader"))
+        reader();
     else if (is("crowd"))
         crowd();
     else if (is("redirect"))

@@ -209,13 +209,32 @@ fn a_rank_that_runs_on_under_a_frozen_executor_is_replaced_and_does_no_harm() {
 }
 
 #[test]
+fn a_file_stays_guarded_while_a_replay_reads_what_only_a_path_had_told_of() {
+    let scratch = Scratch::with_program(SCENES);
+    scratch.write("input", [1; 100]);
+    let cluster = Cluster::start(&scratch, "--executors 3 --slots 1 --timeout 1m");
+    let job =
+        cluster.submit("-n 2 --checkpoint-every 1h --savepoint-every 1h ./scenes reader", &[]);
+    job.await_route(true);
+    let before = job.rank(0);
+    let executor = cluster.pid_of(before.executor.as_ref().unwrap());
+    send_signal(executor, Signal::SIGSTOP);
+    scratch.write("frozen", "");
+    job.await_output("heard\n");
+    crate::support::kill(executor);
+    job.await_recovery(&before);
+    scratch.go();
+    assert_eq!(job.output(), "heard\n100\n");
+}
+
+#[test]
 fn an_executor_with_a_token_listens_only_if_its_owner_allows_it() {
     let scratch = Scratch::with_program(SCENES);
     let cluster = Cluster::open(&scratch, "--executors 0");
     let lent = "executor --slots 1 --share .";
     let silent = cluster.join(lent);
     assert!(sockets(silent.status.pid, "tcp").iter().all(|row| row[3] != "0A"));
-    for (options, is_direct) in [("", false), ("--listen 127.0.0.1:0", true)] {
+    for (options, is_direct) in [("", false), ("--take-calls", true)] {
         let other = cluster.join(&format!("{lent} {options}"));
         let job = cluster.submit("-n 2 ./scenes ring", &[]);
         wait_until("a path would have been made long ago", || steps_taken(&scratch, 0) > 100);

@@ -216,7 +216,7 @@ impl Allocator {
         let Options { scheduler, slots, offer, time, idle, scheduler_options, .. } = &self.options;
         let margin_ms = MARGIN_MS.min(time / 4);
         let own = format!(
-            "executor --temporary --unconfined --slots={slots} --label={token} --leave-after={}ms --drain-deadline={}ms --leave-when-idle={}ms",
+            "executor --temporary --unconfined --take-calls --slots={slots} --label={token} --leave-after={}ms --drain-deadline={}ms --leave-when-idle={}ms",
             time - margin_ms,
             margin_ms.min(DRAIN_MS),
             idle.saturating_add(ORPHAN_MS)

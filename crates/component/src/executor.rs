@@ -10,10 +10,10 @@ use clap::{Args, ValueEnum};
 use cmde_allocation::offer::{Offer, host_cores, host_memory_bytes};
 use cmde_batch::job::program;
 use cmde_client::outcome::{Outcome, usage};
-use cmde_protocol::Role;
 use cmde_protocol::cpu::Features;
 use cmde_protocol::duration::milliseconds;
 use cmde_protocol::limits::RANKS;
+use cmde_protocol::{Role, Transport};
 use cmde_transport::{Enrolment, Member, PathListener};
 use nix::sys::signal::{SigSet, Signal};
 use tokio::signal::unix::{SignalKind, signal};
@@ -31,6 +31,9 @@ pub struct Arguments {
     joining: Joining,
     #[command(flatten)]
     listening: Listening,
+    /// Take calls for direct paths on any port, as an executor that needs no token does
+    #[arg(long, conflicts_with_all = ["listen", "no_direct_paths", "bandwidth"])]
+    take_calls: bool,
     /// Send all messages to other executors through the channel memories
     #[arg(long, conflicts_with = "listen")]
     no_direct_paths: bool,
@@ -69,6 +72,11 @@ async fn listen(
     listening: &Listening,
 ) -> Result<PathListener, cmde_transport::Error> {
     let address = Member::address(enrolment, listening.listen, listening.advertise.clone()).await?;
+    if listening.listen.is_some() && address.transport == Transport::Quic {
+        tracing::warn!(
+            "--listen has no use: the cluster's transport is QUIC, which has no direct paths"
+        );
+    }
     enrolment.network.listen_for_paths(address)
 }
 
@@ -137,7 +145,10 @@ pub async fn run(
         }
         let ((enrolment, give_notice), comes_back) =
             (membership.enrolment(lending.bandwidth), Cell::new(false));
-        let listener = match (listening.listen, config.has_direct_paths && !has_joined) {
+        let listener = match (
+            listening.listen,
+            config.has_direct_paths && (!has_joined || arguments.take_calls),
+        ) {
             (None, false) => None,
             (Some(_), _) => Some(listen(&enrolment, &listening).await.context("cannot listen")?),
             (None, true) => listen(&enrolment, &listening)

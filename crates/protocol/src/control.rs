@@ -195,6 +195,19 @@ pub struct Start {
     pub has_changed_files: bool,
     pub group: Option<Membership>,
     pub locality: Locality,
+    pub proof: Proof,
+}
+
+/// What shows that a replay has sent again all that other ranks have heard from its forerunners.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Proof {
+    /// A message that its channel lacked, or a stall.
+    #[default]
+    News,
+    /// A stall, or a savepoint too. Direct paths may have taken a forerunner's messages beyond all channels.
+    Stall,
+    /// A savepoint too, in any case. A stall may be a wait for another replay.
+    Savepoint,
 }
 
 /// A rank's place among those that began the attempt on its host. It stays when the rank moves, since

@@ -31,11 +31,12 @@ impl Dispatcher {
         let Some((id, executor)) = self.jobs.current(incarnation) else { return };
         self.note_usage(id, incarnation, Usage { memory_bytes: 0, ..usage });
         self.transcripts.note_writer(id, executor);
-        self.vacate(incarnation);
         let (rank, now_ms) = (incarnation.rank, self.now_ms());
+        self.job(id).edit().ranks[rank.index()].finished = true;
+        self.vacate(incarnation);
         self.job(id).mark(now_ms, What::Rank(rank, Turn::Finished));
-        let record = &mut self.job(id).edit().ranks[rank.index()];
-        (record.finished, record.reason) = (true, Some(format!("it has ended, on {executor}")));
+        self.job(id).edit().ranks[rank.index()].reason =
+            Some(format!("it has ended, on {executor}"));
         let (status, reason) = match exit {
             Exit::Code(0) | Exit::Stopped => return self.complete_if_finished(id, incarnation),
             Exit::Code(code) => (code, format!("rank {rank} exited with status {code}")),

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use cmde_protocol::control::{Locality, Order, Start};
+use cmde_protocol::control::{Locality, Order, Proof, Start};
 use cmde_protocol::cpu::Features;
 use cmde_protocol::job::Recovery;
 use cmde_protocol::timeline::{Turn, What};
@@ -265,6 +265,7 @@ impl Dispatcher {
             return;
         }
         let executors = BTreeSet::from_iter(incarnations.iter().map(|(_, executor)| *executor));
+        let proof = self.jobs[&id].proof_of_replays();
         if let Some(attempt) = self.job(id).edit().current_mut() {
             attempt.executors.extend(&executors);
         }
@@ -305,6 +306,7 @@ impl Dispatcher {
                 has_changed_files: job.record.file_changers.contains(&incarnation.rank),
                 group: job.membership(incarnation.rank, executor),
                 locality: job.record.ranks[incarnation.rank.index()].locality,
+                proof: if incarnation.number.0 > 1 { proof } else { Proof::News },
             };
             self.order(executor, Order::Start(Box::new(start)));
         }

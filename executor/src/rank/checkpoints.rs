@@ -159,6 +159,7 @@ impl RankMachine {
             }
             (Instruction::Store { arriving, stay }, Some(savepoint)) => {
                 if savepoint.handle_store_order(arriving, stay, &mut self.actions) {
+                    self.has_passed_a_savepoint |= !savepoint.is_partial;
                     self.release_if_free();
                 }
             }

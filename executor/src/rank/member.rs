@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use cmde_protocol::channel::{Cut, Entry, Fence, Past, RequestBody};
 use cmde_protocol::clause::Clause;
-use cmde_protocol::control::RankReport;
+use cmde_protocol::control::{Proof, RankReport};
 use cmde_protocol::fragment::{self, Mark};
 use cmde_protocol::group::{Closure, Members, Membership};
 use cmde_protocol::job::{Recovery, Route};
@@ -311,7 +311,7 @@ impl RankMachine {
     pub fn note_news_of_group(&mut self, any: bool, all: bool) {
         if let Some(member) = &mut self.member {
             member.has_some_news |= any;
-            member.has_all_news |= all;
+            member.has_all_news |= all && self.start.proof == Proof::News;
         }
     }
 
@@ -323,7 +323,11 @@ impl RankMachine {
     /// of it has been sent again. For a member, that may have gone through any other.
     pub fn is_past_its_messages(&self) -> Option<bool> {
         match &self.member {
-            None => self.has_caught_up().then_some(true),
+            None => self.has_caught_up().then_some(match self.start.proof {
+                Proof::News => true,
+                Proof::Stall => self.stalled.is_some() || self.has_passed_a_savepoint,
+                Proof::Savepoint => self.has_passed_a_savepoint,
+            }),
             Some(member) => self.is_running().then_some(member.has_all_news),
         }
     }

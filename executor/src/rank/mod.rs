@@ -102,6 +102,8 @@ pub struct RankMachine {
     usage: Usage,
     /// Set if the rank began with messages to replay: whether it has told of their end.
     has_replayed: Option<bool>,
+    /// The dispatcher has found, at a cut of all ranks, that none had consumed more than was sent.
+    has_passed_a_savepoint: bool,
     stop_ordered: bool,
     is_leaving: bool,
     is_cut_off: bool,
@@ -151,6 +153,7 @@ impl RankMachine {
             stalled: None,
             usage: Usage::default(),
             has_replayed: None,
+            has_passed_a_savepoint: false,
             stop_ordered: false,
             is_leaving: false,
             is_cut_off: false,

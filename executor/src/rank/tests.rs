@@ -41,6 +41,7 @@ impl Bench {
                 has_changed_files: false,
                 group: None,
                 locality: Default::default(),
+                proof: Default::default(),
             }),
             sent: Mark::default(),
         }

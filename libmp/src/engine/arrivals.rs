@@ -156,6 +156,16 @@ impl<S: Sink> Engine<S> {
         }
     }
 
+    /// Drops what has overtaken. If that was a replaced sender's, it would tell of things that its replay has yet to do.
+    pub fn fetch_ahead_again(&mut self, source: Rank) {
+        let peer = &mut self.peers[source.index()];
+        for (seq, (_, payload)) in std::mem::take(&mut peer.ahead) {
+            self.ahead_bytes -= footprint(payload.len() as u64);
+            peer.dropped_end = peer.dropped_end.max(seq + 1);
+        }
+        self.fetch_dropped(source);
+    }
+
     /// The channel does not send by itself what a shared-memory queue has carried. One fetch is out at a time, and
     /// starts at the next number, so that its fragments are never ahead.
     #[inline(always)]

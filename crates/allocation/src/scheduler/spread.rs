@@ -104,7 +104,12 @@ impl Spread {
                 .arg(format!("--cpus-per-task={}", place.cores))
                 .env(token::VARIABLE, &self.token),
         };
-        command.arg(std::env::current_exe()?).args(["executor", "--temporary", "--unconfined"]);
+        command.arg(std::env::current_exe()?).args([
+            "executor",
+            "--temporary",
+            "--unconfined",
+            "--take-calls",
+        ]);
         command.args(["--leave-when-idle", ORPHAN_TIME, "--slots", &slots.to_string()]);
         command.args(self.token_file.iter().flat_map(|file| ["--join-file".as_ref(), file.path()]));
         let log = std::fs::File::options().append(true).open(&self.log)?;

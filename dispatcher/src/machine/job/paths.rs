@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use cmde_protocol::access::KeyId;
-use cmde_protocol::control::Order;
+use cmde_protocol::control::{Order, Proof};
 use cmde_protocol::job::Route;
 use cmde_protocol::limits::{LISTED_PEERS, PATHS};
 use cmde_protocol::path::{Contact, Places, Routes};
@@ -13,6 +13,7 @@ use cmde_protocol::{Incarnation, Rank};
 use super::Job;
 use crate::machine::Ready;
 use crate::machine::membership::Membership;
+use crate::records::RankRecord;
 
 #[derive(Default)]
 pub struct Paths {
@@ -42,10 +43,25 @@ impl Job {
         (is_current && record.pid.is_some()).then_some(routes)
     }
 
+    fn may_have_paths(&self) -> bool {
+        let is_spread = self.record.current().is_some_and(|attempt| attempt.executors.len() > 1);
+        is_spread && self.spec.route == Route::Auto
+    }
+
+    /// For the ranks that have just been placed, before their executors count among the attempt's.
+    pub fn proof_of_replays(&self) -> Proof {
+        let is_behind =
+            |rank: &&RankRecord| !rank.finished && (rank.pid.is_none() || rank.is_replaying);
+        match self.record.ranks.iter().filter(is_behind).count() {
+            _ if !self.may_have_paths() => Proof::News,
+            1 => Proof::Stall,
+            _ => Proof::Savepoint,
+        }
+    }
+
     pub fn tell_places(&mut self, members: &Membership, ready: &mut Ready) {
         let is_news = std::mem::take(&mut self.paths.have_places_changed);
-        let attempt = self.record.current().filter(|attempt| attempt.executors.len() > 1);
-        let Some(attempt) = attempt.filter(|_| is_news && self.spec.route == Route::Auto) else {
+        let Some(attempt) = self.attempt().filter(|_| is_news && self.may_have_paths()) else {
             return;
         };
         let ranks = self.record.ranks.iter().map(|rank| Some((rank.incarnation, rank.executor?)));
@@ -56,11 +72,7 @@ impl Job {
             key: member.key.unwrap_or(KeyId::FOUNDER),
             address: member.address.clone(),
         });
-        let places = Places {
-            attempt: attempt.plan.attempt,
-            ranks: ranks.collect(),
-            executors: executors.collect(),
-        };
+        let places = Places { attempt, ranks: ranks.collect(), executors: executors.collect() };
         hosts.into_iter().for_each(|id| members.order(id, Order::Places(places.clone()), ready));
     }
 }

@@ -168,6 +168,8 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
     /// Takes in what has arrived, and sends what has found room. Returns whether there was anything.
     #[inline]
     pub fn take_in(&mut self) -> bool {
+        let has_path_news = self.mailbox.take_path_news();
+        let has_lost_a_path = has_path_news && self.renew_paths();
         let Self { engine, mailbox, .. } = self;
         let arrived = mailbox
             .receive(|fragment, cause| match cause {
@@ -186,13 +188,12 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
             engine.review_crowding();
             self.was_nudged = true;
         }
-        let has_paths = !self.paths.are_none() || self.mailbox.has_path_news();
-        let arrived = (has_paths && self.tend_paths(arrived, nudged)) || arrived;
+        let by_path = !self.paths.are_none() && self.tend_paths(arrived, nudged, has_path_news);
         // The executor must know what is parked before it knows what is consumed.
         self.flush();
         self.engine.take_consumed(|peer, mark| self.mailbox.set_consumed(peer, mark));
         self.tell_of_crowding();
-        self.send_backlog() || arrived || nudged
+        self.send_backlog() || arrived || nudged || by_path || has_lost_a_path
     }
 
     /// Does what a blocked call can do meanwhile. False if that is nothing, so that it has to wait for news.

@@ -139,13 +139,9 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
     }
 
     /// Takes in what the paths have brought, and returns whether anything has changed. `is_busy` says
-    /// that something else has just arrived.
+    /// that something else has just arrived, and `has_news` that the executor has had word of paths.
     #[inline(never)]
-    pub(super) fn tend_paths(&mut self, is_busy: bool, is_nudged: bool) -> bool {
-        let has_news = self.mailbox.take_path_news();
-        if has_news {
-            self.renew_paths();
-        }
+    pub(super) fn tend_paths(&mut self, is_busy: bool, is_nudged: bool, has_news: bool) -> bool {
         let has_room = self.flush_paths();
         let Self { engine, mailbox, paths, .. } = self;
         paths.now_ms = mailbox.clock_ms();
@@ -183,21 +179,24 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
         let before = self.paths.open.len();
         while let Some(place) = self.paths.open.iter().position(|path| is_over(path, &self.mailbox))
         {
-            let Path { wire, serial, reach, .. } = self.paths.open.remove(place);
+            let Path { peer, wire, serial, reach, .. } = self.paths.open.remove(place);
+            self.engine.fetch_ahead_again(peer);
             wire.close();
             post(&mut self.mailbox, &Outbound::PathClosed { serial, reach });
         }
         self.paths.open.len() < before
     }
 
-    /// Drops the paths that the executor has withdrawn, and takes those that it has handed over.
+    /// Drops the paths that the executor has withdrawn, and takes those that it has handed over. Returns whether any was dropped.
     #[cold]
-    fn renew_paths(&mut self) {
+    pub(super) fn renew_paths(&mut self) -> bool {
+        let mut has_dropped = false;
         loop {
             let next = self.mailbox.take_path();
             // A path is named before it is handed over, so the one that it replaces is seen to be withdrawn.
-            self.close_paths(|path, mailbox| mailbox.path_to(path.peer).0 != path.serial);
-            let Some((grant, wire)) = next else { return };
+            has_dropped |=
+                self.close_paths(|path, mailbox| mailbox.path_to(path.peer).0 != path.serial);
+            let Some((grant, wire)) = next else { return has_dropped };
             let is_current = self.mailbox.path_to(grant.peer).0 == grant.serial;
             let has_cipher = self.paths.has_cipher_for(&grant);
             (!has_cipher).then(|| post(&mut self.mailbox, &Outbound::TakesNoPaths));
