@@ -12,6 +12,9 @@ pub struct Stall {
     pub is_throttled: bool,
     /// The log says that an earlier incarnation got further.
     pub is_short_of_log: bool,
+    /// By sender, the first fragment of a parked payload that is to come back from the channel. One
+    /// that a direct path brought may never get there, if its sender's replay diverges.
+    pub refetching: Vec<(Rank, u64)>,
     /// In order of rank.
     pub peers: Vec<(Rank, Traffic)>,
 }

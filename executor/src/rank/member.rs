@@ -325,7 +325,7 @@ impl RankMachine {
         match &self.member {
             None => self.has_caught_up().then_some(match self.start.proof {
                 Proof::News => true,
-                Proof::Stall => self.stalled.is_some() || self.has_passed_a_savepoint,
+                Proof::Stall => self.has_stalled || self.has_passed_a_savepoint,
                 Proof::Savepoint => self.has_passed_a_savepoint,
             }),
             Some(member) => self.is_running().then_some(member.has_all_news),

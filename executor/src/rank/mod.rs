@@ -39,6 +39,7 @@ use cmde_protocol::fragment::{Mark, Run};
 use cmde_protocol::job::{OnDivergence, Usage, exit_status};
 use cmde_protocol::limits::FRAGMENT_BYTES;
 use cmde_protocol::outbound::Outbound;
+use cmde_protocol::stall::Stall;
 use cmde_protocol::step::Question;
 use cmde_protocol::terminal::{Record, Stream};
 use cmde_protocol::{ImageId, Incarnation, Owner, Rank, SavepointId, codec};
@@ -98,6 +99,8 @@ pub struct RankMachine {
     standing: Option<Report>,
     /// The latest report of a stall, which is repeated to such a dispatcher too.
     stalled: Option<RankReport>,
+    /// It has stalled with no payload to wait for.
+    has_stalled: bool,
     /// What the process had used by its end.
     usage: Usage,
     /// Set if the rank began with messages to replay: whether it has told of their end.
@@ -151,6 +154,7 @@ impl RankMachine {
             unreported_pid: None,
             standing: None,
             stalled: None,
+            has_stalled: false,
             usage: Usage::default(),
             has_replayed: None,
             has_passed_a_savepoint: false,
@@ -224,7 +228,7 @@ impl RankMachine {
 
     /// Whether the rank has done again all that others can have heard of from its earlier incarnations.
     pub fn has_caught_up(&self) -> bool {
-        self.outgoing.has_sent_news() || self.stalled.is_some() || self.has_news_in_group()
+        self.outgoing.has_sent_news() || self.has_stalled || self.has_news_in_group()
     }
 
     /// Whether the rank's outbox and pipes may be read. If not, the rank blocks when they fill.
@@ -451,7 +455,8 @@ impl RankMachine {
                     self.incoming.fetch(Source::Rank(from), fragments, actions)
                 }
                 Outbound::Stalled(bytes) => {
-                    let stall = codec::decode(bytes).map_err(|_| Corrupt)?;
+                    let stall: Box<Stall> = codec::decode(bytes).map_err(|_| Corrupt)?;
+                    self.has_stalled |= stall.refetching.is_empty();
                     actions.tell(self.stalled.insert(RankReport::Stalled(stall)).clone());
                 }
                 Outbound::Strayed(how) => self.send_record(&Record::Strayed(self.in_own_name(how))),

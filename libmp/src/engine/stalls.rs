@@ -35,12 +35,15 @@ impl Watch {
 }
 
 impl<S: Sink> Engine<S> {
-    /// `None` while a payload is on its way back from the channel, or only room is lacking.
+    /// `None` while a payload of its own is on its way back from the channel, or only room is lacking.
     fn stall(&self, awaited: Question<'_>) -> Option<Stall> {
-        let is_under_way = |peer: &Peer| !peer.refetching.is_empty() || peer.deferred > 0;
-        if self.peers.iter().any(is_under_way) || self.may_make_room() {
+        let is_under_way = self.peers.iter().any(|peer| peer.deferred > 0)
+            || !self.peers[self.rank.index()].refetching.is_empty();
+        if is_under_way || self.may_make_room() {
             return None;
         }
+        let first_missing =
+            |(rank, peer): (Rank, &Peer)| Some((rank, *peer.refetching.keys().next()?));
         let traffic = self.peers.iter().map(|peer| Traffic {
             sent: peer.sent.next,
             consumed: peer.consumed.next,
@@ -56,6 +59,7 @@ impl<S: Sink> Engine<S> {
             is_throttled: requests
                 .any(|request| matches!(request.state, State::Sending { synchronous: false, .. })),
             is_short_of_log: self.is_replaying(),
+            refetching: (0..).map(Rank).zip(&self.peers).filter_map(first_missing).collect(),
             peers: (0..).map(Rank).zip(traffic).filter(is_news).collect(),
         })
     }

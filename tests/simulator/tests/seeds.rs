@@ -107,6 +107,12 @@ fn a_job_ends_at_once_whose_rank_was_given_up_with_output_unsent() {
 }
 
 #[test]
+fn a_job_ends_whose_replay_leaves_out_a_parked_message_that_only_a_path_had_brought() {
+    let options = Options { recovery: Some(Recovery::Auto), has_paths: Some(true), ..RELAYED };
+    run(9018, options).unwrap_or_else(|failure| panic!("{failure}"));
+}
+
+#[test]
 fn a_seed_replays_itself() {
     let hashes = || Vec::from_iter((0..50).map(|seed| run(seed, Options::default()).unwrap().hash));
     let first = hashes();

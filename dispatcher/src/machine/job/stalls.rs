@@ -38,6 +38,15 @@ fn traffic(stall: &Stall, peer: Rank) -> Traffic {
     place.map(|place| stall.peers[place].1).unwrap_or_default()
 }
 
+/// How many fragments a rank that has stalled or exited has sent to another.
+fn sent(stalls: &ByRank, ranks: &[RankRecord], sender: Rank, receiver: Rank) -> u64 {
+    let at_exit = || {
+        let sent = &ranks.get(sender.index())?.sent;
+        Some(sent[sent.binary_search_by_key(&receiver, |(rank, _)| *rank).ok()?].1.next)
+    };
+    stalls.get(&sender).map(|stall| traffic(stall, receiver).sent).or_else(at_exit).unwrap_or(0)
+}
+
 fn is_anything_in_flight(stalls: &ByRank, ranks: &[RankRecord]) -> bool {
     let between_stalled = stalls.iter().any(|(&rank, stall)| {
         stall.peers.iter().any(|(peer, own)| {
@@ -47,8 +56,12 @@ fn is_anything_in_flight(stalls: &ByRank, ranks: &[RankRecord]) -> bool {
             })
         })
     });
+    let from_a_channel = stalls.iter().any(|(&rank, stall)| {
+        stall.refetching.iter().any(|&(sender, first)| first < sent(stalls, ranks, sender, rank))
+    });
     let mut finished = (0..).map(Rank).zip(ranks).filter(|(_, record)| record.finished);
     between_stalled
+        || from_a_channel
         || finished.any(|(rank, record)| {
             let mut sent = record.sent.iter();
             sent.any(|(peer, mark)| {
@@ -68,16 +81,17 @@ fn outrun(stalls: &ByRank, ranks: &[RankRecord]) -> Vec<Rank> {
     outrun.map(|(_, (sender, _))| *sender).collect()
 }
 
-/// How a replay has blocked short of where an earlier incarnation had got, if one has.
-fn shortfall(stalls: &ByRank) -> Option<String> {
+/// How a replay has blocked or ended short of where an earlier incarnation had got, if one has.
+fn shortfall(stalls: &ByRank, ranks: &[RankRecord]) -> Option<String> {
     let mut pairs = stalls.iter().flat_map(|(&receiver, stall)| {
         stall.peers.iter().map(move |(sender, own)| (receiver, *sender, own))
     });
     let unsent = pairs.find_map(|(receiver, sender, own)| {
-        let (stall, waits_for) = stalls.get(&sender).map(|stall| (stall, &stall.waits_for))?;
-        let sent = traffic(stall, receiver).sent;
+        let sent = sent(stalls, ranks, sender, receiver);
         (sent < own.consumed).then(|| {
-            format!("rank {sender} waits for {waits_for}, where it had sent rank {receiver} message {sent}")
+            let stands = stalls.get(&sender).map(|stall| format!("waits for {}", stall.waits_for));
+            let stands = stands.unwrap_or("has exited".into());
+            format!("rank {sender} {stands}, where it had sent rank {receiver} message {sent}")
         })
     });
     unsent.or_else(|| {
@@ -137,7 +151,7 @@ impl Stalls {
         let has_gone_on = |rank| {
             format!("rank {rank} waits for {}, where it had gone on before", stalls[rank].waits_for)
         };
-        let shortfall = shortfall(stalls).or_else(|| outrun.first().map(has_gone_on));
+        let shortfall = shortfall(stalls, ranks).or_else(|| outrun.first().map(has_gone_on));
         Some(shortfall.map_or(Standstill::Deadlock(waits), Standstill::Diverged))
     }
 }
@@ -155,6 +169,7 @@ mod tests {
             waits_for: "a grant".into(),
             is_throttled: false,
             is_short_of_log: false,
+            refetching: Vec::new(),
             peers,
         };
         let mut stalls = Stalls::default();
@@ -169,5 +184,26 @@ mod tests {
         assert!(matches!(standstill(1, 1), Some(Standstill::Deadlock(_))));
         assert!(standstill(1, 2).is_none());
         assert!(matches!(standstill(2, 2), Some(Standstill::Diverged(_))));
+    }
+
+    #[test]
+    fn a_parked_payload_is_in_flight_only_if_its_sender_has_sent_it() {
+        let standstill = |sent| {
+            let mut stalls = Stalls::default();
+            let stall = Stall {
+                waits_for: "the rest of a message".into(),
+                is_throttled: false,
+                is_short_of_log: false,
+                refetching: vec![(Rank(0), 9)],
+                peers: vec![(Rank(0), Traffic { consumed: 10, ..Traffic::default() })],
+            };
+            stalls.note(Rank(1), stall);
+            let sent = vec![(Rank(1), Mark { next: sent, ..Mark::default() })];
+            let exited = RankRecord { finished: true, sent, ..RankRecord::default() };
+            stalls.standstill(&[exited, RankRecord::default()])
+        };
+        assert!(standstill(10).is_none());
+        let Some(Standstill::Diverged(how)) = standstill(9) else { panic!("no divergence") };
+        assert_eq!(how, "rank 0 has exited, where it had sent rank 1 message 9");
     }
 }
