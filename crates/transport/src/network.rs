@@ -26,6 +26,8 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const NEARBY: Duration = Duration::from_millis(10);
 /// How long the first choice has to itself, before it is suspected of being blocked.
 const HEAD_START: Duration = Duration::from_millis(500);
+/// TCP repeats a lost first packet after a second, and a lossy path is where it is wanted most.
+const SECOND_SYN: Duration = Duration::from_millis(1_500);
 /// Ports that are tried, to find one that is free for both TCP and UDP.
 const PORT_TRIES: usize = 16;
 /// Of those that a name leads to.
@@ -130,7 +132,7 @@ impl Network {
     /// QUIC outlives a change of address, so it comes first for the dispatcher. For a far server it does too,
     /// unless TCP can have BBR: quinn's is experimental, and without it a lossy path is ten times as slow.
     async fn connect_either(&self, ip: SocketAddr, role: Role) -> Result<Link, Error> {
-        let patience = if congestion::has_bbr() { HEAD_START } else { NEARBY };
+        let patience = if congestion::has_bbr() { SECOND_SYN } else { NEARBY };
         if role != Role::Dispatcher
             && let Ok(Ok(stream)) = timeout(patience, TcpStream::connect(ip)).await
             && let Ok(link) = in_time(tcp::secure(stream, self.identity()?, role, false)).await

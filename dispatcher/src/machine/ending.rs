@@ -74,7 +74,8 @@ impl Dispatcher {
 
     pub(super) fn look_for_deadlock(&mut self, id: JobId) {
         let (now_ms, job) = (self.now_ms(), self.job(id));
-        let Some(attempt) = job.attempt() else { return };
+        // A rank that was stopped, or has failed, has left no counts.
+        let Some(attempt) = job.attempt().filter(|_| !job.is_stopping()) else { return };
         match job.stalls.standstill(&job.record.ranks) {
             None => {}
             Some(Standstill::Throttled(waits)) => {

@@ -1,5 +1,6 @@
 //! Runs seeds of the simulator, and prints those that fail.
 
+use std::panic::catch_unwind;
 use std::process::ExitCode;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
@@ -49,10 +50,13 @@ fn main() -> ExitCode {
     let work = || {
         while let Some(offset) = Some(taken.fetch_add(1, Relaxed)).filter(|offset| *offset < count)
         {
-            match cmde_simulator::run(
-                seed.wrapping_add(offset),
-                Options { ranks, recovery, has_paths: paths, trace, ..Options::default() },
-            ) {
+            let seed = seed.wrapping_add(offset);
+            let options =
+                Options { ranks, recovery, has_paths: paths, trace, ..Options::default() };
+            // An invariant's panic does not know its seed.
+            let outcome = catch_unwind(|| cmde_simulator::run(seed, options));
+            let outcome = outcome.map(|outcome| outcome.map_err(|failure| failure.to_string()));
+            match outcome.unwrap_or_else(|_| Err(format!("seed {seed} fails with a panic"))) {
                 Ok(Trace { marks, hash }) => {
                     all_hashes.fetch_add(hash, Relaxed);
                     let mut all = all_marks.lock().expect("no holder panics");
