@@ -133,7 +133,7 @@ macro_rules! needed {
             let with = Options { recovery: Some(Recovery::$recovery), has_paths: Some($has_paths), ..RELAYED };
             let without = Options { without: Some(Clause::$clause), ..with };
             let first = 0 $(+ $first)?;
-            let failure = (first..10 * SEEDS).find_map(|seed| run(seed, without).err()).expect("no checker has noticed");
+            let failure = (first..first + 10 * SEEDS).find_map(|seed| run(seed, without).err()).expect("no checker has noticed");
             println!("{failure}");
             run(failure.seed, with).expect("with the clause, that seed passes");
         }
@@ -172,7 +172,7 @@ needed! { Executor, false:
 needed! { Auto, true:
     writing_to_a_path_ahead_of_the_causes_is_caught: ReleaseBeforePath,
     trusting_a_path_to_deliver_is_caught: FetchWhatPathsLose,
-    going_unlogged_below_what_a_path_has_brought_is_caught: ReachOfPaths,
+    going_unlogged_below_what_a_path_has_brought_is_caught: ReachOfPaths from 16_790,
 }
 
 needed! { Job, true:
