@@ -135,6 +135,8 @@ impl RankMachine {
     pub(super) fn give_up(&mut self, report: Option<Report>) {
         self.stage = Stage::Over;
         self.outgoing.discard(|_| true);
+        // The end of a path would log these.
+        self.sent.kept = Default::default();
         self.actions.ask(ProcessCommand::Kill);
         report.into_iter().for_each(|report| self.stand_by(report));
     }

@@ -1,6 +1,6 @@
 //! Runs seeds of the simulator, and prints those that fail.
 
-use std::panic::catch_unwind;
+use std::cell::Cell;
 use std::process::ExitCode;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
@@ -41,7 +41,17 @@ fn recovery(word: &str) -> Result<Recovery, &'static str> {
     settings.into_iter().find(is_named).ok_or("choose auto, rank, executor or job")
 }
 
+thread_local! {
+    /// The one that this thread runs, which an invariant's panic does not know.
+    static SEED: Cell<u64> = const { Cell::new(0) };
+}
+
 fn main() -> ExitCode {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        eprintln!("seed {} fails with a panic", SEED.get());
+        report(panic);
+    }));
     let Arguments { seed, count, ranks, recovery, paths, threads, trace } = Arguments::parse();
     let threads = threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
     let (taken, failures, all_marks) =
@@ -53,10 +63,8 @@ fn main() -> ExitCode {
             let seed = seed.wrapping_add(offset);
             let options =
                 Options { ranks, recovery, has_paths: paths, trace, ..Options::default() };
-            // An invariant's panic does not know its seed.
-            let outcome = catch_unwind(|| cmde_simulator::run(seed, options));
-            let outcome = outcome.map(|outcome| outcome.map_err(|failure| failure.to_string()));
-            match outcome.unwrap_or_else(|_| Err(format!("seed {seed} fails with a panic"))) {
+            SEED.set(seed);
+            match cmde_simulator::run(seed, options) {
                 Ok(Trace { marks, hash }) => {
                     all_hashes.fetch_add(hash, Relaxed);
                     let mut all = all_marks.lock().expect("no holder panics");
