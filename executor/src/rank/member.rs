@@ -259,6 +259,10 @@ impl RankMachine {
 
     /// If the rank has determinants in the round: the fragment after them, and that after its closure.
     pub fn part_in_round(&mut self) -> Option<(u64, u64)> {
+        // Reading its outbox for this round may have shown a divergence.
+        if self.is_given_up() {
+            return None;
+        }
         self.determinants.part_in_round(&mut self.outgoing, &mut self.actions)
     }
 

@@ -113,6 +113,11 @@ fn a_job_ends_whose_replay_leaves_out_a_parked_message_that_only_a_path_had_brou
 }
 
 #[test]
+fn a_member_that_is_given_up_during_a_round_logs_no_more() {
+    run(73262, Options::default()).unwrap_or_else(|failure| panic!("{failure}"));
+}
+
+#[test]
 fn a_seed_replays_itself() {
     let hashes = || Vec::from_iter((0..50).map(|seed| run(seed, Options::default()).unwrap().hash));
     let first = hashes();
