@@ -221,8 +221,8 @@ impl ChannelMemory {
         let new_primary = |log| Role::Primary(Box::new(Primary::new(channel, plan, copies, log)));
         let role = match held {
             Some(held) if held.since == since => held.role,
-            // A copy from the attempt's start has all that is stable, since nothing is without it.
-            _ => new_mirror((since == Epoch::FIRST).then(Log::default)),
+            // A copy from the channel's start has all that is stable, since nothing is without it.
+            _ => new_mirror((since == copies.first_epoch()).then(Log::default)),
         };
         let mut role = match (role, copies.holders[0].server == holder.server) {
             (Role::Primary(primary), true) if primary.term == copies.term => Role::Primary(primary),

@@ -51,6 +51,7 @@ fn server(number: u32) -> ComponentId {
 /// `holders` are servers' numbers, each with the epoch since which it has held the channel.
 fn plan(epoch: u64, term: u64, holders: &[(u32, u64)]) -> Plan {
     let copies = |holders: &[(u32, u64)]| Copies {
+        added: None,
         term: Epoch(term),
         holders: holders
             .iter()

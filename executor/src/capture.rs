@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use cmde_file_undo::Point;
 use cmde_protocol::SavepointId;
+use cmde_protocol::pmi::Sharers;
 use cmde_protocol::store::ChunkHash;
+use cmde_snapshot::Common;
 use cmde_snapshot::{Confinement, Error, History, Layer, ProcessTree, UsedFile, Witness};
 use tokio::sync::mpsc;
 
@@ -16,11 +18,15 @@ use crate::Manifest;
 use crate::process::{Notice, Occasion};
 use crate::supervisor::{Supervisor, Watched};
 use crate::watcher::Chance;
+use crate::windows::Attendance;
 use crate::workspace::{self, Tree};
 
 /// A rank leaves libmp within microseconds, unless it has no core or waits for its channel.
 const PAUSE_PATIENCE: Duration = Duration::from_secs(2);
 const PAUSE_POLL: Duration = Duration::from_micros(100);
+/// As long as the dispatcher waits for a cut.
+const SHARERS_PATIENCE: Duration = Duration::from_secs(4);
+const SHARER_RUNS: Error = Error::NotNow("a rank that shares its windows did not stand still");
 const INSIDE: Error = Error::NotNow("it did not reach a safe point in MPI");
 
 /// An image on its way out of the process.
@@ -42,6 +48,10 @@ struct Taking<'a> {
     point: Option<Point>,
     chance: Option<Chance>,
     tree: Option<Tree>,
+    sharers: Option<Sharers>,
+    /// Held while its area of the shared windows is read.
+    attendance: Option<Attendance>,
+    is_torn: bool,
 }
 
 fn failed_at(action: &str) -> impl FnOnce(std::io::Error) -> Error {
@@ -81,8 +91,15 @@ impl Supervisor {
             point: None,
             chance: None,
             tree: None,
+            sharers: occasion.sharers,
+            attendance: None,
+            is_torn: false,
         };
         let description = processes.capture(history, &mut taking);
+        taking.attendance = None;
+        if taking.is_torn {
+            return Err(SHARER_RUNS);
+        }
         watched.journal.sync().map_err(failed_at("flushing its files"))?;
         Ok(Captured::Done(Box::new(Manifest {
             description: description?,
@@ -135,7 +152,17 @@ impl Witness for Taking<'_> {
         Ok(())
     }
 
+    fn common(&mut self) -> Result<Option<Common>, Error> {
+        let Some(meeting) = self.savepoint.zip(self.sharers) else { return Ok(None) };
+        let (Supervisor { windows, start, .. }, began) = (&self.supervisor, Instant::now());
+        let gives_up = || began.elapsed() > SHARERS_PATIENCE || self.sink.is_closed();
+        let rank = start.incarnation.rank;
+        self.attendance = Some(windows.await_pauses(meeting, rank, gives_up).ok_or(SHARER_RUNS)?);
+        windows.area(rank).map_err(failed_at("reading its shared windows"))
+    }
+
     fn at_thaw(&mut self, pidfds: Vec<OwnedFd>) {
+        self.is_torn = self.attendance.take().is_some_and(|attendance| !attendance.finish());
         self.supervisor.brake.apply(pidfds);
     }
 

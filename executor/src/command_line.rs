@@ -46,6 +46,7 @@ fn on_the_host(start: &Start, config: &Config) -> Launch {
     let (program, name, mut arguments) = match &spec.program {
         // One that was sent with the job has a relative path.
         Program::File { path, name } => (directory.join(path).into(), name.clone(), Vec::new()),
+        Program::Several(_) => unreachable!("the dispatcher gives each rank its own"),
         Program::Script(script) => {
             let arguments = script.option.iter().cloned().chain([root.join("script").into()]);
             (script.interpreter.clone(), script.interpreter.clone(), arguments.collect())
@@ -108,6 +109,12 @@ fn on_the_host(start: &Start, config: &Config) -> Launch {
             && ours.iter().all(|(our_name, _)| name != our_name)
     });
     environment.extend(ours.into_iter().map(|(name, value)| (name.into(), value)));
+    let directory = start.directory.as_ref().map_or(directory.clone(), |own| directory.join(own));
+    if let Some((_, value)) =
+        environment.iter_mut().find(|(name, _)| name == "PWD" && start.directory.is_some())
+    {
+        *value = directory.clone().into();
+    }
     Launch { program, name, arguments, environment, directory: directory.into() }
 }
 
@@ -121,7 +128,9 @@ const LAUNCHERS_VARIABLES: [&[&str]; 4] = [
 ];
 
 /// Who the rank is. A step is part of its script's job.
-fn identity(Start { job, spec, incarnation, locality, .. }: &Start) -> Vec<(&'static str, String)> {
+fn identity(
+    Start { job, spec, incarnation, locality, world, .. }: &Start,
+) -> Vec<(&'static str, String)> {
     let job = spec.step_of.unwrap_or(*job);
     let (task, rank) = (job.task.unwrap_or(0), incarnation.rank.to_string());
     let mut variables = vec![
@@ -136,7 +145,8 @@ fn identity(Start { job, spec, incarnation, locality, .. }: &Start) -> Vec<(&'st
     };
     if spec.script().is_none() {
         let local_ranks = locality.ranks_before + 1 + locality.ranks_after;
-        let values = [incarnation.rank.0, spec.ranks, locality.ranks_before, local_ranks];
+        let values =
+            [incarnation.rank.0 - world.first.0, world.ranks, locality.ranks_before, local_ranks];
         LAUNCHERS_VARIABLES
             .iter()
             .zip(values)
@@ -172,6 +182,7 @@ pub fn explain_failure(spec: &JobSpec, error: &io::Error) -> (i32, String) {
         Program::File { path, .. } => path.display().to_string(),
         Program::Builtin(name) => format!("builtin:{name}"),
         Program::Script(script) => script.interpreter.display().to_string(),
+        Program::Several(_) => spec.name.clone(),
     };
     let directory = Path::new(&spec.directory);
     match error.kind() {

@@ -235,6 +235,7 @@ impl<P: Process> Hosted<P> {
                 let occasion = Occasion {
                     savepoint,
                     kept_savepoints: machine.kept_savepoints(),
+                    sharers: machine.sharers(),
                     follows_an_image: self.has_image,
                     follows_a_record: machine.follows_a_record(),
                     failed_uploads: self.failed_uploads,
@@ -283,6 +284,9 @@ impl<P: Process> Hosted<P> {
                 process.mailbox().set_path(peer, 0)
             }
             (ProcessCommand::Nudge, Some(process)) => process.mailbox().nudge(),
+            (ProcessCommand::Reply(serial, reply), Some(process)) => {
+                process.mailbox().reply(serial, reply)
+            }
         }
     }
 

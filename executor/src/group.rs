@@ -89,7 +89,7 @@ impl Group {
         let with_news = self.here(ranks).filter(|rank| rank.has_sent_news()).count();
         let size = self.members.len();
         self.for_each(ranks, |rank| {
-            let is_whole_job = size == rank.start.spec.ranks as usize;
+            let is_whole_job = size == rank.start.ranks as usize;
             rank.note_news_of_group(with_news > 0 || is_whole_job, with_news == size)
         });
     }

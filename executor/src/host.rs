@@ -118,6 +118,9 @@ impl Host {
             Order::Step(incarnation, answer) => {
                 self.actions.push(Action::Process(incarnation, ProcessCommand::Answer(answer)))
             }
+            Order::Reply(incarnation, serial, reply) => self
+                .actions
+                .push(Action::Process(incarnation, ProcessCommand::Reply(serial, reply))),
             Order::Welcome(welcome) => {
                 let plans = &welcome.plans;
                 self.close_unless(|attempt| plans.iter().any(|plan| plan.attempt == attempt));

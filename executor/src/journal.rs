@@ -85,7 +85,7 @@ impl Journal {
             .map(|job| Place::new(job, incarnation.rank.0));
         let real = |path: &Path| path.canonicalize().unwrap_or(path.into());
         let settings = Settings {
-            ranks: spec.ranks,
+            ranks: start.ranks,
             directory: real(spec.directory.as_ref()),
             is_script: spec.script().is_some(),
             is_durable: config.is_durable,
@@ -145,7 +145,7 @@ impl Journal {
     pub fn scope(&self, start: &Start) -> Scope {
         match self.0.place {
             None if start.spec.inputs.is_some() => Scope::Devices,
-            None if start.spec.ranks > 1 => Scope::Libraries,
+            None if start.ranks > 1 => Scope::Libraries,
             None => Scope::Random,
             _ if matches!(self.with(|recorder| Ok(recorder.hides_lengths())), Ok(Some(true))) => {
                 Scope::Lengths

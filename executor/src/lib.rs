@@ -28,6 +28,7 @@ mod step_channel;
 mod supervisor;
 mod transcript;
 mod watcher;
+mod windows;
 mod workspace;
 
 use std::path::PathBuf;

@@ -5,17 +5,20 @@ use std::collections::btree_map::Entry;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::task::Context;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use cmde_mailbox::WINDOW_SEGMENT_FD;
 use cmde_mailbox::{ExecutorSide, FOR_THE_OUTBOX, Mailbox, NodeSegment, REPLAY_FD, Settings};
 use cmde_protocol::channel::{Cut, ImageRecord};
 use cmde_protocol::client::Update;
 use cmde_protocol::control::Report;
 use cmde_protocol::job::Route;
+use cmde_protocol::limits::RANKS_BEYOND_SLOTS;
 use cmde_protocol::path::{Call, Contact, Grant};
 use cmde_protocol::step::{Answer, Question};
 use cmde_protocol::store::ChunkHash;
@@ -36,6 +39,7 @@ use crate::process::{Notice, Occasion, Platform, Process};
 use crate::rank::RankMachine;
 use crate::step_channel::StepChannel;
 use crate::supervisor::{Command, Notices, Supervisor};
+use crate::windows::Windows;
 use crate::workspace::Courier;
 use crate::{Config, image};
 
@@ -55,7 +59,7 @@ pub struct Linux {
     pub courier: Courier,
     /// The budget of memory, then that of the disk.
     pub budgets: [Budget; 2],
-    pub node_segment: BTreeMap<AttemptId, NodeSegment>,
+    pub shared_memory: BTreeMap<AttemptId, (NodeSegment, Arc<Windows>)>,
     pub notices: mpsc::UnboundedSender<(Incarnation, Notice)>,
     /// Each incarnation's download of a chunk of a savepoint's messages.
     pub downloads: BTreeMap<Incarnation, JoinSet<()>>,
@@ -134,13 +138,15 @@ impl Platform for Linux {
         }
         let start = &machine.start;
         let Incarnation { attempt, rank, .. } = start.incarnation;
-        let ranks = start.spec.ranks;
-        let node_segment = match self.node_segment.entry(attempt) {
+        let (ranks, slots) = (start.ranks, self.config.slots);
+        let (node_segment, windows) = match self.shared_memory.entry(attempt) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
-                place.insert(NodeSegment::new(ranks, ranks.min(self.config.slots))?)
+                let most_places = slots + u32::from(start.spec.oversubscribes) * RANKS_BEYOND_SLOTS;
+                place.insert((NodeSegment::new(ranks.min(slots), most_places)?, Windows::new()?))
             }
         };
+        let windows = windows.clone();
         let settings = Settings {
             incarnation: start.incarnation,
             use_shm_queues: start.spec.route == Route::Auto,
@@ -148,6 +154,8 @@ impl Platform for Linux {
             ignores_divergence: machine.ignores_divergence(),
             never_replays: machine.never_replays(),
             unexpected_budget_bytes: start.spec.log_quota_bytes / UNEXPECTED_PART_OF_QUOTA,
+            ranks,
+            world: start.world,
         };
         let beginning = Cut::default();
         let cut = image.as_ref().map_or(&beginning, |image| &image.cut);
@@ -159,7 +167,10 @@ impl Platform for Linux {
         let step_channel = start.spec.script().map(|_| StepChannel::new(&mut given)).transpose()?;
         let mut log = File::from(memfd_create("cmde-replay", MemfdFlags::CLOEXEC)?);
         log.write_all(replay)?;
-        given.push((REPLAY_FD, log.into()));
+        given.extend([
+            (REPLAY_FD, log.into()),
+            (WINDOW_SEGMENT_FD, windows.file.try_clone()?.into()),
+        ]);
         let mut transfer = JoinSet::new();
         let fetched = image.map(|image| {
             let (sink, fetched) = mpsc::channel(image::CHUNKS_IN_FLIGHT);
@@ -179,6 +190,7 @@ impl Platform for Linux {
             confinement: self.config.confinement_of(start),
             budgets: self.budgets.clone(),
             workspace: None,
+            windows,
             known_files: Default::default(),
         };
         let (supervisor, thread) = supervisor.spawn(fetched, given)?;

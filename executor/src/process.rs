@@ -83,6 +83,7 @@ pub trait Process {
 pub struct Occasion {
     pub savepoint: Option<SavepointId>,
     pub kept_savepoints: Option<Vec<SavepointId>>,
+    pub sharers: Option<cmde_protocol::pmi::Sharers>,
     /// Whether the last try has ended in an image, which this one can build on.
     pub follows_an_image: bool,
     /// Whether that image counts too, which a member's does only if its cut has committed.

@@ -69,7 +69,7 @@ pub async fn serve(
     let (notices, mut inbox) = mpsc::unbounded_channel();
     let (listed_stores, listed) = watch::channel(Default::default());
     let stores = Stores { network: member.network.clone(), passes: member.passes.clone(), listed };
-    let (budgets, node_segment, downloads, ending, calls) = Default::default();
+    let (budgets, shared_memory, downloads, ending, calls) = Default::default();
     let mut executor = Executor {
         driver: Driver::default(),
         linux: Linux {
@@ -78,7 +78,7 @@ pub async fn serve(
             stores,
             courier,
             budgets,
-            node_segment,
+            shared_memory,
             notices,
             downloads,
             ending,
@@ -171,11 +171,11 @@ impl Executor {
             self.of_use_at = Instant::now();
         }
         let (is_one_job, hosted_ranks) =
-            (self.linux.node_segment.len() == 1, self.driver.host.ranks.len());
+            (self.linux.shared_memory.len() == 1, self.driver.host.ranks.len());
         self.driver.host.ranks_to_a_core = hosted_ranks.div_ceil(self.cores) as u64;
         self.driver.handle_tick(reaches_anyone, self.now_ms());
         let starts = self.driver.host.ranks.values().map(|rank| &rank.start);
-        let sizes = Vec::from_iter(starts.map(|start| (start.incarnation, start.spec.ranks)));
+        let sizes = Vec::from_iter(starts.map(|start| (start.incarnation, start.ranks)));
         for ((incarnation, job_ranks), place) in sizes.into_iter().zip(0..) {
             let spin = match hosted_ranks {
                 ranks if ranks > self.cores => Spin::Never,
@@ -228,7 +228,7 @@ impl Executor {
                 member.channel_memories.keep(&mut member.hub, host.servers());
                 let is_here =
                     |attempt| host.ranks.keys().any(|incarnation| incarnation.attempt == attempt);
-                self.linux.node_segment.retain(|attempt, _| is_here(*attempt));
+                self.linux.shared_memory.retain(|attempt, _| is_here(*attempt));
                 member.passes.keep(is_here);
             }
             MemberEvent::Peer(Event::Up(link, _)) => {

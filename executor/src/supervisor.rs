@@ -2,6 +2,7 @@
 //! thread, so this one starts them, takes their images and reaps them.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::mpsc::{self as blocking, RecvTimeoutError, TryRecvError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -27,6 +28,7 @@ use crate::journal::Journal;
 use crate::process::{Notice, Occasion};
 use crate::step_channel::Answers;
 use crate::watcher::{Chance, FileCalls, Watcher, notice_of};
+use crate::windows::Windows;
 use crate::workspace::{self, Courier, Known, Workspace};
 use crate::{Config, Manifest, command_line};
 
@@ -96,6 +98,7 @@ pub struct Supervisor {
     pub budgets: [Budget; 2],
     pub workspace: Option<Workspace>,
     pub known_files: Known,
+    pub windows: Arc<Windows>,
 }
 
 /// What follows a rank's system calls, for as long as it has processes.
@@ -166,7 +169,7 @@ impl Supervisor {
         let feeds_input = spec.attached && self.start.incarnation.rank.0 == 0;
         let (mut processes, watched) = match image {
             None => self.start_program(given, cores.as_ref(), commands)?,
-            Some(fetched) => self.restore(fetched, given, cores.as_ref())?,
+            Some(fetched) => self.restore(fetched, given, cores.as_ref(), commands)?,
         };
         let Ok(pidfd) = processes.pidfd() else { return Err(Notice::KilledAtLaunch) };
         let (pid, has_first_library) = (processes.id(), watched.has_first_library);
@@ -356,7 +359,7 @@ impl Supervisor {
         let started = chance.and_then(|chance| {
             Watcher::start(
                 journal.scope(start),
-                start.spec.ranks > 1,
+                start.ranks > 1,
                 calls,
                 chance,
                 notices.clone(),
@@ -423,6 +426,7 @@ impl Supervisor {
         mut fetched: mpsc::Receiver<Fetched>,
         mut given: Given,
         cores: Option<&Cores>,
+        commands: &blocking::Receiver<Command>,
     ) -> Result<(ProcessTree, Watched), Notice> {
         let failed = |error| match error {
             Error::Ended => Notice::KilledAtLaunch,
@@ -471,11 +475,20 @@ impl Supervisor {
         let begin = || Restoring::begin(&manifest.description, &given, setting);
         let mut restoring = Cores::pass_on(cores, begin).map_err(failed)?;
         let watched = self.check_watched(watched)?;
+        let (rank, sharers) = (self.start.incarnation.rank, self.start.sharers);
+        let is_filled = sharers.is_some_and(|sharers| self.windows.is_filled(sharers, rank));
+        restoring.common = self.windows.area(rank).map_err(Notice::NotStarted)?;
         for layer in &manifest.layers {
             match fetched.blocking_recv() {
+                Some(Fetched::Chunk(_)) if is_filled && layer.is_common() => {}
                 Some(Fetched::Chunk(bytes)) => restoring.fill(layer, &bytes).map_err(failed)?,
                 other => return Err(interrupted(other)),
             }
+        }
+        if sharers.is_some_and(|sharers| {
+            !self.windows.await_restores(sharers, rank, || is_given_up(commands))
+        }) {
+            return Err(Notice::KilledAtLaunch);
         }
         Ok((restoring.finish().map_err(failed)?, watched))
     }

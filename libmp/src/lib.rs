@@ -23,4 +23,4 @@ mod sys;
 pub mod abi;
 
 pub use abi::mpich::header;
-pub use mpi::endpoint::Endpoint;
+pub use mpi::endpoint::{Asking, Endpoint};

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use clap::Args;
+use cmde_batch::job::several;
 use cmde_batch::slurm::Given;
 use cmde_client::outcome::{say, usage};
 
@@ -67,8 +68,11 @@ struct Launch {
     ranks: Option<OsString>,
     directory: Option<OsString>,
     per_host: Option<OsString>,
-    /// cmde's own options, and then the program with its arguments.
+    /// The variables of `-env` and `-x`. Like the directory, they are the first program's alone if there are several.
+    settings: Vec<OsString>,
+    /// cmde's own options.
     rest: Vec<OsString>,
+    command: Vec<OsString>,
 }
 
 impl Launch {
@@ -98,15 +102,21 @@ impl Launch {
                         }
                         setting.extend(["=".as_ref(), value()?.as_os_str()]);
                     }
-                    launch.rest.extend(["--set-env".into(), setting]);
+                    let list = if name.ends_with("genv") {
+                        &mut launch.rest
+                    } else {
+                        &mut launch.settings
+                    };
+                    list.extend(["--set-env".into(), setting]);
                 }
+                "usize" => launch.rest.extend(["--universe-size".into(), value()?]),
                 "h" | "help" => launch.rest.push("--help".into()),
                 "V" | "version" => {
                     return Ok(Self { rest: vec!["--version".into()], ..Self::default() });
                 }
                 bare => match IGNORED.iter().find(|(known, _)| *known == bare) {
                     Some(&(_, values)) => (0..values).try_for_each(|_| value().map(drop))?,
-                    None if matches!(bare, "no-journal" | "unbuffered") => {
+                    None if matches!(bare, "multi-prog" | "no-journal" | "unbuffered") => {
                         launch.rest.push(format!("--{bare}").into())
                     }
                     None if run.get_arguments().any(|option| option.get_long() == Some(bare)) => {
@@ -120,18 +130,13 @@ impl Launch {
                 },
             }
         }
-        launch.rest.extend(words);
-        if launch.rest.iter().any(|word| word == ":") {
-            return Err(usage(
-                "cmde runs one program in a job: in place of `:`, run a script that chooses by $CMDE_RANK",
-            ));
-        }
+        launch.command.extend(words);
         Ok(launch)
     }
 
     fn of_srun(words: Vec<OsString>) -> Result<Self> {
         let (mut launch, mut words) = (Self::default(), words.into_iter().peekable());
-        let (mut nodes, mut per_node) = (None, None);
+        let (mut nodes, mut per_node, mut all_tasks) = (None, None, None);
         let is_option = |word: &OsString| word.as_encoded_bytes().starts_with(b"-");
         while let Some(word) = words.next_if(is_option).filter(|word| word != "--") {
             let given = Given::of(&word.to_string_lossy(), || words.next()?.into_string().ok())
@@ -155,6 +160,10 @@ impl Launch {
                     )));
                 }
                 ("unbuffered", _) => launch.rest.push("--unbuffered".into()),
+                ("multi-prog", _) => {
+                    launch.rest.push("--multi-prog".into());
+                    all_tasks = std::env::var_os("SLURM_NTASKS");
+                }
                 ("exact" | "exclusive" | "mpi" | "cpu-bind", _) => {}
                 _ if given.is_met() => {}
                 (name, _) => {
@@ -162,13 +171,12 @@ impl Launch {
                 }
             }
         }
-        launch.ranks = launch.ranks.or(ranks_on(nodes, per_node));
-        launch.rest.push("--".into());
-        launch.rest.extend(words);
+        launch.ranks = launch.ranks.or(ranks_on(nodes, per_node)).or(all_tasks);
+        launch.command.extend(words);
         Ok(launch)
     }
 
-    fn into_words(self) -> Result<Vec<OsString>> {
+    fn into_words(mut self) -> Result<Vec<OsString>> {
         let per_host = self.per_host.as_ref().and_then(|count| count.to_str()?.parse().ok());
         let ranks = match step::is_in_a_script() {
             true => self.ranks.or(ranks_on(None, per_host)),
@@ -176,6 +184,14 @@ impl Launch {
         };
         if self.per_host.is_some() && ranks.is_none() {
             return Err(usage("cmde chooses the hosts itself: give the number of ranks with -n"));
+        }
+        let mut own = std::mem::take(&mut self.settings);
+        if several::split(&self.command).len() > 1 {
+            own.extend(
+                self.directory.take().into_iter().flat_map(|directory| ["-wdir".into(), directory]),
+            );
+        } else {
+            self.rest.append(&mut own);
         }
         if let Some(directory) = self.directory {
             std::env::set_current_dir(&directory).map_err(|error| {
@@ -188,6 +204,9 @@ impl Launch {
             words.extend(ranks.into_iter().flat_map(|ranks| ["-n".into(), ranks]));
         }
         words.extend(self.rest);
+        if !self.command.is_empty() {
+            words.extend(["--".into()].into_iter().chain(own).chain(self.command));
+        }
         Ok(words)
     }
 }

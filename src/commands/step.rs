@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use cmde_batch::job::JobOptions;
 use cmde_client::outcome::{Outcome, failure, say, usage};
 use cmde_client::printing::PipeOption;
+use cmde_protocol::job::Program;
 use cmde_protocol::job::{JobSpec, exit_status};
 use cmde_protocol::limits::{MIB, STEP_INPUT_BYTES};
 use cmde_protocol::output::UNBUFFERED_VARIABLE;
@@ -16,6 +17,9 @@ pub fn is_in_a_script() -> bool {
 }
 
 fn describe(options: &JobOptions) -> Result<Command> {
+    if options.multi_prog && options.ranks.is_none() {
+        return Err(usage("--multi-prog needs the number of ranks: give it with -n"));
+    }
     let spec = options.spec(None)?;
     options.check(&spec)?;
     crate::builtin::check(&spec)?;
@@ -39,8 +43,10 @@ fn describe(options: &JobOptions) -> Result<Command> {
             "a run inside a script takes {most} MiB of standard input: have the program open the file"
         )));
     }
+    let ranks =
+        if matches!(spec.program, Program::Several(_)) { Some(spec.ranks) } else { options.ranks };
     let JobSpec { name, program, arguments, directory, environment, container, .. } = spec;
-    let (ranks, cores) = (options.ranks, options.resources.cpus_per_task);
+    let cores = options.resources.cpus_per_task;
     Ok(Command { name, program, arguments, directory, environment, ranks, cores, container, input })
 }
 

@@ -24,6 +24,7 @@ use options::BatchOptions;
 use sweep::placeholders;
 
 use crate::job::JobOptions;
+use crate::job::several;
 
 #[derive(Parser)]
 #[command(
@@ -114,11 +115,18 @@ pub fn describe(mut arguments: Arguments, words: &[OsString]) -> Result<(Argumen
                     extra.display()
                 )));
             }
-            arguments.job.command = source.command.iter().map(OsString::from).collect();
+            // Each word of a job file's command is one argument.
+            let word = |word: &String| {
+                if word == several::SEPARATOR { several::ESCAPED } else { word }.into()
+            };
+            arguments.job.command = source.command.iter().map(word).collect();
             source
         }
         None => {
-            let source = script::read(&path, arguments.job.ranks.is_some())?.unwrap_or_default();
+            let source = match arguments.job.multi_prog {
+                true => Source::default(),
+                false => script::read(&path, arguments.job.ranks.is_some())?.unwrap_or_default(),
+            };
             if !source.settings.is_empty() {
                 arguments = source.merge(&path, words)?;
             }
@@ -157,7 +165,7 @@ fn specify(
     let mut spec = job.spec(source.script)?;
     let files = job.files.inputs.iter().chain(&job.files.outputs).map(OsString::from);
     let used = placeholders(
-        spec.arguments.iter().chain(&batch.output).chain(&batch.error).cloned().chain(files),
+        spec.all_arguments().chain(&batch.output).chain(&batch.error).cloned().chain(files),
     );
     spec.array = batch.sweep.array(source.sweep, &used)?;
     let unfilled = sweep::ALWAYS.into_iter().find(|key| used.contains(*key));

@@ -31,14 +31,14 @@ const HONOURED: [&str; 18] = [
 const MET: [&str; 6] =
     ["get-user-env", "kill-on-bad-exit", "parsable", "quiet", "requeue", "unbuffered"];
 /// Options that are refused, since a job would go wrong without them.
-const REFUSED: [&str; 7] =
-    ["begin", "export-file", "hold", "input", "multi-prog", "test-only", "wrap"];
-const OTHER_FLAGS: [&str; 19] = [
+const REFUSED: [&str; 6] = ["begin", "export-file", "hold", "input", "test-only", "wrap"];
+const OTHER_FLAGS: [&str; 20] = [
     "contiguous",
     "exact",
     "exclusive",
     "ignore-pbs",
     "label",
+    "multi-prog",
     "no-kill",
     "no-requeue",
     "overcommit",
@@ -186,7 +186,8 @@ pub fn translate(words: Vec<String>) -> Result<Directives, String> {
         let given = Given::of(&word, || words.next())?;
         match (given.name, given.value.as_deref()) {
             _ if given.is_met() => {}
-            ("wait", _) => directives.options.push(("wait", None)),
+            ("multi-prog", _) => return Err("--multi-prog is an option of srun: move it there".into()),
+("wait", _) => directives.options.push(("wait", None)),
             ("open-mode", Some("truncate")) | ("kill-on-invalid-dep", Some("yes")) => {}
             ("open-mode", _) => return Err("cmde cannot honour --open-mode, and would overwrite the file: remove it, and put %j in the name".into()),
             ("priority", Some(value)) if value.parse::<i32>().is_ok() => directives.set("priority", value),

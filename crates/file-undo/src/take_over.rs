@@ -162,6 +162,18 @@ impl Taking<'_> {
         }
     }
 
+    /// The same for a rank that was spawned after the origin. What it did in attempts before the origin's
+    /// was undone before that began.
+    fn origin_of_spawned(&self, all: &[Interval]) -> io::Result<Option<usize>> {
+        let own = Interval::all(self.place)?;
+        let attempt = match self.origin.point() {
+            Point { number: 0, .. } => Some(0),
+            _ => self.origin_in(&own).map(|first| attempt_of(own[first].header.stamp)),
+        };
+        Ok(attempt
+            .and_then(|attempt| all.iter().position(|one| attempt_of(one.header.stamp) >= attempt)))
+    }
+
     fn begin_attempt(&self) -> Result<(), Halt> {
         let (marker, attempt) = (self.place.marker(), attempt_of(self.stamp));
         let known = || fs::read_to_string(&marker).ok().and_then(|text| text.parse::<u64>().ok());
@@ -186,7 +198,11 @@ impl Taking<'_> {
         for rank in self.place.all_ranks()? {
             is_in_use |= fence(&rank)?;
             let all = Interval::all(&rank)?;
-            let window = &all[self.origin_in(&all).unwrap_or(all.len())..];
+            let first = match rank.rank < self.settings.ranks {
+                true => self.origin_in(&all),
+                false => self.origin_of_spawned(&all)?,
+            };
+            let window = &all[first.unwrap_or(all.len())..];
             own = read(window)?;
             for (interval, entries) in window.iter().zip(&own) {
                 plan.add(interval, entries, &aliases, |_| true);

@@ -20,10 +20,38 @@ const READ_BYTES: u64 = 1 << 20;
 /// Why cmde cannot run the program, with the remedy. `None` too for a file that cannot be read, since it may
 /// still be run.
 pub fn objection(program: &Path, name: impl Display) -> Option<String> {
-    let library = search(program).ok()??;
+    let library = search(program, &MARKS).ok()??;
     Some(format!(
         "{name} has {library} linked into it statically, so cmde cannot stand in for it: link it again with `cmde cc`, or dynamically against {library}"
     ))
+}
+
+/// As [`objection`], for any MPI at all. A static program that has been stripped is known by its error messages.
+pub fn objection_to_several(program: &Path, name: impl Display) -> Option<String> {
+    let has_its_own = defines_mpi(program)
+        || (is_wholly_static(program)
+            && search(program, &[("", ["tinI", "MPI_"])]).ok()?.is_some());
+    has_its_own.then(|| format!(
+"{name} has an MPI of its own linked into it, so each rank would run alone: link it again with `cmde cc`, or dynamically against MPICH or Open MPI"
+))
+}
+
+/// Every MPI has this name for profilers. They only use it, and the stubs of a serial build lack it.
+fn defines_mpi(program: &Path) -> bool {
+    let look =
+        || {
+            let file = program.is_file().then(|| File::open(program).ok())??;
+            let mut parsed = ElfStream::<AnyEndian, _>::open_stream(file).ok()?;
+            let (symbols, names) = match parsed.symbol_table().ok()? {
+                Some(table) => table,
+                None => parsed.dynamic_symbol_table().ok()??,
+            };
+            let mut defined = symbols.iter().filter(|symbol| !symbol.is_undefined());
+            Some(defined.any(|symbol| {
+                names.get(symbol.st_name as usize).is_ok_and(|name| name == "PMPI_Init")
+            }))
+        };
+    look().unwrap_or(false)
 }
 
 /// Whether this is a program that starts with no loader, and so with no preloaded library.
@@ -34,10 +62,10 @@ pub fn is_wholly_static(program: &Path) -> bool {
         .is_some_and(|parsed| parsed.segments().iter().all(|one| one.p_type != elf::abi::PT_INTERP))
 }
 
-fn search(program: &Path) -> io::Result<Option<&'static str>> {
-    let marks = MARKS.map(|(library, [end, start])| {
+fn search(program: &Path, marks: &[(&'static str, [&str; 2])]) -> io::Result<Option<&'static str>> {
+    let marks = Vec::from_iter(marks.iter().map(|&(library, [end, start])| {
         (library, start.bytes().chain(std::hint::black_box(end).bytes().rev()).collect::<Vec<_>>())
-    });
+    }));
     let (mut file, mut window) = (File::open(program)?, vec![0; 4]);
     file.read_exact(&mut window)?;
     if window != b"\x7fELF" {

@@ -8,13 +8,15 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use cmde_protocol::channel::Cut;
 use cmde_protocol::fragment::Mark;
+use cmde_protocol::limits::RANKS;
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::path::Grant;
+use cmde_protocol::pmi::{self, World};
 use cmde_protocol::{Incarnation, IncarnationNumber, Rank};
 
 use crate::mapping::Mapping;
 use crate::node_segment::{Layout, NodeSegment, seat_to_word};
-use crate::rank_segment::{ByRank, MAGIC, Phase, RankSegment};
+use crate::rank_segment::{self, ByRank, MAGIC, Phase, RankSegment};
 use crate::ring_buffer::{Corrupt, Reader, Writer};
 use crate::spin::Spin;
 use crate::sys::{self, AtomicU32};
@@ -30,6 +32,8 @@ pub struct Settings {
     pub ignores_divergence: bool,
     pub never_replays: bool,
     pub unexpected_budget_bytes: u64,
+    pub ranks: u32,
+    pub world: World,
 }
 
 /// What an executor does with a running rank's mailbox. The simulator has a model behind it.
@@ -48,6 +52,7 @@ pub trait ExecutorSide {
     fn set_full(&mut self, peer: Rank, full: bool);
     /// Has the rank look again at its waiting sends, and repeat requests that may have been lost.
     fn nudge(&mut self);
+    fn reply(&mut self, serial: u32, reply: pmi::Reply);
     fn polls(&self) -> u64;
     fn is_replaying(&self) -> bool;
     fn phase(&self) -> Phase;
@@ -155,13 +160,13 @@ impl Mailbox {
     /// place is still held by a process that is dying.
     #[allow(clippy::type_complexity)]
     pub fn new(
-        node_segment: &NodeSegment,
+        node_segment: &mut NodeSegment,
         settings: &Settings,
         cut: &Cut,
     ) -> io::Result<Option<(Self, Vec<(RawFd, OwnedFd)>)>> {
-        let Some(place) = node_segment.take_place() else { return Ok(None) };
+        let Some(place) = node_segment.take_place()? else { return Ok(None) };
         let (mapping, file): (Mapping, File) =
-            Mapping::create("cmde-rank-segment", RankSegment::bytes(node_segment.ranks))?;
+            Mapping::create("cmde-rank-segment", rank_segment::BYTES)?;
         let shared = node_segment.file.try_clone()?;
         let mut files = vec![
             (RANK_SEGMENT_FD, file.into()),
@@ -169,7 +174,7 @@ impl Mailbox {
             (QUEUE_SEGMENT_FD, node_segment.queues.try_clone()?.into()),
         ];
         let mut courier = None;
-        if settings.use_shm_queues && node_segment.ranks > 1 {
+        if settings.use_shm_queues {
             let (ours, theirs) = socket::courier()?;
             files.push((COURIER_FD, theirs));
             courier = Some(Arc::new(ours));
@@ -181,7 +186,7 @@ impl Mailbox {
         header.unexpected_budget_bytes.store(settings.unexpected_budget_bytes, Relaxed);
         for (word, value) in [
             (&header.rank, settings.incarnation.rank.0),
-            (&header.ranks, node_segment.ranks),
+            (&header.ranks, settings.ranks),
             (&header.incarnation, settings.incarnation.number.0),
             (&header.place, *place),
             (&header.use_shm_queues, settings.use_shm_queues.into()),
@@ -193,10 +198,14 @@ impl Mailbox {
         ] {
             word.store(value, Relaxed);
         }
+        let World { first, ranks, application, universe_size, parent } = settings.world;
+        let world =
+            [first.0, ranks, application, universe_size, parent.map_or(0, |rank| rank.0 + 1)];
+        header.world.iter().zip(world).for_each(|(word, value)| word.store(value, Relaxed));
         for (word, value) in carried(&rank_segment).into_iter().zip(cut.carried) {
             word.store(value, Relaxed);
         }
-        for (peer, mark) in cut.consumed.iter().filter(|(peer, _)| peer.0 < node_segment.ranks) {
+        for (peer, mark) in cut.consumed.iter().filter(|(peer, _)| peer.0 < settings.ranks) {
             let [next, hash] = &rank_segment.peer(*peer).consumed;
             next.store(mark.next, Relaxed);
             hash.store(mark.hash, Relaxed);
@@ -204,7 +213,7 @@ impl Mailbox {
         let mailbox = Self {
             rank: settings.incarnation.rank,
             incarnation: settings.incarnation.number,
-            ranks: node_segment.ranks,
+            ranks: settings.ranks,
             outbox: Reader::new(rank_segment.outbox()),
             inbox: Writer::new(rank_segment.inbox()),
             queue_segment: node_segment.queues.clone(),
@@ -228,6 +237,11 @@ impl Mailbox {
 
     pub fn gate(&self) -> Gate {
         self.gate.clone()
+    }
+
+    fn peers(&self) -> impl Iterator<Item = Rank> {
+        (0..self.rank_segment().by_rank().known_ranks.load(Acquire).clamp(self.ranks, RANKS))
+            .map(Rank)
     }
 
     fn rank_segment(&self) -> &RankSegment {
@@ -312,7 +326,7 @@ impl ExecutorSide for Mailbox {
     }
 
     fn set_full(&mut self, peer: Rank, full: bool) {
-        if peer.0 < self.ranks
+        if peer.0 < RANKS
             && self.rank_segment().peer(peer).full.swap(full.into(), Relaxed) != 0
             && !full
         {
@@ -323,6 +337,11 @@ impl ExecutorSide for Mailbox {
     fn nudge(&mut self) {
         self.rank_segment().by_executor().nudges.fetch_add(1, Release);
         self.gate.wake_rank();
+    }
+
+    fn reply(&mut self, serial: u32, reply: pmi::Reply) {
+        self.rank_segment().by_executor().reply.store(pmi::to_word(serial, reply), Release);
+        self.nudge();
     }
 
     fn polls(&self) -> u64 {
@@ -347,17 +366,17 @@ impl ExecutorSide for Mailbox {
                 self.rank_segment().peer(rank).consumed.each_ref().map(|word| word.load(Acquire));
             (next > 0).then_some((rank, Mark { next, hash }))
         };
-        (0..self.ranks).map(Rank).filter_map(mark).collect()
+        self.peers().filter_map(mark).collect()
     }
 
     fn sent(&self) -> Vec<(Rank, u64)> {
-        let count = |peer| (peer, self.rank_segment().link(self.ranks, peer).sent.load(Acquire));
-        (0..self.ranks).map(Rank).map(count).filter(|(_, count)| *count > 0).collect()
+        let count = |peer| (peer, self.rank_segment().link(peer).sent.load(Acquire));
+        self.peers().map(count).filter(|(_, count)| *count > 0).collect()
     }
 
     fn unlog(&mut self, peer: Rank, from: u64) {
         let seat = self.gate.node_segment.find(peer).filter(|_| self.is_announced());
-        let link = self.rank_segment().link(self.ranks, peer);
+        let link = self.rank_segment().link(peer);
         if seat.is_some() && link.member.load(Relaxed) == 0 {
             link.unlogged_from.store(from, Relaxed);
             link.member.store(seat_to_word(seat), Release);
@@ -396,17 +415,17 @@ impl ExecutorSide for Mailbox {
     }
 
     fn set_path(&mut self, peer: Rank, serial: u32) {
-        self.rank_segment().link(self.ranks, peer).path.store(serial, Release);
+        self.rank_segment().link(peer).path.store(serial, Release);
         self.tell_of_paths();
     }
 
     fn set_passed(&mut self, peer: Rank, end: u64) {
-        self.rank_segment().link(self.ranks, peer).passed.store(end, Release);
+        self.rank_segment().link(peer).passed.store(end, Release);
         self.tell_of_paths();
     }
 
     fn exchange_with(&self, peer: Rank) -> Exchange {
-        let link = self.rank_segment().link(self.ranks, peer);
+        let link = self.rank_segment().link(peer);
         Exchange {
             sent: link.sent.load(Acquire),
             acknowledged: link.acknowledged.load(Acquire),

@@ -27,7 +27,7 @@ use std::os::fd::RawFd;
 
 pub use doorbell::FOR_THE_OUTBOX;
 pub use executor_side::{Exchange, ExecutorSide, Gate, Mailbox, Settings};
-pub use node_segment::NodeSegment;
+pub use node_segment::{Bell, NodeSegment};
 pub use rank_segment::Phase;
 pub use rank_side::{Outside, Presence, RankMailbox, RankSide};
 pub use ring_buffer::Corrupt;
@@ -40,6 +40,8 @@ pub use unwatched::write_unwatched;
 pub const RANK_SEGMENT_FD: RawFd = 1000;
 pub const NODE_SEGMENT_FD: RawFd = 1001;
 pub const QUEUE_SEGMENT_FD: RawFd = 996;
+/// The memory of the shared windows on one executor. Each rank has an area in it.
+pub const WINDOW_SEGMENT_FD: RawFd = 993;
 /// A pipe that wakes the executor.
 pub const DOORBELL_FD: RawFd = 1002;
 /// A socket on which the executor hands over direct paths, and wakes a rank that sleeps on those.

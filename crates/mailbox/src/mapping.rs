@@ -94,13 +94,17 @@ impl Drop for Mapping {
     }
 }
 
-/// Makes zeroed memory whose size is sealed, so that no peer can pull it from under a reader. Only
+/// Makes zeroed memory that cannot shrink, so that no peer can pull it from under a reader. Only
 /// the pages that are used take room.
 pub fn sealed_file(name: &str, len: usize) -> io::Result<File> {
     let file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
     file.set_len(len as u64)?;
-    fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW))?;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
     Ok(file)
+}
+
+pub fn grow(file: &File, len: usize) -> io::Result<()> {
+    file.set_len(len as u64)
 }
 
 /// The size of a file made by [`sealed_file`]. Any other descriptor is refused.

@@ -9,12 +9,13 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use cmde_protocol::limits::{KIB, MIB};
+use cmde_protocol::limits::{KIB, MIB, RANKS};
 use cmde_protocol::{IncarnationNumber, Rank};
 
-use crate::mapping::{Line, Mapping, Shared, sealed_file};
+use crate::mapping::{Line, Mapping, Shared, grow, sealed_file};
 use crate::ring_buffer::{PAGE_BYTES, RingBuffer};
 use crate::sys::{AtomicU32, AtomicU64};
+use crate::{doorbell, flag};
 
 /// The queue segment grows as the square of this, though only queues in use take memory. Ranks in
 /// later places use their outbox and inbox alone.
@@ -54,6 +55,7 @@ struct Offsets {
     shm_queued: usize,
     /// A page of cursors, and the ring.
     shm_queue_bytes: usize,
+    touched_bytes: usize,
     bells: usize,
     receivers: usize,
     queues_in_use: usize,
@@ -61,14 +63,37 @@ struct Offsets {
 }
 
 impl Offsets {
-    fn new(ranks: u32, places: u32) -> Self {
-        let shm_queued = if places > 1 { places.min(PLACES_WITH_SHM_QUEUES) as usize } else { 0 };
-        let shm_queue_bytes = PAGE_BYTES + if shm_queued <= 8 { MIB } else { 256 * KIB };
-        let bells = (DIRECTORY + ranks as usize * size_of::<u64>()).next_multiple_of(PAGE_BYTES);
+    /// Queues are sized for the `first_places`, which the job has begun with. The rest are for spawned ranks.
+    fn new(places: u32, first_places: u32) -> Self {
+        let shm_queued = places.min(PLACES_WITH_SHM_QUEUES) as usize;
+        let shm_queue_bytes = PAGE_BYTES + if first_places <= 8 { MIB } else { 256 * KIB };
+        let pairs = (first_places.clamp(1, PLACES_WITH_SHM_QUEUES) as usize).pow(2);
+        let touched_bytes = (TOUCHED_BYTES / pairs).max(LEAST_TOUCHED_BYTES);
+        let bells = (DIRECTORY + RANKS as usize * size_of::<u64>()).next_multiple_of(PAGE_BYTES);
         let receivers = bells + places as usize * size_of::<Line<AtomicU32>>();
         let queues_in_use = receivers + places as usize * size_of::<Line<Receiver>>();
         let end = queues_in_use + shm_queued * shm_queued * size_of::<u32>();
-        Self { shm_queued, shm_queue_bytes, bells, receivers, queues_in_use, end }
+        Self { shm_queued, shm_queue_bytes, touched_bytes, bells, receivers, queues_in_use, end }
+    }
+}
+
+/// The pairs among the first n places come before all others, so the segments grow at their ends.
+fn pair(from: u32, to: u32) -> usize {
+    let (from, to) = (from as usize, to as usize);
+    if to >= from { to * to + from } else { from * from + from + 1 + to }
+}
+
+/// The size of the directory, the places, the first places, and how many have ever been taken.
+fn sizes(mapping: &Mapping) -> &[AtomicU32; 4] {
+    mapping.view(0)
+}
+
+/// Wakes a rank that sleeps, from another of its threads.
+pub struct Bell(pub(crate) Layout, pub(crate) u32);
+
+impl Bell {
+    pub fn ring(&self) {
+        self.0.wake(self.1);
     }
 }
 
@@ -82,9 +107,17 @@ pub(crate) fn seat_to_word(seat: Option<Seat>) -> u64 {
 
 impl Layout {
     pub fn of(mapping: Mapping) -> Self {
-        let [ranks, places] =
-            mapping.view::<[AtomicU32; 2]>(0).each_ref().map(|word| word.load(Ordering::Relaxed));
-        Self { mapping: Arc::new(mapping), offsets: Offsets::new(ranks, places) }
+        let [_, places, first_places, _] =
+            sizes(&mapping).each_ref().map(|word| word.load(Ordering::Relaxed));
+        Self { mapping: Arc::new(mapping), offsets: Offsets::new(places, first_places) }
+    }
+
+    #[inline]
+    pub fn wake(&self, place: u32) {
+        if flag::ring(self.bell(place)) {
+            flag::raise(&self.receiver(place).is_called);
+            doorbell::ring(doorbell::FOR_A_NEIGHBOUR);
+        }
     }
 
     pub fn places_with_shm_queues(&self) -> u32 {
@@ -124,18 +157,15 @@ impl Layout {
         &self.mapping.view::<Line<Receiver>>(offset).0
     }
 
-    fn pair(&self, from: u32, to: u32) -> usize {
-        to as usize * self.offsets.shm_queued + from as usize
-    }
-
     /// Not zero once anyone at `from` has used its queue to `to`.
     pub fn is_in_use(&self, from: u32, to: u32) -> &AtomicU32 {
-        self.mapping.view(self.offsets.queues_in_use + self.pair(from, to) * size_of::<u32>())
+        self.mapping.view(self.offsets.queues_in_use + pair(from, to) * size_of::<u32>())
     }
 
     /// The places whose queues to this one are in use.
     pub fn senders(&self, to: u32) -> impl Iterator<Item = u32> {
-        let all = 0..self.places_with_shm_queues();
+        let all =
+            0..self.places_with_shm_queues().min(sizes(&self.mapping)[3].load(Ordering::Acquire));
         all.filter(move |&from| self.is_in_use(from, to).load(Ordering::Acquire) != 0)
     }
 
@@ -147,10 +177,12 @@ impl Layout {
         address: Option<usize>,
     ) -> io::Result<RingBuffer> {
         let len = self.offsets.shm_queue_bytes;
-        let start = self.pair(from, to) * len;
+        let start = pair(from, to) * len;
         let mapping = Arc::new(Mapping::part(fd, start..start + len, address)?);
-        let share = (TOUCHED_BYTES / self.offsets.shm_queued.pow(2)).max(LEAST_TOUCHED_BYTES);
-        Ok(RingBuffer::new(mapping, 0, PAGE_BYTES, len - PAGE_BYTES).spaced().preferring(share))
+
+        Ok(RingBuffer::new(mapping, 0, PAGE_BYTES, len - PAGE_BYTES)
+            .spaced()
+            .preferring(self.offsets.touched_bytes))
     }
 }
 
@@ -159,27 +191,36 @@ pub struct NodeSegment {
     pub(crate) layout: Layout,
     pub(crate) file: File,
     pub(crate) queues: Arc<File>,
-    pub(crate) ranks: u32,
+    most_places: u32,
     /// A place is free when this list is the only owner of its `Arc`.
     places: Vec<Arc<u32>>,
 }
 
 impl NodeSegment {
-    pub fn new(ranks: u32, places: u32) -> io::Result<Self> {
-        let Offsets { end, shm_queued, shm_queue_bytes, .. } = Offsets::new(ranks, places);
+    pub fn new(first_places: u32, most_places: u32) -> io::Result<Self> {
+        let end = Offsets::new(most_places, first_places).end;
         let (mapping, file) = Mapping::create("cmde-node-segment", end)?;
-        let queues = sealed_file("cmde-queue-segment", shm_queued * shm_queued * shm_queue_bytes)?;
-        for (word, value) in mapping.view::<[AtomicU32; 2]>(0).iter().zip([ranks, places]) {
+        let queues = Arc::new(sealed_file("cmde-queue-segment", 0)?);
+        for (word, value) in sizes(&mapping).iter().zip([RANKS, most_places, first_places]) {
             word.store(value, Ordering::Relaxed);
         }
-        let (layout, places) = (Layout::of(mapping), (0..places).map(Arc::new).collect());
+        let layout = Layout::of(mapping);
         // Round zero stands for no round.
         layout.round().store(1, Ordering::Relaxed);
-        Ok(Self { layout, file, queues: Arc::new(queues), ranks, places })
+        Ok(Self { layout, file, queues, most_places, places: Vec::new() })
     }
 
     /// The place stays taken until the result is dropped, which must wait for its rank's death.
-    pub(crate) fn take_place(&self) -> Option<Arc<u32>> {
-        self.places.iter().find(|place| Arc::strong_count(place) == 1).cloned()
+    pub(crate) fn take_place(&mut self) -> io::Result<Option<Arc<u32>>> {
+        let free = self.places.iter().find(|place| Arc::strong_count(place) == 1);
+        let fresh = self.places.len() as u32;
+        if free.is_some() || fresh == self.most_places {
+            return Ok(free.cloned());
+        }
+        let Offsets { shm_queued, shm_queue_bytes, .. } = self.layout.offsets;
+        grow(&self.queues, shm_queued.min(fresh as usize + 1).pow(2) * shm_queue_bytes)?;
+        sizes(&self.layout.mapping)[3].store(fresh + 1, Ordering::Release);
+        self.places.push(fresh.into());
+        Ok(self.places.last().cloned())
     }
 }

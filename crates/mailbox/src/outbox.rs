@@ -21,6 +21,8 @@ const AWAITS_STABILITY: u32 = 10;
 const OVERDUE: u32 = 11;
 const PATH_CLOSED: u32 = 12;
 const TAKES_NO_PATHS: u32 = 13;
+const REQUEST: u32 = 14;
+const RACING_THREADS: u32 = 15;
 /// The kinds from here on are those of [`direct`].
 const DIRECT: u32 = 256;
 
@@ -53,6 +55,8 @@ pub fn push(outbox: &mut Writer, outbound: &Outbound) -> bool {
         Outbound::Diverged(text) => outbox.push(DIVERGED, 0, [text, &[]]),
         Outbound::Strayed(text) => outbox.push(STRAYED, 0, [text, &[]]),
         Outbound::Stalled(bytes) => outbox.push(STALLED, 0, [bytes, &[]]),
+        Outbound::Request(bytes) => outbox.push(REQUEST, 0, [bytes, &[]]),
+        Outbound::RacingThreads => outbox.push(RACING_THREADS, 0, [&[], &[]]),
     }
 }
 
@@ -83,6 +87,8 @@ pub fn parse(Record { kind, word, bytes }: Record<'_>) -> Option<Outbound<'_>> {
         DIVERGED => Outbound::Diverged(bytes),
         STRAYED => Outbound::Strayed(bytes),
         STALLED => Outbound::Stalled(bytes),
+        REQUEST => Outbound::Request(bytes),
+        RACING_THREADS => Outbound::RacingThreads,
         _ => return None,
     })
 }

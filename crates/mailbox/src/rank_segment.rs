@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cmde_protocol::Rank;
-use cmde_protocol::limits::MIB;
+use cmde_protocol::limits::{MIB, RANKS};
 
 use crate::mapping::{Line, Mapping, Shared};
 use crate::ring_buffer::{Cursors, RingBuffer};
@@ -21,6 +21,9 @@ const INBOX_CURSORS: usize = OUTBOX_CURSORS + size_of::<Cursors>();
 const OUTBOX: usize = 4096;
 const INBOX: usize = OUTBOX + OUTBOX_BYTES;
 const PEERS: usize = INBOX + INBOX_BYTES;
+const LINKS: usize = PEERS + RANKS as usize * size_of::<Peer>();
+/// It has room for all the ranks that may be spawned. Only the pages in use take memory.
+pub const BYTES: usize = LINKS + RANKS as usize * size_of::<Link>();
 
 /// How far a rank has come, which decides what its exit means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +40,7 @@ pub struct Header {
     pub magic: AtomicU64,
     pub attempt: AtomicU64,
     pub rank: AtomicU32,
+    /// How many the job had when this incarnation began.
     pub ranks: AtomicU32,
     pub incarnation: AtomicU32,
     /// The rank's place in the node segment.
@@ -52,6 +56,8 @@ pub struct Header {
     pub by_executor: Line<ByExecutor>,
     pub by_rank: Line<ByRank>,
     pub flags: Line<Flags>,
+    /// The fields of a `World`. The last is one more than the parent, or zero.
+    pub world: [AtomicU32; 5],
 }
 
 #[derive(Default)]
@@ -75,6 +81,8 @@ pub struct ByExecutor {
     pub clock_ms: AtomicU64,
     /// Goes up when a direct path is handed over or withdrawn, or its fragments are overdue.
     pub path_news: AtomicU32,
+    /// The dispatcher's last reply, as `pmi::to_word` makes it.
+    pub reply: AtomicU64,
 }
 
 #[derive(Default)]
@@ -98,6 +106,8 @@ pub struct ByRank {
     pub requests: AtomicU64,
     /// The id of the thread whose system calls are MPI-IO's just now, or zero.
     pub file_thread: AtomicU32,
+    /// How many ranks it knows of, if it has heard of a spawn.
+    pub known_ranks: AtomicU32,
 }
 
 /// Each flag is raised by the side that waits, and taken by the side that wakes it.
@@ -150,13 +160,9 @@ const _: () = assert!(size_of::<Header>() <= OUTBOX_CURSORS);
 pub struct RankSegment(pub Arc<Mapping>);
 
 impl RankSegment {
-    pub fn bytes(ranks: u32) -> usize {
-        PEERS + ranks as usize * (size_of::<Peer>() + size_of::<Link>())
-    }
-
     #[inline]
-    pub fn link(&self, ranks: u32, rank: Rank) -> &Link {
-        self.0.view(PEERS + ranks as usize * size_of::<Peer>() + rank.index() * size_of::<Link>())
+    pub fn link(&self, rank: Rank) -> &Link {
+        self.0.view(LINKS + rank.index() * size_of::<Link>())
     }
 
     #[inline]

@@ -16,10 +16,11 @@ use std::time::Duration;
 use cmde_protocol::fragment::{self, Fragment, Header, Mark};
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::path::Grant;
+use cmde_protocol::pmi::{self, World};
 use cmde_protocol::{IncarnationNumber, Rank};
 
 use crate::mapping::Mapping;
-use crate::node_segment::{Layout, Seat, seat_from_word};
+use crate::node_segment::{Bell, Layout, Seat, seat_from_word};
 use crate::rank_segment::{self, MAGIC, OUTBOX_BYTES, Phase, RankSegment};
 use crate::ring_buffer::{Corrupt, Reader, Writer};
 use crate::shm_queues::ShmQueues;
@@ -78,6 +79,9 @@ pub trait RankSide {
     fn replay_log(&self) -> io::Result<Vec<u8>>;
     fn set_replaying(&mut self, is_replaying: bool);
     fn set_consumed(&mut self, peer: Rank, mark: Mark);
+    fn set_known_ranks(&mut self, ranks: u32);
+    /// The dispatcher's last reply to this incarnation, with its serial.
+    fn reply(&self) -> (u32, pmi::Reply);
     fn set_polls(&mut self, polls: u64);
     fn set_requests(&mut self, requests: u64);
     /// Whether sends to the peer have to wait for their receives.
@@ -133,13 +137,21 @@ pub trait RankSide {
     fn note_arrival_by_path(&mut self);
 }
 
-/// What a rank waits for beside its mailbox: its direct paths.
+/// What a rank waits for beside its mailbox: its direct paths, and its other threads.
 pub trait Outside {
     /// Whether there is news, now that so many determinants are stable.
     fn look(&mut self, stable_determinants: u64) -> bool;
     fn holds_fragments(&self) -> bool;
     /// Each with whether room in it is news.
     fn sockets(&self) -> impl Iterator<Item = (Socket, bool)>;
+
+    /// Whether another thread wants the mailbox. One that does must then ring the bell, if that is lent.
+    fn is_interrupted(&self) -> bool {
+        false
+    }
+
+    /// The rank is about to sleep, or with `None`, is awake. The bell must then no longer be rung.
+    fn lend_bell(&self, _: Option<Bell>) {}
 }
 
 impl Outside for () {
@@ -212,6 +224,18 @@ impl RankMailbox {
 
     fn header(&self) -> &rank_segment::Header {
         self.rank_segment.header()
+    }
+
+    pub fn world(&self) -> World {
+        let [first, ranks, application, universe_size, parent] =
+            self.header().world.each_ref().map(|word| word.load(Relaxed));
+        World {
+            first: Rank(first),
+            ranks,
+            application,
+            universe_size,
+            parent: parent.checked_sub(1).map(Rank),
+        }
     }
 
     pub fn attempt(&self) -> u64 {
@@ -294,7 +318,7 @@ impl RankMailbox {
 
     #[inline(always)]
     fn link(&self, peer: Rank) -> &rank_segment::Link {
-        self.rank_segment.link(self.ranks(), peer)
+        self.rank_segment.link(peer)
     }
 
     /// The seat of a member of the rank's group, and whether it still has it. If not, it has exited,
@@ -411,19 +435,26 @@ impl RankMailbox {
             0
         };
         let has_sockets = outside.sockets().next().is_some();
-        let has_news = || self.has_news(queues) || outside.look(self.stable_determinants());
+        let has_news = || {
+            self.has_news(queues)
+                || outside.look(self.stable_determinants())
+                || outside.is_interrupted()
+        };
         if (needs_its_core || is_relayed) && spin.until(turns, has_sockets, has_news) {
             return;
         }
         // Unbound, the rank would often wake on the core of a neighbour that has as much to do.
         let binding = spin.home().filter(|_| needs_its_core).and_then(Binding::to);
+        outside.lend_bell(Some(Bell(queues.shm.node_segment.clone(), queues.shm.place)));
         if has_sockets {
             self.sleep_on_sockets(outside);
         } else {
             self.sleep_unless(|mailbox| {
                 mailbox.queues.as_ref().is_some_and(|queues| mailbox.has_news(queues))
+                    || outside.is_interrupted()
             });
         }
+        outside.lend_bell(None);
         drop(binding);
         let queues = self.queues();
         (queues.woke_at, queues.had_worked) = (spin::cycles(), has_worked);
@@ -438,7 +469,9 @@ impl RankMailbox {
         if outside.holds_fragments() {
             flag::raise(&self.rank_segment.flags().awaits_stability);
         }
-        let has_news = self.has_news(queues) || outside.look(self.stable_determinants());
+        let has_news = self.has_news(queues)
+            || outside.look(self.stable_determinants())
+            || outside.is_interrupted();
         let has_mail = !has_news && socket::sleep(outside.sockets(), LONGEST_SLEEP);
         bell.store(0, Relaxed);
         if has_mail {
@@ -549,6 +582,14 @@ impl RankSide for RankMailbox {
         let [next, hash] = &self.rank_segment.peer(peer).consumed;
         hash.store(mark.hash, Relaxed);
         next.store(mark.next, Release);
+    }
+
+    fn set_known_ranks(&mut self, ranks: u32) {
+        self.rank_segment.by_rank().known_ranks.store(ranks, Release);
+    }
+
+    fn reply(&self) -> (u32, pmi::Reply) {
+        pmi::from_word(self.rank_segment.by_executor().reply.load(Acquire))
     }
 
     #[inline]

@@ -7,9 +7,9 @@ use cmde_protocol::fragment::{Fragment, HEADER_BYTES, Header};
 use cmde_protocol::limits::MIB;
 use cmde_protocol::{IncarnationNumber, Rank};
 
+use crate::QUEUE_SEGMENT_FD;
 use crate::node_segment::{Layout, Seat};
 use crate::ring_buffer::{Corrupt, Reader, Record, Writer};
-use crate::{QUEUE_SEGMENT_FD, doorbell, flag};
 
 /// Each place has a stretch for its queue in and one for its queue out, clear of all else of libmp's.
 const ADDRESS: usize = 0x2003_0000_0000;
@@ -33,14 +33,6 @@ pub fn open(
     Ok(is_own.then_some((fragment, (record.kind & 1 != 0).then_some(record.word))))
 }
 
-#[inline]
-fn wake(node_segment: &Layout, place: u32) {
-    if flag::ring(node_segment.bell(place)) {
-        flag::raise(&node_segment.receiver(place).is_called);
-        doorbell::ring(doorbell::FOR_A_NEIGHBOUR);
-    }
-}
-
 struct Incoming {
     from: u32,
     reader: Reader,
@@ -52,7 +44,8 @@ pub struct ShmQueues {
     pub node_segment: Layout,
     pub place: u32,
     owner: (Rank, IncarnationNumber),
-    /// By the receiver's place. Empty if this rank has no queues.
+    are_used: bool,
+    /// By the receiver's place.
     outgoing: Vec<Option<Writer>>,
     incoming: Vec<Incoming>,
     senders_seen: u32,
@@ -67,23 +60,21 @@ impl ShmQueues {
         owner: (Rank, IncarnationNumber),
         are_used: bool,
     ) -> Self {
-        let places = node_segment.places_with_shm_queues();
-        let outgoing =
-            (0..if are_used && place < places { places } else { 0 }).map(|_| None).collect();
-        let (incoming, senders_seen, full) = Default::default();
-        Self { node_segment, place, owner, outgoing, incoming, senders_seen, full }
+        let are_used = are_used && place < node_segment.places_with_shm_queues();
+        let (outgoing, incoming, senders_seen, full) = Default::default();
+        Self { node_segment, place, owner, are_used, outgoing, incoming, senders_seen, full }
     }
 
     pub fn are_used(&self) -> bool {
-        !self.outgoing.is_empty()
+        self.are_used
     }
 
     #[inline(always)]
     fn writer(&mut self, to: u32) -> Option<&mut Writer> {
-        if self.outgoing.get(to as usize)?.is_none() {
+        if self.outgoing.get(to as usize).is_none_or(Option::is_none) && self.are_used {
             self.begin_writing(to);
         }
-        self.outgoing[to as usize].as_mut()
+        self.outgoing.get_mut(to as usize)?.as_mut()
     }
 
     #[cold]
@@ -91,6 +82,7 @@ impl ShmQueues {
         let address = ADDRESS + (2 * to as usize + 1) * STRETCH_BYTES;
         let ring = self.node_segment.shm_queue(QUEUE_SEGMENT_FD, (self.place, to), Some(address));
         let Ok(ring) = ring else { return };
+        self.outgoing.resize_with(self.outgoing.len().max(to as usize + 1), || None);
         self.outgoing[to as usize] = Some(Writer::new(ring));
         self.node_segment.is_in_use(self.place, to).store(1, Release);
         self.node_segment.receiver(to).senders.fetch_add(1, SeqCst);
@@ -146,7 +138,7 @@ impl ShmQueues {
         {
             return false;
         }
-        wake(&self.node_segment, place);
+        self.node_segment.wake(place);
         self.outgoing[place as usize].iter().for_each(Writer::warm);
         true
     }
@@ -194,7 +186,7 @@ impl ShmQueues {
                 Ok(!*is_held_up)
             })?;
             if was_filling {
-                wake(&self.node_segment, *from);
+                self.node_segment.wake(*from);
             }
         }
         Ok(has_taken)

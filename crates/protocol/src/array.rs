@@ -184,7 +184,7 @@ impl Array {
     /// The job that one task is. `common` is the array's, with this taken out of it.
     pub fn task(&self, common: &JobSpec, id: JobId) -> JobSpec {
         let (mut spec, lookup) = (common.clone(), self.lookup(id, common.seed));
-        for argument in &mut spec.arguments {
+        for argument in spec.all_arguments_mut() {
             *argument = template::fill(argument, &lookup);
         }
         for path in spec.transcript.iter_mut().flatten() {

@@ -11,6 +11,7 @@ use crate::group::{Members, Membership, Tail, Void};
 use crate::job::{JobSpec, Usage};
 use crate::output::{Bookmark, Page, PageError};
 use crate::path::{Places, Routes};
+use crate::pmi::{self, Sharers, World};
 use crate::ring::Plan;
 use crate::savepoint::{self, SavedRank};
 use crate::setback::Setback;
@@ -196,6 +197,13 @@ pub struct Start {
     pub group: Option<Membership>,
     pub locality: Locality,
     pub proof: Proof,
+    /// How many ranks the job has by now.
+    pub ranks: u32,
+    pub world: World,
+    /// Where its program starts, from the job's directory.
+    pub directory: Option<OsString>,
+    /// Set if it is restored together with others, whose images have the windows that it shares.
+    pub sharers: Option<Sharers>,
 }
 
 /// What shows that a replay has sent again all that other ranks have heard from its forerunners.
@@ -270,6 +278,8 @@ pub enum Order {
     /// Deliver the outputs in its private directory, as they are now.
     StageOut(Incarnation),
     Step(Incarnation, Box<Answer>),
+    /// To the request with this serial.
+    Reply(Incarnation, u32, pmi::Reply),
     Transcribe(Box<Page>),
     /// Its job has ended.
     DiscardJournal(OsString),

@@ -45,6 +45,11 @@ pub enum Determinant {
     Closure(Closure),
     /// Never logged: the executor takes it from the journal, and puts it after a replay's log.
     Begun(FileChanges),
+    /// What the dispatcher replied to the request with this hash.
+    Reply {
+        request: u64,
+        reply: crate::pmi::Reply,
+    },
 }
 
 /// How many changes a rank has begun through MPI-IO, and a hash of them all. The journal has this

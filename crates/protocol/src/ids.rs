@@ -81,7 +81,7 @@ number!(
     AttemptId(u64)
 );
 number!(
-    /// A rank in `MPI_COMM_WORLD`.
+    /// A rank of a job: those of `MPI_COMM_WORLD`, and then those that are spawned.
     Rank(u32)
 );
 number!(

@@ -41,6 +41,55 @@ pub enum Program {
     /// A workload inside the executor's own binary.
     Builtin(String),
     Script(Box<Script>),
+    /// Each has the ranks after those of the one before. The job has no arguments of its own.
+    Several(Vec<Application>),
+}
+
+impl Program {
+    /// The path and the name of each file that it runs.
+    pub fn files(&self) -> Vec<(&OsString, &OsString)> {
+        match self {
+            Self::File { path, name } => vec![(path, name)],
+            Self::Several(all) => all.iter().map(|one| (&one.path, &one.name)).collect(),
+            Self::Builtin(_) | Self::Script(_) => Vec::new(),
+        }
+    }
+
+    pub fn files_mut(&mut self) -> Vec<(&mut OsString, &OsString)> {
+        match self {
+            Self::File { path, name } => vec![(path, name)],
+            Self::Several(all) => all.iter_mut().map(|one| (&mut one.path, &one.name)).collect(),
+            Self::Builtin(_) | Self::Script(_) => Vec::new(),
+        }
+    }
+}
+
+/// One of the programs of a world.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Application {
+    pub ranks: u32,
+    /// `MPI_APPNUM`.
+    pub number: u32,
+    /// As in [`Program::File`].
+    pub path: OsString,
+    pub name: OsString,
+    pub arguments: Vec<OsString>,
+    /// From the job's own.
+    pub directory: Option<OsString>,
+    /// Over the job's own.
+    pub environment: Vec<(OsString, OsString)>,
+}
+
+impl Application {
+    /// `None` if one has no ranks.
+    pub fn ranks_of(all: &[Self]) -> Option<u32> {
+        all.iter().try_fold(0u32, |sum, one| (one.ranks > 0).then(|| sum.saturating_add(one.ranks)))
+    }
+
+    /// The one that has the nth rank of their world.
+    pub fn of_rank(all: &[Self], mut nth: u32) -> Option<&Self> {
+        all.iter().find(|one| nth.checked_sub(one.ranks).map(|rest| nth = rest).is_none())
+    }
 }
 
 /// A batch script, as it was at submission. It runs as one rank, and holds slots for its steps.
@@ -194,6 +243,12 @@ pub struct JobSpec {
     pub roams: bool,
     /// The Apptainer image that its ranks run in, from their directory.
     pub container: Option<OsString>,
+    /// `MPI_UNIVERSE_SIZE`, if that is more than its ranks.
+    #[serde(default)]
+    pub universe_size: Option<u32>,
+    /// The cluster is this job's alone, so the ranks that it spawns need no slots.
+    #[serde(default)]
+    pub oversubscribes: bool,
 }
 
 /// Every executor lets a job make its workspaces in these.
@@ -236,11 +291,25 @@ impl JobSpec {
             scratch: OsString::new(),
             roams: false,
             container: None,
+            universe_size: None,
+            oversubscribes: false,
         }
     }
 
     pub fn script(&self) -> Option<&Script> {
         if let Program::Script(script) = &self.program { Some(script) } else { None }
+    }
+
+    /// The arguments of all its programs.
+    pub fn all_arguments(&self) -> impl Iterator<Item = &OsString> {
+        let several = if let Program::Several(all) = &self.program { &all[..] } else { &[] };
+        self.arguments.iter().chain(several.iter().flat_map(|one| &one.arguments))
+    }
+
+    pub fn all_arguments_mut(&mut self) -> impl Iterator<Item = &mut OsString> {
+        let several =
+            if let Program::Several(all) = &mut self.program { &mut all[..] } else { &mut [] };
+        self.arguments.iter_mut().chain(several.iter_mut().flat_map(|one| &mut one.arguments))
     }
 
     /// The ranks that it needs room for: its own, or those of a script's steps.
@@ -269,6 +338,15 @@ impl JobSpec {
             Program::File { name, .. } => name.clone(),
             Program::Builtin(name) => format!("builtin:{name}").into(),
             Program::Script(script) => script.name.clone(),
+            Program::Several(all) => {
+                let words = |one: &Application| {
+                    let start =
+                        [":".into(), "-n".into(), one.ranks.to_string().into(), one.name.clone()];
+                    start.into_iter().chain(one.arguments.clone())
+                };
+                let words = all.iter().flat_map(words).skip(1);
+                return words.map(|word| word.to_string_lossy().into_owned()).collect();
+            }
         };
         let words = [&program].into_iter().chain(&self.arguments);
         words.map(|word| word.to_string_lossy().into_owned()).collect()
@@ -302,6 +380,12 @@ impl JobSpec {
         let ranks = self.ntasks();
         if !(1..=limits::RANKS).contains(&ranks) || !(1..=ranks).contains(&self.ranks) {
             return Err(format!("a job needs 1 to {} ranks: change -n {ranks}", limits::RANKS));
+        }
+        if matches!(&self.program, Program::Several(all) if Application::ranks_of(all) != Some(ranks))
+        {
+            return Err(format!(
+                "the job's programs must share out its {ranks} ranks, with at least one each"
+            ));
         }
         let mut names = self.resources.labels.iter().flatten().chain([&self.name, &self.account]);
         if names.any(|name| name.len() > limits::NAME_BYTES) {

@@ -24,6 +24,7 @@ pub mod limits;
 pub mod outbound;
 pub mod output;
 pub mod path;
+pub mod pmi;
 pub mod pool;
 pub mod ring;
 mod run;

@@ -21,7 +21,17 @@ pub const PAYLOAD_BYTES: usize = 2 * MIB;
 /// What a channel may send to its reader before it is given credit.
 pub const WINDOW_BYTES: u64 = 4 * MIB as u64;
 
+/// Of a job, with all that it has ever spawned.
 pub const RANKS: u32 = 16_384;
+
+/// The spawned ranks that a private cluster runs at one time, though they have no slots.
+pub const RANKS_BEYOND_SLOTS: u32 = 1024;
+
+/// The programs, arguments and variables of one spawn. They have to fit in a fragment.
+pub const SPAWN_BYTES: usize = 60_000;
+
+/// The shared windows of which one rank is the first, at one time.
+pub const WINDOW_AREA_BYTES: u64 = 1 << 44;
 
 /// The direct paths of one rank. A stencil in three dimensions has 26 neighbours.
 pub const PATHS: usize = 32;

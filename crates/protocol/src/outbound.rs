@@ -52,6 +52,9 @@ pub enum Outbound<'a> {
     Strayed(&'a [u8]),
     /// An encoded [`crate::stall::Stall`].
     Stalled(&'a [u8]),
+    /// An encoded [`crate::pmi::Request`].
+    Request(&'a [u8]),
+    RacingThreads,
 }
 
 impl Outbound<'_> {
@@ -60,7 +63,12 @@ impl Outbound<'_> {
     pub fn is_urgent(&self) -> bool {
         matches!(
             self,
-            Self::Fetch(..) | Self::Diverged(_) | Self::Overdue(_) | Self::PathClosed { .. }
+            Self::Fetch(..)
+                | Self::Diverged(_)
+                | Self::Overdue(_)
+                | Self::PathClosed { .. }
+                | Self::Request(_)
+                | Self::RacingThreads
         )
     }
 }

@@ -25,6 +25,9 @@ pub struct Copies {
     /// The primary first. Never empty.
     pub holders: Vec<Holder>,
     pub opening: Opening,
+    /// The epoch of its first holders, if it is a spawned rank's.
+    #[serde(default)]
+    pub added: Option<Epoch>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -81,6 +84,16 @@ impl Plan {
 }
 
 impl Copies {
+    /// A channel that has yet to be given holders.
+    pub fn unheld(opening: Opening) -> Self {
+        Self { term: Epoch::FIRST, holders: Vec::new(), opening, added: None }
+    }
+
+    /// A copy that has been held since then needs no filling, since the channel was empty.
+    pub fn first_epoch(&self) -> Epoch {
+        self.added.unwrap_or(Epoch::FIRST)
+    }
+
     pub fn holder(&self, server: ComponentId) -> Option<&Holder> {
         self.holders.iter().find(|holder| holder.server == server)
     }

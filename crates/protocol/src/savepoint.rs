@@ -17,6 +17,7 @@ pub enum Instruction {
         kept: Vec<SavepointId>,
         /// The cut is of one group, and serves only this attempt.
         is_partial: bool,
+        sharers: Option<crate::pmi::Sharers>,
     },
     /// Take an image, and stay stopped.
     Cut,

@@ -36,4 +36,10 @@ pub enum Setback {
     Backup,
     #[error("a rank has left its executor, and all ranks are one group")]
     OneGroup,
+    #[error("a rank is lost, and the program's threads call MPI at the same time")]
+    RacingThreads,
+    #[error("a rank that shares a window's memory has left its executor")]
+    SharedWindow,
+    #[error("a fault has parted ranks that are to share a window's memory")]
+    Parted,
 }

@@ -198,4 +198,5 @@ pub enum EventKind {
     // An `srun` in an image knows these by their places, so new ones go last.
     GroupJoined,
     GroupWentBack,
+    Spawned,
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::Rank;
 use crate::fragment::Mark;
 use crate::job::Usage;
+use crate::pmi;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stream {
@@ -76,6 +77,10 @@ pub enum Record<Text = Bytes> {
         /// Where its output ends.
         output: [Position; 2],
     },
+    /// It goes this way so that it waits for the determinants that led to it, as output does.
+    Request(pmi::Request),
+    /// Two threads of the rank have been in MPI at one time.
+    RacingThreads,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -33,7 +33,7 @@ mod tracee;
 mod vdso;
 mod whole;
 
-pub use capture::{UsedFile, Witness, is_removed};
+pub use capture::{Common, UsedFile, Witness, is_removed};
 pub use confinement::Confinement;
 pub use description::Description;
 pub use pages::{CHUNK_BYTES, History, Layer};

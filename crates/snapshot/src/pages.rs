@@ -26,6 +26,8 @@ const LAYERS_IN_IMAGE: usize = 400_000;
 pub(crate) enum Space {
     Process(usize),
     Blob(usize),
+    /// Its part of the memory that it has in common with other process trees.
+    Common,
 }
 
 /// Up to a chunk's worth of addresses.
@@ -87,6 +89,10 @@ impl Layer {
     /// How much of the image's memory it gives.
     pub fn bytes(&self) -> u64 {
         (self.current.count() * PAGE) as u64
+    }
+
+    pub fn is_common(&self) -> bool {
+        self.window.space == Space::Common
     }
 
     pub fn chunk_bytes(&self) -> u64 {

@@ -172,8 +172,8 @@ impl Bench {
         self.furnish(&spec, &work)?;
         fs::create_dir(&directory)?;
         let home = std::mem::replace(&mut spec.directory, work.clone().into());
-        spec.arguments.iter_mut().for_each(|word| move_path(word, home.as_ref(), &work));
-        let outside = paths_outside(&spec.arguments, &work);
+        spec.all_arguments_mut().for_each(|word| move_path(word, home.as_ref(), &work));
+        let outside = paths_outside(&Vec::from_iter(spec.all_arguments().cloned()), &work);
         spec.attached = self.has_standard_input;
         spec.environment.retain(|(name, _)| name != "PWD");
         spec.environment.push(("PWD".into(), spec.directory.clone()));

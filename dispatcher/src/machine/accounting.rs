@@ -64,7 +64,8 @@ impl Dispatcher {
         let (rank, now_ms) =
             (&self.jobs[&id].record.ranks[incarnation.rank.index()], self.now_ms());
         // If all ranks go back, that is what loses the work.
-        let goes_alone = rank.pid.is_some() && !self.jobs[&id].goes_back_whole();
+        let goes_alone =
+            rank.pid.is_some() && self.jobs[&id].setback_of(incarnation.rank, false).is_none();
         let lost_ms = if goes_alone { now_ms.saturating_sub(rank.saved_ms) } else { 0 };
         self.job(id).mark(now_ms, What::Rank(incarnation.rank, Turn::Died { lost_ms }));
         self.charge(id, |spent| {
@@ -91,7 +92,7 @@ impl Dispatcher {
     pub(super) fn account_for_return(&mut self, id: JobId, cause: Setback) {
         let (now_ms, job) = (self.now_ms(), &self.jobs[&id]);
         let from_ms = job.record.spent.saved_ms;
-        let lost_ms = now_ms.saturating_sub(from_ms) * u64::from(job.spec.ranks);
+        let lost_ms = now_ms.saturating_sub(from_ms) * u64::from(job.ranks());
         self.job(id).mark(now_ms, What::WentBack { cause: Some(cause), lost_ms });
         self.charge(id, |spent| {
             spent.excuse(from_ms, now_ms);

@@ -25,6 +25,10 @@ impl Dispatcher {
         let executors = self.members.up(Role::Executor);
         let common = executors.fold(Features::ALL, |common, member| common & member.cpu);
         let job = self.job(id);
+        job.go_back_to_savepoint();
+        // A job that could never replay a rank has no use for a log.
+        let all_share = (0..job.ranks()).all(|rank| job.shares_memory(Rank(rank)));
+        job.edit().goes_back_whole |= job.record.has_racing_threads || all_share;
         let origin = job.saves.kept().last();
         let opening = |rank| match origin.and_then(|savepoint| savepoint.parts.get(&Rank(rank))) {
             Some(Part::Running(_)) => Opening::Saved,
@@ -32,18 +36,22 @@ impl Dispatcher {
             None => Opening::Empty,
         };
         // The last channel is the terminal's.
-        let openings = (0..job.spec.ranks).map(opening).chain([Opening::Empty]);
-        let unheld = |opening| Copies { term: Epoch::FIRST, holders: Vec::new(), opening };
+        let openings = (0..job.ranks()).map(opening).chain([Opening::Empty]);
+
         let plan = Plan {
             attempt,
             epoch: Epoch(0),
             log_quota_bytes: job.spec.log_quota_bytes,
             ignores_divergence: job.spec.on_divergence == OnDivergence::Ignore,
             servers: Vec::new(),
-            channels: openings.map(unheld).collect(),
+            channels: openings.map(Copies::unheld).collect(),
         };
-        let mut ranks = job.ranks_anew();
-        ranks.iter_mut().for_each(|rank| rank.member = job.is_one_group().then(Member::default));
+        let mut ranks = job.record.ranks.clone();
+        for rank in &mut ranks {
+            let shared = rank.node.filter(|node| node.shares_memory).map(|node| node.first);
+            let group = if job.is_one_group() { Some(Rank(0)) } else { shared };
+            rank.member = group.map(|group| Member { group, ..Member::default() });
+        }
         let origin = origin.map(|savepoint| savepoint.id);
         if job.record.started_ms.is_none() {
             job.edit().cpu =
@@ -76,6 +84,7 @@ impl Dispatcher {
         let spent = &mut job.edit().spent;
         (spent.run_ms, spent.running_since_ms) = (spent.run_ms_by(now_ms), None);
         job.stalls.forget_all();
+        job.requests.clear();
         job.set_warnings(Vec::new(), now_ms);
         job.saves.restart(now_ms);
         let groups = std::mem::take(&mut job.groups);
@@ -92,7 +101,7 @@ impl Dispatcher {
         self.leave_attempt(id, Transition::Rewind);
         let job = &mut self.jobs[&id];
         job.mark(self.timers.now_ms(), What::AllWait);
-        job.edit().ranks = job.ranks_anew();
+        job.go_back_to_savepoint();
         job.withdraw_output(&mut self.ready);
         // A script keeps its room only for the sake of steps that run in it.
         if self.steps.open_of(id).is_empty() {
@@ -246,11 +255,15 @@ impl Dispatcher {
 }
 
 impl Job {
-    /// As at its newest savepoint. What a step has passed to its script never goes back.
-    fn ranks_anew(&self) -> Vec<RankRecord> {
-        let reason = Some("the job is not running".into());
-        let mut ranks =
-            vec![RankRecord { reason, ..RankRecord::default() }; self.spec.ranks as usize];
+    /// Its ranks and spawns are as at its newest savepoint. What a step has passed to its script never goes back.
+    fn go_back_to_savepoint(&mut self) {
+        let count = self.saved_ranks();
+        let fresh = |rank| RankRecord {
+            reason: Some("the job is not running".into()),
+            node: self.node(Rank(rank)),
+            ..RankRecord::default()
+        };
+        let mut ranks = Vec::from_iter((0..count).map(fresh));
         if let Some(Savepoint { printed, needs, parts, .. }) = self.saves.kept().last() {
             for (rank, record) in (0..).map(Rank).zip(&mut ranks) {
                 (record.printed, record.needs) = (printed[rank.index()], needs[rank.index()]);
@@ -264,6 +277,7 @@ impl Job {
         for (rank, passed) in ranks.iter_mut().zip(&self.record.output.passed_to_script) {
             rank.printed = *passed;
         }
-        ranks
+        self.edit().ranks = ranks;
+        self.edit().spawns.retain(|spawn| spawn.ranks.end <= count);
     }
 }

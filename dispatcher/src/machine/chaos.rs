@@ -27,7 +27,7 @@ impl Dispatcher {
         match job.or(running.first().copied().filter(|_| running.len() == 1)) {
             Some(id) if running.contains(&id) => {
                 let job = self.job(id);
-                faults.iter().try_for_each(|fault| fault.check_ranks(job.spec.ranks))?;
+                faults.iter().try_for_each(|fault| fault.check_ranks(job.ranks()))?;
                 if job.record.faults.len() + job.record.faults_injected + faults.len() > FAULTS {
                     let refusal = format!("a job takes at most {FAULTS} faults: start another");
                     return Err(refusal.into());

@@ -3,6 +3,7 @@
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::Order;
 use cmde_protocol::job::{OnDivergence, Usage, exit_status};
+use cmde_protocol::setback::Setback;
 use cmde_protocol::status::EventKind;
 use cmde_protocol::terminal::Exit;
 use cmde_protocol::timeline::{Turn, What};
@@ -85,6 +86,13 @@ impl Dispatcher {
                 job.note(now_ms, EventKind::Warning, warning);
             }
             Some(Standstill::Diverged(how)) => self.handle_divergence(attempt, &how),
+            Some(Standstill::Likely(warning)) if job.has_noted(&warning) => {}
+            Some(Standstill::Likely(warning)) => _ = job.note(now_ms, EventKind::Warning, warning),
+            // Only `MPI_Finalize` keeps a rank until its world needs no more of it. A rank of another world, or one
+            // that had only sessions, may have taken along an answer that a replay has to ask for again.
+            Some(Standstill::Deadlock(waits)) if job.may_lack_an_answer() => {
+                self.begin_again(attempt, Setback::Diverged(waits))
+            }
             Some(Standstill::Deadlock(waits)) => self.conclude(id, Failure::Deadlock(waits)),
         }
     }
@@ -166,6 +174,7 @@ impl Dispatcher {
             self.members.broadcast(Role::Executor, &order, &mut self.ready);
         }
         let record = job.edit();
+        record.spawns.clear();
         (record.dependencies, record.faults, record.files, record.output.passed_to_script) =
             Default::default();
         record.reason.take_if(|_| outcome == Outcome::COMPLETED);

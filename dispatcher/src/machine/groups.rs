@@ -69,7 +69,7 @@ impl Dispatcher {
         // A savepoint is a cut of every group, and waits for theirs to end.
         if job.saves.is_under_way() || job.savepoint_due_ms(&self.fault_rate) <= now_ms {
             return;
-        } else if job.is_one_group() {
+        } else if job.is_one_group() || job.goes_back_with_a_sharer(rank) {
             return self.job(id).saves.hurry_unless_failing();
         }
         let is_there = |rank: Rank| self.can_be_cut(&job.record.ranks[rank.index()]);
@@ -121,10 +121,8 @@ impl Dispatcher {
         let (now_ms, job) = (self.now_ms(), &self.jobs[&id]);
         if job.attempt() != Some(lost.attempt) || job.is_stopping() {
             return;
-        } else if job.record.goes_back_whole && !is_handed_over {
-            return self.begin_again(lost.attempt, Setback::NoReplay);
-        } else if job.is_one_group() {
-            return self.begin_again(lost.attempt, Setback::OneGroup);
+        } else if let Some(setback) = job.setback_of(lost.rank, is_handed_over) {
+            return self.begin_again(lost.attempt, setback);
         } else if job.member(lost.rank).is_none() {
             return;
         }

@@ -69,7 +69,12 @@ impl Dispatcher {
 
     fn check_ranks(&self, job: &Job) {
         let (id, Some(attempt)) = (job.id(), job.record.current()) else { return };
-        assert_eq!(job.record.ranks.len(), job.spec.ranks as usize, "job {id}");
+        let ranks = job.record.spawns.last().map_or(job.spec.ranks, |spawn| spawn.ranks.end);
+        assert_eq!(
+            (job.record.ranks.len() as u32, attempt.plan.ranks()),
+            (ranks, ranks),
+            "job {id}"
+        );
         for (rank, record) in job.record.each_rank() {
             let RankRecord { executor, pid, finished, incarnation, member, .. } = record;
             if let Some(member) = member {
@@ -111,7 +116,7 @@ impl Dispatcher {
         for savepoint in kept {
             assert!(savepoint.id <= self.numbers.last_savepoint && savepoint.job == id, "job {id}");
             let parts = savepoint.parts.len();
-            assert_eq!(parts, job.spec.ranks as usize, "a savepoint of job {id} lacks a rank");
+            assert_eq!(parts, savepoint.printed.len(), "a savepoint of job {id} lacks a rank");
             let saved_bytes = savepoint.output().bytes();
             assert!(saved_bytes <= end.bytes(), "job {id} has withdrawn saved output");
         }

@@ -30,6 +30,7 @@ mod groups;
 mod invariants;
 mod members;
 mod placement;
+mod pmi;
 mod printing;
 mod recovery;
 mod restoration;
@@ -143,8 +144,10 @@ impl Dispatcher {
         if self.timers.take(Timer::Arrange) {
             self.jobs.running_ids().into_iter().for_each(|id| self.arrange_channels(id));
         }
+        self.jobs.running_ids().into_iter().for_each(|id| self.serve_requests(id));
         for id in self.jobs.running_ids() {
             self.inject_faults(id);
+
             self.jobs[&id].release_output_if_due();
             self.advance_cuts(id);
             self.advance_savepoint(id);
@@ -176,12 +179,13 @@ impl Dispatcher {
         self.timers.set(Timer::Tick, TICK_MS);
         self.members.forgive(&mut self.timers);
         self.images.mend_copies(&self.jobs, &self.members, now_ms, &mut self.ready);
-        let ranks = self.jobs.running().map(|job| u64::from(job.spec.ranks)).sum();
+        let ranks = self.jobs.running().map(|job| u64::from(job.ranks())).sum();
         if self.fault_rate.advance(now_ms, ranks) {
             self.broadcast(Role::Executor, &self.fault_rate.order());
         }
         self.dismiss_drained();
         self.cancel_orphans();
+        self.jobs.running_ids().iter().for_each(|id| self.jobs[id].stalls.expire(now_ms));
         self.cancel_unattended_steps();
         self.scheduler.update_shares(&self.jobs, now_ms);
         self.jobs.running_ids().into_iter().for_each(|id| self.enforce_time_limit(id));

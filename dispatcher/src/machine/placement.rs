@@ -188,26 +188,66 @@ impl Dispatcher {
         homes.extend(
             job.placed().into_iter().map(|(one, executor)| (groups[one.rank.index()], executor)),
         );
+        // For each node: the slots and the processor that it lacks, and where its other ranks are.
+        let mut nodes = BTreeMap::<Rank, (u32, Features, Option<ComponentId>)>::new();
+        for &(rank, needs) in &unplaced {
+            if let Some((slots, all, _)) =
+                job.node(rank).map(|node| nodes.entry(node.first).or_default())
+            {
+                (*slots, *all) = (*slots + u32::from(job.needs_a_slot(rank)), *all | needs);
+            }
+        }
+        for (one, executor) in job.placed() {
+            job.node(one.rank)
+                .map(|node| nodes.entry(node.first).and_modify(|node| node.2 = Some(executor)));
+        }
         // Those with the least choice choose first.
         unplaced.sort_by_key(|(rank, needs)| {
             let group = groups[rank.index()];
-            (Reverse(needs.count()), Reverse(homeless[&group]), group)
+            let node = job.node(*rank).map(|node| (nodes[&node.first].0, node.first));
+            (Reverse(node), Reverse(needs.count()), Reverse(homeless[&group]), group)
         });
         for (rank, needs) in unplaced {
             let group = groups[rank.index()];
-            let able =
-                free.vacancies(demand).filter(|(executor, _)| offers[executor].covers(needs));
+            let (node, needs_a_slot) =
+                (job.node(rank).map(|node| node.first), job.needs_a_slot(rank));
+            let (slots, all_needs, home) =
+                node.map_or((needs_a_slot.into(), needs, None), |node| nodes[&node]);
+            let room = BTreeMap::from_iter(free.vacancies(demand));
+            let able = demand
+                .executors
+                .iter()
+                .map(|executor| (*executor, room.get(executor).copied().unwrap_or(0)));
+            let able = able.filter(|(executor, placements)| {
+                *placements >= slots
+                    && offers.get(executor).is_some_and(|offer| offer.covers(all_needs))
+                    && home.is_none_or(|home| home == *executor)
+            });
             let Some((executor, _)) = able.max_by_key(|&(executor, placements)| {
                 let (is_home, holds_all) =
                     (homes.contains(&(group, executor)), placements >= homeless[&group]);
-                (is_home, holds_all, hosted.get(&executor), placements, Reverse(executor))
+                let hosted = i64::from(hosted.get(&executor).copied().unwrap_or(0));
+                // Ranks without slots take their cores from others, and so are spread.
+                (
+                    is_home && needs_a_slot,
+                    holds_all,
+                    if needs_a_slot { hosted } else { -hosted },
+                    placements,
+                    Reverse(executor),
+                )
             }) else {
                 lacking.push(needs);
                 let lacked = free
                     .vacancies(demand)
                     .map(|(executor, _)| needs.without(offers[&executor]))
                     .min_by_key(|lacked| lacked.count());
-                let reason = lacked.map_or_else(no_slot, |lacked| {
+                let no_room = || match slots {
+                    ..=1 => no_slot(),
+                    _ => format!(
+                        "it needs one executor with {slots} free slots, for the ranks that may share memory with it; it goes on when one joins"
+                    ),
+                };
+                let reason = lacked.filter(|lacked| lacked.count() > 0).map_or_else(no_room, |lacked| {
                     format!("its image needs a processor with {}, which no executor with a free slot has; it goes on when one joins", lacked.names().join(", "))
                 });
                 if job.record.ranks[rank.index()].reason.as_ref() != Some(&reason) {
@@ -217,7 +257,12 @@ impl Dispatcher {
             };
             // A library that is loaded after a restore looks at the new processor.
             let needs = needs | (offers[&executor] & job.record.cpu);
-            free.take(&[executor], demand.each);
+            needs_a_slot.then(|| free.take(&[executor], demand.each));
+            nodes.extend(
+                node.map(|node| {
+                    (node, (slots - u32::from(needs_a_slot), all_needs, Some(executor)))
+                }),
+            );
             *hosted.entry(executor).or_default() += 1;
             homes.insert((group, executor));
             homeless.entry(group).and_modify(|count| *count -= 1);
@@ -233,12 +278,16 @@ impl Dispatcher {
         if job.spec.recovery == Recovery::Executor && !job.is_one_group() {
             let mut neighbours = BTreeMap::<_, BTreeSet<Rank>>::new();
             for (first, executor) in started.iter().filter(|(one, _)| one.number.0 == 1) {
-                neighbours.entry(*executor).or_default().insert(first.rank);
+                let ranks = neighbours.entry(*executor).or_default();
+                if !ranks.contains(&first.rank) {
+                    ranks.extend(job.group_of(first.rank));
+                }
             }
             neighbours.retain(|_, ranks| ranks.len() > 1);
             neighbours.into_iter().for_each(|(executor, ranks)| job.join(&ranks, executor, now_ms));
         }
-        let placements = started.iter().map(|(_, executor)| *executor).collect();
+        let in_slots = started.iter().filter(|(one, _)| job.needs_a_slot(one.rank));
+        let placements = in_slots.map(|(_, executor)| *executor).collect();
         self.note_localities(id, &started);
         self.start_ranks(id, started);
         lacking.dedup();
@@ -278,6 +327,7 @@ impl Dispatcher {
             executors.into_iter().for_each(|executor| self.order(executor, order.clone()));
             self.timers.arrange_soon();
         }
+        let sharers = self.jobs[&id].sharers();
         for (incarnation, executor) in incarnations {
             let job = &self.jobs[&id];
             let origin = job.saves.kept().iter().find(|kept| Some(kept.id) == job.record.origin());
@@ -296,7 +346,11 @@ impl Dispatcher {
                 Recovery::Job => Recovery::Rank,
                 other => other,
             };
-            let start = Start {
+            let mut start = Start {
+                ranks: job.ranks(),
+                world: Default::default(),
+                directory: None,
+                sharers: sharers.get(&incarnation.rank).copied(),
                 incarnation,
                 job: id,
                 spec,
@@ -308,6 +362,7 @@ impl Dispatcher {
                 locality: job.record.ranks[incarnation.rank.index()].locality,
                 proof: if incarnation.number.0 > 1 { proof } else { Proof::News },
             };
+            job.specialise(&mut start);
             self.order(executor, Order::Start(Box::new(start)));
         }
         self.jobs[&id].arm(self.timers.now_ms(), self.members.orders(&mut self.ready));

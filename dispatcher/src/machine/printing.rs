@@ -49,7 +49,9 @@ impl Dispatcher {
         let (is_current, job) = (self.jobs.current(incarnation).is_some(), &mut self.jobs[&id]);
         match record {
             _ if incarnation.rank.index() >= job.record.ranks.len() => {}
-            Record::Exit { .. } | Record::Tally { .. } if !is_current => {}
+            Record::Exit { .. } | Record::Tally { .. } | Record::Request(_) if !is_current => {}
+            Record::Request(request) => _ = job.requests.insert(incarnation, request),
+            Record::RacingThreads => self.handle_racing_threads(id),
             Record::Exit { exit, finalized, usage, output } => {
                 match job.unfinished_stream(incarnation.rank, output) {
                     Some(stream) if exit == Exit::Code(0) && !job.is_stopping() => {

@@ -64,8 +64,7 @@ impl Dispatcher {
             }
             RankReport::Waiting(reason) => job.keep_rank_waiting(rank, reason, now_ms),
             // Each incarnation of a rank finds the same things amiss.
-            RankReport::Warning(message)
-                if job.record.events.iter().any(|event| event.message == message) => {}
+            RankReport::Warning(message) if job.has_noted(&message) => {}
             RankReport::Warning(message) => {
                 job.note_of_rank(now_ms, rank, EventKind::Warning, message);
             }
@@ -89,7 +88,7 @@ impl Dispatcher {
             }
             RankReport::Routes(routes) => job.paths.note_routes(incarnation, routes),
             RankReport::Stalled(stall) => {
-                job.stalls.note(rank, *stall);
+                job.stalls.note(rank, *stall, now_ms);
                 self.look_for_deadlock(id);
             }
             RankReport::HandedOver => {

@@ -96,6 +96,20 @@ impl Dispatcher {
         }
     }
 
+    /// How many ranks of so many cores the script holds room for.
+    pub(super) fn room_for_a_step(&self, script: JobId, cores: u32) -> u32 {
+        let Some(job) = self.jobs.get(&script) else { return 0 };
+        let (held_ranks, held) = (job.spec.ntasks(), job.record.script_placements());
+        // An executor that has just been lost is replaced, and still counts.
+        if held.len() != held_ranks as usize {
+            return held_ranks * job.spec.resources.cores_per_rank / cores;
+        }
+        let executors = Vec::from_iter(BTreeSet::from_iter(job.placements()));
+        let demand =
+            Demand { each: Room::new(cores, 0), executors, ..self.capacity().demand(script) };
+        Rooms::of(held, Room::of_rank(&job.spec)).placements(&demand)
+    }
+
     fn begin_step(
         &mut self,
         script: JobId,
@@ -109,17 +123,9 @@ impl Dispatcher {
         } else if job.spec.inputs.is_some() {
             return Err(NOT_IN_PRIVATE.into());
         }
-        let (held_ranks, held_cores) = (job.spec.ntasks(), job.spec.resources.cores_per_rank);
-        let cores = command.cores.unwrap_or(held_cores).max(1);
-        let each = Room::new(cores, 0);
-        // An executor that has just been lost is replaced, and still counts.
-        let executors = Vec::from_iter(BTreeSet::from_iter(job.placements()));
-        let demand = Demand { each, executors, ..self.capacity().demand(script) };
-        let most = match job.record.script_placements().len() == held_ranks as usize {
-            true => Rooms::of(job.record.script_placements(), Room::of_rank(&job.spec))
-                .placements(&demand),
-            false => held_ranks * held_cores / cores,
-        };
+        let held_ranks = job.spec.ntasks();
+        let cores = command.cores.unwrap_or(job.spec.resources.cores_per_rank).max(1);
+        let most = self.room_for_a_step(script, cores);
         let ranks = command.ranks.unwrap_or(most.max(1));
         if ranks > most {
             return Err(format!(
@@ -141,6 +147,7 @@ impl Dispatcher {
             outputs: Vec::new(),
             transcript: None,
             program_hash: None,
+            universe_size: job.spec.universe_size.or(Some(most)),
             ..job.spec.clone()
         };
         spec.chaos.retain(|fault| held_ranks > 1 && fault.check_ranks(ranks).is_ok());

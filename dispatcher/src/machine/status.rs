@@ -97,7 +97,7 @@ fn job_status(record: &JobRecord, open: Option<&Job>) -> JobStatus {
             direct,
             relayed,
             rank: rank.0,
-            group: if record.goes_back_whole {
+            group: if record.goes_back_whole || record.has_racing_threads {
                 0
             } else {
                 own.member.as_ref().map_or(rank, |member| member.group).0
@@ -113,6 +113,7 @@ fn job_status(record: &JobRecord, open: Option<&Job>) -> JobStatus {
             reason: own.reason.clone(),
         }
     };
+    warnings.extend(open.and_then(|job| job.stalls.warning.clone()));
     if record.has_strayed {
         warnings.push("a divergence was ignored, so the result may be wrong".into());
     }

@@ -12,6 +12,7 @@ use cmde_protocol::control::Locality;
 use cmde_protocol::cpu::Features;
 use cmde_protocol::fragment::Mark;
 use cmde_protocol::group::Void;
+use cmde_protocol::job::Application;
 use cmde_protocol::job::{Dependency, Usage};
 use cmde_protocol::output::{Bookmark, Lengths, OutputMark};
 use cmde_protocol::savepoint::SavedRank;
@@ -134,6 +135,22 @@ pub struct JobRecord {
     /// The ranks that have changed files, in any attempt.
     #[serde(default)]
     pub file_changers: BTreeSet<Rank>,
+    /// In the order of their ranks. They go back with the job.
+    #[serde(default)]
+    pub spawns: Vec<Spawn>,
+    /// Two threads of a rank have been in MPI at one time, which no replay could repeat.
+    #[serde(default)]
+    pub has_racing_threads: bool,
+}
+
+/// A world that a rank has added to its job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spawn {
+    pub parent: Rank,
+    /// Of the parent's request, which a replay makes again.
+    pub serial: u32,
+    pub ranks: Range<u32>,
+    pub applications: Vec<Application>,
 }
 
 impl JobRecord {
@@ -251,6 +268,18 @@ pub struct RankRecord {
     pub member: Option<Member>,
     #[serde(default)]
     pub locality: Locality,
+    /// It lasts from one attempt to the next.
+    #[serde(default)]
+    pub node: Option<Node>,
+}
+
+/// Ranks that must be on one executor.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Node {
+    /// The lowest of them.
+    pub first: Rank,
+    /// They have a shared window, and have not only been told that they could.
+    pub shares_memory: bool,
 }
 
 /// A rank's place in a recovery group. Within an attempt, groups only grow.

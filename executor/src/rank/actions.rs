@@ -60,6 +60,7 @@ pub enum ProcessCommand {
     Vet,
     Full(Rank, bool),
     Nudge,
+    Reply(u32, cmde_protocol::pmi::Reply),
     WithdrawPath(Rank),
     /// Have the rank stand still when it has sent so many messages.
     HaltAfter(Option<u64>),

@@ -7,6 +7,7 @@ use cmde_protocol::channel::Cut;
 use cmde_protocol::clause::Clause;
 use cmde_protocol::job::Recovery;
 use cmde_protocol::limits::PRESUMED_LIFE_MS;
+use cmde_protocol::pmi::Sharers;
 use cmde_protocol::savepoint::{Instruction, Progress};
 use cmde_protocol::{Rank, SavepointId};
 
@@ -134,13 +135,18 @@ impl RankMachine {
         }
     }
 
+    pub fn sharers(&self) -> Option<Sharers> {
+        self.sharers
+    }
+
     pub fn kept_savepoints(&self) -> Option<Vec<SavepointId>> {
         self.kept_savepoints.clone()
     }
 
     pub fn handle_savepoint(&mut self, id: SavepointId, instruction: Instruction, now_ms: u64) {
         match (instruction, self.savepoint.as_mut().filter(|savepoint| savepoint.id() == id)) {
-            (Instruction::Prepare { kept, is_partial }, _) => {
+            (Instruction::Prepare { kept, is_partial, sharers }, _) => {
+                self.sharers = sharers;
                 self.kept_savepoints = Some([&kept[..], &[id]].concat());
                 self.abandon_savepoint();
                 self.candidate.forget_vetting();

@@ -219,7 +219,9 @@ impl RankMachine {
     }
 
     pub fn is_ready_for_unlogged(&self) -> bool {
+        // Under `--recovery rank`, ranks join only to share a window.
         self.is_running()
+            && self.start.spec.recovery != Recovery::Rank
             && self.member.as_ref().is_some_and(|member| member.unfenced.is_empty())
             && !self.paths.has_any_to_a_forerunner()
     }

@@ -47,6 +47,8 @@ use rangemap::RangeSet;
 
 use actions::Actions;
 pub use actions::{Action, ProcessCommand};
+use cmde_protocol::limits::SPAWN_BYTES;
+use cmde_protocol::pmi::Sharers;
 use determinants::Determinants;
 pub use ending::Death;
 use ending::Ending;
@@ -91,6 +93,8 @@ pub struct RankMachine {
     actions: Actions,
     /// The savepoints that the job may yet go back to, once that is known.
     kept_savepoints: Option<Vec<SavepointId>>,
+    /// Those that it shares windows with, as of the last cut.
+    sharers: Option<Sharers>,
     /// The fragments whose payloads the rank has left in its channel, by sender.
     parked: BTreeMap<Rank, RangeSet<u64>>,
     /// The process that has been launched but not yet reported.
@@ -129,9 +133,9 @@ impl RankMachine {
         let Start { incarnation, ref spec, .. } = start;
         let mut actions = Actions::new(incarnation);
         let launch = Launch::new(&start, &mut actions);
-        let member = start.group.as_ref().map(|group| member::Member::at_start(group, spec.ranks));
+        let member = start.group.as_ref().map(|group| member::Member::at_start(group, start.ranks));
         let schedule =
-            schedule::Schedule::new(spec.checkpoint_every_ms, incarnation.rank, spec.ranks);
+            schedule::Schedule::new(spec.checkpoint_every_ms, incarnation.rank, start.ranks);
         Self {
             stage: Stage::Launch(Box::new(launch)),
             origin: Default::default(),
@@ -150,6 +154,7 @@ impl RankMachine {
             chaos: Default::default(),
             actions,
             kept_savepoints: None,
+            sharers: None,
             parked: BTreeMap::new(),
             unreported_pid: None,
             standing: None,
@@ -455,10 +460,15 @@ impl RankMachine {
                     self.incoming.fetch(Source::Rank(from), fragments, actions)
                 }
                 Outbound::Stalled(bytes) => {
-                    let stall: Box<Stall> = codec::decode(bytes).map_err(|_| Corrupt)?;
-                    self.has_stalled |= stall.refetching.is_empty();
+                    let stall = Box::new(Stall::decode(bytes).map_err(|_| Corrupt)?);
+                    self.has_stalled |= stall.refetching.is_empty() && !stall.is_tentative();
                     actions.tell(self.stalled.insert(RankReport::Stalled(stall)).clone());
                 }
+                Outbound::Request(bytes) if bytes.len() > SPAWN_BYTES => return Err(Corrupt),
+                Outbound::Request(bytes) => {
+                    self.send_record(&Record::Request(codec::decode(bytes).map_err(|_| Corrupt)?))
+                }
+                Outbound::RacingThreads => self.send_record(&Record::RacingThreads),
                 Outbound::Strayed(how) => self.send_record(&Record::Strayed(self.in_own_name(how))),
                 Outbound::Diverged(how) => {
                     let how = self.in_own_name(how);

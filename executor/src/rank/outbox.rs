@@ -8,6 +8,7 @@ use cmde_protocol::channel::Delivered;
 use cmde_protocol::control::Start;
 use cmde_protocol::fragment::{Fragment, Gathering, Mark};
 use cmde_protocol::job::Recovery;
+use cmde_protocol::limits::RANKS;
 use cmde_protocol::limits::RUN_BYTES;
 use cmde_protocol::{Owner, Rank};
 
@@ -20,7 +21,6 @@ use super::traffic::Traffic;
 /// The end of what a rank has sent to each peer, since the job began.
 pub struct Sent {
     rank: Rank,
-    ranks: u32,
     ends: BTreeMap<Rank, Mark>,
     pub traffic: Traffic,
     /// Whether the runs on direct paths are only `kept`, and not logged.
@@ -46,9 +46,9 @@ pub type Sink<'a> = (&'a mut Determinants, &'a mut Outgoing, &'a mut Actions);
 
 impl Sent {
     pub fn new(Start { incarnation, spec, .. }: &Start, ends: &[(Rank, Mark)]) -> Self {
-        let (rank, ranks, ends) = (incarnation.rank, spec.ranks, ends.iter().copied().collect());
+        let (rank, ends) = (incarnation.rank, ends.iter().copied().collect());
         let (traffic, kept, far) = Default::default();
-        Self { rank, ranks, ends, traffic, keeps_copies: spec.recovery == Recovery::Job, kept, far }
+        Self { rank, ends, traffic, keeps_copies: spec.recovery == Recovery::Job, kept, far }
     }
 
     pub fn ends(&self) -> impl Iterator<Item = (Rank, Mark)> {
@@ -75,7 +75,7 @@ impl Sent {
         let mut rest = bytes;
         let fragment = Fragment::take(&mut rest).ok_or(Corrupt)?;
         let (envelope, to) = (fragment.header.envelope, Rank(fragment.header.envelope.destination));
-        let is_to_a_peer = to != self.rank && to.0 < self.ranks;
+        let is_to_a_peer = to != self.rank && to.0 < RANKS;
         if !rest.is_empty() || envelope.source != self.rank.0 || !is_to_a_peer {
             return Err(Corrupt);
         }

@@ -8,6 +8,7 @@ use cmde_protocol::channel::Source;
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::RankReport;
 use cmde_protocol::group::Members;
+use cmde_protocol::limits::RANKS;
 use cmde_protocol::limits::{LISTED_PEERS, PATHS};
 use cmde_protocol::path::{Places, Routes};
 use cmde_protocol::{Incarnation, IncarnationNumber, Rank};
@@ -201,7 +202,7 @@ impl RankMachine {
     }
 
     pub(super) fn handle_passed(&mut self, sender: Rank, end: u64) {
-        if sender.0 < self.start.spec.ranks && Clause::FetchWhatPathsLose.holds() {
+        if sender.0 < RANKS && Clause::FetchWhatPathsLose.holds() {
             let owed = self.paths.owed.entry(sender).or_default();
             owed.end = end.max(owed.end);
             self.paths.note_use(sender);

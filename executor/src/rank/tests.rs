@@ -42,6 +42,10 @@ impl Bench {
                 group: None,
                 locality: Default::default(),
                 proof: Default::default(),
+                ranks: 2,
+                world: Default::default(),
+                directory: None,
+                sharers: None,
             }),
             sent: Mark::default(),
         }
@@ -311,8 +315,10 @@ fn an_image_carries_an_unfinished_line_and_does_not_cut_it() {
 fn a_rank_with_outcomes_to_repeat_is_not_cut_for_a_savepoint() {
     for is_replaying in [true, false] {
         let mut bench = Bench::running();
-        for step in [Instruction::Prepare { kept: Vec::new(), is_partial: false }, Instruction::Cut]
-        {
+        for step in [
+            Instruction::Prepare { kept: Vec::new(), is_partial: false, sharers: None },
+            Instruction::Cut,
+        ] {
             bench.machine.handle_savepoint(SavepointId(1), step, 0);
         }
         let pause = Pause { consumed: Vec::new(), carried: [0; 5], is_replaying, unread_input: 0 };

@@ -21,8 +21,11 @@ pub fn objection(caller: Caller, call: Call) -> Option<String> {
         Call::Execute(name) => {
             let spelling = caller.spelling(name).ok()?;
             let path = reach(caller, name, &spelling);
-            cmde_foreign::is_wholly_static(&path)
-                .then(|| cmde_foreign::objection(&path, spelling.display()))?
+            let known = cmde_foreign::is_wholly_static(&path)
+                .then(|| cmde_foreign::objection(&path, spelling.display()));
+            known
+                .flatten()
+                .or_else(|| cmde_foreign::objection_to_several(&path, spelling.display()))
         }
         Call::Open { name, flags: LOADERS_FLAGS } => {
             let spelling = caller.spelling(name).ok()?;

@@ -86,7 +86,7 @@ extern "C" fn bind(slot: &AtomicUsize, name: *const c_char, caller: usize) -> us
 
 /// Also returns whether the face is settled. Until it is, a library that needs either may yet be loaded.
 fn in_c(name: &str) -> (Option<usize>, bool) {
-    let initializes = matches!(name, "MPI_Init" | "MPI_Init_thread");
+    let initializes = matches!(name, "MPI_Init" | "MPI_Init_thread" | "MPI_Session_init");
     let face = choice::face().or(initializes.then_some(Face::Mpich)).map(choice::settle);
     let mut search = Search::new(name);
     match face {

@@ -150,7 +150,11 @@ macro_rules! function {
                 Ok(result)
             };
             let name = concat!(stringify!($name), $suffix);
-            errors::call(name, When::$when, &body, &|_mpi| None$(.or_else(|| $parameter.blame(_mpi)))*)
+            errors::call(name, When::$when, &body, &|_mpi| {
+                let blame = None$(.or_else(|| $parameter.blame(_mpi)))*;
+                $($parameter.clear();)*
+                blame
+            })
         });
     }};
 }

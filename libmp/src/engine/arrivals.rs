@@ -18,6 +18,9 @@ impl<S: Sink> Engine<S> {
     #[inline(always)]
     pub fn accept_unlogged(&mut self, fragment: Fragment<'_>, cause: u64) -> bool {
         let Header { envelope, seq, .. } = fragment.header;
+        if envelope.source >= self.ranks() {
+            self.meet(Rank(envelope.source));
+        }
         let peer = self.peers.get(envelope.source as usize);
         if envelope.is_numbered() && peer.is_some_and(|peer| seq > peer.consumed.next) {
             return false;
@@ -39,7 +42,10 @@ impl<S: Sink> Engine<S> {
     fn take(&mut self, fragment: Fragment<'_>, is_logged: bool) {
         let header = &fragment.header;
         let source = Rank(header.envelope.source);
-        let Some(peer) = self.peers.get(source.index()) else { return };
+        if source.0 >= self.ranks() && !self.meet(source) {
+            return;
+        }
+        let peer = &self.peers[source.index()];
         match header.envelope.kind {
             fragment::ASK => self.answer_ask(source, header.seq),
             fragment::GRANT => self.take_grant(source, header.seq),

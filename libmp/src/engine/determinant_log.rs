@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, VecDeque};
 use bytes::Bytes;
 use cmde_protocol::clause::Clause;
 use cmde_protocol::determinant::{Answer, Determinant, FileChanges, MessageId, Outcome};
+use cmde_protocol::pmi::Reply;
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -66,6 +67,8 @@ pub struct DeterminantLog {
     last_request_logged: u64,
     answers: VecDeque<(u64, Answer)>,
     random: VecDeque<Vec<u8>>,
+    /// The dispatcher's, each with the hash of its request.
+    replies: VecDeque<(u64, Reply)>,
     /// Each ends in its [`FileCall`].
     file_outcomes: VecDeque<Vec<u8>>,
     file_changes: FileChanges,
@@ -115,6 +118,7 @@ impl DeterminantLog {
                     .changes_owed
                     .extend((changes.count > self.file_changes.count).then_some(changes)),
                 Determinant::Random(bytes) => self.random.push_back(bytes),
+                Determinant::Reply { request, reply } => self.replies.push_back((request, reply)),
                 Determinant::Clock { clock, nanoseconds } => {
                     if let Some(readings) = self.clocks.get_mut(usize::from(clock)) {
                         readings.push_back(nanoseconds);
@@ -219,6 +223,7 @@ impl DeterminantLog {
     pub(super) fn has_more_to_repeat(&self, requests_made: u64) -> bool {
         self.polls_made < self.polls_logged
             || requests_made < self.last_request_logged
+            || !self.replies.is_empty()
             || self.has_file_calls_to_repeat()
     }
 
@@ -283,6 +288,20 @@ impl DeterminantLog {
             self.observe(Determinant::Clock { clock: clock as u8, nanoseconds: live }, hard);
             live
         })
+    }
+
+    /// What the dispatcher replied to the request with this hash, if it has been made before.
+    pub fn recall_reply(&mut self, request: u64) -> Option<Reply> {
+        self.close_failed_polls();
+        let (logged, reply) = self.replies.pop_front()?;
+        if logged != request {
+            self.diverge_for_good("it spawns or shares otherwise than it had before".into());
+        }
+        Some(reply)
+    }
+
+    pub fn log_reply(&mut self, request: u64, reply: Reply) {
+        self.observe(Determinant::Reply { request, reply }, true);
     }
 
     /// What the file operation that `call` stands for found, if it has been done before.

@@ -274,6 +274,7 @@ impl<S: Sink> Engine<S> {
             }
         };
         if cancelled {
+            self.cancellations += 1;
             self.remove_posted(id);
             self.complete(id, Completion::Cancelled);
         }

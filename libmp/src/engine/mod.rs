@@ -29,6 +29,7 @@ use cmde_protocol::path::HAS_PARKED;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use cmde_protocol::limits::RANKS;
 pub use determinant_log::{CLOCKS, DeterminantLog};
 pub use polls::{Polled, Question};
 use queue::Queue;
@@ -58,6 +59,8 @@ pub enum Effect {
     Diverged(String),
     /// The replay differs, and goes on because the job ignores that.
     Strayed(String),
+    /// The rank has heard of spawned ranks, and now knows of so many.
+    KnownRanks(u32),
 }
 
 /// Where a receive puts its message.
@@ -222,6 +225,8 @@ pub struct Engine<S> {
     background: steps::Background,
     requests_made: u64,
     arrivals_seen: u64,
+    completions: u64,
+    cancellations: u64,
     waiting_sends: usize,
     unexpected_bytes: u64,
     ahead_bytes: u64,
@@ -245,6 +250,8 @@ impl<S: Sink> Engine<S> {
             background: steps::Background::default(),
             requests_made: 0,
             arrivals_seen: 0,
+            completions: 0,
+            cancellations: 0,
             waiting_sends: 0,
             unexpected_bytes: 0,
             ahead_bytes: 0,
@@ -260,6 +267,20 @@ impl<S: Sink> Engine<S> {
 
     pub fn ranks(&self) -> u32 {
         self.peers.len() as u32
+    }
+
+    /// Makes room for a rank that may have been spawned since this one began. False if no job has such a rank.
+    pub fn meet(&mut self, rank: Rank) -> bool {
+        if (self.ranks()..RANKS).contains(&rank.0) {
+            self.peers.resize_with(rank.index() + 1, Peer::default);
+            self.emit(Effect::KnownRanks(self.ranks()));
+        }
+        rank.0 < RANKS
+    }
+
+    /// Goes up whenever a wait may have ended.
+    pub fn changes(&self) -> u64 {
+        self.requests_made + self.arrivals_seen + self.completions
     }
 
     pub fn requests_made(&self) -> u64 {
@@ -356,6 +377,7 @@ impl<S: Sink> Engine<S> {
     fn complete(&mut self, id: RequestId, completion: Completion) {
         let request = &mut self.requests[id.0];
         request.state = State::Done(completion);
+        self.completions += 1;
         if let Some(task) = request.wakes.take() {
             self.background.note_completion(task);
         }

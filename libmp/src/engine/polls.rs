@@ -88,7 +88,11 @@ impl<S: Sink> Engine<S> {
         }
         match self.find(&Pattern { source: Some(message.source), ..pattern }) {
             Some(id) => (self.message_id(id) == message).then_some(true),
-            None => (self.peers.get(message.source.index())?.consumed.next <= message.seq)
+            // The sender may have been spawned, and not yet be known.
+            None => self
+                .peers
+                .get(message.source.index())
+                .is_none_or(|peer| peer.consumed.next <= message.seq)
                 .then_some(false),
         }
     }

@@ -2,7 +2,7 @@
 
 use cmde_protocol::Rank;
 use cmde_protocol::fragment::Purpose;
-use cmde_protocol::stall::{Stall, Traffic};
+use cmde_protocol::stall::{Manner, Stall, Traffic};
 
 use super::{Engine, Pattern, Peer, Question, RequestId, Sink, State};
 
@@ -10,6 +10,8 @@ use super::{Engine, Pattern, Peer, Question, RequestId, Sink, State};
 const LOOKS: u32 = 3;
 /// It says so again after each so many, in case the first report could have been out of date.
 const LOOKS_TO_REPEAT: u32 = 40;
+/// A tentative stall lapses unless it is repeated.
+const LOOKS_TO_RENEW: u32 = 4;
 const REQUESTS_NAMED: usize = 4;
 
 /// Notices that a blocked rank gets no further.
@@ -17,29 +19,51 @@ const REQUESTS_NAMED: usize = 4;
 pub struct Watch {
     last: Option<Stall>,
     looks: u32,
-    requests_made: u64,
+    activity: u64,
 }
 
 impl Watch {
-    /// To be called now and then while the rank is blocked on `awaited`.
-    pub fn look<S: Sink>(&mut self, engine: &Engine<S>, awaited: Question<'_>) -> Option<Stall> {
+    /// To be called now and then while the rank waits or polls. `describe` tells how, and for what.
+    pub fn look<S: Sink>(
+        &mut self,
+        engine: &Engine<S>,
+        describe: impl FnOnce() -> (Manner, String),
+    ) -> Option<Stall> {
         // Describing a stall takes time for each peer, so a rank that has got on is spared it.
-        let requests_made = engine.requests_made();
-        let stall = (requests_made == self.requests_made).then(|| engine.stall(awaited)).flatten();
-        if stall != self.last || requests_made != self.requests_made {
-            *self = Self { last: stall, looks: 0, requests_made };
+        let activity = engine.activity();
+        if std::mem::replace(&mut self.activity, activity) != activity {
+            (self.last, self.looks) = (None, 1);
+            return None;
+        }
+        let mut stall = engine.stall(describe());
+        // A loop may poll for several things in turn, and threads wait for several at once.
+        if let (Some(now), Some(last)) = (&mut stall, &self.last)
+            && now.is_tentative()
+            && last.is_tentative()
+        {
+            (now.manner, now.waits_for) = (last.manner, last.waits_for.clone());
+        }
+        if stall != self.last {
+            (self.last, self.looks) = (stall, 0);
         }
         self.looks = self.looks.wrapping_add(1);
-        (self.looks % LOOKS_TO_REPEAT == LOOKS).then(|| self.last.clone())?
+        let period =
+            if self.last.as_ref()?.is_tentative() { LOOKS_TO_RENEW } else { LOOKS_TO_REPEAT };
+        (self.looks % period == LOOKS).then(|| self.last.clone())?
     }
 }
 
 impl<S: Sink> Engine<S> {
-    /// `None` while a payload of its own is on its way back from the channel, or only room is lacking.
-    fn stall(&self, awaited: Question<'_>) -> Option<Stall> {
+    /// A loop that posts receives and cancels them makes requests, and still gets nowhere.
+    fn activity(&self) -> u64 {
+        self.requests_made.wrapping_sub(self.cancellations)
+    }
+
+    /// `None` while a payload of its own is on its way back from the channel, or only room or time is lacking.
+    fn stall(&self, (manner, waits_for): (Manner, String)) -> Option<Stall> {
         let is_under_way = self.peers.iter().any(|peer| peer.deferred > 0)
             || !self.peers[self.rank.index()].refetching.is_empty();
-        if is_under_way || self.may_make_room() {
+        if is_under_way || self.may_make_room() || !self.background.timers.is_empty() {
             return None;
         }
         let first_missing =
@@ -55,7 +79,8 @@ impl<S: Sink> Engine<S> {
         };
         let mut requests = self.requests.iter().map(|(_, request)| request);
         Some(Stall {
-            waits_for: self.describe(awaited),
+            manner,
+            waits_for,
             is_throttled: requests
                 .any(|request| matches!(request.state, State::Sending { synchronous: false, .. })),
             is_short_of_log: self.is_replaying(),
@@ -64,7 +89,7 @@ impl<S: Sink> Engine<S> {
         })
     }
 
-    pub(super) fn describe(&self, question: Question<'_>) -> String {
+    pub fn describe(&self, question: Question<'_>) -> String {
         let (requests, joint) = match question {
             Question::Probe(pattern) => return describe_pattern(pattern),
             Question::Any(requests) | Question::Some(requests) => (requests, " or "),
@@ -102,6 +127,6 @@ fn describe_pattern(Pattern { context, source, tag }: Pattern) -> String {
         (Purpose::Program, Some(tag)) => format!("a message from {source} with tag {tag}"),
         (Purpose::Program, None) => format!("a message from {source}"),
         (Purpose::OneSided, _) => format!("{source}, to answer a one-sided call"),
-        _ => format!("{source}, in a collective or MPI_Finalize"),
+        _ => format!("{source}, in a collective"),
     }
 }

@@ -33,6 +33,8 @@ pub(super) struct Background {
     served: Option<Pattern>,
     suspended: FxHashMap<TaskId, Suspended>,
     ready: BTreeSet<TaskId>,
+    /// The requests of [`Engine::timer`].
+    pub(super) timers: Vec<RequestId>,
 }
 
 #[derive(Clone)]
@@ -65,6 +67,19 @@ impl<S: Sink> Engine<S> {
     #[inline]
     pub fn has_background(&self) -> bool {
         self.background.served.is_some() || !self.background.suspended.is_empty()
+    }
+
+    /// A request that is complete at the executor's next nudge. Only a task may await it, whose steps are logged.
+    pub fn timer(&mut self) -> RequestId {
+        let request = self.own_request();
+        self.background.timers.push(request);
+        request
+    }
+
+    pub fn expire_timers(&mut self) {
+        std::mem::take(&mut self.background.timers)
+            .into_iter()
+            .for_each(|timer| self.complete_own(timer));
     }
 
     pub fn task_of(&self, request: RequestId) -> TaskId {
@@ -134,6 +149,7 @@ impl<S: Sink> Engine<S> {
         match *answer {
             Answer::Served(message) => self.is_found_again(self.background.served?, message),
             Answer::Resumed(task) => {
+                self.expire_timers();
                 self.spare_waiting(self.background.suspended.get(&TaskId(task))?.requests.clone());
                 Some(self.background.ready.contains(&TaskId(task)))
             }

@@ -167,7 +167,10 @@ pub fn copy_all<T: Object>(mpi: Mpi, old: &Entry<T>, new: &Shared<T>) -> Result 
     for attribute in attributes {
         let Some(functions) = &attribute.key.functions else { continue };
         let seen = attribute.seen_by(&**functions);
-        let copied = functions.copy(mpi, owner, attribute.key.id, (seen, attribute.form))?;
+        let copied = functions.copy(mpi, owner, attribute.key.id, (seen, attribute.form));
+        // The program never gets the new object, and so could not free what has been copied to it.
+        let copied =
+            copied.inspect_err(|_| _ = T::table(mpi).lend(new, |_| delete_all(mpi, new)))?;
         let Some(copied) = copied else { continue };
         let value = if copied == seen { attribute.value.get() } else { copied };
         new.attributes.borrow_mut().push(Attribute { value: Rc::new(value.into()), ..attribute });

@@ -14,6 +14,7 @@ pub mod endpoint;
 pub mod environment;
 pub mod file;
 pub mod info;
+pub mod lock;
 pub mod numbers;
 pub mod one_sided;
 pub mod operation;

@@ -10,12 +10,13 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
 use cmde_protocol::determinant::Answer;
+use cmde_protocol::pmi::{Call, Reply};
 use rustc_hash::FxHashMap;
 
 use crate::engine::{Completion, Question, RequestId, TaskId, Turn};
-use crate::mpi::endpoint::Destination;
+use crate::mpi::endpoint::{Destination, Endpoint, Interrupted};
 use crate::mpi::request::status::Status;
-use crate::mpi::{Mpi, Result, one_sided};
+use crate::mpi::{Mpi, Result, one_sided, runtime};
 
 pub type Work<T> = Pin<Box<dyn Future<Output = Result<T>>>>;
 
@@ -35,7 +36,7 @@ pub struct Tasks {
     /// What the future that has just yielded waits for.
     yielded: Cell<Vec<RequestId>>,
     /// Whether the future that is being polled runs in the background.
-    is_in_background: Cell<bool>,
+    pub(super) is_in_background: Cell<bool>,
 }
 
 impl Tasks {
@@ -50,7 +51,7 @@ impl Tasks {
 #[inline]
 pub async fn settle(mpi: Mpi, requests: &[RequestId]) {
     if !mpi.tasks.is_in_background.get() {
-        return requests.iter().for_each(|&id| wait(mpi, id));
+        return requests.iter().for_each(|&id| _ = wait(mpi, id));
     }
     mpi.tasks.yielded.set(requests.to_vec());
     let mut has_yielded = false;
@@ -111,7 +112,7 @@ pub fn finish_task(mpi: Mpi, request: RequestId) {
     let id = mpi.endpoint().engine.task_of(request);
     let Some(mut task) = mpi.tasks.suspended.borrow_mut().remove(&id) else { return };
     mpi.endpoint().engine.withdraw(id);
-    task.awaited.iter().for_each(|&id| wait(mpi, id));
+    task.awaited.iter().for_each(|&id| _ = wait(mpi, id));
     let result = run(mpi, task.work.as_mut());
     end(mpi, &task, result);
 }
@@ -129,32 +130,72 @@ fn take_steps(mpi: Mpi, awaited: Option<Question<'_>>) {
     while mpi.endpoint().engine.has_background() {
         let turn = mpi.endpoint().next_turn(awaited);
         match turn {
-            Turn::Serve(message) => one_sided::serve(mpi, message),
-            Turn::Resume(id) => {
+            Err(Interrupted) => runtime::give_way(mpi),
+            Ok(Turn::Serve(message)) => one_sided::serve(mpi, message),
+            Ok(Turn::Resume(id)) => {
                 let task = mpi.tasks.suspended.borrow_mut().remove(&id);
                 step(mpi, task.expect("the engine knows only of suspended tasks"));
             }
-            Turn::Over | Turn::Wait => return,
+            Ok(Turn::Over | Turn::Wait) => return,
         }
     }
 }
 
+/// Waits, and lets other threads in meanwhile.
 #[inline(always)]
-pub fn wait(mpi: Mpi, request: RequestId) {
-    serve(mpi, Some(Question::All(&[Some(request)])));
-    mpi.endpoint().wait(request);
+pub fn block<T>(
+    mpi: Mpi,
+    mut attempt: impl FnMut(&mut Endpoint) -> std::result::Result<T, Interrupted>,
+) -> T {
+    loop {
+        if let Ok(result) = attempt(&mut mpi.endpoint()) {
+            return result;
+        }
+        runtime::give_way(mpi);
+    }
+}
+
+/// As [`block`], after the background steps. Another thread may add some meanwhile.
+#[inline(always)]
+pub fn serve_and_block<T>(
+    mpi: Mpi,
+    awaited: Option<Question<'_>>,
+    mut attempt: impl FnMut(&mut Endpoint) -> std::result::Result<T, Interrupted>,
+) -> T {
+    loop {
+        serve(mpi, awaited);
+        if let Ok(result) = attempt(&mut mpi.endpoint()) {
+            return result;
+        }
+        runtime::give_way(mpi);
+    }
+}
+
+#[inline(always)]
+pub fn wait(mpi: Mpi, request: RequestId) -> Completion {
+    serve_and_block(mpi, Some(Question::All(&[Some(request)])), |endpoint| endpoint.wait(request))
+}
+
+/// Waits until the copies that wait for room in queues take no more than so many `bytes`. No request stands for
+/// a copy, so the program would not know that its receiver needs another call.
+pub fn await_copies_within(mpi: Mpi, bytes: usize) {
+    block(mpi, |endpoint| endpoint.await_copies_within(bytes));
 }
 
 /// Waits for a request, and releases it.
 #[inline(always)]
 pub fn finish(mpi: Mpi, request: RequestId) -> (Completion, Option<Destination>) {
-    serve(mpi, Some(Question::All(&[Some(request)])));
-    mpi.endpoint().finish(request)
+    (wait(mpi, request), mpi.endpoint().engine.release(request))
 }
 
 /// Answers a test or a wait. `None` only if not `blocking`.
 #[inline(always)]
 pub fn poll(mpi: Mpi, question: Question<'_>, blocking: bool) -> Option<Answer> {
-    serve(mpi, blocking.then_some(question));
-    mpi.endpoint().poll(question, blocking)
+    serve_and_block(mpi, blocking.then_some(question), |endpoint| endpoint.poll(question, blocking))
+}
+
+/// Asks the dispatcher, and waits for its reply.
+pub fn ask(mpi: Mpi, call: Call) -> Reply {
+    let mut asking = mpi.endpoint().begin_asking(call);
+    block(mpi, |endpoint| endpoint.await_reply(&mut asking))
 }

@@ -1,17 +1,17 @@
-//! The one state of this process, its lock, and the way into and out of every call.
+//! The one state of this process, and the way into and out of every call.
 
 use std::fmt::Display;
 use std::io::Write;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, compiler_fence};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use cmde_mailbox::{Phase, RankMailbox, RankSide};
 
 use crate::engine::DeterminantLog;
 use crate::mpi::endpoint::Endpoint;
 use crate::mpi::state::State;
-use crate::mpi::{Mpi, Result};
+use crate::mpi::{Mpi, Result, lock};
 use crate::sys::system::{self, this_thread};
 
 struct Locked(Mpi);
@@ -24,8 +24,7 @@ unsafe impl Sync for Locked {}
 unsafe impl Send for Locked {}
 
 static STATE: OnceLock<Locked> = OnceLock::new();
-/// The thread inside, or zero.
-static HOLDER: AtomicU64 = AtomicU64::new(0);
+
 /// Whether the holder has entered the mailbox too.
 static HAS_ENTERED: AtomicBool = AtomicBool::new(false);
 
@@ -33,37 +32,23 @@ static HAS_ENTERED: AtomicBool = AtomicBool::new(false);
 static LOGGED_THREAD: AtomicU64 = AtomicU64::new(0);
 pub static INITIALIZED: AtomicBool = AtomicBool::new(false);
 pub static FINALIZED: AtomicBool = AtomicBool::new(false);
+/// Whether `MPI_Init` or a session has begun, and not all of them have ended.
+static IS_RUNNING: AtomicBool = AtomicBool::new(false);
 
 #[inline]
 pub fn is_logged_thread() -> bool {
     LOGGED_THREAD.load(Relaxed) == this_thread()
 }
 
-/// Takes the lock, unless a call is already under way.
-#[inline]
-fn try_lock() -> Option<Mpi> {
-    // An atomic exchange is a sixth of a short call. A signal handler lets go before it returns.
-    if system::is_single_threaded() {
-        (HOLDER.load(Acquire) == 0).then(|| HOLDER.store(this_thread(), Relaxed))?;
-        compiler_fence(SeqCst);
-    } else {
-        HOLDER.compare_exchange(0, this_thread(), Acquire, Relaxed).ok()?;
-    }
-    Some(STATE.get_or_init(|| Locked(State::new())).0)
+#[inline(always)]
+fn state() -> Mpi {
+    STATE.get_or_init(|| Locked(State::new())).0
 }
 
 /// Waits for other threads. `None` if this thread holds the lock, and so is in a signal handler.
 #[inline]
 pub fn lock() -> Option<Mpi> {
-    loop {
-        if let Some(mpi) = try_lock() {
-            return Some(mpi);
-        }
-        if HOLDER.load(Relaxed) == this_thread() {
-            return None;
-        }
-        std::thread::yield_now();
-    }
+    lock::take().then(state)
 }
 
 /// Returns whether this process is the rank.
@@ -78,29 +63,60 @@ fn enter(mpi: Mpi) -> bool {
 }
 
 #[inline(always)]
-pub fn unlock(mpi: Mpi) {
+fn leave(mpi: Mpi) {
     if HAS_ENTERED.load(Relaxed) {
         HAS_ENTERED.store(false, Relaxed);
         mpi.endpoint().leave();
     }
-    HOLDER.store(0, Release);
+}
+
+#[inline(always)]
+pub fn unlock(mpi: Mpi) {
+    leave(mpi);
+    lock::have_raced().then(lock::stir);
+    lock::release();
+}
+
+/// `work` releases the lock, and takes it again.
+fn without_lock<T>(mpi: Mpi, work: impl FnOnce() -> T) -> T {
+    let (had_entered, was_in_background) =
+        (HAS_ENTERED.load(Relaxed), mpi.tasks.is_in_background.take());
+    let result = work();
+    assert!(!had_entered || enter(mpi), "no program claims the mailbox after MPI_Init");
+    mpi.tasks.is_in_background.set(was_in_background);
+    result
+}
+
+/// For a blocked call that another thread has interrupted. No cell may be borrowed.
+#[cold]
+pub fn give_way(mpi: Mpi) {
+    without_lock(mpi, || {
+        leave(mpi);
+        lock::give_way()
+    })
 }
 
 /// Runs code of the program's, as though the call that is under way had returned.
 pub fn outside<T>(mpi: Mpi, work: impl FnOnce() -> T) -> T {
-    let had_entered = HAS_ENTERED.load(Relaxed);
-    unlock(mpi);
-    let result = work();
-    lock().expect("this thread let go of the lock");
-    assert!(!had_entered || enter(mpi), "no program claims the mailbox after MPI_Init");
-    result
+    without_lock(mpi, || {
+        unlock(mpi);
+        let result = work();
+        lock().expect("this thread let go of the lock");
+        result
+    })
 }
 
 /// Lets in a call that needs MPI to be running.
 #[inline(always)]
 pub fn admit(mpi: Mpi) -> Result {
-    ensure!(INITIALIZED.load(Relaxed), Other, "it was called before MPI_Init");
-    ensure!(!FINALIZED.load(Relaxed), Other, "it was called after MPI_Finalize");
+    if !IS_RUNNING.load(Relaxed) {
+        let when = if FINALIZED.load(Relaxed) {
+            "after MPI_Finalize"
+        } else {
+            "before MPI_Init, and outside any session"
+        };
+        fail!(Other, "it was called {when}");
+    }
     let is_rank = LOGGED_THREAD.load(Relaxed) != 0 && enter(mpi);
     ensure!(is_rank, Other, "it was called in a child of the rank");
     Ok(())
@@ -126,7 +142,8 @@ pub fn stop_logging() {
     LOGGED_THREAD.store(0, Relaxed);
 }
 
-pub fn initialize(mpi: Mpi) -> Result {
+/// Makes this process the rank, at the first `MPI_Init` or session.
+pub fn claim(mpi: Mpi) -> Result {
     // The child of a wrapper has made no endpoint at load.
     if mpi.endpoint.borrow().is_none() || LOGGED_THREAD.load(Relaxed) == 0 {
         let Ok(mailbox) = RankMailbox::open() else {
@@ -140,15 +157,27 @@ pub fn initialize(mpi: Mpi) -> Result {
         mpi.endpoint.replace(Some(Endpoint::new(mailbox)));
     }
     ensure!(enter(mpi), Other, "a child of this rank has already run MPI");
-    mpi.endpoint().mailbox.set_phase(Phase::Initialized);
     LOGGED_THREAD.store(this_thread(), Relaxed);
-    INITIALIZED.store(true, Release);
     Ok(())
 }
 
-pub fn finalize(mpi: Mpi) {
-    mpi.endpoint().mailbox.set_phase(Phase::Finalized);
-    FINALIZED.store(true, Release);
+/// Lets in a later `MPI_Init` or session.
+pub fn readmit(mpi: Mpi) -> Result {
+    ensure!(
+        LOGGED_THREAD.load(Relaxed) != 0 && enter(mpi),
+        Other,
+        "it was called in a child of the rank"
+    );
+    Ok(())
+}
+
+pub fn set_running(mpi: Mpi, is_running: bool) {
+    mpi.endpoint().mailbox.set_phase(if is_running {
+        Phase::Initialized
+    } else {
+        Phase::Finalized
+    });
+    IS_RUNNING.store(is_running, Release);
 }
 
 /// Logs or replays a determinant. `None` if this process is no rank, or is inside MPI already.
@@ -157,7 +186,7 @@ pub fn with_journal<T>(observe: impl FnOnce(&mut DeterminantLog) -> T) -> Option
     if LOGGED_THREAD.load(Relaxed) == 0 {
         return None;
     }
-    let mpi = try_lock()?;
+    let mpi = lock::try_take_for_a_clock().then(state)?;
     let result = enter(mpi).then(|| observe(&mut mpi.endpoint().engine.determinant_log));
     if result.is_none() {
         stop_logging();

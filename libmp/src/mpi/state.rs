@@ -9,6 +9,7 @@ use crate::mpi::endpoint::Endpoint;
 use crate::mpi::environment::errhandler::{self, Errhandler};
 use crate::mpi::file::{File, representation};
 use crate::mpi::object::{Object, Table};
+use crate::mpi::one_sided::shared::Area;
 use crate::mpi::one_sided::{Exposures, Window};
 use crate::mpi::operation::{self, Operation};
 use crate::mpi::point_to_point::buffered::Attachment;
@@ -33,6 +34,8 @@ pub struct State {
     pub communicators: Table<Communicator>,
     /// How many communicators this rank has numbered.
     pub communicators_founded: Cell<u64>,
+    /// The intercommunicator to the ranks that have spawned this one, until it is freed.
+    pub parent: Cell<Option<Id<Communicator>>>,
     pub groups: Table<Group>,
     pub datatypes: Table<Datatype>,
     /// `MPI_Type_create_f90_*` must give one handle for one set of arguments.
@@ -42,11 +45,14 @@ pub struct State {
     pub errhandlers: Table<Errhandler>,
     pub windows: Table<Window>,
     pub exposures: Exposures,
+    pub window_area: Area,
     pub files: Table<File>,
     /// The error handler of `MPI_FILE_NULL`.
     pub file_errhandler: RefCell<Option<Shared<Errhandler>>>,
     pub representations: representation::Registry,
     pub mpi_sessions: Table<MpiSession>,
+    /// The sessions that are open, and `MPI_Init` until `MPI_Finalize`.
+    pub users: Cell<u32>,
     pub keys: attribute::Keys,
 
     pub send_buffer: Attachment,

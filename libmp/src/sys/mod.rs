@@ -7,3 +7,5 @@ pub mod floats;
 pub mod loaded;
 pub mod memory;
 pub mod system;
+pub mod threads;
+pub mod window_segment;

@@ -93,6 +93,7 @@ pub fn apply(steps: Vec<Step>) -> u64 {
             is_leaving: false,
         };
         let copies = Copies {
+            added: None,
             term: Epoch::FIRST,
             holders: (0..=epoch as u32).map(holder).collect(),
             opening: Opening::Empty,

@@ -92,7 +92,10 @@ pub fn setback_is_excused(world: &mut World, job: JobId, cause: &Setback, was_un
             "a loss in a job that is one group",
             is_flaky || scenario.spec.recovery == Recovery::Job,
         ),
-        Setback::NoWholeCopy(..)
+        Setback::SharedWindow => ("the loss of a shared window", program.shares_memory),
+        Setback::Parted => ("sharers were parted", program.shares_memory),
+        Setback::RacingThreads
+        | Setback::NoWholeCopy(..)
         | Setback::UnreadableDeterminants(..)
         | Setback::UnreadableOutput(..)
         | Setback::Backup => ("", false),
@@ -165,6 +168,7 @@ pub fn read_record(world: &mut World, job: &JobRecord) {
             kind @ (EventKind::RankRecovered
             | EventKind::RankHandedOver
             | EventKind::Suspended
+            | EventKind::Spawned
             | EventKind::GroupJoined
             | EventKind::GroupWentBack) => world.mark(&format!("{kind:?}")),
             _ => {}

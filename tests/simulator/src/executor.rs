@@ -15,6 +15,7 @@ use cmde_protocol::fragment::{self, Mark};
 use cmde_protocol::job::{Recovery, Route, Usage};
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::path::{Call, Contact, Grant};
+use cmde_protocol::pmi;
 use cmde_protocol::step::{Answer, Question};
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{ComponentId, Frame, ImageId, Incarnation, JobId, Message, Rank, SavepointId};
@@ -256,6 +257,11 @@ impl ExecutorSide for Hosted {
     fn nudge(&mut self) {
         self.process.mailbox_mut().is_nudged = true;
         self.wake();
+    }
+
+    fn reply(&mut self, serial: u32, reply: pmi::Reply) {
+        self.process.mailbox_mut().reply = pmi::to_word(serial, reply);
+        self.nudge();
     }
 
     fn polls(&self) -> u64 {

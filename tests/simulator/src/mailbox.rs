@@ -13,6 +13,7 @@ use cmde_protocol::fragment::{self, Fragment, Header, Mark};
 use cmde_protocol::job::{OnDivergence, Recovery};
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::path::Grant;
+use cmde_protocol::pmi;
 use cmde_protocol::step::{Answer, Question, Ticket};
 use cmde_protocol::{IncarnationNumber, Rank};
 
@@ -34,6 +35,7 @@ pub enum Record {
     Diverged(Vec<u8>),
     Strayed(Vec<u8>),
     Stalled(Vec<u8>),
+    Request(Vec<u8>),
 }
 
 impl Record {
@@ -58,6 +60,8 @@ impl Record {
             Outbound::Diverged(how) => Self::Diverged(how.into()),
             Outbound::Strayed(how) => Self::Strayed(how.into()),
             Outbound::Stalled(bytes) => Self::Stalled(bytes.into()),
+            Outbound::Request(bytes) => Self::Request(bytes.into()),
+            Outbound::RacingThreads => unreachable!("drawn programs have one thread"),
         }
     }
 
@@ -76,6 +80,7 @@ impl Record {
             Self::Diverged(how) => Outbound::Diverged(how),
             Self::Strayed(how) => Outbound::Strayed(how),
             Self::Stalled(bytes) => Outbound::Stalled(bytes),
+            Self::Request(bytes) => Outbound::Request(bytes),
         }
     }
 }
@@ -124,6 +129,8 @@ pub struct Mailbox {
     pub stable_determinants: u64,
     pub full: BTreeSet<Rank>,
     pub is_nudged: bool,
+    /// As [`pmi::to_word`] makes it.
+    pub reply: u64,
     pub has_rung: bool,
     pub output: Vec<u8>,
     pub input: VecDeque<u8>,
@@ -151,7 +158,7 @@ impl Mailbox {
             round,
             never_replays: start.spec.recovery == Recovery::Job,
             rank: start.incarnation.rank,
-            ranks: start.spec.ranks,
+            ranks: start.ranks,
             hard_clocks: start.hard_clocks,
             ignores_divergence: start.spec.on_divergence == OnDivergence::Ignore,
             budget_bytes,
@@ -183,6 +190,12 @@ impl RankSide for Mailbox {
 
     fn ranks(&self) -> u32 {
         self.ranks
+    }
+
+    fn set_known_ranks(&mut self, _: u32) {}
+
+    fn reply(&self) -> (u32, pmi::Reply) {
+        pmi::from_word(self.reply)
     }
 
     fn hard_clocks(&self) -> bool {

@@ -1,12 +1,13 @@
 //! A rank's process: libmp's real [`Endpoint`] under a drawn program.
 
-use cmde_libmp::Endpoint;
 use cmde_libmp::engine::{Completion, Pattern, Polled, Question, RequestId, Turn};
+use cmde_libmp::{Asking, Endpoint};
 use cmde_mailbox::RankSide;
 use cmde_protocol::Rank;
 use cmde_protocol::determinant::Answer;
 use cmde_protocol::fragment::{self, Envelope};
 use cmde_protocol::limits::{FRAGMENT_BYTES, MIB};
+use cmde_protocol::pmi::Call;
 use rand::Rng;
 use rand_pcg::Pcg64;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
@@ -46,6 +47,7 @@ pub struct Process {
     served: u64,
     owes_answer: bool,
     srun: Option<Srun>,
+    asking: Option<Asking>,
     pub transcript: Transcript,
     /// Where the undo log stood at the image.
     pub point: Point,
@@ -77,6 +79,7 @@ impl Process {
             served: 0,
             owes_answer: false,
             srun: None,
+            asking: None,
             transcript: Transcript::default(),
             point: Point::default(),
         }
@@ -130,6 +133,11 @@ impl Process {
             };
             match pace {
                 _ if self.endpoint.mailbox.awaits_end => {}
+                Some(Pace::Blocked) if self.asking.is_some() => {
+                    if !self.endpoint.take_in() {
+                        return Pace::Blocked;
+                    }
+                }
                 Some(Pace::Blocked) if op.is_of_mpi() && self.endpoint.advance(awaited) => {}
                 Some(pace) => return pace,
                 None => {
@@ -224,6 +232,19 @@ impl Process {
                 self.transcript.step_outputs.push(output);
             }
             Op::File(_) => return Some(Pace::FileCall),
+            Op::Ask(ref call) => {
+                let endpoint = &mut self.endpoint;
+                let asking = self.asking.get_or_insert_with(|| endpoint.begin_asking(call.clone()));
+                let Some(reply) = endpoint.look_for_reply(asking) else {
+                    return Some(Pace::Blocked);
+                };
+                self.asking = None;
+                // The other replies depend on where ranks are.
+                if let Call::Spawn(_) = call {
+                    self.mix(reply.expect("a spawn within the limits is granted").into());
+                }
+            }
+            Op::Meet(rank) => _ = self.endpoint.engine.meet(rank),
             Op::Compute(_) => {}
         }
         None

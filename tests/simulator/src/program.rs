@@ -1,6 +1,8 @@
 //! MPI programs drawn from a seed. Each value that a rank sends depends on all that it has seen.
 
 use cmde_protocol::Rank;
+use cmde_protocol::job::Application;
+use cmde_protocol::pmi::Call;
 use cmde_protocol::step::Command;
 use rand::Rng;
 use rand::seq::SliceRandom;
@@ -9,6 +11,7 @@ use rand_pcg::Pcg64;
 /// Of the one message that need not be sent or received.
 pub const OPTIONAL_TAG: i32 = i32::MAX;
 const RELAY_TAGS: std::ops::Range<i32> = 10_000..10_012;
+const SPAWN_TAG: i32 = 20_000;
 
 /// Each rank has the file of its own number to itself. The files after those are shared.
 pub type FileId = usize;
@@ -67,12 +70,16 @@ pub enum Op {
     File(Access),
     Compute(u64),
     Srun(Box<Command>),
+    /// Asks the dispatcher for more ranks, or for memory in common.
+    Ask(Call),
+    /// Learns that the job has ranks up to this one.
+    Meet(Rank),
 }
 
 impl Op {
     pub fn is_of_mpi(&self) -> bool {
         use Op::*;
-        matches!(self, Send { .. } | Receive { .. } | WaitAny | Poll { .. } | Serve { .. })
+        matches!(self, Send { .. } | Receive { .. } | WaitAny | Poll { .. } | Serve { .. } | Ask(_))
     }
 }
 
@@ -90,6 +97,7 @@ pub struct Program {
     pub kind: Kind,
     pub is_determinate: bool,
     pub shares_files: bool,
+    pub shares_memory: bool,
     pub ops: Vec<Vec<Op>>,
     pub input: Vec<u8>,
 }
@@ -148,11 +156,11 @@ impl Program {
         }
         writer.finale(kind);
         let (is_determinate, shares_files) = (kind == Kind::Determinate, shared_files > 0);
-        Self { kind, is_determinate, shares_files, ops: writer.ops, input }
+        Self { kind, is_determinate, shares_files, shares_memory: false, ops: writer.ops, input }
     }
 
     /// Puts races before the program in which one rank's wildcard decides what another's can match.
-    pub fn with_relay_races(mut self, random: &mut Pcg64) -> Self {
+    pub fn with_relay_races(self, random: &mut Pcg64) -> Self {
         let mut races = vec![Vec::new(); self.ops.len()];
         for tag in RELAY_TAGS {
             let mut roles = Vec::from_iter(0..races.len());
@@ -181,7 +189,67 @@ impl Program {
                 ]);
             }
         }
-        self.ops.iter_mut().zip(races).for_each(|(ops, races)| drop(ops.splice(..0, races)));
+        self.preceded_by(races)
+    }
+
+    /// Puts spawns before the program, by which a job of `first` ranks comes to have all.
+    pub fn with_spawns(self, random: &mut Pcg64, first: usize) -> Self {
+        let (mut spawns, mut ranks) = (vec![Vec::new(); self.ops.len()], first);
+        while ranks < spawns.len() {
+            let (parent, count) =
+                (random.random_range(0..ranks), random.random_range(1..=spawns.len() - ranks));
+            let (path, name, arguments, environment, directory, number) = Default::default();
+            let children = Application {
+                ranks: count as u32,
+                number,
+                path,
+                name,
+                arguments,
+                directory,
+                environment,
+            };
+            ranks += count;
+            let (last, from, tag) = (Rank(ranks as u32 - 1), Some(Rank(parent as u32)), SPAWN_TAG);
+            spawns[parent].extend([
+                Op::Compute(random.random_range(0..700)),
+                Op::Ask(Call::Spawn(vec![children])),
+                Op::Meet(last),
+            ]);
+            for rank in (0..ranks).filter(|&rank| rank != parent) {
+                spawns[parent].push(Op::Send {
+                    to: Some(Rank(rank as u32)),
+                    tag,
+                    bytes: 8,
+                    synchronous: false,
+                });
+                spawns[rank].extend([
+                    Op::Receive { from, tag, bytes: 8 },
+                    Op::Meet(last),
+                    Op::Print,
+                ]);
+            }
+        }
+        self.preceded_by(spawns)
+    }
+
+    /// Has some ranks ask for a shared window before the program. The window's memory is not modelled.
+    pub fn with_shared_window(mut self, random: &mut Pcg64) -> Self {
+        let mut requests = vec![Vec::new(); self.ops.len()];
+        let first = random.random_range(0..requests.len() - 1);
+        let sharers = vec![Rank(first as u32), Rank(first as u32 + 1)];
+        for sharer in &sharers {
+            requests[sharer.index()].extend([
+                Op::Compute(random.random_range(0..500)),
+                Op::Ask(Call::Node),
+                Op::Ask(Call::Share(sharers.clone())),
+            ]);
+        }
+        self.shares_memory = true;
+        self.preceded_by(requests)
+    }
+
+    fn preceded_by(mut self, first: Vec<Vec<Op>>) -> Self {
+        self.ops.iter_mut().zip(first).for_each(|(ops, first)| drop(ops.splice(..0, first)));
         self
     }
 
@@ -193,7 +261,14 @@ impl Program {
             ops.extend(step.map(|command| Op::Srun(Box::new(command))));
         }
         let kind = Kind::Determinate;
-        Self { kind, is_determinate: true, shares_files: false, ops: vec![ops], input: Vec::new() }
+        Self {
+            kind,
+            is_determinate: true,
+            shares_files: false,
+            shares_memory: false,
+            ops: vec![ops],
+            input: Vec::new(),
+        }
     }
 }
 

@@ -118,8 +118,15 @@ impl Scenario {
         let recovery = recovery.unwrap_or(one_of(grouping, &settings));
         let has_relay_races =
             recovery != Recovery::Rank && kind == Racing && grouping.random_bool(0.4);
-        let program =
-            Rc::new(if has_relay_races { program.with_relay_races(grouping) } else { program });
+        let mut program =
+            if has_relay_races { program.with_relay_races(grouping) } else { program };
+        let asking = &mut Pcg64::seed_from_u64(seed.rotate_left(32) ^ 1);
+        if asking.random_bool(0.1) {
+            program = program.with_shared_window(asking);
+        }
+        let first_ranks =
+            if asking.random_bool(0.2) { asking.random_range(1..ranks) } else { ranks };
+        let program = Rc::new(program.with_spawns(asking, first_ranks as usize));
         let route = one_of(random, &[Route::Auto, Route::Auto, Route::Channel]);
         let spec = JobSpec {
             recovery,
@@ -172,6 +179,7 @@ impl Scenario {
             scenario.slots += random.random_range(0..4);
             scenario.add_others(random);
         }
+        scenario.spec.ranks = first_ranks;
         scenario
     }
 

@@ -160,7 +160,7 @@ impl World {
     }
 
     pub fn run(mut self) -> Result<Outcome, String> {
-        let most_events = EVENTS_PER_RANK * u64::from(self.scenario.spec.ranks);
+        let most_events = EVENTS_PER_RANK * self.scenario.program.ops.len() as u64;
         while let Some(((at_ms, _), (node, event))) = self.queue.pop_first() {
             self.now_ms = at_ms;
             self.handle(node, event);

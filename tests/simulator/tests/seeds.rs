@@ -51,6 +51,8 @@ fn every_seed_passes_and_together_they_reach_the_rare_branches() {
         "Suspended",
         "GroupJoined",
         "GroupWentBack",
+        "Spawned",
+        "a new attempt from a savepoint, after the loss of a shared window",
         "a message went unlogged",
         "a send waited for room in a queue",
         "a rank was crowded",

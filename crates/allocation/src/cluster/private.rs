@@ -17,6 +17,7 @@ use tempfile::TempDir;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Cluster, Part, Settings, Started};
+use crate::offer::host_cores;
 use crate::offer::host_memory_bytes;
 
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
@@ -83,6 +84,10 @@ impl PrivateCluster {
                 "this machine has {} MiB of memory: lower --mem, or name a cluster",
                 host_memory_bytes() >> 20
             )));
+        }
+        spec.oversubscribes = true;
+        if ip.is_none() && spec.script().is_none() {
+            spec.universe_size.get_or_insert(host_cores() / spec.resources.cores_per_rank.max(1));
         }
         // One checkpoint server: a second would share its disk, and a killed server keeps its files.
         let (mut private, mut client) =

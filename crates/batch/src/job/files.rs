@@ -10,7 +10,7 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use cmde_client::Client;
 use cmde_client::outcome::usage;
-use cmde_protocol::job::{JobSpec, Program};
+use cmde_protocol::job::JobSpec;
 use cmde_protocol::limits::STAGED_FILES;
 use cmde_protocol::status::{ComponentState, ComponentStatus};
 use cmde_protocol::{JobId, Role, template};
@@ -57,7 +57,7 @@ pub fn refusal(error: cmde_staging::Error) -> anyhow::Error {
 /// The files under the job's directory that are among its arguments.
 pub fn named_by_arguments(spec: &JobSpec) -> BTreeSet<PathBuf> {
     let directory = Path::new(&spec.directory);
-    let words = spec.arguments.iter().filter_map(|word| word.to_str());
+    let words = spec.all_arguments().filter_map(|word| word.to_str());
     let inputs = |word: &str| cmde_staging::inputs(directory, &[word.into()]).unwrap_or_default();
     words.filter(|word| directory.join(word).is_file()).flat_map(inputs).collect()
 }
@@ -153,20 +153,18 @@ impl FileOptions {
         );
         if let Some(image) = &mut spec.container {
             // An image elsewhere, or one that is a directory, must be on every executor.
-            let program = match &spec.program {
-                Program::File { name, .. } => Some(directory.join(name)),
-                _ => None,
-            };
-            for path in
-                program.into_iter().chain([PathBuf::from(&image)]).filter(|path| path.is_file())
-            {
+            let programs = spec.program.files().into_iter().map(|(_, name)| directory.join(name));
+            for path in programs.chain([PathBuf::from(&image)]).filter(|path| path.is_file()) {
                 let Ok(inside) = path.strip_prefix(&directory) else { continue };
                 if path == *image {
                     *image = inside.into();
                 }
                 named.insert(inside.components().collect(), path.clone());
             }
-        } else if let Program::File { path, name } = &mut spec.program {
+        }
+        for (path, name) in
+            spec.program.files_mut().into_iter().filter(|_| spec.container.is_none())
+        {
             let real = Path::new(path).canonicalize()?;
             let is_by_path = name.as_encoded_bytes().contains(&b'/');
             let is_in = |system| real.starts_with(system) && !directory.starts_with(system);
@@ -178,7 +176,15 @@ impl FileOptions {
             };
             if let Some(sent) = sent {
                 *path = sent.clone().into();
-                named.insert(sent, real);
+                if named
+                    .insert(sent, real.clone())
+                    .is_some_and(|other| other.canonicalize().ok() != Some(real))
+                {
+                    return Err(usage(format!(
+                        "two programs named {} would be sent: rename one",
+                        name.display()
+                    )));
+                }
             }
         }
         let mut staging = client.staging().await?;

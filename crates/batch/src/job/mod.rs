@@ -4,6 +4,7 @@ pub mod faults;
 pub mod files;
 pub mod program;
 pub mod resources;
+pub mod several;
 pub mod spellings;
 
 use std::collections::BTreeMap;
@@ -20,6 +21,7 @@ use cmde_protocol::cpu::{Features, Level};
 use cmde_protocol::duration::milliseconds;
 use cmde_protocol::job::{JobSpec, OnDivergence, Program, Recovery, Route, Script};
 use cmde_protocol::journal;
+use cmde_protocol::limits::RANKS;
 use faults::ScenarioOption;
 use files::FileOptions;
 use resources::ResourceOptions;
@@ -77,13 +79,19 @@ pub struct JobOptions {
     /// Run each rank inside this Apptainer image, a file or a directory
     #[arg(long, value_name = "IMAGE")]
     container: Option<PathBuf>,
+    /// What MPI_UNIVERSE_SIZE tells a program that spawns [default: its ranks, a script's tasks, or a private cluster's cores]
+    #[arg(long, value_name = "N", env = "MPIEXEC_UNIVERSE_SIZE", value_parser = clap::value_parser!(u32).range(1..=i64::from(RANKS)))]
+    universe_size: Option<u32>,
+    /// PROGRAM is a file that gives each rank its program, as for srun
+    #[arg(long)]
+    pub multi_prog: bool,
     /// The job's name [default: the program's]
     #[arg(short = 'J', long, value_name = "NAME")]
     job_name: Option<String>,
     /// For mpiexec's -env, and a job file's `env`
     #[arg(long, hide = true, value_parser = setting)]
     pub set_env: Vec<(OsString, OsString)>,
-    /// A program, or builtin:laplace, builtin:pi, builtin:detector or builtin:doublet, and its arguments
+    /// A program, or builtin:laplace, builtin:pi, builtin:detector or builtin:doublet, and its arguments; more programs may follow, each after `: -n N`
     #[arg(trailing_var_arg = true, value_name = "PROGRAM")]
     pub command: Vec<OsString>,
 }
@@ -136,17 +144,33 @@ fn setting(text: &str) -> Result<(OsString, OsString), &'static str> {
 impl JobOptions {
     /// The job, to run in this directory with this environment. A script stands for the command's first word.
     pub fn spec(&self, script: Option<Script>) -> Result<JobSpec> {
-        let (directory, ranks) = (current_directory()?, self.ranks.unwrap_or(1));
+        let (directory, mut ranks) = (current_directory()?, self.ranks.unwrap_or(1));
         let Some((name, arguments)) = self.command.split_first() else {
             return Err(usage("no PROGRAM is named: put it after the options"));
         };
-        let (program, own_ranks) = match script {
-            Some(script) => (Program::Script(Box::new(Script { ranks, ..script })), 1),
-            None if self.container.is_some() => {
-                (Program::File { path: name.clone(), name: name.clone() }, ranks)
+        let (segments, is_contained) = (several::split(&self.command), self.container.is_some());
+        let (program, arguments, own_ranks) = match script {
+            Some(script) => {
+                (Program::Script(Box::new(Script { ranks, ..script })), arguments.into(), 1)
             }
-            None => (program::named(name, &directory)?, ranks),
+            None if self.multi_prog || segments.len() > 1 => {
+                let parts = match self.multi_prog {
+                    true => several::from_file(name.as_ref(), arguments, ranks)?,
+                    false => several::joined(&segments, ranks)?,
+                };
+                ranks = parts.iter().map(|part| part.ranks).fold(0, u32::saturating_add);
+                (program::several(parts, &directory, is_contained)?, Vec::new(), ranks)
+            }
+            None if is_contained => (
+                Program::File { path: name.clone(), name: name.clone() },
+                several::unescaped(arguments),
+                ranks,
+            ),
+            None => (program::named(name, &directory)?, several::unescaped(arguments), ranks),
         };
+        if ranks > 1 && !is_contained {
+            program::check_for_several_ranks(&program)?;
+        }
         let container =
             self.container.as_deref().map(|image| program::image(image, &program)).transpose()?;
         // Without --journal the path is only a name, and gets its directory when the cluster is known.
@@ -163,7 +187,8 @@ impl JobOptions {
             cpu_level: self.cpu_level,
             journal: (!self.no_journal)
                 .then(|| journal::fresh(journals.unwrap_or_default().join("0").as_ref(), token)),
-            arguments: arguments.to_vec(),
+            arguments,
+            universe_size: self.universe_size,
             environment: BTreeMap::from_iter(environment).into_iter().collect(),
             route: match self.route {
                 RouteOption::Auto => Route::Auto,
@@ -207,7 +232,7 @@ impl JobOptions {
 
     /// The checked job of `run` or `trial`, which need a number of ranks.
     pub fn for_a_run(&self) -> Result<JobSpec> {
-        if self.ranks.is_none() {
+        if self.ranks.is_none() && several::split(&self.command).len() == 1 {
             return Err(usage("the number of ranks is required: give it with -n or --ranks"));
         }
         let spec = self.spec(None)?;

@@ -44,6 +44,7 @@ const ABSENT: Verdict = Verdict::Refused(libc::ENOENT);
 
 #[derive(Clone, Default)]
 pub struct Settings {
+    /// How many the job has when the incarnation begins.
     pub ranks: u32,
     /// The job's own.
     pub directory: PathBuf,
@@ -160,7 +161,7 @@ impl Recorder {
     /// that to be past the call, whichever of the rank's messages have been lost.
     pub fn note_progress(&mut self, requests: u64) -> Result<(), Halt> {
         let requests = requests.max(self.progress.0);
-        if self.settings.ranks > 1 && self.progress != (requests, true) {
+        if (self.settings.ranks > 1 || requests > 0) && self.progress != (requests, true) {
             self.log.add(Record::Progress(requests))?;
             self.progress = (requests, true);
         }
@@ -174,6 +175,11 @@ impl Recorder {
 
     pub fn hidden_length(&self, id: FileId) -> Option<u64> {
         self.leftovers.length(id)
+    }
+
+    /// A lone rank that has made an MPI request may have spawned others since.
+    fn may_have_peers(&self) -> bool {
+        self.settings.ranks > 1 || self.progress.0 > 0
     }
 
     fn parts(&mut self) -> (&mut Changes, &mut Log, &mut Uses) {
@@ -227,7 +233,7 @@ impl Recorder {
         if self.unsynced.contains(path) {
             return Ok(());
         }
-        if self.settings.ranks > 1 && self.settings.is_used_by_all(path) {
+        if self.may_have_peers() && self.settings.is_used_by_all(path) {
             self.uses.note(&mut self.log, Key::INSTALLED, Use::Change, path)?;
             let cause = format!("it has changed {}, which any rank may use", path.display());
             self.note_not_alone(cause)?;

@@ -111,7 +111,7 @@ impl Recorder {
     /// A reader gets the file as it was before the appends that a replay has yet to make.
     fn hide_appends(&mut self, path: &Path, file: &File, id: FileId) -> Result<Verdict, Halt> {
         let length = self.leftovers.length(id);
-        let is_shared = self.settings.ranks > 1 && !self.settings.is_installed(path);
+        let is_shared = self.may_have_peers() && !self.settings.is_installed(path);
         if is_shared && self.uses.claims.get(Key::contents(id))?.appenders > length.is_some().into()
         {
             return Err(Halt::Unsure(format!(

@@ -60,7 +60,7 @@ fn check(model: impl Fn() + Send + Sync + 'static) {
 /// Both ends of the mailboxes of a job's first `N` ranks. The job has two.
 fn mailboxes<const N: usize>() -> [(Mailbox, RankMailbox); N] {
     let _ = (&*sys::SLEEPERS, &*sys::DOORBELL, &*socket::COURIER);
-    let node_segment = NodeSegment::new(2, 2).unwrap();
+    let mut node_segment = NodeSegment::new(2, 2).unwrap();
     std::array::from_fn(|place| {
         let rank = Rank(place as u32);
         let settings = Settings {
@@ -70,14 +70,16 @@ fn mailboxes<const N: usize>() -> [(Mailbox, RankMailbox); N] {
             ignores_divergence: false,
             never_replays: false,
             unexpected_budget_bytes: 0,
+            ranks: 2,
+            world: Default::default(),
         };
         let (executor, _) =
-            Mailbox::new(&node_segment, &settings, &Cut::default()).unwrap().unwrap();
+            Mailbox::new(&mut node_segment, &settings, &Cut::default()).unwrap().unwrap();
         executor.announce();
         // Makes the views that would otherwise be made on another thread.
         let layout = &node_segment.layout;
         let _ = (layout.bell(rank.0), layout.find(Rank(1)), layout.senders(rank.0).count());
-        let _ = layout.receiver(rank.0);
+        let _ = (layout.receiver(rank.0), layout.is_in_use(1, 0), layout.is_in_use(1, 1));
         let _ = (layout.shm_queue(0, (0, 1), None), executor.sent(), executor.consumed());
         let mut mailbox = RankMailbox::open().unwrap();
         mailbox.enter().unwrap();

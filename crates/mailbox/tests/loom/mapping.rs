@@ -22,7 +22,7 @@ unsafe impl Shared for AtomicU32 {}
 // SAFETY: an atomic.
 unsafe impl Shared for AtomicU64 {}
 // SAFETY: an array has nothing but its elements.
-unsafe impl<T: Shared> Shared for [T; 2] {}
+unsafe impl<T: Shared, const N: usize> Shared for [T; N] where Self: Default {}
 // SAFETY: it has nothing but its field.
 unsafe impl<T: Shared> Shared for Line<T> {}
 
@@ -61,6 +61,10 @@ impl Drop for Memory {
 pub fn sealed_file(_name: &str, _len: usize) -> io::Result<File> {
     QUEUES.with_borrow_mut(BTreeMap::clear);
     File::open("/dev/null")
+}
+
+pub fn grow(_file: &File, _len: usize) -> io::Result<()> {
+    Ok(())
 }
 
 impl Mapping {

@@ -302,6 +302,27 @@ pub fn read_blob(
     Ok(())
 }
 
+pub fn read_common(
+    (file, part): super::Common,
+    history: &mut History,
+    witness: &mut impl Witness,
+) -> Result<(), Error> {
+    let mut next = part.start;
+    loop {
+        let start = match rustix::fs::seek(&file, SeekFrom::Data(next)) {
+            Ok(data) if data < part.end => data - data % WINDOW_BYTES,
+            Ok(_) | Err(rustix::io::Errno::NXIO) => return Ok(()),
+            Err(error) => return Err(error).doing("reading shared windows"),
+        };
+        let mut buffer = Buffer::new(CHUNK_BYTES);
+        file.read_exact_at(buffer.as_mut(), start).doing("reading shared windows")?;
+        let window = Window { space: Space::Common, start: start - part.start };
+        let layers = history.store(window, None, (0..CHUNK_BYTES / PAGE).collect(), buffer);
+        layers.into_iter().try_for_each(|(layer, chunk)| witness.take(layer, chunk))?;
+        next = start + WINDOW_BYTES;
+    }
+}
+
 /// From a process's `mem`, which also reaches pages that it may not read itself. `process_vm_readv`
 /// would pin each page, and so have a copy made of one that the process and its copy still share.
 fn read_pages(memory: &File, mut address: u64, mut bytes: &mut [u8]) -> Result<(), Error> {

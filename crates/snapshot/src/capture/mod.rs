@@ -8,6 +8,8 @@ mod objects;
 mod program;
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
@@ -36,10 +38,17 @@ const BUSY_PATIENCE: Duration = Duration::from_secs(2);
 const CHANGE_PATIENCE: Duration = Duration::from_millis(50);
 const BUSY_POLL: Duration = Duration::from_micros(300);
 
+/// Bytes of a given file that other process trees map too. Each image has one such part of it.
+pub type Common = (File, Range<u64>);
+
 /// The one for whom an image is taken.
 pub trait Witness {
     /// Every thread is stopped. It may refuse the moment.
     fn at_pause(&mut self, used: Vec<UsedFile>) -> Result<(), Error>;
+    /// Its part of the common memory, once nobody changes that any more.
+    fn common(&mut self) -> Result<Option<Common>, Error> {
+        Ok(None)
+    }
     /// They are about to be let go. A SIGSTOP from here keeps the processes as the image has them.
     fn at_thaw(&mut self, pidfds: Vec<OwnedFd>);
     /// Takes a layer, with its chunk unless the last image had that. Until the last is taken, each
@@ -133,6 +142,9 @@ impl ProcessTree {
             // A copy would share these with the process.
             for (index, blob) in inventory.blobs.iter().enumerate() {
                 memory::read_blob(frozen.tree, Space::Blob(index), blob, history, witness)?;
+            }
+            if let Some(common) = witness.common()? {
+                memory::read_common(common, history, witness)?;
             }
             frozen.tree.fork_copies(&mut description, unread, copies)?;
             witness.at_thaw(frozen.pidfds());

@@ -118,6 +118,7 @@ impl Export {
                     self.pages.write_all_at(bytes, offset).doing(ACTION)?
                 }
                 (Space::Process(_), _) => return unsupported("a chunk belongs to no process"),
+                (Space::Common, _) => return unsupported("it shares memory with other ranks"),
                 (Space::Blob(blob), _) => {
                     let path = files::blob_path(&self.directory, blob);
                     let file = File::options().write(true).open(path).doing(ACTION)?;

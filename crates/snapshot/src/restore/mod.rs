@@ -9,6 +9,7 @@ mod program;
 mod tree;
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::FileExt;
 
 use cmde_protocol::control_page::Alias;
 
@@ -32,6 +33,8 @@ pub struct Restoring<'a> {
     injectors: BTreeMap<usize, SyscallInjector>,
     /// For the id of each process and group in the image, the one that it has now.
     ids: BTreeMap<i32, i32>,
+    /// Where its part of the common memory goes.
+    pub common: Option<crate::Common>,
 }
 
 impl<'a> Restoring<'a> {
@@ -47,8 +50,14 @@ impl<'a> Restoring<'a> {
         if tree.setting.has_namespaces {
             tree.ask(&Request::SetClocks(description.clocks)).doing("setting its clocks")?;
         }
-        let mut restoring =
-            Self { description, tree, supplies, injectors: BTreeMap::new(), ids: BTreeMap::new() };
+        let mut restoring = Self {
+            description,
+            tree,
+            supplies,
+            injectors: BTreeMap::new(),
+            ids: BTreeMap::new(),
+            common: None,
+        };
         restoring.grow_tree()?;
         for (index, program) in description.programs() {
             let injector = restoring.injectors.get_mut(&index).ok_or(Error::Ended)?;
@@ -63,6 +72,19 @@ impl<'a> Restoring<'a> {
         for (place, bytes) in layer.parts(chunk)? {
             match layer.window.space {
                 Space::Blob(blob) => self.supplies.fill_blob(blob, place, bytes)?,
+                Space::Common => match &self.common {
+                    Some((file, part))
+                        if place.saturating_add(bytes.len() as u64) <= part.end - part.start =>
+                    {
+                        file.write_all_at(bytes, part.start + place)
+                            .doing("filling shared windows")?
+                    }
+                    _ => {
+                        return unsupported(
+                            "there is no room for its shared windows: lift the executor's `ulimit -f`",
+                        );
+                    }
+                },
                 Space::Process(index) => match self.injectors.get(&index) {
                     Some(injector) => injector.tracee.write(place, bytes)?,
                     None => return unsupported("a chunk belongs to no process"),
@@ -74,7 +96,7 @@ impl<'a> Restoring<'a> {
 
     /// Lets the process tree run.
     pub fn finish(self) -> Result<ProcessTree, Error> {
-        let Self { description, mut tree, mut supplies, injectors, ids } = self;
+        let Self { description, mut tree, mut supplies, injectors, ids, .. } = self;
         let alias = |(&known, &real)| Alias { known, real, tid_address: 0 };
         let process_aliases: Vec<Alias> = ids.iter().map(alias).collect();
         let mut stopped = Vec::new();

@@ -153,7 +153,7 @@ impl Job {
                     planned.awaits(rank, now_ms)
                         && (reached == Some((rank, trigger)) || self.is_at(trigger, rank))
                 };
-                Some((0..self.spec.ranks).map(Rank).filter(is_there).choose(&mut random)?)
+                Some((0..self.ranks()).map(Rank).filter(is_there).choose(&mut random)?)
             }
         };
         let Some(victims) = aim(members, Some(self), &planned.fault, focus, &mut random) else {

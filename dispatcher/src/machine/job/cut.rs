@@ -74,12 +74,17 @@ impl Cutting {
     ) -> Self {
         let mut placed = job.placed();
         placed.retain(|(incarnation, _)| ranks.contains(&incarnation.rank));
-        let kept = job.saves.kept().iter().map(|savepoint| savepoint.id).collect();
-        let prepare = Instruction::Prepare { kept, is_partial: draft.is_partial };
+        let kept: Vec<_> = job.saves.kept().iter().map(|savepoint| savepoint.id).collect();
+        let (sharers, is_partial) = (job.sharers(), draft.is_partial);
+        let prepare = |rank| Instruction::Prepare {
+            kept: kept.clone(),
+            is_partial,
+            sharers: sharers.get(&rank).copied(),
+        };
         let (phase, (deadline_ms, awaited, cuts)) = (Phase::Preparing, Default::default());
         let mut cutting =
             Self { draft, began_ms: now_ms, deadline_ms, phase, ranks, placed, awaited, cuts };
-        cutting.ask(phase, now_ms + PREPARE_MS, |_| prepare.clone(), order);
+        cutting.ask(phase, now_ms + PREPARE_MS, prepare, order);
         cutting
     }
 

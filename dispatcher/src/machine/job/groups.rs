@@ -6,6 +6,7 @@ use cmde_protocol::clause::Clause;
 use cmde_protocol::group::{GroupCut, Members, Membership, Rollback, Tail};
 use cmde_protocol::job::Recovery;
 use cmde_protocol::savepoint::Progress;
+use cmde_protocol::setback::Setback;
 use cmde_protocol::status::EventKind;
 use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{ComponentId, IncarnationNumber, Rank, SavepointId};
@@ -93,6 +94,19 @@ impl Job {
 
     pub fn goes_back_whole(&self) -> bool {
         self.record.goes_back_whole || self.is_one_group()
+    }
+
+    /// Why all ranks go back when this one leaves its executor, if they do. After a hand-over nothing is replayed.
+    pub fn setback_of(&self, rank: Rank, is_handed_over: bool) -> Option<Setback> {
+        if self.record.has_racing_threads && !is_handed_over {
+            Some(Setback::RacingThreads)
+        } else if self.goes_back_with_a_sharer(rank) {
+            Some(Setback::SharedWindow)
+        } else if self.record.goes_back_whole && !is_handed_over {
+            Some(Setback::NoReplay)
+        } else {
+            self.is_one_group().then_some(Setback::OneGroup)
+        }
     }
 
     pub fn member(&self, rank: Rank) -> Option<&Member> {

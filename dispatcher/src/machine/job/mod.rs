@@ -2,16 +2,21 @@
 
 mod cut;
 mod groups;
+mod nodes;
 mod paths;
 mod savepoint_schedule;
 mod saves;
 mod stalls;
 mod steps;
 mod table;
+mod worlds;
+
+use std::collections::BTreeMap;
 
 use cmde_protocol::array::Array;
 use cmde_protocol::client::Reply;
 use cmde_protocol::job::JobSpec;
+use cmde_protocol::pmi;
 use cmde_protocol::ring::Plan;
 use cmde_protocol::status::{Event, EventKind, JobState};
 use cmde_protocol::timeline::{TimelineEvent, What};
@@ -41,6 +46,8 @@ pub struct Job {
     pub paths: paths::Paths,
     pub terminal: Terminal,
     pub injector: Injector,
+    /// Each rank's last request, until it can be served.
+    pub requests: BTreeMap<Incarnation, pmi::Request>,
     /// For a step, what is known of the `srun` that waits for it.
     pub srun: Srun,
     /// The link of an attached job's submitter, and how much output it has taken.
@@ -78,6 +85,7 @@ impl Job {
             paths: Default::default(),
             terminal: Terminal::default(),
             srun: Srun::default(),
+            requests: BTreeMap::new(),
             submitter: None,
             suspenders: Vec::new(),
             warnings: Vec::new(),
@@ -153,7 +161,7 @@ impl Job {
     pub fn placements(&self) -> Vec<ComponentId> {
         match &self.record.kind {
             Kind::Script { placements } => placements.clone(),
-            _ => self.record.ranks.iter().filter_map(|rank| rank.executor).collect(),
+            _ => self.ranks_in_slots().filter_map(|rank| rank.executor).collect(),
         }
     }
 
@@ -229,6 +237,10 @@ impl Job {
             first,
             timeline_events,
         })
+    }
+
+    pub fn has_noted(&self, message: &str) -> bool {
+        self.record.events.iter().any(|event| event.message == message)
     }
 
     pub fn note(&mut self, at_ms: u64, kind: EventKind, message: String) -> &mut Event {

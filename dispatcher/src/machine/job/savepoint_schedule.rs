@@ -33,7 +33,7 @@ impl Job {
         let usual_ms = self.spec.savepoint_every_ms.unwrap_or(default_ms);
         let for_output_ms = self.has_held_output().then_some(cheap_ms);
         let for_faults_ms = (self.goes_back_whole() || record.saves_often).then(|| {
-            let between_faults_ms = faults.mean_life_ms() / u64::from(self.spec.ranks);
+            let between_faults_ms = faults.mean_life_ms() / u64::from(self.ranks());
             let best = |cost_ms: u64| best_interval_ms(cost_ms.max(1), between_faults_ms);
             // A job that has gone back takes its first at once, to learn what one costs.
             let has_gone_back =

@@ -157,7 +157,7 @@ impl Job {
     pub fn begin_savepoint(&mut self, id: SavepointId, now_ms: u64, order: impl Orders) {
         let needs = self.record.ranks.iter().map(|rank| rank.needs).collect();
         let draft = Savepoint { id, job: self.id(), needs, ..Savepoint::default() };
-        let ranks = (0..self.spec.ranks).map(Rank).collect();
+        let ranks = (0..self.ranks()).map(Rank).collect();
         self.saves.under_way = Some(Cutting::begin(self, draft, ranks, now_ms, order));
     }
 

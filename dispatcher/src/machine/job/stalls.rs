@@ -3,15 +3,21 @@
 //! Ranks tell of their stalls at different moments. That does no harm: the first to be woken after
 //! its report would need a message that had been sent before its sender's, and the counts would show
 //! that one in flight. So no timeout is involved, and a slow link never looks like a deadlock.
+//!
+//! A rank that polls, or has other threads, may go on by itself. Its stall is *tentative*: it repeats that for as long as
+//! it holds, and a standstill that rests on it is only warned of.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use cmde_protocol::Rank;
-use cmde_protocol::stall::{Stall, Traffic};
+use cmde_protocol::stall::{Manner, Stall, Traffic};
 
+use super::Job;
 use crate::records::RankRecord;
 
 const RANKS_NAMED: usize = 16;
+/// Tentative stalls count when they have all been repeated for so long, and lapse when one has not.
+const QUIET_MS: u64 = 5_000;
 
 type ByRank = BTreeMap<Rank, Stall>;
 
@@ -21,6 +27,11 @@ pub struct Stalls {
     /// The ranks that have told of the same stall again, since a rank last ended.
     repeated: BTreeSet<Rank>,
     was_throttled: bool,
+    /// When each tentative stall was last told of, and since when no stall has changed.
+    heard_ms: BTreeMap<Rank, u64>,
+    changed_ms: u64,
+    /// For the job's status, while a deadlock is likely.
+    pub warning: Option<String>,
 }
 
 /// Why no rank of a job can be woken.
@@ -31,6 +42,8 @@ pub enum Standstill {
     Diverged(String),
     /// With who waits for whom.
     Deadlock(String),
+    /// The same but for tentative stalls, with the whole warning.
+    Likely(String),
 }
 
 fn traffic(stall: &Stall, peer: Rank) -> Traffic {
@@ -101,8 +114,11 @@ fn shortfall(stalls: &ByRank, ranks: &[RankRecord]) -> Option<String> {
 }
 
 fn who_waits(stalls: &ByRank, ranks: &[RankRecord]) -> String {
-    let waiting =
-        stalls.iter().map(|(rank, stall)| format!("rank {rank} waits for {}", stall.waits_for));
+    let waiting = stalls.iter().map(|(rank, Stall { waits_for, manner, .. })| match manner {
+        Manner::Blocked => format!("rank {rank} waits for {waits_for}"),
+        Manner::Polling => format!("rank {rank} polls for {waits_for}"),
+        Manner::BesideThreads => format!("a thread of rank {rank} waits for {waits_for}"),
+    });
     let finished = ranks.iter().enumerate().filter(|(_, record)| record.finished);
     let all = waiting.chain(finished.map(|(rank, _)| format!("rank {rank} has exited")));
     let mut lines: Vec<String> = all.take(RANKS_NAMED).collect();
@@ -113,25 +129,41 @@ fn who_waits(stalls: &ByRank, ranks: &[RankRecord]) -> String {
 }
 
 impl Stalls {
-    pub fn note(&mut self, rank: Rank, stall: Stall) {
-        match self.by_rank.get(&rank) == Some(&stall) {
-            true => self.repeated.insert(rank),
-            false => self.repeated.remove(&rank),
-        };
+    pub fn note(&mut self, rank: Rank, stall: Stall, now_ms: u64) {
+        if self.by_rank.get(&rank) == Some(&stall) {
+            self.repeated.insert(rank);
+        } else {
+            self.repeated.remove(&rank);
+            (self.changed_ms, self.warning) = (now_ms, None);
+        }
+        self.heard_ms.remove(&rank);
+        self.heard_ms.extend(stall.is_tentative().then_some((rank, now_ms)));
         self.by_rank.insert(rank, stall);
+    }
+
+    pub fn expire(&mut self, now_ms: u64) {
+        let lapsed = self.heard_ms.iter().filter(|(_, at_ms)| **at_ms + QUIET_MS < now_ms);
+        Vec::from_iter(lapsed.map(|(rank, _)| *rank))
+            .into_iter()
+            .for_each(|rank| self.forget(rank));
     }
 
     pub fn forget(&mut self, rank: Rank) {
         self.by_rank.remove(&rank);
+        self.heard_ms.remove(&rank);
         self.repeated.clear();
+        self.warning = None;
     }
 
     pub fn forget_all(&mut self) {
-        self.by_rank.clear();
+        *self = Self { was_throttled: self.was_throttled, ..Self::default() };
     }
 
     /// A job is found to be throttled only once.
     pub fn standstill(&mut self, ranks: &[RankRecord]) -> Option<Standstill> {
+        if self.heard_ms.values().any(|&at_ms| at_ms < self.changed_ms + QUIET_MS) {
+            return None;
+        }
         let (stalls, unfinished) =
             (&self.by_rank, ranks.iter().filter(|rank| !rank.finished).count());
         if stalls.is_empty() || stalls.len() < unfinished || is_anything_in_flight(stalls, ranks) {
@@ -152,13 +184,28 @@ impl Stalls {
             format!("rank {rank} waits for {}, where it had gone on before", stalls[rank].waits_for)
         };
         let shortfall = shortfall(stalls, ranks).or_else(|| outrun.first().map(has_gone_on));
-        Some(shortfall.map_or(Standstill::Deadlock(waits), Standstill::Diverged))
+        if shortfall.is_some() || self.heard_ms.is_empty() {
+            return Some(shortfall.map_or(Standstill::Deadlock(waits), Standstill::Diverged));
+        }
+        let warning = format!(
+            "no message moves, and every rank waits: {waits}; unless a rank is computing meanwhile, the program is in deadlock"
+        );
+        self.warning.replace(warning.clone()).is_none().then_some(Standstill::Likely(warning))
+    }
+}
+
+impl Job {
+    /// Whether a rank has been replayed, and another has exited.
+    pub fn may_lack_an_answer(&self) -> bool {
+        let ranks = &self.record.ranks;
+        ranks.iter().any(|rank| rank.finished) && ranks.iter().any(|rank| rank.incarnation.0 > 1)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use cmde_protocol::fragment::Mark;
+    use cmde_protocol::stall::Manner;
 
     use super::*;
 
@@ -171,9 +218,10 @@ mod tests {
             is_short_of_log: false,
             refetching: Vec::new(),
             peers,
+            manner: Manner::Blocked,
         };
         let mut stalls = Stalls::default();
-        (0..reports).for_each(|_| stalls.note(Rank(1), stall.clone()));
+        (0..reports).for_each(|_| stalls.note(Rank(1), stall.clone(), 0));
         let consumed = vec![(Rank(1), Mark { next: consumed, ..Mark::default() })];
         let exited = RankRecord { finished: true, consumed, ..RankRecord::default() };
         stalls.standstill(&[exited, RankRecord::default()])
@@ -195,9 +243,10 @@ mod tests {
                 is_throttled: false,
                 is_short_of_log: false,
                 refetching: vec![(Rank(0), 9)],
+                manner: Manner::Blocked,
                 peers: vec![(Rank(0), Traffic { consumed: 10, ..Traffic::default() })],
             };
-            stalls.note(Rank(1), stall);
+            stalls.note(Rank(1), stall, 0);
             let sent = vec![(Rank(1), Mark { next: sent, ..Mark::default() })];
             let exited = RankRecord { finished: true, sent, ..RankRecord::default() };
             stalls.standstill(&[exited, RankRecord::default()])

@@ -63,6 +63,9 @@ impl<'a> Layout<'a> {
         home: Option<&str>,
     ) -> Result<(), Lost> {
         let primary = copies.holders.first().map(|holder| holder.server);
+        if primary.is_none() && self.epoch != Epoch::FIRST {
+            copies.added = Some(self.epoch);
+        }
         self.count(copies, -1);
         let is_present =
             |holder: &Holder| !matches!(self.health(holder.server), None | Some(Health::Missed));
@@ -113,7 +116,7 @@ impl<'a> Layout<'a> {
 
     fn add(&self, copies: &mut Copies, server: ComponentId) {
         // An empty channel needs no filling.
-        let is_filled = self.epoch == Epoch::FIRST;
+        let is_filled = self.epoch == copies.first_epoch();
         let fresh = Holder { server, since: self.epoch, is_filled, is_leaving: false };
         match copies.holders.iter_mut().find(|holder| holder.server == server) {
             Some(holder) => holder.is_leaving = false,
@@ -147,7 +150,7 @@ impl<'a> Layout<'a> {
             let server = copies.holders[place].server;
             cost(server, server)
         });
-        if let Some(place) = worst.filter(|_| self.epoch != Epoch::FIRST)
+        if let Some(place) = worst.filter(|_| self.epoch != copies.first_epoch())
             && let old = copies.holders[place].server
             && let Some(new) = self.best_newcomer(copies, Some(old), turn, home)
             && cost(new, old) < cost(old, old)

@@ -40,8 +40,10 @@ pub fn lacked_ability(executor: &MemberRecord, spec: &JobSpec) -> Option<&'stati
     }
 }
 
+/// How many ranks it needs room for.
 fn unfinished(job: &Job) -> u32 {
-    job.spec.ntasks() - job.record.ranks.iter().filter(|rank| rank.finished).count() as u32
+    let all = job.spec.ntasks().max(job.ranks_in_slots().count() as u32);
+    all - job.ranks_in_slots().filter(|rank| rank.finished).count() as u32
 }
 
 #[derive(Clone, Copy)]

@@ -112,6 +112,8 @@ struct Marks {
     in_place: usize,
     ignored_statuses: [usize; 2],
     unweighted: usize,
+    no_arguments: [usize; 2],
+    ignored_codes: usize,
 }
 
 static MARKS: LazyLock<Marks> = LazyLock::new(|| Marks {
@@ -120,6 +122,8 @@ static MARKS: LazyLock<Marks> = LazyLock::new(|| Marks {
     ignored_statuses: [c"mpi_fortran_status_ignore_", c"mpi_fortran_statuses_ignore_"]
         .map(loaded::address_of),
     unweighted: loaded::address_of(c"mpi_fortran_unweighted_"),
+    no_arguments: [c"mpi_fortran_argv_null_", c"mpi_fortran_argvs_null_"].map(loaded::address_of),
+    ignored_codes: loaded::address_of(c"mpi_fortran_errcodes_ignore_"),
 });
 
 #[inline]
@@ -134,6 +138,14 @@ fn address(pointer: Address) -> Address {
 #[inline]
 fn ignores_status(pointer: usize) -> bool {
     MARKS.ignored_statuses.contains(&pointer)
+}
+
+fn is_no_arguments(pointer: usize) -> bool {
+    MARKS.no_arguments.contains(&pointer)
+}
+
+fn ignores_codes(pointer: usize) -> bool {
+    pointer == MARKS.ignored_codes
 }
 
 fn is_unweighted(pointer: usize) -> bool {

@@ -80,7 +80,7 @@ pub fn list(all: &mut impl Listing) {
     functions! { all, mpi, Always:
         MPI_Init() = initialize(mpi, MPI_THREAD_SINGLE).map(drop)?;
         MPI_Init_thread(required: i32, provided: Out<i32>) = initialize(mpi, required)? => provided;
-        MPI_Info_create_env(info: New<Info>) = environment::description(mpi) => info;
+        MPI_Info_create_env(info: New<Info>) = environment::description(mpi, environment::thread_level()) => info;
         // Programs subtract these, so the low bits serve.
         MPI_Address(location: Input, address: Out<i32>) = location.value() as i32 => address;
     }

@@ -38,20 +38,33 @@ referenced! { |reference| {
         const { assert!(size_of::<Self>() == size_of::<usize>()) };
         std::mem::transmute_copy(&reference)
     };
-    [] Input, [] Output, [] Lent, [] Ranges, [] Statuses, [] PointerOut, [] Unread, [] Words, [] WordLists,
-    [T, const IS_CONST: bool] Pointer<T, IS_CONST>, [T, const IS_CONST: bool] List<T, IS_CONST>, [T: Encoding] Freed<T>,
+    [] Input, [] Output, [] Lent, [] Ranges, [] Statuses, [] PointerOut, [] Unread, [] Argv,
+    [T, const IS_CONST: bool] Pointer<T, IS_CONST>, [T, const IS_CONST: bool] List<T, IS_CONST>, [T: Encoding] Freed<T>, [T: Encoding] New<T>,
     [] UserFunction, [] LargeUserFunction, [] CommCopy, [] CommDelete, [] TypeCopy, [] TypeDelete, [] WinCopy,
     [] WinDelete, [] CommHandler, [] WinHandler, [] FileHandler, [] SessionHandler, [] QueryFunction, [] FreeFunction,
     [] CancelFunction, [] Conversion, [] LargeConversion, [] ExtentFunction
 }
 
 // Compilers pass a length in either width, so only the narrow one is read.
-impl Referenced for Str {
-    type Length = u32;
 
-    unsafe fn at(reference: usize, length: u32) -> Self {
-        Self(reference as *mut u8, [length as usize])
-    }
+macro_rules! with_a_length {
+    ($($type:ty: |$string:ident| $made:expr;)*) => {$(
+        impl Referenced for $type {
+            type Length = u32;
+
+            unsafe fn at(reference: usize, length: u32) -> Self {
+                let $string = Str(reference as *mut u8, [length as usize]);
+                $made
+            }
+        }
+    )*};
+}
+
+with_a_length! {
+    Str: |string| string;
+    RootStr: |string| Self(string);
+    Words: |string| Self(string.0, string.1);
+    WordLists: |string| Self(Words(string.0, string.1));
 }
 
 impl Referenced for Text {

@@ -31,7 +31,7 @@ variables! {
     MPIR_F08_MPI_STATUSES_IGNORE_OBJ: [AtomicI32; 5] = [const { AtomicI32::new(0) }; 5];
     MPI_F08_STATUS_IGNORE: Writable = Writable::new(MPIR_F08_MPI_STATUS_IGNORE_OBJ.as_ptr().cast_mut());
     MPI_F08_STATUSES_IGNORE: Writable = Writable::new(MPIR_F08_MPI_STATUSES_IGNORE_OBJ.as_ptr().cast_mut());
-    MPI_T_PVAR_ALL_HANDLES: AtomicUsize = AtomicUsize::new(0);
+    MPI_T_PVAR_ALL_HANDLES: AtomicUsize = AtomicUsize::new(usize::MAX);
     MPIR_fortran_true: AtomicI32 = AtomicI32::new(1);
     MPIR_fortran_false: AtomicI32 = AtomicI32::new(0);
 }

@@ -19,6 +19,10 @@ typedef int MPI_Request, MPI_Session, MPI_Win, MPI_Fint;
 typedef long MPI_Aint, MPI_Count, MPI_Offset;
 /* The tag is MPICH's, since C++ puts it in the names of functions that take a file. */
 typedef struct ADIOI_FileD *MPI_File;
+typedef struct MPIR_T_enum_s *MPI_T_enum;
+typedef struct MPIR_T_cvar_handle_s *MPI_T_cvar_handle;
+typedef struct MPIR_T_pvar_handle_s *MPI_T_pvar_handle;
+typedef struct MPIR_T_pvar_session_s *MPI_T_pvar_session;
 
 typedef struct MPI_Status {
     int private_count[2];
@@ -74,7 +78,36 @@ extern MPI_F08_status *MPI_F08_STATUS_IGNORE, *MPI_F08_STATUSES_IGNORE;
 #define MPI_ERRCODES_IGNORE ((int *)0)
 #define MPI_ARGV_NULL ((char **)0)
 #define MPI_ARGVS_NULL ((char ***)0)
+#define MPI_T_ENUM_NULL ((MPI_T_enum)0)
+#define MPI_T_CVAR_HANDLE_NULL ((MPI_T_cvar_handle)0)
+#define MPI_T_PVAR_HANDLE_NULL ((MPI_T_pvar_handle)0)
+#define MPI_T_PVAR_SESSION_NULL ((MPI_T_pvar_session)0)
+#define MPI_T_PVAR_ALL_HANDLES ((MPI_T_pvar_handle)-1)
 "#;
+
+/// The functions of the tool interface that never look at their arguments, and so are listed without any.
+const TOOLS: [&str; 20] = [
+    "enum_get_info(MPI_T_enum, int *, char *, int *)",
+    "enum_get_item(MPI_T_enum, int, int *, char *, int *)",
+    "cvar_get_info(int, char *, int *, int *, MPI_Datatype *, MPI_T_enum *, char *, int *, int *, int *)",
+    "cvar_get_index(const char *, int *)",
+    "cvar_handle_alloc(int, void *, MPI_T_cvar_handle *, int *)",
+    "cvar_handle_free(MPI_T_cvar_handle *)",
+    "cvar_read(MPI_T_cvar_handle, void *)",
+    "cvar_write(MPI_T_cvar_handle, const void *)",
+    "pvar_get_info(int, char *, int *, int *, int *, MPI_Datatype *, MPI_T_enum *, char *, int *, int *, int *, int *, int *)",
+    "pvar_get_index(const char *, int, int *)",
+    "pvar_handle_alloc(MPI_T_pvar_session, int, void *, MPI_T_pvar_handle *, int *)",
+    "pvar_handle_free(MPI_T_pvar_session, MPI_T_pvar_handle *)",
+    "pvar_read(MPI_T_pvar_session, MPI_T_pvar_handle, void *)",
+    "pvar_readreset(MPI_T_pvar_session, MPI_T_pvar_handle, void *)",
+    "pvar_write(MPI_T_pvar_session, MPI_T_pvar_handle, const void *)",
+    "category_get_info(int, char *, int *, char *, int *, int *, int *, int *)",
+    "category_get_index(const char *, int *)",
+    "category_get_cvars(int, int, int *)",
+    "category_get_pvars(int, int, int *)",
+    "category_get_categories(int, int, int *)",
+];
 
 const CLOSING: &str = "
 #ifdef __cplusplus
@@ -100,5 +133,6 @@ pub fn header() -> String {
     let mut prototypes = Vec::new();
     super::list(&mut prototypes);
     text.extend(prototypes.iter().map(Prototype::declarations));
+    text.extend(TOOLS.map(|tool| format!("int MPI_T_{tool};\nint PMPI_T_{tool};\n")));
     text + CLOSING
 }

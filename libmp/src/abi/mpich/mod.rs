@@ -33,6 +33,8 @@ mod errors;
 mod results;
 #[path = "../shared/table/mod.rs"]
 mod table;
+#[path = "../shared/tools.rs"]
+mod tools;
 #[path = "../shared/values.rs"]
 mod values;
 
@@ -66,7 +68,7 @@ const SPLITS_BY_MEMORY: std::ops::RangeInclusive<i32> = MPI_COMM_TYPE_SHARED..=M
 /// The world's attributes that are not the standard's.
 const OWN_ATTRIBUTES: [(i32, i32); 0] = [];
 
-/// Classes that only the header of MPICH 5 has, or that are MPICH's own. None is ever raised here.
+/// The classes of the tool interface, of MPICH 5's header alone, and MPICH's own. No handler is ever given one.
 const UNUSED_CLASSES: [std::ops::RangeInclusive<i32>; 3] = [54..=54, 59..=81, 101..=107];
 
 /// MPICH's marks for `MPI_IN_PLACE` and `MPI_BUFFER_AUTOMATIC` are the chapters' own.
@@ -80,8 +82,17 @@ fn ignores_status(pointer: usize) -> bool {
     pointer == 1
 }
 
+fn is_no_arguments(pointer: usize) -> bool {
+    pointer == 0
+}
+
+fn ignores_codes(pointer: usize) -> bool {
+    pointer == 0
+}
+
 pub(super) fn list(all: &mut impl Listing) {
     table::list(all);
     conversions::list(all);
+    tools::list(all);
     bindings::list(all);
 }

@@ -100,7 +100,7 @@ impl UserHandler {
 }
 
 impl HandlerFunction for UserHandler {
-    fn call(&self, mpi: Mpi, owner: Place, code: Code) {
+    fn call(&self, mpi: Mpi, owner: Place, code: Code) -> Code {
         let (function, proxy, kind) = (self.function, self.proxy.get(), self.kind);
         // A handle narrower than a file's lies in the first bytes.
         let (mut handle, mut code) = (i64::from((self.handle)(owner)), errors::number(code));
@@ -111,6 +111,7 @@ impl HandlerFunction for UserHandler {
             Some(closure) => outside(mpi, || call!(function, handle, code, closure.state)),
             None => outside(mpi, || call!(function, &raw mut handle, &raw mut code, 0usize)),
         }
+        Code::Program(code)
     }
 }
 

@@ -19,6 +19,12 @@ constants! {
         MPI_THREAD_FUNNELED = 1,
         MPI_THREAD_SERIALIZED = 2,
         MPI_THREAD_MULTIPLE = 3,
+        MPI_T_ERR_NOT_INITIALIZED = 55,
+        MPI_T_ERR_INVALID_INDEX = 57,
+        MPI_T_ERR_INVALID_HANDLE = 59,
+        MPI_T_ERR_INVALID_SESSION = 62,
+        MPI_T_ERR_INVALID = 72,
+        MPI_T_ERR_INVALID_NAME = 73,
         MPI_COMM_TYPE_SHARED = 0,
         MPI_COMBINER_NAMED = 0,
         MPI_COMBINER_DUP = 1,
@@ -181,7 +187,7 @@ pub const SPLITS_BY_MEMORY: std::ops::RangeInclusive<i32> =
 /// The world's attributes that are not the standard's. Faults are never shown to the program.
 pub const OWN_ATTRIBUTES: [(i32, i32); 1] = [(MPI_FT, 0)];
 
-/// The classes of the tool interface and of ULFM. None is ever raised here.
+/// The classes of the tool interface and of ULFM. No handler is ever given one.
 pub const UNUSED_CLASSES: [std::ops::RangeInclusive<i32>; 3] = [54..=67, 72..=73, 75..=77];
 
 // The pointers that are marks in C, and no addresses.

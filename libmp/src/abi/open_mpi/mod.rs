@@ -32,6 +32,8 @@ pub(super) mod errors;
 mod results;
 #[path = "../shared/table/mod.rs"]
 mod table;
+#[path = "../shared/tools.rs"]
+mod tools;
 #[path = "../shared/values.rs"]
 pub(super) mod values;
 
@@ -69,6 +71,14 @@ fn ignores_status(pointer: usize) -> bool {
     pointer == STATUS_IGNORE
 }
 
+fn is_no_arguments(pointer: usize) -> bool {
+    pointer == 0
+}
+
+fn ignores_codes(pointer: usize) -> bool {
+    pointer == 0
+}
+
 fn is_unweighted(pointer: usize) -> bool {
     pointer == UNWEIGHTED
 }
@@ -91,6 +101,7 @@ pub(super) fn tell_fortran_of_marks() {
 fn list(all: &mut impl Listing) {
     table::list(all);
     conversions::list(all);
+    tools::list(all);
     extensions::list(all);
 }
 

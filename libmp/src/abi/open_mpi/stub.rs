@@ -67,5 +67,7 @@ macro_rules! first_calls {
 first_calls! {
     MPI_Init PMPI_Init(argc: *mut c_int, argv: *mut c_void);
     MPI_Init_thread PMPI_Init_thread(argc: *mut c_int, argv: *mut c_void, required: c_int, provided: *mut c_int);
+    MPI_Session_init PMPI_Session_init(info: *mut c_void, errhandler: *mut c_void, session: *mut c_void);
+    MPI_T_init_thread PMPI_T_init_thread(required: c_int, provided: *mut c_int);
     MPI_Get_library_version PMPI_Get_library_version(version: *mut c_char, length: *mut c_int);
 }

@@ -62,10 +62,11 @@ impl UserHandler {
 
 impl HandlerFunction for UserHandler {
     /// Open MPI passes a message after the code, and some handlers print it.
-    fn call(&self, mpi: Mpi, owner: Place, code: Code) {
+    fn call(&self, mpi: Mpi, owner: Place, code: Code) -> Code {
         let (mut handle, mut code) = ((self.handle)(owner), errors::number(code));
         let (function, message) = (self.function, c"an MPI call has failed".as_ptr());
-        outside(mpi, || call!(function, &raw mut handle, &raw mut code, message, 0usize))
+        outside(mpi, || call!(function, &raw mut handle, &raw mut code, message, 0usize));
+        Code::Program(code)
     }
 }
 

@@ -30,6 +30,9 @@ pub trait Argument: Spelled + Copy {
     fn blame(self, _: Mpi) -> Option<Blame> {
         None
     }
+
+    /// The call has failed.
+    fn clear(self) {}
 }
 
 /// Declares a type that is taken by `$take`, with no way to fail.
@@ -79,8 +82,7 @@ plain! {
     Status08(Status) = "MPI_F08_status", |status| -> Status { status.0 }
     Variadic(i32) = "const int @, ...", |_first| -> () {}
     Unread(usize) = "const char *", |_string| -> () {}
-    Words(usize) = "char **", |_words| -> () {}
-    WordLists(usize) = "char ***", |_lists| -> () {}
+    Argv(usize) = "char ***", |_argv| -> () {}
 }
 plain!(@as i32 = "int", |number| -> i32 { number });
 plain!(@as Statuses = "MPI_Status *", |statuses| -> Statuses { statuses });
@@ -185,6 +187,11 @@ impl<T: Copy, const IS_CONST: bool> Pointer<T, IS_CONST> {
         unsafe { self.0.read_unaligned() }
     }
 
+    /// For the few calls that do not go through `take`.
+    pub fn get_if_valid(self) -> Result<T> {
+        valid(self.0).map(|_| self.get())
+    }
+
     /// The pointer as an array of one value.
     #[inline]
     pub fn list(self) -> List<T> {
@@ -214,6 +221,37 @@ impl<T: Copy> Out<T> {
     /// For the few calls that take no lock, and so do not go through `take`.
     pub fn set_if_valid(self, value: T) -> Result {
         valid(self.0).map(|_| self.set(value))
+    }
+}
+
+/// A pointer to a handle that the call makes, which is null if that fails.
+#[repr(transparent)]
+pub struct New<T: Encoding>(Out<Handle<T>>);
+
+impl<T: Encoding> Clone for New<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T: Encoding> Copy for New<T> {}
+
+impl<T: Encoding> Spelled for New<T> {
+    fn spelling() -> String {
+        pointer_to::<Handle<T>>(false)
+    }
+}
+
+impl<T: Encoding> Argument for New<T> {
+    type Taken = Out<Handle<T>>;
+
+    #[inline]
+    fn take(self, mpi: Mpi) -> Result<Self::Taken> {
+        self.0.take(mpi)
+    }
+
+    fn clear(self) {
+        let _ = self.0.set_if_valid(Handle::of(Id::NULL));
     }
 }
 
@@ -427,5 +465,61 @@ impl Argument for Str {
             }
         };
         Ok(text.to_vec())
+    }
+}
+
+/// A string that only the root of the call gives, and that is read only there.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct RootStr(pub Str);
+
+/// An array of strings, likewise. In Fortran all have one length, and lie end to end.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Words(pub(super) *mut u8, pub(super) Length);
+
+/// The arguments of several programs. In Fortran they are a matrix, with a row for each program.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct WordLists(pub Words);
+
+plain!(@as RootStr = "const char *", |text| -> Str { text.0 });
+plain!(@as Words = "char **", |words| -> Words { words });
+plain!(@as WordLists = "char ***", |lists| -> WordLists { lists });
+
+impl Words {
+    fn is_null(self) -> bool {
+        self.0.is_null() || face::is_no_arguments(self.0.addr())
+    }
+
+    /// `None` for C's null, and for Fortran's blank.
+    pub fn get(self, mpi: Mpi, index: usize) -> Result<Option<Vec<u8>>> {
+        let word = match self.1.first() {
+            Some(len) => self.0.wrapping_add(index * len),
+            None => List::<*mut u8>(self.0.cast()).get(index)?,
+        };
+        let word = (!word.is_null()).then(|| Str(word, self.1).take(mpi)).transpose()?;
+        Ok(word.filter(|word| !(face::IS_FORTRAN && word.is_empty())))
+    }
+
+    /// The words at these places, up to the one that ends the list.
+    fn until_end(self, mpi: Mpi, places: impl Iterator<Item = usize>) -> Result<Vec<Vec<u8>>> {
+        places
+            .take_while(|_| !self.is_null())
+            .map_while(|place| self.get(mpi, place).transpose())
+            .collect()
+    }
+
+    pub fn all(self, mpi: Mpi) -> Result<Vec<Vec<u8>>> {
+        self.until_end(mpi, 0..)
+    }
+}
+
+impl WordLists {
+    pub fn of(self, mpi: Mpi, program: usize, programs: usize) -> Result<Vec<Vec<u8>>> {
+        match face::IS_FORTRAN || self.0.is_null() {
+            true => self.0.until_end(mpi, (program..).step_by(programs)),
+            false => Words(List::<*mut u8>(self.0.0.cast()).get(program)?, self.0.1).all(mpi),
+        }
     }
 }

@@ -24,7 +24,7 @@ pub fn call(
     function: &str,
     when: When,
     body: &dyn Fn(Mpi) -> Result,
-    blame: &dyn Fn(Mpi) -> Option<Blame>,
+    at_failure: &dyn Fn(Mpi) -> Option<Blame>,
 ) -> i32 {
     let Some(mpi) = runtime::lock() else {
         let cause = "it was called from a signal handler during another call";
@@ -35,7 +35,7 @@ pub fn call(
         When::Initialized => runtime::admit(mpi).and_then(|()| body(mpi)),
     };
     let code =
-        result.map_or_else(|error| raise(mpi, function, blame(mpi), error), |()| MPI_SUCCESS);
+        result.map_or_else(|error| raise(mpi, function, at_failure(mpi), error), |()| MPI_SUCCESS);
     runtime::unlock(mpi);
     code
 }
@@ -46,10 +46,7 @@ fn raise(mpi: Mpi, function: &str, blame: Option<Blame>, error: Error) -> i32 {
     // A library for the other MPI that was loaded late gives handles that name nothing, and may ignore the code.
     choice::refuse_mixtures();
     codes().remember(function, &error);
-    if !errhandler::handle(mpi, blame, &error) {
-        die(function, &error);
-    }
-    number(error.code)
+    number(errhandler::handle(mpi, blame, &error).unwrap_or_else(|| die(function, &error)))
 }
 
 /// Raises an error that the program has asked for.

@@ -69,7 +69,7 @@ numbered! {
         Identical = MPI_IDENT, Congruent = MPI_CONGRUENT, Similar = MPI_SIMILAR, Unequal = MPI_UNEQUAL,
     }
     ThreadLevel {
-        Single = MPI_THREAD_SINGLE, Funneled = MPI_THREAD_FUNNELED, Serialized = MPI_THREAD_SERIALIZED,
+        Single = MPI_THREAD_SINGLE, Funneled = MPI_THREAD_FUNNELED, Serialized = MPI_THREAD_SERIALIZED, Multiple = MPI_THREAD_MULTIPLE,
     }
     Flavor {
         Create = MPI_WIN_FLAVOR_CREATE, Allocate = MPI_WIN_FLAVOR_ALLOCATE,

@@ -16,6 +16,7 @@ use std::rc::Rc;
 
 use cmde_protocol::Rank;
 
+use crate::mpi::collective::team::Team;
 use crate::mpi::progress::{self, Work};
 use crate::mpi::request::status::Status;
 use crate::mpi::request::{Active, Request};
@@ -30,24 +31,59 @@ trait Rounds {
     fn work(self: Rc<Self>) -> Work<Status>;
 }
 
-impl<F: AsyncFn() -> Result + 'static> Rounds for F {
-    fn run(&self, mpi: Mpi) -> Result {
-        progress::run(mpi, self())
-    }
+struct Planned<F>(Team, F);
 
-    fn work(self: Rc<Self>) -> Work<Status> {
-        Box::pin(async move { self().await.map(|()| Status::EMPTY) })
+impl<F: AsyncFn(&Team) -> Result> Planned<F> {
+    async fn carry_out(&self) -> Result {
+        let outcome = self.1(&self.0).await;
+        self.0.take_failure().and(outcome)
     }
 }
 
-impl Plan {
-    #[inline]
-    fn new(carry_out: impl AsyncFn() -> Result + 'static) -> Self {
-        Self(Rc::new(carry_out))
+impl<F: AsyncFn(&Team) -> Result + 'static> Rounds for Planned<F> {
+    fn run(&self, mpi: Mpi) -> Result {
+        progress::run(mpi, self.carry_out())
     }
 
-    fn idle() -> Self {
-        Self::new(async || Ok(()))
+    fn work(self: Rc<Self>) -> Work<Status> {
+        Box::pin(async move { self.carry_out().await.map(|()| Status::EMPTY) })
+    }
+}
+
+/// Each kind has tags of its own. So when one rank's call is refused and that rank does not make it again, its
+/// calls of other kinds still match their peers'.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// What the library does for its own ends.
+    Internal,
+    Finalize,
+    Barrier,
+    Broadcast,
+    Gather,
+    Scatter,
+    AllGather,
+    AllToAll,
+    Neighbours,
+    Reduce,
+    AllReduce,
+    ReduceScatter,
+    Scan,
+}
+
+impl Kind {
+    pub const COUNT: usize = Self::Scan as usize + 1;
+}
+
+impl Plan {
+    /// Comes after all checks of the arguments, since a call that is refused has not begun.
+    #[inline]
+    fn new(
+        team: Team,
+        comm: &Communicator,
+        carry_out: impl AsyncFn(&Team) -> Result + 'static,
+    ) -> Self {
+        comm.begin(&team);
+        Self(Rc::new(Planned(team.deferring_errors(), carry_out)))
     }
 
     #[inline]

@@ -5,7 +5,7 @@
 use bytemuck::{Pod, bytes_of, cast_slice, pod_collect_to_vec};
 use cmde_protocol::Rank;
 
-use super::team::{Team, check_size};
+use super::team::Team;
 use crate::mpi::endpoint::{Part, Payload};
 use crate::mpi::error::zeroed;
 use crate::mpi::{Buffer, Result};
@@ -154,7 +154,7 @@ impl Team {
     /// Returns all the blocks. Each round doubles what a rank holds.
     pub async fn all_gather(&self, own: Vec<u8>, all: &[usize]) -> Result<Vec<u8>> {
         let (bounds, mut held) = (self.bounds_from_here(all, self.size()), own);
-        check_size(held.len(), bounds[1])?;
+
         for distance in doublings(self.size()) {
             let count = distance.min(self.size() - distance);
             let room = zeroed(bounds[distance + count] - bounds[distance])?;

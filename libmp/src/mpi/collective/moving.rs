@@ -3,6 +3,7 @@
 use cmde_protocol::Rank;
 use cmde_protocol::limits::KIB;
 
+use super::Kind;
 use super::blocks::{Blocks, pack_all, unpack_all};
 use super::movement::bounds;
 use super::team::{Team, check_fits, check_size};
@@ -26,13 +27,14 @@ pub(super) type Transfers = Vec<(Rank, Buffer)>;
 /// One round, in which each block goes straight to its rank. Empty ones do not travel.
 pub(super) fn directly(
     team: Team,
+    comm: &Communicator,
     mut sends: Transfers,
     mut receives: Transfers,
     is_in_place: bool,
 ) -> Plan {
     sends.retain(|(_, block)| block.bytes() > 0);
     receives.retain(|(_, block)| block.bytes() > 0);
-    Plan::new(async move || {
+    Plan::new(team, comm, async move |team| {
         let mut round = team.round();
         round.is_lenient = true;
         // A send has read its block by the time that it returns.
@@ -63,17 +65,17 @@ fn own_block(mpi: Mpi, given: Given, all: &[Buffer], rank: usize) -> Result<Buff
 }
 
 pub fn barrier(mpi: Mpi, comm: &Communicator) -> Result<Plan> {
-    let team = comm.whole_team(mpi);
-    Ok(Plan::new(async move || team.barrier().await))
+    let team = comm.with_both_groups(comm.next_team(mpi, Kind::Barrier));
+    Ok(Plan::new(team, comm, async move |team| team.barrier().await))
 }
 
 pub fn broadcast(mpi: Mpi, given: Given, root: Root, comm: &Communicator) -> Result<Plan> {
-    let team = comm.team(mpi);
+    let team = comm.next_team(mpi, Kind::Broadcast);
     let (top, source) = match Role::of(comm, root)? {
-        Role::Bystander => return Ok(Plan::idle()),
+        Role::Bystander => return Ok(Plan::new(team, comm, async |_| Ok(()))),
         Role::Root => {
             let (first, buffer) = (comm.peers().members[0], given.check(mpi)?);
-            return Ok(Plan::new(async move || team.send(first, &buffer).await));
+            return Ok(Plan::new(team, comm, async move |team| team.send(first, &buffer).await));
         }
         Role::Within(root) => (root, team.parent(root)),
         Role::Facing(root) => (0, team.parent(0).or(Some(root))),
@@ -83,9 +85,11 @@ pub fn broadcast(mpi: Mpi, given: Given, root: Root, comm: &Communicator) -> Res
         && team.size() > 4
         && buffer.bytes() / team.size() >= SCATTERED_SHARE_BYTES
     {
-        return Ok(Plan::new(async move || team.broadcast_in_shares(top, &buffer).await));
+        return Ok(Plan::new(team, comm, async move |team| {
+            team.broadcast_in_shares(top, &buffer).await
+        }));
     }
-    Ok(Plan::new(async move || {
+    Ok(Plan::new(team, comm, async move |team| {
         if let Some(source) = source {
             team.receive_into(source, &buffer).await?;
         }
@@ -102,7 +106,8 @@ pub fn rooted(
     root: Root,
     comm: &Communicator,
 ) -> Result<Plan> {
-    let (team, peers, role) = (comm.team(mpi), comm.peers(), Role::of(comm, root)?);
+    let team = comm.next_team(mpi, if scatters { Kind::Scatter } else { Kind::Gather });
+    let (peers, role) = (comm.peers(), Role::of(comm, root)?);
     let is_root = role == Role::Root || role == Role::Within(team.rank);
     let blocks = if is_root { all.check(mpi, peers.size())? } else { Vec::new() };
     let mut single = match role {
@@ -112,7 +117,8 @@ pub fn rooted(
             let own = own_block(mpi, own, &blocks, root)?;
             // Only a scatter's root knows the size of the blocks, since receivers may have room to spare.
             if !scatters && is_forwarded(all, &own, &team) {
-                return Ok(gather_on_a_tree(team, root, own, blocks));
+                blocks.iter().try_for_each(|block| check_fits(own.bytes(), block.bytes()))?;
+                return Ok(gather_on_a_tree(team, comm, root, own, blocks));
             }
             vec![(team.member(root), own)]
         }
@@ -123,13 +129,19 @@ pub fn rooted(
         many.pop();
     }
     let (sends, receives) = if scatters { (many, single) } else { (single, many) };
-    Ok(directly(team, sends, receives, false))
+    Ok(directly(team, comm, sends, receives, false))
 }
 
-fn gather_on_a_tree(team: Team, root: usize, own: Buffer, blocks: Vec<Buffer>) -> Plan {
-    Plan::new(async move || {
+fn gather_on_a_tree(
+    team: Team,
+    comm: &Communicator,
+    root: usize,
+    own: Buffer,
+    blocks: Vec<Buffer>,
+) -> Plan {
+    Plan::new(team, comm, async move |team| {
         let Some(packed) = team.gather(root, own.packed()?).await? else { return Ok(()) };
-        check_fits(own.bytes(), blocks[0].bytes())?;
+
         for (block, bytes) in blocks.iter().zip(packed.chunks(own.bytes())) {
             block.unpack(0, bytes);
         }
@@ -138,32 +150,32 @@ fn gather_on_a_tree(team: Team, root: usize, own: Buffer, blocks: Vec<Buffer>) -
 }
 
 pub fn all_gather(mpi: Mpi, own: Given, all: Blocks, comm: &Communicator) -> Result<Plan> {
-    let team = comm.team(mpi);
+    let team = comm.next_team(mpi, Kind::AllGather);
     let blocks = all.check(mpi, comm.peers().size())?;
     if let Some(remote) = &comm.remote {
         let sends = with_each(&team, remote, vec![own.check(mpi)?; remote.size()]);
         let receives = with_each(&team, remote, blocks);
-        return Ok(directly(team, sends, receives, false));
+        return Ok(directly(team, comm, sends, receives, false));
     }
     let (is_in_place, own) = (own.0.is_in_place(), own_block(mpi, own, &blocks, team.rank)?);
     let all = bounds(blocks.iter().map(Buffer::bytes));
+    check_size(own.bytes(), blocks[team.rank].bytes())?;
     if all[team.size()] / team.size() >= DIRECT_BLOCK_BYTES {
-        check_size(own.bytes(), blocks[team.rank].bytes())?;
         let [sends, receives] = [vec![own; team.size()], blocks].map(|blocks| {
             let mut transfers = with_each(&team, comm.peers(), blocks);
             transfers.truncate(team.size() - usize::from(is_in_place));
             transfers
         });
-        return Ok(directly(team, sends, receives, false));
+        return Ok(directly(team, comm, sends, receives, false));
     }
-    Ok(Plan::new(async move || {
+    Ok(Plan::new(team, comm, async move |team| {
         unpack_all(&blocks, &team.all_gather(own.packed()?, &all).await?);
         Ok(())
     }))
 }
 
 pub fn all_to_all(mpi: Mpi, sent: Blocks, received: Blocks, comm: &Communicator) -> Result<Plan> {
-    let (team, peers) = (comm.team(mpi), comm.peers());
+    let (team, peers) = (comm.next_team(mpi, Kind::AllToAll), comm.peers());
     let is_in_place = sent.is_in_place() && comm.remote.is_none();
     let incoming = received.check(mpi, peers.size())?;
     let outgoing = if is_in_place { incoming.clone() } else { sent.check(mpi, peers.size())? };
@@ -172,11 +184,11 @@ pub fn all_to_all(mpi: Mpi, sent: Blocks, received: Blocks, comm: &Communicator)
     }
     if comm.remote.is_none() && is_forwarded(received, &incoming[0], &team) {
         check_size(outgoing[0].bytes(), incoming[0].bytes())?;
-        return Ok(Plan::new(async move || {
+        return Ok(Plan::new(team, comm, async move |team| {
             unpack_all(&incoming, &team.all_to_all(pack_all(&outgoing)?).await?);
             Ok(())
         }));
     }
     let [sends, receives] = [outgoing, incoming].map(|blocks| with_each(&team, peers, blocks));
-    Ok(directly(team, sends, receives, is_in_place))
+    Ok(directly(team, comm, sends, receives, is_in_place))
 }

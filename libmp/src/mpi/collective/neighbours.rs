@@ -1,5 +1,6 @@
 //! The collectives among neighbours in a topology.
 
+use super::Kind;
 use super::Plan;
 use super::blocks::Blocks;
 use super::moving::{Transfers, directly};
@@ -20,7 +21,7 @@ fn exchange(
     received: Blocks,
     comm: &Communicator,
 ) -> Result<Plan> {
-    let (team, topology) = (comm.team(mpi), topology::of(comm)?);
+    let (team, topology) = (comm.next_team(mpi, Kind::Neighbours), topology::of(comm)?);
     let [sources, destinations] = topology.neighbours(team.rank);
     let sends: Vec<_> = destinations.iter().zip(sent(destinations.len())?).collect();
     let mut receives: Vec<_> = sources.iter().zip(received.check(mpi, sources.len())?).collect();
@@ -32,5 +33,5 @@ fn exchange(
         let blocks = blocks.into_iter();
         blocks.filter_map(|(rank, block)| Some((team.member((*rank)?), block))).collect()
     });
-    Ok(directly(team, sends, receives, false))
+    Ok(directly(team, comm, sends, receives, false))
 }

@@ -3,6 +3,7 @@
 use cmde_protocol::Rank;
 use cmde_protocol::limits::KIB;
 
+use super::Kind;
 use super::movement::bounds;
 use super::team::Team;
 use super::{Plan, Role};
@@ -56,13 +57,15 @@ impl Operands {
     }
 
     pub fn reduce(self, mpi: Mpi, length: i64, root: Root, comm: &Communicator) -> Result<Plan> {
-        let (team, role) = (comm.team(mpi), Role::of(comm, root)?);
+        let (team, role) = (comm.next_team(mpi, Kind::Reduce), Role::of(comm, root)?);
         let root = match role {
-            Role::Bystander => return Ok(Plan::idle()),
+            Role::Bystander => return Ok(Plan::new(team, comm, async |_| Ok(()))),
             Role::Root => {
                 let output = Buffer::new(self.receive, count(length)?, mpi.get(self.datatype)?)?;
                 let first = comm.peers().members[0];
-                return Ok(Plan::new(async move || team.receive_into(first, &output).await));
+                return Ok(Plan::new(team, comm, async move |team| {
+                    team.receive_into(first, &output).await
+                }));
             }
             Role::Within(root) => team.member(root),
             Role::Facing(root) => root,
@@ -75,7 +78,7 @@ impl Operands {
             let (reduction, datatype) = self.reduction(mpi)?;
             (reduction, Buffer::new(self.send, length, datatype)?, None)
         };
-        Ok(Plan::new(async move || {
+        Ok(Plan::new(team, comm, async move |team| {
             match (team.reduce(input.packed()?, &reduction).await?, &output) {
                 (Some(result), Some(output)) => output.unpack(0, &result),
                 (Some(result), None) => team.send(root, &result[..]).await?,
@@ -87,7 +90,8 @@ impl Operands {
     }
 
     pub fn all_reduce(self, mpi: Mpi, length: i64, comm: &Communicator) -> Result<Plan> {
-        let (team, remote, length) = (comm.team(mpi), remote_leader(comm), count(length)?);
+        let (team, remote, length) =
+            (comm.next_team(mpi, Kind::AllReduce), remote_leader(comm), count(length)?);
         let (reduction, input, output) = self.check(mpi, length, length, comm)?;
         if output.bytes() >= HALVED_BYTES
             && let (Reduction::Predefined(operation), None) = (&reduction, remote)
@@ -95,15 +99,15 @@ impl Operands {
             && let Some(unit) = output.layout().unit.filter(|_| output.is_plain())
         {
             let (operation, unit) = (*operation, unit.size());
-            return Ok(Plan::new(async move || {
+            return Ok(Plan::new(team, comm, async move |team| {
                 team.all_reduce_in_halves([&input, &output], unit, operation).await
             }));
         }
-        Ok(Plan::new(async move || {
+        Ok(Plan::new(team, comm, async move |team| {
             let result = match remote {
                 None => team.all_reduce(input.packed()?, &reduction).await?,
                 Some(_) => {
-                    let theirs = reduce_across(&team, &input, &reduction, remote).await?;
+                    let theirs = reduce_across(team, &input, &reduction, remote).await?;
                     team.broadcast(0, theirs.map_or_else(|| zeroed(output.bytes()), Ok)?).await?
                 }
             };
@@ -113,7 +117,7 @@ impl Operands {
     }
 
     pub fn reduce_scatter(self, mpi: Mpi, shares: Shares, comm: &Communicator) -> Result<Plan> {
-        let (team, remote) = (comm.team(mpi), remote_leader(comm));
+        let (team, remote) = (comm.next_team(mpi, Kind::ReduceScatter), remote_leader(comm));
         let lengths = match shares {
             Shares::Even(length) => vec![count(length)?; team.size()],
             Shares::Varying(lengths) => {
@@ -123,8 +127,8 @@ impl Operands {
         let total = lengths.iter().copied().fold(0, usize::saturating_add);
         let (reduction, input, output) = self.check(mpi, total, lengths[team.rank], comm)?;
         let all = bounds(lengths.iter().map(|length| length * input.layout().size));
-        Ok(Plan::new(async move || {
-            let result = reduce_across(&team, &input, &reduction, remote).await?;
+        Ok(Plan::new(team, comm, async move |team| {
+            let result = reduce_across(team, &input, &reduction, remote).await?;
             output.unpack(0, &team.scatter(0, result.unwrap_or_default(), &all).await?);
             Ok(())
         }))
@@ -138,10 +142,10 @@ impl Operands {
         comm: &Communicator,
     ) -> Result<Plan> {
         comm.check_intra()?;
-        let (team, length) = (comm.team(mpi), count(length)?);
+        let (team, length) = (comm.next_team(mpi, Kind::Scan), count(length)?);
         let received = if is_inclusive || team.rank > 0 { length } else { 0 };
         let (reduction, input, output) = self.check(mpi, length, received, comm)?;
-        Ok(Plan::new(async move || {
+        Ok(Plan::new(team, comm, async move |team| {
             let result = team.scan(input.packed()?, &reduction, is_inclusive).await?;
             result.inspect(|result| output.unpack(0, result));
             Ok(())

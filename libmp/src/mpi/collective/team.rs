@@ -1,5 +1,6 @@
 //! The ranks of one collective, and the rounds of messages that it consists of.
 
+use std::cell::RefCell;
 use std::cmp::Ordering;
 
 use cmde_protocol::Rank;
@@ -17,6 +18,9 @@ pub struct Team {
     pub rank: usize,
     pub context: u64,
     pub tag: i32,
+    /// Set for a collective of the program's, whose ranks may disagree on sizes. Others depend on this rank's later
+    /// rounds, so it goes on after an error, and keeps the first.
+    failure: Option<RefCell<Option<Error>>>,
 }
 
 /// Sends and receives that are under way together.
@@ -34,6 +38,10 @@ pub fn check_size(sent: usize, expected: usize) -> Result {
     match sent.cmp(&expected) {
         Ordering::Equal => Ok(()),
         Ordering::Greater => Err(Error::truncated(sent as u64, expected as u64)),
+        Ordering::Less if sent == 0 => fail!(
+            Other,
+            "another rank has failed in this collective, or has sent nothing: make the counts agree"
+        ),
         Ordering::Less => fail!(
             Count,
             "{sent} bytes were sent where {expected} are expected: make the counts agree"
@@ -56,6 +64,11 @@ impl Round<'_> {
     #[inline]
     pub fn send(&mut self, to: Rank, message: &(impl Payload + ?Sized)) {
         let (route, mpi) = (self.route(to), self.team.mpi);
+        if self.team.has_failed() {
+            // A message of the wrong size makes its receiver fail too, where it would take this rank's data for right.
+            let wrong: &[u8] = if message.bytes() == 0 { &[0] } else { &[] };
+            return self.requests.push(mpi.endpoint().start_copied_send(route, wrong));
+        }
         self.requests.push(match mpi.tasks.is_in_background() {
             true => mpi.endpoint().start_copied_send(route, message),
             false => mpi.endpoint().send_now(route, message, false),
@@ -104,11 +117,40 @@ impl Round<'_> {
             };
             result = result.and(check_size(sent, expected));
         }
-        result.map(|()| own)
+        self.team.defer(result).map(|()| own)
     }
 }
 
 impl Team {
+    #[inline]
+    pub fn new(mpi: Mpi, group: Shared<Group>, rank: usize, context: u64, tag: i32) -> Self {
+        Self { mpi, group, rank, context, tag, failure: None }
+    }
+
+    #[inline]
+    pub(super) fn deferring_errors(self) -> Self {
+        Self { failure: Some(RefCell::new(None)), ..self }
+    }
+
+    #[inline]
+    fn defer(&self, result: Result) -> Result {
+        match (result, &self.failure) {
+            (Err(error), Some(failure)) => _ = failure.borrow_mut().get_or_insert(error),
+            (result, _) => result?,
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn has_failed(&self) -> bool {
+        self.failure.as_ref().is_some_and(|failure| failure.borrow().is_some())
+    }
+
+    #[inline]
+    pub(super) fn take_failure(&self) -> Result {
+        self.failure.as_ref().and_then(RefCell::take).map_or(Ok(()), Err)
+    }
+
     #[inline]
     pub fn size(&self) -> usize {
         self.group.size()

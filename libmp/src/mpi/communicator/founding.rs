@@ -7,12 +7,14 @@ use std::rc::Rc;
 use cmde_protocol::Rank;
 use cmde_protocol::fragment::Purpose;
 use cmde_protocol::limits::RANKS;
+use cmde_protocol::pmi::Call;
 
 use super::Communicator;
 use super::group::{self, Group};
+use crate::mpi::collective::Kind;
 use crate::mpi::collective::team::Team;
 use crate::mpi::point_to_point::valid_tag;
-use crate::mpi::progress::run;
+use crate::mpi::progress::{self, run};
 use crate::mpi::request::Active;
 use crate::mpi::request::status::Status;
 use crate::mpi::topology::Topology;
@@ -20,7 +22,7 @@ use crate::mpi::{Blame, Entry, Id, Info, Mpi, Result, Shared, attribute};
 
 pub type Made = Option<Shared<Communicator>>;
 
-fn fresh_number(mpi: Mpi) -> u64 {
+pub(super) fn fresh_number(mpi: Mpi) -> u64 {
     let founded = mpi.communicators_founded.get() + 1;
     mpi.communicators_founded.set(founded);
     founded * u64::from(RANKS) + u64::from(mpi.endpoint().engine.rank().0)
@@ -38,8 +40,8 @@ fn copy(
 ) -> Shared<Communicator> {
     let new = Communicator::new(mpi, number, old.local.clone(), old.remote.clone())
         .expect("it has the same groups");
-    let hints = hints.unwrap_or(&old.hints).clone();
-    Communicator { topology: old.topology.clone(), hints, ..new }.child_of(old)
+    new.hints.add_all(hints.unwrap_or(&old.hints).clone());
+    Communicator { topology: old.topology.clone(), ..new }.child_of(old)
 }
 
 /// A communicator for a window or a file, which the program never sees.
@@ -108,10 +110,17 @@ pub fn split_by_colour(
     split(mpi, old, colour.map(|colour| colour.cast_unsigned().into()), key.into(), None)
 }
 
-/// No two ranks share memory, since either may move to another machine.
-pub fn split_by_type(mpi: Mpi, old: &Shared<Communicator>, is_by_memory: bool) -> Result<Made> {
-    let own = old.local.members[old.rank].0.into();
-    split(mpi, old, is_by_memory.then_some(own), 0, None)
+/// Ranks that are told that they can share memory are kept on one executor from then on.
+pub fn split_by_type(
+    mpi: Mpi,
+    old: &Shared<Communicator>,
+    is_by_memory: bool,
+    key: i32,
+) -> Result<Made> {
+    let has_neighbours = is_by_memory && old.everyone.size() > 1;
+    let node = has_neighbours.then(|| progress::ask(mpi, Call::Node).ok()).flatten();
+    let own = old.local.members[old.rank].0;
+    split(mpi, old, is_by_memory.then_some(node.unwrap_or(own).into()), key.into(), None)
 }
 
 fn check_within(old: &Communicator, group: &Group) -> Result {
@@ -135,7 +144,7 @@ pub fn among(
     tag: i32,
 ) -> Result<Option<Communicator>> {
     let Some(rank) = group.rank_of(mpi.endpoint().engine.rank()) else { return Ok(None) };
-    let team = Team { mpi, group: group.clone(), rank, context, tag };
+    let team = Team::new(mpi, group.clone(), rank, context, tag);
     Ok(Communicator::new(mpi, run(mpi, agree_on_number(&team))?, group, None))
 }
 
@@ -159,19 +168,21 @@ pub fn join(
     (bridge, remote_leader, tag): (Id<Communicator>, i32, i32),
 ) -> Result<Made> {
     local.check_intra()?;
-    let (team, leader) = (local.team(mpi), local.local.place(leader.into())?);
+    let (team, leader) = (local.next_team(mpi, Kind::Internal), local.local.place(leader.into())?);
     let mut theirs = Vec::new();
     if team.rank == leader {
-        let (bridge, number) = (mpi.get(bridge)?, fresh_number(mpi));
+        let bridge = mpi.get(bridge)?;
         let other = bridge.peers().member(remote_leader)?;
         let context = bridge.context(Purpose::Founding);
-        let across = Team { context, tag: valid_tag(tag)?, ..team.clone() };
+        let across = Team::new(mpi, team.group.clone(), team.rank, context, valid_tag(tag)?);
+        let number = fresh_number(mpi);
         let ours: Vec<u64> =
             local.local.members.iter().map(|member| member.0.into()).chain([number]).collect();
         let length = run(mpi, across.swap_values(other, &[ours.len() as u64], 1))?[0];
         theirs = run(mpi, across.swap_values(other, &ours, length as usize))?;
         theirs[length as usize - 1] = theirs[length as usize - 1].max(number);
     }
+    local.begin(&team);
     let mut theirs = run(mpi, team.share_list(leader, theirs))?;
     let number = theirs.pop().expect("the number comes last");
     let remote = group::of(mpi, theirs.into_iter().map(|member| Rank(member as u32)));

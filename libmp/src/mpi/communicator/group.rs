@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use crate::mpi::{Entry, Id, Mpi, Result, Shared};
 
 pub struct Group {
-    /// As `MPI_COMM_WORLD` numbers them.
+    /// As the job numbers them.
     pub members: Vec<Rank>,
     places: FxHashMap<Rank, usize>,
 }

@@ -3,6 +3,7 @@
 pub mod founding;
 pub mod group;
 pub mod sessions;
+pub mod spawn;
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -11,6 +12,7 @@ use cmde_protocol::Rank;
 use cmde_protocol::fragment::Purpose;
 use group::Group;
 
+use crate::mpi::collective::Kind;
 use crate::mpi::collective::team::Team;
 use crate::mpi::communicator::group::Likeness;
 use crate::mpi::point_to_point::buffered::Attachment;
@@ -22,6 +24,16 @@ pub const WORLD: u64 = 0;
 const SELF: u64 = 1;
 /// Stands in until an `MPI_Comm_idup` is complete.
 const UNNUMBERED: u64 = 2;
+/// The low bits of a collective's tag, which tell its kind.
+const KIND_BITS: u32 = 4;
+
+/// The standard's hints, which have this default.
+const ASSERTIONS: [&str; 4] = [
+    "mpi_assert_no_any_tag",
+    "mpi_assert_no_any_source",
+    "mpi_assert_exact_length",
+    "mpi_assert_allow_overtaking",
+];
 
 pub struct Communicator {
     pub number: Cell<u64>,
@@ -34,7 +46,7 @@ pub struct Communicator {
     pub hints: Info,
     pub send_buffer: Attachment,
     /// Each collective has a tag of its own, so that several can be under way.
-    collectives_begun: Cell<i32>,
+    collectives_begun: [Cell<i32>; Kind::COUNT],
 }
 
 kind!(Communicator = "MPI_Comm", Communicator, communicators);
@@ -46,10 +58,10 @@ impl Id<Communicator> {
 
 pub fn predefine(mpi: Mpi) {
     let own = mpi.endpoint().engine.rank();
-    let ranks = mpi.endpoint().engine.ranks();
+    let world = mpi.endpoint().mailbox.world();
     mpi.groups.predefine(Id::EMPTY, "", Group::new([]));
     for (id, name, number, members) in [
-        (Id::WORLD, "MPI_COMM_WORLD", WORLD, 0..ranks),
+        (Id::WORLD, "MPI_COMM_WORLD", WORLD, world.first.0..world.first.0 + world.ranks),
         (Id::SELF, "MPI_COMM_SELF", SELF, own.0..own.0 + 1),
     ] {
         let comm = Communicator::new(mpi, number, group::of(mpi, members.map(Rank)), None);
@@ -73,6 +85,7 @@ impl Communicator {
             }
             Some(remote) => group::of(mpi, remote.union(&local)),
         };
+        mpi.endpoint().engine.meet(*everyone.members.iter().max()?);
         Some(Self {
             number: number.into(),
             rank,
@@ -80,9 +93,9 @@ impl Communicator {
             remote,
             everyone,
             topology: None,
-            hints: Info::default(),
+            hints: Info::of(ASSERTIONS.map(|key| (key, "false".into()))),
             send_buffer: Attachment::default(),
-            collectives_begun: Cell::new(0),
+            collectives_begun: Default::default(),
         })
     }
 
@@ -111,21 +124,37 @@ impl Communicator {
         Ok(())
     }
 
-    /// Begins a collective within the local group.
+    /// For the next collective of this kind within the local group, if that comes to [begin](Self::begin).
     #[inline]
-    pub fn team(&self, mpi: Mpi) -> Team {
-        let tag = self.collectives_begun.get();
-        self.collectives_begun.set(tag.wrapping_add(1));
-        let context = self.context(Purpose::Collective);
-        Team { mpi, group: self.local.clone(), rank: self.rank, context, tag }
+    pub fn next_team(&self, mpi: Mpi, kind: Kind) -> Team {
+        let tag = self.collectives_begun[kind as usize].get() << KIND_BITS | kind as i32;
+        Team::new(mpi, self.local.clone(), self.rank, self.context(Purpose::Collective), tag)
     }
 
-    /// Begins a collective of both groups.
+    #[inline]
+    pub fn begin(&self, team: &Team) {
+        self.collectives_begun[team.tag as usize % (1 << KIND_BITS)]
+            .update(|begun| begun.wrapping_add(1));
+    }
+
+    pub fn with_both_groups(&self, team: Team) -> Team {
+        let rank = self
+            .everyone
+            .rank_of(self.local.members[self.rank])
+            .expect("everyone has the local group");
+        Team::new(team.mpi, self.everyone.clone(), rank, team.context, team.tag)
+    }
+
+    /// Begins a collective of the library's own within the local group. The call's arguments must have been checked.
+    pub fn team(&self, mpi: Mpi) -> Team {
+        let team = self.next_team(mpi, Kind::Internal);
+        self.begin(&team);
+        team
+    }
+
+    /// The same, for both groups.
     pub fn whole_team(&self, mpi: Mpi) -> Team {
-        let team = self.team(mpi);
-        let own = self.local.members[self.rank];
-        let rank = self.everyone.rank_of(own).expect("everyone has the local group");
-        Team { group: self.everyone.clone(), rank, ..team }
+        self.with_both_groups(self.team(mpi))
     }
 
     pub fn compare(&self, other: &Self) -> Likeness {
@@ -148,5 +177,6 @@ impl Communicator {
 /// Freeing is local: numbers are never used again, so nothing has to be agreed on.
 pub fn free(mpi: Mpi, id: Id<Communicator>) -> Result<Id<Communicator>> {
     attribute::delete_with_last(mpi, id)?;
+    mpi.parent.update(|parent| parent.filter(|parent| *parent != id));
     mpi.communicators.free(id)
 }

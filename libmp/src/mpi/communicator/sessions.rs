@@ -1,5 +1,4 @@
-//! MPI 4's sessions, within a program that has called `MPI_Init`. Their functions must be exported
-//! for MPICH's Fortran library to load, and programs take a function that they find for one that works.
+//! MPI 4's sessions. They share one library with `MPI_Init`, which runs while any of them is open.
 
 use cmde_protocol::fragment::Purpose;
 use xxhash_rust::xxh3::xxh3_64;
@@ -8,12 +7,14 @@ use super::founding::{self, Made};
 use super::group::{self, Group};
 use super::{Communicator, WORLD};
 use crate::mpi::environment::errhandler::{self, Errhandler};
+use crate::mpi::environment::{self, ThreadLevel};
 use crate::mpi::point_to_point::buffered::Attachment;
-use crate::mpi::{Entry, Id, Info, Mpi, Result, Shared};
+use crate::mpi::{Blame, Entry, Id, Info, Mpi, Result, Shared};
 
 #[derive(Default)]
 pub struct MpiSession {
     pub send_buffer: Attachment,
+    pub thread_level: ThreadLevel,
 }
 
 kind!(MpiSession = "MPI_Session", Session, mpi_sessions);
@@ -21,12 +22,21 @@ kind!(MpiSession = "MPI_Session", Session, mpi_sessions);
 pub const PROCESS_SETS: [(&str, Id<Communicator>); 2] =
     [("mpi://WORLD", Id::WORLD), ("mpi://SELF", Id::SELF)];
 
-pub fn begin(mpi: Mpi, errhandler: Shared<Errhandler>) -> Result<Shared<MpiSession>> {
-    let is_initialized = mpi.communicators.is_predefined(Id::WORLD);
-    ensure!(is_initialized, Unsupported, "cmde has sessions only after MPI_Init: call that first");
-    let session = Entry::new(MpiSession::default());
+pub fn begin(mpi: Mpi, hints: Info, errhandler: Shared<Errhandler>) -> Result<Shared<MpiSession>> {
+    let asked = hints.get(b"thread_level");
+    let level = ThreadLevel::ALL
+        .into_iter()
+        .find(|level| asked.as_deref() == Some(level.name().as_bytes()));
+    let session =
+        Entry::new(MpiSession { thread_level: level.unwrap_or_default(), ..Default::default() });
     errhandler::set(&session, errhandler)?;
+    environment::begin_use(mpi, session.thread_level)
+        .map_err(|error| error.blaming(Blame::of(&session)))?;
     Ok(session)
+}
+
+pub fn end(mpi: Mpi, id: Id<MpiSession>) -> Result<Id<MpiSession>> {
+    mpi.mpi_sessions.free(id).inspect(|_| environment::end_use(mpi))
 }
 
 pub fn nth_set(index: i32) -> Result<&'static [u8]> {
@@ -46,7 +56,7 @@ pub fn set_info(mpi: Mpi, name: &[u8]) -> Result<Info> {
     Ok(Info::of([("mpi_size", group_of(mpi, name)?.size().to_string())]))
 }
 
-/// Two names may give one tag. That does no harm, since no rank makes two communicators at once.
+/// Two names may give one tag, by a chance of 2⁻³¹. That matters only if two threads use them at once.
 fn among(mpi: Mpi, group: Shared<Group>, name: &[u8]) -> Result<Option<Communicator>> {
     founding::among(mpi, group, Purpose::Founding.context(WORLD), xxh3_64(name) as i32 | i32::MIN)
 }

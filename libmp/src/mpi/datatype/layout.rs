@@ -223,6 +223,40 @@ impl Layout {
         self.is_dense && (count <= 1 || self.extent() == self.size as i64)
     }
 
+    /// Where its last element begins, if none begins before the one before it. With `is_strict`, none may overlap
+    /// that one either.
+    pub fn last_start_if_ascending(&self, is_strict: bool) -> Option<i64> {
+        // The last start among so many of these, whose first lies at `first`.
+        let row = |count: usize, stride: i64, (first, last, end): (i64, i64, i64)| {
+            let least = if is_strict { end } else { last };
+            (count <= 1 || first + stride >= least).then(|| last + (count as i64 - 1) * stride)
+        };
+        let of_block = |Block { displacement, count, layout }: &Block| {
+            let Range { start, end } = layout.true_bounds;
+            let last = row(
+                *count,
+                layout.extent(),
+                (start, layout.last_start_if_ascending(is_strict)?, end),
+            )?;
+            let end = end + (*count as i64 - 1) * layout.extent();
+            Some((displacement + start, displacement + last, displacement + end))
+        };
+        match &self.shape {
+            _ if self.size == 0 => Some(0),
+            Shape::Basic => Some(self.true_bounds.start),
+            Shape::Repeated { stride, block } => {
+                row(self.size / block.size(), *stride, of_block(block)?)
+            }
+            Shape::Blocks(blocks) => {
+                let follow = |(last, end): (i64, i64), (_, block): &(usize, Block)| {
+                    let (first, next_last, next_end) = of_block(block)?;
+                    (first >= if is_strict { end } else { last }).then_some((next_last, next_end))
+                };
+                blocks.iter().try_fold((i64::MIN, i64::MIN), follow).map(|(last, _)| last)
+            }
+        }
+    }
+
     /// The memory that the data of an array of these reach over.
     pub fn span(&self, count: usize) -> Result<Range<i64>> {
         if count == 0 {

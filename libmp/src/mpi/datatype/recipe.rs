@@ -115,7 +115,8 @@ impl Recipe {
             (Combiner::Resized, &[&[lower, extent]]) => olds[0].resized(lower, extent),
             (Combiner::Contiguous, &[&[length]]) => Layout::blocks([block(0, length, &olds[0])?]),
             (Combiner::Vector | Combiner::Hvector, &[&[times, length], &[stride]]) => {
-                Layout::repeated(count(times)?, scaled(stride)?, block(0, length, &olds[0])?)
+                let stride = if times > 1 && length > 0 { scaled(stride)? } else { 0 };
+                Layout::repeated(count(times)?, stride, block(0, length, &olds[0])?)
             }
             (Combiner::Subarray, &[_, sizes, subsizes, starts, _]) => {
                 arrays::subarray(sizes, subsizes, starts, self.order, &olds[0])
@@ -127,11 +128,13 @@ impl Recipe {
             (_, &[numbers]) if self.is_fortran_kind() => {
                 Ok(Layout::of(self.fortran_element(numbers)?, Element::size))
             }
-            // What is left are lists of blocks, which may share one length or one type.
+            // What is left are lists of blocks, which may share one length or one type. An empty one may lie anywhere.
             (_, &[_, lengths, displacements]) => {
                 let parts =
                     displacements.iter().zip(lengths.iter().cycle()).zip(olds.iter().cycle());
-                let blocks = parts.map(|((&at, &length), old)| block(scaled(at)?, length, old));
+                let blocks = parts.map(|((&at, &length), old)| {
+                    block(if length == 0 { 0 } else { scaled(at)? }, length, old)
+                });
                 let layout = Layout::blocks(blocks.collect::<Result<Vec<_>>>()?)?;
                 Ok(if self.combiner == Combiner::Struct { layout.aligned() } else { layout })
             }

@@ -1,20 +1,25 @@
-//! The engine joined to the mailbox: calls that block, and the safe points inside them.
+//! The engine joined to the mailbox. `blocking` has the calls that wait.
 
+mod blocking;
 mod memory;
 mod paths;
+mod pmi;
 mod sending;
 
+pub use blocking::Interrupted;
 use cmde_mailbox::{Presence, RankMailbox, RankSide};
 use cmde_protocol::codec;
-use cmde_protocol::determinant::{Answer, Determinant};
+use cmde_protocol::determinant::Determinant;
 use cmde_protocol::limits::BUNDLED_BYTES;
 use cmde_protocol::outbound::Outbound;
+use cmde_protocol::stall::Manner;
 pub use memory::{Destination, Part, Payload};
+pub use pmi::Asking;
 pub use sending::Route;
 
-use crate::engine::{
-    ArrivalId, Completion, Effect, Engine, Pattern, Polled, Question, RequestId, Sink, Turn, Watch,
-};
+use crate::engine::{Effect, Engine, Question, Sink, Watch};
+use crate::mpi::lock;
+use crate::sys::threads;
 
 /// The simulator runs the methods that do not block, on its model of the mailbox.
 #[derive(Clone)]
@@ -24,6 +29,16 @@ pub struct Endpoint<S = Destination, M: RankSide = RankMailbox> {
     has_attached: bool,
     watch: Watch,
     was_nudged: bool,
+    /// How often it has been nudged or restored. A request to the dispatcher is repeated each time.
+    reminders: u64,
+    /// How many requests it has made of the dispatcher.
+    pmi_requests: u32,
+    /// Whether the level of thread support lets a second thread call while one is blocked.
+    pub allows_threads: bool,
+    pub is_finalizing: bool,
+    /// Whether this incarnation has told of its racing threads, and the engine's changes when they were last stirred.
+    has_told_of_threads: bool,
+    stirred_at: u64,
     is_replaying: bool,
     /// How many incarnations this process's memory has been through.
     pub incarnations: u64,
@@ -52,6 +67,12 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
             has_attached: false,
             watch: Watch::default(),
             was_nudged: false,
+            reminders: 0,
+            pmi_requests: 0,
+            allows_threads: false,
+            is_finalizing: false,
+            has_told_of_threads: false,
+            stirred_at: 0,
             is_replaying: false,
             incarnations: 0,
             is_crowded: false,
@@ -77,6 +98,9 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
 
     #[inline(always)]
     pub fn leave(&mut self) {
+        if lock::have_raced() {
+            self.tell_of_threads();
+        }
         self.flush_paths();
         self.send_backlog();
         self.flush();
@@ -94,6 +118,8 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
         let log = self.mailbox.replay_log().expect("the mailbox's descriptors stay open");
         let program = self.mailbox.program();
         self.incarnations += 1;
+        (self.reminders, self.has_told_of_threads) = (self.reminders + 1, false);
+        self.mailbox.set_known_ranks(self.engine.ranks());
         self.paths.forget();
         // The log of a restored program begins in the middle of that program's own part.
         let mut is_mine = std::mem::replace(&mut self.has_attached, true);
@@ -131,6 +157,7 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
         while let Some(effect) = self.engine.next_effect() {
             let Self { mailbox, paths, scratch, .. } = self;
             match effect {
+                Effect::KnownRanks(ranks) => mailbox.set_known_ranks(ranks),
                 Effect::Polls(polls) => mailbox.set_polls(polls),
                 Effect::Observe(determinant) => {
                     let bytes = codec::encode_in(&determinant, scratch);
@@ -186,135 +213,79 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
         if nudged {
             engine.review_waiting_sends(|peer| mailbox.is_full(peer));
             engine.review_crowding();
-            self.was_nudged = true;
+            engine.expire_timers();
+            (self.was_nudged, self.reminders) = (true, self.reminders + 1);
         }
         let by_path = !self.paths.are_none() && self.tend_paths(arrived, nudged, has_path_news);
         // The executor must know what is parked before it knows what is consumed.
         self.flush();
         self.engine.take_consumed(|peer, mark| self.mailbox.set_consumed(peer, mark));
         self.tell_of_crowding();
-        self.send_backlog() || arrived || nudged || by_path || has_lost_a_path
+        let has_sent = self.send_backlog();
+        if lock::have_raced() {
+            self.stir_threads(nudged);
+        }
+        has_sent || arrived || nudged || by_path || has_lost_a_path
+    }
+
+    #[cold]
+    fn stir_threads(&mut self, was_nudged: bool) {
+        self.tell_of_threads();
+        if std::mem::replace(&mut self.stirred_at, self.engine.changes()) != self.stirred_at
+            || was_nudged
+        {
+            lock::stir();
+        }
+    }
+
+    /// The log has the order of one thread's calls, so it can neither be repeated by several nor serve them later.
+    #[cold]
+    fn tell_of_threads(&mut self) {
+        if std::mem::replace(&mut self.has_told_of_threads, true) {
+            return;
+        }
+        post(&mut self.mailbox, &Outbound::RacingThreads);
+        if self.engine.is_replaying() {
+            self.engine.determinant_log.diverge("its threads call MPI at the same time".into());
+            self.flush();
+        }
     }
 
     /// Does what a blocked call can do meanwhile. False if that is nothing, so that it has to wait for news.
     #[inline(always)]
     pub fn advance(&mut self, awaited: Question<'_>) -> bool {
         self.engine.seek(awaited);
-        self.was_nudged.then(|| self.tell_of_stall(awaited)).is_some() || self.take_in()
+        self.was_nudged
+            .then(|| self.tell_of_stall(false, &|engine| engine.describe(awaited)))
+            .is_some()
+            || self.take_in()
     }
 
     #[cold]
-    fn tell_of_stall(&mut self, awaited: Question<'_>) {
+    fn tell_of_stall(&mut self, is_polling: bool, awaited: &dyn Fn(&Engine<S>) -> String) {
         self.was_nudged = false;
+        let describe = || {
+            let manner = match is_polling {
+                true => Manner::Polling,
+                false if self.allows_threads && !threads::are_all_others_parked() => {
+                    Manner::BesideThreads
+                }
+                false if lock::has_any_given_way() => Manner::BesideThreads,
+                false => Manner::Blocked,
+            };
+            let finalizing = || "the other ranks in MPI_Finalize, having left its program".into();
+            (manner, self.is_finalizing.then(finalizing).unwrap_or_else(|| awaited(&self.engine)))
+        };
+        // A replay's polls fail because the log says so.
         if self.backlog.is_empty()
-            && let Some(stall) = self.watch.look(&self.engine, awaited)
+            && !(is_polling && self.engine.is_replaying())
+            && let Some(stall) = self.watch.look(&self.engine, describe)
         {
             // The count is not raised, since a file call just after this wait has the same one.
             self.mailbox.set_requests(self.engine.requests_made());
             let bytes = codec::encode_in(&stall, &mut self.scratch);
             post(&mut self.mailbox, &Outbound::Stalled(bytes));
         }
-    }
-}
-
-impl Endpoint {
-    /// The place where an image may be taken inside a call.
-    #[inline]
-    pub fn safe_point(&mut self) {
-        if self.mailbox.is_asked_to_pause() {
-            self.leave();
-            assert!(self.enter().is_ok(), "no program claims the mailbox after MPI_Init");
-        }
-    }
-
-    #[inline(always)]
-    fn block_until<T>(
-        &mut self,
-        awaited: Question<'_>,
-        mut ready: impl FnMut(&mut Engine<Destination>) -> Option<T>,
-    ) -> T {
-        loop {
-            if let Some(result) = ready(&mut self.engine) {
-                return result;
-            }
-            self.block_once(awaited);
-        }
-    }
-
-    /// Returns when something may have changed.
-    #[inline(always)]
-    fn block_once(&mut self, awaited: Question<'_>) {
-        // A replay that has diverged says so before it waits.
-        self.flush();
-        if self.mailbox.is_asked_to_pause() {
-            self.safe_point();
-        } else if !self.advance(awaited) {
-            self.mailbox.wait_for_news(&mut self.paths);
-            self.take_in();
-        }
-    }
-
-    /// Waits for a request. No method of an endpoint takes a background step.
-    #[inline(always)]
-    pub fn wait(&mut self, request: RequestId) -> Completion {
-        self.block_until(Question::All(&[Some(request)]), |engine| engine.completion(request))
-    }
-
-    /// Waits for a request and releases it.
-    #[inline(always)]
-    pub fn finish(&mut self, request: RequestId) -> (Completion, Option<Destination>) {
-        (self.wait(request), self.engine.release(request))
-    }
-
-    /// Blocks until there is a turn, and so never returns [`Turn::Wait`].
-    pub fn next_turn(&mut self, awaited: Option<Question<'_>>) -> Turn {
-        let turn = self.block_until(awaited.unwrap_or(Question::All(&[])), |engine| {
-            Some(engine.take_turn(awaited)).filter(|turn| *turn != Turn::Wait)
-        });
-        self.flush();
-        turn
-    }
-
-    /// Waits until what has led this rank to change a file is certain to be repeated in a replay.
-    pub fn await_causes(&mut self) {
-        loop {
-            let needed = self.engine.determinant_log.needed_by_write();
-            self.flush();
-            if self.mailbox.stable_determinants() >= needed {
-                return;
-            }
-            post(&mut self.mailbox, &Outbound::AwaitsStability);
-            self.mailbox.wait_for_stability(needed);
-            self.safe_point();
-        }
-    }
-
-    /// Answers a test or a wait. `None` only if not `blocking`.
-    #[inline(always)]
-    pub fn poll(&mut self, question: Question<'_>, blocking: bool) -> Option<Answer> {
-        self.engine.seek(question);
-        self.take_in();
-        let answer = loop {
-            match self.engine.poll(question, blocking) {
-                Polled::Yes(answer) => break Some(answer),
-                Polled::No => break None,
-                Polled::Wait => self.block_once(question),
-            }
-        };
-        self.flush();
-        if answer.is_none() {
-            self.mailbox.note_idle_poll();
-        }
-        answer
-    }
-
-    pub fn probe(&mut self, pattern: Pattern, blocking: bool) -> Option<ArrivalId> {
-        if blocking && pattern.source.is_some() {
-            let found = self.block_until(Question::Probe(pattern), |engine| engine.find(&pattern));
-            return Some(found);
-        }
-        let answer = self.poll(Question::Probe(pattern), blocking)?;
-        self.engine.found(&answer)
     }
 }
 

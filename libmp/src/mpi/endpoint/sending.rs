@@ -13,8 +13,8 @@ use cmde_protocol::Rank;
 use cmde_protocol::fragment::{self, Envelope, Fragment, Header};
 use cmde_protocol::limits::{BUNDLED_BYTES, FRAGMENT_BYTES};
 
-use super::{Destination, Endpoint, Payload, paths};
-use crate::engine::{RequestId, Sink};
+use super::{Destination, Endpoint, Interrupted, Payload, paths};
+use crate::engine::{Completion, RequestId, Sink};
 use crate::mpi::Buffer;
 
 const FRAGMENTS_IN_A_TURN: u32 = 16;
@@ -246,24 +246,37 @@ impl Endpoint {
 
     /// Waits for room, and takes in what comes meanwhile.
     #[inline(never)]
-    fn await_room(&mut self, mut has_room: impl FnMut(&mut Self) -> bool) {
-        while !has_room(self) {
-            if self.mailbox.is_asked_to_pause() {
-                self.safe_point();
-            } else if !self.take_in() {
-                self.mailbox.wait_for_news(&mut self.paths);
-            }
-        }
+    fn await_room(
+        &mut self,
+        mut has_room: impl FnMut(&mut Self) -> bool,
+    ) -> Result<(), Interrupted> {
+        self.block(|endpoint| has_room(endpoint).then_some(()), Self::take_in)
     }
 
+    /// Returns the next fragment if another thread interrupts. That one's messages must not come between this one's
+    /// fragments, so the rest has to go to the backlog.
     #[inline(always)]
-    fn send_whole(&mut self, envelope: Envelope, message: &(impl Payload + ?Sized)) {
+    fn send_whole(&mut self, envelope: Envelope, message: &(impl Payload + ?Sized)) -> Option<u32> {
         let mut first = 0;
         while let Some(index) = self.send_fragments(envelope, first, message) {
-            self.await_room(|endpoint| endpoint.may_send(&envelope, index));
+            if self.await_room(|endpoint| endpoint.may_send(&envelope, index)).is_err() {
+                return Some(index);
+            }
             first = index;
         }
-        self.count_message();
+        None
+    }
+
+    #[inline(never)]
+    fn defer_a_copy(
+        &mut self,
+        request: RequestId,
+        (envelope, next): (Envelope, u32),
+        message: &(impl Payload + ?Sized),
+    ) {
+        let start = range_of(&envelope, next).start;
+        let copy = message.part(start..message.bytes(), &mut Vec::new()).to_vec();
+        self.defer(request, (envelope, next), Destination::Own(copy), Some(start));
     }
 
     /// For a caller that will wait anyway. `message` is free on return.
@@ -275,7 +288,10 @@ impl Endpoint {
         synchronous: bool,
     ) -> RequestId {
         let (envelope, request) = self.open(route, message.bytes(), synchronous);
-        self.send_whole(envelope, message);
+        if let Some(next) = self.send_whole(envelope, message) {
+            self.defer_a_copy(request, (envelope, next), message);
+        }
+        self.count_message();
         request
     }
 
@@ -286,8 +302,14 @@ impl Endpoint {
             return Some(self.send_now(route, message, false));
         }
         self.engine.count_request();
-        self.send_whole(self.envelope(route, message.bytes(), fragment::DATA), message);
-        None
+        let envelope = self.envelope(route, message.bytes(), fragment::DATA);
+        let request = self.send_whole(envelope, message).map(|next| {
+            let request = self.engine.completed_request(Completion::Sent);
+            self.defer_a_copy(request, (envelope, next), message);
+            request
+        });
+        self.count_message();
+        request
     }
 
     /// Never waits for the receiver. The buffer must stay as it is until the request is complete.
@@ -310,9 +332,7 @@ impl Endpoint {
     ) -> RequestId {
         let (envelope, request) = self.open(route, message.bytes(), false);
         if let Some(next) = self.send_fragments(envelope, 0, message) {
-            let start = range_of(&envelope, next).start;
-            let copy = message.part(start..message.bytes(), &mut Vec::new()).to_vec();
-            self.defer(request, (envelope, next), Destination::Own(copy), Some(start));
+            self.defer_a_copy(request, (envelope, next), message);
         }
         self.count_message();
         request
@@ -320,33 +340,23 @@ impl Endpoint {
 
     /// Sends a message whose completion nobody awaits, or whose receive is posted already.
     pub fn send_and_forget(&mut self, route: Route, message: &(impl Payload + ?Sized)) {
-        self.send_buffered(route, message, 0);
-    }
-
-    /// The same, but it waits only while earlier copies exceed the budget by `attached_bytes`.
-    pub fn send_buffered(
-        &mut self,
-        route: Route,
-        message: &(impl Payload + ?Sized),
-        attached_bytes: usize,
-    ) {
-        let budget = self.mailbox.unexpected_budget_bytes() as usize;
-        self.await_copies_within(budget.saturating_add(attached_bytes));
+        // Answers are matched in the order of their commands, so no other thread's may come first.
+        let _ = self.await_copies_within(self.mailbox.unexpected_budget_bytes() as usize);
         let request = self.start_copied_send(route, message);
         self.engine.release(request);
     }
 
-    /// No request stands for a copy, so the program would not know that its receiver needs another call.
     #[inline]
-    pub fn await_copies_within(&mut self, bytes: usize) {
-        if self.backlog.copied_bytes > bytes {
-            self.await_room(|endpoint| endpoint.backlog.copied_bytes <= bytes);
+    pub fn await_copies_within(&mut self, bytes: usize) -> Result<(), Interrupted> {
+        match self.backlog.copied_bytes > bytes {
+            true => self.await_room(|endpoint| endpoint.backlog.copied_bytes <= bytes),
+            false => Ok(()),
         }
     }
 
     /// The backlog would end with the process.
-    pub fn finish_sends(&mut self) {
-        self.await_room(|endpoint| endpoint.backlog.sends.is_empty());
+    pub fn finish_sends(&mut self) -> Result<(), Interrupted> {
+        self.await_room(|endpoint| endpoint.backlog.sends.is_empty())
     }
 
     #[inline(always)]

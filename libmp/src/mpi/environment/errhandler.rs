@@ -8,7 +8,8 @@ use crate::mpi::{Entry, Error, Id, Mpi, Result, Shared};
 
 /// A handler of the program's. `owner` is the object that the error is raised on.
 pub trait HandlerFunction: Any {
-    fn call(&self, mpi: Mpi, owner: Place, code: Code);
+    /// Returns the code that the function has left in its argument.
+    fn call(&self, mpi: Mpi, owner: Place, code: Code) -> Code;
 }
 
 pub enum Errhandler {
@@ -81,13 +82,14 @@ impl Blame {
     }
 }
 
-/// Gives the error to its handler. Returns false if the error is fatal.
+/// Gives the error to its handler. Returns the code for the caller, or `None` if the error is fatal.
 #[cold]
-pub fn handle(mpi: Mpi, blame: Option<Blame>, error: &Error) -> bool {
+pub fn handle(mpi: Mpi, blame: Option<Blame>, error: &Error) -> Option<Code> {
     let blame = error.blame.clone().or(blame).or_else(|| Blame::by_default(mpi));
-    let Some(Blame { owner, errhandler: Some(errhandler) }) = blame else { return false };
-    if let Errhandler::User(function, _) = &**errhandler {
-        function.call(mpi, owner, error.code);
+    let Blame { owner, errhandler } = blame?;
+    match &**errhandler? {
+        Errhandler::Fatal => None,
+        Errhandler::Return => Some(error.code),
+        Errhandler::User(function, _) => Some(function.call(mpi, owner, error.code)),
     }
-    !matches!(**errhandler, Errhandler::Fatal)
 }

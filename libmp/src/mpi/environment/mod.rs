@@ -3,28 +3,61 @@
 pub mod errhandler;
 
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use crate::mpi::collective::moving;
+use crate::mpi::collective::Kind;
+use crate::mpi::communicator::spawn;
 use crate::mpi::error::not_negative;
-use crate::mpi::{Class, Id, Info, Mpi, Result, attribute, runtime};
+use crate::mpi::{Class, Id, Info, Mpi, Result, attribute, one_sided, progress, runtime};
 use crate::sys::memory::{self, Address};
 use crate::sys::system;
 
-/// Calls that race from two threads could not be replayed, so no level allows that.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum ThreadLevel {
     Single,
     Funneled,
     Serialized,
+    #[default]
+    Multiple,
+}
+
+impl ThreadLevel {
+    pub const ALL: [Self; 4] = [Self::Single, Self::Funneled, Self::Serialized, Self::Multiple];
+
+    pub fn name(self) -> String {
+        format!("MPI_THREAD_{}", ["SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE"][self as usize])
+    }
 }
 
 static THREAD_LEVEL: OnceLock<ThreadLevel> = OnceLock::new();
 
+/// For `MPI_Init`, and for each session.
+pub fn begin_use(mpi: Mpi, level: ThreadLevel) -> Result {
+    let is_first = !mpi.communicators.is_predefined(Id::WORLD);
+    if is_first { runtime::claim(mpi) } else { runtime::readmit(mpi) }?;
+    mpi.endpoint().allows_threads |= level == ThreadLevel::Multiple;
+    mpi.users.update(|users| users + 1);
+    runtime::set_running(mpi, true);
+    if is_first {
+        mpi.predefine();
+        spawn::meet_parents(mpi)?;
+    }
+    Ok(())
+}
+
+pub fn end_use(mpi: Mpi) {
+    progress::block(mpi, |endpoint| endpoint.finish_sends());
+    mpi.users.update(|users| users - 1);
+    if mpi.users.get() == 0 {
+        runtime::set_running(mpi, false);
+    }
+}
+
 pub fn initialize(mpi: Mpi, level: ThreadLevel) -> Result {
-    runtime::initialize(mpi)?;
-    mpi.predefine();
+    begin_use(mpi, level)?;
     THREAD_LEVEL.get_or_init(|| level);
-    mpi.infos.predefined(Id::ENVIRONMENT).add_all(description(mpi));
+    mpi.infos.predefined(Id::ENVIRONMENT).add_all(description(mpi, level));
+    runtime::INITIALIZED.store(true, Release);
     Ok(())
 }
 
@@ -33,22 +66,35 @@ pub fn thread_level() -> ThreadLevel {
 }
 
 /// The contents of `MPI_INFO_ENV`. They leave out the host, which may change.
-pub fn description(mpi: Mpi) -> Info {
-    let ranks = mpi.endpoint.borrow().as_ref().map(|endpoint| endpoint.engine.ranks());
-    let level = ["SINGLE", "FUNNELED", "SERIALIZED"][thread_level() as usize];
-    let level = ("thread_level", format!("MPI_THREAD_{level}"));
-    Info::of(ranks.map(|ranks| ("maxprocs", ranks.to_string())).into_iter().chain([level]))
+pub fn description(mpi: Mpi, level: ThreadLevel) -> Info {
+    let ranks = mpi.endpoint.borrow().as_ref().map(|endpoint| endpoint.mailbox.world().ranks);
+    Info::of(
+        ranks
+            .map(|ranks| ("maxprocs", ranks.to_string()))
+            .into_iter()
+            .chain([("thread_level", level.name())]),
+    )
 }
 
 pub fn finalize(mpi: Mpi) -> Result {
+    let has_begun = runtime::INITIALIZED.load(Relaxed) && !runtime::FINALIZED.load(Relaxed);
+    ensure!(has_begun, Other, "it was called without MPI_Init, or for the second time");
     for id in [Id::SELF, Id::WORLD] {
         attribute::delete_all(mpi, &mpi.communicators.predefined(id))?;
     }
-    mpi.endpoint().engine.determinant_log.note_finalize();
-    mpi.endpoint().finish_sends();
+    if mpi.users.get() == 1 {
+        mpi.endpoint().engine.determinant_log.note_finalize();
+    }
+    progress::block(mpi, |endpoint| endpoint.finish_sends());
     // Keeps this rank answering until no other can be waiting for it.
-    moving::barrier(mpi, &mpi.world())?.run(mpi)?;
-    runtime::finalize(mpi);
+    mpi.endpoint().is_finalizing = true;
+    progress::serve(mpi, None);
+    let met = one_sided::shared::await_sharers(mpi)
+        .and_then(|()| progress::run(mpi, mpi.world().next_team(mpi, Kind::Finalize).barrier()));
+    mpi.endpoint().is_finalizing = false;
+    met?;
+    end_use(mpi);
+    runtime::FINALIZED.store(true, Release);
     Ok(())
 }
 

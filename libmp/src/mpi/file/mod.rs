@@ -197,10 +197,18 @@ impl File {
     pub fn set_view(
         &self,
         mpi: Mpi,
-        (mut displacement, is_at_current): (i64, bool),
+        (displacement, is_at_current): (i64, bool),
         types: [Shared<Datatype>; 2],
         representation: Vec<u8>,
     ) -> Result {
+        // A call that is refused has not begun, and leaves the view and the pointers alone.
+        let mut view = View::new(
+            mpi,
+            if is_at_current && self.mode.has(Flag::Sequential) { 0 } else { displacement },
+            types,
+            representation,
+        )?;
+        view.check_order(!self.mode.has(Flag::ReadOnly))?;
         let mut current = 0;
         self.move_shared(mpi, Ok(0), |position| {
             current = position;
@@ -208,9 +216,9 @@ impl File {
         })?;
         if self.mode.has(Flag::Sequential) {
             let current = by_first(mpi, &self.comm, || self.view().byte_offset(current))?;
-            displacement = if is_at_current { current } else { displacement };
+            view.displacement = if is_at_current { current } else { displacement };
         }
-        self.view.replace(View::new(mpi, displacement, types, representation)?.into());
+        self.view.replace(view.into());
         self.position.set(0);
         Ok(())
     }

@@ -48,6 +48,17 @@ impl View {
         Ok(Self { displacement, types, representation_name, representation, unit, tile })
     }
 
+    pub fn check_order(&self, is_writable: bool) -> Result {
+        let ascends = |is_strict| self.tile.last_start_if_ascending(is_strict).is_some();
+        ensure!(ascends(false), Datatype, "the displacements of a file type must not decrease");
+        ensure!(
+            !is_writable || ascends(true),
+            Datatype,
+            "a file type must not overlap itself, unless the file is open for reading only"
+        );
+        Ok(())
+    }
+
     pub fn types(&self) -> [Shared<Datatype>; 2] {
         self.types.each_ref().map(datatype::copy)
     }

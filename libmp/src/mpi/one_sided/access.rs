@@ -129,6 +129,17 @@ pub fn access(
     if !applies {
         return Err(operation.does_not_apply());
     }
+    let is_whole_number = |unit| {
+        !matches!(
+            unit,
+            Element::Real(_) | Element::Complex(_) | Element::Pair(..) | Element::Packed
+        )
+    };
+    ensure!(
+        verb != SWAP_IF_EQUAL || (layout.elements == 1 && element.is_some_and(is_whole_number)),
+        Datatype,
+        "only one integer, logical or byte can be compared and swapped"
+    );
     let [size, unit] = window.extents[rank];
     let offset = within_reach(i128::from(displacement) * i128::from(unit))?;
     if window.flavor != Flavor::Dynamic {
@@ -157,6 +168,7 @@ pub fn access(
     message.extend_from_slice(bytemuck::bytes_of(&command));
     message.extend_from_slice(bytemuck::cast_slice(&runs));
     data.iter().for_each(|buffer| buffer.pack_onto(0..bytes, &mut message));
+    window.epochs.borrow_mut().note_access();
     dispatch(mpi, window, rank, &message, result.map(Destination::Program))
 }
 

@@ -22,6 +22,7 @@ const POSTED: i32 = 1;
 #[derive(Default)]
 pub struct Epochs {
     is_fenced: bool,
+    has_accessed_since_fence: bool,
     started: Option<Shared<Group>>,
     /// By rank: whether the lock was asked for, as it is not under `MPI_MODE_NOCHECK`.
     locks: BTreeMap<usize, bool>,
@@ -42,6 +43,30 @@ impl Epochs {
             "no epoch is open to rank {rank}: call MPI_Win_fence, MPI_Win_start or MPI_Win_lock first"
         );
         Ok(())
+    }
+
+    /// A rank has one access epoch at a time, but for locks on different ranks. A fence begins one only if accesses follow.
+    fn check_no_access(&self, nor_locks: bool) -> Result {
+        ensure!(
+            self.started.is_none(),
+            RmaSync,
+            "the window is started: call MPI_Win_complete first"
+        );
+        ensure!(
+            !nor_locks || self.locks.is_empty(),
+            RmaSync,
+            "this rank holds a lock: unlock it first"
+        );
+        ensure!(
+            !self.has_accessed_since_fence,
+            RmaSync,
+            "there are accesses since the last fence: call MPI_Win_fence first"
+        );
+        Ok(())
+    }
+
+    pub(super) fn note_access(&mut self) {
+        self.has_accessed_since_fence |= self.is_fenced;
     }
 
     /// Notes an access that `rank` has yet to confirm.
@@ -91,16 +116,26 @@ impl Window {
 
     /// Waits for the answers from one rank, or from all. It makes the same polls however many have come.
     fn await_answers(&self, mpi: Mpi, rank: Option<usize>) -> Result {
-        let fetches: Vec<Rc<Fetch>> = match (&mut self.epochs.borrow_mut().fetches, rank) {
-            (all, Some(rank)) => all.remove(&rank).unwrap_or_default().into(),
-            (all, None) => std::mem::take(all).into_values().flatten().collect(),
-        };
+        // They stay listed meanwhile, since another thread's flush must wait for them too.
+        let ranks = rank.map_or(0..usize::MAX, |rank| rank..rank + 1);
+        let fetches: Vec<Rc<Fetch>> = self
+            .epochs
+            .borrow()
+            .fetches
+            .range(ranks.clone())
+            .flat_map(|(_, fetches)| fetches)
+            .cloned()
+            .collect();
         // The last is the likeliest to be missing, and ends each look soonest.
         let ids: Vec<_> = fetches.iter().rev().map(|fetch| Some(fetch.id)).collect();
-        progress::serve(mpi, Some(Question::All(&ids)));
-        for fetch in &fetches {
-            mpi.endpoint().wait(fetch.id);
+        progress::serve_and_block(mpi, Some(Question::All(&ids)), |endpoint| {
+            fetches.iter().try_for_each(|fetch| endpoint.wait(fetch.id).map(drop))
+        });
+        let awaited = BTreeSet::from_iter(ids);
+        for (_, listed) in self.epochs.borrow_mut().fetches.range_mut(ranks) {
+            listed.retain(|fetch| !awaited.contains(&Some(fetch.id)));
         }
+        self.epochs.borrow_mut().fetches.retain(|_, listed| !listed.is_empty());
         fetches.iter().try_for_each(|fetch| fetch.check())
     }
 
@@ -128,7 +163,8 @@ impl Window {
         self.check_no_epoch()?;
         let confirmed = self.confirm(mpi, None);
         run(mpi, self.comm.team(mpi).barrier())?;
-        self.epochs.borrow_mut().is_fenced = !is_last;
+        let mut epochs = self.epochs.borrow_mut();
+        (epochs.is_fenced, epochs.has_accessed_since_fence) = (!is_last, false);
         confirmed
     }
 
@@ -156,9 +192,9 @@ impl Window {
 
     pub fn start(&self, mpi: Mpi, targets: Shared<Group>) -> Result {
         self.check_within(&targets)?;
-        ensure!(self.epochs.borrow().started.is_none(), RmaSync, "the window is started already");
+        self.epochs.borrow().check_no_access(true)?;
         let (group, context) = (self.comm.local.clone(), self.comm.context(Purpose::OneSided));
-        let team = Team { mpi, group, rank: self.comm.rank, context, tag: POSTED };
+        let team = Team::new(mpi, group, self.comm.rank, context, POSTED);
         for &target in &targets.members {
             run(mpi, team.receive(target, 0))?;
         }
@@ -176,7 +212,7 @@ impl Window {
             self.epochs.borrow_mut().unconfirmed.remove(&rank);
             self.command(mpi, rank, COMPLETE, false);
         }
-        mpi.endpoint().await_copies_within(0);
+        progress::await_copies_within(mpi, 0);
         self.await_answers(mpi, None)
     }
 
@@ -186,21 +222,23 @@ impl Window {
             fail!(RmaSync, "MPI_Win_post has not been called")
         };
         if blocking {
-            progress::wait(mpi, request)
+            progress::wait(mpi, request);
         } else {
-            sync(mpi)
+            sync(mpi);
+            mpi.endpoint().note_failed_poll(&|_| "other ranks to complete their epochs".into());
         }
         let Some(has_refused) = self.exposure.end_epoch() else {
             return Ok(false);
         };
         mpi.endpoint().engine.release(request);
-        mpi.endpoint().await_copies_within(0);
+        progress::await_copies_within(mpi, 0);
         ensure!(!has_refused, RmaRange, "another rank reached outside the memory of this window");
         Ok(true)
     }
 
     fn acquire(&self, mpi: Mpi, ranks: Range<usize>, verb: u16, is_asked: bool) -> Result {
         let mut epochs = self.epochs.borrow_mut();
+        epochs.check_no_access(false)?;
         let is_free = epochs.locks.range(ranks.clone()).next().is_none();
         ensure!(is_free, RmaSync, "this rank holds that lock already");
         epochs.locks.extend(ranks.clone().map(|rank| (rank, is_asked)));
@@ -211,6 +249,14 @@ impl Window {
             self.command(mpi, rank, verb, true);
             self.await_answers(mpi, Some(rank))
         })
+    }
+
+    /// A rank that watches memory which it shares waits for no message.
+    pub fn sync(&self, mpi: Mpi) {
+        sync(mpi);
+        if self.shared.is_none() {
+            mpi.endpoint().note_failed_poll(&|_| "an access to its window".into());
+        }
     }
 
     /// Checks a rank, if it is not `MPI_PROC_NULL`.
@@ -257,7 +303,7 @@ impl Window {
                 self.command(mpi, rank, UNLOCK, wants_answer);
             }
         }
-        mpi.endpoint().await_copies_within(0);
+        progress::await_copies_within(mpi, 0);
         self.confirm(mpi, rank)
     }
 
@@ -282,7 +328,8 @@ impl Window {
 }
 
 /// Programs call this in a loop, while they wait for another rank's put.
-pub fn sync(mpi: Mpi) {
+fn sync(mpi: Mpi) {
+    std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
     std::thread::yield_now();
     progress::serve(mpi, None);
 }

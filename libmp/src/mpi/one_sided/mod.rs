@@ -3,6 +3,8 @@
 
 pub mod access;
 pub mod epochs;
+mod lock;
+pub mod shared;
 pub mod target;
 
 use std::cell::RefCell;
@@ -18,6 +20,7 @@ use crate::mpi::{
     Class, Communicator, Entry, Id, Info, Mpi, Result, Shared, attribute, environment,
 };
 use crate::sys::memory::{self, Address};
+use crate::sys::window_segment::Mapping;
 
 pub use target::{Exposures, serve};
 
@@ -35,6 +38,8 @@ pub struct Window {
     pub comm: Shared<Communicator>,
     pub base: Address,
     flavor: Flavor,
+    /// The memory of all ranks, one after another, if there are several that share it.
+    shared: Option<Mapping>,
     /// Each rank's size and displacement unit.
     extents: Vec<[i64; 2]>,
     exposure: Rc<Exposure>,
@@ -43,6 +48,15 @@ pub struct Window {
 }
 
 kind!(Window = "MPI_Win", Window, windows);
+
+const DEFAULT_HINTS: [(&str, &str); 6] = [
+    ("no_locks", "false"),
+    ("accumulate_ordering", "rar,raw,war,waw"),
+    ("accumulate_ops", "same_op_no_op"),
+    ("same_size", "false"),
+    ("same_disp_unit", "false"),
+    ("alloc_shared_noncontig", "false"),
+];
 
 fn valid_size(size: i64) -> Result<usize> {
     not_negative(size, Class::Size, "the size")
@@ -59,20 +73,34 @@ pub fn create(
     parent.check_intra()?;
     let bytes = valid_size(size)?;
     ensure!(unit > 0, Displacement, "the displacement unit is {unit}, and must be positive");
-    ensure!(
-        flavor != Flavor::Shared || parent.size() == 1,
-        RmaShared,
-        "ranks of cmde share no memory, since any may move: use a communicator from MPI_Comm_split_type"
-    );
-    let is_allocated = matches!(flavor, Flavor::Allocate | Flavor::Shared);
-    let base = if is_allocated { environment::allocate(size, true)? } else { base };
-    ensure!(bytes == 0 || !base.is_near_null(), Base, "the window's base is null");
-    let (comm, exposure) =
-        (founding::private_copy(mpi, parent)?, Rc::new(Exposure::of(base, bytes)));
+    let is_shared = flavor == Flavor::Shared && parent.size() > 1;
+    let is_allocated = matches!(flavor, Flavor::Allocate | Flavor::Shared) && !is_shared;
+    let mut base = if is_allocated { environment::allocate(size, true)? } else { base };
+    ensure!(bytes == 0 || is_shared || !base.is_near_null(), Base, "the window's base is null");
+    let comm = founding::private_copy(mpi, parent)?;
+    let mut shared = None;
+    if is_shared {
+        let sizes = run(mpi, comm.team(mpi).gather_values(size as u64))?;
+        let all = shared::allocate(mpi, &comm, sizes.iter().copied().fold(0, u64::saturating_add))?;
+        (base, shared) =
+            (all.base.offset(sizes[..comm.rank].iter().sum::<u64>() as i64), Some(all));
+    }
+    let exposure = Rc::new(Exposure::of(base, bytes));
     target::expose(mpi, comm.number.get(), Some(exposure.clone()));
     let extents = run(mpi, comm.team(mpi).gather_values([size, unit]))?;
-    let epochs = RefCell::default();
-    Ok(Entry::new(Window { comm, base, flavor, extents, exposure, epochs, hints }))
+    let (epochs, all_hints) =
+        (RefCell::default(), Info::of(DEFAULT_HINTS.map(|(key, value)| (key, value.into()))));
+    all_hints.add_all(hints);
+    Ok(Entry::new(Window {
+        comm,
+        base,
+        flavor,
+        shared,
+        extents,
+        exposure,
+        epochs,
+        hints: all_hints,
+    }))
 }
 
 pub fn free(mpi: Mpi, id: Id<Window>) -> Result<Id<Window>> {
@@ -81,7 +109,9 @@ pub fn free(mpi: Mpi, id: Id<Window>) -> Result<Id<Window>> {
     attribute::delete_with_last(mpi, id)?;
     window.fence(mpi, true)?;
     target::expose(mpi, window.comm.number.get(), None);
-    if matches!(window.flavor, Flavor::Allocate | Flavor::Shared) {
+    if let Some(all) = &window.shared {
+        shared::free(mpi, &window.comm, all);
+    } else if matches!(window.flavor, Flavor::Allocate | Flavor::Shared) {
         memory::free(window.base);
     }
     mpi.windows.free(id)
@@ -106,9 +136,19 @@ impl Window {
 
     /// The size, unit and base of as much of `rank`'s memory as this rank can load from.
     pub fn shared_part(&self, rank: Option<i32>) -> Result<(i64, i64, Address)> {
-        let own = self.comm.rank;
-        let rank = self.target(rank)?.unwrap_or(0);
+        let with_memory = || {
+            self.extents.iter().position(|[size, _]| *size > 0).filter(|_| self.shared.is_some())
+        };
+        let rank = self.target(rank)?.or_else(with_memory).unwrap_or(0);
         let [size, unit] = self.extents[rank];
-        Ok(if rank == own { (size, unit, self.base) } else { (0, unit, Address::NULL) })
+        Ok(match &self.shared {
+            Some(all) => (
+                size,
+                unit,
+                all.base.offset(self.extents[..rank].iter().map(|[size, _]| size).sum()),
+            ),
+            None if rank == self.comm.rank => (size, unit, self.base),
+            None => (0, unit, Address::NULL),
+        })
     }
 }

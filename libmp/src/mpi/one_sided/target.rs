@@ -2,7 +2,7 @@
 //! is done whole before the next, which makes every access atomic.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use bytemuck::{Pod, Zeroable};
@@ -10,12 +10,15 @@ use cmde_protocol::Rank;
 use cmde_protocol::fragment::Purpose;
 use rustc_hash::FxHashMap;
 
+use super::lock::Lock;
 use crate::engine::{ArrivalId, Pattern, RequestId};
 use crate::mpi::communicator::WORLD;
 use crate::mpi::datatype::named::NAMED;
 use crate::mpi::endpoint::{Destination, Route};
 use crate::mpi::operation::Operator;
 use crate::mpi::operation::kernels::Predefined;
+use crate::mpi::progress;
+use crate::mpi::request::status::Status;
 use crate::mpi::{Mpi, Result};
 use crate::sys::memory::Address;
 
@@ -50,7 +53,7 @@ pub const SWAP_IF_EQUAL: u16 = 1;
 pub const CONFIRM: u16 = 2;
 pub const LOCK_EXCLUSIVE: u16 = 3;
 pub const LOCK_SHARED: u16 = 4;
-/// Goes ahead of the ranks that wait: this lock is often held for a whole run, and they could keep the rest out.
+
 pub const LOCK_WITH_ALL: u16 = 5;
 pub const UNLOCK: u16 = 6;
 pub const COMPLETE: u16 = 7;
@@ -74,25 +77,6 @@ struct Epoch {
     origins_left: usize,
     request: RequestId,
     has_refused: bool,
-}
-
-#[derive(Default)]
-struct Lock {
-    holders: usize,
-    is_exclusive: bool,
-    waiting: VecDeque<(Rank, u16)>,
-}
-
-impl Lock {
-    fn admit_next(&mut self) -> Option<Rank> {
-        let &(rank, verb) = self.waiting.front()?;
-        if self.holders > 0 && (self.is_exclusive || verb == LOCK_EXCLUSIVE) {
-            return None;
-        }
-        self.waiting.pop_front();
-        (self.holders, self.is_exclusive) = (self.holders + 1, verb == LOCK_EXCLUSIVE);
-        Some(rank)
-    }
 }
 
 #[derive(Default)]
@@ -125,11 +109,11 @@ pub fn serve(mpi: Mpi, arrival: ArrivalId) {
     // An unlock that wants no answer may come after its window is gone.
     let Some(exposure) = mpi.exposures.0.borrow().get(&command.window).cloned() else { return };
     let context = Purpose::OneSided.context(command.window);
-    let mut answers = Vec::new();
+
     let mut lock = exposure.lock.borrow_mut();
     match command.verb {
-        LOCK_EXCLUSIVE | LOCK_SHARED => lock.waiting.push_back((origin, command.verb)),
-        LOCK_WITH_ALL => lock.waiting.push_front((origin, command.verb)),
+        LOCK_EXCLUSIVE | LOCK_SHARED => lock.ask(origin, command.verb == LOCK_EXCLUSIVE),
+        LOCK_WITH_ALL => lock.ask_with_all(origin),
         COMPLETE => {
             if let Some(epoch) = &mut *exposure.epoch.borrow_mut() {
                 epoch.has_refused |= exposure.refused.borrow_mut().remove(&origin);
@@ -140,14 +124,38 @@ pub fn serve(mpi: Mpi, arrival: ArrivalId) {
             }
         }
         _ => {
-            lock.holders -= usize::from(command.verb == UNLOCK);
+            (command.verb == UNLOCK).then(|| lock.release());
             let answer = exposure.carry_out(origin, &message);
-            answers.extend((command.wants_answer != 0).then_some((origin, answer)));
+            if command.wants_answer != 0 {
+                endpoint.send_and_forget(
+                    Route { destination: origin, context, tag: ANSWER },
+                    &answer[..],
+                );
+            }
         }
     }
-    answers.extend(std::iter::from_fn(|| lock.admit_next()).map(|rank| (rank, CONSENT.to_vec())));
-    for (destination, answer) in answers {
-        endpoint.send_and_forget(Route { destination, context, tag: ANSWER }, &answer[..]);
+    drop((endpoint, lock));
+    admit(mpi, &exposure, context);
+    if exposure.lock.borrow_mut().wants_timer() {
+        let timer = mpi.endpoint().engine.timer();
+        let (task, _) = progress::spawn(
+            mpi,
+            Box::pin(async move {
+                progress::settle(mpi, &[timer]).await;
+                mpi.endpoint().engine.release(timer);
+                exposure.lock.borrow_mut().handle_timer();
+                admit(mpi, &exposure, context);
+                Ok(Status::EMPTY)
+            }),
+        );
+        mpi.endpoint().engine.release(task);
+    }
+}
+
+/// Gives the lock to those who may have it now.
+fn admit(mpi: Mpi, exposure: &Exposure, context: u64) {
+    while let Some(destination) = exposure.lock.borrow_mut().admit_next() {
+        mpi.endpoint().send_and_forget(Route { destination, context, tag: ANSWER }, &CONSENT[..]);
     }
 }
 

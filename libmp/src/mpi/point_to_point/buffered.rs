@@ -4,6 +4,7 @@
 use std::cell::Cell;
 
 use crate::mpi::error::count;
+use crate::mpi::progress;
 use crate::mpi::{Communicator, Mpi, Result};
 use crate::sys::memory::Address;
 
@@ -24,7 +25,7 @@ impl Attachment {
 }
 
 pub fn flush(mpi: Mpi) {
-    mpi.endpoint().await_copies_within(0);
+    progress::await_copies_within(mpi, 0);
 }
 
 /// The size of the buffer, which must hold so many `bytes`.

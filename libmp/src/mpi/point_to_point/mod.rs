@@ -3,6 +3,7 @@
 pub mod buffered;
 pub mod probes;
 
+use cmde_mailbox::RankSide;
 use cmde_protocol::fragment::Purpose;
 
 use crate::engine::{Completion, Pattern, RequestId};
@@ -84,7 +85,12 @@ impl Send {
             return Ok(endpoint.start_send(route, &self.buffer, self.mode == Mode::Synchronous));
         }
         let room = buffered::room(self.mpi, &self.comm, self.buffer.bytes())?;
-        endpoint.send_buffered(route, &self.buffer, room);
+        let most_bytes = room.saturating_add(endpoint.mailbox.unexpected_budget_bytes() as usize);
+        drop(endpoint);
+        progress::await_copies_within(self.mpi, most_bytes);
+        let mut endpoint = self.mpi.endpoint();
+        let sending = endpoint.start_copied_send(route, &self.buffer);
+        endpoint.engine.release(sending);
         Ok(endpoint.engine.completed_request(Completion::Sent))
     }
 

@@ -39,12 +39,14 @@ impl Probe {
         let Some(pattern) = pattern(&self.comm, self.source, self.tag)? else {
             return status.set(0, Status::NO_PEER).map(|()| Found::NoPeer);
         };
-        progress::serve(mpi, self.blocking.then_some(Question::Probe(pattern)));
-        let mut endpoint = mpi.endpoint();
-        let Some(arrival) = endpoint.probe(pattern, self.blocking) else {
+        let awaited = self.blocking.then_some(Question::Probe(pattern));
+        let found = progress::serve_and_block(mpi, awaited, |endpoint| {
+            endpoint.probe(pattern, self.blocking)
+        });
+        let Some(arrival) = found else {
             return Ok(Found::Nothing);
         };
-        let envelope = endpoint.engine.envelope(arrival);
+        let envelope = mpi.endpoint().engine.envelope(arrival);
         status.set(0, status::of_message(&envelope, envelope.message_bytes, &self.comm))?;
         Ok(Found::Message(arrival))
     }

@@ -100,12 +100,12 @@ pub fn create_distributed(
     weights: Option<Numbers>,
 ) -> Result<Made> {
     old.check_intra()?;
-    let (team, nodes) = (old.team(mpi), amount(nodes.into())?);
+    let nodes = amount(nodes.into())?;
     let degrees = degrees.read(nodes)?.into_iter().map(amount).collect::<Result<Vec<_>>>()?;
     let destinations = destinations.read(degrees.iter().sum())?;
     let named = Edges::read(old, destinations.iter().copied().map(Some), weights)?;
     let sources = sources.read(nodes)?.into_iter().zip(degrees);
-    let mut letters = vec![Vec::new(); team.size()];
+    let mut letters = vec![Vec::new(); old.size()];
     for (edge, source) in
         sources.flat_map(|(source, degree)| std::iter::repeat_n(source, degree)).enumerate()
     {
@@ -116,7 +116,7 @@ pub fn create_distributed(
     }
     let mut own = [(); 2]
         .map(|()| Edges { ranks: Vec::new(), weights: named.weights.as_ref().map(|_| Vec::new()) });
-    for [side, rank, weight] in run(mpi, deliver(&team, &letters))? {
+    for [side, rank, weight] in run(mpi, deliver(&old.team(mpi), &letters))? {
         own[side as usize].ranks.push(Some(rank as usize));
         own[side as usize].weights.iter_mut().for_each(|weights| weights.push(weight));
     }

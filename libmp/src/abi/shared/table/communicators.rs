@@ -95,7 +95,7 @@ pub fn list(all: &mut impl Listing) {
         MPI_Comm_test_inter(comm: Comm, flag: Out<i32>) = comm.remote.is_some() => flag;
         MPI_Comm_remote_size(comm: Comm, size: Out<i32>) = comm.remote()?.size() => size;
         MPI_Comm_remote_group(comm: Comm, group: NewGroup) = comm.remote()?.clone() => group;
-        MPI_Comm_get_parent(parent: NewComm) = Id::NULL => parent;
+        MPI_Comm_get_parent(parent: NewComm) = mpi.parent.get().unwrap_or(Id::NULL) => parent;
         MPI_Comm_set_info(comm: Comm, info: Hints) = comm.hints.add_all(hints(mpi, info)?);
         MPI_Comm_get_info(comm: Comm, info: New<Info>) = comm.hints.clone() => info;
 
@@ -112,16 +112,17 @@ pub fn list(all: &mut impl Listing) {
         MPI_Comm_split(comm: Comm, color: Colour, key: i32, made: NewComm)
             = founding::split_by_colour(mpi, &comm, color, key)? => made;
         MPI_Comm_split_type(comm: Comm, split_type: i32, key: i32, info: Hints, made: NewComm)
-            = founding::split_by_type(mpi, &comm, is_by_memory(split_type)?)? => made;
+            = founding::split_by_type(mpi, &comm, is_by_memory(split_type)?, key)? => made;
         MPI_Intercomm_create(
             comm: Comm, leader: i32, bridge: Handle<Communicator>, remote_leader: i32, tag: i32, made: NewComm
         ) = founding::join(mpi, &comm, leader, (bridge, remote_leader, tag))? => made;
         MPI_Intercomm_merge(comm: Comm, high: i32, made: NewComm) = founding::merge(mpi, &comm, high != 0)? => made;
         MPI_Comm_free(comm: Freed<Communicator>) = communicator::free(mpi, comm.id())? => comm;
-        MPI_Comm_disconnect(comm: Freed<Communicator>) = communicator::free(mpi, comm.id())? => comm;
+        MPI_Comm_disconnect(comm: Freed<Communicator>)
+            = communicator::free(mpi, comm.id()).inspect(|_| crate::mpi::progress::await_copies_within(mpi, 0))? => comm;
 
-        MPI_Session_finalize(session: Freed<MpiSession>) = mpi.mpi_sessions.free(session.id())? => session;
-        MPI_Session_get_info(session: Session, info: New<Info>) = crate::mpi::environment::description(mpi) => info;
+        MPI_Session_finalize(session: Freed<MpiSession>) = sessions::end(mpi, session.id())? => session;
+        MPI_Session_get_info(session: Session, info: New<Info>) = crate::mpi::environment::description(mpi, session.thread_level) => info;
         MPI_Session_get_num_psets(session: Session, info: Hints, count: Out<i32>) = sessions::PROCESS_SETS.len() => count;
         MPI_Session_get_nth_pset(session: Session, info: Hints, n: i32, length: InOut<i32>, name: Text)
             = name.set_with_length(sessions::nth_set(n)?, length)?;
@@ -136,6 +137,9 @@ pub fn list(all: &mut impl Listing) {
     }
     functions! { all, mpi, Always:
         MPI_Session_init(info: Hints, errhandler: Errhandler, session: New<MpiSession>)
-            = sessions::begin(mpi, errhandler)? => session;
+            = {
+            super::environment::prepare(mpi);
+            sessions::begin(mpi, hints(mpi, info)?, errhandler).inspect(|_| super::environment::fix_attributes(mpi))?
+        } => session;
     }
 }

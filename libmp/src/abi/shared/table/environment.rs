@@ -14,35 +14,46 @@ use crate::sys::memory;
 
 type NewErrhandler = New<errhandler::Errhandler>;
 
-/// Returns the level of thread support that is provided.
-pub fn initialize(mpi: Mpi, required: i32) -> Result<i32> {
-    ensure!(!runtime::INITIALIZED.load(Acquire), Other, "MPI has been initialized before");
+/// Comes before `MPI_Init`, and before each session.
+pub fn prepare(mpi: Mpi) {
     // A panic cannot unwind into C, and the state that it leaves cannot be trusted.
     std::panic::set_hook(Box::new(|panic| {
         errors::die("libmpi", &error!(Internal, "this is a bug in cmde: {panic}"))
     }));
     choice::refuse_mixtures();
     mpi.is_lenient.set(IS_LENIENT);
-    let level = match required {
-        ..=MPI_THREAD_SINGLE => ThreadLevel::Single,
-        MPI_THREAD_FUNNELED => ThreadLevel::Funneled,
-        _ => ThreadLevel::Serialized,
-    };
-    environment::initialize(mpi, level)?;
     face::tell_fortran_of_marks();
-    let (world, last_class) = (mpi.world(), codes().last_class());
+}
+
+/// Every communicator has these, a session's too.
+pub fn fix_attributes(mpi: Mpi) {
+    let (world, last_class) = (mpi.endpoint().mailbox.world(), codes().last_class());
     let attributes = [
         (MPI_TAG_UB, i32::MAX),
         (MPI_HOST, MPI_PROC_NULL),
         (MPI_IO, MPI_ANY_SOURCE),
         (MPI_WTIME_IS_GLOBAL, 0),
-        (MPI_UNIVERSE_SIZE, world.size() as i32),
+        (MPI_UNIVERSE_SIZE, world.universe_size as i32),
         (MPI_LASTUSEDCODE, last_class),
-        (MPI_APPNUM, 0),
+        (MPI_APPNUM, world.application as i32),
     ];
     for (key, value) in attributes.into_iter().chain(OWN_ATTRIBUTES) {
-        attribute::fix(mpi, &world, face::key(key), value.into(), Form::Integer);
+        attribute::fix(mpi, &mpi.world(), face::key(key), value.into(), Form::Integer);
     }
+}
+
+/// Returns the level of thread support that is provided.
+pub fn initialize(mpi: Mpi, required: i32) -> Result<i32> {
+    ensure!(!runtime::INITIALIZED.load(Acquire), Other, "MPI has been initialized before");
+    prepare(mpi);
+    let level = match required {
+        ..=MPI_THREAD_SINGLE => ThreadLevel::Single,
+        MPI_THREAD_FUNNELED => ThreadLevel::Funneled,
+        MPI_THREAD_SERIALIZED => ThreadLevel::Serialized,
+        _ => ThreadLevel::Multiple,
+    };
+    environment::initialize(mpi, level)?;
+    fix_attributes(mpi);
     Ok(level.number())
 }
 
@@ -113,8 +124,8 @@ pub fn list(all: &mut impl Listing) {
         };
     }
     functions! { all, mpi, Always:
-        MPI_Init(argc: List<Int>, argv: WordLists) = initialize(mpi, MPI_THREAD_SINGLE).map(drop)?;
-        MPI_Init_thread(argc: List<Int>, argv: WordLists, required: i32, provided: Out<i32>)
+        MPI_Init(argc: List<Int>, argv: Argv) = initialize(mpi, MPI_THREAD_SINGLE).map(drop)?;
+        MPI_Init_thread(argc: List<Int>, argv: Argv, required: i32, provided: Out<i32>)
             = initialize(mpi, required)? => provided;
         MPI_Get_version(version: Out<i32>, subversion: Out<i32>) = (MPI_VERSION, MPI_SUBVERSION) => (version, subversion);
         MPI_Get_library_version(version: Text, length: Out<i32>)
@@ -142,7 +153,8 @@ pub fn list(all: &mut impl Listing) {
         MPI_Remove_error_string(code: i32) = codes().set_meaning(code, None)?;
 
         MPI_Info_create(info: New<Info>) = Info::default() => info;
-        MPI_Info_create_env(argc: i32, argv: Words, info: New<Info>) = environment::description(mpi) => info;
+        MPI_Info_create_env(argc: i32, argv: Words, info: New<Info>)
+            = environment::description(mpi, environment::thread_level()) => info;
         MPI_Info_dup(info: Valid<Info>, copy: New<Info>) = Info::clone(&info) => copy;
         MPI_Info_free(info: Freed<Info>) = mpi.infos.free(info.id())? => info;
         MPI_Info_set(info: Valid<Info>, key: Str, value: Str) = {

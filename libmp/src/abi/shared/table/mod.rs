@@ -7,6 +7,8 @@ pub mod environment;
 mod files;
 mod one_sided;
 mod point_to_point;
+mod processes;
+
 mod topologies;
 pub mod unsupported;
 
@@ -39,7 +41,7 @@ pub mod prelude {
     pub type Win = Valid<crate::mpi::one_sided::Window>;
     /// An info object that may be null.
     pub type Hints = Handle<Info>;
-    pub type New<T> = Out<Handle<T>>;
+
     /// An array that the call only reads.
     pub type Const<T> = List<T, true>;
 }
@@ -51,6 +53,8 @@ pub fn list(all: &mut impl Listing) {
     communicators::list(all);
     topologies::list(all);
     environment::list(all);
+    processes::list(all);
+
     one_sided::list(all);
     files::list(all);
     unsupported::list(all);

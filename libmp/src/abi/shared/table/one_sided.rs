@@ -3,7 +3,7 @@ use crate::mpi::Shared;
 use crate::mpi::attribute::{self, Form};
 use crate::mpi::communicator::group;
 use crate::mpi::one_sided::access::{Change, Place, access, requested};
-use crate::mpi::one_sided::epochs::{self, Targets};
+use crate::mpi::one_sided::epochs::Targets;
 use crate::mpi::one_sided::{self, Flavor, Window};
 use crate::sys::memory::Address;
 
@@ -122,6 +122,6 @@ pub fn list(all: &mut impl Listing) {
         MPI_Win_flush_all(win: Win) = win.flush(mpi, Targets::All, false)?;
         MPI_Win_flush_local(rank: Peer, win: Win) = win.flush(mpi, Targets::One(rank), true)?;
         MPI_Win_flush_local_all(win: Win) = win.flush(mpi, Targets::All, true)?;
-        MPI_Win_sync(win: Win) = epochs::sync(mpi);
+        MPI_Win_sync(win: Win) = win.sync(mpi);
     }
 }

@@ -193,6 +193,7 @@ impl<S: Sink + Payload, M: RankSide> Endpoint<S, M> {
         let mut has_dropped = false;
         loop {
             let next = self.mailbox.take_path();
+            next.as_ref().inspect(|(grant, _)| _ = self.engine.meet(grant.peer));
             // A path is named before it is handed over, so the one that it replaces is seen to be withdrawn.
             has_dropped |=
                 self.close_paths(|path, mailbox| mailbox.path_to(path.peer).0 != path.serial);
