@@ -2,7 +2,8 @@
  * access decide what it sends next. Each keeps a hash of what it sent to each rank and of what it
  * took from it, and they compare these at the end, with the tickets that they drew from one counter.
  * It runs as many rounds as its first argument says, or until the last rank finds "go". With no
- * argument or two, each sends the next rank much in every round. With "socket", rank 0 also holds one. */
+ * argument or two, each sends the next rank much in every round. With "socket", rank 0 also holds
+ * a netlink socket, which no image can. */
 #include <stdint.h>
 #include <sys/socket.h>
 
@@ -57,7 +58,7 @@ int main(int argc, char **argv)
     MPI_Win window;
     begin();
     if (argc > 2 && !strcmp(argv[2], "socket") && rank == 0)
-        socket(AF_UNIX, SOCK_STREAM, 0);
+        socket(AF_NETLINK, SOCK_DGRAM, 0);
     MPI_Win_allocate(sizeof *counter, 1, MPI_INFO_NULL, WORLD, &counter, &window);
     *counter = 0;
     MPI_Barrier(WORLD);

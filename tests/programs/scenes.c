@@ -410,9 +410,9 @@ int main(int argc, char **argv)
     }
     begin();
     if (is("socket"))
-        socket(AF_UNIX, SOCK_STREAM, 0);
+        socket(AF_NETLINK, SOCK_DGRAM, 0);
     if (is("call")) {
-        int line = socket(AF_UNIX, SOCK_STREAM, 0);
+        int line = socket(AF_NETLINK, SOCK_DGRAM, 0);
         tally("calls", 1), await("done"), close(line);
     }
     if (is("ring") || is("socket") || is("call"))

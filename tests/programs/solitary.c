@@ -213,8 +213,8 @@ int main(int argc, char **argv)
     else if (!strcmp(scene, "io_uring"))
         puts(syscall(SYS_io_uring_setup, 1, (char[120]){0}) < 0 ? strerrorname_np(errno) : "made");
     else {
-        /* No image can hold a socket. */
-        CHECK(!strcmp(scene, "socket") && socket(AF_UNIX, SOCK_STREAM, 0) >= 0 && puts("held") > 0);
+        /* No image can hold a netlink socket. */
+        CHECK(!strcmp(scene, "socket") && socket(AF_NETLINK, SOCK_DGRAM, 0) >= 0 && puts("held") > 0);
         pause();
     }
     return 0;

@@ -1,5 +1,6 @@
 /* Answers each line of standard input with a checked count of the lines so far. Every answer uses
- * state that an image has to carry. "socket" opens one, and "quit" joins the threads and exits. */
+ * state that an image has to carry. "socket" opens one that no image holds, and "quit" joins the
+ * threads and exits. */
 #define _GNU_SOURCE
 #include <assert.h>
 #include <pthread.h>
@@ -86,7 +87,7 @@ int main(void)
     char line[16];
     for (int count = 1; fgets(line, sizeof line, stdin) && strcmp(line, "quit\n"); count++) {
         if (!strcmp(line, "socket\n"))
-            socket(AF_UNIX, SOCK_STREAM, 0);
+            socket(AF_NETLINK, SOCK_DGRAM, 0);
         sem_post(&asked);
         sem_wait(&answered);
         raise(SIGUSR1);
