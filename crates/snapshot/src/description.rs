@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::deadlines::{Clocks, Deadline};
 use crate::extended_state::ExtendedState;
+use crate::inotify::InotifyWatch;
+use crate::sockets::{InternetSocket, UnixSocket};
 
 pub const PAGE_BYTES: u64 = 4096;
 /// How many kinds of resource limit Linux has.
@@ -129,7 +131,8 @@ pub(crate) enum Backing {
     Kernel(String),
 }
 
-/// What a descriptor or a shared mapping leads to.
+/// What a descriptor or a shared mapping leads to. Stored images number the variants, so a new one
+/// goes last.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Object {
     /// What the starter gave under this number, and gives anew at a restore.
@@ -150,8 +153,11 @@ pub(crate) enum Object {
         mask: u64,
     },
     Poll(Vec<Watch>),
-    /// An inotify instance.
+    /// An inotify instance in an image of an older release.
     Notifier(Vec<FileWatch>),
+    Inotify(Vec<InotifyWatch>),
+    UnixSocket(Box<UnixSocket>),
+    InternetSocket(Box<InternetSocket>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -251,7 +257,10 @@ impl Description {
         };
         let is_sound_region = |Region { range, backing, .. }: &Region| {
             let has_backing = match backing {
-                Backing::Shared { object, .. } => has_object(object),
+                Backing::Shared { object, .. } => {
+                    matches!(object, Object::Given(_) | Object::Path(_) | Object::Blob(_))
+                        && has_object(object)
+                }
                 _ => true,
             };
             range.start < range.end && range.end <= ADDRESS_END && has_backing

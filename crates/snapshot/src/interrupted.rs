@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use libc::user_regs_struct;
 use nix::unistd::Pid;
+use rustix::net::sockopt::{Timeout, socket_timeout};
 
 use crate::freeze::Frozen;
 use crate::tracee::Tracee;
@@ -35,7 +36,7 @@ fn sleeps(tid: Pid) -> u64 {
 }
 
 /// For a call that a stop fails: how long it waits at most, and what it returns then.
-fn patience(tracee: Tracee, registers: &user_regs_struct) -> Option<(Duration, i64)> {
+fn patience(process: Pid, tracee: Tracee, registers: &user_regs_struct) -> Option<(Duration, i64)> {
     let at = |address| match tracee.read::<[u64; 2]>(address) {
         Ok([seconds, nanoseconds]) => {
             Duration::from_secs(seconds).saturating_add(Duration::from_nanos(nanoseconds))
@@ -43,6 +44,11 @@ fn patience(tracee: Tracee, registers: &user_regs_struct) -> Option<(Duration, i
         Err(_) => Duration::MAX,
     };
     let again = -i64::from(libc::EAGAIN);
+    // A call on a socket fails only if the socket has a time limit.
+    let of_socket = |direction| {
+        let socket = crate::sockets::borrow(process, registers.rdi as i32).ok()?;
+        Some((socket_timeout(socket, direction).ok()??, again))
+    };
     Some(match registers.orig_rax as i64 {
         libc::SYS_epoll_wait | libc::SYS_epoll_pwait => {
             (u64::try_from(registers.r10 as i32).map_or(Duration::MAX, Duration::from_millis), 0)
@@ -51,6 +57,20 @@ fn patience(tracee: Tracee, registers: &user_regs_struct) -> Option<(Duration, i
         libc::SYS_rt_sigtimedwait => (at(registers.rdx), again),
         libc::SYS_semtimedop => (at(registers.r10), again),
         libc::SYS_semop => (Duration::MAX, again),
+        libc::SYS_read
+        | libc::SYS_readv
+        | libc::SYS_recvfrom
+        | libc::SYS_recvmsg
+        | libc::SYS_recvmmsg
+        | libc::SYS_accept
+        | libc::SYS_accept4 => of_socket(Timeout::Recv)?,
+        libc::SYS_write
+        | libc::SYS_writev
+        | libc::SYS_sendto
+        | libc::SYS_sendmsg
+        | libc::SYS_sendmmsg
+        | libc::SYS_sendfile
+        | libc::SYS_connect => of_socket(Timeout::Send)?,
         _ => return None,
     })
 }
@@ -73,7 +93,7 @@ impl Frozen<'_> {
                 // If no pause of ours turned the call into this one, a restore has it fail with EINTR.
                 now.call = known.map_or(now.call, |known| known.call);
             } else if registers.rax as i64 == -i64::from(libc::EINTR)
-                && let Some((patience, timed_out)) = patience(tracee, &registers)
+                && let Some((patience, timed_out)) = patience(thread.process, tracee, &registers)
             {
                 // Its time starts over at each pause, so it is ended here once that has run out. It is
                 // the same call if the thread has only gone back to sleep, and been stopped.

@@ -17,6 +17,7 @@ mod deadlines;
 mod description;
 mod extended_state;
 mod freeze;
+mod inotify;
 mod interrupted;
 mod limits;
 mod members;
@@ -27,6 +28,7 @@ mod procfs;
 mod reaper;
 mod restore;
 mod short_writes;
+mod sockets;
 mod spawn;
 mod summary;
 mod tracee;
@@ -61,7 +63,7 @@ impl Error {
     /// Whether the host is short of something that may come free.
     pub fn is_shortage(&self) -> bool {
         let code = if let Error::System { cause, .. } = self { cause.raw_os_error() } else { None };
-        matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN))
+        matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN | libc::EADDRINUSE))
     }
 }
 

@@ -1,6 +1,6 @@
 //! A process and its descendants, under a reaper: learning of their stops and their end.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::marker::PhantomData;
 use std::net::Shutdown;
@@ -14,6 +14,7 @@ use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::{Pid, getpgid, getsid};
 use rustix::process::{PidfdFlags, pidfd_open, pidfd_send_signal};
 
+use crate::capture::WatchedPaths;
 use crate::interrupted::Interrupted;
 use crate::reaper::{self, Request};
 use crate::{Context, Error, Setting, procfs};
@@ -41,6 +42,9 @@ pub struct ProcessTree {
     pub(crate) given: HashMap<FileId, RawFd>,
     /// By thread, the system call that it was last seen to be in.
     pub(crate) interrupted: HashMap<Pid, Interrupted>,
+    pub(crate) watched_paths: WatchedPaths,
+    /// The inodes of the sockets in which an image has seen an empty message.
+    pub(crate) peeked_sockets: HashSet<u32>,
     /// What `waitpid` has told that was not asked for yet.
     pub(crate) statuses: HashMap<Pid, i32>,
     exit: Option<Exit>,
@@ -70,6 +74,8 @@ impl ProcessTree {
             filters: None,
             given,
             interrupted: HashMap::new(),
+            watched_paths: WatchedPaths::default(),
+            peeked_sockets: HashSet::new(),
             statuses: HashMap::new(),
             exit: None,
             last_usage: Usage::default(),

@@ -181,6 +181,25 @@ pub fn children(pid: Pid) -> Result<Vec<Pid>, Error> {
     Ok(children)
 }
 
+/// A row of `/proc/net/tcp` or its like.
+pub struct SocketRow {
+    pub port: u16,
+    pub has_peer: bool,
+    /// Zero if no process has it open.
+    pub inode: u32,
+}
+
+/// All sockets of the process's network that are in `table`, such as `tcp6`.
+pub fn sockets(pid: Pid, table: &str) -> Result<Vec<SocketRow>, Error> {
+    let parse = |line: &str| {
+        let words = Vec::from_iter(line.split_whitespace());
+        let port = |at: usize| u16::from_str_radix(words.get(at)?.split_once(':')?.1, 16).ok();
+        let inode = words.get(9)?.parse().ok()?;
+        Some(SocketRow { port: port(1)?, has_peer: port(2)? != 0, inode })
+    };
+    Ok(text(pid, &format!("net/{table}"))?.lines().filter_map(parse).collect())
+}
+
 /// An id in a `status`, such as `NSpid`, as the process itself sees it.
 pub fn inner_id(status: &str, key: &str) -> Result<i32, Error> {
     let id = value(status, key).and_then(|ids| ids.split_whitespace().next_back()?.parse().ok());

@@ -1,10 +1,13 @@
-//! A stop ends a blocked write to a pipe, or a long read of zeros or random bytes, with what has been
-//! done so far. A program with no signal handlers has no reason to expect that, and would lose the rest.
+//! A stop ends a blocked write to a pipe or a stream socket, a receive with `MSG_WAITALL`, or a long
+//! read of zeros or random bytes, with what has been done so far. A program with no signal handlers
+//! has no reason to expect that, and would lose the rest.
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use cmde_protocol::control_page::RANDOM_FD;
 use libc::user_regs_struct;
+use rustix::net::SocketType;
+use rustix::net::sockopt::socket_type;
 
 use crate::description::PAGE_BYTES;
 use crate::freeze::Frozen;
@@ -25,6 +28,59 @@ const SEQUEL: [u8; 19] = [
 ];
 const RED_ZONE_BYTES: u64 = 128;
 
+/// The call that does the rest of one that was cut short.
+#[derive(Clone, Copy)]
+enum Rest {
+    Writev,
+    /// `sendmsg` or `recvmsg`, with its flags.
+    Message(i64, i32),
+}
+
+/// For a call on a stream socket that was to wait until it had moved all its bytes.
+fn rest_on_a_socket(tracee: Tracee, registers: &user_regs_struct) -> Option<Rest> {
+    let (call, flags) = match registers.orig_rax as i64 {
+        libc::SYS_write | libc::SYS_writev => (libc::SYS_sendmsg, 0),
+        libc::SYS_sendto => (libc::SYS_sendmsg, registers.r10 as i32),
+        libc::SYS_sendmsg => (libc::SYS_sendmsg, registers.rdx as i32),
+        libc::SYS_recvfrom => (libc::SYS_recvmsg, registers.r10 as i32),
+        // With room for ancillary data it may be short anyway, and the rest would lose such data.
+        libc::SYS_recvmsg if tracee.read::<[u64; 5]>(registers.rsi).ok()?[4] == 0 => {
+            (libc::SYS_recvmsg, registers.rdx as i32)
+        }
+        _ => return None,
+    };
+    if flags & (libc::MSG_DONTWAIT | libc::MSG_PEEK) != 0 {
+        None
+    } else if call == libc::SYS_sendmsg {
+        // A send that has moved some bytes raises no SIGPIPE.
+        Some(Rest::Message(call, flags & !libc::MSG_FASTOPEN | libc::MSG_NOSIGNAL))
+    } else {
+        (flags & libc::MSG_WAITALL != 0).then_some(Rest::Message(call, flags))
+    }
+}
+
+/// The address and length of each buffer that a call has not got through.
+fn buffers_left(tracee: Tracee, registers: &user_regs_struct) -> Result<Vec<[u64; 2]>, Error> {
+    let vector = |address: u64, count| -> Result<Vec<[u64; 2]>, Error> {
+        (0..count).map(|part| tracee.read(address + 16 * part)).collect()
+    };
+    let mut buffers = match registers.orig_rax as i64 {
+        libc::SYS_writev => vector(registers.rsi, registers.rdx)?,
+        libc::SYS_sendmsg | libc::SYS_recvmsg => {
+            let [_, _, address, count] = tracee.read::<[u64; 4]>(registers.rsi)?;
+            vector(address, count)?
+        }
+        _ => vec![[registers.rsi, registers.rdx]],
+    };
+    let mut skipped = registers.rax;
+    buffers.retain_mut(|[address, len]| {
+        let moved = skipped.min(*len);
+        (*address, *len, skipped) = (*address + moved, *len - moved, skipped - moved);
+        *len > 0
+    });
+    Ok(buffers)
+}
+
 impl Frozen<'_> {
     pub fn finish_writes(&mut self) -> Result<(), Error> {
         for index in 0..self.threads.len() {
@@ -36,34 +92,29 @@ impl Frozen<'_> {
             } else if matches!(call, libc::SYS_read | libc::SYS_getrandom) {
                 self.finish_read(index, registers)?;
             }
-            if !matches!(call, libc::SYS_write | libc::SYS_writev) {
-                continue;
-            }
+            // It has just come through a `syscall` instruction.
+            let gadget = registers.rip.wrapping_sub(SYSCALL_INSTRUCTION.len() as u64);
+            let tracee = Tracee { tid, gadget };
+            let Some(on_a_socket) = rest_on_a_socket(tracee, &registers) else { continue };
             let Ok(metadata) = std::fs::metadata(format!("/proc/{tid}/fd/{file}")) else {
                 continue;
             };
             let flags = procfs::field(&procfs::text(tid, &format!("fdinfo/{file}"))?, "flags", 8)?;
-            if !metadata.file_type().is_fifo() || flags as i32 & libc::O_NONBLOCK != 0 {
-                continue;
-            }
-            // It has just come through a `syscall` instruction.
-            let tracee = Tracee { tid, gadget: registers.rip - SYSCALL_INSTRUCTION.len() as u64 };
-            let mut rest: Vec<[u64; 2]> = match call {
-                libc::SYS_write => vec![[registers.rsi, registers.rdx]],
-                _ => (0..registers.rdx)
-                    .map(|part| tracee.read(registers.rsi + 16 * part))
-                    .collect::<Result<_, _>>()?,
+            let is_given = self.tree.given.contains_key(&(metadata.dev(), metadata.ino()));
+            let is_stream = || {
+                let socket = crate::sockets::borrow(self.threads[index].process, file as i32);
+                socket.is_ok_and(|socket| socket_type(socket) == Ok(SocketType::STREAM))
             };
-            let mut skipped = done;
-            rest.retain_mut(|[address, len]| {
-                let written = skipped.min(*len);
-                (*address, *len, skipped) = (*address + written, *len - written, skipped - written);
-                *len > 0
-            });
-            match self.tree.given.contains_key(&(metadata.dev(), metadata.ino())) {
-                _ if rest.is_empty() => {}
-                true => self.write_now(index, tracee, file, rest)?,
-                false => self.write_later(index, tracee, &rest)?,
+            let rest = match metadata.file_type() {
+                _ if flags as i32 & libc::O_NONBLOCK != 0 => continue,
+                kind if kind.is_fifo() => Rest::Writev,
+                kind if kind.is_socket() && !is_given && is_stream() => on_a_socket,
+                _ => continue,
+            };
+            match buffers_left(tracee, &registers)? {
+                buffers if buffers.is_empty() => {}
+                buffers if is_given => self.write_now(index, tracee, file, buffers)?,
+                buffers => self.finish_later(index, tracee, rest, &buffers)?,
             }
         }
         Ok(())
@@ -120,12 +171,13 @@ impl Frozen<'_> {
         Ok(())
     }
 
-    /// The reader is stopped too, so the thread is sent to write the rest when it runs again.
-    fn write_later(
+    /// The other end is stopped too, so the thread is sent to do the rest when it runs again.
+    fn finish_later(
         &mut self,
         index: usize,
         tracee: Tracee,
-        rest: &[[u64; 2]],
+        rest: Rest,
+        buffers: &[[u64; 2]],
     ) -> Result<(), Error> {
         const ACTION: &str = "finishing a write";
         let (saved, _) = self.threads[index].take_over()?;
@@ -145,12 +197,18 @@ impl Frozen<'_> {
             frame = tracee.read(saved.rsp)?;
         }
         frame[0] += saved.rax;
-        let words = [&frame[..], rest.as_flattened()].concat();
-        let top = frame[4] - RED_ZONE_BYTES - size_of_val(&words[..]) as u64;
+        // Above the frame lie a `msghdr` and the buffers that it names.
+        const HEADER_BYTES: u64 = size_of::<libc::msghdr>() as u64;
+        let vector = frame[4] - RED_ZONE_BYTES - size_of_val(buffers) as u64;
+        let (header, count) = (vector - HEADER_BYTES, buffers.len() as u64);
+        let top = header - size_of_val(&frame) as u64;
+        let words = [&frame[..], &[0, 0, vector, count, 0, 0, 0], buffers.as_flattened()].concat();
         tracee.write(top, bytemuck::cast_slice(&words))?;
-        (saved.rip, saved.rsp, saved.rax, saved.orig_rax) =
-            (SEQUEL_ADDRESS, top, libc::SYS_writev as u64, u64::MAX);
-        (saved.rsi, saved.rdx) = (top + size_of_val(&frame) as u64, rest.len() as u64);
+        (saved.rip, saved.rsp, saved.orig_rax) = (SEQUEL_ADDRESS, top, u64::MAX);
+        (saved.rax, saved.rsi, saved.rdx) = match rest {
+            Rest::Writev => (libc::SYS_writev as u64, vector, count),
+            Rest::Message(call, flags) => (call as u64, header, flags as u64),
+        };
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! What a process tree has open, and whether that can be made again.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::fs::{File, Metadata};
 use std::io::{Read, Seek, SeekFrom};
@@ -13,7 +13,8 @@ use nix::unistd::Pid;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::memory::BlobSource;
-use super::objects;
+use super::sockets::{self, Held};
+use super::{inotify, objects};
 use crate::description::{Blob, Descriptor, Fingerprint, Object, OpenFile, Pipe};
 use crate::process_tree::FileId;
 use crate::{Context, Error, ProcessTree, procfs, unsupported};
@@ -50,6 +51,8 @@ enum Kind {
     Named,
     Unlinked,
     Pipe,
+    Socket,
+    Inotify,
     /// An eventfd or the like.
     Kernel,
 }
@@ -71,14 +74,27 @@ pub struct Inventory {
     pub blobs: Vec<BlobSource>,
     pub used: Vec<UsedFile>,
     openings: HashMap<FileId, Vec<Opening>>,
+    /// By their places in `files`.
+    sockets: BTreeMap<usize, Held>,
+    /// By process and descriptor.
+    pub inotifies: HashMap<(Pid, i32), Object>,
     /// Pipes, blobs and written files.
     pub objects: HashMap<FileId, Object>,
 }
 
-/// Refuses a process with something open that no image can hold.
-pub fn vet(tree: &ProcessTree, pid: Pid) -> Result<(), Error> {
+/// Refuses a running process with something open that no image can hold. Its sockets are added to
+/// `sockets`, since they can be judged only together with those of the other processes.
+pub fn vet(tree: &mut ProcessTree, pid: Pid, sockets: &mut Vec<Held>) -> Result<(), Error> {
     procfs::numbers(pid, "fd")?.into_iter().try_for_each(|number| {
-        match examine(tree, pid, number) {
+        let outcome = examine(tree, pid, number).and_then(|(kind, _, metadata)| match kind {
+            Kind::Socket => {
+                sockets.push(Held { pid, number, inode: metadata.ino() as u32 });
+                Ok(())
+            }
+            Kind::Inotify => inotify::look_ahead(&mut tree.watched_paths, pid, number),
+            _ => Ok(()),
+        });
+        match outcome {
             Err(refusal @ Error::Unsupported(_)) => Err(refusal),
             _ => Ok(()),
         }
@@ -97,7 +113,8 @@ fn examine(tree: &ProcessTree, pid: Pid, number: i32) -> Result<(Kind, OsString,
         None if kind.is_socket() && tree.setting.lent.has((metadata.dev(), metadata.ino())) => {
             Kind::Lent
         }
-        None if kind.is_socket() => return refuse("a socket".into()),
+        None if name.starts_with(b"socket:") => Kind::Socket,
+        None if path == inotify::NAME => Kind::Inotify,
         None if name.starts_with(b"pipe:") => Kind::Pipe,
         None if objects::is_known(name) => Kind::Kernel,
         None if name.strip_prefix(b"/proc/").is_some_and(|rest| rest[0].is_ascii_digit()) => {
@@ -128,6 +145,14 @@ fn examine(tree: &ProcessTree, pid: Pid, number: i32) -> Result<(Kind, OsString,
 impl Inventory {
     pub fn new(follows_files: bool, foreseen: HashMap<Pid, Vec<procfs::Area>>) -> Self {
         Self { follows_files, foreseen, ..Self::default() }
+    }
+
+    /// Comes after all [`Self::descriptors`], since sockets refer to one another.
+    pub fn describe_sockets(&mut self, tree: &mut ProcessTree) -> Result<(), Error> {
+        for (file, object) in sockets::describe(&self.sockets, &mut tree.peeked_sockets)? {
+            self.files[file].object = object;
+        }
+        Ok(())
     }
 
     pub fn descriptors(&mut self, tree: &ProcessTree, pid: Pid) -> Result<Vec<Descriptor>, Error> {
@@ -162,6 +187,14 @@ impl Inventory {
                         }
                         Kind::Kernel => {
                             file.object = objects::describe(pid, path.as_bytes(), &info)?
+                        }
+                        Kind::Inotify => {
+                            let noted = self.inotifies.remove(&(pid, number));
+                            file.object = noted.ok_or(Error::NotNow("its files are changing"))?
+                        }
+                        Kind::Socket => {
+                            let held = Held { pid, number, inode: metadata.ino() as u32 };
+                            self.sockets.insert(self.files.len(), held);
                         }
                         Kind::Pipe => file.object = self.pipe(id, &place)?,
                         Kind::Unlinked => {

@@ -3,9 +3,12 @@
 
 mod copy;
 mod files;
+mod inotify;
 mod memory;
 mod objects;
 mod program;
+mod sockets;
+mod watched_paths;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -20,6 +23,7 @@ use nix::unistd::Pid;
 
 pub(crate) use files::PLAIN_DEVICES;
 pub use files::{UsedFile, fingerprint, is_removed};
+pub(crate) use watched_paths::WatchedPaths;
 
 use crate::control_page::RemoteControlPage;
 use crate::deadlines::Clocks;
@@ -66,7 +70,36 @@ struct Unread {
 impl ProcessTree {
     /// Whether nothing is open that no image can hold. The processes run on meanwhile.
     pub fn could_be_captured(&mut self) -> bool {
-        !matches!(self.walk(|tree, pid| files::vet(tree, pid)), Err(Error::Unsupported(_)))
+        self.vet(|_| {}).is_ok()
+    }
+
+    /// Refuses what can be seen without a stop. `visit` is given each running process.
+    fn vet(&mut self, mut visit: impl FnMut(Pid)) -> Result<(), Error> {
+        let suspects = self.sockets_leading_out(&mut visit)?;
+        if suspects.is_empty() {
+            return Ok(());
+        }
+        // A socket may have been closed, or its peer accepted, during the first look.
+        let mut again = self.sockets_leading_out(&mut |_| {})?.into_iter();
+        let lasting = again.find(|(held, _)| suspects.iter().any(|(suspect, _)| suspect == held));
+        lasting.map_or(Ok(()), |(_, refusal)| Err(refusal))
+    }
+
+    fn sockets_leading_out(
+        &mut self,
+        visit: &mut impl FnMut(Pid),
+    ) -> Result<Vec<(sockets::Held, Error)>, Error> {
+        let mut all = Vec::new();
+        let walked = self.walk(|tree, pid| {
+            visit(pid);
+            files::vet(tree, pid, &mut all)
+        });
+        match walked {
+            Ok(_) => Ok(sockets::leading_out(&all)),
+            Err(refusal @ Error::Unsupported(_)) => Err(refusal),
+            // Other errors come from its changing meanwhile.
+            Err(_) => Ok(Vec::new()),
+        }
     }
 
     pub fn capture(
@@ -74,16 +107,11 @@ impl ProcessTree {
         history: &mut History,
         witness: &mut impl Witness,
     ) -> Result<Description, Error> {
-        // A stop can cut short a call on a socket or the like, so such a process is never stopped.
-        // Other errors here come from its changing meanwhile.
+        // A stop can cut short a call on a device or the like, so such a process is never stopped.
         let mut foreseen = HashMap::new();
-        let look_ahead = |tree: &mut Self, pid| {
-            foreseen.extend(procfs::areas(pid, "smaps").ok().map(|areas| (pid, areas)));
-            files::vet(tree, pid)
-        };
-        if let Err(refusal @ Error::Unsupported(_)) = self.walk(look_ahead) {
-            return Err(refusal);
-        }
+        self.vet(|pid| {
+            foreseen.extend(procfs::areas(pid, "smaps").ok().map(|areas| (pid, areas)))
+        })?;
         history.begin_image();
         let mut copies = Vec::new();
         let inventory = Inventory::new(self.setting.journal.is_some(), foreseen);
@@ -156,7 +184,9 @@ impl ProcessTree {
 impl Frozen<'_> {
     fn describe(&mut self, inventory: &mut Inventory) -> Result<(Description, Vec<Unread>), Error> {
         let members = self.members.clone();
-        // Descriptors first: they tell what the mappings are of.
+        // Before anything reads a file, which may raise an event.
+        inventory.inotifies = self.describe_inotifies()?;
+        // Descriptors before memory: they tell what the mappings are of.
         let mut tables = Vec::new();
         for member in &members {
             tables.push(match member.role {
@@ -164,6 +194,7 @@ impl Frozen<'_> {
                 _ => Vec::new(),
             });
         }
+        inventory.describe_sockets(self.tree)?;
         let (mut processes, mut unread, mut clocks) = (Vec::new(), Vec::new(), None);
         for (index, (member, descriptors)) in members.iter().zip(tables).enumerate() {
             let status = procfs::text(member.pid, "status")?;

@@ -9,17 +9,16 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 use rustix::pipe::{SpliceFlags, fcntl_getpipe_size, fcntl_setpipe_size, tee};
 
-use crate::description::{FileWatch, Lock, Object, Pipe, Watch};
+use crate::description::{Lock, Object, Pipe, Watch};
 use crate::{Context, Error, procfs, unsupported};
 
 const COUNTER: &[u8] = b"anon_inode:[eventfd]";
 const TIMER: &[u8] = b"anon_inode:[timerfd]";
 const SIGNALS: &[u8] = b"anon_inode:[signalfd]";
 const POLL: &[u8] = b"anon_inode:[eventpoll]";
-const NOTIFIER: &[u8] = b"anon_inode:inotify";
 
 pub fn is_known(name: &[u8]) -> bool {
-    [COUNTER, TIMER, SIGNALS, POLL, NOTIFIER].contains(&name)
+    [COUNTER, TIMER, SIGNALS, POLL].contains(&name)
 }
 
 /// `info` is the descriptor's `fdinfo`.
@@ -43,13 +42,6 @@ pub fn describe(pid: Pid, name: &[u8], info: &str) -> Result<Object, Error> {
             }
         }
         SIGNALS => Object::Signals { mask: procfs::field(info, "sigmask", 16)? },
-        NOTIFIER => {
-            let lines = info.lines().filter(|line| line.starts_with("inotify "));
-            let Some(watches) = lines.map(|line| file_watch(pid, line)).collect() else {
-                return unsupported("its inotify watches a file that it does not have open");
-            };
-            Object::Notifier(watches)
-        }
         _ => match procfs::values(info, "tfd").map(|line| watch(pid, line)).collect() {
             Some(watches) => Object::Poll(watches),
             None => return unsupported("its epoll watches a descriptor that it has closed"),
@@ -64,25 +56,6 @@ fn watch(pid: Pid, line: &str) -> Option<Watch> {
     let descriptor = words.first()?.parse().ok()?;
     let inode = std::fs::metadata(format!("/proc/{pid}/fd/{descriptor}")).ok()?.ino();
     (inode == hex(8)?).then_some(Watch { descriptor, events: hex(2)? as u32, data: hex(4)? })
-}
-
-/// From `inotify wd:1 ino:9e7e sdev:800013 mask:2 …`. The kernel does not keep the path, so it is
-/// looked for among the open files and their directories, where `tail -f` has it.
-fn file_watch(pid: Pid, line: &str) -> Option<FileWatch> {
-    let hex = |key| {
-        u64::from_str_radix(line.split(' ').find_map(|word| word.strip_prefix(key))?, 16).ok()
-    };
-    let (inode, numbers) = (hex("ino:")?, procfs::numbers(pid, "fd").ok()?);
-    let links = numbers.iter().map(|number| format!("fd/{number}")).chain(["cwd".into()]);
-    let open = Vec::from_iter(links.filter_map(|link| procfs::link(pid, &link).ok()));
-    let mut paths = open.iter().flat_map(|path| Path::new(path).ancestors().take(2));
-    let is_it = |path: &&Path| {
-        path.is_absolute()
-            && std::fs::metadata(procfs::inside(pid, path.as_os_str()))
-                .is_ok_and(|file| file.ino() == inode)
-    };
-    let (number, mask) = (hex("wd:")? as u16, hex("mask:")? as u32);
-    Some(FileWatch { number, mask, path: paths.find(is_it)?.into() })
 }
 
 pub fn locks(info: &str) -> Result<Vec<Lock>, Error> {

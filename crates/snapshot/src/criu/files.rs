@@ -73,6 +73,12 @@ impl Table<'_> {
                 let entry = |id| numbers([id, flags]).part(3, no_owner()).number(4, count);
                 (COUNTER, self.add(COUNTER, 8, entry))
             }
+            Object::UnixSocket(_) | Object::InternetSocket(_) => {
+                return unsupported("it has a socket, which cmde does not export");
+            }
+            Object::Notifier(_) | Object::Inotify(_) => {
+                return unsupported("it has an inotify instance, which cmde does not export");
+            }
             _ => {
                 return unsupported(
                     "it has an epoll, a timerfd, a signalfd or a semaphore eventfd, which cmde does not export",

@@ -16,8 +16,9 @@ use nix::unistd::Pid;
 use rustix::fs::{MemfdFlags, Mode, OFlags, SeekFrom, inotify, memfd_create};
 
 use super::injector::SyscallInjector;
+use super::inotify::{Unarmed, watches_of};
 use crate::capture::fingerprint;
-use crate::description::{Description, FileWatch, Lock, Object, OpenFile};
+use crate::description::{Description, Lock, Object, OpenFile};
 use crate::procfs::inside;
 use crate::{Confinement, Context, Error, Given, Journal, ProcessTree, Setting, unsupported};
 
@@ -38,9 +39,10 @@ pub struct Supplies<'a> {
     /// Openings that more descriptors are yet to share, and for each opening how many.
     opened: HashMap<usize, OwnedFd>,
     uses_left: Vec<usize>,
+    inotifies: Vec<Unarmed>,
 }
 
-fn place_of(file: &impl AsRawFd) -> PathBuf {
+pub fn place_of(file: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
@@ -82,6 +84,7 @@ impl<'a> Supplies<'a> {
             pipes: HashMap::new(),
             opened: HashMap::new(),
             uses_left,
+            inotifies: Vec::new(),
         };
         Ok((supplies, copies()?.into_iter().chain([(number, theirs.into())]).collect()))
     }
@@ -114,6 +117,17 @@ impl<'a> Supplies<'a> {
             self.blobs.push(file);
         }
         Ok(())
+    }
+
+    pub fn make_sockets(&mut self) -> Result<(), Error> {
+        let made = super::sockets::make(&self.description.files, self.confinement.is_some())?;
+        self.opened.extend(made);
+        Ok(())
+    }
+
+    /// Comes when every process has its descriptors.
+    pub fn finish(self) -> Result<(), Error> {
+        self.inotifies.iter().try_for_each(|inotify| inotify.arm(self.confinement.as_ref()))
     }
 
     pub fn fill_blob(&self, blob: usize, offset: u64, bytes: &[u8]) -> Result<(), Error> {
@@ -252,8 +266,19 @@ impl<'a> Supplies<'a> {
                 open(place_of(blob), file.flags).doing(ACTION)?
             }
             Object::Pipe(pipe) => self.pipe_end(*pipe, file.flags).doing("making a pipe")?,
-            Object::Notifier(watches) => {
-                self.notifier(pid, watches, file.flags).doing("watching its files again")?
+            Object::Notifier(_) | Object::Inotify(_) => {
+                const ACTION: &str = "making an inotify instance";
+                let made = inotify::init(inotify::CreateFlags::CLOEXEC).doing(ACTION)?;
+                rustix::io::ioctl_fionbio(&made, file.flags & libc::O_NONBLOCK != 0)
+                    .doing(ACTION)?;
+                let (instance, watches) =
+                    (made.try_clone().doing(ACTION)?, watches_of(&file.object));
+                self.inotifies.push(Unarmed { pid, instance, watches });
+                made
+            }
+            // `make_sockets` has put each among the openings.
+            Object::UnixSocket(_) | Object::InternetSocket(_) => {
+                return Err(Errno::EINVAL).doing(ACTION);
             }
             object => kernel_object(object, file.flags)
                 .doing("making an eventfd, timerfd, signalfd or epoll")?,
@@ -262,32 +287,6 @@ impl<'a> Supplies<'a> {
             rustix::fs::seek(&made, SeekFrom::Start(file.offset)).doing(ACTION)?;
         }
         Ok(made)
-    }
-
-    fn notifier(&self, pid: Pid, watches: &[FileWatch], flags: i32) -> io::Result<OwnedFd> {
-        let notifier =
-            inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
-        let (mut watches, mut files) = (Vec::from_iter(watches), Vec::new());
-        watches.sort_by_key(|watch| watch.number);
-        for FileWatch { number, mask, path } in watches {
-            let file = self.open_as_it_could(pid, path, |place| open(place, libc::O_NONBLOCK))?;
-            let mask = inotify::WatchFlags::from_bits_retain(*mask);
-            // A watch gets its number back by making and removing all before it.
-            loop {
-                match inotify::add_watch(&notifier, place_of(&file), mask)? {
-                    made if made < i32::from(*number) => inotify::remove_watch(&notifier, made)?,
-                    _ => break,
-                }
-            }
-            files.push(File::from(file));
-        }
-        while rustix::io::read(&notifier, &mut [0; 4096]).is_ok() {}
-        // What was written meanwhile has raised no event. To set a file's time to what it is raises one.
-        for file in files {
-            let _ = file.metadata().and_then(|now| file.set_modified(now.modified()?));
-        }
-        rustix::io::ioctl_fionbio(&notifier, flags & libc::O_NONBLOCK != 0)?;
-        Ok(notifier)
     }
 
     fn pipe_end(&mut self, index: usize, flags: i32) -> io::Result<OwnedFd> {

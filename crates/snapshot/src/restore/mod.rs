@@ -4,8 +4,10 @@
 mod container;
 mod files;
 mod injector;
+mod inotify;
 mod memory;
 mod program;
+mod sockets;
 mod tree;
 
 use std::collections::BTreeMap;
@@ -99,6 +101,7 @@ impl<'a> Restoring<'a> {
         let Self { description, mut tree, mut supplies, injectors, ids, .. } = self;
         let alias = |(&known, &real)| Alias { known, real, tid_address: 0 };
         let process_aliases: Vec<Alias> = ids.iter().map(alias).collect();
+        supplies.make_sockets()?;
         let mut stopped = Vec::new();
         for (index, program) in description.programs() {
             let injector = &injectors[&index];
@@ -124,7 +127,7 @@ impl<'a> Restoring<'a> {
                 stopped.push(Stopped { process: injector.tracee.tid, tid: tracee.tid, saved });
             }
         }
-        drop(supplies);
+        supplies.finish()?;
         tree.wish_for_id(description.next_id).doing("letting it run")?;
         tree.keep().doing("letting it run")?;
         drop(Frozen { tree: &mut tree, members: Vec::new(), threads: stopped });
