@@ -1,73 +1,12 @@
 //! Real processes, dumped, killed and restored.
 
-use std::io::{BufRead, BufReader, PipeReader, PipeWriter, Read, Write};
-use std::process::Command;
+mod support;
+
+use std::io::Read;
 
 use cmde_protocol::codec;
-use cmde_protocol::job::Launch;
-use cmde_snapshot::{
-    Error, Exit, Given, History, Layer, ProcessTree, Setting, UsedFile, Whole, Witness,
-};
-use tempfile::TempDir;
-
-struct Subject {
-    process: ProcessTree,
-    input: PipeWriter,
-    output: BufReader<PipeReader>,
-}
-
-impl Subject {
-    fn with(start: impl FnOnce(&Given) -> ProcessTree) -> Self {
-        let ((their_input, input), (output, their_output)) =
-            (std::io::pipe().unwrap(), std::io::pipe().unwrap());
-        let given = vec![
-            (0, their_input.into()),
-            (2, their_output.try_clone().unwrap().into()),
-            (1, their_output.into()),
-        ];
-        Self { process: start(&given), input, output: BufReader::new(output) }
-    }
-
-    fn start() -> (Self, TempDir) {
-        let directory = TempDir::new().unwrap();
-        let program = directory.path().join("subject");
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/subject.c");
-        assert!(
-            Command::new("cc")
-                .args(["-O1", "-pthread", source, "-o"])
-                .arg(&program)
-                .status()
-                .unwrap()
-                .success()
-        );
-        let launch = Launch {
-            program: program.into(),
-            name: "subject".into(),
-            arguments: Vec::new(),
-            environment: Vec::new(),
-            directory: directory.path().into(),
-        };
-        (
-            Self::with(|given| ProcessTree::spawn(launch, given, Setting::default(), 0).unwrap()),
-            directory,
-        )
-    }
-
-    fn restore(image: &Whole) -> Self {
-        Self::with(|given| image.restore(given, Setting::default()).unwrap())
-    }
-
-    fn ask(&mut self, line: &str) -> String {
-        writeln!(self.input, "{line}").unwrap();
-        let mut answer = String::new();
-        self.output.read_line(&mut answer).unwrap();
-        answer.trim().into()
-    }
-
-    fn image(&mut self) -> Result<Whole, Error> {
-        Whole::of(&mut self.process)
-    }
-}
+use cmde_snapshot::{Error, Exit, Given, History, Layer, Setting, UsedFile, Whole, Witness};
+use support::Subject;
 
 /// The kernel is told by its vdso, so an image with another one is another kernel's.
 #[test]
@@ -79,7 +18,7 @@ fn an_image_of_another_kernel_is_led_on_to_this_one_or_refused() {
         image.description = codec::decode(&bytes).unwrap();
         image
     };
-    let (mut subject, _directory) = Subject::start();
+    let (mut subject, _directory) = Subject::start("subject", &[]);
     for count in 1..4 {
         assert_eq!(subject.ask("next"), count.to_string());
         // A byte of padding.
@@ -103,7 +42,7 @@ fn an_image_of_another_kernel_is_led_on_to_this_one_or_refused() {
 
 #[test]
 fn a_threaded_process_survives_ten_generations() {
-    let (mut subject, _directory) = Subject::start();
+    let (mut subject, _directory) = Subject::start("subject", &[]);
     for count in (1..20).step_by(2) {
         assert_eq!(subject.ask("next"), count.to_string());
         // The second finds the sleeper in the call that the first one restarted.
@@ -121,7 +60,7 @@ fn a_threaded_process_survives_ten_generations() {
 
 #[test]
 fn what_cannot_be_saved_is_named_and_the_process_goes_on() {
-    let (mut subject, _directory) = Subject::start();
+    let (mut subject, _directory) = Subject::start("subject", &[]);
     assert_eq!(subject.ask("socket"), "1");
     assert!(matches!(subject.image(), Err(Error::Unsupported(cause)) if cause.contains("socket")));
     assert_eq!(subject.ask("next"), "2");
@@ -129,7 +68,7 @@ fn what_cannot_be_saved_is_named_and_the_process_goes_on() {
 
 #[test]
 fn a_kill_during_the_pause_ends_the_dump() {
-    let (mut subject, _directory) = Subject::start();
+    let (mut subject, _directory) = Subject::start("subject", &[]);
     assert_eq!(subject.ask("next"), "1");
     struct Killer(nix::unistd::Pid);
     impl Witness for Killer {
@@ -149,7 +88,7 @@ fn a_kill_during_the_pause_ends_the_dump() {
 #[test]
 fn a_file_that_was_replaced_or_written_afresh_is_not_taken_for_the_old_one() {
     for is_renamed in [true, false] {
-        let (mut subject, directory) = Subject::start();
+        let (mut subject, directory) = Subject::start("subject", &[]);
         assert_eq!(subject.ask("next"), "1");
         let (image, log) = (subject.image().unwrap(), directory.path().join("log"));
         if is_renamed {
