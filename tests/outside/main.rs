@@ -2,6 +2,7 @@
 //! `tests/outside/run` installs what these need. If anything is missing, they fail.
 
 mod applications;
+mod both_faces;
 mod browser;
 mod buckets;
 mod comparison;

@@ -189,6 +189,11 @@ impl Job<'_> {
         self.until(&format!("it prints {text:?}"), |_| self.logs().stdout.contains(text));
     }
 
+    /// For a program that prints its steps.
+    pub fn await_more_output(&self) {
+        self.await_output(&format!("step {}\n", self.logs().stdout.lines().count() + 1));
+    }
+
     /// Waits until the rank has a process again, and returns the event that tells of it.
     pub fn await_recovery(&self, before: &RankStatus) -> Event {
         let is_back = |job: &JobStatus| {

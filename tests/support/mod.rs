@@ -9,6 +9,7 @@ pub mod faults;
 pub mod grid;
 pub mod namespace;
 pub mod ring;
+pub mod scenes;
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};

@@ -34,6 +34,14 @@ pub fn end_ring(job: &Job) -> usize {
     output.lines().count()
 }
 
+#[track_caller]
+pub fn end_ring_in_attempt(job: &Job, attempt: u32) {
+    job.cluster.scratch.go();
+    let (ended, status, logs) = (job.wait(), job.status(), job.logs());
+    assert_eq!((ended.status, status.attempt), (Some(0), attempt), "{status:#?}\n{}", logs.stderr);
+    assert!(is_ring_output(&logs.stdout), "{}", logs.stdout);
+}
+
 pub fn await_more_steps(scratch: &Scratch, rank: usize) {
     let before = steps_taken(scratch, rank);
     wait_until("the ring goes on", || steps_taken(scratch, rank) > before + 20);

@@ -3,7 +3,7 @@
 use cmde_protocol::status::{EventKind, JobStatus};
 
 use crate::support::ring::{SCENES, end_ring, is_ring_output};
-use crate::support::{Cluster, Job, Scratch, kill, wait_until};
+use crate::support::{Cluster, Scratch, kill, wait_until};
 
 const RACES: &str = "tests/programs/races.c";
 const TWO_BY_TWO: &str = "--executors 2 --slots 2";
@@ -20,10 +20,6 @@ fn told(job: &JobStatus, kind: EventKind) -> Vec<&str> {
     job.events.iter().filter(|event| event.kind == kind).map(|event| &*event.message).collect()
 }
 
-fn await_progress(job: &Job) {
-    job.await_output(&format!("step {}\n", job.logs().stdout.lines().count() + 1));
-}
-
 #[test]
 fn heavy_traffic_joins_neighbours_who_go_back_together_while_the_other_group_stays() {
     let scratch = Scratch::with_program(RACES);
@@ -36,7 +32,7 @@ fn heavy_traffic_joins_neighbours_who_go_back_together_while_the_other_group_sta
         if interval != "1h" {
             job.await_images(1, 2);
         }
-        await_progress(&job);
+        job.await_more_output();
         job.kill_rank(1);
         let after = job.await_running();
         assert_eq!(incarnations(&after), [2, 2, 1, 1]);
@@ -44,7 +40,7 @@ fn heavy_traffic_joins_neighbours_who_go_back_together_while_the_other_group_sta
         // In the middle of the replay, and then the other group.
         job.kill_rank(0);
         job.kill_executor_of(2);
-        await_progress(&job);
+        job.await_more_output();
         end_ring(&job);
 
         cluster.run(&format!("report {} --output report.html", job.id)).output();
@@ -63,7 +59,7 @@ fn light_traffic_never_joins_and_loses_only_the_dead_rank() {
     let job = cluster.submit("-n 3 --checkpoint-every 100ms ./scenes ring", &[]);
     job.await_output("step 300\n");
     job.kill_rank(1);
-    await_progress(&job);
+    job.await_more_output();
     let after = job.await_running();
     assert_eq!((groups(&after), incarnations(&after)), (vec![0, 1, 2], vec![1, 2, 1]));
     end_ring(&job);
@@ -82,7 +78,7 @@ fn each_setting_takes_its_own_ranks_back() {
         let options = "-n 4 --checkpoint-every 100ms --savepoint-every 200ms";
         let job = cluster.submit(&format!("{options} {setting} ./races"), &[]);
         job.until("it is saved", |job| job.savepoints > 0);
-        await_progress(&job);
+        job.await_more_output();
         let before = job.await_running();
         assert_eq!(groups(&before), wanted, "{setting}");
         kill(before.ranks[1].pid.unwrap());
@@ -92,7 +88,7 @@ fn each_setting_takes_its_own_ranks_back() {
         });
         let has_stayed = [0, 1, 2, 3].map(|rank| after.ranks[rank].pid == before.ranks[rank].pid);
         assert_eq!(has_stayed, wanted.map(|group| group != wanted[1]), "{setting}");
-        await_progress(&job);
+        job.await_more_output();
         scratch.go();
         assert_eq!((job.wait().status, job.status().attempt), (Some(0), attempt), "{setting}");
         assert!(is_ring_output(&job.logs().output()), "{setting}");
@@ -109,14 +105,14 @@ fn a_group_is_handed_over_whole_and_restored_over_several_executors_when_none_ha
         let hosts = job.ranks.iter().map(|rank| rank.executor.clone().unwrap());
         Vec::from_iter(std::collections::BTreeSet::from_iter(hosts))
     };
-    await_progress(&job);
+    job.await_more_output();
     let before = job.await_running();
     cluster.run(&format!("drain {}", hosts(&before)[0])).output();
     assert!(job.await_recovery(&before.ranks[0]).image.is_some());
     let moved = job.await_running();
     assert_eq!((hosts(&moved).len(), incarnations(&moved)), (1, vec![2; 4]));
 
-    await_progress(&job);
+    job.await_more_output();
     for _ in 0..2 {
         cluster.add("executor --slots 2");
     }
@@ -128,7 +124,7 @@ fn a_group_is_handed_over_whole_and_restored_over_several_executors_when_none_ha
     job.await_images(0, 2);
     job.kill_rank(3);
     assert_eq!(incarnations(&job.await_running()), [4; 4]);
-    await_progress(&job);
+    job.await_more_output();
     end_ring(&job);
 }
 

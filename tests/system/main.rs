@@ -28,11 +28,16 @@ mod rights;
 mod savepoints;
 mod scripts;
 mod servers;
+mod several;
+mod shared_windows;
+mod sockets;
+mod spawns;
 mod staged_files;
 mod strangers;
 #[path = "../support/mod.rs"]
 mod support;
 mod surface;
 mod tasks;
+mod threads;
 mod trials;
 mod views;

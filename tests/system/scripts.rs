@@ -160,7 +160,7 @@ fn kill_after_a_step(
     std::fs::create_dir(scratch.path("__pycache__")).unwrap();
     let [begun, turn, go] = ["begun", "turn", "go"]
         .map(|name| format!("until [ -e __pycache__/{name} ]; do sleep 0.02; done"));
-    // No image can hold a socket.
+    // No image can hold a connected socket.
     let socket = if is_saved { ":" } else { "exec 9<> /dev/udp/127.0.0.1/9" };
     let code = format!(
         "#!/bin/bash\n{before}\nsrun sh -c ': > __pycache__/begun; {turn}; {deed}' &\n{begun}; {socket}; {beside}; echo done; wait; {go}"

@@ -4,6 +4,7 @@ use std::os::unix::fs::symlink;
 
 use cmde_protocol::status::EventKind;
 
+use crate::support::scenes;
 use crate::support::{Cluster, Running, Scratch, kill, wait_until};
 
 const PASSED: &str = "all checks passed\n";
@@ -23,6 +24,48 @@ fn bad_arguments_give_their_classes_through_the_right_handler() {
         Scratch::with_program("tests/programs/misuse.c").run("run -n 2 ./misuse").output(),
         PASSED
     );
+}
+
+#[test]
+fn after_an_error_mpi_is_still_in_working_order() {
+    let scratch = Scratch::with_program("tests/programs/mishaps.c");
+    for options in ["", "--executors 2 --recovery executor"] {
+        assert_eq!(scratch.run(&format!("run -n 4 {options} ./mishaps")).output(), PASSED);
+    }
+}
+
+#[test]
+fn a_session_begins_before_mpi_init_or_without_it_and_survives_kills() {
+    for command in ["-n 2 ./sessions", "-n 2 ./sessions alone"] {
+        scenes::lone_recovery(&Scratch::with_program("tests/programs/sessions.c"), command);
+    }
+}
+
+#[test]
+fn ranks_that_poll_for_what_cannot_come_are_named_until_they_go_on() {
+    let scratch = Scratch::with_program("tests/programs/pollers.c");
+    let cluster = Cluster::start(&scratch, "--executors 2 --slots 2");
+    let jobs =
+        ["", "finalize"].map(|scene| cluster.submit(&format!("-n 2 ./pollers {scene}"), &[]));
+    for (job, words) in
+        jobs.iter().zip(["rank 0 polls", "rank 0 waits for the other ranks in MPI_Finalize"])
+    {
+        let status = job.until("it is named", |job| !job.warnings.is_empty());
+        let reason = &status.warnings[0];
+        assert!(reason.contains(words) && reason.contains("rank 1 polls"), "{reason}");
+        assert!(
+            status
+                .events
+                .iter()
+                .any(|event| event.kind == EventKind::Warning && event.message == *reason)
+        );
+        assert!(cluster.run(&format!("status {}", job.id)).output().contains(words));
+    }
+    scratch.go();
+    for job in jobs {
+        job.output();
+        assert_eq!(job.status().warnings, [""; 0]);
+    }
 }
 
 #[test]
@@ -167,6 +210,6 @@ fn under_other_names_it_takes_their_flags() {
     run("mpiexec", "-ppn 2 true", &[]).assert_failed(2, "give the number of ranks");
     run("mpiexec", "-n", &[]).assert_failed(2, "-n needs a value");
     run("mpiexec", "-n 2 -frob true", &[]).assert_failed(2, "-frob is no option");
-    run("mpiexec", "-n 1 true : -n 1 true", &[]).assert_failed(2, "one program");
+
     run("mpiexec", "-wdir missing true", &[]).assert_failed(2, "cannot run in missing");
 }

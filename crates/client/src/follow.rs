@@ -274,5 +274,5 @@ pub async fn until_ended(client: &mut Client, id: JobId, tells_all: bool) -> Out
 
 /// Whether one who follows a job is told of an event. A join changes only the job's speed.
 pub fn is_news(kind: EventKind) -> bool {
-    kind != EventKind::GroupJoined
+    !matches!(kind, EventKind::GroupJoined | EventKind::Spawned)
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -91,7 +92,12 @@ pub struct Occupants {
 
 impl Occupants {
     pub fn has_a_stranger(&self, path: &Path) -> io::Result<bool> {
-        Ok(!self.is_open && identity::of(path)?.is_some_and(|now| !self.known.contains(&now)))
+        // A restore binds the rank's socket anew, which gives it another identity.
+        let is_rebound = || {
+            self.is_taken && path.symlink_metadata().is_ok_and(|now| now.file_type().is_socket())
+        };
+        Ok(!self.is_open
+            && identity::of(path)?.is_some_and(|now| !self.known.contains(&now) && !is_rebound()))
     }
 }
 
