@@ -2,7 +2,7 @@
 
 use crate::support::ring::end_ring;
 use crate::support::{Cluster, Scratch, scenes, source};
-use crate::{PASSED, Peer};
+use crate::{PASSED, Peer, python};
 
 #[test]
 fn racing_threads_survive_kills() {
@@ -63,4 +63,32 @@ fn fortran_spawns_and_shares() {
         peer.compile(&scratch, "mpif90", &[&source("tests/programs/spawns.f90")]);
         assert_eq!(scratch.run("run -n 1 ./a.out").output(), PASSED);
     }
+}
+
+#[test]
+fn a_pool_survives_the_loss_of_a_worker() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "--executors 3 --slots 1");
+    let job = cluster.submit(
+        "-n 1 --checkpoint-every 300ms",
+        &[&python(), &source("tests/outside/inputs/pool.py")],
+    );
+    job.await_more_output();
+    job.await_images(1, 1);
+    assert!(job.kill_rank(1).image.is_some());
+    job.await_more_output();
+    end_ring(&job);
+}
+
+#[test]
+fn a_rank_in_an_asyncio_loop_is_restored_from_its_image() {
+    let script = source("tests/outside/inputs/event_loop.py");
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
+    let job = cluster.submit("-n 2 --checkpoint-every 200ms", &[&python(), &script]);
+    job.await_more_output();
+    job.await_images(0, 2);
+    assert!(job.kill_rank(0).image.is_some());
+    job.await_more_output();
+    end_ring(&job);
 }

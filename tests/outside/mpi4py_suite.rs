@@ -11,7 +11,7 @@ const POINT_TO_POINT: &str = "p2p_buf p2p_obj p2p_buf_matched p2p_obj_matched";
 const COLLECTIVES: &str =
     "cco_buf cco_vec cco_obj cco_nb_buf cco_nb_vec cco_buf_inter cco_obj_inter cco_ngh_buf";
 const REST: &str = "request status comm comm_inter comm_topo group attributes datatype pack op errhandler \
-    errorcode exceptions info environ msgspec msgzero threads grequest util_pkl5 win file io";
+    errorcode exceptions info environ msgspec msgzero threads grequest util_pkl5 win file io spawn session util_sync";
 
 /// MPICH skips these too.
 const COMMON_SKIPS: [&str; 3] = ["comm.size==1", "cupy", "numba"];
@@ -108,4 +108,19 @@ fn all_for_open_mpi_with_two_kills() {
     // A kill among the tests of MPI-IO may take the whole job back.
     let job = report_of_a_pass(&python_for_open_mpi(), 2, options, &modules);
     assert_eq!(job.events.iter().filter(|event| event.kind == EventKind::RankKilled).count(), 2);
+}
+
+#[test]
+fn pools_and_futures_for_both_mpis() {
+    let futures = installed("mpi4py-4.1.2/demo/futures/test_futures.py");
+    for python in [python(), python_for_open_mpi()] {
+        passes(&python, 1, "", "util_pool");
+        // With workers that are spawned, and with those that the job began with.
+        for (ranks, through) in [(1, &[][..]), (3, &["-m", "mpi4py.futures"])] {
+            let scratch = Scratch::new();
+            let mut command = scratch.cmde(&format!("run -n {ranks}"), &[&python, "-B"]);
+            let ended = Running::start(command.args(through).arg(&futures)).end_slowly();
+            assert!(ended.status == Some(0) && ended.stderr.ends_with("\nOK\n"), "{ended:?}");
+        }
+    }
 }

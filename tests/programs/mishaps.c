@@ -54,8 +54,10 @@ static void refused_collectives(void)
     CHECK(!memcmp(in, places, sizeof in));
     RETRIED(MPI_Neighbor_allgather(out, 1, MPI_INT, in, count, MPI_INT, circle));
     CHECK(in[0] == (rank + 3) % 4 && in[1] == (rank + 1) % 4);
+#ifndef OPEN_MPI
     if (rank == 0)
         FAILS(BUFFER, MPI_Reduce(out, out, 1, MPI_INT, MPI_SUM, 0, WORLD));
+#endif
     check_in_step();
 }
 

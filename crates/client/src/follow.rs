@@ -272,7 +272,7 @@ pub async fn until_ended(client: &mut Client, id: JobId, tells_all: bool) -> Out
     Ok(status)
 }
 
-/// Whether one who follows a job is told of an event. A join changes only the job's speed.
+/// Whether one who follows a job is told of an event. A join changes only its speed, and a spawn is its own doing.
 pub fn is_news(kind: EventKind) -> bool {
     !matches!(kind, EventKind::GroupJoined | EventKind::Spawned)
 }

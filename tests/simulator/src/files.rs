@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use cmde_executor::process::Notice;
 use cmde_file_undo::claim::{Claim, Footprint, Use};
 use cmde_protocol::clause::Clause;
+use cmde_protocol::control::Start;
 use cmde_protocol::{AttemptId, Incarnation, JobId, Rank, SavepointId};
 
 use crate::executor::{Executor, Task};
@@ -102,16 +103,12 @@ fn undo<'a>(contents: &mut BTreeMap<FileId, u64>, intervals: impl Iterator<Item 
 }
 
 impl Files {
-    fn take_over(
-        &mut self,
-        incarnation: Incarnation,
-        origin: Point,
-        now_ms: u64,
-    ) -> Result<(), Halt> {
+    fn take_over(&mut self, start: &Start, origin: Point, now_ms: u64) -> Result<(), Halt> {
+        let incarnation = start.incarnation;
         if self.attempt > Some(incarnation.attempt) {
             return Err(Halt::Fenced);
         } else if self.attempt.replace(incarnation.attempt) != Some(incarnation.attempt) {
-            self.go_back_together(origin);
+            self.go_back_together(start, origin);
         }
         let log = self.logs.entry(incarnation.rank).or_default();
         let recorder = match log.last().map(|last| last.incarnation) {
@@ -132,10 +129,17 @@ impl Files {
         Ok(())
     }
 
-    fn go_back_together(&mut self, origin: Point) {
-        let windows = self.logs.values().filter_map(|log| match origin.savepoint {
+    fn go_back_together(&mut self, start: &Start, origin: Point) {
+        let is_the_origin = |interval: &Interval| interval.point.savepoint == origin.savepoint;
+        let own = self.logs.get(&start.incarnation.rank).and_then(|log| window(log, is_the_origin));
+        let windows = self.logs.iter().filter_map(|(rank, log)| match origin.savepoint {
             None => (origin == Point::default()).then_some(&log[..]),
-            savepoint => window(log, |interval| interval.point.savepoint == savepoint),
+            Some(_) if rank.0 < start.ranks => window(log, is_the_origin),
+            // It was spawned after the savepoint.
+            Some(_) => {
+                let since = own?[0].incarnation.attempt;
+                Some(&log[log.partition_point(|interval| interval.incarnation.attempt < since)..])
+            }
         });
         undo(&mut self.contents, windows.flatten());
         self.claims.values_mut().for_each(Claim::begin_attempt);
@@ -332,14 +336,9 @@ impl World {
     }
 
     /// Takes the files back to `origin`, or says why the incarnation may not begin.
-    pub fn take_files_over(
-        &mut self,
-        job: JobId,
-        incarnation: Incarnation,
-        origin: Point,
-    ) -> Option<Notice<()>> {
+    pub fn take_files_over(&mut self, start: &Start, origin: Point) -> Option<Notice<()>> {
         let now_ms = self.now_ms;
-        Some(match self.files_of(job).take_over(incarnation, origin, now_ms).err()? {
+        Some(match self.files_of(start.job).take_over(start, origin, now_ms).err()? {
             Halt::Fenced => Notice::Delayed("a later incarnation has its files".into()),
             Halt::Behind { cause, .. } | Halt::Conflict(cause) => Notice::FileConflict(cause),
             Halt::TakenFurtherBack => {

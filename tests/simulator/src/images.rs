@@ -58,7 +58,8 @@ impl World {
         image: Option<ChunkHash>,
     ) -> Option<Notice<()>> {
         let stores = executor.host.stores.clone();
-        let Hosted { job, process, .. } = living(executor, incarnation)?;
+        let start = executor.host.ranks.get(&incarnation)?.start.clone();
+        let Hosted { process, .. } = living(executor, incarnation)?;
         match image.map(|hash| self.download(node, &stores, hash)) {
             None => {}
             Some(Ok(Chunk::Image(image))) => process.restore(&image),
@@ -67,7 +68,7 @@ impl World {
         }
         let launched =
             Notice::Launched { pid: incarnation.number.0, handle: (), has_first_library: false };
-        Some(self.take_files_over(*job, incarnation, process.point).unwrap_or(launched))
+        Some(self.take_files_over(&start, process.point).unwrap_or(launched))
     }
 
     pub fn capture(

@@ -120,6 +120,16 @@ fn a_member_that_is_given_up_during_a_round_logs_no_more() {
 }
 
 #[test]
+fn a_job_that_spawns_while_its_only_channel_memory_leaves_is_saved() {
+    let trace = run(2714, Options::default()).unwrap_or_else(|failure| panic!("{failure}"));
+    assert!(
+        ["Spawned", "fault: channel-memory drain"]
+            .iter()
+            .all(|mark| trace.marks.contains_key(*mark))
+    );
+}
+
+#[test]
 fn a_seed_replays_itself() {
     let hashes = || Vec::from_iter((0..50).map(|seed| run(seed, Options::default()).unwrap().hash));
     let first = hashes();

@@ -64,7 +64,18 @@ impl<'a> Layout<'a> {
     ) -> Result<(), Lost> {
         let primary = copies.holders.first().map(|holder| holder.server);
         if primary.is_none() && self.epoch != Epoch::FIRST {
+            let some =
+                |health| self.servers.keys().copied().find(|&one| self.health(one) == Some(health));
+            let (linked, draining) = (some(Health::Linked), some(Health::Draining));
+            if linked.or(draining).is_none() {
+                return Ok(());
+            }
             copies.added = Some(self.epoch);
+            // A job that has spawned cannot be saved without this channel, so a server that is leaving will do.
+            if let (None, Some(server)) = (linked, draining) {
+                self.add(copies, server);
+                self.count(copies, 1);
+            }
         }
         self.count(copies, -1);
         let is_present =
