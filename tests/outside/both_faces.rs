@@ -50,7 +50,7 @@ fn the_checks_of_spawns_and_of_errors_pass() {
         scratch.write("below/file", "");
         assert_eq!(scratch.run("run -n 2 --universe-size 9 ./program checks").output(), PASSED);
         assert_eq!(
-            peer.build("tests/programs/mishaps.c").run("run -n 4 ./program").output(),
+            peer.build("tests/programs/mishaps.c").run("run -n 5 ./program").output(),
             PASSED
         );
     }

@@ -1,4 +1,4 @@
-/* After an error, MPI is still in working order. For four ranks. */
+/* After an error, MPI is still in working order. For five ranks. */
 #include <stdint.h>
 
 #include "common.h"
@@ -32,14 +32,14 @@ static void check_in_step(void)
 
 static void refused_collectives(void)
 {
-    int out[4] = {rank, rank, rank, rank}, in[4], ones[4] = {1, 1, 1, 1}, places[4] = {0, 1, 2, 3};
+    int out[5] = {rank, rank, rank, rank, rank}, in[5], ones[5] = {1, 1, 1, 1, 1}, places[5] = {0, 1, 2, 3, 4};
     MPI_Request request = MPI_REQUEST_NULL;
     MPI_Comm circle;
     MPI_Cart_create(WORLD, 1, &ranks, ones, 0, &circle);
     RETRIED(MPI_Bcast(in, count, MPI_INT, 1, WORLD));
     RETRIED(MPI_Ibcast(in, count, MPI_INT, 1, WORLD, &request));
     RETRIED(MPI_Reduce(out, in, count, MPI_INT, MPI_SUM, 1, WORLD));
-    CHECK(rank != 1 || in[0] == 6);
+    CHECK(rank != 1 || in[0] == 10);
     RETRIED(MPI_Iallreduce(out, in, count, MPI_INT, MPI_SUM, WORLD, &request));
     RETRIED(MPI_Scan(out, in, count, MPI_INT, MPI_SUM, WORLD));
     CHECK(in[0] == rank * (rank + 1) / 2);
@@ -50,10 +50,10 @@ static void refused_collectives(void)
     RETRIED(MPI_Allgather(out, 1, MPI_INT, in, count, MPI_INT, WORLD));
     RETRIED(MPI_Allgatherv(out, count, MPI_INT, in, ones, places, MPI_INT, WORLD));
     RETRIED(MPI_Alltoall(out, 1, MPI_INT, in, count, MPI_INT, WORLD));
-    RETRIED(MPI_Alltoallv(out, ones, places, MPI_INT, in, ((int[]){1, 1, 1, count}), places, MPI_INT, WORLD));
+    RETRIED(MPI_Alltoallv(out, ones, places, MPI_INT, in, ((int[]){1, 1, 1, 1, count}), places, MPI_INT, WORLD));
     CHECK(!memcmp(in, places, sizeof in));
     RETRIED(MPI_Neighbor_allgather(out, 1, MPI_INT, in, count, MPI_INT, circle));
-    CHECK(in[0] == (rank + 3) % 4 && in[1] == (rank + 1) % 4);
+    CHECK(in[0] == (rank + 4) % 5 && in[1] == (rank + 1) % 5);
 #ifndef OPEN_MPI
     if (rank == 0)
         FAILS(BUFFER, MPI_Reduce(out, out, 1, MPI_INT, MPI_SUM, 0, WORLD));
@@ -74,6 +74,26 @@ static void truncated_collectives(void)
         }
         free(cells);
     }
+}
+
+/* The call has begun at a rank whose room is too small, so the next one must not get its data. */
+static void short_receives(void)
+{
+    int out[2 * 8], in[2 * 8];
+    for (int kind = 0; kind < 3; kind++)
+        for (int round = 0; round < 2; round++) {
+            int room = round == 0 && rank == 1 ? 1 : 2;
+            for (int i = 0; i < 2 * ranks; i++)
+                out[i] = 100 * round + rank;
+            int code = kind == 0   ? MPI_Gather(out, 2, MPI_INT, in, room, MPI_INT, 1, WORLD)
+                       : kind == 1 ? MPI_Allgather(out, 2, MPI_INT, in, room, MPI_INT, WORLD)
+                                   : MPI_Alltoall(out, 2, MPI_INT, in, room, MPI_INT, WORLD);
+            CHECK(room == 1 ? code != MPI_SUCCESS : code == MPI_SUCCESS || round == 0);
+            for (int i = 0; code == MPI_SUCCESS && (kind > 0 || rank == 1) && i < 2 * ranks; i++)
+                CHECK(in[i] == 100 * round + i / 2);
+        }
+    char letter = rank == 0 ? 'A' : '?';
+    CHECK(MPI_Bcast(&letter, rank != 2, MPI_CHAR, 0, WORLD) != MPI_SUCCESS || letter == 'A');
 }
 
 static int refuse_comm(MPI_Comm comm, int key, void *state, void *in, void *out, int *keep)
@@ -105,6 +125,12 @@ static void handles_and_handlers(void)
     MPI_Comm_create_keyval(refuse_comm, MPI_COMM_NULL_DELETE_FN, &key, NULL);
     MPI_Comm_set_attr(comm, key, NULL);
     CHECK(MPI_Comm_dup(comm, &new_comm) != MPI_SUCCESS && new_comm == MPI_COMM_NULL);
+    MPI_Request request;
+    if (rank != 0)
+        MPI_Comm_delete_attr(comm, key);
+    CHECK((MPI_Comm_idup(comm, &new_comm, &request) == MPI_SUCCESS) == (rank != 0));
+    CHECK(rank == 0 || MPI_Wait(&request, MPI_STATUS_IGNORE) == MPI_SUCCESS);
+    FAILS(NO_MEM, MPI_Win_allocate(rank == 1 ? 1L << 60 : 8, 1, MPI_INFO_NULL, comm, &(void *){NULL}, &(MPI_Win){0}));
     MPI_Comm_create_errhandler(forgive, &handler);
     MPI_Comm_set_errhandler(comm, handler);
     CHECK(MPI_Send(&key, 1, MPI_INT, 99, 0, comm) == MPI_SUCCESS);
@@ -188,6 +214,7 @@ int main(void)
     MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
     refused_collectives();
     truncated_collectives();
+    short_receives();
     handles_and_handlers();
     views();
     windows();

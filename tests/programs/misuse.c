@@ -59,7 +59,7 @@ static void objects(void)
     MPI_Group group;
     MPI_Comm comm;
     MPI_Comm_group(WORLD, &group);
-    RAISES(RANK, MPI_Group_incl(group, 2, (int[]){1, 1}, &group));
+    RAISES(RANK, MPI_Group_incl(group, 2, (int[]){1, 1}, &(MPI_Group){0}));
     RAISES(ARG, MPI_Group_range_incl(group, 1, (int[][3]){{0, 1, 0}}, &group));
     RAISES(ARG, MPI_Cart_create(WORLD, 1, (int[]){3}, (int[]){0}, 0, &comm));
     RAISES(DIMS, MPI_Dims_create(7, 2, (int[]){2, 0}));
@@ -72,7 +72,7 @@ static void objects(void)
 static void windows(void)
 {
     MPI_Win window;
-    RAISES(RMA_SHARED, MPI_Win_allocate_shared(8, 1, MPI_INFO_NULL, WORLD, &(void *){NULL}, &window));
+    RAISES(SIZE, MPI_Win_allocate_shared(-8, 1, MPI_INFO_NULL, WORLD, &(void *){NULL}, &window));
     MPI_Win_create(cells, sizeof cells, sizeof *cells, MPI_INFO_NULL, WORLD, &window);
     MPI_Win_set_errhandler(window, MPI_ERRORS_RETURN);
     RETURNS(RMA_SYNC, MPI_Put(&number, 1, MPI_INT, 0, 0, 1, MPI_INT, window));

@@ -2,7 +2,9 @@
  * until the file "go" is there, and tells its standard error how many ranks share its window.
  *   world    the window is on MPI_COMM_WORLD
  *   machine  it is on the ranks of each machine
- *   pair     it is on ranks 0 and 1 */
+ *   pair     it is on ranks 0 and 1
+ *   late     as world, when the file "begin" is there
+ *   unfreed  rank 0 exits, and the others read its memory when the file "end" is there */
 #include "common.h"
 
 enum { TABLE = 4 << 20 };
@@ -28,6 +30,8 @@ int main(int argc, char **argv)
         MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &sharers);
     else if (argc > 1 && !strcmp(argv[1], "pair"))
         MPI_Comm_split(WORLD, rank < 2 ? 0 : rank, 0, &sharers);
+    else if (argc > 1 && !strcmp(argv[1], "late"))
+        await("begin");
     int place, size, unit;
     MPI_Comm_rank(sharers, &place);
     MPI_Comm_size(sharers, &size);
@@ -71,8 +75,13 @@ int main(int argc, char **argv)
     }
     MPI_Win_unlock_all(counts);
     MPI_Barrier(sharers);
+    int is_unfreed = argc > 1 && !strcmp(argv[1], "unfreed");
+    if (is_unfreed && MPI_Finalize() == MPI_SUCCESS && rank > 0)
+        await("end");
     for (long i = 0; i < filled; i++)
         CHECK(cells[i] == noise(i));
+    if (is_unfreed)
+        return 0;
     MPI_Win_free(&table);
     MPI_Win_free(&counts);
     return MPI_Finalize();

@@ -2,6 +2,7 @@
  *   ring     two children, who wait for the file "meet" before MPI_Init. All then take steps, which rank 0
  *            prints, until the file "go" is there. Each child appends its steps to a file.
  *   checks   several programs, hints, grandchildren and refusals
+ *   cycles   spawns one short-lived child after another, with a step for each, until the file "go" is there
  *   count N  spawns N children, and prints whether that was granted */
 #include <limits.h>
 
@@ -110,6 +111,41 @@ static void add_one(MPI_Comm parent, int has_a_child)
     MPI_Send(&value, 1, MPI_INT, 0, 0, parent);
 }
 
+/* The talk is heavy enough for each child to join its parent's group. */
+static void talk(MPI_Comm other, int is_parent, int rounds)
+{
+    for (int round = 0, value = 0; round < rounds; round++) {
+        MPI_Sendrecv_replace(&value, 1, MPI_INT, 0, 0, 0, 0, other, MPI_STATUS_IGNORE);
+        CHECK(value++ == round);
+    }
+    MPI_Request request;
+    if (is_parent)
+        MPI_Issend(NULL, 0, MPI_INT, 0, 1, other, &request);
+    else
+        MPI_Irecv(NULL, 0, MPI_INT, 0, 1, other, &request);
+    for (int is_done = 0; !is_done; usleep(100))
+        MPI_Test(&request, &is_done, MPI_STATUS_IGNORE);
+    MPI_Comm_disconnect(&other);
+}
+
+/* Each child looks for the file, so that a replay of the parent need not. */
+static void cycles(MPI_Comm parent, int rounds)
+{
+    int is_last = signalled("go");
+    if (parent != MPI_COMM_NULL) {
+        MPI_Send(&is_last, 1, MPI_INT, 0, 2, parent);
+        MPI_Recv(&rounds, 1, MPI_INT, 0, 2, parent, MPI_STATUS_IGNORE);
+        talk(parent, 0, rounds);
+        return;
+    }
+    for (long step = is_last = 0; !is_last; step++) {
+        MPI_Comm child = spawn(WORLD, 1, "cycles");
+        MPI_Sendrecv(&rounds, 1, MPI_INT, 0, 2, &is_last, 1, MPI_INT, 0, 2, child, MPI_STATUS_IGNORE);
+        talk(child, 1, rounds);
+        printf("step %ld\n", step);
+    }
+}
+
 int main(int argc, char **argv)
 {
     const char *scene = argc > 1 ? argv[1] : "";
@@ -121,6 +157,8 @@ int main(int argc, char **argv)
     MPI_Comm_get_parent(&parent);
     if (!strncmp(scene, "ring", 4))
         ring(parent);
+    else if (!strcmp(scene, "cycles"))
+        cycles(parent, argc > 2 ? atoi(argv[2]) : 0);
     else if (!strcmp(scene, "checks"))
         checks();
     else if (!strcmp(scene, "describe"))

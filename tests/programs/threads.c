@@ -2,6 +2,9 @@
  *   racing   four threads of each rank call MPI at once
  *   taking   they take turns, so that no two calls overlap */
 #include <pthread.h>
+#include <signal.h>
+#include <sys/time.h>
+#include <time.h>
 
 #include "common.h"
 
@@ -43,6 +46,13 @@ static void *await_the_end(void *steps)
     return NULL;
 }
 
+/* As a sampling profiler does, at any point of a call. */
+static void read_a_clock(int signal)
+{
+    (void)signal;
+    clock_gettime(CLOCK_MONOTONIC, &(struct timespec){0});
+}
+
 int main(int argc, char **argv)
 {
     int level, is_racing = argc > 1 && !strcmp(argv[1], "racing");
@@ -56,8 +66,11 @@ int main(int argc, char **argv)
 
     long steps = -1;
     pthread_t waiter, threads[THREADS];
-    if (is_racing)
+    if (is_racing) {
         pthread_create(&waiter, NULL, await_the_end, &steps);
+        signal(SIGALRM, read_a_clock);
+        setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL);
+    }
     for (; agree_to_go_on("go"); step++) {
         for (long i = 0; i < THREADS; i++) {
             pthread_create(&threads[i], NULL, exchange, (void *)i);

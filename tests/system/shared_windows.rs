@@ -80,3 +80,36 @@ fn machines_are_told_only_where_ranks_stay_together_and_a_window_over_two_is_ref
     let ended = scratch.run("run -n 2 --executors 2 ./sharing world");
     assert!(ended.status != Some(0) && ended.stderr.contains("not on one executor"), "{ended:?}");
 }
+
+#[test]
+fn ranks_that_are_parted_before_their_window_wait_to_come_together() {
+    let scratch = Scratch::with_program(SHARING);
+    let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
+    let job = cluster.submit("-n 2 ./sharing late", &[]);
+    let before = job.await_running().ranks.remove(0);
+    for _ in 0..2 {
+        cluster.add("executor --slots 1");
+    }
+    cluster.run(&format!("drain {}", before.executor.as_ref().unwrap())).output();
+    job.await_recovery(&before);
+    scratch.write("begin", "");
+    job.until("it waits", |job| {
+        job.ranks[0].reason.as_ref().is_some_and(|reason| reason.contains("one executor"))
+    });
+    cluster.add("executor --slots 2");
+    job.await_more_output();
+    end_ring_in_attempt(&job, 2);
+}
+
+#[test]
+fn a_window_that_is_never_freed_outlives_its_first_rank() {
+    let scratch = Scratch::with_program(SHARING);
+    scratch.go();
+    let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
+    let job = cluster.submit("-n 2 --savepoint-every 100ms ./sharing unfreed", &[]);
+    let wanted = job.until("rank 0 exits", |job| job.ranks[0].finished).savepoints + 2;
+    kill(job.until("it is saved", |job| job.savepoints >= wanted).ranks[1].pid.unwrap());
+    job.until("it goes back", |job| job.attempt == 2);
+    scratch.write("end", "");
+    job.wait().output();
+}

@@ -6,7 +6,7 @@ use rand::SeedableRng;
 use crate::support::faults::Fault;
 use crate::support::ring::{end_ring, end_ring_in_attempt};
 use crate::support::scenes::{self, assert_children_wrote_each_step_once};
-use crate::support::{Cluster, Scratch};
+use crate::support::{Cluster, Scratch, kill};
 
 const SPAWNS: &str = "tests/programs/spawns.c";
 
@@ -92,4 +92,43 @@ fn a_step_spawns_within_the_room_of_its_script() {
         printed.starts_with("granted, in a universe of 3\n") && printed.contains("larger --ntasks"),
         "{printed}"
     );
+}
+
+#[test]
+fn a_job_whose_children_come_and_go_is_saved() {
+    let scratch = Scratch::with_program(SPAWNS);
+    let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
+    let job = cluster.submit("-n 1 --savepoint-every 100ms ./spawns cycles", &[]);
+    assert!(job.until("it is saved", |job| job.savepoints >= 3).ranks.len() < 200);
+    end_ring(&job);
+}
+
+#[test]
+fn a_parent_whose_group_has_exited_children_finds_room_again() {
+    let scratch = Scratch::with_program(SPAWNS);
+    let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
+    let job = cluster
+        .submit("-n 1 --checkpoint-every 1h --savepoint-every 1h ./spawns cycles 100000", &[]);
+    let joined = job.until("a member has exited", |job| {
+        job.ranks.iter().any(|rank| rank.finished && rank.group == 0)
+    });
+    kill(joined.ranks[0].pid.unwrap());
+    job.until("it goes back", |job| job.attempt == 2);
+    job.await_more_output();
+    end_ring_in_attempt(&job, 2);
+}
+
+/// The parent dies after its synchronous send, before it has heard that the child has taken it.
+#[test]
+fn a_replay_that_polls_for_the_answer_of_an_exited_child_goes_on() {
+    let scratch = Scratch::with_program(SPAWNS);
+    scratch.go();
+    for message in 3..=6 {
+        assert_eq!(
+            scratch
+                .run(&format!("run -n 1 --chaos kill:rank=0@message={message} ./spawns cycles"))
+                .output(),
+            "step 0\n"
+        );
+    }
 }

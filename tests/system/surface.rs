@@ -30,7 +30,7 @@ fn bad_arguments_give_their_classes_through_the_right_handler() {
 fn after_an_error_mpi_is_still_in_working_order() {
     let scratch = Scratch::with_program("tests/programs/mishaps.c");
     for options in ["", "--executors 2 --recovery executor"] {
-        assert_eq!(scratch.run(&format!("run -n 4 {options} ./mishaps")).output(), PASSED);
+        assert_eq!(scratch.run(&format!("run -n 5 {options} ./mishaps")).output(), PASSED);
     }
 }
 

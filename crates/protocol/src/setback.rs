@@ -42,4 +42,12 @@ pub enum Setback {
     SharedWindow,
     #[error("a fault has parted ranks that are to share a window's memory")]
     Parted,
+    #[error(
+        "a group has lost a member, and its ranks that have exited have given their slots to others"
+    )]
+    SlotsPassedOn,
+    #[error(
+        "every rank waits after a replay, which may need an answer from a rank that has exited"
+    )]
+    AnswerLost,
 }

@@ -41,13 +41,19 @@ pub fn stamp(place: &Path, file: &Metadata, mask: u32, may_be_listed: bool) -> u
         let entries = Vec::from_iter(entries.flatten().take(LISTED_ENTRIES + 1));
         let hash = |entry: &DirEntry| {
             let written = (mask & WRITES != 0).then(|| entry.metadata().ok()).flatten();
-            let len = written.filter(|it| it.is_file()).map_or(0, |it| it.len());
-            xxh3_64_with_seed(entry.file_name().as_bytes(), len)
+            xxh3_64_with_seed(
+                entry.file_name().as_bytes(),
+                written.filter(|it| it.is_file()).map_or(0, |it| version(&it)),
+            )
         };
         if entries.len() <= LISTED_ENTRIES {
             // A sum, since the order of entries is not kept.
             return entries.iter().map(hash).fold(0, u64::wrapping_add);
         }
     }
+    version(file)
+}
+
+fn version(file: &Metadata) -> u64 {
     xxh3_64(bytemuck::bytes_of(&[file.len() as i64, file.mtime(), file.mtime_nsec()]))
 }

@@ -261,6 +261,11 @@ impl Job {
         let fresh = |rank| RankRecord {
             reason: Some("the job is not running".into()),
             node: self.node(Rank(rank)),
+            first_executor: self
+                .record
+                .ranks
+                .get(rank as usize)
+                .and_then(|known| known.first_executor),
             ..RankRecord::default()
         };
         let mut ranks = Vec::from_iter((0..count).map(fresh));

@@ -86,13 +86,13 @@ impl Dispatcher {
                 job.note(now_ms, EventKind::Warning, warning);
             }
             Some(Standstill::Diverged(how)) => self.handle_divergence(attempt, &how),
-            Some(Standstill::Likely(warning)) if job.has_noted(&warning) => {}
-            Some(Standstill::Likely(warning)) => _ = job.note(now_ms, EventKind::Warning, warning),
             // Only `MPI_Finalize` keeps a rank until its world needs no more of it. A rank of another world, or one
             // that had only sessions, may have taken along an answer that a replay has to ask for again.
-            Some(Standstill::Deadlock(waits)) if job.may_lack_an_answer() => {
-                self.begin_again(attempt, Setback::Diverged(waits))
+            Some(Standstill::Deadlock(_) | Standstill::Likely(_)) if job.may_lack_an_answer() => {
+                self.begin_again(attempt, Setback::AnswerLost)
             }
+            Some(Standstill::Likely(warning)) if job.has_noted(&warning) => {}
+            Some(Standstill::Likely(warning)) => _ = job.note(now_ms, EventKind::Warning, warning),
             Some(Standstill::Deadlock(waits)) => self.conclude(id, Failure::Deadlock(waits)),
         }
     }

@@ -136,6 +136,12 @@ impl Dispatcher {
         ranks.retain(|&rank| {
             !job.has_exited_for_good(rank) && (rank == lost.rank || Clause::FenceGroup.holds())
         });
+        // The ranks that a savepoint has running have all had slots at one time.
+        let has_exited = |rank: &Rank| job.record.ranks[rank.index()].finished;
+        if !job.record.spawns.is_empty() && !job.spec.oversubscribes && ranks.iter().any(has_exited)
+        {
+            return self.handle_unrecoverable(lost.attempt, Setback::SlotsPassedOn);
+        }
         let mut others = Vec::new();
         for rank in ranks {
             self.job(id).member_mut(rank).is_going_back = true;

@@ -269,6 +269,7 @@ impl Dispatcher {
             let record = &mut job.edit().ranks[rank.index()];
             (record.incarnation.0, record.needs) = (record.incarnation.0 + 1, needs);
             (record.sent, record.consumed) = Default::default();
+            record.first_executor.get_or_insert(executor);
             (record.executor, record.reason) = (Some(executor), Some("it is starting".into()));
             started.push((Incarnation { attempt, rank, number: record.incarnation }, executor));
             if record.incarnation.0 > 1 || is_from_savepoint {

@@ -23,6 +23,7 @@ impl Dispatcher {
             let Some((_, executor)) = self.jobs.current(asker) else { continue };
             let Request { serial, ref call } = request;
             let reply = match call {
+                Call::Spawn(_) if self.jobs[&id].saves.holds_spawns(self.timers.now_ms()) => None,
                 Call::Spawn(applications) => self.spawn(id, asker, serial, applications),
                 Call::Node => self.bind_neighbours(id, asker, executor),
                 Call::Share(ranks) => self.share(id, asker, ranks),
@@ -140,23 +141,20 @@ impl Dispatcher {
         Some(Ok(0))
     }
 
-    /// Ranks that would have been on one executor but for a fault must not be refused their window.
+    /// Ranks that began on one executor must not be refused their window because a fault has parted them.
     fn bring_together(
         &mut self,
         id: JobId,
         asker: Incarnation,
         node: &BTreeSet<Rank>,
     ) -> Option<Reply> {
-        let (job, capacity) = (&self.jobs[&id], self.capacity());
-        let has_moved =
-            job.record.attempt > 1 || job.record.ranks.iter().any(|rank| rank.incarnation.0 > 1);
-        let is_counted =
-            |rank: &&Rank| job.needs_a_slot(**rank) && !job.record.ranks[rank.index()].finished;
-        let (slots, demand) = (node.iter().filter(is_counted).count() as u32, capacity.demand(id));
-        let fits = capacity.present_rooms().vacancies(&demand).any(|(_, room)| room >= slots);
+        let job = &self.jobs[&id];
+        let homes = BTreeSet::from_iter(
+            node.iter().map(|rank| job.record.ranks[rank.index()].first_executor),
+        );
         // A rank that would be spawned again would have forgotten its node.
         let is_saved = node.last().is_some_and(|last| last.0 < job.saved_ranks());
-        if !(has_moved && fits && is_saved) {
+        if homes.len() > 1 || !is_saved {
             return Some(Err(Refusal::Apart));
         }
         let shares_memory = node.iter().any(|&rank| job.shares_memory(rank));

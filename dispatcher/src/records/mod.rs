@@ -268,9 +268,11 @@ pub struct RankRecord {
     pub member: Option<Member>,
     #[serde(default)]
     pub locality: Locality,
-    /// It lasts from one attempt to the next.
+    /// These two last from one attempt to the next.
     #[serde(default)]
     pub node: Option<Node>,
+    #[serde(default)]
+    pub first_executor: Option<ComponentId>,
 }
 
 /// Ranks that must be on one executor.

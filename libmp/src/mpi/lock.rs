@@ -6,10 +6,11 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, compiler_fence};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use cmde_mailbox::Bell;
+use rustix::thread::futex;
 
 use crate::sys::system::{self, this_thread};
 
@@ -30,9 +31,9 @@ static BELL: Mutex<Option<Bell>> = Mutex::new(None);
 static HAVE_RACED: AtomicBool = AtomicBool::new(false);
 /// The threads that have given way, and do not have the lock again yet.
 static AWAY: AtomicU32 = AtomicU32::new(0);
-/// How often threads have been stirred, and whether any has given way since.
-static STIRS: Mutex<(u64, bool)> = Mutex::new((0, false));
-static STIRRED: Condvar = Condvar::new();
+/// Goes up at each stir, and is odd if a thread has given way since. A signal handler that reads a clock stirs too, so
+/// this is no mutex.
+static STIRS: AtomicU32 = AtomicU32::new(0);
 
 fn guard<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -106,12 +107,12 @@ pub fn lend_bell(bell: Option<Bell>) {
 /// Releases the lock, and takes it again when stirred. Some thread is sure to do that, since one wants the lock.
 pub fn give_way() {
     HAVE_RACED.store(true, Relaxed);
-    let mut stirs = guard(&STIRS);
-    stirs.1 = true;
-    let seen = stirs.0;
+    let seen = STIRS.fetch_or(1, SeqCst) | 1;
     AWAY.fetch_add(1, Relaxed);
     release();
-    drop(STIRRED.wait_while(stirs, |(count, _)| *count == seen));
+    while STIRS.load(SeqCst) == seen {
+        let _ = futex::wait(&STIRS, futex::Flags::PRIVATE, seen, None);
+    }
     take();
     AWAY.fetch_sub(1, Relaxed);
 }
@@ -123,9 +124,8 @@ pub fn has_any_given_way() -> bool {
 /// Has the threads that have given way look again at what they wait for.
 #[cold]
 pub fn stir() {
-    let mut stirs = guard(&STIRS);
-    if std::mem::take(&mut stirs.1) {
-        stirs.0 += 1;
-        STIRRED.notify_all();
+    if STIRS.load(SeqCst) & 1 != 0 {
+        STIRS.fetch_add(1, SeqCst);
+        let _ = futex::wake(&STIRS, futex::Flags::PRIVATE, i32::MAX as u32);
     }
 }

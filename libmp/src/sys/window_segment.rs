@@ -7,6 +7,7 @@ use cmde_mailbox::WINDOW_SEGMENT_FD;
 
 use super::memory::Address;
 
+#[derive(Clone)]
 pub struct Mapping {
     pub base: Address,
     /// Of the segment.
@@ -43,6 +44,25 @@ impl Mapping {
             libc::MAP_FAILED => Err(io::Error::last_os_error()),
             _ => Ok(Self { base: Address::NULL.offset(base as i64), bytes }),
         }
+    }
+
+    /// Pages are copied only when they are written, and images have all of them.
+    pub fn make_private(&self) -> io::Result<()> {
+        let (base, len) =
+            (self.base.value() as *mut libc::c_void, (self.bytes.end - self.bytes.start) as usize);
+        let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
+        // SAFETY: it replaces this mapping by one of the same bytes.
+        let outcome = unsafe {
+            libc::mmap(
+                base,
+                len,
+                libc::PROT_READ | libc::PROT_WRITE,
+                flags,
+                WINDOW_SEGMENT_FD,
+                self.bytes.start as i64,
+            )
+        };
+        if outcome == base { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
     /// With `frees`, the memory is given back and reads as zeros, for every rank.

@@ -94,7 +94,12 @@ pub fn setback_is_excused(world: &mut World, job: JobId, cause: &Setback, was_un
         ),
         Setback::SharedWindow => ("the loss of a shared window", program.shares_memory),
         Setback::Parted => ("sharers were parted", program.shares_memory),
-        Setback::RacingThreads
+        Setback::SlotsPassedOn => (
+            "the loss of a group with an exited member",
+            (scenario.spec.ranks as usize) < program.ops.len(),
+        ),
+        Setback::AnswerLost
+        | Setback::RacingThreads
         | Setback::NoWholeCopy(..)
         | Setback::UnreadableDeterminants(..)
         | Setback::UnreadableOutput(..)

@@ -40,6 +40,8 @@ pub struct Options {
     pub recovery: Option<Recovery>,
     /// Whether ranks get direct paths, in place of what the seed draws.
     pub has_paths: Option<bool>,
+    /// No job spawns, or asks for a shared window.
+    pub has_fixed_ranks: bool,
     /// Print every frame and fault.
     pub trace: bool,
 }

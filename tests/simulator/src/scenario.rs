@@ -70,7 +70,7 @@ fn one_of<T: Copy>(random: &mut Pcg64, choices: &[T]) -> T {
 impl Scenario {
     pub fn draw(
         seed: u64,
-        Options { ranks: many_ranks, recovery, has_paths, .. }: Options,
+        Options { ranks: many_ranks, recovery, has_paths, has_fixed_ranks, .. }: Options,
     ) -> Self {
         use Kind::{Deadlocked, Determinate, Flaky, Racing};
         let random = &mut Pcg64::seed_from_u64(seed);
@@ -121,11 +121,14 @@ impl Scenario {
         let mut program =
             if has_relay_races { program.with_relay_races(grouping) } else { program };
         let asking = &mut Pcg64::seed_from_u64(seed.rotate_left(32) ^ 1);
-        if asking.random_bool(0.1) {
+        if asking.random_bool(0.1) && !has_fixed_ranks {
             program = program.with_shared_window(asking);
         }
-        let first_ranks =
-            if asking.random_bool(0.2) { asking.random_range(1..ranks) } else { ranks };
+        let first_ranks = if asking.random_bool(0.2) && !has_fixed_ranks {
+            asking.random_range(1..ranks)
+        } else {
+            ranks
+        };
         let program = Rc::new(program.with_spawns(asking, first_ranks as usize));
         let route = one_of(random, &[Route::Auto, Route::Auto, Route::Channel]);
         let spec = JobSpec {

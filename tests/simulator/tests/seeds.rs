@@ -6,9 +6,15 @@ const SEEDS: u64 = 2_000;
 /// Few of those leave every rank alone.
 const LONE_SEEDS: u64 = 700;
 
-/// Direct paths give a seed another story.
-const RELAYED: Options =
-    Options { ranks: None, without: None, recovery: None, has_paths: Some(false), trace: false };
+/// Direct paths and spawns give a seed another story.
+const RELAYED: Options = Options {
+    ranks: None,
+    without: None,
+    recovery: None,
+    has_paths: Some(false),
+    has_fixed_ranks: true,
+    trace: false,
+};
 
 #[test]
 fn every_seed_passes_and_together_they_reach_the_rare_branches() {
@@ -116,7 +122,8 @@ fn a_job_ends_whose_replay_leaves_out_a_parked_message_that_only_a_path_had_brou
 
 #[test]
 fn a_member_that_is_given_up_during_a_round_logs_no_more() {
-    run(73262, Options::default()).unwrap_or_else(|failure| panic!("{failure}"));
+    run(73262, Options { has_fixed_ranks: true, ..Options::default() })
+        .unwrap_or_else(|failure| panic!("{failure}"));
 }
 
 #[test]

@@ -19,6 +19,9 @@ const TRIES: u32 = 8;
 const TRIES_BEFORE_A_STEP: u32 = 5;
 /// After so many refusals in a row, some 2 s apart in all, output is no longer held for one.
 const REFUSALS: u32 = 5;
+/// A spawn waits for so many tries of a savepoint that is overdue. If they all fail, none waits for this long.
+const TRIES_BEFORE_A_SPAWN: u32 = 4;
+const SPAWNS_REST_MS: u64 = 30_000;
 
 #[derive(Default)]
 pub struct Saves {
@@ -34,6 +37,8 @@ pub struct Saves {
     /// Those of the failures that came from a rank, or from the lack of a checkpoint server.
     refusals: u32,
     has_warned: bool,
+    /// When spawns were last held back for a savepoint that has yet to succeed.
+    spawns_held_ms: Option<u64>,
     /// The job's only channel memory is leaving.
     is_stranded: bool,
     /// The job is from a backup, so its savepoints may have been freed since.
@@ -110,6 +115,16 @@ impl Saves {
         if self.failures == 0 {
             self.hurry();
         }
+    }
+
+    /// Whether a spawn must wait. A job whose children are always starting or exiting would otherwise never be saved.
+    pub fn holds_spawns(&mut self, now_ms: u64) -> bool {
+        let has_rested = self.spawns_held_ms.is_none_or(|at_ms| at_ms + SPAWNS_REST_MS <= now_ms);
+        if self.failures > 0 && has_rested && !self.are_refused() {
+            self.spawns_held_ms = Some(now_ms);
+            self.hurry();
+        }
+        self.spawns_held_ms.is_some() && self.failures < TRIES_BEFORE_A_SPAWN
     }
 
     pub fn set_stranded(&mut self, is_stranded: bool) {
@@ -209,7 +224,7 @@ impl Job {
         let saves = &mut self.saves;
         (saves.since_ms, saves.cost_ms) = (now_ms, Some(now_ms - began_ms));
         (saves.due_ms, saves.failures, saves.refusals) = (is_wanted_again.then_some(0), 0, 0);
-        saves.may_be_freed = false;
+        (saves.may_be_freed, saves.spawns_held_ms) = (false, None);
         saves.kept.push(draft.clone());
         let surplus = (saves.kept.len() > KEPT).then(|| saves.kept.remove(0).id);
         self.release_output(draft.output(), draft.printed.clone());

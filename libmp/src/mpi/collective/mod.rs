@@ -57,6 +57,10 @@ pub enum Kind {
     /// What the library does for its own ends.
     Internal,
     Finalize,
+    Duplicate,
+    Split,
+    /// The making of a window or a file.
+    PrivateCopy,
     Barrier,
     Broadcast,
     Gather,

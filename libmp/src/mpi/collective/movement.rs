@@ -5,8 +5,8 @@
 use bytemuck::{Pod, bytes_of, cast_slice, pod_collect_to_vec};
 use cmde_protocol::Rank;
 
-use super::team::Team;
-use crate::mpi::endpoint::{Part, Payload};
+use super::team::{Team, check_size};
+use crate::mpi::endpoint::{Destination, Part, Payload};
 use crate::mpi::error::zeroed;
 use crate::mpi::{Buffer, Result};
 
@@ -83,8 +83,31 @@ impl Team {
         Ok(bytes)
     }
 
+    /// The root alone knows the true size, and so chooses whether the message goes `in_shares`. An empty message
+    /// down the tree is followed by that choice.
+    pub async fn broadcast_as_root_chooses(
+        &self,
+        root: usize,
+        buffer: &Buffer,
+        mut in_shares: bool,
+    ) -> Result {
+        if let Some(parent) = self.parent(root) {
+            let sent = self.receive_any_size(parent, Destination::Program(buffer.clone())).await;
+            in_shares =
+                sent == 0 && self.receive_any_size(parent, Destination::Own(vec![0])).await > 0;
+            self.defer(if in_shares { Ok(()) } else { check_size(sent, buffer.bytes()) })?;
+        }
+        if !in_shares && !self.has_failed() && buffer.bytes() > 0 {
+            return self.pass_down(root, buffer).await;
+        }
+        for bytes in [0, usize::from(in_shares)] {
+            self.pass_down(root, &[0][..bytes]).await?;
+        }
+        if in_shares { self.broadcast_in_shares(root, buffer).await } else { Ok(()) }
+    }
+
     /// The root gives each rank a share of the message, and the shares go round the ring.
-    pub async fn broadcast_in_shares(&self, root: usize, buffer: &Buffer) -> Result {
+    async fn broadcast_in_shares(&self, root: usize, buffer: &Buffer) -> Result {
         let (size, tree) = (self.size(), self.tree(root));
         let bound = |place: usize| (buffer.bytes() as u128 * place as u128 / size as u128) as usize;
         let shares = |from: usize, to: usize| Part(buffer.clone(), bound(from)..bound(to));

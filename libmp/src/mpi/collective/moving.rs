@@ -10,6 +10,7 @@ use super::team::{Team, check_fits, check_size};
 use super::{Plan, Role};
 use crate::mpi::collective::Root;
 use crate::mpi::endpoint::Destination;
+use crate::mpi::error::zeroed;
 use crate::mpi::{Buffer, Communicator, Given, Group, Mpi, Result};
 
 /// Up to this, blocks of one size are better off forwarded than each sent to its rank. Beyond it,
@@ -81,12 +82,10 @@ pub fn broadcast(mpi: Mpi, given: Given, root: Root, comm: &Communicator) -> Res
         Role::Facing(root) => (0, team.parent(0).or(Some(root))),
     };
     let buffer = given.check(mpi)?;
-    if comm.remote.is_none()
-        && team.size() > 4
-        && buffer.bytes() / team.size() >= SCATTERED_SHARE_BYTES
-    {
+    if comm.remote.is_none() && team.size() > 4 {
+        let in_shares = buffer.bytes() / team.size() >= SCATTERED_SHARE_BYTES;
         return Ok(Plan::new(team, comm, async move |team| {
-            team.broadcast_in_shares(top, &buffer).await
+            team.broadcast_as_root_chooses(top, &buffer, in_shares).await
         }));
     }
     Ok(Plan::new(team, comm, async move |team| {
@@ -117,7 +116,6 @@ pub fn rooted(
             let own = own_block(mpi, own, &blocks, root)?;
             // Only a scatter's root knows the size of the blocks, since receivers may have room to spare.
             if !scatters && is_forwarded(all, &own, &team) {
-                blocks.iter().try_for_each(|block| check_fits(own.bytes(), block.bytes()))?;
                 return Ok(gather_on_a_tree(team, comm, root, own, blocks));
             }
             vec![(team.member(root), own)]
@@ -141,7 +139,7 @@ fn gather_on_a_tree(
 ) -> Plan {
     Plan::new(team, comm, async move |team| {
         let Some(packed) = team.gather(root, own.packed()?).await? else { return Ok(()) };
-
+        blocks.iter().try_for_each(|block| check_fits(own.bytes(), block.bytes()))?;
         for (block, bytes) in blocks.iter().zip(packed.chunks(own.bytes())) {
             block.unpack(0, bytes);
         }
@@ -150,7 +148,7 @@ fn gather_on_a_tree(
 }
 
 pub fn all_gather(mpi: Mpi, own: Given, all: Blocks, comm: &Communicator) -> Result<Plan> {
-    let team = comm.next_team(mpi, Kind::AllGather);
+    let (team, is_even) = (comm.next_team(mpi, Kind::AllGather), all.is_even());
     let blocks = all.check(mpi, comm.peers().size())?;
     if let Some(remote) = &comm.remote {
         let sends = with_each(&team, remote, vec![own.check(mpi)?; remote.size()]);
@@ -159,8 +157,11 @@ pub fn all_gather(mpi: Mpi, own: Given, all: Blocks, comm: &Communicator) -> Res
     }
     let (is_in_place, own) = (own.0.is_in_place(), own_block(mpi, own, &blocks, team.rank)?);
     let all = bounds(blocks.iter().map(Buffer::bytes));
-    check_size(own.bytes(), blocks[team.rank].bytes())?;
-    if all[team.size()] / team.size() >= DIRECT_BLOCK_BYTES {
+    // A rank whose blocks are too short must still take its peers' algorithm.
+    let (own_bytes, expected) = (own.bytes(), blocks[team.rank].bytes());
+    if (all[team.size()] / team.size()).max(if is_even { own_bytes } else { 0 })
+        >= DIRECT_BLOCK_BYTES
+    {
         let [sends, receives] = [vec![own; team.size()], blocks].map(|blocks| {
             let mut transfers = with_each(&team, comm.peers(), blocks);
             transfers.truncate(team.size() - usize::from(is_in_place));
@@ -169,7 +170,9 @@ pub fn all_gather(mpi: Mpi, own: Given, all: Blocks, comm: &Communicator) -> Res
         return Ok(directly(team, comm, sends, receives, false));
     }
     Ok(Plan::new(team, comm, async move |team| {
-        unpack_all(&blocks, &team.all_gather(own.packed()?, &all).await?);
+        team.defer(check_size(own_bytes, expected))?;
+        let own = if team.has_failed() { zeroed(expected) } else { own.packed() };
+        unpack_all(&blocks, &team.all_gather(own?, &all).await?);
         Ok(())
     }))
 }
@@ -182,9 +185,14 @@ pub fn all_to_all(mpi: Mpi, sent: Blocks, received: Blocks, comm: &Communicator)
     if !is_in_place && received.is_even() {
         outgoing[0].check_apart(&incoming[0])?;
     }
-    if comm.remote.is_none() && is_forwarded(received, &incoming[0], &team) {
-        check_size(outgoing[0].bytes(), incoming[0].bytes())?;
+    let (sent_bytes, expected) = (outgoing[0].bytes(), incoming[0].bytes());
+    let larger = if sent_bytes > expected { &outgoing[0] } else { &incoming[0] };
+    if comm.remote.is_none() && is_forwarded(received, larger, &team) {
         return Ok(Plan::new(team, comm, async move |team| {
+            team.defer(check_size(sent_bytes, expected))?;
+            if team.has_failed() {
+                return team.all_to_all(vec![0; team.size()]).await.map(drop);
+            }
             unpack_all(&incoming, &team.all_to_all(pack_all(&outgoing)?).await?);
             Ok(())
         }));

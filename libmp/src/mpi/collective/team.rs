@@ -65,9 +65,8 @@ impl Round<'_> {
     pub fn send(&mut self, to: Rank, message: &(impl Payload + ?Sized)) {
         let (route, mpi) = (self.route(to), self.team.mpi);
         if self.team.has_failed() {
-            // A message of the wrong size makes its receiver fail too, where it would take this rank's data for right.
-            let wrong: &[u8] = if message.bytes() == 0 { &[0] } else { &[] };
-            return self.requests.push(mpi.endpoint().start_copied_send(route, wrong));
+            // An empty message makes a receiver fail too, where that would take this rank's data for right.
+            return self.requests.push(mpi.endpoint().start_copied_send(route, &[][..]));
         }
         self.requests.push(match mpi.tasks.is_in_background() {
             true => mpi.endpoint().start_copied_send(route, message),
@@ -133,7 +132,7 @@ impl Team {
     }
 
     #[inline]
-    fn defer(&self, result: Result) -> Result {
+    pub(super) fn defer(&self, result: Result) -> Result {
         match (result, &self.failure) {
             (Err(error), Some(failure)) => _ = failure.borrow_mut().get_or_insert(error),
             (result, _) => result?,
@@ -142,7 +141,7 @@ impl Team {
     }
 
     #[inline]
-    fn has_failed(&self) -> bool {
+    pub(super) fn has_failed(&self) -> bool {
         self.failure.as_ref().is_some_and(|failure| failure.borrow().is_some())
     }
 
@@ -190,6 +189,19 @@ impl Team {
         let mut round = self.round();
         round.receive(from, Destination::Program(buffer.clone()));
         round.finish().await.map(drop)
+    }
+
+    /// Returns how many bytes were sent, whether or not they fit.
+    pub(super) async fn receive_any_size(&self, from: Rank, destination: Destination) -> usize {
+        let mut round = self.round();
+        round.receive(from, destination);
+        progress::settle(self.mpi, &round.requests).await;
+        let (Completion::Received { envelope, .. }, _) =
+            self.mpi.endpoint().finish(round.requests[0])
+        else {
+            unreachable!("it is a receive")
+        };
+        envelope.message_bytes as usize
     }
 
     /// Returns `room`, filled.

@@ -46,7 +46,7 @@ fn copy(
 
 /// A communicator for a window or a file, which the program never sees.
 pub fn private_copy(mpi: Mpi, old: &Shared<Communicator>) -> Result<Shared<Communicator>> {
-    Ok(copy(mpi, old, run(mpi, agree_on_number(&old.whole_team(mpi)))?, None))
+    Ok(copy(mpi, old, run(mpi, agree_on_number(&old.whole_team(mpi, Kind::PrivateCopy)))?, None))
 }
 
 pub fn duplicate(
@@ -54,7 +54,8 @@ pub fn duplicate(
     old: Shared<Communicator>,
     hints: Option<&Info>,
 ) -> Result<Shared<Communicator>> {
-    let new = copy(mpi, &old, run(mpi, agree_on_number(&old.whole_team(mpi)))?, hints);
+    let new =
+        copy(mpi, &old, run(mpi, agree_on_number(&old.whole_team(mpi, Kind::Duplicate)))?, hints);
     attribute::copy_all(mpi, &old, &new)?;
     Ok(new)
 }
@@ -65,13 +66,20 @@ pub fn start_duplicate(
     old: Shared<Communicator>,
     hints: Option<&Info>,
 ) -> Result<(Shared<Communicator>, Active)> {
-    let (team, new) = (old.whole_team(mpi), copy(mpi, &old, super::UNNUMBERED, hints));
-    attribute::copy_all(mpi, &old, &new)?;
+    let (team, new) =
+        (old.whole_team(mpi, Kind::Duplicate), copy(mpi, &old, super::UNNUMBERED, hints));
+    let copied = attribute::copy_all(mpi, &old, &new);
     let numbered = new.clone();
     let work = async move {
         numbered.number.set(agree_on_number(&team).await?);
         Ok(Status::EMPTY)
     };
+    if let Err(error) = copied {
+        // The other ranks still need this one's part.
+        let (request, _) = progress::spawn(mpi, Box::pin(work));
+        mpi.endpoint().engine.release(request);
+        return Err(error);
+    }
     Ok((new, Active::spawn(mpi, Blame::of(&old), Box::pin(work))))
 }
 
@@ -83,7 +91,7 @@ pub fn split(
     key: i64,
     topology: Option<Topology>,
 ) -> Result<Made> {
-    let team = old.whole_team(mpi);
+    let team = old.whole_team(mpi, Kind::Split);
     let number = if team.rank == 0 { fresh_number(mpi) } else { 0 };
     let offers = run(mpi, team.gather_values([colour.unwrap_or(-1), key, number as i64]))?;
     let Some(colour) = colour else { return Ok(None) };
@@ -203,7 +211,7 @@ pub fn between(
 
 pub fn merge(mpi: Mpi, old: &Entry<Communicator>, is_high: bool) -> Result<Made> {
     old.remote()?;
-    let team = old.whole_team(mpi);
+    let team = old.whole_team(mpi, Kind::Internal);
     let number = if team.rank == 0 { fresh_number(mpi) } else { 0 };
     let offers = run(mpi, team.gather_values([is_high.into(), number]))?;
     let mut places: Vec<usize> = (0..team.size()).collect();

@@ -26,6 +26,7 @@ const SELF: u64 = 1;
 const UNNUMBERED: u64 = 2;
 /// The low bits of a collective's tag, which tell its kind.
 const KIND_BITS: u32 = 4;
+const _: () = assert!(Kind::COUNT <= 1 << KIND_BITS);
 
 /// The standard's hints, which have this default.
 const ASSERTIONS: [&str; 4] = [
@@ -152,9 +153,11 @@ impl Communicator {
         team
     }
 
-    /// The same, for both groups.
-    pub fn whole_team(&self, mpi: Mpi) -> Team {
-        self.with_both_groups(self.team(mpi))
+    /// The same for both groups, and of any kind.
+    pub fn whole_team(&self, mpi: Mpi, kind: Kind) -> Team {
+        let team = self.next_team(mpi, kind);
+        self.begin(&team);
+        self.with_both_groups(team)
     }
 
     pub fn compare(&self, other: &Self) -> Likeness {

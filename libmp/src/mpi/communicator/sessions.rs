@@ -36,7 +36,7 @@ pub fn begin(mpi: Mpi, hints: Info, errhandler: Shared<Errhandler>) -> Result<Sh
 }
 
 pub fn end(mpi: Mpi, id: Id<MpiSession>) -> Result<Id<MpiSession>> {
-    mpi.mpi_sessions.free(id).inspect(|_| environment::end_use(mpi))
+    mpi.mpi_sessions.free(id).and_then(|null| environment::end_use(mpi).map(|()| null))
 }
 
 pub fn nth_set(index: i32) -> Result<&'static [u8]> {

@@ -14,6 +14,7 @@ use cmde_protocol::{Rank, codec};
 use rustix::fs::{Access, access};
 
 use super::{Communicator, WORLD, founding, group};
+use crate::mpi::collective::Kind;
 use crate::mpi::collective::team::Team;
 use crate::mpi::progress::{self, run};
 use crate::mpi::{Class, Entry, Error, Info, Mpi, Result, Shared};
@@ -140,7 +141,7 @@ pub fn spawn(
     }
     let children = group::of(mpi, (first..first + count).map(|rank| Rank(rank as u32)));
     let new = founding::between(mpi, number, parents.local.clone(), children)?.child_of(parents);
-    run(mpi, new.whole_team(mpi).barrier())?;
+    run(mpi, new.whole_team(mpi, Kind::Internal).barrier())?;
     tell(count as usize, true).map(|()| new)
 }
 
@@ -160,5 +161,5 @@ pub fn meet_parents(mpi: Mpi) -> Result {
     let new = Entry::new(founding::between(mpi, number, world.local.clone(), parents)?);
     new.set_name(b"MPI_COMM_PARENT");
     mpi.parent.set(Some(mpi.communicators.share(&new)?));
-    run(mpi, new.whole_team(mpi).barrier())
+    run(mpi, new.whole_team(mpi, Kind::Internal).barrier())
 }

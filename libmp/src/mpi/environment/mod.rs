@@ -45,12 +45,16 @@ pub fn begin_use(mpi: Mpi, level: ThreadLevel) -> Result {
     Ok(())
 }
 
-pub fn end_use(mpi: Mpi) {
+pub fn end_use(mpi: Mpi) -> Result {
+    if mpi.users.get() == 1 {
+        one_sided::shared::part_from_sharers(mpi)?;
+    }
     progress::block(mpi, |endpoint| endpoint.finish_sends());
     mpi.users.update(|users| users - 1);
     if mpi.users.get() == 0 {
         runtime::set_running(mpi, false);
     }
+    Ok(())
 }
 
 pub fn initialize(mpi: Mpi, level: ThreadLevel) -> Result {
@@ -89,11 +93,10 @@ pub fn finalize(mpi: Mpi) -> Result {
     // Keeps this rank answering until no other can be waiting for it.
     mpi.endpoint().is_finalizing = true;
     progress::serve(mpi, None);
-    let met = one_sided::shared::await_sharers(mpi)
-        .and_then(|()| progress::run(mpi, mpi.world().next_team(mpi, Kind::Finalize).barrier()));
+    let met = progress::run(mpi, mpi.world().next_team(mpi, Kind::Finalize).barrier());
     mpi.endpoint().is_finalizing = false;
     met?;
-    end_use(mpi);
+    end_use(mpi)?;
     runtime::FINALIZED.store(true, Release);
     Ok(())
 }

@@ -62,6 +62,21 @@ fn valid_size(size: i64) -> Result<usize> {
     not_negative(size, Class::Size, "the size")
 }
 
+/// Fails on all ranks if one has no memory.
+fn allocate_together(mpi: Mpi, comm: &Communicator, size: i64) -> Result<Address> {
+    let base = environment::allocate(size, true);
+    let lacking = run(mpi, comm.team(mpi).gather_values(u8::from(base.is_err())))?
+        .iter()
+        .position(|&lacks| lacks != 0);
+    match (base?, lacking) {
+        (base, None) => Ok(base),
+        (base, Some(rank)) => {
+            memory::free(base);
+            fail!(NoMemory, "rank {rank} has no memory for its part of the window")
+        }
+    }
+}
+
 /// `base` counts only for [`Flavor::Create`].
 pub fn create(
     mpi: Mpi,
@@ -75,9 +90,13 @@ pub fn create(
     ensure!(unit > 0, Displacement, "the displacement unit is {unit}, and must be positive");
     let is_shared = flavor == Flavor::Shared && parent.size() > 1;
     let is_allocated = matches!(flavor, Flavor::Allocate | Flavor::Shared) && !is_shared;
-    let mut base = if is_allocated { environment::allocate(size, true)? } else { base };
-    ensure!(bytes == 0 || is_shared || !base.is_near_null(), Base, "the window's base is null");
+    ensure!(
+        bytes == 0 || is_shared || is_allocated || !base.is_near_null(),
+        Base,
+        "the window's base is null"
+    );
     let comm = founding::private_copy(mpi, parent)?;
+    let mut base = if is_allocated { allocate_together(mpi, &comm, size)? } else { base };
     let mut shared = None;
     if is_shared {
         let sizes = run(mpi, comm.team(mpi).gather_values(size as u64))?;

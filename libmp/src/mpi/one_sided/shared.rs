@@ -17,8 +17,8 @@ const PAGE_BYTES: u64 = 4096;
 pub struct Area {
     /// The end of each window in this rank's area, by its start.
     used: RefCell<BTreeMap<u64, u64>>,
-    /// Those of all the shared windows that this rank has, by number.
-    communicators: RefCell<BTreeMap<u64, Shared<Communicator>>>,
+    /// All the shared windows that this rank has, by number.
+    windows: RefCell<BTreeMap<u64, (Shared<Communicator>, Mapping)>>,
 }
 
 /// At the first rank. Returns the window's offset in the segment.
@@ -35,8 +35,8 @@ fn reserve(mpi: Mpi, comm: &Communicator, bytes: u64) -> Result<u64> {
         "the executor has no memory to share: lift its `ulimit -f`, and leave descriptor {} open",
         cmde_mailbox::WINDOW_SEGMENT_FD
     );
-    let is_known = |known: &Shared<Communicator>| known.local.contains(&comm.local);
-    if !mpi.window_area.communicators.borrow().values().any(is_known) {
+    let is_known = |(known, _): &(Shared<Communicator>, _)| known.local.contains(&comm.local);
+    if !mpi.window_area.windows.borrow().values().any(is_known) {
         let reply = progress::ask(mpi, Call::Share(comm.local.members.clone()));
         reply.map_err(|refusal| error!(RmaShared, "{refusal}"))?;
     }
@@ -73,20 +73,25 @@ pub fn allocate(mpi: Mpi, comm: &Shared<Communicator>, bytes: u64) -> Result<Map
         mpi.window_area.used.borrow_mut().remove(&start);
         fail!(NoMemory, "a rank cannot map {bytes} bytes: check the sizes, and `ulimit -v`");
     }
-    mpi.window_area.communicators.borrow_mut().insert(comm.number.get(), comm.clone());
-    mapping.map_err(|error| error!(NoMemory, "{error}"))
+    let mapping = mapping.map_err(|error| error!(NoMemory, "{error}"))?;
+    mpi.window_area.windows.borrow_mut().insert(comm.number.get(), (comm.clone(), mapping.clone()));
+    Ok(mapping)
 }
 
 /// Every rank must be past its last use of the memory.
 pub fn free(mpi: Mpi, comm: &Communicator, mapping: &Mapping) {
     mapping.unmap(comm.rank == 0);
     mpi.window_area.used.borrow_mut().remove(&mapping.bytes.start);
-    mpi.window_area.communicators.borrow_mut().remove(&comm.number.get());
+    mpi.window_area.windows.borrow_mut().remove(&comm.number.get());
 }
 
-/// The memory of a window that is never freed would be in no image once its first rank had exited. Its sharers
-/// may be of other worlds, which `MPI_Finalize` does not otherwise wait for.
-pub fn await_sharers(mpi: Mpi) -> Result {
-    let all = mpi.window_area.communicators.take();
-    all.values().try_for_each(|comm| run(mpi, comm.team(mpi).barrier()))
+/// The memory of a window that is never freed would be in no image once its first rank had exited. So when MPI
+/// ends, its sharers meet, whatever their worlds, and each then has the memory as its own.
+pub fn part_from_sharers(mpi: Mpi) -> Result {
+    mpi.window_area.windows.take().values().try_for_each(|(comm, mapping)| {
+        run(mpi, comm.team(mpi).barrier())?;
+        mapping.make_private().map_err(|error| {
+            error!(NoMemory, "a shared window was never freed, and cannot be kept: {error}")
+        })
+    })
 }

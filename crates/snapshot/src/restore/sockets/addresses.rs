@@ -122,11 +122,12 @@ pub fn tidy(name: &Name) -> Result<(), Error> {
     }
 }
 
-/// Whether the file at `place` is this socket's own from an earlier incarnation, which has ended.
+/// Whether the file at `place` is from an earlier incarnation, which has ended. That may have bound it again since the image.
 fn is_stale(name: &Name, place: &Path, file: &SocketFile) -> io::Result<bool> {
     let is_its_own = place.symlink_metadata().is_ok_and(|found| {
         found.file_type().is_socket()
-            && (modified(&found), found.uid()) == (file.modified, geteuid().as_raw())
+            && modified(&found) >= file.modified
+            && found.uid() == geteuid().as_raw()
     });
     // A datagram socket asks, so that a listener which still lives gets no connection.
     let probe = Kind::Datagram.blank()?;
