@@ -74,7 +74,11 @@ fn interface_agrees_with(peer: Peer, directory: &str, lacking: &[&str]) {
     let in_fortran = |(name, _): &(&str, String)| {
         let is_a_mark =
             ["_IGNORE", "IN_PLACE", "BOTTOM", "UNWEIGHTED"].iter().any(|end| name.ends_with(end));
-        name.starts_with("MPI_") && !lacking.contains(name) && !is_a_mark
+        // The tool interface is for C alone.
+        name.starts_with("MPI_")
+            && !name.starts_with("MPI_T_")
+            && !lacking.contains(name)
+            && !is_a_mark
     };
     let checks = numbers.chain(facts.constants).filter(in_fortran).map(|(name, value)| {
         let zero = u8::from(name.starts_with("MPI_MAX_"));

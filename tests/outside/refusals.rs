@@ -150,3 +150,13 @@ fn a_wrapper_that_drops_the_preload_is_refused() {
     scratch.write("read.py", "open('/usr/lib/x86_64-linux-gnu/libmpi.so.40')");
     scratch.run("run -n 2 env -i /usr/bin/python3 read.py").output();
 }
+
+#[test]
+fn a_static_mpi_of_no_known_make_is_refused() {
+    let scratch = Scratch::new();
+    scratch.write("own.c", "int MPI_Init(void) { return 0; } int PMPI_Init(void) { return 0; } int main(void) { return MPI_Init(); }");
+    succeeds(&scratch, "cc", &["-static", "-o", "own", "own.c"]);
+    scratch.run("run -n 2 ./own").assert_failed(126, "own");
+    is_refused_behind_a_wrapper(&scratch, "", "./own", 126, "own");
+    scratch.run("run -n 1 ./own").output();
+}
