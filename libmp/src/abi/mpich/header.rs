@@ -82,7 +82,7 @@ extern MPI_F08_status *MPI_F08_STATUS_IGNORE, *MPI_F08_STATUSES_IGNORE;
 #define MPI_T_CVAR_HANDLE_NULL ((MPI_T_cvar_handle)0)
 #define MPI_T_PVAR_HANDLE_NULL ((MPI_T_pvar_handle)0)
 #define MPI_T_PVAR_SESSION_NULL ((MPI_T_pvar_session)0)
-#define MPI_T_PVAR_ALL_HANDLES ((MPI_T_pvar_handle)-1)
+extern const MPI_T_pvar_handle MPI_T_PVAR_ALL_HANDLES;
 "#;
 
 /// The functions of the tool interface that never look at their arguments, and so are listed without any.
