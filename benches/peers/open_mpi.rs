@@ -33,7 +33,7 @@ pub fn applications(bench: &Bench) {
     let lammps = alternate(7, BOTH, |&mpi| timer.check(bench.lammps("/usr/bin/lmp", mpi, 750)));
     row("LAMMPS, 32,000 atoms, 750 steps (s)", &lammps);
     let input = std::fs::read_to_string(source("tests/outside/inputs/silicon.pw")).unwrap();
-    bench.scratch.write("silicon.pw", input.replace("2 2 2", "6 6 6").replace("= 18", "= 40"));
+    bench.scratch.write("silicon.pw", input.replace("3 3 3", "6 6 6").replace("= 18", "= 40"));
     let espresso =
         alternate(5, BOTH, |&mpi| finish(bench.command(mpi, 2, "pw.x -in silicon.pw")).1);
     row("Quantum ESPRESSO, two atoms of silicon (s)", &espresso);

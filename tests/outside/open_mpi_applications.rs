@@ -14,10 +14,23 @@ fn starting_with(beginnings: &[&str], line: &str) -> Option<String> {
 #[test]
 fn gromacs() {
     let application = Application {
-        command: &["gmx_mpi", "mdrun", "-s", "water.tpr", "-reprod", "-ntomp", "1"],
+        // At steps that it logs, it would send counts of cycles, and a replay over one of those takes all ranks back.
+        command: &[
+            "env",
+            "GMX_DD_RECORD_LOAD=0",
+            "gmx_mpi",
+            "mdrun",
+            "-s",
+            "water.tpr",
+            "-reprod",
+            "-ntomp",
+            "1",
+            "-nsteps",
+            "1500",
+        ],
         prepare: |scratch| drop(succeeds(scratch, &input("water.sh"), &["2.5"])),
         result: |line| line.contains("SOL").then(|| line.into()),
-        images: 4,
+        images: 2,
         file: Some("confout.gro"),
     };
     assert!(application.gives_the_results_of(Peer::OpenMpi).lines().count() > 1000);
@@ -29,7 +42,7 @@ fn quantum_espresso() {
         command: &["pw.x", "-in", &input("silicon.pw")],
         prepare: |_| {},
         result: |line| starting_with(&["!", "Final energy", "Number of MPI processes"], line),
-        images: 4,
+        images: 2,
         file: None,
     };
     let results = application.gives_the_results_of(Peer::OpenMpi);

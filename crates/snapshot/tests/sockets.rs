@@ -135,6 +135,15 @@ fn only_its_own_stale_file_is_removed() {
 
     std::fs::remove_file(&door).unwrap();
     drop(UnixListener::bind(&door).unwrap());
+    // A newer one might be a later incarnation's.
+    assert!(
+        std::process::Command::new("touch")
+            .args(["-d", "2001-01-01"])
+            .arg(&door)
+            .status()
+            .unwrap()
+            .success()
+    );
     assert_unusable(&image, Setting::default(), "is taken");
     std::fs::remove_file(&door).unwrap();
     std::fs::write(&door, "a file").unwrap();
