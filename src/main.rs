@@ -3,7 +3,7 @@
 mod builtin;
 mod commands;
 mod library;
-mod signals;
+mod names;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -11,11 +11,11 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use cmde_batch::job::faults::GRAMMAR;
 use cmde_client::outcome::{self, Outcome};
-use cmde_client::{OneJob, token};
+use cmde_client::{OneJob, signals, srun, token};
 use cmde_protocol::job::exit_status;
 use commands::{
     allocate, backup, cc, chaos, components, control, doctor, drain, fetch, history, image, local,
-    logs, manual, members, mpiexec, report, rerun, run, status, step, submit, tasks, trial,
+    logs, manual, members, report, rerun, run, status, step, submit, tasks, trial,
 };
 
 /// Runs unmodified MPI programs on machines that may vanish
@@ -36,12 +36,12 @@ enum Command {
     Doctor(doctor::Arguments),
     /// Run an MPI program, like mpiexec
     #[command(after_help = GRAMMAR)]
-    Run(run::Arguments),
+    Run(Box<run::Arguments>),
     /// Run a program with no fault and then with faults, and compare the results
     ///
     /// Unless faults are given, each run loses a rank, an executor and a channel memory
     #[command(after_help = GRAMMAR)]
-    Trial(cmde_trial::Arguments),
+    Trial(Box<cmde_trial::Arguments>),
     /// Compile and link C, like mpicc
     #[command(disable_help_flag = true)]
     Cc(cc::Arguments),
@@ -76,8 +76,8 @@ enum Command {
     Fetch(fetch::Arguments),
     /// Drop the output and files that the cluster keeps of a job that has ended
     Purge(OneJob),
-    /// End a job
-    Cancel(OneJob),
+    /// End a job, or send it a signal
+    Cancel(control::Cancel),
     /// Save a job and free its slots
     Suspend(OneJob),
     /// Queue a suspended job, to go on from where it was
@@ -112,7 +112,7 @@ enum Command {
     /// Run a component that stores process images
     CheckpointServer(components::CheckpointServer),
     /// Run a component that hosts ranks
-    Executor(cmde_component::executor::Arguments),
+    Executor(Box<cmde_component::executor::Arguments>),
     #[command(name = cmde_executor::BUILTIN_COMMAND, hide = true)]
     Builtin(cmde_workloads::Workload),
 }
@@ -122,16 +122,23 @@ fn main() -> ExitCode {
 }
 
 fn carry_out() -> Outcome {
-    let mut words = mpiexec::in_own_words(std::env::args_os().collect())?;
+    let words = Vec::from_iter(std::env::args_os());
+    if let Some(outcome) = names::run_as_slurm(&words) {
+        return outcome;
+    }
+    let (mut words, tasking) = names::in_own_words(words)?;
     match parse(&mut words).command {
         Command::Demo => block_on(async { cmde_trial::demo::run(signals::interruption()?).await }),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Image(command) => block_on(image::run(command)),
-        Command::Run(arguments) if step::is_in_a_script() => {
-            step::run(&arguments.job, arguments.pipe)
+        Command::Run(mut arguments) => {
+            arguments.job.tasking = tasking;
+            match srun::is_in_a_script() {
+                true => step::run(arguments.job, arguments.pipe),
+                false => block_on(run::run(*arguments)),
+            }
         }
-        Command::Run(arguments) => block_on(run::run(arguments)),
-        Command::Trial(arguments) => block_on(trial::run(arguments)),
+        Command::Trial(arguments) => block_on(trial::run(*arguments)),
         Command::Cc(arguments) => cc::run(cc::C, arguments),
         Command::Cxx(arguments) => cc::run(cc::CXX, arguments),
         Command::Local(command) => block_on(local::run(command)),
@@ -164,7 +171,7 @@ fn carry_out() -> Outcome {
         Command::ChannelMemory(arguments) => block_on(components::channel_memory(arguments)),
         Command::CheckpointServer(arguments) => block_on(components::checkpoint_server(arguments)),
         Command::Executor(arguments) => {
-            block_on(cmde_component::executor::run(arguments, library::unpack))
+            block_on(cmde_component::executor::run(*arguments, library::unpack))
         }
         Command::Builtin(workload) => workload.run().map(|()| 0),
     }

@@ -34,6 +34,7 @@ fn jobs_named(request: &Request) -> Option<Vec<JobId>> {
             Vec::from_iter(id)
         }
         Request::Cancel(id)
+        | Request::Signal(id, _)
         | Request::Suspend(id)
         | Request::Resume(id)
         | Request::Spec(id)

@@ -11,6 +11,7 @@ use cmde_protocol::SavepointId;
 use cmde_protocol::pmi::Sharers;
 use cmde_protocol::store::ChunkHash;
 use cmde_snapshot::Common;
+use cmde_snapshot::SHARED_MEMORY;
 use cmde_snapshot::{Confinement, Error, History, Layer, ProcessTree, UsedFile, Witness};
 use tokio::sync::mpsc;
 
@@ -75,6 +76,9 @@ impl Supervisor {
         if watched.watcher.is_keeping_a_call() {
             return Err(Error::NotNow("it is waiting for a file"));
         }
+        if processes.has_own_shared_files() {
+            return Err(Error::Unsupported(format!("it has files in its own {SHARED_MEMORY}")));
+        }
         self.gate.close();
         let began = Instant::now();
         while self.gate.rank_is_inside() {
@@ -109,6 +113,8 @@ impl Supervisor {
             tree: taking.tree,
             chance: taking.chance,
             has_first_library: watched.has_first_library,
+            signals: taking.supervisor.signals.given,
+            devices: taking.supervisor.start.devices.clone(),
         })))
     }
 }

@@ -1,23 +1,24 @@
-//! The command line and environment that a rank starts with.
+//! The command line that a rank starts with.
 
 use std::ffi::OsString;
 use std::io;
-use std::path::Path;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
 
-use cmde_protocol::array::task_seed;
+use cmde_protocol::Rank;
+use cmde_protocol::conduct::Conduct;
 use cmde_protocol::control::Start;
-use cmde_protocol::cpu::Features;
-use cmde_protocol::job::{JobSpec, Launch, PRIVATE_DIRECTORY_VARIABLE, Program, exit_status};
-use cmde_protocol::step;
+use cmde_protocol::job::{JobSpec, Launch, Program, exit_status};
+use cmde_protocol::template::output_name;
+use cmde_snapshot::Endowment;
 use nix::errno::Errno;
 
-use crate::{Config, container, processor, workspace};
+use crate::{Config, container, environment, workspace};
 
 /// The hidden command of the `cmde` binary that runs a built-in workload.
 pub const BUILTIN_COMMAND: &str = "builtin";
 /// libmp, and the stubs that answer to the names of Open MPI's libraries.
 pub const PRELOADS: [&str; 3] = ["libmpi.so.12", "libmpi.so.40", "libmpi_mpifh.so.40"];
-const PLAIN_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 pub fn describe(start: &Start, config: &Config) -> Launch {
     let inner = on_the_host(start, config);
@@ -32,136 +33,76 @@ pub fn describe(start: &Start, config: &Config) -> Launch {
 }
 
 fn on_the_host(start: &Start, config: &Config) -> Launch {
-    let spec = &start.spec;
-    let (root, private) = (workspace::root(start), workspace::private_directory(start));
-    // What a restored rank starts must find the library on the next host too.
-    let is_loadable =
-        !root.as_os_str().as_encoded_bytes().iter().any(|byte| b" :;$".contains(byte));
-    let library_directory: &Path =
-        &match workspace::is_needed(start) && is_loadable && spec.container.is_none() {
-            true => root.join(workspace::LIBRARY),
-            false => config.library_directory.clone(),
-        };
-    let directory = private.clone().unwrap_or(spec.directory.clone().into());
+    let (spec, root, moved) =
+        (&start.spec, workspace::root(start), |text: &OsString| relocate(start, text));
+    let directory = match workspace::private_directory(start) {
+        Some(private) if spec.step_of.is_none() => private,
+        _ => moved(&spec.directory).into(),
+    };
     let (program, name, mut arguments) = match &spec.program {
         // One that was sent with the job has a relative path.
-        Program::File { path, name } => (directory.join(path).into(), name.clone(), Vec::new()),
+        Program::File { path, name } => {
+            (directory.join(moved(path)).into(), moved(name), Vec::new())
+        }
         Program::Several(_) => unreachable!("the dispatcher gives each rank its own"),
         Program::Script(script) => {
             let arguments = script.option.iter().cloned().chain([root.join("script").into()]);
-            (script.interpreter.clone(), script.interpreter.clone(), arguments.collect())
+            (moved(&script.interpreter), moved(&script.interpreter), arguments.collect())
         }
         // Still this binary if its file has been replaced.
         Program::Builtin(workload) => {
             ("/proc/self/exe".into(), "cmde".into(), vec![BUILTIN_COMMAND.into(), workload.into()])
         }
     };
-    arguments.extend(spec.arguments.iter().cloned());
-
-    let mut environment = spec.environment.clone();
-    let mut take = |name: &str| {
-        let place = environment.iter().position(|(known, _)| known == name)?;
-        Some(environment.remove(place).1).filter(|value| !value.is_empty())
-    };
-    let joined_by = |mark: &str, parts: &[Option<OsString>]| {
-        parts.iter().flatten().cloned().collect::<Vec<_>>().join(mark.as_ref())
-    };
-    let joined = |parts: [Option<OsString>; 2]| joined_by(":", &parts);
-    // Both are needed: a program with RPATH ignores the path, and a mere preload has the real
-    // library loaded beside ours. The user's preloads go first, so that profilers can wrap MPI.
-    let path = joined([Some(library_directory.into()), take("LD_LIBRARY_PATH")]);
-    let libraries = PRELOADS.map(|name| Some(library_directory.join(name).into()));
-    let preload = joined([take("LD_PRELOAD"), Some(joined_by(":", &libraries))]);
-    let mut ours = vec![("LD_LIBRARY_PATH", path), ("LD_PRELOAD", preload)];
-    ours.extend(identity(start).into_iter().map(|(name, value)| (name, value.into())));
-    if spec.script().is_some() {
-        let theirs = take("PATH").or(Some(PLAIN_PATH.into()));
-        ours.push(("PATH", joined([Some(root.join("bin").into()), theirs])));
-        ours.extend([("PBS_NODEFILE", root.join("nodes").into()), (step::VARIABLE, "1".into())]);
-    }
-    for name in [PRIVATE_DIRECTORY_VARIABLE, "PWD", "SLURM_SUBMIT_DIR", "PBS_O_WORKDIR"] {
-        let is_wanted =
-            name == PRIVATE_DIRECTORY_VARIABLE || name == "PWD" || spec.script().is_some();
-        ours.extend(private.clone().filter(|_| is_wanted).map(|path| (name, path.into())));
-    }
-    if config.loan.is_some() {
-        ours.extend(["HOME", "TMPDIR"].map(|name| (name, directory.clone().into())));
-    }
-    // Apptainer fails on a path that is missing, or that has one of its separators.
-    let can_bind = |path: &&Path| {
-        path.is_dir()
-            && !path.as_os_str().as_encoded_bytes().iter().any(|byte| b",:".contains(byte))
-    };
-    let library = Some(library_directory).filter(can_bind).map(OsString::from);
-    ours.push(("APPTAINER_BIND", joined_by(",", &[take("APPTAINER_BIND"), library])));
-    for (name, mask) in processor::masks(Features::of_this_host(), start.cpu) {
-        // What the user has chosen stands.
-        let value = match name {
-            "GLIBC_TUNABLES" => joined([Some(mask.into()), take(name)]),
-            _ => take(name).unwrap_or(mask.into()),
-        };
-        ours.push((name, value));
-    }
-    environment.retain(|(name, _)| {
-        let inherited = [PRIVATE_DIRECTORY_VARIABLE, step::VARIABLE];
-        let launchers = LAUNCHERS_VARIABLES.into_iter().flatten();
-        inherited.iter().chain(launchers).all(|other| name != other)
-            && ours.iter().all(|(our_name, _)| name != our_name)
-    });
-    environment.extend(ours.into_iter().map(|(name, value)| (name.into(), value)));
-    let directory = start.directory.as_ref().map_or(directory.clone(), |own| directory.join(own));
-    if let Some((_, value)) =
-        environment.iter_mut().find(|(name, _)| name == "PWD" && start.directory.is_some())
-    {
-        *value = directory.clone().into();
-    }
+    arguments.extend(spec.arguments.iter().map(moved));
+    let directory =
+        start.directory.as_ref().map_or(directory.clone(), |own| directory.join(moved(own)));
+    let environment = environment::of(start, config, &directory);
     Launch { program, name, arguments, environment, directory: directory.into() }
 }
 
-/// The names under which MPICH's and Open MPI's launchers give the rank, the number of ranks, and both
-/// within the host. A wrapper reads them before it can be known which MPI its program has, so ranks get all.
-const LAUNCHERS_VARIABLES: [&[&str]; 4] = [
-    &["PMI_RANK", "OMPI_COMM_WORLD_RANK"],
-    &["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"],
-    &["MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_NODE_RANK"],
-    &["MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"],
-];
+/// Turns the paths that lead into a bundle, or into the private workspace of a step's script, into this rank's own.
+pub fn relocate(start: &Start, text: &OsString) -> OsString {
+    let (spec, root) = (&start.spec, workspace::root(start));
+    let of_script = spec
+        .step_of
+        .filter(|_| spec.inputs.is_some())
+        .map(|script| (spec.workspace(script, Rank(0)).into(), root.clone()));
+    let bundles =
+        spec.bundles.iter().map(|bundle| (bundle.origin.clone(), root.join(&bundle.name)));
+    bundles.chain(of_script).fold(text.clone(), |text, (from, to): (OsString, PathBuf)| {
+        let (mut rest, mut moved, from) = (text.as_bytes(), Vec::new(), from.as_bytes());
+        while let Some((&first, later)) = rest.split_first() {
+            let is_in_a_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"._-".contains(byte);
+            match rest.strip_prefix(from).filter(|after| {
+                !after.first().is_some_and(is_in_a_name) && !moved.last().is_some_and(is_in_a_name)
+            }) {
+                Some(after) => {
+                    moved.extend(to.as_os_str().as_bytes());
+                    rest = after;
+                }
+                None => {
+                    moved.push(first);
+                    rest = later;
+                }
+            }
+        }
+        OsString::from_vec(moved)
+    })
+}
 
-/// Who the rank is. A step is part of its script's job.
-fn identity(
-    Start { job, spec, incarnation, locality, world, .. }: &Start,
-) -> Vec<(&'static str, String)> {
-    let job = spec.step_of.unwrap_or(*job);
-    let (task, rank) = (job.task.unwrap_or(0), incarnation.rank.to_string());
-    let mut variables = vec![
-        ("CMDE_JOB_ID", job.number.to_string()),
-        ("CMDE_JOB_SEED", spec.seed.to_string()),
-        ("CMDE_TASK_ID", task.to_string()),
-        ("CMDE_TASK_SEED", task_seed(spec.seed, task).to_string()),
-        ("CMDE_RANK", rank.clone()),
-    ];
-    let mut add = |names: &[&'static str], value: String| {
-        variables.extend(names.iter().map(|&name| (name, value.clone())))
+pub fn endowment(start: &Start) -> Endowment {
+    let Start { spec, incarnation, .. } = start;
+    let name = |pattern: &OsString| {
+        output_name(pattern, spec.step_of.unwrap_or(start.job), spec, Some(incarnation.rank)).ok()
     };
-    if spec.script().is_none() {
-        let local_ranks = locality.ranks_before + 1 + locality.ranks_after;
-        let values =
-            [incarnation.rank.0 - world.first.0, world.ranks, locality.ranks_before, local_ranks];
-        LAUNCHERS_VARIABLES
-            .iter()
-            .zip(values)
-            .for_each(|(names, value)| add(names, value.to_string()));
-    }
-    if spec.script().is_some() || spec.step_of.is_some() {
-        add(&["SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID"], job.as_number().to_string());
-        add(&["SLURM_PROCID", "SLURM_LOCALID"], rank);
-        add(&["SLURM_NTASKS", "SLURM_NPROCS"], spec.ntasks().to_string());
-    }
-    if job.task.is_some() {
-        add(&["SLURM_ARRAY_JOB_ID"], job.number.to_string());
-        add(&["SLURM_ARRAY_TASK_ID", "PBS_ARRAYID", "PBS_ARRAY_INDEX"], task.to_string());
-    }
-    variables
+    let streams = spec
+        .conduct
+        .streams
+        .each_ref()
+        .map(|pattern| Some(relocate(start, &name(pattern.as_ref()?)?).into()));
+    let Conduct { inheritance, appends, merges_errors, .. } = spec.conduct.clone();
+    Endowment { inheritance, streams, appends, merges_errors }
 }
 
 /// The rank's process id in its namespace. Programs name files and seed generators by it, so it is

@@ -249,6 +249,7 @@ impl<P: Process> Hosted<P> {
             (ProcessCommand::EndSavepoint, Some(process)) => process.end_savepoint(),
             (ProcessCommand::Stop, Some(process)) => process.stop(),
             (ProcessCommand::Continue, Some(process)) => process.resume(),
+            (ProcessCommand::Signal, Some(process)) => process.signal(&machine.start.signals),
             (ProcessCommand::Kill, Some(process)) => process.kill(machine.is_stopped()),
             (ProcessCommand::StageOut, Some(process)) => process.stage_out(),
             (ProcessCommand::Answer(answer), Some(process)) => process.answer(answer),
@@ -296,6 +297,7 @@ impl<P: Process> Hosted<P> {
                 let Some(process) = &mut self.process else { return };
                 process.handle_launched(handle, has_first_library);
                 machine.paths.is_unable = has_first_library;
+                (!machine.start.signals.is_empty()).then(|| process.signal(&machine.start.signals));
                 machine.handle_launched(pid, now_ms);
             }
             Notice::Paused(answer) => drop(answer.send(self.pause(machine, now_ms))),
@@ -312,6 +314,7 @@ impl<P: Process> Hosted<P> {
             Notice::ChangesFiles => machine.tell(RankReport::ChangesFiles),
             Notice::Vetted(is_fit) => machine.handle_vetted(is_fit, now_ms),
             Notice::WantsImage => machine.want_a_fresh_image(),
+            Notice::Asked(question) => machine.handle_question(*question),
             Notice::AwaitsInput(is_awaited) => machine.set_awaits_input(is_awaited),
             Notice::Fenced => self.process.iter_mut().for_each(|process| process.kill(false)),
             Notice::Chunk(fragments) => machine.handle_chunk(fragments),

@@ -95,6 +95,9 @@ impl Host {
         };
         match order {
             Order::Stop(incarnation) => with_rank(incarnation, &mut RankMachine::handle_stop),
+            Order::Signals(incarnation, signals) => {
+                with_rank(incarnation, &mut |rank| rank.handle_signals(signals.clone()))
+            }
             Order::HandOver(incarnation) => {
                 with_rank(incarnation, &mut |rank| rank.hand_over(now_ms + DRAIN_MS))
             }
@@ -148,6 +151,7 @@ impl Host {
             | Order::LoseTouch(_)
             | Order::DamageChunk(_)
             | Order::DiscardJournal(_)
+            | Order::DiscardTemporary(_)
             | Order::Transcribe(_)
             | Order::Keys(_)
             | Order::LiveImages(_)

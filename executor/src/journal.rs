@@ -126,7 +126,12 @@ impl Journal {
         };
         give_begun(begun, given, gate).map_err(Notice::NotStarted)?;
         let root = workspace::root(start);
-        let own = [journal.and_then(Path::parent), Some(&config.library_directory), Some(&root)];
+        let own = [
+            journal.and_then(Path::parent),
+            Some(&config.library_directory),
+            Some(&root),
+            confinement.as_ref().map(|_| Path::new(cmde_snapshot::SHARED_MEMORY)),
+        ];
         let unfollowed = own.into_iter().flatten().map(real).collect();
         Ok(Self(Arc::new(Shared {
             place,

@@ -13,6 +13,7 @@ mod container;
 mod cores;
 pub mod dialler;
 pub mod driver;
+mod environment;
 mod group;
 pub mod host;
 mod image;
@@ -24,6 +25,7 @@ pub mod process;
 mod processor;
 pub mod rank;
 mod shell;
+mod signals;
 mod step_channel;
 mod supervisor;
 mod transcript;
@@ -46,6 +48,7 @@ pub struct Config {
     pub slots: u32,
     pub memory_bytes: u64,
     pub labels: Vec<String>,
+    pub devices: Vec<cmde_protocol::devices::Device>,
     /// The executor's own directory, for what outlives it.
     pub state_directory: PathBuf,
     /// The directory that holds libmp under each of its names.

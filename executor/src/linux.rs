@@ -16,6 +16,7 @@ use cmde_mailbox::WINDOW_SEGMENT_FD;
 use cmde_mailbox::{ExecutorSide, FOR_THE_OUTBOX, Mailbox, NodeSegment, REPLAY_FD, Settings};
 use cmde_protocol::channel::{Cut, ImageRecord};
 use cmde_protocol::client::Update;
+use cmde_protocol::conduct;
 use cmde_protocol::control::Report;
 use cmde_protocol::job::Route;
 use cmde_protocol::limits::RANKS_BEYOND_SLOTS;
@@ -26,7 +27,7 @@ use cmde_protocol::{AttemptId, ComponentId, Frame, ImageId, Incarnation, Transpo
 use cmde_snapshot::Lent;
 use cmde_transport::{Alarm, Connection, Member, Stores};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Signal, pidfd_send_signal};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::io::unix::AsyncFd;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -37,6 +38,7 @@ use crate::dialler::Miss;
 use crate::pipes::{self, Pipes};
 use crate::process::{Notice, Occasion, Platform, Process};
 use crate::rank::RankMachine;
+use crate::signals::Signals;
 use crate::step_channel::StepChannel;
 use crate::supervisor::{Command, Notices, Supervisor};
 use crate::windows::Windows;
@@ -70,6 +72,13 @@ pub struct Linux {
     pub calls: JoinSet<(Call, Result<Connection, Miss>)>,
 }
 
+/// A launched process tree.
+pub struct Handle {
+    /// Of its first process.
+    pub pidfd: OwnedFd,
+    pub reaper: i32,
+}
+
 pub struct Attached {
     pub mailbox: Mailbox,
     pipes: Pipes,
@@ -80,6 +89,9 @@ pub struct Attached {
     lent: Lent,
     /// Held from the launch until the process is seen to end.
     pidfd: Option<AsyncFd<OwnedFd>>,
+    /// Taken when the job's last signal comes. `pidfd` is then the reaper's, which ends with the last process.
+    reaper: Option<Pid>,
+    has_private_directory: bool,
     ended: Alarm,
     /// An image's upload or download, which ends with the process.
     transfer: JoinSet<()>,
@@ -192,6 +204,8 @@ impl Platform for Linux {
             workspace: None,
             windows,
             known_files: Default::default(),
+            signals: Signals::new(start),
+            parcels: Default::default(),
         };
         let (supervisor, thread) = supervisor.spawn(fetched, given)?;
         Ok(Some(Attached {
@@ -203,6 +217,8 @@ impl Platform for Linux {
             brake,
             lent,
             pidfd: None,
+            reaper: None,
+            has_private_directory: start.spec.inputs.is_some(),
             ended: Alarm::default(),
             transfer,
             in_flight: None,
@@ -227,14 +243,15 @@ impl Platform for Linux {
 }
 
 impl Process for Attached {
-    type Handle = OwnedFd;
+    type Handle = Handle;
     type Wire = OwnedFd;
 
     fn mailbox(&mut self) -> &mut impl ExecutorSide {
         &mut self.mailbox
     }
 
-    fn handle_launched(&mut self, pidfd: OwnedFd, has_first_library: bool) {
+    fn handle_launched(&mut self, Handle { pidfd, reaper }: Handle, has_first_library: bool) {
+        self.reaper = Pid::from_raw(reaper);
         if !has_first_library {
             self.mailbox.announce();
         }
@@ -245,7 +262,7 @@ impl Process for Attached {
     }
 
     fn kill(&mut self, is_final: bool) {
-        if let Some(pidfd) = self.pidfd.take() {
+        if let Some((pidfd, _)) = self.pidfd.take().zip(self.reaper) {
             // The supervisor may be busy with an image. The signal fails only if the process has gone.
             let _ = pidfd_send_signal(pidfd.get_ref(), Signal::KILL);
         }
@@ -260,6 +277,19 @@ impl Process for Attached {
 
     fn resume(&mut self) {
         self.brake.release();
+    }
+
+    fn signal(&mut self, signals: &[conduct::Signal]) {
+        // The reaper's id is its own until the supervisor has been told of the end.
+        if let Some(reaper) = self
+            .reaper
+            .filter(|_| self.pidfd.is_some() && signals.iter().any(|signal| signal.is_last))
+            && let Ok(pidfd) =
+                pidfd_open(reaper, PidfdFlags::empty()).map_err(Into::into).and_then(pipes::watch)
+        {
+            (self.pidfd, self.reaper, self.ended) = (Some(pidfd), None, Alarm::default());
+        }
+        let _ = self.supervisor.send(Command::Signal(signals.into()));
     }
 
     fn take_image(&mut self, id: ImageId, occasion: Occasion) {
@@ -347,9 +377,15 @@ impl Process for Attached {
     }
 
     fn poll_questions(&mut self, context: &mut Context<'_>) -> Option<Vec<Question>> {
-        let questions = self.step_channel.as_mut()?.poll(context)?;
-        for first in questions.iter().filter(|question| question.command.is_some()) {
+        let mut questions = self.step_channel.as_mut()?.poll(context)?;
+        for first in questions.iter().filter(|question| question.starts_a_job()) {
             let _ = self.supervisor.send(Command::NoteStep(first.ticket));
+        }
+        let answers = &self.step_channel.as_ref()?.answers;
+        for first in questions
+            .extract_if(.., |question| self.has_private_directory && question.command.is_some())
+        {
+            let _ = self.supervisor.send(Command::PackStep(Box::new(first), answers.clone()));
         }
         Some(questions)
     }

@@ -39,16 +39,23 @@ impl Loan {
 
     /// The job has chosen the path, and whatever is there will be removed.
     pub(crate) fn allows_workspace(&self, root: &Path) -> bool {
-        let mut places = USUAL_SCRATCH.into_iter().map(Path::new).chain(self.scratch.as_deref());
         root.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"cmde-"))
-            && places.any(|place| root.parent() == Some(place))
+            && self.allows_scratch(root)
+    }
+
+    pub(crate) fn allows_scratch(&self, path: &Path) -> bool {
+        let mut places = USUAL_SCRATCH.into_iter().map(Path::new).chain(self.scratch.as_deref());
+        places.any(|place| path.parent() == Some(place))
     }
 }
 
 impl Config {
     pub(crate) fn confinement_of(&self, start: &Start) -> Option<Confinement> {
         let loan = self.loan.as_ref()?;
-        let own = [self.library_directory.clone()].into_iter().chain(std::env::current_exe());
+        let own = [self.library_directory.clone()]
+            .into_iter()
+            .chain(std::env::current_exe())
+            .chain(workspace::bundles(start, self).map(|(_, _, directory)| directory));
         let workspace = workspace::is_needed(start).then(|| workspace::root(start));
         Some(Confinement {
             readable: loan.readable().chain(own).collect(),

@@ -2,13 +2,14 @@
 //! links, and the simulator gives it models.
 
 use std::io;
-use std::os::fd::OwnedFd;
+
 use std::sync::mpsc::Sender;
 use std::task::Context;
 
 use bytes::Bytes;
 use cmde_mailbox::ExecutorSide;
 use cmde_protocol::channel::ImageRecord;
+use cmde_protocol::conduct::Signal;
 use cmde_protocol::control::Report;
 use cmde_protocol::job::Usage;
 use cmde_protocol::path::{Call, Contact, Grant};
@@ -56,6 +57,8 @@ pub trait Process {
     fn kill(&mut self, is_final: bool);
     fn stop(&mut self);
     fn resume(&mut self);
+    /// Takes all that the rank has ever been sent.
+    fn signal(&mut self, signals: &[Signal]);
     /// [`Notice::Paused`] may follow, and [`Notice::ImageStored`] always does.
     fn take_image(&mut self, id: ImageId, occasion: Occasion);
     fn store_in_flight(&mut self, chunk: Option<(ChunkHash, Bytes)>, is_last: bool);
@@ -95,7 +98,7 @@ pub struct Occasion {
 }
 
 /// What the driver hears about a rank's process, its files and its images.
-pub enum Notice<Handle = OwnedFd> {
+pub enum Notice<Handle = crate::linux::Handle> {
     Launched {
         pid: u32,
         handle: Handle,
@@ -117,7 +120,9 @@ pub enum Notice<Handle = OwnedFd> {
     Fenced,
     /// The rank has begun, or ceased, to be blocked on its standard input.
     AwaitsInput(bool),
-    /// A script has done something that a step may act on.
+    /// A question about a step, with the private directory that goes with it.
+    Asked(Box<Question>),
+    /// A script has done something that a step may act on, or the rank has been given a signal.
     WantsImage,
     /// Whether the process has nothing open that would keep it from being imaged.
     Vetted(bool),

@@ -1,11 +1,13 @@
 //! The executor's event loop.
 
+use std::path::PathBuf;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use cmde_mailbox::Spin;
 use cmde_protocol::access::Abilities;
 use cmde_protocol::control::{self, Join, Order, Report};
+use cmde_protocol::job::is_a_temporary_directory;
 use cmde_protocol::output::PageError;
 use cmde_protocol::{Frame, Incarnation, Message};
 use cmde_snapshot::Confinement;
@@ -33,7 +35,7 @@ struct Executor {
     listed_stores: watch::Sender<control::Stores>,
     /// Pages of output that are being written.
     pages: JoinSet<Report>,
-    /// The removals of ended jobs' journals.
+    /// The removals of ended jobs' journals and temporary directories.
     discards: JoinSet<()>,
     began: Instant,
     /// When the executor last had a rank that reached anyone.
@@ -61,7 +63,11 @@ pub async fn serve(
         cpu: config.cpu,
         memory_bytes: config.memory_bytes,
         labels: config.labels.clone(),
-        abilities: Abilities { shared, has_apptainer: config.apptainer.is_some() },
+        abilities: Abilities {
+            shared,
+            has_apptainer: config.apptainer.is_some(),
+            devices: config.devices.clone(),
+        },
         ..member.join.clone()
     };
     let (courier, patience) =
@@ -191,10 +197,21 @@ impl Executor {
     }
 
     fn discard(&mut self, journal: std::ffi::OsString) {
-        let (reach, discard) =
-            (self.shared_paths(), move || cmde_file_undo::discard(journal.as_ref()));
+        self.in_background(self.shared_paths(), move || cmde_file_undo::discard(journal.as_ref()));
+    }
+
+    fn discard_temporary(&mut self, directories: Vec<PathBuf>) {
+        for directory in directories.into_iter().filter(|path| is_a_temporary_directory(path)) {
+            let is_local =
+                self.linux.config.loan.as_ref().is_some_and(|loan| loan.allows_scratch(&directory));
+            let reach = self.shared_paths().filter(|_| !is_local);
+            self.in_background(reach, move || workspace::remove_all(&directory));
+        }
+    }
+
+    fn in_background(&mut self, reach: Option<Confinement>, work: impl FnOnce() + Send + 'static) {
         while self.discards.try_join_next().is_some() {}
-        self.discards.spawn_blocking(move || _ = Confinement::enclose(reach.as_ref(), discard));
+        self.discards.spawn_blocking(move || _ = Confinement::enclose(reach.as_ref(), work));
     }
 
     fn handle(&mut self, event: MemberEvent) {
@@ -204,6 +221,9 @@ impl Executor {
             }
             MemberEvent::Disconnected => self.driver.host.handle_disconnected(),
             MemberEvent::Order(Order::DiscardJournal(journal)) => self.discard(journal),
+            MemberEvent::Order(Order::DiscardTemporary(directories)) => {
+                self.discard_temporary(directories)
+            }
             MemberEvent::Order(Order::Transcribe(page)) => {
                 let reach = self.shared_paths();
                 self.pages.spawn_blocking(move || {

@@ -6,9 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::task::Context;
 
-use cmde_protocol::codec;
 use cmde_protocol::limits::BODY_BYTES;
-use cmde_protocol::step::{Answer, BELL_FD, FORMAT, Question, STEP_CHANNEL_FD, Ticket};
+use cmde_protocol::step::{Answer, BELL_FD, Question, STEP_CHANNEL_FD, Ticket};
 use cmde_snapshot::Given;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::pipe::PipeFlags;
@@ -44,14 +43,14 @@ impl StepChannel {
         self.answers.0.read_exact_at(&mut len, place).ok()?;
         let mut sealed = vec![0; (u32::from_le_bytes(len) as usize).min(BODY_BYTES - 1024)];
         self.answers.0.read_exact_at(&mut sealed, place + 4).ok()?;
-        codec::unseal(FORMAT, &sealed).ok().map(|(question, _)| question)
+        Question::open(&sealed).ok()
     }
 }
 
 impl Answers {
     /// An answer that is lost is asked for again.
     pub fn put(&self, answer: &Answer) {
-        let ([_, place], sealed) = (answer.ticket.places(), codec::seal(FORMAT, answer, &[]));
+        let ([_, place], sealed) = (answer.ticket.places(), answer.seal());
         let bytes = [&(sealed.len() as u32).to_le_bytes(), &sealed[..]].concat();
         let _ = self.0.write_all_at(&bytes, place);
     }

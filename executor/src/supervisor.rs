@@ -11,13 +11,16 @@ use bytes::Bytes;
 use cmde_file_undo::{Halt, Origin, Recorder};
 use cmde_mailbox::Gate;
 use cmde_protocol::Incarnation;
+use cmde_protocol::conduct::Signal;
 use cmde_protocol::control::Start;
 use cmde_protocol::job::Usage;
+use cmde_protocol::step::Question;
 use cmde_protocol::step::{Answer, Ticket};
 use cmde_snapshot::{
     Confinement, Error, Exit, Given, History, Lent, ProcessTree, Restoring, Setting,
 };
 use cmde_syscalls::Scope;
+use rustix::process::{Resource, getrlimit};
 use tokio::sync::mpsc;
 
 use crate::brake::Brake;
@@ -25,10 +28,13 @@ use crate::budget::Budget;
 use crate::capture::Captured;
 use crate::cores::Cores;
 use crate::journal::Journal;
+use crate::linux::Handle;
 use crate::process::{Notice, Occasion};
+use crate::signals::Signals;
 use crate::step_channel::Answers;
 use crate::watcher::{Chance, FileCalls, Watcher, notice_of};
 use crate::windows::Windows;
+use crate::workspace::Parcels;
 use crate::workspace::{self, Courier, Known, Workspace};
 use crate::{Config, Manifest, command_line};
 
@@ -42,6 +48,7 @@ const REPORT_PERIOD: Duration = Duration::from_secs(5);
 /// How often the supervisor looks whether the rank waits for its input, or its replay has caught up.
 const INPUT_PERIOD: Duration = Duration::from_millis(200);
 const CATCH_UP_POLL: Duration = Duration::from_millis(3);
+const SIGNAL_POLL: Duration = Duration::from_millis(20);
 
 #[derive(Clone)]
 pub struct Notices {
@@ -75,6 +82,9 @@ pub enum Command {
     Vet,
     /// The script is about to begin a step.
     NoteStep(Ticket),
+    /// A step's first question, which has yet to be given the script's private directory.
+    PackStep(Box<Question>, Answers),
+    Signal(Vec<Signal>),
     /// The journal must know of a step's end before the script does.
     EndStep(Box<Answer>, Answers),
     /// Deliver the outputs as they are now.
@@ -99,6 +109,8 @@ pub struct Supervisor {
     pub workspace: Option<Workspace>,
     pub known_files: Known,
     pub windows: Arc<Windows>,
+    pub signals: Signals,
+    pub parcels: Parcels,
 }
 
 /// What follows a rank's system calls, for as long as it has processes.
@@ -167,6 +179,14 @@ impl Supervisor {
         let is_pinned = resources.is_pinned && spec.ntasks() == spec.ranks;
         let cores = is_pinned.then(|| Cores::claim(resources.cores_per_rank)).flatten();
         let feeds_input = spec.attached && self.start.incarnation.rank.0 == 0;
+        let bundles =
+            self.courier.bring_bundles(&self.start, &self.config, |_| !is_given_up(commands));
+        let _bundles = bundles.map_err(|error| {
+            Notice::Failed(format!(
+                "rank {} cannot get its software: {error}",
+                self.start.incarnation.rank
+            ))
+        })?;
         let (mut processes, watched) = match image {
             None => self.start_program(given, cores.as_ref(), commands)?,
             Some(fetched) => self.restore(fetched, given, cores.as_ref(), commands)?,
@@ -174,7 +194,8 @@ impl Supervisor {
         let Ok(pidfd) = processes.pidfd() else { return Err(Notice::KilledAtLaunch) };
         let (pid, has_first_library) = (processes.id(), watched.has_first_library);
         watched.watcher.note_launch();
-        self.notices.send(Notice::Launched { pid, handle: pidfd, has_first_library });
+        let handle = Handle { pidfd, reaper: processes.reaper_id() };
+        self.notices.send(Notice::Launched { pid, handle, has_first_library });
         let (mut history, mut told) = (History::default(), (Instant::now(), Usage::default()));
         let period = if limit_bytes.or(self.config.most_bytes[0]).is_some() {
             LIMITED_METER_PERIOD
@@ -213,8 +234,11 @@ impl Supervisor {
                     catching_up = None;
                 }
             }
+            // With an image after the signal, a replay need not have it at another moment.
+            self.signals.give(&processes).then(|| self.notices.send(Notice::WantsImage));
             let catch_up_at = catching_up.map(|_| Instant::now() + CATCH_UP_POLL);
-            let due = [feeds_input.then_some(input_at), catch_up_at];
+            let signal_at = self.signals.are_owed().then(|| Instant::now() + SIGNAL_POLL);
+            let due = [feeds_input.then_some(input_at), catch_up_at, signal_at];
             let wake_at = due.into_iter().flatten().fold(measure_at, Instant::min);
             match commands.recv_timeout(wake_at.saturating_duration_since(Instant::now())) {
                 Ok(Command::Capture(occasion, sink)) => {
@@ -241,10 +265,12 @@ impl Supervisor {
                         watched.journal.record(false, |recorder| recorder.note_step(ticket.0));
                     noted.map_err(|halt| self.halted(halt))?;
                 }
+                Ok(Command::PackStep(question, answers)) => self.pack_step(question, &answers),
                 Ok(Command::EndStep(answer, answers)) => {
                     watched.journal.note_end_of_step(answer.ticket);
-                    answers.put(&answer);
+                    self.unpack_step(*answer, &answers);
                 }
+                Ok(Command::Signal(sent)) => self.signals.sent = sent,
                 Ok(Command::StageOut) => {
                     let outcome =
                         self.deliver_outputs(|_| false).map_err(|error| error.to_string());
@@ -374,6 +400,7 @@ impl Supervisor {
             has_copied_files: start.spec.inputs.is_some(),
             confinement: self.confinement.clone(),
             lent: self.lent.clone(),
+            endowment: command_line::endowment(start),
         };
         Ok((setting, Watched { journal, watcher, has_first_library, is_nested: false }))
     }
@@ -394,6 +421,19 @@ impl Supervisor {
         }
     }
 
+    /// A program whose stack is cut short would only crash.
+    fn warn_of_limits(&self) {
+        let limits =
+            self.start.spec.conduct.inheritance.iter().flat_map(|inheritance| &inheritance.limits);
+        let asked = limits
+            .filter(|(resource, _)| *resource == nix::libc::RLIMIT_STACK)
+            .map(|(_, bytes)| *bytes)
+            .max();
+        if let Some(most) = getrlimit(Resource::Stack).maximum.filter(|&most| Some(most) < asked) {
+            self.notices.send(Notice::Warning(format!("an executor allows stacks of {} KiB, which is less than the job's `ulimit -s`: raise its hard limit", most >> 10)));
+        }
+    }
+
     fn start_program(
         &mut self,
         mut given: Given,
@@ -409,6 +449,7 @@ impl Supervisor {
             })?;
         }
         let (setting, watched) = self.watch(None, &mut given)?;
+        self.warn_of_limits();
         let launch = command_line::describe(&self.start, &self.config);
         let id = command_line::process_id(&self.start);
         let spawned = Cores::pass_on(cores, || ProcessTree::spawn(launch, &given, setting, id));
@@ -447,6 +488,10 @@ impl Supervisor {
             let lacked = manifest.cpu.without(self.config.cpu).names().join(", ");
             return Err(Notice::UnusableImage(format!("it needs a processor with {lacked}")));
         }
+        if manifest.devices != self.start.devices {
+            return Err(Notice::UnusableImage("it had been given other devices".into()));
+        }
+        self.signals.given = manifest.signals;
         self.start.cpu = self.start.cpu | manifest.cpu;
         let (setting, watched) = self.watch(Some(&manifest), &mut given)?;
         if let (Some(tree), Some(directory)) =

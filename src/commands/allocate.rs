@@ -4,8 +4,7 @@ use clap::Args;
 use cmde_allocation::allocator;
 use cmde_client::ClusterOption;
 use cmde_client::outcome::Outcome;
-
-use crate::signals;
+use cmde_client::signals;
 
 #[derive(Args)]
 pub struct Arguments {

@@ -154,9 +154,11 @@ async fn start(arguments: Start) -> Result<()> {
     for part in executors.filter(|part| !cluster.runs(part)) {
         part.slots = slots.unwrap_or(part.slots);
         if *offer != Offer::default() {
-            part.offer = offer.clone();
+            part.offer =
+                if part.number == 1 { offer.clone().with_host_gpus() } else { offer.clone() };
         }
     }
+    configuration.number_gpus();
     configuration.store(directory)?;
     local::start_missing(&cluster, &configuration.parts).await?;
     say(format_args!(

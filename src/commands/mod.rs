@@ -1,4 +1,4 @@
-//! A module for each command, or for a few that belong together, or for a few that belong together.
+//! A module for each command, or for a few that belong together.
 
 pub mod allocate;
 pub mod backup;
@@ -15,7 +15,6 @@ pub mod local;
 pub mod logs;
 pub mod manual;
 pub mod members;
-pub mod mpiexec;
 pub mod page;
 pub mod report;
 pub mod rerun;

@@ -81,10 +81,14 @@ pub async fn run(
     let resources = &mut spec.resources;
     resources.time_ms = time.or(resources.time_ms).filter(|&ms| ms > 0);
     resources.memory_bytes = mem.or(resources.memory_bytes).filter(|&bytes| bytes > 0);
+    (spec.terms.is_held, spec.terms.begin_ms) = (false, None);
+    if let Some(Dependencies { jobs, is_singleton }) = dependency {
+        (spec.dependencies, spec.terms.is_singleton) = (jobs, is_singleton);
+    }
     let token = cmde_transport::random();
     let spec = JobSpec {
         attached: false,
-        dependencies: dependency.map_or(spec.dependencies, |Dependencies(others)| others),
+
         journal: spec.journal.map(|journal| cmde_protocol::journal::fresh(&journal, token)),
         scratch: Path::new(&spec.scratch).with_file_name(format!("cmde-{token}")).into(),
         ..spec

@@ -10,11 +10,12 @@ use cmde_batch::job::JobOptions;
 use cmde_client::follow::{Feed, Following, is_news};
 use cmde_client::outcome::{Outcome, usage};
 use cmde_client::printing::{PipeOption, Printing};
+use cmde_client::signals::{Attended, Relay};
 use cmde_client::{Client, ClusterOption, fetch};
 use cmde_protocol::job::{JobSpec, exit_status};
 
 use super::report::Report;
-use crate::{builtin, signals};
+use crate::builtin;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -43,11 +44,12 @@ pub async fn run(Arguments { cluster, executors, report, pipe, job }: Arguments)
     }
     // The reports' files are made now, so that a bad path does not come to light after a day's work.
     let reports = report.into_iter().map(Report::create).collect::<anyhow::Result<_>>()?;
-    let interruption = signals::interruption()?;
+    job.tasking.redirect(&spec)?;
+    let relay = Relay::catch()?;
     let (ranks, cores) = (spec.ranks, spec.resources.cores_per_rank);
     let work = async |client: &mut Client, mut spec: JobSpec| {
         let _staging = job.files.settle(&mut spec, inputs, client).await?;
-        attend(client, spec, Printing::new(pipe), reports, interruption)
+        attend(client, spec, Printing::new(pipe), reports, relay)
             .await
             .map_err(|error| job.scenario.locate(error))
     };
@@ -77,31 +79,21 @@ async fn attend(
     spec: JobSpec,
     printing: Printing,
     reports: Vec<Report>,
-    interruption: impl Future<Output = i32>,
+    mut relay: Relay,
 ) -> Outcome {
-    let mut interruption = std::pin::pin!(interruption);
     let job = tokio::select! {
         job = client.submit(spec.clone()) => job?,
-        status = &mut interruption => return Ok(status),
+        status = relay.interruption() => return Ok(status),
     };
     let input = Some(Feed::AsItComes);
     let following =
         Following { printing: Some(printing.clone()), input, ..Following::new(job, is_news) };
-    let status = tokio::select! {
-        ended = following.run(client) => match ended {
-            Ok(status) => printing.status(status.unwrap_or(exit_status::GAVE_UP)),
-            Err(error) => {
-                printing.let_go().await;
-                return Err(error);
-            }
-        },
-        status = interruption => {
-            let (has_heard, ()) = tokio::join!(client.cancel_briefly(job), printing.let_go());
-            if !has_heard {
-                return Ok(status);
-            }
-            status
-        }
+    let work = async |client: &mut Client| {
+        Ok(printing.status(following.run(client).await?.unwrap_or(exit_status::GAVE_UP)))
+    };
+    let status = match relay.attend(client, job, false, &printing, work).await? {
+        Attended::Ended(status) => status,
+        Attended::Left(status) => return Ok(status),
     };
     fetch::at_the_end(client, job, &spec).await?;
     Report::write_all(reports, client, job).await?;

@@ -6,13 +6,12 @@ use std::io::{self, IsTerminal};
 use anyhow::Result;
 use clap::Args;
 use cmde_client::outcome::{Outcome, print};
+use cmde_client::signals;
 use cmde_client::table::{printable, spelling};
 use cmde_client::{Client, ClusterOption, progress, summary};
 use cmde_protocol::JobId;
 use cmde_protocol::status::{ComponentState, Status};
 use cmde_web::view::tables;
-
-use crate::signals;
 
 /// How many ended jobs, ranks and events a redrawn screen shows.
 const ROWS_WATCHED: usize = 8;

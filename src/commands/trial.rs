@@ -1,11 +1,12 @@
 //! `cmde trial`
 
 use cmde_client::outcome::{Outcome, print, say};
+use cmde_client::signals;
 use cmde_client::table::{Table, duration};
 use cmde_trial::{Arguments, Finding, Findings};
 use cmde_web::view::tables;
 
-use crate::{builtin, signals};
+use crate::builtin;
 
 const DIFFERS: i32 = 1;
 

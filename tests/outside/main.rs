@@ -18,6 +18,7 @@ mod python;
 mod refusals;
 mod released;
 mod slurm;
+mod software;
 #[path = "../support/mod.rs"]
 mod support;
 mod toolchains;

@@ -63,3 +63,38 @@ fn a_run_spreads_over_the_nodes_of_its_allocation() {
     assert_eq!(batch.end().status, Some(0), "{}", scratch.read("err"));
     assert!(is_ring_output(&scratch.read("out")));
 }
+
+/// Each is run with `-N 2 -o %u-%x.out`, in a directory of its own.
+const SCRIPTS: [&str; 7] = [
+    "echo $SLURM_NNODES $SLURM_TASKS_PER_NODE $SLURM_JOB_CPUS_PER_NODE; scontrol show hostnames | wc -l; scontrol show hostnames 'a[08-10],b'
+    srun -W 60 -l sh -c 'echo $SLURM_NODEID $SLURM_LOCALID $SLURM_STEP_NUM_TASKS' | sort; srun -N1 -n1 -r1 printenv SLURM_PROCID",
+    "ulimit -S -s 20000; umask 077; export OMP_NUM_THREADS=3 A=1; srun -N1 -n1 sh -c 'ulimit -s; umask; echo $OMP_NUM_THREADS'
+    srun -N1 -n1 --export=B=2 /bin/sh -c 'echo $A-$B'; [ -d \"$TMPDIR\" ] && echo has one",
+    "echo 42 | srun cat; seq 1500000 > deck; srun -i deck wc -l; rm deck; srun -o own.%t printenv SLURM_PROCID; srun -o step.%s echo both
+    srun -o step.3 --open-mode=append -N1 -n1 echo more",
+    "srun sh -c '[ $SLURM_PROCID = 0 ] && exit 3; sleep 1; echo lives' 2>/dev/null; echo $?",
+    "echo old > log; a=$(sbatch --parsable -H -J next -o log --open-mode=append --wrap 'echo new'); squeue -h -j $a -o '%j %t %.3D'
+    scontrol release $a; sbatch -W -J next -d singleton -o last --wrap 'cat log; exit 4' > /dev/null; echo $?",
+    "trap 'echo warned' USR1; sleep 60 & scancel -b -s USR1 $SLURM_JOB_ID; sleep 1; kill $!",
+    "trap 'echo saved > saved; exit' TERM; exec 2>/dev/null > /dev/null; scancel $SLURM_JOB_ID; sleep 60 & wait",
+];
+
+#[test]
+fn scripts_print_and_leave_the_same_under_slurm_and_cmde() {
+    let scratch = scratch();
+    let host = start_slurm(&scratch);
+    let _cluster = Cluster::within(&host, "--executors 3");
+    for (number, script) in SCRIPTS.iter().enumerate() {
+        let submitters = [("slurm", "sbatch"), ("cmde", r#""$0" submit --cluster ../../cluster"#)];
+        let [theirs, ours] = submitters.map(|(name, submit)| {
+            let directory = format!("left-{name}/{number}");
+            scratch.write(&format!("{directory}/job.sh"), format!("#!/bin/bash\n#SBATCH -N 2 -o %u-%x.out -e /dev/null\n{script}\n"));
+            host.run(&format!("cd {directory}; {submit} --parsable job.sh > ../id"));
+            let is_over = format!(r#"[ -z "$(squeue -h)" ] && {{ [ {name} = slurm ] || "$0" wait --cluster cluster $(cat left-cmde/id) || :; }}"#);
+            wait_until("it has ended", || host.succeeds(&is_over));
+            Vec::from_iter(scratch.contents(&directory).into_iter().map(|(name, bytes)| (name, String::from_utf8(bytes).unwrap())))
+        });
+        assert_eq!(ours, theirs, "{script}");
+        assert!(ours.iter().filter(|(_, text)| !text.is_empty()).count() > 1, "{script}");
+    }
+}

@@ -150,9 +150,9 @@ fn with_wrappers() -> Scratch {
     scratch
 }
 
-/// Only cmde's library needs a launcher.
+/// Only cmde's library names cmde when another launcher has started it.
 fn is_built_for_cmde(scratch: &Scratch, program: &str) {
-    Running::start(&mut scratch.command(program, &[]))
+    Running::start(scratch.command(program, &[]).env("PMI_SIZE", "2"))
         .end()
         .assert_failed(15, "this program needs cmde");
     assert!(succeeds(scratch, "bin/mpiexec", &["-n", "2", program]).ends_with(PI));

@@ -63,7 +63,7 @@ fn a_rank_that_fails_ends_the_job_with_its_status_and_is_not_replayed() {
         .run("run -n 2 ./scenes suicide")
         .assert_failed(125, "rank 1 died 10 times with no progress");
     scratch.run("run -n 3 ./scenes usage").assert_failed(64, "usage: see the manual");
-    Running::start(&mut scratch.command(scratch.path("scenes"), &["ring"]))
+    Running::start(scratch.command(scratch.path("scenes"), &["ring"]).env("PMI_SIZE", "2"))
         .end()
         .assert_failed(15, "start it with `cmde run");
 }

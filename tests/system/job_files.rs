@@ -76,7 +76,7 @@ fn a_mistake_is_refused_with_its_cause_and_nothing_is_queued() {
         ),
         ("#SBATCH -t 1:2:3:4", "line 2: invalid value '1:2:3:4'"),
         ("#SBATCH –-time=5", "a word processor"),
-        ("#SBATCH --hold", "cannot honour --hold"),
+        ("#SBATCH --test-only", "cannot honour --test-only"),
         ("#SBATCH -o %q.out", "%q in %q.out stands for nothing"),
         ("#PBS -l nodes=1+2", "unlike parts"),
     ];

@@ -19,7 +19,7 @@ echo $1 $SLURM_JOB_NAME $SLURM_ARRAY_JOB_ID $SLURM_ARRAY_TASK_ID $SLURM_NTASKS $
 cd $SLURM_SUBMIT_DIR
 srun printenv SLURM_PROCID | sort
 echo fed | mpirun -np 1 cat
-srun -n 3 true 2>/dev/null || echo $SLURM_JOB_ID has no room >&2
+srun -n 5 true 2>/dev/null || echo $SLURM_JOB_ID has no room >&2
 mpiexec -n 1 sh -c 'exit 7' 2>/dev/null
 ";
     scratch.write("job.sh", script.replace('\n', "\r\n"));

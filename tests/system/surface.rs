@@ -207,7 +207,9 @@ fn under_other_names_it_takes_their_flags() {
     assert_eq!(run("mpiexec", "echo alone", &[]).output(), "alone\n");
     assert!(run("mpirun", "--version", &[]).output().starts_with("cmde "));
     assert_eq!(run("mpicc", "-show", &[]).output(), scratch.run("cc -show").output());
-    run("mpiexec", "-ppn 2 true", &[]).assert_failed(2, "give the number of ranks");
+    scratch.write("hosts", "localhost:2\nlocalhost\n");
+    assert_eq!(run("mpiexec", "-f hosts echo x", &[]).output(), "x\nx\nx\n");
+    assert_eq!(run("mpiexec", "-ppn 2 echo x", &[]).output(), "x\nx\n");
     run("mpiexec", "-n", &[]).assert_failed(2, "-n needs a value");
     run("mpiexec", "-n 2 -frob true", &[]).assert_failed(2, "-frob is no option");
 

@@ -140,8 +140,13 @@ impl Allocator {
         }
         let Options { max, slots, offer, idle, .. } = &self.options;
         let most = max - executors.iter().flatten().count() as u32;
-        let shape =
-            Shape { slots: *slots, memory_bytes: offer.memory, labels: offer.labels.clone(), most };
+        let shape = Shape {
+            slots: *slots,
+            memory_bytes: offer.memory,
+            labels: offer.labels.clone(),
+            devices: offer.devices(),
+            most,
+        };
         let pick =
             |reply| if let Reply::Shortfall(shortfall) = reply { Some(shortfall) } else { None };
         let Shortfall { executors: mut wanted, idle: unused, too_large } =
@@ -233,6 +238,7 @@ impl Allocator {
             name: NAME,
             cores: *slots,
             memory_bytes: offer.memory,
+            gpus: offer.gpus(),
             seconds: time / 1_000,
             options: scheduler_options,
         };

@@ -22,9 +22,10 @@ const RENAMED: [(&str, &str); 4] = [
     ("memory_per_cpu", "mem-per-cpu"),
     ("directory", "chdir"),
 ];
-const OPTIONS: [&str; 30] = [
+const OPTIONS: [&str; 37] = [
     "account",
     "array",
+    "begin",
     "channel_copies",
     "chaos",
     "chaos_seed",
@@ -37,10 +38,15 @@ const OPTIONS: [&str; 30] = [
     "dependency",
     "error",
     "files",
+    "gpus",
+    "gpus_per_task",
+    "grace",
+    "gres",
     "inputs",
     "journal",
     "log_quota",
     "on_divergence",
+    "open_mode",
     "output",
     "outputs",
     "partition",
@@ -53,6 +59,7 @@ const OPTIONS: [&str; 30] = [
     "scenario",
     "scratch",
     "seed",
+    "signal",
 ];
 
 type Value<'a> = Spanned<DeValue<'a>>;
@@ -139,7 +146,7 @@ impl JobFile<'_> {
                 (key, _) if LISTS.contains(&key) => {
                     self.words(value).into_iter().for_each(|word| set(key, word))
                 }
-                ("dependency" | "partition" | "constraint" | "array", _) => {
+                ("dependency" | "partition" | "constraint" | "array" | "gres", _) => {
                     set(&key, self.words(value).join(","))
                 }
                 (_, DeValue::Array(_) | DeValue::Table(_)) => {

@@ -3,12 +3,13 @@
 
 pub mod job;
 mod job_file;
+pub mod launch;
 mod options;
 mod pbs;
 mod rows;
 mod script;
 pub mod slurm;
-mod submission;
+pub mod submission;
 mod sweep;
 
 use std::ffi::OsString;
@@ -16,14 +17,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Parser;
-use cmde_client::outcome::{say, usage};
+use cmde_client::outcome::usage;
 use cmde_client::{ClusterOption, home, text};
 use cmde_protocol::array::{Axis, sweep_variable};
+use cmde_protocol::devices::{Amount, Need};
 use cmde_protocol::job::{JobSpec, Script};
 use options::BatchOptions;
 use sweep::placeholders;
 
 use crate::job::JobOptions;
+use crate::job::setting;
 use crate::job::several;
 
 #[derive(Parser)]
@@ -125,7 +128,10 @@ pub fn describe(mut arguments: Arguments, words: &[OsString]) -> Result<(Argumen
         None => {
             let source = match arguments.job.multi_prog {
                 true => Source::default(),
-                false => script::read(&path, arguments.job.ranks.is_some())?.unwrap_or_default(),
+                false => {
+                    script::read(&path, arguments.job.ranks.is_some(), arguments.batch.script)?
+                        .unwrap_or_default()
+                }
             };
             if !source.settings.is_empty() {
                 arguments = source.merge(&path, words)?;
@@ -148,17 +154,14 @@ fn specify(
         changed
             .map_err(|error| usage(format!("cannot run in {}: {error}", directory.display())))?;
     }
-    let nodes = batch.nodes.unwrap_or(1);
-    if nodes > 1 {
-        say(format_args!(
-            "cmde chooses the hosts itself, so the {nodes} nodes only multiply the tasks and memory of one"
-        ));
-    }
-    job.ranks.get_or_insert(nodes * batch.ntasks_per_node.unwrap_or(1));
+    job.tasking.keeps_own_threads = job.resources.cpus_per_task.is_none();
+    let nodes = batch.shape(job.ranks, *job.resources.cpus_per_task.get_or_insert(1));
+    job.ranks = Some(nodes.tasks);
     let resources = &mut job.resources;
-    resources.cpus_per_task.get_or_insert(1);
     resources.mem =
-        resources.mem.map(|bytes| bytes.saturating_mul(nodes.into())).or(batch.total_mem);
+        resources.mem.map(|bytes| bytes.saturating_mul(nodes.count.into())).or(batch.total_mem);
+    job.tasking.conduct.appends = batch.appends();
+    job.tasking.exports = batch.export.clone();
     if let Some((script, shell)) = source.script.as_mut().zip(batch.shell.clone()) {
         (script.interpreter, script.option) = (shell, None);
     }
@@ -182,19 +185,43 @@ fn specify(
         )));
     }
     sweep::check_values(&spec, &job.command)?;
-    spec.dependencies = batch.dependency.clone().unwrap_or_default().0;
+    let after = batch.dependency.clone().unwrap_or_default();
+    (spec.dependencies, spec.terms.is_singleton) = (after.jobs, after.is_singleton);
+    (spec.terms.begin_ms, spec.terms.is_held) = (batch.begin, batch.hold);
+    if let Some(input) = &batch.input {
+        if spec.ranks > 1 {
+            return Err(usage(
+                "--input is for a script or one rank: use `cmde run … < FILE`, or `srun` in a script",
+            ));
+        }
+        spec.conduct.streams[0] = Some(input.clone());
+    }
+    job.check(&spec)?;
+    let per_node = nodes.tasks_on(0);
+    if spec.script().is_some() {
+        // A script holds each node's devices as one set.
+        spec.resources.devices = job.resources.devices(nodes.count, per_node).map(|need| {
+            let all = |amount: &Amount| Amount {
+                count: amount.count.saturating_mul(need.sets_for(per_node)),
+                ..amount.clone()
+            };
+            Need { set: need.set.iter().map(all).collect(), ranks_to_a_set: 1 }
+        });
+        spec.hold_nodes(nodes);
+    } else if nodes.whole.is_some() {
+        return Err(usage(
+            "--exclusive is for a script: for a program, give the cores with -n and -c",
+        ));
+    } else if nodes.count > 1 {
+        spec.resources.devices = job.resources.devices(nodes.count, per_node);
+    }
     spec.transcript = batch.transcript(&spec, source.is_for_pbs)?;
-    batch.export(&mut spec.environment, &job.set_env);
+
     job.check(&spec)?;
     if spec.script().is_some() {
         // If a batch job submits this script, that job's variables would be taken for the script's.
-        let is_a_schedulers = |name: &OsString| {
-            ["SLURM_", "SLURMD_", "PBS_", "NCPUS"]
-                .iter()
-                .any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
-        };
-        spec.environment.retain(|(name, _)| !is_a_schedulers(name));
-        let variables = slurm::variables(&spec, &submit_directory, nodes);
+        spec.environment.retain(|(name, _)| !setting::is_a_schedulers(name));
+        let variables = slurm::variables(&spec, &submit_directory);
         spec.environment.extend(variables.into_iter().map(|(name, value)| (name.into(), value)));
     }
     Ok(spec)

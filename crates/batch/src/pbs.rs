@@ -1,7 +1,7 @@
 //! The options of `qsub`, as Torque and PBS Pro have them.
 
 use super::script::Directives;
-use crate::job::spellings::size;
+use crate::job::spellings::{is_whole_number, size};
 
 /// The letters that take no value.
 const FLAGS: &str = "fhIVXxz";
@@ -33,7 +33,9 @@ pub fn translate(words: Vec<String>) -> Result<Directives, String> {
             ('W', list) if list.starts_with("depend=") => {
                 directives.set("dependency", dependencies(&list["depend=".len()..]))
             }
-            ('a' | 'F' | 'h' | 'I', _) => {
+            ('h', _) => directives.flag("hold"),
+            ('a', time) => directives.set("begin", moment(time)?),
+            ('F' | 'I', _) => {
                 return Err(format!(
                     "cmde cannot honour -{letter}, and the job would be another without it: remove it"
                 ));
@@ -73,6 +75,24 @@ fn dependencies(list: &str) -> String {
     Vec::from_iter(list.split(',').map(clause)).join(",")
 }
 
+/// In Slurm's spelling.
+fn moment(text: &str) -> Result<String, String> {
+    let (digits, seconds) = text.split_once('.').unwrap_or((text, "00"));
+    let part = |from: usize, len: usize| &digits[from..from + len];
+    match Some(digits.len()).filter(|_| is_whole_number(digits)) {
+        Some(4) => Ok(format!("{}:{}:{seconds}", part(0, 2), part(2, 2))),
+        Some(12) => Ok(format!(
+            "{}-{}-{}T{}:{}:{seconds}",
+            part(0, 4),
+            part(4, 2),
+            part(6, 2),
+            part(8, 2),
+            part(10, 2)
+        )),
+        _ => Err(format!("cmde cannot read -a {text}: write hhmm or CCYYMMDDhhmm")),
+    }
+}
+
 fn count(text: &str) -> Result<u32, String> {
     text.parse().ok().filter(|&count| count > 0).ok_or(format!(
         "`{text}` is not a count: give a number, and leave the choice of hosts to cmde"
@@ -93,7 +113,18 @@ fn resource(item: &str, directives: &mut Directives) -> Result<(), String> {
         ("nodes" | "select", unlike) if unlike.contains('+') => {
             return Err(format!("cmde cannot honour the unlike parts of {item}: ask for one kind"));
         }
-        ("nodes" | "select", chunks) => chunk(chunks, directives)?,
+        (kind @ ("nodes" | "select"), chunks) => {
+            // Sites that give out whole nodes have their users leave the cores out.
+            let names_cores = ["ncpus=", "mpiprocs=", "ompthreads=", "ppn="]
+                .iter()
+                .any(|key| chunks.contains(key));
+            (kind == "select" && !names_cores).then(|| directives.flag("exclusive"));
+            chunk(chunks, directives)?
+        }
+        ("place", ways) if ways.split(':').any(|way| way.starts_with("excl")) => {
+            directives.flag("exclusive")
+        }
+        ("ngpus" | "gpus", count) => directives.set("gpus", count),
         _ => directives.passed_over.push(format!("-l {item}")),
     }
     Ok(())
@@ -109,6 +140,7 @@ fn chunk(text: &str, directives: &mut Directives) -> Result<(), String> {
             Some(("ncpus", value)) => cores = count(value)?,
             Some(("ompthreads", value)) => threads = Some(count(value)?),
             Some(("mem", bytes)) => directives.set("mem", format!("{}B", size(bytes)?)),
+            Some(("ngpus" | "gpus", count)) => directives.set("gpus-per-node", count),
             None => directives.set("constraint", part),
             Some(_) => directives.passed_over.push(format!("-l {part}")),
         }

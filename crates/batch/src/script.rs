@@ -26,6 +26,10 @@ pub struct Directives {
 }
 
 impl Directives {
+    pub fn flag(&mut self, option: &'static str) {
+        self.options.push((option, None));
+    }
+
     pub fn set(&mut self, option: &'static str, value: impl ToString) {
         self.options.push((option, Some(value.to_string())));
     }
@@ -63,8 +67,8 @@ fn directive<'a>(line: &'a str, mark: &str) -> Option<&'a str> {
     })
 }
 
-/// `None` if the file is a program. If ranks are given, only directives make the file a script.
-pub fn read(path: &Path, has_ranks: bool) -> Result<Option<Source>> {
+/// `None` if the file is a program. If ranks are given, only directives make the file a script, unless it `must_be` one.
+pub fn read(path: &Path, has_ranks: bool, must_be: bool) -> Result<Option<Source>> {
     if !path.is_file() || text::head(path, 3).is_ok_and(|head| head == b"\x7fELF") {
         return Ok(None);
     }
@@ -80,7 +84,7 @@ pub fn read(path: &Path, has_ranks: bool) -> Result<Option<Source>> {
             || first.is_some_and(|line| {
                 !is_executable(path) || line.split_whitespace().any(|word| is_shell(word.as_ref()))
             });
-    if !MARKS.into_iter().any(has) && (has_ranks || !is_script) {
+    if !must_be && !MARKS.into_iter().any(has) && (has_ranks || !is_script) {
         return Ok(None);
     }
     size?;
@@ -105,7 +109,7 @@ fn settings(path: &Path, lines: &str) -> Result<Vec<Setting>> {
     let (first_command, mut settings) =
         (lines.lines().position(is_command).map_or(usize::MAX, |place| place + 1), Vec::new());
     for (mark, translate) in
-        MARKS.into_iter().zip([pbs::translate as fn(Vec<String>) -> _, slurm::translate])
+        MARKS.into_iter().zip([pbs::translate as fn(Vec<String>) -> _, slurm::sbatch::translate])
     {
         for (number, line) in (1..).zip(lines.lines()) {
             let remark = |words: String| say(text::remark(path, number, words));

@@ -9,6 +9,7 @@ pub mod outcome;
 pub mod printing;
 pub mod progress;
 mod requests;
+pub mod signals;
 pub mod srun;
 pub mod summary;
 pub mod table;

@@ -111,6 +111,11 @@ pub async fn run(
         Vec::from_iter([tenure.state.clone()].into_iter().chain(joining.join_file.clone()));
     let has_joined = !matches!(way, Way::Founder(_));
     let loan = lending.loan(has_joined, has_namespaces, &secrets)?;
+    if loan.is_some() && offer.gpus() > 0 {
+        return Err(usage(
+            "a confined job can open no GPU: drop it from --gres, or give --unconfined",
+        ));
+    }
     let slots = arguments.slots.unwrap_or_else(host_cores);
     if loan.is_some() {
         owner::keep_to_cores(slots)?;
@@ -118,6 +123,7 @@ pub async fn run(
     let config = cmde_executor::Config {
         slots,
         memory_bytes: offer.memory.unwrap_or_else(host_memory_bytes),
+        devices: offer.devices(),
         labels: offer.labels,
         state_directory: tenure.state.clone(),
         library_directory: unpack_library()?,

@@ -31,9 +31,12 @@ pub fn objection_to_several(program: &Path, name: impl Display) -> Option<String
     let has_its_own = defines_mpi(program)
         || (is_wholly_static(program)
             && search(program, &[("", ["tinI", "MPI_"])]).ok()?.is_some());
-    has_its_own.then(|| format!(
-"{name} has an MPI of its own linked into it, so each rank would run alone: link it again with `cmde cc`, or dynamically against MPICH or Open MPI"
-))
+    let remedy = "link it again with `cmde cc`, or dynamically against MPICH or Open MPI";
+    has_its_own.then(|| {
+        format!(
+            "{name} has an MPI of its own linked into it, so each rank would run alone: {remedy}"
+        )
+    })
 }
 
 /// Every MPI has this name for profilers. They only use it, and the stubs of a serial build lack it.
@@ -52,6 +55,22 @@ fn defines_mpi(program: &Path) -> bool {
             }))
         };
     look().unwrap_or(false)
+}
+
+/// The shared libraries that a program or a library names itself. None for any other file.
+pub fn needed_libraries(path: &Path) -> Vec<String> {
+    let read = || {
+        let mut parsed = ElfStream::<AnyEndian, _>::open_stream(File::open(path).ok()?).ok()?;
+        let needed =
+            parsed.dynamic().ok()??.iter().filter(|entry| entry.d_tag == elf::abi::DT_NEEDED);
+        let places = Vec::from_iter(needed.map(|entry| entry.d_val() as usize));
+        let (_, names) = parsed.dynamic_symbol_table().ok()??;
+        places
+            .into_iter()
+            .map(|place| names.get(place).ok().map(String::from))
+            .collect::<Option<Vec<_>>>()
+    };
+    read().unwrap_or_default()
 }
 
 /// Whether this is a program that starts with no loader, and so with no preloaded library.

@@ -213,6 +213,11 @@ impl RankMailbox {
         Ok(Self { rank_segment, program: 0, queues: None })
     }
 
+    /// Whether this is the rank's first program to begin MPI. Two may try at once.
+    pub fn try_begin(&self) -> bool {
+        self.rank_segment.by_rank().phase.compare_exchange(0, 1, SeqCst, SeqCst).is_ok()
+    }
+
     pub fn note_kill(&self) {
         self.rank_segment.by_rank().has_killed.store(1, SeqCst);
     }

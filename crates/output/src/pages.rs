@@ -48,6 +48,7 @@ pub fn apply(
     })?;
     let has_lease = page.lease_from_ms.is_some_and(|from_ms| now_ms < from_ms + LEASE_MS);
     match page.task {
+        PageTask::Open if page.appends => bookmark.is_open = true,
         PageTask::Open => {
             let mut are_open = true;
             each(&mut |place, Appender { file, .. }| {
@@ -107,6 +108,7 @@ mod tests {
             paths: Default::default(),
             bookmark: bookmark.clone(),
             task,
+            appends: false,
             output: vec![(Stream::Stdout, text.into())],
             next_offset: bookmark.offset + text.len() as u64,
             lease_from_ms: Some(0),

@@ -130,4 +130,6 @@ pub struct Abilities {
     /// Set if it confines its jobs: the directories of its host in which they may work.
     pub shared: Option<Vec<OsString>>,
     pub has_apptainer: bool,
+    #[serde(default)]
+    pub devices: Vec<crate::devices::Device>,
 }

@@ -42,6 +42,8 @@ pub enum Request {
     Purge(JobId),
     Images(Option<JobId>),
     Cancel(JobId),
+    /// One that is the job's last cancels it.
+    Signal(JobId, crate::conduct::Signal),
     /// Answered when the job is suspended, or will not be.
     Suspend(JobId),
     Resume(JobId),
@@ -89,6 +91,7 @@ pub struct Shape {
     pub slots: u32,
     pub memory_bytes: Option<u64>,
     pub labels: Vec<String>,
+    pub devices: Vec<crate::devices::Device>,
     /// How many more there can be.
     pub most: u32,
 }

@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::access::{Abilities, KeyId};
 use crate::chaos::{FaultKind, Impairment, Trigger, Watch};
+use crate::conduct::Signal;
 use crate::cpu::Features;
+use crate::devices::Device;
 use crate::group::{Members, Membership, Tail, Void};
 use crate::job::{JobSpec, Usage};
 use crate::output::{Bookmark, Page, PageError};
@@ -204,6 +206,9 @@ pub struct Start {
     pub directory: Option<OsString>,
     /// Set if it is restored together with others, whose images have the windows that it shares.
     pub sharers: Option<Sharers>,
+    /// All that the rank has been sent, in any incarnation.
+    pub signals: Vec<Signal>,
+    pub devices: Vec<Device>,
 }
 
 /// What shows that a replay has sent again all that other ranks have heard from its forerunners.
@@ -264,6 +269,8 @@ pub enum Order {
     Replay(Incarnation, Void),
     /// End the process, but deliver what it has printed.
     Stop(Incarnation),
+    /// As in [`Start`], when there is a new one.
+    Signals(Incarnation, Vec<Signal>),
     /// End the process and drop all that is held for it.
     Forget(Incarnation),
     /// Take a last image and end the process, as at a drain.
@@ -283,6 +290,8 @@ pub enum Order {
     Transcribe(Box<Page>),
     /// Its job has ended.
     DiscardJournal(OsString),
+    /// The `TMPDIR`s of a job that has ended.
+    DiscardTemporary(Vec<std::path::PathBuf>),
     Stores(Stores),
     /// To a server: the keys that may call it, beside the founder's.
     Keys(Vec<KeyId>),

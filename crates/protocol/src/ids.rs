@@ -22,6 +22,8 @@ macro_rules! number {
     };
 }
 
+const TASK_NUMBERS: u64 = 10_000_000;
+
 /// A job in one dispatcher's queue, written `7`, or a task of one that is an array, written `7_3`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct JobId {
@@ -50,7 +52,15 @@ impl JobId {
 
     /// For scripts, which count on a plain number that no other task has.
     pub fn as_number(self) -> u64 {
-        self.task.map_or(self.number, |task| self.number * 10_000_000 + u64::from(task))
+        self.task.map_or(self.number, |task| self.number * TASK_NUMBERS + u64::from(task))
+    }
+
+    /// The task that has this job's number [as its own](Self::as_number).
+    pub fn as_task(self) -> Self {
+        match (self.number / TASK_NUMBERS, self.task) {
+            (array @ 1.., None) => Self::new(array).with_task((self.number % TASK_NUMBERS) as u32),
+            _ => self,
+        }
     }
 }
 

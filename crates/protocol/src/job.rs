@@ -1,14 +1,17 @@
 //! What a user asks to have run.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use crate::array::Array;
 use crate::chaos::Fault;
 use crate::client::Refusal;
+use crate::conduct::{Conduct, Signal};
 use crate::cpu::Level;
+use crate::devices::Need;
+use crate::nodes::Nodes;
 use crate::{JobId, Rank, limits, staging, template};
 
 /// Names a rank's private directory to its processes.
@@ -55,10 +58,12 @@ impl Program {
         }
     }
 
-    pub fn files_mut(&mut self) -> Vec<(&mut OsString, &OsString)> {
+    pub fn files_mut(&mut self) -> Vec<(&mut OsString, &mut OsString)> {
         match self {
             Self::File { path, name } => vec![(path, name)],
-            Self::Several(all) => all.iter_mut().map(|one| (&mut one.path, &one.name)).collect(),
+            Self::Several(all) => {
+                all.iter_mut().map(|one| (&mut one.path, &mut one.name)).collect()
+            }
             Self::Builtin(_) | Self::Script(_) => Vec::new(),
         }
     }
@@ -113,12 +118,21 @@ pub struct Resources {
     pub time_ms: Option<u64>,
     /// An executor must have one label of each list.
     pub labels: Vec<Vec<String>>,
+    #[serde(default)]
+    pub devices: Option<Need>,
 }
 
 impl Default for Resources {
     fn default() -> Self {
         let labels = Vec::new();
-        Self { cores_per_rank: 1, is_pinned: false, memory_bytes: None, time_ms: None, labels }
+        Self {
+            cores_per_rank: 1,
+            is_pinned: false,
+            memory_bytes: None,
+            time_ms: None,
+            labels,
+            devices: None,
+        }
     }
 }
 
@@ -134,6 +148,45 @@ pub enum After {
 pub struct Dependency {
     pub after: After,
     pub job: JobId,
+}
+
+/// When a job may start, and how it is ended.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Terms {
+    /// In milliseconds since 1970.
+    pub begin_ms: Option<u64>,
+    /// It is suspended at its submission.
+    pub is_held: bool,
+    /// It waits for the account's earlier jobs of its name.
+    pub is_singleton: bool,
+    /// A signal, and how long before the time limit it is sent.
+    pub warning: Option<(Signal, u64)>,
+    pub grace_ms: Option<u64>,
+}
+
+impl Terms {
+    pub fn grace_ms(&self) -> u64 {
+        self.grace_ms.unwrap_or(limits::DEFAULT_GRACE_MS)
+    }
+}
+
+/// A directory that has travelled with a job, and lies in each rank's workspace under this name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Bundle {
+    pub name: String,
+    /// The path that the job's command and environment know it by.
+    pub origin: OsString,
+}
+
+impl Bundle {
+    pub const ENVIRONMENT: &str = "environment";
+    pub const LIBRARIES: &str = "libraries";
+
+    /// The name of its archive among the job's inputs.
+    pub fn archive(&self) -> OsString {
+        format!(".cmde-bundle-{}", self.name).into()
+    }
 }
 
 /// What one incarnation has used.
@@ -249,6 +302,32 @@ pub struct JobSpec {
     /// The cluster is this job's alone, so the ranks that it spawns need no slots.
     #[serde(default)]
     pub oversubscribes: bool,
+    #[serde(default)]
+    pub conduct: Conduct,
+    #[serde(default)]
+    pub terms: Terms,
+    /// Only a script and its steps have them.
+    #[serde(default)]
+    pub nodes: Option<Nodes>,
+    #[serde(default)]
+    pub bundles: Vec<Bundle>,
+    /// The submitter's name on its host.
+    #[serde(default)]
+    pub user: Option<String>,
+}
+
+pub const THREADS_VARIABLE: &str = "OMP_NUM_THREADS";
+/// What cmde has set that to for a script. While the two agree, each step gets its own value.
+pub const CHOSEN_THREADS_VARIABLE: &str = "CMDE_OMP_NUM_THREADS";
+
+const TEMPORARY_ENDING: &str = "-tmp";
+/// The `TMPDIR` in a private directory.
+pub const PRIVATE_TEMPORARY: &str = ".cmde-tmp";
+
+/// Whether it is the `TMPDIR` that some job has been given.
+pub fn is_a_temporary_directory(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name.starts_with(".cmde-") && name.ends_with(TEMPORARY_ENDING)
 }
 
 /// Every executor lets a job make its workspaces in these.
@@ -293,6 +372,11 @@ impl JobSpec {
             container: None,
             universe_size: None,
             oversubscribes: false,
+            conduct: Conduct::default(),
+            terms: Terms::default(),
+            nodes: None,
+            bundles: Vec::new(),
+            user: None,
         }
     }
 
@@ -317,6 +401,46 @@ impl JobSpec {
         self.script().map_or(self.ranks, |script| script.ranks)
     }
 
+    /// How many ranks its steps have by default, or it has itself.
+    pub fn all_tasks(&self) -> u32 {
+        self.nodes
+            .as_ref()
+            .filter(|_| self.script().is_some())
+            .map_or(self.ntasks(), Nodes::all_tasks)
+    }
+
+    /// Holds a script's nodes each as one piece if they are whole executors or have devices, and otherwise task by task.
+    pub fn hold_nodes(&mut self, nodes: Nodes) {
+        let Program::Script(script) = &mut self.program else { return };
+        (script.ranks, self.resources.cores_per_rank) =
+            match nodes.whole.is_some() || self.resources.devices.is_some() {
+                true => (nodes.count, nodes.cores_on(0)),
+                false => (nodes.tasks, nodes.cores_per_task),
+            };
+        self.nodes = Some(nodes);
+    }
+
+    /// Makes a script's whole nodes as large as the executors with these slots allow.
+    pub fn take_whole_nodes(&mut self, mut slots: Vec<u32>) {
+        let Some(nodes) = self.nodes.clone().filter(|nodes| nodes.whole.is_some()) else { return };
+        slots.sort_unstable_by(|one, other| other.cmp(one));
+        // With too few executors, the nodes share those that there are.
+        let fits =
+            |&cores: &u32| slots.iter().map(|slots| slots / cores).sum::<u32>() >= nodes.count;
+        let cores = (1..=slots.first().copied().unwrap_or(1)).rfind(fits).unwrap_or(1);
+        self.hold_nodes(Nodes { whole: Some(cores), ..nodes });
+    }
+
+    /// The places for the job's own `TMPDIR`, best first: beside its journal, which all executors share, and on each host.
+    pub fn temporary_directories(&self, id: JobId) -> Vec<PathBuf> {
+        let scratch = Path::new(&self.scratch);
+        let Some(token) = scratch.file_name() else { return Vec::new() };
+        let name = format!(".{}-{}{TEMPORARY_ENDING}", token.display(), self.step_of.unwrap_or(id));
+        let shared =
+            self.journal.as_ref().and_then(|journal| Path::new(journal).ancestors().nth(2));
+        shared.into_iter().chain(scratch.parent()).map(|place| place.join(&name)).collect()
+    }
+
     /// The directory that an executor makes for a rank's script and private files.
     pub fn workspace(&self, id: JobId, rank: Rank) -> PathBuf {
         let mut path = self.scratch.clone();
@@ -327,7 +451,7 @@ impl JobSpec {
     /// The names in `transcript`, for this job or task.
     pub fn transcript_names(&self, id: JobId) -> Option<[OsString; 2]> {
         let name = |pattern: &OsString| {
-            template::output_name(pattern, id, self).unwrap_or_else(|_| pattern.clone())
+            template::output_name(pattern, id, self, None).unwrap_or_else(|_| pattern.clone())
         };
         self.transcript.as_ref().map(|patterns| patterns.each_ref().map(name))
     }
@@ -356,8 +480,21 @@ impl JobSpec {
         self.array.iter().try_for_each(Array::check)?;
         let inputs = self.inputs.as_deref().unwrap_or_default();
         staging::check(inputs).map_err(|cause| format!("the inputs cannot be sent: {cause}"))?;
-        for pattern in self.transcript.iter().flatten() {
-            template::output_name(pattern, JobId::default(), self).map_err(|letter| {
+        let is_named_well = |bundle: &Bundle| {
+            [Bundle::ENVIRONMENT, Bundle::LIBRARIES].contains(&&bundle.name[..])
+                && !bundle.origin.is_empty()
+        };
+        if !self.nodes.iter().all(Nodes::is_sound) || !self.bundles.iter().all(is_named_well) {
+            return Err(format!(
+                "a job needs at least one task for each node, and may have {} of either",
+                limits::RANKS
+            ));
+        } else if self.inputs.is_some() && self.transcript.is_some() && self.conduct.appends {
+            return Err("output from a private directory cannot be appended to a file here: drop --open-mode and put %j in the name, or use `--files shared`".into());
+        }
+        for pattern in self.transcript.iter().flatten().chain(self.conduct.streams.iter().flatten())
+        {
+            template::output_name(pattern, JobId::default(), self, None).map_err(|letter| {
                 format!("%{letter} in {} stands for nothing: use %j, %A, %a, %x or %u, or %% for a percent sign", pattern.display())
             })?;
         }
@@ -373,7 +510,7 @@ impl JobSpec {
 
     pub fn check(&self) -> Result<(), Refusal> {
         self.check_limits()?;
-        self.chaos.iter().try_for_each(|fault| fault.check_ranks(self.ntasks()))
+        self.chaos.iter().try_for_each(|fault| fault.check_ranks(self.all_tasks()))
     }
 
     fn check_limits(&self) -> Result<(), String> {

@@ -85,3 +85,10 @@ pub const FAULTS: usize = 10_000;
 
 /// Within the 30 s that the shortest notices of spot instances and schedulers give.
 pub const DRAIN_MS: u64 = 25_000;
+
+/// Of one name, on an executor or in a job's set.
+pub const DEVICES: u32 = 1024;
+/// That one job is sent.
+pub const SIGNALS: usize = 1024;
+/// The time between SIGTERM and SIGKILL, as under Slurm.
+pub const DEFAULT_GRACE_MS: u64 = 30_000;

@@ -105,6 +105,8 @@ pub struct Page {
     pub paths: [OsString; 2],
     pub bookmark: Bookmark,
     pub task: PageTask,
+    /// The files keep what they held before the job.
+    pub appends: bool,
     /// What follows the bookmark, and the offset after that.
     pub output: Vec<(Stream, Bytes)>,
     pub next_offset: u64,

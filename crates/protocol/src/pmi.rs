@@ -47,7 +47,7 @@ pub enum Refusal {
     TooManyRanks,
     #[error("the script holds no room for so many more ranks: submit it with a larger --ntasks")]
     NoRoomInScript,
-    #[error("a script's own process cannot spawn: start the program with srun or mpiexec")]
+    #[error("a program that no launcher has started cannot spawn: start it with srun or mpiexec")]
     IsAScript,
     #[error(
         "the ranks are not on one executor: use a communicator from MPI_Comm_split_type, under `--recovery executor` or `job`"

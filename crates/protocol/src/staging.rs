@@ -19,6 +19,26 @@ pub struct File {
     pub is_executable: bool,
     pub bytes: u64,
     pub chunks: Vec<ChunkHash>,
+    #[serde(default)]
+    pub kind: Kind,
+}
+
+/// Only a script and its steps pass one another anything but plain files.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Kind {
+    #[default]
+    Plain,
+    Directory,
+    Removed,
+}
+
+/// Begins the name of a rank's copy of a file that MPI-IO has since changed at another rank.
+pub const STALE: &str = ".cmde-stale-";
+
+impl File {
+    pub fn without_contents(path: OsString, kind: Kind) -> Self {
+        Self { path, is_executable: false, bytes: 0, chunks: Vec::new(), kind }
+    }
 }
 
 /// Whether it leads to something inside the directory that it is taken from.

@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use crate::JobId;
+use crate::Rank;
 use crate::job::JobSpec;
 
 /// Replaces each `{key}` that `lookup` knows, and leaves other braces alone. `{{name}}` gives
@@ -50,7 +51,15 @@ pub fn file_name(text: &str) -> String {
 }
 
 /// Slurm's patterns, each with an optional width as in `%3a`. The error is a letter that is none.
-pub fn output_name(pattern: &OsStr, id: JobId, spec: &JobSpec) -> Result<OsString, char> {
+/// `rank` is given for a file of one rank's own, or of a step.
+pub fn output_name(
+    pattern: &OsStr,
+    id: JobId,
+    spec: &JobSpec,
+    rank: Option<Rank>,
+) -> Result<OsString, char> {
+    let (step, rank) = (rank.map(|_| spec.conduct.step), rank.unwrap_or_default());
+    let node = spec.conduct.nodes.get(rank.index()).copied().unwrap_or(0);
     let (mut bytes, mut name) = (pattern.as_bytes().iter().copied().peekable(), Vec::new());
     while let Some(byte) = bytes.next() {
         if byte != b'%' {
@@ -63,17 +72,28 @@ pub fn output_name(pattern: &OsStr, id: JobId, spec: &JobSpec) -> Result<OsStrin
             b'%' => "%".into(),
             b'A' => format!("{:0width$}", id.number),
             b'a' => format!("{:0width$}", id.task.unwrap_or(0)),
+            b'J' if step.is_some() => format!("{:0width$}.{}", id.as_number(), spec.conduct.step),
             b'j' | b'J' => format!("{:0width$}", id.as_number()),
-            b'n' | b't' => format!("{:0width$}", 0),
-            b'N' => "localhost".into(),
-            b's' => "batch".into(),
-            b'u' => file_name(&spec.account),
-            b'x' => file_name(&spec.name),
+            b'n' => format!("{node:0width$}"),
+            b't' => format!("{:0width$}", rank.0),
+            b'N' => crate::nodes::name(node),
+            b's' => step.map_or("batch".into(), |step| format!("{step:0width$}")),
+            b'u' => file_name(spec.user.as_ref().unwrap_or(&spec.account)),
+            b'x' => file_name(&job_name(spec)),
             other => return Err(other.into()),
         };
         name.extend_from_slice(value.as_bytes());
     }
     Ok(OsString::from_vec(name))
+}
+
+/// A step has a name of its own, and knows its script's by the variable.
+fn job_name(spec: &JobSpec) -> String {
+    let of_script = spec
+        .environment
+        .iter()
+        .find(|(name, _)| name == "SLURM_JOB_NAME" && spec.step_of.is_some());
+    of_script.map_or(spec.name.clone(), |(_, value)| value.to_string_lossy().into())
 }
 
 #[cfg(test)]
@@ -100,7 +120,8 @@ mod tests {
     #[test]
     fn an_output_name_stays_in_its_directory() {
         let spec = JobSpec::new("../up".into(), Program::Builtin("pi".into()), 1);
-        let name = |pattern: &str| output_name(pattern.as_ref(), JobId::new(7).with_task(3), &spec);
+        let name =
+            |pattern: &str| output_name(pattern.as_ref(), JobId::new(7).with_task(3), &spec, None);
         assert_eq!(name("%x/%A_%3a-%j%%").unwrap(), ".._up/7_003-70000003%");
         assert_eq!(name("%q"), Err('q'));
     }

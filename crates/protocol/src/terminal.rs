@@ -73,6 +73,8 @@ pub enum Record<Text = Bytes> {
     Exit {
         exit: Exit,
         finalized: bool,
+        /// It has failed before it began MPI, in a job whose other ranks then run on.
+        is_outlived: bool,
         usage: Usage,
         /// Where its output ends.
         output: [Position; 2],

@@ -31,6 +31,8 @@ const LEAST: ABI = ABI::V3;
 const SCOPED: ABI = ABI::V6;
 /// Linux counts a user's threads, and without a user namespace the owner's among them.
 const THREADS: u64 = 16_384;
+pub const SHARED_MEMORY: &str = "/dev/shm";
+const SHARED_MEMORY_BYTES: u64 = 256 << 20;
 const LOWEST_PRIORITY: i32 = 19;
 const X32_CALL: i64 = 0x4000_0000;
 /// Ways to the network, to the owner's other programs and keyrings, and deep into the kernel.
@@ -117,9 +119,10 @@ impl Confinement {
     }
 
     /// In the reaper, whose children inherit all this.
-    pub(crate) fn prepare(&self, has_namespaces: bool) -> io::Result<()> {
+    pub(crate) fn prepare(&mut self, has_namespaces: bool) -> io::Result<()> {
         if has_namespaces {
             self.mount_read_only()?;
+            self.mount_shared_memory()?;
         }
         let limits = [
             (Resource::RLIMIT_CORE, Some(0)),
@@ -145,6 +148,20 @@ impl Confinement {
         let none = CapabilitySet::empty();
         let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
         Ok(rustix::thread::set_capabilities(None, sets)?)
+    }
+
+    /// POSIX semaphores are files there. The host's stay out of sight.
+    fn mount_shared_memory(&mut self) -> io::Result<()> {
+        let is_hidden = |path: &PathBuf| path.starts_with(SHARED_MEMORY);
+        if Path::new(SHARED_MEMORY).is_dir()
+            && !self.readable.iter().chain(&self.writable).any(is_hidden)
+        {
+            let (flags, size) =
+                (MsFlags::MS_NOSUID | MsFlags::MS_NODEV, format!("size={SHARED_MEMORY_BYTES}"));
+            mount(Some("tmpfs"), SHARED_MEMORY, Some("tmpfs"), flags, Some(&size[..]))?;
+            self.writable.push(SHARED_MEMORY.into());
+        }
+        Ok(())
     }
 
     fn mount_read_only(&self) -> io::Result<()> {

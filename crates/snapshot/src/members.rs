@@ -48,6 +48,15 @@ impl View {
 }
 
 impl ProcessTree {
+    /// Whether it has a `/dev/shm` of its own with files in it, which no image holds.
+    pub fn has_own_shared_files(&self) -> bool {
+        let own = format!("/proc/{}/root{}", self.first, crate::SHARED_MEMORY);
+        let device = |path: &str| std::fs::metadata(path).map(|found| found.dev()).ok();
+        self.setting.confinement.is_some()
+            && device(&own) != device(crate::SHARED_MEMORY)
+            && std::fs::read_dir(own).is_ok_and(|mut entries| entries.next().is_some())
+    }
+
     /// Whether the main thread of a process is blocked in a read of what was given as `number`.
     pub fn is_reading(&mut self, number: i32) -> bool {
         let mut is_reading = false;

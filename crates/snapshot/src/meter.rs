@@ -3,7 +3,6 @@
 use cmde_protocol::job::Usage;
 use nix::unistd::Pid;
 
-use crate::members::PROCESSES;
 use crate::{ProcessTree, procfs};
 
 /// Linux counts time in `/proc` in hundredths of a second, whatever its own tick.
@@ -28,11 +27,7 @@ impl ProcessTree {
         if self.has_ended() {
             return self.last_usage;
         }
-        let (mut all, mut visited) = (vec![self.reaper], 0);
-        while let Some(&pid) = all.get(visited).filter(|_| visited < PROCESSES) {
-            all.extend(procfs::children(pid).unwrap_or_default());
-            visited += 1;
-        }
+        let all = Vec::from_iter([self.reaper].into_iter().chain(self.descendants()));
         let memory = |&pid: &Pid| {
             // This one walks the page tables, so one process alone is spared it.
             let share = || sum_of_kib(pid, "smaps_rollup", ["Pss_Anon", "Pss_Shmem", "SwapPss"]);

@@ -34,7 +34,7 @@ pub struct ProcessTree {
     pub(crate) reaper: Pid,
     pub(crate) first: Pid,
     first_pidfd: Option<OwnedFd>,
-    control: UnixStream,
+    pub(crate) control: UnixStream,
     is_kept: bool,
     pub(crate) setting: Setting,
     /// How many seccomp filters its first process began with.

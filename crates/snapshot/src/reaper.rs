@@ -29,6 +29,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::deadlines::Clocks;
+use crate::endowment::Endowment;
 use crate::{Confinement, WATCH_FD};
 
 pub const NAME: &CStr = c"cmde-reaper";
@@ -49,10 +50,10 @@ pub enum Request {
     SetClocks(Clocks),
     /// The next process or thread is to have this id.
     NextId(i32),
-    Start(Launch),
+    Start(Launch, Endowment),
     /// Start a first process that does nothing, for an image to be restored into.
     StartBlank,
-    /// There are no more requests.
+    /// There are no more requests. A byte after this has the reaper wait for all processes, and not only the first.
     Keep,
 }
 
@@ -132,7 +133,9 @@ fn serve(socket: &UnixStream) -> io::Result<i32> {
             Request::NextId(id) => {
                 std::fs::write("/proc/sys/kernel/ns_last_pid", (id - 1).to_string())
             }
-            Request::Start(launch) => start(&launch, bounds.clone()).map(|id| first = id),
+            Request::Start(launch, endowment) => {
+                start(&launch, bounds.clone(), endowment).map(|id| first = id)
+            }
             Request::StartBlank => start_blank(&bounds).map(|id| first = id),
             Request::Keep => break,
         };
@@ -141,20 +144,32 @@ fn serve(socket: &UnixStream) -> io::Result<i32> {
     }
     let ends = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), SfdFlags::SFD_NONBLOCK)?;
     send(socket, &0)?;
+    let (mut lingers, mut ended) = (false, None);
     loop {
         let mut status = 0;
         // SAFETY: `status` is writable.
-        match unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::__WALL) } {
-            id if id == first => return Ok(status),
-            1.. => continue,
-            _ => {}
+        let reaped = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::__WALL) };
+        if reaped > 0 && reaped != first {
+            continue;
         }
+        ended = ended.or((reaped == first).then_some(status));
+        let result = ended.filter(|_| !lingers || reaped < 0);
         let mut watched =
             [socket.as_fd(), ends.as_fd()].map(|file| PollFd::new(file, PollFlags::POLLIN));
-        if poll(&mut watched, PollTimeout::NONE).is_ok() && watched[0].any() == Some(true) {
+        let patience =
+            if result.is_some() || reaped == first { PollTimeout::ZERO } else { PollTimeout::NONE };
+        if poll(&mut watched, patience).is_ok() && watched[0].any() == Some(true) {
+            lingers = (&mut &*socket).read(&mut [0]).is_ok_and(|len| len > 0);
+            if lingers {
+                continue;
+            } else if let Some(status) = ended {
+                return Ok(status);
+            }
             kill(Pid::from_raw(first), Signal::SIGKILL)?;
             // SAFETY: `status` is writable.
             unsafe { libc::waitpid(first, &mut status, 0) };
+            return Ok(status);
+        } else if let Some(status) = result {
             return Ok(status);
         }
         let _ = ends.read_signal();
@@ -209,9 +224,10 @@ fn command(launch: &Launch) -> Command {
     command
 }
 
-fn start(launch: &Launch, bounds: Bounds) -> io::Result<i32> {
+fn start(launch: &Launch, bounds: Bounds, endowment: Endowment) -> io::Result<i32> {
     let prepare = move || {
         bounds.enter()?;
+        endowment.apply()?;
         // By these two, libmp knows the first process from its descendants.
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         nix::unistd::setsid()?;

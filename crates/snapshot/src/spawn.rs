@@ -15,6 +15,7 @@ use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::{Pid, getegid, geteuid};
 use rustix::thread::CapabilitySet;
 
+use crate::Endowment;
 use crate::deadlines::Clocks;
 use crate::process_tree::FileId;
 use crate::reaper::{self, Request};
@@ -69,6 +70,8 @@ pub struct Setting {
     pub has_copied_files: bool,
     pub confinement: Option<Confinement>,
     pub lent: Lent,
+    /// For a start. An image has what came of it.
+    pub endowment: Endowment,
 }
 
 impl Setting {
@@ -90,8 +93,9 @@ impl ProcessTree {
         setting: Setting,
         wanted_id: i32,
     ) -> io::Result<Self> {
+        let start = Request::Start(launch, setting.endowment.clone());
         let mut tree = Self::found(given, setting)?;
-        tree.start_first(wanted_id, &Request::Start(launch))?;
+        tree.start_first(wanted_id, &start)?;
         tree.keep()?;
         Ok(tree)
     }

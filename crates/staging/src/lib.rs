@@ -1,5 +1,6 @@
 //! The files that travel with a job: choosing them, sending them to the staging store, and bringing them back.
 
+pub mod bundle;
 mod cache;
 mod names;
 mod selection;

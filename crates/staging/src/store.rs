@@ -1,6 +1,7 @@
 //! A link to the staging store. Its methods read and write files on the caller's thread.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::{self, Permissions};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -8,11 +9,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytes::Bytes;
+use cmde_protocol::staging::Kind;
 use cmde_protocol::staging::{self, CHUNK_BYTES, Delivery, File, Reply, Request};
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{Address, Frame, Incarnation, JobId, Message, Role};
 use cmde_transport::{Link, Network};
 
+use crate::bundle::Archive;
 use crate::{Cache, Error, at, chunks_of};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
@@ -26,6 +29,12 @@ pub struct StagingStore {
     pub cache: Option<Cache>,
     /// Told of each chunk: its file, the bytes that are done, and all that there are to do.
     pub watcher: fn(&Path, u64, u64),
+}
+
+#[derive(Default)]
+struct Batch {
+    chunks: BTreeMap<ChunkHash, Bytes>,
+    bytes: usize,
 }
 
 async fn in_time<T>(
@@ -72,28 +81,48 @@ impl StagingStore {
         let sizes = named.iter().filter_map(|(_, path)| Some(path.metadata().ok()?.len()));
         let (mut done, total) = (0, sizes.fold(0, u64::saturating_add));
         staging::check_size(named.len(), total).map_err(Error::Refused)?;
-        let (mut files, mut batch, mut batch_bytes) = (Vec::new(), BTreeMap::new(), 0);
+        let (mut files, mut batch) = (Vec::new(), Batch::default());
         for (name, path) in named {
             let opened = fs::File::open(&path).map_err(at(&path))?;
             let is_executable =
                 opened.metadata().map_err(at(&path))?.permissions().mode() & 0o100 != 0;
-            let mut file = File { path: name.into(), is_executable, bytes: 0, chunks: Vec::new() };
+            let mut file =
+                File { is_executable, ..File::without_contents(name.into(), Kind::Plain) };
             for chunk in chunks_of(opened) {
-                let (hash, chunk) = chunk.map_err(at(&path))?;
-                file.chunks.push(hash);
-                file.bytes += chunk.len() as u64;
-                batch_bytes += chunk.len();
-                done += chunk.len() as u64;
+                done += self.add(&mut file, chunk.map_err(at(&path))?, &mut batch).await?;
                 (self.watcher)(file.path.as_ref(), done, total);
-                batch.insert(hash, chunk);
-                if batch.len() == BATCH_CHUNKS || batch_bytes >= BATCH_BYTES {
-                    self.offer(std::mem::take(&mut batch)).await?;
-                    batch_bytes = 0;
-                }
             }
             files.push(file);
         }
-        self.offer(batch).await.map(|()| files)
+        self.offer(batch.chunks).await.map(|()| files)
+    }
+
+    pub async fn send_archive(&mut self, name: OsString, archive: Archive) -> Result<File, Error> {
+        let (mut file, mut batch) = (File::without_contents(name, Kind::Plain), Batch::default());
+        for chunk in archive.chunks() {
+            let chunk = chunk.map_err(at(file.path.as_ref()))?;
+            self.add(&mut file, chunk, &mut batch).await?;
+            (self.watcher)(file.path.as_ref(), file.bytes, archive.bytes());
+        }
+        self.offer(batch.chunks).await.map(|()| file)
+    }
+
+    /// Returns the chunk's size.
+    async fn add(
+        &mut self,
+        file: &mut File,
+        (hash, chunk): (ChunkHash, Bytes),
+        batch: &mut Batch,
+    ) -> Result<u64, Error> {
+        let bytes = chunk.len();
+        file.chunks.push(hash);
+        file.bytes += bytes as u64;
+        batch.bytes += bytes;
+        batch.chunks.insert(hash, chunk);
+        if batch.chunks.len() == BATCH_CHUNKS || batch.bytes >= BATCH_BYTES {
+            self.offer(std::mem::take(batch).chunks).await?;
+        }
+        Ok(bytes as u64)
     }
 
     pub async fn deliver(&mut self, from: Incarnation, files: Vec<File>) -> Result<(), Error> {
@@ -134,6 +163,14 @@ impl StagingStore {
 
     /// The file gets its name only when it is whole.
     pub async fn fetch(&mut self, file: &File, path: &Path) -> Result<(), Error> {
+        match file.kind {
+            Kind::Plain => {}
+            Kind::Directory => return fs::create_dir_all(path).map_err(at(path)),
+            // It may have gone already, and a directory may have been filled by another rank.
+            Kind::Removed => {
+                return fs::remove_file(path).or_else(|_| fs::remove_dir(path)).or(Ok(()));
+            }
+        }
         let directory = path.parent().unwrap_or(path);
         fs::create_dir_all(directory).map_err(at(directory))?;
         let mode = Permissions::from_mode(if file.is_executable { 0o777 } else { 0o666 });

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use clap::Parser;
 use cmde_batch::Arguments;
+use cmde_batch::submission::see_through;
 use cmde_client::outcome::{self, Outcome};
+use cmde_client::printing::Printing;
 
 use crate::interruption::Interruption;
 
@@ -46,6 +48,11 @@ async fn follow(arguments: Arguments, words: &[OsString], interruption: &Interru
     let (arguments, spec) = cmde_batch::describe(arguments, words)?;
     let inputs = arguments.job.files.find_inputs(&spec)?;
     let mut client = arguments.cluster.connect().await?;
-    let interrupted = Some(interruption.after(Duration::ZERO));
-    arguments.submit(&mut client, spec, inputs, true, interrupted).await
+    let (id, printing) = (arguments.submit(&mut client, spec, inputs).await?, Printing::default());
+    let status = tokio::select! {
+    outcome = see_through(&mut client, id, Some(&printing)) => return outcome,
+    status = interruption.after(Duration::ZERO) => status,
+    };
+    tokio::join!(client.cancel_briefly(id), printing.let_go());
+    Ok(status)
 }

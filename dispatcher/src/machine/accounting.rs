@@ -1,6 +1,7 @@
 //! What jobs use, and the limits on it. Time that a fault has taken is not held against a job.
 
-use cmde_protocol::job::Usage;
+use cmde_protocol::conduct::Signal;
+use cmde_protocol::job::{Usage, exit_status};
 use cmde_protocol::setback::Setback;
 use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{Incarnation, JobId};
@@ -33,6 +34,22 @@ impl Dispatcher {
             })
         {
             self.conclude(id, Failure::TimeLimit { ms: limit_ms });
+        }
+    }
+
+    /// For `srun --wait`. The time starts afresh after a fault.
+    pub(super) fn enforce_wait(&mut self, id: JobId) {
+        let (now_ms, Some(job)) = (self.now_ms(), self.jobs.get_mut(&id)) else { return };
+        let (Some(wait_ms), ranks) = (job.spec.conduct.wait_ms, &job.record.ranks) else { return };
+        let counts = ranks.iter().any(|rank| rank.finished)
+            && ranks.iter().all(|rank| rank.finished || rank.pid.is_some());
+        job.first_exit_ms = job.first_exit_ms.or(Some(now_ms)).filter(|_| counts);
+        if job.first_exit_ms.is_some_and(|at_ms| at_ms + wait_ms <= now_ms) {
+            let reason = format!(
+                "ranks still ran {} s after the first had exited: raise --wait",
+                wait_ms / 1_000
+            );
+            self.conclude(id, Failure::Rank(exit_status::SIGNAL + Signal::KILL, reason));
         }
     }
 

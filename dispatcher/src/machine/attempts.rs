@@ -56,9 +56,11 @@ impl Dispatcher {
         if job.record.started_ms.is_none() {
             job.edit().cpu =
                 if let Level::AtMost(level) = job.spec.cpu_level { level } else { common };
-            // A script for several ranks passes them on to its steps.
-            let faults = job.spec.chaos.iter().filter(|_| job.spec.ntasks() == job.spec.ranks);
-            job.plan_faults(faults.cloned().collect(), now_ms);
+            // Those of a script for several ranks are for its steps.
+            job.plan_faults(job.spec.chaos.clone(), now_ms);
+            if job.spec.all_tasks() > job.spec.ranks {
+                job.edit().faults_for_steps = std::mem::take(&mut job.edit().faults);
+            }
         }
         job.mark(now_ms, What::AllWait);
         for (rank, _) in (0..).map(Rank).zip(&ranks).filter(|(_, record)| record.finished) {

@@ -9,7 +9,9 @@ use rand::SeedableRng;
 use rand_pcg::Pcg64;
 
 use super::faults::{Victim, aim};
+use super::job::Job;
 use super::{Dispatcher, Send, no_such_job};
+use crate::records::Planned;
 
 impl Dispatcher {
     /// With no job named, the faults are for the one that runs, or else for the cluster at once.
@@ -67,17 +69,47 @@ impl Dispatcher {
         Ok(())
     }
 
+    /// Lends a step the faults that are due of its script's, so that each strikes once among all the steps.
+    fn with_faults_of_script(&mut self, id: JobId, work: impl FnOnce(&mut Self)) {
+        let (job, now_ms) = (&self.jobs[&id], self.now_ms());
+        let ranks = job.ranks();
+        let is_lent = |planned: &Planned| {
+            planned.due_ms <= now_ms && planned.fault.check_ranks(ranks).is_ok()
+        };
+        let script = job.record.step().and_then(|step| self.jobs.get(&step.script));
+        let Some(script) =
+            script.filter(|script| script.record.faults_for_steps.iter().any(is_lent)).map(Job::id)
+        else {
+            return work(self);
+        };
+        let lent = self
+            .job(script)
+            .edit()
+            .faults_for_steps
+            .extract_if(.., |planned| is_lent(planned))
+            .collect();
+        let own = std::mem::replace(&mut self.job(id).edit().faults, lent);
+        work(self);
+        let left = std::mem::replace(&mut self.job(id).edit().faults, own);
+        self.job(script).edit().faults_for_steps.extend(left);
+    }
+
     pub(super) fn inject_faults(&mut self, id: JobId) {
-        self.inject_due(id, None);
-        self.jobs[&id].arm(self.timers.now_ms(), self.members.orders(&mut self.ready));
+        self.with_faults_of_script(id, |machine| {
+            machine.inject_due(id, None);
+            machine.jobs[&id]
+                .arm(machine.timers.now_ms(), machine.members.orders(&mut machine.ready));
+        });
     }
 
     pub(super) fn handle_reached(&mut self, id: JobId, incarnation: Incarnation, trigger: Trigger) {
-        self.inject_due(id, Some((incarnation.rank, trigger)));
-        let watch = self.jobs[&id].next_watch(incarnation, self.timers.now_ms());
-        if let Some((_, executor)) = self.jobs.current(incarnation) {
-            self.order(executor, Order::Watch(incarnation, watch));
-        }
+        self.with_faults_of_script(id, |machine| {
+            machine.inject_due(id, Some((incarnation.rank, trigger)));
+            let watch = machine.jobs[&id].next_watch(incarnation, machine.timers.now_ms());
+            if let Some((_, executor)) = machine.jobs.current(incarnation) {
+                machine.order(executor, Order::Watch(incarnation, watch));
+            }
+        });
     }
 
     fn inject_due(&mut self, id: JobId, reached: Option<(Rank, Trigger)>) {

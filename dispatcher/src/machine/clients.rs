@@ -11,7 +11,7 @@ impl Dispatcher {
     pub fn handle_request(&mut self, link: LinkId, request: Request, payload: Bytes) {
         let reply = match request {
             Request::Submit { spec, ticket } => {
-                let id = self.submit(*spec, ticket, link);
+                let id = self.submit(*spec, ticket, Some(link));
                 let id = id.inspect(|&id| self.note_submitter(id, link, 0));
                 Ok(id.map_or_else(Reply::Refused, Reply::Submitted))
             }
@@ -59,6 +59,7 @@ impl Dispatcher {
             | Request::Revoke { .. } => Err("that is answered from the database".into()),
             Request::Images(job) => self.images_reply(job, None),
             Request::Cancel(id) => self.cancel(id).map(|()| Reply::Done),
+            Request::Signal(id, signal) => self.handle_signal(id, signal).map(|()| Reply::Done),
             Request::Follow(follow) if self.jobs.record(follow.job).is_none() => {
                 Err(no_such_job(follow.job))
             }
@@ -102,7 +103,7 @@ impl Dispatcher {
         }
     }
 
-    fn check_open(&self, id: JobId) -> Result<(), String> {
+    pub(super) fn check_open(&self, id: JobId) -> Result<(), String> {
         match self.jobs.record(id).ok_or_else(|| no_such_job(id))?.exit_code() {
             None if self.jobs.is_open(id) => Ok(()),
             None => Err(format!("task {id} has not begun: name its array, {}", id.number)),
@@ -122,7 +123,7 @@ impl Dispatcher {
     }
 
     /// A job that has ended already stays as it is.
-    fn cancel(&mut self, id: JobId) -> Result<(), String> {
+    pub(super) fn cancel(&mut self, id: JobId) -> Result<(), String> {
         let record = self.jobs.record(id).ok_or_else(|| no_such_job(id))?;
         if record.has_ended() {
             return Ok(());

@@ -1,6 +1,8 @@
 //! A job's end.
 
+use cmde_protocol::Rank;
 use cmde_protocol::clause::Clause;
+use cmde_protocol::conduct::Signal;
 use cmde_protocol::control::Order;
 use cmde_protocol::job::{OnDivergence, Usage, exit_status};
 use cmde_protocol::setback::Setback;
@@ -9,6 +11,7 @@ use cmde_protocol::terminal::Exit;
 use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{Incarnation, JobId, Role};
 
+use super::job::Job;
 use super::job::{Standstill, Tally, disagreement};
 use super::{Dispatcher, Timer};
 use crate::records::{Failure, Member, Outcome, Stop, Transition};
@@ -26,7 +29,7 @@ impl Dispatcher {
         &mut self,
         incarnation: Incarnation,
         exit: Exit,
-        finalized: bool,
+        [finalized, is_outlived]: [bool; 2],
         usage: Usage,
     ) {
         let Some((id, executor)) = self.jobs.current(incarnation) else { return };
@@ -38,6 +41,7 @@ impl Dispatcher {
         self.job(id).mark(now_ms, What::Rank(rank, Turn::Finished));
         self.job(id).edit().ranks[rank.index()].reason =
             Some(format!("it has ended, on {executor}"));
+        self.job(id).edit().bad_exits.remove(&rank);
         let (status, reason) = match exit {
             Exit::Code(0) | Exit::Stopped => return self.complete_if_finished(id, incarnation),
             Exit::Code(code) => (code, format!("rank {rank} exited with status {code}")),
@@ -52,6 +56,10 @@ impl Dispatcher {
             ),
             Exit::Unfinalized => (1, format!("rank {rank} exited without calling MPI_Finalize")),
         };
+        if is_outlived {
+            self.job(id).edit().bad_exits.insert(rank, (status, reason));
+            return self.complete_if_finished(id, incarnation);
+        }
         let grace_ms = if finalized { FINALIZED_GRACE_MS } else { 0 };
         self.conclude_after(grace_ms, id, Failure::Rank(status, reason));
     }
@@ -60,6 +68,8 @@ impl Dispatcher {
         let job = &self.jobs[&id];
         if job.is_stopping() || !job.record.ranks.iter().all(|rank| rank.finished) {
             return self.look_for_deadlock(id);
+        } else if let Some(failure) = job.worst_exit() {
+            return self.conclude(id, failure);
         }
         let tallies: Vec<Tally> =
             job.record.ranks.iter().map(|rank| (&rank.sent[..], &rank.consumed[..])).collect();
@@ -97,6 +107,14 @@ impl Dispatcher {
         }
     }
 
+    /// A rank that stalls runs MPI, and such a job ends at its first failure.
+    pub(super) fn handle_stall(&mut self, id: JobId) {
+        match self.jobs[&id].worst_exit() {
+            Some(failure) => self.conclude(id, failure),
+            None => self.look_for_deadlock(id),
+        }
+    }
+
     /// Settles that the job will not complete. The first cause stands.
     pub(super) fn conclude(&mut self, id: JobId, failure: Failure) {
         self.conclude_after(0, id, failure);
@@ -104,6 +122,7 @@ impl Dispatcher {
 
     /// The job's ranks run on for `grace_ms`.
     fn conclude_after(&mut self, grace_ms: u64, id: JobId, failure: Failure) {
+        let gives_grace = failure.gives_grace();
         let (outcome, now_ms, job) = (failure.outcome(), self.now_ms(), self.job(id));
         if job.has_an_outcome() {
             return;
@@ -117,18 +136,36 @@ impl Dispatcher {
         } else if job.record.current().is_none() {
             return self.finish(id, outcome);
         }
-        let stop_at_ms = now_ms + grace_ms;
+        let stop_at_ms = now_ms + if gives_grace { job.spec.terms.grace_ms() } else { grace_ms };
         let deadline_ms =
             stop_at_ms + if job.spec.inputs.is_some() { STOP_WITH_FILES_MS } else { STOP_MS };
         let stop = Stop { outcome, stop_at_ms: Some(stop_at_ms), deadline_ms };
         self.jobs.transition(id, Transition::Stop(stop));
+        if gives_grace {
+            self.signal(id, Signal::last(Signal::TERM));
+            self.steps
+                .open_of(id)
+                .into_iter()
+                .for_each(|step| self.conclude(step, Failure::ScriptEnded));
+        }
+    }
+
+    /// The ranks of a job that is stopping, and of its steps, are killed now.
+    pub(super) fn end_grace(&mut self, id: JobId) {
+        let now_ms = self.now_ms();
+        for id in self.steps.open_of(id).into_iter().chain([id]) {
+            self.jobs.get_mut(&id).into_iter().for_each(|job| job.edit().hasten_stop(now_ms));
+        }
     }
 
     pub(super) fn advance_stop(&mut self, id: JobId) {
+        // A script that has been signalled keeps its slots while its steps use their grace.
+        let is_signalled = self.jobs[&id].record.signals.iter().any(|signal| signal.is_last);
+        let has_steps = is_signalled && !self.steps.open_of(id).is_empty();
         let (now_ms, job) = (self.now_ms(), self.job(id));
         let Some(Stop { outcome, stop_at_ms, deadline_ms }) = job.record.stop() else { return };
         let placed = job.placed();
-        if placed.is_empty() || deadline_ms <= now_ms {
+        if (placed.is_empty() && !has_steps) || deadline_ms <= now_ms {
             self.finish(id, outcome);
         } else if stop_at_ms.is_some_and(|at_ms| at_ms <= now_ms) {
             job.edit().note_stop_ordered();
@@ -167,14 +204,28 @@ impl Dispatcher {
         let now_ms = self.now_ms();
         self.jobs.transition(id, Transition::End { outcome, at_ms: Some(now_ms) });
         let job = &mut self.jobs[&id];
+        let for_steps = std::mem::take(&mut job.edit().faults_for_steps);
+        job.edit().faults.extend(for_steps);
         job.note_unused_faults(now_ms);
         let has_run = job.record.started_ms.is_some() && job.array.is_none();
         if let Some(journal) = job.spec.journal.clone().filter(|_| has_run) {
             let order = Order::DiscardJournal(journal);
             self.members.broadcast(Role::Executor, &order, &mut self.ready);
         }
+        let temporary = job.spec.temporary_directories(id);
+        if has_run
+            && job.spec.step_of.is_none()
+            && job.spec.inputs.is_none()
+            && !temporary.is_empty()
+        {
+            self.members.broadcast(
+                Role::Executor,
+                &Order::DiscardTemporary(temporary),
+                &mut self.ready,
+            );
+        }
         let record = job.edit();
-        record.spawns.clear();
+        (record.spawns, record.signals, record.bad_exits, record.devices) = Default::default();
         (record.dependencies, record.faults, record.files, record.output.passed_to_script) =
             Default::default();
         record.reason.take_if(|_| outcome == Outcome::COMPLETED);
@@ -198,6 +249,18 @@ impl Dispatcher {
         self.count_ended_task(&record, outcome);
         self.scheduler.note_change(id);
         self.scheduler.wake();
+    }
+}
+
+impl Job {
+    /// As under `srun`, the highest status counts.
+    fn worst_exit(&self) -> Option<Failure> {
+        let is_final = |(rank, _): &(&Rank, _)| {
+            self.record.ranks.get(rank.index()).is_some_and(|rank| rank.finished)
+        };
+        let (status, reason) =
+            self.record.bad_exits.iter().filter(is_final).map(|(_, exit)| exit).max()?.clone();
+        Some(Failure::Rank(status, reason))
     }
 }
 

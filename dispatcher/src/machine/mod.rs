@@ -25,7 +25,9 @@ mod channels;
 mod chaos;
 mod clients;
 mod dependencies;
+mod devices;
 mod ending;
+mod errands;
 mod groups;
 mod invariants;
 mod members;
@@ -37,6 +39,7 @@ mod restoration;
 mod rights;
 mod savepoints;
 mod scripts;
+mod signals;
 mod status;
 mod submission;
 #[cfg(test)]
@@ -141,6 +144,7 @@ impl Dispatcher {
         if is_tick {
             self.tick();
         }
+        self.timers.take(Timer::Begin).then(|| self.scheduler.wake());
         if self.timers.take(Timer::Arrange) {
             self.jobs.running_ids().into_iter().for_each(|id| self.arrange_channels(id));
         }
@@ -188,7 +192,11 @@ impl Dispatcher {
         self.jobs.running_ids().iter().for_each(|id| self.jobs[id].stalls.expire(now_ms));
         self.cancel_unattended_steps();
         self.scheduler.update_shares(&self.jobs, now_ms);
-        self.jobs.running_ids().into_iter().for_each(|id| self.enforce_time_limit(id));
+        for id in self.jobs.running_ids() {
+            self.warn_of_time_limit(id);
+            self.enforce_time_limit(id);
+            self.enforce_wait(id);
+        }
         self.retry_missing_savepoints();
     }
 
@@ -196,7 +204,12 @@ impl Dispatcher {
         let now_ms = self.now_ms();
         let planned = self.jobs.running().flat_map(|job| {
             let stop = job.record.stop().map(|stop| stop.stop_at_ms.unwrap_or(stop.deadline_ms));
-            let faults = job.record.faults.iter().map(|planned| planned.due_ms);
+            let faults = job
+                .record
+                .faults
+                .iter()
+                .chain(&job.record.faults_for_steps)
+                .map(|planned| planned.due_ms);
             faults.chain(stop).chain([job.savepoint_due_ms(&self.fault_rate)])
         });
         let next_ms = planned.filter(|&at_ms| at_ms > now_ms).min().unwrap_or(u64::MAX);

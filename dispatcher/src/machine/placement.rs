@@ -10,6 +10,7 @@ use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{ComponentId, Epoch, Incarnation, JobId, Rank, Role};
 
 use super::scheduler::{Backfill, DEPTH, Demand, Lease, Rooms, lacked_ability, rooms_of};
+use super::timers::Timer;
 use super::{Dispatcher, Job};
 use crate::records::{Kind, Part};
 
@@ -59,10 +60,10 @@ impl Dispatcher {
             let outcome = match misfit.or_else(|| self.obstacle(queued)) {
                 Some(reason) => Err(reason),
                 None if !self.jobs[&queued].record.script_placements().is_empty() => Ok(None),
-                None => backfill.admit(&demand).map(Some).map_err(|wait| {
-                    passed += 1;
-                    wait.explain(&self.jobs[&queued])
-                }),
+                None => self
+                    .admit_to(&mut backfill, queued, demand, &present)
+                    .map(Some)
+                    .inspect_err(|_| passed += 1),
             };
             match outcome {
                 Ok(lease) => {
@@ -79,9 +80,50 @@ impl Dispatcher {
         }
     }
 
+    /// A job that waits for devices holds up none that needs only slots.
+    fn admit_to(
+        &self,
+        backfill: &mut Backfill,
+        id: JobId,
+        demand: Demand,
+        present: &Rooms,
+    ) -> Result<Lease, String> {
+        let (job, demand) = (&self.jobs[&id], self.capacity().with_free_devices(id, demand));
+        match &job.spec.resources.devices {
+            Some(need) if !present.fits(&demand) => {
+                Err(format!("it needs {need}, which other jobs have"))
+            }
+            _ => backfill.admit(&demand).map_err(|wait| wait.explain(job)),
+        }
+    }
+
+    /// What the job's submitter has asked it to wait for.
+    fn unmet_terms(&mut self, id: JobId) -> Option<String> {
+        let (spec, now_ms) = (&self.jobs[&id].spec, self.now_ms());
+        if let Some(begin_ms) = spec.terms.begin_ms.filter(|&at_ms| at_ms > now_ms) {
+            self.timers.hasten(Timer::Begin, begin_ms - now_ms);
+            return Some("the time of its --begin has not come".into());
+        }
+        let earlier = self
+            .jobs
+            .open()
+            .take_while(|other| spec.terms.is_singleton && other.id().number < id.number);
+        let mut namesakes = earlier.filter(|other| {
+            other.record.step().is_none()
+                && (&other.spec.name, &other.spec.account) == (&spec.name, &spec.account)
+        });
+        namesakes
+            .next()
+            .map(|other| format!("job {} has the same name, and has not ended", other.id()))
+    }
+
     /// What keeps a job from beginning, whatever room there is.
     pub(super) fn obstacle(&mut self, id: JobId) -> Option<String> {
-        if let Some(reason) = self.missing_savepoint(id).or_else(|| self.jobs.throttle(id)) {
+        if let Some(reason) = self
+            .unmet_terms(id)
+            .or_else(|| self.missing_savepoint(id))
+            .or_else(|| self.jobs.throttle(id))
+        {
             return Some(reason);
         }
         let is_usable =
@@ -108,6 +150,7 @@ impl Dispatcher {
             return;
         }
         let (demand, until_ms) = (self.capacity().demand(id), self.capacity().lease(id).until_ms);
+        rooms.cap(&self.capacity().with_free_devices(id, demand.clone()));
         let (placements, lacking) = match job.record.is_script() {
             false => self.place_ranks(id, &demand, &mut rooms),
             true => self.place_script(id, &demand, &rooms),
@@ -290,6 +333,7 @@ impl Dispatcher {
         let in_slots = started.iter().filter(|(one, _)| job.needs_a_slot(one.rank));
         let placements = in_slots.map(|(_, executor)| *executor).collect();
         self.note_localities(id, &started);
+        self.assign_devices(id, &started);
         self.start_ranks(id, started);
         lacking.dedup();
         (placements, lacking)
@@ -352,6 +396,8 @@ impl Dispatcher {
                 world: Default::default(),
                 directory: None,
                 sharers: sharers.get(&incarnation.rank).copied(),
+                signals: job.signals_of(incarnation.rank),
+                devices: job.record.ranks[incarnation.rank.index()].devices.clone(),
                 incarnation,
                 job: id,
                 spec,

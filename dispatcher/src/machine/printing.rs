@@ -52,12 +52,12 @@ impl Dispatcher {
             Record::Exit { .. } | Record::Tally { .. } | Record::Request(_) if !is_current => {}
             Record::Request(request) => _ = job.requests.insert(incarnation, request),
             Record::RacingThreads => self.handle_racing_threads(id),
-            Record::Exit { exit, finalized, usage, output } => {
+            Record::Exit { exit, finalized, is_outlived, usage, output } => {
                 match job.unfinished_stream(incarnation.rank, output) {
                     Some(stream) if exit == Exit::Code(0) && !job.is_stopping() => {
                         self.handle_other_output(id, incarnation, stream)
                     }
-                    _ => self.handle_exit(incarnation, exit, finalized, usage),
+                    _ => self.handle_exit(incarnation, exit, [finalized, is_outlived], usage),
                 }
             }
             Record::Tally { sent, consumed } => {

@@ -85,7 +85,7 @@ pub enum Send {
         update: Update,
         revision: Revision,
         /// For an `srun`, whose executor has the link: its script, and its question's serial.
-        step: Option<(Incarnation, Ticket, u64)>,
+        step: Option<(Incarnation, Ticket, u64, u32)>,
     },
     /// The stored output at these offsets is to be added to the page, as far as it fits.
     Page {

@@ -68,7 +68,7 @@ impl Dispatcher {
             RankReport::Warning(message) => {
                 job.note_of_rank(now_ms, rank, EventKind::Warning, message);
             }
-            RankReport::InputWanted(fragment) => job.terminal.want_input(fragment),
+            RankReport::InputWanted(fragment) => job.terminal.want_input(rank, fragment),
             RankReport::AwaitsInput(is_so) => job.terminal.set_blocked_on_input(is_so),
             RankReport::Savepoint(savepoint, progress) => {
                 if !job.saves.is_under_way() {
@@ -89,7 +89,7 @@ impl Dispatcher {
             RankReport::Routes(routes) => job.paths.note_routes(incarnation, routes),
             RankReport::Stalled(stall) => {
                 job.stalls.note(rank, *stall, now_ms);
-                self.look_for_deadlock(id);
+                self.handle_stall(id);
             }
             RankReport::HandedOver => {
                 let cause = if is_leaving {
@@ -189,6 +189,9 @@ impl Dispatcher {
             }
         }
         self.handle_executor_lost(executor, &kept);
-        self.jobs.running_ids().into_iter().for_each(|id| self.repeat_joins(id, executor));
+        for id in self.jobs.running_ids() {
+            self.repeat_joins(id, executor);
+            self.give_signals(id, Some(executor));
+        }
     }
 }

@@ -25,7 +25,11 @@ impl Dispatcher {
 
     /// Whether an executor with this key has a rank that gets the outputs of `of`.
     pub fn is_needed_by(&self, of: JobId, key: KeyId) -> bool {
-        let depends = |job: &&Job| job.spec.dependencies.iter().any(|on| on.job == of);
+        let script =
+            self.jobs.kept_record(of).and_then(|record| record.step()).map(|step| step.script);
+        let depends = |job: &&Job| {
+            Some(job.id()) == script || job.spec.dependencies.iter().any(|on| on.job == of)
+        };
         let mut placed = self.jobs.running().filter(depends).flat_map(Job::placed);
         placed.any(|(incarnation, _)| self.is_held_by(incarnation, key))
     }

@@ -5,10 +5,12 @@
 use std::collections::BTreeSet;
 
 use cmde_protocol::client::Follow;
+use cmde_protocol::conduct::{Conduct, Reach, Signal};
 use cmde_protocol::control::Order;
-use cmde_protocol::job::{JobSpec, Resources};
+use cmde_protocol::job::{JobSpec, Resources, Terms};
 use cmde_protocol::limits::FRAGMENT_BYTES;
-use cmde_protocol::step::{Answer, Command, NOT_IN_PRIVATE, Question, Ticket};
+use cmde_protocol::limits::SIGNALS;
+use cmde_protocol::step::{Answer, Command, Options, Question, Ticket};
 use cmde_protocol::{Incarnation, JobId, Role, SavepointId, codec, journal};
 
 use super::Dispatcher;
@@ -34,6 +36,11 @@ impl Dispatcher {
         mut question: Question,
     ) {
         let Question { ticket, serial, .. } = question;
+        if let Some(errand) = question.more.errand.take() {
+            let outcome = self.run_errand(script, ticket, errand);
+            return self
+                .answer_at_once(incarnation, Answer { ticket, serial, outcome, step: None });
+        }
         let is_first = question.command.is_some();
         let known = self.steps.with_ticket(script, ticket);
         let step = match (known, question.command.take()) {
@@ -43,27 +50,57 @@ impl Dispatcher {
                 for open in self.steps.open_of(script) {
                     self.job(open).srun.reached_by = Some(incarnation);
                 }
-                self.begin_step(script, *command, ticket)
+                self.begin_step(
+                    script,
+                    *command,
+                    *question.more.options.take().unwrap_or_default(),
+                    ticket,
+                )
             }
             (None, _) => Err("the dispatcher no longer knows of its run".into()),
         };
-        match (step, self.jobs.current(incarnation)) {
-            (Ok(id), _) => {
+        match step {
+            Ok(id) => {
                 if let Some(job) = self.jobs.get_mut(&id) {
                     let asked_ms = Some(self.timers.now_ms());
                     job.srun =
                         Srun { reached_by: Some(incarnation), asked_ms, taken: question.output };
                 }
+                self.jobs.is_open(id).then(|| self.pass_on(id, &mut question));
                 if question.gives_up {
                     self.cancel_step(id, Failure::SrunEnded);
                 }
                 self.steps.ask(id, (incarnation, question, is_first));
             }
-            (Err(cause), Some((_, executor))) => {
-                let answer = Answer { ticket, serial, outcome: Err(cause) };
-                self.order(executor, Order::Step(incarnation, Box::new(answer)));
-            }
-            (Err(_), None) => {}
+            Err(cause) => self.answer_at_once(
+                incarnation,
+                Answer { ticket, serial, outcome: Err(cause), step: None },
+            ),
+        }
+    }
+
+    fn answer_at_once(&mut self, script: Incarnation, answer: Answer) {
+        if let Some((_, executor)) = self.jobs.current(script) {
+            self.order(executor, Order::Step(script, Box::new(answer)));
+        }
+    }
+
+    /// The input and the signals that an `srun` has for its step. What the step has had before is passed over.
+    fn pass_on(&mut self, id: JobId, Question { ticket, more, .. }: &mut Question) {
+        for (nth, &number) in (1..).zip(more.signals.iter().take(SIGNALS)) {
+            self.signal(
+                id,
+                Signal {
+                    number,
+                    reach: Reach::All,
+                    is_last: false,
+                    ticket: ticket.0.wrapping_add(nth),
+                },
+            );
+        }
+        let Some((first, fragments)) = more.input.take() else { return };
+        for (fragment, bytes) in (first..).zip(fragments) {
+            self.jobs.is_open(id).then(|| self.handle_input(id, fragment, &bytes));
         }
     }
 
@@ -105,8 +142,12 @@ impl Dispatcher {
             return held_ranks * job.spec.resources.cores_per_rank / cores;
         }
         let executors = Vec::from_iter(BTreeSet::from_iter(job.placements()));
-        let demand =
-            Demand { each: Room::new(cores, 0), executors, ..self.capacity().demand(script) };
+        let demand = Demand {
+            each: Room::new(cores, 0),
+            executors,
+            caps: None,
+            ..self.capacity().demand(script)
+        };
         Rooms::of(held, Room::of_rank(&job.spec)).placements(&demand)
     }
 
@@ -114,25 +155,37 @@ impl Dispatcher {
         &mut self,
         script: JobId,
         command: Command,
+        options: Options,
         ticket: Ticket,
     ) -> Result<JobId, String> {
         let command_hash = Some(hash_of(&command));
         let job = &self.jobs[&script];
         if !job.record.is_script() || job.is_stopping() {
             return Err(format!("job {script} is ending, or is no script"));
-        } else if job.spec.inputs.is_some() {
-            return Err(NOT_IN_PRIVATE.into());
+        } else if job.spec.inputs.is_some() != options.files.is_some() {
+            return Err("the script's private directory has not come with its run".into());
         }
-        let held_ranks = job.spec.ntasks();
-        let cores = command.cores.unwrap_or(job.spec.resources.cores_per_rank).max(1);
+        let usual = job
+            .spec
+            .nodes
+            .as_ref()
+            .map_or(job.spec.resources.cores_per_rank, |nodes| nodes.cores_per_task);
+        // More ranks than the script has tasks share out the cores of those, unless they have asked for their own.
+        let fits = |&cores: &u32| {
+            command.ranks.is_none_or(|ranks| ranks <= self.room_for_a_step(script, cores))
+        };
+        let cores = command.cores.or((1..=usual).rfind(fits)).unwrap_or(1).max(1);
         let most = self.room_for_a_step(script, cores);
         let ranks = command.ranks.unwrap_or(most.max(1));
-        if ranks > most {
+        if ranks > most && !options.conduct.overlaps {
             return Err(format!(
                 "job {script} holds room for {most} ranks of {cores} slots each, and {ranks} were asked for: submit it with a larger --ntasks or --cpus-per-task"
             ));
         }
-        let is_pinned = job.spec.resources.is_pinned && held_ranks > 1;
+        let is_pinned =
+            job.spec.resources.is_pinned && job.spec.ntasks() > 1 && !options.conduct.overlaps;
+        let number = self.steps.count_of(script);
+        let Options { conduct, time_ms, warning, devices, has_more_input, files } = options;
         let mut spec = JobSpec {
             name: command.name,
             program: command.program,
@@ -141,7 +194,17 @@ impl Dispatcher {
             environment: command.environment,
             container: command.container,
             ranks,
-            resources: Resources { cores_per_rank: cores, is_pinned, ..Resources::default() },
+            resources: Resources {
+                cores_per_rank: cores,
+                is_pinned,
+                time_ms,
+                devices,
+                ..Resources::default()
+            },
+            conduct: Conduct { step: number, ..conduct },
+            terms: Terms { warning, grace_ms: job.spec.terms.grace_ms, ..Terms::default() },
+            inputs: files,
+            chaos: Vec::new(),
             step_of: Some(script),
             dependencies: Vec::new(),
             outputs: Vec::new(),
@@ -150,16 +213,24 @@ impl Dispatcher {
             universe_size: job.spec.universe_size.or(Some(most)),
             ..job.spec.clone()
         };
-        spec.chaos.retain(|fault| held_ranks > 1 && fault.check_ranks(ranks).is_ok());
+        if let Some(need) =
+            spec.resources.devices.as_ref().filter(|_| !self.has_devices_for(script, &spec, &[]))
+        {
+            return Err(format!(
+                "job {script} holds too little for a run that asks for {need}: submit it with a larger --gres"
+            ));
+        }
         let open = self.steps.open_of(script);
         let is_taken =
             |name: &_| open.iter().any(|step| self.jobs[step].spec.journal.as_ref() == Some(name));
         spec.journal =
             spec.journal.map(|own| journal::of_step(&own, is_taken, self.numbers.last_job));
         let uncut = job.saves.uncut().unwrap_or(SavepointId(self.numbers.last_savepoint.0 + 1));
-        let step = Step { script, ticket, anchor_savepoint: uncut, command_hash };
+        let step = Step { script, ticket, anchor_savepoint: uncut, command_hash, number };
         let id = self.enqueue(Kind::Step(step), spec, 0).map_err(|refusal| refusal.message)?;
-        for (fragment, bytes) in (0..).zip(command.input.chunks(FRAGMENT_BYTES).chain([&[][..]])) {
+        for (fragment, bytes) in (0..)
+            .zip(command.input.chunks(FRAGMENT_BYTES).chain((!has_more_input).then_some(&[][..])))
+        {
             self.handle_input(id, fragment, bytes);
         }
         Ok(id)
@@ -173,11 +244,14 @@ impl Dispatcher {
         }
         steps.sort_by_key(|id| self.jobs[id].record.current().is_none());
         let mut is_blocked = false;
-        for id in steps {
-            let demand = self.capacity().demand(id);
+        for &id in &steps {
+            let mut demand = self.capacity().demand(id);
+            demand.executors.retain(|executor| rooms.0.contains_key(executor));
             if *self.jobs[&id].record.phase() == Phase::Queued {
-                is_blocked |= !rooms.fits(&demand);
-                let busy = is_blocked.then(|| format!("the slots of job {script} are in use"));
+                let spec = &self.jobs[&id].spec;
+                is_blocked |= !rooms.fits(&demand) || !self.has_devices_for(script, spec, &steps);
+                let busy = (is_blocked && !spec.conduct.overlaps)
+                    .then(|| format!("the slots of job {script} are in use"));
                 match self.obstacle(id).or(busy) {
                     None if self.awaits_its_anchor(id, script) => is_blocked = true,
                     Some(reason) => self.jobs[&id].keep_waiting(reason, self.timers.now_ms()),
@@ -208,12 +282,13 @@ impl Dispatcher {
             let link =
                 self.jobs.current(incarnation).and_then(|(_, host)| self.members.link_of(host));
             let Some(link) = link else { return true };
-            let Question { ticket, serial, output, event, .. } = *question;
+            let Question { ticket, serial, output, event, ref more, .. } = *question;
             let follow = Follow {
                 job: id,
                 output: Some(output),
                 event,
                 wait: !is_first,
+                input_wanted: more.input_wanted,
                 // What a script has been given is never withdrawn.
                 rollbacks: u64::MAX,
                 ..Follow::default()

@@ -13,7 +13,7 @@ impl Dispatcher {
         &mut self,
         spec: JobSpec,
         ticket: u64,
-        link: LinkId,
+        link: Option<LinkId>,
     ) -> Result<JobId, Refusal> {
         // A submitter that has had no answer asks again.
         if let Some(id) = self.jobs.with_ticket(ticket) {
@@ -43,7 +43,13 @@ impl Dispatcher {
             None => misfit.map(|reason| format!("job {id} waits: {reason}")),
         };
         let notice = notice.filter(|_| !is_told_later).map(Reply::Notice);
-        self.ready.sends.extend(notice.map(|notice| Send::Link(link, notice.into())));
+        self.ready
+            .sends
+            .extend(link.zip(notice).map(|(link, notice)| Send::Link(link, notice.into())));
+        self.jobs
+            .get(&id)
+            .is_some_and(|job| job.spec.terms.is_held && !job.has_an_outcome())
+            .then(|| self.mark_suspended(id));
         Ok(id)
     }
 

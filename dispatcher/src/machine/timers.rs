@@ -16,6 +16,8 @@ pub enum Timer {
     Arrange,
     /// The earliest savepoint, injected fault or stop that a running job has planned.
     Jobs,
+    /// The time has come for a job that was to begin later.
+    Begin,
     /// The member is lost, unless it is heard by then.
     Silence(ComponentId),
     /// What only this lost server has is given up.
@@ -29,7 +31,7 @@ pub enum Timer {
 impl Timer {
     /// Such a timer counts only the time in which this process runs, and may be a tick late.
     fn waits_for_another_process(self) -> bool {
-        !matches!(self, Self::Tick | Self::Arrange | Self::Jobs)
+        !matches!(self, Self::Tick | Self::Arrange | Self::Jobs | Self::Begin)
     }
 }
 

@@ -80,6 +80,12 @@ pub enum Failure {
 }
 
 impl Failure {
+    /// Whether the job's ranks get a signal, and time to end by themselves.
+    pub fn gives_grace(&self) -> bool {
+        use Failure::*;
+        matches!(self, TimeLimit { .. } | Cancelled | ArrayHalted(_) | SrunEnded | ScriptEnded)
+    }
+
     pub fn outcome(&self) -> Outcome {
         use Failure::*;
         match *self {

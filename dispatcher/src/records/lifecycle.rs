@@ -108,6 +108,9 @@ pub struct Step {
     /// The hash of what its `srun` asked to run, which a replay of the script must ask again.
     #[serde(default)]
     pub command_hash: Option<u64>,
+    /// As [`cmde_protocol::conduct::Conduct::step`].
+    #[serde(default)]
+    pub number: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -203,6 +206,15 @@ impl JobRecord {
 
     pub fn stop(&self) -> Option<Stop> {
         if let Phase::Stopping(_, stop) = self.phase { Some(stop) } else { None }
+    }
+
+    pub fn hasten_stop(&mut self, now_ms: u64) {
+        if let Phase::Stopping(_, Stop { stop_at_ms: Some(at_ms), deadline_ms, .. }) =
+            &mut self.phase
+        {
+            let early_ms = at_ms.saturating_sub(now_ms);
+            (*at_ms, *deadline_ms) = (*at_ms - early_ms, *deadline_ms - early_ms);
+        }
     }
 
     pub fn note_stop_ordered(&mut self) {

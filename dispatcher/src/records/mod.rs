@@ -8,8 +8,10 @@ use std::ops::Range;
 
 use cmde_protocol::access::{Abilities, KeyId, Listed};
 use cmde_protocol::chaos::Fault;
+use cmde_protocol::conduct::Signal;
 use cmde_protocol::control::Locality;
 use cmde_protocol::cpu::Features;
+use cmde_protocol::devices::Device;
 use cmde_protocol::fragment::Mark;
 use cmde_protocol::group::Void;
 use cmde_protocol::job::Application;
@@ -141,6 +143,17 @@ pub struct JobRecord {
     /// Two threads of a rank have been in MPI at one time, which no replay could repeat.
     #[serde(default)]
     pub has_racing_threads: bool,
+    #[serde(default)]
+    pub signals: Vec<Signal>,
+    /// Of each rank whose failure the others have outlived: its status, and the cause.
+    #[serde(default)]
+    pub bad_exits: BTreeMap<Rank, (i32, String)>,
+    /// What it holds of each executor's devices, for as long as it has room there.
+    #[serde(default)]
+    pub devices: Vec<(ComponentId, Vec<Device>)>,
+    /// The injected faults of a script that are yet to strike one of its steps.
+    #[serde(default)]
+    pub faults_for_steps: Vec<Planned>,
 }
 
 /// A world that a rank has added to its job.
@@ -151,6 +164,9 @@ pub struct Spawn {
     pub serial: u32,
     pub ranks: Range<u32>,
     pub applications: Vec<Application>,
+    /// How many signals the job had been sent before.
+    #[serde(default)]
+    pub signals_before: usize,
 }
 
 impl JobRecord {
@@ -273,6 +289,8 @@ pub struct RankRecord {
     pub node: Option<Node>,
     #[serde(default)]
     pub first_executor: Option<ComponentId>,
+    #[serde(default)]
+    pub devices: Vec<Device>,
 }
 
 /// Ranks that must be on one executor.

@@ -243,8 +243,13 @@ impl Shell {
                 update.exit_code.take_if(|_| update.next_output < output.end);
                 match step {
                     None => self.hub.send(link, client::Reply::Update(update, revision)),
-                    Some((incarnation, ticket, serial)) => {
-                        let answer = Answer { ticket, serial, outcome: Ok(update) };
+                    Some((incarnation, ticket, serial, number)) => {
+                        let answer = Answer {
+                            ticket,
+                            serial,
+                            outcome: Ok(update),
+                            step: Some((job, number)),
+                        };
                         self.hub.send(link, Order::Step(incarnation, Box::new(answer)))
                     }
                 }

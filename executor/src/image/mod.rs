@@ -6,6 +6,7 @@ mod upload;
 use cmde_file_undo::{Origin, Point};
 use cmde_protocol::codec::{self, Format};
 use cmde_protocol::cpu::Features;
+use cmde_protocol::devices::Device;
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{Rank, Server};
 use cmde_snapshot::{Description, Layer};
@@ -36,6 +37,10 @@ pub struct Manifest {
     pub(crate) chance: Option<Chance>,
     /// Its processes began under the first release, and have that one's libmp in them.
     pub(crate) has_first_library: bool,
+    /// How many of its job's signals it has had.
+    pub(crate) signals: usize,
+    /// Its environment names them.
+    pub(crate) devices: Vec<Device>,
 }
 
 impl Manifest {
@@ -65,7 +70,17 @@ impl Manifest {
                 let ((description, layers, cpu, files, tree), _) =
                     codec::unseal(Format { version: 1, ..Self::FORMAT }, sealed)?;
                 let has_first_library = true;
-                Ok(Self { description, layers, cpu, files, tree, chance: None, has_first_library })
+                Ok(Self {
+                    description,
+                    layers,
+                    cpu,
+                    files,
+                    tree,
+                    chance: None,
+                    has_first_library,
+                    signals: 0,
+                    devices: Vec::new(),
+                })
             }
             opened => opened.map(|(manifest, _)| manifest),
         }

@@ -43,6 +43,8 @@ pub enum ProcessCommand {
     Stop,
     Continue,
     Kill,
+    /// Give it those of its start's signals that it has not had.
+    Signal,
     /// Call `subscribe`, with what the rank has consumed by now.
     Subscribe,
     /// Something has come for the inbox.

@@ -3,6 +3,7 @@
 use cmde_mailbox::Phase;
 use cmde_protocol::channel::{Entry, RequestBody};
 use cmde_protocol::clause::Clause;
+use cmde_protocol::conduct::Signal;
 use cmde_protocol::control::{RankReport, Report};
 use cmde_protocol::fragment::Mark;
 use cmde_protocol::job::{Usage, exit_status};
@@ -33,6 +34,8 @@ pub struct Ending {
     state: State,
     consumed: Vec<(Rank, Mark)>,
     finalized: bool,
+    /// What it reports when it has finished. A failure only if the other ranks outlive it.
+    result: Exit,
 }
 
 enum State {
@@ -60,13 +63,28 @@ pub enum Due {
 impl Ending {
     pub fn after_fault(progress: u64, now_ms: u64) -> Self {
         let state = State::Salvaging { until_ms: now_ms + SALVAGE_MS, progress };
-        Self { state, consumed: Vec::new(), finalized: false }
+        Self { state, consumed: Vec::new(), finalized: false, result: Exit::Code(0) }
     }
 
-    pub fn after_exit(Death { exit, phase, consumed }: Death, now_ms: u64) -> Self {
+    pub fn after_exit(
+        Death { exit, phase, consumed }: Death,
+        is_outlived: bool,
+        now_ms: u64,
+    ) -> Self {
         use cmde_snapshot::Exit::{Code, Signal};
         let failing = |exit, wait_ms| State::Failing { until_ms: now_ms + wait_ms, exit };
+        let mut result = Exit::Code(0);
         let state = match (exit, phase) {
+            (Code(code), Phase::Started) if is_outlived => {
+                result = Exit::Code(code);
+                State::Settling
+            }
+            (Signal(signal), Phase::Started)
+                if is_outlived && ![SIGKILL, SIGTERM].contains(&signal) =>
+            {
+                result = Exit::Signal(signal);
+                State::Settling
+            }
             (_, Phase::Aborted(code)) => failing(Exit::Aborted(code), 0),
             (Signal(SIGKILL), _) => failing(Exit::Stopped, 0),
             (Signal(SIGTERM), _) => failing(Exit::Signal(SIGTERM), SHUTDOWN_MS),
@@ -75,7 +93,7 @@ impl Ending {
             (Code(0), _) => State::Settling,
             (Code(code), _) => failing(Exit::Code(code), 0),
         };
-        Self { state, consumed, finalized: phase == Phase::Finalized }
+        Self { state, consumed, finalized: phase == Phase::Finalized, result }
     }
 
     pub fn is_salvaging(&self) -> bool {
@@ -103,7 +121,7 @@ impl Ending {
                 *self = Self::after_fault(0, now_ms);
                 None
             }
-            State::Failing { until_ms, ref exit } if until_ms <= now_ms => {
+            State::Failing { until_ms, ref exit } if until_ms <= now_ms || is_stopped => {
                 Some(Due::Failure { exit: exit.clone(), finalized: self.finalized })
             }
             State::Settling if is_settled => {
@@ -181,6 +199,17 @@ impl RankMachine {
         }
     }
 
+    /// After the job's last signal, whatever ends the rank is its result, and it is not recovered.
+    pub fn handle_signals(&mut self, signals: Vec<Signal>) {
+        let is_last = signals.iter().any(|signal| signal.is_last);
+        self.start.signals = signals;
+        if is_last && !self.is_running() {
+            return self.handle_stop();
+        }
+        self.stop_ordered |= is_last;
+        self.is_running().then(|| self.actions.ask(ProcessCommand::Signal));
+    }
+
     /// The rank is to leave this executor: take a last image, if that can be done `by_ms`, and end.
     pub fn hand_over(&mut self, by_ms: u64) {
         if std::mem::replace(&mut self.is_leaving, true) {
@@ -235,7 +264,13 @@ impl RankMachine {
             Ending::after_fault(fragments.chain(lines).sum(), now_ms)
         } else {
             self.flush_output(|_| true);
-            Ending::after_exit(death, now_ms)
+            let spec = &self.start.spec;
+            // A script's status is its own, whatever became of an MPI program that it ran itself.
+            let phase = if spec.script().is_some() { Phase::Started } else { death.phase };
+            // A failure on a machine that is shutting down may be no fault of the program's.
+            let is_outlived =
+                spec.conduct.outlives_failures && !self.is_leaving && !self.stop_ordered;
+            Ending::after_exit(Death { phase, ..death }, is_outlived, now_ms)
         });
         self.want_round();
         self.advance_ending(now_ms);
@@ -250,7 +285,7 @@ impl RankMachine {
             Some(Due::Failure { exit, finalized })
                 if self.stop_ordered || self.has_repeated_all() =>
             {
-                self.report_exit(exit, finalized)
+                self.report_exit(exit, finalized, false)
             }
             Some(Due::Finish) if self.has_repeated_all() => {
                 self.actions.request(RequestBody::Log(Entry::Finished))
@@ -283,14 +318,15 @@ impl RankMachine {
             && ending.is_finishing()
         {
             let (tallies, finalized) = ending.tallies(&Vec::from_iter(self.sent.ends()));
+            let result = ending.result.clone();
             tallies.iter().for_each(|tally| self.send_record(tally));
-            self.report_exit(Exit::Code(0), finalized);
+            self.report_exit(result, finalized, true);
         }
     }
 
-    fn report_exit(&mut self, exit: Exit, finalized: bool) {
+    fn report_exit(&mut self, exit: Exit, finalized: bool, is_outlived: bool) {
         let (usage, output) = (self.usage, self.output.positions());
-        self.send_record(&Record::Exit { exit, finalized, usage, output });
+        self.send_record(&Record::Exit { exit, finalized, is_outlived, usage, output });
         self.stage = Stage::Reported;
     }
 }

@@ -1,4 +1,4 @@
-//! Rank 0's standard input, fetched from its channel a fragment at a time. An empty fragment ends it.
+//! A rank's standard input, fetched from its channel a fragment at a time. An empty fragment ends it.
 
 use std::collections::VecDeque;
 

@@ -288,6 +288,13 @@ impl RankMachine {
         }
         self.parked = parked_in(&cut);
         self.output = output::Output::at(&cut, now_ms);
+        let (labels, rank) =
+            (&self.start.spec.conduct.labels, self.incarnation().rank.0 - self.start.world.first.0);
+        // `srun` lines its labels up.
+        let width = self.start.world.ranks.saturating_sub(1).to_string().len();
+        self.output.labels = labels.each_ref().map(|label| {
+            label.replace("%r", &rank.to_string()).replace("%R", &format!("{rank:width$}"))
+        });
         self.input = self.takes_input().then(|| input::Input::at(cut.input));
         self.images.schedule().begin(now_ms);
         cut.consumed.iter().for_each(|(sender, mark)| self.note_reach(*sender, mark.next));

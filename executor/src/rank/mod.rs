@@ -570,7 +570,7 @@ impl RankMachine {
     }
 
     fn takes_input(&self) -> bool {
-        self.incarnation().rank.0 == 0
+        self.start.spec.conduct.readers.include(self.incarnation().rank)
             && (self.start.spec.attached || self.start.spec.step_of.is_some())
     }
 

@@ -17,12 +17,14 @@ pub struct Output {
     positions: [Position; 2],
     /// Text that is not yet sent, and when the last of it came.
     partial: [(Vec<u8>, u64); 2],
+    /// What begins each line of each stream.
+    pub labels: [String; 2],
 }
 
 impl Output {
     pub fn at(cut: &Cut, now_ms: u64) -> Self {
         let partial = cut.unfinished_lines.clone().map(|text| (text, now_ms));
-        Self { positions: cut.output, partial, end: Mark::default() }
+        Self { positions: cut.output, partial, ..Self::default() }
     }
 
     pub fn positions(&self) -> [Position; 2] {
@@ -39,7 +41,20 @@ impl Output {
         if partial.is_empty() || text.contains(&b'\n') {
             *since_ms = now_ms;
         }
-        partial.extend_from_slice(text);
+        let label = self.labels[stream as usize].as_bytes();
+        let mut begins_a_line = partial.is_empty() && self.positions[stream as usize].column == 0;
+        match label {
+            [] => partial.extend_from_slice(text),
+            _ => {
+                for line in text.split_inclusive(|&byte| byte == b'\n') {
+                    partial.extend(
+                        if std::mem::replace(&mut begins_a_line, true) { label } else { &[] }
+                            .iter()
+                            .chain(line),
+                    );
+                }
+            }
+        }
         let whole = match partial.iter().rposition(|&byte| byte == b'\n') {
             Some(last) => last + 1,
             None if partial.len() >= TEXT_BYTES => partial.len(),

@@ -15,7 +15,7 @@ pub struct Steps(BTreeMap<Ticket, (u32, Question)>);
 
 impl Steps {
     pub fn handle(&mut self, question: Question, images: &mut Images, actions: &mut Actions) {
-        if question.command.is_none() {
+        if !question.starts_a_job() {
             return actions.tell(RankReport::Step(question));
         }
         self.0.entry(question.ticket).or_insert_with(|| (images.want_a_fresh_one(), question));

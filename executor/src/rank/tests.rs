@@ -46,6 +46,8 @@ impl Bench {
                 world: Default::default(),
                 directory: None,
                 sharers: None,
+                signals: Vec::new(),
+                devices: Vec::new(),
             }),
             sent: Mark::default(),
         }

@@ -3,13 +3,16 @@
 //!
 //! ```text
 //! work/      the private directory, which is part of the rank's images
-//! script     a batch script, with `nodes` for PBS and `bin/srun` and its like
+//! script     a batch script, with `nodes` for PBS, `bin/srun` and its like, and `bashrc`
+//! environment, libraries   links to the job's bundles in this executor's cache
 //! lib        a link to this executor's libmp
 //! rootfs-*   what Apptainer has unpacked
 //! lock       held while the executor or a process of this incarnation is left
 //! ```
 
+mod bundles;
 mod staged_files;
+mod steps;
 mod tree;
 
 use std::fs::{self, DirBuilder, File, Permissions};
@@ -18,16 +21,32 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub use bundles::bundles;
 use cmde_protocol::control::Start;
 use cmde_protocol::job::Script;
+use cmde_protocol::nodes::Nodes;
+use cmde_protocol::step::LAUNCHERS;
 use cmde_snapshot::Given;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 pub use staged_files::{CACHE_PART_OF_DISK, Courier};
+pub use steps::Parcels;
 pub use tree::{Known, Tree};
 
 use crate::Config;
 
 pub const LIBRARY: &str = "lib";
+pub const BASHRC: &str = "bashrc";
+/// Every bash of a script reads this after its profile, which may have set the `PATH` anew. So may the script itself.
+const KEEP_LAUNCHERS: &str = r#"{
+case ":${PATH-}:" in *":$CMDE_LAUNCHERS:"*) ;; *) PATH=$CMDE_LAUNCHERS${PATH:+:$PATH} ;; esac
+command_not_found_handle() {
+    [ ! -x "${CMDE_LAUNCHERS-}/$1" ] || exec "$CMDE_LAUNCHERS/$1" "${@:2}"
+    echo "${BASH_SOURCE[1]-$0}: line ${BASH_LINENO[0]}: $1: command not found" >&2
+    return 127
+}
+} 2>/dev/null
+if { [ -r "${CMDE_BASH_ENV-}" ]; } 2>/dev/null; then . "$CMDE_BASH_ENV"; fi
+"#;
 const LOCK_FD: i32 = 1008;
 /// An earlier incarnation on this host is about to end, unless its executor is frozen.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -89,14 +108,19 @@ fn end_occupants(root: &Path) {
 fn remove(root: &Path) -> io::Result<()> {
     let refuse = root.with_file_name(format!("cmde-refuse-{}", cmde_transport::random()));
     fs::rename(root, &refuse)?;
-    if fs::remove_dir_all(&refuse).is_err() {
-        let entries = walkdir::WalkDir::new(&refuse).follow_root_links(false).into_iter().flatten();
+    remove_all(&refuse);
+    Ok(())
+}
+
+/// With the directories that a program has made read-only.
+pub fn remove_all(root: &Path) {
+    if fs::remove_dir_all(root).is_err() {
+        let entries = walkdir::WalkDir::new(root).follow_root_links(false).into_iter().flatten();
         for directory in entries.filter(|entry| entry.file_type().is_dir()) {
             let _ = fs::set_permissions(directory.path(), Permissions::from_mode(0o700));
         }
-        let _ = fs::remove_dir_all(&refuse);
+        let _ = fs::remove_dir_all(root);
     }
-    Ok(())
 }
 
 /// Removes what an executor that was killed has left.
@@ -139,19 +163,29 @@ impl Workspace {
             .and_then(|()| symlink(&workspace.root, &workspace.link));
         symlink(&config.library_directory, workspace.root.join(LIBRARY))?;
         private_directory(start).map_or(Ok(()), fs::create_dir)?;
-        start.spec.script().map_or(Ok(()), |script| workspace.furnish(script))?;
+        bundles(start, config).try_for_each(|(bundle, _, directory)| {
+            symlink(directory, workspace.root.join(&bundle.name))
+        })?;
+        start
+            .spec
+            .script()
+            .map_or(Ok(()), |script| workspace.furnish(script, start.spec.nodes.as_ref()))?;
         Ok(Some(workspace))
     }
 
-    fn furnish(&self, script: &Script) -> io::Result<()> {
+    fn furnish(&self, script: &Script, nodes: Option<&Nodes>) -> io::Result<()> {
         fs::write(self.root.join("script"), &script.text)?;
-        fs::write(self.root.join("nodes"), "localhost\n".repeat(script.ranks as usize))?;
+        fs::write(
+            self.root.join("nodes"),
+            nodes.map_or_else(|| "localhost\n".repeat(script.ranks as usize), Nodes::file),
+        )?;
+        fs::write(self.root.join(BASHRC), KEEP_LAUNCHERS)?;
         let (bin, cmde) = (self.root.join("bin"), std::env::current_exe()?);
         // After an upgrade, Linux says so in the name.
         let replaced = cmde.to_str().and_then(|path| path.strip_suffix(" (deleted)"));
         let cmde = replaced.map_or(&*cmde, Path::new);
         fs::create_dir(&bin)?;
-        ["srun", "mpirun", "mpiexec"].iter().try_for_each(|name| symlink(cmde, bin.join(name)))
+        LAUNCHERS.iter().try_for_each(|name| symlink(cmde, bin.join(name)))
     }
 
     /// False once a later incarnation on this host has taken the path over.

@@ -196,6 +196,9 @@ pub fn poll(mpi: Mpi, question: Question<'_>, blocking: bool) -> Option<Answer> 
 
 /// Asks the dispatcher, and waits for its reply.
 pub fn ask(mpi: Mpi, call: Call) -> Reply {
+    if runtime::is_singleton() {
+        return Err(cmde_protocol::pmi::Refusal::IsAScript);
+    }
     let mut asking = mpi.endpoint().begin_asking(call);
     block(mpi, |endpoint| endpoint.await_reply(&mut asking))
 }

@@ -34,6 +34,7 @@ pub static INITIALIZED: AtomicBool = AtomicBool::new(false);
 pub static FINALIZED: AtomicBool = AtomicBool::new(false);
 /// Whether `MPI_Init` or a session has begun, and not all of them have ended.
 static IS_RUNNING: AtomicBool = AtomicBool::new(false);
+static IS_SINGLETON: AtomicBool = AtomicBool::new(false);
 
 #[inline]
 pub fn is_logged_thread() -> bool {
@@ -142,23 +143,54 @@ pub fn stop_logging() {
     LOGGED_THREAD.store(0, Relaxed);
 }
 
-/// Makes this process the rank, at the first `MPI_Init` or session.
+/// Makes this process the rank, at the first `MPI_Init` or session, or else a singleton.
 pub fn claim(mpi: Mpi) -> Result {
-    // The child of a wrapper has made no endpoint at load.
-    if mpi.endpoint.borrow().is_none() || LOGGED_THREAD.load(Relaxed) == 0 {
-        let Ok(mailbox) = RankMailbox::open() else {
-            fail!(Other, "this program needs cmde: start it with `cmde run -n N PROGRAM`")
-        };
-        ensure!(
-            mailbox.phase() == Phase::Started,
-            Other,
-            "this rank has already run an MPI program: start each with its own `cmde run`"
+    let is_in_a_script = std::env::var_os(cmde_protocol::step::VARIABLE).is_some();
+    let is_one_of_several =
+        |name| std::env::var(name).ok().and_then(|size| size.parse::<u32>().ok()) > Some(1);
+    let has_a_launcher = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"]
+        .into_iter()
+        .any(is_one_of_several);
+    ensure!(
+        !(is_in_a_script && has_a_launcher),
+        Other,
+        "another launcher than cmde's has started this program, so each rank would run alone: use srun or mpiexec"
+    );
+    let mut mailbox = RankMailbox::open().ok().filter(RankMailbox::try_begin);
+    if mailbox.is_none() {
+        // Among several ranks, only a helper of one that runs MPI is meant to be alone.
+        match cmde_mailbox::rank_around() {
+            Some((1, _) | (_, Phase::Initialized)) => {}
+            None if !has_a_launcher => {}
+            None | Some((_, Phase::Started)) => fail!(
+                Other,
+                "this program needs cmde: start it with `cmde run -n N PROGRAM`, and leave its descriptors open"
+            ),
+            Some(_) => fail!(
+                Other,
+                "this rank has already run an MPI program: start each with its own `cmde run`"
+            ),
+        }
+        // Its memory lies where the new mailbox's will.
+        std::mem::forget(mpi.endpoint.take());
+        let own = cmde_mailbox::become_singleton().and_then(|()| RankMailbox::open());
+        mailbox = Some(
+            own.map_err(|error| error!(Other, "MPI cannot start without a launcher: {error}"))?,
         );
-        mpi.endpoint.replace(Some(Endpoint::new(mailbox)));
+        IS_SINGLETON.store(true, Relaxed);
     }
-    ensure!(enter(mpi), Other, "a child of this rank has already run MPI");
+    // The child of a wrapper has made no endpoint at load.
+    if mpi.endpoint.borrow().is_none() || LOGGED_THREAD.load(Relaxed) == 0 || !enter(mpi) {
+        mpi.endpoint.replace(mailbox.map(Endpoint::new));
+        ensure!(enter(mpi), Other, "a child of this rank has already run MPI");
+    }
     LOGGED_THREAD.store(this_thread(), Relaxed);
     Ok(())
+}
+
+/// Whether no executor stands behind this process's mailbox.
+pub fn is_singleton() -> bool {
+    IS_SINGLETON.load(Relaxed)
 }
 
 /// Lets in a later `MPI_Init` or session.

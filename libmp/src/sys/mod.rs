@@ -4,6 +4,7 @@ pub mod arena;
 pub mod container;
 pub mod control_page;
 pub mod floats;
+pub mod launchers;
 pub mod loaded;
 pub mod memory;
 pub mod system;

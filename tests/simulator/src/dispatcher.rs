@@ -174,9 +174,9 @@ impl World {
                     update.output = self.database.output(job, output, hidden);
                     let frame: Frame = match step {
                         None => client::Reply::Update(update, revision).into(),
-                        Some((script, ticket, serial)) => Order::Step(
+                        Some((script, ticket, serial, _)) => Order::Step(
                             script,
-                            Box::new(Answer { ticket, serial, outcome: Ok(update) }),
+                            Box::new(Answer { ticket, serial, outcome: Ok(update), step: None }),
                         )
                         .into(),
                     };

@@ -10,6 +10,7 @@ use cmde_executor::process::{self, Notice, Occasion, Platform};
 use cmde_executor::rank::RankMachine;
 use cmde_mailbox::{Corrupt, Exchange, ExecutorSide, Phase};
 use cmde_protocol::channel::ImageRecord;
+use cmde_protocol::conduct;
 use cmde_protocol::control::Report;
 use cmde_protocol::fragment::{self, Mark};
 use cmde_protocol::job::{Recovery, Route, Usage};
@@ -133,6 +134,14 @@ impl process::Process for Hosted {
             self.wake();
         }
         self.is_braked = false;
+    }
+
+    /// Drawn programs handle no signal.
+    fn signal(&mut self, signals: &[conduct::Signal]) {
+        if let (None, Some(last)) = (self.exit, signals.last()) {
+            self.exit = Some(Exit::Signal(last.number));
+            self.tasks.push((3, Task::Reap));
+        }
     }
 
     fn take_image(&mut self, id: ImageId, occasion: Occasion) {

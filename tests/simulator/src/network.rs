@@ -29,6 +29,7 @@ pub enum Peer {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "nearly all are frames")]
 pub enum Signal {
     Up,
     Frame(Frame),

@@ -18,9 +18,7 @@ pub struct Srun {
 impl Srun {
     /// For the script's step with this number, which gives it the same ticket in a replay.
     pub fn new(number: u64) -> Self {
-        let (ticket, command) = (Ticket(number + 1), None);
-        let question =
-            Question { ticket, serial: 1, command, output: 0, event: 0, gives_up: false };
+        let question = Question::first(Ticket(number + 1));
         Self { question, looks: 0, output: Vec::new() }
     }
 

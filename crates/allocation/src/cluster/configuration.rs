@@ -62,11 +62,24 @@ impl Configuration {
     pub fn add(&mut self, role: Role, slots: u32, offer: Offer) -> Part {
         let number = self.count(role) + 1;
         let part = match role {
+            Role::Executor if number == 1 => {
+                Part { role, number, slots, offer: offer.with_host_gpus() }
+            }
             Role::Executor => Part { role, number, slots, offer },
             _ => Part::new(role, number, 0),
         };
-        self.parts.push(part.clone());
-        part
+        self.parts.push(part);
+        self.number_gpus();
+        self.parts[self.parts.len() - 1].clone()
+    }
+
+    /// Executors of one host must not have the same GPU.
+    pub fn number_gpus(&mut self) {
+        let mut next = 0;
+        for Part { offer, .. } in self.parts.iter_mut().filter(|part| part.offer.gpus() > 0) {
+            offer.first_gpu = next;
+            next += offer.gpus();
+        }
     }
 
     pub fn cluster(&self, directory: &Path) -> Result<Cluster> {

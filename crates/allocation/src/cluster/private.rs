@@ -3,11 +3,13 @@
 
 use std::convert::Infallible;
 use std::net::IpAddr;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
 use cmde_client::Client;
 use cmde_client::outcome::{Outcome, say, usage};
+use cmde_protocol::JobId;
 use cmde_protocol::Role;
 use cmde_protocol::job::JobSpec;
 use nix::sys::signal::{Signal, kill};
@@ -17,6 +19,7 @@ use tempfile::TempDir;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Cluster, Part, Settings, Started};
+use crate::offer::Offer;
 use crate::offer::host_cores;
 use crate::offer::host_memory_bytes;
 
@@ -62,7 +65,12 @@ impl PrivateCluster {
         let executors = (1..).zip(slots).map(|(number, slots)| (Role::Executor, number, slots));
         let parts = [(Role::Dispatcher, 1, 0)].into_iter().chain(servers).chain(executors);
         let started = parts
-            .map(|(role, number, slots)| cluster.spawn(&Part::new(role, number, slots)))
+            .map(|(role, number, slots)| {
+                let has_gpus = (role, number) == (Role::Executor, 1);
+                let offer =
+                    if has_gpus { Offer::default().with_host_gpus() } else { Offer::default() };
+                cluster.spawn(&Part { role, number, slots, offer })
+            })
             .collect::<Result<_>>()?;
         let mut private = Self { cluster, started, adopts_orphans, _directory: directory };
         let (client, _) = private.cluster.await_joined(&mut private.started).await?;
@@ -85,6 +93,21 @@ impl PrivateCluster {
                 host_memory_bytes() >> 20
             )));
         }
+        let slots = Vec::from_iter(slots);
+        if let Some(need) = &spec.resources.devices {
+            let devices = Offer::default().with_host_gpus().devices();
+            if slots.len() != 1 {
+                return Err(usage(format!(
+                    "only a private cluster of one executor can give out {need}: use --executors 1, or name a cluster"
+                )));
+            } else if need.sets_among(&Vec::from_iter(&devices)) < need.sets_for(spec.ntasks()) {
+                return Err(usage(format!(
+                    "the job needs {need}, {} times, and this machine offers {} GPUs: ask for less, or name a cluster whose executors have --gres",
+                    need.sets_for(spec.ntasks()),
+                    devices.len()
+                )));
+            }
+        }
         spec.oversubscribes = true;
         if ip.is_none() && spec.script().is_none() {
             spec.universe_size.get_or_insert(host_cores() / spec.resources.cores_per_rank.max(1));
@@ -92,7 +115,8 @@ impl PrivateCluster {
         // One checkpoint server: a second would share its disk, and a killed server keeps its files.
         let (mut private, mut client) =
             Self::start(spec.channel_copies.max(2), 1, slots, ip).await?;
-        let journal = spec.journal.clone().map(std::path::PathBuf::from);
+        let (journal, temporary) =
+            (spec.journal.clone().map(PathBuf::from), spec.temporary_directories(JobId::new(1)));
         let outcome = tokio::select! {
             outcome = work(&mut client, spec) => outcome,
             Err(error) = private.keep_whole() => Err(error),
@@ -100,6 +124,7 @@ impl PrivateCluster {
         private.stop().await;
         // The executors may have stopped before they were told. A relative journal goes with the cluster's directory.
         journal.filter(|path| path.is_absolute()).inspect(|path| cmde_file_undo::discard(path));
+        temporary.iter().filter(|path| path.is_absolute()).for_each(|path| remove_temporary(path));
         outcome
     }
 
@@ -150,6 +175,21 @@ pub fn shares(ranks: u32, cores: u32, executors: u32) -> impl Iterator<Item = u3
     let executors = executors.min(ranks);
     (0..executors)
         .map(move |executor| cores * (ranks / executors + u32::from(executor < ranks % executors)))
+}
+
+/// Removes the `TMPDIR` of job 1, and those of its tasks, whose names go on after its id.
+fn remove_temporary(of_the_job: &Path) {
+    let name = of_the_job.file_name().unwrap_or_default().to_string_lossy();
+    let start = name.trim_end_matches("-tmp");
+    let beside = of_the_job
+        .parent()
+        .and_then(|parent| parent.read_dir().ok())
+        .into_iter()
+        .flatten()
+        .flatten();
+    for entry in beside.filter(|entry| entry.file_name().to_string_lossy().starts_with(start)) {
+        let _ = std::fs::remove_dir_all(entry.path());
+    }
 }
 
 fn children() -> Vec<u32> {

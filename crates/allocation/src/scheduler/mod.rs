@@ -3,6 +3,7 @@
 pub mod nodes;
 pub mod spread;
 
+use std::collections::BTreeSet;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -27,6 +28,7 @@ pub struct Wish<'a> {
     pub name: &'a str,
     pub cores: u32,
     pub memory_bytes: Option<u64>,
+    pub gpus: u32,
     pub seconds: u64,
     /// The user's own options. They come last, and so win.
     pub options: &'a [String],
@@ -40,6 +42,14 @@ async fn ask(
 ) -> Result<String> {
     let mut command = Command::new(program);
     command.args(arguments).kill_on_drop(true);
+    // These would hide jobs from `squeue` and `scancel`, or change what they print.
+    let is_a_filter = |name: &std::ffi::OsString| {
+        ["SQUEUE_", "SCANCEL_"].iter().any(|start| name.to_string_lossy().starts_with(start))
+    };
+    std::env::vars_os()
+        .map(|(name, _)| name)
+        .filter(is_a_filter)
+        .for_each(|name| _ = command.env_remove(name));
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child =
         command.spawn().with_context(|| format!("cannot run {program}: is it on the PATH?"))?;
@@ -54,11 +64,17 @@ async fn ask(
     Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
+/// The job's own id, and the option that names its cluster.
+fn on_its_cluster(id: &str) -> (&str, Option<String>) {
+    id.split_once(';')
+        .map_or((id, None), |(id, cluster)| (id, Some(format!("--clusters={cluster}"))))
+}
+
 impl Scheduler {
-    /// Returns the batch job's id.
+    /// Returns the batch job's id. Under Slurm's `--clusters`, a semicolon and its cluster follow the number.
     pub async fn submit(
         self,
-        Wish { name, cores, memory_bytes, seconds, options }: Wish<'_>,
+        Wish { name, cores, memory_bytes, gpus, seconds, options }: Wish<'_>,
         script: &str,
     ) -> Result<String> {
         let time = format!("{:02}:{:02}:{:02}", seconds / 3_600, seconds / 60 % 60, seconds % 60);
@@ -66,21 +82,27 @@ impl Scheduler {
             let mebibytes = memory_bytes.map(|bytes| bytes.div_ceil(1 << 20));
             mebibytes.map_or(String::new(), |count| format!("{before}{count}{unit}"))
         };
+        let gpus = |before: &str| if gpus > 0 { format!("{before}{gpus}") } else { String::new() };
         // The batch job must not be requeued, since its token can be used only once.
         let qsub = |node: String| format!("-r n -j oe -N {name} -l {node} -l walltime={time}");
         let own = match self {
             Self::Slurm => format!(
-                "--parsable --no-requeue --job-name={name} --output={name}-%j.log --nodes=1 --ntasks=1 --cpus-per-task={cores} --time={time} {}",
-                memory("--mem=", "M")
+                "--parsable --no-requeue --job-name={name} --output={name}-%j.log --nodes=1 --ntasks=1 --cpus-per-task={cores} --time={time} {} {}",
+                memory("--mem=", "M"),
+                gpus("--gres=gpu:")
             ),
-            Self::Pbs => qsub(format!("select=1:ncpus={cores}{}", memory(":mem=", "mb"))),
-            Self::Torque => qsub(format!("nodes=1:ppn={cores}{}", memory(",mem=", "mb"))),
+            Self::Pbs => {
+                qsub(format!("select=1:ncpus={cores}{}{}", gpus(":ngpus="), memory(":mem=", "mb")))
+            }
+            Self::Torque => {
+                qsub(format!("nodes=1:ppn={cores}{}{}", gpus(":gpus="), memory(",mem=", "mb")))
+            }
         };
         let program = if self == Self::Slurm { "sbatch" } else { "qsub" };
         let words =
             Vec::from_iter(own.split_whitespace().chain(options.iter().map(String::as_str)));
         let printed = ask(program, &words, script).await?;
-        match printed.lines().last().and_then(|line| line.trim().split(';').next()) {
+        match printed.lines().last().map(str::trim) {
             Some(id) if id.starts_with(|letter: char| letter.is_ascii_digit()) => Ok(id.into()),
             _ => bail!("{program} has printed no job's id: {printed}"),
         }
@@ -90,9 +112,20 @@ impl Scheduler {
     pub async fn open(self, ids: &[&str]) -> Result<Vec<String>> {
         if self == Self::Slurm {
             let user = format!("--user={}", nix::unistd::getuid());
-            let printed = ask("squeue", &["--noheader", "--all", "--format=%i", &user], "").await?;
-            let open = printed.split_whitespace().filter(|id| ids.contains(id));
-            return Ok(open.map(String::from).collect());
+            let mut open = Vec::new();
+            for cluster in BTreeSet::from_iter(ids.iter().map(|id| on_its_cluster(id).1)) {
+                let words = Vec::from_iter(
+                    ["--noheader", "--all", "--format=%i", &user]
+                        .into_iter()
+                        .chain(cluster.as_deref()),
+                );
+                let printed = ask("squeue", &words, "").await?;
+                let is_listed = |id: &&&str| {
+                    printed.lines().any(|line| (line.trim(), cluster.clone()) == on_its_cluster(id))
+                };
+                open.extend(ids.iter().filter(is_listed).map(|id| id.to_string()));
+            }
+            return Ok(open);
         }
         let has_any = |text: &str, signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
         let mut open = Vec::new();
@@ -108,6 +141,8 @@ impl Scheduler {
     }
 
     pub async fn cancel(self, id: &str) -> Result<()> {
-        ask(if self == Self::Slurm { "scancel" } else { "qdel" }, &[id], "").await.map(drop)
+        let (id, cluster) = on_its_cluster(id);
+        let words = Vec::from_iter(cluster.as_deref().into_iter().chain([id]));
+        ask(if self == Self::Slurm { "scancel" } else { "qdel" }, &words, "").await.map(drop)
     }
 }

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, ToSocketAddrs};
 
 use anyhow::{Context, Result, ensure};
+use cmde_protocol::nodes::read_counts;
 use cmde_transport::{Member, own_ip_towards};
 
 use super::{Scheduler, ask};
@@ -19,17 +20,6 @@ pub struct Allocation {
     pub nodes: Vec<Node>,
 }
 
-/// Slurm writes `8(x2),4` for 8, 8 and 4.
-fn counts(text: &str) -> Option<Vec<u32>> {
-    let mut counts = Vec::new();
-    for part in text.split(',') {
-        let (count, times) = part.trim_end_matches(')').split_once("(x").unwrap_or((part, "1"));
-        let (count, times): (u32, u16) = (count.parse().ok()?, times.parse().ok()?);
-        counts.extend(std::iter::repeat_n(count, times.into()));
-    }
-    Some(counts)
-}
-
 impl Allocation {
     /// `None` unless the allocation has several nodes, and this process is not one task of many.
     pub async fn around() -> Result<Option<Self>> {
@@ -44,7 +34,7 @@ impl Allocation {
         {
             let names = ask("scontrol", &["show", "hostnames", &list], "").await?;
             let cores = variable("SLURM_JOB_CPUS_PER_NODE")
-                .and_then(|text| counts(&text))
+                .and_then(|text| read_counts(&text))
                 .unwrap_or_default();
             ensure!(
                 cores.len() == names.lines().count(),
@@ -99,7 +89,7 @@ mod tests {
 
     #[test]
     fn ranks_follow_the_cores_that_slurm_names() {
-        let nodes = counts("8(x2),4").unwrap().into_iter().map(|cores| Node {
+        let nodes = read_counts("8(x2),4").unwrap().into_iter().map(|cores| Node {
             name: String::new(),
             cores,
             line: 0,

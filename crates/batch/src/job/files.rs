@@ -16,14 +16,16 @@ use cmde_protocol::status::{ComponentState, ComponentStatus};
 use cmde_protocol::{JobId, Role, template};
 use cmde_staging::{Patterns, StagingStore};
 
+use super::bundles::{self, Software};
+
 /// Programs under these are taken to be on every executor.
-const SYSTEM: [&str; 7] = ["/bin", "/sbin", "/usr", "/opt", "/nix", "/snap", "/cvmfs"];
+pub(super) const SYSTEM: [&str; 7] = ["/bin", "/sbin", "/usr", "/opt", "/nix", "/snap", "/cvmfs"];
 /// Where a program from outside the job's directory is put.
 const PROGRAM_DIRECTORY: &str = ".cmde-program";
 
 #[derive(Args)]
 pub struct FileOptions {
-    /// A file, directory or pattern that the job reads; may be repeated
+    /// A file, directory or pattern that the job reads, beside those that its command names; may be repeated
     #[arg(long, value_name = "PATH")]
     pub inputs: Vec<String>,
     /// A pattern of the files that come back; may be repeated [default: all that it makes]
@@ -32,6 +34,9 @@ pub struct FileOptions {
     /// Where ranks run
     #[arg(long, value_enum, value_name = "WHERE", default_value_t = Place::Auto)]
     files: Place,
+    /// Send no shared libraries and no Python or conda environment, since every executor has them
+    #[arg(long)]
+    no_bundles: bool,
     /// Where executors put private directories and scripts
     #[arg(long, value_name = "DIR", env = "CMDE_SCRATCH", default_value = "/tmp")]
     pub scratch: PathBuf,
@@ -54,12 +59,23 @@ pub fn refusal(error: cmde_staging::Error) -> anyhow::Error {
     }
 }
 
-/// The files under the job's directory that are among its arguments.
+/// The files under the job's directory that are among its arguments, or among the words of its script.
 pub fn named_by_arguments(spec: &JobSpec) -> BTreeSet<PathBuf> {
     let directory = Path::new(&spec.directory);
-    let words = spec.all_arguments().filter_map(|word| word.to_str());
-    let inputs = |word: &str| cmde_staging::inputs(directory, &[word.into()]).unwrap_or_default();
-    words.filter(|word| directory.join(word).is_file()).flat_map(inputs).collect()
+    let arguments = spec
+        .all_arguments()
+        .chain(&spec.conduct.streams[0])
+        .filter_map(|word| Some(word.to_str()?.to_owned()));
+    let in_script = spec
+        .script()
+        .into_iter()
+        .flat_map(|script| bundles::words(&String::from_utf8_lossy(&script.text)));
+    let inputs = |word: String| cmde_staging::inputs(directory, &[word]).unwrap_or_default();
+    BTreeSet::from_iter(arguments.chain(in_script))
+        .into_iter()
+        .filter(|word| directory.join(word).is_file())
+        .flat_map(inputs)
+        .collect()
 }
 
 /// Whether the executor sees the directory. `None` if that cannot be told from here.
@@ -145,9 +161,14 @@ impl FileOptions {
             }
             return Ok(None);
         }
-        if self.inputs.is_empty() {
-            inputs.extend(named_by_arguments(spec));
-        }
+        inputs.extend(named_by_arguments(spec));
+        let software = (!self.no_bundles && spec.container.is_none())
+            .then(|| Software::of(spec))
+            .transpose()?;
+        let environment = software.as_ref().and_then(|software| software.environment.clone());
+        let is_bundled =
+            |path: &Path| environment.as_ref().is_some_and(|root| path.starts_with(root));
+        inputs.retain(|name| !is_bundled(&directory.join(name)));
         let mut named = BTreeMap::from_iter(
             inputs.into_iter().map(|name| (name.clone(), directory.join(name))),
         );
@@ -165,13 +186,23 @@ impl FileOptions {
         for (path, name) in
             spec.program.files_mut().into_iter().filter(|_| spec.container.is_none())
         {
+            if is_bundled(Path::new(path)) {
+                continue;
+            }
             let real = Path::new(path).canonicalize()?;
             let is_by_path = name.as_encoded_bytes().contains(&b'/');
             let is_in = |system| real.starts_with(system) && !directory.starts_with(system);
             let sent = match real.strip_prefix(&directory) {
                 _ if SYSTEM.into_iter().any(is_in) => None,
                 Ok(inside) => Some(inside.to_owned()),
-                Err(_) if !is_by_path => None,
+                // A wrapper on the PATH would be of no use without what it runs.
+                Err(_)
+                    if !is_by_path
+                        && (self.no_bundles
+                            || cmde_foreign::needed_libraries(&real).is_empty()) =>
+                {
+                    None
+                }
                 Err(_) => real.file_name().map(|name| Path::new(PROGRAM_DIRECTORY).join(name)),
             };
             if let Some(sent) = sent {
@@ -187,8 +218,15 @@ impl FileOptions {
                 }
             }
         }
+        let archives =
+            software.as_ref().map(|software| software.pack(named.values())).transpose()?;
         let mut staging = client.staging().await?;
-        spec.inputs = Some(staging.send(named.into_iter().collect()).await.map_err(refusal)?);
+        let mut files = staging.send(named.into_iter().collect()).await.map_err(refusal)?;
+        for (bundle, archive) in archives.into_iter().flatten() {
+            files.push(staging.send_archive(bundle.archive(), archive).await.map_err(refusal)?);
+            spec.bundles.push(bundle);
+        }
+        spec.inputs = Some(files);
         spec.journal = None;
         Ok(Some(staging))
     }

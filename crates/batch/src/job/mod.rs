@@ -1,9 +1,11 @@
 //! The options that `run` and `submit` share, and the job that they describe.
 
+mod bundles;
 pub mod faults;
 pub mod files;
 pub mod program;
 pub mod resources;
+pub mod setting;
 pub mod several;
 pub mod spellings;
 
@@ -19,12 +21,15 @@ use cmde_client::outcome::usage;
 use cmde_protocol::chaos::Fault;
 use cmde_protocol::cpu::{Features, Level};
 use cmde_protocol::duration::milliseconds;
+use cmde_protocol::job::{CHOSEN_THREADS_VARIABLE, THREADS_VARIABLE};
 use cmde_protocol::job::{JobSpec, OnDivergence, Program, Recovery, Route, Script};
 use cmde_protocol::journal;
 use cmde_protocol::limits::RANKS;
 use faults::ScenarioOption;
 use files::FileOptions;
 use resources::ResourceOptions;
+
+use crate::launch::Tasking;
 
 #[derive(Args)]
 pub struct JobOptions {
@@ -89,11 +94,13 @@ pub struct JobOptions {
     #[arg(short = 'J', long, value_name = "NAME")]
     job_name: Option<String>,
     /// For mpiexec's -env, and a job file's `env`
-    #[arg(long, hide = true, value_parser = setting)]
+    #[arg(long, hide = true, value_parser = assignment)]
     pub set_env: Vec<(OsString, OsString)>,
     /// A program, or builtin:laplace, builtin:pi, builtin:detector or builtin:doublet, and its arguments; more programs may follow, each after `: -n N`
     #[arg(trailing_var_arg = true, value_name = "PROGRAM")]
     pub command: Vec<OsString>,
+    #[arg(skip)]
+    pub tasking: Tasking,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -137,7 +144,7 @@ fn cpu_level(text: &str) -> Result<Level, String> {
     }
 }
 
-fn setting(text: &str) -> Result<(OsString, OsString), &'static str> {
+fn assignment(text: &str) -> Result<(OsString, OsString), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write NAME=VALUE")
 }
 
@@ -176,15 +183,16 @@ impl JobOptions {
         // Without --journal the path is only a name, and gets its directory when the cluster is known.
         let token = cmde_transport::random();
         let journals = self.journal.as_ref().map(|base| directory.join(base).join(JOURNALS));
-        let cores = self.resources.cpus_per_task;
-        let threads = cores.map(|cores| ("OMP_NUM_THREADS".into(), cores.to_string().into()));
         let environment = std::env::vars_os()
             .filter(|(name, _)| name != cmde_client::token::VARIABLE)
-            .chain(threads)
+            .filter(|(name, _)| name != CHOSEN_THREADS_VARIABLE || self.tasking.is_a_step)
+            .chain(self.threads(&program))
             .chain(self.set_env.iter().cloned());
         let name = self.job_name.clone().unwrap_or_else(|| program::short_name(&program));
-        Ok(JobSpec {
+        let mut spec = JobSpec {
             cpu_level: self.cpu_level,
+            terms: self.resources.terms(),
+            user: Some(resources::user_name()),
             journal: (!self.no_journal)
                 .then(|| journal::fresh(journals.unwrap_or_default().join("0").as_ref(), token)),
             arguments,
@@ -222,7 +230,24 @@ impl JobOptions {
             scratch: directory.join(&self.files.scratch).join(format!("cmde-{token}")).into(),
             directory: directory.into(),
             ..JobSpec::new(name, program, own_ranks)
-        })
+        };
+        self.tasking.apply(&mut spec, self)?;
+        Ok(spec)
+    }
+
+    /// The variables on threads that cmde sets. A step's are set by its executor, which knows its cores.
+    fn threads(&self, program: &Program) -> setting::Variables {
+        let own_stands = self.tasking.keeps_own_threads && setting::has_own_threads();
+        let is_due = !(self.tasking.is_a_step || own_stands);
+        let Some(cores) = self.resources.cpus_per_task.filter(|_| is_due) else {
+            return Vec::new();
+        };
+        // A script may set the very value that it was given, and that must stand too.
+        let assignment = format!("{THREADS_VARIABLE}=");
+        let is_chosen = matches!(program, Program::Script(script) if !String::from_utf8_lossy(&script.text).contains(&assignment));
+        let names =
+            [THREADS_VARIABLE].into_iter().chain(is_chosen.then_some(CHOSEN_THREADS_VARIABLE));
+        names.map(|name| (name.into(), cores.to_string().into())).collect()
     }
 
     /// Refuses here what the dispatcher or every rank would.

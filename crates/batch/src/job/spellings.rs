@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use cmde_protocol::array::Numbers;
+use cmde_protocol::conduct::{Reach, Signal};
 use cmde_protocol::duration::milliseconds;
 use cmde_protocol::job::{After, Dependency};
 use cmde_protocol::limits::LAST_TASK;
@@ -106,14 +107,21 @@ pub fn array(text: &str) -> Result<ArrayOption, String> {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Dependencies(pub Vec<Dependency>);
+pub struct Dependencies {
+    pub jobs: Vec<Dependency>,
+    pub is_singleton: bool,
+}
 
 pub fn dependencies(text: &str) -> Result<Dependencies, String> {
     if text.contains('?') {
         return Err("`?` is not understood: a job waits for all of its dependencies, so join them with commas".into());
     }
     let (mut all, mut after) = (Vec::new(), After::Any);
-    for clause in text.split(',').filter(|_| !text.is_empty()) {
+    let (singletons, clauses): (Vec<_>, Vec<_>) = text
+        .split(',')
+        .filter(|_| !text.is_empty())
+        .partition(|clause| clause.trim() == "singleton");
+    for clause in clauses {
         let mut words = clause.split(':').map(str::trim).peekable();
         if let Some(kind) = words.next_if(|word| word.starts_with(char::is_alphabetic)) {
             after = match kind {
@@ -122,7 +130,7 @@ pub fn dependencies(text: &str) -> Result<Dependencies, String> {
                 "afterany" => After::Any,
                 _ => {
                     return Err(format!(
-                        "cmde cannot honour `{kind}`: use afterok, afterany or afternotok"
+                        "cmde cannot honour `{kind}`: use afterok, afterany, afternotok or singleton"
                     ));
                 }
             };
@@ -133,7 +141,63 @@ pub fn dependencies(text: &str) -> Result<Dependencies, String> {
             all.push(Dependency { after, job });
         }
     }
-    Ok(Dependencies(all))
+    Ok(Dependencies { jobs: all, is_singleton: !singletons.is_empty() })
+}
+
+pub fn signal(text: &str) -> Result<i32, String> {
+    let name = format!("SIG{}", text.to_uppercase().trim_start_matches("SIG"));
+    let named = name.parse::<nix::sys::signal::Signal>().map(|signal| signal as i32).ok();
+    named
+        .or(text.parse().ok().filter(|number| (1..=64).contains(number)))
+        .ok_or(format!("`{text}` is no signal: give a name such as USR1, or a number"))
+}
+
+/// Slurm's `[B:]SIGNAL[@SECONDS]`. Returns milliseconds.
+pub fn warning(text: &str) -> Result<(Signal, u64), String> {
+    let (marks, rest) = text.rsplit_once(':').unwrap_or(("", text));
+    let (name, seconds) = rest.split_once('@').unwrap_or((rest, "60"));
+    let seconds =
+        seconds.parse::<u16>().ok().filter(|_| marks.chars().all(|mark| "BR:".contains(mark)));
+    let seconds =
+        seconds.ok_or(format!("`{text}` is not [B:]SIGNAL[@SECONDS], such as B:USR1@120"))?;
+    let reach = if marks.contains('B') { Reach::Shell } else { Reach::Steps };
+    Ok((
+        Signal { number: signal(name)?, reach, is_last: false, ticket: 0 },
+        u64::from(seconds) * 1_000,
+    ))
+}
+
+/// A moment by the local clock, as for Slurm's `--begin`, in milliseconds since 1970.
+pub fn moment(text: &str) -> Result<u64, String> {
+    moment_after(&jiff::Zoned::now(), text).ok_or(format!(
+        "`{text}` is not a time such as now+90, now+2hours, 16:00, tomorrow or 2031-01-20T12:34"
+    ))
+}
+
+fn moment_after(now: &jiff::Zoned, text: &str) -> Option<u64> {
+    let (text, in_ms) = (text.trim().to_lowercase(), |at: &jiff::Zoned| {
+        at.timestamp().as_millisecond().max(0) as u64
+    });
+    let clock = match &text[..] {
+        "now" | "today" => return Some(in_ms(now)),
+        "tomorrow" | "midnight" => return Some(in_ms(&now.tomorrow().ok()?.start_of_day().ok()?)),
+        "noon" => "12:00",
+        "fika" => "15:00",
+        "teatime" => "16:00",
+        text => text,
+    };
+    if let Some(span) = clock.strip_prefix("now+") {
+        let unit = if is_whole_number(span) { "s" } else { "" };
+        return in_ms(now).checked_add(milliseconds(&format!("{span}{unit}")).ok()?);
+    } else if clock.contains('-') {
+        return Some(in_ms(
+            &clock.parse::<jiff::civil::DateTime>().ok()?.to_zoned(now.time_zone().clone()).ok()?,
+        ));
+    }
+    let formats = ["%H:%M", "%H:%M:%S", "%I:%M%p", "%I:%M:%S%p"];
+    let time = formats.iter().find_map(|format| jiff::civil::Time::strptime(format, clock).ok())?;
+    let today = now.with().time(time).build().ok()?;
+    Some(in_ms(&if today < *now { today.tomorrow().ok()? } else { today }))
 }
 
 /// The end of a message about a word that is not known.
@@ -178,16 +242,42 @@ mod tests {
     }
 
     #[test]
+    fn a_moment_that_has_passed_today_is_tomorrows() {
+        let now = jiff::civil::date(2031, 1, 20)
+            .at(13, 0, 0, 0)
+            .to_zoned(jiff::tz::TimeZone::UTC)
+            .unwrap();
+        let minutes = |text| {
+            moment_after(&now, text)
+                .map(|ms| (ms - now.timestamp().as_millisecond() as u64) / 60_000)
+        };
+        let texts = [
+            "now+120",
+            "now+1hour",
+            "14:30",
+            "2:30PM",
+            "noon",
+            "tomorrow",
+            "2031-01-21",
+            "2031-01-20T13:05",
+        ];
+        assert_eq!(texts.map(minutes), [2, 60, 90, 90, 23 * 60, 11 * 60, 11 * 60, 5].map(Some));
+        assert_eq!(["soon", "now+", "25:00", "1430"].map(minutes), [None; 4]);
+    }
+
+    #[test]
     fn arrays_and_dependencies_are_slurms() {
         let ArrayOption { numbers, at_once } = array("20,0-9:2,4%3").unwrap();
         assert_eq!((numbers.unwrap().to_string(), at_once), ("0-8:2,20".into(), Some(3)));
         for text in ["", "5-1", "0-9:0", "1,,2", "0-4000001", "0-4000000,0-4000000", "a", "1%"] {
             assert!(array(text).is_err(), "{text}");
         }
-        let Dependencies(all) = dependencies("5,afterok:1:2_3,4").unwrap();
+        let Dependencies { jobs: all, is_singleton } =
+            dependencies("5,afterok:1:2_3,singleton,4").unwrap();
+        assert!(is_singleton);
         let all = Vec::from_iter(all.iter().map(|on| format!("{:?} {}", on.after, on.job)));
         assert_eq!(all, ["Any 5", "Ok 1", "Ok 2_3", "Ok 4"]);
-        for text in ["afterok", "afterok:", "afterok:1?afterok:2", "singleton", "aftercorr:1"] {
+        for text in ["afterok", "afterok:", "afterok:1?afterok:2", "aftercorr:1"] {
             assert!(dependencies(text).is_err(), "{text}");
         }
     }

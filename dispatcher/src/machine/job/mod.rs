@@ -15,6 +15,7 @@ use std::collections::BTreeMap;
 
 use cmde_protocol::array::Array;
 use cmde_protocol::client::Reply;
+use cmde_protocol::devices::Device;
 use cmde_protocol::job::JobSpec;
 use cmde_protocol::pmi;
 use cmde_protocol::ring::Plan;
@@ -50,6 +51,8 @@ pub struct Job {
     pub requests: BTreeMap<Incarnation, pmi::Request>,
     /// For a step, what is known of the `srun` that waits for it.
     pub srun: Srun,
+    /// Since when a rank has been seen to have exited, while all others ran.
+    pub first_exit_ms: Option<u64>,
     /// The link of an attached job's submitter, and how much output it has taken.
     pub submitter: Option<(LinkId, u64)>,
     /// The clients that wait for the job to be suspended.
@@ -85,6 +88,7 @@ impl Job {
             paths: Default::default(),
             terminal: Terminal::default(),
             srun: Srun::default(),
+            first_exit_ms: None,
             requests: BTreeMap::new(),
             submitter: None,
             suspenders: Vec::new(),
@@ -163,6 +167,15 @@ impl Job {
             Kind::Script { placements } => placements.clone(),
             _ => self.ranks_in_slots().filter_map(|rank| rank.executor).collect(),
         }
+    }
+
+    /// What it has been given there last, though it may have left since.
+    pub fn devices_on(&self, executor: ComponentId) -> impl Iterator<Item = &Device> {
+        self.record
+            .devices
+            .iter()
+            .filter(move |(on, _)| *on == executor)
+            .flat_map(|(_, devices)| devices)
     }
 
     pub fn has_a_rank_on(&self, executor: ComponentId) -> bool {

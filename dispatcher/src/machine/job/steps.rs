@@ -54,6 +54,10 @@ impl Steps {
         self.known.get(&script)?.get(&ticket).copied()
     }
 
+    pub fn count_of(&self, script: JobId) -> u32 {
+        self.known.get(&script).map_or(0, |known| known.len() as u32)
+    }
+
     pub fn open_of(&self, script: JobId) -> Vec<JobId> {
         self.open.get(&script).into_iter().flatten().copied().collect()
     }

@@ -1,6 +1,7 @@
 //! A job's worlds: the ranks that it began with, and those of each spawn. Each rank has its own program.
 
 use cmde_protocol::Rank;
+use cmde_protocol::conduct::Signal;
 use cmde_protocol::control::Start;
 use cmde_protocol::job::{Application, Program};
 use cmde_protocol::pmi::World;
@@ -22,7 +23,7 @@ impl Job {
     }
 
     pub fn needs_a_slot(&self, rank: Rank) -> bool {
-        rank.0 < self.spec.ranks || !self.spec.oversubscribes
+        !self.spec.conduct.overlaps && (rank.0 < self.spec.ranks || !self.spec.oversubscribes)
     }
 
     pub fn ranks_in_slots(&self) -> impl Iterator<Item = &RankRecord> {
@@ -61,11 +62,18 @@ impl Job {
             serial,
             ranks: ranks.clone(),
             applications: applications.into(),
+            signals_before: record.signals.len(),
         });
         let noun = if count == 1 { "rank" } else { "ranks" };
         let message = format!("rank {parent} has spawned {noun} {}", Rank::list(ranks.map(Rank)));
         self.note_of_rank(now_ms, parent, EventKind::Spawned, message);
         first
+    }
+
+    /// The signals that the job has been sent since the rank was spawned.
+    pub fn signals_of(&self, rank: Rank) -> Vec<Signal> {
+        let spawn = self.record.spawns.iter().rfind(|spawn| spawn.ranks.contains(&rank.0));
+        self.record.signals[spawn.map_or(0, |spawn| spawn.signals_before)..].into()
     }
 
     /// Fills in the rank's world, and makes its own program the job's.

@@ -75,5 +75,8 @@ pub fn update(
         exit_code: record.exit_code(),
     };
     let hidden = stored.hidden.clone();
+    let step = step.map(|(script, ticket, serial)| {
+        (script, ticket, serial, record.step().map_or(0, |step| step.number))
+    });
     Some(Send::Update { link, job: follow.job, output, hidden, update, revision, step })
 }

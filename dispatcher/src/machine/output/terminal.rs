@@ -1,5 +1,7 @@
 //! The dispatcher's side of a job's terminal: output and exits in, standard input out.
 
+use std::collections::BTreeMap;
+
 use cmde_protocol::channel::{Entry, Reply, ReplyBody, Request, RequestBody, Source};
 use cmde_protocol::limits::{FRAGMENT_BYTES, WINDOW_BYTES};
 use cmde_protocol::output::Lengths;
@@ -10,33 +12,40 @@ use crate::records::Attempt;
 
 /// Input is kept until the job ends, for a new attempt.
 const INPUT_BYTES: u64 = 4 << 30;
-/// Fragments of input that are read before rank 0 asks for them.
+/// Fragments of input that are read before a rank asks for them.
 const INPUT_AHEAD: u64 = 8;
 
 /// What is forgotten with the dispatcher's process, and learnt again.
 #[derive(Default)]
 pub struct Terminal {
-    /// The terms of the primaries that output is read from, and input is sent to.
+    /// The term of the primary that output is read from.
     output_term: Option<Epoch>,
-    input_term: Option<Epoch>,
     credit_owed: u64,
     /// Bytes that are stored, and can be trimmed from the channel.
     untrimmed_bytes: u64,
     /// A follower holds output back until a savepoint releases it.
     is_held_by_a_follower: bool,
     is_blocked_on_input: bool,
-    input_wanted: u64,
-    input_sent: u64,
-    input_stable: u64,
+    feeds: BTreeMap<Rank, Feed>,
+}
+
+/// The input of one rank that has asked for it.
+#[derive(Default)]
+struct Feed {
+    term: Option<Epoch>,
+    wanted: u64,
+    sent: u64,
+    stable: u64,
 }
 
 impl Terminal {
-    pub fn want_input(&mut self, fragment: u64) {
-        self.input_wanted = self.input_wanted.max(fragment.saturating_add(INPUT_AHEAD));
+    pub fn want_input(&mut self, rank: Rank, fragment: u64) {
+        let wanted = &mut self.feeds.entry(rank).or_default().wanted;
+        *wanted = fragment.saturating_add(INPUT_AHEAD).max(*wanted);
     }
 
     pub fn input_wanted(&self) -> u64 {
-        self.input_wanted
+        self.feeds.values().map(|feed| feed.wanted).max().unwrap_or(0)
     }
 
     pub fn set_blocked_on_input(&mut self, is_blocked: bool) {
@@ -53,28 +62,28 @@ impl Terminal {
 
     /// Returns the source of the reply's `bytes`, if they are output.
     pub fn take_reply(&mut self, reply: Reply, bytes: usize) -> Option<Source> {
-        let is_of_output = reply.channel.owner == Owner::Terminal;
-        if Some(reply.term) != if is_of_output { self.output_term } else { self.input_term } {
-            return None;
-        }
-        match reply.body {
-            ReplyBody::Stable { source: Source::Input, next, .. } => {
-                (self.input_stable, self.input_sent) = (next, self.input_sent.max(next));
+        if let Owner::Rank(rank) = reply.channel.owner {
+            let feed = self.feeds.get_mut(&rank).filter(|feed| feed.term == Some(reply.term))?;
+            match reply.body {
+                ReplyBody::Stable { source: Source::Input, next, .. } => {
+                    (feed.stable, feed.sent) = (next, feed.sent.max(next))
+                }
+                ReplyBody::Gap(Source::Input) => feed.sent = feed.stable,
+                _ => {}
             }
-            ReplyBody::Gap(Source::Input) => self.input_sent = self.input_stable,
-            ReplyBody::Deliver { source: source @ Source::Output(..), .. } => {
-                self.credit_owed += bytes as u64;
-                self.untrimmed_bytes += bytes as u64;
-                return Some(source);
-            }
-            _ => {}
+        } else if let ReplyBody::Deliver { source: source @ Source::Output(..), .. } = reply.body
+            && Some(reply.term) == self.output_term
+        {
+            self.credit_owed += bytes as u64;
+            self.untrimmed_bytes += bytes as u64;
+            return Some(source);
         }
         None
     }
 
     /// Whether rank 0 waits for more than the `stored` fragments of input, and so for its user.
     pub fn awaits_input(&self, stored: u64) -> bool {
-        self.is_blocked_on_input && self.input_wanted >= stored + INPUT_AHEAD
+        self.is_blocked_on_input && self.input_wanted() >= stored + INPUT_AHEAD
     }
 }
 
@@ -87,11 +96,13 @@ impl Job {
 
     /// The link to a channel memory is up, and whatever was sent on an earlier one may be lost.
     pub fn note_connected(&mut self, server: ComponentId) {
-        let route = |owner| self.plan()?.route(owner);
-        let is_there = |owner| route(owner).is_some_and(|(primary, _)| primary == server);
-        let (has_input, has_output) = (is_there(Owner::Rank(Rank(0))), is_there(Owner::Terminal));
-        self.terminal.input_term.take_if(|_| has_input);
-        self.terminal.output_term.take_if(|_| has_output);
+        let Some(Attempt { plan, .. }) = self.record.current() else { return };
+        let is_there = |owner| plan.route(owner).is_some_and(|(primary, _)| primary == server);
+        self.terminal
+            .feeds
+            .iter_mut()
+            .for_each(|(rank, feed)| _ = feed.term.take_if(|_| is_there(Owner::Rank(*rank))));
+        self.terminal.output_term.take_if(|_| is_there(Owner::Terminal));
     }
 
     /// Moves past a fragment, unless it has been read before.
@@ -136,8 +147,7 @@ impl Job {
         let job = self.id();
         let reader_lags = self.has_a_lagging_reader();
         let Some(Attempt { plan, cursors, .. }) = self.record.current() else { return };
-        let (terminal, reader) = (&mut self.terminal, Owner::Rank(Rank(0)));
-        let (Some(output), Some(input)) = (plan.route(Owner::Terminal), plan.route(reader)) else {
+        let (terminal, Some(output)) = (&mut self.terminal, plan.route(Owner::Terminal)) else {
             return;
         };
         let mut request = |body| {
@@ -151,9 +161,7 @@ impl Job {
             (terminal.credit_owed, terminal.untrimmed_bytes) = (0, cursors.len() as u64);
             request(RequestBody::Subscribe(cursors.clone()));
         }
-        if terminal.input_term.replace(input.1) != Some(input.1) {
-            terminal.input_sent = terminal.input_stable;
-        }
+
         // Each tick trims all, so that a channel that is full is never left with what has been read.
         let least_bytes = if is_tick { 1 } else { WINDOW_BYTES / 16 };
         if terminal.untrimmed_bytes >= least_bytes {
@@ -163,13 +171,24 @@ impl Job {
         if terminal.credit_owed >= WINDOW_BYTES / 4 && !reader_lags {
             request(RequestBody::Credit(std::mem::take(&mut terminal.credit_owed)));
         }
-        let allowed = terminal.input_wanted.min(terminal.input_stable + INPUT_AHEAD);
-        let fragments = terminal.input_sent..self.record.input_end.next.min(allowed);
-        if !fragments.is_empty() {
-            terminal.input_sent = fragments.end;
-            let (server, term) = input;
-            let channel = ChannelId { attempt: plan.attempt, owner: reader };
-            ready.sends.push(Send::Input { server, channel, term, job, fragments });
+        for (&rank, feed) in &mut terminal.feeds {
+            let owner = Owner::Rank(rank);
+            let Some((server, term)) = plan.route(owner) else { continue };
+            if feed.term.replace(term) != Some(term) {
+                feed.sent = feed.stable;
+            }
+            let fragments = feed.sent
+                ..self.record.input_end.next.min(feed.wanted).min(feed.stable + INPUT_AHEAD);
+            if !fragments.is_empty() {
+                feed.sent = fragments.end;
+                ready.sends.push(Send::Input {
+                    server,
+                    channel: ChannelId { attempt: plan.attempt, owner },
+                    term,
+                    job,
+                    fragments,
+                });
+            }
         }
     }
 }

@@ -146,6 +146,7 @@ impl Transcripts {
             paths: names.map(|name| Path::new(&job.spec.directory).join(name).into()),
             bookmark,
             task,
+            appends: job.spec.conduct.appends,
             output: Vec::new(),
             next_offset: output.end,
             lease_from_ms: transcript.lease.filter(|(on, _)| *on == link).map(|(_, at_ms)| at_ms),

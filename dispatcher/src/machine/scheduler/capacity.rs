@@ -1,13 +1,15 @@
 //! The room that executors have, that jobs hold and ask for, and that is lacking.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::Path;
 
 use cmde_protocol::access::Abilities;
 use cmde_protocol::client::{Shape, Shortfall};
 use cmde_protocol::cpu::Features;
+use cmde_protocol::devices::{Device, Need};
 use cmde_protocol::job::{JobSpec, Resources};
+use cmde_protocol::limits::RANKS;
 use cmde_protocol::{ComponentId, JobId, Role};
 
 use super::{Backfill, Demand, Lease, Room, Rooms};
@@ -40,9 +42,14 @@ pub fn lacked_ability(executor: &MemberRecord, spec: &JobSpec) -> Option<&'stati
     }
 }
 
+fn ranks_for(need: &Need, devices: &[&Device]) -> u32 {
+    need.sets_among(devices).saturating_mul(need.ranks_to_a_set).min(RANKS)
+}
+
 /// How many ranks it needs room for.
 fn unfinished(job: &Job) -> u32 {
-    let all = job.spec.ntasks().max(job.ranks_in_slots().count() as u32);
+    let own = if job.spec.conduct.overlaps { 0 } else { job.spec.ntasks() };
+    let all = own.max(job.ranks_in_slots().count() as u32);
     all - job.ranks_in_slots().filter(|rank| rank.finished).count() as u32
 }
 
@@ -81,7 +88,46 @@ impl<'a> Capacity<'a> {
             each: Room::of_rank(spec),
             executors: self.members.up(Role::Executor).filter(is_fit).map(|one| one.id).collect(),
             time_ms: self.jobs[&id].time_left_ms(self.now_ms),
+            caps: spec.resources.devices.as_ref().filter(|_| spec.step_of.is_none()).map(|need| {
+                let cap = |one: &MemberRecord| {
+                    (one.id, ranks_for(need, &Vec::from_iter(&one.abilities.devices)))
+                };
+                self.members.up(Role::Executor).map(cap).collect()
+            }),
         }
+    }
+
+    /// Each executor's devices that no other job holds.
+    pub fn devices_for(&self, id: JobId) -> BTreeMap<ComponentId, Vec<&'a Device>> {
+        let all = self
+            .members
+            .up(Role::Executor)
+            .map(|one| (one.id, Vec::from_iter(&one.abilities.devices)));
+        let mut free = BTreeMap::from_iter(all);
+        for job in self.jobs.open().filter(|job| !job.record.devices.is_empty() && job.id() != id) {
+            for executor in BTreeSet::from_iter(job.placements()) {
+                free.entry(executor).and_modify(|free| {
+                    free.retain(|device| job.devices_on(executor).all(|held| held != *device))
+                });
+            }
+        }
+        free
+    }
+
+    /// The demand, with caps for the devices that it could have now beside those that it has.
+    pub fn with_free_devices(&self, id: JobId, mut demand: Demand) -> Demand {
+        let job = &self.jobs[&id];
+        if let Some((caps, need)) = demand.caps.as_mut().zip(job.spec.resources.devices.as_ref()) {
+            *caps = self
+                .devices_for(id)
+                .into_iter()
+                .map(|(executor, free)| (executor, ranks_for(need, &free)))
+                .collect();
+            job.placements().into_iter().for_each(|executor| {
+                _ = caps.entry(executor).and_modify(|cap| *cap = cap.saturating_sub(1))
+            });
+        }
+        demand
     }
 
     pub fn lease(&self, id: JobId) -> Lease {
@@ -122,6 +168,13 @@ impl<'a> Capacity<'a> {
             )
         } else if !labels.is_empty() && demand.executors.is_empty() {
             format!("no executor is labelled {}", labels.join(" and "))
+        } else if let Some(need) = &resources.devices {
+            let sets = need.sets_for(ranks);
+            format!(
+                "it needs {need} with {} slots, {sets} times, and {place} has room for {}",
+                cores * need.ranks_to_a_set,
+                placements / need.ranks_to_a_set.max(1)
+            )
         } else if let Some(bytes) = resources.memory_bytes {
             let mib = (bytes / u64::from(ranks.max(1))) >> 20;
             format!(
@@ -209,6 +262,15 @@ impl<'a> Capacity<'a> {
         for (id, mut demand) in self.waiting() {
             if is_labelled(&self.jobs[&id].spec.resources, &shape.labels) {
                 demand.executors.extend(&unborn);
+                if let Some((caps, need)) =
+                    demand.caps.as_mut().zip(self.jobs[&id].spec.resources.devices.as_ref())
+                {
+                    caps.extend(
+                        unborn
+                            .iter()
+                            .map(|&one| (one, ranks_for(need, &Vec::from_iter(&shape.devices)))),
+                    );
+                }
                 too_large = too_large.or((!empty.fits(&demand)).then_some(id));
             }
             // In this order, so that each new one is filled before the next.

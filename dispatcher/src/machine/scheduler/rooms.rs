@@ -41,6 +41,8 @@ pub struct Demand {
     pub executors: Vec<ComponentId>,
     /// What is left of its time limit.
     pub time_ms: Option<u64>,
+    /// If it needs devices: for how many ranks each executor has them.
+    pub caps: Option<BTreeMap<ComponentId, u32>>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -69,9 +71,26 @@ impl Rooms {
     }
 
     /// The executors that have room for any of its ranks, and for how many.
-    pub fn vacancies(&self, demand: &Demand) -> impl Iterator<Item = (ComponentId, u32)> {
-        let placements = |id: &ComponentId| Some((*id, self.0.get(id)?.placements(demand.each)));
+    pub fn vacancies<'a>(
+        &'a self,
+        demand: &'a Demand,
+    ) -> impl Iterator<Item = (ComponentId, u32)> + 'a {
+        let cap = |id: &ComponentId| {
+            demand.caps.as_ref().map_or(u32::MAX, |caps| caps.get(id).copied().unwrap_or(0))
+        };
+        let placements = move |id: &ComponentId| {
+            Some((*id, self.0.get(id)?.placements(demand.each).min(cap(id))))
+        };
         demand.executors.iter().filter_map(placements).filter(|(_, placements)| *placements > 0)
+    }
+
+    /// Leaves no more room than the demand has devices for, so that it can be taken rank by rank.
+    pub fn cap(&mut self, demand: &Demand) {
+        for (executor, &cap) in demand.caps.iter().flatten() {
+            self.0
+                .entry(*executor)
+                .and_modify(|room| room.cores = room.cores.min(i64::from(cap) * demand.each.cores));
+        }
     }
 
     pub fn placements(&self, demand: &Demand) -> u32 {

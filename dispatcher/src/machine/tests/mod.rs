@@ -170,7 +170,10 @@ impl Bench {
         let output =
             [self.seen.printed.get(&incarnation).copied().unwrap_or_default(), Position::default()];
         let (exit, usage) = (Exit::Code(code), Default::default());
-        self.write(incarnation, &Record::Exit { exit, finalized: true, usage, output });
+        self.write(
+            incarnation,
+            &Record::Exit { exit, finalized: true, is_outlived: false, usage, output },
+        );
     }
 
     fn output(&self) -> String {

@@ -186,7 +186,9 @@ fn an_array_keeps_to_its_throttle_and_decides_its_dependents() {
 #[test]
 fn work_that_a_fault_takes_does_not_count_against_the_time_limit() {
     let mut bench = Bench::with_slots(1);
-    let id = bench.queue(spec(1, Some(10)));
+    let mut limited = spec(1, Some(10));
+    limited.terms.grace_ms = Some(0);
+    let id = bench.queue(limited);
     let begin = |bench: &mut Bench| {
         let started = RankReport::Started { pid: 7, image: None, replayed: 0 };
         bench.report(EXECUTOR, Report::Rank(bench.incarnation_of(id), started));

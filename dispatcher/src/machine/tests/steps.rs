@@ -39,8 +39,7 @@ impl Bench {
             input: Vec::new(),
         };
         let (ticket, command) = (Ticket(ticket), Some(Box::new(command)));
-        let question =
-            Question { ticket, serial: 1, command, output: 0, event: 0, gives_up: false };
+        let question = Question { command, ..Question::first(ticket) };
         self.report(EXECUTOR, Report::Rank(incarnation(1, 0, number), RankReport::Step(question)));
     }
 

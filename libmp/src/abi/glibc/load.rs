@@ -4,13 +4,14 @@ use std::cell::Cell;
 use std::mem::ManuallyDrop;
 
 use crate::mpi::runtime;
-use crate::sys::{arena, container, control_page};
+use crate::sys::{arena, container, control_page, launchers};
 
 #[cfg_attr(cmde_exports, used, unsafe(link_section = ".init_array"))]
 #[allow(dead_code)]
 static LOAD: extern "C" fn() = load;
 
 extern "C" fn load() {
+    launchers::give_way();
     control_page::control_page();
     let _ = container::note_launch();
     // SAFETY: the handlers are functions of this library, which stays loaded.

@@ -13,22 +13,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use cmde_protocol::job::PRIVATE_DIRECTORY_VARIABLE;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::knowledge::{Description, Knowledge, Stamp};
+use super::storage::{Run, Storage, error_of};
 use crate::mpi::error::zeroed;
-use crate::mpi::{Class, Error, Mpi, Result};
+use crate::mpi::{Mpi, Result};
 use crate::sys::system;
-
-/// ROMIO takes these before a name, to choose its driver.
-const DRIVERS: [&str; 6] = ["ufs:", "nfs:", "lustre:", "gpfs:", "xfs:", "panfs:"];
 
 /// Among the numbers of errors: the name no longer leads to the file that was opened.
 const REPLACED: u8 = u8::MAX;
-
-/// A place in the file, and a length.
-pub type Run = (u64, usize);
 
 pub struct Disk {
     mpi: Mpi,
@@ -51,44 +45,8 @@ enum FileCall {
 }
 
 impl Disk {
-    pub fn new(mpi: Mpi, name: &[u8], may_change: bool) -> Result<Self> {
-        let name =
-            DRIVERS.iter().find_map(|driver| name.strip_prefix(driver.as_bytes())).unwrap_or(name);
-        let unnamed = |error| error!(BadFile, "\"{}\" names no file: {error}", name.escape_ascii());
-        let path = std::path::absolute(std::ffi::OsStr::from_bytes(name)).map_err(unnamed)?;
-        if may_change {
-            // A replay leaves writes out, and a restore takes such a directory back.
-            let private = std::env::var_os(PRIVATE_DIRECTORY_VARIABLE).map(PathBuf::from);
-            let is_in = |private: PathBuf| {
-                path.starts_with(&private)
-                    || private.canonicalize().is_ok_and(|real| path.starts_with(real))
-            };
-            ensure!(
-                !private.is_some_and(is_in),
-                Unsupported,
-                "MPI-IO cannot write in a rank's private directory: submit the job with `--files shared`"
-            );
-        }
-        Ok(Self { mpi, path, is_open: false.into(), known: Knowledge::new(may_change).into() })
-    }
-
-    pub fn error(&self, number: i32) -> Error {
-        let error = io::Error::from_raw_os_error(number);
-        let class = match error.kind() {
-            ErrorKind::NotFound => Class::NoSuchFile,
-            ErrorKind::AlreadyExists => Class::FileExists,
-            ErrorKind::PermissionDenied => Class::Access,
-            ErrorKind::ReadOnlyFilesystem => Class::ReadOnly,
-            ErrorKind::StorageFull => Class::NoSpace,
-            ErrorKind::QuotaExceeded => Class::Quota,
-            ErrorKind::ResourceBusy | ErrorKind::ExecutableFileBusy => Class::FileInUse,
-            ErrorKind::InvalidFilename | ErrorKind::IsADirectory | ErrorKind::NotADirectory => {
-                Class::BadFile
-            }
-            ErrorKind::OutOfMemory => Class::NoMemory,
-            _ => Class::Io,
-        };
-        Error::new(class, format!("{}: {error}", self.path.display()))
+    pub fn new(mpi: Mpi, path: PathBuf, may_change: bool) -> Self {
+        Self { mpi, path, is_open: false.into(), known: Knowledge::new(may_change).into() }
     }
 
     /// Returns what `act` did, now or in an earlier incarnation, and whether it was now.
@@ -159,7 +117,7 @@ impl Disk {
                 let path = self.path.display();
                 fail!(Io, "{path} has been removed or renamed while it is open: close it first")
             }
-            Some(number @ 1..) => Err(self.error(number.into())),
+            Some(number @ 1..) => Err(error_of(&self.path, number.into())),
             _ => Ok((outcome, is_live)),
         }
     }
@@ -177,34 +135,9 @@ impl Disk {
             Ok(vec![fs::symlink_metadata(&self.path).is_ok().into()])
         })?;
         if exists != [u8::from(wanted)] {
-            return Err(self.error(if wanted { libc::ENOENT } else { libc::EEXIST }));
+            return Err(error_of(&self.path, if wanted { libc::ENOENT } else { libc::EEXIST }));
         }
         Ok(move || is_live && self.mpi.endpoint().incarnations == incarnation)
-    }
-
-    /// Looks first, and logs that, so that an incarnation which follows one that died just after creating
-    /// the file does not take it for another's.
-    pub fn create(&self, is_exclusive: bool) -> Result {
-        let is_first_try = is_exclusive.then(|| self.check_exists(false)).transpose()?;
-        if is_exclusive {
-            self.mpi.endpoint().await_causes();
-        }
-        let must_be_new = is_first_try.is_some_and(|is_first_try| is_first_try());
-        let mut options = OpenOptions::new();
-        options.write(true).create(true).truncate(false).create_new(must_be_new);
-        let create = || options.open(&self.path).map(|_| Vec::new());
-        self.observe(FileCall::Create, &[], create).map(drop)
-    }
-
-    /// Looks first, and logs that, so that an incarnation which follows one that died just after deleting
-    /// the file does not report it missing.
-    pub fn delete(&self) -> Result {
-        self.check_exists(true).map(drop)?;
-        let delete = || match fs::remove_file(&self.path) {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
-            _ => Ok(Vec::new()),
-        };
-        self.observe(FileCall::Delete, &[], delete).map(drop)
     }
 
     /// As [`Self::open`], for one read or write.
@@ -233,9 +166,36 @@ impl Disk {
         };
         Err(io::Error::from_raw_os_error(number))
     }
+}
+
+impl Storage for Disk {
+    /// Looks first, and logs that, so that an incarnation which follows one that died just after creating
+    /// the file does not take it for another's.
+    fn create(&self, is_exclusive: bool) -> Result {
+        let is_first_try = is_exclusive.then(|| self.check_exists(false)).transpose()?;
+        if is_exclusive {
+            self.mpi.endpoint().await_causes();
+        }
+        let must_be_new = is_first_try.is_some_and(|is_first_try| is_first_try());
+        let mut options = OpenOptions::new();
+        options.write(true).create(true).truncate(false).create_new(must_be_new);
+        let create = || options.open(&self.path).map(|_| Vec::new());
+        self.observe(FileCall::Create, &[], create).map(drop)
+    }
+
+    /// Looks first, and logs that, so that an incarnation which follows one that died just after deleting
+    /// the file does not report it missing.
+    fn delete(&self) -> Result {
+        self.check_exists(true).map(drop)?;
+        let delete = || match fs::remove_file(&self.path) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+            _ => Ok(Vec::new()),
+        };
+        self.observe(FileCall::Delete, &[], delete).map(drop)
+    }
 
     /// Checks that the file can be used in this way, and returns its size.
-    pub fn begin(&self, reads: bool, writes: bool) -> Result<u64> {
+    fn begin(&self, reads: bool, writes: bool) -> Result<u64> {
         let look = || {
             let (file, _) = self.open(reads, writes)?;
             let description = self.known.borrow_mut().describe(&file, &file.metadata()?);
@@ -250,7 +210,7 @@ impl Disk {
         Ok(size)
     }
 
-    pub fn size(&self) -> Result<u64> {
+    fn size(&self) -> Result<u64> {
         let size = || {
             let (_, len) = self.open(true, false).or_else(|_| self.open(false, true))?;
             Ok(len.to_ne_bytes().into())
@@ -258,7 +218,7 @@ impl Disk {
         Ok(bytemuck::pod_read_unaligned(&self.observe(FileCall::Size, &[], size)?.0))
     }
 
-    pub fn resize(&self, size: u64, may_shrink: bool) -> Result {
+    fn resize(&self, size: u64, may_shrink: bool) -> Result {
         let resize = || {
             let (file, len) = self.open(false, true)?;
             if may_shrink || len < size {
@@ -273,7 +233,7 @@ impl Disk {
     }
 
     /// Reads the runs, and stops short at the end of the file.
-    pub fn read(&self, runs: &[Run], is_atomic: bool) -> Result<Vec<u8>> {
+    fn read(&self, runs: &[Run], is_atomic: bool) -> Result<Vec<u8>> {
         let read = || {
             let ((file, _), mut done) = (self.open_for_access(false)?, 0);
             if is_atomic {
@@ -301,7 +261,7 @@ impl Disk {
         Ok(self.observe(FileCall::Read, runs, read)?.0)
     }
 
-    pub fn write(&self, runs: &[Run], data: &[u8], is_atomic: bool) -> Result {
+    fn write(&self, runs: &[Run], data: &[u8], is_atomic: bool) -> Result {
         let mut bytes = data;
         let write = || {
             let (file, file_len) = self.open_for_access(true)?;
@@ -329,7 +289,7 @@ impl Disk {
         self.observe_with(data, FileCall::Write, runs, write).map(drop)
     }
 
-    pub fn sync(&self) -> Result {
+    fn sync(&self) -> Result {
         let sync = || self.open(false, true)?.0.sync_all().map(|()| Vec::new());
         self.observe(FileCall::Sync, &[], sync).map(drop)
     }

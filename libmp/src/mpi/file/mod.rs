@@ -1,20 +1,24 @@
-//! MPI-IO, on a file system that all ranks share. An `access` goes through its rank's `view` to
-//! the `disk`, where it is logged.
+//! MPI-IO. An `access` goes through its rank's `view` to the file's `storage`.
 
 pub mod access;
 mod disk;
+pub mod home;
 mod knowledge;
 pub mod mode;
 mod pass;
 pub mod representation;
+mod storage;
 mod view;
 
 use std::cell::{Cell, RefCell};
+use std::path::Path;
 use std::rc::Rc;
 
 use disk::Disk;
 use view::View;
 
+use self::home::Home;
+use self::storage::Storage;
 use crate::mpi::communicator::founding;
 use crate::mpi::environment::errhandler::{self, Errhandler};
 use crate::mpi::error::Code;
@@ -29,7 +33,7 @@ use crate::mpi::{
 
 pub struct File {
     pub comm: Shared<Communicator>,
-    disk: Disk,
+    disk: Box<dyn Storage>,
     pub mode: Mode,
     view: RefCell<Rc<View>>,
     /// This rank's own pointer, in elementary types as the shared pointer is.
@@ -96,6 +100,30 @@ fn by_first(mpi: Mpi, comm: &Communicator, act: impl FnOnce() -> Result<i64>) ->
     Ok(agree(mpi, comm, if comm.rank == 0 { act() } else { Ok(0) })?[0])
 }
 
+/// Collective.
+fn storage_of(
+    mpi: Mpi,
+    comm: &Communicator,
+    path: &Path,
+    writes: bool,
+) -> Result<Box<dyn Storage>> {
+    if !storage::is_private(path) {
+        return Ok(Box::new(Disk::new(mpi, path.into(), writes)));
+    }
+    let home = Home::new(mpi, path.into());
+    // An input that is only read is read from each rank's own copy.
+    let sizes = agree(mpi, comm, Ok(home.own_size().map_or(-1, |size| size as i64)))?;
+    let are_alike = |marks: &[i64]| marks.iter().all(|mark| *mark == marks[0]);
+    let are_copies = !writes
+        && comm.size() > 1
+        && are_alike(&sizes)
+        && are_alike(&agree(mpi, comm, home.own_hash())?);
+    let is_away = comm.rank > 0 && !are_copies;
+    let moved = is_away.then(|| home.move_to(comm.local.members[0], comm.number.get(), writes));
+    agree(mpi, comm, moved.transpose().map(|_| 0))?;
+    Ok(Box::new(home))
+}
+
 pub fn open(
     mpi: Mpi,
     parent: &Shared<Communicator>,
@@ -105,11 +133,11 @@ pub fn open(
 ) -> Result<Shared<File>> {
     parent.check_intra()?;
     let comm = founding::private_copy(mpi, parent)?;
-    let checked = Mode::check(mode)
-        .and_then(|mode| Ok((mode, Disk::new(mpi, name, !mode.has(Flag::ReadOnly))?)));
+    let checked = Mode::check(mode).and_then(|mode| Ok((mode, storage::path_of(name)?)));
     let bits = checked.as_ref().map(|(mode, _)| mode.bits()).map_err(Error::clone);
     agree_on_same(mpi, &comm, bits, "modes")?;
-    let (mode, disk) = checked?;
+    let (mode, path) = checked?;
+    let disk = storage_of(mpi, &comm, &path, !mode.has(Flag::ReadOnly))?;
     if mode.has(Flag::Create) {
         by_first(mpi, &comm, || disk.create(mode.has(Flag::Exclusive)).map(|()| 0))?;
     }
@@ -118,6 +146,7 @@ pub fn open(
     let (start, shared) =
         (if mode.has(Flag::Append) { size } else { 0 }, Rc::new(Exposure::default()));
     shared.counter.set(start);
+    shared.file.get_or_init(|| path);
     if comm.rank == 0 && comm.size() > 1 {
         target::expose(mpi, comm.number.get(), Some(shared.clone()));
     }
@@ -148,7 +177,12 @@ pub fn close(mpi: Mpi, id: Id<File>) -> Result<Id<File>> {
 }
 
 pub fn delete(mpi: Mpi, name: &[u8]) -> Result {
-    Disk::new(mpi, name, true)?.delete()
+    let path = storage::path_of(name)?;
+    if storage::is_private(&path) {
+        Home::new(mpi, path).delete()
+    } else {
+        Disk::new(mpi, path, true).delete()
+    }
 }
 
 impl File {

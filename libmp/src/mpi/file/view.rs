@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::disk::Run;
 use super::representation::{self, Representation};
+use super::storage::Run;
 use crate::mpi::datatype::layout::{Layout, within_reach};
 use crate::mpi::datatype::named::Named;
 use crate::mpi::error::not_negative;

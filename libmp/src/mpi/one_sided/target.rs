@@ -1,8 +1,9 @@
 //! What a rank exposes, and the commands by which others reach it. Serving one is a logged step, and
 //! is done whole before the next, which makes every access atomic.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use bytemuck::{Pod, Zeroable};
@@ -15,6 +16,7 @@ use crate::engine::{ArrivalId, Pattern, RequestId};
 use crate::mpi::communicator::WORLD;
 use crate::mpi::datatype::named::NAMED;
 use crate::mpi::endpoint::{Destination, Route};
+use crate::mpi::file::home;
 use crate::mpi::operation::Operator;
 use crate::mpi::operation::kernels::Predefined;
 use crate::mpi::progress;
@@ -59,6 +61,10 @@ pub const UNLOCK: u16 = 6;
 pub const COMPLETE: u16 = 7;
 /// Adds `amount` to the counter. The answer is what it was before.
 pub const ADVANCE: u16 = 8;
+/// For a file that has its home here.
+pub const FILE_SIZE: u16 = 9;
+pub const FILE_READ: u16 = 10;
+pub const FILE_WRITE: u16 = 11;
 
 #[derive(Default)]
 pub struct Exposure {
@@ -66,6 +72,7 @@ pub struct Exposure {
     regions: RefCell<BTreeMap<i64, (Address, usize)>>,
     /// A file's shared pointer.
     pub counter: Cell<i64>,
+    pub file: OnceCell<PathBuf>,
     lock: RefCell<Lock>,
     /// The ranks that have reached outside the regions, and have not been told.
     refused: RefCell<BTreeSet<Rank>>,
@@ -225,6 +232,11 @@ impl Exposure {
             ADVANCE => {
                 self.counter.replace(self.counter.get() + command.amount).to_ne_bytes().into()
             }
+            FILE_SIZE | FILE_READ | FILE_WRITE => home::serve(
+                self.file.get().expect("only a file is asked so"),
+                &command,
+                &message[size_of::<Command>()..],
+            ),
             ACCESS | SWAP_IF_EQUAL => {
                 self.access(&command, &message[size_of::<Command>()..]).unwrap_or_else(|| {
                     self.refused.borrow_mut().extend((command.wants_answer == 0).then_some(origin));
