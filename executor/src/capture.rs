@@ -114,6 +114,7 @@ impl Supervisor {
             chance: taking.chance,
             has_first_library: watched.has_first_library,
             signals: taking.supervisor.signals.given,
+            last_submitted: taking.supervisor.submissions.last,
             devices: taking.supervisor.start.devices.clone(),
         })))
     }

@@ -27,6 +27,7 @@ pub mod rank;
 mod shell;
 mod signals;
 mod step_channel;
+mod submissions;
 mod supervisor;
 mod transcript;
 mod watcher;

@@ -21,7 +21,7 @@ use cmde_protocol::control::Report;
 use cmde_protocol::job::Route;
 use cmde_protocol::limits::RANKS_BEYOND_SLOTS;
 use cmde_protocol::path::{Call, Contact, Grant};
-use cmde_protocol::step::{Answer, Question};
+use cmde_protocol::step::{Answer, Errand, Question};
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{AttemptId, ComponentId, Frame, ImageId, Incarnation, Transport};
 use cmde_snapshot::Lent;
@@ -206,6 +206,7 @@ impl Platform for Linux {
             known_files: Default::default(),
             signals: Signals::new(start),
             parcels: Default::default(),
+            submissions: Default::default(),
         };
         let (supervisor, thread) = supervisor.spawn(fetched, given)?;
         Ok(Some(Attached {
@@ -386,6 +387,10 @@ impl Process for Attached {
             .extract_if(.., |question| self.has_private_directory && question.command.is_some())
         {
             let _ = self.supervisor.send(Command::PackStep(Box::new(first), answers.clone()));
+        }
+        let is_of_queue = |one: &mut Question| matches!(one.more.errand, Some(Errand::Queue(_)));
+        for question in questions.extract_if(.., is_of_queue) {
+            let _ = self.supervisor.send(Command::AskOfQueue(Box::new(question)));
         }
         Some(questions)
     }

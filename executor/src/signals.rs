@@ -15,17 +15,23 @@ pub struct Signals {
     pub sent: Vec<Signal>,
     /// How many of them the processes have had. An image carries it over.
     pub given: usize,
-    /// So many may find the rank short of where it was when they were sent. In a replay, that is all.
+    /// So many may find the rank short of where it was when they were sent. In a replay, all may.
     inherited: usize,
+    is_a_replay: bool,
     began: Instant,
     given_at: Option<Instant>,
 }
 
 impl Signals {
     pub fn new(start: &Start) -> Self {
-        let inherited =
-            if start.incarnation.number.0 > 1 { usize::MAX } else { start.signals.len() };
-        Self { sent: Vec::new(), given: 0, inherited, began: Instant::now(), given_at: None }
+        Self {
+            sent: Vec::new(),
+            given: 0,
+            inherited: start.signals.len(),
+            is_a_replay: start.incarnation.number.0 > 1,
+            began: Instant::now(),
+            given_at: None,
+        }
     }
 
     pub fn are_owed(&self) -> bool {
@@ -36,8 +42,8 @@ impl Signals {
     pub fn give(&mut self, processes: &ProcessTree) -> bool {
         let (is_ending, mut has_given) = (self.sent.iter().any(|signal| signal.is_last), false);
         while let Some(&Signal { number, reach, is_last, .. }) = self.sent.get(self.given) {
-            let may_wait =
-                self.given < self.inherited && !is_ending && self.began.elapsed() < PATIENCE;
+            let may_be_early = self.is_a_replay || self.given < self.inherited;
+            let may_wait = may_be_early && !is_ending && self.began.elapsed() < PATIENCE;
             if reach != Reach::Steps {
                 // Two of a kind that come at once count as one.
                 let is_too_soon = !is_ending && self.given_at.is_some_and(|at| at.elapsed() < GAP);

@@ -32,6 +32,7 @@ use crate::linux::Handle;
 use crate::process::{Notice, Occasion};
 use crate::signals::Signals;
 use crate::step_channel::Answers;
+use crate::submissions::Submissions;
 use crate::watcher::{Chance, FileCalls, Watcher, notice_of};
 use crate::windows::Windows;
 use crate::workspace::Parcels;
@@ -84,6 +85,8 @@ pub enum Command {
     NoteStep(Ticket),
     /// A step's first question, which has yet to be given the script's private directory.
     PackStep(Box<Question>, Answers),
+    /// A question about the queue, which has yet to be told how far the script's submissions have got.
+    AskOfQueue(Box<Question>),
     Signal(Vec<Signal>),
     /// The journal must know of a step's end before the script does.
     EndStep(Box<Answer>, Answers),
@@ -111,6 +114,7 @@ pub struct Supervisor {
     pub windows: Arc<Windows>,
     pub signals: Signals,
     pub parcels: Parcels,
+    pub submissions: Submissions,
 }
 
 /// What follows a rank's system calls, for as long as it has processes.
@@ -204,7 +208,7 @@ impl Supervisor {
         };
         let (mut measure_at, mut peak_bytes) = (Instant::now() + period, 0);
         let (mut disk_at, mut input_at) = (Instant::now(), Instant::now() + INPUT_PERIOD);
-        let (mut awaits_input, mut catching_up) = (false, None);
+        let (mut awaits_input, mut catching_up, mut failure) = (false, None, None);
         let is_final = loop {
             if measure_at <= Instant::now() {
                 let usage = processes.usage();
@@ -260,7 +264,12 @@ impl Supervisor {
                 Ok(Command::Vet) => {
                     self.notices.send(Notice::Vetted(processes.could_be_captured()))
                 }
+                Ok(Command::AskOfQueue(mut question)) => {
+                    question.more.last_submitted = self.submissions.last;
+                    self.notices.send(Notice::Asked(question));
+                }
                 Ok(Command::NoteStep(ticket)) => {
+                    self.submissions.note_question(ticket);
                     let noted =
                         watched.journal.record(false, |recorder| recorder.note_step(ticket.0));
                     noted.map_err(|halt| self.halted(halt))?;
@@ -268,7 +277,11 @@ impl Supervisor {
                 Ok(Command::PackStep(question, answers)) => self.pack_step(question, &answers),
                 Ok(Command::EndStep(answer, answers)) => {
                     watched.journal.note_end_of_step(answer.ticket);
-                    self.unpack_step(*answer, &answers);
+                    self.submissions.note_answer(&answer);
+                    failure = self.unpack_step(*answer, &answers).err();
+                    if failure.is_some() {
+                        break true;
+                    }
                 }
                 Ok(Command::Signal(sent)) => self.signals.sent = sent,
                 Ok(Command::StageOut) => {
@@ -289,6 +302,9 @@ impl Supervisor {
         finished.map_err(|halt| self.halted(halt))?;
         if is_final || exit != Exit::Signal(nix::libc::SIGKILL) {
             self.deliver_last_outputs(commands)?;
+        }
+        if let Some(cause) = failure {
+            return Err(Notice::Failed(cause));
         }
         let usage = processes.usage();
         Ok(Notice::Ended(exit, Usage { peak_bytes: peak_bytes.max(usage.peak_bytes), ..usage }))
@@ -491,7 +507,7 @@ impl Supervisor {
         if manifest.devices != self.start.devices {
             return Err(Notice::UnusableImage("it had been given other devices".into()));
         }
-        self.signals.given = manifest.signals;
+        (self.signals.given, self.submissions.last) = (manifest.signals, manifest.last_submitted);
         self.start.cpu = self.start.cpu | manifest.cpu;
         let (setting, watched) = self.watch(Some(&manifest), &mut given)?;
         if let (Some(tree), Some(directory)) =

@@ -246,3 +246,18 @@ fn a_script_fails_if_the_output_of_a_step_that_it_needs_again_is_lost() {
     cluster.run("local start cluster").output();
     script.wait().assert_failed(125, "has lost some of the output");
 }
+
+#[test]
+fn a_replayed_script_does_not_cancel_the_job_that_it_has_yet_to_submit_again() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "--executors 1");
+    // With a socket it has no image, and so replays from its start.
+    let code = "#!/bin/bash\nexec 9<> /dev/udp/127.0.0.1/9\nscancel -n next; sbatch -H -J next --wrap true > /dev/null; squeue -h -n next -o %j; until [ -e go ]; do sleep 0.02; done";
+    scratch.write("job.sh", code);
+    let script = cluster.submit("job.sh", &[]);
+    script.await_output("next");
+    script.kill_rank(0);
+    scratch.go();
+    assert_eq!(script.output(), "next\n");
+    assert_eq!(cluster.job(2).status().exit_code, None);
+}

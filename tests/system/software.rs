@@ -39,16 +39,37 @@ srun sh -c 'cat in named m*/* > out/$SLURM_PROCID; rm in'; ls; cat out/* > all; 
 }
 
 #[test]
-fn a_steps_files_come_back_in_place_and_overwrite_no_other_change() {
+fn a_steps_files_come_back_in_place_and_a_conflict_fails_the_job() {
     let scratch = Scratch::new();
     let cluster = Cluster::start(&scratch, "--executors 1");
     let code = r#"exec 3>> log; srun sh -c 'echo step >> log'; echo script >&3
 srun sh -c "echo step > both; echo begun; until [ -e $1 ]; do sleep 0.02; done" | { read begun; echo script > both; : > $1; }"#;
     scratch.write("job.sh", code);
     let script = cluster.submit("--files private job.sh", &[scratch.path("go").to_str().unwrap()]);
-    script.output();
+    script.wait().assert_failed(125, "has changed both in one private directory");
     assert_eq!(
         ["log", "both", "both.3"].map(|name| scratch.read(name)),
         ["step\nscript\n", "script\n", "step\n"]
     );
+}
+
+#[test]
+fn ranks_of_a_step_may_differ_only_in_their_temporary_files() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "--executors 2");
+    let code = "srun sh -c 'echo $SLURM_PROCID > $TMPDIR/own; echo alike > same'; cat same; srun sh -c 'echo $SLURM_PROCID >> all'; echo on";
+    let script = cluster.submit("--files private -n 2 --wrap", &[code]);
+    script.wait().assert_failed(125, "has changed all in one private directory");
+    assert_eq!(script.logs().stdout, "alike\n");
+    assert_eq!(["all", "all.3.1"].map(|name| scratch.read(name)), ["0\n", "1\n"]);
+}
+
+#[test]
+fn mpi_io_reads_what_the_first_rank_has_written_and_refuses_what_another_has() {
+    let scratch = Scratch::with_program("tests/programs/rewritten.c");
+    let cluster = Cluster::start(&scratch, "--executors 2");
+    scratch.write("data", "old");
+    cluster.run("run --files private -n 2 ./rewritten data 1").assert_failed(125, "does not see");
+    scratch.write("data", "old");
+    assert_eq!(cluster.run("run --files private -n 2 ./rewritten data 0").output(), "new\nnew\n");
 }

@@ -35,6 +35,9 @@ pub enum Kind {
 /// Begins the name of a rank's copy of a file that MPI-IO has since changed at another rank.
 pub const STALE: &str = ".cmde-stale-";
 
+/// The time of change, in seconds, that an input has until its rank changes it.
+pub const AS_GIVEN_S: u64 = 1_000_000_000;
+
 impl File {
     pub fn without_contents(path: OsString, kind: Kind) -> Self {
         Self { path, is_executable: false, bytes: 0, chunks: Vec::new(), kind }
@@ -88,6 +91,8 @@ pub enum Request {
         of: JobId,
         after: Option<(JobId, Rank)>,
     },
+    /// The files that a job began with.
+    Inputs(JobId),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -98,5 +103,6 @@ pub enum Reply {
     Chunk,
     Absent,
     Deliveries(Vec<Delivery>),
+    Inputs(Vec<File>),
     Failed(String),
 }

@@ -84,6 +84,8 @@ pub struct More {
     pub signals: Vec<i32>,
     /// In place of a command.
     pub errand: Option<Errand>,
+    /// From the executor: the number of the last job that the script, in its present memory, has submitted.
+    pub last_submitted: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

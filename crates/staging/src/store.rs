@@ -144,6 +144,13 @@ impl StagingStore {
         sound.map(|()| deliveries).map_err(Error::Refused)
     }
 
+    pub async fn inputs(&mut self, of: JobId) -> Result<Vec<File>, Error> {
+        match self.call(Request::Inputs(of), Bytes::new()).await? {
+            (Reply::Inputs(files), _) => Ok(files),
+            _ => Err(strange()),
+        }
+    }
+
     async fn chunk(&mut self, hash: ChunkHash, of: &File) -> Result<Bytes, Error> {
         if let Some(chunk) = self.cache.as_ref().and_then(|cache| cache.get(hash)) {
             return Ok(chunk);

@@ -82,6 +82,10 @@ impl Database {
             Request::Deliveries { of, after } => {
                 Reply::Deliveries(self.deliveries(of, after)?).into()
             }
+            Request::Inputs(job) => {
+                let inputs = self.spec(job)?.and_then(|(spec, _)| spec.inputs);
+                Reply::Inputs(inputs.unwrap_or_default()).into()
+            }
         })
     }
 

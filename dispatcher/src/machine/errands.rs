@@ -8,6 +8,7 @@ use cmde_protocol::{JobId, Role, codec, journal};
 
 use super::job::Job;
 use super::{Dispatcher, no_such_job};
+use crate::records::JobRecord;
 
 impl Dispatcher {
     pub(super) fn run_errand(
@@ -15,6 +16,7 @@ impl Dispatcher {
         script: JobId,
         Ticket(ticket): Ticket,
         errand: Errand,
+        last_submitted: u64,
     ) -> Result<Update, String> {
         let own = self.jobs[&script].spec.clone();
         if own.script().is_none() {
@@ -26,7 +28,12 @@ impl Dispatcher {
         };
         let answer = match errand {
             Errand::Queue(also) => {
-                codec::encode(&self.queue_of(&own.account, also.and_then(|id| owned(id).ok())))
+                let also = also.and_then(|id| owned(id).ok());
+                let mut queue = self.queue_of(&own.account, also);
+                let future = self.first_to_submit_again(script, last_submitted).unwrap_or(u64::MAX);
+                let is_asked_for = |id: JobId| also.is_some_and(|also| also.number == id.number);
+                queue.jobs.retain(|job| job.id.number < future || is_asked_for(job.id));
+                codec::encode(&queue)
             }
             // A volunteer's machine must not be able to run what it likes in the user's name.
             _ if own.inputs.is_some() => {
@@ -55,7 +62,9 @@ impl Dispatcher {
                     inputs: None,
                     ..*spec
                 };
-                codec::encode(&self.submit(spec, ticket, None).map_err(|refusal| refusal.message)?)
+                let id = self.submit(spec, ticket, None).map_err(|refusal| refusal.message)?;
+                self.jobs.get_mut(&id).into_iter().for_each(|job| job.edit().submitted_by = Some(script));
+                codec::encode(&id)
             }
             Errand::Signal(id, signal) => {
                 self.handle_signal(owned(id)?, signal).map(|()| Vec::new())?
@@ -75,6 +84,16 @@ impl Dispatcher {
             input_wanted: 0,
             exit_code: Some(0),
         })
+    }
+
+    /// The first job that an earlier incarnation of the script has submitted, and the present one has yet to.
+    /// That and all later jobs are in the script's future, so its `scancel --name` must not find them.
+    fn first_to_submit_again(&self, script: JobId, last_submitted: u64) -> Option<u64> {
+        let newest_first = self.jobs.open().rev().map(|job| &*job.record);
+        let is_later = |record: &&JobRecord| record.id.number > last_submitted;
+        let later = newest_first.take_while(is_later).chain(self.jobs.ended().take_while(is_later));
+        let own = later.filter(|record| record.submitted_by == Some(script));
+        own.map(|record| record.id.number).min()
     }
 
     fn queue_of(&self, account: &str, also: Option<JobId>) -> Queue {

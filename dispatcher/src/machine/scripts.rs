@@ -37,7 +37,7 @@ impl Dispatcher {
     ) {
         let Question { ticket, serial, .. } = question;
         if let Some(errand) = question.more.errand.take() {
-            let outcome = self.run_errand(script, ticket, errand);
+            let outcome = self.run_errand(script, ticket, errand, question.more.last_submitted);
             return self
                 .answer_at_once(incarnation, Answer { ticket, serial, outcome, step: None });
         }

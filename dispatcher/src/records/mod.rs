@@ -154,6 +154,9 @@ pub struct JobRecord {
     /// The injected faults of a script that are yet to strike one of its steps.
     #[serde(default)]
     pub faults_for_steps: Vec<Planned>,
+    /// The script whose `sbatch` has submitted it.
+    #[serde(default)]
+    pub submitted_by: Option<JobId>,
 }
 
 /// A world that a rank has added to its job.

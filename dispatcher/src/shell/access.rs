@@ -103,16 +103,16 @@ impl Shell {
 
     /// A chunk's name is its hash, so only one who has been told that can ask for it.
     fn may_use_staging(&self, peer: Peer, request: &staging::Request) -> bool {
-        use staging::Request::{Deliver, Deliveries};
+        use staging::Request::{Deliver, Deliveries, Inputs};
         match (peer, request) {
             (Peer::Member(Role::Executor, key), Deliver(incarnation, _)) => {
                 self.machine.is_held_by(*incarnation, key)
             }
-            (Peer::Member(Role::Executor, key), Deliveries { of, .. }) => {
+            (Peer::Member(Role::Executor, key), Deliveries { of, .. } | Inputs(of)) => {
                 self.machine.is_needed_by(*of, key)
             }
             (Peer::Member(Role::Client, _), Deliver(..)) => false,
-            (Peer::Member(Role::Client, key), Deliveries { of, .. }) => self
+            (Peer::Member(Role::Client, key), Deliveries { of, .. } | Inputs(of)) => self
                 .registry
                 .account(key)
                 .is_none_or(|account| self.machine.is_owned_by(*of, &account)),

@@ -39,6 +39,8 @@ pub struct Manifest {
     pub(crate) has_first_library: bool,
     /// How many of its job's signals it has had.
     pub(crate) signals: usize,
+    /// As [`crate::submissions::Submissions::last`].
+    pub(crate) last_submitted: u64,
     /// Its environment names them.
     pub(crate) devices: Vec<Device>,
 }
@@ -79,6 +81,7 @@ impl Manifest {
                     chance: None,
                     has_first_library,
                     signals: 0,
+                    last_submitted: 0,
                     devices: Vec::new(),
                 })
             }

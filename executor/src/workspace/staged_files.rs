@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use cmde_protocol::Address;
 use cmde_protocol::JobId;
 use cmde_protocol::control::Start;
 use cmde_protocol::job::PRIVATE_TEMPORARY;
-use cmde_protocol::staging::{Delivery, File, Kind, STALE};
+use cmde_protocol::staging::{AS_GIVEN_S, Delivery, File, Kind, STALE};
 use cmde_protocol::store::ChunkHash;
 use cmde_snapshot::Confinement;
 use cmde_staging::{Cache, Error, Names, Patterns, StagingStore, at};
@@ -35,7 +35,8 @@ async fn given_files(start: &Start, staging: &mut StagingStore) -> Result<Vec<Fi
     let (mut files, mut names) = (start.spec.inputs.clone().unwrap_or_default(), Names::default());
     files.retain(|file| !is_an_archive(start, file));
     for dependency in &start.spec.dependencies {
-        files.extend(outputs_of(dependency.job, true, &mut names, staging).await?);
+        let outputs = outputs_of(dependency.job, true, &mut names, staging).await?;
+        files.extend(outputs.into_iter().map(|(file, _)| file));
     }
     Ok(files)
 }
@@ -44,20 +45,22 @@ fn is_an_archive(start: &Start, file: &File) -> bool {
     start.spec.bundles.iter().any(|bundle| bundle.archive() == file.path)
 }
 
+/// Each file comes with the name that its rank gave it, which another rank's may have taken.
 async fn outputs_of(
     job: JobId,
     only_whole: bool,
     names: &mut Names,
     staging: &mut StagingStore,
-) -> Result<Vec<File>, Error> {
+) -> Result<Vec<(File, OsString)>, Error> {
     let (mut files, mut last) = (Vec::new(), None::<Delivery>);
     while let page @ [_, ..] = &staging.deliveries(job, last.as_ref()).await?[..] {
         for delivery in page.iter().filter(|delivery| delivery.is_whole || !only_whole) {
-            let named = |file: &File| match file.kind {
-                Kind::Plain => {
-                    Some(File { path: names.choose(delivery, file)?.into(), ..file.clone() })
-                }
-                Kind::Directory | Kind::Removed => Some(file.clone()),
+            let named = |file: &File| {
+                let path = match file.kind {
+                    Kind::Plain => names.choose(delivery, file)?.into(),
+                    Kind::Directory | Kind::Removed => file.path.clone(),
+                };
+                Some((File { path, ..file.clone() }, file.path.clone()))
             };
             files.extend(delivery.files.iter().filter_map(named));
         }
@@ -70,6 +73,11 @@ async fn outputs_of(
 fn former_name(name: &OsStr) -> Option<OsString> {
     let former = Path::new(name).file_name()?.to_str()?.strip_prefix(STALE)?;
     Some(Path::new(name).with_file_name(former).into())
+}
+
+/// Whether it is among the files that each node would have for itself, or that are made again when needed.
+fn is_expendable(name: &Path) -> bool {
+    name.starts_with(PRIVATE_TEMPORARY) || name.iter().any(|part| part == "__pycache__")
 }
 
 /// `None` unless it is a file.
@@ -145,7 +153,13 @@ impl Courier {
         // No process is there yet to lay a link in the way.
         self.persist(None, is_wanted, async |staging| {
             for file in given_files(start, staging).await? {
-                staging.fetch(&file, &directory.join(&file.path)).await?;
+                let path = directory.join(&file.path);
+                staging.fetch(&file, &path).await?;
+                if file.kind == Kind::Plain {
+                    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(AS_GIVEN_S);
+                    let opened = std::fs::File::open(&path);
+                    opened.and_then(|file| file.set_modified(time)).map_err(at(&path))?;
+                }
             }
             Ok(())
         })
@@ -237,32 +251,35 @@ impl Courier {
         )
     }
 
-    /// What one rank has removed and another has written stays. So does a file that is no longer as the step was `given`
-    /// it: the step's then gets another name, and those names are returned.
+    /// What one rank has removed and another has written stays. Returns the files that two have changed in
+    /// different ways: ranks of the step, or the step and its script. One version then has a longer name.
     pub fn bring_outputs(
         &self,
         step: JobId,
-        given: Option<&[File]>,
         directory: &Path,
         reach: Option<&Confinement>,
     ) -> Result<Vec<OsString>, Error> {
-        let given = given.map(|files| {
-            HashMap::<_, _>::from_iter(files.iter().map(|file| (&file.path, &file.chunks)))
-        });
         let bring = async |staging: &mut StagingStore| {
-            let (mut files, mut renamed) =
+            let given = staging.inputs(step).await?.into_iter();
+            let given = HashMap::<_, _>::from_iter(given.map(|file| (file.path, file.chunks)));
+            let (mut files, mut conflicts) =
                 (outputs_of(step, false, &mut Names::default(), staging).await?, Vec::new());
-            files.sort_by_key(|file| {
+            files.sort_by_key(|(file, _)| {
                 (file.kind != Kind::Removed, std::cmp::Reverse(file.path.len()))
             });
-            for mut file in files {
+            for (mut file, name) in files {
+                if file.path != name {
+                    if is_expendable(name.as_ref()) {
+                        continue;
+                    }
+                    conflicts.push(name.clone());
+                }
                 let path = directory.join(&file.path);
                 let Some(present) = chunks_at(&path) else {
                     staging.fetch(&file, &path).await?;
                     continue;
                 };
-                let has_changed =
-                    given.as_ref().is_some_and(|given| given.get(&file.path) != Some(&&present));
+                let has_changed = given.get(&file.path) != Some(&present);
                 if file.kind != Kind::Plain {
                     if !has_changed {
                         staging.fetch(&file, &path).await?;
@@ -270,11 +287,14 @@ impl Courier {
                     continue;
                 }
                 let is_in_conflict = has_changed && present != file.chunks;
+                if is_in_conflict && is_expendable(name.as_ref()) {
+                    continue;
+                }
                 file.path.push(format!(".{step}"));
                 let beside = directory.join(&file.path);
                 staging.fetch(&file, &beside).await?;
                 if is_in_conflict {
-                    renamed.push(file.path);
+                    conflicts.push(name);
                     continue;
                 }
                 // The script may have the file open, or know it by a link.
@@ -284,8 +304,8 @@ impl Courier {
                     .or_else(|_| std::fs::rename(&beside, &path))
                     .map_err(cmde_staging::at(&path))?;
             }
-            Ok(renamed)
+            Ok(conflicts)
         };
-        self.persist(reach, |_| false, bring).map(|(renamed, _)| renamed)
+        self.persist(reach, |_| false, bring).map(|(conflicts, _)| conflicts)
     }
 }

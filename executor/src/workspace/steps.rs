@@ -27,11 +27,8 @@ pub struct Parcels {
 impl Supervisor {
     /// After a failure that may pass, nothing is answered, and `srun` asks again.
     pub fn pack_step(&mut self, mut question: Box<Question>, answers: &Answers) {
-        let (Question { ticket, serial, .. }, Some(directory)) =
-            (*question.clone(), private_directory(&self.start))
-        else {
-            return;
-        };
+        let (ticket, serial) = (question.ticket, question.serial);
+        let Some(directory) = private_directory(&self.start) else { return };
         if self.parcels.sent.get(&ticket).is_none_or(|(.., at)| at.elapsed() > FRESH) {
             match self.courier.send_directory(&self.start, &directory, self.confinement.as_ref()) {
                 Ok((files, link)) => {
@@ -53,20 +50,22 @@ impl Supervisor {
         self.notices.send(Notice::Asked(question));
     }
 
-    /// For a step's last answer.
-    pub fn unpack_step(&mut self, mut answer: Answer, answers: &Answers) {
-        let given = self.parcels.sent.get(&answer.ticket).map(|(files, ..)| &files[..]);
+    /// For a step's last answer. Fails, with the cause, if the script must not go on with these files.
+    pub fn unpack_step(&mut self, mut answer: Answer, answers: &Answers) -> Result<(), String> {
         if let Some(((step, _), directory)) = answer.step.zip(private_directory(&self.start))
             && !self.parcels.unpacked.contains(&answer.ticket)
         {
-            match self.courier.bring_outputs(step, given, &directory, self.confinement.as_ref()) {
-                Ok(renamed) => {
-                    self.parcels.unpacked.insert(answer.ticket);
-                    if let Some(name) = renamed.first() {
-                        self.notices.send(Notice::Warning(format!("a run has changed files that its script or another run changed meanwhile, so its own have names such as {}: give each run its own files", name.display())));
+            match self.courier.bring_outputs(step, &directory, self.confinement.as_ref()) {
+                Ok(conflicts) => {
+                    if let Some(name) = conflicts.first() {
+                        return Err(format!(
+                            "run {step} has changed {0} in one private directory, and its script or another rank or run in another; the versions are {0} and {0}.{step}*: give each rank and run its own files, or write with MPI-IO",
+                            name.display()
+                        ));
                     }
+                    self.parcels.unpacked.insert(answer.ticket);
                 }
-                Err(Error::StagingStore(_)) => return,
+                Err(Error::StagingStore(_)) => return Ok(()),
                 Err(error) => {
                     answer.outcome =
                         Err(format!("the run's files cannot be brought to its script: {error}"))
@@ -75,5 +74,6 @@ impl Supervisor {
         }
         self.parcels.sent.remove(&answer.ticket);
         answers.put(&answer);
+        Ok(())
     }
 }

@@ -5,12 +5,12 @@ use std::cell::Cell;
 use std::fs::{self, File};
 use std::io;
 use std::io::Read;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use bytemuck::{bytes_of, cast_slice, pod_collect_to_vec, pod_read_unaligned};
 use cmde_protocol::Rank;
-use cmde_protocol::staging::STALE;
+use cmde_protocol::staging::{AS_GIVEN_S, STALE};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::storage::{Run, Storage, error_of};
@@ -74,6 +74,11 @@ impl Home {
     /// The size of this rank's own copy.
     pub fn own_size(&self) -> Option<u64> {
         self.path.metadata().ok().filter(|file| file.is_file()).map(|file| file.len())
+    }
+
+    /// Whether this rank has a copy that is not simply the input which it was given.
+    pub fn has_written_own(&self) -> bool {
+        self.path.metadata().is_ok_and(|file| file.is_file() && file.mtime() != AS_GIVEN_S as i64)
     }
 
     /// Of this rank's own copy. With none, the opening fails later.

@@ -14,6 +14,7 @@ use std::cell::{Cell, RefCell};
 use std::path::Path;
 use std::rc::Rc;
 
+use cmde_protocol::job::exit_status;
 use disk::Disk;
 use view::View;
 
@@ -28,7 +29,7 @@ use crate::mpi::one_sided::target::{self, Exposure};
 use crate::mpi::progress::{self, run};
 use crate::mpi::request::status::Status;
 use crate::mpi::{
-    Blame, Class, Communicator, Datatype, Entry, Error, Id, Info, Mpi, Result, Shared,
+    Blame, Class, Communicator, Datatype, Entry, Error, Id, Info, Mpi, Result, Shared, runtime,
 };
 
 pub struct File {
@@ -114,10 +115,19 @@ fn storage_of(
     // An input that is only read is read from each rank's own copy.
     let sizes = agree(mpi, comm, Ok(home.own_size().map_or(-1, |size| size as i64)))?;
     let are_alike = |marks: &[i64]| marks.iter().all(|mark| *mark == marks[0]);
-    let are_copies = !writes
-        && comm.size() > 1
-        && are_alike(&sizes)
-        && are_alike(&agree(mpi, comm, home.own_hash())?);
+    let has_written = comm.rank > 0 && home.has_written_own();
+    let may_be_copies = !writes && comm.size() > 1 && are_alike(&sizes);
+    let compares = may_be_copies || agree(mpi, comm, Ok(has_written.into()))?.contains(&1);
+    let hashes = if compares { agree(mpi, comm, home.own_hash())? } else { Vec::new() };
+    if has_written && [&sizes, &hashes].iter().any(|all| all[comm.rank as usize] != all[0]) {
+        // An error code might be ignored, and the job then end with 0.
+        let cause = format!(
+            "it has written {} in its private directory, which the first rank of MPI_File_open does not see: have that rank write the file, or write it with MPI-IO on this communicator",
+            path.display()
+        );
+        runtime::abort_saying(cause, exit_status::GAVE_UP);
+    }
+    let are_copies = may_be_copies && are_alike(&hashes);
     let is_away = comm.rank > 0 && !are_copies;
     let moved = is_away.then(|| home.move_to(comm.local.members[0], comm.number.get(), writes));
     agree(mpi, comm, moved.transpose().map(|_| 0))?;
