@@ -134,6 +134,9 @@ fn carry_out() -> Outcome {
         Command::Run(mut arguments) => {
             arguments.job.tasking = tasking;
             match srun::is_in_a_script() {
+                true if arguments.kept.state.is_some() => Err(outcome::usage(
+                    "--state is not for a step of a script, whose cluster keeps it already: drop it",
+                )),
                 true => step::run(arguments.job, arguments.pipe),
                 false => block_on(run::run(*arguments)),
             }

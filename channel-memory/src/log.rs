@@ -108,6 +108,10 @@ impl Log {
                 outline.is_a_relay = true;
                 self.trim_to(cut)
             }
+            Entry::Abandon { cut, newest } => {
+                outline.abandoned = outline.abandoned.max(Some(*newest));
+                self.trim_to(cut)
+            }
             Entry::Finished => outline.finished = true,
             Entry::Saved => return self.add_saved(payload),
             Entry::Resume { ends, image } if !outline.is_resumed || !outline.rewound.is_empty() => {
@@ -312,6 +316,7 @@ impl Log {
         let can_replay = opening.is_some()
             && self.outline.rewound.is_empty()
             && !self.outline.is_a_relay
+            && images.first().is_none_or(|older| Some(older.id) > self.outline.abandoned)
             && (!images.is_empty() || (!trimmed && opening != Some(Opening::Saved)));
         let check_gap = |source, gap: Range<u64>| {
             let is_lost = can_replay && !gap.is_empty() && self.is_needed(source, &gap);
@@ -373,6 +378,7 @@ impl Log {
             images: self.outline.images.clone(),
             determinants: self.end(Source::Determinants),
             trimmed: self.outline.trimmed,
+            abandoned: self.outline.abandoned,
             is_resumed: self.outline.is_resumed,
             awaits_cut: !self.outline.rewound.is_empty(),
             senders: self.outline.streams.iter().filter_map(of_a_sender).collect(),

@@ -103,6 +103,7 @@ impl ChannelMemory {
             if let Action::Report(
                 report @ (Report::Diverged(attempt, _)
                 | Report::Strayed(attempt, _)
+                | Report::Overflow(attempt, ..)
                 | Report::Unrecoverable(attempt, _)),
             ) = action
                 && let Some(Attempt { alarms, .. }) = self.attempts.get_mut(attempt)

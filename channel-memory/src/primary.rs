@@ -28,6 +28,12 @@ const IMAGES_AT_PART_OF_QUOTA: u64 = 32;
 /// and costs fresh memory, then the disk. While the dispatcher is away, the quota applies.
 const UNREAD_OUTPUT_BYTES: u64 = 4 * WINDOW_BYTES;
 
+/// At so many times its quota, a log drops what its rank has consumed, and serves no replay until the next image.
+const BOUND_IN_QUOTAS: u64 = 2;
+/// What has not been received cannot be dropped. At so many times its quota, and at least so many bytes, the job fails.
+const LIMIT_IN_QUOTAS: u64 = 64;
+const LEAST_LIMIT_BYTES: u64 = 16 << 30;
+
 /// Whom to answer. Links are numbered as they come, so the later caller compares greater.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Caller {
@@ -67,6 +73,9 @@ pub struct Primary {
     settled_bytes: u64,
     /// The count of images at which the rank will have done what it was last asked.
     images_awaited: u64,
+    /// The log's size when its rank was last told of its bound, and whether the job has been given up for its size.
+    at_bound_bytes: u64,
+    has_overflowed: bool,
     /// Notes since the log last grew. Senders that wait repeat theirs a few times a second.
     idle_notes: u64,
     images_report: Option<Report>,
@@ -92,6 +101,8 @@ impl Primary {
             full: false,
             settled_bytes: log.bytes,
             images_awaited: 0,
+            at_bound_bytes: 0,
+            has_overflowed: false,
             idle_notes: 0,
             images_report: None,
             log,
@@ -227,7 +238,7 @@ impl Primary {
                 let backlog =
                     reader_for(&mut self.reader, caller).subscribe(consumed, &self.log)?;
                 actions.push(self.answer(caller, ReplyBody::Subscribed { backlog }));
-                self.images_awaited = 0;
+                (self.images_awaited, self.at_bound_bytes) = (0, 0);
             }
             RequestBody::Fetch(source, fragments) => {
                 reader_for(&mut self.reader, caller).fetch(source, fragments)
@@ -235,6 +246,7 @@ impl Primary {
             RequestBody::Read(sender, fragments) => {
                 self.excerpt = Some((caller, sender, fragments))
             }
+            RequestBody::Crowded(is_so) => reader_for(&mut self.reader, caller).is_crowded = is_so,
             RequestBody::Credit(bytes) => {
                 let credit = &mut reader_for(&mut self.reader, caller).credit_bytes;
                 *credit = credit.saturating_add_unsigned(bytes);
@@ -338,7 +350,11 @@ impl Primary {
                 fragment::fragments(&payload).last().map(|last| ReplyBody::Saved(last.header.id()))
             }
             Entry::Finished => Some(ReplyBody::Finished),
-            Entry::Append { .. } | Entry::Skip { .. } | Entry::Trim(_) | Entry::Forget(_) => None,
+            Entry::Append { .. }
+            | Entry::Skip { .. }
+            | Entry::Trim(_)
+            | Entry::Forget(_)
+            | Entry::Abandon { .. } => None,
         };
         if matches!(entry, Entry::Fence(_)) && !Clause::ReadAfterStableFence.holds() {
             actions.extend(answer.take().map(|body| self.answer(caller, body)));
@@ -448,13 +464,32 @@ impl Primary {
             self.images_awaited = outline.images_committed.saturating_add(count.into());
             actions.extend(self.tell_reader(ReplyBody::ImagesWanted(count), Bytes::new()));
         }
-        let over_quota = self.log.bytes > self.quota_bytes.max(image_bytes.saturating_mul(4));
+        let quota_bytes = self.quota_bytes.max(image_bytes.saturating_mul(4));
+        let over_quota = self.log.bytes > quota_bytes
+            || self.reader.as_ref().is_some_and(|reader| reader.is_crowded);
         let is_unread = self.id.owner == Owner::Terminal
             && self.reader.as_ref().is_some_and(Reader::is_following)
             && self.log.bytes > UNREAD_OUTPUT_BYTES;
         let full = (over_quota || is_out_of_room || is_unread) && !outline.finished;
         if std::mem::replace(&mut self.full, full) != full {
             actions.extend(self.writers.keys().filter_map(|&source| self.acknowledge(source)));
+        }
+        self.keep_within_bounds(quota_bytes, actions);
+    }
+
+    fn keep_within_bounds(&mut self, quota_bytes: u64, actions: &mut Vec<Action>) {
+        let (Owner::Rank(rank), bytes) = (self.id.owner, self.log.bytes) else { return };
+        self.at_bound_bytes = self.at_bound_bytes.min(bytes);
+        // The rank is told again with each further growth, since it may not be able to answer at once.
+        if bytes > quota_bytes.saturating_mul(BOUND_IN_QUOTAS)
+            && bytes > self.at_bound_bytes + quota_bytes / IMAGES_AT_PART_OF_QUOTA
+        {
+            self.at_bound_bytes = bytes;
+            actions.extend(self.tell_reader(ReplyBody::AtBound, Bytes::new()));
+        }
+        let limit_bytes = quota_bytes.saturating_mul(LIMIT_IN_QUOTAS).max(LEAST_LIMIT_BYTES);
+        if bytes > limit_bytes && !std::mem::replace(&mut self.has_overflowed, true) {
+            actions.push(Action::Report(Report::Overflow(self.id.attempt, rank, limit_bytes)));
         }
     }
 }

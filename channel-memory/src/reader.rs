@@ -16,6 +16,8 @@ pub struct Reader {
     pub incarnation: IncarnationNumber,
     /// Such a reader is kept, so that a late request on an older link cannot take its place.
     pub is_link_down: bool,
+    /// As in [`cmde_protocol::channel::RequestBody::Crowded`].
+    pub is_crowded: bool,
     /// May go below zero by one run.
     pub credit_bytes: i64,
     /// At most one for each receive that the rank has posted. Those of input come first.
@@ -52,6 +54,7 @@ impl Reader {
             link,
             incarnation,
             is_link_down: false,
+            is_crowded: false,
             credit_bytes: WINDOW_BYTES as i64,
             fetches: VecDeque::new(),
             subscription: None,

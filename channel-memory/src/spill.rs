@@ -54,6 +54,7 @@ impl Spill for Disk {
             }
         };
         let offset = self.used_bytes;
+        cmde_transport::check_room(&segment, bytes.len())?;
         segment.write_all_at(bytes, offset)?;
         self.used_bytes += bytes.len() as u64;
         Ok(Box::new(Stretch { segment, offset, len: bytes.len(), checksum: xxh3_64(bytes) }))

@@ -38,6 +38,7 @@ impl Files {
     /// A file has its name only once it is whole, so a chunk that exists can be relied on.
     fn write(&self, path: &Path, parts: [&[u8]; 2]) -> io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(&self.chunks)?;
+        cmde_transport::check_room(&file, parts[0].len() + parts[1].len())?;
         parts.iter().try_for_each(|part| file.as_file_mut().write_all(part))?;
         if self.sync {
             file.as_file().sync_data()?;

@@ -70,7 +70,7 @@ pub fn restore(from: &Path, state: &Path) -> Result<Option<String>> {
     let all = files.iter().map(|file| serde_json::from_str(file));
     let all = all.collect::<Result<Vec<Credentials>, _>>()?;
     connection.execute("DROP TABLE credentials", [])?;
-    connection.pragma_update(None, "journal_mode", "WAL")?;
+
     drop(connection);
     Database::open(draft.path(), false)?.load()?;
     let path = state.join(FILE_NAME);

@@ -2,8 +2,8 @@
 //! perhaps the database.
 
 use anyhow::Result;
-use cmde_protocol::JobId;
 use cmde_protocol::client::{Reply, Request};
+use cmde_protocol::{JobId, fragment};
 
 use crate::database::Database;
 use crate::machine::{Dispatcher, no_such_job};
@@ -44,11 +44,13 @@ fn jobs_named(request: &Request) -> Option<Vec<JobId>> {
         | Request::Timeline { job: id, .. }
         | Request::Chaos { job: Some(id), .. }
         | Request::Attend { job: id, .. }
+        | Request::StoredInput { job: id, .. }
         | Request::Input { job: id, .. } => vec![id],
         Request::Follow(ref follow) => vec![follow.job],
         Request::Components | Request::CheckFaults(_) => Vec::new(),
         Request::Drain { .. }
         | Request::Chaos { job: None, .. }
+        | Request::Halt { .. }
         | Request::Invite(_)
         | Request::Members
         | Request::Revoke { .. }
@@ -100,6 +102,15 @@ fn answer(
         }
         Request::Tasks { array, from } => Reply::Tasks(database.tasks(array, from)?),
         Request::Timeline { job, from } => Reply::Timeline(database.timeline(job, from)?),
+        Request::StoredInput { job, fragment } => {
+            let text =
+                |run: bytes::Bytes| Some(run.slice_ref(fragment::fragments(&run).next()?.payload));
+            Reply::StoredInput(database.input(job, fragment)?.and_then(text))
+        }
+        Request::Purge(id) => match database.check_output(id) {
+            Ok(()) => return Ok(None),
+            Err(lost) => Reply::Failed(format!("job {id} cannot be purged: {lost}")),
+        },
         Request::Spec(id) => match database.spec(id)? {
             Some((spec, _)) => Reply::Spec(Box::new(spec)),
             None => Reply::refused(no_such_job(id)),

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use cmde_file_undo::Point;
 use cmde_protocol::SavepointId;
 use cmde_protocol::pmi::Sharers;
+use cmde_protocol::savepoint::cut_ms;
 use cmde_protocol::store::ChunkHash;
 use cmde_snapshot::Common;
 use cmde_snapshot::SHARED_MEMORY;
@@ -16,6 +17,7 @@ use cmde_snapshot::{Confinement, Error, History, Layer, ProcessTree, UsedFile, W
 use tokio::sync::mpsc;
 
 use crate::Manifest;
+use crate::image::Turn;
 use crate::process::{Notice, Occasion};
 use crate::supervisor::{Supervisor, Watched};
 use crate::watcher::Chance;
@@ -25,8 +27,7 @@ use crate::workspace::{self, Tree};
 /// A rank leaves libmp within microseconds, unless it has no core or waits for its channel.
 const PAUSE_PATIENCE: Duration = Duration::from_secs(2);
 const PAUSE_POLL: Duration = Duration::from_micros(100);
-/// As long as the dispatcher waits for a cut.
-const SHARERS_PATIENCE: Duration = Duration::from_secs(4);
+const GIVEN_UP: Error = Error::NotNow("the upload was given up");
 const SHARER_RUNS: Error = Error::NotNow("a rank that shares its windows did not stand still");
 const INSIDE: Error = Error::NotNow("it did not reach a safe point in MPI");
 
@@ -36,6 +37,8 @@ pub enum Captured {
     Layer(Layer, Option<Bytes>),
     /// A chunk of the rank's private directory. Its bytes are left out if the last image had them.
     OfAFile(ChunkHash, Option<Bytes>),
+    /// The chunks so far are to be stored, and this turn is then over.
+    EndOfTurn(Turn),
     /// The manifest, to which the upload adds the layers.
     Done(Box<Manifest>),
     Failed(Error),
@@ -53,6 +56,17 @@ struct Taking<'a> {
     /// Held while its area of the shared windows is read.
     attendance: Option<Attendance>,
     is_torn: bool,
+    turn: Option<Turn>,
+    is_paused: bool,
+}
+
+impl Taking<'_> {
+    /// Comes before any wait for other ranks, which may themselves be waiting for a turn.
+    fn end_turn(&mut self) {
+        if let Some(turn) = self.turn.take() {
+            let _ = self.sink.blocking_send(Captured::EndOfTurn(turn));
+        }
+    }
 }
 
 fn failed_at(action: &str) -> impl FnOnce(std::io::Error) -> Error {
@@ -98,9 +112,12 @@ impl Supervisor {
             sharers: occasion.sharers,
             attendance: None,
             is_torn: false,
+            turn: None,
+            is_paused: true,
         };
         let description = processes.capture(history, &mut taking);
         taking.attendance = None;
+        taking.end_turn();
         if taking.is_torn {
             return Err(SHARER_RUNS);
         }
@@ -142,8 +159,11 @@ impl Witness for Taking<'_> {
         self.point = self.watched.journal.cut(self.savepoint, used, gate.requests())?;
         let noted = self.watched.note_if_unwatched();
         noted.map_err(|_| Error::NotNow("its journal cannot be written"))?;
-        let Supervisor { start, known_files, workspace, confinement, .. } = self.supervisor;
-        let Some(directory) = workspace::private_directory(start) else { return Ok(()) };
+        let Some(directory) = workspace::private_directory(&self.supervisor.start) else {
+            return Ok(());
+        };
+        self.before_reading()?;
+        let Supervisor { known_files, workspace, confinement, .. } = self.supervisor;
         let sink = self.sink;
         let take = |hash, bytes| {
             let sent = sink.blocking_send(Captured::OfAFile(hash, bytes));
@@ -161,20 +181,32 @@ impl Witness for Taking<'_> {
 
     fn common(&mut self) -> Result<Option<Common>, Error> {
         let Some(meeting) = self.savepoint.zip(self.sharers) else { return Ok(None) };
+        self.end_turn();
         let (Supervisor { windows, start, .. }, began) = (&self.supervisor, Instant::now());
-        let gives_up = || began.elapsed() > SHARERS_PATIENCE || self.sink.is_closed();
+        let patience = Duration::from_millis(cut_ms(start.ranks));
+        let gives_up = || began.elapsed() > patience || self.sink.is_closed();
         let rank = start.incarnation.rank;
         self.attendance = Some(windows.await_pauses(meeting, rank, gives_up).ok_or(SHARER_RUNS)?);
         windows.area(rank).map_err(failed_at("reading its shared windows"))
     }
 
     fn at_thaw(&mut self, pidfds: Vec<OwnedFd>) {
+        self.end_turn();
+        self.is_paused = false;
         self.is_torn = self.attendance.take().is_some_and(|attendance| !attendance.finish());
         self.supervisor.brake.apply(pidfds);
     }
 
+    fn before_reading(&mut self) -> Result<(), Error> {
+        if self.turn.is_none() {
+            let turn = self.supervisor.turns.for_reading(self.is_paused, self.sink);
+            self.turn = Some(turn.ok_or(GIVEN_UP)?);
+        }
+        Ok(())
+    }
+
     fn take(&mut self, layer: Layer, chunk: Option<Bytes>) -> Result<(), Error> {
         let sent = self.sink.blocking_send(Captured::Layer(layer, chunk));
-        sent.map_err(|_| Error::NotNow("the upload was given up"))
+        sent.map_err(|_| GIVEN_UP)
     }
 }

@@ -390,6 +390,7 @@ fn addressee(reply: &Reply) -> Option<Incarnation> {
         | ReplyBody::Deliver { .. }
         | ReplyBody::Passed { .. }
         | ReplyBody::Notes
+        | ReplyBody::AtBound
         | ReplyBody::ImagesWanted(_) => None,
     };
     let rank = match (written, owner) {

@@ -59,6 +59,7 @@ pub struct Linux {
     pub config: Config,
     pub stores: Stores,
     pub courier: Courier,
+    pub turns: image::Turns,
     /// The budget of memory, then that of the disk.
     pub budgets: [Budget; 2],
     pub shared_memory: BTreeMap<AttemptId, (NodeSegment, Arc<Windows>)>,
@@ -186,7 +187,8 @@ impl Platform for Linux {
         let mut transfer = JoinSet::new();
         let fetched = image.map(|image| {
             let (sink, fetched) = mpsc::channel(image::CHUNKS_IN_FLIGHT);
-            transfer.spawn(image::download(self.stores.clone(), rank, image.manifest, sink));
+            let (stores, turns) = (self.stores.clone(), self.turns.clone());
+            transfer.spawn(image::download(stores, turns, rank, image.manifest, sink));
             fetched
         });
         let (brake, notices) = (Brake::default(), self.notices_of(start.incarnation));
@@ -199,6 +201,7 @@ impl Platform for Linux {
             brake: brake.clone(),
             notices: notices.clone(),
             courier: self.courier.clone(),
+            turns: self.turns.clone(),
             confinement: self.config.confinement_of(start),
             budgets: self.budgets.clone(),
             workspace: None,

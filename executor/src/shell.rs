@@ -19,6 +19,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior};
 
 use crate::driver::Driver;
+use crate::image::Turns;
 use crate::linux::{Attached, Linux};
 use crate::process::Notice;
 use crate::workspace::{self, Courier};
@@ -27,6 +28,8 @@ use crate::{Config, Loan, transcript};
 /// Messages that their receivers already have are logged in batches, this far apart.
 const TICK: Duration = Duration::from_millis(25);
 
+/// For the dispatcher to hear that an idle executor leaves in order.
+const IDLE_FAREWELL: Duration = Duration::from_secs(2);
 const REAPING_PATIENCE: Duration = Duration::from_secs(5);
 
 struct Executor {
@@ -70,12 +73,13 @@ pub async fn serve(
         },
         ..member.join.clone()
     };
-    let (courier, patience) =
+    let (courier, mut patience) =
         (Courier::new(member.network.clone(), dispatcher, &config), config.patience);
     let (notices, mut inbox) = mpsc::unbounded_channel();
     let (listed_stores, listed) = watch::channel(Default::default());
     let stores = Stores { network: member.network.clone(), passes: member.passes.clone(), listed };
     let (budgets, shared_memory, downloads, ending, calls) = Default::default();
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let mut executor = Executor {
         driver: Driver::default(),
         linux: Linux {
@@ -83,6 +87,7 @@ pub async fn serve(
             config,
             stores,
             courier,
+            turns: Turns::new(cores),
             budgets,
             shared_memory,
             notices,
@@ -96,7 +101,7 @@ pub async fn serve(
         discards: JoinSet::new(),
         began: Instant::now(),
         of_use_at: Instant::now(),
-        cores: std::thread::available_parallelism().map_or(1, usize::from),
+        cores,
     };
     let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -112,7 +117,8 @@ pub async fn serve(
             _ = &mut stop => break,
             () = until(patience.map(|patience| *of_use_at + patience)) => {
                 tracing::info!("leaving, since it has had no work");
-                break;
+                patience = None;
+                linux.member.leave_within(IDLE_FAREWELL);
             }
             event = linux.member.next() => executor.handle(event),
             Some((incarnation, notice)) = inbox.recv() => executor.handle_notice(incarnation, notice),

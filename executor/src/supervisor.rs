@@ -27,6 +27,7 @@ use crate::brake::Brake;
 use crate::budget::Budget;
 use crate::capture::Captured;
 use crate::cores::Cores;
+use crate::image::Turns;
 use crate::journal::Journal;
 use crate::linux::Handle;
 use crate::process::{Notice, Occasion};
@@ -106,6 +107,7 @@ pub struct Supervisor {
     pub lent: Lent,
     pub notices: Notices,
     pub courier: Courier,
+    pub turns: Turns,
     /// The rank chooses or controls its paths, so whatever is done with them is enclosed in this too.
     pub confinement: Option<Confinement>,
     pub budgets: [Budget; 2],

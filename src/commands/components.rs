@@ -10,7 +10,9 @@ use cmde_component::tenure::{Common, Tenure};
 use cmde_protocol::duration::milliseconds;
 use cmde_protocol::{Role, Transport};
 use cmde_transport::{Enrolment, Listener, Member};
-use tokio::signal::unix::{SignalKind, signal};
+
+/// For a dispatcher to store that it has ended in order, which a full disk would hold up.
+const LAST_WRITE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct Dispatcher {
@@ -68,18 +70,20 @@ impl Server {
         work: impl AsyncFnOnce(Enrolment, Listener, &Tenure) -> Result<()>,
     ) -> Outcome {
         self.listening.check()?;
-        let (tenure, mut terminate) = (self.common.begin(role)?, signal(SignalKind::terminate())?);
+        let tenure = self.common.begin(role)?;
+        let mut terminate = Box::pin(tenure.notice()?);
         let way = self.joining.way(&tenure.state, role)?;
         let work = async {
             let membership = tokio::select! {
                 membership = self.joining.enter(way, &tenure.state, role) => membership?,
-                _ = terminate.recv() => return Ok(()),
+                () = &mut terminate => return Ok(()),
             };
             let ((enrolment, give_notice), deadline) =
                 (membership.enrolment(None), membership.drain_deadline);
-            tokio::spawn(
-                async move { terminate.recv().await.map(|()| give_notice.send(deadline)) },
-            );
+            tokio::spawn(async move {
+                terminate.await;
+                give_notice.send(deadline)
+            });
             let Listening { listen, advertise } = &self.listening;
             let listener = Member::address(&enrolment, *listen, advertise.clone())
                 .await
@@ -105,14 +109,14 @@ pub async fn dispatcher(
         transport,
         unix: !no_unix,
         settings: cmde_dispatcher::Settings { allows_chaos: allow_chaos, timeout_ms: timeout },
-        sync: tenure.private.is_none(),
+        sync: tenure.is_durable,
     };
     // All that a dispatcher has acknowledged is stored, so it has nothing to hand over.
-    let mut terminate = signal(SignalKind::terminate())?;
+    let (stop, stopped) = (tenure.notice()?, tenure.notice()?);
     let work = async {
         tokio::select! {
-            _ = terminate.recv() => Ok(()),
-            Err(error) = cmde_dispatcher::serve(config) => Err(error),
+            () = cmde_transport::seldom(async { stopped.await; tokio::time::sleep(LAST_WRITE_PATIENCE).await }) => Ok(()),
+            outcome = cmde_dispatcher::serve(config, stop) => outcome,
         }
     };
     tenure.serve(work).await
@@ -150,7 +154,7 @@ pub async fn checkpoint_server(
         let (place, name) = match store {
             Some(address) => (Place::Bucket(address), "S3".into()),
             None => (
-                Place::Directory { path: tenure.state.clone(), sync: tenure.private.is_none() },
+                Place::Directory { path: tenure.state.clone(), sync: tenure.is_durable },
                 tenure.state.display().to_string(),
             ),
         };

@@ -8,7 +8,6 @@ use cmde_client::outcome::Outcome;
 use cmde_component::joining::DRAIN_DEADLINE;
 use cmde_protocol::ComponentId;
 use cmde_protocol::duration::milliseconds;
-use cmde_protocol::status::ComponentState;
 
 const POLL: Duration = Duration::from_millis(50);
 
@@ -30,7 +29,7 @@ pub async fn run(Arguments { component, deadline, cluster }: Arguments) -> Outco
     let id = component.to_string();
     loop {
         let components = client.status(None).await?.components;
-        if components.iter().all(|one| one.id != id || one.state == ComponentState::Lost) {
+        if components.iter().all(|one| one.id != id || one.state.is_gone()) {
             return Ok(0);
         }
         tokio::time::sleep(POLL).await;

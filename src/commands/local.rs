@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, Subcommand, ValueEnum, value_parser};
@@ -10,6 +11,7 @@ use cmde_allocation::cluster::{Settings, Transport, local, lock};
 use cmde_allocation::offer::Offer;
 use cmde_client::outcome::{Outcome, print, say, usage};
 use cmde_protocol::Role;
+use cmde_protocol::duration::milliseconds;
 use cmde_protocol::limits::RANKS;
 use cmde_web::{Door, Place};
 
@@ -30,10 +32,13 @@ pub enum Command {
         #[command(flatten)]
         offer: Offer,
     },
-    /// End every process of the cluster, and keep its state
+    /// Save the running jobs, end every process of the cluster, and keep its state
     Stop {
         #[arg(value_name = "DIR")]
         directory: PathBuf,
+        /// How long the jobs' savepoints may take; 0s takes none
+        #[arg(long, value_name = "DURATION", value_parser = milliseconds, default_value = "2m")]
+        grace: u64,
     },
 }
 
@@ -93,7 +98,9 @@ pub async fn run(command: Command) -> Outcome {
             };
             print(local::add(&directory, role, slots, offer).await?)?;
         }
-        Command::Stop { directory } => local::stop(&directory).await?,
+        Command::Stop { directory, grace } => {
+            local::stop(&directory, Duration::from_millis(grace)).await?
+        }
     }
     Ok(0)
 }

@@ -11,6 +11,7 @@ pub mod drain;
 pub mod fetch;
 pub mod history;
 pub mod image;
+pub mod kept_run;
 pub mod local;
 pub mod logs;
 pub mod manual;

@@ -10,7 +10,7 @@ use cmde_client::signals;
 use cmde_client::table::{printable, spelling};
 use cmde_client::{Client, ClusterOption, progress, summary};
 use cmde_protocol::JobId;
-use cmde_protocol::status::{ComponentState, Status};
+use cmde_protocol::status::Status;
 use cmde_web::view::tables;
 
 /// How many ended jobs, ranks and events a redrawn screen shows.
@@ -60,7 +60,7 @@ fn in_tables(Status { components, jobs }: &Status, id: Option<JobId>) -> String 
 
 /// What is of most interest, for a screen.
 fn at_a_glance(mut status: Status, id: Option<JobId>) -> String {
-    status.components.retain(|one| one.state != ComponentState::Lost);
+    status.components.retain(|one| !one.state.is_gone());
     let open = status.jobs.iter().filter(|job| !job.state.has_ended());
     let lines = open.take(id.map_or(ROWS_WATCHED, |_| 1)).map(|job| summary::live(job) + "\n");
     let lines = String::from_iter(lines);
@@ -85,9 +85,10 @@ fn plain_lines(
     id: Option<JobId>,
     told: &BTreeMap<String, String>,
 ) -> Vec<(String, String)> {
-    let components = status.components.iter().filter(|one| {
-        id.is_none() && (one.state != ComponentState::Lost || told.contains_key(&one.id))
-    });
+    let components = status
+        .components
+        .iter()
+        .filter(|one| id.is_none() && (!one.state.is_gone() || told.contains_key(&one.id)));
     let components = components.map(|one| {
         let line = format!("{} on {} is {}", one.id, one.host, spelling(one.state));
         (one.id.clone(), printable(&line))

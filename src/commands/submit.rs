@@ -61,7 +61,7 @@ pub async fn run(arguments: Arguments, words: Vec<OsString>) -> Outcome {
         }
     };
     match is_private {
-        true => PrivateCluster::serve(spec, [slots], None, work).await,
+        true => PrivateCluster::serve(spec, [slots], None, None, work).await,
         false => work(&mut cluster.connect().await?, spec).await,
     }
 }

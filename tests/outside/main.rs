@@ -10,6 +10,7 @@ mod deployment;
 mod hosts;
 mod images;
 mod installation;
+mod kernels;
 mod mpi4py_suite;
 mod nfs;
 mod open_mpi;
@@ -22,6 +23,7 @@ mod software;
 #[path = "../support/mod.rs"]
 mod support;
 mod toolchains;
+mod vm;
 
 use support::{Cluster, Running, Scratch, source};
 

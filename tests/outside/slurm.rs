@@ -3,7 +3,9 @@
 use cmde_protocol::status::EventKind;
 
 use crate::support::namespace::Namespace;
-use crate::support::ring::{SCENES, await_more_steps, end_ring, is_ring_output};
+use crate::support::ring::{
+    SCENES, await_more_steps, end_ring, is_ring_output, starts, steps_taken,
+};
 use crate::support::{Cluster, Scratch, source, wait_until};
 
 fn scratch() -> Scratch {
@@ -62,6 +64,55 @@ fn a_run_spreads_over_the_nodes_of_its_allocation() {
     scratch.go();
     assert_eq!(batch.end().status, Some(0), "{}", scratch.read("err"));
     assert!(is_ring_output(&scratch.read("out")));
+}
+
+/// Slurm's shortest limit is a minute, and with what is set aside for the savepoint the ring runs for half of that.
+#[test]
+fn a_kept_run_saves_before_each_time_limit_and_ends_in_its_third_allocation() {
+    let scratch = scratch();
+    let host = start_slurm(&scratch);
+    let run = "run --state kept --requeue --grace 30s -n 2 ./scenes ring";
+    let script = format!(
+        r#"echo x >> allocations; [ \$(wc -l < allocations) = 3 ] && touch go; $0 {run}; echo \$? > status"#
+    );
+    host.run(&format!(r#"sbatch --nodes=2 --time=1 -o out -e err --wrap "{script}""#));
+    for count in [2, 3] {
+        wait_until("it has another allocation", || {
+            std::fs::read(scratch.path("allocations")).is_ok_and(|text| text.len() == 2 * count)
+        });
+    }
+    wait_until("it has ended", || host.run("squeue --noheader").is_empty());
+    let output = scratch.read("out");
+    assert!(scratch.read("status") == "0\n" && is_ring_output(&output), "{}", scratch.read("err"));
+    assert_eq!((starts(&scratch), steps_taken(&scratch, 1)), (1, output.lines().count()));
+}
+
+#[test]
+fn a_kept_run_outlives_the_first_node_of_its_allocation() {
+    let scratch = scratch();
+    let host = start_slurm(&scratch);
+    let run = "run --state kept --savepoint-every 200ms -n 2 ./scenes ring";
+    let script = format!(r#"echo \$SLURMD_NODENAME >> nodes; $0 {run}; echo \$? > status"#);
+    host.run(&format!(r#"sbatch --nodes=2 --requeue -o out -e err --wrap "{script}""#));
+    await_more_steps(&scratch, 0);
+    wait_until("it has a savepoint", || {
+        host.succeeds(r#""$0" status --cluster kept/cluster --json 1 | grep '"savepoints": [1-9]'"#)
+    });
+    // All that the node has run: its daemon, and whatever has its name from that.
+    host.run(
+        r"all=$(grep -lzx SLURMD_NODENAME=node1 /proc/[0-9]*/environ 2>/dev/null | cut -d/ -f3; cat slurm/node1.pid)
+        kill -STOP $all || :; kill -KILL $all || :; scontrol update nodename=node1 state=down reason=dead",
+    );
+    wait_until("it runs elsewhere", || scratch.read("nodes") == "node1\nnode2\n");
+    await_more_steps(&scratch, 0);
+    scratch.go();
+    wait_until("it has ended", || host.run("squeue --noheader").is_empty());
+    assert!(
+        scratch.read("status") == "0\n" && is_ring_output(&scratch.read("out")),
+        "{}",
+        scratch.read("err")
+    );
+    assert_eq!(starts(&scratch), 1);
 }
 
 /// Each is run with `-N 2 -o %u-%x.out`, in a directory of its own.

@@ -287,8 +287,27 @@ static void flood(int messages, int blocking)
     }
 }
 
-/* Two ranks trade megabytes as fast as they can, until "go". */
-static void torrent(void)
+/* Rank 1 sends words to rank 0, which waits for rank 2 until "go". */
+static void trickle(long words)
+{
+    if (rank == 2)
+        await("go"), MPI_Send(NULL, 0, MPI_BYTE, 0, 0, WORLD);
+    if (rank == 0)
+        MPI_Recv(NULL, 0, MPI_BYTE, 2, 0, WORLD, MPI_STATUS_IGNORE);
+    for (long sent = 0, got; rank < 2 && sent < words; sent++) {
+        if (rank == 0) {
+            MPI_Recv(&got, 1, MPI_LONG, 1, 0, WORLD, MPI_STATUS_IGNORE);
+            CHECK(got == sent);
+        } else {
+            MPI_Send(&sent, 1, MPI_LONG, 0, 0, WORLD);
+            if (sent % 10000 == 0)
+                printf("sent %ld\n", sent);
+        }
+    }
+}
+
+/* Two ranks trade megabytes as fast as they can, until "go". Rank 0 may tell of every so many rounds. */
+static void torrent(long every)
 {
     enum { WORDS = 1 << 17 };
     static long words[WORDS];
@@ -298,6 +317,8 @@ static void torrent(void)
             words[i] += i + rank;
         MPI_Sendrecv_replace(words, WORDS, MPI_LONG, 1 - rank, 0, 1 - rank, 0, WORLD, MPI_STATUS_IGNORE);
         round++;
+        if (rank == 0 && every && round % every == 0)
+            printf("round %ld\n", round);
         for (long i = 0; i < WORDS; i++)
             CHECK(words[i] == round * i + (round + 1 - rank) / 2);
     } while (agree_to_go_on("go"));
@@ -441,8 +462,10 @@ int main(int argc, char **argv)
         deadlock();
     else if (is("write"))
         write_blindly(number);
+    else if (is("trickle"))
+        trickle(number);
     else if (is("torrent"))
-        torrent();
+        torrent(number);
     else if (is("breed"))
         breed(number);
     else if (is("share"))

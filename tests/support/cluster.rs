@@ -131,7 +131,7 @@ impl Drop for Cluster<'_> {
         if !self.is_local {
             return;
         }
-        let stopped = self.run("local stop cluster");
+        let stopped = self.run("local stop --grace 0s cluster");
         assert!(std::thread::panicking() || stopped.status == Some(0), "{stopped:?}");
     }
 }

@@ -7,6 +7,7 @@ pub mod appender;
 mod cluster;
 pub mod faults;
 pub mod grid;
+pub mod metadata;
 pub mod namespace;
 pub mod ring;
 pub mod scenes;
@@ -214,6 +215,7 @@ impl Scratch {
         command
             .env_remove("CMDE_CLUSTER")
             .env_remove("CMDE_TOKEN")
+            .env_remove("SLURM_JOB_ID")
             .env_remove("SLURM_JOB_NODELIST")
             .env_remove("PBS_NODEFILE")
             .env("XDG_CONFIG_HOME", self.path("config"))

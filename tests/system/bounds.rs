@@ -1,8 +1,9 @@
 //! Memory and disk stay bounded, and nothing deadlocks for it.
 
 use cmde_protocol::Role;
+use cmde_protocol::status::JobStatus;
 
-use crate::support::{Cluster, Scratch, memory, wait_until};
+use crate::support::{Cluster, Scratch, kill, memory, wait_until};
 
 const MIB: u64 = 1 << 20;
 
@@ -44,6 +45,47 @@ fn over_its_quota_a_channel_holds_the_sender_until_receives_are_posted() {
     job.kill_rank(0);
     scratch.go();
     assert_eq!(job.output().lines().count(), 1000);
+}
+
+#[test]
+fn the_envelopes_of_small_messages_count_against_the_quota() {
+    let scratch = Scratch::with_program("tests/programs/scenes.c");
+    let cluster = Cluster::start(&scratch, "--executors 3");
+    let job =
+        cluster.submit("-n 3 --log-quota 4M --checkpoint-every 100ms ./scenes trickle 400000", &[]);
+    job.await_output("sent 10000\n");
+    for _ in 0..2 {
+        job.await_images(1, 15);
+        let (lines, bytes) =
+            (job.logs().stdout.lines().count(), memory(job.rank(0).pid.unwrap(), "VmHWM"));
+        assert!(lines < 30 && bytes < 100 * MIB, "{lines} lines, {bytes} bytes");
+        job.kill_rank(0);
+    }
+    scratch.go();
+    assert_eq!(job.output().lines().count(), 40);
+}
+
+#[test]
+fn the_log_of_a_rank_with_no_images_is_dropped_at_its_bound_and_then_all_go_back() {
+    let scratch = Scratch::with_program("tests/programs/scenes.c");
+    let cluster = Cluster::start(&scratch, "--executors 2 --checkpoint-servers 0");
+    let job = cluster.submit("-n 2 --log-quota 4M --recovery rank ./scenes torrent 100", &[]);
+    let has_said =
+        |job: &JobStatus, words| job.events.iter().any(|event| event.message.contains(words));
+    job.until("it says so", |job| has_said(job, "the log of rank 0 has reached twice --log-quota"));
+    let server = cluster.pid_of("cm-1");
+
+    wait_until("far more has passed", || {
+        let files =
+            walkdir::WalkDir::new(scratch.path("cluster/channel-memory-1")).into_iter().flatten();
+        let spilled: u64 = files.filter_map(|file| Some(file.metadata().ok()?.len())).sum();
+        assert!(spilled + memory(server, "VmHWM") < 200 * MIB, "{spilled} bytes are spilled");
+        job.logs().stdout.contains("round 400\n")
+    });
+    kill(job.rank(0).pid.unwrap());
+    job.until("all go back", |job| job.attempt == 2 && has_said(job, "its log had been dropped"));
+    scratch.go();
+    assert_eq!(job.wait().status, Some(0));
 }
 
 #[test]

@@ -94,3 +94,24 @@ fn a_mistake_is_refused_with_its_cause_and_nothing_is_queued() {
     cluster.run("submit --array 0-9999999999 true").assert_failed(2, "limit of 4000000");
     assert_eq!(cluster.status("").jobs, []);
 }
+
+#[test]
+fn an_outsize_sweep_is_refused_within_little_memory() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "--executors 0");
+    let columns = Vec::from_iter((0..200_000).map(|column| format!("c{column}"))).join(",");
+    scratch.write("wide.csv", format!("{columns}\n{columns}\n"));
+    scratch.write("wide.toml", "command = \"true\"\nrows = \"wide.csv\"\n");
+    scratch.write(
+        "long.toml",
+        format!("command = \"echo {{x}}\"\n[sweep]\nx = [{}]\n", "1,".repeat(7_500_000)),
+    );
+    for (name, words) in [("wide.toml", "16384 columns"), ("long.toml", "about 1000000 values")] {
+        let mut capped = scratch
+            .command("prlimit", &["--data=200000000", env!("CARGO_BIN_EXE_cmde"), "submit", name]);
+        crate::support::Running::start(capped.env("CMDE_CLUSTER", "cluster"))
+            .end()
+            .assert_failed(2, words);
+    }
+    assert!(cluster.status("").jobs.is_empty());
+}

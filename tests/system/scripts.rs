@@ -113,7 +113,7 @@ fn a_stop_of_the_whole_cluster_repeats_no_step_and_no_line() {
     let saved = script.status().savepoints;
     scratch.write("seen", "");
     script.until("it is saved", |job| job.savepoints > saved);
-    cluster.run("local stop cluster").output();
+    cluster.run("local stop --grace 0s cluster").output();
     cluster.run("local start cluster").output();
     scratch.go();
     assert_eq!(
@@ -239,7 +239,7 @@ fn a_script_fails_if_the_output_of_a_step_that_it_needs_again_is_lost() {
     scratch.write("job.sh", format!("#!/bin/bash\nexec 9<> /dev/udp/127.0.0.1/9\n{code}"));
     let script = cluster.submit("job.sh", &[]);
     script.await_output("done");
-    cluster.run("local stop cluster").output();
+    cluster.run("local stop --grace 0s cluster").output();
     std::fs::remove_dir_all(scratch.path("cluster/state.db-output")).unwrap();
     scratch.run("backup backup --state cluster").assert_failed(0, "the output of job 2");
     scratch.go();

@@ -8,6 +8,7 @@ use cmde_protocol::status::{EventKind, JobStatus};
 use nix::sys::signal::Signal;
 
 use crate::support::faults::{files, limit_files, store_pid};
+use crate::support::namespace::Network;
 use crate::support::ring::{SCENES, await_more_steps, end_ring, is_ring_output};
 use crate::support::{Cluster, Job, Running, Scratch, kill, send_signal, wait_until};
 
@@ -257,6 +258,9 @@ fn a_full_disk_at_the_dispatcher_or_a_channel_memory_is_told_and_waited_out() {
     limit_files(dispatcher, Some(0));
     wait_until("it says so", || run.stderr().contains("the dispatcher cannot write its state"));
     await_more_steps(&scratch, 0);
+    assert!(
+        cluster.run("logs 1").output().contains("step 10\n") && cluster.status("1").jobs.len() == 1
+    );
     limit_files(dispatcher, None);
     end_ring(&Job { cluster: &cluster, id: "1".into() });
     assert!(is_ring_output(&run.end().output()));
@@ -269,6 +273,30 @@ fn a_full_disk_at_the_dispatcher_or_a_channel_memory_is_told_and_waited_out() {
     });
     scratch.go();
     assert_eq!(job.output().lines().count(), 200);
+}
+
+#[test]
+fn an_executor_that_reaches_no_channel_memory_gives_up_its_rank() {
+    let scratch = Scratch::with_program(SCENES);
+    let roles = [
+        "channel-memory",
+        "channel-memory",
+        "checkpoint-server",
+        "executor",
+        "executor",
+        "executor",
+    ];
+    let network = Network::start(&scratch, "--timeout 2s", &roles, "");
+    let job = network.cluster.submit("-n 2 --checkpoint-every 200ms ./scenes ring", &[]);
+    job.await_images(0, 1);
+    let before = job.await_running().ranks.remove(0);
+    let pid = network.cluster.pid_of(before.executor.as_ref().unwrap());
+    let host = network.parts.iter().position(|part| part.child.id() == pid).unwrap();
+    network.hosts[host - 1].run("ip route add blackhole 10.0.1.2; ip route add blackhole 10.0.2.2");
+    job.await_recovery(&before);
+    assert_ne!(job.rank(0).executor, before.executor);
+    await_more_steps(&scratch, 0);
+    end_ring(&job);
 }
 
 #[test]

@@ -271,7 +271,7 @@ impl Allocator {
         let hand_over = async {
             loop {
                 let mut own = self.client.components().await?;
-                own.retain(|one| one.state != ComponentState::Lost);
+                own.retain(|one| !one.state.is_gone());
                 own.retain(|one| tokens.iter().any(|token| one.labels.contains(token)));
                 if own.is_empty() {
                     break;

@@ -4,4 +4,5 @@
 pub mod allocator;
 pub mod cluster;
 pub mod offer;
+pub mod preemption;
 pub mod scheduler;

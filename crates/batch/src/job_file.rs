@@ -5,14 +5,18 @@ use std::path::Path;
 use anyhow::Result;
 use cmde_client::text;
 use cmde_protocol::array::Axis;
-use cmde_protocol::limits::SWEEP_BYTES;
+use cmde_protocol::limits::{SWEEP_BYTES, SWEEP_KEYS};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
+use toml_parser::lexer::TokenKind;
 
 use super::{Setting, Source};
 use crate::job::spellings::suggestion;
 
 const VERSION: &str = "1";
+/// The parser takes some 200 bytes for each value, and 50 for each token.
+const VALUES: usize = 1_000_000;
+const TOKENS: usize = 5 * VALUES;
 const OWN_KEYS: [&str; 4] = ["version", "command", "env", "sweep"];
 const LISTS: [&str; 4] = ["command", "inputs", "outputs", "chaos"];
 /// Each key with its option, where that is not the same word.
@@ -90,7 +94,27 @@ impl JobFile<'_> {
         text::mistake(self.path, text::line_at(self.text, offset), cause)
     }
 
+    /// Counts with the lexer, which takes no memory.
+    fn check_size(&self) -> Result<()> {
+        let (mut values, mut keys) = (0, 0);
+        for (tokens, token) in toml_parser::Source::new(self.text).lex().enumerate() {
+            use TokenKind::{Comma, Equals, LeftCurlyBracket, LeftSquareBracket};
+            values +=
+                usize::from(matches!(token.kind(), Comma | LeftSquareBracket | LeftCurlyBracket));
+            keys += usize::from(token.kind() == Equals);
+            if values > VALUES || tokens > TOKENS || keys > VALUES / 10 {
+                let cause = format!(
+                    "a job file may have about {VALUES} values and {} keys: put the sweep in a CSV file, and name that as `rows`",
+                    VALUES / 10
+                );
+                return Err(self.mistake(token.span().start(), cause));
+            }
+        }
+        Ok(())
+    }
+
     fn source(&self) -> Result<Source> {
+        self.check_size()?;
         let table = DeTable::parse(self.text).map_err(|error| {
             let offset = error.span().map_or(0, |span| span.start);
             let line = self.text.lines().nth(text::line_at(self.text, offset) - 1).unwrap_or_default();
@@ -121,6 +145,11 @@ impl JobFile<'_> {
                 }
                 ("command", _) => source.command = self.words(value),
                 ("sweep", DeValue::String(rows)) => set("rows", rows.to_string()),
+                ("sweep", DeValue::Table(keys)) if keys.len() > SWEEP_KEYS => {
+                    let cause =
+                        format!("a sweep may have {SWEEP_KEYS} keys: put the rest in a file");
+                    return Err(self.mistake(offset, cause));
+                }
                 ("sweep", DeValue::Table(keys)) => {
                     let axes = in_order(keys).into_iter().map(|entry| self.axis(entry));
                     source.sweep = axes.collect::<Result<_>>()?
@@ -179,9 +208,10 @@ impl JobFile<'_> {
     }
 
     fn axis(&self, (key, offset, value): (&str, usize, &Value)) -> Result<Axis> {
-        let is_used = self.text.contains(&format!("{{{key}}}"));
-        if !is_used && (LISTS.contains(&key) || !value.get_ref().is_array()) {
-            self.check_place(key, offset, "sweep")?;
+        let is_used = || self.text.contains(&format!("{{{key}}}"));
+        if LISTS.contains(&key) || !value.get_ref().is_array() {
+            self.check_place(key, offset, "sweep")
+                .or_else(|error| is_used().then_some(()).ok_or(error))?;
         }
         match value.get_ref() {
             DeValue::Table(_) => {

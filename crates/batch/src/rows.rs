@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use cmde_client::outcome::say;
 use cmde_client::text;
 use cmde_protocol::array::Axis;
-use cmde_protocol::limits::SWEEP_BYTES;
+use cmde_protocol::limits::{MIB, SWEEP_BYTES, SWEEP_KEYS};
 
 use crate::job::spellings::is_whole_number;
 
@@ -58,7 +58,10 @@ impl Sheet<'_> {
                 record.position().map_or((1, 0), |at| (at.line() as usize, at.byte() as usize));
             let blank_lines =
                 self.text.bytes().skip(offset).take_while(|&byte| byte == b'\n').count();
-            Row { line: line + blank_lines, cells: record.iter().map(String::from).collect() }
+            // One filled cell beyond the limit is enough to show that a row is too wide.
+            let surplus = record.iter().skip(SWEEP_KEYS).find(|cell| !cell.is_empty());
+            let cells = record.iter().take(SWEEP_KEYS).chain(surplus).map(String::from).collect();
+            Row { line: line + blank_lines, cells }
         };
         let records = reader.from_reader(self.text.as_bytes()).into_records();
         records.flatten().map(row).filter(|row| row.filled() > 0)
@@ -96,6 +99,12 @@ impl Sheet<'_> {
         let header = rows
             .next()
             .ok_or_else(|| mistake(1, "the file is empty: give it a header and rows"))?;
+        if header.cells.len() > SWEEP_KEYS {
+            let cause = format!(
+                "a sweep may have {SWEEP_KEYS} columns: give each task a row, and its data a file"
+            );
+            return Err(mistake(header.line, &cause));
+        }
         let columns = Vec::from_iter(
             (0..header.cells.len()).filter(|&column| !header.cells[column].is_empty()),
         );
@@ -120,7 +129,7 @@ impl Sheet<'_> {
             (columns[columns.len() - 1] + 1, self.text.matches('"').count() % 2 == 1);
         let is_comment =
             |row: &Row| width > 1 && row.filled() == 1 && row.cells[0].starts_with('#');
-        let (mut values, mut lines) = (Vec::new(), Vec::new());
+        let (mut values, mut lines, mut bytes) = (Vec::new(), Vec::new(), 0);
         for mut row in rows.filter(|row| row.cells != header.cells && !is_comment(row)) {
             if has_open_quote && row.cells.iter().any(|cell| cell.contains('\n')) {
                 return Err(mistake(row.line, "a quote is not closed: close it, or remove it"));
@@ -139,7 +148,13 @@ impl Sheet<'_> {
                         format!("the row has no value for `{key}`: give it one, or remove the row");
                     return Err(mistake(row.line, &cause));
                 }
+                bytes += row.cells[column].len() + 1;
                 values.push(std::mem::take(&mut row.cells[column]));
+            }
+            if bytes > SWEEP_BYTES {
+                let cause =
+                    format!("a sweep's values may have {} MiB in all: split it", SWEEP_BYTES / MIB);
+                return Err(mistake(row.line, &cause));
             }
             lines.push(row.line);
         }

@@ -1,19 +1,14 @@
 //! Following a job: its output and events out, and standard input in.
 
-use std::collections::VecDeque;
-use std::io::{self, Read};
-
 use anyhow::Result;
-use bytes::Bytes;
+use cmde_protocol::JobId;
 use cmde_protocol::client::{Follow, Reply, Request, Update};
 use cmde_protocol::job::exit_status;
-use cmde_protocol::limits::FRAGMENT_BYTES;
 use cmde_protocol::output::Revision;
 use cmde_protocol::status::{Event, EventKind};
-use cmde_protocol::{Frame, JobId};
-use tokio::sync::mpsc;
 
 use crate::fetch;
+use crate::input::{Feed, Input, send_input};
 use crate::outcome::{Outcome, say};
 use crate::printing::Printing;
 use crate::progress::{self, JobProgress};
@@ -25,93 +20,17 @@ pub struct Following {
     pub printing: Option<Printing>,
     /// Which of the job's events are told on standard error.
     pub tells: fn(EventKind) -> bool,
+    /// Earlier events have been told by an earlier command, and are left out unless they bear on the result.
+    pub since_ms: u64,
     pub input: Option<Feed>,
     /// Go on until the job ends, and not just to what there is now.
     pub to_the_end: bool,
 }
 
-#[derive(Clone, Copy, Default)]
-pub enum Feed {
-    #[default]
-    AsItComes,
-    /// Standard input is a file, which earlier runs have read.
-    FromItsStart,
-}
-
-/// Standard input, read only as far as rank 0 is about to want it.
-#[derive(Default)]
-struct Input {
-    feed: Feed,
-    reader: Option<mpsc::Receiver<Bytes>>,
-    /// Input that has been sent is kept until the dispatcher has stored it.
-    unstored: VecDeque<(u64, Bytes)>,
-    next: u64,
-    has_ended: bool,
-}
-
-impl Input {
-    /// Cancel-safe. An empty fragment is the last.
-    async fn read(&mut self) -> (u64, Bytes) {
-        let reader = self.reader.get_or_insert_with(|| read_standard_input(self.feed));
-        let bytes = reader.recv().await.unwrap_or_default();
-        self.has_ended = bytes.is_empty();
-        self.unstored.push_back((self.next, bytes.clone()));
-        self.next += 1;
-        (self.next - 1, bytes)
-    }
-
-    fn send_again(&self, client: &mut Client, job: JobId) {
-        self.unstored.iter().for_each(|fragment| send_input(client, job, fragment.clone()));
-    }
-}
-
-fn send_input(client: &mut Client, job: JobId, (fragment, bytes): (u64, Bytes)) {
-    client.send(Frame::carrying(Request::Input { job, fragment }, bytes));
-}
-
-fn read_standard_input(feed: Feed) -> mpsc::Receiver<Bytes> {
-    let (fragments, reader) = mpsc::channel(1);
-    std::thread::spawn(move || {
-        let (mut buffer, mut offset) = (vec![0; FRAGMENT_BYTES], 0);
-        loop {
-            // Reading its terminal from the background would stop the whole command.
-            while nix::unistd::tcgetpgrp(io::stdin())
-                .is_ok_and(|group| group != nix::unistd::getpgrp())
-            {
-                std::thread::sleep(std::time::Duration::from_millis(250));
-            }
-            let read = match feed {
-                Feed::AsItComes => io::stdin().read(&mut buffer),
-                Feed::FromItsStart => {
-                    rustix::io::pread(io::stdin(), &mut buffer[..], offset).map_err(Into::into)
-                }
-            };
-            match read.inspect(|&len| offset += len as u64) {
-                Ok(len @ 1..)
-                    if fragments.blocking_send(Bytes::copy_from_slice(&buffer[..len])).is_ok() =>
-                {
-                    progress::note_input()
-                }
-                Ok(_) => break,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    std::thread::sleep(std::time::Duration::from_millis(10))
-                }
-                Err(error) => {
-                    break say(format_args!(
-                        "cannot read standard input, so rank 0 finds its end: {error}"
-                    ));
-                }
-            }
-        }
-    });
-    reader
-}
-
 impl Following {
     /// Follows a job to its end, with neither output nor input.
     pub fn new(job: JobId, tells: fn(EventKind) -> bool) -> Self {
-        Self { job, printing: None, tells, input: None, to_the_end: true }
+        Self { job, printing: None, tells, since_ms: 0, input: None, to_the_end: true }
     }
 
     /// Returns the job's exit status, if it has ended.
@@ -120,13 +39,13 @@ impl Following {
         let (output, input_wanted) = (self.printing.as_ref().map(|_| 0), self.input.map(|_| 0));
         let mut follow =
             Follow { job, output, input_wanted, wait: self.to_the_end, ..Follow::default() };
-        let mut input = Input { feed: self.input.unwrap_or_default(), ..Input::default() };
+        let mut input = Input::new(self.input.unwrap_or_default());
         let shown = self.to_the_end.then(|| JobProgress::begin(client, job));
         // Why the job failed is told last, after the output that led up to it.
         let mut last_words = Vec::new();
         client.send(Request::Follow(follow.clone()));
         loop {
-            let wants_input = !input.has_ended && Some(input.next) < follow.input_wanted;
+            let wants_input = input.is_wanted(follow.input_wanted);
             let heard = tokio::select! {
                 heard = client.hear() => heard?,
                 fragment = input.read(), if wants_input => {
@@ -139,12 +58,15 @@ impl Following {
                 input.send_again(client, job);
                 continue;
             };
-            input.unstored.retain(|(fragment, _)| *fragment >= update.input_stored);
+            input.note_stored(update.input_stored);
             follow.advance(&update, &revision);
             update.events.retain(|event| (self.tells)(event.kind));
             last_words.extend(update.events.extract_if(.., |event| {
                 matches!(event.kind, EventKind::Failed | EventKind::Cancelled)
             }));
+            update.events.retain(|event| {
+                event.at_ms >= self.since_ms || event.kind == EventKind::ReplayDiffers
+            });
             let exit_code = update.exit_code;
             let is_last = exit_code.is_some() || (update.output.is_empty() && !self.to_the_end);
             if self.printing.is_some() || !update.events.is_empty() {
@@ -255,7 +177,7 @@ async fn show_one(
         false => |kind| kind == EventKind::ReplayDiffers,
     };
     let printing = Some(printing.clone());
-    Following { job, printing, tells, input: None, to_the_end: follow }.run(client).await
+    Following { printing, to_the_end: follow, ..Following::new(job, tells) }.run(client).await
 }
 
 /// Returns the job's exit status, once its files are fetched.

@@ -4,6 +4,7 @@
 pub mod fetch;
 pub mod follow;
 pub mod home;
+pub mod input;
 mod options;
 pub mod outcome;
 pub mod printing;
@@ -102,6 +103,12 @@ impl Client {
     /// Opens a second link, for requests while this link waits for an answer.
     pub fn another(&self) -> impl Future<Output = Result<Self>> + use<> {
         Self::link_to(self.network.clone(), self.dispatcher.clone())
+    }
+
+    /// Opens a link at each call.
+    pub fn links(&self) -> impl AsyncFn() -> Result<Self> + use<> {
+        let (network, dispatcher) = (self.network.clone(), self.dispatcher.clone());
+        async move || Self::link_to(network.clone(), dispatcher.clone()).await
     }
 
     fn tell(&self, words: &str) {

@@ -32,7 +32,7 @@ impl Client {
         spec.journal = spec.journal.map(|journal| base.join(journal).into());
         rustix::rand::getrandom(&mut spec.entropy, rustix::rand::GetRandomFlags::empty())?;
         let scratch = Path::new(&spec.scratch).parent();
-        spec.roams = self.local_directory.is_none()
+        spec.roams = (self.local_directory.is_none() || spec.terms.is_kept)
             && USUAL_SCRATCH.iter().any(|usual| scratch == Some(usual.as_ref()));
         let request = Request::Submit { spec: Box::new(spec), ticket: cmde_transport::random() };
         let pick = |reply| if let Reply::Submitted(id) = reply { Some(id) } else { None };
@@ -161,6 +161,27 @@ impl Client {
             }
             (offset, rollbacks) = (update.next_output, revision.rollbacks);
         }
+    }
+
+    /// `None` beyond the last fragment that the job has been given.
+    pub async fn stored_input(
+        &mut self,
+        job: JobId,
+        fragment: u64,
+    ) -> Result<Option<bytes::Bytes>> {
+        let pick = |reply| if let Reply::StoredInput(text) = reply { Some(text) } else { None };
+        self.call(Request::StoredInput { job, fragment }, pick).await
+    }
+
+    /// Has every job stay at a savepoint while this link lasts. Returns those that do not, each with the cause.
+    pub async fn halt(
+        &mut self,
+        leaving: Vec<ComponentId>,
+        within: Duration,
+    ) -> Result<Vec<(JobId, String)>> {
+        let pick = |reply| if let Reply::Halted(unsaved) = reply { Some(unsaved) } else { None };
+        self.call_patiently(Request::Halt { leaving, within_ms: within.as_millis() as u64 }, pick)
+            .await
     }
 
     pub async fn drain(&mut self, component: ComponentId, within_ms: u64) -> Result<()> {

@@ -77,6 +77,46 @@ impl Relay {
         }
     }
 
+    async fn pass_echoes_over(&mut self) {
+        let echoes = async {
+            loop {
+                self.next().await;
+            }
+        };
+        let _ = timeout(ECHO, echoes).await;
+    }
+
+    pub async fn second_interruption(&mut self) {
+        self.pass_echoes_over().await;
+        self.interruption().await;
+    }
+
+    /// Passes signals on to the job until SIGINT or SIGTERM comes, and returns that one.
+    pub async fn pass_on(&mut self, link: impl AsyncFn() -> Result<Client>, job: JobId) -> i32 {
+        let (mut sending, mut owed) = (None, std::collections::VecDeque::new());
+        loop {
+            if sending.is_none()
+                && let Some(number) = owed.pop_front()
+            {
+                let (link, ticket) = (link(), cmde_transport::random());
+                let signal = Signal { number, reach: Reach::All, is_last: false, ticket };
+                sending = Some(Box::pin(async move {
+                    link.await?.command(Request::Signal(job, signal)).await
+                }));
+            }
+            tokio::select! {
+                number = self.next() => match number {
+                    SIGINT | SIGTERM => return number,
+                    _ => owed.extend((!owed.contains(&number)).then_some(number)),
+                },
+                Some(sent) = async { Some(sending.as_mut()?.await) } => {
+                    sending = None;
+                    sent.unwrap_or_else(|error| say(format_args!("a signal is not passed on: {error:#}")));
+                }
+            }
+        }
+    }
+
     /// Has the job end, by `signal` and at a second interruption by force. Returns whether it has been seen to end.
     async fn end(
         &mut self,
@@ -91,12 +131,7 @@ impl Relay {
         let Ok(Ok(mut client)) = timeout(PATIENCE, ask).await else { return false };
         let following = Following::new(job, |_| false);
         let again = async {
-            let _ = timeout(ECHO, async {
-                loop {
-                    self.next().await;
-                }
-            })
-            .await;
+            self.pass_echoes_over().await;
             say(
                 "the ranks have been told to end, and have not yet: another interruption kills them",
             );
@@ -122,32 +157,10 @@ impl Relay {
         printing: &Printing,
         work: impl AsyncFnOnce(&mut Client) -> Outcome,
     ) -> Result<Attended> {
-        let (network, dispatcher) = (client.network.clone(), client.dispatcher.clone());
-        let link = || Client::link_to(network.clone(), dispatcher.clone());
+        let link = client.links();
         let (mut work, mut status) = (pin!(work(client)), None);
         let relay = async {
-            let (mut sending, mut owed) = (None, std::collections::VecDeque::new());
-            let last = loop {
-                if sending.is_none()
-                    && let Some(number) = owed.pop_front()
-                {
-                    let (link, ticket) = (link(), cmde_transport::random());
-                    let signal = Signal { number, reach: Reach::All, is_last: false, ticket };
-                    sending = Some(Box::pin(async move {
-                        link.await?.command(Request::Signal(job, signal)).await
-                    }));
-                }
-                tokio::select! {
-                    number = self.next() => match number {
-                        SIGINT | SIGTERM => break number,
-                        _ => owed.extend((!owed.contains(&number)).then_some(number)),
-                    },
-                    Some(sent) = async { Some(sending.as_mut()?.await) } => {
-                        sending = None;
-                        sent.unwrap_or_else(|error| say(format_args!("a signal is not passed on: {error:#}")));
-                    }
-                }
-            };
+            let last = self.pass_on(&link, job).await;
             status = Some(exit_status::SIGNAL + last);
             // What a shell runs in the background ignores SIGINT.
             if self.end(link(), job, if is_a_script { SIGTERM } else { last }).await {

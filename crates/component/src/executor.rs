@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::{Args, ValueEnum};
 use cmde_allocation::offer::{Offer, host_cores, host_memory_bytes};
+use cmde_allocation::preemption::{self, Cloud};
 use cmde_batch::job::program;
 use cmde_client::outcome::{Outcome, usage};
 use cmde_protocol::cpu::Features;
@@ -16,7 +17,6 @@ use cmde_protocol::limits::RANKS;
 use cmde_protocol::{Role, Transport};
 use cmde_transport::{Enrolment, Member, PathListener};
 use nix::sys::signal::{SigSet, Signal};
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::joining::{Joining, Way};
 use crate::listening::Listening;
@@ -51,6 +51,9 @@ pub struct Arguments {
     /// Hand over and end after this long, as before the end of an allocation
     #[arg(long, value_name = "DURATION", value_parser = milliseconds)]
     leave_after: Option<u64>,
+    /// Hand over and end when this cloud gives notice that it takes the machine back
+    #[arg(long, value_enum, value_name = "CLOUD")]
+    preemption_notice: Option<Cloud>,
     /// End when it has had no work for this long
     #[arg(long, value_name = "DURATION", value_parser = milliseconds)]
     leave_when_idle: Option<u64>,
@@ -96,11 +99,13 @@ pub async fn run(
     // SIGCHLD comes at each stop of a traced rank, and would wake the event loop for nothing.
     SigSet::from(Signal::SIGCHLD).thread_block()?;
     let tenure = common.begin(Role::Executor)?;
-    let (mut stop, mut terminate) =
-        (std::pin::pin!(tenure.stop()?), signal(SignalKind::terminate())?);
+    let (mut stop, terminate) = (std::pin::pin!(tenure.stop()?), tenure.notice()?);
     let mut ending = std::pin::pin!(async {
         tokio::select! {
-            _ = terminate.recv() => {}
+            () = terminate => {}
+            () = preemption::notice(arguments.preemption_notice, |words| tracing::warn!("{words}")) => {
+                tracing::info!("the cloud is about to take this machine back");
+            }
             () = tokio::time::sleep(leave_after.map_or(Duration::MAX, Duration::from_millis)) => {}
         }
     });
@@ -127,7 +132,7 @@ pub async fn run(
         labels: offer.labels,
         state_directory: tenure.state.clone(),
         library_directory: unpack_library()?,
-        is_durable: tenure.private.is_none(),
+        is_durable: tenure.is_durable,
         has_namespaces,
         cpu: Features::of_this_host() & arguments.cpu_level.unwrap_or(Features::ALL),
         most_bytes: [offer.memory.filter(|_| loan.is_some()), lending.disk],

@@ -26,9 +26,12 @@ pub struct Common {
     /// The least that is logged: error, warn, info or debug
     #[arg(long, value_name = "LEVEL", env = "CMDE_LOG_LEVEL", default_value = "info")]
     log_level: tracing::Level,
-    /// Belong to the private cluster in this directory: end with standard input, and remove it
+    /// Belong to a private cluster: end with standard input, and remove this directory
     #[arg(long, hide = true)]
-    private: Option<PathBuf>,
+    private: Option<Option<PathBuf>>,
+    /// Belong to the cluster of a `--state`
+    #[arg(long, hide = true)]
+    kept: bool,
     /// Leave the terminal's session
     #[arg(long, hide = true)]
     detach: bool,
@@ -45,7 +48,10 @@ enum LogFormat {
 pub struct Tenure {
     pub state: PathBuf,
     orphaned: tokio::sync::watch::Receiver<bool>,
-    pub private: Option<PathBuf>,
+    private: Option<PathBuf>,
+    is_kept: bool,
+    /// What it stores must outlast a crash of its host.
+    pub is_durable: bool,
     _temporary: Option<TempDir>,
 }
 
@@ -86,7 +92,14 @@ impl Common {
         };
         // The lock is held until the process has gone, since its threads may write until then.
         std::mem::forget(lock::acquire(&state)?);
-        Ok(Tenure { state, orphaned, private: self.private.clone(), _temporary: temporary })
+        Ok(Tenure {
+            state,
+            orphaned,
+            private: self.private.clone().flatten(),
+            is_kept: self.kept,
+            is_durable: self.kept || self.private.is_none(),
+            _temporary: temporary,
+        })
     }
 }
 
@@ -95,10 +108,23 @@ impl Tenure {
     pub fn stop(&self) -> Result<impl Future<Output = ()> + use<>> {
         let (mut interrupt, mut orphaned) =
             (signal(SignalKind::interrupt())?, self.orphaned.clone());
+        let mut terminate = self.is_kept.then(|| signal(SignalKind::terminate())).transpose()?;
         Ok(async move {
             tokio::select! {
                 _ = interrupt.recv() => {}
+                Some(()) = async { terminate.as_mut()?.recv().await } => {}
                 Ok(_) = orphaned.wait_for(|orphaned| *orphaned) => {}
+            }
+        })
+    }
+
+    /// Completes when the component should hand over and end. In the cluster of a `--state`, SIGTERM is a
+    /// shutdown that kills the ranks too, and their ends must not be taken for their own.
+    pub fn notice(&self) -> Result<impl Future<Output = ()> + use<>> {
+        let (mut terminate, is_kept) = (signal(SignalKind::terminate())?, self.is_kept);
+        Ok(async move {
+            if is_kept || terminate.recv().await.is_none() {
+                std::future::pending().await
             }
         })
     }

@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::job::JobSpec;
-use crate::limits::{LAST_TASK, MIB, SWEEP_BYTES};
+use crate::limits::{LAST_TASK, MIB, SWEEP_BYTES, SWEEP_KEYS};
 use crate::{JobId, journal, template};
 
 /// Task numbers in increasing order. It is written as `--array` takes it: `0-8:2,11`.
@@ -131,6 +131,8 @@ impl Array {
         let (last, combinations) = (self.numbers.last(), combinations(&self.sweep));
         if !self.numbers.is_sound() || last.is_none_or(|last| last > LAST_TASK) {
             Err(format!("an array needs tasks with numbers from 0 to {LAST_TASK}"))
+        } else if self.sweep.iter().map(|axis| axis.keys.len()).sum::<usize>() > SWEEP_KEYS {
+            Err(format!("a sweep may have {SWEEP_KEYS} keys: put the rest in a file"))
         } else if self.at_once == Some(0) {
             Err("at least one task must run at once: change the 0".into())
         } else if texts.clone().map(|text| text.len() + 1).sum::<usize>() > SWEEP_BYTES {
@@ -192,11 +194,12 @@ impl Array {
         }
         spec.outputs = self.outputs(common, id);
         spec.journal = spec.journal.map(|own| journal::of_task(&own, id.task.unwrap_or(0)));
-        for (key, value) in self.values(id.task.unwrap_or(0)) {
-            let name = OsString::from(sweep_variable(key));
-            spec.environment.retain(|(known, _)| *known != name);
-            spec.environment.push((name, value.into()));
-        }
+        let values = self.values(id.task.unwrap_or(0)).into_iter();
+        let variables = values.map(|(key, value)| (sweep_variable(key).into(), value.into()));
+        let variables = std::collections::BTreeMap::<OsString, OsString>::from_iter(variables);
+        spec.environment.retain(|(known, _)| !variables.contains_key(known));
+        spec.environment.extend(variables);
+
         spec
     }
 }

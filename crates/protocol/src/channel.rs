@@ -94,6 +94,11 @@ pub enum Entry {
     Trim(Vec<(Source, u64)>),
     /// The rank is never restored alone, so what it has consumed by this cut is of no more use.
     Forget(Box<Cut>),
+    /// As `Forget`, for a log that has reached its bound. No image up to `newest` can be replayed from.
+    Abandon {
+        cut: Box<Cut>,
+        newest: ImageId,
+    },
     /// The rank has exited, so nobody may wait for its receives.
     Finished,
     /// The payload is fragments that a cut has kept, of any senders.
@@ -126,6 +131,8 @@ pub enum RequestBody {
     Read(Rank, Range<u64>),
     /// I have room for this many more bytes.
     Credit(u64),
+    /// Whether I hold the envelopes of too many unmatched messages, so that senders must wait.
+    Crowded(bool),
     /// The payload is unnumbered fragments for the channel's reader. They may be lost.
     Notes,
 }
@@ -178,6 +185,8 @@ pub enum ReplyBody {
     Notes,
     /// The log is growing: take so many images. One trims it to the last, and two to the present.
     ImagesWanted(u8),
+    /// No image has trimmed the log, and it has reached its bound: send an [`Entry::Abandon`].
+    AtBound,
 }
 
 /// What lies before a fence.
@@ -188,6 +197,8 @@ pub struct Past {
     pub determinants: Mark,
     /// Whether the log no longer reaches back to the rank's start.
     pub trimmed: bool,
+    /// As in [`Outline`].
+    pub abandoned: Option<ImageId>,
     /// Whether the channel has been brought back from a savepoint.
     pub is_resumed: bool,
     /// Whether streams have been rewound, and still wait for a group's cut.
@@ -251,6 +262,8 @@ pub struct Outline {
     pub finished: bool,
     /// As in [`Fence`], until they are resumed.
     pub rewound: BTreeSet<Rank>,
+    /// From the last [`Entry::Abandon`].
+    pub abandoned: Option<ImageId>,
     /// Set by [`Entry::Forget`] and [`Entry::Skip`]: the log serves no replay.
     pub is_a_relay: bool,
 }

@@ -51,6 +51,12 @@ pub enum Request {
         component: ComponentId,
         within_ms: u64,
     },
+    /// Has every job stay at a savepoint, and none begin while this link lasts. Answered when that is done, or
+    /// after this time. The `leaving` are then about to be stopped, and the dispatcher with them.
+    Halt {
+        leaving: Vec<ComponentId>,
+        within_ms: u64,
+    },
     /// Their times count from now. The same `ticket` again injects nothing.
     Chaos {
         job: Option<JobId>,
@@ -77,6 +83,11 @@ pub enum Request {
     Attend {
         job: JobId,
         taken: u64,
+    },
+    /// A fragment of standard input that an earlier command has given the job.
+    StoredInput {
+        job: JobId,
+        fragment: u64,
     },
     /// The payload is a fragment of standard input, or empty at its end. Not answered.
     Input {
@@ -147,6 +158,10 @@ pub enum Reply {
     },
     Members(Vec<Listed>),
     Shortfall(Shortfall),
+    /// The jobs that have not been saved, each with the cause.
+    Halted(Vec<(JobId, String)>),
+    /// `None` beyond the last that is stored.
+    StoredInput(Option<Bytes>),
     Done,
     Update(Update, Revision),
     Refused(Refusal),

@@ -83,6 +83,8 @@ pub enum Report {
     Join(Box<Join>),
     /// With the channel memories that the component dials in vain.
     Heartbeat(Vec<ComponentId>),
+    /// In place of a heartbeat, from a component whose event loop is behind.
+    Busy,
     /// The component has been told to end within this time.
     Leaving {
         within_ms: u64,
@@ -112,6 +114,8 @@ pub enum Report {
     Diverged(AttemptId, String),
     /// The same, in a job that ignores it and goes on.
     Strayed(AttemptId, String),
+    /// The rank's log has reached so many bytes, which is its limit, with messages that cannot be dropped.
+    Overflow(AttemptId, Rank, u64),
     /// The attempt cannot go on, though a new one might.
     Unrecoverable(AttemptId, Setback),
     /// The savepoint that the attempt began from cannot be restored.

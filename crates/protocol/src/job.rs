@@ -20,6 +20,8 @@ pub const PRIVATE_DIRECTORY_VARIABLE: &str = "CMDE_PRIVATE_DIRECTORY";
 /// Exit statuses that cmde itself gives.
 pub mod exit_status {
     pub const USAGE: i32 = 2;
+    /// `EX_TEMPFAIL`: the job is kept in its `--state`, and the same command goes on with it.
+    pub const PAUSED: i32 = 75;
     /// As `timeout` gives.
     pub const TIMEOUT: i32 = 124;
     pub const GAVE_UP: i32 = 125;
@@ -163,6 +165,8 @@ pub struct Terms {
     /// A signal, and how long before the time limit it is sent.
     pub warning: Option<(Signal, u64)>,
     pub grace_ms: Option<u64>,
+    /// It is kept in a `--state`, where it waits for its command to be given again.
+    pub is_kept: bool,
 }
 
 impl Terms {

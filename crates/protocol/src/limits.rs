@@ -56,6 +56,9 @@ pub const CHANNEL_COPIES: u32 = 3;
 /// The highest number of a task in an array.
 pub const LAST_TASK: u32 = 4_000_000;
 
+/// As many as a spreadsheet has columns.
+pub const SWEEP_KEYS: usize = 16_384;
+
 /// The values of a sweep, all together.
 pub const SWEEP_BYTES: usize = 8 * MIB;
 

@@ -9,6 +9,11 @@ use crate::store::ChunkHash;
 use crate::terminal::Position;
 use crate::{Rank, SavepointId};
 
+/// How long a job's ranks have to come to their cut. Hundreds of them may share a core.
+pub fn cut_ms(ranks: u32) -> u64 {
+    4_000 + 30 * u64::from(ranks)
+}
+
 /// What the dispatcher asks of each rank, in this order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Instruction {

@@ -50,4 +50,8 @@ pub enum Setback {
         "every rank waits after a replay, which may need an answer from a rank that has exited"
     )]
     AnswerLost,
+    #[error("rank {0} is lost, and its log had been dropped at twice --log-quota")]
+    LogDropped(Rank),
+    #[error("the cluster had stopped")]
+    ClusterStopped,
 }

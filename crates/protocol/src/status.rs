@@ -33,6 +33,16 @@ pub enum ComponentState {
     Up,
     Draining,
     Lost,
+    /// It has ended in order.
+    Left,
+}
+
+impl ComponentState {
+    pub const ALL: [Self; 4] = [Self::Up, Self::Draining, Self::Lost, Self::Left];
+
+    pub fn is_gone(self) -> bool {
+        matches!(self, Self::Lost | Self::Left)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

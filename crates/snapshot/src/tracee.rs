@@ -13,6 +13,7 @@ use crate::description::SignalInfo;
 use crate::{Context, Error, ProcessTree};
 
 pub const SYSCALL_INSTRUCTION: [u8; 2] = [0x0f, 0x05];
+const NT_PRFPREG: usize = 2;
 const NT_X86_XSTATE: usize = 0x202;
 /// More than any processor has, AMX included.
 const EXTENDED_STATE_BYTES: usize = 32 * 1024;
@@ -81,7 +82,8 @@ impl Tracee {
 
     fn transfer_extended_state(self, request: c_uint, state: &mut Vec<u8>) -> Result<(), Error> {
         let mut vector = libc::iovec { iov_base: state.as_mut_ptr().cast(), iov_len: state.len() };
-        self.request(request, NT_X86_XSTATE, &mut vector)?;
+        let kind = if is_x86_feature_detected!("xsave") { NT_X86_XSTATE } else { NT_PRFPREG };
+        self.request(request, kind, &mut vector)?;
         state.truncate(vector.iov_len);
         Ok(())
     }

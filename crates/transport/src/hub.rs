@@ -11,6 +11,7 @@ use cmde_protocol::access::{self, Admission};
 use cmde_protocol::chaos::Way;
 use cmde_protocol::limits::MIB;
 use cmde_protocol::{Address, Frame, LinkId, Role, codec};
+use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
@@ -46,6 +47,21 @@ enum Signal {
 struct Outlet {
     frames: mpsc::UnboundedSender<Frame>,
     queued_bytes: Arc<AtomicUsize>,
+}
+
+/// Lets another thread put frames on a link. It does not keep the link open.
+pub(crate) struct SideDoor {
+    frames: mpsc::WeakUnboundedSender<Frame>,
+    queued_bytes: Arc<AtomicUsize>,
+}
+
+impl SideDoor {
+    pub fn send(&self, frame: Frame) {
+        if let Some(frames) = self.frames.upgrade() {
+            self.queued_bytes.fetch_add(weight(&frame), Ordering::Relaxed);
+            let _ = frames.send(frame);
+        }
+    }
 }
 
 struct Peer {
@@ -93,31 +109,47 @@ impl Hub {
         }
     }
 
-    fn add<F>(&mut self, dialled: Option<Role>, task: impl FnOnce(LinkId, Signals) -> F) -> LinkId
+    fn add<F>(
+        &mut self,
+        runtime: &Handle,
+        dialled: Option<Role>,
+        task: impl FnOnce(LinkId, Signals) -> F,
+    ) -> LinkId
     where
         F: Future<Output = ()> + Send + 'static,
     {
         self.next_id += 1;
         let id = LinkId(self.next_id);
-        let task = tokio::spawn(task(id, self.signals.clone()));
+        let task = runtime.spawn(task(id, self.signals.clone()));
         self.peers.insert(id, Peer { task, outlet: None, dialled });
         id
     }
 
     /// A link that is made again, under the same id, each time it breaks.
     pub fn dial(&mut self, address: Address, role: Role) -> LinkId {
-        self.keep_dialling(None, address, role)
+        self.dial_on(&Handle::current(), address, role)
+    }
+
+    /// As [`Hub::dial`], for a link that another thread carries.
+    pub(crate) fn dial_on(&mut self, runtime: &Handle, address: Address, role: Role) -> LinkId {
+        self.keep_dialling(runtime, None, address, role)
     }
 
     /// Like [`Hub::dial`], but tells why if the first call fails.
     pub async fn connect(&mut self, address: Address, role: Role) -> Result<LinkId, Error> {
         let link = self.network.connect(&address, role).await?;
-        Ok(self.keep_dialling(Some(link), address, role))
+        Ok(self.keep_dialling(&Handle::current(), Some(link), address, role))
     }
 
-    fn keep_dialling(&mut self, mut first: Option<Link>, address: Address, role: Role) -> LinkId {
+    fn keep_dialling(
+        &mut self,
+        runtime: &Handle,
+        mut first: Option<Link>,
+        address: Address,
+        role: Role,
+    ) -> LinkId {
         let network = self.network.clone();
-        self.add(Some(role), |id, signals| async move {
+        self.add(runtime, Some(role), |id, signals| async move {
             let mut pause = FIRST_REDIAL;
             loop {
                 let link = match first.take() {
@@ -145,6 +177,11 @@ impl Hub {
 
     pub fn is_up(&self, id: LinkId) -> bool {
         self.peers.get(&id).is_some_and(|peer| peer.outlet.is_some())
+    }
+
+    pub(crate) fn side_door(&self, id: LinkId) -> Option<SideDoor> {
+        let Outlet { frames, queued_bytes } = self.peers.get(&id)?.outlet.as_ref()?;
+        Some(SideDoor { frames: frames.downgrade(), queued_bytes: queued_bytes.clone() })
     }
 
     /// Queues a frame, or drops it if the link is down.
@@ -212,7 +249,8 @@ impl Hub {
         while let Some(Poll::Ready(link)) =
             self.listener.as_mut().map(|listener| listener.poll_accept(context))
         {
-            self.add(None, |id, signals| async move { carry(id, link, &signals).await });
+            let task = |id, signals| async move { carry(id, link, &signals).await };
+            self.add(&Handle::current(), None, task);
         }
         while let Poll::Ready((_, (queue, frame))) = self.late_out.poll_next(context) {
             let _ = queue.send(frame);

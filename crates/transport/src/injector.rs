@@ -1,5 +1,7 @@
 //! Injected faults that a process does to itself.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
@@ -11,6 +13,12 @@ use crate::Network;
 
 /// How many faults keep the disk full, and the limit on files' sizes before the first.
 static FULL_DISK: Mutex<(usize, u64)> = Mutex::new((0, 0));
+
+static IS_PAUSED: AtomicBool = AtomicBool::new(false);
+
+pub fn is_paused() -> bool {
+    IS_PAUSED.load(Relaxed)
+}
 
 /// With a limit of nothing, every write to a file fails, and no other process is harmed.
 fn fill_disk(is_beginning: bool) {
@@ -31,7 +39,11 @@ impl Network {
             FaultKind::Kill => _ = raise(SIGKILL),
             // In a task, so that the orders which came with it are carried out first.
             FaultKind::Pause { ms } => {
-                drop(tokio::spawn(async move { std::thread::sleep(Duration::from_millis(ms)) }))
+                tokio::spawn(async move {
+                    IS_PAUSED.store(true, Relaxed);
+                    std::thread::sleep(Duration::from_millis(ms));
+                    IS_PAUSED.store(false, Relaxed);
+                });
             }
             FaultKind::FullDisk { ms } => {
                 fill_disk(true);

@@ -3,6 +3,7 @@
 mod alarm;
 mod congestion;
 mod credentials;
+mod disk;
 mod door;
 mod gate;
 mod hub;
@@ -15,6 +16,7 @@ mod network;
 mod network_emulation;
 mod passes;
 mod path;
+mod pulse;
 mod quic;
 mod servers;
 mod store;
@@ -29,6 +31,7 @@ use std::path::PathBuf;
 
 pub use alarm::{Alarm, seldom};
 pub use credentials::Credentials;
+pub use disk::check_room;
 pub use hub::{Event, Hub};
 pub use keys::Keys;
 pub use link::{Link, Reader, Writer};

@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, Interval, MissedTickBehavior, Sleep};
 
 use crate::network::look_up;
+use crate::pulse::Pulse;
 use crate::{
     Credentials, Error, Event, Hub, Listener, Network, Passes, Servers, own_ip_towards, random,
 };
@@ -44,6 +45,7 @@ pub struct Member {
     dispatcher: LinkId,
     refusal: Arc<OnceLock<String>>,
     heartbeat: Interval,
+    pulse: Pulse,
     is_linked: bool,
     notice: Option<oneshot::Receiver<Duration>>,
     /// Set once there has been notice.
@@ -68,7 +70,8 @@ impl Member {
         listener: Option<Listener>,
     ) -> Self {
         let mut hub = Hub::new(network.clone(), listener);
-        let dispatcher = hub.dial(credentials.dispatcher, Role::Dispatcher);
+        let pulse = Pulse::start(FIRST_HEARTBEAT, network.emulation.clone());
+        let dispatcher = hub.dial_on(&pulse.runtime, credentials.dispatcher, Role::Dispatcher);
         let (host, pid) = (Self::host_name(), std::process::id());
         let join = Join::new(credentials.role, random(), home, host, pid, address);
         Self {
@@ -80,6 +83,7 @@ impl Member {
             refusal,
             join,
             heartbeat: every(FIRST_HEARTBEAT),
+            pulse,
             is_linked: false,
             notice: Some(notice),
             end_by: None,
@@ -122,6 +126,12 @@ impl Member {
         self.tell_of_notice();
     }
 
+    pub fn leave_within(&mut self, within: Duration) {
+        tracing::info!("handing over, to leave within {within:?}");
+        self.end_by = Some(Box::pin(tokio::time::sleep(within)));
+        self.tell_of_notice();
+    }
+
     fn tell_of_notice(&mut self) {
         if let Some(end_by) = &self.end_by {
             let left = end_by.deadline().saturating_duration_since(Instant::now());
@@ -155,6 +165,7 @@ impl Member {
             if !self.network.emulation.is_deaf() {
                 self.report(Report::Heartbeat(self.channel_memories.unreached(&self.hub)));
             }
+            self.note_beat();
             pool::sweep();
         }
         if let Some(order) = self.poll_leaving(context) {
@@ -168,15 +179,17 @@ impl Member {
         }
     }
 
+    fn note_beat(&self) {
+        self.pulse.note_beat(self.heartbeat.period(), self.hub.side_door(self.dispatcher));
+    }
+
     fn poll_leaving(&mut self, context: &mut Context<'_>) -> Option<Order> {
         if let Some(Poll::Ready(notice)) =
             self.notice.as_mut().map(|notice| Pin::new(notice).poll(context))
         {
             self.notice = None;
             let within = notice.ok()?;
-            tracing::info!("handing over, to leave within {within:?}");
-            self.end_by = Some(Box::pin(tokio::time::sleep(within)));
-            self.tell_of_notice();
+            self.leave_within(within);
             return Some(Order::Drain { within_ms: within.as_millis() as u64 });
         }
         self.end_by.as_mut()?.as_mut().poll(context).is_ready().then(|| {
@@ -225,6 +238,7 @@ impl Member {
                 if let Order::Welcome(welcome) = &order {
                     tracing::info!("joined as {}", welcome.id);
                     self.heartbeat = every(Duration::from_millis(welcome.heartbeat_ms.max(1)));
+                    self.note_beat();
                 }
                 self.is_dismissed |= order == Order::Leave;
                 return Some(order);

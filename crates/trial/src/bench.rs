@@ -13,7 +13,8 @@ use cmde_allocation::cluster::lock;
 use cmde_allocation::cluster::private::{PrivateCluster, shares};
 use cmde_batch::job::JobOptions;
 use cmde_batch::job::files::named_by_arguments;
-use cmde_client::follow::{Feed, Following};
+use cmde_client::follow::Following;
+use cmde_client::input::Feed;
 use cmde_client::outcome::{failure, say, usage};
 use cmde_client::table::printable;
 use cmde_client::{Client, summary};
@@ -186,7 +187,7 @@ impl Bench {
             }
             Ok(0)
         };
-        PrivateCluster::serve(spec, slots, None, attend).await?;
+        PrivateCluster::serve(spec, slots, None, None, attend).await?;
         if let Some((path, _)) = outside.iter().find(|(path, before)| last_change(path) != *before)
         {
             return Err(usage(format!(

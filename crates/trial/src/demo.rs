@@ -25,7 +25,7 @@ const KILL_DELAY: Duration = Duration::from_millis(60);
 const POLL: Duration = Duration::from_millis(10);
 
 pub async fn run(interruption: impl Future<Output = i32>) -> Outcome {
-    let (cluster, mut client) = PrivateCluster::start(2, 2, SLOTS, None).await?;
+    let (cluster, mut client) = PrivateCluster::start(2, 2, SLOTS, None, None).await?;
     let outcome = tokio::select! {
         told = tell(&mut client) => told.map(|()| 0),
         status = interruption => Ok(status),

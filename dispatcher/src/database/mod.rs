@@ -4,6 +4,7 @@ mod history;
 mod migration;
 mod output;
 mod recent;
+mod room;
 mod segments;
 mod staging;
 mod timeline;
@@ -24,6 +25,7 @@ use serde_json::to_string as json;
 
 use self::output::OutputStore;
 pub use self::output::take_in_segments;
+use self::room::Room;
 pub use self::segments::{LostOutput, SUFFIX as SEGMENTS_SUFFIX, Segments};
 pub use self::staging::Leases;
 use crate::machine::{Change, Stored};
@@ -73,9 +75,46 @@ pub struct Database {
     connection: Connection,
     sync: bool,
     output: OutputStore,
+    /// Only the dispatcher's own connection has it, and uses it from the first [`Self::tend_room`].
+    room: Option<Room>,
+    keeps_room: bool,
+}
+
+/// A write-ahead log needs memory that all its readers share, which two hosts do not have.
+fn choose_journal(connection: &Connection, path: &Path) -> Result<()> {
+    let directory = std::fs::File::open(path.with_file_name("."))?;
+    let mode = if cmde_file_undo::is_remote(directory) { "TRUNCATE" } else { "WAL" };
+    Ok(connection.pragma_update(None, "journal_mode", mode)?)
 }
 
 impl Database {
+    /// Opens the state for its dispatcher.
+    pub fn take_over(path: &Path, sync: bool) -> Result<Self> {
+        let database = Self::open(path, sync)?;
+        choose_journal(&database.connection, path)?;
+        Ok(Self { room: Some(Room::of(path)?), ..database })
+    }
+
+    /// To be called now and then.
+    pub fn tend_room(&mut self) {
+        self.keeps_room = true;
+        self.give_room_back(false);
+    }
+
+    /// What cannot be given back now only takes room, until the next time.
+    pub fn give_room_back(&mut self, is_thorough: bool) {
+        let Some(room) = &mut self.room else { return };
+        if let Err(error) = room.give_back(&self.connection, is_thorough) {
+            tracing::debug!("cannot shorten the state: {error}");
+        }
+        room.reserve(true);
+    }
+
+    /// Whether what is left on the disk must be kept for decisions.
+    pub fn is_short_of_room(&self) -> bool {
+        self.room.as_ref().is_some_and(|room| room.is_short)
+    }
+
     /// Without `sync`, the state outlives this process but not a loss of power.
     pub fn open(path: &Path, sync: bool) -> Result<Self> {
         // It holds jobs' environments. SQLite gives its other files the mode of this one.
@@ -87,7 +126,8 @@ impl Database {
         match (header("application_id")?, header("user_version")?) {
             (0, 0) => {
                 segments.set_aside()?;
-                connection.pragma_update(None, "journal_mode", "WAL")?;
+                connection.pragma_update(None, "auto_vacuum", room::INCREMENTAL)?;
+                choose_journal(&connection, path)?;
                 let transaction = connection.transaction()?;
                 transaction.execute_batch(&[SCHEMA, output::EXTENTS].concat())?;
                 transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
@@ -106,7 +146,13 @@ impl Database {
             ),
             _ => bail!("it is not a cmde dispatcher's: choose another directory"),
         }
-        Ok(Self { connection, sync, output: OutputStore::new(segments) })
+        Ok(Self {
+            connection,
+            sync,
+            output: OutputStore::new(segments),
+            room: None,
+            keeps_room: false,
+        })
     }
 
     pub fn load(&self) -> Result<Stored> {
@@ -235,6 +281,7 @@ impl Database {
         }
         transaction.commit()?;
         self.output.note_stored(changes, extents);
+        self.room.iter_mut().filter(|_| self.keeps_room).for_each(|room| room.reserve(false));
         Ok(())
     }
 
@@ -245,8 +292,12 @@ impl Database {
         offsets: Range<u64>,
         hidden: Range<u64>,
         enough_bytes: usize,
-    ) -> Result<(Vec<(Stream, Bytes)>, u64)> {
+    ) -> Result<(Vec<(Stream, Bytes)>, u64), LostOutput> {
         self.output.read(&self.connection, job, offsets, hidden, enough_bytes)
+    }
+
+    pub fn check_output(&self, job: JobId) -> Result<(), LostOutput> {
+        output::check_rows(&self.connection, job)
     }
 
     pub fn sweep_output(&mut self) {
@@ -265,11 +316,11 @@ pub fn is_damage(error: &anyhow::Error) -> bool {
         || error.is::<serde_json::Error>()
 }
 
-/// Whether a write has failed for lack of room, and so may succeed later.
-pub fn is_out_of_room(error: &anyhow::Error) -> bool {
+/// Whether a write has failed for lack of room, or behind a backup's lock, and so may succeed later.
+pub fn may_pass(error: &anyhow::Error) -> bool {
     let code = error.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error_code);
     // A quota, or the growth of the log's index, shows as a plain failure to write.
-    matches!(code, Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure))
+    matches!(code, Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure | ErrorCode::DatabaseBusy))
 }
 
 #[cfg(test)]

@@ -12,8 +12,8 @@ use cmde_protocol::terminal::Stream;
 use rusqlite::{Connection, Row, params};
 
 use super::recent::Recent;
-use super::segments::{Extent, Segments};
-use super::{id_of, key};
+use super::segments::{Extent, LostOutput, Segments, check};
+use super::{FILE_NAME, id_of, key, keys_with_tasks};
 use crate::machine::Change;
 
 /// What version 2 of the state has added to the table.
@@ -95,7 +95,7 @@ impl OutputStore {
         offsets: Range<u64>,
         hidden: Range<u64>,
         enough_bytes: usize,
-    ) -> Result<(Vec<(Stream, Bytes)>, u64)> {
+    ) -> Result<(Vec<(Stream, Bytes)>, u64), LostOutput> {
         let (mut output, mut bytes) = (Vec::new(), 0);
         if offsets.is_empty() {
             return Ok((output, offsets.end));
@@ -113,7 +113,12 @@ impl OutputStore {
             let is_stdout = row.get::<_, u8>("stream")? == Stream::Stdout as u8;
             let text = match extent_of(row)? {
                 Some(extent) => self.segments.read(extent)?,
-                None => row.get::<_, Vec<u8>>("text")?.into(),
+                // A row of release 0.1.0 has no checksum.
+                None => match (row.get::<_, Vec<u8>>("text")?, row.get("checksum")?) {
+                    (text, None) => text.into(),
+                    (text, Some(checksum)) => check(text, checksum)
+                        .map_err(|cause| LostOutput { path: FILE_NAME.into(), cause })?,
+                },
             };
             bytes += text.len();
             output.push((if is_stdout { Stream::Stdout } else { Stream::Stderr }, text));
@@ -123,6 +128,14 @@ impl OutputStore {
         }
         Ok((output, offsets.end))
     }
+}
+
+/// Fails if the rows of a job or its tasks are too damaged to be deleted.
+pub fn check_rows(connection: &Connection, job: JobId) -> Result<(), LostOutput> {
+    let mut statement = connection.prepare("SELECT text FROM output WHERE job BETWEEN ? AND ?")?;
+    let mut rows = statement.query(keys_with_tasks(job))?;
+    while rows.next()?.is_some() {}
+    Ok(())
 }
 
 pub fn insert(
@@ -142,7 +155,7 @@ pub fn insert(
             extent.map(|extent| extent.segment),
             extent.map(|extent| extent.start),
             extent.map(|extent| extent.len),
-            extent.map(|extent| extent.checksum),
+            extent.map_or_else(|| crc32fast::hash(text), |extent| extent.checksum),
         ],
     )
 }
@@ -181,7 +194,7 @@ mod tests {
     use std::fs;
 
     use super::*;
-    use crate::database::{Database, LostOutput};
+    use crate::database::Database;
 
     fn print(job: JobId, number: u64, len: usize) -> Change {
         let (stream, text) = (Stream::BOTH[number as usize % 2], vec![number as u8; len].into());
@@ -230,6 +243,6 @@ mod tests {
         let read = || database.output(jobs[1], 0..1 << 20, 0..0, 1);
         assert_eq!(read().unwrap().0[0].1, vec![1; FLOOD_BYTES]);
         fs::write(left.path(), vec![2; FLOOD_BYTES]).unwrap();
-        assert!(read().unwrap_err().is::<LostOutput>());
+        assert!(read().unwrap_err().is_for_good());
     }
 }

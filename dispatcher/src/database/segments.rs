@@ -28,12 +28,32 @@ pub struct Extent {
     pub checksum: u32,
 }
 
-/// Output is missing from its segment. The rest of the state can still be used.
+/// Output is missing from its segment or its row. The rest of the state can still be used.
 #[derive(Debug, thiserror::Error)]
 #[error("the dispatcher has lost some of the output: {}: {cause}", path.display())]
 pub struct LostOutput {
-    path: PathBuf,
-    cause: io::Error,
+    pub(super) path: PathBuf,
+    pub(super) cause: io::Error,
+}
+
+impl From<rusqlite::Error> for LostOutput {
+    fn from(error: rusqlite::Error) -> Self {
+        let cause = match error.sqlite_error_code() {
+            // With no code, a column has something of another type.
+            Some(rusqlite::ErrorCode::DatabaseCorrupt) | None => {
+                io::Error::new(InvalidData, format!("it is damaged ({error})"))
+            }
+            Some(_) => io::Error::other(error),
+        };
+        Self { path: super::FILE_NAME.into(), cause }
+    }
+}
+
+pub fn check(text: Vec<u8>, checksum: u32) -> io::Result<Bytes> {
+    match crc32fast::hash(&text) == checksum {
+        true => Ok(text.into()),
+        false => Err(io::Error::new(InvalidData, "it is damaged (its checksum is wrong)")),
+    }
 }
 
 impl LostOutput {
@@ -110,11 +130,7 @@ impl Segments {
     pub fn read(&self, extent: Extent) -> Result<Bytes, LostOutput> {
         let (path, mut text) = (self.path(extent.segment), vec![0; extent.len]);
         let read = File::open(&path).and_then(|file| file.read_exact_at(&mut text, extent.start));
-        let checked = read.and_then(|()| match crc32fast::hash(&text) == extent.checksum {
-            true => Ok(text.into()),
-            false => Err(io::Error::new(InvalidData, "its checksum is wrong")),
-        });
-        checked.map_err(|cause| LostOutput { path, cause })
+        read.and_then(|()| check(text, extent.checksum)).map_err(|cause| LostOutput { path, cause })
     }
 
     /// No segment is removed while the file that this returns is open.

@@ -61,6 +61,10 @@ impl Database {
                 let is_leased = leases.get(&link).is_some_and(|lease| lease.contains(&hash));
                 ensure!(is_leased && payload.len() <= CHUNK_BYTES, "a chunk was not asked for");
                 ensure!(blake3::hash(&payload) == hash, "a chunk does not match its name");
+                ensure!(
+                    !self.is_short_of_room(),
+                    "the dispatcher's disk is full: `cmde purge` frees the files of ended jobs"
+                );
                 self.apply(&[Change::Chunk(hash, payload)])?;
                 Reply::Done.into()
             }

@@ -9,7 +9,18 @@ use cmde_protocol::{Incarnation, JobId};
 use super::Dispatcher;
 use crate::records::{Failure, Spent};
 
+/// A dispatcher that runs looks at the clock several times within this.
+const SLEEP_MS: u64 = 1_000;
+
 impl Dispatcher {
+    /// If this process has stood still since `before_ms`, so has its machine, most likely.
+    pub(super) fn account_for_sleep(&mut self, before_ms: u64) {
+        let now_ms = self.now_ms();
+        for id in if now_ms - before_ms > SLEEP_MS { self.jobs.running_ids() } else { Vec::new() } {
+            self.job(id).edit().spent.excuse_sleep(before_ms, now_ms);
+        }
+    }
+
     /// The job, and the script that it is a step of, which answers for it.
     fn answerable(&self, id: JobId) -> Vec<JobId> {
         let script = self.jobs[&id].record.step().map(|step| step.script);

@@ -167,7 +167,12 @@ impl Dispatcher {
             && halt.is_some_and(|halt| Some(halt.id) == job.record.origin());
         // The job has not run since, so what is amiss is something that its user can put right.
         if is_a_resume && !is_damaged && incarnation.number.0 == 1 {
-            let reason = format!("{cause}; mend that and `cmde resume {id}`, or cancel the job");
+            let reason = match job.spec.terms.is_kept {
+                true => format!(
+                    "{cause}; mend that and give the command again, or remove its --state to begin anew"
+                ),
+                false => format!("{cause}; mend that and `cmde resume {id}`, or cancel the job"),
+            };
             job.note(now_ms, EventKind::Suspended, format!("the job stays suspended: {reason}"));
             self.rewind(id);
             self.jobs.transition(id, Transition::Suspend(None));
@@ -206,13 +211,7 @@ impl Dispatcher {
         if job.record.fruitless_attempts >= FRUITLESS_TRIES {
             return self.conclude(id, Failure::FruitlessAttempts(cause, id));
         }
-        let place = if job.saves.kept().is_empty() { "its start" } else { "its newest savepoint" };
-        let files = match &job.spec.journal {
-            Some(_) => "and so do its output and its files",
-            None => "and so does its output, but its files stay as they are",
-        };
-        let message = format!("{cause}; the job begins again from {place}, {files}");
-        job.note(now_ms, EventKind::NewAttempt, message);
+        job.note(now_ms, EventKind::NewAttempt, job.tell_of_return(&cause));
         self.account_for_return(id, cause);
         self.rewind(id);
     }
@@ -257,6 +256,16 @@ impl Dispatcher {
 }
 
 impl Job {
+    /// What its user is told when all ranks go back.
+    pub(super) fn tell_of_return(&self, cause: &Setback) -> String {
+        let place = if self.saves.kept().is_empty() { "its start" } else { "its newest savepoint" };
+        let files = match &self.spec.journal {
+            Some(_) => "and so do its output and its files",
+            None => "and so does its output, but its files stay as they are",
+        };
+        format!("{cause}; the job begins again from {place}, {files}")
+    }
+
     /// Its ranks and spawns are as at its newest savepoint. What a step has passed to its script never goes back.
     fn go_back_to_savepoint(&mut self) {
         let count = self.saved_ranks();

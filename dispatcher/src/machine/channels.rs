@@ -38,8 +38,11 @@ impl Dispatcher {
             self.timers.arrange_soon();
         }
         let own = replication::warning(&self.jobs[&id], &self.members).map(String::from);
-        self.jobs[&id]
-            .set_warnings(own.into_iter().chain(self.members.warnings()).collect(), now_ms);
+        let no_room = self.is_short_of_room.then(|| {
+            "the dispatcher's disk is full; until there is room, ranks that print much wait".into()
+        });
+        let warnings = own.into_iter().chain(no_room).chain(self.members.warnings());
+        self.jobs[&id].set_warnings(warnings.collect(), now_ms);
     }
 
     pub(super) fn handle_filled(

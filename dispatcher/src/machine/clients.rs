@@ -4,7 +4,8 @@ use bytes::Bytes;
 use cmde_protocol::client::{Reply, Request};
 use cmde_protocol::{JobId, LinkId, Role};
 
-use super::{Dispatcher, Timer, no_such_job};
+use super::output::update;
+use super::{Dispatcher, Send, Timer, no_such_job};
 use crate::records::{Failure, JobRecord};
 
 impl Dispatcher {
@@ -36,6 +37,9 @@ impl Dispatcher {
             Request::Drain { component, within_ms } => {
                 self.drain(component, within_ms).map(|()| Reply::Done)
             }
+            Request::Halt { leaving, within_ms } => {
+                return self.begin_halt(link, leaving, within_ms);
+            }
             Request::Chaos { job, faults, ticket } => Ok(self
                 .add_faults(job, faults, ticket)
                 .map_or_else(Reply::Refused, |()| Reply::Done)),
@@ -54,6 +58,7 @@ impl Dispatcher {
             | Request::Tasks { .. }
             | Request::Timeline { .. }
             | Request::Spec(_)
+            | Request::StoredInput { .. }
             | Request::Invite(_)
             | Request::Members
             | Request::Revoke { .. } => Err("that is answered from the database".into()),
@@ -83,6 +88,17 @@ impl Dispatcher {
             }
         };
         self.ready.send(link, reply.unwrap_or_else(Reply::refused));
+    }
+
+    /// The answer to a request that only reads, unless it has to wait for news.
+    pub fn answer_unchanged(&self, link: LinkId, request: &Request) -> Option<Send> {
+        let reply = match request {
+            Request::Status(job) => Reply::Status(self.status(*job, None).ok()?),
+            Request::Components => Reply::Status(self.components()),
+            Request::Follow(follow) => return update(&self.jobs, link, follow, None),
+            _ => return None,
+        };
+        Some(Send::Link(link, reply.into()))
     }
 
     /// Of one job, or of all that `account` has.
@@ -151,7 +167,9 @@ impl Dispatcher {
         self.followers.remove(link);
         self.stage_outs.remove(link);
         let grace_ms = if is_local { 0 } else { self.members.grace_ms() };
-        for job in self.jobs.open_mut() {
+        self.end_halt_of(link);
+        for id in self.jobs.attached_ids() {
+            let job = &mut self.jobs[&id];
             if job.submitter.take_if(|(submitter, _)| *submitter == link).is_some() {
                 self.timers.set(Timer::Submitter(job.id()), grace_ms);
             }
@@ -163,7 +181,7 @@ impl Dispatcher {
         for id in
             self.timers.due(|timer| if let Timer::Submitter(id) = timer { Some(id) } else { None })
         {
-            if self.timers.take(Timer::Submitter(id)) {
+            if self.timers.take(Timer::Submitter(id)) && !self.jobs[&id].spec.terms.is_kept {
                 self.conclude(id, Failure::SubmitterGone);
             }
         }

@@ -33,19 +33,8 @@ impl Dispatcher {
     /// It works through a list, and not by recursion, since a chain of cancellations may be as long as the queue.
     pub(super) fn tell_dependents(&mut self) {
         let mut just_ended = VecDeque::from(self.jobs.take_just_ended());
-        if just_ended.is_empty() {
-            return;
-        }
-        let waiting = self.jobs.open().filter(|job| !job.record.dependencies.is_empty());
-        let mut edges: Vec<(JobId, JobId)> = waiting
-            .flat_map(|job| job.record.dependencies.iter().map(|on| (on.job, job.record.id)))
-            .collect();
-        edges.sort_unstable();
         while let Some((ended, state)) = just_ended.pop_front() {
-            let from = edges.partition_point(|(on, _)| *on < ended);
-            for &(on, id) in
-                edges[from..].iter().take_while(|(on, _)| ended.and_tasks().contains(on))
-            {
+            for (on, id) in self.jobs.dependents(ended) {
                 // An array's tasks have ended before it, so any that is still awaited never began.
                 let state = if on == ended { state } else { JobState::Cancelled };
                 self.tell_dependent(id, on, state);

@@ -247,7 +247,7 @@ impl Dispatcher {
         self.images.note_freed();
         self.steps.note(&record);
         self.count_ended_task(&record, outcome);
-        self.scheduler.note_change(id);
+        self.scheduler.note_end(id);
         self.scheduler.wake();
     }
 }

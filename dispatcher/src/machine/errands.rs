@@ -63,7 +63,10 @@ impl Dispatcher {
                     ..*spec
                 };
                 let id = self.submit(spec, ticket, None).map_err(|refusal| refusal.message)?;
-                self.jobs.get_mut(&id).into_iter().for_each(|job| job.edit().submitted_by = Some(script));
+                self.jobs
+                    .get_mut(&id)
+                    .into_iter()
+                    .for_each(|job| job.edit().submitted_by = Some(script));
                 codec::encode(&id)
             }
             Errand::Signal(id, signal) => {

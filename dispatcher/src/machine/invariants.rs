@@ -19,6 +19,7 @@ impl Dispatcher {
     pub fn check_invariants(&self) {
         self.members.check_invariants(&self.timers);
         self.jobs.check_invariants();
+        self.scheduler.check_invariants(&self.jobs);
         for timer in self.timers.all() {
             if let Timer::Submitter(id) | Timer::SavepointServers(id) = timer {
                 assert!(self.jobs.is_open(id), "{timer:?} has outlived its job");

@@ -1,5 +1,7 @@
 //! What members report, and what follows when one joins, leaves or is lost.
 
+use std::collections::BTreeSet;
+
 use cmde_protocol::access::KeyId;
 use cmde_protocol::control::{Join, Order, Report, Welcome};
 use cmde_protocol::status::EventKind;
@@ -7,6 +9,7 @@ use cmde_protocol::timeline::What;
 use cmde_protocol::{ComponentId, Incarnation, LinkId, Role};
 
 use super::{Dispatcher, Send, Timer};
+use crate::records::Failure;
 
 impl Dispatcher {
     pub fn handle_report(&mut self, link: LinkId, report: Report) {
@@ -16,7 +19,7 @@ impl Dispatcher {
                 return self.admit(link, join);
             }
             // Sent as the link came up, ahead of the join. What matters is repeated after it.
-            (None, Report::Heartbeat(_)) => return,
+            (None, Report::Heartbeat(_) | Report::Busy) => return,
             (None, _) => return self.ready.sends.push(Send::Close(link)),
         };
         if from.role == Role::ChannelMemory && !self.members.is_vouched_for(from, self.now_ms()) {
@@ -25,9 +28,11 @@ impl Dispatcher {
         }
         self.members.note_heard(from, &mut self.timers);
         match (report, from.role) {
-            (Report::Heartbeat(unreached), role) => {
-                let is_first = self.members.note_heartbeat(from, unreached, &mut self.timers);
-                (is_first && role == Role::CheckpointServer).then(|| self.scheduler.wake());
+            (Report::Heartbeat(unreached), _) => self.handle_heartbeat(from, unreached),
+            (Report::Busy, _) => {}
+            (Report::Overflow(attempt, rank, bytes), Role::ChannelMemory) => {
+                let id = self.jobs.in_attempt(attempt);
+                id.into_iter().for_each(|id| self.conclude(id, Failure::LogLimit(rank, bytes)));
             }
             (Report::Leaving { within_ms }, _) => drop(self.drain(from, within_ms)),
             (Report::DiskTrouble(cause), Role::ChannelMemory | Role::CheckpointServer) => {
@@ -64,6 +69,18 @@ impl Dispatcher {
                 self.handle_rank_report(from, incarnation, report)
             }
             _ => self.ready.sends.push(Send::Close(link)),
+        }
+    }
+
+    fn handle_heartbeat(&mut self, from: ComponentId, unreached: Vec<ComponentId>) {
+        let jobs =
+            self.jobs.running().filter(|job| !unreached.is_empty() && job.has_a_rank_on(from));
+        let servers = jobs.flat_map(|job| job.plan()).flat_map(|plan| &plan.servers);
+        let needed = BTreeSet::from_iter(servers.map(|server| server.id)).len();
+        let is_first = self.members.note_heartbeat(from, unreached, needed, &mut self.timers);
+        (is_first && from.role == Role::CheckpointServer).then(|| self.scheduler.wake());
+        if self.members.is_cut_off(from) {
+            self.take_ranks_from(from, &[], "cannot reach the channel memories, and is given up");
         }
     }
 
@@ -129,7 +146,7 @@ impl Dispatcher {
     }
 
     /// The member is known never to come back, so nothing waits for it.
-    fn lose_for_good(&mut self, id: ComponentId) {
+    pub(super) fn lose_for_good(&mut self, id: ComponentId) {
         self.members.is_up(id).then(|| self.lose(id, 0));
         self.members.stop_missing(id, &mut self.timers);
     }
@@ -147,8 +164,13 @@ impl Dispatcher {
             return self.forget_images_of(id);
         }
         self.timers.arrange_now();
-        for job in self.jobs.open_mut().filter(|job| job.uses_channel_memory(id)) {
-            job.note(now_ms, EventKind::ChannelMemoryLost, format!("channel memory {id} was lost"));
+        let users = self.jobs.running().filter(|job| job.uses_channel_memory(id));
+        for job in Vec::from_iter(users.map(|job| job.id())) {
+            self.job(job).note(
+                now_ms,
+                EventKind::ChannelMemoryLost,
+                format!("channel memory {id} was lost"),
+            );
         }
     }
 

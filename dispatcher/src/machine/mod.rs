@@ -29,6 +29,7 @@ mod devices;
 mod ending;
 mod errands;
 mod groups;
+mod halt;
 mod invariants;
 mod members;
 mod placement;
@@ -50,6 +51,7 @@ use cmde_protocol::timeline::What;
 use cmde_protocol::{ComponentId, JobId, LinkId, Role, Server};
 
 use self::faults::{Chaos, FaultRate};
+use self::halt::Halt;
 pub(crate) use self::job::no_such_job;
 use self::job::{Job, Jobs, Steps};
 use self::membership::Membership;
@@ -80,6 +82,8 @@ pub struct Dispatcher {
     stage_outs: StageOuts,
     chaos: Chaos,
     fault_rate: FaultRate,
+    halt: Option<Halt>,
+    is_short_of_room: bool,
     timers: Timers,
     ready: Ready,
 }
@@ -98,23 +102,27 @@ impl Dispatcher {
             job.spec.attached.then(|| timers.set(Timer::Submitter(job.id()), members.grace_ms()));
             job.record.started_ms.inspect(|_| transcripts.open(job, now_ms));
         }
+        let scheduler = Scheduler::new(&jobs, shares_ms, now_ms);
         let mut dispatcher = Self {
             numbers: Tracked::stored(numbers),
             members,
             jobs,
             steps,
-            scheduler: Scheduler::new(shares_ms, now_ms),
+            scheduler,
             images: Images::default(),
             transcripts,
             followers: Followers::default(),
             stage_outs: StageOuts::default(),
             chaos: Chaos::new(settings.allows_chaos, chaos_ticket),
             fault_rate: FaultRate::default(),
+            halt: None,
+            is_short_of_room: false,
             timers,
             ready: Ready::default(),
         };
         dispatcher.jobs.mark_running(now_ms, What::NewDispatcher);
         backed_up_ms.inspect(|&at_ms| dispatcher.go_on_from_backup(at_ms));
+        dispatcher.go_on_without(dispatcher.members.leaving().collect());
         dispatcher
     }
 
@@ -124,7 +132,9 @@ impl Dispatcher {
 
     /// Sets the time for the events that follow.
     pub fn handle_time(&mut self, now_ms: u64) {
+        let before_ms = self.now_ms();
         self.timers.advance(now_ms);
+        self.account_for_sleep(before_ms);
     }
 
     /// When [`Dispatcher::ready`] should next be called, if nothing happens before.
@@ -165,13 +175,14 @@ impl Dispatcher {
         self.serve_transcripts(is_tick);
         for id in self.jobs.running_ids() {
             self.jobs[&id].tell_places(&self.members, &mut self.ready);
-            self.jobs[&id].serve_terminal(is_tick, &mut self.ready);
+            self.jobs[&id].serve_terminal(is_tick, !self.is_short_of_room, &mut self.ready);
         }
         if let Some(live) = self.images.take_live_list(&self.jobs, &self.numbers) {
             self.broadcast(Role::CheckpointServer, &Order::LiveImages(live));
         }
         self.followers.answer(&self.jobs, &mut self.ready);
         self.answer_steps();
+        self.advance_halt();
         self.stage_outs.answer(&self.jobs, &self.members, &mut self.ready);
         self.set_timer_of_jobs();
         self.store_changes();
@@ -181,7 +192,7 @@ impl Dispatcher {
     fn tick(&mut self) {
         let now_ms = self.now_ms();
         self.timers.set(Timer::Tick, TICK_MS);
-        self.members.forgive(&mut self.timers);
+        self.members.forgive(&mut self.timers).then(|| self.scheduler.wake());
         self.images.mend_copies(&self.jobs, &self.members, now_ms, &mut self.ready);
         let ranks = self.jobs.running().map(|job| u64::from(job.ranks())).sum();
         if self.fault_rate.advance(now_ms, ranks) {
@@ -227,7 +238,7 @@ impl Dispatcher {
             }));
         }
         for id in self.jobs.store_changes(self.timers.now_ms(), &mut self.ready) {
-            self.scheduler.note_change(id);
+            self.scheduler.note_change(&self.jobs[&id]);
         }
     }
 

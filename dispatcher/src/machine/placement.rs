@@ -9,7 +9,7 @@ use cmde_protocol::job::Recovery;
 use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{ComponentId, Epoch, Incarnation, JobId, Rank, Role};
 
-use super::scheduler::{Backfill, DEPTH, Demand, Lease, Rooms, lacked_ability, rooms_of};
+use super::scheduler::{Backfill, Cause, DEPTH, Demand, Lease, Rooms, lacked_ability, rooms_of};
 use super::timers::Timer;
 use super::{Dispatcher, Job};
 use crate::records::{Kind, Part};
@@ -26,7 +26,7 @@ impl Dispatcher {
                 self.complete_placement(id, backfill.free().clone(), &mut backfill);
             }
         }
-        self.start_queued(backfill);
+        self.halt.is_none().then(|| self.start_queued(backfill));
         let still_in_the_way = self.capacity().in_the_way();
         if in_the_way.iter().any(|id| !still_in_the_way.contains(id)) {
             self.scheduler.wake();
@@ -49,15 +49,18 @@ impl Dispatcher {
     }
 
     fn start_queued(&mut self, mut backfill: Backfill) {
-        let mut lines = self.scheduler.lines_to_start(&self.jobs, &self.members);
+        let mut lines = self.scheduler.lines_to_start(&self.jobs, &self.members, self.now_ms());
         let (present, now_ms, mut passed) = (self.capacity().present_rooms(), self.now_ms(), 0);
         while passed < DEPTH
             && let Some((line, queued)) = lines.front()
         {
             let demand = self.capacity().demand(queued);
             let misfit = self.capacity().misfit(queued, &demand, &present);
-            misfit.as_ref().inspect(|_| self.scheduler.note_misfit(queued));
-            let outcome = match misfit.or_else(|| self.obstacle(queued)) {
+            let lasting =
+                misfit.map(|reason| (Cause::Misfit, reason)).or_else(|| self.unmet_terms(queued));
+            lasting.as_ref().inspect(|(cause, _)| self.scheduler.set_aside(queued, *cause));
+            let outcome = match lasting.map(|(_, reason)| reason).or_else(|| self.obstacle(queued))
+            {
                 Some(reason) => Err(reason),
                 None if !self.jobs[&queued].record.script_placements().is_empty() => Ok(None),
                 None => self
@@ -76,7 +79,10 @@ impl Dispatcher {
                 }
                 Err(reason) => self.job(queued).keep_waiting(reason, now_ms),
             }
-            line.pop();
+            line.pop(&self.scheduler);
+        }
+        if let Some(at_ms) = self.scheduler.next_begin_ms() {
+            self.timers.hasten(Timer::Begin, at_ms - now_ms);
         }
     }
 
@@ -98,32 +104,18 @@ impl Dispatcher {
     }
 
     /// What the job's submitter has asked it to wait for.
-    fn unmet_terms(&mut self, id: JobId) -> Option<String> {
-        let (spec, now_ms) = (&self.jobs[&id].spec, self.now_ms());
-        if let Some(begin_ms) = spec.terms.begin_ms.filter(|&at_ms| at_ms > now_ms) {
-            self.timers.hasten(Timer::Begin, begin_ms - now_ms);
-            return Some("the time of its --begin has not come".into());
+    fn unmet_terms(&self, id: JobId) -> Option<(Cause, String)> {
+        let terms = &self.jobs[&id].spec.terms;
+        if let Some(at_ms) = terms.begin_ms.filter(|&at_ms| at_ms > self.now_ms()) {
+            return Some((Cause::Begin(at_ms), "the time of its --begin has not come".into()));
         }
-        let earlier = self
-            .jobs
-            .open()
-            .take_while(|other| spec.terms.is_singleton && other.id().number < id.number);
-        let mut namesakes = earlier.filter(|other| {
-            other.record.step().is_none()
-                && (&other.spec.name, &other.spec.account) == (&spec.name, &spec.account)
-        });
-        namesakes
-            .next()
-            .map(|other| format!("job {} has the same name, and has not ended", other.id()))
+        let other = terms.is_singleton.then(|| self.jobs.earlier_namesake(id))??;
+        Some((Cause::Namesake(other), format!("job {other} has the same name, and has not ended")))
     }
 
-    /// What keeps a job from beginning, whatever room there is.
+    /// What keeps a job from beginning for now, whatever room there is.
     pub(super) fn obstacle(&mut self, id: JobId) -> Option<String> {
-        if let Some(reason) = self
-            .unmet_terms(id)
-            .or_else(|| self.missing_savepoint(id))
-            .or_else(|| self.jobs.throttle(id))
-        {
+        if let Some(reason) = self.missing_savepoint(id).or_else(|| self.jobs.throttle(id)) {
             return Some(reason);
         }
         let is_usable =
@@ -165,8 +157,7 @@ impl Dispatcher {
 
     /// Replaces the placements that a script has lost, and places it and its steps on them.
     fn place_script(&mut self, id: JobId, demand: &Demand, rooms: &Rooms) -> Placed {
-        let staying =
-            self.members.up(Role::Executor).filter(|member| member.drain_until_ms.is_none());
+        let staying = self.members.staying(Role::Executor);
         let staying = BTreeSet::from_iter(staying.map(|member| member.id));
         let mut placements = self.jobs[&id].record.script_placements().to_vec();
         placements.retain(|executor| staying.contains(executor));

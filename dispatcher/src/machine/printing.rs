@@ -15,7 +15,18 @@ use crate::records::Failure;
 
 impl Dispatcher {
     pub fn handle_channel_memory_connected(&mut self, server: ComponentId) {
-        self.jobs.open_mut().for_each(|job| job.note_connected(server));
+        self.jobs.running_ids().iter().for_each(|id| self.jobs[id].note_connected(server));
+    }
+
+    /// While the dispatcher's disk is short of room, it takes no more output than it has given credit for.
+    pub fn set_short_of_room(&mut self, is_short: bool) {
+        if std::mem::replace(&mut self.is_short_of_room, is_short) != is_short {
+            self.timers.arrange_now();
+        }
+    }
+
+    pub fn handle_lost_input(&mut self, id: JobId, cause: String) {
+        self.jobs.is_open(id).then(|| self.conclude(id, Failure::InputLost(cause)));
     }
 
     pub fn handle_channel_reply(&mut self, reply: Reply, payload: Bytes) {
@@ -73,6 +84,9 @@ impl Dispatcher {
                         self.handle_other_output(id, incarnation, stream)
                     }
                     Printed::Fits | Printed::Differs => {}
+                    Printed::TooMuch if self.jobs[&id].spec.terms.is_kept => {
+                        self.conclude(id, Failure::TooMuchKeptOutput)
+                    }
                     Printed::TooMuch => self.conclude(id, Failure::TooMuchOutput),
                 }
             }

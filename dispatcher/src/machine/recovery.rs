@@ -153,6 +153,16 @@ impl Dispatcher {
 
     /// The executor has lost all its ranks but those in `kept`.
     pub(super) fn handle_executor_lost(&mut self, executor: ComponentId, kept: &[Incarnation]) {
+        self.take_ranks_from(executor, kept, "was lost");
+    }
+
+    /// `fate` completes "executor ex-1 …".
+    pub(super) fn take_ranks_from(
+        &mut self,
+        executor: ComponentId,
+        kept: &[Incarnation],
+        fate: &str,
+    ) {
         for id in self.jobs.running_ids() {
             let now_ms = self.now_ms();
             let job = self.job(id);
@@ -161,8 +171,8 @@ impl Dispatcher {
             let ranks = Vec::from_iter(lost.iter().map(|(lost, _)| lost.rank.to_string()));
             let message = match &ranks[..] {
                 [] => continue,
-                [rank] => format!("executor {executor} was lost, with rank {rank}"),
-                ranks => format!("executor {executor} was lost, with ranks {}", ranks.join(", ")),
+                [rank] => format!("executor {executor} {fate}, with rank {rank}"),
+                ranks => format!("executor {executor} {fate}, with ranks {}", ranks.join(", ")),
             };
             job.note(now_ms, EventKind::ExecutorLost, message).executor =
                 Some(executor.to_string());

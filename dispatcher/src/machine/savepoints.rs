@@ -19,7 +19,10 @@ impl Dispatcher {
                 self.ready.changes.extend(changes);
                 self.images.note_change();
                 self.wake_steps_of(id);
-                stay.then(|| self.rewind(id));
+                if stay {
+                    self.halt.iter_mut().for_each(|halt| _ = halt.unsaved.remove(&id));
+                    self.rewind(id);
+                }
             }
         }
     }

@@ -253,7 +253,9 @@ impl Dispatcher {
                 let busy = (is_blocked && !spec.conduct.overlaps)
                     .then(|| format!("the slots of job {script} are in use"));
                 match self.obstacle(id).or(busy) {
-                    None if self.awaits_its_anchor(id, script) => is_blocked = true,
+                    None if self.halt.is_some() || self.awaits_its_anchor(id, script) => {
+                        is_blocked = true
+                    }
                     Some(reason) => self.jobs[&id].keep_waiting(reason, self.timers.now_ms()),
                     None => self.begin_attempt(id),
                 }

@@ -73,6 +73,7 @@ fn component(member: &MemberRecord) -> ComponentStatus {
         host: member.host.clone(),
         pid: member.pid,
         state: match member.drain_until_ms {
+            _ if !member.is_up && member.has_left => ComponentState::Left,
             _ if !member.is_up => ComponentState::Lost,
             Some(_) => ComponentState::Draining,
             None => ComponentState::Up,

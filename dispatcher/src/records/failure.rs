@@ -41,6 +41,12 @@ pub enum Failure {
     MemoryLimit { used: u64, limit: u64 },
     #[error("the job has printed more than the {} GiB that are kept for `cmde fetch`: run it with `--files shared`", STAGED_BYTES >> 30)]
     TooMuchOutput,
+    #[error("the job has printed more than the {} GiB that are kept in its --state: have the program write a file", STAGED_BYTES >> 30)]
+    TooMuchKeptOutput,
+    #[error("the log of rank {0} has reached its limit of {size} GiB with messages that it has not received: have the senders wait, or raise --log-quota", size = .1 >> 30)]
+    LogLimit(Rank, u64),
+    #[error("the dispatcher has lost some of the job's standard input: {0}; run the job again")]
+    InputLost(String),
     #[error("{0}")]
     TooMuchInput(String),
     /// The files of `-o` and `-e` are not whole.

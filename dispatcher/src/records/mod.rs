@@ -74,6 +74,9 @@ pub struct MemberRecord {
     pub abilities: Abilities,
     pub key: Option<KeyId>,
     pub is_up: bool,
+    /// It has ended in order. If it `is_up`, it is to end with this dispatcher.
+    #[serde(default)]
+    pub has_left: bool,
     /// Set from when it is to leave.
     pub drain_until_ms: Option<u64>,
 }
@@ -224,6 +227,9 @@ pub struct Spent {
     /// Run time that faults took, and that does not count against its limit.
     pub excused_ms: u64,
     pub excused_until_ms: u64,
+    /// The sleeps of its machine since then: how long they took together, and when the last was over.
+    #[serde(default)]
+    pub slept: (u64, u64),
     /// When this was last stored. A dispatcher has been away from some time after that.
     pub stored_ms: u64,
     /// From when the work would be lost if all ranks went back.
@@ -242,8 +248,17 @@ impl Spent {
     /// Faults that overlap are excused once.
     pub fn excuse(&mut self, from_ms: u64, now_ms: u64) {
         let Some(since_ms) = self.running_since_ms else { return };
-        self.excused_ms += now_ms.saturating_sub(from_ms.max(since_ms).max(self.excused_until_ms));
+        let from_ms = from_ms.max(since_ms).max(self.excused_until_ms);
+        let (slept_ms, woken_ms) = std::mem::take(&mut self.slept);
+        let counted_ms = slept_ms.min(woken_ms.saturating_sub(from_ms));
+        self.excused_ms += now_ms.saturating_sub(from_ms).saturating_sub(counted_ms);
         self.excused_until_ms = now_ms;
+    }
+
+    /// Unlike [`Self::excuse`], this leaves it to a later fault to excuse the work from before.
+    pub fn excuse_sleep(&mut self, from_ms: u64, now_ms: u64) {
+        self.excused_ms += now_ms - from_ms;
+        self.slept = (self.slept.0 + now_ms - from_ms, now_ms);
     }
 
     pub fn add(&mut self, task: &Spent) {

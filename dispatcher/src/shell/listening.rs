@@ -6,11 +6,16 @@ use cmde_transport::{Credentials, Keys, Listener, Network};
 
 use super::Config;
 
+/// Whether a dispatcher has written credentials here. If not, no member can know this one's address.
+pub fn has_run(config: &Config) -> bool {
+    Credentials::path_in(&config.directory, Role::Dispatcher).exists()
+}
+
 /// Listens where the last dispatcher did, so that its members find this one, and writes each
 /// role's credentials.
 pub fn listen(config: &Config) -> Result<(Option<Keys>, Network, Listener)> {
     let directory = &config.directory;
-    let has_run = Credentials::path_in(directory, Role::Dispatcher).exists();
+    let has_run = has_run(config);
     let mut all = Vec::new();
     for role in Role::ALL {
         let fresh = Address {

@@ -1,10 +1,11 @@
 //! Joins the state machine to the network, the clock and the database.
 
 mod access;
+mod full_disk;
 mod listening;
 
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::convert::Infallible;
+
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -12,15 +13,16 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use cmde_protocol::access::Peer;
 use cmde_protocol::channel::{self, Entry, RequestBody, Source};
-use cmde_protocol::control::{Join, Order, Report};
+use cmde_protocol::control::{Join, Order};
 use cmde_protocol::limits::MIB;
 use cmde_protocol::output::PageTask;
 use cmde_protocol::step::Answer;
 use cmde_protocol::{Frame, IncarnationNumber, LinkId, Message, Role, Transport, client, pool};
 use cmde_transport::{Event, Hub, Member, Network, Servers};
+use rustix::time::{ClockId, clock_gettime};
 use tokio::time::Instant;
 
-use crate::database::{Database, FILE_NAME, Leases, LostOutput, is_damage, is_out_of_room};
+use crate::database::{Database, FILE_NAME, Leases, is_damage};
 use crate::machine::{Change, Dispatcher, Send, Settings};
 use crate::registry::KeyRegistry;
 
@@ -33,9 +35,6 @@ const PAGE_BYTES: usize = 4 * MIB;
 /// Before an injected fault, for what has been sent with it to leave.
 const LAST_WORDS: Duration = Duration::from_millis(5);
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
-const FULL_DISK_RETRY: Duration = Duration::from_millis(250);
-/// Events that are set aside while the disk is full. Beyond them, links are not read.
-const BACKLOG_EVENTS: usize = 10_000;
 
 pub struct Config {
     pub directory: PathBuf,
@@ -53,6 +52,8 @@ pub struct Config {
 struct Shell {
     hub: Hub,
     machine: Dispatcher,
+    own: Join,
+    settings: Settings,
     database: Database,
     channel_memories: Servers,
     network: Network,
@@ -66,7 +67,15 @@ struct Shell {
     lapsed_leases: Vec<LinkId>,
 }
 
-pub async fn serve(config: Config) -> Result<Infallible> {
+/// A steady clock that runs on while the machine sleeps.
+fn uptime_ms() -> u64 {
+    let now = clock_gettime(ClockId::Boottime);
+    now.tv_sec as u64 * 1_000 + now.tv_nsec as u64 / 1_000_000
+}
+
+/// Returns when it has stored that `stop` has ended it.
+pub async fn serve(config: Config, stop: impl Future) -> Result<()> {
+    let mut stop = std::pin::pin!(cmde_transport::seldom(stop));
     let path = config.directory.join(FILE_NAME);
     let explain = |error: anyhow::Error| {
         match is_damage(&error) {
@@ -78,8 +87,9 @@ pub async fn serve(config: Config) -> Result<Infallible> {
         )),
     }
     };
-    let database = Database::open(&path, config.sync).map_err(explain)?;
+    let database = Database::take_over(&path, config.sync).map_err(explain)?;
     let stored = database.load().map_err(explain)?;
+    let has_run = listening::has_run(&config);
     let (keys, network, listener) = listening::listen(&config)?;
     let registry = KeyRegistry::load(&database, keys, listener.address.clone()).map_err(explain)?;
     network.admit_only(registry.valid_keys());
@@ -87,11 +97,15 @@ pub async fn serve(config: Config) -> Result<Infallible> {
     let own =
         Join::new(Role::Dispatcher, instance, 0, Member::host_name(), std::process::id(), address);
     // The calendar at the start, and a steady clock from there.
-    let (began, began_ms) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64);
-    let machine = Dispatcher::new(stored, own, config.settings, began_ms);
+    let (began_ms, up_ms) = (SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64, uptime_ms());
+    let now_ms = || began_ms + (uptime_ms() - up_ms);
+    let mut machine = Dispatcher::new(stored, own.clone(), config.settings, began_ms);
+    (!has_run).then(|| machine.forget_members());
     let mut shell = Shell {
         hub: Hub::new(network.clone(), Some(listener)),
         machine,
+        own,
+        settings: config.settings,
         database,
         channel_memories: Servers::default(),
         network,
@@ -103,20 +117,29 @@ pub async fn serve(config: Config) -> Result<Infallible> {
         lapsed_leases: Vec::new(),
     };
     shell.sweep(true);
-    let mut swept_at = began;
+    // A short run on a private cluster has no need of a reserve.
+    config.sync.then(|| shell.database.tend_room());
+    let mut swept_at = Instant::now();
     loop {
         if swept_at.elapsed() > SWEEP_PERIOD {
             swept_at = Instant::now();
             shell.database.sweep_output();
+            shell.database.tend_room();
             pool::sweep();
         }
         shell.act().await.map_err(explain)?;
-        let wake_at = began + Duration::from_millis(shell.machine.wake_at_ms() - began_ms);
+        let pause = Duration::from_millis(shell.machine.wake_at_ms().saturating_sub(now_ms()));
         let mut event = match shell.backlog.pop_front() {
-            None => tokio::time::timeout_at(wake_at, shell.hub.next()).await.ok(),
+            None => tokio::select! {
+                event = tokio::time::timeout(pause, shell.hub.next()) => event.ok(),
+                _ = &mut stop => {
+                    shell.machine.note_own_end();
+                    return shell.act().await.map_err(explain);
+                }
+            },
             set_aside => set_aside,
         };
-        shell.machine.handle_time(began_ms + began.elapsed().as_millis() as u64);
+        shell.machine.handle_time(now_ms());
         for left in (0..BATCH_EVENTS).rev() {
             let Some(next) = event.take() else { break };
             shell.handle(next);
@@ -150,41 +173,6 @@ impl Shell {
         }
     }
 
-    /// While the disk is full nothing is decided, as if this process were frozen. Ranks go on.
-    async fn store(&mut self, changes: &[Change], mut untold: Vec<LinkId>) -> Result<()> {
-        let mut has_warned = false;
-        loop {
-            let notice = match self.database.apply(changes) {
-                Err(error) if is_out_of_room(&error) => format!(
-                    "the dispatcher cannot write its state: {error}; ranks run on, and it goes on when there is room on its disk"
-                ),
-                outcome => return outcome,
-            };
-            if !std::mem::replace(&mut has_warned, true) {
-                tracing::warn!("{notice}");
-            }
-            self.database.sweep_output();
-            let retry_at = Instant::now() + FULL_DISK_RETRY;
-            loop {
-                untold
-                    .drain(..)
-                    .for_each(|link| self.hub.send(link, client::Reply::Notice(notice.clone())));
-                let event = tokio::select! {
-                    () = tokio::time::sleep_until(retry_at) => break,
-                    event = self.hub.next(), if self.backlog.len() < BACKLOG_EVENTS => event,
-                };
-                if let Event::Frame(link, frame) = &event {
-                    match frame.message {
-                        Message::Report(Report::Heartbeat(_)) => continue,
-                        Message::ClientRequest(_) => untold.push(*link),
-                        _ => {}
-                    }
-                }
-                self.backlog.push_back(event);
-            }
-        }
-    }
-
     /// What cannot be freed now only takes room, until the next full sweep.
     fn sweep(&mut self, is_full: bool) {
         let lapsed = self.lapsed_leases.drain(..).filter_map(|link| self.leases.remove(&link));
@@ -198,16 +186,20 @@ impl Shell {
 
     async fn act(&mut self) -> Result<()> {
         let followers = self.machine.followers().collect();
+        self.machine.set_short_of_room(self.database.is_short_of_room());
         let ready = self.machine.ready();
         self.store(&ready.changes, followers).await?;
         let has_purged = ready.changes.iter().any(|change| matches!(change, Change::Purge(_)));
         has_purged.then(|| self.database.sweep_output());
         self.sweep(has_purged);
+        has_purged.then(|| self.database.give_room_back(true));
         self.channel_memories.keep(&mut self.hub, self.machine.channel_memories());
-        ready.sends.into_iter().try_for_each(|send| self.send(send))
+        ready.sends.into_iter().for_each(|send| self.send(send));
+        Ok(())
     }
 
-    fn send(&mut self, send: Send) -> Result<()> {
+    /// Stored output or input that cannot be read concerns only its reader.
+    fn send(&mut self, send: Send) {
         match send {
             Send::Link(link, frame) => {
                 self.send_pass_for(link, &frame.message);
@@ -226,18 +218,17 @@ impl Shell {
             }
             Send::Update { link, job, output, hidden, mut update, revision, step } => {
                 let read = self.database.output(job, output.clone(), hidden, UPDATE_BYTES);
-                (update.output, update.next_output) = match (unless_lost(read)?, step) {
+                (update.output, update.next_output) = match (read, step) {
                     (Ok(read), _) => read,
                     (Err(lost), None) => {
-                        self.hub.send(link, client::Reply::Failed(lost.to_string()));
-                        return Ok(());
+                        return self.hub.send(link, client::Reply::Failed(lost.to_string()));
                     }
                     // An `srun` repeats its question.
                     (Err(lost), Some((script, ..))) => {
                         if lost.is_for_good() {
                             self.machine.handle_lost_output_of_step(script, lost.to_string());
                         }
-                        return Ok(());
+                        return;
                     }
                 };
                 update.exit_code.take_if(|_| update.next_output < output.end);
@@ -256,7 +247,7 @@ impl Shell {
             }
             Send::Page { link, output, mut page } => {
                 let read = self.database.output(page.job, output.clone(), 0..0, PAGE_BYTES);
-                (page.output, page.next_offset) = match unless_lost(read)? {
+                (page.output, page.next_offset) = match read {
                     Ok(read) => read,
                     Err(lost) => {
                         match lost.is_for_good() {
@@ -264,7 +255,7 @@ impl Shell {
                             // The page is sent again on the next link.
                             false => self.hub.reset(link),
                         }
-                        return Ok(());
+                        return;
                     }
                 };
                 if let PageTask::Append { is_last } = &mut page.task {
@@ -275,7 +266,13 @@ impl Shell {
             Send::Input { server, channel, term, job, fragments } => {
                 for fragment in fragments {
                     // It is gone if the job has just ended.
-                    let Some(run) = self.database.input(job, fragment)? else { break };
+                    let run = match self.database.input(job, fragment) {
+                        Ok(Some(run)) => run,
+                        Ok(None) => break,
+                        Err(error) => {
+                            return self.machine.handle_lost_input(job, error.to_string());
+                        }
+                    };
                     let body =
                         RequestBody::Log(Entry::Append { source: Source::Input, delivered: None });
                     let request =
@@ -285,11 +282,5 @@ impl Shell {
                 }
             }
         }
-        Ok(())
     }
-}
-
-/// The loss of a segment concerns only the reader of that output.
-fn unless_lost<T>(read: Result<T>) -> Result<Result<T, LostOutput>> {
-    read.map(Ok).or_else(|error| Ok(Err(error.downcast()?)))
 }

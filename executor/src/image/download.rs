@@ -13,7 +13,7 @@ use cmde_protocol::store::{ChunkHash, Reply, Request, Shelf};
 use cmde_transport::{StoreLink, Stores};
 use tokio::sync::mpsc::Sender;
 
-use super::{CHUNKS_IN_FLIGHT, Manifest, in_order_for};
+use super::{CHUNKS_IN_FLIGHT, Manifest, Turns, in_order_for};
 use crate::process::Notice;
 use crate::supervisor::Fetched;
 
@@ -164,16 +164,27 @@ pub async fn download_chunk(stores: Stores, rank: Rank, hash: ChunkHash) -> Noti
     Sources::connect(&stores, rank).await.get(hash).await.map_or_else(Notice::from, Notice::Chunk)
 }
 
-pub async fn download(stores: Stores, rank: Rank, manifest: Vec<ChunkHash>, sink: Sender<Fetched>) {
+pub async fn download(
+    stores: Stores,
+    turns: Turns,
+    rank: Rank,
+    manifest: Vec<ChunkHash>,
+    sink: Sender<Fetched>,
+) {
     let mut sources = Sources::connect(&stores, rank).await;
     let outcome = async {
         let manifest = sources.manifest(&manifest).await?;
         let chunks = manifest.chunks();
         // If the thread has stopped listening, it has its own failure to tell.
         let _ = sink.send(Fetched::Manifest(Box::new(manifest))).await;
-        let sink = sink.clone();
+        // The turn lasts from when the thread has taken the manifest until it has taken all chunks.
+        let is_drained = async || drop(sink.reserve_many(CHUNKS_IN_FLIGHT).await);
+        is_drained().await;
+        let (_turn, sink) = (turns.for_downloading().await, sink.clone());
         let take = async move |chunk| sink.send(Fetched::Chunk(chunk)).await.is_ok();
-        sources.each(&chunks, take).await
+        sources.each(&chunks, take).await?;
+        is_drained().await;
+        Ok::<_, Missing>(())
     };
     if let Err(missing) = outcome.await {
         let _ = sink.send(Fetched::Failed(missing.into())).await;

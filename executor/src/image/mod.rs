@@ -1,6 +1,7 @@
 //! Moves images between a rank's thread and the checkpoint servers, a few chunks at a time.
 
 mod download;
+mod turns;
 mod upload;
 
 use cmde_file_undo::{Origin, Point};
@@ -17,6 +18,7 @@ use crate::watcher::Chance;
 use crate::workspace::Tree;
 
 pub use download::{Missing, Sources, download, download_chunk};
+pub use turns::{Turn, Turns};
 pub use upload::{InFlight, upload};
 
 /// Chunks between the thread and the network. It bounds what an image takes of the executor's memory.

@@ -132,6 +132,11 @@ async fn store_image(
         match captured.recv().await.unwrap_or(Captured::Failed(Error::Ended)) {
             Captured::Failed(error) => return Err(failed(error)),
             Captured::Done(manifest) => break Manifest { layers, ..*manifest },
+            Captured::EndOfTurn(_turn) => {
+                if std::mem::take(&mut fresh) > 0 {
+                    copies.store(&std::mem::take(&mut batch), None).await?;
+                }
+            }
             Captured::Layer(layer, bytes) => {
                 fresh += usize::from(bytes.is_some());
                 batch.push((layer.chunk, bytes));

@@ -1,15 +1,13 @@
 //! What an image or a cut asks of the whole rank: when it may begin, what is noted at the pause, and
 //! when the rank runs on. `images` and `savepoint` have the phases.
 
-use std::ops::Range;
-
+use cmde_protocol::SavepointId;
 use cmde_protocol::channel::Cut;
 use cmde_protocol::clause::Clause;
 use cmde_protocol::job::Recovery;
 use cmde_protocol::limits::PRESUMED_LIFE_MS;
 use cmde_protocol::pmi::Sharers;
 use cmde_protocol::savepoint::{Instruction, Progress};
-use cmde_protocol::{Rank, SavepointId};
 
 use super::actions::Actions;
 use super::member::Member;
@@ -76,7 +74,7 @@ impl RankMachine {
         let cut = Cut {
             consumed: pause.consumed,
             sent: self.sent.ends().collect(),
-            parked: self.parked_ranges(),
+            parked: self.parked.ranges(),
             determinants,
             input: input.unwrap_or_default(),
             output: self.output.positions(),
@@ -84,19 +82,12 @@ impl RankMachine {
             carried: pause.carried,
         };
         if let Some(savepoint) = &mut self.savepoint {
-            savepoint.handle_cut(&cut, now_ms, &mut self.actions);
+            savepoint.handle_cut(&cut, self.start.ranks, now_ms, &mut self.actions);
         }
         self.images.handle_cut(cut, self.outgoing.frontier());
         self.chaos.handle_upload(&mut self.actions);
         self.want_round();
         true
-    }
-
-    pub(super) fn parked_ranges(&self) -> Vec<(Rank, Range<u64>)> {
-        let parked = self.parked.iter();
-        parked
-            .flat_map(|(rank, set)| set.iter().map(|fragments| (*rank, fragments.clone())))
-            .collect()
     }
 
     pub fn follows_a_record(&self) -> bool {

@@ -34,6 +34,8 @@ pub struct Ending {
     state: State,
     consumed: Vec<(Rank, Mark)>,
     finalized: bool,
+    /// Until then its end may turn out to have come from a signal to all of its machine's processes.
+    pub is_doubted_until_ms: u64,
     /// What it reports when it has finished. A failure only if the other ranks outlive it.
     result: Exit,
 }
@@ -63,7 +65,13 @@ pub enum Due {
 impl Ending {
     pub fn after_fault(progress: u64, now_ms: u64) -> Self {
         let state = State::Salvaging { until_ms: now_ms + SALVAGE_MS, progress };
-        Self { state, consumed: Vec::new(), finalized: false, result: Exit::Code(0) }
+        Self {
+            state,
+            consumed: Vec::new(),
+            finalized: false,
+            is_doubted_until_ms: 0,
+            result: Exit::Code(0),
+        }
     }
 
     pub fn after_exit(
@@ -93,7 +101,13 @@ impl Ending {
             (Code(0), _) => State::Settling,
             (Code(code), _) => failing(Exit::Code(code), 0),
         };
-        Self { state, consumed, finalized: phase == Phase::Finalized, result }
+        Self {
+            state,
+            consumed,
+            finalized: phase == Phase::Finalized,
+            is_doubted_until_ms: 0,
+            result,
+        }
     }
 
     pub fn is_salvaging(&self) -> bool {
@@ -113,6 +127,7 @@ impl Ending {
         now_ms: u64,
     ) -> Option<Due> {
         match self.state {
+            _ if now_ms < self.is_doubted_until_ms && !is_stopped => None,
             State::Salvaging { until_ms, progress } if is_settled || now_ms >= until_ms => {
                 let killed = RankReport::Killed { progress };
                 Some(Due::Recovery(if is_leaving { RankReport::HandedOver } else { killed }))
@@ -270,7 +285,10 @@ impl RankMachine {
             // A failure on a machine that is shutting down may be no fault of the program's.
             let is_outlived =
                 spec.conduct.outlives_failures && !self.is_leaving && !self.stop_ordered;
-            Ending::after_exit(Death { phase, ..death }, is_outlived, now_ms)
+            let mut ending = Ending::after_exit(Death { phase, ..death }, is_outlived, now_ms);
+            // The executor of a job that is kept ends at SIGTERM, so a program's answer to that never counts.
+            ending.is_doubted_until_ms = if spec.terms.is_kept { now_ms + SHUTDOWN_MS } else { 0 };
+            ending
         });
         self.want_round();
         self.advance_ending(now_ms);

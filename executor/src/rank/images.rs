@@ -171,7 +171,7 @@ impl Images {
         (self.retry_ms, self.last_until_ms) = (0, if is_hopeless { 0 } else { until_ms });
     }
 
-    fn newest(&self) -> ImageId {
+    pub fn newest(&self) -> ImageId {
         ImageId { incarnation: self.incarnation, number: self.number }
     }
 

@@ -15,7 +15,8 @@ use cmde_protocol::{ImageId, Incarnation, Owner, Rank, codec};
 use super::actions::Actions;
 use super::determinants::Determinants;
 use super::outbox::Sent;
-use super::{Action, ProcessCommand, RankMachine, Stage, input, member, output, parked_in};
+use super::parked::Parked;
+use super::{Action, ProcessCommand, RankMachine, Stage, input, member, output};
 
 const RETRY_MS: u64 = 100;
 
@@ -134,7 +135,9 @@ impl Launch {
     /// why the rank cannot be recovered.
     fn choose_image(&mut self, mut past: Past) -> Result<u64, Setback> {
         self.image = past.images.pop().map(Box::new);
-        if self.image.is_none() && past.trimmed {
+        if past.abandoned.is_some() && self.image.as_ref().map(|image| image.id) <= past.abandoned {
+            return Err(Setback::LogDropped(self.rank));
+        } else if self.image.is_none() && past.trimmed {
             return Err(Setback::NoUsableImage(self.rank));
         }
         let first = self.image.as_ref().map_or(0, |image| image.cut.determinants);
@@ -286,7 +289,7 @@ impl RankMachine {
         if let Some(group) = self.start.group.clone() {
             self.fence_paths(&group.members);
         }
-        self.parked = parked_in(&cut);
+        self.parked = Parked::at(&cut);
         self.output = output::Output::at(&cut, now_ms);
         let (labels, rank) =
             (&self.start.spec.conduct.labels, self.incarnation().rank.0 - self.start.world.first.0);

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use cmde_protocol::channel::{Cut, Entry, Fence, Past, RequestBody};
+use cmde_protocol::channel::{Entry, Fence, Past, RequestBody};
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::{Proof, RankReport};
-use cmde_protocol::fragment::{self, Mark};
+use cmde_protocol::fragment;
 use cmde_protocol::group::{Closure, Members, Membership};
 use cmde_protocol::job::{Recovery, Route};
 use cmde_protocol::limits::MIB;
@@ -354,23 +354,12 @@ impl RankMachine {
 
     /// Has the channel of a rank that never replays trimmed, when it has passed on enough.
     pub(super) fn note_relayed(&mut self, bytes: usize) {
-        // A cut reads from the channel what its image lacks.
-        let may_trim = self.never_replays() && self.savepoint.is_none() && self.has_room();
+        let may_trim = self.never_replays() && self.may_trim() && self.has_room();
         let Some(Member { relayed_bytes, .. }) = &mut self.member else { return };
         *relayed_bytes = relayed_bytes.saturating_add(bytes);
         if may_trim && *relayed_bytes >= RELAYED_BYTES {
             *relayed_bytes = 0;
             self.actions.ask(ProcessCommand::Trim);
-        }
-    }
-
-    /// `consumed` must have been read before the outbox was last drained.
-    pub fn trim(&mut self, consumed: Vec<(Rank, Mark)>, unread_input: usize) {
-        if self.is_running() && self.savepoint.is_none() {
-            let input =
-                self.input.as_ref().map(|input| input.position(unread_input)).unwrap_or_default();
-            let cut = Cut { consumed, parked: self.parked_ranges(), input, ..Cut::default() };
-            self.actions.request(RequestBody::Log(Entry::Forget(Box::new(cut))));
         }
     }
 }

@@ -4,7 +4,7 @@
 //! one part: `launch` and `ending` the two ends of the incarnation, `outbox`, `determinants` and `output`
 //! what the rank produces, `outgoing` all that until it is stable, `incoming` and `input` what is on
 //! its way in, `checkpoints` with `images` and `savepoint` its saved states, `paths` and `kept` its direct paths, and `traffic` and `member`
-//! its place in a group.
+//! its place in a group. `parked` and `trimming` keep its log and its memory within bounds.
 
 mod actions;
 mod chaos;
@@ -20,6 +20,7 @@ mod member;
 mod outbox;
 mod outgoing;
 mod output;
+mod parked;
 mod paths;
 mod savepoint;
 mod schedule;
@@ -27,12 +28,11 @@ mod steps;
 #[cfg(test)]
 mod tests;
 mod traffic;
-
-use std::collections::BTreeMap;
+mod trimming;
 
 use bytes::Bytes;
 use cmde_mailbox::Corrupt;
-use cmde_protocol::channel::{Cut, Delivered, Entry, ReplyBody, RequestBody, Source};
+use cmde_protocol::channel::{Delivered, Entry, ReplyBody, RequestBody, Source};
 use cmde_protocol::chaos::{FaultKind, Watch};
 use cmde_protocol::control::{RankReport, Report, Start};
 use cmde_protocol::fragment::{Mark, Run};
@@ -43,7 +43,6 @@ use cmde_protocol::stall::Stall;
 use cmde_protocol::step::Question;
 use cmde_protocol::terminal::{Record, Stream};
 use cmde_protocol::{ImageId, Incarnation, Owner, Rank, SavepointId, codec};
-use rangemap::RangeSet;
 
 use actions::Actions;
 pub use actions::{Action, ProcessCommand};
@@ -95,8 +94,8 @@ pub struct RankMachine {
     kept_savepoints: Option<Vec<SavepointId>>,
     /// Those that it shares windows with, as of the last cut.
     sharers: Option<Sharers>,
-    /// The fragments whose payloads the rank has left in its channel, by sender.
-    parked: BTreeMap<Rank, RangeSet<u64>>,
+    parked: parked::Parked,
+    has_dropped_its_log: bool,
     /// The process that has been launched but not yet reported.
     unreported_pid: Option<u32>,
     /// The latest report on the rank's state, repeated to a dispatcher that has been away.
@@ -118,14 +117,6 @@ pub struct RankMachine {
     is_held: bool,
     terminal_is_full: bool,
     nudge_at_ms: u64,
-}
-
-fn parked_in(cut: &Cut) -> BTreeMap<Rank, RangeSet<u64>> {
-    let mut parked = BTreeMap::<_, RangeSet<_>>::new();
-    for (sender, fragments) in cut.parked.iter().filter(|(_, fragments)| !fragments.is_empty()) {
-        parked.entry(*sender).or_default().insert(fragments.clone());
-    }
-    parked
 }
 
 impl RankMachine {
@@ -155,7 +146,8 @@ impl RankMachine {
             actions,
             kept_savepoints: None,
             sharers: None,
-            parked: BTreeMap::new(),
+            parked: Default::default(),
+            has_dropped_its_log: false,
             unreported_pid: None,
             standing: None,
             stalled: None,
@@ -286,6 +278,7 @@ impl RankMachine {
                     self.take_image_if_due(now_ms);
                 }
             }
+            ReplyBody::AtBound => self.handle_log_at_bound(),
             ReplyBody::Finished => self.handle_finished(),
             ReplyBody::Excerpt => self
                 .with_savepoint(|savepoint, actions| savepoint.handle_excerpt(&payload, actions)),
@@ -326,6 +319,7 @@ impl RankMachine {
         if self.is_running() {
             let consumed = consumed.iter().map(|(rank, mark)| (Source::Rank(*rank), mark.next));
             self.actions.request(RequestBody::Subscribe(consumed.collect()));
+            self.parked.tell_afresh(self.start.spec.log_quota_bytes, &mut self.actions);
         }
     }
 
@@ -450,12 +444,8 @@ impl RankMachine {
                 }
                 Outbound::AwaitsStability => self.want_round(),
                 Outbound::Attached(program) => determinants.attach(program, outgoing, actions),
-                Outbound::Parked(from, fragments) => {
-                    parked.entry(from).or_default().insert(fragments)
-                }
-                Outbound::Unparked(from, fragments) => {
-                    parked.entry(from).or_default().remove(fragments)
-                }
+                Outbound::Parked(from, fragments) => parked.add(from, fragments),
+                Outbound::Unparked(from, fragments) => parked.remove(from, fragments),
                 Outbound::Fetch(from, fragments) => {
                     self.incoming.fetch(Source::Rank(from), fragments, actions)
                 }
@@ -478,6 +468,7 @@ impl RankMachine {
             }
         }
         self.sent.finish(batch, (&mut self.determinants, &mut self.outgoing, &mut self.actions));
+        self.parked.tell_of_crowding(self.start.spec.log_quota_bytes, &mut self.actions);
         closed_paths.into_iter().for_each(|(serial, reach)| self.handle_path_closed(serial, reach));
         Ok(())
     }

@@ -9,15 +9,16 @@ use cmde_protocol::channel::{Cut, ImageRecord, RequestBody};
 use cmde_protocol::control::RankReport;
 use cmde_protocol::fragment::{self, Header, Mark};
 use cmde_protocol::limits::RUN_BYTES;
-use cmde_protocol::savepoint::{Progress, SavedRank};
+use cmde_protocol::savepoint::{Progress, SavedRank, cut_ms};
 use cmde_protocol::store::ChunkHash;
 use cmde_protocol::{Rank, SavepointId};
 
+use super::ProcessCommand;
 use super::actions::Actions;
-use super::{ProcessCommand, parked_in};
+use super::parked::parked_in;
 
-/// The longest that a rank stands still for the others, should the dispatcher fall silent.
-const STANDSTILL_MS: u64 = 5_000;
+/// A rank stands still for this much longer than the dispatcher waits, should that fall silent.
+const STANDSTILL_MARGIN_MS: u64 = 1_000;
 const OTHER_MESSAGES: &str = "has other messages in its channel than were sent to it";
 
 /// A method that returns `Err` has failed the savepoint, and says what is wrong with the rank.
@@ -210,9 +211,9 @@ impl Savepoint {
         Ok(())
     }
 
-    pub fn handle_cut(&mut self, cut: &Cut, now_ms: u64, actions: &mut Actions) {
+    pub fn handle_cut(&mut self, cut: &Cut, ranks: u32, now_ms: u64, actions: &mut Actions) {
         if self.is_cutting() {
-            self.phase = Phase::Cut { until_ms: now_ms + STANDSTILL_MS };
+            self.phase = Phase::Cut { until_ms: now_ms + cut_ms(ranks) + STANDSTILL_MARGIN_MS };
             let (sent, consumed) = (cut.sent.clone(), cut.consumed.clone());
             self.tell(Progress::Cut { sent, consumed, output: cut.output }, actions);
         }

@@ -1,7 +1,7 @@
 //! Rank 0's second incarnation, with its channel and process played by the test.
 
 use cmde_mailbox::Phase;
-use cmde_protocol::channel::{ImageRecord, Past};
+use cmde_protocol::channel::{Cut, ImageRecord, Past};
 use cmde_protocol::determinant::Determinant;
 use cmde_protocol::fragment::{Envelope, HEADER_BYTES};
 use cmde_protocol::job::{JobSpec, Program};

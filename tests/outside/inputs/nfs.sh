@@ -49,6 +49,30 @@ cmde wait "$job"
 timeout 10 sh -c 'while ls -A /run/export/scratch | grep -q .; do sleep 0.2; done'
 { cmde logs "$job"; field restarts; echo; ls -A /run/export/scratch; } | tell "unlinked file"
 
+# A run's state is on NFS. The other mount is refused meanwhile, and the run outlives SIGTERM and SIGKILL.
+mkdir /run/one/ring
+cd /run/one/ring
+ring=(-n 2 scenes ring)
+steps() { stat -c %s __pycache__/steps-0 2>/dev/null || echo 0; }
+go_on() {
+    before=$(steps)
+    CMDE_CLUSTER= cmde run --state /run/one/state "${ring[@]}" >/dev/null &
+    while kill -0 $! && (($(steps) < before + 20)); do sleep 0.2; done
+}
+{
+    go_on
+    CMDE_CLUSTER= cmde run --state /run/two/state "${ring[@]}" 2>&1 | grep -q 'another process'
+    echo $((PIPESTATUS[0] + PIPESTATUS[1]))
+    kill $!; wait $!; echo $?
+    go_on
+    kill -9 $!; wait $!; echo $?
+    touch go
+    CMDE_CLUSTER= cmde run --state /run/one/state "${ring[@]}" >~/ring.out; echo $?
+    seq -f 'step %g' 0 $(($(wc -l <~/ring.out) - 1)) | cmp - ~/ring.out; echo $?
+    stat -c %s __pycache__/starts-0
+    [ -e /run/export/state/cluster/state.db-wal ] || echo no log
+} | tell state
+
 # The job's files and its journal are both on NFS.
 with_kills() {
     cmde run -n 2 --journal /run/one/journal --checkpoint-every 1h --report ~/job.json \

@@ -7,7 +7,7 @@ cat > "$SLURM_CONF" <<END
 ClusterName=test
 SlurmctldHost=$(hostname -s)(127.0.0.1)
 SlurmUser=root
-AuthInfo=socket=$here/slurm/munge.socket
+AuthInfo=socket=$here/slurm/munge.socket,cred_expire=5
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none

@@ -103,6 +103,8 @@ pub fn setback_is_excused(world: &mut World, job: JobId, cause: &Setback, was_un
         | Setback::NoWholeCopy(..)
         | Setback::UnreadableDeterminants(..)
         | Setback::UnreadableOutput(..)
+        | Setback::LogDropped(_)
+        | Setback::ClusterStopped
         | Setback::Backup => ("", false),
     };
     if !is_excused {

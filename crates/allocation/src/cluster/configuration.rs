@@ -8,7 +8,7 @@ use cmde_client::outcome::usage;
 use cmde_protocol::Role;
 use serde::{Deserialize, Serialize};
 
-use super::{Cluster, Part, Settings};
+use super::{Cluster, Life, Part, Settings};
 use crate::offer::Offer;
 
 const VERSION: u32 = 1;
@@ -84,6 +84,6 @@ impl Configuration {
 
     pub fn cluster(&self, directory: &Path) -> Result<Cluster> {
         let directory = directory.canonicalize()?;
-        Ok(Cluster { directory, settings: self.settings.clone(), is_private: false })
+        Ok(Cluster { directory, settings: self.settings.clone(), life: Life::Local })
     }
 }

@@ -2,10 +2,12 @@
 
 use std::fs::{DirBuilder, File, OpenOptions, TryLockError};
 use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 /// Only the owner may enter, since state holds keys, jobs' environments and ranks' memory.
 pub fn create_private_directory(directory: &Path) -> Result<()> {
@@ -47,9 +49,34 @@ pub fn is_held(directory: &Path) -> bool {
         .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
-/// The process that holds the lock. The pid that a dead process left is never returned.
+/// The id of the process that holds the lock, on its own host. The pid that a dead process left is never returned.
 pub fn holder(directory: &Path) -> Option<nix::unistd::Pid> {
     let text =
         is_held(directory).then(|| std::fs::read_to_string(directory.join("lock")).ok())??;
     text.strip_suffix('\n')?.parse().ok().filter(|&pid| pid > 0).map(nix::unistd::Pid::from_raw)
+}
+
+/// A process of this host that has been seen to hold a lock. Its signals reach no later owner of its id.
+pub struct Holder {
+    pub pid: u32,
+    process: OwnedFd,
+}
+
+impl Holder {
+    /// `None` if the lock is free, or its holder is on another host or in another pid namespace.
+    pub fn of(directory: &Path) -> Option<Self> {
+        let pid = holder(directory)?.as_raw();
+        let process = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
+        let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+        let lock = identity(&directory.join("lock"))?;
+        let mut open = std::fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
+        open.any(|file| identity(&file.path()) == Some(lock))
+            .then_some(Self { pid: pid as u32, process })
+    }
+
+    /// The process may have ended meanwhile. A stopped process needs SIGCONT in order to end.
+    pub fn end(&self, signal: Signal) {
+        let _ = pidfd_send_signal(&self.process, signal)
+            .and_then(|()| pidfd_send_signal(&self.process, Signal::CONT));
+    }
 }

@@ -1,6 +1,7 @@
 //! Clusters on this machine: each component a process of this binary, in a directory of its own.
 
 pub mod configuration;
+pub mod kept;
 pub mod local;
 pub mod lock;
 pub mod private;
@@ -110,11 +111,20 @@ impl Settings {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Life {
+    /// It outlives the command that starts it.
+    Local,
+    /// It ends with that command, and stores nothing for good.
+    Private,
+    /// It ends with that command, and its directory stays for the next.
+    Kept,
+}
+
 pub struct Cluster {
     pub directory: PathBuf,
     pub settings: Settings,
-    /// A private cluster ends with the process that started it, and stores nothing for good.
-    pub is_private: bool,
+    pub life: Life,
 }
 
 pub struct Started {
@@ -152,11 +162,11 @@ impl Cluster {
             command.args(["--slots", &part.slots.to_string()]).args(part.offer.words());
         }
         command.env_remove(cmde_client::token::VARIABLE);
-        if self.is_private {
-            command.arg("--private").arg(&self.directory).stdin(Stdio::piped());
-        } else {
-            command.stdin(Stdio::null());
-        }
+        match self.life {
+            Life::Local => command.stdin(Stdio::null()),
+            Life::Private => command.arg("--private").arg(&self.directory).stdin(Stdio::piped()),
+            Life::Kept => command.args(["--private", "--kept"]).stdin(Stdio::piped()),
+        };
         // Ctrl-C is for the command, which ends the cluster in good order. And where Linux shares
         // the cores by session, the components must not have one share among them.
         command.arg("--detach");

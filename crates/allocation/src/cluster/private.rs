@@ -18,7 +18,7 @@ use nix::unistd::Pid;
 use tempfile::TempDir;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Cluster, Part, Settings, Started};
+use super::{Cluster, Life, Part, Settings, Started};
 use crate::offer::Offer;
 use crate::offer::host_cores;
 use crate::offer::host_memory_bytes;
@@ -29,25 +29,33 @@ pub struct PrivateCluster {
     cluster: Cluster,
     started: Vec<Started>,
     adopts_orphans: bool,
-    _directory: TempDir,
+    _directory: Option<TempDir>,
 }
 
 impl PrivateCluster {
     /// Starts the servers, and an executor for each of `slots`. Other hosts may join at `ip`.
+    /// Its state is in a temporary directory, unless it is `kept` in one.
     pub async fn start(
         channel_memories: u32,
         checkpoint_servers: u32,
         slots: impl IntoIterator<Item = u32>,
         ip: Option<IpAddr>,
+        kept: Option<PathBuf>,
     ) -> Result<(Self, Client)> {
         // A process that the shell left to this one at its `exec` is the user's. Its orphans could not
         // be told from the ranks', so then none are adopted.
         let adopts_orphans = children().is_empty() && ip.is_none();
         nix::sys::prctl::set_child_subreaper(adopts_orphans)?;
-        let directory = super::lock::temporary_directory("cmde-run-")?;
+        let (directory, life, temporary) = match kept {
+            Some(directory) => (directory, Life::Kept, None),
+            None => {
+                let temporary = super::lock::temporary_directory("cmde-run-")?;
+                (std::path::absolute(&temporary)?, Life::Private, Some(temporary))
+            }
+        };
         let slots = Vec::from_iter(slots);
         let cluster = Cluster {
-            directory: std::path::absolute(directory.path())?,
+            directory,
             settings: Settings {
                 allows_chaos: true,
                 page: cmde_web::Place::Off,
@@ -56,7 +64,7 @@ impl PrivateCluster {
                     slots.iter().copied().map(u64::from).sum(),
                 )
             },
-            is_private: true,
+            life,
         };
         let servers =
             [(Role::ChannelMemory, channel_memories), (Role::CheckpointServer, checkpoint_servers)]
@@ -72,7 +80,7 @@ impl PrivateCluster {
                 cluster.spawn(&Part { role, number, slots, offer })
             })
             .collect::<Result<_>>()?;
-        let mut private = Self { cluster, started, adopts_orphans, _directory: directory };
+        let mut private = Self { cluster, started, adopts_orphans, _directory: temporary };
         let (client, _) = private.cluster.await_joined(&mut private.started).await?;
         Ok((private, client))
     }
@@ -82,6 +90,7 @@ impl PrivateCluster {
         mut spec: JobSpec,
         slots: impl IntoIterator<Item = u32>,
         ip: Option<IpAddr>,
+        kept: Option<PathBuf>,
         work: impl AsyncFnOnce(&mut Client, JobSpec) -> Outcome,
     ) -> Outcome {
         if !std::mem::take(&mut spec.resources.labels).is_empty() {
@@ -114,17 +123,15 @@ impl PrivateCluster {
         }
         // One checkpoint server: a second would share its disk, and a killed server keeps its files.
         let (mut private, mut client) =
-            Self::start(spec.channel_copies.max(2), 1, slots, ip).await?;
-        let (journal, temporary) =
-            (spec.journal.clone().map(PathBuf::from), spec.temporary_directories(JobId::new(1)));
+            Self::start(spec.channel_copies.max(2), 1, slots, ip, kept).await?;
         let outcome = tokio::select! {
-            outcome = work(&mut client, spec) => outcome,
+            outcome = work(&mut client, spec.clone()) => outcome,
             Err(error) = private.keep_whole() => Err(error),
         };
         private.stop().await;
-        // The executors may have stopped before they were told. A relative journal goes with the cluster's directory.
-        journal.filter(|path| path.is_absolute()).inspect(|path| cmde_file_undo::discard(path));
-        temporary.iter().filter(|path| path.is_absolute()).for_each(|path| remove_temporary(path));
+        if !spec.terms.is_kept {
+            remove_remains(&spec);
+        }
         outcome
     }
 
@@ -175,6 +182,18 @@ pub fn shares(ranks: u32, cores: u32, executors: u32) -> impl Iterator<Item = u3
     let executors = executors.min(ranks);
     (0..executors)
         .map(move |executor| cores * (ranks / executors + u32::from(executor < ranks % executors)))
+}
+
+/// Removes the journal and the `TMPDIR` of a private cluster's job, whose executors may have stopped before
+/// they were told. Those with relative paths go with the cluster's directory.
+pub fn remove_remains(spec: &JobSpec) {
+    let temporary = spec.temporary_directories(JobId::new(1));
+    temporary.iter().filter(|path| path.is_absolute()).for_each(|path| remove_temporary(path));
+    spec.journal
+        .iter()
+        .map(Path::new)
+        .filter(|path| path.is_absolute())
+        .for_each(cmde_file_undo::discard);
 }
 
 /// Removes the `TMPDIR` of job 1, and those of its tasks, whose names go on after its id.

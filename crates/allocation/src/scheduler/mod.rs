@@ -1,5 +1,6 @@
 //! Working inside Slurm or PBS, through their own commands.
 
+pub mod limit;
 pub mod nodes;
 pub mod spread;
 

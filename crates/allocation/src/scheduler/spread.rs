@@ -10,6 +10,7 @@ use cmde_client::outcome::say;
 use cmde_client::{Client, token};
 use cmde_protocol::Role;
 use cmde_protocol::access::Invitation;
+use cmde_protocol::job::JobSpec;
 use cmde_protocol::status::ComponentState;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -42,6 +43,7 @@ pub struct Spread {
     token: String,
     /// PBS passes no variables on, so the token goes in the job's directory, which all nodes see.
     token_file: Option<NamedTempFile>,
+    is_kept: bool,
     log: NamedTempFile,
     launched: Vec<Launched>,
 }
@@ -50,8 +52,7 @@ impl Spread {
     /// Returns when all executors have joined.
     pub async fn start(
         allocation: Allocation,
-        ranks: u32,
-        cores_per_rank: u32,
+        spec: &JobSpec,
         client: &mut Client,
     ) -> Result<Self> {
         let invitation =
@@ -67,11 +68,11 @@ impl Spread {
         let token_file = token_file.context(
             "cannot write in this directory, from which the other nodes learn of the cluster",
         )?;
-        let shares = allocation.shares(ranks);
+        let (shares, is_kept) = (allocation.shares(spec.ranks), spec.terms.is_kept);
         let log = NamedTempFile::new()?;
-        let mut spread = Self { allocation, token, token_file, log, launched: Vec::new() };
+        let mut spread = Self { allocation, token, token_file, is_kept, log, launched: Vec::new() };
         for (node, ranks) in shares.into_iter().enumerate().filter(|(_, ranks)| *ranks > 0) {
-            spread.launch(node, ranks * cores_per_rank)?;
+            spread.launch(node, ranks * spec.resources.cores_per_rank)?;
         }
         let began = Instant::now();
         while Self::executors(client).await?.len() < spread.launched.len() {
@@ -113,8 +114,12 @@ impl Spread {
         command.args(["--leave-when-idle", ORPHAN_TIME, "--slots", &slots.to_string()]);
         command.args(self.token_file.iter().flat_map(|file| ["--join-file".as_ref(), file.path()]));
         let log = std::fs::File::options().append(true).open(&self.log)?;
-        let child =
-            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).process_group(0).spawn();
+        command.args(self.is_kept.then_some("--kept")).stdin(Stdio::null());
+        // Only `srun` passes the end of standard input on.
+        if self.token_file.is_none() {
+            command.arg("--private").stdin(Stdio::piped());
+        }
+        let child = command.stdout(Stdio::null()).stderr(log).process_group(0).spawn();
         let child = child
             .with_context(|| format!("cannot run {}", command.as_std().get_program().display()))?;
         self.launched.push(Launched { node, slots, child, at: Instant::now() });

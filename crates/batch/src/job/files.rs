@@ -52,6 +52,14 @@ enum Place {
     Private,
 }
 
+/// Whether a program is taken to be on every executor, for a job in this directory.
+pub fn is_the_systems(program: &Path, directory: &Path) -> bool {
+    let is_in = |real: PathBuf| {
+        SYSTEM.iter().any(|top| real.starts_with(top) && !directory.starts_with(top))
+    };
+    program.canonicalize().is_ok_and(is_in)
+}
+
 pub fn refusal(error: cmde_staging::Error) -> anyhow::Error {
     match error {
         cmde_staging::Error::StagingStore(_) => error.into(),
@@ -191,9 +199,9 @@ impl FileOptions {
             }
             let real = Path::new(path).canonicalize()?;
             let is_by_path = name.as_encoded_bytes().contains(&b'/');
-            let is_in = |system| real.starts_with(system) && !directory.starts_with(system);
+
             let sent = match real.strip_prefix(&directory) {
-                _ if SYSTEM.into_iter().any(is_in) => None,
+                _ if is_the_systems(&real, &directory) => None,
                 Ok(inside) => Some(inside.to_owned()),
                 // A wrapper on the PATH would be of no use without what it runs.
                 Err(_)

@@ -42,7 +42,7 @@ pub struct JobOptions {
     pub files: FileOptions,
     /// What the tasks' seeds are derived from [default: a random one]
     #[arg(long, value_name = "N")]
-    seed: Option<u64>,
+    pub seed: Option<u64>,
     /// How often each rank's image is taken [default: by what images cost and how often faults come]
     #[arg(long, value_name = "DURATION", value_parser = milliseconds)]
     checkpoint_every: Option<u64>,

@@ -234,6 +234,7 @@ pub fn read(
             if pages == Pages::default() {
                 continue;
             }
+            witness.before_reading()?;
             let mut buffer = Buffer::new(length(&range) as usize);
             for stretch in pages.stretches() {
                 let address = range.start + stretch.start as u64;
@@ -268,6 +269,7 @@ pub fn read_blob(
             }
         }
         let len = WINDOW_BYTES.min(bytes - start);
+        witness.before_reading()?;
         let mut buffer = Buffer::new(len.next_multiple_of(PAGE_BYTES) as usize);
         buffer.as_mut().fill(0);
         if let Some(file) = &source.file {
@@ -314,6 +316,7 @@ pub fn read_common(
             Ok(_) | Err(rustix::io::Errno::NXIO) => return Ok(()),
             Err(error) => return Err(error).doing("reading shared windows"),
         };
+        witness.before_reading()?;
         let mut buffer = Buffer::new(CHUNK_BYTES);
         file.read_exact_at(buffer.as_mut(), start).doing("reading shared windows")?;
         let window = Window { space: Space::Common, start: start - part.start };

@@ -55,6 +55,10 @@ pub trait Witness {
     }
     /// They are about to be let go. A SIGSTOP from here keeps the processes as the image has them.
     fn at_thaw(&mut self, pidfds: Vec<OwnedFd>);
+    /// Memory is about to be read into a buffer. It may have that wait.
+    fn before_reading(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
     /// Takes a layer, with its chunk unless the last image had that. Until the last is taken, each
     /// page that the process tree writes has to be copied, so it should be quick.
     fn take(&mut self, layer: Layer, chunk: Option<Bytes>) -> Result<(), Error>;

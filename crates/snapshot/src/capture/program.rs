@@ -11,7 +11,7 @@ use super::files::Inventory;
 use super::memory::{self, Source};
 use crate::deadlines::{Clocks, Deadline};
 use crate::description::{LIMITS, Program, SignalInfo, TIMER_IDS, Thread, Timer, signal_number};
-use crate::extended_state::ExtendedState;
+use crate::extended_state::{ExtendedState, GET_PERMISSIONS, TILES};
 use crate::freeze::Frozen;
 use crate::interrupted::is_to_be_made_again;
 use crate::tracee::{self, Tracee};
@@ -57,8 +57,9 @@ impl Frozen<'_> {
             None => *clocks.insert(Clocks::of(leader, self.tree)?),
         };
         let threads = own.iter().map(|&index| self.describe_thread(index, vdso.gadget, &now));
-        let threads = threads.collect::<Result<Vec<_>, _>>()?;
+        let mut threads = threads.collect::<Result<Vec<_>, _>>()?;
         let tree = &mut *self.tree;
+        note_tiles(tree, leader, &mut threads)?;
         let heap_end = leader.call(tree, "finding the heap's end", libc::SYS_brk, &[0])?;
         let mut option =
             |option: i32| leader.ask::<i32>(tree, libc::SYS_prctl, &[option as u64], 1);
@@ -158,6 +159,19 @@ impl Frozen<'_> {
             rseq: tracee.rseq()?,
         })
     }
+}
+
+/// Adds a process's permission for AMX to its first thread's state.
+fn note_tiles(tree: &mut ProcessTree, leader: Tracee, threads: &mut [Thread]) -> Result<(), Error> {
+    if threads.iter().any(|thread| thread.extended_state.has_data_in_tiles()) {
+        return Err(Error::NotNow("it has data in AMX's tiles"));
+    }
+    // A kernel that does not know the request gives no permission either.
+    let permitted =
+        leader.ask::<u64>(tree, libc::SYS_arch_prctl, &[GET_PERMISSIONS], 1).unwrap_or(0);
+    let first = threads.first_mut().filter(|_| permitted >> TILES & 1 == 1);
+    first.into_iter().for_each(|first| first.extended_state.components.push((TILES, Vec::new())));
+    Ok(())
 }
 
 /// A timer that runs out meanwhile must be found either running or as a signal, and not as both.

@@ -2,6 +2,7 @@
 
 use super::injector::SyscallInjector;
 use crate::description::{Program, TIMER_IDS, Thread, signal_number};
+use crate::extended_state::{ASK_PERMISSION, TILES};
 use crate::tracee::Tracee;
 use crate::{Context, Error, ProcessTree, limits, unsupported};
 
@@ -36,6 +37,10 @@ impl SyscallInjector {
         if program.gains_no_privileges {
             let arguments = [libc::PR_SET_NO_NEW_PRIVS as u64, 1];
             self.call(tree, "giving up privileges", libc::SYS_prctl, &arguments)?;
+        }
+        if program.threads.iter().any(|thread| thread.extended_state.may_use_tiles()) {
+            let arguments = [ASK_PERMISSION, TILES.into()];
+            self.call(tree, "asking for AMX, as it had", libc::SYS_arch_prctl, &arguments)?;
         }
         let mut threads = vec![(self.tracee, self.id)];
         for thread in program.threads.iter().skip(1) {

@@ -1,6 +1,6 @@
 //! The first page: the queue, the components and the ring.
 
-use cmde_protocol::status::{ComponentState, JobState, Status};
+use cmde_protocol::status::{JobState, Status};
 use maud::{Markup, html};
 
 use super::html::{self, Window, table};
@@ -15,7 +15,7 @@ pub fn page(mut status: Status, first: impl Fn(&str) -> usize) -> Markup {
         status.jobs.into_iter().partition(|job| job.state.has_ended());
     open.sort_by_key(|job| job.state != JobState::Running);
     ended.reverse();
-    status.components.sort_by_key(|one| (one.state == ComponentState::Lost, one.role));
+    status.components.sort_by_key(|one| (one.state.is_gone(), one.role));
     let [queue, members, past] =
         [("queue", open.len()), ("components", status.components.len()), ("ended", ended.len())]
             .map(|(key, total)| Window::new(first(key), ROWS_SHOWN, total));

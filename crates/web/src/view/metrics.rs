@@ -24,7 +24,7 @@ pub fn text(Status { components, jobs }: &Status) -> Result<String> {
 
     let members = gauge("components", "Components, by role and state.", &["role", "state"])?;
     for role in Role::ALL.into_iter().filter(|&role| role != Role::Client) {
-        for state in [ComponentState::Up, ComponentState::Draining, ComponentState::Lost] {
+        for state in ComponentState::ALL {
             let count =
                 components.iter().filter(|one| (one.role, one.state) == (role, state)).count();
             members.with_label_values(&[role.name(), &spelling(state)]).set(count as f64);

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::f64::consts::TAU;
 
 use cmde_protocol::Role;
-use cmde_protocol::status::{ComponentState, Status};
+use cmde_protocol::status::Status;
 use maud::{Markup, html};
 
 const NODE: f64 = 40.0;
 
 pub fn draw(status: &Status) -> Markup {
     let servers = status.components.iter().filter(|one| one.role == Role::ChannelMemory);
-    let members = Vec::from_iter(servers.filter(|one| one.state != ComponentState::Lost));
+    let members = Vec::from_iter(servers.filter(|one| !one.state.is_gone()));
     let radius = (members.len() as f64 * 2.6 * NODE / TAU).max(2.0 * NODE);
     let place = |index: usize| {
         let angle = TAU * index as f64 / members.len() as f64;

@@ -8,7 +8,7 @@ use cmde_protocol::clause::Clause;
 use cmde_protocol::control::Order;
 use cmde_protocol::fragment::Mark;
 use cmde_protocol::job::OnDivergence;
-use cmde_protocol::savepoint::{Instruction, Progress};
+use cmde_protocol::savepoint::{Instruction, Progress, cut_ms};
 use cmde_protocol::terminal::Position;
 use cmde_protocol::{ComponentId, Incarnation, Rank, SavepointId};
 
@@ -17,7 +17,7 @@ use crate::records::{Part, Savepoint};
 
 /// Ranks that are ready take no images while they wait for one that is still uploading.
 const PREPARE_MS: u64 = 120_000;
-const CUT_MS: u64 = 4_000;
+
 pub const STILL_REPLAYING: &str = "a rank is still replaying";
 
 /// Gives an order to an executor.
@@ -146,7 +146,8 @@ impl Cutting {
         match self.phase {
             _ if !self.awaited.is_empty() => None,
             Phase::Preparing => {
-                self.ask(Phase::Cutting, now_ms + CUT_MS, |_| Instruction::Cut, order);
+                let deadline_ms = now_ms + cut_ms(self.ranks.len() as u32);
+                self.ask(Phase::Cutting, deadline_ms, |_| Instruction::Cut, order);
                 None
             }
             Phase::Cutting => Some(Next::Check),

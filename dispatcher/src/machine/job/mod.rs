@@ -2,6 +2,7 @@
 
 mod cut;
 mod groups;
+mod indexes;
 mod nodes;
 mod paths;
 mod savepoint_schedule;

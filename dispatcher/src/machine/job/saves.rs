@@ -41,6 +41,9 @@ pub struct Saves {
     spawns_held_ms: Option<u64>,
     /// The job's only channel memory is leaving.
     is_stranded: bool,
+    /// The cluster is being stopped.
+    is_halting: bool,
+    last_failure: Option<String>,
     /// The job is from a backup, so its savepoints may have been freed since.
     may_be_freed: bool,
 }
@@ -133,6 +136,26 @@ impl Saves {
         }
     }
 
+    pub fn set_halting(&mut self, is_halting: bool) {
+        if !std::mem::replace(&mut self.is_halting, is_halting) && is_halting {
+            self.hurry();
+        }
+    }
+
+    /// Whether the attempt is to end at its next savepoint, and the job to be queued.
+    fn are_to_end_it(&self) -> bool {
+        self.is_stranded || self.is_halting
+    }
+
+    /// Whether it is of no use to wait for one that has been hurried.
+    pub fn keep_failing(&self) -> bool {
+        self.failures > TRIES || (self.failures > 1 && self.are_refused())
+    }
+
+    pub fn last_failure(&self) -> Option<&str> {
+        self.last_failure.as_deref().filter(|_| self.failures > 0)
+    }
+
     /// Whether the job cannot be saved, as far as can be told.
     pub fn are_refused(&self) -> bool {
         self.refusals > REFUSALS
@@ -206,12 +229,15 @@ impl Job {
         if streams().any(|(printed, cut)| printed.is_before(cut)) {
             return None;
         }
-        let (end, is_a_halt) = (self.record.output.end, self.is_to_be_suspended());
+        // The user of a job that is kept can mend what a resumption misses, as after `cmde suspend`.
+        let is_a_halt =
+            self.is_to_be_suspended() || (self.saves.is_halting && self.spec.terms.is_kept);
+        let (end, stay) = (self.record.output.end, self.saves.are_to_end_it() || is_a_halt);
         let cutting = self.saves.under_way.as_mut()?;
         (cutting.draft.output_end, cutting.draft.output_lengths) = (end.offset, end.lengths);
         cutting.draft.printed = ranks.iter().map(|rank| rank.printed).collect();
         cutting.draft.is_a_halt = is_a_halt;
-        cutting.store(checked, self.saves.is_stranded || is_a_halt, order);
+        cutting.store(checked, stay, order);
         None
     }
 
@@ -220,7 +246,7 @@ impl Job {
         let Some(cutting) = self.saves.under_way.take() else { return Vec::new() };
         let began_ms = cutting.began_ms;
         let draft = cutting.commit(|rank| !stay && self.member(rank).is_some(), order);
-        let is_wanted_again = self.saves.is_stranded || self.is_to_be_suspended();
+        let is_wanted_again = self.saves.are_to_end_it() || self.is_to_be_suspended();
         let saves = &mut self.saves;
         (saves.since_ms, saves.cost_ms) = (now_ms, Some(now_ms - began_ms));
         (saves.due_ms, saves.failures, saves.refusals) = (is_wanted_again.then_some(0), 0, 0);
@@ -253,7 +279,7 @@ impl Job {
     ) {
         let saves = &mut self.saves;
         saves.due_ms = Some(now_ms + (FIRST_RETRY_MS << saves.failures.min(TRIES + 2)));
-        saves.failures += 1;
+        (saves.failures, saves.last_failure) = (saves.failures + 1, Some(cause.into()));
         if saves.failures <= TRIES {
             return;
         }

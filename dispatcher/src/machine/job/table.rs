@@ -1,7 +1,7 @@
 //! All jobs: those that are open, and the records of those that have ended.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, IndexMut};
 
 use cmde_protocol::job::JobSpec;
@@ -9,6 +9,7 @@ use cmde_protocol::status::{JobState, TaskCounts};
 use cmde_protocol::timeline::What;
 use cmde_protocol::{AttemptId, ComponentId, Incarnation, JobId, Server};
 
+use super::indexes::Indexes;
 use super::{Groups, Job, Saves};
 use crate::machine::{Change, Ready};
 use crate::records::{Attempt, JobRecord, Kind, Outcome, Savepoint, Transition};
@@ -20,6 +21,9 @@ pub fn no_such_job(id: JobId) -> String {
 #[derive(Default)]
 pub struct Jobs {
     open: BTreeMap<JobId, Job>,
+    /// The open jobs that may have changed since changes were last stored.
+    touched: BTreeSet<JobId>,
+    indexes: Indexes,
     running: BTreeMap<AttemptId, JobId>,
     ended: BTreeMap<JobId, JobRecord>,
     /// There may be millions, so each is here only until changes are next stored.
@@ -39,7 +43,7 @@ impl Index<&JobId> for Jobs {
 
 impl IndexMut<&JobId> for Jobs {
     fn index_mut(&mut self, id: &JobId) -> &mut Job {
-        self.open.get_mut(id).expect("callers name only jobs that have not ended")
+        self.get_mut(id).expect("callers name only jobs that have not ended")
     }
 }
 
@@ -65,7 +69,9 @@ impl Jobs {
             let (cuts, kept) =
                 saved.remove(&id).into_iter().flatten().partition(|cut| cut.is_partial);
             let (saves, groups) = (Saves::new(kept, now_ms), Groups::new(cuts));
-            jobs.open.insert(id, Job { saves, groups, ..Job::new(record, spec) });
+            let job = Job { saves, groups, ..Job::new(record, spec) };
+            jobs.indexes.add(&job);
+            jobs.open.insert(id, job);
         }
         jobs
     }
@@ -78,13 +84,16 @@ impl Jobs {
 
     pub fn add(&mut self, record: JobRecord, spec: JobSpec) {
         self.note_ticket(&record);
-        self.open.entry(record.id).or_insert(Job::new(record, spec)).edit();
+        let id = record.id;
+        self.indexes.add(self.open.entry(id).or_insert(Job::new(record, spec)));
+        self[&id].edit();
     }
 
     /// Returns the attempt that it ends, if it ends one.
     pub fn transition(&mut self, id: JobId, transition: Transition) -> Option<Attempt> {
         if let Transition::Begin(attempt) = &transition {
             self.running.insert(attempt.plan.attempt, id);
+            self.indexes.begun.insert(id);
         }
         let ended = self[&id].edit().transition(transition)?;
         self.running.remove(&ended.plan.attempt);
@@ -94,6 +103,8 @@ impl Jobs {
     /// Keeps only the record of a job that has ended, and returns that.
     pub fn retire(&mut self, id: JobId, ready: &mut Ready) -> JobRecord {
         let mut job = self.open.remove(&id).expect("a job ends once");
+        self.touched.remove(&id);
+        self.indexes.remove(&job);
         ready.changes.extend(job.take_timeline_events());
         ready.changes.extend(job.saves.ids().map(Change::DropSavepoint));
         ready.changes.extend([Change::Job(Box::new(job.record.clone())), Change::DropInput(id)]);
@@ -113,10 +124,8 @@ impl Jobs {
         if !self.record(whole).ok_or_else(|| no_such_job(id))?.has_ended() {
             return Err(format!("job {whole} has not ended: wait for it, or cancel it"));
         }
-        let needs_it =
-            |job: &&Job| job.spec.dependencies.iter().any(|on| on.job.number == id.number);
-        if let Some(job) = self.open().find(needs_it) {
-            return Err(format!("job {} depends on it: wait for that to end", job.id()));
+        if let Some((_, dependent)) = self.indexes.dependents(whole).next() {
+            return Err(format!("job {dependent} depends on it: wait for that to end"));
         }
         let Some(record) = self.ended.get_mut(&whole) else { return Err(no_such_job(id)) };
         let script = record.step().map(|step| step.script);
@@ -132,7 +141,8 @@ impl Jobs {
     pub fn store_changes(&mut self, now_ms: u64, ready: &mut Ready) -> Vec<JobId> {
         self.ended_tasks.clear();
         let mut changed = Vec::new();
-        for job in self.open.values_mut() {
+        for id in std::mem::take(&mut self.touched) {
+            let job = self.open.get_mut(&id).expect("a job that ends is no longer touched");
             if job.record.take_change() {
                 job.record.edit_figures().spent.stored_ms = now_ms;
                 ready.changes.push(Change::Job(Box::new(job.record.clone())));
@@ -152,7 +162,12 @@ impl Jobs {
     }
 
     pub fn get_mut(&mut self, id: &JobId) -> Option<&mut Job> {
-        self.open.get_mut(id)
+        self.open.get_mut(id).inspect(|_| _ = self.touched.insert(*id))
+    }
+
+    /// The jobs whose changes have yet to be stored.
+    pub fn changed(&self) -> impl Iterator<Item = &Job> {
+        self.touched.iter().map(|id| &self[id]).filter(|job| job.record.has_changed())
     }
 
     pub fn is_open(&self, id: JobId) -> bool {
@@ -163,8 +178,22 @@ impl Jobs {
         self.open.values()
     }
 
-    pub fn open_mut(&mut self) -> impl Iterator<Item = &mut Job> {
-        self.open.values_mut()
+    /// The open jobs that have had an attempt.
+    pub fn begun(&self) -> impl Iterator<Item = &Job> {
+        self.indexes.begun.iter().map(|id| &self[id])
+    }
+
+    pub fn attached_ids(&self) -> Vec<JobId> {
+        self.indexes.attached.iter().copied().collect()
+    }
+
+    /// As [`Indexes::dependents`].
+    pub fn dependents(&self, id: JobId) -> Vec<(JobId, JobId)> {
+        self.indexes.dependents(id).collect()
+    }
+
+    pub fn earlier_namesake(&self, id: JobId) -> Option<JobId> {
+        self.indexes.earlier_namesake(&self[&id])
     }
 
     /// The job and its tasks, as far as they are open.
@@ -278,6 +307,9 @@ impl Jobs {
     pub fn check_invariants(&self) {
         let running = self.open().filter_map(|job| Some((job.attempt()?, job.id())));
         assert_eq!(BTreeMap::from_iter(running), self.running, "the index of attempts is right");
+        let mut indexes = Indexes::default();
+        self.open().for_each(|job| indexes.add(job));
+        assert_eq!(indexes, self.indexes, "the indexes of open jobs are right");
         assert!(self.open().all(|job| !job.record.has_ended()), "an open job has not ended");
         let mut ended = self.ended.values().chain(self.ended_tasks.values());
         let is_closed = |record: &JobRecord| record.has_ended() && !self.is_open(record.id);

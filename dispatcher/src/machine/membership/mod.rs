@@ -36,6 +36,8 @@ struct Presence {
     unreached: BTreeMap<ComponentId, u64>,
     /// Who cannot reach it, and until when it is avoided.
     avoided: Option<(ComponentId, u64)>,
+    /// Until when an executor that reaches no channel memory is given no ranks.
+    cut_off_until_ms: Option<u64>,
 }
 
 pub struct Membership {
@@ -86,7 +88,7 @@ impl Membership {
             (member.id.role, member.instance) == (join.role, join.instance)
                 && member.key == join.key
         }) {
-            member.is_up = true;
+            (member.is_up, member.has_left) = (true, false);
             return member.id;
         }
         let peers = members.iter().filter(|member| member.id.role == join.role);
@@ -108,6 +110,7 @@ impl Membership {
             abilities: join.abilities.clone(),
             key: join.key,
             is_up: true,
+            has_left: false,
             drain_until_ms: None,
         });
         // Only a member of this role is forgotten, and the new one's number is above its, so that no number comes twice.
@@ -184,12 +187,15 @@ impl Membership {
 
     /// `grace_ms` is how long a channel's last copy is waited for.
     pub fn lose(&mut self, id: ComponentId, grace_ms: u64, timers: &mut Timers, ready: &mut Ready) {
-        tracing::info!("{id} is lost");
+        let is_dismissed = self.presence.get(&id).is_some_and(|presence| presence.is_dismissed);
         // If it is only frozen, it will find the link closed, and join again.
         ready.sends.extend(self.link_of(id).map(Send::Close));
         self.presence.remove(&id);
         timers.stop(Timer::Silence(id));
-        self.records.edit().iter_mut().for_each(|member| member.is_up &= member.id != id);
+        for member in self.records.edit().iter_mut().filter(|member| member.id == id) {
+            (member.is_up, member.has_left) = (false, member.has_left || is_dismissed);
+            tracing::info!("{id} {}", if member.has_left { "has left" } else { "is lost" });
+        }
         // A checkpoint server's disk outlives its process, so it is worth waiting for a restart.
         let restart_ms = if grace_ms == 0 { 0 } else { 2 * self.timeout_ms };
         match id.role {
@@ -207,6 +213,22 @@ impl Membership {
     pub fn stop_missing(&mut self, id: ComponentId, timers: &mut Timers) {
         self.missed.remove(&id);
         timers.stop(Timer::Return(id));
+    }
+
+    /// Of the members that are up, just these are to end with this dispatcher.
+    pub fn set_leaving(&mut self, leaving: &[ComponentId]) {
+        let up = self.records.edit().iter_mut().filter(|member| member.is_up);
+        up.for_each(|member| member.has_left = leaving.contains(&member.id));
+    }
+
+    pub fn note_own_end(&mut self) {
+        let up = self.records.edit().iter_mut().filter(|member| member.is_up);
+        up.for_each(|member| member.has_left |= member.id.role == Role::Dispatcher);
+    }
+
+    /// At a dispatcher's start, the members that have ended with the last one.
+    pub fn leaving(&self) -> impl Iterator<Item = ComponentId> {
+        self.all().filter(|member| member.is_up && member.has_left).map(|member| member.id)
     }
 
     /// A member that is to leave is given no new work. Returns whether it is up.
@@ -277,10 +299,15 @@ impl Membership {
         self.up(role).next().is_some()
     }
 
+    /// The members that can keep their work.
+    pub fn staying(&self, role: Role) -> impl Iterator<Item = &MemberRecord> {
+        self.up(role)
+            .filter(|member| member.drain_until_ms.is_none() && !self.is_cut_off(member.id))
+    }
+
     /// The members that can be given new work.
     pub fn linked(&self, role: Role) -> impl Iterator<Item = &MemberRecord> {
-        self.up(role)
-            .filter(|member| member.drain_until_ms.is_none() && self.link_of(member.id).is_some())
+        self.staying(role).filter(|member| self.link_of(member.id).is_some())
     }
 
     pub fn at(&self, link: LinkId) -> Option<ComponentId> {

@@ -25,7 +25,7 @@ pub enum Printed {
     Fits,
     /// A replay has printed something else than is stored.
     Differs,
-    /// More is stored than `cmde fetch` can take.
+    /// More is stored than is kept for `cmde fetch`, or for the next `cmde run --state`.
     TooMuch,
 }
 
@@ -165,7 +165,8 @@ impl Job {
 
     fn limit_output(&mut self, ready: &mut Ready) -> Printed {
         let untaken = self.first_untaken().unwrap_or(u64::MAX);
-        let is_to_be_fetched = self.spec.transcript.is_some() && self.spec.inputs.is_some();
+        let is_to_be_fetched = (self.spec.transcript.is_some() && self.spec.inputs.is_some())
+            || self.spec.terms.is_kept;
         let (id, output) = (self.id(), &mut self.edit().output);
         let stored_bytes = output.end.bytes() - output.start.bytes();
         if is_to_be_fetched && stored_bytes > STAGED_BYTES {

@@ -143,7 +143,7 @@ impl Job {
     }
 
     /// Trims what is stored, gives credit for it, and passes input on.
-    pub fn serve_terminal(&mut self, is_tick: bool, ready: &mut Ready) {
+    pub fn serve_terminal(&mut self, is_tick: bool, has_room: bool, ready: &mut Ready) {
         let job = self.id();
         let reader_lags = self.has_a_lagging_reader();
         let Some(Attempt { plan, cursors, .. }) = self.record.current() else { return };
@@ -168,7 +168,7 @@ impl Job {
             terminal.untrimmed_bytes = 0;
             request(RequestBody::Log(Entry::Trim(cursors.clone())));
         }
-        if terminal.credit_owed >= WINDOW_BYTES / 4 && !reader_lags {
+        if terminal.credit_owed >= WINDOW_BYTES / 4 && has_room && !reader_lags {
             request(RequestBody::Credit(std::mem::take(&mut terminal.credit_owed)));
         }
         for (&rank, feed) in &mut terminal.feeds {

@@ -77,7 +77,7 @@ impl Images {
         let is_dead = |key: &ImageKey| match key {
             ImageKey::Image { attempt, .. } => jobs.in_attempt(*attempt).is_none(),
             ImageKey::Saved { savepoint, .. } => {
-                jobs.open().all(|job| job.cut_ids().all(|id| id != *savepoint))
+                jobs.begun().all(|job| job.cut_ids().all(|id| id != *savepoint))
             }
         };
         let is_first_loss = !are_whole && !std::mem::replace(&mut self.has_lost_one, true);
@@ -104,7 +104,7 @@ impl Images {
             next_attempt: AttemptId(numbers.last_attempt.0 + 1),
             attempts: attempts.collect(),
             next_savepoint: SavepointId(numbers.last_savepoint.0 + 1),
-            savepoints: jobs.open().flat_map(Job::cut_ids).collect(),
+            savepoints: jobs.begun().flat_map(Job::cut_ids).collect(),
         };
         self.damaged.retain(|&key| live.contains(key));
         Some(live)
@@ -113,7 +113,7 @@ impl Images {
     /// Each image comes with the incarnation that could replace it, if it is a rank's newest.
     fn needed(jobs: &Jobs) -> Vec<(ImageKey, Option<Incarnation>)> {
         let mut needed = Vec::new();
-        for job in jobs.open() {
+        for job in jobs.begun() {
             let saved = job.saves.kept().iter().chain(job.groups.cuts()).flat_map(|cut| cut.keys());
             needed.extend(saved.map(|key| (key, None)));
             let Some(attempt) = job.attempt() else { continue };
@@ -138,7 +138,7 @@ impl Images {
             return Err(no_such_job(id));
         }
         let mut listed = Vec::new();
-        for job in jobs.open().filter(|job| only.is_none_or(|id| id == job.record.id)) {
+        for job in jobs.begun().filter(|job| only.is_none_or(|id| id == job.record.id)) {
             let mut list = |rank, image, savepoint, key| {
                 let holders = self.holders(key).collect();
                 listed.push(ListedImage { job: job.id(), rank, image, savepoint, holders })

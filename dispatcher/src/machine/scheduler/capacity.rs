@@ -104,7 +104,8 @@ impl<'a> Capacity<'a> {
             .up(Role::Executor)
             .map(|one| (one.id, Vec::from_iter(&one.abilities.devices)));
         let mut free = BTreeMap::from_iter(all);
-        for job in self.jobs.open().filter(|job| !job.record.devices.is_empty() && job.id() != id) {
+        for job in self.jobs.begun().filter(|job| !job.record.devices.is_empty() && job.id() != id)
+        {
             for executor in BTreeSet::from_iter(job.placements()) {
                 free.entry(executor).and_modify(|free| {
                     free.retain(|device| job.devices_on(executor).all(|held| held != *device))
@@ -143,7 +144,7 @@ impl<'a> Capacity<'a> {
             Some(step) => !self.jobs.get(&step.script).is_some_and(holds_as_script),
             None => job.record.current().is_some() || holds_as_script(job),
         };
-        self.jobs.open().filter(holds_room).map(|job| self.lease(job.record.id)).collect()
+        self.jobs.begun().filter(holds_room).map(|job| self.lease(job.record.id)).collect()
     }
 
     /// Why the executors that are `present` could not hold the job even if they were empty. Such

@@ -3,15 +3,18 @@
 
 mod backfill;
 mod capacity;
+mod queue;
 mod rooms;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use cmde_protocol::{JobId, Role};
 
 pub use self::backfill::{Backfill, Lease, Wait};
 pub use self::capacity::{Capacity, lacked_ability, rooms_of};
+pub use self::queue::Cause;
+use self::queue::{Place, Queue};
 pub use self::rooms::{Demand, Room, Rooms};
 use super::{Job, Jobs, Membership};
 use crate::records::MemberRecord;
@@ -24,11 +27,11 @@ const HELD_CORE_MS: f64 = 60_000.0;
 
 pub const BEHIND: &str = "an earlier job is waiting";
 
-#[derive(Default)]
+/// How far one turn has got through an account's jobs.
 pub struct Line {
+    account: String,
     share_ms: f64,
-    /// The first job is at the end. A job that has run before goes ahead of all that have not.
-    jobs: Vec<(bool, i32, Reverse<JobId>)>,
+    first: Option<Place>,
 }
 
 /// The queued jobs, in a line for each account.
@@ -37,7 +40,7 @@ pub struct Lines(Vec<Line>);
 impl Lines {
     /// The line whose turn it is, and its first job.
     pub fn front(&mut self) -> Option<(&mut Line, JobId)> {
-        let firsts = self.0.iter_mut().filter_map(|line| Some((*line.jobs.last()?, line)));
+        let firsts = self.0.iter_mut().filter_map(|line| Some((line.first?, line)));
         let ((.., Reverse(id)), line) =
             firsts.min_by_key(|((has_run, _, Reverse(id)), line)| {
                 (!has_run, line.share_ms as u64, *id)
@@ -51,8 +54,8 @@ impl Line {
         self.share_ms += cores(started) * HELD_CORE_MS;
     }
 
-    pub fn pop(&mut self) {
-        self.jobs.pop();
+    pub fn pop(&mut self, scheduler: &Scheduler) {
+        self.first = self.first.and_then(|place| scheduler.queue.behind(&self.account, place));
     }
 }
 
@@ -86,15 +89,16 @@ pub struct Scheduler {
     /// little is no harm.
     shares_ms: BTreeMap<String, f64>,
     shares_at_ms: u64,
-    /// The jobs that were too large for the executors in `misfits_among`, and have not changed since.
-    misfits: BTreeSet<JobId>,
+    queue: Queue,
+    /// The executors that the misfits were too large for.
     misfits_among: Vec<MemberRecord>,
 }
 
 impl Scheduler {
-    pub fn new(shares_ms: BTreeMap<String, f64>, now_ms: u64) -> Self {
-        let (misfits, misfits_among) = Default::default();
-        Self { is_due: true, shares_ms, shares_at_ms: now_ms, misfits, misfits_among }
+    pub fn new(jobs: &Jobs, shares_ms: BTreeMap<String, f64>, now_ms: u64) -> Self {
+        let (mut queue, misfits_among) = (Queue::default(), Vec::new());
+        jobs.open().for_each(|job| queue.review(job));
+        Self { is_due: true, shares_ms, shares_at_ms: now_ms, queue, misfits_among }
     }
 
     pub fn wake(&mut self) {
@@ -124,54 +128,68 @@ impl Scheduler {
         }
     }
 
-    pub fn note_misfit(&mut self, id: JobId) {
-        self.misfits.insert(id);
+    /// Such jobs do not count towards [`DEPTH`], so a long queue of them must not be judged each time.
+    pub fn set_aside(&mut self, id: JobId, cause: Cause) {
+        self.queue.set_aside(id, Some(cause));
     }
 
-    pub fn note_change(&mut self, id: JobId) {
-        self.misfits.remove(&id);
+    pub fn note_change(&mut self, job: &Job) {
+        self.queue.review(job);
     }
 
-    /// Misfits do not count towards [`DEPTH`], so a long queue of them must not be judged each time.
-    pub fn lines_to_start(&mut self, jobs: &Jobs, members: &Membership) -> Lines {
+    pub fn note_end(&mut self, id: JobId) {
+        self.queue.note_end(id);
+    }
+
+    pub fn next_begin_ms(&self) -> Option<u64> {
+        self.queue.next_begin_ms()
+    }
+
+    pub fn lines_to_start(&mut self, jobs: &Jobs, members: &Membership, now_ms: u64) -> Lines {
         if !members.up(Role::Executor).eq(&self.misfits_among) {
             self.misfits_among = members.up(Role::Executor).cloned().collect();
-            self.misfits.clear();
+            self.queue.recall(Cause::Misfit..=Cause::Misfit);
         }
-        self.lines(jobs, |job| job.record.has_changed() || !self.misfits.contains(&job.id()))
+        self.queue.recall(Cause::Begin(0)..=Cause::Begin(now_ms));
+        jobs.changed().for_each(|job| self.queue.review(job));
+        self.lines(jobs)
     }
 
-    fn lines(&self, jobs: &Jobs, is_wanted: impl Fn(&Job) -> bool) -> Lines {
-        let mut lines: BTreeMap<&String, Line> = BTreeMap::new();
-        for job in jobs.open().rev().filter(|job| is_wanted(job) && job.is_queued()) {
-            let has_run = job.array.is_none() && job.record.started_ms.is_some();
-            let line = lines.entry(&job.spec.account).or_default();
-            line.jobs.push((has_run, job.spec.priority, Reverse(job.id())));
-        }
-        for (account, cores) in held_cores(jobs) {
-            lines.entry(account).and_modify(|line| line.share_ms += cores * HELD_CORE_MS);
-        }
-        for (account, line) in &mut lines {
-            line.share_ms += self.shares_ms.get(*account).unwrap_or(&0.0);
-            line.jobs.sort();
-        }
-        Lines(lines.into_values().collect())
+    fn lines(&self, jobs: &Jobs) -> Lines {
+        let mut held = BTreeMap::<_, f64>::new();
+        held_cores(jobs).for_each(|(account, cores)| *held.entry(account).or_default() += cores);
+        let line = |(account, first): (&String, _)| {
+            let held_ms = held.get(account).unwrap_or(&0.0) * HELD_CORE_MS;
+            let share_ms = held_ms + self.shares_ms.get(account).unwrap_or(&0.0);
+            Line { account: account.clone(), share_ms, first }
+        };
+        Lines(self.queue.firsts().map(line).collect())
+    }
+
+    pub fn check_invariants(&self, jobs: &Jobs) {
+        let is_settled = |job: &&Job| !job.record.has_changed();
+        let queued = jobs.open().filter(is_settled).filter(|job| job.is_queued());
+        let listed = self.queue.ids().map(|id| &jobs[&id]).filter(is_settled);
+        assert!(queued.map(Job::id).eq(listed.map(Job::id)), "the queue has the queued jobs");
     }
 
     /// For the first jobs of the queue, and the next task of each array among them.
     pub fn expected_starts(&self, jobs: &Jobs, capacity: Capacity) -> BTreeMap<JobId, u64> {
-        let (mut lines, present) = (self.lines(jobs, |_| true), capacity.present_rooms());
+        let (mut lines, present) = (self.lines(jobs), capacity.present_rooms());
         let (mut ids, mut demands) = (Vec::new(), Vec::new());
         while ids.len() < DEPTH
             && let Some((line, id)) = lines.front()
         {
             let (job, demand) = (&jobs[&id], capacity.demand(id));
-            let count =
-                if present.fits(&demand) { jobs.startable(id).min(DEPTH - ids.len()) } else { 0 };
+            let count = if job.is_queued() && present.fits(&demand) {
+                jobs.startable(id).min(DEPTH - ids.len())
+            } else {
+                0
+            };
             ids.extend(std::iter::repeat_n(id, count));
             demands.extend(std::iter::repeat_n(demand, count));
             line.charge(job);
-            line.pop();
+            line.pop(self);
         }
         let starts = capacity.backfill().forecast(&demands);
         ids.into_iter().zip(starts).rev().filter_map(|(id, start)| Some((id, start?))).collect()

@@ -119,7 +119,7 @@ fn storage_of(
     let may_be_copies = !writes && comm.size() > 1 && are_alike(&sizes);
     let compares = may_be_copies || agree(mpi, comm, Ok(has_written.into()))?.contains(&1);
     let hashes = if compares { agree(mpi, comm, home.own_hash())? } else { Vec::new() };
-    if has_written && [&sizes, &hashes].iter().any(|all| all[comm.rank as usize] != all[0]) {
+    if has_written && [&sizes, &hashes].iter().any(|all| all[comm.rank] != all[0]) {
         // An error code might be ignored, and the job then end with 0.
         let cause = format!(
             "it has written {} in its private directory, which the first rank of MPI_File_open does not see: have that rank write the file, or write it with MPI-IO on this communicator",
