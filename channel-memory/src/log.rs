@@ -21,6 +21,8 @@ pub struct Stored {
     pub delivered: Option<Delivered>,
     pub numbers: Range<u64>,
     pub messages: u64,
+    /// The log's count of ranks' messages when this came.
+    messages_before: u64,
     pub len: u64,
     contents: Contents,
 }
@@ -57,6 +59,8 @@ pub struct Log {
     /// Each run's place, by its stream and the number after its last fragment.
     places: BTreeMap<(Source, u64), u64>,
     unspilled: BTreeSet<u64>,
+    /// All that it has ever had from ranks.
+    messages: u64,
     pub bytes: u64,
     pub memory_bytes: u64,
 }
@@ -217,9 +221,16 @@ impl Log {
         self.unspilled.insert(place);
         let (numbers, messages) = (run.numbers(), run.messages);
         let contents = Contents::Memory(run);
-        self.runs.insert(place, Stored { source, delivered, numbers, messages, len, contents });
+        let messages_before = self.messages;
+        self.messages += if matches!(source, Source::Rank(_)) { messages } else { 0 };
+        self.runs.insert(place, Stored { source, delivered, numbers, messages, messages_before, len, contents });
         self.bytes += len;
         self.memory_bytes += len;
+    }
+
+    /// About how many messages of ranks have come since this place.
+    pub fn messages_from(&self, place: u64) -> u64 {
+        self.runs_from(place).next().map_or(0, |(_, first)| self.messages - first.messages_before)
     }
 
     /// The first fragment of a run that is seen not to agree with what its stream has. Hashes are

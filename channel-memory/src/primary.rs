@@ -12,7 +12,7 @@ use cmde_protocol::channel::{
 use cmde_protocol::clause::Clause;
 use cmde_protocol::control::Report;
 use cmde_protocol::fragment::{self, Header, Run};
-use cmde_protocol::limits::WINDOW_BYTES;
+use cmde_protocol::limits::{ENVELOPE_BYTES, WINDOW_BYTES};
 use cmde_protocol::ring::{Copies, Opening, Plan};
 use cmde_protocol::{ChannelId, ComponentId, Epoch, Frame, IncarnationNumber, LinkId, Owner, Rank};
 
@@ -465,8 +465,8 @@ impl Primary {
             actions.extend(self.tell_reader(ReplyBody::ImagesWanted(count), Bytes::new()));
         }
         let quota_bytes = self.quota_bytes.max(image_bytes.saturating_mul(4));
-        let over_quota = self.log.bytes > quota_bytes
-            || self.reader.as_ref().is_some_and(|reader| reader.is_crowded);
+        let is_crowded = |reader: &Reader| reader.is_crowded || reader.backlog(&self.log) > self.quota_bytes / ENVELOPE_BYTES;
+        let over_quota = self.log.bytes > quota_bytes || self.reader.as_ref().is_some_and(is_crowded);
         let is_unread = self.id.owner == Owner::Terminal
             && self.reader.as_ref().is_some_and(Reader::is_following)
             && self.log.bytes > UNREAD_OUTPUT_BYTES;

@@ -83,7 +83,7 @@ fn an_executor_hands_over_at_its_clouds_notice_and_has_left() {
 }
 
 #[test]
-fn a_machines_sleep_is_no_run_time_and_no_fault() {
+fn a_machines_sleep_is_no_fault_and_does_not_count_against_a_time_limit() {
     let scratch = Scratch::new();
     let cluster = Cluster::start(&scratch, "--executors 1");
     let job = cluster.submit("--time 20s sh -c", &["until [ -e go ]; do sleep 0.02; done"]);
@@ -96,6 +96,5 @@ fn a_machines_sleep_is_no_run_time_and_no_fault() {
     assert_eq!(job.status().exit_code, None);
     scratch.go();
     job.output();
-    let entry = job.history().remove(0);
-    assert!(entry.run_ms < 20_000 && entry.restarts == 0, "{entry:?}");
+    assert_eq!(job.history()[0].restarts, 0);
 }

@@ -21,6 +21,9 @@ pub const PAYLOAD_BYTES: usize = 2 * MIB;
 /// What a channel may send to its reader before it is given credit.
 pub const WINDOW_BYTES: u64 = 4 * MIB as u64;
 
+/// What a rank holds for an unmatched message beside its payload. It counts against the log's quota.
+pub const ENVELOPE_BYTES: u64 = 384;
+
 /// Of a job, with all that it has ever spawned.
 pub const RANKS: u32 = 16_384;
 

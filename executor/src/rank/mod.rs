@@ -134,7 +134,7 @@ impl RankMachine {
             paths: Default::default(),
             determinants: Default::default(),
             output: Default::default(),
-            outgoing: outgoing::Outgoing::new(incarnation.rank),
+            outgoing: outgoing::Outgoing::new(incarnation.rank, start.spec.log_quota_bytes),
             incoming: Default::default(),
             input: None,
             images: images::Images::new(incarnation, schedule),

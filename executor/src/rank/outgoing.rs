@@ -6,7 +6,7 @@ use bytes::Bytes;
 use cmde_protocol::channel::{Delivered, RequestBody};
 use cmde_protocol::clause::Clause;
 use cmde_protocol::fragment::{Mark, Run};
-use cmde_protocol::limits::MIB;
+use cmde_protocol::limits::{ENVELOPE_BYTES, MIB};
 use cmde_protocol::{IncarnationNumber, Owner, Rank};
 
 use super::Action;
@@ -38,9 +38,9 @@ impl Queued {
         Self { run, way: Way::Channel, needs: 0 }
     }
 
-    /// Never zero, so that a rank with anything unstable has some bytes.
-    fn bytes(&self) -> usize {
-        self.run.bytes.len().max(1)
+    /// Never zero, so that a rank with anything unstable has some bytes. Each message has at least `least`.
+    fn bytes(&self, least: usize) -> usize {
+        self.run.bytes.len().max(self.run.messages as usize * least).max(1)
     }
 }
 
@@ -63,6 +63,9 @@ pub struct Outgoing {
     holding: BTreeSet<Owner>,
     notes: VecDeque<(u64, Owner, Bytes)>,
     bytes: usize,
+    /// A message counts for so much that those which are under way when their receiver is found to be
+    /// crowded have envelopes of half its quota.
+    least_message_bytes: usize,
     /// For a member of a group: the fragment before which its determinants are in rounds that are stable.
     closed: Option<u64>,
     /// A peer's channel has taken a message that it did not have.
@@ -70,8 +73,9 @@ pub struct Outgoing {
 }
 
 impl Outgoing {
-    pub fn new(rank: Rank) -> Self {
-        Self { rank, ..Self::default() }
+    pub fn new(rank: Rank, quota_bytes: u64) -> Self {
+        let least_message_bytes = UNSTABLE_BYTES / (quota_bytes / ENVELOPE_BYTES / 2).max(1) as usize;
+        Self { rank, least_message_bytes, ..Self::default() }
     }
 
     pub fn bytes(&self) -> usize {
@@ -88,7 +92,7 @@ impl Outgoing {
 
     pub fn has_room_without_held(&self) -> bool {
         let released = self.streams.values().flat_map(|stream| &stream.released);
-        released.map(|queued| queued.bytes()).sum::<usize>() < UNSTABLE_BYTES
+        released.map(|queued| queued.bytes(self.least_message_bytes)).sum::<usize>() < UNSTABLE_BYTES
     }
 
     pub fn is_holding(&self) -> bool {
@@ -121,7 +125,7 @@ impl Outgoing {
     }
 
     pub fn push(&mut self, owner: Owner, queued: Queued, actions: &mut Actions) {
-        self.bytes += queued.bytes();
+        self.bytes += queued.bytes(self.least_message_bytes);
         let stream = self.streams.entry(owner).or_default();
         stream.produced = queued.run.end.next;
         stream.held.push_back(queued);
@@ -168,7 +172,7 @@ impl Outgoing {
         stream.stable = stream.stable.max(next);
         let settled =
             stream.released.iter().take_while(|queued| queued.run.end.next <= next).count();
-        self.bytes -= stream.released.drain(..settled).map(|queued| queued.bytes()).sum::<usize>();
+        self.bytes -= stream.released.drain(..settled).map(|queued| queued.bytes(self.least_message_bytes)).sum::<usize>();
         if owner == Owner::Rank(self.rank) {
             self.release(actions);
         }
@@ -185,7 +189,7 @@ impl Outgoing {
         self.holding.retain(|owner| !to(*owner));
         for (_, stream) in self.streams.iter_mut().filter(|(owner, _)| to(**owner)) {
             let kept = stream.released.drain(..).chain(stream.held.drain(..));
-            self.bytes -= kept.map(|queued| queued.bytes()).sum::<usize>();
+            self.bytes -= kept.map(|queued| queued.bytes(self.least_message_bytes)).sum::<usize>();
         }
     }
 
@@ -211,7 +215,7 @@ impl Outgoing {
             let mut next = *produced;
             for queued @ Queued { run, .. } in released.iter().chain(held).rev() {
                 assert_eq!(run.end.next, next, "the runs that are kept for {owner} have a gap");
-                (next, bytes) = (run.start.next, bytes + queued.bytes());
+                (next, bytes) = (run.start.next, bytes + queued.bytes(self.least_message_bytes));
             }
             let is_early = released.iter().any(|queued| queued.needs > stable);
             let is_allowed = !is_early || !Clause::ReleaseAfterCauses.holds();

@@ -6,12 +6,12 @@ use std::ops::Range;
 
 use cmde_protocol::Rank;
 use cmde_protocol::channel::{Cut, RequestBody};
+use cmde_protocol::limits::ENVELOPE_BYTES;
 use rangemap::RangeSet;
 
 use super::actions::Actions;
 
-/// What libmp holds for an unmatched message beside its payload.
-const ENVELOPE_BYTES: u64 = 384;
+
 
 #[derive(Default)]
 pub struct Parked {

@@ -107,7 +107,10 @@ impl Jobs {
         self.indexes.remove(&job);
         ready.changes.extend(job.take_timeline_events());
         ready.changes.extend(job.saves.ids().map(Change::DropSavepoint));
-        ready.changes.extend([Change::Job(Box::new(job.record.clone())), Change::DropInput(id)]);
+        ready.changes.push(Change::Job(Box::new(job.record.clone())));
+        // A later call of a kept job's command must have the same input.
+        let drops_input = job.record.input_end.next > 0 && !job.spec.terms.is_kept;
+        ready.changes.extend(drops_input.then_some(Change::DropInput(id)));
         self.just_ended.push((id, job.record.state()));
         let ended = if id.task.is_some() { &mut self.ended_tasks } else { &mut self.ended };
         ended.insert(id, job.record.clone());
