@@ -223,7 +223,10 @@ impl Log {
         let contents = Contents::Memory(run);
         let messages_before = self.messages;
         self.messages += if matches!(source, Source::Rank(_)) { messages } else { 0 };
-        self.runs.insert(place, Stored { source, delivered, numbers, messages, messages_before, len, contents });
+        self.runs.insert(
+            place,
+            Stored { source, delivered, numbers, messages, messages_before, len, contents },
+        );
         self.bytes += len;
         self.memory_bytes += len;
     }

@@ -465,8 +465,11 @@ impl Primary {
             actions.extend(self.tell_reader(ReplyBody::ImagesWanted(count), Bytes::new()));
         }
         let quota_bytes = self.quota_bytes.max(image_bytes.saturating_mul(4));
-        let is_crowded = |reader: &Reader| reader.is_crowded || reader.backlog(&self.log) > self.quota_bytes / ENVELOPE_BYTES;
-        let over_quota = self.log.bytes > quota_bytes || self.reader.as_ref().is_some_and(is_crowded);
+        let is_crowded = |reader: &Reader| {
+            reader.is_crowded || reader.backlog(&self.log) > self.quota_bytes / ENVELOPE_BYTES
+        };
+        let over_quota =
+            self.log.bytes > quota_bytes || self.reader.as_ref().is_some_and(is_crowded);
         let is_unread = self.id.owner == Owner::Terminal
             && self.reader.as_ref().is_some_and(Reader::is_following)
             && self.log.bytes > UNREAD_OUTPUT_BYTES;

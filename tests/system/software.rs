@@ -47,6 +47,7 @@ srun sh -c "echo step > both; echo begun; until [ -e $1 ]; do sleep 0.02; done" 
     scratch.write("job.sh", code);
     let script = cluster.submit("--files private job.sh", &[scratch.path("go").to_str().unwrap()]);
     script.wait().assert_failed(125, "has changed both in one private directory");
+    cluster.run(&format!("fetch --partial {}", script.id)).output();
     assert_eq!(
         ["log", "both", "both.3"].map(|name| scratch.read(name)),
         ["step\nscript\n", "script\n", "step\n"]
@@ -61,6 +62,7 @@ fn ranks_of_a_step_may_differ_only_in_their_temporary_files() {
     let script = cluster.submit("--files private -n 2 --wrap", &[code]);
     script.wait().assert_failed(125, "has changed all in one private directory");
     assert_eq!(script.logs().stdout, "alike\n");
+    cluster.run(&format!("fetch --partial {}", script.id)).output();
     assert_eq!(["all", "all.3.1"].map(|name| scratch.read(name)), ["0\n", "1\n"]);
 }
 

@@ -74,7 +74,8 @@ pub struct Outgoing {
 
 impl Outgoing {
     pub fn new(rank: Rank, quota_bytes: u64) -> Self {
-        let least_message_bytes = UNSTABLE_BYTES / (quota_bytes / ENVELOPE_BYTES / 2).max(1) as usize;
+        let least_message_bytes =
+            UNSTABLE_BYTES / (quota_bytes / ENVELOPE_BYTES / 2).max(1) as usize;
         Self { rank, least_message_bytes, ..Self::default() }
     }
 
@@ -92,7 +93,8 @@ impl Outgoing {
 
     pub fn has_room_without_held(&self) -> bool {
         let released = self.streams.values().flat_map(|stream| &stream.released);
-        released.map(|queued| queued.bytes(self.least_message_bytes)).sum::<usize>() < UNSTABLE_BYTES
+        released.map(|queued| queued.bytes(self.least_message_bytes)).sum::<usize>()
+            < UNSTABLE_BYTES
     }
 
     pub fn is_holding(&self) -> bool {
@@ -172,7 +174,11 @@ impl Outgoing {
         stream.stable = stream.stable.max(next);
         let settled =
             stream.released.iter().take_while(|queued| queued.run.end.next <= next).count();
-        self.bytes -= stream.released.drain(..settled).map(|queued| queued.bytes(self.least_message_bytes)).sum::<usize>();
+        self.bytes -= stream
+            .released
+            .drain(..settled)
+            .map(|queued| queued.bytes(self.least_message_bytes))
+            .sum::<usize>();
         if owner == Owner::Rank(self.rank) {
             self.release(actions);
         }

@@ -11,8 +11,6 @@ use rangemap::RangeSet;
 
 use super::actions::Actions;
 
-
-
 #[derive(Default)]
 pub struct Parked {
     by_sender: BTreeMap<Rank, RangeSet<u64>>,
