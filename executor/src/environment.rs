@@ -3,6 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use cmde_protocol::array::task_seed;
 use cmde_protocol::control::{Locality, Start};
@@ -16,6 +17,9 @@ use cmde_snapshot::Confinement;
 
 use crate::command_line::{PRELOADS, relocate};
 use crate::{Config, processor, workspace};
+
+/// In a virtual machine, each question to the processor goes to the hypervisor.
+static HOST: LazyLock<Features> = LazyLock::new(Features::of_this_host);
 
 const PLAIN_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 /// The user's own `BASH_ENV`, in a script.
@@ -247,7 +251,7 @@ pub fn of(start: &Start, config: &Config, directory: &Path) -> Vec<(OsString, Os
         .is_some()
         .then(|| environment.set("HOME", private.unwrap_or(spec.directory.clone().into())));
     // What the user has chosen stands.
-    for (name, mask) in processor::masks(Features::of_this_host(), start.cpu) {
+    for (name, mask) in processor::masks(*HOST, start.cpu) {
         match name {
             "GLIBC_TUNABLES" => environment.surround(name, ":", &[mask.into()], &[]),
             _ => {

@@ -41,6 +41,8 @@ struct Shared {
     settings: Settings,
     /// cmde's own directories.
     unfollowed: Vec<PathBuf>,
+    /// libmp's, as programs are told of it.
+    library_directory: PathBuf,
     /// The rank chooses its paths, so all that is done with them is enclosed in this.
     confinement: Option<Confinement>,
     notices: Notices,
@@ -138,6 +140,7 @@ impl Journal {
             recorder,
             settings,
             unfollowed,
+            library_directory: config.library_directory.clone(),
             confinement,
             notices: notices.clone(),
             interval: 0.into(),
@@ -186,8 +189,9 @@ impl Journal {
         })
     }
 
+    /// The loader looks for every library in libmp's directory first.
     pub fn is_installed(&self, path: &Path) -> bool {
-        self.0.settings.is_installed(path)
+        path.starts_with(&self.0.library_directory) || self.0.settings.is_installed(path)
     }
 
     /// Python's compiled modules are only a cache, which any rank may fill.

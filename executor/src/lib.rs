@@ -29,6 +29,7 @@ mod signals;
 mod step_channel;
 mod submissions;
 mod supervisor;
+mod threads;
 mod transcript;
 mod watcher;
 mod windows;

@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::task::Context;
-use std::thread::JoinHandle;
+
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -40,7 +40,8 @@ use crate::process::{Notice, Occasion, Platform, Process};
 use crate::rank::RankMachine;
 use crate::signals::Signals;
 use crate::step_channel::StepChannel;
-use crate::supervisor::{Command, Notices, Supervisor};
+use crate::supervisor::{Command, Notices, Presence, Supervisor};
+use crate::threads::Threads;
 use crate::windows::Windows;
 use crate::workspace::Courier;
 use crate::{Config, image};
@@ -67,7 +68,8 @@ pub struct Linux {
     /// Each incarnation's download of a chunk of a savepoint's messages.
     pub downloads: BTreeMap<Incarnation, JoinSet<()>>,
     /// The supervisors of forgotten incarnations, and since when.
-    pub ending: Vec<(JoinHandle<()>, Instant)>,
+    pub ending: Vec<(Presence, Instant)>,
+    pub threads: Threads,
     /// The cluster's, by this executor's own credentials.
     pub transport: Transport,
     pub calls: JoinSet<(Call, Result<Connection, Miss>)>,
@@ -85,7 +87,7 @@ pub struct Attached {
     pipes: Pipes,
     step_channel: Option<StepChannel>,
     supervisor: Sender<Command>,
-    supervisors_thread: Option<JoinHandle<()>>,
+    supervisors_presence: Option<Presence>,
     brake: Brake,
     lent: Lent,
     /// Held from the launch until the process is seen to end.
@@ -106,10 +108,10 @@ impl Linux {
         Notices { incarnation, sender: self.notices.clone() }
     }
 
-    /// Lets go of the threads that have ended.
+    /// Lets go of those that have ended.
     fn count_ending(&mut self) -> usize {
         self.ending
-            .retain(|(thread, since)| !thread.is_finished() && since.elapsed() < ENDING_PATIENCE);
+            .retain(|(presence, since)| !presence.is_over() && since.elapsed() < ENDING_PATIENCE);
         self.ending.len()
     }
 }
@@ -211,13 +213,13 @@ impl Platform for Linux {
             parcels: Default::default(),
             submissions: Default::default(),
         };
-        let (supervisor, thread) = supervisor.spawn(fetched, given)?;
+        let (supervisor, presence) = supervisor.spawn(&self.threads, fetched, given)?;
         Ok(Some(Attached {
             mailbox,
             pipes,
             step_channel,
             supervisor,
-            supervisors_thread: Some(thread),
+            supervisors_presence: Some(presence),
             brake,
             lent,
             pidfd: None,
@@ -239,8 +241,8 @@ impl Platform for Linux {
     }
 
     fn forget(&mut self, incarnation: Incarnation, process: Option<Attached>) {
-        let thread = process.and_then(|mut process| process.supervisors_thread.take());
-        self.ending.extend(thread.map(|thread| (thread, Instant::now())));
+        let presence = process.and_then(|mut process| process.supervisors_presence.take());
+        self.ending.extend(presence.map(|presence| (presence, Instant::now())));
         self.count_ending();
         self.downloads.remove(&incarnation);
     }

@@ -78,7 +78,7 @@ pub async fn serve(
     let (notices, mut inbox) = mpsc::unbounded_channel();
     let (listed_stores, listed) = watch::channel(Default::default());
     let stores = Stores { network: member.network.clone(), passes: member.passes.clone(), listed };
-    let (budgets, shared_memory, downloads, ending, calls) = Default::default();
+    let (budgets, shared_memory, downloads, ending, threads, calls) = Default::default();
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let mut executor = Executor {
         driver: Driver::default(),
@@ -93,6 +93,7 @@ pub async fn serve(
             notices,
             downloads,
             ending,
+            threads,
             transport,
             calls,
         },

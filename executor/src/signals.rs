@@ -39,7 +39,7 @@ impl Signals {
     }
 
     /// Returns whether the rank has been given one, and is to run on.
-    pub fn give(&mut self, processes: &ProcessTree) -> bool {
+    pub fn give(&mut self, processes: &mut ProcessTree) -> bool {
         let (is_ending, mut has_given) = (self.sent.iter().any(|signal| signal.is_last), false);
         while let Some(&Signal { number, reach, is_last, .. }) = self.sent.get(self.given) {
             let may_be_early = self.is_a_replay || self.given < self.inherited;

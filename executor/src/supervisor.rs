@@ -2,9 +2,9 @@
 //! thread, so this one starts them, takes their images and reaps them.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::mpsc::{self as blocking, RecvTimeoutError, TryRecvError};
-use std::thread::JoinHandle;
+use std::sync::{Arc, Weak};
+
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -17,7 +17,7 @@ use cmde_protocol::job::Usage;
 use cmde_protocol::step::Question;
 use cmde_protocol::step::{Answer, Ticket};
 use cmde_snapshot::{
-    Confinement, Error, Exit, Given, History, Lent, ProcessTree, Restoring, Setting,
+    Confinement, Error, Exit, Given, History, Lent, ProcessTree, Restoring, Setting, SpareReaper,
 };
 use cmde_syscalls::Scope;
 use rustix::process::{Resource, getrlimit};
@@ -34,6 +34,7 @@ use crate::process::{Notice, Occasion};
 use crate::signals::Signals;
 use crate::step_channel::Answers;
 use crate::submissions::Submissions;
+use crate::threads::Threads;
 use crate::watcher::{Chance, FileCalls, Watcher, notice_of};
 use crate::windows::Windows;
 use crate::workspace::Parcels;
@@ -139,6 +140,15 @@ impl Watched {
     }
 }
 
+/// Tells whether a supervisor is still at work.
+pub struct Presence(Weak<()>);
+
+impl Presence {
+    pub fn is_over(&self) -> bool {
+        self.0.strong_count() == 0
+    }
+}
+
 /// Whether the driver has dropped the rank. Commands are discarded, since there is no process.
 fn is_given_up(commands: &blocking::Receiver<Command>) -> bool {
     commands.try_iter().for_each(drop);
@@ -149,24 +159,32 @@ impl Supervisor {
     /// The processes are ended when the last sender is dropped.
     pub fn spawn(
         mut self,
+        threads: &Threads,
         image: Option<mpsc::Receiver<Fetched>>,
         given: Given,
-    ) -> io::Result<(blocking::Sender<Command>, JoinHandle<()>)> {
-        let (commands, queue) = blocking::channel();
-        let thread = std::thread::Builder::new()
-            .name(format!("rank-{}", self.start.incarnation.rank))
-            .spawn(move || {
-                let last = self.supervise(image, given, &queue).unwrap_or_else(|failure| failure);
-                // The rank's place must be free by the time that its successor is started.
-                drop((self.gate, self.workspace));
-                self.budgets.iter().for_each(|budget| budget.forget(self.start.incarnation));
+    ) -> io::Result<(blocking::Sender<Command>, Presence)> {
+        let ((commands, queue), at_work) = (blocking::channel(), Arc::new(()));
+        let presence = Presence(Arc::downgrade(&at_work));
+        let name = format!("rank-{}", self.start.incarnation.rank);
+        let array = self.start.job.array().filter(|_| image.is_none());
+        let work = move |spare: &mut Option<SpareReaper>| -> Box<dyn FnOnce()> {
+            let last =
+                self.supervise(spare, image, given, &queue).unwrap_or_else(|failure| failure);
+            // The rank's place must be free by the time that its successor is started.
+            drop((self.gate, self.workspace));
+            self.budgets.iter().for_each(|budget| budget.forget(self.start.incarnation));
+            Box::new(move || {
                 self.notices.send(last);
-            })?;
-        Ok((commands, thread))
+                drop(at_work);
+            })
+        };
+        threads.run(name, array, Box::new(work))?;
+        Ok((commands, presence))
     }
 
     fn supervise(
         &mut self,
+        spare: &mut Option<SpareReaper>,
         image: Option<mpsc::Receiver<Fetched>>,
         mut given: Given,
         commands: &blocking::Receiver<Command>,
@@ -194,7 +212,7 @@ impl Supervisor {
             ))
         })?;
         let (mut processes, watched) = match image {
-            None => self.start_program(given, cores.as_ref(), commands)?,
+            None => self.start_program(spare.take(), given, cores.as_ref(), commands)?,
             Some(fetched) => self.restore(fetched, given, cores.as_ref(), commands)?,
         };
         let Ok(pidfd) = processes.pidfd() else { return Err(Notice::KilledAtLaunch) };
@@ -241,7 +259,7 @@ impl Supervisor {
                 }
             }
             // With an image after the signal, a replay need not have it at another moment.
-            self.signals.give(&processes).then(|| self.notices.send(Notice::WantsImage));
+            self.signals.give(&mut processes).then(|| self.notices.send(Notice::WantsImage));
             let catch_up_at = catching_up.map(|_| Instant::now() + CATCH_UP_POLL);
             let signal_at = self.signals.are_owed().then(|| Instant::now() + SIGNAL_POLL);
             let due = [feeds_input.then_some(input_at), catch_up_at, signal_at];
@@ -296,7 +314,8 @@ impl Supervisor {
                 Err(RecvTimeoutError::Disconnected) => break false,
             }
         };
-        let exit = processes.end();
+        let exit;
+        (exit, *spare) = processes.end_and_spare();
         let Watched { journal, watcher, .. } = watched;
         drop(watcher);
         let finished = if exit == Exit::Code(0) { journal.finish() } else { Ok(()) };
@@ -454,6 +473,7 @@ impl Supervisor {
 
     fn start_program(
         &mut self,
+        spare: Option<SpareReaper>,
         mut given: Given,
         cores: Option<&Cores>,
         commands: &blocking::Receiver<Command>,
@@ -470,7 +490,10 @@ impl Supervisor {
         self.warn_of_limits();
         let launch = command_line::describe(&self.start, &self.config);
         let id = command_line::process_id(&self.start);
-        let spawned = Cores::pass_on(cores, || ProcessTree::spawn(launch, &given, setting, id));
+        let spawned = Cores::pass_on(cores, || match self.start.job.array() {
+            Some(_) => ProcessTree::spawn_in_turn(spare, launch, &given, setting, id),
+            None => ProcessTree::spawn(launch, &given, setting, id),
+        });
         let processes = spawned.map_err(|error| match error.raw_os_error() {
             Some(nix::libc::ESRCH) => Notice::KilledAtLaunch,
             _ => Notice::NotStarted(error),

@@ -133,3 +133,21 @@ fn one_tasks_death_does_not_cut_what_another_has_added_to_a_file() {
     array.output();
     assert_eq!(scratch.read("all"), "0\n1\n");
 }
+
+#[test]
+fn a_task_that_follows_short_ones_is_restored_from_its_image_with_its_files() {
+    let scratch = Scratch::new();
+    let cluster = Cluster::start(&scratch, "--executors 1");
+    let code = r#"echo {task} >> started; sleep 1000 &
+        until [ {task} != 3 ] || [ -e go ]; do sleep 0.05; done; echo {task} >> ended; echo {task}"#;
+    let array = cluster.submit("--array 1-5 --checkpoint-every 0.2s sh -c", &[code]);
+    let task = cluster.job("1_3");
+    wait_until("the third task", || {
+        scratch.path("started").exists() && scratch.read("started").contains('3')
+    });
+    task.await_images(0, 2);
+    task.kill_rank(0);
+    scratch.go();
+    let all = "1\n2\n3\n4\n5\n";
+    assert_eq!([array.output(), scratch.read("started"), scratch.read("ended")], [all; 3]);
+}

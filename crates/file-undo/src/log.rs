@@ -41,6 +41,8 @@ pub struct Log {
     /// Entries that are written with the next one, or at the commit.
     deferred: Vec<u8>,
     needs_sync: bool,
+    /// Set for a rank's first log, until it has anything that a loss of power must not take.
+    is_tentative: bool,
 }
 
 fn frame(value: &impl Serialize, bytes: &mut Vec<u8>) {
@@ -72,6 +74,28 @@ fn damaged(place: &Place, number: u64) -> io::Error {
 }
 
 impl Log {
+    /// An incarnation's first. A rank that ends without an image or a change to a file waits for no disk.
+    pub fn begin(
+        place: &Place,
+        number: u64,
+        durability: Durability,
+        header: &Header,
+    ) -> io::Result<Self> {
+        if number == 1 && durability == Durability::Undo {
+            let log = Self::create(place, number, Durability::Nothing, header, &[])?;
+            return Ok(Self { durability, is_tentative: true, ..log });
+        }
+        (durability > Durability::Nothing).then(|| place.sync_beginnings()).transpose()?;
+        Self::create(place, number, durability, header, &[])
+    }
+
+    /// Makes a tentative log as durable as any other.
+    pub fn confirm(&mut self) -> io::Result<()> {
+        self.is_tentative.then(|| self.place.sync_beginnings()).transpose()?;
+        self.is_tentative = false;
+        Ok(())
+    }
+
     /// In place of any that has this number.
     pub fn create(
         place: &Place,
@@ -94,6 +118,7 @@ impl Log {
             held: None,
             deferred: Vec::new(),
             needs_sync: false,
+            is_tentative: false,
         })
     }
 
@@ -110,6 +135,7 @@ impl Log {
             Record::Wrote(..) | Record::Put(..) | Record::Leaves(..) => false,
             Record::Answer { .. } | Record::Removed(_) => false,
             Record::Used { .. } | Record::Progress(_) => self.durability == Durability::UndoAndUses,
+            Record::Released | Record::Sealed if self.is_tentative => false,
             _ => self.durability >= Durability::Undo,
         };
         frame(&Entry { is_of_mpi_io: self.is_of_mpi_io, record }, &mut self.deferred);
@@ -150,13 +176,13 @@ impl Log {
     /// Returns whether anything had to be made durable.
     pub fn commit(&mut self) -> io::Result<bool> {
         self.flush()?;
-        self.needs_sync.then(|| self.file.sync_data()).transpose()?;
+        self.needs_sync.then(|| self.confirm().and_then(|()| self.file.sync_data())).transpose()?;
         Ok(std::mem::take(&mut self.needs_sync))
     }
 
     /// Nothing that an undo needs is added after this.
     pub fn seal(&mut self) -> io::Result<()> {
-        self.needs_sync |= self.durability > Durability::Nothing;
+        self.needs_sync |= self.durability > Durability::Nothing && !self.is_tentative;
         self.commit()?;
         self.add(Record::Sealed)?;
         self.commit().map(drop)
@@ -174,13 +200,18 @@ impl Interval {
     /// Oldest first, without those that have been merged into another.
     pub fn all(place: &Place) -> io::Result<Vec<Self>> {
         let mut all: Vec<Self> = Vec::new();
-        for number in place.numbers("log")? {
+        let numbers = place.numbers("log")?;
+        for &number in &numbers {
             if all.last().is_some_and(|last| last.header.through >= number) {
                 continue;
             }
             let mut file = File::open(place.numbered("log", number))?;
             let mut bytes = Vec::new();
             (&mut file).take((MAGIC.len() + FRAME_BYTES) as u64).read_to_end(&mut bytes)?;
+            // A loss of power may leave this of a tentative log.
+            if numbers == [1] && bytes.iter().all(|&byte| byte == 0) {
+                break;
+            }
             let len = bytes.strip_prefix(&MAGIC).and_then(body_bytes).unwrap_or(0);
             file.take(len as u64).read_to_end(&mut bytes)?;
             let header = bytes.strip_prefix(&MAGIC).and_then(|mut rest| unframe(&mut rest));

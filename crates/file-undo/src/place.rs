@@ -65,6 +65,14 @@ impl Place {
         self.job.join("attempt")
     }
 
+    /// The job's marker and the rank's first log are written without waiting for the disk.
+    pub(crate) fn sync_beginnings(&self) -> io::Result<()> {
+        let paths = [self.marker(), self.job.clone(), self.numbered("log", 1), self.directory()];
+        paths
+            .iter()
+            .try_for_each(|path| present(File::open(path))?.map_or(Ok(()), |file| file.sync_all()))
+    }
+
     pub(crate) fn mapped(&self) -> PathBuf {
         self.job.with_file_name("mapped")
     }

@@ -130,8 +130,10 @@ impl Recorder {
             Some(last) if attempt_of(last) == attempt_of(stamp) => taking.go_back_alone(&all)?,
             _ => taking.join_attempt(&all)?,
         };
-        let number =
-            place.numbers("log")?.last().copied().max(all.last().map(|last| last.header.through));
+        let number = match all.last() {
+            Some(last) => place.numbers("log")?.last().copied().max(Some(last.header.through)),
+            None => None,
+        };
         let (point, number) = (origin.point(), number.unwrap_or(0).max(origin.point().number) + 1);
         let (path, beginning) =
             (place.numbered("alive", stamp), Beginning { point, number, ..beginning });
@@ -142,7 +144,7 @@ impl Recorder {
 
 impl Taking<'_> {
     fn check_history(&self) -> Result<(), Halt> {
-        if self.settings.has_changed_files && self.place.numbers("log")?.is_empty() {
+        if self.settings.has_changed_files && Interval::all(self.place)?.is_empty() {
             return Err(Halt::Unsure(format!(
                 "it has changed files, and {} has no journal of that: share that directory, or name another with --journal",
                 self.place.job.display()
@@ -182,13 +184,15 @@ impl Taking<'_> {
         }
         let _turn = locked(self.place.job.join("lock"))?;
         system::forget_names_in(&self.place.job);
-        match known() {
+        let earlier = known();
+        match earlier {
             Some(newest) if newest > attempt => return Err(Halt::Fenced),
             Some(newest) if newest == attempt => return Ok(()),
             Some(_) => self.go_back_together()?,
             None => {}
         }
-        Ok(replace(&marker, attempt.to_string().as_bytes(), self.settings.is_durable)?)
+        let syncs = self.settings.is_durable && earlier.is_some();
+        Ok(replace(&marker, attempt.to_string().as_bytes(), syncs)?)
     }
 
     fn go_back_together(&self) -> Result<(), Halt> {

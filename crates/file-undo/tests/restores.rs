@@ -493,3 +493,25 @@ fn another_programs_change_is_noticed_after_an_undo_a_merge_and_among_ranks() {
         assert_eq!(fs::read(&path).unwrap()[5000], b'X');
     }
 }
+
+#[test]
+fn a_first_log_that_a_loss_of_power_has_blanked_is_harmless_unless_files_had_changed() {
+    for (blank, has_changed_files) in [(0, false), (100, false), (100, true)] {
+        let mut job = Job::new(1, false);
+        drop(job.start(0, Origin::Start));
+        fs::write(job.journal.join("0/log-1"), vec![0; blank]).unwrap();
+        fs::write(job.journal.join("attempt"), "").unwrap();
+        job.stamp += 1;
+        let settings =
+            Settings { ranks: 1, is_durable: true, has_changed_files, ..Settings::default() };
+        let taken =
+            Recorder::take_over(&Place::new(&job.journal, 0), job.stamp, Origin::Start, settings);
+        assert_eq!(matches!(taken, Err(Halt::Unsure(_))), has_changed_files);
+        let Ok((mut recorder, _)) = taken else { continue };
+        let before = job.tree();
+        job.make(&mut recorder, &Change::Write(0, 1, 9));
+        assert_ne!(job.tree(), before);
+        job.start(0, Origin::Start);
+        assert_eq!(job.tree(), before);
+    }
+}

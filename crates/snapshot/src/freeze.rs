@@ -88,6 +88,7 @@ impl ProcessTree {
     }
 
     fn trace(&mut self, tid: Pid) -> Result<(), Error> {
+        self.tenancy = None;
         self.statuses.remove(&tid);
         match ptrace::seize(tid, ptrace::Options::PTRACE_O_EXITKILL) {
             Err(Errno::EPERM) if procfs::is_ending(tid) => Err(Error::Ended),

@@ -15,7 +15,7 @@ fn sum_of_kib(pid: Pid, file: &str, keys: [&str; 3]) -> Option<u64> {
 }
 
 /// Its own time, and that of the children that it has reaped.
-fn cpu_ms(pid: Pid) -> Option<u64> {
+pub(crate) fn cpu_ms(pid: Pid) -> Option<u64> {
     let stat = procfs::text(pid, "stat").ok()?;
     let times = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(4);
     times.map(|ticks| ticks.parse::<u64>().ok().map(|ticks| ticks * TICK_MS)).sum()
@@ -35,7 +35,8 @@ impl ProcessTree {
             (all.len() > 2).then(share).flatten().or_else(whole)
         };
         let memory_bytes = all[1..].iter().filter_map(memory).sum();
-        let cpu_ms = all.iter().copied().filter_map(cpu_ms).sum();
+        let cpu_ms = all.iter().copied().filter_map(cpu_ms).sum::<u64>();
+        let cpu_ms = cpu_ms.saturating_sub(self.earlier_cpu_ms);
         Usage { cpu_ms, memory_bytes, peak_bytes: memory_bytes }
     }
 }

@@ -2,10 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::marker::PhantomData;
+
 use std::net::Shutdown;
 use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
+use std::rc::Rc;
 
 use cmde_protocol::job::Usage;
 use nix::errno::Errno;
@@ -16,8 +17,8 @@ use rustix::process::{PidfdFlags, pidfd_open, pidfd_send_signal};
 
 use crate::capture::WatchedPaths;
 use crate::interrupted::Interrupted;
-use crate::reaper::{self, Request};
-use crate::{Context, Error, Setting, procfs};
+use crate::reaper::{self, Farewell, First, Request};
+use crate::{Context, Error, Setting, SpareReaper, procfs};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
@@ -29,16 +30,23 @@ pub enum Exit {
 pub(crate) type FileId = (u64, u64);
 
 /// All of it is killed when its first process ends, when this is dropped, or when its owner dies.
-/// Ids are those that the owner sees.
+/// Ids are those that the owner sees. It belongs to one thread, as ptrace does.
 pub struct ProcessTree {
     pub(crate) reaper: Pid,
     pub(crate) first: Pid,
     first_pidfd: Option<OwnedFd>,
-    pub(crate) control: UnixStream,
+    pub(crate) control: Rc<UnixStream>,
     is_kept: bool,
     pub(crate) setting: Setting,
     /// How many seccomp filters its first process began with.
     pub(crate) filters: Option<u64>,
+    /// How many the reaper has.
+    pub(crate) reapers_filters: Option<u64>,
+    /// The given descriptors' numbers, if the reaper may become a spare. It may not once it has been told
+    /// to linger or a process has been traced: only [`Self::end`] is sure to end that.
+    pub(crate) tenancy: Option<Vec<RawFd>>,
+    /// The reaper's processor time from before this process tree.
+    pub(crate) earlier_cpu_ms: u64,
     pub(crate) given: HashMap<FileId, RawFd>,
     /// By thread, the system call that it was last seen to be in.
     pub(crate) interrupted: HashMap<Pid, Interrupted>,
@@ -49,7 +57,6 @@ pub struct ProcessTree {
     pub(crate) statuses: HashMap<Pid, i32>,
     exit: Option<Exit>,
     pub(crate) last_usage: Usage,
-    _one_thread: PhantomData<*const ()>,
 }
 
 pub(crate) fn pidfd_of(pid: Pid) -> io::Result<OwnedFd> {
@@ -60,7 +67,7 @@ pub(crate) fn pidfd_of(pid: Pid) -> io::Result<OwnedFd> {
 impl ProcessTree {
     pub(crate) fn new(
         reaper: Pid,
-        control: UnixStream,
+        control: Rc<UnixStream>,
         given: HashMap<FileId, RawFd>,
         setting: Setting,
     ) -> Self {
@@ -72,6 +79,9 @@ impl ProcessTree {
             is_kept: false,
             setting,
             filters: None,
+            reapers_filters: None,
+            tenancy: None,
+            earlier_cpu_ms: 0,
             given,
             interrupted: HashMap::new(),
             watched_paths: WatchedPaths::default(),
@@ -79,8 +89,12 @@ impl ProcessTree {
             statuses: HashMap::new(),
             exit: None,
             last_usage: Usage::default(),
-            _one_thread: PhantomData,
         }
+    }
+
+    /// For a request that has no answer.
+    pub(crate) fn tell(&mut self, request: &Request) -> io::Result<()> {
+        reaper::send(&self.control, request).map_err(|_| Errno::ESRCH.into())
     }
 
     pub(crate) fn ask(&mut self, request: &Request) -> io::Result<()> {
@@ -93,19 +107,11 @@ impl ProcessTree {
 
     /// Where ids can be chosen, has the next process or thread get this one.
     pub(crate) fn wish_for_id(&mut self, id: i32) -> io::Result<()> {
-        if !self.setting.has_namespaces {
-            return Ok(());
-        }
-        match self.ask(&Request::NextId(id)) {
-            // It is above this host's `pid_max`, and will be translated.
-            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),
-            outcome => outcome,
-        }
+        if self.setting.has_namespaces { self.ask(&Request::NextId(id)) } else { Ok(()) }
     }
 
-    pub(crate) fn start_first(&mut self, wanted_id: i32, request: &Request) -> io::Result<()> {
-        self.wish_for_id(wanted_id)?;
-        self.ask(request)?;
+    pub(crate) fn start_first(&mut self, wanted_id: i32, first: First) -> io::Result<()> {
+        self.ask(&Request::Start(self.setting.has_namespaces.then_some(wanted_id), first))?;
         // The reaper reaps nothing yet, and orphans come later in the list.
         let children = procfs::children(self.reaper).map_err(io::Error::other)?;
         self.first = *children.first().ok_or(Errno::ESRCH)?;
@@ -113,13 +119,14 @@ impl ProcessTree {
         let filters =
             |pid| procfs::field(&procfs::text(pid, "status").ok()?, "Seccomp_filters", 10).ok();
         let ours = u64::from(self.setting.filter.is_some());
+        self.reapers_filters = self.reapers_filters.or_else(|| filters(self.reaper));
         self.filters =
-            filters(self.reaper).map(|inherited| inherited + ours).min(filters(self.first));
+            self.reapers_filters.map(|inherited| inherited + ours).min(filters(self.first));
         Ok(())
     }
 
     pub(crate) fn keep(&mut self) -> io::Result<()> {
-        self.ask(&Request::Keep).map(|()| self.is_kept = true)
+        self.tell(&Request::Keep).map(|()| self.is_kept = true)
     }
 
     /// Of the first process.
@@ -132,13 +139,34 @@ impl ProcessTree {
         self.first_pidfd.as_ref().ok_or(Errno::ESRCH)?.try_clone()
     }
 
-    /// Kills whatever still runs, and returns how the first process ended.
-    pub fn end(&mut self) -> Exit {
+    fn kill_first(&self) {
         if let Some(pidfd) = &self.first_pidfd {
             let _ = pidfd_send_signal(pidfd, rustix::process::Signal::KILL);
         }
-        let _ = self.control.shutdown(Shutdown::Write);
+    }
+
+    /// As [`Self::end`], but keeps the reaper if that was asked for at the start, and it is as good as new.
+    pub fn end_and_spare(&mut self) -> (Exit, Option<SpareReaper>) {
+        self.kill_first();
+        if let Some(numbers) = self.tenancy.take().filter(|_| !self.has_ended())
+            // Somebody may have stopped it.
+            && signal::kill(self.reaper, Signal::SIGCONT).is_ok()
+            && let Ok(farewell) = reaper::receive::<Farewell>(&self.control)
+        {
+            let control = self.control.clone();
+            let (id, filters) = (self.reaper, self.reapers_filters);
+            let spare = SpareReaper { id, control: Some(control), numbers, filters };
+            let is_spare = farewell.is_spare;
+            return (self.note_end(Some(farewell)), is_spare.then_some(spare));
+        }
+        (self.end(), None)
+    }
+
+    /// Kills whatever still runs, and returns how the first process ended.
+    pub fn end(&mut self) -> Exit {
+        self.kill_first();
         if self.exit.is_none() {
+            let _ = self.control.shutdown(Shutdown::Write);
             // Somebody may have stopped it.
             let _ = signal::kill(self.reaper, Signal::SIGCONT);
         }
@@ -165,14 +193,18 @@ impl ProcessTree {
         }
         // A blank process may hold the reaper's end open.
         let _ = self.control.set_nonblocking(true);
-        let (status, usage) = reaper::receive(&self.control).ok().filter(|_| self.is_kept).unzip();
+        self.note_end(reaper::receive(&self.control).ok().filter(|_| self.is_kept));
+        Ok(())
+    }
+
+    fn note_end(&mut self, farewell: Option<Farewell>) -> Exit {
+        let (status, usage) = farewell.map(|last| (last.status, last.usage)).unzip();
         self.last_usage = usage.unwrap_or_default();
-        self.exit = Some(match status {
+        *self.exit.insert(match status {
             Some(status) if libc::WIFEXITED(status) => Exit::Code(libc::WEXITSTATUS(status)),
             Some(status) => Exit::Signal(libc::WTERMSIG(status)),
             None => Exit::Signal(libc::SIGKILL),
-        });
-        Ok(())
+        })
     }
 
     /// The status of a tracee's next stop.

@@ -1,6 +1,7 @@
 //! Reading `/proc`.
 
 use std::ffi::{OsStr, OsString};
+use std::io::Read;
 use std::ops::Range;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
@@ -66,7 +67,10 @@ impl Area {
 }
 
 pub fn bytes(pid: Pid, file: &str) -> Result<Vec<u8>, Error> {
-    std::fs::read(format!("/proc/{pid}/{file}")).doing(&format!("reading /proc/{pid}/{file}"))
+    // These files tell no size, and most fit in a page.
+    let (path, mut bytes) = (format!("/proc/{pid}/{file}"), Vec::with_capacity(4096));
+    let read = std::fs::File::open(&path).and_then(|mut file| file.read_to_end(&mut bytes));
+    read.map(|_| bytes).doing(&format!("reading {path}"))
 }
 
 pub fn text(pid: Pid, file: &str) -> Result<String, Error> {

@@ -6,7 +6,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -20,22 +20,22 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::personality::{self, Persona};
 use nix::sys::prctl;
-use nix::sys::resource::{UsageWho, getrusage};
+
 use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::sys::time::TimeValLike;
+use nix::sys::time::{TimeVal, TimeValLike};
 use nix::unistd::{ForkResult, Pid, fork};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::deadlines::Clocks;
 use crate::endowment::Endowment;
+use crate::spare::Tenancy;
 use crate::{Confinement, WATCH_FD};
 
 pub const NAME: &CStr = c"cmde-reaper";
 
-/// Each is answered with the number of an error, or zero. The last answer is the first process's
-/// status, as `waitpid` gives it, and the process tree's [`Usage`].
+/// Those that can fail are answered with the number of an error, or zero. The last answer is a [`Farewell`].
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     /// Make the new namespaces usable. With a user namespace, these are the user and the group.
@@ -46,15 +46,31 @@ pub enum Request {
     },
     /// The first process is to install this.
     Watch(Filter),
+    /// Become a [`crate::SpareReaper`] at the end. These are the given descriptors.
+    Stay(Vec<RawFd>),
     /// Have the clocks of the processes to come go on from here.
     SetClocks(Clocks),
     /// The next process or thread is to have this id.
     NextId(i32),
-    Start(Launch, Endowment),
-    /// Start a first process that does nothing, for an image to be restored into.
-    StartBlank,
+    /// Start the first process, with this id if ids can be chosen.
+    Start(Option<i32>, First),
     /// There are no more requests. A byte after this has the reaper wait for all processes, and not only the first.
     Keep,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum First {
+    Program(Box<Launch>, Endowment),
+    /// It does nothing, and an image is restored into it.
+    Blank,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Farewell {
+    /// The first process's, as `waitpid` gives it.
+    pub status: i32,
+    pub usage: Usage,
+    pub is_spare: bool,
 }
 
 pub fn send(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
@@ -81,12 +97,7 @@ static TAKE_OVER: unsafe extern "C" fn(c_int, *const *const c_char) = {
                 && let Ok(number) = CStr::from_ptr(*words.add(1)).to_string_lossy().parse()
             {
                 libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC);
-                let socket = UnixStream::from_raw_fd(number);
-                let status = serve(&socket);
-                end_descendants();
-                let told =
-                    status.and_then(|status| send(&socket, &(status, usage_of_the_reaped())));
-                libc::_exit(told.is_err().into());
+                libc::_exit(run(&UnixStream::from_raw_fd(number)).is_err().into());
             }
         }
     }
@@ -111,13 +122,61 @@ impl Bounds {
     }
 }
 
-fn serve(socket: &UnixStream) -> io::Result<i32> {
+/// What the processes that have been reaped had used.
+#[derive(Default)]
+struct Reaped {
+    cpu_us: i64,
+    peak_kib: i64,
+}
+
+impl Reaped {
+    /// As `waitpid`, with the status.
+    fn wait(&mut self, id: i32, flags: c_int) -> (i32, i32) {
+        // SAFETY: the usage holds only integers, and both it and the status are writable.
+        let (reaped, status, usage) = unsafe {
+            let (mut status, mut usage) = (0, std::mem::zeroed::<libc::rusage>());
+            (libc::wait4(id, &mut status, flags | libc::__WALL, &mut usage), status, usage)
+        };
+        let times = [usage.ru_utime, usage.ru_stime].map(TimeVal::from);
+        self.cpu_us += (times[0] + times[1]).num_microseconds();
+        self.peak_kib = self.peak_kib.max(usage.ru_maxrss);
+        (reaped, status)
+    }
+
+    fn usage(&self) -> Usage {
+        let (cpu_ms, peak_bytes) = (self.cpu_us as u64 / 1000, self.peak_kib as u64 * 1024);
+        Usage { cpu_ms, memory_bytes: 0, peak_bytes }
+    }
+}
+
+fn run(socket: &UnixStream) -> io::Result<()> {
     prctl::set_name(NAME)?;
     prctl::set_child_subreaper(true)?;
     // SAFETY: it takes no pointers. The reaper's own capabilities stay, and are not passed on.
     unsafe { libc::prctl(libc::PR_CAP_AMBIENT, libc::PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0) };
     // Some containers forbid it. Images do not need it, and a replay that it spoils is caught.
     let _ = personality::set(Persona::ADDR_NO_RANDOMIZE);
+    let ends = SignalFd::with_flags(
+        &SigSet::from(Signal::SIGCHLD),
+        SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC,
+    )?;
+    let mut tenancy = None;
+    loop {
+        let mut reaped = Reaped::default();
+        let first = serve(socket, &mut tenancy);
+        let end = first.and_then(|first| await_end(socket, &ends, first, &mut reaped));
+        end_descendants(&mut reaped);
+        let (status, has_lingered) = end?;
+        let spare = tenancy.as_ref().filter(|tenancy| !has_lingered && tenancy.vacate());
+        send(socket, &Farewell { status, usage: reaped.usage(), is_spare: spare.is_some() })?;
+        if !spare.is_some_and(|spare| spare.await_next(socket)) {
+            return Ok(());
+        }
+    }
+}
+
+/// Returns the first process's id, once there are no more requests.
+fn serve(socket: &UnixStream, tenancy: &mut Option<Tenancy>) -> io::Result<i32> {
     let (mut first, mut bounds) = (0, Bounds::default());
     loop {
         let outcome = match receive(socket)? {
@@ -127,28 +186,38 @@ fn serve(socket: &UnixStream) -> io::Result<i32> {
             }
             Request::Watch(filter) => {
                 bounds.filter = Some(filter);
-                Ok(())
+                continue;
+            }
+            Request::Stay(numbers) => {
+                *tenancy = Tenancy::begin(numbers).ok();
+                continue;
             }
             Request::SetClocks(clocks) => set_clocks(clocks),
-            Request::NextId(id) => {
-                std::fs::write("/proc/sys/kernel/ns_last_pid", (id - 1).to_string())
-            }
-            Request::Start(launch, endowment) => {
-                start(&launch, bounds.clone(), endowment).map(|id| first = id)
-            }
-            Request::StartBlank => start_blank(&bounds).map(|id| first = id),
-            Request::Keep => break,
+            Request::NextId(id) => wish_for_id(id),
+            Request::Start(id, what) => id.map_or(Ok(()), wish_for_id).and_then(|()| {
+                first = match what {
+                    First::Program(launch, endowment) => start(&launch, bounds.clone(), endowment)?,
+                    First::Blank => start_blank(&bounds)?,
+                };
+                Ok(())
+            }),
+            Request::Keep => return Ok(first),
         };
         let number = outcome.err().map_or(0, |error| error.raw_os_error().unwrap_or(libc::EIO));
         send(socket, &number)?;
     }
-    let ends = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), SfdFlags::SFD_NONBLOCK)?;
-    send(socket, &0)?;
+}
+
+/// Returns the first process's status, and whether it was told to wait for the others too.
+fn await_end(
+    socket: &UnixStream,
+    ends: &SignalFd,
+    first: i32,
+    all: &mut Reaped,
+) -> io::Result<(i32, bool)> {
     let (mut lingers, mut ended) = (false, None);
     loop {
-        let mut status = 0;
-        // SAFETY: `status` is writable.
-        let reaped = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::__WALL) };
+        let (reaped, status) = all.wait(-1, libc::WNOHANG);
         if reaped > 0 && reaped != first {
             continue;
         }
@@ -163,25 +232,23 @@ fn serve(socket: &UnixStream) -> io::Result<i32> {
             if lingers {
                 continue;
             } else if let Some(status) = ended {
-                return Ok(status);
+                return Ok((status, false));
             }
             kill(Pid::from_raw(first), Signal::SIGKILL)?;
-            // SAFETY: `status` is writable.
-            unsafe { libc::waitpid(first, &mut status, 0) };
-            return Ok(status);
+            return Ok((all.wait(first, 0).1, false));
         } else if let Some(status) = result {
-            return Ok(status);
+            return Ok((status, lingers));
         }
         let _ = ends.read_signal();
     }
 }
 
-fn usage_of_the_reaped() -> Usage {
-    getrusage(UsageWho::RUSAGE_CHILDREN).map_or(Usage::default(), |usage| Usage {
-        cpu_ms: (usage.user_time() + usage.system_time()).num_milliseconds() as u64,
-        memory_bytes: 0,
-        peak_bytes: usage.max_rss() as u64 * 1024,
-    })
+fn wish_for_id(id: i32) -> io::Result<()> {
+    match std::fs::write("/proc/sys/kernel/ns_last_pid", (id - 1).to_string()) {
+        // It is above this host's `pid_max`, and will be translated.
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),
+        outcome => outcome,
+    }
 }
 
 fn furnish(owner: Option<[u32; 2]>) -> io::Result<()> {
@@ -265,16 +332,12 @@ fn start_blank(bounds: &Bounds) -> io::Result<i32> {
 }
 
 /// A generation at a time, since each one's children are adopted when it has ended.
-fn end_descendants() {
-    loop {
+fn end_descendants(reaped: &mut Reaped) {
+    while Errno::result(reaped.wait(-1, libc::WNOHANG).0) != Err(Errno::ECHILD) {
         let children = std::fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
         for child in children.split_whitespace().filter_map(|id| id.parse().ok()) {
             let _ = kill(Pid::from_raw(child), Signal::SIGKILL);
         }
-        // SAFETY: the status may be null.
-        let reaped = unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::__WALL) };
-        if Errno::result(reaped) == Err(Errno::ECHILD) {
-            return;
-        }
+        reaped.wait(-1, 0);
     }
 }

@@ -45,8 +45,9 @@ impl ProcessTree {
     }
 
     /// From now on it ends with its last process. A wrapper that dies of a signal then does not cut its program's handler short.
-    pub fn linger(&self) {
+    pub fn linger(&mut self) {
+        self.tenancy = None;
         // It fails only if the reaper has gone.
-        let _ = (&self.control).write(&[0]);
+        let _ = (&*self.control).write(&[0]);
     }
 }

@@ -18,8 +18,8 @@ use rustix::thread::CapabilitySet;
 use crate::Endowment;
 use crate::deadlines::Clocks;
 use crate::process_tree::FileId;
-use crate::reaper::{self, Request};
-use crate::{Confinement, ProcessTree};
+use crate::reaper::{self, First, Request};
+use crate::{Confinement, ProcessTree, SpareReaper, meter};
 
 /// Of a reaper, until its `exec`.
 const STACK_BYTES: usize = 64 << 10;
@@ -93,36 +93,74 @@ impl ProcessTree {
         setting: Setting,
         wanted_id: i32,
     ) -> io::Result<Self> {
-        let start = Request::Start(launch, setting.endowment.clone());
-        let mut tree = Self::found(given, setting)?;
-        tree.start_first(wanted_id, &start)?;
-        tree.keep()?;
-        Ok(tree)
+        Self::found(given, setting)?.start(launch, wanted_id)
+    }
+
+    /// As [`Self::spawn`], for one of many programs of one setting, each of which hands its reaper on by
+    /// [`Self::end_and_spare`]. A confined one does not, since its reaper has mounts for it alone.
+    pub fn spawn_in_turn(
+        spare: Option<SpareReaper>,
+        launch: Launch,
+        given: &Given,
+        setting: Setting,
+        wanted_id: i32,
+    ) -> io::Result<Self> {
+        if setting.confinement.is_some() {
+            return Self::spawn(launch, given, setting, wanted_id);
+        }
+        let (numbers, identities) =
+            (Vec::from_iter(given.iter().map(|(number, _)| *number)), identities(given)?);
+        let mut tree = match spare.and_then(|mut spare| Some((spare.engage(given).ok()?, spare))) {
+            Some((control, spare)) => {
+                let mut tree = Self::new(spare.id, control, identities, setting.clone());
+                tree.reapers_filters = spare.filters;
+                tree.earlier_cpu_ms = meter::cpu_ms(spare.id).unwrap_or(0);
+                setting.filter.map_or(Ok(()), |filter| tree.tell(&Request::Watch(filter)))?;
+                tree
+            }
+            None => {
+                let mut tree = Self::found(given, setting)?;
+                tree.tell(&Request::Stay(numbers.clone()))?;
+                tree
+            }
+        };
+        tree.tenancy = Some(numbers);
+        tree.start(launch, wanted_id)
+    }
+
+    fn start(mut self, launch: Launch, wanted_id: i32) -> io::Result<Self> {
+        let first = First::Program(Box::new(launch), self.setting.endowment.clone());
+        self.start_first(wanted_id, first)?;
+        self.keep()?;
+        Ok(self)
     }
 
     /// A process tree that is only a reaper so far.
     pub(crate) fn found(given: &Given, setting: Setting) -> io::Result<Self> {
-        let (control, theirs) = UnixStream::pair()?;
-        let mut identities = HashMap::new();
-        for (number, file) in given {
-            let stat = nix::sys::stat::fstat(file)?;
-            identities.insert((stat.st_dev, stat.st_ino), *number);
-        }
+        let ((control, theirs), identities) = (UnixStream::pair()?, identities(given)?);
         // Root would lose its reach over other users' files in a user namespace, and needs none.
         let owner = (!geteuid().is_root()).then(|| [geteuid().as_raw(), getegid().as_raw()]);
         let all = libc::CLONE_NEWPID | libc::CLONE_NEWNS | owner.map_or(0, |_| libc::CLONE_NEWUSER);
         let namespaces = if setting.has_namespaces { all } else { 0 };
         let reaper = start_reaper(given, theirs.into(), namespaces)?;
-        let mut tree = Self::new(reaper, control, identities, setting.clone());
+        let mut tree = Self::new(reaper, control.into(), identities, setting.clone());
         if setting.has_namespaces {
             tree.ask(&Request::Furnish(owner))?;
         }
         if let Some(confinement) = setting.confinement {
             tree.ask(&Request::Confine { confinement, has_namespaces: setting.has_namespaces })?;
         }
-        setting.filter.map_or(Ok(()), |filter| tree.ask(&Request::Watch(filter)))?;
+        setting.filter.map_or(Ok(()), |filter| tree.tell(&Request::Watch(filter)))?;
         Ok(tree)
     }
+}
+
+fn identities(given: &Given) -> io::Result<HashMap<FileId, RawFd>> {
+    let identity = |(number, file): &(RawFd, OwnedFd)| {
+        let stat = nix::sys::stat::fstat(file)?;
+        Ok(((stat.st_dev, stat.st_ino), *number))
+    };
+    given.iter().map(identity).collect()
 }
 
 fn start_reaper(given: &Given, control: OwnedFd, namespaces: i32) -> io::Result<Pid> {

@@ -1,5 +1,6 @@
 //! The table as a seccomp program, and installing it.
 
+use std::collections::BTreeMap;
 use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
@@ -8,7 +9,7 @@ use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use serde::{Deserialize, Serialize};
 
-use crate::table::{self, Action, Scope, Test};
+use crate::table::{self, Action, Row, Scope, Test};
 
 pub(crate) const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 const X32_CALLS: u32 = 0x4000_0000;
@@ -16,6 +17,9 @@ const X32_CALLS: u32 = 0x4000_0000;
 const NUMBER: u32 = 0;
 const ARCH: u32 = 4;
 const ARGUMENTS: u32 = 16;
+
+/// So few are compared one after another.
+const CALLS_IN_A_ROW: usize = 6;
 
 /// The fields of a `sock_filter`.
 type Instruction = (u16, u8, u8, u32);
@@ -32,11 +36,52 @@ fn load(offset: u32) -> Instruction {
 }
 
 fn jump(test: u32, value: u32, if_so: usize, if_not: usize) -> Instruction {
-    ((BPF_JMP | test | BPF_K) as u16, if_so as u8, if_not as u8, value)
+    let [if_so, if_not] =
+        [if_so, if_not].map(|by| u8::try_from(by).expect("the table is too long for a jump"));
+    ((BPF_JMP | test | BPF_K) as u16, if_so, if_not, value)
 }
 
 fn give(action: u32) -> Instruction {
     ((BPF_RET | BPF_K) as u16, 0, 0, action)
+}
+
+/// The first of one call's rows whose tests hold decides.
+fn decide(rows: &[&Row]) -> Vec<Instruction> {
+    let mut program = Vec::new();
+    for row in rows {
+        let mut left = 3 * row.tests.len() + 1;
+        for test in row.tests {
+            left -= 3;
+            let (place, mask, comparison) = match *test {
+                Test::Is(place, mask, value) => (place, mask, jump(BPF_JEQ, value, 0, left)),
+                Test::IsNot(place, mask, value) => (place, mask, jump(BPF_JEQ, value, left, 0)),
+            };
+            let masking = ((BPF_ALU | BPF_AND | BPF_K) as u16, 0, 0, mask);
+            program.extend([load(ARGUMENTS + 8 * place as u32), masking, comparison]);
+        }
+        program.push(give(match row.action {
+            Action::Watch(_) => SECCOMP_RET_USER_NOTIF,
+            Action::Refuse(errno) => SECCOMP_RET_ERRNO | errno as u32,
+        }));
+        if row.tests.is_empty() {
+            return program;
+        }
+    }
+    [program, vec![give(SECCOMP_RET_ALLOW)]].concat()
+}
+
+/// Finds the loaded number among `calls` by halving, since the kernel tries every number at each installation.
+fn search(calls: &[(u32, Vec<&Row>)]) -> Vec<Instruction> {
+    if calls.len() > CALLS_IN_A_ROW {
+        let (lower, higher) = calls.split_at(calls.len() / 2);
+        let lower = search(lower);
+        return [vec![jump(BPF_JGE, higher[0].0, lower.len(), 0)], lower, search(higher)].concat();
+    }
+    let one = |(number, rows): &(u32, Vec<&Row>)| {
+        let decision = decide(rows);
+        [vec![jump(BPF_JEQ, *number, 0, decision.len())], decision].concat()
+    };
+    calls.iter().flat_map(one).chain([give(SECCOMP_RET_ALLOW)]).collect()
 }
 
 impl Filter {
@@ -47,24 +92,11 @@ impl Filter {
             give(if scope >= Scope::Files { SECCOMP_RET_USER_NOTIF } else { SECCOMP_RET_ALLOW });
         let mut program = vec![load(ARCH), jump(BPF_JEQ, AUDIT_ARCH_X86_64, 1, 0), foreign];
         program.extend([load(NUMBER), jump(BPF_JGE, X32_CALLS, 0, 1), foreign]);
+        let mut calls = BTreeMap::<_, Vec<_>>::new();
         for row in table::rows().filter(|row| row.scope <= scope) {
-            let mut left = 3 * row.tests.len() + 1;
-            program.extend([load(NUMBER), jump(BPF_JEQ, row.number as u32, 0, left)]);
-            for test in row.tests {
-                left -= 3;
-                let (place, mask, comparison) = match *test {
-                    Test::Is(place, mask, value) => (place, mask, jump(BPF_JEQ, value, 0, left)),
-                    Test::IsNot(place, mask, value) => (place, mask, jump(BPF_JEQ, value, left, 0)),
-                };
-                let masking = ((BPF_ALU | BPF_AND | BPF_K) as u16, 0, 0, mask);
-                program.extend([load(ARGUMENTS + 8 * place as u32), masking, comparison]);
-            }
-            program.push(give(match row.action {
-                Action::Watch(_) => SECCOMP_RET_USER_NOTIF,
-                Action::Refuse(errno) => SECCOMP_RET_ERRNO | errno as u32,
-            }));
+            calls.entry(row.number as u32).or_default().push(row);
         }
-        program.push(give(SECCOMP_RET_ALLOW));
+        program.extend(search(&Vec::from_iter(calls)));
         Self { program, is_needed: scope >= Scope::Devices }
     }
 

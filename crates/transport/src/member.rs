@@ -166,6 +166,7 @@ impl Member {
                 self.report(Report::Heartbeat(self.channel_memories.unreached(&self.hub)));
             }
             self.note_beat();
+            self.channel_memories.hang_up_idle(&mut self.hub);
             pool::sweep();
         }
         if let Some(order) = self.poll_leaving(context) {

@@ -59,7 +59,7 @@ impl Recorder {
             ..header(point, stamp, open)
         };
         let mut recorder = Self {
-            log: Log::create(place, number, durability, &header, &[])?,
+            log: Log::begin(place, number, durability, &header)?,
             settings,
             stamp,
             fence,
@@ -171,6 +171,7 @@ impl Recorder {
     ) -> Result<(Point, BTreeSet<PathBuf>), Halt> {
         self.record(false, |recorder| Ok(recorder.changes[0].confirm_removal(&mut recorder.log)?))?;
         self.log_unwatched()?;
+        self.log.confirm()?;
         self.progress = (requests.max(self.progress.0), false);
         let (place, number) = (self.log.place.clone(), self.log.number + 1);
         let point = Point { number, stamp: self.stamp, savepoint };

@@ -9,7 +9,7 @@ use nix::sys::ptrace;
 use super::Restoring;
 use super::injector::SyscallInjector;
 use crate::description::{Process, Program, State};
-use crate::reaper::Request;
+use crate::reaper::First;
 use crate::{Context, Error, limits, tracee, unsupported};
 
 const ACTION: &str = "starting a process to restore into";
@@ -18,7 +18,7 @@ impl Restoring<'_> {
     pub(super) fn grow_tree(&mut self) -> Result<(), Error> {
         let processes = &self.description.processes;
         let Some(first) = processes.first() else { return unsupported("it holds no process") };
-        self.tree.start_first(first.id, &Request::StartBlank).doing(ACTION)?;
+        self.tree.start_first(first.id, First::Blank).doing(ACTION)?;
         let pid = self.tree.first;
         self.tree.seize_process(pid, &mut Vec::new())?;
         let blank = SyscallInjector::new(&mut self.tree, pid)?;
