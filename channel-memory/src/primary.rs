@@ -465,11 +465,10 @@ impl Primary {
             actions.extend(self.tell_reader(ReplyBody::ImagesWanted(count), Bytes::new()));
         }
         let quota_bytes = self.quota_bytes.max(image_bytes.saturating_mul(4));
-        let is_crowded = |reader: &Reader| {
-            reader.is_crowded || reader.backlog(&self.log) > self.quota_bytes / ENVELOPE_BYTES
-        };
-        let over_quota =
-            self.log.bytes > quota_bytes || self.reader.as_ref().is_some_and(is_crowded);
+        let unsent = self.log.messages_from(self.reader.as_ref().map_or(0, Reader::place));
+        let over_quota = self.log.bytes > quota_bytes
+            || unsent > self.quota_bytes / ENVELOPE_BYTES
+            || self.reader.as_ref().is_some_and(|reader| reader.is_crowded);
         let is_unread = self.id.owner == Owner::Terminal
             && self.reader.as_ref().is_some_and(Reader::is_following)
             && self.log.bytes > UNREAD_OUTPUT_BYTES;

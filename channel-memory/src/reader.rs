@@ -67,9 +67,9 @@ impl Reader {
         self.subscription.is_some() && !self.is_link_down
     }
 
-    /// The messages that wait for credit. The rank may have to take in the envelopes of all of them.
-    pub fn backlog(&self, log: &Log) -> u64 {
-        self.subscription.as_ref().map_or(0, |subscription| log.messages_from(subscription.place))
+    /// Where the runs begin that it has yet to be sent. The rank may have to take in the envelopes of all of them.
+    pub fn place(&self) -> u64 {
+        self.subscription.as_ref().map_or(0, |subscription| subscription.place)
     }
 
     pub fn fetch(&mut self, source: Source, fragments: Range<u64>) {

@@ -11,7 +11,7 @@ use cmde_allocation::preemption::{self, Cloud};
 use cmde_allocation::scheduler::limit::SlurmJob;
 use cmde_batch::job::JobOptions;
 use cmde_client::follow::{Following, is_news};
-use cmde_client::input::Feed;
+use cmde_client::input::{Feed, Interruption};
 use cmde_client::outcome::{Outcome, say, usage};
 use cmde_client::printing::Printing;
 use cmde_client::signals::Relay;
@@ -19,7 +19,7 @@ use cmde_client::{Client, fetch};
 use cmde_protocol::JobId;
 use cmde_protocol::client::Request;
 use cmde_protocol::job::{JobSpec, exit_status};
-use cmde_protocol::status::JobState;
+use cmde_protocol::status::{JobState, JobStatus};
 use nix::libc::SIGINT;
 use tokio::time::{sleep, timeout};
 
@@ -78,7 +78,7 @@ impl KeptRun {
         // The caller's TMPDIR may go with its host or allocation. The job's own is kept.
         spec.environment.retain(|(name, _)| name != "TMPDIR");
         Ok(Some(Self {
-            began_ms: SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64,
+            began_ms: now_ms()?,
             kept: Kept::open(directory, spec, job.seed).await?,
             options,
             grace_ms: spec.terms.grace_ms,
@@ -97,6 +97,8 @@ impl KeptRun {
         reports: Vec<Report>,
         relay: &mut Relay,
     ) -> Outcome {
+        // Until now, a stored job has waited for its cluster to start.
+        let (waits_since_ms, interruption) = (now_ms()?, Interruption::default());
         let begin = async {
             match client.history(None).await?.is_empty() {
                 true => submit(client).await.map(|_| Feed::AsItComes),
@@ -114,6 +116,8 @@ impl KeptRun {
             printing: Some(printing.clone()),
             input: Some(input),
             since_ms: self.began_ms,
+            waits_since_ms,
+            interruption: Some(interruption.clone()),
             ..Following::new(JOB, is_news)
         };
         let pausing = async {
@@ -124,6 +128,7 @@ impl KeptRun {
                 left = self.until_near_the_limit() => (Pause::TimeLimit, left.saturating_sub(PATIENCE)),
                 reason = until_suspended(&mut watcher) => bail!("the job cannot go on: {}", reason?),
             };
+            interruption.note();
             say(match pause {
                 Pause::Signal(_) => "saving the job; another interruption ends this at once",
                 Pause::Preemption => {
@@ -191,7 +196,7 @@ impl KeptRun {
 
     async fn resume(&self, client: &mut Client) -> Result<Feed> {
         let feed = Feed::after_stored(client, JOB).await?;
-        let state = client.job(JOB).await?.state;
+        let JobStatus { state, reason, .. } = client.job(JOB).await?;
         if state.has_ended() {
             let directory = self.options.state.clone().unwrap_or_default();
             say(format_args!(
@@ -201,8 +206,10 @@ impl KeptRun {
         } else {
             say("going on with the job, whose output follows from its beginning");
         }
-        if state == JobState::Suspended {
-            client.command(Request::Resume(JOB)).await?;
+        match (state, reason) {
+            (JobState::Suspended, _) => client.command(Request::Resume(JOB)).await?,
+            (JobState::Pending, Some(reason)) => say(format_args!("the job waits: {reason}")),
+            _ => {}
         }
         Ok(feed)
     }
@@ -235,6 +242,10 @@ impl KeptRun {
         }
         Ok(())
     }
+}
+
+fn now_ms() -> Result<u64> {
+    Ok(SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64)
 }
 
 /// After Ctrl-C, a loop that repeats the command at status 75 must stop.

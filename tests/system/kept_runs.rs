@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 
 use crate::support::metadata::Metadata;
 use crate::support::ring::{SCENES, await_more_steps, is_ring_output, starts, steps_taken};
-use crate::support::{Running, Scratch, send_signal, wait_until};
+use crate::support::{Running, Scratch, kill, send_signal, wait_for, wait_until};
 
 const RING: &str = "run --state kept -n 3 ./scenes ring";
 const PAUSED: i32 = 75;
@@ -167,4 +167,42 @@ fn a_run_saves_its_job_at_a_clouds_notice() {
     run.end().assert_failed(PAUSED, "the job is saved");
     scratch.go();
     assert_eq!(scratch.run(RING).output().lines().count(), steps_taken(&scratch, 0));
+}
+
+#[test]
+fn a_pipe_whose_writer_is_interrupted_with_the_command_has_not_ended() {
+    let scratch = Scratch::new();
+    let start = |input: &str| {
+        let mut run =
+            Running::start(scratch.cmde("run --state kept -n 1 cat", &[]).stdin(Stdio::piped()));
+        run.child.stdin.as_mut().unwrap().write_all(input.as_bytes()).unwrap();
+        run
+    };
+    let mut run = start("one\n");
+    wait_until("it has read", || run.stdout() == "one\n");
+    let writer = run.child.stdin.take();
+    send_signal(run.child.id(), Signal::SIGTERM);
+    drop(writer);
+    run.end().assert_failed(PAUSED, "the job is saved");
+    let mut run = start("one\ntwo\n");
+    run.child.stdin = None;
+    let ended = run.end();
+    assert!(!ended.stderr.contains("the cluster has 0"), "{ended:?}");
+    assert_eq!((ended.status, &ended.stdout[..]), (Some(0), "one\ntwo\n"));
+}
+
+#[test]
+fn a_dispatcher_that_is_killed_while_the_others_join_is_replaced() {
+    let scratch = Scratch::new();
+    let code = "until [ -e go ]; do sleep 0.02; done; echo done";
+    let run =
+        Running::start(&mut scratch.cmde("run --state kept --executors 8 -n 1 sh -c", &[code]));
+    let children = format!("/proc/{0}/task/{0}/children", run.child.id());
+    let dispatcher = wait_for("a dispatcher that listens", || {
+        let first = std::fs::read_to_string(&children).ok()?.split(' ').next()?.parse().ok();
+        first.filter(|_| scratch.run("status --cluster kept/cluster").status == Some(0))
+    });
+    kill(dispatcher);
+    scratch.go();
+    assert_eq!(run.end().stdout, "done\n");
 }

@@ -8,7 +8,7 @@ use cmde_protocol::output::Revision;
 use cmde_protocol::status::{Event, EventKind};
 
 use crate::fetch;
-use crate::input::{Feed, Input, send_input};
+use crate::input::{Feed, Input, Interruption, send_input};
 use crate::outcome::{Outcome, say};
 use crate::printing::Printing;
 use crate::progress::{self, JobProgress};
@@ -22,7 +22,10 @@ pub struct Following {
     pub tells: fn(EventKind) -> bool,
     /// Earlier events have been told by an earlier command, and are left out unless they bear on the result.
     pub since_ms: u64,
+    /// The same for waits.
+    pub waits_since_ms: u64,
     pub input: Option<Feed>,
+    pub interruption: Option<Interruption>,
     /// Go on until the job ends, and not just to what there is now.
     pub to_the_end: bool,
 }
@@ -30,7 +33,16 @@ pub struct Following {
 impl Following {
     /// Follows a job to its end, with neither output nor input.
     pub fn new(job: JobId, tells: fn(EventKind) -> bool) -> Self {
-        Self { job, printing: None, tells, since_ms: 0, input: None, to_the_end: true }
+        Self {
+            job,
+            printing: None,
+            tells,
+            since_ms: 0,
+            waits_since_ms: 0,
+            input: None,
+            interruption: None,
+            to_the_end: true,
+        }
     }
 
     /// Returns the job's exit status, if it has ended.
@@ -39,7 +51,7 @@ impl Following {
         let (output, input_wanted) = (self.printing.as_ref().map(|_| 0), self.input.map(|_| 0));
         let mut follow =
             Follow { job, output, input_wanted, wait: self.to_the_end, ..Follow::default() };
-        let mut input = Input::new(self.input.unwrap_or_default());
+        let mut input = Input::new(self.input.unwrap_or_default(), self.interruption.clone());
         let shown = self.to_the_end.then(|| JobProgress::begin(client, job));
         // Why the job failed is told last, after the output that led up to it.
         let mut last_words = Vec::new();
@@ -64,8 +76,10 @@ impl Following {
             last_words.extend(update.events.extract_if(.., |event| {
                 matches!(event.kind, EventKind::Failed | EventKind::Cancelled)
             }));
-            update.events.retain(|event| {
-                event.at_ms >= self.since_ms || event.kind == EventKind::ReplayDiffers
+            update.events.retain(|event| match event.kind {
+                EventKind::ReplayDiffers => true,
+                EventKind::Waiting => event.at_ms >= self.waits_since_ms,
+                _ => event.at_ms >= self.since_ms,
             });
             let exit_code = update.exit_code;
             let is_last = exit_code.is_some() || (update.output.is_empty() && !self.to_the_end);

@@ -2,16 +2,36 @@
 
 use std::collections::VecDeque;
 use std::io::{self, IsTerminal, Read};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use cmde_protocol::client::Request;
 use cmde_protocol::limits::FRAGMENT_BYTES;
 use cmde_protocol::{Frame, JobId};
+use rustix::fs::FileType;
 use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
 
 use crate::outcome::{say, usage};
 use crate::{Client, progress};
+
+/// What ends a pipeline signals its processes one by one.
+const SIGNALS_SPREAD: Duration = Duration::from_millis(500);
+
+/// For a job that outlives this command. A pipe also ends when its writer is interrupted along with the
+/// command, and the job must not take that for the end of its input.
+#[derive(Clone, Default)]
+pub struct Interruption(Arc<AtomicBool>);
+
+impl Interruption {
+    pub fn note(&self) {
+        self.0.store(true, Ordering::SeqCst);
+    }
+}
 
 #[derive(Clone, Copy, Default)]
 pub enum Feed {
@@ -57,15 +77,30 @@ pub(crate) struct Input {
     unstored: VecDeque<(u64, Bytes)>,
     next: u64,
     has_ended: bool,
+    interruption: Option<Interruption>,
+    /// When the end of a pipe is believed.
+    sure_at: Option<Instant>,
 }
 
 impl Input {
-    pub fn new(feed: Feed) -> Self {
+    pub fn new(feed: Feed, interruption: Option<Interruption>) -> Self {
         let (next, has_ended) = match feed {
             Feed::After { fragments, has_ended } => (fragments, has_ended),
             Feed::AsItComes | Feed::FromItsStart => (0, false),
         };
-        Self { feed, reader: None, unstored: VecDeque::new(), next, has_ended }
+        let kind = rustix::fs::fstat(io::stdin().as_fd())
+            .map(|stat| FileType::from_raw_mode(stat.st_mode));
+        let interruption =
+            interruption.filter(|_| matches!(kind, Ok(FileType::Fifo | FileType::Socket)));
+        Self {
+            feed,
+            reader: None,
+            unstored: VecDeque::new(),
+            next,
+            has_ended,
+            interruption,
+            sure_at: None,
+        }
     }
 
     /// Whether it has more to give to a job that wants so many fragments.
@@ -81,6 +116,14 @@ impl Input {
     pub async fn read(&mut self) -> (u64, Bytes) {
         let reader = self.reader.get_or_insert_with(|| read_standard_input(self.feed));
         let bytes = reader.recv().await.unwrap_or_default();
+        if let Some(Interruption(has_come)) =
+            self.interruption.as_ref().filter(|_| bytes.is_empty())
+        {
+            sleep_until(*self.sure_at.get_or_insert(Instant::now() + SIGNALS_SPREAD)).await;
+            if has_come.load(Ordering::SeqCst) {
+                return std::future::pending().await;
+            }
+        }
         self.has_ended = bytes.is_empty();
         self.unstored.push_back((self.next, bytes.clone()));
         self.next += 1;

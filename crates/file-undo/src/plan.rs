@@ -104,6 +104,8 @@ pub struct Contents {
     pub is_mapped: bool,
     pub is_linked: bool,
     pub is_removed: bool,
+    /// The intervals that have used it and that no undo has taken back since, by rank and number.
+    users: BTreeSet<(u32, u64)>,
 }
 
 #[derive(Default)]
@@ -142,6 +144,11 @@ impl Plan {
             // bytes must be as they were before.
             let undone_from = Some(interval.header.point.number).filter(|&number| number > first);
             traces.forget_names_and_samples_from(undone_from.unwrap_or(u64::MAX));
+            let is_undone =
+                |&(by, number): &(u32, u64)| by == rank && number >= interval.header.point.number;
+            self.files
+                .values_mut()
+                .for_each(|contents| contents.users.retain(|user| !is_undone(user)));
         }
         for entry in entries.iter().filter(|entry| is_wanted(entry)) {
             self.add_record(interval, &entry.record, *is_whole, aliases);
@@ -211,6 +218,7 @@ impl Plan {
                 // Without handles, a new file may have the id of one that has gone.
                 contents.is_removed &= path.is_none();
                 contents.paths.extend(path.iter().map(PathBuf::from));
+                contents.users.insert((rank, interval.number));
                 if contents.first.is_none_or(|(known, _)| order < known) {
                     (contents.first, contents.modified) = (Some((order, len)), modified);
                 }
@@ -286,9 +294,21 @@ fn lower(lowest: &mut Option<u64>, value: u64) {
 }
 
 impl Contents {
-    /// Before any bytes that are to be taken back.
+    /// Before any bytes that are to be taken back. Another job's undo, or a log's rotation, may have made
+    /// the file shorter since the first record. An append then begins lower than the job's own cuts explain.
     pub fn first_len(&self) -> u64 {
-        self.first.map_or(0, |(_, len)| len).min(self.left_from.unwrap_or(u64::MAX))
+        let starts = self.appends.iter().map(|(.., append)| append.after);
+        let lower = starts.filter(|&start| start < self.truncated().unwrap_or(u64::MAX));
+        lower.chain(self.left_from).fold(self.first.map_or(0, |(_, len)| len), u64::min)
+    }
+
+    pub fn has_only_appends(&self) -> bool {
+        self.wrote.is_empty() && self.cuts.is_empty() && !self.appends.is_empty()
+    }
+
+    /// Whether it has at most been appended to, and an earlier undo has taken that back.
+    pub fn is_settled(&self) -> bool {
+        self.users.is_empty() && self.wrote.is_empty() && self.cuts.is_empty()
     }
 
     /// The shortest that it has been cut to.

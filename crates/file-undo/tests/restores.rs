@@ -515,3 +515,67 @@ fn a_first_log_that_a_loss_of_power_has_blanked_is_harmless_unless_files_had_cha
         assert_eq!(job.tree(), before);
     }
 }
+
+/// Two jobs that append to the first one's `log`.
+fn sharers_of_a_log() -> ([Job; 2], PathBuf) {
+    let jobs = [(); 2].map(|()| Job::new(1, false));
+    let log = jobs[0].work.join("log");
+    (jobs, log)
+}
+
+fn add_line(recorder: &mut Recorder, log: &Path, line: &str) {
+    recorder.record(false, |recorder| append(recorder, log, line.as_bytes())).unwrap();
+}
+
+#[test]
+fn an_append_below_the_first_length_is_taken_back_whole() {
+    for [short, long] in [["AAAA\n", "BBBB\n"], ["AA\n", "BBBBBBBB\n"]] {
+        let ([mut first, mut second], log) = sharers_of_a_log();
+        fs::write(&log, "head\n").unwrap();
+        add_line(&mut first.start(0, Origin::Start), &log, short);
+        add_line(&mut second.start(0, Origin::Start), &log, long);
+        let [mut late, mut early] =
+            [&mut second, &mut first].map(|job| job.start(0, Origin::Start));
+        add_line(&mut late, &log, long);
+        late = second.start(0, Origin::Start);
+        assert_eq!(first.read("log"), "head\n");
+        add_line(&mut early, &log, short);
+        add_line(&mut late, &log, long);
+        assert_eq!(first.read("log"), format!("head\n{short}{long}"));
+    }
+}
+
+#[test]
+fn two_jobs_that_go_back_in_any_order_leave_each_line_once_in_a_log_that_one_has_made() {
+    // Each digit is a step: which job, and whether it goes back or else appends its next line.
+    for mut steps in 0..4u32.pow(6) {
+        let (mut jobs, log) = sharers_of_a_log();
+        let mut replays = jobs.each_mut().map(|job| (job.start(0, Origin::Start), 0));
+        let history = steps;
+        let advance = |(recorder, lines): &mut (Recorder, u32), job| {
+            (*lines < 2).then(|| add_line(recorder, &log, &format!("{job}.{lines}\n")));
+            *lines += 1;
+        };
+        for _ in 0..6 {
+            let job = steps as usize & 1;
+            match steps & 2 {
+                0 => advance(&mut replays[job], job),
+                _ => {
+                    replays[job] = (
+                        jobs[job]
+                            .try_start(0, Origin::Start)
+                            .unwrap_or_else(|halt| panic!("{history:012b}: {halt:?}"))
+                            .0,
+                        0,
+                    )
+                }
+            }
+            steps >>= 2;
+        }
+        [0, 0, 1, 1].into_iter().for_each(|job| advance(&mut replays[job], job));
+        let text = jobs[0].read("log");
+        let mut lines = Vec::from_iter(text.lines());
+        lines.sort();
+        assert_eq!(lines, ["0.0", "0.1", "1.0", "1.1"], "{history:012b}");
+    }
+}

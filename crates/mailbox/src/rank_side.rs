@@ -21,7 +21,7 @@ use cmde_protocol::{IncarnationNumber, Rank};
 
 use crate::mapping::Mapping;
 use crate::node_segment::{Bell, Layout, Seat, seat_from_word};
-use crate::rank_segment::{self, MAGIC, OUTBOX_BYTES, Phase, RankSegment};
+use crate::rank_segment::{self, MAGIC, Phase, RankSegment};
 use crate::ring_buffer::{Corrupt, Reader, Writer};
 use crate::shm_queues::ShmQueues;
 use crate::socket::{self, Socket, Wire};
@@ -294,10 +294,12 @@ impl RankMailbox {
         if !are_used {
             spin::give_way_sooner();
         }
+        // What waits in the outbox reaches its receivers even after they are found to be crowded.
+        let allowance = self.unexpected_budget_bytes() as usize;
         self.queues = Some(Queues {
             attempt: self.header().attempt.load(Relaxed),
             incarnation,
-            outbox: Writer::new(self.rank_segment.outbox()),
+            outbox: Writer::new(self.rank_segment.outbox()).allowing(allowance),
             inbox: Reader::new(self.rank_segment.inbox()),
             shm: ShmQueues::new(node_segment, place, (self.rank(), incarnation), are_used),
             nudges: 0,
@@ -369,7 +371,7 @@ impl RankMailbox {
 
     #[inline(always)]
     fn ring_if_filling(&mut self) {
-        if self.queues().outbox.holds_more_than(OUTBOX_BYTES / 4) {
+        if self.queues().outbox.is_filled_over(4) {
             self.ring_doorbell();
         }
     }
@@ -712,7 +714,7 @@ impl RankSide for RankMailbox {
     #[inline(always)]
     fn post(&mut self, outbound: &Outbound) -> bool {
         let pushed = outbox::push(&mut self.queues().outbox, outbound);
-        if outbound.is_urgent() {
+        if outbound.is_urgent() || has_parked_many(outbound) {
             self.ring_doorbell()
         } else {
             self.ring_if_filling()
@@ -742,7 +744,7 @@ impl RankSide for RankMailbox {
         self.ring_doorbell();
         self.sleep_unless(|mailbox| {
             flag::raise(&mailbox.rank_segment.flags().outbox_was_full);
-            !mailbox.queues().outbox.holds_more_than(OUTBOX_BYTES / 2)
+            !mailbox.queues().outbox.is_filled_over(2)
         });
     }
 
@@ -788,4 +790,11 @@ impl RankSide for RankMailbox {
     fn note_arrival_by_path(&mut self) {
         self.queues().note_direct_arrival();
     }
+}
+
+/// The executor must soon hear of a flood, or it would go on until the next tick.
+#[inline(always)]
+fn has_parked_many(outbound: &Outbound) -> bool {
+    const MANY: u64 = 1024;
+    matches!(outbound, Outbound::Parked(_, fragments) if fragments.start / MANY != fragments.end / MANY)
 }

@@ -117,13 +117,25 @@ pub struct Writer {
     /// A copy of the reader's cursor. It is refreshed only when the ring seems full, since the
     /// reader owns that cache line.
     read: u64,
+    /// No record is added while more than this waits.
+    allowance: usize,
 }
 
 impl Writer {
     pub fn new(ring: RingBuffer) -> Self {
         let (written, read) =
             (ring.written().load(Ordering::Acquire), ring.read().load(Ordering::Acquire));
-        Self { ring, written, read }
+        Self { allowance: ring.capacity, ring, written, read }
+    }
+
+    pub fn allowing(self, bytes: usize) -> Self {
+        Self { allowance: self.allowance.min(bytes), ..self }
+    }
+
+    /// Whether more than one in so many `parts` of the allowance is waiting to be read.
+    #[inline(always)]
+    pub fn is_filled_over(&mut self, parts: usize) -> bool {
+        self.holds_more_than(self.allowance / parts)
     }
 
     /// Whether more than `bytes` are waiting to be read.
@@ -152,7 +164,8 @@ impl Writer {
     pub fn has_room(&mut self, len: usize) -> bool {
         let footprint = self.ring.footprint(len);
         assert!(footprint <= self.ring.capacity / 2, "a record is too large for its ring");
-        !self.holds_more_than(self.ring.capacity - self.padding_before(len) - footprint)
+        let others = self.ring.capacity - self.padding_before(len) - footprint;
+        !self.holds_more_than(others.min(self.allowance))
     }
 
     /// Whether most of what lies before `offset` would still be free after a record at the start. The

@@ -95,4 +95,6 @@ pub enum Exit {
     Unfinalized,
     /// Ended on the dispatcher's order.
     Stopped,
+    /// Why its executor cannot let it count, whatever the program did.
+    GivenUp(String),
 }

@@ -255,8 +255,10 @@ impl RankMachine {
     /// The rank has ended and its pipes are drained, but its files cannot be delivered. What it has
     /// printed still can.
     pub fn handle_undelivered(&mut self, reason: String, now_ms: u64) {
-        self.tell(RankReport::Warning(reason.clone()));
+        // A job that is being stopped has its reason already.
+        self.stop_ordered.then(|| self.tell(RankReport::Warning(reason.clone())));
         self.handle_output(Stream::Stderr, format!("cmde: {reason}\n").as_bytes(), now_ms);
+        self.undelivered = Some(reason);
         let exit = cmde_snapshot::Exit::Code(exit_status::GAVE_UP);
         self.handle_death(Death { exit, phase: Phase::Finalized, consumed: Vec::new() }, now_ms);
     }
@@ -343,6 +345,7 @@ impl RankMachine {
     }
 
     fn report_exit(&mut self, exit: Exit, finalized: bool, is_outlived: bool) {
+        let exit = self.undelivered.take().map_or(exit, Exit::GivenUp);
         let (usage, output) = (self.usage, self.output.positions());
         self.send_record(&Record::Exit { exit, finalized, is_outlived, usage, output });
         self.stage = Stage::Reported;

@@ -15,18 +15,30 @@ pub struct Incoming {
     /// Runs, and whether each used up the channel's credit.
     queue: VecDeque<(Bytes, bool)>,
     queued_bytes: usize,
+    queued_fragments: u64,
     credit_owed: u64,
     /// The end of each unanswered fetch, by the fragment that it needs next.
     fetches: BTreeMap<(Source, u64), u64>,
 }
 
+fn count_fragments(blocks: &[u8]) -> u64 {
+    fragment::blocks(blocks)
+        .map(|(header, _)| fragment::end_of(&header).next.wrapping_sub(header.seq))
+        .sum()
+}
+
 impl Incoming {
+    pub fn fragments(&self) -> u64 {
+        self.queued_fragments
+    }
     pub fn bytes(&self) -> usize {
         self.queued_bytes
     }
 
     pub fn check_invariants(&self) {
         assert_eq!(self.queue.iter().map(|(run, _)| run.len()).sum::<usize>(), self.queued_bytes);
+        let fragments = self.queue.iter().map(|(run, _)| count_fragments(run));
+        assert_eq!(fragments.sum::<u64>(), self.queued_fragments);
         assert!(self.credit_owed < WINDOW_BYTES / 4, "credit is held back");
     }
 
@@ -59,6 +71,7 @@ impl Incoming {
 
     pub fn push(&mut self, fragments: Bytes, is_charged: bool) {
         self.queued_bytes += fragments.len();
+        self.queued_fragments += count_fragments(&fragments);
         self.queue.push_back((fragments, is_charged));
     }
 
@@ -82,6 +95,7 @@ impl Incoming {
             }));
             // Bytes that are no fragment would block the queue for ever.
             let taken = if offset == 0 { run.len() } else { taken };
+            self.queued_fragments -= count_fragments(&run[..taken]);
             run.advance(taken);
             let (charged, is_done) = (*charged, run.is_empty());
             self.queued_bytes -= taken;

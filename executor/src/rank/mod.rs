@@ -106,6 +106,8 @@ pub struct RankMachine {
     has_stalled: bool,
     /// What the process had used by its end.
     usage: Usage,
+    /// Why the rank counts as failed, if that is not its program's doing.
+    undelivered: Option<String>,
     /// Set if the rank began with messages to replay: whether it has told of their end.
     has_replayed: Option<bool>,
     /// The dispatcher has found, at a cut of all ranks, that none had consumed more than was sent.
@@ -153,6 +155,7 @@ impl RankMachine {
             stalled: None,
             has_stalled: false,
             usage: Usage::default(),
+            undelivered: None,
             has_replayed: None,
             has_passed_a_savepoint: false,
             stop_ordered: false,
@@ -319,7 +322,8 @@ impl RankMachine {
         if self.is_running() {
             let consumed = consumed.iter().map(|(rank, mark)| (Source::Rank(*rank), mark.next));
             self.actions.request(RequestBody::Subscribe(consumed.collect()));
-            self.parked.tell_afresh(self.start.spec.log_quota_bytes, &mut self.actions);
+            self.parked.tell_afresh(&mut self.actions);
+            self.review_crowding();
         }
     }
 
@@ -468,7 +472,7 @@ impl RankMachine {
             }
         }
         self.sent.finish(batch, (&mut self.determinants, &mut self.outgoing, &mut self.actions));
-        self.parked.tell_of_crowding(self.start.spec.log_quota_bytes, &mut self.actions);
+        self.review_crowding();
         closed_paths.into_iter().for_each(|(serial, reach)| self.handle_path_closed(serial, reach));
         Ok(())
     }
@@ -558,6 +562,15 @@ impl RankMachine {
     /// Passes blocks of fragments to `deliver`, which returns how many bytes of them it took.
     pub fn deliver(&mut self, deliver: impl FnMut(&mut dyn Iterator<Item = &[u8]>) -> usize) {
         self.incoming.deliver(deliver, &mut self.actions);
+        self.review_crowding();
+    }
+
+    fn review_crowding(&mut self) {
+        if self.is_running() {
+            let (incoming, quota_bytes) =
+                (self.incoming.fragments(), self.start.spec.log_quota_bytes);
+            self.parked.tell_of_crowding(incoming, quota_bytes, &mut self.actions);
+        }
     }
 
     fn takes_input(&self) -> bool {

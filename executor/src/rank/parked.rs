@@ -46,18 +46,19 @@ impl Parked {
         all.flat_map(|(rank, set)| set.iter().map(|fragments| (*rank, fragments.clone()))).collect()
     }
 
-    /// Crowding ends a quarter below where it begins, so that not each receive changes it.
-    pub fn tell_of_crowding(&mut self, quota_bytes: u64, actions: &mut Actions) {
+    /// Those that are `incoming` may all be parked too. Crowding ends a quarter below where it begins,
+    /// so that not each receive changes it.
+    pub fn tell_of_crowding(&mut self, incoming: u64, quota_bytes: u64, actions: &mut Actions) {
         let most = quota_bytes / ENVELOPE_BYTES;
-        let is_crowded = self.fragments > if self.is_crowded { most - most / 4 } else { most };
+        let is_crowded = self.fragments.saturating_add(incoming)
+            > if self.is_crowded { most - most / 4 } else { most };
         if std::mem::replace(&mut self.is_crowded, is_crowded) != is_crowded {
             actions.request(RequestBody::Crowded(is_crowded));
         }
     }
 
     /// For a channel that takes the rank for a new reader.
-    pub fn tell_afresh(&mut self, quota_bytes: u64, actions: &mut Actions) {
+    pub fn tell_afresh(&self, actions: &mut Actions) {
         self.is_crowded.then(|| actions.request(RequestBody::Crowded(true)));
-        self.tell_of_crowding(quota_bytes, actions);
     }
 }

@@ -189,7 +189,11 @@ impl Cluster {
             }
         };
         loop {
-            let mut joined = client.components().await?;
+            // The client waits for a dispatcher that has been killed, so that must be replaced meanwhile.
+            let mut joined = tokio::select! {
+                joined = client.components() => joined?,
+                failure = self.tend_until(deadline, started) => return failure.map(|never| match never {}),
+            };
             joined.retain(|component| {
                 component.state == ComponentState::Up
                     && started.iter().any(|one| one.child.id() == Some(component.pid))
@@ -197,11 +201,26 @@ impl Cluster {
             if joined.len() >= started.len() {
                 return Ok((client, joined));
             }
-            if Instant::now() > deadline {
-                let directory = self.directory.display();
-                bail!("not all components have joined: see the logs in {directory}");
-            }
+            self.check_deadline(deadline)?;
             self.pause_unless_failed(started).await?;
+        }
+    }
+
+    fn check_deadline(&self, deadline: Instant) -> Result<()> {
+        if Instant::now() > deadline {
+            bail!("not all components have joined: see the logs in {}", self.directory.display());
+        }
+        Ok(())
+    }
+
+    async fn tend_until(
+        &self,
+        deadline: Instant,
+        started: &mut [Started],
+    ) -> Result<std::convert::Infallible> {
+        loop {
+            self.pause_unless_failed(started).await?;
+            self.check_deadline(deadline)?;
         }
     }
 

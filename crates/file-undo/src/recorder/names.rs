@@ -12,7 +12,8 @@ use crate::{Aspect, Found, Halt, Kind};
 impl Recorder {
     /// Returns what is under the name.
     pub(super) fn change_name(&mut self, path: &Path) -> Result<Option<Found>, Halt> {
-        if self.leftovers.is_absent(&self.uses.claims, path)? {
+        // Another job's undo may have removed what this one's had to leave.
+        if self.leftovers.is_absent(&self.uses.claims, path)? && Found::at(path)?.is_some() {
             return Err(occupied(path));
         }
         let (changes, log, uses) = self.parts();

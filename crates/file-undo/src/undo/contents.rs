@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use nix::errno::Errno;
@@ -40,6 +40,8 @@ pub struct Judged<'a> {
 pub struct Undone {
     /// Others have written to it, or may be about to.
     pub stays: bool,
+    /// It is a log that the job has made, and has been cut to nothing.
+    pub is_emptied: bool,
     /// By rank.
     pub left: BTreeMap<u32, LeftFile>,
 }
@@ -53,6 +55,16 @@ fn open(path: &Path, writes: bool) -> io::Result<File> {
         let opened = open();
         fs::set_permissions(path, permissions).and(opened)
     })
+}
+
+/// Another job may have begun to append to an emptied log. Returns false if so.
+pub fn remove_if_unused(path: &Path, is_in_use: bool) -> io::Result<bool> {
+    let file = open(path, false)?;
+    let lease = Lease::take(&file, false);
+    let has_writers =
+        !is_in_use && matches!(lease, Err(Errno::EAGAIN)) && !system::is_remote(&file);
+    let is_unused = !has_writers && file.metadata()?.len() == 0;
+    is_unused.then(|| fs::remove_file(path)).transpose().map(|_| is_unused)
 }
 
 fn common(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
@@ -215,7 +227,10 @@ impl<'a> Judged<'a> {
         };
         let only_appends = self.wrote.is_empty() && self.contents.truncated().is_none();
         let is_contested = self.foreign_end.is_some() || (has_writers && only_appends);
-        if self.is_new && !is_contested {
+        // Others may append to a log at any moment, so its name goes only after its bytes.
+        let is_a_log =
+            self.contents.has_only_appends() && !must_go_back && fs::metadata(path)?.nlink() == 1;
+        if self.is_new && !is_contested && !is_a_log {
             return Ok(Undone::default());
         }
         let file = open(path, true)?;
@@ -228,7 +243,8 @@ impl<'a> Judged<'a> {
         let len = match may_cut {
             _ if now < self.cut().start => now,
             true => floor,
-            false => now.max(floor),
+            // Another job's undo may have taken its bytes away since they were judged.
+            false => now.max(self.first_len),
         };
         if len != now {
             file.set_len(len)?;
@@ -244,8 +260,8 @@ impl<'a> Judged<'a> {
                 }
             }
         }
-        let mut undone =
-            Undone { stays: is_contested || len > self.first_len, ..Undone::default() };
+        let (stays, is_emptied) = (is_contested || len > self.first_len, self.is_new && len == 0);
+        let mut undone = Undone { stays, is_emptied, ..Undone::default() };
         for (rank, wrote) in &self.contents.wrote {
             let blanks = wrote.iter().map(|range| common(range, &(self.first_len..len)));
             for blank in blanks.filter(|blank| !blank.is_empty()) {

@@ -87,6 +87,8 @@ impl<'a> Undo<'a> {
             let lasting = contents.paths.iter().find(|path| !is_replaced(path));
             let wanted = named.get(&id).map(|paths| paths[0]).or(lasting.map(PathBuf::as_path));
             match (whereabouts.any(), wanted) {
+                // The job that had made it may have gone back too.
+                (None, _) if contents.is_settled() && !named.contains_key(&id) => {}
                 (_, Some(path))
                     if whereabouts.any().is_none() || (is_new && whereabouts.names.is_empty()) =>
                 {
@@ -110,7 +112,8 @@ impl<'a> Undo<'a> {
             }
         }
 
-        let (mut left, mut staying) = (Left::default(), BTreeSet::new());
+        let (mut left, mut staying, mut emptied) =
+            (Left::default(), BTreeSet::new(), BTreeSet::new());
         for (&id, judged) in &judged {
             let Some(path) = files[&id].any() else { continue };
             let may_stay = !named.contains_key(&id)
@@ -119,6 +122,7 @@ impl<'a> Undo<'a> {
                 });
             let undone = judged.undo(path, self.is_in_use, !may_stay).map_err(failed(path))?;
             staying.extend(undone.stays.then_some(id));
+            emptied.extend(undone.is_emptied.then_some(id));
             let name = named.get(&id).map_or(&**path, |paths| paths[0]);
             for (rank, mut file) in undone.left {
                 file.path = name.into();
@@ -135,7 +139,7 @@ impl<'a> Undo<'a> {
         }
         for (path, name) in self.plan.names.iter().rev() {
             if !strangers.contains(&**path)
-                && !self.clear(path, &name.was, &staying).map_err(failed(path))?
+                && !self.clear(path, &name.was, [&staying, &emptied]).map_err(failed(path))?
             {
                 match name.was {
                     Was::Absent => _ = left.names.insert(path.into(), 0),
@@ -298,7 +302,12 @@ impl<'a> Undo<'a> {
     }
 
     /// Removes what is in the way. Returns false for what has to stay.
-    fn clear(&self, path: &Path, was: &Was, staying: &BTreeSet<FileId>) -> io::Result<bool> {
+    fn clear(
+        &self,
+        path: &Path,
+        was: &Was,
+        [staying, emptied]: [&BTreeSet<FileId>; 2],
+    ) -> io::Result<bool> {
         let Some(found) = Found::in_place(path)? else { return Ok(true) };
         let open_parent = || path.parent().map_or(Ok(()), |parent| self.open_up(parent));
         match (was, found.kind) {
@@ -312,6 +321,9 @@ impl<'a> Undo<'a> {
             }
             (Was::Absent, Kind::File(id)) if staying.contains(&self.aliases.newest(id)) => {
                 Ok(false)
+            }
+            (Was::Absent, Kind::File(id)) if emptied.contains(&self.aliases.newest(id)) => {
+                open_parent().and_then(|()| contents::remove_if_unused(path, self.is_in_use))
             }
             (Was::File { id, .. }, Kind::File(now))
                 if self.aliases.newest(now) == self.aliases.newest(*id) =>
