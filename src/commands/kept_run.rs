@@ -111,7 +111,7 @@ impl KeptRun {
         };
         let (spec, savepoints) = (client.spec(JOB).await?, client.job(JOB).await?.savepoints);
         let (mut watcher, mut halt, signals) =
-            (client.another().await?, client.another().await?, client.links());
+            (client.another_in_time().await?, client.another_in_time().await?, client.links());
         let following = Following {
             printing: Some(printing.clone()),
             input: Some(input),

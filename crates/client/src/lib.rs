@@ -84,6 +84,10 @@ impl Client {
     async fn link_to(network: Network, dispatcher: Address) -> Result<Self> {
         let mut hub = Hub::new(network.clone(), None);
         let link = hub.connect(dispatcher.clone(), Role::Dispatcher).await?;
+        Self::over(hub, link, network, dispatcher).await
+    }
+
+    async fn over(hub: Hub, link: LinkId, network: Network, dispatcher: Address) -> Result<Self> {
         let mut client = Self {
             hub,
             network,
@@ -103,6 +107,13 @@ impl Client {
     /// Opens a second link, for requests while this link waits for an answer.
     pub fn another(&self) -> impl Future<Output = Result<Self>> + use<> {
         Self::link_to(self.network.clone(), self.dispatcher.clone())
+    }
+
+    /// As [`Self::another`], but waits for a dispatcher that is away.
+    pub async fn another_in_time(&self) -> Result<Self> {
+        let mut hub = Hub::new(self.network.clone(), None);
+        let link = hub.dial(self.dispatcher.clone(), Role::Dispatcher);
+        Self::over(hub, link, self.network.clone(), self.dispatcher.clone()).await
     }
 
     /// Opens a link at each call.

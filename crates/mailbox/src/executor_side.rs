@@ -215,7 +215,7 @@ impl Mailbox {
             incarnation: settings.incarnation.number,
             ranks: settings.ranks,
             outbox: Reader::new(rank_segment.outbox()),
-            inbox: Writer::new(rank_segment.inbox()),
+            inbox: Writer::new(rank_segment.inbox()).allowing(inbox_allowance(settings)),
             queue_segment: node_segment.queues.clone(),
             gate: Gate { rank_segment, node_segment: node_segment.layout.clone(), place, courier },
         };
@@ -449,4 +449,10 @@ impl Drop for Mailbox {
 fn carried(rank_segment: &RankSegment) -> [&AtomicU32; 5] {
     let ByRank { programs, phase, abort_code, replaying, has_killed, .. } = rank_segment.by_rank();
     [programs, phase, abort_code, replaying, has_killed]
+}
+
+/// What waits in the inbox escapes the count of envelopes, and a bundled message takes only a few bytes there.
+fn inbox_allowance(settings: &Settings) -> usize {
+    const LEAST_BYTES: usize = 128 << 10;
+    LEAST_BYTES.max(settings.unexpected_budget_bytes as usize / 8)
 }

@@ -714,7 +714,7 @@ impl RankSide for RankMailbox {
     #[inline(always)]
     fn post(&mut self, outbound: &Outbound) -> bool {
         let pushed = outbox::push(&mut self.queues().outbox, outbound);
-        if outbound.is_urgent() || has_parked_many(outbound) {
+        if outbound.is_urgent() {
             self.ring_doorbell()
         } else {
             self.ring_if_filling()
@@ -790,11 +790,4 @@ impl RankSide for RankMailbox {
     fn note_arrival_by_path(&mut self) {
         self.queues().note_direct_arrival();
     }
-}
-
-/// The executor must soon hear of a flood, or it would go on until the next tick.
-#[inline(always)]
-fn has_parked_many(outbound: &Outbound) -> bool {
-    const MANY: u64 = 1024;
-    matches!(outbound, Outbound::Parked(_, fragments) if fragments.start / MANY != fragments.end / MANY)
 }

@@ -69,7 +69,7 @@ fn mailboxes<const N: usize>() -> [(Mailbox, RankMailbox); N] {
             hard_clocks: false,
             ignores_divergence: false,
             never_replays: false,
-            unexpected_budget_bytes: OUTBOX_BYTES as u64,
+            unexpected_budget_bytes: 1 << 30,
             ranks: 2,
             world: Default::default(),
         };
