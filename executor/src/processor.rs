@@ -3,18 +3,22 @@
 use cmde_protocol::cpu::Features;
 
 /// Those that glibc chooses its functions by, under our names and its own.
-const GLIBC: [(&str, &str); 17] = [
+const GLIBC: [(&str, &str); 20] = [
     ("ssse3", "SSSE3"),
     ("sse4.1", "SSE4_1"),
     ("sse4.2", "SSE4_2"),
     ("avx", "AVX"),
+    // `memcpy` is chosen by this alone.
+    ("avx", "AVX_Fast_Unaligned_Load"),
     ("avx2", "AVX2"),
+    ("bmi1", "BMI1"),
     ("bmi2", "BMI2"),
     ("fma", "FMA"),
     ("fma4", "FMA4"),
     ("lzcnt", "LZCNT"),
     ("movbe", "MOVBE"),
     ("rtm", "RTM"),
+    ("xsave", "XSAVE"),
     ("xsavec", "XSAVEC"),
     ("avx512f", "AVX512F"),
     ("avx512bw", "AVX512BW"),
