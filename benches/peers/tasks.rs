@@ -7,12 +7,14 @@ use crate::support::{Cluster, Scratch};
 const ROUNDS: usize = 5;
 const TASKS: u32 = 3_000;
 const SUBMISSIONS: u32 = 2_000;
+/// Cargo sets it to its own directories, which every program's loader would search.
+const CARGOS: &str = "LD_LIBRARY_PATH";
 
 /// The seconds that `command` takes, run `count` times and so many `at_once`.
 fn repeated(scratch: &Scratch, count: u32, at_once: u32, command: &[&str]) -> f64 {
     let script = format!(r#"seq {count} | xargs -P{at_once} -I@ "$@""#);
     let mut shell = scratch.command("sh", &[&["-c", &script, "sh"], command].concat());
-    shell.env("CMDE_CLUSTER", "cluster");
+    shell.env("CMDE_CLUSTER", "cluster").env_remove(CARGOS);
     finish(shell).1
 }
 
@@ -28,7 +30,10 @@ pub fn throughput(_: &Bench) {
             return repeated(&scratch, TASKS, 2, &["/bin/true"]);
         }
         let cluster = Cluster::start(&scratch, "--executors 1 --slots 2");
-        finish(cluster.command(&format!("submit --wait --array 1-{TASKS} /bin/true"), &[])).1
+        let mut submit =
+            cluster.command(&format!("submit --wait --array 1-{TASKS} /bin/true"), &[]);
+        submit.env_remove(CARGOS);
+        finish(submit).1
     });
     row(&format!("{TASKS} empty tasks on two slots, s"), &own, "`xargs -P2`", &theirs);
 

@@ -5,6 +5,7 @@ mod migration;
 mod output;
 mod recent;
 mod room;
+mod salvage;
 mod segments;
 mod staging;
 mod timeline;
@@ -87,6 +88,16 @@ fn choose_journal(connection: &Connection, path: &Path) -> Result<()> {
     Ok(connection.pragma_update(None, "journal_mode", mode)?)
 }
 
+fn create(connection: &mut Connection, path: &Path) -> Result<()> {
+    connection.pragma_update(None, "auto_vacuum", room::INCREMENTAL)?;
+    choose_journal(connection, path)?;
+    let transaction = connection.transaction()?;
+    transaction.execute_batch(&[SCHEMA, output::EXTENTS].concat())?;
+    transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
+    transaction.pragma_update(None, "user_version", VERSION)?;
+    Ok(transaction.commit()?)
+}
+
 impl Database {
     /// Opens the state for its dispatcher.
     pub fn take_over(path: &Path, sync: bool) -> Result<Self> {
@@ -126,13 +137,7 @@ impl Database {
         match (header("application_id")?, header("user_version")?) {
             (0, 0) => {
                 segments.set_aside()?;
-                connection.pragma_update(None, "auto_vacuum", room::INCREMENTAL)?;
-                choose_journal(&connection, path)?;
-                let transaction = connection.transaction()?;
-                transaction.execute_batch(&[SCHEMA, output::EXTENTS].concat())?;
-                transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
-                transaction.pragma_update(None, "user_version", VERSION)?;
-                transaction.commit()?;
+                create(&mut connection, path)?;
             }
             (APPLICATION_ID, 1) => {
                 let transaction = connection.transaction()?;

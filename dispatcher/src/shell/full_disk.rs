@@ -11,7 +11,7 @@ use cmde_transport::Event;
 use tokio::time::Instant;
 
 use super::Shell;
-use crate::database::may_pass;
+use crate::database::{is_damage, may_pass};
 use crate::machine::{Change, Dispatcher, Send};
 use crate::requests;
 
@@ -27,12 +27,17 @@ impl Shell {
         mut untold: Vec<LinkId>,
     ) -> Result<()> {
         // The machine itself is ahead of the disk, and must not tell what may yet be lost.
-        let (mut has_warned, mut stored) = (false, None);
+        let (mut has_warned, mut has_salvaged, mut stored) = (false, false, None);
         loop {
             let notice = match self.database.apply(changes) {
                 Err(error) if may_pass(&error) => format!(
                     "the dispatcher cannot write its state: {error}; ranks run on, and it goes on when there is room on its disk"
                 ),
+                Err(error) if is_damage(&error) && !std::mem::replace(&mut has_salvaged, true) => {
+                    tracing::warn!("saving what can be read of jobs' output: {error}");
+                    self.database.salvage_output()?;
+                    continue;
+                }
                 outcome => return outcome,
             };
             if !std::mem::replace(&mut has_warned, true) {

@@ -1,0 +1,145 @@
+//! Damage to the pages of one job's output may keep all new output out of the table. The state is then
+//! written anew, with the rows of output that can be read.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use rusqlite::backup::{Backup, StepResult};
+use rusqlite::{Connection, Row, params};
+
+use super::{Database, create, is_damage};
+use crate::records::JobRecord;
+
+/// An empty text's is zero, so a request for a row with this one fails.
+const WRONG_CHECKSUM: u32 = 1;
+
+const ROWS: &str = "SELECT * FROM old.output WHERE job = ?1 ORDER BY end";
+
+/// What can be read of one job's output.
+struct Remains {
+    job: i64,
+    rows: u64,
+    /// The first and the last offset of what cannot.
+    lost: Option<[u64; 2]>,
+}
+
+impl Database {
+    pub fn salvage_output(&mut self) -> Result<()> {
+        let path = self.connection.path().context("the state has no file")?.to_owned();
+        let directory = Path::new(&path).with_file_name(".");
+        let file = tempfile::Builder::new().prefix(".cmde-").tempfile_in(directory)?;
+        let mut draft = Connection::open(&file)?;
+        create(&mut draft, file.path())?;
+        let names = "SELECT name FROM sqlite_schema WHERE type = 'table' AND name != 'output'";
+        let others = draft
+            .prepare(names)?
+            .query_map([], |row| row.get(0))?
+            .collect::<Result<Vec<String>, _>>()?;
+        draft.execute("ATTACH ? AS old", [&path])?;
+        // A transaction that has met damage may write no more, so the survey comes first.
+        let all = survey(&draft)?;
+        let transaction = draft.transaction()?;
+        for table in others {
+            transaction
+                .execute(&format!("INSERT INTO main.{table} SELECT * FROM old.{table}"), [])?;
+        }
+        let copy = format!("INSERT INTO main.output {ROWS} LIMIT ?2");
+        let mark = "REPLACE INTO main.output VALUES (?, ?, 0, x'', NULL, NULL, NULL, ?)";
+        for Remains { job, rows, lost } in all {
+            transaction.prepare_cached(&copy)?.execute(params![job, rows])?;
+            for end in lost.into_iter().flatten() {
+                transaction.execute(mark, params![job, end, WRONG_CHECKSUM])?;
+            }
+        }
+        transaction.commit()?;
+        draft.execute("DETACH old", [])?;
+        // This is one transaction, so a crash leaves the old state or the new.
+        let outcome = Backup::new(&draft, &mut self.connection)?.step(-1)?;
+        ensure!(outcome == StepResult::Done, "the state is damaged, and in use by another program");
+        Ok(())
+    }
+}
+
+fn survey(connection: &Connection) -> Result<Vec<Remains>> {
+    let mut jobs = connection.prepare("SELECT job, record FROM old.jobs")?;
+    let remains = |row: &Row| {
+        let (job, record) =
+            (row.get(0)?, serde_json::from_str::<JobRecord>(&row.get::<_, String>(1)?)?);
+        let (mut rows, mut reached, end) = (0, 0, record.output.end.offset);
+        let mut read = || -> Result<()> {
+            for end in connection.prepare_cached(ROWS)?.query_map([job], |row| row.get("end"))? {
+                (reached, rows) = (end?, rows + 1);
+            }
+            Ok(())
+        };
+        match read() {
+            Err(error) if !is_damage(&error) => Err(error),
+            outcome => {
+                let lost = (outcome.is_err() && reached < end).then_some([reached + 1, end]);
+                Ok(Remains { job, rows, lost })
+            }
+        }
+    };
+    jobs.query_and_then([], remains)?.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use cmde_protocol::JobId;
+    use cmde_protocol::terminal::Stream;
+
+    use super::*;
+    use crate::machine::Change;
+
+    #[test]
+    fn new_output_is_stored_whichever_page_of_the_old_is_zeros() {
+        const LEN: u64 = 1500;
+        let print = |job, row: u64| Change::Output {
+            job: JobId::new(job),
+            offset: row * LEN,
+            stream: Stream::Stdout,
+            text: vec![job as u8; LEN as usize].into(),
+        };
+        let directory = tempfile::tempdir().unwrap();
+        let [whole, path] = ["whole.db", "state.db"].map(|name| directory.path().join(name));
+        let mut database = Database::open(&whole, false).unwrap();
+        for job in 1..=3 {
+            let mut record = JobRecord::default();
+            (record.id, record.output.end.offset) = (JobId::new(job), 4 * LEN);
+            let rows = (0..4).map(|row| print(job, row));
+            database.apply(&Vec::from_iter(rows.chain([Change::Job(record.into())]))).unwrap();
+        }
+        let query = "SELECT pageno FROM dbstat WHERE name LIKE '%output%'";
+        let mut statement = database.connection.prepare(query).unwrap();
+        let pages =
+            Vec::from_iter(statement.query_map([], |row| row.get::<_, u64>(0)).unwrap().flatten());
+        drop(statement);
+        drop(database);
+        let mut readable = Vec::new();
+        for page in pages {
+            std::fs::copy(&whole, &path).unwrap();
+            let file = std::fs::File::options().write(true).open(&path).unwrap();
+            file.write_all_at(&[0; 4096], (page - 1) * 4096).unwrap();
+            let mut database = Database::open(&path, false).unwrap();
+            database.salvage_output().unwrap();
+            database.apply(&[print(4, 0)]).unwrap();
+            let read = |job, start| {
+                database.output(JobId::new(job), start..4 * LEN, 0..0, usize::MAX).ok()
+            };
+            let length = |job, start| {
+                Some(read(job, start)?.0.iter().map(|(_, text)| text.len() as u64).sum::<u64>())
+            };
+            for (job, start) in (1..=3).flat_map(|job| [(job, 0), (job, 3 * LEN)]) {
+                assert!(length(job, start).is_none_or(|len| len == 4 * LEN - start), "page {page}");
+            }
+            readable.push((1..=3).filter_map(|job| read(job, 0)).count());
+            let check = database
+                .connection
+                .pragma_query_value(None, "integrity_check", |row| row.get::<_, String>(0));
+            assert_eq!(check.unwrap(), "ok");
+        }
+        assert!(readable.contains(&2) && readable.contains(&0), "{readable:?}");
+    }
+}
