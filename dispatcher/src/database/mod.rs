@@ -298,7 +298,25 @@ impl Database {
         hidden: Range<u64>,
         enough_bytes: usize,
     ) -> Result<(Vec<(Stream, Bytes)>, u64), LostOutput> {
-        self.output.read(&self.connection, job, offsets, hidden, enough_bytes)
+        let start = offsets.start;
+        let (texts, reached) =
+            self.output.read(&self.connection, job, offsets, hidden, enough_bytes)?;
+        let bytes: usize = texts.iter().map(|(_, text)| text.len()).sum();
+        let missing = reached.saturating_sub(start + bytes as u64);
+        // Rows can vanish from a damaged page with no error.
+        if missing > 0 && self.dropped_output(job, start).is_some_and(|dropped| dropped < missing) {
+            return Err(LostOutput::of_rows());
+        }
+        Ok((texts, reached))
+    }
+
+    /// At most how many of a job's offsets from `start` on have been withdrawn or dropped.
+    fn dropped_output(&self, job: JobId, start: u64) -> Option<u64> {
+        let kept = |id| self.record(id).ok()?.filter(|record| !record.is_purged);
+        let output =
+            kept(job).filter(|_| job.array().is_none_or(|array| kept(array).is_some()))?.output;
+        let withdrawn = output.end.offset.saturating_sub(output.end.lengths.iter().sum());
+        Some(withdrawn + output.start.offset.saturating_sub(start))
     }
 
     pub fn check_output(&self, job: JobId) -> Result<(), LostOutput> {

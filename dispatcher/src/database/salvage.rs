@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use rusqlite::backup::{Backup, StepResult};
 use rusqlite::{Connection, Row, params};
 
-use super::{Database, create, is_damage};
+use super::{Database, create, may_pass};
 use crate::records::JobRecord;
 
 /// An empty text's is zero, so a request for a row with this one fails.
@@ -38,12 +38,20 @@ impl Database {
         draft.execute("ATTACH ? AS old", [&path])?;
         // A transaction that has met damage may write no more, so the survey comes first.
         let all = survey(&draft)?;
+        // Timelines are only for show, so they need not be whole.
+        let mut timelines = draft.prepare("SELECT * FROM old.moments")?;
+        let moments = timelines.query_map([], |_| Ok(()))?.map_while(Result::ok).count() as i64;
+        drop(timelines);
         let transaction = draft.transaction()?;
         for table in others {
-            transaction
-                .execute(&format!("INSERT INTO main.{table} SELECT * FROM old.{table}"), [])?;
+            let (verb, most) =
+                if table == "moments" { ("INSERT OR IGNORE", moments) } else { ("INSERT", -1) };
+            transaction.execute(
+                &format!("{verb} INTO main.{table} SELECT * FROM old.{table} LIMIT ?"),
+                [most],
+            )?;
         }
-        let copy = format!("INSERT INTO main.output {ROWS} LIMIT ?2");
+        let copy = format!("INSERT OR IGNORE INTO main.output {ROWS} LIMIT ?2");
         let mark = "REPLACE INTO main.output VALUES (?, ?, 0, x'', NULL, NULL, NULL, ?)";
         for Remains { job, rows, lost } in all {
             transaction.prepare_cached(&copy)?.execute(params![job, rows])?;
@@ -73,7 +81,7 @@ fn survey(connection: &Connection) -> Result<Vec<Remains>> {
             Ok(())
         };
         match read() {
-            Err(error) if !is_damage(&error) => Err(error),
+            Err(error) if may_pass(&error) => Err(error),
             outcome => {
                 let lost = (outcome.is_err() && reached < end).then_some([reached + 1, end]);
                 Ok(Remains { job, rows, lost })
@@ -108,20 +116,22 @@ mod tests {
         for job in 1..=3 {
             let mut record = JobRecord::default();
             (record.id, record.output.end.offset) = (JobId::new(job), 4 * LEN);
+            record.output.end.lengths[0] = 4 * LEN;
             let rows = (0..4).map(|row| print(job, row));
             database.apply(&Vec::from_iter(rows.chain([Change::Job(record.into())]))).unwrap();
         }
-        let query = "SELECT pageno FROM dbstat WHERE name LIKE '%output%'";
+        let query = "SELECT pageno FROM dbstat WHERE name LIKE '%output%' OR name = 'moments'";
         let mut statement = database.connection.prepare(query).unwrap();
         let pages =
             Vec::from_iter(statement.query_map([], |row| row.get::<_, u64>(0)).unwrap().flatten());
         drop(statement);
         drop(database);
         let mut readable = Vec::new();
-        for page in pages {
+        // A page whose header is left may seem to be whole.
+        for (page, kept) in pages.into_iter().flat_map(|page| [(page, 0), (page, 2048)]) {
             std::fs::copy(&whole, &path).unwrap();
             let file = std::fs::File::options().write(true).open(&path).unwrap();
-            file.write_all_at(&[0; 4096], (page - 1) * 4096).unwrap();
+            file.write_all_at(&[0; 4096][kept..], (page - 1) * 4096 + kept as u64).unwrap();
             let mut database = Database::open(&path, false).unwrap();
             database.salvage_output().unwrap();
             database.apply(&[print(4, 0)]).unwrap();

@@ -57,6 +57,10 @@ pub fn check(text: Vec<u8>, checksum: u32) -> io::Result<Bytes> {
 }
 
 impl LostOutput {
+    pub(super) fn of_rows() -> Self {
+        let cause = io::Error::new(InvalidData, "it is damaged (rows are missing)");
+        Self { path: super::FILE_NAME.into(), cause }
+    }
     /// If not, the cause may pass, as a lack of descriptors does.
     pub fn is_for_good(&self) -> bool {
         matches!(self.cause.kind(), NotFound | UnexpectedEof | InvalidData)
