@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use rusqlite::backup::{Backup, StepResult};
-use rusqlite::{Connection, Row, params};
+use rusqlite::{Connection, Row, ffi, params};
 
 use super::{Database, create, may_pass};
 use crate::records::JobRecord;
@@ -36,6 +36,17 @@ impl Database {
             .query_map([], |row| row.get(0))?
             .collect::<Result<Vec<String>, _>>()?;
         draft.execute("ATTACH ? AS old", [&path])?;
+        // A copy could hide that rows are missing from these.
+        for table in others.iter().filter(|table| *table != "moments") {
+            let check = format!("PRAGMA old.integrity_check({table})");
+            if draft.query_row(&check, [], |row| row.get::<_, String>(0))? != "ok" {
+                return Err(rusqlite::Error::SqliteFailure(
+                    ffi::Error::new(ffi::SQLITE_CORRUPT),
+                    None,
+                )
+                .into());
+            }
+        }
         // A transaction that has met damage may write no more, so the survey comes first.
         let all = survey(&draft)?;
         // Timelines are only for show, so they need not be whole.
@@ -100,6 +111,23 @@ mod tests {
 
     use super::*;
     use crate::machine::Change;
+
+    #[test]
+    fn damage_to_anything_else_is_not_covered_up() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("state.db");
+        let mut database = Database::open(&path, false).unwrap();
+        database
+            .apply(&[1, 2].map(|byte| Change::Chunk([byte; 32], vec![byte; 500].into())))
+            .unwrap();
+        let query = "SELECT rootpage FROM sqlite_schema WHERE name = 'chunks'";
+        let page: u64 = database.value(query, []).unwrap().unwrap();
+        drop(database);
+        let file = std::fs::File::options().write(true).open(&path).unwrap();
+        file.write_all_at(&[0; 2048], page * 4096 - 2048).unwrap();
+        let error = Database::open(&path, false).unwrap().salvage_output().unwrap_err();
+        assert!(crate::database::is_damage(&error), "{error}");
+    }
 
     #[test]
     fn new_output_is_stored_whichever_page_of_the_old_is_zeros() {
