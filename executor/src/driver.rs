@@ -324,20 +324,17 @@ impl<P: Process> Hosted<P> {
                 machine.set_usage(usage);
                 self.handle_ended(machine, exit, now_ms)
             }
-            Notice::Failed(reason) if self.process.is_some() && machine.is_running() => {
-                self.collect(machine, true, now_ms);
-                machine.note_drained();
-                self.detach(machine).handle_undelivered(reason, now_ms);
+            Notice::Failed(reason) => self.fail(machine, exit_status::GAVE_UP, reason, now_ms),
+            Notice::Refused(reason) => {
+                self.fail(machine, exit_status::NOT_EXECUTABLE, reason, now_ms)
             }
-            Notice::Failed(reason) | Notice::FilesUnsure(reason) => {
-                self.detach(machine).fail(exit_status::GAVE_UP, reason)
-            }
+            Notice::FilesUnsure(reason) => self.detach(machine).fail(exit_status::GAVE_UP, reason),
             Notice::NotStarted(error) => {
                 let (status, reason) = command_line::explain_failure(&machine.start.spec, &error);
                 self.detach(machine).fail(status, reason)
             }
-            Notice::Refused(reason) => {
-                self.detach(machine).fail(exit_status::NOT_EXECUTABLE, reason)
+            Notice::Unreached(server, reason) => {
+                self.detach(machine).handle_unreached(server, reason, now_ms)
             }
             Notice::Delayed(reason) => self.detach(machine).handle_launch_delayed(reason, now_ms),
             Notice::FileConflict(cause) => self.detach(machine).handle_file_conflict(cause),
@@ -347,6 +344,16 @@ impl<P: Process> Hosted<P> {
             }
             Notice::KilledAtLaunch => self.detach(machine).handle_killed_at_launch(),
         }
+    }
+
+    /// Ends a rank for a cause that is not the program's. What it has printed is still delivered.
+    fn fail(&mut self, machine: &mut RankMachine, status: i32, reason: String, now_ms: u64) {
+        if self.process.is_none() || !machine.is_running() {
+            return self.detach(machine).fail(status, reason);
+        }
+        self.collect(machine, true, now_ms);
+        machine.note_drained();
+        self.detach(machine).fail_after_output(status, reason, now_ms);
     }
 
     /// Drops a process that has failed, before its machine hears why.

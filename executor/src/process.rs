@@ -110,6 +110,8 @@ pub enum Notice<Handle = crate::linux::Handle> {
     Refused(String),
     /// Why the rank cannot start yet.
     Delayed(String),
+    /// As `Delayed`, when this checkpoint server may have the rank's image and does not answer.
+    Unreached(ComponentId, String),
     /// The rank's files cannot go back unless all ranks do.
     FileConflict(String),
     /// The rank's files may be wrong, whatever is done.

@@ -13,11 +13,11 @@ fn is_refused_behind_a_wrapper(
     status: i32,
     words: &str,
 ) {
-    let mut command =
-        scratch.cmde(&format!("run -n 2 {options} sh -c"), &[&format!("{program}; true")]);
+    let mut command = scratch
+        .cmde(&format!("run -n 2 {options} sh -c"), &[&format!("echo before; {program}; true")]);
     let ended = Running::start(&mut command).end();
     ended.assert_failed(status, words);
-    assert!(!ended.stdout.contains(PI), "{ended:?}");
+    assert!(ended.stdout.contains("before\n") && !ended.stdout.contains(PI), "{ended:?}");
 }
 
 #[test]

@@ -300,6 +300,35 @@ fn an_executor_that_reaches_no_channel_memory_gives_up_its_rank() {
 }
 
 #[test]
+fn a_rank_whose_executor_cannot_fetch_its_image_moves() {
+    let scratch = Scratch::with_program(SCENES);
+    let roles = ["checkpoint-server", "channel-memory", "executor", "executor", "executor"];
+    let network = Network::start(&scratch, "--timeout 2s", &roles, "");
+    let job = network.cluster.submit("-n 2 --checkpoint-every 200ms ./scenes ring", &[]);
+    job.await_images(0, 1);
+    let [before, other] = job.await_running().ranks.try_into().unwrap();
+    // Both free slots lose the server, so the rank is sure to be given one that cannot serve it.
+    let kept = network.cluster.pid_of(other.executor.as_ref().unwrap());
+    let hosts = || {
+        let all = network.hosts.iter().zip(&network.parts[1..]).skip(2);
+        all.filter(|(_, part)| part.child.id() != kept)
+    };
+    hosts().for_each(|(host, _)| drop(host.run("ip route add blackhole 10.0.1.2")));
+    kill(before.pid.unwrap());
+    let waiting = job.until("it waits", |job| {
+        job.ranks[0].reason.as_ref().is_some_and(|reason| reason.contains("out of reach"))
+    });
+    let stuck = network.cluster.pid_of(waiting.ranks[0].executor.as_ref().unwrap());
+    let (spare, _) = hosts().find(|(_, part)| part.child.id() != stuck).unwrap();
+    spare.run("ip route del blackhole 10.0.1.2");
+    assert!(job.await_recovery(&before).image.is_some());
+    assert_ne!(job.rank(0).executor, waiting.ranks[0].executor);
+    assert_eq!(job.rank(1).pid, other.pid);
+    await_more_steps(&scratch, 0);
+    end_ring(&job);
+}
+
+#[test]
 fn an_image_is_waited_for_while_the_servers_that_have_it_restart() {
     let scratch = Scratch::with_program(SCENES);
     let cluster = Cluster::start(&scratch, "--executors 2 --timeout 1m");

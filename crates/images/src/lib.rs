@@ -65,7 +65,7 @@ pub struct Opened {
 fn refusal(row: &Row, missing: Missing) -> anyhow::Error {
     let Row { job, rank, image, .. } = row;
     match missing {
-        Missing::OutOfReach(cause) => {
+        Missing::OutOfReach(cause, _) => {
             anyhow!("image {image} of rank {rank} is out of reach: {cause}")
         }
         Missing::Damaged(cause) => anyhow!(

@@ -162,6 +162,11 @@ pub enum RankReport {
     ChangesFiles,
     /// Why the rank has no process yet.
     Waiting(String),
+    /// The rank's image may be on this checkpoint server, which has not answered for so long.
+    Unreached {
+        server: ComponentId,
+        for_ms: u64,
+    },
     Warning(String),
     /// Rank 0 is ready for this fragment of standard input.
     InputWanted(u64),

@@ -95,6 +95,6 @@ pub enum Exit {
     Unfinalized,
     /// Ended on the dispatcher's order.
     Stopped,
-    /// Why its executor cannot let it count, whatever the program did.
-    GivenUp(String),
+    /// Its executor cannot let it count, whatever the program did: the job's status, and why.
+    GivenUp(i32, String),
 }

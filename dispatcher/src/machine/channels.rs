@@ -10,7 +10,7 @@ use cmde_protocol::store::KeptImage;
 use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{AttemptId, ChannelId, ComponentId, Epoch, JobId, Owner, Rank, Role};
 
-use super::{Dispatcher, replication};
+use super::{Dispatcher, TICK_MS, Timer, replication};
 
 impl Dispatcher {
     /// Makes a new epoch, if the job's channels are not where they should be.
@@ -42,7 +42,13 @@ impl Dispatcher {
             "the dispatcher's disk is full; until there is room, ranks that print much wait".into()
         });
         let warnings = own.into_iter().chain(no_room).chain(self.members.warnings());
-        self.jobs[&id].set_warnings(warnings.collect(), now_ms);
+        let job = &mut self.jobs[&id];
+        if self.members.is_gathering_for(job.record.submitted_ms, now_ms) {
+            job.set_passing_warnings(warnings.collect());
+            self.timers.hasten(Timer::Arrange, TICK_MS);
+        } else {
+            job.set_warnings(warnings.collect(), now_ms);
+        }
     }
 
     pub(super) fn handle_filled(

@@ -54,7 +54,7 @@ impl Dispatcher {
                 if code != 0 && code & 0xff == 0 { 1 } else { code & 0xff },
                 format!("rank {rank} aborted the job with code {code}"),
             ),
-            Exit::GivenUp(reason) => (exit_status::GAVE_UP, reason),
+            Exit::GivenUp(status, reason) => (status, reason),
             Exit::Unfinalized => (1, format!("rank {rank} exited without calling MPI_Finalize")),
         };
         if is_outlived {

@@ -25,6 +25,7 @@ mod channels;
 mod chaos;
 mod clients;
 mod dependencies;
+mod detours;
 mod devices;
 mod ending;
 mod errands;

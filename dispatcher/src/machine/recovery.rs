@@ -6,7 +6,7 @@ use cmde_protocol::timeline::{Turn, What};
 use cmde_protocol::{ComponentId, ImageId, Incarnation, JobId};
 
 use super::Dispatcher;
-use crate::records::{FRUITLESS_TRIES, Failure};
+use crate::records::{FRUITLESS_TRIES, Failure, RankRecord};
 
 impl Dispatcher {
     pub(super) fn handle_rank_report(
@@ -33,6 +33,10 @@ impl Dispatcher {
                 }
                 let replays = replayed > 0 && incarnation.number.0 > 1;
                 record.is_replaying = replays;
+                let runs = |rank: &RankRecord| rank.finished || rank.pid.is_some();
+                if !job.detours.is_empty() && job.record.ranks.iter().all(runs) {
+                    job.detours.clear();
+                }
                 job.mark(now_ms, What::Rank(rank, Turn::Started { replays }));
                 if incarnation.number.0 > 1 {
                     let origin = match image {
@@ -63,6 +67,9 @@ impl Dispatcher {
                 self.stage_outs.note_delivery(incarnation, outcome, &mut self.ready)
             }
             RankReport::Waiting(reason) => job.keep_rank_waiting(rank, reason, now_ms),
+            RankReport::Unreached { server, for_ms } => {
+                self.handle_unreached(id, executor, server, for_ms)
+            }
             // Each incarnation of a rank finds the same things amiss.
             RankReport::Warning(message) if job.has_noted(&message) => {}
             RankReport::Warning(message) => {

@@ -6,10 +6,10 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use bytes::Bytes;
-use cmde_protocol::Rank;
 use cmde_protocol::limits::PAYLOAD_BYTES;
 use cmde_protocol::pool::Buffer;
 use cmde_protocol::store::{ChunkHash, Reply, Request, Shelf};
+use cmde_protocol::{ComponentId, Rank};
 use cmde_transport::{StoreLink, Stores};
 use tokio::sync::mpsc::Sender;
 
@@ -22,16 +22,20 @@ const READS_AT_ONCE: usize = 3;
 
 #[derive(Debug)]
 pub enum Missing {
-    /// A checkpoint server that may have it does not answer.
-    OutOfReach(String),
+    /// A checkpoint server that may have it does not answer. It is named if no link to it can be made.
+    OutOfReach(String, Option<ComponentId>),
     Damaged(String),
 }
 
 impl From<Missing> for Notice {
     fn from(missing: Missing) -> Self {
         match missing {
-            Missing::OutOfReach(cause) => {
-                Self::Delayed(format!("its image is out of reach: {cause}"))
+            Missing::OutOfReach(cause, server) => {
+                let reason = format!("its image is out of reach: {cause}");
+                match server {
+                    Some(server) => Self::Unreached(server, reason),
+                    None => Self::Delayed(reason),
+                }
             }
             Missing::Damaged(cause) => Self::DamagedImage(cause),
         }
@@ -42,7 +46,7 @@ pub struct Sources {
     /// The one that gave the last chunk is first.
     stores: VecDeque<StoreLink>,
     /// Why a server that might have the image could not be asked.
-    out_of_reach: Option<String>,
+    out_of_reach: Option<Missing>,
 }
 
 impl Sources {
@@ -51,11 +55,14 @@ impl Sources {
         let awaits_return = stores.listed.borrow().awaits_return;
         let awaited = awaits_return.then_some("a checkpoint server that may have it is lost");
         let none = servers.is_empty().then_some("no checkpoint server is up").or(awaited);
-        let mut sources = Self { stores: VecDeque::new(), out_of_reach: none.map(String::from) };
+        let out_of_reach = none.map(|cause| Missing::OutOfReach(cause.into(), None));
+        let mut sources = Self { stores: VecDeque::new(), out_of_reach };
         for server in &servers {
             match stores.connect(server).await {
                 Ok(store) => sources.stores.push_back(store),
-                Err(cause) => sources.out_of_reach = Some(cause),
+                Err(cause) => {
+                    sources.out_of_reach = Some(Missing::OutOfReach(cause, Some(server.id)))
+                }
             }
         }
         sources
@@ -70,12 +77,12 @@ impl Sources {
                     return Ok(bytes);
                 }
                 Ok(_) => self.stores.push_back(store),
-                Err(cause) => self.out_of_reach = Some(cause),
+                Err(cause) => self.out_of_reach = Some(Missing::OutOfReach(cause, None)),
             }
         }
         // An image is given up only when every server that is up has been asked.
         let damaged = "a chunk of it is missing or damaged on every checkpoint server";
-        Err(self.out_of_reach.take().map_or(Missing::Damaged(damaged.into()), Missing::OutOfReach))
+        Err(self.out_of_reach.take().unwrap_or(Missing::Damaged(damaged.into())))
     }
 
     /// Keeps these from being freed, for as long as this lives.
@@ -140,7 +147,7 @@ impl Sources {
                 match outcome {
                     Ok(true) => self.stores.push_front(store),
                     Ok(false) => break,
-                    Err(cause) => self.out_of_reach = Some(cause),
+                    Err(cause) => self.out_of_reach = Some(Missing::OutOfReach(cause, None)),
                 }
             }
             let Some((hash, rest)) = chunks.split_first() else { break };

@@ -6,7 +6,7 @@ use cmde_protocol::clause::Clause;
 use cmde_protocol::conduct::Signal;
 use cmde_protocol::control::{RankReport, Report};
 use cmde_protocol::fragment::Mark;
-use cmde_protocol::job::{Usage, exit_status};
+use cmde_protocol::job::Usage;
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::setback::Setback;
 use cmde_protocol::terminal::{Exit, Record, Stream};
@@ -252,14 +252,13 @@ impl RankMachine {
         self.usage = usage;
     }
 
-    /// The rank has ended and its pipes are drained, but its files cannot be delivered. What it has
-    /// printed still can.
-    pub fn handle_undelivered(&mut self, reason: String, now_ms: u64) {
+    /// As [`Self::fail`], for a rank that has run and whose pipes are drained.
+    pub fn fail_after_output(&mut self, status: i32, reason: String, now_ms: u64) {
         // A job that is being stopped has its reason already.
         self.stop_ordered.then(|| self.tell(RankReport::Warning(reason.clone())));
         self.handle_output(Stream::Stderr, format!("cmde: {reason}\n").as_bytes(), now_ms);
-        self.undelivered = Some(reason);
-        let exit = cmde_snapshot::Exit::Code(exit_status::GAVE_UP);
+        self.given_up = Some(Exit::GivenUp(status, reason));
+        let exit = cmde_snapshot::Exit::Code(status);
         self.handle_death(Death { exit, phase: Phase::Finalized, consumed: Vec::new() }, now_ms);
     }
 
@@ -303,7 +302,7 @@ impl RankMachine {
             None => {}
             Some(Due::Recovery(report)) => self.give_up_with(report),
             Some(Due::Failure { exit, finalized })
-                if self.stop_ordered || self.has_repeated_all() =>
+                if self.stop_ordered || self.given_up.is_some() || self.has_repeated_all() =>
             {
                 self.report_exit(exit, finalized, false)
             }
@@ -345,7 +344,7 @@ impl RankMachine {
     }
 
     fn report_exit(&mut self, exit: Exit, finalized: bool, is_outlived: bool) {
-        let exit = self.undelivered.take().map_or(exit, Exit::GivenUp);
+        let exit = self.given_up.take().unwrap_or(exit);
         let (usage, output) = (self.usage, self.output.positions());
         self.send_record(&Record::Exit { exit, finalized, is_outlived, usage, output });
         self.stage = Stage::Reported;

@@ -10,7 +10,7 @@ use cmde_protocol::fragment::{self, Run};
 use cmde_protocol::group::{GroupCut, Tail, Void};
 use cmde_protocol::savepoint::SavedRank;
 use cmde_protocol::setback::Setback;
-use cmde_protocol::{ImageId, Incarnation, Owner, Rank, codec};
+use cmde_protocol::{ComponentId, ImageId, Incarnation, Owner, Rank, codec};
 
 use super::actions::Actions;
 use super::determinants::Determinants;
@@ -19,6 +19,15 @@ use super::parked::Parked;
 use super::{Action, ProcessCommand, RankMachine, Stage, input, member, output};
 
 const RETRY_MS: u64 = 100;
+/// How often the dispatcher is told that a checkpoint server is still out of reach.
+const UNREACHED_REPORT_MS: u64 = 500;
+
+/// A checkpoint server that a launch has been calling in vain.
+struct Unreached {
+    server: ComponentId,
+    since_ms: u64,
+    reported_ms: u64,
+}
 
 enum Step {
     /// Waiting for this entry, with its payload, to be stable.
@@ -51,6 +60,7 @@ pub struct Launch {
     past: Past,
     chunks_restored: usize,
     retry_at_ms: Option<u64>,
+    unreached: Option<Unreached>,
 }
 
 impl Launch {
@@ -72,6 +82,7 @@ impl Launch {
             past: Past::default(),
             chunks_restored: 0,
             retry_at_ms: None,
+            unreached: None,
         };
         launch.repeat_entry(actions);
         launch
@@ -316,6 +327,20 @@ impl RankMachine {
         if self.standing.as_ref() != Some(&report) {
             self.stand_by(report);
         }
+    }
+
+    /// Only the dispatcher knows whether the server is there for others, and so whether the rank should move.
+    pub fn handle_unreached(&mut self, server: ComponentId, reason: String, now_ms: u64) {
+        let Stage::Launch(launch) = &mut self.stage else { return };
+        launch.unreached.take_if(|known| known.server != server);
+        let first = Unreached { server, since_ms: now_ms, reported_ms: now_ms };
+        let unreached = launch.unreached.get_or_insert(first);
+        if now_ms - unreached.reported_ms >= UNREACHED_REPORT_MS {
+            unreached.reported_ms = now_ms;
+            self.actions
+                .tell(RankReport::Unreached { server, for_ms: now_ms - unreached.since_ms });
+        }
+        self.handle_launch_delayed(reason, now_ms);
     }
 
     /// Falls back to the older image. The newer one's record goes first, and stably: if it stayed,

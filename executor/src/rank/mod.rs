@@ -41,7 +41,7 @@ use cmde_protocol::limits::FRAGMENT_BYTES;
 use cmde_protocol::outbound::Outbound;
 use cmde_protocol::stall::Stall;
 use cmde_protocol::step::Question;
-use cmde_protocol::terminal::{Record, Stream};
+use cmde_protocol::terminal::{Exit, Record, Stream};
 use cmde_protocol::{ImageId, Incarnation, Owner, Rank, SavepointId, codec};
 
 use actions::Actions;
@@ -106,8 +106,8 @@ pub struct RankMachine {
     has_stalled: bool,
     /// What the process had used by its end.
     usage: Usage,
-    /// Why the rank counts as failed, if that is not its program's doing.
-    undelivered: Option<String>,
+    /// The end that the rank reports, if that is not its program's doing.
+    given_up: Option<Exit>,
     /// Set if the rank began with messages to replay: whether it has told of their end.
     has_replayed: Option<bool>,
     /// The dispatcher has found, at a cut of all ranks, that none had consumed more than was sent.
@@ -155,7 +155,7 @@ impl RankMachine {
             stalled: None,
             has_stalled: false,
             usage: Usage::default(),
-            undelivered: None,
+            given_up: None,
             has_replayed: None,
             has_passed_a_savepoint: false,
             stop_ordered: false,

@@ -56,10 +56,14 @@ pub struct Job {
     pub first_exit_ms: Option<u64>,
     /// The link of an attached job's submitter, and how much output it has taken.
     pub submitter: Option<(LinkId, u64)>,
+    /// The executors that ranks have left for want of their images, since all ranks last ran.
+    pub detours: Vec<ComponentId>,
     /// The clients that wait for the job to be suspended.
     suspenders: Vec<LinkId>,
     /// What leaves the job less safe than it asked to be.
     warnings: Vec<String>,
+    /// The warnings as its events last told them.
+    told_warnings: Vec<String>,
     unstored_timeline_events: Vec<TimelineEvent>,
 }
 
@@ -93,7 +97,9 @@ impl Job {
             requests: BTreeMap::new(),
             submitter: None,
             suspenders: Vec::new(),
+            detours: Vec::new(),
             warnings: Vec::new(),
+            told_warnings: Vec::new(),
             unstored_timeline_events: Vec::new(),
         }
     }
@@ -217,10 +223,16 @@ impl Job {
 
     /// Each warning is told when it begins, and is in the job's status for as long as it lasts.
     pub fn set_warnings(&mut self, warnings: Vec<String>, now_ms: u64) {
-        let old = std::mem::replace(&mut self.warnings, warnings.clone());
-        for warning in warnings.into_iter().filter(|warning| !old.contains(warning)) {
+        self.warnings = warnings.clone();
+        let told = std::mem::replace(&mut self.told_warnings, warnings.clone());
+        for warning in warnings.into_iter().filter(|warning| !told.contains(warning)) {
             self.note(now_ms, EventKind::Warning, warning);
         }
+    }
+
+    /// For warnings that are likely to pass at once: they are in the status, but are not told.
+    pub fn set_passing_warnings(&mut self, warnings: Vec<String>) {
+        self.warnings = warnings;
     }
 
     pub fn keep_waiting(&mut self, reason: String, now_ms: u64) {

@@ -42,6 +42,7 @@ struct Presence {
 
 pub struct Membership {
     timeout_ms: u64,
+    started_ms: u64,
     records: Tracked<Vec<MemberRecord>>,
     presence: BTreeMap<ComponentId, Presence>,
     /// The lost servers that are waited for, for the sake of what they alone have.
@@ -64,7 +65,9 @@ impl Membership {
         let presence = BTreeMap::from_iter(up.map(|member| (member.id, Presence::default())));
         presence.keys().for_each(|&id| timers.set(Timer::Silence(id), timeout_ms));
         let (records, missed) = (Tracked::stored(records), BTreeSet::new());
-        let mut members = Self { timeout_ms, records, presence, missed, doubted_at_ms: 0 };
+        let started_ms = timers.now_ms();
+        let mut members =
+            Self { timeout_ms, started_ms, records, presence, missed, doubted_at_ms: 0 };
         awaited.for_each(|server| members.miss(server, members.grace_ms(), timers));
         members.enrol(own);
         members
@@ -72,6 +75,10 @@ impl Membership {
 
     pub fn take_change(&mut self) -> bool {
         self.records.take_change()
+    }
+
+    pub fn timeout_ms(&self) -> u64 {
+        self.timeout_ms
     }
 
     pub fn heartbeat_ms(&self) -> u64 {
@@ -367,6 +374,11 @@ impl Membership {
             leaving: leaving.into_iter().map(MemberRecord::server).collect(),
             awaits_return: self.missed.iter().any(|server| server.role == Role::CheckpointServer),
         }
+    }
+
+    /// Whether a job is older than this dispatcher, whose members may still be on their way.
+    pub fn is_gathering_for(&self, submitted_ms: u64, now_ms: u64) -> bool {
+        submitted_ms < self.started_ms && now_ms < self.started_ms + self.timeout_ms
     }
 
     /// What is amiss with the servers, for the users of every running job.

@@ -11,7 +11,7 @@ use cmde_protocol::channel::{self, ReplyBody, Source};
 use cmde_protocol::client;
 use cmde_protocol::control::{Join, RankReport, Report};
 use cmde_protocol::fragment::Mark;
-use cmde_protocol::job::{JobSpec, Program};
+use cmde_protocol::job::{JobSpec, Program, Recovery};
 use cmde_protocol::status::JobState;
 use cmde_protocol::store::ImageKey;
 use cmde_protocol::terminal::{Exit, Position, Record, Stream};
@@ -58,11 +58,15 @@ fn incarnation(attempt: u64, rank: u32, incarnation: u32) -> Incarnation {
 
 impl Bench {
     fn over(stored: Stored) -> Self {
+        Self::at(0, stored)
+    }
+
+    fn at(now_ms: u64, stored: Stored) -> Self {
         let dispatcher = Dispatcher::new(
             stored.clone(),
             joining(Role::Dispatcher, LinkId(stored.jobs.len() as u64), Vec::new()),
             Settings { allows_chaos: false, timeout_ms: 5_000 },
-            0,
+            now_ms,
         );
         Self { dispatcher, seen: Seen { stored, ..Seen::default() } }
     }
@@ -269,6 +273,51 @@ fn a_new_dispatcher_keeps_the_ranks_that_still_run_and_replaces_the_others() {
     bench.join(Role::ChannelMemory, MEMORY, Vec::new());
     bench.join(Role::Executor, LinkId(2), vec![incarnation(1, 0, 1)]);
     assert_eq!(bench.started(), [(incarnation(1, 1, 2), LinkId(2))]);
+}
+
+#[test]
+fn a_new_dispatcher_tells_of_missing_servers_only_when_they_have_had_time_to_join() {
+    let mut bench = Bench::at(1_000, Bench::running().seen.stored);
+    let events = |bench: &Bench| bench.job(1).events.len();
+    let before = events(&bench);
+    bench.join(Role::ChannelMemory, MEMORY, Vec::new());
+    bench.join(Role::Executor, LinkId(2), vec![incarnation(1, 0, 1), incarnation(1, 1, 1)]);
+    for now_ms in (1_000..7_000).step_by(250) {
+        bench.dispatcher.handle_time(now_ms);
+        [MEMORY, LinkId(2)].into_iter().for_each(|link| bench.report(link, Report::Busy));
+        assert_eq!(bench.dispatcher.jobs[&JobId::new(1)].warnings().len(), 2);
+        assert_eq!(events(&bench) - before, if now_ms < 6_000 { 0 } else { 2 }, "at {now_ms}");
+    }
+}
+
+#[test]
+fn ranks_that_cannot_fetch_their_images_try_three_other_executors_and_then_wait() {
+    for recovery in [Recovery::Rank, Recovery::Job] {
+        let mut bench = Bench::over(Stored::default());
+        bench.join(Role::ChannelMemory, MEMORY, Vec::new());
+        bench.join(Role::CheckpointServer, LinkId(20), Vec::new());
+        bench.join(Role::Executor, LinkId(2), Vec::new());
+        bench.submit(2);
+        bench.dispatcher.jobs[&JobId::new(1)].spec.recovery = recovery;
+        let server = ComponentId { role: Role::CheckpointServer, number: 1 };
+        let mut places = bench.started();
+        // Returns the executor that both ranks are given, if they move.
+        let mut complain = |bench: &mut Bench, for_ms| {
+            let (incarnation, link) = places[0];
+            bench.report(link, Report::Rank(incarnation, RankReport::Unreached { server, for_ms }));
+            let started = bench.started();
+            let [(_, first), (_, second)] = started[..] else { return None };
+            assert_eq!(first, second);
+            places = started;
+            Some(first.0)
+        };
+        assert_eq!(complain(&mut bench, 5_000), None, "there is no other executor");
+        (3..8).for_each(|link| bench.join(Role::Executor, LinkId(link), Vec::new()));
+        assert_eq!(complain(&mut bench, 4_000), None, "it is too early");
+        let moves = [(); 4].map(|()| complain(&mut bench, 5_000));
+        assert_eq!(moves, [Some(3), Some(4), Some(5), None]);
+        assert_eq!(bench.job(1).fruitless_attempts, 0);
+    }
 }
 
 #[test]
