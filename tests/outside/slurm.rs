@@ -98,9 +98,11 @@ fn a_kept_run_outlives_the_first_node_of_its_allocation() {
     wait_until("it has a savepoint", || {
         host.succeeds(r#""$0" status --cluster kept/cluster --json 1 | grep '"savepoints": [1-9]'"#)
     });
-    // All that the node has run: its daemon, and whatever has its name from that.
+    // All that the node has run: its daemon, whatever has its name from that, and their parents. A
+    // slurmstepd that lived on would report the script's end, and Slurm would not requeue it.
     host.run(
-        r"all=$(grep -lzx SLURMD_NODENAME=node1 /proc/[0-9]*/environ 2>/dev/null | cut -d/ -f3; cat slurm/node1.pid)
+        r"named=$(grep -lzx SLURMD_NODENAME=node1 /proc/[0-9]*/environ 2>/dev/null | sed s/environ/status/)
+        all=$(cat slurm/node1.pid; sed -nE 's/^P?Pid://p' $named || :)
         kill -STOP $all || :; kill -KILL $all || :; scontrol update nodename=node1 state=down reason=dead",
     );
     wait_until("it runs elsewhere", || scratch.read("nodes") == "node1\nnode2\n");
