@@ -28,6 +28,8 @@ pub struct Ledger {
     /// Of each incarnation that reached its program's end.
     pub transcripts: BTreeMap<Incarnation, Transcript>,
     pub exit_code: Option<i32>,
+    /// The last one has left, though another may have joined before its loss is noticed.
+    pub has_lacked_channel_memories: bool,
     jobs: BTreeMap<JobId, JobLedger>,
 }
 
@@ -64,6 +66,11 @@ pub fn jobs_with_unplaced_ranks(world: &World) -> Vec<JobId> {
     waiting.map(|job| job.id).collect()
 }
 
+pub fn lacks_channel_memories(world: &World) -> bool {
+    let mut servers = world.nodes.iter().filter(|node| node.role == Role::ChannelMemory);
+    servers.all(|node| node.is_draining || !node.is_alive)
+}
+
 /// All ranks go back only for a cause that the faults can account for.
 pub fn setback_is_excused(world: &mut World, job: JobId, cause: &Setback, was_unplaced: bool) {
     let (scenario, record) = (&world.scenario, &world.database.jobs[&job]);
@@ -73,7 +80,8 @@ pub fn setback_is_excused(world: &mut World, job: JobId, cause: &Setback, was_un
     let is_hit = |node: &Node| !node.is_alive || node.is_draining || node.disturbed_until_ms > 0;
     let servers = || world.nodes.iter().filter(|node| node.role == Role::ChannelMemory);
     // A job with a rank that waits for a slot cannot be saved before its only channel memory leaves.
-    let is_stranded = was_unplaced && servers().all(|node| node.is_draining || !node.is_alive);
+    let is_stranded =
+        was_unplaced && (world.ledger.has_lacked_channel_memories || lacks_channel_memories(world));
     let may_lose_channels =
         scenario.may_lose_channels || is_stranded || job != MAIN_JOB && servers().any(is_hit);
     let has_a_step =
@@ -112,6 +120,9 @@ pub fn setback_is_excused(world: &mut World, job: JobId, cause: &Setback, was_un
     }
     world.ledger.jobs.entry(job).or_default().has_gone_back = true;
     leaves_a_step.then(|| world.mark("a script went back, and its step went on"));
+    if is_stranded && matches!(cause, Setback::ChannelLost(_)) {
+        world.mark("a job that lacked a slot lost its only channel memory");
+    }
     let is_saved = world
         .database
         .savepoints
@@ -172,6 +183,9 @@ pub fn read_record(world: &mut World, job: &JobRecord) {
             EventKind::Warning if event.message.contains("in its group's cut") => {
                 world.mark("a cut was unusable")
             }
+            EventKind::RankHandedOver if event.message.contains("cannot reach cs-") => {
+                world.mark("a rank moved to get at its image")
+            }
             kind @ (EventKind::RankRecovered
             | EventKind::RankHandedOver
             | EventKind::Suspended
@@ -190,8 +204,12 @@ pub fn only_lost_ranks_roll_back(world: &mut World, executor: NodeId, incarnatio
     // Only a fault can have taken a member from it.
     let is_excused =
         job.ranks[incarnation.rank.index()].member.is_some() && world.faults.injected > 0;
+    // Ranks leave an executor that cannot reach their channel memories.
+    let is_cut_off = (0..world.nodes.len()).any(|server| {
+        world.nodes[server].role == Role::ChannelMemory && world.were_parted(executor, server)
+    });
     let node = &world.nodes[executor];
-    if !is_excused && node.disturbed_until_ms == 0 && !node.is_draining {
+    if !is_excused && !is_cut_off && node.disturbed_until_ms == 0 && !node.is_draining {
         world.ledger.fail(format!(
             "rank {} was rolled back, though nothing had happened to it",
             incarnation.rank

@@ -365,6 +365,19 @@ impl World {
         let is_allowed = silenced.into_iter().all(|node| self.disturb(node, for_ms));
         if is_allowed {
             self.cut_off(node, other, for_ms);
+            // A cut from a checkpoint server shows only if it is long, and a rank needs its image from there.
+            let is_store =
+                |world: &Self, one: NodeId| world.nodes[one].role == Role::CheckpointServer;
+            if self.nodes[node].role == Role::Executor
+                && other.is_some_and(|other| is_store(self, other))
+            {
+                for store in
+                    Vec::from_iter((0..self.nodes.len()).filter(|&one| is_store(self, one)))
+                {
+                    self.cut_off(node, Some(store), LONGEST_OUTAGE_MS);
+                }
+                self.kill_ranks(node);
+            }
         }
         is_allowed
     }

@@ -26,7 +26,13 @@ fn failure(cause: &str, passing: bool) -> Option<Notice<()>> {
 impl World {
     fn notice_of(&mut self, missing: Missing) -> Notice<()> {
         match missing {
-            Missing::OutOfReach => Notice::Delayed("its image is out of reach".into()),
+            Missing::OutOfReach(server) => {
+                let reason = "its image is out of reach".into();
+                match server {
+                    Some(server) => Notice::Unreached(server, reason),
+                    None => Notice::Delayed(reason),
+                }
+            }
             Missing::Everywhere => {
                 self.mark("an image was unusable");
                 Notice::DamagedImage("it is missing or damaged".into())

@@ -73,6 +73,12 @@ impl World {
         self.nodes[to].is_alive && !self.network.cuts.iter().any(parts)
     }
 
+    /// Whether a partition has ever been between these two alone.
+    pub fn were_parted(&self, one: NodeId, other: NodeId) -> bool {
+        let pairs = [(one, Some(other)), (other, Some(one))];
+        self.network.cuts.iter().any(|&(near, far, _)| pairs.contains(&(near, far)))
+    }
+
     pub fn dial(&mut self, node: NodeId, target: Target) {
         if let std::collections::btree_map::Entry::Vacant(place) =
             self.network.dials.entry((node, target))

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use cmde_checkpoint_server::{Catalogue, Chunks};
 use cmde_protocol::control::{Order, Stores};
 use cmde_protocol::store::{ChunkHash, IMAGE_COPIES, ImageKey};
-use cmde_protocol::{Frame, Message};
+use cmde_protocol::{ComponentId, Frame, Message};
 
 use crate::network::{Signal, node_of};
 use crate::process::Process;
@@ -28,7 +28,8 @@ pub struct Store {
 }
 
 pub enum Missing {
-    OutOfReach,
+    /// With the server that did not answer, if one was asked.
+    OutOfReach(Option<ComponentId>),
     Everywhere,
 }
 
@@ -150,18 +151,17 @@ impl World {
         stores: &Stores,
         hash: ChunkHash,
     ) -> Result<Chunk, Missing> {
-        let servers: Vec<NodeId> =
-            stores.staying.iter().chain(&stores.leaving).map(node_of).collect();
+        let servers = Vec::from_iter(stores.staying.iter().chain(&stores.leaving));
         let mut missing = if servers.is_empty() || stores.awaits_return {
-            Missing::OutOfReach
+            Missing::OutOfReach(None)
         } else {
             Missing::Everywhere
         };
         for server in servers {
-            match self.call(node, server, |store| store.get(hash)) {
+            match self.call(node, node_of(server), |store| store.get(hash)) {
                 Some(Some(chunk)) => return Ok(chunk),
                 Some(None) => {}
-                None => missing = Missing::OutOfReach,
+                None => missing = Missing::OutOfReach(Some(server.id)),
             }
         }
         Err(missing)

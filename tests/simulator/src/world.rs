@@ -362,7 +362,10 @@ impl World {
         match message {
             Some(Message::Order(Order::Welcome(welcome))) => self.nodes[node].id = Some(welcome.id),
             Some(Message::ChannelRequest(Request { body, .. })) => self.mark_request(body),
-            Some(Message::Order(Order::Leave)) => return self.end(node),
+            Some(Message::Order(Order::Leave)) => {
+                self.ledger.has_lacked_channel_memories |= checkers::lacks_channel_memories(self);
+                return self.end(node);
+            }
             Some(Message::Order(Order::Transcribe(page))) => {
                 return self.soon(60, node, Event::Page(page.clone()));
             }

@@ -45,6 +45,7 @@ fn every_seed_passes_and_together_they_reach_the_rare_branches() {
         "an image was copied again",
         "a rank was paused on an executor that reached nobody",
         "a channel memory was avoided",
+        "a rank moved to get at its image",
         "a log spilled",
         "a channel was over its quota",
         "a deadlock was reported",
@@ -98,8 +99,8 @@ fn the_seeds_that_have_found_faults_pass() {
 
 #[test]
 fn a_job_that_lacks_a_slot_while_its_only_channel_memory_leaves_goes_back_and_ends() {
-    let trace = run(23634, RELAYED).unwrap_or_else(|failure| panic!("{failure}"));
-    assert!(trace.marks.contains_key("a new attempt from the start, after a lost channel"));
+    let trace = run(23634, Options::default()).unwrap_or_else(|failure| panic!("{failure}"));
+    assert!(trace.marks.contains_key("a job that lacked a slot lost its only channel memory"));
 }
 
 #[test]
