@@ -32,6 +32,8 @@ pub struct Driver<P> {
 struct Hosted<P> {
     process: Option<P>,
     failed_uploads: usize,
+    /// A refusal that has overtaken the end of the launch. Only after that can output be collected.
+    early_refusal: Option<String>,
     /// Whether the last try has ended in an image.
     has_image: bool,
     /// What the process was last told of [`RankMachine::is_past_its_messages`].
@@ -193,7 +195,14 @@ fn end_round<P: Process>(
 impl<P: Process> Hosted<P> {
     fn new() -> Self {
         let (process, failed_uploads, has_image, has_caught_up, drain_is_due) = Default::default();
-        Self { process, failed_uploads, has_image, has_caught_up, drain_is_due }
+        Self {
+            process,
+            failed_uploads,
+            early_refusal: None,
+            has_image,
+            has_caught_up,
+            drain_is_due,
+        }
     }
 
     fn perform(
@@ -292,6 +301,12 @@ impl<P: Process> Hosted<P> {
     }
 
     fn handle_notice(&mut self, machine: &mut RankMachine, notice: Notice<P::Handle>, now_ms: u64) {
+        if let Some(reason) = self.early_refusal.take() {
+            if matches!(notice, Notice::Launched { .. }) {
+                self.handle_notice(machine, notice, now_ms);
+            }
+            return self.fail(machine, exit_status::NOT_EXECUTABLE, reason, now_ms);
+        }
         match notice {
             Notice::Launched { pid, handle, has_first_library } => {
                 let Some(process) = &mut self.process else { return };
@@ -325,6 +340,7 @@ impl<P: Process> Hosted<P> {
                 self.handle_ended(machine, exit, now_ms)
             }
             Notice::Failed(reason) => self.fail(machine, exit_status::GAVE_UP, reason, now_ms),
+            Notice::Refused(reason) if machine.is_launching() => self.early_refusal = Some(reason),
             Notice::Refused(reason) => {
                 self.fail(machine, exit_status::NOT_EXECUTABLE, reason, now_ms)
             }

@@ -211,6 +211,12 @@ impl Dispatcher {
         if job.record.fruitless_attempts >= FRUITLESS_TRIES {
             return self.conclude(id, Failure::FruitlessAttempts(cause, id));
         }
+        self.go_back(id, cause);
+    }
+
+    /// As [`Self::begin_again`], for an attempt that does not count as fruitless.
+    pub(super) fn go_back(&mut self, id: JobId, cause: Setback) {
+        let (now_ms, job) = (self.now_ms(), self.job(id));
         job.note(now_ms, EventKind::NewAttempt, job.tell_of_return(&cause));
         self.account_for_return(id, cause);
         self.rewind(id);

@@ -1,14 +1,24 @@
 //! A rank whose executor cannot reach the checkpoint server with its image tries another executor.
 //! Either side may be at fault, so no other job is affected, and after a few tries the rank waits.
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use cmde_protocol::cpu::Features;
 use cmde_protocol::status::EventKind;
 use cmde_protocol::timeline::{Turn, What};
-use cmde_protocol::{ComponentId, JobId};
+use cmde_protocol::{ComponentId, JobId, Rank, Role};
 
 use super::Dispatcher;
 
-/// When so many executors in a row have failed, the server is more likely at fault.
-const DETOURS: usize = 3;
+/// When so many executors in a row have failed a rank, the server is more likely at fault.
+const MOVES: u32 = 3;
+
+/// What a job's ranks have tried since all of them last ran.
+#[derive(Default)]
+pub struct Detours {
+    pub left: BTreeSet<ComponentId>,
+    moves: BTreeMap<Rank, u32>,
+}
 
 impl Dispatcher {
     /// A rank of the job on `executor` has called `server` in vain `for_ms`.
@@ -20,25 +30,27 @@ impl Dispatcher {
         for_ms: u64,
     ) {
         let (now_ms, job) = (self.now_ms(), &self.jobs[&id]);
-        // A script and its steps are bound to the slots that the script holds.
-        let may_move =
-            job.seeks_its_own_room() && !job.record.is_script() && job.detours.len() < DETOURS;
-        if !may_move
-            || for_ms < self.members.timeout_ms()
-            || !self.members.is_heard(server, now_ms)
-            || !self.has_room_elsewhere(id, executor)
+        // A script and its steps are bound to the slots that the script holds, and an image is
+        // of no use with other devices.
+        let is_bound = !job.seeks_its_own_room()
+            || job.record.is_script()
+            || job.spec.resources.devices.is_some();
+        if is_bound || for_ms < self.members.timeout_ms() || !self.members.is_heard(server, now_ms)
         {
             return;
         }
-        // They leave together, since those of one node cannot leave alone.
-        let mut waiting = job.placed();
-        waiting.retain(|(one, holder)| {
-            *holder == executor && job.record.ranks[one.rank.index()].pid.is_none()
-        });
-        let setback = waiting.iter().find_map(|(one, _)| job.setback_of(one.rank, false));
-        self.job(id).detours.push(executor);
-        for &(incarnation, _) in &waiting {
+        let elsewhere = self.room_elsewhere(id, executor);
+        let mut leaving = job.placed();
+        leaving
+            .retain(|(one, holder)| *holder == executor && self.may_move(id, one.rank, &elsewhere));
+        if leaving.is_empty() {
+            return;
+        }
+        let setback = leaving.iter().find_map(|(one, _)| job.setback_of(one.rank, false));
+        self.job(id).detours.left.insert(executor);
+        for &(incarnation, _) in &leaving {
             let (rank, job) = (incarnation.rank, self.job(id));
+            *job.detours.moves.entry(rank).or_default() += 1;
             let message =
                 format!("rank {rank} was handed over by {executor}, which cannot reach {server}");
             job.note_of_rank(now_ms, rank, EventKind::RankHandedOver, message);
@@ -47,18 +59,35 @@ impl Dispatcher {
         }
         match setback {
             // The attempt has had no chance, so it does not count as fruitless.
-            Some(cause) => {
-                self.account_for_return(id, cause);
-                self.rewind(id);
-            }
-            None => waiting.into_iter().for_each(|(one, _)| self.go_back_with(id, one, false)),
+            Some(cause) => self.go_back(id, cause),
+            None => leaving.into_iter().for_each(|(one, _)| self.go_back_with(id, one, false)),
         }
     }
 
-    fn has_room_elsewhere(&self, id: JobId, executor: ComponentId) -> bool {
-        let (capacity, tried) = (self.capacity(), &self.jobs[&id].detours);
-        let (backfill, demand) =
-            (capacity.backfill(), capacity.with_free_devices(id, capacity.demand(id)));
-        backfill.free().vacancies(&demand).any(|(one, _)| one != executor && !tried.contains(&one))
+    /// The free slots and the processor of each executor that the job has not left.
+    fn room_elsewhere(&self, id: JobId, here: ComponentId) -> Vec<(u32, Features)> {
+        let (capacity, left) = (self.capacity(), &self.jobs[&id].detours.left);
+        let (backfill, demand) = (capacity.backfill(), capacity.demand(id));
+        let room = BTreeMap::from_iter(backfill.free().vacancies(&demand));
+        let untried = self
+            .members
+            .linked(Role::Executor)
+            .filter(|one| one.id != here && !left.contains(&one.id));
+        untried.filter_map(|one| Some((*room.get(&one.id)?, one.cpu))).collect()
+    }
+
+    /// The ranks of a node leave together or not at all, and only for a place that can take them.
+    fn may_move(&self, id: JobId, rank: Rank, elsewhere: &[(u32, Features)]) -> bool {
+        let job = &self.jobs[&id];
+        let (mut slots, mut needs) = (0, Features::default());
+        for rank in job.with_their_nodes([rank].into()) {
+            let record = &job.record.ranks[rank.index()];
+            if record.pid.is_some() || job.detours.moves.get(&rank) >= Some(&MOVES) {
+                return false;
+            }
+            slots += u32::from(!record.finished && job.needs_a_slot(rank));
+            needs = needs | record.needs;
+        }
+        elsewhere.iter().any(|(free, offer)| *free >= slots && offer.covers(needs))
     }
 }

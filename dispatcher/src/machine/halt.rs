@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 
 use cmde_protocol::client::Reply;
 use cmde_protocol::setback::Setback;
-use cmde_protocol::status::EventKind;
 use cmde_protocol::{ComponentId, JobId, LinkId};
 
 use super::{Dispatcher, Job};
@@ -74,10 +73,7 @@ impl Dispatcher {
                 && servers.all(|one| gone.contains(&one.id))
         };
         for id in Vec::from_iter(self.jobs.running().filter(has_no_log).map(Job::id)) {
-            let (now_ms, job) = (self.now_ms(), self.job(id));
-            job.note(now_ms, EventKind::NewAttempt, job.tell_of_return(&Setback::ClusterStopped));
-            self.account_for_return(id, Setback::ClusterStopped);
-            self.rewind(id);
+            self.go_back(id, Setback::ClusterStopped);
         }
         gone.into_iter().for_each(|id| self.lose_for_good(id));
     }

@@ -263,7 +263,7 @@ impl Dispatcher {
                 let hosted = i64::from(hosted.get(&executor).copied().unwrap_or(0));
                 // Ranks without slots take their cores from others, and so are spread.
                 (
-                    !job.detours.contains(&executor),
+                    !job.detours.left.contains(&executor),
                     is_home && needs_a_slot,
                     holds_all,
                     if needs_a_slot { hosted } else { -hosted },

@@ -34,8 +34,8 @@ impl Dispatcher {
                 let replays = replayed > 0 && incarnation.number.0 > 1;
                 record.is_replaying = replays;
                 let runs = |rank: &RankRecord| rank.finished || rank.pid.is_some();
-                if !job.detours.is_empty() && job.record.ranks.iter().all(runs) {
-                    job.detours.clear();
+                if !job.detours.left.is_empty() && job.record.ranks.iter().all(runs) {
+                    job.detours = Default::default();
                 }
                 job.mark(now_ms, What::Rank(rank, Turn::Started { replays }));
                 if incarnation.number.0 > 1 {

@@ -204,6 +204,10 @@ impl RankMachine {
         Owner::Rank(self.incarnation().rank)
     }
 
+    pub fn is_launching(&self) -> bool {
+        matches!(self.stage, Stage::Launch(_))
+    }
+
     pub fn is_running(&self) -> bool {
         matches!(self.stage, Stage::Running)
     }

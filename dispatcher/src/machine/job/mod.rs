@@ -24,6 +24,8 @@ use cmde_protocol::status::{Event, EventKind, JobState};
 use cmde_protocol::timeline::{TimelineEvent, What};
 use cmde_protocol::{AttemptId, ComponentId, Incarnation, JobId, LinkId, Rank, SavepointId};
 
+use super::detours::Detours;
+
 pub use self::cut::{Tally, disagreement};
 pub use self::groups::Groups;
 pub use self::saves::{Advance, Saves};
@@ -56,8 +58,7 @@ pub struct Job {
     pub first_exit_ms: Option<u64>,
     /// The link of an attached job's submitter, and how much output it has taken.
     pub submitter: Option<(LinkId, u64)>,
-    /// The executors that ranks have left for want of their images, since all ranks last ran.
-    pub detours: Vec<ComponentId>,
+    pub detours: Detours,
     /// The clients that wait for the job to be suspended.
     suspenders: Vec<LinkId>,
     /// What leaves the job less safe than it asked to be.
@@ -97,7 +98,7 @@ impl Job {
             requests: BTreeMap::new(),
             submitter: None,
             suspenders: Vec::new(),
-            detours: Vec::new(),
+            detours: Detours::default(),
             warnings: Vec::new(),
             told_warnings: Vec::new(),
             unstored_timeline_events: Vec::new(),

@@ -12,7 +12,7 @@ use cmde_protocol::client;
 use cmde_protocol::control::{Join, RankReport, Report};
 use cmde_protocol::fragment::Mark;
 use cmde_protocol::job::{JobSpec, Program, Recovery};
-use cmde_protocol::status::JobState;
+use cmde_protocol::status::{EventKind, JobState};
 use cmde_protocol::store::ImageKey;
 use cmde_protocol::terminal::{Exit, Position, Record, Stream};
 use cmde_protocol::{
@@ -317,7 +317,51 @@ fn ranks_that_cannot_fetch_their_images_try_three_other_executors_and_then_wait(
         let moves = [(); 4].map(|()| complain(&mut bench, 5_000));
         assert_eq!(moves, [Some(3), Some(4), Some(5), None]);
         assert_eq!(bench.job(1).fruitless_attempts, 0);
+        let returns = bench.job(1).events.iter().filter(|one| one.kind == EventKind::NewAttempt);
+        assert_eq!(returns.count(), if recovery == Recovery::Job { 3 } else { 0 });
     }
+}
+
+/// Returns the ranks that start anew once the executor of `place` has missed the server for long.
+fn moves_from(bench: &mut Bench, (incarnation, link): (Incarnation, LinkId)) -> Vec<LinkId> {
+    let server = ComponentId { role: Role::CheckpointServer, number: 1 };
+    bench.report(link, Report::Rank(incarnation, RankReport::Unreached { server, for_ms: 5_000 }));
+    bench.started().into_iter().map(|(_, link)| link).collect()
+}
+
+/// A job that fills so many executors, and where its ranks are to start.
+fn placed_on(executors: u32) -> (Bench, Vec<(Incarnation, LinkId)>) {
+    let mut bench = Bench::over(Stored::default());
+    bench.join(Role::ChannelMemory, MEMORY, Vec::new());
+    bench.join(Role::CheckpointServer, LinkId(20), Vec::new());
+    (0..executors)
+        .for_each(|one| bench.join(Role::Executor, LinkId(30 + u64::from(one)), Vec::new()));
+    bench.submit(2 * executors);
+    let places = bench.started();
+    (bench, places)
+}
+
+#[test]
+fn the_ranks_of_any_number_of_executors_move_for_their_images() {
+    let (mut bench, mut places) = placed_on(5);
+    places.sort_by_key(|(_, link)| *link);
+    places.dedup_by_key(|(_, link)| *link);
+    assert_eq!(places.len(), 5);
+    for (spare, place) in (40..).map(LinkId).zip(places) {
+        bench.join(Role::Executor, spare, Vec::new());
+        assert_eq!(moves_from(&mut bench, place), [spare; 2]);
+    }
+}
+
+#[test]
+fn a_node_moves_for_its_images_only_to_an_executor_that_holds_all_of_it() {
+    let (mut bench, places) = placed_on(1);
+    bench.dispatcher.jobs[&JobId::new(1)].bind(&[Rank(0), Rank(1)].into(), false);
+    let small = Join { slots: 1, ..joining(Role::Executor, LinkId(40), Vec::new()) };
+    bench.report(LinkId(40), Report::Join(Box::new(small)));
+    assert_eq!(moves_from(&mut bench, places[0]), []);
+    bench.join(Role::Executor, LinkId(41), Vec::new());
+    assert_eq!(moves_from(&mut bench, places[0]), [LinkId(41); 2]);
 }
 
 #[test]
