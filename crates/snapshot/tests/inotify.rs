@@ -68,3 +68,20 @@ fn a_watch_as_older_releases_stored_it_is_restored() {
     image.description = codec::decode(&stored).unwrap();
     assert_eq!(Subject::restore(&image).ask("go on"), "done");
 }
+
+/// An executor starts other ranks meanwhile, and each fork holds all its descriptors for a moment.
+#[test]
+fn lost_events_are_told_of_while_other_threads_fork() {
+    let (mut subject, directory) = staged(PROGRAM, &["missed"]);
+    let image = subject.image().unwrap();
+    drop(subject);
+    std::fs::write(directory.path().join("inbox/letter"), "").unwrap();
+    std::thread::scope(|scope| {
+        let restores = scope.spawn(|| {
+            (0..10).for_each(|_| assert_eq!(Subject::restore(&image).ask("inbox"), "done"))
+        });
+        while !restores.is_finished() {
+            assert!(std::process::Command::new("true").status().unwrap().success());
+        }
+    });
+}

@@ -19,6 +19,8 @@ const INOTIFY_IOC_SETNEXTWD: libc::Ioctl = 0x4004_4900;
 const EVENT_BYTES: u64 = size_of::<libc::inotify_event>() as u64;
 /// The longest queue that a restore fills to make it overflow.
 const QUEUED_EVENTS: u64 = 1 << 22;
+/// More than forks could hold up one after another.
+const FURTHER_ROUNDS: u64 = 512;
 
 pub fn watches_of(object: &Object) -> Vec<InotifyWatch> {
     match object {
@@ -101,9 +103,16 @@ impl Unarmed {
         let mask = WatchFlags::OPEN | WatchFlags::CLOSE_NOWRITE;
         let watch = inotify::add_watch(&self.instance, place_of(&scratch), mask)?;
         // Each round raises two events, which differ and so are not merged.
-        (0..=room / 2).try_for_each(|_| File::open(place_of(&scratch)).map(drop))?;
+        let raise = |rounds| -> io::Result<u64> {
+            (0..rounds).try_for_each(|_| File::open(place_of(&scratch)).map(drop))?;
+            Ok(rustix::io::ioctl_fionread(&self.instance)?)
+        };
+        let (mut before, mut queued) = (0, raise(room / 2)?);
+        // A fork in another thread puts a close off, and two opens merge. Only a full queue stops growing.
+        while queued > before {
+            (before, queued) = (queued, raise(FURTHER_ROUNDS)?);
+        }
         inotify::remove_watch(&self.instance, watch)?;
-        let queued = rustix::io::ioctl_fionread(&self.instance)?;
         if queued <= room * EVENT_BYTES {
             return Err(io::Error::other("the kernel raises no events for a memfd"));
         }
