@@ -191,7 +191,7 @@ impl Database {
         let whole = key(id.array().unwrap_or(id));
         let text = self.value::<String>("SELECT spec FROM specs WHERE job = ?", [whole])?;
         let read = text.map(|text| serde_json::from_str(&text).map(|spec| (spec, text.len())));
-        read.transpose().with_context(|| format!("reading job {id}"))
+        read.transpose().with_context(|| format!("the specification of job {id} is damaged"))
     }
 
     pub fn record(&self, id: JobId) -> Result<Option<JobRecord>> {

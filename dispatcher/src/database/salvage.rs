@@ -1,5 +1,5 @@
 //! Damage to the pages of one job's output may keep all new output out of the table. The state is then
-//! written anew, with the rows of output that can be read.
+//! written anew with what can be read, and what is lost stays an error for those who ask for it.
 
 use std::path::Path;
 
@@ -7,11 +7,14 @@ use anyhow::{Context, Result, ensure};
 use rusqlite::backup::{Backup, StepResult};
 use rusqlite::{Connection, Row, ffi, params};
 
-use super::{Database, create, may_pass};
+use super::{Database, create, key, may_pass};
 use crate::records::JobRecord;
 
 /// An empty text's is zero, so a request for a row with this one fails.
 const WRONG_CHECKSUM: u32 = 1;
+
+/// It is no JSON, so a request for the job fails.
+const LOST_SPEC: &str = "lost";
 
 const ROWS: &str = "SELECT * FROM old.output WHERE job = ?1 ORDER BY end";
 
@@ -23,6 +26,15 @@ struct Remains {
     lost: Option<[u64; 2]>,
 }
 
+/// What was submitted.
+#[derive(Default)]
+struct Submissions {
+    /// Each job, and whether its specification can be read.
+    specs: Vec<(i64, bool)>,
+    /// If no job's standard input is wanted any more, damage to that table has cost nothing.
+    is_input_wanted: bool,
+}
+
 impl Database {
     pub fn salvage_output(&mut self) -> Result<()> {
         let path = self.connection.path().context("the state has no file")?.to_owned();
@@ -31,10 +43,12 @@ impl Database {
         let mut draft = Connection::open(&file)?;
         create(&mut draft, file.path())?;
         let names = "SELECT name FROM sqlite_schema WHERE type = 'table' AND name != 'output'";
-        let others = draft
+        let mut others = draft
             .prepare(names)?
             .query_map([], |row| row.get(0))?
             .collect::<Result<Vec<String>, _>>()?;
+        let Submissions { specs, is_input_wanted } = self.survey_submissions()?;
+        others.retain(|table| table != "specs" && (table != "input" || is_input_wanted));
         draft.execute("ATTACH ? AS old", [&path])?;
         // A copy could hide that rows are missing from these.
         for table in others.iter().filter(|table| *table != "moments") {
@@ -62,6 +76,17 @@ impl Database {
                 [most],
             )?;
         }
+        for (job, is_whole) in specs {
+            if is_whole {
+                transaction.execute(
+                    "INSERT INTO main.specs SELECT * FROM old.specs WHERE job = ?",
+                    [job],
+                )?;
+            } else {
+                transaction
+                    .execute("INSERT INTO main.specs VALUES (?, ?)", params![job, LOST_SPEC])?;
+            }
+        }
         let copy = format!("INSERT OR IGNORE INTO main.output {ROWS} LIMIT ?2");
         let mark = "REPLACE INTO main.output VALUES (?, ?, 0, x'', NULL, NULL, NULL, ?)";
         for Remains { job, rows, lost } in all {
@@ -76,6 +101,27 @@ impl Database {
         let outcome = Backup::new(&draft, &mut self.connection)?.step(-1)?;
         ensure!(outcome == StepResult::Done, "the state is damaged, and in use by another program");
         Ok(())
+    }
+
+    fn survey_submissions(&self) -> Result<Submissions> {
+        let mut all = Submissions::default();
+        let mut jobs = self.connection.prepare("SELECT record FROM jobs")?;
+        for text in jobs.query_map([], |row| row.get::<_, String>(0))? {
+            let job: JobRecord = serde_json::from_str(&text?)?;
+            // A task has its array's specification.
+            if job.id.task.is_some() {
+                all.is_input_wanted |= job.input_end.next > 0;
+                continue;
+            }
+            let spec = match self.spec(job.id) {
+                Err(error) if may_pass(&error) => return Err(error),
+                outcome => outcome.ok().flatten(),
+            };
+            all.specs.push((key(job.id), spec.is_some()));
+            let is_kept = spec.is_some_and(|(spec, _)| spec.terms.is_kept);
+            all.is_input_wanted |= job.input_end.next > 0 && (is_kept || !job.has_ended());
+        }
+        Ok(all)
     }
 }
 
@@ -107,6 +153,7 @@ mod tests {
     use std::os::unix::fs::FileExt;
 
     use cmde_protocol::JobId;
+    use cmde_protocol::job::{JobSpec, Program};
     use cmde_protocol::terminal::Stream;
 
     use super::*;
@@ -127,6 +174,54 @@ mod tests {
         file.write_all_at(&[0; 2048], page * 4096 - 2048).unwrap();
         let error = Database::open(&path, false).unwrap().salvage_output().unwrap_err();
         assert!(crate::database::is_damage(&error), "{error}");
+    }
+
+    #[test]
+    fn a_damaged_specification_stays_an_error_and_the_others_are_kept() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("state.db");
+        let mut database = Database::open(&path, false).unwrap();
+        for id in [1, 2].map(JobId::new) {
+            let spec = JobSpec::new("n".repeat(6000), Program::Builtin("pi".into()), 1);
+            let mut record = JobRecord::default();
+            record.id = id;
+            database.apply(&[Change::Submit(id, spec.into()), Change::Job(record.into())]).unwrap();
+        }
+        let query = "SELECT min(pageno) FROM dbstat WHERE name = 'specs' AND pagetype = 'overflow'";
+        let page: u64 = database.value(query, []).unwrap().unwrap();
+        drop(database);
+        let file = std::fs::File::options().write(true).open(&path).unwrap();
+        file.write_all_at(&[0; 800], (page - 1) * 4096).unwrap();
+        let mut database = Database::open(&path, false).unwrap();
+        database.salvage_output().unwrap();
+        assert!(crate::database::is_damage(&database.spec(JobId::new(1)).unwrap_err()));
+        assert_eq!(database.spec(JobId::new(2)).unwrap().unwrap().0.name.len(), 6000);
+    }
+
+    #[test]
+    fn damage_to_the_table_of_input_is_mended_only_if_no_job_has_any() {
+        for fragments in [0, 1] {
+            let directory = tempfile::tempdir().unwrap();
+            let path = directory.path().join("state.db");
+            let mut database = Database::open(&path, false).unwrap();
+            let mut record = JobRecord::default();
+            (record.id, record.input_end.next) = (JobId::new(1), fragments);
+            let input = |job, fragment| Change::Input {
+                job: JobId::new(job),
+                fragment,
+                run: "text".into(),
+            };
+            let stored = (0..fragments).map(|fragment| input(1, fragment));
+            database.apply(&Vec::from_iter(stored.chain([Change::Job(record.into())]))).unwrap();
+            let query = "SELECT rootpage FROM sqlite_schema WHERE name = 'input'";
+            let page: u64 = database.value(query, []).unwrap().unwrap();
+            drop(database);
+            let file = std::fs::File::options().write(true).open(&path).unwrap();
+            file.write_all_at(&[0; 4096], (page - 1) * 4096).unwrap();
+            let mut database = Database::open(&path, false).unwrap();
+            assert_eq!(database.salvage_output().is_ok(), fragments == 0);
+            assert_eq!(database.apply(&[input(2, 0)]).is_ok(), fragments == 0);
+        }
     }
 
     #[test]
